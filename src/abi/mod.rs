@@ -1,0 +1,3 @@
+//! Layouts and constants of the public C headers.
+
+#![forbid(unsafe_code)]

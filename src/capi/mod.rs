@@ -1,0 +1,1 @@
+//! The C functions. They translate arguments and results, and decide nothing.

@@ -1,0 +1,16 @@
+//! An RDMA verbs stack in software.
+//!
+//! The `softverbs` command runs unmodified `libibverbs` programs on it. Each module is a layer,
+//! and uses only the layers listed before it.
+
+mod model;
+
+mod roce;
+
+mod os;
+
+mod device;
+
+mod abi;
+
+mod capi;

@@ -1,0 +1,1 @@
+//! What the device needs from Linux, behind safe interfaces.
