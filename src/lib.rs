@@ -14,3 +14,10 @@ mod device;
 mod abi;
 
 mod capi;
+
+#[cfg(feature = "cli")]
+mod cli;
+
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use cli::main as cli_main;

@@ -1,0 +1,154 @@
+//! The shared object and its three shims, written to `OUT_DIR` under their SONAMEs.
+
+use std::error::Error;
+use std::hash::{DefaultHasher, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// Holds all code and state.
+const SHARED_OBJECT: &str = "libibverbs.so.1";
+/// Empty libraries that answer to the other names, and depend on the shared object.
+const SHIMS: [&str; 3] = ["librdmacm.so.1", "libibverbs.so", "librdmacm.so"];
+const VERSION_SCRIPT: &str = "src/capi/exports.map";
+
+/// Builds all four, and gives the crate their hash as `SOFTVERBS_LIBRARIES_HASH`.
+pub fn build() -> Result<()> {
+    if env::var("CARGO_CFG_TARGET_OS")? != "linux" {
+        return Err("the softverbs command runs only on Linux".into());
+    }
+    let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
+    let files = [SHARED_OBJECT].into_iter().chain(SHIMS);
+
+    // Clippy makes no executable, and its own copy of this script has its own `OUT_DIR`.
+    // `cargo check` shares both with `cargo build`, so it cannot be spared in this way.
+    if cfg!(clippy) {
+        for name in files.clone() {
+            fs::write(out.join(name), [])?;
+        }
+    } else {
+        for input in ["src", "Cargo.toml", "Cargo.lock"] {
+            if Path::new(input).exists() {
+                println!("cargo::rerun-if-changed={input}");
+            }
+        }
+        let compiler = cc::Build::new().pic(true).try_get_compiler()?;
+        link_shared_object(&compiler, &compile_archive(&out)?, &out)?;
+        for name in SHIMS {
+            link_shim(&compiler, name, &out)?;
+        }
+    }
+
+    let mut hasher = DefaultHasher::new();
+    for name in files {
+        hasher.write(&fs::read(out.join(name))?);
+    }
+    let hash = hasher.finish();
+    println!("cargo::rustc-env=SOFTVERBS_LIBRARIES_HASH={hash:016x}");
+    Ok(())
+}
+
+/// Compiles this package as a static library that exports its C functions.
+fn compile_archive(out: &Path) -> Result<PathBuf> {
+    let (target, profile) = (env::var("TARGET")?, env::var("PROFILE")?);
+    let directory = out.join("target");
+
+    let mut cargo = Command::new(env::var_os("CARGO").ok_or("CARGO is not set")?);
+    cargo.args(["rustc", "--quiet", "--lib", "--no-default-features"]);
+    cargo.args(["--crate-type", "staticlib", "--target", &target]);
+    if profile == "release" {
+        cargo.arg("--release");
+    }
+    cargo.args(["--", "--cfg", "shared_object", "--cap-lints", "allow"]);
+    // The outer build holds the locks of its own directories.
+    cargo.env("CARGO_TARGET_DIR", &directory);
+    cargo.env("CARGO_BUILD_BUILD_DIR", &directory);
+    // These describe this script's build, and would mislead the scripts of our dependencies.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_FEATURE_") || text.starts_with("CARGO_CFG_") {
+            cargo.env_remove(&name);
+        }
+    }
+    run(&mut cargo)?;
+    Ok(directory.join(target).join(profile).join("libsoftverbs.a"))
+}
+
+fn link_shared_object(compiler: &cc::Tool, archive: &Path, out: &Path) -> Result<()> {
+    let mut cc = linker(compiler, SHARED_OBJECT, out);
+    // Threads are cancelled while they wait in the C files, and that unwinds their frames.
+    cc.args(["-O2", "-fexceptions", "-fasynchronous-unwind-tables"]);
+    cc.args(c_sources(Path::new("src/capi"))?);
+    cc.arg("-Wl,--whole-archive").arg(archive);
+    cc.arg("-Wl,--no-whole-archive");
+    cc.arg(format!("-Wl,--version-script={VERSION_SCRIPT}"));
+    // `nodelete`: our thread and fork handlers must outlive a `dlclose`.
+    cc.arg("-Wl,--gc-sections,-Bsymbolic,-z,nodelete,-z,defs,-z,relro,-z,now,--as-needed");
+    cc.args(["-lgcc_s", "-lutil", "-lrt", "-lpthread", "-lm", "-ldl"]);
+    run(&mut cc)
+}
+
+fn link_shim(compiler: &cc::Tool, name: &str, out: &Path) -> Result<()> {
+    let mut cc = linker(compiler, name, out);
+    cc.args(["-nostdlib", "-Wl,--no-as-needed"]);
+    cc.arg(out.join(SHARED_OBJECT));
+    if name == "librdmacm.so.1" {
+        // The loader looks for a version in the file that a program was linked with, and then for
+        // the symbol in any file.
+        let script = out.join("librdmacm.map");
+        fs::write(&script, empty_rdmacm_versions()?)?;
+        cc.args(["-Xlinker", "--version-script", "-Xlinker"]);
+        cc.arg(script);
+    }
+    run(&mut cc)
+}
+
+/// A version script with the shared object's `RDMACM_*` nodes, and no symbols.
+fn empty_rdmacm_versions() -> Result<String> {
+    Ok(fs::read_to_string(VERSION_SCRIPT)?
+        .lines()
+        .filter_map(|line| line.split_once('{'))
+        .filter(|(node, _)| node.starts_with("RDMACM_"))
+        .map(|(node, _)| format!("{node}{{ }};\n"))
+        .collect())
+}
+
+fn linker(compiler: &cc::Tool, soname: &str, out: &Path) -> Command {
+    let mut cc = compiler.to_command();
+    cc.args(["-shared", "-o"]).arg(out.join(soname));
+    cc.arg(format!("-Wl,-soname,{soname},-z,noexecstack"));
+    cc
+}
+
+/// The C files at any depth under `directory`, in a fixed order.
+fn c_sources(directory: &Path) -> Result<Vec<PathBuf>> {
+    let mut sources = Vec::new();
+    for entry in fs::read_dir(directory)? {
+        let path = entry?.path();
+        if path.is_dir() {
+            sources.extend(c_sources(&path)?);
+        } else if path.extension().is_some_and(|extension| extension == "c") {
+            sources.push(path);
+        }
+    }
+    sources.sort();
+    Ok(sources)
+}
+
+/// Runs a tool, and passes on its warnings, which Cargo would otherwise hide.
+fn run(command: &mut Command) -> Result<()> {
+    let program = command.get_program().display().to_string();
+    let output = command
+        .output()
+        .map_err(|error| format!("cannot run {program}: {error}"))?;
+    let messages = String::from_utf8_lossy(&output.stderr);
+    if !output.status.success() {
+        return Err(format!("{messages}\n{program} failed ({})", output.status).into());
+    }
+    for line in messages.lines() {
+        println!("cargo::warning={line}");
+    }
+    Ok(())
+}

@@ -1,0 +1,7 @@
+//! The `softverbs` command.
+
+#![forbid(unsafe_code)]
+
+fn main() -> std::process::ExitCode {
+    softverbs::cli_main()
+}
