@@ -1,0 +1,209 @@
+//! Where a test's programs run: a network, a user, and a fabric that no other test is on.
+
+use std::env;
+use std::ffi::OsStr;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{self, Command, Stdio};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rustix::process::{Gid, Uid, geteuid};
+use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
+use tempfile::TempDir;
+
+use super::namespace::Namespaces;
+use super::process::{Run, wait_until};
+
+/// The executable under test.
+pub const SOFTVERBS: &str = env!("CARGO_BIN_EXE_softverbs");
+
+const NOBODY: u32 = 65534;
+
+/// Where this build unpacks its libraries. Those of earlier builds are removed.
+static CACHE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let caches = Path::new(env!("OUT_DIR")).join("test-cache");
+    let cache = caches.join(env!("SOFTVERBS_LIBRARIES_HASH"));
+    for other in fs::read_dir(&caches).into_iter().flatten().flatten() {
+        if other.path() != cache {
+            let _ = fs::remove_dir_all(other.path());
+        }
+    }
+    cache
+});
+
+/// A place to run programs. It must outlive them.
+pub struct Host {
+    fabric: String,
+    address: &'static str,
+    namespaces: Namespaces,
+    /// Whether programs switch from root to `nobody`.
+    drops_root: bool,
+    home: TempDir,
+}
+
+impl Host {
+    /// This machine, with the device on loopback.
+    pub fn local() -> Self {
+        Self::new(new_fabric(), "127.0.0.1", Namespaces::default())
+    }
+
+    /// A network namespace in which programs are root. `veth0` has the address and the default
+    /// route, and leads to `veth1`, which has neither.
+    pub fn isolated() -> Self {
+        let host = Self::new(
+            new_fabric(),
+            "192.0.2.1",
+            Namespaces::with_root().with_network(),
+        );
+        host.ip("link add veth0 type veth peer name veth1");
+        host.ip("link set veth1 up");
+        host.bring_up();
+        host.wait_for_carrier();
+        host
+    }
+
+    /// Two network namespaces on one fabric, each with a `veth0` that leads to the other.
+    pub fn pair() -> [Self; 2] {
+        let (fabric, root) = (new_fabric(), Namespaces::with_root());
+        let hosts = ["192.0.2.1", "192.0.2.2"]
+            .map(|address| Self::new(fabric.clone(), address, root.with_network()));
+        let there = hosts[1].namespaces.resident();
+        hosts[0].ip(&format!(
+            "link add veth0 type veth peer name veth0 netns {}",
+            there.id()
+        ));
+        hosts.iter().for_each(Self::bring_up);
+        hosts.iter().for_each(Self::wait_for_carrier);
+        hosts
+    }
+
+    /// Makes later programs run as an ordinary user, whoever runs the tests.
+    pub fn unprivileged(mut self) -> Self {
+        if geteuid().is_root() {
+            self.drops_root = true;
+            std::os::unix::fs::chown(self.home(), Some(NOBODY), Some(NOBODY)).expect("a home");
+        } else if !self.namespaces.is_empty() {
+            self.namespaces = self.namespaces.with_user(geteuid().as_raw());
+        }
+        self
+    }
+
+    /// The IPv4 address of the device's interface.
+    pub fn address(&self) -> &'static str {
+        self.address
+    }
+
+    /// The programs' home and working directory, which is removed with the host.
+    pub fn home(&self) -> &Path {
+        self.home.path()
+    }
+
+    /// `softverbs run -- PROGRAM`. Give options as `SOFTVERBS_*` variables.
+    pub fn run(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.softverbs();
+        command.args(["run", "--"]).arg(self.reachable(program));
+        command
+    }
+
+    /// `softverbs`, with no arguments yet.
+    pub fn softverbs(&self) -> Command {
+        self.command(SOFTVERBS)
+    }
+
+    /// A program that runs here, but not under `softverbs`.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(self.reachable(program));
+        command.stdin(Stdio::null()).current_dir(self.home());
+        for (name, _) in env::vars_os() {
+            if name.as_encoded_bytes().starts_with(b"SOFTVERBS_") {
+                command.env_remove(name);
+            }
+        }
+        command.env_remove("LD_PRELOAD").env_remove("ASAN_OPTIONS");
+        command.env("HOME", self.home()).env("LC_ALL", "C");
+        command.env("SOFTVERBS_FABRIC", &self.fabric);
+        if self.address == "127.0.0.1" {
+            command.env("SOFTVERBS_NETDEV", "lo");
+        }
+        self.namespaces.enter(&mut command);
+        if self.drops_root {
+            command.env_remove("XDG_CACHE_HOME");
+            // `Command::uid` would take effect first, and then we could not enter the namespaces.
+            let drop_root = || {
+                set_thread_groups(&[])?;
+                set_thread_gid(Gid::from_raw(NOBODY))?;
+                Ok(set_thread_uid(Uid::from_raw(NOBODY))?)
+            };
+            // SAFETY: the closure makes system calls, and neither allocates nor locks.
+            unsafe { command.pre_exec(drop_root) };
+        } else {
+            command.env("XDG_CACHE_HOME", &*CACHE);
+        }
+        command
+    }
+
+    /// Runs iproute2's `ip`, which takes a host with namespaces and privileges.
+    #[track_caller]
+    pub fn ip(&self, arguments: &str) {
+        assert!(
+            !self.namespaces.is_empty(),
+            "this machine's network is not ours to change"
+        );
+        let path = env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
+        let mut ip = self.command("ip");
+        ip.env("PATH", path).args(arguments.split(' ')).succeeds();
+    }
+
+    fn new(fabric: String, address: &'static str, namespaces: Namespaces) -> Self {
+        let home = TempDir::with_prefix("softverbs-test-").expect("a temporary directory");
+        fs::set_permissions(home.path(), Permissions::from_mode(0o755)).expect("a home");
+        Self {
+            fabric,
+            address,
+            namespaces,
+            drops_root: false,
+            home,
+        }
+    }
+
+    fn bring_up(&self) {
+        self.ip("link set lo up");
+        self.ip(&format!("address add {}/24 dev veth0", self.address));
+        self.ip("link set veth0 up");
+        self.ip("route add default dev veth0");
+    }
+
+    fn wait_for_carrier(&self) {
+        wait_until("veth0 is up", || {
+            let mut cat = self.command("cat");
+            cat.arg("/sys/class/net/veth0/operstate").succeeds().stdout == "up\n"
+        });
+    }
+
+    /// `nobody` may be unable to reach the checkout, and so gets copies of what was built there.
+    fn reachable(&self, program: impl AsRef<OsStr>) -> PathBuf {
+        let program = Path::new(&program);
+        let built = program == SOFTVERBS || program.starts_with(env!("CARGO_TARGET_TMPDIR"));
+        if !(self.drops_root && built) {
+            return program.into();
+        }
+        let copy = self.home().join(program.file_name().expect("a file"));
+        if !copy.exists() {
+            // Were we to write it ourselves, a child forked meanwhile would keep it busy.
+            Command::new("install").arg(program).arg(&copy).succeeds();
+        }
+        copy
+    }
+}
+
+fn new_fabric() -> String {
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    format!(
+        "test-{}-{}",
+        process::id(),
+        COUNT.fetch_add(1, Ordering::Relaxed)
+    )
+}
