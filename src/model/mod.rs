@@ -1,3 +1,69 @@
 //! The verbs rules as plain data and pure functions.
+//!
+//! Flags, states and statuses carry the numeric values that the verbs give them, so that the C
+//! layer converts with a cast.
 
 #![forbid(unsafe_code)]
+
+/// Declares an enum with the verbs' numbers and names, and its conversion from a raw number.
+macro_rules! numbered {
+    ($(#[$meta:meta])* pub enum $name:ident {
+        $($(#[$variant_meta:meta])* $variant:ident = $number:literal => $text:literal,)*
+    }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[repr(u8)]
+        pub enum $name {
+            $($(#[$variant_meta])* $variant = $number,)*
+        }
+
+        impl TryFrom<u32> for $name {
+            type Error = $crate::model::Error;
+
+            #[inline]
+            fn try_from(value: u32) -> Result<Self, Self::Error> {
+                match value {
+                    $($number => Ok(Self::$variant),)*
+                    _ => Err($crate::model::Error::Unknown { what: stringify!($name), value }),
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(match self {
+                    $(Self::$variant => $text,)*
+                })
+            }
+        }
+    };
+}
+
+mod completion;
+mod error;
+mod event;
+mod fault;
+pub mod grh;
+mod ids;
+mod limits;
+mod port;
+mod qp;
+mod region;
+mod request;
+pub mod settings;
+pub mod timers;
+pub mod transition;
+
+pub use completion::{Completion, CompletionFlags, CompletionOpcode, Status};
+pub use error::{Error, MemoryProblem, Result};
+pub use event::EventKind;
+pub use fault::{Absence, Fault, Refusal};
+pub use ids::{Block, Gid, Key, Mtu, Psn, Qpn};
+pub use limits::{Limits, MAX_SGE};
+pub use port::{Address, GlobalRoute, Interface, LinkLayer, Port};
+pub use qp::{AttributeMask, Capacities, QpAttributes, QpState, QpType};
+pub use region::{Access, Backing, KeyFault, KeyProblem, KeyUse, Region, Side};
+pub use request::{
+    Atomic, Bind, Datagram, Destination, Notice, Operation, Remote, SendFlags, SendRequest, Sge,
+};
+pub use settings::Settings;

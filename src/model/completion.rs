@@ -1,0 +1,72 @@
+//! Work completions.
+
+use super::Qpn;
+
+numbered! {
+    /// How a work request ended.
+    #[derive(Default)]
+    pub enum Status {
+        #[default]
+        Success = 0 => "IBV_WC_SUCCESS",
+        LocalLength = 1 => "IBV_WC_LOC_LEN_ERR",
+        LocalQpOperation = 2 => "IBV_WC_LOC_QP_OP_ERR",
+        LocalProtection = 4 => "IBV_WC_LOC_PROT_ERR",
+        Flushed = 5 => "IBV_WC_WR_FLUSH_ERR",
+        WindowBind = 6 => "IBV_WC_MW_BIND_ERR",
+        BadResponse = 7 => "IBV_WC_BAD_RESP_ERR",
+        LocalAccess = 8 => "IBV_WC_LOC_ACCESS_ERR",
+        RemoteInvalidRequest = 9 => "IBV_WC_REM_INV_REQ_ERR",
+        RemoteAccess = 10 => "IBV_WC_REM_ACCESS_ERR",
+        RemoteOperation = 11 => "IBV_WC_REM_OP_ERR",
+        RetryExceeded = 12 => "IBV_WC_RETRY_EXC_ERR",
+        RnrRetryExceeded = 13 => "IBV_WC_RNR_RETRY_EXC_ERR",
+        General = 21 => "IBV_WC_GENERAL_ERR",
+    }
+}
+
+numbered! {
+    /// What a completed work request did.
+    #[derive(Default)]
+    pub enum CompletionOpcode {
+        #[default]
+        Send = 0 => "send",
+        Write = 1 => "RDMA write",
+        Read = 2 => "RDMA read",
+        CompareSwap = 3 => "compare-and-swap",
+        FetchAdd = 4 => "fetch-and-add",
+        Bind = 5 => "window bind",
+        LocalInvalidate = 6 => "local invalidate",
+        Flush = 8 => "flush",
+        AtomicWrite = 9 => "atomic write",
+        Receive = 128 => "receive",
+        ReceiveWrite = 129 => "receive of an RDMA write",
+    }
+}
+
+bitflags::bitflags! {
+    /// Which optional parts a completion has.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct CompletionFlags: u8 {
+        const GRH = 1;
+        const IMMEDIATE = 1 << 1;
+        const INVALIDATED = 1 << 3;
+    }
+}
+
+/// One entry of a completion queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Completion {
+    pub id: u64,
+    pub status: Status,
+    pub opcode: CompletionOpcode,
+    pub flags: CompletionFlags,
+    pub service_level: u8,
+    pub len: u32,
+    /// The immediate data as the sender stored it, or the invalidated key.
+    pub immediate: u32,
+    pub qpn: Qpn,
+    /// The sender of a datagram.
+    pub source: Qpn,
+    /// Nanoseconds of the device's clock, on a queue that asked for them.
+    pub timestamp: u64,
+}

@@ -1,0 +1,142 @@
+//! Why a call fails. The errno and the log line are both derived from one [`Error`].
+
+use std::fmt;
+
+use super::{AttributeMask, QpState, QpType};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A refused call, with the facts.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{0} is a null pointer")]
+    Null(&'static str),
+    #[error("the {0} is not a live one: it was destroyed, or its handle was changed")]
+    NotLive(&'static str),
+    #[error("the object belongs to the parent process; after fork, open the device again")]
+    Inherited,
+    #[error("{0}")]
+    Invalid(&'static str),
+    #[error("{value} is not a valid {what}")]
+    Unknown { what: &'static str, value: u32 },
+    #[error("{what} is {value}, and must be from {min} to {max}")]
+    OutOfRange {
+        what: &'static str,
+        value: i64,
+        min: i64,
+        max: i64,
+    },
+    #[error("{0} is not supported")]
+    Unsupported(&'static str),
+    #[error("the limit of {limit} {what} is reached")]
+    Exhausted { what: &'static str, limit: u64 },
+    #[error("the {queue} queue is full: all {capacity} slots wait for a completion to be polled")]
+    QueueFull { queue: &'static str, capacity: u32 },
+    #[error("the {0} is still used by another object, which must be destroyed first")]
+    InUse(&'static str),
+    #[error("a QP cannot go from {from} to {to}")]
+    NoSuchTransition { from: QpState, to: QpState },
+    #[error("{qp_type} QP from {from} to {to}: {}", MaskProblem(*.missing, *.surplus))]
+    TransitionMask {
+        qp_type: QpType,
+        from: QpState,
+        to: QpState,
+        missing: AttributeMask,
+        surplus: AttributeMask,
+    },
+    #[error("the QP is in {state}, and takes {work} only from {needs} on")]
+    WrongState {
+        work: &'static str,
+        state: QpState,
+        needs: QpState,
+    },
+    #[error("a {qp_type} QP cannot do a {operation}")]
+    WrongOperation {
+        qp_type: QpType,
+        operation: super::CompletionOpcode,
+    },
+    #[error("bad address: {0}")]
+    BadAddress(&'static str),
+    #[error("the memory at {address:#x} {problem}")]
+    BadMemory {
+        address: u64,
+        problem: MemoryProblem,
+    },
+    /// A `SOFTVERBS_*` variable, or the interface that it names, cannot be used.
+    #[error("{0}")]
+    Setting(String),
+    #[error("cannot {doing}: {}", std::io::Error::from_raw_os_error(*.errno))]
+    Os { doing: &'static str, errno: i32 },
+    /// An answer that programs expect in the normal course, such as `EAGAIN`. It is not logged.
+    #[error("{}", std::io::Error::from_raw_os_error(*.0))]
+    Expected(i32),
+}
+
+impl Error {
+    pub fn errno(&self) -> i32 {
+        match self {
+            Self::Null(_)
+            | Self::Invalid(_)
+            | Self::Unknown { .. }
+            | Self::OutOfRange { .. }
+            | Self::NoSuchTransition { .. }
+            | Self::TransitionMask { .. }
+            | Self::WrongState { .. }
+            | Self::WrongOperation { .. }
+            | Self::BadAddress(_)
+            | Self::Setting(_) => libc::EINVAL,
+            Self::NotLive(_) => libc::ENOENT,
+            Self::Inherited => libc::EACCES,
+            Self::Unsupported(_) => libc::EOPNOTSUPP,
+            Self::Exhausted { .. } | Self::QueueFull { .. } => libc::ENOMEM,
+            Self::InUse(_) => libc::EBUSY,
+            Self::BadMemory { .. } => libc::EFAULT,
+            Self::Os { errno, .. } | Self::Expected(errno) => *errno,
+        }
+    }
+
+    /// Refuses a `value` outside `min..=max`.
+    #[inline]
+    pub fn check_range(
+        what: &'static str,
+        value: impl Into<i64>,
+        min: u32,
+        max: u32,
+    ) -> Result<()> {
+        let (value, min, max) = (value.into(), min.into(), max.into());
+        if (min..=max).contains(&value) {
+            Ok(())
+        } else {
+            Err(Self::OutOfRange {
+                what,
+                value,
+                min,
+                max,
+            })
+        }
+    }
+}
+
+/// Why memory cannot be registered or reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum MemoryProblem {
+    #[error("is not mapped")]
+    Unmapped,
+    #[error("cannot be read by the CPU (a protected page, device memory, or past a file's end)")]
+    Unreadable,
+    #[error("is read-only, and write access was asked for")]
+    ReadOnly,
+}
+
+struct MaskProblem(AttributeMask, AttributeMask);
+
+impl fmt::Display for MaskProblem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(missing, surplus) = self;
+        match (missing.is_empty(), surplus.is_empty()) {
+            (false, true) => write!(f, "the mask lacks {missing}"),
+            (true, _) => write!(f, "the mask must not have {surplus}"),
+            (false, false) => write!(f, "the mask lacks {missing}, and must not have {surplus}"),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Why a posted request cannot be carried out. Both ends' statuses, the responder's event and the
+//! log line are all derived from one [`Fault`].
+
+use super::{Access, EventKind, Gid, Key, KeyFault, Mtu, Psn, QpState, QpType, Qpn, Status};
+
+/// Why a request did not go through this time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// Another thread or process holds something that it needs. Trying again costs no retry.
+    Busy,
+    /// An adapter would get no answer.
+    Absent(Absence),
+    /// No receive is posted. Holds the responder's `min_rnr_timer`.
+    NoReceive(u8),
+    Fault(Fault),
+}
+
+impl From<Absence> for Refusal {
+    fn from(absence: Absence) -> Self {
+        Self::Absent(absence)
+    }
+}
+
+impl From<Fault> for Refusal {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault)
+    }
+}
+
+/// Why a responder does not take a request's packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Absence {
+    #[error("{0} is not an address of this host")]
+    UnknownGid(Gid),
+    #[error("no port has LID {0}")]
+    UnknownLid(u16),
+    #[error("no process has QP {0}: it never existed, or its process is gone")]
+    NoProcess(Qpn),
+    #[error("the process of QP {0} has not answered: it has no QP in RTR toward this one")]
+    Silent(Qpn),
+    #[error("the process of QP {0} {1}")]
+    Stranger(Qpn, &'static str),
+    #[error("QP {0} does not exist")]
+    NoQp(Qpn),
+    #[error("QP {0} is in {1}")]
+    State(Qpn, QpState),
+    #[error("QP {0} is of type {1}")]
+    Type(Qpn, QpType),
+    #[error("QP {0} is connected to QP {1}")]
+    JoinedElsewhere(Qpn, Qpn),
+    #[error(
+        "the request has PSN {sent} and the responder expects {expected}: sq_psn must equal the peer's rq_psn"
+    )]
+    Psn { sent: Psn, expected: Psn },
+    #[error("the datagram has Q_Key {sent:#x} and the receiving QP has {expected:#x}")]
+    Qkey { sent: u32, expected: u32 },
+    #[error("the responder was reset, or served another sender, in the middle of the message")]
+    Interrupted,
+}
+
+/// An error that ends a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    #[error("local buffer: {0}")]
+    LocalKey(KeyFault),
+    #[error("remote buffer: {0}")]
+    RemoteKey(KeyFault),
+    #[error("receive buffer: {0}")]
+    ReceiveKey(KeyFault),
+    #[error("the message has {len} bytes, and at most {max} can go")]
+    TooLong { len: u64, max: u32 },
+    #[error("an atomic operation needs 8 bytes, and the request has {0}")]
+    AtomicLength(u64),
+    #[error("the QP's max_rd_atomic is 0, so it cannot start a read or an atomic")]
+    NoInitiatorDepth,
+    #[error(
+        "{outstanding} reads or atomics are outstanding, and the responder's max_dest_rd_atomic is {allowed}"
+    )]
+    ReadDepth { outstanding: u8, allowed: u8 },
+    #[error("the responder's qp_access_flags lack {0}")]
+    QpAccess(Access),
+    #[error("the atomic's address {0:#x} is not a multiple of 8")]
+    Unaligned(u64),
+    #[error("path_mtu is {requester} at the requester and {responder} at the responder")]
+    Mtu {
+        requester: Mtu,
+        responder: Mtu,
+        read: bool,
+    },
+    #[error("the message has {len} bytes{} and the receive has room for {room}", if *.grh { ", counting 40 for the GRH," } else { "" })]
+    ReceiveTooSmall { len: u64, room: u64, grh: bool },
+    #[error("key {0} is not that of a type 2 window bound to this QP, so it cannot be invalidated")]
+    RemoteInvalidate(Key),
+    #[error("{0}")]
+    Window(&'static str),
+    #[error("XRC SRQ {0} does not exist in the target QP's domain")]
+    NoSrq(Qpn),
+    #[error("the responder's completion queue has overrun")]
+    CqOverrun,
+    #[error("the responder's shared state is damaged")]
+    Damaged,
+    #[error(
+        "the responder's memory cannot be reached: process_vm_writev is refused, and it could not open /proc/self/mem"
+    )]
+    Unreachable,
+    #[error("{0}")]
+    RetryExceeded(Absence),
+    #[error("the responder has no receive posted")]
+    RnrRetryExceeded,
+}
+
+impl Fault {
+    /// The status of the requester's completion.
+    pub fn status(&self) -> Status {
+        match self {
+            Self::LocalKey(_) => Status::LocalProtection,
+            Self::TooLong { .. } | Self::AtomicLength(_) => Status::LocalLength,
+            Self::NoInitiatorDepth => Status::LocalQpOperation,
+            Self::Window(_) => Status::WindowBind,
+            Self::Mtu { read: true, .. } => Status::BadResponse,
+            Self::RemoteKey(_) | Self::RemoteInvalidate(_) => Status::RemoteAccess,
+            Self::ReadDepth { .. }
+            | Self::QpAccess(_)
+            | Self::Unaligned(_)
+            | Self::Mtu { read: false, .. }
+            | Self::ReceiveTooSmall { .. }
+            | Self::NoSrq(_) => Status::RemoteInvalidRequest,
+            Self::ReceiveKey(_) | Self::CqOverrun | Self::Damaged | Self::Unreachable => {
+                Status::RemoteOperation
+            }
+            Self::RetryExceeded(_) => Status::RetryExceeded,
+            Self::RnrRetryExceeded => Status::RnrRetryExceeded,
+        }
+    }
+
+    /// Whether the responder found it. A UC or UD requester never hears of those.
+    pub fn is_remote(&self) -> bool {
+        matches!(
+            self.status(),
+            Status::RemoteAccess | Status::RemoteInvalidRequest | Status::RemoteOperation
+        )
+    }
+
+    /// The status of the receive that it ends, if it is a fault of that receive.
+    pub fn receive_status(&self) -> Option<Status> {
+        match self {
+            Self::ReceiveKey(_) => Some(Status::LocalProtection),
+            Self::ReceiveTooSmall { .. } => Some(Status::LocalLength),
+            Self::RemoteInvalidate(_) => Some(Status::LocalAccess),
+            _ => None,
+        }
+    }
+
+    /// The event that tells a reliable responder of it, where no receive does.
+    pub fn event(&self) -> Option<EventKind> {
+        match self {
+            Self::RemoteKey(_) | Self::Unaligned(_) | Self::ReadDepth { .. } => {
+                Some(EventKind::QpAccessError)
+            }
+            Self::QpAccess(_) | Self::Mtu { read: false, .. } | Self::NoSrq(_) => {
+                Some(EventKind::QpRequestError)
+            }
+            Self::Damaged | Self::Unreachable => Some(EventKind::QpFatal),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! The device's one port: its interface, its GID table, and which addresses it accepts.
+
+use std::net::IpAddr;
+
+use super::{Error, Gid, Mtu, Result};
+
+/// What a port is plugged into.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LinkLayer {
+    #[default]
+    Ethernet,
+    InfiniBand,
+}
+
+/// A network interface of this host.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Interface {
+    pub name: String,
+    pub index: u32,
+    pub mac: [u8; 6],
+    pub mtu: u32,
+    pub is_up: bool,
+    pub is_loopback: bool,
+    pub addresses: Vec<IpAddr>,
+}
+
+impl Interface {
+    /// The EUI-64 of its hardware address.
+    pub fn guid(&self) -> u64 {
+        let [a, b, c, d, e, f] = self.mac;
+        u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
+    }
+
+    /// The link-local GID, then the first IPv4 address, then the other addresses.
+    pub fn gids(&self) -> Vec<Gid> {
+        let is_link_local =
+            |ip: &&IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let link_local = self.addresses.iter().find(is_link_local);
+        let mut gids = vec![link_local.map_or(Gid::link_local(self.guid()), |ip| Gid::from(*ip))];
+        let ipv4 = self.addresses.iter().filter(|ip| ip.is_ipv4());
+        for gid in ipv4.chain(&self.addresses).map(|ip| Gid::from(*ip)) {
+            if !gids.contains(&gid) {
+                gids.push(gid);
+            }
+        }
+        gids
+    }
+
+    /// Whether packets to `gid` end here.
+    pub fn owns(&self, gid: Gid) -> bool {
+        self.is_loopback && gid.ip().is_loopback() || self.gids().contains(&gid)
+    }
+}
+
+/// The part of an address that crosses subnets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GlobalRoute {
+    pub destination: Gid,
+    pub flow_label: u32,
+    pub source_index: u8,
+    pub hop_limit: u8,
+    pub traffic_class: u8,
+}
+
+/// An address vector.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Address {
+    pub global: Option<GlobalRoute>,
+    pub lid: u16,
+    pub service_level: u8,
+    pub path_bits: u8,
+    pub rate: u8,
+    pub port: u8,
+}
+
+/// An active port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Port {
+    pub link_layer: LinkLayer,
+    pub interface: Interface,
+    pub gids: Vec<Gid>,
+    pub mtu: Mtu,
+}
+
+impl Port {
+    pub const NUMBER: u8 = 1;
+    /// The only entry of the P_Key table: full membership of the default partition.
+    pub const PKEY: u16 = 0xffff;
+    /// IPv6, UDP, the longest run of transport headers, and the ICRC.
+    const ROCE_OVERHEAD: u32 = 40 + 8 + 12 + 4 + 28 + 4;
+
+    pub fn new(link_layer: LinkLayer, interface: Interface) -> Self {
+        let room = match link_layer {
+            LinkLayer::Ethernet => interface.mtu.saturating_sub(Self::ROCE_OVERHEAD),
+            LinkLayer::InfiniBand => u32::MAX,
+        };
+        let sizes = [Mtu::B4096, Mtu::B2048, Mtu::B1024, Mtu::B512];
+        let mtu = sizes
+            .into_iter()
+            .find(|mtu| mtu.bytes() <= room)
+            .unwrap_or(Mtu::B256);
+        let mut gids = interface.gids();
+        // An address vector has eight bits for the index.
+        gids.truncate(256);
+        Self {
+            link_layer,
+            interface,
+            gids,
+            mtu,
+        }
+    }
+
+    /// Every InfiniBand port of a host has the same LID, as its processes share one adapter.
+    pub fn lid(&self) -> u16 {
+        (self.link_layer == LinkLayer::InfiniBand).into()
+    }
+
+    pub fn check_number(number: u32) -> Result<()> {
+        Error::check_range("port_num", number, Self::NUMBER.into(), Self::NUMBER.into())
+    }
+
+    pub fn gid(&self, index: usize) -> Option<Gid> {
+        self.gids.get(index).copied()
+    }
+
+    /// The checks that an address handle or a QP's path must pass.
+    pub fn check_address(&self, address: &Address) -> Result<()> {
+        if address.port != Self::NUMBER {
+            return Err(Error::BadAddress("ah_attr.port_num must be 1"));
+        }
+        let Some(route) = address.global else {
+            return match self.link_layer {
+                LinkLayer::InfiniBand => Ok(()),
+                LinkLayer::Ethernet => Err(Error::BadAddress(
+                    "a RoCE port needs a GRH: set is_global and a GID, or use --link-layer infiniband",
+                )),
+            };
+        };
+        let source = self
+            .gid(route.source_index.into())
+            .ok_or(Error::BadAddress(
+                "sgid_index is past the end of the GID table",
+            ))?;
+        let (source, destination) = (source.ip(), route.destination.ip());
+        match self.link_layer {
+            LinkLayer::Ethernet if destination.is_unspecified() => {
+                Err(Error::BadAddress("the destination GID is zero"))
+            }
+            LinkLayer::Ethernet
+                if source.is_ipv4() != destination.is_ipv4() && !destination.is_multicast() =>
+            {
+                Err(Error::BadAddress(
+                    "one of the source and destination GIDs is IPv4, and the other is not",
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn interface(addresses: &[&str], mtu: u32) -> Interface {
+        let addresses = addresses.iter().map(|ip| ip.parse().unwrap()).collect();
+        Interface {
+            mac: [2, 0, 0, 0, 0, 9],
+            mtu,
+            addresses,
+            ..Interface::default()
+        }
+    }
+
+    fn table(addresses: &[&str]) -> Vec<String> {
+        interface(addresses, 1500)
+            .gids()
+            .iter()
+            .map(Gid::to_string)
+            .collect()
+    }
+
+    #[test]
+    fn gid_0_is_link_local_and_gid_1_is_ipv4() {
+        assert_eq!(
+            table(&["fd00::2", "fe80::5", "10.0.0.1"]),
+            ["fe80::5", "::ffff:10.0.0.1", "fd00::2"]
+        );
+        assert_eq!(table(&["10.0.0.1"]), ["fe80::ff:fe00:9", "::ffff:10.0.0.1"]);
+    }
+
+    #[test]
+    fn the_active_mtu_leaves_room_for_the_headers() {
+        let mtu = |bytes| Port::new(LinkLayer::Ethernet, interface(&[], bytes)).mtu;
+        assert_eq!(
+            [mtu(1500), mtu(4096), mtu(9000)],
+            [Mtu::B1024, Mtu::B2048, Mtu::B4096]
+        );
+    }
+}

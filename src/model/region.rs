@@ -1,0 +1,308 @@
+//! Memory regions and windows, and the one check that every use of a key goes through.
+
+use std::fmt;
+
+use super::{Bind, Error, Fault, Key, Qpn, Result};
+
+bitflags::bitflags! {
+    /// What a region, a window or a QP permits.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Access: u32 {
+        const LOCAL_WRITE = 1;
+        const REMOTE_WRITE = 1 << 1;
+        const REMOTE_READ = 1 << 2;
+        const REMOTE_ATOMIC = 1 << 3;
+        const MW_BIND = 1 << 4;
+        const ZERO_BASED = 1 << 5;
+        const ON_DEMAND = 1 << 6;
+        const HUGETLB = 1 << 7;
+        const FLUSH_GLOBAL = 1 << 8;
+        const FLUSH_PERSISTENT = 1 << 9;
+    }
+}
+
+impl Access {
+    /// Bits that a device may ignore, such as relaxed ordering.
+    const OPTIONAL: u32 = 0x3ff0_0000;
+    const REMOTE_CHANGE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_ATOMIC);
+
+    /// Reads the flags of a registration.
+    pub fn for_region(bits: u32) -> Result<Self> {
+        let access = Self::from_bits(bits & !Self::OPTIONAL).ok_or(Error::Unknown {
+            what: "set of access flags",
+            value: bits,
+        })?;
+        if access.intersects(Self::REMOTE_CHANGE) && !access.contains(Self::LOCAL_WRITE) {
+            Err(Error::Invalid(
+                "remote write and atomic access need IBV_ACCESS_LOCAL_WRITE too",
+            ))
+        } else if access.contains(Self::FLUSH_PERSISTENT) {
+            Err(Error::Unsupported("flushing to persistent memory"))
+        } else {
+            Ok(access)
+        }
+    }
+}
+
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        super::qp::write_flags(f, "IBV_ACCESS_", self)
+    }
+}
+
+/// Whether a key is used as an lkey or as an rkey.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Local,
+    Remote,
+}
+
+/// One access to registered memory.
+#[derive(Clone, Copy, Debug)]
+pub struct KeyUse {
+    pub key: Key,
+    pub side: Side,
+    pub address: u64,
+    pub len: u32,
+    pub needs: Access,
+    pub pd: u32,
+    pub qpn: Qpn,
+}
+
+impl KeyUse {
+    pub fn fault(&self, problem: KeyProblem) -> KeyFault {
+        KeyFault {
+            key: self.key,
+            side: self.side,
+            address: self.address,
+            len: self.len,
+            problem,
+        }
+    }
+}
+
+/// What lies behind a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backing {
+    /// Pages that the program keeps mapped, from this address on.
+    Pages(u64),
+    /// Addresses that may be unmapped at any time.
+    OnDemand(u64),
+    /// Nothing: reads give zeros and writes are discarded.
+    Null,
+}
+
+impl Backing {
+    fn offset(self, by: u64) -> Self {
+        match self {
+            Self::Pages(address) => Self::Pages(address.wrapping_add(by)),
+            Self::OnDemand(address) => Self::OnDemand(address.wrapping_add(by)),
+            Self::Null => Self::Null,
+        }
+    }
+}
+
+/// A registered region, or a bound window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Region {
+    /// A window has none.
+    pub lkey: Option<Key>,
+    /// A null region has none.
+    pub rkey: Option<Key>,
+    pub pd: u32,
+    pub access: Access,
+    /// The address that requests give for its first byte.
+    pub start: u64,
+    pub len: u64,
+    pub backing: Backing,
+    /// The only QP that a type 2 window serves.
+    pub qpn: Option<Qpn>,
+}
+
+impl Region {
+    /// Checks an access, and says where its first byte is.
+    #[inline]
+    pub fn check(&self, wanted: &KeyUse) -> Result<Backing, KeyProblem> {
+        let (right, other) = match wanted.side {
+            Side::Local => (self.lkey, self.rkey),
+            Side::Remote => (self.rkey, self.lkey),
+        };
+        if right != Some(wanted.key) {
+            let swapped = other == Some(wanted.key);
+            return Err(if swapped {
+                KeyProblem::Swapped
+            } else {
+                KeyProblem::Unknown
+            });
+        }
+        if self.pd != wanted.pd {
+            return Err(KeyProblem::OtherPd);
+        }
+        if let Some(qpn) = self.qpn.filter(|qpn| *qpn != wanted.qpn) {
+            return Err(KeyProblem::OtherQp(qpn));
+        }
+        if !self.access.contains(wanted.needs) {
+            return Err(KeyProblem::Lacks(wanted.needs - self.access));
+        }
+        self.locate(wanted.address, wanted.len.into())
+            .ok_or(KeyProblem::OutOfBounds {
+                start: self.start,
+                len: self.len,
+            })
+    }
+
+    #[inline]
+    fn locate(&self, address: u64, len: u64) -> Option<Backing> {
+        let offset = address.checked_sub(self.start)?;
+        (offset.checked_add(len)? <= self.len).then(|| self.backing.offset(offset))
+    }
+
+    /// The window that `bind` opens on this region. `qpn` is set for a type 2 window.
+    pub fn window(&self, bind: &Bind, pd: u32, qpn: Option<Qpn>) -> Result<Self, Fault> {
+        let refuse = |cause| Err(Fault::Window(cause));
+        if self.pd != pd {
+            return refuse("the region and the QP are in different protection domains");
+        }
+        if !self.access.contains(Access::MW_BIND) {
+            return refuse("the region lacks IBV_ACCESS_MW_BIND");
+        }
+        if bind.access.intersects(Access::REMOTE_CHANGE)
+            && !self.access.contains(Access::LOCAL_WRITE)
+        {
+            return refuse("a writable window needs IBV_ACCESS_LOCAL_WRITE on its region");
+        }
+        let zero_based = bind.access.contains(Access::ZERO_BASED);
+        if zero_based && qpn.is_none() {
+            return refuse("a type 1 window cannot be zero-based");
+        }
+        let Some(backing) = self.locate(bind.address, bind.len) else {
+            return refuse("the window reaches outside its region");
+        };
+        Ok(Self {
+            lkey: None,
+            rkey: Some(bind.key),
+            pd,
+            access: bind.access,
+            start: if zero_based { 0 } else { bind.address },
+            len: bind.len,
+            backing,
+            qpn,
+        })
+    }
+}
+
+/// A refused access.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{len} bytes at {address:#x} with {} {key}: {problem}", if *.side == Side::Local { "lkey" } else { "rkey" })]
+pub struct KeyFault {
+    pub key: Key,
+    pub side: Side,
+    pub address: u64,
+    pub len: u32,
+    pub problem: KeyProblem,
+}
+
+/// Why an access is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum KeyProblem {
+    #[error("no region has this key; it was never valid, or it was deregistered")]
+    Unknown,
+    #[error("the region's lkey and rkey are swapped")]
+    Swapped,
+    #[error("the region and the queue are in different protection domains")]
+    OtherPd,
+    #[error("the window is bound to QP {0}")]
+    OtherQp(Qpn),
+    #[error("the region lacks {0}")]
+    Lacks(Access),
+    #[error("out of the region's bounds, which are {len} bytes at {start:#x}")]
+    OutOfBounds { start: u64, len: u64 },
+    #[error("the region's memory is not mapped, or is protected")]
+    Unmapped,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const REGION: Region = Region {
+        lkey: Some(Key(0x101)),
+        rkey: Some(Key(0x102)),
+        pd: 1,
+        access: Access::REMOTE_READ,
+        start: 0x1000,
+        len: 0x100,
+        backing: Backing::Pages(0x7000),
+        qpn: None,
+    };
+    const READ: KeyUse = KeyUse {
+        key: Key(0x102),
+        side: Side::Remote,
+        address: 0x10f8,
+        len: 8,
+        needs: Access::REMOTE_READ,
+        pd: 1,
+        qpn: Qpn::new(5),
+    };
+
+    #[test]
+    fn an_access_is_translated_from_the_iova() {
+        assert_eq!(REGION.check(&READ), Ok(Backing::Pages(0x70f8)));
+    }
+
+    #[test]
+    fn each_wrong_part_of_an_access_is_named() {
+        let outside = KeyProblem::OutOfBounds {
+            start: 0x1000,
+            len: 0x100,
+        };
+        for (wanted, problem) in [
+            (
+                KeyUse {
+                    key: Key(0x103),
+                    ..READ
+                },
+                KeyProblem::Unknown,
+            ),
+            (
+                KeyUse {
+                    key: Key(0x101),
+                    ..READ
+                },
+                KeyProblem::Swapped,
+            ),
+            (KeyUse { pd: 2, ..READ }, KeyProblem::OtherPd),
+            (
+                KeyUse {
+                    needs: Access::REMOTE_WRITE,
+                    ..READ
+                },
+                KeyProblem::Lacks(Access::REMOTE_WRITE),
+            ),
+            (KeyUse { len: 9, ..READ }, outside),
+            (
+                KeyUse {
+                    address: 0xfff,
+                    ..READ
+                },
+                outside,
+            ),
+            (
+                KeyUse {
+                    address: u64::MAX,
+                    len: u32::MAX,
+                    ..READ
+                },
+                outside,
+            ),
+        ] {
+            assert_eq!(REGION.check(&wanted), Err(problem));
+        }
+    }
+
+    #[test]
+    fn optional_access_bits_are_ignored_and_other_unknown_ones_refused() {
+        assert_eq!(Access::for_region(1 | 1 << 25), Ok(Access::LOCAL_WRITE));
+        assert!(Access::for_region(1 << 15).is_err());
+    }
+}

@@ -1,0 +1,258 @@
+//! Work requests, and what each type of QP accepts.
+
+use super::{Access, Address, Capacities, CompletionOpcode, Error, Key, QpType, Qpn, Result};
+
+/// One piece of a scatter/gather list, laid out as `struct ibv_sge`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::FromBytes)]
+#[repr(C)]
+pub struct Sge {
+    pub addr: u64,
+    pub length: u32,
+    pub lkey: Key,
+}
+
+impl Sge {
+    #[inline]
+    pub fn total(list: &[Self]) -> u64 {
+        list.iter().map(|sge| u64::from(sge.length)).sum()
+    }
+
+    /// The non-empty parts of `list` that hold `len` bytes from `offset` on.
+    #[inline]
+    pub fn slice(
+        list: impl Iterator<Item = Self>,
+        mut offset: u32,
+        mut len: u32,
+    ) -> impl Iterator<Item = Self> {
+        list.filter_map(move |sge| {
+            let skipped = offset.min(sge.length);
+            let length = len.min(sge.length - skipped);
+            offset -= skipped;
+            len -= length;
+            let addr = sge.addr.wrapping_add(skipped.into());
+            (length > 0).then_some(Self {
+                addr,
+                length,
+                lkey: sge.lkey,
+            })
+        })
+    }
+}
+
+bitflags::bitflags! {
+    /// Modifiers of a send request.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct SendFlags: u32 {
+        const FENCE = 1;
+        const SIGNALED = 1 << 1;
+        const SOLICITED = 1 << 2;
+        const INLINE = 1 << 3;
+    }
+}
+
+/// A place in the responder's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub rkey: Key,
+}
+
+/// What a send tells its receiver beside the bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    None,
+    /// In network byte order, as the program stored it.
+    Immediate(u32),
+    Invalidate(Key),
+}
+
+/// A read-modify-write of 8 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomic {
+    CompareSwap { compare: u64, swap: u64 },
+    FetchAdd(u64),
+}
+
+impl Atomic {
+    /// The value that replaces `old`, if any does.
+    pub fn apply(self, old: u64) -> Option<u64> {
+        match self {
+            Self::CompareSwap { compare, swap } => (old == compare).then_some(swap),
+            Self::FetchAdd(add) => Some(old.wrapping_add(add)),
+        }
+    }
+}
+
+/// The binding of a memory window. A length of 0 closes a type 1 window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bind {
+    /// The window's id with its new tag.
+    pub key: Key,
+    /// The region's lkey.
+    pub region: Key,
+    pub address: u64,
+    pub len: u64,
+    pub access: Access,
+}
+
+/// What a send request does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Send(Notice),
+    Write {
+        to: Remote,
+        immediate: Option<u32>,
+    },
+    Read {
+        from: Remote,
+    },
+    Atomic {
+        at: Remote,
+        atomic: Atomic,
+    },
+    AtomicWrite {
+        to: Remote,
+        bytes: [u8; 8],
+    },
+    /// `placement` is the access that it needs. Without a length it covers the whole region.
+    Flush {
+        at: Remote,
+        len: Option<u32>,
+        placement: Access,
+    },
+    Bind(Bind),
+    LocalInvalidate(Key),
+}
+
+impl Operation {
+    #[inline]
+    pub fn opcode(&self) -> CompletionOpcode {
+        match self {
+            Self::Send(_) => CompletionOpcode::Send,
+            Self::Write { .. } => CompletionOpcode::Write,
+            Self::Read { .. } => CompletionOpcode::Read,
+            Self::Atomic {
+                atomic: Atomic::CompareSwap { .. },
+                ..
+            } => CompletionOpcode::CompareSwap,
+            Self::Atomic {
+                atomic: Atomic::FetchAdd(_),
+                ..
+            } => CompletionOpcode::FetchAdd,
+            Self::AtomicWrite { .. } => CompletionOpcode::AtomicWrite,
+            Self::Flush { .. } => CompletionOpcode::Flush,
+            Self::Bind(_) => CompletionOpcode::Bind,
+            Self::LocalInvalidate(_) => CompletionOpcode::LocalInvalidate,
+        }
+    }
+
+    /// Whether its list is the source of bytes, which may then be inline.
+    #[inline]
+    pub fn gathers(&self) -> bool {
+        matches!(self, Self::Send(_) | Self::Write { .. })
+    }
+
+    /// Whether its list takes bytes from the responder. Those count against `max_rd_atomic`.
+    #[inline]
+    pub fn scatters(&self) -> bool {
+        matches!(self, Self::Read { .. } | Self::Atomic { .. })
+    }
+
+    #[inline]
+    pub fn is_possible_on(&self, qp_type: QpType) -> bool {
+        match qp_type {
+            QpType::Rc | QpType::XrcSend => true,
+            QpType::Uc => {
+                self.gathers() || matches!(self, Self::Bind(_) | Self::LocalInvalidate(_))
+            }
+            QpType::Ud => matches!(self, Self::Send(Notice::None | Notice::Immediate(_))),
+            QpType::XrcReceive => false,
+        }
+    }
+}
+
+/// Where a datagram goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Datagram {
+    pub address: Address,
+    pub qpn: Qpn,
+    pub qkey: u32,
+}
+
+impl Datagram {
+    /// The Q_Key that is sent: one with its top bit set stands for the sender's own.
+    pub fn qkey(&self, own: u32) -> u32 {
+        if self.qkey >> 31 == 1 { own } else { self.qkey }
+    }
+}
+
+/// What a request says of its responder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Connected,
+    Datagram(Datagram),
+    /// The number of an XRC SRQ.
+    Srq(Qpn),
+}
+
+/// A request for a send queue, without its scatter/gather list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SendRequest {
+    pub id: u64,
+    pub operation: Operation,
+    pub flags: SendFlags,
+    pub destination: Destination,
+}
+
+impl SendRequest {
+    #[inline]
+    pub fn is_inline(&self) -> bool {
+        self.flags.contains(SendFlags::INLINE) && self.operation.gathers()
+    }
+
+    /// The checks that fail the post itself. Everything else comes as a completion.
+    #[inline]
+    pub fn check(&self, list: &[Sge], qp_type: QpType, capacities: &Capacities) -> Result<()> {
+        if !self.operation.is_possible_on(qp_type) {
+            return Err(Error::WrongOperation {
+                qp_type,
+                operation: self.operation.opcode(),
+            });
+        }
+        if qp_type == QpType::Ud && !matches!(self.destination, Destination::Datagram(_)) {
+            return Err(Error::BadAddress("a datagram needs an address handle"));
+        }
+        Error::check_range("num_sge", list.len() as i64, 0, capacities.send_sges)?;
+        if self.is_inline() {
+            let len = Sge::total(list) as i64;
+            Error::check_range("the length of inline data", len, 0, capacities.inline)?;
+            if list.iter().any(|sge| sge.addr == 0 && sge.length > 0) {
+                return Err(Error::Null("the inline data"));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slice_of_a_list_skips_empty_and_passed_pieces() {
+        let sge = |addr, length| Sge {
+            addr,
+            length,
+            lkey: Key(1),
+        };
+        let list = [
+            sge(100, 10),
+            sge(200, 0),
+            sge(300, 10),
+            sge(400, 10),
+            sge(500, 10),
+        ];
+        let parts: Vec<_> = Sge::slice(list.into_iter(), 14, 9).collect();
+        assert_eq!(parts, [sge(304, 6), sge(400, 3)]);
+    }
+}

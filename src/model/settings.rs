@@ -1,0 +1,153 @@
+//! What a user can choose. The command's options and the library's environment variables are parsed
+//! by the same code.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::str::FromStr;
+
+use super::{Error, LinkLayer, Result};
+
+pub const NETDEV: &str = "SOFTVERBS_NETDEV";
+pub const LINK_LAYER: &str = "SOFTVERBS_LINK_LAYER";
+pub const DEVICE_NAME: &str = "SOFTVERBS_DEVICE_NAME";
+pub const FABRIC: &str = "SOFTVERBS_FABRIC";
+pub const LOG: &str = "SOFTVERBS_LOG";
+
+/// The choices for one device.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    /// The interface; by default the best one is chosen.
+    pub netdev: Option<String>,
+    pub link_layer: LinkLayer,
+    pub device_name: DeviceName,
+    /// Only processes with the same fabric reach each other.
+    pub fabric: String,
+    pub log: LogLevel,
+}
+
+impl Settings {
+    /// Reads the variables through `lookup`. An empty variable counts as unset.
+    pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        Ok(Self {
+            netdev: variable(&lookup, NETDEV)?,
+            link_layer: variable(&lookup, LINK_LAYER)?.unwrap_or_default(),
+            device_name: variable(&lookup, DEVICE_NAME)?.unwrap_or_default(),
+            fabric: variable(&lookup, FABRIC)?.unwrap_or_default(),
+            log: variable(&lookup, LOG)?.unwrap_or_default(),
+        })
+    }
+}
+
+fn variable<T>(lookup: &impl Fn(&str) -> Option<OsString>, name: &str) -> Result<Option<T>>
+where
+    T: FromStr<Err: fmt::Display>,
+{
+    let Some(value) = lookup(name).filter(|value| !value.is_empty()) else {
+        return Ok(None);
+    };
+    let refuse = |why: &dyn fmt::Display| Error::Setting(format!("{name} is {value:?}: {why}"));
+    let text = value.to_str().ok_or_else(|| refuse(&"it must be UTF-8"))?;
+    text.parse().map(Some).map_err(|why| refuse(&why))
+}
+
+/// How much the library says on stderr.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LogLevel {
+    Off,
+    /// The first failure of each kind.
+    #[default]
+    Warn,
+    /// Every failure, and each peer and transition.
+    Debug,
+}
+
+/// Spells the values of a setting, in both directions.
+macro_rules! words {
+    ($type:ty, $hint:literal, $($word:literal => $variant:ident),*) => {
+        impl FromStr for $type {
+            type Err = &'static str;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                match text.to_ascii_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)*
+                    _ => Err($hint),
+                }
+            }
+        }
+
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self {
+                    $(Self::$variant => $word,)*
+                })
+            }
+        }
+    };
+}
+
+words!(LogLevel, "it must be off, warn or debug", "off" => Off, "warn" => Warn, "debug" => Debug);
+words!(LinkLayer, "it must be ethernet or infiniband", "ethernet" => Ethernet, "infiniband" => InfiniBand);
+
+/// A name that fits `struct ibv_device` and is a plain file name in sysfs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceName(String);
+
+impl DeviceName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl Default for DeviceName {
+    fn default() -> Self {
+        Self("softverbs0".into())
+    }
+}
+
+impl FromStr for DeviceName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
+        if (1..64).contains(&text.len()) && text.chars().all(is_plain) && !text.starts_with('.') {
+            Ok(Self(text.into()))
+        } else {
+            Err("it must be 1 to 63 letters, digits, '_', '-' or '.', and not begin with '.'")
+        }
+    }
+}
+
+impl fmt::Display for DeviceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Result<Settings> {
+        Settings::from_variables(|asked| (asked == name).then(|| value.into()))
+    }
+
+    #[test]
+    fn an_empty_variable_is_unset() {
+        assert_eq!(with(DEVICE_NAME, ""), Ok(Settings::default()));
+    }
+
+    #[test]
+    fn a_bad_value_is_named_and_stays_text() {
+        assert_eq!(
+            with(LOG, "\x1b[2J").unwrap_err().to_string(),
+            r#"SOFTVERBS_LOG is "\u{1b}[2J": it must be off, warn or debug"#
+        );
+    }
+
+    #[test]
+    fn a_device_name_cannot_be_a_path() {
+        for name in ["..", "a/b", &"x".repeat(64)] {
+            assert!(with(DEVICE_NAME, name).is_err(), "{name}");
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! What the encoded timers of a reliable QP mean.
+
+use std::time::Duration;
+
+/// The `rnr_retry` that never runs out.
+pub const RNR_RETRY_FOR_EVER: u8 = 7;
+
+/// How long a requester waits for an answer before it sends again. A `timeout` of 0 is for ever.
+pub fn ack_timeout(timeout: u8) -> Option<Duration> {
+    (timeout != 0).then(|| Duration::from_nanos(4096 << timeout.min(31)))
+}
+
+/// How long a requester waits after the responder had no receive.
+pub fn rnr_delay(min_rnr_timer: u8) -> Duration {
+    // In units of 10 µs the scale runs 1, 2, 3, 4, 6, 8, 12, ..., and 0 is its last step.
+    let units: u64 = match min_rnr_timer & 31 {
+        0 => 1 << 16,
+        1 => 1,
+        step => (2 + u64::from(step & 1)) << (step / 2 - 1),
+    };
+    Duration::from_micros(10 * units)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timers_have_the_specified_lengths() {
+        let micros = [0, 1, 2, 3, 5, 12, 13, 31].map(|timer| rnr_delay(timer).as_micros());
+        assert_eq!(micros, [655_360, 10, 20, 30, 60, 640, 960, 491_520]);
+        assert_eq!(ack_timeout(14), Some(Duration::from_nanos(67_108_864)));
+        assert_eq!(ack_timeout(0), None);
+    }
+}

@@ -1,0 +1,208 @@
+//! The QP state machine: which transitions exist, and which attributes each needs and allows.
+//!
+//! The table gives the verdicts that Linux gives for every adapter.
+
+use super::QpState::{Error as Failed, Init, Reset, Rtr, Rts, Sqd, Sqe};
+use super::QpType::{Rc, Uc, Ud, XrcReceive, XrcSend};
+use super::{AttributeMask, Error, Limits, Port, QpAttributes, QpState, QpType, Result};
+
+/// A request to change a QP. Only what `mask` names has a meaning.
+#[derive(Clone, Copy, Debug)]
+pub struct Change {
+    pub mask: AttributeMask,
+    pub state: QpState,
+    /// The state that the program believes the QP to be in.
+    pub assumed_state: QpState,
+    pub attributes: QpAttributes,
+}
+
+macro_rules! mask {
+    ($($flag:ident)|*) => { AttributeMask::empty() $(| AttributeMask::$flag)* };
+}
+
+/// The required and the optional attributes of a transition, if it exists.
+fn rule(qp_type: QpType, from: QpState, to: QpState) -> Option<(AttributeMask, AttributeMask)> {
+    let guard = if qp_type == Ud {
+        mask!(QKEY)
+    } else {
+        mask!(ACCESS_FLAGS)
+    };
+    let path = mask!(AV | PATH_MTU | DEST_QPN | RQ_PSN);
+    let retries = mask!(TIMEOUT | RETRY_CNT | RNR_RETRY | MAX_QP_RD_ATOMIC);
+    let migration = mask!(ALT_PATH | PATH_MIG_STATE);
+    let running = match qp_type {
+        Ud => mask!(CUR_STATE) | guard,
+        Uc | XrcSend => mask!(CUR_STATE) | guard | migration,
+        Rc | XrcReceive => mask!(CUR_STATE | MIN_RNR_TIMER) | guard | migration,
+    };
+    Some(match (from, to, qp_type) {
+        (_, Reset | Failed, _) => (mask!(), mask!()),
+        (Reset, Init, _) => (mask!(PKEY_INDEX | PORT) | guard, mask!()),
+        (Init, Init, _) => (mask!(), mask!(PKEY_INDEX | PORT) | guard),
+        (Init, Rtr, Ud) => (mask!(), mask!(PKEY_INDEX) | guard),
+        (Init, Rtr, Uc | XrcSend) => (path, mask!(ALT_PATH | PKEY_INDEX) | guard),
+        (Init, Rtr, Rc | XrcReceive) => (
+            path | mask!(MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER),
+            mask!(ALT_PATH | PKEY_INDEX) | guard,
+        ),
+        (Rtr, Rts, Ud | Uc) => (mask!(SQ_PSN), running),
+        (Rtr, Rts, Rc | XrcSend) => (mask!(SQ_PSN) | retries, running),
+        (Rtr, Rts, XrcReceive) => (mask!(SQ_PSN | TIMEOUT), running),
+        (Rts | Sqd, Rts, _) => (mask!(), running),
+        (Rts, Sqd, _) => (mask!(), mask!(EN_SQD_ASYNC_NOTIFY)),
+        (Sqd, Sqd, Ud) => (mask!(), mask!(PKEY_INDEX) | guard),
+        (Sqd, Sqd, _) => {
+            let own = match qp_type {
+                Rc => mask!(PORT | MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER) | retries,
+                XrcSend => mask!(PORT) | retries,
+                XrcReceive => mask!(PORT | TIMEOUT | MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER),
+                Uc | Ud => mask!(),
+            };
+            (mask!(), mask!(AV | PKEY_INDEX) | guard | migration | own)
+        }
+        (Sqe, Rts, Ud | Uc) => (mask!(), mask!(CUR_STATE) | guard),
+        _ => return None,
+    })
+}
+
+impl Change {
+    /// Checks the whole change for a QP in state `from`, and gives the state that it leads to.
+    pub fn check(
+        &self,
+        qp_type: QpType,
+        from: QpState,
+        limits: &Limits,
+        port: &Port,
+    ) -> Result<QpState> {
+        let to = self.check_mask(qp_type, from)?;
+        self.check_values(limits, port)?;
+        Ok(to)
+    }
+
+    fn check_mask(&self, qp_type: QpType, from: QpState) -> Result<QpState> {
+        let mask = self.mask;
+        let to = if mask.contains(mask!(STATE)) {
+            self.state
+        } else {
+            from
+        };
+        if mask.contains(mask!(RATE_LIMIT)) {
+            return Err(Error::Unsupported("packet pacing"));
+        }
+        let (required, optional) =
+            rule(qp_type, from, to).ok_or(Error::NoSuchTransition { from, to })?;
+        let missing = required - mask;
+        let surplus = mask - (required | optional | mask!(STATE));
+        if !(missing | surplus).is_empty() {
+            Err(Error::TransitionMask {
+                qp_type,
+                from,
+                to,
+                missing,
+                surplus,
+            })
+        } else if mask.contains(mask!(CUR_STATE)) && self.assumed_state != from {
+            Err(Error::Invalid(
+                "cur_qp_state is not the state that the QP is in",
+            ))
+        } else if mask.contains(mask!(ALT_PATH)) {
+            Err(Error::Unsupported("an alternate path"))
+        } else {
+            Ok(to)
+        }
+    }
+
+    fn check_values(&self, limits: &Limits, port: &Port) -> Result<()> {
+        let given = &self.attributes;
+        let depth = limits.rd_atomic.into();
+        for (flag, name, value, min, max) in [
+            (mask!(PORT), "port_num", given.port.into(), 1, 1),
+            (mask!(PKEY_INDEX), "pkey_index", given.pkey_index, 0, 0),
+            (mask!(TIMEOUT), "timeout", given.timeout.into(), 0, 31),
+            (
+                mask!(RETRY_CNT),
+                "retry_cnt",
+                given.retry_count.into(),
+                0,
+                7,
+            ),
+            (mask!(RNR_RETRY), "rnr_retry", given.rnr_retry.into(), 0, 7),
+            (
+                mask!(MIN_RNR_TIMER),
+                "min_rnr_timer",
+                given.min_rnr_timer.into(),
+                0,
+                31,
+            ),
+            (
+                mask!(MAX_QP_RD_ATOMIC),
+                "max_rd_atomic",
+                given.max_rd_atomic.into(),
+                0,
+                depth,
+            ),
+            (
+                mask!(MAX_DEST_RD_ATOMIC),
+                "max_dest_rd_atomic",
+                given.max_dest_rd_atomic.into(),
+                0,
+                depth,
+            ),
+        ] {
+            if self.mask.contains(flag) {
+                Error::check_range(name, value, min, max)?;
+            }
+        }
+        if self.mask.contains(mask!(AV)) {
+            port.check_address(&given.address)?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdict(qp_type: QpType, from: QpState, state: QpState, mask: AttributeMask) -> String {
+        let mask = mask | mask!(STATE);
+        let change = Change {
+            mask,
+            state,
+            assumed_state: Reset,
+            attributes: QpAttributes::default(),
+        };
+        change
+            .check_mask(qp_type, from)
+            .map_or_else(|error| error.to_string(), |to| to.to_string())
+    }
+
+    #[test]
+    fn a_wrong_mask_names_what_is_missing_and_what_is_surplus() {
+        assert_eq!(
+            verdict(Rc, Reset, Init, mask!(PORT | QKEY)),
+            "RC QP from RESET to INIT: the mask lacks IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX, \
+             and must not have IBV_QP_QKEY"
+        );
+    }
+
+    #[test]
+    fn states_cannot_be_skipped() {
+        assert_eq!(
+            verdict(Ud, Init, Rts, mask!(SQ_PSN)),
+            "a QP cannot go from INIT to RTS"
+        );
+        assert_eq!(
+            verdict(Rc, Failed, Rts, mask!()),
+            "a QP cannot go from ERR to RTS"
+        );
+    }
+
+    #[test]
+    fn every_state_leads_to_reset_and_to_error() {
+        for from in [Reset, Init, Rtr, Rts, Sqd, Sqe, Failed] {
+            assert_eq!(verdict(Uc, from, Reset, mask!()), "RESET");
+            assert_eq!(verdict(Uc, from, Failed, mask!()), "ERR");
+        }
+    }
+}
