@@ -21,7 +21,7 @@ macro_rules! numbered {
             type Error = $crate::model::Error;
 
             #[inline]
-            fn try_from(value: u32) -> Result<Self, Self::Error> {
+            fn try_from(value: u32) -> Result<Self, $crate::model::Error> {
                 match value {
                     $($number => Ok(Self::$variant),)*
                     _ => Err($crate::model::Error::Unknown { what: stringify!($name), value }),
