@@ -3,9 +3,14 @@
 
 use std::collections::HashSet;
 use std::io::Write;
+use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
 use super::*;
+use crate::model::{
+    Access, AttributeMask, CompletionFlags, CompletionOpcode, EventKind, Key, Mtu, QpState, QpType,
+    SendFlags, Status,
+};
 
 /// What Rust made of one C type.
 pub struct Layout {
@@ -16,6 +21,17 @@ pub struct Layout {
     /// Each member's name, offset and size.
     pub members: &'static [(&'static str, usize, usize)],
 }
+
+const SGE: Layout = Layout {
+    place: "ibv_sge",
+    size: size_of::<ibv_sge>(),
+    align: align_of::<ibv_sge>(),
+    members: &[
+        ("addr", offset_of!(ibv_sge, addr), 8),
+        ("length", offset_of!(ibv_sge, length), 4),
+        ("lkey", offset_of!(ibv_sge, lkey), size_of::<Key>()),
+    ],
+};
 
 const HEADERS: &str = "
 #include <infiniband/verbs.h>
@@ -35,6 +51,7 @@ const NEWER: &str = "
     IBV_WR_FLUSH IBV_FLUSH_GLOBAL IBV_FLUSH_PERSISTENT IBV_FLUSH_RANGE IBV_FLUSH_MR
     RDMA_CM_EVENT_ADDRINFO_RESOLVED RDMA_CM_EVENT_ADDRINFO_ERROR RDMA_CM_EVENT_USER
     RDMA_CM_EVENT_INTERNAL RAI_SA RAI_DNS
+    IBV_ACCESS_FLUSH_GLOBAL IBV_ACCESS_FLUSH_PERSISTENT
 ";
 
 /// Runs the C compiler on [`HEADERS`] and `source`, and returns what it prints.
@@ -125,6 +142,7 @@ fn layouts_are_those_of_the_headers() {
         qp::LAYOUTS,
         sa::LAYOUTS,
         work::LAYOUTS,
+        &[SGE],
     ];
     let known = layouts
         .into_iter()
@@ -150,4 +168,74 @@ fn constants_are_those_of_the_headers() {
         .flatten()
         .filter(|(name, _)| !unknown.contains(name));
     assert_in_c(known.map(|(name, value)| format!("{name} == {value}")));
+}
+
+fn flags<F: bitflags::Flags<Bits: Into<u32>>>(prefix: &str) -> Vec<(String, u32)> {
+    let flags = F::FLAGS.iter();
+    flags
+        .map(|flag| {
+            (
+                format!("{prefix}{}", flag.name()),
+                flag.value().bits().into(),
+            )
+        })
+        .collect()
+}
+
+/// The values of an enum that displays as its C name, less a prefix.
+fn values<E: TryFrom<u32> + ToString>(prefix: &str) -> Vec<(String, u32)> {
+    let name = |value| Some(format!("{prefix}{}", E::try_from(value).ok()?.to_string()));
+    (0..256)
+        .filter_map(|value| Some((name(value)?, value)))
+        .collect()
+}
+
+#[test]
+fn the_model_numbers_things_as_the_headers_do() {
+    let unknown = unknown_names();
+    let named = [
+        flags::<Access>("IBV_ACCESS_"),
+        flags::<AttributeMask>("IBV_QP_"),
+        flags::<SendFlags>("IBV_SEND_"),
+        values::<EventKind>(""),
+        values::<Mtu>("IBV_MTU_"),
+        values::<QpState>("IBV_QPS_"),
+        values::<Status>(""),
+    ];
+    let known = named
+        .into_iter()
+        .flatten()
+        .filter(|(name, _)| !unknown.contains(&**name));
+    assert_in_c(known.map(|(name, value)| format!("{name} == {value}")));
+
+    use {CompletionFlags as Flags, CompletionOpcode::*, QpType::*};
+    assert_eq!(
+        [Rc, Uc, Ud, XrcSend, XrcReceive].map(|kind| kind as u32),
+        [
+            IBV_QPT_RC,
+            IBV_QPT_UC,
+            IBV_QPT_UD,
+            IBV_QPT_XRC_SEND,
+            IBV_QPT_XRC_RECV
+        ]
+    );
+    assert_eq!(
+        [Flags::GRH, Flags::IMMEDIATE, Flags::INVALIDATED].map(|flag| u32::from(flag.bits())),
+        [IBV_WC_GRH, IBV_WC_WITH_IMM, IBV_WC_WITH_INV]
+    );
+    for (opcode, value) in [
+        (Send, IBV_WC_SEND),
+        (Write, IBV_WC_RDMA_WRITE),
+        (Read, IBV_WC_RDMA_READ),
+        (CompareSwap, IBV_WC_COMP_SWAP),
+        (FetchAdd, IBV_WC_FETCH_ADD),
+        (Bind, IBV_WC_BIND_MW),
+        (LocalInvalidate, IBV_WC_LOCAL_INV),
+        (Flush, IBV_WC_FLUSH),
+        (AtomicWrite, IBV_WC_ATOMIC_WRITE),
+        (Receive, IBV_WC_RECV),
+        (ReceiveWrite, IBV_WC_RECV_RDMA_WITH_IMM),
+    ] {
+        assert_eq!(opcode as u32, value, "{opcode}");
+    }
 }

@@ -4,13 +4,9 @@ use std::ffi::{c_int, c_void};
 
 use super::*;
 
-c_types! {
-    struct ibv_sge {
-        addr: u64,
-        length: u32,
-        lkey: u32,
-    }
+pub use crate::model::Sge as ibv_sge;
 
+c_types! {
     struct ibv_data_buf {
         addr: *mut c_void,
         length: usize,

@@ -17,8 +17,7 @@ use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::abi::Zero;
-
-pub use std::io::Error;
+use crate::model::Error;
 
 /// Defines functions that the shared object exports, under the versions in `exports.map`.
 macro_rules! exported {
@@ -141,7 +140,7 @@ pub fn call<R: Convention>(
 #[cold]
 #[inline(never)]
 fn failed(_function: &'static str, error: Error) -> c_int {
-    error.raw_os_error().unwrap_or(libc::EIO)
+    error.errno()
 }
 
 /// Sets the calling thread's `errno`.
@@ -159,7 +158,7 @@ mod tests {
     fn work(input: c_int) -> Result<c_int, Error> {
         assert!(input >= 0);
         if input == 0 {
-            Err(Error::from_raw_os_error(libc::EINVAL))
+            Err(Error::Invalid("zero"))
         } else {
             Ok(input)
         }
