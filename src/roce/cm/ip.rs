@@ -1,0 +1,88 @@
+//! IP addresses and ports in connection requests (InfiniBand specification, annex A11).
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use super::mad::Message;
+use super::message::Padded;
+
+/// A set of port numbers, numbered as in `enum rdma_port_space`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum PortSpace {
+    /// Datagrams that mix with IP over InfiniBand.
+    Ipoib = 0x0002,
+    /// Reliable connections.
+    Tcp = 0x0106,
+    /// Datagrams.
+    Udp = 0x0111,
+    /// Any transport.
+    Ib = 0x013f,
+}
+
+impl PortSpace {
+    /// The space with this number.
+    pub fn from_number(number: u64) -> Option<Self> {
+        [Self::Ipoib, Self::Tcp, Self::Udp, Self::Ib]
+            .into_iter()
+            .find(|&space| space as u64 == number)
+    }
+}
+
+/// What a request asks for: a port space and a port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ServiceId(pub u64);
+
+/// Who calls whom. It travels in the service id and the first bytes of the private data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Call {
+    pub space: PortSpace,
+    pub source: SocketAddr,
+    /// Of the same family as the source.
+    pub destination: SocketAddr,
+}
+
+impl Call {
+    const HEADER_SIZE: usize = 36;
+
+    /// Reads a REQ or SIDR_REQ. Returns the program's part of the private data too.
+    pub fn parse(message: &Message) -> Option<(Self, &[u8])> {
+        let (service, private) = match message {
+            Message::Request(request) => (request.service, &request.private.0[..]),
+            Message::Lookup(lookup) => (lookup.service, &lookup.private.0[..]),
+            _ => return None,
+        };
+        let (&[version, family, port @ ..], rest) = private.split_first_chunk::<4>()?;
+        let (source, rest) = rest.split_first_chunk::<16>()?;
+        let (destination, data) = rest.split_first_chunk::<16>()?;
+        let address = |bytes: &[u8; 16]| match (version, family >> 4) {
+            (0, 4) => Some(IpAddr::from(Ipv4Addr::from(*bytes.last_chunk::<4>()?))),
+            (0, 6) => Some(IpAddr::from(*bytes)),
+            _ => None,
+        };
+        let call = Self {
+            space: PortSpace::from_number(service.0 >> 16)?,
+            source: SocketAddr::new(address(source)?, u16::from_be_bytes(port)),
+            destination: SocketAddr::new(address(destination)?, service.0 as u16),
+        };
+        Some((call, data))
+    }
+
+    /// The service that is called.
+    pub fn service(&self) -> ServiceId {
+        ServiceId(((self.space as u64) << 16) | u64::from(self.destination.port()))
+    }
+
+    /// The private data of a request that carries the program's `data`, unless that is too long.
+    pub fn private_data<const N: usize>(&self, data: &[u8]) -> Option<Padded<N>> {
+        let widen = |address: SocketAddr| match address.ip() {
+            IpAddr::V4(ip) => Ipv6Addr::from_bits(ip.to_bits().into()).octets(),
+            IpAddr::V6(ip) => ip.octets(),
+        };
+        let mut bytes = Vec::with_capacity(Self::HEADER_SIZE + data.len());
+        bytes.extend([0, if self.source.is_ipv4() { 0x40 } else { 0x60 }]);
+        bytes.extend(self.source.port().to_be_bytes());
+        bytes.extend(widen(self.source));
+        bytes.extend(widen(self.destination));
+        bytes.extend(data);
+        Padded::new(&bytes)
+    }
+}

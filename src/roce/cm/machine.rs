@@ -1,0 +1,337 @@
+//! All the connections of one process: finds the one that a message is for, spots duplicates and
+//! stale connections, and keeps the deadlines.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::hash::Hash;
+use std::ops::RangeInclusive;
+use std::time::Instant;
+
+use super::connection::{Connection, State, Step};
+use super::mad::{Mad, Message};
+use super::message::{CommId, Lookup, LookupReply, Padded, Reason, Reply, Request};
+use super::{Event, Output, WrongState};
+use crate::model::Qpn;
+
+/// With more connections than this, final answers are not kept for duplicates. Otherwise a flood
+/// of refused requests would take memory without bound.
+const LINGER_LIMIT: usize = 1 << 14;
+
+/// The connection manager's protocol. `A` is a peer's address, which is only compared and
+/// handed back.
+///
+/// After each call, drain [`next_output`](Self::next_output), and arrange for
+/// [`expire`](Self::expire) to be called at the [`deadline`](Self::deadline).
+#[derive(Debug)]
+pub struct Machine<A> {
+    guid: u64,
+    id_range: RangeInclusive<u32>,
+    latest_id: u32,
+    connections: HashMap<CommId, Connection<A>>,
+    /// The requests that we received, by their sender's name for them.
+    by_request: HashMap<(A, CommId), CommId>,
+    /// Which connection a peer's QP is part of.
+    by_remote_qp: HashMap<(A, Qpn), CommId>,
+    deadlines: BTreeSet<(Instant, CommId)>,
+    outputs: VecDeque<Output<A>>,
+}
+
+impl<A: Copy + Eq + Hash> Machine<A> {
+    /// A machine whose communication ids lie in `id_range`. A random `seed` keeps them apart
+    /// from those of the range's previous owner.
+    pub fn new(guid: u64, id_range: RangeInclusive<u32>, seed: u32) -> Self {
+        let span = u64::from(id_range.end() - id_range.start()) + 1;
+        Self {
+            guid,
+            latest_id: id_range.start() + (u64::from(seed) % span) as u32,
+            id_range,
+            connections: HashMap::new(),
+            by_request: HashMap::new(),
+            by_remote_qp: HashMap::new(),
+            deadlines: BTreeSet::new(),
+            outputs: VecDeque::new(),
+        }
+    }
+
+    /// Sends a REQ, after filling in its id and GUID.
+    pub fn connect(&mut self, now: Instant, peer: A, request: Request, modifier: u32) -> CommId {
+        let request = Request {
+            local_id: self.fresh_id(),
+            guid: self.guid,
+            ..request
+        };
+        self.call(now, peer, Message::Request(request), modifier)
+    }
+
+    /// Sends a SIDR_REQ, after filling in its id.
+    pub fn look_up(&mut self, now: Instant, peer: A, lookup: Lookup) -> CommId {
+        let lookup = Lookup {
+            request_id: self.fresh_id(),
+            ..lookup
+        };
+        self.call(now, peer, Message::Lookup(lookup), 0)
+    }
+
+    /// Answers a REQ with a REP, after filling in its ids and GUID.
+    pub fn accept(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        reply: Reply,
+        modifier: u32,
+    ) -> Result<(), WrongState> {
+        self.update(now, id, |connection, step| {
+            connection.accept(step, reply, modifier)
+        })?
+    }
+
+    /// Answers a REP with an RTU.
+    pub fn confirm(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
+        self.update(now, id, Connection::confirm)?
+    }
+
+    /// Stops waiting for an RTU, because the QP has received a packet.
+    pub fn assume_established(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
+        self.update(now, id, Connection::assume_established)?
+    }
+
+    /// Sends a REJ for a connection that is not established yet.
+    pub fn reject(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        reason: Reason,
+        private: Padded<148>,
+    ) -> Result<(), WrongState> {
+        self.update(now, id, |connection, step| {
+            connection.reject(step, reason, private)
+        })?
+    }
+
+    /// Answers a SIDR_REQ, after filling in the request's id.
+    pub fn answer(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        reply: LookupReply,
+    ) -> Result<(), WrongState> {
+        self.update(now, id, |connection, step| connection.answer(step, reply))?
+    }
+
+    /// Sends a DREQ, or the DREP for one that was received.
+    pub fn disconnect(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
+        self.update(now, id, Connection::disconnect)?
+    }
+
+    /// Ends a connection in whatever way its state calls for. Events may still follow.
+    pub fn close(&mut self, now: Instant, id: CommId) {
+        // It may have ended already.
+        let _ = self.update(now, id, Connection::close);
+    }
+
+    /// Drops a connection without a word. A request that is dropped will be sent again.
+    pub fn forget(&mut self, now: Instant, id: CommId) {
+        let _ = self.update(now, id, |connection, step| {
+            connection.enter(step, State::Closed)
+        });
+    }
+
+    /// Ends every connection with a peer that is known to be dead.
+    pub fn peer_died(&mut self, now: Instant, peer: A) {
+        let with_peer = self
+            .connections
+            .iter()
+            .filter(|(_, connection)| connection.peer == peer);
+        let mut ids: Vec<CommId> = with_peer.map(|(&id, _)| id).collect();
+        ids.sort_unstable();
+        for id in ids {
+            let _ = self.update(now, id, Connection::orphan);
+        }
+        // Its successor at that address starts afresh.
+        self.by_request.retain(|(sender, _), _| *sender != peer);
+    }
+
+    /// Takes a message from `peer`.
+    pub fn receive(&mut self, now: Instant, peer: A, mad: Mad) {
+        let Some(id) = self.addressee(peer, &mad.message) else {
+            return self.receive_unknown(now, peer, mad);
+        };
+        let connection = &self.connections[&id];
+        let stale = match (&mad.message, connection.state) {
+            (Message::Reply(reply), State::RequestSent) => {
+                self.evict(now, peer, reply.qpn_for(connection.transport))
+            }
+            _ => false,
+        };
+        let _ = self.update(now, id, |connection, step| {
+            if stale {
+                // The program hears of the refusal, and not of the REP.
+                connection.receive(
+                    &mut Step {
+                        now,
+                        outputs: &mut VecDeque::new(),
+                    },
+                    mad,
+                );
+                let _ = connection.reject(step, Reason::STALE_CONNECTION, Padded::default());
+                connection.report(
+                    step,
+                    Event::Rejected(Reason::STALE_CONNECTION, Padded::default()),
+                );
+            } else {
+                connection.receive(step, mad);
+            }
+        });
+    }
+
+    /// When [`expire`](Self::expire) has work to do.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadlines.first().map(|&(deadline, _)| deadline)
+    }
+
+    /// Sends again, gives up on, or forgets whatever is due.
+    pub fn expire(&mut self, now: Instant) {
+        while let Some(&(deadline, id)) = self.deadlines.first()
+            && deadline <= now
+        {
+            let _ = self.update(now, id, Connection::expire);
+        }
+    }
+
+    /// The next thing to send or to report.
+    pub fn next_output(&mut self) -> Option<Output<A>> {
+        self.outputs.pop_front()
+    }
+
+    /// Whether the machine holds nothing at all.
+    #[cfg(test)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.connections.is_empty()
+            && self.by_request.is_empty()
+            && self.by_remote_qp.is_empty()
+            && self.deadlines.is_empty()
+    }
+
+    /// The connection that a message is for. Only its own peer can address it.
+    fn addressee(&self, peer: A, message: &Message) -> Option<CommId> {
+        let ids = message.ids().reversed();
+        if ids.local == CommId::default() {
+            return self.by_request.get(&(peer, ids.remote)).copied();
+        }
+        let connection = self.connections.get(&ids.local)?;
+        let introduced = !matches!(connection.state, State::RequestSent | State::LookupSent);
+        let named = !introduced || connection.ids == ids;
+        (connection.peer == peer && named).then_some(ids.local)
+    }
+
+    fn receive_unknown(&mut self, now: Instant, peer: A, mad: Mad) {
+        let stale = match &mad.message {
+            Message::Request(request) => self.evict(now, peer, request.qpn),
+            Message::Lookup(_) => false,
+            _ => {
+                return self
+                    .outputs
+                    .extend(mad.refusal().map(|mad| Output::Send(peer, mad)));
+            }
+        };
+        let id = self.fresh_id();
+        let mut connection = Connection::called(id, peer, self.guid, &mad);
+        self.by_request.insert((peer, connection.ids.remote), id);
+        if stale {
+            let step = &mut Step {
+                now,
+                outputs: &mut self.outputs,
+            };
+            let _ = connection.reject(step, Reason::STALE_CONNECTION, Padded::default());
+        } else {
+            self.outputs.push_back(Output::Request(id, peer, mad));
+        }
+        self.store(connection);
+    }
+
+    /// A peer offers its QP for a new connection. If we think that the QP is in another one, the
+    /// peer has forgotten that: disconnects it, and returns true.
+    fn evict(&mut self, now: Instant, peer: A, qpn: Qpn) -> bool {
+        let holder = self.by_remote_qp.get(&(peer, qpn)).copied();
+        if let Some(id) = holder {
+            // One that is not established yet runs into its own time-out.
+            let _ = self.disconnect(now, id);
+        }
+        holder.is_some()
+    }
+
+    fn call(&mut self, now: Instant, peer: A, message: Message, modifier: u32) -> CommId {
+        let step = &mut Step {
+            now,
+            outputs: &mut self.outputs,
+        };
+        let connection = Connection::call(step, peer, self.guid, message, modifier);
+        let id = connection.ids.local;
+        self.store(connection);
+        id
+    }
+
+    fn fresh_id(&mut self) -> CommId {
+        loop {
+            let wraps = self.latest_id == *self.id_range.end();
+            self.latest_id = if wraps {
+                *self.id_range.start()
+            } else {
+                self.latest_id + 1
+            };
+            let id = CommId(self.latest_id);
+            if id != CommId::default() && !self.connections.contains_key(&id) {
+                return id;
+            }
+        }
+    }
+
+    /// Runs one step of a connection, and keeps the indexes true.
+    fn update<T>(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        change: impl FnOnce(&mut Connection<A>, &mut Step<'_, A>) -> T,
+    ) -> Result<T, WrongState> {
+        let mut connection = self.connections.remove(&id).ok_or(WrongState)?;
+        if let Some(deadline) = connection.deadline {
+            self.deadlines.remove(&(deadline, id));
+        }
+        if let Some(qpn) = connection
+            .remote_qpn
+            .filter(|_| connection.holds_remote_qp())
+        {
+            self.by_remote_qp.remove(&(connection.peer, qpn));
+        }
+        let result = change(
+            &mut connection,
+            &mut Step {
+                now,
+                outputs: &mut self.outputs,
+            },
+        );
+        self.store(connection);
+        Ok(result)
+    }
+
+    fn store(&mut self, connection: Connection<A>) {
+        let id = connection.ids.local;
+        let crowded = self.connections.len() >= LINGER_LIMIT;
+        if connection.state == State::Closed || (connection.state == State::Answered && crowded) {
+            let request = (connection.peer, connection.ids.remote);
+            if self.by_request.get(&request) == Some(&id) {
+                self.by_request.remove(&request);
+            }
+            return;
+        }
+        if let Some(deadline) = connection.deadline {
+            self.deadlines.insert((deadline, id));
+        }
+        if let Some(qpn) = connection
+            .remote_qpn
+            .filter(|_| connection.holds_remote_qp())
+        {
+            self.by_remote_qp.insert((connection.peer, qpn), id);
+        }
+        self.connections.insert(id, connection);
+    }
+}

@@ -1,0 +1,215 @@
+//! Management datagrams: the 256 bytes that carry one connection manager message to QP 1.
+
+use super::bits::{Cursor, Layout};
+use super::message::{
+    CommId, Confirmation, Disconnect, Ids, Lookup, LookupReply, LookupStatus, Reason, Receipt,
+    Reject, Reply, Request, Subject,
+};
+
+/// Base version 1, the connection management class in its version 2, and the method Send.
+const PREAMBLE: [u8; 4] = [1, 7, 2, 3];
+
+/// Declares [`Message`] from the table of attribute ids.
+macro_rules! messages {
+    ($($(#[$doc:meta])* $name:ident($body:ty) = $attribute:literal,)*) => {
+        /// What a management datagram says.
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub enum Message {
+            $($(#[$doc])* $name($body),)*
+        }
+
+        impl Message {
+            fn blank(attribute: u16) -> Option<Self> {
+                match attribute {
+                    $($attribute => Some(Self::$name(Default::default())),)*
+                    _ => None,
+                }
+            }
+
+            fn parts(&mut self) -> (u16, &mut dyn Layout) {
+                match self {
+                    $(Self::$name(body) => ($attribute, body),)*
+                }
+            }
+        }
+    };
+}
+
+messages! {
+    /// REQ
+    Request(Request) = 0x10,
+    /// MRA
+    Receipt(Receipt) = 0x11,
+    /// REJ
+    Reject(Reject) = 0x12,
+    /// REP
+    Reply(Reply) = 0x13,
+    /// RTU
+    Ready(Confirmation) = 0x14,
+    /// DREQ
+    Disconnect(Disconnect) = 0x15,
+    /// DREP
+    Disconnected(Confirmation) = 0x16,
+    /// SIDR_REQ
+    Lookup(Lookup) = 0x17,
+    /// SIDR_REP
+    LookupReply(LookupReply) = 0x18,
+}
+
+impl Message {
+    /// The sender's and the receiver's names for the connection. The receiver's is zero in a
+    /// request, and in the REJ that withdraws one.
+    pub fn ids(&self) -> Ids {
+        let unknown = CommId::default();
+        match self {
+            Self::Request(Request { local_id, .. })
+            | Self::Lookup(Lookup {
+                request_id: local_id,
+                ..
+            }) => Ids {
+                local: *local_id,
+                remote: unknown,
+            },
+            Self::LookupReply(reply) => Ids {
+                local: unknown,
+                remote: reply.request_id,
+            },
+            Self::Receipt(Receipt { ids, .. })
+            | Self::Reject(Reject { ids, .. })
+            | Self::Reply(Reply { ids, .. })
+            | Self::Ready(Confirmation { ids, .. })
+            | Self::Disconnect(Disconnect { ids, .. })
+            | Self::Disconnected(Confirmation { ids, .. }) => *ids,
+        }
+    }
+}
+
+/// Why some bytes are not a connection manager's message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum MadError {
+    #[error("a management datagram has 256 bytes, not {0}")]
+    Length(usize),
+    #[error("version, class and method {0:02x?} are not the connection manager's")]
+    Class([u8; 4]),
+    #[error("connection manager message {0:#x} is not supported")]
+    Attribute(u16),
+}
+
+/// A message with its header.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mad {
+    /// Chosen by whoever opens an exchange, and repeated by the answers.
+    pub transaction: u64,
+    /// A vendor's connection options (ECE), in a REQ, REP or SIDR_REP.
+    pub modifier: u32,
+    pub message: Message,
+}
+
+#[derive(Default)]
+struct Header {
+    preamble: [u8; 4],
+    transaction: u64,
+    attribute: u16,
+    modifier: u32,
+}
+
+impl Layout for Header {
+    fn fields(&mut self, cursor: &mut Cursor<'_>) {
+        cursor.bytes(&mut self.preamble);
+        cursor.skip(32);
+        cursor.field(&mut self.transaction, 64);
+        cursor.field(&mut self.attribute, 16);
+        cursor.skip(16);
+        cursor.field(&mut self.modifier, 32);
+    }
+}
+
+impl Mad {
+    /// The length of every management datagram.
+    pub const SIZE: usize = 256;
+
+    /// Reads the payload of a packet to QP 1.
+    pub fn parse(bytes: &[u8]) -> Result<Self, MadError> {
+        if bytes.len() != Self::SIZE {
+            return Err(MadError::Length(bytes.len()));
+        }
+        let mut cursor = Cursor::reading(bytes);
+        let mut header = Header::default();
+        header.fields(&mut cursor);
+        let Header {
+            preamble,
+            transaction,
+            attribute,
+            modifier,
+        } = header;
+        if preamble != PREAMBLE {
+            return Err(MadError::Class(preamble));
+        }
+        let mut message = Message::blank(attribute).ok_or(MadError::Attribute(attribute))?;
+        message.parts().1.fields(&mut cursor);
+        Ok(Self {
+            transaction,
+            modifier,
+            message,
+        })
+    }
+
+    /// The payload of a packet to QP 1.
+    pub fn encode(&self) -> [u8; Self::SIZE] {
+        let Self {
+            transaction,
+            modifier,
+            mut message,
+        } = self.clone();
+        let (attribute, body) = message.parts();
+        let mut bytes = [0; Self::SIZE];
+        let mut cursor = Cursor::writing(&mut bytes);
+        Header {
+            preamble: PREAMBLE,
+            transaction,
+            attribute,
+            modifier,
+        }
+        .fields(&mut cursor);
+        body.fields(&mut cursor);
+        debug_assert_eq!(cursor.position(), Self::SIZE * 8);
+        bytes
+    }
+
+    /// What to answer when nobody here knows the service or the connection, if anything.
+    pub fn refusal(&self) -> Option<Self> {
+        let ids = self.message.ids().reversed();
+        let reject = |subject, reason| {
+            Message::Reject(Reject {
+                ids,
+                subject,
+                reason,
+                ..Default::default()
+            })
+        };
+        let message = match &self.message {
+            Message::Request(_) => reject(Subject::Request, Reason::INVALID_SERVICE_ID),
+            Message::Reply(_) => reject(Subject::Reply, Reason::INVALID_COMM_ID),
+            Message::Disconnect(_) => Message::Disconnected(Confirmation {
+                ids,
+                ..Default::default()
+            }),
+            Message::Lookup(lookup) => Message::LookupReply(LookupReply {
+                request_id: lookup.request_id,
+                status: LookupStatus::UNSUPPORTED,
+                service: lookup.service,
+                ..Default::default()
+            }),
+            Message::Receipt(_)
+            | Message::Reject(_)
+            | Message::Ready(_)
+            | Message::Disconnected(_)
+            | Message::LookupReply(_) => return None,
+        };
+        Some(Self {
+            transaction: self.transaction,
+            modifier: 0,
+            message,
+        })
+    }
+}

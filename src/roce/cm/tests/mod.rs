@@ -1,0 +1,4 @@
+mod captures;
+mod exchanges;
+mod lossy;
+mod network;
