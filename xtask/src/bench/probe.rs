@@ -1,0 +1,160 @@
+//! Takes one measurement. Every probe gives seconds per message, so that no tool's idea of a
+//! megabyte enters a ratio.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::cores::Cores;
+use super::floors::Floor;
+use super::quantile;
+use super::rows::{Metric, Row};
+use crate::pair;
+
+#[derive(Clone, Copy)]
+pub enum Probe {
+    /// A perftest program and any further arguments, on softverbs.
+    Perftest(&'static str),
+    /// A test of `ucx_perftest`, over shared memory.
+    Ucx(&'static str),
+    Floor(Floor),
+}
+
+impl fmt::Display for Probe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Perftest(line) => f.write_str(line),
+            Self::Ucx(test) => write!(f, "UCX {test}"),
+            Self::Floor(floor) => f.write_str(floor.name()),
+        }
+    }
+}
+
+/// What probes run on.
+pub struct Rig {
+    pub softverbs: PathBuf,
+    pub cores: Cores,
+}
+
+impl Rig {
+    pub fn measure(&self, probe: Probe, row: &Row) -> Result<f64> {
+        let (output, seconds);
+        match probe {
+            Probe::Floor(floor) => return floor.measure(row.size, row.iterations(), self.cores),
+            Probe::Perftest(line) => {
+                output = self.run_pair(row, || self.perftest(line, row.metric))?;
+                seconds = read_perftest(&output, row.metric);
+            }
+            Probe::Ucx(test) => {
+                output = self.run_pair(row, || ucx_perftest(test, row))?;
+                seconds = read_ucx(&output, row.metric);
+            }
+        }
+        (seconds.filter(|seconds| seconds.is_normal()))
+            .with_context(|| format!("no result in the output of {probe}:\n{output}"))
+    }
+
+    fn perftest(&self, line: &str, metric: Metric) -> Command {
+        let mut command = pair::softverbs_run(&self.softverbs);
+        command.args(line.split(' ')).args(["-x", "1", "-F"]);
+        match metric {
+            // Every sample: the median in its own table is rounded to 10 ns.
+            Metric::Latency => command.arg("--report-unsorted"),
+            // Its search for the peak takes quadratic time.
+            _ => command.args(["--noPeak", "--output=message_rate"]),
+        };
+        command
+    }
+
+    /// Both tools spell these options alike.
+    fn run_pair(&self, row: &Row, command: impl Fn() -> Command) -> Result<String> {
+        let port = pair::free_port()?;
+        let (size, iterations) = (row.size.to_string(), row.iterations().to_string());
+        let [mut server, mut client] = [self.cores.server, self.cores.client].map(|core| {
+            let mut command = command();
+            command.args(["-s", &size, "-n", &iterations, "-p", &port]);
+            core.pin_command(&mut command);
+            command
+        });
+        pair::run(&mut server, client.arg(pair::LOOPBACK))
+    }
+}
+
+fn ucx_perftest(test: &str, row: &Row) -> Command {
+    let warm_up = (row.iterations() / 10).to_string();
+    let mut command = Command::new("ucx_perftest");
+    command
+        .env("UCX_TLS", "sm")
+        .args(["-t", test, "-w", &warm_up, "-f", "-v"]);
+    command
+}
+
+/// Reads lines of `index, microseconds`, or the one line with millions of messages a second.
+fn read_perftest(output: &str, metric: Metric) -> Option<f64> {
+    if metric == Metric::Latency {
+        let samples = output.lines().filter_map(|line| {
+            let (index, microseconds) = line.split_once(", ")?;
+            index.parse::<u32>().ok().and(microseconds.parse().ok())
+        });
+        Some(quantile(samples, 0.5)? * 1e-6)
+    } else {
+        let rate: f64 = output.lines().find_map(|line| line.trim().parse().ok())?;
+        Some(1e-6 / rate)
+    }
+}
+
+/// Reads a CSV header and the line after it.
+fn read_ucx(output: &str, metric: Metric) -> Option<f64> {
+    let mut lines = output
+        .lines()
+        .skip_while(|line| !line.starts_with("iterations,"));
+    let mut columns = lines.next()?.split(',').zip(lines.next()?.split(','));
+    let mut column = |wanted| {
+        columns
+            .find(|&(name, _)| name == wanted)?
+            .1
+            .parse::<f64>()
+            .ok()
+    };
+    match metric {
+        Metric::Latency => Some(column("50.0_percentile_lat")? * 1e-6),
+        _ => Some(1.0 / column("overall_mr")?),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn nanoseconds(seconds: Option<f64>) -> Option<f64> {
+        seconds.map(|seconds| (seconds * 1e9).round())
+    }
+
+    #[test]
+    fn perftest_gives_its_median_sample_or_its_rate() {
+        let latency = " GID index : 1\n#, usec\n1, 9.5\n2, 0.215\n3, 0.21\n 8  3  0.21  9.50\n";
+        assert_eq!(
+            nanoseconds(read_perftest(latency, Metric::Latency)),
+            Some(215.0)
+        );
+        assert_eq!(
+            nanoseconds(read_perftest("0.012500\n", Metric::Bandwidth)),
+            Some(80_000.0)
+        );
+        assert_eq!(read_perftest("Couldn't create QP\n", Metric::Latency), None);
+    }
+
+    #[test]
+    fn ucx_gives_its_median_or_its_overall_rate() {
+        let output = "iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr\n\
+                      500000,0.170,0.177,0.177,43.06,43.06,4000000,5000000\n";
+        assert_eq!(nanoseconds(read_ucx(output, Metric::Latency)), Some(170.0));
+        assert_eq!(
+            nanoseconds(read_ucx(output, Metric::MessageRate)),
+            Some(200.0)
+        );
+        assert_eq!(read_ucx("", Metric::Latency), None);
+    }
+}

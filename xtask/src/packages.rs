@@ -1,0 +1,67 @@
+//! The Debian packages that the tasks need, and their installation.
+
+use std::env;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::tools::run;
+
+/// A package, and a program or absolute path by which to recognise it on any distribution.
+pub struct Package {
+    name: &'static str,
+    provides: &'static str,
+}
+
+const fn package(name: &'static str, provides: &'static str) -> Package {
+    Package { name, provides }
+}
+
+const IBVERBS_UTILS: Package = package("ibverbs-utils", "ibv_rc_pingpong");
+const PERFTEST: Package = package("perftest", "ib_send_lat");
+
+pub const DEMO: &[Package] = &[IBVERBS_UTILS, PERFTEST];
+pub const BENCH: &[Package] = &[PERFTEST, package("ucx-utils", "ucx_perftest")];
+pub const TEST: &[Package] = &[
+    IBVERBS_UTILS,
+    PERFTEST,
+    package("iproute2", "ip"),
+    package("libibverbs-dev", "/usr/include/infiniband/verbs.h"),
+    package("librdmacm-dev", "/usr/include/rdma/rdma_cma.h"),
+    package("qperf", "qperf"),
+    package("shellcheck", "shellcheck"),
+];
+
+/// Installs those that are missing, and says so.
+pub fn install(packages: &[Package]) -> Result<()> {
+    let missing: Vec<&str> = (packages.iter())
+        .filter(|package| !exists(package.provides))
+        .map(|package| package.name)
+        .collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.join(" ");
+    eprintln!("Installing missing packages: {names}");
+    // One unreachable source fails the update, yet the others may have all that we need.
+    if let Err(error) = run(apt_get().arg("update")) {
+        eprintln!("{error:#}");
+    }
+    run(apt_get()
+        .args(["install", "--yes", "--no-install-recommends"])
+        .args(missing))
+    .with_context(|| format!("install these Debian packages, or their like: {names}"))
+}
+
+fn exists(program_or_path: &str) -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let mut directories = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    directories.any(|directory| directory.join(program_or_path).exists())
+}
+
+fn apt_get() -> Command {
+    let root = rustix::process::geteuid().is_root();
+    let mut command = Command::new(if root { "env" } else { "sudo" });
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "--quiet"]);
+    command
+}
