@@ -1,7 +1,18 @@
 //! The libraries inside this executable, and their copies on disk.
+//!
+//! Whoever can change a copy can run code as the user, so copies lie only where nobody else can
+//! write. Each build has its own directory, and a copy is compared with the original at every use.
 
-use std::path::PathBuf;
-use std::{env, fs, io, process};
+use std::fs::{self, DirBuilder, Metadata, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::{env, fmt};
+
+use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
+use rustix::process::{Resource, geteuid, getrlimit};
+use tempfile::NamedTempFile;
 
 macro_rules! embed {
     ($($name:literal),*) => {
@@ -9,24 +20,177 @@ macro_rules! embed {
     };
 }
 
-pub static FILES: [(&str, &[u8]); 4] = embed!(
+/// The shared object, then the shims that need it.
+static LIBRARIES: [(&str, &[u8]); 4] = embed!(
     "libibverbs.so.1",
     "librdmacm.so.1",
     "libibverbs.so",
     "librdmacm.so"
 );
 
-pub fn unpack() -> io::Result<PathBuf> {
-    let user = rustix::process::geteuid().as_raw();
-    let hash = env!("SOFTVERBS_LIBRARIES_HASH");
-    let directory = env::temp_dir().join(format!("softverbs-{user}/{hash}"));
-    fs::create_dir_all(&directory)?;
-    for (name, bytes) in FILES {
-        if !directory.join(name).exists() {
-            let partial = directory.join(format!("{name}.{}", process::id()));
-            fs::write(&partial, bytes)?;
-            fs::rename(partial, directory.join(name))?;
+const BUILD: &str = concat!(
+    env!("CARGO_PKG_VERSION"),
+    "-",
+    env!("SOFTVERBS_LIBRARIES_HASH")
+);
+
+const OTHERS_WRITE: Mode = Mode::WGRP.union(Mode::WOTH);
+
+/// Each place that was tried, and what is wrong with it.
+#[derive(Debug, thiserror::Error)]
+pub struct NoPlace(Vec<(PathBuf, io::Error)>);
+
+impl fmt::Display for NoPlace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "cannot unpack the libraries; set XDG_CACHE_HOME to a directory of your own"
+        )?;
+        let lines = self
+            .0
+            .iter()
+            .map(|(place, why)| format!("  {place:?}: {why}"));
+        f.write_str(&lines.collect::<Vec<_>>().join("\n"))
+    }
+}
+
+/// Whether the loader takes this byte of `LD_PRELOAD` as a separator. It knows no escapes.
+pub fn splits_preload(byte: &u8) -> bool {
+    b" :".contains(byte)
+}
+
+/// Makes sure that the libraries are on disk, and returns their paths in the order to load them.
+pub fn unpack() -> Result<Vec<PathBuf>, NoPlace> {
+    let mut refusals = Vec::new();
+    for place in places() {
+        match unpack_in(&place) {
+            Ok(paths) => return Ok(paths),
+            Err(why) => refusals.push((place, why)),
         }
     }
+    Err(NoPlace(refusals))
+}
+
+/// The user's cache, then the temporary directories.
+fn places() -> impl Iterator<Item = PathBuf> {
+    let variable = |name| {
+        env::var_os(name)
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute())
+    };
+    let home = variable("HOME").filter(|home| home.is_dir());
+    let cache = variable("XDG_CACHE_HOME").or(home.map(|home| home.join(".cache")));
+    let temporary = variable("TMPDIR").into_iter();
+    let temporary = temporary.chain(["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from));
+    let name = format!("softverbs-{}", geteuid().as_raw());
+    let cache = cache.map(|cache| cache.join("softverbs"));
+    cache
+        .into_iter()
+        .chain(temporary.map(move |directory| directory.join(&name)))
+}
+
+fn unpack_in(place: &Path) -> io::Result<Vec<PathBuf>> {
+    let directory = private_directory(place)?;
+    if statvfs(&directory)?
+        .f_flag
+        .contains(StatVfsMountFlags::NOEXEC)
+    {
+        return Err(io::Error::other("it is mounted noexec"));
+    }
+    let copy = |&(name, bytes): &(&str, &[u8])| {
+        let path = directory.join(name);
+        if !is_intact(&path, bytes) {
+            replace(&path, bytes)?;
+        }
+        Ok(path)
+    };
+    LIBRARIES.iter().map(copy).collect()
+}
+
+/// This build's directory in `place`, made if need be, by a path without symbolic links.
+fn private_directory(place: &Path) -> io::Result<PathBuf> {
+    // In a temporary directory, a stranger may have taken the name first, perhaps with a link.
+    if fs::symlink_metadata(place).is_ok_and(|metadata| metadata.uid() != geteuid().as_raw()) {
+        return Err(io::Error::other("it belongs to another user"));
+    }
+    let wanted = place.join(BUILD);
+    let existing = wanted
+        .ancestors()
+        .find(|path| path.exists())
+        .unwrap_or(&wanted);
+    let mut directory = existing.canonicalize()?;
+    let missing = wanted.iter().skip(existing.iter().count());
+
+    // The loader also expands `$LIB` and its like, and `env` prints lines.
+    let unfit = |byte: &u8| splits_preload(byte) || *byte == b'$' || byte.is_ascii_control();
+    let mut names = directory.iter().chain(missing.clone());
+    if names.any(|name| name.as_bytes().iter().any(unfit)) {
+        return Err(io::Error::other("LD_PRELOAD cannot hold this path"));
+    }
+
+    directory.ancestors().try_for_each(check_guarded)?;
+    for name in missing {
+        directory.push(name);
+        match DirBuilder::new().mode(0o755).create(&directory) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+            _ => check_guarded(&directory)?,
+        }
+    }
+    if !is_ours_alone(&fs::symlink_metadata(&directory)?) {
+        return Err(unguarded(&directory));
+    }
     Ok(directory)
+}
+
+/// Fails if another user could replace an entry of ours in this directory.
+fn check_guarded(directory: &Path) -> io::Result<()> {
+    let metadata = fs::symlink_metadata(directory)?;
+    if !metadata.is_dir() {
+        return Err(ErrorKind::NotADirectory.into());
+    }
+    // In a user namespace, root's directories show another owner: the one that `/` shows.
+    let trusted = [geteuid().as_raw(), 0, fs::metadata("/")?.uid()];
+    let mode = Mode::from_raw_mode(metadata.mode());
+    let closed = !mode.intersects(OTHERS_WRITE) || mode.contains(Mode::SVTX);
+    if closed && trusted.contains(&metadata.uid()) {
+        Ok(())
+    } else {
+        Err(unguarded(directory))
+    }
+}
+
+fn is_ours_alone(metadata: &Metadata) -> bool {
+    let mode = Mode::from_raw_mode(metadata.mode());
+    metadata.uid() == geteuid().as_raw() && !mode.intersects(OTHERS_WRITE)
+}
+
+fn unguarded(directory: &Path) -> io::Error {
+    io::Error::other(format!("another user can write to {directory:?}"))
+}
+
+fn is_intact(path: &Path, bytes: &[u8]) -> bool {
+    let plausible = |metadata: Metadata| {
+        metadata.is_file() && metadata.len() == bytes.len() as u64 && is_ours_alone(&metadata)
+    };
+    fs::symlink_metadata(path).is_ok_and(plausible)
+        && fs::read(path).is_ok_and(|copy| copy == bytes)
+}
+
+/// Programs that load `path` meanwhile see all of the old file, or all of the new one.
+fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    // Past this limit, a write would kill us with SIGXFSZ.
+    if getrlimit(Resource::Fsize)
+        .current
+        .is_some_and(|limit| limit < bytes.len() as u64)
+    {
+        return Err(ErrorKind::FileTooLarge.into());
+    }
+    let mut partial = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    partial.write_all(bytes)?;
+    // Readable by all, for children that switch to another user.
+    partial
+        .as_file()
+        .set_permissions(Permissions::from_mode(0o644))?;
+    partial.persist(path)?;
+    Ok(())
 }

@@ -2,38 +2,108 @@
 
 #![forbid(unsafe_code)]
 
+mod environment;
 mod libraries;
+mod options;
 
 use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::io::{self, ErrorKind, Write};
+use std::process::Command;
 
-use clap::Parser;
+use clap::{Parser, Subcommand};
+
+use self::environment::{Environment, Format};
+use self::options::DeviceOptions;
 
 #[derive(Parser)]
 #[command(version, about)]
-enum Cli {
-    /// Run a command with the software RDMA device
+struct Cli {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Run a command, and its children, with a software RDMA device
+    #[command(after_help = "\
+softverbs becomes COMMAND, so the process id, signals and exit status are COMMAND's. If it cannot,
+the status is 2 for a bad option, 126 for a COMMAND that cannot run, 127 for one that is not found,
+and otherwise 125.
+
+Example:
+  softverbs run -- ib_send_lat -x 1 &
+  softverbs run -- ib_send_lat -x 1 localhost")]
     Run {
+        #[command(flatten)]
+        device: DeviceOptions,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
+    /// Print the variables that `run` would set, for a shell or a CI job
+    #[command(after_help = "\
+Examples:
+  eval \"$(softverbs env)\"
+  softverbs env --format env-file >> \"$GITHUB_ENV\"")]
+    Env {
+        #[command(flatten)]
+        device: DeviceOptions,
+        /// How to write the variables
+        #[arg(long, value_enum, default_value_t = Format::Sh)]
+        format: Format,
+    },
 }
 
-/// The entry point of the `softverbs` executable. It is no part of the crate's API.
-pub fn main() -> ExitCode {
-    let Cli::Run { command } = Cli::parse();
-    let error = match libraries::unpack() {
-        Ok(directory) => {
-            let preload = libraries::FILES.map(|(name, _)| directory.join(name).into_os_string());
-            Command::new(&command[0])
-                .args(&command[1..])
-                .env("LD_PRELOAD", preload.join(":".as_ref()))
-                .exec()
+/// Why the command stops. Text that is not ours is shown escaped.
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error("{0}")]
+    Option(String),
+    #[error(transparent)]
+    Unpack(#[from] libraries::NoPlace),
+    #[error("{0} holds a line break, which an env file cannot")]
+    LineBreak(&'static str),
+    #[error("cannot write the output: {0}")]
+    Output(io::Error),
+    #[error("cannot run {0:?}: {1}")]
+    Exec(OsString, io::Error),
+}
+
+impl Failure {
+    /// 2 as for the mistakes that clap finds, and the rest as `env` and `nice` do.
+    fn status(&self) -> i32 {
+        match self {
+            Self::Option(_) => 2,
+            Self::Unpack(_) | Self::LineBreak(_) | Self::Output(_) => 125,
+            Self::Exec(_, error) if error.kind() == ErrorKind::NotFound => 127,
+            Self::Exec(..) => 126,
         }
-        Err(error) => error,
+    }
+}
+
+/// Replaces this process with a command, and returns only if that fails.
+type Exec = fn(&mut Command) -> io::Error;
+
+/// Runs the `softverbs` command, and returns its exit status. It is no part of the crate's API.
+pub fn main(exec: Exec) -> i32 {
+    let Err(failure) = perform(Cli::parse().action, exec) else {
+        return 0;
     };
-    eprintln!("softverbs: {error}");
-    ExitCode::from(125)
+    let _ = writeln!(io::stderr(), "softverbs: {failure}");
+    failure.status()
+}
+
+fn perform(action: Action, exec: Exec) -> Result<(), Failure> {
+    match action {
+        Action::Run { device, command } => {
+            let variables = Environment::prepare(&device)?.variables;
+            let (program, arguments) = (&command[0], &command[1..]);
+            let error = exec(Command::new(program).args(arguments).envs(variables));
+            Err(Failure::Exec(program.clone(), error))
+        }
+        Action::Env { device, format } => {
+            let text = Environment::prepare(&device)?.write(format)?;
+            io::stdout().write_all(&text).map_err(Failure::Output)
+        }
+    }
 }

@@ -1,0 +1,85 @@
+//! The variables that give a program the device.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::options::DeviceOptions;
+use super::{Failure, libraries};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    /// `export NAME='value'`, for a POSIX shell to evaluate
+    Sh,
+    /// `NAME=value`, unquoted, for $GITHUB_ENV and its like
+    EnvFile,
+}
+
+/// What to set on top of this process's own environment.
+pub struct Environment {
+    pub variables: Vec<(&'static str, OsString)>,
+}
+
+impl Environment {
+    /// Checks the options and unpacks the libraries.
+    pub fn prepare(options: &DeviceOptions) -> Result<Self, Failure> {
+        let inherited = |name| env::var_os(name).unwrap_or_default();
+        let mut variables = options.variables()?;
+        variables.extend([
+            (
+                "LD_PRELOAD",
+                preload(&inherited("LD_PRELOAD"), &libraries::unpack()?),
+            ),
+            ("ASAN_OPTIONS", asan_options(inherited("ASAN_OPTIONS"))),
+        ]);
+        Ok(Self { variables })
+    }
+
+    pub fn write(&self, format: Format) -> Result<Vec<u8>, Failure> {
+        let mut text = Vec::new();
+        for (name, value) in &self.variables {
+            let value = value.as_bytes();
+            match format {
+                Format::Sh => {
+                    let pieces: Vec<_> = value.split(|&byte| byte == b'\'').collect();
+                    let quoted = pieces.join(br"'\''".as_slice());
+                    text.extend([b"export ", name.as_bytes(), b"='", &quoted, b"'\n"].concat());
+                }
+                Format::EnvFile if value.contains(&b'\n') || value.contains(&b'\r') => {
+                    return Err(Failure::LineBreak(name));
+                }
+                Format::EnvFile => text.extend([name.as_bytes(), b"=", value, b"\n"].concat()),
+            }
+        }
+        Ok(text)
+    }
+}
+
+/// What was there stays first, where sanitizers and interposers need to be. Only other copies of
+/// our libraries go, as those of an outer `softverbs run`.
+fn preload(inherited: &OsStr, ours: &[PathBuf]) -> OsString {
+    let kept = (inherited.as_bytes().split(libraries::splits_preload))
+        .filter(|entry| !entry.is_empty())
+        .map(|entry| Path::new(OsStr::from_bytes(entry)))
+        .filter(|entry| ours.iter().all(|our| our.file_name() != entry.file_name()));
+    let entries = kept
+        .chain(ours.iter().map(PathBuf::as_path))
+        .map(Path::as_os_str);
+    entries.collect::<Vec<_>>().join(":".as_ref())
+}
+
+/// gcc's AddressSanitizer aborts a program in which another library was loaded before it.
+fn asan_options(inherited: OsString) -> OsString {
+    if inherited
+        .to_string_lossy()
+        .contains("verify_asan_link_order")
+    {
+        return inherited;
+    }
+    let mut options = OsString::from("verify_asan_link_order=0");
+    if !inherited.is_empty() {
+        options.extend([":".as_ref(), inherited.as_os_str()]);
+    }
+    options
+}

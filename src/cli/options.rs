@@ -1,0 +1,123 @@
+//! The options that describe the device. Each is another way to set one of the library's
+//! variables, so the library's own parser judges them.
+
+use std::ffi::OsString;
+
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, value_parser};
+
+use super::Failure;
+use crate::model::settings::{self, Settings};
+
+struct DeviceOption {
+    long: &'static str,
+    value: &'static str,
+    variable: &'static str,
+    help: &'static str,
+}
+
+const OPTIONS: &[DeviceOption] = &[
+    DeviceOption {
+        long: "netdev",
+        value: "INTERFACE",
+        variable: settings::NETDEV,
+        help: "The interface whose addresses the device takes [default: the default route's]",
+    },
+    DeviceOption {
+        long: "link-layer",
+        value: "ethernet|infiniband",
+        variable: settings::LINK_LAYER,
+        help: "An InfiniBand port has a LID, for programs that know no GIDs [default: ethernet]",
+    },
+    DeviceOption {
+        long: "device-name",
+        value: "NAME",
+        variable: settings::DEVICE_NAME,
+        help: "What programs see the device as [default: softverbs0]",
+    },
+    DeviceOption {
+        long: "fabric",
+        value: "NAME",
+        variable: settings::FABRIC,
+        help: "Reach only processes on this fabric, so that parallel jobs do not meet",
+    },
+    DeviceOption {
+        long: "log",
+        value: "off|warn|debug",
+        variable: settings::LOG,
+        help: "How much to say on stderr; warn names each kind of failure once [default: warn]",
+    },
+];
+
+/// The options that were given, as flags or as variables.
+pub struct DeviceOptions(Vec<Given>);
+
+struct Given {
+    option: &'static DeviceOption,
+    value: OsString,
+    as_flag: bool,
+}
+
+impl DeviceOptions {
+    /// The variables that carry the options, once the library is sure to accept them.
+    pub fn variables(&self) -> Result<Vec<(&'static str, OsString)>, Failure> {
+        let given = self.0.iter();
+        let variables: Vec<_> = given
+            .map(|g| (g.option.variable, g.value.clone()))
+            .collect();
+        let lookup = |name: &str| Some(variables.iter().find(|(n, _)| *n == name)?.1.clone());
+        Settings::from_variables(lookup).map_err(|error| self.refuse(error.to_string()))?;
+        Ok(variables)
+    }
+
+    /// The parser's message begins with the variable. Name the flag, if that is what was typed.
+    fn refuse(&self, message: String) -> Failure {
+        let reworded = self
+            .0
+            .iter()
+            .filter(|given| given.as_flag)
+            .find_map(|given| {
+                let rest = message
+                    .strip_prefix(given.option.variable)?
+                    .strip_prefix(' ')?;
+                Some(format!("--{} {rest}", given.option.long))
+            });
+        Failure::Option(reworded.unwrap_or(message))
+    }
+}
+
+impl Args for DeviceOptions {
+    fn augment_args(command: Command) -> Command {
+        command.args(OPTIONS.iter().map(|option| {
+            Arg::new(option.long)
+                .long(option.long)
+                .value_name(option.value)
+                .value_parser(value_parser!(OsString))
+                .env(option.variable)
+                .hide_env_values(true)
+                .help(option.help)
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for DeviceOptions {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = OPTIONS.iter().filter_map(|option| {
+            Some(Given {
+                option,
+                value: matches.get_one::<OsString>(option.long)?.clone(),
+                as_flag: matches.value_source(option.long)? == ValueSource::CommandLine,
+            })
+        });
+        Ok(Self(given.collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,9 @@
+//! The `softverbs` command.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod env;
+mod options;
+mod run;
+mod unpack;
