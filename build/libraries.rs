@@ -86,6 +86,10 @@ fn link_shared_object(compiler: &cc::Tool, archive: &Path, out: &Path) -> Result
     cc.arg(format!("-Wl,--version-script={VERSION_SCRIPT}"));
     // `nodelete`: our thread and fork handlers must outlive a `dlclose`.
     cc.arg("-Wl,--gc-sections,-Bsymbolic,-z,nodelete,-z,defs,-z,relro,-z,now,--as-needed");
+    // The standard library brings debug information even to a profile that wants none.
+    if env::var("DEBUG")? == "false" {
+        cc.arg("-Wl,--strip-debug");
+    }
     cc.args(["-lgcc_s", "-lutil", "-lrt", "-lpthread", "-lm", "-ldl"]);
     run(&mut cc)
 }
