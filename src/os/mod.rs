@@ -1,1 +1,80 @@
 //! What the device needs from Linux, behind safe interfaces.
+//!
+//! System calls go through `rustix`, which calls the kernel directly. So they are not cancellation
+//! points, and no preloaded library (this one included) sees them.
+
+pub mod arena;
+pub mod bell;
+mod fd;
+pub mod heap;
+pub mod holder;
+pub mod log;
+pub mod memory;
+pub mod netdev;
+pub mod pages;
+pub mod poller;
+pub mod socket;
+pub mod span;
+pub mod thread;
+pub mod wait;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use fd::{Fd, Generation};
+
+use crate::model::{Error, Result};
+
+/// Says what a failed system call was for.
+pub trait Doing<T> {
+    fn doing(self, doing: &'static str) -> Result<T>;
+}
+
+impl<T> Doing<T> for rustix::io::Result<T> {
+    fn doing(self, doing: &'static str) -> Result<T> {
+        self.map_err(|errno| Error::Os {
+            doing,
+            errno: errno.raw_os_error(),
+        })
+    }
+}
+
+/// Locks `mutex`. A panic has already failed its own call, and need not fail every later one.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An unpredictable number.
+pub fn random() -> u64 {
+    use std::hash::{BuildHasher, RandomState};
+    let mut bytes = [0; 8];
+    match rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK) {
+        Ok(8) => u64::from_ne_bytes(bytes),
+        _ => RandomState::new().hash_one((rustix::process::getpid(), clock())),
+    }
+}
+
+/// Nanoseconds on a clock that every process of the host shares.
+pub fn clock() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+/// The whole of a small file, such as those under `/proc`.
+fn read_file(path: &str) -> rustix::io::Result<Vec<u8>> {
+    use rustix::fs::{Mode, OFlags};
+    let file = Fd::open_low(|| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty()))?;
+    let mut bytes = Vec::new();
+    loop {
+        bytes.reserve(16 << 10);
+        if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut bytes))? == 0 {
+            return Ok(bytes);
+        }
+    }
+}
+
+/// The errno of the libc call that just failed.
+fn last_errno() -> rustix::io::Errno {
+    rustix::io::Errno::from_io_error(&std::io::Error::last_os_error())
+        .unwrap_or(rustix::io::Errno::IO)
+}

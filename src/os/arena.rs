@@ -1,0 +1,242 @@
+//! Shared memory that grows by segments that never move.
+//!
+//! An arena is a memfd. Each segment is as large as all before it, and is mapped on first use.
+//! Places in it are [`Line`] numbers, never pointers, and every one is checked before it is followed.
+
+use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
+
+use super::{Doing, Fd, Generation};
+use crate::model::Result;
+
+/// The size of a cache line, which is the unit of an arena.
+pub const LINE: usize = 64;
+/// The first segment holds `2^FIRST` bytes.
+const FIRST: u32 = 22;
+/// Enough segments for every `Line`.
+const SEGMENTS: usize = 17;
+
+/// A place in an arena. The header is at 0, so elsewhere 0 can stand for nothing.
+pub type Line = u32;
+
+/// A type that can live in an arena.
+///
+/// Any bytes are a valid value. By convention each field is an atomic, since another process may
+/// change it at any time.
+pub trait Shared: zerocopy::FromBytes + Sync {}
+
+impl<T: zerocopy::FromBytes + Sync> Shared for T {}
+
+/// One process's view of an arena.
+#[derive(Debug)]
+pub struct Arena {
+    file: Fd,
+    segments: [AtomicPtr<u8>; SEGMENTS],
+    generation: Generation,
+}
+
+/// The index, first byte and length of the segment that holds byte `offset`.
+#[inline]
+fn segment_of(offset: usize) -> (usize, usize, usize) {
+    let index = (usize::BITS - (offset >> FIRST).leading_zeros()) as usize;
+    let end = 1 << FIRST << index;
+    let start = (end >> 1) & !((1 << FIRST) - 1);
+    (index, start, end - start)
+}
+
+impl Arena {
+    pub fn create() -> Result<Self> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = Fd::open(|| rustix::fs::memfd_create("softverbs", flags))
+            .doing("create shared memory")?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK).doing("seal shared memory")?;
+        let arena = Self::unmapped(file);
+        arena.extend_over(0)?;
+        Ok(arena)
+    }
+
+    /// Maps an arena that a peer sent. Only its seal keeps us safe from `SIGBUS`.
+    pub fn attach(file: Fd) -> Result<Self> {
+        let sealed =
+            rustix::fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        let arena = Self::unmapped(file);
+        let mapped = if sealed {
+            arena.map(0)
+        } else {
+            Err(Errno::BADF)
+        };
+        mapped.doing("map a peer's shared memory")?;
+        Ok(arena)
+    }
+
+    fn unmapped(file: Fd) -> Self {
+        Self {
+            file,
+            segments: Default::default(),
+            generation: Generation::current(),
+        }
+    }
+
+    pub fn file(&self) -> &Fd {
+        &self.file
+    }
+
+    /// Makes the segment that holds byte `offset` exist, and maps it.
+    pub(super) fn extend_over(&self, offset: usize) -> Result<()> {
+        let (index, start, len) = segment_of(offset);
+        let end = (start + len) as u64;
+        let extend = || {
+            // Passing the file size limit would raise SIGXFSZ.
+            if index >= SEGMENTS
+                || getrlimit(Resource::Fsize)
+                    .current
+                    .is_some_and(|most| most < end)
+            {
+                return Err(Errno::NOMEM);
+            }
+            if self.segments[index].load(Acquire).is_null() {
+                // The seal refuses this if the file is longer already, and `map` checks the result.
+                let _ = rustix::fs::ftruncate(&self.file, end);
+                self.map(offset)?;
+            }
+            Ok(())
+        };
+        extend().doing("grow shared memory")
+    }
+
+    /// Gives the pages of a range back to the system. They read as zeros afterwards.
+    pub(super) fn discard(&self, offset: usize, len: usize) -> bool {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        rustix::fs::fallocate(&self.file, punch, offset as u64, len as u64).is_ok()
+    }
+
+    #[cold]
+    fn map(&self, offset: usize) -> rustix::io::Result<NonNull<u8>> {
+        let (index, start, len) = segment_of(offset);
+        if (rustix::fs::fstat(&self.file)?.st_size as usize) < start + len {
+            return Err(Errno::NOMEM);
+        }
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: this is a new mapping at an address of the kernel's choice. Nothing refers to it
+        // before it is published, so it can be advised, and removed if another thread was first.
+        unsafe {
+            let new = rustix::mm::mmap(
+                null_mut(),
+                len,
+                protection,
+                MapFlags::SHARED,
+                &self.file,
+                start as u64,
+            )?;
+            let _ = rustix::mm::madvise(new, len, Advice::LinuxDontFork);
+            let _ = rustix::mm::madvise(new, len, Advice::LinuxDontDump);
+            let base = match self.segments[index].compare_exchange(
+                null_mut(),
+                new.cast(),
+                AcqRel,
+                Acquire,
+            ) {
+                Ok(_) => new.cast(),
+                Err(first) => {
+                    let _ = rustix::mm::munmap(new, len);
+                    first
+                }
+            };
+            NonNull::new(base).ok_or(Errno::NOMEM)
+        }
+    }
+
+    /// The `count` values from `line` on, if they lie in one segment of the arena.
+    #[inline]
+    pub fn slice<T: Shared>(&self, line: Line, count: usize) -> Option<&[T]> {
+        const { assert!(align_of::<T>() <= LINE) };
+        let offset = line as usize * LINE;
+        let (index, start, len) = segment_of(offset);
+        if count.checked_mul(size_of::<T>())? > start + len - offset {
+            return None;
+        }
+        let base = match NonNull::new(self.segments[index].load(Acquire)) {
+            Some(base) => base,
+            None => self.map(offset).ok()?,
+        };
+        // SAFETY: the range lies in a mapping that lasts as long as `self`, of a file that cannot
+        // shrink. It is aligned to a line, and `Shared` types are valid whatever the bytes are.
+        Some(unsafe { std::slice::from_raw_parts(base.as_ptr().add(offset - start).cast(), count) })
+    }
+
+    /// The value at `line`, which must not be 0.
+    #[inline]
+    pub fn get<T: Shared>(&self, line: Line) -> Option<&T> {
+        if line == 0 {
+            None
+        } else {
+            self.slice(line, 1)?.first()
+        }
+    }
+
+    /// The value at the start of the arena.
+    #[inline]
+    pub fn header<T: Shared>(&self) -> &T {
+        const { assert!(size_of::<T>() <= 1 << FIRST && align_of::<T>() <= LINE) };
+        // SAFETY: both constructors map the first segment, and the rest is as in `slice`.
+        unsafe { &*self.segments[0].load(Acquire).cast() }
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        if !self.generation.is_current() {
+            return;
+        }
+        for (index, segment) in self.segments.iter_mut().enumerate() {
+            let base = *segment.get_mut();
+            if !base.is_null() {
+                // SAFETY: `map` made this mapping, and every reference into it borrowed `self`.
+                let _ = unsafe {
+                    rustix::mm::munmap(base.cast(), 1 << FIRST << index.saturating_sub(1))
+                };
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+    use super::*;
+
+    const SECOND: Line = (1 << FIRST) / LINE as Line;
+
+    #[test]
+    fn a_peer_sees_segments_that_were_added_after_it_attached() {
+        let own = Arena::create().unwrap();
+        let peer = Arena::attach(own.file().duplicate().unwrap()).unwrap();
+        assert!(peer.get::<AtomicU64>(SECOND).is_none());
+        own.extend_over(1 << FIRST).unwrap();
+        own.get::<AtomicU64>(SECOND).unwrap().store(7, Relaxed);
+        assert_eq!(peer.get::<AtomicU64>(SECOND).unwrap().load(Relaxed), 7);
+    }
+
+    #[test]
+    fn places_outside_the_arena_are_refused() {
+        let arena = Arena::create().unwrap();
+        assert!(arena.slice::<AtomicU64>(SECOND - 1, 8).is_some());
+        assert!(arena.slice::<AtomicU64>(SECOND - 1, 9).is_none());
+        assert!(arena.slice::<AtomicU64>(1, usize::MAX).is_none());
+        assert!(arena.get::<AtomicU64>(Line::MAX).is_none());
+    }
+
+    #[test]
+    fn a_file_that_could_shrink_is_refused() {
+        let file = Fd::open(|| rustix::fs::memfd_create("unsealed", MemfdFlags::CLOEXEC)).unwrap();
+        rustix::fs::ftruncate(&file, 1 << FIRST).unwrap();
+        assert!(Arena::attach(file).is_err());
+    }
+}

@@ -1,0 +1,133 @@
+//! Descriptors that a forked child closes at once.
+//!
+//! Peers learn of a death when a socket hangs up or a name comes free. A child that kept copies
+//! would hide its parent's death.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, Once};
+
+use rustix::io::Result;
+
+use super::lock;
+
+/// The descriptors below this are left to the program, which may use `select`.
+const HIGH: RawFd = 1024;
+
+static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    /// Holds `OPEN` across a fork, so that no descriptor is open and not yet listed.
+    static FORKING: Cell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { Cell::new(None) };
+}
+
+/// Tells a process from the ancestors whose memory it inherited.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Generation(u32);
+
+impl Generation {
+    pub fn current() -> Self {
+        static WATCH: Once = Once::new();
+        // SAFETY: the handlers are functions of this library, which is never unloaded.
+        WATCH.call_once(|| unsafe {
+            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+        });
+        Self(GENERATION.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn is_current(self) -> bool {
+        self.0 == GENERATION.load(Relaxed)
+    }
+}
+
+extern "C" fn before_fork() {
+    let _ = FORKING.try_with(|held| held.set(Some(lock(&OPEN))));
+}
+
+extern "C" fn in_parent() {
+    let _ = FORKING.try_with(Cell::take);
+}
+
+extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Relaxed);
+    if let Ok(Some(mut open)) = FORKING.try_with(Cell::take) {
+        for raw in std::mem::take(&mut *open) {
+            // SAFETY: it belongs to an `Fd` of the previous generation, which will not close it.
+            unsafe { rustix::io::close(raw) };
+        }
+    }
+}
+
+/// An open descriptor.
+#[derive(Debug)]
+pub struct Fd {
+    raw: RawFd,
+    generation: Generation,
+}
+
+impl Fd {
+    /// Adopts the `CLOEXEC` descriptor that `open` makes. It must not block: forks wait for it.
+    pub fn open(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
+        Self::open_many(|adopt| open().map(adopt))
+    }
+
+    /// As [`Fd::open`], for a descriptor that the program will see, or that is soon closed.
+    pub fn open_low(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
+        let generation = Generation::current();
+        let mut listed = lock(&OPEN);
+        let raw = open()?.into_raw_fd();
+        listed.insert(raw);
+        Ok(Self { raw, generation })
+    }
+
+    /// As [`Fd::open`], for a call that makes several. `open` must not drop an `Fd`.
+    pub fn open_many<T>(open: impl FnOnce(&mut dyn FnMut(OwnedFd) -> Self) -> T) -> T {
+        let generation = Generation::current();
+        let mut listed = lock(&OPEN);
+        open(&mut |low| {
+            let raw = match rustix::io::fcntl_dupfd_cloexec(&low, HIGH) {
+                Ok(high) => {
+                    // SAFETY: we own it, and give it up here.
+                    unsafe { rustix::io::close(low.into_raw_fd()) };
+                    high.into_raw_fd()
+                }
+                Err(_) => low.into_raw_fd(),
+            };
+            listed.insert(raw);
+            Self { raw, generation }
+        })
+    }
+
+    pub fn duplicate(&self) -> Result<Self> {
+        Self::open(|| rustix::io::fcntl_dupfd_cloexec(self, 0))
+    }
+}
+
+impl AsFd for Fd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: it is open until `self` is dropped. After a fork it is not, but the C layer lets
+        // no call reach an inherited object.
+        unsafe { BorrowedFd::borrow_raw(self.raw) }
+    }
+}
+
+impl AsRawFd for Fd {
+    fn as_raw_fd(&self) -> RawFd {
+        self.raw
+    }
+}
+
+impl Drop for Fd {
+    fn drop(&mut self) {
+        if self.generation.is_current() {
+            let mut listed = lock(&OPEN);
+            listed.remove(&self.raw);
+            // SAFETY: we own it, and no fork has closed it.
+            unsafe { rustix::io::close(self.raw) };
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! The owner's allocator for its arena. Its books are private, so no peer can damage them.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use super::arena::{Arena, LINE, Line, Shared};
+use super::lock;
+use crate::model::Result;
+
+/// Smaller extents are cut from runs of this size, which is a whole number of pages everywhere.
+const RUN: usize = 64 << 10;
+
+/// Hands out zeroed extents whose size is a power of two. Each is aligned to its size, so none
+/// crosses a segment.
+#[derive(Debug)]
+pub struct Heap {
+    arena: Arc<Arena>,
+    books: Mutex<Books>,
+}
+
+#[derive(Debug)]
+struct Books {
+    /// No byte from here on has been handed out.
+    end: usize,
+    /// The free extents, by the logarithm of their size.
+    free: [Vec<Line>; usize::BITS as usize],
+}
+
+impl Heap {
+    /// Manages `arena`, apart from a header of type `H`.
+    pub fn new<H>(arena: Arc<Arena>) -> Arc<Self> {
+        let books = Books {
+            end: size_of::<H>(),
+            free: std::array::from_fn(|_| Vec::new()),
+        };
+        Arc::new(Self {
+            arena,
+            books: Mutex::new(books),
+        })
+    }
+
+    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Extent> {
+        let size = bytes.max(LINE).next_power_of_two();
+        let books = &mut *lock(&self.books);
+        let free = &mut books.free[size.ilog2() as usize];
+        let line = match free.pop() {
+            Some(line) => line,
+            None => {
+                let run = size.max(RUN);
+                let start = books.end.next_multiple_of(run);
+                self.arena.extend_over(start)?;
+                books.end = start + run;
+                free.extend(
+                    (1..run / size)
+                        .rev()
+                        .map(|index| ((start + index * size) / LINE) as Line),
+                );
+                (start / LINE) as Line
+            }
+        };
+        Ok(Extent {
+            heap: Arc::clone(self),
+            line,
+            size,
+        })
+    }
+}
+
+/// A part of the arena, which is given back when this is dropped.
+#[derive(Debug)]
+pub struct Extent {
+    heap: Arc<Heap>,
+    line: Line,
+    size: usize,
+}
+
+impl Extent {
+    #[inline]
+    pub fn line(&self) -> Line {
+        self.line
+    }
+
+    /// As many values as fit.
+    #[inline]
+    pub fn slice<T: Shared>(&self) -> &[T] {
+        self.heap
+            .arena
+            .slice(self.line, self.size / size_of::<T>())
+            .expect("the heap mapped it")
+    }
+
+    #[inline]
+    pub fn get<T: Shared>(&self) -> &T {
+        &self.slice()[0]
+    }
+}
+
+impl Drop for Extent {
+    fn drop(&mut self) {
+        let is_whole_pages = self.size >= rustix::param::page_size();
+        if !(is_whole_pages
+            && self
+                .heap
+                .arena
+                .discard(self.line as usize * LINE, self.size))
+        {
+            self.slice::<AtomicU64>()
+                .iter()
+                .for_each(|word| word.store(0, Relaxed));
+        }
+        lock(&self.heap.books).free[self.size.ilog2() as usize].push(self.line);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_freed_extent_comes_back_zeroed() {
+        let heap = Heap::new::<u64>(Arc::new(Arena::create().unwrap()));
+        for bytes in [64, 3000, 1 << 20, 9 << 20] {
+            let first = heap.allocate(bytes).unwrap();
+            let line = first.line();
+            first.slice::<AtomicU64>().last().unwrap().store(1, Relaxed);
+            drop(first);
+            let second = heap.allocate(bytes).unwrap();
+            assert_eq!(second.line(), line);
+            assert_eq!(second.slice::<AtomicU64>().last().unwrap().load(Relaxed), 0);
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Abstract Unix sockets: names that the kernel frees when their owner dies, and connections that
+//! carry messages and descriptors between processes of one user. No call here blocks.
+
+use std::fmt;
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use arrayvec::ArrayVec;
+use rustix::io::{Errno, Result};
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use super::{Fd, last_errno};
+
+/// The most descriptors that one message carries.
+const MAX_FILES: usize = 3;
+
+/// The descriptors that came with a message.
+pub type Files = ArrayVec<Fd, MAX_FILES>;
+
+/// A name in this network namespace.
+#[derive(Clone, Debug)]
+pub struct Name(SocketAddrUnix);
+
+impl Name {
+    pub fn new(name: fmt::Arguments<'_>) -> Self {
+        let name = format!("softverbs/{name}");
+        Self(SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("our names are short"))
+    }
+
+    pub(super) fn address(&self) -> &SocketAddrUnix {
+        &self.0
+    }
+
+    /// Holds the name until the result is dropped. Fails with `EADDRINUSE` if it is taken.
+    pub fn claim(&self) -> Result<Fd> {
+        let socket = Fd::open(datagram)?;
+        rustix::net::bind(&socket, &self.0)?;
+        rustix::net::shutdown(&socket, rustix::net::Shutdown::Read)?;
+        Ok(socket)
+    }
+}
+
+/// Asks whether names are claimed, without disturbing their holders.
+#[derive(Debug)]
+pub struct Probe(Fd);
+
+impl Probe {
+    pub fn new() -> Result<Self> {
+        Fd::open(datagram).map(Self)
+    }
+
+    pub fn is_claimed(&self, name: &Name) -> bool {
+        rustix::net::connect(&self.0, &name.0) != Err(Errno::CONNREFUSED)
+    }
+}
+
+pub(super) fn datagram() -> Result<OwnedFd> {
+    rustix::net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::DGRAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )
+}
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+fn sequenced() -> Result<Fd> {
+    Fd::open(|| rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))
+}
+
+/// A name that takes connections.
+#[derive(Debug)]
+pub struct Listener(pub Fd);
+
+impl Listener {
+    /// Fails with `EADDRINUSE` if the name is taken.
+    pub fn bind(name: &Name) -> Result<Self> {
+        let socket = sequenced()?;
+        rustix::net::bind(&socket, &name.0)?;
+        rustix::net::listen(&socket, i32::MAX)?;
+        Ok(Self(socket))
+    }
+
+    /// The next waiting connection from this user, if there is one.
+    pub fn accept(&self) -> Result<Option<Connection>> {
+        loop {
+            match Fd::open(|| rustix::net::accept_with(&self.0, FLAGS)).and_then(Connection::new) {
+                Err(Errno::ACCESS | Errno::CONNABORTED) => {}
+                Err(Errno::AGAIN) => return Ok(None),
+                other => return other.map(Some),
+            }
+        }
+    }
+}
+
+/// One end of a connection between processes of the same user.
+#[derive(Debug)]
+pub struct Connection {
+    socket: Fd,
+    pid: libc::pid_t,
+}
+
+impl Connection {
+    /// Succeeds even if the listener is stopped. Fails with `ECONNREFUSED` if there is none, and
+    /// with `EACCES` if it is another user's.
+    pub fn to(name: &Name) -> Result<Self> {
+        let socket = sequenced()?;
+        rustix::net::connect(&socket, &name.0)?;
+        Self::new(socket)
+    }
+
+    fn new(socket: Fd) -> Result<Self> {
+        // rustix's type for this cannot hold the process id 0.
+        let mut peer = libc::ucred {
+            pid: 0,
+            uid: 0,
+            gid: 0,
+        };
+        let mut len = size_of_val(&peer) as libc::socklen_t;
+        // SAFETY: the kernel writes at most `len` bytes of a plain structure.
+        let failed = unsafe {
+            libc::getsockopt(
+                socket.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                (&raw mut peer).cast(),
+                &mut len,
+            )
+        };
+        if failed != 0 {
+            Err(last_errno())
+        } else if peer.uid == user() {
+            Ok(Self {
+                socket,
+                pid: peer.pid,
+            })
+        } else {
+            Err(Errno::ACCESS)
+        }
+    }
+
+    /// The other end's process id, or 0 if this PID namespace cannot see it.
+    pub fn pid(&self) -> libc::pid_t {
+        self.pid
+    }
+
+    pub fn send(&self, message: &[u8], files: &[BorrowedFd<'_>]) -> Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(files)) {
+            return Err(Errno::INVAL);
+        }
+        rustix::net::sendmsg(
+            &self.socket,
+            &[IoSlice::new(message)],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        )
+        .map(drop)
+    }
+
+    /// The next message. Fails with `EAGAIN` if none waits, with `EPIPE` after the last one, and
+    /// with `EMFILE` if its descriptors were lost.
+    pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> Result<(&'a [u8], Files)> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut files = Files::new();
+        let received = Fd::open_many(|adopt| {
+            let received = loop {
+                let parts = &mut [IoSliceMut::new(buffer)];
+                match rustix::net::recvmsg(
+                    &self.socket,
+                    parts,
+                    &mut control,
+                    RecvFlags::CMSG_CLOEXEC,
+                ) {
+                    // The other end left something unread. What it sent is still to come.
+                    Err(Errno::CONNRESET) => {}
+                    other => break other,
+                }
+            };
+            for message in control.drain() {
+                if let RecvAncillaryMessage::ScmRights(rights) = message {
+                    let room = files.remaining_capacity();
+                    files.extend(rights.take(room).map(&mut *adopt));
+                }
+            }
+            received
+        })?;
+        match received.bytes {
+            0 => Err(Errno::PIPE),
+            _ if received.flags.contains(ReturnFlags::CTRUNC) => Err(Errno::MFILE),
+            len => Ok((&buffer[..len], files)),
+        }
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+/// The user that this process acts as.
+pub fn user() -> u32 {
+    rustix::process::geteuid().as_raw()
+}

@@ -1,0 +1,94 @@
+//! A thread that a program does not notice, and a word that the kernel marks when that thread dies.
+
+use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+
+use crate::model::{Error, Result};
+
+/// Starts a thread with every signal blocked, so that the program's handlers never run on it.
+pub fn spawn(body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: both sets are written before they are read.
+    let spawned = unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let spawned = std::thread::Builder::new()
+            .name("softverbs".into())
+            .spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
+        spawned
+    };
+    spawned.map_err(|error| Error::Os {
+        doing: "start a thread",
+        errno: error.raw_os_error().unwrap_or(libc::EAGAIN),
+    })
+}
+
+/// A word of shared memory that says whether its process still runs.
+///
+/// It is a robust futex. The kernel marks it before anyone can learn of the death or `exec` in
+/// another way, and reading it costs a sender nothing. A socket's hang-up comes a moment too late:
+/// a send posted right after `waitpid` would still succeed.
+#[derive(Debug, zerocopy::FromBytes)]
+#[repr(transparent)]
+pub struct Pulse(AtomicU32);
+
+const OWNER_DIED: u32 = 1 << 30;
+
+/// The kernel's `struct robust_list_head`, followed by its only entry.
+#[repr(C)]
+struct RobustList {
+    first: usize,
+    futex_offset: isize,
+    pending: usize,
+    entry: usize,
+}
+
+impl Pulse {
+    #[inline]
+    pub fn has_stopped(&self) -> bool {
+        self.0.load(Relaxed) & OWNER_DIED != 0
+    }
+
+    /// Runs `body`. The pulse stops when it returns, or when the thread dies in it.
+    ///
+    /// This takes the place of the thread's own list of robust mutexes, so it is for our thread only.
+    pub fn beat_during(&self, body: impl FnOnce()) {
+        struct Registered<'a>(&'a Pulse, *mut RobustList);
+
+        impl Drop for Registered<'_> {
+            fn drop(&mut self) {
+                self.0.0.store(OWNER_DIED, Relaxed);
+                // SAFETY: once the kernel has forgotten the list, nothing refers to it.
+                unsafe {
+                    libc::syscall(libc::SYS_set_robust_list, 0usize, size_of::<[usize; 3]>());
+                    drop(Box::from_raw(self.1));
+                }
+            }
+        }
+
+        let list = Box::into_raw(Box::new(RobustList {
+            first: 0,
+            futex_offset: 0,
+            pending: 0,
+            entry: 0,
+        }));
+        let _registered = Registered(self, list);
+        self.0.store(
+            rustix::thread::gettid().as_raw_nonzero().get() as u32,
+            Relaxed,
+        );
+        // SAFETY: the list and the word both outlive `_registered`. Where the call is refused, the
+        // hang-up alone reports a death.
+        unsafe {
+            let entry = (&raw mut (*list).entry).expose_provenance();
+            (*list).first = entry;
+            (*list).entry = list.expose_provenance();
+            (*list).futex_offset = self.0.as_ptr().expose_provenance().wrapping_sub(entry) as isize;
+            libc::syscall(libc::SYS_set_robust_list, list, size_of::<[usize; 3]>());
+        }
+        body();
+    }
+}
