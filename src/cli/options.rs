@@ -8,6 +8,7 @@ use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use super::Failure;
 use crate::model::settings::{self, Settings};
+use crate::os::netdev;
 
 struct DeviceOption {
     long: &'static str,
@@ -66,11 +67,17 @@ impl DeviceOptions {
             .map(|g| (g.option.variable, g.value.clone()))
             .collect();
         let lookup = |name: &str| Some(variables.iter().find(|(n, _)| *n == name)?.1.clone());
-        Settings::from_variables(lookup).map_err(|error| self.refuse(error.to_string()))?;
+        let chosen =
+            Settings::from_variables(lookup).map_err(|error| self.refuse(error.to_string()))?;
+        if let Some(name) = &chosen.netdev {
+            let refuse =
+                |error| self.refuse(format!("{} cannot be used: {error}", settings::NETDEV));
+            netdev::choose(Some(name)).map_err(refuse)?;
+        }
         Ok(variables)
     }
 
-    /// The parser's message begins with the variable. Name the flag, if that is what was typed.
+    /// The message begins with the variable. Name the flag, if that is what was typed.
     fn refuse(&self, message: String) -> Failure {
         let reworded = self
             .0

@@ -36,6 +36,12 @@ fn a_bad_value_is_named_before_the_command_starts() {
     let host = Host::local();
     let cases: &[(&str, &str, &[u8], &str)] = &[
         (
+            "--netdev",
+            "SOFTVERBS_NETDEV",
+            b"absent0",
+            r#"cannot be used: there is no network interface "absent0""#,
+        ),
+        (
             "--link-layer",
             "SOFTVERBS_LINK_LAYER",
             b"iwarp",
