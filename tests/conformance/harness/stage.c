@@ -1,0 +1,329 @@
+/* The suite's main function.
+ *
+ *     conformance --list                              a line for each test: its name, link and options
+ *     conformance TOPIC::CASE[::API][::ARRANGEMENT]   runs one
+ *
+ * Between processes, the first one only directs: it starts the sides, delivers the signals that they
+ * ask for, and ends the case when one fails. */
+#include "stage.h"
+#include "fixture.h"
+
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <stddef.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+
+enum arrangement { THREADS, PROCESSES, SECCOMP, PID_NAMESPACES };
+static const char *const arrangements[] = { "::threads", "::processes", "::seccomp", "::pid_namespaces" };
+static const char *const apis[] = { "::post_send", "::wr_api" };
+
+int sides;
+bool use_wr_api;
+__thread int side, peer;
+
+static struct verbs_case *cases, *chosen;
+static int lines[MAX_SIDES][2]; /* by requester: the responder's end, then its own */
+static int orders[2];           /* the director's end, then the end that the sides share */
+static int curtain[2];          /* a pipe that the director closes when the case is over */
+
+struct order {
+	int side;
+	int signal; /* 0 says that the side has finished */
+};
+
+void enrol(struct verbs_case *verbs_case)
+{
+	struct verbs_case **last = &cases;
+	while (*last)
+		last = &(*last)->next;
+	*last = verbs_case;
+}
+
+/* What a side may call */
+
+static int line(void)
+{
+	return responder ? lines[peer][0] : lines[side][1];
+}
+
+void tell_bytes(const void *bytes, size_t length)
+{
+	EQUAL(write(line(), bytes, length), length);
+}
+
+void hear_bytes(void *bytes, size_t length)
+{
+	/* Longer than any other wait, so that the side that is stuck reports first. */
+	if (!readable(line(), 2 * PATIENCE * 1000))
+		fail("side %d says nothing", peer);
+	EQUAL(recv(line(), bytes, length, MSG_TRUNC), length);
+}
+
+void tell(uint64_t value)
+{
+	tell_bytes(&value, sizeof value);
+}
+
+uint64_t hear(void)
+{
+	uint64_t value;
+	hear_bytes(&value, sizeof value);
+	return value;
+}
+
+bool peer_has_spoken(void)
+{
+	return readable(line(), 0);
+}
+
+void meet(void)
+{
+	tell_bytes("", 1);
+	hear_bytes(&(char){ 0 }, 1);
+}
+
+void meet_all(void)
+{
+	if (requester) {
+		meet();
+		return;
+	}
+	FOR_EACH_REQUESTER
+		hear_bytes(&(char){ 0 }, 1);
+	FOR_EACH_REQUESTER
+		tell_bytes("", 1);
+}
+
+static void signal_peer(int signal)
+{
+	struct order order = { peer, signal };
+	CHECK(chosen->processes);
+	EQUAL(write(orders[1], &order, sizeof order), sizeof order);
+	EQUAL(read(orders[1], &order, sizeof order), sizeof order);
+}
+
+void stop_peer(void)
+{
+	signal_peer(SIGSTOP);
+}
+
+void continue_peer(void)
+{
+	signal_peer(SIGCONT);
+}
+
+void kill_peer(void)
+{
+	signal_peer(SIGKILL);
+}
+
+void linger(void)
+{
+	EQUAL(TEMP_FAILURE_RETRY(read(curtain[0], &(char){ 0 }, 1)), 0);
+}
+
+pid_t fork_worker(void)
+{
+	pid_t worker = fork();
+	CHECK(worker >= 0);
+	if (!worker)
+		OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
+	return worker;
+}
+
+/* Arrangements */
+
+static void *play(void *number)
+{
+	side = (intptr_t)number;
+	peer = responder ? 1 : 0;
+	if (!chosen->unopened)
+		open_device();
+	chosen->run();
+	return NULL;
+}
+
+static void run_in_threads(void)
+{
+	pthread_t threads[MAX_SIDES];
+	for (intptr_t i = 1; i < sides; i++)
+		threads[i] = start_thread(play, (void *)i);
+	play(0);
+	for (int i = 1; i < sides; i++)
+		join_thread(threads[i]);
+}
+
+static void refuse_process_vm_calls(void)
+{
+	struct sock_filter rules[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 2, 0),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 1, 0),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+	};
+	OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+	OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ COUNT(rules), rules }));
+	CHECK(syscall(SYS_process_vm_writev, getpid(), NULL, 0, NULL, 0, 0) == -1 && errno == EPERM);
+}
+
+static void unshare_pids(void)
+{
+	uid_t user = geteuid();
+	if (!unshare(CLONE_NEWPID))
+		return;
+	OK(unshare(CLONE_NEWUSER | CLONE_NEWPID));
+	FILE *map = MADE(fopen("/proc/self/uid_map", "w"));
+	fprintf(map, "%u %u 1", user, user);
+	OK(fclose(map));
+}
+
+/* Like fork, but the child is process 2 of a new PID namespace. A go-between makes the namespace and
+ * exits, which leaves the child to the director. */
+static pid_t fork_into_namespace(void)
+{
+	pid_t child, go_between = fork();
+	if (go_between) {
+		exits_cleanly(go_between);
+		EQUAL(read(orders[0], &child, sizeof child), sizeof child);
+		return child;
+	}
+	close(curtain[1]);
+	unshare_pids();
+	if (!fork()) {
+		/* Process 1 takes the namespace with it, so it stays for as long as the director. */
+		close(orders[0]);
+		poll(&(struct pollfd){ .fd = orders[1] }, 1, -1);
+		_exit(0);
+	}
+	if (!(child = fork()))
+		return 0;
+	EQUAL(write(orders[1], &child, sizeof child), sizeof child);
+	_exit(0);
+}
+
+static pid_t start_side(intptr_t number, enum arrangement arrangement)
+{
+	pid_t child = arrangement == PID_NAMESPACES ? fork_into_namespace() : fork_worker();
+	if (child)
+		return child;
+	if (arrangement != PID_NAMESPACES)
+		close(curtain[1]);
+	close(orders[0]);
+	if (arrangement == SECCOMP)
+		refuse_process_vm_calls();
+	play((void *)number);
+	EQUAL(write(orders[1], &(struct order){ number, 0 }, sizeof(struct order)), sizeof(struct order));
+	linger();
+	exit(0);
+}
+
+static void end_if_a_side_has_died(const pid_t *pids)
+{
+	for (int i = 0, status; i < sides; i++) {
+		if (!pids[i] || waitpid(pids[i], &status, WNOHANG) != pids[i])
+			continue;
+		if (WIFSIGNALED(status))
+			printf("side %d: %s\n", i, strsignal(WTERMSIG(status)));
+		exit(1);
+	}
+}
+
+static void run_in_processes(enum arrangement arrangement)
+{
+	pid_t pids[MAX_SIDES];
+	bool finished[MAX_SIDES] = { false };
+	sigset_t deaths;
+
+	OK(prctl(PR_SET_CHILD_SUBREAPER, 1));
+	OK(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, orders));
+	OK(pipe2(curtain, O_CLOEXEC));
+	for (int i = 0; i < sides; i++)
+		pids[i] = start_side(i, arrangement);
+
+	sigemptyset(&deaths);
+	sigaddset(&deaths, SIGCHLD);
+	OK(sigprocmask(SIG_BLOCK, &deaths, NULL));
+	struct pollfd news[] = { { orders[0], POLLIN, 0 }, { signalfd(-1, &deaths, 0), POLLIN, 0 } };
+	for (int playing = sides; playing;) {
+		struct signalfd_siginfo death;
+		struct order order;
+
+		end_if_a_side_has_died(pids);
+		CHECK(poll(news, COUNT(news), -1) > 0);
+		if (news[1].revents)
+			EQUAL(read(news[1].fd, &death, sizeof death), sizeof death);
+		if (!news[0].revents)
+			continue;
+		EQUAL(read(orders[0], &order, sizeof order), sizeof order);
+		if (order.signal) {
+			int status;
+			OK(kill(pids[order.side], order.signal));
+			if (order.signal != SIGCONT) {
+				EQUAL(waitpid(pids[order.side], &status, WUNTRACED), pids[order.side]);
+				EQUAL(WIFSTOPPED(status) ? WSTOPSIG(status) : WTERMSIG(status), order.signal);
+			}
+			EQUAL(write(orders[0], &order, sizeof order), sizeof order);
+		}
+		if (order.signal == SIGKILL)
+			pids[order.side] = 0;
+		if ((!order.signal || order.signal == SIGKILL) && !finished[order.side]) {
+			finished[order.side] = true;
+			playing--;
+		}
+	}
+	close(curtain[1]);
+	for (int i = 0; i < sides; i++)
+		if (pids[i])
+			exits_cleanly(pids[i]);
+}
+
+static void run(struct verbs_case *verbs_case, int api, enum arrangement arrangement)
+{
+	chosen = verbs_case;
+	sides = chosen->sides;
+	use_wr_api = api;
+	alarm(3 * PATIENCE); /* for a verb that never returns */
+	CHECK(sides <= MAX_SIDES);
+	for (int i = 1; i < sides; i++)
+		OK(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, lines[i]));
+	if (arrangement == THREADS)
+		run_in_threads();
+	else
+		run_in_processes(arrangement);
+	exit(0);
+}
+
+/* Lists the tests of a case, or runs the one that is wanted. */
+static void offer(struct verbs_case *c, const char *wanted)
+{
+	const char *topic = basename(c->file);
+	int first = c->processes ? PROCESSES : THREADS, last = c->sides > 1 ? PID_NAMESPACES : first;
+	char name[200];
+
+	for (int api = 0; api <= c->both_apis; api++)
+		for (int arrangement = first; arrangement <= last; arrangement++) {
+			snprintf(name, sizeof name, "%.*s::%s%s%s", (int)strcspn(topic, "."), topic, c->name,
+				 c->both_apis ? apis[api] : "", c->sides > 1 ? arrangements[arrangement] : "");
+			if (!wanted)
+				printf("%s\t%s\t%s\n", name, c->shared_memory ? "shm" : "any", c->options ?: "");
+			else if (!strcmp(name, wanted))
+				run(c, api, arrangement);
+		}
+}
+
+int main(int argc, char **argv)
+{
+	bool listing = argc == 2 && !strcmp(argv[1], "--list");
+
+	for (struct verbs_case *c = cases; c && argc == 2; c = c->next)
+		offer(c, listing ? NULL : argv[1]);
+	if (listing)
+		return 0;
+	fprintf(stderr, "usage: %s --list | TEST\n", argv[0]);
+	return 2;
+}

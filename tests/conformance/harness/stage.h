@@ -1,0 +1,67 @@
+/* Cases and their sides. Every side runs the body of the case, with a context of its own. Side 0 is the
+ * responder and the others are requesters; each requester has an out-of-band line to the responder.
+ * The sides are threads or processes, as the command line says: see stage.c. */
+#pragma once
+#include "check.h"
+
+#define MAX_SIDES 9
+
+struct verbs_case {
+	const char *file, *name;
+	void (*run)(void);
+	int sides;
+	/* Runs once with ibv_post_send, and once with the ibv_wr_* calls. */
+	bool both_apis;
+	/* Makes no sense between threads. */
+	bool processes;
+	/* Holds on the shared-memory link only: a stopped peer must be served, say. */
+	bool shared_memory;
+	/* The body calls open_device() itself. */
+	bool unopened;
+	/* Options for `softverbs run`. */
+	const char *options;
+	struct verbs_case *next;
+};
+
+void enrol(struct verbs_case *verbs_case);
+
+#define CASE(title, ...) \
+	static void title(void); \
+	__attribute__((constructor)) static void enrol_##title(void) \
+	{ \
+		static struct verbs_case it = { .file = __FILE__, .name = #title, .run = title, __VA_ARGS__ }; \
+		enrol(&it); \
+	} \
+	static void title(void)
+#define SOLO(title, ...) CASE(title, .sides = 1, __VA_ARGS__)
+#define PAIR(title, ...) CASE(title, .sides = 2, __VA_ARGS__)
+
+extern int sides;
+extern bool use_wr_api;
+extern __thread int side;
+#define responder (side == 0)
+#define requester (side != 0)
+
+/* The side that the calls below address. The responder may change it. */
+extern __thread int peer;
+#define FOR_EACH_REQUESTER for (peer = 1; peer < sides || (peer = 1, false); peer++)
+
+void tell_bytes(const void *bytes, size_t length);
+void hear_bytes(void *bytes, size_t length);
+void tell(uint64_t value);
+uint64_t hear(void);
+/* Whether hear() would return at once. */
+bool peer_has_spoken(void);
+/* A barrier for this side and its peer. */
+void meet(void);
+/* A barrier for all sides. */
+void meet_all(void);
+
+/* Each returns when the signal has had its effect. */
+void stop_peer(void);
+void continue_peer(void);
+void kill_peer(void);
+/* Blocks until the case is over, or this side is killed. */
+void linger(void);
+/* Forks a process that dies with this one, and may use this side's line. */
+pid_t fork_worker(void);

@@ -1,0 +1,104 @@
+//! The conformance suite: C programs on the public verbs API, run under `softverbs run`.
+//!
+//! `topics/` has the cases, and `harness/stage.h` says how one case becomes several tests, named
+//! `topic::case[::api][::arrangement]`. `samples/` has programs with known answers, correct ones and
+//! typical mistakes.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::thread;
+
+use common::{Host, Run, compile};
+use libtest_mimic::{Arguments, Trial};
+
+const SUITE: &str = "tests/conformance";
+
+/// One run of a C program.
+struct Test {
+    name: String,
+    program: PathBuf,
+    argument: String,
+    /// For `softverbs run`.
+    options: Vec<String>,
+}
+
+impl Test {
+    fn into_trial(self) -> Trial {
+        Trial::test(self.name, move || {
+            let host = Host::local();
+            let mut command = host.softverbs();
+            command.arg("run").args(self.options).arg("--");
+            let outcome = command.arg(self.program).arg(self.argument).finish();
+            // The library turns a panic into an error, which a case may take for the one that it expects.
+            if outcome.status.success() && !outcome.stderr.contains("panicked") {
+                Ok(())
+            } else {
+                Err(outcome.into())
+            }
+        })
+    }
+}
+
+fn main() -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    // Tests mostly wait, and a crowded machine finds more races.
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    arguments.test_threads.get_or_insert(cores + 2);
+
+    let tests = [samples("founding"), samples("mistakes"), topics()];
+    let trials = tests.into_iter().flatten().map(Test::into_trial);
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+}
+
+fn samples(file: &str) -> Vec<Test> {
+    let program = compile(file, &[&format!("{SUITE}/samples/{file}.c")]);
+    let test = |line: &str| {
+        let (case, _rule) = line.split_once(' ').expect("a case and its rule");
+        Test {
+            name: format!("{file}::{case}"),
+            program: program.clone(),
+            argument: case.into(),
+            options: Vec::new(),
+        }
+    };
+    list(&program).lines().map(test).collect()
+}
+
+fn topics() -> Vec<Test> {
+    let sources = [c_files("harness"), c_files("topics")].concat();
+    // The harness prints the calls that led to a failure, as offsets into the program.
+    let flags = ["-Og", "-Wextra", "-fPIE", "-pie"].into_iter();
+    let arguments: Vec<&str> = flags.chain(sources.iter().map(String::as_str)).collect();
+    let program = compile("conformance", &arguments);
+    let test = |line: &str| {
+        let [name, _link, options] = line.split('\t').collect::<Vec<_>>()[..] else {
+            panic!("not a name, a link and options: {line}");
+        };
+        Test {
+            name: name.into(),
+            program: program.clone(),
+            argument: name.into(),
+            options: options.split_whitespace().map(String::from).collect(),
+        }
+    };
+    list(&program).lines().map(test).collect()
+}
+
+fn list(program: &Path) -> String {
+    Host::local().run(program).arg("--list").succeeds().stdout
+}
+
+fn c_files(folder: &str) -> Vec<String> {
+    let folder = format!("{SUITE}/{folder}");
+    let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(&folder));
+    let mut files: Vec<String> = (entries.expect("a folder of the suite").flatten())
+        .map(|entry| format!("{folder}/{}", entry.file_name().display()))
+        .filter(|file| file.ends_with(".c"))
+        .collect();
+    files.sort();
+    files
+}

@@ -1,0 +1,391 @@
+/* The library as a guest in someone else's process: fork, threads, descriptors, signals and CPU time. */
+#include "../harness/fixture.h"
+
+#include <dirent.h>
+#include <sched.h>
+#include <sys/resource.h>
+
+static int entries_in(const char *path)
+{
+	DIR *directory = MADE(opendir(path));
+	int count = 0;
+
+	while (readdir(directory))
+		count++;
+	closedir(directory);
+	return count - 2;
+}
+
+static int threads(void)
+{
+	return entries_in("/proc/self/task");
+}
+
+static int descriptors(void)
+{
+	return entries_in("/proc/self/fd");
+}
+
+static int shared_mappings(void)
+{
+	FILE *maps = MADE(fopen("/proc/self/maps", "r"));
+	char line[1024];
+	int count = 0;
+
+	while (fgets(line, sizeof line, maps))
+		count += strstr(line, "memfd:") != NULL;
+	fclose(maps);
+	return count;
+}
+
+PAIR(nothing_is_there_before_the_first_call_or_after_the_last, .processes = true, .unopened = true)
+{
+	int before = descriptors();
+
+	EQUAL(threads(), 1);
+	open_device();
+	struct ibv_comp_channel *channel = MADE(ibv_create_comp_channel(context));
+	peers_can_talk(CONNECTED());
+	CHECK(threads() <= 2);
+	OK(ibv_destroy_comp_channel(channel));
+	OK(ibv_close_device(context));
+	UNTIL(threads() == 1 && descriptors() == before && !shared_mappings());
+}
+
+PAIR(peers_that_have_gone_leave_nothing_behind, .processes = true)
+{
+	int baseline = 0, mappings = 0;
+
+	for (int round = 0; round < 12; round++) {
+		pid_t worker = requester ? fork_worker() : 0;
+		if (worker) {
+			exits_cleanly(worker);
+			continue;
+		}
+		if (requester)
+			open_device();
+		struct end *e = CONNECTED();
+		peers_can_talk(e);
+		if (requester)
+			_exit(0);
+		if (!round)
+			baseline = descriptors(), mappings = shared_mappings();
+		free_end(e);
+	}
+	if (responder)
+		UNTIL(descriptors() <= baseline && shared_mappings() <= mappings);
+}
+
+PAIR(descriptors_are_few_out_of_selects_way_and_closed_by_exec, .processes = true, .unopened = true)
+{
+	enum { LIMIT = 2048 };
+	bool was_open[LIMIT];
+	struct rlimit limit;
+	int low = 0;
+
+	OK(getrlimit(RLIMIT_NOFILE, &limit));
+	limit.rlim_cur = LIMIT;
+	OK(setrlimit(RLIMIT_NOFILE, &limit));
+	for (int fd = 0; fd < LIMIT; fd++)
+		was_open[fd] = fcntl(fd, F_GETFD) >= 0;
+	open_device();
+	peers_can_talk(CONNECTED());
+	int with_one = descriptors();
+	for (int i = 0; i < 20; i++)
+		peers_can_talk(CONNECTED());
+	CHECK(descriptors() <= with_one + 3);
+
+	for (int fd = 0; fd < LIMIT; fd++) {
+		int flags = fcntl(fd, F_GETFD);
+		if (was_open[fd] || flags < 0)
+			continue;
+		CHECK(flags & FD_CLOEXEC);
+		low += fd < FD_SETSIZE;
+	}
+	CHECK(context->async_fd < FD_SETSIZE && low <= 4);
+}
+
+SOLO(running_out_of_descriptors_is_an_error_that_passes, .unopened = true)
+{
+	struct ibv_device **list = MADE(ibv_get_device_list(NULL));
+	struct rlimit limit;
+
+	OK(getrlimit(RLIMIT_NOFILE, &limit));
+	for (limit.rlim_cur = 3;; limit.rlim_cur++) {
+		OK(setrlimit(RLIMIT_NOFILE, &limit));
+		if (ibv_open_device(list[0]))
+			break;
+		CHECK(errno == EMFILE && limit.rlim_cur < 100);
+	}
+	limit.rlim_cur += 20;
+	OK(setrlimit(RLIMIT_NOFILE, &limit));
+	open_device();
+	struct end *a = END(), *b = END();
+	join(a, b);
+	carries_a_send(a, b);
+}
+
+PAIR(signals_are_left_to_the_program, .processes = true, .unopened = true)
+{
+	struct sigaction before[32], after;
+	sigset_t usr1;
+
+	for (int signal = 1; signal < 32; signal++)
+		OK(sigaction(signal, NULL, &before[signal]));
+	open_device();
+	peers_can_talk(CONNECTED());
+	for (int signal = 1; signal < 32; signal++) {
+		OK(sigaction(signal, NULL, &after));
+		CHECK(after.sa_handler == before[signal].sa_handler);
+	}
+	/* A thread of the library's that did not block this would take it, and the process would die. */
+	sigemptyset(&usr1);
+	sigaddset(&usr1, SIGUSR1);
+	OK(pthread_sigmask(SIG_BLOCK, &usr1, NULL));
+	OK(kill(getpid(), SIGUSR1));
+	pause_ms(QUIET_MS);
+	EQUAL(sigwaitinfo(&usr1, NULL), SIGUSR1);
+}
+
+/* Whether the process's other threads stay asleep for a while. */
+static bool others_sleep(void)
+{
+	long switches[2], microseconds[2];
+
+	for (int i = 0; i < 2; i++) {
+		struct rusage all, mine;
+		pause_ms(300 * i);
+		OK(getrusage(RUSAGE_THREAD, &mine));
+		OK(getrusage(RUSAGE_SELF, &all));
+		switches[i] = all.ru_nvcsw + all.ru_nivcsw - mine.ru_nvcsw - mine.ru_nivcsw;
+		microseconds[i] = (all.ru_utime.tv_sec + all.ru_stime.tv_sec) * 1000000 + all.ru_utime.tv_usec +
+				  all.ru_stime.tv_usec;
+	}
+	return switches[0] == switches[1] && microseconds[1] - microseconds[0] < 20000;
+}
+
+PAIR(an_idle_process_never_wakes, .processes = true)
+{
+	struct end *e = CONNECTED();
+
+	/* A send that has had to wait, so that timers have been running. */
+	POST(e, IBV_WR_SEND, .id = 1, .unsignaled = true);
+	meet();
+	receive(e, 1, 0, 0);
+	succeeds(e->cq, 1);
+	receive(e, 2, 0, 0);
+	meet();
+	UNTIL(others_sleep());
+}
+
+static void spin_for_a_receive(struct end *e)
+{
+	struct ibv_wc wc;
+	while (!ibv_poll_cq(e->cq, 1, &wc))
+		;
+	EQUAL(wc.status, IBV_WC_SUCCESS);
+	receive(e, 0, 0, 0);
+}
+
+/* If each kept the CPU until its time slice ended, every message would take milliseconds of it. */
+CASE(eight_pollers_on_one_core_make_progress, .sides = 8, .processes = true)
+{
+	enum { ROUNDS = 30 };
+	struct end *ends[MAX_SIDES];
+	struct timespec start, end;
+	cpu_set_t cores;
+	int core = 0;
+
+	OK(sched_getaffinity(0, sizeof cores, &cores));
+	while (!CPU_ISSET(core, &cores))
+		core++;
+	CPU_ZERO(&cores);
+	CPU_SET(core, &cores);
+	OK(sched_setaffinity(0, sizeof cores, &cores));
+	if (requester)
+		receive(ends[0] = CONNECTED(), 0, 0, 0);
+	else
+		FOR_EACH_REQUESTER
+			receive(ends[peer] = CONNECTED(), 0, 0, 0);
+	meet_all();
+
+	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &start);
+	for (int round = 0; round < ROUNDS; round++) {
+		if (requester) {
+			spin_for_a_receive(ends[0]);
+			POST(ends[0], IBV_WR_SEND, .unsignaled = true);
+			continue;
+		}
+		FOR_EACH_REQUESTER {
+			POST(ends[peer], IBV_WR_SEND, .unsignaled = true);
+			spin_for_a_receive(ends[peer]);
+		}
+	}
+	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &end);
+	double spent = end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) / 1e9;
+	if (responder && spent > ROUNDS * (sides - 1) * 1e-3)
+		fail("%d round trips took %.3f s of CPU time", ROUNDS * (sides - 1), spent);
+}
+
+static void *leave(void *unused)
+{
+	(void)unused;
+	exit(0);
+}
+
+SOLO(any_thread_may_exit_with_work_in_flight, .unopened = true)
+{
+	pid_t worker = fork_worker();
+	if (worker) {
+		exits_cleanly(worker);
+		return;
+	}
+	open_device();
+	struct end *a = END(), *b = END();
+	join(a, b);
+	POST(b, IBV_WR_SEND);
+	start_thread(leave, NULL);
+	for (;;)
+		DO(a, IBV_WR_RDMA_WRITE, .length = 1000);
+}
+
+PAIR(fabrics_do_not_meet, .processes = true, .unopened = true, .shared_memory = true)
+{
+	char *fabric;
+
+	CHECK(asprintf(&fabric, "%s-%d", getenv("SOFTVERBS_FABRIC") ?: "", side) > 0);
+	OK(setenv("SOFTVERBS_FABRIC", fabric, 1));
+	open_device();
+	if (responder)
+		END(); /* QP numbers may repeat between fabrics: keep the requester from meeting itself */
+	struct end *e = END();
+	be_impatient(e);
+	connect_to_peer(e);
+	if (requester) {
+		fill(e->buf, 8, 1);
+		FAILS(e, IBV_WC_RETRY_EXC_ERR, IBV_WR_RDMA_WRITE, .length = 8);
+	}
+	meet();
+	if (responder)
+		untouched(e->buf, 8);
+}
+
+SOLO(fork_needs_no_preparation)
+{
+	OK(ibv_fork_init());
+	CHECK(ibv_is_fork_initialized() != IBV_FORK_DISABLED);
+}
+
+PAIR(a_parent_keeps_working_and_its_child_keeps_a_copy, .processes = true)
+{
+	struct end *e = CONNECTED();
+	pid_t child = 0;
+
+	peers_can_talk(e);
+	if (responder && !(child = fork_worker())) {
+		raise(SIGSTOP);
+		untouched(e->buf + 10000, 10000);
+		exit(0);
+	}
+	if (responder)
+		EQUAL(waitpid(child, NULL, WUNTRACED), child);
+	meet();
+	if (requester) {
+		fill(e->buf + 10000, 10000, 1);
+		DO(e, IBV_WR_RDMA_WRITE, .local = 10000, .remote = 10000, .length = 10000);
+	}
+	meet();
+	holds(e->buf + 10000, 10000, 1);
+	if (responder) {
+		OK(kill(child, SIGCONT));
+		exits_cleanly(child);
+	}
+	OK(system("true"));
+	peers_can_talk(e);
+}
+
+PAIR(a_child_opens_the_device_afresh, .processes = true)
+{
+	struct end *e = CONNECTED();
+
+	peers_can_talk(e);
+	pid_t child = requester ? fork_worker() : 0;
+	if (child) {
+		exits_cleanly(child);
+	} else if (requester) {
+		open_device();
+		peers_can_talk(CONNECTED());
+		exit(0);
+	} else {
+		peers_can_talk(CONNECTED());
+	}
+	peers_can_talk(e);
+}
+
+PAIR(a_child_cannot_use_or_harm_what_it_inherits, .processes = true)
+{
+	struct end *e = CONNECTED();
+
+	receive(e, 1, 1000, 8);
+	meet();
+	POST(e, IBV_WR_SEND, .length = 8, .unsignaled = true);
+	meet();
+	pid_t child = fork_worker();
+	if (!child) {
+		struct ibv_wc wc;
+		struct ibv_qp_attr attr = { .qp_state = IBV_QPS_ERR };
+
+		CHECK(try_post(e, OP(IBV_WR_RDMA_WRITE, .length = 8)));
+		CHECK(try_receive(e, 2, NULL, 0));
+		CHECK(ibv_poll_cq(e->cq, 1, &wc) < 0);
+		CHECK(ibv_req_notify_cq(e->cq, 0));
+		CHECK(ibv_modify_qp(e->qp, &attr, IBV_QP_STATE));
+		CHECK(!ibv_reg_mr(pd, e->buf, 8, 0));
+		/* Exit handlers do this. Whatever they are told, the parent must not notice. */
+		ibv_destroy_qp(e->qp);
+		ibv_destroy_cq(e->cq);
+		ibv_dereg_mr(e->mr);
+		ibv_dealloc_pd(pd);
+		ibv_close_device(context);
+		exit(0);
+	}
+	exits_cleanly(child);
+	succeeds(e->cq, 1);
+	peers_can_talk(e);
+}
+
+static atomic_bool enough;
+
+static void *stay_busy(void *unused)
+{
+	open_device();
+	while (!enough) {
+		struct end *a = END(.size = 4096), *b = END(.size = 4096);
+		join(a, b);
+		carries_a_send(a, b);
+		free_end(a);
+		free_end(b);
+		OK(ibv_close_device(context));
+		open_device();
+	}
+	return unused;
+}
+
+SOLO(a_fork_may_catch_another_thread_inside_the_library, .unopened = true)
+{
+	pthread_t busy = start_thread(stay_busy, NULL);
+
+	for (int i = 0; i < 40; i++) {
+		pid_t child = fork_worker();
+		if (!child) {
+			open_device();
+			struct end *a = END(), *b = END();
+			join(a, b);
+			carries_a_send(a, b);
+			_exit(0);
+		}
+		exits_cleanly(child);
+	}
+	enough = true;
+	join_thread(busy);
+}

@@ -1,0 +1,254 @@
+/* Once a call that takes access away has returned, no peer touches the memory again. */
+#include "../harness/fixture.h"
+
+enum { SIZE = 3 * MiB, ROUNDS = 9, WINDOW = 4 };
+static const uint32_t lengths[] = { 64, 100 * KiB, SIZE };
+
+/* Keeps requests in flight until one fails or the responder speaks, then leaves the QP drained. */
+static void flood(struct end *e, struct op op)
+{
+	for (int i = 0; i < WINDOW; i++)
+		OK(try_post(e, op));
+	for (;;) {
+		struct ibv_wc wc;
+		int polled;
+		UNTIL((polled = ibv_poll_cq(e->cq, 1, &wc)) || peer_has_spoken());
+		if (!polled || wc.status != IBV_WC_SUCCESS || peer_has_spoken())
+			break;
+		OK(try_post(e, op));
+	}
+	hear();
+	move(e, IBV_QPS_RESET);
+	meet();
+}
+
+/* The responder wipes the buffer from its end, so as to cross a writer's path, and it must stay blank. */
+static void nothing_lands_any_more(uint8_t *buffer, uint32_t length)
+{
+	for (uint32_t end = length, step; end; end -= step) {
+		step = end < 4096 ? end : 4096;
+		memset(buffer + end - step, 0, step);
+	}
+	tell(0);
+	meet();
+	untouched(buffer, length);
+}
+
+static void under_fire(enum ibv_wr_opcode opcode, void (*revoke)(struct end *))
+{
+	for (int round = 0; round < ROUNDS; round++) {
+		uint32_t length = lengths[round % COUNT(lengths)];
+		struct end *e = CONNECTED(.size = SIZE);
+
+		if (requester) {
+			memset(e->buf, 1, length);
+			flood(e, OP(opcode, .length = length));
+			continue;
+		}
+		for (int i = 0; opcode == IBV_WR_SEND && i < 64; i++)
+			receive(e, i, 0, length);
+		/* The bytes of a small send need not land before its completion is polled. */
+		if (opcode == IBV_WR_SEND && length < 4096)
+			next_completion(e->cq);
+		UNTIL(peek(e->buf));
+		revoke(e);
+		nothing_lands_any_more(e->buf, length);
+		for (struct ibv_wc wc; ibv_poll_cq(e->cq, 1, &wc) > 0;)
+			;
+		untouched(e->buf, length);
+	}
+}
+
+static void deregister(struct end *e)
+{
+	OK(ibv_dereg_mr(e->mr));
+}
+
+static void make_read_only(struct end *e)
+{
+	OK(ibv_rereg_mr(e->mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_REMOTE_READ));
+}
+
+static void destroy(struct end *e)
+{
+	OK(ibv_destroy_qp(e->qp));
+}
+
+static void reset(struct end *e)
+{
+	move(e, IBV_QPS_RESET);
+}
+
+static void fail_the_qp(struct end *e)
+{
+	move(e, IBV_QPS_ERR);
+}
+
+PAIR(deregistration_stops_writes)
+{
+	under_fire(IBV_WR_RDMA_WRITE, deregister);
+}
+
+PAIR(deregistration_stops_sends)
+{
+	under_fire(IBV_WR_SEND, deregister);
+}
+
+PAIR(reregistration_stops_writes)
+{
+	under_fire(IBV_WR_RDMA_WRITE, make_read_only);
+}
+
+PAIR(destroying_the_qp_stops_writes)
+{
+	under_fire(IBV_WR_RDMA_WRITE, destroy);
+}
+
+PAIR(destroying_the_qp_stops_sends)
+{
+	under_fire(IBV_WR_SEND, destroy);
+}
+
+PAIR(reset_stops_writes)
+{
+	under_fire(IBV_WR_RDMA_WRITE, reset);
+}
+
+PAIR(err_stops_writes)
+{
+	under_fire(IBV_WR_RDMA_WRITE, fail_the_qp);
+}
+
+PAIR(invalidating_a_window_stops_writes)
+{
+	for (int round = 0; round < ROUNDS; round++) {
+		uint32_t length = lengths[round % COUNT(lengths)];
+		struct end *e = CONNECTED(.size = SIZE, .access = FULL_ACCESS | IBV_ACCESS_MW_BIND);
+
+		if (requester) {
+			memset(e->buf, 1, length);
+			flood(e, OP(IBV_WR_RDMA_WRITE, .length = length, .rkey = hear()));
+			continue;
+		}
+		struct ibv_mw *mw = MADE(ibv_alloc_mw(pd, IBV_MW_TYPE_2));
+		uint32_t rkey = ibv_inc_rkey(mw->rkey);
+		DO(e, IBV_WR_BIND_MW, .mw = mw, .rkey = rkey, .bind = { e->mr, (uintptr_t)e->buf, SIZE, REMOTE_ACCESS });
+		tell(rkey);
+		UNTIL(peek(e->buf));
+		if (round % 2)
+			OK(ibv_dealloc_mw(mw));
+		else
+			DO(e, IBV_WR_LOCAL_INV, .invalidate = rkey);
+		nothing_lands_any_more(e->buf, length);
+	}
+}
+
+PAIR(deregistration_stops_reads)
+{
+	enum { SECRET = 0x5e };
+
+	for (int round = 0; round < ROUNDS; round++) {
+		uint32_t length = lengths[round % COUNT(lengths)];
+		struct end *e = CONNECTED(.size = SIZE);
+
+		if (requester) {
+			DO(e, IBV_WR_RDMA_READ, .length = length);
+			meet();
+			flood(e, OP(IBV_WR_RDMA_READ, .length = length));
+			untouched(e->buf, length);
+		} else {
+			meet();
+			deregister(e);
+			for (size_t end = length; end; end -= 64)
+				e->buf[end - 1] = SECRET;
+			tell(0);
+			meet();
+		}
+	}
+}
+
+PAIR(polling_never_writes_to_a_buffer_that_was_deregistered)
+{
+	struct end *e = CONNECTED();
+
+	if (requester) {
+		fill(e->buf, 8, 1);
+		DO(e, IBV_WR_SEND, .length = 8);
+		meet();
+	} else {
+		receive(e, 1, 0, 8);
+		meet();
+		deregister(e);
+		OK(mprotect(e->buf, 64 * KiB, PROT_NONE));
+		EQUAL(next_completion(e->cq).wr_id, 1);
+	}
+}
+
+/* The flush says that the buffer is the program's again. */
+PAIR(a_requester_that_goes_to_err_stops_reading)
+{
+	struct end *e = CONNECTED(.size = SIZE);
+
+	if (responder) {
+		memset(e->buf, 1, SIZE);
+		meet();
+		receive(e, 1, 0, 0);
+		meet();
+		return;
+	}
+	/* Behind a send that has to wait, the reads are left to the device. */
+	POST(e, IBV_WR_SEND);
+	for (int i = 0; i < 32; i++)
+		POST(e, IBV_WR_RDMA_READ, .length = SIZE);
+	meet();
+	UNTIL(peek(e->buf));
+	fail_the_qp(e);
+	for (int i = 0; i < 33; i++)
+		next_completion(e->cq);
+	memset(e->buf, 0, SIZE);
+	meet();
+	pause_ms(QUIET_MS);
+	untouched(e->buf, SIZE);
+}
+
+static void *deregister_and_wipe(void *end)
+{
+	deregister(end);
+	memset(((struct end *)end)->buf, 0, SIZE);
+	return NULL;
+}
+
+/* The writer is nearly always stopped in the middle of a copy, and then the call has to wait for it. */
+static void deregister_under_a_stopped_writer(void (*then)(void))
+{
+	struct end *e = CONNECTED(.size = SIZE);
+
+	if (requester) {
+		memset(e->buf, 1, SIZE);
+		flood(e, OP(IBV_WR_RDMA_WRITE, .length = SIZE));
+		return;
+	}
+	UNTIL(peek(e->buf));
+	stop_peer();
+	/* Other memory is not the writer's business. */
+	OK(ibv_dereg_mr(new_mr(e->buf, 8, FULL_ACCESS)));
+	pthread_t thread = start_thread(deregister_and_wipe, e);
+	pause_ms(QUIET_MS);
+	then();
+	join_thread(thread);
+	if (then == continue_peer) {
+		tell(0);
+		meet();
+	}
+	untouched(e->buf, SIZE);
+}
+
+PAIR(deregistration_outlasts_a_stopped_writer, .processes = true)
+{
+	deregister_under_a_stopped_writer(continue_peer);
+}
+
+PAIR(deregistration_does_not_wait_for_a_dead_writer, .processes = true)
+{
+	deregister_under_a_stopped_writer(kill_peer);
+}

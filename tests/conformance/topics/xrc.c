@@ -1,0 +1,312 @@
+/* XRC: one connection into a domain reaches the SRQs of every process that has opened it. */
+#include "../harness/fixture.h"
+
+#include <limits.h>
+
+static struct ibv_xrcd *open_domain(int fd, int flags)
+{
+	struct ibv_xrcd_init_attr init = { IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, fd, flags };
+	return ibv_open_xrcd(context, &init);
+}
+
+static struct ibv_xrcd *private_domain(void)
+{
+	return MADE(open_domain(-1, O_CREAT));
+}
+
+/* An XRC SRQ with its CQ and its memory. */
+struct inbox {
+	struct ibv_srq *srq;
+	struct ibv_cq *cq;
+	struct ibv_mr *mr;
+	uint8_t *buf;
+	struct address {
+		uint32_t srqn, rkey;
+		uint64_t addr;
+	} address;
+};
+
+enum { SLOT = 10000, SLOTS = 6 };
+
+static struct inbox new_inbox(struct ibv_xrcd *domain)
+{
+	struct inbox in = { .cq = new_cq(64), .buf = pages(MiB) };
+	struct ibv_srq_init_attr_ex init = {
+		.attr = { 16, 1, 0 }, .srq_type = IBV_SRQT_XRC, .pd = pd, .xrcd = domain, .cq = in.cq,
+		.comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ,
+	};
+
+	in.srq = MADE(ibv_create_srq_ex(context, &init));
+	in.mr = new_mr(in.buf, MiB, FULL_ACCESS);
+	in.address = (struct address){ .rkey = in.mr->rkey, .addr = (uintptr_t)in.buf };
+	OK(ibv_get_srq_num(in.srq, &in.address.srqn));
+	for (int i = 0; i < SLOTS; i++) {
+		struct ibv_sge sge = part(in.mr, i * SLOT, SLOT);
+		struct ibv_recv_wr wr = { .wr_id = i, .sg_list = &sge, .num_sge = 1 }, *bad;
+		OK(ibv_post_srq_recv(in.srq, &wr, &bad));
+	}
+	return in;
+}
+
+static void arrives(struct inbox *in, int slot, uint32_t length)
+{
+	EQUAL(succeeds(in->cq, slot).byte_len, length);
+	holds(in->buf + slot * SLOT, length, length);
+}
+
+static struct end *new_target(struct ibv_xrcd *domain)
+{
+	struct ibv_qp_init_attr_ex init = { .qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = domain };
+	return end_around(MADE(ibv_create_qp_ex(context, &init)), (struct shape){ 0 });
+}
+
+static struct ibv_qp *open_target(struct ibv_xrcd *domain, uint32_t qpn)
+{
+	return ibv_open_qp(context, &(struct ibv_qp_open_attr){
+		.comp_mask = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE,
+		.qp_num = qpn, .xrcd = domain, .qp_type = IBV_QPT_XRC_RECV,
+	});
+}
+
+static struct end *connect_initiator(void)
+{
+	struct end *e = END(.type = IBV_QPT_XRC_SEND);
+	e->attr.timeout = 14;
+	return connect_to_peer(e);
+}
+
+static struct address hear_address(void)
+{
+	struct address address;
+	hear_bytes(&address, sizeof address);
+	return address;
+}
+
+static void tell_address(struct address address)
+{
+	tell_bytes(&address, sizeof address);
+}
+
+static void send_to(struct end *e, struct address to, uint32_t length, enum ibv_wc_status status)
+{
+	fill(e->buf, length, length);
+	FAILS(e, status, IBV_WR_SEND, .length = length, .srqn = to.srqn);
+}
+
+/* Sends twice, then writes, reads and adds behind the receive buffers. */
+static void exercise(struct end *e, struct address to)
+{
+	send_to(e, to, 8, IBV_WC_SUCCESS);
+	e->peer.addr = to.addr + SLOTS * SLOT;
+	e->peer.rkey = to.rkey;
+	fill(e->buf, 5000, 1);
+	DO(e, IBV_WR_RDMA_WRITE, .length = 5000, .remote = 8, .srqn = to.srqn);
+	DO(e, IBV_WR_RDMA_READ, .length = 5000, .remote = 8, .local = 5000, .srqn = to.srqn);
+	holds(e->buf + 5000, 5000, 1);
+	DO(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8, .compare_add = 3, .srqn = to.srqn);
+	send_to(e, to, SLOT, IBV_WC_SUCCESS);
+}
+
+static void was_exercised(struct inbox *in)
+{
+	arrives(in, 0, 8);
+	arrives(in, 1, SLOT);
+	EQUAL(*(uint64_t *)(in->buf + SLOTS * SLOT), 3);
+	holds(in->buf + SLOTS * SLOT + 8, 5000, 1);
+}
+
+PAIR(one_connection_reaches_several_srqs, .both_apis = true)
+{
+	CHECK(device.device_cap_flags & IBV_DEVICE_XRC);
+	if (requester) {
+		struct end *e = connect_initiator();
+		exercise(e, hear_address());
+		exercise(e, hear_address());
+		return;
+	}
+	struct ibv_xrcd *domain = private_domain();
+	connect_to_peer(new_target(domain));
+	for (int i = 0; i < 2; i++) {
+		pd = MADE(ibv_alloc_pd(context)); /* keys are checked against the SRQ's */
+		struct inbox in = new_inbox(domain);
+		tell_address(in.address);
+		was_exercised(&in);
+	}
+}
+
+PAIR(an_srq_of_another_domain_is_out_of_reach)
+{
+	if (requester) {
+		struct end *e = connect_initiator();
+		send_to(e, hear_address(), 8, IBV_WC_REM_INV_REQ_ERR);
+		meet();
+		return;
+	}
+	struct inbox in = new_inbox(private_domain());
+	struct end *target = connect_to_peer(new_target(private_domain()));
+	tell_address(in.address);
+	meet();
+	raises(IBV_EVENT_QP_REQ_ERR, target->qp);
+	EQUAL(state_of(target), IBV_QPS_ERR);
+	stays_empty(in.cq);
+}
+
+/* Side 0 makes the domain and its target QP, side 1 sends, and side 2 shares the domain by its file. */
+enum { CREATOR, SENDER, SHARER };
+
+static struct ibv_xrcd *share_a_domain(void)
+{
+	char path[PATH_MAX] = "xrcd-XXXXXX";
+	struct ibv_xrcd *domain;
+	int fd;
+
+	if (side == CREATOR) {
+		domain = MADE(open_domain(fd = mkstemp(path), O_CREAT | O_EXCL));
+		peer = SHARER;
+		tell_bytes(path, sizeof path);
+		meet();
+		OK(unlink(path));
+	} else {
+		hear_bytes(path, sizeof path);
+		domain = MADE(open_domain(fd = open(path, O_RDONLY), 0));
+		meet();
+	}
+	OK(close(fd));
+	return domain;
+}
+
+/* What the creator does while the sharer is alone with the sender. */
+static void sharer_is_served(void (*creator_does)(struct end *target, struct ibv_xrcd *domain))
+{
+	if (side == SENDER) {
+		struct end *e = connect_initiator();
+		struct address address = hear_address();
+		exercise(e, address);
+		meet();
+		hear();
+		send_to(e, address, 300, IBV_WC_SUCCESS);
+		return;
+	}
+	struct ibv_xrcd *domain = share_a_domain();
+	if (side == SHARER) {
+		struct inbox in = new_inbox(domain);
+		struct ibv_qp *qp = MADE(open_target(domain, hear()));
+		tell_address(in.address);
+		was_exercised(&in);
+		arrives(&in, 2, 300);
+		EQUAL(state_of(&(struct end){ .qp = qp }), IBV_QPS_RTS);
+		OK(ibv_destroy_qp(qp));
+		return;
+	}
+	struct end *target = new_target(domain);
+	tell(target->qp->qp_num);
+	struct address address = hear_address();
+	peer = SENDER;
+	connect_to_peer(target);
+	tell_address(address);
+	meet();
+	creator_does(target, domain);
+}
+
+static void stay(struct end *target, struct ibv_xrcd *domain)
+{
+	(void)target, (void)domain;
+	tell(0);
+}
+
+static void close_everything(struct end *target, struct ibv_xrcd *domain)
+{
+	OK(ibv_destroy_qp(target->qp));
+	OK(ibv_close_xrcd(domain));
+	OK(ibv_close_device(context));
+	tell(0);
+}
+
+CASE(processes_share_a_domain_by_its_file, .sides = 3)
+{
+	sharer_is_served(stay);
+}
+
+CASE(a_target_outlives_its_creators_context_while_another_has_it_open, .sides = 3)
+{
+	sharer_is_served(close_everything);
+}
+
+static void die(struct end *target, struct ibv_xrcd *domain)
+{
+	(void)target, (void)domain;
+	raise(SIGKILL);
+}
+
+CASE(a_target_outlives_its_creator_while_another_has_it_open, .sides = 3, .processes = true)
+{
+	pid_t creator = side == CREATOR ? fork_worker() : 0;
+	int status;
+
+	if (creator) {
+		CHECK(waitpid(creator, &status, 0) == creator && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+		tell(0);
+		return;
+	}
+	if (side == CREATOR)
+		open_device();
+	sharer_is_served(die);
+}
+
+PAIR(a_target_ends_with_its_last_handle)
+{
+	if (requester) {
+		struct end *e = connect_initiator();
+		struct address address = hear_address();
+		send_to(e, address, 8, IBV_WC_SUCCESS);
+		meet();
+		meet();
+		send_to(e, address, 8, IBV_WC_RETRY_EXC_ERR);
+		return;
+	}
+	struct ibv_xrcd *domain = private_domain();
+	struct inbox in = new_inbox(domain);
+	struct end *target = connect_to_peer(new_target(domain));
+	uint32_t qpn = target->qp->qp_num;
+	struct ibv_qp *second = MADE(open_target(domain, qpn));
+
+	EQUAL(second->qp_num, qpn);
+	OK(ibv_destroy_qp(target->qp));
+	tell_address(in.address);
+	arrives(&in, 0, 8);
+	meet();
+	OK(ibv_destroy_qp(second));
+	CHECK(!open_target(domain, qpn));
+	meet();
+}
+
+SOLO(a_domain_is_opened_as_a_file_would_be)
+{
+	int fd = fileno(MADE(tmpfile()));
+
+	CHECK(!open_domain(fd, 0));
+	CHECK(!open_domain(-1, 0));
+	REFUSED(open_domain(12345, O_CREAT), EBADF);
+	struct ibv_xrcd *first = MADE(open_domain(fd, O_CREAT | O_EXCL));
+	CHECK(!open_domain(fd, O_CREAT | O_EXCL));
+	struct ibv_xrcd *second = MADE(open_domain(fd, O_CREAT));
+	OK(ibv_close_xrcd(first));
+	OK(ibv_close_xrcd(MADE(open_domain(fd, 0))));
+	OK(ibv_close_xrcd(second));
+	CHECK(!open_domain(fd, 0));
+}
+
+SOLO(a_domain_in_use_cannot_be_closed)
+{
+	struct ibv_xrcd *domain = private_domain();
+	struct inbox in = new_inbox(domain);
+
+	EQUAL(ibv_close_xrcd(domain), EBUSY);
+	EQUAL(ibv_destroy_cq(in.cq), EBUSY);
+	struct end *target = new_target(domain);
+	OK(ibv_destroy_srq(in.srq));
+	EQUAL(ibv_close_xrcd(domain), EBUSY);
+	CHECK(!open_target(private_domain(), target->qp->qp_num));
+	OK(ibv_destroy_qp(target->qp));
+	OK(ibv_close_xrcd(domain));
+}
