@@ -1,1 +1,41 @@
-//! The adapter.
+//! The adapter: its objects, its requester and responder, and its links to other processes.
+//!
+//! An [`Adapter`] is a configuration. Opening it gives a [`Context`], and starts the [`Device`] that
+//! all contexts of the process share.
+
+mod access;
+mod adapter;
+mod channel;
+mod context;
+pub mod counters;
+mod cq;
+mod datagram;
+mod device_memory;
+pub mod engine;
+pub mod events;
+pub mod fabric;
+mod life;
+mod multicast;
+mod node;
+mod qp;
+mod receive_queue;
+mod region;
+mod responder;
+mod shared;
+mod srq;
+mod table;
+mod window;
+mod xrc;
+
+pub use adapter::Adapter;
+pub use channel::Channel;
+pub use context::{AddressHandle, Context, Pd, ThreadDomain};
+pub use cq::{Cq, CqOptions};
+pub use device_memory::DeviceMemory;
+pub use node::Device;
+pub use qp::{Payload, Poster, Qp, QpOptions, QpStatus};
+pub use receive_queue::ReceivePoster;
+pub use region::{Advice, Extent as RegionExtent, Mr};
+pub use srq::{Srq, SrqSize};
+pub use window::{Window, WindowType};
+pub use xrc::{Opening, Target, Xrcd};

@@ -95,6 +95,27 @@ impl Error {
         }
     }
 
+    /// Tells it from errors that have another cause, whatever the numbers.
+    pub fn kind(&self) -> impl std::hash::Hash + use<> {
+        let subject = match self {
+            Self::Null(what)
+            | Self::Invalid(what)
+            | Self::Unsupported(what)
+            | Self::BadAddress(what)
+            | Self::Unknown { what, .. }
+            | Self::OutOfRange { what, .. }
+            | Self::Os { doing: what, .. } => what,
+            _ => "",
+        };
+        let transition = match self {
+            Self::NoSuchTransition { from, to } | Self::TransitionMask { from, to, .. } => {
+                Some((*from, *to))
+            }
+            _ => None,
+        };
+        (std::mem::discriminant(self), subject, transition)
+    }
+
     /// Refuses a `value` outside `min..=max`.
     #[inline]
     pub fn check_range(
@@ -126,6 +147,8 @@ pub enum MemoryProblem {
     Unreadable,
     #[error("is read-only, and write access was asked for")]
     ReadOnly,
+    #[error("is outside its region")]
+    Outside,
 }
 
 struct MaskProblem(AttributeMask, AttributeMask);

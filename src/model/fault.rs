@@ -97,19 +97,35 @@ pub enum Fault {
     NoSrq(Qpn),
     #[error("the responder's completion queue has overrun")]
     CqOverrun,
-    #[error("the responder's shared state is damaged")]
+    #[error("the responder's shared state is damaged, or cannot be mapped")]
     Damaged,
     #[error(
         "the responder's memory cannot be reached: process_vm_writev is refused, and it could not open /proc/self/mem"
     )]
     Unreachable,
-    #[error("{0}")]
+    #[error("the responder cannot be reached: {0}")]
     RetryExceeded(Absence),
     #[error("the responder has no receive posted")]
     RnrRetryExceeded,
 }
 
 impl Fault {
+    /// Tells it from faults that have another cause, whatever the numbers.
+    pub fn kind(&self) -> impl std::hash::Hash + use<> {
+        use std::mem::discriminant;
+        let key = match self {
+            Self::LocalKey(key) | Self::RemoteKey(key) | Self::ReceiveKey(key) => {
+                Some(discriminant(&key.problem))
+            }
+            _ => None,
+        };
+        let absence = match self {
+            Self::RetryExceeded(absence) => Some(discriminant(absence)),
+            _ => None,
+        };
+        (discriminant(self), key, absence)
+    }
+
     /// The status of the requester's completion.
     pub fn status(&self) -> Status {
         match self {

@@ -1,6 +1,6 @@
 //! Work requests, and what each type of QP accepts.
 
-use super::{Access, Address, Capacities, CompletionOpcode, Error, Key, QpType, Qpn, Result};
+use super::{Access, Address, CompletionOpcode, Error, Key, QpType, Qpn, Result};
 
 /// One piece of a scatter/gather list, laid out as `struct ibv_sge`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::FromBytes)]
@@ -20,10 +20,10 @@ impl Sge {
     /// The non-empty parts of `list` that hold `len` bytes from `offset` on.
     #[inline]
     pub fn slice(
-        list: impl Iterator<Item = Self>,
+        list: impl Iterator<Item = Self> + Clone,
         mut offset: u32,
         mut len: u32,
-    ) -> impl Iterator<Item = Self> {
+    ) -> impl Iterator<Item = Self> + Clone {
         list.filter_map(move |sge| {
             let skipped = offset.min(sge.length);
             let length = len.min(sge.length - skipped);
@@ -46,7 +46,6 @@ bitflags::bitflags! {
         const FENCE = 1;
         const SIGNALED = 1 << 1;
         const SOLICITED = 1 << 2;
-        const INLINE = 1 << 3;
     }
 }
 
@@ -205,32 +204,19 @@ pub struct SendRequest {
 }
 
 impl SendRequest {
-    #[inline]
-    pub fn is_inline(&self) -> bool {
-        self.flags.contains(SendFlags::INLINE) && self.operation.gathers()
-    }
-
     /// The checks that fail the post itself. Everything else comes as a completion.
     #[inline]
-    pub fn check(&self, list: &[Sge], qp_type: QpType, capacities: &Capacities) -> Result<()> {
+    pub fn check(&self, qp_type: QpType) -> Result<()> {
         if !self.operation.is_possible_on(qp_type) {
-            return Err(Error::WrongOperation {
+            Err(Error::WrongOperation {
                 qp_type,
                 operation: self.operation.opcode(),
-            });
+            })
+        } else if qp_type == QpType::Ud && !matches!(self.destination, Destination::Datagram(_)) {
+            Err(Error::BadAddress("a datagram needs an address handle"))
+        } else {
+            Ok(())
         }
-        if qp_type == QpType::Ud && !matches!(self.destination, Destination::Datagram(_)) {
-            return Err(Error::BadAddress("a datagram needs an address handle"));
-        }
-        Error::check_range("num_sge", list.len() as i64, 0, capacities.send_sges)?;
-        if self.is_inline() {
-            let len = Sge::total(list) as i64;
-            Error::check_range("the length of inline data", len, 0, capacities.inline)?;
-            if list.iter().any(|sge| sge.addr == 0 && sge.length > 0) {
-                return Err(Error::Null("the inline data"));
-            }
-        }
-        Ok(())
     }
 }
 

@@ -33,6 +33,44 @@ pub trait Shared: zerocopy::FromBytes + Sync {}
 
 impl<T: zerocopy::FromBytes + Sync> Shared for T {}
 
+/// Starts to fetch the line of `value`, which another core has probably written.
+#[inline]
+pub fn prefetch<T>(value: &T) {
+    // SAFETY: a prefetch changes nothing that a program can observe.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// As [`prefetch`], for a line that this core is going to write.
+#[inline]
+pub fn prefetch_to_write<T>(value: &T) {
+    // SAFETY: as in `prefetch`.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// Keeps `T` on lines of its own, apart also from the neighbour that CPUs fetch along with a line.
+#[derive(Debug, Default, zerocopy::FromBytes)]
+#[repr(C, align(128))]
+pub struct Apart<T>(T);
+
+impl<T> std::ops::Deref for Apart<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
 /// One process's view of an arena.
 #[derive(Debug)]
 pub struct Arena {
@@ -88,7 +126,7 @@ impl Arena {
     }
 
     /// Makes the segment that holds byte `offset` exist, and maps it.
-    pub(super) fn extend_over(&self, offset: usize) -> Result<()> {
+    pub fn extend_over(&self, offset: usize) -> Result<()> {
         let (index, start, len) = segment_of(offset);
         let end = (start + len) as u64;
         let extend = || {
@@ -155,10 +193,11 @@ impl Arena {
     /// The `count` values from `line` on, if they lie in one segment of the arena.
     #[inline]
     pub fn slice<T: Shared>(&self, line: Line, count: usize) -> Option<&[T]> {
-        const { assert!(align_of::<T>() <= LINE) };
         let offset = line as usize * LINE;
         let (index, start, len) = segment_of(offset);
-        if count.checked_mul(size_of::<T>())? > start + len - offset {
+        if count.checked_mul(size_of::<T>())? > start + len - offset
+            || !offset.is_multiple_of(align_of::<T>())
+        {
             return None;
         }
         let base = match NonNull::new(self.segments[index].load(Acquire)) {
@@ -166,7 +205,7 @@ impl Arena {
             None => self.map(offset).ok()?,
         };
         // SAFETY: the range lies in a mapping that lasts as long as `self`, of a file that cannot
-        // shrink. It is aligned to a line, and `Shared` types are valid whatever the bytes are.
+        // shrink. It is aligned, and `Shared` types are valid whatever the bytes are.
         Some(unsafe { std::slice::from_raw_parts(base.as_ptr().add(offset - start).cast(), count) })
     }
 
@@ -183,7 +222,7 @@ impl Arena {
     /// The value at the start of the arena.
     #[inline]
     pub fn header<T: Shared>(&self) -> &T {
-        const { assert!(size_of::<T>() <= 1 << FIRST && align_of::<T>() <= LINE) };
+        const { assert!(size_of::<T>() <= 1 << FIRST) };
         // SAFETY: both constructors map the first segment, and the rest is as in `slice`.
         unsafe { &*self.segments[0].load(Acquire).cast() }
     }

@@ -58,8 +58,13 @@ impl Heap {
                 (start / LINE) as Line
             }
         };
+        let words = self
+            .arena
+            .slice::<AtomicU64>(line, size / 8)
+            .expect("it was just mapped");
         Ok(Extent {
             heap: Arc::clone(self),
+            base: words.as_ptr().expose_provenance(),
             line,
             size,
         })
@@ -70,6 +75,8 @@ impl Heap {
 #[derive(Debug)]
 pub struct Extent {
     heap: Arc<Heap>,
+    /// The address in this process.
+    base: usize,
     line: Line,
     size: usize,
 }
@@ -83,10 +90,11 @@ impl Extent {
     /// As many values as fit.
     #[inline]
     pub fn slice<T: Shared>(&self) -> &[T] {
-        self.heap
-            .arena
-            .slice(self.line, self.size / size_of::<T>())
-            .expect("the heap mapped it")
+        const { assert!(size_of::<T>() > 0) };
+        let base = std::ptr::with_exposed_provenance(self.base);
+        // SAFETY: `heap` keeps it mapped. It is aligned to its size or a page, which is enough for a
+        // type that fits, and `Shared` types are valid whatever the bytes are.
+        unsafe { std::slice::from_raw_parts(base, self.size / size_of::<T>()) }
     }
 
     #[inline]

@@ -56,11 +56,11 @@ impl Poller {
         let _ = rustix::time::timerfd_settime(&self.alarm, TimerfdTimerFlags::empty(), &once);
     }
 
-    /// The keys of the descriptors that changed. Sleeps for one, or for the alarm, if `block`.
-    pub fn wait(&self, block: bool) -> Result<Vec<u64>> {
+    /// The keys of the descriptors that changed. Sleeps for one, or for the alarm.
+    pub fn wait(&self) -> Result<Vec<u64>> {
         const BATCH: usize = 64;
         let mut keys = Vec::new();
-        let mut timeout = (!block).then(Timespec::default);
+        let mut timeout = None;
         loop {
             let mut events = [const { std::mem::MaybeUninit::<Event>::uninit() }; BATCH];
             let ready = match epoll::wait(&self.set, &mut events, timeout.as_ref()) {

@@ -1,5 +1,5 @@
 //! Abstract Unix sockets: names that the kernel frees when their owner dies, and connections that
-//! carry messages and descriptors between processes of one user. No call here blocks.
+//! carry messages and descriptors between processes of one user.
 
 use std::fmt;
 use std::io::{IoSlice, IoSliceMut};
@@ -7,6 +7,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use arrayvec::ArrayVec;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, Result};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -98,6 +99,12 @@ impl Listener {
     }
 }
 
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 /// One end of a connection between processes of the same user.
 #[derive(Debug)]
 pub struct Connection {
@@ -147,6 +154,22 @@ impl Connection {
     /// The other end's process id, or 0 if this PID namespace cannot see it.
     pub fn pid(&self) -> libc::pid_t {
         self.pid
+    }
+
+    pub fn has_hung_up(&self) -> bool {
+        self.poll(PollFlags::empty(), Some(&Timespec::default()))
+            .contains(PollFlags::HUP)
+    }
+
+    /// Sleeps until there is a message or a hang-up. This is the one call that blocks.
+    pub fn wait(&self) {
+        self.poll(PollFlags::IN, None);
+    }
+
+    fn poll(&self, wanted: PollFlags, timeout: Option<&Timespec>) -> PollFlags {
+        let mut polled = [PollFd::new(&self.socket, wanted)];
+        let _ = rustix::event::poll(&mut polled, timeout);
+        polled[0].revents()
     }
 
     pub fn send(&self, message: &[u8], files: &[BorrowedFd<'_>]) -> Result<()> {

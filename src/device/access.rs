@@ -1,0 +1,184 @@
+//! Touching registered memory: the only place where the device follows a program's pointers.
+//!
+//! A checked key is the proof that the memory is there. By registering a range the program promised
+//! to keep it mapped, and a pin keeps `ibv_dereg_mr` from returning.
+
+use std::sync::atomic::AtomicU64;
+
+use arrayvec::ArrayVec;
+
+use super::shared::Host;
+use super::shared::keys::{ALL_KEYS, Pin};
+use crate::model::{
+    Access, Backing, Fault, KeyFault, KeyProblem, KeyUse, MAX_SGE, Qpn, Refusal, Sge, Side,
+};
+use crate::os::memory::CopyError;
+use crate::os::pages;
+use crate::os::span::{Bytes, Sink, Source, Span};
+
+/// The most bytes that move under one lock or pin.
+pub const CHUNK: u32 = 1 << 20;
+
+/// What a null region reads as.
+static ZEROS: [AtomicU64; CHUNK as usize / 8] = [const { AtomicU64::new(0) }; _];
+/// Where writes to a null region go.
+static DRAIN: [AtomicU64; CHUNK as usize / 8] = [const { AtomicU64::new(0) }; _];
+
+/// Whose keys a list has.
+#[derive(Clone, Copy, Debug)]
+pub struct Scope {
+    pub pd: u32,
+    pub qpn: Qpn,
+}
+
+impl Scope {
+    #[inline]
+    pub fn local(self, sge: Sge, needs: Access) -> KeyUse {
+        KeyUse {
+            key: sge.lkey,
+            side: Side::Local,
+            address: sge.addr,
+            len: sge.length,
+            needs,
+            pd: self.pd,
+            qpn: self.qpn,
+        }
+    }
+}
+
+/// Why checked memory could not be used after all.
+#[derive(Clone, Copy, Debug)]
+pub enum AccessError {
+    Busy,
+    Key(KeyFault),
+    Copy(CopyError),
+}
+
+/// A checked range of a host's memory, whose key is pinned.
+pub struct Pinned<'a> {
+    host: Host<'a>,
+    wanted: KeyUse,
+    backing: Backing,
+    _pin: Pin<'a>,
+}
+
+impl<'a> Host<'a> {
+    #[inline]
+    pub fn open(self, wanted: KeyUse) -> Result<Pinned<'a>, AccessError> {
+        let pin = self.pin(wanted.key.id()).map_err(|_| AccessError::Busy)?;
+        let backing = self.check_key(&wanted).map_err(AccessError::Key)?;
+        Ok(Pinned {
+            host: self,
+            wanted,
+            backing,
+            _pin: pin,
+        })
+    }
+
+    /// Calls `use_bytes` with a list in this process's memory: to read, or if `W` to write.
+    /// The list has at most [`CHUNK`] bytes.
+    #[inline]
+    pub fn with_list<const W: bool, T>(
+        self,
+        scope: Scope,
+        list: impl Iterator<Item = Sge>,
+        use_bytes: impl FnOnce(Bytes<'_, W>) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        assert!(self.memory.is_own());
+        let needs = if W {
+            Access::LOCAL_WRITE
+        } else {
+            Access::empty()
+        };
+        let _pin = self.pin(ALL_KEYS)?;
+        let mut spans = ArrayVec::<_, MAX_SGE>::new();
+        for sge in list {
+            let wanted = scope.local(sge, needs);
+            let address = self
+                .check_key(&wanted)
+                .and_then(|backing| self.address(&wanted, backing, 0, sge.length, W));
+            spans.push(match address.map_err(Fault::LocalKey)? {
+                // SAFETY: the key was checked for this range and this direction, and stays pinned.
+                Some(address) => unsafe { Span::new(address, sge.length) },
+                // SAFETY: it is cut to the length of the array, whose atomics may be written.
+                None => unsafe {
+                    let void = if W { &DRAIN } else { &ZEROS };
+                    Span::new(
+                        void.as_ptr().expose_provenance() as u64,
+                        sge.length.min(CHUNK),
+                    )
+                },
+            });
+        }
+        use_bytes(Bytes::new(&spans))
+    }
+
+    /// The address of `len` bytes at `offset` of a checked access. A null region has none.
+    #[inline]
+    fn address(
+        &self,
+        wanted: &KeyUse,
+        backing: Backing,
+        offset: u32,
+        len: u32,
+        write: bool,
+    ) -> Result<Option<u64>, KeyFault> {
+        match backing {
+            Backing::Pages(address) => Ok(Some(address + u64::from(offset))),
+            Backing::OnDemand(address) => {
+                let address = address + u64::from(offset);
+                // The kernel checks another process's pages as it copies.
+                if self.memory.is_own() && pages::check(address, len.into(), write).is_err() {
+                    return Err(wanted.fault(KeyProblem::Unmapped));
+                }
+                Ok(Some(address))
+            }
+            Backing::Null => Ok(None),
+        }
+    }
+}
+
+impl Pinned<'_> {
+    /// The address in the host of the first byte, which tells one word from another.
+    pub fn identity(&self) -> u64 {
+        match self.backing {
+            Backing::Pages(address) | Backing::OnDemand(address) => address,
+            Backing::Null => 0,
+        }
+    }
+
+    #[inline]
+    pub fn write(&self, offset: u32, from: Source<'_>) -> Result<(), AccessError> {
+        let changes = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
+        assert!(self.wanted.needs.intersects(changes));
+        let Some(address) = self.address(offset, from.len(), true)? else {
+            return Ok(());
+        };
+        // SAFETY: `address` has checked that the bytes lie in the pinned range, which is writable.
+        unsafe { self.host.memory.write(address, from) }.map_err(|error| self.failed(error))
+    }
+
+    #[inline]
+    pub fn read(&self, offset: u32, to: Sink<'_>) -> Result<(), AccessError> {
+        let Some(address) = self.address(offset, to.len(), false)? else {
+            return Ok(());
+        };
+        // SAFETY: `address` has checked that the bytes lie in the pinned range.
+        unsafe { self.host.memory.read(address, to) }.map_err(|error| self.failed(error))
+    }
+
+    #[inline]
+    fn address(&self, offset: u32, len: usize, write: bool) -> Result<Option<u64>, AccessError> {
+        assert!(offset as usize + len <= self.wanted.len as usize);
+        self.host
+            .address(&self.wanted, self.backing, offset, len as u32, write)
+            .map_err(AccessError::Key)
+    }
+
+    fn failed(&self, error: CopyError) -> AccessError {
+        match error {
+            CopyError::Unmapped => AccessError::Key(self.wanted.fault(KeyProblem::Unmapped)),
+            other => AccessError::Copy(other),
+        }
+    }
+}

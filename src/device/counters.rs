@@ -1,0 +1,41 @@
+//! What the port has carried. Each slot counts for itself, so that no line is shared between QPs.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Device;
+use super::shared::Header;
+use super::shared::slot::Slot;
+use crate::os::arena::Arena;
+
+/// The totals of one process. Bytes are those of payloads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub sent_bytes: u64,
+    pub sent_packets: u64,
+    pub received_bytes: u64,
+    pub received_packets: u64,
+}
+
+impl Counters {
+    /// Those of the process whose arena this is.
+    pub fn of(arena: &Arena) -> Self {
+        let mut sum = Self::default();
+        for slot in arena
+            .header::<Header>()
+            .slots()
+            .filter_map(|line| arena.get::<Slot>(line))
+        {
+            sum.sent_bytes += slot.sent.bytes.load(Relaxed);
+            sum.sent_packets += slot.sent.packets.load(Relaxed);
+            sum.received_bytes += slot.work.received.bytes.load(Relaxed);
+            sum.received_packets += slot.work.received.packets.load(Relaxed);
+        }
+        sum
+    }
+}
+
+impl Device {
+    pub fn counters(&self) -> Counters {
+        Counters::of(&self.arena)
+    }
+}

@@ -1,0 +1,472 @@
+//! Completion queues, as their owner sees them.
+//!
+//! Responders publish receive completions in a shared ring. Completions that this process makes, of
+//! sends and of flushes, are kept in a private queue, which is polled first. Whatever has arrived in
+//! the ring moves behind the private ones before a new request starts or an error is added. So the
+//! program sees one queue, in the order in which things happened.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use slab::Slab;
+
+use super::access::Scope;
+use super::events::EventSource;
+use super::life::Life;
+use super::shared::Host;
+use super::shared::completions::{Arm, Arrival, Completions, Entry, Layout};
+use super::{Channel, Context, Device, Pd, Qp};
+use crate::model::{Completion, Error, EventKind, Qpn, Refusal, Result, Status};
+use crate::os::arena::Apart;
+use crate::os::heap::Extent;
+use crate::os::span::Span;
+use crate::os::{clock, lock, log, wait};
+
+/// The room for the messages that ride with a CQ's completions.
+const PARCEL_BYTES: usize = 256 << 10;
+
+/// How many of a work queue's slots have been given back by polling. It wraps around.
+pub type Retired = Apart<AtomicU32>;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CqOptions<'a> {
+    pub depth: u32,
+    pub vector: u32,
+    pub channel: Option<&'a Arc<Channel>>,
+    pub parent: Option<&'a Pd>,
+    pub has_timestamps: bool,
+    /// When it is full, the oldest completions are lost, and nothing fails.
+    pub ignores_overrun: bool,
+}
+
+#[derive(Debug)]
+pub struct Cq {
+    pub context: Arc<Context>,
+    pub source: Arc<EventSource>,
+    pub(super) life: Life,
+    device: Arc<Device>,
+    channel: Option<Arc<Channel>>,
+    index: u32,
+    has_timestamps: bool,
+    shared: Arc<Extent>,
+    state: Mutex<State>,
+}
+
+#[derive(Debug)]
+struct State {
+    kept: VecDeque<Kept>,
+    /// The next position in the shared ring.
+    head: u32,
+    rings: Rings,
+    members: Slab<Member>,
+    has_reported_overrun: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Kept {
+    completion: Completion,
+    member: u32,
+    /// The slots of the work queue that polling it gives back.
+    slots: u32,
+}
+
+/// A work queue that completes here.
+#[derive(Debug)]
+pub(super) struct Member {
+    /// An XRC SRQ has none.
+    pub qp: Option<(Qpn, Weak<Qp>)>,
+    /// The protection domain of its receive buffers.
+    pub pd: u32,
+    pub retired: Arc<Retired>,
+}
+
+#[derive(Debug)]
+struct Rings {
+    depth: u32,
+    entries: Extent,
+    stamps: Option<Extent>,
+    parcels: Extent,
+}
+
+impl Rings {
+    fn new(device: &Device, depth: u32, has_timestamps: bool) -> Result<Self> {
+        Error::check_range("cqe", depth, 1, device.limits().cq_depth)?;
+        let entries = depth.next_power_of_two() as usize;
+        Ok(Self {
+            depth,
+            entries: device.heap.allocate(entries * size_of::<Entry>())?,
+            stamps: has_timestamps
+                .then(|| device.heap.allocate(entries * 8))
+                .transpose()?,
+            parcels: device.heap.allocate(PARCEL_BYTES.min(entries << 15))?,
+        })
+    }
+
+    fn layout(&self) -> Layout {
+        Layout {
+            ring: self.entries.line(),
+            entries: self.depth.next_power_of_two(),
+            stamps: self.stamps.as_ref().map_or(0, Extent::line),
+            parcels: self.parcels.line(),
+            parcel_words: self.parcels.slice::<u64>().len() as u32,
+            depth: self.depth,
+        }
+    }
+}
+
+impl Cq {
+    pub fn new(context: &Arc<Context>, options: CqOptions<'_>) -> Result<Arc<Self>> {
+        let device = &context.device;
+        Error::check_range(
+            "comp_vector",
+            options.vector,
+            0,
+            device.limits().completion_vectors - 1,
+        )?;
+        let rings = Rings::new(device, options.depth, options.has_timestamps)?;
+        let mut claims = Vec::from_iter(options.parent.map(|pd| pd.life.claim()).transpose()?);
+        if let Some(channel) = options.channel {
+            context.check_same(&channel.context)?;
+            claims.push(channel.life.claim()?);
+        }
+        let extent = Arc::new(device.heap.allocate(size_of::<Completions>())?);
+        let shared: &Completions = extent.get();
+        shared.lay_out(rings.layout());
+        shared
+            .setup
+            .ignores_overrun
+            .store(options.ignores_overrun.into(), Relaxed);
+        device.cqs.insert(|index| {
+            let source = Arc::<EventSource>::default();
+            shared.setup.index.store(index, Relaxed);
+            if let Some(channel) = options.channel {
+                shared.setup.bell.store(channel.bell.number(), Relaxed);
+                channel.subscribe(index, Arc::clone(&extent), Arc::clone(&source));
+            }
+            let state = State {
+                kept: VecDeque::new(),
+                head: 0,
+                rings,
+                members: Slab::new(),
+                has_reported_overrun: false,
+            };
+            Ok(Arc::new(Self {
+                context: Arc::clone(context),
+                source,
+                life: Life::new("CQ", claims),
+                device: Arc::clone(device),
+                channel: options.channel.cloned(),
+                index,
+                has_timestamps: options.has_timestamps,
+                shared: Arc::clone(&extent),
+                state: Mutex::new(state),
+            }))
+        })
+    }
+
+    #[inline]
+    fn shared(&self) -> &Completions {
+        self.shared.get()
+    }
+
+    #[inline]
+    fn host(&self) -> Host<'_> {
+        self.device.host()
+    }
+
+    pub(super) fn channel(&self) -> Option<&Arc<Channel>> {
+        self.channel.as_ref()
+    }
+
+    /// Hands at most `most` completions to `take`, and says how many.
+    #[inline]
+    pub fn poll(&self, most: usize, take: impl FnMut(usize, &Completion)) -> usize {
+        let count = if self.shared().has_any(self.host()) {
+            self.poll_some(most, take)
+        } else {
+            0
+        };
+        wait::polled(count > 0);
+        count
+    }
+
+    #[inline]
+    fn poll_some(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> usize {
+        let mut state = lock(&self.state);
+        let mut count = 0;
+        while count < most {
+            let Some(kept) = state
+                .kept
+                .pop_front()
+                .or_else(|| self.next_arrival(&mut state))
+            else {
+                break;
+            };
+            state.retire(&kept);
+            take(count, &kept.completion);
+            count += 1;
+        }
+        self.publish(state);
+        count
+    }
+
+    /// Takes the next entry of the shared ring, and puts its bytes in the receive buffer.
+    #[inline]
+    fn next_arrival(&self, state: &mut State) -> Option<Kept> {
+        let arrival = self.shared().read(self.host(), state.head)?;
+        state.head = state.head.wrapping_add(1);
+        let mut completion = arrival.completion;
+        match state.members.get(arrival.member as usize) {
+            Some(member) => {
+                match member.qp {
+                    Some((qpn, _)) => completion.qpn = qpn,
+                    None => completion.source = Qpn::default(),
+                }
+                if let Err(refusal) = self.scatter(
+                    &arrival,
+                    Scope {
+                        pd: member.pd,
+                        qpn: completion.qpn,
+                    },
+                ) {
+                    completion.status = self.lost(refusal, completion.qpn);
+                }
+            }
+            None => completion.status = Status::General,
+        }
+        self.shared().release(&arrival);
+        Some(Kept {
+            completion,
+            member: arrival.member,
+            slots: 1,
+        })
+    }
+
+    #[inline]
+    fn scatter(&self, arrival: &Arrival<'_>, scope: Scope) -> Result<(), Refusal> {
+        for (piece, words) in arrival.parcel {
+            loop {
+                let copied =
+                    self.host()
+                        .with_list::<true, _>(scope, std::iter::once(piece), |buffer| {
+                            buffer.copy_from(Span::of_words(words));
+                            Ok(())
+                        });
+                match copied {
+                    // Only our own threads can hold the pins that we need.
+                    Err(Refusal::Busy) => std::thread::yield_now(),
+                    other => break other?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn lost(&self, refusal: Refusal, qpn: Qpn) -> Status {
+        if let Refusal::Fault(fault) = refusal {
+            let text = format_args!(
+                "QP {qpn}: a receive's region was deregistered before its completion was polled: {fault}"
+            );
+            self.device
+                .log()
+                .warn(log::kind("deregistered before the poll"), text);
+        }
+        Status::LocalProtection
+    }
+
+    /// Moves all that the shared ring has to the private queue.
+    fn absorb(&self, state: &mut State) {
+        while let Some(kept) = self.next_arrival(state) {
+            state.kept.push_back(kept);
+        }
+        self.trim(state);
+    }
+
+    #[inline]
+    fn trim(&self, state: &mut State) {
+        while state.kept.len() > state.rings.depth as usize && self.ignores_overrun() {
+            state.kept.pop_front().inspect(|lost| state.retire(lost));
+        }
+    }
+
+    fn ignores_overrun(&self) -> bool {
+        self.shared().setup.ignores_overrun.load(Relaxed) != 0
+    }
+
+    /// Ends a change of `state`.
+    #[inline]
+    fn publish(&self, state: MutexGuard<'_, State>) {
+        self.shared()
+            .set_consumed(state.head, state.kept.len() as u32);
+    }
+
+    /// Puts what has arrived ahead of the completion of a request that starts now.
+    #[inline]
+    fn catch_up(&self) {
+        if self.shared().has_arrivals(self.host()) {
+            let mut state = lock(&self.state);
+            self.absorb(&mut state);
+            self.publish(state);
+        }
+    }
+
+    #[inline]
+    fn push(&self, mut kept: Kept) {
+        let (shared, host) = (self.shared(), self.host());
+        let is_error = kept.completion.status != Status::Success;
+        if self.has_timestamps {
+            kept.completion.timestamp = clock();
+        }
+        let mut state = lock(&self.state);
+        if is_error {
+            self.absorb(&mut state);
+        }
+        let held = state.kept.len() as u32 + shared.arrivals(host, state.head);
+        if shared.has_overrun() || held >= state.rings.depth && !self.ignores_overrun() {
+            self.publish(state);
+            return shared.overrun(host);
+        }
+        state.kept.push_back(kept);
+        self.trim(&mut state);
+        self.publish(state);
+        shared.notify(host, is_error);
+    }
+
+    /// Asks for an event at the next completion, or the next solicited or failed one.
+    pub fn arm(&self, solicited_only: bool) {
+        self.shared().arm(if solicited_only {
+            Arm::Solicited
+        } else {
+            Arm::Any
+        });
+    }
+
+    pub fn resize(&self, depth: u32) -> Result<()> {
+        let shared = self.shared();
+        let rings = Rings::new(&self.device, depth, self.has_timestamps)?;
+        let _producing = self
+            .device
+            .take_as_owner("resizing a CQ", &shared.producer.lock);
+        let mut state = lock(&self.state);
+        self.absorb(&mut state);
+        let fits = state.kept.len() <= depth as usize;
+        if fits {
+            shared.lay_out(rings.layout());
+            (state.rings, state.head) = (rings, 0);
+        }
+        self.publish(state);
+        fits.then_some(()).ok_or(Error::Invalid(
+            "the CQ holds more completions than the new size",
+        ))
+    }
+
+    pub fn destroy(&self) -> Result<()> {
+        let _claims = self.life.end()?;
+        self.channel
+            .as_ref()
+            .inspect(|channel| channel.unsubscribe(self.index));
+        self.device.cqs.remove(self.index);
+        self.context.retire(&self.source, "CQ");
+        Ok(())
+    }
+
+    pub(super) fn ring_channel(&self) {
+        self.channel
+            .as_ref()
+            .inspect(|channel| channel.ring(self.index));
+    }
+
+    /// Answers the doorbell: makes room, or fails every QP after an overrun.
+    pub(super) fn attend(&self) {
+        if self.ignores_overrun() {
+            return self.catch_up();
+        }
+        let mut state = lock(&self.state);
+        if !self.shared().has_overrun() || std::mem::replace(&mut state.has_reported_overrun, true)
+        {
+            return;
+        }
+        let qps: Vec<_> = state
+            .members
+            .iter()
+            .filter_map(|(_, member)| member.qp.as_ref()?.1.upgrade())
+            .collect();
+        let depth = state.rings.depth;
+        drop(state);
+        let text = format_args!(
+            "a CQ overran: it holds {depth} completions, and more came before they were polled"
+        );
+        self.device.log().warn(log::kind("overrun"), text);
+        self.context.events.raise(EventKind::CqError, &self.source);
+        qps.iter().for_each(|qp| qp.fail_fatally());
+    }
+
+    pub(super) fn join(self: &Arc<Self>, member: Member) -> Membership {
+        Membership {
+            cq: Arc::clone(self),
+            member: lock(&self.state).members.insert(member) as u32,
+        }
+    }
+}
+
+impl State {
+    #[inline]
+    fn retire(&self, kept: &Kept) {
+        if let Some(member) = self.members.get(kept.member as usize) {
+            member.retired.fetch_add(kept.slots, Release);
+        }
+    }
+}
+
+/// A work queue's place in a CQ.
+#[derive(Debug)]
+pub(super) struct Membership {
+    cq: Arc<Cq>,
+    pub member: u32,
+}
+
+impl Membership {
+    pub fn line(&self) -> u32 {
+        self.cq.shared.line()
+    }
+
+    #[inline]
+    pub fn catch_up(&self) {
+        self.cq.catch_up();
+    }
+
+    /// Adds a completion that gives `slots` of the work queue back when it is polled.
+    #[inline]
+    pub fn complete(&self, completion: Completion, slots: u32) {
+        self.cq.push(Kept {
+            completion,
+            member: self.member,
+            slots,
+        });
+    }
+
+    /// Discards the queue's unpolled completions. Nobody may be adding any.
+    pub fn discard(&self) {
+        let mut state = lock(&self.cq.state);
+        self.cq.absorb(&mut state);
+        let State { kept, members, .. } = &mut *state;
+        kept.retain(|kept| {
+            let is_ours = kept.member == self.member;
+            if is_ours {
+                members[kept.member as usize]
+                    .retired
+                    .fetch_add(kept.slots, Release);
+            }
+            !is_ours
+        });
+        self.cq.publish(state);
+    }
+
+    /// Ends it, after a [`Membership::discard`].
+    pub fn leave(&self) {
+        lock(&self.cq.state).members.remove(self.member as usize);
+    }
+}

@@ -1,0 +1,172 @@
+//! Queues of events behind a descriptor, and the acknowledgements that destruction waits for.
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use crate::model::{EventKind, Result};
+use crate::os::bell::Bell;
+use crate::os::lock;
+use crate::os::log::{self, Log};
+
+/// Events with a descriptor that is readable while there are any.
+///
+/// A reader receives one token from the descriptor, and then calls [`EventQueue::take`].
+#[derive(Debug)]
+pub struct EventQueue<T> {
+    bell: Bell,
+    state: Mutex<Queued<T>>,
+}
+
+#[derive(Debug)]
+struct Queued<T> {
+    events: VecDeque<T>,
+    /// The tokens for which the bell had no room.
+    owed: usize,
+}
+
+impl<T> EventQueue<T> {
+    pub fn new() -> Result<Self> {
+        Ok(Self {
+            bell: Bell::new()?,
+            state: Mutex::new(Queued {
+                events: VecDeque::new(),
+                owed: 0,
+            }),
+        })
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.bell.fd()
+    }
+
+    pub fn push(&self, event: T) {
+        let mut state = lock(&self.state);
+        state.events.push_back(event);
+        state.owed += usize::from(!self.bell.ring(0));
+    }
+
+    /// The oldest event. There is none if it was purged after the token was received.
+    pub fn take(&self) -> Option<T> {
+        let mut state = lock(&self.state);
+        while state.owed > 0 && self.bell.ring(0) {
+            state.owed -= 1;
+        }
+        state.events.pop_front()
+    }
+
+    /// Removes the events that `matches`, with their tokens.
+    pub fn purge(&self, matches: impl FnMut(&T) -> bool) -> VecDeque<T> {
+        let mut state = lock(&self.state);
+        let (purged, kept): (VecDeque<T>, _) = state.events.drain(..).partition(matches);
+        state.events = kept;
+        let forgiven = purged.len().min(state.owed);
+        state.owed -= forgiven;
+        for _ in forgiven..purged.len() {
+            self.bell.take();
+        }
+        purged
+    }
+}
+
+/// An object that events refer to.
+#[derive(Debug, Default)]
+pub struct EventSource {
+    /// How the program knows the object.
+    tag: AtomicUsize,
+    state: Mutex<Owed>,
+    acknowledged: Condvar,
+}
+
+#[derive(Debug, Default)]
+struct Owed {
+    events: u64,
+    is_closed: bool,
+}
+
+impl EventSource {
+    pub fn set_tag(&self, tag: usize) {
+        self.tag.store(tag, Relaxed);
+    }
+
+    pub fn tag(&self) -> usize {
+        self.tag.load(Relaxed)
+    }
+
+    /// Counts an event that is handed to the program, unless the object is being destroyed.
+    #[must_use]
+    pub fn hand_out(&self) -> bool {
+        let mut state = lock(&self.state);
+        state.events += u64::from(!state.is_closed);
+        !state.is_closed
+    }
+
+    pub fn acknowledge(&self, events: u32) {
+        let mut state = lock(&self.state);
+        state.events = state.events.saturating_sub(events.into());
+        if state.is_closed {
+            self.acknowledged.notify_all();
+        }
+    }
+
+    /// From now on no event is handed out.
+    pub fn close(&self) {
+        lock(&self.state).is_closed = true;
+    }
+
+    /// Waits until the program has acknowledged all that it was handed. Says so if that takes long.
+    pub fn wait_for_acknowledgements(&self, what: &str, log: &Log) {
+        let is_owed = |state: &mut Owed| state.events > 0;
+        let waited = self.acknowledged.wait_timeout_while(
+            lock(&self.state),
+            Duration::from_secs(1),
+            is_owed,
+        );
+        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        if state.events > 0 {
+            let text = format_args!(
+                "destroying a {what} waits for {} unacknowledged events",
+                state.events
+            );
+            log.warn(log::kind(("acknowledge", what)), text);
+            drop(self.acknowledged.wait_while(state, is_owed));
+        }
+    }
+}
+
+/// The asynchronous events of a context.
+#[derive(Debug)]
+pub struct AsyncEvents(EventQueue<(EventKind, Arc<EventSource>)>);
+
+impl AsyncEvents {
+    pub(super) fn new() -> Result<Self> {
+        EventQueue::new().map(Self)
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.0.fd()
+    }
+
+    pub(super) fn raise(&self, kind: EventKind, source: &Arc<EventSource>) {
+        let state = lock(&source.state);
+        if !state.is_closed {
+            self.0.push((kind, Arc::clone(source)));
+        }
+    }
+
+    /// The event for a token, with the tag of its object.
+    pub fn take(&self) -> Option<(EventKind, usize)> {
+        self.0
+            .take()
+            .filter(|(_, source)| source.hand_out())
+            .map(|(kind, source)| (kind, source.tag()))
+    }
+
+    /// Drops the unread events of an object that is being destroyed.
+    pub(super) fn withdraw(&self, source: &Arc<EventSource>) {
+        source.close();
+        self.0.purge(|(_, other)| Arc::ptr_eq(other, source));
+    }
+}

@@ -1,0 +1,286 @@
+//! The running device of one process: its arena, its thread, and what its peers ask of it.
+
+use std::fmt::Display;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use super::engine::{Engine, Task};
+use super::fabric::{self, Attend, Fabric, Message, Peer, Service};
+use super::life::Quota;
+use super::multicast::Multicast;
+use super::region::KeyPool;
+use super::shared::lane::{self, Lane};
+use super::shared::{Header, Host, VERSION};
+use super::table::{SlotTable, Table};
+use super::window::Windows;
+use super::xrc::Domains;
+use super::{Adapter, Cq, Qp, Srq};
+use crate::model::{Block, Limits, Qpn, Refusal, Result};
+use crate::os::arena::{Arena, Line};
+use crate::os::heap::Heap;
+use crate::os::holder::{Held, Holder, Identity, Lock};
+use crate::os::log::{self, Log};
+use crate::os::memory::{Door, Memory};
+use crate::os::socket::Files;
+use crate::os::wait::Backoff;
+use crate::os::{Generation, lock};
+
+/// How long a call waits for another process before it says so.
+const LONG_WAIT: Duration = Duration::from_secs(1);
+
+pub struct Device {
+    pub adapter: Arc<Adapter>,
+    pub engine: Engine,
+    pub fabric: Arc<Fabric>,
+    /// The process that started it. In a forked child it does not exist.
+    pub generation: Generation,
+    /// Takes the connection manager's messages.
+    pub service: OnceLock<Weak<dyn Service>>,
+    pub(super) identity: Identity,
+    pub(super) door: Door,
+    pub(super) arena: Arc<Arena>,
+    pub(super) heap: Arc<Heap>,
+    pub(super) qps: SlotTable<Qp>,
+    pub(super) srqs: Table<Srq>,
+    pub(super) xrc_srqs: SlotTable<Srq>,
+    pub(super) cqs: Table<Cq>,
+    pub(super) keys: KeyPool,
+    pub(super) windows: Windows,
+    pub(super) multicast: Multicast,
+    pub(super) domains: Domains,
+    pub(super) quotas: Quotas,
+    last_pd: AtomicU32,
+    own: Arc<Peer>,
+    /// Dead peers that may have left a lock behind.
+    departed: Mutex<(Vec<Holder>, Backoff)>,
+    this: Weak<Self>,
+}
+
+#[derive(Debug)]
+pub(super) struct Quotas {
+    pub pds: Quota,
+    pub regions: Quota,
+    pub windows: Quota,
+    pub address_handles: Quota,
+    pub device_memory: Quota,
+}
+
+impl std::fmt::Debug for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Device")
+            .field("block", &self.block())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Device {
+    pub(super) fn start(adapter: Arc<Adapter>) -> Result<Arc<Self>> {
+        let (block, listener) = fabric::claim_block()?;
+        let (identity, door, arena) = (
+            Identity::new(block)?,
+            Door::open()?,
+            Arc::new(Arena::create()?),
+        );
+        arena.header::<Header>().version.store(VERSION, Release);
+        let engine = Engine::start(Arc::clone(&arena))?;
+        let limits = adapter.limits;
+        let device = Arc::new_cyclic(|this: &Weak<Self>| {
+            let own = Peer::own(this.clone(), Arc::clone(&arena), identity.holder());
+            Self {
+                fabric: Fabric::new(this.clone(), &adapter.settings.fabric, Arc::clone(&own)),
+                heap: Heap::new::<Header>(Arc::clone(&arena)),
+                generation: Generation::current(),
+                service: OnceLock::new(),
+                qps: SlotTable::new("QPs", limits.qps),
+                srqs: Table::new("SRQs", limits.srqs),
+                xrc_srqs: SlotTable::new("SRQs", limits.srqs),
+                cqs: Table::new("CQs", limits.cqs),
+                keys: KeyPool::default(),
+                windows: Windows::default(),
+                multicast: Multicast::default(),
+                domains: Domains::default(),
+                quotas: Quotas {
+                    pds: Quota::new("PDs", limits.pds),
+                    regions: Quota::new("regions", limits.regions),
+                    windows: Quota::new("windows", limits.windows),
+                    address_handles: Quota::new("address handles", limits.address_handles),
+                    device_memory: Quota::new("bytes of device memory", limits.device_memory),
+                },
+                last_pd: AtomicU32::new(0),
+                departed: Mutex::default(),
+                this: this.clone(),
+                adapter,
+                engine,
+                identity,
+                door,
+                arena,
+                own,
+            }
+        });
+        device.fabric.listen(&device.engine, listener)?;
+        Ok(device)
+    }
+
+    pub(super) fn shut_down(&self) {
+        self.engine.stop();
+        self.fabric.leave();
+    }
+
+    /// The block that this process's QP numbers come from.
+    #[inline]
+    pub fn block(&self) -> Block {
+        self.identity.holder().block()
+    }
+
+    #[inline]
+    pub fn limits(&self) -> &Limits {
+        &self.adapter.limits
+    }
+
+    pub fn log(&self) -> &Log {
+        &self.adapter.log
+    }
+
+    pub(super) fn new_pd_number(&self) -> u32 {
+        self.last_pd.fetch_add(1, Relaxed).wrapping_add(1)
+    }
+
+    /// This process, as its own responder.
+    #[inline]
+    pub(super) fn host(&self) -> Host<'_> {
+        Host {
+            arena: &self.arena,
+            memory: &Memory::Own,
+            owner: Some(&self.own),
+            me: &self.identity,
+        }
+    }
+
+    /// Sleeps until `attempt` succeeds. If that takes long, says which process it waits for.
+    pub(super) fn wait_for<T>(
+        &self,
+        what: impl Display,
+        mut attempt: impl FnMut() -> Result<T, Option<Holder>>,
+    ) -> T {
+        let (mut backoff, mut since) = (Backoff::default(), Some(Instant::now()));
+        loop {
+            match attempt() {
+                Ok(done) => return done,
+                Err(Some(holder))
+                    if since.take_if(|since| since.elapsed() > LONG_WAIT).is_some() =>
+                {
+                    let who = self.fabric.describe(holder);
+                    let text = format_args!(
+                        "{what} waits for {who}, which is in the middle of a request; is it stopped?"
+                    );
+                    self.log().warn(log::kind(("wait", holder.0)), text);
+                }
+                Err(_) => backoff.sleep(),
+            }
+        }
+    }
+
+    /// Waits until no request is in progress on a slot. One that begins later sees the state that
+    /// the caller has set.
+    pub(super) fn wait_for_lane<'a>(
+        &self,
+        host: Host<'a>,
+        line: Line,
+        qpn: Qpn,
+    ) -> Option<Lane<'a>> {
+        self.wait_for(format_args!("QP {qpn}"), || match Lane::enter(host, line) {
+            Err(Refusal::Busy) => Err(lane::holder(host, line)),
+            entered => Ok(entered.ok()),
+        })
+    }
+
+    /// Waits for the lock of one of our SRQs or CQs.
+    pub(super) fn take_as_owner<'a>(&self, what: &str, lock: &'a Lock) -> Held<'a> {
+        let host = self.host();
+        self.wait_for(what, || {
+            lane::take_inner(host, lock, lane::OWNER)
+                .map_err(|_| lock.holder().and_then(|line| lane::holder(host, line)))
+        })
+    }
+
+    /// Acts on a peer's message, on the engine's thread.
+    pub(super) fn receive(&self, from: &Arc<Peer>, message: Message, files: Files) {
+        match message {
+            Message::Attend(Attend::Qp(index)) => self.qps.with(index, |qp| qp.run()),
+            Message::Attend(Attend::Srq(index)) => self.srqs.with(index, |srq| srq.attend()),
+            Message::Attend(Attend::Cq(index)) => self.cqs.with(index, |cq| cq.attend()),
+            Message::Attend(Attend::CqEvent(index)) => self.cqs.with(index, |cq| cq.ring_channel()),
+            Message::Note { kind, text } => self.log().warn(kind, text),
+            Message::Datagram(carried) => {
+                carried.deliver(self);
+                from.send(Message::DatagramTaken);
+            }
+            Message::Domain { index, id } => {
+                if let Some(arena) = files
+                    .into_iter()
+                    .next()
+                    .and_then(|file| self.domains.attach(id, file))
+                {
+                    self.qps.with(index, |qp| qp.set_domain(arena));
+                }
+            }
+            Message::TargetNews { qpn, news } => self.domains.report(Qpn::new(qpn), news),
+            Message::Service(bytes) => self.with_service(|service| service.receive(from, &bytes)),
+            Message::Hello(_) | Message::OtherFabric | Message::DatagramTaken => {}
+        }
+    }
+
+    fn with_service(&self, call: impl FnOnce(&dyn Service)) {
+        if let Some(service) = self.service.get().and_then(Weak::upgrade) {
+            call(&*service);
+        }
+    }
+
+    pub(super) fn peer_gone(&self, peer: &Arc<Peer>, holder: Option<Holder>) {
+        self.log().debug(format_args!(
+            "the process with QPs from {} is gone",
+            peer.block().qpn(0)
+        ));
+        self.with_service(|service| service.peer_gone(peer));
+        let mut departed = lock(&self.departed);
+        departed.0.extend(holder);
+        departed.1 = Backoff::default();
+        self.engine.soon(self.this.clone());
+    }
+}
+
+/// Finishes what dead peers began: they may have held a lock, or not yet rung the doorbell.
+impl Task for Device {
+    fn run(&self) {
+        let host = self.host();
+        let departed = std::mem::take(&mut lock(&self.departed).0);
+        if departed.is_empty() {
+            return;
+        }
+        for line in host.header().slots() {
+            if let Some(holder) =
+                lane::holder(host, line).filter(|holder| departed.contains(holder))
+            {
+                lane::recover(host, line);
+                // A hang-up can come a moment before the death is certain.
+                if lane::holder(host, line) == Some(holder) {
+                    let (later, backoff) = &mut *lock(&self.departed);
+                    later.push(holder);
+                    self.engine
+                        .at(Instant::now() + backoff.next(), self.this.clone());
+                }
+            }
+        }
+        self.qps
+            .all()
+            .iter()
+            .filter(|qp| qp.needs_attention())
+            .for_each(|qp| qp.run());
+        self.srqs.all().iter().for_each(|srq| srq.attend());
+        let cqs = self.cqs.all();
+        cqs.iter().for_each(|cq| cq.attend());
+        super::channel::recount(&cqs);
+    }
+}

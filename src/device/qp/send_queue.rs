@@ -1,0 +1,491 @@
+//! The send queue: requests run in order, inside the post if they can, and otherwise wait for the
+//! engine and the timers that the QP was given.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Arc, MutexGuard};
+use std::time::Instant;
+
+use super::connected::Route;
+use super::unconnected::Routes;
+use super::work::{Payload, Stored, Work};
+use super::{Qp, Queue};
+use crate::device::access::CHUNK;
+use crate::device::cq::Retired;
+use crate::device::engine::Alarm;
+use crate::device::fabric::Peer;
+use crate::model::timers::{RNR_RETRY_FOR_EVER, ack_timeout, rnr_delay};
+use crate::model::{
+    Absence, Completion, Error, EventKind, Fault, Operation, QpAttributes, QpState, QpType,
+    Refusal, Result, SendFlags, SendRequest, Status,
+};
+use crate::os::wait::{self, Backoff};
+use crate::os::{lock, log};
+
+/// The bytes that one call moves before it leaves the rest to the engine, and that the engine moves
+/// before it turns to other work.
+const BUDGET: i64 = 8 * CHUNK as i64;
+
+/// The private state of a QP.
+#[derive(Debug, Default)]
+pub(super) struct SendQueue {
+    /// `sq_psn` is that of the next request.
+    pub attributes: QpAttributes,
+    pub waiting: VecDeque<Stored>,
+    /// In SQD: how many of those must finish before the queue has drained.
+    pub draining: Option<usize>,
+    pub head: Attempts,
+    pub route: Route,
+    pub routes: Routes,
+    pub alarm: Alarm,
+    pub is_destroyed: bool,
+    /// Counts as [`Retired`] does.
+    posted: u32,
+    /// Requests that have ended since the last completion, whose slots it will give back.
+    unreported: u32,
+    /// The reads and atomics since the last poll or fence, and the retired count at that time.
+    reads: (u8, u32),
+    /// Whether the last message found no receive.
+    was_starved: bool,
+    has_announced_last_receive: bool,
+    flush_backoff: Backoff,
+}
+
+/// How far the oldest request has come.
+#[derive(Debug, Default)]
+pub(super) struct Attempts {
+    pub offset: u32,
+    /// Whether an unreliable request has waited for its peer's hello for as long as is reasonable.
+    pub is_overdue: bool,
+    not_before: Option<Instant>,
+    /// When the ACK timer runs out, and what stands in the way.
+    unanswered: Option<(Instant, Absence)>,
+    retries: u8,
+    rnr_retries: u8,
+    backoff: Backoff,
+}
+
+impl SendQueue {
+    /// The QP's completions have been discarded.
+    pub fn reset(&mut self, retired: &Retired) {
+        *self = Self {
+            posted: retired.load(Acquire),
+            is_destroyed: self.is_destroyed,
+            route: std::mem::take(&mut self.route).after_reset(),
+            ..Self::default()
+        };
+    }
+}
+
+/// What one attempt achieved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    Done,
+    /// A chunk has moved, and there is more.
+    Partway,
+}
+
+/// Holds a send queue for a run of posts.
+pub struct Poster<'a> {
+    qp: &'a Qp,
+    sends: MutexGuard<'a, SendQueue>,
+    budget: i64,
+}
+
+impl Poster<'_> {
+    /// The checks that fail a post, but for those of [`Poster::check_room`].
+    #[inline]
+    pub fn check(&self, request: &SendRequest, payload: &Payload<'_>) -> Result<()> {
+        let capacities = &self.qp.capacities;
+        request.check(self.qp.qp_type)?;
+        match payload {
+            Payload::Registered(list) => {
+                Error::check_range("num_sge", list.len() as i64, 0, capacities.send_sges)
+            }
+            Payload::Inline(bytes) => Error::check_range(
+                "the length of inline data",
+                bytes.len() as i64,
+                0,
+                capacities.inline,
+            ),
+        }
+    }
+
+    /// Checks that the queue takes `requests` more.
+    #[inline]
+    pub fn check_room(&self, requests: usize) -> Result<()> {
+        let (state, capacity) = (self.qp.slot().state(), self.qp.capacities.sends);
+        let used = self
+            .sends
+            .posted
+            .wrapping_sub(self.qp.sends_retired.load(Acquire));
+        if state < QpState::Rts {
+            Err(Error::WrongState {
+                work: "sends",
+                state,
+                needs: QpState::Rts,
+            })
+        } else if used as usize + requests > capacity as usize {
+            Err(Error::QueueFull {
+                queue: "send",
+                capacity,
+            })
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline]
+    pub fn post(&mut self, request: &SendRequest, payload: Payload<'_>) -> Result<()> {
+        self.check_room(1)?;
+        self.check(request, &payload)?;
+        let (qp, sends) = (self.qp, &mut *self.sends);
+        sends.posted = sends.posted.wrapping_add(1);
+        let work = Work {
+            request,
+            payload,
+            outstanding: qp.count_read(sends, request),
+        };
+        let is_running = qp.slot().state() == QpState::Rts;
+        if !(is_running && sends.waiting.is_empty() && qp.drive(sends, &work, &mut self.budget)) {
+            sends.waiting.push_back(work.store());
+        }
+        if qp.slot().state() != QpState::Rts {
+            qp.advance(sends);
+        }
+        Ok(())
+    }
+}
+
+impl Qp {
+    #[inline]
+    pub fn poster(&self) -> Poster<'_> {
+        Poster {
+            qp: self,
+            sends: lock(&self.sends),
+            budget: BUDGET,
+        }
+    }
+
+    /// Our reads end inside the post, but an adapter's are still in flight when the next is posted,
+    /// unless the program has polled or fenced in between.
+    #[inline]
+    fn count_read(&self, sends: &mut SendQueue, request: &SendRequest) -> u8 {
+        let (count, retired) = &mut sends.reads;
+        if request.flags.contains(SendFlags::FENCE) {
+            *count = 0;
+        }
+        if !request.operation.scatters() {
+            return 0;
+        }
+        let now = self.sends_retired.load(Acquire);
+        *count = if std::mem::replace(retired, now) == now {
+            count.saturating_add(1)
+        } else {
+            1
+        };
+        sends.attributes.max_rd_atomic.min(*count)
+    }
+
+    /// Does all that the QP's state calls for and that can be done now.
+    pub(super) fn advance(&self, sends: &mut SendQueue) {
+        let mut budget = BUDGET;
+        while self.slot().state() == QpState::Rts
+            || self.slot().state() == QpState::Sqd && sends.draining > Some(0)
+        {
+            let Some(head) = sends.waiting.pop_front() else {
+                break;
+            };
+            let not_before = sends.head.not_before.filter(|time| Instant::now() < *time);
+            not_before.inspect(|time| self.wake_at(sends, *time));
+            if not_before.is_some() || !head.with(|work| self.drive(sends, work, &mut budget)) {
+                sends.waiting.push_front(head);
+                break;
+            }
+            sends.draining = sends.draining.map(|left| left.saturating_sub(1));
+        }
+        let state = self.slot().state();
+        self.slot()
+            .take_news()
+            .kinds()
+            .for_each(|kind| self.raise(kind));
+        match state {
+            QpState::Sqd
+                if sends.draining.take_if(|left| *left == 0).is_some()
+                    && sends.attributes.notify_drained =>
+            {
+                self.raise(EventKind::SendQueueDrained);
+            }
+            QpState::Sqe => self.flush_sends(sends),
+            QpState::Error => {
+                self.flush_sends(sends);
+                self.finish_receiving(sends);
+            }
+            _ => {}
+        }
+    }
+
+    fn flush_sends(&self, sends: &mut SendQueue) {
+        sends.draining = None;
+        while let Some(stored) = sends.waiting.pop_front() {
+            self.complete(sends, &stored.request, Status::Flushed, 0);
+        }
+    }
+
+    fn finish_receiving(&self, sends: &mut SendQueue) {
+        if self.flush_receives() == Err(Refusal::Busy) {
+            let pause = sends.flush_backoff.next();
+            return self.wake_at(sends, Instant::now() + pause);
+        }
+        let has_srq = self
+            .receiving
+            .as_ref()
+            .is_some_and(|receiving| matches!(receiving.queue, Queue::Shared(_)));
+        if has_srq && !std::mem::replace(&mut sends.has_announced_last_receive, true) {
+            self.raise(EventKind::LastReceive);
+        }
+    }
+
+    fn wake_at(&self, sends: &mut SendQueue, time: Instant) {
+        sends
+            .alarm
+            .set(&self.device.engine, time, self.this.clone());
+    }
+
+    /// Works on the oldest request. Says whether it has ended; if not, the engine will go on with it.
+    #[inline]
+    fn drive(&self, sends: &mut SendQueue, work: &Work<'_>, budget: &mut i64) -> bool {
+        let len = match self.measure(work) {
+            Ok(len) => len,
+            Err(fault) => return self.fail(sends, work, fault),
+        };
+        self.send_cq.catch_up();
+        while *budget > 0 {
+            *budget -= i64::from(len.clamp(256, CHUNK));
+            let mut outcome = self.attempt(sends, work, len);
+            if let Err(Refusal::NoReceive(_)) = outcome {
+                outcome = self
+                    .attempt_until_receive(sends, work, len)
+                    .unwrap_or(outcome);
+            }
+            match outcome {
+                Ok(Step::Done) => {
+                    sends.was_starved = false;
+                    return self.finish(sends, work, len);
+                }
+                Ok(Step::Partway) => {
+                    sends.head = Attempts {
+                        offset: sends.head.offset,
+                        ..Attempts::default()
+                    }
+                }
+                Err(refusal) => return self.refused(sends, work, len, refusal),
+            }
+        }
+        self.wake_at(sends, Instant::now());
+        false
+    }
+
+    #[inline]
+    fn attempt(&self, sends: &mut SendQueue, work: &Work<'_>, len: u32) -> Result<Step, Refusal> {
+        let windows = &self.device.windows;
+        match &work.request.operation {
+            Operation::Bind(bind) => windows
+                .bind(&self.device, bind, self.scope())
+                .map(|()| Step::Done),
+            Operation::LocalInvalidate(key) => windows
+                .invalidate(&self.device, *key, self.scope())
+                .map(|()| Step::Done),
+            _ if self.qp_type == QpType::Ud => {
+                self.attempt_datagram(sends, work, len).map(|()| Step::Done)
+            }
+            _ => self.attempt_connected(sends, work, len),
+        }
+    }
+
+    /// A receiver that keeps pace with an adapter can be a moment behind us, so it is given the time
+    /// that a packet would spend on the wire.
+    #[cold]
+    fn attempt_until_receive(
+        &self,
+        sends: &mut SendQueue,
+        work: &Work<'_>,
+        len: u32,
+    ) -> Option<Result<Step, Refusal>> {
+        if std::mem::replace(&mut sends.was_starved, true) {
+            return None;
+        }
+        wait::briefly(|| {
+            Some(self.attempt(sends, work, len))
+                .filter(|outcome| !matches!(outcome, Err(Refusal::NoReceive(_))))
+        })
+    }
+
+    /// Ends a request that has left the port.
+    #[inline]
+    fn finish(&self, sends: &mut SendQueue, work: &Work<'_>, len: u32) -> bool {
+        if !matches!(
+            work.request.operation,
+            Operation::Bind(_) | Operation::LocalInvalidate(_)
+        ) {
+            let packets = if self.qp_type == QpType::Ud {
+                1
+            } else {
+                sends.attributes.path_mtu.packets(len)
+            };
+            sends.attributes.sq_psn = sends.attributes.sq_psn.after(packets);
+            self.slot().sent.add(len, packets);
+        }
+        self.complete(sends, work.request, Status::Success, len);
+        true
+    }
+
+    #[inline]
+    fn complete(&self, sends: &mut SendQueue, request: &SendRequest, status: Status, len: u32) {
+        sends.head = Attempts::default();
+        sends.unreported += 1;
+        if status != Status::Success
+            || self.signals_all
+            || request.flags.contains(SendFlags::SIGNALED)
+        {
+            let completion = Completion {
+                id: request.id,
+                status,
+                opcode: request.operation.opcode(),
+                len,
+                qpn: self.qpn,
+                ..Completion::default()
+            };
+            self.send_cq
+                .complete(completion, std::mem::take(&mut sends.unreported));
+        }
+    }
+
+    /// Ends a request with an error. The caller flushes the rest.
+    #[cold]
+    fn fail(&self, sends: &mut SendQueue, work: &Work<'_>, fault: Fault) -> bool {
+        let (operation, status) = (work.request.operation.opcode(), fault.status());
+        let text = format_args!("QP {}: {operation} failed with {status}: {fault}", self.qpn);
+        self.device.log().warn(log::kind(fault.kind()), text);
+        if self.qp_type.is_reliable() {
+            self.slot().fail();
+        } else if !self.slot().change_state(QpState::Rts, QpState::Sqe) {
+            self.slot().change_state(QpState::Sqd, QpState::Sqe);
+        }
+        self.complete(sends, work.request, status, 0);
+        true
+    }
+
+    #[cold]
+    fn refused(&self, sends: &mut SendQueue, work: &Work<'_>, len: u32, refusal: Refusal) -> bool {
+        let now = Instant::now();
+        let next = match refusal {
+            Refusal::Busy => Ok(Some(now + sends.head.backoff.next())),
+            Refusal::Fault(fault) if self.qp_type.is_reliable() || !fault.is_remote() => Err(fault),
+            // It is not given up before the engine has had a turn to read what the peer has sent.
+            Refusal::Absent(Absence::Silent(_))
+                if !self.qp_type.is_reliable() && !sends.head.is_overdue =>
+            {
+                let patience = self.awaited(sends).map_or(now, |peer| peer.patience());
+                sends.head.is_overdue = now >= patience;
+                Ok(Some(patience))
+            }
+            _ if !self.qp_type.is_reliable() => {
+                return self.drop_silently(sends, work, len, refusal);
+            }
+            Refusal::Fault(fault) => Err(fault),
+            Refusal::NoReceive(timer) => sends.await_receive(timer, now).map(Some),
+            Refusal::Absent(absence) => sends.await_answer(absence, now),
+        };
+        match next {
+            Ok(time) => {
+                if let Refusal::Absent(Absence::Silent(_)) = refusal {
+                    self.awaited(sends)
+                        .inspect(|peer| peer.when_heard(self.this.clone()));
+                }
+                time.inspect(|time| self.wake_at(sends, *time));
+                false
+            }
+            Err(fault) => self.fail(sends, work, fault),
+        }
+    }
+
+    /// The peer whose hello the oldest request waits for.
+    fn awaited(&self, sends: &SendQueue) -> Option<Arc<Peer>> {
+        if self.qp_type == QpType::Ud {
+            sends.routes.last.clone()
+        } else {
+            sends.route.peer.clone()
+        }
+    }
+
+    /// The program is not told of what UC and UD lose, but its author is.
+    fn drop_silently(
+        &self,
+        sends: &mut SendQueue,
+        work: &Work<'_>,
+        len: u32,
+        refusal: Refusal,
+    ) -> bool {
+        let fault = match refusal {
+            Refusal::Fault(fault) => fault,
+            Refusal::Absent(absence) => Fault::RetryExceeded(absence),
+            Refusal::NoReceive(_) | Refusal::Busy => Fault::RnrRetryExceeded,
+        };
+        let text = format_args!(
+            "QP {}: a {} {} was lost: {fault}",
+            self.qpn,
+            self.qp_type,
+            work.request.operation.opcode()
+        );
+        self.device
+            .log()
+            .warn(log::kind(("lost", fault.kind())), text);
+        self.finish(sends, work, len)
+    }
+}
+
+impl SendQueue {
+    /// When to send again after the responder had no receive.
+    fn await_receive(&mut self, timer: u8, now: Instant) -> Result<Instant, Fault> {
+        let head = &mut self.head;
+        let mut delay = rnr_delay(timer);
+        if self.attributes.rnr_retry == RNR_RETRY_FOR_EVER {
+            // An endless wait on a short timer must not keep a core busy.
+            delay = delay.max(head.backoff.next() / 16);
+        } else if head.rnr_retries >= self.attributes.rnr_retry {
+            return Err(Fault::RnrRetryExceeded);
+        }
+        (head.rnr_retries, head.retries, head.unanswered) =
+            (head.rnr_retries.saturating_add(1), 0, None);
+        Ok(*head.not_before.insert(now + delay))
+    }
+
+    /// When to send again after no answer came, if ever.
+    fn await_answer(&mut self, absence: Absence, now: Instant) -> Result<Option<Instant>, Fault> {
+        let head = &mut self.head;
+        let is_silent = matches!(absence, Absence::Silent(_));
+        head.offset = 0;
+        let Some(timeout) = ack_timeout(self.attributes.timeout) else {
+            let may_change = !matches!(
+                absence,
+                Absence::NoProcess(_) | Absence::Stranger(..) | Absence::Silent(_)
+            );
+            return Ok(may_change.then(|| now + head.backoff.next()));
+        };
+        let (mut due, earlier) = head.unanswered.unwrap_or((now + timeout, absence));
+        // Each new call to a stranger begins with silence, which says less than its last answer.
+        let cause = if is_silent { earlier } else { absence };
+        if now >= due {
+            if head.retries >= self.attributes.retry_count {
+                return Err(Fault::RetryExceeded(cause));
+            }
+            head.retries += 1;
+            due = now + timeout;
+        }
+        head.unanswered = Some((due, cause));
+        // A hello that is on its way is no lost packet, so the request goes as soon as that comes.
+        head.not_before = (!is_silent).then_some(due);
+        Ok(Some(due))
+    }
+}

@@ -1,0 +1,161 @@
+//! One attempt at a datagram for this host.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+
+use super::Qp;
+use super::send_queue::SendQueue;
+use super::work::Work;
+use crate::device::datagram::{Packet, Recipient};
+use crate::device::fabric::{Fabric, Message, Peer, Presence};
+use crate::device::responder::Envelope;
+use crate::model::grh::{self, Grh};
+use crate::model::{Absence, Address, Block, Destination, Gid, MAX_SGE, Notice, Qpn, Refusal};
+use crate::os::log;
+use crate::os::span::{Source, Span};
+
+/// The processes that a UD QP has sent to, so that it need not take the fabric's lock.
+#[derive(Debug, Default)]
+pub(super) struct Routes {
+    pub last: Option<Arc<Peer>>,
+    others: HashMap<Block, Arc<Peer>>,
+    /// Who has had the oldest request already, if that is a multicast that had to wait halfway.
+    served: (Vec<Qpn>, Vec<Block>),
+}
+
+impl Routes {
+    #[inline]
+    fn peer(&mut self, fabric: &Fabric, block: Block) -> &Arc<Peer> {
+        if let Some(last) = self.last.take_if(|last| last.block() != block) {
+            self.others.insert(last.block(), last);
+        }
+        self.last.get_or_insert_with(|| {
+            self.others
+                .remove(&block)
+                .filter(|peer| !peer.is_gone())
+                .unwrap_or_else(|| {
+                    self.others.retain(|_, peer| !peer.is_gone());
+                    fabric.peer(block)
+                })
+        })
+    }
+}
+
+impl Qp {
+    #[inline]
+    pub(super) fn attempt_datagram(
+        &self,
+        sends: &mut SendQueue,
+        work: &Work<'_>,
+        len: u32,
+    ) -> Result<(), Refusal> {
+        let Destination::Datagram(to) = work.request.destination else {
+            unreachable!("the post checked it")
+        };
+        let envelope = Envelope {
+            source: self.qpn,
+            has_grh: to.address.global.is_some(),
+            ..work.envelope(to.address.service_level)
+        };
+        let header = self.grh(&to.address, len, envelope.notice != Notice::None);
+        self.gather(work, 0, len, |payload| {
+            let mut spans = ArrayVec::<_, { MAX_SGE + 1 }>::new();
+            spans.push(Span::from(&header[..]));
+            spans.extend(payload.spans());
+            let packet = Packet {
+                qkey: to.qkey(sends.attributes.qkey),
+                envelope,
+                bytes: Source::new(&spans),
+            };
+            match to
+                .address
+                .global
+                .map(|route| route.destination)
+                .filter(|gid| gid.is_multicast())
+            {
+                Some(group) if to.qpn == Qpn::MULTICAST => {
+                    self.multicast(&mut sends.routes, &packet, group)
+                }
+                _ => {
+                    self.device.adapter.check_local(&to.address)?;
+                    self.unicast(sends, &packet, to.qpn)
+                }
+            }
+        })
+    }
+
+    fn grh(&self, address: &Address, len: u32, has_immediate: bool) -> [u8; grh::LEN] {
+        let port = &self.device.adapter.port;
+        address.global.map_or([0; grh::LEN], |route| {
+            let grh = Grh {
+                source: port.gid(route.source_index.into()).unwrap_or_default(),
+                destination: route.destination,
+                traffic_class: route.traffic_class,
+                flow_label: route.flow_label,
+                hop_limit: route.hop_limit,
+            };
+            grh.encode(port.link_layer, len, has_immediate)
+        })
+    }
+
+    #[inline]
+    fn unicast(&self, sends: &mut SendQueue, packet: &Packet<'_>, qpn: Qpn) -> Result<(), Refusal> {
+        let peer = sends.routes.peer(&self.device.fabric, qpn.block());
+        match peer.presence(&self.device.identity) {
+            Presence::Here(host) if !peer.has_datagrams() => packet.deliver(host, qpn),
+            Presence::Here(_) | Presence::Awaited if sends.head.is_overdue => {
+                peer.send(Message::Datagram(packet.carried(Recipient::Qp(qpn))));
+                Ok(())
+            }
+            Presence::Here(_) | Presence::Awaited => Err(Absence::Silent(qpn).into()),
+            gone @ Presence::Gone(_) => {
+                let refusal = gone.host_of(qpn).map(drop);
+                sends.routes.last = None;
+                Ok(refusal?)
+            }
+        }
+    }
+
+    /// A member that is not ready loses its copy. One that is busy is waited for.
+    fn multicast(
+        &self,
+        routes: &mut Routes,
+        packet: &Packet<'_>,
+        group: Gid,
+    ) -> Result<(), Refusal> {
+        let device = &self.device;
+        if let Err(error) = device.meet_multicast_users() {
+            device.log().warn(log::kind(error.kind()), error);
+        }
+        let (qps, processes) = &mut routes.served;
+        let mut outcome = Ok(());
+        for peer in device.fabric.peers() {
+            match peer.presence(&device.identity) {
+                _ if processes.contains(&peer.block()) => {}
+                Presence::Here(host) if !peer.has_datagrams() => {
+                    for qpn in host.header().groups.members(group) {
+                        if qps.contains(&qpn) || qpn == self.qpn && self.blocks_own_multicast {
+                            continue;
+                        }
+                        match packet.deliver(host, qpn) {
+                            Err(Refusal::Busy) => outcome = Err(Refusal::Busy),
+                            _ => qps.push(qpn),
+                        }
+                    }
+                }
+                Presence::Here(_) | Presence::Awaited => {
+                    peer.send(Message::Datagram(packet.carried(Recipient::Group(group))));
+                    processes.push(peer.block());
+                }
+                Presence::Gone(_) => {}
+            }
+        }
+        if outcome.is_ok() {
+            qps.clear();
+            processes.clear();
+        }
+        outcome
+    }
+}

@@ -1,0 +1,182 @@
+//! A send request with its bytes: borrowed while it is being posted, and owned if it has to wait.
+
+use super::Qp;
+use crate::device::access::CHUNK;
+use crate::device::responder::Envelope;
+use crate::model::{
+    Access, Fault, Notice, Operation, QpType, Qpn, Refusal, SendFlags, SendRequest, Sge,
+};
+use crate::os::span::{Sink, Source, Span};
+
+/// The local side of a request.
+#[derive(Clone, Copy, Debug)]
+pub enum Payload<'a> {
+    Registered(&'a [Sge]),
+    /// Bytes that are the program's again when the post returns.
+    Inline(Source<'a>),
+}
+
+impl Payload<'_> {
+    #[inline]
+    pub(super) fn len(&self) -> u64 {
+        match self {
+            Self::Registered(list) => Sge::total(list),
+            Self::Inline(bytes) => bytes.len() as u64,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Work<'a> {
+    pub request: &'a SendRequest,
+    pub payload: Payload<'a>,
+    /// For a read or an atomic: how many of those an adapter would have in flight with it.
+    pub outstanding: u8,
+}
+
+#[derive(Debug)]
+pub(super) struct Stored {
+    pub request: SendRequest,
+    payload: StoredPayload,
+    outstanding: u8,
+}
+
+#[derive(Debug)]
+enum StoredPayload {
+    Registered(Box<[Sge]>),
+    Inline(Box<[u8]>),
+}
+
+impl Work<'_> {
+    pub fn store(&self) -> Stored {
+        let payload = match self.payload {
+            Payload::Registered(list) => StoredPayload::Registered(list.into()),
+            Payload::Inline(bytes) => {
+                let mut copy = vec![0; bytes.len()].into_boxed_slice();
+                bytes.copy_to(Span::from(&mut copy[..]));
+                StoredPayload::Inline(copy)
+            }
+        };
+        Stored {
+            request: *self.request,
+            payload,
+            outstanding: self.outstanding,
+        }
+    }
+
+    #[inline]
+    pub fn envelope(&self, service_level: u8) -> Envelope {
+        let notice = match self.request.operation {
+            Operation::Send(notice) => notice,
+            Operation::Write {
+                immediate: Some(immediate),
+                ..
+            } => Notice::Immediate(immediate),
+            _ => Notice::None,
+        };
+        let is_solicited = self.request.flags.contains(SendFlags::SOLICITED);
+        Envelope {
+            notice,
+            is_solicited,
+            service_level,
+            source: Qpn::default(),
+            has_grh: false,
+        }
+    }
+
+    #[inline]
+    fn list(&self) -> &[Sge] {
+        if let Payload::Registered(list) = self.payload {
+            list
+        } else {
+            &[]
+        }
+    }
+}
+
+impl Stored {
+    pub fn with<T>(&self, use_work: impl FnOnce(&Work<'_>) -> T) -> T {
+        let inline;
+        let payload = match &self.payload {
+            StoredPayload::Registered(list) => Payload::Registered(list),
+            StoredPayload::Inline(bytes) => {
+                inline = Span::from(&bytes[..]);
+                Payload::Inline(inline.bytes())
+            }
+        };
+        use_work(&Work {
+            request: &self.request,
+            payload,
+            outstanding: self.outstanding,
+        })
+    }
+}
+
+impl Qp {
+    /// The length of the message, if the QP can send one so long.
+    #[inline]
+    pub(super) fn measure(&self, work: &Work<'_>) -> Result<u32, Fault> {
+        let adapter = &self.device.adapter;
+        let max = if self.qp_type == QpType::Ud {
+            adapter.port.mtu.bytes()
+        } else {
+            adapter.limits.message
+        };
+        match (work.request.operation, work.payload.len()) {
+            (Operation::Atomic { .. }, len) if len != 8 => Err(Fault::AtomicLength(len)),
+            (_, len) if len > max.into() => Err(Fault::TooLong { len, max }),
+            (_, len) => Ok(len as u32),
+        }
+    }
+
+    /// Checks the keys of the whole list, as an adapter does before anything leaves.
+    pub(super) fn check_list(&self, work: &Work<'_>) -> Result<(), Fault> {
+        let needs = if work.request.operation.scatters() {
+            Access::LOCAL_WRITE
+        } else {
+            Access::empty()
+        };
+        for sge in work.list().iter().filter(|sge| sge.length > 0) {
+            self.device
+                .host()
+                .check_key(&self.scope().local(*sge, needs))
+                .map_err(Fault::LocalKey)?;
+        }
+        Ok(())
+    }
+
+    /// Calls `send` with `len` bytes of the message, at most [`CHUNK`], from `offset` on.
+    #[inline]
+    pub(super) fn gather<T>(
+        &self,
+        work: &Work<'_>,
+        offset: u32,
+        len: u32,
+        send: impl FnOnce(Source<'_>) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        match work.payload {
+            Payload::Inline(bytes) => send(bytes.split(offset as usize).1.split(len as usize).0),
+            Payload::Registered(list) => self.device.host().with_list(
+                self.scope(),
+                Sge::slice(list.iter().copied(), offset, len.min(CHUNK)),
+                send,
+            ),
+        }
+    }
+
+    /// As [`Qp::gather`], for the bytes that a read or an atomic brings back.
+    #[inline]
+    pub(super) fn scatter<T>(
+        &self,
+        work: &Work<'_>,
+        offset: u32,
+        len: u32,
+        fill: impl FnOnce(Sink<'_>) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        self.device.host().with_list(
+            self.scope(),
+            Sge::slice(work.list().iter().copied(), offset, len.min(CHUNK)),
+            fill,
+        )
+    }
+}

@@ -1,0 +1,302 @@
+//! Memory regions: giving out keys, and taking them back so that nobody still uses them.
+
+use std::sync::{Arc, Mutex};
+
+use super::access::Scope;
+use super::life::{Claim, Life};
+use super::shared::keys::{ALL_KEYS, KeySlot};
+use super::{Context, Device, Pd};
+use crate::model::{
+    Access, Backing, Error, Key, KeyProblem, MemoryProblem, Qpn, Region, Result, Sge,
+};
+use crate::os::{heap, lock, pages, random};
+
+/// The key slots that are not in use. They never return to the heap, since a late peer may read them.
+#[derive(Debug, Default)]
+pub(super) struct KeyPool(Mutex<Vec<heap::Extent>>);
+
+/// An id in the key table, with its slot.
+#[derive(Debug)]
+pub(super) struct KeyEntry {
+    /// The id, with a random tag.
+    pub key: Key,
+    extent: heap::Extent,
+}
+
+impl KeyEntry {
+    /// Ids are unpredictable, since on a network the key is all that guards a region.
+    pub fn new(device: &Device) -> Result<Self> {
+        let spare = lock(&device.keys.0).pop();
+        let extent = spare.map_or_else(|| device.heap.allocate(size_of::<KeySlot>()), Ok)?;
+        loop {
+            let key = Key(random() as u32);
+            // Programs use all zeros and all ones for "no key".
+            if (1..0xff_ffff).contains(&key.id())
+                && device.host().header().keys.insert(key.id(), extent.line())
+            {
+                return Ok(Self { key, extent });
+            }
+        }
+    }
+
+    pub fn slot(&self) -> &KeySlot {
+        self.extent.get()
+    }
+
+    /// Makes the key invalid, and waits for the uses that had begun.
+    pub fn withdraw(&self, device: &Device) {
+        let (host, id) = (device.host(), self.key.id());
+        self.slot().withdraw();
+        for begun in host
+            .header()
+            .pins
+            .uses(|pinned| pinned == id || pinned == ALL_KEYS)
+        {
+            device.wait_for("deregistration", || {
+                begun
+                    .holder(&host)
+                    .map_or(Ok(()), |holder| Err(Some(holder)))
+            });
+        }
+    }
+
+    pub fn release(self, device: &Device) {
+        self.withdraw(device);
+        device.host().header().keys.remove(self.key.id());
+        lock(&device.keys.0).push(self.extent);
+    }
+}
+
+/// The memory of a region.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent {
+    pub address: u64,
+    pub len: u64,
+    /// The address that requests give for its first byte.
+    pub iova: u64,
+}
+
+impl Extent {
+    /// Checks the memory, and gives the region's start and what lies behind it.
+    fn check(self, access: Access) -> Result<(u64, Backing)> {
+        let start = if access.contains(Access::ZERO_BASED) {
+            0
+        } else {
+            self.iova
+        };
+        let is_on_demand = access.contains(Access::ON_DEMAND);
+        if self.len == 0 {
+            Err(Error::Invalid("a region cannot have the length 0"))
+        } else if start
+            .checked_add(self.len)
+            .and(self.address.checked_add(self.len))
+            .is_none()
+        {
+            Err(Error::Invalid(
+                "the region wraps around the end of the address space",
+            ))
+        } else if is_on_demand {
+            Ok((start, Backing::OnDemand(self.address)))
+        } else {
+            // A window can grant remote write later, but only on a region with local write.
+            pages::check(self.address, self.len, access.contains(Access::LOCAL_WRITE))?;
+            Ok((start, Backing::Pages(self.address)))
+        }
+    }
+}
+
+/// What a program wants done with on-demand pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Advice {
+    Prefetch,
+    PrefetchForWrite,
+    /// Only those pages that are present.
+    PrefetchPresent,
+}
+
+#[derive(Debug)]
+pub struct Mr {
+    pub context: Arc<Context>,
+    pub lkey: Key,
+    pub rkey: Key,
+    /// Its users are the windows that are bound to it.
+    life: Arc<Life>,
+    state: Mutex<Option<Registration>>,
+}
+
+#[derive(Debug)]
+struct Registration {
+    entry: KeyEntry,
+    region: Region,
+    /// What `ibv_rereg_mr` can change. Memory of the device's own has none.
+    extent: Option<Extent>,
+    _pd: Claim,
+}
+
+impl Mr {
+    pub fn register(pd: &Pd, extent: Extent, access: Access) -> Result<Self> {
+        let (start, backing) = extent.check(access)?;
+        Self::new(pd, access, (start, extent.len, backing), Some(extent), None)
+    }
+
+    /// A region that reads as zeros and discards what is written, at any address. It has no rkey.
+    pub fn null(pd: &Pd) -> Result<Self> {
+        Self::new(
+            pd,
+            Access::LOCAL_WRITE,
+            (0, u64::MAX, Backing::Null),
+            None,
+            None,
+        )
+    }
+
+    pub(super) fn new(
+        pd: &Pd,
+        access: Access,
+        (start, len, backing): (u64, u64, Backing),
+        extent: Option<Extent>,
+        memory: Option<Claim>,
+    ) -> Result<Self> {
+        let device = &pd.context.device;
+        let claims = memory
+            .into_iter()
+            .chain([device.quotas.regions.claim(1)?])
+            .collect();
+        let (life, _pd) = (Arc::new(Life::new("region", claims)), pd.life.claim()?);
+        let entry = KeyEntry::new(device)?;
+        // The two differ, so that a program that mixes them up fails here too.
+        let (lkey, rkey) = (
+            entry.key,
+            Some(Key(entry.key.0 ^ 0x80)).filter(|_| backing != Backing::Null),
+        );
+        let region = Region {
+            lkey: Some(lkey),
+            rkey,
+            pd: pd.number,
+            access,
+            start,
+            len,
+            backing,
+            qpn: None,
+        };
+        entry.slot().publish(&region);
+        device
+            .windows
+            .set_bindable(lkey, access.contains(Access::MW_BIND).then_some(&life));
+        let state = Mutex::new(Some(Registration {
+            entry,
+            region,
+            extent,
+            _pd,
+        }));
+        Ok(Self {
+            context: Arc::clone(&pd.context),
+            lkey,
+            rkey: rkey.unwrap_or(Key(u32::MAX)),
+            life,
+            state,
+        })
+    }
+
+    /// Changes what is given, and keeps the keys. On an error nothing changes.
+    pub fn reregister(
+        &self,
+        pd: Option<&Pd>,
+        extent: Option<Extent>,
+        access: Option<Access>,
+    ) -> Result<()> {
+        let device = &self.context.device;
+        let mut state = lock(&self.state);
+        let old = state.as_mut().ok_or(Error::NotLive("region"))?;
+        let current = old.extent.ok_or(Error::Invalid(
+            "a null or device memory region cannot be registered again",
+        ))?;
+        let (extent, access) = (
+            extent.unwrap_or(current),
+            access.unwrap_or(old.region.access),
+        );
+        let (start, backing) = extent.check(access)?;
+        device.windows.release_closed(&self.life);
+        self.life.check_unused()?;
+        if let Some(pd) = pd {
+            self.context.check_same(&pd.context)?;
+            old._pd = pd.life.claim()?;
+            old.region.pd = pd.number;
+        }
+        old.extent = Some(extent);
+        old.region = Region {
+            access,
+            start,
+            len: extent.len,
+            backing,
+            ..old.region
+        };
+        old.entry.withdraw(device);
+        old.entry.slot().publish(&old.region);
+        device.windows.set_bindable(
+            self.lkey,
+            access.contains(Access::MW_BIND).then_some(&self.life),
+        );
+        Ok(())
+    }
+
+    /// When this returns, nobody touches the memory through this region again.
+    pub fn deregister(&self) -> Result<()> {
+        let device = &self.context.device;
+        device.windows.release_closed(&self.life);
+        let _claims = self.life.end()?;
+        device.windows.set_bindable(self.lkey, None);
+        let registration = lock(&self.state).take();
+        if let Some(registration) = registration {
+            registration.entry.release(device);
+        }
+        Ok(())
+    }
+}
+
+impl Pd {
+    /// Checks on-demand ranges, and faults small ones in.
+    pub fn advise(&self, advice: Advice, list: &[Sge]) -> Result<()> {
+        let write = advice == Advice::PrefetchForWrite;
+        let needs = if write {
+            Access::LOCAL_WRITE
+        } else {
+            Access::empty()
+        };
+        let scope = Scope {
+            pd: self.number,
+            qpn: Qpn::default(),
+        };
+        for sge in list {
+            match self
+                .context
+                .device
+                .host()
+                .check_key(&scope.local(*sge, needs))
+                .map_err(|fault| fault.problem)
+            {
+                Ok(Backing::OnDemand(_)) if advice == Advice::PrefetchPresent => {}
+                Ok(Backing::OnDemand(address)) => pages::check(address, sge.length.into(), write)?,
+                Ok(_) => {
+                    return Err(Error::Invalid(
+                        "advice needs a region with IBV_ACCESS_ON_DEMAND",
+                    ));
+                }
+                Err(KeyProblem::OutOfBounds { .. }) => {
+                    return Err(Error::BadMemory {
+                        address: sge.addr,
+                        problem: MemoryProblem::Outside,
+                    });
+                }
+                Err(KeyProblem::OtherPd | KeyProblem::Lacks(_)) => {
+                    return Err(Error::Os {
+                        doing: "prefetch with this lkey",
+                        errno: libc::EPERM,
+                    });
+                }
+                Err(_) => return Err(Error::NotLive("region")),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,490 @@
+//! The one responder. Whoever has a request in hand runs it, on the arena of the QP it is for.
+//!
+//! A message comes in segments. A segment either takes effect whole, or is refused and may be tried
+//! again.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use super::access::{AccessError, Pinned, Scope};
+use super::fabric::{Attend, Message};
+use super::shared::Host;
+use super::shared::lane::{Lane, Reservation};
+use super::shared::receives::Record;
+use super::shared::slot::Slot;
+use crate::model::{
+    Absence, Access, Atomic, Backing, Completion, CompletionFlags, CompletionOpcode, EventKind,
+    Fault, KeyFault, KeyUse, Notice, QpState, QpType, Qpn, Refusal, Remote, Sge, Side,
+};
+use crate::os::log;
+use crate::os::memory::CopyError;
+use crate::os::span::{Sink, Source, Span};
+
+/// The longest message that rides with its completion. Above it, one copy by the kernel is faster
+/// than two by us.
+const PARCEL_LIMIT: usize = 8192 + crate::model::grh::LEN;
+
+/// The place of some bytes in their message.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    pub offset: u32,
+    pub is_last: bool,
+}
+
+impl Segment {
+    pub const WHOLE: Self = Self {
+        offset: 0,
+        is_last: true,
+    };
+}
+
+/// What a message tells its receiver, beside the bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Envelope {
+    pub notice: Notice,
+    pub is_solicited: bool,
+    pub service_level: u8,
+    /// For a datagram: the sender, and whether the bytes begin with a valid GRH.
+    pub source: Qpn,
+    pub has_grh: bool,
+}
+
+/// A QP that is ready for a request, with its lock held.
+pub struct Responder<'a> {
+    qp: Lane<'a>,
+    /// With XRC, the receives, the keys and the memory are those of an SRQ's process.
+    srq: Option<Lane<'a>>,
+    qp_type: QpType,
+    qpn: Qpn,
+}
+
+impl<'a> Responder<'a> {
+    /// Locks QP `qpn` of `host`, which must be of `qp_type` and able to respond.
+    #[inline]
+    pub fn enter(host: Host<'a>, qpn: Qpn, qp_type: QpType) -> Result<Self, Refusal> {
+        let line = host.header().qps[qpn.index() as usize].load(Acquire);
+        if line == 0 {
+            return Err(Absence::NoQp(qpn).into());
+        }
+        let qp = Lane::enter(host, line)?;
+        let state = qp.slot.state();
+        match qp.slot.qp_type() {
+            None => Err(Absence::NoQp(qpn).into()),
+            Some(other) if other != qp_type => Err(Absence::Type(qpn, other).into()),
+            Some(_) if !state.responds() => Err(Absence::State(qpn, state).into()),
+            Some(_) => Ok(Self {
+                qp,
+                srq: None,
+                qp_type,
+                qpn,
+            }),
+        }
+    }
+
+    /// Directs an XRC request to SRQ `number`, whose process is `host` if it has one.
+    pub fn select_srq(&mut self, host: Option<Host<'a>>, number: Qpn) -> Result<(), Refusal> {
+        let line = |host: Host<'_>| host.header().srqs[number.index() as usize].load(Acquire);
+        let host = host.filter(|host| line(*host) != 0);
+        let srq = host.map(|host| Lane::enter(host, line(host))).transpose()?;
+        let domain = self.qp.slot.setup.domain.load(Relaxed);
+        self.srq = srq.filter(|srq| {
+            srq.slot.state().responds() && srq.slot.setup.domain.load(Relaxed) == domain
+        });
+        self.srq
+            .as_ref()
+            .map(drop)
+            .ok_or_else(|| self.fail(Fault::NoSrq(number)))
+    }
+
+    #[inline]
+    pub fn slot(&self) -> &'a Slot {
+        self.qp.slot
+    }
+
+    #[inline]
+    fn resources(&self) -> &Lane<'a> {
+        self.srq.as_ref().unwrap_or(&self.qp)
+    }
+
+    /// Notes that a packet of the connection has come.
+    #[inline]
+    pub fn heard(&self) {
+        if self.slot().state() == QpState::Rtr && self.slot().establish() {
+            self.slot().post_news(EventKind::Established);
+            self.qp.host.ring(Attend::Qp(self.qpn.index()));
+        }
+    }
+
+    /// Adds to the port's counters.
+    #[inline]
+    pub fn count(&self, bytes: u32, packets: u32) {
+        self.resources().slot.work.received.add(bytes, packets);
+    }
+
+    /// Takes a segment of a send. A datagram's bytes begin with the 40 of its GRH.
+    #[inline]
+    pub fn send(
+        &self,
+        segment: Segment,
+        bytes: Source<'_>,
+        envelope: &Envelope,
+    ) -> Result<(), Refusal> {
+        self.try_send(segment, bytes, envelope)
+            .map_err(|refusal| self.refuse(refusal))
+    }
+
+    #[inline]
+    fn try_send(
+        &self,
+        segment: Segment,
+        bytes: Source<'_>,
+        envelope: &Envelope,
+    ) -> Result<(), Refusal> {
+        let lane = self.resources();
+        let record = match segment.offset {
+            0 => self.receive()?,
+            offset => lane
+                .held()
+                .filter(|record| record.filled.load(Relaxed) == offset)
+                .ok_or(Absence::Interrupted)?,
+        };
+        let len = u64::from(segment.offset) + bytes.len() as u64;
+        let room = record.list().map(|sge| u64::from(sge.length)).sum();
+        if len > room {
+            return Err(Fault::ReceiveTooSmall {
+                len,
+                room,
+                grh: self.qp_type == QpType::Ud,
+            }
+            .into());
+        }
+        let scope = Scope {
+            pd: lane.receives()?.setup.pd.load(Relaxed),
+            qpn: self.qpn,
+        };
+        let pieces = Sge::slice(record.list(), segment.offset, bytes.len() as u32);
+        if segment.is_last && self.can_ride(scope, pieces.clone(), bytes.len())? {
+            let mut reservation = lane.reserve()?;
+            if reservation.pack(pieces.clone(), bytes)? {
+                return self.complete(
+                    reservation,
+                    record,
+                    CompletionOpcode::Receive,
+                    len as u32,
+                    envelope,
+                );
+            }
+        }
+        self.scatter(scope, pieces, bytes)?;
+        if segment.is_last {
+            return self.complete(
+                lane.reserve()?,
+                record,
+                CompletionOpcode::Receive,
+                len as u32,
+                envelope,
+            );
+        }
+        record.filled.store(len as u32, Relaxed);
+        Ok(())
+    }
+
+    #[inline]
+    fn receive(&self) -> Result<&'a Record, Refusal> {
+        let none = || Refusal::NoReceive(self.slot().setup.min_rnr_timer.load(Relaxed));
+        self.resources().hold()?.ok_or_else(none)
+    }
+
+    /// Whether the owner can scatter the bytes itself, when it polls. It checks the keys again then.
+    #[inline]
+    fn can_ride(
+        &self,
+        scope: Scope,
+        pieces: impl Iterator<Item = Sge>,
+        len: usize,
+    ) -> Result<bool, Fault> {
+        let host = self.resources().host;
+        if len > PARCEL_LIMIT || host.memory.is_own() {
+            return Ok(false);
+        }
+        for piece in pieces {
+            let backing = host
+                .check_key(&scope.local(piece, Access::LOCAL_WRITE))
+                .map_err(Fault::ReceiveKey)?;
+            if let Backing::OnDemand(_) = backing {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn scatter(
+        &self,
+        scope: Scope,
+        pieces: impl Iterator<Item = Sge>,
+        mut bytes: Source<'_>,
+    ) -> Result<(), Refusal> {
+        for piece in pieces {
+            let (these, later) = bytes.split(piece.length as usize);
+            let buffer = self
+                .resources()
+                .host
+                .open(scope.local(piece, Access::LOCAL_WRITE));
+            buffer
+                .and_then(|buffer| buffer.write(0, these))
+                .map_err(|error| self.explain(error, Fault::ReceiveKey))?;
+            bytes = later;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn complete(
+        &self,
+        reservation: Reservation<'_>,
+        record: &Record,
+        opcode: CompletionOpcode,
+        len: u32,
+        envelope: &Envelope,
+    ) -> Result<(), Refusal> {
+        let (mut flags, immediate) = match envelope.notice {
+            Notice::None => (CompletionFlags::empty(), 0),
+            Notice::Immediate(immediate) => (CompletionFlags::IMMEDIATE, immediate),
+            Notice::Invalidate(key) => {
+                // Only this QP can use the window, and we hold its lock: there is nobody to wait for.
+                let window = self.resources().host.key_slot(key).filter(|slot| {
+                    slot.region().is_some_and(|window| {
+                        window.rkey == Some(key) && window.qpn == Some(self.qpn)
+                    })
+                });
+                window.ok_or(Fault::RemoteInvalidate(key))?.withdraw();
+                (CompletionFlags::INVALIDATED, key.0)
+            }
+        };
+        flags.set(CompletionFlags::GRH, envelope.has_grh);
+        let completion = Completion {
+            opcode,
+            flags,
+            len,
+            immediate,
+            service_level: envelope.service_level & 0xf,
+            source: envelope.source,
+            ..self.completion(record)
+        };
+        reservation.publish(&completion, envelope.is_solicited)
+    }
+
+    #[inline]
+    fn completion(&self, record: &Record) -> Completion {
+        let qpn = if self.srq.is_some() {
+            self.qpn
+        } else {
+            Qpn::default()
+        };
+        Completion {
+            id: record.id(),
+            opcode: CompletionOpcode::Receive,
+            qpn,
+            ..Completion::default()
+        }
+    }
+
+    /// Takes a segment of a write of `len` bytes. The last one may come with immediate data.
+    #[inline]
+    pub fn write(
+        &self,
+        to: Remote,
+        len: u32,
+        segment: Segment,
+        bytes: Source<'_>,
+        envelope: &Envelope,
+    ) -> Result<(), Refusal> {
+        let write = || {
+            let buffer = self.open(to, len, Access::REMOTE_WRITE)?;
+            let has_immediate = segment.is_last && envelope.notice != Notice::None;
+            let record = has_immediate.then(|| self.receive()).transpose()?;
+            if let Some(buffer) = buffer {
+                buffer
+                    .write(segment.offset, bytes)
+                    .map_err(|error| self.explain(error, Fault::RemoteKey))?;
+            }
+            let Some(record) = record else { return Ok(()) };
+            self.complete(
+                self.resources().reserve()?,
+                record,
+                CompletionOpcode::ReceiveWrite,
+                len,
+                envelope,
+            )
+        };
+        write().map_err(|refusal| self.refuse(refusal))
+    }
+
+    /// Gives the bytes at `offset` of a read of `len` bytes.
+    #[inline]
+    pub fn read(&self, from: Remote, len: u32, offset: u32, to: Sink<'_>) -> Result<(), Refusal> {
+        let read = || match self.open(from, len, Access::REMOTE_READ)? {
+            Some(buffer) => buffer
+                .read(offset, to)
+                .map_err(|error| self.explain(error, Fault::RemoteKey)),
+            None => Ok(()),
+        };
+        read().map_err(|refusal| self.refuse(refusal))
+    }
+
+    /// Gives the word as it was before.
+    pub fn atomic(&self, at: Remote, atomic: Atomic) -> Result<u64, Refusal> {
+        let mut old = [0; 8];
+        self.on_word(at, Access::REMOTE_ATOMIC, |word| {
+            word.read(0, Span::from(&mut old[..]).bytes())?;
+            match atomic.apply(u64::from_ne_bytes(old)) {
+                Some(new) => word.write(0, Span::from(&new.to_ne_bytes()[..]).bytes()),
+                None => Ok(()),
+            }
+        })?;
+        Ok(u64::from_ne_bytes(old))
+    }
+
+    pub fn atomic_write(&self, to: Remote, bytes: [u8; 8]) -> Result<(), Refusal> {
+        self.on_word(to, Access::REMOTE_WRITE, |word| {
+            word.write(0, Span::from(&bytes[..]).bytes())
+        })
+    }
+
+    fn on_word(
+        &self,
+        at: Remote,
+        needs: Access,
+        change: impl FnOnce(&Pinned<'_>) -> Result<(), AccessError>,
+    ) -> Result<(), Refusal> {
+        let host = self.resources().host;
+        let run = || {
+            if !at.address.is_multiple_of(8) {
+                return Err(Fault::Unaligned(at.address).into());
+            }
+            let word = self.open(at, 8, needs)?.ok_or(Fault::Damaged)?;
+            let locks = &host.header().atomics;
+            // A dead holder has changed the word whole or not at all, so there is nothing to repair.
+            let _held = locks[(word.identity() / 8) as usize % locks.len()]
+                .take_as(host.me)
+                .map_err(|_| Refusal::Busy)?;
+            change(&word).map_err(|error| self.explain(error, Fault::RemoteKey))
+        };
+        run().map_err(|refusal| self.refuse(refusal))
+    }
+
+    /// Earlier writes are visible already, so a flush has only its key to check.
+    pub fn flush(&self, at: Remote, len: Option<u32>, placement: Access) -> Result<(), Refusal> {
+        let host = self.resources().host;
+        let start = || Some(host.key_slot(at.rkey)?.region()?.start);
+        let address = if len.is_some() {
+            at.address
+        } else {
+            start().unwrap_or(0)
+        };
+        let wanted = self.key_use(Remote { address, ..at }, len.unwrap_or(0), placement);
+        host.check_key(&wanted)
+            .map(drop)
+            .map_err(|fault| self.fail(Fault::RemoteKey(fault)))
+    }
+
+    /// Checks that `outstanding` reads and atomics, this one included, are allowed at a time.
+    #[inline]
+    pub fn check_depth(&self, outstanding: u8) -> Result<(), Refusal> {
+        let allowed = self.slot().setup.max_dest_rd_atomic.load(Relaxed);
+        if outstanding > allowed {
+            Err(self.fail(Fault::ReadDepth {
+                outstanding,
+                allowed,
+            }))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Pins the target of a one-sided request. An empty one has no key to check.
+    #[inline]
+    fn open(&self, remote: Remote, len: u32, needs: Access) -> Result<Option<Pinned<'a>>, Refusal> {
+        if !self.slot().access().contains(needs) {
+            return Err(Fault::QpAccess(needs).into());
+        }
+        let open = || self.resources().host.open(self.key_use(remote, len, needs));
+        (len > 0)
+            .then(open)
+            .transpose()
+            .map_err(|error| self.explain(error, Fault::RemoteKey))
+    }
+
+    #[inline]
+    fn key_use(&self, remote: Remote, len: u32, needs: Access) -> KeyUse {
+        let pd = self.resources().slot.setup.pd.load(Relaxed);
+        KeyUse {
+            key: remote.rkey,
+            side: Side::Remote,
+            address: remote.address,
+            len,
+            needs,
+            pd,
+            qpn: self.qpn,
+        }
+    }
+
+    #[cold]
+    fn explain(&self, error: AccessError, fault: fn(KeyFault) -> Fault) -> Refusal {
+        match error {
+            AccessError::Busy => Refusal::Busy,
+            AccessError::Key(key) => fault(key).into(),
+            AccessError::Copy(CopyError::Gone) => Absence::NoProcess(self.qpn).into(),
+            AccessError::Copy(_) => Fault::Unreachable.into(),
+        }
+    }
+
+    #[cold]
+    fn refuse(&self, refusal: Refusal) -> Refusal {
+        match refusal {
+            Refusal::Fault(fault) => self.fail(fault),
+            other => other,
+        }
+    }
+
+    /// Does the responder's side of an error: it ends the receive or notes the event, moves to ERR,
+    /// and rings the doorbell. The owner does the rest.
+    #[cold]
+    pub fn fail(&self, fault: Fault) -> Refusal {
+        let lane = self.resources();
+        if let Some((status, record)) = fault.receive_status().zip(lane.held()) {
+            let reservation = match lane.reserve() {
+                Ok(reservation) => reservation,
+                Err(refusal) => return refusal,
+            };
+            self.tell_owner(&fault, format_args!("a receive failed with {status}"));
+            self.slot().fail();
+            let _ = reservation.publish(
+                &Completion {
+                    status,
+                    ..self.completion(record)
+                },
+                true,
+            );
+        } else if let Some(event) = fault.event().filter(|_| self.qp_type.is_reliable()) {
+            self.tell_owner(&fault, format_args!("a peer's request raised {event}"));
+            self.slot().post_news(event);
+            self.slot().fail();
+        } else {
+            return fault.into();
+        }
+        self.qp.host.ring(Attend::Qp(self.qpn.index()));
+        fault.into()
+    }
+
+    /// A requester in the owner's own process logs the cause itself.
+    fn tell_owner(&self, fault: &Fault, what: std::fmt::Arguments<'_>) {
+        let host = self.resources().host;
+        if let Some(owner) = host.owner.filter(|_| !host.memory.is_own()) {
+            let text = format!("QP {}: {what}: {fault}", self.qpn);
+            owner.send(Message::Note {
+                kind: log::kind(fault.kind()),
+                text,
+            });
+        }
+    }
+}

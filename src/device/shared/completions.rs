@@ -1,0 +1,462 @@
+//! The ring in which responders publish receive completions, and the word that arms a CQ.
+//!
+//! A small message rides with its completion as a *parcel*: for each piece of the receive buffer,
+//! its address, length and key, then its bytes. The owner scatters it when it takes the completion.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
+
+use zerocopy::FromBytes;
+
+use super::receives::{load_sge, store_sge};
+use super::{Host, pack, unpack};
+use crate::device::fabric::Attend;
+use crate::model::{
+    Completion, CompletionFlags, CompletionOpcode, Fault, Qpn, Refusal, Sge, Status,
+};
+use crate::os::arena::{Apart, LINE, Line, prefetch_to_write};
+use crate::os::holder::Lock;
+use crate::os::span::{Source, Span};
+use crate::os::{bell, clock};
+
+/// A completion queue as responders see it.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Completions {
+    pub setup: Apart<Setup>,
+    /// How the CQ is armed, and above that how often it has fired.
+    arm: Apart<AtomicU64>,
+    pub producer: Apart<Producer>,
+    consumer: Apart<Consumer>,
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Setup {
+    ring: AtomicU32,
+    entries: AtomicU32,
+    /// One timestamp for each entry, or 0 if none are wanted.
+    stamps: AtomicU32,
+    parcels: AtomicU32,
+    parcel_words: AtomicU32,
+    /// How many completions it holds, counting those that the owner keeps privately.
+    depth: AtomicU32,
+    /// The owner's number for it, and its token on the bell.
+    pub index: AtomicU32,
+    /// The bell of its channel, or 0.
+    pub bell: AtomicU64,
+    pub ignores_overrun: AtomicU8,
+    has_overrun: AtomicU8,
+    /// Whether the private completions fill over half of the depth. While they do not, a producer
+    /// can tell that there is room without fetching the consumer's line.
+    is_crowded: AtomicU8,
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Producer {
+    /// Names the slot that is publishing.
+    pub lock: Lock,
+    tail: AtomicU32,
+    parcel_tail: AtomicU32,
+    /// The consumer's two heads, as last fetched.
+    head: AtomicU32,
+    parcel_head: AtomicU32,
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct Consumer {
+    /// The head, and above it the number of private completions.
+    head_and_kept: AtomicU64,
+    parcel_head: AtomicU32,
+}
+
+/// One completion, in one cache line with the smallest parcels.
+#[derive(FromBytes)]
+#[repr(C, align(64))]
+pub struct Entry {
+    /// The position plus one, written last.
+    sequence: AtomicU32,
+    /// Status, opcode, flags with the service level, and the length of `parcel` in words.
+    facts: AtomicU32,
+    id: AtomicU64,
+    len_and_immediate: AtomicU64,
+    member_and_qpn: AtomicU64,
+    /// The parcel, or its position and length in the parcel ring.
+    parcel: [AtomicU64; 4],
+}
+
+/// The length of `Entry::parcel` that stands for a parcel in the ring.
+const OUTSIDE: u8 = 0xff;
+
+/// Where the parts of a CQ lie.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    pub ring: Line,
+    /// A power of two, as is `parcel_words`.
+    pub entries: u32,
+    pub stamps: Line,
+    pub parcels: Line,
+    pub parcel_words: u32,
+    pub depth: u32,
+}
+
+/// What makes an armed CQ fire. The greater includes the lesser.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arm {
+    Solicited = 1,
+    Any = 2,
+}
+
+impl Completions {
+    /// Starts on empty rings. The CQ is new, or the caller holds its lock and has taken every entry.
+    pub fn lay_out(&self, layout: Layout) {
+        let (setup, producer) = (&self.setup, &self.producer);
+        setup.ring.store(layout.ring, Relaxed);
+        setup.entries.store(layout.entries, Relaxed);
+        setup.stamps.store(layout.stamps, Relaxed);
+        setup.parcels.store(layout.parcels, Relaxed);
+        setup.parcel_words.store(layout.parcel_words, Relaxed);
+        setup.depth.store(layout.depth, Relaxed);
+        for position in [
+            &producer.tail,
+            &producer.parcel_tail,
+            &producer.head,
+            &producer.parcel_head,
+            &self.consumer.parcel_head,
+        ] {
+            position.store(0, Relaxed);
+        }
+    }
+
+    #[inline]
+    fn entry<'a>(&self, host: Host<'a>, position: u32) -> Result<&'a Entry, Refusal> {
+        let index = position & self.setup.entries.load(Relaxed).wrapping_sub(1);
+        host.get(self.setup.ring.load(Relaxed).wrapping_add(index))
+    }
+
+    /// The position for the next completion. The caller holds the lock.
+    #[inline]
+    pub(super) fn reserve(&self, host: Host<'_>) -> Result<u32, Refusal> {
+        let (setup, producer) = (&self.setup, &self.producer);
+        let (tail, depth) = (producer.tail.load(Relaxed), setup.depth.load(Relaxed));
+        if self.has_overrun() {
+            return Err(Fault::CqOverrun.into());
+        }
+        if tail.wrapping_sub(producer.head.load(Relaxed)) < depth / 2
+            && setup.is_crowded.load(Relaxed) == 0
+        {
+            return Ok(tail);
+        }
+        let (head, kept) = unpack(self.consumer.head_and_kept.load(Acquire));
+        producer.head.store(head, Relaxed);
+        let in_ring = tail.wrapping_sub(head);
+        if setup.ignores_overrun.load(Relaxed) == 0 {
+            if in_ring.saturating_add(kept) >= depth {
+                self.overrun(host);
+                return Err(Fault::CqOverrun.into());
+            }
+        } else if in_ring >= depth {
+            // The owner makes room, by dropping the oldest.
+            host.ring(Attend::Cq(setup.index.load(Relaxed)));
+            return Err(Refusal::Busy);
+        }
+        Ok(tail)
+    }
+
+    /// Packs `bytes` for the completion at `position`, to be scattered over `pieces`. Gives what
+    /// [`Completions::publish`] needs to know of it, or nothing if there is no room.
+    #[inline]
+    pub(super) fn pack(
+        &self,
+        host: Host<'_>,
+        position: u32,
+        pieces: impl Iterator<Item = Sge> + Clone,
+        mut bytes: Source<'_>,
+    ) -> Result<Option<u8>, Refusal> {
+        let len: u32 = pieces
+            .clone()
+            .map(|piece| 2 + piece.length.div_ceil(8))
+            .sum();
+        let entry = self.entry(host, position)?;
+        let (mut words, marker) = match entry.parcel.get(..len as usize) {
+            Some(words) => (words, len as u8),
+            None => {
+                let Some(start) = self.reserve_parcel(len) else {
+                    return Ok(None);
+                };
+                entry.parcel[0].store(pack(start, len), Relaxed);
+                (self.parcel(host, start, len)?, OUTSIDE)
+            }
+        };
+        for piece in pieces {
+            let (header, data, rest) = split_piece(words, piece.length).ok_or(Fault::Damaged)?;
+            let (these, later) = bytes.split(piece.length as usize);
+            store_sge(header, piece);
+            these.copy_to(Span::of_words(data));
+            (words, bytes) = (rest, later);
+        }
+        Ok(Some(marker))
+    }
+
+    /// Each parcel starts a line, and none wraps around.
+    #[inline]
+    fn reserve_parcel(&self, len: u32) -> Option<u32> {
+        let (producer, size) = (&self.producer, self.setup.parcel_words.load(Relaxed));
+        let tail = producer.parcel_tail.load(Relaxed);
+        let before_end = size - (tail & size.checked_sub(1)?);
+        let start = if len <= before_end {
+            tail
+        } else {
+            tail.wrapping_add(before_end)
+        };
+        let end = start.wrapping_add(len.next_multiple_of(LINE as u32 / 8));
+        let fits = || end.wrapping_sub(producer.parcel_head.load(Relaxed)) <= size;
+        if !fits() {
+            producer
+                .parcel_head
+                .store(self.consumer.parcel_head.load(Acquire), Relaxed);
+        }
+        fits().then(|| {
+            producer.parcel_tail.store(end, Relaxed);
+            start
+        })
+    }
+
+    #[inline]
+    fn parcel<'a>(&self, host: Host<'a>, start: u32, len: u32) -> Result<&'a [AtomicU64], Refusal> {
+        let size = self.setup.parcel_words.load(Relaxed);
+        let ring: &[AtomicU64] = host.slice(self.setup.parcels.load(Relaxed), size as usize)?;
+        let start = (start & size.wrapping_sub(1)) as usize;
+        ring.get(start..start + len as usize)
+            .ok_or(Fault::Damaged.into())
+    }
+
+    fn stamp<'a>(&self, host: Host<'a>, position: u32) -> Option<&'a AtomicU64> {
+        let line = Some(self.setup.stamps.load(Relaxed)).filter(|line| *line != 0)?;
+        let entries = self.setup.entries.load(Relaxed);
+        host.arena
+            .slice(line, entries as usize)?
+            .get((position & entries.wrapping_sub(1)) as usize)
+    }
+
+    /// Makes a completion visible. Of its two QP numbers only the one that the owner cannot know is
+    /// kept: `source`, or for XRC `qpn`.
+    #[inline]
+    pub(super) fn publish(
+        &self,
+        host: Host<'_>,
+        position: u32,
+        member: u32,
+        completion: &Completion,
+        parcel: u8,
+    ) -> Result<(), Refusal> {
+        let (entry, next) = (self.entry(host, position)?, position.wrapping_add(1));
+        if let Some(stamp) = self.stamp(host, position) {
+            stamp.store(clock(), Relaxed);
+        }
+        let flags = completion.flags.bits() | completion.service_level << 4;
+        let facts = [
+            completion.status as u8,
+            completion.opcode as u8,
+            flags,
+            parcel,
+        ];
+        let qpn = completion.source.max(completion.qpn);
+        entry.facts.store(u32::from_le_bytes(facts), Relaxed);
+        entry.id.store(completion.id, Relaxed);
+        entry
+            .len_and_immediate
+            .store(pack(completion.len, completion.immediate), Relaxed);
+        entry.member_and_qpn.store(pack(member, qpn.get()), Relaxed);
+        entry.sequence.store(next, Release);
+        self.producer.tail.store(next, Release);
+        prefetch_to_write(self.entry(host, position.wrapping_add(3))?);
+        Ok(())
+    }
+
+    /// Finishes a [`Completions::publish`] whose thread died. Says whether it had become visible.
+    pub(super) fn roll_forward(&self, host: Host<'_>, position: u32) -> Result<bool, Refusal> {
+        let next = position.wrapping_add(1);
+        let is_visible = self.entry(host, position)?.sequence.load(Relaxed) == next;
+        if is_visible {
+            self.producer.tail.store(next, Release);
+        }
+        Ok(is_visible)
+    }
+
+    /// Whether the owner has anything to take, privately kept or in the ring.
+    #[inline]
+    pub fn has_any(&self, host: Host<'_>) -> bool {
+        unpack(self.consumer.head_and_kept.load(Relaxed)).1 != 0 || self.has_arrivals(host)
+    }
+
+    /// Whether the ring has an entry. Without the owner's lock, this is only a hint.
+    #[inline]
+    pub fn has_arrivals(&self, host: Host<'_>) -> bool {
+        self.visible(host, unpack(self.consumer.head_and_kept.load(Relaxed)).0)
+            .is_some()
+    }
+
+    /// How many entries the ring has after `head`.
+    #[inline]
+    pub fn arrivals(&self, host: Host<'_>, head: u32) -> u32 {
+        match self.visible(host, head) {
+            Some(_) => self.producer.tail.load(Relaxed).wrapping_sub(head).max(1),
+            None => 0,
+        }
+    }
+
+    #[inline]
+    fn visible<'a>(&self, host: Host<'a>, position: u32) -> Option<&'a Entry> {
+        let entry = self.entry(host, position).ok()?;
+        (entry.sequence.load(Acquire) == position.wrapping_add(1)).then_some(entry)
+    }
+
+    /// The entry at `position`, for the owner.
+    #[inline]
+    pub fn read<'a>(&self, host: Host<'a>, position: u32) -> Option<Arrival<'a>> {
+        let entry = self.visible(host, position)?;
+        let [status, opcode, flags, marker] = entry.facts.load(Relaxed).to_le_bytes();
+        let (len, immediate) = unpack(entry.len_and_immediate.load(Relaxed));
+        let (member, qpn) = unpack(entry.member_and_qpn.load(Relaxed));
+        let (words, end) = if marker == OUTSIDE {
+            let (start, len) = unpack(entry.parcel[0].load(Relaxed));
+            (
+                self.parcel(host, start, len).ok(),
+                Some(start.wrapping_add(len)),
+            )
+        } else {
+            (entry.parcel.get(..marker.into()), None)
+        };
+        let status = words.and(Status::try_from(u32::from(status)).ok());
+        let completion = Completion {
+            id: entry.id.load(Relaxed),
+            status: status.unwrap_or(Status::General),
+            opcode: u32::from(opcode)
+                .try_into()
+                .unwrap_or(CompletionOpcode::Receive),
+            flags: CompletionFlags::from_bits_truncate(flags & 0xf),
+            service_level: flags >> 4,
+            len,
+            immediate,
+            qpn: Qpn::new(qpn),
+            source: Qpn::new(qpn),
+            timestamp: self
+                .stamp(host, position)
+                .map_or(0, |stamp| stamp.load(Relaxed)),
+        };
+        Some(Arrival {
+            completion,
+            member,
+            parcel: Parcel(words.unwrap_or_default()),
+            end,
+        })
+    }
+
+    /// Gives an arrival's place in the parcel ring back.
+    #[inline]
+    pub fn release(&self, arrival: &Arrival<'_>) {
+        if let Some(end) = arrival.end {
+            self.consumer.parcel_head.store(end, Release);
+        }
+    }
+
+    /// Tells producers how far the owner has read, and how many completions it keeps privately.
+    #[inline]
+    pub fn set_consumed(&self, head: u32, kept: u32) {
+        self.consumer.head_and_kept.store(pack(head, kept), Release);
+        let is_crowded = u8::from(kept > self.setup.depth.load(Relaxed) / 2);
+        if self.setup.is_crowded.load(Relaxed) != is_crowded {
+            self.setup.is_crowded.store(is_crowded, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub fn has_overrun(&self) -> bool {
+        self.setup.has_overrun.load(Relaxed) != 0
+    }
+
+    #[cold]
+    pub fn overrun(&self, host: Host<'_>) {
+        if self.setup.has_overrun.swap(1, Release) == 0 {
+            host.ring(Attend::Cq(self.setup.index.load(Relaxed)));
+        }
+    }
+
+    pub fn arm(&self, arm: Arm) {
+        let widen = |word| {
+            let (armed, fired) = unpack(word);
+            Some(pack(armed.max(arm as u32), fired))
+        };
+        let _ = self.arm.fetch_update(Relaxed, Relaxed, widen);
+        // Pairs with the fence in `notify`: the next poll sees the entry, or its producer sees this.
+        fence(SeqCst);
+    }
+
+    /// Raises the completion event, if the CQ is armed for a completion that has just been added.
+    #[inline]
+    pub fn notify(&self, host: Host<'_>, is_solicited: bool) {
+        let bell = self.setup.bell.load(Relaxed);
+        if bell == 0 {
+            return;
+        }
+        fence(SeqCst);
+        let least = if is_solicited {
+            Arm::Solicited
+        } else {
+            Arm::Any
+        };
+        let fire = |word| {
+            let (armed, fired) = unpack(word);
+            (armed >= least as u32).then(|| pack(0, fired.wrapping_add(1)))
+        };
+        if self.arm.fetch_update(Release, Relaxed, fire).is_ok() {
+            let index = self.setup.index.load(Relaxed);
+            if !bell::ring(host.me.sender(), bell, index) {
+                host.ring(Attend::CqEvent(index));
+            }
+        }
+    }
+
+    /// How many completion events it has raised.
+    pub fn fired(&self) -> u32 {
+        unpack(self.arm.load(Acquire)).1
+    }
+}
+
+/// An entry that the owner has read.
+pub struct Arrival<'a> {
+    pub completion: Completion,
+    pub member: u32,
+    pub parcel: Parcel<'a>,
+    end: Option<u32>,
+}
+
+/// The pieces of a receive buffer, each with the words that hold its bytes.
+#[derive(Clone, Copy)]
+pub struct Parcel<'a>(&'a [AtomicU64]);
+
+impl<'a> Iterator for Parcel<'a> {
+    type Item = (Sge, &'a [AtomicU64]);
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        let piece = load_sge(self.0.first_chunk()?);
+        let (_, data, rest) = split_piece(self.0, piece.length)?;
+        self.0 = rest;
+        Some((piece, data))
+    }
+}
+
+/// The header and the data of a parcel's first piece, and the rest of the parcel.
+#[inline]
+fn split_piece(
+    words: &[AtomicU64],
+    len: u32,
+) -> Option<(&[AtomicU64; 2], &[AtomicU64], &[AtomicU64])> {
+    let (header, rest) = words.split_first_chunk()?;
+    let (data, rest) = rest.split_at_checked(len.div_ceil(8) as usize)?;
+    Some((header, data, rest))
+}

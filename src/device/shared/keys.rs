@@ -1,0 +1,229 @@
+//! The key table, and the pins by which a deregistration waits for those who use a key.
+//!
+//! A user pins the key, then looks it up. The owner withdraws the key, then looks at the pins. Both
+//! are sequentially consistent, so one of them sees the other.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use zerocopy::FromBytes;
+
+use super::{Host, pack, unpack};
+use crate::model::{Access, Backing, Key, KeyFault, KeyProblem, KeyUse, Qpn, Refusal, Region};
+use crate::os::arena::{Apart, Line};
+use crate::os::holder::Holder;
+
+/// The line of each key's [`KeySlot`], by the low bits of its id.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Directory([AtomicU32; 1 << 18]);
+
+impl Directory {
+    #[inline]
+    fn cell(&self, id: u32) -> &AtomicU32 {
+        &self.0[id as usize % self.0.len()]
+    }
+
+    /// Enters `line` under `id`, unless its cell is taken.
+    pub fn insert(&self, id: u32, line: Line) -> bool {
+        self.cell(id)
+            .compare_exchange(0, line, Release, Relaxed)
+            .is_ok()
+    }
+
+    pub fn remove(&self, id: u32) {
+        self.cell(id).store(0, Release);
+    }
+}
+
+/// One region or window. Its memory is never used for anything else.
+#[derive(FromBytes)]
+#[repr(C, align(64))]
+pub struct KeySlot {
+    /// The lkey and the rkey, each 0 for none. They are written last and withdrawn first.
+    keys: AtomicU64,
+    pd: AtomicU32,
+    access: AtomicU32,
+    start: AtomicU64,
+    len: AtomicU64,
+    address: AtomicU64,
+    backing: AtomicU32,
+    qpn: AtomicU32,
+}
+
+impl KeySlot {
+    /// Makes `region` valid. The slot is withdrawn, and nobody uses it.
+    pub fn publish(&self, region: &Region) {
+        let (backing, address) = match region.backing {
+            Backing::Pages(address) => (0, address),
+            Backing::OnDemand(address) => (1, address),
+            Backing::Null => (2, 0),
+        };
+        self.pd.store(region.pd, Relaxed);
+        self.access.store(region.access.bits(), Relaxed);
+        self.start.store(region.start, Relaxed);
+        self.len.store(region.len, Relaxed);
+        self.address.store(address, Relaxed);
+        self.backing.store(backing, Relaxed);
+        self.qpn
+            .store(region.qpn.unwrap_or_default().get(), Relaxed);
+        self.keys.store(
+            pack(
+                region.lkey.unwrap_or_default().0,
+                region.rkey.unwrap_or_default().0,
+            ),
+            Release,
+        );
+    }
+
+    pub fn withdraw(&self) {
+        self.keys.store(0, SeqCst);
+    }
+
+    #[inline]
+    pub fn region(&self) -> Option<Region> {
+        let keys = Some(self.keys.load(SeqCst)).filter(|keys| *keys != 0)?;
+        let (lkey, rkey) = unpack(keys);
+        let key = |key| (key != 0).then_some(Key(key));
+        let address = self.address.load(Relaxed);
+        Some(Region {
+            lkey: key(lkey),
+            rkey: key(rkey),
+            pd: self.pd.load(Relaxed),
+            access: Access::from_bits_retain(self.access.load(Relaxed)),
+            start: self.start.load(Relaxed),
+            len: self.len.load(Relaxed),
+            backing: match self.backing.load(Relaxed) {
+                0 => Backing::Pages(address),
+                1 => Backing::OnDemand(address),
+                _ => Backing::Null,
+            },
+            qpn: Some(Qpn::new(self.qpn.load(Relaxed))).filter(|qpn| qpn.get() != 0),
+        })
+    }
+}
+
+impl<'a> Host<'a> {
+    #[inline]
+    pub fn key_slot(&self, key: Key) -> Option<&'a KeySlot> {
+        self.arena
+            .get(self.header().keys.cell(key.id()).load(Acquire))
+    }
+
+    /// Checks an access. The answer holds for as long as the key is pinned.
+    #[inline]
+    pub fn check_key(&self, wanted: &KeyUse) -> Result<Backing, KeyFault> {
+        let region = self
+            .key_slot(wanted.key)
+            .and_then(KeySlot::region)
+            .ok_or(KeyProblem::Unknown);
+        region
+            .and_then(|region| region.check(wanted))
+            .map_err(|problem| wanted.fault(problem))
+    }
+
+    /// Announces that this thread is using the key `id`.
+    #[inline]
+    pub fn pin(&self, id: u32) -> Result<Pin<'a>, Refusal> {
+        let pins = &self.header().pins;
+        let me = self.me.holder();
+        // The owner's threads and the others keep to their own halves, so that a stopped peer can
+        // never hold up a poll.
+        let (half, first) = match self.memory.is_own() {
+            true => (&pins.own, thread_number()),
+            false => (
+                &pins.others,
+                thread_number() * 7 + usize::from(me.block().0),
+            ),
+        };
+        let cells = || (0..HALF).map(|step| &*half[(first + step) % HALF]);
+        let claim = |cell: &'a PinCell| {
+            cell.word
+                .compare_exchange(0, pack(id, me.0), SeqCst, Relaxed)
+                .ok()
+                .map(|_| Pin(cell))
+        };
+        cells()
+            .find_map(claim)
+            .or_else(|| cells().filter(|cell| cell.reap(self)).find_map(claim))
+            .ok_or(Refusal::Busy)
+    }
+}
+
+/// The id that pins every key.
+pub const ALL_KEYS: u32 = u32::MAX;
+
+const HALF: usize = 64;
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Pins {
+    own: [Apart<PinCell>; HALF],
+    others: [Apart<PinCell>; HALF],
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct PinCell {
+    /// The key's id and the holder, or 0.
+    word: AtomicU64,
+    /// Counts releases, so that a waiter can tell one use from the next.
+    turns: AtomicU32,
+}
+
+impl PinCell {
+    /// Frees the cell if its holder has died. Says whether it is free.
+    fn reap(&self, host: &Host<'_>) -> bool {
+        let word = self.word.load(SeqCst);
+        word == 0
+            || host.me.is_dead(Holder(unpack(word).1))
+                && self.word.compare_exchange(word, 0, SeqCst, Relaxed).is_ok()
+    }
+}
+
+/// A use of a key that began before it was withdrawn.
+pub struct Use<'a> {
+    cell: &'a PinCell,
+    word: u64,
+    turns: u32,
+}
+
+impl Use<'_> {
+    /// The process that it still waits for.
+    pub fn holder(&self, host: &Host<'_>) -> Option<Holder> {
+        let goes_on = self.cell.word.load(Acquire) == self.word
+            && self.cell.turns.load(Acquire) == self.turns;
+        (goes_on && !self.cell.reap(host)).then(|| Holder(unpack(self.word).1))
+    }
+}
+
+impl Pins {
+    /// The current pins whose id `matches`.
+    pub fn uses(&self, matches: impl Fn(u32) -> bool) -> impl Iterator<Item = Use<'_>> {
+        self.own.iter().chain(&self.others).filter_map(move |cell| {
+            let (word, turns) = (cell.word.load(SeqCst), cell.turns.load(Acquire));
+            (word != 0 && matches(unpack(word).0)).then_some(Use { cell, word, turns })
+        })
+    }
+}
+
+/// Keeps a key's memory registered.
+pub struct Pin<'a>(&'a PinCell);
+
+impl Drop for Pin<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0
+            .turns
+            .store(self.0.turns.load(Relaxed).wrapping_add(1), Release);
+        self.0.word.store(0, Release);
+    }
+}
+
+/// A small number that differs between threads, so that each has a pin's cache line to itself.
+#[inline]
+fn thread_number() -> usize {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    thread_local!(static NUMBER: u32 = NEXT.fetch_add(1, Relaxed));
+    NUMBER.with(|number| *number as usize)
+}

@@ -1,0 +1,238 @@
+//! The responder's half of a QP.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+
+use zerocopy::FromBytes;
+
+use super::receives::Record;
+use crate::model::{Access, EventKind, Mtu, Psn, QpAttributes, QpState, QpType, Qpn};
+use crate::os::arena::{Apart, Line};
+use crate::os::holder::Lock;
+
+/// A QP as its peers see it. An XRC SRQ has one too, to receive through.
+///
+/// A slot's memory is never used for anything else, so a peer that is late finds at worst another
+/// QP.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Slot {
+    pub setup: Apart<Setup>,
+    pub sent: Apart<Traffic>,
+    pub work: Apart<Work>,
+}
+
+/// Written seldom, and mostly by the owner.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Setup {
+    state: AtomicU8,
+    /// 0 while the slot is free.
+    qp_type: AtomicU8,
+    mtu: AtomicU8,
+    pub min_rnr_timer: AtomicU8,
+    pub max_dest_rd_atomic: AtomicU8,
+    is_established: AtomicU8,
+    qpn: AtomicU32,
+    dest_qpn: AtomicU32,
+    access: AtomicU32,
+    pub qkey: AtomicU32,
+    pub pd: AtomicU32,
+    pub(super) receives: AtomicU32,
+    pub(super) cq: AtomicU32,
+    pub(super) member: AtomicU32,
+    /// The events that the owner has yet to raise, one bit for each kind.
+    news: AtomicU32,
+    pub domain: AtomicU64,
+}
+
+/// Written by whoever holds its lock.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Work {
+    pub lock: Lock,
+    psn: AtomicU32,
+    pub received: Traffic,
+    pub(super) record: Record,
+}
+
+/// What has gone through a slot in one direction, under all its QPs. It has one writer at a time.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Traffic {
+    pub bytes: AtomicU64,
+    pub packets: AtomicU64,
+}
+
+impl Traffic {
+    #[inline]
+    pub fn add(&self, bytes: u32, packets: u32) {
+        for (counter, more) in [(&self.bytes, bytes), (&self.packets, packets)] {
+            counter.store(counter.load(Relaxed).wrapping_add(more.into()), Relaxed);
+        }
+    }
+}
+
+/// Where a slot's messages go.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Resources {
+    pub pd: u32,
+    pub receives: Line,
+    pub cq: Line,
+    /// The number by which that CQ knows the queue.
+    pub member: u32,
+    /// The id of the XRC domain.
+    pub domain: u64,
+}
+
+impl Slot {
+    /// Puts a new QP, in RESET, in a free slot.
+    pub fn occupy(&self, qpn: Qpn, qp_type: QpType, resources: Resources) {
+        let setup = &self.setup;
+        setup.qpn.store(qpn.get(), Relaxed);
+        setup.pd.store(resources.pd, Relaxed);
+        setup.receives.store(resources.receives, Relaxed);
+        setup.cq.store(resources.cq, Relaxed);
+        setup.member.store(resources.member, Relaxed);
+        setup.domain.store(resources.domain, Relaxed);
+        setup.qp_type.store(qp_type as u8, Release);
+    }
+
+    /// Frees the slot of a QP in RESET.
+    pub fn vacate(&self) {
+        self.setup.qp_type.store(0, Release);
+    }
+
+    /// Publishes the attributes that a responder needs.
+    pub fn configure(&self, attributes: &QpAttributes) {
+        let setup = &self.setup;
+        setup.mtu.store(attributes.path_mtu as u8, Relaxed);
+        setup.min_rnr_timer.store(attributes.min_rnr_timer, Relaxed);
+        setup
+            .max_dest_rd_atomic
+            .store(attributes.max_dest_rd_atomic, Relaxed);
+        setup.dest_qpn.store(attributes.dest_qpn.get(), Relaxed);
+        setup.access.store(attributes.access.bits(), Relaxed);
+        setup.qkey.store(attributes.qkey, Relaxed);
+    }
+
+    /// What [`Slot::configure`] published, with the PSN that is expected next.
+    pub fn attributes(&self) -> QpAttributes {
+        QpAttributes {
+            path_mtu: self.mtu(),
+            min_rnr_timer: self.setup.min_rnr_timer.load(Relaxed),
+            max_dest_rd_atomic: self.setup.max_dest_rd_atomic.load(Relaxed),
+            dest_qpn: self.dest_qpn(),
+            access: self.access(),
+            qkey: self.setup.qkey.load(Relaxed),
+            rq_psn: self.psn(),
+            ..QpAttributes::default()
+        }
+    }
+
+    /// Forgets the last connection. The caller has set RESET and holds the lock.
+    pub fn clear(&self) {
+        self.configure(&QpAttributes::default());
+        self.set_psn(Psn::default());
+        self.setup.is_established.store(0, Relaxed);
+        self.setup.news.store(0, Relaxed);
+    }
+
+    #[inline]
+    pub fn state(&self) -> QpState {
+        QpState::try_from(u32::from(self.setup.state.load(Acquire))).unwrap_or(QpState::Error)
+    }
+
+    pub fn set_state(&self, state: QpState) {
+        self.setup.state.store(state as u8, Release);
+    }
+
+    /// Makes a transition, unless a peer has made another since `from` was read.
+    pub fn change_state(&self, from: QpState, to: QpState) -> bool {
+        self.setup
+            .state
+            .compare_exchange(from as u8, to as u8, AcqRel, Acquire)
+            .is_ok()
+    }
+
+    /// Moves to ERR, unless the QP is in RESET or there already. Says whether it did.
+    pub fn fail(&self) -> bool {
+        let is_live = |state| state != QpState::Reset as u8 && state != QpState::Error as u8;
+        let fail = |state| is_live(state).then_some(QpState::Error as u8);
+        self.setup.state.fetch_update(AcqRel, Acquire, fail).is_ok()
+    }
+
+    /// Says whether this is the connection's first packet.
+    pub fn establish(&self) -> bool {
+        let established = &self.setup.is_established;
+        established.load(Relaxed) == 0 && established.swap(1, Relaxed) == 0
+    }
+
+    pub fn post_news(&self, kind: EventKind) {
+        self.setup.news.fetch_or(1 << kind as u8, Release);
+    }
+
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.setup.news.load(Relaxed) != 0
+    }
+
+    #[inline]
+    pub fn take_news(&self) -> News {
+        News(if self.has_news() {
+            self.setup.news.swap(0, Acquire)
+        } else {
+            0
+        })
+    }
+
+    #[inline]
+    pub fn qp_type(&self) -> Option<QpType> {
+        QpType::try_from(u32::from(self.setup.qp_type.load(Acquire))).ok()
+    }
+
+    #[inline]
+    pub fn qpn(&self) -> Qpn {
+        Qpn::new(self.setup.qpn.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn dest_qpn(&self) -> Qpn {
+        Qpn::new(self.setup.dest_qpn.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn mtu(&self) -> Mtu {
+        Mtu::try_from(u32::from(self.setup.mtu.load(Relaxed))).unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn access(&self) -> Access {
+        Access::from_bits_retain(self.setup.access.load(Relaxed))
+    }
+
+    /// The PSN that the next request must have.
+    #[inline]
+    pub fn psn(&self) -> Psn {
+        Psn::new(self.work.psn.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn set_psn(&self, psn: Psn) {
+        self.work.psn.store(psn.get(), Relaxed);
+    }
+}
+
+/// A set of events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct News(pub u32);
+
+impl News {
+    /// The first packet comes before any error, so higher numbers go first.
+    pub fn kinds(self) -> impl Iterator<Item = EventKind> {
+        (0..32)
+            .rev()
+            .filter(move |bit| self.0 >> bit & 1 == 1)
+            .filter_map(|bit| bit.try_into().ok())
+    }
+}

@@ -1,0 +1,256 @@
+//! XRC domains.
+//!
+//! A domain's target QPs belong to no one process: they last while anyone has them open. So a domain
+//! has a block of QP numbers and an arena of its own, and each process that opens it holds both. They
+//! find each other by a socket named after the domain's file, on which any of them answers.
+
+mod target;
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::Release;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use rustix::io::Errno;
+
+pub use target::Target;
+pub(super) use target::{has_target, is_open, spread_news};
+
+use super::engine::{Task, Watched};
+use super::life::Life;
+use super::shared::slot::News;
+use super::shared::{Header, Host, VERSION};
+use super::{Context, Device, fabric};
+use crate::model::{Block, Error, Qpn, Result};
+use crate::os::arena::Arena;
+use crate::os::memory::Memory;
+use crate::os::socket::{Connection, Listener, Name};
+use crate::os::wait::Backoff;
+use crate::os::{Doing, Fd, lock, random};
+
+/// Whether opening the domain of a file may create it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Opening {
+    Existing,
+    Either,
+    New,
+}
+
+/// One opening of a domain.
+#[derive(Debug)]
+pub struct Xrcd {
+    pub context: Arc<Context>,
+    pub(super) life: Life,
+    domain: Arc<Domain>,
+}
+
+#[derive(Debug)]
+struct Domain {
+    /// A random number, with the block in its low bits.
+    id: u64,
+    arena: Arc<Arena>,
+    /// Keeps the block claimed.
+    claim: Fd,
+    rendezvous: OnceLock<Watched<Listener>>,
+    /// Keeps the file's inode number from being used again.
+    _file: Option<Fd>,
+}
+
+/// What a device knows of domains.
+#[derive(Debug, Default)]
+pub(super) struct Domains {
+    /// Those that it has open or sends to, by id.
+    arenas: Mutex<HashMap<u64, Weak<Arena>>>,
+    targets: Mutex<Vec<Weak<Target>>>,
+}
+
+impl Domains {
+    /// Maps a domain's arena, unless that has been done.
+    pub fn attach(&self, id: u64, file: Fd) -> Option<Arc<Arena>> {
+        let mut arenas = lock(&self.arenas);
+        arenas.retain(|_, arena| arena.strong_count() > 0);
+        let arena = arenas
+            .get(&id)
+            .and_then(Weak::upgrade)
+            .or_else(|| Arena::attach(file).ok().map(Arc::new))?;
+        arenas.insert(id, Arc::downgrade(&arena));
+        Some(arena)
+    }
+
+    /// Raises a target QP's events on each of our handles to it.
+    pub fn report(&self, qpn: Qpn, news: u32) {
+        let targets: Vec<_> = lock(&self.targets)
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect();
+        for target in targets.iter().filter(|target| target.qpn == qpn) {
+            News(news)
+                .kinds()
+                .for_each(|kind| target.context.events.raise(kind, &target.source));
+        }
+    }
+}
+
+/// A domain's arena, to lock its QPs in. It has no memory of its own.
+pub(super) fn host<'a>(device: &'a Device, arena: &'a Arena) -> Host<'a> {
+    Host {
+        arena,
+        memory: &Memory::Own,
+        owner: None,
+        me: &device.identity,
+    }
+}
+
+impl Xrcd {
+    /// Opens the domain of `file`. Without a file it makes one that no other process can open.
+    pub fn open(
+        context: &Arc<Context>,
+        file: Option<BorrowedFd<'_>>,
+        opening: Opening,
+    ) -> Result<Arc<Self>> {
+        let domain = match file {
+            Some(file) => Domain::of_file(&context.device, file, opening)?,
+            None if opening == Opening::Existing => {
+                return Err(Error::Invalid("an XRC domain without a file needs O_CREAT"));
+            }
+            None => Domain::create(None)?,
+        };
+        Ok(Arc::new(Self {
+            context: Arc::clone(context),
+            life: Life::new("XRC domain", Vec::new()),
+            domain,
+        }))
+    }
+
+    pub(super) fn id(&self) -> u64 {
+        self.domain.id
+    }
+
+    pub fn close(&self) -> Result<()> {
+        self.life.end().map(drop)
+    }
+}
+
+impl Domain {
+    fn block(&self) -> Block {
+        Block(self.id as u16)
+    }
+
+    fn create(file: Option<Fd>) -> Result<Arc<Self>> {
+        let (block, Listener(claim)) = fabric::claim_block()?;
+        let arena = Arc::new(Arena::create()?);
+        arena.header::<Header>().version.store(VERSION, Release);
+        let id = random() << 16 | u64::from(block.0);
+        Ok(Arc::new(Self {
+            id,
+            arena,
+            claim,
+            rendezvous: OnceLock::new(),
+            _file: file,
+        }))
+    }
+
+    fn of_file(device: &Device, file: BorrowedFd<'_>, opening: Opening) -> Result<Arc<Self>> {
+        let keep = || {
+            Fd::open(|| rustix::io::fcntl_dupfd_cloexec(file, 0)).doing("use the XRC domain's file")
+        };
+        let inode = rustix::fs::fstat(file).doing("use the XRC domain's file")?;
+        let name = device.fabric.name(format_args!(
+            "xrc{VERSION}/{:x}/{:x}",
+            inode.st_dev, inode.st_ino
+        ));
+        let mut backoff = Backoff::default();
+        loop {
+            let found = match Connection::to(&name) {
+                Ok(_) if opening == Opening::New => {
+                    return Err(Error::Invalid(
+                        "the file has an XRC domain, and O_EXCL was given",
+                    ));
+                }
+                Ok(holder) => Self::ask(device, &holder, keep()?)?,
+                Err(Errno::CONNREFUSED) if opening == Opening::Existing => {
+                    return Err(Error::Os {
+                        doing: "open an XRC domain that does not exist, without O_CREAT",
+                        errno: libc::EAGAIN,
+                    });
+                }
+                Err(Errno::CONNREFUSED) => Self::found(&name, keep()?)?,
+                Err(errno) => return Err(errno).doing("find the XRC domain"),
+            };
+            if let Some((domain, listener)) = found {
+                let watched = device
+                    .engine
+                    .watch(listener, Arc::downgrade(&domain) as _)?;
+                domain.rendezvous.get_or_init(|| watched);
+                device.engine.soon(Arc::downgrade(&domain) as _);
+                return Ok(domain);
+            }
+            backoff.sleep();
+        }
+    }
+
+    /// Creates the domain of a file, unless another process has just done so.
+    fn found(name: &Name, file: Fd) -> Result<Option<(Arc<Self>, Listener)>> {
+        match Listener::bind(name) {
+            Err(Errno::ADDRINUSE) => Ok(None),
+            listener => Ok(Some((
+                Self::create(Some(file))?,
+                listener.doing("name the XRC domain")?,
+            ))),
+        }
+    }
+
+    /// Gets the domain from one of its holders, unless they have all just gone.
+    fn ask(
+        device: &Device,
+        holder: &Connection,
+        file: Fd,
+    ) -> Result<Option<(Arc<Self>, Listener)>> {
+        holder.wait();
+        let mut id = [0; 8];
+        let files = match holder.receive(&mut id) {
+            Err(Errno::PIPE | Errno::AGAIN) => return Ok(None),
+            received => received.doing("join the XRC domain")?.1,
+        };
+        let id = u64::from_ne_bytes(id);
+        let joined = files
+            .into_inner()
+            .ok()
+            .and_then(|[arena, claim, rendezvous]| {
+                let arena = device.domains.attach(id, arena)?;
+                Some((
+                    Arc::new(Self {
+                        id,
+                        arena,
+                        claim,
+                        rendezvous: OnceLock::new(),
+                        _file: Some(file),
+                    }),
+                    Listener(rendezvous),
+                ))
+            });
+        joined
+            .ok_or(Errno::NOMEM)
+            .doing("map the XRC domain")
+            .map(Some)
+    }
+}
+
+/// Hands the domain to those who ask for it.
+impl Task for Domain {
+    fn run(&self) {
+        let Some(rendezvous) = self.rendezvous.get() else {
+            return;
+        };
+        while let Ok(Some(asker)) = rendezvous.accept() {
+            let _ = asker.send(
+                &self.id.to_ne_bytes(),
+                &[
+                    self.arena.file().as_fd(),
+                    self.claim.as_fd(),
+                    rendezvous.as_fd(),
+                ],
+            );
+        }
+    }
+}
