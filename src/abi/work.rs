@@ -131,6 +131,9 @@ c_constants! {
         IBV_WR_FLUSH = 14,
         IBV_WR_ATOMIC_WRITE = 15,
     }
+    u32 {
+        IBV_SEND_INLINE = 1 << 3,
+    }
     u8 {
         IBV_FLUSH_GLOBAL = 1 << 0,
         IBV_FLUSH_PERSISTENT = 1 << 1,

@@ -16,6 +16,7 @@ use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use super::process::Process;
 use crate::abi::Zero;
 use crate::model::Error;
 
@@ -139,7 +140,8 @@ pub fn call<R: Convention>(
 /// Every error passes here on its way out, and becomes an errno.
 #[cold]
 #[inline(never)]
-fn failed(_function: &'static str, error: Error) -> c_int {
+fn failed(function: &'static str, error: Error) -> c_int {
+    Process::current().report(function, &error);
     error.errno()
 }
 

@@ -1,9 +1,26 @@
 //! The C functions. They translate arguments and results, and decide nothing.
 
+mod address;
+mod batch;
+mod context;
+mod cq;
+mod cq_ex;
+mod device_memory;
+mod domain;
 mod entry;
+mod events;
 mod kern;
+mod objects;
+mod post;
 mod private;
+mod process;
+mod qp;
+mod qp_state;
+mod query;
 mod rates;
+mod region;
+mod srq;
 mod strings;
 mod sysfs;
 mod unsupported;
+mod window;

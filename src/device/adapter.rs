@@ -33,6 +33,11 @@ impl Drop for Session {
 }
 
 impl Adapter {
+    /// A locally administered OUI, which no client takes for a vendor that it has special code for.
+    pub const VENDOR: u32 = 0x02_5356;
+    pub const PART: u32 = 1;
+    pub const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
+
     pub fn new(settings: &Settings) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             port: Port::new(

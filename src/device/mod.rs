@@ -35,7 +35,7 @@ pub use device_memory::DeviceMemory;
 pub use node::Device;
 pub use qp::{Payload, Poster, Qp, QpOptions, QpStatus};
 pub use receive_queue::ReceivePoster;
-pub use region::{Advice, Extent as RegionExtent, Mr};
+pub use region::{Advice, Mr, Range};
 pub use srq::{Srq, SrqSize};
 pub use window::{Window, WindowType};
 pub use xrc::{Opening, Target, Xrcd};

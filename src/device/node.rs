@@ -21,11 +21,11 @@ use crate::model::{Block, Limits, Qpn, Refusal, Result};
 use crate::os::arena::{Arena, Line};
 use crate::os::heap::Heap;
 use crate::os::holder::{Held, Holder, Identity, Lock};
+use crate::os::lock;
 use crate::os::log::{self, Log};
 use crate::os::memory::{Door, Memory};
 use crate::os::socket::Files;
 use crate::os::wait::Backoff;
-use crate::os::{Generation, lock};
 
 /// How long a call waits for another process before it says so.
 const LONG_WAIT: Duration = Duration::from_secs(1);
@@ -34,8 +34,6 @@ pub struct Device {
     pub adapter: Arc<Adapter>,
     pub engine: Engine,
     pub fabric: Arc<Fabric>,
-    /// The process that started it. In a forked child it does not exist.
-    pub generation: Generation,
     /// Takes the connection manager's messages.
     pub service: OnceLock<Weak<dyn Service>>,
     pub(super) identity: Identity,
@@ -91,7 +89,6 @@ impl Device {
             Self {
                 fabric: Fabric::new(this.clone(), &adapter.settings.fabric, Arc::clone(&own)),
                 heap: Heap::new::<Header>(Arc::clone(&arena)),
-                generation: Generation::current(),
                 service: OnceLock::new(),
                 qps: SlotTable::new("QPs", limits.qps),
                 srqs: Table::new("SRQs", limits.srqs),

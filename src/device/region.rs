@@ -9,18 +9,19 @@ use super::{Context, Device, Pd};
 use crate::model::{
     Access, Backing, Error, Key, KeyProblem, MemoryProblem, Qpn, Region, Result, Sge,
 };
-use crate::os::{heap, lock, pages, random};
+use crate::os::heap::Extent;
+use crate::os::{lock, pages, random};
 
 /// The key slots that are not in use. They never return to the heap, since a late peer may read them.
 #[derive(Debug, Default)]
-pub(super) struct KeyPool(Mutex<Vec<heap::Extent>>);
+pub(super) struct KeyPool(Mutex<Vec<Extent>>);
 
 /// An id in the key table, with its slot.
 #[derive(Debug)]
 pub(super) struct KeyEntry {
     /// The id, with a random tag.
     pub key: Key,
-    extent: heap::Extent,
+    extent: Extent,
 }
 
 impl KeyEntry {
@@ -69,14 +70,14 @@ impl KeyEntry {
 
 /// The memory of a region.
 #[derive(Clone, Copy, Debug)]
-pub struct Extent {
+pub struct Range {
     pub address: u64,
     pub len: u64,
     /// The address that requests give for its first byte.
     pub iova: u64,
 }
 
-impl Extent {
+impl Range {
     /// Checks the memory, and gives the region's start and what lies behind it.
     fn check(self, access: Access) -> Result<(u64, Backing)> {
         let start = if access.contains(Access::ZERO_BASED) {
@@ -129,14 +130,14 @@ struct Registration {
     entry: KeyEntry,
     region: Region,
     /// What `ibv_rereg_mr` can change. Memory of the device's own has none.
-    extent: Option<Extent>,
+    range: Option<Range>,
     _pd: Claim,
 }
 
 impl Mr {
-    pub fn register(pd: &Pd, extent: Extent, access: Access) -> Result<Self> {
-        let (start, backing) = extent.check(access)?;
-        Self::new(pd, access, (start, extent.len, backing), Some(extent), None)
+    pub fn register(pd: &Pd, range: Range, access: Access) -> Result<Self> {
+        let (start, backing) = range.check(access)?;
+        Self::new(pd, access, (start, range.len, backing), Some(range), None)
     }
 
     /// A region that reads as zeros and discards what is written, at any address. It has no rkey.
@@ -154,7 +155,7 @@ impl Mr {
         pd: &Pd,
         access: Access,
         (start, len, backing): (u64, u64, Backing),
-        extent: Option<Extent>,
+        range: Option<Range>,
         memory: Option<Claim>,
     ) -> Result<Self> {
         let device = &pd.context.device;
@@ -186,7 +187,7 @@ impl Mr {
         let state = Mutex::new(Some(Registration {
             entry,
             region,
-            extent,
+            range,
             _pd,
         }));
         Ok(Self {
@@ -202,20 +203,20 @@ impl Mr {
     pub fn reregister(
         &self,
         pd: Option<&Pd>,
-        extent: Option<Extent>,
+        range: Option<Range>,
         access: Option<Access>,
     ) -> Result<()> {
         let device = &self.context.device;
         let mut state = lock(&self.state);
         let old = state.as_mut().ok_or(Error::NotLive("region"))?;
-        let current = old.extent.ok_or(Error::Invalid(
+        let current = old.range.ok_or(Error::Invalid(
             "a null or device memory region cannot be registered again",
         ))?;
-        let (extent, access) = (
-            extent.unwrap_or(current),
+        let (range, access) = (
+            range.unwrap_or(current),
             access.unwrap_or(old.region.access),
         );
-        let (start, backing) = extent.check(access)?;
+        let (start, backing) = range.check(access)?;
         device.windows.release_closed(&self.life);
         self.life.check_unused()?;
         if let Some(pd) = pd {
@@ -223,11 +224,11 @@ impl Mr {
             old._pd = pd.life.claim()?;
             old.region.pd = pd.number;
         }
-        old.extent = Some(extent);
+        old.range = Some(range);
         old.region = Region {
             access,
             start,
-            len: extent.len,
+            len: range.len,
             backing,
             ..old.region
         };

@@ -23,6 +23,7 @@ pub struct Window {
     pub context: Arc<Context>,
     /// Its key before the first bind.
     pub key: Key,
+    pub window_type: WindowType,
     life: Life,
 }
 
@@ -47,6 +48,7 @@ impl Window {
         Ok(Self {
             context: Arc::clone(&pd.context),
             key,
+            window_type,
             life,
         })
     }

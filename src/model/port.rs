@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use super::grh::Grh;
 use super::{Error, Gid, Mtu, Result};
 
 /// What a port is plugged into.
@@ -121,6 +122,28 @@ impl Port {
 
     pub fn gid(&self, index: usize) -> Option<Gid> {
         self.gids.get(index).copied()
+    }
+
+    /// The route of a reply to a datagram that came with `header`.
+    ///
+    /// It goes from the GID that was addressed, or, if that was a group's or another interface's,
+    /// from the first of its family.
+    pub fn route_back(&self, header: &Grh) -> Result<GlobalRoute> {
+        let is_ipv4 = header.source.ip().is_ipv4();
+        let addressed = self.gids.iter().position(|gid| *gid == header.destination);
+        let index = addressed.or_else(|| {
+            self.gids
+                .iter()
+                .position(|gid| gid.ip().is_ipv4() == is_ipv4)
+        });
+        Ok(GlobalRoute {
+            destination: header.source,
+            flow_label: header.flow_label,
+            source_index: index.ok_or(Error::BadAddress("the port has no GID to reply from"))?
+                as u8,
+            hop_limit: u8::MAX,
+            traffic_class: header.traffic_class,
+        })
     }
 
     /// The checks that an address handle or a QP's path must pass.

@@ -19,15 +19,6 @@ impl QpType {
     pub fn is_reliable(self) -> bool {
         !matches!(self, Self::Uc | Self::Ud)
     }
-
-    /// The type of QP that takes this one's requests.
-    pub fn responder(self) -> Self {
-        if self == Self::XrcSend {
-            Self::XrcReceive
-        } else {
-            self
-        }
-    }
 }
 
 numbered! {

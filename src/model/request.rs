@@ -207,15 +207,22 @@ impl SendRequest {
     /// The checks that fail the post itself. Everything else comes as a completion.
     #[inline]
     pub fn check(&self, qp_type: QpType) -> Result<()> {
-        if !self.operation.is_possible_on(qp_type) {
-            Err(Error::WrongOperation {
+        let is_local = matches!(
+            self.operation,
+            Operation::Bind(_) | Operation::LocalInvalidate(_)
+        );
+        match (qp_type, &self.destination) {
+            _ if !self.operation.is_possible_on(qp_type) => Err(Error::WrongOperation {
                 qp_type,
                 operation: self.operation.opcode(),
-            })
-        } else if qp_type == QpType::Ud && !matches!(self.destination, Destination::Datagram(_)) {
-            Err(Error::BadAddress("a datagram needs an address handle"))
-        } else {
-            Ok(())
+            }),
+            (QpType::Ud, Destination::Datagram(_))
+            | (QpType::XrcSend, Destination::Srq(_))
+            | (QpType::Rc | QpType::Uc, Destination::Connected) => Ok(()),
+            _ if is_local => Ok(()),
+            _ => Err(Error::BadAddress(
+                "a UD request needs an address handle, an XRC request an SRQ number, and others neither",
+            )),
         }
     }
 }

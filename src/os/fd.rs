@@ -102,6 +102,7 @@ impl Fd {
         })
     }
 
+    #[cfg(test)]
     pub fn duplicate(&self) -> Result<Self> {
         Self::open(|| rustix::io::fcntl_dupfd_cloexec(self, 0))
     }

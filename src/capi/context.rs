@@ -1,0 +1,199 @@
+//! Listing, opening and closing the device.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::offset_of;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::entry::{OrErrno, OrMinusOne, OrNull, Plain, Void, exported};
+use super::objects::{self, Object, Rank, Verbs, argument};
+use super::process::adapter;
+use super::{cq, cq_ex, device_memory, domain, post, qp, query, region, srq, window};
+use crate::abi::*;
+use crate::device::{Adapter, Context};
+use crate::model::{Error, Result};
+
+/// A device as programs see it. `mlx5dv_is_supported` reads the pointer that follows it.
+#[repr(C)]
+struct Listed {
+    device: ibv_device,
+    provider: *const c_void,
+}
+
+/// Fills a C string, cutting `text` if need be.
+pub fn c_string<const N: usize>(text: &str) -> [c_char; N] {
+    std::array::from_fn(|at| {
+        text.as_bytes()
+            .get(at)
+            .filter(|_| at + 1 < N)
+            .map_or(0, |byte| *byte as c_char)
+    })
+}
+
+/// The device's structure. Programs keep pointers to it, so it is never freed.
+fn listed(adapter: &Adapter) -> *mut ibv_device {
+    static LISTED: AtomicUsize = AtomicUsize::new(0);
+    let name = c_string(adapter.name());
+    let known: *mut ibv_device = std::ptr::with_exposed_provenance_mut(LISTED.load(Acquire));
+    // SAFETY: it is null, or was leaked below.
+    if unsafe { known.as_ref() }.is_some_and(|known| known.name == name) {
+        return known;
+    }
+    let device = ibv_device {
+        node_type: IBV_NODE_CA,
+        transport_type: IBV_TRANSPORT_IB,
+        name,
+        dev_name: c_string("uverbs0"),
+        dev_path: c_string("/sys/class/infiniband_verbs/uverbs0"),
+        ibdev_path: c_string(&format!("/sys/class/infiniband/{}", adapter.name())),
+        ..ibv_device::ZERO
+    };
+    let new = Box::into_raw(Box::new(Listed {
+        device,
+        provider: null_mut(),
+    }));
+    LISTED.store(new.expose_provenance(), Release);
+    new.cast()
+}
+
+pub struct Opened {
+    pub context: Arc<Context>,
+    /// The address of its `ibv_context`, under which its objects are registered.
+    address: AtomicUsize,
+}
+
+impl Verbs for Opened {
+    type C = verbs_context;
+    type Public = ibv_context;
+    const OFFSET: usize = offset_of!(verbs_context, context);
+    const NAME: &str = "context";
+    const RANK: Rank = Rank::Context;
+
+    fn destroy(&self) -> Result<()> {
+        self.context
+            .close(|| objects::destroy_all_of(self.address.load(Relaxed)));
+        Ok(())
+    }
+}
+
+pub fn find(context: *const ibv_context) -> Result<Arc<Object<Opened>>> {
+    objects::find(context)
+}
+
+fn describe(device: *mut ibv_device, context: &Context) -> verbs_context {
+    let ops = ibv_context_ops {
+        _compat_query_device: Some(query::ibv_query_device),
+        _compat_query_port: Some(query::ibv_query_port),
+        alloc_mw: Some(window::ibv_alloc_mw),
+        bind_mw: Some(window::ibv_bind_mw),
+        dealloc_mw: Some(window::ibv_dealloc_mw),
+        poll_cq: Some(cq::ibv_poll_cq),
+        req_notify_cq: Some(cq::ibv_req_notify_cq),
+        post_srq_recv: Some(post::ibv_post_srq_recv),
+        post_send: Some(post::ibv_post_send),
+        post_recv: Some(post::ibv_post_recv),
+        ..Zero::ZERO
+    };
+    verbs_context {
+        query_port: Some(query::query_port),
+        query_device_ex: Some(query::ibv_query_device_ex),
+        query_rt_values: Some(query::ibv_query_rt_values_ex),
+        advise_mr: Some(region::ibv_advise_mr),
+        alloc_null_mr: Some(region::ibv_alloc_null_mr),
+        alloc_dm: Some(device_memory::ibv_alloc_dm),
+        reg_dm_mr: Some(device_memory::ibv_reg_dm_mr),
+        free_dm: Some(device_memory::ibv_free_dm),
+        alloc_parent_domain: Some(domain::ibv_alloc_parent_domain),
+        alloc_td: Some(domain::ibv_alloc_td),
+        dealloc_td: Some(domain::ibv_dealloc_td),
+        open_xrcd: Some(domain::ibv_open_xrcd),
+        close_xrcd: Some(domain::ibv_close_xrcd),
+        create_cq_ex: Some(cq_ex::ibv_create_cq_ex),
+        create_qp_ex: Some(qp::ibv_create_qp_ex),
+        open_qp: Some(qp::ibv_open_qp),
+        create_srq_ex: Some(srq::ibv_create_srq_ex),
+        get_srq_num: Some(srq::ibv_get_srq_num),
+        sz: size_of::<verbs_context>(),
+        context: ibv_context {
+            device,
+            ops,
+            // There is no command descriptor, but programs expect a valid one.
+            cmd_fd: context.events.fd(),
+            async_fd: context.events.fd(),
+            num_comp_vectors: context.device.limits().completion_vectors as c_int,
+            abi_compat: VERBS_ABI_IS_EXTENDED,
+            ..Zero::ZERO
+        },
+        ..Zero::ZERO
+    }
+}
+
+exported!(
+    fn ibv_get_device_list(count: *mut c_int) -> OrNull<*mut *mut ibv_device> {
+        // SAFETY: the count is optional, and the program's to give.
+        let set_count = |value| drop(unsafe { objects::give(count, "num_devices", value) });
+        set_count(0);
+        let list = Box::new([listed(&*adapter()?), null_mut()]);
+        set_count(1);
+        Ok(Box::into_raw(list).cast())
+    }
+
+    fn ibv_free_device_list(list: *mut *mut ibv_device) -> Void {
+        if !list.is_null() {
+            // SAFETY: `ibv_get_device_list` made it.
+            drop(unsafe { Box::from_raw(list.cast::<[*mut ibv_device; 2]>()) });
+        }
+        Ok(())
+    }
+
+    fn ibv_get_device_name(device: *mut ibv_device) -> OrNull<*const c_char> {
+        // SAFETY: devices are never freed.
+        Ok(unsafe { argument(device, "device") }?.name.as_ptr())
+    }
+
+    fn ibv_get_device_guid(_device: *mut ibv_device) -> Plain<be64> {
+        Ok(adapter()?.guid().to_be())
+    }
+
+    /// The kernel has no index for this device.
+    fn ibv_get_device_index(_device: *mut ibv_device) -> OrMinusOne {
+        Err(Error::Expected(libc::EOPNOTSUPP))
+    }
+
+    fn ibv_open_device(device: *mut ibv_device) -> OrNull<*mut ibv_context> {
+        // SAFETY: devices are never freed.
+        unsafe { argument(device, "device") }?;
+        let opened = Opened {
+            context: adapter()?.open()?,
+            address: AtomicUsize::new(0),
+        };
+        let opened = objects::register(null_mut(), opened, |opened, _| {
+            describe(device, &opened.context)
+        });
+        opened.address.store(opened.public().addr(), Relaxed);
+        Ok(opened.public())
+    }
+
+    fn ibv_close_device(context: *mut ibv_context) -> OrMinusOne {
+        objects::destroy::<Opened>(context)
+    }
+
+    /// Regions go by address and are not pinned, so a fork cannot leave them on stale pages.
+    fn ibv_fork_init() -> OrErrno {
+        Ok(())
+    }
+
+    fn ibv_is_fork_initialized() -> Plain<u32> {
+        Ok(IBV_FORK_UNNEEDED)
+    }
+
+    fn ibv_dontfork_range(_base: *mut c_void, _size: usize) -> OrMinusOne {
+        Ok(())
+    }
+
+    fn ibv_dofork_range(_base: *mut c_void, _size: usize) -> OrMinusOne {
+        Ok(())
+    }
+);

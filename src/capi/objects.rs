@@ -1,0 +1,290 @@
+//! The structures that programs hold, and the check that a pointer is one of them.
+//!
+//! Each C structure is the first member of an [`Object`]. Most calls look their pointers up, so that a
+//! destroyed or made-up one is refused. The calls of the data path trust theirs: the inline half of
+//! `verbs.h` has followed it already.
+
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::collections::HashMap;
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use super::process::Process;
+use crate::abi::ibv_context;
+use crate::model::{Error, Result};
+use crate::os::{Generation, lock};
+
+/// When a context is closed, its objects are destroyed in this order, the newest of a rank first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    QueuePair,
+    Window,
+    /// Whatever is used only by the ranks above, or by newer objects of this one.
+    Resource,
+    Domain,
+    Context,
+}
+
+/// What stands behind a C structure.
+pub trait Verbs: Send + Sync + 'static {
+    /// The structure that we allocate.
+    type C;
+    /// The part of it that programs point to.
+    type Public;
+    const OFFSET: usize = 0;
+    const NAME: &'static str;
+    const RANK: Rank;
+
+    /// The structure's `handle`, if it has one.
+    fn handle(_: &Self::Public) -> Option<u32> {
+        None
+    }
+
+    fn destroy(&self) -> Result<()>;
+
+    /// Lets go of whatever would make [`Verbs::destroy`] fail, because the context is closing.
+    fn abandon(&self) {}
+}
+
+#[repr(C)]
+pub struct Object<T: Verbs> {
+    c: UnsafeCell<T::C>,
+    generation: Generation,
+    handle: u32,
+    pub inner: T,
+}
+
+// SAFETY: `c` belongs to the program, which shares it between threads by the rules of the verbs.
+unsafe impl<T: Verbs> Send for Object<T> {}
+// SAFETY: as above.
+unsafe impl<T: Verbs> Sync for Object<T> {}
+
+impl<T: Verbs> Object<T> {
+    pub fn c(&self) -> *mut T::C {
+        self.c.get()
+    }
+
+    pub fn public(&self) -> *mut T::Public {
+        self.c().wrapping_byte_add(T::OFFSET).cast()
+    }
+}
+
+impl<T: Verbs> std::ops::Deref for Object<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.inner
+    }
+}
+
+trait Live: Any + Send + Sync {
+    fn force(&self);
+}
+
+impl<T: Verbs> Live for Object<T> {
+    fn force(&self) {
+        self.abandon();
+        let _ = self.destroy();
+    }
+}
+
+/// The live objects, by the address that the program has.
+#[derive(Default)]
+pub struct Registry {
+    entries: HashMap<usize, Entry>,
+    count: u64,
+}
+
+struct Entry {
+    object: Arc<dyn Live>,
+    context: usize,
+    order: (Rank, std::cmp::Reverse<u64>),
+}
+
+/// Hands a new object of `context` to the program. `describe` makes its structure from its handle.
+pub fn register<T: Verbs>(
+    context: *mut ibv_context,
+    inner: T,
+    describe: impl FnOnce(&T, u32) -> T::C,
+) -> Arc<Object<T>> {
+    let mut registry = lock(&Process::current().objects);
+    registry.count += 1;
+    let (order, handle) = (
+        (T::RANK, std::cmp::Reverse(registry.count)),
+        registry.count as u32,
+    );
+    let object = Arc::new(Object {
+        c: describe(&inner, handle).into(),
+        generation: Generation::current(),
+        handle,
+        inner,
+    });
+    let entry = Entry {
+        object: Arc::clone(&object) as _,
+        context: context.addr(),
+        order,
+    };
+    registry
+        .entries
+        .insert(object.public().expose_provenance(), entry);
+    object
+}
+
+/// The live object at `pointer`.
+pub fn find<T: Verbs>(pointer: *const T::Public) -> Result<Arc<Object<T>>> {
+    if pointer.is_null() {
+        return Err(Error::Null(T::NAME));
+    }
+    let process = Process::current();
+    let found = lock(&process.objects)
+        .entries
+        .get(&pointer.addr())
+        .map(|entry| Arc::clone(&entry.object));
+    let Some(object) = found.and_then(|object| {
+        (object as Arc<dyn Any + Send + Sync>)
+            .downcast::<Object<T>>()
+            .ok()
+    }) else {
+        let had = |ancestor: &Process| {
+            ancestor
+                .objects
+                .try_lock()
+                .map_or(true, |old| old.entries.contains_key(&pointer.addr()))
+        };
+        let is_inherited = std::iter::successors(process.parent, |process| process.parent).any(had);
+        return Err(if is_inherited {
+            Error::Inherited
+        } else {
+            Error::NotLive(T::NAME)
+        });
+    };
+    // SAFETY: it is part of `object`, which we hold.
+    match T::handle(unsafe { &*object.public() }) {
+        Some(handle) if handle != object.handle => Err(Error::NotLive(T::NAME)),
+        _ => Ok(object),
+    }
+}
+
+/// As [`find`], where a null pointer means none.
+pub fn find_optional<T: Verbs>(pointer: *const T::Public) -> Result<Option<Arc<Object<T>>>> {
+    (!pointer.is_null()).then(|| find(pointer)).transpose()
+}
+
+/// The object at `pointer`, with no look-up.
+///
+/// # Safety
+/// `pointer` is null, or that of a `T` that is not destroyed during `'a`.
+#[inline]
+pub unsafe fn trust<'a, T: Verbs>(pointer: *const T::Public) -> Result<&'a Object<T>> {
+    if pointer.is_null() {
+        return Err(Error::Null(T::NAME));
+    }
+    // SAFETY: the caller's promise.
+    let object = unsafe { &*pointer.byte_sub(T::OFFSET).cast::<Object<T>>() };
+    if object.generation.is_current() {
+        Ok(object)
+    } else {
+        Err(Error::Inherited)
+    }
+}
+
+/// Destroys the object and frees its structure. A forked child has disowned its parent's already.
+pub fn destroy<T: Verbs>(pointer: *const T::Public) -> Result<()> {
+    match find::<T>(pointer) {
+        Err(Error::Inherited) => return Ok(()),
+        found => found?.destroy()?,
+    }
+    let _entry = lock(&Process::current().objects)
+        .entries
+        .remove(&pointer.addr());
+    Ok(())
+}
+
+/// Destroys what is left of a context, as the kernel does when its descriptor is closed.
+pub fn destroy_all_of(context: usize) {
+    let mut left: Vec<_> = lock(&Process::current().objects)
+        .entries
+        .extract_if(|_, entry| entry.context == context)
+        .collect();
+    left.sort_by_key(|(_, entry)| entry.order);
+    left.iter().for_each(|(_, entry)| entry.object.force());
+}
+
+/// What an argument points to.
+///
+/// # Safety
+/// `pointer` is null or valid for `'a`.
+#[inline]
+pub unsafe fn argument<'a, T>(pointer: *const T, name: &'static str) -> Result<&'a T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.as_ref() }.ok_or(Error::Null(name))
+}
+
+/// Stores a result.
+///
+/// # Safety
+/// `pointer` is null or can be written.
+pub unsafe fn give<T>(pointer: *mut T, name: &'static str, value: T) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { give_sized(pointer, size_of::<T>(), name, value) }
+}
+
+/// Stores a result in a structure of `size` bytes, which may be an older or a newer version of `T`.
+///
+/// # Safety
+/// `pointer` is null, or `size` bytes can be written there.
+pub unsafe fn give_sized<T>(
+    pointer: *mut T,
+    size: usize,
+    name: &'static str,
+    value: T,
+) -> Result<()> {
+    if pointer.is_null() {
+        return Err(Error::Null(name));
+    }
+    // SAFETY: the caller's promise, and no more is read than `value` has.
+    unsafe {
+        pointer.cast::<u8>().write_bytes(0, size);
+        pointer
+            .cast::<u8>()
+            .copy_from_nonoverlapping((&raw const value).cast(), size.min(size_of::<T>()));
+    }
+    Ok(())
+}
+
+/// An array argument of at most `most` elements.
+///
+/// # Safety
+/// `pointer` is null, or valid for `count` elements during `'a` if that is from 1 to `most`.
+#[inline]
+pub unsafe fn array<'a, T>(
+    pointer: *const T,
+    count: impl Into<i64>,
+    most: u32,
+    name: &'static str,
+) -> Result<&'a [T]> {
+    let count = count.into();
+    Error::check_range(name, count, 0, most)?;
+    match count {
+        0 => Ok(&[]),
+        _ if pointer.is_null() => Err(Error::Null("the list")),
+        // SAFETY: the caller's promise.
+        _ => Ok(unsafe { std::slice::from_raw_parts(pointer, count as usize) }),
+    }
+}
+
+/// A count that C gives as an `int`.
+pub fn unsigned(value: c_int, name: &'static str) -> Result<u32> {
+    Error::check_range(name, value, 0, c_int::MAX as u32).map(|()| value as u32)
+}
+
+/// Refuses the bits of an extension mask that are not `known`.
+pub fn check_mask(mask: impl Into<u64>, known: impl Into<u64>, what: &'static str) -> Result<()> {
+    if mask.into() & !known.into() == 0 {
+        Ok(())
+    } else {
+        Err(Error::Unsupported(what))
+    }
+}

@@ -1,0 +1,217 @@
+//! Posting lists of work requests.
+
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+
+use super::entry::{OrErrno, slots};
+use super::objects::{array, trust};
+use super::qp::QueuePair;
+use super::window;
+use crate::abi::*;
+use crate::device::{AddressHandle, Payload, Poster, Qp, ReceivePoster, Srq, WindowType};
+use crate::model::{
+    Atomic, Datagram, Destination, Error, Key, MAX_SGE, Notice, Operation, QpType, Qpn, Remote,
+    Result, SendFlags, SendRequest,
+};
+use crate::os::span::{Source, Span};
+
+/// Where a datagram goes.
+///
+/// # Safety
+/// `ah` is null or a live address handle.
+#[inline]
+pub unsafe fn datagram(ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Destination> {
+    // SAFETY: the caller's promise.
+    let address = unsafe { trust::<AddressHandle>(ah) }?.address;
+    Ok(Destination::Datagram(Datagram {
+        address,
+        qpn: Qpn::new(qpn),
+        qkey,
+    }))
+}
+
+/// The bytes of inline data.
+///
+/// # Safety
+/// They can be read during `'a`, unless `address` is 0.
+#[inline]
+pub unsafe fn inline<'a>(address: u64, len: u32) -> Result<Span<'a, false>> {
+    if address == 0 && len > 0 {
+        return Err(Error::Null("the inline data"));
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { Span::new(address, len) })
+}
+
+/// # Safety
+/// `wr` is a request, with the members that its opcode and the QP's type call for. An older program's
+/// structure ends before the others, so it is never borrowed whole.
+#[inline]
+unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (immediate, flags) = ((*wr).imm_data, (*wr).send_flags);
+        let remote = || Remote {
+            address: (*wr).wr.rdma.remote_addr,
+            rkey: Key((*wr).wr.rdma.rkey),
+        };
+        let operands = || (*wr).wr.atomic;
+        let atomic = |atomic| Operation::Atomic {
+            at: Remote {
+                address: operands().remote_addr,
+                rkey: Key(operands().rkey),
+            },
+            atomic,
+        };
+        let operation = match (*wr).opcode {
+            IBV_WR_SEND => Operation::Send(Notice::None),
+            IBV_WR_SEND_WITH_IMM => Operation::Send(Notice::Immediate(immediate)),
+            IBV_WR_SEND_WITH_INV => Operation::Send(Notice::Invalidate(Key(immediate))),
+            IBV_WR_RDMA_WRITE => Operation::Write {
+                to: remote(),
+                immediate: None,
+            },
+            IBV_WR_RDMA_WRITE_WITH_IMM => Operation::Write {
+                to: remote(),
+                immediate: Some(immediate),
+            },
+            IBV_WR_RDMA_READ => Operation::Read { from: remote() },
+            IBV_WR_ATOMIC_CMP_AND_SWP => atomic(Atomic::CompareSwap {
+                compare: operands().compare_add,
+                swap: operands().swap,
+            }),
+            IBV_WR_ATOMIC_FETCH_AND_ADD => atomic(Atomic::FetchAdd(operands().compare_add)),
+            IBV_WR_LOCAL_INV => Operation::LocalInvalidate(Key(immediate)),
+            IBV_WR_BIND_MW => window::bind(
+                (*wr).bind_mw.mw,
+                WindowType::Two,
+                Key((*wr).bind_mw.rkey),
+                &(*wr).bind_mw.bind_info,
+            )?,
+            IBV_WR_FLUSH | IBV_WR_ATOMIC_WRITE => {
+                return Err(Error::Unsupported(
+                    "a flush or an atomic write, except through ibv_wr_*,",
+                ));
+            }
+            IBV_WR_TSO => return Err(Error::Unsupported("segmentation offload")),
+            value => {
+                return Err(Error::Unknown {
+                    what: "opcode",
+                    value,
+                });
+            }
+        };
+        let destination = match qp.qp_type {
+            QpType::Ud if operation.is_possible_on(QpType::Ud) => datagram(
+                (*wr).wr.ud.ah,
+                (*wr).wr.ud.remote_qpn,
+                (*wr).wr.ud.remote_qkey,
+            )?,
+            QpType::XrcSend => Destination::Srq(Qpn::new((*wr).qp_type.xrc.remote_srqn)),
+            _ => Destination::Connected,
+        };
+        let request = SendRequest {
+            id: (*wr).wr_id,
+            operation,
+            flags: SendFlags::from_bits_truncate(flags),
+            destination,
+        };
+        let count = if operation.gathers() || operation.scatters() {
+            (*wr).num_sge
+        } else {
+            0
+        };
+        let list = array((*wr).sg_list, count, qp.capacities.send_sges, "num_sge")?;
+        let mut spans = ArrayVec::<_, MAX_SGE>::new();
+        let payload = if flags & IBV_SEND_INLINE != 0 && operation.gathers() {
+            for sge in list {
+                spans.push(inline(sge.addr, sge.length)?);
+            }
+            Payload::Inline(Source::new(&spans))
+        } else {
+            Payload::Registered(list)
+        };
+        poster.post(&request, payload)
+    }
+}
+
+/// Posts the list from `*at` on, and leaves `at` at the request that fails.
+///
+/// # Safety
+/// The list is valid.
+#[inline]
+unsafe fn post_receives(poster: &mut ReceivePoster<'_>, at: &mut *mut ibv_recv_wr) -> Result<()> {
+    // SAFETY: the caller's promise.
+    while let Some(wr) = unsafe { at.as_ref() } {
+        // SAFETY: as above.
+        poster.post(wr.wr_id, unsafe {
+            array(wr.sg_list, wr.num_sge, MAX_SGE as u32, "num_sge")
+        }?)?;
+        *at = wr.next;
+    }
+    Ok(())
+}
+
+/// Runs `post` on a list, and on an error leaves the request that it had come to in `bad`.
+///
+/// # Safety
+/// `bad` is null or can be written.
+#[inline]
+unsafe fn from_first<W>(
+    mut at: *mut W,
+    bad: *mut *mut W,
+    post: impl FnOnce(&mut *mut W) -> Result<()>,
+) -> Result<()> {
+    let posted = if at.is_null() {
+        Err(Error::Null("wr"))
+    } else {
+        post(&mut at)
+    };
+    if posted.is_err() && !bad.is_null() {
+        // SAFETY: the caller's promise.
+        unsafe { bad.write(at) };
+    }
+    posted
+}
+
+slots!(
+    fn ibv_post_send(qp: *mut ibv_qp, wr: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr) -> OrErrno {
+        // SAFETY: the inline caller has followed `qp`, and the program gave the rest.
+        unsafe {
+            from_first(wr, bad, |at| {
+                let qp = trust::<QueuePair>(qp)?.pair()?;
+                let mut poster = qp.poster();
+                while !at.is_null() {
+                    post_send(qp, &mut poster, *at)?;
+                    *at = (**at).next;
+                }
+                Ok(())
+            })
+        }
+    }
+
+    fn ibv_post_recv(qp: *mut ibv_qp, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> OrErrno {
+        // SAFETY: the inline caller has followed `qp`, and the program gave the rest.
+        unsafe {
+            from_first(wr, bad, |at| {
+                trust::<QueuePair>(qp)?
+                    .pair()?
+                    .post_receives(|poster| post_receives(poster, at))
+            })
+        }
+    }
+
+    fn ibv_post_srq_recv(
+        srq: *mut ibv_srq,
+        wr: *mut ibv_recv_wr,
+        bad: *mut *mut ibv_recv_wr,
+    ) -> OrErrno {
+        // SAFETY: the inline caller has followed `srq`, and the program gave the rest.
+        unsafe {
+            from_first(wr, bad, |at| {
+                post_receives(&mut trust::<Arc<Srq>>(srq)?.poster(), at)
+            })
+        }
+    }
+);

@@ -1,0 +1,334 @@
+//! Queries of the device, its port, and its GID and P_Key tables.
+//!
+//! They need nothing of a context, so they also answer in a forked child.
+
+use std::ffi::c_int;
+use std::mem::offset_of;
+use std::sync::Arc;
+
+use super::context::{self, c_string};
+use super::entry::{OrErrno, OrMinusOne, OrNegative, exported, slots};
+use super::objects::{argument, give, give_sized};
+use super::process;
+use crate::abi::*;
+use crate::device::Adapter;
+use crate::model::{Error, LinkLayer, Mtu, Port, Result};
+use crate::os::clock;
+
+fn adapter(context: *const ibv_context) -> Result<Arc<Adapter>> {
+    match context::find(context) {
+        Ok(_) | Err(Error::Inherited) => process::adapter(),
+        Err(error) => Err(error),
+    }
+}
+
+fn adapter_of_port(context: *const ibv_context, port: impl Into<u32>) -> Result<Arc<Adapter>> {
+    Port::check_number(port.into())?;
+    adapter(context)
+}
+
+fn device_attributes(adapter: &Adapter) -> ibv_device_attr {
+    let limits = &adapter.limits;
+    let int = |limit: u32| limit as c_int;
+    ibv_device_attr {
+        fw_ver: c_string(Adapter::FIRMWARE),
+        node_guid: adapter.guid().to_be(),
+        sys_image_guid: adapter.guid().to_be(),
+        max_mr_size: u64::MAX,
+        page_size_cap: !0xfff,
+        vendor_id: Adapter::VENDOR,
+        vendor_part_id: Adapter::PART,
+        max_qp: int(limits.qps),
+        max_qp_wr: int(limits.qp_depth),
+        device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
+            | IBV_DEVICE_SYS_IMAGE_GUID
+            | IBV_DEVICE_RC_RNR_NAK_GEN
+            | IBV_DEVICE_SRQ_RESIZE
+            | IBV_DEVICE_MEM_WINDOW
+            | IBV_DEVICE_MEM_WINDOW_TYPE_2B
+            | IBV_DEVICE_MEM_MGT_EXTENSIONS
+            | IBV_DEVICE_XRC,
+        max_sge: int(limits.sges),
+        max_sge_rd: int(limits.sges),
+        max_cq: int(limits.cqs),
+        max_cqe: int(limits.cq_depth),
+        max_mr: int(limits.regions),
+        max_pd: int(limits.pds),
+        max_qp_rd_atom: limits.rd_atomic.into(),
+        max_qp_init_rd_atom: limits.rd_atomic.into(),
+        max_res_rd_atom: int(limits.qps * u32::from(limits.rd_atomic)),
+        atomic_cap: IBV_ATOMIC_HCA,
+        max_mw: int(limits.windows),
+        max_mcast_grp: int(limits.multicast_groups),
+        max_mcast_qp_attach: int(limits.qps_per_group),
+        max_total_mcast_qp_attach: int(limits.multicast_attachments),
+        max_ah: int(limits.address_handles),
+        max_srq: int(limits.srqs),
+        max_srq_wr: int(limits.srq_depth),
+        max_srq_sge: int(limits.sges),
+        max_pkeys: 1,
+        local_ca_ack_delay: 15,
+        phys_port_cnt: 1,
+        ..Zero::ZERO
+    }
+}
+
+fn extended_attributes(adapter: &Adapter) -> ibv_device_attr_ex {
+    let orig_attr = device_attributes(adapter);
+    let ud_odp_caps = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+    let uc_odp_caps = ud_odp_caps | IBV_ODP_SUPPORT_WRITE;
+    let rc_odp_caps = uc_odp_caps
+        | IBV_ODP_SUPPORT_READ
+        | IBV_ODP_SUPPORT_ATOMIC
+        | IBV_ODP_SUPPORT_FLUSH
+        | IBV_ODP_SUPPORT_ATOMIC_WRITE;
+    ibv_device_attr_ex {
+        orig_attr,
+        odp_caps: ibv_odp_caps {
+            general_caps: (IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT).into(),
+            per_transport_caps: ibv_odp_caps_per_transport_caps {
+                rc_odp_caps,
+                uc_odp_caps,
+                ud_odp_caps,
+            },
+        },
+        xrc_odp_caps: rc_odp_caps & !IBV_ODP_SUPPORT_RECV,
+        completion_timestamp_mask: u64::MAX,
+        // In kHz: the clock counts nanoseconds.
+        hca_core_clock: 1_000_000,
+        device_cap_flags_ex: orig_attr.device_cap_flags.into(),
+        max_dm_size: adapter.limits.device_memory.into(),
+        phys_port_cnt_ex: 1,
+        ..Zero::ZERO
+    }
+}
+
+fn port_attributes(adapter: &Adapter) -> ibv_port_attr {
+    let port = &adapter.port;
+    let common = ibv_port_attr {
+        state: IBV_PORT_ACTIVE,
+        max_mtu: Mtu::B4096 as u32,
+        active_mtu: port.mtu as u32,
+        gid_tbl_len: port.gids.len() as c_int,
+        port_cap_flags: IBV_PORT_CM_SUP,
+        max_msg_sz: adapter.limits.message,
+        pkey_tbl_len: 1,
+        lid: port.lid(),
+        sm_lid: port.lid(),
+        max_vl_num: 1,
+        // Four lanes of 25 Gb/s, with the link up.
+        active_width: 2,
+        active_speed: 32,
+        phys_state: 5,
+        link_layer: IBV_LINK_LAYER_INFINIBAND,
+        ..Zero::ZERO
+    };
+    match port.link_layer {
+        LinkLayer::InfiniBand => common,
+        LinkLayer::Ethernet => ibv_port_attr {
+            port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
+            link_layer: IBV_LINK_LAYER_ETHERNET,
+            flags: IBV_QPF_GRH_REQUIRED,
+            ..common
+        },
+    }
+}
+
+/// Programs find the end of the table by asking past it, so that is not logged.
+fn gid_entry(port: &Port, index: u32) -> Result<ibv_gid_entry> {
+    let gid = port
+        .gid(index as usize)
+        .ok_or(Error::Expected(libc::EINVAL))?;
+    let (gid_type, ndev_ifindex) = match port.link_layer {
+        LinkLayer::Ethernet => (IBV_GID_TYPE_ROCE_V2, port.interface.index),
+        LinkLayer::InfiniBand => (IBV_GID_TYPE_IB, 0),
+    };
+    Ok(ibv_gid_entry {
+        gid: ibv_gid { raw: gid.0 },
+        gid_index: index,
+        port_num: Port::NUMBER.into(),
+        gid_type,
+        ndev_ifindex,
+    })
+}
+
+fn check_gid_query(flags: u32, entry_size: usize) -> Result<()> {
+    Error::check_range("flags", flags, 0, 0)?;
+    Error::check_range(
+        "entry_size",
+        entry_size as i64,
+        size_of::<ibv_gid_entry>() as u32,
+        u32::MAX,
+    )
+}
+
+exported!(
+    fn ibv_query_device(context: *mut ibv_context, attr: *mut ibv_device_attr) -> OrErrno {
+        // SAFETY: the program gave room for the result.
+        unsafe { give(attr, "device_attr", device_attributes(&*adapter(context)?)) }
+    }
+
+    /// Programs that call this and not the slot have the structure as it was before `flags`.
+    fn ibv_query_port(context: *mut ibv_context, port: u8, attr: *mut ibv_port_attr) -> OrErrno {
+        let attributes = port_attributes(&*adapter_of_port(context, port)?);
+        // SAFETY: the program gave room for the result.
+        unsafe {
+            give_sized(
+                attr,
+                offset_of!(ibv_port_attr, port_cap_flags2),
+                "port_attr",
+                attributes,
+            )
+        }
+    }
+
+    /// In units of 100 Mb/s.
+    fn ibv_query_port_speed(context: *mut ibv_context, port: u32, speed: *mut u64) -> OrErrno {
+        adapter_of_port(context, port)?;
+        // SAFETY: the program gave room for the result.
+        unsafe { give(speed, "port_speed", 1000) }
+    }
+
+    fn ibv_query_gid(
+        context: *mut ibv_context,
+        port: u8,
+        index: c_int,
+        gid: *mut ibv_gid,
+    ) -> OrMinusOne {
+        let entry = gid_entry(&adapter_of_port(context, port)?.port, index as u32)?;
+        // SAFETY: the program gave room for the result.
+        unsafe { give(gid, "gid", entry.gid) }
+    }
+
+    /// A private function that the tools use. It gives 1 for RoCE v2, and otherwise 0.
+    fn ibv_query_gid_type(
+        context: *mut ibv_context,
+        port: u8,
+        index: u32,
+        gid_type: *mut u32,
+    ) -> OrMinusOne {
+        let entry = gid_entry(&adapter_of_port(context, port)?.port, index)?;
+        // SAFETY: the program gave room for the result.
+        unsafe {
+            give(
+                gid_type,
+                "type",
+                (entry.gid_type == IBV_GID_TYPE_ROCE_V2).into(),
+            )
+        }
+    }
+
+    fn _ibv_query_gid_ex(
+        context: *mut ibv_context,
+        port: u32,
+        index: u32,
+        entry: *mut ibv_gid_entry,
+        flags: u32,
+        entry_size: usize,
+    ) -> OrErrno {
+        check_gid_query(flags, entry_size)?;
+        let found = gid_entry(&adapter_of_port(context, port)?.port, index)?;
+        // SAFETY: the program gave room for the result.
+        unsafe { give_sized(entry, entry_size, "entry", found) }
+    }
+
+    fn _ibv_query_gid_table(
+        context: *mut ibv_context,
+        entries: *mut ibv_gid_entry,
+        room: usize,
+        flags: u32,
+        entry_size: usize,
+    ) -> OrNegative<isize> {
+        check_gid_query(flags, entry_size)?;
+        let port = &adapter(context)?.port;
+        if room < port.gids.len() {
+            return Err(Error::Invalid(
+                "max_entries is less than the number of GIDs",
+            ));
+        }
+        for index in 0..port.gids.len() {
+            let entry = entries.wrapping_byte_add(index * entry_size);
+            // SAFETY: the program gave room for so many, and a null array fails at the first.
+            unsafe { give_sized(entry, entry_size, "entries", gid_entry(port, index as u32)?) }?;
+        }
+        Ok(port.gids.len() as isize)
+    }
+
+    fn ibv_query_pkey(
+        context: *mut ibv_context,
+        port: u8,
+        index: c_int,
+        pkey: *mut be16,
+    ) -> OrMinusOne {
+        adapter_of_port(context, port)?;
+        if index != 0 {
+            return Err(Error::Expected(libc::EINVAL));
+        }
+        // SAFETY: the program gave room for the result.
+        unsafe { give(pkey, "pkey", Port::PKEY.to_be()) }
+    }
+
+    fn ibv_get_pkey_index(context: *mut ibv_context, port: u8, pkey: be16) -> OrMinusOne<c_int> {
+        adapter_of_port(context, port)?;
+        (pkey == Port::PKEY.to_be())
+            .then_some(0)
+            .ok_or(Error::Expected(libc::ENOENT))
+    }
+);
+
+slots!(
+    fn query_port(
+        context: *mut ibv_context,
+        port: u8,
+        attr: *mut ibv_port_attr,
+        size: usize,
+    ) -> OrErrno {
+        // SAFETY: the program gave room for the result.
+        unsafe {
+            give_sized(
+                attr,
+                size,
+                "port_attr",
+                port_attributes(&*adapter_of_port(context, port)?),
+            )
+        }
+    }
+
+    fn ibv_query_device_ex(
+        context: *mut ibv_context,
+        _input: *const ibv_query_device_ex_input,
+        attr: *mut ibv_device_attr_ex,
+        size: usize,
+    ) -> OrErrno {
+        // SAFETY: the program gave room for the result.
+        unsafe { give_sized(attr, size, "attr", extended_attributes(&*adapter(context)?)) }
+    }
+
+    fn ibv_query_rt_values_ex(context: *mut ibv_context, values: *mut ibv_values_ex) -> OrErrno {
+        adapter(context)?;
+        // SAFETY: the program gave the structure.
+        let asked = unsafe { argument(values, "values") }?.comp_mask;
+        if asked & !IBV_VALUES_MASK_RAW_CLOCK != 0 {
+            return Err(Error::Unknown {
+                what: "comp_mask",
+                value: asked,
+            });
+        }
+        // As on ConnectX, the whole count of ticks is in the second member.
+        let raw_clock = libc::timespec {
+            tv_sec: 0,
+            tv_nsec: clock() as i64,
+        };
+        // SAFETY: as above.
+        unsafe {
+            give(
+                values,
+                "values",
+                ibv_values_ex {
+                    comp_mask: asked,
+                    raw_clock,
+                },
+            )
+        }
+    }
+);

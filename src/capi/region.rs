@@ -1,0 +1,229 @@
+//! Memory regions.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use super::domain::find_pd;
+use super::entry::{Convention, OrErrno, OrNull, exported, slots};
+use super::objects::{self, Rank, Verbs, argument, array, check_mask, find};
+use crate::abi::*;
+use crate::device::{Advice, Mr, Range};
+use crate::model::{Access, Error, Result};
+
+impl Verbs for Mr {
+    type C = ibv_mr;
+    type Public = ibv_mr;
+    const NAME: &str = "region";
+    const RANK: Rank = Rank::Resource;
+
+    fn handle(mr: &ibv_mr) -> Option<u32> {
+        Some(mr.handle)
+    }
+
+    fn destroy(&self) -> Result<()> {
+        self.deregister()
+    }
+}
+
+pub fn register(
+    context: *mut ibv_context,
+    pd: *mut ibv_pd,
+    mr: Mr,
+    addr: *mut c_void,
+    length: usize,
+) -> *mut ibv_mr {
+    objects::register(context, mr, |mr, handle| ibv_mr {
+        context,
+        pd,
+        addr,
+        length,
+        handle,
+        lkey: mr.lkey.0,
+        rkey: mr.rkey.0,
+    })
+    .public()
+}
+
+fn register_range(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    access: u32,
+) -> Result<*mut ibv_mr> {
+    let (found, context) = find_pd(pd)?;
+    let range = Range {
+        address: addr.expose_provenance() as u64,
+        len: length as u64,
+        iova,
+    };
+    Ok(register(
+        context,
+        pd,
+        Mr::register(&found, range, Access::for_region(access)?)?,
+        addr,
+        length,
+    ))
+}
+
+/// Whatever the cause, the old region is still valid.
+pub struct OrInputError;
+
+impl Convention for OrInputError {
+    type Value = ();
+    type C = c_int;
+
+    fn success((): ()) -> c_int {
+        0
+    }
+
+    fn failure(_: c_int) -> c_int {
+        IBV_REREG_MR_ERR_INPUT
+    }
+}
+
+exported!(
+    fn ibv_reg_mr(
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        access: u32,
+    ) -> OrNull<*mut ibv_mr> {
+        register_range(pd, addr, length, addr.addr() as u64, access)
+    }
+
+    fn ibv_reg_mr_iova(
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        iova: u64,
+        access: u32,
+    ) -> OrNull<*mut ibv_mr> {
+        register_range(pd, addr, length, iova, access)
+    }
+
+    fn ibv_reg_mr_iova2(
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        iova: u64,
+        access: u32,
+    ) -> OrNull<*mut ibv_mr> {
+        register_range(pd, addr, length, iova, access)
+    }
+
+    fn ibv_reg_mr_ex(pd: *mut ibv_pd, attr: *mut ibv_mr_init_attr) -> OrNull<*mut ibv_mr> {
+        // SAFETY: the program gave the structure, and members past the mask are read only if it says so.
+        let (mask, length, access) = unsafe {
+            argument(attr, "mr_init_attr")
+                .map(|_| ((*attr).comp_mask, (*attr).length, (*attr).access))
+        }?;
+        check_mask(
+            mask,
+            IBV_REG_MR_MASK_IOVA | IBV_REG_MR_MASK_ADDR,
+            "registering a dma-buf or with a DMA handle",
+        )?;
+        if mask & IBV_REG_MR_MASK_ADDR == 0 {
+            return Err(Error::Invalid("comp_mask must have IBV_REG_MR_MASK_ADDR"));
+        }
+        // SAFETY: as above.
+        let (addr, iova) = unsafe { ((*attr).addr, (*attr).iova) };
+        register_range(
+            pd,
+            addr,
+            length,
+            if mask & IBV_REG_MR_MASK_IOVA == 0 {
+                addr.addr() as u64
+            } else {
+                iova
+            },
+            access as u32,
+        )
+    }
+
+    fn ibv_rereg_mr(
+        mr: *mut ibv_mr,
+        flags: c_int,
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        access: u32,
+    ) -> OrInputError {
+        let found = find::<Mr>(mr)?;
+        if !(1..=IBV_REREG_MR_CHANGE_TRANSLATION
+            | IBV_REREG_MR_CHANGE_PD
+            | IBV_REREG_MR_CHANGE_ACCESS)
+            .contains(&flags)
+        {
+            return Err(Error::Unknown {
+                what: "set of flags",
+                value: flags as u32,
+            });
+        }
+        let changes = |flag| flags & flag != 0;
+        if access != 0 && !changes(IBV_REREG_MR_CHANGE_ACCESS) {
+            return Err(Error::Invalid(
+                "access is given without IBV_REREG_MR_CHANGE_ACCESS",
+            ));
+        }
+        let address = addr.expose_provenance() as u64;
+        let range = changes(IBV_REREG_MR_CHANGE_TRANSLATION).then_some(Range {
+            address,
+            len: length as u64,
+            iova: address,
+        });
+        let new_pd = changes(IBV_REREG_MR_CHANGE_PD)
+            .then(|| find_pd(pd))
+            .transpose()?;
+        let access = changes(IBV_REREG_MR_CHANGE_ACCESS)
+            .then(|| Access::for_region(access))
+            .transpose()?;
+        found.reregister(new_pd.as_ref().map(|(pd, _)| &**pd), range, access)?;
+        // SAFETY: it is part of `found`, and the program may not use it during this call.
+        let mr = unsafe { &mut *found.public() };
+        if range.is_some() {
+            (mr.addr, mr.length) = (addr, length);
+        }
+        if new_pd.is_some() {
+            mr.pd = pd;
+        }
+        Ok(())
+    }
+
+    fn ibv_dereg_mr(mr: *mut ibv_mr) -> OrErrno {
+        objects::destroy::<Mr>(mr)
+    }
+);
+
+slots!(
+    fn ibv_alloc_null_mr(pd: *mut ibv_pd) -> OrNull<*mut ibv_mr> {
+        let (found, context) = find_pd(pd)?;
+        Ok(register(
+            context,
+            pd,
+            Mr::null(&found)?,
+            null_mut(),
+            usize::MAX,
+        ))
+    }
+
+    fn ibv_advise_mr(
+        pd: *mut ibv_pd,
+        advice: u32,
+        flags: u32,
+        list: *mut ibv_sge,
+        count: u32,
+    ) -> OrErrno {
+        let advice = match advice {
+            IBV_ADVISE_MR_ADVICE_PREFETCH => Advice::Prefetch,
+            IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE => Advice::PrefetchForWrite,
+            IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => Advice::PrefetchPresent,
+            _ => return Err(Error::Unsupported("this advice")),
+        };
+        Error::check_range("flags", flags, 0, IBV_ADVISE_MR_FLAG_FLUSH)?;
+        // SAFETY: the program gave the list.
+        find_pd(pd)?
+            .0
+            .advise(advice, unsafe { array(list, count, u32::MAX, "num_sge") }?)
+    }
+);

@@ -1,0 +1,106 @@
+//! Memory windows.
+
+use super::domain::find_pd;
+use super::entry::{OrErrno, OrNull, slots};
+use super::objects::{self, Rank, Verbs, argument, find};
+use super::qp::QueuePair;
+use crate::abi::*;
+use crate::device::{Mr, Payload, Window, WindowType};
+use crate::model::{
+    Access, Bind, Destination, Error, Key, Operation, Result, SendFlags, SendRequest,
+};
+
+impl Verbs for Window {
+    type C = ibv_mw;
+    type Public = ibv_mw;
+    const NAME: &str = "window";
+    const RANK: Rank = Rank::Window;
+
+    fn handle(mw: &ibv_mw) -> Option<u32> {
+        Some(mw.handle)
+    }
+
+    fn destroy(&self) -> Result<()> {
+        self.destroy()
+    }
+}
+
+/// The operation that binds a window of type `wanted`, with the tag of `rkey`.
+pub fn bind(
+    mw: *mut ibv_mw,
+    wanted: WindowType,
+    rkey: Key,
+    info: &ibv_mw_bind_info,
+) -> Result<Operation> {
+    let window = find::<Window>(mw)?;
+    if window.window_type != wanted {
+        return Err(Error::Invalid(
+            "a type 1 window is bound by ibv_bind_mw, and a type 2 window by a work request",
+        ));
+    }
+    let region = if info.length == 0 {
+        Key::default()
+    } else {
+        find::<Mr>(info.mr)?.lkey
+    };
+    let allowed =
+        Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC | Access::ZERO_BASED;
+    Ok(Operation::Bind(Bind {
+        key: Key::new(window.key.id(), rkey.0 as u8),
+        region,
+        address: info.addr,
+        len: info.length,
+        access: Access::from_bits_truncate(info.mw_access_flags) & allowed,
+    }))
+}
+
+slots!(
+    fn ibv_alloc_mw(pd: *mut ibv_pd, type_: u32) -> OrNull<*mut ibv_mw> {
+        let window_type = match type_ {
+            IBV_MW_TYPE_1 => WindowType::One,
+            IBV_MW_TYPE_2 => WindowType::Two,
+            value => {
+                return Err(Error::Unknown {
+                    what: "window type",
+                    value,
+                });
+            }
+        };
+        let (found, context) = find_pd(pd)?;
+        let describe = |window: &Window, handle| ibv_mw {
+            context,
+            pd,
+            rkey: window.key.0,
+            handle,
+            type_,
+        };
+        Ok(objects::register(context, Window::new(&found, window_type)?, describe).public())
+    }
+
+    fn ibv_bind_mw(qp: *mut ibv_qp, mw: *mut ibv_mw, attr: *mut ibv_mw_bind) -> OrErrno {
+        // SAFETY: the program gave the structure, and the inline caller has read the window.
+        let (attr, rkey) = unsafe {
+            (
+                argument(attr, "mw_bind")?,
+                Key(argument(mw, "mw")?.rkey).next(),
+            )
+        };
+        let request = SendRequest {
+            id: attr.wr_id,
+            operation: bind(mw, WindowType::One, rkey, &attr.bind_info)?,
+            flags: SendFlags::from_bits_truncate(attr.send_flags),
+            destination: Destination::Connected,
+        };
+        find::<QueuePair>(qp)?
+            .pair()?
+            .poster()
+            .post(&request, Payload::Registered(&[]))?;
+        // SAFETY: `bind` has found it live.
+        unsafe { (*mw).rkey = rkey.0 };
+        Ok(())
+    }
+
+    fn ibv_dealloc_mw(mw: *mut ibv_mw) -> OrErrno {
+        objects::destroy::<Window>(mw)
+    }
+);
