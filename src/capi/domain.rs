@@ -132,8 +132,11 @@ slots!(
                 errno: libc::EBADF,
             });
         }
-        // SAFETY: it is only used during this call, and the kernel refuses one that is not open.
-        let file = (attr.fd != -1).then(|| unsafe { BorrowedFd::borrow_raw(attr.fd) });
+        let file = match attr.fd {
+            -1 => None,
+            // SAFETY: it is only used during this call, and the kernel refuses one that is not open.
+            fd => Some(unsafe { BorrowedFd::borrow_raw(fd) }),
+        };
         let xrcd = Xrcd::open(&context::find(context)?.context, file, opening)?;
         Ok(objects::register(context, xrcd, |_, _| ibv_xrcd { context }).public())
     }
