@@ -4,7 +4,7 @@
 
 use std::ffi::c_void;
 
-use super::entry::{OrErrno, OrMinusOne, OrNull, Void};
+use super::entry::{OrErrno, OrMinusOne, OrNegative, OrNull, Void};
 
 /// Defines functions that refuse, as `"what they are about": Convention { names }`.
 macro_rules! refused {
@@ -28,6 +28,8 @@ refused! {
         OrMinusOne { ibv_dm_export_dmabuf_fd ibv_export_buf_dmabuf_fd };
     "enhanced connection establishment":
         OrErrno { ibv_query_ece ibv_set_ece };
+    "resolving a GID to an Ethernet address":
+        OrNegative { ibv_resolve_eth_l2_from_gid };
     "a DMA handle":
         OrNull<*mut c_void> { ibv_alloc_dmah }
         OrErrno { ibv_dealloc_dmah };
