@@ -5,15 +5,27 @@ mod common;
 
 use std::process::{Command, ExitCode};
 
-use common::{Host, Outcome, Process, Run, listens_on_tcp};
+use common::{Host, Outcome, Process, Run, listens_on_cm, listens_on_tcp};
 use libtest_mimic::{Arguments, Trial};
 
 /// The parts that run. A part that is not here needs features that the device lacks.
-const PLAN: &[Part] = &[Part {
-    name: "verbs",
-    is_ready: |server| listens_on_tcp(server.id()),
-    placements: &[AS_ROOT, AS_USER],
-}];
+const PLAN: &[Part] = &[
+    Part {
+        name: "verbs",
+        is_ready: |server| listens_on_tcp(server.id()),
+        placements: &[AS_ROOT, AS_USER],
+    },
+    Part {
+        name: "cm",
+        is_ready: |server| listens_on_cm(server.id()) || listens_on_tcp(server.id()),
+        placements: &[AS_ROOT, AS_USER],
+    },
+    Part {
+        name: "multicast",
+        is_ready: |receiver| receiver.stdout().contains("joined"),
+        placements: &[AS_ROOT, AS_USER],
+    },
+];
 
 struct Part {
     name: &'static str,

@@ -2,6 +2,7 @@
 
 mod address;
 mod batch;
+mod cm;
 mod context;
 mod cq;
 mod cq_ex;

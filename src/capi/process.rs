@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, Mutex};
 
+use super::cm::Library;
 use super::objects::Registry;
 use crate::device::Adapter;
 use crate::model::settings::LOG;
@@ -17,6 +18,7 @@ pub struct Process {
     generation: Generation,
     pub parent: Option<&'static Process>,
     pub objects: Mutex<Registry>,
+    pub cm: Mutex<Option<&'static Library>>,
     adapter: Mutex<Option<Arc<Adapter>>>,
     log: Log,
 }
@@ -36,6 +38,7 @@ impl Process {
                 generation: Generation::current(),
                 parent,
                 objects: Mutex::default(),
+                cm: Mutex::default(),
                 adapter: Mutex::default(),
                 log: Log::new(level.unwrap_or_default()),
             }));

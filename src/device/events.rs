@@ -57,6 +57,12 @@ impl<T> EventQueue<T> {
         state.events.pop_front()
     }
 
+    /// The oldest event and its token, for a reader that only peeks at the descriptor.
+    pub fn pop(&self) -> Option<T> {
+        self.bell.take();
+        self.take()
+    }
+
     /// Removes the events that `matches`, with their tokens.
     pub fn purge(&self, matches: impl FnMut(&T) -> bool) -> VecDeque<T> {
         let mut state = lock(&self.state);
@@ -84,6 +90,7 @@ pub struct EventSource {
 struct Owed {
     events: u64,
     is_closed: bool,
+    is_awaited: bool,
 }
 
 impl EventSource {
@@ -106,7 +113,7 @@ impl EventSource {
     pub fn acknowledge(&self, events: u32) {
         let mut state = lock(&self.state);
         state.events = state.events.saturating_sub(events.into());
-        if state.is_closed {
+        if state.is_awaited {
             self.acknowledged.notify_all();
         }
     }
@@ -118,7 +125,10 @@ impl EventSource {
 
     /// Waits until the program has acknowledged all that it was handed. Says so if that takes long.
     pub fn wait_for_acknowledgements(&self, what: &str, log: &Log) {
-        let is_owed = |state: &mut Owed| state.events > 0;
+        let is_owed = |state: &mut Owed| {
+            state.is_awaited = state.events > 0;
+            state.is_awaited
+        };
         let waited = self.acknowledged.wait_timeout_while(
             lock(&self.state),
             Duration::from_secs(1),

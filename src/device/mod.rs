@@ -6,6 +6,7 @@
 mod access;
 mod adapter;
 mod channel;
+pub mod cm;
 mod context;
 pub mod counters;
 mod cq;

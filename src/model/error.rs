@@ -62,6 +62,9 @@ pub enum Error {
         address: u64,
         problem: MemoryProblem,
     },
+    /// A refusal for which Linux has an errno of its own.
+    #[error("{why}")]
+    Refused { errno: i32, why: &'static str },
     /// A `SOFTVERBS_*` variable, or the interface that it names, cannot be used.
     #[error("{0}")]
     Setting(String),
@@ -91,7 +94,7 @@ impl Error {
             Self::Exhausted { .. } | Self::QueueFull { .. } => libc::ENOMEM,
             Self::InUse(_) => libc::EBUSY,
             Self::BadMemory { .. } => libc::EFAULT,
-            Self::Os { errno, .. } | Self::Expected(errno) => *errno,
+            Self::Os { errno, .. } | Self::Refused { errno, .. } | Self::Expected(errno) => *errno,
         }
     }
 
@@ -104,6 +107,7 @@ impl Error {
             | Self::BadAddress(what)
             | Self::Unknown { what, .. }
             | Self::OutOfRange { what, .. }
+            | Self::Refused { why: what, .. }
             | Self::Os { doing: what, .. } => what,
             _ => "",
         };

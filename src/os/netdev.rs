@@ -1,7 +1,7 @@
 //! The network interfaces of this host, and the one that the device belongs to.
 
 use std::ffi::CStr;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
@@ -55,6 +55,26 @@ fn default_route(table: &str) -> Option<&str> {
     routes
         .min_by_key(|(metric, _)| *metric)
         .map(|(_, name)| name)
+}
+
+/// The address from which the kernel would send to `destination`. Nothing is sent.
+pub fn source_for(destination: SocketAddr) -> Result<IpAddr> {
+    let family = if destination.is_ipv4() {
+        AddressFamily::INET
+    } else {
+        AddressFamily::INET6
+    };
+    let open = || rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+    let source = Fd::open_low(open).and_then(|socket| {
+        rustix::net::connect(&socket, &destination)?;
+        SocketAddr::try_from(rustix::net::getsockname(&socket)?)
+    });
+    Ok(source.doing("find a route to the address")?.ip())
+}
+
+/// Whether the IPv6 wildcard leaves out IPv4, unless a program says otherwise.
+pub fn binds_ipv6_only() -> bool {
+    read_file("/proc/sys/net/ipv6/bindv6only").is_ok_and(|text| text.starts_with(b"1"))
 }
 
 /// Every interface, in the kernel's order.

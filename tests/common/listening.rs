@@ -3,13 +3,31 @@
 use std::fs;
 use std::path::PathBuf;
 
+/// What the process's descriptors lead to.
+fn held_by(pid: u32) -> Vec<PathBuf> {
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd"));
+    (descriptors.into_iter().flatten().flatten())
+        .filter_map(|descriptor| fs::read_link(descriptor.path()).ok())
+        .collect()
+}
+
+/// Whether the process has called `rdma_listen`. It then holds a name that ends in
+/// `cm/SPACE/PORT/SCOPE/BLOCK`.
+pub fn listens_on_cm(pid: u32) -> bool {
+    let held = held_by(pid);
+    let sockets = fs::read(format!("/proc/{pid}/net/unix")).unwrap_or_default();
+    String::from_utf8_lossy(&sockets).lines().any(|line| {
+        let columns: Vec<&str> = line.split_whitespace().collect();
+        matches!(columns[..], [.., inode, name]
+            if name.rsplit('/').nth(4) == Some("cm")
+                && held.contains(&format!("socket:[{inode}]").into()))
+    })
+}
+
 /// Whether the process holds a listening TCP socket.
 pub fn listens_on_tcp(pid: u32) -> bool {
     const LISTEN: &str = "0A";
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fd"));
-    let held: Vec<PathBuf> = (descriptors.into_iter().flatten().flatten())
-        .filter_map(|descriptor| fs::read_link(descriptor.path()).ok())
-        .collect();
+    let held = held_by(pid);
     ["tcp", "tcp6"].iter().any(|table| {
         let sockets = fs::read_to_string(format!("/proc/{pid}/net/{table}")).unwrap_or_default();
         sockets.lines().any(|line| {

@@ -21,5 +21,5 @@ mod process;
 
 pub use c::compile;
 pub use host::{Host, SOFTVERBS};
-pub use listening::listens_on_tcp;
+pub use listening::{listens_on_cm, listens_on_tcp};
 pub use process::{Outcome, Process, Run, wait_until};

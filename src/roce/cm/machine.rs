@@ -135,6 +135,11 @@ impl<A: Copy + Eq + Hash> Machine<A> {
         });
     }
 
+    /// Sends a message that belongs to no connection.
+    pub fn send(&mut self, peer: A, mad: Mad) {
+        self.outputs.push_back(Output::Send(peer, mad));
+    }
+
     /// Ends every connection with a peer that is known to be dead.
     pub fn peer_died(&mut self, now: Instant, peer: A) {
         let with_peer = self

@@ -1,0 +1,90 @@
+//! Functions that wait for an event. Programs cancel threads there, and that unwinding must meet
+//! neither the panic guard nor anything to drop. So the work is done in guarded attempts, and the
+//! waiting between them.
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::RawFd;
+
+use super::object::CmChannel;
+use crate::capi::entry::Convention;
+
+unsafe extern "C-unwind" {
+    fn recv(fd: RawFd, buffer: *mut c_void, len: usize, flags: c_int) -> isize;
+}
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: c_int, old_state: *mut c_int) -> c_int;
+}
+
+/// The outcome of an attempt that did not fail.
+#[derive(Clone, Copy)]
+pub enum Progress {
+    Done,
+    /// Try again when this channel has an event.
+    Waiting(RawFd),
+}
+
+impl Progress {
+    pub fn waits_on(channel: &CmChannel) -> Self {
+        Self::Waiting(channel.channel.fd())
+    }
+}
+
+impl Convention for Progress {
+    type Value = Self;
+    type C = Option<Self>;
+
+    fn success(progress: Self) -> Option<Self> {
+        Some(progress)
+    }
+
+    fn failure(_: c_int) -> Option<Self> {
+        None
+    }
+}
+
+/// Waits and tries `again` for as long as `progress` asks for it. Gives 0, or -1 with `errno` set.
+pub fn persist(
+    mut progress: Option<Progress>,
+    again: impl Fn() -> Option<Progress> + Copy,
+) -> c_int {
+    while let Some(Progress::Waiting(fd)) = progress {
+        // The kernel sees to `O_NONBLOCK`, to signals and to `SA_RESTART`.
+        // SAFETY: the buffer has the one byte.
+        if unsafe { recv(fd, [0u8].as_mut_ptr().cast(), 1, libc::MSG_PEEK) } < 0 {
+            return -1;
+        }
+        progress = again();
+    }
+    progress.map_or(-1, |_| 0)
+}
+
+/// Defines exported functions from a body that gives a [`Progress`]. After each wait the `then`
+/// block runs, or without one the body again.
+macro_rules! blocking {
+    ($(fn $name:ident($($arg:ident: $ty:ty),* $(,)?) $first:block $(then $again:block)?)*) => {$(
+        #[cfg_attr(shared_object, unsafe(no_mangle))]
+        #[cfg_attr(not(shared_object), allow(dead_code))]
+        unsafe extern "C-unwind" fn $name($($arg: $ty),*) -> std::ffi::c_int {
+            use $crate::capi::entry::call;
+            let first = move || call::<Progress>(stringify!($name), move || $first);
+            let again = blocking!(@or first $(, move || call::<Progress>(stringify!($name), move || $again))?);
+            $crate::capi::cm::blocking::persist(first(), again)
+        }
+    )*};
+    (@or $first:expr) => { $first };
+    (@or $first:expr, $again:expr) => { $again };
+}
+pub(super) use blocking;
+
+/// Runs `work`, which calls libc functions that are cancellation points. A cancellation waits.
+pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
+    const DISABLE: c_int = 1;
+    let mut state = 0;
+    // SAFETY: it writes one integer.
+    unsafe { pthread_setcancelstate(DISABLE, &mut state) };
+    let result = work();
+    // SAFETY: as above.
+    unsafe { pthread_setcancelstate(state, &mut state) };
+    result
+}

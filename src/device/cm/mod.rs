@@ -1,0 +1,96 @@
+//! The connection manager: what Linux's `rdma_cm` does for a program, over the protocol of
+//! [`crate::roce::cm`].
+//!
+//! All of a process's ids live in one [`State`] under one lock. Calls on an [`Id`], messages from
+//! peers and the timer each take the lock, step the protocol, and then carry out what it asks for.
+//! Like the kernel, this layer never touches a QP: it says which attributes the QP should get.
+
+mod address;
+mod connect;
+mod events;
+mod id;
+mod incoming;
+mod ports;
+mod route;
+mod terms;
+mod transport;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+pub use events::{Channel, Delivery, Event, Receipt, Target};
+pub use id::{Ends, Id, IdOption};
+pub use terms::{Offer, VendorOptions};
+
+use super::engine::Alarm;
+use super::{Device, fabric};
+use crate::os::{lock, random};
+use crate::roce::cm::{CommId, Machine};
+use id::Entry;
+use ports::Ports;
+use transport::Peer;
+
+/// Names an id. It is never used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Key(u64);
+
+/// A device's connection manager.
+pub struct Manager {
+    this: Weak<Self>,
+    device: Arc<Device>,
+    state: Mutex<State>,
+}
+
+struct State {
+    ids: HashMap<Key, Entry>,
+    latest_key: u64,
+    by_connection: HashMap<CommId, Key>,
+    machine: Machine<Peer>,
+    ports: Ports,
+    /// The other processes that we have exchanged messages with.
+    processes: HashMap<usize, Arc<fabric::Peer>>,
+    alarm: Alarm,
+}
+
+impl Manager {
+    /// Starts the one connection manager that a device can have.
+    pub fn start(device: &Arc<Device>) -> Arc<Self> {
+        let (block, guid) = (device.block(), device.adapter.guid());
+        let state = State {
+            ids: HashMap::new(),
+            latest_key: 0,
+            by_connection: HashMap::new(),
+            machine: Machine::new(guid, transport::id_range(block), random() as u32),
+            ports: Ports::new(device.fabric.clone(), block),
+            processes: HashMap::new(),
+            alarm: Alarm::default(),
+        };
+        let manager = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            device: device.clone(),
+            state: Mutex::new(state),
+        });
+        assert!(
+            device.service.set(manager.this.clone()).is_ok(),
+            "it has one already"
+        );
+        manager
+    }
+
+    /// Runs `step` under the lock, and then does whatever the protocol asks for.
+    fn step<T>(&self, step: impl FnOnce(&mut State, Instant) -> T) -> T {
+        let (mut state, now) = (lock(&self.state), Instant::now());
+        let result = step(&mut state, now);
+        self.drain(&mut state, now);
+        result
+    }
+}
+
+impl State {
+    fn insert(&mut self, entry: Entry) -> Key {
+        self.latest_key += 1;
+        self.ids.insert(Key(self.latest_key), entry);
+        Key(self.latest_key)
+    }
+}

@@ -1,0 +1,166 @@
+//! How messages leave and arrive. Between the processes of a host they ride on the fabric's
+//! sockets; [`Manager::send_to_host`] and [`Manager::receive_from_host`] are the way to QP 1.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::route::Route;
+use super::{Manager, State};
+use crate::device::engine::Task;
+use crate::device::fabric::{self, Message, Service};
+use crate::model::{Block, Gid, Result};
+use crate::os::lock;
+use crate::roce::cm::{Call, CommId, Mad, Output};
+
+/// A communication id begins with its process's block number, so that an answer from another host
+/// can be passed to the right process.
+const BLOCK_SHIFT: u32 = 23;
+
+pub(super) fn id_range(block: Block) -> RangeInclusive<u32> {
+    let first = u32::from(block.0) << BLOCK_SHIFT;
+    first..=first + ((1 << BLOCK_SHIFT) - 1)
+}
+
+/// Where another connection manager is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Peer {
+    /// This very process.
+    Own,
+    /// Another process of this host, by its key in [`State::processes`]. Its block would not do:
+    /// that may have a new owner before we hear of the death.
+    Process(usize),
+    Host {
+        local: Gid,
+        remote: Gid,
+    },
+}
+
+impl Peer {
+    pub(super) fn is_on_host(self) -> bool {
+        !matches!(self, Self::Host { .. })
+    }
+
+    /// Whether a request's addresses and path are really its sender's. Another host must not pass
+    /// for a local program, or aim our QP at a third host.
+    pub(super) fn vouches_for(self, call: &Call, route: &Route) -> bool {
+        let Self::Host { local, remote } = self else {
+            return true;
+        };
+        let claimed = [
+            call.destination.ip().into(),
+            call.source.ip().into(),
+            route.destination.destination,
+        ];
+        claimed == [local, remote, remote]
+    }
+}
+
+impl Manager {
+    /// Whom to send a request to. If nobody on this host listens, we refuse it ourselves.
+    pub(super) fn peer_for(&self, state: &mut State, call: &Call, route: &Route) -> Result<Peer> {
+        if !self.device.adapter.is_local(route.destination.destination) {
+            return Ok(Peer::Host {
+                local: route.source,
+                remote: route.destination.destination,
+            });
+        }
+        let listener = state.ports.locate(call.space, call.destination)?;
+        let other = listener.filter(|&block| block != self.device.block());
+        let process = other.map(|block| self.device.fabric.peer(block));
+        Ok(process
+            .filter(|process| !process.is_gone())
+            .map_or(Peer::Own, |process| state.meet(&process)))
+    }
+
+    /// Carries out what the protocol asks for, and sets the timer.
+    pub(super) fn drain(&self, state: &mut State, now: Instant) {
+        while let Some(output) = state.machine.next_output() {
+            match output {
+                Output::Send(peer, mad) => self.send(state, now, peer, mad),
+                Output::Request(id, peer, mad) => self.admit(state, now, id, peer, &mad),
+                Output::Event(id, event) => self.report(state, id, event),
+            }
+        }
+        if let Some(deadline) = state.machine.deadline() {
+            state
+                .alarm
+                .set(&self.device.engine, deadline, self.this.clone());
+        }
+    }
+
+    fn send(&self, state: &mut State, now: Instant, peer: Peer, mad: Mad) {
+        match peer {
+            Peer::Own => state.machine.receive(now, peer, mad),
+            Peer::Process(key) => {
+                if let Some(process) = state.processes.get(&key) {
+                    process.send(Message::Service(mad.encode().into()));
+                }
+            }
+            Peer::Host { local, remote } => self.send_to_host(local, remote, &mad.encode()),
+        }
+    }
+
+    /// Sends a management datagram to QP 1 of another host. It is called with the manager's lock
+    /// held, and may lose the datagram.
+    fn send_to_host(&self, _local: Gid, _remote: Gid, _mad: &[u8; Mad::SIZE]) {}
+
+    /// Takes a management datagram that another host sent to QP 1.
+    pub fn receive_from_host(&self, local: Gid, remote: Gid, mad: Mad) {
+        self.step(|state, now| {
+            state
+                .machine
+                .receive(now, Peer::Host { local, remote }, mad)
+        });
+    }
+
+    /// The process that a datagram from another host is for. If there is none, any process can
+    /// answer with [`Mad::refusal`].
+    pub fn addressee(&self, mad: &Mad) -> Option<Block> {
+        match (Call::parse(&mad.message), mad.message.ids().remote) {
+            (Some((call, _)), _) => lock(&self.state)
+                .ports
+                .locate(call.space, call.destination)
+                .ok()?,
+            (None, CommId(id)) => {
+                Some(Block((id >> BLOCK_SHIFT) as u16)).filter(|block| block.0 != 0)
+            }
+        }
+    }
+}
+
+impl State {
+    fn meet(&mut self, process: &Arc<fabric::Peer>) -> Peer {
+        let key = Arc::as_ptr(process).addr();
+        self.processes.entry(key).or_insert_with(|| process.clone());
+        Peer::Process(key)
+    }
+}
+
+impl Service for Manager {
+    fn receive(&self, from: &Arc<fabric::Peer>, bytes: &[u8]) {
+        let Ok(mad) = Mad::parse(bytes) else { return };
+        self.step(|state, now| {
+            let peer = state.meet(from);
+            state.machine.receive(now, peer, mad);
+        });
+    }
+
+    fn peer_gone(&self, process: &Arc<fabric::Peer>) {
+        let key = Arc::as_ptr(process).addr();
+        self.step(|state, now| {
+            if state.processes.remove(&key).is_some() {
+                state.machine.peer_died(now, Peer::Process(key));
+            }
+        });
+    }
+}
+
+impl Task for Manager {
+    fn run(&self) {
+        self.step(|state, now| {
+            state.alarm.rang();
+            state.machine.expire(now);
+        });
+    }
+}

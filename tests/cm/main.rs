@@ -1,0 +1,64 @@
+//! librdmacm, through its public API: one test for each case of the C program in this folder.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use common::{Host, Run, compile};
+use libtest_mimic::{Arguments, Trial};
+
+const SOURCES: [&str; 9] = [
+    "tests/cm/rig.c",
+    "tests/cm/connections.c",
+    "tests/cm/datagrams.c",
+    "tests/cm/events.c",
+    "tests/cm/newer.c",
+    "tests/cm/ports.c",
+    "tests/cm/processes.c",
+    "tests/cm/refusals.c",
+    "tests/cm/rsockets.c",
+];
+
+/// The groups that need an interface with several addresses, or the system's librdmacm.
+const NOT_ON_LOOPBACK: [&str; 2] = ["ports", "rsockets"];
+
+fn with_interface() -> Host {
+    let host = Host::isolated();
+    host.ip("address add 192.0.2.7/24 dev veth0");
+    host.ip("address add 2001:db8::1/64 dev veth0 nodad");
+    host
+}
+
+fn main() -> ExitCode {
+    let program = compile("cm", &SOURCES);
+    let list = Host::local().run(&program).arg("--list").succeeds().stdout;
+    let mut trials = Vec::new();
+    for line in list.lines() {
+        let (file, case) = line.split_once(' ').expect("a file and a case");
+        let group = Path::new(file)
+            .file_stem()
+            .expect("a file")
+            .display()
+            .to_string();
+        let mut add = |place: &str, host: fn() -> Host| {
+            let (program, case) = (program.clone(), case.to_owned());
+            trials.push(Trial::test(
+                format!("{place}::{group}::{case}"),
+                move || {
+                    let host = host();
+                    host.run(program).args([host.address(), &case]).succeeds();
+                    Ok(())
+                },
+            ));
+        };
+        if !NOT_ON_LOOPBACK.contains(&group.as_str()) {
+            add("loopback", Host::local);
+        }
+        if cfg!(feature = "system-tests") {
+            add("interface", with_interface);
+        }
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
