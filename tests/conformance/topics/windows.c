@@ -23,9 +23,13 @@ static uint32_t bind_window(struct end *e, struct ibv_mw *mw, struct ibv_mw_bind
 	if (mw->type == IBV_MW_TYPE_1)
 		OK(ibv_bind_mw(e->qp, mw, &(struct ibv_mw_bind){ 7, IBV_SEND_SIGNALED, info }));
 	else
-		POST(e, IBV_WR_BIND_MW, .id = 7, .mw = mw, .rkey = mw->rkey = ibv_inc_rkey(old), .bind = info);
+		POST(e, IBV_WR_BIND_MW, .id = 7, .mw = mw, .rkey = ibv_inc_rkey(old), .bind = info);
 	struct ibv_wc wc = completes(e->cq, 7, status);
-	CHECK(status != IBV_WC_SUCCESS || (wc.opcode == IBV_WC_BIND_MW && mw->rkey != old));
+	if (status != IBV_WC_SUCCESS)
+		return old;
+	if (mw->type == IBV_MW_TYPE_2)
+		mw->rkey = ibv_inc_rkey(old); /* for this type, the program keeps track */
+	CHECK(wc.opcode == IBV_WC_BIND_MW && mw->rkey != old);
 	return mw->rkey;
 }
 
