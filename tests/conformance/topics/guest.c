@@ -256,8 +256,6 @@ PAIR(fabrics_do_not_meet, .processes = true, .unopened = true, .shared_memory = 
 	CHECK(asprintf(&fabric, "%s-%d", getenv("SOFTVERBS_FABRIC") ?: "", side) > 0);
 	OK(setenv("SOFTVERBS_FABRIC", fabric, 1));
 	open_device();
-	if (responder)
-		END(); /* QP numbers may repeat between fabrics: keep the requester from meeting itself */
 	struct end *e = END();
 	be_impatient(e);
 	connect_to_peer(e);
