@@ -9,7 +9,7 @@ mod target;
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Release;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use rustix::io::Errno;
 
@@ -51,7 +51,7 @@ struct Domain {
     arena: Arc<Arena>,
     /// Keeps the block claimed.
     claim: Fd,
-    rendezvous: OnceLock<Watched<Listener>>,
+    rendezvous: Mutex<Option<Watched<Listener>>>,
     /// Keeps the file's inode number from being used again.
     _file: Option<Fd>,
 }
@@ -127,7 +127,10 @@ impl Xrcd {
     }
 
     pub fn close(&self) -> Result<()> {
-        self.life.end().map(drop)
+        self.life.end()?;
+        // The engine may hold the domain a little longer, but nobody may find it through us now.
+        lock(&self.domain.rendezvous).take();
+        Ok(())
     }
 }
 
@@ -145,7 +148,7 @@ impl Domain {
             id,
             arena,
             claim,
-            rendezvous: OnceLock::new(),
+            rendezvous: Mutex::default(),
             _file: file,
         }))
     }
@@ -181,7 +184,7 @@ impl Domain {
                 let watched = device
                     .engine
                     .watch(listener, Arc::downgrade(&domain) as _)?;
-                domain.rendezvous.get_or_init(|| watched);
+                *lock(&domain.rendezvous) = Some(watched);
                 device.engine.soon(Arc::downgrade(&domain) as _);
                 return Ok(domain);
             }
@@ -223,7 +226,7 @@ impl Domain {
                         id,
                         arena,
                         claim,
-                        rendezvous: OnceLock::new(),
+                        rendezvous: Mutex::default(),
                         _file: Some(file),
                     }),
                     Listener(rendezvous),
@@ -239,7 +242,7 @@ impl Domain {
 /// Hands the domain to those who ask for it.
 impl Task for Domain {
     fn run(&self) {
-        let Some(rendezvous) = self.rendezvous.get() else {
+        let Some(rendezvous) = &*lock(&self.rendezvous) else {
             return;
         };
         while let Ok(Some(asker)) = rendezvous.accept() {
