@@ -58,7 +58,8 @@ static void *work(void *argument)
 {
 	struct job *job = argument;
 
-	job->step(job->end, job->steps++); /* the first may set things up */
+	while (job->steps < 2) /* the first of each kind may set things up */
+		job->step(job->end, job->steps++);
 	forbid_system_calls();
 	for (allocations = 0; job->steps < MESSAGES; job->steps++)
 		job->step(job->end, job->steps);

@@ -135,10 +135,14 @@ PAIR(invalidating_a_window_stops_writes)
 		DO(e, IBV_WR_BIND_MW, .mw = mw, .rkey = rkey, .bind = { e->mr, (uintptr_t)e->buf, SIZE, REMOTE_ACCESS });
 		tell(rkey);
 		UNTIL(peek(e->buf));
-		if (round % 2)
+		if (round % 2) {
 			OK(ibv_dealloc_mw(mw));
-		else
-			DO(e, IBV_WR_LOCAL_INV, .invalidate = rkey);
+		} else {
+			/* The peer's next write fails the QP, which may flush this before it completes. */
+			POST(e, IBV_WR_LOCAL_INV, .invalidate = rkey);
+			enum ibv_wc_status status = next_completion(e->cq).status;
+			CHECK(status == IBV_WC_SUCCESS || status == IBV_WC_WR_FLUSH_ERR);
+		}
 		nothing_lands_any_more(e->buf, length);
 	}
 }
