@@ -120,39 +120,45 @@ PAIR(the_implicit_region_covers_all_memory)
 	CHECK(!ibv_reg_mr(pd, NULL, SIZE_MAX, FULL_ACCESS));
 }
 
-/* A page that is not there is an error of the request, wherever the bytes were to be copied. */
+/* A page that is not there is an error of the request, whoever was to copy the bytes. */
 PAIR(a_hole_in_an_on_demand_region_is_an_error_and_no_crash)
 {
-	static const int protections[] = { PROT_NONE, PROT_READ };
-	uint8_t *hole = pages(64 * KiB);
-	struct ibv_mr *mr = new_mr(hole, 64 * KiB, ON_DEMAND);
+	struct ibv_mr *hole = new_mr((void *)0x2a00000000, 64 * KiB, ON_DEMAND); /* far from every mapping */
 
-	for (int i = 0; i < COUNT(protections); i++)
-		for (uint32_t length = 8; length <= 8000; length *= 1000) {
-			struct end *target = CONNECTED(), *sink = CONNECTED(), *inbox = CONNECTED();
-			struct ibv_sge sge = part(mr, 0, length);
-
-			remap(hole, 64 * KiB, protections[i]);
-			share(target, (uintptr_t)hole, mr);
-			write_payload(target, length, IBV_WC_REM_ACCESS_ERR);
-			if (requester) {
-				FAILS(sink, IBV_WC_LOC_PROT_ERR, IBV_WR_RDMA_READ, .sges = &sge, .num_sge = 1);
-				POST(inbox, IBV_WR_SEND, .length = length);
-				next_completion(inbox->cq);
-			} else {
-				OK(try_receive(inbox, 1, &sge, 1));
-				completes(inbox->cq, 1, IBV_WC_LOC_PROT_ERR);
-			}
-		}
-	remap(hole, 64 * KiB, PROT_NONE);
 	for (uint32_t length = 8; length <= 8000; length *= 1000) {
-		struct end *e = CONNECTED();
-		struct ibv_sge sge = part(mr, 0, length);
-		if (requester)
-			FAILS(e, IBV_WC_LOC_PROT_ERR, IBV_WR_SEND, .sges = &sge, .num_sge = 1);
-		else
-			receive(e, 1, 0, length);
+		struct end *target = CONNECTED(), *sink = CONNECTED(), *source = CONNECTED(), *inbox = CONNECTED();
+		struct ibv_sge sge = part(hole, 0, length);
+
+		share(target, sge.addr, hole);
+		write_payload(target, length, IBV_WC_REM_ACCESS_ERR);
+		if (requester) {
+			FAILS(sink, IBV_WC_LOC_PROT_ERR, IBV_WR_RDMA_READ, .sges = &sge, .num_sge = 1);
+			FAILS(source, IBV_WC_LOC_PROT_ERR, IBV_WR_SEND, .sges = &sge, .num_sge = 1);
+			FAILS(inbox, IBV_WC_REM_OP_ERR, IBV_WR_SEND, .length = length);
+		} else {
+			receive(source, 1, 0, length);
+			OK(try_receive(inbox, 1, &sge, 1));
+			completes(inbox->cq, 1, IBV_WC_LOC_PROT_ERR);
+		}
 	}
+}
+
+/* Within one process only: a peer that goes through /proc/self/mem overrides protections. */
+SOLO(an_on_demand_region_respects_page_protections)
+{
+	uint8_t *memory = pages(4096);
+	struct ibv_mr *mr = new_mr(memory, 4096, ON_DEMAND);
+
+	for (int protection = PROT_NONE; protection <= PROT_READ; protection++) {
+		struct end *a = END(), *b = END();
+
+		OK(mprotect(memory, 4096, protection));
+		b->buf = memory, b->mr = mr;
+		join(a, b);
+		fill(a->buf, 8, 1);
+		FAILS(a, IBV_WC_REM_ACCESS_ERR, IBV_WR_RDMA_WRITE, .length = 8);
+	}
+	untouched(memory, 4096);
 }
 
 static int advise(struct ibv_sge sge, enum ibv_advise_mr_advice advice)
