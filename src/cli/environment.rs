@@ -26,13 +26,18 @@ impl Environment {
     pub fn prepare(options: &DeviceOptions) -> Result<Self, Failure> {
         let inherited = |name| env::var_os(name).unwrap_or_default();
         let mut variables = options.variables()?;
+        let unpacked = libraries::unpack()?;
         variables.extend([
             (
                 "LD_PRELOAD",
-                preload(&inherited("LD_PRELOAD"), &libraries::unpack()?),
+                preload(&inherited("LD_PRELOAD"), &unpacked.libraries),
             ),
             ("ASAN_OPTIONS", asan_options(inherited("ASAN_OPTIONS"))),
         ]);
+        // An unset `PATH` stands for a default, which setting it would lose.
+        if let Some(path) = env::var_os("PATH") {
+            variables.push(("PATH", search_path(&path, &unpacked.tools)));
+        }
         Ok(Self { variables })
     }
 
@@ -67,6 +72,16 @@ fn preload(inherited: &OsStr, ours: &[PathBuf]) -> OsString {
         .chain(ours.iter().map(PathBuf::as_path))
         .map(Path::as_os_str);
     entries.collect::<Vec<_>>().join(":".as_ref())
+}
+
+/// `tools` comes first, and once.
+fn search_path(inherited: &OsStr, tools: &Path) -> OsString {
+    let others = env::split_paths(inherited).filter(|entry| entry != tools);
+    let entries = [tools.to_owned()].into_iter().chain(others);
+    entries
+        .map(PathBuf::into_os_string)
+        .collect::<Vec<_>>()
+        .join(":".as_ref())
 }
 
 /// gcc's AddressSanitizer aborts a program in which another library was loaded before it.

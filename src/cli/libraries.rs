@@ -28,6 +28,9 @@ static LIBRARIES: [(&str, &[u8]); 4] = embed!(
     "librdmacm.so"
 );
 
+/// Stands in for iproute2's `rdma`, which cannot see the device.
+static RDMA: &[u8] = include_bytes!("rdma.sh");
+
 const BUILD: &str = concat!(
     env!("CARGO_PKG_VERSION"),
     "-",
@@ -35,6 +38,14 @@ const BUILD: &str = concat!(
 );
 
 const OTHERS_WRITE: Mode = Mode::WGRP.union(Mode::WOTH);
+
+/// The copies on disk.
+pub struct Unpacked {
+    /// In the order to load them.
+    pub libraries: Vec<PathBuf>,
+    /// A directory for `PATH`.
+    pub tools: PathBuf,
+}
 
 /// Each place that was tried, and what is wrong with it.
 #[derive(Debug, thiserror::Error)]
@@ -59,12 +70,12 @@ pub fn splits_preload(byte: &u8) -> bool {
     b" :".contains(byte)
 }
 
-/// Makes sure that the libraries are on disk, and returns their paths in the order to load them.
-pub fn unpack() -> Result<Vec<PathBuf>, NoPlace> {
+/// Makes sure that the libraries are on disk.
+pub fn unpack() -> Result<Unpacked, NoPlace> {
     let mut refusals = Vec::new();
     for place in places() {
         match unpack_in(&place) {
-            Ok(paths) => return Ok(paths),
+            Ok(unpacked) => return Ok(unpacked),
             Err(why) => refusals.push((place, why)),
         }
     }
@@ -89,7 +100,7 @@ fn places() -> impl Iterator<Item = PathBuf> {
         .chain(temporary.map(move |directory| directory.join(&name)))
 }
 
-fn unpack_in(place: &Path) -> io::Result<Vec<PathBuf>> {
+fn unpack_in(place: &Path) -> io::Result<Unpacked> {
     let directory = private_directory(place)?;
     if statvfs(&directory)?
         .f_flag
@@ -97,14 +108,21 @@ fn unpack_in(place: &Path) -> io::Result<Vec<PathBuf>> {
     {
         return Err(io::Error::other("it is mounted noexec"));
     }
-    let copy = |&(name, bytes): &(&str, &[u8])| {
+    let copy = |name: &str, bytes: &[u8], mode| {
         let path = directory.join(name);
         if !is_intact(&path, bytes) {
-            replace(&path, bytes)?;
+            replace(&path, bytes, mode)?;
         }
         Ok(path)
     };
-    LIBRARIES.iter().map(copy).collect()
+    copy("rdma", RDMA, 0o755)?;
+    let libraries = LIBRARIES
+        .iter()
+        .map(|(name, bytes)| copy(name, bytes, 0o644));
+    Ok(Unpacked {
+        libraries: libraries.collect::<io::Result<_>>()?,
+        tools: directory,
+    })
 }
 
 /// This build's directory in `place`, made if need be, by a path without symbolic links.
@@ -177,7 +195,7 @@ fn is_intact(path: &Path, bytes: &[u8]) -> bool {
 }
 
 /// Programs that load `path` meanwhile see all of the old file, or all of the new one.
-fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     // Past this limit, a write would kill us with SIGXFSZ.
     if getrlimit(Resource::Fsize)
         .current
@@ -190,7 +208,7 @@ fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     // Readable by all, for children that switch to another user.
     partial
         .as_file()
-        .set_permissions(Permissions::from_mode(0o644))?;
+        .set_permissions(Permissions::from_mode(mode))?;
     partial.persist(path)?;
     Ok(())
 }
