@@ -4,7 +4,7 @@
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 
 use super::cm::Library;
 use super::objects::Registry;
@@ -65,5 +65,21 @@ pub fn adapter() -> Result<Arc<Adapter>> {
         Some(made) => made,
         None => Adapter::new(&Settings::from_variables(|name| std::env::var_os(name))?)?,
     };
+    static AT_EXIT: Once = Once::new();
+    // SAFETY: the handler is a function of this library, which is never unloaded.
+    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
     Ok(Arc::clone(adapter.insert(made)))
+}
+
+/// Counts the traffic of a program that does not close the device.
+extern "C" fn at_exit() {
+    // A signal handler may have called `exit` while its thread held the lock.
+    let adapter = Process::current()
+        .adapter
+        .try_lock()
+        .ok()
+        .and_then(|adapter| adapter.clone());
+    if let Some(device) = adapter.and_then(|adapter| adapter.device()) {
+        device.meter.enter();
+    }
 }

@@ -103,7 +103,7 @@ fn extended_attributes(adapter: &Adapter) -> ibv_device_attr_ex {
     }
 }
 
-fn port_attributes(adapter: &Adapter) -> ibv_port_attr {
+pub fn port_attributes(adapter: &Adapter) -> ibv_port_attr {
     let port = &adapter.port;
     let common = ibv_port_attr {
         state: IBV_PORT_ACTIVE,

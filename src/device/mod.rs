@@ -16,6 +16,7 @@ pub mod engine;
 pub mod events;
 pub mod fabric;
 mod life;
+pub mod meter;
 mod multicast;
 mod node;
 mod qp;

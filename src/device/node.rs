@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::engine::{Engine, Task};
 use super::fabric::{self, Attend, Fabric, Message, Peer, Service};
 use super::life::Quota;
+use super::meter::Meter;
 use super::multicast::Multicast;
 use super::region::KeyPool;
 use super::shared::lane::{self, Lane};
@@ -34,6 +35,7 @@ pub struct Device {
     pub adapter: Arc<Adapter>,
     pub engine: Engine,
     pub fabric: Arc<Fabric>,
+    pub meter: Arc<Meter>,
     /// Takes the connection manager's messages.
     pub service: OnceLock<Weak<dyn Service>>,
     pub(super) identity: Identity,
@@ -83,6 +85,7 @@ impl Device {
         );
         arena.header::<Header>().version.store(VERSION, Release);
         let engine = Engine::start(Arc::clone(&arena))?;
+        let meter = Meter::start(&engine, Arc::clone(&arena), &adapter.settings.fabric)?;
         let limits = adapter.limits;
         let device = Arc::new_cyclic(|this: &Weak<Self>| {
             let own = Peer::own(this.clone(), Arc::clone(&arena), identity.holder());
@@ -110,6 +113,7 @@ impl Device {
                 this: this.clone(),
                 adapter,
                 engine,
+                meter,
                 identity,
                 door,
                 arena,
@@ -122,6 +126,7 @@ impl Device {
 
     pub(super) fn shut_down(&self) {
         self.engine.stop();
+        self.meter.stop();
         self.fabric.leave();
     }
 

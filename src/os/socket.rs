@@ -1,10 +1,12 @@
 //! Abstract Unix sockets: names that the kernel frees when their owner dies, and connections that
 //! carry messages and descriptors between processes of one user.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
 
 use arrayvec::ArrayVec;
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -14,7 +16,7 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-use super::{Fd, last_errno};
+use super::{Fd, last_errno, read_file};
 
 /// The most descriptors that one message carries.
 const MAX_FILES: usize = 3;
@@ -30,6 +32,23 @@ impl Name {
     pub fn new(name: fmt::Arguments<'_>) -> Self {
         let name = format!("softverbs/{name}");
         Self(SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("our names are short"))
+    }
+
+    /// The names in use that begin with `prefix`, which must hold no space.
+    pub fn all_under(prefix: &str) -> Vec<Self> {
+        let table = read_file("/proc/thread-self/net/unix").unwrap_or_default();
+        let table = String::from_utf8_lossy(&table);
+        let names = table
+            .split_whitespace()
+            .filter_map(|word| word.strip_prefix("@softverbs/"));
+        // Each accepted connection is listed under its listener's name.
+        let names: BTreeSet<_> = names
+            .filter(|name| name.starts_with(prefix) && name.is_ascii())
+            .collect();
+        names
+            .iter()
+            .map(|name| Self::new(format_args!("{name}")))
+            .collect()
     }
 
     pub(super) fn address(&self) -> &SocketAddrUnix {
@@ -161,9 +180,18 @@ impl Connection {
             .contains(PollFlags::HUP)
     }
 
-    /// Sleeps until there is a message or a hang-up. This is the one call that blocks.
+    /// Sleeps until there is a message or a hang-up. Only this call and the next block.
     pub fn wait(&self) {
         self.poll(PollFlags::IN, None);
+    }
+
+    /// As [`Connection::wait`], but no longer than until `deadline`.
+    pub fn wait_until(&self, deadline: Instant) {
+        while let Some(left) = deadline.checked_duration_since(Instant::now())
+            && self
+                .poll(PollFlags::IN, left.try_into().ok().as_ref())
+                .is_empty()
+        {}
     }
 
     fn poll(&self, wanted: PollFlags, timeout: Option<&Timespec>) -> PollFlags {

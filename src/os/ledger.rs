@@ -1,0 +1,79 @@
+//! Sums that outlive the processes that add to them: a small file, mapped and added to atomically.
+
+use std::path::Path;
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::{FallocateFlags, FlockOperation, Mode, OFlags, Timespec, Timestamps, UTIME_NOW};
+use rustix::io::{Errno, Result, retry_on_intr};
+use rustix::mm::{MapFlags, ProtFlags};
+
+use super::{Fd, scratch};
+
+pub type Sums = [AtomicU64; 4];
+
+const LEN: usize = size_of::<Sums>();
+
+#[derive(Debug)]
+pub struct Ledger(Fd);
+
+impl Ledger {
+    /// Opens the file to add to it, if a reader has made it.
+    pub fn find(path: &Path) -> Result<Self> {
+        let ledger = Self::open(path, OFlags::empty())?;
+        let is_ready = rustix::fs::fstat(&ledger.0)?.st_size >= LEN as i64;
+        is_ready.then_some(ledger).ok_or(Errno::NOENT)
+    }
+
+    /// Opens or makes the file, and marks it as in use.
+    pub fn make(path: &Path) -> Result<Self> {
+        scratch::check_size(LEN)?;
+        let ledger = Self::open(path, OFlags::CREATE)?;
+        // With its space taken now, a full disk cannot raise `SIGBUS` later.
+        match rustix::fs::fallocate(&ledger.0, FallocateFlags::empty(), 0, LEN as u64) {
+            Err(Errno::OPNOTSUPP) => rustix::fs::ftruncate(&ledger.0, LEN as u64)?,
+            other => other?,
+        }
+        let now = Timespec {
+            tv_sec: 0,
+            tv_nsec: UTIME_NOW,
+        };
+        rustix::fs::futimens(
+            &ledger.0,
+            &Timestamps {
+                last_access: now,
+                last_modification: now,
+            },
+        )?;
+        Ok(ledger)
+    }
+
+    fn open(path: &Path, flags: OFlags) -> Result<Self> {
+        let flags = flags | OFlags::RDWR | OFlags::CLOEXEC;
+        Fd::open_low(|| rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR)).map(Self)
+    }
+
+    /// Shuts out other readers until this is dropped. Those who add never wait.
+    pub fn take_turn(&self) -> Result<()> {
+        retry_on_intr(|| rustix::fs::flock(&self.0, FlockOperation::LockExclusive))
+    }
+
+    pub fn with<T>(&self, use_sums: impl FnOnce(&Sums) -> T) -> Result<T> {
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: this is a new mapping of a file that is long enough, and that only this user can
+        // reach. Any bytes are valid sums, and the reference ends before the mapping does.
+        unsafe {
+            let sums = rustix::mm::mmap(null_mut(), LEN, protection, MapFlags::SHARED, &self.0, 0)?;
+            let result = use_sums(&*sums.cast());
+            rustix::mm::munmap(sums, LEN)?;
+            Ok(result)
+        }
+    }
+}
+
+impl Drop for Ledger {
+    /// A child forked during [`Ledger::with`] has the mapping, which would keep the turn alive.
+    fn drop(&mut self) {
+        let _ = rustix::fs::flock(&self.0, FlockOperation::Unlock);
+    }
+}
