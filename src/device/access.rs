@@ -12,7 +12,7 @@ use super::shared::keys::{ALL_KEYS, Pin};
 use crate::model::{
     Access, Backing, Fault, KeyFault, KeyProblem, KeyUse, MAX_SGE, Qpn, Refusal, Sge, Side,
 };
-use crate::os::memory::CopyError;
+use crate::os::memory::{CopyError, Protection};
 use crate::os::pages;
 use crate::os::span::{Bytes, Sink, Source, Span};
 
@@ -155,7 +155,8 @@ impl Pinned<'_> {
             return Ok(());
         };
         // SAFETY: `address` has checked that the bytes lie in the pinned range, which is writable.
-        unsafe { self.host.memory.write(address, from) }.map_err(|error| self.failed(error))
+        unsafe { self.host.memory.write(address, from, self.protection()) }
+            .map_err(|error| self.failed(error))
     }
 
     #[inline]
@@ -164,7 +165,8 @@ impl Pinned<'_> {
             return Ok(());
         };
         // SAFETY: `address` has checked that the bytes lie in the pinned range.
-        unsafe { self.host.memory.read(address, to) }.map_err(|error| self.failed(error))
+        unsafe { self.host.memory.read(address, to, self.protection()) }
+            .map_err(|error| self.failed(error))
     }
 
     #[inline]
@@ -173,6 +175,15 @@ impl Pinned<'_> {
         self.host
             .address(&self.wanted, self.backing, offset, len as u32, write)
             .map_err(AccessError::Key)
+    }
+
+    #[inline]
+    fn protection(&self) -> Protection {
+        if let Backing::OnDemand(_) = self.backing {
+            Protection::Obeyed
+        } else {
+            Protection::Ignored
+        }
     }
 
     fn failed(&self, error: CopyError) -> AccessError {

@@ -27,10 +27,7 @@ struct State {
 }
 
 fn allocate(device: &Device, depth: u32, sges: u32) -> Result<(Extent, Shape)> {
-    let shape = Shape {
-        entries: depth.next_power_of_two(),
-        sges,
-    };
+    let shape = Shape::new(depth, sges);
     Ok((device.heap.allocate(shape.words() * 8)?, shape))
 }
 

@@ -87,6 +87,15 @@ pub enum CopyError {
     Refused,
 }
 
+/// Whether a copy has to fail on a page that another process has protected since registering it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protection {
+    /// As for pages that an adapter has pinned.
+    Ignored,
+    /// Where possible: `/proc/self/mem` overrides protections.
+    Obeyed,
+}
+
 /// The memory of one process.
 #[derive(Debug)]
 pub enum Memory {
@@ -125,7 +134,12 @@ impl Memory {
     /// # Safety
     /// In this process, the range must be writable, and no Rust reference may cover it.
     #[inline]
-    pub unsafe fn write(&self, address: u64, from: Source<'_>) -> Result<(), CopyError> {
+    pub unsafe fn write(
+        &self,
+        address: u64,
+        from: Source<'_>,
+        protection: Protection,
+    ) -> Result<(), CopyError> {
         let end = address.wrapping_add(from.len() as u64);
         let last_word = (end.wrapping_sub(1) & !7).max(address);
         let (body, tail) = from.split((last_word - address) as usize);
@@ -145,12 +159,12 @@ impl Memory {
             }
             // The kernel copies one vector after the other, and x86 keeps that order.
             Self::Other(process) if cfg!(target_arch = "x86_64") || body.len() == 0 => {
-                process.copy(address, &[body, tail])
+                process.copy(address, &[body, tail], protection)
             }
             Self::Other(process) => {
-                process.copy(address, &[body])?;
+                process.copy(address, &[body], protection)?;
                 fence(Release);
-                process.copy(last_word, &[tail])
+                process.copy(last_word, &[tail], protection)
             }
         }
     }
@@ -160,21 +174,31 @@ impl Memory {
     /// # Safety
     /// In this process, the range must be readable.
     #[inline]
-    pub unsafe fn read(&self, address: u64, to: Sink<'_>) -> Result<(), CopyError> {
+    pub unsafe fn read(
+        &self,
+        address: u64,
+        to: Sink<'_>,
+        protection: Protection,
+    ) -> Result<(), CopyError> {
         match self {
             Self::Own => {
                 // SAFETY: the caller's promise.
                 to.copy_from(unsafe { Span::new(address, to.len() as u32) });
                 Ok(())
             }
-            Self::Other(process) => process.copy(address, &[to]),
+            Self::Other(process) => process.copy(address, &[to], protection),
         }
     }
 }
 
 impl Process {
     /// Moves bytes between `parts` and `address`: into the parts if they are writable.
-    fn copy<const W: bool>(&self, address: u64, parts: &[Bytes<'_, W>]) -> Result<(), CopyError> {
+    fn copy<const W: bool>(
+        &self,
+        address: u64,
+        parts: &[Bytes<'_, W>],
+        protection: Protection,
+    ) -> Result<(), CopyError> {
         let len: usize = parts.iter().map(Bytes::len).sum();
         if len == 0 {
             return Ok(());
@@ -185,7 +209,12 @@ impl Process {
         for part in parts {
             vectors.extend(part.spans());
         }
-        if self.by_pid.load(Relaxed) {
+        // Within a page, the file is the faster way, and it needs no guard.
+        let prefers_file = vectors.len() == 2
+            && len <= 4096
+            && self.file.is_some()
+            && protection == Protection::Ignored;
+        if !prefers_file && self.by_pid.load(Relaxed) {
             match self.copy_by_pid(address, &vectors, len) {
                 Ok(moved) if moved == 8 + len => return Ok(()),
                 Ok(_) => return Err(CopyError::Unmapped),
@@ -240,22 +269,28 @@ impl Process {
         address: u64,
         local: &[Span<'_, W>],
     ) -> Result<usize, Errno> {
-        let call = if W {
-            libc::SYS_preadv
-        } else {
-            libc::SYS_pwritev
+        let (call, base, count) = match local {
+            [one] => (
+                if W {
+                    libc::SYS_pread64
+                } else {
+                    libc::SYS_pwrite64
+                },
+                one.base.cast_const(),
+                one.len,
+            ),
+            _ => (
+                if W {
+                    libc::SYS_preadv
+                } else {
+                    libc::SYS_pwritev
+                },
+                local.as_ptr().cast(),
+                local.len(),
+            ),
         };
         // SAFETY: as in `copy_by_pid`.
-        let moved = unsafe {
-            libc::syscall(
-                call,
-                file.as_raw_fd(),
-                local.as_ptr(),
-                local.len(),
-                address,
-                0usize,
-            )
-        };
+        let moved = unsafe { libc::syscall(call, file.as_raw_fd(), base, count, address, 0usize) };
         usize::try_from(moved).map_err(|_| last_errno())
     }
 }
@@ -272,6 +307,7 @@ mod tests {
             memory.write(
                 to.as_ptr().expose_provenance() as u64 + 1,
                 Span::from(text).bytes(),
+                Protection::Ignored,
             )
         }
     }

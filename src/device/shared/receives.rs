@@ -8,8 +8,13 @@ use zerocopy::FromBytes;
 use super::{Host, pack, unpack};
 use crate::device::fabric::Attend;
 use crate::model::{Fault, Key, MAX_SGE, Refusal, Sge};
-use crate::os::arena::{Apart, Line, prefetch};
+use crate::os::arena::{Apart, Line, prefetch, prefetch_to_write};
+
 use crate::os::holder::Lock;
+
+/// How far ahead each side fetches entries. The other side's core had them last, and waiting for one
+/// would cost as much as the whole message.
+const AHEAD: u32 = 8;
 
 /// A QP's own receive queue, or an SRQ.
 #[derive(FromBytes)]
@@ -59,6 +64,14 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// It has spare entries, so that the poster of a full queue fetches none that are still to be taken.
+    pub fn new(depth: u32, sges: u32) -> Self {
+        Self {
+            entries: (depth + 2 * AHEAD).next_power_of_two(),
+            sges,
+        }
+    }
+
     #[inline]
     fn stride(self) -> usize {
         2 + 2 * self.sges as usize
@@ -93,6 +106,7 @@ impl<'a> Ring<'a> {
             store_sge(words, *sge);
         }
         entry[0].store((position + 1) << 8 | list.len() as u64, Release);
+        prefetch_to_write(&self.entry(position + u64::from(AHEAD))[0]);
     }
 
     /// The id and the list of the entry at `position`, if it has been posted.
@@ -173,7 +187,7 @@ impl Receives {
         record.ticket.store(head, Relaxed);
         record.set_stage(Stage::Held);
         self.taker.head.store(head + 1, Release);
-        prefetch(&ring.entry(head + 4)[0]);
+        prefetch(&ring.entry(head + u64::from(AHEAD))[0]);
         if self.is_shared() {
             self.check_limit(host, ring, head + 1);
         }
