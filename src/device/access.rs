@@ -84,21 +84,48 @@ impl<'a> Host<'a> {
         list: impl Iterator<Item = Sge>,
         use_bytes: impl FnOnce(Bytes<'_, W>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        assert!(self.memory.is_own());
-        let needs = if W {
-            Access::LOCAL_WRITE
-        } else {
-            Access::empty()
-        };
         let _pin = self.pin(ALL_KEYS)?;
         let mut spans = ArrayVec::<_, MAX_SGE>::new();
         for sge in list {
-            let wanted = scope.local(sge, needs);
-            let address = self
-                .check_key(&wanted)
-                .and_then(|backing| self.address(&wanted, backing, 0, sge.length, W));
-            spans.push(match address.map_err(Fault::LocalKey)? {
-                // SAFETY: the key was checked for this range and this direction, and stays pinned.
+            // SAFETY: the pin outlives the span.
+            spans.push(unsafe { self.span(scope, sge) }?);
+        }
+        use_bytes(Bytes::new(&spans))
+    }
+
+    /// As [`Host::with_list`], for the usual list of one piece.
+    #[inline(always)]
+    pub fn with_piece<const W: bool, T>(
+        self,
+        scope: Scope,
+        sge: Sge,
+        use_bytes: impl FnOnce(Bytes<'_, W>) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        let _pin = self.pin(ALL_KEYS)?;
+        // SAFETY: the pin outlives the span.
+        use_bytes(unsafe { self.span(scope, sge) }?.bytes())
+    }
+
+    /// # Safety
+    /// The key stays pinned for as long as the span is used.
+    #[inline(always)]
+    unsafe fn span<const W: bool>(self, scope: Scope, sge: Sge) -> Result<Span<'a, W>, Fault> {
+        assert!(self.memory.is_own());
+        let wanted = scope.local(
+            sge,
+            if W {
+                Access::LOCAL_WRITE
+            } else {
+                Access::empty()
+            },
+        );
+        let backing = self.check_key(&wanted).map_err(Fault::LocalKey)?;
+        Ok(
+            match self
+                .address(&wanted, backing, 0, sge.length, W)
+                .map_err(Fault::LocalKey)?
+            {
+                // SAFETY: the key was checked for this range and this direction.
                 Some(address) => unsafe { Span::new(address, sge.length) },
                 // SAFETY: it is cut to the length of the array, whose atomics may be written.
                 None => unsafe {
@@ -108,13 +135,12 @@ impl<'a> Host<'a> {
                         sge.length.min(CHUNK),
                     )
                 },
-            });
-        }
-        use_bytes(Bytes::new(&spans))
+            },
+        )
     }
 
     /// The address of `len` bytes at `offset` of a checked access. A null region has none.
-    #[inline]
+    #[inline(always)]
     fn address(
         &self,
         wanted: &KeyUse,
@@ -169,7 +195,7 @@ impl Pinned<'_> {
             .map_err(|error| self.failed(error))
     }
 
-    #[inline]
+    #[inline(always)]
     fn address(&self, offset: u32, len: usize, write: bool) -> Result<Option<u64>, AccessError> {
         assert!(offset as usize + len <= self.wanted.len as usize);
         self.host

@@ -15,6 +15,7 @@ use slab::Slab;
 use super::access::Scope;
 use super::events::EventSource;
 use super::life::Life;
+use super::pacing::{self, Found};
 use super::shared::Host;
 use super::shared::completions::{Arm, Arrival, Completions, Entry, Layout};
 use super::{Channel, Context, Device, Pd, Qp};
@@ -22,7 +23,7 @@ use crate::model::{Completion, Error, EventKind, Qpn, Refusal, Result, Status};
 use crate::os::arena::Apart;
 use crate::os::heap::Extent;
 use crate::os::span::Span;
-use crate::os::{clock, lock, log, wait};
+use crate::os::{clock, lock, log};
 
 /// The room for the messages that ride with a CQ's completions.
 const PARCEL_BYTES: usize = 256 << 10;
@@ -93,21 +94,23 @@ struct Rings {
 impl Rings {
     fn new(device: &Device, depth: u32, has_timestamps: bool) -> Result<Self> {
         Error::check_range("cqe", depth, 1, device.limits().cq_depth)?;
-        let entries = depth.next_power_of_two() as usize;
+        let entries = Layout::entries_for(depth) as usize;
         Ok(Self {
             depth,
             entries: device.heap.allocate(entries * size_of::<Entry>())?,
             stamps: has_timestamps
                 .then(|| device.heap.allocate(entries * 8))
                 .transpose()?,
-            parcels: device.heap.allocate(PARCEL_BYTES.min(entries << 15))?,
+            parcels: device
+                .heap
+                .allocate(PARCEL_BYTES.min((depth as usize) << 15))?,
         })
     }
 
     fn layout(&self) -> Layout {
         Layout {
             ring: self.entries.line(),
-            entries: self.depth.next_power_of_two(),
+            entries: Layout::entries_for(self.depth),
             stamps: self.stamps.as_ref().map_or(0, Extent::line),
             parcels: self.parcels.line(),
             parcel_words: self.parcels.slice::<u64>().len() as u32,
@@ -183,20 +186,26 @@ impl Cq {
     /// Hands at most `most` completions to `take`, and says how many.
     #[inline]
     pub fn poll(&self, most: usize, take: impl FnMut(usize, &Completion)) -> usize {
-        let count = if self.shared().has_any(self.host()) {
-            self.poll_some(most, take)
-        } else {
-            0
-        };
-        wait::polled(count > 0);
-        count
+        pacing::poll(|is_stream| match self.shared().has_any(self.host()) {
+            true => self.poll_some(most, is_stream, take),
+            false => Found::default(),
+        })
     }
 
     #[inline]
-    fn poll_some(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> usize {
+    fn poll_some(
+        &self,
+        most: usize,
+        is_stream: bool,
+        mut take: impl FnMut(usize, &Completion),
+    ) -> Found {
+        let (shared, host) = (self.shared(), self.host());
         let mut state = lock(&self.state);
-        let mut count = 0;
-        while count < most {
+        let (mut completions, head) = (0, state.head);
+        while completions < most {
+            if is_stream {
+                shared.prefetch(host, state.head);
+            }
             let Some(kept) = state
                 .kept
                 .pop_front()
@@ -205,15 +214,20 @@ impl Cq {
                 break;
             };
             state.retire(&kept);
-            take(count, &kept.completion);
-            count += 1;
+            take(completions, &kept.completion);
+            completions += 1;
         }
+        let arrivals = state.head.wrapping_sub(head);
         self.publish(state);
-        count
+        Found {
+            completions,
+            arrivals,
+            is_drained: is_stream && arrivals > 0 && !shared.has_arrivals(host),
+        }
     }
 
     /// Takes the next entry of the shared ring, and puts its bytes in the receive buffer.
-    #[inline]
+    #[inline(always)]
     fn next_arrival(&self, state: &mut State) -> Option<Kept> {
         let arrival = self.shared().read(self.host(), state.head)?;
         state.head = state.head.wrapping_add(1);
@@ -244,16 +258,14 @@ impl Cq {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn scatter(&self, arrival: &Arrival<'_>, scope: Scope) -> Result<(), Refusal> {
         for (piece, words) in arrival.parcel {
             loop {
-                let copied =
-                    self.host()
-                        .with_list::<true, _>(scope, std::iter::once(piece), |buffer| {
-                            buffer.copy_from(Span::of_words(words));
-                            Ok(())
-                        });
+                let copied = self.host().with_piece::<true, _>(scope, piece, |buffer| {
+                    buffer.copy_from(Span::of_words(words));
+                    Ok(())
+                });
                 match copied {
                     // Only our own threads can hold the pins that we need.
                     Err(Refusal::Busy) => std::thread::yield_now(),
@@ -304,13 +316,18 @@ impl Cq {
     }
 
     /// Puts what has arrived ahead of the completion of a request that starts now.
-    #[inline]
+    #[inline(always)]
     fn catch_up(&self) {
         if self.shared().has_arrivals(self.host()) {
-            let mut state = lock(&self.state);
-            self.absorb(&mut state);
-            self.publish(state);
+            self.absorb_now();
         }
+    }
+
+    #[inline(never)]
+    fn absorb_now(&self) {
+        let mut state = lock(&self.state);
+        self.absorb(&mut state);
+        self.publish(state);
     }
 
     #[inline]
@@ -433,7 +450,7 @@ impl Membership {
         self.cq.shared.line()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn catch_up(&self) {
         self.cq.catch_up();
     }

@@ -19,6 +19,7 @@ mod life;
 pub mod meter;
 mod multicast;
 mod node;
+mod pacing;
 mod qp;
 mod receive_queue;
 mod region;

@@ -59,7 +59,7 @@ pub struct Responder<'a> {
 
 impl<'a> Responder<'a> {
     /// Locks QP `qpn` of `host`, which must be of `qp_type` and able to respond.
-    #[inline]
+    #[inline(always)]
     pub fn enter(host: Host<'a>, qpn: Qpn, qp_type: QpType) -> Result<Self, Refusal> {
         let line = host.header().qps[qpn.index() as usize].load(Acquire);
         if line == 0 {
@@ -132,7 +132,7 @@ impl<'a> Responder<'a> {
             .map_err(|refusal| self.refuse(refusal))
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_send(
         &self,
         segment: Segment,
@@ -147,6 +147,23 @@ impl<'a> Responder<'a> {
                 .filter(|record| record.filled.load(Relaxed) == offset)
                 .ok_or(Absence::Interrupted)?,
         };
+        match record
+            .front(bytes.len() as u32)
+            .filter(|_| segment.offset == 0)
+        {
+            Some(piece) => self.fill(record, std::iter::once(piece), segment, bytes, envelope),
+            None => self.fill_list(record, segment, bytes, envelope),
+        }
+    }
+
+    #[inline(never)]
+    fn fill_list(
+        &self,
+        record: &Record,
+        segment: Segment,
+        bytes: Source<'_>,
+        envelope: &Envelope,
+    ) -> Result<(), Refusal> {
         let len = u64::from(segment.offset) + bytes.len() as u64;
         let room = record.list().map(|sge| u64::from(sge.length)).sum();
         if len > room {
@@ -157,11 +174,33 @@ impl<'a> Responder<'a> {
             }
             .into());
         }
+        self.fill(
+            record,
+            Sge::slice(record.list(), segment.offset, bytes.len() as u32),
+            segment,
+            bytes,
+            envelope,
+        )
+    }
+
+    /// Puts `bytes` in `pieces` of the receive's buffer, and after the last segment completes it.
+    #[inline(always)]
+    fn fill(
+        &self,
+        record: &Record,
+        pieces: impl Iterator<Item = Sge> + Clone,
+        segment: Segment,
+        bytes: Source<'_>,
+        envelope: &Envelope,
+    ) -> Result<(), Refusal> {
+        let (lane, len) = (
+            self.resources(),
+            segment.offset.saturating_add(bytes.len() as u32),
+        );
         let scope = Scope {
             pd: lane.receives()?.setup.pd.load(Relaxed),
             qpn: self.qpn,
         };
-        let pieces = Sge::slice(record.list(), segment.offset, bytes.len() as u32);
         if segment.is_last && self.can_ride(scope, pieces.clone(), bytes.len())? {
             let mut reservation = lane.reserve()?;
             if reservation.pack(pieces.clone(), bytes)? {
@@ -169,33 +208,27 @@ impl<'a> Responder<'a> {
                     reservation,
                     record,
                     CompletionOpcode::Receive,
-                    len as u32,
+                    len,
                     envelope,
                 );
             }
         }
         self.scatter(scope, pieces, bytes)?;
         if segment.is_last {
-            return self.complete(
-                lane.reserve()?,
-                record,
-                CompletionOpcode::Receive,
-                len as u32,
-                envelope,
-            );
+            return self.complete_in_place(record, CompletionOpcode::Receive, len, envelope);
         }
-        record.filled.store(len as u32, Relaxed);
+        record.filled.store(len, Relaxed);
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&self) -> Result<&'a Record, Refusal> {
         let none = || Refusal::NoReceive(self.slot().setup.min_rnr_timer.load(Relaxed));
         self.resources().hold()?.ok_or_else(none)
     }
 
     /// Whether the owner can scatter the bytes itself, when it polls. It checks the keys again then.
-    #[inline]
+    #[inline(always)]
     fn can_ride(
         &self,
         scope: Scope,
@@ -217,6 +250,7 @@ impl<'a> Responder<'a> {
         Ok(true)
     }
 
+    #[inline(never)]
     fn scatter(
         &self,
         scope: Scope,
@@ -237,7 +271,19 @@ impl<'a> Responder<'a> {
         Ok(())
     }
 
-    #[inline]
+    /// Completes a receive whose bytes are where they belong.
+    #[inline(never)]
+    fn complete_in_place(
+        &self,
+        record: &Record,
+        opcode: CompletionOpcode,
+        len: u32,
+        envelope: &Envelope,
+    ) -> Result<(), Refusal> {
+        self.complete(self.resources().reserve()?, record, opcode, len, envelope)
+    }
+
+    #[inline(always)]
     fn complete(
         &self,
         reservation: Reservation<'_>,
@@ -273,7 +319,7 @@ impl<'a> Responder<'a> {
         reservation.publish(&completion, envelope.is_solicited)
     }
 
-    #[inline]
+    #[inline(always)]
     fn completion(&self, record: &Record) -> Completion {
         let qpn = if self.srq.is_some() {
             self.qpn
@@ -289,7 +335,7 @@ impl<'a> Responder<'a> {
     }
 
     /// Takes a segment of a write of `len` bytes. The last one may come with immediate data.
-    #[inline]
+    #[inline(never)]
     pub fn write(
         &self,
         to: Remote,
@@ -308,19 +354,13 @@ impl<'a> Responder<'a> {
                     .map_err(|error| self.explain(error, Fault::RemoteKey))?;
             }
             let Some(record) = record else { return Ok(()) };
-            self.complete(
-                self.resources().reserve()?,
-                record,
-                CompletionOpcode::ReceiveWrite,
-                len,
-                envelope,
-            )
+            self.complete_in_place(record, CompletionOpcode::ReceiveWrite, len, envelope)
         };
         write().map_err(|refusal| self.refuse(refusal))
     }
 
     /// Gives the bytes at `offset` of a read of `len` bytes.
-    #[inline]
+    #[inline(never)]
     pub fn read(&self, from: Remote, len: u32, offset: u32, to: Sink<'_>) -> Result<(), Refusal> {
         let read = || match self.open(from, len, Access::REMOTE_READ)? {
             Some(buffer) => buffer

@@ -121,7 +121,7 @@ pub struct Region {
 
 impl Region {
     /// Checks an access, and says where its first byte is.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, wanted: &KeyUse) -> Result<Backing, KeyProblem> {
         let (right, other) = match wanted.side {
             Side::Local => (self.lkey, self.rkey),

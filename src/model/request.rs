@@ -205,7 +205,7 @@ pub struct SendRequest {
 
 impl SendRequest {
     /// The checks that fail the post itself. Everything else comes as a completion.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, qp_type: QpType) -> Result<()> {
         let is_local = matches!(
             self.operation,

@@ -5,7 +5,7 @@
 
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
@@ -18,9 +18,9 @@ use crate::model::Result;
 /// The size of a cache line, which is the unit of an arena.
 pub const LINE: usize = 64;
 /// The first segment holds `2^FIRST` bytes.
-const FIRST: u32 = 22;
+const FIRST: u32 = 24;
 /// Enough segments for every `Line`.
-const SEGMENTS: usize = 17;
+const SEGMENTS: usize = 15;
 
 /// A place in an arena. The header is at 0, so elsewhere 0 can stand for nothing.
 pub type Line = u32;
@@ -191,26 +191,33 @@ impl Arena {
     }
 
     /// The `count` values from `line` on, if they lie in one segment of the arena.
-    #[inline]
+    #[inline(always)]
     pub fn slice<T: Shared>(&self, line: Line, count: usize) -> Option<&[T]> {
-        let offset = line as usize * LINE;
-        let (index, start, len) = segment_of(offset);
-        if count.checked_mul(size_of::<T>())? > start + len - offset
-            || !offset.is_multiple_of(align_of::<T>())
-        {
+        let (offset, bytes) = (line as usize * LINE, count.checked_mul(size_of::<T>())?);
+        if !offset.is_multiple_of(align_of::<T>()) {
             return None;
         }
-        let base = match NonNull::new(self.segments[index].load(Acquire)) {
-            Some(base) => base,
-            None => self.map(offset).ok()?,
+        // Most processes never outgrow the first segment, which is always mapped.
+        let first = match offset.checked_add(bytes)? <= 1 << FIRST {
+            true => self.segments[0].load(Relaxed).wrapping_add(offset),
+            false => self.locate(offset, bytes)?.as_ptr(),
         };
         // SAFETY: the range lies in a mapping that lasts as long as `self`, of a file that cannot
         // shrink. It is aligned, and `Shared` types are valid whatever the bytes are.
-        Some(unsafe { std::slice::from_raw_parts(base.as_ptr().add(offset - start).cast(), count) })
+        Some(unsafe { std::slice::from_raw_parts(first.cast(), count) })
+    }
+
+    #[inline(never)]
+    fn locate(&self, offset: usize, bytes: usize) -> Option<NonNull<u8>> {
+        let (index, start, len) = segment_of(offset);
+        let base =
+            NonNull::new(self.segments[index].load(Acquire)).or_else(|| self.map(offset).ok())?;
+        NonNull::new(base.as_ptr().wrapping_add(offset - start))
+            .filter(|_| bytes <= start + len - offset)
     }
 
     /// The value at `line`, which must not be 0.
-    #[inline]
+    #[inline(always)]
     pub fn get<T: Shared>(&self, line: Line) -> Option<&T> {
         if line == 0 {
             None
@@ -224,7 +231,7 @@ impl Arena {
     pub fn header<T: Shared>(&self) -> &T {
         const { assert!(size_of::<T>() <= 1 << FIRST) };
         // SAFETY: both constructors map the first segment, and the rest is as in `slice`.
-        unsafe { &*self.segments[0].load(Acquire).cast() }
+        unsafe { &*self.segments[0].load(Relaxed).cast() }
     }
 }
 
@@ -247,7 +254,7 @@ impl Drop for Arena {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+    use std::sync::atomic::AtomicU64;
 
     use super::*;
 

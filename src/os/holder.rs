@@ -7,6 +7,8 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use std::time::Duration;
+
 use super::socket::{Name, Probe};
 use super::{Doing, Fd, random, wait};
 use crate::model::{Block, Result};
@@ -85,7 +87,7 @@ impl Lock {
     /// A running holder is gone in less time than it takes to schedule another attempt.
     #[cold]
     fn take_contended(&self, name: u32) -> Result<Held<'_>, u32> {
-        let held = wait::briefly(|| {
+        let held = wait::briefly(Duration::ZERO, || {
             self.holder()
                 .is_none()
                 .then(|| self.replace(0, name).ok())?

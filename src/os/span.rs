@@ -124,8 +124,18 @@ impl<'a, const W: bool> Bytes<'a, W> {
 
 impl Source<'_> {
     /// Copies as many bytes as `to` has room for.
-    #[inline]
+    #[inline(always)]
     pub fn copy_to(self, to: Span<'_, true>) {
+        if let [from] = self.spans {
+            // SAFETY: both are valid spans, and a run lies within its spans.
+            return unsafe {
+                copy(
+                    from.base.wrapping_add(self.skip),
+                    to.base,
+                    self.len.min(to.len),
+                )
+            };
+        }
         let mut at = to.base;
         for from in self.split(to.len).0.spans() {
             // SAFETY: both are valid spans, and `split` keeps the total within `to`.
@@ -137,8 +147,18 @@ impl Source<'_> {
 
 impl Sink<'_> {
     /// Takes as many bytes as there is room for.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from(self, from: Span<'_, false>) {
+        if let [to] = self.spans {
+            // SAFETY: both are valid spans, and a run lies within its spans.
+            return unsafe {
+                copy(
+                    from.base,
+                    to.base.wrapping_add(self.skip),
+                    self.len.min(from.len),
+                )
+            };
+        }
         let mut at = from.base;
         for to in self.split(from.len).0.spans() {
             // SAFETY: both are valid spans, and `split` keeps the total within `from`.
@@ -159,7 +179,7 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         if len == 8 {
             to.cast::<u64>()
                 .write_unaligned(from.cast::<u64>().read_unaligned());
-        } else {
+        } else if len > 0 {
             std::ptr::copy(from, to, len);
         }
     }

@@ -56,7 +56,7 @@ impl Qp {
         self.run();
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn attempt_connected(
         &self,
         sends: &mut SendQueue,
@@ -103,6 +103,7 @@ impl Qp {
     }
 
     /// An SRQ has one record for all its senders, so a message goes whole while both locks are held.
+    #[inline(never)]
     fn attempt_xrc(
         &self,
         route: &mut Route,
@@ -146,7 +147,7 @@ impl Qp {
     }
 
     /// On a network, a reliable request with either of these wrong never sees its acknowledgement.
-    #[inline]
+    #[inline(always)]
     fn check_connection(
         &self,
         responder: &Responder<'_>,
@@ -169,7 +170,7 @@ impl Qp {
     }
 
     /// Moves the chunk at `offset`, and advances that.
-    #[inline]
+    #[inline(always)]
     fn transfer(
         &self,
         responder: &Responder<'_>,

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, MutexGuard};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::connected::Route;
 use super::unconnected::Routes;
@@ -14,6 +14,7 @@ use crate::device::access::CHUNK;
 use crate::device::cq::Retired;
 use crate::device::engine::Alarm;
 use crate::device::fabric::Peer;
+use crate::device::pacing;
 use crate::model::timers::{RNR_RETRY_FOR_EVER, ack_timeout, rnr_delay};
 use crate::model::{
     Absence, Completion, Error, EventKind, Fault, Operation, QpAttributes, QpState, QpType,
@@ -25,6 +26,9 @@ use crate::os::{lock, log};
 /// The bytes that one call moves before it leaves the rest to the engine, and that the engine moves
 /// before it turns to other work.
 const BUDGET: i64 = 8 * CHUNK as i64;
+
+/// The pause between two looks at an empty receive queue. Its owner refills it faster undisturbed.
+const RECEIVE_PAUSE: Duration = Duration::from_micros(4);
 
 /// The private state of a QP.
 #[derive(Debug, Default)]
@@ -94,7 +98,7 @@ pub struct Poster<'a> {
 
 impl Poster<'_> {
     /// The checks that fail a post, but for those of [`Poster::check_room`].
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, request: &SendRequest, payload: &Payload<'_>) -> Result<()> {
         let capacities = &self.qp.capacities;
         request.check(self.qp.qp_type)?;
@@ -112,7 +116,7 @@ impl Poster<'_> {
     }
 
     /// Checks that the queue takes `requests` more.
-    #[inline]
+    #[inline(always)]
     pub fn check_room(&self, requests: usize) -> Result<()> {
         let (state, capacity) = (self.qp.slot().state(), self.qp.capacities.sends);
         let used = self
@@ -160,6 +164,7 @@ impl Poster<'_> {
 impl Qp {
     #[inline]
     pub fn poster(&self) -> Poster<'_> {
+        pacing::sent();
         Poster {
             qp: self,
             sends: lock(&self.sends),
@@ -169,7 +174,7 @@ impl Qp {
 
     /// Our reads end inside the post, but an adapter's are still in flight when the next is posted,
     /// unless the program has polled or fenced in between.
-    #[inline]
+    #[inline(always)]
     fn count_read(&self, sends: &mut SendQueue, request: &SendRequest) -> u8 {
         let (count, retired) = &mut sends.reads;
         if request.flags.contains(SendFlags::FENCE) {
@@ -315,14 +320,14 @@ impl Qp {
         if std::mem::replace(&mut sends.was_starved, true) {
             return None;
         }
-        wait::briefly(|| {
+        wait::briefly(RECEIVE_PAUSE, || {
             Some(self.attempt(sends, work, len))
                 .filter(|outcome| !matches!(outcome, Err(Refusal::NoReceive(_))))
         })
     }
 
     /// Ends a request that has left the port.
-    #[inline]
+    #[inline(always)]
     fn finish(&self, sends: &mut SendQueue, work: &Work<'_>, len: u32) -> bool {
         if !matches!(
             work.request.operation,
@@ -340,7 +345,7 @@ impl Qp {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&self, sends: &mut SendQueue, request: &SendRequest, status: Status, len: u32) {
         sends.head = Attempts::default();
         sends.unreported += 1;

@@ -44,7 +44,7 @@ impl Routes {
 }
 
 impl Qp {
-    #[inline]
+    #[inline(never)]
     pub(super) fn attempt_datagram(
         &self,
         sends: &mut SendQueue,

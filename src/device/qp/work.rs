@@ -17,7 +17,7 @@ pub enum Payload<'a> {
 }
 
 impl Payload<'_> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn len(&self) -> u64 {
         match self {
             Self::Registered(list) => Sge::total(list),
@@ -64,7 +64,7 @@ impl Work<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn envelope(&self, service_level: u8) -> Envelope {
         let notice = match self.request.operation {
             Operation::Send(notice) => notice,
@@ -114,7 +114,7 @@ impl Stored {
 
 impl Qp {
     /// The length of the message, if the QP can send one so long.
-    #[inline]
+    #[inline(always)]
     pub(super) fn measure(&self, work: &Work<'_>) -> Result<u32, Fault> {
         let adapter = &self.device.adapter;
         let max = if self.qp_type == QpType::Ud {
@@ -146,7 +146,7 @@ impl Qp {
     }
 
     /// Calls `send` with `len` bytes of the message, at most [`CHUNK`], from `offset` on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn gather<T>(
         &self,
         work: &Work<'_>,
@@ -156,6 +156,9 @@ impl Qp {
     ) -> Result<T, Refusal> {
         match work.payload {
             Payload::Inline(bytes) => send(bytes.split(offset as usize).1.split(len as usize).0),
+            Payload::Registered(&[whole]) if whole.length == len && len > 0 => {
+                self.device.host().with_piece(self.scope(), whole, send)
+            }
             Payload::Registered(list) => self.device.host().with_list(
                 self.scope(),
                 Sge::slice(list.iter().copied(), offset, len.min(CHUNK)),
@@ -165,7 +168,7 @@ impl Qp {
     }
 
     /// As [`Qp::gather`], for the bytes that a read or an atomic brings back.
-    #[inline]
+    #[inline(never)]
     pub(super) fn scatter<T>(
         &self,
         work: &Work<'_>,

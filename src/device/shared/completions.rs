@@ -14,7 +14,7 @@ use crate::device::fabric::Attend;
 use crate::model::{
     Completion, CompletionFlags, CompletionOpcode, Fault, Qpn, Refusal, Sge, Status,
 };
-use crate::os::arena::{Apart, LINE, Line, prefetch_to_write};
+use crate::os::arena::{Apart, LINE, Line, prefetch, prefetch_to_write};
 use crate::os::holder::Lock;
 use crate::os::span::{Source, Span};
 use crate::os::{bell, clock};
@@ -47,9 +47,9 @@ pub struct Setup {
     pub bell: AtomicU64,
     pub ignores_overrun: AtomicU8,
     has_overrun: AtomicU8,
-    /// Whether the private completions fill over half of the depth. While they do not, a producer
-    /// can tell that there is room without fetching the consumer's line.
-    is_crowded: AtomicU8,
+    /// At least as many as the owner keeps privately. It changes seldom, so a producer can usually
+    /// tell that there is room without fetching the consumer's line.
+    most_kept: AtomicU32,
 }
 
 #[derive(FromBytes)]
@@ -87,6 +87,9 @@ pub struct Entry {
     parcel: [AtomicU64; 4],
 }
 
+/// How far ahead each side fetches entries while messages stream.
+const AHEAD: u32 = 4;
+
 /// The length of `Entry::parcel` that stands for a parcel in the ring.
 const OUTSIDE: u8 = 0xff;
 
@@ -100,6 +103,13 @@ pub struct Layout {
     pub parcels: Line,
     pub parcel_words: u32,
     pub depth: u32,
+}
+
+impl Layout {
+    /// The ring has spare entries, so that a producer fetches none that are still to be read.
+    pub fn entries_for(depth: u32) -> u32 {
+        (depth + 2 * AHEAD).next_power_of_two()
+    }
 }
 
 /// What makes an armed CQ fire. The greater includes the lesser.
@@ -130,25 +140,33 @@ impl Completions {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn entry<'a>(&self, host: Host<'a>, position: u32) -> Result<&'a Entry, Refusal> {
         let index = position & self.setup.entries.load(Relaxed).wrapping_sub(1);
         host.get(self.setup.ring.load(Relaxed).wrapping_add(index))
     }
 
     /// The position for the next completion. The caller holds the lock.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reserve(&self, host: Host<'_>) -> Result<u32, Refusal> {
         let (setup, producer) = (&self.setup, &self.producer);
         let (tail, depth) = (producer.tail.load(Relaxed), setup.depth.load(Relaxed));
         if self.has_overrun() {
             return Err(Fault::CqOverrun.into());
         }
-        if tail.wrapping_sub(producer.head.load(Relaxed)) < depth / 2
-            && setup.is_crowded.load(Relaxed) == 0
+        if tail
+            .wrapping_sub(producer.head.load(Relaxed))
+            .saturating_add(setup.most_kept.load(Relaxed))
+            < depth
         {
             return Ok(tail);
         }
+        self.reserve_exactly(host, tail, depth)
+    }
+
+    #[inline(never)]
+    fn reserve_exactly(&self, host: Host<'_>, tail: u32, depth: u32) -> Result<u32, Refusal> {
+        let (setup, producer) = (&self.setup, &self.producer);
         let (head, kept) = unpack(self.consumer.head_and_kept.load(Acquire));
         producer.head.store(head, Relaxed);
         let in_ring = tail.wrapping_sub(head);
@@ -167,7 +185,7 @@ impl Completions {
 
     /// Packs `bytes` for the completion at `position`, to be scattered over `pieces`. Gives what
     /// [`Completions::publish`] needs to know of it, or nothing if there is no room.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pack(
         &self,
         host: Host<'_>,
@@ -233,6 +251,7 @@ impl Completions {
             .ok_or(Fault::Damaged.into())
     }
 
+    #[inline(always)]
     fn stamp<'a>(&self, host: Host<'a>, position: u32) -> Option<&'a AtomicU64> {
         let line = Some(self.setup.stamps.load(Relaxed)).filter(|line| *line != 0)?;
         let entries = self.setup.entries.load(Relaxed);
@@ -243,7 +262,7 @@ impl Completions {
 
     /// Makes a completion visible. Of its two QP numbers only the one that the owner cannot know is
     /// kept: `source`, or for XRC `qpn`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn publish(
         &self,
         host: Host<'_>,
@@ -272,7 +291,7 @@ impl Completions {
         entry.member_and_qpn.store(pack(member, qpn.get()), Relaxed);
         entry.sequence.store(next, Release);
         self.producer.tail.store(next, Release);
-        prefetch_to_write(self.entry(host, position.wrapping_add(3))?);
+        prefetch_to_write(self.entry(host, position.wrapping_add(AHEAD))?);
         Ok(())
     }
 
@@ -287,13 +306,13 @@ impl Completions {
     }
 
     /// Whether the owner has anything to take, privately kept or in the ring.
-    #[inline]
+    #[inline(always)]
     pub fn has_any(&self, host: Host<'_>) -> bool {
         unpack(self.consumer.head_and_kept.load(Relaxed)).1 != 0 || self.has_arrivals(host)
     }
 
     /// Whether the ring has an entry. Without the owner's lock, this is only a hint.
-    #[inline]
+    #[inline(always)]
     pub fn has_arrivals(&self, host: Host<'_>) -> bool {
         self.visible(host, unpack(self.consumer.head_and_kept.load(Relaxed)).0)
             .is_some()
@@ -308,14 +327,20 @@ impl Completions {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn visible<'a>(&self, host: Host<'a>, position: u32) -> Option<&'a Entry> {
         let entry = self.entry(host, position).ok()?;
         (entry.sequence.load(Acquire) == position.wrapping_add(1)).then_some(entry)
     }
 
-    /// The entry at `position`, for the owner.
+    /// Starts to fetch the entry that the owner will read a few after `position`.
     #[inline]
+    pub fn prefetch(&self, host: Host<'_>, position: u32) {
+        let _ = self.entry(host, position.wrapping_add(AHEAD)).map(prefetch);
+    }
+
+    /// The entry at `position`, for the owner.
+    #[inline(always)]
     pub fn read<'a>(&self, host: Host<'a>, position: u32) -> Option<Arrival<'a>> {
         let entry = self.visible(host, position)?;
         let [status, opcode, flags, marker] = entry.facts.load(Relaxed).to_le_bytes();
@@ -367,9 +392,12 @@ impl Completions {
     #[inline]
     pub fn set_consumed(&self, head: u32, kept: u32) {
         self.consumer.head_and_kept.store(pack(head, kept), Release);
-        let is_crowded = u8::from(kept > self.setup.depth.load(Relaxed) / 2);
-        if self.setup.is_crowded.load(Relaxed) != is_crowded {
-            self.setup.is_crowded.store(is_crowded, Relaxed);
+        let (most, step) = (
+            self.setup.most_kept.load(Relaxed),
+            self.setup.depth.load(Relaxed) / 8 + 1,
+        );
+        if kept > most || kept + 2 * step < most {
+            self.setup.most_kept.store(kept + step, Relaxed);
         }
     }
 
@@ -396,12 +424,16 @@ impl Completions {
     }
 
     /// Raises the completion event, if the CQ is armed for a completion that has just been added.
-    #[inline]
+    #[inline(always)]
     pub fn notify(&self, host: Host<'_>, is_solicited: bool) {
         let bell = self.setup.bell.load(Relaxed);
-        if bell == 0 {
-            return;
+        if bell != 0 {
+            self.fire(host, bell, is_solicited);
         }
+    }
+
+    #[inline(never)]
+    fn fire(&self, host: Host<'_>, bell: u64, is_solicited: bool) {
         fence(SeqCst);
         let least = if is_solicited {
             Arm::Solicited

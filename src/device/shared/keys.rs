@@ -80,7 +80,7 @@ impl KeySlot {
         self.keys.store(0, SeqCst);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn region(&self) -> Option<Region> {
         let keys = Some(self.keys.load(SeqCst)).filter(|keys| *keys != 0)?;
         let (lkey, rkey) = unpack(keys);
@@ -104,14 +104,14 @@ impl KeySlot {
 }
 
 impl<'a> Host<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn key_slot(&self, key: Key) -> Option<&'a KeySlot> {
         self.arena
             .get(self.header().keys.cell(key.id()).load(Acquire))
     }
 
     /// Checks an access. The answer holds for as long as the key is pinned.
-    #[inline]
+    #[inline(always)]
     pub fn check_key(&self, wanted: &KeyUse) -> Result<Backing, KeyFault> {
         let region = self
             .key_slot(wanted.key)
@@ -123,7 +123,7 @@ impl<'a> Host<'a> {
     }
 
     /// Announces that this thread is using the key `id`.
-    #[inline]
+    #[inline(always)]
     pub fn pin(&self, id: u32) -> Result<Pin<'a>, Refusal> {
         let pins = &self.header().pins;
         let me = self.me.holder();
@@ -136,17 +136,19 @@ impl<'a> Host<'a> {
                 thread_number() * 7 + usize::from(me.block().0),
             ),
         };
-        let cells = || (0..HALF).map(|step| &*half[(first + step) % HALF]);
-        let claim = |cell: &'a PinCell| {
-            cell.word
-                .compare_exchange(0, pack(id, me.0), SeqCst, Relaxed)
-                .ok()
-                .map(|_| Pin(cell))
-        };
-        cells()
-            .find_map(claim)
-            .or_else(|| cells().filter(|cell| cell.reap(self)).find_map(claim))
+        let word = pack(id, me.0);
+        half[first % HALF]
+            .claim(word)
+            .or_else(|| self.pin_elsewhere(half, word))
             .ok_or(Refusal::Busy)
+    }
+
+    #[cold]
+    fn pin_elsewhere(&self, half: &'a [Apart<PinCell>], word: u64) -> Option<Pin<'a>> {
+        let mut freed = half.iter().filter(|cell| cell.reap(self));
+        half.iter()
+            .find_map(|cell| cell.claim(word))
+            .or_else(|| freed.find_map(|cell| cell.claim(word)))
     }
 }
 
@@ -172,6 +174,14 @@ struct PinCell {
 }
 
 impl PinCell {
+    #[inline]
+    fn claim(&self, word: u64) -> Option<Pin<'_>> {
+        self.word
+            .compare_exchange(0, word, SeqCst, Relaxed)
+            .ok()
+            .map(|_| Pin(self))
+    }
+
     /// Frees the cell if its holder has died. Says whether it is free.
     fn reap(&self, host: &Host<'_>) -> bool {
         let word = self.word.load(SeqCst);

@@ -27,7 +27,7 @@ pub struct Lane<'a> {
 }
 
 impl<'a> Lane<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn enter(host: Host<'a>, line: Line) -> Result<Self, Refusal> {
         let slot: &Slot = host.get(line)?;
         let (held, was_abandoned) = slot.work.lock.take_as(host.me).map_err(|_| Refusal::Busy)?;
@@ -67,12 +67,12 @@ impl<'a> Lane<'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receives(&self) -> Result<&'a Receives, Refusal> {
         self.host.get(self.slot.setup.receives.load(Relaxed))
     }
 
-    #[inline]
+    #[inline(always)]
     fn cq(&self) -> Result<&'a Completions, Refusal> {
         self.host.get(self.slot.setup.cq.load(Relaxed))
     }
@@ -89,7 +89,7 @@ impl<'a> Lane<'a> {
     }
 
     /// The receive that the next message goes to, if one is posted.
-    #[inline]
+    #[inline(always)]
     pub fn hold(&self) -> Result<Option<&'a Record>, Refusal> {
         if let Some(record) = self.held() {
             return Ok(Some(record));
@@ -110,7 +110,7 @@ impl<'a> Lane<'a> {
     }
 
     /// Makes room for the completion of the held receive.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&self) -> Result<Reservation<'_>, Refusal> {
         let cq = self.cq()?;
         let held = take_inner(self.host, &cq.producer.lock, self.line)?;
@@ -157,7 +157,7 @@ pub struct Reservation<'a> {
 
 impl Reservation<'_> {
     /// Lets `bytes` ride with the completion, to be scattered over `pieces`, if there is room.
-    #[inline]
+    #[inline(always)]
     pub fn pack(
         &mut self,
         pieces: impl Iterator<Item = Sge> + Clone,
@@ -169,7 +169,7 @@ impl Reservation<'_> {
     }
 
     /// Completes the held receive.
-    #[inline]
+    #[inline(always)]
     pub fn publish(self, completion: &Completion, is_solicited: bool) -> Result<(), Refusal> {
         let Self {
             lane,

@@ -72,12 +72,12 @@ impl<'a> Host<'a> {
         self.arena.header()
     }
 
-    #[inline]
+    #[inline(always)]
     fn get<T: Shared>(&self, line: Line) -> Result<&'a T, Refusal> {
         self.arena.get(line).ok_or(Refusal::Fault(Fault::Damaged))
     }
 
-    #[inline]
+    #[inline(always)]
     fn slice<T: Shared>(&self, line: Line, count: usize) -> Result<&'a [T], Refusal> {
         self.arena
             .slice(line, count)

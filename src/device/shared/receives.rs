@@ -93,12 +93,12 @@ impl Shape {
 }
 
 impl<'a> Ring<'a> {
-    #[inline]
+    #[inline(always)]
     fn entry(&self, position: u64) -> &'a [AtomicU64] {
         &self.words[(position as usize & self.mask) * self.stride..][..self.stride]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&self, position: u64, id: u64, list: &[Sge]) {
         let entry = self.entry(position);
         entry[1].store(id, Relaxed);
@@ -110,7 +110,7 @@ impl<'a> Ring<'a> {
     }
 
     /// The id and the list of the entry at `position`, if it has been posted.
-    #[inline]
+    #[inline(always)]
     fn posted(&self, position: u64) -> Option<&'a [AtomicU64]> {
         let entry = self.entry(position);
         let first = entry[0].load(Acquire);
@@ -158,7 +158,7 @@ impl Receives {
         self.setup.srq.load(Relaxed) != 0
     }
 
-    #[inline]
+    #[inline(always)]
     fn ring<'a>(&self, host: Host<'a>) -> Result<Ring<'a>, Refusal> {
         let shape = Shape {
             entries: self.setup.entries.load(Relaxed),
@@ -173,15 +173,18 @@ impl Receives {
     /// Moves the oldest receive into `record`, if there is one. The caller is the only taker.
     ///
     /// The record is complete before the head moves, so a receive is always in one or the other.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&self, host: Host<'_>, record: &Record) -> Result<bool, Refusal> {
         let ring = self.ring(host)?;
         let head = self.taker.head.load(Relaxed);
         let Some(entry) = ring.posted(head) else {
             return Ok(false);
         };
-        for (to, from) in record.words.iter().zip(entry) {
-            to.store(from.load(Relaxed), Relaxed);
+        let copy = |(to, from): (&AtomicU64, &AtomicU64)| to.store(from.load(Relaxed), Relaxed);
+        match <&[_; 3]>::try_from(entry) {
+            // With a length that the compiler knows, the usual entry takes no loop.
+            Ok(one_piece) => record.words.iter().zip(one_piece).for_each(copy),
+            Err(_) => record.words.iter().zip(entry).for_each(copy),
         }
         record.sges.store((entry.len() / 2) as u8, Relaxed);
         record.ticket.store(head, Relaxed);
@@ -293,6 +296,19 @@ impl Record {
     #[inline]
     pub fn id(&self) -> u64 {
         self.words[0].load(Relaxed)
+    }
+
+    /// The first `len` bytes of the buffer, if its first piece has them all.
+    #[inline]
+    pub fn front(&self, len: u32) -> Option<Sge> {
+        let first = self
+            .list()
+            .next()
+            .filter(|first| (1..=first.length).contains(&len))?;
+        Some(Sge {
+            length: len,
+            ..first
+        })
     }
 
     #[inline]
