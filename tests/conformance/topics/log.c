@@ -7,6 +7,7 @@ static off_t already_read;
 static void capture_stderr(void)
 {
 	capture = memfd_create("stderr", 0);
+	already_read = 0;
 	EQUAL(dup2(capture, STDERR_FILENO), STDERR_FILENO);
 }
 
@@ -132,6 +133,39 @@ PAIR(a_requester_learns_which_right_is_missing, .processes = true, .shared_memor
 	if (requester) {
 		FAILS(e, IBV_WC_REM_ACCESS_ERR, IBV_WR_RDMA_READ, .length = 8);
 		says("REMOTE_READ");
+	}
+}
+
+static void *deregister(void *mr)
+{
+	OK(ibv_dereg_mr(mr));
+	return NULL;
+}
+
+/* Goes round again in the rare case that the writer is stopped between two copies. */
+PAIR(a_call_that_waits_long_for_a_stopped_peer_says_so, .processes = true, .shared_memory = true)
+{
+	enum { SIZE = 16 * MiB };
+
+	for (bool has_waited = false; !has_waited;) {
+		struct end *e = CONNECTED(.size = SIZE);
+		if (requester) {
+			e->buf[0] = 1;
+			POST(e, IBV_WR_RDMA_WRITE, .length = SIZE);
+			while (next_completion(e->cq).status == IBV_WC_SUCCESS)
+				POST(e, IBV_WR_RDMA_WRITE, .length = SIZE);
+			has_waited = hear();
+			continue;
+		}
+		UNTIL(peek(e->buf));
+		stop_peer();
+		capture_stderr();
+		pthread_t thread = start_thread(deregister, e->mr);
+		UNTIL((has_waited = strstr(news(), "waits for")) || !pthread_tryjoin_np(thread, NULL));
+		continue_peer();
+		if (has_waited)
+			join_thread(thread);
+		tell(has_waited);
 	}
 }
 
