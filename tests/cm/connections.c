@@ -222,3 +222,32 @@ CASE(closed_connections_leave_no_descriptors)
         connect_and_close(listener);
     EQUAL(open_descriptors(), before);
 }
+
+CASE(a_thousand_connections_share_two_channels)
+{
+    enum { COUNT = 1000 };
+    static struct rdma_cm_id *clients[COUNT];
+    struct rdma_cm_id *listener = listen_on(RDMA_PS_TCP, here, COUNT);
+    struct rdma_event_channel *channel = rdma_create_event_channel();
+    for (int i = 0; i < COUNT; i++) {
+        OK(rdma_create_id(channel, &clients[i], NULL, RDMA_PS_TCP));
+        OK(rdma_resolve_addr(clients[i], NULL, address(here, PORT), TIMEOUT_MS));
+        EXPECT(channel, ADDR_RESOLVED, 0);
+        OK(rdma_resolve_route(clients[i], TIMEOUT_MS));
+        EXPECT(channel, ROUTE_RESOLVED, 0);
+    }
+    for (int i = 0; i < COUNT; i++)
+        OK(rdma_connect(clients[i], &(struct rdma_conn_param){.qp_num = 100 + i}));
+    for (int i = 0; i < COUNT; i++) {
+        struct seen request = EXPECT(listener->channel, CONNECT_REQUEST, 0);
+        OK(rdma_accept(request.id, &(struct rdma_conn_param){.qp_num = request.conn.qp_num + COUNT}));
+    }
+    for (int i = 0; i < COUNT; i++) {
+        struct seen response = EXPECT(channel, CONNECT_RESPONSE, 0);
+        EQUAL(response.id, clients[response.conn.qp_num - COUNT - 100]);
+        OK(rdma_establish(response.id));
+    }
+    for (int i = 0; i < COUNT; i++)
+        EXPECT(listener->channel, ESTABLISHED, 0);
+    EQUAL(is_readable(listener->channel->fd, 0), false);
+}

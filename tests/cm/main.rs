@@ -28,6 +28,7 @@ fn with_interface() -> Host {
     let host = Host::isolated();
     host.ip("address add 192.0.2.7/24 dev veth0");
     host.ip("address add 2001:db8::1/64 dev veth0 nodad");
+    host.ip("address add 198.51.100.1/24 dev veth1");
     host
 }
 

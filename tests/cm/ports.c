@@ -7,6 +7,8 @@
 /* The tests give the device's interface these addresses too. */
 #define SECOND "192.0.2.7"
 #define HERE6 "2001:db8::1"
+/* And this one to another interface. */
+#define ELSEWHERE "198.51.100.1"
 
 static struct rdma_cm_id *with_option(int option)
 {
@@ -161,4 +163,12 @@ CASE(loopback_addresses_reach_this_host)
         check_send(pair.server, pair.client);
         OK(rdma_destroy_id(listener));
     }
+}
+
+CASE(an_address_of_another_interface_has_no_device)
+{
+    struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
+    FAILS(try_bind(ELSEWHERE, PORT), ENODEV);
+    OK(rdma_resolve_addr(id, NULL, address(ELSEWHERE, PORT), TIMEOUT_MS));
+    EXPECT(id->channel, ADDR_ERROR, -ENODEV);
 }

@@ -85,6 +85,53 @@ CASE(endpoints_send_and_read_the_right_bytes)
     join_child(server);
 }
 
+static struct rdma_cm_id *xrc_endpoint(int flags, enum ibv_qp_type type, uint32_t sends)
+{
+    struct rdma_addrinfo hints = {flags, .ai_qp_type = type, .ai_port_space = RDMA_PS_IB}, *info;
+    struct rdma_cm_id *id;
+    OK(rdma_getaddrinfo(here, "7471", &hints, &info));
+    OK(rdma_create_ep(&id, info, NULL, &(struct ibv_qp_init_attr){.cap = {sends, 0, sends, 0, 16}}));
+    return id;
+}
+
+static void serve_xrc(void)
+{
+    struct rdma_cm_id *listener = xrc_endpoint(RAI_PASSIVE, IBV_QPT_XRC_RECV, 0), *id;
+    char got[16] = "";
+    uint32_t number;
+    OK(rdma_listen(listener, 1));
+    tell_parent();
+    OK(rdma_get_request(listener, &id));
+    OK(rdma_create_srq(id, NULL, &(struct ibv_srq_init_attr){.attr = {1, 1}}));
+    OK(ibv_get_srq_num(id->srq, &number));
+    OK(rdma_post_recv(id, NULL, got, sizeof got, rdma_reg_msgs(id, got, sizeof got)));
+    OK(rdma_accept(id, &(struct rdma_conn_param){&number, sizeof number}));
+    EQUAL(completed(rdma_get_recv_comp, id).byte_len, 4);
+    OK(strcmp(got, "xrc"));
+    OK(rdma_disconnect(id));
+    rdma_destroy_ep(id);
+}
+
+/* Soft-RoCE fails this one: it has no XRC. */
+CASE(an_xrc_endpoint_reaches_the_servers_shared_queue)
+{
+    struct child server = spawn(serve_xrc);
+    await_child(server);
+    struct rdma_cm_id *id = xrc_endpoint(0, IBV_QPT_XRC_SEND, 1);
+    OK(rdma_connect(id, NULL));
+    struct ibv_send_wr *bad, request = {
+        .sg_list = &(struct ibv_sge){(uintptr_t)"xrc", 4},
+        .num_sge = 1,
+        .opcode = IBV_WR_SEND,
+        .send_flags = IBV_SEND_INLINE | IBV_SEND_SIGNALED,
+    };
+    memcpy(&request.qp_type.xrc.remote_srqn, id->event->param.conn.private_data, sizeof(uint32_t));
+    OK(ibv_post_send(id->qp, &request, &bad));
+    completed(rdma_get_send_comp, id);
+    OK(rdma_disconnect(id));
+    join_child(server);
+}
+
 CASE(a_synchronous_connection_is_refused)
 {
     struct rdma_cm_id *id = endpoint(0);
@@ -157,4 +204,28 @@ CASE(a_stopped_server_answers_when_it_continues)
     OK(kill(server.pid, SIGCONT));
     EXPECT(client->channel, ESTABLISHED, 0);
     kill_child(server);
+}
+
+static struct rdma_cm_id *inherited;
+
+static void clean_up_and_stay(void)
+{
+    struct rdma_event_channel *channel = inherited->channel;
+    FAILS(rdma_listen(inherited, 1), EACCES);
+    OK(rdma_destroy_id(inherited));
+    rdma_destroy_event_channel(channel);
+    tell_parent();
+    pause();
+}
+
+/* Linux fails this one: there the child destroys the id for both. */
+CASE(a_forked_child_neither_harms_nor_keeps_its_parents_port)
+{
+    inherited = listen_on(RDMA_PS_TCP, here, 1);
+    struct child child = spawn(clean_up_and_stay);
+    await_child(child);
+    connect_to(inherited, here);
+    OK(rdma_destroy_id(inherited));
+    connect_to(listen_on(RDMA_PS_TCP, here, 1), here);
+    kill_child(child);
 }

@@ -10,7 +10,7 @@ use super::terms::QKEY;
 use super::{Key, State};
 use crate::device::Adapter;
 use crate::model::{Error, QpType, Qpn, Result};
-use crate::os::{lock, netdev};
+use crate::os::{lock, log, netdev};
 
 /// The backlog of a listener that asks for none, or for more.
 const MAX_BACKLOG: u32 = 1024;
@@ -113,6 +113,11 @@ impl Id {
             return Err(Error::Invalid("a loopback address reaches only this host"));
         }
         let Some(route) = Route::new(port, source.ip(), destination.ip()) else {
+            let (ip, interface) = (destination.ip(), &port.interface.name);
+            let text = format_args!(
+                "{ip} is not reached through the device's interface, {interface}: see --netdev"
+            );
+            self.manager.device.log().warn(log::kind("no route"), text);
             entry.report(self.key, Event::NoDevice);
             return Ok(());
         };

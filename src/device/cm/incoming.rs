@@ -9,6 +9,7 @@ use super::terms::{self, Offer, Terms};
 use super::transport::Peer;
 use super::{Key, Manager, State};
 use crate::model::{Mtu, QpType};
+use crate::os::log;
 use crate::roce::cm::{self, Call, CommId, LookupStatus, Mad, Message, Padded, Reason};
 
 /// Why a request does not reach a program.
@@ -27,7 +28,11 @@ impl Manager {
         };
         let machine = &mut state.machine;
         match (denial, &mad.message) {
-            (Denial::BacklogFull, _) => {}
+            (Denial::BacklogFull, _) => {
+                let text =
+                    "a listener's backlog is full, so a connection request must wait for its retry";
+                self.device.log().warn(log::kind("backlog"), text);
+            }
             (Denial::Rejected(reason), Message::Request(_)) => {
                 let _ = machine.reject(now, id, reason, Padded::default());
             }

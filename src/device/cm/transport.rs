@@ -8,9 +8,9 @@ use std::time::Instant;
 use super::route::Route;
 use super::{Manager, State};
 use crate::device::engine::Task;
-use crate::device::fabric::{self, Message, Service};
+use crate::device::fabric::{self, Message, Presence, Service};
 use crate::model::{Block, Gid, Result};
-use crate::os::lock;
+use crate::os::{lock, log};
 use crate::roce::cm::{Call, CommId, Mad, Output};
 
 /// A communication id begins with its process's block number, so that an answer from another host
@@ -68,9 +68,22 @@ impl Manager {
         let listener = state.ports.locate(call.space, call.destination)?;
         let other = listener.filter(|&block| block != self.device.block());
         let process = other.map(|block| self.device.fabric.peer(block));
-        Ok(process
-            .filter(|process| !process.is_gone())
-            .map_or(Peer::Own, |process| state.meet(&process)))
+        Ok(match process {
+            Some(process) if process.is_gone() => {
+                self.explain_loss(&process);
+                Peer::Own
+            }
+            Some(process) => state.meet(&process),
+            None => Peer::Own,
+        })
+    }
+
+    /// The program will see a rejection or a disconnection. Says why, if the process did not die.
+    fn explain_loss(&self, process: &fabric::Peer) {
+        if let Presence::Gone(Some(why)) = process.presence(&self.device.identity) {
+            let text = format_args!("the process at the other end of a CM connection {why}");
+            self.device.log().warn(log::kind(("CM peer", why)), text);
+        }
     }
 
     /// Carries out what the protocol asks for, and sets the timer.
@@ -150,6 +163,7 @@ impl Service for Manager {
         let key = Arc::as_ptr(process).addr();
         self.step(|state, now| {
             if state.processes.remove(&key).is_some() {
+                self.explain_loss(process);
                 state.machine.peer_died(now, Peer::Process(key));
             }
         });
