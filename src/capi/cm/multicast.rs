@@ -110,12 +110,11 @@ exported!(
             why: "the id has not joined that group",
         })?;
         id.id.leave(group)?;
-        match (left.attached, id.qp().get()) {
-            // SAFETY: an id's QP is live.
-            (Some((gid, lid)), qp) if !qp.is_null() => {
-                verbs::done(unsafe { verbs::ibv_detach_mcast(qp, &gid, lid) })
-            }
-            _ => Ok(()),
-        }
+        let qp = id.qp().get();
+        let Some((gid, lid)) = left.attached.filter(|_| !qp.is_null()) else {
+            return Ok(());
+        };
+        // SAFETY: an id's QP is live.
+        verbs::done(unsafe { verbs::ibv_detach_mcast(qp, &gid, lid) })
     }
 );

@@ -132,7 +132,7 @@ impl System {
 #[inline(never)]
 fn look_up(name: &'static CStr) -> *mut c_void {
     static SYSTEM: OnceLock<System> = OnceLock::new();
-    call::<OrNull<*mut c_void>>("rsockets", || {
+    call::<OrNull<*mut c_void>>(name.to_str().unwrap_or_default(), || {
         // Not `get_or_init`: loading may come back here, and a failure may not last.
         let system = match SYSTEM.get() {
             Some(system) => system,
