@@ -5,6 +5,9 @@ use super::{Access, EventKind, Gid, Key, KeyFault, Mtu, Psn, QpState, QpType, Qp
 
 /// Why a request did not go through this time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// With a whole word for the tag, a `Result` is moved in aligned pieces. Unaligned ones wait for every
+// earlier store, a completion's among them.
+#[repr(u64)]
 pub enum Refusal {
     /// Another thread or process holds something that it needs. Trying again costs no retry.
     Busy,

@@ -75,31 +75,35 @@ impl Qp {
         if len > CHUNK && head.offset == 0 {
             self.check_list(work)?;
         }
-        let outcome = match (route.astray, work.request.destination) {
-            (Some(absence), _) => Err(absence.into()),
-            (None, Destination::Srq(srq)) => self.attempt_xrc(route, attributes, work, len, srq),
-            (None, _) => {
-                let qpn = attributes.dest_qpn;
-                let peer = route
-                    .peer
-                    .get_or_insert_with(|| self.device.fabric.peer(qpn.block()));
-                let responder = peer
-                    .presence(&self.device.identity)
-                    .host_of(qpn)
-                    .map_err(Refusal::from);
-                responder
-                    .and_then(|host| Responder::enter(host, qpn, self.qp_type))
-                    .and_then(|responder| {
-                        self.check_connection(&responder, attributes)?;
-                        self.transfer(&responder, attributes, work, len, &mut head.offset)
-                    })
-            }
+        let outcome = match (&route.astray, &work.request.destination) {
+            (Some(absence), _) => Err((*absence).into()),
+            (None, Destination::Srq(srq)) => self.attempt_xrc(route, attributes, work, len, *srq),
+            (None, _) => self.attempt_pair(route, attributes, work, len, &mut head.offset),
         };
         if let Err(Refusal::Absent(_)) = outcome {
             route.peer.take_if(|peer| peer.is_gone());
             self.check_list(work)?;
         }
         outcome
+    }
+
+    #[inline(always)]
+    fn attempt_pair(
+        &self,
+        route: &mut Route,
+        attributes: &QpAttributes,
+        work: &Work<'_>,
+        len: u32,
+        offset: &mut u32,
+    ) -> Result<Step, Refusal> {
+        let qpn = attributes.dest_qpn;
+        let peer = route
+            .peer
+            .get_or_insert_with(|| self.device.fabric.peer(qpn.block()));
+        let host = peer.presence(&self.device.identity).host_of(qpn)?;
+        let responder = Responder::enter(host, qpn, self.qp_type)?;
+        self.check_connection(&responder, attributes)?;
+        self.transfer(&responder, attributes, work, len, offset)
     }
 
     /// An SRQ has one record for all its senders, so a message goes whole while both locks are held.

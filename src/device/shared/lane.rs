@@ -125,7 +125,7 @@ impl<'a> Lane<'a> {
 }
 
 /// Takes the lock of an SRQ or a CQ as `name`.
-#[inline]
+#[inline(always)]
 pub fn take_inner<'a>(host: Host<'_>, lock: &'a Lock, name: Line) -> Result<Held<'a>, Refusal> {
     lock.take(name).or_else(|other| {
         recover(host, other);
