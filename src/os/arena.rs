@@ -207,7 +207,7 @@ impl Arena {
         Some(unsafe { std::slice::from_raw_parts(first.cast(), count) })
     }
 
-    #[inline(never)]
+    #[cold]
     fn locate(&self, offset: usize, bytes: usize) -> Option<NonNull<u8>> {
         let (index, start, len) = segment_of(offset);
         let base =
