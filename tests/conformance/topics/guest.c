@@ -187,7 +187,7 @@ static void spin_for_a_receive(struct end *e)
 	receive(e, 0, 0, 0);
 }
 
-/* If each kept the CPU until its time slice ended, every message would take milliseconds of it. */
+/* If each kept the CPU until its time slice ended, every message would take 0.7 ms of it or more. */
 CASE(eight_pollers_on_one_core_make_progress, .sides = 8, .processes = true)
 {
 	enum { ROUNDS = 30 };
@@ -223,7 +223,7 @@ CASE(eight_pollers_on_one_core_make_progress, .sides = 8, .processes = true)
 	}
 	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &end);
 	double spent = end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) / 1e9;
-	if (responder && spent > ROUNDS * (sides - 1) * 1e-3)
+	if (responder && spent > ROUNDS * (sides - 1) * 0.5e-3)
 		fail("%d round trips took %.3f s of CPU time", ROUNDS * (sides - 1), spent);
 }
 
