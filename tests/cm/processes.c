@@ -218,7 +218,7 @@ static void clean_up_and_stay(void)
     pause();
 }
 
-/* Linux fails this one: there the child destroys the id for both. */
+/* Linux fails this one: there the child's rdma_destroy_id gives EACCES. */
 CASE(a_forked_child_neither_harms_nor_keeps_its_parents_port)
 {
     inherited = listen_on(RDMA_PS_TCP, here, 1);
