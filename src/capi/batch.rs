@@ -12,6 +12,7 @@ use super::qp::QueuePair;
 use super::{post, window};
 use crate::abi::*;
 use crate::device::{Payload, Qp, WindowType};
+use crate::model::trace::Handle;
 use crate::model::{
     Access, Atomic, Destination, Error, Key, MAX_SGE, Notice, Operation, QpType, Qpn, Remote,
     Result, SendFlags, SendRequest, Sge,
@@ -265,7 +266,8 @@ unsafe fn close(
     // SAFETY: the caller's promise.
     unsafe {
         let (qp, batch) = open(c)?;
-        let finished = finish(qp, batch);
+        let finished =
+            finish(qp, batch).inspect_err(|error| post::name_queue(Handle::of(c), error));
         batch.clear();
         libc::pthread_mutex_unlock(&raw mut (*c).qp_base.mutex);
         finished

@@ -11,7 +11,9 @@ use super::objects::{self, Rank, Verbs, argument, find, give};
 use super::qp::QueuePair;
 use crate::abi::*;
 use crate::device::{Channel, Srq};
+use crate::model::trace::{Event, Handle};
 use crate::model::{Error, EventKind, Result};
+use crate::os::trace;
 
 impl Verbs for Arc<Channel> {
     type C = ibv_comp_channel;
@@ -42,7 +44,13 @@ exported!(
     }
 
     fn ibv_ack_cq_events(cq: *mut ibv_cq, events: u32) -> Void {
-        find::<CompletionQueue>(cq)?.cq.source.acknowledge(events);
+        let found = find::<CompletionQueue>(cq)?;
+        trace::emit(|| Event::Acknowledged {
+            object: Handle::of(cq),
+            events,
+            are_async: false,
+        });
+        found.cq.source.acknowledge(events);
         Ok(())
     }
 
@@ -50,6 +58,11 @@ exported!(
         // SAFETY: the program gave the structure. Every event that we raise has a pointer.
         let (kind, element) =
             unsafe { argument(event, "event").map(|event| (event.event_type, event.element.wq)) }?;
+        trace::emit(|| Event::Acknowledged {
+            object: Handle::of(element),
+            events: 1,
+            are_async: true,
+        });
         match EventKind::try_from(kind)? {
             EventKind::CqError => find::<CompletionQueue>(element.cast())?
                 .cq
@@ -73,7 +86,15 @@ exported!(
         if cq.is_null() || cq_context.is_null() {
             return Err(Error::Null("cq or cq_context"));
         }
-        Ok(find::<Arc<Channel>>(channel)?.fd())
+        let fd = find::<Arc<Channel>>(channel)?.fd();
+        trace::emit(|| Event::Sleeping(Handle::of(channel)));
+        Ok(fd)
+    }
+
+    /// Leaves `errno` as the wait has set it.
+    fn softverbs_internal_wait_failed() -> Void {
+        trace::emit(|| Event::Woken(None));
+        Ok(())
     }
 
     fn softverbs_internal_take_cq_event(
@@ -85,6 +106,7 @@ exported!(
         let Some(tag) = find::<Arc<Channel>>(channel)?.take(token) else {
             return Ok(0);
         };
+        trace::emit(|| Event::Woken(Some(Handle(tag))));
         let fired: *mut ibv_cq = with_exposed_provenance_mut(tag);
         // SAFETY: the program gave room for both, and the CQ lasts until this event is acknowledged.
         unsafe { give(cq, "cq", fired).and(give(cq_context, "cq_context", (*fired).cq_context)) }
@@ -108,6 +130,10 @@ exported!(
         let Some((kind, tag)) = context::find(context)?.context.events.take() else {
             return Ok(0);
         };
+        trace::emit(|| Event::AsyncEvent {
+            object: Handle(tag),
+            kind,
+        });
         let element = ibv_async_event_element {
             wq: with_exposed_provenance_mut(tag),
         };

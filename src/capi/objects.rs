@@ -6,14 +6,15 @@
 
 use std::any::Any;
 use std::cell::UnsafeCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ffi::c_int;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::process::Process;
 use crate::abi::ibv_context;
+use crate::model::trace::{Event, Handle};
 use crate::model::{Error, Result};
-use crate::os::{Generation, lock};
+use crate::os::{Generation, lock, trace};
 
 /// When a context is closed, its objects are destroyed in this order, the newest of a rank first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,6 +71,13 @@ impl<T: Verbs> Object<T> {
     }
 }
 
+impl<T: Verbs> Drop for Object<T> {
+    /// For [`trust`] to see, while the memory is in quarantine.
+    fn drop(&mut self) {
+        self.generation = Generation::NONE;
+    }
+}
+
 impl<T: Verbs> std::ops::Deref for Object<T> {
     type Target = T;
 
@@ -95,6 +103,20 @@ impl<T: Verbs> Live for Object<T> {
 pub struct Registry {
     entries: HashMap<usize, Entry>,
     count: u64,
+    /// Under the checker: the memory of the objects that were destroyed last, kept from reuse.
+    quarantine: VecDeque<Weak<dyn Live>>,
+}
+
+impl Entry {
+    fn trace_end(&self, address: usize) {
+        const QUARANTINE: usize = 4096;
+        if trace::is_on() {
+            trace::emit(|| Event::Destroyed(Handle(address)));
+            let quarantine = &mut lock(&Process::current().objects).quarantine;
+            quarantine.truncate(QUARANTINE - 1);
+            quarantine.push_front(Arc::downgrade(&self.object));
+        }
+    }
 }
 
 struct Entry {
@@ -138,6 +160,7 @@ pub fn find<T: Verbs>(pointer: *const T::Public) -> Result<Arc<Object<T>>> {
         return Err(Error::Null(T::NAME));
     }
     let process = Process::current();
+    trace::emit(|| Event::Named(Handle::of(pointer)));
     let found = lock(&process.objects)
         .entries
         .get(&pointer.addr())
@@ -186,19 +209,30 @@ pub unsafe fn trust<'a, T: Verbs>(pointer: *const T::Public) -> Result<&'a Objec
     if object.generation.is_current() {
         Ok(object)
     } else {
-        Err(Error::Inherited)
+        Err(disowned(Handle::of(pointer), object.generation, T::NAME))
+    }
+}
+
+#[cold]
+fn disowned(object: Handle, generation: Generation, name: &'static str) -> Error {
+    trace::emit(|| Event::Named(object));
+    match generation {
+        Generation::NONE => Error::NotLive(name),
+        _ => Error::Inherited,
     }
 }
 
 /// Destroys the object and frees its structure. A forked child has disowned its parent's already.
 pub fn destroy<T: Verbs>(pointer: *const T::Public) -> Result<()> {
+    trace::emit(|| Event::Destroying(Handle::of(pointer)));
     match find::<T>(pointer) {
         Err(Error::Inherited) => return Ok(()),
         found => found?.destroy()?,
     }
-    let _entry = lock(&Process::current().objects)
+    let entry = lock(&Process::current().objects)
         .entries
         .remove(&pointer.addr());
+    entry.inspect(|entry| entry.trace_end(pointer.addr()));
     Ok(())
 }
 
@@ -209,7 +243,10 @@ pub fn destroy_all_of(context: usize) {
         .extract_if(|_, entry| entry.context == context)
         .collect();
     left.sort_by_key(|(_, entry)| entry.order);
-    left.iter().for_each(|(_, entry)| entry.object.force());
+    for (address, entry) in &left {
+        entry.object.force();
+        entry.trace_end(*address);
+    }
 }
 
 /// What an argument points to.

@@ -10,11 +10,13 @@ use super::qp::QueuePair;
 use super::window;
 use crate::abi::*;
 use crate::device::{AddressHandle, Payload, Poster, Qp, ReceivePoster, Srq, WindowType};
+use crate::model::trace::{Event, Handle};
 use crate::model::{
     Atomic, Datagram, Destination, Error, Key, MAX_SGE, Notice, Operation, QpType, Qpn, Remote,
     Result, SendFlags, SendRequest,
 };
 use crate::os::span::{Source, Span};
+use crate::os::trace;
 
 /// Where a datagram goes.
 ///
@@ -141,16 +143,30 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
 /// # Safety
 /// The list is valid.
 #[inline]
-unsafe fn post_receives(poster: &mut ReceivePoster<'_>, at: &mut *mut ibv_recv_wr) -> Result<()> {
+unsafe fn post_receives(
+    queue: Handle,
+    poster: &mut ReceivePoster<'_>,
+    at: &mut *mut ibv_recv_wr,
+) -> Result<()> {
     // SAFETY: the caller's promise.
     while let Some(wr) = unsafe { at.as_ref() } {
         // SAFETY: as above.
-        poster.post(wr.wr_id, unsafe {
-            array(wr.sg_list, wr.num_sge, MAX_SGE as u32, "num_sge")
-        }?)?;
+        let list = unsafe { array(wr.sg_list, wr.num_sge, MAX_SGE as u32, "num_sge") }?;
+        let id = wr.wr_id;
+        poster.post(id, list, || {
+            _ = trace::emit(|| Event::ReceivePosted { queue, id, list })
+        })?;
         *at = wr.next;
     }
     Ok(())
+}
+
+/// Tells the checker which queue has refused a post, unless the fault is another object's.
+#[cold]
+pub fn name_queue(queue: Handle, error: &Error) {
+    if !matches!(error, Error::NotLive(_) | Error::Inherited) {
+        trace::emit(|| Event::Named(queue));
+    }
 }
 
 /// Runs `post` on a list, and on an error leaves the request that it had come to in `bad`.
@@ -159,6 +175,7 @@ unsafe fn post_receives(poster: &mut ReceivePoster<'_>, at: &mut *mut ibv_recv_w
 /// `bad` is null or can be written.
 #[inline]
 unsafe fn from_first<W>(
+    queue: Handle,
     mut at: *mut W,
     bad: *mut *mut W,
     post: impl FnOnce(&mut *mut W) -> Result<()>,
@@ -168,6 +185,7 @@ unsafe fn from_first<W>(
     } else {
         post(&mut at)
     };
+    let posted = posted.inspect_err(|error| name_queue(queue, error));
     if posted.is_err() && !bad.is_null() {
         // SAFETY: the caller's promise.
         unsafe { bad.write(at) };
@@ -179,7 +197,7 @@ slots!(
     fn ibv_post_send(qp: *mut ibv_qp, wr: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr) -> OrErrno {
         // SAFETY: the inline caller has followed `qp`, and the program gave the rest.
         unsafe {
-            from_first(wr, bad, |at| {
+            from_first(Handle::of(qp), wr, bad, |at| {
                 let qp = trust::<QueuePair>(qp)?.pair()?;
                 let mut poster = qp.poster();
                 while !at.is_null() {
@@ -194,10 +212,10 @@ slots!(
     fn ibv_post_recv(qp: *mut ibv_qp, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> OrErrno {
         // SAFETY: the inline caller has followed `qp`, and the program gave the rest.
         unsafe {
-            from_first(wr, bad, |at| {
+            from_first(Handle::of(qp), wr, bad, |at| {
                 trust::<QueuePair>(qp)?
                     .pair()?
-                    .post_receives(|poster| post_receives(poster, at))
+                    .post_receives(|poster| post_receives(Handle::of(qp), poster, at))
             })
         }
     }
@@ -209,8 +227,8 @@ slots!(
     ) -> OrErrno {
         // SAFETY: the inline caller has followed `srq`, and the program gave the rest.
         unsafe {
-            from_first(wr, bad, |at| {
-                post_receives(&mut trust::<Arc<Srq>>(srq)?.poster(), at)
+            from_first(Handle::of(srq), wr, bad, |at| {
+                post_receives(Handle::of(srq), &mut trust::<Arc<Srq>>(srq)?.poster(), at)
             })
         }
     }

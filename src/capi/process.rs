@@ -10,9 +10,10 @@ use super::cm::Library;
 use super::objects::Registry;
 use crate::device::Adapter;
 use crate::model::settings::LOG;
+use crate::model::trace::Event;
 use crate::model::{Error, Result, Settings};
 use crate::os::log::{self, Log};
-use crate::os::{Generation, lock};
+use crate::os::{Generation, lock, trace};
 
 pub struct Process {
     generation: Generation,
@@ -48,8 +49,10 @@ impl Process {
     }
 
     /// Logs why the C function `function` fails.
-    pub fn report(&self, function: &str, error: &Error) {
-        if !matches!(error, Error::Expected(_)) {
+    pub fn report(&self, function: &'static str, error: &Error) {
+        if !matches!(error, Error::Expected(_))
+            && !trace::emit(|| Event::Refused { function, error })
+        {
             self.log.warn(
                 log::kind((function, error.kind())),
                 format_args!("{function}: {error}"),

@@ -9,7 +9,9 @@ use super::entry::{OrErrno, OrNull, exported, slots};
 use super::objects::{self, Rank, Verbs, argument, check_mask, find, give};
 use crate::abi::*;
 use crate::device::{Pd, Srq, SrqSize, Xrcd};
+use crate::model::trace::{Event, Handle};
 use crate::model::{Error, Result};
+use crate::os::trace;
 
 impl Verbs for Arc<Srq> {
     type C = ibv_srq;
@@ -81,10 +83,14 @@ exported!(
             });
         }
         let given = |flag, value| (mask & flag != 0).then_some(value);
-        find::<Arc<Srq>>(srq)?.modify(
-            given(IBV_SRQ_MAX_WR, attr.max_wr),
-            given(IBV_SRQ_LIMIT, attr.srq_limit),
-        )
+        let (found, limit) = (find::<Arc<Srq>>(srq)?, given(IBV_SRQ_LIMIT, attr.srq_limit));
+        found.modify(given(IBV_SRQ_MAX_WR, attr.max_wr), limit)?;
+        trace::emit(|| Event::SrqModified {
+            srq: Handle::of(srq),
+            depth: found.size().depth,
+            limit,
+        });
+        Ok(())
     }
 
     fn ibv_query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -> OrErrno {

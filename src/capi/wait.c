@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 
 int softverbs_internal_channel_fd(void *channel, void **cq, void **cq_context);
+void softverbs_internal_wait_failed(void);
 int softverbs_internal_take_cq_event(void *channel, uint32_t token, void **cq, void **cq_context);
 int softverbs_internal_async_fd(void *context, void *event);
 int softverbs_internal_take_async_event(void *context, void *event);
@@ -22,6 +23,8 @@ int ibv_get_cq_event(void *channel, void **cq, void **cq_context)
 	int fd = softverbs_internal_channel_fd(channel, cq, cq_context), taken = 0;
 	for (uint32_t token = 0; !taken;)
 		taken = receive(fd, &token) ?: softverbs_internal_take_cq_event(channel, token, cq, cq_context);
+	if (taken < 0)
+		softverbs_internal_wait_failed();
 	return taken < 0 ? -1 : 0;
 }
 

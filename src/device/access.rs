@@ -153,6 +153,9 @@ impl<'a> Host<'a> {
             Backing::Pages(address) => Ok(Some(address + u64::from(offset))),
             Backing::OnDemand(address) => {
                 let address = address + u64::from(offset);
+                if self.is_stale(wanted, address, len) {
+                    return Ok(None);
+                }
                 // The kernel checks another process's pages as it copies.
                 if self.memory.is_own() && pages::check(address, len.into(), write).is_err() {
                     return Err(wanted.fault(KeyProblem::Unmapped));

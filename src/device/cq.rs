@@ -19,11 +19,12 @@ use super::pacing::{self, Found};
 use super::shared::Host;
 use super::shared::completions::{Arm, Arrival, Completions, Entry, Layout};
 use super::{Channel, Context, Device, Pd, Qp};
+use crate::model::trace::{Backlog, Event, Handle};
 use crate::model::{Completion, Error, EventKind, Qpn, Refusal, Result, Status};
 use crate::os::arena::Apart;
 use crate::os::heap::Extent;
 use crate::os::span::Span;
-use crate::os::{clock, lock, log};
+use crate::os::{clock, lock, log, trace};
 
 /// The room for the messages that ride with a CQ's completions.
 const PARCEL_BYTES: usize = 256 << 10;
@@ -214,6 +215,10 @@ impl Cq {
                 break;
             };
             state.retire(&kept);
+            trace::emit(|| Event::Polled {
+                cq: Handle(self.source.tag()),
+                completion: kept.completion,
+            });
             take(completions, &kept.completion);
             completions += 1;
         }
@@ -361,6 +366,22 @@ impl Cq {
         });
     }
 
+    /// What waits to be polled, and what would raise an event.
+    pub fn backlog(&self) -> Backlog {
+        let state = lock(&self.state);
+        let arrivals = self.shared().arrivals(self.host(), state.head);
+        let kept = state
+            .kept
+            .iter()
+            .filter(|kept| kept.completion.opcode.is_receive());
+        Backlog {
+            completions: arrivals + state.kept.len() as u32,
+            receives: arrivals + kept.count() as u32,
+            is_armed: self.shared().is_armed_for(Arm::Solicited),
+            is_armed_for_all: self.shared().is_armed_for(Arm::Any),
+        }
+    }
+
     pub fn resize(&self, depth: u32) -> Result<()> {
         let shared = self.shared();
         let rings = Rings::new(&self.device, depth, self.has_timestamps)?;
@@ -416,7 +437,10 @@ impl Cq {
         let text = format_args!(
             "a CQ overran: it holds {depth} completions, and more came before they were polled"
         );
-        self.device.log().warn(log::kind("overrun"), text);
+        let cq = Handle(self.source.tag());
+        if !trace::emit(|| Event::Overrun { cq, depth }) {
+            self.device.log().warn(log::kind("overrun"), text);
+        }
         self.context.events.raise(EventKind::CqError, &self.source);
         qps.iter().for_each(|qp| qp.fail_fatally());
     }
@@ -441,7 +465,7 @@ impl State {
 /// A work queue's place in a CQ.
 #[derive(Debug)]
 pub(super) struct Membership {
-    cq: Arc<Cq>,
+    pub cq: Arc<Cq>,
     pub member: u32,
 }
 

@@ -26,6 +26,7 @@ mod region;
 mod responder;
 mod shared;
 mod srq;
+mod stale;
 mod table;
 mod window;
 mod xrc;

@@ -215,6 +215,7 @@ impl Device {
             Message::Attend(Attend::Cq(index)) => self.cqs.with(index, |cq| cq.attend()),
             Message::Attend(Attend::CqEvent(index)) => self.cqs.with(index, |cq| cq.ring_channel()),
             Message::Note { kind, text } => self.log().warn(kind, text),
+            Message::Stale(touch) => _ = touch.trace(),
             Message::Datagram(carried) => {
                 carried.deliver(self);
                 from.send(Message::DatagramTaken);

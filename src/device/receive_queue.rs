@@ -89,7 +89,7 @@ impl ReceiveQueue {
     pub fn give_back(&self, id: u64, list: &[Sge]) {
         let mut poster = self.poster();
         self.retired.fetch_add(1, Release);
-        let _ = poster.post(id, list);
+        let _ = poster.post(id, list, || {});
     }
 
     pub fn resize(&self, device: &Device, depth: u32) -> Result<()> {
@@ -138,8 +138,9 @@ impl ReceivePoster<'_> {
         (self.state.tail as u32).wrapping_sub(self.retired.load(Acquire))
     }
 
+    /// `accepted` runs before any responder can take the receive.
     #[inline]
-    pub fn post(&mut self, id: u64, list: &[Sge]) -> Result<()> {
+    pub fn post(&mut self, id: u64, list: &[Sge], accepted: impl FnOnce()) -> Result<()> {
         if self.outstanding() >= self.state.depth {
             return Err(Error::QueueFull {
                 queue: "receive",
@@ -148,6 +149,7 @@ impl ReceivePoster<'_> {
         }
         let state = &mut *self.state;
         Error::check_range("num_sge", list.len() as i64, 0, state.shape.sges)?;
+        accepted();
         state
             .shape
             .over(state.ring.slice())

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use super::access::Scope;
 use super::life::{Claim, Life};
 use super::shared::keys::{ALL_KEYS, KeySlot};
+use super::stale::Holes;
 use super::{Context, Device, Pd};
 use crate::model::{
     Access, Backing, Error, Key, KeyProblem, MemoryProblem, Qpn, Region, Result, Sge,
@@ -131,6 +132,7 @@ struct Registration {
     region: Region,
     /// What `ibv_rereg_mr` can change. Memory of the device's own has none.
     range: Option<Range>,
+    holes: Option<Extent>,
     _pd: Claim,
 }
 
@@ -188,6 +190,7 @@ impl Mr {
             entry,
             region,
             range,
+            holes: None,
             _pd,
         }));
         Ok(Self {
@@ -234,11 +237,32 @@ impl Mr {
         };
         old.entry.withdraw(device);
         old.entry.slot().publish(&old.region);
+        old.holes = None;
         device.windows.set_bindable(
             self.lkey,
             access.contains(Access::MW_BIND).then_some(&self.life),
         );
         Ok(())
+    }
+
+    pub fn region(&self) -> Option<Region> {
+        lock(&self.state).as_ref().map(|state| state.region)
+    }
+
+    /// Notes that the pages at these addresses are no longer the registered ones, or with `None`
+    /// that all are again.
+    pub fn set_stale(&self, addresses: Option<std::ops::Range<u64>>) {
+        let Some(state) = &mut *lock(&self.state) else {
+            return;
+        };
+        let heap = &self.context.device.heap;
+        let allocate = || heap.allocate(size_of::<Holes>()).ok();
+        state.holes = state.holes.take().or_else(allocate);
+        if let Some(extent) = &state.holes {
+            let holes: &Holes = extent.get();
+            addresses.map_or_else(|| holes.clear(), |addresses| holes.add(addresses));
+            state.entry.slot().set_holes(extent.line());
+        }
     }
 
     /// When this returns, nobody touches the memory through this region again.

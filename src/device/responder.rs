@@ -11,13 +11,14 @@ use super::shared::Host;
 use super::shared::lane::{Lane, Reservation};
 use super::shared::receives::Record;
 use super::shared::slot::Slot;
+use crate::model::trace::Event;
 use crate::model::{
     Absence, Access, Atomic, Backing, Completion, CompletionFlags, CompletionOpcode, EventKind,
     Fault, KeyFault, KeyUse, Notice, QpState, QpType, Qpn, Refusal, Remote, Sge, Side,
 };
-use crate::os::log;
 use crate::os::memory::CopyError;
 use crate::os::span::{Sink, Source, Span};
+use crate::os::{log, trace};
 
 /// The longest message that rides with its completion. Above it, one copy by the kernel is faster
 /// than two by us.
@@ -490,7 +491,8 @@ impl<'a> Responder<'a> {
     /// and rings the doorbell. The owner does the rest.
     #[cold]
     pub fn fail(&self, fault: Fault) -> Refusal {
-        let lane = self.resources();
+        let (lane, qpn) = (self.resources(), self.qpn);
+        trace::emit(|| Event::Refusing { qpn, fault });
         if let Some((status, record)) = fault.receive_status().zip(lane.held()) {
             let reservation = match lane.reserve() {
                 Ok(reservation) => reservation,

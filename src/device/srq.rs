@@ -97,6 +97,11 @@ impl Srq {
         self.xrc.get().map(|xrc| xrc.number)
     }
 
+    /// The CQ of an XRC SRQ.
+    pub fn cq(&self) -> Option<&Cq> {
+        self.xrc.get().map(|xrc| &*xrc.cq.cq)
+    }
+
     pub fn size(&self) -> SrqSize {
         let (depth, sges) = self.queue.size();
         SrqSize { depth, sges }

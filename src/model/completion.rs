@@ -43,6 +43,12 @@ numbered! {
     }
 }
 
+impl CompletionOpcode {
+    pub fn is_receive(self) -> bool {
+        matches!(self, Self::Receive | Self::ReceiveWrite)
+    }
+}
+
 bitflags::bitflags! {
     /// Which optional parts a completion has.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -52,6 +52,7 @@ mod region;
 mod request;
 pub mod settings;
 pub mod timers;
+pub mod trace;
 pub mod transition;
 
 pub use completion::{Completion, CompletionFlags, CompletionOpcode, Status};

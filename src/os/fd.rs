@@ -29,6 +29,9 @@ thread_local! {
 pub struct Generation(u32);
 
 impl Generation {
+    /// That of no process.
+    pub const NONE: Self = Self(u32::MAX);
+
     pub fn current() -> Self {
         static WATCH: Once = Once::new();
         // SAFETY: the handlers are functions of this library, which is never unloaded.

@@ -18,6 +18,7 @@ pub mod scratch;
 pub mod socket;
 pub mod span;
 pub mod thread;
+pub mod trace;
 pub mod wait;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::device::datagram::Carried;
 use crate::device::shared::VERSION;
+use crate::device::stale::Touch;
 
 /// More than the longest message, which is a datagram.
 pub const MAX_LEN: usize = 8192;
@@ -26,6 +27,8 @@ pub enum Message {
     Domain { index: u32, id: u64 },
     /// The events of an XRC target QP that the receiver has open.
     TargetNews { qpn: u32, news: u32 },
+    /// The sender has used memory that the receiver unmapped after registering it.
+    Stale(Touch),
     /// For the connection manager.
     Service(Vec<u8>),
 }

@@ -2,9 +2,10 @@
 
 use super::{Qp, Queue};
 use crate::device::shared::slot::Slot;
+use crate::model::trace::Event;
 use crate::model::transition::Change;
 use crate::model::{AttributeMask, Error, QpAttributes, QpState, QpType, Result};
-use crate::os::lock;
+use crate::os::{lock, trace};
 
 /// What `ibv_query_qp` reports.
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +35,8 @@ impl Qp {
         adapter
             .log
             .debug(format_args!("QP {}: {from} to {to}", self.qpn));
+        let qpn = self.qpn;
+        trace::emit(|| Event::Modified { qpn, change, to });
         match to {
             QpState::Reset => {
                 drop(sends);

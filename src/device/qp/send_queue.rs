@@ -16,12 +16,13 @@ use crate::device::engine::Alarm;
 use crate::device::fabric::Peer;
 use crate::device::pacing;
 use crate::model::timers::{RNR_RETRY_FOR_EVER, ack_timeout, rnr_delay};
+use crate::model::trace::{Attempt, Event};
 use crate::model::{
     Absence, Completion, Error, EventKind, Fault, Operation, QpAttributes, QpState, QpType,
     Refusal, Result, SendFlags, SendRequest, Status,
 };
 use crate::os::wait::{self, Backoff};
-use crate::os::{lock, log};
+use crate::os::{lock, log, trace};
 
 /// The bytes that one call moves before it leaves the rest to the engine, and that the engine moves
 /// before it turns to other work.
@@ -150,6 +151,11 @@ impl Poster<'_> {
             payload,
             outstanding: qp.count_read(sends, request),
         };
+        trace::emit(|| Event::Posted {
+            qpn: qp.qpn,
+            request,
+            list: work.list(),
+        });
         let is_running = qp.slot().state() == QpState::Rts;
         if !(is_running && sends.waiting.is_empty() && qp.drive(sends, &work, &mut self.budget)) {
             sends.waiting.push_back(work.store());
@@ -371,7 +377,10 @@ impl Qp {
     fn fail(&self, sends: &mut SendQueue, work: &Work<'_>, fault: Fault) -> bool {
         let (operation, status) = (work.request.operation.opcode(), fault.status());
         let text = format_args!("QP {}: {operation} failed with {status}: {fault}", self.qpn);
-        self.device.log().warn(log::kind(fault.kind()), text);
+        let request = self.traced(sends, work);
+        if !trace::emit(|| Event::Failed { request, fault }) {
+            self.device.log().warn(log::kind(fault.kind()), text);
+        }
         if self.qp_type.is_reliable() {
             self.slot().fail();
         } else if !self.slot().change_state(QpState::Rts, QpState::Sqe) {
@@ -399,7 +408,10 @@ impl Qp {
                 return self.drop_silently(sends, work, len, refusal);
             }
             Refusal::Fault(fault) => Err(fault),
-            Refusal::NoReceive(timer) => sends.await_receive(timer, now).map(Some),
+            Refusal::NoReceive(timer) => {
+                trace::emit(|| Event::Starved(self.traced(sends, work)));
+                sends.await_receive(timer, now).map(Some)
+            }
             Refusal::Absent(absence) => sends.await_answer(absence, now),
         };
         match next {
@@ -412,6 +424,15 @@ impl Qp {
                 false
             }
             Err(fault) => self.fail(sends, work, fault),
+        }
+    }
+
+    /// The oldest request, which is out of `waiting` while it is worked on.
+    fn traced<'a>(&self, sends: &SendQueue, work: &Work<'a>) -> Attempt<'a> {
+        Attempt {
+            qpn: self.qpn,
+            request: work.request,
+            later: sends.waiting.len(),
         }
     }
 
@@ -443,9 +464,12 @@ impl Qp {
             self.qp_type,
             work.request.operation.opcode()
         );
-        self.device
-            .log()
-            .warn(log::kind(("lost", fault.kind())), text);
+        let request = self.traced(sends, work);
+        if !trace::emit(|| Event::Failed { request, fault }) {
+            self.device
+                .log()
+                .warn(log::kind(("lost", fault.kind())), text);
+        }
         self.finish(sends, work, len)
     }
 }

@@ -85,7 +85,7 @@ impl Work<'_> {
     }
 
     #[inline]
-    fn list(&self) -> &[Sge] {
+    pub fn list(&self) -> &[Sge] {
         if let Payload::Registered(list) = self.payload {
             list
         } else {

@@ -452,6 +452,10 @@ impl Completions {
         }
     }
 
+    pub fn is_armed_for(&self, arm: Arm) -> bool {
+        unpack(self.arm.load(Relaxed)).0 >= arm as u32
+    }
+
     /// How many completion events it has raised.
     pub fn fired(&self) -> u32 {
         unpack(self.arm.load(Acquire)).1

@@ -49,6 +49,8 @@ pub struct KeySlot {
     address: AtomicU64,
     backing: AtomicU32,
     qpn: AtomicU32,
+    /// The line of its holes, or 0.
+    holes: AtomicU32,
 }
 
 impl KeySlot {
@@ -59,6 +61,7 @@ impl KeySlot {
             Backing::OnDemand(address) => (1, address),
             Backing::Null => (2, 0),
         };
+        self.holes.store(0, Relaxed);
         self.pd.store(region.pd, Relaxed);
         self.access.store(region.access.bits(), Relaxed);
         self.start.store(region.start, Relaxed);
@@ -74,6 +77,16 @@ impl KeySlot {
             ),
             Release,
         );
+    }
+
+    /// Gives a region of pages holes. Like on-demand memory, it then leaves the fast paths.
+    pub fn set_holes(&self, line: Line) {
+        self.holes.store(line, Release);
+        self.backing.store(1, SeqCst);
+    }
+
+    pub fn holes(&self) -> Option<Line> {
+        Some(self.holes.load(Acquire)).filter(|line| *line != 0)
     }
 
     pub fn withdraw(&self) {

@@ -1,0 +1,153 @@
+//! A program's calls and their outcomes, as a stream that says nothing of how the device works.
+
+use super::transition::Change;
+use super::{
+    Completion, Error, EventKind, Fault, Key, QpState, QpType, Qpn, Region, SendRequest, Sge,
+};
+
+/// An object, by the address that the program has for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Handle(pub usize);
+
+impl Handle {
+    #[inline]
+    pub fn of<T>(pointer: *const T) -> Self {
+        Self(pointer.addr())
+    }
+}
+
+/// What an object was made as.
+#[derive(Clone, Copy, Debug)]
+pub enum Shape {
+    Context,
+    Pd,
+    Qp {
+        qpn: Qpn,
+        qp_type: QpType,
+        signals_all: bool,
+        receives: u32,
+        srq: Option<Handle>,
+    },
+    Srq {
+        depth: u32,
+        /// The number and the CQ of an XRC SRQ.
+        xrc: Option<(Qpn, Handle)>,
+    },
+    Region(Region),
+    Other,
+}
+
+/// How pages left their addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Departure {
+    Unmapped,
+    MappedOver,
+    Remapped,
+    Discarded,
+    Freed,
+    Reallocated,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Event<'a> {
+    /// A region that is registered again is created again.
+    Created {
+        object: Handle,
+        name: &'static str,
+        shape: Shape,
+        /// The objects that it keeps from being destroyed, and its context.
+        uses: &'a [Handle],
+    },
+    /// A call that may wait for acknowledgements begins.
+    Destroying(Handle),
+    Destroyed(Handle),
+    /// The call in progress is about this object.
+    Named(Handle),
+    /// A call fails.
+    Refused {
+        function: &'static str,
+        error: &'a Error,
+    },
+    Modified {
+        qpn: Qpn,
+        change: &'a Change,
+        to: QpState,
+    },
+    SrqModified {
+        srq: Handle,
+        depth: u32,
+        limit: Option<u32>,
+    },
+    /// A send queue has taken a request, and not begun it. Inline data has no list.
+    Posted {
+        qpn: Qpn,
+        request: &'a SendRequest,
+        list: &'a [Sge],
+    },
+    /// A QP or an SRQ has taken a receive.
+    ReceivePosted {
+        queue: Handle,
+        id: u64,
+        list: &'a [Sge],
+    },
+    Polled {
+        cq: Handle,
+        completion: Completion,
+    },
+    /// A request ends with an error, or, on a UC or UD QP, is lost without one.
+    Failed {
+        request: Attempt<'a>,
+        fault: Fault,
+    },
+    /// A request has found no receive, and will be sent again.
+    Starved(Attempt<'a>),
+    /// A responder is about to fail, so its program may soon be gone.
+    Refusing {
+        qpn: Qpn,
+        fault: Fault,
+    },
+    /// A peer's request has reached memory that left QP `qpn`'s region after it was registered.
+    Stale {
+        qpn: Qpn,
+        rkey: Key,
+        address: u64,
+        len: u32,
+    },
+    Overrun {
+        cq: Handle,
+        depth: u32,
+    },
+    /// The thread blocks on a completion channel, until its next event of any kind.
+    Sleeping(Handle),
+    /// It wakes with an event of this CQ, or with none.
+    Woken(Option<Handle>),
+    AsyncEvent {
+        object: Handle,
+        kind: EventKind,
+    },
+    Acknowledged {
+        object: Handle,
+        events: u32,
+        are_async: bool,
+    },
+}
+
+/// One of the requests that a QP has not ended.
+#[derive(Clone, Copy, Debug)]
+pub struct Attempt<'a> {
+    pub qpn: Qpn,
+    pub request: &'a SendRequest,
+    /// How many were posted after it.
+    pub later: usize,
+}
+
+/// The state of a CQ, which no call reveals without changing it.
+#[derive(Clone, Copy, Debug)]
+pub struct Backlog {
+    pub completions: u32,
+    /// How many of those are of receives.
+    pub receives: u32,
+    pub is_armed: bool,
+    /// Whether it is armed for more than solicited completions.
+    pub is_armed_for_all: bool,
+}
