@@ -95,12 +95,8 @@ slots!(
     fn ibv_alloc_td(context: *mut ibv_context, attr: *mut ibv_td_init_attr) -> OrNull<*mut ibv_td> {
         context::find(context)?;
         // SAFETY: the program gave the structure.
-        Error::check_range(
-            "comp_mask",
-            unsafe { argument(attr, "init_attr") }?.comp_mask,
-            0,
-            0,
-        )?;
+        let attr = unsafe { argument(attr, "init_attr") }?;
+        Error::check_range("comp_mask", attr.comp_mask, 0, 0)?;
         Ok(objects::register(context, ThreadDomain::new(), |_, _| ibv_td { context }).public())
     }
 

@@ -390,6 +390,8 @@ impl Cq {
             .take_as_owner("resizing a CQ", &shared.producer.lock);
         let mut state = lock(&self.state);
         self.absorb(&mut state);
+        // Polls that do not wait for the lock must learn of these before the ring is replaced.
+        shared.set_consumed(state.head, state.kept.len() as u32);
         let fits = state.kept.len() <= depth as usize;
         if fits {
             shared.lay_out(rings.layout());

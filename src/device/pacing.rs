@@ -49,12 +49,21 @@ pub struct Found {
 #[inline]
 pub fn poll(poll: impl FnOnce(bool) -> Found) -> usize {
     PACE.with(|pace| {
-        if let Some(time) = pace.not_before.get() {
-            pace.not_before.set(None);
-            wait::spin_until(time);
-        }
-        let is_stream = pace.receives.get() >= STREAM;
+        let has_lagged = pace
+            .not_before
+            .get()
+            .inspect(|time| {
+                pace.not_before.set(None);
+                wait::spin_until(*time);
+            })
+            .is_some();
+        let mut is_stream = pace.receives.get() >= STREAM;
         let found = poll(is_stream);
+        // If waiting gathered no batch, the sender may be waiting for an answer from another thread.
+        if has_lagged && found.is_drained && found.arrivals <= 1 {
+            pace.receives.set(0);
+            is_stream = false;
+        }
         if found.completions == 0 {
             pace.idle();
             return 0;

@@ -16,6 +16,8 @@ pub(super) struct ReceiveQueue {
     shared: Extent,
     state: Mutex<State>,
     pub retired: Arc<Retired>,
+    /// The protection domain of the buffers.
+    pub pd: u32,
 }
 
 #[derive(Debug)]
@@ -44,11 +46,11 @@ impl ReceiveQueue {
             shared: device.heap.allocate(size_of::<Receives>())?,
             state,
             retired: Arc::default(),
+            pd,
         };
         queue
             .shared()
             .set_ring(lock(&queue.state).ring.line(), shape);
-        queue.shared().setup.pd.store(pd, Relaxed);
         Ok(queue)
     }
 

@@ -199,7 +199,7 @@ impl<'a> Responder<'a> {
             segment.offset.saturating_add(bytes.len() as u32),
         );
         let scope = Scope {
-            pd: lane.receives()?.setup.pd.load(Relaxed),
+            pd: lane.slot.setup.receive_pd.load(Relaxed),
             qpn: self.qpn,
         };
         if segment.is_last && self.can_ride(scope, pieces.clone(), bytes.len())? {
@@ -317,7 +317,8 @@ impl<'a> Responder<'a> {
             source: envelope.source,
             ..self.completion(record)
         };
-        reservation.publish(&completion, envelope.is_solicited)
+        reservation.publish(&completion, envelope.is_solicited);
+        Ok(())
     }
 
     #[inline(always)]
@@ -500,7 +501,7 @@ impl<'a> Responder<'a> {
             };
             self.tell_owner(&fault, format_args!("a receive failed with {status}"));
             self.slot().fail();
-            let _ = reservation.publish(
+            reservation.publish(
                 &Completion {
                     status,
                     ..self.completion(record)

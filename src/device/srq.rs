@@ -24,7 +24,6 @@ pub struct Srq {
     pub source: Arc<EventSource>,
     pub(super) life: Life,
     pub(super) queue: ReceiveQueue,
-    pub(super) pd: u32,
     index: u32,
     xrc: OnceLock<Xrc>,
 }
@@ -55,7 +54,6 @@ impl Srq {
                 source: Arc::default(),
                 life: Life::new("SRQ", claims),
                 queue,
-                pd: pd.number,
                 index,
                 xrc: OnceLock::new(),
             }))
@@ -78,6 +76,7 @@ impl Srq {
                     let number = device.block().qpn(index);
                     let resources = Resources {
                         pd: pd.number,
+                        receive_pd: pd.number,
                         receives: srq.queue.line(),
                         cq: cq.line(),
                         member: cq.member,

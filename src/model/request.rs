@@ -14,7 +14,10 @@ pub struct Sge {
 impl Sge {
     #[inline]
     pub fn total(list: &[Self]) -> u64 {
-        list.iter().map(|sge| u64::from(sge.length)).sum()
+        match list {
+            [one] => one.length.into(),
+            _ => list.iter().map(|sge| u64::from(sge.length)).sum(),
+        }
     }
 
     /// The non-empty parts of `list` that hold `len` bytes from `offset` on.

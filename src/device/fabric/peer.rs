@@ -3,7 +3,7 @@
 //! Two processes may call each other at once. Then the call of the lower block is kept, and what came
 //! on the other is read first, so that messages stay in order.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -79,8 +79,8 @@ struct Link {
     outbox: VecDeque<(Message, Option<Arc<Arena>>)>,
     backoff: Backoff,
     alarm: Alarm,
-    /// To be run when the peer next says something, or is gone.
-    waiters: Vec<Weak<dyn Task>>,
+    /// To be run when the peer next says something, or is gone; each once, by its address.
+    waiters: HashMap<usize, Weak<dyn Task>>,
     last_heard: Instant,
 }
 
@@ -92,7 +92,7 @@ impl Peer {
             outbox: VecDeque::new(),
             backoff: Backoff::default(),
             alarm: Alarm::default(),
-            waiters: Vec::new(),
+            waiters: HashMap::new(),
             last_heard: Instant::now(),
         };
         Arc::new_cyclic(|this| Self {
@@ -165,8 +165,8 @@ impl Peer {
             self.device
                 .upgrade()
                 .inspect(|device| device.engine.soon(task));
-        } else if !link.waiters.last().is_some_and(|last| last.ptr_eq(&task)) {
-            link.waiters.push(task);
+        } else {
+            link.waiters.insert(task.as_ptr().addr(), task);
         }
     }
 
@@ -379,8 +379,8 @@ impl Link {
     fn heard(&mut self, device: &Device) {
         self.last_heard = Instant::now();
         self.waiters
-            .drain(..)
-            .for_each(|task| device.engine.soon(task));
+            .drain()
+            .for_each(|(_, task)| device.engine.soon(task));
     }
 }
 

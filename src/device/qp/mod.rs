@@ -124,6 +124,7 @@ impl Qp {
                 capacities.receive_sges,
             )?),
         };
+        let receive_pd = queue.get().pd;
         device
             .qps
             .insert(&device.heap, &device.host().header().qps, |index, slot| {
@@ -132,7 +133,7 @@ impl Qp {
                     let sends_retired = Arc::<Retired>::default();
                     let member = |retired: &Arc<Retired>| Member {
                         qp: Some((qpn, this.clone())),
-                        pd: srq.map_or(pd.number, |srq| srq.pd),
+                        pd: receive_pd,
                         retired: Arc::clone(retired),
                     };
                     Self {
@@ -171,6 +172,7 @@ impl Qp {
         self.receiving
             .as_ref()
             .map_or(none, |Receiving { cq, queue }| Resources {
+                receive_pd: queue.get().pd,
                 receives: queue.get().line(),
                 cq: cq.line(),
                 member: cq.member,

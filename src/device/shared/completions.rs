@@ -87,6 +87,24 @@ pub struct Entry {
     parcel: [AtomicU64; 4],
 }
 
+/// At least one entry, and a power of two unless the arena is damaged.
+#[derive(Clone, Copy)]
+struct Ring<'a>(&'a [Entry]);
+
+impl<'a> Ring<'a> {
+    #[inline(always)]
+    fn entry(self, position: u32) -> &'a Entry {
+        &self.0[position as usize & (self.0.len() - 1)]
+    }
+}
+
+/// An entry that is reserved for a completion.
+#[derive(Clone, Copy)]
+pub(super) struct Place<'a> {
+    pub position: u32,
+    entry: &'a Entry,
+}
+
 /// How far ahead each side fetches entries while messages stream.
 const AHEAD: u32 = 4;
 
@@ -141,14 +159,25 @@ impl Completions {
     }
 
     #[inline(always)]
-    fn entry<'a>(&self, host: Host<'a>, position: u32) -> Result<&'a Entry, Refusal> {
-        let index = position & self.setup.entries.load(Relaxed).wrapping_sub(1);
-        host.get(self.setup.ring.load(Relaxed).wrapping_add(index))
+    fn ring<'a>(&self, host: Host<'a>) -> Result<Ring<'a>, Refusal> {
+        let entries = self.setup.entries.load(Relaxed).max(1);
+        host.slice(self.setup.ring.load(Relaxed), entries as usize)
+            .map(Ring)
     }
 
-    /// The position for the next completion. The caller holds the lock.
+    /// Where the next completion goes. The caller holds the lock.
     #[inline(always)]
-    pub(super) fn reserve(&self, host: Host<'_>) -> Result<u32, Refusal> {
+    pub(super) fn reserve<'a>(&self, host: Host<'a>) -> Result<Place<'a>, Refusal> {
+        let (position, ring) = (self.next_position(host)?, self.ring(host)?);
+        prefetch_to_write(ring.entry(position.wrapping_add(AHEAD)));
+        Ok(Place {
+            position,
+            entry: ring.entry(position),
+        })
+    }
+
+    #[inline(always)]
+    fn next_position(&self, host: Host<'_>) -> Result<u32, Refusal> {
         let (setup, producer) = (&self.setup, &self.producer);
         let (tail, depth) = (producer.tail.load(Relaxed), setup.depth.load(Relaxed));
         if self.has_overrun() {
@@ -183,13 +212,13 @@ impl Completions {
         Ok(tail)
     }
 
-    /// Packs `bytes` for the completion at `position`, to be scattered over `pieces`. Gives what
+    /// Packs `bytes` for the completion at `place`, to be scattered over `pieces`. Gives what
     /// [`Completions::publish`] needs to know of it, or nothing if there is no room.
     #[inline(always)]
     pub(super) fn pack(
         &self,
         host: Host<'_>,
-        position: u32,
+        Place { entry, .. }: Place<'_>,
         pieces: impl Iterator<Item = Sge> + Clone,
         mut bytes: Source<'_>,
     ) -> Result<Option<u8>, Refusal> {
@@ -197,7 +226,6 @@ impl Completions {
             .clone()
             .map(|piece| 2 + piece.length.div_ceil(8))
             .sum();
-        let entry = self.entry(host, position)?;
         let (mut words, marker) = match entry.parcel.get(..len as usize) {
             Some(words) => (words, len as u8),
             None => {
@@ -266,12 +294,12 @@ impl Completions {
     pub(super) fn publish(
         &self,
         host: Host<'_>,
-        position: u32,
+        Place { position, entry }: Place<'_>,
         member: u32,
         completion: &Completion,
         parcel: u8,
-    ) -> Result<(), Refusal> {
-        let (entry, next) = (self.entry(host, position)?, position.wrapping_add(1));
+    ) {
+        let next = position.wrapping_add(1);
         if let Some(stamp) = self.stamp(host, position) {
             stamp.store(clock(), Relaxed);
         }
@@ -291,14 +319,12 @@ impl Completions {
         entry.member_and_qpn.store(pack(member, qpn.get()), Relaxed);
         entry.sequence.store(next, Release);
         self.producer.tail.store(next, Release);
-        prefetch_to_write(self.entry(host, position.wrapping_add(AHEAD))?);
-        Ok(())
     }
 
     /// Finishes a [`Completions::publish`] whose thread died. Says whether it had become visible.
     pub(super) fn roll_forward(&self, host: Host<'_>, position: u32) -> Result<bool, Refusal> {
         let next = position.wrapping_add(1);
-        let is_visible = self.entry(host, position)?.sequence.load(Relaxed) == next;
+        let is_visible = self.ring(host)?.entry(position).sequence.load(Relaxed) == next;
         if is_visible {
             self.producer.tail.store(next, Release);
         }
@@ -308,7 +334,9 @@ impl Completions {
     /// Whether the owner has anything to take, privately kept or in the ring.
     #[inline(always)]
     pub fn has_any(&self, host: Host<'_>) -> bool {
-        unpack(self.consumer.head_and_kept.load(Relaxed)).1 != 0 || self.has_arrivals(host)
+        // One load, since another thread may be moving entries from the ring to the private queue.
+        let (head, kept) = unpack(self.consumer.head_and_kept.load(Relaxed));
+        kept != 0 || self.visible(host, head).is_some()
     }
 
     /// Whether the ring has an entry. Without the owner's lock, this is only a hint.
@@ -329,14 +357,16 @@ impl Completions {
 
     #[inline(always)]
     fn visible<'a>(&self, host: Host<'a>, position: u32) -> Option<&'a Entry> {
-        let entry = self.entry(host, position).ok()?;
+        let entry = self.ring(host).ok()?.entry(position);
         (entry.sequence.load(Acquire) == position.wrapping_add(1)).then_some(entry)
     }
 
     /// Starts to fetch the entry that the owner will read a few after `position`.
     #[inline]
     pub fn prefetch(&self, host: Host<'_>, position: u32) {
-        let _ = self.entry(host, position.wrapping_add(AHEAD)).map(prefetch);
+        let _ = self
+            .ring(host)
+            .map(|ring| prefetch(ring.entry(position.wrapping_add(AHEAD))));
     }
 
     /// The entry at `position`, for the owner.

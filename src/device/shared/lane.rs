@@ -7,7 +7,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Host;
-use super::completions::Completions;
+use super::completions::{Completions, Place};
 use super::receives::{Receives, Record, Stage};
 use super::slot::Slot;
 use crate::model::{Completion, Refusal, Sge, Status};
@@ -117,7 +117,7 @@ impl<'a> Lane<'a> {
         Ok(Reservation {
             lane: self,
             cq,
-            position: cq.reserve(self.host)?,
+            place: cq.reserve(self.host)?,
             parcel: 0,
             held,
         })
@@ -150,7 +150,7 @@ pub fn recover(host: Host<'_>, line: Line) {
 pub struct Reservation<'a> {
     lane: &'a Lane<'a>,
     cq: &'a Completions,
-    position: u32,
+    place: Place<'a>,
     parcel: u8,
     held: Held<'a>,
 }
@@ -163,27 +163,27 @@ impl Reservation<'_> {
         pieces: impl Iterator<Item = Sge> + Clone,
         bytes: Source<'_>,
     ) -> Result<bool, Refusal> {
-        let parcel = self.cq.pack(self.lane.host, self.position, pieces, bytes)?;
+        let parcel = self.cq.pack(self.lane.host, self.place, pieces, bytes)?;
         self.parcel = parcel.unwrap_or(0);
         Ok(parcel.is_some())
     }
 
     /// Completes the held receive.
     #[inline(always)]
-    pub fn publish(self, completion: &Completion, is_solicited: bool) -> Result<(), Refusal> {
+    pub fn publish(self, completion: &Completion, is_solicited: bool) {
         let Self {
             lane,
             cq,
-            position,
+            place,
             parcel,
             held,
         } = self;
         let record = lane.record();
-        record.position.store(position, Relaxed);
+        record.position.store(place.position, Relaxed);
         record.set_stage(Stage::Publishing);
-        let published = cq.publish(
+        cq.publish(
             lane.host,
-            position,
+            place,
             lane.slot.setup.member.load(Relaxed),
             completion,
             parcel,
@@ -194,6 +194,5 @@ impl Reservation<'_> {
             lane.host,
             is_solicited || completion.status != Status::Success,
         );
-        published
     }
 }

@@ -30,8 +30,6 @@ pub struct Setup {
     ring: AtomicU32,
     entries: AtomicU32,
     sges: AtomicU32,
-    /// The protection domain of the buffers.
-    pub pd: AtomicU32,
     /// The index of an SRQ plus one, or 0 for a QP's own queue.
     pub srq: AtomicU32,
     /// The armed limit, and above it how often the limit has fired unreported.

@@ -38,6 +38,7 @@ pub struct Setup {
     access: AtomicU32,
     pub qkey: AtomicU32,
     pub pd: AtomicU32,
+    pub receive_pd: AtomicU32,
     pub(super) receives: AtomicU32,
     pub(super) cq: AtomicU32,
     pub(super) member: AtomicU32,
@@ -77,6 +78,8 @@ impl Traffic {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Resources {
     pub pd: u32,
+    /// That of the receive buffers, which an SRQ may have in another.
+    pub receive_pd: u32,
     pub receives: Line,
     pub cq: Line,
     /// The number by which that CQ knows the queue.
@@ -91,6 +94,7 @@ impl Slot {
         let setup = &self.setup;
         setup.qpn.store(qpn.get(), Relaxed);
         setup.pd.store(resources.pd, Relaxed);
+        setup.receive_pd.store(resources.receive_pd, Relaxed);
         setup.receives.store(resources.receives, Relaxed);
         setup.cq.store(resources.cq, Relaxed);
         setup.member.store(resources.member, Relaxed);
