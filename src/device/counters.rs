@@ -2,7 +2,6 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Device;
 use super::shared::Header;
 use super::shared::slot::Slot;
 use crate::os::arena::Arena;
@@ -31,11 +30,5 @@ impl Counters {
             sum.received_packets += slot.work.received.packets.load(Relaxed);
         }
         sum
-    }
-}
-
-impl Device {
-    pub fn counters(&self) -> Counters {
-        Counters::of(&self.arena)
     }
 }
