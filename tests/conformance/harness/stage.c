@@ -186,10 +186,13 @@ static void unshare_pids(void)
  * exits, which leaves the child to the director. */
 static pid_t fork_into_namespace(void)
 {
+	int answer[2]; /* not `orders`, on which earlier sides may be talking already */
+	OK(pipe2(answer, O_CLOEXEC));
 	pid_t child, go_between = fork();
 	if (go_between) {
 		exits_cleanly(go_between);
-		EQUAL(read(orders[0], &child, sizeof child), sizeof child);
+		EQUAL(read(answer[0], &child, sizeof child), sizeof child);
+		close(answer[0]), close(answer[1]);
 		return child;
 	}
 	close(curtain[1]);
@@ -202,7 +205,7 @@ static pid_t fork_into_namespace(void)
 	}
 	if (!(child = fork()))
 		return 0;
-	EQUAL(write(orders[1], &child, sizeof child), sizeof child);
+	EQUAL(write(answer[1], &child, sizeof child), sizeof child);
 	_exit(0);
 }
 
