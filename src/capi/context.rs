@@ -82,6 +82,36 @@ pub fn find(context: *const ibv_context) -> Result<Arc<Object<Opened>>> {
     objects::find(context)
 }
 
+/// As [`find`], for a call that makes an object. The kernel lets a forked child make objects on a
+/// context that it inherited, so such a context is opened again in place, with none in it.
+pub fn find_or_reopen(context: *mut ibv_context) -> Result<Arc<Object<Opened>>> {
+    match find(context) {
+        Err(Error::Inherited) => {}
+        found => return found,
+    }
+    let adapter = adapter()?;
+    // SAFETY: an ancestor's structures are never freed, and each is at least a pointer long.
+    let device = unsafe { (*context).device };
+    if device != listed(&adapter) {
+        return Err(Error::Inherited);
+    }
+    let opened = Opened {
+        context: adapter.open()?,
+        address: AtomicUsize::new(context.addr()),
+    };
+    let opened = objects::register(null_mut(), opened, |opened, _| {
+        describe(device, &opened.context)
+    });
+    if objects::take_place(&opened, context) {
+        let fd = opened.context.events.fd();
+        // SAFETY: it is this process's copy of a context, whose descriptors the fork closed.
+        unsafe { ((*context).cmd_fd, (*context).async_fd) = (fd, fd) };
+    } else {
+        opened.context.close(|| {});
+    }
+    find(context)
+}
+
 fn describe(device: *mut ibv_device, context: &Context) -> verbs_context {
     let ops = ibv_context_ops {
         _compat_query_device: Some(query::ibv_query_device),

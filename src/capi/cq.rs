@@ -43,7 +43,7 @@ impl Verbs for CompletionQueue {
 /// Creates a CQ. `base` has the program's context, channel and `cq_context`, and any extended functions.
 pub fn create(base: ibv_cq_ex, options: CqOptions<'_>) -> Result<Arc<Object<CompletionQueue>>> {
     let (opened, channel) = (
-        context::find(base.context)?,
+        context::find_or_reopen(base.context)?,
         find_optional::<Arc<Channel>>(base.channel)?,
     );
     let cq = Cq::new(

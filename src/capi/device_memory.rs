@@ -44,7 +44,7 @@ slots!(
         // SAFETY: the program gave the structure.
         let attr = unsafe { argument(attr, "attr") }?;
         check_mask(attr.comp_mask, 0u32, "this comp_mask")?;
-        let memory = DeviceMemory::new(&context::find(context)?.context, attr.length)?;
+        let memory = DeviceMemory::new(&context::find_or_reopen(context)?.context, attr.length)?;
         let describe = |_: &_, handle| ibv_dm {
             context,
             memcpy_to_dm: Some(ibv_memcpy_to_dm),

@@ -62,7 +62,7 @@ exported!(
     fn ibv_alloc_pd(context: *mut ibv_context) -> OrNull<*mut ibv_pd> {
         Ok(register(
             context,
-            Pd::new(&context::find(context)?.context)?,
+            Pd::new(&context::find_or_reopen(context)?.context)?,
         ))
     }
 
@@ -93,7 +93,7 @@ slots!(
     }
 
     fn ibv_alloc_td(context: *mut ibv_context, attr: *mut ibv_td_init_attr) -> OrNull<*mut ibv_td> {
-        context::find(context)?;
+        context::find_or_reopen(context)?;
         // SAFETY: the program gave the structure.
         let attr = unsafe { argument(attr, "init_attr") }?;
         Error::check_range("comp_mask", attr.comp_mask, 0, 0)?;
@@ -133,7 +133,7 @@ slots!(
             // SAFETY: it is only used during this call, and the kernel refuses one that is not open.
             fd => Some(unsafe { BorrowedFd::borrow_raw(fd) }),
         };
-        let xrcd = Xrcd::open(&context::find(context)?.context, file, opening)?;
+        let xrcd = Xrcd::open(&context::find_or_reopen(context)?.context, file, opening)?;
         Ok(objects::register(context, xrcd, |_, _| ibv_xrcd { context }).public())
     }
 

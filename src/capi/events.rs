@@ -28,7 +28,7 @@ impl Verbs for Arc<Channel> {
 
 exported!(
     fn ibv_create_comp_channel(context: *mut ibv_context) -> OrNull<*mut ibv_comp_channel> {
-        let channel = Channel::new(&context::find(context)?.context)?;
+        let channel = Channel::new(&context::find_or_reopen(context)?.context)?;
         Ok(
             objects::register(context, channel, |channel, _| ibv_comp_channel {
                 context,

@@ -154,6 +154,16 @@ pub fn register<T: Verbs>(
     object
 }
 
+/// Moves a new object's entry to the address of an inherited structure. If another thread's object
+/// has that place already, this one is forgotten, and the answer is false.
+pub fn take_place<T: Verbs>(object: &Object<T>, inherited: *const T::Public) -> bool {
+    let entries = &mut lock(&Process::current().objects).entries;
+    let is_free = !entries.contains_key(&inherited.addr());
+    let entry = entries.remove(&object.public().addr()).filter(|_| is_free);
+    entries.extend(entry.map(|entry| (inherited.addr(), entry)));
+    is_free
+}
+
 /// The live object at `pointer`.
 pub fn find<T: Verbs>(pointer: *const T::Public) -> Result<Arc<Object<T>>> {
     if pointer.is_null() {

@@ -352,6 +352,28 @@ PAIR(a_child_cannot_use_or_harm_what_it_inherits, .processes = true)
 	peers_can_talk(e);
 }
 
+SOLO(a_child_makes_its_own_objects_on_an_inherited_context)
+{
+	struct end *a = END(), *b = END();
+
+	join(a, b);
+	pid_t child = fork_worker();
+	if (!child) {
+		pd = MADE(ibv_alloc_pd(context));
+		struct end *c = END(), *d = END();
+
+		join(c, d);
+		carries_a_send(c, d);
+		FAILS(c, IBV_WC_REM_ACCESS_ERR, IBV_WR_RDMA_WRITE, .length = 8, .rkey = d->mr->rkey ^ 0x100);
+		raises(IBV_EVENT_QP_ACCESS_ERR, d->qp);
+		OK(ibv_close_device(context));
+		exit(0);
+	}
+	exits_cleanly(child);
+	no_event();
+	carries_a_send(a, b);
+}
+
 static atomic_bool enough;
 
 static void *stay_busy(void *unused)
