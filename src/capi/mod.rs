@@ -2,6 +2,7 @@
 
 mod address;
 mod batch;
+mod buffer;
 mod cm;
 mod context;
 mod cq;

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
+use super::buffer;
 use super::domain::find_pd;
 use super::entry::{Convention, OrErrno, OrNull, exported, slots};
 use super::objects::{self, Rank, Verbs, argument, array, check_mask, find};
@@ -44,7 +45,7 @@ pub fn register(
     .public()
 }
 
-fn register_range(
+pub fn register_range(
     pd: *mut ibv_pd,
     addr: *mut c_void,
     length: usize,
@@ -120,7 +121,7 @@ exported!(
         }?;
         check_mask(
             mask,
-            IBV_REG_MR_MASK_IOVA | IBV_REG_MR_MASK_ADDR,
+            IBV_REG_MR_MASK_IOVA | IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_BUF,
             "registering a dma-buf or with a DMA handle",
         )?;
         if mask & IBV_REG_MR_MASK_ADDR == 0 {
@@ -128,6 +129,10 @@ exported!(
         }
         // SAFETY: as above.
         let (addr, iova) = unsafe { ((*attr).addr, (*attr).iova) };
+        if mask & IBV_REG_MR_MASK_BUF != 0 {
+            // SAFETY: as above.
+            buffer::check(unsafe { (*attr).buf }, pd, addr, length)?;
+        }
         register_range(
             pd,
             addr,

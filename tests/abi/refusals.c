@@ -24,6 +24,7 @@ int main(void)
 	REFUSED(ibv_dm_export_dmabuf_fd(NULL), -1);
 	REFUSED(ibv_query_ece(NULL, &ece), EOPNOTSUPP);
 	REFUSED(ibv_set_ece(NULL, &ece), EOPNOTSUPP);
+	REFUSED(ibv_resolve_eth_l2_from_gid(NULL, NULL, NULL, NULL), -EOPNOTSUPP);
 	REFUSED(ibv_create_comp_cntr(NULL, NULL), NULL);
 	REFUSED(ibv_destroy_comp_cntr(NULL), EOPNOTSUPP);
 	REFUSED(ibv_alloc_dmah(NULL, NULL), NULL);

@@ -257,3 +257,32 @@ SOLO(device_memory_has_bounds)
 	REFUSED(ibv_reg_dm_mr(pd, dm, 64, 128, IBV_ACCESS_ZERO_BASED), EINVAL);
 	REFUSED(ibv_reg_dm_mr(pd, dm, 0, 128, IBV_ACCESS_LOCAL_WRITE), EINVAL);
 }
+
+/* These came after the headers that the tests use. */
+struct ibv_buf;
+void *ibv_alloc_buf(struct ibv_pd *pd, size_t size, struct ibv_buf **buf);
+void ibv_free_buf(struct ibv_buf *buf);
+struct ibv_mr *ibv_reg_buf_mr(struct ibv_pd *pd, struct ibv_buf *buf, void *addr, size_t length, int access);
+
+SOLO(an_allocated_buffer_registers_on_its_own_pd_and_within_its_size)
+{
+	struct end *a = END(), *b = END();
+	struct ibv_pd *other = MADE(ibv_alloc_pd(context));
+	struct ibv_buf *buf;
+	uint8_t *bytes = MADE(ibv_alloc_buf(pd, 5000, &buf));
+
+	EQUAL((uintptr_t)bytes % getpagesize(), 0);
+	REFUSED(ibv_reg_buf_mr(other, buf, bytes, 5000, FULL_ACCESS), EINVAL);
+	REFUSED(ibv_reg_buf_mr(pd, buf, bytes + 1, 5000, FULL_ACCESS), EINVAL);
+	REFUSED(ibv_reg_buf_mr(pd, buf, bytes - 1, 8, FULL_ACCESS), EINVAL);
+	struct ibv_mr *mr = MADE(ibv_reg_buf_mr(pd, buf, bytes + 1000, 4000, FULL_ACCESS));
+	struct ibv_sge all = part(mr, 0, 4000);
+
+	join(a, b);
+	fill(b->buf, 4000, 1);
+	DO(a, IBV_WR_RDMA_READ, .sges = &all, .num_sge = 1);
+	holds(bytes + 1000, 4000, 1);
+	OK(ibv_dereg_mr(mr));
+	ibv_free_buf(buf);
+	REFUSED(ibv_alloc_buf(pd, 0, &buf), EINVAL);
+}
