@@ -57,6 +57,8 @@ pub struct Qp {
     this: Weak<Self>,
     pd: u32,
     slot: Arc<Extent>,
+    /// What earlier QPs had moved through the slot.
+    moved_before: [u64; 2],
     sends: Mutex<SendQueue>,
     send_cq: Membership,
     sends_retired: Arc<Retired>,
@@ -147,6 +149,7 @@ impl Qp {
                         device: Arc::clone(device),
                         this: this.clone(),
                         pd: pd.number,
+                        moved_before: slot.get::<Slot>().bytes_moved(),
                         slot,
                         sends: Mutex::default(),
                         send_cq: options.send_cq.join(member(&sends_retired)),
@@ -305,12 +308,22 @@ impl Qp {
             .for_each(|(group, _)| self.device.detach(group, self.qpn));
     }
 
+    fn log_traffic(&self) {
+        let moved = self.slot().bytes_moved();
+        let [requested, served] = [0, 1].map(|at| moved[at].wrapping_sub(self.moved_before[at]));
+        self.device.log().debug(format_args!(
+            "QP {}: destroyed; {} moved {requested} bytes as requester and {served} as responder",
+            self.qpn, self.qp_type
+        ));
+    }
+
     /// When this returns, no peer touches memory through this QP again.
     pub fn destroy(&self) -> Result<()> {
         let control = lock(&self.control);
         let _claims = self.life.end()?;
         lock(&self.sends).is_destroyed = true;
         self.reset(|slot| slot.vacate());
+        self.log_traffic();
         self.send_cq.leave();
         self.receiving
             .as_ref()

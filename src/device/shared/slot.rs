@@ -102,6 +102,11 @@ impl Slot {
         setup.qp_type.store(qp_type as u8, Release);
     }
 
+    /// The payload of its own requests, and of its peers'.
+    pub fn bytes_moved(&self) -> [u64; 2] {
+        [&self.sent.bytes, &self.work.received.bytes].map(|bytes| bytes.load(Relaxed))
+    }
+
     /// Frees the slot of a QP in RESET.
     pub fn vacate(&self) {
         self.setup.qp_type.store(0, Release);
