@@ -39,7 +39,13 @@ impl Packet<'_> {
             }
             .into());
         }
-        responder.send(Segment::WHOLE, self.bytes, &self.envelope)?;
+        let (mut header, mut envelope) = ([0; grh::LEN], self.envelope);
+        let (first, _) = self.bytes.split(grh::LEN);
+        first.copy_to(Span::from(&mut header[..]));
+        if let Some(packet_type) = grh::roce_packet_type(&header) {
+            envelope.service_level = packet_type;
+        }
+        responder.send(Segment::WHOLE, self.bytes, &envelope)?;
         responder.count(self.bytes.len().saturating_sub(grh::LEN) as u32, 1);
         Ok(())
     }

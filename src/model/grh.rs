@@ -12,6 +12,20 @@ pub const LEN: usize = 40;
 const UDP: u8 = 17;
 const IB_TRANSPORT: u8 = 0x1b;
 
+/// The kind of RoCEv2 packet that [`Grh::encode`] made this header for, if it was one.
+///
+/// RoCE has no service level on the wire, and ConnectX reports this in its place. UCX drops
+/// datagrams over IPv4 unless it is told so.
+#[inline]
+pub fn roce_packet_type(header: &[u8; LEN]) -> Option<u8> {
+    const OVER_UDP: u8 = 8;
+    match (header[0] >> 4, header[6], header[20]) {
+        (6, UDP, _) => Some(OVER_UDP | 1),
+        (0, _, 0x45) => Some(OVER_UDP | 2),
+        _ => None,
+    }
+}
+
 /// What the header says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grh {

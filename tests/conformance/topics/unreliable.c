@@ -151,6 +151,31 @@ PAIR(over_ipv6_the_grh_names_both_gids, .shared_memory = true)
 	CHECK(!memcmp(&grh->dgid, card_of(e).gid.raw, 16));
 }
 
+/* As on ConnectX: bit 3 stands for UDP, and the others are 1 for IPv6 and 2 for IPv4. */
+static void reports_packet_type(int type)
+{
+	struct end *e = CONNECTED(.type = IBV_QPT_UD);
+
+	receive(e, 1, 0, GRH);
+	meet();
+	if (requester)
+		DO(e, IBV_WR_SEND);
+	else
+		EQUAL(succeeds(e->cq, 1).sl, type);
+	meet();
+}
+
+PAIR(the_service_level_of_a_roce_datagram_says_ipv4)
+{
+	reports_packet_type(8 | 2);
+}
+
+PAIR(the_service_level_of_a_roce_datagram_says_ipv6, .shared_memory = true)
+{
+	gid_index = 0;
+	reports_packet_type(8 | 1);
+}
+
 /* The responder knows nothing of its clients but what their datagrams say. */
 CASE(a_server_answers_strangers_from_their_completions, .sides = 4)
 {
@@ -277,4 +302,9 @@ SOLO(an_address_handle_is_checked)
 	REFUSED(ibv_create_ah(pd, &bad), EINVAL);
 	bad = good, bad.grh.sgid_index = 255;
 	CHECK(!ibv_create_ah(pd, &bad));
+}
+
+PAIR(on_infiniband_a_datagram_keeps_its_service_level, .options = "--link-layer infiniband", .shared_memory = true)
+{
+	reports_packet_type(0);
 }
