@@ -109,7 +109,7 @@ pub fn port_attributes(adapter: &Adapter) -> ibv_port_attr {
         state: IBV_PORT_ACTIVE,
         max_mtu: Mtu::B4096 as u32,
         active_mtu: port.mtu as u32,
-        gid_tbl_len: port.gids.len() as c_int,
+        gid_tbl_len: port.gid_table_len() as c_int,
         port_cap_flags: IBV_PORT_CM_SUP,
         max_msg_sz: adapter.limits.message,
         pkey_tbl_len: 1,
@@ -134,11 +134,14 @@ pub fn port_attributes(adapter: &Adapter) -> ibv_port_attr {
     }
 }
 
-/// Programs find the end of the table by asking past it, so that is not logged.
+/// Programs find the empty entries and the end of the table by asking, so neither is logged.
 fn gid_entry(port: &Port, index: u32) -> Result<ibv_gid_entry> {
+    if index as usize >= port.gid_table_len() {
+        return Err(Error::Expected(libc::EINVAL));
+    }
     let gid = port
         .gid(index as usize)
-        .ok_or(Error::Expected(libc::EINVAL))?;
+        .ok_or(Error::Expected(libc::ENODATA))?;
     let (gid_type, ndev_ifindex) = match port.link_layer {
         LinkLayer::Ethernet => (IBV_GID_TYPE_ROCE_V2, port.interface.index),
         LinkLayer::InfiniBand => (IBV_GID_TYPE_IB, 0),
@@ -150,6 +153,14 @@ fn gid_entry(port: &Port, index: u32) -> Result<ibv_gid_entry> {
         gid_type,
         ndev_ifindex,
     })
+}
+
+/// The older queries give zeros for an empty entry.
+fn gid_entry_or_zeros(port: &Port, index: u32) -> Result<ibv_gid_entry> {
+    match gid_entry(port, index) {
+        Err(Error::Expected(libc::ENODATA)) => Ok(Zero::ZERO),
+        entry => entry,
+    }
 }
 
 fn check_gid_query(flags: u32, entry_size: usize) -> Result<()> {
@@ -195,7 +206,7 @@ exported!(
         index: c_int,
         gid: *mut ibv_gid,
     ) -> OrMinusOne {
-        let entry = gid_entry(&adapter_of_port(context, port)?.port, index as u32)?;
+        let entry = gid_entry_or_zeros(&adapter_of_port(context, port)?.port, index as u32)?;
         // SAFETY: the program gave room for the result.
         unsafe { give(gid, "gid", entry.gid) }
     }
@@ -207,7 +218,7 @@ exported!(
         index: u32,
         gid_type: *mut u32,
     ) -> OrMinusOne {
-        let entry = gid_entry(&adapter_of_port(context, port)?.port, index)?;
+        let entry = gid_entry_or_zeros(&adapter_of_port(context, port)?.port, index)?;
         // SAFETY: the program gave room for the result.
         unsafe {
             give(

@@ -124,6 +124,11 @@ impl Port {
         self.gids.get(index).copied()
     }
 
+    /// As on adapters, the table has room to spare, so programs meet an empty entry.
+    pub fn gid_table_len(&self) -> usize {
+        self.gids.len() + 1
+    }
+
     /// The route of a reply to a datagram that came with `header`.
     ///
     /// It goes from the GID that was addressed, or, if that was a group's or another interface's,

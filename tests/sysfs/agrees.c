@@ -56,8 +56,11 @@ int main(void)
 	assert(port.active_width == 2 && port.active_speed == 32);
 
 	for (index = 0; index < port.gid_tbl_len; index++) {
-		assert(!ibv_query_gid_ex(context, 1, index, &entry, 0));
 		assert(inet_pton(AF_INET6, file(root, "ports/1/gids/%d", index), &gid) == 1);
+		if (ibv_query_gid_ex(context, 1, index, &entry, 0) == ENODATA) {
+			assert(!memcmp(&gid, &in6addr_any, sizeof(gid)));
+			continue;
+		}
 		assert(!memcmp(&gid, &entry.gid, sizeof(gid)));
 		assert(!strcmp(file(root, "ports/1/gid_attrs/types/%d", index),
 			       entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? "RoCE v2" : "IB/RoCE v1"));
@@ -65,6 +68,6 @@ int main(void)
 			assert(if_nametoindex(file(root, "ports/1/gid_attrs/ndevs/%d", index)) ==
 			       entry.ndev_ifindex);
 	}
-	assert(index > 1);
+	assert(index > 2);
 	return 0;
 }

@@ -101,6 +101,9 @@ impl Tree {
         self.line(directory, "pkeys/0", format!("{:#x}", Port::PKEY));
         self.0
             .push((format!("{directory}/gid_attrs/ndevs"), Node::Directory));
+        for index in port.gids.len()..port.gid_table_len() {
+            self.line(directory, &format!("gids/{index}"), in_groups(&[0; 16]));
+        }
         for (index, gid) in port.gids.iter().enumerate() {
             self.line(directory, &format!("gids/{index}"), in_groups(&gid.0));
             self.line(directory, &format!("gid_attrs/types/{index}"), gid_type);

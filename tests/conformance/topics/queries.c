@@ -111,7 +111,7 @@ SOLO(the_three_gid_queries_agree)
 	ssize_t count = ibv_query_gid_table(context, table, port.gid_tbl_len, 0), valid = 0;
 	union ibv_gid gid;
 
-	CHECK(count >= 2);
+	CHECK(count >= 2 && count < port.gid_tbl_len);
 	for (int i = 0; i < port.gid_tbl_len; i++) {
 		OK(ibv_query_gid(context, 1, i, &gid));
 		EQUAL(ibv_query_gid_ex(context, 1, i, &entry, 0), is_zero(gid) ? ENODATA : 0);
