@@ -16,6 +16,11 @@ const PLAN: &[Part] = &[
         placements: &[AS_ROOT, AS_USER],
     },
     Part {
+        name: "more",
+        is_ready: |server| listens_on_tcp(server.id()),
+        placements: &[AS_ROOT, AS_USER],
+    },
+    Part {
         name: "cm",
         is_ready: |server| listens_on_cm(server.id()) || listens_on_tcp(server.id()),
         placements: &[AS_ROOT, AS_USER],
