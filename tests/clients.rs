@@ -13,7 +13,7 @@ const PLAN: &[Part] = &[
     Part {
         name: "verbs",
         is_ready: |server| listens_on_tcp(server.id()),
-        placements: &[AS_ROOT, AS_USER],
+        placements: &[AS_ROOT, AS_USER, TWO_HOSTS],
     },
     Part {
         name: "more",
@@ -23,12 +23,12 @@ const PLAN: &[Part] = &[
     Part {
         name: "cm",
         is_ready: |server| listens_on_cm(server.id()) || listens_on_tcp(server.id()),
-        placements: &[AS_ROOT, AS_USER],
+        placements: &[AS_ROOT, AS_USER, TWO_HOSTS],
     },
     Part {
         name: "multicast",
         is_ready: |receiver| receiver.stdout().contains("joined"),
-        placements: &[AS_ROOT, AS_USER],
+        placements: &[AS_ROOT, AS_USER, TWO_HOSTS],
     },
 ];
 
@@ -52,6 +52,10 @@ const AS_ROOT: Placement = Placement {
 const AS_USER: Placement = Placement {
     name: "user",
     hosts: || vec![Host::isolated().unprivileged()],
+};
+const TWO_HOSTS: Placement = Placement {
+    name: "two_hosts",
+    hosts: || Host::pair().map(Host::unprivileged).into(),
 };
 
 fn main() -> ExitCode {
@@ -81,9 +85,10 @@ fn run_pair(part: &Part, hosts: &[Host], server: &str, client: &str) {
         None => client.to_owned(),
     };
     let command = |host: &Host, line: &str| -> Command {
-        let mut words = line
-            .split(' ')
-            .map(|word| word.replace("ADDR", here.address()));
+        let mut words = line.split(' ').map(|word| {
+            word.replace("ADDR", here.address())
+                .replace("SELF", host.address())
+        });
         let mut command = host.run(words.next().expect("a program"));
         command.args(words);
         command

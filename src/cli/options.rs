@@ -43,6 +43,24 @@ const OPTIONS: &[DeviceOption] = &[
         help: "Reach only processes on this fabric, so that parallel jobs do not meet",
     },
     DeviceOption {
+        long: "link",
+        value: "auto|shm|udp",
+        variable: settings::LINK,
+        help: "auto uses shared memory on this host and RoCEv2 over UDP to others [default: auto]",
+    },
+    DeviceOption {
+        long: "udp-port",
+        value: "PORT",
+        variable: settings::UDP_PORT,
+        help: "The port of RoCEv2, which must be the same on all hosts [default: 4791]",
+    },
+    DeviceOption {
+        long: "pcap",
+        value: "FILE",
+        variable: settings::PCAP,
+        help: "Append all traffic to this capture, for Wireshark; %p is the process id",
+    },
+    DeviceOption {
         long: "log",
         value: "off|warn|debug",
         variable: settings::LOG,

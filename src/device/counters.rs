@@ -4,21 +4,36 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::shared::Header;
 use super::shared::slot::Slot;
+use super::wire::Incident;
 use crate::os::arena::Arena;
 
-/// The totals of one process. Bytes are those of payloads.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// The totals of one process. Bytes are those of payloads. A ledger keeps them as an array.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::FromBytes, zerocopy::IntoBytes)]
+#[repr(C)]
 pub struct Counters {
     pub sent_bytes: u64,
     pub sent_packets: u64,
     pub received_bytes: u64,
     pub received_packets: u64,
+    incidents: [u64; Incident::ALL.len()],
 }
 
 impl Counters {
+    /// What has gone wrong on the wire: each counter's name and value.
+    pub fn incidents(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        Incident::ALL
+            .iter()
+            .map(|(_, name)| *name)
+            .zip(self.incidents)
+    }
+
     /// Those of the process whose arena this is.
     pub fn of(arena: &Arena) -> Self {
-        let mut sum = Self::default();
+        let incidents = &arena.header::<Header>().incidents;
+        let mut sum = Self {
+            incidents: incidents.each_ref().map(|count| count.load(Relaxed)),
+            ..Self::default()
+        };
         for slot in arena
             .header::<Header>()
             .slots()

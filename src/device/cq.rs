@@ -187,9 +187,12 @@ impl Cq {
     /// Hands at most `most` completions to `take`, and says how many.
     #[inline]
     pub fn poll(&self, most: usize, take: impl FnMut(usize, &Completion)) -> usize {
-        pacing::poll(|is_stream| match self.shared().has_any(self.host()) {
-            true => self.poll_some(most, is_stream, take),
-            false => Found::default(),
+        let has_any = || self.shared().has_any(self.host());
+        pacing::poll(|is_stream| {
+            match has_any() || self.device.wire.poll(&self.device) && has_any() {
+                true => self.poll_some(most, is_stream, take),
+                false => Found::default(),
+            }
         })
     }
 
@@ -359,6 +362,7 @@ impl Cq {
 
     /// Asks for an event at the next completion, or the next solicited or failed one.
     pub fn arm(&self, solicited_only: bool) {
+        self.device.wire.polling_ends(&self.device);
         self.shared().arm(if solicited_only {
             Arm::Solicited
         } else {

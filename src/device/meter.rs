@@ -13,7 +13,7 @@ use super::counters::Counters;
 use super::engine::{Engine, Task, Watched};
 use crate::model::Result;
 use crate::os::arena::Arena;
-use crate::os::ledger::{Ledger, Sums};
+use crate::os::ledger::{Ledger, SUMS, Sums};
 use crate::os::socket::{self, Connection, Listener, Name};
 use crate::os::{Doing, lock, log, random, scratch};
 
@@ -51,14 +51,8 @@ impl Scope {
         calls.iter().for_each(|call| call.wait_until(deadline));
 
         ledger.take_turn()?;
-        let [sent_bytes, sent_packets, received_bytes, received_packets] =
-            ledger.with(|sums| sums.each_ref().map(|sum| sum.load(Relaxed)))?;
-        Ok(show(Counters {
-            sent_bytes,
-            sent_packets,
-            received_bytes,
-            received_packets,
-        }))
+        let sums = ledger.with(|sums| sums.each_ref().map(|sum| sum.load(Relaxed)))?;
+        Ok(show(zerocopy::transmute!(sums)))
     }
 }
 
@@ -95,12 +89,7 @@ impl Meter {
         if own == Counters::default() {
             return;
         }
-        let own = [
-            own.sent_bytes,
-            own.sent_packets,
-            own.received_bytes,
-            own.received_packets,
-        ];
+        let own: [u64; SUMS] = zerocopy::transmute!(own);
         let add = |sums: &Sums| {
             for ((sum, entered), own) in sums.iter().zip(&self.entered).zip(own) {
                 sum.fetch_add(own.saturating_sub(entered.fetch_max(own, Relaxed)), Relaxed);

@@ -29,6 +29,7 @@ mod srq;
 mod stale;
 mod table;
 mod window;
+mod wire;
 mod xrc;
 
 pub use adapter::Adapter;

@@ -41,7 +41,9 @@ impl Device {
     }
 
     pub(super) fn attach(&self, group: Gid, qpn: Qpn) -> Result<()> {
-        self.meet_multicast_users()?;
+        if !self.is_wire_only() {
+            self.meet_multicast_users()?;
+        }
         let _changing = lock(&self.multicast.changing);
         let (groups, limits) = (&self.host().header().groups, self.limits());
         let others: HashSet<_> = groups
@@ -70,11 +72,16 @@ impl Device {
             }
         }
         groups.attach(group, qpn);
+        self.join_on_wire(group);
         Ok(())
     }
 
     pub(super) fn detach(&self, group: Gid, qpn: Qpn) {
         let _changing = lock(&self.multicast.changing);
-        self.host().header().groups.detach(group, qpn);
+        let groups = &self.host().header().groups;
+        groups.detach(group, qpn);
+        if groups.members(group).next().is_none() {
+            self.leave_on_wire(group);
+        }
     }
 }

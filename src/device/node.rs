@@ -16,6 +16,7 @@ use super::shared::lane::{self, Lane};
 use super::shared::{Header, Host, VERSION};
 use super::table::{SlotTable, Table};
 use super::window::Windows;
+use super::wire::Wire;
 use super::xrc::Domains;
 use super::{Adapter, Cq, Qp, Srq};
 use crate::model::{Block, Limits, Qpn, Refusal, Result};
@@ -51,11 +52,12 @@ pub struct Device {
     pub(super) multicast: Multicast,
     pub(super) domains: Domains,
     pub(super) quotas: Quotas,
+    pub(super) wire: Wire,
     last_pd: AtomicU32,
     own: Arc<Peer>,
     /// Dead peers that may have left a lock behind.
     departed: Mutex<(Vec<Holder>, Backoff)>,
-    this: Weak<Self>,
+    pub(super) this: Weak<Self>,
 }
 
 #[derive(Debug)]
@@ -77,6 +79,7 @@ impl std::fmt::Debug for Device {
 
 impl Device {
     pub(super) fn start(adapter: Arc<Adapter>) -> Result<Arc<Self>> {
+        let wire = Wire::new(&adapter.settings)?;
         let (block, listener) = fabric::claim_block()?;
         let (identity, door, arena) = (
             Identity::new(block)?,
@@ -118,8 +121,10 @@ impl Device {
                 door,
                 arena,
                 own,
+                wire,
             }
         });
+        device.announce_link()?;
         device.fabric.listen(&device.engine, listener)?;
         Ok(device)
     }
@@ -128,6 +133,7 @@ impl Device {
         self.engine.stop();
         self.meter.stop();
         self.fabric.leave();
+        self.wire.close();
     }
 
     /// The block that this process's QP numbers come from.

@@ -3,6 +3,7 @@
 //! A message comes in segments. A segment either takes effect whole, or is refused and may be tried
 //! again.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::access::{AccessError, Pinned, Scope};
@@ -228,6 +229,15 @@ impl<'a> Responder<'a> {
         self.resources().hold()?.ok_or_else(none)
     }
 
+    /// How many bytes the next receive has room for.
+    pub fn room(&self) -> Result<u64, Refusal> {
+        Ok(self
+            .receive()?
+            .list()
+            .map(|sge| u64::from(sge.length))
+            .sum())
+    }
+
     /// Whether the owner can scatter the bytes itself, when it polls. It checks the keys again then.
     #[inline(always)]
     fn can_ride(
@@ -364,13 +374,37 @@ impl<'a> Responder<'a> {
     /// Gives the bytes at `offset` of a read of `len` bytes.
     #[inline(never)]
     pub fn read(&self, from: Remote, len: u32, offset: u32, to: Sink<'_>) -> Result<(), Refusal> {
-        let read = || match self.open(from, len, Access::REMOTE_READ)? {
+        self.peek(from, len, offset, to)
+            .map_err(|refusal| self.refuse(refusal))
+    }
+
+    /// As [`Responder::read`], but a fault leaves the QP as it is.
+    #[inline]
+    pub fn peek(&self, from: Remote, len: u32, offset: u32, to: Sink<'_>) -> Result<(), Refusal> {
+        match self.open(from, len, Access::REMOTE_READ)? {
             Some(buffer) => buffer
                 .read(offset, to)
                 .map_err(|error| self.explain(error, Fault::RemoteKey)),
             None => Ok(()),
+        }
+    }
+
+    /// Checks that `part` of a request's bytes are still mapped. The kernel does that as it copies to
+    /// another process, but our own copy would crash.
+    pub fn check_pages(
+        &self,
+        at: Remote,
+        len: u32,
+        part: Range<u32>,
+        needs: Access,
+    ) -> Result<(), Refusal> {
+        let check = || match self.open(at, len, needs)? {
+            Some(buffer) => buffer
+                .check_pages(part)
+                .map_err(|fault| Fault::RemoteKey(fault).into()),
+            None => Ok(()),
         };
-        read().map_err(|refusal| self.refuse(refusal))
+        check().map_err(|refusal| self.refuse(refusal))
     }
 
     /// Gives the word as it was before.

@@ -59,6 +59,12 @@ pub enum Absence {
     Qkey { sent: u32, expected: u32 },
     #[error("the responder was reset, or served another sender, in the middle of the message")]
     Interrupted,
+    #[error(
+        "QP {0} at {1} does not answer: it is not in RTR toward this one, its rq_psn is not our sq_psn, or UDP does not get through"
+    )]
+    NoAnswer(Qpn, Gid),
+    #[error("no UDP socket leads to {0}")]
+    NoWire(Gid),
 }
 
 /// An error that ends a request.
@@ -110,6 +116,12 @@ pub enum Fault {
     RetryExceeded(Absence),
     #[error("the responder has no receive posted")]
     RnrRetryExceeded,
+    #[error("the responder refused it; if that is softverbs, its log says why")]
+    Nak(Status),
+    #[error("the response has the wrong opcode or length, as when the two ends' path_mtu differ")]
+    BadResponse,
+    #[error("the requester broke the transport's rules")]
+    Protocol,
 }
 
 impl Fault {
@@ -136,14 +148,16 @@ impl Fault {
             Self::TooLong { .. } | Self::AtomicLength(_) => Status::LocalLength,
             Self::NoInitiatorDepth => Status::LocalQpOperation,
             Self::Window(_) => Status::WindowBind,
-            Self::Mtu { read: true, .. } => Status::BadResponse,
+            Self::Nak(status) => *status,
+            Self::Mtu { read: true, .. } | Self::BadResponse => Status::BadResponse,
             Self::RemoteKey(_) | Self::RemoteInvalidate(_) => Status::RemoteAccess,
             Self::ReadDepth { .. }
             | Self::QpAccess(_)
             | Self::Unaligned(_)
             | Self::Mtu { read: false, .. }
             | Self::ReceiveTooSmall { .. }
-            | Self::NoSrq(_) => Status::RemoteInvalidRequest,
+            | Self::NoSrq(_)
+            | Self::Protocol => Status::RemoteInvalidRequest,
             Self::ReceiveKey(_) | Self::CqOverrun | Self::Damaged | Self::Unreachable => {
                 Status::RemoteOperation
             }
@@ -176,7 +190,7 @@ impl Fault {
             Self::RemoteKey(_) | Self::Unaligned(_) | Self::ReadDepth { .. } => {
                 Some(EventKind::QpAccessError)
             }
-            Self::QpAccess(_) | Self::Mtu { read: false, .. } | Self::NoSrq(_) => {
+            Self::QpAccess(_) | Self::Mtu { read: false, .. } | Self::NoSrq(_) | Self::Protocol => {
                 Some(EventKind::QpRequestError)
             }
             Self::Damaged | Self::Unreachable => Some(EventKind::QpFatal),

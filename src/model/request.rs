@@ -1,6 +1,6 @@
 //! Work requests, and what each type of QP accepts.
 
-use super::{Access, Address, CompletionOpcode, Error, Key, QpType, Qpn, Result};
+use super::{Access, Address, CompletionOpcode, Error, Gid, Key, QpType, Qpn, Result};
 
 /// One piece of a scatter/gather list, laid out as `struct ibv_sge`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::FromBytes)]
@@ -182,6 +182,13 @@ pub struct Datagram {
 }
 
 impl Datagram {
+    /// The multicast group that it is for, if any.
+    #[inline]
+    pub fn group(&self) -> Option<Gid> {
+        let gid = self.address.global?.destination;
+        (self.qpn == Qpn::MULTICAST && gid.is_multicast()).then_some(gid)
+    }
+
     /// The Q_Key that is sent: one with its top bit set stands for the sender's own.
     pub fn qkey(&self, own: u32) -> u32 {
         if self.qkey >> 31 == 1 { own } else { self.qkey }

@@ -12,6 +12,9 @@ pub const LINK_LAYER: &str = "SOFTVERBS_LINK_LAYER";
 pub const DEVICE_NAME: &str = "SOFTVERBS_DEVICE_NAME";
 pub const FABRIC: &str = "SOFTVERBS_FABRIC";
 pub const LOG: &str = "SOFTVERBS_LOG";
+pub const LINK: &str = "SOFTVERBS_LINK";
+pub const UDP_PORT: &str = "SOFTVERBS_UDP_PORT";
+pub const PCAP: &str = "SOFTVERBS_PCAP";
 
 /// The choices for one device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,18 +26,31 @@ pub struct Settings {
     /// Only processes with the same fabric reach each other.
     pub fabric: String,
     pub log: LogLevel,
+    pub link: Link,
+    pub udp_port: UdpPort,
+    /// The file that packets are appended to. `%p` stands for the process id.
+    pub pcap: Option<String>,
 }
 
 impl Settings {
     /// Reads the variables through `lookup`. An empty variable counts as unset.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
-        Ok(Self {
+        let settings = Self {
             netdev: variable(&lookup, NETDEV)?,
             link_layer: variable(&lookup, LINK_LAYER)?.unwrap_or_default(),
             device_name: variable(&lookup, DEVICE_NAME)?.unwrap_or_default(),
             fabric: variable(&lookup, FABRIC)?.unwrap_or_default(),
             log: variable(&lookup, LOG)?.unwrap_or_default(),
-        })
+            link: variable(&lookup, LINK)?.unwrap_or_default(),
+            udp_port: variable(&lookup, UDP_PORT)?.unwrap_or_default(),
+            pcap: variable(&lookup, PCAP)?,
+        };
+        if (settings.link, settings.link_layer) == (Link::Udp, LinkLayer::InfiniBand) {
+            return Err(Error::Setting(format!(
+                "{LINK} is \"udp\": an InfiniBand port has no IP address to send from"
+            )));
+        }
+        Ok(settings)
     }
 }
 
@@ -59,6 +75,42 @@ pub enum LogLevel {
     Warn,
     /// Every failure, and each peer and transition.
     Debug,
+}
+
+/// How peers are reached.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Link {
+    /// Through shared memory where that can be, and else on the wire.
+    #[default]
+    Auto,
+    Shm,
+    Udp,
+}
+
+/// The port that packets are sent from and to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct UdpPort(u16);
+
+impl UdpPort {
+    pub fn get(self) -> u16 {
+        self.0
+    }
+}
+
+/// The one that is assigned to RoCEv2.
+impl Default for UdpPort {
+    fn default() -> Self {
+        Self(4791)
+    }
+}
+
+impl FromStr for UdpPort {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let port = text.parse().ok().filter(|port| *port != 0);
+        port.map(Self).ok_or("it must be a number from 1 to 65535")
+    }
 }
 
 /// Spells the values of a setting, in both directions.
@@ -86,6 +138,7 @@ macro_rules! words {
 }
 
 words!(LogLevel, "it must be off, warn or debug", "off" => Off, "warn" => Warn, "debug" => Debug);
+words!(Link, "it must be auto, shm or udp", "auto" => Auto, "shm" => Shm, "udp" => Udp);
 words!(LinkLayer, "it must be ethernet or infiniband", "ethernet" => Ethernet, "infiniband" => InfiniBand);
 
 /// A name that fits `struct ibv_device` and is a plain file name in sysfs.

@@ -10,7 +10,10 @@ use rustix::mm::{MapFlags, ProtFlags};
 
 use super::{Fd, scratch};
 
-pub type Sums = [AtomicU64; 4];
+/// How many numbers a ledger holds.
+pub const SUMS: usize = 16;
+
+pub type Sums = [AtomicU64; SUMS];
 
 const LEN: usize = size_of::<Sums>();
 

@@ -5,6 +5,7 @@
 
 pub mod arena;
 pub mod bell;
+pub mod exit;
 mod fd;
 pub mod heap;
 pub mod holder;
@@ -19,6 +20,7 @@ pub mod socket;
 pub mod span;
 pub mod thread;
 pub mod trace;
+pub mod udp;
 pub mod wait;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -3,3 +3,19 @@
 #![forbid(unsafe_code)]
 
 pub mod cm;
+mod envelope;
+pub mod packet;
+pub mod pcap;
+pub mod transport;
+
+pub use envelope::Envelope;
+
+/// Makes a property test try the same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -24,6 +24,12 @@ const SOURCES: [&str; 9] = [
 /// The groups that need an interface with several addresses, or the system's librdmacm.
 const NOT_ON_LOOPBACK: [&str; 2] = ["ports", "rsockets"];
 
+/// On the wire, nobody speaks for a process that is killed or calls `_exit`.
+const NOT_ON_THE_WIRE: [&str; 2] = [
+    "a_servers_death_disconnects_and_rejects",
+    "a_server_outlives_its_forked_clients",
+];
+
 fn with_interface() -> Host {
     let host = Host::isolated();
     host.ip("address add 192.0.2.7/24 dev veth0");
@@ -43,22 +49,27 @@ fn main() -> ExitCode {
             .expect("a file")
             .display()
             .to_string();
-        let mut add = |place: &str, host: fn() -> Host| {
+        let mut add = |place: &str, host: fn() -> Host, link: &'static str| {
             let (program, case) = (program.clone(), case.to_owned());
             trials.push(Trial::test(
                 format!("{place}::{group}::{case}"),
                 move || {
                     let host = host();
-                    host.run(program).args([host.address(), &case]).succeeds();
+                    let mut command = host.run(program);
+                    command.env("SOFTVERBS_LINK", link);
+                    command.args([host.address(), &case]).succeeds();
                     Ok(())
                 },
             ));
         };
         if !NOT_ON_LOOPBACK.contains(&group.as_str()) {
-            add("loopback", Host::local);
+            add("loopback", Host::local, "auto");
         }
         if cfg!(feature = "system-tests") {
-            add("interface", with_interface);
+            add("interface", with_interface, "auto");
+            if !NOT_ON_THE_WIRE.contains(&case) {
+                add("udp", with_interface, "udp");
+            }
         }
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()

@@ -3,6 +3,7 @@
 use std::env;
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
+use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -41,6 +42,8 @@ pub struct Host {
     namespaces: Namespaces,
     /// Whether programs switch from root to `nobody`.
     drops_root: bool,
+    /// Reserves a number for RoCE's UDP port, where other tests share the network.
+    port: Option<TcpListener>,
     home: TempDir,
 }
 
@@ -125,7 +128,9 @@ impl Host {
         command.env_remove("LD_PRELOAD").env_remove("ASAN_OPTIONS");
         command.env("HOME", self.home()).env("LC_ALL", "C");
         command.env("SOFTVERBS_FABRIC", &self.fabric);
-        if self.address == "127.0.0.1" {
+        if let Some(port) = &self.port {
+            let port = port.local_addr().expect("an address").port();
+            command.env("SOFTVERBS_UDP_PORT", port.to_string());
             command.env("SOFTVERBS_NETDEV", "lo");
         }
         self.namespaces.enter(&mut command);
@@ -163,8 +168,11 @@ impl Host {
         Self {
             fabric,
             address,
-            namespaces,
             drops_root: false,
+            port: namespaces
+                .is_empty()
+                .then(|| TcpListener::bind((address, 0)).expect("a free port")),
+            namespaces,
             home,
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! `topics/` has the cases, and `harness/stage.h` says how one case becomes several tests, named
 //! `topic::case[::api][::arrangement]`. `samples/` has programs with known answers, correct ones and
-//! typical mistakes.
+//! typical mistakes. Each test that holds on the wire too runs again as `udp::NAME`.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -16,17 +16,30 @@ use common::{Host, Run, compile};
 use libtest_mimic::{Arguments, Trial};
 
 const SUITE: &str = "tests/conformance";
+/// The arrangements that differ from `processes` only in how a peer's memory is reached.
+const WAYS_TO_MEMORY: [&str; 2] = ["::seccomp", "::pid_namespaces"];
 
 /// One run of a C program.
+#[derive(Clone)]
 struct Test {
     name: String,
     program: PathBuf,
     argument: String,
     /// For `softverbs run`.
     options: Vec<String>,
+    /// Whether it holds only on the shared-memory link.
+    needs_shared_memory: bool,
 }
 
 impl Test {
+    fn on_both_links(self) -> impl Iterator<Item = Self> {
+        let mut twin = self.clone();
+        twin.name = format!("udp::{}", self.name);
+        twin.options.push("--link=udp".into());
+        let twin = (!self.needs_shared_memory).then_some(twin);
+        [self].into_iter().chain(twin)
+    }
+
     fn into_trial(self) -> Trial {
         Trial::test(self.name, move || {
             let host = Host::local();
@@ -50,7 +63,11 @@ fn main() -> ExitCode {
     arguments.test_threads.get_or_insert(cores + 2);
 
     let tests = [samples("founding"), samples("mistakes"), topics()];
-    let trials = tests.into_iter().flatten().map(Test::into_trial);
+    let trials = tests
+        .into_iter()
+        .flatten()
+        .flat_map(Test::on_both_links)
+        .map(Test::into_trial);
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }
 
@@ -63,6 +80,7 @@ fn samples(file: &str) -> Vec<Test> {
             program: program.clone(),
             argument: case.into(),
             options: Vec::new(),
+            needs_shared_memory: false,
         }
     };
     list(&program).lines().map(test).collect()
@@ -75,11 +93,14 @@ fn topics() -> Vec<Test> {
     let arguments: Vec<&str> = flags.chain(sources.iter().map(String::as_str)).collect();
     let program = compile("conformance", &arguments);
     let test = |line: &str| {
-        let [name, _link, options] = line.split('\t').collect::<Vec<_>>()[..] else {
+        let [name, link, options] = line.split('\t').collect::<Vec<_>>()[..] else {
             panic!("not a name, a link and options: {line}");
         };
         Test {
             name: name.into(),
+            needs_shared_memory: link == "shm"
+                || options.contains("infiniband")
+                || WAYS_TO_MEMORY.iter().any(|way| name.ends_with(way)),
             program: program.clone(),
             argument: name.into(),
             options: options.split_whitespace().map(String::from).collect(),

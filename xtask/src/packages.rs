@@ -21,15 +21,33 @@ const IBVERBS_UTILS: Package = package("ibverbs-utils", "ibv_rc_pingpong");
 const PERFTEST: Package = package("perftest", "ib_send_lat");
 
 pub const DEMO: &[Package] = &[IBVERBS_UTILS, PERFTEST];
-pub const BENCH: &[Package] = &[PERFTEST, package("ucx-utils", "ucx_perftest")];
+pub const BENCH: &[Package] = &[
+    PERFTEST,
+    package("iproute2", "ip"),
+    package("ucx-utils", "ucx_perftest"),
+];
+pub const INTEROP: &[Package] = &[
+    IBVERBS_UTILS,
+    PERFTEST,
+    package("busybox-static", "busybox"),
+    package("cpio", "cpio"),
+    package("ibverbs-providers", "/etc/libibverbs.d/rxe.driver"),
+    package("iproute2", "rdma"),
+    package("kmod", "depmod"),
+    package("qemu-system-x86", "qemu-system-x86_64"),
+    package("rdmacm-utils", "rping"),
+    package("xz-utils", "xz"),
+];
 pub const TEST: &[Package] = &[
     IBVERBS_UTILS,
     PERFTEST,
     package("iproute2", "ip"),
     package("libibverbs-dev", "/usr/include/infiniband/verbs.h"),
     package("librdmacm-dev", "/usr/include/rdma/rdma_cma.h"),
+    package("nftables", "nft"),
     package("qperf", "qperf"),
     package("shellcheck", "shellcheck"),
+    package("tshark", "tshark"),
 ];
 
 /// Installs those that are missing, and says so.

@@ -75,6 +75,10 @@ impl Tree {
         tree.line(directory, "port_rcv_data", totals.received_bytes / 4);
         tree.line(directory, "port_xmit_packets", totals.sent_packets);
         tree.line(directory, "port_rcv_packets", totals.received_packets);
+        let directory = &format!("{}/hw_counters", port_directory(adapter));
+        totals
+            .incidents()
+            .for_each(|(name, count)| tree.line(directory, name, count));
         tree
     }
 

@@ -154,11 +154,17 @@ impl Id {
                 "only a bound id that has no destination can listen, and only once",
             ));
         };
+        let on_wire = self
+            .manager
+            .device
+            .offer_service(slot.space.service(slot.port).0);
         state.ports.listen(self.key, slot, &port.gids)?;
         let backlog = u32::try_from(backlog)
             .ok()
             .filter(|asked| (1..MAX_BACKLOG).contains(asked));
-        state.entry(self.key)?.stage = Stage::Listening(backlog.unwrap_or(MAX_BACKLOG));
+        let entry = state.entry(self.key)?;
+        entry.stage = Stage::Listening(backlog.unwrap_or(MAX_BACKLOG));
+        entry.on_wire = Some(on_wire);
         Ok(())
     }
 

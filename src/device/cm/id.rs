@@ -10,6 +10,7 @@ use super::route::Route;
 use super::terms::Terms;
 use super::{Key, Manager, State};
 use crate::device::events::EventSource;
+use crate::device::wire::Offered;
 use crate::model::{Error, QpType, Result};
 use crate::os::lock;
 use crate::roce::cm::{CommId, PortSpace};
@@ -87,6 +88,8 @@ pub(super) struct Entry {
     pub(super) options: Options,
     pub(super) ends: Ends,
     pub(super) slot: Option<Slot>,
+    /// Brings a listener the requests of other hosts.
+    pub(super) on_wire: Option<Offered>,
 }
 
 impl Entry {
@@ -101,6 +104,7 @@ impl Entry {
             options: Options::default(),
             ends: Ends::default(),
             slot: None,
+            on_wire: None,
         }
     }
 

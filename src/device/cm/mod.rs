@@ -25,7 +25,7 @@ pub use terms::{Offer, VendorOptions};
 
 use super::engine::Alarm;
 use super::{Device, fabric};
-use crate::os::{lock, random};
+use crate::os::{exit, lock, random};
 use crate::roce::cm::{CommId, Machine};
 use id::Entry;
 use ports::Ports;
@@ -75,6 +75,7 @@ impl Manager {
             device.service.set(manager.this.clone()).is_ok(),
             "it has one already"
         );
+        exit::before(manager.this.clone());
         manager
     }
 

@@ -1,6 +1,7 @@
 //! How messages leave and arrive. Between the processes of a host they ride on the fabric's
-//! sockets; [`Manager::send_to_host`] and [`Manager::receive_from_host`] are the way to QP 1.
+//! sockets, and on the wire they go to QP 1.
 
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,12 +11,16 @@ use super::{Manager, State};
 use crate::device::engine::Task;
 use crate::device::fabric::{self, Message, Presence, Service};
 use crate::model::{Block, Gid, Result};
-use crate::os::{lock, log};
-use crate::roce::cm::{Call, CommId, Mad, Output};
+use crate::os::{exit, log};
+
+use crate::roce::cm::{Call, Mad, Output};
 
 /// A communication id begins with its process's block number, so that an answer from another host
 /// can be passed to the right process.
 const BLOCK_SHIFT: u32 = 23;
+
+/// How often a last message is sent, in place of the retries that cannot follow.
+const FAREWELL_COPIES: usize = 2;
 
 pub(super) fn id_range(block: Block) -> RangeInclusive<u32> {
     let first = u32::from(block.0) << BLOCK_SHIFT;
@@ -30,15 +35,13 @@ pub(super) enum Peer {
     /// Another process of this host, by its key in [`State::processes`]. Its block would not do:
     /// that may have a new owner before we hear of the death.
     Process(usize),
-    Host {
-        local: Gid,
-        remote: Gid,
-    },
+    /// On the wire, which can also lead to this host.
+    Host { local: Gid, remote: Gid },
 }
 
 impl Peer {
     pub(super) fn is_on_host(self) -> bool {
-        !matches!(self, Self::Host { .. })
+        !matches!(self, Self::Host { local, remote } if local != remote)
     }
 
     /// Whether a request's addresses and path are really its sender's. Another host must not pass
@@ -47,9 +50,16 @@ impl Peer {
         let Self::Host { local, remote } = self else {
             return true;
         };
+        let gid = |ip: IpAddr| {
+            if ip.is_loopback() && self.is_on_host() {
+                local
+            } else {
+                ip.into()
+            }
+        };
         let claimed = [
-            call.destination.ip().into(),
-            call.source.ip().into(),
+            gid(call.destination.ip()),
+            gid(call.source.ip()),
             route.destination.destination,
         ];
         claimed == [local, remote, remote]
@@ -59,13 +69,17 @@ impl Peer {
 impl Manager {
     /// Whom to send a request to. If nobody on this host listens, we refuse it ourselves.
     pub(super) fn peer_for(&self, state: &mut State, call: &Call, route: &Route) -> Result<Peer> {
+        let on_wire = Peer::Host {
+            local: route.source,
+            remote: route.destination.destination,
+        };
         if !self.device.adapter.is_local(route.destination.destination) {
-            return Ok(Peer::Host {
-                local: route.source,
-                remote: route.destination.destination,
-            });
+            return Ok(on_wire);
         }
         let listener = state.ports.locate(call.space, call.destination)?;
+        if listener.is_some_and(|block| self.device.needs_wire_to(block)) {
+            return Ok(on_wire);
+        }
         let other = listener.filter(|&block| block != self.device.block());
         let process = other.map(|block| self.device.fabric.peer(block));
         Ok(match process {
@@ -103,6 +117,9 @@ impl Manager {
     }
 
     fn send(&self, state: &mut State, now: Instant, peer: Peer, mad: Mad) {
+        if !matches!(peer, Peer::Host { .. }) {
+            self.device.capture_mad(&mad);
+        }
         match peer {
             Peer::Own => state.machine.receive(now, peer, mad),
             Peer::Process(key) => {
@@ -110,34 +127,7 @@ impl Manager {
                     process.send(Message::Service(mad.encode().into()));
                 }
             }
-            Peer::Host { local, remote } => self.send_to_host(local, remote, &mad.encode()),
-        }
-    }
-
-    /// Sends a management datagram to QP 1 of another host. It is called with the manager's lock
-    /// held, and may lose the datagram.
-    fn send_to_host(&self, _local: Gid, _remote: Gid, _mad: &[u8; Mad::SIZE]) {}
-
-    /// Takes a management datagram that another host sent to QP 1.
-    pub fn receive_from_host(&self, local: Gid, remote: Gid, mad: Mad) {
-        self.step(|state, now| {
-            state
-                .machine
-                .receive(now, Peer::Host { local, remote }, mad)
-        });
-    }
-
-    /// The process that a datagram from another host is for. If there is none, any process can
-    /// answer with [`Mad::refusal`].
-    pub fn addressee(&self, mad: &Mad) -> Option<Block> {
-        match (Call::parse(&mad.message), mad.message.ids().remote) {
-            (Some((call, _)), _) => lock(&self.state)
-                .ports
-                .locate(call.space, call.destination)
-                .ok()?,
-            (None, CommId(id)) => {
-                Some(Block((id >> BLOCK_SHIFT) as u16)).filter(|block| block.0 != 0)
-            }
+            Peer::Host { local, remote } => self.device.send_mad(local, remote, &mad),
         }
     }
 }
@@ -159,6 +149,14 @@ impl Service for Manager {
         });
     }
 
+    fn receive_from_host(&self, local: Gid, remote: Gid, mad: Mad) {
+        self.step(|state, now| {
+            state
+                .machine
+                .receive(now, Peer::Host { local, remote }, mad)
+        });
+    }
+
     fn peer_gone(&self, process: &Arc<fabric::Peer>) {
         let key = Arc::as_ptr(process).addr();
         self.step(|state, now| {
@@ -167,6 +165,21 @@ impl Service for Manager {
                 state.machine.peer_died(now, Peer::Process(key));
             }
         });
+    }
+}
+
+/// Processes of this host see ours end. Other hosts must be told, as the kernel would tell them.
+impl exit::Farewell for Manager {
+    fn say(&self) -> bool {
+        let Ok(mut state) = self.state.try_lock() else {
+            return false;
+        };
+        for (peer, mad) in state.machine.leave(Instant::now()) {
+            if let Peer::Host { local, remote } = peer {
+                (0..FAREWELL_COPIES).for_each(|_| self.device.send_mad(local, remote, mad));
+            }
+        }
+        true
     }
 }
 

@@ -19,10 +19,11 @@ pub use peer::{Peer, Presence};
 use self::message::{Hello, MAX_LEN};
 use super::Device;
 use super::engine::{Engine, Task, Watched};
-use crate::model::{Block, Error, Result};
+use crate::model::{Block, Error, Gid, Result};
 use crate::os::holder::Holder;
 use crate::os::socket::{self, Connection, Files, Listener, Name};
 use crate::os::{Doing, lock, log, random};
+use crate::roce::cm::Mad;
 
 /// How soon to accept again after running out of descriptors.
 const ACCEPT_AGAIN: Duration = Duration::from_millis(50);
@@ -32,6 +33,8 @@ pub trait Service: Send + Sync {
     fn receive(&self, from: &Arc<Peer>, bytes: &[u8]);
     /// The peer has died or closed the device. All its messages have been received.
     fn peer_gone(&self, peer: &Arc<Peer>);
+    /// Takes a management datagram that came to QP 1 on the wire.
+    fn receive_from_host(&self, local: Gid, remote: Gid, mad: Mad);
 }
 
 fn block_name(block: Block) -> Name {

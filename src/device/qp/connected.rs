@@ -25,7 +25,7 @@ pub(super) struct Route {
     /// The process of the peer's QP, or for XRC that of the last SRQ. It is called again if this is
     /// empty.
     pub peer: Option<Arc<Peer>>,
-    /// Why the QP's address does not lead to this host.
+    /// Why the QP's address leads nowhere.
     astray: Option<Absence>,
     /// The XRC domain of the target QP, which that QP's owner sends when it moves it to RTR.
     domain: Option<Arc<Arena>>,
@@ -44,10 +44,15 @@ impl Route {
 impl Qp {
     /// Chooses the route, and sends our arena to the peer so that it can reach us while we are stopped.
     pub(super) fn connect(&self, sends: &mut SendQueue) {
-        let (attributes, route) = (&sends.attributes, &mut sends.route);
-        route.astray = self.device.adapter.check_local(&attributes.address).err();
-        if route.astray.is_none() && self.qp_type != QpType::XrcSend {
-            route.peer = Some(self.device.fabric.peer(attributes.dest_qpn.block()));
+        let (address, peer) = (sends.attributes.address, sends.attributes.dest_qpn);
+        let link = self.device.choose_link(&address, peer);
+        (sends.wired, sends.route.astray) = (None, link.as_ref().err().copied());
+        match link {
+            Ok(Some(path)) => self.attach_to_wire(sends, path),
+            Ok(None) if self.qp_type != QpType::XrcSend => {
+                sends.route.peer = Some(self.device.fabric.peer(peer.block()));
+            }
+            Ok(None) | Err(_) => {}
         }
     }
 

@@ -1,12 +1,15 @@
 //! Queue pairs: their making, their receive side and their end.
 //!
 //! [`modify`] has the state changes, [`send_queue`] the order and retries of requests, and
-//! [`connected`] and [`unconnected`] one attempt at a request.
+//! [`connected`] and [`unconnected`] one attempt at a request. On the wire, [`wired`] takes the
+//! place of the retries and of [`connected`].
 
+mod captured;
 mod connected;
 mod modify;
 mod send_queue;
 mod unconnected;
+mod wired;
 mod work;
 
 use std::sync::{Arc, Mutex, Weak};
@@ -52,7 +55,7 @@ pub struct Qp {
     pub qp_type: QpType,
     pub capacities: Capacities,
     pub signals_all: bool,
-    blocks_own_multicast: bool,
+    pub(super) blocks_own_multicast: bool,
     device: Arc<Device>,
     this: Weak<Self>,
     pd: u32,
@@ -127,6 +130,9 @@ impl Qp {
             )?),
         };
         let receive_pd = queue.get().pd;
+        if options.qp_type == QpType::Ud {
+            device.open_wire();
+        }
         device
             .qps
             .insert(&device.heap, &device.host().header().qps, |index, slot| {

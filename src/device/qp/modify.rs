@@ -57,6 +57,9 @@ impl Qp {
                     sends.attributes.notify_drained = false;
                     sends.draining = Some(sends.waiting.len());
                 }
+                if let (Some(wired), QpState::Sqd | QpState::Sqe) = (&mut sends.wired, from) {
+                    wired.restart();
+                }
                 sends.attributes.update(&change.attributes, change.mask);
                 slot.configure(&sends.attributes);
                 if change.mask.contains(AttributeMask::RQ_PSN) {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::connected::Route;
 use super::unconnected::Routes;
+use super::wired::Wired;
 use super::work::{Payload, Stored, Work};
 use super::{Qp, Queue};
 use crate::device::access::CHUNK;
@@ -42,6 +43,8 @@ pub(super) struct SendQueue {
     pub head: Attempts,
     pub route: Route,
     pub routes: Routes,
+    /// Takes the place of `route` and `head` if the peer is on the wire.
+    pub wired: Option<Box<Wired>>,
     pub alarm: Alarm,
     pub is_destroyed: bool,
     /// Counts as [`Retired`] does.
@@ -62,6 +65,8 @@ pub(super) struct Attempts {
     pub offset: u32,
     /// Whether an unreliable request has waited for its peer's hello for as long as is reasonable.
     pub is_overdue: bool,
+    /// Whether its packets are in the capture.
+    pub is_captured: bool,
     not_before: Option<Instant>,
     /// When the ACK timer runs out, and what stands in the way.
     unanswered: Option<(Instant, Absence)>,
@@ -156,7 +161,7 @@ impl Poster<'_> {
             request,
             list: work.list(),
         });
-        let is_running = qp.slot().state() == QpState::Rts;
+        let is_running = qp.slot().state() == QpState::Rts && sends.wired.is_none();
         if !(is_running && sends.waiting.is_empty() && qp.drive(sends, &work, &mut self.budget)) {
             sends.waiting.push_back(work.store());
         }
@@ -164,6 +169,16 @@ impl Poster<'_> {
             qp.advance(sends);
         }
         Ok(())
+    }
+}
+
+/// A run of posts for the wire leaves together.
+impl Drop for Poster<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.sends.wired.is_some() {
+            self.qp.advance(&mut self.sends);
+        }
     }
 }
 
@@ -200,6 +215,15 @@ impl Qp {
 
     /// Does all that the QP's state calls for and that can be done now.
     pub(super) fn advance(&self, sends: &mut SendQueue) {
+        if sends.wired.is_some() {
+            self.pump(sends, std::iter::empty());
+        } else {
+            self.drive_waiting(sends);
+        }
+        self.report(sends);
+    }
+
+    fn drive_waiting(&self, sends: &mut SendQueue) {
         let mut budget = BUDGET;
         while self.slot().state() == QpState::Rts
             || self.slot().state() == QpState::Sqd && sends.draining > Some(0)
@@ -215,6 +239,10 @@ impl Qp {
             }
             sends.draining = sends.draining.map(|left| left.saturating_sub(1));
         }
+    }
+
+    /// Raises the events and flushes the queues, as the QP's state calls for.
+    pub(super) fn report(&self, sends: &mut SendQueue) {
         let state = self.slot().state();
         self.slot()
             .take_news()
@@ -257,7 +285,7 @@ impl Qp {
         }
     }
 
-    fn wake_at(&self, sends: &mut SendQueue, time: Instant) {
+    pub(super) fn wake_at(&self, sends: &mut SendQueue, time: Instant) {
         sends
             .alarm
             .set(&self.device.engine, time, self.this.clone());
@@ -299,18 +327,35 @@ impl Qp {
 
     #[inline]
     fn attempt(&self, sends: &mut SendQueue, work: &Work<'_>, len: u32) -> Result<Step, Refusal> {
-        let windows = &self.device.windows;
-        match &work.request.operation {
-            Operation::Bind(bind) => windows
-                .bind(&self.device, bind, self.scope())
-                .map(|()| Step::Done),
-            Operation::LocalInvalidate(key) => windows
-                .invalidate(&self.device, *key, self.scope())
-                .map(|()| Step::Done),
-            _ if self.qp_type == QpType::Ud => {
-                self.attempt_datagram(sends, work, len).map(|()| Step::Done)
+        match (&work.request.operation, &self.device.wire.capture) {
+            (local @ (Operation::Bind(_) | Operation::LocalInvalidate(_)), _) => {
+                self.attempt_local(local).map(|()| Step::Done)
             }
-            _ => self.attempt_connected(sends, work, len),
+            (_, None) => self.attempt_transfer(sends, work, len),
+            (_, Some(capture)) => self.attempt_captured(capture, sends, work, len),
+        }
+    }
+
+    pub(super) fn attempt_local(&self, operation: &Operation) -> Result<(), Refusal> {
+        let windows = &self.device.windows;
+        match operation {
+            Operation::Bind(bind) => windows.bind(&self.device, bind, self.scope()),
+            Operation::LocalInvalidate(key) => windows.invalidate(&self.device, *key, self.scope()),
+            _ => unreachable!("all else leaves the requester"),
+        }
+    }
+
+    #[inline]
+    pub(super) fn attempt_transfer(
+        &self,
+        sends: &mut SendQueue,
+        work: &Work<'_>,
+        len: u32,
+    ) -> Result<Step, Refusal> {
+        if self.qp_type == QpType::Ud {
+            self.attempt_datagram(sends, work, len).map(|()| Step::Done)
+        } else {
+            self.attempt_connected(sends, work, len)
         }
     }
 
@@ -334,7 +379,7 @@ impl Qp {
 
     /// Ends a request that has left the port.
     #[inline(always)]
-    fn finish(&self, sends: &mut SendQueue, work: &Work<'_>, len: u32) -> bool {
+    pub(super) fn finish(&self, sends: &mut SendQueue, work: &Work<'_>, len: u32) -> bool {
         if !matches!(
             work.request.operation,
             Operation::Bind(_) | Operation::LocalInvalidate(_)
@@ -374,7 +419,7 @@ impl Qp {
 
     /// Ends a request with an error. The caller flushes the rest.
     #[cold]
-    fn fail(&self, sends: &mut SendQueue, work: &Work<'_>, fault: Fault) -> bool {
+    pub(super) fn fail(&self, sends: &mut SendQueue, work: &Work<'_>, fault: Fault) -> bool {
         let (operation, status) = (work.request.operation.opcode(), fault.status());
         let text = format_args!("QP {}: {operation} failed with {status}: {fault}", self.qpn);
         let request = self.traced(sends, work);

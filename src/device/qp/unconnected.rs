@@ -1,4 +1,4 @@
-//! One attempt at a datagram for this host.
+//! One attempt at a datagram.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,7 +12,9 @@ use crate::device::datagram::{Packet, Recipient};
 use crate::device::fabric::{Fabric, Message, Peer, Presence};
 use crate::device::responder::Envelope;
 use crate::model::grh::{self, Grh};
-use crate::model::{Absence, Address, Block, Destination, Gid, MAX_SGE, Notice, Qpn, Refusal};
+use crate::model::{
+    Absence, Address, Block, Datagram, Destination, Gid, MAX_SGE, Notice, Qpn, Refusal,
+};
 use crate::os::log;
 use crate::os::span::{Source, Span};
 
@@ -26,6 +28,12 @@ pub(super) struct Routes {
 }
 
 impl Routes {
+    #[inline]
+    fn knows(&self, block: Block) -> bool {
+        self.last.as_ref().is_some_and(|last| last.block() == block)
+            || self.others.contains_key(&block)
+    }
+
     #[inline]
     fn peer(&mut self, fabric: &Fabric, block: Block) -> &Arc<Peer> {
         if let Some(last) = self.last.take_if(|last| last.block() != block) {
@@ -69,20 +77,50 @@ impl Qp {
                 envelope,
                 bytes: Source::new(&spans),
             };
-            match to
-                .address
-                .global
-                .map(|route| route.destination)
-                .filter(|gid| gid.is_multicast())
-            {
-                Some(group) if to.qpn == Qpn::MULTICAST => {
-                    self.multicast(&mut sends.routes, &packet, group)
+            let (device, takes_wire) = (&self.device, self.takes_wire(&sends.routes, &to));
+            match to.group() {
+                // Members on this host are served through shared memory, and others on the wire.
+                Some(group) if !device.is_wire_only() => {
+                    self.multicast(&mut sends.routes, &packet, group)?
                 }
-                _ => {
-                    self.device.adapter.check_local(&to.address)?;
-                    self.unicast(sends, &packet, to.qpn)
+                None if !takes_wire => {
+                    device.adapter.check_local(&to.address)?;
+                    return self.unicast(sends, &packet, to.qpn);
                 }
+                _ => {}
             }
+            if takes_wire {
+                self.send_on_wire(sends, work, &to, payload)?;
+            }
+            Ok(())
+        })
+    }
+
+    #[inline]
+    pub(super) fn takes_wire(&self, routes: &Routes, to: &Datagram) -> bool {
+        let (device, block) = (&self.device, to.qpn.block());
+        match to.group() {
+            Some(_) => device.is_on_wire(),
+            None if device.adapter.check_local(&to.address).is_err() => device.has_wire(),
+            None => !routes.knows(block) && device.needs_wire_to(block),
+        }
+    }
+
+    fn send_on_wire(
+        &self,
+        sends: &SendQueue,
+        work: &Work<'_>,
+        to: &Datagram,
+        payload: Source<'_>,
+    ) -> Result<(), Absence> {
+        let request = self.describe(work, &sends.attributes);
+        let mut packets = request.pieces(
+            self.device.adapter.port.mtu.bytes(),
+            sends.attributes.sq_psn,
+        );
+        packets.try_for_each(|packet| {
+            self.device
+                .send_datagram(&to.address, &packet.header, payload)
         })
     }
 

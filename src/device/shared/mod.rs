@@ -10,13 +10,14 @@ pub mod lane;
 pub mod receives;
 pub mod slot;
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use zerocopy::FromBytes;
 
 use super::fabric::{Attend, Message, Peer};
-use crate::model::{Block, Fault, Refusal};
+use super::wire::Incident;
+use crate::model::{Block, Fault, Qpn, Refusal};
 use crate::os::arena::{Apart, Arena, Line, Shared};
 use crate::os::holder::{Identity, Lock};
 use crate::os::memory::Memory;
@@ -35,6 +36,8 @@ pub struct Header {
     /// Every atomic operation takes the lock that its address picks.
     pub atomics: [Apart<Lock>; 64],
     pub groups: groups::Groups,
+    /// What has gone wrong on the wire, by kind.
+    pub incidents: Apart<[AtomicU64; Incident::ALL.len()]>,
     /// The slots of QPs, by index. An index keeps its slot for good, and indexes are used from 0 up.
     pub qps: [AtomicU32; Block::SIZE as usize],
     /// The same for XRC SRQs.
@@ -82,6 +85,12 @@ impl<'a> Host<'a> {
         self.arena
             .slice(line, count)
             .ok_or(Refusal::Fault(Fault::Damaged))
+    }
+
+    /// The slot that has, or last had, a QP's index.
+    pub fn qp_slot(&self, qpn: Qpn) -> Option<&'a slot::Slot> {
+        let line = self.header().qps[qpn.index() as usize].load(Acquire);
+        self.arena.get(line).filter(|_| line != 0)
     }
 
     /// Rings the doorbell.

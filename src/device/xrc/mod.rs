@@ -5,6 +5,7 @@
 //! find each other by a socket named after the domain's file, on which any of them answers.
 
 mod target;
+mod wired;
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -20,6 +21,7 @@ use super::engine::{Task, Watched};
 use super::life::Life;
 use super::shared::slot::News;
 use super::shared::{Header, Host, VERSION};
+use super::wire::Attachment;
 use super::{Context, Device, fabric};
 use crate::model::{Block, Error, Qpn, Result};
 use crate::os::arena::Arena;
@@ -62,6 +64,8 @@ pub(super) struct Domains {
     /// Those that it has open or sends to, by id.
     arenas: Mutex<HashMap<u64, Weak<Arena>>>,
     targets: Mutex<Vec<Weak<Target>>>,
+    /// The target QPs on the wire, each with the number of the route that it follows.
+    attachments: Mutex<HashMap<Qpn, (u64, Attachment)>>,
 }
 
 impl Domains {
@@ -77,13 +81,14 @@ impl Domains {
         Some(arena)
     }
 
-    /// Raises a target QP's events on each of our handles to it.
+    /// Raises a target QP's events on each of our handles to it. Its route may be new too.
     pub fn report(&self, qpn: Qpn, news: u32) {
         let targets: Vec<_> = lock(&self.targets)
             .iter()
             .filter_map(Weak::upgrade)
             .collect();
         for target in targets.iter().filter(|target| target.qpn == qpn) {
+            target.follow_route();
             News(news)
                 .kinds()
                 .for_each(|kind| target.context.events.raise(kind, &target.source));

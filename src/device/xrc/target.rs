@@ -4,15 +4,17 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
+use super::wired::WireRoute;
 use super::{Domain, Xrcd, host};
 use crate::device::events::EventSource;
 use crate::device::fabric::Message;
 use crate::device::life::Life;
 use crate::device::shared::Header;
 use crate::device::shared::slot::{Resources, Slot};
+
 use crate::device::{Context, Device, QpStatus};
 use crate::model::transition::Change;
-use crate::model::{AttributeMask, Error, QpAttributes, QpState, QpType, Qpn, Result};
+use crate::model::{Address, AttributeMask, Error, QpAttributes, QpState, QpType, Qpn, Result};
 use crate::os::arena::{Arena, LINE, Line};
 use crate::os::holder::{Held, Holder};
 use crate::os::lock;
@@ -25,6 +27,7 @@ struct TargetSlot {
     slot: Slot,
     /// The process of each handle, or 0.
     openers: [AtomicU32; OPENERS],
+    route: WireRoute,
 }
 
 /// No process's heap can serve them all, so each index has a fixed place.
@@ -71,7 +74,11 @@ pub fn spread_news(device: &Device, arena: &Arena, qpn: Qpn) {
     let Some(target) = find(arena, qpn).filter(|target| target.slot.has_news()) else {
         return;
     };
-    let news = target.slot.take_news().0;
+    tell_openers(device, target, target.slot.take_news().0);
+}
+
+fn tell_openers(device: &Device, target: &TargetSlot, news: u32) {
+    let qpn = target.slot.qpn();
     let mut blocks: Vec<_> = target.openers().map(Holder::block).collect();
     blocks.sort_unstable();
     blocks.dedup();
@@ -147,6 +154,7 @@ impl Target {
         let (device, domain) = (&xrcd.context.device, &xrcd.domain);
         let _held = domain.lock(device);
         let qpn = domain.free_number(device)?;
+        domain.slot(qpn).route.publish(None);
         domain.halt(device, qpn, QpState::Reset);
         domain.slot(qpn).slot.occupy(
             qpn,
@@ -186,9 +194,11 @@ impl Target {
             domain: Arc::clone(&xrcd.domain),
             opener,
             attributes: Mutex::default(),
+
             life,
         });
         lock(&device.domains.targets).push(Arc::downgrade(&target));
+        target.follow_route();
         Ok(target)
     }
 
@@ -213,6 +223,7 @@ impl Target {
             attributes
         };
         if let QpState::Reset | QpState::Error = to {
+            self.publish_route(None);
             domain.halt(device, self.qpn, to);
             return Ok(to);
         }
@@ -222,12 +233,39 @@ impl Target {
             slot.set_psn(attributes.rq_psn);
         }
         slot.change_state(from, to);
-        if change.mask.contains(AttributeMask::DEST_QPN)
-            && device.adapter.check_local(&attributes.address).is_ok()
-        {
-            self.send_domain(attributes.dest_qpn);
+        if change.mask.contains(AttributeMask::DEST_QPN) {
+            self.connect(&attributes);
         }
         Ok(to)
+    }
+
+    fn connect(&self, attributes: &QpAttributes) {
+        let link = self
+            .context
+            .device
+            .choose_link(&attributes.address, attributes.dest_qpn);
+        match link {
+            Ok(Some(_)) => self.publish_route(Some(&attributes.address)),
+            Ok(None) => self.send_domain(attributes.dest_qpn),
+            // The sender finds that nobody answers.
+            Err(_) => {}
+        }
+    }
+
+    fn publish_route(&self, address: Option<&Address>) {
+        let target = self.domain.slot(self.qpn);
+        if target.route.publish(address) {
+            self.follow_route();
+            tell_openers(&self.context.device, target, 0);
+        }
+    }
+
+    /// Joins or leaves the wire, as the QP's route says.
+    pub(super) fn follow_route(&self) {
+        let (device, target) = (&self.context.device, self.domain.slot(self.qpn));
+        device
+            .domains
+            .follow_route(device, &self.domain.arena, &target.slot, &target.route);
     }
 
     fn send_domain(&self, sender: Qpn) {
@@ -268,6 +306,7 @@ impl Target {
         let _claims = self.life.end()?;
         let (device, target) = (&self.context.device, self.domain.slot(self.qpn));
         lock(&device.domains.targets).retain(|other| !std::ptr::eq(other.as_ptr(), self));
+        device.domains.forget_route(self.qpn);
         {
             let _held = self.domain.lock(device);
             target.openers[self.opener].store(0, Release);

@@ -255,6 +255,10 @@ impl<A: Copy> Connection<A> {
         }
     }
 
+    pub(super) fn latest(&self) -> Option<&Mad> {
+        self.latest.as_deref()
+    }
+
     /// The peer is known to be dead: reports the goodbye that its kernel would have sent.
     pub(super) fn orphan(&mut self, step: &mut Step<'_, A>) {
         let rejected = |reason| Some(Event::Rejected(reason, Padded::default()));

@@ -19,6 +19,10 @@ pub enum PortSpace {
 }
 
 impl PortSpace {
+    pub fn service(self, port: u16) -> ServiceId {
+        ServiceId(((self as u64) << 16) | u64::from(port))
+    }
+
     /// The space with this number.
     pub fn from_number(number: u64) -> Option<Self> {
         [Self::Ipoib, Self::Tcp, Self::Udp, Self::Ib]
@@ -68,7 +72,7 @@ impl Call {
 
     /// The service that is called.
     pub fn service(&self) -> ServiceId {
-        ServiceId(((self.space as u64) << 16) | u64::from(self.destination.port()))
+        self.space.service(self.destination.port())
     }
 
     /// The private data of a request that carries the program's `data`, unless that is too long.

@@ -140,6 +140,18 @@ impl<A: Copy + Eq + Hash> Machine<A> {
         self.outputs.push_back(Output::Send(peer, mad));
     }
 
+    /// Closes every connection for good, and gives the last message of each. Nobody will be there
+    /// to repeat them.
+    pub fn leave(&mut self, now: Instant) -> impl Iterator<Item = (A, &Mad)> {
+        let ids: Vec<_> = self.connections.keys().copied().collect();
+        for id in ids {
+            let _ = self.update(now, id, Connection::close);
+        }
+        self.outputs.clear();
+        (self.connections.values())
+            .filter_map(|connection| Some((connection.peer, connection.latest()?)))
+    }
+
     /// Ends every connection with a peer that is known to be dead.
     pub fn peer_died(&mut self, now: Instant, peer: A) {
         let with_peer = self

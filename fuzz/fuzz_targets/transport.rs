@@ -1,0 +1,30 @@
+//! Any packets, mixed into a live connection, keep both ends within their buffers.
+
+#![no_main]
+
+use softverbs_fuzz::model::Notice;
+use softverbs_fuzz::roce::packet::Service;
+use softverbs_fuzz::roce::transport::Work;
+use softverbs_fuzz::roce::transport::sim::{MTU, Sim, config, range};
+
+libfuzzer_sys::fuzz_target!(|input: (bool, Vec<(bool, &[u8])>)| {
+    let (reliable, datagrams) = input;
+    let service = if reliable { Service::Rc } else { Service::Uc };
+    let mut sim = Sim::new(service, config(), 0);
+    let (length, notice) = (40 * MTU + 1, Notice::None);
+    for _ in 0..2 {
+        if reliable {
+            sim.post(Work::Read(range(0, length)), vec![0; length as usize]);
+        }
+        sim.post(Work::Send { length, notice }, vec![0; length as usize]);
+    }
+    for (step, datagram) in datagrams {
+        if step {
+            sim.step();
+        }
+        sim.deliver(datagram);
+    }
+    sim.run();
+    let failed = sim.client.completions.last().is_some_and(Result::is_err);
+    assert!(failed || sim.client.queue.is_empty(), "a request is stuck");
+});

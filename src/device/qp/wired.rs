@@ -1,0 +1,242 @@
+//! The send queue of a QP whose peer is on the wire. The transport's requester decides what is sent
+//! and when a request has ended; this gives it the requests, their bytes and their completions.
+
+use std::ops::Range;
+use std::task::Poll;
+use std::time::Instant;
+
+use super::Qp;
+use super::send_queue::SendQueue;
+use super::work::Work;
+use crate::device::wire::{Attachment, Incident, Owner, Path, Sender};
+use crate::model::timers::{RNR_RETRY_FOR_EVER, ack_timeout};
+use crate::model::{
+    Absence, Destination, Fault, Operation, QpAttributes, QpState, Refusal, SendFlags,
+};
+use crate::os::lock;
+use crate::os::span::Span;
+use crate::roce::packet::{Header, Packet, Service};
+use crate::roce::transport::{self, Failure, Request, Requester, RequesterConfig};
+
+/// A responder is a thread that must be scheduled, so a shorter `timeout` counts as this one, 67 ms.
+/// ConnectX adapters have such a floor too. Lost packets are sent again much sooner.
+const LEAST_TIMEOUT: u8 = 14;
+
+#[derive(Debug)]
+pub(super) struct Wired {
+    attachment: Attachment,
+    /// Made for the first request, from the attributes that the QP has then.
+    requester: Option<Requester>,
+}
+
+impl Wired {
+    /// Starts afresh with the next request. Nothing may be in flight.
+    pub fn restart(&mut self) {
+        self.requester = None;
+    }
+}
+
+fn config(attributes: &QpAttributes) -> RequesterConfig {
+    RequesterConfig {
+        first_psn: attributes.sq_psn,
+        mtu: attributes.path_mtu.bytes(),
+        timeout: ack_timeout(attributes.timeout)
+            .and(ack_timeout(attributes.timeout.max(LEAST_TIMEOUT))),
+        retries: attributes.retry_count,
+        rnr_retries: Some(attributes.rnr_retry).filter(|count| *count != RNR_RETRY_FOR_EVER),
+        max_rd_atomic: attributes.max_rd_atomic,
+    }
+}
+
+impl Qp {
+    pub(super) fn attach_to_wire(&self, sends: &mut SendQueue, path: Path) {
+        let attributes = QpAttributes {
+            rq_psn: self.slot().psn(),
+            ..sends.attributes
+        };
+        let owner = Owner::Qp(self.this.clone());
+        sends.wired = Some(Box::new(Wired {
+            attachment: Attachment::new(
+                &self.device,
+                owner,
+                self.qpn,
+                self.qp_type,
+                &attributes,
+                path,
+            ),
+            requester: None,
+        }));
+    }
+
+    pub(in crate::device) fn take_responses<'a>(&self, packets: impl Iterator<Item = Packet<'a>>) {
+        let sends = &mut *lock(&self.sends);
+        self.pump(sends, packets);
+        self.report(sends);
+    }
+
+    /// Gives the requester these responses, and lets it send what it may.
+    pub(super) fn pump<'a>(
+        &self,
+        sends: &mut SendQueue,
+        responses: impl Iterator<Item = Packet<'a>>,
+    ) {
+        if sends.waiting.is_empty() || !matches!(self.slot().state(), QpState::Rts | QpState::Sqd) {
+            return;
+        }
+        let Some(mut wired) = sends.wired.take() else {
+            return;
+        };
+        let Wired {
+            attachment,
+            requester,
+        } = &mut *wired;
+        let requester = requester.get_or_insert_with(|| Requester::new(config(&sends.attributes)));
+        attachment.with_sender(&self.device, |sender| {
+            let now = Instant::now();
+            let queue = &mut Queue {
+                qp: self,
+                sends,
+                sender,
+            };
+            responses.for_each(|packet| requester.receive(now, &packet, queue));
+            requester.advance(now, queue);
+        });
+        self.device
+            .count(Incident::Retransmitted, requester.take_retransmitted());
+        requester
+            .deadline()
+            .inspect(|time| self.wake_at(sends, *time));
+        sends.wired = Some(wired);
+    }
+
+    /// A request as the transport sees it. One that is too long seems empty, and fails when it is sent.
+    pub(super) fn describe(&self, work: &Work<'_>, attributes: &QpAttributes) -> Request {
+        let request = work.request;
+        let (service, destination) = match request.destination {
+            Destination::Connected => (Service::of(self.qp_type), attributes.dest_qpn),
+            Destination::Srq(srq) => (Service::Xrc { srq: srq.get() }, attributes.dest_qpn),
+            Destination::Datagram(to) => {
+                let (qkey, source) = (to.qkey(attributes.qkey), self.qpn);
+                (Service::Ud { qkey, source }, to.qpn)
+            }
+        };
+        Request {
+            service,
+            destination,
+            work: transport::Work::new(request.operation, self.measure(work).unwrap_or(0)),
+            solicited: request.flags.contains(SendFlags::SOLICITED),
+            fence: request.flags.contains(SendFlags::FENCE),
+        }
+    }
+
+    /// Copies the bytes at `offset` of what a request sends, or of what it has brought back.
+    pub(super) fn copy_out(
+        &self,
+        work: &Work<'_>,
+        offset: u32,
+        to: &mut [u8],
+    ) -> Result<(), Fault> {
+        if let Operation::AtomicWrite { bytes, .. } = work.request.operation {
+            to.copy_from_slice(&bytes[..to.len()]);
+            return Ok(());
+        }
+        locally(|| {
+            self.gather(work, offset, to.len() as u32, |bytes| {
+                bytes.copy_to(Span::from(&mut *to));
+                Ok(())
+            })
+        })
+    }
+}
+
+/// Uses our own memory. Only our own threads can hold the pins that this needs, and not for long.
+fn locally(mut attempt: impl FnMut() -> Result<(), Refusal>) -> Result<(), Fault> {
+    loop {
+        match attempt() {
+            Ok(()) => return Ok(()),
+            Err(Refusal::Fault(fault)) => return Err(fault),
+            Err(_) => std::thread::yield_now(),
+        }
+    }
+}
+
+struct Queue<'a, 's> {
+    qp: &'a Qp,
+    sends: &'a mut SendQueue,
+    sender: &'a mut Sender<'s>,
+}
+
+impl transport::SendQueue for Queue<'_, '_> {
+    type Error = Fault;
+
+    fn request(&mut self, index: usize) -> Option<Request> {
+        let may_go = self.qp.slot().state() != QpState::Sqd || Some(index) < self.sends.draining;
+        let stored = self.sends.waiting.get(index).filter(|_| may_go)?;
+        Some(stored.with(|work| self.qp.describe(work, &self.sends.attributes)))
+    }
+
+    fn transmit(&mut self, index: usize, header: &Header, bytes: Range<u32>) -> Result<(), Fault> {
+        let qp = self.qp;
+        self.sends.waiting[index].with(|work| {
+            if bytes.start == 0 {
+                if work.request.operation.scatters() && self.sends.attributes.max_rd_atomic == 0 {
+                    return Err(Fault::NoInitiatorDepth);
+                }
+                if qp.measure(work)? > bytes.end {
+                    qp.check_list(work)?;
+                }
+            }
+            (self.sender).push(header, bytes.len(), |payload| {
+                qp.copy_out(work, bytes.start, payload)
+            })
+        })
+    }
+
+    fn scatter(&mut self, offset: u32, bytes: &[u8]) -> Result<(), Fault> {
+        self.sends.waiting[0].with(|work| {
+            locally(|| {
+                self.qp.scatter(work, offset, bytes.len() as u32, |buffer| {
+                    buffer.copy_from(Span::from(bytes));
+                    Ok(())
+                })
+            })
+        })
+    }
+
+    fn run_local(&mut self) -> Poll<Result<(), Fault>> {
+        match self
+            .qp
+            .attempt_local(&self.sends.waiting[0].request.operation)
+        {
+            Ok(()) => Poll::Ready(Ok(())),
+            Err(Refusal::Fault(fault)) => Poll::Ready(Err(fault)),
+            Err(_) => Poll::Pending,
+        }
+    }
+
+    fn complete(&mut self, outcome: Result<(), Failure<Fault>>) {
+        let (qp, sends) = (self.qp, &mut *self.sends);
+        let Some(stored) = sends.waiting.pop_front() else {
+            return;
+        };
+        sends.draining = sends.draining.map(|left| left.saturating_sub(1));
+        let QpAttributes {
+            address, dest_qpn, ..
+        } = sends.attributes;
+        let outcome = outcome.map_err(|failure| match failure {
+            Failure::Local(fault) => fault,
+            Failure::Remote(nak) => Fault::Nak(nak.status()),
+            Failure::BadResponse => Fault::BadResponse,
+            Failure::RnrRetriesExceeded => Fault::RnrRetryExceeded,
+            Failure::RetriesExceeded => {
+                let gid = address.global.unwrap_or_default().destination;
+                Fault::RetryExceeded(Absence::NoAnswer(dest_qpn, gid))
+            }
+        });
+        qp.send_cq.catch_up();
+        stored.with(|work| match outcome {
+            Ok(()) => qp.finish(sends, work, work.payload.len() as u32),
+            Err(fault) => qp.fail(sends, work, fault),
+        });
+    }
+}

@@ -1,0 +1,111 @@
+//! The pcap file. Each record is appended by one write, so that processes can share a file.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use rustix::fs::{FlockOperation, Mode, OFlags};
+use rustix::io::Errno;
+
+use crate::device::Device;
+use crate::model::{Address, Error, Result};
+use crate::os::Fd;
+use crate::os::log::{self, Log};
+use crate::roce::packet::Packet;
+use crate::roce::{Envelope, pcap};
+
+#[derive(Debug)]
+pub struct Capture {
+    file: Fd,
+    /// Whether this host's other processes write to it too.
+    is_shared: bool,
+}
+
+impl Capture {
+    /// Creates the file, or goes on with a capture of ours. `%p` in its name is the process id.
+    pub(super) fn open(pattern: &str) -> Result<Self> {
+        let path = pattern.replace("%p", &std::process::id().to_string());
+        let refuse = |why: &dyn std::fmt::Display| {
+            Error::Setting(format!("cannot capture to {path:?}: {why}"))
+        };
+        let flags = OFlags::RDWR | OFlags::APPEND | OFlags::CREATE | OFlags::CLOEXEC;
+        // It holds the contents of messages, so it is for this user only.
+        let file = Fd::open(|| rustix::fs::open(&path, flags, Mode::RUSR | Mode::WUSR));
+        let file = file.map_err(|errno| refuse(&errno))?;
+        match begin(&file) {
+            Ok(true) => Ok(Self {
+                file,
+                is_shared: path == pattern,
+            }),
+            Ok(false) => Err(refuse(&"the file exists, and is not one of our captures")),
+            Err(errno) => Err(refuse(&errno)),
+        }
+    }
+
+    pub(super) fn record<'a>(
+        &self,
+        log: &Log,
+        datagrams: impl Iterator<Item = (Envelope, &'a [u8])>,
+    ) {
+        let time = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default();
+        let mut records = Vec::new();
+        for (envelope, datagram) in datagrams {
+            pcap::append_record(&mut records, time, &envelope, datagram);
+        }
+        if let Err(errno) = append(&self.file, &records) {
+            log.warn(
+                log::kind("capture"),
+                format_args!("the capture is incomplete: {errno}"),
+            );
+        }
+    }
+
+    /// A sender on this host has put its packet in a shared file already.
+    pub(super) fn record_arrival(&self, device: &Device, envelope: Envelope, datagram: &[u8]) {
+        let addresses = &device.adapter.port.interface.addresses;
+        if !(self.is_shared && addresses.contains(&envelope.source.ip())) {
+            self.record(device.log(), std::iter::once((envelope, datagram)));
+        }
+    }
+
+    /// Records a packet that stands for traffic through shared memory.
+    pub fn record_local(&self, device: &Device, envelope: &Envelope, packet: Packet<'_>) {
+        let mut datagram = packet.to_vec();
+        envelope.seal(&mut datagram);
+        self.record(device.log(), std::iter::once((*envelope, &datagram[..])));
+    }
+}
+
+/// Writes the file's header, unless it has one. Says whether that is ours.
+fn begin(file: &Fd) -> Result<bool, Errno> {
+    let header = pcap::file_header();
+    let mut found = vec![0; header.len()];
+    rustix::fs::flock(file, FlockOperation::LockExclusive)?;
+    let is_ours = match rustix::fs::fstat(file)?.st_size {
+        0 => append(file, &header).map(|()| true),
+        _ => rustix::io::pread(file, &mut found, 0).map(|_| found == header),
+    };
+    rustix::fs::flock(file, FlockOperation::Unlock)?;
+    is_ours
+}
+
+fn append(file: &Fd, mut bytes: &[u8]) -> Result<(), Errno> {
+    while !bytes.is_empty() {
+        bytes = &bytes[rustix::io::retry_on_intr(|| rustix::io::write(file, bytes))?..];
+    }
+    Ok(())
+}
+
+impl Device {
+    /// The headers that packets to `address` would have. Without a GID, they stay on loopback.
+    pub(in crate::device) fn local_envelope(&self, address: &Address) -> Envelope {
+        let ends = address.global.and_then(|route| {
+            let source = self.adapter.port.gid(route.source_index.into())?;
+            Some([source.ip(), route.destination.ip()])
+        });
+        let ends = ends.unwrap_or([IpAddr::from(Ipv4Addr::LOCALHOST); 2]);
+        let [source, destination] = ends.map(|ip| self.socket_address(ip));
+        Envelope::new(source, destination)
+    }
+}

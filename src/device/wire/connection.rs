@@ -1,0 +1,218 @@
+//! A connected QP's presence on the wire: its path, and the responder's side of its transport.
+//!
+//! An acknowledgement costs as much as the message that it answers. So when a program has been
+//! answering each message at once, the acknowledgement waits to leave with the next answer.
+
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use super::inbound::Inbound;
+use super::{Path, Sender};
+use crate::device::engine::Task;
+use crate::device::{Device, Qp};
+use crate::model::{QpAttributes, QpType, Qpn};
+use crate::os::arena::Arena;
+use crate::os::lock;
+use crate::os::udp::Addressee;
+use crate::roce::Envelope;
+use crate::roce::packet::{Packet, Service};
+use crate::roce::transport::{Responder, ResponderConfig};
+
+/// After this many messages in a row that were answered, the next answer is waited for.
+const ANSWERS_EXPECTED: u8 = 8;
+
+/// Whose connection it is.
+#[derive(Debug)]
+pub enum Owner {
+    Qp(Weak<Qp>),
+    /// An XRC target QP, which lives in its domain's arena.
+    Domain(Arc<Arena>),
+}
+
+#[derive(Debug)]
+pub struct Connection {
+    this: Weak<Self>,
+    device: Weak<Device>,
+    pub(super) owner: Owner,
+    pub(super) qpn: Qpn,
+    pub(super) qp_type: QpType,
+    pub(super) service_level: u8,
+    path: Path,
+    state: Mutex<State>,
+}
+
+#[derive(Debug)]
+struct State {
+    /// Gone once the QP has left the connection.
+    responder: Option<Responder>,
+    /// The part of an XRC send that has come.
+    message: Vec<u8>,
+    /// Whether a request has come since the QP last sent one.
+    is_spoken_to: bool,
+    answers: u8,
+}
+
+/// Keeps a QP on the wire until it is dropped.
+#[derive(Debug)]
+pub struct Attachment(Arc<Connection>);
+
+impl Attachment {
+    pub fn new(
+        device: &Device,
+        owner: Owner,
+        qpn: Qpn,
+        qp_type: QpType,
+        attributes: &QpAttributes,
+        path: Path,
+    ) -> Self {
+        let responder = Responder::new(ResponderConfig {
+            service: Service::of(qp_type),
+            requester: attributes.dest_qpn,
+            first_psn: attributes.rq_psn,
+            mtu: attributes.path_mtu.bytes(),
+        });
+        if let Owner::Domain(_) = owner {
+            path.endpoint.claim(device, Addressee::qp(qpn));
+        }
+        let connection = Arc::new_cyclic(|this| Connection {
+            this: this.clone(),
+            device: device.this.clone(),
+            owner,
+            qpn,
+            qp_type,
+            service_level: attributes.address.service_level,
+            path,
+            state: Mutex::new(State {
+                responder: Some(responder),
+                message: Vec::new(),
+                is_spoken_to: false,
+                answers: 0,
+            }),
+        });
+        lock(&device.wire.connections).insert(qpn, Arc::clone(&connection));
+        Self(connection)
+    }
+
+    /// Runs `send`. If that sends anything, an acknowledgement that is owed leaves with it.
+    pub fn with_sender(&self, device: &Device, send: impl FnOnce(&mut Sender<'_>)) {
+        let mut sender = Sender::new(device, &self.0.path);
+        send(&mut sender);
+        if sender.is_used() {
+            let state = &mut *lock(&self.0.state);
+            if std::mem::take(&mut state.is_spoken_to) {
+                state.answers = state.answers.saturating_add(1);
+                self.0.respond(device, state, sender);
+            }
+        }
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        let connection = &self.0;
+        let Some(device) = connection.device.upgrade() else {
+            return;
+        };
+        {
+            let state = &mut *lock(&connection.state);
+            connection.respond(&device, state, Sender::new(&device, &connection.path));
+            state.responder = None;
+        }
+        lock(&device.wire.connections).remove(&connection.qpn);
+        if let Owner::Domain(_) = connection.owner {
+            connection
+                .path
+                .endpoint
+                .release(Addressee::qp(connection.qpn));
+        }
+    }
+}
+
+impl Connection {
+    pub(super) fn speaks(&self, other: Service) -> bool {
+        std::mem::discriminant(&Service::of(self.qp_type)) == std::mem::discriminant(&other)
+    }
+
+    /// Whether a datagram came along this connection's path.
+    pub(super) fn is_with(&self, arrived: &Envelope) -> bool {
+        let ours = &self.path.envelope;
+        arrived.source.ip() == ours.destination.ip() && arrived.destination.ip() == ours.source.ip()
+    }
+
+    pub(super) fn take_responses<'a>(&self, packets: impl Iterator<Item = Packet<'a>>) {
+        if let Owner::Qp(qp) = &self.owner {
+            qp.upgrade().inspect(|qp| qp.take_responses(packets));
+        }
+    }
+
+    /// Says whether an acknowledgement is left for [`Connection::settle`].
+    pub(super) fn take_requests<'a>(
+        &self,
+        device: &Device,
+        packets: impl Iterator<Item = Packet<'a>>,
+    ) -> bool {
+        let state = &mut *lock(&self.state);
+        let Some(responder) = &mut state.responder else {
+            packets.for_each(drop);
+            return false;
+        };
+        let mut sender = Sender::new(device, &self.path);
+        let mut inbound = Inbound::new(device, self, &mut state.message, &mut sender);
+        packets.for_each(|packet| inbound.take(responder, &packet));
+        state.is_spoken_to = true;
+        let can_wait = responder.owes_only_ack();
+        if !can_wait {
+            self.respond(device, state, sender);
+        }
+        can_wait
+    }
+
+    pub(super) fn expects_answer(&self) -> bool {
+        lock(&self.state).answers >= ANSWERS_EXPECTED
+    }
+
+    /// Sends what is owed, with no answer to go with it.
+    pub(super) fn settle(&self, device: &Device) {
+        let state = &mut *lock(&self.state);
+        if state
+            .responder
+            .as_ref()
+            .is_some_and(Responder::owes_response)
+        {
+            if state.answers >= ANSWERS_EXPECTED {
+                state.answers = 0;
+            }
+            self.respond(device, state, Sender::new(device, &self.path));
+        }
+    }
+
+    /// As [`Connection::settle`], unless that would mean waiting. Says whether it did.
+    pub(super) fn try_settle(&self, device: &Device) -> bool {
+        let respond = |mut state: MutexGuard<State>| {
+            self.respond(device, &mut state, Sender::new(device, &self.path))
+        };
+        self.state.try_lock().map(respond).is_ok()
+    }
+
+    /// The packets leave before the lock is given up, and so in order.
+    fn respond(&self, device: &Device, state: &mut State, mut sender: Sender<'_>) {
+        let Some(responder) = &mut state.responder else {
+            return;
+        };
+        responder.respond(&mut Inbound::new(
+            device,
+            self,
+            &mut state.message,
+            &mut sender,
+        ));
+        if responder.owes_response() {
+            device.engine.soon(self.this.clone());
+        }
+    }
+}
+
+/// Goes on with a long read.
+impl Task for Connection {
+    fn run(&self) {
+        self.device.upgrade().inspect(|device| self.settle(device));
+    }
+}

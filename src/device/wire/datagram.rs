@@ -1,0 +1,178 @@
+//! Datagrams on the wire: those of UD QPs, of multicast groups, and of the connection manager.
+
+use std::convert::Infallible;
+
+use super::inbound::patiently;
+use super::{Incident, Sender};
+use crate::device::responder::Envelope as Delivery;
+use crate::device::{Device, datagram};
+use crate::model::grh::{self, Grh};
+use crate::model::{Absence, Address, Gid, LinkLayer, Notice, Psn, Qpn, Refusal};
+use crate::os::span::{Source, Span};
+use crate::roce::Envelope;
+use crate::roce::cm::Mad;
+use crate::roce::packet::{Header, Operation, Packet, Service};
+
+/// The QP and the Q_Key of management datagrams.
+const GENERAL_SERVICES: Qpn = Qpn::new(1);
+const GENERAL_QKEY: u32 = 0x8001_0000;
+
+fn mad_header() -> Header {
+    let service = Service::Ud {
+        qkey: GENERAL_QKEY,
+        source: GENERAL_SERVICES,
+    };
+    let operation = Operation::Send {
+        first: true,
+        last: true,
+        notice: Notice::None,
+    };
+    Header::new(service, operation, GENERAL_SERVICES, Psn::default())
+}
+
+impl Device {
+    pub(in crate::device) fn send_datagram(
+        &self,
+        address: &Address,
+        header: &Header,
+        payload: Source<'_>,
+    ) -> Result<(), Absence> {
+        let path = self.path_to(address)?;
+        let Ok(()) = Sender::new(self, &path).push(header, payload.len(), |place| {
+            payload.copy_to(Span::from(place));
+            Ok::<_, Infallible>(())
+        });
+        Ok(())
+    }
+
+    /// Sends a management datagram to QP 1 of `remote`. It may get lost.
+    pub fn send_mad(&self, local: Gid, remote: Gid, mad: &Mad) {
+        if self.has_wire()
+            && let Ok(path) = self.path(local, remote)
+        {
+            Sender::new(self, &path).push_bytes(&mad_header(), &mad.encode());
+        }
+    }
+
+    /// Shows a management datagram that stays on this host in the capture.
+    pub fn capture_mad(&self, mad: &Mad) {
+        if let Some(capture) = &self.wire.capture {
+            let packet = Packet {
+                header: mad_header(),
+                payload: &mad.encode(),
+            };
+            capture.record_local(self, &self.local_envelope(&Address::default()), packet);
+        }
+    }
+
+    pub(super) fn take_datagram(&self, envelope: &Envelope, packet: &Packet) {
+        let (Service::Ud { qkey, source }, Operation::Send { notice, .. }) =
+            (packet.header.service, packet.header.operation)
+        else {
+            return self.reject(Incident::Malformed, envelope, "its opcode is reserved");
+        };
+        let (from, to) = (
+            Gid::from(envelope.source.ip()),
+            Gid::from(envelope.destination.ip()),
+        );
+        let qpn = packet.header.destination;
+        if packet.payload.len() > self.adapter.port.mtu.bytes() as usize {
+            return self.reject(
+                Incident::Malformed,
+                envelope,
+                "it is longer than the port's MTU",
+            );
+        }
+        if qpn == GENERAL_SERVICES && !to.is_multicast() {
+            return match Mad::parse(packet.payload) {
+                Ok(mad) if qkey == GENERAL_QKEY => self.take_mad(to, from, mad),
+                Ok(_) => self.reject(Incident::WrongKey, envelope, "its Q_Key is not QP 1's"),
+                Err(flaw) => self.reject(Incident::Malformed, envelope, flaw),
+            };
+        }
+        let grh = Grh {
+            source: from,
+            destination: to,
+            traffic_class: envelope.traffic_class,
+            flow_label: 0,
+            hop_limit: envelope.hop_limit,
+        };
+        let len = packet.payload.len() as u32;
+        let grh: [u8; grh::LEN] = grh.encode(LinkLayer::Ethernet, len, notice != Notice::None);
+        let spans = [Span::from(&grh[..]), Span::from(packet.payload)];
+        let datagram = datagram::Packet {
+            qkey,
+            envelope: Delivery {
+                notice,
+                is_solicited: packet.header.solicited,
+                service_level: 0,
+                source,
+                has_grh: true,
+            },
+            bytes: Source::new(&spans),
+        };
+        if qpn == Qpn::MULTICAST && to.is_multicast() {
+            self.deliver_to_group(envelope, &datagram);
+        } else if qpn.block() == self.block() && !to.is_multicast() {
+            self.deliver(envelope, &datagram, qpn);
+        } else {
+            self.reject(Incident::UnknownQp, envelope, Absence::NoProcess(qpn));
+        }
+    }
+
+    fn take_mad(&self, local: Gid, remote: Gid, mad: Mad) {
+        match self.service.get().and_then(std::sync::Weak::upgrade) {
+            Some(manager) => manager.receive_from_host(local, remote, mad),
+            None => drop(
+                mad.refusal()
+                    .inspect(|refusal| self.send_mad(local, remote, refusal)),
+            ),
+        }
+    }
+
+    fn deliver_to_group(&self, envelope: &Envelope, datagram: &datagram::Packet<'_>) {
+        let sender = datagram.envelope.source;
+        let is_echo = self
+            .adapter
+            .port
+            .interface
+            .addresses
+            .contains(&envelope.source.ip());
+        // A sender on this host has served us through shared memory, if it could.
+        if is_echo && !self.needs_wire_to(sender.block()) {
+            return;
+        }
+        for qpn in self
+            .host()
+            .header()
+            .groups
+            .members(envelope.destination.ip().into())
+        {
+            let mut is_blocked = false;
+            if is_echo && qpn == sender {
+                self.qps
+                    .with(qpn.index(), |qp| is_blocked = qp.blocks_own_multicast);
+            }
+            if !is_blocked {
+                self.deliver(envelope, datagram, qpn);
+            }
+        }
+    }
+
+    fn deliver(&self, envelope: &Envelope, datagram: &datagram::Packet<'_>, qpn: Qpn) {
+        let reject = |incident, why: &dyn std::fmt::Display| self.reject(incident, envelope, why);
+        match patiently(|| datagram.deliver(self.host(), qpn)) {
+            Ok(()) => {}
+            Err(Refusal::Busy) => reject(Incident::Busy, &format_args!("QP {qpn} is busy")),
+            Err(Refusal::NoReceive(_)) => {
+                reject(
+                    Incident::NoReceive,
+                    &format_args!("QP {qpn} has no receive posted"),
+                );
+            }
+            Err(Refusal::Absent(why @ Absence::Qkey { .. })) => reject(Incident::WrongKey, &why),
+            Err(Refusal::Absent(why)) => reject(Incident::UnknownQp, &why),
+            Err(Refusal::Fault(why)) => reject(Incident::Refused, &why),
+        }
+    }
+}

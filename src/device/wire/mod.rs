@@ -1,0 +1,299 @@
+//! The link to other hosts: RoCEv2 on UDP sockets.
+//!
+//! ```text
+//! send queue -> roce::Requester -> Sender ----+
+//!                                             | Endpoint (one for each address)
+//! Responder <- roce::Responder <- arrival <---+
+//! ```
+//!
+//! Locks are taken in this order: an endpoint's reader, a QP's send queue or the connection
+//! manager, a [`Connection`], and last the tables here.
+
+mod arrival;
+mod capture;
+mod connection;
+mod datagram;
+mod endpoint;
+mod inbound;
+mod incident;
+mod sender;
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+pub use capture::Capture;
+pub use connection::{Attachment, Owner};
+pub use incident::Incident;
+pub use sender::{Path, Sender};
+
+use self::connection::Connection;
+use self::endpoint::Endpoint;
+use super::Device;
+use crate::model::settings::Link;
+use crate::model::{Absence, Address, Block, Gid, LinkLayer, Qpn, Result, Settings};
+use crate::os::socket::Name;
+use crate::os::udp::Addressee;
+use crate::os::{Doing, Fd, lock, log};
+use crate::roce::Envelope;
+
+/// An address that could not be opened is not tried again for this long.
+const REFUSAL_STAYS: Duration = Duration::from_secs(1);
+
+/// Making one opens no port.
+#[derive(Debug)]
+pub struct Wire {
+    pub capture: Option<Capture>,
+    endpoints: Mutex<Endpoints>,
+    connections: Mutex<HashMap<Qpn, Arc<Connection>>>,
+    /// Where packets came lately, which threads that poll a CQ read too.
+    busiest: Mutex<Option<Arc<Endpoint>>>,
+    is_busy: AtomicBool,
+}
+
+#[derive(Debug, Default)]
+struct Endpoints {
+    open: HashMap<IpAddr, Arc<Endpoint>>,
+    refused: HashMap<IpAddr, Instant>,
+    /// The connection manager's listeners, each as often as it listens.
+    services: Vec<u64>,
+    /// Tells this host's other processes that we take nothing through shared memory.
+    sign: Option<Fd>,
+    is_closed: bool,
+}
+
+/// A service whose requests come to this process, until this is dropped.
+#[derive(Debug)]
+pub struct Offered {
+    device: Weak<Device>,
+    id: u64,
+}
+
+impl Drop for Offered {
+    fn drop(&mut self) {
+        self.device
+            .upgrade()
+            .inspect(|device| device.withdraw_service(self.id));
+    }
+}
+
+impl Wire {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        Ok(Self {
+            capture: settings.pcap.as_deref().map(Capture::open).transpose()?,
+            endpoints: Mutex::default(),
+            connections: Mutex::default(),
+            busiest: Mutex::default(),
+            is_busy: AtomicBool::new(false),
+        })
+    }
+
+    /// Lets a thread that has found a CQ empty read the socket, which saves waking the engine.
+    /// Says whether anything came.
+    #[inline]
+    pub fn poll(&self, device: &Device) -> bool {
+        self.is_busy.load(Relaxed) && self.busiest().is_some_and(|endpoint| endpoint.poll(device))
+    }
+
+    /// A thread that arms a CQ is about to sleep, so the engine must read for it.
+    #[inline]
+    pub fn polling_ends(&self, device: &Device) {
+        if self.is_busy.load(Relaxed) {
+            self.busiest()
+                .inspect(|endpoint| endpoint.end_lease(device));
+        }
+    }
+
+    fn busiest(&self) -> Option<Arc<Endpoint>> {
+        lock(&self.busiest).clone()
+    }
+
+    /// Changes the endpoint that pollers read, if `change` says so.
+    fn set_busiest(&self, change: impl FnOnce(&mut Option<Arc<Endpoint>>)) {
+        let mut busiest = lock(&self.busiest);
+        change(&mut busiest);
+        self.is_busy.store(busiest.is_some(), Relaxed);
+    }
+
+    /// Gives the port up.
+    pub fn close(&self) {
+        let closed = Endpoints {
+            is_closed: true,
+            ..Endpoints::default()
+        };
+        drop(std::mem::replace(&mut *lock(&self.endpoints), closed));
+        drop(std::mem::take(&mut *lock(&self.connections)));
+        self.set_busiest(|busiest| *busiest = None);
+    }
+}
+
+/// The choice of a link.
+impl Device {
+    /// Whether this device may use the wire at all. An InfiniBand port has no IP addresses.
+    pub(super) fn has_wire(&self) -> bool {
+        let adapter = &self.adapter;
+        adapter.settings.link != Link::Shm && adapter.port.link_layer == LinkLayer::Ethernet
+    }
+
+    /// Whether others may want to reach it on the wire. No other host reaches loopback.
+    pub(super) fn is_on_wire(&self) -> bool {
+        self.has_wire() && (self.is_wire_only() || !self.adapter.port.interface.is_loopback)
+    }
+
+    #[inline]
+    pub(super) fn is_wire_only(&self) -> bool {
+        self.adapter.settings.link == Link::Udp
+    }
+
+    fn wire_only_name(&self, block: Block) -> Name {
+        self.fabric.name(format_args!("udp-only/{}", block.0))
+    }
+
+    pub(super) fn announce_link(&self) -> Result<()> {
+        if self.is_wire_only() {
+            let sign = self.wire_only_name(self.block()).claim();
+            lock(&self.wire.endpoints).sign = Some(sign.doing("announce the choice of link")?);
+        }
+        Ok(())
+    }
+
+    /// Whether the wire is the way to a process of this host.
+    pub fn needs_wire_to(&self, block: Block) -> bool {
+        let is_wire_only = || {
+            self.identity
+                .probe()
+                .is_claimed(&self.wire_only_name(block))
+        };
+        self.has_wire() && (self.is_wire_only() || block != self.block() && is_wire_only())
+    }
+
+    /// The path to a QP, or nothing if shared memory is the way to it.
+    pub(super) fn choose_link(&self, address: &Address, qpn: Qpn) -> Result<Option<Path>, Absence> {
+        match self.adapter.check_local(address) {
+            Ok(()) if !self.needs_wire_to(qpn.block()) => Ok(None),
+            Err(absence) if !self.has_wire() => Err(absence),
+            _ => self.path_to(address).map(Some),
+        }
+    }
+}
+
+/// Opening endpoints.
+impl Device {
+    fn path_to(&self, address: &Address) -> Result<Path, Absence> {
+        let route = address.global.unwrap_or_default();
+        let source = self.adapter.port.gid(route.source_index.into());
+        let mut path = self.path(source.unwrap_or_default(), route.destination)?;
+        path.envelope.traffic_class = route.traffic_class;
+        Ok(path)
+    }
+
+    fn path(&self, source: Gid, destination: Gid) -> Result<Path, Absence> {
+        let addresses = &self.adapter.port.interface.addresses;
+        let (mut from, mut to) = (source.ip(), destination.ip());
+        if to.is_multicast() && from.is_ipv4() != to.is_ipv4() || !addresses.contains(&from) {
+            // GID 0 exists even if the interface has no such address. It can still reach itself.
+            let suits = |ip: &&IpAddr| source == destination || ip.is_ipv4() == to.is_ipv4();
+            from = *addresses
+                .iter()
+                .find(suits)
+                .ok_or(Absence::NoWire(destination))?;
+            to = if source == destination { from } else { to };
+        }
+        let endpoint = self.endpoint(from).ok_or(Absence::NoWire(destination))?;
+        Ok(Path {
+            envelope: Envelope::new(endpoint.local(), self.socket_address(to)),
+            endpoint,
+        })
+    }
+
+    fn socket_address(&self, ip: IpAddr) -> SocketAddr {
+        let (port, interface) = (
+            self.adapter.settings.udp_port.get(),
+            &self.adapter.port.interface,
+        );
+        match ip {
+            IpAddr::V4(_) => (ip, port).into(),
+            IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, interface.index).into(),
+        }
+    }
+
+    /// Opens the port on `ip`, or says on stderr why that cannot be done.
+    fn endpoint(&self, ip: IpAddr) -> Option<Arc<Endpoint>> {
+        let endpoints = &mut *lock(&self.wire.endpoints);
+        if let Some(endpoint) = endpoints.open.get(&ip) {
+            return Some(Arc::clone(endpoint));
+        }
+        let refused = endpoints.refused.get(&ip);
+        if endpoints.is_closed || refused.is_some_and(|when| when.elapsed() < REFUSAL_STAYS) {
+            return None;
+        }
+        let local = self.socket_address(ip);
+        let services = endpoints.services.iter().copied().map(Addressee::service);
+        match Endpoint::open(
+            self,
+            local,
+            services.chain([Addressee::block(self.block())]),
+        ) {
+            Ok(endpoint) => Some(Arc::clone(endpoints.open.entry(ip).or_insert(endpoint))),
+            Err(cause) => {
+                endpoints.refused.insert(ip, Instant::now());
+                let port = local.port();
+                let text = format_args!(
+                    "UDP port {port} of {ip} cannot be opened, so only shared memory works: {cause}; \
+                     give all hosts of the job another port with --udp-port, or use --link shm"
+                );
+                self.log().warn(log::kind("UDP port"), text);
+                None
+            }
+        }
+    }
+
+    /// Opens the port on each address, for peers that may come.
+    pub(super) fn open_wire(&self) {
+        if self.is_on_wire() {
+            for ip in &self.adapter.port.interface.addresses {
+                self.endpoint(*ip);
+            }
+        }
+    }
+
+    /// Has the requests for a connection manager's service come to this process.
+    pub(super) fn offer_service(&self, id: u64) -> Offered {
+        let mut endpoints = lock(&self.wire.endpoints);
+        endpoints.services.push(id);
+        for endpoint in endpoints.open.values() {
+            endpoint.claim(self, Addressee::service(id));
+        }
+        drop(endpoints);
+        self.open_wire();
+        Offered {
+            device: self.this.clone(),
+            id,
+        }
+    }
+
+    fn withdraw_service(&self, id: u64) {
+        let Endpoints { open, services, .. } = &mut *lock(&self.wire.endpoints);
+        if let Some(at) = services.iter().position(|other| *other == id) {
+            services.swap_remove(at);
+        }
+        if !services.contains(&id) {
+            open.values()
+                .for_each(|endpoint| endpoint.release(Addressee::service(id)));
+        }
+    }
+
+    /// Starts to receive what is sent to a multicast group.
+    pub(super) fn join_on_wire(&self, group: Gid) {
+        if self.is_on_wire() {
+            self.endpoint(group.ip());
+        }
+    }
+
+    pub(super) fn leave_on_wire(&self, group: Gid) {
+        lock(&self.wire.endpoints).open.remove(&group.ip());
+    }
+}

@@ -1,0 +1,115 @@
+//! What Wireshark makes of `--pcap`.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use crate::common::{Host, Run};
+use crate::{checked, command, converse, serve};
+
+/// The values of a field in the packets that match, one line for each packet.
+fn tshark(host: &Host, file: &Path, filter: &str, field: &str) -> Vec<String> {
+    let mut tshark = host.command("tshark");
+    tshark
+        .arg("-r")
+        .arg(file)
+        .args(["-o", "ip.check_checksum:TRUE"]);
+    // Payloads are arbitrary bytes, which these would take for their own protocols.
+    for guess in [
+        "rpcordma",
+        "smb_direct",
+        "iser",
+        "nvme-rdma",
+        "smc",
+        "infiniband_sdp",
+        "lnet",
+        "fcoib",
+    ] {
+        tshark.args(["--disable-protocol", guess]);
+    }
+    let outcome = tshark
+        .args(["-Y", filter, "-T", "fields", "-e", field])
+        .succeeds();
+    outcome.stdout.lines().map(String::from).collect()
+}
+
+/// Checks that all of a capture of `checked.c` is decoded, and that all its operations are there.
+fn check(host: &Host, file: &Path) {
+    let flawed = "_ws.malformed || _ws.expert.severity == error || !infiniband";
+    assert_eq!(tshark(host, file, flawed, "_ws.col.Info"), [""; 0]);
+    let opcodes = tshark(host, file, "infiniband", "infiniband.bth.opcode");
+    let opcodes: BTreeSet<u8> = opcodes
+        .iter()
+        .map(|opcode| opcode.parse().unwrap())
+        .collect();
+    let expected = [0, 1, 3, 5, 6, 7, 8, 10, 12, 13, 14, 15, 16, 17, 18, 20, 100];
+    assert_eq!(opcodes, expected.into());
+    let requests = tshark(
+        host,
+        file,
+        "infiniband.cm.req",
+        "infiniband.cm.req.serviceid.dport",
+    );
+    assert_eq!(requests[0], "0x1b59");
+}
+
+fn transfer([here, there]: [&Host; 2], options: [&str; 2]) {
+    let (program, address) = (checked(), here.address());
+    let server = serve(
+        here,
+        options[0],
+        &format!("{program} serve {address} 7001 1"),
+    );
+    command(
+        there,
+        options[1],
+        &format!("{program} call {address} 7001 4"),
+    )
+    .succeeds();
+    server.succeeds();
+}
+
+#[test]
+fn traffic_between_hosts_is_decoded() {
+    let [here, there] = Host::pair();
+    transfer([&here, &there], ["--pcap all.pcap"; 2]);
+    for host in [here, there] {
+        check(&host, &host.home().join("all.pcap"));
+    }
+}
+
+#[test]
+fn traffic_through_shared_memory_is_decoded() {
+    let host = Host::isolated();
+    transfer([&host, &host], ["--pcap all.pcap"; 2]);
+    check(&host, &host.home().join("all.pcap"));
+}
+
+#[test]
+fn each_process_can_have_its_own_file() {
+    let host = Host::isolated();
+    converse(
+        [&host, &host],
+        "--pcap %p.pcap",
+        "ibv_ud_pingpong -g 0 -n 5 -s 100",
+    );
+    let files = fs::read_dir(host.home())
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let captures = files.filter(|file| file.extension().is_some_and(|it| it == "pcap"));
+    let opcodes = captures.map(|file| tshark(&host, &file, "ipv6", "infiniband.bth.opcode"));
+    assert_eq!(opcodes.collect::<Vec<_>>(), [["100"; 5]; 2]);
+}
+
+#[test]
+fn another_kind_of_file_is_left_alone() {
+    let host = Host::local();
+    let notes = host.home().join("notes");
+    fs::write(&notes, "mine").unwrap();
+    let outcome = command(&host, "--pcap notes", "ibv_devinfo").finish();
+    assert!(
+        !outcome.status.success() && outcome.stderr.contains("not one of our captures"),
+        "{outcome}"
+    );
+    assert_eq!(fs::read_to_string(notes).unwrap(), "mine");
+}

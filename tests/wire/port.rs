@@ -1,0 +1,120 @@
+//! Which link is chosen, and who holds the UDP port.
+
+use rustix::process::Signal;
+
+use crate::common::{Host, Process, Run};
+use crate::{checked, command, converse, serve};
+
+fn port_is_open(host: &Host) -> bool {
+    let mut cat = host.command("cat");
+    cat.arg("/proc/net/udp")
+        .succeeds()
+        .stdout
+        .contains(":12B7 ")
+}
+
+fn listen(host: &Host, options: &str, port: u16, clients: u32) -> Process {
+    let line = format!("{} serve {} {port} {clients}", checked(), host.address());
+    serve(host, options, &line)
+}
+
+fn call(from: &Host, options: &str, to: &Host, port: u16) -> Process {
+    let line = format!("{} call {} {port} 20", checked(), to.address());
+    command(from, options, &line).start()
+}
+
+#[test]
+fn a_process_is_reached_while_others_on_its_port_stop_or_die() {
+    let [here, there] = Host::pair();
+    let [first, stopped, third, last] =
+        [7001, 7002, 7003, 7004].map(|port| listen(&here, "", port, 1));
+    stopped.signal(Signal::STOP);
+    call(&there, "", &here, 7003).succeeds();
+    first.signal(Signal::KILL);
+    first.finish();
+    third.succeeds();
+    call(&there, "", &here, 7004).succeeds();
+    last.succeeds();
+
+    let newcomer = listen(&here, "", 7005, 1);
+    call(&there, "", &here, 7005).succeeds();
+    newcomer.succeeds();
+    stopped.signal(Signal::CONT);
+    call(&there, "", &here, 7002).succeeds();
+    stopped.succeeds();
+}
+
+#[test]
+fn one_srq_and_one_cq_serve_peers_on_both_links() {
+    let [here, there] = Host::pair();
+    let server = listen(&here, "", 7001, 4);
+    let places = [
+        (&here, ""),
+        (&here, "--link udp"),
+        (&there, ""),
+        (&there, ""),
+    ];
+    for client in places.map(|(host, options)| call(host, options, &here, 7001)) {
+        client.succeeds();
+    }
+    server.succeeds();
+}
+
+#[test]
+fn a_local_peer_that_takes_only_udp_is_reached_that_way() {
+    let host = Host::isolated();
+    for line in ["ibv_rc_pingpong -g 1 -n 20", "ibv_ud_pingpong -g 1 -n 20"] {
+        let server = serve(&host, "--link udp", line);
+        command(&host, "", line).arg(host.address()).succeeds();
+        server.succeeds();
+    }
+}
+
+#[test]
+fn the_port_is_open_only_while_it_is_needed() {
+    let host = Host::isolated();
+    let opens = |options, line| {
+        let _server = serve(&host, options, line);
+        port_is_open(&host)
+    };
+    assert!(opens("", "ibv_ud_pingpong -g 1"));
+    assert!(opens("", "rping -s"));
+    assert!(!opens("", "ibv_rc_pingpong -g 1"));
+    assert!(!opens("--link shm", "ibv_ud_pingpong -g 1"));
+    assert!(!opens("--link shm", "rping -s"));
+}
+
+#[test]
+fn a_port_that_another_fabric_holds_is_named_and_local_traffic_goes_on() {
+    let [here, there] = Host::pair();
+    let _holder = listen(&here, "--fabric other", 7001, 1);
+    let line = "ibv_ud_pingpong -g 1 -n 20";
+    for outcome in converse([&here, &here], "", line) {
+        let lines: Vec<_> = outcome.stderr.lines().collect();
+        let says = |text| lines[0].contains(text);
+        assert!(
+            lines.len() == 1 && says("another fabric") && says("--udp-port"),
+            "{outcome}"
+        );
+    }
+    converse([&here, &there], "--udp-port 4792", line);
+}
+
+#[test]
+fn a_call_to_a_port_without_a_listener_is_rejected() {
+    let [here, there] = Host::pair();
+    let _other = listen(&here, "", 7001, 1);
+    let outcome = call(&there, "", &here, 7002).finish();
+    assert_eq!(
+        outcome.stdout, "got RDMA_CM_EVENT_REJECTED, status 8\n",
+        "{outcome}"
+    );
+}
+
+#[test]
+fn link_local_addresses_reach_the_other_host() {
+    let [here, there] = Host::pair();
+    for line in ["ibv_rc_pingpong -g 0 -n 20", "ibv_ud_pingpong -g 0 -n 20"] {
+        converse([&here, &there], "", line);
+    }
+}
