@@ -1,11 +1,18 @@
-//! The project's chores: `cargo xtask test`, `demo` and `bench`.
+//! The project's chores: `cargo xtask test`, `demo`, `bench` and `interop`.
 
 mod bench;
 mod demo;
+mod interop;
 #[path = "../../tests/common/listening.rs"]
 mod listening;
+#[allow(dead_code, reason = "the tests use more of it")]
+#[path = "../../tests/common/namespace.rs"]
+mod namespace;
 mod packages;
 mod pair;
+#[allow(dead_code, reason = "the tests use more of it")]
+#[path = "../../tests/common/process.rs"]
+mod process;
 mod test;
 mod tools;
 
@@ -20,8 +27,16 @@ enum Task {
     Test,
     /// Build softverbs, and run stock RDMA programs on it
     Demo,
-    /// Measure perftest on softverbs, beside UCX's shared memory and this machine's floors
+    /// Measure perftest on softverbs, beside UCX and this machine's floors
     Bench(bench::Options),
+    /// One end of the benchmark's UDP ping-pong
+    #[command(hide = true)]
+    UdpPingPong(bench::udp::Options),
+    /// Run stock programs between softverbs and the kernel's Soft-RoCE, in a virtual machine
+    Interop {
+        /// Run only the tests whose names contain this
+        filter: Option<String>,
+    },
 }
 
 fn main() -> ExitCode {
@@ -38,5 +53,7 @@ fn perform(task: Task) -> anyhow::Result<()> {
         Task::Test => test::run(),
         Task::Demo => demo::run(),
         Task::Bench(options) => bench::run(&options),
+        Task::UdpPingPong(options) => bench::udp::run(&options),
+        Task::Interop { filter } => interop::run(filter),
     }
 }

@@ -1,4 +1,4 @@
-//! Runs a server and its client on loopback.
+//! Runs a server and its client.
 
 use std::net::TcpListener;
 use std::path::Path;
@@ -25,8 +25,13 @@ pub fn free_port() -> Result<String> {
 
 /// `softverbs run`, on loopback and on a fabric of its own. Other settings are inherited.
 pub fn softverbs_run(softverbs: &Path) -> Command {
+    softverbs_run_on(softverbs, "lo")
+}
+
+/// The same, on another interface.
+pub fn softverbs_run_on(softverbs: &Path, netdev: &str) -> Command {
     let mut command = Command::new(softverbs);
-    command.args(["run", "--netdev", "lo", "--"]);
+    command.args(["run", "--netdev", netdev, "--"]);
     command.env("SOFTVERBS_FABRIC", format!("xtask-{}", process::id()));
     command
 }

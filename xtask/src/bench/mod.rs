@@ -2,8 +2,10 @@
 
 mod cores;
 mod floors;
+mod hosts;
 mod probe;
 mod rows;
+pub mod udp;
 
 use std::fs;
 use std::io::{IsTerminal, stderr};
@@ -12,7 +14,7 @@ use anyhow::{Result, ensure};
 
 use self::cores::Cores;
 use self::probe::{Probe, Rig};
-use self::rows::{Metric, ROWS, Row};
+use self::rows::{Metric, Place, ROWS, Row};
 use crate::{packages, tools};
 
 #[derive(clap::Args)]
@@ -40,6 +42,11 @@ pub fn run(options: &Options) -> Result<()> {
     let rig = Rig {
         cores: Cores::choose()?,
         softverbs: tools::build_release()?,
+        hosts: (results
+            .iter()
+            .any(|results| results.row.place == Place::TwoHosts))
+        .then(hosts::connect)
+        .transpose()?,
     };
     for round in 1..=options.rounds {
         let end = if stderr().is_terminal() { '\r' } else { '\n' };
@@ -117,14 +124,14 @@ impl Results {
             _ => format!("{:>8} {:4}", "failed", ""),
         };
         println!(
-            "\n{:24}{}",
+            "\n{:32}{}",
             self.row.name(),
             median(&self.subject).trim_end()
         );
         for (series, &(_, target)) in self.beside.iter().zip(self.row.beside) {
             let comparison = self.compare(series, target).unwrap_or_default();
             let line = format!(
-                "  {:22}{}  {comparison}",
+                "  {:30}{}  {comparison}",
                 series.probe.to_string(),
                 median(series)
             );

@@ -9,17 +9,19 @@ use anyhow::{Context, Result};
 
 use super::cores::Cores;
 use super::floors::Floor;
-use super::quantile;
-use super::rows::{Metric, Row};
+use super::rows::{Metric, Place, Row};
+use super::{hosts, quantile};
+use crate::namespace::Namespaces;
 use crate::pair;
 
 #[derive(Clone, Copy)]
 pub enum Probe {
     /// A perftest program and any further arguments, on softverbs.
     Perftest(&'static str),
-    /// A test of `ucx_perftest`, over shared memory.
+    /// A test of `ucx_perftest`.
     Ucx(&'static str),
     Floor(Floor),
+    UdpPingPong,
 }
 
 impl fmt::Display for Probe {
@@ -28,6 +30,7 @@ impl fmt::Display for Probe {
             Self::Perftest(line) => f.write_str(line),
             Self::Ucx(test) => write!(f, "UCX {test}"),
             Self::Floor(floor) => f.write_str(floor.name()),
+            Self::UdpPingPong => f.write_str("UDP ping-pong"),
         }
     }
 }
@@ -36,6 +39,8 @@ impl fmt::Display for Probe {
 pub struct Rig {
     pub softverbs: PathBuf,
     pub cores: Cores,
+    /// The server's and the client's, if a row needs them.
+    pub hosts: Option<[Namespaces; 2]>,
 }
 
 impl Rig {
@@ -44,7 +49,16 @@ impl Rig {
         match probe {
             Probe::Floor(floor) => return floor.measure(row.size, row.iterations(), self.cores),
             Probe::Perftest(line) => {
-                output = self.run_pair(row, || self.perftest(line, row.metric))?;
+                output = self.run_pair(row, || self.perftest(line, row))?;
+                seconds = read_perftest(&output, row.metric);
+            }
+            Probe::UdpPingPong => {
+                let xtask = std::env::current_exe()?;
+                output = self.run_pair(row, || {
+                    let mut command = Command::new(&xtask);
+                    command.arg("udp-ping-pong");
+                    command
+                })?;
                 seconds = read_perftest(&output, row.metric);
             }
             Probe::Ucx(test) => {
@@ -56,10 +70,13 @@ impl Rig {
             .with_context(|| format!("no result in the output of {probe}:\n{output}"))
     }
 
-    fn perftest(&self, line: &str, metric: Metric) -> Command {
-        let mut command = pair::softverbs_run(&self.softverbs);
+    fn perftest(&self, line: &str, row: &Row) -> Command {
+        let mut command = match row.place {
+            Place::OneHost => pair::softverbs_run(&self.softverbs),
+            Place::TwoHosts => pair::softverbs_run_on(&self.softverbs, hosts::INTERFACE),
+        };
         command.args(line.split(' ')).args(["-x", "1", "-F"]);
-        match metric {
+        match row.metric {
             // Every sample: the median in its own table is rounded to 10 ns.
             Metric::Latency => command.arg("--report-unsorted"),
             // Its search for the peak takes quadratic time.
@@ -68,7 +85,7 @@ impl Rig {
         command
     }
 
-    /// Both tools spell these options alike.
+    /// All the tools spell these options alike.
     fn run_pair(&self, row: &Row, command: impl Fn() -> Command) -> Result<String> {
         let port = pair::free_port()?;
         let (size, iterations) = (row.size.to_string(), row.iterations().to_string());
@@ -78,16 +95,28 @@ impl Rig {
             core.pin_command(&mut command);
             command
         });
-        pair::run(&mut server, client.arg(pair::LOOPBACK))
+        let address = match (row.place, &self.hosts) {
+            (Place::TwoHosts, Some([here, there])) => {
+                here.enter(&mut server);
+                there.enter(&mut client);
+                hosts::SERVER
+            }
+            _ => pair::LOOPBACK,
+        };
+        pair::run(&mut server, client.arg(address))
     }
 }
 
 fn ucx_perftest(test: &str, row: &Row) -> Command {
     let warm_up = (row.iterations() / 10).to_string();
     let mut command = Command::new("ucx_perftest");
-    command
-        .env("UCX_TLS", "sm")
-        .args(["-t", test, "-w", &warm_up, "-f", "-v"]);
+    match row.place {
+        Place::OneHost => command.env("UCX_TLS", "sm"),
+        Place::TwoHosts => command
+            .env("UCX_TLS", "tcp")
+            .env("UCX_NET_DEVICES", hosts::INTERFACE),
+    };
+    command.args(["-t", test, "-w", &warm_up, "-f", "-v"]);
     command
 }
 

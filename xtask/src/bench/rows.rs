@@ -1,7 +1,7 @@
 //! What the benchmark measures, and the targets.
 
 use super::floors::Floor::{CacheLine, Memcpy, ProcessVmWritev};
-use super::probe::Probe::{self, Floor, Perftest, Ucx};
+use super::probe::Probe::{self, Floor, Perftest, Ucx, UdpPingPong};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -11,12 +11,14 @@ pub const ROWS: &[Row] = &[
         subject: Perftest("ib_send_lat"),
         size: 8,
         metric: Metric::Latency,
+        place: Place::OneHost,
         beside: &[(Ucx("tag_lat"), Some(1.1)), (Floor(CacheLine), None)],
     },
     Row {
         subject: Perftest("ib_write_lat"),
         size: 8,
         metric: Metric::Latency,
+        place: Place::OneHost,
         beside: &[
             (Floor(ProcessVmWritev), Some(1.3)),
             (Floor(CacheLine), None),
@@ -26,6 +28,7 @@ pub const ROWS: &[Row] = &[
         subject: Perftest("ib_send_bw"),
         size: 8,
         metric: Metric::MessageRate,
+        place: Place::OneHost,
         beside: &[(Ucx("tag_bw"), Some(0.7))],
     },
     bandwidth("ib_send_bw", 64 * KIB),
@@ -34,6 +37,23 @@ pub const ROWS: &[Row] = &[
     bandwidth("ib_write_bw", MIB),
     bandwidth("ib_read_bw", 64 * KIB),
     bandwidth("ib_read_bw", MIB),
+    Row {
+        subject: Perftest("ib_send_lat"),
+        size: 8,
+        metric: Metric::Latency,
+        place: Place::TwoHosts,
+        beside: &[(UdpPingPong, Some(1.3)), (Ucx("tag_lat"), None)],
+    },
+    Row {
+        place: Place::TwoHosts,
+        beside: &[(Ucx("tag_bw"), Some(0.8))],
+        ..bandwidth("ib_write_bw", 64 * KIB)
+    },
+    Row {
+        place: Place::TwoHosts,
+        beside: &[(Ucx("tag_bw"), None)],
+        ..bandwidth("ib_read_bw", 64 * KIB)
+    },
 ];
 
 const fn bandwidth(program: &'static str, size: usize) -> Row {
@@ -41,6 +61,7 @@ const fn bandwidth(program: &'static str, size: usize) -> Row {
         subject: Perftest(program),
         size,
         metric: Metric::Bandwidth,
+        place: Place::OneHost,
         beside: &[
             (Ucx("tag_bw"), Some(0.9)),
             (Floor(ProcessVmWritev), None),
@@ -55,6 +76,7 @@ pub struct Row {
     /// Bytes in a message.
     pub size: usize,
     pub metric: Metric,
+    pub place: Place,
     /// Each with the worst ratio of ours to theirs that meets the target, if there is one. The
     /// first is measured nearest in time to the subject.
     pub beside: &'static [(Probe, Option<f64>)],
@@ -62,10 +84,14 @@ pub struct Row {
 
 impl Row {
     pub fn name(&self) -> String {
-        match self.size {
+        let name = match self.size {
             size @ MIB.. => format!("{} {} MiB", self.subject, size / MIB),
             size @ KIB.. => format!("{} {} KiB", self.subject, size / KIB),
             size => format!("{} {size} B", self.subject),
+        };
+        match self.place {
+            Place::OneHost => name,
+            Place::TwoHosts => name + " over veth",
         }
     }
 
@@ -88,6 +114,14 @@ impl Row {
             Metric::Bandwidth => self.size as f64 * 1e-9 / seconds,
         }
     }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    /// Softverbs and UCX both use shared memory.
+    OneHost,
+    /// Across a veth pair with an MTU of 9000. Softverbs uses UDP, and UCX uses TCP.
+    TwoHosts,
 }
 
 #[derive(Clone, Copy, PartialEq)]

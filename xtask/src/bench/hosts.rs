@@ -1,0 +1,34 @@
+//! Two network namespaces joined by a veth pair, which stand in for two hosts.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::namespace::Namespaces;
+
+pub const INTERFACE: &str = "veth0";
+pub const SERVER: &str = "192.0.2.1";
+const CLIENT: &str = "192.0.2.2";
+
+/// The server's, and the client's.
+pub fn connect() -> Result<[Namespaces; 2]> {
+    let root = Namespaces::with_root();
+    let hosts = [root.with_network(), root.with_network()];
+    let there = hosts[1].resident();
+    let peer = format!("peer name {INTERFACE} netns {}", there.id());
+    ip(&hosts[0], &format!("link add {INTERFACE} type veth {peer}"))?;
+    for (host, address) in hosts.iter().zip([SERVER, CLIENT]) {
+        ip(host, "link set lo up")?;
+        ip(host, &format!("address add {address}/24 dev {INTERFACE}"))?;
+        ip(host, &format!("link set {INTERFACE} mtu 9000 up"))?;
+    }
+    Ok(hosts)
+}
+
+fn ip(host: &Namespaces, arguments: &str) -> Result<()> {
+    let mut ip = Command::new("ip");
+    host.enter(ip.args(arguments.split(' ')));
+    let status = ip.status().context("cannot run `ip`")?;
+    ensure!(status.success(), "`ip {arguments}` ended with {status}");
+    Ok(())
+}
