@@ -18,7 +18,7 @@ const PLAN: &[Part] = &[
     Part {
         name: "more",
         is_ready: |server| listens_on_tcp(server.id()),
-        placements: &[AS_ROOT, AS_USER],
+        placements: &[AS_ROOT, AS_USER, TWO_HOSTS],
     },
     Part {
         name: "cm",
