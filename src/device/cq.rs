@@ -6,8 +6,8 @@
 //! program sees one queue, in the order in which things happened.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use slab::Slab;
@@ -17,7 +17,7 @@ use super::events::EventSource;
 use super::life::Life;
 use super::pacing::{self, Found};
 use super::shared::Host;
-use super::shared::completions::{Arm, Arrival, Completions, Entry, Layout};
+use super::shared::completions::{Arm, Completions, Entry, Layout, Parcel};
 use super::{Channel, Context, Device, Pd, Qp};
 use crate::model::trace::{Backlog, Event, Handle};
 use crate::model::{Completion, Error, EventKind, Qpn, Refusal, Result, Status};
@@ -66,12 +66,22 @@ struct State {
     has_reported_overrun: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 struct Kept {
     completion: Completion,
     member: u32,
     /// The slots of the work queue that polling it gives back.
     slots: u32,
+    /// A parcel that has left the ring and is not yet in the receive buffer.
+    parked: Option<Box<[AtomicU64]>>,
+}
+
+/// What becomes of the parcels of entries that leave the ring.
+#[derive(Clone, Copy, Debug)]
+enum Parcels {
+    Scatter,
+    /// For a teardown, before which programs often free the buffers that they will never look at.
+    Park,
 }
 
 /// A work queue that completes here.
@@ -210,13 +220,14 @@ impl Cq {
             if is_stream {
                 shared.prefetch(host, state.head);
             }
-            let Some(kept) = state
+            let Some(mut kept) = state
                 .kept
                 .pop_front()
-                .or_else(|| self.next_arrival(&mut state))
+                .or_else(|| self.next_arrival(&mut state, Parcels::Scatter))
             else {
                 break;
             };
+            self.unpark(&state.members, &mut kept);
             state.retire(&kept);
             trace::emit(|| Event::Polled {
                 cq: Handle(self.source.tag()),
@@ -234,26 +245,21 @@ impl Cq {
         }
     }
 
-    /// Takes the next entry of the shared ring, and puts its bytes in the receive buffer.
+    /// Takes the next entry of the shared ring.
     #[inline(always)]
-    fn next_arrival(&self, state: &mut State) -> Option<Kept> {
+    fn next_arrival(&self, state: &mut State, parcels: Parcels) -> Option<Kept> {
         let arrival = self.shared().read(self.host(), state.head)?;
         state.head = state.head.wrapping_add(1);
-        let mut completion = arrival.completion;
+        let (mut completion, mut parked) = (arrival.completion, None);
         match state.members.get(arrival.member as usize) {
             Some(member) => {
                 match member.qp {
                     Some((qpn, _)) => completion.qpn = qpn,
                     None => completion.source = Qpn::default(),
                 }
-                if let Err(refusal) = self.scatter(
-                    &arrival,
-                    Scope {
-                        pd: member.pd,
-                        qpn: completion.qpn,
-                    },
-                ) {
-                    completion.status = self.lost(refusal, completion.qpn);
+                match parcels {
+                    Parcels::Scatter => self.scatter(arrival.parcel, member, &mut completion),
+                    Parcels::Park => parked = Some(arrival.parcel.copy()),
                 }
             }
             None => completion.status = Status::General,
@@ -263,25 +269,46 @@ impl Cq {
             completion,
             member: arrival.member,
             slots: 1,
+            parked,
         })
     }
 
     #[inline(always)]
-    fn scatter(&self, arrival: &Arrival<'_>, scope: Scope) -> Result<(), Refusal> {
-        for (piece, words) in arrival.parcel {
+    fn unpark(&self, members: &Slab<Member>, kept: &mut Kept) {
+        if let Some(words) = kept.parked.take() {
+            self.scatter_parked(&words, &members[kept.member as usize], &mut kept.completion);
+        }
+    }
+
+    #[cold]
+    fn scatter_parked(&self, words: &[AtomicU64], member: &Member, completion: &mut Completion) {
+        self.scatter(Parcel(words), member, completion);
+    }
+
+    /// Puts a parcel's bytes in the receive buffer, or fails its completion.
+    #[inline(always)]
+    fn scatter(&self, parcel: Parcel<'_>, member: &Member, completion: &mut Completion) {
+        let scope = Scope {
+            pd: member.pd,
+            qpn: completion.qpn,
+        };
+        for (piece, words) in parcel {
             loop {
                 let copied = self.host().with_piece::<true, _>(scope, piece, |buffer| {
                     buffer.copy_from(Span::of_words(words));
                     Ok(())
                 });
                 match copied {
+                    Ok(()) => break,
                     // Only our own threads can hold the pins that we need.
                     Err(Refusal::Busy) => std::thread::yield_now(),
-                    other => break other?,
+                    Err(refusal) => {
+                        completion.status = self.lost(refusal, scope.qpn);
+                        return;
+                    }
                 }
             }
         }
-        Ok(())
     }
 
     #[cold]
@@ -298,8 +325,8 @@ impl Cq {
     }
 
     /// Moves all that the shared ring has to the private queue.
-    fn absorb(&self, state: &mut State) {
-        while let Some(kept) = self.next_arrival(state) {
+    fn absorb(&self, state: &mut State, parcels: Parcels) {
+        while let Some(kept) = self.next_arrival(state, parcels) {
             state.kept.push_back(kept);
         }
         self.trim(state);
@@ -334,7 +361,7 @@ impl Cq {
     #[inline(never)]
     fn absorb_now(&self) {
         let mut state = lock(&self.state);
-        self.absorb(&mut state);
+        self.absorb(&mut state, Parcels::Scatter);
         self.publish(state);
     }
 
@@ -347,7 +374,7 @@ impl Cq {
         }
         let mut state = lock(&self.state);
         if is_error {
-            self.absorb(&mut state);
+            self.absorb(&mut state, Parcels::Scatter);
         }
         let held = state.kept.len() as u32 + shared.arrivals(host, state.head);
         if shared.has_overrun() || held >= state.rings.depth && !self.ignores_overrun() {
@@ -393,9 +420,10 @@ impl Cq {
             .device
             .take_as_owner("resizing a CQ", &shared.producer.lock);
         let mut state = lock(&self.state);
-        self.absorb(&mut state);
+        self.absorb(&mut state, Parcels::Scatter);
         // Polls that do not wait for the lock must learn of these before the ring is replaced.
         shared.set_consumed(state.head, state.kept.len() as u32);
+        fence(Release);
         let fits = state.kept.len() <= depth as usize;
         if fits {
             shared.lay_out(rings.layout());
@@ -492,13 +520,24 @@ impl Membership {
             completion,
             member: self.member,
             slots,
+            parked: None,
         });
+    }
+
+    /// Puts every message that has arrived for the queue in its buffer, so that no later poll writes.
+    pub fn settle(&self) {
+        let mut state = lock(&self.cq.state);
+        self.cq.absorb(&mut state, Parcels::Park);
+        let State { kept, members, .. } = &mut *state;
+        let ours = kept.iter_mut().filter(|kept| kept.member == self.member);
+        ours.for_each(|kept| self.cq.unpark(members, kept));
+        self.cq.publish(state);
     }
 
     /// Discards the queue's unpolled completions. Nobody may be adding any.
     pub fn discard(&self) {
         let mut state = lock(&self.cq.state);
-        self.cq.absorb(&mut state);
+        self.cq.absorb(&mut state, Parcels::Park);
         let State { kept, members, .. } = &mut *state;
         kept.retain(|kept| {
             let is_ours = kept.member == self.member;

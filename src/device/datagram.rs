@@ -1,14 +1,20 @@
 //! Delivering a datagram to a UD QP: through its arena, or carried on the socket while the sender
 //! does not have that.
 
+use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
 use super::Device;
+use super::engine::{Alarm, Task};
+use super::fabric::{Message, Peer};
 use super::responder::{Envelope, Responder, Segment};
 use super::shared::Host;
 use crate::model::{Absence, Gid, Notice, QpType, Qpn, Refusal, grh};
+use crate::os::lock;
 use crate::os::span::{Source, Span};
 use crate::os::wait::Backoff;
 
@@ -98,11 +104,8 @@ pub struct Carried {
 }
 
 impl Carried {
-    /// How often the engine tries a QP that another sender holds, before it drops the datagram.
-    const TRIES: usize = 8;
-
-    pub(super) fn deliver(&self, device: &Device) {
-        let (host, bytes) = (device.host(), Span::from(&self.bytes[..]));
+    fn deliver(&self, host: Host<'_>, qpn: Qpn) -> Result<(), Refusal> {
+        let bytes = Span::from(&self.bytes[..]);
         let envelope = Envelope {
             notice: self.immediate.map_or(Notice::None, Notice::Immediate),
             is_solicited: self.is_solicited,
@@ -110,23 +113,83 @@ impl Carried {
             source: Qpn::new(self.source),
             has_grh: self.has_grh,
         };
-        let packet = Packet {
+        Packet {
             qkey: self.qkey,
             envelope,
             bytes: bytes.bytes(),
+        }
+        .deliver(host, qpn)
+    }
+}
+
+/// Carried datagrams, until the QPs that they are for are free. A sender is answered only then, which
+/// bounds how many there are.
+#[derive(Debug)]
+pub(super) struct Inbox {
+    device: Weak<Device>,
+    state: Mutex<Waiting>,
+}
+
+#[derive(Debug, Default)]
+struct Waiting {
+    /// Each with its sender, and the QPs that have not had it yet.
+    datagrams: Vec<(Carried, Arc<Peer>, Vec<Qpn>)>,
+    backoff: Backoff,
+    alarm: Alarm,
+}
+
+impl Inbox {
+    pub fn new(device: Weak<Device>) -> Arc<Self> {
+        Arc::new(Self {
+            device,
+            state: Mutex::default(),
+        })
+    }
+
+    pub fn add(&self, device: &Device, from: &Arc<Peer>, carried: Carried) {
+        let recipients = match carried.group {
+            Some(group) => device.host().header().groups.members(Gid(group)).collect(),
+            None => vec![Qpn::new(carried.qpn)],
         };
-        let recipients = match self.group {
-            Some(group) => host.header().groups.members(Gid(group)).collect(),
-            None => vec![Qpn::new(self.qpn)],
+        lock(&self.state)
+            .datagrams
+            .push((carried, Arc::clone(from), recipients));
+        self.run();
+    }
+}
+
+impl Task for Inbox {
+    fn run(&self) {
+        let Some(device) = self.device.upgrade() else {
+            return;
         };
-        for qpn in recipients {
-            let mut backoff = Backoff::default();
-            for _ in 0..Self::TRIES {
-                if packet.deliver(host, qpn) != Err(Refusal::Busy) {
-                    break;
-                }
-                backoff.sleep();
+        let Waiting {
+            datagrams,
+            backoff,
+            alarm,
+        } = &mut *lock(&self.state);
+        alarm.rang();
+        // Once one has to wait for a QP, so do the later ones.
+        let mut busy = HashSet::new();
+        datagrams.retain_mut(|(carried, sender, recipients)| {
+            recipients.retain(|qpn| {
+                busy.contains(qpn)
+                    || carried.deliver(device.host(), *qpn) == Err(Refusal::Busy)
+                        && busy.insert(*qpn)
+            });
+            if recipients.is_empty() {
+                sender.send(Message::DatagramTaken);
             }
+            !recipients.is_empty()
+        });
+        if datagrams.is_empty() {
+            *backoff = Backoff::default();
+        } else {
+            alarm.set(
+                &device.engine,
+                Instant::now() + backoff.next(),
+                Arc::downgrade(&device.inbox) as _,
+            );
         }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
+use super::datagram::Inbox;
 use super::engine::{Engine, Task};
 use super::fabric::{self, Attend, Fabric, Message, Peer, Service};
 use super::life::Quota;
@@ -47,6 +48,7 @@ pub struct Device {
     pub(super) srqs: Table<Srq>,
     pub(super) xrc_srqs: SlotTable<Srq>,
     pub(super) cqs: Table<Cq>,
+    pub(super) inbox: Arc<Inbox>,
     pub(super) keys: KeyPool,
     pub(super) windows: Windows,
     pub(super) multicast: Multicast,
@@ -100,6 +102,7 @@ impl Device {
                 srqs: Table::new("SRQs", limits.srqs),
                 xrc_srqs: SlotTable::new("SRQs", limits.srqs),
                 cqs: Table::new("CQs", limits.cqs),
+                inbox: Inbox::new(this.clone()),
                 keys: KeyPool::default(),
                 windows: Windows::default(),
                 multicast: Multicast::default(),
@@ -222,10 +225,7 @@ impl Device {
             Message::Attend(Attend::CqEvent(index)) => self.cqs.with(index, |cq| cq.ring_channel()),
             Message::Note { kind, text } => self.log().warn(kind, text),
             Message::Stale(touch) => _ = touch.trace(),
-            Message::Datagram(carried) => {
-                carried.deliver(self);
-                from.send(Message::DatagramTaken);
-            }
+            Message::Datagram(carried) => self.inbox.add(self, from, carried),
             Message::Domain { index, id } => {
                 if let Some(arena) = files
                     .into_iter()

@@ -220,7 +220,7 @@ impl Mr {
             access.unwrap_or(old.region.access),
         );
         let (start, backing) = range.check(access)?;
-        device.windows.release_closed(&self.life);
+        device.windows.release_closed(device, &self.life);
         self.life.check_unused()?;
         if let Some(pd) = pd {
             self.context.check_same(&pd.context)?;
@@ -268,7 +268,7 @@ impl Mr {
     /// When this returns, nobody touches the memory through this region again.
     pub fn deregister(&self) -> Result<()> {
         let device = &self.context.device;
-        device.windows.release_closed(&self.life);
+        device.windows.release_closed(device, &self.life);
         let _claims = self.life.end()?;
         device.windows.set_bindable(self.lkey, None);
         let registration = lock(&self.state).take();

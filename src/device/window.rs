@@ -128,14 +128,14 @@ impl Windows {
     }
 
     /// A peer that invalidates a window cannot release its region. This does, if `region` is in use.
-    pub fn release_closed(&self, region: &Life) {
+    pub fn release_closed(&self, device: &Device, region: &Life) {
         if region.check_unused().is_err() {
             let mut tables = lock(&self.0);
-            let closed = tables
-                .windows
-                .values_mut()
-                .filter(|window| window.entry.slot().region().is_none());
-            closed.for_each(|window| window.region = None);
+            for window in tables.windows.values_mut() {
+                if window.region.is_some() && window.entry.slot().region().is_none() {
+                    let _still_in_use = window.close(device);
+                }
+            }
         }
     }
 

@@ -45,7 +45,9 @@ impl Door {
             page
         };
         let flags = OFlags::RDWR | OFlags::CLOEXEC;
-        let file = Fd::open(|| rustix::fs::open("/proc/self/mem", flags, Mode::empty())).ok();
+        // `self` would be the main thread, which may have exited.
+        let file =
+            Fd::open(|| rustix::fs::open("/proc/thread-self/mem", flags, Mode::empty())).ok();
         Ok(Self {
             guard: page.expose_provenance() as u64,
             file,

@@ -18,7 +18,7 @@ pub use peer::{Peer, Presence};
 
 use self::message::{Hello, MAX_LEN};
 use super::Device;
-use super::engine::{Engine, Task, Watched};
+use super::engine::{Alarm, Engine, Task, Watched};
 use crate::model::{Block, Error, Gid, Result};
 use crate::os::holder::Holder;
 use crate::os::socket::{self, Connection, Files, Listener, Name};
@@ -26,7 +26,7 @@ use crate::os::{Doing, lock, log, random};
 use crate::roce::cm::Mad;
 
 /// How soon to accept again after running out of descriptors.
-const ACCEPT_AGAIN: Duration = Duration::from_millis(50);
+pub const ACCEPT_AGAIN: Duration = Duration::from_millis(50);
 
 /// Something that takes [`Message::Service`], on the engine's thread.
 pub trait Service: Send + Sync {
@@ -74,6 +74,7 @@ struct State {
     peers: HashMap<Block, Arc<Peer>>,
     /// Peers whose block has a new owner, until their last messages have been read.
     departing: Vec<Arc<Peer>>,
+    alarm: Alarm,
 }
 
 impl Fabric {
@@ -198,9 +199,11 @@ impl Fabric {
                 Ok(None) => break,
                 Err(error) => {
                     device.log().warn(log::kind(error.kind()), error);
-                    device
-                        .engine
-                        .at(Instant::now() + ACCEPT_AGAIN, Arc::downgrade(self) as _);
+                    state.alarm.set(
+                        &device.engine,
+                        Instant::now() + ACCEPT_AGAIN,
+                        Arc::downgrade(self) as _,
+                    );
                     break;
                 }
             }
@@ -263,6 +266,7 @@ impl State {
 impl Task for Fabric {
     fn run(&self) {
         if let Some(device) = self.device.upgrade() {
+            lock(&self.state).alarm.rang();
             device.fabric.run_admission();
         }
     }

@@ -137,7 +137,8 @@ impl Qp {
             .presence(&device.identity)
         {
             Presence::Here(host) => Some(host),
-            Presence::Awaited => return Err(Absence::Silent(srq).into()),
+            // It need never have met us, and may be stopped. An adapter would not give up on it.
+            Presence::Awaited => return Err(Refusal::Busy),
             Presence::Gone(_) if xrc::is_open(device, domain, qpn) => None,
             Presence::Gone(_) => return Err(Absence::NoProcess(qpn).into()),
         };

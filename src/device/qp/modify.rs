@@ -50,6 +50,9 @@ impl Qp {
                     self.device
                         .wait_for_lane(self.device.host(), self.slot.line(), self.qpn),
                 );
+                self.receiving
+                    .as_ref()
+                    .inspect(|receiving| receiving.cq.settle());
                 sends = lock(&self.sends);
             }
             _ => {

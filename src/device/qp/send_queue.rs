@@ -541,11 +541,7 @@ impl SendQueue {
         let is_silent = matches!(absence, Absence::Silent(_));
         head.offset = 0;
         let Some(timeout) = ack_timeout(self.attributes.timeout) else {
-            let may_change = !matches!(
-                absence,
-                Absence::NoProcess(_) | Absence::Stranger(..) | Absence::Silent(_)
-            );
-            return Ok(may_change.then(|| now + head.backoff.next()));
+            return Ok((!is_silent).then(|| now + head.backoff.next()));
         };
         let (mut due, earlier) = head.unanswered.unwrap_or((now + timeout, absence));
         // Each new call to a stranger begins with silence, which says less than its last answer.

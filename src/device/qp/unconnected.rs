@@ -36,7 +36,10 @@ impl Routes {
 
     #[inline]
     fn peer(&mut self, fabric: &Fabric, block: Block) -> &Arc<Peer> {
-        if let Some(last) = self.last.take_if(|last| last.block() != block) {
+        if let Some(last) = self
+            .last
+            .take_if(|last| last.block() != block || last.is_gone())
+        {
             self.others.insert(last.block(), last);
         }
         self.last.get_or_insert_with(|| {

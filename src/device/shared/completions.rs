@@ -334,9 +334,14 @@ impl Completions {
     /// Whether the owner has anything to take, privately kept or in the ring.
     #[inline(always)]
     pub fn has_any(&self, host: Host<'_>) -> bool {
-        // One load, since another thread may be moving entries from the ring to the private queue.
-        let (head, kept) = unpack(self.consumer.head_and_kept.load(Relaxed));
-        kept != 0 || self.visible(host, head).is_some()
+        let before = self.consumer.head_and_kept.load(Acquire);
+        let (head, kept) = unpack(before);
+        if kept != 0 || self.visible(host, head).is_some() {
+            return true;
+        }
+        // Another thread may have moved the entries to the private queue, and replaced the ring.
+        fence(Acquire);
+        self.consumer.head_and_kept.load(Relaxed) != before
     }
 
     /// Whether the ring has an entry. Without the owner's lock, this is only a hint.
@@ -502,7 +507,16 @@ pub struct Arrival<'a> {
 
 /// The pieces of a receive buffer, each with the words that hold its bytes.
 #[derive(Clone, Copy)]
-pub struct Parcel<'a>(&'a [AtomicU64]);
+pub struct Parcel<'a>(pub &'a [AtomicU64]);
+
+impl Parcel<'_> {
+    pub fn copy(self) -> Box<[AtomicU64]> {
+        self.0
+            .iter()
+            .map(|word| word.load(Relaxed).into())
+            .collect()
+    }
+}
 
 impl<'a> Iterator for Parcel<'a> {
     type Item = (Sge, &'a [AtomicU64]);

@@ -11,13 +11,14 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
 
 use rustix::io::Errno;
 
 pub use target::Target;
 pub(super) use target::{has_target, is_open, spread_news};
 
-use super::engine::{Task, Watched};
+use super::engine::{Alarm, Task, Watched};
 use super::life::Life;
 use super::shared::slot::News;
 use super::shared::{Header, Host, VERSION};
@@ -53,9 +54,18 @@ struct Domain {
     arena: Arc<Arena>,
     /// Keeps the block claimed.
     claim: Fd,
-    rendezvous: Mutex<Option<Watched<Listener>>>,
+    rendezvous: Mutex<Option<Rendezvous>>,
     /// Keeps the file's inode number from being used again.
     _file: Option<Fd>,
+}
+
+/// The socket on which a domain is asked for.
+#[derive(Debug)]
+struct Rendezvous {
+    listener: Watched<Listener>,
+    device: Weak<Device>,
+    domain: Weak<Domain>,
+    alarm: Alarm,
 }
 
 /// What a device knows of domains.
@@ -158,7 +168,7 @@ impl Domain {
         }))
     }
 
-    fn of_file(device: &Device, file: BorrowedFd<'_>, opening: Opening) -> Result<Arc<Self>> {
+    fn of_file(device: &Arc<Device>, file: BorrowedFd<'_>, opening: Opening) -> Result<Arc<Self>> {
         let keep = || {
             Fd::open(|| rustix::io::fcntl_dupfd_cloexec(file, 0)).doing("use the XRC domain's file")
         };
@@ -189,7 +199,12 @@ impl Domain {
                 let watched = device
                     .engine
                     .watch(listener, Arc::downgrade(&domain) as _)?;
-                *lock(&domain.rendezvous) = Some(watched);
+                *lock(&domain.rendezvous) = Some(Rendezvous {
+                    listener: watched,
+                    device: Arc::downgrade(device),
+                    domain: Arc::downgrade(&domain),
+                    alarm: Alarm::default(),
+                });
                 device.engine.soon(Arc::downgrade(&domain) as _);
                 return Ok(domain);
             }
@@ -247,18 +262,30 @@ impl Domain {
 /// Hands the domain to those who ask for it.
 impl Task for Domain {
     fn run(&self) {
-        let Some(rendezvous) = &*lock(&self.rendezvous) else {
+        let Some(Rendezvous {
+            listener,
+            device,
+            domain,
+            alarm,
+        }) = &mut *lock(&self.rendezvous)
+        else {
             return;
         };
-        while let Ok(Some(asker)) = rendezvous.accept() {
-            let _ = asker.send(
-                &self.id.to_ne_bytes(),
-                &[
-                    self.arena.file().as_fd(),
-                    self.claim.as_fd(),
-                    rendezvous.as_fd(),
-                ],
-            );
+        alarm.rang();
+        let files = [
+            self.arena.file().as_fd(),
+            self.claim.as_fd(),
+            listener.as_fd(),
+        ];
+        while let Some(accepted) = listener.accept().transpose() {
+            let Ok(asker) = accepted else {
+                let again = Instant::now() + fabric::ACCEPT_AGAIN;
+                device
+                    .upgrade()
+                    .inspect(|device| alarm.set(&device.engine, again, domain.clone()));
+                return;
+            };
+            let _ = asker.send(&self.id.to_ne_bytes(), &files);
         }
     }
 }

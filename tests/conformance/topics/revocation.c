@@ -256,3 +256,47 @@ PAIR(deregistration_does_not_wait_for_a_dead_writer, .processes = true)
 {
 	deregister_under_a_stopped_writer(kill_peer);
 }
+
+/* Programs free their buffers before their QPs once traffic has stopped, polled or not. */
+PAIR(a_teardown_writes_no_unpolled_message)
+{
+	struct end *e = CONNECTED(), *other = CONNECTED(.cq = e->cq);
+
+	if (responder)
+		receive(e, 1, 0, 64), receive(other, 2, 0, 64);
+	meet();
+	if (requester) {
+		fill(e->buf, 64, 1), fill(other->buf, 64, 2);
+		DO(e, IBV_WR_SEND, .length = 64);
+		DO(other, IBV_WR_SEND, .length = 64);
+	}
+	meet();
+	if (responder) {
+		OK(mprotect(e->buf, 64, PROT_NONE) | mprotect(other->buf, 64, PROT_NONE));
+		OK(ibv_destroy_qp(e->qp));
+		OK(mprotect(other->buf, 64, PROT_READ | PROT_WRITE));
+		succeeds(e->cq, 2);
+		holds(other->buf, 64, 2);
+		stays_empty(e->cq);
+	}
+}
+
+PAIR(a_message_is_in_its_buffer_once_the_qp_is_in_error)
+{
+	struct end *e = CONNECTED();
+
+	if (responder)
+		receive(e, 1, 0, 64);
+	meet();
+	if (requester) {
+		fill(e->buf, 64, 1);
+		DO(e, IBV_WR_SEND, .length = 64);
+	}
+	meet();
+	if (responder) {
+		move(e, IBV_QPS_ERR);
+		holds(e->buf, 64, 1);
+		OK(mprotect(e->buf, 64, PROT_NONE));
+		succeeds(e->cq, 1);
+	}
+}
