@@ -1,12 +1,13 @@
 //! Queue pairs: their making, their receive side and their end.
 //!
-//! [`modify`] has the state changes, [`send_queue`] the order and retries of requests, and
+//! [`modify`] has the state changes, [`send_queue`] the order of requests, [`retry`] their timers, and
 //! [`connected`] and [`unconnected`] one attempt at a request. On the wire, [`wired`] takes the
 //! place of the retries and of [`connected`].
 
 mod captured;
 mod connected;
 mod modify;
+mod retry;
 mod send_queue;
 mod unconnected;
 mod wired;

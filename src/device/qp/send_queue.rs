@@ -2,11 +2,12 @@
 //! engine and the timers that the QP was given.
 
 use std::collections::VecDeque;
+use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Acquire;
-use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::connected::Route;
+use super::retry::Attempts;
 use super::unconnected::Routes;
 use super::wired::Wired;
 use super::work::{Payload, Stored, Work};
@@ -14,13 +15,11 @@ use super::{Qp, Queue};
 use crate::device::access::CHUNK;
 use crate::device::cq::Retired;
 use crate::device::engine::Alarm;
-use crate::device::fabric::Peer;
 use crate::device::pacing;
-use crate::model::timers::{RNR_RETRY_FOR_EVER, ack_timeout, rnr_delay};
 use crate::model::trace::{Attempt, Event};
 use crate::model::{
-    Absence, Completion, Error, EventKind, Fault, Operation, QpAttributes, QpState, QpType,
-    Refusal, Result, SendFlags, SendRequest, Status,
+    Completion, Error, EventKind, Fault, Operation, QpAttributes, QpState, QpType, Refusal, Result,
+    SendFlags, SendRequest, Status,
 };
 use crate::os::wait::{self, Backoff};
 use crate::os::{lock, log, trace};
@@ -57,22 +56,6 @@ pub(super) struct SendQueue {
     was_starved: bool,
     has_announced_last_receive: bool,
     flush_backoff: Backoff,
-}
-
-/// How far the oldest request has come.
-#[derive(Debug, Default)]
-pub(super) struct Attempts {
-    pub offset: u32,
-    /// Whether an unreliable request has waited for its peer's hello for as long as is reasonable.
-    pub is_overdue: bool,
-    /// Whether its packets are in the capture.
-    pub is_captured: bool,
-    not_before: Option<Instant>,
-    /// When the ACK timer runs out, and what stands in the way.
-    unanswered: Option<(Instant, Absence)>,
-    retries: u8,
-    rnr_retries: u8,
-    backoff: Backoff,
 }
 
 impl SendQueue {
@@ -312,12 +295,7 @@ impl Qp {
                     sends.was_starved = false;
                     return self.finish(sends, work, len);
                 }
-                Ok(Step::Partway) => {
-                    sends.head = Attempts {
-                        offset: sends.head.offset,
-                        ..Attempts::default()
-                    }
-                }
+                Ok(Step::Partway) => sends.head.made_progress(),
                 Err(refusal) => return self.refused(sends, work, len, refusal),
             }
         }
@@ -435,127 +413,12 @@ impl Qp {
         true
     }
 
-    #[cold]
-    fn refused(&self, sends: &mut SendQueue, work: &Work<'_>, len: u32, refusal: Refusal) -> bool {
-        let now = Instant::now();
-        let next = match refusal {
-            Refusal::Busy => Ok(Some(now + sends.head.backoff.next())),
-            Refusal::Fault(fault) if self.qp_type.is_reliable() || !fault.is_remote() => Err(fault),
-            // It is not given up before the engine has had a turn to read what the peer has sent.
-            Refusal::Absent(Absence::Silent(_))
-                if !self.qp_type.is_reliable() && !sends.head.is_overdue =>
-            {
-                let patience = self.awaited(sends).map_or(now, |peer| peer.patience());
-                sends.head.is_overdue = now >= patience;
-                Ok(Some(patience))
-            }
-            _ if !self.qp_type.is_reliable() => {
-                return self.drop_silently(sends, work, len, refusal);
-            }
-            Refusal::Fault(fault) => Err(fault),
-            Refusal::NoReceive(timer) => {
-                trace::emit(|| Event::Starved(self.traced(sends, work)));
-                sends.await_receive(timer, now).map(Some)
-            }
-            Refusal::Absent(absence) => sends.await_answer(absence, now),
-        };
-        match next {
-            Ok(time) => {
-                if let Refusal::Absent(Absence::Silent(_)) = refusal {
-                    self.awaited(sends)
-                        .inspect(|peer| peer.when_heard(self.this.clone()));
-                }
-                time.inspect(|time| self.wake_at(sends, *time));
-                false
-            }
-            Err(fault) => self.fail(sends, work, fault),
-        }
-    }
-
     /// The oldest request, which is out of `waiting` while it is worked on.
-    fn traced<'a>(&self, sends: &SendQueue, work: &Work<'a>) -> Attempt<'a> {
+    pub(super) fn traced<'a>(&self, sends: &SendQueue, work: &Work<'a>) -> Attempt<'a> {
         Attempt {
             qpn: self.qpn,
             request: work.request,
             later: sends.waiting.len(),
         }
-    }
-
-    /// The peer whose hello the oldest request waits for.
-    fn awaited(&self, sends: &SendQueue) -> Option<Arc<Peer>> {
-        if self.qp_type == QpType::Ud {
-            sends.routes.last.clone()
-        } else {
-            sends.route.peer.clone()
-        }
-    }
-
-    /// The program is not told of what UC and UD lose, but its author is.
-    fn drop_silently(
-        &self,
-        sends: &mut SendQueue,
-        work: &Work<'_>,
-        len: u32,
-        refusal: Refusal,
-    ) -> bool {
-        let fault = match refusal {
-            Refusal::Fault(fault) => fault,
-            Refusal::Absent(absence) => Fault::RetryExceeded(absence),
-            Refusal::NoReceive(_) | Refusal::Busy => Fault::RnrRetryExceeded,
-        };
-        let text = format_args!(
-            "QP {}: a {} {} was lost: {fault}",
-            self.qpn,
-            self.qp_type,
-            work.request.operation.opcode()
-        );
-        let request = self.traced(sends, work);
-        if !trace::emit(|| Event::Failed { request, fault }) {
-            self.device
-                .log()
-                .warn(log::kind(("lost", fault.kind())), text);
-        }
-        self.finish(sends, work, len)
-    }
-}
-
-impl SendQueue {
-    /// When to send again after the responder had no receive.
-    fn await_receive(&mut self, timer: u8, now: Instant) -> Result<Instant, Fault> {
-        let head = &mut self.head;
-        let mut delay = rnr_delay(timer);
-        if self.attributes.rnr_retry == RNR_RETRY_FOR_EVER {
-            // An endless wait on a short timer must not keep a core busy.
-            delay = delay.max(head.backoff.next() / 16);
-        } else if head.rnr_retries >= self.attributes.rnr_retry {
-            return Err(Fault::RnrRetryExceeded);
-        }
-        (head.rnr_retries, head.retries, head.unanswered) =
-            (head.rnr_retries.saturating_add(1), 0, None);
-        Ok(*head.not_before.insert(now + delay))
-    }
-
-    /// When to send again after no answer came, if ever.
-    fn await_answer(&mut self, absence: Absence, now: Instant) -> Result<Option<Instant>, Fault> {
-        let head = &mut self.head;
-        let is_silent = matches!(absence, Absence::Silent(_));
-        head.offset = 0;
-        let Some(timeout) = ack_timeout(self.attributes.timeout) else {
-            return Ok((!is_silent).then(|| now + head.backoff.next()));
-        };
-        let (mut due, earlier) = head.unanswered.unwrap_or((now + timeout, absence));
-        // Each new call to a stranger begins with silence, which says less than its last answer.
-        let cause = if is_silent { earlier } else { absence };
-        if now >= due {
-            if head.retries >= self.attributes.retry_count {
-                return Err(Fault::RetryExceeded(cause));
-            }
-            head.retries += 1;
-            due = now + timeout;
-        }
-        head.unanswered = Some((due, cause));
-        // A hello that is on its way is no lost packet, so the request goes as soon as that comes.
-        head.not_before = (!is_silent).then_some(due);
-        Ok(Some(due))
     }
 }
