@@ -1,4 +1,4 @@
-//! The shared object and its three shims, written to `OUT_DIR` under their SONAMEs.
+//! The shared object, its three shims and the checker's hooks, written to `OUT_DIR` under their SONAMEs.
 
 use std::error::Error;
 use std::hash::{DefaultHasher, Hasher};
@@ -12,15 +12,17 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 const SHARED_OBJECT: &str = "libibverbs.so.1";
 /// Empty libraries that answer to the other names, and depend on the shared object.
 const SHIMS: [&str; 3] = ["librdmacm.so.1", "libibverbs.so", "librdmacm.so"];
+/// The allocator and `mmap` hooks, which only checked programs load, and their source.
+const HOOKS: (&str, &str) = ("libsoftverbs-hooks.so", "src/capi/hooks.c");
 const VERSION_SCRIPT: &str = "src/capi/exports.map";
 
-/// Builds all four, and gives the crate their hash as `SOFTVERBS_LIBRARIES_HASH`.
+/// Builds them all, and gives the crate their hash as `SOFTVERBS_LIBRARIES_HASH`.
 pub fn build() -> Result<()> {
     if env::var("CARGO_CFG_TARGET_OS")? != "linux" {
         return Err("the softverbs command runs only on Linux".into());
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
-    let files = [SHARED_OBJECT].into_iter().chain(SHIMS);
+    let files = [SHARED_OBJECT, HOOKS.0].into_iter().chain(SHIMS);
 
     // Clippy makes no executable, and its own copy of this script has its own `OUT_DIR`.
     // `cargo check` shares both with `cargo build`, so it cannot be spared in this way.
@@ -36,6 +38,7 @@ pub fn build() -> Result<()> {
         }
         let compiler = cc::Build::new().pic(true).try_get_compiler()?;
         link_shared_object(&compiler, &compile_archive(&out)?, &out)?;
+        link_hooks(&compiler, &out)?;
         for name in SHIMS {
             link_shim(&compiler, name, &out)?;
         }
@@ -80,7 +83,8 @@ fn link_shared_object(compiler: &cc::Tool, archive: &Path, out: &Path) -> Result
     let mut cc = linker(compiler, SHARED_OBJECT, out);
     // Threads are cancelled while they wait in the C files, and that unwinds their frames.
     cc.args(["-O2", "-fexceptions", "-fasynchronous-unwind-tables"]);
-    cc.args(c_sources(Path::new("src/capi"))?);
+    let sources = c_sources(Path::new("src/capi"))?;
+    cc.args(sources.iter().filter(|path| *path != Path::new(HOOKS.1)));
     cc.arg("-Wl,--whole-archive").arg(archive);
     cc.arg("-Wl,--no-whole-archive");
     cc.arg(format!("-Wl,--version-script={VERSION_SCRIPT}"));
@@ -92,6 +96,12 @@ fn link_shared_object(compiler: &cc::Tool, archive: &Path, out: &Path) -> Result
     }
     cc.args(["-lgcc_s", "-lutil", "-lrt", "-lpthread", "-lm", "-ldl"]);
     run(&mut cc)
+}
+
+fn link_hooks(compiler: &cc::Tool, out: &Path) -> Result<()> {
+    let mut cc = linker(compiler, HOOKS.0, out);
+    cc.args(["-O2", "-fasynchronous-unwind-tables", HOOKS.1]);
+    run(cc.args(["-Wl,-z,nodelete,-z,defs,-z,relro,-z,now", "-ldl"]))
 }
 
 fn link_shim(compiler: &cc::Tool, name: &str, out: &Path) -> Result<()> {

@@ -11,6 +11,8 @@ mod os;
 
 mod device;
 
+mod check;
+
 mod abi;
 
 mod capi;

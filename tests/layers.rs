@@ -18,6 +18,7 @@ const LAYERS: &[(&str, Unsafe)] = &[
     ("roce", Unsafe::Forbidden),
     ("os", Unsafe::Allowed),
     ("device", Unsafe::Allowed),
+    ("check", Unsafe::Forbidden),
     ("abi", Unsafe::Forbidden),
     ("capi", Unsafe::Allowed),
     ("cli", Unsafe::Forbidden),

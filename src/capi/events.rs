@@ -130,7 +130,7 @@ exported!(
         let Some((kind, tag)) = context::find(context)?.context.events.take() else {
             return Ok(0);
         };
-        trace::emit(|| Event::AsyncEvent {
+        trace::emit(|| Event::Raised {
             object: Handle(tag),
             kind,
         });

@@ -3,6 +3,7 @@
 mod address;
 mod batch;
 mod buffer;
+mod checker;
 mod cm;
 mod context;
 mod cq;

@@ -151,6 +151,8 @@ pub fn register<T: Verbs>(
     registry
         .entries
         .insert(object.public().expose_provenance(), entry);
+    drop(registry);
+    super::checker::created(&object, context);
     object
 }
 

@@ -64,6 +64,9 @@ impl Process {
 /// The device that the environment describes.
 pub fn adapter() -> Result<Arc<Adapter>> {
     let mut adapter = lock(&Process::current().adapter);
+    if adapter.is_none() {
+        super::checker::start(&Process::current().log)?;
+    }
     let made = match adapter.take() {
         Some(made) => made,
         None => Adapter::new(&Settings::from_variables(|name| std::env::var_os(name))?)?,

@@ -192,6 +192,8 @@ exported!(
         if new_pd.is_some() {
             mr.pd = pd;
         }
+        let context = mr.context;
+        super::checker::created(&found, context);
         Ok(())
     }
 

@@ -6,7 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::options::DeviceOptions;
-use super::{Failure, libraries};
+use super::{Failure, check, libraries};
+use crate::check::options::{HOOKS, Options};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {
@@ -19,14 +20,21 @@ pub enum Format {
 /// What to set on top of this process's own environment.
 pub struct Environment {
     pub variables: Vec<(&'static str, OsString)>,
+    /// The options of the checker, if it is on.
+    pub checker: Option<Options>,
 }
 
 impl Environment {
-    /// Checks the options and unpacks the libraries.
-    pub fn prepare(options: &DeviceOptions) -> Result<Self, Failure> {
+    /// Checks the options and unpacks the libraries. `checking` has the checker's flags, as variables.
+    pub fn prepare(options: &DeviceOptions, checking: &check::Variables) -> Result<Self, Failure> {
         let inherited = |name| env::var_os(name).unwrap_or_default();
         let mut variables = options.variables()?;
-        let unpacked = libraries::unpack()?;
+        let (checker, checking) = check::resolve(checking)?.unzip();
+        variables.extend(checking.into_iter().flatten());
+        let mut unpacked = libraries::unpack()?;
+        unpacked
+            .libraries
+            .retain(|path| checker.is_some() || !path.ends_with(HOOKS));
         variables.extend([
             (
                 "LD_PRELOAD",
@@ -38,7 +46,7 @@ impl Environment {
         if let Some(path) = env::var_os("PATH") {
             variables.push(("PATH", search_path(&path, &unpacked.tools)));
         }
-        Ok(Self { variables })
+        Ok(Self { variables, checker })
     }
 
     pub fn write(&self, format: Format) -> Result<Vec<u8>, Failure> {

@@ -20,12 +20,13 @@ macro_rules! embed {
     };
 }
 
-/// The shared object, then the shims that need it.
-static LIBRARIES: [(&str, &[u8]); 4] = embed!(
+/// The shared object, then the shims that need it, then the checker's hooks.
+static LIBRARIES: [(&str, &[u8]); 5] = embed!(
     "libibverbs.so.1",
     "librdmacm.so.1",
     "libibverbs.so",
-    "librdmacm.so"
+    "librdmacm.so",
+    "libsoftverbs-hooks.so"
 );
 
 /// Stands in for iproute2's `rdma`, which cannot see the device.

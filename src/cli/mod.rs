@@ -2,18 +2,22 @@
 
 #![forbid(unsafe_code)]
 
+mod check;
 mod environment;
 mod libraries;
 mod options;
+mod report;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
+use std::path::PathBuf;
 use std::process::Command;
 
 use clap::{Parser, Subcommand};
 
 use self::environment::{Environment, Format};
 use self::options::DeviceOptions;
+use crate::check::rule::Rule;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -52,6 +56,47 @@ Examples:
         #[arg(long, value_enum, default_value_t = Format::Sh)]
         format: Format,
     },
+    /// Run a command as `run` does, and say what its verbs calls do wrong, and where
+    #[command(after_help = "\
+The exit status is 66 if an error was found, and otherwise COMMAND's. Compile with -g to get source
+lines. Where something else starts the processes, set SOFTVERBS_CHECK=1 and SOFTVERBS_REPORT with
+`run` or `env`, and then use `report`.
+
+Examples:
+  softverbs check -- ./my-test
+  softverbs check --report findings.jsonl --allow leak -- mpirun -n 4 ./solver
+  softverbs check --abort -- gdb --args ./my-test")]
+    Check {
+        #[command(flatten)]
+        device: DeviceOptions,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+        #[command(flatten)]
+        flags: check::CheckFlags,
+    },
+    /// Print the findings in the checker's reports, and give the verdict
+    #[command(after_help = "\
+The exit status is 66 if there is an error, 2 if a file cannot be read whole, and otherwise 0.
+
+Examples:
+  softverbs report findings-*.jsonl
+  softverbs report --generate-suppressions findings.jsonl > known.supp")]
+    Report {
+        /// Reports, from `check --report` or SOFTVERBS_REPORT
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// Print a suppressions file that covers the findings, in place of them
+        #[arg(long)]
+        generate_suppressions: bool,
+        #[command(flatten)]
+        policy: check::PolicyFlags,
+    },
+    /// Explain a rule of the checker, or list them all
+    Explain {
+        /// A name from a finding, such as stale-registration
+        rule: Option<Rule>,
+    },
 }
 
 /// Why the command stops. Text that is not ours is shown escaped.
@@ -65,6 +110,8 @@ enum Failure {
     LineBreak(&'static str),
     #[error("cannot write the output: {0}")]
     Output(io::Error),
+    #[error("cannot make a temporary file for the findings: {0}")]
+    Collector(io::Error),
     #[error("cannot run {0:?}: {1}")]
     Exec(OsString, io::Error),
 }
@@ -74,7 +121,7 @@ impl Failure {
     fn status(&self) -> i32 {
         match self {
             Self::Option(_) => 2,
-            Self::Unpack(_) | Self::LineBreak(_) | Self::Output(_) => 125,
+            Self::Unpack(_) | Self::LineBreak(_) | Self::Output(_) | Self::Collector(_) => 125,
             Self::Exec(_, error) if error.kind() == ErrorKind::NotFound => 127,
             Self::Exec(..) => 126,
         }
@@ -86,24 +133,39 @@ type Exec = fn(&mut Command) -> io::Error;
 
 /// Runs the `softverbs` command, and returns its exit status. It is no part of the crate's API.
 pub fn main(exec: Exec) -> i32 {
-    let Err(failure) = perform(Cli::parse().action, exec) else {
-        return 0;
-    };
-    let _ = writeln!(io::stderr(), "softverbs: {failure}");
-    failure.status()
+    perform(Cli::parse().action, exec).unwrap_or_else(|failure| {
+        let _ = writeln!(io::stderr(), "softverbs: {failure}");
+        failure.status()
+    })
 }
 
-fn perform(action: Action, exec: Exec) -> Result<(), Failure> {
+fn perform(action: Action, exec: Exec) -> Result<i32, Failure> {
+    let print = |text: &[u8]| {
+        io::stdout()
+            .write_all(text)
+            .map(|()| 0)
+            .map_err(Failure::Output)
+    };
     match action {
         Action::Run { device, command } => {
-            let variables = Environment::prepare(&device)?.variables;
+            let variables = Environment::prepare(&device, &Vec::new())?.variables;
             let (program, arguments) = (&command[0], &command[1..]);
             let error = exec(Command::new(program).args(arguments).envs(variables));
             Err(Failure::Exec(program.clone(), error))
         }
         Action::Env { device, format } => {
-            let text = Environment::prepare(&device)?.write(format)?;
-            io::stdout().write_all(&text).map_err(Failure::Output)
+            print(&Environment::prepare(&device, &Vec::new())?.write(format)?)
         }
+        Action::Check {
+            device,
+            command,
+            flags,
+        } => check::run(&device, &flags, &command),
+        Action::Report {
+            files,
+            generate_suppressions,
+            policy,
+        } => report::run(&files, &policy, generate_suppressions),
+        Action::Explain { rule } => print(report::explain(rule).as_bytes()),
     }
 }

@@ -26,6 +26,9 @@ impl Access {
     const OPTIONAL: u32 = 0x3ff0_0000;
     const REMOTE_CHANGE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_ATOMIC);
 
+    pub const NEEDS_LOCAL_WRITE: &str =
+        "remote write and atomic access need IBV_ACCESS_LOCAL_WRITE too";
+
     /// Reads the flags of a registration.
     pub fn for_region(bits: u32) -> Result<Self> {
         let access = Self::from_bits(bits & !Self::OPTIONAL).ok_or(Error::Unknown {
@@ -33,9 +36,7 @@ impl Access {
             value: bits,
         })?;
         if access.intersects(Self::REMOTE_CHANGE) && !access.contains(Self::LOCAL_WRITE) {
-            Err(Error::Invalid(
-                "remote write and atomic access need IBV_ACCESS_LOCAL_WRITE too",
-            ))
+            Err(Error::Invalid(Self::NEEDS_LOCAL_WRITE))
         } else if access.contains(Self::FLUSH_PERSISTENT) {
             Err(Error::Unsupported("flushing to persistent memory"))
         } else {

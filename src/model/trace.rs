@@ -39,6 +39,8 @@ pub enum Shape {
 
 /// How pages left their addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+#[expect(dead_code, reason = "the hooks make these, in C")]
 pub enum Departure {
     Unmapped,
     MappedOver,
@@ -121,7 +123,8 @@ pub enum Event<'a> {
     Sleeping(Handle),
     /// It wakes with an event of this CQ, or with none.
     Woken(Option<Handle>),
-    AsyncEvent {
+    /// The program takes an asynchronous event.
+    Raised {
         object: Handle,
         kind: EventKind,
     },

@@ -9,6 +9,7 @@ pub mod exit;
 mod fd;
 pub mod heap;
 pub mod holder;
+pub mod inspect;
 pub mod ledger;
 pub mod log;
 pub mod memory;
@@ -18,6 +19,10 @@ pub mod poller;
 pub mod scratch;
 pub mod socket;
 pub mod span;
+pub mod stack;
+#[cfg(feature = "cli")]
+pub mod supervise;
+pub mod symbols;
 pub mod thread;
 pub mod trace;
 pub mod udp;

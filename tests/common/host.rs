@@ -17,6 +17,7 @@ use tempfile::TempDir;
 
 use super::namespace::Namespaces;
 use super::process::{Run, wait_until};
+use super::verdict::Verdict;
 
 /// The executable under test.
 pub const SOFTVERBS: &str = env!("CARGO_BIN_EXE_softverbs");
@@ -37,6 +38,7 @@ static CACHE: LazyLock<PathBuf> = LazyLock::new(|| {
 
 /// A place to run programs. It must outlive them.
 pub struct Host {
+    verdict: Option<Verdict>,
     fabric: String,
     address: &'static str,
     namespaces: Namespaces,
@@ -94,6 +96,12 @@ impl Host {
         self
     }
 
+    /// Turns the checker on for later programs. The test fails if it finds an error.
+    pub fn checked(mut self) -> Self {
+        self.verdict = Some(Verdict(self.home().join("findings.jsonl")));
+        self
+    }
+
     /// The IPv4 address of the device's interface.
     pub fn address(&self) -> &'static str {
         self.address
@@ -126,6 +134,11 @@ impl Host {
             }
         }
         command.env_remove("LD_PRELOAD").env_remove("ASAN_OPTIONS");
+        if let Some(Verdict(report)) = &self.verdict {
+            command
+                .env("SOFTVERBS_CHECK", "1")
+                .env("SOFTVERBS_REPORT", report);
+        }
         command.env("HOME", self.home()).env("LC_ALL", "C");
         command.env("SOFTVERBS_FABRIC", &self.fabric);
         if let Some(port) = &self.port {
@@ -166,6 +179,7 @@ impl Host {
         let home = TempDir::with_prefix("softverbs-test-").expect("a temporary directory");
         fs::set_permissions(home.path(), Permissions::from_mode(0o755)).expect("a home");
         Self {
+            verdict: None,
             fabric,
             address,
             drops_root: false,

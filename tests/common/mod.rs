@@ -18,6 +18,7 @@ mod host;
 mod listening;
 mod namespace;
 mod process;
+mod verdict;
 
 pub use c::compile;
 pub use host::{Host, SOFTVERBS};

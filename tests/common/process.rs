@@ -99,6 +99,10 @@ impl Process {
         text(self.stdout.path())
     }
 
+    pub fn stderr(&self) -> String {
+        text(self.stderr.path())
+    }
+
     /// Leaves the process unreaped, so that its id still names its group.
     pub fn has_exited(&self) -> bool {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;

@@ -1,6 +1,9 @@
-//! `cargo xtask demo`: stock programs on the software device.
+//! `cargo xtask demo`: stock programs on the software device, and then the checker.
 
-use anyhow::Result;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
 
 use crate::tools::{self, command_line};
 use crate::{packages, pair};
@@ -43,6 +46,30 @@ pub fn run() -> Result<()> {
     println!(
         "\nRun your own with: {} run -- COMMAND",
         softverbs.display()
+    );
+    find_a_mistake(&softverbs)
+}
+
+fn find_a_mistake(softverbs: &Path) -> Result<()> {
+    const FOUND_ERRORS: i32 = 66;
+    println!("\n# A mistake that no adapter reports");
+    let root = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+    let program = softverbs.with_file_name("stale");
+    let mut cc = Command::new("cc");
+    cc.current_dir(root)
+        .args(["-g", "-isystem", "tests/include", "examples/stale.c", "-o"]);
+    tools::run(cc.arg(&program).arg("-l:libibverbs.so.1"))?;
+
+    let mut check = Command::new(softverbs);
+    check
+        .current_dir(root)
+        .args(["check", "--netdev", "lo", "--"])
+        .arg(&program);
+    println!("$ {}", command_line(&check));
+    let status = check.status()?;
+    ensure!(
+        status.code() == Some(FOUND_ERRORS),
+        "the checker ended with {status}"
     );
     Ok(())
 }

@@ -1,0 +1,195 @@
+//! Registrations that outlive their pages.
+//!
+//! Giving the pages away is no finding, since caches do it on purpose. Using the region there is.
+
+use std::fmt::Display;
+use std::ops::Range;
+
+use crate::check::draft::{Draft, Drafts};
+use crate::check::program::{Call, Piece, Program, Registration, overlap};
+use crate::check::render::counted;
+use crate::check::rule::Rule;
+use crate::check::testimony::{Question, Topic};
+use crate::model::trace::{Departure, Handle};
+use crate::model::{AttributeMask, CompletionOpcode, Key, QpType, Qpn};
+use crate::os::stack::Site;
+
+/// More holes than this in one region go unnoticed.
+const MOST_HOLES: usize = 63;
+
+const HELP: &str = "deregister before the memory is given back, and register the new mapping";
+
+/// Addresses that no longer lead to the pages that were registered there.
+pub struct Hole {
+    addresses: Range<u64>,
+    pub how: Departure,
+    pub site: Site,
+    /// The pages live on in their file, and may be mapped here again.
+    was_shared: bool,
+}
+
+impl Registration {
+    pub fn hole_in(&self, addresses: &Range<u64>) -> Option<&Hole> {
+        self.holes
+            .iter()
+            .find(|hole| overlap(&hole.addresses, addresses))
+    }
+}
+
+pub fn verb(how: Departure) -> &'static str {
+    match how {
+        Departure::Unmapped => "unmapped",
+        Departure::MappedOver => "mapped over",
+        Departure::Remapped => "remapped",
+        Departure::Discarded => "discarded",
+        Departure::Freed => "freed",
+        Departure::Reallocated => "reallocated",
+    }
+}
+
+/// Gives the regions that have a new hole.
+pub fn departed(
+    program: &mut Program,
+    call: &Call,
+    addresses: &Range<u64>,
+    how: Departure,
+    was_shared: bool,
+) -> Vec<Handle> {
+    let is_older = |region: &Handle| {
+        program
+            .objects
+            .get(region)
+            .is_some_and(|object| object.epoch < call.epoch)
+    };
+    let mut hit: Vec<_> = program.regions_in(addresses).filter(is_older).collect();
+    hit.retain(|region| {
+        let Some(Registration { holes, .. }) = program.regions.get_mut(region) else {
+            return false;
+        };
+        let covers = |hole: &Hole| {
+            hole.addresses.start <= addresses.start && addresses.end <= hole.addresses.end
+        };
+        let is_new = holes.len() < MOST_HOLES && !holes.iter().any(covers);
+        if is_new {
+            holes.push(Hole {
+                addresses: addresses.clone(),
+                how,
+                site: call.site.clone(),
+                was_shared,
+            });
+        }
+        is_new
+    });
+    hit
+}
+
+/// Gives the regions that have lost holes, each with those that it has left.
+pub fn mapped_shared(
+    program: &mut Program,
+    addresses: &Range<u64>,
+) -> Vec<(Handle, Vec<Range<u64>>)> {
+    let regions: Vec<_> = program.regions_in(addresses).collect();
+    let heal = |region| {
+        let holes = &mut program.regions.get_mut(&region)?.holes;
+        let healed = holes
+            .extract_if(.., |hole| {
+                hole.was_shared && overlap(&hole.addresses, addresses)
+            })
+            .count();
+        (healed > 0).then(|| {
+            (
+                region,
+                holes.iter().map(|hole| hole.addresses.clone()).collect(),
+            )
+        })
+    };
+    regions.into_iter().filter_map(heal).collect()
+}
+
+impl Program {
+    pub(super) fn hole_under(&self, piece: &Piece) -> Option<&Hole> {
+        self.regions
+            .get(&piece.region?)?
+            .hole_in(piece.addresses.as_ref()?)
+    }
+}
+
+/// A request of this process moves bytes to or from `pieces`.
+pub(super) fn used(
+    program: &Program,
+    out: &mut Drafts,
+    site: &Site,
+    opcode: CompletionOpcode,
+    queue: impl Display,
+    pieces: &[Piece],
+) {
+    let Some((piece, hole)) = pieces
+        .iter()
+        .find_map(|piece| Some((piece, program.hole_under(piece)?)))
+    else {
+        return;
+    };
+    out.raise((Rule::StaleRegistration, site, &hole.site), || {
+        let (way, effect) = match opcode {
+            CompletionOpcode::Send | CompletionOpcode::Write => ("from", "carries their old bytes"),
+            _ => ("into", "the buffer does not change"),
+        };
+        let verb = verb(hole.how);
+        Draft::error(
+            Rule::StaleRegistration,
+            format!("{opcode} {way} memory that was {verb} after it was registered"),
+        )
+        .blame(format!("{}, {queue}", piece.describe()), "posted", site)
+        .at(
+            "registered",
+            piece.region.and_then(|region| program.created(region)),
+        )
+        .at(verb, &hole.site)
+        .hardware(format!(
+            "An adapter keeps the old pages: this {opcode} reports success and {effect}."
+        ))
+        .help(HELP)
+    });
+}
+
+/// A request has reached a hole through an rkey of QP `qpn`'s process, which may be this one.
+pub(super) fn reached(
+    program: &Program,
+    out: &mut Drafts,
+    call: &Call,
+    qpn: Qpn,
+    rkey: Key,
+    address: u64,
+    len: u32,
+) {
+    let toward = program
+        .qps
+        .values()
+        .filter(|qp| qp.connection.attributes.dest_qpn == qpn || qp.qp_type == QpType::XrcSend);
+    let requests = toward.flat_map(|qp| &qp.connection.requests);
+    let request = requests
+        .filter(|request| request.target == Some((rkey, address)))
+        .last();
+    let connected = || {
+        program
+            .qps
+            .get(&qpn)?
+            .connection
+            .set_at(AttributeMask::DEST_QPN)
+    };
+    let (what, label, site) = match request {
+        Some(request) => (request.opcode.to_string(), "posted", &request.site),
+        None => (
+            "a peer's request".into(),
+            "connected",
+            connected().unwrap_or(&call.site),
+        ),
+    };
+    out.raise((Rule::StaleRegistration, site), || {
+        Draft::error(Rule::StaleRegistration, format!("{what} reaches memory that the responder gave back after registering it"))
+            .blame(format!("{} at {address:#x}, rkey {rkey}, responder QP {qpn}", counted(len, "byte")), label, site)
+            .hardware("An adapter keeps the old pages: the request reports success, on bytes that the responder cannot see.")
+            .help(HELP)
+            .ask(Question::new(qpn, Topic::Hole { key: rkey.0, address, len }), None)
+    });
+}

@@ -1,0 +1,86 @@
+//! What the checker asks the kernel about the program that it is in.
+
+use std::ffi::c_int;
+use std::fs;
+
+use super::read_file;
+
+/// The calling thread's id. It takes a system call.
+pub fn thread() -> u32 {
+    rustix::thread::gettid().as_raw_nonzero().get() as u32
+}
+
+/// Copies from the memory of this process, of which `thread` is one. Fails if it is not mapped.
+pub fn read(thread: u32, address: u64, len: usize) -> Option<Vec<u8>> {
+    let mut bytes = Vec::<u8>::with_capacity(len);
+    let vector = |iov_base| libc::iovec {
+        iov_base,
+        iov_len: len,
+    };
+    let (to, from) = (vector(bytes.as_mut_ptr().cast()), vector(address as *mut _));
+    // SAFETY: the kernel checks the source, and the vector is as long as what it has filled.
+    unsafe {
+        let moved = libc::syscall(
+            libc::SYS_process_vm_readv,
+            thread,
+            &to,
+            1usize,
+            &from,
+            1usize,
+            0usize,
+        );
+        (moved as usize == len).then(|| bytes.set_len(len))?;
+    }
+    Some(bytes)
+}
+
+/// The ids of the threads that are the program's own, if that can be told.
+pub fn program_threads() -> Option<Vec<u32>> {
+    let tasks = fs::read_dir("/proc/self/task").ok()?.flatten();
+    let theirs = tasks
+        .filter(|task| fs::read(task.path().join("comm")).is_ok_and(|name| name != b"softverbs\n"));
+    theirs
+        .map(|task| task.file_name().to_str()?.parse().ok())
+        .collect()
+}
+
+/// Whether a signal or a debugger has stopped a process.
+pub fn is_stopped(pid: libc::pid_t) -> bool {
+    let stat = read_file(&format!("/proc/{pid}/stat")).unwrap_or_default();
+    let after_name = stat.rsplit(|byte| *byte == b')').next();
+    matches!(after_name, Some([b' ', b'T' | b't', ..]))
+}
+
+/// Whether any of the range is mapped shared, so that its pages outlive the mapping.
+pub fn is_shared(range: &std::ops::Range<u64>) -> bool {
+    let maps = read_file("/proc/thread-self/maps").unwrap_or_default();
+    String::from_utf8_lossy(&maps).lines().any(|line| {
+        let mut fields = line
+            .split([' ', '-'])
+            .take(2)
+            .map(|hex| u64::from_str_radix(hex, 16));
+        let is_shared = line
+            .split(' ')
+            .nth(1)
+            .is_some_and(|mode| mode.ends_with('s'));
+        matches!((fields.next(), fields.next()), (Some(Ok(start)), Some(Ok(end)))
+            if is_shared && start < range.end && range.start < end)
+    })
+}
+
+/// Runs `body`, which may call libc's cancellation points, where a cancellation cannot unwind.
+pub fn uncancelled<T>(body: impl FnOnce() -> T) -> T {
+    const DISABLE: c_int = 1;
+    unsafe extern "C" {
+        fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+    }
+    let swap = |mut state| {
+        // SAFETY: it stores one integer.
+        unsafe { pthread_setcancelstate(state, &mut state) };
+        state
+    };
+    let before = swap(DISABLE);
+    let result = body();
+    swap(before);
+    result
+}

@@ -1,0 +1,83 @@
+//! Running a command as a child, so that whoever started us can hardly tell.
+
+use std::io;
+use std::mem::zeroed;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::ptr::null_mut;
+
+use libc::{
+    SIG_DFL, SIG_IGN, SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2,
+};
+use rustix::process::{self, Resource, Rlimit, Signal};
+
+const TICK: libc::timespec = libc::timespec {
+    tv_sec: 0,
+    tv_nsec: 50_000_000,
+};
+
+/// Runs `command` to its end, and calls `tick` often meanwhile. The child inherits what we did, gets
+/// the signals that are sent to us, and dies with us. This process must have one thread.
+pub fn supervise(command: &mut Command, mut tick: impl FnMut()) -> io::Result<ExitStatus> {
+    // SAFETY: sets of zeros are valid, this process has no handlers to lose, and the closure makes
+    // only system calls.
+    let taken = unsafe {
+        let (mut taken, mut mask) = (zeroed(), zeroed());
+        for signal in [
+            SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM,
+        ] {
+            libc::sigaddset(&mut taken, signal);
+        }
+        libc::sigprocmask(libc::SIG_BLOCK, &taken, &mut mask);
+        let inherited = [(SIGPIPE, SIG_IGN), (SIGCHLD, SIG_DFL)]
+            .map(|(signal, ours)| (signal, libc::signal(signal, ours)));
+        command.pre_exec(move || {
+            for (signal, disposition) in inherited {
+                libc::signal(signal, disposition);
+            }
+            libc::sigprocmask(libc::SIG_SETMASK, &mask, null_mut());
+            Ok(process::set_parent_process_death_signal(Some(
+                Signal::KILL,
+            ))?)
+        });
+        taken
+    };
+    let mut child = command.spawn()?;
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        tick();
+        // SAFETY: the kernel fills in the structure, and the child is not reaped, so its id is its own.
+        unsafe {
+            let mut info: libc::siginfo_t = zeroed();
+            let signal = libc::sigtimedwait(&taken, &mut info, &TICK);
+            // A key at the terminal signals the child too.
+            let is_typed = info.si_code == libc::SI_KERNEL && matches!(signal, SIGINT | SIGQUIT);
+            if signal > 0 && signal != SIGCHLD && !is_typed {
+                libc::kill(child.id() as libc::pid_t, signal);
+            }
+        }
+    }
+}
+
+/// Dies of the signal that ended a child, if one did. Otherwise gives the status to exit with.
+pub fn end_like(status: ExitStatus) -> i32 {
+    let Some(signal) = status.signal() else {
+        return status.code().unwrap_or(1);
+    };
+    let none = Rlimit {
+        current: Some(0),
+        maximum: Some(0),
+    };
+    let _ = process::setrlimit(Resource::Core, none);
+    // SAFETY: a set of zeros is the empty one, and the default action runs none of our code.
+    unsafe {
+        libc::signal(signal, SIG_DFL);
+        libc::raise(signal);
+        let mut only = zeroed();
+        libc::sigaddset(&mut only, signal);
+        libc::sigprocmask(libc::SIG_UNBLOCK, &only, null_mut());
+    }
+    128 + signal
+}

@@ -1,0 +1,232 @@
+//! Function names and source lines for this process's code addresses.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::ptr::null_mut;
+
+use addr2line::gimli::{self, EndianSlice, NativeEndian};
+use object::{CompressionFormat, Object, ObjectSection, ObjectSymbol};
+use rustix::mm::{MapFlags, ProtFlags};
+use serde::{Deserialize, Serialize};
+
+/// One call, which the compiler may have inlined.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Frame {
+    pub function: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub module: String,
+    /// The address in the module, as `addr2line` takes it.
+    pub offset: u64,
+}
+
+/// A loaded executable or library.
+pub(super) struct Module {
+    /// Empty for the executable.
+    path: PathBuf,
+    bias: usize,
+    pub addresses: Range<usize>,
+}
+
+impl Module {
+    pub(super) fn at(address: usize) -> Option<Self> {
+        extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, query: *mut c_void) -> c_int {
+            // SAFETY: the loader describes a module with its name and headers, and passes on `query`.
+            let (info, name, headers, (address, found)) = unsafe {
+                (
+                    &*info,
+                    CStr::from_ptr((*info).dlpi_name),
+                    std::slice::from_raw_parts((*info).dlpi_phdr, (*info).dlpi_phnum.into()),
+                    &mut *query.cast::<(usize, Option<Module>)>(),
+                )
+            };
+            let bias = info.dlpi_addr as usize;
+            let loaded = headers
+                .iter()
+                .filter(|header| header.p_type == libc::PT_LOAD);
+            let segments = loaded.map(|header| {
+                let start = bias.wrapping_add(header.p_vaddr as usize);
+                start..start + header.p_memsz as usize
+            });
+            let whole = segments.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+            *found = whole
+                .filter(|whole| whole.contains(address))
+                .map(|addresses| Module {
+                    path: OsStr::from_bytes(name.to_bytes()).into(),
+                    bias,
+                    addresses,
+                });
+            found.is_some().into()
+        }
+        let mut query = (address, None);
+        // SAFETY: `visit` takes its argument for this pair, which outlives the call.
+        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut query).cast()) };
+        query.1
+    }
+}
+
+/// Reads each module's tables once, when they are first needed.
+#[derive(Default)]
+pub struct Symbols(HashMap<PathBuf, Tables>);
+
+#[derive(Default)]
+struct Tables {
+    /// The module, after its separate debug information if that is installed.
+    files: Vec<object::File<'static>>,
+    lines: Option<addr2line::Context<EndianSlice<'static, NativeEndian>>>,
+}
+
+impl Symbols {
+    /// The calls that a return address stands for, innermost first.
+    pub fn frames(&mut self, return_address: usize) -> Vec<Frame> {
+        let address = return_address - 1;
+        let Some(module) = Module::at(address) else {
+            return vec![Frame {
+                offset: address as u64,
+                ..Frame::default()
+            }];
+        };
+        let (mut name, mut path) = (module.path.clone(), module.path);
+        if path.as_os_str().is_empty() {
+            path = "/proc/self/exe".into();
+            name = fs::read_link(&path).unwrap_or_default();
+        }
+        let tables = self
+            .0
+            .entry(path)
+            .or_insert_with_key(|path| Tables::read(path));
+        let bare = Frame {
+            module: name.display().to_string(),
+            offset: address.wrapping_sub(module.bias) as u64,
+            ..Frame::default()
+        };
+        let mut frames = tables.inlined(&bare).unwrap_or_default();
+        if frames.is_empty() {
+            frames.push(bare);
+        }
+        if let Some(outermost) = frames.last_mut().filter(|frame| frame.function.is_none()) {
+            outermost.function = tables.symbol(outermost.offset).map(demangle);
+        }
+        frames
+    }
+}
+
+impl Tables {
+    fn read(path: &Path) -> Self {
+        let Some(module) = open(path) else {
+            return Self::default();
+        };
+        // libc's is large, and its lines are of no interest.
+        let is_libc = path
+            .file_name()
+            .is_some_and(|name| name.as_bytes().starts_with(b"libc.so"));
+        let separate = module
+            .build_id()
+            .ok()
+            .flatten()
+            .filter(|_| !is_libc)
+            .and_then(|id| {
+                let hex: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
+                let (folder, name) = hex.split_at_checked(2)?;
+                open(format!("/usr/lib/debug/.build-id/{folder}/{name}.debug").as_ref())
+            });
+        let files: Vec<_> = separate.into_iter().chain([module]).collect();
+        let dwarf = gimli::Dwarf::load(|id| {
+            let bytes = section(&files[0], id.name()).unwrap_or_default();
+            Ok::<_, gimli::Error>(EndianSlice::new(bytes, NativeEndian))
+        });
+        let lines = dwarf.and_then(addr2line::Context::from_dwarf).ok();
+        Self { files, lines }
+    }
+
+    fn inlined(&self, bare: &Frame) -> Option<Vec<Frame>> {
+        let mut found = self
+            .lines
+            .as_ref()?
+            .find_frames(bare.offset)
+            .skip_all_loads()
+            .ok()?;
+        let frames = std::iter::from_fn(|| found.next().ok()?).map(|frame| Frame {
+            function: frame
+                .function
+                .and_then(|name| Some(demangle(&name.raw_name().ok()?))),
+            file: frame
+                .location
+                .as_ref()
+                .and_then(|at| at.file)
+                .map(String::from),
+            line: frame.location.as_ref().and_then(|at| at.line),
+            ..bare.clone()
+        });
+        Some(frames.collect())
+    }
+
+    fn symbol(&self, offset: u64) -> Option<&'static str> {
+        let files = self.files.iter();
+        let mut symbols = files.flat_map(|file| file.symbols().chain(file.dynamic_symbols()));
+        let found = symbols.find(|symbol| offset.wrapping_sub(symbol.address()) < symbol.size());
+        found?.name().ok()
+    }
+}
+
+/// Maps a file for good.
+fn open(path: &Path) -> Option<object::File<'static>> {
+    let file = File::open(path).ok()?;
+    let len = file.metadata().ok()?.len() as usize;
+    // SAFETY: the mapping is new and is never removed. Like the loader, we trust that a module in
+    // use is not written to.
+    let bytes = unsafe {
+        let start = rustix::mm::mmap(
+            null_mut(),
+            len,
+            ProtFlags::READ,
+            MapFlags::PRIVATE,
+            &file,
+            0,
+        );
+        std::slice::from_raw_parts(start.ok()?.cast::<u8>(), len)
+    };
+    object::File::parse(bytes).ok()
+}
+
+fn section(file: &object::File<'static>, name: &str) -> Option<&'static [u8]> {
+    let stored = file.section_by_name(name)?.compressed_data().ok()?;
+    match stored.format {
+        CompressionFormat::None => Some(stored.data),
+        CompressionFormat::Zlib => Some(
+            miniz_oxide::inflate::decompress_to_vec_zlib(stored.data)
+                .ok()?
+                .leak(),
+        ),
+        _ => None,
+    }
+}
+
+fn demangle(name: &str) -> String {
+    match addr2line::demangle_auto(name.into(), None) {
+        Cow::Owned(rust) => rust,
+        Cow::Borrowed(_) => demangle_cpp(name).unwrap_or_else(|| name.into()),
+    }
+}
+
+/// A program that has C++ names has the C++ runtime too, which can read them.
+fn demangle_cpp(name: &str) -> Option<String> {
+    type Demangle =
+        unsafe extern "C" fn(*const c_char, *mut c_char, *mut usize, *mut c_int) -> *mut c_char;
+    let name = CString::new(name).ok().filter(|_| name.starts_with("_Z"))?;
+    // SAFETY: the C++ ABI gives the function this type. It returns null, or a string from `malloc`.
+    unsafe {
+        let function = libc::dlsym(libc::RTLD_DEFAULT, c"__cxa_demangle".as_ptr());
+        let function = std::mem::transmute::<*mut c_void, Option<Demangle>>(function)?;
+        let plain = function(name.as_ptr(), null_mut(), null_mut(), &mut 0);
+        let text = (!plain.is_null()).then(|| CStr::from_ptr(plain).to_string_lossy().into_owned());
+        libc::free(plain.cast());
+        text
+    }
+}
