@@ -13,22 +13,22 @@ const PLAN: &[Part] = &[
     Part {
         name: "verbs",
         is_ready: |server| listens_on_tcp(server.id()),
-        placements: &[AS_ROOT, AS_USER, TWO_HOSTS],
+        placements: &[AS_ROOT, AS_USER, TWO_HOSTS, CHECKED],
     },
     Part {
         name: "more",
         is_ready: |server| listens_on_tcp(server.id()),
-        placements: &[AS_ROOT, AS_USER, TWO_HOSTS],
+        placements: &[AS_ROOT, AS_USER, TWO_HOSTS, CHECKED],
     },
     Part {
         name: "cm",
         is_ready: |server| listens_on_cm(server.id()) || listens_on_tcp(server.id()),
-        placements: &[AS_ROOT, AS_USER, TWO_HOSTS],
+        placements: &[AS_ROOT, AS_USER, TWO_HOSTS, CHECKED],
     },
     Part {
         name: "multicast",
         is_ready: |receiver| receiver.stdout().contains("joined"),
-        placements: &[AS_ROOT, AS_USER, TWO_HOSTS],
+        placements: &[AS_ROOT, AS_USER, TWO_HOSTS, CHECKED],
     },
 ];
 
@@ -56,6 +56,10 @@ const AS_USER: Placement = Placement {
 const TWO_HOSTS: Placement = Placement {
     name: "two_hosts",
     hosts: || Host::pair().map(Host::unprivileged).into(),
+};
+const CHECKED: Placement = Placement {
+    name: "checked",
+    hosts: || vec![Host::isolated().checked()],
 };
 
 fn main() -> ExitCode {
@@ -91,6 +95,10 @@ fn run_pair(part: &Part, hosts: &[Host], server: &str, client: &str) {
         });
         let mut command = host.run(words.next().expect("a program"));
         command.args(words);
+        if line.starts_with("qperf") {
+            // It frees its PD before its region, and ignores the EBUSY.
+            command.env("SOFTVERBS_ALLOW", "still-in-use");
+        }
         command
     };
 

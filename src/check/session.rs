@@ -274,7 +274,10 @@ impl Session {
             .iter()
             .flat_map(|address| symbols.frames(*address));
         for frame in all.skip_while(is_ours) {
-            let is_main = frame.function.as_deref() == Some("main");
+            let is_main = matches!(
+                frame.function.as_deref(),
+                Some("main" | "__libc_start_main")
+            );
             frames.push(frame);
             if is_main {
                 break;

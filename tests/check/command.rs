@@ -189,6 +189,21 @@ tests! {
         }
     }
 
+    fn over_the_wire_the_responder_names_the_cause(host) {
+        for (case, expected) in [
+            ("one_byte_too_far", &["error[out-of-bounds]", "error[bad-key]"][..]),
+            ("receive_one_byte_short", &["error[receive-too-small]", "error[bad-request]"]),
+            ("write_into_the_peers_old_pages", &["error[stale-registration]"]),
+            ("receives_run_out", &["error[no-receive]"]),
+        ] {
+            let run = |way| check(host, &["--link", "udp", "--allow", "leak"], &*CASES).args([case, way]).finish();
+            assert_ends(&run("right"), 0, "0 errors, 0 warnings");
+            let outcome = run("wrong");
+            assert_ends(&outcome, FOUND_ERRORS, "finished");
+            assert_eq!(titles(&findings(host, REPORT)), expected, "{outcome}");
+        }
+    }
+
     fn memory_does_not_grow_with_the_messages(host) {
         let program = compile("check-steady", &["tests/check/steady.c"]);
         let outcome = check(host, &[], program).succeeds();

@@ -76,6 +76,11 @@ pub(super) fn fault(qp: &Qp, what: &str, fault: Fault) -> Option<Draft> {
                 .help("exchange both ports' active_mtu, and give both QPs the smaller"),
             AttributeMask::PATH_MTU,
         ),
+        Fault::BadResponse => (
+            Draft::error(Rule::MtuMismatch, format!("{what} whose response has the wrong opcode or length"))
+                .help("give both QPs the same path_mtu"),
+            AttributeMask::PATH_MTU,
+        ),
         Fault::NoInitiatorDepth => (
             Draft::error(Rule::ReadDepth, format!("{what} on a QP whose max_rd_atomic is 0"))
                 .help("set max_rd_atomic, or initiator_depth with rdma_cm, to at least 1"),

@@ -49,6 +49,8 @@ pub(super) fn fault(what: &str, fault: Fault) -> Option<Draft> {
         Fault::Unaligned(address) => Draft::error(Rule::UnalignedAtomic, format!("{what} on an address that is not a multiple of 8"))
             .fact(format!("{address:#x} is {} past one", counted(address % 8, "byte")))
             .help("align the word to 8 bytes"),
+        Fault::Nak(Status::RemoteAccess) => Draft::error(Rule::BadKey, format!("{what} that a responder on the network refuses access to"))
+            .help("check the rkey, the bounds and the access flags; a checked responder says which is wrong"),
         Fault::RemoteInvalidate(_) => Draft::error(Rule::BadKey, format!("{what} that invalidates a key that it cannot"))
             .fact(fault)
             .help("invalidate only the rkey of a type 2 window that the receiving QP has bound"),

@@ -162,6 +162,8 @@ pub(super) fn fault(qp: &Qp, what: &str, fault: Fault) -> Option<Draft> {
         .help(
             "bind an unbound window inside a region of its own domain that has IBV_ACCESS_MW_BIND",
         ),
+        Fault::Nak(Status::RemoteInvalidRequest) => Draft::error(Rule::BadRequest, format!("{what} that a responder on the network finds invalid"))
+            .help("check the length of its receive, its QP's access flags and read depth, and both path MTUs; a checked responder says which is wrong"),
         Fault::NoSrq(_) => Draft::error(Rule::BadRequest, fault)
             .help("give the number from the peer's ibv_get_srq_num"),
         _ => return None,

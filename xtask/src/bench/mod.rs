@@ -144,7 +144,12 @@ impl Results {
             return None;
         }
         let rounds = self.subject.figures.iter().zip(&other.figures);
-        let ratio = |rank| quantile(rounds.clone().map(|(ours, theirs)| ours / theirs), rank);
+        let (word, relate): (_, fn((&f64, &f64)) -> f64) = match (self.row.subject, self.row.metric)
+        {
+            (Probe::Checked(_), Metric::Latency) => ("adds ", |(ours, theirs)| ours - theirs),
+            _ => ("ratio", |(ours, theirs)| ours / theirs),
+        };
+        let ratio = |rank| quantile(rounds.clone().map(relate), rank);
         let (low, median, high) = (ratio(0.25)?, ratio(0.5)?, ratio(0.75)?);
         let verdict = target.map_or_else(String::new, |target| {
             let (bound, met) = match self.row.metric {
@@ -157,7 +162,7 @@ impl Results {
             )
         });
         Some(format!(
-            "ratio {median:5.2} ({low:.2} to {high:.2})  {verdict}"
+            "{word} {median:5.2} ({low:.2} to {high:.2})  {verdict}"
         ))
     }
 }

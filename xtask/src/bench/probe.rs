@@ -18,6 +18,8 @@ use crate::pair;
 pub enum Probe {
     /// A perftest program and any further arguments, on softverbs.
     Perftest(&'static str),
+    /// The same with the checker on.
+    Checked(&'static str),
     /// A test of `ucx_perftest`.
     Ucx(&'static str),
     Floor(Floor),
@@ -28,6 +30,7 @@ impl fmt::Display for Probe {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Perftest(line) => f.write_str(line),
+            Self::Checked(line) => write!(f, "checked {line}"),
             Self::Ucx(test) => write!(f, "UCX {test}"),
             Self::Floor(floor) => f.write_str(floor.name()),
             Self::UdpPingPong => f.write_str("UDP ping-pong"),
@@ -50,6 +53,14 @@ impl Rig {
             Probe::Floor(floor) => return floor.measure(row.size, row.iterations(), self.cores),
             Probe::Perftest(line) => {
                 output = self.run_pair(row, || self.perftest(line, row))?;
+                seconds = read_perftest(&output, row.metric);
+            }
+            Probe::Checked(line) => {
+                output = self.run_pair(row, || {
+                    let mut command = self.perftest(line, row);
+                    command.env("SOFTVERBS_CHECK", "1");
+                    command
+                })?;
                 seconds = read_perftest(&output, row.metric);
             }
             Probe::UdpPingPong => {

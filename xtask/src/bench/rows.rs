@@ -1,7 +1,7 @@
 //! What the benchmark measures, and the targets.
 
 use super::floors::Floor::{CacheLine, Memcpy, ProcessVmWritev};
-use super::probe::Probe::{self, Floor, Perftest, Ucx, UdpPingPong};
+use super::probe::Probe::{self, Checked, Floor, Perftest, Ucx, UdpPingPong};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -37,6 +37,18 @@ pub const ROWS: &[Row] = &[
     bandwidth("ib_write_bw", MIB),
     bandwidth("ib_read_bw", 64 * KIB),
     bandwidth("ib_read_bw", MIB),
+    Row {
+        subject: Checked("ib_send_lat"),
+        size: 8,
+        metric: Metric::Latency,
+        place: Place::OneHost,
+        beside: &[(Perftest("ib_send_lat"), Some(3.0))],
+    },
+    Row {
+        subject: Checked("ib_write_bw"),
+        beside: &[(Perftest("ib_write_bw"), Some(0.5))],
+        ..bandwidth("ib_write_bw", 64 * KIB)
+    },
     Row {
         subject: Perftest("ib_send_lat"),
         size: 8,
@@ -78,7 +90,8 @@ pub struct Row {
     pub metric: Metric,
     pub place: Place,
     /// Each with the worst ratio of ours to theirs that meets the target, if there is one. The
-    /// first is measured nearest in time to the subject.
+    /// first is measured nearest in time to the subject. For the checker's latency, the target is
+    /// the microseconds that it may add.
     pub beside: &'static [(Probe, Option<f64>)],
 }
 
