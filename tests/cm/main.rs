@@ -30,6 +30,9 @@ const NOT_ON_THE_WIRE: [&str; 2] = [
     "a_server_outlives_its_forked_clients",
 ];
 
+/// These pose as another host, by calling from another address.
+const ONLY_ON_THE_WIRE: [&str; 1] = ["another_hosts_request_past_the_backlog_is_rejected"];
+
 fn with_interface() -> Host {
     let host = Host::isolated();
     host.ip("address add 192.0.2.7/24 dev veth0");
@@ -62,11 +65,14 @@ fn main() -> ExitCode {
                 },
             ));
         };
-        if !NOT_ON_LOOPBACK.contains(&group.as_str()) {
+        let is_local = !ONLY_ON_THE_WIRE.contains(&case);
+        if is_local && !NOT_ON_LOOPBACK.contains(&group.as_str()) {
             add("loopback", Host::local, "auto");
         }
         if cfg!(feature = "system-tests") {
-            add("interface", with_interface, "auto");
+            if is_local {
+                add("interface", with_interface, "auto");
+            }
             if !NOT_ON_THE_WIRE.contains(&case) {
                 add("udp", with_interface, "udp");
             }

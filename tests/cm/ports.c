@@ -172,3 +172,20 @@ CASE(an_address_of_another_interface_has_no_device)
     OK(rdma_resolve_addr(id, NULL, address(ELSEWHERE, PORT), TIMEOUT_MS));
     EXPECT(id->channel, ADDR_ERROR, -ENODEV);
 }
+
+static void listen_on_the_second_address_for_ever(void)
+{
+    listen_on(RDMA_PS_TCP, SECOND, 1);
+    tell_parent();
+    pause();
+}
+
+CASE(two_processes_listen_on_one_port_of_different_addresses)
+{
+    struct child other = spawn(listen_on_the_second_address_for_ever);
+    await_child(other);
+    struct rdma_cm_id *listener = listen_on(RDMA_PS_TCP, here, 1), *client = dial(RDMA_PS_TCP, here);
+    answer(listener);
+    EXPECT(client->channel, ESTABLISHED, 0);
+    kill_child(other);
+}

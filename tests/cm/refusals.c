@@ -67,6 +67,22 @@ CASE(a_request_past_the_backlog_waits_its_turn)
     EXPECT(second->channel, ESTABLISHED, 0);
 }
 
+CASE(another_hosts_request_past_the_backlog_is_rejected)
+{
+    struct rdma_cm_id *listener = listen_on(RDMA_PS_TCP, here, 1);
+    struct rdma_cm_id *first = dial(RDMA_PS_TCP, here), *second = new_id(RDMA_PS_TCP);
+    TRUE(is_readable(listener->channel->fd, TIMEOUT_MS));
+    OK(rdma_resolve_addr(second, address("192.0.2.7", 0), address(here, PORT), TIMEOUT_MS));
+    EXPECT(second->channel, ADDR_RESOLVED, 0);
+    OK(rdma_resolve_route(second, TIMEOUT_MS));
+    EXPECT(second->channel, ROUTE_RESOLVED, 0);
+    add_qp(second);
+    OK(rdma_connect(second, NULL));
+    EXPECT(second->channel, REJECTED, 3); /* no resources */
+    answer(listener);
+    EXPECT(first->channel, ESTABLISHED, 0);
+}
+
 CASE(calls_out_of_order_are_invalid)
 {
     struct rdma_cm_id *id = new_id(RDMA_PS_TCP), *other;

@@ -9,6 +9,7 @@ use super::route::{self, Route};
 use super::terms::QKEY;
 use super::{Key, State};
 use crate::device::Adapter;
+use crate::device::wire::Service;
 use crate::model::{Error, QpType, Qpn, Result};
 use crate::os::{lock, log, netdev};
 
@@ -154,10 +155,11 @@ impl Id {
                 "only a bound id that has no destination can listen, and only once",
             ));
         };
-        let on_wire = self
-            .manager
-            .device
-            .offer_service(slot.space.service(slot.port).0);
+        let bound = entry.ends.source.map(|source| source.ip().to_canonical());
+        let on_wire = self.manager.device.offer_service(Service {
+            id: slot.space.service(slot.port).0,
+            address: bound.filter(|ip| !ip.is_unspecified()),
+        });
         state.ports.listen(self.key, slot, &port.gids)?;
         let backlog = u32::try_from(backlog)
             .ok()

@@ -16,7 +16,8 @@ use crate::roce::cm::{self, Call, CommId, LookupStatus, Mad, Message, Padded, Re
 enum Denial {
     NoListener,
     Rejected(Reason),
-    /// As in Linux, the request is dropped, so that one of its retries gets in.
+    /// As in Linux, the request is dropped, so that one of its retries gets in. Another host's is
+    /// rejected instead: its retries are seconds apart, and it cannot tell a full backlog from a loss.
     BacklogFull,
 }
 
@@ -83,7 +84,8 @@ impl Manager {
         }
         match &mut listener.stage {
             Stage::Listening(room @ 1..) => *room -= 1,
-            _ => return Err(Denial::BacklogFull),
+            _ if peer.is_on_host() => return Err(Denial::BacklogFull),
+            _ => return Err(Denial::Rejected(Reason::NO_RESOURCES)),
         }
 
         let queue = listener.queue.clone();

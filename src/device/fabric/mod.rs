@@ -108,12 +108,6 @@ impl Fabric {
         Name::new(format_args!("{}/{:016x}/{name}", socket::user(), self.id))
     }
 
-    /// This process, as its own peer.
-    #[inline]
-    pub fn own(&self) -> &Arc<Peer> {
-        &self.own
-    }
-
     /// The process that has `block`. A new one is sent our arena; nothing waits for its answer.
     ///
     /// If there is none, or it cannot be called, the peer is [`Presence::Gone`] from the start.

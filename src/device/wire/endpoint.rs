@@ -55,6 +55,7 @@ struct Reader {
     last_packet: Instant,
     no_lease_before: Instant,
     alarm: Alarm,
+    is_closed: bool,
 }
 
 /// Our membership among the processes that share the port.
@@ -94,6 +95,7 @@ impl Endpoint {
                 last_packet: now,
                 no_lease_before: now,
                 alarm: Alarm::default(),
+                is_closed: false,
             }),
             share: member.map(|member| {
                 Arc::new(Share {
@@ -189,6 +191,13 @@ impl Endpoint {
         self.take_back(device, &mut lock(&self.reader));
     }
 
+    /// Stops reading for good, although pollers or the engine may still have it in hand.
+    pub(super) fn close(&self, device: &Device) {
+        let reader = &mut *lock(&self.reader);
+        reader.is_closed = true;
+        self.leave_pollers(device, reader);
+    }
+
     fn leave_pollers(&self, device: &Device, reader: &mut Reader) {
         self.take_back(device, reader);
         device.wire.set_busiest(|busiest| {
@@ -215,6 +224,9 @@ impl Endpoint {
     }
 
     fn read_batch(&self, device: &Device, reader: &mut Reader) -> bool {
+        if reader.is_closed {
+            return false;
+        }
         let Some(batch) = self.socket.receive(&mut reader.inbox) else {
             return false;
         };

@@ -59,24 +59,38 @@ struct Endpoints {
     open: HashMap<IpAddr, Arc<Endpoint>>,
     refused: HashMap<IpAddr, Instant>,
     /// The connection manager's listeners, each as often as it listens.
-    services: Vec<u64>,
+    services: Vec<Service>,
     /// Tells this host's other processes that we take nothing through shared memory.
     sign: Option<Fd>,
     is_closed: bool,
+}
+
+/// What a listener of the connection manager takes requests for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Service {
+    pub id: u64,
+    /// A wildcard listener has none.
+    pub address: Option<IpAddr>,
+}
+
+impl Service {
+    fn is_on(&self, ip: IpAddr) -> bool {
+        self.address.is_none_or(|address| address == ip)
+    }
 }
 
 /// A service whose requests come to this process, until this is dropped.
 #[derive(Debug)]
 pub struct Offered {
     device: Weak<Device>,
-    id: u64,
+    service: Service,
 }
 
 impl Drop for Offered {
     fn drop(&mut self) {
         self.device
             .upgrade()
-            .inspect(|device| device.withdraw_service(self.id));
+            .inspect(|device| device.withdraw_service(self.service));
     }
 }
 
@@ -231,7 +245,11 @@ impl Device {
             return None;
         }
         let local = self.socket_address(ip);
-        let services = endpoints.services.iter().copied().map(Addressee::service);
+        let services = endpoints
+            .services
+            .iter()
+            .filter(|service| service.is_on(ip))
+            .map(|service| Addressee::service(service.id));
         match Endpoint::open(
             self,
             local,
@@ -261,28 +279,32 @@ impl Device {
     }
 
     /// Has the requests for a connection manager's service come to this process.
-    pub(super) fn offer_service(&self, id: u64) -> Offered {
+    pub(super) fn offer_service(&self, service: Service) -> Offered {
         let mut endpoints = lock(&self.wire.endpoints);
-        endpoints.services.push(id);
-        for endpoint in endpoints.open.values() {
-            endpoint.claim(self, Addressee::service(id));
+        endpoints.services.push(service);
+        for (_, endpoint) in endpoints.open.iter().filter(|(ip, _)| service.is_on(**ip)) {
+            endpoint.claim(self, Addressee::service(service.id));
         }
         drop(endpoints);
         self.open_wire();
         Offered {
             device: self.this.clone(),
-            id,
+            service,
         }
     }
 
-    fn withdraw_service(&self, id: u64) {
+    fn withdraw_service(&self, service: Service) {
         let Endpoints { open, services, .. } = &mut *lock(&self.wire.endpoints);
-        if let Some(at) = services.iter().position(|other| *other == id) {
+        if let Some(at) = services.iter().position(|other| *other == service) {
             services.swap_remove(at);
         }
-        if !services.contains(&id) {
-            open.values()
-                .for_each(|endpoint| endpoint.release(Addressee::service(id)));
+        for (ip, endpoint) in open.iter().filter(|(ip, _)| service.is_on(**ip)) {
+            if !services
+                .iter()
+                .any(|other| other.id == service.id && other.is_on(*ip))
+            {
+                endpoint.release(Addressee::service(service.id));
+            }
         }
     }
 
@@ -294,6 +316,7 @@ impl Device {
     }
 
     pub(super) fn leave_on_wire(&self, group: Gid) {
-        lock(&self.wire.endpoints).open.remove(&group.ip());
+        let left = lock(&self.wire.endpoints).open.remove(&group.ip());
+        left.inspect(|endpoint| endpoint.close(self));
     }
 }

@@ -22,6 +22,8 @@ field!(Reason, |bits| Reason(bits as u16), |reason: Reason| reason
 impl Reason {
     /// The sender gave up waiting.
     pub const TIMEOUT: Self = Self(4);
+    /// The listener's backlog is full.
+    pub const NO_RESOURCES: Self = Self(3);
     /// No such connection.
     pub const INVALID_COMM_ID: Self = Self(6);
     /// Nobody listens there.

@@ -358,7 +358,12 @@ impl Requester {
                 self.timeouts = 0;
                 self.timer.answered(now);
                 self.rewind();
-                self.mode = Mode::Waiting(now + timers::rnr_delay(timer));
+                let mut delay = timers::rnr_delay(timer);
+                if self.config.rnr_retries.is_none() {
+                    // An endless wait on a short timer must not keep a core busy.
+                    delay = delay.max(timers::rnr_delay(1) * u32::from(self.rnr_naks));
+                }
+                self.mode = Mode::Waiting(now + delay);
             }
             Syndrome::ReceiverNotReady { .. } | Syndrome::Ack { .. } => {}
         }

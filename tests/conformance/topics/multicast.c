@@ -92,6 +92,24 @@ PAIR(membership_starts_and_ends_with_the_call)
 	stays_empty(e->cq);
 }
 
+PAIR(a_qp_that_leaves_and_rejoins_gets_each_datagram_once)
+{
+	struct end *e = ready(END(.type = IBV_QPT_UD));
+
+	for (int round = 1; round <= 3; round++) {
+		if (responder)
+			OK(attach(e, 1));
+		meet();
+		if (requester) {
+			send_to(e, 1, round);
+		} else {
+			is_given(e, round, round);
+			stays_empty(e->cq);
+			OK(detach(e, 1));
+		}
+	}
+}
+
 PAIR(a_process_that_joins_later_is_found)
 {
 	struct end *e = ready(END(.type = IBV_QPT_UD));
