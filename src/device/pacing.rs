@@ -49,6 +49,10 @@ pub struct Found {
 #[inline]
 pub fn poll(poll: impl FnOnce(bool) -> Found) -> usize {
     PACE.with(|pace| {
+        // Before the look, not after it: "empty" must not be a time slice old when it is returned.
+        if pace.empty_polls.get() >= pace.patience.get() {
+            pace.give_way();
+        }
         let has_lagged = pace
             .not_before
             .get()
@@ -65,7 +69,7 @@ pub fn poll(poll: impl FnOnce(bool) -> Found) -> usize {
             is_stream = false;
         }
         if found.completions == 0 {
-            pace.idle();
+            pace.empty_polls.set(pace.empty_polls.get() + 1);
             return 0;
         }
         pace.empty_polls.set(0);
@@ -88,14 +92,6 @@ pub fn sent() {
 }
 
 impl Pace {
-    #[inline]
-    fn idle(&self) {
-        self.empty_polls.set(self.empty_polls.get() + 1);
-        if self.empty_polls.get() >= self.patience.get() {
-            self.give_way();
-        }
-    }
-
     #[cold]
     fn give_way(&self) {
         let start = Instant::now();
