@@ -146,7 +146,7 @@ impl Poster<'_> {
         });
         let is_running = qp.slot().state() == QpState::Rts && sends.wired.is_none();
         if !(is_running && sends.waiting.is_empty() && qp.drive(sends, &work, &mut self.budget)) {
-            sends.waiting.push_back(work.store());
+            sends.waiting.push_back(qp.keep(&work));
         }
         if qp.slot().state() != QpState::Rts {
             qp.advance(sends);

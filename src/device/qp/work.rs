@@ -4,7 +4,7 @@ use super::Qp;
 use crate::device::access::CHUNK;
 use crate::device::responder::Envelope;
 use crate::model::{
-    Access, Fault, Notice, Operation, QpType, Qpn, Refusal, SendFlags, SendRequest, Sge,
+    Access, Fault, Notice, Operation, QpState, QpType, Qpn, Refusal, SendFlags, SendRequest, Sge,
 };
 use crate::os::span::{Sink, Source, Span};
 
@@ -113,6 +113,21 @@ impl Stored {
 }
 
 impl Qp {
+    /// Stores a request that has to wait. An adapter never holds a datagram back for its receiver, and
+    /// UCX reuses some buffers on the strength of that, so a datagram's bytes are taken now.
+    #[cold]
+    pub(super) fn keep(&self, work: &Work<'_>) -> Stored {
+        let would_have_left = self.qp_type == QpType::Ud && self.slot().state() == QpState::Rts;
+        let copy = |bytes: Source<'_>| {
+            let payload = Payload::Inline(bytes);
+            Ok(Work { payload, ..*work }.store())
+        };
+        // A fault is found again in the request's turn.
+        let len = self.measure(work).ok().filter(|_| would_have_left);
+        let copied = len.and_then(|len| self.gather(work, 0, len, copy).ok());
+        copied.unwrap_or_else(|| work.store())
+    }
+
     /// The length of the message, if the QP can send one so long.
     #[inline(always)]
     pub(super) fn measure(&self, work: &Work<'_>) -> Result<u32, Fault> {

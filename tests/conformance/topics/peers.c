@@ -79,6 +79,36 @@ PAIR(first_datagrams_reach_a_stopped_peer, STOPPED)
 	}
 }
 
+/* An adapter would have sent it at once, and UCX counts on that when it connects. */
+PAIR(a_datagram_that_waits_for_its_peer_has_the_bytes_of_its_post, STOPPED)
+{
+	struct end *e = END(.type = IBV_QPT_UD);
+	struct card card = card_of(e);
+
+	bring_up(e);
+	if (responder) {
+		for (int i = 0; i < 2; i++)
+			receive(e, i, 1000 * i, 1000);
+		tell_bytes(&card, sizeof card);
+		for (int i = 0; i < 2; i++) {
+			succeeds(e->cq, i);
+			holds(e->buf + 1000 * i + GRH, 200, i);
+		}
+	} else {
+		hear_bytes(&card, sizeof card);
+		stop_peer();
+		aim(e, card);
+		for (int i = 0; i < 2; i++) {
+			fill(e->buf, 200, i);
+			POST(e, IBV_WR_SEND, .id = i, .length = 200);
+		}
+		fill(e->buf, 200, 2);
+		succeeds(e->cq, 0);
+		succeeds(e->cq, 1);
+		continue_peer();
+	}
+}
+
 PAIR(a_stopped_peer_hears_of_everything_when_it_continues, STOPPED)
 {
 	struct ibv_comp_channel *channel = MADE(ibv_create_comp_channel(context));
