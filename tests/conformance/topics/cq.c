@@ -200,6 +200,23 @@ SOLO(destroying_a_qp_leaves_the_entries_of_others)
 	stays_empty(cq);
 }
 
+/* UCX ends so. An adapter holds the pages, and no harm comes of it. */
+PAIR(a_qp_with_unpolled_receives_can_be_destroyed_after_their_buffers_are_unmapped)
+{
+	struct end *e = CONNECTED();
+	uint8_t *buffer = pages(4 * KiB);
+	struct ibv_sge sge = part(new_mr(buffer, 4 * KiB, FULL_ACCESS), 0, 100);
+
+	OK(try_receive(e, 1, &sge, 1));
+	meet();
+	if (requester)
+		DO(e, IBV_WR_SEND, .length = 100);
+	meet();
+	OK(munmap(buffer, 4 * KiB));
+	OK(ibv_destroy_qp(e->qp));
+	stays_empty(e->cq);
+}
+
 enum { POLLERS = 3, ENTRIES = 3000 };
 static atomic_int polled_in_all, times_polled[ENTRIES];
 
