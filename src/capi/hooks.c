@@ -8,6 +8,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -25,9 +26,12 @@ struct checker {
 };
 
 static const struct checker *checker;
+static bool is_glibc_allocator;
 
 void softverbs_hooks_attach(const struct checker *attached)
 {
+	Dl_info next_free;
+	is_glibc_allocator = dladdr(dlsym(RTLD_NEXT, "free"), &next_free) && strstr(next_free.dli_fname, "/libc.so.6");
 	__atomic_store_n(&checker, attached, __ATOMIC_RELEASE);
 }
 
@@ -144,8 +148,6 @@ int madvise(void *start, size_t length, int advice)
  * a block that has a mapping of its own, and by lowering the break. Other allocators call the
  * functions above. */
 
-void __libc_free(void *);
-
 struct block {
 	struct before state;
 	uintptr_t start, end, heap_end;
@@ -155,7 +157,7 @@ static struct block block_of(void *pointer)
 {
 	enum { IS_MAPPED = 2, FLAGS = 7 };
 	struct block block = { .state = before(NULL, 0) };
-	if (!block.state.checker || NEXT(free) != __libc_free)
+	if (!block.state.checker || !is_glibc_allocator)
 		return (struct block){ 0 };
 	block.heap_end = (uintptr_t)sbrk(0);
 	/* The two words before a block are its distance from the start of its mapping, and its size. */

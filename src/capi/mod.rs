@@ -1,6 +1,8 @@
 //! The C functions. They translate arguments and results, and decide nothing.
 
 mod address;
+#[cfg(all(shared_object, target_env = "gnu"))]
+mod allocator;
 mod batch;
 mod buffer;
 mod checker;

@@ -78,3 +78,38 @@ impl Finding {
 pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
+
+/// A function's name, without the list of parameters that a C++ name ends with.
+pub fn without_parameters(name: &str) -> &str {
+    let bare = name.trim_end_matches(" const");
+    let mut depth = 0;
+    let start = bare.rfind(|c| {
+        depth += i32::from(c == ')') - i32::from(c == '(');
+        depth == 0
+    });
+    let before = start.filter(|_| bare.ends_with(')')).map(|at| &bare[..at]);
+    before
+        .filter(|before| !before.ends_with("operator"))
+        .unwrap_or(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_last_list_of_a_name_is_its_parameters() {
+        for (name, bare) in [
+            ("pool_init", "pool_init"),
+            (
+                "(anonymous namespace)::f(void (*)(int)) const",
+                "(anonymous namespace)::f",
+            ),
+            ("Task::operator()(int)", "Task::operator()"),
+            ("operator()", "operator()"),
+            ("invoke<main()::<lambda()> >", "invoke<main()::<lambda()> >"),
+        ] {
+            assert_eq!(without_parameters(name), bare);
+        }
+    }
+}

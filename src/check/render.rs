@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use super::finding::{Finding, Frame, Stack, file_name};
+use super::finding::{Finding, Frame, Stack, file_name, without_parameters};
 use super::rule::Severity;
 
 /// The most frames that are shown of a stack, in a note and in the other findings.
@@ -159,14 +159,8 @@ pub fn counted(count: impl Into<u64>, noun: &str) -> String {
     }
 }
 
-/// A C++ name goes without its parameters.
 fn function(frame: &Frame) -> String {
-    let name = frame
-        .function
-        .as_deref()
-        .unwrap_or("?")
-        .replace("(anonymous namespace)::", "");
-    plain(name.split('(').next().unwrap_or_default())
+    plain(without_parameters(frame.function.as_deref().unwrap_or("?")))
 }
 
 /// Text from a file or a peer, which must not drive the terminal.

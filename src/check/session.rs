@@ -144,7 +144,7 @@ impl Session {
         if self.is_registered(&addresses) {
             let call = Call {
                 epoch,
-                ..self.call(Site::capture())
+                ..self.call(Site::capture_slowly())
             };
             let hit =
                 self.run(|program, _| stale::departed(program, &call, &addresses, how, was_shared));

@@ -9,7 +9,7 @@
 
 use std::path::Path;
 
-use super::finding::{Finding, Frame, file_name};
+use super::finding::{Finding, Frame, file_name, without_parameters};
 use super::rule::Rule;
 
 const HEADER: &str = "version 1";
@@ -66,7 +66,7 @@ impl Suppressions {
         for finding in findings {
             let name = finding.culprit().first().and_then(|frame| {
                 let module = Some(file_name(&frame.module)).filter(|name| !name.is_empty());
-                frame.function.as_deref().or(module)
+                frame.function.as_deref().map(without_parameters).or(module)
             });
             let entry = format!(
                 "\n{} {}\n",
@@ -108,7 +108,7 @@ fn names(frame: &Frame) -> impl Iterator<Item = &str> {
     let function = frame
         .function
         .iter()
-        .flat_map(|name| [name, name.split('(').next().unwrap_or(name)]);
+        .flat_map(|name| [name, without_parameters(name)]);
     let paths = frame.file.iter().chain([&frame.module]);
     function.chain(paths.flat_map(|path| [path, file_name(path)]))
 }

@@ -76,8 +76,15 @@ fn preload(inherited: &OsStr, ours: &[PathBuf]) -> OsString {
         .filter(|entry| !entry.is_empty())
         .map(|entry| Path::new(OsStr::from_bytes(entry)))
         .filter(|entry| ours.iter().all(|our| our.file_name() != entry.file_name()));
-    let entries = kept
-        .chain(ours.iter().map(PathBuf::as_path))
+    // The hooks pass every call on, which an allocator with its own `mmap` does not.
+    let (hooks, others): (Vec<_>, Vec<_>) = ours
+        .iter()
+        .map(PathBuf::as_path)
+        .partition(|our| our.ends_with(HOOKS));
+    let entries = hooks
+        .into_iter()
+        .chain(kept)
+        .chain(others)
         .map(Path::as_os_str);
     entries.collect::<Vec<_>>().join(":".as_ref())
 }

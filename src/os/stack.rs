@@ -28,6 +28,11 @@ impl Site {
         self.0.as_ref().map_or(&[], |site| &site.1)
     }
 
+    /// Does without the thread's cache, which libc allocates for at its first use.
+    pub fn capture_slowly() -> Self {
+        Walk::new(usize::MAX).site
+    }
+
     #[inline(never)]
     pub fn capture() -> Self {
         thread_local!(static CACHE: RefCell<BTreeMap<usize, Vec<Walk>>> = const { RefCell::new(BTreeMap::new()) });
@@ -51,7 +56,7 @@ impl Site {
             }
             site
         });
-        cached.unwrap_or_else(|_| Walk::new(anchor).site)
+        cached.unwrap_or_else(|_| Self::capture_slowly())
     }
 }
 

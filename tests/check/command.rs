@@ -174,6 +174,13 @@ tests! {
         }
     }
 
+    fn an_allocator_that_maps_under_its_lock_is_not_entered_again(host) {
+        let allocator = compile("allocator.so", &["tests/check/allocator.c", "-shared", "-fPIC"]);
+        let mut command = check(host, &[], &*CASES);
+        command.args(["read_after_free_that_keeps_the_pages", "wrong"]).env("LD_PRELOAD", allocator);
+        assert_ends(&command.finish(), FOUND_ERRORS, "memory that was unmapped");
+    }
+
     fn an_unchecked_peer_leaves_the_finding_to_the_checked_end(host) {
         for (case, title) in [
             ("receive_one_byte_short", "error[receive-too-small]"),
@@ -202,6 +209,12 @@ tests! {
             assert_ends(&outcome, FOUND_ERRORS, "finished");
             assert_eq!(titles(&findings(host, REPORT)), expected, "{outcome}");
         }
+    }
+
+    fn a_stall_is_seen_over_the_wire(host) {
+        let mut command = check(host, &["--link", "udp"], &*CASES);
+        let running = command.args(["endless_wait_for_a_receive", "wrong"]).start();
+        running.wait_until("it has a finding", || running.stderr().contains("warning[no-receive]"));
     }
 
     fn memory_does_not_grow_with_the_messages(host) {

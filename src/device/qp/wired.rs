@@ -10,11 +10,12 @@ use super::send_queue::SendQueue;
 use super::work::Work;
 use crate::device::wire::{Attachment, Incident, Owner, Path, Sender};
 use crate::model::timers::{RNR_RETRY_FOR_EVER, ack_timeout};
+use crate::model::trace::{Attempt, Event};
 use crate::model::{
     Absence, Destination, Fault, Operation, QpAttributes, QpState, Refusal, SendFlags,
 };
-use crate::os::lock;
 use crate::os::span::Span;
+use crate::os::{lock, trace};
 use crate::roce::packet::{Header, Packet, Service};
 use crate::roce::transport::{self, Failure, Request, Requester, RequesterConfig};
 
@@ -106,6 +107,16 @@ impl Qp {
         requester
             .deadline()
             .inspect(|time| self.wake_at(sends, *time));
+        if let Some(oldest) = sends.waiting.front().filter(|_| requester.is_starved()) {
+            let (qpn, request, later) = (self.qpn, &oldest.request, sends.waiting.len() - 1);
+            trace::emit(|| {
+                Event::Starved(Attempt {
+                    qpn,
+                    request,
+                    later,
+                })
+            });
+        }
         sends.wired = Some(wired);
     }
 

@@ -144,6 +144,11 @@ impl Requester {
         }
     }
 
+    /// Whether the oldest request has had an RNR NAK.
+    pub fn is_starved(&self) -> bool {
+        self.rnr_naks > 0
+    }
+
     /// How many packets were sent again since this was last asked.
     pub fn take_retransmitted(&mut self) -> u64 {
         std::mem::take(&mut self.retransmitted)

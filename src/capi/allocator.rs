@@ -1,0 +1,86 @@
+//! Where the shared object's own memory comes from: `malloc`, or under the checker glibc's own.
+//!
+//! An allocator such as tcmalloc calls `madvise` with its locks held, and the hooks then enter the
+//! checker, which allocates. And a `free` of ours, made under the device's locks, must not enter it.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::ffi::{CStr, c_void};
+use std::mem::transmute;
+use std::sync::OnceLock;
+
+unsafe extern "C" {
+    safe fn softverbs_internal_has_hooks() -> bool;
+}
+
+type Memalign = unsafe extern "C" fn(usize, usize) -> *mut u8;
+type Free = unsafe extern "C" fn(*mut u8);
+
+struct Glibc {
+    memalign: Memalign,
+    free: Free,
+}
+
+impl Glibc {
+    /// The answer never changes.
+    #[inline]
+    fn if_checked() -> Option<&'static Self> {
+        static FOUND: OnceLock<Option<Glibc>> = OnceLock::new();
+        softverbs_internal_has_hooks().then(|| FOUND.get_or_init(Self::find).as_ref())?
+    }
+
+    /// Other allocators define the `__libc_` names too, so only libc's own handle leads there.
+    fn find() -> Option<Self> {
+        // SAFETY: libc is never unloaded, and its functions have these types.
+        unsafe {
+            let libc = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+            let find = |name: &CStr| libc::dlsym(libc, name.as_ptr());
+            Some(Self {
+                memalign: transmute::<*mut c_void, Option<Memalign>>(find(c"__libc_memalign"))?,
+                free: transmute::<*mut c_void, Option<Free>>(find(c"__libc_free"))?,
+            })
+        }
+    }
+}
+
+struct Allocator;
+
+#[global_allocator]
+static ALLOCATOR: Allocator = Allocator;
+
+// SAFETY: both are allocators, and a process uses only one of them.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match Glibc::if_checked() {
+                Some(glibc) => (glibc.memalign)(layout.align(), layout.size()),
+                None => System.alloc(layout),
+            }
+        }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match Glibc::if_checked() {
+                Some(glibc) => (glibc.free)(block),
+                None => System.dealloc(block, layout),
+            }
+        }
+    }
+
+    /// `calloc` leaves fresh pages untouched.
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise, and a block that is not null has the layout's size.
+        unsafe {
+            if Glibc::if_checked().is_none() {
+                return System.alloc_zeroed(layout);
+            }
+            let block = self.alloc(layout);
+            if !block.is_null() {
+                block.write_bytes(0, layout.size());
+            }
+            block
+        }
+    }
+}
