@@ -3,6 +3,7 @@
 mod bench;
 mod demo;
 mod interop;
+#[allow(dead_code, reason = "the tests use more of it")]
 #[path = "../../tests/common/listening.rs"]
 mod listening;
 #[allow(dead_code, reason = "the tests use more of it")]

@@ -144,11 +144,13 @@ impl Results {
             return None;
         }
         let rounds = self.subject.figures.iter().zip(&other.figures);
-        let (word, relate): (_, fn((&f64, &f64)) -> f64) = match (self.row.subject, self.row.metric)
-        {
-            (Probe::Checked(_), Metric::Latency) => ("adds ", |(ours, theirs)| ours - theirs),
-            _ => ("ratio", |(ours, theirs)| ours / theirs),
-        };
+        let adds = matches!(
+            (self.row.subject, self.row.metric),
+            (Probe::Checked(_), Metric::Latency)
+        );
+        let word = if adds { "adds " } else { "ratio" };
+        let relate =
+            |(ours, theirs): (&f64, &f64)| if adds { ours - theirs } else { ours / theirs };
         let ratio = |rank| quantile(rounds.clone().map(relate), rank);
         let (low, median, high) = (ratio(0.25)?, ratio(0.5)?, ratio(0.75)?);
         let verdict = target.map_or_else(String::new, |target| {
