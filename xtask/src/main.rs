@@ -1,6 +1,7 @@
-//! The project's chores: `cargo xtask test`, `demo`, `bench` and `interop`.
+//! The project's chores: `cargo xtask test`, `compat`, `demo`, `bench` and `interop`.
 
 mod bench;
+mod compat;
 mod demo;
 mod interop;
 #[allow(dead_code, reason = "the tests use more of it")]
@@ -26,6 +27,8 @@ use clap::Parser;
 enum Task {
     /// Install what the tests need, then run the format check, the linters and all tests
     Test,
+    /// Run the client tests on conda-forge's rdma-core, UCX and Open MPI, and on Mooncake
+    Compat,
     /// Build softverbs, and run stock RDMA programs on it
     Demo,
     /// Measure perftest on softverbs, beside UCX and this machine's floors
@@ -52,6 +55,7 @@ fn perform(task: Task) -> anyhow::Result<()> {
     std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
     match task {
         Task::Test => test::run(),
+        Task::Compat => compat::run(),
         Task::Demo => demo::run(),
         Task::Bench(options) => bench::run(&options),
         Task::UdpPingPong(options) => bench::udp::run(&options),

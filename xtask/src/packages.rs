@@ -19,13 +19,10 @@ const fn package(name: &'static str, provides: &'static str) -> Package {
 
 const IBVERBS_UTILS: Package = package("ibverbs-utils", "ibv_rc_pingpong");
 const PERFTEST: Package = package("perftest", "ib_send_lat");
+const UCX_UTILS: Package = package("ucx-utils", "ucx_perftest");
 
 pub const DEMO: &[Package] = &[IBVERBS_UTILS, PERFTEST];
-pub const BENCH: &[Package] = &[
-    PERFTEST,
-    package("iproute2", "ip"),
-    package("ucx-utils", "ucx_perftest"),
-];
+pub const BENCH: &[Package] = &[PERFTEST, package("iproute2", "ip"), UCX_UTILS];
 pub const INTEROP: &[Package] = &[
     IBVERBS_UTILS,
     PERFTEST,
@@ -38,14 +35,25 @@ pub const INTEROP: &[Package] = &[
     package("rdmacm-utils", "rping"),
     package("xz-utils", "xz"),
 ];
+pub const COMPAT: &[Package] = &[package("iproute2", "ip"), package("python3-pip", "pip3")];
 pub const TEST: &[Package] = &[
     IBVERBS_UTILS,
     PERFTEST,
+    UCX_UTILS,
+    package("fio", "fio"),
+    package("g++", "c++"),
     package("iproute2", "ip"),
+    package("libfabric-bin", "fi_pingpong"),
+    package("libgloo-dev", "/usr/include/gloo/config.h"),
     package("libibverbs-dev", "/usr/include/infiniband/verbs.h"),
+    package("libopenmpi-dev", "/usr/share/doc/libopenmpi-dev"),
     package("librdmacm-dev", "/usr/include/rdma/rdma_cma.h"),
     package("nftables", "nft"),
+    package("openmpi-bin", "mpirun"),
+    package("python3-pyverbs", "/usr/lib/python3/dist-packages/pyverbs"),
     package("qperf", "qperf"),
+    package("rdma-core", "/usr/share/doc/rdma-core/tests"),
+    package("rdmacm-utils", "rping"),
     package("shellcheck", "shellcheck"),
     package("tshark", "tshark"),
 ];
@@ -67,6 +75,8 @@ pub fn install(packages: &[Package]) -> Result<()> {
     }
     run(apt_get()
         .args(["install", "--yes", "--no-install-recommends"])
+        // Slim images leave documentation out, and rdma-core's tests lie there.
+        .args(["-o", "DPkg::Options::=--path-include=/usr/share/doc/*"])
         .args(missing))
     .with_context(|| format!("install these Debian packages, or their like: {names}"))
 }

@@ -1,0 +1,46 @@
+//! libfabric's verbs provider, through its ping-pong, which checks the data.
+
+use crate::common::{Host, Process, Run, wait_until};
+use crate::{assert_moved, logged};
+
+const ITERATIONS: usize = 50;
+
+fn pingpong(endpoint: &str, size: usize, qp_type: &str) {
+    let host = Host::isolated();
+    let start = |server: &str| {
+        let arguments = format!("-p verbs -e {endpoint} -c -I {ITERATIONS} -S {size} {server}");
+        logged(&host, "fi_pingpong", &arguments).start()
+    };
+    let server = start("");
+    server.wait_until_listening();
+    let mut sides = vec![start(host.address()), server];
+    if endpoint == "rdm" {
+        // rxm drops unpolled completions when its peer disconnects, so the slower side may miss the
+        // last word. The faster one succeeds only after both have checked all their data.
+        wait_until("one side exits", || sides.iter().any(Process::has_exited));
+        sides.retain(Process::has_exited);
+    }
+    for side in sides {
+        assert_moved(&side.succeeds(), qp_type, 2 * ITERATIONS * size);
+    }
+}
+
+#[test]
+fn msg() {
+    pingpong("msg", 65536, "RC");
+}
+
+#[test]
+fn rdm_eager() {
+    pingpong("rdm", 1024, "RC");
+}
+
+#[test]
+fn rdm_rendezvous() {
+    pingpong("rdm", 256 << 10, "RC");
+}
+
+#[test]
+fn dgram() {
+    pingpong("dgram", 512, "UD");
+}

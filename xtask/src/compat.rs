@@ -1,0 +1,59 @@
+//! `cargo xtask compat`: the client tests again, with far newer releases first on the `PATH`.
+//!
+//! Those are installed once, under `target/compat`. Delete that to get the latest.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, path};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::packages;
+use crate::tools::{self, cargo};
+
+const CONDA_FORGE: [&str; 3] = ["rdma-core", "ucx", "openmpi"];
+const MOONCAKE: &str = "mooncake-transfer-engine-non-cuda";
+
+const TESTS: [&str; 2] = [
+    // rdma-core has neither perftest nor qperf, and another user might not reach our directory.
+    "--test clients -- --skip ::ib_ --skip ::qperf --skip ::user:: --skip ::two_hosts::",
+    "--test middleware -- --include-ignored ucx:: mpi:: mooncake::",
+];
+
+pub fn run() -> Result<()> {
+    packages::install(packages::COMPAT)?;
+    let root = path::absolute("target/compat")?;
+    let (conda, wheel) = (root.join("conda"), root.join("wheel"));
+    let (programs, mooncake) = (conda.join("bin"), wheel.join("mooncake"));
+
+    let mut micromamba = Command::new("micromamba");
+    micromamba.args(["create", "--yes", "--quiet", "--override-channels"]);
+    micromamba.args(["--channel", "conda-forge", "--prefix"]);
+    micromamba.arg(&conda).args(CONDA_FORGE);
+    let wanted = ["rping", "ucx_perftest", "mpirun"];
+    provide(&programs, &wanted, &mut micromamba).context("this task needs micromamba")?;
+
+    let mut pip = Command::new("pip3");
+    pip.args(["install", "--no-deps", "--only-binary=:all:", "--target"]);
+    pip.arg(&wheel).arg(MOONCAKE);
+    provide(&mooncake, &["transfer_engine_bench"], &mut pip)?;
+
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    let first = [programs, mooncake].into_iter();
+    let path = env::join_paths(first.chain(env::split_paths(&inherited)))?;
+    for tests in TESTS {
+        let mut command = cargo(&format!("test --locked --all-features {tests}"));
+        tools::run(command.env("PATH", &path))?;
+    }
+    Ok(())
+}
+
+/// Installs the programs unless they are there. Without them the tests would take the system's.
+fn provide(directory: &Path, programs: &[&str], install: &mut Command) -> Result<()> {
+    let are_there = || programs.iter().all(|name| directory.join(name).exists());
+    if !are_there() {
+        tools::run(install)?;
+    }
+    ensure!(are_there(), "{directory:?} lacks one of {programs:?}");
+    Ok(())
+}
