@@ -12,6 +12,21 @@ CASE(nobody_listens)
     FAILS(rdma_connect(client, NULL), EINVAL);
 }
 
+static void bind_for_ever(void)
+{
+    OK(rdma_bind_addr(new_id(RDMA_PS_TCP), address(here, PORT)));
+    tell_parent();
+    pause();
+}
+
+CASE(another_process_has_bound_the_port_and_never_listens)
+{
+    struct child holder = spawn(bind_for_ever);
+    await_child(holder);
+    EXPECT(dial(RDMA_PS_TCP, here)->channel, REJECTED, NO_LISTENER);
+    kill_child(holder);
+}
+
 CASE(a_rejection_carries_private_data)
 {
     char why[149] = "too busy";

@@ -1,12 +1,19 @@
 //! The calls that make, answer and end connections.
 
+use std::time::{Duration, Instant};
+
 use super::id::{Entry, Id, Stage, Standing};
 use super::terms::{self, Offer, QKEY, TOO_LONG, Terms};
 use crate::model::transition::Change;
 use crate::model::{Error, Port, QpState, Result};
+use crate::os::lock;
+use crate::os::wait::Backoff;
 use crate::roce::cm::{
     Call, Lookup, LookupReply, LookupStatus, Padded, Reason, Request, WrongState,
 };
+
+/// How long another process may take from binding a port to listening on it.
+const LISTEN_GRACE: Duration = Duration::from_secs(1);
 
 const NOTHING_TO_ANSWER: Error =
     Error::Invalid("the id has nothing to answer: it got no request, or the peer has given up");
@@ -45,8 +52,29 @@ impl Entry {
 }
 
 impl Id {
+    /// Some servers, qperf among them, tell their port just before they listen. The kernel's listen
+    /// wins that race, but ours may first have to open the wire.
+    fn await_listener(&self) -> Result<()> {
+        let is_early = || -> Result<bool> {
+            let mut state = lock(&self.manager.state);
+            let adapter = &self.manager.device.adapter;
+            match state.entry(self.key)?.call() {
+                Some(call) if adapter.is_local(call.destination.ip().into()) => {
+                    state.ports.is_only_bound(call.space, call.destination)
+                }
+                _ => Ok(false),
+            }
+        };
+        let (start, mut backoff) = (Instant::now(), Backoff::default());
+        while start.elapsed() < LISTEN_GRACE && is_early()? {
+            backoff.sleep();
+        }
+        Ok(())
+    }
+
     /// Asks for a connection, or for a datagram service's QP.
     pub fn connect(&self, offer: &Offer) -> Result<()> {
+        self.await_listener()?;
         self.manager.step(|state, now| {
             let entry = state.entry(self.key)?;
             let (Stage::RouteResolved, Some(call)) = (entry.stage, entry.call()) else {

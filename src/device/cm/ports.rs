@@ -325,6 +325,16 @@ impl Ports {
         Ok(found)
     }
 
+    /// Whether another process has bound `address`, and does not listen there.
+    pub(super) fn is_only_bound(&mut self, space: PortSpace, address: SocketAddr) -> Result<bool> {
+        let (probe, port) = (probe()?, address.port());
+        let slot = Slot { space, port };
+        let is_bound = |scope| probe.is_claimed(&self.port_name(slot, scope));
+        Ok(!self.bindings.contains_key(&slot)
+            && Scope::around(address.ip()).into_iter().any(is_bound)
+            && self.locate(space, address)?.is_none())
+    }
+
     fn check_own(&self, slot: Slot, scope: Scope, shared: bool) -> Result<()> {
         let mut others = self.bindings.get(&slot).into_iter().flatten();
         let collides = |other: &&Binding| {
