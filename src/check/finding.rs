@@ -44,6 +44,7 @@ pub struct Stack {
 
 impl Finding {
     /// Reads one line of a report.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub fn parse(line: &[u8]) -> Result<Self, String> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -68,6 +69,7 @@ impl Finding {
     }
 
     /// Whether it is the same mistake, perhaps made by another process.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub fn repeats(&self, other: &Self) -> bool {
         (&self.rule, self.severity, &self.message, self.culprit())
             == (&other.rule, other.severity, &other.message, other.culprit())

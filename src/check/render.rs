@@ -118,6 +118,7 @@ impl Style {
     }
 
     /// A line for each finding with its count, and the totals.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub fn summary(&self, findings: &[Finding]) -> String {
         let mut sorted: Vec<_> = findings.iter().collect();
         sorted.sort_by_key(|finding| finding.severity);
