@@ -5,6 +5,8 @@ use super::{
     Completion, Error, EventKind, Fault, Key, QpState, QpType, Qpn, Region, SendRequest, Sge,
 };
 
+pub const SHORT_MESSAGE: u64 = 4096;
+
 /// An object, by the address that the program has for it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Handle(pub usize);
@@ -85,6 +87,8 @@ pub enum Event<'a> {
         qpn: Qpn,
         request: &'a SendRequest,
         list: &'a [Sge],
+        /// What the list holds, if that is sent and at most [`SHORT_MESSAGE`] long. Otherwise empty.
+        bytes: &'a [u8],
     },
     /// A QP or an SRQ has taken a receive.
     ReceivePosted {

@@ -11,13 +11,13 @@ use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Piece, Program};
 use crate::check::rule::Rule;
 use crate::check::testimony::{Question, Topic};
-use crate::model::trace::Handle;
+use crate::model::trace::{Handle, SHORT_MESSAGE};
 use crate::model::{Address, CompletionOpcode, QpState, QpType, Qpn, SendRequest, Sge, grh};
 use crate::os::inspect;
 use crate::os::stack::Site;
 
 /// A piece up to this long is always watched. Longer ones are watched while there is credit.
-const SHORT: u64 = 4096;
+const SHORT: u64 = SHORT_MESSAGE;
 /// The most of one piece that is watched.
 const LONGEST: u64 = 1 << 20;
 /// The bytes of long pieces that are watched at first, and the share of them that is afterwards.
@@ -157,6 +157,7 @@ pub(super) fn watch(
     qpn: Qpn,
     request: &SendRequest,
     pieces: &[Piece],
+    mut message: &[u8],
 ) {
     let opcode = request.operation.opcode();
     let Some(qp) = program.qps.get_mut(&qpn) else {
@@ -174,6 +175,7 @@ pub(super) fn watch(
     let witness = witness.filter(|(peer, _)| *peer != Qpn::MULTICAST);
     let number = qp.posted;
     for piece in pieces {
+        let given = message.split_off(..piece.sge.length as usize);
         let Some(addresses) = piece
             .addresses
             .clone()
@@ -182,8 +184,11 @@ pub(super) fn watch(
             continue;
         };
         let len = program.landing.afford(addresses.end - addresses.start);
-        let Some(bytes) = len.and_then(|len| inspect::read(call.thread, addresses.start, len))
-        else {
+        let Some(bytes) = len.and_then(|len| {
+            given
+                .map(Vec::from)
+                .or_else(|| inspect::read(call.thread, addresses.start, len))
+        }) else {
             continue;
         };
         let Some(watches) = program

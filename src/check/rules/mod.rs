@@ -103,7 +103,12 @@ pub fn observe(
         Event::SrqModified { srq, depth, limit } => {
             queues::srq_modified(program, out, call, srq, depth, limit)
         }
-        Event::Posted { qpn, request, list } => posted(program, out, call, qpn, request, list),
+        Event::Posted {
+            qpn,
+            request,
+            list,
+            bytes,
+        } => posted(program, out, call, qpn, request, list, bytes),
         Event::ReceivePosted { queue, id, list } => {
             receive_posted(program, out, call, queue, id, list)
         }
@@ -192,6 +197,7 @@ fn posted(
     qpn: Qpn,
     request: &SendRequest,
     list: &[Sge],
+    bytes: &[u8],
 ) {
     let mut pieces = program.pieces(list);
     let Some(qp) = program.qps.get_mut(&qpn) else {
@@ -215,7 +221,7 @@ fn posted(
         if request.operation.scatters() {
             program.landing.claim(out, &call.site, opcode, &mut pieces);
         } else {
-            buffers::watch(program, out, call, qpn, request, &pieces);
+            buffers::watch(program, out, call, qpn, request, &pieces, bytes);
         }
     }
     for region in pieces.iter().filter_map(|piece| piece.region) {

@@ -139,11 +139,9 @@ impl Poster<'_> {
             payload,
             outstanding: qp.count_read(sends, request),
         };
-        trace::emit(|| Event::Posted {
-            qpn: qp.qpn,
-            request,
-            list: work.list(),
-        });
+        if trace::is_on() {
+            qp.trace_post(request, work.list());
+        }
         let is_running = qp.slot().state() == QpState::Rts && sends.wired.is_none();
         if !(is_running && sends.waiting.is_empty() && qp.drive(sends, &work, &mut self.budget)) {
             sends.waiting.push_back(qp.keep(&work));

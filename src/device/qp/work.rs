@@ -3,10 +3,12 @@
 use super::Qp;
 use crate::device::access::CHUNK;
 use crate::device::responder::Envelope;
+use crate::model::trace::{Event, SHORT_MESSAGE};
 use crate::model::{
     Access, Fault, Notice, Operation, QpState, QpType, Qpn, Refusal, SendFlags, SendRequest, Sge,
 };
 use crate::os::span::{Sink, Source, Span};
+use crate::os::trace;
 
 /// The local side of a request.
 #[derive(Clone, Copy, Debug)]
@@ -113,6 +115,30 @@ impl Stored {
 }
 
 impl Qp {
+    /// A short message comes with its bytes, which spares the listener a system call.
+    #[cold]
+    pub(super) fn trace_post(&self, request: &SendRequest, list: &[Sge]) {
+        let (len, mut bytes) = (Sge::total(list), Vec::new());
+        if request.operation.gathers() && (1..=SHORT_MESSAGE).contains(&len) {
+            bytes.resize(len as usize, 0);
+            let whole = Sge::slice(list.iter().copied(), 0, len as u32);
+            let copied = self
+                .device
+                .host()
+                .with_list(self.scope(), whole, |from: Source<'_>| {
+                    from.copy_to(Span::from(&mut bytes[..]));
+                    Ok(())
+                });
+            bytes.truncate(copied.map_or(0, |()| len as usize));
+        }
+        trace::emit(|| Event::Posted {
+            qpn: self.qpn,
+            request,
+            list,
+            bytes: &bytes,
+        });
+    }
+
     /// Stores a request that has to wait. An adapter never holds a datagram back for its receiver, and
     /// UCX reuses some buffers on the strength of that, so a datagram's bytes are taken now.
     #[cold]
