@@ -38,6 +38,7 @@ pub struct Program {
     pub contexts: usize,
     /// Where its QP numbers come from.
     pub block: Option<Block>,
+    pub block_since: u64,
     pub qps: HashMap<Qpn, Qp>,
     /// By their QP or SRQ.
     pub receives: HashMap<Handle, Receives>,
@@ -281,7 +282,9 @@ impl Program {
                     },
                 );
                 self.receives.insert(handle, queue(receives));
-                self.block = Some(qpn.block());
+                if self.block.replace(qpn.block()) != Some(qpn.block()) {
+                    self.block_since = call.now;
+                }
             }
             Shape::Srq { depth, xrc } => {
                 self.receives.insert(handle, queue(depth));

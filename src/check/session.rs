@@ -49,6 +49,8 @@ pub struct Session {
     rules: Mutex<(Program, Drafts)>,
     symbols: Mutex<Symbols>,
     output: Mutex<Output>,
+    /// Findings that the checker's thread is to deliver, and the lock that is held meanwhile.
+    deferred: (Mutex<Vec<(usize, Draft)>>, Mutex<()>),
     desk: Desk,
     poller: OnceLock<Option<Poller>>,
     has_errors: AtomicBool,
@@ -74,6 +76,7 @@ impl Session {
             rules: Mutex::default(),
             symbols: Mutex::default(),
             output: Mutex::new(inspect::uncancelled(|| Output::new(options))),
+            deferred: Default::default(),
             desk: Desk::default(),
             poller: OnceLock::new(),
             has_errors: AtomicBool::new(false),
@@ -122,9 +125,22 @@ impl Session {
             let mut ancestors = ancestors.clone();
             ancestors.find_map(|session| session.rules.try_lock().ok()?.0.origin(object))
         };
+        // These come on the device's thread, which a peer or the program is waiting for with a timer.
+        let is_urgent = match *event {
+            Event::Overrun { .. } | Event::Refusing { .. } => true,
+            Event::Stale { qpn, .. } => self.owns(qpn),
+            _ => false,
+        };
         let (is_explained, is_closed) = self.run(|program, drafts| {
             drafts.has_raised = false;
             rules::observe(program, drafts, &call, event, &inherited);
+            if let Some(Some(poller)) = self.poller.get().filter(|_| is_urgent) {
+                let fresh = drafts.take_fresh();
+                if !fresh.is_empty() {
+                    lock(&self.deferred.0).extend(fresh);
+                    poller.set_alarm(Instant::now());
+                }
+            }
             (drafts.has_raised, program.contexts == 0)
         });
         if is_closed && matches!(event, Event::Destroyed(_)) {
@@ -165,6 +181,7 @@ impl Session {
 
     /// The process is exiting. One that has met an error is not expected to tidy up.
     pub fn finish(&self) {
+        self.deliver_deferred();
         if !self.has_errors.load(Relaxed) {
             self.run(|program, drafts| lifetimes::exiting(program, drafts));
         }
@@ -181,6 +198,14 @@ impl Session {
             inspect::uncancelled(|| self.deliver(number, draft));
         }
         result
+    }
+
+    fn deliver_deferred(&self) {
+        let _delivering = lock(&self.deferred.1);
+        let deferred = std::mem::take(&mut *lock(&self.deferred.0));
+        for (number, draft) in deferred {
+            inspect::uncancelled(|| self.deliver(number, draft));
+        }
     }
 
     fn deliver(&self, number: usize, mut draft: Draft) {
@@ -325,8 +350,9 @@ impl Session {
             if Instant::now() >= next {
                 self.tick();
                 next = Instant::now() + TICK;
-                poller.set_alarm(next);
             }
+            poller.set_alarm(next);
+            self.deliver_deferred();
             // This fails only if the program has closed our descriptors.
             if poller.wait().is_err() {
                 return;

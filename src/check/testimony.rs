@@ -72,6 +72,8 @@ impl Topic {
             Fault::RetryExceeded(Absence::JoinedElsewhere(..)) => {
                 attribute(AttributeMask::DEST_QPN)
             }
+            // Whoever has its block now is somebody else.
+            Fault::RetryExceeded(Absence::NoProcess(_) | Absence::Stranger(..)) => return None,
             Fault::RetryExceeded(_) => Self::State,
             _ => return None,
         })
@@ -188,6 +190,8 @@ impl Program {
                 _ = self.tell_receive(qpn, |receive| receive.room() == room, &mut answer)
             }
             Topic::Receives => self.tell_receives(qpn, &mut answer),
+            // The receiver has gone, and this process has its block.
+            Topic::Heard { since, .. } if since < self.block_since => {}
             Topic::Heard { since, until } => {
                 answer.verdict = match (self.heard.any(since..until), self.spoke.any(since..until))
                 {

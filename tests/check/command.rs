@@ -198,8 +198,8 @@ tests! {
 
     fn over_the_wire_the_responder_names_the_cause(host) {
         for (case, expected) in [
-            ("one_byte_too_far", &["error[out-of-bounds]", "error[bad-key]"][..]),
-            ("receive_one_byte_short", &["error[receive-too-small]", "error[bad-request]"]),
+            ("one_byte_too_far", &["error[bad-key]", "error[out-of-bounds]"][..]),
+            ("receive_one_byte_short", &["error[bad-request]", "error[receive-too-small]"]),
             ("write_into_the_peers_old_pages", &["error[stale-registration]"]),
             ("receives_run_out", &["error[no-receive]"]),
         ] {
@@ -207,7 +207,9 @@ tests! {
             assert_ends(&run("right"), 0, "0 errors, 0 warnings");
             let outcome = run("wrong");
             assert_ends(&outcome, FOUND_ERRORS, "finished");
-            assert_eq!(titles(&findings(host, REPORT)), expected, "{outcome}");
+            let mut found = titles(&findings(host, REPORT));
+            found.sort();
+            assert_eq!(found, expected, "{outcome}");
         }
     }
 

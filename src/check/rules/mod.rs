@@ -469,7 +469,7 @@ fn failed(program: &mut Program, out: &mut Drafts, attempt: &Attempt<'_>, fault:
 }
 
 /// A requester on another host hears only a status, so the responder must name the cause.
-fn refusing(program: &Program, out: &mut Drafts, qpn: Qpn, fault: Fault) {
+fn refusing(program: &mut Program, out: &mut Drafts, qpn: Qpn, fault: Fault) {
     let Some(qp) = program.live_qp(qpn).filter(|qp| qp.qp_type != QpType::Ud) else {
         return;
     };
@@ -480,17 +480,22 @@ fn refusing(program: &Program, out: &mut Drafts, qpn: Qpn, fault: Fault) {
     {
         return;
     }
-    if let (Some(site), Some(mut draft)) = (
-        connection.set_at(AttributeMask::DEST_QPN),
-        judge(qp, "a peer's request", fault),
-    ) {
-        draft.question = Topic::of(&fault).map(|topic| (Question::new(qpn, topic), None));
-        let draft = draft.blame(
+    let site = connection.set_at(AttributeMask::DEST_QPN);
+    if let Some((site, draft)) = site.zip(judge(qp, "a peer's request", fault)) {
+        let is_reliable = qp.qp_type.is_reliable();
+        let mut draft = draft.blame(
             format!("{} QP {qpn} from QP {peer}", qp.qp_type),
             "connected",
             site,
         );
-        out.add(match qp.qp_type.is_reliable() {
+        // Later, the receive that it is about may have been polled.
+        if let Some(topic) = Topic::of(&fault) {
+            let testimony = program.testify(&Question::new(qpn, topic));
+            draft = testimony.verdict.amend(draft);
+            draft.facts.extend(testimony.facts);
+            draft.stacks.extend(testimony.stacks);
+        }
+        out.add(match is_reliable {
             true => draft.hardware(format!(
                 "An adapter answers with {}, and both QPs go to ERR.",
                 fault.status()

@@ -54,7 +54,7 @@ CHECK_CASE(peer_has_shut_down, "warning[peer-not-ready]", "does not exist")
 	transfer(IBV_WR_RDMA_WRITE, 8, 0, "RETRY_EXC_ERR"); // @posted
 }
 
-CHECK_CASE(peer_process_is_gone, "warning[peer-not-ready]", "its process is gone")
+CHECK_CASE(peer_process_is_gone, "warning[peer-not-ready]", "RDMA write to a QP that")
 {
 	connected(IBV_QPT_RC);
 	transfer(IBV_WR_RDMA_WRITE, 8, 0, "SUCCESS");

@@ -87,6 +87,7 @@ CHECK_CASE(read_after_free_that_keeps_the_pages, "error[stale-registration]", "w
 	char *block = malloc(size);
 	struct ibv_mr *mr = region(block, size, ALL);
 	free(block); // @freed
+	MUST(wrong || malloc(size) == mr->addr);
 	MUST(!post_rdma(&e, IBV_WR_RDMA_WRITE, part(mr, 0, 8), other.buf, other.mr->rkey)); // @posted
 	COMPLETES();
 }
