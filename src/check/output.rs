@@ -46,6 +46,12 @@ impl Output {
     }
 
     pub fn add(&mut self, number: usize, finding: &Finding) {
+        // The report comes first: whoever sees the finding may kill the process.
+        let reported = self.report.as_ref().and_then(|path| {
+            Line::append(path, finding, true)
+                .inspect_err(|error| complain(path, error))
+                .ok()
+        });
         let collected = self
             .collector
             .as_ref()
@@ -53,11 +59,6 @@ impl Output {
         if collected.is_none() {
             say(&Style::of(&io::stderr()).finding(finding));
         }
-        let reported = self.report.as_ref().and_then(|path| {
-            Line::append(path, finding, true)
-                .inspect_err(|error| complain(path, error))
-                .ok()
-        });
         self.lines
             .insert(number, collected.into_iter().chain(reported).collect());
     }

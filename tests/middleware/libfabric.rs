@@ -5,8 +5,7 @@ use crate::{assert_moved, logged};
 
 const ITERATIONS: usize = 50;
 
-fn pingpong(endpoint: &str, size: usize, qp_type: &str) {
-    let host = Host::isolated();
+fn pingpong(host: Host, endpoint: &str, size: usize, qp_type: &str) {
     let start = |server: &str| {
         let arguments = format!("-p verbs -e {endpoint} -c -I {ITERATIONS} -S {size} {server}");
         logged(&host, "fi_pingpong", &arguments).start()
@@ -27,20 +26,26 @@ fn pingpong(endpoint: &str, size: usize, qp_type: &str) {
 
 #[test]
 fn msg() {
-    pingpong("msg", 65536, "RC");
+    pingpong(Host::isolated(), "msg", 65536, "RC");
 }
 
 #[test]
 fn rdm_eager() {
-    pingpong("rdm", 1024, "RC");
+    pingpong(Host::isolated(), "rdm", 1024, "RC");
 }
 
 #[test]
 fn rdm_rendezvous() {
-    pingpong("rdm", 256 << 10, "RC");
+    pingpong(Host::isolated(), "rdm", 256 << 10, "RC");
 }
 
 #[test]
 fn dgram() {
-    pingpong("dgram", 512, "UD");
+    pingpong(Host::isolated(), "dgram", 512, "UD");
+}
+
+#[test]
+fn the_checker_finds_no_error() {
+    pingpong(Host::isolated().checked(), "rdm", 256 << 10, "RC");
+    pingpong(Host::isolated().checked(), "dgram", 512, "UD");
 }

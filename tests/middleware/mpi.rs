@@ -57,3 +57,8 @@ fn ud_verbs() {
 fn rc_verbs_between_two_hosts() {
     run(&Host::pair(), "rc_v", "RC");
 }
+
+#[test]
+fn the_checker_finds_no_error() {
+    run(&[Host::isolated().checked()], "rc_v", "RC");
+}

@@ -16,8 +16,7 @@ pub const SETTINGS: [(&str, &str); 2] = [
 const RC: (&str, &str) = ("rc_v", "RC");
 const UD: (&str, &str) = ("ud_v", "UD");
 
-fn perftest((transport, qp_type): (&str, &str), test: &str, size: usize) {
-    let host = Host::isolated();
+fn perftest(host: Host, (transport, qp_type): (&str, &str), test: &str, size: usize) {
     let start = |server: &str| {
         let arguments = format!("{server} -t {test} -s {size} -n {ITERATIONS} -w 1");
         let mut command = logged(&host, "ucx_perftest", &arguments);
@@ -30,17 +29,28 @@ fn perftest((transport, qp_type): (&str, &str), test: &str, size: usize) {
     }
 }
 
+#[test]
+fn the_checker_finds_no_error() {
+    for (transport, test, size) in [
+        (RC, "tag_bw", 512 << 10),
+        (RC, "ucp_put_bw", 16 << 10),
+        (UD, "tag_lat", 64),
+    ] {
+        perftest(Host::isolated().checked(), transport, test, size);
+    }
+}
+
 macro_rules! on_both_transports {
     ($($name:ident: $test:literal, $size:expr;)*) => {$(
         mod $name {
             #[test]
             fn rc_verbs() {
-                super::perftest(super::RC, $test, $size);
+                super::perftest(super::Host::isolated(), super::RC, $test, $size);
             }
 
             #[test]
             fn ud_verbs() {
-                super::perftest(super::UD, $test, $size);
+                super::perftest(super::Host::isolated(), super::UD, $test, $size);
             }
         }
     )*};
