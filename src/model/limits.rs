@@ -44,7 +44,8 @@ impl Limits {
         address_handles: 262_144,
         srqs: Block::SIZE - 1,
         srq_depth: 32_768,
-        rd_atomic: 16,
+        // As Soft-RoCE: perftest gives each end the depth of the other.
+        rd_atomic: 128,
         message: 1 << 31,
         multicast_groups: 256,
         qps_per_group: 64,
