@@ -5,6 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::namespace::Namespaces;
+use crate::process::{Run, wait_until};
 
 pub const INTERFACE: &str = "veth0";
 pub const SERVER: &str = "192.0.2.1";
@@ -21,6 +22,14 @@ pub fn connect() -> Result<[Namespaces; 2]> {
         ip(host, "link set lo up")?;
         ip(host, &format!("address add {address}/24 dev {INTERFACE}"))?;
         ip(host, &format!("link set {INTERFACE} mtu 9000 up"))?;
+    }
+    // UCX passes over an interface that has no carrier yet.
+    for host in &hosts {
+        wait_until("the veth pair is up", || {
+            let mut cat = Command::new("cat");
+            host.enter(cat.arg(format!("/sys/class/net/{INTERFACE}/operstate")));
+            cat.succeeds().stdout == "up\n"
+        });
     }
     Ok(hosts)
 }
