@@ -21,9 +21,11 @@ const POLLS_FOR_LEASE: u32 = 16;
 /// How often the engine looks at a lease, and how recent a poll must be to renew it.
 const LEASE: Duration = Duration::from_millis(1);
 const RECENT: Duration = Duration::from_micros(200);
-/// No lease is given for this long after packets had to wait for one to end. That happens to a
-/// program that polls a CQ at times, and at others its own memory.
-const PENALTY: Duration = Duration::from_millis(200);
+/// When packets have had to wait for a lease to end, the next is held back: for longer each time,
+/// up to this. That happens to a program that polls a CQ at times, and at others its own memory.
+const MAX_PENALTY: Duration = Duration::from_millis(500);
+/// A lease under which this many batches were read has paid for itself, however it ends.
+const WORTHWHILE: u32 = 32;
 /// After this long without a packet, polling a CQ costs no system call again.
 const QUIET: Duration = Duration::from_millis(100);
 /// The batches that are read before acknowledgements go out.
@@ -54,6 +56,9 @@ struct Reader {
     last_poll: Instant,
     last_packet: Instant,
     no_lease_before: Instant,
+    penalty: Duration,
+    /// The batches that pollers have read under the latest lease.
+    served: u32,
     alarm: Alarm,
     is_closed: bool,
 }
@@ -94,6 +99,8 @@ impl Endpoint {
                 last_poll: now,
                 last_packet: now,
                 no_lease_before: now,
+                penalty: Duration::ZERO,
+                served: 0,
                 alarm: Alarm::default(),
                 is_closed: false,
             }),
@@ -162,6 +169,7 @@ impl Endpoint {
             && now >= reader.no_lease_before
             && reader.watch.take().is_some()
         {
+            reader.served = 0;
             reader
                 .alarm
                 .set(&device.engine, now + LEASE, self.this.clone());
@@ -172,7 +180,7 @@ impl Endpoint {
             }
             return false;
         }
-        reader.last_packet = now;
+        (reader.last_packet, reader.served) = (now, reader.served.saturating_add(1));
         // The lease's timer bounds the wait for an answer that the acknowledgement can ride with.
         let is_leased = reader.watch.is_none();
         if !(is_leased
@@ -266,6 +274,15 @@ impl Endpoint {
 }
 
 impl Reader {
+    fn penalise(&mut self, now: Instant) {
+        self.penalty = if self.served < WORTHWHILE {
+            (self.penalty * 4).clamp(LEASE, MAX_PENALTY)
+        } else {
+            Duration::ZERO
+        };
+        self.no_lease_before = now + self.penalty;
+    }
+
     fn acknowledge(&mut self, device: &Device) {
         for connection in self.owing.drain(..) {
             connection.settle(device);
@@ -290,7 +307,7 @@ impl Task for Endpoint {
             if self.drain(&device, reader) {
                 reader.last_packet = now;
                 if is_leased {
-                    reader.no_lease_before = now + PENALTY;
+                    reader.penalise(now);
                 }
                 device
                     .wire
