@@ -166,9 +166,9 @@ fn absent(qp: &Qp, what: &str, absence: Absence) -> (Draft, AttributeMask) {
         Absence::Type(..) => {
             not_ready(severity, "has another type", "connect QPs of the same type")
         }
-        Absence::NoQp(_) | Absence::NoProcess(_) => {
-            not_ready(severity, "does not exist", check_number)
-        }
+        // A wrong number cannot be told from a peer that was killed.
+        Absence::NoProcess(_) => not_ready(Severity::Warning, "does not exist", check_number),
+        Absence::NoQp(_) => not_ready(severity, "does not exist", check_number),
         _ => not_ready(Severity::Warning, "cannot be reached", check_number),
     }
 }
