@@ -25,7 +25,14 @@ impl Glibc {
     #[inline]
     fn if_checked() -> Option<&'static Self> {
         static FOUND: OnceLock<Option<Glibc>> = OnceLock::new();
-        softverbs_internal_has_hooks().then(|| FOUND.get_or_init(Self::find).as_ref())?
+        softverbs_internal_has_hooks().then(|| {
+            // The look-up is slow, and a child that was forked during it must not wait for it.
+            let found = FOUND.get().unwrap_or_else(|| {
+                let found = Self::find();
+                FOUND.get_or_init(|| found)
+            });
+            found.as_ref()
+        })?
     }
 
     /// Other allocators define the `__libc_` names too, so only libc's own handle leads there.
