@@ -6,8 +6,9 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, Once};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Mutex, MutexGuard};
 
 use rustix::io::Result;
 
@@ -33,11 +34,14 @@ impl Generation {
     pub const NONE: Self = Self(u32::MAX);
 
     pub fn current() -> Self {
-        static WATCH: Once = Once::new();
-        // SAFETY: the handlers are functions of this library, which is never unloaded.
-        WATCH.call_once(|| unsafe {
-            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
-        });
+        // Not a `Once`: a child that was forked while another thread was in that would wait for ever.
+        // So the handlers may be registered twice, which does no harm.
+        static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+        if !IS_WATCHING.load(Acquire) {
+            // SAFETY: the handlers are functions of this library, which is never unloaded.
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+            IS_WATCHING.store(true, Release);
+        }
         Self(GENERATION.load(Relaxed))
     }
 
@@ -48,7 +52,7 @@ impl Generation {
 }
 
 extern "C" fn before_fork() {
-    let _ = FORKING.try_with(|held| held.set(Some(lock(&OPEN))));
+    let _ = FORKING.try_with(|held| held.set(held.take().or_else(|| Some(lock(&OPEN)))));
 }
 
 extern "C" fn in_parent() {
