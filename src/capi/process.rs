@@ -2,9 +2,9 @@
 //! forked child, which leaves its parent's untouched: any lock in that may be held for ever.
 
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::{Arc, Mutex, Once};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::{Arc, Mutex};
 
 use super::cm::Library;
 use super::objects::Registry;
@@ -71,9 +71,12 @@ pub fn adapter() -> Result<Arc<Adapter>> {
         Some(made) => made,
         None => Adapter::new(&Settings::from_variables(|name| std::env::var_os(name))?)?,
     };
-    static AT_EXIT: Once = Once::new();
-    // SAFETY: the handler is a function of this library, which is never unloaded.
-    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+    // Not a `Once`, which a fork could catch half done.
+    static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+    if !IS_REGISTERED.swap(true, AcqRel) {
+        // SAFETY: the handler is a function of this library, which is never unloaded.
+        unsafe { libc::atexit(at_exit) };
+    }
     Ok(Arc::clone(adapter.insert(made)))
 }
 

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, Weak};
 
 use super::wait::Backoff;
-use super::{Generation, lock};
+use super::{Fd, Generation, lock};
 
 /// How often a farewell is tried while another thread is in its way.
 const TRIES: usize = 10;
@@ -23,9 +23,12 @@ pub trait Farewell: Send + Sync {
 /// Has `farewell` said before this process exits, if it still exists then. The latest goes
 /// first.
 pub fn before(farewell: Weak<dyn Farewell>) {
-    let mut pending = lock(&PENDING);
-    pending.retain(|(_, other)| other.strong_count() > 0);
-    pending.push((Generation::current(), farewell));
+    // Forks wait for this, so that no child finds the lock taken.
+    Fd::open_many(|_| {
+        let mut pending = lock(&PENDING);
+        pending.retain(|(_, other)| other.strong_count() > 0);
+        pending.push((Generation::current(), farewell));
+    });
 }
 
 extern "C" fn say_all() {
