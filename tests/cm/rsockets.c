@@ -30,7 +30,8 @@ CASE(an_rsocket_carries_a_stream_without_blocking)
 
     int fd = rsocket(AF_INET, SOCK_STREAM, 0);
     OK(rfcntl(fd, F_SETFL, O_NONBLOCK));
-    FAILS(rconnect(fd, address(here, PORT), sizeof(struct sockaddr_in)), EINPROGRESS);
+    /* A quick peer can finish the handshake inside the call. */
+    TRUE(!rconnect(fd, address(here, PORT), sizeof(struct sockaddr_in)) || errno == EINPROGRESS);
     for (ssize_t out = 0, in = 0, step; in < LENGTH;) {
         struct pollfd ready = {fd, POLLIN | (out < LENGTH ? POLLOUT : 0)};
         EQUAL(rpoll(&ready, 1, TIMEOUT_MS), 1);
