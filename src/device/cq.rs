@@ -201,7 +201,10 @@ impl Cq {
         pacing::poll(|is_stream| {
             match has_any() || self.device.wire.poll(&self.device) && has_any() {
                 true => self.poll_some(most, is_stream, take),
-                false => Found::default(),
+                false => Found {
+                    has_read_socket: self.device.wire.is_polled(),
+                    ..Found::default()
+                },
             }
         })
     }
@@ -242,6 +245,7 @@ impl Cq {
             completions,
             arrivals,
             is_drained: is_stream && arrivals > 0 && !shared.has_arrivals(host),
+            has_read_socket: false,
         }
     }
 

@@ -13,6 +13,8 @@ use crate::os::wait;
 const PATIENT: u32 = 2048;
 /// The same for a thread whose last offer was taken up.
 const CROWDED: u32 = 64;
+/// As how many empty polls one counts that reads the socket.
+const SOCKET_READ: u32 = 32;
 /// A yield that takes longer than this has let another thread run.
 const SWITCH: Duration = Duration::from_micros(3);
 /// So many receives without a send are a stream, not a conversation.
@@ -43,6 +45,8 @@ pub struct Found {
     pub arrivals: u32,
     /// Whether it left that ring empty.
     pub is_drained: bool,
+    /// Whether it made a system call to look at the wire.
+    pub has_read_socket: bool,
 }
 
 /// Runs one poll at this thread's pace. `poll` is told whether a stream is coming in.
@@ -69,7 +73,12 @@ pub fn poll(poll: impl FnOnce(bool) -> Found) -> usize {
             is_stream = false;
         }
         if found.completions == 0 {
-            pace.empty_polls.set(pace.empty_polls.get() + 1);
+            let cost = if found.has_read_socket {
+                SOCKET_READ
+            } else {
+                1
+            };
+            pace.empty_polls.set(pace.empty_polls.get() + cost);
             return 0;
         }
         pace.empty_polls.set(0);

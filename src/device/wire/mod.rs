@@ -109,13 +109,19 @@ impl Wire {
     /// Says whether anything came.
     #[inline]
     pub fn poll(&self, device: &Device) -> bool {
-        self.is_busy.load(Relaxed) && self.busiest().is_some_and(|endpoint| endpoint.poll(device))
+        self.is_polled() && self.busiest().is_some_and(|endpoint| endpoint.poll(device))
+    }
+
+    /// Whether [`Wire::poll`] reads a socket.
+    #[inline]
+    pub fn is_polled(&self) -> bool {
+        self.is_busy.load(Relaxed)
     }
 
     /// A thread that arms a CQ is about to sleep, so the engine must read for it.
     #[inline]
     pub fn polling_ends(&self, device: &Device) {
-        if self.is_busy.load(Relaxed) {
+        if self.is_polled() {
             self.busiest()
                 .inspect(|endpoint| endpoint.end_lease(device));
         }

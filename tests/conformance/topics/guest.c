@@ -2,8 +2,13 @@
 #include "../harness/fixture.h"
 
 #include <dirent.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <sched.h>
+#include <stddef.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 
 static int entries_in(const char *path)
 {
@@ -187,12 +192,10 @@ static void spin_for_a_receive(struct end *e)
 	receive(e, 0, 0, 0);
 }
 
-/* If each kept the CPU until its time slice ended, every message would take 0.7 ms of it or more. */
 CASE(eight_pollers_on_one_core_make_progress, .sides = 8, .processes = true)
 {
 	enum { ROUNDS = 30 };
 	struct end *ends[MAX_SIDES];
-	struct timespec start, end;
 	cpu_set_t cores;
 	int core = 0;
 
@@ -209,7 +212,6 @@ CASE(eight_pollers_on_one_core_make_progress, .sides = 8, .processes = true)
 			receive(ends[peer] = CONNECTED(), 0, 0, 0);
 	meet_all();
 
-	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &start);
 	for (int round = 0; round < ROUNDS; round++) {
 		if (requester) {
 			spin_for_a_receive(ends[0]);
@@ -221,10 +223,33 @@ CASE(eight_pollers_on_one_core_make_progress, .sides = 8, .processes = true)
 			spin_for_a_receive(ends[peer]);
 		}
 	}
-	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &end);
-	double spent = end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) / 1e9;
-	if (responder && spent > ROUNDS * (sides - 1) * 0.5e-3)
-		fail("%d round trips took %.3f s of CPU time", ROUNDS * (sides - 1), spent);
+}
+
+static volatile sig_atomic_t yields;
+
+static void count_yield(int signal)
+{
+	(void)signal;
+	yields++;
+}
+
+SOLO(a_thread_that_keeps_polling_an_empty_cq_yields)
+{
+	struct sock_filter rules[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_sched_yield, 0, 1),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+	};
+	struct ibv_cq *cq = new_cq(1);
+	struct ibv_wc wc;
+
+	signal(SIGSYS, count_yield);
+	OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+	OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ COUNT(rules), rules }));
+	for (int polls = 0; polls < 10000; polls++)
+		EQUAL(ibv_poll_cq(cq, 1, &wc), 0);
+	CHECK(yields >= 4);
 }
 
 static void *leave(void *unused)
