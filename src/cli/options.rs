@@ -2,13 +2,15 @@
 //! variables, so the library's own parser judges them.
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use super::Failure;
+use crate::model::Seed;
 use crate::model::settings::{self, Settings};
-use crate::os::netdev;
+use crate::os::{netdev, random};
 
 struct DeviceOption {
     long: &'static str,
@@ -61,6 +63,12 @@ const OPTIONS: &[DeviceOption] = &[
         help: "Append all traffic to this capture, for Wireshark; %p is the process id",
     },
     DeviceOption {
+        long: "seed",
+        value: "NUMBER",
+        variable: settings::SEED,
+        help: "Repeat the random choices of an earlier run [default: a new one, which is printed]",
+    },
+    DeviceOption {
         long: "log",
         value: "off|warn|debug",
         variable: settings::LOG,
@@ -81,7 +89,7 @@ impl DeviceOptions {
     /// The variables that carry the options, once the library is sure to accept them.
     pub fn variables(&self) -> Result<Vec<(&'static str, OsString)>, Failure> {
         let given = self.0.iter();
-        let variables: Vec<_> = given
+        let mut variables: Vec<_> = given
             .map(|g| (g.option.variable, g.value.clone()))
             .collect();
         let lookup = |name: &str| Some(variables.iter().find(|(n, _)| *n == name)?.1.clone());
@@ -91,6 +99,15 @@ impl DeviceOptions {
             let refuse =
                 |error| self.refuse(format!("{} cannot be used: {error}", settings::NETDEV));
             netdev::choose(Some(name)).map_err(refuse)?;
+        }
+        if chosen.is_random() {
+            let seed = match lookup(settings::SEED).is_some_and(|seed| !seed.is_empty()) {
+                true => chosen.seed,
+                false => Seed(random() % 1_000_000),
+            };
+            let _ = writeln!(io::stderr(), "softverbs: --seed {seed} repeats this run");
+            variables.retain(|(name, _)| *name != settings::SEED);
+            variables.push((settings::SEED, seed.to_string().into()));
         }
         Ok(variables)
     }

@@ -39,6 +39,8 @@ macro_rules! numbered {
     };
 }
 
+#[allow(dead_code)]
+mod chance;
 mod completion;
 mod error;
 mod event;
@@ -55,6 +57,8 @@ pub mod timers;
 pub mod trace;
 pub mod transition;
 
+#[allow(unused_imports)]
+pub use chance::{Dice, Seed};
 pub use completion::{Completion, CompletionFlags, CompletionOpcode, Status};
 pub use error::{Error, MemoryProblem, Result};
 pub use event::EventKind;

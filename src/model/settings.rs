@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Error, LinkLayer, Result};
+use super::{Error, LinkLayer, Result, Seed};
 
 pub const NETDEV: &str = "SOFTVERBS_NETDEV";
 pub const LINK_LAYER: &str = "SOFTVERBS_LINK_LAYER";
@@ -15,6 +15,7 @@ pub const LOG: &str = "SOFTVERBS_LOG";
 pub const LINK: &str = "SOFTVERBS_LINK";
 pub const UDP_PORT: &str = "SOFTVERBS_UDP_PORT";
 pub const PCAP: &str = "SOFTVERBS_PCAP";
+pub const SEED: &str = "SOFTVERBS_SEED";
 
 /// The choices for one device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -30,6 +31,8 @@ pub struct Settings {
     pub udp_port: UdpPort,
     /// The file that packets are appended to. `%p` stands for the process id.
     pub pcap: Option<String>,
+    /// The command picks one if none is given and [`Settings::is_random`].
+    pub seed: Seed,
 }
 
 impl Settings {
@@ -44,6 +47,7 @@ impl Settings {
             link: variable(&lookup, LINK)?.unwrap_or_default(),
             udp_port: variable(&lookup, UDP_PORT)?.unwrap_or_default(),
             pcap: variable(&lookup, PCAP)?,
+            seed: variable(&lookup, SEED)?.unwrap_or_default(),
         };
         if (settings.link, settings.link_layer) == (Link::Udp, LinkLayer::InfiniBand) {
             return Err(Error::Setting(format!(
@@ -51,6 +55,11 @@ impl Settings {
             )));
         }
         Ok(settings)
+    }
+
+    /// Whether the seed makes a difference.
+    pub fn is_random(&self) -> bool {
+        false
     }
 }
 

@@ -1,0 +1,70 @@
+//! Randomness that a seed repeats. The generator is SplitMix64, spelled out so that a seed keeps its
+//! meaning whatever a dependency does.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// What every random choice of a device follows from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Seed(pub u64);
+
+impl Seed {
+    /// The dice for one purpose. Their throws do not depend on those of any other `stream`.
+    pub fn dice(self, stream: u64) -> Dice {
+        Dice(Dice(self.0).throw() ^ Dice(!stream).throw().rotate_left(32))
+    }
+}
+
+impl FromStr for Seed {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let number = text.trim().parse();
+        number
+            .map(Self)
+            .map_err(|_| "it must be a whole number below 2^64")
+    }
+}
+
+impl fmt::Display for Seed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A sequence of random numbers.
+#[derive(Clone, Debug)]
+pub struct Dice(u64);
+
+impl Dice {
+    pub fn throw(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ mixed >> 31
+    }
+
+    /// A number in `0..bound`, or 0 if that is empty.
+    pub fn below(&mut self, bound: u64) -> u64 {
+        ((u128::from(self.throw()) * u128::from(bound)) >> 64) as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_generator_is_splitmix64() {
+        let mut dice = Dice(0);
+        let throws = [dice.throw(), dice.throw()];
+        assert_eq!(throws, [0xe220_a839_7b1d_cdaf, 0x6e78_9e6a_a1b9_65f4]);
+    }
+
+    #[test]
+    fn seeds_and_streams_give_throws_of_their_own() {
+        let pairs = (0..32).flat_map(|seed| (0..32).map(move |stream| (seed, stream)));
+        let firsts = pairs.map(|(seed, stream)| Seed(seed).dice(stream).throw());
+        assert_eq!(firsts.collect::<std::collections::HashSet<_>>().len(), 1024);
+    }
+}
