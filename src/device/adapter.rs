@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
+use super::detours::Detours;
 use super::{Context, Device};
 use crate::model::{Absence, Address, Gid, Interface, Limits, LinkLayer, Port, Result, Settings};
 use crate::os::log::Log;
@@ -18,6 +19,7 @@ pub struct Adapter {
     pub port: Port,
     pub limits: Limits,
     pub log: Log,
+    pub(super) detours: Detours,
     session: Mutex<Weak<Session>>,
     interfaces: Mutex<Option<(Instant, Vec<Interface>)>>,
 }
@@ -46,6 +48,7 @@ impl Adapter {
             ),
             limits: Limits::DEFAULT,
             log: Log::new(settings.log),
+            detours: Detours::default(),
             settings: settings.clone(),
             session: Mutex::default(),
             interfaces: Mutex::default(),

@@ -11,6 +11,7 @@ mod context;
 pub mod counters;
 mod cq;
 mod datagram;
+mod detours;
 mod device_memory;
 pub mod engine;
 pub mod events;

@@ -142,11 +142,12 @@ impl Poster<'_> {
         if trace::is_on() {
             qp.trace_post(request, work.list());
         }
-        let is_running = qp.slot().state() == QpState::Rts && sends.wired.is_none();
+        let is_direct = qp.device.adapter.detours.get().is_empty();
+        let is_running = is_direct && qp.slot().state() == QpState::Rts && sends.wired.is_none();
         if !(is_running && sends.waiting.is_empty() && qp.drive(sends, &work, &mut self.budget)) {
             sends.waiting.push_back(qp.keep(&work));
         }
-        if qp.slot().state() != QpState::Rts {
+        if !is_direct || qp.slot().state() != QpState::Rts {
             qp.advance(sends);
         }
         Ok(())
