@@ -5,22 +5,15 @@ use std::mem::offset_of;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::entry::{OrErrno, OrMinusOne, OrNull, Plain, Void, exported};
+use super::listed::Listed;
 use super::objects::{self, Object, Rank, Verbs, argument};
-use super::process::adapter;
-use super::{cq, cq_ex, device_memory, domain, post, qp, query, region, srq, window};
+use super::{cq, cq_ex, device_memory, domain, post, process, qp, query, region, srq, window};
 use crate::abi::*;
-use crate::device::{Adapter, Context};
+use crate::device::Context;
 use crate::model::{Error, Result};
-
-/// A device as programs see it. `mlx5dv_is_supported` reads the pointer that follows it.
-#[repr(C)]
-struct Listed {
-    device: ibv_device,
-    provider: *const c_void,
-}
 
 /// Fills a C string, cutting `text` if need be.
 pub fn c_string<const N: usize>(text: &str) -> [c_char; N] {
@@ -32,30 +25,17 @@ pub fn c_string<const N: usize>(text: &str) -> [c_char; N] {
     })
 }
 
-/// The device's structure. Programs keep pointers to it, so it is never freed.
-fn listed(adapter: &Adapter) -> *mut ibv_device {
-    static LISTED: AtomicUsize = AtomicUsize::new(0);
-    let name = c_string(adapter.name());
-    let known: *mut ibv_device = std::ptr::with_exposed_provenance_mut(LISTED.load(Acquire));
-    // SAFETY: it is null, or was leaked below.
-    if unsafe { known.as_ref() }.is_some_and(|known| known.name == name) {
-        return known;
+/// A list that ends with a null pointer, and that `free` frees.
+pub fn null_ended<T>(items: &[*mut T]) -> Result<*mut *mut T> {
+    // SAFETY: the block has room for the items and one more, and is filled only if it was given.
+    unsafe {
+        let list = libc::calloc(items.len() + 1, size_of::<*mut T>()).cast::<*mut T>();
+        if list.is_null() {
+            return Err(Error::Expected(libc::ENOMEM));
+        }
+        list.copy_from_nonoverlapping(items.as_ptr(), items.len());
+        Ok(list)
     }
-    let device = ibv_device {
-        node_type: IBV_NODE_CA,
-        transport_type: IBV_TRANSPORT_IB,
-        name,
-        dev_name: c_string("uverbs0"),
-        dev_path: c_string("/sys/class/infiniband_verbs/uverbs0"),
-        ibdev_path: c_string(&format!("/sys/class/infiniband/{}", adapter.name())),
-        ..ibv_device::ZERO
-    };
-    let new = Box::into_raw(Box::new(Listed {
-        device,
-        provider: null_mut(),
-    }));
-    LISTED.store(new.expose_provenance(), Release);
-    new.cast()
 }
 
 pub struct Opened {
@@ -82,6 +62,13 @@ pub fn find(context: *const ibv_context) -> Result<Arc<Object<Opened>>> {
     objects::find(context)
 }
 
+/// The device that has taken the place of an inherited context's.
+pub fn device_of_inherited(context: *const ibv_context) -> Result<&'static Listed> {
+    // SAFETY: an ancestor's structures are never freed, and each is at least a pointer long.
+    let device = unsafe { (*context).device };
+    process::successor(device)
+}
+
 /// As [`find`], for a call that makes an object. The kernel lets a forked child make objects on a
 /// context that it inherited, so such a context is opened again in place, with none in it.
 pub fn find_or_reopen(context: *mut ibv_context) -> Result<Arc<Object<Opened>>> {
@@ -89,14 +76,10 @@ pub fn find_or_reopen(context: *mut ibv_context) -> Result<Arc<Object<Opened>>> 
         Err(Error::Inherited) => {}
         found => return found,
     }
-    let adapter = adapter()?;
-    // SAFETY: an ancestor's structures are never freed, and each is at least a pointer long.
-    let device = unsafe { (*context).device };
-    if device != listed(&adapter) {
-        return Err(Error::Inherited);
-    }
+    let listed = device_of_inherited(context)?;
+    let device = listed.to_c();
     let opened = Opened {
-        context: adapter.open()?,
+        context: listed.adapter.open()?,
         address: AtomicUsize::new(context.addr()),
     };
     let opened = objects::register(null_mut(), opened, |opened, _| {
@@ -165,26 +148,25 @@ exported!(
         // SAFETY: the count is optional, and the program's to give.
         let set_count = |value| drop(unsafe { objects::give(count, "num_devices", value) });
         set_count(0);
-        let list = Box::new([listed(&*adapter()?), null_mut()]);
-        set_count(1);
-        Ok(Box::into_raw(list).cast())
+        let devices = process::devices()?;
+        set_count(devices.len() as c_int);
+        null_ended(&devices.iter().map(Listed::to_c).collect::<Vec<_>>())
     }
 
     fn ibv_free_device_list(list: *mut *mut ibv_device) -> Void {
-        if !list.is_null() {
-            // SAFETY: `ibv_get_device_list` made it.
-            drop(unsafe { Box::from_raw(list.cast::<[*mut ibv_device; 2]>()) });
-        }
+        // SAFETY: the program gives up a list that `ibv_get_device_list` made.
+        unsafe { libc::free(list.cast()) };
         Ok(())
     }
 
     fn ibv_get_device_name(device: *mut ibv_device) -> OrNull<*const c_char> {
-        // SAFETY: devices are never freed.
+        // SAFETY: the program gives a device of ours.
         Ok(unsafe { argument(device, "device") }?.name.as_ptr())
     }
 
-    fn ibv_get_device_guid(_device: *mut ibv_device) -> Plain<be64> {
-        Ok(adapter()?.guid().to_be())
+    fn ibv_get_device_guid(device: *mut ibv_device) -> Plain<be64> {
+        // SAFETY: the program gives a device of ours.
+        Ok(unsafe { Listed::from_c(device) }?.adapter.guid().to_be())
     }
 
     /// The kernel has no index for this device.
@@ -193,10 +175,9 @@ exported!(
     }
 
     fn ibv_open_device(device: *mut ibv_device) -> OrNull<*mut ibv_context> {
-        // SAFETY: devices are never freed.
-        unsafe { argument(device, "device") }?;
         let opened = Opened {
-            context: adapter()?.open()?,
+            // SAFETY: the program gives a device of ours.
+            context: unsafe { Listed::from_c(device) }?.adapter.open()?,
             address: AtomicUsize::new(0),
         };
         let opened = objects::register(null_mut(), opened, |opened, _| {

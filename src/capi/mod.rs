@@ -15,6 +15,7 @@ mod domain;
 mod entry;
 mod events;
 mod kern;
+mod listed;
 mod objects;
 mod post;
 mod private;

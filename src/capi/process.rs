@@ -4,10 +4,11 @@
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use super::cm::Library;
+use super::listed::Listed;
 use super::objects::Registry;
+use crate::abi::ibv_device;
 use crate::device::Adapter;
 use crate::model::settings::LOG;
 use crate::model::trace::Event;
@@ -19,8 +20,9 @@ pub struct Process {
     generation: Generation,
     pub parent: Option<&'static Process>,
     pub objects: Mutex<Registry>,
-    pub cm: Mutex<Option<&'static Library>>,
-    adapter: Mutex<Option<Arc<Adapter>>>,
+    devices: OnceLock<Vec<Listed>>,
+    /// Held while the devices are made.
+    starting: Mutex<()>,
     log: Log,
 }
 
@@ -39,8 +41,8 @@ impl Process {
                 generation: Generation::current(),
                 parent,
                 objects: Mutex::default(),
-                cm: Mutex::default(),
-                adapter: Mutex::default(),
+                devices: OnceLock::new(),
+                starting: Mutex::default(),
                 log: Log::new(level.unwrap_or_default()),
             }));
             // If another thread was first, these few bytes stay unused.
@@ -61,34 +63,49 @@ impl Process {
     }
 }
 
-/// The device that the environment describes.
-pub fn adapter() -> Result<Arc<Adapter>> {
-    let mut adapter = lock(&Process::current().adapter);
-    if adapter.is_none() {
-        super::checker::start(&Process::current().log)?;
+/// The devices that the environment describes. There is at least one.
+pub fn devices() -> Result<&'static [Listed]> {
+    let process = Process::current();
+    let _starting = lock(&process.starting);
+    if let Some(devices) = process.devices.get() {
+        return Ok(devices);
     }
-    let made = match adapter.take() {
-        Some(made) => made,
-        None => Adapter::new(&Settings::from_variables(|name| std::env::var_os(name))?)?,
-    };
+    super::checker::start(&process.log)?;
+    let settings = Settings::from_variables(|name| std::env::var_os(name))?;
+    let adapters = [Adapter::new(&settings)?];
+    let listed = adapters.into_iter().enumerate();
+    let listed = listed.map(|(place, adapter)| Listed::new(adapter, place));
     // Not a `Once`, which a fork could catch half done.
     static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
     if !IS_REGISTERED.swap(true, AcqRel) {
         // SAFETY: the handler is a function of this library, which is never unloaded.
         unsafe { libc::atexit(at_exit) };
     }
-    Ok(Arc::clone(adapter.insert(made)))
+    Ok(process.devices.get_or_init(|| listed.collect()))
 }
 
-/// Counts the traffic of a program that does not close the device.
+/// The device in the place of `device`, which an ancestor listed. The pointer is not followed: it
+/// may have been read from what is not a context.
+pub fn successor(device: *mut ibv_device) -> Result<&'static Listed> {
+    let place_in = |process: &Process| {
+        let devices = process.devices.get()?;
+        devices.iter().position(|listed| listed.to_c() == device)
+    };
+    let mut line = std::iter::successors(Some(Process::current()), |process| process.parent);
+    let place = line.find_map(place_in).ok_or(Error::Inherited)?;
+    devices()?.get(place).ok_or(Error::Inherited)
+}
+
+/// The first device that the environment describes.
+pub fn adapter() -> Result<Arc<Adapter>> {
+    Ok(Arc::clone(&devices()?[0].adapter))
+}
+
+/// Counts the traffic of a program that does not close its devices.
 extern "C" fn at_exit() {
-    // A signal handler may have called `exit` while its thread held the lock.
-    let adapter = Process::current()
-        .adapter
-        .try_lock()
-        .ok()
-        .and_then(|adapter| adapter.clone());
-    if let Some(device) = adapter.and_then(|adapter| adapter.device()) {
-        device.meter.enter();
+    for listed in Process::current().devices.get().into_iter().flatten() {
+        if let Some(device) = listed.adapter.device() {
+            device.meter.enter();
+        }
     }
 }

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use super::context::{self, c_string};
 use super::entry::{OrErrno, OrMinusOne, OrNegative, exported, slots};
 use super::objects::{argument, give, give_sized};
-use super::process;
 use crate::abi::*;
 use crate::device::Adapter;
 use crate::model::{Error, LinkLayer, Mtu, Port, Result};
@@ -17,7 +16,8 @@ use crate::os::clock;
 
 fn adapter(context: *const ibv_context) -> Result<Arc<Adapter>> {
     match context::find(context) {
-        Ok(_) | Err(Error::Inherited) => process::adapter(),
+        Ok(opened) => Ok(Arc::clone(&opened.context.device.adapter)),
+        Err(Error::Inherited) => Ok(Arc::clone(&context::device_of_inherited(context)?.adapter)),
         Err(error) => Err(error),
     }
 }

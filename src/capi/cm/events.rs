@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use super::blocking::{Progress, blocking};
 use super::library::Library;
@@ -17,7 +18,7 @@ use crate::roce::cm::Reason;
 #[repr(C)]
 pub struct CmEvent {
     pub public: rdma_cm_event,
-    library: &'static Library,
+    library: Arc<Library>,
     _data: Vec<u8>,
     _receipt: Receipt,
 }
@@ -215,7 +216,7 @@ fn handle(channel: &CmChannel, delivery: Delivery) -> Result<Option<Box<CmEvent>
             status,
             param,
         },
-        library: channel.library,
+        library: Arc::clone(&channel.library),
         _data: data,
         _receipt: receipt,
     })))
@@ -301,7 +302,7 @@ blocking!(
 
 exported!(
     fn rdma_create_event_channel() -> OrNull<*mut rdma_event_channel> {
-        Ok(Box::into_raw(CmChannel::new()?).cast())
+        Ok(Box::into_raw(CmChannel::new(Library::get()?)?).cast())
     }
 
     fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) -> Void {

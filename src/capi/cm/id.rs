@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 
 use super::events::{finish_at_once, hold};
+use super::library::Library;
 use super::object::{CmChannel, CmId};
 use super::sockaddr;
 use crate::abi::*;
@@ -27,7 +28,8 @@ pub fn create(
         (0, PortSpace::Tcp | PortSpace::Ib) => IBV_QPT_RC,
         (chosen, _) => chosen,
     };
-    let own = channel.is_none().then(CmChannel::new).transpose()?;
+    let own = || CmChannel::new(Library::get()?);
+    let own = channel.is_none().then(own).transpose()?;
     let channel = channel.or(own.as_deref()).expect("it is one or the other");
     let id = CmId::new(
         Id::new(&channel.channel, space, qp_type)?,

@@ -1,5 +1,5 @@
-//! What all the ids of a process share: one open device, a PD, and the connection manager. Like
-//! librdmacm's device, they stay until the process ends. A forked child gets its own.
+//! What all the ids of a device share: one open context, a PD, and the connection manager. Like
+//! librdmacm's, they stay for as long as the device does. A forked child gets its own.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -9,7 +9,9 @@ use super::verbs::{self, made};
 use crate::abi::*;
 use crate::capi::context;
 use crate::capi::entry::{OrNull, Void, exported};
-use crate::capi::process::Process;
+use crate::capi::listed::Listed;
+use crate::capi::objects::give;
+use crate::capi::process;
 use crate::device::cm::Manager;
 use crate::model::{Error, Result};
 use crate::os::{Generation, lock};
@@ -31,21 +33,16 @@ unsafe impl Send for Library {}
 unsafe impl Sync for Library {}
 
 impl Library {
-    pub fn get() -> Result<&'static Self> {
-        let mut current = lock(&Process::current().cm);
-        match *current {
-            Some(library) => Ok(library),
-            None => Ok(current.insert(Box::leak(Box::new(Self::open()?)))),
-        }
+    /// That of the first device that the environment describes.
+    pub fn get() -> Result<Arc<Self>> {
+        process::devices()?[0].cm()
     }
 
-    fn open() -> Result<Self> {
-        // SAFETY: the list has our one device, and each object is used only while it is live.
+    /// Only [`Listed::cm`] calls this, once.
+    pub fn open(device: &Listed) -> Result<Self> {
+        // SAFETY: each object is used only while it is live.
         let (context, pd) = unsafe {
-            let list = made(verbs::ibv_get_device_list(null_mut()))?;
-            let opened = made(verbs::ibv_open_device(*list));
-            verbs::ibv_free_device_list(list);
-            let context = opened?;
+            let context = made(verbs::ibv_open_device(device.to_c()))?;
             let pd = made(verbs::ibv_alloc_pd(context));
             (
                 context,
@@ -87,24 +84,29 @@ impl Library {
     }
 }
 
-/// The one device, and the null pointer that ends the list.
-type DeviceList = [*mut ibv_context; 2];
+impl Drop for Library {
+    fn drop(&mut self) {
+        // SAFETY: no id is left to use the context. Closing it destroys the domains too.
+        unsafe { verbs::ibv_close_device(self.context) };
+    }
+}
 
 exported!(
     fn rdma_get_devices(num_devices: *mut c_int) -> OrNull<*mut *mut ibv_context> {
-        let library = Library::get();
         // SAFETY: the program gives room for the count, or does not want it.
-        if let Some(count) = unsafe { num_devices.as_mut() } {
-            *count = library.is_ok().into();
-        }
-        Ok(Box::into_raw(Box::<DeviceList>::new([library?.context, null_mut()])).cast())
+        let set_count = |value| drop(unsafe { give(num_devices, "num_devices", value) });
+        set_count(0);
+        let contexts = process::devices()?
+            .iter()
+            .map(|device| Ok(device.cm()?.context));
+        let contexts = contexts.collect::<Result<Vec<_>>>()?;
+        set_count(contexts.len() as c_int);
+        context::null_ended(&contexts)
     }
 
     fn rdma_free_devices(list: *mut *mut ibv_context) -> Void {
-        if !list.is_null() {
-            // SAFETY: the program gives up a list of ours.
-            drop(unsafe { Box::from_raw(list.cast::<DeviceList>()) });
-        }
+        // SAFETY: the program gives up a list that `rdma_get_devices` made.
+        unsafe { libc::free(list.cast()) };
         Ok(())
     }
 );

@@ -4,7 +4,7 @@ use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_void;
 use std::mem::offset_of;
 use std::net::IpAddr;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::addrinfo::AddrInfo;
 use super::library::Library;
@@ -17,13 +17,13 @@ use crate::os::lock;
 #[repr(C)]
 pub struct CmChannel {
     public: rdma_event_channel,
-    pub library: &'static Library,
     pub channel: Channel,
+    pub library: Arc<Library>,
 }
 
 impl CmChannel {
-    pub fn new() -> Result<Box<Self>> {
-        let library = Library::get()?;
+    /// Its ids are on the device of `library`.
+    pub fn new(library: Arc<Library>) -> Result<Box<Self>> {
         let channel = Channel::new(&library.manager)?;
         Ok(Box::new(Self {
             public: rdma_event_channel { fd: channel.fd() },
@@ -89,7 +89,7 @@ pub struct CmId {
     for_rsockets: ForRsockets,
     /// Dropped first, since that waits for other threads to finish with the rest.
     pub id: Id,
-    pub library: &'static Library,
+    pub library: Arc<Library>,
     path: Cell<ibv_sa_path_rec>,
     private: Mutex<Private>,
 }
@@ -152,7 +152,7 @@ impl CmId {
                 synchronous: [1; _],
             },
             id,
-            library: channel.library,
+            library: Arc::clone(&channel.library),
             path: Cell::default(),
             private: Mutex::default(),
         });
@@ -186,7 +186,8 @@ impl CmId {
 
     /// Moves the id to `channel`, or to one of its own.
     pub fn migrate(&self, channel: Option<&CmChannel>) -> Result<()> {
-        let own = channel.is_none().then(CmChannel::new).transpose()?;
+        let own = || CmChannel::new(Arc::clone(&self.library));
+        let own = channel.is_none().then(own).transpose()?;
         let channel = channel.or(own.as_deref()).expect("it is one or the other");
         self.id.migrate(&channel.channel)?;
         self.channel().set(channel.to_c());

@@ -2,9 +2,7 @@
 
 use std::ffi::c_int;
 
-pub(super) use crate::capi::context::{
-    ibv_close_device, ibv_free_device_list, ibv_get_device_list, ibv_open_device,
-};
+pub(super) use crate::capi::context::{ibv_close_device, ibv_open_device};
 pub(super) use crate::capi::cq::{ibv_create_cq, ibv_destroy_cq};
 pub(super) use crate::capi::domain::{ibv_alloc_pd, ibv_open_xrcd};
 pub(super) use crate::capi::events::{ibv_create_comp_channel, ibv_destroy_comp_channel};
