@@ -37,7 +37,7 @@ impl Context {
     pub(super) fn retire(&self, source: &Arc<EventSource>, what: &str) {
         self.events.withdraw(source);
         if lock(&self.session).is_some() {
-            source.wait_for_acknowledgements(what, self.device.log());
+            source.wait_for_acknowledgements(what, &self.device);
         }
     }
 

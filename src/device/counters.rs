@@ -39,10 +39,15 @@ impl Counters {
             .slots()
             .filter_map(|line| arena.get::<Slot>(line))
         {
-            sum.sent_bytes += slot.sent.bytes.load(Relaxed);
-            sum.sent_packets += slot.sent.packets.load(Relaxed);
-            sum.received_bytes += slot.work.received.bytes.load(Relaxed);
-            sum.received_packets += slot.work.received.packets.load(Relaxed);
+            let sums = [
+                &mut sum.sent_bytes,
+                &mut sum.sent_packets,
+                &mut sum.received_bytes,
+                &mut sum.received_packets,
+            ];
+            for (sum, more) in sums.into_iter().zip(slot.traffic()) {
+                *sum = sum.wrapping_add(more);
+            }
         }
         sum
     }

@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use super::Device;
 use crate::model::{EventKind, Result};
 use crate::os::bell::Bell;
-use crate::os::lock;
-use crate::os::log::{self, Log};
+use crate::os::{lock, log};
 
 /// Events with a descriptor that is readable while there are any.
 ///
@@ -124,7 +124,7 @@ impl EventSource {
     }
 
     /// Waits until the program has acknowledged all that it was handed. Says so if that takes long.
-    pub fn wait_for_acknowledgements(&self, what: &str, log: &Log) {
+    pub fn wait_for_acknowledgements(&self, what: &str, device: &Device) {
         let is_owed = |state: &mut Owed| {
             state.is_awaited = state.events > 0;
             state.is_awaited
@@ -136,12 +136,12 @@ impl EventSource {
         );
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         if state.events > 0 {
-            let text = format_args!(
+            let text = format!(
                 "destroying a {what} waits for {} unacknowledged events",
                 state.events
             );
-            log.warn(log::kind(("acknowledge", what)), text);
-            drop(self.acknowledged.wait_while(state, is_owed));
+            let wait = || drop(self.acknowledged.wait_while(state, is_owed));
+            device.blocked(log::kind(("acknowledge", what)), text, wait);
         }
     }
 }

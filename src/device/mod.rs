@@ -17,6 +17,9 @@ pub mod engine;
 pub mod events;
 pub mod fabric;
 mod life;
+#[cfg(feature = "cli")]
+#[allow(dead_code, unused_imports)]
+pub mod live;
 pub mod meter;
 mod multicast;
 mod node;

@@ -89,6 +89,8 @@ impl Device {
             Arc::new(Arena::create()?),
         );
         arena.header::<Header>().version.store(VERSION, Release);
+        let about = &arena.header::<Header>().about;
+        about.publish(identity.holder(), adapter.name(), &adapter.settings.fabric);
         let engine = Engine::start(Arc::clone(&arena))?;
         let meter = Meter::start(&engine, Arc::clone(&arena), &adapter.settings.fabric)?;
         let limits = adapter.limits;
@@ -175,22 +177,32 @@ impl Device {
         what: impl Display,
         mut attempt: impl FnMut() -> Result<T, Option<Holder>>,
     ) -> T {
-        let (mut backoff, mut since) = (Backoff::default(), Some(Instant::now()));
-        loop {
+        let (mut backoff, since) = (Backoff::default(), Instant::now());
+        let holder = loop {
             match attempt() {
                 Ok(done) => return done,
-                Err(Some(holder))
-                    if since.take_if(|since| since.elapsed() > LONG_WAIT).is_some() =>
-                {
-                    let who = self.fabric.describe(holder);
-                    let text = format_args!(
-                        "{what} waits for {who}, which is in the middle of a request; is it stopped?"
-                    );
-                    self.log().warn(log::kind(("wait", holder.0)), text);
-                }
+                Err(Some(holder)) if since.elapsed() > LONG_WAIT => break holder,
                 Err(_) => backoff.sleep(),
             }
-        }
+        };
+        let who = self.fabric.describe(holder);
+        let text = format_args!(
+            "{what} waits for {who}, which is in the middle of a request; is it stopped?"
+        );
+        self.blocked(log::kind(("wait", holder.0)), text, || {
+            loop {
+                match attempt() {
+                    Ok(done) => return done,
+                    Err(_) => backoff.sleep(),
+                }
+            }
+        })
+    }
+
+    /// Runs the rest of a long wait, and says why, in the log and to `softverbs ps`.
+    pub(super) fn blocked<T>(&self, kind: u64, why: impl Display, wait: impl FnOnce() -> T) -> T {
+        self.log().warn(kind, &why);
+        self.host().header().about.while_blocked(why, wait)
     }
 
     /// Waits until no request is in progress on a slot. One that begins later sees the state that

@@ -1,5 +1,6 @@
 //! The owner's allocator for its arena. Its books are private, so no peer can damage them.
 
+use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -68,6 +69,50 @@ impl Heap {
             line,
             size,
         })
+    }
+}
+
+/// A value in the arena that several owners share. It is as quick to reach as one in an [`Arc`].
+#[derive(Debug)]
+#[allow(dead_code)]
+pub struct Placed<T> {
+    extent: Arc<Extent>,
+    address: usize,
+    value: PhantomData<T>,
+}
+
+#[allow(dead_code)]
+impl<T: Shared> Placed<T> {
+    pub fn zeroed(heap: &Arc<Heap>) -> Result<Self> {
+        let extent = heap.allocate(size_of::<T>())?;
+        Ok(Self {
+            address: std::ptr::from_ref(extent.get::<T>()).expose_provenance(),
+            extent: Arc::new(extent),
+            value: PhantomData,
+        })
+    }
+
+    pub fn line(&self) -> Line {
+        self.extent.line()
+    }
+}
+
+impl<T> Clone for Placed<T> {
+    fn clone(&self) -> Self {
+        Self {
+            extent: Arc::clone(&self.extent),
+            ..*self
+        }
+    }
+}
+
+impl<T> std::ops::Deref for Placed<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: it is the address of a reference into `extent`, which is still ours.
+        unsafe { &*std::ptr::with_exposed_provenance(self.address) }
     }
 }
 

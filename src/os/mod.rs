@@ -16,6 +16,9 @@ pub mod memory;
 pub mod netdev;
 pub mod pages;
 pub mod poller;
+#[cfg(feature = "cli")]
+#[allow(dead_code)]
+pub mod procfs;
 pub mod scratch;
 pub mod socket;
 pub mod span;
@@ -68,6 +71,11 @@ pub fn random() -> u64 {
 pub fn clock() -> u64 {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+/// Tells this thread's namespace of one `kind` from others. Without `/proc` it is 0.
+pub fn namespace(kind: &str) -> u64 {
+    rustix::fs::stat(format!("/proc/thread-self/ns/{kind}")).map_or(0, |found| found.st_ino)
 }
 
 /// The whole of a small file, such as those under `/proc`.

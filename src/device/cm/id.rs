@@ -230,7 +230,7 @@ impl Id {
     /// Waits until every event that was delivered for this id has been acknowledged.
     pub fn await_acknowledgements(&self) {
         self.source
-            .wait_for_acknowledgements("CM id", self.manager.device.log());
+            .wait_for_acknowledgements("CM id", &self.manager.device);
     }
 
     pub(super) fn with<T>(&self, work: impl FnOnce(&mut Entry) -> Result<T>) -> Result<T> {

@@ -351,6 +351,17 @@ impl Completions {
             .is_some()
     }
 
+    /// How many completions it holds, and how many it can. From outside, this is only a hint.
+    #[cfg(feature = "cli")]
+    pub fn fill(&self, host: Host<'_>) -> (u32, u32) {
+        let (head, kept) = unpack(self.consumer.head_and_kept.load(Acquire));
+        let depth = self.setup.depth.load(Relaxed);
+        (
+            kept.saturating_add(self.arrivals(host, head)).min(depth),
+            depth,
+        )
+    }
+
     /// How many entries the ring has after `head`.
     #[inline]
     pub fn arrivals(&self, host: Host<'_>, head: u32) -> u32 {

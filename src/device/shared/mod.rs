@@ -4,6 +4,8 @@
 //! change is committed by one store, and what is read here is checked before it is followed.
 
 pub mod completions;
+#[allow(dead_code)]
+pub mod facts;
 pub mod groups;
 pub mod keys;
 pub mod lane;
@@ -43,6 +45,7 @@ pub struct Header {
     /// The same for XRC SRQs.
     pub srqs: [AtomicU32; Block::SIZE as usize],
     pub keys: keys::Directory,
+    pub about: facts::About,
 }
 
 impl Header {

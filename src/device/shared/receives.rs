@@ -34,6 +34,9 @@ pub struct Setup {
     pub srq: AtomicU32,
     /// The armed limit, and above it how often the limit has fired unreported.
     limit: AtomicU64,
+    /// For `softverbs ps`: how many it holds, and the line of the count of slots given back.
+    pub depth: AtomicU32,
+    pub retired: AtomicU32,
 }
 
 #[derive(FromBytes)]
@@ -166,6 +169,22 @@ impl Receives {
             return Err(Fault::Damaged.into());
         }
         Ok(shape.over(host.slice(self.setup.ring.load(Relaxed), shape.words())?))
+    }
+
+    /// How many receives wait to be taken. Without the lock, this is only a hint.
+    #[cfg(feature = "cli")]
+    pub fn available(&self, host: Host<'_>) -> u32 {
+        let Ok(ring) = self.ring(host) else { return 0 };
+        let head = self.taker.head.load(Acquire);
+        let (mut least, mut most) = (0, ring.mask as u32);
+        while least < most {
+            let middle = least.midpoint(most);
+            match ring.posted(head.wrapping_add(middle.into())) {
+                Some(_) => least = middle + 1,
+                None => most = middle,
+            }
+        }
+        least
     }
 
     /// Moves the oldest receive into `record`, if there is one. The caller is the only taker.

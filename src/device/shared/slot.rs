@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use zerocopy::FromBytes;
 
+use super::facts::Facts;
 use super::receives::Record;
 use crate::model::{Access, EventKind, Mtu, Psn, QpAttributes, QpState, QpType, Qpn};
 use crate::os::arena::{Apart, Line};
@@ -18,8 +19,9 @@ use crate::os::holder::Lock;
 #[repr(C)]
 pub struct Slot {
     pub setup: Apart<Setup>,
-    pub sent: Apart<Traffic>,
+    pub sent: Apart<Sent>,
     pub work: Apart<Work>,
+    pub facts: Apart<Facts>,
 }
 
 /// Written seldom, and mostly by the owner.
@@ -55,6 +57,47 @@ pub struct Work {
     psn: AtomicU32,
     pub received: Traffic,
     pub(super) record: Record,
+}
+
+/// The send queue's counts. Only the owner uses them, but `softverbs ps` can see them here.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Sent {
+    traffic: Traffic,
+    /// Counts as the slots that polls give back are counted.
+    pub posted: Count,
+    /// Requests that have ended since the last completion, whose slots it will give back.
+    pub unreported: Count,
+}
+
+impl Sent {
+    #[inline]
+    pub fn add(&self, bytes: u32, packets: u32) {
+        self.traffic.add(bytes, packets);
+    }
+}
+
+/// A number that has one writer at a time, and wraps around.
+#[derive(FromBytes)]
+#[repr(transparent)]
+pub struct Count(AtomicU32);
+
+#[allow(dead_code)]
+impl Count {
+    #[inline(always)]
+    pub fn get(&self) -> u32 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn set(&self, count: u32) {
+        self.0.store(count, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn increment(&self) {
+        self.set(self.get().wrapping_add(1));
+    }
 }
 
 /// What has gone through a slot in one direction, under all its QPs. It has one writer at a time.
@@ -104,7 +147,28 @@ impl Slot {
 
     /// The payload of its own requests, and of its peers'.
     pub fn bytes_moved(&self) -> [u64; 2] {
-        [&self.sent.bytes, &self.work.received.bytes].map(|bytes| bytes.load(Relaxed))
+        [self.traffic()[0], self.traffic()[2]]
+    }
+
+    /// The bytes and packets of its own requests, and then those of its peers'.
+    pub fn traffic(&self) -> [u64; 4] {
+        let (sent, received) = (&self.sent.traffic, &self.work.received);
+        [
+            &sent.bytes,
+            &sent.packets,
+            &received.bytes,
+            &received.packets,
+        ]
+        .map(|count| count.load(Relaxed))
+    }
+
+    /// The lines of its receive queue and of that queue's CQ.
+    #[cfg(feature = "cli")]
+    pub fn receive_lines(&self) -> (Line, Line) {
+        (
+            self.setup.receives.load(Relaxed),
+            self.setup.cq.load(Relaxed),
+        )
     }
 
     /// Frees the slot of a QP in RESET.

@@ -1,0 +1,12 @@
+//! Looking at the devices of other processes from outside, for `softverbs ps` and `top`.
+//!
+//! It only loads from their arenas. It takes no lock and sends nothing, so a program cannot tell,
+//! and what is read may be a mix of two moments.
+
+mod find;
+mod read;
+
+pub use find::{Found, Unreadable, devices_of};
+pub use read::{Cq, Device, Qp, Receives, Remark, Wait};
+
+pub use super::shared::facts::{Obstacle, Way};
