@@ -13,22 +13,22 @@ const PLAN: &[Part] = &[
     Part {
         name: "verbs",
         is_ready: |server| listens_on_tcp(server.id()),
-        placements: &[AS_ROOT, AS_USER, TWO_HOSTS, CHECKED],
+        placements: PLACEMENTS,
     },
     Part {
         name: "more",
         is_ready: |server| listens_on_tcp(server.id()),
-        placements: &[AS_ROOT, AS_USER, TWO_HOSTS, CHECKED],
+        placements: PLACEMENTS,
     },
     Part {
         name: "cm",
         is_ready: |server| listens_on_cm(server.id()) || listens_on_tcp(server.id()),
-        placements: &[AS_ROOT, AS_USER, TWO_HOSTS, CHECKED],
+        placements: PLACEMENTS,
     },
     Part {
         name: "multicast",
         is_ready: |receiver| receiver.stdout().contains("joined"),
-        placements: &[AS_ROOT, AS_USER, TWO_HOSTS, CHECKED],
+        placements: PLACEMENTS,
     },
 ];
 
@@ -45,22 +45,40 @@ struct Placement {
     hosts: fn() -> Vec<Host>,
 }
 
-const AS_ROOT: Placement = Placement {
-    name: "root",
-    hosts: || vec![Host::isolated()],
-};
-const AS_USER: Placement = Placement {
-    name: "user",
-    hosts: || vec![Host::isolated().unprivileged()],
-};
-const TWO_HOSTS: Placement = Placement {
-    name: "two_hosts",
-    hosts: || Host::pair().map(Host::unprivileged).into(),
-};
-const CHECKED: Placement = Placement {
-    name: "checked",
-    hosts: || vec![Host::isolated().checked()],
-};
+const PLACEMENTS: &[Placement] = &[
+    Placement {
+        name: "root",
+        hosts: || vec![Host::isolated()],
+    },
+    Placement {
+        name: "user",
+        hosts: || vec![Host::isolated().unprivileged()],
+    },
+    Placement {
+        name: "two_hosts",
+        hosts: || Host::pair().map(Host::unprivileged).into(),
+    },
+    Placement {
+        name: "checked",
+        hosts: || vec![Host::isolated().checked()],
+    },
+    Placement {
+        name: "shaken",
+        hosts: || vec![shaken(Host::isolated(), 1)],
+    },
+    Placement {
+        name: "shaken_and_checked",
+        hosts: || vec![shaken(Host::isolated().checked(), 2)],
+    },
+    Placement {
+        name: "shaken_on_two_hosts",
+        hosts: || Host::pair().map(|host| shaken(host, 3)).into(),
+    },
+];
+
+fn shaken(host: Host, seed: u32) -> Host {
+    host.with("SOFTVERBS_SHAKE", 1).with("SOFTVERBS_SEED", seed)
+}
 
 fn main() -> ExitCode {
     let lines = include_str!("data/clients.txt").lines();

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use super::finding::Finding;
 use super::rule::{Rule, Severity};
 use super::suppressions::Suppressions;
+use crate::model::settings;
 
 pub const CHECK: &str = "SOFTVERBS_CHECK";
 pub const REPORT: &str = "SOFTVERBS_REPORT";
@@ -42,11 +43,7 @@ impl Options {
         lookup: impl Fn(&str) -> Option<OsString>,
     ) -> Result<Option<Self>, String> {
         let value = |name| lookup(name).filter(|value| !value.is_empty());
-        let switch = |name| match value(name) {
-            Some(value) if value == "1" => Ok(true),
-            Some(value) if value != "0" => Err(format!("{name} is {value:?}: it must be 0 or 1")),
-            _ => Ok(false),
-        };
+        let switch = |name| settings::switch(&lookup, name).map_err(|error| error.to_string());
         let rules = |name| -> Result<Vec<Rule>, String> {
             let list = value(name)
                 .unwrap_or_default()

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 
 use clap::parser::ValueSource;
-use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, value_parser};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use super::Failure;
 use crate::model::Seed;
@@ -18,6 +18,9 @@ struct DeviceOption {
     variable: &'static str,
     help: &'static str,
 }
+
+/// The `value` of a flag that takes none. It sets its variable to 1.
+const SWITCH: &str = "";
 
 const OPTIONS: &[DeviceOption] = &[
     DeviceOption {
@@ -61,6 +64,12 @@ const OPTIONS: &[DeviceOption] = &[
         value: "FILE",
         variable: settings::PCAP,
         help: "Append all traffic to this capture, for Wireshark; %p is the process id",
+    },
+    DeviceOption {
+        long: "shake",
+        value: SWITCH,
+        variable: settings::SHAKE,
+        help: "Be as late and as unordered as hardware may be, so that races show",
     },
     DeviceOption {
         long: "seed",
@@ -131,10 +140,15 @@ impl DeviceOptions {
 impl Args for DeviceOptions {
     fn augment_args(command: Command) -> Command {
         command.args(OPTIONS.iter().map(|option| {
-            Arg::new(option.long)
-                .long(option.long)
-                .value_name(option.value)
-                .value_parser(value_parser!(OsString))
+            let flag = Arg::new(option.long).long(option.long);
+            let flag = match option.value {
+                SWITCH => flag
+                    .action(ArgAction::Set)
+                    .num_args(0)
+                    .default_missing_value("1"),
+                value => flag.value_name(value),
+            };
+            flag.value_parser(value_parser!(OsString))
                 .env(option.variable)
                 .hide_env_values(true)
                 .help(option.help)

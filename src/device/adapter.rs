@@ -48,7 +48,7 @@ impl Adapter {
             ),
             limits: Limits::DEFAULT,
             log: Log::new(settings.log),
-            detours: Detours::default(),
+            detours: Detours::new(settings),
             settings: settings.clone(),
             session: Mutex::default(),
             interfaces: Mutex::default(),

@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::time::Instant;
 
 use slab::Slab;
 
@@ -19,11 +20,13 @@ use super::pacing::{self, Found};
 use super::shared::Host;
 use super::shared::completions::{Arm, Completions, Entry, Layout, Parcel};
 use super::{Channel, Context, Device, Pd, Qp};
+use crate::model::shake::{Shaken, Shaker};
 use crate::model::trace::{Backlog, Event, Handle};
 use crate::model::{Completion, Error, EventKind, Qpn, Refusal, Result, Status};
 use crate::os::arena::Apart;
 use crate::os::heap::Extent;
 use crate::os::span::Span;
+use crate::os::wait::Backoff;
 use crate::os::{clock, lock, log, trace};
 
 /// The room for the messages that ride with a CQ's completions.
@@ -64,6 +67,7 @@ struct State {
     rings: Rings,
     members: Slab<Member>,
     has_reported_overrun: bool,
+    shaker: Option<Shaker>,
 }
 
 #[derive(Debug)]
@@ -165,6 +169,7 @@ impl Cq {
                 rings,
                 members: Slab::new(),
                 has_reported_overrun: false,
+                shaker: device.shaker(Shaken::Cq(index)),
             };
             Ok(Arc::new(Self {
                 context: Arc::clone(context),
@@ -236,6 +241,9 @@ impl Cq {
                 cq: Handle(self.source.tag()),
                 completion: kept.completion,
             });
+            if let Some(shaker) = &mut state.shaker {
+                shaker.scramble(&mut kept.completion);
+            }
             take(completions, &kept.completion);
             completions += 1;
         }
@@ -394,11 +402,27 @@ impl Cq {
     /// Asks for an event at the next completion, or the next solicited or failed one.
     pub fn arm(&self, solicited_only: bool) {
         self.device.wire.polling_ends(&self.device);
+        if self.device.adapter.settings.shakes {
+            self.let_completion_overtake();
+        }
         self.shared().arm(if solicited_only {
             Arm::Solicited
         } else {
             Arm::Any
         });
+    }
+
+    /// Sometimes holds an arming back until a completion has come, which then raises no event.
+    #[cold]
+    fn let_completion_overtake(&self) {
+        let delay = lock(&self.state).shaker.as_mut().map(Shaker::arming_delay);
+        let (deadline, mut backoff) = (
+            Instant::now() + delay.unwrap_or_default(),
+            Backoff::default(),
+        );
+        while !self.shared().has_any(self.host()) && Instant::now() < deadline {
+            backoff.sleep();
+        }
     }
 
     /// What waits to be polled, and what would raise an event.

@@ -4,6 +4,8 @@
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::model::Settings;
+
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Detour: u8 {
@@ -17,12 +19,17 @@ bitflags::bitflags! {
 pub struct Detours(AtomicU8);
 
 impl Detours {
+    pub fn new(settings: &Settings) -> Self {
+        let detours = Self::default();
+        detours.set(Detour::SHAKE, settings.shakes);
+        detours
+    }
+
     #[inline(always)]
     pub fn get(&self) -> Detour {
         Detour::from_bits_retain(self.0.load(Relaxed))
     }
 
-    #[allow(dead_code)]
     pub fn set(&self, detour: Detour, is_on: bool) {
         match is_on {
             true => self.0.fetch_or(detour.bits(), Relaxed),

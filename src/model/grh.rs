@@ -21,7 +21,7 @@ pub fn roce_packet_type(header: &[u8; LEN]) -> Option<u8> {
     const OVER_UDP: u8 = 8;
     match (header[0] >> 4, header[6], header[20]) {
         (6, UDP, _) => Some(OVER_UDP | 1),
-        (0, _, 0x45) => Some(OVER_UDP | 2),
+        (0 | 8.., _, 0x45) => Some(OVER_UDP | 2),
         _ => None,
     }
 }

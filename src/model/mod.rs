@@ -39,7 +39,6 @@ macro_rules! numbered {
     };
 }
 
-#[allow(dead_code)]
 mod chance;
 mod completion;
 mod error;
@@ -53,11 +52,11 @@ mod qp;
 mod region;
 mod request;
 pub mod settings;
+pub mod shake;
 pub mod timers;
 pub mod trace;
 pub mod transition;
 
-#[allow(unused_imports)]
 pub use chance::{Dice, Seed};
 pub use completion::{Completion, CompletionFlags, CompletionOpcode, Status};
 pub use error::{Error, MemoryProblem, Result};

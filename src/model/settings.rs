@@ -15,6 +15,7 @@ pub const LOG: &str = "SOFTVERBS_LOG";
 pub const LINK: &str = "SOFTVERBS_LINK";
 pub const UDP_PORT: &str = "SOFTVERBS_UDP_PORT";
 pub const PCAP: &str = "SOFTVERBS_PCAP";
+pub const SHAKE: &str = "SOFTVERBS_SHAKE";
 pub const SEED: &str = "SOFTVERBS_SEED";
 
 /// The choices for one device.
@@ -31,6 +32,8 @@ pub struct Settings {
     pub udp_port: UdpPort,
     /// The file that packets are appended to. `%p` stands for the process id.
     pub pcap: Option<String>,
+    /// Whether the device takes the liberties that hardware may take.
+    pub shakes: bool,
     /// The command picks one if none is given and [`Settings::is_random`].
     pub seed: Seed,
 }
@@ -47,6 +50,7 @@ impl Settings {
             link: variable(&lookup, LINK)?.unwrap_or_default(),
             udp_port: variable(&lookup, UDP_PORT)?.unwrap_or_default(),
             pcap: variable(&lookup, PCAP)?,
+            shakes: switch(&lookup, SHAKE)?,
             seed: variable(&lookup, SEED)?.unwrap_or_default(),
         };
         if (settings.link, settings.link_layer) == (Link::Udp, LinkLayer::InfiniBand) {
@@ -59,7 +63,7 @@ impl Settings {
 
     /// Whether the seed makes a difference.
     pub fn is_random(&self) -> bool {
-        false
+        self.shakes
     }
 }
 
@@ -73,6 +77,17 @@ where
     let refuse = |why: &dyn fmt::Display| Error::Setting(format!("{name} is {value:?}: {why}"));
     let text = value.to_str().ok_or_else(|| refuse(&"it must be UTF-8"))?;
     text.parse().map(Some).map_err(|why| refuse(&why))
+}
+
+/// Whether the variable `name` turns something on.
+pub fn switch(lookup: &impl Fn(&str) -> Option<OsString>, name: &str) -> Result<bool> {
+    Ok(variable(lookup, name)? == Some(Switch::On))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Switch {
+    Off,
+    On,
 }
 
 /// How much the library says on stderr.
@@ -147,6 +162,7 @@ macro_rules! words {
 }
 
 words!(LogLevel, "it must be off, warn or debug", "off" => Off, "warn" => Warn, "debug" => Debug);
+words!(Switch, "it must be 0 or 1", "0" => Off, "1" => On);
 words!(Link, "it must be auto, shm or udp", "auto" => Auto, "shm" => Shm, "udp" => Udp);
 words!(LinkLayer, "it must be ethernet or infiniband", "ethernet" => Ethernet, "infiniband" => InfiniBand);
 

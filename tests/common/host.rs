@@ -39,6 +39,7 @@ static CACHE: LazyLock<PathBuf> = LazyLock::new(|| {
 /// A place to run programs. It must outlive them.
 pub struct Host {
     verdict: Option<Verdict>,
+    variables: Vec<(&'static str, String)>,
     fabric: String,
     address: &'static str,
     namespaces: Namespaces,
@@ -102,6 +103,12 @@ impl Host {
         self
     }
 
+    /// Gives later programs a variable, such as one of the device's settings.
+    pub fn with(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.variables.push((name, value.to_string()));
+        self
+    }
+
     /// The IPv4 address of the device's interface.
     pub fn address(&self) -> &'static str {
         self.address
@@ -146,6 +153,7 @@ impl Host {
             command.env("SOFTVERBS_UDP_PORT", port.to_string());
             command.env("SOFTVERBS_NETDEV", "lo");
         }
+        command.envs(self.variables.iter().cloned());
         self.namespaces.enter(&mut command);
         if self.drops_root {
             command.env_remove("XDG_CACHE_HOME");
@@ -180,6 +188,7 @@ impl Host {
         fs::set_permissions(home.path(), Permissions::from_mode(0o755)).expect("a home");
         Self {
             verdict: None,
+            variables: Vec::new(),
             fabric,
             address,
             drops_root: false,

@@ -9,6 +9,7 @@ mod connected;
 mod modify;
 mod retry;
 mod send_queue;
+mod shaken;
 mod unconnected;
 mod wired;
 mod work;
@@ -29,6 +30,7 @@ use super::receive_queue::ReceiveQueue;
 use super::shared::lane::Lane;
 use super::shared::slot::{Resources, Slot};
 use super::{Context, Cq, Device, Pd, ReceivePoster, Srq};
+use crate::model::shake::Shaken;
 use crate::model::{
     Capacities, Completion, CompletionOpcode, Error, EventKind, Gid, QpState, QpType, Qpn, Refusal,
     Result, Status,
@@ -158,7 +160,7 @@ impl Qp {
                         pd: pd.number,
                         moved_before: slot.get::<Slot>().bytes_moved(),
                         slot,
-                        sends: Mutex::default(),
+                        sends: Mutex::new(SendQueue::new(device.shaker(Shaken::Qp(index)))),
                         send_cq: options.send_cq.join(member(&sends_retired)),
                         receiving: receive_cq.map(|cq| Receiving {
                             cq: cq.join(member(&queue.get().retired)),
@@ -328,7 +330,10 @@ impl Qp {
     pub fn destroy(&self) -> Result<()> {
         let control = lock(&self.control);
         let _claims = self.life.end()?;
-        lock(&self.sends).is_destroyed = true;
+        let mut sends = lock(&self.sends);
+        self.stop_lagging(&mut sends);
+        sends.is_destroyed = true;
+        drop(sends);
         self.reset(|slot| slot.vacate());
         self.log_traffic();
         self.send_cq.leave();

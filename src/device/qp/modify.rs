@@ -24,6 +24,7 @@ impl Qp {
         if sends.is_destroyed {
             return Err(Error::NotLive("QP"));
         }
+        self.stop_lagging(&mut sends);
         let from = slot.state();
         let to = change.check(self.qp_type, from, &adapter.limits, &adapter.port)?;
         if from == QpState::Sqd

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::connected::Route;
 use super::retry::Attempts;
+use super::shaken::Delays;
 use super::unconnected::Routes;
 use super::wired::Wired;
 use super::work::{Payload, Stored, Work};
@@ -16,6 +17,7 @@ use crate::device::access::CHUNK;
 use crate::device::cq::Retired;
 use crate::device::engine::Alarm;
 use crate::device::pacing;
+use crate::model::shake::Shaker;
 use crate::model::trace::{Attempt, Event};
 use crate::model::{
     Completion, Error, EventKind, Fault, Operation, QpAttributes, QpState, QpType, Refusal, Result,
@@ -44,6 +46,7 @@ pub(super) struct SendQueue {
     pub routes: Routes,
     /// Takes the place of `route` and `head` if the peer is on the wire.
     pub wired: Option<Box<Wired>>,
+    pub delays: Option<Box<Delays>>,
     pub alarm: Alarm,
     pub is_destroyed: bool,
     /// Counts as [`Retired`] does.
@@ -55,16 +58,25 @@ pub(super) struct SendQueue {
     /// Whether the last message found no receive.
     was_starved: bool,
     has_announced_last_receive: bool,
-    flush_backoff: Backoff,
+    /// For waits on the QP's own lock.
+    pub lock_backoff: Backoff,
 }
 
 impl SendQueue {
+    pub fn new(shaker: Option<Shaker>) -> Self {
+        Self {
+            delays: shaker.map(Delays::new),
+            ..Self::default()
+        }
+    }
+
     /// The QP's completions have been discarded.
     pub fn reset(&mut self, retired: &Retired) {
         *self = Self {
             posted: retired.load(Acquire),
             is_destroyed: self.is_destroyed,
             route: std::mem::take(&mut self.route).after_reset(),
+            delays: self.delays.as_deref().map(Delays::after_reset),
             ..Self::default()
         };
     }
@@ -145,7 +157,10 @@ impl Poster<'_> {
         let is_direct = qp.device.adapter.detours.get().is_empty();
         let is_running = is_direct && qp.slot().state() == QpState::Rts && sends.wired.is_none();
         if !(is_running && sends.waiting.is_empty() && qp.drive(sends, &work, &mut self.budget)) {
-            sends.waiting.push_back(qp.keep(&work));
+            match &mut sends.delays {
+                Some(delays) => delays.hold_request(&work),
+                None => sends.waiting.push_back(qp.keep(&work)),
+            }
         }
         if !is_direct || qp.slot().state() != QpState::Rts {
             qp.advance(sends);
@@ -197,15 +212,20 @@ impl Qp {
 
     /// Does all that the QP's state calls for and that can be done now.
     pub(super) fn advance(&self, sends: &mut SendQueue) {
+        if sends.delays.is_some() {
+            self.release_requests(sends, self.shaken_time());
+        }
         if sends.wired.is_some() {
             self.pump(sends, std::iter::empty());
+        } else if sends.delays.is_some() {
+            self.drive_shaken(sends);
         } else {
             self.drive_waiting(sends);
         }
         self.report(sends);
     }
 
-    fn drive_waiting(&self, sends: &mut SendQueue) {
+    pub(super) fn drive_waiting(&self, sends: &mut SendQueue) {
         let mut budget = BUDGET;
         while self.slot().state() == QpState::Rts
             || self.slot().state() == QpState::Sqd && sends.draining > Some(0)
@@ -226,6 +246,9 @@ impl Qp {
     /// Raises the events and flushes the queues, as the QP's state calls for.
     pub(super) fn report(&self, sends: &mut SendQueue) {
         let state = self.slot().state();
+        if sends.delays.is_some() {
+            self.release_completions(sends);
+        }
         self.slot()
             .take_news()
             .kinds()
@@ -251,11 +274,12 @@ impl Qp {
         while let Some(stored) = sends.waiting.pop_front() {
             self.complete(sends, &stored.request, Status::Flushed, 0);
         }
+        self.release_completions(sends);
     }
 
     fn finish_receiving(&self, sends: &mut SendQueue) {
         if self.flush_receives() == Err(Refusal::Busy) {
-            let pause = sends.flush_backoff.next();
+            let pause = sends.lock_backoff.next();
             return self.wake_at(sends, Instant::now() + pause);
         }
         let has_srq = self
@@ -389,8 +413,11 @@ impl Qp {
                 qpn: self.qpn,
                 ..Completion::default()
             };
-            self.send_cq
-                .complete(completion, std::mem::take(&mut sends.unreported));
+            let slots = std::mem::take(&mut sends.unreported);
+            match &mut sends.delays {
+                Some(delays) => delays.hold_completion(self, completion, slots),
+                None => self.send_cq.complete(completion, slots),
+            }
         }
     }
 

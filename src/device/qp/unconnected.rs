@@ -71,6 +71,7 @@ impl Qp {
             ..work.envelope(to.address.service_level)
         };
         let header = self.grh(&to.address, len, envelope.notice != Notice::None);
+        let header = self.device.shake_grh(header);
         self.gather(work, 0, len, |payload| {
             let mut spans = ArrayVec::<_, { MAX_SGE + 1 }>::new();
             spans.push(Span::from(&header[..]));

@@ -227,9 +227,16 @@ CASE(eight_pollers_on_one_core_make_progress, .sides = 8, .processes = true)
 
 static volatile sig_atomic_t yields;
 
-static void count_yield(int signal)
+static void count_yield(int signal, siginfo_t *info, void *interrupted)
 {
-	(void)signal;
+	mcontext_t *registers = &((ucontext_t *)interrupted)->uc_mcontext;
+
+	(void)signal, (void)info;
+#ifdef __x86_64__ /* the call succeeds */
+	registers->gregs[REG_RAX] = 0;
+#else
+	registers->regs[0] = 0;
+#endif
 	yields++;
 }
 
@@ -244,7 +251,7 @@ SOLO(a_thread_that_keeps_polling_an_empty_cq_yields)
 	struct ibv_cq *cq = new_cq(1);
 	struct ibv_wc wc;
 
-	signal(SIGSYS, count_yield);
+	OK(sigaction(SIGSYS, &(struct sigaction){ .sa_sigaction = count_yield, .sa_flags = SA_SIGINFO }, NULL));
 	OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
 	OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ COUNT(rules), rules }));
 	for (int polls = 0; polls < 10000; polls++)

@@ -1,0 +1,131 @@
+//! The liberties that an adapter may take, and how often `--shake` takes each.
+
+use std::time::Duration;
+
+use super::{Completion, CompletionFlags, CompletionOpcode, Dice, Qpn, Seed, Status, grh};
+
+/// The longest that one step is put off.
+const LONGEST: Duration = Duration::from_micros(1280);
+
+/// The choices of one queue. They follow from the seed and the queue's number, so other queues and
+/// threads do not change them.
+#[derive(Clone, Debug)]
+pub struct Shaker {
+    dice: Dice,
+    /// Of eight requests, how many start late and how many complete late. Each queue has its own
+    /// habits, since some races need one queue to be slow while another is fast.
+    lateness: [u64; 2],
+}
+
+/// Whose choices they are, with its index in the device.
+#[derive(Clone, Copy, Debug)]
+pub enum Shaken {
+    Qp(u32),
+    Cq(u32),
+}
+
+impl Shaker {
+    pub fn new(seed: Seed, queue: Shaken) -> Self {
+        const STREAMS: u64 = u64::from_be_bytes(*b"shk\0\0\0\0\0");
+        let mut dice = seed.dice(match queue {
+            Shaken::Qp(index) => STREAMS | u64::from(index),
+            Shaken::Cq(index) => STREAMS | 1 << 32 | u64::from(index),
+        });
+        let lateness = [1 + dice.below(7), 1 + dice.below(7)];
+        Self { dice, lateness }
+    }
+
+    /// From a post until the adapter reads the request and its buffers.
+    pub fn start_delay(&mut self) -> Duration {
+        self.delay(self.lateness[0])
+    }
+
+    /// From the end of a request until its completion can be polled.
+    pub fn completion_delay(&mut self) -> Duration {
+        self.delay(self.lateness[1])
+    }
+
+    fn delay(&mut self, eighths: u64) -> Duration {
+        let (is_late, halvings) = (self.dice.below(8) < eighths, self.dice.below(8));
+        LONGEST * u32::from(is_late) / (1 << halvings)
+    }
+
+    /// For how long an arming lets completions get ahead of it. It is time enough for a request
+    /// that is late at both ends.
+    pub fn arming_delay(&mut self) -> Duration {
+        LONGEST * 3 * u32::from(self.dice.below(4) == 0)
+    }
+
+    /// Overwrites the fields that `ibv_poll_cq` leaves undefined.
+    pub fn scramble(&mut self, completion: &mut Completion) {
+        use CompletionOpcode::*;
+        let mut junk = || self.dice.throw() as u32;
+        let is_failed = completion.status != Status::Success;
+        let has_word = CompletionFlags::IMMEDIATE | CompletionFlags::INVALIDATED;
+        if is_failed || !completion.flags.intersects(has_word) {
+            completion.immediate = junk();
+        }
+        if is_failed || completion.source == Qpn::default() {
+            completion.source = Qpn::new(junk());
+        }
+        if is_failed || matches!(completion.opcode, Send | Write | Bind | LocalInvalidate) {
+            completion.len = junk();
+        }
+        if is_failed {
+            completion.opcode = [Send, Write, Read, Receive][junk() as usize % 4];
+            completion.flags = CompletionFlags::from_bits_truncate(junk() as u8);
+        }
+    }
+}
+
+/// Overwrites what a datagram's first 40 bytes leave undefined: all of them if there is no header,
+/// and the half before an IPv4 one.
+pub fn scramble_grh(header: &mut [u8; grh::LEN], seed: Seed) {
+    let undefined = match (header[0], header[grh::LEN / 2]) {
+        (0, 0) => grh::LEN,
+        (0, _) => grh::LEN / 2,
+        _ => 0,
+    };
+    let mut dice = seed.dice(0);
+    // With its top bit set, no byte passes for the version of an IP header.
+    header[..undefined].fill_with(|| dice.throw() as u8 | 0x80);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn delays(seed: u64, index: u32) -> Vec<Duration> {
+        let mut shaker = Shaker::new(Seed(seed), Shaken::Qp(index));
+        (0..64).map(|_| shaker.start_delay()).collect()
+    }
+
+    #[test]
+    fn a_seed_repeats_the_choices_of_each_queue() {
+        assert_eq!(delays(1, 0), delays(1, 0));
+        assert_ne!(delays(1, 0), delays(2, 0));
+        assert_ne!(delays(1, 0), delays(1, 1));
+    }
+
+    #[test]
+    fn what_is_defined_is_kept() {
+        let datagram = Completion {
+            id: 7,
+            opcode: CompletionOpcode::Receive,
+            flags: CompletionFlags::IMMEDIATE,
+            len: 44,
+            immediate: 9,
+            source: Qpn::new(3),
+            ..Completion::default()
+        };
+        let mut shaker = Shaker::new(Seed(1), Shaken::Cq(0));
+        let mut polled = datagram;
+        shaker.scramble(&mut polled);
+        assert_eq!(polled, datagram);
+
+        polled.status = Status::Flushed;
+        shaker.scramble(&mut polled);
+        assert_eq!((polled.id, polled.status), (7, Status::Flushed));
+        assert_ne!((polled.len, polled.immediate), (44, 9));
+    }
+}
