@@ -3,7 +3,6 @@
 //! A checked key is the proof that the memory is there. By registering a range the program promised
 //! to keep it mapped, and a pin keeps `ibv_dereg_mr` from returning.
 
-use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 
 use arrayvec::ArrayVec;
@@ -175,16 +174,6 @@ impl Pinned<'_> {
             Backing::Pages(address) | Backing::OnDemand(address) => address,
             Backing::Null => 0,
         }
-    }
-
-    /// Finds memory of this process that was unmapped or protected after it was registered.
-    pub fn check_pages(&self, part: Range<u32>) -> Result<(), KeyFault> {
-        let (true, Backing::Pages(address)) = (self.host.memory.is_own(), self.backing) else {
-            return Ok(());
-        };
-        let write = self.wanted.needs != Access::REMOTE_READ;
-        pages::check(address + u64::from(part.start), part.len() as u64, write)
-            .map_err(|_| self.wanted.fault(KeyProblem::Unmapped))
     }
 
     #[inline]

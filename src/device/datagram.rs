@@ -13,8 +13,10 @@ use super::engine::{Alarm, Task};
 use super::fabric::{Message, Peer};
 use super::responder::{Envelope, Responder, Segment};
 use super::shared::Host;
+use super::wire::Part;
 use crate::model::{Absence, Gid, Notice, QpType, Qpn, Refusal, grh};
 use crate::os::lock;
+use crate::os::pages::Survey;
 use crate::os::span::{Source, Span};
 use crate::os::wait::Backoff;
 
@@ -36,6 +38,31 @@ pub(super) enum Recipient {
 impl Packet<'_> {
     #[inline]
     pub fn deliver(&self, host: Host<'_>, qpn: Qpn) -> Result<(), Refusal> {
+        self.deliver_if(host, qpn, |_| Ok(()))
+    }
+
+    /// For a datagram that has come to this process, whose receive buffer may be gone.
+    pub fn deliver_unasked(
+        &self,
+        host: Host<'_>,
+        qpn: Qpn,
+        survey: &mut Survey,
+    ) -> Result<(), Refusal> {
+        let part = Part {
+            offset: 0,
+            len: self.bytes.len() as u32,
+            goes_on: false,
+        };
+        self.deliver_if(host, qpn, |responder| responder.check_receive(survey, part))
+    }
+
+    #[inline]
+    fn deliver_if(
+        &self,
+        host: Host<'_>,
+        qpn: Qpn,
+        check: impl FnOnce(&Responder<'_>) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
         let responder = Responder::enter(host, qpn, QpType::Ud)?;
         let expected = responder.slot().setup.qkey.load(Relaxed);
         if self.qkey != expected {
@@ -51,6 +78,7 @@ impl Packet<'_> {
         if let Some(packet_type) = grh::roce_packet_type(&header) {
             envelope.service_level = packet_type;
         }
+        check(&responder)?;
         responder.send(Segment::WHOLE, self.bytes, &envelope)?;
         responder.count(self.bytes.len().saturating_sub(grh::LEN) as u32, 1);
         Ok(())
@@ -118,7 +146,7 @@ impl Carried {
             envelope,
             bytes: bytes.bytes(),
         }
-        .deliver(host, qpn)
+        .deliver_unasked(host, qpn, &mut Survey::default())
     }
 }
 

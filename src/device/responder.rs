@@ -12,12 +12,14 @@ use super::shared::Host;
 use super::shared::lane::{Lane, Reservation};
 use super::shared::receives::Record;
 use super::shared::slot::Slot;
+use super::wire::Part;
 use crate::model::trace::Event;
 use crate::model::{
     Absence, Access, Atomic, Backing, Completion, CompletionFlags, CompletionOpcode, EventKind,
     Fault, KeyFault, KeyUse, Notice, QpState, QpType, Qpn, Refusal, Remote, Sge, Side,
 };
 use crate::os::memory::CopyError;
+use crate::os::pages::Survey;
 use crate::os::span::{Sink, Source, Span};
 use crate::os::{log, trace};
 
@@ -389,22 +391,28 @@ impl<'a> Responder<'a> {
         }
     }
 
-    /// Checks that `part` of a request's bytes are still mapped. The kernel does that as it copies to
-    /// another process, but our own copy would crash.
+    /// Checks that `part` of a request's `len` bytes are still mapped. A fault leaves the QP as it is.
     pub fn check_pages(
         &self,
-        at: Remote,
-        len: u32,
+        survey: &mut Survey,
+        (at, len): (Remote, u32),
         part: Range<u32>,
         needs: Access,
-    ) -> Result<(), Refusal> {
-        let check = || match self.open(at, len, needs)? {
-            Some(buffer) => buffer
-                .check_pages(part)
-                .map_err(|fault| Fault::RemoteKey(fault).into()),
-            None => Ok(()),
+    ) -> Result<(), Fault> {
+        let (host, wanted) = (self.resources().host, self.key_use(at, len, needs));
+        (host.check_pages(survey, &wanted, part)).map_err(Fault::RemoteKey)
+    }
+
+    /// Checks that `part` of the buffer that the current or next send goes to is still mapped.
+    pub fn check_receive(&self, survey: &mut Survey, part: Part) -> Result<(), Refusal> {
+        let (lane, list) = (self.resources(), self.receive()?.list());
+        let scope = Scope {
+            pd: lane.slot.setup.receive_pd.load(Relaxed),
+            qpn: self.qpn,
         };
-        check().map_err(|refusal| self.refuse(refusal))
+        (lane.host)
+            .check_list_pages(survey, scope, list, part, Access::LOCAL_WRITE)
+            .map_err(|fault| self.fail(Fault::ReceiveKey(fault)))
     }
 
     /// Gives the word as it was before.

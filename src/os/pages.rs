@@ -1,5 +1,8 @@
-//! Whether a range of this process's memory can be registered.
+//! Whether a range of this process's memory can be registered, and whether it is still there.
 
+use std::ops::Range;
+
+use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use rustix::mm::{Advice, MsyncFlags};
 
@@ -45,6 +48,41 @@ pub fn check(address: u64, len: u64, write: bool) -> Result<()> {
     Err(bad(next, MemoryProblem::Unmapped))
 }
 
+/// The pages that were found usable during one short piece of work, so that the kernel is asked once
+/// for a batch of packets.
+#[derive(Debug, Default)]
+pub struct Survey(ArrayVec<(Range<u64>, bool), 4>);
+
+impl Survey {
+    /// Whether the CPU can read `len` bytes at `address`, and write them if `write`. The `ahead` bytes
+    /// after them are likely to be asked for next.
+    pub fn is_usable(&mut self, address: u64, len: u32, ahead: u32, write: bool) -> bool {
+        let covers = |(known, is_writable): &(Range<u64>, bool)| {
+            known.start <= address && address + u64::from(len) <= known.end && *is_writable >= write
+        };
+        len == 0
+            || self.0.iter().any(covers)
+            || ahead > 0 && self.ask(address, u64::from(len) + u64::from(ahead), write)
+            || self.ask(address, len.into(), write)
+    }
+
+    fn ask(&mut self, address: u64, len: u64, write: bool) -> bool {
+        let is_usable = match (len <= SMALL).then(|| populate(address, len, write)) {
+            Some(Ok(())) => true,
+            // Reading the list of mappings for each batch would be too slow.
+            Some(Err(_)) if !can_populate() => is_mapped(address, len),
+            _ => check(address, len, write).is_ok(),
+        };
+        if is_usable {
+            let page = rustix::param::page_size() as u64;
+            let pages = address - address % page..(address + len).next_multiple_of(page);
+            self.0.truncate(self.0.capacity() - 1);
+            self.0.insert(0, (pages, write));
+        }
+        is_usable
+    }
+}
+
 /// The whole pages that a range touches.
 fn pages(address: u64, len: u64) -> (*mut std::ffi::c_void, usize) {
     let within = address as usize % rustix::param::page_size();
@@ -66,11 +104,15 @@ fn populate(address: u64, len: u64, write: bool) -> Result<(), Errno> {
     unsafe { rustix::mm::madvise(start, len, advice) }
 }
 
-/// Whether a page of a file mapping exists. Kernels before 5.14 cannot tell, and answer `EINVAL`.
-fn is_backed(address: u64) -> bool {
+/// Kernels before 5.14 answer `EINVAL`.
+fn can_populate() -> bool {
     let stack = 0u8;
-    let can_tell = || populate(&raw const stack as u64, 1, false).is_ok();
-    populate(address, 1, false).is_ok() || !can_tell()
+    populate(&raw const stack as u64, 1, false).is_ok()
+}
+
+/// Whether a page of a file mapping exists, as far as the kernel can tell.
+fn is_backed(address: u64) -> bool {
+    populate(address, 1, false).is_ok() || !can_populate()
 }
 
 fn is_mapped(address: u64, len: u64) -> bool {

@@ -19,7 +19,7 @@ use rustix::net::{
 use super::{Fd, last_errno, read_file};
 
 /// The most descriptors that one message carries.
-const MAX_FILES: usize = 3;
+const MAX_FILES: usize = 4;
 
 /// The descriptors that came with a message.
 pub type Files = ArrayVec<Fd, MAX_FILES>;

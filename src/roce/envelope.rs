@@ -27,6 +27,8 @@ pub struct Envelope {
     pub destination: SocketAddr,
     pub traffic_class: u8,
     pub hop_limit: u8,
+    /// IPv4 has none.
+    pub flow_label: u32,
     /// IPv6 has none.
     pub identification: u16,
 }
@@ -38,6 +40,7 @@ impl Envelope {
             destination,
             traffic_class: 0,
             hop_limit: 64,
+            flow_label: 0,
             identification: 0,
         }
     }
@@ -99,7 +102,8 @@ impl Envelope {
                 put(&destination.octets());
             }
             (source, destination) => {
-                put(&(6 << 28 | u32::from(self.traffic_class) << 20).to_be_bytes());
+                let class = u32::from(self.traffic_class) << 20;
+                put(&(6 << 28 | class | self.flow_label).to_be_bytes());
                 put(&udp_len.to_be_bytes());
                 put(&[PROTOCOL_UDP, self.hop_limit]);
                 put(&to_ipv6(source).octets());
@@ -243,6 +247,7 @@ mod tests {
             let routed = Envelope {
                 traffic_class: 3,
                 hop_limit: 9,
+                flow_label: 0x12345,
                 ..sent
             };
             assert_eq!(routed.verify(&datagram), Some(routed));

@@ -5,6 +5,7 @@
 mod common;
 
 mod capture;
+mod datagrams;
 mod loss;
 mod packets;
 mod port;
@@ -41,6 +42,17 @@ fn counter(host: &Host, name: &str) -> u64 {
     let line = format!("cat /sys/class/infiniband/softverbs0/ports/1/hw_counters/{name}");
     let count = command(host, "", &line).succeeds().stdout;
     count.trim().parse().expect("a number")
+}
+
+/// Runs a test of `cases.c`, all of whose sides are on one host and use the wire.
+fn case(host: &Host, options: &str, name: &str) -> Outcome {
+    let harness =
+        ["check", "fixture", "stage"].map(|it| format!("tests/conformance/harness/{it}.c"));
+    let mut arguments = vec!["-Og", "-fPIE", "-pie", "tests/wire/cases.c"];
+    arguments.extend(harness.iter().map(String::as_str));
+    let program = common::compile("wire-cases", &arguments);
+    let line = format!("{} cases::{name}", program.display());
+    command(host, &format!("--link udp {options}"), &line).succeeds()
 }
 
 /// The path of the program of `checked.c`.

@@ -102,8 +102,13 @@ static long counter(const char *name)
 
 static void reconnect(void)
 {
-	MUST(!ibv_modify_qp(e.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RESET }, IBV_QP_STATE));
-	MUST(!bring_up(&e, 0x42) && !post_recv(&e, part(target, 0, PAGE)));
+	int tries = 0;
+
+	/* A late packet of the last round can fail the QP on its way up. */
+	do
+		MUST(++tries < 1000 && !ibv_modify_qp(e.qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_RESET }, IBV_QP_STATE));
+	while (bring_up(&e, 0x42));
+	MUST(!post_recv(&e, part(target, 0, PAGE)));
 }
 
 static void is_zero(const char *bytes, size_t length)
@@ -162,6 +167,17 @@ static void refused(void)
 	MUST(counter("refused") == count);
 }
 
+/* A read is carried out again for its duplicate, and by then its memory may be gone. */
+static void unmapped(void)
+{
+	struct packet read = rdma(READ, 0, 0, 8, 0), response;
+
+	emit(peer, sealed(read, 2));
+	MUST(readable(peer, 60000) && recv(peer, response.bytes, sizeof response.bytes, 0) == 28);
+	MUST(!mprotect(target->addr, PAGE, PROT_NONE));
+	MUST(answer(read) == ACCESS_ERROR);
+}
+
 /* Requests with a right ICRC, and mostly a right key and PSN, so that they get far. */
 static void scrambled(void)
 {
@@ -195,7 +211,8 @@ int main(int argc, char **argv)
 	peer = socket_on(2);
 	gid.raw[15] = 2;
 	reconnect();
-	(!strcmp(argv[1], "dropped") ? dropped : !strcmp(argv[1], "refused") ? refused : scrambled)();
+	(!strcmp(argv[1], "dropped") ? dropped : !strcmp(argv[1], "refused") ? refused :
+	 !strcmp(argv[1], "unmapped") ? unmapped : scrambled)();
 	is_zero(e.buf, PAGE);
 	is_zero(e.buf + 2 * PAGE, PAGE);
 }

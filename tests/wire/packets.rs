@@ -24,6 +24,11 @@ fn wrong_requests_are_refused_with_the_right_nak() {
 }
 
 #[test]
+fn a_duplicate_read_of_memory_that_is_gone_is_refused() {
+    run("unmapped");
+}
+
+#[test]
 fn random_requests_touch_nothing_outside_the_region() {
     run("scrambled");
 }

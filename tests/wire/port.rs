@@ -71,6 +71,15 @@ fn a_local_peer_that_takes_only_udp_is_reached_that_way() {
 }
 
 #[test]
+fn on_loopback_a_listener_hears_a_caller_that_takes_only_udp() {
+    let host = Host::isolated();
+    let line = |verb, count| format!("{} {verb} 127.0.0.1 7001 {count}", checked());
+    let server = serve(&host, "--netdev lo", &line("serve", 1));
+    command(&host, "--netdev lo --link udp", &line("call", 2)).succeeds();
+    server.succeeds();
+}
+
+#[test]
 fn the_port_is_open_only_while_it_is_needed() {
     let host = Host::isolated();
     let opens = |options, line| {
@@ -84,20 +93,41 @@ fn the_port_is_open_only_while_it_is_needed() {
     assert!(!opens("--link shm", "rping -s"));
 }
 
+/// Checks that two local programs get on without the port, and that each says why in one line.
+fn goes_on_without_the_port(host: &Host, cause: &str) {
+    for outcome in converse([host, host], "", "ibv_ud_pingpong -g 1 -n 20") {
+        let lines: Vec<_> = outcome.stderr.lines().collect();
+        let says = |text| lines[0].contains(text);
+        assert!(
+            lines.len() == 1 && says(cause) && says("--udp-port"),
+            "{outcome}"
+        );
+    }
+}
+
 #[test]
 fn a_port_that_another_fabric_holds_is_named_and_local_traffic_goes_on() {
     let [here, there] = Host::pair();
     let _holder = listen(&here, "--fabric other", 7001, 1);
-    let line = "ibv_ud_pingpong -g 1 -n 20";
-    for outcome in converse([&here, &here], "", line) {
-        let lines: Vec<_> = outcome.stderr.lines().collect();
-        let says = |text| lines[0].contains(text);
-        assert!(
-            lines.len() == 1 && says("another fabric") && says("--udp-port"),
-            "{outcome}"
-        );
+    goes_on_without_the_port(&here, "another fabric");
+    converse(
+        [&here, &there],
+        "--udp-port 4792",
+        "ibv_ud_pingpong -g 1 -n 20",
+    );
+}
+
+#[test]
+fn a_port_that_another_user_holds_is_named_and_stays_theirs() {
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("skipped: only root can run programs as two users");
     }
-    converse([&here, &there], "--udp-port 4792", line);
+    let [here, there] = Host::pair();
+    let holder = listen(&here, "", 7001, 1);
+    let here = here.unprivileged();
+    goes_on_without_the_port(&here, "another user");
+    call(&there, "", &here, 7001).succeeds();
+    holder.succeeds();
 }
 
 #[test]

@@ -82,6 +82,9 @@ impl Qp {
                 bytes: Source::new(&spans),
             };
             let (device, takes_wire) = (&self.device, self.takes_wire(&sends.routes, &to));
+            if takes_wire && !device.has_room_for_datagram(&to.address, len) {
+                return Err(Refusal::Busy);
+            }
             match to.group() {
                 // Members on this host are served through shared memory, and others on the wire.
                 Some(group) if !device.is_wire_only() => {
@@ -104,7 +107,7 @@ impl Qp {
     pub(super) fn takes_wire(&self, routes: &Routes, to: &Datagram) -> bool {
         let (device, block) = (&self.device, to.qpn.block());
         match to.group() {
-            Some(_) => device.is_on_wire(),
+            Some(_) => device.multicasts_on_wire(),
             None if device.adapter.check_local(&to.address).is_err() => device.has_wire(),
             None => !routes.knows(block) && device.needs_wire_to(block),
         }

@@ -8,12 +8,13 @@ use std::time::Instant;
 use super::Qp;
 use super::send_queue::SendQueue;
 use super::work::Work;
-use crate::device::wire::{Attachment, Incident, Owner, Path, Sender};
+use crate::device::wire::{Attachment, Incident, Owner, Part, Path, Sender};
 use crate::model::timers::{RNR_RETRY_FOR_EVER, ack_timeout};
 use crate::model::trace::{Attempt, Event};
 use crate::model::{
-    Absence, Destination, Fault, Operation, QpAttributes, QpState, Refusal, SendFlags,
+    Absence, Access, Destination, Fault, Operation, QpAttributes, QpState, Refusal, SendFlags,
 };
+use crate::os::pages::Survey;
 use crate::os::span::Span;
 use crate::os::{lock, trace};
 use crate::roce::packet::{Header, Packet, Service};
@@ -28,6 +29,8 @@ pub(super) struct Wired {
     attachment: Attachment,
     /// Made for the first request, from the attributes that the QP has then.
     requester: Option<Requester>,
+    /// How many requests were left waiting the last time.
+    known: usize,
 }
 
 impl Wired {
@@ -66,6 +69,7 @@ impl Qp {
                 path,
             ),
             requester: None,
+            known: 0,
         }));
     }
 
@@ -90,18 +94,22 @@ impl Qp {
         let Wired {
             attachment,
             requester,
+            known,
         } = &mut *wired;
         let requester = requester.get_or_insert_with(|| Requester::new(config(&sends.attributes)));
         attachment.with_sender(&self.device, |sender| {
             let now = Instant::now();
             let queue = &mut Queue {
                 qp: self,
+                fresh: sends.waiting.len().saturating_sub(*known),
                 sends,
                 sender,
+                survey: Survey::default(),
             };
             responses.for_each(|packet| requester.receive(now, &packet, queue));
             requester.advance(now, queue);
         });
+        *known = sends.waiting.len();
         self.device
             .count(Incident::Retransmitted, requester.take_retransmitted());
         requester
@@ -175,6 +183,29 @@ struct Queue<'a, 's> {
     qp: &'a Qp,
     sends: &'a mut SendQueue,
     sender: &'a mut Sender<'s>,
+    /// How many of the last requests are being posted now.
+    fresh: usize,
+    survey: Survey,
+}
+
+impl Queue<'_, '_> {
+    /// Checks that a request's buffer has not been unmapped since the post.
+    fn check_pages(&mut self, index: usize, bytes: Range<u32>, needs: Access) -> Result<(), Fault> {
+        if index + self.fresh >= self.sends.waiting.len() && needs.is_empty() {
+            return Ok(());
+        }
+        let (host, scope) = (self.qp.device.host(), self.qp.scope());
+        let part = Part {
+            offset: bytes.start,
+            len: bytes.end - bytes.start,
+            goes_on: true,
+        };
+        self.sends.waiting[index].with(|work| {
+            let list = work.list().iter().copied();
+            (host.check_list_pages(&mut self.survey, scope, list, part, needs))
+                .map_err(Fault::LocalKey)
+        })
+    }
 }
 
 impl transport::SendQueue for Queue<'_, '_> {
@@ -186,8 +217,13 @@ impl transport::SendQueue for Queue<'_, '_> {
         Some(stored.with(|work| self.qp.describe(work, &self.sends.attributes)))
     }
 
+    fn admit(&mut self, now: Instant, len: u32) -> Result<(), Instant> {
+        self.sender.admit(now, len, self.qp.qp_type.is_reliable())
+    }
+
     fn transmit(&mut self, index: usize, header: &Header, bytes: Range<u32>) -> Result<(), Fault> {
         let qp = self.qp;
+        self.check_pages(index, bytes.clone(), Access::empty())?;
         self.sends.waiting[index].with(|work| {
             if bytes.start == 0 {
                 if work.request.operation.scatters() && self.sends.attributes.max_rd_atomic == 0 {
@@ -204,6 +240,7 @@ impl transport::SendQueue for Queue<'_, '_> {
     }
 
     fn scatter(&mut self, offset: u32, bytes: &[u8]) -> Result<(), Fault> {
+        self.check_pages(0, offset..offset + bytes.len() as u32, Access::LOCAL_WRITE)?;
         self.sends.waiting[0].with(|work| {
             locally(|| {
                 self.qp.scatter(work, offset, bytes.len() as u32, |buffer| {

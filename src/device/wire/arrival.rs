@@ -8,6 +8,7 @@ use super::endpoint::Endpoint;
 use crate::device::Device;
 use crate::model::Port;
 use crate::os::lock;
+use crate::os::pages::Survey;
 use crate::os::udp::Batch;
 use crate::roce::Envelope;
 use crate::roce::packet::{Packet, Service};
@@ -54,7 +55,8 @@ impl Arrivals<'_> {
                 std::iter::from_fn(|| packets.next_if(|packet| way(packet) == way(&first)));
             let (qpn, envelope) = (first.header.destination, &batch.envelope);
             if let Service::Ud { .. } = first.header.service {
-                run.for_each(|packet| device.take_datagram(envelope, &packet));
+                let survey = &mut Survey::default();
+                run.for_each(|packet| device.take_datagram(survey, envelope, &packet));
                 continue;
             }
             let connection = lock(&device.wire.connections).get(&qpn).cloned();

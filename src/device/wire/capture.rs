@@ -106,6 +106,8 @@ impl Device {
         });
         let ends = ends.unwrap_or([IpAddr::from(Ipv4Addr::LOCALHOST); 2]);
         let [source, destination] = ends.map(|ip| self.socket_address(ip));
-        Envelope::new(source, destination)
+        let mut envelope = Envelope::new(source, destination);
+        super::mark(&mut envelope, &address.global.unwrap_or_default());
+        envelope
     }
 }

@@ -5,12 +5,13 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use super::endpoint::Endpoint;
 use super::inbound::Inbound;
 use super::{Path, Sender};
 use crate::device::engine::Task;
+use crate::device::xrc::Seat;
 use crate::device::{Device, Qp};
 use crate::model::{QpAttributes, QpType, Qpn};
-use crate::os::arena::Arena;
 use crate::os::lock;
 use crate::os::udp::Addressee;
 use crate::roce::Envelope;
@@ -25,7 +26,7 @@ const ANSWERS_EXPECTED: u8 = 8;
 pub enum Owner {
     Qp(Weak<Qp>),
     /// An XRC target QP, which lives in its domain's arena.
-    Domain(Arc<Arena>),
+    Domain(Seat),
 }
 
 #[derive(Debug)]
@@ -70,9 +71,6 @@ impl Attachment {
             first_psn: attributes.rq_psn,
             mtu: attributes.path_mtu.bytes(),
         });
-        if let Owner::Domain(_) = owner {
-            path.endpoint.claim(device, Addressee::qp(qpn));
-        }
         let connection = Arc::new_cyclic(|this| Connection {
             this: this.clone(),
             device: device.this.clone(),
@@ -90,6 +88,23 @@ impl Attachment {
         });
         lock(&device.wire.connections).insert(qpn, Arc::clone(&connection));
         Self(connection)
+    }
+
+    /// Has the packets for these QPs come to this process, although they are not of its block.
+    pub fn claim(device: &Device, attachments: &[&Self]) {
+        Self::by_endpoint(attachments, |endpoint, qps| endpoint.claim(device, qps));
+    }
+
+    pub fn release(attachments: &[&Self]) {
+        Self::by_endpoint(attachments, Endpoint::release);
+    }
+
+    fn by_endpoint(attachments: &[&Self], call: impl Fn(&Endpoint, &[Addressee])) {
+        for run in attachments.chunk_by(|a, b| Arc::ptr_eq(&a.0.path.endpoint, &b.0.path.endpoint))
+        {
+            let qps: Vec<_> = run.iter().map(|it| Addressee::qp(it.0.qpn)).collect();
+            call(&run[0].0.path.endpoint, &qps);
+        }
     }
 
     /// Runs `send`. If that sends anything, an acknowledgement that is owed leaves with it.
@@ -119,10 +134,7 @@ impl Drop for Attachment {
         }
         lock(&device.wire.connections).remove(&connection.qpn);
         if let Owner::Domain(_) = connection.owner {
-            connection
-                .path
-                .endpoint
-                .release(Addressee::qp(connection.qpn));
+            Self::release(&[self]);
         }
     }
 }
@@ -156,8 +168,7 @@ impl Connection {
             return false;
         };
         let mut sender = Sender::new(device, &self.path);
-        let mut inbound = Inbound::new(device, self, &mut state.message, &mut sender);
-        packets.for_each(|packet| inbound.take(responder, &packet));
+        Inbound::new(device, self, &mut state.message, &mut sender).take_all(responder, packets);
         state.is_spoken_to = true;
         let can_wait = responder.owes_only_ack();
         if !can_wait {

@@ -1,13 +1,14 @@
 //! Datagrams on the wire: those of UD QPs, of multicast groups, and of the connection manager.
 
 use std::convert::Infallible;
+use std::time::Instant;
 
-use super::inbound::patiently;
 use super::{Incident, Sender};
 use crate::device::responder::Envelope as Delivery;
 use crate::device::{Device, datagram};
 use crate::model::grh::{self, Grh};
 use crate::model::{Absence, Address, Gid, LinkLayer, Notice, Psn, Qpn, Refusal};
+use crate::os::pages::Survey;
 use crate::os::span::{Source, Span};
 use crate::roce::Envelope;
 use crate::roce::cm::Mad;
@@ -31,6 +32,12 @@ fn mad_header() -> Header {
 }
 
 impl Device {
+    /// Says whether a datagram of `len` bytes may leave for `address` now, and if so counts it.
+    pub(in crate::device) fn has_room_for_datagram(&self, address: &Address, len: u32) -> bool {
+        // One that has no path is lost when it is sent.
+        (self.path_to(address).ok()).is_none_or(|path| path.admit(Instant::now(), len).is_ok())
+    }
+
     pub(in crate::device) fn send_datagram(
         &self,
         address: &Address,
@@ -65,7 +72,7 @@ impl Device {
         }
     }
 
-    pub(super) fn take_datagram(&self, envelope: &Envelope, packet: &Packet) {
+    pub(super) fn take_datagram(&self, survey: &mut Survey, envelope: &Envelope, packet: &Packet) {
         let (Service::Ud { qkey, source }, Operation::Send { notice, .. }) =
             (packet.header.service, packet.header.operation)
         else {
@@ -94,7 +101,7 @@ impl Device {
             source: from,
             destination: to,
             traffic_class: envelope.traffic_class,
-            flow_label: 0,
+            flow_label: envelope.flow_label,
             hop_limit: envelope.hop_limit,
         };
         let len = packet.payload.len() as u32;
@@ -112,9 +119,9 @@ impl Device {
             bytes: Source::new(&spans),
         };
         if qpn == Qpn::MULTICAST && to.is_multicast() {
-            self.deliver_to_group(envelope, &datagram);
+            self.deliver_to_group(survey, envelope, &datagram);
         } else if qpn.block() == self.block() && !to.is_multicast() {
-            self.deliver(envelope, &datagram, qpn);
+            self.deliver(survey, envelope, &datagram, qpn);
         } else {
             self.reject(Incident::UnknownQp, envelope, Absence::NoProcess(qpn));
         }
@@ -130,7 +137,12 @@ impl Device {
         }
     }
 
-    fn deliver_to_group(&self, envelope: &Envelope, datagram: &datagram::Packet<'_>) {
+    fn deliver_to_group(
+        &self,
+        survey: &mut Survey,
+        envelope: &Envelope,
+        datagram: &datagram::Packet<'_>,
+    ) {
         let sender = datagram.envelope.source;
         let is_echo = self
             .adapter
@@ -154,14 +166,21 @@ impl Device {
                     .with(qpn.index(), |qp| is_blocked = qp.blocks_own_multicast);
             }
             if !is_blocked {
-                self.deliver(envelope, datagram, qpn);
+                self.deliver(survey, envelope, datagram, qpn);
             }
         }
     }
 
-    fn deliver(&self, envelope: &Envelope, datagram: &datagram::Packet<'_>, qpn: Qpn) {
+    fn deliver(
+        &self,
+        survey: &mut Survey,
+        envelope: &Envelope,
+        datagram: &datagram::Packet<'_>,
+        qpn: Qpn,
+    ) {
         let reject = |incident, why: &dyn std::fmt::Display| self.reject(incident, envelope, why);
-        match patiently(|| datagram.deliver(self.host(), qpn)) {
+        let deliver = || datagram.deliver_unasked(self.host(), qpn, survey);
+        match self.wire.patience.with(qpn, deliver) {
             Ok(()) => {}
             Err(Refusal::Busy) => reject(Incident::Busy, &format_args!("QP {qpn} is busy")),
             Err(Refusal::NoReceive(_)) => {

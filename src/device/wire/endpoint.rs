@@ -15,6 +15,7 @@ use crate::device::engine::{Alarm, Task, Watched};
 use crate::os::udp::{Addressee, Batch, Inbox, Member, Outbox, Socket};
 use crate::os::{Fd, exit, lock, log};
 use crate::roce::Envelope;
+use crate::roce::transport::Pace;
 
 /// Polls since a CQ was last armed that earn a lease.
 const POLLS_FOR_LEASE: u32 = 16;
@@ -40,6 +41,7 @@ pub struct Endpoint {
     pub(super) socket: Arc<Socket>,
     /// Those that no [`super::Sender`] is using.
     pub(super) outboxes: Mutex<Vec<Outbox>>,
+    pub(super) pace: Mutex<Pace>,
     reader: Mutex<Reader>,
     /// A multicast socket is not shared.
     share: Option<Arc<Share>>,
@@ -86,11 +88,13 @@ impl Endpoint {
             (Arc::clone(member.socket()), Some(member))
         };
         let now = Instant::now();
+        let pace = Mutex::new(Pace::new(now, socket.room()?));
         let endpoint = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             device: device.this.clone(),
             socket,
             outboxes: Mutex::default(),
+            pace,
             reader: Mutex::new(Reader {
                 inbox: Inbox::default(),
                 watch: None,
@@ -128,15 +132,15 @@ impl Endpoint {
         self.socket.local()
     }
 
-    pub(super) fn claim(&self, device: &Device, addressee: Addressee) {
-        if let Some(Err(errno)) = self.with_member(|member| member.claim(addressee)) {
+    pub(super) fn claim(&self, device: &Device, addressees: &[Addressee]) {
+        if let Some(Err(errno)) = self.with_member(|member| member.claim(addressees)) {
             let text = format_args!("cannot claim packets on {}: {errno}", self.local());
             device.log().warn(log::kind("claim packets"), text);
         }
     }
 
-    pub(super) fn release(&self, addressee: Addressee) {
-        self.with_member(|member| member.release(addressee));
+    pub(super) fn release(&self, addressees: &[Addressee]) {
+        self.with_member(|member| member.release(addressees));
     }
 
     /// Passes a datagram on, if it concerns the sharing of the port or is another process's.

@@ -3,42 +3,72 @@
 use std::sync::Arc;
 
 use super::connection::{Connection, Owner};
-use super::{Incident, Sender};
+use super::{Incident, Part, Sender};
 use crate::device::fabric::{Peer, Presence};
 use crate::device::responder::{self, Envelope, Responder};
 use crate::device::shared::Host;
+use crate::device::xrc::{Seat, Turn};
 use crate::device::{Device, xrc};
-use crate::model::{Absence, Access, Fault, Notice, QpType, Qpn, Refusal};
+use crate::model::{Absence, Access, Fault, Notice, QpType, Qpn, Refusal, Remote};
 use crate::os::log;
-use crate::os::span::Span;
-use crate::os::wait::Backoff;
+use crate::os::pages::Survey;
+use crate::os::span::{Sink, Span};
 use crate::roce::packet::{AtomicEth, Feth, Header, Nak, Packet, Reth, Service};
 use crate::roce::transport::{self, Adapter, Segment, Verdict, Violation};
-
-/// How often a lock that another sender holds is tried, before the packet is dropped.
-const TRIES: usize = 6;
-/// A long write has its pages checked in steps of this many bytes, a multiple of every MTU.
-const CHECKED_AT_ONCE: u32 = 1 << 18;
-
-/// Repeats `attempt` for about a millisecond, while it is refused as busy.
-pub fn patiently<T>(mut attempt: impl FnMut() -> Result<T, Refusal>) -> Result<T, Refusal> {
-    let mut backoff = Backoff::default();
-    for _ in 1..TRIES {
-        match attempt() {
-            Err(Refusal::Busy) => backoff.sleep(),
-            other => return other,
-        }
-    }
-    attempt()
-}
 
 pub struct Inbound<'a, 's> {
     device: &'a Device,
     connection: &'a Connection,
-    message: &'a mut Vec<u8>,
-    sender: &'a mut Sender<'s>,
     /// The process of the last XRC SRQ that was named.
     srq_owner: Option<Arc<Peer>>,
+    means: Means<'a, 's>,
+}
+
+/// What a request is carried out with, beside the responder.
+struct Means<'a, 's> {
+    sender: &'a mut Sender<'s>,
+    survey: Survey,
+    /// For an XRC target: the part of a send that has come, and its turn while it takes packets.
+    message: &'a mut Vec<u8>,
+    turn: Option<Turn<'a>>,
+}
+
+impl Means<'_, '_> {
+    /// Comes right before what another opener of an XRC target must not do again.
+    fn do_once(&self) {
+        self.turn.as_ref().inspect(|turn| turn.doubt());
+    }
+
+    /// An SRQ has one record for all its senders, so it takes only whole messages. One that outgrows
+    /// the next receive is handed over early, to be refused.
+    fn send_to_srq(
+        &mut self,
+        responder: &Responder<'_>,
+        place: responder::Segment,
+        payload: &[u8],
+        envelope: &Envelope,
+    ) -> Result<(), Refusal> {
+        let room = responder.room()?;
+        self.message.truncate(place.offset as usize);
+        if !place.is_last {
+            self.message.extend(payload);
+            if self.message.len() as u64 <= room {
+                return Ok(());
+            }
+        }
+        if !self.message.is_empty() {
+            let front = responder::Segment {
+                offset: 0,
+                is_last: false,
+            };
+            receive(responder, &mut self.survey, front, self.message, envelope)?;
+        }
+        responder.check_receive(&mut self.survey, part(place, payload))?;
+        self.do_once();
+        responder.send(place, Span::from(payload).bytes(), envelope)?;
+        *self.message = Vec::new();
+        Ok(())
+    }
 }
 
 impl<'a, 's> Inbound<'a, 's> {
@@ -51,23 +81,72 @@ impl<'a, 's> Inbound<'a, 's> {
         Self {
             device,
             connection,
-            message,
-            sender,
             srq_owner: None,
+            means: Means {
+                sender,
+                survey: Survey::default(),
+                message,
+                turn: None,
+            },
         }
     }
 
-    pub fn take(&mut self, transport: &mut transport::Responder, packet: &Packet) {
+    pub fn take_all<'p>(
+        mut self,
+        transport: &mut transport::Responder,
+        packets: impl Iterator<Item = Packet<'p>>,
+    ) {
+        match &self.connection.owner {
+            Owner::Qp(_) => packets.for_each(|packet| self.take(transport, &packet)),
+            Owner::Domain(seat) => self.take_for_domain(seat, transport, packets),
+        }
+    }
+
+    /// Goes on from where the target's last server left off, and leaves the same for the next.
+    fn take_for_domain<'p>(
+        &mut self,
+        seat: &'a Seat,
+        transport: &mut transport::Responder,
+        packets: impl Iterator<Item = Packet<'p>>,
+    ) {
+        let (device, qpn) = (self.device, self.connection.qpn);
+        let mut packets = packets.filter(|_| seat.is_server(device)).peekable();
+        let Some(first) = packets.peek().copied() else {
+            return;
+        };
+        let take_turn = || seat.take_turn(device).ok_or(Refusal::Busy);
+        let Ok(turn) = device.wire.patience.with(qpn, take_turn) else {
+            if let Some(expected) = seat.expected() {
+                transport.put_off(expected, &first, self);
+            }
+            return device.count(Incident::Busy, packets.count() as u64);
+        };
+        if turn.catch_up(transport, self.means.message).is_err() {
+            let text = format_args!(
+                "QP {qpn} fails: the process that served it died, and may have carried out the request"
+            );
+            device.log().warn(log::kind("XRC server died"), text);
+            transport.give_up();
+            self.fail(Fault::Protocol);
+        }
+        self.means.turn = Some(turn);
+        for packet in packets {
+            self.take(transport, &packet);
+            (self.means.turn.as_ref()).inspect(|turn| turn.note(transport.progress()));
+        }
+        if let Some(turn) = self.means.turn.take() {
+            turn.end(transport.progress(), self.means.message);
+        }
+        xrc::spread_news(device, &seat.arena, qpn);
+    }
+
+    fn take(&mut self, transport: &mut transport::Responder, packet: &Packet) {
         let (device, Connection { qpn, qp_type, .. }) = (self.device, self.connection);
         let slot = self.host().qp_slot(*qpn);
         let Some(slot) = slot.filter(|slot| slot.state().responds() && *qp_type != QpType::XrcSend)
         else {
             return device.count(Incident::UnknownQp, 1);
         };
-        // Another process that has this XRC target open has served it until now.
-        if slot.psn() != transport.expected() && *qp_type == QpType::XrcReceive {
-            transport.resume_at(slot.psn());
-        }
         let incident = match transport.receive(packet, self) {
             Verdict::Accepted => {
                 slot.set_psn(transport.expected());
@@ -75,7 +154,9 @@ impl<'a, 's> Inbound<'a, 's> {
             }
             Verdict::Duplicate => Some(Incident::Duplicate),
             Verdict::OutOfSequence => Some(Incident::OutOfSequence),
-            Verdict::Refused(transport::Refusal::Later) => Some(Incident::Busy),
+            Verdict::Refused(transport::Refusal::Later | transport::Refusal::Busy) => {
+                Some(Incident::Busy)
+            }
             Verdict::Refused(transport::Refusal::NoReceive { .. }) => {
                 if !qp_type.is_reliable() {
                     let text =
@@ -94,15 +175,20 @@ impl<'a, 's> Inbound<'a, 's> {
             }
         };
         incident.inspect(|incident| device.count(*incident, 1));
-        if let Owner::Domain(arena) = &self.connection.owner {
-            xrc::spread_news(device, arena, *qpn);
+    }
+
+    fn fail(&self, fault: Fault) {
+        let Connection { qpn, qp_type, .. } = *self.connection;
+        let enter = || Responder::enter(self.host(), qpn, qp_type);
+        if let Ok(responder) = self.device.wire.patience.with(qpn, enter) {
+            responder.fail(fault);
         }
     }
 
     fn host(&self) -> Host<'a> {
         match &self.connection.owner {
             Owner::Qp(_) => self.device.host(),
-            Owner::Domain(arena) => xrc::host(self.device, arena),
+            Owner::Domain(seat) => xrc::host(self.device, &seat.arena),
         }
     }
 
@@ -110,11 +196,11 @@ impl<'a, 's> Inbound<'a, 's> {
     fn serve<T>(
         &mut self,
         service: Service,
-        mut step: impl FnMut(&Responder<'_>, &mut Vec<u8>, &mut Sender<'s>) -> Result<T, Refusal>,
+        mut step: impl FnMut(&Responder<'_>, &mut Means<'a, 's>) -> Result<T, Refusal>,
     ) -> Result<T, transport::Refusal> {
         let (device, host) = (self.device, self.host());
         let Connection { qpn, qp_type, .. } = *self.connection;
-        let outcome = patiently(|| {
+        let outcome = device.wire.patience.with(qpn, || {
             let mut responder = Responder::enter(host, qpn, qp_type)?;
             responder.heard();
             if let Service::Xrc { srq } = service {
@@ -129,12 +215,14 @@ impl<'a, 's> Inbound<'a, 's> {
                     Presence::Gone(_) => None,
                 };
                 responder.select_srq(owner, srq)?;
-                return step(&responder, self.message, self.sender);
+                return step(&responder, &mut self.means);
             }
-            step(&responder, self.message, self.sender)
+            step(&responder, &mut self.means)
         });
         outcome.map_err(|refusal| match refusal {
-            Refusal::Busy | Refusal::Absent(_) => transport::Refusal::Later,
+            // The SRQ's process need never have met us, and may be stopped.
+            Refusal::Busy | Refusal::Absent(Absence::Silent(_)) => transport::Refusal::Busy,
+            Refusal::Absent(_) => transport::Refusal::Later,
             Refusal::NoReceive(timer) => transport::Refusal::NoReceive { timer },
             Refusal::Fault(fault) => {
                 let text = format_args!("QP {qpn} refused a request from the wire: {fault}");
@@ -168,20 +256,17 @@ impl Adapter for Inbound<'_, '_> {
         notice: Notice,
     ) -> Result<(), transport::Refusal> {
         let (place, envelope) = self.envelope(&segment, notice);
-        self.serve(service, |responder, message, _| {
+        self.serve(service, |responder, means| {
             if let Service::Xrc { .. } = service {
-                // An SRQ has one record for all its senders, so it takes only whole messages.
-                // One that outgrows the next receive is handed over early, to be refused.
-                let room = responder.room()?;
-                message.truncate(segment.offset as usize);
-                message.extend(segment.payload);
-                if place.is_last || message.len() as u64 > room {
-                    let whole = responder::Segment { offset: 0, ..place };
-                    responder.send(whole, Span::from(&message[..]).bytes(), &envelope)?;
-                    *message = Vec::new();
-                }
+                means.send_to_srq(responder, place, segment.payload, &envelope)?;
             } else {
-                responder.send(place, Span::from(segment.payload).bytes(), &envelope)?;
+                receive(
+                    responder,
+                    &mut means.survey,
+                    place,
+                    segment.payload,
+                    &envelope,
+                )?;
             }
             responder.count(segment.payload.len() as u32, 1);
             Ok(())
@@ -198,11 +283,12 @@ impl Adapter for Inbound<'_, '_> {
         let (place, envelope) =
             self.envelope(&segment, immediate.map_or(Notice::None, Notice::Immediate));
         let bytes = Span::from(segment.payload);
-        self.serve(service, |responder, _, _| {
-            if segment.offset.is_multiple_of(CHECKED_AT_ONCE) {
-                let part = segment.offset..target.length.min(segment.offset + CHECKED_AT_ONCE);
-                responder.check_pages(target.start(), target.length, part, Access::REMOTE_WRITE)?;
-            }
+        self.serve(service, |responder, means| {
+            let part = segment.offset..segment.offset + segment.payload.len() as u32;
+            let whole = (target.start(), target.length);
+            (responder.check_pages(&mut means.survey, whole, part, Access::REMOTE_WRITE))
+                .map_err(|fault| responder.fail(fault))?;
+            immediate.inspect(|_| means.do_once());
             responder.write(
                 target.start(),
                 target.length,
@@ -216,12 +302,14 @@ impl Adapter for Inbound<'_, '_> {
     }
 
     fn admit_read(&mut self, service: Service, source: Reth) -> Result<(), transport::Refusal> {
-        self.serve(service, |responder, _, _| {
+        self.serve(service, |responder, means| {
             responder.check_depth(1)?;
-            responder.check_pages(
+            responder.read(source.start(), source.length, 0, Sink::new(&[]))?;
+            check_all(
+                responder,
+                &mut means.survey,
                 source.start(),
                 source.length,
-                0..source.length,
                 Access::REMOTE_READ,
             )?;
             responder.count(source.length, responder.slot().mtu().packets(source.length));
@@ -230,10 +318,18 @@ impl Adapter for Inbound<'_, '_> {
     }
 
     fn atomic(&mut self, service: Service, atomic: AtomicEth) -> Result<u64, transport::Refusal> {
-        self.serve(service, |responder, _, _| {
+        self.serve(service, |responder, means| {
             responder.check_depth(1)?;
-            responder.check_pages(atomic.word, 8, 0..8, Access::REMOTE_ATOMIC)?;
+            check_all(
+                responder,
+                &mut means.survey,
+                atomic.word,
+                8,
+                Access::REMOTE_ATOMIC,
+            )?;
+            means.do_once();
             let original = responder.atomic(atomic.word, atomic.operation)?;
+            (means.turn.as_ref()).inspect(|turn| turn.note_atomic(original));
             responder.count(8, 1);
             Ok(original)
         })
@@ -245,8 +341,14 @@ impl Adapter for Inbound<'_, '_> {
         target: Reth,
         value: [u8; 8],
     ) -> Result<(), transport::Refusal> {
-        self.serve(service, |responder, _, _| {
-            responder.check_pages(target.start(), 8, 0..8, Access::REMOTE_WRITE)?;
+        self.serve(service, |responder, means| {
+            check_all(
+                responder,
+                &mut means.survey,
+                target.start(),
+                8,
+                Access::REMOTE_WRITE,
+            )?;
             responder.atomic_write(target.start(), value)
         })
     }
@@ -258,37 +360,63 @@ impl Adapter for Inbound<'_, '_> {
         range: Reth,
     ) -> Result<(), transport::Refusal> {
         let len = (!feth.whole_region).then_some(range.length);
-        self.serve(service, |responder, _, _| {
+        self.serve(service, |responder, _| {
             responder.flush(range.start(), len, feth.placement)
         })
     }
 
     fn violated(&mut self, _: Violation) {
-        let Connection { qpn, qp_type, .. } = *self.connection;
-        if let Ok(responder) = patiently(|| Responder::enter(self.host(), qpn, qp_type)) {
-            responder.fail(Fault::Protocol);
-        }
+        self.fail(Fault::Protocol);
     }
 
     fn transmit(&mut self, header: &Header) {
-        self.sender.push_bytes(header, &[]);
+        self.means.sender.push_bytes(header, &[]);
     }
 
     fn transmit_read(
         &mut self,
         service: Service,
         header: &Header,
-        source: Reth,
+        rest: Reth,
+        len: u32,
     ) -> Result<(), transport::Refusal> {
-        self.serve(service, |responder, _, sender| {
-            sender.push(header, source.length as usize, |payload| {
-                responder.peek(
-                    source.start(),
-                    source.length,
-                    0,
-                    Span::from(payload).bytes(),
-                )
+        self.serve(service, |responder, means| {
+            let whole = (rest.start(), rest.length);
+            responder.check_pages(&mut means.survey, whole, 0..len, Access::REMOTE_READ)?;
+            means.sender.push(header, len as usize, |payload| {
+                responder.peek(rest.start(), len, 0, Span::from(payload).bytes())
             })
         })
     }
+}
+
+fn part(place: responder::Segment, bytes: &[u8]) -> Part {
+    Part {
+        offset: place.offset,
+        len: bytes.len() as u32,
+        goes_on: !place.is_last,
+    }
+}
+
+/// Puts a segment of a send in its receive buffer, if that is still mapped.
+fn receive(
+    responder: &Responder<'_>,
+    survey: &mut Survey,
+    place: responder::Segment,
+    bytes: &[u8],
+    envelope: &Envelope,
+) -> Result<(), Refusal> {
+    responder.check_receive(survey, part(place, bytes))?;
+    responder.send(place, Span::from(bytes).bytes(), envelope)
+}
+
+/// Fails the request unless all its bytes are still mapped.
+fn check_all(
+    responder: &Responder<'_>,
+    survey: &mut Survey,
+    at: Remote,
+    len: u32,
+    needs: Access,
+) -> Result<(), Refusal> {
+    (responder.check_pages(survey, (at, len), 0..len, needs)).map_err(|fault| responder.fail(fault))
 }

@@ -16,6 +16,8 @@ mod datagram;
 mod endpoint;
 mod inbound;
 mod incident;
+mod mapped;
+mod patience;
 mod sender;
 
 use std::collections::HashMap;
@@ -28,13 +30,15 @@ use std::time::{Duration, Instant};
 pub use capture::Capture;
 pub use connection::{Attachment, Owner};
 pub use incident::Incident;
+pub use mapped::Part;
 pub use sender::{Path, Sender};
 
 use self::connection::Connection;
 use self::endpoint::Endpoint;
+use self::patience::Patience;
 use super::Device;
 use crate::model::settings::Link;
-use crate::model::{Absence, Address, Block, Gid, LinkLayer, Qpn, Result, Settings};
+use crate::model::{Absence, Address, Block, Gid, GlobalRoute, LinkLayer, Qpn, Result, Settings};
 use crate::os::socket::Name;
 use crate::os::udp::Addressee;
 use crate::os::{Doing, Fd, lock, log};
@@ -52,6 +56,7 @@ pub struct Wire {
     /// Where packets came lately, which threads that poll a CQ read too.
     busiest: Mutex<Option<Arc<Endpoint>>>,
     is_busy: AtomicBool,
+    patience: Patience,
 }
 
 #[derive(Debug, Default)]
@@ -102,6 +107,7 @@ impl Wire {
             connections: Mutex::default(),
             busiest: Mutex::default(),
             is_busy: AtomicBool::new(false),
+            patience: Patience::default(),
         })
     }
 
@@ -150,6 +156,17 @@ impl Wire {
     }
 }
 
+/// Puts in the IP header what the program has chosen for it.
+fn mark(envelope: &mut Envelope, route: &GlobalRoute) {
+    envelope.traffic_class = route.traffic_class;
+    if envelope.destination.is_ipv6() {
+        envelope.flow_label = route.flow_label & 0xf_ffff;
+    }
+    if envelope.destination.ip().is_multicast() {
+        envelope.hop_limit = route.hop_limit.max(1);
+    }
+}
+
 /// The choice of a link.
 impl Device {
     /// Whether this device may use the wire at all. An InfiniBand port has no IP addresses.
@@ -158,8 +175,8 @@ impl Device {
         adapter.settings.link != Link::Shm && adapter.port.link_layer == LinkLayer::Ethernet
     }
 
-    /// Whether others may want to reach it on the wire. No other host reaches loopback.
-    pub(super) fn is_on_wire(&self) -> bool {
+    /// No other host reaches loopback, so there a second copy of each datagram is not worth its cost.
+    pub(super) fn multicasts_on_wire(&self) -> bool {
         self.has_wire() && (self.is_wire_only() || !self.adapter.port.interface.is_loopback)
     }
 
@@ -206,7 +223,7 @@ impl Device {
         let route = address.global.unwrap_or_default();
         let source = self.adapter.port.gid(route.source_index.into());
         let mut path = self.path(source.unwrap_or_default(), route.destination)?;
-        path.envelope.traffic_class = route.traffic_class;
+        mark(&mut path.envelope, &route);
         Ok(path)
     }
 
@@ -242,6 +259,10 @@ impl Device {
 
     /// Opens the port on `ip`, or says on stderr why that cannot be done.
     fn endpoint(&self, ip: IpAddr) -> Option<Arc<Endpoint>> {
+        self.try_endpoint(ip, false)
+    }
+
+    fn try_endpoint(&self, ip: IpAddr, is_quiet: bool) -> Option<Arc<Endpoint>> {
         let endpoints = &mut *lock(&self.wire.endpoints);
         if let Some(endpoint) = endpoints.open.get(&ip) {
             return Some(Arc::clone(endpoint));
@@ -262,6 +283,7 @@ impl Device {
             services.chain([Addressee::block(self.block())]),
         ) {
             Ok(endpoint) => Some(Arc::clone(endpoints.open.entry(ip).or_insert(endpoint))),
+            Err(_) if is_quiet => None,
             Err(cause) => {
                 endpoints.refused.insert(ip, Instant::now());
                 let port = local.port();
@@ -275,11 +297,13 @@ impl Device {
         }
     }
 
-    /// Opens the port on each address, for peers that may come.
+    /// Opens the port on each address, for peers that may come. On loopback those can only be local
+    /// processes with `--link udp`, which say themselves if the port is taken.
     pub(super) fn open_wire(&self) {
-        if self.is_on_wire() {
-            for ip in &self.adapter.port.interface.addresses {
-                self.endpoint(*ip);
+        let interface = &self.adapter.port.interface;
+        if self.has_wire() {
+            for ip in &interface.addresses {
+                self.try_endpoint(*ip, interface.is_loopback && !self.is_wire_only());
             }
         }
     }
@@ -289,7 +313,7 @@ impl Device {
         let mut endpoints = lock(&self.wire.endpoints);
         endpoints.services.push(service);
         for (_, endpoint) in endpoints.open.iter().filter(|(ip, _)| service.is_on(**ip)) {
-            endpoint.claim(self, Addressee::service(service.id));
+            endpoint.claim(self, &[Addressee::service(service.id)]);
         }
         drop(endpoints);
         self.open_wire();
@@ -309,14 +333,14 @@ impl Device {
                 .iter()
                 .any(|other| other.id == service.id && other.is_on(*ip))
             {
-                endpoint.release(Addressee::service(service.id));
+                endpoint.release(&[Addressee::service(service.id)]);
             }
         }
     }
 
     /// Starts to receive what is sent to a multicast group.
     pub(super) fn join_on_wire(&self, group: Gid) {
-        if self.is_on_wire() {
+        if self.multicasts_on_wire() {
             self.endpoint(group.ip());
         }
     }

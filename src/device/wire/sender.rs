@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Instant;
 
 use rustix::io::Errno;
 
@@ -18,6 +19,13 @@ use crate::roce::packet::Header;
 pub struct Path {
     pub(super) endpoint: Arc<Endpoint>,
     pub(super) envelope: Envelope,
+}
+
+impl Path {
+    /// Lets a UC or UD packet leave now, or says when to ask again. All of a process's share one pace.
+    pub(super) fn admit(&self, now: Instant, len: u32) -> Result<(), Instant> {
+        lock(&self.endpoint.pace).admit(now, len)
+    }
 }
 
 /// Gathers packets for one path. The last of them leave when it is dropped.
@@ -40,6 +48,14 @@ impl<'a> Sender<'a> {
     /// Whether it has been given any packet.
     pub(super) fn is_used(&self) -> bool {
         self.outbox.is_some()
+    }
+
+    /// Lets a request packet leave now, or says when to ask again. A reliable QP has its window.
+    pub fn admit(&self, now: Instant, len: u32, is_reliable: bool) -> Result<(), Instant> {
+        match is_reliable {
+            true => Ok(()),
+            false => self.path.admit(now, len),
+        }
     }
 
     /// Adds a packet, unless `fill` fails to write its `len` bytes of payload.

@@ -4,6 +4,8 @@
 //! has a block of QP numbers and an arena of its own, and each process that opens it holds both. They
 //! find each other by a socket named after the domain's file, on which any of them answers.
 
+mod checkpoint;
+mod spool;
 mod target;
 mod wired;
 
@@ -15,14 +17,16 @@ use std::time::Instant;
 
 use rustix::io::Errno;
 
+pub(super) use checkpoint::Turn;
 pub use target::Target;
 pub(super) use target::{has_target, is_open, spread_news};
+pub(super) use wired::Seat;
 
+use self::spool::Spool;
 use super::engine::{Alarm, Task, Watched};
 use super::life::Life;
 use super::shared::slot::News;
 use super::shared::{Header, Host, VERSION};
-use super::wire::Attachment;
 use super::{Context, Device, fabric};
 use crate::model::{Block, Error, Qpn, Result};
 use crate::os::arena::Arena;
@@ -52,6 +56,8 @@ struct Domain {
     /// A random number, with the block in its low bits.
     id: u64,
     arena: Arc<Arena>,
+    /// Has the unfinished sends that its QPs are getting from the wire.
+    spool: Arc<Spool>,
     /// Keeps the block claimed.
     claim: Fd,
     rendezvous: Mutex<Option<Rendezvous>>,
@@ -74,8 +80,7 @@ pub(super) struct Domains {
     /// Those that it has open or sends to, by id.
     arenas: Mutex<HashMap<u64, Weak<Arena>>>,
     targets: Mutex<Vec<Weak<Target>>>,
-    /// The target QPs on the wire, each with the number of the route that it follows.
-    attachments: Mutex<HashMap<Qpn, (u64, Attachment)>>,
+    duties: Arc<wired::Duties>,
 }
 
 impl Domains {
@@ -91,13 +96,18 @@ impl Domains {
         Some(arena)
     }
 
-    /// Raises a target QP's events on each of our handles to it. Its route may be new too.
-    pub fn report(&self, qpn: Qpn, news: u32) {
-        let targets: Vec<_> = lock(&self.targets)
+    fn handles(&self, qpn: Qpn) -> Vec<Arc<Target>> {
+        let mut targets: Vec<_> = lock(&self.targets)
             .iter()
             .filter_map(Weak::upgrade)
             .collect();
-        for target in targets.iter().filter(|target| target.qpn == qpn) {
+        targets.retain(|target| target.qpn == qpn);
+        targets
+    }
+
+    /// Raises a target QP's events on each of our handles to it. Its route or openers may be new too.
+    pub fn report(&self, qpn: Qpn, news: u32) {
+        for target in self.handles(qpn) {
             target.follow_route();
             News(news)
                 .kinds()
@@ -162,6 +172,7 @@ impl Domain {
         Ok(Arc::new(Self {
             id,
             arena,
+            spool: Arc::new(Spool::create()?),
             claim,
             rendezvous: Mutex::default(),
             _file: file,
@@ -239,12 +250,13 @@ impl Domain {
         let joined = files
             .into_inner()
             .ok()
-            .and_then(|[arena, claim, rendezvous]| {
+            .and_then(|[arena, spool, claim, rendezvous]| {
                 let arena = device.domains.attach(id, arena)?;
                 Some((
                     Arc::new(Self {
                         id,
                         arena,
+                        spool: Arc::new(Spool(spool)),
                         claim,
                         rendezvous: Mutex::default(),
                         _file: Some(file),
@@ -274,6 +286,7 @@ impl Task for Domain {
         alarm.rang();
         let files = [
             self.arena.file().as_fd(),
+            self.spool.0.as_fd(),
             self.claim.as_fd(),
             listener.as_fd(),
         ];

@@ -14,7 +14,7 @@ use crate::device::shared::slot::{Resources, Slot};
 
 use crate::device::{Context, Device, QpStatus};
 use crate::model::transition::Change;
-use crate::model::{Address, AttributeMask, Error, QpAttributes, QpState, QpType, Qpn, Result};
+use crate::model::{AttributeMask, Error, QpAttributes, QpState, QpType, Qpn, Result};
 use crate::os::arena::{Arena, LINE, Line};
 use crate::os::holder::{Held, Holder};
 use crate::os::lock;
@@ -23,11 +23,11 @@ const OPENERS: usize = 256;
 
 #[derive(zerocopy::FromBytes)]
 #[repr(C)]
-struct TargetSlot {
-    slot: Slot,
+pub(super) struct TargetSlot {
+    pub slot: Slot,
     /// The process of each handle, or 0.
     openers: [AtomicU32; OPENERS],
-    route: WireRoute,
+    pub route: WireRoute,
 }
 
 /// No process's heap can serve them all, so each index has a fixed place.
@@ -40,14 +40,14 @@ fn line(arena: &Arena, qpn: Qpn) -> Line {
     arena.header::<Header>().qps[qpn.index() as usize].load(Acquire)
 }
 
-fn find(arena: &Arena, qpn: Qpn) -> Option<&TargetSlot> {
+pub(super) fn find(arena: &Arena, qpn: Qpn) -> Option<&TargetSlot> {
     arena
         .get::<TargetSlot>(line(arena, qpn))
         .filter(|target| target.slot.qp_type().is_some() && target.slot.qpn() == qpn)
 }
 
 impl TargetSlot {
-    fn openers(&self) -> impl Iterator<Item = Holder> {
+    pub fn openers(&self) -> impl Iterator<Item = Holder> {
         self.openers
             .iter()
             .map(|cell| Holder(cell.load(Acquire)))
@@ -77,7 +77,7 @@ pub fn spread_news(device: &Device, arena: &Arena, qpn: Qpn) {
     tell_openers(device, target, target.slot.take_news().0);
 }
 
-fn tell_openers(device: &Device, target: &TargetSlot, news: u32) {
+pub(super) fn tell_openers(device: &Device, target: &TargetSlot, news: u32) {
     let qpn = target.slot.qpn();
     let mut blocks: Vec<_> = target.openers().map(Holder::block).collect();
     blocks.sort_unstable();
@@ -198,7 +198,9 @@ impl Target {
             life,
         });
         lock(&device.domains.targets).push(Arc::downgrade(&target));
-        target.follow_route();
+        if xrcd.domain.slot(qpn).route.is_published() {
+            target.announce();
+        }
         Ok(target)
     }
 
@@ -245,27 +247,30 @@ impl Target {
             .device
             .choose_link(&attributes.address, attributes.dest_qpn);
         match link {
-            Ok(Some(_)) => self.publish_route(Some(&attributes.address)),
+            Ok(Some(_)) => self.publish_route(Some(attributes)),
             Ok(None) => self.send_domain(attributes.dest_qpn),
             // The sender finds that nobody answers.
             Err(_) => {}
         }
     }
 
-    fn publish_route(&self, address: Option<&Address>) {
-        let target = self.domain.slot(self.qpn);
-        if target.route.publish(address) {
-            self.follow_route();
-            tell_openers(&self.context.device, target, 0);
+    fn publish_route(&self, attributes: Option<&QpAttributes>) {
+        if self.domain.slot(self.qpn).route.publish(attributes) {
+            self.announce();
         }
+    }
+
+    /// Has each opener look at the route, and at who else is there.
+    fn announce(&self) {
+        self.follow_route();
+        tell_openers(&self.context.device, self.domain.slot(self.qpn), 0);
     }
 
     /// Joins or leaves the wire, as the QP's route says.
     pub(super) fn follow_route(&self) {
         let (device, target) = (&self.context.device, self.domain.slot(self.qpn));
-        device
-            .domains
-            .follow_route(device, &self.domain.arena, &target.slot, &target.route);
+        let memory = (&self.domain.arena, &self.domain.spool);
+        device.domains.duties.follow(device, memory, target);
     }
 
     fn send_domain(&self, sender: Qpn) {
@@ -306,7 +311,9 @@ impl Target {
         let _claims = self.life.end()?;
         let (device, target) = (&self.context.device, self.domain.slot(self.qpn));
         lock(&device.domains.targets).retain(|other| !std::ptr::eq(other.as_ptr(), self));
-        device.domains.forget_route(self.qpn);
+        if device.domains.handles(self.qpn).is_empty() {
+            device.domains.duties.leave(device, self.qpn);
+        }
         {
             let _held = self.domain.lock(device);
             target.openers[self.opener].store(0, Release);

@@ -83,6 +83,7 @@ struct Forwarded {
     port: [u8; 2],
     traffic_class: u8,
     hop_limit: u8,
+    flow_label: [u8; 4],
 }
 
 impl Member {
@@ -124,9 +125,7 @@ impl Member {
             member.call(other);
         }
         for addressee in claims {
-            if let Entry::Vacant(entry) = member.claims.entry(addressee) {
-                entry.insert(member.names.claim(id, addressee).claim()?);
-            }
+            member.add_claim(addressee)?;
         }
         member.steer();
         member.look(0);
@@ -155,18 +154,26 @@ impl Member {
         self.next_look.map(|(at, _)| at)
     }
 
-    /// Has the datagrams for `addressee` come to our socket.
-    pub fn claim(&mut self, addressee: Addressee) -> Result<(), Errno> {
-        if !self.claims.contains_key(&addressee) {
-            let name = self.names.claim(self.id, addressee).claim()?;
-            self.claims.insert(addressee, name);
+    /// Has the datagrams for `addressees` come to our socket, even if another member has claimed them.
+    pub fn claim(&mut self, addressees: &[Addressee]) -> Result<(), Errno> {
+        let before = self.claims.len();
+        let outcome = addressees.iter().try_for_each(|it| self.add_claim(*it));
+        if self.claims.len() > before {
             self.steer();
+        }
+        outcome
+    }
+
+    fn add_claim(&mut self, addressee: Addressee) -> Result<(), Errno> {
+        if let Entry::Vacant(entry) = self.claims.entry(addressee) {
+            entry.insert(self.names.claim(self.id, addressee).claim()?);
         }
         Ok(())
     }
 
-    pub fn release(&mut self, addressee: Addressee) {
-        if self.claims.remove(&addressee).is_some() {
+    pub fn release(&mut self, addressees: &[Addressee]) {
+        let released = addressees.iter().filter_map(|it| self.claims.remove(it));
+        if released.count() > 0 {
             self.steer();
         }
     }
@@ -204,6 +211,7 @@ impl Member {
             port: envelope.source.port().to_ne_bytes(),
             traffic_class: envelope.traffic_class,
             hop_limit: envelope.hop_limit,
+            flow_label: envelope.flow_label.to_ne_bytes(),
         };
         // A member with no room for it loses it, as it would from its own socket.
         let _ = (peer.connection).send(&[header.as_bytes(), datagram].concat(), &[]);
@@ -295,8 +303,9 @@ impl Member {
         let default = self.index.as_ref().map_or(0, |(index, _)| *index);
         self.roster = self.names.read();
         for _ in 0..ATTEMPTS {
+            let members = self.roster.members.len() as u32;
             // Without a program the kernel spreads datagrams by their source, and we forward.
-            let _ = steering::install(&self.socket, &self.roster.table(), default);
+            let _ = steering::install(&self.socket, &self.roster.table(), default, members);
             let installed = std::mem::replace(&mut self.roster, self.names.read());
             if installed == self.roster {
                 break;
@@ -322,6 +331,7 @@ impl Peer {
                     let envelope = Envelope {
                         traffic_class: header.traffic_class,
                         hop_limit: header.hop_limit,
+                        flow_label: u32::from_ne_bytes(header.flow_label),
                         ..Envelope::new(source, local)
                     };
                     forwarded.push((envelope, datagram.to_vec()));

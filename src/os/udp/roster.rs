@@ -31,7 +31,7 @@ impl Names {
         Name::new(format_args!("{}{id:x}/at/{index:x}", self.0))
     }
 
-    /// It says when it was made: of several claims to one addressee, the oldest counts.
+    /// It says when it was made: of several claims to one addressee, the newest counts.
     pub fn claim(&self, id: MemberId, addressee: Addressee) -> Name {
         Name::new(format_args!(
             "{}{id:x}/has/{:x}/{:x}",
@@ -76,8 +76,8 @@ impl Roster {
             }
             "has" => {
                 let claim = (u64::from_str_radix(parts.next()?, 16).ok()?, id);
-                let oldest = self.claims.entry(Addressee(number)).or_insert(claim);
-                *oldest = claim.min(*oldest);
+                let newest = self.claims.entry(Addressee(number)).or_insert(claim);
+                *newest = claim.max(*newest);
             }
             _ => {}
         }

@@ -135,6 +135,8 @@ impl Socket {
                     (libc::SOL_IPV6, libc::IPV6_DONTFRAG, 1),
                     (libc::SOL_IPV6, libc::IPV6_RECVTCLASS, 1),
                     (libc::SOL_IPV6, libc::IPV6_RECVHOPLIMIT, 1),
+                    (libc::SOL_IPV6, libc::IPV6_FLOWINFO, 1),
+                    (libc::SOL_IPV6, libc::IPV6_AUTOFLOWLABEL, 0),
                     (libc::SOL_UDP, libc::UDP_NO_CHECK6_RX, 1),
                     (libc::SOL_IP, libc::IP_FREEBIND, 1),
                 ],
@@ -180,6 +182,11 @@ impl Socket {
         self.local
     }
 
+    /// How much of the kernel's memory the datagrams that wait for us may take.
+    pub fn room(&self) -> Result<usize> {
+        sockopt::socket_recv_buffer_size(self)
+    }
+
     /// Sends multicast through `interface`. Over IPv4 the source address says that already.
     pub fn aim_multicast(&self, interface: u32) -> Result<()> {
         match self.local {
@@ -198,7 +205,7 @@ impl Socket {
 
     /// Sends `bytes` as datagrams of `segment_len`, and a last one of what remains.
     pub(super) fn send(&self, envelope: &Envelope, bytes: &[u8], segment_len: usize) -> Result<()> {
-        let mut controls = arrayvec::ArrayVec::<Control, 2>::new();
+        let mut controls = arrayvec::ArrayVec::<Control, 4>::new();
         if bytes.len() > segment_len {
             let len = (segment_len as u16).to_ne_bytes();
             controls.push(Control::new(libc::SOL_UDP, libc::UDP_SEGMENT, &len));
@@ -210,6 +217,18 @@ impl Socket {
                 SocketAddr::V6(_) => Control::new(libc::SOL_IPV6, libc::IPV6_TCLASS, &class),
             });
         }
+        // For unicast the route's hop limit counts, as it does in the kernel's RoCE.
+        if envelope.destination.ip().is_multicast() {
+            let hops = c_int::from(envelope.hop_limit).to_ne_bytes();
+            controls.push(match self.local {
+                SocketAddr::V4(_) => Control::new(libc::SOL_IP, libc::IP_TTL, &hops),
+                SocketAddr::V6(_) => Control::new(libc::SOL_IPV6, libc::IPV6_HOPLIMIT, &hops),
+            });
+        }
+        if envelope.flow_label != 0 {
+            let label = envelope.flow_label.to_be_bytes();
+            controls.push(Control::new(libc::SOL_IPV6, libc::IPV6_FLOWINFO, &label));
+        }
         let destination = envelope.destination.as_any();
         let mut data = libc::iovec {
             iov_base: bytes.as_ptr().cast_mut().cast(),
@@ -219,12 +238,22 @@ impl Socket {
         message.msg_name = destination.as_ptr().cast_mut().cast();
         message.msg_namelen = destination.addr_len();
         // SAFETY: the message points at live buffers of the stated lengths, which are only read.
-        unsafe { self.call(libc::SYS_sendmsg, &mut message, 0) }.map(drop)
+        match unsafe { self.call(libc::SYS_sendmsg, &mut message, 0) } {
+            // Once any program has leased a flow label, the kernel wants a lease for each.
+            Err(Errno::INVAL) if envelope.flow_label != 0 => {
+                let unlabelled = Envelope {
+                    flow_label: 0,
+                    ..*envelope
+                };
+                self.send(&unlabelled, bytes, segment_len)
+            }
+            other => other.map(drop),
+        }
     }
 
     /// The next run of datagrams, if one is waiting.
     pub fn receive<'a>(&self, inbox: &'a mut Inbox) -> Option<Batch<'a>> {
-        let mut controls = [Control::default(); 3];
+        let mut controls = [Control::default(); 4];
         let mut source = std::mem::MaybeUninit::<SocketAddrStorage>::uninit();
         let mut data = libc::iovec {
             iov_base: inbox.0.as_mut_ptr().cast(),
@@ -254,6 +283,9 @@ impl Socket {
                 }
                 (libc::SOL_IP, libc::IP_TTL) | (libc::SOL_IPV6, libc::IPV6_HOPLIMIT) => {
                     batch.envelope.hop_limit = control.int() as u8;
+                }
+                (libc::SOL_IPV6, libc::IPV6_FLOWINFO) => {
+                    batch.envelope.flow_label = u32::from_be(control.int() as u32) & 0xf_ffff;
                 }
                 _ => {}
             }

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use libc::{BPF_A, BPF_ABS, BPF_ALU, BPF_AND, BPF_H, BPF_JEQ, BPF_JMP, BPF_LD, BPF_OR, BPF_RET};
-use libc::{BPF_MISC, BPF_RSH, BPF_TAX, BPF_TXA, BPF_W, sock_filter};
+use libc::{BPF_MISC, BPF_MOD, BPF_RSH, BPF_TAX, BPF_TXA, BPF_W, sock_filter};
 use rustix::io::Result;
 
 use super::Socket;
@@ -87,8 +87,17 @@ pub fn parse_probe(datagram: &[u8]) -> Option<(u32, u64)> {
 }
 
 /// Makes the kernel choose among all the sockets on this one's port by `table`, which gives their
-/// indexes. What nobody claims goes to `default`.
-pub fn install(socket: &Socket, table: &BTreeMap<Addressee, u32>, default: u32) -> Result<()> {
+/// indexes.
+///
+/// A management datagram that nobody claims needs a refusal. It goes to any of the `members` by chance,
+/// so that its retries get past those that are stopped. Other such packets need no answer, and go to
+/// `default`, in order.
+pub fn install(
+    socket: &Socket,
+    table: &BTreeMap<Addressee, u32>,
+    default: u32,
+    members: u32,
+) -> Result<()> {
     let op = |code: u32, k| sock_filter {
         code: code as u16,
         jt: 0,
@@ -143,7 +152,15 @@ pub fn install(socket: &Socket, table: &BTreeMap<Addressee, u32>, default: u32) 
     program.extend(for_mad);
     program.extend(for_qp);
     program.extend(look_up(false));
-    program.push(op(BPF_RET, default));
+    program.extend([
+        load(DESTINATION_QP),
+        alu(BPF_AND, LOW_24),
+        when(1, 3),
+        load((libc::SKF_AD_OFF + libc::SKF_AD_RANDOM) as u32),
+        alu(BPF_MOD, members.max(1)),
+        op(BPF_RET | BPF_A, 0),
+        op(BPF_RET, default),
+    ]);
 
     let program = libc::sock_fprog {
         len: program.len() as u16,

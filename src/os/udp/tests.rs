@@ -67,11 +67,14 @@ impl Process {
     }
 
     fn gets_its_block(&mut self) {
-        // From many source ports, so that luck with the kernel's hash cannot pass for steering.
-        let datagram = to_qp(Block(self.block).qpn(5));
         self.serve_until(|process| process.member.deadline().is_none());
+        self.gets_each(&to_qp(Block(self.block).qpn(5)));
+    }
+
+    /// From many source ports, so that luck cannot pass for steering.
+    fn gets_each(&mut self, datagram: &[u8]) {
         self.direct.clear();
-        (0..20).for_each(|_| send(self.member.socket().local(), &datagram));
+        (0..20).for_each(|_| send(self.member.socket().local(), datagram));
         self.serve_until(|process| process.direct.len() == 20);
     }
 }
@@ -116,10 +119,13 @@ fn management_datagrams_and_single_qps_find_their_claimant() {
     let address = address();
     let [mut owner, mut other] = [300, 301].map(|block| Process::join(address, block));
     let foreign = Block(301).qpn(9);
-    owner.member.claim(Addressee::service(0x0106_1234)).unwrap();
-    owner.member.claim(Addressee::qp(foreign)).unwrap();
-    // Whoever steers last gets what is unclaimed.
-    other.member.claim(Addressee::service(0x0106_4321)).unwrap();
+    other.member.claim(&[Addressee::qp(foreign)]).unwrap();
+    let claims = [Addressee::service(0x0106_1234), Addressee::qp(foreign)];
+    owner.member.claim(&claims).unwrap();
+    other
+        .member
+        .claim(&[Addressee::service(0x0106_4321)])
+        .unwrap();
     for datagram in [
         mad(0x10, 12, 0x0106_1234),
         mad(0x17, 12, 0x0106_1234),
@@ -127,9 +133,19 @@ fn management_datagrams_and_single_qps_find_their_claimant() {
         mad(0x18, 0, 300 << 23 | 77),
         to_qp(foreign),
     ] {
-        owner.gets(&datagram);
+        owner.gets_each(&datagram);
     }
-    other.gets(&mad(0x10, 12, 0x0106_9999));
+}
+
+#[test]
+fn a_request_that_nobody_claims_gets_past_stopped_members() {
+    let address = address();
+    for process in [1, 2, 3]
+        .map(|block| Process::join(address, block))
+        .iter_mut()
+    {
+        process.gets(&mad(0x10, 12, 0x0106_9999));
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@
 //! [`Responder`] puts request packets in order and hands each, once, to an [`Adapter`]. Neither reads
 //! a clock or allocates for a packet.
 
+mod pace;
 mod request;
 mod requester;
 mod responder;
@@ -14,9 +15,13 @@ mod tests;
 mod timer;
 mod window;
 
+pub use pace::Pace;
 pub use request::{Request, Work};
 pub use requester::{Failure, Requester, RequesterConfig, SendQueue};
-pub use responder::{Adapter, Refusal, Responder, ResponderConfig, Segment, Verdict, Violation};
+pub use responder::{
+    Adapter, MAX_RESOURCES, Message, Progress, Refusal, Responder, ResponderConfig, Segment,
+    Verdict, Violation,
+};
 
 use crate::model::Psn;
 

@@ -29,6 +29,9 @@ pub trait SendQueue {
     /// The request `index` places behind the head, if it is there and may be sent.
     fn request(&mut self, index: usize) -> Option<Request>;
 
+    /// Lets a packet with `len` bytes of payload leave now, or says when to ask again.
+    fn admit(&mut self, now: Instant, len: u32) -> Result<(), Instant>;
+
     /// Sends a packet whose payload is these bytes of a request's buffers.
     fn transmit(
         &mut self,
@@ -83,6 +86,8 @@ pub struct Requester {
     cursor: Cursor,
     window: Window,
     timer: Timer,
+    /// When to go on with a packet that the queue did not admit.
+    paused_until: Option<Instant>,
     /// Timeouts and RNR NAKs since the last progress.
     timeouts: u8,
     rnr_naks: u8,
@@ -129,6 +134,7 @@ impl Requester {
             },
             window: Window::new(),
             timer: Timer::new(config.timeout),
+            paused_until: None,
             timeouts: 0,
             rnr_naks: 0,
             retransmitted: 0,
@@ -138,7 +144,9 @@ impl Requester {
     /// When [`Self::advance`] must be called, even if nothing else happens.
     pub fn deadline(&self) -> Option<Instant> {
         match self.mode {
-            Mode::Sending | Mode::Recovering | Mode::Probing => self.timer.deadline(),
+            Mode::Sending | Mode::Recovering | Mode::Probing => (self.timer.deadline().into_iter())
+                .chain(self.paused_until)
+                .min(),
             Mode::Waiting(until) => Some(until),
             Mode::Failed => None,
         }
@@ -161,15 +169,20 @@ impl Requester {
         self.settle(outcome, queue);
     }
 
-    /// Takes a packet from the responder. One for a PSN that is not in flight is ignored.
+    /// Takes a packet from the responder. One for a PSN that is not in flight is ignored, unless it
+    /// shows that the responder lives and expects our oldest packet: then that has all its retries again.
     pub fn receive<Q: SendQueue>(&mut self, now: Instant, packet: &Packet, queue: &mut Q) {
         let sequence = sequence_of(packet.header.psn, self.unacknowledged);
+        let positive = matches!(packet.header.operation,
+            Operation::Ack(aeth) if matches!(aeth.syndrome, Syndrome::Ack { .. }));
+        if positive && sequence + 1 == self.unacknowledged {
+            self.timeouts = 0;
+            return self.timer.extend(now);
+        }
         if self.mode == Mode::Failed || !(self.unacknowledged..self.unsent).contains(&sequence) {
             return;
         }
         let before = self.unacknowledged;
-        let positive = matches!(packet.header.operation,
-            Operation::Ack(aeth) if matches!(aeth.syndrome, Syndrome::Ack { .. }));
         // Every response acknowledges all that came before it.
         let end = sequence + u64::from(positive);
         self.acknowledge(end, queue);
@@ -221,6 +234,7 @@ impl Requester {
             Mode::Waiting(_) | Mode::Failed => return Ok(()),
         };
         let mut burst = 0;
+        self.paused_until = None;
         while let Some(request) = queue.request(self.cursor.index) {
             let Cursor {
                 index, first, next, ..
@@ -240,6 +254,10 @@ impl Requester {
             let end = next + piece.psns;
             let in_flight = end - self.unacknowledged;
             if (in_flight > window && next > self.unacknowledged) || self.is_held(&request) {
+                break;
+            }
+            self.paused_until = queue.admit(now, piece.payload.len() as u32).err();
+            if self.paused_until.is_some() {
                 break;
             }
             let reliable = request.service.is_reliable();

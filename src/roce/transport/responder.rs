@@ -15,7 +15,7 @@ use crate::roce::packet::{
 /// The most responses sent in one call, so that a long read does not hold up other work.
 const BURST: u32 = 64;
 /// The most reads and atomics that are remembered. `max_dest_rd_atomic` is never more.
-const MAX_RESOURCES: usize = 128;
+pub const MAX_RESOURCES: usize = 128;
 
 /// What carries requests out, and the way back to the requester. Each request comes with its
 /// `service`, which for XRC names the SRQ.
@@ -54,13 +54,14 @@ pub trait Adapter {
     /// Sends a response with no payload.
     fn transmit(&mut self, header: &Header);
 
-    /// Sends a response whose payload is `source`. A refusal here leaves the QP's state alone,
-    /// because the request may be a stale duplicate.
+    /// Sends a response whose payload is the first `len` bytes of `rest`, which is what remains of a
+    /// read. A refusal here leaves the QP's state alone, because the request may be a stale duplicate.
     fn transmit_read(
         &mut self,
         service: Service,
         header: &Header,
-        source: Reth,
+        rest: Reth,
+        len: u32,
     ) -> Result<(), Refusal>;
 }
 
@@ -78,6 +79,8 @@ pub struct Segment<'a> {
 pub enum Refusal {
     /// Not now. The packet is as good as lost.
     Later,
+    /// The same, but the request will be carried out in the end, however long that takes.
+    Busy,
     /// No receive is posted. `timer` is the QP's `min_rnr_timer`.
     NoReceive {
         timer: u8,
@@ -135,10 +138,18 @@ pub struct Responder {
 
 /// A message of which some packets have come.
 #[derive(Clone, Copy, Debug)]
-struct Message {
+pub struct Message {
     /// A send has none.
-    target: Option<Reth>,
-    offset: u32,
+    pub target: Option<Reth>,
+    pub offset: u32,
+}
+
+/// What another responder must know to go on in this one's place.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    pub expected: Psn,
+    pub msn: u32,
+    pub message: Option<Message>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -209,12 +220,39 @@ impl Responder {
         verdict
     }
 
-    /// Takes over from another responder, which stopped between two messages.
-    pub fn resume_at(&mut self, first_psn: Psn) {
-        *self = Self::new(ResponderConfig {
-            first_psn,
-            ..self.config
-        });
+    /// How far it has come.
+    pub fn progress(&self) -> Progress {
+        Progress {
+            expected: self.expected(),
+            msn: self.msn,
+            message: self.message,
+        }
+    }
+
+    /// Takes over from another responder. `atomics` are the PSNs and results of its latest, in order.
+    pub fn resume(&mut self, progress: Progress, atomics: impl Iterator<Item = (Psn, u64)>) {
+        *self = Self {
+            msn: progress.msn,
+            message: progress.message,
+            ..Self::new(ResponderConfig {
+                first_psn: progress.expected,
+                ..self.config
+            })
+        };
+        let past = atomics.map(|(psn, original)| (sequence_of(psn, self.expected), original));
+        self.atomics = past.take(MAX_RESOURCES).collect();
+    }
+
+    /// Answers as a busy responder does, in place of another that has come as far as `expected`.
+    pub fn put_off(&self, expected: Psn, packet: &Packet, adapter: &mut impl Adapter) {
+        let expected = first_sequence(expected);
+        let sequence = sequence_of(packet.header.psn, expected).min(expected);
+        adapter.transmit(&self.header(Operation::Ack(self.aeth(Syndrome::ACK)), sequence - 1));
+    }
+
+    /// Ends the connection, through no fault of the requester.
+    pub fn give_up(&mut self) {
+        self.reject(Syndrome::Fatal(Nak::RemoteOperation));
     }
 
     /// The PSN that the next request must have.
@@ -256,6 +294,7 @@ impl Responder {
             Verdict::Refused(Refusal::NoReceive { timer }) => {
                 self.reject(Syndrome::ReceiverNotReady { timer });
             }
+            Verdict::Refused(Refusal::Busy) => self.reject(Syndrome::ACK),
             Verdict::Refused(Refusal::Fault(nak)) => self.reject(Syndrome::Fatal(nak)),
             Verdict::Invalid(violation) => {
                 adapter.violated(violation);
@@ -266,6 +305,8 @@ impl Responder {
         verdict
     }
 
+    /// The protocol's word for "busy" is an RNR NAK, but that ends a requester whose `rnr_retry` is 0.
+    /// So a busy responder acknowledges again what came before, which harms no requester.
     fn reject(&mut self, syndrome: Syndrome) {
         self.rejected = true;
         self.failed = matches!(syndrome, Syndrome::Fatal(_));
@@ -480,8 +521,9 @@ impl Responder {
                 }
                 Content::Read(source) => {
                     let bytes = byte_range(source.length, self.config.mtu, reply.sent, 1);
-                    let part = source.slice(bytes.start, bytes.end - bytes.start);
-                    match adapter.transmit_read(reply.service, &self.header(data, sequence), part) {
+                    let rest = source.slice(bytes.start, source.length - bytes.start);
+                    let (header, len) = (self.header(data, sequence), bytes.end - bytes.start);
+                    match adapter.transmit_read(reply.service, &header, rest, len) {
                         Ok(()) if position.is_last() => {}
                         Ok(()) => {
                             reply.sent += 1;
@@ -490,6 +532,9 @@ impl Responder {
                         Err(Refusal::Fault(nak)) => {
                             let nak = Operation::Ack(self.aeth(Syndrome::Fatal(nak)));
                             adapter.transmit(&self.header(nak, sequence));
+                        }
+                        Err(Refusal::Busy) => {
+                            adapter.transmit(&self.header(Operation::Ack(aeth), sequence - 1));
                         }
                         Err(Refusal::Later | Refusal::NoReceive { .. }) => {}
                     }

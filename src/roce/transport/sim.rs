@@ -34,6 +34,7 @@ pub struct Client {
     /// Each completion, with the request's buffer.
     pub completions: Vec<Outcome>,
     pub outbox: Vec<Vec<u8>>,
+    pub pace: Option<Pace>,
 }
 
 impl SendQueue for Client {
@@ -41,6 +42,10 @@ impl SendQueue for Client {
 
     fn request(&mut self, index: usize) -> Option<Request> {
         self.queue.get(index).map(|posted| posted.request)
+    }
+
+    fn admit(&mut self, now: Instant, len: u32) -> Result<(), Instant> {
+        (self.pace.as_mut()).map_or(Ok(()), |pace| pace.admit(now, len))
     }
 
     fn transmit(&mut self, index: usize, header: &Header, bytes: Range<u32>) -> Result<(), ()> {
@@ -100,7 +105,9 @@ impl Server {
 
     fn admit(&mut self, needs_receive: bool) -> Result<(), Refusal> {
         if self.rng.f32() < self.busy {
-            return Err(Refusal::Later);
+            return Err(
+                [Refusal::Later, Refusal::Busy][usize::from(self.busy == 1.0 || self.rng.bool())]
+            );
         }
         if needs_receive && self.rng.f32() < self.no_receive {
             return Err(Refusal::NoReceive { timer: 12 });
@@ -173,8 +180,15 @@ impl Adapter for Server {
         self.outbox.push(Packet { header, payload }.to_vec());
     }
 
-    fn transmit_read(&mut self, _: Service, header: &Header, source: Reth) -> Result<(), Refusal> {
-        let (header, payload) = (*header, self.range(source)?);
+    fn transmit_read(
+        &mut self,
+        _: Service,
+        header: &Header,
+        rest: Reth,
+        len: u32,
+    ) -> Result<(), Refusal> {
+        self.admit(false)?;
+        let (header, payload) = (*header, &self.range(rest)?[..len as usize]);
         let datagram = Packet { header, payload }.to_vec();
         self.outbox.push(datagram);
         Ok(())
@@ -206,7 +220,7 @@ pub struct Weather {
 }
 
 pub struct Sim {
-    start: Instant,
+    pub start: Instant,
     now: Instant,
     pub weather: Weather,
     pub requester: Requester,

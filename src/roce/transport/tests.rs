@@ -143,6 +143,42 @@ fn reliable_services_do_everything_once_and_in_order() {
 }
 
 #[test]
+fn a_responder_that_takes_over_does_nothing_twice() {
+    for seed in 0..300 {
+        let rng = &mut Rng::with_seed(seed);
+        let config = RequesterConfig {
+            timeout: None,
+            ..config()
+        };
+        let mut sim = Sim::new(Service::Xrc { srq: 0 }, config, seed);
+        sim.weather.loss = 0.2;
+        let mut memory = sim.server.memory.clone();
+        let (mut effects, mut completions, mut atomics) = (Vec::new(), Vec::new(), Vec::new());
+        let mut psn = FIRST_PSN;
+        for _ in 0..16 {
+            let (work, mut buffer) = random_work(rng);
+            sim.post(work, buffer.clone()).request.fence = true;
+            effects.extend(perform(work, &mut buffer, &mut memory));
+            if let Work::Atomic(_) = work {
+                atomics.push((psn, u64::from_ne_bytes(buffer[..].try_into().unwrap())));
+            }
+            psn = psn.after(work.psns(MTU) as u32);
+            completions.push(Ok(buffer));
+        }
+        while sim.step() {
+            let is_atomic = |effect: &&Effect| matches!(effect, Effect::Atomic(_));
+            let done = sim.server.effects.iter().filter(is_atomic).count();
+            if rng.u8(..4) == 0 {
+                let progress = sim.responder.progress();
+                (sim.responder).resume(progress, atomics[..done].iter().copied());
+            }
+        }
+        assert_eq!(sim.client.completions, completions, "seed {seed}");
+        assert_eq!(sim.server.effects, effects, "seed {seed}");
+    }
+}
+
+#[test]
 fn an_unreliable_connection_delivers_whole_messages_or_nothing() {
     let mut delivered = 0;
     for seed in 0..500 {
@@ -163,6 +199,27 @@ fn an_unreliable_connection_delivers_whole_messages_or_nothing() {
         delivered += effects.len();
     }
     assert!(delivered > 500 * 8, "{delivered}");
+}
+
+#[test]
+fn a_paced_sender_does_not_fill_the_buffer_of_a_receiver_that_is_a_millisecond_late() {
+    const BUFFER_PACKETS: usize = 200;
+    let mut sim = Sim::new(Service::Uc, config(), 0);
+    let buffer_len = BUFFER_PACKETS * (1024 + MTU as usize);
+    sim.client.pace = Some(Pace::new(sim.start, buffer_len));
+    for _ in 0..50 {
+        sim.post(send(100 * MTU), vec![1; 100 * MTU as usize]);
+    }
+    let mut sent = vec![(Duration::ZERO, 0)];
+    while sim.step() {
+        sent.push((sim.elapsed(), sim.requests));
+    }
+    for (time, count) in &sent {
+        let late = sent.partition_point(|(later, _)| *later <= *time + Duration::from_millis(1));
+        assert!(sent[late - 1].1 - count < BUFFER_PACKETS, "at {time:?}");
+    }
+    assert_eq!(sim.server.effects.len(), 50);
+    assert_eq!(sim.elapsed().as_millis(), 49);
 }
 
 #[test]
@@ -203,6 +260,29 @@ fn silence_fails_the_head_after_its_timeouts_whatever_the_probes() {
     sim.run();
     assert_eq!(sim.client.completions, [Err(Failure::RetriesExceeded)]);
     assert_eq!(sim.elapsed(), 8 * config().timeout.unwrap());
+}
+
+#[test]
+fn a_busy_responder_uses_up_no_retry() {
+    let config = RequesterConfig {
+        retries: 0,
+        rnr_retries: Some(0),
+        ..config()
+    };
+    for calm_steps in 0..3 {
+        for work in [send(100 * MTU), Work::Read(range(0, 100 * MTU))] {
+            let mut sim = Sim::new(Service::Rc, config, 0);
+            sim.post(work, vec![0; 100 * MTU as usize]);
+            (0..calm_steps).for_each(|_| _ = sim.step());
+            sim.server.busy = 1.0;
+            while sim.elapsed() < Duration::from_secs(3) {
+                assert!(sim.step(), "{:?}", sim.client.completions);
+            }
+            sim.server.busy = 0.0;
+            sim.run();
+            assert!(matches!(sim.client.completions[..], [Ok(_)]));
+        }
+    }
 }
 
 #[test]

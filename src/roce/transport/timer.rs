@@ -56,6 +56,15 @@ impl Timer {
         }
     }
 
+    /// Puts the timeout off, because the responder is there but busy. Probes must ask again before it.
+    pub fn extend(&mut self, now: Instant) {
+        if let (Some(running), Some(timeout)) = (&mut self.running, self.timeout) {
+            self.patience = self.patience.min(MIN_PATIENCE.max(timeout / 8));
+            running.probe_at = running.probe_at.min(now + self.patience);
+            running.timeout_at = Some(now + timeout);
+        }
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         let running = self.running.as_ref()?;
         Some(

@@ -1,6 +1,7 @@
 /* XRC: one connection into a domain reaches the SRQs of every process that has opened it. */
 #include "../harness/fixture.h"
 
+#include <dirent.h>
 #include <limits.h>
 
 static struct ibv_xrcd *open_domain(int fd, int flags)
@@ -251,6 +252,168 @@ CASE(a_target_outlives_its_creator_while_another_has_it_open, .sides = 3, .proce
 	if (side == CREATOR)
 		open_device();
 	sharer_is_served(die);
+}
+
+/* Waits until the device's thread has nothing to do, and so holds no lock. */
+static void until_others_sleep(void)
+{
+	char path[64], state;
+	DIR *threads = MADE(opendir("/proc/self/task"));
+
+	/* In a PID namespace, /proc has other ids. The main thread comes first. */
+	for (int i = 0; i < 3; i++)
+		readdir(threads);
+	snprintf(path, sizeof path, "/proc/self/task/%.20s/stat", MADE(readdir(threads))->d_name);
+	for (int asleep = 0; asleep < 10; pause_ms(3)) {
+		FILE *file = MADE(fopen(path, "r"));
+		EQUAL(fscanf(file, "%*[^)]) %c", &state), 1);
+		asleep = state == 'S' ? asleep + 1 : 0;
+		fclose(file);
+	}
+}
+
+/* The creator is a child of side 0, which stops it or kills it. The SRQ is the sharer's. */
+static pid_t start_creator(bool stops_sender)
+{
+	pid_t creator = fork_worker();
+
+	if (creator) {
+		EQUAL(waitpid(creator, NULL, WUNTRACED), creator);
+		peer = SENDER;
+		tell(0);
+		return creator;
+	}
+	open_device();
+	struct end *target = new_target(share_a_domain());
+	tell(target->qp->qp_num);
+	struct address address = hear_address();
+	peer = SENDER;
+	connect_to_peer(target);
+	tell_address(address);
+	hear();
+	if (stops_sender)
+		stop_peer();
+	until_others_sleep();
+	raise(SIGSTOP);
+	for (;;)
+		pause();
+}
+
+static struct inbox open_as_sharer(void)
+{
+	struct ibv_xrcd *domain = share_a_domain();
+	struct inbox in = new_inbox(domain);
+
+	MADE(open_target(domain, hear()));
+	return in;
+}
+
+/* Returns when the creator has served a request, and has been stopped. */
+static struct end *connect_to_stopped_creator(struct address *to, size_t size)
+{
+	struct end *e = CONNECTED(.type = IBV_QPT_XRC_SEND, .size = size);
+
+	*to = hear_address();
+	DO(e, IBV_WR_RDMA_WRITE, .srqn = to->srqn);
+	tell(0);
+	hear();
+	return e;
+}
+
+CASE(a_target_answers_while_its_creator_is_stopped, .sides = 3, .processes = true)
+{
+	if (side == SENDER) {
+		struct address to;
+		struct end *e = connect_to_stopped_creator(&to, MiB);
+		exercise(e, to);
+		meet();
+		meet();
+		send_to(e, to, 300, IBV_WC_SUCCESS);
+		meet();
+	} else if (side == SHARER) {
+		struct inbox in = open_as_sharer();
+		tell_address(in.address);
+		was_exercised(&in);
+		arrives(&in, 2, 300);
+	} else {
+		pid_t creator = start_creator(false);
+		meet();
+		OK(kill(creator, SIGCONT));
+		meet();
+		meet();
+	}
+}
+
+/* The creator is stopped at any instruction, for long enough to be relieved. Meanwhile the sender must
+ * not run out of retries, and in the end each request has been carried out once. */
+CASE(openers_that_relieve_each_other_do_everything_once, .sides = 3, .processes = true)
+{
+	if (side == SENDER) {
+		struct address to;
+		struct end *e = connect_to_stopped_creator(&to, MiB);
+		uint64_t *before = (uint64_t *)(e->buf + SLOT), rounds = 0;
+		e->peer.addr = to.addr + SLOTS * SLOT, e->peer.rkey = to.rkey;
+		for (; !peer_has_spoken(); rounds++) {
+			send_to(e, to, SLOT - rounds % 100, IBV_WC_SUCCESS);
+			DO(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .local = SLOT, .length = 8, .compare_add = 1, .srqn = to.srqn);
+			EQUAL(*before, rounds);
+		}
+		send_to(e, to, 0, IBV_WC_SUCCESS);
+	} else if (side == SHARER) {
+		struct inbox in = open_as_sharer();
+		tell_address(in.address);
+		struct ibv_wc wc;
+		for (int round = 0; (wc = next_completion(in.cq)).byte_len; round++) {
+			struct ibv_sge sge = part(in.mr, wc.wr_id * SLOT, SLOT);
+			EQUAL(wc.byte_len, SLOT - round % 100);
+			holds((void *)sge.addr, wc.byte_len, wc.byte_len);
+			OK(ibv_post_srq_recv(in.srq, &(struct ibv_recv_wr){ wc.wr_id, NULL, &sge, 1 }, &(struct ibv_recv_wr *){ 0 }));
+		}
+		EQUAL(wc.status, IBV_WC_SUCCESS);
+	} else {
+		pid_t creator = start_creator(false);
+		peer = SHARER;
+		for (int i = 0; i < 4; i++) {
+			OK(kill(creator, SIGCONT));
+			stop_peer(), pause_ms(130), continue_peer();
+			OK(kill(creator, SIGSTOP));
+			pause_ms(130);
+		}
+		OK(kill(creator, SIGCONT));
+		peer = SENDER;
+		tell(0);
+	}
+}
+
+enum { LONG = 8 * MiB };
+
+/* The sender is stopped in its long message, so the creator dies half way and between two packets. */
+CASE(a_message_outlives_the_process_that_took_its_first_half, .sides = 3, .processes = true)
+{
+	if (side == SENDER) {
+		struct end *e = CONNECTED(.type = IBV_QPT_XRC_SEND, .size = LONG);
+		struct address to = hear_address();
+		for (int i = 0; i < SLOTS; i++)
+			send_to(e, to, 8, IBV_WC_SUCCESS);
+		fill(e->buf, LONG, 1);
+		POST(e, IBV_WR_SEND, .id = 1, .length = LONG, .srqn = to.srqn);
+		tell(0);
+		succeeds(e->cq, 1);
+	} else if (side == SHARER) {
+		struct inbox in = open_as_sharer();
+		uint8_t *buffer = pages(LONG);
+		struct ibv_sge sge = part(new_mr(buffer, LONG, FULL_ACCESS), 0, LONG);
+		OK(ibv_post_srq_recv(in.srq, &(struct ibv_recv_wr){ SLOTS, NULL, &sge, 1 }, &(struct ibv_recv_wr *){ 0 }));
+		tell_address(in.address);
+		for (int i = 0; i < SLOTS; i++)
+			arrives(&in, i, 8);
+		EQUAL(succeeds(in.cq, SLOTS).byte_len, LONG);
+		holds(buffer, LONG, 1);
+	} else {
+		pid_t creator = start_creator(true);
+		OK(kill(creator, SIGKILL));
+		continue_peer();
+	}
 }
 
 PAIR(a_target_ends_with_its_last_handle)

@@ -1,0 +1,69 @@
+//! Finding registered memory of this process that has been unmapped or protected since.
+//!
+//! The kernel does that as it copies to another process, but our own copy would crash. So what is done
+//! for the wire, at a time that the program does not choose, looks first. A wrong key is left for the
+//! copy to find.
+
+use std::ops::Range;
+
+use crate::device::access::Scope;
+use crate::device::shared::Host;
+use crate::model::{Access, Backing, KeyFault, KeyProblem, KeyUse, Sge};
+use crate::os::pages::Survey;
+
+/// As many bytes as a batch of packets carries.
+const AHEAD: u32 = 1 << 16;
+
+/// Some bytes of a message.
+#[derive(Clone, Copy, Debug)]
+pub struct Part {
+    pub offset: u32,
+    pub len: u32,
+    /// Whether more may follow.
+    pub goes_on: bool,
+}
+
+impl Host<'_> {
+    /// Checks `part` of an access.
+    pub(in crate::device) fn check_pages(
+        &self,
+        survey: &mut Survey,
+        wanted: &KeyUse,
+        part: Range<u32>,
+    ) -> Result<(), KeyFault> {
+        let (true, Ok(Backing::Pages(start))) = (self.memory.is_own(), self.check_key(wanted))
+        else {
+            return Ok(());
+        };
+        let write = !(wanted.needs - Access::REMOTE_READ).is_empty();
+        let (address, ahead) = (
+            start + u64::from(part.start),
+            AHEAD.min(wanted.len - part.end),
+        );
+        (survey.is_usable(address, part.end - part.start, ahead, write))
+            .then_some(())
+            .ok_or_else(|| wanted.fault(KeyProblem::Unmapped))
+    }
+
+    /// Checks `part` of a work request's list.
+    pub(in crate::device) fn check_list_pages(
+        &self,
+        survey: &mut Survey,
+        scope: Scope,
+        list: impl Iterator<Item = Sge> + Clone,
+        part: Part,
+        needs: Access,
+    ) -> Result<(), KeyFault> {
+        let mut left = part.len;
+        let with_next = left.saturating_add(if part.goes_on { AHEAD } else { 0 });
+        for piece in Sge::slice(list, part.offset, with_next) {
+            if left == 0 {
+                break;
+            }
+            let len = left.min(piece.length);
+            self.check_pages(survey, &scope.local(piece, needs), 0..len)?;
+            left -= len;
+        }
+        Ok(())
+    }
+}
