@@ -220,8 +220,8 @@ impl<A: Copy + Eq + Hash> Machine<A> {
     }
 
     /// Whether the machine holds nothing at all.
-    #[cfg(test)]
-    pub(super) fn is_empty(&self) -> bool {
+    #[cfg(any(test, fuzzing))]
+    pub fn is_empty(&self) -> bool {
         self.connections.is_empty()
             && self.by_request.is_empty()
             && self.by_remote_qp.is_empty()
