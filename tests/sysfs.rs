@@ -54,11 +54,33 @@ fn sysfs_says_what_the_verbs_say() {
         Host::local(),
         compile("sysfs-agrees", &["tests/sysfs/agrees.c"]),
     );
-    for link_layer in ["ethernet", "infiniband"] {
-        let mut run = host.run(&program);
-        run.env("SOFTVERBS_LINK_LAYER", link_layer)
-            .env("SOFTVERBS_DEVICE_NAME", "mlx5_9");
-        output(run.env("TMPDIR", host.home()));
+    let own = "0x25356/0x25356 2/32/100 Gb/sec (4X EDR)\n";
+    for (options, expected) in [
+        ("--devices=2", &*format!("softverbs0 {own}softverbs1 {own}")),
+        (
+            "--link-layer=infiniband --device-name=mlx5_9",
+            &format!("mlx5_9 {own}"),
+        ),
+        (
+            "--profile=mthca-memfree",
+            "mthca0 0x2c9/0x15b3 2/1/10 Gb/sec (4X SDR)\n",
+        ),
+        (
+            "--profile=mlx4",
+            "mlx4_0 0x2c9/0x15b3 2/16/56 Gb/sec (4X FDR)\n",
+        ),
+        (
+            "--profile=mlx5",
+            "mlx5_0 0x2c9/0x15b3 2/32/100 Gb/sec (4X EDR)\n",
+        ),
+        (
+            "--profile=rxe",
+            "rxe0 0xffffff/0x0000 1/1/2.5 Gb/sec (1X SDR)\n",
+        ),
+    ] {
+        let mut run = host.softverbs();
+        run.arg("run").args(options.split(' ')).arg(&program);
+        assert_eq!(output(run.env("TMPDIR", host.home())), expected);
     }
 }
 
@@ -159,6 +181,31 @@ fn counters_sum_the_traffic_of_a_fabric_however_its_processes_end() {
 
     start(&other, "close").succeeds();
     assert_eq!((trees(&other), counters(&host)), (0, runs(5).to_vec()));
+}
+
+#[test]
+fn each_device_counts_its_own_traffic() {
+    let host = Host::local().with("SOFTVERBS_DEVICES", 2);
+    let program = compile("sysfs-traffic", &["tests/sysfs/traffic.c"]);
+    let script = "cat /sys/class/infiniband/*/ports/1/counters/port_xmit_packets";
+    assert_eq!(output(&mut shell(&host, script)), "0\n0\n");
+    output(host.run(program).arg("close").env("TMPDIR", host.home()));
+    assert_eq!(output(&mut shell(&host, script)), "16\n0\n");
+}
+
+#[test]
+fn rdma_lists_several_devices() {
+    let host = Host::local().with("SOFTVERBS_DEVICES", 2);
+    let rdma = |arguments| output(&mut shell(&host, &format!("rdma {arguments}")));
+    let [first, second] = ["link show softverbs0", "link show softverbs1/1"].map(rdma);
+    assert!(
+        second.starts_with("link softverbs1/1 state ACTIVE "),
+        "{second}"
+    );
+    assert_eq!(rdma("link"), first + &second);
+    let devices: serde_json::Value = serde_json::from_str(&rdma("-j dev")).unwrap();
+    assert_eq!(devices[1]["ifindex"], 1);
+    assert_ne!(devices[0]["node_guid"], devices[1]["node_guid"]);
 }
 
 #[test]

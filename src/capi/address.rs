@@ -79,8 +79,8 @@ unsafe fn reply_address(
     let mut global = None;
     if wc.wc_flags & IBV_WC_GRH != 0 {
         // SAFETY: the caller's promise. It lies in a receive buffer, at any alignment.
-        let header = unsafe { argument(header.cast::<[u8; grh::LEN]>(), "grh") }?;
-        let header = Grh::decode(header).ok_or(Error::BadAddress(
+        let bytes = unsafe { argument(header.cast::<[u8; grh::LEN]>(), "grh") }?;
+        let header = Grh::decode(bytes).ok_or(Error::BadAddress(
             "the GRH is neither an IPv4 nor an IPv6 header",
         ))?;
         global = Some(
@@ -89,7 +89,7 @@ unsafe fn reply_address(
                 .device
                 .adapter
                 .port
-                .route_back(&header)?,
+                .route_back(&header, !grh::is_infiniband(bytes))?,
         );
     }
     Ok(Address {

@@ -14,8 +14,8 @@ use crate::abi::*;
 use crate::device::{Payload, Qp, WindowType};
 use crate::model::trace::Handle;
 use crate::model::{
-    Access, Atomic, Destination, Error, Key, MAX_SGE, Notice, Operation, QpType, Qpn, Remote,
-    Result, SendFlags, SendRequest, Sge,
+    Access, Atomic, Destination, Error, Key, MAX_SGE, Notice, Operation, Profile, QpType, Qpn,
+    Remote, Result, SendFlags, SendRequest, Sge,
 };
 use crate::os::span::Span;
 
@@ -57,6 +57,7 @@ impl Batch {
     /// # Safety
     /// The buffers can be read.
     unsafe fn set_inline(&mut self, qp: &Qp, buffers: &[ibv_data_buf]) -> Result<()> {
+        qp.admit(&self.last()?.0.operation, 0)?;
         if !self.last()?.0.operation.gathers() {
             return Err(Error::Invalid(
                 "only a send or a write can have inline data",
@@ -103,7 +104,12 @@ impl Batch {
         self.error.take().map_or(Ok(()), Err)?;
         let mut poster = qp.poster();
         poster.check_room(self.requests.len())?;
-        self.each(|request, payload| poster.check(request, &payload))?;
+        self.each(|request, payload| {
+            if let Payload::Registered(list) = payload {
+                qp.admit(&request.operation, list.len())?;
+            }
+            poster.check(request, &payload)
+        })?;
         self.each(|request, payload| poster.post(request, payload))
     }
 
@@ -295,6 +301,29 @@ slots!(
         unsafe { close(c, |_, _| Ok(())) }
     }
 );
+
+/// The `send_ops_flags` that a profile has no feature for.
+pub fn operations_beyond(profile: &Profile) -> u64 {
+    let features = &profile.features;
+    let needs = [
+        (
+            features.atomics,
+            IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
+        ),
+        (
+            features.invalidation,
+            IBV_QP_EX_WITH_SEND_WITH_INV | IBV_QP_EX_WITH_LOCAL_INV,
+        ),
+        (
+            features.type_2_windows && profile.limits.windows > 0,
+            IBV_QP_EX_WITH_BIND_MW,
+        ),
+        (features.flush, IBV_QP_EX_WITH_FLUSH),
+        (features.atomic_write, IBV_QP_EX_WITH_ATOMIC_WRITE),
+    ];
+    let lacking = needs.iter().filter(|(has, _)| !has);
+    lacking.fold(0, |all, (_, flags)| all | flags)
+}
 
 /// The `send_ops_flags` that a type of QP can have.
 pub fn operations_of(qp_type: QpType) -> u64 {

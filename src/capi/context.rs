@@ -1,16 +1,18 @@
 //! Listing, opening and closing the device.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int};
 use std::mem::offset_of;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::entry::{OrErrno, OrMinusOne, OrNull, Plain, Void, exported};
+use super::entry::{OrMinusOne, OrNull, Plain, Void, exported};
 use super::listed::Listed;
 use super::objects::{self, Object, Rank, Verbs, argument};
-use super::{cq, cq_ex, device_memory, domain, post, process, qp, query, region, srq, window};
+use super::{
+    cq, cq_ex, device_memory, domain, fork, post, process, qp, query, region, srq, window,
+};
 use crate::abi::*;
 use crate::device::Context;
 use crate::model::{Error, Result};
@@ -131,7 +133,7 @@ fn describe(device: *mut ibv_device, context: &Context) -> verbs_context {
         sz: size_of::<verbs_context>(),
         context: ibv_context {
             device,
-            ops,
+            ops: fork::watch(context, ops),
             // There is no command descriptor, but programs expect a valid one.
             cmd_fd: context.events.fd(),
             async_fd: context.events.fd(),
@@ -189,22 +191,5 @@ exported!(
 
     fn ibv_close_device(context: *mut ibv_context) -> OrMinusOne {
         objects::destroy::<Opened>(context)
-    }
-
-    /// Regions go by address and are not pinned, so a fork cannot leave them on stale pages.
-    fn ibv_fork_init() -> OrErrno {
-        Ok(())
-    }
-
-    fn ibv_is_fork_initialized() -> Plain<u32> {
-        Ok(IBV_FORK_UNNEEDED)
-    }
-
-    fn ibv_dontfork_range(_base: *mut c_void, _size: usize) -> OrMinusOne {
-        Ok(())
-    }
-
-    fn ibv_dofork_range(_base: *mut c_void, _size: usize) -> OrMinusOne {
-        Ok(())
     }
 );

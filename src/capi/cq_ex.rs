@@ -2,12 +2,14 @@
 
 use std::time::SystemTime;
 
+use super::context;
 use super::cq::{self, CompletionQueue};
 use super::domain::find_pd;
 use super::entry::{Convention, OrNull, Plain, Void, slots};
 use super::objects::{Object, argument, check_mask, trust};
 use crate::abi::*;
 use crate::device::CqOptions;
+use crate::model::profile::require;
 use crate::model::{Error, Result};
 use crate::os::clock;
 
@@ -118,6 +120,16 @@ slots!(
             attr.wc_flags,
             IBV_WC_STANDARD_FLAGS | TIMESTAMPS,
             "reading a VLAN, a flow tag or tag matching information",
+        )?;
+        let features = context::find_or_reopen(context)?
+            .context
+            .device
+            .profile()
+            .features;
+        require!(features.extended_polling, "an extended CQ")?;
+        require!(
+            features.timestamps || attr.wc_flags & TIMESTAMPS == 0,
+            "a timestamp"
         )?;
         let parent = (attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0)
             .then(|| find_pd(attr.parent_domain))

@@ -8,6 +8,7 @@ use super::entry::{OrErrno, OrNull, exported, slots};
 use super::objects::{self, Rank, Verbs, argument, check_mask, find, find_optional};
 use crate::abi::*;
 use crate::device::{Opening, Pd, ThreadDomain, Xrcd};
+use crate::model::profile::require;
 use crate::model::{Error, Result};
 
 impl Verbs for Arc<Pd> {
@@ -83,17 +84,23 @@ slots!(
             | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT
             | IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC;
         check_mask(attr.comp_mask, known, "this comp_mask")?;
+        let (pd, _) = find_pd(attr.pd)?;
+        let features = pd.context.device.profile().features;
+        require!(features.parent_domains, "a parent domain")?;
         let threads = find_optional::<ThreadDomain>(attr.td)?;
         Ok(register(
             context,
-            find_pd(attr.pd)?
-                .0
-                .parent(threads.as_deref().map(|threads| &threads.inner))?,
+            pd.parent(threads.as_deref().map(|threads| &threads.inner))?,
         ))
     }
 
     fn ibv_alloc_td(context: *mut ibv_context, attr: *mut ibv_td_init_attr) -> OrNull<*mut ibv_td> {
-        context::find_or_reopen(context)?;
+        let features = context::find_or_reopen(context)?
+            .context
+            .device
+            .profile()
+            .features;
+        require!(features.parent_domains, "a thread domain")?;
         // SAFETY: the program gave the structure.
         let attr = unsafe { argument(attr, "init_attr") }?;
         Error::check_range("comp_mask", attr.comp_mask, 0, 0)?;
@@ -133,7 +140,9 @@ slots!(
             // SAFETY: it is only used during this call, and the kernel refuses one that is not open.
             fd => Some(unsafe { BorrowedFd::borrow_raw(fd) }),
         };
-        let xrcd = Xrcd::open(&context::find_or_reopen(context)?.context, file, opening)?;
+        let opened = context::find_or_reopen(context)?;
+        require!(opened.context.device.profile().features.xrc, "XRC")?;
+        let xrcd = Xrcd::open(&opened.context, file, opening)?;
         Ok(objects::register(context, xrcd, |_, _| ibv_xrcd { context }).public())
     }
 

@@ -66,6 +66,11 @@ impl<T: Verbs> Object<T> {
         self.c.get()
     }
 
+    /// Later objects have greater ones.
+    pub fn handle(&self) -> u32 {
+        self.handle
+    }
+
     pub fn public(&self) -> *mut T::Public {
         self.c().wrapping_byte_add(T::OFFSET).cast()
     }
@@ -200,6 +205,18 @@ pub fn find<T: Verbs>(pointer: *const T::Public) -> Result<Arc<Object<T>>> {
         Some(handle) if handle != object.handle => Err(Error::NotLive(T::NAME)),
         _ => Ok(object),
     }
+}
+
+/// The live objects of one kind.
+pub fn all<T: Verbs>() -> Vec<Arc<Object<T>>> {
+    let registry = lock(&Process::current().objects);
+    let objects = registry.entries.values();
+    let objects = objects.map(|entry| Arc::clone(&entry.object) as Arc<dyn Any + Send + Sync>);
+    objects.flat_map(Arc::downcast).collect()
+}
+
+pub fn latest_handle() -> u32 {
+    lock(&Process::current().objects).count as u32
 }
 
 /// As [`find`], where a null pointer means none.

@@ -125,6 +125,7 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
             0
         };
         let list = array((*wr).sg_list, count, qp.capacities.send_sges, "num_sge")?;
+        qp.admit(&operation, list.len())?;
         let mut spans = ArrayVec::<_, MAX_SGE>::new();
         let payload = if flags & IBV_SEND_INLINE != 0 && operation.gathers() {
             for sge in list {

@@ -14,7 +14,7 @@ use crate::model::settings::LOG;
 use crate::model::trace::Event;
 use crate::model::{Error, Result, Settings};
 use crate::os::log::{self, Log};
-use crate::os::{Generation, lock, trace};
+use crate::os::{Generation, inspect, lock, trace};
 
 pub struct Process {
     generation: Generation,
@@ -71,9 +71,9 @@ pub fn devices() -> Result<&'static [Listed]> {
         return Ok(devices);
     }
     super::checker::start(&process.log)?;
-    let settings = Settings::from_variables(|name| std::env::var_os(name))?;
-    let adapters = [Adapter::new(&settings)?];
-    let listed = adapters.into_iter().enumerate();
+    let settings =
+        inspect::uncancelled(|| Settings::from_variables(|name| std::env::var_os(name)))?;
+    let listed = Adapter::all(&settings)?.into_iter().enumerate();
     let listed = listed.map(|(place, adapter)| Listed::new(adapter, place));
     // Not a `Once`, which a fork could catch half done.
     static IS_REGISTERED: AtomicBool = AtomicBool::new(false);

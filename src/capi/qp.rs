@@ -7,10 +7,12 @@ use super::batch::{self, BatchCell};
 use super::cq::CompletionQueue;
 use super::domain::find_pd;
 use super::entry::{OrErrno, OrNull, exported, slots};
+use super::fork;
 use super::objects::{self, Rank, Verbs, argument, check_mask, find, find_optional, trust};
 use crate::abi::*;
 use crate::device::events::EventSource;
 use crate::device::{Qp, QpOptions, Srq, Target, Xrcd};
+use crate::model::profile::require;
 use crate::model::{Capacities, Error, Gid, QpType, Qpn, Result};
 
 pub struct QueuePair {
@@ -81,6 +83,7 @@ fn register(base: ibv_qp, kind: Kind, batch: Option<BatchCell>) -> *mut ibv_qp {
         Kind::Pair(qp) => (qp.qpn, qp.query().state),
         Kind::Target(target) => (target.qpn, target.query().state),
     };
+    let functions = fork::batch_functions(&kind);
     let object = objects::register(base.context, QueuePair { kind, batch }, |_, handle| {
         ibv_qp_ex {
             qp_base: ibv_qp {
@@ -89,7 +92,7 @@ fn register(base: ibv_qp, kind: Kind, batch: Option<BatchCell>) -> *mut ibv_qp {
                 state: state as u32,
                 ..base
             },
-            ..batch::FUNCTIONS
+            ..functions
         }
     });
     object.source().set_tag(object.public().expose_provenance());
@@ -123,9 +126,14 @@ fn create(
         0
     };
     check_mask(flags, allowed, "this set of create_flags")?;
+    let profile = found.context.device.profile();
+    require!(
+        profile.features.extended_posting || operations.is_none(),
+        "send_ops_flags"
+    )?;
     check_mask(
         operations.unwrap_or(0),
-        batch::operations_of(qp_type),
+        batch::operations_of(qp_type) & !batch::operations_beyond(profile),
         "this set of send_ops_flags on this type of QP",
     )?;
     let (recv_cq, srq) = if qp_type == QpType::XrcSend {

@@ -11,7 +11,8 @@ use super::entry::{OrErrno, OrMinusOne, OrNegative, exported, slots};
 use super::objects::{argument, give, give_sized};
 use crate::abi::*;
 use crate::device::Adapter;
-use crate::model::{Error, LinkLayer, Mtu, Port, Result};
+use crate::model::profile::require;
+use crate::model::{Error, GidType, LinkLayer, Port, Result};
 use crate::os::clock;
 
 fn adapter(context: *const ibv_context) -> Result<Arc<Adapter>> {
@@ -27,37 +28,47 @@ fn adapter_of_port(context: *const ibv_context, port: impl Into<u32>) -> Result<
     adapter(context)
 }
 
+fn only_if<T: Zero>(condition: bool, value: T) -> T {
+    if condition { value } else { T::ZERO }
+}
+
 fn device_attributes(adapter: &Adapter) -> ibv_device_attr {
-    let limits = &adapter.limits;
+    let (limits, profile) = (&adapter.limits, adapter.profile());
+    let (identity, features) = (&profile.identity, &profile.features);
     let int = |limit: u32| limit as c_int;
+    let has_windows = limits.windows > 0;
     ibv_device_attr {
-        fw_ver: c_string(Adapter::FIRMWARE),
+        fw_ver: c_string(identity.firmware.as_str()),
         node_guid: adapter.guid().to_be(),
         sys_image_guid: adapter.guid().to_be(),
-        max_mr_size: u64::MAX,
+        max_mr_size: limits.largest_region(),
         page_size_cap: !0xfff,
-        vendor_id: Adapter::VENDOR,
-        vendor_part_id: Adapter::PART,
+        vendor_id: identity.vendor,
+        vendor_part_id: identity.part,
+        hw_ver: identity.hardware,
         max_qp: int(limits.qps),
         max_qp_wr: int(limits.qp_depth),
         device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
             | IBV_DEVICE_SYS_IMAGE_GUID
             | IBV_DEVICE_RC_RNR_NAK_GEN
-            | IBV_DEVICE_SRQ_RESIZE
-            | IBV_DEVICE_MEM_WINDOW
-            | IBV_DEVICE_MEM_WINDOW_TYPE_2B
-            | IBV_DEVICE_MEM_MGT_EXTENSIONS
-            | IBV_DEVICE_XRC,
-        max_sge: int(limits.sges),
-        max_sge_rd: int(limits.sges),
+            | only_if(features.srq_resize, IBV_DEVICE_SRQ_RESIZE)
+            | only_if(has_windows, IBV_DEVICE_MEM_WINDOW)
+            | only_if(
+                has_windows && features.type_2_windows,
+                IBV_DEVICE_MEM_WINDOW_TYPE_2B,
+            )
+            | only_if(features.invalidation, IBV_DEVICE_MEM_MGT_EXTENSIONS)
+            | only_if(features.xrc, IBV_DEVICE_XRC),
+        max_sge: int(profile.reported_sges()),
+        max_sge_rd: int(limits.read_sges),
         max_cq: int(limits.cqs),
         max_cqe: int(limits.cq_depth),
         max_mr: int(limits.regions),
         max_pd: int(limits.pds),
-        max_qp_rd_atom: limits.rd_atomic.into(),
-        max_qp_init_rd_atom: limits.rd_atomic.into(),
-        max_res_rd_atom: int(limits.qps * u32::from(limits.rd_atomic)),
-        atomic_cap: IBV_ATOMIC_HCA,
+        max_qp_rd_atom: int(limits.responder_depth),
+        max_qp_init_rd_atom: int(limits.initiator_depth),
+        max_res_rd_atom: int(limits.qps * limits.responder_depth),
+        atomic_cap: only_if(features.atomics, IBV_ATOMIC_HCA),
         max_mw: int(limits.windows),
         max_mcast_grp: int(limits.multicast_groups),
         max_mcast_qp_attach: int(limits.qps_per_group),
@@ -65,7 +76,7 @@ fn device_attributes(adapter: &Adapter) -> ibv_device_attr {
         max_ah: int(limits.address_handles),
         max_srq: int(limits.srqs),
         max_srq_wr: int(limits.srq_depth),
-        max_srq_sge: int(limits.sges),
+        max_srq_sge: int(limits.srq_sges),
         max_pkeys: 1,
         local_ca_ack_delay: 15,
         phys_port_cnt: 1,
@@ -75,27 +86,30 @@ fn device_attributes(adapter: &Adapter) -> ibv_device_attr {
 
 fn extended_attributes(adapter: &Adapter) -> ibv_device_attr_ex {
     let orig_attr = device_attributes(adapter);
+    let features = &adapter.profile().features;
     let ud_odp_caps = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
     let uc_odp_caps = ud_odp_caps | IBV_ODP_SUPPORT_WRITE;
     let rc_odp_caps = uc_odp_caps
         | IBV_ODP_SUPPORT_READ
-        | IBV_ODP_SUPPORT_ATOMIC
-        | IBV_ODP_SUPPORT_FLUSH
-        | IBV_ODP_SUPPORT_ATOMIC_WRITE;
+        | only_if(features.atomics, IBV_ODP_SUPPORT_ATOMIC)
+        | only_if(features.flush, IBV_ODP_SUPPORT_FLUSH)
+        | only_if(features.atomic_write, IBV_ODP_SUPPORT_ATOMIC_WRITE);
+    let odp_caps = ibv_odp_caps {
+        general_caps: (IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT).into(),
+        per_transport_caps: ibv_odp_caps_per_transport_caps {
+            rc_odp_caps,
+            uc_odp_caps,
+            ud_odp_caps,
+        },
+    };
+    let xrc_odp_caps = only_if(features.xrc, rc_odp_caps & !IBV_ODP_SUPPORT_RECV);
     ibv_device_attr_ex {
         orig_attr,
-        odp_caps: ibv_odp_caps {
-            general_caps: (IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT).into(),
-            per_transport_caps: ibv_odp_caps_per_transport_caps {
-                rc_odp_caps,
-                uc_odp_caps,
-                ud_odp_caps,
-            },
-        },
-        xrc_odp_caps: rc_odp_caps & !IBV_ODP_SUPPORT_RECV,
-        completion_timestamp_mask: u64::MAX,
+        odp_caps: only_if(features.on_demand_paging, odp_caps),
+        xrc_odp_caps: only_if(features.on_demand_paging, xrc_odp_caps),
+        completion_timestamp_mask: only_if(features.timestamps, u64::MAX),
         // In kHz: the clock counts nanoseconds.
-        hca_core_clock: 1_000_000,
+        hca_core_clock: only_if(features.timestamps, 1_000_000),
         device_cap_flags_ex: orig_attr.device_cap_flags.into(),
         max_dm_size: adapter.limits.device_memory.into(),
         phys_port_cnt_ex: 1,
@@ -104,21 +118,21 @@ fn extended_attributes(adapter: &Adapter) -> ibv_device_attr_ex {
 }
 
 pub fn port_attributes(adapter: &Adapter) -> ibv_port_attr {
-    let port = &adapter.port;
+    let (port, link) = (&adapter.port, &adapter.profile().port);
     let common = ibv_port_attr {
         state: IBV_PORT_ACTIVE,
-        max_mtu: Mtu::B4096 as u32,
+        max_mtu: port.max_mtu as u32,
         active_mtu: port.mtu as u32,
-        gid_tbl_len: port.gid_table_len() as c_int,
+        gid_tbl_len: port.gid_table_len as c_int,
         port_cap_flags: IBV_PORT_CM_SUP,
         max_msg_sz: adapter.limits.message,
         pkey_tbl_len: 1,
         lid: port.lid(),
         sm_lid: port.lid(),
         max_vl_num: 1,
-        // Four lanes of 25 Gb/s, with the link up.
-        active_width: 2,
-        active_speed: 32,
+        active_width: link.active_width(),
+        active_speed: link.speed.code,
+        // The link is up.
         phys_state: 5,
         link_layer: IBV_LINK_LAYER_INFINIBAND,
         ..Zero::ZERO
@@ -136,15 +150,15 @@ pub fn port_attributes(adapter: &Adapter) -> ibv_port_attr {
 
 /// Programs find the empty entries and the end of the table by asking, so neither is logged.
 fn gid_entry(port: &Port, index: u32) -> Result<ibv_gid_entry> {
-    if index as usize >= port.gid_table_len() {
+    if index as usize >= port.gid_table_len {
         return Err(Error::Expected(libc::EINVAL));
     }
-    let gid = port
-        .gid(index as usize)
-        .ok_or(Error::Expected(libc::ENODATA))?;
-    let (gid_type, ndev_ifindex) = match port.link_layer {
-        LinkLayer::Ethernet => (IBV_GID_TYPE_ROCE_V2, port.interface.index),
-        LinkLayer::InfiniBand => (IBV_GID_TYPE_IB, 0),
+    let entry = port.table.get(index as usize);
+    let (gid, gid_type) = entry.ok_or(Error::Expected(libc::ENODATA))?;
+    let (gid_type, ndev_ifindex) = match gid_type {
+        GidType::RoceV2 => (IBV_GID_TYPE_ROCE_V2, port.interface.index),
+        GidType::RoceV1 => (IBV_GID_TYPE_ROCE_V1, port.interface.index),
+        GidType::InfiniBand => (IBV_GID_TYPE_IB, 0),
     };
     Ok(ibv_gid_entry {
         gid: ibv_gid { raw: gid.0 },
@@ -195,9 +209,9 @@ exported!(
 
     /// In units of 100 Mb/s.
     fn ibv_query_port_speed(context: *mut ibv_context, port: u32, speed: *mut u64) -> OrErrno {
-        adapter_of_port(context, port)?;
+        let rate = adapter_of_port(context, port)?.profile().port.rate();
         // SAFETY: the program gave room for the result.
-        unsafe { give(speed, "port_speed", 1000) }
+        unsafe { give(speed, "port_speed", rate.into()) }
     }
 
     fn ibv_query_gid(
@@ -252,17 +266,17 @@ exported!(
     ) -> OrNegative<isize> {
         check_gid_query(flags, entry_size)?;
         let port = &adapter(context)?.port;
-        if room < port.gids.len() {
+        if room < port.table.len() {
             return Err(Error::Invalid(
                 "max_entries is less than the number of GIDs",
             ));
         }
-        for index in 0..port.gids.len() {
+        for index in 0..port.table.len() {
             let entry = entries.wrapping_byte_add(index * entry_size);
             // SAFETY: the program gave room for so many, and a null array fails at the first.
             unsafe { give_sized(entry, entry_size, "entries", gid_entry(port, index as u32)?) }?;
         }
-        Ok(port.gids.len() as isize)
+        Ok(port.table.len() as isize)
     }
 
     fn ibv_query_pkey(
@@ -316,7 +330,8 @@ slots!(
     }
 
     fn ibv_query_rt_values_ex(context: *mut ibv_context, values: *mut ibv_values_ex) -> OrErrno {
-        adapter(context)?;
+        let features = adapter(context)?.profile().features;
+        require!(features.timestamps, "reading the clock")?;
         // SAFETY: the program gave the structure.
         let asked = unsafe { argument(values, "values") }?.comp_mask;
         if asked & !IBV_VALUES_MASK_RAW_CLOCK != 0 {

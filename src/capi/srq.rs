@@ -89,6 +89,7 @@ exported!(
             srq: Handle::of(srq),
             depth: found.size().depth,
             limit,
+            has_event: !found.context.device.profile().quirks.no_srq_limit_event,
         });
         Ok(())
     }

@@ -56,29 +56,28 @@ fn receive<T: DeserializeOwned>(connection: &Connection) -> Option<T> {
     }
 }
 
-/// The place where this process takes questions.
+/// The place where this process takes questions, for each of its devices.
 #[derive(Default)]
-pub struct Desk(Mutex<Option<(Block, Listener)>>);
+pub struct Desk(Mutex<Vec<(Block, Listener)>>);
 
 impl Desk {
     pub fn open(&self, block: Block, poller: &Poller) {
         let mut desk = lock(&self.0);
-        if desk.as_ref().is_none_or(|(open, _)| *open != block) {
+        if desk.iter().all(|(open, _)| *open != block) {
             let listener = Listener::bind(&name(block)).ok();
-            *desk = listener
-                .filter(|new| poller.add(new, 0).is_ok())
-                .map(|new| (block, new));
+            let listener = listener.filter(|new| poller.add(new, 0).is_ok());
+            desk.extend(listener.map(|new| (block, new)));
         }
     }
 
-    /// The block may now go to another process.
+    /// The blocks may now go to other processes.
     pub fn close(&self) {
-        *lock(&self.0) = None;
+        lock(&self.0).clear();
     }
 
     /// Answers all who wait.
     pub fn serve(&self, answer: impl Fn(&Question) -> Testimony<Stack>) {
-        let next = || lock(&self.0).as_ref()?.1.accept().ok()?;
+        let next = || lock(&self.0).iter().find_map(|(_, at)| at.accept().ok()?);
         while let Some(connection) = next() {
             receive(&connection).and_then(|question| send(&connection, &answer(&question)));
         }

@@ -61,6 +61,8 @@ pub struct Program {
     pub replies: u64,
     /// The SRQs that have no receives left, after their limit event.
     pub dry: BTreeSet<Handle>,
+    /// The last fork that left the adapter on stale pages.
+    pub forked: Option<Site>,
 }
 
 pub struct Object {
@@ -282,7 +284,14 @@ impl Program {
                     },
                 );
                 self.receives.insert(handle, queue(receives));
-                if self.block.replace(qpn.block()) != Some(qpn.block()) {
+                // With several devices it has several, and the latest counts.
+                let is_new = self.block.replace(qpn.block()) != Some(qpn.block());
+                if is_new
+                    && self
+                        .live(|object| matches!(object.shape, Shape::Qp { .. }))
+                        .len()
+                        <= 1
+                {
                     self.block_since = call.now;
                 }
             }

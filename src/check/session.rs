@@ -258,7 +258,8 @@ impl Session {
     }
 
     fn owns(&self, qpn: Qpn) -> bool {
-        lock(&self.rules).0.block == Some(qpn.block())
+        let program = &lock(&self.rules).0;
+        program.block == Some(qpn.block()) || program.live_qp(qpn).is_some()
     }
 
     fn ask(&self, question: &Question) -> Option<Testimony<Stack>> {

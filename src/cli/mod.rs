@@ -6,6 +6,7 @@ mod check;
 mod environment;
 mod libraries;
 mod options;
+mod profile;
 mod report;
 
 use std::ffi::OsString;
@@ -92,6 +93,11 @@ Examples:
         #[command(flatten)]
         policy: check::PolicyFlags,
     },
+    /// List, show or import the profiles of adapters
+    Profile {
+        #[command(subcommand)]
+        action: profile::Action,
+    },
     /// Explain a rule of the checker, or list them all
     Explain {
         /// A name from a finding, such as stale-registration
@@ -166,6 +172,7 @@ fn perform(action: Action, exec: Exec) -> Result<i32, Failure> {
             generate_suppressions,
             policy,
         } => report::run(&files, &policy, generate_suppressions),
+        Action::Profile { action } => print(profile::perform(action)?.as_bytes()),
         Action::Explain { rule } => print(report::explain(rule).as_bytes()),
     }
 }

@@ -2,12 +2,15 @@
 //! variables, so the library's own parser judges them.
 
 use std::ffi::OsString;
+use std::fs;
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use super::Failure;
+use crate::model::Profile;
 use crate::model::Seed;
 use crate::model::settings::{self, Settings};
 use crate::os::{netdev, random};
@@ -24,6 +27,24 @@ const SWITCH: &str = "";
 
 const OPTIONS: &[DeviceOption] = &[
     DeviceOption {
+        long: "profile",
+        value: "NAME|FILE",
+        variable: settings::PROFILE,
+        help: "Be another adapter, with its limits and quirks: see `softverbs profile list`",
+    },
+    DeviceOption {
+        long: "devices",
+        value: "COUNT",
+        variable: settings::DEVICES,
+        help: "How many devices programs see [default: 1]",
+    },
+    DeviceOption {
+        long: "memlock",
+        value: "BYTES",
+        variable: settings::MEMLOCK,
+        help: "Limit the memory that each process may pin, as `ulimit -l` does [default: unlimited]",
+    },
+    DeviceOption {
         long: "netdev",
         value: "INTERFACE",
         variable: settings::NETDEV,
@@ -33,13 +54,13 @@ const OPTIONS: &[DeviceOption] = &[
         long: "link-layer",
         value: "ethernet|infiniband",
         variable: settings::LINK_LAYER,
-        help: "An InfiniBand port has a LID, for programs that know no GIDs [default: ethernet]",
+        help: "An InfiniBand port has a LID, for programs that know no GIDs [default: the profile's]",
     },
     DeviceOption {
         long: "device-name",
         value: "NAME",
         variable: settings::DEVICE_NAME,
-        help: "What programs see the device as [default: softverbs0]",
+        help: "What programs see the device as [default: the profile's, softverbs0]",
     },
     DeviceOption {
         long: "fabric",
@@ -109,6 +130,11 @@ impl DeviceOptions {
                 |error| self.refuse(format!("{} cannot be used: {error}", settings::NETDEV));
             netdev::choose(Some(name)).map_err(refuse)?;
         }
+        if let Some(path) = self.profile_path(lookup(settings::PROFILE))? {
+            variables.retain(|(name, _)| *name != settings::PROFILE);
+            variables.push((settings::PROFILE, path.into()));
+        }
+        let lookup = |name: &str| Some(variables.iter().find(|(n, _)| *n == name)?.1.clone());
         if chosen.is_random() {
             let seed = match lookup(settings::SEED).is_some_and(|seed| !seed.is_empty()) {
                 true => chosen.seed,
@@ -119,6 +145,18 @@ impl DeviceOptions {
             variables.push((settings::SEED, seed.to_string().into()));
         }
         Ok(variables)
+    }
+
+    /// Where each process finds the profile's file, whatever its working directory.
+    fn profile_path(&self, given: Option<OsString>) -> Result<Option<PathBuf>, Failure> {
+        let Some(given) = given.filter(|given| given.to_str().is_some_and(Profile::is_path)) else {
+            return Ok(None);
+        };
+        let path = fs::canonicalize(&given).ok();
+        let why = "each process reads it, so it must be a plain file, with a path in UTF-8";
+        path.filter(|path| path.is_file() && path.to_str().is_some())
+            .map(Some)
+            .ok_or_else(|| self.refuse(format!("{} is {given:?}: {why}", settings::PROFILE)))
     }
 
     /// The message begins with the variable. Name the flag, if that is what was typed.

@@ -15,7 +15,7 @@ use slab::Slab;
 
 use super::access::Scope;
 use super::events::EventSource;
-use super::life::Life;
+use super::life::{Claim, Life};
 use super::pacing::{self, Found};
 use super::shared::Host;
 use super::shared::completions::{Arm, Completions, Entry, Layout, Parcel};
@@ -104,6 +104,7 @@ struct Rings {
     entries: Extent,
     stamps: Option<Extent>,
     parcels: Extent,
+    _locked: Option<Claim>,
 }
 
 impl Rings {
@@ -111,6 +112,8 @@ impl Rings {
         Error::check_range("cqe", depth, 1, device.limits().cq_depth)?;
         let entries = Layout::entries_for(depth) as usize;
         Ok(Self {
+            // An adapter's entries take a cache line each.
+            _locked: device.adapter.lock_memory(0, u64::from(depth) * 64)?,
             depth,
             entries: device.heap.allocate(entries * size_of::<Entry>())?,
             stamps: has_timestamps

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 use super::life::Life;
 use super::{Context, Mr, Pd};
+use crate::model::profile::require;
 use crate::model::{Access, Backing, Error, MemoryProblem, Result};
 use crate::os::heap::Extent;
 use crate::os::span::{Bytes, Span};
@@ -23,6 +24,7 @@ pub struct DeviceMemory {
 impl DeviceMemory {
     pub fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
         let device = &context.device;
+        require!(device.limits().device_memory > 0, "device memory")?;
         Error::check_range(
             "the length",
             i64::try_from(len).unwrap_or(i64::MAX),

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::Adapter;
 use super::counters::Counters;
 use super::engine::{Engine, Task, Watched};
 use crate::model::Result;
@@ -20,15 +21,22 @@ use crate::os::{Doing, lock, log, random, scratch};
 /// How long a reader waits for answers. A stopped process is counted once it runs again.
 const PATIENCE: Duration = Duration::from_millis(500);
 
-/// The processes that share a port: those of one user, network namespace and fabric.
+/// The processes that share a port: those of one user, network namespace and fabric, at one
+/// place in their list of devices.
 #[derive(Clone, Copy, Debug, Hash)]
 pub struct Scope(u64);
 
 impl Scope {
-    pub fn current(fabric: &str) -> Self {
+    pub fn of(adapter: &Adapter) -> Self {
+        let fabric = &adapter.settings.fabric;
         let namespace =
             rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |found| found.st_ino);
-        Self(log::kind((socket::user(), namespace, fabric)))
+        Self(log::kind((
+            socket::user(),
+            namespace,
+            fabric,
+            adapter.place,
+        )))
     }
 
     fn ledger_in(self, place: &Path) -> PathBuf {
@@ -67,8 +75,12 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub(super) fn start(engine: &Engine, arena: Arc<Arena>, fabric: &str) -> Result<Arc<Self>> {
-        let scope = Scope::current(fabric);
+    pub(super) fn start(
+        engine: &Engine,
+        arena: Arc<Arena>,
+        adapter: &Adapter,
+    ) -> Result<Arc<Self>> {
+        let scope = Scope::of(adapter);
         let name = Name::new(format_args!("{}{:x}", scope.prefix(), random()));
         let listener = Listener::bind(&name).doing("listen on a socket")?;
         let meter = Arc::new(Self {

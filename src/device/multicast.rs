@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use std::sync::{Mutex, OnceLock};
 
 use super::Device;
+use crate::model::profile::require;
 use crate::model::{Block, Error, Gid, Qpn, Result};
 use crate::os::{Doing, Fd, lock};
 
@@ -41,6 +42,7 @@ impl Device {
     }
 
     pub(super) fn attach(&self, group: Gid, qpn: Qpn) -> Result<()> {
+        require!(self.limits().multicast_groups > 0, "multicast")?;
         if !self.is_wire_only() {
             self.meet_multicast_users()?;
         }

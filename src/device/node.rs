@@ -20,7 +20,7 @@ use super::window::Windows;
 use super::wire::Wire;
 use super::xrc::Domains;
 use super::{Adapter, Cq, Qp, Srq};
-use crate::model::{Block, Limits, Qpn, Refusal, Result};
+use crate::model::{Block, Limits, Profile, Qpn, Refusal, Result};
 use crate::os::arena::{Arena, Line};
 use crate::os::heap::Heap;
 use crate::os::holder::{Held, Holder, Identity, Lock};
@@ -92,7 +92,7 @@ impl Device {
         let about = &arena.header::<Header>().about;
         about.publish(identity.holder(), adapter.name(), &adapter.settings.fabric);
         let engine = Engine::start(Arc::clone(&arena))?;
-        let meter = Meter::start(&engine, Arc::clone(&arena), &adapter.settings.fabric)?;
+        let meter = Meter::start(&engine, Arc::clone(&arena), &adapter)?;
         let limits = adapter.limits;
         let device = Arc::new_cyclic(|this: &Weak<Self>| {
             let own = Peer::own(this.clone(), Arc::clone(&arena), identity.holder());
@@ -113,7 +113,7 @@ impl Device {
                     pds: Quota::new("PDs", limits.pds),
                     regions: Quota::new("regions", limits.regions),
                     windows: Quota::new("windows", limits.windows),
-                    address_handles: Quota::new("address handles", limits.address_handles),
+                    address_handles: Quota::new("address handles", limits.most_address_handles()),
                     device_memory: Quota::new("bytes of device memory", limits.device_memory),
                 },
                 last_pd: AtomicU32::new(0),
@@ -150,6 +150,11 @@ impl Device {
     #[inline]
     pub fn limits(&self) -> &Limits {
         &self.adapter.limits
+    }
+
+    #[inline]
+    pub fn profile(&self) -> &Profile {
+        self.adapter.profile()
     }
 
     pub fn log(&self) -> &Log {

@@ -7,6 +7,7 @@ use super::life::{Claim, Life};
 use super::shared::keys::{ALL_KEYS, KeySlot};
 use super::stale::Holes;
 use super::{Context, Device, Pd};
+use crate::model::profile::require;
 use crate::model::{
     Access, Backing, Error, Key, KeyProblem, MemoryProblem, Qpn, Region, Result, Sge,
 };
@@ -80,13 +81,22 @@ pub struct Range {
 
 impl Range {
     /// Checks the memory, and gives the region's start and what lies behind it.
-    fn check(self, access: Access) -> Result<(u64, Backing)> {
+    fn check(self, device: &Device, access: Access) -> Result<(u64, Backing)> {
         let start = if access.contains(Access::ZERO_BASED) {
             0
         } else {
             self.iova
         };
         let is_on_demand = access.contains(Access::ON_DEMAND);
+        let features = device.profile().features;
+        require!(
+            features.on_demand_paging || !is_on_demand,
+            "on-demand paging"
+        )?;
+        require!(
+            features.flush || !access.contains(Access::FLUSH_GLOBAL),
+            "a flush"
+        )?;
         if self.len == 0 {
             Err(Error::Invalid("a region cannot have the length 0"))
         } else if start
@@ -97,12 +107,21 @@ impl Range {
             Err(Error::Invalid(
                 "the region wraps around the end of the address space",
             ))
+        } else if self.len > device.limits().largest_region() {
+            Err(Error::Invalid("the region is longer than max_mr_size"))
         } else if is_on_demand {
             Ok((start, Backing::OnDemand(self.address)))
         } else {
             // A window can grant remote write later, but only on a region with local write.
             pages::check(self.address, self.len, access.contains(Access::LOCAL_WRITE))?;
             Ok((start, Backing::Pages(self.address)))
+        }
+    }
+
+    fn lock(self, device: &Device, backing: Backing) -> Result<Option<Claim>> {
+        match backing {
+            Backing::Pages(_) => device.adapter.lock_memory(self.address, self.len),
+            _ => Ok(None),
         }
     }
 }
@@ -133,17 +152,20 @@ struct Registration {
     /// What `ibv_rereg_mr` can change. Memory of the device's own has none.
     range: Option<Range>,
     holes: Option<Extent>,
+    locked: Option<Claim>,
     _pd: Claim,
 }
 
 impl Mr {
     pub fn register(pd: &Pd, range: Range, access: Access) -> Result<Self> {
-        let (start, backing) = range.check(access)?;
+        let (start, backing) = range.check(&pd.context.device, access)?;
         Self::new(pd, access, (start, range.len, backing), Some(range), None)
     }
 
     /// A region that reads as zeros and discards what is written, at any address. It has no rkey.
     pub fn null(pd: &Pd) -> Result<Self> {
+        let features = pd.context.device.profile().features;
+        require!(features.null_regions, "a null region")?;
         Self::new(
             pd,
             Access::LOCAL_WRITE,
@@ -166,11 +188,13 @@ impl Mr {
             .chain([device.quotas.regions.claim(1)?])
             .collect();
         let (life, _pd) = (Arc::new(Life::new("region", claims)), pd.life.claim()?);
+        let locked = range.map_or(Ok(None), |range| range.lock(device, backing))?;
         let entry = KeyEntry::new(device)?;
-        // The two differ, so that a program that mixes them up fails here too.
+        // Where the two differ, a program that mixes them up fails here too.
+        let difference = u32::from(!device.profile().quirks.lkey_equals_rkey) << 7;
         let (lkey, rkey) = (
             entry.key,
-            Some(Key(entry.key.0 ^ 0x80)).filter(|_| backing != Backing::Null),
+            Some(Key(entry.key.0 ^ difference)).filter(|_| backing != Backing::Null),
         );
         let region = Region {
             lkey: Some(lkey),
@@ -191,6 +215,7 @@ impl Mr {
             region,
             range,
             holes: None,
+            locked,
             _pd,
         }));
         Ok(Self {
@@ -219,14 +244,18 @@ impl Mr {
             range.unwrap_or(current),
             access.unwrap_or(old.region.access),
         );
-        let (start, backing) = range.check(access)?;
+        let (start, backing) = range.check(device, access)?;
         device.windows.release_closed(device, &self.life);
         self.life.check_unused()?;
+        // As in a driver, the new pages are pinned before the old ones are let go.
+        let is_moved = (backing, range.len) != (old.region.backing, old.region.len);
+        let locked = is_moved.then(|| range.lock(device, backing)).transpose()?;
         if let Some(pd) = pd {
             self.context.check_same(&pd.context)?;
             old._pd = pd.life.claim()?;
             old.region.pd = pd.number;
         }
+        old.locked = locked.unwrap_or_else(|| old.locked.take());
         old.range = Some(range);
         old.region = Region {
             access,
@@ -265,6 +294,23 @@ impl Mr {
         }
     }
 
+    /// The program's memory that an adapter would have pinned for it.
+    pub fn pinned_addresses(&self) -> Option<std::ops::Range<u64>> {
+        let state = lock(&self.state);
+        let Registration { range, region, .. } = state.as_ref()?;
+        let range = range.filter(|_| matches!(region.backing, Backing::Pages(_)))?;
+        Some(range.address..range.address + range.len)
+    }
+
+    /// Notes that a fork has parted the program from all the registered pages.
+    pub fn set_forked(&self) {
+        self.set_stale(self.pinned_addresses());
+        let state = lock(&self.state);
+        if let Some(holes) = state.as_ref().and_then(|state| state.holes.as_ref()) {
+            holes.get::<Holes>().blame_fork();
+        }
+    }
+
     /// When this returns, nobody touches the memory through this region again.
     pub fn deregister(&self) -> Result<()> {
         let device = &self.context.device;
@@ -282,6 +328,8 @@ impl Mr {
 impl Pd {
     /// Checks on-demand ranges, and faults small ones in.
     pub fn advise(&self, advice: Advice, list: &[Sge]) -> Result<()> {
+        let features = self.context.device.profile().features;
+        require!(features.on_demand_paging, "on-demand paging")?;
         let write = advice == Advice::PrefetchForWrite;
         let needs = if write {
             Access::LOCAL_WRITE

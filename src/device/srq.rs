@@ -1,5 +1,6 @@
 //! Shared receive queues, plain and XRC.
 
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
@@ -9,6 +10,7 @@ use super::life::{Claim, Life};
 use super::receive_queue::ReceiveQueue;
 use super::shared::slot::{Resources, Slot};
 use super::{Context, Cq, Pd, ReceivePoster, Xrcd};
+use crate::model::profile::{Entry, require};
 use crate::model::{Error, EventKind, QpState, QpType, Qpn, Result};
 use crate::os::heap::Extent;
 
@@ -25,6 +27,8 @@ pub struct Srq {
     pub(super) life: Life,
     pub(super) queue: ReceiveQueue,
     index: u32,
+    /// The limit, on an adapter that takes one and never acts on it.
+    idle_limit: AtomicU32,
     xrc: OnceLock<Xrc>,
 }
 
@@ -43,8 +47,11 @@ impl Srq {
 
     fn with_claims(pd: &Pd, size: SrqSize, mut claims: Vec<Claim>) -> Result<Arc<Self>> {
         let device = &pd.context.device;
+        require!(device.limits().srqs > 0, "an SRQ")?;
         Error::check_range("max_wr", size.depth, 1, device.limits().srq_depth)?;
-        Error::check_range("max_sge", size.sges, 0, device.limits().sges)?;
+        Error::check_range("max_sge", size.sges, 0, device.limits().srq_sges)?;
+        let bytes = Entry::receive_bytes(size.depth, size.sges);
+        claims.extend(device.adapter.lock_memory(0, bytes)?);
         claims.push(pd.life.claim()?);
         let queue = ReceiveQueue::new(device, pd.number, size.depth, size.sges.max(1))?;
         device.srqs.insert(|index| {
@@ -55,6 +62,7 @@ impl Srq {
                 life: Life::new("SRQ", claims),
                 queue,
                 index,
+                idle_limit: AtomicU32::new(0),
                 xrc: OnceLock::new(),
             }))
         })
@@ -108,7 +116,10 @@ impl Srq {
 
     /// The armed limit, or 0.
     pub fn limit(&self) -> u32 {
-        self.queue.shared().limit()
+        self.queue
+            .shared()
+            .limit()
+            .max(self.idle_limit.load(Relaxed))
     }
 
     #[inline]
@@ -119,15 +130,21 @@ impl Srq {
     /// Changes the depth, the limit or both, or on an error neither.
     pub fn modify(&self, depth: Option<u32>, limit: Option<u32>) -> Result<()> {
         let device = &self.context.device;
+        let (features, quirks) = (device.profile().features, device.profile().quirks);
+        require!(features.srq_resize || depth.is_none(), "resizing an SRQ")?;
         let new_depth = depth.unwrap_or(self.size().depth);
         Error::check_range("max_wr", new_depth, 1, device.limits().srq_depth)?;
         Error::check_range("srq_limit", limit.unwrap_or(self.limit()), 0, new_depth)?;
         if let Some(depth) = depth {
             self.queue.resize(device, depth)?;
         }
-        if let Some(limit) = limit {
-            self.queue.arm(limit);
-            self.attend();
+        match limit {
+            Some(limit) if quirks.no_srq_limit_event => self.idle_limit.store(limit, Relaxed),
+            Some(limit) => {
+                self.queue.arm(limit);
+                self.attend();
+            }
+            None => {}
         }
         Ok(())
     }

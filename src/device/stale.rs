@@ -1,4 +1,5 @@
-//! Parts of a region whose pages the program has given away, which only the checker can know of.
+//! Parts of a region whose pages the program has given away, which only the checker can know of, or
+//! has been parted from by a fork.
 //!
 //! An adapter would go on using the old pages. So a request that touches such a hole succeeds, and
 //! leaves whatever is mapped there now alone.
@@ -22,6 +23,7 @@ use crate::os::trace;
 pub(super) struct Holes {
     count: AtomicU32,
     is_told: AtomicU32,
+    is_forked: AtomicU32,
     ranges: [[AtomicU64; 2]; 63],
 }
 
@@ -46,6 +48,10 @@ impl Holes {
         }
     }
 
+    pub fn blame_fork(&self) {
+        self.is_forked.store(1, Relaxed);
+    }
+
     pub fn clear(&self) {
         self.count.store(0, Release);
     }
@@ -58,6 +64,7 @@ pub struct Touch {
     rkey: u32,
     address: u64,
     len: u32,
+    is_forked: bool,
 }
 
 impl Touch {
@@ -67,6 +74,7 @@ impl Touch {
             rkey: Key(self.rkey),
             address: self.address,
             len: self.len,
+            is_forked: self.is_forked,
         })
     }
 }
@@ -88,6 +96,7 @@ impl Host<'_> {
                 rkey: wanted.key.0,
                 address: wanted.address,
                 len: wanted.len,
+                is_forked: holes.is_forked.load(Relaxed) != 0,
             };
             if !touch.trace() && holes.is_told.swap(1, Relaxed) == 0 {
                 self.owner

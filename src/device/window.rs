@@ -7,6 +7,7 @@ use super::access::Scope;
 use super::life::{Claim, Life};
 use super::region::KeyEntry;
 use super::{Context, Device, Pd};
+use crate::model::profile::require;
 use crate::model::{Bind, Fault, Key, Refusal, Result};
 use crate::os::lock;
 
@@ -30,6 +31,9 @@ pub struct Window {
 impl Window {
     pub fn new(pd: &Pd, window_type: WindowType) -> Result<Self> {
         let device = &pd.context.device;
+        require!(device.limits().windows > 0, "a memory window")?;
+        let has_type = window_type == WindowType::One || device.profile().features.type_2_windows;
+        require!(has_type, "a type 2 window")?;
         let life = Life::new(
             "window",
             vec![pd.life.claim()?, device.quotas.windows.claim(1)?],

@@ -26,6 +26,11 @@ pub fn roce_packet_type(header: &[u8; LEN]) -> Option<u8> {
     }
 }
 
+/// Whether this is the header of InfiniBand or of RoCE v1, with no UDP behind it.
+pub fn is_infiniband(header: &[u8; LEN]) -> bool {
+    (header[0] >> 4, header[6]) == (6, IB_TRANSPORT)
+}
+
 /// What the header says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grh {

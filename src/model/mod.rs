@@ -39,6 +39,7 @@ macro_rules! numbered {
     };
 }
 
+mod amounts;
 mod chance;
 mod completion;
 mod error;
@@ -48,11 +49,13 @@ pub mod grh;
 mod ids;
 mod limits;
 mod port;
+pub mod profile;
 mod qp;
 mod region;
 mod request;
 pub mod settings;
 pub mod shake;
+pub mod spelling;
 pub mod timers;
 pub mod trace;
 pub mod transition;
@@ -63,8 +66,9 @@ pub use error::{Error, MemoryProblem, Result};
 pub use event::EventKind;
 pub use fault::{Absence, Fault, Refusal};
 pub use ids::{Block, Gid, Key, Mtu, Psn, Qpn};
-pub use limits::{Limits, MAX_SGE};
-pub use port::{Address, GlobalRoute, Interface, LinkLayer, Port};
+pub use limits::{Limits, MAX_SGE, ReadDepths};
+pub use port::{Address, GidType, GlobalRoute, Interface, LinkLayer, Port};
+pub use profile::Profile;
 pub use qp::{AttributeMask, Capacities, QpAttributes, QpState, QpType};
 pub use region::{Access, Backing, KeyFault, KeyProblem, KeyUse, Region, Side};
 pub use request::{

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use super::grh::Grh;
+use super::profile::PortProfile;
 use super::{Error, Gid, Mtu, Result};
 
 /// What a port is plugged into.
@@ -74,13 +75,26 @@ pub struct Address {
     pub port: u8,
 }
 
+/// What a GID's packets look like.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GidType {
+    InfiniBand,
+    RoceV1,
+    RoceV2,
+}
+
 /// An active port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Port {
     pub link_layer: LinkLayer,
     pub interface: Interface,
+    /// Its addresses. On InfiniBand all but the first are IPoIB's, which only the CM takes.
     pub gids: Vec<Gid>,
+    /// The entries of the GID table that are not empty.
+    pub table: Vec<(Gid, GidType)>,
+    pub gid_table_len: usize,
     pub mtu: Mtu,
+    pub max_mtu: Mtu,
 }
 
 impl Port {
@@ -90,24 +104,42 @@ impl Port {
     /// IPv6, UDP, the longest run of transport headers, and the ICRC.
     const ROCE_OVERHEAD: u32 = 40 + 8 + 12 + 4 + 28 + 4;
 
-    pub fn new(link_layer: LinkLayer, interface: Interface) -> Self {
+    pub fn new(profile: &PortProfile, interface: Interface) -> Self {
+        let link_layer = profile.link_layer;
         let room = match link_layer {
             LinkLayer::Ethernet => interface.mtu.saturating_sub(Self::ROCE_OVERHEAD),
             LinkLayer::InfiniBand => u32::MAX,
         };
-        let sizes = [Mtu::B4096, Mtu::B2048, Mtu::B1024, Mtu::B512];
-        let mtu = sizes
-            .into_iter()
-            .find(|mtu| mtu.bytes() <= room)
-            .unwrap_or(Mtu::B256);
-        let mut gids = interface.gids();
+        let largest_in = |room| {
+            let mut sizes = [Mtu::B4096, Mtu::B2048, Mtu::B1024, Mtu::B512].into_iter();
+            sizes.find(|mtu| mtu.bytes() <= room).unwrap_or(Mtu::B256)
+        };
         // An address vector has eight bits for the index.
-        gids.truncate(256);
+        let entries = match profile.gid_table_len {
+            len @ 1..256 => len as usize,
+            _ => 256,
+        };
+        let mut gids = interface.gids();
+        let table: Vec<_> = if link_layer == LinkLayer::InfiniBand {
+            vec![(gids[0], GidType::InfiniBand)]
+        } else {
+            let types = &[GidType::RoceV1, GidType::RoceV2][usize::from(!profile.has_roce_v1)..];
+            gids.truncate((entries / types.len()).max(1));
+            let each = |gid: &Gid| types.iter().map(|gid_type| (*gid, *gid_type)).collect();
+            gids.iter().flat_map::<Vec<_>, _>(each).collect()
+        };
         Self {
             link_layer,
             interface,
             gids,
-            mtu,
+            gid_table_len: match profile.gid_table_len {
+                // As on adapters, the table has room to spare, so programs meet an empty entry.
+                0 => table.len() + 1,
+                len => table.len().max(len as usize),
+            },
+            table,
+            mtu: largest_in(room.min(profile.max_mtu)),
+            max_mtu: largest_in(profile.max_mtu),
         }
     }
 
@@ -121,31 +153,41 @@ impl Port {
     }
 
     pub fn gid(&self, index: usize) -> Option<Gid> {
-        self.gids.get(index).copied()
+        self.table.get(index).map(|(gid, _)| *gid)
     }
 
-    /// As on adapters, the table has room to spare, so programs meet an empty entry.
-    pub fn gid_table_len(&self) -> usize {
-        self.gids.len() + 1
+    /// The index of the GID that stands for `address`, which is one of [`Port::gids`]. Of two, it
+    /// is that of RoCE v2.
+    pub fn index_of(&self, address: Gid) -> u8 {
+        let last = self.table.iter().rposition(|(gid, _)| *gid == address);
+        last.unwrap_or(0) as u8
+    }
+
+    /// Whose headers the packets from GID `index` have. RoCE v1 has InfiniBand's.
+    #[inline]
+    pub fn framing(&self, index: usize) -> LinkLayer {
+        match self.table.get(index) {
+            Some((_, GidType::RoceV2)) => LinkLayer::Ethernet,
+            _ => LinkLayer::InfiniBand,
+        }
     }
 
     /// The route of a reply to a datagram that came with `header`.
     ///
     /// It goes from the GID that was addressed, or, if that was a group's or another interface's,
     /// from the first of its family.
-    pub fn route_back(&self, header: &Grh) -> Result<GlobalRoute> {
+    pub fn route_back(&self, header: &Grh, is_roce_v2: bool) -> Result<GlobalRoute> {
         let is_ipv4 = header.source.ip().is_ipv4();
-        let addressed = self.gids.iter().position(|gid| *gid == header.destination);
-        let index = addressed.or_else(|| {
-            self.gids
-                .iter()
-                .position(|gid| gid.ip().is_ipv4() == is_ipv4)
-        });
+        let addressed = self.gids.iter().find(|gid| **gid == header.destination);
+        let source = addressed
+            .or_else(|| self.gids.iter().find(|gid| gid.ip().is_ipv4() == is_ipv4))
+            .ok_or(Error::BadAddress("the port has no GID to reply from"))?;
+        let as_v1 = |entry: &_| !is_roce_v2 && *entry == (*source, GidType::RoceV1);
+        let v1_index = self.table.iter().position(as_v1);
         Ok(GlobalRoute {
             destination: header.source,
             flow_label: header.flow_label,
-            source_index: index.ok_or(Error::BadAddress("the port has no GID to reply from"))?
-                as u8,
+            source_index: v1_index.map_or(self.index_of(*source), |index| index as u8),
             hop_limit: u8::MAX,
             traffic_class: header.traffic_class,
         })
@@ -164,11 +206,9 @@ impl Port {
                 )),
             };
         };
-        let source = self
-            .gid(route.source_index.into())
-            .ok_or(Error::BadAddress(
-                "sgid_index is past the end of the GID table",
-            ))?;
+        let &(source, gid_type) = (self.table.get(usize::from(route.source_index))).ok_or(
+            Error::BadAddress("sgid_index is past the last GID of the table"),
+        )?;
         let (source, destination) = (source.ip(), route.destination.ip());
         match self.link_layer {
             LinkLayer::Ethernet if destination.is_unspecified() => {
@@ -180,6 +220,15 @@ impl Port {
                 Err(Error::BadAddress(
                     "one of the source and destination GIDs is IPv4, and the other is not",
                 ))
+            }
+            _ if gid_type == GidType::RoceV1
+                && !destination.is_multicast()
+                && !self.interface.owns(route.destination) =>
+            {
+                Err(Error::Refused {
+                    errno: libc::EOPNOTSUPP,
+                    why: "RoCE v1 reaches only this port's own addresses: the next sgid_index is the same address for RoCE v2",
+                })
             }
             _ => Ok(()),
         }
@@ -219,7 +268,7 @@ mod tests {
 
     #[test]
     fn the_active_mtu_leaves_room_for_the_headers() {
-        let mtu = |bytes| Port::new(LinkLayer::Ethernet, interface(&[], bytes)).mtu;
+        let mtu = |bytes| Port::new(&PortProfile::DEFAULT, interface(&[], bytes)).mtu;
         assert_eq!(
             [mtu(1500), mtu(4096), mtu(9000)],
             [Mtu::B1024, Mtu::B2048, Mtu::B4096]

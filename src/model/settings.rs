@@ -5,8 +5,12 @@ use std::ffi::OsString;
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Error, LinkLayer, Result, Seed};
+use super::amounts::{DeviceCount, LockLimit};
+use super::{Error, LinkLayer, Profile, Result, Seed};
 
+pub const PROFILE: &str = "SOFTVERBS_PROFILE";
+pub const DEVICES: &str = "SOFTVERBS_DEVICES";
+pub const MEMLOCK: &str = "SOFTVERBS_MEMLOCK";
 pub const NETDEV: &str = "SOFTVERBS_NETDEV";
 pub const LINK_LAYER: &str = "SOFTVERBS_LINK_LAYER";
 pub const DEVICE_NAME: &str = "SOFTVERBS_DEVICE_NAME";
@@ -23,8 +27,11 @@ pub const SEED: &str = "SOFTVERBS_SEED";
 pub struct Settings {
     /// The interface; by default the best one is chosen.
     pub netdev: Option<String>,
-    pub link_layer: LinkLayer,
-    pub device_name: DeviceName,
+    /// With the name and the link layer that were chosen over its own.
+    pub profile: Profile,
+    /// How many there are like it.
+    pub devices: DeviceCount,
+    pub memlock: LockLimit,
     /// Only processes with the same fabric reach each other.
     pub fabric: String,
     pub log: LogLevel,
@@ -41,10 +48,18 @@ pub struct Settings {
 impl Settings {
     /// Reads the variables through `lookup`. An empty variable counts as unset.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let mut profile: Profile = variable(&lookup, PROFILE)?.unwrap_or_default();
+        let (name, link_layer) = (
+            variable(&lookup, DEVICE_NAME)?,
+            variable(&lookup, LINK_LAYER)?,
+        );
+        profile.identity.name = name.unwrap_or(profile.identity.name);
+        profile.port.link_layer = link_layer.unwrap_or(profile.port.link_layer);
         let settings = Self {
             netdev: variable(&lookup, NETDEV)?,
-            link_layer: variable(&lookup, LINK_LAYER)?.unwrap_or_default(),
-            device_name: variable(&lookup, DEVICE_NAME)?.unwrap_or_default(),
+            profile,
+            devices: variable(&lookup, DEVICES)?.unwrap_or_default(),
+            memlock: variable(&lookup, MEMLOCK)?.unwrap_or_default(),
             fabric: variable(&lookup, FABRIC)?.unwrap_or_default(),
             log: variable(&lookup, LOG)?.unwrap_or_default(),
             link: variable(&lookup, LINK)?.unwrap_or_default(),
@@ -53,12 +68,30 @@ impl Settings {
             shakes: switch(&lookup, SHAKE)?,
             seed: variable(&lookup, SEED)?.unwrap_or_default(),
         };
-        if (settings.link, settings.link_layer) == (Link::Udp, LinkLayer::InfiniBand) {
+        if (settings.link, settings.profile.port.link_layer) == (Link::Udp, LinkLayer::InfiniBand) {
             return Err(Error::Setting(format!(
                 "{LINK} is \"udp\": an InfiniBand port has no IP address to send from"
             )));
         }
+        settings.device_names()?;
         Ok(settings)
+    }
+
+    /// The names of the devices. The number at the end of the first counts up.
+    pub fn device_names(&self) -> Result<Vec<DeviceName>> {
+        let first = &self.profile.identity.name;
+        let stem = first.0.trim_end_matches(|c: char| c.is_ascii_digit());
+        let (digits, width) = (&first.0[stem.len()..], first.0.len() - stem.len());
+        let later = (1..self.devices.get()).map(|place| {
+            let number = digits.parse::<u64>().map_or(0, u128::from) + place as u128;
+            format!("{stem}{number:0width$}").parse().map_err(|_| {
+                let count = self.devices.get();
+                Error::Setting(format!(
+                    "{DEVICES} is {count}: {first} is too long to be numbered"
+                ))
+            })
+        });
+        [Ok(first.clone())].into_iter().chain(later).collect()
     }
 
     /// Whether the seed makes a difference.
@@ -220,6 +253,16 @@ mod tests {
             with(LOG, "\x1b[2J").unwrap_err().to_string(),
             r#"SOFTVERBS_LOG is "\u{1b}[2J": it must be off, warn or debug"#
         );
+    }
+
+    #[test]
+    fn later_devices_count_up_from_the_first() {
+        for (first, second) in [("mlx5_9", "mlx5_10"), ("hca", "hca1"), ("ib007", "ib008")] {
+            let mut settings = with(DEVICE_NAME, first).unwrap();
+            settings.devices = "2".parse().unwrap();
+            let names = settings.device_names().unwrap();
+            assert_eq!([names[0].as_str(), names[1].as_str()], [first, second]);
+        }
     }
 
     #[test]

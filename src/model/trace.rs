@@ -42,7 +42,7 @@ pub enum Shape {
 /// How pages left their addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-#[expect(dead_code, reason = "the hooks make these, in C")]
+#[expect(dead_code, reason = "the hooks make most of these, in C")]
 pub enum Departure {
     Unmapped,
     MappedOver,
@@ -50,6 +50,7 @@ pub enum Departure {
     Discarded,
     Freed,
     Reallocated,
+    Forked,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -81,7 +82,15 @@ pub enum Event<'a> {
         srq: Handle,
         depth: u32,
         limit: Option<u32>,
+        /// Whether the adapter raises the limit's event.
+        has_event: bool,
     },
+    /// A fork has left the adapter on stale copies of these regions, and of all queues.
+    Forked {
+        regions: &'a [Handle],
+    },
+    /// A post to a QP or an SRQ that a fork has left stale begins.
+    PostedStale(Handle),
     /// A send queue has taken a request, and not begun it. Inline data has no list.
     Posted {
         qpn: Qpn,
@@ -118,6 +127,7 @@ pub enum Event<'a> {
         rkey: Key,
         address: u64,
         len: u32,
+        is_forked: bool,
     },
     Overrun {
         cq: Handle,

@@ -114,7 +114,6 @@ impl Change {
 
     fn check_values(&self, limits: &Limits, port: &Port) -> Result<()> {
         let given = &self.attributes;
-        let depth = limits.rd_atomic.into();
         for (flag, name, value, min, max) in [
             (mask!(PORT), "port_num", given.port.into(), 1, 1),
             (mask!(PKEY_INDEX), "pkey_index", given.pkey_index, 0, 0),
@@ -139,19 +138,22 @@ impl Change {
                 "max_rd_atomic",
                 given.max_rd_atomic.into(),
                 0,
-                depth,
+                limits.initiator_depth,
             ),
             (
                 mask!(MAX_DEST_RD_ATOMIC),
                 "max_dest_rd_atomic",
                 given.max_dest_rd_atomic.into(),
                 0,
-                depth,
+                limits.responder_depth,
             ),
         ] {
             if self.mask.contains(flag) {
                 Error::check_range(name, value, min, max)?;
             }
+        }
+        if self.mask.contains(mask!(PATH_MTU)) && given.path_mtu > port.max_mtu {
+            return Err(Error::Invalid("path_mtu is above the port's max_mtu"));
         }
         if self.mask.contains(mask!(AV)) {
             port.check_address(&given.address)?;

@@ -25,9 +25,9 @@ static const char *file(const char *directory, const char *format, ...)
 	return text;
 }
 
-int main(void)
+/* Prints what has no exact twin in the verbs. */
+static void compare(struct ibv_device *device)
 {
-	struct ibv_device *device = ibv_get_device_list(NULL)[0];
 	struct ibv_context *context = ibv_open_device(device);
 	const char *root = device->ibdev_path;
 	struct ibv_device_attr attr;
@@ -41,7 +41,7 @@ int main(void)
 	assert(!strcmp(file(device->dev_path, "ibdev"), device->name));
 	file("/dev/infiniband", device->dev_name);
 	assert(!strcmp(file(root, "fw_ver"), attr.fw_ver));
-	assert(strtoul(file(root, "device/vendor"), NULL, 0) == attr.vendor_id);
+	printf("%s %#x/%s ", device->name, attr.vendor_id, file(root, "device/vendor"));
 	assert(strtoul(file(root, "device/device"), NULL, 0) == attr.vendor_part_id);
 	snprintf(text, sizeof(text), "::%s", file(root, "node_guid"));
 	assert(inet_pton(AF_INET6, text, &gid) == 1 && gid.global.interface_id == attr.node_guid);
@@ -51,9 +51,7 @@ int main(void)
 	assert(strtoul(file(root, "ports/1/lid"), NULL, 0) == port.lid);
 	assert(strtoul(file(root, "ports/1/sm_lid"), NULL, 0) == port.sm_lid);
 	assert(strtoul(file(root, "ports/1/cap_mask"), NULL, 0) == port.port_cap_flags);
-	/* Four lanes of EDR. */
-	assert(!strcmp(file(root, "ports/1/rate"), "100 Gb/sec (4X EDR)"));
-	assert(port.active_width == 2 && port.active_speed == 32);
+	printf("%d/%d/%s\n", port.active_width, port.active_speed, file(root, "ports/1/rate"));
 
 	for (index = 0; index < port.gid_tbl_len; index++) {
 		assert(inet_pton(AF_INET6, file(root, "ports/1/gids/%d", index), &gid) == 1);
@@ -68,6 +66,12 @@ int main(void)
 			assert(if_nametoindex(file(root, "ports/1/gid_attrs/ndevs/%d", index)) ==
 			       entry.ndev_ifindex);
 	}
-	assert(index > 2);
+	assert(index > 1);
+}
+
+int main(void)
+{
+	for (struct ibv_device **device = ibv_get_device_list(NULL); *device; device++)
+		compare(*device);
 	return 0;
 }

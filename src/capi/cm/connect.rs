@@ -41,15 +41,26 @@ unsafe fn offer(id: &CmId, param: *const rdma_conn_param, usual: (u8, u8)) -> Re
         rnr_retry_count: 7,
         ..Zero::ZERO
     });
-    let depth = |what, asked: u8, usual| match asked {
+    let most = id.library.max_depth;
+    let depth = |what, asked: u8, usual, most: u8| match asked {
         _ if id.is_datagram() => Ok(0),
         RDMA_MAX_RESP_RES => Ok(usual),
-        _ => Error::check_range(what, asked, 0, id.library.max_depth.into()).map(|()| asked),
+        _ => Error::check_range(what, asked, 0, most.into()).map(|()| asked),
     };
     Ok(Offer {
         qpn: Qpn::new(qp.map_or(param.qp_num, |qp| qp.qp_num)),
-        responder_resources: depth("responder_resources", param.responder_resources, usual.0)?,
-        initiator_depth: depth("initiator_depth", param.initiator_depth, usual.1)?,
+        responder_resources: depth(
+            "responder_resources",
+            param.responder_resources,
+            usual.0,
+            most.responder,
+        )?,
+        initiator_depth: depth(
+            "initiator_depth",
+            param.initiator_depth,
+            usual.1,
+            most.initiator,
+        )?,
         flow_control: param.flow_control != 0,
         retry_count: param.retry_count,
         rnr_retry_count: param.rnr_retry_count,
@@ -64,8 +75,9 @@ blocking!(
     fn rdma_connect(id: *mut rdma_cm_id, conn_param: *mut rdma_conn_param) {
         // SAFETY: the program gives an id of ours.
         let id = unsafe { CmId::from_c(id) }?;
+        let most = id.library.max_depth;
         // SAFETY: the parameters are the program's, as the manual describes them.
-        let offer = unsafe { offer(id, conn_param, (id.library.max_depth, id.library.max_depth)) }?;
+        let offer = unsafe { offer(id, conn_param, (most.responder, most.initiator)) }?;
         start(id, |id| id.connect(&offer))
     } then {
         // SAFETY: as before.

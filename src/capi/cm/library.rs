@@ -2,6 +2,7 @@
 //! librdmacm's, they stay for as long as the device does. A forked child gets its own.
 
 use std::ffi::c_int;
+use std::net::IpAddr;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
@@ -13,7 +14,7 @@ use crate::capi::listed::Listed;
 use crate::capi::objects::give;
 use crate::capi::process;
 use crate::device::cm::Manager;
-use crate::model::{Error, Result};
+use crate::model::{Error, ReadDepths, Result};
 use crate::os::{Generation, lock};
 
 pub struct Library {
@@ -23,7 +24,8 @@ pub struct Library {
     /// For programs that give none.
     pub pd: *mut ibv_pd,
     /// The most reads and atomics that a QP can have outstanding.
-    pub max_depth: u8,
+    pub max_depth: ReadDepths,
+    is_first_of_several: bool,
     xrcd: Mutex<*mut ibv_xrcd>,
 }
 
@@ -50,14 +52,33 @@ impl Library {
             )
         };
         let device = &context::find(context)?.context.device;
+        let adapter = &device.adapter;
         Ok(Self {
             generation: Generation::current(),
             manager: Manager::start(device),
             context,
             pd,
-            max_depth: device.limits().rd_atomic,
+            max_depth: device.limits().read_depths(),
+            is_first_of_several: adapter.place == 0 && adapter.settings.devices.get() > 1,
             xrcd: Mutex::new(null_mut()),
         })
+    }
+
+    /// The library of another device, if that is the one on which an id with this address lives.
+    ///
+    /// A process's devices have the same addresses, and as in Linux the first takes them. So that
+    /// the others can be reached, 127.0.0.2 stands for the second, and so on.
+    pub fn other_for(&self, source: IpAddr) -> Option<Arc<Self>> {
+        let IpAddr::V4(source) = source else {
+            return None;
+        };
+        let [127, 0, 0, number @ 2..=255] = source.octets() else {
+            return None;
+        };
+        let devices = process::devices()
+            .ok()
+            .filter(|_| self.is_first_of_several)?;
+        devices.get(usize::from(number) - 1)?.cm().ok()
     }
 
     /// Refuses what a forked child has inherited.

@@ -4,7 +4,7 @@ use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_void;
 use std::mem::offset_of;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use super::addrinfo::AddrInfo;
 use super::library::Library;
@@ -90,6 +90,8 @@ pub struct CmId {
     /// Dropped first, since that waits for other threads to finish with the rest.
     pub id: Id,
     pub library: Arc<Library>,
+    /// That of its device, if that is another than its channel's.
+    other: OnceLock<Arc<Library>>,
     path: Cell<ibv_sa_path_rec>,
     private: Mutex<Private>,
 }
@@ -153,6 +155,7 @@ impl CmId {
             },
             id,
             library: Arc::clone(&channel.library),
+            other: OnceLock::new(),
             path: Cell::default(),
             private: Mutex::default(),
         });
@@ -174,6 +177,11 @@ impl CmId {
 
     pub fn private(&self) -> MutexGuard<'_, Private> {
         lock(&self.private)
+    }
+
+    /// The library of the device that it is bound to.
+    pub fn device(&self) -> &Library {
+        self.other.get().unwrap_or(&self.library)
     }
 
     pub fn is_synchronous(&self) -> bool {
@@ -219,8 +227,11 @@ impl CmId {
             pkey: Port::PKEY.to_be(),
         });
         if self.verbs().get().is_null() {
-            self.verbs().set(self.library.context);
-            self.pd().set(self.library.pd);
+            if let Some(other) = ends.source.and_then(|at| self.library.other_for(at.ip())) {
+                self.other.get_or_init(|| other);
+            }
+            self.verbs().set(self.device().context);
+            self.pd().set(self.device().pd);
             self.port_num().set(Port::NUMBER);
         }
     }

@@ -116,7 +116,7 @@ fn completion_queue(
             .ok_or(Error::Invalid("the id already has another CQ"));
     }
     if cq.get().is_null() && size > 0 {
-        let (context, size) = (id.library.context, size.try_into().unwrap_or(c_int::MAX));
+        let (context, size) = (id.device().context, size.try_into().unwrap_or(c_int::MAX));
         // SAFETY: the context is never closed, and the channel is new.
         unsafe {
             channel.set(made(verbs::ibv_create_comp_channel(context))?);
@@ -198,7 +198,7 @@ unsafe fn create_extended(id: &CmId, attr: *mut ibv_qp_init_attr_ex) -> Result<(
         (*attr).comp_mask |= IBV_QP_INIT_ATTR_PD;
         let has_xrcd = !given((*attr).xrcd, (*attr).comp_mask, IBV_QP_INIT_ATTR_XRCD).is_null();
         if id.qp_type().get() == IBV_QPT_XRC_RECV && !has_xrcd {
-            (*attr).xrcd = id.library.xrcd()?;
+            (*attr).xrcd = id.device().xrcd()?;
             (*attr).comp_mask |= IBV_QP_INIT_ATTR_XRCD;
         }
         (*attr).send_cq =
@@ -209,7 +209,7 @@ unsafe fn create_extended(id: &CmId, attr: *mut ibv_qp_init_attr_ex) -> Result<(
             (*attr).srq = id.srq().get();
         }
         id.qp()
-            .set(made(verbs::ibv_create_qp_ex(id.library.context, attr))?);
+            .set(made(verbs::ibv_create_qp_ex(id.device().context, attr))?);
         initialise(id)?;
         id.pd().set((*attr).pd);
         Ok(())
@@ -283,14 +283,14 @@ unsafe fn create_shared(id: &CmId, attr: *mut ibv_srq_init_attr_ex) -> Result<()
         (*attr).comp_mask |= IBV_SRQ_INIT_ATTR_PD;
         if (*attr).srq_type == IBV_SRQT_XRC {
             if given((*attr).xrcd, mask, IBV_SRQ_INIT_ATTR_XRCD).is_null() {
-                (*attr).xrcd = id.library.xrcd()?;
+                (*attr).xrcd = id.device().xrcd()?;
             }
             let cq = given((*attr).cq, mask, IBV_SRQ_INIT_ATTR_CQ);
             (*attr).cq = completion_queue(id, receives(id), cq, (*attr).attr.max_wr)?;
             (*attr).comp_mask |= IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
         }
         id.srq()
-            .set(made(verbs::ibv_create_srq_ex(id.library.context, attr))?);
+            .set(made(verbs::ibv_create_srq_ex(id.device().context, attr))?);
         Ok(())
     };
     create().inspect_err(|_| release_completions(id))

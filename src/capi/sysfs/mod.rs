@@ -13,20 +13,20 @@ use std::path::{Path, PathBuf};
 
 use self::tree::Tree;
 use super::entry::{OrNegative, Void, exported};
-use super::process::adapter;
+use super::process::devices;
 use crate::device::meter::Scope;
 use crate::model::{Error, Result};
 use crate::os::scratch;
 
 /// Does `work` on the tree's root, in the first place where that succeeds.
-fn with_tree<T>(work: impl Fn(&Path, PathBuf, Scope) -> io::Result<T>) -> Result<T> {
-    let adapter = adapter()?;
-    let (tree, scope) = (Tree::of(&adapter), Scope::current(&adapter.settings.fabric));
+fn with_tree<T>(work: impl Fn(&Path, PathBuf) -> io::Result<T>) -> Result<T> {
+    let devices = devices()?;
+    let (tree, scope) = (Tree::of(devices), Scope::of(&devices[0].adapter));
     let mut result = Err(io::ErrorKind::NotFound.into());
     for place in scratch::places() {
         result = result.or_else(|_| {
             scratch::make(&place)?;
-            work(&place, store::root_of(&place, &tree, scope)?, scope)
+            work(&place, store::root_of(&place, &tree, scope)?)
         });
     }
     result.map_err(|error| Error::Os {
@@ -38,7 +38,7 @@ fn with_tree<T>(work: impl Fn(&Path, PathBuf, Scope) -> io::Result<T>) -> Result
 exported!(
     /// Stores the path of the tree, with no terminator, and returns its length.
     fn softverbs_internal_sysfs_root(buffer: *mut c_char, size: usize) -> OrNegative<isize> {
-        let root = with_tree(|_, root, _| Ok(root))?;
+        let root = with_tree(|_, root| Ok(root))?;
         let root = root.as_os_str().as_bytes();
         if root.len() > size {
             return Err(Error::Expected(libc::ENAMETOOLONG));
@@ -50,11 +50,13 @@ exported!(
 
     /// Rewrites the counter files, one of which is about to be opened.
     fn softverbs_internal_sysfs_count() -> Void {
-        let adapter = adapter()?;
-        with_tree(|place, root, scope| {
-            scope.read(place, |totals| {
-                store::overwrite(&root, &Tree::of_counters(&adapter, totals))
-            })?
+        let devices = devices()?;
+        with_tree(|place, root| {
+            devices.iter().try_for_each(|device| {
+                Scope::of(&device.adapter).read(place, |totals| {
+                    store::overwrite(&root, &Tree::of_counters(&device.adapter, totals))
+                })?
+            })
         })
     }
 );

@@ -2,15 +2,13 @@
 
 use std::fmt::Display;
 
+use crate::capi::listed::Listed;
 use crate::capi::query::port_attributes;
 use crate::device::Adapter;
 use crate::device::counters::Counters;
-use crate::model::{LinkLayer, Port};
+use crate::model::{GidType, LinkLayer, Port};
 
-/// The last address of the last bus, where no real device is likely to be.
-const PCI_DEVICE: &str = "sys/devices/pci0000:ff/0000:ff:1f.7";
-/// The name of the character device, as in `ibv_device.dev_name`.
-const VERBS_DEVICE: &str = "uverbs0";
+const MELLANOX: u32 = 0x15b3;
 
 #[derive(Debug, Hash)]
 pub enum Node {
@@ -26,44 +24,62 @@ pub enum Node {
 pub struct Tree(pub Vec<(String, Node)>);
 
 impl Tree {
-    pub fn of(adapter: &Adapter) -> Self {
-        let (name, interface) = (adapter.name(), &adapter.port.interface.name);
-        let guid = in_groups(&adapter.guid().to_be_bytes());
-        let mut tree = Self::of_counters(adapter, Counters::default());
+    pub fn of(devices: &[Listed]) -> Self {
+        let mut tree = Self::default();
+        tree.line("sys/class/infiniband_verbs", "abi_version", 6);
+        // Programs check that the nodes are character devices, which they may read and write.
+        tree.link("dev/infiniband", "rdma_cm", "/dev/null");
+        for device in devices {
+            tree.device(&device.adapter);
+        }
+        tree
+    }
 
-        tree.line(PCI_DEVICE, "vendor", format!("{:#06x}", Adapter::VENDOR));
-        tree.line(PCI_DEVICE, "device", format!("{:#06x}", Adapter::PART));
-        tree.line(PCI_DEVICE, "numa_node", -1);
-        tree.link(
-            &format!("{PCI_DEVICE}/net"),
+    fn device(&mut self, adapter: &Adapter) {
+        let (name, interface) = (adapter.name(), &adapter.port.interface.name);
+        let identity = &adapter.profile().identity;
+        let guid = in_groups(&adapter.guid().to_be_bytes());
+        self.0
+            .extend(Self::of_counters(adapter, Counters::default()).0);
+
+        let pci = &pci_directory(adapter);
+        self.line(pci, "vendor", format!("{:#06x}", identity.pci_vendor));
+        self.line(pci, "device", format!("{:#06x}", identity.part));
+        self.line(pci, "numa_node", -1);
+        self.link(
+            &format!("{pci}/net"),
             interface,
             format!("/sys/class/net/{interface}"),
         );
 
-        let device = device_directory(adapter);
-        tree.link("sys/class/infiniband", name, &device);
-        tree.link(&device, "device", PCI_DEVICE);
-        tree.line(&device, "node_type", "1: CA");
-        tree.line(&device, "node_desc", "softverbs");
-        tree.line(&device, "board_id", "softverbs");
-        tree.line(&device, "hca_type", "softverbs");
-        tree.line(&device, "fw_ver", Adapter::FIRMWARE);
-        tree.line(&device, "node_guid", &guid);
-        tree.line(&device, "sys_image_guid", &guid);
-        tree.line(&device, "uevent", format!("NAME={name}"));
-        tree.port(adapter);
+        let device = &device_directory(adapter);
+        self.link("sys/class/infiniband", name, device);
+        self.link(device, "device", pci);
+        self.line(device, "node_type", "1: CA");
+        self.line(device, "node_desc", "softverbs");
+        if !identity.board.as_str().is_empty() {
+            self.line(device, "board_id", &identity.board);
+        }
+        let model = match identity.pci_vendor {
+            MELLANOX => format!("MT{}", identity.part),
+            _ => "softverbs".into(),
+        };
+        self.line(device, "hca_type", model);
+        self.line(device, "hw_rev", format!("{:x}", identity.hardware));
+        self.line(device, "fw_ver", &identity.firmware);
+        self.line(device, "node_guid", &guid);
+        self.line(device, "sys_image_guid", &guid);
+        self.line(device, "uevent", format!("NAME={name}"));
+        self.port(adapter);
 
-        let verbs = format!("{PCI_DEVICE}/infiniband_verbs/{VERBS_DEVICE}");
-        tree.line("sys/class/infiniband_verbs", "abi_version", 6);
-        tree.link("sys/class/infiniband_verbs", VERBS_DEVICE, &verbs);
-        tree.link(&verbs, "device", PCI_DEVICE);
-        tree.line(&verbs, "ibdev", name);
-        tree.line(&verbs, "abi_version", 1);
-
-        // Programs check that these are character devices, which they may read and write.
-        tree.link("dev/infiniband", VERBS_DEVICE, "/dev/null");
-        tree.link("dev/infiniband", "rdma_cm", "/dev/null");
-        tree
+        // As in `ibv_device.dev_name`.
+        let node = &format!("uverbs{}", adapter.place);
+        let verbs = &format!("{pci}/infiniband_verbs/{node}");
+        self.link("sys/class/infiniband_verbs", node, verbs);
+        self.link(verbs, "device", pci);
+        self.line(verbs, "ibdev", name);
+        self.line(verbs, "abi_version", 1);
+        self.link("dev/infiniband", node, "/dev/null");
     }
 
     /// Just the counter files. `hooks.c` knows them by how their names begin.
@@ -85,14 +101,17 @@ impl Tree {
     fn port(&mut self, adapter: &Adapter) {
         let (directory, port) = (&port_directory(adapter), &adapter.port);
         let attributes = port_attributes(adapter);
-        let (link_layer, gid_type) = match port.link_layer {
-            LinkLayer::Ethernet => ("Ethernet", "RoCE v2"),
-            LinkLayer::InfiniBand => ("InfiniBand", "IB/RoCE v1"),
+        let link_layer = match port.link_layer {
+            LinkLayer::Ethernet => "Ethernet",
+            LinkLayer::InfiniBand => "InfiniBand",
         };
+        let link = &adapter.profile().port;
+        let gigabits = f64::from(link.rate()) / 10.0;
+        let rate = format!("{gigabits} Gb/sec ({}X {})", link.lanes, link.speed);
         self.line(directory, "state", "4: ACTIVE");
         self.line(directory, "phys_state", "5: LinkUp");
         self.line(directory, "link_layer", link_layer);
-        self.line(directory, "rate", "100 Gb/sec (4X EDR)");
+        self.line(directory, "rate", rate);
         self.line(
             directory,
             "cap_mask",
@@ -105,10 +124,14 @@ impl Tree {
         self.line(directory, "pkeys/0", format!("{:#x}", Port::PKEY));
         self.0
             .push((format!("{directory}/gid_attrs/ndevs"), Node::Directory));
-        for index in port.gids.len()..port.gid_table_len() {
+        for index in port.table.len()..port.gid_table_len {
             self.line(directory, &format!("gids/{index}"), in_groups(&[0; 16]));
         }
-        for (index, gid) in port.gids.iter().enumerate() {
+        for (index, (gid, gid_type)) in port.table.iter().enumerate() {
+            let gid_type = match gid_type {
+                GidType::RoceV2 => "RoCE v2",
+                GidType::RoceV1 | GidType::InfiniBand => "IB/RoCE v1",
+            };
             self.line(directory, &format!("gids/{index}"), in_groups(&gid.0));
             self.line(directory, &format!("gid_attrs/types/{index}"), gid_type);
             if port.link_layer == LinkLayer::Ethernet {
@@ -132,8 +155,14 @@ impl Tree {
     }
 }
 
+/// The last addresses of the last bus, where no real device is likely to be.
+fn pci_directory(adapter: &Adapter) -> String {
+    let slot = 0x1f - adapter.place;
+    format!("sys/devices/pci0000:ff/0000:ff:{slot:02x}.7")
+}
+
 fn device_directory(adapter: &Adapter) -> String {
-    format!("{PCI_DEVICE}/infiniband/{}", adapter.name())
+    format!("{}/infiniband/{}", pci_directory(adapter), adapter.name())
 }
 
 fn port_directory(adapter: &Adapter) -> String {

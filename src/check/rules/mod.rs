@@ -4,6 +4,7 @@ mod advice;
 pub mod buffers;
 mod connecting;
 pub mod events;
+mod forks;
 mod keys;
 pub mod lifetimes;
 pub mod queues;
@@ -100,9 +101,14 @@ pub fn observe(
                 qp.connection.change(change, to, &call.site);
             }
         }
-        Event::SrqModified { srq, depth, limit } => {
-            queues::srq_modified(program, out, call, srq, depth, limit)
-        }
+        Event::SrqModified {
+            srq,
+            depth,
+            limit,
+            has_event,
+        } => queues::srq_modified(program, out, call, srq, depth, limit, has_event),
+        Event::Forked { regions } => forks::forked(program, call, regions),
+        Event::PostedStale(queue) => forks::posted(program, out, call, queue),
         Event::Posted {
             qpn,
             request,
@@ -124,7 +130,8 @@ pub fn observe(
             rkey,
             address,
             len,
-        } => stale::reached(program, out, call, qpn, rkey, address, len),
+            is_forked,
+        } => stale::reached(program, out, call, qpn, (rkey, address, len), is_forked),
         Event::Overrun { cq, depth } => queues::overrun(program, out, cq, depth),
         Event::Sleeping(channel) => events::sleeping(program, call, channel),
         Event::Woken(None) => {}

@@ -268,6 +268,7 @@ pub(super) fn srq_modified(
     srq: Handle,
     depth: u32,
     limit: Option<u32>,
+    has_event: bool,
 ) {
     let Some(queue) = program.receives.get_mut(&srq) else {
         return;
@@ -280,7 +281,15 @@ pub(super) fn srq_modified(
         Limit::Armed(call.site.clone())
     };
     let posted = queue.posted.len();
-    if limit as usize > posted {
+    if limit != 0 && !has_event {
+        out.raise((Rule::SrqLimit, &call.site), || {
+            Draft::warning(Rule::SrqLimit, "an SRQ is armed on an adapter that never raises the limit event")
+                .blame(format!("srq_limit is {limit}"), "armed", &call.site)
+                .at("created", program.created(srq))
+                .hardware("With this firmware ibv_modify_srq succeeds, and the SRQ runs out of receives with no warning.")
+                .help("count the receive completions and post more as they come, or require later firmware")
+        });
+    } else if limit as usize > posted {
         out.raise((Rule::SrqLimit, &call.site), || {
             Draft::warning(Rule::SrqLimit, "an SRQ is armed above the number of receives that it holds")
                 .blame(format!("srq_limit is {limit}, with {} posted", counted(posted as u64, "receive")), "armed", &call.site)

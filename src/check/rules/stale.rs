@@ -5,6 +5,7 @@
 use std::fmt::Display;
 use std::ops::Range;
 
+use super::forks;
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Piece, Program, Registration, overlap};
 use crate::check::render::counted;
@@ -28,6 +29,25 @@ pub struct Hole {
     was_shared: bool,
 }
 
+impl Hole {
+    pub(super) fn new(addresses: Range<u64>, how: Departure, site: &Site) -> Self {
+        Self {
+            addresses,
+            how,
+            site: site.clone(),
+            was_shared: false,
+        }
+    }
+}
+
+/// The rule and the cure.
+fn charge(is_forked: bool) -> (Rule, &'static str) {
+    match is_forked {
+        true => (Rule::ForkHazard, forks::HELP),
+        false => (Rule::StaleRegistration, HELP),
+    }
+}
+
 impl Registration {
     pub fn hole_in(&self, addresses: &Range<u64>) -> Option<&Hole> {
         self.holes
@@ -44,6 +64,7 @@ pub fn verb(how: Departure) -> &'static str {
         Departure::Discarded => "discarded",
         Departure::Freed => "freed",
         Departure::Reallocated => "reallocated",
+        Departure::Forked => "forked",
     }
 }
 
@@ -72,10 +93,8 @@ pub fn departed(
         let is_new = holes.len() < MOST_HOLES && !holes.iter().any(covers);
         if is_new {
             holes.push(Hole {
-                addresses: addresses.clone(),
-                how,
-                site: call.site.clone(),
                 was_shared,
+                ..Hole::new(addresses.clone(), how, &call.site)
             });
         }
         is_new
@@ -129,14 +148,15 @@ pub(super) fn used(
     else {
         return;
     };
-    out.raise((Rule::StaleRegistration, site, &hole.site), || {
+    let (rule, help) = charge(hole.how == Departure::Forked);
+    out.raise((rule, site, &hole.site), || {
         let (way, effect) = match opcode {
             CompletionOpcode::Send | CompletionOpcode::Write => ("from", "carries their old bytes"),
             _ => ("into", "the buffer does not change"),
         };
         let verb = verb(hole.how);
         Draft::error(
-            Rule::StaleRegistration,
+            rule,
             format!("{opcode} {way} memory that was {verb} after it was registered"),
         )
         .blame(format!("{}, {queue}", piece.describe()), "posted", site)
@@ -148,7 +168,7 @@ pub(super) fn used(
         .hardware(format!(
             "An adapter keeps the old pages: this {opcode} reports success and {effect}."
         ))
-        .help(HELP)
+        .help(help)
     });
 }
 
@@ -158,9 +178,8 @@ pub(super) fn reached(
     out: &mut Drafts,
     call: &Call,
     qpn: Qpn,
-    rkey: Key,
-    address: u64,
-    len: u32,
+    (rkey, address, len): (Key, u64, u32),
+    is_forked: bool,
 ) {
     let toward = program
         .qps
@@ -185,11 +204,13 @@ pub(super) fn reached(
             connected().unwrap_or(&call.site),
         ),
     };
-    out.raise((Rule::StaleRegistration, site), || {
-        Draft::error(Rule::StaleRegistration, format!("{what} reaches memory that the responder gave back after registering it"))
+    let (rule, help) = charge(is_forked);
+    let deed = if is_forked { "forked" } else { "gave back" };
+    out.raise((rule, site), || {
+        Draft::error(rule, format!("{what} reaches memory that the responder {deed} after registering it"))
             .blame(format!("{} at {address:#x}, rkey {rkey}, responder QP {qpn}", counted(len, "byte")), label, site)
             .hardware("An adapter keeps the old pages: the request reports success, on bytes that the responder cannot see.")
-            .help(HELP)
+            .help(help)
             .ask(Question::new(qpn, Topic::Hole { key: rkey.0, address, len }), None)
     });
 }

@@ -8,7 +8,7 @@ use super::route::{self, Route};
 use super::terms::{self, Offer, Terms};
 use super::transport::Peer;
 use super::{Key, Manager, State};
-use crate::model::{Mtu, QpType};
+use crate::model::{Mtu, QpType, ReadDepths};
 use crate::os::log;
 use crate::roce::cm::{self, Call, CommId, LookupStatus, Mad, Message, Padded, Reason};
 
@@ -170,8 +170,8 @@ impl Manager {
         }
     }
 
-    fn max_depth(&self) -> u8 {
-        self.device.limits().rd_atomic
+    fn max_depth(&self) -> ReadDepths {
+        self.device.limits().read_depths()
     }
 }
 

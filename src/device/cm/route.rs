@@ -32,12 +32,16 @@ impl Route {
         let borrows =
             source.is_loopback() && !destination.is_loopback() && !destination.is_multicast();
         let wanted = if borrows { destination } else { source };
-        let position = |wanted: IpAddr| port.gids.iter().position(|gid| gid.ip() == wanted);
-        let index = position(wanted).or_else(|| {
-            let ipv4 = port.gids.iter().position(|gid| gid.ip().is_ipv4());
-            wanted.is_loopback().then_some(ipv4.unwrap_or(0))
-        })?;
-        let source = port.gids[index];
+        let address = port
+            .gids
+            .iter()
+            .find(|gid| gid.ip() == wanted)
+            .or_else(|| {
+                let ipv4 = port.gids.iter().find(|gid| gid.ip().is_ipv4());
+                ipv4.or(port.gids.first()).filter(|_| wanted.is_loopback())
+            })?;
+        let source_index = port.index_of(*address);
+        let source = port.gid(source_index.into())?;
         let is_infiniband_group =
             destination.is_multicast() && port.link_layer == LinkLayer::InfiniBand;
         Some(Self {
@@ -46,10 +50,12 @@ impl Route {
             destination: GlobalRoute {
                 destination: if destination.is_loopback() {
                     source
+                } else if is_ours(port, destination) {
+                    port.gid(port.index_of(destination.into()).into())?
                 } else {
                     destination.into()
                 },
-                source_index: index as u8,
+                source_index,
                 hop_limit: HOP_LIMIT,
                 ..GlobalRoute::default()
             },

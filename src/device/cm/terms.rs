@@ -3,7 +3,7 @@
 use super::route::Route;
 use crate::model::transition::Change;
 use crate::model::{
-    Access, AttributeMask, Error, Port, Psn, QpAttributes, QpState, QpType, Qpn, Result,
+    Access, AttributeMask, Error, Port, Psn, QpAttributes, QpState, QpType, Qpn, ReadDepths, Result,
 };
 use crate::os::random;
 use crate::roce::cm::{Padded, Patience, Reply, Request, Transport};
@@ -101,11 +101,15 @@ impl Terms {
     }
 
     /// The passive end's reading of a request, within the device's `max_depth`.
-    pub(super) fn consider(request: &Request, options: u32, max_depth: u8) -> (Self, Offer) {
+    pub(super) fn consider(
+        request: &Request,
+        options: u32,
+        max_depth: ReadDepths,
+    ) -> (Self, Offer) {
         let terms = Self {
             transport: request.transport,
-            responder_resources: request.initiator_depth.min(max_depth),
-            initiator_depth: request.responder_resources.min(max_depth),
+            responder_resources: request.initiator_depth.min(max_depth.responder),
+            initiator_depth: request.responder_resources.min(max_depth.initiator),
             retry_count: request.retry_count,
             rnr_retry: request.rnr_retry_count,
             receive_psn: Psn::new(random() as u32),
@@ -153,10 +157,10 @@ impl Terms {
     }
 
     /// The active end's reading of the answer, within the device's `max_depth`.
-    pub(super) fn settle(&mut self, reply: &Reply, options: u32, max_depth: u8) -> Offer {
+    pub(super) fn settle(&mut self, reply: &Reply, options: u32, max_depth: ReadDepths) -> Offer {
         let qpn = reply.qpn_for(self.transport);
-        self.responder_resources = reply.initiator_depth.min(max_depth);
-        self.initiator_depth = reply.responder_resources.min(max_depth);
+        self.responder_resources = reply.initiator_depth.min(max_depth.responder);
+        self.initiator_depth = reply.responder_resources.min(max_depth.initiator);
         self.rnr_retry = reply.rnr_retry_count;
         self.remote = Some((qpn, reply.starting_psn));
         Offer {

@@ -30,10 +30,11 @@ use super::receive_queue::ReceiveQueue;
 use super::shared::lane::Lane;
 use super::shared::slot::{Resources, Slot};
 use super::{Context, Cq, Device, Pd, ReceivePoster, Srq};
+use crate::model::profile::require;
 use crate::model::shake::Shaken;
 use crate::model::{
-    Capacities, Completion, CompletionOpcode, Error, EventKind, Gid, QpState, QpType, Qpn, Refusal,
-    Result, Status,
+    Capacities, Completion, CompletionOpcode, Error, EventKind, Gid, Operation, QpState, QpType,
+    Qpn, Refusal, Result, Status,
 };
 use crate::os::heap::Extent;
 use crate::os::lock;
@@ -101,6 +102,11 @@ impl Queue {
 impl Qp {
     pub fn new(pd: &Pd, options: QpOptions<'_>) -> Result<Arc<Self>> {
         let (context, device) = (&pd.context, &pd.context.device);
+        let profile = device.profile();
+        require!(
+            profile.features.xrc || options.qp_type != QpType::XrcSend,
+            "XRC"
+        )?;
         let receive_cq = match options.qp_type {
             QpType::XrcSend => None,
             _ => Some(options.receive_cq.ok_or(Error::Null("recv_cq"))?),
@@ -110,8 +116,10 @@ impl Qp {
         if receive_cq.is_none() || srq.is_some() {
             (wanted.receives, wanted.receive_sges) = (0, 0);
         }
-        let capacities = device.limits().grant(wanted)?;
+        let capacities = profile.grant(options.qp_type, wanted)?;
         let mut claims = vec![pd.life.claim()?];
+        let bytes = profile.entry.queue_bytes(options.qp_type, &capacities);
+        claims.extend(device.adapter.lock_memory(0, bytes)?);
         for cq in receive_cq.into_iter().chain([options.send_cq]) {
             context.check_same(&cq.context)?;
             claims.push(cq.life.claim()?);
@@ -205,6 +213,12 @@ impl Qp {
         }
     }
 
+    /// As [`Profile::admit`](crate::model::Profile::admit).
+    #[inline(always)]
+    pub fn admit(&self, operation: &Operation, sges: usize) -> Result<()> {
+        self.device.profile().admit(operation, sges)
+    }
+
     fn raise(&self, kind: EventKind) {
         self.context.events.raise(kind, &self.source);
     }
@@ -276,8 +290,8 @@ impl Qp {
         self.slot().has_news() || self.slot().state() == QpState::Error
     }
 
-    /// Fails it because its CQ has overrun.
-    pub(super) fn fail_fatally(&self) {
+    /// Fails it for a cause that lies in no request, such as a CQ that has overrun.
+    pub fn fail_fatally(&self) {
         let mut sends = lock(&self.sends);
         if !sends.is_destroyed && self.slot().fail() {
             self.raise(EventKind::QpFatal);

@@ -141,7 +141,7 @@ impl Qp {
                 flow_label: route.flow_label,
                 hop_limit: route.hop_limit,
             };
-            grh.encode(port.link_layer, len, has_immediate)
+            grh.encode(port.framing(route.source_index.into()), len, has_immediate)
         })
     }
 

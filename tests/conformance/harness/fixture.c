@@ -70,13 +70,14 @@ struct end *end_around(struct ibv_qp *qp, struct shape shape)
 {
 	struct end *end = MADE(calloc(1, sizeof *end));
 	size_t size = shape.size ?: 64 * KiB;
+	int reads = device.max_qp_rd_atom < 8 ? device.max_qp_rd_atom : 8;
 
 	end->qp = qp;
 	end->buf = pages(size);
 	end->mr = MADE(ibv_reg_mr(shape.pd ?: pd, end->buf, size, shape.access ?: FULL_ACCESS));
 	end->attr = (struct ibv_qp_attr){
 		.port_num = 1, .qkey = QKEY, .qp_access_flags = REMOTE_ACCESS, .path_mtu = port.active_mtu,
-		.sq_psn = qp->qp_num * 7919 & 0xffffff, .max_rd_atomic = 8, .max_dest_rd_atomic = 8,
+		.sq_psn = qp->qp_num * 7919 & 0xffffff, .max_rd_atomic = reads, .max_dest_rd_atomic = reads,
 		.min_rnr_timer = 8, .rnr_retry = 7, .timeout = 17, .retry_cnt = 7,
 	};
 	return end;

@@ -1,11 +1,17 @@
-//! What a device is before it is opened: a name, a port and limits.
+//! What a device is before it is opened: a profile, and a port on this host.
+
+mod memlock;
 
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
+use self::memlock::Memlock;
 use super::detours::Detours;
+use super::life::Claim;
 use super::{Context, Device};
-use crate::model::{Absence, Address, Gid, Interface, Limits, LinkLayer, Port, Result, Settings};
+use crate::model::{
+    Absence, Address, Gid, Interface, Limits, LinkLayer, Port, Profile, Result, Settings,
+};
 use crate::os::log::Log;
 use crate::os::{lock, netdev};
 
@@ -16,10 +22,14 @@ const ADDRESSES_STAY: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub struct Adapter {
     pub settings: Settings,
+    /// Its place among the devices that were made together.
+    pub place: usize,
     pub port: Port,
+    /// Those of the profile, as far as they can be reached.
     pub limits: Limits,
     pub log: Log,
     pub(super) detours: Detours,
+    memlock: Option<Arc<Memlock>>,
     session: Mutex<Weak<Session>>,
     interfaces: Mutex<Option<(Instant, Vec<Interface>)>>,
 }
@@ -35,18 +45,37 @@ impl Drop for Session {
 }
 
 impl Adapter {
-    /// A locally administered OUI, which no client takes for a vendor that it has special code for.
-    pub const VENDOR: u32 = 0x02_5356;
-    pub const PART: u32 = 1;
-    pub const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
-
+    /// The first device that `settings` describe.
+    #[allow(dead_code)]
     pub fn new(settings: &Settings) -> Result<Arc<Self>> {
+        Ok(Self::all(settings)?.swap_remove(0))
+    }
+
+    /// All of them. They share an interface with its addresses, and the limit on locked memory.
+    pub fn all(settings: &Settings) -> Result<Vec<Arc<Self>>> {
+        let interface = netdev::choose(settings.netdev.as_deref())?;
+        let port = Port::new(&settings.profile.port, interface);
+        let memlock = settings.memlock.0.map(Memlock::new).map(Arc::new);
+        let names = settings.device_names()?.into_iter().enumerate();
+        let each = |(place, name)| {
+            let mut settings = settings.clone();
+            settings.profile.identity.name = name;
+            Self::one(&settings, place, port.clone(), memlock.clone())
+        };
+        names.map(each).collect()
+    }
+
+    fn one(
+        settings: &Settings,
+        place: usize,
+        port: Port,
+        memlock: Option<Arc<Memlock>>,
+    ) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            port: Port::new(
-                settings.link_layer,
-                netdev::choose(settings.netdev.as_deref())?,
-            ),
-            limits: Limits::DEFAULT,
+            place,
+            port,
+            memlock,
+            limits: settings.profile.limits.held(),
             log: Log::new(settings.log),
             detours: Detours::new(settings),
             settings: settings.clone(),
@@ -56,11 +85,25 @@ impl Adapter {
     }
 
     pub fn name(&self) -> &str {
-        self.settings.device_name.as_str()
+        self.profile().identity.name.as_str()
     }
 
+    #[inline]
+    pub fn profile(&self) -> &Profile {
+        &self.settings.profile
+    }
+
+    /// Counts memory that a driver would pin, if there is a limit on that.
+    pub(super) fn lock_memory(&self, address: u64, len: u64) -> Result<Option<Claim>> {
+        let memlock = self.memlock.as_ref();
+        memlock
+            .map(|memlock| memlock.claim(address, len))
+            .transpose()
+    }
+
+    /// The place changes the filler in the middle, which no other host's can have.
     pub fn guid(&self) -> u64 {
-        self.port.interface.guid()
+        self.port.interface.guid() ^ (self.place as u64) << 24
     }
 
     pub fn open(self: &Arc<Self>) -> Result<Arc<Context>> {

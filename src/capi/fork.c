@@ -1,0 +1,33 @@
+/* `system` and `popen` count as forks, but run no fork handlers. The other half is in fork.rs. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+void softverbs_internal_forked(void);
+
+/* The definition that ours hides. libc comes before us if we were not preloaded. */
+static void *find_next(const char *name)
+{
+	void *next = dlsym(RTLD_NEXT, name);
+	void *libc = next ? NULL : dlopen("libc.so.6", RTLD_LAZY | RTLD_NOLOAD);
+
+	return libc ? dlsym(libc, name) : next;
+}
+
+int system(const char *command)
+{
+	int (*next)(const char *) = find_next("system");
+
+	softverbs_internal_forked();
+	return next ? next(command) : (errno = ENOSYS, -1);
+}
+
+FILE *popen(const char *command, const char *mode)
+{
+	FILE *(*next)(const char *, const char *) = find_next("popen");
+
+	softverbs_internal_forked();
+	return next ? next(command, mode) : (errno = ENOSYS, NULL);
+}

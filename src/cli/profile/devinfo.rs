@@ -1,0 +1,90 @@
+//! Picks the devices out of the text of `ibv_devinfo -v`, as people paste it: among prompts and prose,
+//! quoted in a mail, with any indentation.
+
+/// One `key: value`.
+#[derive(Clone, Debug)]
+pub struct Fact {
+    pub line: usize,
+    pub key: String,
+    pub value: String,
+}
+
+/// The facts of a device or of a port, in order. A line with no colon is a key with no value.
+#[derive(Debug, Default)]
+pub struct Facts(pub Vec<Fact>);
+
+#[derive(Debug)]
+pub struct Device {
+    /// Its `hca_id`.
+    pub name: Fact,
+    pub facts: Facts,
+    pub ports: Vec<Facts>,
+}
+
+impl Facts {
+    pub fn get(&self, key: &str) -> Option<&Fact> {
+        self.0.iter().find(|fact| fact.key == key)
+    }
+}
+
+impl Fact {
+    /// The first word of the value, in decimal or hexadecimal, with or without one of its units.
+    pub fn number(&self) -> Option<u64> {
+        let word = self.value.split_whitespace().next()?.to_ascii_lowercase();
+        let units = ["bytes", "x"];
+        let digits = units.iter().find_map(|unit| word.strip_suffix(unit));
+        let digits = digits.unwrap_or(&word);
+        match digits.strip_prefix("0x") {
+            Some(digits) => u64::from_str_radix(digits, 16).ok(),
+            None => digits.parse().ok(),
+        }
+    }
+
+    /// The number in brackets, as in `10.0 Gbps (4)`.
+    pub fn code(&self) -> Option<u64> {
+        let (_, rest) = self.value.rsplit_once('(')?;
+        rest.split_once(')')?.0.parse().ok()
+    }
+}
+
+impl Device {
+    pub fn active_port(&self) -> Option<&Facts> {
+        let is_active = |port: &&Facts| port.get("state").and_then(Fact::code) == Some(4);
+        self.ports.iter().find(is_active)
+    }
+}
+
+pub fn devices(text: &str) -> Vec<Device> {
+    let mut devices: Vec<Device> = Vec::new();
+    let text = text.replace("\r\n", "\n");
+    // What stands before `hca_id`, such as the name of a host, also stands before the lines below.
+    let mut margin = "";
+    for (index, line) in text.split(['\n', '\r']).enumerate() {
+        if let Some(at) = line.find("hca_id:") {
+            margin = &line[..at];
+            devices.push(Device {
+                name: fact(index + 1, &line[at..]),
+                facts: Facts::default(),
+                ports: Vec::new(),
+            });
+        } else if let Some(device) = devices.last_mut() {
+            let fact = fact(index + 1, line.strip_prefix(margin).unwrap_or(line));
+            if fact.key == "port" {
+                device.ports.push(Facts::default());
+            }
+            let facts = device.ports.last_mut().unwrap_or(&mut device.facts);
+            facts.0.push(fact);
+        }
+    }
+    devices
+}
+
+fn fact(line: usize, text: &str) -> Fact {
+    let text = text.trim_start_matches(|c: char| c.is_whitespace() || c == '>');
+    let (key, value) = text.split_once(':').unwrap_or((text, ""));
+    Fact {
+        line,
+        key: key.split_whitespace().collect::<Vec<_>>().join(" "),
+        value: value.trim().into(),
+    }
+}

@@ -1,0 +1,98 @@
+//! `softverbs profile`.
+
+mod devinfo;
+mod import;
+
+use std::fmt::Write as _;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use super::Failure;
+use crate::model::profile::{BUILT_IN, Mistake, Profile};
+
+/// Far more than `ibv_devinfo -v` prints for a host full of adapters.
+const LONGEST_PASTE: u64 = 64 << 20;
+
+#[derive(clap::Subcommand)]
+pub enum Action {
+    /// List the built-in profiles
+    List,
+    /// Print a profile with all its keys, as a file that --profile takes
+    Show {
+        /// A built-in profile, or the path of a file
+        #[arg(value_name = "NAME|FILE")]
+        profile: String,
+        /// Print a built-in profile as it is written, with the source of each figure
+        #[arg(long)]
+        sources: bool,
+    },
+    /// Make a profile from the output of `ibv_devinfo -v`, and print it
+    #[command(after_help = "\
+Example:
+  ssh customer ibv_devinfo -v | softverbs profile import - > theirs.toml
+  softverbs run --profile theirs.toml -- ./my-test")]
+    Import {
+        /// The text, or - for standard input
+        file: PathBuf,
+        /// Which of its devices to take [default: the first with an active port]
+        #[arg(long, value_name = "NAME")]
+        device: Option<String>,
+    },
+}
+
+/// Gives what is to be printed.
+pub fn perform(action: Action) -> Result<String, Failure> {
+    match action {
+        Action::List => list(),
+        Action::Show { profile, sources } => show(&profile, sources),
+        Action::Import { file, device } => {
+            let refuse = |why: Mistake| Failure::Option(format!("{file:?}: {why}"));
+            let text = read(&file)
+                .map_err(|error| refuse(format!("cannot read the file: {error}").into()))?;
+            let imported = import::import(&text, device.as_deref()).map_err(refuse)?;
+            for note in imported.notes {
+                let _ = writeln!(io::stderr(), "softverbs: {note}");
+            }
+            Ok(imported.file)
+        }
+    }
+}
+
+fn load(name: &str) -> Result<Profile, Failure> {
+    name.parse()
+        .map_err(|why| Failure::Option(format!("{name:?}: {why}")))
+}
+
+fn list() -> Result<String, Failure> {
+    let mut text = String::new();
+    for (name, _) in BUILT_IN {
+        let _ = writeln!(text, "{name:20}{}", load(name)?.description);
+    }
+    Ok(text)
+}
+
+fn show(name: &str, with_sources: bool) -> Result<String, Failure> {
+    let profile = load(name)?;
+    match BUILT_IN.iter().find(|(known, _)| *known == name) {
+        _ if !with_sources => Ok(profile.to_string()),
+        Some((_, file)) => Ok((*file).into()),
+        None => Err(Failure::Option(
+            "--sources takes the name of a built-in profile".into(),
+        )),
+    }
+}
+
+/// A paste may have passed through any editor, and all that counts in it is ASCII.
+fn read(path: &Path) -> io::Result<String> {
+    let input: Box<dyn Read> = match path == Path::new("-") {
+        true => Box::new(io::stdin()),
+        false => Box::new(File::open(path)?),
+    };
+    let mut bytes = Vec::new();
+    input.take(LONGEST_PASTE + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > LONGEST_PASTE {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
