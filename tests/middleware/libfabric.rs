@@ -5,7 +5,7 @@ use crate::{assert_moved, logged};
 
 const ITERATIONS: usize = 50;
 
-fn pingpong(host: Host, endpoint: &str, size: usize, qp_type: &str) {
+pub fn pingpong(host: Host, endpoint: &str, size: usize, qp_type: &str) {
     let start = |server: &str| {
         let arguments = format!("-p verbs -e {endpoint} -c -I {ITERATIONS} -S {size} {server}");
         logged(&host, "fi_pingpong", &arguments).start()

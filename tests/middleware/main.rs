@@ -11,6 +11,7 @@ mod gloo;
 mod libfabric;
 mod mooncake;
 mod mpi;
+mod profiles;
 mod pyverbs;
 mod ucx;
 

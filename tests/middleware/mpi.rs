@@ -19,7 +19,7 @@ const REMOTE_SHELL: &str = r#"shift
 exec nsenter --target "$RESIDENT" --net --mount unshare --uts sh -c "hostname there; $*""#;
 
 /// Runs the job from the first of one or two hosts, with an equal share of the ranks on each.
-fn run(hosts: &[Host], transport: &str, qp_type: &str) {
+pub fn run(hosts: &[Host], transport: &str, qp_type: &str) {
     let (here, there) = (&hosts[0], &hosts[hosts.len() - 1]);
     let [program, remote_shell] = ["mpi", "remote-shell"].map(|name| here.home().join(name));
     let mut compiler = here.command("mpicc");

@@ -6,8 +6,7 @@ use crate::{assert_moved, logged};
 /// With two tests at once, each turn of a ping-pong may cost a time slice.
 const ITERATIONS: usize = 100;
 
-pub const SETTINGS: [(&str, &str); 2] = [
-    ("UCX_NET_DEVICES", "softverbs0:1"),
+pub const SETTINGS: [(&str, &str); 1] = [
     // The strong fence of UCX 1.22 reads through a key that it has only on Mellanox adapters.
     ("UCX_FENCE_MODE", "weak"),
 ];
@@ -16,7 +15,7 @@ pub const SETTINGS: [(&str, &str); 2] = [
 const RC: (&str, &str) = ("rc_v", "RC");
 const UD: (&str, &str) = ("ud_v", "UD");
 
-fn perftest(host: Host, (transport, qp_type): (&str, &str), test: &str, size: usize) {
+pub fn perftest(host: Host, (transport, qp_type): (&str, &str), test: &str, size: usize) {
     let start = |server: &str| {
         let arguments = format!("{server} -t {test} -s {size} -n {ITERATIONS} -w 1");
         let mut command = logged(&host, "ucx_perftest", &arguments);
