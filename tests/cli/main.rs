@@ -5,5 +5,6 @@ mod common;
 
 mod env;
 mod options;
+mod profile;
 mod run;
 mod unpack;

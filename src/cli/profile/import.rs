@@ -173,7 +173,12 @@ impl<'a> Import<'a> {
         self.port()?;
         self.limits()?;
         self.list(base)?;
-        self.features()
+        self.features()?;
+        if base == "default" {
+            // Few adapters have these, and the text does not tell.
+            self.plain("flush = false # assumed\natomic_write = false # assumed");
+        }
+        Ok(())
     }
 
     fn port(&mut self) -> Result<(), Mistake> {

@@ -5,6 +5,7 @@
 #include "keys.h"
 #include "lifetimes.h"
 #include "memory.h"
+#include "profiles.h"
 #include "queues.h"
 #include <sys/stat.h>
 
