@@ -73,16 +73,17 @@ pub fn batch_functions(kind: &Kind) -> ibv_qp_ex {
     }
 }
 
-/// The objects of one kind that are pinned, and not stale yet.
+/// The queues of one kind that are pinned, and not stale yet.
 fn pinned<T: Verbs>(context: impl Fn(&T) -> &Context) -> Vec<Arc<Object<T>>> {
     let mut all = objects::all::<T>();
     all.retain(|object| !is_stale(object.handle()) && has_quirk(context(object)));
     all
 }
 
+/// The same for regions, which `ibv_rereg_mr` makes fresh again.
 fn pinned_regions() -> Vec<Arc<Object<Mr>>> {
-    let mut regions = pinned::<Mr>(|mr| &mr.context);
-    regions.retain(|mr| mr.pinned_addresses().is_some());
+    let mut regions = objects::all::<Mr>();
+    regions.retain(|mr| has_quirk(&mr.context) && mr.pinned_addresses().is_some());
     regions
 }
 

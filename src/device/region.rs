@@ -294,11 +294,19 @@ impl Mr {
         }
     }
 
-    /// The program's memory that an adapter would have pinned for it.
+    /// The program's memory that an adapter would have pinned for it, until a fork parts them.
     pub fn pinned_addresses(&self) -> Option<std::ops::Range<u64>> {
         let state = lock(&self.state);
-        let Registration { range, region, .. } = state.as_ref()?;
-        let range = range.filter(|_| matches!(region.backing, Backing::Pages(_)))?;
+        let Registration {
+            range,
+            region,
+            holes,
+            ..
+        } = state.as_ref()?;
+        let is_forked = holes
+            .as_ref()
+            .is_some_and(|at| at.get::<Holes>().is_forked());
+        let range = range.filter(|_| matches!(region.backing, Backing::Pages(_)) && !is_forked)?;
         Some(range.address..range.address + range.len)
     }
 

@@ -52,6 +52,10 @@ impl Holes {
         self.is_forked.store(1, Relaxed);
     }
 
+    pub fn is_forked(&self) -> bool {
+        self.is_forked.load(Relaxed) != 0
+    }
+
     pub fn clear(&self) {
         self.count.store(0, Release);
     }
@@ -96,7 +100,7 @@ impl Host<'_> {
                 rkey: wanted.key.0,
                 address: wanted.address,
                 len: wanted.len,
-                is_forked: holes.is_forked.load(Relaxed) != 0,
+                is_forked: holes.is_forked(),
             };
             if !touch.trace() && holes.is_told.swap(1, Relaxed) == 0 {
                 self.owner

@@ -4,7 +4,8 @@ use super::stale::Hole;
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Object, Program};
 use crate::check::rule::Rule;
-use crate::model::trace::{Departure, Handle};
+use crate::model::QpState;
+use crate::model::trace::{Departure, Handle, Shape};
 
 pub(super) const HELP: &str =
     "call ibv_fork_init before any other verbs call, or set RDMAV_FORK_SAFE=1";
@@ -21,7 +22,7 @@ pub(super) fn forked(program: &mut Program, call: &Call, regions: &[Handle]) {
     }
 }
 
-pub(super) fn posted(program: &Program, out: &mut Drafts, call: &Call, queue: Handle) {
+pub(super) fn posted(program: &mut Program, out: &mut Drafts, call: &Call, queue: Handle) {
     out.raise((Rule::ForkHazard, &call.site), || {
         let title = program.objects.get(&queue).map(Object::title);
         Draft::error(
@@ -34,4 +35,12 @@ pub(super) fn posted(program: &Program, out: &mut Drafts, call: &Call, queue: Ha
         .hardware("This adapter still reads the queue's pages from before the fork, so it never sees the request, inline or not.")
         .help(HELP)
     });
+    // The QP fails, so nothing more is to be said of this request.
+    if let Some(Shape::Qp { qpn, .. }) = program.objects.get(&queue).map(|object| object.shape) {
+        program.stop_work(qpn);
+        program
+            .qps
+            .entry(qpn)
+            .and_modify(|qp| qp.connection.state = Some(QpState::Error));
+    }
 }
