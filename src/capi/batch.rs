@@ -7,11 +7,13 @@ use std::ffi::c_void;
 use std::ops::Range;
 
 use super::entry::{OrErrno, Void, slots};
-use super::objects::{argument, array, trust};
+use super::faults::admit;
+use super::objects::{Object, argument, array, trust};
 use super::qp::QueuePair;
 use super::{post, window};
 use crate::abi::*;
 use crate::device::{Payload, Qp, WindowType};
+use crate::model::injection::Call;
 use crate::model::trace::Handle;
 use crate::model::{
     Access, Atomic, Destination, Error, Key, MAX_SGE, Notice, Operation, Profile, QpType, Qpn,
@@ -126,8 +128,19 @@ impl Batch {
 #[inline]
 unsafe fn open<'a>(qp: *mut ibv_qp_ex) -> Result<(&'a Qp, &'a mut Batch)> {
     // SAFETY: the caller's promise.
+    unsafe { batch_of(trust(qp.cast())?) }
+}
+
+/// # Safety
+/// This thread has begun a batch on it.
+#[inline]
+#[expect(
+    clippy::mut_from_ref,
+    reason = "the structure's mutex makes it exclusive"
+)]
+unsafe fn batch_of(object: &Object<QueuePair>) -> Result<(&Qp, &mut Batch)> {
+    // SAFETY: the caller's promise.
     unsafe {
-        let object = trust::<QueuePair>(qp.cast())?;
         let batch = object.batch.as_ref().ok_or(Error::Invalid(
             "the QP was made without IBV_QP_INIT_ATTR_SEND_OPS_FLAGS",
         ))?;
@@ -264,14 +277,15 @@ steps! {
 /// Ends the batch after `finish`, and lets the next thread begin one.
 ///
 /// # Safety
-/// As for [`open`].
+/// As for [`batch_of`].
+#[inline]
 unsafe fn close(
-    c: *mut ibv_qp_ex,
+    object: &Object<QueuePair>,
     finish: impl FnOnce(&Qp, &mut Batch) -> Result<()>,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        let (qp, batch) = open(c)?;
+        let ((qp, batch), c) = (batch_of(object)?, object.c());
         let finished =
             finish(qp, batch).inspect_err(|error| post::name_queue(Handle::of(c), error));
         batch.clear();
@@ -293,12 +307,17 @@ slots!(
 
     fn ibv_wr_complete(c: *mut ibv_qp_ex) -> OrErrno {
         // SAFETY: the program calls this to end a batch.
-        unsafe { close(c, |qp, batch| batch.post(qp)) }
+        unsafe {
+            match admit::<QueuePair>(c.cast(), const { Call::of("ibv_wr_complete") }) {
+                Ok(object) => close(object, |qp, batch| batch.post(qp)),
+                Err(error) => close(trust(c.cast())?, |_, _| Err(error)),
+            }
+        }
     }
 
     fn ibv_wr_abort(c: *mut ibv_qp_ex) -> Void {
         // SAFETY: the program calls this to end a batch.
-        unsafe { close(c, |_, _| Ok(())) }
+        unsafe { close(trust(c.cast())?, |_, _| Ok(())) }
     }
 );
 

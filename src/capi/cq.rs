@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use super::context;
 use super::entry::{OrErrno, OrNegative, OrNull, exported, slots};
-use super::objects::{self, Object, Rank, Verbs, find, find_optional, trust, unsigned};
+use super::faults::admit;
+use super::objects::{self, Object, Rank, Verbs, find, find_optional, unsigned};
 use crate::abi::*;
 use crate::device::{Channel, Cq, CqOptions};
+use crate::model::injection::Call;
 use crate::model::{Completion, Error, Result};
 
 pub struct CompletionQueue {
@@ -112,7 +114,7 @@ slots!(
     fn ibv_poll_cq(cq: *mut ibv_cq, room: c_int, entries: *mut ibv_wc) -> OrNegative<c_int> {
         // SAFETY: the inline caller has followed the pointer.
         let (queue, room) = (
-            unsafe { trust::<CompletionQueue>(cq) }?,
+            unsafe { admit::<CompletionQueue>(cq, const { Call::of("ibv_poll_cq") }) }?,
             unsigned(room, "num_entries")?,
         );
         if entries.is_null() && room > 0 {
@@ -140,7 +142,7 @@ slots!(
 
     fn ibv_req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> OrErrno {
         // SAFETY: the inline caller has followed the pointer.
-        unsafe { trust::<CompletionQueue>(cq) }?
+        unsafe { admit::<CompletionQueue>(cq, const { Call::of("ibv_req_notify_cq") }) }?
             .cq
             .arm(solicited_only != 0);
         Ok(())

@@ -6,9 +6,11 @@ use super::context;
 use super::cq::{self, CompletionQueue};
 use super::domain::find_pd;
 use super::entry::{Convention, OrNull, Plain, Void, slots};
+use super::faults::admit;
 use super::objects::{Object, argument, check_mask, trust};
 use crate::abi::*;
 use crate::device::CqOptions;
+use crate::model::injection::Call;
 use crate::model::profile::require;
 use crate::model::{Error, Result};
 use crate::os::clock;
@@ -157,7 +159,7 @@ slots!(
     fn ibv_start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> OrEmpty {
         // SAFETY: the inline caller has followed the pointer, and the program gave any attributes.
         unsafe {
-            let queue = queue(cq)?;
+            let queue = admit(cq.cast(), const { Call::of("ibv_start_poll") })?;
             Error::check_range(
                 "comp_mask",
                 attr.as_ref().map_or(0, |attr| attr.comp_mask),
@@ -175,7 +177,12 @@ slots!(
 
     fn ibv_next_poll(cq: *mut ibv_cq_ex) -> OrEmpty {
         // SAFETY: it may be called only after `ibv_start_poll` has succeeded.
-        unsafe { Ok(advance(queue(cq)?)) }
+        unsafe {
+            Ok(advance(admit(
+                cq.cast(),
+                const { Call::of("ibv_next_poll") },
+            )?))
+        }
     }
 
     fn ibv_end_poll(cq: *mut ibv_cq_ex) -> Void {

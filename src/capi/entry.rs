@@ -10,7 +10,8 @@
 //!
 //! The return type names the function's [`Convention`]. Every failure sets `errno`, and a panic is
 //! the failure `EIO`. A body must not reach a cancellation point at which programs cancel threads:
-//! that unwinding aborts when it meets the panic guard.
+//! that unwinding aborts when it meets the panic guard. A function that has a row in
+//! `model/injection/calls.rs` can be made to fail before its body runs.
 
 use std::ffi::c_int;
 use std::marker::PhantomData;
@@ -47,7 +48,10 @@ macro_rules! c_functions {
         pub(crate) unsafe extern "C" fn $name(
             $($arg: $ty),*
         ) -> <$convention as $crate::capi::entry::Convention>::C {
-            $crate::capi::entry::call::<$convention>(stringify!($name), move || $body)
+            $crate::capi::entry::call::<$convention>(stringify!($name), move || {
+                $crate::capi::faults::intercept!($name($($arg),*))?;
+                $body
+            })
         }
     )*};
 }

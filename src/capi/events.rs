@@ -12,7 +12,7 @@ use super::qp::QueuePair;
 use crate::abi::*;
 use crate::device::{Channel, Srq};
 use crate::model::trace::{Event, Handle};
-use crate::model::{Error, EventKind, Result};
+use crate::model::{Error, EventKind, Port, Result};
 use crate::os::trace;
 
 impl Verbs for Arc<Channel> {
@@ -55,15 +55,19 @@ exported!(
     }
 
     fn ibv_ack_async_event(event: *mut ibv_async_event) -> Void {
-        // SAFETY: the program gave the structure. Every event that we raise has a pointer.
+        // SAFETY: the program gave the structure. Every member of the union fits a pointer.
         let (kind, element) =
             unsafe { argument(event, "event").map(|event| (event.event_type, event.element.wq)) }?;
+        let kind = EventKind::try_from(kind)?;
+        if !kind.has_object() {
+            return Ok(());
+        }
         trace::emit(|| Event::Acknowledged {
             object: Handle::of(element),
             events: 1,
             are_async: true,
         });
-        match EventKind::try_from(kind)? {
+        match kind {
             EventKind::CqError => find::<CompletionQueue>(element.cast())?
                 .cq
                 .source
@@ -130,13 +134,15 @@ exported!(
         let Some((kind, tag)) = context::find(context)?.context.events.take() else {
             return Ok(0);
         };
-        trace::emit(|| Event::Raised {
-            object: Handle(tag),
-            kind,
-        });
-        let element = ibv_async_event_element {
+        let mut element = ibv_async_event_element {
             wq: with_exposed_provenance_mut(tag),
         };
+        if kind.has_object() {
+            let object = Handle(tag);
+            trace::emit(|| Event::Raised { object, kind });
+        } else if kind != EventKind::DeviceFatal {
+            element.port_num = Port::NUMBER.into();
+        }
         // SAFETY: the program gave room for the result.
         unsafe {
             give(

@@ -14,6 +14,7 @@ mod device_memory;
 mod domain;
 mod entry;
 mod events;
+mod faults;
 mod fork;
 mod kern;
 mod listed;

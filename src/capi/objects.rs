@@ -66,6 +66,12 @@ impl<T: Verbs> Object<T> {
         self.c.get()
     }
 
+    /// Whether it is live, and no call is waiting to be failed.
+    #[inline]
+    pub fn is_unwatched(&self) -> bool {
+        self.generation.is_unwatched()
+    }
+
     /// Later objects have greater ones.
     pub fn handle(&self) -> u32 {
         self.handle
@@ -207,6 +213,15 @@ pub fn find<T: Verbs>(pointer: *const T::Public) -> Result<Arc<Object<T>>> {
     }
 }
 
+/// The context of the live object at `address`.
+pub fn context_of(address: usize) -> Option<*mut ibv_context> {
+    let context = lock(&Process::current().objects)
+        .entries
+        .get(&address)?
+        .context;
+    Some(std::ptr::with_exposed_provenance_mut(context))
+}
+
 /// The live objects of one kind.
 pub fn all<T: Verbs>() -> Vec<Arc<Object<T>>> {
     let registry = lock(&Process::current().objects);
@@ -230,16 +245,26 @@ pub fn find_optional<T: Verbs>(pointer: *const T::Public) -> Result<Option<Arc<O
 /// `pointer` is null, or that of a `T` that is not destroyed during `'a`.
 #[inline]
 pub unsafe fn trust<'a, T: Verbs>(pointer: *const T::Public) -> Result<&'a Object<T>> {
-    if pointer.is_null() {
-        return Err(Error::Null(T::NAME));
-    }
     // SAFETY: the caller's promise.
-    let object = unsafe { &*pointer.byte_sub(T::OFFSET).cast::<Object<T>>() };
+    let object = unsafe { follow::<T>(pointer) }?;
     if object.generation.is_current() {
         Ok(object)
     } else {
         Err(disowned(Handle::of(pointer), object.generation, T::NAME))
     }
+}
+
+/// As [`trust`], but the object may be inherited.
+///
+/// # Safety
+/// As for [`trust`].
+#[inline]
+pub unsafe fn follow<'a, T: Verbs>(pointer: *const T::Public) -> Result<&'a Object<T>> {
+    if pointer.is_null() {
+        return Err(Error::Null(T::NAME));
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { &*pointer.byte_sub(T::OFFSET).cast::<Object<T>>() })
 }
 
 #[cold]

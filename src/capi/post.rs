@@ -5,11 +5,13 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use super::entry::{OrErrno, slots};
+use super::faults::admit;
 use super::objects::{array, trust};
 use super::qp::QueuePair;
 use super::window;
 use crate::abi::*;
 use crate::device::{AddressHandle, Payload, Poster, Qp, ReceivePoster, Srq, WindowType};
+use crate::model::injection::Call;
 use crate::model::trace::{Event, Handle};
 use crate::model::{
     Atomic, Datagram, Destination, Error, Key, MAX_SGE, Notice, Operation, QpType, Qpn, Remote,
@@ -199,7 +201,7 @@ slots!(
         // SAFETY: the inline caller has followed `qp`, and the program gave the rest.
         unsafe {
             from_first(Handle::of(qp), wr, bad, |at| {
-                let qp = trust::<QueuePair>(qp)?.pair()?;
+                let qp = admit::<QueuePair>(qp, const { Call::of("ibv_post_send") })?.pair()?;
                 let mut poster = qp.poster();
                 while !at.is_null() {
                     post_send(qp, &mut poster, *at)?;
@@ -214,7 +216,7 @@ slots!(
         // SAFETY: the inline caller has followed `qp`, and the program gave the rest.
         unsafe {
             from_first(Handle::of(qp), wr, bad, |at| {
-                trust::<QueuePair>(qp)?
+                admit::<QueuePair>(qp, const { Call::of("ibv_post_recv") })?
                     .pair()?
                     .post_receives(|poster| post_receives(Handle::of(qp), poster, at))
             })
@@ -229,7 +231,8 @@ slots!(
         // SAFETY: the inline caller has followed `srq`, and the program gave the rest.
         unsafe {
             from_first(Handle::of(srq), wr, bad, |at| {
-                post_receives(Handle::of(srq), &mut trust::<Arc<Srq>>(srq)?.poster(), at)
+                let queue = admit::<Arc<Srq>>(srq, const { Call::of("ibv_post_srq_recv") })?;
+                post_receives(Handle::of(srq), &mut queue.poster(), at)
             })
         }
     }

@@ -10,7 +10,7 @@ use super::listed::Listed;
 use super::objects::Registry;
 use crate::abi::ibv_device;
 use crate::device::Adapter;
-use crate::model::settings::LOG;
+use crate::model::settings::{FAULT, LOG};
 use crate::model::trace::Event;
 use crate::model::{Error, Result, Settings};
 use crate::os::log::{self, Log};
@@ -82,6 +82,15 @@ pub fn devices() -> Result<&'static [Listed]> {
         unsafe { libc::atexit(at_exit) };
     }
     Ok(process.devices.get_or_init(|| listed.collect()))
+}
+
+/// The devices, as far as faults need them: they are not made early for nothing.
+pub fn devices_with_faults() -> &'static [Listed] {
+    match Process::current().devices.get() {
+        Some(devices) => devices,
+        None if std::env::var_os(FAULT).is_some() => devices().unwrap_or_default(),
+        None => &[],
+    }
 }
 
 /// The device in the place of `device`, which an ancestor listed. The pointer is not followed: it

@@ -119,8 +119,14 @@ fn extended_attributes(adapter: &Adapter) -> ibv_device_attr_ex {
 
 pub fn port_attributes(adapter: &Adapter) -> ibv_port_attr {
     let (port, link) = (&adapter.port, &adapter.profile().port);
+    const POLLING: u8 = 2;
+    const LINK_UP: u8 = 5;
+    let (state, phys_state) = match adapter.is_port_down() {
+        true => (IBV_PORT_DOWN, POLLING),
+        false => (IBV_PORT_ACTIVE, LINK_UP),
+    };
     let common = ibv_port_attr {
-        state: IBV_PORT_ACTIVE,
+        state,
         max_mtu: port.max_mtu as u32,
         active_mtu: port.mtu as u32,
         gid_tbl_len: port.gid_table_len as c_int,
@@ -132,8 +138,7 @@ pub fn port_attributes(adapter: &Adapter) -> ibv_port_attr {
         max_vl_num: 1,
         active_width: link.active_width(),
         active_speed: link.speed.code,
-        // The link is up.
-        phys_state: 5,
+        phys_state,
         link_layer: IBV_LINK_LAYER_INFINIBAND,
         ..Zero::ZERO
     };

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use super::rules::buffers::{Landing, Moments, Watch};
 use super::rules::events::Sleeper;
+use super::rules::injected::Faults;
 use super::rules::queues::Limit;
 use super::rules::stale::Hole;
 use crate::model::trace::{Attempt, Handle, Shape};
@@ -63,6 +64,7 @@ pub struct Program {
     pub dry: BTreeSet<Handle>,
     /// The last fork that left the adapter on stale pages.
     pub forked: Option<Site>,
+    pub faults: Faults,
 }
 
 pub struct Object {

@@ -217,6 +217,10 @@ impl Program {
         else {
             return;
         };
+        if self.faults.have_struck && qp.connection.state >= Some(QpState::Rtr) {
+            answer.verdict = Verdict::Dismissed;
+            return;
+        }
         answer.at("peer created", &object.created);
         match (&object.destroyed, qp.connection.state) {
             (Some(site), state) => {

@@ -12,10 +12,10 @@ use super::Failure;
 use super::environment::Environment;
 use super::options::DeviceOptions;
 use super::report::{self, FOUND_ERRORS, Findings};
+use super::require::{self, RequireFlags};
 use crate::check::options::{self, Options};
 use crate::check::render::Style;
 use crate::check::rule::Rule;
-use crate::os::supervise::{end_like, supervise};
 
 /// Which findings count. Each flag takes the place of its variable.
 #[derive(Default, clap::Args)]
@@ -94,6 +94,7 @@ pub fn resolve(given: &Variables) -> Result<Option<(Options, Variables)>, Failur
 
 pub fn run(
     device: &DeviceOptions,
+    require: &RequireFlags,
     flags: &CheckFlags,
     command: &[OsString],
 ) -> Result<i32, Failure> {
@@ -136,8 +137,7 @@ pub fn run(
             }
         }
     };
-    let status = supervise(&mut child, &mut show)
-        .map_err(|error| Failure::Exec(command[0].clone(), error))?;
+    let finished = require::watch(require, &mut child, &mut show)?;
     show();
 
     // The counts have grown since the lines were shown.
@@ -150,10 +150,11 @@ pub fn run(
     }
     drop(collector);
     let _ = io::stderr().write_all(style.summary(&all.0).as_bytes());
+    finished.complain();
     Ok(if all.has_errors() {
         FOUND_ERRORS
     } else {
-        end_like(status)
+        finished.end()
     })
 }
 

@@ -4,10 +4,13 @@
 
 mod check;
 mod environment;
+mod faults;
+mod inject;
 mod libraries;
 mod options;
 mod profile;
 mod report;
+mod require;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
@@ -18,6 +21,7 @@ use clap::{Parser, Subcommand};
 
 use self::environment::{Environment, Format};
 use self::options::DeviceOptions;
+use self::require::RequireFlags;
 use crate::check::rule::Rule;
 
 #[derive(Parser)]
@@ -33,7 +37,7 @@ enum Action {
     #[command(after_help = "\
 softverbs becomes COMMAND, so the process id, signals and exit status are COMMAND's. If it cannot,
 the status is 2 for a bad option, 126 for a COMMAND that cannot run, 127 for one that is not found,
-and otherwise 125.
+and otherwise 125. With --require it stays, as COMMAND's parent.
 
 Example:
   softverbs run -- ib_send_lat -x 1 &
@@ -41,6 +45,8 @@ Example:
     Run {
         #[command(flatten)]
         device: DeviceOptions,
+        #[command(flatten)]
+        require: RequireFlags,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
@@ -70,6 +76,8 @@ Examples:
     Check {
         #[command(flatten)]
         device: DeviceOptions,
+        #[command(flatten)]
+        require: RequireFlags,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
@@ -98,6 +106,17 @@ Examples:
         #[command(subcommand)]
         action: profile::Action,
     },
+    /// Arm faults in a process that is running
+    #[command(after_help = "\
+The exit status is 2 if a fault is refused, and 1 if the process cannot be reached.
+
+Examples:
+  softverbs inject 4242 port=down,for=2s
+  softverbs inject 4242 op=write,status=REM_ACCESS_ERR,nth=1
+  softverbs inject --clear 4242")]
+    Inject(inject::InjectFlags),
+    /// Print softverbs.h, with which a test in C or C++ arms faults itself
+    Header,
     /// Explain a rule of the checker, or list them all
     Explain {
         /// A name from a finding, such as stale-registration
@@ -118,6 +137,10 @@ enum Failure {
     Output(io::Error),
     #[error("cannot make a temporary file for the findings: {0}")]
     Collector(io::Error),
+    #[error("cannot make a socket for --require: {0}")]
+    Watch(io::Error),
+    #[error("cannot reach process {0}: {1}")]
+    Inject(u32, String),
     #[error("cannot run {0:?}: {1}")]
     Exec(OsString, io::Error),
 }
@@ -127,6 +150,8 @@ impl Failure {
     fn status(&self) -> i32 {
         match self {
             Self::Option(_) => 2,
+            Self::Inject(..) => 1,
+            Self::Watch(_) => 125,
             Self::Unpack(_) | Self::LineBreak(_) | Self::Output(_) | Self::Collector(_) => 125,
             Self::Exec(_, error) if error.kind() == ErrorKind::NotFound => 127,
             Self::Exec(..) => 126,
@@ -153,20 +178,32 @@ fn perform(action: Action, exec: Exec) -> Result<i32, Failure> {
             .map_err(Failure::Output)
     };
     match action {
-        Action::Run { device, command } => {
-            let variables = Environment::prepare(&device, &Vec::new())?.variables;
-            let (program, arguments) = (&command[0], &command[1..]);
-            let error = exec(Command::new(program).args(arguments).envs(variables));
-            Err(Failure::Exec(program.clone(), error))
+        Action::Run {
+            device,
+            require,
+            command,
+        } => {
+            let environment = Environment::prepare(&device, &Vec::new())?;
+            let mut child = Command::new(&command[0]);
+            child.args(&command[1..]).envs(environment.variables);
+            if !require.are_given() {
+                return Err(Failure::Exec(command[0].clone(), exec(&mut child)));
+            }
+            let finished = require::watch(&require, &mut child, || {})?;
+            finished.complain();
+            Ok(finished.end())
         }
         Action::Env { device, format } => {
             print(&Environment::prepare(&device, &Vec::new())?.write(format)?)
         }
         Action::Check {
             device,
+            require,
             command,
             flags,
-        } => check::run(&device, &flags, &command),
+        } => check::run(&device, &require, &flags, &command),
+        Action::Inject(flags) => inject::run(&flags),
+        Action::Header => print(include_bytes!("../../include/softverbs.h")),
         Action::Report {
             files,
             generate_suppressions,

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
-use super::Failure;
+use super::{Failure, faults};
 use crate::model::Profile;
 use crate::model::Seed;
 use crate::model::settings::{self, Settings};
@@ -87,6 +87,13 @@ const OPTIONS: &[DeviceOption] = &[
         help: "Append all traffic to this capture, for Wireshark; %p is the process id",
     },
     DeviceOption {
+        long: "fault",
+        value: "SPEC|@FILE",
+        variable: settings::FAULT,
+        help: "Inject a fault, such as call=ibv_reg_mr,nth=3 or op=write,status=RETRY_EXC_ERR or \
+               port=down,after=1s; repeatable",
+    },
+    DeviceOption {
         long: "shake",
         value: SWITCH,
         variable: settings::SHAKE,
@@ -111,17 +118,33 @@ pub struct DeviceOptions(Vec<Given>);
 
 struct Given {
     option: &'static DeviceOption,
-    value: OsString,
+    /// Only `--fault` can have several.
+    values: Vec<OsString>,
     as_flag: bool,
+}
+
+impl Given {
+    /// The value of its variable. Files of faults are read here, so that no other host needs them.
+    fn value(&self) -> Result<OsString, Failure> {
+        if self.option.variable != settings::FAULT {
+            return Ok(self.values[0].clone());
+        }
+        let source = if self.as_flag {
+            "--fault"
+        } else {
+            settings::FAULT
+        };
+        let faults = faults::gather(source, self.values.iter().map(OsString::as_os_str))?;
+        Ok(faults.to_string().into())
+    }
 }
 
 impl DeviceOptions {
     /// The variables that carry the options, once the library is sure to accept them.
     pub fn variables(&self) -> Result<Vec<(&'static str, OsString)>, Failure> {
         let given = self.0.iter();
-        let mut variables: Vec<_> = given
-            .map(|g| (g.option.variable, g.value.clone()))
-            .collect();
+        let variables = given.map(|given| Ok((given.option.variable, given.value()?)));
+        let mut variables = variables.collect::<Result<Vec<_>, Failure>>()?;
         let lookup = |name: &str| Some(variables.iter().find(|(n, _)| *n == name)?.1.clone());
         let chosen =
             Settings::from_variables(lookup).map_err(|error| self.refuse(error.to_string()))?;
@@ -184,6 +207,9 @@ impl Args for DeviceOptions {
                     .action(ArgAction::Set)
                     .num_args(0)
                     .default_missing_value("1"),
+                value if option.variable == settings::FAULT => {
+                    flag.value_name(value).action(ArgAction::Append)
+                }
                 value => flag.value_name(value),
             };
             flag.value_parser(value_parser!(OsString))
@@ -203,7 +229,7 @@ impl FromArgMatches for DeviceOptions {
         let given = OPTIONS.iter().filter_map(|option| {
             Some(Given {
                 option,
-                value: matches.get_one::<OsString>(option.long)?.clone(),
+                values: matches.get_many(option.long)?.cloned().collect(),
                 as_flag: matches.value_source(option.long)? == ValueSource::CommandLine,
             })
         });

@@ -16,6 +16,7 @@ mod device_memory;
 pub mod engine;
 pub mod events;
 pub mod fabric;
+pub mod injector;
 mod life;
 #[cfg(feature = "cli")]
 #[allow(dead_code, unused_imports)]

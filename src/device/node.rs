@@ -131,11 +131,13 @@ impl Device {
         });
         device.announce_link()?;
         device.fabric.listen(&device.engine, listener)?;
+        device.adapter.note_start(&device)?;
         Ok(device)
     }
 
     pub(super) fn shut_down(&self) {
         self.engine.stop();
+        self.adapter.note_stop(self);
         self.meter.stop();
         self.fabric.leave();
         self.wire.close();

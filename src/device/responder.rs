@@ -13,10 +13,11 @@ use super::shared::lane::{Lane, Reservation};
 use super::shared::receives::Record;
 use super::shared::slot::Slot;
 use super::wire::Part;
+use crate::model::injection::provocation;
 use crate::model::trace::Event;
 use crate::model::{
     Absence, Access, Atomic, Backing, Completion, CompletionFlags, CompletionOpcode, EventKind,
-    Fault, KeyFault, KeyUse, Notice, QpState, QpType, Qpn, Refusal, Remote, Sge, Side,
+    Fault, KeyFault, KeyUse, Notice, QpState, QpType, Qpn, Refusal, Remote, Sge, Side, Status,
 };
 use crate::os::memory::CopyError;
 use crate::os::pages::Survey;
@@ -71,17 +72,22 @@ impl<'a> Responder<'a> {
         }
         let qp = Lane::enter(host, line)?;
         let state = qp.slot.state();
-        match qp.slot.qp_type() {
-            None => Err(Absence::NoQp(qpn).into()),
-            Some(other) if other != qp_type => Err(Absence::Type(qpn, other).into()),
-            Some(_) if !state.responds() => Err(Absence::State(qpn, state).into()),
-            Some(_) => Ok(Self {
-                qp,
-                srq: None,
-                qp_type,
-                qpn,
-            }),
+        if !qp.slot.is_reached_as(qp_type) {
+            return Err(Refusal::Absent(match qp.slot.qp_type() {
+                None => Absence::NoQp(qpn),
+                Some(other) if other != qp_type => Absence::Type(qpn, other),
+                Some(_) => Absence::PortDown,
+            }));
         }
+        if !state.responds() {
+            return Err(Absence::State(qpn, state).into());
+        }
+        Ok(Self {
+            qp,
+            srq: None,
+            qp_type,
+            qpn,
+        })
     }
 
     /// Directs an XRC request to SRQ `number`, whose process is `host` if it has one.
@@ -89,6 +95,9 @@ impl<'a> Responder<'a> {
         let line = |host: Host<'_>| host.header().srqs[number.index() as usize].load(Acquire);
         let host = host.filter(|host| line(*host) != 0);
         let srq = host.map(|host| Lane::enter(host, line(host))).transpose()?;
+        if let Some(srq) = &srq {
+            srq.host.header().traps.mark_xrc(srq.slot)?;
+        }
         let domain = self.qp.slot.setup.domain.load(Relaxed);
         self.srq = srq.filter(|srq| {
             srq.slot.state().responds() && srq.slot.setup.domain.load(Relaxed) == domain
@@ -227,14 +236,41 @@ impl<'a> Responder<'a> {
 
     #[inline(always)]
     fn receive(&self) -> Result<&'a Record, Refusal> {
+        if self.resources().slot.traps() != 0 {
+            self.meet_traps()?;
+        }
+        self.hold_receive()
+    }
+
+    #[inline(always)]
+    fn hold_receive(&self) -> Result<&'a Record, Refusal> {
         let none = || Refusal::NoReceive(self.slot().setup.min_rnr_timer.load(Relaxed));
         self.resources().hold()?.ok_or_else(none)
     }
 
+    /// Takes a receive, and fails if an injected fault picks that. A second try finds the same.
+    #[cold]
+    #[inline(never)]
+    fn meet_traps(&self) -> Result<(), Refusal> {
+        let lane = self.resources();
+        let doom = &lane.slot.work.doom;
+        if lane.held().is_none() {
+            self.hold_receive()?;
+            let status = lane.host.header().traps.spring(lane.slot.traps());
+            doom.store(status.unwrap_or_default() as u8, Relaxed);
+        }
+        match u32::from(doom.load(Relaxed)).try_into() {
+            Ok(Status::Success) | Err(_) => Ok(()),
+            Ok(status) => Err(Fault::InjectedReceive(status).into()),
+        }
+    }
+
     /// How many bytes the next receive has room for.
     pub fn room(&self) -> Result<u64, Refusal> {
+        // A message that a trap has picked fails when it is taken.
+        let _ = self.receive();
         Ok(self
-            .receive()?
+            .hold_receive()?
             .list()
             .map(|sge| u64::from(sge.length))
             .sum())
@@ -489,13 +525,13 @@ impl<'a> Responder<'a> {
     #[inline]
     fn open(&self, remote: Remote, len: u32, needs: Access) -> Result<Option<Pinned<'a>>, Refusal> {
         if !self.slot().access().contains(needs) {
-            return Err(Fault::QpAccess(needs).into());
+            return Err(provocation::explain(remote, Fault::QpAccess(needs).into()));
         }
         let open = || self.resources().host.open(self.key_use(remote, len, needs));
         (len > 0)
             .then(open)
             .transpose()
-            .map_err(|error| self.explain(error, Fault::RemoteKey))
+            .map_err(|error| provocation::explain(remote, self.explain(error, Fault::RemoteKey)))
     }
 
     #[inline]
@@ -546,6 +582,10 @@ impl<'a> Responder<'a> {
             reservation.publish(
                 &Completion {
                     status,
+                    immediate: match fault {
+                        Fault::InjectedReceive(_) => Completion::INJECTED,
+                        _ => 0,
+                    },
                     ..self.completion(record)
                 },
                 true,

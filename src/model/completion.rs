@@ -76,3 +76,8 @@ pub struct Completion {
     /// Nanoseconds of the device's clock, on a queue that asked for them.
     pub timestamp: u64,
 }
+
+impl Completion {
+    /// The immediate data, which means nothing then, of a receive that an injected fault has failed.
+    pub const INJECTED: u32 = u32::MAX;
+}

@@ -65,6 +65,8 @@ pub enum Absence {
     NoAnswer(Qpn, Gid),
     #[error("no UDP socket leads to {0}")]
     NoWire(Gid),
+    #[error("an injected fault holds the port down at one end")]
+    PortDown,
 }
 
 /// An error that ends a request.
@@ -122,6 +124,12 @@ pub enum Fault {
     BadResponse,
     #[error("the requester broke the transport's rules")]
     Protocol,
+    /// Holds the status of the request.
+    #[error("a fault was injected into the request")]
+    Injected(Status),
+    /// Holds the status of the receive.
+    #[error("a fault was injected into the receive")]
+    InjectedReceive(Status),
 }
 
 impl Fault {
@@ -148,7 +156,10 @@ impl Fault {
             Self::TooLong { .. } | Self::AtomicLength(_) => Status::LocalLength,
             Self::NoInitiatorDepth => Status::LocalQpOperation,
             Self::Window(_) => Status::WindowBind,
-            Self::Nak(status) => *status,
+            Self::Nak(status) | Self::Injected(status) => *status,
+            Self::InjectedReceive(Status::LocalLength) => Status::RemoteInvalidRequest,
+            Self::InjectedReceive(Status::LocalAccess) => Status::RemoteAccess,
+            Self::InjectedReceive(_) => Status::RemoteOperation,
             Self::Mtu { read: true, .. } | Self::BadResponse => Status::BadResponse,
             Self::RemoteKey(_) | Self::RemoteInvalidate(_) => Status::RemoteAccess,
             Self::ReadDepth { .. }
@@ -180,6 +191,7 @@ impl Fault {
             Self::ReceiveKey(_) => Some(Status::LocalProtection),
             Self::ReceiveTooSmall { .. } => Some(Status::LocalLength),
             Self::RemoteInvalidate(_) => Some(Status::LocalAccess),
+            Self::InjectedReceive(status) => Some(*status),
             _ => None,
         }
     }
@@ -194,6 +206,9 @@ impl Fault {
                 Some(EventKind::QpRequestError)
             }
             Self::Damaged | Self::Unreachable => Some(EventKind::QpFatal),
+            Self::Injected(Status::RemoteAccess) => Some(EventKind::QpAccessError),
+            Self::Injected(Status::RemoteInvalidRequest) => Some(EventKind::QpRequestError),
+            Self::Injected(Status::RemoteOperation) => Some(EventKind::QpFatal),
             _ => None,
         }
     }

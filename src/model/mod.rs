@@ -47,6 +47,7 @@ mod event;
 mod fault;
 pub mod grh;
 mod ids;
+pub mod injection;
 mod limits;
 mod port;
 pub mod profile;

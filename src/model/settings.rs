@@ -6,6 +6,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::amounts::{DeviceCount, LockLimit};
+use super::injection::{BadSpec, Injections};
 use super::{Error, LinkLayer, Profile, Result, Seed};
 
 pub const PROFILE: &str = "SOFTVERBS_PROFILE";
@@ -19,6 +20,7 @@ pub const LOG: &str = "SOFTVERBS_LOG";
 pub const LINK: &str = "SOFTVERBS_LINK";
 pub const UDP_PORT: &str = "SOFTVERBS_UDP_PORT";
 pub const PCAP: &str = "SOFTVERBS_PCAP";
+pub const FAULT: &str = "SOFTVERBS_FAULT";
 pub const SHAKE: &str = "SOFTVERBS_SHAKE";
 pub const SEED: &str = "SOFTVERBS_SEED";
 
@@ -39,6 +41,8 @@ pub struct Settings {
     pub udp_port: UdpPort,
     /// The file that packets are appended to. `%p` stands for the process id.
     pub pcap: Option<String>,
+    /// Armed from the start.
+    pub faults: Injections,
     /// Whether the device takes the liberties that hardware may take.
     pub shakes: bool,
     /// The command picks one if none is given and [`Settings::is_random`].
@@ -65,6 +69,10 @@ impl Settings {
             link: variable(&lookup, LINK)?.unwrap_or_default(),
             udp_port: variable(&lookup, UDP_PORT)?.unwrap_or_default(),
             pcap: variable(&lookup, PCAP)?,
+            faults: (variable::<String>(&lookup, FAULT)?
+                .unwrap_or_default()
+                .parse())
+            .map_err(refuse_fault)?,
             shakes: switch(&lookup, SHAKE)?,
             seed: variable(&lookup, SEED)?.unwrap_or_default(),
         };
@@ -73,7 +81,9 @@ impl Settings {
                 "{LINK} is \"udp\": an InfiniBand port has no IP address to send from"
             )));
         }
-        settings.device_names()?;
+        let names = settings.device_names()?;
+        let names: Vec<_> = names.iter().map(DeviceName::as_str).collect();
+        (settings.faults.check(&settings, &names)).map_err(refuse_fault)?;
         Ok(settings)
     }
 
@@ -95,9 +105,14 @@ impl Settings {
     }
 
     /// Whether the seed makes a difference.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub fn is_random(&self) -> bool {
-        self.shakes
+        self.shakes || self.faults.0.iter().any(|fault| fault.is_random())
     }
+}
+
+fn refuse_fault(bad: BadSpec) -> Error {
+    Error::Setting(format!("{FAULT} has {bad}"))
 }
 
 fn variable<T>(lookup: &impl Fn(&str) -> Option<OsString>, name: &str) -> Result<Option<T>>

@@ -1,5 +1,6 @@
 //! A program's calls and their outcomes, as a stream that says nothing of how the device works.
 
+use super::injection::Effect;
 use super::transition::Change;
 use super::{
     Completion, Error, EventKind, Fault, Key, QpState, QpType, Qpn, Region, SendRequest, Sge,
@@ -133,6 +134,10 @@ pub enum Event<'a> {
         cq: Handle,
         depth: u32,
     },
+    /// The user has asked for a fault, in this process or in another of the job.
+    FaultArmed,
+    /// A fault fires for the first time.
+    FaultFired(Effect),
     /// The thread blocks on a completion channel, until its next event of any kind.
     Sleeping(Handle),
     /// It wakes with an event of this CQ, or with none.

@@ -19,6 +19,8 @@ const HIGH: RawFd = 1024;
 
 static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 static GENERATION: AtomicU32 = AtomicU32::new(0);
+/// The generation, plus the number of [`Vigil`]s. So no object has it while there is one.
+static UNWATCHED: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     /// Holds `OPEN` across a fork, so that no descriptor is open and not yet listed.
@@ -49,6 +51,35 @@ impl Generation {
     pub fn is_current(self) -> bool {
         self.0 == GENERATION.load(Relaxed)
     }
+
+    /// Whether it is current, and there is no [`Vigil`].
+    #[inline]
+    pub fn is_unwatched(self) -> bool {
+        self.0 == UNWATCHED.load(Relaxed)
+    }
+}
+
+/// While there is one, the test that an object is not inherited fails, so that calls on the data path
+/// take a second look.
+#[derive(Debug)]
+pub struct Vigil(Generation);
+
+impl Vigil {
+    pub fn begin() -> Self {
+        let generation = Generation::current();
+        UNWATCHED.fetch_add(1, Relaxed);
+        Self(generation)
+    }
+
+    pub fn is_kept() -> bool {
+        !Generation(GENERATION.load(Relaxed)).is_unwatched()
+    }
+}
+
+impl Drop for Vigil {
+    fn drop(&mut self) {
+        UNWATCHED.fetch_sub(self.0.is_current().into(), Relaxed);
+    }
 }
 
 extern "C" fn before_fork() {
@@ -60,7 +91,7 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    GENERATION.fetch_add(1, Relaxed);
+    UNWATCHED.store(GENERATION.fetch_add(1, Relaxed) + 1, Relaxed);
     if let Ok(Some(mut open)) = FORKING.try_with(Cell::take) {
         for raw in std::mem::take(&mut *open) {
             // SAFETY: it belongs to an `Fd` of the previous generation, which will not close it.

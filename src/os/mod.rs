@@ -19,6 +19,7 @@ pub mod poller;
 #[cfg(feature = "cli")]
 #[allow(dead_code)]
 pub mod procfs;
+pub mod program;
 pub mod scratch;
 pub mod socket;
 pub mod span;
@@ -33,7 +34,7 @@ pub mod wait;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use fd::{Fd, Generation};
+pub use fd::{Fd, Generation, Vigil};
 
 use crate::model::{Error, Result};
 

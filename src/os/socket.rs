@@ -6,6 +6,7 @@ use std::fmt;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 use std::time::Instant;
 
 use arrayvec::ArrayVec;
@@ -32,6 +33,11 @@ impl Name {
     pub fn new(name: fmt::Arguments<'_>) -> Self {
         let name = format!("softverbs/{name}");
         Self(SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("our names are short"))
+    }
+
+    /// A path in the file system, which reaches into other network namespaces.
+    pub fn at(path: &Path) -> Result<Self> {
+        SocketAddrUnix::new(path).map(Self)
     }
 
     /// The names in use that begin with `prefix`, which must hold no space.

@@ -67,6 +67,10 @@ macro_rules! blocking {
         #[cfg_attr(not(shared_object), allow(dead_code))]
         unsafe extern "C-unwind" fn $name($($arg: $ty),*) -> std::ffi::c_int {
             use $crate::capi::entry::call;
+            let admit = || $crate::capi::faults::intercept!($name($($arg),*)).map(|()| Progress::Done);
+            if call::<Progress>(stringify!($name), admit).is_none() {
+                return -1;
+            }
             let first = move || call::<Progress>(stringify!($name), move || $first);
             let again = blocking!(@or first $(, move || call::<Progress>(stringify!($name), move || $again))?);
             $crate::capi::cm::blocking::persist(first(), again)

@@ -18,7 +18,7 @@ use crate::roce::cm::Reason;
 #[repr(C)]
 pub struct CmEvent {
     pub public: rdma_cm_event,
-    library: Arc<Library>,
+    pub library: Arc<Library>,
     _data: Vec<u8>,
     _receipt: Receipt,
 }
@@ -168,6 +168,7 @@ fn handle(channel: &CmChannel, delivery: Delivery) -> Result<Option<Box<CmEvent>
             RDMA_CM_EVENT_DISCONNECTED,
             if timed_out { -libc::ETIMEDOUT } else { 0 },
         ),
+        Event::DeviceRemoved => Report::plain(RDMA_CM_EVENT_DEVICE_REMOVAL, 0),
         Event::TimeWaitOver => Report::plain(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0),
         Event::Found(target, data) => Report::target(
             RDMA_CM_EVENT_ESTABLISHED,

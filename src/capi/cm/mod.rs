@@ -15,4 +15,6 @@ mod rsocket;
 mod sockaddr;
 mod verbs;
 
+pub use events::CmEvent;
 pub use library::Library;
+pub use object::{CmChannel, CmId};

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use crate::abi::IBV_PORT_ACTIVE;
 use crate::capi::listed::Listed;
 use crate::capi::query::port_attributes;
 use crate::device::Adapter;
@@ -108,8 +109,12 @@ impl Tree {
         let link = &adapter.profile().port;
         let gigabits = f64::from(link.rate()) / 10.0;
         let rate = format!("{gigabits} Gb/sec ({}X {})", link.lanes, link.speed);
-        self.line(directory, "state", "4: ACTIVE");
-        self.line(directory, "phys_state", "5: LinkUp");
+        let (state, physical_state) = match attributes.state {
+            IBV_PORT_ACTIVE => ("4: ACTIVE", "5: LinkUp"),
+            _ => ("1: DOWN", "2: Polling"),
+        };
+        self.line(directory, "state", state);
+        self.line(directory, "phys_state", physical_state);
         self.line(directory, "link_layer", link_layer);
         self.line(directory, "rate", rate);
         self.line(

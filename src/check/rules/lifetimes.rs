@@ -94,7 +94,7 @@ pub(super) fn destroying(
             ..
         }) => {
             let left = program.users(handle);
-            if !left.is_empty() {
+            if !left.is_empty() && !program.faults.have_spoilt_teardown {
                 out.add(leak("a device is closed with objects left", &left).blame(
                     census(&left),
                     "closed",
@@ -119,7 +119,7 @@ pub(super) fn destroying(
 /// Libraries keep a context and a domain for good, so those alone are no leak.
 pub fn exiting(program: &Program, out: &mut Drafts) {
     let left = program.live(|object| !matches!(object.shape, Shape::Context | Shape::Pd));
-    if !left.is_empty() {
+    if !left.is_empty() && !program.faults.have_spoilt_teardown {
         out.add(leak("the process exits with objects left", &left).fact(census(&left)));
     }
 }

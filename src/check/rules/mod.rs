@@ -5,6 +5,7 @@ pub mod buffers;
 mod connecting;
 pub mod events;
 mod forks;
+pub mod injected;
 mod keys;
 pub mod lifetimes;
 pub mod queues;
@@ -39,6 +40,8 @@ pub fn needs_site(event: &Event<'_>) -> bool {
             | Event::Refusing { .. }
             | Event::Stale { .. }
             | Event::Overrun { .. }
+            | Event::FaultArmed
+            | Event::FaultFired(_)
             | Event::Woken(None)
     )
 }
@@ -75,6 +78,7 @@ pub fn observe(
             }
             program.subjects.insert(call.thread, object);
         }
+        Event::Refused { error, .. } if program.faults.explain_refusal(error) => {}
         Event::Refused { function, error } => {
             let subject = program.subjects.remove(&call.thread).unwrap_or_default();
             let refusal = Refusal {
@@ -133,6 +137,8 @@ pub fn observe(
             is_forked,
         } => stale::reached(program, out, call, qpn, (rkey, address, len), is_forked),
         Event::Overrun { cq, depth } => queues::overrun(program, out, cq, depth),
+        Event::FaultArmed => program.faults.are_expected = true,
+        Event::FaultFired(effect) => program.faults.fired(effect),
         Event::Sleeping(channel) => events::sleeping(program, call, channel),
         Event::Woken(None) => {}
         Event::Woken(Some(cq)) => {
@@ -395,6 +401,7 @@ fn received(
             );
         }
         Status::Success | Status::Flushed => {}
+        _ if completion.immediate == Completion::INJECTED => program.faults.have_struck = true,
         // Otherwise the sender is not checked, or is on another host.
         _ if program
             .qps
@@ -445,7 +452,8 @@ fn failed(program: &mut Program, out: &mut Drafts, attempt: &Attempt<'_>, fault:
     let is_silent = matches!(fault, Fault::RetryExceeded(_) | Fault::RnrRetryExceeded);
     let is_lost = !qp.qp_type.is_reliable() && (is_silent || fault.is_remote());
     let identity = (&request.site, fault.kind());
-    if !out.repeat(&identity)
+    if !program.faults.explain(fault)
+        && !out.repeat(&identity)
         && let Some(mut draft) = judge(qp, &request.opcode.to_string(), fault)
     {
         let (peer, address) = responder(qp, attempt.request);

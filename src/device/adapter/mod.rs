@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use self::memlock::Memlock;
 use super::detours::Detours;
+use super::injector::Injector;
 use super::life::Claim;
 use super::{Context, Device};
 use crate::model::{
@@ -29,6 +30,7 @@ pub struct Adapter {
     pub limits: Limits,
     pub log: Log,
     pub(super) detours: Detours,
+    pub(super) injector: Injector,
     memlock: Option<Arc<Memlock>>,
     session: Mutex<Weak<Session>>,
     interfaces: Mutex<Option<(Instant, Vec<Interface>)>>,
@@ -62,7 +64,12 @@ impl Adapter {
             settings.profile.identity.name = name;
             Self::one(&settings, place, port.clone(), memlock.clone())
         };
-        names.map(each).collect()
+        let all = names.map(each).collect::<Result<Vec<_>>>()?;
+        for fault in &settings.faults.0 {
+            // The settings were checked, so it can only be meant for another program.
+            let _ = Self::arm_on(all.iter().map(Arc::as_ref), fault);
+        }
+        Ok(all)
     }
 
     fn one(
@@ -78,6 +85,7 @@ impl Adapter {
             limits: settings.profile.limits.held(),
             log: Log::new(settings.log),
             detours: Detours::new(settings),
+            injector: Injector::default(),
             settings: settings.clone(),
             session: Mutex::default(),
             interfaces: Mutex::default(),
@@ -113,7 +121,7 @@ impl Adapter {
             None => Arc::new(Session(Device::start(Arc::clone(self))?)),
         };
         *current = Arc::downgrade(&session);
-        Context::new(session)
+        Context::new(session).inspect(|context| self.note_context(context))
     }
 
     /// The running device, while a context is open.

@@ -83,6 +83,12 @@ impl Id {
                 ));
             };
             let (route, qp_type, service) = (entry.route()?, entry.qp_type, call.service());
+            entry.qpn = Some(offer.qpn);
+            if let Some(event) = self.manager.thwart(&entry.subject(), qp_type) {
+                entry.stage = Stage::Ended;
+                entry.report(self.key, event);
+                return Ok(());
+            }
             let peer = self.manager.peer_for(state, &call, &route)?;
             let stage = if let Some(transport) = terms::transport(qp_type) {
                 let (terms, request) = Terms::propose(offer, transport, &route);
@@ -144,7 +150,7 @@ impl Id {
                 _ => return Err(NOTHING_TO_ANSWER),
             };
             let entry = state.entry(self.key)?;
-            (entry.stage, entry.standing) = (stage, Standing::Owned);
+            (entry.stage, entry.standing, entry.qpn) = (stage, Standing::Owned, Some(offer.qpn));
             Ok(())
         })
     }

@@ -38,6 +38,7 @@ pub enum Event {
         timed_out: bool,
     },
     TimeWaitOver,
+    DeviceRemoved,
     Found(Target, Vec<u8>),
     NotFound(LookupStatus, Vec<u8>),
     Joined(IpAddr, Target),

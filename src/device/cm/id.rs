@@ -11,7 +11,7 @@ use super::terms::Terms;
 use super::{Key, Manager, State};
 use crate::device::events::EventSource;
 use crate::device::wire::Offered;
-use crate::model::{Error, QpType, Result};
+use crate::model::{Error, QpType, Qpn, Result};
 use crate::os::lock;
 use crate::roce::cm::{CommId, PortSpace};
 
@@ -87,6 +87,8 @@ pub(super) struct Entry {
     pub(super) standing: Standing,
     pub(super) options: Options,
     pub(super) ends: Ends,
+    /// The QP that it has offered to its peer.
+    pub(super) qpn: Option<Qpn>,
     pub(super) slot: Option<Slot>,
     /// Brings a listener the requests of other hosts.
     pub(super) on_wire: Option<Offered>,
@@ -103,6 +105,7 @@ impl Entry {
             standing: Standing::Owned,
             options: Options::default(),
             ends: Ends::default(),
+            qpn: None,
             slot: None,
             on_wire: None,
         }

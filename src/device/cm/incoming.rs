@@ -131,6 +131,10 @@ impl Manager {
                 (Stage::Ended, Event::Rejected(reason, data.0.into()))
             }
             (cm::Event::TimedOut, _) => (Stage::Ended, Event::TimedOut),
+            // A fault has broken it, and the program has been told.
+            (cm::Event::Disconnected | cm::Event::DisconnectTimedOut, Stage::Disconnected(_)) => {
+                return;
+            }
             (cm::Event::Disconnected, _) => (
                 Stage::Disconnected(id),
                 Event::Disconnected { timed_out: false },

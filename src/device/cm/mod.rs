@@ -14,6 +14,7 @@ mod ports;
 mod route;
 mod terms;
 mod transport;
+mod troubled;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -76,6 +77,7 @@ impl Manager {
             "it has one already"
         );
         exit::before(manager.this.clone());
+        device.adapter.note_manager(&manager);
         manager
     }
 
@@ -84,6 +86,7 @@ impl Manager {
         let (mut state, now) = (lock(&self.state), Instant::now());
         let result = step(&mut state, now);
         self.drain(&mut state, now);
+        self.break_connections(&mut state, now);
         result
     }
 }

@@ -121,6 +121,7 @@ impl Manager {
             self.device.capture_mad(&mad);
         }
         match peer {
+            _ if self.device.adapter.is_cut_off() => {}
             Peer::Own => state.machine.receive(now, peer, mad),
             Peer::Process(key) => {
                 if let Some(process) = state.processes.get(&key) {
@@ -143,6 +144,9 @@ impl State {
 impl Service for Manager {
     fn receive(&self, from: &Arc<fabric::Peer>, bytes: &[u8]) {
         let Ok(mad) = Mad::parse(bytes) else { return };
+        if self.device.adapter.is_cut_off() {
+            return;
+        }
         self.step(|state, now| {
             let peer = state.meet(from);
             state.machine.receive(now, peer, mad);

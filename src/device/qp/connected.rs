@@ -11,6 +11,7 @@ use super::work::Work;
 use crate::device::access::CHUNK;
 use crate::device::engine::Task;
 use crate::device::fabric::{Peer, Presence};
+use crate::device::injector::Subject;
 use crate::device::responder::{Responder, Segment};
 use crate::device::shared::Host;
 use crate::device::xrc;
@@ -54,6 +55,8 @@ impl Qp {
             }
             Ok(None) | Err(_) => {}
         }
+        let subject = Subject::toward(self.qpn, &address, peer);
+        (self.device.adapter).note_peer(subject, sends.wired.is_some());
     }
 
     pub(in crate::device) fn set_domain(&self, arena: Arc<Arena>) {

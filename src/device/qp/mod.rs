@@ -10,6 +10,7 @@ mod modify;
 mod retry;
 mod send_queue;
 mod shaken;
+mod troubled;
 mod unconnected;
 mod wired;
 mod work;
@@ -25,6 +26,7 @@ use super::access::Scope;
 use super::cq::{Member, Membership, Retired};
 use super::engine::Task;
 use super::events::EventSource;
+use super::injector::Subject;
 use super::life::{Claim, Life};
 use super::receive_queue::ReceiveQueue;
 use super::shared::lane::Lane;
@@ -182,6 +184,7 @@ impl Qp {
                 qp.slot().occupy(qpn, qp.qp_type, qp.resources());
                 Ok(qp)
             })
+            .inspect(|qp| device.adapter.note_qp(Subject::of(qp.qpn)))
     }
 
     fn resources(&self) -> Resources {

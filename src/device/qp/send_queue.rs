@@ -235,12 +235,17 @@ impl Qp {
             };
             let not_before = sends.head.not_before.filter(|time| Instant::now() < *time);
             not_before.inspect(|time| self.wake_at(sends, *time));
-            if not_before.is_some() || !head.with(|work| self.drive(sends, work, &mut budget)) {
+            if not_before.is_some() || !self.drive_stored(sends, &head, &mut budget) {
                 sends.waiting.push_front(head);
                 break;
             }
             sends.draining = sends.draining.map(|left| left.saturating_sub(1));
         }
+    }
+
+    fn drive_stored(&self, sends: &mut SendQueue, head: &Stored, budget: &mut i64) -> bool {
+        self.meet_fate(sends, head)
+            .unwrap_or_else(|| head.with(|work| self.drive(sends, work, budget)))
     }
 
     /// Raises the events and flushes the queues, as the QP's state calls for.

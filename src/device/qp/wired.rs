@@ -200,7 +200,7 @@ impl Queue<'_, '_> {
             len: bytes.end - bytes.start,
             goes_on: true,
         };
-        self.sends.waiting[index].with(|work| {
+        self.sends.waiting[index].with_sent(|work| {
             let list = work.list().iter().copied();
             (host.check_list_pages(&mut self.survey, scope, list, part, needs))
                 .map_err(Fault::LocalKey)
@@ -214,7 +214,7 @@ impl transport::SendQueue for Queue<'_, '_> {
     fn request(&mut self, index: usize) -> Option<Request> {
         let may_go = self.qp.slot().state() != QpState::Sqd || Some(index) < self.sends.draining;
         let stored = self.sends.waiting.get(index).filter(|_| may_go)?;
-        Some(stored.with(|work| self.qp.describe(work, &self.sends.attributes)))
+        Some(stored.with_sent(|work| self.qp.describe(work, &self.sends.attributes)))
     }
 
     fn admit(&mut self, now: Instant, len: u32) -> Result<(), Instant> {
@@ -224,7 +224,10 @@ impl transport::SendQueue for Queue<'_, '_> {
     fn transmit(&mut self, index: usize, header: &Header, bytes: Range<u32>) -> Result<(), Fault> {
         let qp = self.qp;
         self.check_pages(index, bytes.clone(), Access::empty())?;
-        self.sends.waiting[index].with(|work| {
+        self.sends.waiting[index]
+            .own_failure()
+            .map_or(Ok(()), Err)?;
+        self.sends.waiting[index].with_sent(|work| {
             if bytes.start == 0 {
                 if work.request.operation.scatters() && self.sends.attributes.max_rd_atomic == 0 {
                     return Err(Fault::NoInitiatorDepth);
@@ -252,6 +255,9 @@ impl transport::SendQueue for Queue<'_, '_> {
     }
 
     fn run_local(&mut self) -> Poll<Result<(), Fault>> {
+        if let Some(fault) = self.sends.waiting[0].own_failure() {
+            return Poll::Ready(Err(fault));
+        }
         match self
             .qp
             .attempt_local(&self.sends.waiting[0].request.operation)
@@ -273,6 +279,7 @@ impl transport::SendQueue for Queue<'_, '_> {
         } = sends.attributes;
         let outcome = outcome.map_err(|failure| match failure {
             Failure::Local(fault) => fault,
+            Failure::Remote(nak) if stored.fate.failure.is_some() => Fault::Injected(nak.status()),
             Failure::Remote(nak) => Fault::Nak(nak.status()),
             Failure::BadResponse => Fault::BadResponse,
             Failure::RnrRetriesExceeded => Fault::RnrRetryExceeded,

@@ -2,6 +2,7 @@
 
 use super::Qp;
 use crate::device::access::CHUNK;
+use crate::device::injector::Fate;
 use crate::device::responder::Envelope;
 use crate::model::trace::{Event, SHORT_MESSAGE};
 use crate::model::{
@@ -39,6 +40,7 @@ pub(super) struct Work<'a> {
 #[derive(Debug)]
 pub(super) struct Stored {
     pub request: SendRequest,
+    pub fate: Fate,
     payload: StoredPayload,
     outstanding: u8,
 }
@@ -61,6 +63,7 @@ impl Work<'_> {
         };
         Stored {
             request: *self.request,
+            fate: Fate::default(),
             payload,
             outstanding: self.outstanding,
         }
@@ -151,7 +154,10 @@ impl Qp {
         // A fault is found again in the request's turn.
         let len = self.measure(work).ok().filter(|_| would_have_left);
         let copied = len.and_then(|len| self.gather(work, 0, len, copy).ok());
-        copied.unwrap_or_else(|| work.store())
+        Stored {
+            fate: self.fate_of(work),
+            ..copied.unwrap_or_else(|| work.store())
+        }
     }
 
     /// The length of the message, if the QP can send one so long.

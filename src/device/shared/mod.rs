@@ -11,6 +11,7 @@ pub mod keys;
 pub mod lane;
 pub mod receives;
 pub mod slot;
+pub mod traps;
 
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -46,6 +47,7 @@ pub struct Header {
     pub srqs: [AtomicU32; Block::SIZE as usize],
     pub keys: keys::Directory,
     pub about: facts::About,
+    pub traps: traps::Traps,
 }
 
 impl Header {

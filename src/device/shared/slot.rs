@@ -24,17 +24,22 @@ pub struct Slot {
     pub facts: Apart<Facts>,
 }
 
+/// Hides a QP's type from responders while the port is down.
+const CUT_OFF: u8 = 0x80;
+
 /// Written seldom, and mostly by the owner.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Setup {
     state: AtomicU8,
-    /// 0 while the slot is free.
+    /// 0 while the slot is free. [`CUT_OFF`] may be added.
     qp_type: AtomicU8,
     mtu: AtomicU8,
     pub min_rnr_timer: AtomicU8,
     pub max_dest_rd_atomic: AtomicU8,
     is_established: AtomicU8,
+    /// Which of the arena's traps its receives meet.
+    traps: AtomicU8,
     qpn: AtomicU32,
     dest_qpn: AtomicU32,
     access: AtomicU32,
@@ -57,6 +62,8 @@ pub struct Work {
     psn: AtomicU32,
     pub received: Traffic,
     pub(super) record: Record,
+    /// The status that a trap has given the record's receive, or 0.
+    pub doom: AtomicU8,
 }
 
 /// The send queue's counts. Only the owner uses them, but `softverbs ps` can see them here.
@@ -209,6 +216,7 @@ impl Slot {
         self.set_psn(Psn::default());
         self.setup.is_established.store(0, Relaxed);
         self.setup.news.store(0, Relaxed);
+        self.work.doom.store(0, Relaxed);
     }
 
     #[inline]
@@ -261,7 +269,28 @@ impl Slot {
 
     #[inline]
     pub fn qp_type(&self) -> Option<QpType> {
-        QpType::try_from(u32::from(self.setup.qp_type.load(Acquire))).ok()
+        QpType::try_from(u32::from(self.setup.qp_type.load(Acquire) & !CUT_OFF)).ok()
+    }
+
+    /// Whether it has a QP of this type, on a port that is up.
+    #[inline]
+    pub fn is_reached_as(&self, qp_type: QpType) -> bool {
+        self.setup.qp_type.load(Acquire) == qp_type as u8
+    }
+
+    pub fn set_cut_off(&self, is_cut_off: bool) {
+        let (qp_type, wanted) = (&self.setup.qp_type, u8::from(is_cut_off) * CUT_OFF);
+        let change = |old: u8| (old & CUT_OFF != wanted).then_some(old ^ CUT_OFF);
+        let _ = qp_type.fetch_update(AcqRel, Acquire, change);
+    }
+
+    #[inline]
+    pub fn traps(&self) -> u8 {
+        self.setup.traps.load(Acquire)
+    }
+
+    pub fn set_traps(&self, mask: u8) {
+        self.setup.traps.store(mask, Release);
     }
 
     #[inline]

@@ -91,6 +91,9 @@ fn admit<'a>(
     if !is_ours && origin == Origin::Socket && endpoint.passes_on(&envelope, datagram) {
         return None;
     }
+    if device.adapter.is_cut_off() {
+        return None;
+    }
     let verified = envelope.verify(datagram);
     if let Some(capture) = &device.wire.capture {
         capture.record_arrival(device, verified.unwrap_or(envelope), datagram);

@@ -1,0 +1,89 @@
+//! `softverbs inject`: arms faults in a process that is running.
+
+use std::ffi::OsString;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+use super::{Failure, faults};
+use crate::device::injector::desk::{self, CLEAR, DONE};
+use crate::device::live::{Found, devices_of};
+use crate::model::injection::{BadSpec, Injection};
+use crate::os::inspect;
+use crate::os::socket::Connection;
+
+/// How long a process that runs may take to answer, and how soon a stopped one is noticed.
+const PATIENCE: Duration = Duration::from_secs(10);
+const GLANCE: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub struct InjectFlags {
+    /// A process of yours that has a device open: see `softverbs ps`
+    pid: u32,
+    /// Faults, as for --fault. Their counts and their clocks start now
+    #[arg(value_name = "SPEC|@FILE", required_unless_present = "clear")]
+    specs: Vec<OsString>,
+    /// First disarm all the faults that the process has
+    #[arg(long)]
+    clear: bool,
+}
+
+pub fn run(flags: &InjectFlags) -> Result<i32, Failure> {
+    let faults = faults::gather("inject", flags.specs.iter().map(OsString::as_os_str))?.0;
+    if faults.is_empty() && !flags.clear {
+        return Err(Failure::Option("inject has no fault to arm".into()));
+    }
+    let process = Process(flags.pid);
+    let devices = devices_of(flags.pid).map_err(|why| process.unreachable(why))?;
+    if devices.is_empty() {
+        let why = "no process of yours with this id has a softverbs device open";
+        return Err(process.unreachable(why));
+    }
+    let names: Vec<_> = devices.iter().map(Found::name).collect();
+    let names: Vec<_> = names.iter().map(String::as_str).collect();
+    let refuse = |bad: BadSpec| Failure::Option(format!("inject has {bad}"));
+    (faults.iter()).try_for_each(|fault| fault.check_device(&names).map_err(refuse))?;
+    for device in &devices {
+        let is_meant = |fault: &&Injection| fault.is_for_device(&device.name());
+        let specs = faults.iter().filter(is_meant).map(Injection::to_string);
+        let mut orders = (flags.clear.then(|| CLEAR.into()).into_iter()).chain(specs);
+        orders.try_for_each(|order| process.order(device, &order))?;
+    }
+    Ok(0)
+}
+
+struct Process(u32);
+
+impl Process {
+    fn unreachable(&self, why: impl ToString) -> Failure {
+        Failure::Inject(self.0, why.to_string())
+    }
+
+    fn order(&self, device: &Found, order: &str) -> Result<(), Failure> {
+        // In another network namespace, the name is free or a stranger's.
+        let call = Connection::to(&desk::name(device.block())).ok();
+        let call = call.filter(|call| call.pid().cast_unsigned() == self.0);
+        let call = call.ok_or_else(|| {
+            self.unreachable("it is another user's, or in another network namespace (see nsenter)")
+        })?;
+        let ended = |_| self.unreachable("it has closed the device");
+        call.send(order.as_bytes(), &[]).map_err(ended)?;
+        let (deadline, mut buffer) = (Instant::now() + PATIENCE, vec![0; 16 * Injection::MAX_LEN]);
+        loop {
+            call.wait_until(Instant::now() + GLANCE);
+            return match call.receive(&mut buffer) {
+                Ok((answer, _)) if answer == DONE.as_bytes() => Ok(()),
+                Ok((answer, _)) => {
+                    let why = String::from_utf8_lossy(answer).replace(char::is_control, " ");
+                    Err(Failure::Option(format!("inject has {why}")))
+                }
+                Err(Errno::AGAIN) if inspect::is_stopped(call.pid()) => {
+                    Err(self.unreachable("it is stopped; let it continue first"))
+                }
+                Err(Errno::AGAIN) if Instant::now() < deadline => continue,
+                Err(Errno::AGAIN) => Err(self.unreachable("it does not answer")),
+                Err(errno) => Err(ended(errno)),
+            };
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Calls that are made to fail.
+
+use std::sync::Weak;
+
+use super::{Occasions, Subject};
+use crate::device::{Adapter, Context};
+use crate::model::injection::{Call, Effect, Injection};
+use crate::model::{Error, Qpn, Result};
+use crate::os::lock;
+
+impl Adapter {
+    /// Counts a call that is about to be made, on this context and QP, and fails if it must.
+    pub fn admit_call(&self, call: Call, context: Option<&Context>, qp: Option<Qpn>) -> Result<()> {
+        if !self.injector.awaits(Occasions::CALLS) {
+            return Ok(());
+        }
+        if !call.outlives_device() && context.is_some_and(|context| self.has_failed(context)) {
+            return Err(Error::Refused {
+                errno: libc::EIO,
+                why: "a fatal error was injected into the device: close it, and open it again",
+            });
+        }
+        let mut failure = None;
+        let concerns = |injection: &Injection| match injection.effect {
+            Effect::Call { call: meant, .. } => meant == call,
+            _ => false,
+        };
+        let subject = qp.map(Subject::of).unwrap_or_default();
+        self.offer(&subject, concerns, |rule| match rule.injection.effect {
+            Effect::Call { errno, .. } if failure.is_none() => failure.replace(errno).is_none(),
+            _ => false,
+        });
+        failure.map_or(Ok(()), |errno| Err(Error::Expected(errno)))
+    }
+
+    fn has_failed(&self, context: &Context) -> bool {
+        let failed = &lock(&self.injector.state).running.failed_contexts;
+        (failed.iter().map(Weak::as_ptr)).any(|other| std::ptr::eq(other, context))
+    }
+}
