@@ -140,7 +140,7 @@ impl Device {
         self.adapter.note_stop(self);
         self.meter.stop();
         self.fabric.leave();
-        self.wire.close();
+        self.wire.close(self);
     }
 
     /// The block that this process's QP numbers come from.

@@ -8,7 +8,7 @@ use crate::common::{Host, Run};
 use crate::{checked, command, converse, serve};
 
 /// The values of a field in the packets that match, one line for each packet.
-fn tshark(host: &Host, file: &Path, filter: &str, field: &str) -> Vec<String> {
+pub fn tshark(host: &Host, file: &Path, filter: &str, field: &str) -> Vec<String> {
     let mut tshark = host.command("tshark");
     tshark
         .arg("-r")

@@ -6,6 +6,7 @@ mod common;
 
 mod capture;
 mod datagrams;
+mod impairments;
 mod loss;
 mod packets;
 mod port;

@@ -18,6 +18,8 @@ pub struct Impairment {
     pub corruption: Option<u64>,
     /// How long to hold it back. A latency and a bandwidth limit keep packets in order.
     pub delay: Duration,
+    /// The part of that for which a bandwidth limit is busy with it and with those before it.
+    pub queueing: Duration,
 }
 
 impl Adapter {
@@ -35,8 +37,10 @@ impl Adapter {
                 ..Impairment::default()
             };
         }
+        let [queueing, latency] = self.transit(subject, len as u64, now);
         let mut fate = Impairment {
-            delay: self.transit_time(subject, len as u64, now),
+            delay: queueing + latency,
+            queueing,
             ..Impairment::default()
         };
         let concerns = |injection: &Injection| injection.effect.needs_wire();
@@ -56,6 +60,11 @@ impl Adapter {
 
     /// How long `len` bytes take to arrive, behind those that the link was given before.
     pub(super) fn transit_time(&self, subject: &Subject, len: u64, now: Instant) -> Duration {
+        self.transit(subject, len, now).into_iter().sum()
+    }
+
+    /// The parts of that: until the link has carried them, and the latency.
+    fn transit(&self, subject: &Subject, len: u64, now: Instant) -> [Duration; 2] {
         let (mut latency, mut queueing) = (Duration::ZERO, Duration::ZERO);
         let concerns = |injection: &Injection| {
             matches!(injection.effect, Effect::Latency(_) | Effect::Bandwidth(_))
@@ -68,7 +77,7 @@ impl Adapter {
             }
             true
         });
-        latency + queueing
+        [queueing, latency]
     }
 }
 

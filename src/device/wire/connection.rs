@@ -78,7 +78,10 @@ impl Attachment {
             qpn,
             qp_type,
             service_level: attributes.address.service_level,
-            path,
+            path: Path {
+                qp: Some(qpn),
+                ..path
+            },
             state: Mutex::new(State {
                 responder: Some(responder),
                 message: Vec::new(),

@@ -35,7 +35,8 @@ impl Device {
     /// Says whether a datagram of `len` bytes may leave for `address` now, and if so counts it.
     pub(in crate::device) fn has_room_for_datagram(&self, address: &Address, len: u32) -> bool {
         // One that has no path is lost when it is sent.
-        (self.path_to(address).ok()).is_none_or(|path| path.admit(Instant::now(), len).is_ok())
+        (self.path_to(address).ok())
+            .is_none_or(|path| path.admit(self, Instant::now(), len, false).is_ok())
     }
 
     pub(in crate::device) fn send_datagram(
@@ -44,7 +45,10 @@ impl Device {
         header: &Header,
         payload: Source<'_>,
     ) -> Result<(), Absence> {
-        let path = self.path_to(address)?;
+        let mut path = self.path_to(address)?;
+        if let Service::Ud { source, .. } = header.service {
+            path.qp = Some(source);
+        }
         let Ok(()) = Sender::new(self, &path).push(header, payload.len(), |place| {
             payload.copy_to(Span::from(place));
             Ok::<_, Infallible>(())

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::arrival::{Arrivals, Origin};
 use super::connection::Connection;
+use super::impaired::Impaired;
 use crate::device::Device;
 use crate::device::engine::{Alarm, Task, Watched};
 use crate::os::udp::{Addressee, Batch, Inbox, Member, Outbox, Socket};
@@ -42,6 +43,7 @@ pub struct Endpoint {
     /// Those that no [`super::Sender`] is using.
     pub(super) outboxes: Mutex<Vec<Outbox>>,
     pub(super) pace: Mutex<Pace>,
+    pub(super) impaired: Arc<Impaired>,
     reader: Mutex<Reader>,
     /// A multicast socket is not shared.
     share: Option<Arc<Share>>,
@@ -92,6 +94,7 @@ impl Endpoint {
         let endpoint = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             device: device.this.clone(),
+            impaired: Impaired::new(device, &socket),
             socket,
             outboxes: Mutex::default(),
             pace,
@@ -336,6 +339,7 @@ impl exit::Farewell for Endpoint {
             .owing
             .iter()
             .all(|connection| connection.try_settle(&device))
+            && self.impaired.finish(&device)
     }
 }
 

@@ -14,6 +14,7 @@ mod capture;
 mod connection;
 mod datagram;
 mod endpoint;
+mod impaired;
 mod inbound;
 mod incident;
 mod mapped;
@@ -145,12 +146,15 @@ impl Wire {
     }
 
     /// Gives the port up.
-    pub fn close(&self) {
+    pub fn close(&self, device: &Device) {
         let closed = Endpoints {
             is_closed: true,
             ..Endpoints::default()
         };
-        drop(std::mem::replace(&mut *lock(&self.endpoints), closed));
+        let endpoints = std::mem::replace(&mut *lock(&self.endpoints), closed);
+        for endpoint in endpoints.open.values() {
+            endpoint.impaired.finish(device);
+        }
         drop(std::mem::take(&mut *lock(&self.connections)));
         self.set_busiest(|busiest| *busiest = None);
     }
@@ -243,6 +247,7 @@ impl Device {
         Ok(Path {
             envelope: Envelope::new(endpoint.local(), self.socket_address(to)),
             endpoint,
+            qp: None,
         })
     }
 

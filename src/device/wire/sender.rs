@@ -9,6 +9,8 @@ use rustix::io::Errno;
 use super::Incident;
 use super::endpoint::Endpoint;
 use crate::device::Device;
+use crate::device::injector::Subject;
+use crate::model::Qpn;
 use crate::os::udp::Outbox;
 use crate::os::{lock, log};
 use crate::roce::Envelope;
@@ -19,12 +21,27 @@ use crate::roce::packet::Header;
 pub struct Path {
     pub(super) endpoint: Arc<Endpoint>,
     pub(super) envelope: Envelope,
+    /// The QP that sends, if it is a program's.
+    pub(super) qp: Option<Qpn>,
 }
 
 impl Path {
-    /// Lets a UC or UD packet leave now, or says when to ask again. All of a process's share one pace.
-    pub(super) fn admit(&self, now: Instant, len: u32) -> Result<(), Instant> {
-        lock(&self.endpoint.pace).admit(now, len)
+    /// Lets a request packet leave now, or says when to ask again. A reliable QP has its window, and
+    /// all the others of a process share one pace.
+    pub(super) fn admit(
+        &self,
+        device: &Device,
+        now: Instant,
+        len: u32,
+        is_reliable: bool,
+    ) -> Result<(), Instant> {
+        if device.adapter.impairs_packets() {
+            self.endpoint.impaired.admit(now)?;
+        }
+        match is_reliable {
+            true => Ok(()),
+            false => lock(&self.endpoint.pace).admit(now, len),
+        }
     }
 }
 
@@ -50,12 +67,9 @@ impl<'a> Sender<'a> {
         self.outbox.is_some()
     }
 
-    /// Lets a request packet leave now, or says when to ask again. A reliable QP has its window.
+    /// As [`Path::admit`].
     pub fn admit(&self, now: Instant, len: u32, is_reliable: bool) -> Result<(), Instant> {
-        match is_reliable {
-            true => Ok(()),
-            false => self.path.admit(now, len),
-        }
+        self.path.admit(self.device, now, len, is_reliable)
     }
 
     /// Adds a packet, unless `fill` fails to write its `len` bytes of payload.
@@ -65,7 +79,9 @@ impl<'a> Sender<'a> {
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let Path { endpoint, envelope } = self.path;
+        let Path {
+            endpoint, envelope, ..
+        } = self.path;
         let frame = header.frame(len);
         if (self.outbox.as_ref())
             .is_some_and(|outbox| !outbox.takes(envelope, frame.datagram_len()))
@@ -74,9 +90,43 @@ impl<'a> Sender<'a> {
         }
         let borrow = || lock(&endpoint.outboxes).pop().unwrap_or_default();
         let outbox = self.outbox.get_or_insert_with(borrow);
+        if self.device.adapter.impairs_packets() {
+            return self.push_impaired(header, len, fill);
+        }
         outbox.push(envelope, frame.datagram_len(), |datagram| {
             fill(frame.lay_out(datagram))
         })
+    }
+
+    #[cold]
+    fn push_impaired<E>(
+        &mut self,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        // On a slow link, the packets between two acknowledgements could take longer than a timeout.
+        let is_request = header.service.is_reliable() && !header.operation.is_response();
+        let frame = Header {
+            ack_request: is_request,
+            ..*header
+        }
+        .frame(len);
+        let mut datagram = vec![0; frame.datagram_len()];
+        fill(frame.lay_out(&mut datagram))?;
+        self.flush();
+        let Path {
+            endpoint,
+            envelope,
+            qp,
+        } = self.path;
+        let subject = Subject {
+            qp: *qp,
+            peer: Some(envelope.destination.ip().into()),
+            peer_qp: Some(header.destination),
+        };
+        (endpoint.impaired).send(self.device, &subject, *envelope, datagram);
+        Ok(())
     }
 
     pub fn push_bytes(&mut self, header: &Header, payload: &[u8]) {
@@ -90,23 +140,38 @@ impl<'a> Sender<'a> {
         let (Some(outbox), device) = (&mut self.outbox, self.device) else {
             return;
         };
-        let sent = outbox.flush(&self.path.endpoint.socket, |batch| {
-            if let Some(capture) = &device.wire.capture {
-                capture.record(device.log(), batch.datagrams());
-            }
+        let Path {
+            endpoint, envelope, ..
+        } = self.path;
+        let sent = outbox.flush(&endpoint.socket, |batch| {
+            device.note_sent(batch.datagrams())
         });
-        let Err(errno) = sent else { return };
-        let to = self.path.envelope.destination.ip();
+        if let Err(errno) = sent {
+            device.note_unsent(envelope, errno);
+        }
+    }
+}
+
+impl Device {
+    pub(super) fn note_sent<'a>(&self, datagrams: impl Iterator<Item = (Envelope, &'a [u8])>) {
+        if let Some(capture) = &self.wire.capture {
+            capture.record(self.log(), datagrams);
+        }
+    }
+
+    #[cold]
+    pub(super) fn note_unsent(&self, envelope: &Envelope, errno: Errno) {
+        let to = envelope.destination.ip();
         let hint = match errno {
             Errno::MSGSIZE => "; path_mtu is more than the network carries",
             _ => "",
         };
         let text = format_args!("cannot send to {to}: {errno}{hint}");
-        device.count(Incident::SendFailed, 1);
+        self.count(Incident::SendFailed, 1);
         match errno {
             // A full queue and a firewall's drop are ordinary loss.
-            Errno::AGAIN | Errno::NOBUFS | Errno::PERM => device.log().debug(text),
-            _ => device.log().warn(log::kind(("send", errno)), text),
+            Errno::AGAIN | Errno::NOBUFS | Errno::PERM => self.log().debug(text),
+            _ => self.log().warn(log::kind(("send", errno)), text),
         }
     }
 }

@@ -204,7 +204,7 @@ impl Socket {
     }
 
     /// Sends `bytes` as datagrams of `segment_len`, and a last one of what remains.
-    pub(super) fn send(&self, envelope: &Envelope, bytes: &[u8], segment_len: usize) -> Result<()> {
+    pub fn send(&self, envelope: &Envelope, bytes: &[u8], segment_len: usize) -> Result<()> {
         let mut controls = arrayvec::ArrayVec::<Control, 4>::new();
         if bytes.len() > segment_len {
             let len = (segment_len as u16).to_ne_bytes();
