@@ -91,7 +91,11 @@ impl Limits {
             srq_sges: self.srq_sges.min(MAX_SGE as u32),
             responder_depth: self.responder_depth.min(usual.responder_depth),
             initiator_depth: self.initiator_depth.min(usual.initiator_depth),
-            multicast_groups: self.multicast_groups.min(attachments),
+            // Some attachments are left for a second member.
+            multicast_groups: self
+                .multicast_groups
+                .min(attachments)
+                .min(usual.multicast_attachments / 2),
             qps_per_group: self.qps_per_group.min(attachments),
             multicast_attachments: attachments,
             device_memory: self.device_memory.min(1 << 28),

@@ -17,7 +17,7 @@ const MOONCAKE: &str = "mooncake-transfer-engine-non-cuda";
 const TESTS: [&str; 2] = [
     // rdma-core has neither perftest nor qperf, and another user might not reach our directory.
     "--test clients -- --skip ::ib_ --skip ::qperf --skip ::user:: --skip ::two_hosts::",
-    "--test middleware -- --include-ignored ucx:: mpi:: mooncake::",
+    "--test middleware -- --include-ignored ucx mpi mooncake::",
 ];
 
 pub fn run() -> Result<()> {

@@ -2,7 +2,7 @@
 
 use super::Refusal;
 use crate::check::draft::{Draft, Drafts};
-use crate::check::program::{Program, Receive, Request};
+use crate::check::program::{Object, Program, Receive, Request};
 use crate::check::render::counted;
 use crate::check::rule::{Rule, Severity};
 use crate::check::testimony::{Question, Topic, Verdict};
@@ -145,12 +145,33 @@ fn key(what: &str, fault: KeyFault) -> Draft {
 }
 
 /// Adds the history of a key of this process.
-pub(super) fn local(draft: Draft, qpn: Qpn, request: &Request, fault: KeyFault) -> Draft {
+pub(super) fn local(
+    program: &Program,
+    draft: Draft,
+    qpn: Qpn,
+    request: &Request,
+    fault: KeyFault,
+) -> Draft {
     let was_live = request
         .pieces
         .iter()
         .any(|piece| piece.sge.lkey == fault.key && piece.region.is_some());
+    if let Some(region) = of_another_device(program, qpn, fault) {
+        let what = format!("{} with an lkey of another device", request.opcode);
+        return Draft::error(Rule::WrongPd, what)
+            .fact(format!("lkey {}", fault.key))
+            .at("registered", &region.created)
+            .help("register the buffer once for each device, in the protection domain of its QP");
+    }
     with_history(draft, qpn, fault, was_live)
+}
+
+/// The live region of a key that the QP's device does not know. An object's last use is its context.
+fn of_another_device(program: &Program, qpn: Qpn, fault: KeyFault) -> Option<&Object> {
+    let (region, registration) = program.region(fault.key)?;
+    let qp = program.objects.get(&program.qps.get(&qpn)?.handle)?;
+    let is_foreign = registration.is_live && region.uses.last() != qp.uses.last();
+    (is_foreign && fault.problem == KeyProblem::Unknown).then_some(region)
 }
 
 fn with_history(draft: Draft, qpn: Qpn, fault: KeyFault, was_live: bool) -> Draft {

@@ -458,7 +458,7 @@ fn failed(program: &mut Program, out: &mut Drafts, attempt: &Attempt<'_>, fault:
     {
         let (peer, address) = responder(qp, attempt.request);
         if let Fault::LocalKey(fault) = fault {
-            draft = keys::local(draft, attempt.qpn, request, fault);
+            draft = keys::local(program, draft, attempt.qpn, request, fault);
         } else if let Some(topic) = Topic::of(&fault) {
             draft = draft.ask(Question::new(peer, topic), address);
         }

@@ -1,4 +1,4 @@
-/* Mistakes that only some adapters punish. */
+/* Mistakes that only some adapters punish, or that take two. */
 #include "cases.h"
 
 static void with_quirk(const char *quirk)
@@ -81,4 +81,14 @@ CHECK_CASE(srq_armed_on_firmware_without_the_event, "warning[srq-limit]", "never
 	struct ibv_recv_wr wr = { 0 }, *bad;
 	MUST(!ibv_post_srq_recv(srq, &wr, &bad));
 	MUST(!ibv_modify_srq(srq, &(struct ibv_srq_attr){ .srq_limit = 1 }, IBV_SRQ_LIMIT)); // @armed
+}
+
+CHECK_CASE(lkey_of_another_device, "error[wrong-pd]", "once for each device")
+{
+	MUST(!setenv("SOFTVERBS_DEVICES", "2", 1));
+	looped(IBV_QPT_RC);
+	struct ibv_pd *second = ibv_alloc_pd(ibv_open_device(ibv_get_device_list(NULL)[1]));
+	struct ibv_mr *mr = ibv_reg_mr(wrong ? second : pd, e.buf, 8, ALL); // @registered
+	MUST(!post_rdma(&e, IBV_WR_RDMA_WRITE, part(mr, 0, 8), other.buf, other.mr->rkey)); // @posted
+	ends_as("LOC_PROT_ERR");
 }

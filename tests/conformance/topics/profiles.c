@@ -89,6 +89,11 @@ static void the_largest_entry_carries_data(void)
 }
 IN_EVERY_PROFILE(PAIR, the_largest_entry_carries_data)
 
+PAIR(the_longest_list_crosses_the_wire_too, .options = "--profile mthca-memfull --link-layer ethernet")
+{
+	the_largest_entry_carries_data();
+}
+
 static void sizes_can_be_reached_but_not_passed(void)
 {
 	struct ibv_cq *cq = new_cq(device.max_cqe);
