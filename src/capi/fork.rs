@@ -186,7 +186,7 @@ slots!(
                     || !(*qp).recv_cq.is_null() && is_stale_queue::<CompletionQueue>((*qp).recv_cq))
             {
                 trace::emit(|| Event::PostedStale(Handle::of(qp)));
-                pair.fail_fatally();
+                pair.fail_fatally("a fork has left the adapter on a stale copy of its CQ");
             }
         }
         Ok(())

@@ -3,10 +3,12 @@
 #![forbid(unsafe_code)]
 
 mod check;
+mod doctor;
 mod environment;
 mod faults;
 mod inject;
 mod libraries;
+mod live;
 mod options;
 mod profile;
 mod report;
@@ -117,6 +119,37 @@ Examples:
     Inject(inject::InjectFlags),
     /// Print softverbs.h, with which a test in C or C++ arms faults itself
     Header,
+    /// List your processes and their QPs, and say why a queue is stuck
+    #[command(after_help = "\
+It also reads a process that is stopped in a debugger, and wakes none. A queue is stuck if it has
+work and has not moved between two looks, a quarter of a second apart. The exit status is 1 if a PID
+has no device that can be read.
+
+Examples:
+  softverbs ps
+  softverbs ps --stuck --fabric job-7
+  softverbs ps --json 4711")]
+    Ps(live::ps::Flags),
+    /// Show the rates of your processes and their QPs, live
+    #[command(after_help = "\
+The arrow keys choose a process, and q quits. Without a terminal it prints each update as text.
+
+Examples:
+  softverbs top
+  softverbs top --interval 5 --count 12 > rates.txt")]
+    Top(live::top::Flags),
+    /// Say which ways to memory and to the network work here, and how to get the faster ones
+    #[command(after_help = "\
+Give it the options that you give to `run`. It sends nothing beyond loopback. The exit status is 1 if
+programs would not work.
+
+Examples:
+  softverbs doctor
+  softverbs doctor --netdev eth1 --udp-port 14791")]
+    Doctor {
+        #[command(flatten)]
+        device: DeviceOptions,
+    },
     /// Explain a rule of the checker, or list them all
     Explain {
         /// A name from a finding, such as stale-registration
@@ -141,6 +174,8 @@ enum Failure {
     Watch(io::Error),
     #[error("cannot reach process {0}: {1}")]
     Inject(u32, String),
+    #[error("cannot look at the processes: {0}")]
+    Look(String),
     #[error("cannot run {0:?}: {1}")]
     Exec(OsString, io::Error),
 }
@@ -153,6 +188,7 @@ impl Failure {
             Self::Inject(..) => 1,
             Self::Watch(_) => 125,
             Self::Unpack(_) | Self::LineBreak(_) | Self::Output(_) | Self::Collector(_) => 125,
+            Self::Look(_) => 125,
             Self::Exec(_, error) if error.kind() == ErrorKind::NotFound => 127,
             Self::Exec(..) => 126,
         }
@@ -210,6 +246,9 @@ fn perform(action: Action, exec: Exec) -> Result<i32, Failure> {
             policy,
         } => report::run(&files, &policy, generate_suppressions),
         Action::Profile { action } => print(profile::perform(action)?.as_bytes()),
+        Action::Ps(flags) => live::ps::run(&flags),
+        Action::Top(flags) => live::top::run(&flags),
+        Action::Doctor { device } => doctor::run(&device),
         Action::Explain { rule } => print(report::explain(rule).as_bytes()),
     }
 }

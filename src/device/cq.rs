@@ -24,7 +24,7 @@ use crate::model::shake::{Shaken, Shaker};
 use crate::model::trace::{Backlog, Event, Handle};
 use crate::model::{Completion, Error, EventKind, Qpn, Refusal, Result, Status};
 use crate::os::arena::Apart;
-use crate::os::heap::Extent;
+use crate::os::heap::{Extent, Placed};
 use crate::os::span::Span;
 use crate::os::wait::Backoff;
 use crate::os::{clock, lock, log, trace};
@@ -95,7 +95,7 @@ pub(super) struct Member {
     pub qp: Option<(Qpn, Weak<Qp>)>,
     /// The protection domain of its receive buffers.
     pub pd: u32,
-    pub retired: Arc<Retired>,
+    pub retired: Placed<Retired>,
 }
 
 #[derive(Debug)]
@@ -507,7 +507,8 @@ impl Cq {
             self.device.log().warn(log::kind("overrun"), text);
         }
         self.context.events.raise(EventKind::CqError, &self.source);
-        qps.iter().for_each(|qp| qp.fail_fatally());
+        qps.iter()
+            .for_each(|qp| qp.fail_fatally("its CQ has overrun"));
     }
 
     pub(super) fn join(self: &Arc<Self>, member: Member) -> Membership {

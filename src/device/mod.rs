@@ -19,7 +19,6 @@ pub mod fabric;
 pub mod injector;
 mod life;
 #[cfg(feature = "cli")]
-#[allow(dead_code, unused_imports)]
 pub mod live;
 pub mod meter;
 mod multicast;

@@ -1,21 +1,21 @@
 //! Posting receives, to a QP's own queue or to an SRQ.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard};
 
 use super::Device;
 use super::cq::Retired;
 use super::shared::receives::{Receives, Shape};
 use crate::model::{Error, Result, Sge};
 use crate::os::arena::Line;
-use crate::os::heap::Extent;
+use crate::os::heap::{Extent, Placed};
 use crate::os::lock;
 
 #[derive(Debug)]
 pub(super) struct ReceiveQueue {
     shared: Extent,
     state: Mutex<State>,
-    pub retired: Arc<Retired>,
+    pub retired: Placed<Retired>,
     /// The protection domain of the buffers.
     pub pd: u32,
 }
@@ -45,12 +45,15 @@ impl ReceiveQueue {
         let queue = Self {
             shared: device.heap.allocate(size_of::<Receives>())?,
             state,
-            retired: Arc::default(),
+            retired: Placed::zeroed(&device.heap)?,
             pd,
         };
         queue
             .shared()
             .set_ring(lock(&queue.state).ring.line(), shape);
+        let setup = &queue.shared().setup;
+        setup.depth.store(depth, Relaxed);
+        setup.retired.store(queue.retired.line(), Relaxed);
         Ok(queue)
     }
 
@@ -116,6 +119,7 @@ impl ReceiveQueue {
             .max(state.tail.saturating_sub(depth.into()));
         (head..state.tail).for_each(|position| from.copy(position, &to));
         shared.set_ring(ring.line(), shape);
+        shared.setup.depth.store(depth, Relaxed);
         *state = State {
             ring,
             shape,

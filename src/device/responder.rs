@@ -603,6 +603,7 @@ impl<'a> Responder<'a> {
 
     /// A requester in the owner's own process logs the cause itself.
     fn tell_owner(&self, fault: &Fault, what: std::fmt::Arguments<'_>) {
+        (self.slot().facts.error).set(format_args!("{what}: {fault}"));
         let host = self.resources().host;
         if let Some(owner) = host.owner.filter(|_| !host.memory.is_own()) {
             let text = format!("QP {}: {what}: {fault}", self.qpn);

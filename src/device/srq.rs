@@ -79,7 +79,7 @@ impl Srq {
                     let cq = cq.join(Member {
                         qp: None,
                         pd: pd.number,
-                        retired: Arc::clone(&srq.queue.retired),
+                        retired: srq.queue.retired.clone(),
                     });
                     let number = device.block().qpn(index);
                     let resources = Resources {

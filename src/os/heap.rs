@@ -74,14 +74,12 @@ impl Heap {
 
 /// A value in the arena that several owners share. It is as quick to reach as one in an [`Arc`].
 #[derive(Debug)]
-#[allow(dead_code)]
 pub struct Placed<T> {
     extent: Arc<Extent>,
     address: usize,
     value: PhantomData<T>,
 }
 
-#[allow(dead_code)]
 impl<T: Shared> Placed<T> {
     pub fn zeroed(heap: &Arc<Heap>) -> Result<Self> {
         let extent = heap.allocate(size_of::<T>())?;

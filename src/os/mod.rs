@@ -17,7 +17,6 @@ pub mod netdev;
 pub mod pages;
 pub mod poller;
 #[cfg(feature = "cli")]
-#[allow(dead_code)]
 pub mod procfs;
 pub mod program;
 pub mod scratch;
@@ -29,6 +28,8 @@ pub mod supervise;
 pub mod symbols;
 pub mod thread;
 pub mod trace;
+#[cfg(feature = "cli")]
+pub mod trial;
 pub mod udp;
 pub mod wait;
 

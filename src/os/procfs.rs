@@ -24,8 +24,8 @@ pub struct Task {
 pub enum Activity {
     Running,
     Stopped,
-    /// Stopped by the process with this id.
-    Traced(u32),
+    /// Stopped by a debugger.
+    Traced,
 }
 
 /// The numbered entries of a directory.
@@ -97,15 +97,14 @@ impl Task {
             text(format!("/proc/{}/status", self.pid)),
             self.text("status"),
         ];
-        let stop = statuses.iter().find_map(|status| {
-            let tracer = field(status, "TracerPid").next()?.parse().ok()?;
-            match field(status, "State").next()? {
+        let stop = statuses
+            .iter()
+            .find_map(|status| match field(status, "State").next()? {
                 "T" => Some(Activity::Stopped),
-                "t" => Some(Activity::Traced(tracer)),
+                "t" => Some(Activity::Traced),
                 "Z" => None,
                 _ => Some(Activity::Running),
-            }
-        });
+            });
         stop.unwrap_or(Activity::Running)
     }
 
@@ -131,11 +130,20 @@ impl Task {
             }))
     }
 
-    /// The names of our abstract sockets in its network namespace that begin with `prefix`, less that.
+    /// As [`socket_names`], in its network namespace.
     pub fn socket_names(&self, prefix: &str) -> HashSet<String> {
-        let (table, prefix) = (self.text("net/unix"), format!("@softverbs/{prefix}"));
-        let names = table.split_whitespace();
-        let names = names.filter_map(|name| name.strip_prefix(&prefix));
-        names.map(String::from).collect()
+        socket_names(&self.directory, prefix)
     }
+}
+
+/// What follows `prefix` in the names of our abstract sockets, as the process with this directory
+/// sees them.
+pub fn socket_names(process: &Path, prefix: &str) -> HashSet<String> {
+    let (table, prefix) = (
+        text(process.join("net/unix")),
+        format!("@softverbs/{prefix}"),
+    );
+    let names = table.split_whitespace();
+    let names = names.filter_map(|name| name.strip_prefix(&prefix));
+    names.map(String::from).collect()
 }

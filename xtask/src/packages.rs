@@ -42,6 +42,7 @@ pub const TEST: &[Package] = &[
     UCX_UTILS,
     package("fio", "fio"),
     package("g++", "c++"),
+    package("gdb", "gdb"),
     package("iproute2", "ip"),
     package("libfabric-bin", "fi_pingpong"),
     package("libgloo-dev", "/usr/include/gloo/config.h"),
@@ -55,7 +56,9 @@ pub const TEST: &[Package] = &[
     package("rdma-core", "/usr/share/doc/rdma-core/tests"),
     package("rdmacm-utils", "rping"),
     package("shellcheck", "shellcheck"),
+    package("tmux", "tmux"),
     package("tshark", "tshark"),
+    package("valgrind", "valgrind"),
 ];
 
 /// Installs those that are missing, and says so.

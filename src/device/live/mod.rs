@@ -7,6 +7,6 @@ mod find;
 mod read;
 
 pub use find::{Found, Unreadable, devices_of};
-pub use read::{Cq, Device, Qp, Receives, Remark, Wait};
+pub use read::{Cq, Device, Qp, Wait};
 
 pub use super::shared::facts::{Obstacle, Way};

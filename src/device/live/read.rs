@@ -10,7 +10,7 @@ use crate::device::cq::Retired;
 use crate::device::shared::completions::{Arm, Completions};
 use crate::device::shared::facts::{self, Obstacle, Way};
 use crate::device::shared::lane::{self, OWNER};
-use crate::device::shared::slot::Slot;
+use crate::device::shared::slot::{Count, Slot};
 use crate::device::shared::{Host, receives};
 use crate::model::{Block, CompletionOpcode, Gid, Psn, QpState, QpType, Qpn};
 use crate::os::arena::Line;
@@ -156,9 +156,10 @@ impl Reader<'_> {
         let (qp_type, facts) = (slot.qp_type()?, &slot.facts);
         let send_capacity = facts.send_capacity.load(Relaxed);
         let retired = self.retired(facts.retired.load(Relaxed));
-        let posted = slot.sent.posted.get();
+        let counts = [&slot.sent.reported, &slot.sent.ended, &slot.sent.posted];
+        let [reported, ended, posted] = counts.map(Count::get);
         let used = posted.wrapping_sub(retired).min(send_capacity);
-        let waiting = facts.waiting.load(Relaxed).min(used);
+        let waiting = posted.wrapping_sub(ended).min(used);
         let mut ways = [Way::SharedMemory, Way::Loopback, Way::Wire].into_iter();
         let way = ways.find(|way| *way as u8 == facts.way.load(Relaxed));
         let halves = facts.peer_gid.each_ref().map(|half| half.load(Relaxed));
@@ -179,8 +180,8 @@ impl Reader<'_> {
             posted,
             used,
             waiting,
-            unsignaled: slot.sent.unreported.get().min(used - waiting),
-            wait: wait(&facts.wait, posted.wrapping_sub(waiting)).filter(|_| waiting > 0),
+            unsignaled: ended.wrapping_sub(reported).min(used - waiting),
+            wait: wait(&facts.wait, ended).filter(|_| waiting > 0),
             receives: self.receives(slot),
             sent: [0, 1].map(moved),
             received: [2, 3].map(moved),

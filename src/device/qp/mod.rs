@@ -7,6 +7,7 @@
 mod captured;
 mod connected;
 mod modify;
+mod published;
 mod retry;
 mod send_queue;
 mod shaken;
@@ -38,7 +39,7 @@ use crate::model::{
     Capacities, Completion, CompletionOpcode, Error, EventKind, Gid, Operation, QpState, QpType,
     Qpn, Refusal, Result, Status,
 };
-use crate::os::heap::Extent;
+use crate::os::heap::{Extent, Placed};
 use crate::os::lock;
 
 /// What a QP is made with. An XRC send QP has no receive side.
@@ -70,7 +71,7 @@ pub struct Qp {
     moved_before: [u64; 2],
     sends: Mutex<SendQueue>,
     send_cq: Membership,
-    sends_retired: Arc<Retired>,
+    sends_retired: Placed<Retired>,
     receiving: Option<Receiving>,
     /// Held by the calls that change the QP, which may wait for a peer. The engine never takes it.
     control: Mutex<Groups>,
@@ -143,6 +144,7 @@ impl Qp {
             )?),
         };
         let receive_pd = queue.get().pd;
+        let sends_retired = Placed::zeroed(&device.heap)?;
         if options.qp_type == QpType::Ud {
             device.open_wire();
         }
@@ -151,11 +153,10 @@ impl Qp {
             .insert(&device.heap, &device.host().header().qps, |index, slot| {
                 let qpn = device.block().qpn(index);
                 let qp = Arc::new_cyclic(|this: &Weak<Self>| {
-                    let sends_retired = Arc::<Retired>::default();
-                    let member = |retired: &Arc<Retired>| Member {
+                    let member = |retired: &Placed<Retired>| Member {
                         qp: Some((qpn, this.clone())),
                         pd: receive_pd,
-                        retired: Arc::clone(retired),
+                        retired: retired.clone(),
                     };
                     Self {
                         context: Arc::clone(context),
@@ -181,6 +182,7 @@ impl Qp {
                         life: Life::new("QP", claims),
                     }
                 });
+                qp.publish_creation();
                 qp.slot().occupy(qpn, qp.qp_type, qp.resources());
                 Ok(qp)
             })
@@ -294,9 +296,10 @@ impl Qp {
     }
 
     /// Fails it for a cause that lies in no request, such as a CQ that has overrun.
-    pub fn fail_fatally(&self) {
+    pub fn fail_fatally(&self, cause: &str) {
         let mut sends = lock(&self.sends);
         if !sends.is_destroyed && self.slot().fail() {
+            self.facts().error.set(cause);
             self.raise(EventKind::QpFatal);
             self.advance(&mut sends);
         }

@@ -71,6 +71,7 @@ impl Qp {
                 }
                 if change.mask.contains(AttributeMask::AV) {
                     self.connect(&mut sends);
+                    self.publish_route(&sends);
                 }
                 // If a peer has failed the QP meanwhile, that counts as having come just after this.
                 slot.change_state(from, to);
@@ -87,7 +88,8 @@ impl Qp {
             let mut sends = lock(&self.sends);
             slot.set_state(QpState::Reset);
             self.send_cq.discard();
-            sends.reset(&self.sends_retired);
+            sends.reset();
+            self.empty_send_queue();
         }
         let lane = self
             .device

@@ -124,6 +124,7 @@ impl Qp {
         };
         match next {
             Ok(time) => {
+                self.publish_refusal(sends, work.request, refusal);
                 if let Refusal::Absent(Absence::Silent(_)) = refusal {
                     self.awaited(sends)
                         .inspect(|peer| peer.when_heard(self.this.clone()));
@@ -163,6 +164,8 @@ impl Qp {
             self.qp_type,
             work.request.operation.opcode()
         );
+        let opcode = work.request.operation.opcode();
+        (self.facts().error).set(format_args!("a {opcode} was lost: {fault}"));
         let request = self.traced(sends, work);
         if !trace::emit(|| Event::Failed { request, fault }) {
             self.device

@@ -14,7 +14,6 @@ use super::wired::Wired;
 use super::work::{Payload, Stored, Work};
 use super::{Qp, Queue};
 use crate::device::access::CHUNK;
-use crate::device::cq::Retired;
 use crate::device::engine::Alarm;
 use crate::device::pacing;
 use crate::model::shake::Shaker;
@@ -49,10 +48,6 @@ pub(super) struct SendQueue {
     pub delays: Option<Box<Delays>>,
     pub alarm: Alarm,
     pub is_destroyed: bool,
-    /// Counts as [`Retired`] does.
-    posted: u32,
-    /// Requests that have ended since the last completion, whose slots it will give back.
-    unreported: u32,
     /// The reads and atomics since the last poll or fence, and the retired count at that time.
     reads: (u8, u32),
     /// Whether the last message found no receive.
@@ -71,9 +66,8 @@ impl SendQueue {
     }
 
     /// The QP's completions have been discarded.
-    pub fn reset(&mut self, retired: &Retired) {
+    pub fn reset(&mut self) {
         *self = Self {
-            posted: retired.load(Acquire),
             is_destroyed: self.is_destroyed,
             route: std::mem::take(&mut self.route).after_reset(),
             delays: self.delays.as_deref().map(Delays::after_reset),
@@ -120,10 +114,8 @@ impl Poster<'_> {
     #[inline(always)]
     pub fn check_room(&self, requests: usize) -> Result<()> {
         let (state, capacity) = (self.qp.slot().state(), self.qp.capacities.sends);
-        let used = self
-            .sends
-            .posted
-            .wrapping_sub(self.qp.sends_retired.load(Acquire));
+        let posted = self.qp.slot().sent.posted.get();
+        let used = posted.wrapping_sub(self.qp.sends_retired.load(Acquire));
         if state < QpState::Rts {
             Err(Error::WrongState {
                 work: "sends",
@@ -145,7 +137,7 @@ impl Poster<'_> {
         self.check_room(1)?;
         self.check(request, &payload)?;
         let (qp, sends) = (self.qp, &mut *self.sends);
-        sends.posted = sends.posted.wrapping_add(1);
+        qp.slot().sent.posted.increment();
         let work = Work {
             request,
             payload,
@@ -323,7 +315,10 @@ impl Qp {
                     sends.was_starved = false;
                     return self.finish(sends, work, len);
                 }
-                Ok(Step::Partway) => sends.head.made_progress(),
+                Ok(Step::Partway) => {
+                    sends.head.made_progress();
+                    self.facts().wait.clear();
+                }
                 Err(refusal) => return self.refused(sends, work, len, refusal),
             }
         }
@@ -405,7 +400,7 @@ impl Qp {
     #[inline(always)]
     fn complete(&self, sends: &mut SendQueue, request: &SendRequest, status: Status, len: u32) {
         sends.head = Attempts::default();
-        sends.unreported += 1;
+        self.slot().sent.ended.increment();
         if status != Status::Success
             || self.signals_all
             || request.flags.contains(SendFlags::SIGNALED)
@@ -418,7 +413,7 @@ impl Qp {
                 qpn: self.qpn,
                 ..Completion::default()
             };
-            let slots = std::mem::take(&mut sends.unreported);
+            let slots = self.slot().sent.report();
             match &mut sends.delays {
                 Some(delays) => delays.hold_completion(self, completion, slots),
                 None => self.send_cq.complete(completion, slots),
@@ -430,7 +425,9 @@ impl Qp {
     #[cold]
     pub(super) fn fail(&self, sends: &mut SendQueue, work: &Work<'_>, fault: Fault) -> bool {
         let (operation, status) = (work.request.operation.opcode(), fault.status());
-        let text = format_args!("QP {}: {operation} failed with {status}: {fault}", self.qpn);
+        let what = format_args!("{operation} failed with {status}: {fault}");
+        self.facts().error.set(what);
+        let text = format_args!("QP {}: {what}", self.qpn);
         let request = self.traced(sends, work);
         if !trace::emit(|| Event::Failed { request, fault }) {
             self.device.log().warn(log::kind(fault.kind()), text);

@@ -60,6 +60,7 @@ impl Qp {
     /// Fails it with its adapter. The engine flushes its queues.
     pub(in crate::device) fn fail_with_device(&self) {
         if self.slot().fail() {
+            self.facts().error.set("its device has failed");
             self.device.engine.soon(self.this.clone());
         }
     }

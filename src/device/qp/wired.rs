@@ -31,6 +31,8 @@ pub(super) struct Wired {
     requester: Option<Requester>,
     /// How many requests were left waiting the last time.
     known: usize,
+    /// Whether `softverbs ps` has been told of an obstacle.
+    is_set_back: bool,
 }
 
 impl Wired {
@@ -70,6 +72,7 @@ impl Qp {
             ),
             requester: None,
             known: 0,
+            is_set_back: false,
         }));
     }
 
@@ -95,6 +98,7 @@ impl Qp {
             attachment,
             requester,
             known,
+            is_set_back,
         } = &mut *wired;
         let requester = requester.get_or_insert_with(|| Requester::new(config(&sends.attributes)));
         attachment.with_sender(&self.device, |sender| {
@@ -110,8 +114,11 @@ impl Qp {
             requester.advance(now, queue);
         });
         *known = sends.waiting.len();
-        self.device
-            .count(Incident::Retransmitted, requester.take_retransmitted());
+        let retransmitted = requester.take_retransmitted();
+        if retransmitted > 0 || requester.is_starved() || *is_set_back {
+            self.device.count(Incident::Retransmitted, retransmitted);
+            *is_set_back = self.publish_setback(sends, requester, retransmitted);
+        }
         requester
             .deadline()
             .inspect(|time| self.wake_at(sends, *time));

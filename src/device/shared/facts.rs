@@ -53,8 +53,6 @@ pub struct Facts {
     /// The lines of the send CQ, and of the count of send slots that polls have given back.
     pub send_cq: AtomicU32,
     pub retired: AtomicU32,
-    /// Requests that are posted and have not ended.
-    pub waiting: AtomicU32,
     /// The slot's traffic before this QP had it.
     pub traffic_before: [AtomicU64; 4],
     pub retransmissions: AtomicU64,
@@ -89,7 +87,7 @@ pub enum Obstacle {
 #[repr(C)]
 pub struct Wait {
     /// The [`Obstacle`] or 0, and above it the request's number in the count of posts.
-    pub request: AtomicU64,
+    request: AtomicU64,
     /// When that request was first refused.
     pub since: AtomicU64,
     pub id: AtomicU64,
@@ -106,6 +104,11 @@ impl Wait {
             self.since.store(clock(), Relaxed);
         }
         self.request.store(pack(obstacle as u32, number), Release);
+    }
+
+    /// The request has moved on.
+    pub fn clear(&self) {
+        self.request.store(0, Relaxed);
     }
 
     /// What request `number` has met, if anything.

@@ -4,7 +4,6 @@
 //! change is committed by one store, and what is read here is checked before it is followed.
 
 pub mod completions;
-#[allow(dead_code)]
 pub mod facts;
 pub mod groups;
 pub mod keys;

@@ -71,16 +71,25 @@ pub struct Work {
 #[repr(C)]
 pub struct Sent {
     traffic: Traffic,
-    /// Counts as the slots that polls give back are counted.
+    /// Each request is counted in these in turn, and last among the slots that polls give back.
     pub posted: Count,
-    /// Requests that have ended since the last completion, whose slots it will give back.
-    pub unreported: Count,
+    pub ended: Count,
+    /// Those that have a completion, or come before one that has.
+    pub reported: Count,
 }
 
 impl Sent {
     #[inline]
     pub fn add(&self, bytes: u32, packets: u32) {
         self.traffic.add(bytes, packets);
+    }
+
+    /// How many slots a completion that is made now gives back.
+    #[inline(always)]
+    pub fn report(&self) -> u32 {
+        let (ended, reported) = (self.ended.get(), self.reported.get());
+        self.reported.set(ended);
+        ended.wrapping_sub(reported)
     }
 }
 
@@ -89,7 +98,6 @@ impl Sent {
 #[repr(transparent)]
 pub struct Count(AtomicU32);
 
-#[allow(dead_code)]
 impl Count {
     #[inline(always)]
     pub fn get(&self) -> u32 {

@@ -157,6 +157,11 @@ impl Requester {
         self.rnr_naks > 0
     }
 
+    /// Whether there has been progress since the last loss or RNR NAK.
+    pub fn is_unhindered(&self) -> bool {
+        self.mode == Mode::Sending && !self.is_starved()
+    }
+
     /// How many packets were sent again since this was last asked.
     pub fn take_retransmitted(&mut self) -> u64 {
         std::mem::take(&mut self.retransmitted)

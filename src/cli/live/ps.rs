@@ -1,0 +1,123 @@
+//! `softverbs ps`.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use super::Filter;
+use super::look::Look;
+use super::report::{Process, Qp, Report};
+use super::text::{self, QP_COLUMNS, plain, scaled};
+use crate::cli::Failure;
+
+/// For how long a queue must stand still to count as stuck.
+pub(super) const STILL: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+pub struct Flags {
+    #[command(flatten)]
+    filter: Filter,
+    /// Show only what is stuck
+    #[arg(long)]
+    stuck: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(flags: &Flags) -> Result<i32, Failure> {
+    let filter = &flags.filter;
+    let before = Look::take(filter)?;
+    if !(before.seen.is_empty() && before.unreadable.is_empty()) {
+        std::thread::sleep(STILL);
+    }
+    let mut report = Report::new(filter, &before, &Look::take(filter)?);
+    let is_listed = |pid: u32| report.processes.iter().any(|process| process.pid == pid);
+    let missing: Vec<_> = filter.pids.iter().filter(|pid| !is_listed(**pid)).collect();
+    let nothing = match report.processes.is_empty() {
+        true => filter.nothing(),
+        false => "Nothing is stuck.".into(),
+    };
+    if flags.stuck {
+        report.keep_stuck();
+    }
+    let output = if flags.json {
+        serde_json::to_string(&report).expect("it has only text for keys") + "\n"
+    } else {
+        let mut parts: Vec<_> = report.processes.iter().map(describe).collect();
+        let unreadable = report.unreadable.iter();
+        parts.extend(
+            unreadable.map(|it| format!("process {} cannot be read: {}\n", it.pid, it.text)),
+        );
+        if parts.is_empty() && missing.is_empty() {
+            parts.push(nothing + "\n");
+        }
+        parts.join("\n")
+    };
+    (io::stdout().write_all(output.as_bytes())).map_err(Failure::Output)?;
+    for pid in &missing {
+        if report.unreadable.iter().all(|it| it.pid != **pid) {
+            let on = filter.on_fabric();
+            let text = format_args!("softverbs: no process {pid} of yours has a device open{on}");
+            let _ = writeln!(io::stderr(), "{text}");
+        }
+    }
+    Ok((!missing.is_empty()).into())
+}
+
+fn describe(process: &Process) -> String {
+    let mut title = format!(
+        "process {} ({}): {}",
+        process.pid, process.name, process.device
+    );
+    if !process.fabric.is_empty() {
+        title += &format!(" on fabric {}", process.fabric);
+    }
+    title += match process.state {
+        "running" => "",
+        "traced" => ", stopped in a debugger",
+        _ => ", stopped",
+    };
+    let mut lines = vec![plain(&title)];
+    if !process.qps.is_empty() {
+        let titles = text::titles(&[&QP_COLUMNS[..], &["CQS", "SENT", "RECEIVED"]].concat());
+        let rows: Vec<_> = [titles]
+            .into_iter()
+            .chain(process.qps.iter().map(cells))
+            .collect();
+        let remarks = [Vec::new()]
+            .into_iter()
+            .chain(process.qps.iter().map(Qp::remarks));
+        for (line, remarks) in text::table(&rows).into_iter().zip(remarks) {
+            lines.push(format!("  {line}"));
+            lines.extend(remarks.iter().map(|remark| format!("    {remark}")));
+        }
+    }
+    lines.extend(process.remarks().iter().map(|remark| format!("  {remark}")));
+    let counted = process
+        .wire_counters
+        .iter()
+        .filter(|(_, count)| **count > 0);
+    let counted: Vec<_> = counted
+        .map(|(name, count)| format!("{name} {count}"))
+        .collect();
+    if !counted.is_empty() {
+        lines.push(format!("  on the wire: {}", counted.join(", ")));
+    }
+    if lines.len() == 1 {
+        lines.push("  no QPs".into());
+    }
+    lines.join("\n") + "\n"
+}
+
+fn cells(qp: &Qp) -> Vec<String> {
+    let cqs = [
+        qp.send_queue.cq,
+        qp.receive_queue.as_ref().and_then(|queue| queue.cq),
+    ];
+    let mut cqs: Vec<_> = cqs.iter().flatten().map(u32::to_string).collect();
+    cqs.dedup();
+    let mut cells = qp.cells();
+    cells.push(cqs.join(","));
+    cells.extend([qp.sent, qp.received].map(|traffic| scaled(traffic.bytes as f64, "B")));
+    cells
+}

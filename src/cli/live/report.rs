@@ -1,0 +1,273 @@
+//! What two looks show. These types are the JSON format too: within a version, fields are only added.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde::Serialize;
+
+use super::Filter;
+use super::diagnosis::{self, Case, Cause};
+use super::look::{Look, Seen};
+use crate::device::live::{self, Way};
+use crate::os::procfs::Activity;
+
+#[derive(Serialize)]
+pub struct Report {
+    version: u32,
+    /// A process with several devices is listed once for each.
+    pub processes: Vec<Process>,
+    pub unreadable: Vec<Unreadable>,
+}
+
+#[derive(Serialize)]
+pub struct Unreadable {
+    pub pid: u32,
+    pub text: String,
+}
+
+#[derive(Serialize)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+    pub state: &'static str,
+    pub device: String,
+    pub fabric: String,
+    pub sent: Traffic,
+    pub received: Traffic,
+    pub wire_counters: BTreeMap<&'static str, u64>,
+    pub stuck: Vec<Cause>,
+    pub qps: Vec<Qp>,
+    pub cqs: Vec<Cq>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Traffic {
+    pub bytes: u64,
+    packets: u64,
+    /// Bytes and packets a second.
+    #[serde(skip)]
+    pub rates: [f64; 2],
+}
+
+#[derive(Serialize)]
+pub struct Qp {
+    pub qpn: u32,
+    #[serde(rename = "type")]
+    pub qp_type: String,
+    pub state: String,
+    pub link: Option<&'static str>,
+    pub peer: Option<Peer>,
+    pub send_queue: SendQueue,
+    pub receive_queue: Option<ReceiveQueue>,
+    pub sent: Traffic,
+    pub received: Traffic,
+    pub retransmissions: u64,
+    #[serde(skip)]
+    pub post_rate: f64,
+    pub last_error: Option<LastError>,
+    pub stuck: Vec<Cause>,
+}
+
+#[derive(Serialize)]
+pub struct Peer {
+    pub qpn: u32,
+    pub address: Option<IpAddr>,
+    pub pid: Option<u32>,
+}
+
+#[derive(Serialize)]
+pub struct SendQueue {
+    pub used: u32,
+    waiting: u32,
+    unsignaled: u32,
+    pub capacity: u32,
+    pub cq: Option<u32>,
+}
+
+#[derive(Serialize)]
+pub struct ReceiveQueue {
+    pub posted: u32,
+    pub capacity: u32,
+    pub srq: Option<u32>,
+    pub cq: Option<u32>,
+}
+
+#[derive(Serialize)]
+pub struct LastError {
+    pub text: String,
+    pub seconds_ago: f64,
+}
+
+#[derive(Serialize)]
+pub struct Cq {
+    pub cq: u32,
+    completions: u32,
+    capacity: u32,
+    armed: bool,
+    pub stuck: Vec<Cause>,
+}
+
+impl Report {
+    pub fn new(filter: &Filter, before: &Look, now: &Look) -> Self {
+        let chosen = now.seen.iter().filter(|seen| filter.takes(seen.pid));
+        let processes = chosen.map(|seen| {
+            let change = Change {
+                look: now,
+                seen,
+                earlier: before.holder(seen, seen.device.holder),
+                seconds: (now.time - before.time).as_secs_f64().max(1e-9),
+            };
+            change.process()
+        });
+        // One that is ending looks unreadable for a moment.
+        let unreadable = (now.unreadable.iter())
+            .filter(|found| filter.takes(found.0) && before.unreadable.contains(found))
+            .map(|(pid, why)| Unreadable {
+                pid: *pid,
+                text: why.to_string(),
+            });
+        Self {
+            version: 1,
+            processes: processes.collect(),
+            unreadable: unreadable.collect(),
+        }
+    }
+
+    /// Leaves out all that is not stuck.
+    pub fn keep_stuck(&mut self) {
+        self.processes.retain_mut(|process| {
+            process.qps.retain(|qp| !qp.stuck.is_empty());
+            process.cqs.retain(|cq| !cq.stuck.is_empty());
+            process.stuck_count() > 0
+        });
+    }
+}
+
+impl Process {
+    /// How many of its calls, QPs and CQs are stuck.
+    pub fn stuck_count(&self) -> usize {
+        let qps = self.qps.iter().filter(|qp| !qp.stuck.is_empty());
+        let cqs = self.cqs.iter().filter(|cq| !cq.stuck.is_empty());
+        self.stuck.len() + qps.count() + cqs.count()
+    }
+}
+
+/// A device in the later look, and in the earlier one if it was there.
+struct Change<'a> {
+    look: &'a Look,
+    seen: &'a Seen,
+    earlier: Option<&'a Seen>,
+    seconds: f64,
+}
+
+impl Change<'_> {
+    fn traffic(&self, now: [u64; 2], before: Option<[u64; 2]>) -> Traffic {
+        let before = before.unwrap_or(now);
+        Traffic {
+            bytes: now[0],
+            packets: now[1],
+            rates: [0, 1].map(|at| now[at].saturating_sub(before[at]) as f64 / self.seconds),
+        }
+    }
+
+    fn process(&self) -> Process {
+        let (seen, device) = (self.seen, &self.seen.device);
+        let totals = |seen: &Seen| {
+            let all = &seen.device.counters;
+            [
+                [all.sent_bytes, all.sent_packets],
+                [all.received_bytes, all.received_packets],
+            ]
+        };
+        let total =
+            |at: usize| self.traffic(totals(seen)[at], self.earlier.map(|it| totals(it)[at]));
+        Process {
+            pid: seen.pid,
+            name: seen.name.clone(),
+            state: match seen.activity {
+                Activity::Running => "running",
+                Activity::Stopped => "stopped",
+                Activity::Traced => "traced",
+            },
+            device: device.name.clone(),
+            fabric: device.fabric.clone(),
+            sent: total(0),
+            received: total(1),
+            wire_counters: device.counters.incidents().collect(),
+            stuck: Vec::from_iter(diagnosis::of_device(seen)),
+            qps: device.qps.iter().map(|qp| self.qp(qp)).collect(),
+            cqs: device
+                .cqs
+                .iter()
+                .map(|(index, cq)| self.cq(*index, cq))
+                .collect(),
+        }
+    }
+
+    fn qp(&self, qp: &live::Qp) -> Qp {
+        let before = self.earlier.and_then(|seen| seen.qp(qp.qpn));
+        let case = Case::new(self.look, self.seen, qp);
+        let mut stuck = Vec::new();
+        // The oldest request is the same, and had been posted before.
+        let head = |qp: &live::Qp| (qp.posted.wrapping_sub(qp.waiting), qp.waiting > 0, qp.state);
+        if before.is_some_and(|before| head(before) == head(qp)) {
+            stuck.extend(case.progress());
+        }
+        if before.is_some_and(|before| (before.posted, before.used) == (qp.posted, qp.used)) {
+            stuck.extend(case.room());
+        }
+        let posts = before.map_or(0, |before| qp.posted.wrapping_sub(before.posted));
+        Qp {
+            qpn: qp.qpn.get(),
+            qp_type: qp.qp_type.to_string(),
+            state: qp.state.to_string(),
+            link: match qp.way {
+                Way::None => None,
+                Way::SharedMemory => Some("shm"),
+                Way::Loopback | Way::Wire => Some("udp"),
+            },
+            peer: qp.peer.map(|qpn| Peer {
+                qpn: qpn.get(),
+                address: qp.peer_gid.map(|gid| gid.ip()),
+                pid: case.peer_pid(),
+            }),
+            send_queue: SendQueue {
+                used: qp.used,
+                waiting: qp.waiting,
+                unsignaled: qp.unsignaled,
+                capacity: qp.send_capacity,
+                cq: qp.send_cq,
+            },
+            receive_queue: qp.receives.map(|queue| ReceiveQueue {
+                posted: queue.available,
+                capacity: queue.capacity,
+                srq: queue.srq,
+                cq: queue.cq,
+            }),
+            sent: self.traffic(qp.sent, before.map(|before| before.sent)),
+            received: self.traffic(qp.received, before.map(|before| before.received)),
+            retransmissions: qp.retransmissions,
+            // A count that has gone back is that of a new QP with the old one's number.
+            post_rate: f64::from((posts as i32).max(0)) / self.seconds,
+            last_error: qp.error.as_ref().map(|error| LastError {
+                text: error.text.clone(),
+                seconds_ago: error.age.as_millis() as f64 / 1e3,
+            }),
+            stuck,
+        }
+    }
+
+    fn cq(&self, index: u32, cq: &live::Cq) -> Cq {
+        let before = self.earlier.and_then(|seen| seen.device.cqs.get(&index));
+        let is_still = before.is_some_and(|before| {
+            before.polled == cq.polled && (before.completions > 0 || before.has_overrun)
+        });
+        Cq {
+            cq: index,
+            completions: cq.completions,
+            capacity: cq.capacity,
+            armed: cq.is_armed,
+            stuck: Vec::from_iter(diagnosis::of_cq(cq).filter(|_| is_still)),
+        }
+    }
+}

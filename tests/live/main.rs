@@ -1,0 +1,12 @@
+//! `softverbs ps`, `top` and `doctor`.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod doctor;
+mod ps;
+mod scene;
+mod stuck;
+#[cfg(feature = "system-tests")]
+mod terminal;
+mod top;

@@ -1,0 +1,307 @@
+/* Programs to look at. Each side takes its role's name, gets into some state, says so, and stays. */
+#include "../conformance/harness/fixture.h"
+
+#include <sys/prctl.h>
+
+#define SCENE(title, ...) PAIR(title, .processes = true, __VA_ARGS__)
+
+static void take_name(void)
+{
+	OK(prctl(PR_SET_NAME, responder ? "responder" : side == 1 ? "requester" : "third"));
+}
+
+static void announce(void)
+{
+	take_name();
+	dprintf(STDOUT_FILENO, "side %d is ready\n", side);
+}
+
+static _Noreturn void stay(void)
+{
+	announce();
+	for (;;)
+		pause();
+}
+
+/* Its requests wait for ever. */
+static struct end *patient(struct shape shape)
+{
+	struct end *e = new_end(shape);
+	e->attr.timeout = 0;
+	introduce(e);
+	return e;
+}
+
+static struct end *connected(struct shape shape)
+{
+	struct end *e = patient(shape);
+	bring_up(e);
+	meet();
+	return e;
+}
+
+static void wait_for_usr1(void)
+{
+	sigset_t usr1;
+	sigemptyset(&usr1);
+	sigaddset(&usr1, SIGUSR1);
+	OK(sigprocmask(SIG_BLOCK, &usr1, NULL));
+	announce();
+	OK(sigwait(&usr1, &(int){ 0 }));
+}
+
+SCENE(healthy)
+{
+	struct end *e = connected((struct shape){ .depth = 32 });
+
+	for (int i = 0; responder && i < 5; i++)
+		receive(e, i, 0, 1000);
+	meet();
+	if (requester) {
+		DO(e, IBV_WR_SEND, .length = 100);
+		DO(e, IBV_WR_SEND, .length = 200);
+		POST(e, IBV_WR_RDMA_WRITE, .length = 50, .unsignaled = true);
+	} else {
+		succeeds(e->cq, 0);
+		succeeds(e->cq, 1);
+	}
+	stay();
+}
+
+/* SIGUSR1 makes the responder put it right. */
+SCENE(no_receive)
+{
+	struct end *e = connected((struct shape){ .srq = responder ? new_srq(8) : NULL });
+
+	for (int id = 7; requester && id < 10; id++)
+		POST(e, IBV_WR_SEND, .id = id, .length = 8, .unsignaled = true);
+	if (responder) {
+		wait_for_usr1();
+		for (int i = 0; i < 3; i++) {
+			receive(e, i, 0, 8);
+			succeeds(e->cq, i);
+		}
+	}
+	stay();
+}
+
+static void write_and_stay(struct end *e)
+{
+	meet();
+	if (requester)
+		POST(e, IBV_WR_RDMA_WRITE, .length = 8);
+	stay();
+}
+
+SCENE(peer_in_init)
+{
+	struct end *e = patient((struct shape){});
+	responder ? move(e, IBV_QPS_INIT) : bring_up(e);
+	write_and_stay(e);
+}
+
+SCENE(wrong_psn)
+{
+	struct end *e = patient((struct shape){});
+	e->attr.sq_psn = 0x200;
+	e->attr.rq_psn = 0x100;
+	bring_up(e);
+	write_and_stay(e);
+}
+
+SCENE(connected_elsewhere)
+{
+	struct end *e = patient((struct shape){});
+	e->attr.dest_qp_num += responder;
+	bring_up(e);
+	write_and_stay(e);
+}
+
+SCENE(peer_destroyed)
+{
+	struct end *e = connected((struct shape){});
+	if (responder)
+		free_end(e);
+	write_and_stay(e);
+}
+
+SCENE(peer_failed)
+{
+	struct end *e = connected((struct shape){});
+	if (responder)
+		move(e, IBV_QPS_ERR);
+	write_and_stay(e);
+}
+
+SCENE(sender_killed)
+{
+	struct end *e = connected((struct shape){});
+	if (responder) {
+		receive(e, 0, 0, 8);
+		kill_peer();
+	}
+	stay();
+}
+
+SCENE(responder_stopped)
+{
+	struct end *e = connected((struct shape){});
+	take_name();
+	meet();
+	if (requester) {
+		stop_peer();
+		POST(e, IBV_WR_RDMA_WRITE, .length = 8);
+	}
+	stay();
+}
+
+SOLO(other_host)
+{
+	struct end *e = END();
+	struct card card = card_of(e);
+
+	card.gid.raw[15]++;
+	e->attr.timeout = 0;
+	aim(e, card);
+	bring_up(e);
+	POST(e, IBV_WR_RDMA_WRITE, .length = 8);
+	stay();
+}
+
+SCENE(drained)
+{
+	struct end *e = connected((struct shape){});
+	move(e, IBV_QPS_SQD);
+	write_and_stay(e);
+}
+
+static void fill_send_queue(bool unsignaled)
+{
+	struct end *e = connected((struct shape){ .depth = 16 });
+	for (uint32_t i = 0; requester && i < e->cap.max_send_wr; i++)
+		POST(e, IBV_WR_RDMA_WRITE, .length = 8, .unsignaled = unsignaled);
+	stay();
+}
+
+SCENE(never_signals)
+{
+	fill_send_queue(true);
+}
+
+SCENE(never_polls)
+{
+	fill_send_queue(false);
+}
+
+SCENE(armed_late)
+{
+	struct ibv_comp_channel *channel = MADE(ibv_create_comp_channel(context));
+	struct end *e = connected((struct shape){ .cq = MADE(ibv_create_cq(context, 8, NULL, channel, 0)) });
+
+	responder ? receive(e, 0, 0, 8) : (void)DO(e, IBV_WR_SEND, .length = 8);
+	meet();
+	OK(ibv_req_notify_cq(e->cq, 0));
+	stay();
+}
+
+SCENE(overrun)
+{
+	struct end *e = connected((struct shape){ .cq = new_cq(4) });
+	for (int i = 0; requester && i <= e->cq->cqe; i++)
+		POST(e, IBV_WR_RDMA_WRITE, .length = 8);
+	stay();
+}
+
+SCENE(bad_rkey)
+{
+	struct end *e = connected((struct shape){});
+	if (requester)
+		FAILS(e, IBV_WC_REM_ACCESS_ERR, IBV_WR_RDMA_WRITE, .length = 8, .rkey = 0x4242);
+	stay();
+}
+
+SOLO(unacknowledged_event)
+{
+	struct ibv_comp_channel *channel = MADE(ibv_create_comp_channel(context));
+	struct end *a = END(.cq = MADE(ibv_create_cq(context, 8, NULL, channel, 0))), *b = END();
+
+	join(a, b);
+	OK(ibv_req_notify_cq(a->cq, 0));
+	DO(a, IBV_WR_RDMA_WRITE);
+	OK(ibv_get_cq_event(channel, &(struct ibv_cq *){ 0 }, &(void *){ 0 }));
+	announce();
+	free_end(a);
+}
+
+static void stop_here(int signal)
+{
+	(void)signal;
+	tell(0);
+	raise(SIGSTOP);
+}
+
+/* The third side stops while it copies a message into the CQ that the requester's goes to. */
+CASE(lock_holder_stopped, .sides = 3, .processes = true)
+{
+	take_name();
+	if (responder) {
+		struct ibv_cq *cq = new_cq(8);
+		FOR_EACH_REQUESTER
+			receive(connected((struct shape){ .cq = cq }), 0, 0, 64);
+		peer = 2;
+		meet();
+		hear();
+		peer = 1;
+		meet();
+		stay();
+	}
+	struct end *e = connected((struct shape){});
+	meet();
+	if (side == 2) {
+		signal(SIGSEGV, stop_here);
+		OK(mprotect(e->buf, 4096, PROT_NONE));
+	}
+	POST(e, IBV_WR_SEND, .length = 64);
+	stay();
+}
+
+SCENE(stream)
+{
+	struct end *e = connected((struct shape){});
+	announce();
+	while (requester) {
+		DO(e, IBV_WR_RDMA_WRITE, .length = 10000);
+		pause_ms(1);
+	}
+	stay();
+}
+
+SOLO(hostile_name)
+{
+	END();
+	OK(prctl(PR_SET_NAME, "\033[2J\"\n\xff"));
+	dprintf(STDOUT_FILENO, "side 0 is ready\n");
+	pause();
+}
+
+SOLO(main_thread_exited)
+{
+	END();
+	announce();
+	pthread_exit(NULL);
+}
+
+SOLO(not_dumpable)
+{
+	OK(prctl(PR_SET_DUMPABLE, 0));
+	stay();
+}
+
+/* For a debugger. */
+SOLO(breakpoint)
+{
+	struct end *a = END(), *b = END();
+	join(a, b);
+	POST(a, IBV_WR_SEND, .length = 8);
+	raise(SIGTRAP);
+}
