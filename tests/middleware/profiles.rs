@@ -45,3 +45,10 @@ on_each! {
     mlx5: "mlx5";
     #[ignore = "slow"] rxe: "rxe";
 }
+
+#[test]
+fn two_devices() {
+    let host = || Host::isolated().checked().with("SOFTVERBS_DEVICES", 2);
+    ucx::perftest(host(), ("rc", "RC"), "tag_bw", 512 << 10);
+    libfabric::pingpong(host(), "msg", 65536, "RC");
+}
