@@ -80,6 +80,7 @@ fn unversioned_exports_are_libc_hooks_or_for_providers() {
     let mut strays = exports(SHARED_OBJECT);
     strays.retain(|name| !name.contains('@') && !libc.contains(&**name));
     strays.retain(|name| !private.iter().any(|prefix| name.starts_with(prefix)));
+    strays.retain(|name| !name.contains("san_default_")); // Sanitizers ask for these.
     strays.retain(|name| !name.contains("xstat")); // Newer libcs have no default version of these.
     assert!(strays.is_empty(), "{strays:?}");
 }

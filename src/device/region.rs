@@ -12,7 +12,7 @@ use crate::model::{
     Access, Backing, Error, Key, KeyProblem, MemoryProblem, Qpn, Region, Result, Sge,
 };
 use crate::os::heap::Extent;
-use crate::os::{lock, pages, random};
+use crate::os::{lock, pages, random, valgrind};
 
 /// The key slots that are not in use. They never return to the heap, since a late peer may read them.
 #[derive(Debug, Default)]
@@ -114,6 +114,7 @@ impl Range {
         } else {
             // A window can grant remote write later, but only on a region with local write.
             pages::check(self.address, self.len, access.contains(Access::LOCAL_WRITE))?;
+            valgrind::define(self.address, self.len);
             Ok((start, Backing::Pages(self.address)))
         }
     }

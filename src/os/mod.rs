@@ -31,6 +31,7 @@ pub mod trace;
 #[cfg(feature = "cli")]
 pub mod trial;
 pub mod udp;
+pub mod valgrind;
 pub mod wait;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

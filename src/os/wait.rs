@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-/// How long a running peer may take over a small step.
-const BRIEF: Duration = Duration::from_micros(10);
+/// How long a running peer may take over a small step. loom needs steps that no clock decides.
+const BRIEF: Duration = Duration::from_micros(if cfg!(test) { 0 } else { 10 });
 
 /// Spins until `attempt` succeeds, with `pause` before each, for a few microseconds at most.
 pub fn briefly<T>(pause: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {

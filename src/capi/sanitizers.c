@@ -1,0 +1,20 @@
+/* What the sanitizers ask a program for when they start. A program's own definitions come before these. */
+
+/* ThreadSanitizer sees our calls of memcpy and malloc, but not the atomics that order them. An adapter's
+ * copies are invisible to it too. */
+const char *__tsan_default_suppressions(void)
+{
+	return "called_from_lib:libibverbs.so.1\n";
+}
+
+/* Our thread makes every fork a multi-threaded one, and a child that opens the device starts another. */
+const char *__tsan_default_options(void)
+{
+	return "die_after_fork=0";
+}
+
+/* A forked child has what our thread had allocated, but not the thread. */
+const char *__lsan_default_suppressions(void)
+{
+	return "leak:libibverbs.so.1\nleak:__cxa_thread_atexit_impl\n";
+}

@@ -1,0 +1,24 @@
+//! Telling valgrind what it cannot see. Without valgrind, a request is a few idle instructions.
+
+/// Memcheck's `MAKE_MEM_DEFINED_IF_ADDRESSABLE`.
+const DEFINE_IF_ADDRESSABLE: u64 = 0x4d43_000b;
+
+/// Declares that the bytes of a range are initialised: another process may write them at any time.
+pub fn define(address: u64, len: u64) {
+    let request = [DEFINE_IF_ADDRESSABLE, address, len, 0, 0, 0];
+    // SAFETY: the rotations add up to whole turns, and the last instruction does nothing. valgrind
+    // knows the sequence, reads the request, and answers in the register that is given up here.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!(
+            "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
+            in("rax") &request, inout("rdx") 0_u64 => _, options(nostack),
+        );
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!(
+            "ror x12, x12, #3", "ror x12, x12, #13", "ror x12, x12, #51", "ror x12, x12, #61",
+            "orr x10, x10, x10",
+            in("x4") &request, inout("x3") 0_u64 => _, options(nostack),
+        );
+    }
+}
