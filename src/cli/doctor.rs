@@ -11,7 +11,7 @@ use super::options::DeviceOptions;
 use super::{Failure, libraries};
 use crate::device::{Adapter, live};
 use crate::model::settings::Link;
-use crate::model::{Interface, LinkLayer, Mtu, Port, Settings};
+use crate::model::{Block, Interface, LinkLayer, Mtu, Port, Settings};
 use crate::os::{netdev, procfs, random, trial};
 
 /// A receive buffer in which a full window of the longest packets has room.
@@ -132,7 +132,7 @@ fn running() -> Vec<Finding> {
         findings.push(Verdict::Missing.unless("`softverbs ps` finds it", &found, help));
     }
     findings.extend(getrlimit(Resource::Nofile).current.map(|most| {
-        let peers = most.saturating_sub(32) / 3;
+        let peers = (most.saturating_sub(32) / 3).min(u64::from(Block::COUNT) - 1);
         let text = format!("{most} descriptors leave room for about {peers} peer processes");
         match most {
             ..1024 => Verdict::Slow.of(text).help("raise `ulimit -n`"),

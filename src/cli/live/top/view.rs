@@ -151,7 +151,7 @@ impl<'a> View<'a> {
         let listed = (self.report.processes.len().min(u16::MAX.into()) as u16).max(1);
         let for_processes = match height {
             ..10 => Constraint::Fill(1),
-            _ => Constraint::Length(listed.min(height / 3) + 1),
+            _ => Constraint::Length(listed.min((height - 7) / 3) + 1),
         };
         let for_qps = if height < 10 {
             Constraint::Length(0)
