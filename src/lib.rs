@@ -1,7 +1,7 @@
-//! An RDMA verbs stack in software.
-//!
-//! The `softverbs` command runs unmodified `libibverbs` programs on it. Each module is a layer,
-//! and uses only the layers listed before it.
+#![doc = include_str!("api/tutorial.md")]
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+// Each module is a layer, and uses only the layers listed before it.
 
 mod model;
 
@@ -16,6 +16,12 @@ mod check;
 mod abi;
 
 mod capi;
+
+#[cfg(not(shared_object))]
+mod api;
+
+#[cfg(not(shared_object))]
+pub use api::*;
 
 #[cfg(feature = "cli")]
 mod cli;

@@ -21,6 +21,7 @@ const LAYERS: &[(&str, Unsafe)] = &[
     ("check", Unsafe::Forbidden),
     ("abi", Unsafe::Forbidden),
     ("capi", Unsafe::Allowed),
+    ("api", Unsafe::Allowed),
     ("cli", Unsafe::Forbidden),
 ];
 

@@ -49,8 +49,21 @@ pub fn start(log: &Log) -> Result<()> {
         }
     }
     guarded(|| _ = session());
-    trace::listen(|event| guarded(|| session().is_some_and(|session| session.observe(event))));
+    listen();
     Ok(())
+}
+
+/// Sends each event to the checker of its device, or else to the process's.
+pub fn listen() {
+    trace::listen(|event| {
+        guarded(|| {
+            #[cfg(not(shared_object))]
+            if let Some(is_explained) = super::tested::observe(event) {
+                return is_explained;
+            }
+            session().is_some_and(|session| session.observe(event))
+        })
+    });
 }
 
 fn latest() -> Option<&'static (Generation, Session)> {
@@ -89,7 +102,7 @@ fn guarded<T: Default>(body: impl FnOnce() -> T) -> T {
     result
 }
 
-struct Objects;
+pub struct Objects;
 
 impl Probe for Objects {
     fn backlog(&self, cq: Handle) -> Option<Backlog> {

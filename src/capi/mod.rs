@@ -17,6 +17,8 @@ mod events;
 mod faults;
 mod fork;
 mod kern;
+#[cfg(not(shared_object))]
+pub mod linked;
 mod listed;
 mod objects;
 mod post;
@@ -30,5 +32,7 @@ mod region;
 mod srq;
 mod strings;
 mod sysfs;
+#[cfg(not(shared_object))]
+mod tested;
 mod unsupported;
 mod window;

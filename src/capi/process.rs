@@ -50,10 +50,13 @@ impl Process {
         }
     }
 
-    /// Logs why the C function `function` fails.
+    /// Logs why the C function `function` fails. A Rust program gets that in its error instead.
     pub fn report(&self, function: &'static str, error: &Error) {
+        #[cfg(not(shared_object))]
+        super::linked::note_refusal(function, error);
         if !matches!(error, Error::Expected(_))
             && !trace::emit(|| Event::Refused { function, error })
+            && cfg!(shared_object)
         {
             self.log.warn(
                 log::kind((function, error.kind())),

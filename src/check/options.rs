@@ -27,6 +27,8 @@ pub struct Options {
     pub report: Option<PathBuf>,
     pub collector: Option<PathBuf>,
     pub aborts: bool,
+    /// Findings are kept for a test to take, and not shown.
+    pub keeps: bool,
 }
 
 /// Which findings count, and as what.
@@ -72,6 +74,7 @@ impl Options {
             report: report.map_err(|error| format!("{REPORT} cannot be used: {error}"))?,
             collector: value(COLLECTOR).map(PathBuf::from),
             aborts: switch(ABORT)?,
+            keeps: false,
         }))
     }
 

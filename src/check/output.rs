@@ -1,4 +1,5 @@
 //! Where a process's findings go: to its report, and to `softverbs check` or else to stderr.
+//! Those of a Rust test's device are kept for the test.
 //!
 //! A finding is appended at once with one `write`, so it survives a crash, and processes can share a
 //! file. Its line ends with spaces, into which its count grows. No descriptor is kept.
@@ -21,6 +22,7 @@ pub struct Output {
     collector: Option<PathBuf>,
     /// The lines of each finding, by its number.
     lines: HashMap<usize, Vec<Line>>,
+    pub kept: Option<Vec<Finding>>,
 }
 
 struct Line {
@@ -42,10 +44,14 @@ impl Output {
             report,
             collector: options.collector.clone(),
             lines: HashMap::new(),
+            kept: options.keeps.then(Vec::new),
         }
     }
 
     pub fn add(&mut self, number: usize, finding: &Finding) {
+        if let Some(kept) = &mut self.kept {
+            return kept.push(finding.clone());
+        }
         // The report comes first: whoever sees the finding may kill the process.
         let reported = self.report.as_ref().and_then(|path| {
             Line::append(path, finding, true)

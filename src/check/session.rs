@@ -188,6 +188,21 @@ impl Session {
         self.write_counts();
     }
 
+    /// The findings that have been kept since the last call.
+    #[cfg(not(shared_object))]
+    pub fn take_findings(&self) -> Vec<Finding> {
+        self.deliver_deferred();
+        let kept = lock(&self.output).kept.as_mut().map(std::mem::take);
+        kept.unwrap_or_default()
+    }
+
+    /// Forgets a device that has been closed, to serve another.
+    #[cfg(not(shared_object))]
+    pub fn reset(&self) {
+        self.take_findings();
+        *lock(&self.rules) = Default::default();
+    }
+
     /// Runs rules, and then delivers what they have found.
     fn run<T>(&self, rules: impl FnOnce(&mut Program, &mut Drafts) -> T) -> T {
         let (result, fresh) = {
@@ -299,7 +314,9 @@ impl Session {
             .addresses()
             .iter()
             .flat_map(|address| symbols.frames(*address));
-        for frame in all.skip_while(is_ours) {
+        let mut all: Vec<_> = all.take_while(|frame| !is_rust_runtime(frame)).collect();
+        all.drain(..all.iter().rposition(is_rust_api).map_or(0, |last| last + 1));
+        for frame in all.into_iter().skip_while(is_ours) {
             let is_main = matches!(
                 frame.function.as_deref(),
                 Some("main" | "__libc_start_main")
@@ -382,6 +399,17 @@ impl Session {
         BUSY.set(false);
         result.unwrap_or_default()
     }
+}
+
+/// Whether it is of this crate, which a Rust program has in its own file.
+fn is_rust_api(frame: &Frame) -> bool {
+    let is_named = |name: &String| name.trim_start_matches('<').starts_with("softverbs::");
+    frame.function.as_ref().is_some_and(is_named)
+}
+
+/// Whether it is where the standard library calls a `main`, a thread or a test.
+fn is_rust_runtime(frame: &Frame) -> bool {
+    (frame.function.as_ref()).is_some_and(|name| name.contains("__rust_begin_short_backtrace"))
 }
 
 thread_local!(static BUSY: Cell<bool> = const { Cell::new(false) });

@@ -13,8 +13,9 @@ use std::sync::{Arc, OnceLock};
 
 use super::symbols::Module;
 
-/// The most frames of the program that are kept.
-const DEPTH: usize = 24;
+/// The most frames of the program that are kept. When this library is linked in, its own frames
+/// cannot be told by their address, and are among them.
+const DEPTH: usize = if cfg!(shared_object) { 24 } else { 96 };
 /// How many stack pointers a thread remembers, and how many stacks for each.
 const CACHED: (usize, usize) = (1024, 32);
 
@@ -170,7 +171,7 @@ extern "C" fn step(context: *mut c_void, walker: *mut c_void) -> c_int {
     let ours = || Module::at((step as *const ()).addr()).map_or(0..0, |module| module.addresses);
     // A child that was forked in the middle of this would find both it and the loader locked.
     let unforked = || super::Fd::open_many(|_| OURS.get_or_init(ours));
-    if !OURS.get().unwrap_or_else(unforked).contains(&address) {
+    if !cfg!(shared_object) || !OURS.get().unwrap_or_else(unforked).contains(&address) {
         walker.addresses.push(address);
     }
     GO_ON

@@ -65,7 +65,7 @@ macro_rules! blocking {
     ($(fn $name:ident($($arg:ident: $ty:ty),* $(,)?) $first:block $(then $again:block)?)*) => {$(
         #[cfg_attr(shared_object, unsafe(no_mangle))]
         #[cfg_attr(not(shared_object), allow(dead_code))]
-        unsafe extern "C-unwind" fn $name($($arg: $ty),*) -> std::ffi::c_int {
+        pub(crate) unsafe extern "C-unwind" fn $name($($arg: $ty),*) -> std::ffi::c_int {
             use $crate::capi::entry::call;
             let admit = || $crate::capi::faults::intercept!($name($($arg),*)).map(|()| Progress::Done);
             if call::<Progress>(stringify!($name), admit).is_none() {

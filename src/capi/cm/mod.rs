@@ -12,9 +12,15 @@ mod multicast;
 mod object;
 mod qp;
 mod rsocket;
-mod sockaddr;
+pub mod sockaddr;
 mod verbs;
 
 pub use events::CmEvent;
 pub use library::Library;
 pub use object::{CmChannel, CmId};
+
+/// What a Rust program calls.
+#[cfg(not(shared_object))]
+pub(super) mod linked {
+    pub(crate) use super::{connect::*, events::*, id::*, qp::rdma_init_qp_attr};
+}

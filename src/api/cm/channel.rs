@@ -1,0 +1,176 @@
+//! A device's event channel, and its ids.
+
+use std::ffi::c_int;
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+use std::ptr::{NonNull, null_mut};
+use std::sync::{Arc, Weak};
+
+use crate::abi::*;
+use crate::api::monitor::{Directory, set_nonblocking};
+use crate::api::sys::{Cm, Context, Owned, done, text};
+use crate::api::{Error, Result};
+use crate::capi::linked::sockaddr;
+
+/// The owner of an id.
+pub trait Handler: Send + Sync {
+    /// Runs on the monitor's thread.
+    fn handle(&self, event: CmEvent);
+}
+
+/// A copy of an event that has been acknowledged.
+pub struct CmEvent {
+    pub kind: u32,
+    pub status: c_int,
+    pub private_data: Vec<u8>,
+    /// The responder resources and the initiator depth that suit the peer.
+    pub depths: (u8, u8),
+    /// The new id of a request.
+    pub child: Option<Id>,
+}
+
+pub struct Channel {
+    raw: NonNull<rdma_event_channel>,
+    cm: &'static Cm,
+    handlers: Directory<dyn Handler>,
+    context: Arc<Context>,
+}
+
+// SAFETY: any thread may use a channel.
+unsafe impl Send for Channel {}
+// SAFETY: as above.
+unsafe impl Sync for Channel {}
+
+impl Channel {
+    pub fn open(context: &Arc<Context>) -> Result<Arc<Self>> {
+        let channel = Arc::new(Self {
+            cm: context.verbs.cm()?,
+            raw: context.new_cm_channel()?,
+            handlers: Directory::new(),
+            context: Arc::clone(context),
+        });
+        set_nonblocking(channel.fd())?;
+        Ok(channel)
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: it is open for as long as the channel is.
+        unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().fd) }
+    }
+
+    /// Hands the next event to the owner of its id, and says whether there was one.
+    pub fn take_event(self: &Arc<Self>) -> bool {
+        let mut raw = null_mut();
+        // SAFETY: the channel is live. The event and its private data last until it is
+        // acknowledged, and the id of a request is new.
+        let (handler, event) = unsafe {
+            if (self.cm.rdma_get_cm_event)(self.raw.as_ptr(), &mut raw) != 0 {
+                return false;
+            }
+            let rdma_cm_event {
+                id,
+                listen_id,
+                event: kind,
+                status,
+                param,
+            } = *raw;
+            let is_request = kind == RDMA_CM_EVENT_CONNECT_REQUEST;
+            let handler = self.handlers.find(if is_request { listen_id } else { id });
+            let private_data = match param.conn.private_data.cast::<u8>() {
+                data if data.is_null() => Vec::new(),
+                data => std::slice::from_raw_parts(data, param.conn.private_data_len.into()).into(),
+            };
+            (self.cm.rdma_ack_cm_event)(raw);
+            let child = NonNull::new(id).filter(|_| is_request);
+            let event = CmEvent {
+                kind,
+                status,
+                private_data,
+                depths: (param.conn.responder_resources, param.conn.initiator_depth),
+                child: child
+                    .map(|id| Id(Owned::new(id, self.cm.rdma_destroy_id, Arc::clone(self)))),
+            };
+            (handler, event)
+        };
+        if let Some(handler) = handler {
+            handler.handle(event);
+        }
+        true
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: it is live, and its ids, which keep it, are gone.
+        unsafe { (self.cm.rdma_destroy_event_channel)(self.raw.as_ptr()) };
+    }
+}
+
+/// An id of the TCP port space. Dropping one that came with a request rejects that.
+pub struct Id(Owned<rdma_cm_id, Arc<Channel>>);
+
+impl Id {
+    pub fn new(channel: Arc<Channel>) -> Result<Self> {
+        let (cm, mut id) = (channel.cm, null_mut());
+        // SAFETY: the channel is live, and the id keeps it.
+        unsafe {
+            let created =
+                (cm.rdma_create_id)(channel.raw.as_ptr(), &mut id, null_mut(), RDMA_PS_TCP);
+            done("rdma_create_id", created)?;
+            Ok(Self(Owned::new(
+                NonNull::new_unchecked(id),
+                cm.rdma_destroy_id,
+                channel,
+            )))
+        }
+    }
+
+    pub fn as_ptr(&self) -> *mut rdma_cm_id {
+        self.0.as_ptr()
+    }
+
+    pub fn cm(&self) -> &'static Cm {
+        self.0.parents().cm
+    }
+
+    pub fn set_handler(&self, handler: Weak<dyn Handler>) {
+        self.0.parents().handlers.add(self.as_ptr(), handler);
+    }
+
+    /// Its own address and its peer's. No call or event that sets them may be in progress.
+    pub fn addresses(&self) -> [Option<SocketAddr>; 2] {
+        // SAFETY: the id is live, and each is room for any socket address.
+        unsafe {
+            let addresses = &(*self.as_ptr()).route.addr;
+            [&addresses.src_storage, &addresses.dst_storage]
+                .map(|address| sockaddr::read(std::ptr::from_ref(address).cast()).ok())
+        }
+    }
+
+    /// Refuses an id whose address has tied it to another device. As for [`Id::addresses`].
+    pub fn check_device(&self) -> Result<()> {
+        // SAFETY: the id is live, and so is its context, if it has one.
+        let name = unsafe {
+            (*self.as_ptr())
+                .verbs
+                .as_ref()
+                .map(|verbs| text(&(*verbs.device).name))
+        };
+        match name.is_none_or(|name| name == self.0.parents().context.name) {
+            true => Ok(()),
+            false => Err(Error::invalid(
+                "the address",
+                "is reached through another device",
+            )),
+        }
+    }
+
+    pub fn reject(&self, private_data: &[u8]) -> Result<()> {
+        Error::check("private_data", private_data.len(), 148)?;
+        let (data, len) = (private_data.as_ptr().cast(), private_data.len() as u8);
+        // SAFETY: the id is live, and the data is so long.
+        done("rdma_reject", unsafe {
+            (self.cm().rdma_reject)(self.as_ptr(), data, len)
+        })
+    }
+}

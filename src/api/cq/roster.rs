@@ -1,0 +1,295 @@
+//! The part of a CQ that its QPs share: the C object, and a seat for each queue that completes there.
+//!
+//! A seat reserves entries, so the CQ cannot overrun. It outlasts its QP until the CQ has been seen
+//! empty, so an entry always finds the queue that it is of.
+
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use crate::abi::*;
+use crate::api::monitor::{Watched, set_nonblocking};
+use crate::api::sys::{Owned, done, made};
+use crate::api::work::{Reader, Ring, Ticket, Writer};
+use crate::api::{Completion, Device, Error, Result, Subject, qp, srq};
+use crate::os::lock;
+
+/// How long a dropped QP waits to hear of its last receive. Some drivers never say.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub struct Core {
+    pub id: u64,
+    raw: Owned<ibv_cq, Owned<ibv_comp_channel, Device>>,
+    has_chores: AtomicBool,
+    roster: Mutex<Roster>,
+}
+
+#[derive(Default)]
+struct Roster {
+    depth: u32,
+    reserved: u64,
+    seats: Slab<Occupant>,
+    /// Each with the number of its seats.
+    srqs: Vec<(Arc<srq::Core>, usize)>,
+    /// The seats whose QPs have been destroyed.
+    ended: VecDeque<u32>,
+    /// QPs of an SRQ that were dropped. Destroying one sooner would lose the receives that it took.
+    lingering: VecDeque<(Arc<qp::Core>, Instant)>,
+    /// Nobody will poll again.
+    is_closed: bool,
+}
+
+enum Occupant {
+    /// The reader is here until the poller takes it.
+    Queue {
+        depth: u32,
+        reader: Option<Reader>,
+    },
+    Shared {
+        srq: u64,
+    },
+}
+
+pub enum Chore {
+    /// The first of the lingering QPs.
+    Destroy,
+    /// The first of the ended seats.
+    Vacate(u32),
+}
+
+/// A parent of a QP: dropping it says that the QP is gone.
+pub struct Seat {
+    pub cq: Arc<Core>,
+    pub number: u32,
+    /// If the QP cannot be destroyed, this keeps what it has in flight.
+    _ring: Option<Arc<Ring>>,
+}
+
+impl Core {
+    pub(super) fn new(device: &Device, depth: u32, vector: u32) -> Result<Arc<Self>> {
+        let (verbs, context) = (device.verbs(), device.context().as_ptr());
+        let (entries, vector) = (depth as c_int, vector as c_int);
+        // SAFETY: each object is live, and is kept by the one that is made on it.
+        let raw = unsafe {
+            let channel = made(
+                "ibv_create_comp_channel",
+                (verbs.ibv_create_comp_channel)(context),
+            )?;
+            let channel = Owned::new(channel, verbs.ibv_destroy_comp_channel, device.clone());
+            let cq = (verbs.ibv_create_cq)(context, entries, null_mut(), channel.as_ptr(), vector);
+            Owned::new(made("ibv_create_cq", cq)?, verbs.ibv_destroy_cq, channel)
+        };
+        let core = Arc::new(Self {
+            id: device.new_id(),
+            raw,
+            has_chores: AtomicBool::new(false),
+            roster: Mutex::new(Roster {
+                depth,
+                ..Roster::default()
+            }),
+        });
+        set_nonblocking(core.as_fd())?;
+        device.monitor().watch(core.as_ptr(), &core);
+        Ok(core)
+    }
+
+    #[inline]
+    pub fn as_ptr(&self) -> *mut ibv_cq {
+        self.raw.as_ptr()
+    }
+
+    pub(super) fn channel(&self) -> *mut ibv_comp_channel {
+        self.raw.parents().as_ptr()
+    }
+
+    pub fn device(&self) -> &Device {
+        self.raw.parents().parents()
+    }
+
+    /// A seat for a queue of `depth`, and the QP's end of that queue.
+    pub fn seat_queue(self: &Arc<Self>, depth: u32) -> Result<(Seat, Writer)> {
+        let mut roster = lock(&self.roster);
+        self.reserve(&mut roster, depth)?;
+        let (writer, reader) = Ring::with_depth(depth);
+        let reader = Some(reader);
+        let seat = Seat {
+            cq: Arc::clone(self),
+            number: roster.seats.insert(Occupant::Queue { depth, reader }) as u32,
+            _ring: Some(Arc::clone(writer.ring())),
+        };
+        Ok((seat, writer))
+    }
+
+    /// A seat for a QP that receives from `srq`.
+    pub fn seat_shared(self: &Arc<Self>, srq: &Arc<srq::Core>) -> Result<Seat> {
+        let mut roster = lock(&self.roster);
+        match roster.srqs.iter_mut().find(|(known, _)| known.id == srq.id) {
+            Some((_, seats)) => *seats += 1,
+            None => {
+                self.reserve(&mut roster, srq.depth)?;
+                roster.srqs.push((Arc::clone(srq), 1));
+            }
+        }
+        Ok(Seat {
+            cq: Arc::clone(self),
+            number: roster.seats.insert(Occupant::Shared { srq: srq.id }) as u32,
+            _ring: None,
+        })
+    }
+
+    fn reserve(&self, roster: &mut Roster, entries: u32) -> Result<()> {
+        let needed = roster.reserved + u64::from(entries);
+        if needed > roster.depth.into() {
+            let most = self.device().limits().completion_queue_depth;
+            Error::check(
+                "the depth of a completion queue's queues together",
+                needed,
+                most,
+            )?;
+            let depth = (needed + needed / 2).min(most.into()) as u32;
+            // SAFETY: the CQ is live.
+            let resized =
+                unsafe { (self.device().verbs().ibv_resize_cq)(self.as_ptr(), depth as _) };
+            done("ibv_resize_cq", resized)?;
+            roster.depth = depth;
+        }
+        roster.reserved = needed;
+        Ok(())
+    }
+
+    /// Keeps a failed QP until the receives that it has taken from its SRQ have been polled.
+    pub fn linger(&self, qp: &Arc<qp::Core>) {
+        let mut roster = lock(&self.roster);
+        if !roster.is_closed {
+            roster.lingering.push_back((Arc::clone(qp), Instant::now()));
+            self.has_chores.store(true, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_chores(&self) -> bool {
+        self.has_chores.load(Relaxed)
+    }
+
+    pub(super) fn next_chore(&self) -> Option<Chore> {
+        let roster = lock(&self.roster);
+        match (roster.ended.front(), roster.lingering.front()) {
+            (Some(seat), _) => Some(Chore::Vacate(*seat)),
+            (None, Some((qp, since))) => {
+                (qp.has_last_receive() || since.elapsed() > LINGER).then_some(Chore::Destroy)
+            }
+            (None, None) => {
+                self.has_chores.store(false, Relaxed);
+                None
+            }
+        }
+    }
+
+    pub(super) fn destroy_lingering(&self) {
+        // Its seats take the lock.
+        let qp = lock(&self.roster).lingering.pop_front();
+        drop(qp);
+    }
+
+    pub(super) fn vacate(&self) {
+        let mut roster = lock(&self.roster);
+        if let Some(seat) = roster.ended.pop_front() {
+            roster.remove(seat);
+        }
+    }
+
+    pub(super) fn take_reader(&self, seat: u32) -> Option<Reader> {
+        match lock(&self.roster).seats.get_mut(seat as usize)? {
+            Occupant::Queue { reader, .. } => reader.take(),
+            Occupant::Shared { .. } => None,
+        }
+    }
+
+    pub(super) fn end_shared_receive(&self, wc: &ibv_wc) -> Option<Completion> {
+        let Ticket::Shared { srq, place } = Ticket::from_c(wc.wr_id) else {
+            return None;
+        };
+        let roster = lock(&self.roster);
+        let srq = Arc::clone(&roster.srqs.iter().find(|(known, _)| known.id == srq)?.0);
+        drop(roster);
+        // SAFETY: the entry is that receive's.
+        unsafe { srq.end(place, wc) }
+    }
+
+    /// How many entries to poll to be sure of those that SRQs have here now.
+    pub(super) fn shared_receives(&self) -> u64 {
+        let roster = lock(&self.roster);
+        if roster.srqs.is_empty() {
+            0
+        } else {
+            roster.reserved
+        }
+    }
+
+    pub(super) fn close(&self) {
+        let mut roster = lock(&self.roster);
+        roster.is_closed = true;
+        while let Some(seat) = roster.ended.pop_front() {
+            roster.remove(seat);
+        }
+        let lingering = std::mem::take(&mut roster.lingering);
+        drop(roster);
+        drop(lingering);
+    }
+}
+
+impl Roster {
+    fn remove(&mut self, seat: u32) {
+        let entries = match self.seats.remove(seat as usize) {
+            Occupant::Queue { depth, .. } => depth,
+            Occupant::Shared { srq } => {
+                let at = self.srqs.iter().position(|(known, _)| known.id == srq);
+                let at = at.expect("a seat keeps its SRQ listed");
+                self.srqs[at].1 -= 1;
+                match self.srqs[at].1 {
+                    0 => self.srqs.swap_remove(at).0.depth,
+                    _ => 0,
+                }
+            }
+        };
+        self.reserved -= u64::from(entries);
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut roster = lock(&self.cq.roster);
+        if roster.is_closed {
+            roster.remove(self.number);
+        } else {
+            roster.ended.push_back(self.number);
+            self.cq.has_chores.store(true, Relaxed);
+        }
+    }
+}
+
+impl Watched for Core {
+    fn subject(&self) -> Subject {
+        Subject::CompletionQueue(self.id)
+    }
+}
+
+impl AsFd for Core {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel is live, and its descriptor open, for as long as `self` is.
+        unsafe { BorrowedFd::borrow_raw((*self.channel()).fd) }
+    }
+}
+
+impl AsRawFd for Core {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}

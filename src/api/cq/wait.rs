@@ -1,0 +1,137 @@
+//! The ways to wait for a completion. Each CQ has a channel of its own, so no waiter can take
+//! another's event.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+
+use super::CompletionQueue;
+use crate::api::sys::done;
+use crate::api::watch::Deadline;
+use crate::api::{Completion, Error, Result};
+
+/// Empty polls between two looks at the clock.
+const POLLS: u32 = 256;
+
+impl CompletionQueue {
+    /// Polls until there is a completion.
+    #[inline]
+    pub fn spin(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
+        let (timeout, mut deadline) = (timeout.into(), None);
+        loop {
+            for _ in 0..POLLS {
+                if let Some(completion) = self.poll()? {
+                    return Ok(completion);
+                }
+            }
+            deadline
+                .get_or_insert_with(|| Deadline::after(timeout))
+                .left()?;
+        }
+    }
+
+    /// Sleeps until there is a completion.
+    pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
+        self.wait_until(Deadline::after(timeout))
+    }
+
+    pub(in crate::api) fn wait_until(&mut self, deadline: Deadline) -> Result<Completion> {
+        loop {
+            if let Some(completion) = self.poll_or_arm()? {
+                return Ok(completion);
+            }
+            deadline.poll(&mut [PollFd::new(self, PollFlags::IN)])?;
+        }
+    }
+
+    /// Sleeps until one of `queues` has a completion, and gives its index too. Earlier queues go
+    /// first.
+    pub fn wait_any(
+        queues: &mut [&mut Self],
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<(usize, Completion)> {
+        Error::check_positive("the number of queues", queues.len(), usize::MAX)?;
+        let deadline = Deadline::after(timeout);
+        loop {
+            for look in [Self::poll, Self::poll_or_arm] {
+                for (index, queue) in queues.iter_mut().enumerate() {
+                    if let Some(completion) = look(queue)? {
+                        return Ok((index, completion));
+                    }
+                }
+            }
+            let fds = queues.iter().map(|queue| PollFd::new(queue, PollFlags::IN));
+            deadline.poll(&mut fds.collect::<Vec<_>>())?;
+        }
+    }
+
+    /// Waits for a completion. If it is cancelled, no completion is lost.
+    ///
+    /// The first wait ties the queue to the runtime that it is made on.
+    ///
+    /// # Panics
+    /// Outside a tokio runtime that has I/O enabled.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_async(&mut self) -> Result<Completion> {
+        use tokio::io::{Interest, unix::AsyncFd};
+        // A queue that is never empty must not starve the other tasks.
+        tokio::task::coop::consume_budget().await;
+        loop {
+            if let Some(completion) = self.poll_or_arm()? {
+                return Ok(completion);
+            }
+            let reactor = match &mut self.reactor {
+                Some(reactor) => reactor,
+                none => {
+                    let core = self.core.clone();
+                    // SAFETY: the core keeps its one descriptor open.
+                    let new = unsafe { AsyncFd::register_with_interest(core, Interest::READABLE) };
+                    none.insert(new.map_err(|error| Error::io("epoll", error))?)
+                }
+            };
+            let ready = reactor.readable().await;
+            ready
+                .map_err(|error| Error::io("epoll", error))?
+                .clear_ready();
+        }
+    }
+
+    /// The next completion, if there is one. If there is none, the queue's [descriptor](AsFd)
+    /// becomes readable when there may be. That holds for edge-triggered `epoll` too.
+    pub fn poll_or_arm(&mut self) -> Result<Option<Completion>> {
+        if let Some(completion) = self.poll()? {
+            return Ok(Some(completion));
+        }
+        let (device, cq) = (self.core.device(), self.core.as_ptr());
+        let (verbs, operations) = (device.verbs(), device.context().operations());
+        let arm = operations.req_notify_cq.expect("every provider notifies");
+        // SAFETY: the CQ and its channel are live, and there is room for the results.
+        unsafe {
+            let (mut fired, mut tag) = (null_mut(), null_mut());
+            while (verbs.ibv_get_cq_event)(self.core.channel(), &mut fired, &mut tag) == 0 {
+                (verbs.ibv_ack_cq_events)(cq, 1);
+            }
+            if std::io::Error::last_os_error().raw_os_error() != Some(libc::EAGAIN) {
+                done("ibv_get_cq_event", -1)?;
+            }
+            done("ibv_req_notify_cq", arm(cq, self.solicited_only.into()))?;
+        }
+        // What came before the arming raises no event.
+        self.poll()
+    }
+}
+
+/// That of its completion channel, for [`CompletionQueue::poll_or_arm`]. Do not read it.
+impl AsFd for CompletionQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.core.as_fd()
+    }
+}
+
+impl AsRawFd for CompletionQueue {
+    fn as_raw_fd(&self) -> RawFd {
+        self.core.as_raw_fd()
+    }
+}

@@ -1,0 +1,261 @@
+//! Why a call fails.
+
+use std::{fmt, io};
+
+use super::work::Memory;
+use super::{Buffer, Operation, Status};
+
+/// The result of a call of this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. The variants and their fields are for programs; the wording may change.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no such device, or no library to drive it.
+    #[error("no RDMA device: {reason}")]
+    #[non_exhaustive]
+    NoDevice {
+        /// What was looked for, and what was found.
+        reason: String,
+    },
+    /// A setting of the built-in device cannot be used.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Setting {
+        /// Which setting, and why.
+        reason: String,
+    },
+    /// A number is more than the device, the queue or the memory allows.
+    #[error("{attribute} is {value}, and the limit is {limit}")]
+    #[non_exhaustive]
+    Limit {
+        /// What was asked for. Where a builder has a method for it, this is that method's name.
+        attribute: &'static str,
+        /// How much was asked for.
+        value: u64,
+        /// The most that is possible.
+        limit: u64,
+    },
+    /// An argument cannot be used.
+    #[error("{attribute} {reason}")]
+    #[non_exhaustive]
+    Invalid {
+        /// The argument.
+        attribute: &'static str,
+        /// What is wrong with it.
+        reason: &'static str,
+    },
+    /// The library or the kernel refused a call.
+    #[error("{function}: {reason}")]
+    #[non_exhaustive]
+    Call {
+        /// The C function, such as `ibv_reg_mr`.
+        function: &'static str,
+        /// Its error number.
+        errno: i32,
+        /// The cause, as far as it is known. The built-in device knows more than the number.
+        reason: String,
+    },
+    /// Every place of a queue holds work whose completion has not been taken.
+    #[error("the queue is full: all {depth} places wait for a completion to be taken")]
+    #[non_exhaustive]
+    QueueFull {
+        /// The depth of the queue.
+        depth: u32,
+    },
+    /// A request completed with an error.
+    #[error("the {operation} failed: {status}")]
+    #[non_exhaustive]
+    Failed {
+        /// What the request was.
+        operation: Operation,
+        /// How it ended.
+        status: Status,
+    },
+    /// The time that the call was given has passed.
+    #[error("timed out")]
+    TimedOut,
+    /// The queue pair has no peer yet.
+    #[error("the queue pair is not connected")]
+    NotConnected,
+    /// One of the two ends has ended the connection.
+    #[error("the connection has ended")]
+    Disconnected,
+    /// Nobody listens at the address, or the peer turned the connection down.
+    #[error("the connection was refused{}", refusal(*.reason))]
+    #[non_exhaustive]
+    Rejected {
+        /// The reason that the connection manager gave. On InfiniBand and RoCE, 8 says that nobody
+        /// listens, and 28 that the peer's program said no.
+        reason: i32,
+        /// What the peer sent along, padded with zeros.
+        private_data: Vec<u8>,
+    },
+    /// The connection manager did not get through to the address.
+    #[error("cannot {step}: {}", io::Error::from_raw_os_error(*.errno))]
+    #[non_exhaustive]
+    Unreachable {
+        /// What it was doing.
+        step: &'static str,
+        /// Its error number.
+        errno: i32,
+    },
+}
+
+fn refusal(reason: i32) -> String {
+    match reason {
+        8 => ": nobody listens there".into(),
+        28 => " by the peer".into(),
+        _ => format!(" with reason {reason}"),
+    }
+}
+
+impl Error {
+    /// Refuses a `value` above `limit`.
+    #[inline]
+    pub(super) fn check(
+        attribute: &'static str,
+        value: impl TryInto<u64>,
+        limit: impl TryInto<u64>,
+    ) -> Result<()> {
+        let (value, limit) = (
+            value.try_into().unwrap_or(u64::MAX),
+            limit.try_into().unwrap_or(0),
+        );
+        if value <= limit {
+            return Ok(());
+        }
+        Err(Self::Limit {
+            attribute,
+            value,
+            limit,
+        })
+    }
+
+    /// As [`Error::check`], for a value that must not be 0.
+    pub(super) fn check_positive(
+        attribute: &'static str,
+        value: impl TryInto<u64>,
+        limit: impl TryInto<u64>,
+    ) -> Result<()> {
+        match value.try_into().unwrap_or(u64::MAX) {
+            0 => Err(Self::invalid(attribute, "must be at least 1")),
+            value => Self::check(attribute, value, limit),
+        }
+    }
+
+    #[inline]
+    pub(super) fn invalid(attribute: &'static str, reason: &'static str) -> Self {
+        Self::Invalid { attribute, reason }
+    }
+
+    /// A failure of something other than the verbs.
+    pub(super) fn io(function: &'static str, error: impl Into<io::Error>) -> Self {
+        let error = error.into();
+        Self::Call {
+            function,
+            errno: error.raw_os_error().unwrap_or(libc::EINVAL),
+            reason: error.to_string(),
+        }
+    }
+
+    /// A failure of the built-in device to start.
+    pub(super) fn starting(error: crate::model::Error) -> Self {
+        let reason = error.to_string();
+        match error {
+            crate::model::Error::Setting(_) => Self::Setting { reason },
+            _ => Self::Call {
+                function: "ibv_open_device",
+                errno: error.errno(),
+                reason,
+            },
+        }
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Kind;
+        let kind = match &error {
+            Error::NoDevice { .. } => Kind::NotFound,
+            Error::Setting { .. } | Error::Limit { .. } | Error::Invalid { .. } => {
+                Kind::InvalidInput
+            }
+            Error::Call { errno, .. } | Error::Unreachable { errno, .. } => {
+                Self::from_raw_os_error(*errno).kind()
+            }
+            Error::QueueFull { .. } => Kind::WouldBlock,
+            Error::Failed { .. } => Kind::ConnectionAborted,
+            Error::TimedOut => Kind::TimedOut,
+            Error::NotConnected => Kind::NotConnected,
+            Error::Disconnected => Kind::ConnectionReset,
+            Error::Rejected { .. } => Kind::ConnectionRefused,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// A post that was refused, with the buffers that it was given.
+///
+/// `?` turns it into an [`Error`], and drops the buffers.
+#[derive(Debug)]
+pub struct PostError(Box<Refusal>);
+
+#[derive(Debug)]
+struct Refusal {
+    error: Error,
+    posted: usize,
+    buffers: Vec<Buffer>,
+}
+
+impl PostError {
+    #[cold]
+    pub(super) fn new(
+        error: Error,
+        posted: usize,
+        memory: impl IntoIterator<Item = Memory>,
+    ) -> Self {
+        let buffers = memory.into_iter().flat_map(Memory::into_buffers).collect();
+        Self(Box::new(Refusal {
+            error,
+            posted,
+            buffers,
+        }))
+    }
+
+    /// Why it was refused.
+    pub fn error(&self) -> &Error {
+        &self.0.error
+    }
+
+    /// How many requests of a batch the device took before it refused one. Those will complete.
+    pub fn posted(&self) -> usize {
+        self.0.posted
+    }
+
+    /// The buffers of the requests that were not posted, in the order in which they were given.
+    pub fn into_buffers(self) -> Vec<Buffer> {
+        self.0.buffers
+    }
+}
+
+impl fmt::Display for PostError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.error.fmt(f)
+    }
+}
+
+impl std::error::Error for PostError {}
+
+impl From<PostError> for Error {
+    fn from(refused: PostError) -> Self {
+        refused.0.error
+    }
+}
+
+impl From<PostError> for io::Error {
+    fn from(refused: PostError) -> Self {
+        refused.0.error.into()
+    }
+}

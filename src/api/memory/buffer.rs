@@ -1,0 +1,242 @@
+//! Buffers, and the pools that they come from.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, Weak};
+use std::{fmt, io};
+
+use super::Registration;
+use crate::api::{Error, ProtectionDomain, Result};
+use crate::model::Access;
+use crate::os::lock;
+
+/// Buffers do not share cache lines.
+const ALIGNMENT: usize = 64;
+
+/// Buffers of one size, in one registration. A buffer that is dropped comes back to it.
+///
+/// A clone is the same pool. The memory is freed when the pool and all its buffers are gone.
+#[derive(Clone)]
+pub struct Pool(Arc<Store>);
+
+struct Store {
+    registration: Registration,
+    capacity: usize,
+    spares: Mutex<Spares>,
+}
+
+struct Spares {
+    offsets: Vec<usize>,
+    waiting: Vec<Weak<dyn Hungry>>,
+}
+
+/// Something that has found a pool empty.
+pub trait Hungry: Send + Sync {
+    /// A buffer has come back.
+    fn feed(self: Arc<Self>);
+}
+
+impl Pool {
+    pub(in crate::api) fn new(
+        pd: &ProtectionDomain,
+        count: usize,
+        capacity: usize,
+    ) -> Result<Self> {
+        Error::check_positive("capacity", capacity, 1u32 << 31)?;
+        let stride = capacity.next_multiple_of(ALIGNMENT);
+        Error::check_positive("count", count, isize::MAX as usize / stride)?;
+        Ok(Self(Arc::new(Store {
+            registration: Registration::new(pd, count * stride, Access::empty())?,
+            capacity,
+            spares: Mutex::new(Spares {
+                offsets: (0..count).rev().map(|index| index * stride).collect(),
+                waiting: Vec::new(),
+            }),
+        })))
+    }
+
+    /// An empty buffer, unless all are in use.
+    pub fn take(&self) -> Option<Buffer> {
+        let offset = lock(&self.0.spares).offsets.pop()?;
+        Some(self.buffer_at(offset))
+    }
+
+    /// Takes buffers until there are none.
+    pub fn drain(&self) -> impl Iterator<Item = Buffer> + use<> {
+        let pool = self.clone();
+        std::iter::from_fn(move || pool.take()).fuse()
+    }
+
+    /// How many buffers are not in use.
+    pub fn available(&self) -> usize {
+        lock(&self.0.spares).offsets.len()
+    }
+
+    /// As [`Pool::take`]. If there is none, `waiter` is told once when there is.
+    pub(in crate::api) fn take_or_wait(&self, waiter: &Weak<dyn Hungry>) -> Option<Buffer> {
+        let mut spares = lock(&self.0.spares);
+        let offset = spares.offsets.pop();
+        if offset.is_none() && !spares.waiting.iter().any(|other| other.ptr_eq(waiter)) {
+            spares.waiting.push(waiter.clone());
+        }
+        offset.map(|offset| self.buffer_at(offset))
+    }
+
+    pub(in crate::api) fn pd(&self) -> &ProtectionDomain {
+        self.0.registration.pd()
+    }
+
+    fn buffer_at(&self, offset: usize) -> Buffer {
+        Buffer {
+            store: Arc::clone(&self.0),
+            offset,
+            len: 0,
+        }
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool")
+            .field("capacity", &self.0.capacity)
+            .field("available", &self.available())
+            .finish()
+    }
+}
+
+/// Registered bytes that no peer can reach. Posting takes the buffer, and the completion gives it
+/// back.
+///
+/// Like a `Vec<u8>` that cannot grow, it has a length and a capacity, and is a slice of its length.
+/// A send or a write carries that slice. A receive or a read may fill the capacity, and sets the
+/// length.
+pub struct Buffer {
+    store: Arc<Store>,
+    /// No other buffer has it, and it is not among the spares.
+    offset: usize,
+    /// At most the capacity.
+    len: usize,
+}
+
+impl Buffer {
+    /// How many bytes it can hold.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.store.capacity
+    }
+
+    /// Changes the length, and writes nothing. Bytes that this uncovers are zeros, or what the
+    /// buffer held before, perhaps for an earlier user of its pool.
+    ///
+    /// # Panics
+    /// If `len` is more than the capacity.
+    #[inline]
+    #[track_caller]
+    pub fn set_len(&mut self, len: usize) {
+        assert!(
+            len <= self.capacity(),
+            "the length is more than the buffer's capacity"
+        );
+        self.len = len;
+    }
+
+    /// Makes it empty.
+    #[inline]
+    pub fn clear(&mut self) {
+        self.len = 0;
+    }
+
+    /// Appends `bytes`, or nothing if they do not fit.
+    #[inline]
+    pub fn extend_from_slice(&mut self, bytes: &[u8]) -> Result<()> {
+        let start = self.len;
+        Error::check(
+            "the length of the buffer",
+            start + bytes.len(),
+            self.capacity(),
+        )?;
+        self.len += bytes.len();
+        self[start..].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    #[inline]
+    pub(in crate::api) fn place(&self) -> (&Registration, usize) {
+        (&self.store.registration, self.offset)
+    }
+
+    #[inline]
+    fn bytes(&self) -> *mut [u8] {
+        let start = self.store.registration.start().as_ptr();
+        std::ptr::slice_from_raw_parts_mut(start.wrapping_add(self.offset), self.len)
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are initialised, and this buffer's alone. The device writes them only
+        // while a queue has the buffer, and a queue does not look.
+        unsafe { &*self.bytes() }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `deref`.
+        unsafe { &mut *self.bytes() }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+/// Appends, until the buffer is full.
+impl io::Write for Buffer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let fitting = bytes.len().min(self.capacity() - self.len);
+        self.extend_from_slice(&bytes[..fitting])?;
+        Ok(fitting)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let mut spares = lock(&self.store.spares);
+        spares.offsets.push(self.offset);
+        // One that has no use for the buffer leaves it to the next.
+        while !spares.offsets.is_empty()
+            && let Some(waiter) = spares.waiting.pop()
+        {
+            drop(spares);
+            if let Some(waiter) = waiter.upgrade() {
+                waiter.feed();
+            }
+            spares = lock(&self.store.spares);
+        }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer")
+            .field("len", &self.len)
+            .field("capacity", &self.capacity())
+            .finish()
+    }
+}

@@ -1,0 +1,30 @@
+//! Registered memory: buffers that are the program's or a queue's, and regions that peers share.
+
+mod buffer;
+mod registration;
+mod remote;
+mod shared;
+mod window;
+
+pub use buffer::{Buffer, Hungry, Pool};
+pub use registration::{Registration, Scratch};
+pub use remote::RemoteRegion;
+pub use shared::{Access, SharedRegion, SharedSlice};
+pub use window::Window;
+
+use std::ops::{Bound, Range, RangeBounds};
+
+/// `range` as a part of `len` bytes, if it lies within them.
+fn within(range: impl RangeBounds<usize>, len: usize) -> Option<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(start) => *start,
+        Bound::Excluded(before) => before.checked_add(1)?,
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(last) => last.checked_add(1)?,
+        Bound::Excluded(end) => *end,
+        Bound::Unbounded => len,
+    };
+    (start <= end && end <= len).then_some(start..end)
+}

@@ -1,0 +1,94 @@
+//! Pages and their region, which come and go together.
+
+use std::ptr::NonNull;
+
+use crate::abi::{ibv_mr, ibv_sge};
+use crate::api::sys::{Owned, Pages, made};
+use crate::api::{Error, ProtectionDomain, Result};
+use crate::model::{Access, Key};
+
+pub struct Registration {
+    raw: Owned<ibv_mr, (Pages, ProtectionDomain)>,
+    lkey: u32,
+    pub rkey: u32,
+}
+
+impl Registration {
+    /// The device may write it, and peers may do what `access` says.
+    pub fn new(pd: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
+        let (device, verbs) = (pd.device(), pd.device().verbs());
+        Error::check_positive("the length of the memory", len, device.limits().region_len)?;
+        let pages = device.context().allocate(len)?;
+        let (start, access) = (pages.start().as_ptr(), access | Access::LOCAL_WRITE);
+        // The device knows the pages only by their address.
+        start.expose_provenance();
+        // SAFETY: the domain and the pages are live, and the region keeps them.
+        unsafe {
+            let raw = (verbs.ibv_reg_mr)(pd.as_ptr(), start.cast(), len, access.bits());
+            let raw = made("ibv_reg_mr", raw)?;
+            Ok(Self {
+                lkey: raw.as_ref().lkey,
+                rkey: raw.as_ref().rkey,
+                raw: Owned::new(raw, verbs.ibv_dereg_mr, (pages, pd.clone())),
+            })
+        }
+    }
+
+    #[inline]
+    pub fn start(&self) -> NonNull<u8> {
+        self.raw.parents().0.start()
+    }
+
+    #[inline]
+    pub fn address(&self, offset: usize) -> u64 {
+        (self.start().addr().get() + offset) as u64
+    }
+
+    #[inline]
+    pub fn pd(&self) -> &ProtectionDomain {
+        &self.raw.parents().1
+    }
+
+    pub fn as_ptr(&self) -> *mut ibv_mr {
+        self.raw.as_ptr()
+    }
+
+    /// The list entry for a part of it.
+    #[inline]
+    pub fn entry(&self, offset: usize, length: u32) -> ibv_sge {
+        ibv_sge {
+            addr: self.address(offset),
+            length,
+            lkey: Key(self.lkey),
+        }
+    }
+}
+
+/// `N` bytes for each place of a queue, where the device puts what the program gets as a value: the
+/// header of a datagram, or the result of an atomic.
+pub struct Scratch<const N: usize> {
+    registration: Registration,
+    places: usize,
+}
+
+impl<const N: usize> Scratch<N> {
+    pub fn new(pd: &ProtectionDomain, places: usize) -> Result<Self> {
+        Ok(Self {
+            registration: Registration::new(pd, places * N, Access::empty())?,
+            places,
+        })
+    }
+
+    pub fn entry(&self, place: usize) -> ibv_sge {
+        assert!(place < self.places);
+        self.registration.entry(place * N, N as u32)
+    }
+
+    /// # Safety
+    /// No request that has this place is in flight.
+    pub unsafe fn read(&self, place: usize) -> [u8; N] {
+        assert!(place < self.places);
+        // SAFETY: it lies in our pages, and by the caller's promise nothing writes it.
+        unsafe { self.registration.start().add(place * N).cast().read() }
+    }
+}

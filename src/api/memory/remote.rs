@@ -1,0 +1,86 @@
+//! A peer's memory.
+
+use std::ops::RangeBounds;
+
+use super::within;
+use crate::api::wire::{exactly, forms};
+use crate::api::{Error, Result};
+
+/// Bytes of a peer's memory: an address, a length and a key.
+///
+/// It is only a claim. The peer's device checks it, and fails a request that it does not allow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RemoteRegion {
+    address: u64,
+    len: u64,
+    key: u32,
+}
+
+impl RemoteRegion {
+    /// The length of [`RemoteRegion::to_bytes`].
+    pub const LEN: usize = 20;
+
+    /// From its parts, as a C program tells them: `key` is the `rkey`.
+    pub fn new(address: u64, len: u64, key: u32) -> Self {
+        Self { address, len, key }
+    }
+
+    /// The address of its first byte.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Its length in bytes.
+    #[inline]
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// Whether its length is 0.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Its `rkey`.
+    #[inline]
+    pub fn key(&self) -> u32 {
+        self.key
+    }
+
+    /// A part of it. Since a peer chose the length, a range beyond that is an error, not a panic.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let part = within(range, self.len.try_into().unwrap_or(usize::MAX));
+        let part = part.ok_or(Error::invalid(
+            "the range",
+            "is not within the remote region",
+        ))?;
+        Ok(Self {
+            address: self.address.wrapping_add(part.start as u64),
+            len: part.len() as u64,
+            key: self.key,
+        })
+    }
+
+    /// The address, the length and the key, each with its most significant byte first.
+    pub fn to_bytes(&self) -> [u8; Self::LEN] {
+        let mut bytes = [0; Self::LEN];
+        bytes[..8].copy_from_slice(&self.address.to_be_bytes());
+        bytes[8..16].copy_from_slice(&self.len.to_be_bytes());
+        bytes[16..].copy_from_slice(&self.key.to_be_bytes());
+        bytes
+    }
+
+    /// Reads what [`RemoteRegion::to_bytes`] wrote.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        const NAME: &str = "the remote region";
+        let bytes: [u8; Self::LEN] = exactly(NAME, bytes)?;
+        Ok(Self {
+            address: u64::from_be_bytes(exactly(NAME, &bytes[..8])?),
+            len: u64::from_be_bytes(exactly(NAME, &bytes[8..16])?),
+            key: u32::from_be_bytes(exactly(NAME, &bytes[16..])?),
+        })
+    }
+}
+
+forms!(RemoteRegion, "the remote region");

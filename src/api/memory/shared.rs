@@ -1,0 +1,185 @@
+//! Memory that peers can reach.
+
+use std::fmt;
+use std::ops::{BitOr, Range, RangeBounds};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::{Registration, RemoteRegion, within};
+use crate::api::{ProtectionDomain, Result};
+use crate::model;
+
+const WORD: usize = size_of::<u64>();
+
+/// What peers may do with a [`SharedRegion`], or through a [`Window`](crate::Window). Combine them
+/// with `|`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Access(pub(super) model::Access);
+
+impl Access {
+    /// Nothing. The region is then memory that several local requests can use at once.
+    pub const NONE: Self = Self(model::Access::empty());
+    /// RDMA reads.
+    pub const READ: Self = Self(model::Access::REMOTE_READ);
+    /// RDMA writes, and atomic writes.
+    pub const WRITE: Self = Self(model::Access::REMOTE_WRITE);
+    /// Fetch-and-add, and compare-and-swap.
+    pub const ATOMIC: Self = Self(model::Access::REMOTE_ATOMIC);
+    /// Whatever a window that is bound to the region allows.
+    pub const WINDOWS: Self = Self(model::Access::MW_BIND);
+    /// [Flushes](crate::Request::flush).
+    pub const FLUSH: Self = Self(model::Access::FLUSH_GLOBAL);
+}
+
+impl BitOr for Access {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl fmt::Debug for Access {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = self.0.iter_names().map(|(name, _)| name);
+        f.debug_set().entries(names).finish()
+    }
+}
+
+/// Registered memory that peers may read or write at any moment.
+///
+/// So it is never a plain slice: bytes are copied in and out, or seen as atomic words. A copy is
+/// not atomic as a whole, and neither is a peer's read or write. Agree with the peer on whose turn
+/// it is, or check what you get.
+///
+/// A clone is the same memory. Peers lose their access when the last clone, slice and request that
+/// uses it is gone.
+#[derive(Clone)]
+pub struct SharedRegion(Arc<(Registration, usize)>);
+
+impl SharedRegion {
+    pub(in crate::api) fn new(pd: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
+        Ok(Self(Arc::new((Registration::new(pd, len, access.0)?, len))))
+    }
+
+    /// Its length in bytes, which is never 0.
+    #[expect(clippy::len_without_is_empty, reason = "it is never empty")]
+    pub fn len(&self) -> usize {
+        self.0.1
+    }
+
+    /// What a peer needs to reach it.
+    pub fn remote(&self) -> RemoteRegion {
+        RemoteRegion::new(self.0.0.address(0), self.len() as u64, self.0.0.rkey)
+    }
+
+    /// Its bytes as words, in this machine's byte order. If its length is not a multiple of 8, the
+    /// last word reaches beyond it.
+    ///
+    /// A peer's atomic operations are atomic among themselves. On most adapters they are not
+    /// atomic with respect to a read-modify-write that is made here.
+    pub fn words(&self) -> &[AtomicU64] {
+        let start = self.0.0.start().cast().as_ptr();
+        // SAFETY: the pages are aligned, initialised and whole, and Rust sees them in no other way.
+        unsafe { std::slice::from_raw_parts(start, self.len().div_ceil(WORD)) }
+    }
+
+    /// Copies the bytes from `offset` on into `into`.
+    ///
+    /// # Panics
+    /// If they do not all lie in the region.
+    #[track_caller]
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        self.each_word(offset, into.len(), |word, part, at| {
+            let bytes = word.load(Relaxed).to_ne_bytes();
+            into[at..][..part.len()].copy_from_slice(&bytes[part]);
+        });
+        fence(Acquire);
+    }
+
+    /// Copies `bytes` to `offset`, and leaves their neighbours alone.
+    ///
+    /// # Panics
+    /// If they do not all lie in the region.
+    #[track_caller]
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        fence(Release);
+        self.each_word(offset, bytes.len(), |word, part, at| {
+            let with_part = |old: u64| {
+                let mut new = old.to_ne_bytes();
+                new[part.clone()].copy_from_slice(&bytes[at..][..part.len()]);
+                u64::from_ne_bytes(new)
+            };
+            match part.len() {
+                WORD => word.store(with_part(0), Relaxed),
+                _ => _ = word.fetch_update(Relaxed, Relaxed, |old| Some(with_part(old))),
+            }
+        });
+    }
+
+    /// A part of it, for a request to take its bytes from or put them in.
+    ///
+    /// # Panics
+    /// If the range does not lie in the region.
+    #[track_caller]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> SharedSlice {
+        SharedSlice {
+            range: within(range, self.len()).expect("the range is not within the region"),
+            region: self.clone(),
+        }
+    }
+
+    /// Visits each word that `len` bytes touch, with their part of it and their count so far.
+    #[inline]
+    #[track_caller]
+    fn each_word(
+        &self,
+        offset: usize,
+        len: usize,
+        mut visit: impl FnMut(&AtomicU64, Range<usize>, usize),
+    ) {
+        let fits = offset.checked_add(len).is_some_and(|end| end <= self.len());
+        assert!(fits, "the bytes are not within the region");
+        let (mut words, skipped) = (&self.words()[offset / WORD..], offset % WORD);
+        let head = len.min((WORD - skipped) % WORD);
+        if head > 0 {
+            visit(&words[0], skipped..skipped + head, 0);
+            words = &words[1..];
+        }
+        let (whole, tail) = ((len - head) / WORD, (len - head) % WORD);
+        for (index, word) in words[..whole].iter().enumerate() {
+            visit(word, 0..WORD, head + index * WORD);
+        }
+        if tail > 0 {
+            visit(&words[whole], 0..tail, len - tail);
+        }
+    }
+}
+
+impl fmt::Debug for SharedRegion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedRegion")
+            .field("len", &self.len())
+            .finish()
+    }
+}
+
+/// A part of a [`SharedRegion`], as the memory of a request. It keeps the region alive.
+#[derive(Clone, Debug)]
+pub struct SharedSlice {
+    region: SharedRegion,
+    range: Range<usize>,
+}
+
+impl SharedSlice {
+    #[inline]
+    pub(in crate::api) fn place(&self) -> (&Registration, usize) {
+        (&self.region.0.0, self.range.start)
+    }
+
+    #[inline]
+    pub(in crate::api) fn len(&self) -> usize {
+        self.range.len()
+    }
+}

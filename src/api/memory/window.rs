@@ -1,0 +1,98 @@
+//! Memory windows, of type 2.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use super::{Access, RemoteRegion, SharedSlice};
+use crate::abi::*;
+use crate::api::sys::{Owned, made};
+use crate::api::{Error, ProtectionDomain, Result};
+use crate::os::lock;
+
+/// Access to a part of a [`SharedRegion`](crate::SharedRegion) that is granted to one peer by a
+/// request, and taken back by another, with no system call.
+///
+/// [`Request::bind`](crate::Request::bind) grants it.
+/// [`Request::invalidate`](crate::Request::invalidate) takes it back, and so does the peer's
+/// [`Request::send_with_invalidate`](crate::Request::send_with_invalidate), or dropping the window.
+/// Only then can it be bound again.
+pub struct Window {
+    raw: Arc<RawWindow>,
+    key: u32,
+}
+
+/// Its parents are the memory that it was last bound to, and its domain.
+type RawWindow = Owned<ibv_mw, (Mutex<Option<SharedSlice>>, ProtectionDomain)>;
+
+impl Window {
+    pub(in crate::api) fn new(pd: &ProtectionDomain) -> Result<Self> {
+        let device = pd.device();
+        let operations = device.context().operations();
+        let functions = operations.alloc_mw.zip(operations.dealloc_mw);
+        let (alloc_mw, dealloc_mw) = functions
+            .filter(|_| device.limits().windows > 0)
+            .ok_or(Error::invalid("the device", "has no memory windows"))?;
+        // SAFETY: the domain is live, and the window keeps it.
+        unsafe {
+            let raw = made("ibv_alloc_mw", alloc_mw(pd.as_ptr(), IBV_MW_TYPE_2))?;
+            Ok(Self {
+                key: raw.as_ref().rkey,
+                raw: Arc::new(Owned::new(raw, dealloc_mw, (Mutex::default(), pd.clone()))),
+            })
+        }
+    }
+
+    /// What a peer needs to use the latest [`Request::bind`](crate::Request::bind), if one has
+    /// been made. Each has a new key. Send it behind that request, on the same queue pair.
+    pub fn remote(&self) -> Option<RemoteRegion> {
+        let bound = lock(&self.raw.parents().0);
+        bound.as_ref().map(|slice| {
+            let (registration, offset) = slice.place();
+            RemoteRegion::new(registration.address(offset), slice.len() as u64, self.key)
+        })
+    }
+
+    pub(in crate::api) fn pd(&self) -> &ProtectionDomain {
+        &self.raw.parents().1
+    }
+
+    pub(in crate::api) fn key(&self) -> u32 {
+        self.key
+    }
+
+    /// Moves on to the next key. Gives the request's members, and what those point to.
+    pub(in crate::api) fn rebind(
+        &mut self,
+        slice: &SharedSlice,
+        access: Access,
+    ) -> (ibv_send_wr_bind_mw, Arc<dyn Send + Sync>) {
+        self.key = self.key & !0xff | self.key.wrapping_add(1) & 0xff;
+        let (registration, offset) = slice.place();
+        let bind = ibv_send_wr_bind_mw {
+            mw: self.raw.as_ptr(),
+            rkey: self.key,
+            bind_info: ibv_mw_bind_info {
+                mr: registration.as_ptr(),
+                addr: registration.address(offset),
+                length: slice.len() as u64,
+                mw_access_flags: access.0.bits(),
+            },
+        };
+        // The invalidation that frees the earlier region may still be in the queue.
+        let earlier = lock(&self.raw.parents().0).replace(slice.clone());
+        (
+            bind,
+            Arc::new((Arc::clone(&self.raw), earlier, slice.clone())),
+        )
+    }
+
+    pub(in crate::api) fn hold(&self) -> Arc<dyn Send + Sync> {
+        Arc::clone(&self.raw) as _
+    }
+}
+
+impl fmt::Debug for Window {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Window").field(&self.remote()).finish()
+    }
+}

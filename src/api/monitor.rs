@@ -1,0 +1,196 @@
+//! An open device's thread. It takes each event of the device and of its connection manager,
+//! acknowledges it at once, and tells the object that it is about.
+//!
+//! So a connection is made and ended, and an SRQ refilled, whatever the program is doing.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::JoinHandle;
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags};
+
+use super::cm::Channel;
+use super::event::{Element, Inbox};
+use super::sys::Context;
+use super::watch::Deadline;
+use super::{Error, Event, EventKind, Result, Subject};
+use crate::abi::*;
+use crate::os::{lock, thread};
+
+/// An object that has asynchronous events.
+pub trait Watched: Send + Sync {
+    fn subject(&self) -> Subject;
+
+    /// Runs on the monitor's thread, before the program hears of the event.
+    fn notice(&self, _: EventKind) {}
+}
+
+/// Objects, by the addresses of their C structures. An object is found only while it is alive, and
+/// its destruction waits for the acknowledgement, so an address is never another object's.
+pub struct Directory<T: ?Sized>(Mutex<HashMap<usize, Weak<T>>>);
+
+impl<T: ?Sized> Directory<T> {
+    pub fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    pub fn add<C>(&self, address: *mut C, object: Weak<T>) {
+        let mut all = lock(&self.0);
+        if all.len() == all.capacity() {
+            all.retain(|_, object| object.strong_count() > 0);
+            let live = all.len();
+            all.reserve(live);
+        }
+        all.insert(address.addr(), object);
+    }
+
+    pub fn find<C>(&self, address: *mut C) -> Option<Arc<T>> {
+        lock(&self.0).get(&address.addr())?.upgrade()
+    }
+}
+
+pub struct Monitor {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    context: Arc<Context>,
+    objects: Directory<dyn Watched>,
+    inboxes: Mutex<Vec<Weak<Inbox>>>,
+    cm: Mutex<Option<Arc<Channel>>>,
+    bell: OwnedFd,
+    is_stopping: AtomicBool,
+}
+
+pub fn set_nonblocking(fd: BorrowedFd<'_>) -> Result<()> {
+    rustix::io::ioctl_fionbio(fd, true).map_err(|errno| Error::io("ioctl", errno))
+}
+
+impl Monitor {
+    pub fn start(context: Arc<Context>) -> Result<Self> {
+        set_nonblocking(context.events())?;
+        let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let shared = Arc::new(Shared {
+            context,
+            objects: Directory::new(),
+            inboxes: Mutex::default(),
+            cm: Mutex::default(),
+            bell: bell.map_err(|errno| Error::io("eventfd", errno))?,
+            is_stopping: AtomicBool::new(false),
+        });
+        let running = Arc::clone(&shared);
+        let thread = thread::spawn(move || running.run()).map_err(Error::starting)?;
+        Ok(Self {
+            shared,
+            thread: Some(thread),
+        })
+    }
+
+    pub fn watch<C>(&self, address: *mut C, object: &Arc<impl Watched + 'static>) {
+        self.shared
+            .objects
+            .add(address, Arc::downgrade(object) as _);
+    }
+
+    pub fn subscribe(&self) -> Arc<Inbox> {
+        let inbox = Arc::default();
+        let mut inboxes = lock(&self.shared.inboxes);
+        inboxes.retain(|inbox| inbox.strong_count() > 0);
+        inboxes.push(Arc::downgrade(&inbox));
+        inbox
+    }
+
+    /// The device's one channel to the connection manager, which is opened at its first use.
+    pub fn cm(&self) -> Result<Arc<Channel>> {
+        let mut cm = lock(&self.shared.cm);
+        if let Some(channel) = &*cm {
+            return Ok(Arc::clone(channel));
+        }
+        let channel = Arc::clone(cm.insert(Channel::open(&self.shared.context)?));
+        self.shared.ring();
+        Ok(channel)
+    }
+}
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        self.shared.is_stopping.store(true, Release);
+        self.shared.ring();
+        // The thread may itself have let go of the device's last object.
+        let is_other =
+            |thread: &JoinHandle<()>| thread.thread().id() != std::thread::current().id();
+        if let Some(thread) = self.thread.take().filter(is_other) {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Shared {
+    fn ring(&self) {
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+
+    fn run(&self) {
+        // A descriptor of a device that is gone stays ready, and is not looked at again.
+        let mut is_gone = [false; 3];
+        while !self.is_stopping.load(Acquire) {
+            let cm = lock(&self.cm).clone();
+            let sources = [
+                Some(self.bell.as_fd()),
+                Some(self.context.events()),
+                cm.as_ref().map(|channel| channel.fd()),
+            ];
+            let mut fds = [0, 1, 2].map(|at| match sources[at].filter(|_| !is_gone[at]) {
+                Some(fd) => PollFd::from_borrowed_fd(fd, PollFlags::IN),
+                None => PollFd::new(&self.bell, PollFlags::empty()),
+            });
+            let _ = Deadline::after(None).poll(&mut fds);
+            for (at, fd) in fds
+                .iter()
+                .enumerate()
+                .filter(|(_, fd)| !fd.revents().is_empty())
+            {
+                let has_taken = match at {
+                    0 => rustix::io::read(&self.bell, &mut [0; 8]).is_ok(),
+                    1 => self.take_event(),
+                    _ => cm.as_ref().is_some_and(|channel| channel.take_event()),
+                };
+                is_gone[at] |= !has_taken && fd.revents() != PollFlags::IN;
+            }
+        }
+    }
+
+    /// Says whether there was one.
+    fn take_event(&self) -> bool {
+        let (verbs, mut raw) = (self.context.verbs, ibv_async_event::ZERO);
+        // SAFETY: the context is live, and there is room for the event.
+        if unsafe { (verbs.ibv_get_async_event)(self.context.as_ptr(), &mut raw) } != 0 {
+            return false;
+        }
+        let (kind, element) = EventKind::from_c(raw.event_type);
+        // SAFETY: all of the union's bytes are initialised.
+        let (address, port) = unsafe { (raw.element.wq, raw.element.port_num) };
+        let (object, subject) = match element {
+            Element::Object => (self.objects.find(address), None),
+            Element::Port => (None, Some(Subject::Port(port as u8))),
+            Element::Nothing => (None, Some(Subject::Device)),
+        };
+        // SAFETY: it is the event that was just taken.
+        unsafe { (verbs.ibv_ack_async_event)(&mut raw) };
+        let subject = subject.or(object.map(|object| {
+            object.notice(kind);
+            object.subject()
+        }));
+        if let Some(subject) = subject {
+            let inboxes = lock(&self.inboxes).clone();
+            for inbox in inboxes.iter().filter_map(Weak::upgrade) {
+                inbox.update(|events| events.push_back(Event { kind, subject }));
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,133 @@
+//! Giving a queue pair its peer: by an endpoint, or by address.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Core, Endpoint, QueuePair};
+use crate::abi::*;
+use crate::api::cm::{self, Link};
+use crate::api::transport::{Connected, Rc, Transport};
+use crate::api::watch::Deadline;
+use crate::api::{Error, Result};
+use crate::model::{AttributeMask as Mask, QpState};
+
+/// About 0.27 s.
+const ACK_TIMEOUT: u8 = 16;
+
+impl<T: Transport> QueuePair<T> {
+    /// What a peer needs to [connect](Self::connect) to it, or to send it
+    /// [datagrams](Self::destination).
+    pub fn endpoint(&self) -> Result<Endpoint> {
+        Endpoint::of::<T>(&self.core)
+    }
+}
+
+impl<T: Connected> QueuePair<T> {
+    /// Connects it to the queue pair that `peer` came from, which must do the same. Nothing is sent,
+    /// so nothing tells whether the peer is there, or later that it has gone.
+    pub fn connect(&mut self, peer: &Endpoint) -> Result<()> {
+        let qp = self.unconnected()?;
+        let read_depth = qp.options.read_depth.unwrap_or(0);
+        let attr = ibv_qp_attr {
+            ah_attr: peer.path_from::<T>(qp)?,
+            path_mtu: peer.mtu_with(qp)?,
+            dest_qp_num: peer.number(),
+            rq_psn: peer.psn(),
+            sq_psn: qp.psn,
+            max_dest_rd_atomic: read_depth,
+            max_rd_atomic: read_depth.min(peer.read_depth()),
+            ..Zero::ZERO
+        };
+        let attr = qp.options.with_timers(attr, ACK_TIMEOUT);
+        let (mut receiving, mut sending) = (
+            Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN,
+            Mask::SQ_PSN,
+        );
+        if T::IS_RELIABLE {
+            receiving |= Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER;
+            sending |= Mask::MAX_QP_RD_ATOMIC | Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY;
+        }
+        qp.enter(QpState::Rtr, attr, receiving)?;
+        qp.enter(QpState::Rts, attr, sending)
+            .inspect_err(|_| drop(qp.fail()))
+    }
+
+    /// The QP, if it can still be given a peer.
+    pub(in crate::api) fn unconnected(&self) -> Result<&Arc<Core>> {
+        if self.link.as_ref().is_some_and(|link| !link.has_ended()) || self.core.takes_requests() {
+            return Err(Error::invalid(
+                "the queue pair",
+                "has been given a peer already",
+            ));
+        }
+        Ok(&self.core)
+    }
+}
+
+impl QueuePair<Rc> {
+    /// Connects it to a [`Listener`](crate::Listener), or to any program that listens with
+    /// `librdmacm`. Each address that `address` stands for is tried in turn.
+    ///
+    /// The peer gets `private_data`, of up to 56 bytes, and its own comes back, padded with zeros.
+    /// When the peer disconnects or its process ends, this queue pair is flushed.
+    ///
+    /// If the peer was not reached or said no, the queue pair is as before, and can try again.
+    pub fn connect_to(
+        &mut self,
+        address: impl ToSocketAddrs,
+        private_data: &[u8],
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<Vec<u8>> {
+        let deadline = Deadline::after(timeout);
+        cm::each_address(address, |address| {
+            let link = self.call(address, private_data)?;
+            link.established(deadline).inspect_err(|_| link.hang_up())
+        })
+    }
+
+    /// As [`connect_to`](Self::connect_to). If it is cancelled, the attempt goes on:
+    /// [`wait_connected_async`](Self::wait_connected_async) takes it up again, and
+    /// [`disconnect`](Self::disconnect) ends it.
+    #[cfg(feature = "tokio")]
+    pub async fn connect_to_async(
+        &mut self,
+        address: SocketAddr,
+        private_data: &[u8],
+    ) -> Result<Vec<u8>> {
+        self.call(address, private_data)?.established_async().await
+    }
+
+    /// Waits until the peer has confirmed a connection that was
+    /// [accepted](crate::ConnectRequest::accept) or asked for, and gives its private data.
+    ///
+    /// An end that accepts need not wait if it only answers. If it sends first without waiting, that
+    /// message may be a time-out late.
+    pub fn wait_connected(&self, timeout: impl Into<Option<Duration>>) -> Result<Vec<u8>> {
+        self.link()?.established(Deadline::after(timeout))
+    }
+
+    /// As [`wait_connected`](Self::wait_connected). It can be cancelled.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_connected_async(&self) -> Result<Vec<u8>> {
+        self.link()?.established_async().await
+    }
+
+    /// The peer's address, if it was connected by one.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.link.as_ref().map(|link| link.peer)
+    }
+
+    pub(in crate::api) fn link(&self) -> Result<&Link> {
+        self.link.as_deref().ok_or(Error::NotConnected)
+    }
+
+    pub(in crate::api) fn set_link(&mut self, link: Arc<Link>) -> &Link {
+        self.link.insert(link)
+    }
+
+    fn call(&mut self, address: SocketAddr, private_data: &[u8]) -> Result<&Link> {
+        let link = Link::call(self.unconnected()?, address, private_data)?;
+        Ok(self.set_link(link))
+    }
+}

@@ -1,0 +1,151 @@
+//! The part of a QP that the connection manager and its CQ may hold too: the C object, and its state.
+
+use std::ffi::c_int;
+use std::net::Ipv6Addr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, OnceLock};
+
+use super::builder::Options;
+use crate::abi::*;
+use crate::api::cq::{self, Seat};
+use crate::api::monitor::Watched;
+use crate::api::sys::{Owned, done};
+use crate::api::{EventKind, Port, ProtectionDomain, Result, Subject, srq};
+use crate::model::{AttributeMask, QpState};
+
+/// The state of a [`QueuePair`](crate::QueuePair).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum State {
+    /// It takes receives, and has no peer yet.
+    Unconnected,
+    /// It sends and receives.
+    Ready,
+    /// A request has failed, or it was disconnected. It flushes what is posted to it.
+    Failed,
+}
+
+pub struct Parents {
+    pub _sends: Seat,
+    pub receives: Seat,
+    pub srq: Option<Arc<srq::Core>>,
+    pub pd: ProtectionDomain,
+}
+
+pub struct Core {
+    raw: Owned<ibv_qp, Parents>,
+    pub number: u32,
+    pub options: Options,
+    pub port: Port,
+    /// The first that it sends.
+    pub psn: u32,
+    gid: OnceLock<(u8, Ipv6Addr)>,
+    /// It has been ready to send, or has failed.
+    takes_requests: AtomicBool,
+    has_last_receive: AtomicBool,
+}
+
+impl Core {
+    pub(super) fn new(raw: Owned<ibv_qp, Parents>, options: Options, port: Port) -> Arc<Self> {
+        let core = Arc::new(Self {
+            // SAFETY: the QP is live.
+            number: unsafe { (*raw.as_ptr()).qp_num },
+            raw,
+            options,
+            port,
+            psn: crate::os::random() as u32 & 0xff_ffff,
+            gid: OnceLock::new(),
+            takes_requests: AtomicBool::new(false),
+            has_last_receive: AtomicBool::new(false),
+        });
+        core.pd().device().monitor().watch(core.as_ptr(), &core);
+        core
+    }
+
+    #[inline]
+    pub fn as_ptr(&self) -> *mut ibv_qp {
+        self.raw.as_ptr()
+    }
+
+    #[inline]
+    pub fn pd(&self) -> &ProtectionDomain {
+        &self.raw.parents().pd
+    }
+
+    pub fn receive_cq(&self) -> &cq::Core {
+        &self.raw.parents().receives.cq
+    }
+
+    pub fn has_srq(&self) -> bool {
+        self.raw.parents().srq.is_some()
+    }
+
+    #[inline]
+    pub fn takes_requests(&self) -> bool {
+        self.takes_requests.load(Acquire)
+    }
+
+    pub fn has_last_receive(&self) -> bool {
+        self.has_last_receive.load(Acquire)
+    }
+
+    /// The GID that it sends from, and its index.
+    pub fn gid(&self) -> Result<(u8, Ipv6Addr)> {
+        if let Some(gid) = self.gid.get() {
+            return Ok(*gid);
+        }
+        let gid = self
+            .port
+            .gid(self.pd().device().context(), self.options.gid_index)?;
+        Ok(*self.gid.get_or_init(|| gid))
+    }
+
+    /// Moves it to `state`, with the attributes that `mask` names.
+    pub fn enter(&self, state: QpState, mut attr: ibv_qp_attr, mask: AttributeMask) -> Result<()> {
+        attr.qp_state = state as u32;
+        let (verbs, mask) = (self.pd().device().verbs(), mask | AttributeMask::STATE);
+        // SAFETY: the QP is live.
+        let result =
+            unsafe { (verbs.ibv_modify_qp)(self.as_ptr(), &mut attr, mask.bits() as c_int) };
+        done("ibv_modify_qp", result)?;
+        if matches!(state, QpState::Rts | QpState::Error) {
+            self.takes_requests.store(true, Release);
+        }
+        Ok(())
+    }
+
+    /// Moves it to ERR, which flushes it.
+    pub fn fail(&self) -> Result<()> {
+        self.enter(QpState::Error, Zero::ZERO, AttributeMask::empty())
+    }
+
+    pub fn state(&self) -> Result<State> {
+        let (mut attr, mut init) = (ibv_qp_attr::ZERO, ibv_qp_init_attr::ZERO);
+        let (verbs, mask) = (
+            self.pd().device().verbs(),
+            AttributeMask::STATE.bits() as c_int,
+        );
+        // SAFETY: the QP is live, and there is room for the results.
+        done("ibv_query_qp", unsafe {
+            (verbs.ibv_query_qp)(self.as_ptr(), &mut attr, mask, &mut init)
+        })?;
+        Ok(match QpState::try_from(attr.qp_state) {
+            Ok(QpState::Reset | QpState::Init | QpState::Rtr) => State::Unconnected,
+            Ok(QpState::Rts | QpState::Sqd) => State::Ready,
+            Ok(QpState::Sqe | QpState::Error) | Err(_) => State::Failed,
+        })
+    }
+}
+
+impl Watched for Core {
+    fn subject(&self) -> Subject {
+        Subject::QueuePair(self.number)
+    }
+
+    fn notice(&self, kind: EventKind) {
+        if kind == EventKind::LastReceive {
+            self.has_last_receive.store(true, Release);
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Where datagrams go, and where they came from.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+use std::sync::Arc;
+
+use super::{Endpoint, QueuePair};
+use crate::abi::*;
+use crate::api::sys::{Owned, made};
+use crate::api::transport::Ud;
+use crate::api::{ProtectionDomain, Result};
+use crate::model::grh::{self, Grh};
+
+/// A queue pair that datagrams can be [sent to](crate::Request::send_to).
+///
+/// Making one is slow, so keep it. It serves every queue pair of its protection domain and port.
+#[derive(Clone)]
+pub struct Destination {
+    handle: Arc<Owned<ibv_ah, ProtectionDomain>>,
+    number: u32,
+    qkey: u32,
+}
+
+impl Destination {
+    /// The members of a request in `pd`, and what those point to.
+    #[inline]
+    pub(super) fn describe(
+        &self,
+        pd: &ProtectionDomain,
+    ) -> Result<(ibv_send_wr_ud, Arc<dyn Send + Sync>)> {
+        pd.check_owns("the destination", self.handle.parents())?;
+        let ud = ibv_send_wr_ud {
+            ah: self.handle.as_ptr(),
+            remote_qpn: self.number,
+            remote_qkey: self.qkey,
+        };
+        Ok((ud, Arc::clone(&self.handle) as _))
+    }
+}
+
+impl fmt::Debug for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Destination")
+            .field("number", &self.number)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The sender of a datagram, from its completion and its global route header.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    header: [u8; grh::LEN],
+    number: u32,
+    lid: u16,
+    service_level: u8,
+    path_bits: u8,
+    has_header: bool,
+}
+
+impl Origin {
+    #[inline]
+    pub(in crate::api) fn new(wc: &ibv_wc, header: [u8; grh::LEN]) -> Self {
+        Self {
+            header,
+            number: wc.src_qp,
+            lid: wc.slid,
+            service_level: wc.sl,
+            path_bits: wc.dlid_path_bits,
+            has_header: wc.wc_flags & IBV_WC_GRH != 0,
+        }
+    }
+
+    /// The number of its queue pair.
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// The LID of its port, which has a meaning only on InfiniBand.
+    pub fn lid(&self) -> u16 {
+        self.lid
+    }
+
+    /// The GID that it sent from, if the datagram had one. On Ethernet it always has.
+    pub fn gid(&self) -> Option<Ipv6Addr> {
+        Some(Grh::decode(self.header()?)?.source.0.into())
+    }
+
+    /// The global route header as the device gave it, if there was one. Over IPv4, its last 20
+    /// bytes are the IP header, and the others are undefined.
+    pub fn header(&self) -> Option<&[u8; 40]> {
+        self.has_header.then_some(&self.header)
+    }
+}
+
+impl fmt::Debug for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Origin")
+            .field("number", &self.number)
+            .field("lid", &self.lid)
+            .field("gid", &self.gid())
+            .finish()
+    }
+}
+
+impl QueuePair<Ud> {
+    /// The way to the queue pair that `peer` came from.
+    pub fn destination(&self, peer: &Endpoint) -> Result<Destination> {
+        let (pd, mut path) = (self.core.pd(), peer.path_from::<Ud>(&self.core)?);
+        let qkey = peer.qkey().unwrap_or(self.core.options.qkey);
+        // SAFETY: the domain is live, and the handle is new.
+        unsafe {
+            let handle = (pd.device().verbs().ibv_create_ah)(pd.as_ptr(), &mut path);
+            self.adopt("ibv_create_ah", handle, peer.number(), qkey)
+        }
+    }
+
+    /// The way back to the sender of a datagram, which must have this queue pair's Q_Key.
+    pub fn reply_to(&self, origin: &Origin) -> Result<Destination> {
+        #[repr(align(8))]
+        struct Aligned([u8; grh::LEN]);
+        let (pd, mut header) = (self.core.pd(), Aligned(origin.header));
+        let mut wc = ibv_wc {
+            src_qp: origin.number,
+            wc_flags: if origin.has_header { IBV_WC_GRH } else { 0 },
+            slid: origin.lid,
+            sl: origin.service_level,
+            dlid_path_bits: origin.path_bits,
+            ..Zero::ZERO
+        };
+        let (create, port) = (
+            pd.device().verbs().ibv_create_ah_from_wc,
+            self.core.port.number,
+        );
+        // SAFETY: the domain is live, the header is whole, and the handle is new.
+        unsafe {
+            let handle = create(pd.as_ptr(), &mut wc, header.0.as_mut_ptr().cast(), port);
+            self.adopt(
+                "ibv_create_ah_from_wc",
+                handle,
+                origin.number,
+                self.core.options.qkey,
+            )
+        }
+    }
+
+    /// # Safety
+    /// `function` has just returned `handle`, for this QP's domain.
+    unsafe fn adopt(
+        &self,
+        function: &'static str,
+        handle: *mut ibv_ah,
+        number: u32,
+        qkey: u32,
+    ) -> Result<Destination> {
+        let (handle, pd) = (made(function, handle)?, self.core.pd());
+        // SAFETY: the caller's promise.
+        let handle = unsafe { Owned::new(handle, pd.device().verbs().ibv_destroy_ah, pd.clone()) };
+        Ok(Destination {
+            handle: Arc::new(handle),
+            number,
+            qkey,
+        })
+    }
+}

@@ -1,0 +1,156 @@
+//! Queue pairs.
+
+mod builder;
+mod connect;
+mod core;
+mod datagram;
+mod endpoint;
+mod receive;
+mod send;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+pub use self::builder::QueuePairBuilder;
+pub use self::core::{Core, State};
+pub use self::datagram::{Destination, Origin};
+pub use self::endpoint::Endpoint;
+use self::receive::ReceiveQueue;
+use self::send::SendQueue;
+use super::cm::Link;
+use super::transport::{Rc, Transport, Uc, Ud};
+use super::{CompletionQueue, PostError, ProtectionDomain, Request, Result, Sink};
+
+/// A send queue and a receive queue, of the [transport](crate::transport) `T`.
+///
+/// Receives can be posted as soon as it is built, and should be before it is connected. An
+/// [`Rc`] one is connected by address, with [`connect_to`](Self::connect_to) and a
+/// [`Listener`](crate::Listener). An [`Rc`] or [`Uc`] one is connected by hand, with
+/// [`endpoint`](Self::endpoint) and [`connect`](Self::connect). A [`Ud`] one needs neither.
+///
+/// Dropping it ends its connection, and does not wait for what it has in flight. That comes out of
+/// the completion queue as [flushed](crate::Status::Flushed), with its buffers.
+pub struct QueuePair<T: Transport = Rc> {
+    /// Its id at the connection manager.
+    link: Option<Arc<Link>>,
+    core: Arc<Core>,
+    sends: SendQueue,
+    /// It has none if it receives from an SRQ.
+    receives: Option<ReceiveQueue>,
+    transport: PhantomData<T>,
+}
+
+impl QueuePair<Rc> {
+    /// Begins a reliable, connected one, whose work completes in `cq`.
+    pub fn rc(pd: &ProtectionDomain, cq: &CompletionQueue) -> QueuePairBuilder<Rc> {
+        QueuePairBuilder::new(pd, cq)
+    }
+}
+
+impl QueuePair<Uc> {
+    /// Begins an unreliable, connected one, whose work completes in `cq`.
+    pub fn uc(pd: &ProtectionDomain, cq: &CompletionQueue) -> QueuePairBuilder<Uc> {
+        QueuePairBuilder::new(pd, cq)
+    }
+}
+
+impl QueuePair<Ud> {
+    /// Begins one for datagrams, whose work completes in `cq`.
+    pub fn ud(pd: &ProtectionDomain, cq: &CompletionQueue) -> QueuePairBuilder<Ud> {
+        QueuePairBuilder::new(pd, cq)
+    }
+}
+
+impl<T: Transport> QueuePair<T> {
+    /// Its number, by which completions and events name it.
+    pub fn number(&self) -> u32 {
+        self.core.number
+    }
+
+    /// The domain that its memory must be of.
+    pub fn protection_domain(&self) -> &ProtectionDomain {
+        self.core.pd()
+    }
+
+    /// Asks the device what state it is in.
+    pub fn state(&self) -> Result<State> {
+        self.core.state()
+    }
+
+    /// The most bytes of inline data that a request can have.
+    pub fn max_inline(&self) -> usize {
+        self.sends.max_inline as usize
+    }
+
+    /// How many more requests its send queue can take now. Taking completions makes room.
+    #[inline]
+    pub fn send_room(&self) -> usize {
+        self.sends.writer.room() as usize
+    }
+
+    /// Posts a request to the send queue.
+    #[inline]
+    pub fn post(&mut self, request: Request<'_, T>) -> Result<(), PostError> {
+        self.sends.post(&self.core, request)
+    }
+
+    /// Posts requests with one call to the device, in their order.
+    ///
+    /// It stops at the first that is refused. Those before it are [posted](PostError::posted), the
+    /// error has its buffers, and those after it stay in the iterator.
+    #[inline]
+    pub fn post_all<'a>(
+        &mut self,
+        requests: impl IntoIterator<Item = Request<'a, T>>,
+    ) -> Result<(), PostError> {
+        self.sends.post_all(&self.core, requests)
+    }
+
+    /// Posts a receive: the place for one message. Messages fill the receives in their order.
+    #[inline]
+    pub fn post_receive(&mut self, into: impl Into<Sink>) -> Result<(), PostError> {
+        self.post_receives([into])
+    }
+
+    /// Posts receives with one call to the device. It stops as [`post_all`](Self::post_all) does.
+    #[inline]
+    pub fn post_receives(
+        &mut self,
+        receives: impl IntoIterator<Item: Into<Sink>>,
+    ) -> Result<(), PostError> {
+        let receives = receives.into_iter().map(Into::into);
+        match &mut self.receives {
+            Some(queue) => queue.post_all(&self.core, receives),
+            None => receive::refuse(receives),
+        }
+    }
+
+    /// Ends its use. All that it has in flight, or is given later, completes as
+    /// [flushed](crate::Status::Flushed). If it was connected by address, the same happens to the
+    /// peer's.
+    pub fn disconnect(&mut self) -> Result<()> {
+        if let Some(link) = &self.link {
+            link.hang_up();
+        }
+        self.core.fail()
+    }
+}
+
+impl<T: Transport> Drop for QueuePair<T> {
+    fn drop(&mut self) {
+        // The flush also wakes a thread that waits for this work.
+        let _ = self.disconnect();
+        if self.receives.is_none() {
+            self.core.receive_cq().linger(&self.core);
+        }
+    }
+}
+
+impl<T: Transport> fmt::Debug for QueuePair<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("QueuePair")
+            .field("number", &self.number())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,207 @@
+//! What an SRQ has in flight, and how it refills itself.
+//!
+//! A buffer that is dropped may feed an SRQ, so none is dropped under the lock.
+
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use slab::Slab;
+
+use crate::abi::*;
+use crate::api::memory::{Hungry, Scratch};
+use crate::api::monitor::Watched;
+use crate::api::sys::{Owned, done, made};
+use crate::api::work::{Chain, Memory, Ticket, Work};
+use crate::api::{Completion, Error, EventKind, Pool, ProtectionDomain, Result, Sink, Subject};
+use crate::os::lock;
+
+pub struct Core {
+    pub id: u64,
+    pub depth: u32,
+    segments: u32,
+    /// The pool and the limit.
+    refill: Option<(Pool, u32)>,
+    raw: Owned<ibv_srq, (Mutex<State>, ProtectionDomain)>,
+    this: Weak<dyn Hungry>,
+}
+
+struct State {
+    /// They end in any order, and in any CQ.
+    receives: Slab<Work>,
+    /// Those of datagrams, by place.
+    headers: Option<Scratch<40>>,
+    chain: Chain<ibv_recv_wr>,
+    /// It has fallen below its limit, and has not been armed since.
+    is_low: bool,
+}
+
+impl Core {
+    pub(super) fn new(
+        pd: &ProtectionDomain,
+        (depth, segments): (u32, u32),
+        has_headers: bool,
+        refill: Option<(Pool, u32)>,
+    ) -> Result<Arc<Self>> {
+        let (device, verbs) = (pd.device(), pd.device().verbs());
+        let state = State {
+            receives: Slab::with_capacity(depth as usize),
+            headers: has_headers
+                .then(|| Scratch::new(pd, depth as usize))
+                .transpose()?,
+            chain: Chain::new(),
+            is_low: true,
+        };
+        let mut init = ibv_srq_init_attr::ZERO;
+        (init.attr.max_wr, init.attr.max_sge) = (depth, segments + u32::from(has_headers));
+        // SAFETY: the domain is live. The SRQ keeps it, and all that is posted.
+        let raw = unsafe {
+            let raw = made(
+                "ibv_create_srq",
+                (verbs.ibv_create_srq)(pd.as_ptr(), &mut init),
+            )?;
+            Owned::new(raw, verbs.ibv_destroy_srq, (Mutex::new(state), pd.clone()))
+        };
+        let core = Arc::new_cyclic(|this: &Weak<Self>| Self {
+            id: device.new_id(),
+            depth,
+            segments,
+            refill,
+            raw,
+            this: this.clone(),
+        });
+        device.monitor().watch(core.as_ptr(), &core);
+        core.top_up(core.state())?;
+        Ok(core)
+    }
+
+    pub fn as_ptr(&self) -> *mut ibv_srq {
+        self.raw.as_ptr()
+    }
+
+    pub fn pd(&self) -> &ProtectionDomain {
+        &self.raw.parents().1
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.raw.parents().0)
+    }
+
+    pub(super) fn posted(&self) -> usize {
+        self.state().receives.len()
+    }
+
+    pub(super) fn post(&self, sink: Sink) -> Result<(), (Error, Memory)> {
+        self.post_locked(&mut self.state(), sink)
+    }
+
+    fn post_locked(&self, state: &mut State, sink: Sink) -> Result<(), (Error, Memory)> {
+        if state.receives.len() == self.depth as usize {
+            return Err((Error::QueueFull { depth: self.depth }, sink.memory));
+        }
+        let place = state.receives.vacant_key();
+        let header = state.headers.as_ref().map(|headers| headers.entry(place));
+        let ticket = Ticket::Shared {
+            srq: self.id,
+            place: place as u32,
+        };
+        let operations = self.pd().device().context().operations();
+        let post = operations
+            .post_srq_recv
+            .expect("a provider with SRQs posts to them");
+        // SAFETY: the SRQ is live, and from here on keeps the memory. Whoever polls the completion
+        // waits for the lock.
+        let call = |first, refused| unsafe { post(self.as_ptr(), first, refused) };
+        state.chain.clear();
+        let described =
+            state
+                .chain
+                .add_receive(ticket, header, &sink.memory, (self.pd(), self.segments));
+        let posted = described
+            .map_err(|error| (error, 0))
+            .and_then(|()| state.chain.post("ibv_post_srq_recv", call));
+        match posted {
+            Err((error, 0)) => Err((error, sink.memory)),
+            taken => {
+                state.receives.insert(Work::receive(sink));
+                taken.map_err(|(error, _)| (error, Memory::None))
+            }
+        }
+    }
+
+    pub(super) fn arm(&self, limit: u32) -> Result<()> {
+        let mut attr = ibv_srq_attr {
+            srq_limit: limit,
+            ..Zero::ZERO
+        };
+        let modify = self.pd().device().verbs().ibv_modify_srq;
+        // SAFETY: the SRQ is live.
+        done("ibv_modify_srq", unsafe {
+            modify(self.as_ptr(), &mut attr, IBV_SRQ_LIMIT)
+        })
+    }
+
+    /// Ends the receive in `place`.
+    ///
+    /// # Safety
+    /// `wc` is its completion.
+    pub unsafe fn end(&self, place: u32, wc: &ibv_wc) -> Option<Completion> {
+        let mut state = self.state();
+        let work = state.receives.try_remove(place as usize)?;
+        // SAFETY: the caller's promise.
+        let header = state
+            .headers
+            .as_ref()
+            .map(|headers| unsafe { headers.read(place as usize) });
+        if let Some((_, limit)) = self.refill {
+            state.is_low |= state.receives.len() < limit as usize;
+            // If it fails, the next completion tries again.
+            let _ = self.top_up(state);
+        }
+        Some(Completion::of_receive(work, wc, header))
+    }
+
+    /// Refills it, if it is low.
+    ///
+    /// A place is free only once its completion has been polled, so at the event there may be none.
+    /// Arming it then would raise the next event at once, and so on: it stays low instead.
+    fn top_up(&self, mut state: MutexGuard<'_, State>) -> Result<()> {
+        let Some((pool, limit)) = self.refill.as_ref().filter(|_| state.is_low) else {
+            return Ok(());
+        };
+        let before = state.receives.len();
+        while state.receives.len() < self.depth as usize
+            && let Some(buffer) = pool.take_or_wait(&self.this)
+        {
+            if let Err((error, memory)) = self.post_locked(&mut state, buffer.into()) {
+                drop(state);
+                drop(memory);
+                return Err(error);
+            }
+        }
+        if state.receives.len() > before && state.receives.len() >= *limit as usize {
+            state.is_low = false;
+            // Where the limit cannot be set, counting the completions does its work.
+            let _ = self.arm(*limit);
+        }
+        Ok(())
+    }
+}
+
+impl Hungry for Core {
+    fn feed(self: Arc<Self>) {
+        let _ = self.top_up(self.state());
+    }
+}
+
+impl Watched for Core {
+    fn subject(&self) -> Subject {
+        Subject::SharedReceiveQueue(self.id)
+    }
+
+    fn notice(&self, kind: EventKind) {
+        if kind == EventKind::LimitReached {
+            let mut state = self.state();
+            state.is_low = true;
+            let _ = self.top_up(state);
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The tables of C functions: ours, linked in, or those of libraries that are opened at run time.
+//!
+//! The functions of the data path are not here. As in C, they come from the context.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::io;
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+
+use crate::abi::*;
+use crate::api::{Backend, Error, Result};
+use crate::capi::linked;
+
+/// Only our shared object has it.
+const MARK: &CStr = c"softverbs_fault_arm";
+const LIBIBVERBS: &CStr = c"libibverbs.so.1";
+
+/// A library that is never unloaded.
+struct Loaded(NonNull<c_void>, &'static CStr);
+
+impl Loaded {
+    fn open(name: &'static CStr, flags: c_int) -> Result<Self> {
+        // SAFETY: the name is a C string, and so is the message of a failure.
+        unsafe {
+            match NonNull::new(libc::dlopen(name.as_ptr(), libc::RTLD_NOW | flags)) {
+                Some(handle) => Ok(Self(handle, name)),
+                None => Err(Error::NoDevice {
+                    reason: match NonNull::new(libc::dlerror()) {
+                        Some(why) => CStr::from_ptr(why.as_ptr()).to_string_lossy().into_owned(),
+                        None => format!("{name:?} is not loaded"),
+                    },
+                }),
+            }
+        }
+    }
+
+    /// # Safety
+    /// `F` is a pointer to a function with the signature of `name`, which ends with a NUL.
+    unsafe fn function<F>(&self, name: &[u8]) -> Result<F> {
+        // SAFETY: the handle is open, and the caller's promise.
+        let found = unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr().cast()) };
+        if found.is_null() {
+            let name = name[..name.len() - 1].escape_ascii();
+            let reason = format!("{:?} is too old: it lacks {name}", self.1);
+            return Err(Error::NoDevice { reason });
+        }
+        // SAFETY: the caller's promise.
+        Ok(unsafe { std::mem::transmute_copy(&found) })
+    }
+
+    fn is_ours(&self) -> bool {
+        // SAFETY: the function is not called.
+        unsafe { self.function::<unsafe extern "C" fn()>(MARK.to_bytes_with_nul()) }.is_ok()
+    }
+}
+
+macro_rules! tables {
+    ($(struct $table:ident {$(
+        $abi:literal fn $name:ident($($argument:ty),*) $(-> $result:ty)?;
+    )*})*) => {$(
+        pub struct $table {
+            #[allow(dead_code, reason = "that of the verbs is asked")]
+            pub backend: Backend,
+            $(pub $name: unsafe extern $abi fn($($argument),*) $(-> $result)?,)*
+        }
+
+        impl $table {
+            pub const BUILT_IN: &Self = &Self {
+                backend: Backend::BuiltIn,
+                $($name: linked::$name,)*
+            };
+
+            fn load(name: &'static CStr) -> Result<Self> {
+                let library = Loaded::open(name, 0)?;
+                Ok(Self {
+                    backend: if library.is_ours() { Backend::Preloaded } else { Backend::System },
+                    // SAFETY: the signature is that of the C header.
+                    $($name: unsafe {
+                        library.function(concat!(stringify!($name), "\0").as_bytes())
+                    }?,)*
+                })
+            }
+        }
+    )*};
+}
+
+tables! {
+    struct Verbs {
+        "C" fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+        "C" fn ibv_free_device_list(*mut *mut ibv_device);
+        "C" fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+        "C" fn ibv_close_device(*mut ibv_context) -> c_int;
+        "C" fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+        "C" fn ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+        "C" fn _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
+        "C" fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+        "C" fn ibv_ack_async_event(*mut ibv_async_event);
+        "C" fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+        "C" fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
+        "C" fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, u32) -> *mut ibv_mr;
+        "C" fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
+        "C" fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+        "C" fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+        "C" fn ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+        "C" fn ibv_resize_cq(*mut ibv_cq, c_int) -> c_int;
+        "C" fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
+        "C" fn ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+        "C" fn ibv_ack_cq_events(*mut ibv_cq, u32);
+        "C" fn ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
+        "C" fn ibv_modify_srq(*mut ibv_srq, *mut ibv_srq_attr, c_int) -> c_int;
+        "C" fn ibv_destroy_srq(*mut ibv_srq) -> c_int;
+        "C" fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+        "C" fn ibv_qp_to_qp_ex(*mut ibv_qp) -> *mut ibv_qp_ex;
+        "C" fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+        "C" fn ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
+        "C" fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
+        "C" fn ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
+        "C" fn ibv_create_ah_from_wc(*mut ibv_pd, *mut ibv_wc, *mut ibv_grh, u8) -> *mut ibv_ah;
+        "C" fn ibv_destroy_ah(*mut ibv_ah) -> c_int;
+    }
+
+    struct Cm {
+        "C" fn rdma_create_event_channel() -> *mut rdma_event_channel;
+        "C" fn rdma_destroy_event_channel(*mut rdma_event_channel);
+        "C-unwind" fn rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
+        "C" fn rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
+        "C" fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, u32) -> c_int;
+        "C" fn rdma_destroy_id(*mut rdma_cm_id) -> c_int;
+        "C" fn rdma_set_option(*mut rdma_cm_id, c_int, c_int, *mut c_void, usize) -> c_int;
+        "C" fn rdma_bind_addr(*mut rdma_cm_id, *mut libc::sockaddr) -> c_int;
+        "C" fn rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
+        "C" fn rdma_resolve_addr(*mut rdma_cm_id, *mut libc::sockaddr, *mut libc::sockaddr, c_int) -> c_int;
+        "C" fn rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
+        "C" fn rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
+        "C-unwind" fn rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+        "C" fn rdma_establish(*mut rdma_cm_id) -> c_int;
+        "C-unwind" fn rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+        "C" fn rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;
+        "C-unwind" fn rdma_disconnect(*mut rdma_cm_id) -> c_int;
+    }
+}
+
+impl Verbs {
+    /// The system's library. Under `softverbs run`, ours has taken its name.
+    pub fn system() -> Result<&'static Self> {
+        static SYSTEM: OnceLock<Result<Verbs>> = OnceLock::new();
+        let loaded = SYSTEM.get_or_init(|| Self::load(LIBIBVERBS));
+        loaded.as_ref().map_err(Error::clone)
+    }
+
+    /// Whether the program runs under `softverbs run`. Asking loads nothing.
+    pub fn is_preloaded() -> bool {
+        Loaded::open(LIBIBVERBS, libc::RTLD_NOLOAD).is_ok_and(|library| library.is_ours())
+    }
+
+    /// The connection manager that goes with these verbs.
+    pub fn cm(&self) -> Result<&'static Cm> {
+        static SYSTEM: OnceLock<Result<Cm>> = OnceLock::new();
+        if self.backend == Backend::BuiltIn {
+            return Ok(Cm::BUILT_IN);
+        }
+        let loaded = SYSTEM.get_or_init(|| Cm::load(c"librdmacm.so.1"));
+        loaded.as_ref().map_err(Error::clone)
+    }
+}
+
+/// The outcome of `function`, which has just returned 0, an errno, or -1 with `errno` set.
+#[inline]
+pub fn done(function: &'static str, result: c_int) -> Result<()> {
+    match result {
+        0 => Ok(()),
+        _ => Err(failure(function, result)),
+    }
+}
+
+/// The outcome of `function`, which has just returned an object, or null with `errno` set.
+pub fn made<T>(function: &'static str, object: *mut T) -> Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(|| failure(function, -1))
+}
+
+#[cold]
+fn failure(function: &'static str, result: c_int) -> Error {
+    let errno = match result {
+        -1 => io::Error::last_os_error().raw_os_error().unwrap_or(0),
+        _ => result.saturating_abs(),
+    };
+    let reason = linked::take_refusal(function).unwrap_or_else(|| {
+        let hint = match (function, errno) {
+            ("ibv_reg_mr" | "ibv_create_cq" | "ibv_create_qp", libc::ENOMEM) => {
+                "; is the limit of locked memory (`ulimit -l`) too low?"
+            }
+            _ => "",
+        };
+        format!("{}{hint}", io::Error::from_raw_os_error(errno))
+    });
+    Error::Call {
+        function,
+        errno,
+        reason,
+    }
+}

@@ -1,0 +1,17 @@
+//! The C side: which functions are called, and who frees what they make.
+
+mod context;
+mod library;
+mod owned;
+mod pages;
+
+pub use context::Context;
+pub use library::{Cm, Verbs, done, made};
+pub use owned::Owned;
+pub use pages::Pages;
+
+/// The text of a C string that fills at most `chars`.
+pub fn text(chars: &[std::ffi::c_char]) -> String {
+    let bytes = chars.iter().map(|char| char.to_ne_bytes()[0]);
+    String::from_utf8_lossy(&bytes.take_while(|byte| *byte != 0).collect::<Vec<_>>()).into_owned()
+}

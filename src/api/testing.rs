@@ -1,0 +1,325 @@
+//! A software device that one test has to itself.
+//!
+//! Each [`TestDevice`] is on the loopback interface and on a fabric of its own, so tests run in
+//! parallel, and may listen on the same ports. It ignores the environment.
+//!
+//! ```
+//! use softverbs::testing::TestDevice;
+//! use softverbs::{Error, QueuePair};
+//!
+//! // An old adapter, on which the second registration fails.
+//! let device = TestDevice::builder()
+//!     .profile("mthca-memfree")
+//!     .fault("call=ibv_reg_mr,errno=ENOMEM,nth=2")
+//!     .checked()
+//!     .build()?;
+//! let (pd, cq) = (device.protection_domain()?, device.completion_queue()?);
+//!
+//! let greedy = QueuePair::rc(&pd, &cq).segments(30).build();
+//! assert!(matches!(greedy, Err(Error::Limit { attribute: "segments", limit: 27, .. })));
+//!
+//! assert!(pd.buffer(4096).is_ok());
+//! assert!(matches!(pd.buffer(4096), Err(Error::Call { function: "ibv_reg_mr", .. })));
+//! # Ok::<(), Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{Ipv4Addr, TcpListener};
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::sys::Context;
+use super::{Device, Error, Result};
+use crate::capi::linked::Private;
+use crate::check::render::Style;
+use crate::check::rule::Severity;
+use crate::device::Adapter;
+use crate::device::injector::FaultId;
+use crate::model::injection::BadSpec;
+use crate::model::{Settings, settings};
+
+/// A built-in [`Device`], which it dereferences to, with its own profile, faults and checker.
+///
+/// # Panics
+/// When a [checked](TestDeviceBuilder::checked) one is dropped with errors that the test has not
+/// [taken](Self::take_findings). So declare it first, and it is dropped last.
+pub struct TestDevice {
+    device: Device,
+    private: Arc<Private>,
+    network: Arc<Network>,
+}
+
+/// What the devices that reach each other share.
+#[derive(Debug)]
+struct Network {
+    fabric: String,
+    /// Keeps other test devices from choosing the same number for their UDP port.
+    port: (TcpListener, u16),
+}
+
+/// The options of a [`TestDevice`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct TestDeviceBuilder {
+    variables: BTreeMap<String, String>,
+    faults: Vec<String>,
+    is_checked: bool,
+    network: Option<Arc<Network>>,
+}
+
+impl TestDeviceBuilder {
+    /// Makes it another adapter, as `--profile` does: by the name of a built-in profile, or the
+    /// path of a file.
+    pub fn profile(self, name_or_path: &str) -> Self {
+        self.variable(settings::PROFILE, name_or_path)
+    }
+
+    /// Arms a fault from the start, as `--fault` does. There may be several.
+    pub fn fault(mut self, spec: &str) -> Self {
+        self.faults.push(spec.into());
+        self
+    }
+
+    /// Lets it take the liberties that hardware may take, as `--shake` does.
+    pub fn shake(self) -> Self {
+        self.variable(settings::SHAKE, "1")
+    }
+
+    /// The seed of its random choices. The default is the same in every run.
+    pub fn seed(self, seed: u64) -> Self {
+        self.variable(settings::SEED, &seed.to_string())
+    }
+
+    /// Turns the checker on for it.
+    pub fn checked(mut self) -> Self {
+        self.is_checked = true;
+        self
+    }
+
+    /// Puts it on the fabric of `other`, so that the two reach each other as two processes do.
+    pub fn beside(mut self, other: &TestDevice) -> Self {
+        self.network = Some(Arc::clone(&other.network));
+        self
+    }
+
+    /// Sets one of the variables that describe the device of `softverbs run`. For example,
+    /// `SOFTVERBS_LINK` set to `udp` makes it send packets, over loopback.
+    pub fn variable(mut self, name: &str, value: &str) -> Self {
+        self.variables.insert(name.into(), value.into());
+        self
+    }
+
+    /// Makes one.
+    pub fn build(&self) -> Result<TestDevice> {
+        let network = self.network.clone().map_or_else(Network::new, Ok)?;
+        let private = Private::new(&self.settings(&network)?, self.is_checked);
+        let private = private.map_err(Error::starting)?;
+        if let Some(bench) = &private.bench
+            && !private.adapter().settings.faults.0.is_empty()
+        {
+            bench.expect_faults();
+        }
+        for spec in &self.faults {
+            arm(&private, spec)?;
+        }
+        Ok(TestDevice {
+            device: Device::new(Context::open_private(Arc::clone(&private))?)?,
+            private,
+            network,
+        })
+    }
+
+    fn settings(&self, network: &Network) -> Result<Settings> {
+        let asked = std::cell::RefCell::new(Vec::new());
+        let settings = Settings::from_variables(|name| {
+            asked.borrow_mut().push(name.to_owned());
+            let usual = match name {
+                settings::NETDEV => Some("lo".into()),
+                settings::FABRIC => Some(network.fabric.clone()),
+                settings::UDP_PORT => Some(network.port.1.to_string()),
+                _ => None,
+            };
+            self.variables.get(name).cloned().or(usual).map(Into::into)
+        });
+        let (settings, asked) = (settings.map_err(Error::starting)?, asked.into_inner());
+        let reason = match self.variables.keys().find(|name| !asked.contains(name)) {
+            Some(name) => format!(
+                "{name:?} is not a variable of the device; those are {}",
+                asked.join(", ")
+            ),
+            None if settings.devices.get() > 1 => format!(
+                "a test device is one; for {}, build several",
+                settings::DEVICES
+            ),
+            None => return Ok(settings),
+        };
+        Err(Error::Setting { reason })
+    }
+}
+
+impl Network {
+    fn new() -> Result<Arc<Self>> {
+        let reserve = || {
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+            listener
+                .local_addr()
+                .map(|address| (listener, address.port()))
+        };
+        Ok(Arc::new(Self {
+            fabric: format!("test-{:016x}", crate::os::random()),
+            port: reserve().map_err(|error| Error::io("bind", error))?,
+        }))
+    }
+}
+
+fn arm(private: &Private, spec: &str) -> Result<FaultId> {
+    let refuse = |bad: BadSpec| Error::Setting {
+        reason: bad.to_string(),
+    };
+    let injection = spec.parse().map_err(refuse)?;
+    if let Some(bench) = &private.bench {
+        bench.expect_faults();
+    }
+    Adapter::arm_on([private.adapter()], &injection).map_err(refuse)
+}
+
+impl TestDevice {
+    /// Makes one with no options.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Begins one with options.
+    pub fn builder() -> TestDeviceBuilder {
+        TestDeviceBuilder {
+            variables: BTreeMap::new(),
+            faults: Vec::new(),
+            is_checked: false,
+            network: None,
+        }
+    }
+
+    /// Arms a fault. Its counts and its clock start now.
+    pub fn inject(&self, spec: &str) -> Result<Fault> {
+        Ok(Fault {
+            id: arm(&self.private, spec)?,
+            private: Arc::clone(&self.private),
+        })
+    }
+
+    /// How often its faults have fired, all together.
+    pub fn faults_fired(&self) -> u64 {
+        self.private.adapter().times_fired(|_| true).unwrap_or(0)
+    }
+
+    /// What the checker has found since the last call. A repeat from the same place is not found
+    /// again.
+    ///
+    /// # Panics
+    /// If it is not [checked](TestDeviceBuilder::checked), and so could find nothing.
+    #[track_caller]
+    pub fn take_findings(&self) -> Vec<Finding> {
+        let bench = self
+            .private
+            .bench
+            .as_ref()
+            .expect("the test device is not checked");
+        bench.take_findings().into_iter().map(Finding).collect()
+    }
+}
+
+impl Deref for TestDevice {
+    type Target = Device;
+
+    fn deref(&self) -> &Device {
+        &self.device
+    }
+}
+
+impl Drop for TestDevice {
+    fn drop(&mut self) {
+        if self.private.bench.is_some() {
+            let findings = self.take_findings();
+            findings.iter().for_each(|finding| eprint!("{finding}"));
+            if let Some(error) = findings.iter().find(|finding| finding.is_error()) {
+                let (rule, message) = (error.rule(), error.message());
+                assert!(
+                    std::thread::panicking(),
+                    "the checker found an error: {rule}: {message}"
+                );
+            }
+        }
+    }
+}
+
+impl fmt::Debug for TestDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("TestDevice").field(&self.name()).finish()
+    }
+}
+
+/// A fault that was [injected](TestDevice::inject). Dropping this leaves it armed.
+pub struct Fault {
+    id: FaultId,
+    private: Arc<Private>,
+}
+
+impl Fault {
+    /// How often it has fired, also after it was cleared.
+    pub fn fired(&self) -> u64 {
+        self.private
+            .adapter()
+            .times_fired(|id| id == self.id)
+            .unwrap_or(0)
+    }
+
+    /// Disarms it. A port that it holds down comes up.
+    pub fn clear(&self) {
+        self.private.adapter().disarm(|id| id == self.id);
+    }
+}
+
+impl fmt::Debug for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fault")
+            .field("fired", &self.fired())
+            .finish()
+    }
+}
+
+/// A mistake that the checker has found. It displays as `softverbs check` shows it, with the source
+/// lines and the fix.
+#[derive(Clone)]
+pub struct Finding(crate::check::finding::Finding);
+
+impl Finding {
+    /// The name of its rule, such as `no-receive`, which `softverbs explain` describes.
+    pub fn rule(&self) -> &str {
+        &self.0.rule
+    }
+
+    /// Whether the program is wrong on hardware. Otherwise it is a warning or a note.
+    pub fn is_error(&self) -> bool {
+        self.0.severity == Severity::Error
+    }
+
+    /// One line that says what happened. The wording may change.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&Style::of(&std::io::stderr()).finding(&self.0))
+    }
+}
+
+impl fmt::Debug for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,48 @@
+//! The three kinds of [`QueuePair`](crate::QueuePair), as types. A request that a kind cannot do
+//! does not compile.
+
+use crate::abi::{IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD};
+
+/// Reliable connection: one peer, every operation, and nothing is lost.
+#[derive(Clone, Copy, Debug)]
+pub enum Rc {}
+
+/// Unreliable connection: one peer, sends and writes, and a message may be lost.
+#[derive(Clone, Copy, Debug)]
+pub enum Uc {}
+
+/// Unreliable datagram: any peer, sends of one packet, and a message may be lost.
+#[derive(Clone, Copy, Debug)]
+pub enum Ud {}
+
+/// [`Rc`], [`Uc`] or [`Ud`].
+#[expect(private_bounds, reason = "it seals the trait")]
+pub trait Transport: Kind + Send + Sync + 'static {}
+
+/// [`Rc`] or [`Uc`].
+pub trait Connected: Transport {}
+
+pub(super) trait Kind {
+    /// Its `enum ibv_qp_type`.
+    const TYPE: u32;
+    const IS_RELIABLE: bool = Self::TYPE == IBV_QPT_RC;
+    const IS_DATAGRAM: bool = Self::TYPE == IBV_QPT_UD;
+}
+
+impl Kind for Rc {
+    const TYPE: u32 = IBV_QPT_RC;
+}
+
+impl Kind for Uc {
+    const TYPE: u32 = IBV_QPT_UC;
+}
+
+impl Kind for Ud {
+    const TYPE: u32 = IBV_QPT_UD;
+}
+
+impl Transport for Rc {}
+impl Transport for Uc {}
+impl Transport for Ud {}
+impl Connected for Rc {}
+impl Connected for Uc {}

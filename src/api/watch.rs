@@ -1,0 +1,111 @@
+//! Waiting for a value to change, or for a descriptor, with a time limit.
+
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, Timespec};
+use rustix::io::Errno;
+
+use super::{Error, Result};
+use crate::os::lock;
+
+/// When a wait gives up, if ever.
+#[derive(Clone, Copy, Debug)]
+pub struct Deadline(Option<Instant>);
+
+impl Deadline {
+    pub fn after(timeout: impl Into<Option<Duration>>) -> Self {
+        Self(
+            timeout
+                .into()
+                .and_then(|time| Instant::now().checked_add(time)),
+        )
+    }
+
+    /// The time that is left, which is an error once there is none.
+    pub fn left(self) -> Result<Option<Duration>> {
+        match self
+            .0
+            .map(|end| end.saturating_duration_since(Instant::now()))
+        {
+            Some(Duration::ZERO) => Err(Error::TimedOut),
+            left => Ok(left),
+        }
+    }
+
+    /// Sleeps until one of `fds` is ready. It may return sooner.
+    pub fn poll(self, fds: &mut [PollFd<'_>]) -> Result<()> {
+        let left = self.left()?.and_then(|left| Timespec::try_from(left).ok());
+        match rustix::event::poll(fds, left.as_ref()) {
+            Ok(_) | Err(Errno::INTR) => Ok(()),
+            Err(errno) => Err(Error::io("poll", errno)),
+        }
+    }
+}
+
+/// A value that threads and tasks wait on.
+#[derive(Debug, Default)]
+pub struct Watch<T> {
+    value: Mutex<T>,
+    changed: Condvar,
+    wakers: Mutex<Vec<Waker>>,
+}
+
+impl<T> Watch<T> {
+    pub fn new(value: T) -> Self {
+        Self {
+            value: Mutex::new(value),
+            changed: Condvar::new(),
+            wakers: Mutex::default(),
+        }
+    }
+
+    /// For a look, or a change that nobody waits for.
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        lock(&self.value)
+    }
+
+    pub fn update<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
+        let result = change(&mut self.lock());
+        self.changed.notify_all();
+        let wakers = std::mem::take(&mut *lock(&self.wakers));
+        wakers.into_iter().for_each(Waker::wake);
+        result
+    }
+
+    /// Waits until `take` finds something.
+    pub fn wait<R>(
+        &self,
+        deadline: Deadline,
+        mut take: impl FnMut(&mut T) -> Option<R>,
+    ) -> Result<R> {
+        let mut value = self.lock();
+        loop {
+            if let Some(found) = take(&mut value) {
+                return Ok(found);
+            }
+            let left = deadline.left()?.unwrap_or(Duration::MAX);
+            let woken = self.changed.wait_timeout(value, left);
+            value = woken.unwrap_or_else(PoisonError::into_inner).0;
+        }
+    }
+
+    #[cfg(feature = "tokio")]
+    pub async fn wait_async<R>(&self, mut take: impl FnMut(&mut T) -> Option<R>) -> R {
+        use std::task::Poll;
+        std::future::poll_fn(|task| {
+            // The value stays locked until the waker is listed, so no change comes between.
+            let mut value = self.lock();
+            if let Some(found) = take(&mut value) {
+                return Poll::Ready(found);
+            }
+            let mut wakers = lock(&self.wakers);
+            if !wakers.iter().any(|waker| waker.will_wake(task.waker())) {
+                wakers.push(task.waker().clone());
+            }
+            Poll::Pending
+        })
+        .await
+    }
+}

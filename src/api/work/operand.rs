@@ -1,0 +1,168 @@
+//! The local memory of a request.
+
+use crate::abi::ibv_sge;
+use crate::api::memory::Registration;
+use crate::api::{Buffer, Error, ProtectionDomain, Result, SharedSlice};
+
+#[derive(Debug)]
+pub enum Memory {
+    None,
+    One(Buffer),
+    Many(Vec<Buffer>),
+    Shared(SharedSlice),
+}
+
+impl Memory {
+    #[inline]
+    pub fn buffers(&self) -> &[Buffer] {
+        match self {
+            Self::One(buffer) => std::slice::from_ref(buffer),
+            Self::Many(buffers) => buffers,
+            Self::None | Self::Shared(_) => &[],
+        }
+    }
+
+    pub fn into_buffers(self) -> Vec<Buffer> {
+        match self {
+            Self::One(buffer) => vec![buffer],
+            Self::Many(buffers) => buffers,
+            Self::None | Self::Shared(_) => Vec::new(),
+        }
+    }
+
+    /// Gives the buffers the lengths that `len` bytes have filled them to.
+    #[inline]
+    pub fn set_filled(&mut self, mut len: usize) {
+        let mut fill = |buffer: &mut Buffer| {
+            let part = len.min(buffer.capacity());
+            buffer.set_len(part);
+            len -= part;
+        };
+        match self {
+            Self::One(buffer) => fill(buffer),
+            Self::Many(buffers) => buffers.iter_mut().for_each(fill),
+            Self::None | Self::Shared(_) => {}
+        }
+    }
+
+    /// Adds the entries for what it holds to `list`, and gives their length in bytes.
+    #[inline]
+    pub fn gather(&self, pd: &ProtectionDomain, list: &mut Vec<ibv_sge>) -> Result<u64> {
+        self.describe(pd, list, u64::MAX, |buffer| buffer.len())
+    }
+
+    /// As [`Memory::gather`], for the first `most` bytes that it has room for.
+    #[inline]
+    pub fn scatter(
+        &self,
+        pd: &ProtectionDomain,
+        list: &mut Vec<ibv_sge>,
+        most: u64,
+    ) -> Result<u64> {
+        self.describe(pd, list, most, Buffer::capacity)
+    }
+
+    #[inline]
+    fn describe(
+        &self,
+        pd: &ProtectionDomain,
+        list: &mut Vec<ibv_sge>,
+        most: u64,
+        len_of: impl Fn(&Buffer) -> usize,
+    ) -> Result<u64> {
+        let mut add = |(registration, offset): (&Registration, usize), len: usize, total: u64| {
+            pd.check_owns("the memory", registration.pd())?;
+            let len = (most - total).min(len as u64);
+            // To some adapters, an entry of length 0 is one of 2 GiB.
+            if len > 0 {
+                Error::check("the length of the slice", len, 1u32 << 31)?;
+                list.push(registration.entry(offset, len as u32));
+            }
+            Ok(total + len)
+        };
+        match self {
+            Self::None => Ok(0),
+            Self::One(buffer) => add(buffer.place(), len_of(buffer), 0),
+            Self::Many(buffers) => (buffers.iter()).try_fold(0, |total, buffer| {
+                add(buffer.place(), len_of(buffer), total)
+            }),
+            Self::Shared(slice) => add(slice.place(), slice.len(), 0),
+        }
+    }
+}
+
+/// The bytes of a send or a write. Pass one of these for it:
+///
+/// | | |
+/// |---|---|
+/// | [`Buffer`] | It is taken, and its completion gives it back. |
+/// | `Vec<Buffer>` | The same, for up to [`segments`](crate::QueuePairBuilder::segments) buffers. |
+/// | `&[u8]` | Inline data, which is copied during the post. It may have up to [`max_inline`](crate::QueuePair::max_inline) bytes. |
+/// | [`SharedSlice`] | The device reads it at some time before the completion. |
+#[derive(Debug)]
+pub struct Source<'a> {
+    pub(in crate::api) memory: Memory,
+    pub(in crate::api) inline: &'a [u8],
+}
+
+impl<'a> From<&'a [u8]> for Source<'a> {
+    #[inline]
+    fn from(inline: &'a [u8]) -> Self {
+        Self {
+            memory: Memory::None,
+            inline,
+        }
+    }
+}
+
+impl<'a, const N: usize> From<&'a [u8; N]> for Source<'a> {
+    #[inline]
+    fn from(inline: &'a [u8; N]) -> Self {
+        inline.as_slice().into()
+    }
+}
+
+/// Where the bytes of a receive or a read go. Pass a [`Buffer`], a `Vec<Buffer>` or a
+/// [`SharedSlice`] for it.
+#[derive(Debug)]
+pub struct Sink {
+    pub(in crate::api) memory: Memory,
+    pub(in crate::api) id: u64,
+}
+
+impl Sink {
+    /// No memory. That is enough to receive an empty message, or a write's immediate data.
+    pub fn empty() -> Self {
+        Self {
+            memory: Memory::None,
+            id: 0,
+        }
+    }
+
+    /// Sets the number that [`Completion::id`](crate::Completion::id) will give.
+    #[inline]
+    #[must_use]
+    pub fn id(self, id: u64) -> Self {
+        Self { id, ..self }
+    }
+}
+
+macro_rules! operands {
+    ($($type:ty => $variant:ident),*) => {$(
+        impl From<$type> for Source<'_> {
+            #[inline]
+            fn from(memory: $type) -> Self {
+                Self { memory: Memory::$variant(memory), inline: &[] }
+            }
+        }
+
+        impl From<$type> for Sink {
+            #[inline]
+            fn from(memory: $type) -> Self {
+                Self { memory: Memory::$variant(memory), id: 0 }
+            }
+        }
+    )*};
+}
+
+operands!(Buffer => One, Vec<Buffer> => Many, SharedSlice => Shared);

@@ -1,0 +1,83 @@
+//! A message costs no allocation.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use softverbs::testing::TestDevice;
+use softverbs::*;
+
+use crate::rig::*;
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it is the system's allocator, and counting neither allocates nor unwinds.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// The device is linked in, so its allocations count too. The first rounds size the lists.
+fn allocations_of(mut round: impl FnMut()) -> u64 {
+    (0..200).for_each(|_| round());
+    let before = ALLOCATIONS.get();
+    (0..1000).for_each(|_| round());
+    ALLOCATIONS.get() - before
+}
+
+#[test]
+fn posting_and_polling_allocate_nothing() {
+    let rig = Rig::on(TestDevice::new().unwrap());
+    let ([mut a, mut b], pool) = (rig.pair(), rig.pd.pool(8, 8).unwrap());
+    let region = rig
+        .pd
+        .shared_region(8, Access::READ | Access::WRITE | Access::ATOMIC)
+        .unwrap();
+    let take = || pool.take().unwrap();
+    let count = allocations_of(|| {
+        b.qp.post_receives([take(), take()]).unwrap();
+        a.qp.post(Request::send(b"inline").unsignaled()).unwrap();
+        a.qp.post_all([
+            Request::send(take()),
+            Request::write(region.slice(..), region.remote()),
+            Request::read(take(), region.remote()),
+            Request::fetch_add(region.remote(), 1),
+        ])
+        .unwrap();
+        (0..4).for_each(|_| drop(a.cq.spin(PATIENCE).unwrap().ok().unwrap()));
+        (0..2).for_each(|_| drop(b.done()));
+    });
+    assert_eq!(count, 0);
+    assert!(
+        allocations_of(|| drop(std::hint::black_box(Box::new(0)))) > 0,
+        "nothing is counted"
+    );
+}
+
+#[test]
+fn a_connection_allocates_nothing() {
+    let rig = Rig::on(TestDevice::new().unwrap());
+    let (listener, address) = rig.listen();
+    let accepting = std::thread::spawn(move || listener.accept().unwrap());
+    let (mut client, mut server) = (
+        Connection::connect(&rig.pd, address).unwrap(),
+        accepting.join().unwrap(),
+    );
+    let count = allocations_of(|| {
+        client.send(b"message").unwrap();
+        assert!(server.receive(&mut [0; 8]).unwrap().is_some());
+    });
+    assert_eq!(count, 0);
+}

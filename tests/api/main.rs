@@ -1,0 +1,15 @@
+//! The Rust API.
+//!
+//! The tests in `verbs` hold on any device, and [`rig`] says how one is chosen. `elsewhere` runs them
+//! again on others, and `cargo xtask interop` on the kernel's Soft-RoCE.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod allocations;
+mod choosing;
+mod elsewhere;
+mod examples;
+mod own_device;
+mod rig;
+mod verbs;

@@ -1,0 +1,13 @@
+//! What holds on every device.
+
+mod connections;
+mod datagrams;
+mod lifetimes;
+mod memory;
+mod posting;
+mod refusals;
+mod shared_receives;
+#[cfg(feature = "tokio")]
+mod tasks;
+mod transfer;
+mod waiting;
