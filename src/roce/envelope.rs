@@ -11,11 +11,14 @@ use arrayvec::ArrayVec;
 use super::packet::{BTH_LEN, ICRC_LEN};
 use crate::model::grh;
 
+const LRH_LEN: usize = 8;
 const IPV4_LEN: usize = 20;
 const IPV6_LEN: usize = 40;
 const UDP_LEN: usize = 8;
 const PROTOCOL_UDP: u8 = 17;
 const DONT_FRAGMENT: u8 = 0x40;
+/// A packet up to this long is copied behind its headers, for one pass of the CRC instead of two.
+const SHORT: usize = 72;
 
 /// An IP header and a UDP header.
 pub type Headers = ArrayVec<u8, { IPV6_LEN + UDP_LEN }>;
@@ -120,26 +123,48 @@ impl Envelope {
     /// The CRC of the packet with ones for the absent local route header, and for each field that a
     /// router may change.
     fn icrc(&self, datagram: &[u8]) -> u32 {
-        const LRH_LEN: usize = 8;
-        let headers = self.unsummed(datagram.len());
-        let mut masked = [0xff; LRH_LEN + IPV6_LEN + UDP_LEN + BTH_LEN];
-        let (ip, bth) = masked[LRH_LEN..].split_at_mut(headers.len());
-        ip.copy_from_slice(&headers);
-        if let [_, tos, _, _, _, _, _, _, ttl, _, sum0, sum1, ..] = ip
-            && headers.len() == IPV4_LEN + UDP_LEN
-        {
-            (*tos, *ttl, *sum0, *sum1) = (0xff, 0xff, 0xff, 0xff);
-        } else {
-            ip[..4].copy_from_slice(&[0x6f, 0xff, 0xff, 0xff]);
-            ip[7] = 0xff;
-        }
-        ip[headers.len() - 2..].fill(0xff);
-        bth[..BTH_LEN].copy_from_slice(&datagram[..BTH_LEN]);
-        bth[4] = 0xff;
+        const UDP: usize = LRH_LEN + IPV6_LEN;
+        const BTH: usize = UDP + UDP_LEN;
+        let mut masked = [0xff; BTH + SHORT];
+        let udp_len = (UDP_LEN + datagram.len()) as u16;
+        let mut put = |at: usize, bytes: &[u8]| masked[at..][..bytes.len()].copy_from_slice(bytes);
+        let ip_len = match (self.source.ip(), self.destination.ip()) {
+            (IpAddr::V4(source), IpAddr::V4(destination)) => {
+                const IP: usize = UDP - IPV4_LEN;
+                put(IP, &[0x45]);
+                put(IP + 2, &udp_len.wrapping_add(IPV4_LEN as u16).to_be_bytes());
+                put(IP + 4, &self.identification.to_be_bytes());
+                put(IP + 6, &[DONT_FRAGMENT, 0, 0xff, PROTOCOL_UDP]);
+                put(IP + 12, &source.octets());
+                put(IP + 16, &destination.octets());
+                IPV4_LEN
+            }
+            (source, destination) => {
+                const IP: usize = UDP - IPV6_LEN;
+                put(IP, &[0x6f]);
+                put(IP + 4, &udp_len.to_be_bytes());
+                put(IP + 6, &[PROTOCOL_UDP]);
+                put(IP + 8, &to_ipv6(source).octets());
+                put(IP + 24, &to_ipv6(destination).octets());
+                IPV6_LEN
+            }
+        };
+        put(UDP, &self.source.port().to_be_bytes());
+        put(UDP + 2, &self.destination.port().to_be_bytes());
+        put(UDP + 4, &udp_len.to_be_bytes());
+        let covered = &datagram[..datagram.len() - ICRC_LEN];
+        let (front, rest) = covered.split_at(match covered.len() {
+            len @ ..=SHORT => len,
+            _ => BTH_LEN,
+        });
+        put(BTH, front);
+        put(BTH + 4, &[0xff]);
 
         let mut crc = crc32fast::Hasher::new();
-        crc.update(&masked[..LRH_LEN + headers.len() + BTH_LEN]);
-        crc.update(&datagram[BTH_LEN..datagram.len() - ICRC_LEN]);
+        crc.update(&masked[UDP - ip_len - LRH_LEN..BTH + front.len()]);
+        if !rest.is_empty() {
+            crc.update(rest);
+        }
         crc.finalize()
     }
 }

@@ -208,7 +208,7 @@ impl Qp {
             self.release_requests(sends, self.shaken_time());
         }
         if sends.wired.is_some() {
-            self.pump(sends, std::iter::empty());
+            self.pump(sends, &[]);
         } else if sends.delays.is_some() {
             self.drive_shaken(sends);
         } else {

@@ -76,18 +76,14 @@ impl Qp {
         }));
     }
 
-    pub(in crate::device) fn take_responses<'a>(&self, packets: impl Iterator<Item = Packet<'a>>) {
+    pub(in crate::device) fn take_responses(&self, packets: &[Packet<'_>]) {
         let sends = &mut *lock(&self.sends);
         self.pump(sends, packets);
         self.report(sends);
     }
 
     /// Gives the requester these responses, and lets it send what it may.
-    pub(super) fn pump<'a>(
-        &self,
-        sends: &mut SendQueue,
-        responses: impl Iterator<Item = Packet<'a>>,
-    ) {
+    pub(super) fn pump(&self, sends: &mut SendQueue, responses: &[Packet<'_>]) {
         if sends.waiting.is_empty() || !matches!(self.slot().state(), QpState::Rts | QpState::Sqd) {
             return;
         }
@@ -108,9 +104,9 @@ impl Qp {
                 fresh: sends.waiting.len().saturating_sub(*known),
                 sends,
                 sender,
-                survey: Survey::default(),
+                survey: self.device.wire.survey(),
             };
-            responses.for_each(|packet| requester.receive(now, &packet, queue));
+            (responses.iter()).for_each(|packet| requester.receive(now, packet, queue));
             requester.advance(now, queue);
         });
         *known = sends.waiting.len();
@@ -192,7 +188,7 @@ struct Queue<'a, 's> {
     sender: &'a mut Sender<'s>,
     /// How many of the last requests are being posted now.
     fresh: usize,
-    survey: Survey,
+    survey: Survey<'a>,
 }
 
 impl Queue<'_, '_> {
@@ -202,12 +198,12 @@ impl Queue<'_, '_> {
             return Ok(());
         }
         let (host, scope) = (self.qp.device.host(), self.qp.scope());
-        let part = Part {
-            offset: bytes.start,
-            len: bytes.end - bytes.start,
-            goes_on: true,
-        };
         self.sends.waiting[index].with_sent(|work| {
+            let part = Part {
+                offset: bytes.start,
+                len: bytes.end - bytes.start,
+                goes_on: work.payload.len() > bytes.end.into(),
+            };
             let list = work.list().iter().copied();
             (host.check_list_pages(&mut self.survey, scope, list, part, needs))
                 .map_err(Fault::LocalKey)

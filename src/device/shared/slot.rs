@@ -340,7 +340,7 @@ pub struct News(pub u32);
 impl News {
     /// The first packet comes before any error, so higher numbers go first.
     pub fn kinds(self) -> impl Iterator<Item = EventKind> {
-        (0..32)
+        (0..u32::BITS - self.0.leading_zeros())
             .rev()
             .filter(move |bit| self.0 >> bit & 1 == 1)
             .filter_map(|bit| bit.try_into().ok())

@@ -1,6 +1,9 @@
 //! From a batch of datagrams to the QPs that its packets are for.
 
+use std::mem::discriminant;
 use std::sync::Arc;
+
+use arrayvec::ArrayVec;
 
 use super::Incident;
 use super::connection::Connection;
@@ -8,13 +11,14 @@ use super::endpoint::Endpoint;
 use crate::device::Device;
 use crate::model::Port;
 use crate::os::lock;
-use crate::os::pages::Survey;
 use crate::os::udp::Batch;
 use crate::roce::Envelope;
 use crate::roce::packet::{Packet, Service};
 
 /// The bit of a P_Key that makes a full member. Limited members may talk to us too.
 const FULL_MEMBER: u16 = 0x8000;
+/// How many packets are checked before any is carried out. Their bytes stay in the cache meanwhile.
+const AT_ONCE: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
@@ -32,86 +36,93 @@ pub struct Arrivals<'a> {
 }
 
 impl Arrivals<'_> {
-    pub fn take(self, batch: Batch<'_>) {
-        let Self {
-            device,
-            endpoint,
-            owing,
-            origin,
-        } = self;
-        let admit = |(envelope, datagram)| admit(device, endpoint, origin, envelope, datagram);
-        let mut packets = batch.datagrams().filter_map(admit).peekable();
-        // Most batches are one run: packets that go the same way on the same connection.
-        let way = |packet: &Packet| {
-            let header = &packet.header;
-            (
-                header.destination,
-                std::mem::discriminant(&header.service),
-                header.operation.is_response(),
-            )
-        };
-        while let Some(first) = packets.peek().copied() {
-            let mut run =
-                std::iter::from_fn(|| packets.next_if(|packet| way(packet) == way(&first)));
-            let (qpn, envelope) = (first.header.destination, &batch.envelope);
-            if let Service::Ud { .. } = first.header.service {
-                let survey = &mut Survey::default();
-                run.for_each(|packet| device.take_datagram(survey, envelope, &packet));
-                continue;
-            }
-            let connection = lock(&device.wire.connections).get(&qpn).cloned();
-            let Some(connection) = connection.filter(|it| it.speaks(first.header.service)) else {
-                let why = format_args!("QP {qpn} has no connection of this type on the wire");
-                run.for_each(|_| device.reject(Incident::UnknownQp, envelope, why));
-                continue;
-            };
-            if !connection.is_with(envelope) {
-                let why = format_args!("QP {qpn} is connected between other addresses");
-                run.for_each(|_| device.reject(Incident::WrongSource, envelope, why));
-            } else if first.header.operation.is_response() {
-                connection.take_responses(&mut run);
-                run.for_each(drop);
-            } else if connection.take_requests(device, run) {
-                owing.push(connection);
+    pub fn take(mut self, batch: Batch<'_>) {
+        let mut packets = ArrayVec::<_, AT_ONCE>::new();
+        for (envelope, datagram) in batch.datagrams() {
+            self.admit(envelope, datagram, &mut packets);
+            if packets.is_full() {
+                self.dispatch(&batch.envelope, &packets);
+                packets.clear();
             }
         }
+        self.dispatch(&batch.envelope, &packets);
     }
-}
 
-/// The packet in a datagram, if it is sound and for this process.
-fn admit<'a>(
-    device: &Device,
-    endpoint: &Endpoint,
-    origin: Origin,
-    envelope: Envelope,
-    datagram: &'a [u8],
-) -> Option<Packet<'a>> {
-    let parsed = Packet::parse(datagram);
-    let is_ours = parsed.is_ok_and(|packet| packet.header.destination.block() == device.block());
-    if !is_ours && origin == Origin::Socket && endpoint.passes_on(&envelope, datagram) {
-        return None;
-    }
-    if device.adapter.is_cut_off() {
-        return None;
-    }
-    let verified = envelope.verify(datagram);
-    if let Some(capture) = &device.wire.capture {
-        capture.record_arrival(device, verified.unwrap_or(envelope), datagram);
-    }
-    match parsed {
-        Err(flaw) => device.reject(Incident::Malformed, &envelope, flaw),
-        Ok(_) if verified.is_none() => {
-            let why = "its ICRC is wrong, which address translation also causes";
-            device.reject(Incident::WrongIcrc, &envelope, why);
+    /// Adds the packet in a datagram, if it is sound and for this process.
+    fn admit<'p>(
+        &self,
+        envelope: Envelope,
+        datagram: &'p [u8],
+        packets: &mut ArrayVec<Packet<'p>, AT_ONCE>,
+    ) {
+        let (device, parsed) = (self.device, Packet::parse(datagram));
+        let is_ours = matches!(&parsed, Ok(it) if it.header.destination.block() == device.block());
+        if !is_ours && self.origin == Origin::Socket && self.endpoint.passes_on(&envelope, datagram)
+        {
+            return;
         }
-        Ok(packet) if packet.header.pkey | FULL_MEMBER != Port::PKEY => {
-            device.reject(
-                Incident::WrongKey,
-                &envelope,
-                "it is not in the default partition",
-            );
+        if device.adapter.is_cut_off() {
+            return;
         }
-        Ok(packet) => return Some(packet),
+        let verified = envelope.verify(datagram);
+        if let Some(capture) = &device.wire.capture {
+            capture.record_arrival(device, verified.unwrap_or(envelope), datagram);
+        }
+        match &parsed {
+            Err(flaw) => device.reject(Incident::Malformed, &envelope, flaw),
+            Ok(_) if verified.is_none() => {
+                let why = "its ICRC is wrong, which address translation also causes";
+                device.reject(Incident::WrongIcrc, &envelope, why);
+            }
+            Ok(packet) if packet.header.pkey | FULL_MEMBER != Port::PKEY => {
+                let why = "it is not in the default partition";
+                device.reject(Incident::WrongKey, &envelope, why);
+            }
+            Ok(packet) => packets.push(*packet),
+        }
     }
-    None
+
+    /// Most batches are for one QP, and are one run: packets that go the same way.
+    fn dispatch(&mut self, envelope: &Envelope, packets: &[Packet<'_>]) {
+        let device = self.device;
+        let target = |it: &Packet| (it.header.destination, discriminant(&it.header.service));
+        for packets in packets.chunk_by(|a, b| target(a) == target(b)) {
+            let (qpn, service) = (packets[0].header.destination, packets[0].header.service);
+            if let Service::Ud { .. } = service {
+                let survey = &mut device.wire.survey();
+                (packets.iter()).for_each(|packet| device.take_datagram(survey, envelope, packet));
+                continue;
+            }
+            let reject = |incident, why| {
+                let why = format_args!("QP {qpn} {why}");
+                (packets.iter()).for_each(|_| device.reject(incident, envelope, why));
+            };
+            let connection = lock(&device.wire.connections).get(&qpn).cloned();
+            match connection.filter(|it| it.speaks(service)) {
+                None => reject(
+                    Incident::UnknownQp,
+                    "has no connection of this type on the wire",
+                ),
+                Some(connection) if !connection.is_with(envelope) => {
+                    reject(
+                        Incident::WrongSource,
+                        "is connected between other addresses",
+                    );
+                }
+                Some(connection) => self.hand_over(connection, packets),
+            }
+        }
+    }
+
+    fn hand_over(&mut self, connection: Arc<Connection>, packets: &[Packet<'_>]) {
+        let is_response = |packet: &Packet| packet.header.operation.is_response();
+        let mut owes = false;
+        for run in packets.chunk_by(|a, b| is_response(a) == is_response(b)) {
+            match is_response(&run[0]) {
+                true => connection.take_responses(run),
+                false => owes |= connection.take_requests(self.device, run),
+            }
+        }
+        self.owing.extend(owes.then_some(connection));
+    }
 }

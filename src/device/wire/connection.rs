@@ -153,21 +153,16 @@ impl Connection {
         arrived.source.ip() == ours.destination.ip() && arrived.destination.ip() == ours.source.ip()
     }
 
-    pub(super) fn take_responses<'a>(&self, packets: impl Iterator<Item = Packet<'a>>) {
+    pub(super) fn take_responses(&self, packets: &[Packet<'_>]) {
         if let Owner::Qp(qp) = &self.owner {
             qp.upgrade().inspect(|qp| qp.take_responses(packets));
         }
     }
 
     /// Says whether an acknowledgement is left for [`Connection::settle`].
-    pub(super) fn take_requests<'a>(
-        &self,
-        device: &Device,
-        packets: impl Iterator<Item = Packet<'a>>,
-    ) -> bool {
+    pub(super) fn take_requests(&self, device: &Device, packets: &[Packet<'_>]) -> bool {
         let state = &mut *lock(&self.state);
         let Some(responder) = &mut state.responder else {
-            packets.for_each(drop);
             return false;
         };
         let mut sender = Sender::new(device, &self.path);

@@ -27,7 +27,7 @@ pub struct Inbound<'a, 's> {
 /// What a request is carried out with, beside the responder.
 struct Means<'a, 's> {
     sender: &'a mut Sender<'s>,
-    survey: Survey,
+    survey: Survey<'a>,
     /// For an XRC target: the part of a send that has come, and its turn while it takes packets.
     message: &'a mut Vec<u8>,
     turn: Option<Turn<'a>>,
@@ -84,42 +84,39 @@ impl<'a, 's> Inbound<'a, 's> {
             srq_owner: None,
             means: Means {
                 sender,
-                survey: Survey::default(),
+                survey: device.wire.survey(),
                 message,
                 turn: None,
             },
         }
     }
 
-    pub fn take_all<'p>(
-        mut self,
-        transport: &mut transport::Responder,
-        packets: impl Iterator<Item = Packet<'p>>,
-    ) {
+    pub fn take_all(mut self, transport: &mut transport::Responder, packets: &[Packet<'_>]) {
         match &self.connection.owner {
-            Owner::Qp(_) => packets.for_each(|packet| self.take(transport, &packet)),
+            Owner::Qp(_) => packets
+                .iter()
+                .for_each(|packet| self.take(transport, packet)),
             Owner::Domain(seat) => self.take_for_domain(seat, transport, packets),
         }
     }
 
     /// Goes on from where the target's last server left off, and leaves the same for the next.
-    fn take_for_domain<'p>(
+    fn take_for_domain(
         &mut self,
         seat: &'a Seat,
         transport: &mut transport::Responder,
-        packets: impl Iterator<Item = Packet<'p>>,
+        packets: &[Packet<'_>],
     ) {
         let (device, qpn) = (self.device, self.connection.qpn);
-        let mut packets = packets.filter(|_| seat.is_server(device)).peekable();
-        let Some(first) = packets.peek().copied() else {
+        if !seat.is_server(device) {
             return;
-        };
+        }
         let take_turn = || seat.take_turn(device).ok_or(Refusal::Busy);
         let Ok(turn) = device.wire.patience.with(qpn, take_turn) else {
             if let Some(expected) = seat.expected() {
-                transport.put_off(expected, &first, self);
+                transport.put_off(expected, &packets[0], self);
             }
-            return device.count(Incident::Busy, packets.count() as u64);
+            return device.count(Incident::Busy, packets.len() as u64);
         };
         if turn.catch_up(transport, self.means.message).is_err() {
             let text = format_args!(
@@ -130,8 +127,8 @@ impl<'a, 's> Inbound<'a, 's> {
             self.fail(Fault::Protocol);
         }
         self.means.turn = Some(turn);
-        for packet in packets {
-            self.take(transport, &packet);
+        for packet in packets.iter().take_while(|_| seat.is_server(device)) {
+            self.take(transport, packet);
             (self.means.turn.as_ref()).inspect(|turn| turn.note(transport.progress()));
         }
         if let Some(turn) = self.means.turn.take() {

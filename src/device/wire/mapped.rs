@@ -54,6 +54,16 @@ impl Host<'_> {
         part: Part,
         needs: Access,
     ) -> Result<(), KeyFault> {
+        // A buffer that is to be filled is undefined until its completion.
+        if needs == Access::LOCAL_WRITE
+            && !part.goes_on
+            && self.memory.is_own()
+            && let Some(piece) = Sge::slice(list.clone(), part.offset, part.len).next()
+            && piece.length == part.len
+            && self.with_piece(scope, piece, |buffer| Ok(survey.can_overwrite(buffer))) == Ok(true)
+        {
+            return Ok(());
+        }
         let mut left = part.len;
         let with_next = left.saturating_add(if part.goes_on { AHEAD } else { 0 });
         for piece in Sge::slice(list, part.offset, with_next) {

@@ -21,7 +21,7 @@ mod mapped;
 mod patience;
 mod sender;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -40,6 +40,7 @@ use self::patience::Patience;
 use super::Device;
 use crate::model::settings::Link;
 use crate::model::{Absence, Address, Block, Gid, GlobalRoute, LinkLayer, Qpn, Result, Settings};
+use crate::os::pages::{Mappings, Survey};
 use crate::os::socket::Name;
 use crate::os::udp::Addressee;
 use crate::os::{Doing, Fd, lock, log};
@@ -53,11 +54,12 @@ const REFUSAL_STAYS: Duration = Duration::from_secs(1);
 pub struct Wire {
     pub capture: Option<Capture>,
     endpoints: Mutex<Endpoints>,
-    connections: Mutex<HashMap<Qpn, Arc<Connection>>>,
+    connections: Mutex<BTreeMap<Qpn, Arc<Connection>>>,
     /// Where packets came lately, which threads that poll a CQ read too.
     busiest: Mutex<Option<Arc<Endpoint>>>,
     is_busy: AtomicBool,
     patience: Patience,
+    mappings: Mappings,
 }
 
 #[derive(Debug, Default)]
@@ -68,6 +70,8 @@ struct Endpoints {
     services: Vec<Service>,
     /// Tells this host's other processes that we take nothing through shared memory.
     sign: Option<Fd>,
+    /// Whether anyone needs the IP headers of what arrives, which cost each packet time.
+    shows_headers: bool,
     is_closed: bool,
 }
 
@@ -109,6 +113,7 @@ impl Wire {
             busiest: Mutex::default(),
             is_busy: AtomicBool::new(false),
             patience: Patience::default(),
+            mappings: Mappings::default(),
         })
     }
 
@@ -132,6 +137,10 @@ impl Wire {
             self.busiest()
                 .inspect(|endpoint| endpoint.end_lease(device));
         }
+    }
+
+    pub(super) fn survey(&self) -> Survey<'_> {
+        Survey::new(&self.mappings)
     }
 
     fn busiest(&self) -> Option<Arc<Endpoint>> {
@@ -287,7 +296,12 @@ impl Device {
             local,
             services.chain([Addressee::block(self.block())]),
         ) {
-            Ok(endpoint) => Some(Arc::clone(endpoints.open.entry(ip).or_insert(endpoint))),
+            Ok(endpoint) => {
+                if endpoints.shows_headers || self.wire.capture.is_some() {
+                    endpoint.socket.show_headers();
+                }
+                Some(Arc::clone(endpoints.open.entry(ip).or_insert(endpoint)))
+            }
             Err(_) if is_quiet => None,
             Err(cause) => {
                 endpoints.refused.insert(ip, Instant::now());
@@ -304,13 +318,23 @@ impl Device {
 
     /// Opens the port on each address, for peers that may come. On loopback those can only be local
     /// processes with `--link udp`, which say themselves if the port is taken.
-    pub(super) fn open_wire(&self) {
+    fn open_endpoints(&self) {
         let interface = &self.adapter.port.interface;
         if self.has_wire() {
             for ip in &interface.addresses {
                 self.try_endpoint(*ip, interface.is_loopback && !self.is_wire_only());
             }
         }
+    }
+
+    /// Gets ready for a UD QP, whose datagrams come from anyone, each with a GRH.
+    pub(super) fn open_wire(&self) {
+        let mut endpoints = lock(&self.wire.endpoints);
+        if !std::mem::replace(&mut endpoints.shows_headers, true) {
+            (endpoints.open.values()).for_each(|endpoint| endpoint.socket.show_headers());
+        }
+        drop(endpoints);
+        self.open_endpoints();
     }
 
     /// Has the requests for a connection manager's service come to this process.
@@ -321,7 +345,7 @@ impl Device {
             endpoint.claim(self, &[Addressee::service(service.id)]);
         }
         drop(endpoints);
-        self.open_wire();
+        self.open_endpoints();
         Offered {
             device: self.this.clone(),
             service,

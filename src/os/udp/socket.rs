@@ -121,11 +121,7 @@ impl Socket {
             // Forbidding fragments is what makes the identification predictable.
             SocketAddr::V4(_) => (
                 AddressFamily::INET,
-                &[
-                    (libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO),
-                    (libc::SOL_IP, libc::IP_RECVTOS, 1),
-                    (libc::SOL_IP, libc::IP_RECVTTL, 1),
-                ],
+                &[(libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)],
             ),
             // RoCE has its own CRC, and other implementations send no UDP checksum. An address that
             // is still being checked for duplicates can be bound only freely.
@@ -133,9 +129,6 @@ impl Socket {
                 AddressFamily::INET6,
                 &[
                     (libc::SOL_IPV6, libc::IPV6_DONTFRAG, 1),
-                    (libc::SOL_IPV6, libc::IPV6_RECVTCLASS, 1),
-                    (libc::SOL_IPV6, libc::IPV6_RECVHOPLIMIT, 1),
-                    (libc::SOL_IPV6, libc::IPV6_FLOWINFO, 1),
                     (libc::SOL_IPV6, libc::IPV6_AUTOFLOWLABEL, 0),
                     (libc::SOL_UDP, libc::UDP_NO_CHECK6_RX, 1),
                     (libc::SOL_IP, libc::IP_FREEBIND, 1),
@@ -180,6 +173,23 @@ impl Socket {
 
     pub fn local(&self) -> SocketAddr {
         self.local
+    }
+
+    /// Has each batch come with its traffic class, hop limit and flow label from now on.
+    pub fn show_headers(&self) {
+        let (level, names): (_, &[_]) = match self.local {
+            SocketAddr::V4(_) => (libc::SOL_IP, &[libc::IP_RECVTOS, libc::IP_RECVTTL]),
+            SocketAddr::V6(_) => (
+                libc::SOL_IPV6,
+                &[
+                    libc::IPV6_RECVTCLASS,
+                    libc::IPV6_RECVHOPLIMIT,
+                    libc::IPV6_FLOWINFO,
+                ],
+            ),
+        };
+        // Where these are refused, a GRH has the usual values.
+        names.iter().for_each(|name| _ = self.set(level, *name, &1));
     }
 
     /// How much of the kernel's memory the datagrams that wait for us may take.

@@ -173,6 +173,7 @@ fn a_port_that_others_hold_is_refused_with_the_cause() {
 fn runs_arrive_sealed_with_or_without_segmentation() {
     for segmenting in [true, false] {
         let [from, to] = [(); 2].map(|()| Socket::unicast(address()).unwrap());
+        to.show_headers();
         if !segmenting {
             from.stop_segmenting();
         }

@@ -1,10 +1,11 @@
 //! Whether a range of this process's memory can be registered, and whether it is still there.
 
-use std::ops::Range;
+mod survey;
 
-use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use rustix::mm::{Advice, MsyncFlags};
+
+pub use survey::{Mappings, Survey};
 
 use super::read_file;
 use crate::model::{Error, MemoryProblem, Result};
@@ -46,41 +47,6 @@ pub fn check(address: u64, len: u64, write: bool) -> Result<()> {
         }
     }
     Err(bad(next, MemoryProblem::Unmapped))
-}
-
-/// The pages that were found usable during one short piece of work, so that the kernel is asked once
-/// for a batch of packets.
-#[derive(Debug, Default)]
-pub struct Survey(ArrayVec<(Range<u64>, bool), 4>);
-
-impl Survey {
-    /// Whether the CPU can read `len` bytes at `address`, and write them if `write`. The `ahead` bytes
-    /// after them are likely to be asked for next.
-    pub fn is_usable(&mut self, address: u64, len: u32, ahead: u32, write: bool) -> bool {
-        let covers = |(known, is_writable): &(Range<u64>, bool)| {
-            known.start <= address && address + u64::from(len) <= known.end && *is_writable >= write
-        };
-        len == 0
-            || self.0.iter().any(covers)
-            || ahead > 0 && self.ask(address, u64::from(len) + u64::from(ahead), write)
-            || self.ask(address, len.into(), write)
-    }
-
-    fn ask(&mut self, address: u64, len: u64, write: bool) -> bool {
-        let is_usable = match (len <= SMALL).then(|| populate(address, len, write)) {
-            Some(Ok(())) => true,
-            // Reading the list of mappings for each batch would be too slow.
-            Some(Err(_)) if !can_populate() => is_mapped(address, len),
-            _ => check(address, len, write).is_ok(),
-        };
-        if is_usable {
-            let page = rustix::param::page_size() as u64;
-            let pages = address - address % page..(address + len).next_multiple_of(page);
-            self.0.truncate(self.0.capacity() - 1);
-            self.0.insert(0, (pages, write));
-        }
-        is_usable
-    }
 }
 
 /// The whole pages that a range touches.
