@@ -112,7 +112,12 @@ impl Batch {
             }
             poster.check(request, &payload)
         })?;
-        self.each(|request, payload| poster.post(request, payload))
+        self.each(|request, payload| {
+            let posted = payload
+                .piece()
+                .and_then(|piece| poster.post_express(request, piece));
+            posted.map_or_else(|| poster.post(request, payload), Ok)
+        })
     }
 
     fn clear(&mut self) {

@@ -10,7 +10,7 @@ use super::objects::{array, trust};
 use super::qp::QueuePair;
 use super::window;
 use crate::abi::*;
-use crate::device::{AddressHandle, Payload, Poster, Qp, ReceivePoster, Srq, WindowType};
+use crate::device::{AddressHandle, Payload, Piece, Poster, Qp, ReceivePoster, Srq, WindowType};
 use crate::model::injection::Call;
 use crate::model::trace::{Event, Handle};
 use crate::model::{
@@ -48,18 +48,73 @@ pub unsafe fn inline<'a>(address: u64, len: u32) -> Result<Span<'a, false>> {
     Ok(unsafe { Span::new(address, len) })
 }
 
+/// Offers the commonest requests to [`Poster::post_express`].
+///
+/// # Safety
+/// As for [`post_send`].
+#[inline(always)]
+unsafe fn post_express(poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> Option<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        // A request that moves no bytes need not have a valid list.
+        let is_usual = matches!(
+            (*wr).opcode,
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE
+        );
+        if !is_usual || (*wr).num_sge != 1 {
+            return None;
+        }
+        let (sge, flags) = (*(*wr).sg_list.as_ref()?, (*wr).send_flags);
+        let piece = match flags & IBV_SEND_INLINE {
+            0 => Piece::Registered(sge),
+            _ => Piece::Inline(inline(sge.addr, sge.length).ok()?),
+        };
+        let request = |operation| SendRequest {
+            id: (*wr).wr_id,
+            operation,
+            flags: SendFlags::from_bits_truncate(flags),
+            destination: Destination::Connected,
+        };
+        // Two calls, so that each is compiled for its operation.
+        let notice = match (*wr).opcode {
+            IBV_WR_SEND => Notice::None,
+            IBV_WR_SEND_WITH_IMM => Notice::Immediate((*wr).imm_data),
+            IBV_WR_RDMA_WRITE => {
+                let to = remote(wr);
+                return poster.post_express(
+                    &request(Operation::Write {
+                        to,
+                        immediate: None,
+                    }),
+                    piece,
+                );
+            }
+            _ => return None,
+        };
+        poster.post_express(&request(Operation::Send(notice)), piece)
+    }
+}
+
+/// # Safety
+/// `wr` is a read or a write.
+#[inline(always)]
+unsafe fn remote(wr: *const ibv_send_wr) -> Remote {
+    // SAFETY: the caller's promise.
+    let rdma = unsafe { (*wr).wr.rdma };
+    Remote {
+        address: rdma.remote_addr,
+        rkey: Key(rdma.rkey),
+    }
+}
+
 /// # Safety
 /// `wr` is a request, with the members that its opcode and the QP's type call for. An older program's
 /// structure ends before the others, so it is never borrowed whole.
-#[inline]
+#[inline(never)]
 unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
         let (immediate, flags) = ((*wr).imm_data, (*wr).send_flags);
-        let remote = || Remote {
-            address: (*wr).wr.rdma.remote_addr,
-            rkey: Key((*wr).wr.rdma.rkey),
-        };
         let operands = || (*wr).wr.atomic;
         let atomic = |atomic| Operation::Atomic {
             at: Remote {
@@ -73,14 +128,14 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
             IBV_WR_SEND_WITH_IMM => Operation::Send(Notice::Immediate(immediate)),
             IBV_WR_SEND_WITH_INV => Operation::Send(Notice::Invalidate(Key(immediate))),
             IBV_WR_RDMA_WRITE => Operation::Write {
-                to: remote(),
+                to: remote(wr),
                 immediate: None,
             },
             IBV_WR_RDMA_WRITE_WITH_IMM => Operation::Write {
-                to: remote(),
+                to: remote(wr),
                 immediate: Some(immediate),
             },
-            IBV_WR_RDMA_READ => Operation::Read { from: remote() },
+            IBV_WR_RDMA_READ => Operation::Read { from: remote(wr) },
             IBV_WR_ATOMIC_CMP_AND_SWP => atomic(Atomic::CompareSwap {
                 compare: operands().compare_add,
                 swap: operands().swap,
@@ -145,7 +200,7 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
 ///
 /// # Safety
 /// The list is valid.
-#[inline]
+#[inline(always)]
 unsafe fn post_receives(
     queue: Handle,
     poster: &mut ReceivePoster<'_>,
@@ -176,7 +231,7 @@ pub fn name_queue(queue: Handle, error: &Error) {
 ///
 /// # Safety
 /// `bad` is null or can be written.
-#[inline]
+#[inline(always)]
 unsafe fn from_first<W>(
     queue: Handle,
     mut at: *mut W,
@@ -204,7 +259,9 @@ slots!(
                 let qp = admit::<QueuePair>(qp, const { Call::of("ibv_post_send") })?.pair()?;
                 let mut poster = qp.poster();
                 while !at.is_null() {
-                    post_send(qp, &mut poster, *at)?;
+                    if post_express(&mut poster, *at).is_none() {
+                        post_send(qp, &mut poster, *at)?;
+                    }
                     *at = (**at).next;
                 }
                 Ok(())

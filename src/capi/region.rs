@@ -57,6 +57,7 @@ pub fn register_range(
         address: addr.expose_provenance() as u64,
         len: length as u64,
         iova,
+        is_fresh: false,
     };
     Ok(register(
         context,
@@ -176,6 +177,7 @@ exported!(
             address,
             len: length as u64,
             iova: address,
+            is_fresh: false,
         });
         let new_pd = changes(IBV_REREG_MR_CHANGE_PD)
             .then(|| find_pd(pd))

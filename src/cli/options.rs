@@ -94,6 +94,12 @@ const OPTIONS: &[DeviceOption] = &[
                port=down,after=1s; repeatable",
     },
     DeviceOption {
+        long: "map-memory",
+        value: SWITCH,
+        variable: settings::MAP_MEMORY,
+        help: "Move registered pages onto shared memory, which peers reach with no system call",
+    },
+    DeviceOption {
         long: "shake",
         value: SWITCH,
         variable: settings::SHAKE,

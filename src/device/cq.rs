@@ -8,26 +8,27 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use slab::Slab;
 
-use super::access::Scope;
+use super::access::{LocalPass, Scope};
 use super::events::EventSource;
 use super::life::{Claim, Life};
-use super::pacing::{self, Found};
+use super::pacing;
 use super::shared::Host;
-use super::shared::completions::{Arm, Completions, Entry, Layout, Parcel};
+use super::shared::completions::{Arm, Completions, Entry, Layout, Parcel, Ring};
 use super::{Channel, Context, Device, Pd, Qp};
 use crate::model::shake::{Shaken, Shaker};
 use crate::model::trace::{Backlog, Event, Handle};
 use crate::model::{Completion, Error, EventKind, Qpn, Refusal, Result, Status};
 use crate::os::arena::Apart;
 use crate::os::heap::{Extent, Placed};
+use crate::os::latch::{Guard, Latch};
 use crate::os::span::Span;
 use crate::os::wait::Backoff;
-use crate::os::{clock, lock, log, trace};
+use crate::os::{clock, log, trace};
 
 /// The room for the messages that ride with a CQ's completions.
 const PARCEL_BYTES: usize = 256 << 10;
@@ -56,10 +57,9 @@ pub struct Cq {
     index: u32,
     has_timestamps: bool,
     shared: Arc<Extent>,
-    state: Mutex<State>,
+    state: Latch<State>,
 }
 
-#[derive(Debug)]
 struct State {
     kept: VecDeque<Kept>,
     /// The next position in the shared ring.
@@ -68,6 +68,7 @@ struct State {
     members: Slab<Member>,
     has_reported_overrun: bool,
     shaker: Option<Shaker>,
+    pass: LocalPass<true>,
 }
 
 #[derive(Debug)]
@@ -125,6 +126,11 @@ impl Rings {
         })
     }
 
+    #[inline(always)]
+    fn ring(&self) -> Ring<'_> {
+        Ring::new(self.entries.slice())
+    }
+
     fn layout(&self) -> Layout {
         Layout {
             ring: self.entries.line(),
@@ -172,6 +178,7 @@ impl Cq {
                 rings,
                 members: Slab::new(),
                 has_reported_overrun: false,
+                pass: LocalPass::new(device.host(), &device.arena),
                 shaker: device.shaker(Shaken::Cq(index)),
             };
             Ok(Arc::new(Self {
@@ -183,7 +190,7 @@ impl Cq {
                 index,
                 has_timestamps: options.has_timestamps,
                 shared: Arc::clone(&extent),
-                state: Mutex::new(state),
+                state: Latch::new(state),
             }))
         })
     }
@@ -203,61 +210,98 @@ impl Cq {
     }
 
     /// Hands at most `most` completions to `take`, and says how many.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, most: usize, take: impl FnMut(usize, &Completion)) -> usize {
-        let has_any = || self.shared().has_any(self.host());
-        pacing::poll(|is_stream| {
-            match has_any() || self.device.wire.poll(&self.device) && has_any() {
-                true => self.poll_some(most, is_stream, take),
-                false => Found {
-                    has_read_socket: self.device.wire.is_polled(),
-                    ..Found::default()
-                },
-            }
-        })
+        pacing::poll(
+            #[inline(always)]
+            |turn| {
+                let wire = &self.device.wire;
+                if self.shared().has_any(self.host()) || wire.is_polled() && self.read_wire() {
+                    return self.poll_some(most, turn, take);
+                }
+                turn.found_nothing(wire.is_polled());
+                0
+            },
+        )
     }
 
-    #[inline]
+    #[inline(never)]
+    fn read_wire(&self) -> bool {
+        self.device.wire.poll(&self.device) && self.shared().has_any(self.host())
+    }
+
+    #[inline(never)]
     fn poll_some(
         &self,
         most: usize,
-        is_stream: bool,
+        turn: pacing::Turn<'_>,
         mut take: impl FnMut(usize, &Completion),
-    ) -> Found {
-        let (shared, host) = (self.shared(), self.host());
-        let mut state = lock(&self.state);
-        let (mut completions, head) = (0, state.head);
-        while completions < most {
+    ) -> usize {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        let (mut count, head, is_stream) = (0, state.head, turn.is_stream());
+        let is_plain = state.shaker.is_none() && !trace::is_on();
+        while count < most {
             if is_stream {
-                shared.prefetch(host, state.head);
+                state.rings.ring().prefetch(state.head);
             }
-            let Some(mut kept) = state
-                .kept
-                .pop_front()
-                .or_else(|| self.next_arrival(&mut state, Parcels::Scatter))
-            else {
+            if is_plain && let Some(completion) = self.next_plain(state) {
+                take(count, &completion);
+            } else if (!state.kept.is_empty() || state.rings.ring().has(state.head))
+                && let Some(completion) = self.next(state)
+            {
+                take(count, &completion);
+            } else {
                 break;
-            };
-            self.unpark(&state.members, &mut kept);
-            state.retire(&kept);
-            trace::emit(|| Event::Polled {
-                cq: Handle(self.source.tag()),
-                completion: kept.completion,
-            });
-            if let Some(shaker) = &mut state.shaker {
-                shaker.scramble(&mut kept.completion);
             }
-            take(completions, &kept.completion);
-            completions += 1;
+            count += 1;
         }
         let arrivals = state.head.wrapping_sub(head);
-        self.publish(state);
-        Found {
-            completions,
-            arrivals,
-            is_drained: is_stream && arrivals > 0 && !shared.has_arrivals(host),
-            has_read_socket: false,
+        let is_drained = is_stream && arrivals > 0 && !state.rings.ring().has(state.head);
+        self.publish(guard);
+        turn.found(arrivals, is_drained);
+        count
+    }
+
+    /// As [`Cq::next`], for the two usual kinds: one of our own, or a short message for a QP.
+    #[inline(always)]
+    fn next_plain(&self, state: &mut State) -> Option<Completion> {
+        if !state.kept.is_empty() {
+            let kept = state.kept.pop_front_if(|kept| kept.parked.is_none())?;
+            state.retire(&kept);
+            return Some(kept.completion);
         }
+        let short = self.shared().read_short(state.rings.ring(), state.head)?;
+        let member = state.members.get(short.member as usize)?;
+        let scope = Scope {
+            pd: member.pd,
+            qpn: member.qp.as_ref()?.0,
+        };
+        let buffer = state.pass.open(|| self.host(), scope, short.piece)?;
+        buffer.span().bytes().copy_from(Span::of_words(short.data));
+        member.retire(1);
+        state.head = state.head.wrapping_add(1);
+        Some(Completion {
+            qpn: scope.qpn,
+            ..short.completion
+        })
+    }
+
+    /// Takes the oldest completion, for the program.
+    #[inline(never)]
+    fn next(&self, state: &mut State) -> Option<Completion> {
+        let oldest = state.kept.pop_front();
+        let mut kept = oldest.or_else(|| self.next_arrival(state, Parcels::Scatter))?;
+        self.unpark(&state.members, &mut kept);
+        state.retire(&kept);
+        trace::emit(|| Event::Polled {
+            cq: Handle(self.source.tag()),
+            completion: kept.completion,
+        });
+        if let Some(shaker) = &mut state.shaker {
+            shaker.scramble(&mut kept.completion);
+        }
+        Some(kept.completion)
     }
 
     /// Takes the next entry of the shared ring.
@@ -340,6 +384,7 @@ impl Cq {
     }
 
     /// Moves all that the shared ring has to the private queue.
+    #[inline(never)]
     fn absorb(&self, state: &mut State, parcels: Parcels) {
         while let Some(kept) = self.next_arrival(state, parcels) {
             state.kept.push_back(kept);
@@ -360,7 +405,7 @@ impl Cq {
 
     /// Ends a change of `state`.
     #[inline]
-    fn publish(&self, state: MutexGuard<'_, State>) {
+    fn publish(&self, state: Guard<'_, State>) {
         self.shared()
             .set_consumed(state.head, state.kept.len() as u32);
     }
@@ -375,31 +420,31 @@ impl Cq {
 
     #[inline(never)]
     fn absorb_now(&self) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         self.absorb(&mut state, Parcels::Scatter);
         self.publish(state);
     }
 
     #[inline]
     fn push(&self, mut kept: Kept) {
-        let (shared, host) = (self.shared(), self.host());
+        let shared = self.shared();
         let is_error = kept.completion.status != Status::Success;
         if self.has_timestamps {
             kept.completion.timestamp = clock();
         }
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if is_error {
             self.absorb(&mut state, Parcels::Scatter);
         }
-        let held = state.kept.len() as u32 + shared.arrivals(host, state.head);
+        let held = state.kept.len() as u32 + shared.arrivals(state.rings.ring(), state.head);
         if shared.has_overrun() || held >= state.rings.depth && !self.ignores_overrun() {
             self.publish(state);
-            return shared.overrun(host);
+            return shared.overrun(self.host());
         }
         state.kept.push_back(kept);
         self.trim(&mut state);
         self.publish(state);
-        shared.notify(host, is_error);
+        shared.notify(|| self.host(), is_error);
     }
 
     /// Asks for an event at the next completion, or the next solicited or failed one.
@@ -418,7 +463,7 @@ impl Cq {
     /// Sometimes holds an arming back until a completion has come, which then raises no event.
     #[cold]
     fn let_completion_overtake(&self) {
-        let delay = lock(&self.state).shaker.as_mut().map(Shaker::arming_delay);
+        let delay = self.state.lock().shaker.as_mut().map(Shaker::arming_delay);
         let (deadline, mut backoff) = (
             Instant::now() + delay.unwrap_or_default(),
             Backoff::default(),
@@ -430,8 +475,8 @@ impl Cq {
 
     /// What waits to be polled, and what would raise an event.
     pub fn backlog(&self) -> Backlog {
-        let state = lock(&self.state);
-        let arrivals = self.shared().arrivals(self.host(), state.head);
+        let state = self.state.lock();
+        let arrivals = self.shared().arrivals(state.rings.ring(), state.head);
         let kept = state
             .kept
             .iter()
@@ -450,7 +495,7 @@ impl Cq {
         let _producing = self
             .device
             .take_as_owner("resizing a CQ", &shared.producer.lock);
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         self.absorb(&mut state, Parcels::Scatter);
         // Polls that do not wait for the lock must learn of these before the ring is replaced.
         shared.set_consumed(state.head, state.kept.len() as u32);
@@ -487,7 +532,7 @@ impl Cq {
         if self.ignores_overrun() {
             return self.catch_up();
         }
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if !self.shared().has_overrun() || std::mem::replace(&mut state.has_reported_overrun, true)
         {
             return;
@@ -514,7 +559,7 @@ impl Cq {
     pub(super) fn join(self: &Arc<Self>, member: Member) -> Membership {
         Membership {
             cq: Arc::clone(self),
-            member: lock(&self.state).members.insert(member) as u32,
+            member: self.state.lock().members.insert(member) as u32,
         }
     }
 }
@@ -523,8 +568,15 @@ impl State {
     #[inline]
     fn retire(&self, kept: &Kept) {
         if let Some(member) = self.members.get(kept.member as usize) {
-            member.retired.fetch_add(kept.slots, Release);
+            member.retire(kept.slots);
         }
+    }
+}
+
+impl Member {
+    #[inline(always)]
+    fn retire(&self, slots: u32) {
+        self.retired.fetch_add(slots, Release);
     }
 }
 
@@ -558,7 +610,7 @@ impl Membership {
 
     /// Puts every message that has arrived for the queue in its buffer, so that no later poll writes.
     pub fn settle(&self) {
-        let mut state = lock(&self.cq.state);
+        let mut state = self.cq.state.lock();
         self.cq.absorb(&mut state, Parcels::Park);
         let State { kept, members, .. } = &mut *state;
         let ours = kept.iter_mut().filter(|kept| kept.member == self.member);
@@ -568,7 +620,7 @@ impl Membership {
 
     /// Discards the queue's unpolled completions. Nobody may be adding any.
     pub fn discard(&self) {
-        let mut state = lock(&self.cq.state);
+        let mut state = self.cq.state.lock();
         self.cq.absorb(&mut state, Parcels::Park);
         let State { kept, members, .. } = &mut *state;
         kept.retain(|kept| {
@@ -585,6 +637,6 @@ impl Membership {
 
     /// Ends it, after a [`Membership::discard`].
     pub fn leave(&self) {
-        lock(&self.cq.state).members.remove(self.member as usize);
+        self.cq.state.lock().members.remove(self.member as usize);
     }
 }

@@ -1,13 +1,12 @@
 //! Memory on the adapter, which a program reaches only by copying and through regions.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use super::life::Life;
 use super::{Context, Mr, Pd};
 use crate::model::profile::require;
 use crate::model::{Access, Backing, Error, MemoryProblem, Result};
-use crate::os::heap::Extent;
+use crate::os::sharing::Allocation;
 use crate::os::span::{Bytes, Span};
 
 /// Copies go in words of this size, as on ConnectX.
@@ -16,7 +15,7 @@ const WORD: u64 = 4;
 #[derive(Debug)]
 pub struct DeviceMemory {
     pub context: Arc<Context>,
-    memory: Extent,
+    memory: Allocation,
     len: u64,
     life: Life,
 }
@@ -37,7 +36,7 @@ impl DeviceMemory {
         );
         Ok(Self {
             context: Arc::clone(context),
-            memory: device.heap.allocate(len)?,
+            memory: Allocation::new(&device.arena, len)?,
             len: len as u64,
             life,
         })
@@ -67,7 +66,7 @@ impl DeviceMemory {
             ));
         }
         copy(
-            Span::of_words(self.memory.slice())
+            Span::of_words(self.memory.words())
                 .bytes()
                 .split(offset as usize)
                 .1
@@ -86,12 +85,7 @@ impl DeviceMemory {
         }
         self.check(offset, len)
             .map_err(|_| Error::Invalid("the region reaches outside the device memory"))?;
-        let address = self
-            .memory
-            .slice::<AtomicU64>()
-            .as_ptr()
-            .expose_provenance() as u64
-            + offset;
+        let address = self.memory.words().as_ptr().expose_provenance() as u64 + offset;
         Mr::new(
             pd,
             access,
@@ -99,6 +93,7 @@ impl DeviceMemory {
             None,
             Some(self.life.claim()?),
         )
+        .inspect(|region| region.share(self.memory.sharing()))
     }
 
     pub fn destroy(&self) -> Result<()> {

@@ -42,7 +42,7 @@ pub use context::{AddressHandle, Context, Pd, ThreadDomain};
 pub use cq::{Cq, CqOptions};
 pub use device_memory::DeviceMemory;
 pub use node::Device;
-pub use qp::{Payload, Poster, Qp, QpOptions, QpStatus};
+pub use qp::{Payload, Piece, Poster, Qp, QpOptions, QpStatus};
 pub use receive_queue::ReceivePoster;
 pub use region::{Advice, Mr, Range};
 pub use srq::{Srq, SrqSize};

@@ -37,58 +37,58 @@ struct Pace {
     not_before: Cell<Option<Instant>>,
 }
 
-/// What a poll found.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Found {
-    pub completions: usize,
-    /// Those that it took from the shared ring.
-    pub arrivals: u32,
-    /// Whether it left that ring empty.
-    pub is_drained: bool,
-    /// Whether it made a system call to look at the wire.
-    pub has_read_socket: bool,
+/// One poll, at its thread's pace.
+pub struct Turn<'a> {
+    pace: &'a Pace,
+    has_lagged: bool,
 }
 
-/// Runs one poll at this thread's pace. `poll` is told whether a stream is coming in.
-#[inline]
-pub fn poll(poll: impl FnOnce(bool) -> Found) -> usize {
-    PACE.with(|pace| {
-        // Before the look, not after it: "empty" must not be a time slice old when it is returned.
-        if pace.empty_polls.get() >= pace.patience.get() {
-            pace.give_way();
-        }
-        let has_lagged = pace
-            .not_before
-            .get()
-            .inspect(|time| {
-                pace.not_before.set(None);
-                wait::spin_until(*time);
-            })
-            .is_some();
-        let mut is_stream = pace.receives.get() >= STREAM;
-        let found = poll(is_stream);
-        // If waiting gathered no batch, the sender may be waiting for an answer from another thread.
-        if has_lagged && found.is_drained && found.arrivals <= 1 {
-            pace.receives.set(0);
-            is_stream = false;
-        }
-        if found.completions == 0 {
-            let cost = if found.has_read_socket {
-                SOCKET_READ
-            } else {
-                1
-            };
-            pace.empty_polls.set(pace.empty_polls.get() + cost);
-            return 0;
-        }
+/// Runs one poll.
+#[inline(always)]
+pub fn poll<T>(poll: impl FnOnce(Turn<'_>) -> T) -> T {
+    PACE.with(
+        #[inline(always)]
+        |pace| {
+            // Before the look, not after it: "empty" must not be a time slice old when it is returned.
+            if pace.empty_polls.get() >= pace.patience.get() {
+                pace.give_way();
+            }
+            let has_lagged = pace
+                .not_before
+                .get()
+                .inspect(|time| pace.lag(*time))
+                .is_some();
+            poll(Turn { pace, has_lagged })
+        },
+    )
+}
+
+impl Turn<'_> {
+    #[inline(always)]
+    pub fn is_stream(&self) -> bool {
+        self.pace.receives.get() >= STREAM
+    }
+
+    #[inline(always)]
+    pub fn found_nothing(self, has_read_socket: bool) {
+        let cost = if has_read_socket { SOCKET_READ } else { 1 };
+        self.pace.empty_polls.update(|polls| polls + cost);
+    }
+
+    /// The poll took `arrivals` from the shared ring, and has caught up with a stream if `is_drained`.
+    #[inline(always)]
+    pub fn found(self, arrivals: u32, is_drained: bool) {
+        let pace = self.pace;
         pace.empty_polls.set(0);
         pace.receives
-            .set(pace.receives.get().saturating_add(found.arrivals));
-        if is_stream && found.is_drained {
+            .update(|receives| receives.saturating_add(arrivals));
+        // If waiting gathered no batch, the sender may be waiting for an answer from another thread.
+        if is_drained && self.has_lagged && arrivals <= 1 {
+            pace.receives.set(0);
+        } else if is_drained {
             pace.not_before.set(Some(Instant::now() + LAG));
         }
-        found.completions
-    })
+    }
 }
 
 /// Notes that this thread has posted a send, whose answer it may be waiting for.
@@ -101,6 +101,12 @@ pub fn sent() {
 }
 
 impl Pace {
+    #[cold]
+    fn lag(&self, until: Instant) {
+        self.not_before.set(None);
+        wait::spin_until(until);
+    }
+
     #[cold]
     fn give_way(&self) {
         let start = Instant::now();

@@ -1,7 +1,6 @@
 //! Posting receives, to a QP's own queue or to an SRQ.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Mutex, MutexGuard};
 
 use super::Device;
 use super::cq::Retired;
@@ -9,12 +8,12 @@ use super::shared::receives::{Receives, Shape};
 use crate::model::{Error, Result, Sge};
 use crate::os::arena::Line;
 use crate::os::heap::{Extent, Placed};
-use crate::os::lock;
+use crate::os::latch::{Guard, Latch};
 
 #[derive(Debug)]
 pub(super) struct ReceiveQueue {
     shared: Extent,
-    state: Mutex<State>,
+    state: Latch<State>,
     pub retired: Placed<Retired>,
     /// The protection domain of the buffers.
     pub pd: u32,
@@ -36,7 +35,7 @@ fn allocate(device: &Device, depth: u32, sges: u32) -> Result<(Extent, Shape)> {
 impl ReceiveQueue {
     pub fn new(device: &Device, pd: u32, depth: u32, sges: u32) -> Result<Self> {
         let (ring, shape) = allocate(device, depth, sges)?;
-        let state = Mutex::new(State {
+        let state = Latch::new(State {
             ring,
             shape,
             depth,
@@ -50,7 +49,7 @@ impl ReceiveQueue {
         };
         queue
             .shared()
-            .set_ring(lock(&queue.state).ring.line(), shape);
+            .set_ring(queue.state.lock().ring.line(), shape);
         let setup = &queue.shared().setup;
         setup.depth.store(depth, Relaxed);
         setup.retired.store(queue.retired.line(), Relaxed);
@@ -67,25 +66,25 @@ impl ReceiveQueue {
 
     /// The depth, and the longest list.
     pub fn size(&self) -> (u32, u32) {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         (state.depth, state.shape.sges)
     }
 
     #[inline]
     pub fn poster(&self) -> ReceivePoster<'_> {
         ReceivePoster {
-            state: lock(&self.state),
+            state: self.state.lock(),
             retired: &self.retired,
         }
     }
 
     pub fn arm(&self, limit: u32) {
-        self.shared().arm(limit, lock(&self.state).tail);
+        self.shared().arm(limit, self.state.lock().tail);
     }
 
     /// Drops every receive. No responder can reach the queue, and its completions are discarded.
     pub fn clear(&self) {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         self.shared().taker.head.store(state.tail, Release);
         self.retired.store(state.tail as u32, Release);
     }
@@ -132,7 +131,7 @@ impl ReceiveQueue {
 
 /// Holds a receive queue for a run of posts.
 pub struct ReceivePoster<'a> {
-    state: MutexGuard<'a, State>,
+    state: Guard<'a, State>,
     retired: &'a Retired,
 }
 
@@ -145,7 +144,7 @@ impl ReceivePoster<'_> {
     }
 
     /// `accepted` runs before any responder can take the receive.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, id: u64, list: &[Sge], accepted: impl FnOnce()) -> Result<()> {
         if self.outstanding() >= self.state.depth {
             return Err(Error::QueueFull {

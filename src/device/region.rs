@@ -12,7 +12,8 @@ use crate::model::{
     Access, Backing, Error, Key, KeyProblem, MemoryProblem, Qpn, Region, Result, Sge,
 };
 use crate::os::heap::Extent;
-use crate::os::{lock, pages, random, valgrind};
+use crate::os::sharing::{Lease, Sharing, Terms};
+use crate::os::{lock, pages, random, trace, valgrind};
 
 /// The key slots that are not in use. They never return to the heap, since a late peer may read them.
 #[derive(Debug, Default)]
@@ -46,6 +47,11 @@ impl KeyEntry {
         self.extent.get()
     }
 
+    fn publish(&self, region: &Region, lease: Option<&Lease>) {
+        self.slot().publish(region);
+        lease.inspect(|lease| self.slot().share(lease.sharing()));
+    }
+
     /// Makes the key invalid, and waits for the uses that had begun.
     pub fn withdraw(&self, device: &Device) {
         let (host, id) = (device.host(), self.key.id());
@@ -77,6 +83,8 @@ pub struct Range {
     pub len: u64,
     /// The address that requests give for its first byte.
     pub iova: u64,
+    /// Whether it is a mapping of its own, which nothing uses but while it is registered.
+    pub is_fresh: bool,
 }
 
 impl Range {
@@ -119,6 +127,22 @@ impl Range {
         }
     }
 
+    /// Shares the pages with peers, if the device is to. The checker has to see them as they are.
+    fn lease(self, device: &Device, backing: Backing) -> Option<Lease> {
+        let terms = match backing {
+            _ if trace::is_on() => return None,
+            Backing::Pages(_) if self.is_fresh => Terms::Fresh,
+            _ if !device.adapter.settings.maps_memory => return None,
+            Backing::Pages(_) => Terms::Move,
+            _ => Terms::Leave,
+        };
+        Some(Lease::take(
+            &device.arena,
+            self.address..self.address + self.len,
+            terms,
+        ))
+    }
+
     fn lock(self, device: &Device, backing: Backing) -> Result<Option<Claim>> {
         match backing {
             Backing::Pages(_) => device.adapter.lock_memory(self.address, self.len),
@@ -154,6 +178,7 @@ struct Registration {
     range: Option<Range>,
     holes: Option<Extent>,
     locked: Option<Claim>,
+    lease: Option<Lease>,
     _pd: Claim,
 }
 
@@ -207,7 +232,8 @@ impl Mr {
             backing,
             qpn: None,
         };
-        entry.slot().publish(&region);
+        let lease = range.and_then(|range| range.lease(device, backing));
+        entry.publish(&region, lease.as_ref());
         device
             .windows
             .set_bindable(lkey, access.contains(Access::MW_BIND).then_some(&life));
@@ -217,6 +243,7 @@ impl Mr {
             range,
             holes: None,
             locked,
+            lease,
             _pd,
         }));
         Ok(Self {
@@ -266,13 +293,23 @@ impl Mr {
             ..old.region
         };
         old.entry.withdraw(device);
-        old.entry.slot().publish(&old.region);
+        if is_moved {
+            // Pages that both ranges have stay where they are.
+            old.lease = range.lease(device, backing);
+        }
+        old.entry.publish(&old.region, old.lease.as_ref());
         old.holes = None;
         device.windows.set_bindable(
             self.lkey,
             access.contains(Access::MW_BIND).then_some(&self.life),
         );
         Ok(())
+    }
+
+    pub(super) fn share(&self, sharing: Sharing) {
+        lock(&self.state)
+            .as_ref()
+            .inspect(|state| state.entry.slot().share(sharing));
     }
 
     pub fn region(&self) -> Option<Region> {

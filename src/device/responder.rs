@@ -17,7 +17,7 @@ use crate::model::injection::provocation;
 use crate::model::trace::Event;
 use crate::model::{
     Absence, Access, Atomic, Backing, Completion, CompletionFlags, CompletionOpcode, EventKind,
-    Fault, KeyFault, KeyUse, Notice, QpState, QpType, Qpn, Refusal, Remote, Sge, Side, Status,
+    Fault, KeyFault, KeyUse, Notice, QpState, QpType, Qpn, Refusal, Remote, Sge, Status,
 };
 use crate::os::memory::CopyError;
 use crate::os::pages::Survey;
@@ -26,7 +26,7 @@ use crate::os::{log, trace};
 
 /// The longest message that rides with its completion. Above it, one copy by the kernel is faster
 /// than two by us.
-const PARCEL_LIMIT: usize = 8192 + crate::model::grh::LEN;
+pub(super) const PARCEL_LIMIT: usize = 8192 + crate::model::grh::LEN;
 
 /// The place of some bytes in their message.
 #[derive(Clone, Copy, Debug)]
@@ -66,7 +66,7 @@ impl<'a> Responder<'a> {
     /// Locks QP `qpn` of `host`, which must be of `qp_type` and able to respond.
     #[inline(always)]
     pub fn enter(host: Host<'a>, qpn: Qpn, qp_type: QpType) -> Result<Self, Refusal> {
-        let line = host.header().qps[qpn.index() as usize].load(Acquire);
+        let line = host.qp_line(qpn);
         if line == 0 {
             return Err(Absence::NoQp(qpn).into());
         }
@@ -537,15 +537,7 @@ impl<'a> Responder<'a> {
     #[inline]
     fn key_use(&self, remote: Remote, len: u32, needs: Access) -> KeyUse {
         let pd = self.resources().slot.setup.pd.load(Relaxed);
-        KeyUse {
-            key: remote.rkey,
-            side: Side::Remote,
-            address: remote.address,
-            len,
-            needs,
-            pd,
-            qpn: self.qpn,
-        }
+        Scope { pd, qpn: self.qpn }.remote(remote, len, needs)
     }
 
     #[cold]

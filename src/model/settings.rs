@@ -21,6 +21,7 @@ pub const LINK: &str = "SOFTVERBS_LINK";
 pub const UDP_PORT: &str = "SOFTVERBS_UDP_PORT";
 pub const PCAP: &str = "SOFTVERBS_PCAP";
 pub const FAULT: &str = "SOFTVERBS_FAULT";
+pub const MAP_MEMORY: &str = "SOFTVERBS_MAP_MEMORY";
 pub const SHAKE: &str = "SOFTVERBS_SHAKE";
 pub const SEED: &str = "SOFTVERBS_SEED";
 
@@ -43,6 +44,8 @@ pub struct Settings {
     pub pcap: Option<String>,
     /// Armed from the start.
     pub faults: Injections,
+    /// Whether a program's own registered pages are moved onto memory that peers map.
+    pub maps_memory: bool,
     /// Whether the device takes the liberties that hardware may take.
     pub shakes: bool,
     /// The command picks one if none is given and [`Settings::is_random`].
@@ -73,6 +76,7 @@ impl Settings {
                 .unwrap_or_default()
                 .parse())
             .map_err(refuse_fault)?,
+            maps_memory: switch(&lookup, MAP_MEMORY)?,
             shakes: switch(&lookup, SHAKE)?,
             seed: variable(&lookup, SEED)?.unwrap_or_default(),
         };

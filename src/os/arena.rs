@@ -3,7 +3,9 @@
 //! An arena is a memfd. Each segment is as large as all before it, and is mapped on first use.
 //! Places in it are [`Line`] numbers, never pointers, and every one is checked before it is followed.
 
+use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
@@ -12,6 +14,7 @@ use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
+use super::sharing::Views;
 use super::{Doing, Fd, Generation};
 use crate::model::Result;
 
@@ -35,7 +38,7 @@ impl<T: zerocopy::FromBytes + Sync> Shared for T {}
 
 /// Starts to fetch the line of `value`, which another core has probably written.
 #[inline]
-pub fn prefetch<T>(value: &T) {
+pub fn prefetch<T>(value: *const T) {
     // SAFETY: a prefetch changes nothing that a program can observe.
     unsafe {
         #[cfg(target_arch = "x86_64")]
@@ -47,7 +50,7 @@ pub fn prefetch<T>(value: &T) {
 
 /// As [`prefetch`], for a line that this core is going to write.
 #[inline]
-pub fn prefetch_to_write<T>(value: &T) {
+pub fn prefetch_to_write<T>(value: *const T) {
     // SAFETY: as in `prefetch`.
     unsafe {
         #[cfg(target_arch = "x86_64")]
@@ -77,6 +80,7 @@ pub struct Arena {
     file: Fd,
     segments: [AtomicPtr<u8>; SEGMENTS],
     generation: Generation,
+    views: Views,
 }
 
 /// The index, first byte and length of the segment that holds byte `offset`.
@@ -118,11 +122,18 @@ impl Arena {
             file,
             segments: Default::default(),
             generation: Generation::current(),
+            views: Views::default(),
         }
     }
 
     pub fn file(&self) -> &Fd {
         &self.file
+    }
+
+    /// As [`Views::find`], for pages that the arena's owner shares.
+    #[inline]
+    pub fn view(&self, pages: Range<u64>, address: u64) -> Option<(Range<u64>, u64)> {
+        self.views.find(&self.file, pages, address)
     }
 
     /// Makes the segment that holds byte `offset` exist, and maps it.
@@ -249,6 +260,52 @@ impl Drop for Arena {
                 };
             }
         }
+    }
+}
+
+/// A place in an arena that has been checked once. It keeps the arena mapped.
+pub struct Mapped<T: ?Sized> {
+    value: NonNull<T>,
+    arena: Arc<Arena>,
+}
+
+// SAFETY: it stands for a `&T` and an `Arc`.
+unsafe impl<T: ?Sized + Sync> Send for Mapped<T> {}
+// SAFETY: as above.
+unsafe impl<T: ?Sized + Sync> Sync for Mapped<T> {}
+
+impl<T: ?Sized> Mapped<T> {
+    pub fn new(arena: &Arc<Arena>, find: impl FnOnce(&Arena) -> &T) -> Self {
+        Self {
+            value: find(arena).into(),
+            arena: Arc::clone(arena),
+        }
+    }
+
+    pub fn find(arena: &Arc<Arena>, find: impl FnOnce(&Arena) -> Option<&T>) -> Option<Self> {
+        Some(Self {
+            value: find(arena)?.into(),
+            arena: Arc::clone(arena),
+        })
+    }
+
+    pub fn arena(&self) -> &Arena {
+        &self.arena
+    }
+
+    /// Takes another place in the same arena, if there is one.
+    pub fn move_to(&mut self, find: impl FnOnce(&Arena) -> Option<&T>) -> Option<()> {
+        find(&self.arena).map(|value| self.value = value.into())
+    }
+}
+
+impl<T: ?Sized> std::ops::Deref for Mapped<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the reference was good for any borrow of the arena, which is still here.
+        unsafe { self.value.as_ref() }
     }
 }
 

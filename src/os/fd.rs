@@ -47,6 +47,10 @@ impl Generation {
         Self(GENERATION.load(Relaxed))
     }
 
+    pub(super) fn number(self) -> u32 {
+        self.0
+    }
+
     #[inline]
     pub fn is_current(self) -> bool {
         self.0 == GENERATION.load(Relaxed)

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::fs;
 
-use super::read_file;
+use super::{maps, read_file};
 
 /// The calling thread's id. It takes a system call.
 pub fn thread() -> u32 {
@@ -53,19 +53,8 @@ pub fn is_stopped(pid: libc::pid_t) -> bool {
 
 /// Whether any of the range is mapped shared, so that its pages outlive the mapping.
 pub fn is_shared(range: &std::ops::Range<u64>) -> bool {
-    let maps = read_file("/proc/thread-self/maps").unwrap_or_default();
-    String::from_utf8_lossy(&maps).lines().any(|line| {
-        let mut fields = line
-            .split([' ', '-'])
-            .take(2)
-            .map(|hex| u64::from_str_radix(hex, 16));
-        let is_shared = line
-            .split(' ')
-            .nth(1)
-            .is_some_and(|mode| mode.ends_with('s'));
-        matches!((fields.next(), fields.next()), (Some(Ok(start)), Some(Ok(end)))
-            if is_shared && start < range.end && range.start < end)
-    })
+    let mappings = maps::all().unwrap_or_default();
+    maps::within(&mappings, range.clone()).any(|part| part.is_shared)
 }
 
 /// Runs `body`, which may call libc's cancellation points, where a cancellation cannot unwind.

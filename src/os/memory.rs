@@ -135,7 +135,7 @@ impl Memory {
     ///
     /// # Safety
     /// In this process, the range must be writable, and no Rust reference may cover it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn write(
         &self,
         address: u64,

@@ -7,7 +7,7 @@ use rustix::event::epoll::{self, Event, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-use super::{Doing, Fd};
+use super::{Doing, Fd, thread};
 use crate::model::Result;
 
 const ALARM: u64 = u64::MAX;
@@ -63,7 +63,8 @@ impl Poller {
         let mut timeout = None;
         loop {
             let mut events = [const { std::mem::MaybeUninit::<Event>::uninit() }; BATCH];
-            let ready = match epoll::wait(&self.set, &mut events, timeout.as_ref()) {
+            let ready = match thread::idle(|| epoll::wait(&self.set, &mut events, timeout.as_ref()))
+            {
                 Err(Errno::INTR) => continue,
                 other => other.doing("wait for events")?.0,
             };

@@ -40,6 +40,11 @@ impl<'a, const W: bool> Span<'a, W> {
         Self::at(words.as_ptr().cast_mut().cast(), size_of_val(words))
     }
 
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
     #[inline]
     pub fn bytes(&self) -> Bytes<'_, W> {
         Bytes {
@@ -172,13 +177,18 @@ impl Sink<'_> {
 ///
 /// # Safety
 /// As for [`std::ptr::copy`].
-#[inline]
+#[inline(always)]
 unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise.
     unsafe {
         if len == 8 {
             to.cast::<u64>()
                 .write_unaligned(from.cast::<u64>().read_unaligned());
+        } else if let 9..=16 = len {
+            let words = [0, len - 8].map(|at| (at, from.add(at).cast::<u64>().read_unaligned()));
+            for (at, word) in words {
+                to.add(at).cast::<u64>().write_unaligned(word);
+            }
         } else if len > 0 {
             std::ptr::copy(from, to, len);
         }

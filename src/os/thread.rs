@@ -1,94 +1,116 @@
-//! A thread that a program does not notice, and a word that the kernel marks when that thread dies.
+//! Threads that a program does not notice.
 
 use std::mem::MaybeUninit;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
+use super::Generation;
+use super::wait::Backoff;
 use crate::model::{Error, Result};
+
+static OURS: Census = Census::new();
+/// Those of ours that are in [`idle`].
+static IDLE: Census = Census::new();
+/// Has one while a thread wants to be [`alone`].
+static SOLOISTS: Census = Census::new();
+
+/// How long our threads are given to finish what they are doing.
+const PATIENCE: Duration = Duration::from_millis(200);
+
+/// A count of threads, which in a forked child starts again from 0.
+struct Census(AtomicU64);
+
+impl Census {
+    const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    fn of(word: u64) -> u32 {
+        match (word >> 32) as u32 == Generation::current().number() {
+            true => word as u32,
+            false => 0,
+        }
+    }
+
+    fn get(&self) -> u32 {
+        Self::of(self.0.load(SeqCst))
+    }
+
+    fn add(&self, more: i32) {
+        let generation = u64::from(Generation::current().number()) << 32;
+        let add = |word| Some(generation | u64::from(Self::of(word).wrapping_add_signed(more)));
+        let _ = self.0.fetch_update(SeqCst, SeqCst, add);
+    }
+}
 
 /// Starts a thread with every signal blocked, so that the program's handlers never run on it.
 pub fn spawn(body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: both sets are written before they are read.
-    let spawned = unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let spawned = std::thread::Builder::new()
-            .name("softverbs".into())
-            .spawn(body);
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-        spawned
+    let counted = || {
+        OURS.add(1);
+        body();
+        OURS.add(-1);
     };
-    spawned.map_err(|error| Error::Os {
+    let builder = std::thread::Builder::new().name("softverbs".into());
+    without_signals(|| builder.spawn(counted)).map_err(|error| Error::Os {
         doing: "start a thread",
         errno: error.raw_os_error().unwrap_or(libc::EAGAIN),
     })
 }
 
-/// A word of shared memory that says whether its process still runs.
-///
-/// It is a robust futex. The kernel marks it before anyone can learn of the death or `exec` in
-/// another way, and reading it costs a sender nothing. A socket's hang-up comes a moment too late:
-/// a send posted right after `waitpid` would still succeed.
-#[derive(Debug, zerocopy::FromBytes)]
-#[repr(transparent)]
-pub struct Pulse(AtomicU32);
-
-const OWNER_DIED: u32 = 1 << 30;
-
-/// The kernel's `struct robust_list_head`, followed by its only entry.
-#[repr(C)]
-struct RobustList {
-    first: usize,
-    futex_offset: isize,
-    pending: usize,
-    entry: usize,
+fn without_signals<T>(body: impl FnOnce() -> T) -> T {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: both sets are written before they are read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let result = body();
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
+        result
+    }
 }
 
-impl Pulse {
-    #[inline]
-    pub fn has_stopped(&self) -> bool {
-        self.0.load(Relaxed) & OWNER_DIED != 0
+/// For a thread of ours: runs `sleep`, which writes to nothing but its stack.
+pub fn idle<T>(sleep: impl FnOnce() -> T) -> T {
+    IDLE.add(1);
+    let result = sleep();
+    let mut backoff = Backoff::default();
+    loop {
+        // We count ourselves out and then look; a soloist counts itself in and then looks.
+        IDLE.add(-1);
+        if SOLOISTS.get() == 0 {
+            return result;
+        }
+        IDLE.add(1);
+        backoff.sleep();
     }
+}
 
-    /// Runs `body`. The pulse stops when it returns, or when the thread dies in it.
-    ///
-    /// This takes the place of the thread's own list of robust mutexes, so it is for our thread only.
-    pub fn beat_during(&self, body: impl FnOnce()) {
-        struct Registered<'a>(&'a Pulse, *mut RobustList);
-
-        impl Drop for Registered<'_> {
-            fn drop(&mut self) {
-                self.0.0.store(OWNER_DIED, Relaxed);
-                // SAFETY: once the kernel has forgotten the list, nothing refers to it.
-                unsafe {
-                    libc::syscall(libc::SYS_set_robust_list, 0usize, size_of::<[usize; 3]>());
-                    drop(Box::from_raw(self.1));
+/// Runs `body` while no other thread and no signal handler can write to this process's memory. That
+/// is impossible if the program has threads of its own.
+pub fn alone<T>(body: impl FnOnce() -> T) -> Option<T> {
+    // A directory has a link for each of its subdirectories, and two more.
+    let others = || {
+        rustix::fs::stat("/proc/self/task")
+            .ok()?
+            .st_nlink
+            .checked_sub(3)
+    };
+    without_signals(|| {
+        SOLOISTS.add(1);
+        let (deadline, mut backoff) = (Instant::now() + PATIENCE, Backoff::default());
+        let is_alone = loop {
+            match (IDLE.get(), others().map(|count| count as u32)) {
+                (idle, Some(others)) if idle == others => break true,
+                (_, Some(others)) if others <= OURS.get() && Instant::now() < deadline => {
+                    backoff.sleep()
                 }
+                _ => break false,
             }
-        }
-
-        let list = Box::into_raw(Box::new(RobustList {
-            first: 0,
-            futex_offset: 0,
-            pending: 0,
-            entry: 0,
-        }));
-        let _registered = Registered(self, list);
-        self.0.store(
-            rustix::thread::gettid().as_raw_nonzero().get() as u32,
-            Relaxed,
-        );
-        // SAFETY: the list and the word both outlive `_registered`. Where the call is refused, the
-        // hang-up alone reports a death.
-        unsafe {
-            let entry = (&raw mut (*list).entry).expose_provenance();
-            (*list).first = entry;
-            (*list).entry = list.expose_provenance();
-            (*list).futex_offset = self.0.as_ptr().expose_provenance().wrapping_sub(entry) as isize;
-            libc::syscall(libc::SYS_set_robust_list, list, size_of::<[usize; 3]>());
-        }
-        body();
-    }
+        };
+        let result = is_alone.then(body);
+        SOLOISTS.add(-1);
+        result
+    })
 }

@@ -2,7 +2,8 @@
 //!
 //! `topics/` has the cases, and `harness/stage.h` says how one case becomes several tests, named
 //! `topic::case[::api][::arrangement]`. `samples/` has programs with known answers, correct ones and
-//! typical mistakes. Each test that holds on the wire too runs again as `udp::NAME`.
+//! typical mistakes. Each test runs again as `mapped::NAME` with `--map-memory`, and as `udp::NAME` if
+//! it holds on the wire too.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -15,6 +16,7 @@ use std::thread;
 use common::{Host, Run, compile};
 use libtest_mimic::{Arguments, Trial};
 
+const MAP_MEMORY: &str = "--map-memory";
 const SUITE: &str = "tests/conformance";
 /// The arrangements that differ from `processes` only in how a peer's memory is reached.
 const WAYS_TO_MEMORY: [&str; 2] = ["::seccomp", "::pid_namespaces"];
@@ -32,12 +34,17 @@ struct Test {
 }
 
 impl Test {
-    fn on_both_links(self) -> impl Iterator<Item = Self> {
-        let mut twin = self.clone();
-        twin.name = format!("udp::{}", self.name);
-        twin.options.push("--link=udp".into());
-        let twin = (!self.needs_shared_memory).then_some(twin);
-        [self].into_iter().chain(twin)
+    fn in_every_setting(self) -> impl Iterator<Item = Self> {
+        let twin = |prefix: &str, option: &str| {
+            let mut twin = self.clone();
+            twin.name = format!("{prefix}::{}", self.name);
+            twin.options.push(option.into());
+            twin
+        };
+        let on_wire = (!self.needs_shared_memory).then(|| twin("udp", "--link=udp"));
+        let is_mapped = self.options.iter().any(|option| option == MAP_MEMORY);
+        let mapped = (!is_mapped).then(|| twin("mapped", MAP_MEMORY));
+        [Some(self), on_wire, mapped].into_iter().flatten()
     }
 
     fn into_trial(self) -> Trial {
@@ -66,7 +73,7 @@ fn main() -> ExitCode {
     let trials = tests
         .into_iter()
         .flatten()
-        .flat_map(Test::on_both_links)
+        .flat_map(Test::in_every_setting)
         .map(Test::into_trial);
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }

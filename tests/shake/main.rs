@@ -59,7 +59,6 @@ fn the_opcode_of_a_failed_completion_is_junk() {
 }
 
 #[test]
-#[ignore]
 fn the_bytes_before_an_ipv4_header_are_junk() {
     only_shaking_shows("bytes_before_an_ipv4_header");
 }

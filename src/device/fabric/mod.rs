@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 pub use message::{Attend, Message};
-pub use peer::{Peer, Presence};
+pub use peer::{Peer, Presence, Reach};
 
 use self::message::{Hello, MAX_LEN};
 use super::Device;

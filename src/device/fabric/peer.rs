@@ -56,16 +56,17 @@ pub struct Peer {
     this: Weak<Self>,
     device: Weak<Device>,
     block: Block,
-    reach: OnceLock<Reach>,
+    reach: OnceLock<Arc<Reach>>,
     gone: OnceLock<Option<&'static str>>,
     /// Datagrams on the socket that it has not taken yet.
     datagrams: std::sync::atomic::AtomicU32,
     link: Mutex<Link>,
 }
 
+/// What a peer has sent so that it can be served.
 #[derive(Debug)]
-struct Reach {
-    arena: Arc<Arena>,
+pub struct Reach {
+    pub arena: Arc<Arena>,
     memory: Memory,
     holder: Holder,
 }
@@ -109,10 +110,12 @@ impl Peer {
     /// This process as its own peer.
     pub fn own(device: Weak<Device>, arena: Arc<Arena>, holder: Holder) -> Arc<Self> {
         let peer = Self::new(device, holder.block());
-        peer.reach.get_or_init(|| Reach {
-            arena,
-            memory: Memory::Own,
-            holder,
+        peer.reach.get_or_init(|| {
+            Arc::new(Reach {
+                arena,
+                memory: Memory::Own,
+                holder,
+            })
         });
         peer
     }
@@ -137,18 +140,23 @@ impl Peer {
             (Some(why), _) => Presence::Gone(*why),
             (None, None) => Presence::Awaited,
             (None, Some(reach)) if reach.has_died() => Presence::Gone(None),
-            (None, Some(reach)) => Presence::Here(Host {
-                arena: &reach.arena,
-                memory: &reach.memory,
-                owner: Some(self),
-                me,
-            }),
+            (None, Some(reach)) => Presence::Here(reach.host(self, me)),
         }
+    }
+
+    pub fn reach(&self) -> Option<&Arc<Reach>> {
+        self.reach.get()
+    }
+
+    /// Whether the engine knows it to be gone. Its pulse may tell that sooner.
+    #[inline(always)]
+    pub fn has_left(&self) -> bool {
+        self.gone.get().is_some()
     }
 
     #[inline]
     pub fn is_gone(&self) -> bool {
-        self.gone.get().is_some() || self.reach.get().is_some_and(Reach::has_died)
+        self.has_left() || self.reach.get().is_some_and(|reach| reach.has_died())
     }
 
     pub(super) fn has_hung_up(&self) -> bool {
@@ -280,10 +288,12 @@ impl Peer {
             match files.next().map(Arena::attach) {
                 Some(Ok(arena)) if arena.header::<Header>().version.load(Relaxed) == VERSION => {
                     let memory = Memory::of_peer(pid, hello.guard, files.next());
-                    self.reach.get_or_init(|| Reach {
-                        arena: Arc::new(arena),
-                        memory,
-                        holder: Holder(hello.holder),
+                    self.reach.get_or_init(|| {
+                        Arc::new(Reach {
+                            arena: Arc::new(arena),
+                            memory,
+                            holder: Holder(hello.holder),
+                        })
                     });
                     device.log().debug(format_args!(
                         "met process {pid}, which has QPs from {}",
@@ -369,6 +379,16 @@ fn read(connection: &Connection, buffer: &mut [u8]) -> Result<(Option<Message>, 
 }
 
 impl Reach {
+    #[inline(always)]
+    pub fn host<'a>(&'a self, owner: &'a Peer, me: &'a Identity) -> Host<'a> {
+        Host {
+            arena: &self.arena,
+            memory: &self.memory,
+            owner: Some(owner),
+            me,
+        }
+    }
+
     #[inline]
     fn has_died(&self) -> bool {
         self.arena.header::<Header>().pulse.has_stopped()

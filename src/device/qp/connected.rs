@@ -17,7 +17,6 @@ use crate::device::shared::Host;
 use crate::device::xrc;
 use crate::model::{Absence, Destination, Fault, Operation, QpAttributes, QpType, Qpn, Refusal};
 use crate::os::arena::Arena;
-use crate::os::lock;
 use crate::os::span::Span;
 
 /// Where a connected QP's requests go.
@@ -60,7 +59,7 @@ impl Qp {
     }
 
     pub(in crate::device) fn set_domain(&self, arena: Arc<Arena>) {
-        lock(&self.sends).route.domain = Some(arena);
+        self.sends.lock().route.domain = Some(arena);
         self.run();
     }
 
@@ -90,6 +89,7 @@ impl Qp {
         };
         if let Err(Refusal::Absent(_)) = outcome {
             route.peer.take_if(|peer| peer.is_gone());
+            sends.express = None;
             self.check_list(work)?;
         }
         outcome

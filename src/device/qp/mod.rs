@@ -6,6 +6,7 @@
 
 mod captured;
 mod connected;
+mod express;
 mod modify;
 mod published;
 mod retry;
@@ -18,6 +19,7 @@ mod work;
 
 use std::sync::{Arc, Mutex, Weak};
 
+pub use express::Piece;
 pub use modify::QpStatus;
 pub use send_queue::Poster;
 pub use work::Payload;
@@ -40,6 +42,7 @@ use crate::model::{
     Qpn, Refusal, Result, Status,
 };
 use crate::os::heap::{Extent, Placed};
+use crate::os::latch::Latch;
 use crate::os::lock;
 
 /// What a QP is made with. An XRC send QP has no receive side.
@@ -69,7 +72,7 @@ pub struct Qp {
     slot: Arc<Extent>,
     /// What earlier QPs had moved through the slot.
     moved_before: [u64; 2],
-    sends: Mutex<SendQueue>,
+    sends: Latch<SendQueue>,
     send_cq: Membership,
     sends_retired: Placed<Retired>,
     receiving: Option<Receiving>,
@@ -171,7 +174,7 @@ impl Qp {
                         pd: pd.number,
                         moved_before: slot.get::<Slot>().bytes_moved(),
                         slot,
-                        sends: Mutex::new(SendQueue::new(device.shaker(Shaken::Qp(index)))),
+                        sends: Latch::new(SendQueue::new(device.shaker(Shaken::Qp(index)))),
                         send_cq: options.send_cq.join(member(&sends_retired)),
                         receiving: receive_cq.map(|cq| Receiving {
                             cq: cq.join(member(&queue.get().retired)),
@@ -297,7 +300,7 @@ impl Qp {
 
     /// Fails it for a cause that lies in no request, such as a CQ that has overrun.
     pub fn fail_fatally(&self, cause: &str) {
-        let mut sends = lock(&self.sends);
+        let mut sends = self.sends.lock();
         if !sends.is_destroyed && self.slot().fail() {
             self.facts().error.set(cause);
             self.raise(EventKind::QpFatal);
@@ -350,7 +353,7 @@ impl Qp {
     pub fn destroy(&self) -> Result<()> {
         let control = lock(&self.control);
         let _claims = self.life.end()?;
-        let mut sends = lock(&self.sends);
+        let mut sends = self.sends.lock();
         self.stop_lagging(&mut sends);
         sends.is_destroyed = true;
         drop(sends);
@@ -370,7 +373,7 @@ impl Qp {
 /// Does whatever is due: after a timer, the doorbell, or a peer's hello.
 impl Task for Qp {
     fn run(&self) {
-        let mut sends = lock(&self.sends);
+        let mut sends = self.sends.lock();
         if !sends.is_destroyed {
             sends.alarm.rang();
             self.advance(&mut sends);

@@ -20,7 +20,7 @@ impl Qp {
     pub fn modify(&self, change: &Change) -> Result<QpState> {
         let (adapter, slot) = (&self.device.adapter, self.slot());
         let _control = lock(&self.control);
-        let mut sends = lock(&self.sends);
+        let mut sends = self.sends.lock();
         if sends.is_destroyed {
             return Err(Error::NotLive("QP"));
         }
@@ -54,7 +54,7 @@ impl Qp {
                 self.receiving
                     .as_ref()
                     .inspect(|receiving| receiving.cq.settle());
-                sends = lock(&self.sends);
+                sends = self.sends.lock();
             }
             _ => {
                 if (from, to) == (QpState::Rts, QpState::Sqd) {
@@ -65,6 +65,7 @@ impl Qp {
                     wired.restart();
                 }
                 sends.attributes.update(&change.attributes, change.mask);
+                sends.express = None;
                 slot.configure(&sends.attributes);
                 if change.mask.contains(AttributeMask::RQ_PSN) {
                     slot.set_psn(sends.attributes.rq_psn);
@@ -85,7 +86,7 @@ impl Qp {
     pub(super) fn reset(&self, then: impl FnOnce(&Slot)) {
         let slot = self.slot();
         {
-            let mut sends = lock(&self.sends);
+            let mut sends = self.sends.lock();
             slot.set_state(QpState::Reset);
             self.send_cq.discard();
             sends.reset();
@@ -110,7 +111,7 @@ impl Qp {
     }
 
     pub fn query(&self) -> QpStatus {
-        let sends = lock(&self.sends);
+        let sends = self.sends.lock();
         let mut attributes = sends.attributes;
         if self.qp_type != QpType::Ud {
             attributes.rq_psn = self.slot().psn();

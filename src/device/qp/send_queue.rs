@@ -2,11 +2,11 @@
 //! engine and the timers that the QP was given.
 
 use std::collections::VecDeque;
-use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
 use super::connected::Route;
+use super::express::{Express, Piece};
 use super::retry::Attempts;
 use super::shaken::Delays;
 use super::unconnected::Routes;
@@ -22,8 +22,9 @@ use crate::model::{
     Completion, Error, EventKind, Fault, Operation, QpAttributes, QpState, QpType, Refusal, Result,
     SendFlags, SendRequest, Status,
 };
+use crate::os::latch::Guard;
 use crate::os::wait::{self, Backoff};
-use crate::os::{lock, log, trace};
+use crate::os::{log, trace};
 
 /// The bytes that one call moves before it leaves the rest to the engine, and that the engine moves
 /// before it turns to other work.
@@ -43,6 +44,7 @@ pub(super) struct SendQueue {
     pub head: Attempts,
     pub route: Route,
     pub routes: Routes,
+    pub express: Option<Box<Express>>,
     /// Takes the place of `route` and `head` if the peer is on the wire.
     pub wired: Option<Box<Wired>>,
     pub delays: Option<Box<Delays>>,
@@ -87,7 +89,7 @@ pub(super) enum Step {
 /// Holds a send queue for a run of posts.
 pub struct Poster<'a> {
     qp: &'a Qp,
-    sends: MutexGuard<'a, SendQueue>,
+    sends: Guard<'a, SendQueue>,
     budget: i64,
 }
 
@@ -114,8 +116,7 @@ impl Poster<'_> {
     #[inline(always)]
     pub fn check_room(&self, requests: usize) -> Result<()> {
         let (state, capacity) = (self.qp.slot().state(), self.qp.capacities.sends);
-        let posted = self.qp.slot().sent.posted.get();
-        let used = posted.wrapping_sub(self.qp.sends_retired.load(Acquire));
+        let used = self.qp.slots_used();
         if state < QpState::Rts {
             Err(Error::WrongState {
                 work: "sends",
@@ -130,6 +131,31 @@ impl Poster<'_> {
         } else {
             Ok(())
         }
+    }
+
+    /// Posts the request and carries it out whole, or does nothing.
+    #[inline(always)]
+    pub fn post_express(&mut self, request: &SendRequest, piece: Piece<'_>) -> Option<()> {
+        let (qp, sends) = (self.qp, &mut *self.sends);
+        let is_clear = qp.slot().is_in(QpState::Rts)
+            && sends.waiting.is_empty()
+            && qp.slots_used() < qp.capacities.sends
+            && !request.flags.contains(SendFlags::FENCE)
+            && qp.device.adapter.detours.get().is_empty()
+            && !trace::is_on();
+        is_clear.then_some(())?;
+        qp.attempt_express(sends, request, piece)?;
+        qp.slot().sent.posted.increment();
+        sends.was_starved = false;
+        qp.count_sent(
+            sends,
+            sends.attributes.path_mtu.packets(piece.len()),
+            piece.len(),
+        );
+        if let Some((completion, slots)) = qp.conclude(request, Status::Success, piece.len()) {
+            qp.send_cq.complete(completion, slots);
+        }
+        Some(())
     }
 
     #[inline]
@@ -165,6 +191,7 @@ impl Poster<'_> {
 impl Drop for Poster<'_> {
     #[inline]
     fn drop(&mut self) {
+        pacing::sent();
         if self.sends.wired.is_some() {
             self.qp.advance(&mut self.sends);
         }
@@ -174,12 +201,18 @@ impl Drop for Poster<'_> {
 impl Qp {
     #[inline]
     pub fn poster(&self) -> Poster<'_> {
-        pacing::sent();
         Poster {
             qp: self,
-            sends: lock(&self.sends),
+            sends: self.sends.lock(),
             budget: BUDGET,
         }
+    }
+
+    /// The slots that wait for a completion to be polled.
+    #[inline(always)]
+    fn slots_used(&self) -> u32 {
+        let posted = self.slot().sent.posted.get();
+        posted.wrapping_sub(self.sends_retired.load(Acquire))
     }
 
     /// Our reads end inside the post, but an adapter's are still in flight when the next is posted,
@@ -313,6 +346,7 @@ impl Qp {
             match outcome {
                 Ok(Step::Done) => {
                     sends.was_starved = false;
+                    self.open_express(sends);
                     return self.finish(sends, work, len);
                 }
                 Ok(Step::Partway) => {
@@ -390,21 +424,40 @@ impl Qp {
             } else {
                 sends.attributes.path_mtu.packets(len)
             };
-            sends.attributes.sq_psn = sends.attributes.sq_psn.after(packets);
-            self.slot().sent.add(len, packets);
+            self.count_sent(sends, packets, len);
         }
         self.complete(sends, work.request, Status::Success, len);
         true
     }
 
     #[inline(always)]
+    fn count_sent(&self, sends: &mut SendQueue, packets: u32, len: u32) {
+        sends.attributes.sq_psn = sends.attributes.sq_psn.after(packets);
+        self.slot().sent.add(len, packets);
+    }
+
+    #[inline(always)]
     fn complete(&self, sends: &mut SendQueue, request: &SendRequest, status: Status, len: u32) {
         sends.head = Attempts::default();
+        if let Some((completion, slots)) = self.conclude(request, status, len) {
+            match &mut sends.delays {
+                Some(delays) => delays.hold_completion(self, completion, slots),
+                None => self.send_cq.complete(completion, slots),
+            }
+        }
+    }
+
+    /// The completion of a request that has ended, if it gets one, with the slots that it gives back.
+    #[inline(always)]
+    fn conclude(
+        &self,
+        request: &SendRequest,
+        status: Status,
+        len: u32,
+    ) -> Option<(Completion, u32)> {
         self.slot().sent.ended.increment();
-        if status != Status::Success
-            || self.signals_all
-            || request.flags.contains(SendFlags::SIGNALED)
-        {
+        let is_signaled = self.signals_all || request.flags.contains(SendFlags::SIGNALED);
+        (is_signaled || status != Status::Success).then(|| {
             let completion = Completion {
                 id: request.id,
                 status,
@@ -413,12 +466,8 @@ impl Qp {
                 qpn: self.qpn,
                 ..Completion::default()
             };
-            let slots = self.slot().sent.report();
-            match &mut sends.delays {
-                Some(delays) => delays.hold_completion(self, completion, slots),
-                None => self.send_cq.complete(completion, slots),
-            }
-        }
+            (completion, self.slot().sent.report())
+        })
     }
 
     /// Ends a request with an error. The caller flushes the rest.

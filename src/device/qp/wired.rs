@@ -16,7 +16,7 @@ use crate::model::{
 };
 use crate::os::pages::Survey;
 use crate::os::span::Span;
-use crate::os::{lock, trace};
+use crate::os::trace;
 use crate::roce::packet::{Header, Packet, Service};
 use crate::roce::transport::{self, Failure, Request, Requester, RequesterConfig};
 
@@ -77,7 +77,7 @@ impl Qp {
     }
 
     pub(in crate::device) fn take_responses(&self, packets: &[Packet<'_>]) {
-        let sends = &mut *lock(&self.sends);
+        let sends = &mut *self.sends.lock();
         self.pump(sends, packets);
         self.report(sends);
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 
 use zerocopy::FromBytes;
 
-use super::receives::{load_sge, store_sge};
+use super::receives::{Record, Stage, load_sge, store_sge};
 use super::{Host, pack, unpack};
 use crate::device::fabric::Attend;
 use crate::model::{
@@ -89,19 +89,41 @@ pub struct Entry {
 
 /// At least one entry, and a power of two unless the arena is damaged.
 #[derive(Clone, Copy)]
-struct Ring<'a>(&'a [Entry]);
+pub struct Ring<'a>(&'a [Entry]);
 
 impl<'a> Ring<'a> {
     #[inline(always)]
+    pub fn new(entries: &'a [Entry]) -> Self {
+        Self(entries)
+    }
+
+    #[inline(always)]
     fn entry(self, position: u32) -> &'a Entry {
         &self.0[position as usize & (self.0.len() - 1)]
+    }
+
+    #[inline(always)]
+    fn visible(self, position: u32) -> Option<&'a Entry> {
+        let entry = self.entry(position);
+        (entry.sequence.load(Acquire) == position.wrapping_add(1)).then_some(entry)
+    }
+
+    #[inline(always)]
+    pub fn has(self, position: u32) -> bool {
+        self.visible(position).is_some()
+    }
+
+    /// Starts to fetch the entry that the owner will read a few after `position`.
+    #[inline(always)]
+    pub fn prefetch(self, position: u32) {
+        prefetch(self.entry(position.wrapping_add(AHEAD)));
     }
 }
 
 /// An entry that is reserved for a completion.
 #[derive(Clone, Copy)]
 pub(super) struct Place<'a> {
-    pub position: u32,
+    position: u32,
     entry: &'a Entry,
 }
 
@@ -158,58 +180,98 @@ impl Completions {
         }
     }
 
+    /// The line of the ring, and its entries.
+    #[inline(always)]
+    pub(super) fn layout(&self) -> (Line, usize) {
+        let entries = self.setup.entries.load(Relaxed).max(1);
+        (self.setup.ring.load(Relaxed), entries as usize)
+    }
+
     #[inline(always)]
     fn ring<'a>(&self, host: Host<'a>) -> Result<Ring<'a>, Refusal> {
-        let entries = self.setup.entries.load(Relaxed).max(1);
-        host.slice(self.setup.ring.load(Relaxed), entries as usize)
-            .map(Ring)
+        let (line, entries) = self.layout();
+        host.slice(line, entries).map(Ring)
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_next(&self, ring: Ring<'_>) {
+        prefetch_to_write(ring.entry(self.producer.tail.load(Relaxed)));
     }
 
     /// Where the next completion goes. The caller holds the lock.
     #[inline(always)]
     pub(super) fn reserve<'a>(&self, host: Host<'a>) -> Result<Place<'a>, Refusal> {
-        let (position, ring) = (self.next_position(host)?, self.ring(host)?);
+        self.place(self.ring(host)?)
+            .ok_or_else(|| self.refuse(host))
+    }
+
+    /// As [`Completions::reserve`], but a full CQ is left as it is.
+    #[inline(always)]
+    pub(super) fn place<'a>(&self, ring: Ring<'a>) -> Option<Place<'a>> {
+        let (setup, producer) = (&self.setup, &self.producer);
+        let (position, depth) = (producer.tail.load(Relaxed), setup.depth.load(Relaxed));
+        let at_most = u64::from(position.wrapping_sub(producer.head.load(Relaxed)))
+            + u64::from(setup.most_kept.load(Relaxed));
+        if self.has_overrun() || at_most >= depth.into() && self.count_exactly(position) >= depth {
+            return None;
+        }
         prefetch_to_write(ring.entry(position.wrapping_add(AHEAD)));
-        Ok(Place {
+        Some(Place {
             position,
             entry: ring.entry(position),
         })
     }
 
+    /// The completions that take up room.
+    #[inline(never)]
+    fn count_exactly(&self, tail: u32) -> u32 {
+        let (head, kept) = unpack(self.consumer.head_and_kept.load(Acquire));
+        self.producer.head.store(head, Relaxed);
+        let counts_kept = self.setup.ignores_overrun.load(Relaxed) == 0;
+        tail.wrapping_sub(head)
+            .saturating_add(kept * u32::from(counts_kept))
+    }
+
+    /// There is no room.
+    #[cold]
+    fn refuse(&self, host: Host<'_>) -> Refusal {
+        if self.setup.ignores_overrun.load(Relaxed) == 0 {
+            self.overrun(host);
+            return Fault::CqOverrun.into();
+        }
+        // The owner makes room, by dropping the oldest.
+        host.ring(Attend::Cq(self.setup.index.load(Relaxed)));
+        Refusal::Busy
+    }
+
+    /// As [`Completions::pack`], for bytes in one place that go to one place.
     #[inline(always)]
-    fn next_position(&self, host: Host<'_>) -> Result<u32, Refusal> {
-        let (setup, producer) = (&self.setup, &self.producer);
-        let (tail, depth) = (producer.tail.load(Relaxed), setup.depth.load(Relaxed));
-        if self.has_overrun() {
-            return Err(Fault::CqOverrun.into());
+    pub(super) fn pack_one<'a>(
+        &self,
+        host: impl FnOnce() -> Host<'a>,
+        place: Place<'_>,
+        piece: Sge,
+        bytes: Span<'_, false>,
+    ) -> Option<u8> {
+        let [_, _, data @ ..] = &place.entry.parcel;
+        if bytes.len() > size_of_val(data) {
+            return self.pack_outside(host(), place, piece, bytes);
         }
-        if tail
-            .wrapping_sub(producer.head.load(Relaxed))
-            .saturating_add(setup.most_kept.load(Relaxed))
-            < depth
-        {
-            return Ok(tail);
-        }
-        self.reserve_exactly(host, tail, depth)
+        store_sge(place.entry.parcel.first_chunk()?, piece);
+        bytes.bytes().copy_to(Span::of_words(data));
+        Some(2 + bytes.len().div_ceil(8) as u8)
     }
 
     #[inline(never)]
-    fn reserve_exactly(&self, host: Host<'_>, tail: u32, depth: u32) -> Result<u32, Refusal> {
-        let (setup, producer) = (&self.setup, &self.producer);
-        let (head, kept) = unpack(self.consumer.head_and_kept.load(Acquire));
-        producer.head.store(head, Relaxed);
-        let in_ring = tail.wrapping_sub(head);
-        if setup.ignores_overrun.load(Relaxed) == 0 {
-            if in_ring.saturating_add(kept) >= depth {
-                self.overrun(host);
-                return Err(Fault::CqOverrun.into());
-            }
-        } else if in_ring >= depth {
-            // The owner makes room, by dropping the oldest.
-            host.ring(Attend::Cq(setup.index.load(Relaxed)));
-            return Err(Refusal::Busy);
-        }
-        Ok(tail)
+    fn pack_outside(
+        &self,
+        host: Host<'_>,
+        place: Place<'_>,
+        piece: Sge,
+        bytes: Span<'_, false>,
+    ) -> Option<u8> {
+        self.pack(host, place, std::iter::once(piece), bytes.bytes())
+            .ok()?
     }
 
     /// Packs `bytes` for the completion at `place`, to be scattered over `pieces`. Gives what
@@ -280,21 +342,27 @@ impl Completions {
     }
 
     #[inline(always)]
-    fn stamp<'a>(&self, host: Host<'a>, position: u32) -> Option<&'a AtomicU64> {
+    fn stamp<'a>(&self, host: impl FnOnce() -> Host<'a>, position: u32) -> Option<&'a AtomicU64> {
         let line = Some(self.setup.stamps.load(Relaxed)).filter(|line| *line != 0)?;
+        self.stamp_at(host(), line, position)
+    }
+
+    #[inline(never)]
+    fn stamp_at<'a>(&self, host: Host<'a>, line: Line, position: u32) -> Option<&'a AtomicU64> {
         let entries = self.setup.entries.load(Relaxed);
         host.arena
             .slice(line, entries as usize)?
             .get((position & entries.wrapping_sub(1)) as usize)
     }
 
-    /// Makes a completion visible. Of its two QP numbers only the one that the owner cannot know is
-    /// kept: `source`, or for XRC `qpn`.
+    /// Completes the receive in `record`. Of its two QP numbers only the one that the owner cannot
+    /// know is kept: `source`, or for XRC `qpn`.
     #[inline(always)]
-    pub(super) fn publish(
+    pub(super) fn publish<'a>(
         &self,
-        host: Host<'_>,
+        host: impl FnOnce() -> Host<'a>,
         Place { position, entry }: Place<'_>,
+        record: &Record,
         member: u32,
         completion: &Completion,
         parcel: u8,
@@ -311,6 +379,8 @@ impl Completions {
             parcel,
         ];
         let qpn = completion.source.max(completion.qpn);
+        record.position.store(position, Relaxed);
+        record.set_stage(Stage::Publishing);
         entry.facts.store(u32::from_le_bytes(facts), Relaxed);
         entry.id.store(completion.id, Relaxed);
         entry
@@ -319,6 +389,7 @@ impl Completions {
         entry.member_and_qpn.store(pack(member, qpn.get()), Relaxed);
         entry.sequence.store(next, Release);
         self.producer.tail.store(next, Release);
+        record.set_stage(Stage::Idle);
     }
 
     /// Finishes a [`Completions::publish`] whose thread died. Says whether it had become visible.
@@ -356,33 +427,52 @@ impl Completions {
     pub fn fill(&self, host: Host<'_>) -> (u32, u32) {
         let (head, kept) = unpack(self.consumer.head_and_kept.load(Acquire));
         let depth = self.setup.depth.load(Relaxed);
-        (
-            kept.saturating_add(self.arrivals(host, head)).min(depth),
-            depth,
-        )
+        let arrivals = self.ring(host).map_or(0, |ring| self.arrivals(ring, head));
+        (kept.saturating_add(arrivals).min(depth), depth)
     }
 
     /// How many entries the ring has after `head`.
-    #[inline]
-    pub fn arrivals(&self, host: Host<'_>, head: u32) -> u32 {
-        match self.visible(host, head) {
-            Some(_) => self.producer.tail.load(Relaxed).wrapping_sub(head).max(1),
-            None => 0,
+    #[inline(always)]
+    pub fn arrivals(&self, ring: Ring<'_>, head: u32) -> u32 {
+        match ring.has(head) {
+            true => self.producer.tail.load(Relaxed).wrapping_sub(head).max(1),
+            false => 0,
         }
     }
 
     #[inline(always)]
     fn visible<'a>(&self, host: Host<'a>, position: u32) -> Option<&'a Entry> {
-        let entry = self.ring(host).ok()?.entry(position);
-        (entry.sequence.load(Acquire) == position.wrapping_add(1)).then_some(entry)
+        self.ring(host).ok()?.visible(position)
     }
 
-    /// Starts to fetch the entry that the owner will read a few after `position`.
-    #[inline]
-    pub fn prefetch(&self, host: Host<'_>, position: u32) {
-        let _ = self
-            .ring(host)
-            .map(|ring| prefetch(ring.entry(position.wrapping_add(AHEAD))));
+    /// The entry at `position`, if it is the usual kind: a good receive of one piece that fits in it.
+    #[inline(always)]
+    pub fn read_short<'a>(&self, ring: Ring<'a>, position: u32) -> Option<Short<'a>> {
+        const RECEIVED: u8 = CompletionOpcode::Receive as u8;
+        let entry = ring.visible(position)?;
+        let [0, RECEIVED, flags, marker] = entry.facts.load(Relaxed).to_le_bytes() else {
+            return None;
+        };
+        let (len, immediate) = unpack(entry.len_and_immediate.load(Relaxed));
+        let (member, qpn) = unpack(entry.member_and_qpn.load(Relaxed));
+        let (header, data) = entry.parcel.split_first_chunk()?;
+        let piece = load_sge(header);
+        let is_short = matches!(marker, 3 | 4) && piece.length as usize <= size_of_val(data);
+        (is_short && self.setup.stamps.load(Relaxed) == 0).then(|| Short {
+            completion: Completion {
+                id: entry.id.load(Relaxed),
+                opcode: CompletionOpcode::Receive,
+                flags: CompletionFlags::from_bits_truncate(flags & 0xf),
+                service_level: flags >> 4,
+                len,
+                immediate,
+                source: Qpn::new(qpn),
+                ..Completion::default()
+            },
+            member,
+            piece,
+            data,
+        })
     }
 
     /// The entry at `position`, for the owner.
@@ -415,7 +505,7 @@ impl Completions {
             qpn: Qpn::new(qpn),
             source: Qpn::new(qpn),
             timestamp: self
-                .stamp(host, position)
+                .stamp(|| host, position)
                 .map_or(0, |stamp| stamp.load(Relaxed)),
         };
         Some(Arrival {
@@ -471,10 +561,10 @@ impl Completions {
 
     /// Raises the completion event, if the CQ is armed for a completion that has just been added.
     #[inline(always)]
-    pub fn notify(&self, host: Host<'_>, is_solicited: bool) {
+    pub fn notify<'a>(&self, host: impl FnOnce() -> Host<'a>, is_solicited: bool) {
         let bell = self.setup.bell.load(Relaxed);
         if bell != 0 {
-            self.fire(host, bell, is_solicited);
+            self.fire(host(), bell, is_solicited);
         }
     }
 
@@ -514,6 +604,14 @@ pub struct Arrival<'a> {
     pub member: u32,
     pub parcel: Parcel<'a>,
     end: Option<u32>,
+}
+
+/// An [`Arrival`] whose parcel is one piece.
+pub struct Short<'a> {
+    pub completion: Completion,
+    pub member: u32,
+    pub piece: Sge,
+    pub data: &'a [AtomicU64],
 }
 
 /// The pieces of a receive buffer, each with the words that hold its bytes.

@@ -3,15 +3,18 @@
 //! A user pins the key, then looks it up. The owner withdraws the key, then looks at the pins. Both
 //! are sequentially consistent, so one of them sees the other.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use zerocopy::FromBytes;
 
-use super::{Host, pack, unpack};
+use super::{Header, Host, pack, unpack};
 use crate::model::{Access, Backing, Key, KeyFault, KeyProblem, KeyUse, Qpn, Refusal, Region};
-use crate::os::arena::{Apart, Line};
+use crate::os::arena::{Apart, Arena, Line, Mapped};
 use crate::os::holder::Holder;
+use crate::os::sharing::Sharing;
 
 /// The line of each key's [`KeySlot`], by the low bits of its id.
 #[derive(FromBytes)]
@@ -51,6 +54,9 @@ pub struct KeySlot {
     qpn: AtomicU32,
     /// The line of its holes, or 0.
     holes: AtomicU32,
+    /// Counts the times that what was published has ceased to hold.
+    edition: AtomicU32,
+    sharing: AtomicU32,
 }
 
 impl KeySlot {
@@ -62,6 +68,7 @@ impl KeySlot {
             Backing::Null => (2, 0),
         };
         self.holes.store(0, Relaxed);
+        self.share(Sharing::None);
         self.pd.store(region.pd, Relaxed);
         self.access.store(region.access.bits(), Relaxed);
         self.start.store(region.start, Relaxed);
@@ -79,10 +86,28 @@ impl KeySlot {
         );
     }
 
+    /// Lets peers map a published region.
+    pub fn share(&self, sharing: Sharing) {
+        self.sharing.store(sharing as u32, Release);
+    }
+
+    /// The addresses that peers can map.
+    #[inline]
+    pub fn shared(&self) -> Range<u64> {
+        let sharing = match self.sharing.load(Acquire) {
+            0 => Sharing::None,
+            1 => Sharing::WholePages,
+            _ => Sharing::All,
+        };
+        let address = self.address.load(Relaxed);
+        sharing.of(address..address.saturating_add(self.len.load(Relaxed)))
+    }
+
     /// Gives a region of pages holes. Like on-demand memory, it then leaves the fast paths.
     pub fn set_holes(&self, line: Line) {
         self.holes.store(line, Release);
         self.backing.store(1, SeqCst);
+        self.edition.fetch_add(1, SeqCst);
     }
 
     pub fn holes(&self) -> Option<Line> {
@@ -91,6 +116,12 @@ impl KeySlot {
 
     pub fn withdraw(&self) {
         self.keys.store(0, SeqCst);
+        self.edition.fetch_add(1, SeqCst);
+    }
+
+    #[inline(always)]
+    pub fn edition(&self) -> u32 {
+        self.edition.load(SeqCst)
     }
 
     #[inline(always)]
@@ -118,9 +149,13 @@ impl KeySlot {
 
 impl<'a> Host<'a> {
     #[inline(always)]
+    pub fn key_line(&self, key: Key) -> Line {
+        self.header().keys.cell(key.id()).load(Acquire)
+    }
+
+    #[inline(always)]
     pub fn key_slot(&self, key: Key) -> Option<&'a KeySlot> {
-        self.arena
-            .get(self.header().keys.cell(key.id()).load(Acquire))
+        self.arena.get(self.key_line(key))
     }
 
     /// Checks an access. The answer holds for as long as the key is pinned.
@@ -138,22 +173,26 @@ impl<'a> Host<'a> {
     /// Announces that this thread is using the key `id`.
     #[inline(always)]
     pub fn pin(&self, id: u32) -> Result<Pin<'a>, Refusal> {
-        let pins = &self.header().pins;
-        let me = self.me.holder();
-        // The owner's threads and the others keep to their own halves, so that a stopped peer can
-        // never hold up a poll.
-        let (half, first) = match self.memory.is_own() {
-            true => (&pins.own, thread_number()),
-            false => (
-                &pins.others,
-                thread_number() * 7 + usize::from(me.block().0),
-            ),
-        };
-        let word = pack(id, me.0);
-        half[first % HALF]
+        let (half, word) = (self.half(self.header()), pack(id, self.me.holder().0));
+        half[self.usual_cell()]
             .claim(word)
             .or_else(|| self.pin_elsewhere(half, word))
             .ok_or(Refusal::Busy)
+    }
+
+    /// The owner's threads and the others keep to their own halves, so that a stopped peer can never
+    /// hold up a poll.
+    #[inline(always)]
+    fn half<'h>(&self, header: &'h Header) -> &'h [Apart<PinCell>; HALF] {
+        match self.memory.is_own() {
+            true => &header.pins.own,
+            false => &header.pins.others,
+        }
+    }
+
+    #[inline(always)]
+    fn usual_cell(&self) -> usize {
+        (thread_number() * 7 + usize::from(self.me.holder().block().0)) % HALF
     }
 
     #[cold]
@@ -162,6 +201,30 @@ impl<'a> Host<'a> {
         half.iter()
             .find_map(|cell| cell.claim(word))
             .or_else(|| freed.find_map(|cell| cell.claim(word)))
+    }
+}
+
+/// The cell in which one thread usually pins, looked up once.
+pub struct Peg {
+    cell: Mapped<PinCell>,
+    holder: Holder,
+}
+
+impl Peg {
+    /// `arena` is that of `host`.
+    pub fn new(host: Host<'_>, arena: &Arc<Arena>) -> Self {
+        Self {
+            cell: Mapped::new(arena, |arena| {
+                &*host.half(arena.header())[host.usual_cell()]
+            }),
+            holder: host.me.holder(),
+        }
+    }
+
+    /// As [`Host::pin`], unless another thread has the cell.
+    #[inline(always)]
+    pub fn pin(&self, id: u32) -> Option<Pin<'_>> {
+        self.cell.claim(pack(id, self.holder.0))
     }
 }
 

@@ -62,7 +62,7 @@ impl<'a> Lane<'a> {
         }
         drop((taking, publishing));
         if cq.has_any(self.host) {
-            cq.notify(self.host, true);
+            cq.notify(|| self.host, true);
         }
         Ok(())
     }
@@ -178,20 +178,18 @@ impl Reservation<'_> {
             parcel,
             held,
         } = self;
-        let record = lane.record();
-        record.position.store(place.position, Relaxed);
-        record.set_stage(Stage::Publishing);
+        let member = lane.slot.setup.member.load(Relaxed);
         cq.publish(
-            lane.host,
+            || lane.host,
             place,
-            lane.slot.setup.member.load(Relaxed),
+            lane.record(),
+            member,
             completion,
             parcel,
         );
-        record.set_stage(Stage::Idle);
         drop(held);
         cq.notify(
-            lane.host,
+            || lane.host,
             is_solicited || completion.status != Status::Success,
         );
     }

@@ -9,6 +9,7 @@ pub mod groups;
 pub mod keys;
 pub mod lane;
 pub mod receives;
+pub mod shortcut;
 pub mod slot;
 pub mod traps;
 
@@ -23,7 +24,7 @@ use crate::model::{Block, Fault, Qpn, Refusal};
 use crate::os::arena::{Apart, Arena, Line, Shared};
 use crate::os::holder::{Identity, Lock};
 use crate::os::memory::Memory;
-use crate::os::thread::Pulse;
+use crate::os::pulse::Pulse;
 
 /// Changes whenever the arena's layout or the messages do. Processes that differ refuse each other.
 pub const VERSION: u32 = 1;
@@ -91,10 +92,15 @@ impl<'a> Host<'a> {
             .ok_or(Refusal::Fault(Fault::Damaged))
     }
 
+    /// The line of [`Host::qp_slot`], or 0.
+    #[inline(always)]
+    pub fn qp_line(&self, qpn: Qpn) -> Line {
+        self.header().qps[qpn.index() as usize].load(Acquire)
+    }
+
     /// The slot that has, or last had, a QP's index.
     pub fn qp_slot(&self, qpn: Qpn) -> Option<&'a slot::Slot> {
-        let line = self.header().qps[qpn.index() as usize].load(Acquire);
-        self.arena.get(line).filter(|_| line != 0)
+        self.arena.get(self.qp_line(qpn))
     }
 
     /// Rings the doorbell.

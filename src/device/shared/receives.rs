@@ -99,15 +99,43 @@ impl<'a> Ring<'a> {
         &self.words[(position as usize & self.mask) * self.stride..][..self.stride]
     }
 
+    /// The words of an entry with one piece.
+    #[inline(always)]
+    fn front(&self, position: u64) -> Option<&'a [AtomicU64; 4]> {
+        let start = (position as usize & self.mask) * self.stride;
+        self.words.get(start..start.wrapping_add(4))?.first_chunk()
+    }
+
+    /// What to prefetch at `position`.
+    #[inline(always)]
+    fn ahead(&self, position: u64) -> *const AtomicU64 {
+        let index = (position as usize + AHEAD as usize) & self.mask;
+        self.words.as_ptr().wrapping_add(index * self.stride)
+    }
+
     #[inline(always)]
     pub fn post(&self, position: u64, id: u64, list: &[Sge]) {
+        let first = match (list, self.front(position)) {
+            ([sge], Some([first, word, buffer @ ..])) => {
+                word.store(id, Relaxed);
+                store_sge(buffer, *sge);
+                first
+            }
+            _ => self.fill(position, id, list),
+        };
+        first.store(tag(position, list.len()), Release);
+        prefetch_to_write(self.ahead(position));
+    }
+
+    /// Writes all but the first word, and gives that.
+    #[inline(never)]
+    fn fill(self, position: u64, id: u64, list: &[Sge]) -> &'a AtomicU64 {
         let entry = self.entry(position);
         entry[1].store(id, Relaxed);
         for (words, sge) in entry[2..].as_chunks().0.iter().zip(list) {
             store_sge(words, *sge);
         }
-        entry[0].store((position + 1) << 8 | list.len() as u64, Release);
-        prefetch_to_write(&self.entry(position + u64::from(AHEAD))[0]);
+        &entry[0]
     }
 
     /// The id and the list of the entry at `position`, if it has been posted.
@@ -128,6 +156,19 @@ impl<'a> Ring<'a> {
             to.store(from.load(Relaxed), Relaxed);
         }
     }
+}
+
+/// The first word of the entry at `position`, with a list of `sges` pieces.
+#[inline(always)]
+fn tag(position: u64, sges: usize) -> u64 {
+    position.wrapping_add(1) << 8 | sges as u64
+}
+
+/// A receive that is still in its queue.
+pub(super) struct Peeked {
+    head: u64,
+    pub id: u64,
+    pub buffer: Sge,
 }
 
 #[inline]
@@ -160,7 +201,12 @@ impl Receives {
     }
 
     #[inline(always)]
-    fn ring<'a>(&self, host: Host<'a>) -> Result<Ring<'a>, Refusal> {
+    pub(super) fn ring_line(&self) -> Line {
+        self.setup.ring.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(super) fn layout(&self) -> Result<(Line, Shape), Refusal> {
         let shape = Shape {
             entries: self.setup.entries.load(Relaxed),
             sges: self.setup.sges.load(Relaxed),
@@ -168,7 +214,13 @@ impl Receives {
         if shape.entries == 0 || shape.sges as usize > MAX_SGE {
             return Err(Fault::Damaged.into());
         }
-        Ok(shape.over(host.slice(self.setup.ring.load(Relaxed), shape.words())?))
+        Ok((self.ring_line(), shape))
+    }
+
+    #[inline(always)]
+    fn ring<'a>(&self, host: Host<'a>) -> Result<Ring<'a>, Refusal> {
+        let (line, shape) = self.layout()?;
+        Ok(shape.over(host.slice(line, shape.words())?))
     }
 
     /// How many receives wait to be taken. Without the lock, this is only a hint.
@@ -197,21 +249,58 @@ impl Receives {
         let Some(entry) = ring.posted(head) else {
             return Ok(false);
         };
-        let copy = |(to, from): (&AtomicU64, &AtomicU64)| to.store(from.load(Relaxed), Relaxed);
-        match <&[_; 3]>::try_from(entry) {
-            // With a length that the compiler knows, the usual entry takes no loop.
-            Ok(one_piece) => record.words.iter().zip(one_piece).for_each(copy),
-            Err(_) => record.words.iter().zip(entry).for_each(copy),
+        for (to, from) in record.words.iter().zip(entry) {
+            to.store(from.load(Relaxed), Relaxed);
         }
-        record.sges.store((entry.len() / 2) as u8, Relaxed);
+        self.advance(|| host, ring, head, record, (entry.len() / 2) as u8);
+        Ok(true)
+    }
+
+    /// The oldest receive, if its buffer is one piece.
+    #[inline(always)]
+    pub(super) fn peek(&self, ring: Ring<'_>) -> Option<Peeked> {
+        let head = self.taker.head.load(Relaxed);
+        let [first, id, buffer @ ..] = ring.front(head)?;
+        (first.load(Acquire) == tag(head, 1)).then(|| Peeked {
+            head,
+            id: id.load(Relaxed),
+            buffer: load_sge(buffer),
+        })
+    }
+
+    /// As [`Receives::take`].
+    #[inline(always)]
+    pub(super) fn take_peeked<'a>(
+        &self,
+        host: impl FnOnce() -> Host<'a>,
+        ring: Ring<'_>,
+        receive: &Peeked,
+        record: &Record,
+    ) {
+        let [id, buffer @ ..] = record.words.first_chunk::<3>().expect("it has many");
+        id.store(receive.id, Relaxed);
+        store_sge(buffer, receive.buffer);
+        self.advance(host, ring, receive.head, record, 1);
+    }
+
+    /// Moves past the receive at `head`, whose words are in `record`.
+    #[inline(always)]
+    fn advance<'a>(
+        &self,
+        host: impl FnOnce() -> Host<'a>,
+        ring: Ring<'_>,
+        head: u64,
+        record: &Record,
+        sges: u8,
+    ) {
+        record.sges.store(sges, Relaxed);
         record.ticket.store(head, Relaxed);
         record.set_stage(Stage::Held);
         self.taker.head.store(head + 1, Release);
-        prefetch(&ring.entry(head + u64::from(AHEAD))[0]);
+        prefetch(ring.ahead(head));
         if self.is_shared() {
-            self.check_limit(host, ring, head + 1);
+            self.check_limit(host(), ring, head + 1);
         }
-        Ok(true)
     }
 
     /// Finishes a [`Receives::take`] whose thread died.
@@ -225,7 +314,7 @@ impl Receives {
         Ok(())
     }
 
-    #[inline]
+    #[inline(never)]
     fn check_limit(&self, host: Host<'_>, ring: Ring<'_>, head: u64) {
         // Pairs with the fence in `arm`: we see the limit, or the owner sees the new head.
         fence(SeqCst);

@@ -40,6 +40,8 @@ pub struct Setup {
     is_established: AtomicU8,
     /// Which of the arena's traps its receives meet.
     traps: AtomicU8,
+    /// Goes up after each change to what a [shortcut](super::shortcut) relies on, but for the state.
+    edition: AtomicU32,
     qpn: AtomicU32,
     dest_qpn: AtomicU32,
     access: AtomicU32,
@@ -158,6 +160,7 @@ impl Slot {
         setup.member.store(resources.member, Relaxed);
         setup.domain.store(resources.domain, Relaxed);
         setup.qp_type.store(qp_type as u8, Release);
+        self.revise();
     }
 
     /// The payload of its own requests, and of its peers'.
@@ -189,6 +192,7 @@ impl Slot {
     /// Frees the slot of a QP in RESET.
     pub fn vacate(&self) {
         self.setup.qp_type.store(0, Release);
+        self.revise();
     }
 
     /// Publishes the attributes that a responder needs.
@@ -202,6 +206,29 @@ impl Slot {
         setup.dest_qpn.store(attributes.dest_qpn.get(), Relaxed);
         setup.access.store(attributes.access.bits(), Relaxed);
         setup.qkey.store(attributes.qkey, Relaxed);
+        self.revise();
+    }
+
+    fn revise(&self) {
+        self.setup.edition.fetch_add(1, Release);
+    }
+
+    /// While this stays the same, so does what the slot accepts.
+    #[inline(always)]
+    pub fn standing(&self) -> (u32, u8) {
+        (
+            self.setup.edition.load(Acquire),
+            self.setup.state.load(Acquire),
+        )
+    }
+
+    #[inline(always)]
+    pub fn is_in(&self, state: QpState) -> bool {
+        self.setup.state.load(Acquire) == state as u8
+    }
+
+    pub fn is_established(&self) -> bool {
+        self.setup.is_established.load(Relaxed) != 0
     }
 
     /// What [`Slot::configure`] published, with the PSN that is expected next.
@@ -253,8 +280,7 @@ impl Slot {
 
     /// Says whether this is the connection's first packet.
     pub fn establish(&self) -> bool {
-        let established = &self.setup.is_established;
-        established.load(Relaxed) == 0 && established.swap(1, Relaxed) == 0
+        !self.is_established() && self.setup.is_established.swap(1, Relaxed) == 0
     }
 
     pub fn post_news(&self, kind: EventKind) {
@@ -290,6 +316,7 @@ impl Slot {
         let (qp_type, wanted) = (&self.setup.qp_type, u8::from(is_cut_off) * CUT_OFF);
         let change = |old: u8| (old & CUT_OFF != wanted).then_some(old ^ CUT_OFF);
         let _ = qp_type.fetch_update(AcqRel, Acquire, change);
+        self.revise();
     }
 
     #[inline]
@@ -299,6 +326,7 @@ impl Slot {
 
     pub fn set_traps(&self, mask: u8) {
         self.setup.traps.store(mask, Release);
+        self.revise();
     }
 
     #[inline]

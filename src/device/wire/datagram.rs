@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::{Incident, Sender};
 use crate::device::responder::Envelope as Delivery;
 use crate::device::{Device, datagram};
-use crate::model::grh::{self, Grh};
+use crate::model::grh::Grh;
 use crate::model::{Absence, Address, Gid, LinkLayer, Notice, Psn, Qpn, Refusal};
 use crate::os::pages::Survey;
 use crate::os::span::{Source, Span};
@@ -109,7 +109,7 @@ impl Device {
             hop_limit: envelope.hop_limit,
         };
         let len = packet.payload.len() as u32;
-        let grh: [u8; grh::LEN] = grh.encode(LinkLayer::Ethernet, len, notice != Notice::None);
+        let grh = self.shake_grh(grh.encode(LinkLayer::Ethernet, len, notice != Notice::None));
         let spans = [Span::from(&grh[..]), Span::from(packet.payload)];
         let datagram = datagram::Packet {
             qkey,

@@ -7,7 +7,7 @@ use rustix::mm::{Advice, MsyncFlags};
 
 pub use survey::{Mappings, Survey};
 
-use super::read_file;
+use super::maps;
 use crate::model::{Error, MemoryProblem, Result};
 
 /// A range up to this size is simply faulted in, as an adapter's driver would. A larger one is
@@ -23,25 +23,23 @@ pub fn check(address: u64, len: u64, write: bool) -> Result<()> {
     if len == 0 || len <= SMALL && populate(address, len, write).is_ok() {
         return Ok(());
     }
-    let Ok(maps) = read_file("/proc/thread-self/maps") else {
+    let Some(mappings) = maps::all() else {
         return is_mapped(address, len)
             .then_some(())
             .ok_or(bad(address, MemoryProblem::Unmapped));
     };
     let mut next = address;
-    let lines = maps.split(|byte| *byte == b'\n').filter_map(Mapping::parse);
-    for mapping in lines.filter(|mapping| mapping.end > address) {
-        if mapping.start > next {
+    for part in maps::within(&mappings, address..end) {
+        if part.range.start > next {
             break;
         }
-        let last = mapping.end.min(end) - 1;
-        if !mapping.is_readable || mapping.has_file && !is_backed(last) {
+        if !part.is_readable || part.inode != 0 && !is_backed(part.range.end - 1) {
             return Err(bad(next, MemoryProblem::Unreadable));
         }
-        if write && !mapping.is_writable {
+        if write && !part.is_writable {
             return Err(bad(next, MemoryProblem::ReadOnly));
         }
-        next = mapping.end;
+        next = part.range.end;
         if next >= end {
             return Ok(());
         }
@@ -85,30 +83,6 @@ fn is_mapped(address: u64, len: u64) -> bool {
     let (start, len) = pages(address, len);
     // SAFETY: an asynchronous sync does nothing but check the range.
     unsafe { rustix::mm::msync(start, len, MsyncFlags::ASYNC) }.is_ok()
-}
-
-/// One line of `/proc/self/maps`.
-struct Mapping {
-    start: u64,
-    end: u64,
-    is_readable: bool,
-    is_writable: bool,
-    has_file: bool,
-}
-
-impl Mapping {
-    fn parse(line: &[u8]) -> Option<Self> {
-        let mut fields = line.split(|byte| *byte == b' ');
-        let (start, end) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
-        let permissions = fields.next()?;
-        Some(Self {
-            start: u64::from_str_radix(start, 16).ok()?,
-            end: u64::from_str_radix(end, 16).ok()?,
-            is_readable: permissions.contains(&b'r'),
-            is_writable: permissions.contains(&b'w'),
-            has_file: fields.nth(2)? != b"0",
-        })
-    }
 }
 
 #[cfg(test)]

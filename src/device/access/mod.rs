@@ -3,21 +3,29 @@
 //! A checked key is the proof that the memory is there. By registering a range the program promised
 //! to keep it mapped, and a pin keeps `ibv_dereg_mr` from returning.
 
-use std::sync::atomic::AtomicU64;
+mod pass;
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::{AtomicU64, fence};
 
 use arrayvec::ArrayVec;
 
+pub use self::pass::{Buffer, LocalPass, Pass, RemotePass};
 use super::shared::Host;
 use super::shared::keys::{ALL_KEYS, Pin};
 use crate::model::{
-    Access, Backing, Fault, KeyFault, KeyProblem, KeyUse, MAX_SGE, Qpn, Refusal, Sge, Side,
+    Access, Backing, Fault, KeyFault, KeyProblem, KeyUse, MAX_SGE, Qpn, Refusal, Remote, Sge, Side,
 };
-use crate::os::memory::{CopyError, Protection};
+use crate::os::memory::{CopyError, Memory, Protection};
 use crate::os::pages;
 use crate::os::span::{Bytes, Sink, Source, Span};
 
 /// The most bytes that move under one lock or pin.
 pub const CHUNK: u32 = 1 << 20;
+
+/// A copy through a view saves more than another system call costs, if it is this long.
+const WORTH_A_CALL: u64 = 32 << 10;
 
 /// What a null region reads as.
 static ZEROS: [AtomicU64; CHUNK as usize / 8] = [const { AtomicU64::new(0) }; _];
@@ -39,6 +47,19 @@ impl Scope {
             side: Side::Local,
             address: sge.addr,
             len: sge.length,
+            needs,
+            pd: self.pd,
+            qpn: self.qpn,
+        }
+    }
+
+    #[inline]
+    pub fn remote(self, remote: Remote, len: u32, needs: Access) -> KeyUse {
+        KeyUse {
+            key: remote.rkey,
+            side: Side::Remote,
+            address: remote.address,
+            len,
             needs,
             pd: self.pd,
             qpn: self.qpn,
@@ -183,9 +204,12 @@ impl Pinned<'_> {
         let Some(address) = self.address(offset, from.len(), true)? else {
             return Ok(());
         };
-        // SAFETY: `address` has checked that the bytes lie in the pinned range, which is writable.
-        unsafe { self.host.memory.write(address, from, self.protection()) }
-            .map_err(|error| self.failed(error))
+        self.in_parts(address, from, |memory, address, part| {
+            // Programs poll the last byte.
+            fence(Release);
+            // SAFETY: `address` has checked that the bytes lie in the pinned range, which is writable.
+            unsafe { memory.write(address, part, self.protection()) }
+        })
     }
 
     #[inline]
@@ -193,9 +217,50 @@ impl Pinned<'_> {
         let Some(address) = self.address(offset, to.len(), false)? else {
             return Ok(());
         };
-        // SAFETY: `address` has checked that the bytes lie in the pinned range.
-        unsafe { self.host.memory.read(address, to, self.protection()) }
-            .map_err(|error| self.failed(error))
+        self.in_parts(address, to, |memory, address, part| {
+            // SAFETY: `address` has checked that the bytes lie in the pinned range.
+            unsafe { memory.read(address, part, self.protection()) }
+        })
+    }
+
+    /// Calls `copy` in order with each part of `bytes`, and where that part of the range at `address`
+    /// is: in the host, or in our own view of the pages that it shares.
+    #[inline(always)]
+    fn in_parts<const W: bool>(
+        &self,
+        address: u64,
+        bytes: Bytes<'_, W>,
+        copy: impl Fn(&Memory, u64, Bytes<'_, W>) -> Result<(), CopyError>,
+    ) -> Result<(), AccessError> {
+        let (memory, end) = (self.host.memory, address + bytes.len() as u64);
+        let copied = match self.view(address..end) {
+            None => copy(memory, address, bytes),
+            Some((shown, ours)) => {
+                let (before, rest) = bytes.split((shown.start - address) as usize);
+                let (within, after) = rest.split((shown.end - shown.start) as usize);
+                [
+                    (memory, address, before),
+                    (&Memory::Own, ours, within),
+                    (memory, shown.end, after),
+                ]
+                .into_iter()
+                .filter(|(_, _, part)| part.len() > 0)
+                .try_for_each(|(memory, address, part)| copy(memory, address, part))
+            }
+        };
+        copied.map_err(|error| self.failed(error))
+    }
+
+    /// The part of `range` that is worth reaching through a view, and our address of it.
+    #[inline]
+    fn view(&self, range: Range<u64>) -> Option<(Range<u64>, u64)> {
+        if self.host.memory.is_own() || !matches!(self.backing, Backing::Pages(_)) {
+            return None;
+        }
+        let shared = self.host.key_slot(self.wanted.key)?.shared();
+        let part = shared.start.max(range.start)..shared.end.min(range.end);
+        let (shown, ours) = self.host.arena.view(part.clone(), part.start)?;
+        (shown == range || shown.end - shown.start >= WORTH_A_CALL).then_some((shown, ours))
     }
 
     #[inline(always)]

@@ -1,0 +1,143 @@
+//! The shortest way for the commonest request: a short message in one piece, on a connection to
+//! another process that has carried one before. Whatever it declines is posted the general way.
+
+use std::fmt;
+
+use super::send_queue::SendQueue;
+use super::{Payload, Qp};
+use crate::device::access::{Buffer, LocalPass};
+use crate::device::responder::PARCEL_LIMIT;
+use crate::device::shared::shortcut::{Label, Shortcut};
+use crate::model::{Notice, Operation, QpType, SendFlags, SendRequest, Sge};
+use crate::os::span::Span;
+
+/// The bytes of a request that has them in one place.
+#[derive(Clone, Copy, Debug)]
+pub enum Piece<'a> {
+    Registered(Sge),
+    Inline(Span<'a, false>),
+}
+
+impl Piece<'_> {
+    #[inline(always)]
+    pub(super) fn len(&self) -> u32 {
+        match self {
+            Self::Registered(sge) => sge.length,
+            Self::Inline(bytes) => bytes.len() as u32,
+        }
+    }
+}
+
+impl<'a> Payload<'a> {
+    #[inline]
+    pub fn piece(self) -> Option<Piece<'a>> {
+        match self {
+            Self::Registered(&[sge]) => Some(Piece::Registered(sge)),
+            Self::Registered(_) => None,
+            Self::Inline(bytes) => bytes
+                .spans()
+                .next()
+                .filter(|first| first.len() == bytes.len())
+                .map(Piece::Inline),
+        }
+    }
+}
+
+pub(super) struct Express {
+    shortcut: Shortcut,
+    source: LocalPass<false>,
+    longest: u32,
+}
+
+impl fmt::Debug for Express {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Express").finish_non_exhaustive()
+    }
+}
+
+impl Qp {
+    /// Opens the way, after a request has gone the general one.
+    #[inline]
+    pub(super) fn open_express(&self, sends: &mut SendQueue) {
+        let is_open = |express: &Express| express.shortcut.is_current();
+        let is_far = sends
+            .route
+            .peer
+            .as_ref()
+            .is_some_and(|peer| peer.block() != self.qpn.block());
+        if is_far
+            && matches!(self.qp_type, QpType::Rc | QpType::Uc)
+            && !sends.express.as_deref().is_some_and(is_open)
+        {
+            sends.express = self.new_express(sends);
+        }
+    }
+
+    #[cold]
+    fn new_express(&self, sends: &SendQueue) -> Option<Box<Express>> {
+        let device = &self.device;
+        let peer = sends
+            .route
+            .peer
+            .as_ref()
+            .filter(|_| device.wire.capture.is_none())?;
+        Some(Box::new(Express {
+            shortcut: Shortcut::open(
+                peer,
+                &device.identity,
+                (self.qpn, self.qp_type),
+                &sends.attributes,
+            )?,
+            source: LocalPass::new(device.host(), &device.arena),
+            longest: device.limits().message.min(PARCEL_LIMIT as u32),
+        }))
+    }
+
+    /// Carries the request out whole, or does nothing.
+    #[inline(always)]
+    pub(super) fn attempt_express(
+        &self,
+        sends: &mut SendQueue,
+        request: &SendRequest,
+        piece: Piece<'_>,
+    ) -> Option<()> {
+        let (device, attributes) = (&*self.device, &sends.attributes);
+        let Express {
+            shortcut,
+            source,
+            longest,
+        } = sends.express.as_deref_mut()?;
+        let label = |immediate| Label {
+            psn: attributes.sq_psn,
+            packets: attributes.path_mtu.packets(piece.len()),
+            service_level: attributes.address.service_level,
+            immediate,
+            is_solicited: request.flags.contains(SendFlags::SOLICITED),
+        };
+        if !(1..=*longest).contains(&piece.len()) {
+            return None;
+        }
+        if let Operation::Send(_) = request.operation {
+            shortcut.prepare();
+        }
+        self.send_cq.catch_up();
+        let buffer = match piece {
+            Piece::Inline(bytes) if bytes.len() <= self.capacities.inline as usize => {
+                Buffer::unregistered(bytes)
+            }
+            Piece::Inline(_) => return None,
+            Piece::Registered(sge) => source.open(|| device.host(), self.scope(), sge)?,
+        };
+        let (me, bytes) = (&device.identity, buffer.span());
+        let immediate = match request.operation {
+            Operation::Send(Notice::None) => None,
+            Operation::Send(Notice::Immediate(immediate)) => Some(immediate),
+            Operation::Write {
+                to,
+                immediate: None,
+            } => return shortcut.write(me, label(None), to, bytes),
+            _ => return None,
+        };
+        shortcut.send(me, label(immediate), bytes)
+    }
+}

@@ -1,0 +1,71 @@
+//! A word that the kernel marks when a thread dies.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// A word of shared memory that says whether its process still runs.
+///
+/// It is a robust futex. The kernel marks it before anyone can learn of the death or `exec` in
+/// another way, and reading it costs a sender nothing. A socket's hang-up comes a moment too late:
+/// a send posted right after `waitpid` would still succeed.
+#[derive(Debug, zerocopy::FromBytes)]
+#[repr(transparent)]
+pub struct Pulse(AtomicU32);
+
+const OWNER_DIED: u32 = 1 << 30;
+
+/// The kernel's `struct robust_list_head`, followed by its only entry.
+#[repr(C)]
+struct RobustList {
+    first: usize,
+    futex_offset: isize,
+    pending: usize,
+    entry: usize,
+}
+
+impl Pulse {
+    #[inline]
+    pub fn has_stopped(&self) -> bool {
+        self.0.load(Relaxed) & OWNER_DIED != 0
+    }
+
+    /// Runs `body`. The pulse stops when it returns, or when the thread dies in it.
+    ///
+    /// This takes the place of the thread's own list of robust mutexes, so it is for our thread only.
+    pub fn beat_during(&self, body: impl FnOnce()) {
+        struct Registered<'a>(&'a Pulse, *mut RobustList);
+
+        impl Drop for Registered<'_> {
+            fn drop(&mut self) {
+                self.0.0.store(OWNER_DIED, Relaxed);
+                // SAFETY: once the kernel has forgotten the list, nothing refers to it.
+                unsafe {
+                    libc::syscall(libc::SYS_set_robust_list, 0usize, size_of::<[usize; 3]>());
+                    drop(Box::from_raw(self.1));
+                }
+            }
+        }
+
+        let list = Box::into_raw(Box::new(RobustList {
+            first: 0,
+            futex_offset: 0,
+            pending: 0,
+            entry: 0,
+        }));
+        let _registered = Registered(self, list);
+        self.0.store(
+            rustix::thread::gettid().as_raw_nonzero().get() as u32,
+            Relaxed,
+        );
+        // SAFETY: the list and the word both outlive `_registered`. Where the call is refused, the
+        // hang-up alone reports a death.
+        unsafe {
+            let entry = (&raw mut (*list).entry).expose_provenance();
+            (*list).first = entry;
+            (*list).entry = list.expose_provenance();
+            (*list).futex_offset = self.0.as_ptr().expose_provenance().wrapping_sub(entry) as isize;
+            libc::syscall(libc::SYS_set_robust_list, list, size_of::<[usize; 3]>());
+        }
+        body();
+    }
+}
