@@ -3,6 +3,10 @@
 
 // Each module is a layer, and uses only the layers listed before it.
 
+// In the unit tests, loom can take over the atomics of an arena.
+#[cfg(test)]
+extern crate loom_std as std;
+
 mod model;
 
 mod roce;

@@ -219,7 +219,7 @@ impl Process {
         if !prefers_file && self.by_pid.load(Relaxed) {
             match self.copy_by_pid(address, &vectors, len) {
                 Ok(moved) if moved == 8 + len => return Ok(()),
-                Ok(_) => return Err(CopyError::Unmapped),
+                Ok(_) => return Err(self.why_short()),
                 // A process whose main thread has exited cannot be named either, yet lives.
                 Err(_) if self.file.is_some() => self.by_pid.store(false, Relaxed),
                 Err(Errno::FAULT | Errno::SRCH) => return Err(CopyError::Gone),
@@ -230,7 +230,16 @@ impl Process {
         match Self::copy_by_file(file, address, &vectors[1..]) {
             Ok(moved) if moved == len => Ok(()),
             Ok(0) => Err(CopyError::Gone),
-            _ => Err(CopyError::Unmapped),
+            _ => Err(self.why_short()),
+        }
+    }
+
+    /// The process can die between two vectors of one copy. Then its file gives no bytes at all.
+    #[cold]
+    fn why_short(&self) -> CopyError {
+        match (self.file.as_ref()).map(|file| rustix::io::pread(file, &mut [0], self.guard)) {
+            Some(Ok(0)) => CopyError::Gone,
+            _ => CopyError::Unmapped,
         }
     }
 

@@ -25,6 +25,15 @@ macro_rules! atomic {
             }
         }
 
+        /// For the futex calls of other crates.
+        impl std::ops::Deref for $name {
+            type Target = std::sync::atomic::$name;
+
+            fn deref(&self) -> &Self::Target {
+                &self.0
+            }
+        }
+
         impl $name {
             pub const fn new(value: $int) -> Self {
                 Self(std::sync::atomic::$name::new(value))

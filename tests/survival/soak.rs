@@ -16,8 +16,7 @@ fn survivors_are_unharmed() {
         "tests/conformance/harness/check.c",
     ];
     let (host, program) = (Host::isolated(), compile("soak", &sources));
-    let mut soak = host.run("nice");
-    soak.arg(program);
+    let mut soak = host.run(program);
     soak.args(env::var("SOAK").as_deref().unwrap_or(SHORT).split(' '));
     soak.env("SOFTVERBS", SOFTVERBS).env("TMPDIR", host.home());
     // Requests fail all the time, as they should.

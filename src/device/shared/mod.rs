@@ -8,6 +8,8 @@ pub mod facts;
 pub mod groups;
 pub mod keys;
 pub mod lane;
+#[cfg(test)]
+mod models;
 pub mod receives;
 pub mod shortcut;
 pub mod slot;

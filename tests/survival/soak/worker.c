@@ -215,8 +215,10 @@ static void check_failure(struct end *e, struct ibv_wc wc)
 		fail("request %#lx of QP %#x failed with \"%s\", though both ends are sound", wc.wr_id, wc.qp_num,
 		     ibv_wc_status_str(wc.status));
 	CHECK(e->serial || is_auditing);
-	CHECK(wc.status == IBV_WC_WR_FLUSH_ERR || wc.status == IBV_WC_REM_ACCESS_ERR ||
-	      (wc.status == IBV_WC_RNR_RETRY_EXC_ERR && e == &auditors[0]));
+	/* A partner that dies falls silent. Only one that deregisters refuses a request. */
+	bool is_refused = wc.status == IBV_WC_REM_ACCESS_ERR && e->partner && card(e->partner)->is_closing;
+	if (wc.status != IBV_WC_WR_FLUSH_ERR && !is_refused && (e->serial || wc.status != IBV_WC_RNR_RETRY_EXC_ERR))
+		fail("request %#lx of QP %#x failed with \"%s\"", wc.wr_id, wc.qp_num, ibv_wc_status_str(wc.status));
 	e->has_failed = true;
 }
 
