@@ -9,11 +9,12 @@ use std::process::ExitCode;
 use common::{Host, Run, compile};
 use libtest_mimic::{Arguments, Trial};
 
-const SOURCES: [&str; 9] = [
+const SOURCES: [&str; 10] = [
     "tests/cm/rig.c",
     "tests/cm/connections.c",
     "tests/cm/datagrams.c",
     "tests/cm/events.c",
+    "tests/cm/faults.c",
     "tests/cm/newer.c",
     "tests/cm/ports.c",
     "tests/cm/processes.c",

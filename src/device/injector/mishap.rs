@@ -168,18 +168,18 @@ impl Adapter {
         let is_due =
             |rule: &&mut Rule| rule.injection.effect == Effect::Disconnect && rule.is_due(now);
         for rule in rules.iter_mut().filter(is_due) {
-            let mut broken = 0;
+            let mut has_fired = false;
             for (subject, connection) in connections() {
                 let is_meant = match rule.pending {
                     Pending::Request(qpn) => subject.qp == Some(qpn),
                     _ => rule.is_for(&running.qps.complete(&subject), &self.port),
                 };
-                broken += u64::from(is_meant && cut(connection));
+                has_fired |= is_meant && cut(connection);
             }
-            if broken > 0 || rule.pending != Pending::Time {
+            if has_fired || rule.pending != Pending::Time {
                 rule.pending = Pending::Nothing;
             }
-            self.count_firings(rule, broken);
+            self.count_firings(rule, has_fired.into());
         }
     }
 }
