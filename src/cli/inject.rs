@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 use super::{Failure, faults};
-use crate::device::injector::desk::{self, CLEAR, DONE};
+use crate::device::injector::desk::{self, DONE, Order};
 use crate::device::live::{Found, devices_of};
 use crate::model::injection::{BadSpec, Injection};
 use crate::os::inspect;
@@ -43,12 +43,17 @@ pub fn run(flags: &InjectFlags) -> Result<i32, Failure> {
     let names: Vec<_> = names.iter().map(String::as_str).collect();
     let refuse = |bad: BadSpec| Failure::Option(format!("inject has {bad}"));
     (faults.iter()).try_for_each(|fault| fault.check_device(&names).map_err(refuse))?;
-    for device in &devices {
-        let is_meant = |fault: &&Injection| fault.is_for_device(&device.name());
-        let specs = faults.iter().filter(is_meant).map(Injection::to_string);
-        let mut orders = (flags.clear.then(|| CLEAR.into()).into_iter()).chain(specs);
-        orders.try_for_each(|order| process.order(device, &order))?;
+    let give_all = |order| {
+        devices.iter().try_for_each(|device| {
+            let mut meant = faults.iter().filter(|it| it.is_for_device(&device.name()));
+            meant.try_for_each(|fault| process.order(device, order, &fault.to_string()))
+        })
+    };
+    give_all(Order::Vet)?;
+    for device in devices.iter().filter(|_| flags.clear) {
+        process.order(device, Order::Clear, "")?;
     }
+    give_all(Order::Arm)?;
     Ok(0)
 }
 
@@ -59,7 +64,7 @@ impl Process {
         Failure::Inject(self.0, why.to_string())
     }
 
-    fn order(&self, device: &Found, order: &str) -> Result<(), Failure> {
+    fn order(&self, device: &Found, order: Order, spec: &str) -> Result<(), Failure> {
         // In another network namespace, the name is free or a stranger's.
         let call = Connection::to(&desk::name(device.block())).ok();
         let call = call.filter(|call| call.pid().cast_unsigned() == self.0);
@@ -67,7 +72,8 @@ impl Process {
             self.unreachable("it is another user's, or in another network namespace (see nsenter)")
         })?;
         let ended = |_| self.unreachable("it has closed the device");
-        call.send(order.as_bytes(), &[]).map_err(ended)?;
+        let message = [&[order as u8], spec.as_bytes()].concat();
+        call.send(&message, &[]).map_err(ended)?;
         let (deadline, mut buffer) = (Instant::now() + PATIENCE, vec![0; 16 * Injection::MAX_LEN]);
         loop {
             call.wait_until(Instant::now() + GLANCE);

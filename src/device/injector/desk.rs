@@ -1,7 +1,6 @@
 //! Where a running device takes the orders of `softverbs inject`, from its own user only.
 //!
-//! An order is one message on a new connection: a spec, or [`CLEAR`]. The answer is [`DONE`], or the
-//! reason for a refusal.
+//! An order is one message on a new connection. The answer is [`DONE`], or the reason for a refusal.
 
 use std::sync::{Arc, Mutex, Weak};
 
@@ -14,7 +13,15 @@ use crate::model::{Block, Result};
 use crate::os::socket::{Connection, Listener, Name};
 use crate::os::{Doing, lock};
 
-pub const CLEAR: &str = "clear";
+/// An order's first byte. A spec follows the first two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// Only says whether the fault would be refused.
+    Vet = 1,
+    Arm,
+    Clear,
+}
+
 pub const DONE: &str = "done";
 
 pub fn name(block: Block) -> Name {
@@ -50,14 +57,15 @@ impl Desk {
     }
 }
 
-fn obey(adapter: &Adapter, order: &[u8]) -> String {
-    let order = String::from_utf8_lossy(order);
-    let outcome = match &*order {
-        CLEAR => {
+fn obey(adapter: &Adapter, order: u8, spec: &[u8]) -> String {
+    let fault = String::from_utf8_lossy(spec).parse();
+    let outcome = match order {
+        _ if order == Order::Clear as u8 => {
             adapter.disarm(|_| true);
             Ok(())
         }
-        spec => (spec.parse()).and_then(|fault| Adapter::arm_on([adapter], &fault).map(drop)),
+        _ if order == Order::Vet as u8 => fault.and_then(|fault| adapter.vet(&fault)),
+        _ => fault.and_then(|fault| Adapter::arm_on([adapter], &fault).map(drop)),
     };
     outcome.map_or_else(|refusal| refusal.to_string(), |()| DONE.into())
 }
@@ -71,11 +79,11 @@ impl Task for Desk {
         let next = || lock(&self.listener).as_ref()?.accept().ok()?;
         let watch = |call| device.engine.watch(call, self.this.clone()).ok();
         calls.extend(std::iter::from_fn(next).filter_map(watch));
-        calls.retain(|call| match call.receive(&mut [0; Injection::MAX_LEN]) {
+        calls.retain(|call| match call.receive(&mut [0; 1 + Injection::MAX_LEN]) {
             Err(Errno::AGAIN) => true,
             // One who has given up on a stopped process has said that nothing was done.
-            Ok((order, _)) if !call.has_hung_up() => {
-                let _ = call.send(obey(&device.adapter, order).as_bytes(), &[]);
+            Ok(([order, spec @ ..], _)) if !call.has_hung_up() => {
+                let _ = call.send(obey(&device.adapter, *order, spec).as_bytes(), &[]);
                 false
             }
             _ => false,

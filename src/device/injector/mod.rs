@@ -103,11 +103,8 @@ impl Adapter {
         adapters: impl IntoIterator<Item = &'a Self>,
         injection: &Injection,
     ) -> Result<FaultId, BadSpec> {
-        let (id, selection) = (FaultId::fresh(), &injection.selection);
+        let id = FaultId::fresh();
         trace::emit(|| Event::FaultArmed);
-        if let Some(name) = (selection.program.as_ref()).filter(|name| !program::is_named(name)) {
-            return Err(injection.never(format_args!("the program is not named {name:?}")));
-        }
         let adapters: Vec<_> = adapters.into_iter().collect();
         let names: Vec<_> = adapters.iter().map(|adapter| adapter.name()).collect();
         injection.check_device(&names)?;
@@ -118,8 +115,16 @@ impl Adapter {
         Ok(id)
     }
 
+    /// Refuses a fault that can never fire in this program, or with these settings.
+    fn vet(&self, injection: &Injection) -> Result<(), BadSpec> {
+        match (injection.selection.program.as_ref()).filter(|name| !program::is_named(name)) {
+            Some(name) => Err(injection.never(format_args!("the program is not named {name:?}"))),
+            None => injection.check(&self.settings),
+        }
+    }
+
     fn arm(&self, id: FaultId, injection: &Injection) -> Result<(), BadSpec> {
-        injection.check(&self.settings)?;
+        self.vet(injection)?;
         self.change_faults(|state| {
             let mut rule = Rule::new(id, injection.clone(), self.settings.seed, clock());
             state.give_trap(&mut rule)?;

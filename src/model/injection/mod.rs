@@ -17,7 +17,7 @@ pub use parse::{BadSpec, Injections};
 pub use selection::{Cadence, PeerChoice, QpChoice, Selection};
 
 use super::settings::Link;
-use super::{CompletionOpcode, LinkLayer, QpType, Settings, Status};
+use super::{CompletionOpcode, LinkLayer, Profile, QpType, Settings, Status};
 
 /// One fault, as a spec describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -93,6 +93,16 @@ impl RequestKind {
         matches!(self, Self::Bind | Self::Invalidate)
     }
 
+    fn exists_in(self, profile: &Profile) -> bool {
+        match self {
+            Self::Any | Self::Send | Self::Write | Self::Read => true,
+            Self::Atomic => profile.features.atomics,
+            Self::Flush => profile.features.flush,
+            Self::Bind => profile.limits.windows > 0,
+            Self::Invalidate => profile.features.invalidation,
+        }
+    }
+
     /// Whether an adapter can end such a request with `status`, on a QP of this type.
     pub fn can_end_with(self, status: Status, qp_type: QpType) -> bool {
         match status {
@@ -154,7 +164,11 @@ impl Injection {
 
     /// Refuses a fault that cannot fire on a device with these settings.
     pub fn check(&self, settings: &Settings) -> Result<(), BadSpec> {
-        let why = match (settings.link, settings.profile.port.link_layer) {
+        let profile = &settings.profile;
+        let why = match (settings.link, profile.port.link_layer) {
+            _ if matches!(self.effect, Effect::Request { kind, .. } if !kind.exists_in(profile)) => {
+                "the profile has no such operation"
+            }
             _ if !self.effect.needs_wire() => return Ok(()),
             (Link::Shm, _) => "the link is shm, which has no packets; use --link udp",
             (_, LinkLayer::InfiniBand) => "an InfiniBand port sends no UDP packets",
