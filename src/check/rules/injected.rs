@@ -16,7 +16,7 @@ pub struct Faults {
 
 impl Faults {
     pub fn fired(&mut self, effect: Effect) {
-        self.have_struck = true;
+        self.have_struck |= !matches!(effect, Effect::Latency(_) | Effect::Bandwidth(_));
         self.have_spoilt_teardown |= matches!(effect, Effect::Call { call, .. } if call.destroys());
     }
 

@@ -116,10 +116,11 @@ pub(super) fn destroying(
     }
 }
 
-/// Libraries keep a context and a domain for good, so those alone are no leak.
+/// Libraries keep a context and a domain for good, so those alone are no leak. A process that has met an
+/// injected fault is not expected to tidy up.
 pub fn exiting(program: &Program, out: &mut Drafts) {
     let left = program.live(|object| !matches!(object.shape, Shape::Context | Shape::Pd));
-    if !left.is_empty() && !program.faults.have_spoilt_teardown {
+    if !left.is_empty() && !program.faults.have_struck {
         out.add(leak("the process exits with objects left", &left).fact(census(&left)));
     }
 }

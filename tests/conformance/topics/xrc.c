@@ -1,5 +1,5 @@
 /* XRC: one connection into a domain reaches the SRQs of every process that has opened it. */
-#include "../harness/fixture.h"
+#include "../harness/faults.h"
 
 #include <dirent.h>
 #include <limits.h>
@@ -114,6 +114,31 @@ static void was_exercised(struct inbox *in)
 	arrives(in, 1, SLOT);
 	EQUAL(*(uint64_t *)(in->buf + SLOTS * SLOT), 3);
 	holds(in->buf + SLOTS * SLOT + 8, 5000, 1);
+}
+
+PAIR(an_injected_fault_holds_up_a_message_and_fails_a_receive, .processes = true)
+{
+	if (requester) {
+		struct end *e = connect_to_peer(END(.type = IBV_QPT_XRC_SEND));
+		struct address to = hear_address();
+		POST(e, IBV_WR_SEND, .srqn = to.srqn);
+		stays_empty(e->cq);
+		meet();
+		succeeds(e->cq, 0);
+		send_to(e, to, 8, IBV_WC_REM_INV_REQ_ERR);
+	} else {
+		struct ibv_xrcd *domain = private_domain();
+		connect_to_peer(new_target(domain));
+		int outage = arm("port=down");
+		arm("op=recv,status=LOC_LEN_ERR,nth=2");
+		struct inbox in = new_inbox(domain);
+		tell_address(in.address);
+		meet();
+		OK(softverbs_fault_clear(outage));
+		succeeds(in.cq, 0);
+		completes(in.cq, 1, IBV_WC_LOC_LEN_ERR);
+	}
+	meet();
 }
 
 PAIR(one_connection_reaches_several_srqs, .both_apis = true)
