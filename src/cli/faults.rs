@@ -1,11 +1,16 @@
 //! Faults as the command takes them: several, and from files.
 
 use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::Failure;
 use crate::model::injection::Injections;
+
+/// The faults go into one variable, and the kernel lets that have little more.
+const LONGEST: u64 = 120_000;
 
 /// The faults of all `values`, each of which holds specs or is `@FILE`. `source` names them in errors.
 pub fn gather<'a>(
@@ -26,10 +31,14 @@ pub fn gather<'a>(
 }
 
 fn read(path: &Path) -> Result<Injections, String> {
-    let text = std::fs::read_to_string(path);
-    let text = text.map_err(|error| format!("cannot read {path:?}: {error}"))?;
+    let mut bytes = Vec::new();
+    let len = File::open(path).and_then(|file| file.take(LONGEST + 1).read_to_end(&mut bytes));
+    if len.map_err(|error| format!("cannot read {path:?}: {error}"))? as u64 > LONGEST {
+        return Err(format!("file {path:?} has more than {LONGEST} bytes"));
+    }
+    let text = encoding_rs::UTF_8.decode(&bytes).0;
     let mut all = Injections::default();
-    for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
+    for (line, number) in text.lines().zip(1..) {
         let more = line.parse::<Injections>();
         let more = more.map_err(|bad| format!("file {path:?}, line {number}, has {bad}"))?;
         all.0.extend(more.0);

@@ -267,13 +267,8 @@ impl<'a> Responder<'a> {
 
     /// How many bytes the next receive has room for.
     pub fn room(&self) -> Result<u64, Refusal> {
-        // A message that a trap has picked fails when it is taken.
-        let _ = self.receive();
-        Ok(self
-            .hold_receive()?
-            .list()
-            .map(|sge| u64::from(sge.length))
-            .sum())
+        let record = self.receive().map_err(|refusal| self.refuse(refusal))?;
+        Ok(record.list().map(|sge| u64::from(sge.length)).sum())
     }
 
     /// Whether the owner can scatter the bytes itself, when it polls. It checks the keys again then.
@@ -441,7 +436,8 @@ impl<'a> Responder<'a> {
 
     /// Checks that `part` of the buffer that the current or next send goes to is still mapped.
     pub fn check_receive(&self, survey: &mut Survey, part: Part) -> Result<(), Refusal> {
-        let (lane, list) = (self.resources(), self.receive()?.list());
+        let record = self.receive().map_err(|refusal| self.refuse(refusal))?;
+        let (lane, list) = (self.resources(), record.list());
         let scope = Scope {
             pd: lane.slot.setup.receive_pd.load(Relaxed),
             qpn: self.qpn,

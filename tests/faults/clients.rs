@@ -3,14 +3,19 @@
 use crate::common::{Host, Outcome, Run, listens_on_cm, listens_on_tcp};
 use crate::softverbs;
 
-const PINGPONG: (&str, &str) = ("ibv_rc_pingpong -g 1 -n 50", "ibv_rc_pingpong -g 1 -n 50 192.0.2.1");
+const PINGPONG: (&str, &str) = (
+    "ibv_rc_pingpong -g 1 -n 50",
+    "ibv_rc_pingpong -g 1 -n 50 192.0.2.1",
+);
 const RPING: (&str, &str) = ("rping -s -C 50", "rping -c -C 50 -a 192.0.2.1");
 
 /// The outcome of a client that has the fault, which must fire and draw no blame from the checker.
 fn client(link: &str, spec: &str, (server, client): (&str, &str)) -> Outcome {
     let host = Host::isolated().with("SOFTVERBS_LINK", link);
     let server = softverbs(&host, &format!("run -- {server}")).start();
-    server.wait_until("it listens", || listens_on_cm(server.id()) || listens_on_tcp(server.id()));
+    server.wait_until("it listens", || {
+        listens_on_cm(server.id()) || listens_on_tcp(server.id())
+    });
     // They post one buffer many times, with or without faults.
     let check = "check --allow overlapping-buffers --require faults";
     let words = format!("{check} --fault {spec} -- {client}");
@@ -37,10 +42,25 @@ fn a_call_fails() {
 
 #[test]
 fn a_request_or_a_receive_fails() {
-    sees("op=send,status=RETRY_EXC_ERR,nth=9", PINGPONG, "exceeded (12)");
-    sees("op=recv,status=LOC_LEN_ERR,nth=9", PINGPONG, "length error (1)");
-    let writes = ("ib_write_bw -x 1 -F -n 200", "ib_write_bw -x 1 -F -n 200 192.0.2.1");
-    sees("op=write,status=REM_ACCESS_ERR,nth=100", writes, "status 10");
+    sees(
+        "op=send,status=RETRY_EXC_ERR,nth=9",
+        PINGPONG,
+        "exceeded (12)",
+    );
+    sees(
+        "op=recv,status=LOC_LEN_ERR,nth=9",
+        PINGPONG,
+        "length error (1)",
+    );
+    let writes = (
+        "ib_write_bw -x 1 -F -n 200",
+        "ib_write_bw -x 1 -F -n 200 192.0.2.1",
+    );
+    sees(
+        "op=write,status=REM_ACCESS_ERR,nth=100",
+        writes,
+        "status 10",
+    );
 }
 
 #[test]
@@ -53,8 +73,10 @@ fn the_port_goes_down() {
 
 #[test]
 fn the_port_comes_up_again_before_retries_run_out() {
-
-    let writes = ("ib_write_bw -R -F -n 50", "ib_write_bw -R -F -n 50 192.0.2.1");
+    let writes = (
+        "ib_write_bw -R -F -n 50",
+        "ib_write_bw -R -F -n 50 192.0.2.1",
+    );
     let outcome = client("udp", "port=down,nth=9,for=20ms", writes);
     assert!(outcome.status.success(), "{outcome}");
 }

@@ -19,7 +19,10 @@ fn inject(host: &Host, target: &Process, words: &str) -> Outcome {
 fn a_running_process_meets_the_fault() {
     let host = Host::local();
     for (spec, status) in [
-        ("op=write,status=REM_ACCESS_ERR,nth=3", "remote access error"),
+        (
+            "op=write,status=REM_ACCESS_ERR,nth=3",
+            "remote access error",
+        ),
         ("port=down", "retry counter exceeded"),
         ("fatal", "Flushed"),
     ] {
@@ -59,7 +62,11 @@ fn what_cannot_fire_there_is_refused_and_nothing_is_armed() {
 fn a_process_that_cannot_answer_is_named() {
     let host = Host::local();
     let sleeper = host.run("sleep").arg("100").start();
-    ends_with(inject(&host, &sleeper, "fatal"), 1, "has a softverbs device open");
+    ends_with(
+        inject(&host, &sleeper, "fatal"),
+        1,
+        "has a softverbs device open",
+    );
 
     let writer = writer(&host, "");
     writer.signal(Signal::STOP);

@@ -13,7 +13,8 @@ fn variable(host: &Host, options: &str, name: &str) -> String {
 #[test]
 fn flags_and_files_are_gathered_in_one_variable() {
     let host = Host::local().with("SOFTVERBS_FAULT", "overridden");
-    let text = "\u{feff}# Ours\r\n\r\n op = write , nth=2  # the second\r\nport=down;port=up,after=1s";
+    let text =
+        "\u{feff}# Ours\r\n\r\n op = write , nth=2  # the second\r\nport=down;port=up,after=1s";
     fs::write(host.home().join("faults"), text).unwrap();
     assert_eq!(
         variable(&host, "--fault fatal --fault @faults", "SOFTVERBS_FAULT"),
@@ -37,6 +38,7 @@ fn a_fault_that_cannot_fire_stops_the_command_from_starting() {
         (&many, "at most 8"),
         ("--fault @bad", "line 3, has \"op=wirte\""),
         ("--fault @empty", "has no fault in it"),
+        ("--fault @/dev/zero", "has more than"),
         ("--fault @absent", "cannot read \"absent\""),
         ("--seed -1", "-1"),
     ] {
@@ -51,7 +53,10 @@ fn a_seed_is_picked_and_printed_only_if_it_matters() {
     let words = "run --fault op=any,probability=1% -- printenv SOFTVERBS_SEED";
     let outcome = softverbs(&host, words).succeeds();
     let seed = outcome.stdout.trim();
-    assert!(outcome.stderr.contains(&format!("--seed {seed} ")), "{outcome}");
+    assert!(
+        outcome.stderr.contains(&format!("--seed {seed} ")),
+        "{outcome}"
+    );
     let options = "--fault op=any,probability=1% --seed 5";
     assert_eq!(variable(&host, options, "SOFTVERBS_SEED"), "5\n");
     let certain = softverbs(&host, "run --fault op=any,nth=5 -- true").succeeds();
@@ -62,10 +67,15 @@ fn a_seed_is_picked_and_printed_only_if_it_matters() {
 fn every_call_that_can_be_named_has_a_conformance_case() {
     let cases = include_str!("../conformance/topics/fault_calls.c");
     let rows = include_str!("../../src/model/injection/calls.rs").lines();
-    let names: Vec<_> = rows.filter_map(|row| row.split("&[\"").nth(1)?.split('"').next()).collect();
+    let names: Vec<_> = rows
+        .filter_map(|row| row.split("&[\"").nth(1)?.split('"').next())
+        .collect();
     assert!(names.len() > 90);
     for name in names {
         let is_tried = [",", ")"].map(|end| cases.contains(&format!("({name}{end}")));
-        assert!(is_tried != [false; 2] || cases.contains(&format!("call={name},")), "{name}");
+        assert!(
+            is_tried != [false; 2] || cases.contains(&format!("call={name},")),
+            "{name}"
+        );
     }
 }

@@ -21,7 +21,11 @@ fn a_run_without_traffic_fails_and_says_how_far_it_came() {
     ends_with(outcome, 67, "no process opened the device");
     for action in ["run", "check"] {
         let words = format!("{action} --require traffic");
-        ends_with(subject(&host, &words, "is_idle").finish(), 67, "carried nothing");
+        ends_with(
+            subject(&host, &words, "is_idle").finish(),
+            67,
+            "carried nothing",
+        );
     }
 }
 
@@ -37,11 +41,17 @@ fn what_a_killed_process_did_counts() {
         let words = format!("run {options}");
         let outcome = script(&host, &words, "is_idle sends_and_is_killed").finish();
         if options.contains("nth") {
-            let lines: Vec<_> = (outcome.stderr.lines()).filter(|it| it.contains("--require")).collect();
+            let lines: Vec<_> = (outcome.stderr.lines())
+                .filter(|it| it.contains("--require"))
+                .collect();
             let idle = "softverbs: --require faults: call=ibv_create_qp,nth=3 never fired";
             assert_eq!((lines.len(), lines[0]), (2, idle), "{outcome}");
         }
-        assert_eq!(outcome.status.success(), !options.contains("nth"), "{outcome}");
+        assert_eq!(
+            outcome.status.success(),
+            !options.contains("nth"),
+            "{outcome}"
+        );
     }
 }
 
@@ -60,7 +70,8 @@ fn a_fault_must_be_armed_and_fire_in_some_process() {
 fn a_fault_that_the_program_arms_must_fire_too() {
     let (host, case) = (Host::local(), "an_unreliable_qp_stops_only_its_send_queue");
     let mut run = softverbs(&host, "run --require faults --");
-    run.arg(&*PROGRAM).arg(format!("fault_requests::{case}::processes"));
+    run.arg(&*PROGRAM)
+        .arg(format!("fault_requests::{case}::processes"));
     ends_with(run.finish(), 67, "op=send,status=RETRY_EXC_ERR never fired");
 }
 
@@ -80,7 +91,11 @@ fn an_outer_run_sees_through_an_inner_one_and_a_long_temporary_directory() {
     std::fs::create_dir(&long).unwrap();
     let inner = script(&host, "run --require traffic", "sends_and_is_killed");
     let mut outer = softverbs(&host, "run --require traffic --");
-    outer.env("TMPDIR", &long).arg(SOFTVERBS).args(inner.get_args()).succeeds();
+    outer
+        .env("TMPDIR", &long)
+        .arg(SOFTVERBS)
+        .args(inner.get_args())
+        .succeeds();
     assert_eq!(std::fs::read_dir(long).unwrap().count(), 0);
 }
 
@@ -88,7 +103,8 @@ fn an_outer_run_sees_through_an_inner_one_and_a_long_temporary_directory() {
 #[test]
 fn a_process_in_another_network_namespace_counts() {
     let host = Host::isolated().with("SOFTVERBS_NETDEV", "lo");
-    let script = "PATH=$PATH:/usr/sbin:/sbin; ip link set lo up; \"$0\" subjects::sends_and_is_killed; true";
+    let script =
+        "PATH=$PATH:/usr/sbin:/sbin; ip link set lo up; \"$0\" subjects::sends_and_is_killed; true";
     let mut run = softverbs(&host, "run --require traffic -- unshare --net sh -c");
     run.arg(script).arg(&*PROGRAM).succeeds();
 }

@@ -79,14 +79,16 @@ impl Task for Desk {
         let next = || lock(&self.listener).as_ref()?.accept().ok()?;
         let watch = |call| device.engine.watch(call, self.this.clone()).ok();
         calls.extend(std::iter::from_fn(next).filter_map(watch));
-        calls.retain(|call| match call.receive(&mut [0; 1 + Injection::MAX_LEN]) {
-            Err(Errno::AGAIN) => true,
-            // One who has given up on a stopped process has said that nothing was done.
-            Ok(([order, spec @ ..], _)) if !call.has_hung_up() => {
-                let _ = call.send(obey(&device.adapter, *order, spec).as_bytes(), &[]);
-                false
-            }
-            _ => false,
-        });
+        calls.retain(
+            |call| match call.receive(&mut [0; 1 + Injection::MAX_LEN]) {
+                Err(Errno::AGAIN) => true,
+                // One who has given up on a stopped process has said that nothing was done.
+                Ok(([order, spec @ ..], _)) if !call.has_hung_up() => {
+                    let _ = call.send(obey(&device.adapter, *order, spec).as_bytes(), &[]);
+                    false
+                }
+                _ => false,
+            },
+        );
     }
 }

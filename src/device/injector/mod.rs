@@ -6,7 +6,6 @@
 mod calls;
 pub mod desk;
 pub mod job;
-#[allow(dead_code)]
 pub mod link;
 mod mishap;
 mod receives;
