@@ -13,6 +13,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#ifndef MREMAP_DONTUNMAP /* The headers may be older than the kernel that we run on. */
+#define MREMAP_DONTUNMAP 4
+#endif
+
 enum how { UNMAPPED, MAPPED_OVER, REMAPPED, DISCARDED, FREED, REALLOCATED };
 
 struct checker {

@@ -1,5 +1,6 @@
 //! Findings as text for a terminal.
 
+use std::env;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
@@ -12,6 +13,11 @@ const SHOWN: (usize, usize) = (2, 6);
 const NAME_WIDTH: usize = 32;
 const LINE_WIDTH: usize = 100;
 
+/// Whether it is a terminal that takes escape sequences.
+pub fn is_screen(stream: &impl IsTerminal) -> bool {
+    stream.is_terminal() && env::var_os("TERM").is_some_and(|kind| kind != "dumb")
+}
+
 pub struct Style {
     has_colour: bool,
     /// Source files under it are shown by their paths from there, and others by their names.
@@ -20,10 +26,10 @@ pub struct Style {
 
 impl Style {
     pub fn of(stream: &impl IsTerminal) -> Self {
-        let is_refused = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+        let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
         Self {
-            has_colour: stream.is_terminal() && !is_refused,
-            directory: std::env::current_dir().unwrap_or_default(),
+            has_colour: !is_set("NO_COLOR") && (is_screen(stream) || is_set("CLICOLOR_FORCE")),
+            directory: env::current_dir().unwrap_or_default(),
         }
     }
 

@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::spelling::hint;
+
 macro_rules! rules {
     ($($variant:ident $name:literal)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -64,9 +66,10 @@ impl FromStr for Rule {
     fn from_str(text: &str) -> Result<Self, String> {
         let name = text.to_ascii_lowercase().replace('_', "-");
         let found = Self::ALL.iter().find(|rule| rule.name() == name);
-        found
-            .copied()
-            .ok_or_else(|| format!("no rule is named {text:?}; `softverbs explain` lists them"))
+        found.copied().ok_or_else(|| {
+            let hint = hint(&name, Self::ALL.iter().map(|rule| rule.name()));
+            format!("no rule is named {text:?} (`softverbs explain` lists them){hint}")
+        })
     }
 }
 

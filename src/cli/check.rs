@@ -4,7 +4,6 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
-use std::process::Command;
 
 use tempfile::NamedTempFile;
 
@@ -106,7 +105,7 @@ pub fn run(
             .map(|path| (options::REPORT, path.into())),
     );
     given.extend(flags.abort.then(|| (options::ABORT, "1".into())));
-    let environment = Environment::prepare(device, &given)?;
+    let environment = Environment::prepare(device, &given, None)?;
     environment
         .checker
         .as_ref()
@@ -114,11 +113,8 @@ pub fn run(
 
     let mut collector =
         NamedTempFile::with_prefix("softverbs-check-").map_err(Failure::Collector)?;
-    let mut child = Command::new(&command[0]);
-    child
-        .args(&command[1..])
-        .envs(environment.variables)
-        .env(options::COLLECTOR, collector.path());
+    let mut child = environment.command(command);
+    child.env(options::COLLECTOR, collector.path());
 
     let (style, mut shown, mut unread) =
         (Style::of(&io::stderr()), Findings::default(), Vec::new());

@@ -4,10 +4,12 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use super::options::DeviceOptions;
-use super::{Failure, check, libraries};
+use super::{Failure, check, libraries, program, say};
 use crate::check::options::{HOOKS, Options};
+use crate::model::settings::{LOG, LogLevel};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {
@@ -25,13 +27,23 @@ pub struct Environment {
 }
 
 impl Environment {
-    /// Checks the options and unpacks the libraries. `checking` has the checker's flags, as variables.
-    pub fn prepare(options: &DeviceOptions, checking: &check::Variables) -> Result<Self, Failure> {
+    /// Checks the options and unpacks the libraries, under `prefix` if there is one. `checking` has
+    /// the checker's flags, as variables.
+    pub fn prepare(
+        options: &DeviceOptions,
+        checking: &check::Variables,
+        prefix: Option<&Path>,
+    ) -> Result<Self, Failure> {
         let inherited = |name| env::var_os(name).unwrap_or_default();
         let mut variables = options.variables()?;
         let (checker, checking) = check::resolve(checking)?.unzip();
         variables.extend(checking.into_iter().flatten());
-        let mut unpacked = libraries::unpack()?;
+        let mut unpacked = match prefix {
+            Some(prefix) => {
+                libraries::install(prefix).map_err(|error| Failure::Write(prefix.into(), error))?
+            }
+            None => libraries::unpack()?,
+        };
         unpacked
             .libraries
             .retain(|path| checker.is_some() || !path.ends_with(HOOKS));
@@ -47,6 +59,20 @@ impl Environment {
             variables.push(("PATH", search_path(&path, &unpacked.tools)));
         }
         Ok(Self { variables, checker })
+    }
+
+    /// A program and its arguments, with the variables. Warns if they will do nothing for it.
+    pub fn command(self, words: &[OsString]) -> Command {
+        let log = self.variables.iter().find(|(name, _)| *name == LOG);
+        let level = log.and_then(|(_, level)| level.to_str()?.parse().ok());
+        if level != Some(LogLevel::Off)
+            && let Some(unserved) = program::unserved(&words[0])
+        {
+            say(unserved);
+        }
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).envs(self.variables);
+        command
     }
 
     pub fn write(&self, format: Format) -> Result<Vec<u8>, Failure> {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
+use super::progress::Progress;
 use super::{Failure, faults};
 use crate::device::injector::desk::{self, DONE, Order};
 use crate::device::live::{Found, devices_of};
@@ -75,7 +76,9 @@ impl Process {
         let message = [&[order as u8], spec.as_bytes()].concat();
         call.send(&message, &[]).map_err(ended)?;
         let (deadline, mut buffer) = (Instant::now() + PATIENCE, vec![0; 16 * Injection::MAX_LEN]);
+        let mut progress = Progress::start();
         loop {
+            progress.show(format_args!("waiting for process {} to answer", self.0));
             call.wait_until(Instant::now() + GLANCE);
             return match call.receive(&mut buffer) {
                 Ok((answer, _)) if answer == DONE.as_bytes() => Ok(()),

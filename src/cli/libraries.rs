@@ -3,6 +3,7 @@
 //! Whoever can change a copy can run code as the user, so copies lie only where nobody else can
 //! write. Each build has its own directory, and a copy is compared with the original at every use.
 
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, Metadata, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -109,9 +110,29 @@ fn unpack_in(place: &Path) -> io::Result<Unpacked> {
     {
         return Err(io::Error::other("it is mounted noexec"));
     }
+    copy_all(directory, is_ours_alone)
+}
+
+/// Puts the libraries where the user says, for all users and under names that no version changes.
+/// The directory is their own, so that a prefix such as `/usr` keeps the system's libraries.
+pub fn install(prefix: &Path) -> io::Result<Unpacked> {
+    let directory = std::path::absolute(prefix)?.join("lib/softverbs");
+    check_fits_preload(directory.iter())?;
+    let missing = directory.ancestors().take_while(|path| !path.exists());
+    for path in missing.collect::<Vec<_>>().into_iter().rev() {
+        match fs::create_dir(path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            made => made.and(fs::set_permissions(path, Permissions::from_mode(0o755)))?,
+        }
+    }
+    copy_all(directory, |_| true)
+}
+
+/// Writes each file, unless it is there, whole, and `is_trusted`.
+fn copy_all(directory: PathBuf, is_trusted: fn(&Metadata) -> bool) -> io::Result<Unpacked> {
     let copy = |name: &str, bytes: &[u8], mode| {
         let path = directory.join(name);
-        if !is_intact(&path, bytes) {
+        if !is_intact(&path, bytes, is_trusted) {
             replace(&path, bytes, mode)?;
         }
         Ok(path)
@@ -140,13 +161,7 @@ fn private_directory(place: &Path) -> io::Result<PathBuf> {
     let mut directory = existing.canonicalize()?;
     let missing = wanted.iter().skip(existing.iter().count());
 
-    // The loader also expands `$LIB` and its like, and `env` prints lines.
-    let unfit = |byte: &u8| splits_preload(byte) || *byte == b'$' || byte.is_ascii_control();
-    let mut names = directory.iter().chain(missing.clone());
-    if names.any(|name| name.as_bytes().iter().any(unfit)) {
-        return Err(io::Error::other("LD_PRELOAD cannot hold this path"));
-    }
-
+    check_fits_preload(directory.iter().chain(missing.clone()))?;
     directory.ancestors().try_for_each(check_guarded)?;
     for name in missing {
         directory.push(name);
@@ -159,6 +174,15 @@ fn private_directory(place: &Path) -> io::Result<PathBuf> {
         return Err(unguarded(&directory));
     }
     Ok(directory)
+}
+
+fn check_fits_preload<'a>(mut names: impl Iterator<Item = &'a OsStr>) -> io::Result<()> {
+    // The loader also expands `$LIB` and its like, and `env` prints lines.
+    let unfit = |byte: &u8| splits_preload(byte) || *byte == b'$' || byte.is_ascii_control();
+    match names.any(|name| name.as_bytes().iter().any(unfit)) {
+        true => Err(io::Error::other("LD_PRELOAD cannot hold this path")),
+        false => Ok(()),
+    }
 }
 
 /// Fails if another user could replace an entry of ours in this directory.
@@ -187,9 +211,9 @@ fn unguarded(directory: &Path) -> io::Error {
     io::Error::other(format!("another user can write to {directory:?}"))
 }
 
-fn is_intact(path: &Path, bytes: &[u8]) -> bool {
+fn is_intact(path: &Path, bytes: &[u8], is_trusted: fn(&Metadata) -> bool) -> bool {
     let plausible = |metadata: Metadata| {
-        metadata.is_file() && metadata.len() == bytes.len() as u64 && is_ours_alone(&metadata)
+        metadata.is_file() && metadata.len() == bytes.len() as u64 && is_trusted(&metadata)
     };
     fs::symlink_metadata(path).is_ok_and(plausible)
         && fs::read(path).is_ok_and(|copy| copy == bytes)

@@ -9,17 +9,22 @@ mod faults;
 mod inject;
 mod libraries;
 mod live;
+mod manual;
 mod options;
 mod profile;
+mod program;
+mod progress;
 mod report;
 mod require;
+mod variables;
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::Command;
 
-use clap::{Parser, Subcommand};
+use clap::{Parser, Subcommand, ValueHint};
 
 use self::environment::{Environment, Format};
 use self::options::DeviceOptions;
@@ -27,7 +32,16 @@ use self::require::RequireFlags;
 use crate::check::rule::Rule;
 
 #[derive(Parser)]
-#[command(version, about)]
+#[command(
+    version,
+    about,
+    after_help = "\
+`softverbs help COMMAND` has more on each. Output has colour on a terminal, unless NO_COLOR is set.
+
+Examples:
+  softverbs run -- ibv_devinfo
+  softverbs check -- ./my-test"
+)]
 struct Cli {
     #[command(subcommand)]
     action: Action,
@@ -50,20 +64,24 @@ Example:
         #[command(flatten)]
         require: RequireFlags,
         /// The program and its arguments
-        #[arg(required = true, trailing_var_arg = true)]
+        #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
         command: Vec<OsString>,
     },
     /// Print the variables that `run` would set, for a shell or a CI job
     #[command(after_help = "\
 Examples:
   eval \"$(softverbs env)\"
-  softverbs env --format env-file >> \"$GITHUB_ENV\"")]
+  softverbs env --format env-file >> \"$GITHUB_ENV\"
+  softverbs env --prefix /opt/softverbs > /etc/profile.d/softverbs.sh")]
     Env {
         #[command(flatten)]
         device: DeviceOptions,
         /// How to write the variables
         #[arg(long, value_enum, default_value_t = Format::Sh)]
         format: Format,
+        /// Put the libraries in DIR/lib/softverbs, for a container image, and not in your cache
+        #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+        prefix: Option<PathBuf>,
     },
     /// Run a command as `run` does, and say what its verbs calls do wrong, and where
     #[command(after_help = "\
@@ -81,7 +99,7 @@ Examples:
         #[command(flatten)]
         require: RequireFlags,
         /// The program and its arguments
-        #[arg(required = true, trailing_var_arg = true)]
+        #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
         command: Vec<OsString>,
         #[command(flatten)]
         flags: check::CheckFlags,
@@ -104,6 +122,10 @@ Examples:
         policy: check::PolicyFlags,
     },
     /// List, show or import the profiles of adapters
+    #[command(after_help = "\
+Examples:
+  softverbs profile list
+  softverbs run --profile mlx5 -- ibv_devinfo")]
     Profile {
         #[command(subcommand)]
         action: profile::Action,
@@ -118,6 +140,9 @@ Examples:
   softverbs inject --clear 4242")]
     Inject(inject::InjectFlags),
     /// Print softverbs.h, with which a test in C or C++ arms faults itself
+    #[command(after_help = "\
+Example:
+  softverbs header > tests/softverbs.h")]
     Header,
     /// List your processes and their QPs, and say why a queue is stuck
     #[command(after_help = "\
@@ -151,9 +176,32 @@ Examples:
         device: DeviceOptions,
     },
     /// Explain a rule of the checker, or list them all
+    #[command(after_help = "\
+Examples:
+  softverbs explain
+  softverbs explain stale-registration")]
     Explain {
         /// A name from a finding, such as stale-registration
         rule: Option<Rule>,
+    },
+    /// Print a script with which a shell completes this command
+    #[command(after_help = "\
+Examples:
+  softverbs completions bash > ~/.local/share/bash-completion/completions/softverbs
+  softverbs completions fish > ~/.config/fish/completions/softverbs.fish
+  source <(softverbs completions zsh)")]
+    Completions {
+        /// The shell that is to read it
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages of this command
+    #[command(after_help = "\
+Example:
+  softverbs man ~/.local/share/man/man1")]
+    Man {
+        /// Where to put softverbs.1 and the pages of the subcommands
+        #[arg(value_name = "DIR", value_hint = ValueHint::DirPath)]
+        directory: PathBuf,
     },
 }
 
@@ -168,6 +216,8 @@ enum Failure {
     LineBreak(&'static str),
     #[error("cannot write the output: {0}")]
     Output(io::Error),
+    #[error("cannot write to {0:?}: {1}")]
+    Write(PathBuf, io::Error),
     #[error("cannot make a temporary file for the findings: {0}")]
     Collector(io::Error),
     #[error("cannot make a socket for --require: {0}")]
@@ -186,7 +236,7 @@ impl Failure {
         match self {
             Self::Option(_) => 2,
             Self::Inject(..) => 1,
-            Self::Watch(_) => 125,
+            Self::Watch(_) | Self::Write(..) => 125,
             Self::Unpack(_) | Self::LineBreak(_) | Self::Output(_) | Self::Collector(_) => 125,
             Self::Look(_) => 125,
             Self::Exec(_, error) if error.kind() == ErrorKind::NotFound => 127,
@@ -200,10 +250,17 @@ type Exec = fn(&mut Command) -> io::Error;
 
 /// Runs the `softverbs` command, and returns its exit status. It is no part of the crate's API.
 pub fn main(exec: Exec) -> i32 {
-    perform(Cli::parse().action, exec).unwrap_or_else(|failure| {
-        let _ = writeln!(io::stderr(), "softverbs: {failure}");
+    let action = Cli::parse().action;
+    variables::unknown().into_iter().for_each(say);
+    perform(action, exec).unwrap_or_else(|failure| {
+        say(&failure);
         failure.status()
     })
+}
+
+/// A line on stderr.
+fn say(text: impl Display) {
+    let _ = io::stderr().write_all(format!("softverbs: {text}\n").as_bytes());
 }
 
 fn perform(action: Action, exec: Exec) -> Result<i32, Failure> {
@@ -219,9 +276,7 @@ fn perform(action: Action, exec: Exec) -> Result<i32, Failure> {
             require,
             command,
         } => {
-            let environment = Environment::prepare(&device, &Vec::new())?;
-            let mut child = Command::new(&command[0]);
-            child.args(&command[1..]).envs(environment.variables);
+            let mut child = Environment::prepare(&device, &Vec::new(), None)?.command(&command);
             if !require.are_given() {
                 return Err(Failure::Exec(command[0].clone(), exec(&mut child)));
             }
@@ -229,9 +284,11 @@ fn perform(action: Action, exec: Exec) -> Result<i32, Failure> {
             finished.complain();
             Ok(finished.end())
         }
-        Action::Env { device, format } => {
-            print(&Environment::prepare(&device, &Vec::new())?.write(format)?)
-        }
+        Action::Env {
+            device,
+            format,
+            prefix,
+        } => print(&Environment::prepare(&device, &Vec::new(), prefix.as_deref())?.write(format)?),
         Action::Check {
             device,
             require,
@@ -250,5 +307,10 @@ fn perform(action: Action, exec: Exec) -> Result<i32, Failure> {
         Action::Top(flags) => live::top::run(&flags),
         Action::Doctor { device } => doctor::run(&device),
         Action::Explain { rule } => print(report::explain(rule).as_bytes()),
+        Action::Completions { shell } => print(&manual::completions(shell)),
+        Action::Man { directory } => match manual::write_pages(&directory) {
+            Ok(()) => Ok(0),
+            Err(error) => Err(Failure::Write(directory, error)),
+        },
     }
 }

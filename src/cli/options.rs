@@ -3,13 +3,12 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
-use super::{Failure, faults};
+use super::{Failure, faults, say};
 use crate::model::Profile;
 use crate::model::Seed;
 use crate::model::settings::{self, Settings};
@@ -146,6 +145,10 @@ impl Given {
 }
 
 impl DeviceOptions {
+    pub fn names_of_variables() -> impl Iterator<Item = &'static str> {
+        OPTIONS.iter().map(|option| option.variable)
+    }
+
     /// The variables that carry the options, once the library is sure to accept them.
     pub fn variables(&self) -> Result<Vec<(&'static str, OsString)>, Failure> {
         let given = self.0.iter();
@@ -169,7 +172,7 @@ impl DeviceOptions {
                 true => chosen.seed,
                 false => Seed(random() % 1_000_000),
             };
-            let _ = writeln!(io::stderr(), "softverbs: --seed {seed} repeats this run");
+            say(format_args!("--seed {seed} repeats this run"));
             variables.retain(|(name, _)| *name != settings::SEED);
             variables.push((settings::SEED, seed.to_string().into()));
         }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use super::Failure;
 use super::check::{PolicyFlags, resolve};
+use super::progress::Progress;
 use crate::check::finding::Finding;
 use crate::check::render::Style;
 use crate::check::rule::{Rule, Severity};
@@ -50,11 +51,16 @@ pub fn lines(text: &[u8]) -> impl Iterator<Item = (usize, Result<Finding, String
 pub fn run(files: &[PathBuf], flags: &PolicyFlags, generates: bool) -> Result<i32, Failure> {
     let policy = resolve(&flags.variables())?.unwrap_or_default().0.policy;
     let (mut findings, mut problems) = (Findings::default(), Vec::new());
-    for path in files {
+    let mut progress = Progress::start();
+    for (place, path) in (1..).zip(files) {
         let text = fs::read(path)
             .inspect_err(|error| problems.push(format!("cannot read {path:?}: {error}")));
         let mut bad_lines = Vec::new();
         for (number, line) in lines(&text.unwrap_or_default()) {
+            progress.show(format_args!(
+                "report {place} of {}, line {number}",
+                files.len()
+            ));
             match line {
                 Ok(finding) => _ = policy.apply(finding).map(|finding| findings.add(finding)),
                 Err(why) => bad_lines.push(format!("{path:?}, line {number}: {why}")),
@@ -62,6 +68,7 @@ pub fn run(files: &[PathBuf], flags: &PolicyFlags, generates: bool) -> Result<i3
         }
         problems.extend(bad_lines.into_iter().take(3));
     }
+    drop(progress);
     let style = Style::of(&io::stdout());
     let text = match generates {
         true => Suppressions::generate(&findings.0),

@@ -7,6 +7,7 @@ use std::str::FromStr;
 
 use super::amounts::{DeviceCount, LockLimit};
 use super::injection::{BadSpec, Injections};
+use super::spelling::hint;
 use super::{Error, LinkLayer, Profile, Result, Seed};
 
 pub const PROFILE: &str = "SOFTVERBS_PROFILE";
@@ -191,14 +192,14 @@ impl FromStr for UdpPort {
 
 /// Spells the values of a setting, in both directions.
 macro_rules! words {
-    ($type:ty, $hint:literal, $($word:literal => $variant:ident),*) => {
+    ($type:ty, $rule:literal, $($word:literal => $variant:ident),*) => {
         impl FromStr for $type {
-            type Err = &'static str;
+            type Err = String;
 
             fn from_str(text: &str) -> Result<Self, Self::Err> {
                 match text.to_ascii_lowercase().as_str() {
                     $($word => Ok(Self::$variant),)*
-                    _ => Err($hint),
+                    _ => Err(format!("{}{}", $rule, hint(text, [$($word),*]))),
                 }
             }
         }

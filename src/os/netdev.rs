@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::{Doing, Fd, last_errno, read_file};
+use crate::model::spelling::hint;
 use crate::model::{Error, Interface, Result};
 
 /// The interface called `name`. Without a name: that of the default route, else the first other
@@ -25,8 +26,10 @@ pub fn choose(name: Option<&str>) -> Result<Interface> {
             .map(|interface| interface.name.as_str())
             .collect();
         let name = name.unwrap_or("lo");
+        let hint = hint(name, names.iter().copied());
         Error::Setting(format!(
-            "there is no network interface {name:?}; this host has {names:?}"
+            "there is no network interface {name:?}; this host has {names:?}{}",
+            hint.escape_debug()
         ))
     })
 }

@@ -4,7 +4,12 @@
 mod common;
 
 mod env;
+mod manual;
 mod options;
+mod prefix;
 mod profile;
 mod run;
+mod terminal;
+mod typos;
 mod unpack;
+mod unserved;

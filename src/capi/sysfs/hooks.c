@@ -257,16 +257,37 @@ BOTH(HOOK_FOPEN, void *, NULL, freopen, (const char *path, const char *mode, voi
 
 /* Looking */
 
-#if __GLIBC_PREREQ(2, 33) /* Until then these were inline calls of the next three. */
-BOTH(HOOK, int, -1, stat, (const char *path, void *out), (path, out))
-BOTH(HOOK, int, -1, lstat, (const char *path, void *out), (path, out))
-BOTH(HOOK, int, -1, fstatat, (int at, const char *path, void *out, int flags),
-     (at, path, out, flags))
-#endif
 BOTH(HOOK, int, -1, __xstat, (int abi, const char *path, void *out), (abi, path, out))
 BOTH(HOOK, int, -1, __lxstat, (int abi, const char *path, void *out), (abi, path, out))
 BOTH(HOOK, int, -1, __fxstatat, (int abi, int at, const char *path, void *out, int flags),
      (abi, at, path, out, flags))
+
+/*
+ * Before glibc 2.33 there are only the three above, which take a version of `struct stat`. Both
+ * kinds are hooked whatever we are built against, since we may run on either.
+ */
+#ifdef __x86_64__
+#define STAT_ABI 1
+#else
+#define STAT_ABI 0
+#endif
+
+#define HOOK_STAT(name, older, parameters, ...)                                         \
+	DEFINE(int, name, parameters)                                                   \
+	{                                                                               \
+		if (!next_##name())                                                     \
+			return hook_##older(STAT_ABI, __VA_ARGS__);                     \
+		REDIRECT(false, -1);                                                    \
+		RETURN_NEXT(name, -1, (__VA_ARGS__));                                   \
+	}
+
+HOOK_STAT(stat, __xstat, (const char *path, void *out), path, out)
+HOOK_STAT(stat64, __xstat64, (const char *path, void *out), path, out)
+HOOK_STAT(lstat, __lxstat, (const char *path, void *out), path, out)
+HOOK_STAT(lstat64, __lxstat64, (const char *path, void *out), path, out)
+HOOK_STAT(fstatat, __fxstatat, (int at, const char *path, void *out, int flags), at, path, out, flags)
+HOOK_STAT(fstatat64, __fxstatat64, (int at, const char *path, void *out, int flags),
+	  at, path, out, flags)
 HOOK(int, -1, statx, (int at, const char *path, int flags, unsigned mask, void *out),
      (at, path, flags, mask, out))
 BOTH(HOOK, int, -1, statfs, (const char *path, void *out), (path, out))

@@ -5,10 +5,10 @@ mod import;
 
 use std::fmt::Write as _;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
-use super::Failure;
+use super::{Failure, say};
 use crate::model::profile::{BUILT_IN, Mistake, Profile};
 
 /// Far more than `ibv_devinfo -v` prints for a host full of adapters.
@@ -17,8 +17,15 @@ const LONGEST_PASTE: u64 = 64 << 20;
 #[derive(clap::Subcommand)]
 pub enum Action {
     /// List the built-in profiles
+    #[command(after_help = "\
+Example:
+  softverbs profile list")]
     List,
     /// Print a profile with all its keys, as a file that --profile takes
+    #[command(after_help = "\
+Examples:
+  softverbs profile show mlx5 > mine.toml
+  softverbs profile show --sources mlx4")]
     Show {
         /// A built-in profile, or the path of a file
         #[arg(value_name = "NAME|FILE")]
@@ -51,9 +58,7 @@ pub fn perform(action: Action) -> Result<String, Failure> {
             let text = read(&file)
                 .map_err(|error| refuse(format!("cannot read the file: {error}").into()))?;
             let imported = import::import(&text, device.as_deref()).map_err(refuse)?;
-            for note in imported.notes {
-                let _ = writeln!(io::stderr(), "softverbs: {note}");
-            }
+            imported.notes.into_iter().for_each(say);
             Ok(imported.file)
         }
     }
@@ -86,7 +91,12 @@ fn show(name: &str, with_sources: bool) -> Result<String, Failure> {
 /// A paste may have passed through any editor, and all that counts in it is ASCII.
 fn read(path: &Path) -> io::Result<String> {
     let input: Box<dyn Read> = match path == Path::new("-") {
-        true => Box::new(io::stdin()),
+        true => {
+            if io::stdin().is_terminal() {
+                say("paste the output of `ibv_devinfo -v`, and then press Ctrl-D");
+            }
+            Box::new(io::stdin())
+        }
         false => Box::new(File::open(path)?),
     };
     let mut bytes = Vec::new();

@@ -31,12 +31,12 @@ pub enum Field<'a> {
 
 /// A value that is written as a string.
 pub trait Word: Display {
-    fn set(&mut self, text: &str) -> Result<(), &'static str>;
+    fn set(&mut self, text: &str) -> Result<(), String>;
 }
 
-impl<T: Display + FromStr<Err = &'static str>> Word for T {
-    fn set(&mut self, text: &str) -> Result<(), &'static str> {
-        text.parse().map(|value| *self = value)
+impl<T: Display + FromStr<Err: Into<String>>> Word for T {
+    fn set(&mut self, text: &str) -> Result<(), String> {
+        text.parse().map(|value| *self = value).map_err(Into::into)
     }
 }
 
