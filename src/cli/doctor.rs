@@ -4,15 +4,16 @@ use std::fmt::Display;
 use std::fs;
 use std::io::{self, ErrorKind, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
 
 use rustix::process::{Resource, getrlimit};
 
 use super::options::DeviceOptions;
 use super::{Failure, libraries};
-use crate::device::{Adapter, live};
+use crate::device::{Adapter, Context, Mr, Pd, Range, live};
 use crate::model::settings::Link;
-use crate::model::{Block, Interface, LinkLayer, Mtu, Port, Settings};
-use crate::os::{netdev, procfs, random, trial};
+use crate::model::{self, Access, Block, Interface, LinkLayer, Mtu, Port, Settings};
+use crate::os::{inspect, netdev, procfs, random, trial};
 
 /// A receive buffer in which a full window of the longest packets has room.
 const AMPLE_BUFFER: usize = 4 << 20;
@@ -66,7 +67,8 @@ pub fn run(options: &DeviceOptions) -> Result<i32, Failure> {
     let lookup = |name: &str| Some(variables.iter().find(|(n, _)| *n == name)?.1.clone());
     let settings = Settings::from_variables(lookup).map_err(|e| Failure::Option(e.to_string()))?;
     // Its children are forked before any thread is started.
-    let memory = memory();
+    let mut memory = memory();
+    memory.extend(mapping());
     let parts = [
         ("Running programs", running()),
         ("Reaching the memory of a peer on this host", memory),
@@ -106,6 +108,17 @@ pub fn run(options: &DeviceOptions) -> Result<i32, Failure> {
     Ok(is_broken.into())
 }
 
+/// One that meets no other, and opens no port.
+fn open_device() -> model::Result<Arc<Context>> {
+    let private = Settings {
+        link: Link::Shm,
+        fabric: format!("doctor-{:x}", random()),
+        maps_memory: true,
+        ..Settings::default()
+    };
+    Adapter::new(&private)?.open()
+}
+
 fn running() -> Vec<Finding> {
     let mut findings = vec![match libraries::unpack() {
         Ok(unpacked) => {
@@ -114,12 +127,7 @@ fn running() -> Vec<Finding> {
         }
         Err(error) => Verdict::Broken.of(error),
     }];
-    let private = Settings {
-        link: Link::Shm,
-        fabric: format!("doctor-{:x}", random()),
-        ..Settings::default()
-    };
-    let context = Adapter::new(&private).and_then(|adapter| adapter.open());
+    let context = open_device();
     findings.push(Verdict::Broken.unless(
         "a device opens",
         &context,
@@ -172,6 +180,31 @@ fn memory() -> Vec<Finding> {
             "mount /proc, and let programs write their own /proc/self/mem; --link udp needs neither way",
         ),
     ]
+}
+
+/// Registers a buffer as under `--map-memory`, and sees whether its pages have moved.
+fn mapping() -> Option<Finding> {
+    let mut buffer = vec![1_u8; 1 << 20];
+    let (address, len) = (
+        buffer.as_mut_ptr().expose_provenance() as u64,
+        buffer.len() as u64,
+    );
+    let range = Range {
+        address,
+        len,
+        iova: address,
+        is_fresh: false,
+    };
+    let pd = Pd::new(&open_device().ok()?).ok()?;
+    let region = Mr::register(&pd, range, Access::LOCAL_WRITE | Access::REMOTE_WRITE).ok()?;
+    let has_moved = inspect::is_shared(&(address..address + len));
+    region.deregister().ok()?;
+    let way = "--map-memory, the fastest way";
+    Some(match has_moved {
+        true => Verdict::Works.of(format_args!("{way}: with it, peers need no system call")),
+        false => (Verdict::Missing.of(format_args!("{way}: registered pages stay where they are")))
+            .help("it needs /proc, and `ulimit -f unlimited`"),
+    })
 }
 
 fn how_to_copy_by_pid(is_fatal: bool) -> String {

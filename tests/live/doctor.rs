@@ -19,6 +19,7 @@ fn what_the_tests_rely_on_is_found_to_work() {
         "ok      a device opens",
         "ok      `softverbs ps` finds it",
         "ok      /proc/self/mem",
+        "ok      --map-memory",
         "ok      UDP over IPv4",
         "ok      steering",
         "no      the device is on lo",

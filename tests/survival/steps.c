@@ -11,6 +11,8 @@ enum { STOCK = 4, SLOT = 20 * KiB, MOST_VICTIMS = 2, STEADY = MOST_VICTIMS, TRAP
 /* What the responder must know of a round. */
 struct round {
 	uint32_t victims, length;
+	/* A connection's first request takes the general way, and then opens a shortcut. */
+	bool is_first;
 };
 
 /* The victims. Point 2n is just before store n and point 2n + 1 just after: a system call may follow. */
@@ -52,7 +54,7 @@ static void pass_point(int signal, siginfo_t *info, void *context)
 	*flags = is_before ? *flags | TRAP_FLAG : *flags & ~TRAP_FLAG;
 }
 
-static _Noreturn void be_a_victim(int number, uint32_t length)
+static _Noreturn void be_a_victim(int number, struct round round)
 {
 	struct sigaction action = { .sa_sigaction = pass_point, .sa_flags = SA_SIGINFO };
 
@@ -60,15 +62,17 @@ static _Noreturn void be_a_victim(int number, uint32_t length)
 	open_device();
 	unsigned long own = find_arena(0);
 	struct end *e = CONNECTED();
-	fill(e->buf, length, number);
 	/* After this, the responder's arena is mapped. */
 	DO(e, IBV_WR_RDMA_WRITE);
+	if (round.is_first)
+		e = CONNECTED();
+	fill(e->buf, round.length, number);
 	find_arena(own);
 	OK(sigaction(SIGSEGV, &action, NULL) | sigaction(SIGTRAP, &action, NULL));
 	self->is_ready = true;
 	UNTIL(self->may_go);
 	OK(mprotect(arena, arena_size, PROT_READ));
-	DO(e, IBV_WR_SEND, .length = length);
+	DO(e, IBV_WR_SEND, .length = round.length);
 	_exit(0);
 }
 
@@ -96,7 +100,7 @@ static bool play_round(struct round round, const int *points, bool owner_repairs
 	for (uint32_t i = 0; i < round.victims; i++) {
 		victims[i] = (struct victim){ .fatal_point = points[i] };
 		if (!(pids[i] = fork_worker()))
-			be_a_victim(i, round.length);
+			be_a_victim(i, round);
 		UNTIL(victims[i].is_ready);
 	}
 	if (!owner_repairs)
@@ -186,8 +190,11 @@ static void serve_round(struct round round, struct shape shared)
 	limit_events = 0;
 	OK(ibv_req_notify_cq(shared.cq, 0));
 	OK(ibv_modify_srq(shared.srq, &(struct ibv_srq_attr){ .srq_limit = STOCK }, IBV_SRQ_LIMIT));
-	for (uint32_t i = 0; i < round.victims; i++)
+	for (uint32_t i = 0; i < round.victims; i++) {
+		if (round.is_first)
+			CONNECTED(.size = 4096);
 		ends[i] = connect_to_peer(new_end(shared));
+	}
 	uint64_t successes = hear();
 	for (uint32_t i = 0; i < round.victims; i++) {
 		move(ends[i], IBV_QPS_ERR);
@@ -234,20 +241,22 @@ static void finish(int kills)
 	/* Taking a receive and completing it are this many stores at the very least. */
 	CHECK(kills > 20);
 	dprintf(STDOUT_FILENO, "%d kills\n", kills);
-	tell_bytes(&(struct round){ 0 }, sizeof(struct round));
+	tell_bytes(&(struct round){ .victims = 0 }, sizeof(struct round));
 }
 
 static void kill_at_each_point(bool owner_repairs)
 {
 	/* In the completion's entry, beside it, and straight into the buffer. */
-	static const uint32_t lengths[] = { 8, 100, SLOT };
+	static const struct round rounds[] = {
+		{ 1, 8, false }, { 1, 100, false }, { 1, 8, true }, { 1, 100, true }, { 1, SLOT, false },
+	};
 	int kills = 0;
 
 	if (responder)
 		return serve();
 	connect_steady();
-	for (int i = 0; i < COUNT(lengths); i++)
-		for (int point = 0; play_round((struct round){ 1, lengths[i] }, &point, owner_repairs); point++)
+	for (int i = 0; i < COUNT(rounds); i++)
+		for (int point = 0; play_round(rounds[i], &point, owner_repairs); point++)
 			kills++;
 	finish(kills);
 }
@@ -264,7 +273,7 @@ PAIR(another_sender_repairs, .processes = true)
 
 PAIR(the_sender_that_repairs_is_killed_too, .processes = true)
 {
-	struct round round = { 2, 8 };
+	struct round round = { 2, 8, false };
 	int kills = 0;
 
 	if (responder)

@@ -3,20 +3,24 @@
 //!
 //! The code is the product's, on a real arena: only the atomics are replaced (`tests/loom-std`).
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use loom_std::model::{self, Thread, yield_now};
 
-use super::completions::{Arm, Completions, Entry, Layout};
+use super::completions::{Arm, Completions, Entry, Layout, Ring};
 use super::keys::KeySlot;
 use super::lane::{self, Lane};
 use super::receives::{Receives, Shape};
+use super::shortcut::{Label, Shortcut};
 use super::slot::{Resources, Slot};
 use super::{Header, Host};
+use crate::device::access::{LocalPass, Scope};
+use crate::device::fabric::Peer;
 use crate::model::{
-    Access, Backing, Block, Completion, Fault, Key, QpType, Qpn, Refusal, Region, Sge,
+    Access, Backing, Block, Completion, CompletionOpcode, Fault, Key, Psn, QpAttributes, QpState,
+    QpType, Qpn, Refusal, Region, Sge,
 };
 use crate::os::arena::Arena;
 use crate::os::heap::{Extent, Heap};
@@ -26,6 +30,8 @@ use crate::os::span::Span;
 
 const KEY: Key = Key::new(5, 0);
 const OWNER: usize = 2;
+/// What the owner leaves in memory that it has taken back.
+const FREED: u32 = 2;
 
 /// An arena in which two QPs share an SRQ and a CQ, and the processes that use it: a sender for each
 /// QP, and the owner.
@@ -51,7 +57,7 @@ fn buffer(id: u64) -> Sge {
     Sge {
         addr: 0x1000 * id,
         length: 8,
-        lkey: Key(id as u32),
+        lkey: KEY,
     }
 }
 
@@ -85,6 +91,7 @@ impl Rig {
             parcel_words: 32,
             depth: entries,
         });
+        let header: &Header = rig.arena.header();
         for (member, slot) in (0..).zip(&rig.slots) {
             let resources = Resources {
                 receives: rig.srq.line(),
@@ -93,7 +100,20 @@ impl Rig {
                 ..Resources::default()
             };
             (slot.get::<Slot>()).occupy(Qpn::new(member), QpType::Rc, resources);
+            slot.get::<Slot>().set_state(QpState::Rts);
+            header.qps[member as usize].store(slot.line(), Relaxed);
         }
+        assert!(header.keys.insert(KEY.id(), rig.key.line()));
+        rig.key.get::<KeySlot>().publish(&Region {
+            lkey: Some(KEY),
+            rkey: Some(KEY),
+            pd: 0,
+            access: Access::LOCAL_WRITE,
+            start: 0,
+            len: 1 << 20,
+            backing: Backing::Pages(0),
+            qpn: None,
+        });
         rig
     }
 
@@ -145,11 +165,48 @@ impl Rig {
         assert!(reservation.pack(record.list(), Span::from(&bytes[..]).bytes())?);
         let completion = Completion {
             id,
+            opcode: CompletionOpcode::Receive,
             len: 8,
             ..Completion::default()
         };
         reservation.publish(&completion, false);
         Ok(id)
+    }
+
+    /// The first sender's shortcut to its QP.
+    fn shortcut(&self) -> Option<Shortcut> {
+        let owner = self.processes[OWNER].holder();
+        let peer = Peer::own(Weak::new(), Arc::clone(&self.arena), owner);
+        let from = (Qpn::default(), QpType::Rc);
+        Shortcut::open(&peer, &self.processes[0], from, &QpAttributes::default())
+    }
+
+    fn send_by(&self, shortcut: &mut Shortcut) -> Option<()> {
+        let label = Label {
+            psn: Psn::default(),
+            packets: 1,
+            service_level: 0,
+            immediate: None,
+            is_solicited: false,
+        };
+        shortcut.send(&self.processes[0], label, Span::from(&[0; 8][..]))
+    }
+
+    /// Stands for an access to registered memory.
+    fn touch(&self) {
+        assert_ne!(self.word.get::<AtomicU32>().swap(1, Relaxed), FREED);
+    }
+
+    /// The owner's side of a deregistration.
+    fn deregister(&self) {
+        let host = self.host(OWNER);
+        self.key.get::<KeySlot>().withdraw();
+        for begun in host.header().pins.uses(|_| true) {
+            while begun.holder(&host).is_some() {
+                yield_now();
+            }
+        }
+        self.word.get::<AtomicU32>().swap(FREED, Relaxed);
     }
 
     /// Takes the completion at `position`, if it is there. Gives its sender and its id.
@@ -158,6 +215,10 @@ impl Rig {
         let Completion { id, len, .. } = arrival.completion;
         assert_eq!(len, 8);
         assert!(arrival.parcel.map(|(piece, _)| piece).eq([buffer(id)]));
+        let short = self
+            .cq()
+            .read_short(Ring::new(self.rings[0].slice()), position);
+        assert_eq!(short.map(|short| short.piece), Some(buffer(id)));
         self.cq().release(&arrival);
         self.cq().set_consumed(position + 1, 0);
         Some((arrival.member, id))
@@ -273,36 +334,67 @@ fn the_locks_of_a_dead_sender_are_taken_over_once() {
 }
 
 #[test]
-fn nobody_touches_memory_once_its_key_is_withdrawn_and_its_pins_are_gone() {
-    const FREED: u32 = 2;
+fn a_shortcut_and_a_responder_lose_and_double_nothing() {
     let rig = Rig::new(4);
-    let header: &Header = rig.arena.header();
-    assert!(header.keys.insert(KEY.id(), rig.key.line()));
-    rig.key.get::<KeySlot>().publish(&Region {
-        lkey: Some(KEY),
-        rkey: Some(KEY),
-        pd: 0,
-        access: Access::all(),
-        start: 0,
-        len: 4,
-        backing: Backing::Null,
-        qpn: None,
+    rig.post(0);
+    rig.explore(2, |rig| {
+        let mut shortcut = rig.shortcut().unwrap();
+        let quick = rig.spawn(move |rig| rig.send_by(&mut shortcut));
+        let general = rig.spawn(|rig| rig.send(1).ok());
+        rig.post(1);
+        let early = rig.poll(0);
+        let (quick, general) = (quick.join(), general.join());
+        let id = general.unwrap_or_else(|| rig.send(1).unwrap());
+        quick.unwrap_or_else(|| _ = rig.send(0).unwrap());
+        rig.check_completions(early, [(0, 3 - id), (1, id)]);
     });
-    rig.explore(3, |rig| {
+}
+
+#[test]
+fn opening_a_shortcut_leaves_the_queues_of_a_destroyed_qp_alone() {
+    Rig::new(4).explore(3, |rig| {
+        let sender = rig.spawn(|rig| drop(rig.shortcut()));
+        rig.slots[0].get::<Slot>().set_state(QpState::Reset);
+        while (Lane::enter(rig.host(OWNER), rig.slots[0].line()))
+            .map(|lane| lane.slot.vacate())
+            .is_err()
+        {
+            yield_now();
+        }
+        // From here on their memory can be anything else.
+        for lock in [&rig.srq().taker.lock, &rig.cq().producer.lock] {
+            assert!(lock.replace(0, FREED).is_ok());
+        }
+        sender.join();
+    });
+}
+
+#[test]
+fn nobody_touches_memory_after_its_deregistration() {
+    Rig::new(4).explore(3, |rig| {
         let user = rig.spawn(|rig| {
             let _pin = rig.host(0).pin(KEY.id()).unwrap();
-            if rig.key.get::<KeySlot>().region().is_some() {
-                assert_ne!(rig.word.get::<AtomicU32>().swap(1, Relaxed), FREED);
+            rig.key.get::<KeySlot>().region().inspect(|_| rig.touch());
+        });
+        rig.deregister();
+        user.join();
+    });
+}
+
+#[test]
+fn a_check_that_was_kept_does_not_outlast_a_deregistration() {
+    Rig::new(4).explore(3, |rig| {
+        let user = rig.spawn(|rig| {
+            let mut pass = LocalPass::<false>::new(rig.host(0), &rig.arena);
+            let scope = Scope {
+                pd: 0,
+                qpn: Qpn::default(),
+            };
+            for _ in 0..2 {
+                (pass.open(|| rig.host(0), scope, buffer(1))).inspect(|_| rig.touch());
             }
         });
-        let host = rig.host(OWNER);
-        rig.key.get::<KeySlot>().withdraw();
-        for begun in host.header().pins.uses(|id| id == KEY.id()) {
-            while begun.holder(&host).is_some() {
-                yield_now();
-            }
-        }
-        rig.word.get::<AtomicU32>().swap(FREED, Relaxed);
+        rig.deregister();
         user.join();
     });
 }

@@ -91,6 +91,8 @@ impl Shortcut {
         // A resize holds these locks.
         let (posted, entries) = {
             let _lane = slot.work.lock.replace(0, me.holder().0).ok()?;
+            // The queues of a QP that has been destroyed since may be anything else by now.
+            (slot.standing() == standing).then_some(())?;
             let _taking = receives.taker.lock.replace(0, line).ok()?;
             let _publishing = cq.producer.lock.replace(0, line).ok()?;
             (receives.layout().ok()?, cq.layout())

@@ -89,6 +89,11 @@ static struct payload payload_of(uint32_t serial, uint32_t number)
 	return (struct payload){ bits >> 32, length < ROOM ? length : ROOM };
 }
 
+static bool maps_memory(void)
+{
+	return side % 3 == 2;
+}
+
 /* Memory that must be left alone */
 
 static struct grave {
@@ -435,6 +440,11 @@ static void close_end(struct end *e)
 		OK(ibv_dereg_mr(e->exposed_mr));
 	}
 	OK(ibv_dereg_mr(e->private_mr));
+	/* Pages that were shared have only now come back. */
+	if (maps_memory()) {
+		empty(e->exposed, sizeof *e->exposed);
+		empty(e->private, sizeof *e->private);
+	}
 	bury(e->exposed, sizeof *e->exposed);
 	bury(e->private, sizeof *e->private);
 	*e = (struct end){ 0 };
@@ -584,7 +594,7 @@ static void close_shop(void)
 /* What it holds must be in proportion to the workers that live, not to those that have. */
 static bool has_let_go(void)
 {
-	return count_lines("/proc/self/maps", "memfd:softverbs") <= 3 * board->workers &&
+	return count_lines("/proc/self/maps", "memfd:softverbs") <= 16 * board->workers &&
 	       count_entries("/proc/self/fd") <= 32 + 8 * board->workers;
 }
 
@@ -597,6 +607,7 @@ void work(int number, uint32_t its_life)
 	life = its_life;
 	seed_rolls(mix(board->seed) + ((uint64_t)life << 8) + side);
 	OK(setenv("SOFTVERBS_LINK", is_wired(side) ? "udp" : "auto", true));
+	OK(setenv("SOFTVERBS_MAP_MEMORY", maps_memory() ? "1" : "0", true));
 	open_shop();
 	for (enum order order; (order = atomic_exchange(&seat->order, NO_ORDER)) != LEAVE; serve()) {
 		uint32_t calm = board->calm, reached = 0, qpn = board->seats[roll(board->workers)].datagram_qpn;
