@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::options::DeviceOptions;
-use super::{Failure, check, libraries, program, say};
+use super::{Failure, check, libraries, program, say, valgrind};
 use crate::check::options::{HOOKS, Options};
 use crate::model::settings::{LOG, LogLevel};
 
@@ -53,6 +53,10 @@ impl Environment {
                 preload(&inherited("LD_PRELOAD"), &unpacked.libraries),
             ),
             ("ASAN_OPTIONS", asan_options(inherited("ASAN_OPTIONS"))),
+            (
+                "VALGRIND_OPTS",
+                valgrind::options(&inherited("VALGRIND_OPTS"), &unpacked.tools),
+            ),
         ]);
         // An unset `PATH` stands for a default, which setting it would lose.
         if let Some(path) = env::var_os("PATH") {

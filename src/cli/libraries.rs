@@ -15,6 +15,8 @@ use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
 use rustix::process::{Resource, geteuid, getrlimit};
 use tempfile::NamedTempFile;
 
+use super::valgrind;
+
 macro_rules! embed {
     ($($name:literal),*) => {
         [$(($name, include_bytes!(concat!(env!("OUT_DIR"), "/", $name)))),*]
@@ -138,6 +140,7 @@ fn copy_all(directory: PathBuf, is_trusted: fn(&Metadata) -> bool) -> io::Result
         Ok(path)
     };
     copy("rdma", RDMA, 0o755)?;
+    copy(valgrind::FILE, valgrind::suppressions().as_bytes(), 0o644)?;
     let libraries = LIBRARIES
         .iter()
         .map(|(name, bytes)| copy(name, bytes, 0o644));

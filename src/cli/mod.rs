@@ -16,6 +16,7 @@ mod program;
 mod progress;
 mod report;
 mod require;
+mod valgrind;
 mod variables;
 
 use std::ffi::OsString;

@@ -130,7 +130,7 @@ fn the_users_preload_stays_first_and_works() {
 #[test]
 fn a_nested_run_replaces_the_outer_one() {
     let host = Host::local();
-    let print = ["printenv", "LD_PRELOAD", "ASAN_OPTIONS"];
+    let print = ["printenv", "LD_PRELOAD", "ASAN_OPTIONS", "VALGRIND_OPTS"];
     let inner_cache = format!("XDG_CACHE_HOME={}", host.home().display());
     let inner = [&inner_cache, SOFTVERBS, "run", "--"];
     let alone = host.command("env").args(inner).args(print).succeeds();

@@ -6,6 +6,7 @@ mod common;
 mod soak;
 #[cfg(target_arch = "x86_64")]
 mod steps;
+mod watched;
 
 use std::path::PathBuf;
 
