@@ -106,8 +106,11 @@ SOLO(a_child_opens_the_device_again)
 {
 	from = END();
 	pid_t child = fork_worker();
-	if (child)
-		return exits_cleanly(child);
+	if (child) {
+		int status;
+		CHECK(waitpid(child, &status, 0) == child && !status);
+		return;
+	}
 	static void *volatile inherited[3];
 	inherited[0] = from, inherited[1] = pd, inherited[2] = context;
 	CHECK(inherited[0]);

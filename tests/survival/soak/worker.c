@@ -89,9 +89,10 @@ static struct payload payload_of(uint32_t serial, uint32_t number)
 	return (struct payload){ bits >> 32, length < ROOM ? length : ROOM };
 }
 
+/* Moving the pages of such large regions takes long, so few lives do it. */
 static bool maps_memory(void)
 {
-	return side % 3 == 2;
+	return life > 1 && mix(life * MOST_WORKERS + side) % 12 == 0;
 }
 
 /* Memory that must be left alone */
