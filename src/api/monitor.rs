@@ -8,7 +8,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, Weak};
-use std::thread::JoinHandle;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 
@@ -54,7 +53,7 @@ impl<T: ?Sized> Directory<T> {
 
 pub struct Monitor {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<thread::Thread>,
 }
 
 struct Shared {
@@ -120,11 +119,8 @@ impl Drop for Monitor {
     fn drop(&mut self) {
         self.shared.is_stopping.store(true, Release);
         self.shared.ring();
-        // The thread may itself have let go of the device's last object.
-        let is_other =
-            |thread: &JoinHandle<()>| thread.thread().id() != std::thread::current().id();
-        if let Some(thread) = self.thread.take().filter(is_other) {
-            let _ = thread.join();
+        if let Some(thread) = self.thread.take() {
+            thread.join();
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Where the shared object's own memory comes from: `malloc`, or under the checker glibc's own.
+//! Where the shared object's own memory comes from: `malloc`, or under the checker glibc's own. If that
+//! fails, it comes from the [`spare`] blocks.
 //!
 //! An allocator such as tcmalloc calls `madvise` with its locks held, and the hooks then enter the
 //! checker, which allocates. And a `free` of ours, made under the device's locks, must not enter it.
@@ -7,6 +8,8 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::ffi::{CStr, c_void};
 use std::mem::transmute;
 use std::sync::OnceLock;
+
+use crate::os::spare;
 
 unsafe extern "C" {
     safe fn softverbs_internal_has_hooks() -> bool;
@@ -54,15 +57,21 @@ struct Allocator;
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
-// SAFETY: both are allocators, and a process uses only one of them.
+// SAFETY: both are allocators, and a process uses only one of them. Spare blocks are told by
+// their address.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promise.
-        unsafe {
+        let block = unsafe {
             match Glibc::if_checked() {
                 Some(glibc) => (glibc.memalign)(layout.align(), layout.size()),
                 None => System.alloc(layout),
             }
+        };
+        if block.is_null() {
+            spare::take(layout)
+        } else {
+            block
         }
     }
 
@@ -70,6 +79,7 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: the caller's promise.
         unsafe {
             match Glibc::if_checked() {
+                _ if spare::give_back(block) => {}
                 Some(glibc) => (glibc.free)(block),
                 None => System.dealloc(block, layout),
             }
@@ -81,7 +91,10 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: the caller's promise, and a block that is not null has the layout's size.
         unsafe {
             if Glibc::if_checked().is_none() {
-                return System.alloc_zeroed(layout);
+                let block = System.alloc_zeroed(layout);
+                if !block.is_null() {
+                    return block;
+                }
             }
             let block = self.alloc(layout);
             if !block.is_null() {

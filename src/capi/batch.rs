@@ -20,6 +20,7 @@ use crate::model::{
     Remote, Result, SendFlags, SendRequest, Sge,
 };
 use crate::os::span::Span;
+use crate::os::spare;
 
 #[derive(Default)]
 pub struct BatchCell(UnsafeCell<Batch>);
@@ -52,6 +53,7 @@ impl Batch {
     fn set_list(&mut self, list: &[Sge]) -> Result<()> {
         let start = self.lists.len();
         self.last()?.1 = Data::List(start..start + list.len());
+        spare::grown(self.lists.try_reserve(list.len()))?;
         self.lists.extend_from_slice(list);
         Ok(())
     }
@@ -75,6 +77,7 @@ impl Batch {
             qp.capacities.inline,
         )?;
         let start = self.bytes.len();
+        spare::grown(self.bytes.try_reserve(len))?;
         for buffer in buffers {
             let at = self.bytes.len();
             self.bytes.resize(at + buffer.length, 0);
@@ -116,7 +119,8 @@ impl Batch {
             let posted = payload
                 .piece()
                 .and_then(|piece| poster.post_express(request, piece));
-            posted.map_or_else(|| poster.post(request, payload), Ok)
+            posted.unwrap_or_else(|| poster.post_checked(request, payload));
+            Ok(())
         })
     }
 
@@ -194,6 +198,7 @@ macro_rules! steps {
 unsafe fn add(c: *mut ibv_qp_ex, batch: &mut Batch, operation: Operation) -> Result<()> {
     // SAFETY: the caller's promise.
     let (id, flags) = unsafe { ((*c).wr_id, SendFlags::from_bits_truncate((*c).wr_flags)) };
+    spare::grown(batch.requests.try_reserve(1))?;
     batch.requests.push((
         SendRequest {
             id,

@@ -6,7 +6,7 @@
 
 use std::any::Any;
 use std::cell::UnsafeCell;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_int;
 use std::sync::{Arc, Weak};
 
@@ -109,10 +109,10 @@ impl<T: Verbs> Live for Object<T> {
     }
 }
 
-/// The live objects, by the address that the program has.
+/// The live objects, by the address that the program has. A tree never needs a large allocation.
 #[derive(Default)]
 pub struct Registry {
-    entries: HashMap<usize, Entry>,
+    entries: BTreeMap<usize, Entry>,
     count: u64,
     /// Under the checker: the memory of the objects that were destroyed last, kept from reuse.
     quarantine: VecDeque<Weak<dyn Live>>,
@@ -294,7 +294,7 @@ pub fn destroy<T: Verbs>(pointer: *const T::Public) -> Result<()> {
 pub fn destroy_all_of(context: usize) {
     let mut left: Vec<_> = lock(&Process::current().objects)
         .entries
-        .extract_if(|_, entry| entry.context == context)
+        .extract_if(.., |_, entry| entry.context == context)
         .collect();
     left.sort_by_key(|(_, entry)| entry.order);
     for (address, entry) in &left {

@@ -3,7 +3,7 @@
 //! Whoever fires a CQ counts that in the arena, and sends the CQ's index to the channel's bell. The
 //! count is the truth, so a token that is stale, doubled or lost with its sender does no harm.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 
@@ -26,7 +26,7 @@ pub struct Channel {
 
 #[derive(Debug, Default)]
 struct State {
-    cqs: HashMap<Token, Subscriber>,
+    cqs: BTreeMap<Token, Subscriber>,
     /// The tokens for which the bell had no room.
     owed: VecDeque<Token>,
 }
@@ -118,7 +118,7 @@ impl Channel {
         let sent: Vec<_> = std::iter::from_fn(|| self.bell.take())
             .chain(state.owed.drain(..))
             .collect();
-        let mut due: HashMap<_, _> = state
+        let mut due: BTreeMap<_, _> = state
             .cqs
             .iter()
             .map(|(token, cq)| (*token, cq.undelivered()))
@@ -139,7 +139,7 @@ impl Channel {
 
 /// Restores the tokens of `cqs` that a peer died too soon to send.
 pub(super) fn recount(cqs: &[Arc<Cq>]) {
-    let channels: HashMap<_, _> = cqs
+    let channels: BTreeMap<_, _> = cqs
         .iter()
         .filter_map(|cq| cq.channel())
         .map(|channel| (channel.fd(), channel))

@@ -437,7 +437,8 @@ impl Cq {
             self.absorb(&mut state, Parcels::Scatter);
         }
         let held = state.kept.len() as u32 + shared.arrivals(state.rings.ring(), state.head);
-        if shared.has_overrun() || held >= state.rings.depth && !self.ignores_overrun() {
+        let is_full = held >= state.rings.depth && !self.ignores_overrun();
+        if shared.has_overrun() || is_full || state.kept.try_reserve(1).is_err() {
             self.publish(state);
             return shared.overrun(self.host());
         }

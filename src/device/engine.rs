@@ -4,8 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, Weak, mpsc};
-use std::thread::JoinHandle;
+use std::sync::{Arc, Barrier, Mutex, Weak};
 use std::time::Instant;
 
 use super::shared::Header;
@@ -22,7 +21,7 @@ pub trait Task: Send + Sync {
 #[derive(Debug)]
 pub struct Engine {
     core: Arc<Core>,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    thread: Mutex<Option<thread::Thread>>,
 }
 
 #[derive(Debug)]
@@ -53,14 +52,15 @@ impl Engine {
             poller: Poller::new()?,
             agenda: Mutex::default(),
         });
-        let (running, (started, has_started)) = (Arc::clone(&core), mpsc::sync_channel(1));
+        let started = Arc::new(Barrier::new(2));
+        let (running, has_started) = (Arc::clone(&core), Arc::clone(&started));
         let thread = thread::spawn(move || {
             arena.header::<Header>().pulse.beat_during(|| {
-                let _ = started.send(());
+                started.wait();
                 while running.turn() {}
             });
         })?;
-        let _ = has_started.recv();
+        has_started.wait();
         Ok(Self {
             core,
             thread: Mutex::new(Some(thread)),
@@ -106,10 +106,8 @@ impl Engine {
             self.core.poller.set_alarm(Instant::now());
         }
         let thread = lock(&self.thread).take();
-        if let Some(thread) =
-            thread.filter(|thread| thread.thread().id() != std::thread::current().id())
-        {
-            let _ = thread.join();
+        if let Some(thread) = thread {
+            thread.join();
         }
     }
 }

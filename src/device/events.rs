@@ -1,6 +1,6 @@
 //! Queues of events behind a descriptor, and the acknowledgements that destruction waits for.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -22,17 +22,26 @@ pub struct EventQueue<T> {
 
 #[derive(Debug)]
 struct Queued<T> {
-    events: VecDeque<T>,
+    /// By their turn, each with its owner.
+    events: BTreeMap<u64, (Owner, T)>,
+    /// The turns of each owner, so that the end of one object does not search the events of all.
+    turns: BTreeSet<(Owner, u64)>,
+    last_turn: u64,
     /// The tokens for which the bell had no room.
     owed: usize,
 }
+
+/// Stands for the object that an event ends with.
+pub type Owner = u64;
 
 impl<T> EventQueue<T> {
     pub fn new() -> Result<Self> {
         Ok(Self {
             bell: Bell::new()?,
             state: Mutex::new(Queued {
-                events: VecDeque::new(),
+                events: BTreeMap::new(),
+                turns: BTreeSet::new(),
+                last_turn: 0,
                 owed: 0,
             }),
         })
@@ -42,9 +51,11 @@ impl<T> EventQueue<T> {
         self.bell.fd()
     }
 
-    pub fn push(&self, event: T) {
-        let mut state = lock(&self.state);
-        state.events.push_back(event);
+    pub fn push(&self, owner: Owner, event: T) {
+        let state = &mut *lock(&self.state);
+        state.last_turn += 1;
+        state.events.insert(state.last_turn, (owner, event));
+        state.turns.insert((owner, state.last_turn));
         state.owed += usize::from(!self.bell.ring(0));
     }
 
@@ -54,7 +65,9 @@ impl<T> EventQueue<T> {
         while state.owed > 0 && self.bell.ring(0) {
             state.owed -= 1;
         }
-        state.events.pop_front()
+        let (turn, (owner, event)) = state.events.pop_first()?;
+        state.turns.remove(&(owner, turn));
+        Some(event)
     }
 
     /// The oldest event and its token, for a reader that only peeks at the descriptor.
@@ -63,11 +76,14 @@ impl<T> EventQueue<T> {
         self.take()
     }
 
-    /// Removes the events that `matches`, with their tokens.
-    pub fn purge(&self, matches: impl FnMut(&T) -> bool) -> VecDeque<T> {
-        let mut state = lock(&self.state);
-        let (purged, kept): (VecDeque<T>, _) = state.events.drain(..).partition(matches);
-        state.events = kept;
+    /// Removes those of an owner's events that `matches`, with their tokens.
+    pub fn purge(&self, owner: Owner, matches: impl Fn(&T) -> bool) -> Vec<T> {
+        let state = &mut *lock(&self.state);
+        let (events, its) = (&mut state.events, (owner, 0)..=(owner, u64::MAX));
+        let turns = (state.turns).extract_if(its, |(_, turn)| matches(&events[turn].1));
+        let purged: Vec<T> = (Vec::from_iter(turns).iter())
+            .filter_map(|(_, turn)| Some(events.remove(turn)?.1))
+            .collect();
         let forgiven = purged.len().min(state.owed);
         state.owed -= forgiven;
         for _ in forgiven..purged.len() {
@@ -162,7 +178,7 @@ impl AsyncEvents {
     pub(super) fn raise(&self, kind: EventKind, source: &Arc<EventSource>) {
         let state = lock(&source.state);
         if !state.is_closed {
-            self.0.push((kind, Arc::clone(source)));
+            self.0.push(owner(source), (kind, Arc::clone(source)));
         }
     }
 
@@ -177,6 +193,10 @@ impl AsyncEvents {
     /// Drops the unread events of an object that is being destroyed.
     pub(super) fn withdraw(&self, source: &Arc<EventSource>) {
         source.close();
-        self.0.purge(|(_, other)| Arc::ptr_eq(other, source));
+        self.0.purge(owner(source), |_| true);
     }
+}
+
+fn owner(source: &Arc<EventSource>) -> Owner {
+    Arc::as_ptr(source).addr() as Owner
 }

@@ -1,5 +1,6 @@
 //! Memory regions: giving out keys, and taking them back so that nobody still uses them.
 
+use std::collections::LinkedList;
 use std::sync::{Arc, Mutex};
 
 use super::access::Scope;
@@ -16,8 +17,9 @@ use crate::os::sharing::{Lease, Sharing, Terms};
 use crate::os::{lock, pages, random, trace, valgrind};
 
 /// The key slots that are not in use. They never return to the heap, since a late peer may read them.
+/// With a list, deregistration needs no large allocation.
 #[derive(Debug, Default)]
-pub(super) struct KeyPool(Mutex<Vec<Extent>>);
+pub(super) struct KeyPool(Mutex<LinkedList<Extent>>);
 
 /// An id in the key table, with its slot.
 #[derive(Debug)]
@@ -30,7 +32,7 @@ pub(super) struct KeyEntry {
 impl KeyEntry {
     /// Ids are unpredictable, since on a network the key is all that guards a region.
     pub fn new(device: &Device) -> Result<Self> {
-        let spare = lock(&device.keys.0).pop();
+        let spare = lock(&device.keys.0).pop_back();
         let extent = spare.map_or_else(|| device.heap.allocate(size_of::<KeySlot>()), Ok)?;
         loop {
             let key = Key(random() as u32);
@@ -72,7 +74,7 @@ impl KeyEntry {
     pub fn release(self, device: &Device) {
         self.withdraw(device);
         device.host().header().keys.remove(self.key.id());
-        lock(&device.keys.0).push(self.extent);
+        lock(&device.keys.0).push_back(self.extent);
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use super::shared::slot::Slot;
 use crate::model::{Error, Result};
 use crate::os::heap::{Extent, Heap};
-use crate::os::lock;
+use crate::os::{lock, spare};
 
 /// A freed index waits behind this many others, so that a stale number finds nothing for a while.
 const QUARANTINE: usize = 256;
@@ -40,6 +40,7 @@ impl<T> Table<T> {
 
     /// Enters the object that `make` makes for a free index. New indexes are given in order.
     pub fn insert(&self, make: impl FnOnce(u32) -> Result<Arc<T>>) -> Result<Arc<T>> {
+        spare::check()?;
         let Rows { objects, free } = &mut *lock(&self.rows);
         if free.len() <= QUARANTINE && objects.len() < self.limit as usize {
             let object = make(objects.len() as u32)?;

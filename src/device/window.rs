@@ -1,6 +1,6 @@
 //! Memory windows, which a send queue binds and invalidates.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use super::access::Scope;
@@ -74,8 +74,8 @@ pub(super) struct Windows(Mutex<Tables>);
 
 #[derive(Debug, Default)]
 struct Tables {
-    windows: HashMap<u32, State>,
-    bindable: HashMap<u32, Arc<Life>>,
+    windows: BTreeMap<u32, State>,
+    bindable: BTreeMap<u32, Arc<Life>>,
 }
 
 #[derive(Debug)]
@@ -106,7 +106,7 @@ impl State {
 
 impl Tables {
     fn window(
-        windows: &mut HashMap<u32, State>,
+        windows: &mut BTreeMap<u32, State>,
         key: Key,
         scope: Scope,
     ) -> Result<&mut State, Fault> {

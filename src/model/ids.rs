@@ -110,7 +110,7 @@ impl fmt::Display for Key {
 }
 
 /// A port's global identifier. Under RoCE it is an IP address, with IPv4 mapped into IPv6.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {

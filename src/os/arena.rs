@@ -24,6 +24,7 @@ pub const LINE: usize = 64;
 const FIRST: u32 = 24;
 /// Enough segments for every `Line`.
 const SEGMENTS: usize = 15;
+const MAP_A_PEER: &str = "map a peer's shared memory";
 
 /// A place in an arena. The header is at 0, so elsewhere 0 can stand for nothing.
 pub type Line = u32;
@@ -113,7 +114,7 @@ impl Arena {
         } else {
             Err(Errno::BADF)
         };
-        mapped.doing("map a peer's shared memory")?;
+        mapped.doing(MAP_A_PEER)?;
         Ok(arena)
     }
 
@@ -157,6 +158,29 @@ impl Arena {
             Ok(())
         };
         extend().doing("grow shared memory")
+    }
+
+    /// Maps the segments that its owner has added.
+    pub fn map_all(&self) -> Result<()> {
+        let size = rustix::fs::fstat(&self.file).map_or(0, |file| file.st_size as usize);
+        for (index, segment) in self.segments.iter().enumerate().skip(1) {
+            let start = 1 << FIRST << (index - 1);
+            if 2 * start <= size && segment.load(Acquire).is_null() {
+                self.map(start).doing(MAP_A_PEER)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that there is address space for another arena.
+    pub fn check_room() -> Result<()> {
+        let (len, none) = (1 << FIRST, ProtFlags::empty());
+        // SAFETY: the mapping is new, and is removed unused.
+        let tried = unsafe {
+            rustix::mm::mmap_anonymous(null_mut(), len, none, MapFlags::PRIVATE)
+                .and_then(|start| rustix::mm::munmap(start, len))
+        };
+        tried.doing(MAP_A_PEER)
     }
 
     /// Gives the pages of a range back to the system. They read as zeros afterwards.

@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -24,7 +25,9 @@ static UNWATCHED: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     /// Holds `OPEN` across a fork, so that no descriptor is open and not yet listed.
-    static FORKING: Cell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { Cell::new(None) };
+    /// It has no destructor, since glibc aborts if it cannot allocate the record of one.
+    static FORKING: ManuallyDrop<Cell<Option<MutexGuard<'static, BTreeSet<RawFd>>>>> =
+        const { ManuallyDrop::new(Cell::new(None)) };
 }
 
 /// Tells a process from the ancestors whose memory it inherited.
@@ -91,12 +94,12 @@ extern "C" fn before_fork() {
 }
 
 extern "C" fn in_parent() {
-    let _ = FORKING.try_with(Cell::take);
+    let _ = FORKING.try_with(|held| held.take());
 }
 
 extern "C" fn in_child() {
     UNWATCHED.store(GENERATION.fetch_add(1, Relaxed) + 1, Relaxed);
-    if let Ok(Some(mut open)) = FORKING.try_with(Cell::take) {
+    if let Ok(Some(mut open)) = FORKING.try_with(|held| held.take()) {
         for raw in std::mem::take(&mut *open) {
             // SAFETY: it belongs to an `Fd` of the previous generation, which will not close it.
             unsafe { rustix::io::close(raw) };
@@ -144,9 +147,8 @@ impl Fd {
         })
     }
 
-    #[cfg(test)]
     pub fn duplicate(&self) -> Result<Self> {
-        Self::open(|| rustix::io::fcntl_dupfd_cloexec(self, 0))
+        Self::open_low(|| rustix::io::fcntl_dupfd_cloexec(self, 0))
     }
 }
 

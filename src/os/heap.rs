@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::arena::{Arena, LINE, Line, Shared};
-use super::lock;
+use super::{lock, spare};
 use crate::model::Result;
 
 /// Smaller extents are cut from runs of this size, which is a whole number of pages everywhere.
@@ -25,6 +25,8 @@ struct Books {
     end: usize,
     /// The free extents, by the logarithm of their size.
     free: [Vec<Line>; usize::BITS as usize],
+    /// How many there are of each size. `free` has room for all, so that freeing allocates nothing.
+    made: [usize; usize::BITS as usize],
 }
 
 impl Heap {
@@ -33,6 +35,7 @@ impl Heap {
         let books = Books {
             end: size_of::<H>(),
             free: std::array::from_fn(|_| Vec::new()),
+            made: [0; _],
         };
         Arc::new(Self {
             arena,
@@ -43,13 +46,16 @@ impl Heap {
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Extent> {
         let size = bytes.max(LINE).next_power_of_two();
         let books = &mut *lock(&self.books);
-        let free = &mut books.free[size.ilog2() as usize];
+        let class = size.ilog2() as usize;
+        let (free, made) = (&mut books.free[class], &mut books.made[class]);
         let line = match free.pop() {
             Some(line) => line,
             None => {
                 let run = size.max(RUN);
                 let start = books.end.next_multiple_of(run);
+                spare::grown(free.try_reserve(*made + run / size))?;
                 self.arena.extend_over(start)?;
+                *made += run / size;
                 books.end = start + run;
                 free.extend(
                     (1..run / size)

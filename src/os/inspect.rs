@@ -53,8 +53,8 @@ pub fn is_stopped(pid: libc::pid_t) -> bool {
 
 /// Whether any of the range is mapped shared, so that its pages outlive the mapping.
 pub fn is_shared(range: &std::ops::Range<u64>) -> bool {
-    let mappings = maps::all().unwrap_or_default();
-    maps::within(&mappings, range.clone()).any(|part| part.is_shared)
+    let parts = maps::of(range.clone()).unwrap_or_default();
+    parts.iter().any(|part| part.is_shared)
 }
 
 /// Runs `body`, which may call libc's cancellation points, where a cancellation cannot unwind.

@@ -1,8 +1,14 @@
-//! This process's mappings, as `/proc` lists them.
+//! This process's mappings, as `/proc` gives them.
 
 use std::ops::Range;
 
-use super::read_file;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
+
+use super::{Fd, read_file};
+
+const PATH: &str = "/proc/thread-self/maps";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
@@ -20,7 +26,7 @@ pub struct Mapping {
 
 /// All of them, in order, if `/proc` is there.
 pub fn all() -> Option<Vec<Mapping>> {
-    let text = read_file("/proc/thread-self/maps").ok()?;
+    let text = read_file(PATH).ok()?;
     let text = String::from_utf8_lossy(&text);
     Some(text.lines().filter_map(Mapping::parse).collect())
 }
@@ -38,6 +44,67 @@ pub fn within(mappings: &[Mapping], range: Range<u64>) -> impl Iterator<Item = M
             ..*mapping
         })
     })
+}
+
+/// As [`within`] on [`all`]. Since Linux 6.11, it takes no longer for the mappings elsewhere.
+pub fn of(range: Range<u64>) -> Option<Vec<Mapping>> {
+    let mappings = ask(&range).ok().or_else(all)?;
+    Some(within(&mappings, range).collect())
+}
+
+/// The kernel's `struct procmap_query`.
+#[derive(Default)]
+#[repr(C)]
+struct Query {
+    size: u64,
+    query_flags: u64,
+    address: u64,
+    start: u64,
+    end: u64,
+    flags: u64,
+    page_size: u64,
+    offset: u64,
+    inode: u64,
+    device: [u32; 2],
+    name_size: u32,
+    build_id_size: u32,
+    name: u64,
+    build_id: u64,
+}
+
+/// The mappings from the start of `range` to the first that reaches its end.
+fn ask(range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
+    const PROCMAP_QUERY: Opcode = opcode::read_write::<Query>(b'f', 17);
+    const COVERING_OR_NEXT: u64 = 0x10;
+    let file = Fd::open_low(|| rustix::fs::open(PATH, OFlags::CLOEXEC, Mode::empty()))?;
+    let (mut mappings, mut address, mut name) = (Vec::new(), range.start, [0u8; 256]);
+    while address < range.end {
+        let mut query = Query {
+            size: size_of::<Query>() as u64,
+            query_flags: COVERING_OR_NEXT,
+            address,
+            name_size: name.len() as u32,
+            name: name.as_mut_ptr().expose_provenance() as u64,
+            ..Query::default()
+        };
+        // SAFETY: this is the request's structure, and it gives the true size of its one buffer.
+        match unsafe { ioctl(&file, Updater::<PROCMAP_QUERY, _>::new(&mut query)) } {
+            Err(Errno::NOENT) => break,
+            outcome => outcome?,
+        }
+        mappings.push(Mapping {
+            range: query.start..query.end,
+            is_readable: query.flags & 1 != 0,
+            is_writable: query.flags & 2 != 0,
+            is_executable: query.flags & 4 != 0,
+            is_shared: query.flags & 8 != 0,
+            inode: query.inode,
+            offset: query.offset,
+            is_main_stack: name.get(..query.name_size as usize) == Some(b"[stack]\0"),
+        });
+        address = query.end;
+    }
+    Ok(mappings)
 }
 
 impl Mapping {
@@ -62,6 +129,24 @@ impl Mapping {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn asking_for_a_range_gives_what_the_list_has() {
+        static CONSTANT: u8 = 1;
+        let stack = 0u8;
+        let code = of as *const u8;
+        for address in [
+            &raw const CONSTANT,
+            &raw const stack,
+            code,
+            std::ptr::null(),
+        ] {
+            let range = address as u64..address as u64 + 1;
+            let listed: Vec<_> = within(&all().unwrap(), range.clone()).collect();
+            assert_eq!(listed.is_empty(), address.is_null());
+            assert_eq!(of(range), Some(listed));
+        }
+    }
 
     #[test]
     fn a_part_of_a_file_mapping_has_its_own_offset() {

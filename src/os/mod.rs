@@ -26,6 +26,7 @@ pub mod scratch;
 pub mod sharing;
 pub mod socket;
 pub mod span;
+pub mod spare;
 pub mod stack;
 #[cfg(feature = "cli")]
 pub mod supervise;

@@ -1,9 +1,10 @@
 //! Threads that a program does not notice.
 
-use std::mem::MaybeUninit;
+use std::ffi::c_void;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::Generation;
@@ -45,17 +46,55 @@ impl Census {
     }
 }
 
+/// A thread, which goes on by itself if this is dropped.
+#[derive(Debug)]
+pub struct Thread(libc::pthread_t);
+
+impl Thread {
+    /// Waits for its end, unless it is the caller.
+    pub fn join(self) {
+        // SAFETY: it has been neither joined nor detached.
+        unsafe {
+            if self.0 != libc::pthread_self() {
+                libc::pthread_join(ManuallyDrop::new(self).0, std::ptr::null_mut());
+            }
+        }
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // SAFETY: it has been neither joined nor detached.
+        unsafe { libc::pthread_detach(self.0) };
+    }
+}
+
 /// Starts a thread with every signal blocked, so that the program's handlers never run on it.
-pub fn spawn(body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    let counted = || {
+///
+/// The standard library's threads would abort the program if `malloc` failed.
+pub fn spawn<F: FnOnce() + Send + 'static>(body: F) -> Result<Thread> {
+    extern "C" fn run<F: FnOnce()>(body: *mut c_void) -> *mut c_void {
+        // SAFETY: `spawn` has given the box up.
+        let body = unsafe { Box::from_raw(body.cast::<F>()) };
+        let _ = rustix::thread::set_name(c"softverbs");
         OURS.add(1);
-        body();
+        let _ = catch_unwind(AssertUnwindSafe(body));
         OURS.add(-1);
-    };
-    let builder = std::thread::Builder::new().name("softverbs".into());
-    without_signals(|| builder.spawn(counted)).map_err(|error| Error::Os {
-        doing: "start a thread",
-        errno: error.raw_os_error().unwrap_or(libc::EAGAIN),
+        std::ptr::null_mut()
+    }
+
+    let body = Box::into_raw(Box::new(body));
+    let mut thread = MaybeUninit::uninit();
+    // SAFETY: if the thread starts, it has the box, and its id has been written.
+    without_signals(|| unsafe {
+        let usual = std::ptr::null();
+        let errno = libc::pthread_create(thread.as_mut_ptr(), usual, run::<F>, body.cast());
+        if errno == 0 {
+            return Ok(Thread(thread.assume_init()));
+        }
+        drop(Box::from_raw(body));
+        let doing = "start a thread";
+        Err(Error::Os { doing, errno })
     })
 }
 

@@ -202,10 +202,10 @@ impl Id {
     /// Withdraws the event of a join, if it still waits.
     pub fn leave(&self, group: IpAddr) -> Result<()> {
         self.with(|entry| {
-            entry.queue.purge(|queued| {
-                queued.owner == self.key
-                    && matches!(queued.event, Event::Joined(joined, _) if joined == group)
-            });
+            entry.queue.purge(
+                self.key.0,
+                |queued| matches!(queued.event, Event::Joined(joined, _) if joined == group),
+            );
             Ok(())
         })
     }

@@ -62,11 +62,14 @@ impl Entry {
     /// Queues an event for this entry, whose key is `key`.
     pub(super) fn report(&self, key: Key, event: Event) {
         if self.standing == Standing::Owned {
-            self.queue.push(Queued {
-                owner: key,
-                child: None,
-                event,
-            });
+            self.queue.push(
+                key.0,
+                Queued {
+                    owner: key,
+                    child: None,
+                    event,
+                },
+            );
         }
     }
 }

@@ -12,7 +12,7 @@ use super::{Key, Manager, State};
 use crate::device::events::EventSource;
 use crate::device::wire::Offered;
 use crate::model::{Error, QpType, Qpn, Result};
-use crate::os::lock;
+use crate::os::{lock, spare};
 use crate::roce::cm::{CommId, PortSpace};
 
 /// How far an id has got.
@@ -145,6 +145,7 @@ impl Id {
             PortSpace::Udp | PortSpace::Ipoib => QpType::Ud,
             PortSpace::Ib => qp_type.try_into()?,
         };
+        spare::check()?;
         let manager = channel.manager.clone();
         let entry = Entry::new(channel.queue.clone(), space, qp_type);
         let source = entry.source.clone();
@@ -203,6 +204,7 @@ impl Id {
 
     /// Queues an event of the program's own making.
     pub fn post(&self, kind: u32, status: i32, argument: u64) -> Result<()> {
+        spare::check()?;
         self.with(|entry| {
             entry.report(
                 self.key,
@@ -221,11 +223,11 @@ impl Id {
         let mut state = lock(&self.manager.state);
         let entry = state.entry(self.key)?;
         let old = std::mem::replace(&mut entry.queue, channel.queue.clone());
-        for queued in old.purge(|queued| queued.owner == self.key) {
+        for queued in old.purge(self.key.0, |_| true) {
             if let Some(child) = queued.child.and_then(|child| state.ids.get_mut(&child)) {
                 child.queue = channel.queue.clone();
             }
-            channel.queue.push(queued);
+            channel.queue.push(self.key.0, queued);
         }
         Ok(())
     }
@@ -266,7 +268,7 @@ impl State {
             self.by_connection.remove(&connection);
             self.machine.close(now, connection);
         }
-        let dropped = entry.queue.purge(|queued| queued.owner == key);
+        let dropped = entry.queue.purge(key.0, |_| true);
         for child in dropped.into_iter().filter_map(|queued| queued.child) {
             self.close(child, now);
         }

@@ -9,7 +9,7 @@ use super::terms::{self, Offer, Terms};
 use super::transport::Peer;
 use super::{Key, Manager, State};
 use crate::model::{Mtu, QpType, ReadDepths};
-use crate::os::log;
+use crate::os::{log, spare};
 use crate::roce::cm::{self, Call, CommId, LookupStatus, Mad, Message, Padded, Reason};
 
 /// Why a request does not reach a program.
@@ -82,6 +82,9 @@ impl Manager {
         if !peer.vouches_for(&call, &route) {
             return Err(Denial::Rejected(Reason::INVALID_GID));
         }
+        if spare::check().is_err() {
+            return Err(Denial::Rejected(Reason::NO_RESOURCES));
+        }
         match &mut listener.stage {
             Stage::Listening(room @ 1..) => *room -= 1,
             _ if peer.is_on_host() => return Err(Denial::BacklogFull),
@@ -106,11 +109,14 @@ impl Manager {
             data: data.into(),
             ..offer
         });
-        queue.push(Queued {
-            owner: key,
-            child: Some(child),
-            event,
-        });
+        queue.push(
+            key.0,
+            Queued {
+                owner: key,
+                child: Some(child),
+                event,
+            },
+        );
         Ok(())
     }
 
@@ -190,7 +196,7 @@ impl State {
         }) = self.entry(listener)
         {
             *room += 1;
-            queue.purge(|queued| queued.child == Some(child));
+            queue.purge(listener.0, |queued| queued.child == Some(child));
         }
     }
 }

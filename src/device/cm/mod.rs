@@ -16,7 +16,7 @@ mod terms;
 mod transport;
 mod troubled;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
@@ -33,7 +33,7 @@ use ports::Ports;
 use transport::Peer;
 
 /// Names an id. It is never used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Key(u64);
 
 /// A device's connection manager.
@@ -44,13 +44,13 @@ pub struct Manager {
 }
 
 struct State {
-    ids: HashMap<Key, Entry>,
+    ids: BTreeMap<Key, Entry>,
     latest_key: u64,
-    by_connection: HashMap<CommId, Key>,
+    by_connection: BTreeMap<CommId, Key>,
     machine: Machine<Peer>,
     ports: Ports,
     /// The other processes that we have exchanged messages with.
-    processes: HashMap<usize, Arc<fabric::Peer>>,
+    processes: BTreeMap<usize, Arc<fabric::Peer>>,
     alarm: Alarm,
 }
 
@@ -59,12 +59,12 @@ impl Manager {
     pub fn start(device: &Arc<Device>) -> Arc<Self> {
         let (block, guid) = (device.block(), device.adapter.guid());
         let state = State {
-            ids: HashMap::new(),
+            ids: BTreeMap::new(),
             latest_key: 0,
-            by_connection: HashMap::new(),
+            by_connection: BTreeMap::new(),
             machine: Machine::new(guid, transport::id_range(block), random() as u32),
             ports: Ports::new(device.fabric.clone(), block),
-            processes: HashMap::new(),
+            processes: BTreeMap::new(),
             alarm: Alarm::default(),
         };
         let manager = Arc::new_cyclic(|this| Self {

@@ -9,7 +9,7 @@
 //!
 //! Names are only probed, so a stopped process is found as well as a running one.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
@@ -95,7 +95,7 @@ impl fmt::Display for Scope {
 }
 
 /// A port of one space.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Slot {
     pub(super) space: PortSpace,
     pub(super) port: u16,
@@ -142,9 +142,9 @@ struct Run {
 pub(super) struct Ports {
     fabric: Arc<Fabric>,
     block: Block,
-    bindings: HashMap<Slot, Vec<Binding>>,
+    bindings: BTreeMap<Slot, Vec<Binding>>,
     /// By their first port.
-    runs: HashMap<u16, Run>,
+    runs: BTreeMap<u16, Run>,
     /// Where a listener was last found, and probably still is.
     latest_listener: Block,
 }
@@ -165,8 +165,8 @@ impl Ports {
         Self {
             fabric,
             block,
-            bindings: HashMap::new(),
-            runs: HashMap::new(),
+            bindings: BTreeMap::new(),
+            runs: BTreeMap::new(),
             latest_listener: block,
         }
     }

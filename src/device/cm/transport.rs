@@ -28,7 +28,7 @@ pub(super) fn id_range(block: Block) -> RangeInclusive<u32> {
 }
 
 /// Where another connection manager is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Peer {
     /// This very process.
     Own,
@@ -81,6 +81,7 @@ impl Manager {
             return Ok(on_wire);
         }
         let other = listener.filter(|&block| block != self.device.block());
+        other.map_or(Ok(()), |block| self.device.fabric.check_room(block))?;
         let process = other.map(|block| self.device.fabric.peer(block));
         Ok(match process {
             Some(process) if process.is_gone() => {

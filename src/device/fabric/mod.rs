@@ -5,6 +5,7 @@
 
 mod message;
 mod peer;
+mod room;
 
 use std::collections::HashMap;
 use std::fmt;

@@ -33,6 +33,11 @@ impl Qp {
         {
             return Err(Error::Invalid("the send queue has not drained yet"));
         }
+        if change.mask.contains(AttributeMask::AV) {
+            let mut wanted = sends.attributes;
+            wanted.update(&change.attributes, change.mask);
+            self.device.check_room(&wanted.address, wanted.dest_qpn)?;
+        }
         adapter
             .log
             .debug(format_args!("QP {}: {from} to {to}", self.qpn));

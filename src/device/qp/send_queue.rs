@@ -24,11 +24,14 @@ use crate::model::{
 };
 use crate::os::latch::Guard;
 use crate::os::wait::{self, Backoff};
-use crate::os::{log, trace};
+use crate::os::{log, spare, trace};
 
 /// The bytes that one call moves before it leaves the rest to the engine, and that the engine moves
 /// before it turns to other work.
 const BUDGET: i64 = 8 * CHUNK as i64;
+
+/// This many requests may wait even while `malloc` fails.
+const SHALLOW: usize = 64;
 
 /// The pause between two looks at an empty receive queue. Its owner refills it faster undisturbed.
 const RECEIVE_PAUSE: Duration = Duration::from_micros(4);
@@ -114,7 +117,7 @@ impl Poster<'_> {
 
     /// Checks that the queue takes `requests` more.
     #[inline(always)]
-    pub fn check_room(&self, requests: usize) -> Result<()> {
+    pub fn check_room(&mut self, requests: usize) -> Result<()> {
         let (state, capacity) = (self.qp.slot().state(), self.qp.capacities.sends);
         let used = self.qp.slots_used();
         if state < QpState::Rts {
@@ -128,6 +131,9 @@ impl Poster<'_> {
                 queue: "send",
                 capacity,
             })
+        } else if self.sends.waiting.len() + requests > SHALLOW {
+            spare::check()?;
+            spare::grown(self.sends.waiting.try_reserve(requests))
         } else {
             Ok(())
         }
@@ -162,6 +168,13 @@ impl Poster<'_> {
     pub fn post(&mut self, request: &SendRequest, payload: Payload<'_>) -> Result<()> {
         self.check_room(1)?;
         self.check(request, &payload)?;
+        self.post_checked(request, payload);
+        Ok(())
+    }
+
+    /// Posts a request that has passed both checks.
+    #[inline]
+    pub fn post_checked(&mut self, request: &SendRequest, payload: Payload<'_>) {
         let (qp, sends) = (self.qp, &mut *self.sends);
         qp.slot().sent.posted.increment();
         let work = Work {
@@ -183,7 +196,6 @@ impl Poster<'_> {
         if !is_direct || qp.slot().state() != QpState::Rts {
             qp.advance(sends);
         }
-        Ok(())
     }
 }
 

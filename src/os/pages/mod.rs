@@ -23,13 +23,13 @@ pub fn check(address: u64, len: u64, write: bool) -> Result<()> {
     if len == 0 || len <= SMALL && populate(address, len, write).is_ok() {
         return Ok(());
     }
-    let Some(mappings) = maps::all() else {
+    let Some(parts) = maps::of(address..end) else {
         return is_mapped(address, len)
             .then_some(())
             .ok_or(bad(address, MemoryProblem::Unmapped));
     };
     let mut next = address;
-    for part in maps::within(&mappings, address..end) {
+    for part in parts {
         if part.range.start > next {
             break;
         }

@@ -6,7 +6,7 @@ use super::mad::Message;
 use super::message::Padded;
 
 /// A set of port numbers, numbered as in `enum rdma_port_space`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum PortSpace {
     /// Datagrams that mix with IP over InfiniBand.
     Ipoib = 0x0002,

@@ -1,8 +1,7 @@
 //! All the connections of one process: finds the one that a message is for, spots duplicates and
 //! stale connections, and keeps the deadlines.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::hash::Hash;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
 use std::time::Instant;
 
@@ -26,16 +25,16 @@ pub struct Machine<A> {
     guid: u64,
     id_range: RangeInclusive<u32>,
     latest_id: u32,
-    connections: HashMap<CommId, Connection<A>>,
+    connections: BTreeMap<CommId, Connection<A>>,
     /// The requests that we received, by their sender's name for them.
-    by_request: HashMap<(A, CommId), CommId>,
+    by_request: BTreeMap<(A, CommId), CommId>,
     /// Which connection a peer's QP is part of.
-    by_remote_qp: HashMap<(A, Qpn), CommId>,
+    by_remote_qp: BTreeMap<(A, Qpn), CommId>,
     deadlines: BTreeSet<(Instant, CommId)>,
     outputs: VecDeque<Output<A>>,
 }
 
-impl<A: Copy + Eq + Hash> Machine<A> {
+impl<A: Copy + Ord> Machine<A> {
     /// A machine whose communication ids lie in `id_range`. A random `seed` keeps them apart
     /// from those of the range's previous owner.
     pub fn new(guid: u64, id_range: RangeInclusive<u32>, seed: u32) -> Self {
@@ -44,9 +43,9 @@ impl<A: Copy + Eq + Hash> Machine<A> {
             guid,
             latest_id: id_range.start() + (u64::from(seed) % span) as u32,
             id_range,
-            connections: HashMap::new(),
-            by_request: HashMap::new(),
-            by_remote_qp: HashMap::new(),
+            connections: BTreeMap::new(),
+            by_request: BTreeMap::new(),
+            by_remote_qp: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             outputs: VecDeque::new(),
         }
@@ -158,8 +157,7 @@ impl<A: Copy + Eq + Hash> Machine<A> {
             .connections
             .iter()
             .filter(|(_, connection)| connection.peer == peer);
-        let mut ids: Vec<CommId> = with_peer.map(|(&id, _)| id).collect();
-        ids.sort_unstable();
+        let ids: Vec<CommId> = with_peer.map(|(&id, _)| id).collect();
         for id in ids {
             let _ = self.update(now, id, Connection::orphan);
         }
