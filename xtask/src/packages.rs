@@ -18,11 +18,19 @@ const fn package(name: &'static str, provides: &'static str) -> Package {
 }
 
 const IBVERBS_UTILS: Package = package("ibverbs-utils", "ibv_rc_pingpong");
+const LIBIBVERBS_DEV: Package = package("libibverbs-dev", "/usr/include/infiniband/verbs.h");
+const LIBRDMACM_DEV: Package = package("librdmacm-dev", "/usr/include/rdma/rdma_cma.h");
 const PERFTEST: Package = package("perftest", "ib_send_lat");
 const UCX_UTILS: Package = package("ucx-utils", "ucx_perftest");
 
 pub const DEMO: &[Package] = &[IBVERBS_UTILS, PERFTEST];
-pub const BENCH: &[Package] = &[PERFTEST, package("iproute2", "ip"), UCX_UTILS];
+pub const BENCH: &[Package] = &[
+    LIBIBVERBS_DEV,
+    LIBRDMACM_DEV,
+    PERFTEST,
+    UCX_UTILS,
+    package("iproute2", "ip"),
+];
 pub const INTEROP: &[Package] = &[
     IBVERBS_UTILS,
     PERFTEST,
@@ -38,6 +46,8 @@ pub const INTEROP: &[Package] = &[
 pub const COMPAT: &[Package] = &[package("iproute2", "ip"), package("python3-pip", "pip3")];
 pub const TEST: &[Package] = &[
     IBVERBS_UTILS,
+    LIBIBVERBS_DEV,
+    LIBRDMACM_DEV,
     PERFTEST,
     UCX_UTILS,
     package("fio", "fio"),
@@ -46,9 +56,7 @@ pub const TEST: &[Package] = &[
     package("iproute2", "ip"),
     package("libfabric-bin", "fi_pingpong"),
     package("libgloo-dev", "/usr/include/gloo/config.h"),
-    package("libibverbs-dev", "/usr/include/infiniband/verbs.h"),
     package("libopenmpi-dev", "/usr/share/doc/libopenmpi-dev"),
-    package("librdmacm-dev", "/usr/include/rdma/rdma_cma.h"),
     package("nftables", "nft"),
     package("openmpi-bin", "mpirun"),
     package("python3-pyverbs", "/usr/lib/python3/dist-packages/pyverbs"),

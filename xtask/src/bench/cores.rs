@@ -30,6 +30,11 @@ impl Cores {
             .context("the benchmark needs two CPUs")?;
         Ok(Self { server, client })
     }
+
+    /// Keeps a command to these two.
+    pub fn confine(self, command: &mut Command) {
+        confine(command, &[self.server, self.client]);
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -37,18 +42,27 @@ pub struct Core(pub usize);
 
 impl Core {
     pub fn pin_this_thread(self) -> io::Result<()> {
-        let mut set = CpuSet::new();
-        set.set(self.0);
-        Ok(sched_setaffinity(None, &set)?)
+        Ok(sched_setaffinity(None, &set_of(&[self]))?)
     }
 
     pub fn pin_command(self, command: &mut Command) {
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe { command.pre_exec(move || self.pin_this_thread()) };
+        confine(command, &[self]);
     }
 
     fn siblings(self) -> Option<String> {
         let topology = format!("/sys/devices/system/cpu/cpu{}/topology", self.0);
         fs::read_to_string(topology + "/thread_siblings_list").ok()
     }
+}
+
+fn set_of(cores: &[Core]) -> CpuSet {
+    let mut set = CpuSet::new();
+    cores.iter().for_each(|core| set.set(core.0));
+    set
+}
+
+fn confine(command: &mut Command, cores: &[Core]) {
+    let set = set_of(cores);
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(move || Ok(sched_setaffinity(None, &set)?)) };
 }

@@ -6,26 +6,31 @@ use std::time::Instant;
 use std::{io, ptr, thread};
 
 use anyhow::{Context, Result, ensure};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::{read, write};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use super::cores::{Core, Cores};
 use super::quantile;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Floor {
     /// A store on one core, until a load on another sees it.
     CacheLine,
     Memcpy,
     /// One call, into a process that sleeps.
     ProcessVmWritev,
+    /// A write to an eventfd, until the process that sleeps on it runs on the other core.
+    Eventfd,
 }
 
 impl Floor {
     pub fn name(self) -> &'static str {
         match self {
             Self::CacheLine => "one cache line",
-            Self::Memcpy => "memcpy",
-            Self::ProcessVmWritev => "process_vm_writev",
+            Self::Memcpy => "`memcpy`",
+            Self::ProcessVmWritev => "`process_vm_writev`",
+            Self::Eventfd => "eventfd ping-pong",
         }
     }
 
@@ -38,6 +43,7 @@ impl Floor {
                 Self::CacheLine => cache_line(iterations, cores.server),
                 Self::Memcpy => memcpy(size, iterations),
                 Self::ProcessVmWritev => process_vm_writev(size, iterations),
+                Self::Eventfd => eventfd_ping_pong(iterations, cores.server),
             }
         };
         thread::spawn(measure).join().expect("no panic")
@@ -116,30 +122,60 @@ fn process_vm_writev(size: usize, iterations: usize) -> Result<f64> {
         iov_len: size,
     });
 
-    // SAFETY: the child makes only system calls.
-    let child = unsafe { libc::fork() };
-    ensure!(child >= 0, "fork: {}", io::Error::last_os_error());
-    if child == 0 {
-        let _ = set_parent_process_death_signal(Some(Signal::KILL));
-        loop {
-            // SAFETY: it takes no arguments.
-            unsafe { libc::pause() };
-        }
-    }
-    let seconds = time(iterations, || {
+    let child = Child::repeating(|| _ = rustix::event::poll(&mut [], None))?;
+    time(iterations, || {
         // SAFETY: `local` covers `source`, and `remote` the child's unused copy of `destination`.
-        let written = unsafe { libc::process_vm_writev(child, &local, 1, &remote, 1, 0) };
+        let written = unsafe { libc::process_vm_writev(child.0, &local, 1, &remote, 1, 0) };
         ensure!(
             written == size as isize,
             "process_vm_writev: {}",
             io::Error::last_os_error()
         );
         Ok(())
+    })
+}
+
+fn eventfd_ping_pong(iterations: usize, other: Core) -> Result<f64> {
+    const ONE: [u8; 8] = 1u64.to_ne_bytes();
+    let new = || eventfd(0, EventfdFlags::CLOEXEC);
+    let (ping, pong) = (new()?, new()?);
+    let _echo = Child::repeating(|| {
+        let _ = other.pin_this_thread();
+        while read(&ping, &mut [0; 8]).and(write(&pong, &ONE)).is_ok() {}
+    })?;
+    let round_trip = time(iterations, || {
+        write(&ping, &ONE)?;
+        read(&pong, &mut [0; 8])?;
+        Ok(())
     });
-    // SAFETY: the child is ours and unreaped, and `waitpid` accepts a null status.
-    unsafe {
-        libc::kill(child, libc::SIGKILL);
-        libc::waitpid(child, ptr::null_mut(), 0);
+    Ok(round_trip? / 2.0)
+}
+
+/// A forked process, which is killed when this is dropped.
+struct Child(libc::pid_t);
+
+impl Child {
+    /// `system_calls` must neither allocate nor lock.
+    fn repeating(system_calls: impl Fn()) -> Result<Self> {
+        // SAFETY: the child makes only system calls.
+        let child = unsafe { libc::fork() };
+        ensure!(child >= 0, "fork: {}", io::Error::last_os_error());
+        if child == 0 {
+            let _ = set_parent_process_death_signal(Some(Signal::KILL));
+            loop {
+                system_calls();
+            }
+        }
+        Ok(Self(child))
     }
-    seconds
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        // SAFETY: the child is ours and unreaped, and `waitpid` accepts a null status.
+        unsafe {
+            libc::kill(self.0, libc::SIGKILL);
+            libc::waitpid(self.0, ptr::null_mut(), 0);
+        }
+    }
 }

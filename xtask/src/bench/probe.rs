@@ -9,19 +9,26 @@ use anyhow::{Context, Result};
 
 use super::cores::Cores;
 use super::floors::Floor;
+use super::jobs::Jobs;
 use super::rows::{Metric, Place, Row};
 use super::{hosts, quantile};
 use crate::namespace::Namespaces;
 use crate::pair;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Probe {
     /// A perftest program and any further arguments, on softverbs.
     Perftest(&'static str),
     /// The same with the checker on.
     Checked(&'static str),
-    /// A test of `ucx_perftest`.
+    /// The same with `--map-memory`.
+    Mapped(&'static str),
+    /// This many threads, each of which sends to itself with QPs and a CQ of its own.
+    Threads(u32),
+    /// A test of `ucx_perftest` on UCP, its protocol layer.
     Ucx(&'static str),
+    /// One on UCT, the bare transport.
+    Uct(&'static str),
     Floor(Floor),
     UdpPingPong,
 }
@@ -29,9 +36,12 @@ pub enum Probe {
 impl fmt::Display for Probe {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Perftest(line) => f.write_str(line),
-            Self::Checked(line) => write!(f, "checked {line}"),
-            Self::Ucx(test) => write!(f, "UCX {test}"),
+            Self::Perftest(line) => write!(f, "`{line}`"),
+            Self::Checked(line) => write!(f, "checked `{line}`"),
+            Self::Mapped(line) => write!(f, "`{line}`, `--map-memory`"),
+            Self::Threads(1) => f.write_str("one thread"),
+            Self::Threads(count) => write!(f, "{count} threads"),
+            Self::Ucx(test) | Self::Uct(test) => write!(f, "UCX `{test}`"),
             Self::Floor(floor) => f.write_str(floor.name()),
             Self::UdpPingPong => f.write_str("UDP ping-pong"),
         }
@@ -42,41 +52,46 @@ impl fmt::Display for Probe {
 pub struct Rig {
     pub softverbs: PathBuf,
     pub cores: Cores,
+    pub jobs: Jobs,
     /// The server's and the client's, if a row needs them.
     pub hosts: Option<[Namespaces; 2]>,
 }
 
 impl Rig {
     pub fn measure(&self, probe: Probe, row: &Row) -> Result<f64> {
-        let (output, seconds);
-        match probe {
+        let xtask = std::env::current_exe()?;
+        let perftest_with = |line, variable| {
+            let mut command = self.perftest(line, row);
+            command.env(variable, "1");
+            command
+        };
+        let output = match probe {
             Probe::Floor(floor) => return floor.measure(row.size, row.iterations(), self.cores),
-            Probe::Perftest(line) => {
-                output = self.run_pair(row, || self.perftest(line, row))?;
-                seconds = read_perftest(&output, row.metric);
+            Probe::Threads(count) => {
+                let figures = self.jobs.run(self, "qps::threads", count, "shm")?;
+                return figures.get("seconds");
             }
-            Probe::Checked(line) => {
-                output = self.run_pair(row, || {
-                    let mut command = self.perftest(line, row);
-                    command.env("SOFTVERBS_CHECK", "1");
-                    command
-                })?;
-                seconds = read_perftest(&output, row.metric);
+            Probe::Perftest(line) => self.run_pair(row, || self.perftest(line, row)),
+            Probe::Checked(line) => self.run_pair(row, || perftest_with(line, "SOFTVERBS_CHECK")),
+            Probe::Mapped(line) => {
+                self.run_pair(row, || perftest_with(line, "SOFTVERBS_MAP_MEMORY"))
             }
-            Probe::UdpPingPong => {
-                let xtask = std::env::current_exe()?;
-                output = self.run_pair(row, || {
-                    let mut command = Command::new(&xtask);
-                    command.arg("udp-ping-pong");
-                    command
-                })?;
-                seconds = read_perftest(&output, row.metric);
-            }
-            Probe::Ucx(test) => {
-                output = self.run_pair(row, || ucx_perftest(test, row))?;
-                seconds = read_ucx(&output, row.metric);
-            }
-        }
+            Probe::UdpPingPong => self.run_pair(row, || {
+                let mut command = Command::new(&xtask);
+                command.arg("udp-ping-pong");
+                command
+            }),
+            Probe::Ucx(test) => self.run_pair(row, || ucx_perftest(test, row)),
+            Probe::Uct(test) => self.run_pair(row, || {
+                let mut command = ucx_perftest(test, row);
+                command.args(["-x", "posix", "-d", "memory"]);
+                command
+            }),
+        }?;
+        let seconds = match probe {
+            Probe::Ucx(_) | Probe::Uct(_) => read_ucx(&output, row.metric),
+            _ => read_perftest(&output, row.metric),
+        };
         (seconds.filter(|seconds| seconds.is_normal()))
             .with_context(|| format!("no result in the output of {probe}:\n{output}"))
     }

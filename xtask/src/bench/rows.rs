@@ -1,64 +1,73 @@
 //! What the benchmark measures, and the targets.
 
-use super::floors::Floor::{CacheLine, Memcpy, ProcessVmWritev};
-use super::probe::Probe::{self, Checked, Floor, Perftest, Ucx, UdpPingPong};
+use super::floors::Floor::{CacheLine, Eventfd, Memcpy, ProcessVmWritev};
+use super::probe::Probe::{self, Checked, Floor, Mapped, Perftest, Threads, Uct, Ucx, UdpPingPong};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
 pub const ROWS: &[Row] = &[
-    Row {
-        subject: Perftest("ib_send_lat"),
-        size: 8,
-        metric: Metric::Latency,
-        place: Place::OneHost,
-        beside: &[(Ucx("tag_lat"), Some(1.1)), (Floor(CacheLine), None)],
-    },
-    Row {
-        subject: Perftest("ib_write_lat"),
-        size: 8,
-        metric: Metric::Latency,
-        place: Place::OneHost,
-        beside: &[
-            (Floor(ProcessVmWritev), Some(1.3)),
+    latency(
+        Perftest("ib_send_lat"),
+        &[
+            (Uct("am_lat"), Some(1.0)),
+            (Ucx("tag_lat"), None),
             (Floor(CacheLine), None),
         ],
+    ),
+    latency(Perftest("ib_send_lat -e"), &[(Floor(Eventfd), Some(1.3))]),
+    latency(
+        Perftest("ib_write_lat"),
+        &[(Floor(ProcessVmWritev), Some(1.3))],
+    ),
+    latency(
+        Mapped("ib_write_lat"),
+        &[(Uct("put_lat"), Some(1.25)), (Floor(CacheLine), None)],
+    ),
+    Row {
+        metric: Metric::MessageRate,
+        ..latency(Perftest("ib_send_bw"), &[(Ucx("tag_bw"), Some(1.2))])
     },
     Row {
-        subject: Perftest("ib_send_bw"),
-        size: 8,
         metric: Metric::MessageRate,
-        place: Place::OneHost,
-        beside: &[(Ucx("tag_bw"), Some(0.7))],
+        ..latency(Threads(2), &[(Threads(1), Some(1.8))])
     },
     bandwidth("ib_send_bw", 64 * KIB),
     bandwidth("ib_send_bw", MIB),
-    bandwidth("ib_write_bw", 64 * KIB),
-    bandwidth("ib_write_bw", MIB),
+    Row {
+        beside: AND_THE_SYSTEM_CALL,
+        ..bandwidth("ib_write_bw", 64 * KIB)
+    },
+    Row {
+        beside: AND_THE_SYSTEM_CALL,
+        ..bandwidth("ib_write_bw", MIB)
+    },
     bandwidth("ib_read_bw", 64 * KIB),
     bandwidth("ib_read_bw", MIB),
     Row {
-        subject: Checked("ib_send_lat"),
-        size: 8,
-        metric: Metric::Latency,
-        place: Place::OneHost,
-        beside: &[(Perftest("ib_send_lat"), Some(3.0))],
+        subject: Mapped("ib_write_bw"),
+        beside: &[(Floor(Memcpy), Some(0.9))],
+        ..bandwidth("ib_write_bw", MIB)
     },
+    latency(
+        Checked("ib_send_lat"),
+        &[(Perftest("ib_send_lat"), Some(3.0))],
+    ),
     Row {
         subject: Checked("ib_write_bw"),
         beside: &[(Perftest("ib_write_bw"), Some(0.5))],
         ..bandwidth("ib_write_bw", 64 * KIB)
     },
     Row {
-        subject: Perftest("ib_send_lat"),
-        size: 8,
-        metric: Metric::Latency,
         place: Place::TwoHosts,
-        beside: &[(UdpPingPong, Some(1.3)), (Ucx("tag_lat"), None)],
+        ..latency(
+            Perftest("ib_send_lat"),
+            &[(UdpPingPong, Some(1.3)), (Ucx("tag_lat"), None)],
+        )
     },
     Row {
         place: Place::TwoHosts,
-        beside: &[(Ucx("tag_bw"), Some(0.8))],
+        beside: &[(Ucx("tag_bw"), Some(1.25))],
         ..bandwidth("ib_write_bw", 64 * KIB)
     },
     Row {
@@ -68,19 +77,38 @@ pub const ROWS: &[Row] = &[
     },
 ];
 
+const AND_THE_SYSTEM_CALL: Beside = &[(Ucx("tag_bw"), Some(1.0)), (Floor(ProcessVmWritev), None)];
+
+const fn latency(subject: Probe, beside: Beside) -> Row {
+    Row {
+        subject,
+        size: 8,
+        metric: Metric::Latency,
+        place: Place::OneHost,
+        beside,
+    }
+}
+
 const fn bandwidth(program: &'static str, size: usize) -> Row {
     Row {
         subject: Perftest(program),
         size,
         metric: Metric::Bandwidth,
         place: Place::OneHost,
-        beside: &[
-            (Ucx("tag_bw"), Some(0.9)),
-            (Floor(ProcessVmWritev), None),
-            (Floor(Memcpy), None),
-        ],
+        beside: &[(Ucx("tag_bw"), Some(1.0))],
     }
 }
+
+/// A power of two of bytes, with its unit.
+pub fn bytes(size: usize) -> String {
+    match size {
+        MIB.. => format!("{} MiB", size / MIB),
+        KIB.. => format!("{} KiB", size / KIB),
+        _ => format!("{size} B"),
+    }
+}
+
+type Beside = &'static [(Probe, Option<f64>)];
 
 /// One figure of softverbs, and those that it is compared with.
 pub struct Row {
@@ -92,19 +120,15 @@ pub struct Row {
     /// Each with the worst ratio of ours to theirs that meets the target, if there is one. The
     /// first is measured nearest in time to the subject. For the checker's latency, the target is
     /// the microseconds that it may add.
-    pub beside: &'static [(Probe, Option<f64>)],
+    pub beside: Beside,
 }
 
 impl Row {
     pub fn name(&self) -> String {
-        let name = match self.size {
-            size @ MIB.. => format!("{} {} MiB", self.subject, size / MIB),
-            size @ KIB.. => format!("{} {} KiB", self.subject, size / KIB),
-            size => format!("{} {size} B", self.subject),
-        };
+        let name = format!("{}, {}", self.subject, bytes(self.size));
         match self.place {
             Place::OneHost => name,
-            Place::TwoHosts => name + " over veth",
+            Place::TwoHosts => name + ", over veth",
         }
     }
 
@@ -112,10 +136,10 @@ impl Row {
     /// change every second, so a long run would measure a mixture.
     pub fn iterations(&self) -> usize {
         match self.metric {
-            Metric::Latency => 20_000,
+            Metric::Latency => (160 * MIB / self.size).clamp(40, 20_000),
             // perftest asks for one completion in a hundred small messages, so keep to hundreds.
             Metric::MessageRate => 500_000,
-            Metric::Bandwidth => (800 * MIB / self.size).next_multiple_of(100),
+            Metric::Bandwidth => (800 * MIB / self.size).min(50_000).next_multiple_of(100),
         }
     }
 

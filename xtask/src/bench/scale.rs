@@ -1,0 +1,303 @@
+//! Large jobs, each at its full size and at a tenth of it.
+
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use self::Target::{AtMost, Flat, Shown};
+use super::jobs::Figures;
+use super::probe::Rig;
+use super::report::{line, number, table, verdict};
+use super::{median, rounds};
+use crate::pair;
+
+/// How much more each item may cost in the full job than in the tenth, since less of it fits in the
+/// caches. Were the cost quadratic, this would be 10.
+const GROWTH: f64 = 2.0;
+
+pub const JOBS: &[Job] = &[
+    Job::new("20,000 connected QPs", "qps::many::processes", 20_000, QPS),
+    Job::new("20,000 connected QPs", "qps::many::processes", 20_000, QPS).on_the_wire(),
+    Job::new(
+        "100,000 regions of 64 B",
+        "memory::small_regions",
+        100_000,
+        REGIONS,
+    ),
+    Job::new(
+        "10,000 regions of 2 MiB",
+        "memory::large_regions",
+        10_000,
+        REGIONS,
+    ),
+    Job::new(
+        "a region of 16 GiB",
+        "memory::huge_region",
+        16 << 10,
+        &[
+            figure("CPU to register it", "cpu", MICROSECONDS, Flat),
+            figure("pages touched", "touched", COUNT, AtMost(0.0)),
+        ],
+    ),
+    MESSAGE,
+    MESSAGE.on_the_wire(),
+    Job::new(
+        "128 processes, all to all",
+        "qps::all_to_all",
+        128,
+        &[
+            figure("CPU for each QP", "cpu", MICROSECONDS, Flat),
+            figure("resident for each QP", "bytes", KIB, Flat),
+            figure(
+                "descriptors of a process",
+                "descriptors",
+                COUNT,
+                AtMost(1024.0),
+            ),
+        ],
+    ),
+    Job::new(
+        "10,000 CM connections, in turn",
+        "connections::in_turn::processes",
+        10_000,
+        &[
+            figure("CPU for each", "cpu", MICROSECONDS, Flat),
+            figure("left behind by each", "bytes", BYTES, AtMost(1.0)),
+        ],
+    ),
+    Job::new(
+        "10,000 CM connections, at once",
+        "connections::at_once::processes",
+        10_000,
+        &[figure("CPU for each", "cpu", MICROSECONDS, Flat)],
+    ),
+    Job::new(
+        "10,000 CM ids, with events unread",
+        "connections::unread_events",
+        10_000,
+        &[figure("CPU for each", "cpu", MICROSECONDS, Flat)],
+    ),
+    IDLE,
+    IDLE.on_the_wire(),
+    Job {
+        title: "starting `true`",
+        work: Work::Start,
+        link: "shm",
+        figures: &[figure("time added", "added", MILLISECONDS, AtMost(10.0))],
+    },
+];
+
+const QPS: &[Figure] = &[
+    figure("CPU for each", "cpu", MICROSECONDS, Flat),
+    figure("resident for each", "bytes", KIB, AtMost(8.0)),
+    figure(
+        "latency on one, over that alone",
+        "slowdown",
+        COUNT,
+        AtMost(1.1),
+    ),
+];
+const REGIONS: &[Figure] = &[
+    figure("CPU for each", "cpu", MICROSECONDS, Flat),
+    figure("resident for each", "bytes", BYTES, Flat),
+];
+const MESSAGE: Job = Job::new(
+    "a write of 1 GiB",
+    "memory::huge_message::processes",
+    1 << 10,
+    &[
+        figure("sender's CPU for each MiB", "cpu", MICROSECONDS, Flat),
+        figure("longest post to its QP", "post", MILLISECONDS, AtMost(10.0)),
+        figure(
+            "longest read on another QP",
+            "trip",
+            MILLISECONDS,
+            AtMost(10.0),
+        ),
+    ],
+);
+const IDLE: Job = Job {
+    title: "idle, until 5 s pass without a wake-up",
+    work: Work::Once("connections::idle::processes", 5000),
+    link: "shm",
+    figures: &[figure(
+        "last wake-up after the work",
+        "settled",
+        SECONDS,
+        Shown,
+    )],
+};
+
+pub struct Job {
+    title: &'static str,
+    work: Work,
+    link: &'static str,
+    figures: &'static [Figure],
+}
+
+enum Work {
+    /// A case of the C program, and its full size.
+    Case(&'static str, u32),
+    /// One that waits out timers, and has no noise to average.
+    Once(&'static str, u32),
+    /// `softverbs run` beside a bare start, which has no size.
+    Start,
+}
+
+struct Figure {
+    title: &'static str,
+    /// As the job prints it.
+    name: &'static str,
+    unit: Unit,
+    target: Target,
+}
+
+const fn figure(title: &'static str, name: &'static str, unit: Unit, target: Target) -> Figure {
+    Figure {
+        title,
+        name,
+        unit,
+        target,
+    }
+}
+
+/// A suffix, and how many seconds or bytes it stands for.
+type Unit = (&'static str, f64);
+const MICROSECONDS: Unit = (" µs", 1e-6);
+const MILLISECONDS: Unit = (" ms", 1e-3);
+const SECONDS: Unit = (" s", 1.0);
+const BYTES: Unit = (" B", 1.0);
+const KIB: Unit = (" KiB", 1024.0);
+const COUNT: Unit = ("", 1.0);
+
+enum Target {
+    /// No more than [`GROWTH`] times the figure at a tenth.
+    Flat,
+    AtMost(f64),
+    Shown,
+}
+
+impl Job {
+    const fn new(
+        title: &'static str,
+        case: &'static str,
+        size: u32,
+        figures: &'static [Figure],
+    ) -> Self {
+        Self {
+            title,
+            work: Work::Case(case, size),
+            link: "shm",
+            figures,
+        }
+    }
+
+    const fn on_the_wire(self) -> Self {
+        Self {
+            link: "udp",
+            ..self
+        }
+    }
+
+    fn title(&self) -> String {
+        let link = if self.link == "udp" { ", over UDP" } else { "" };
+        format!("{}{link}", self.title)
+    }
+
+    pub fn name(&self) -> String {
+        format!("scale {}", self.title())
+    }
+
+    fn measure(&self, rig: &Rig, count: u32) -> Result<Vec<Vec<String>>> {
+        let (mut tenths, mut wholes) = (Vec::new(), Vec::new());
+        let count = if let Work::Once(..) = self.work {
+            1
+        } else {
+            count
+        };
+        for _ in rounds(&self.name(), count) {
+            wholes.push(match self.work {
+                Work::Case(case, size) => {
+                    tenths.push(rig.jobs.run(rig, case, size.div_ceil(10), self.link)?);
+                    rig.jobs.run(rig, case, size, self.link)?
+                }
+                Work::Once(case, size) => rig.jobs.run(rig, case, size, self.link)?,
+                Work::Start => start(rig)?,
+            });
+        }
+        let mut title = Some(self.title());
+        let line = |figure: &Figure| {
+            let (tenth, whole) = (figure.median(&tenths)?, figure.median(&wholes)?);
+            let show = |value| format!("{}{}", number(value), figure.unit.0);
+            let whole = whole.context("no rounds")?;
+            Ok(vec![
+                title.take().unwrap_or_default(),
+                figure.title.into(),
+                tenth.map(show).unwrap_or_default(),
+                show(whole),
+                figure.judge(tenth.unwrap_or(whole), whole),
+            ])
+        };
+        self.figures.iter().map(line).collect()
+    }
+}
+
+impl Figure {
+    fn median(&self, runs: &[Figures]) -> Result<Option<f64>> {
+        let values: Result<Vec<f64>> = runs.iter().map(|run| run.get(self.name)).collect();
+        Ok(median(values?).map(|value| value / self.unit.1))
+    }
+
+    fn judge(&self, tenth: f64, whole: f64) -> String {
+        match self.target {
+            Flat => verdict("flat", whole <= GROWTH * tenth),
+            AtMost(most) => verdict(&format!("at most {most}{}", self.unit.0), whole <= most),
+            Shown => String::new(),
+        }
+    }
+}
+
+pub fn run(rig: &Rig, jobs: &[&Job], count: u32) -> Result<()> {
+    let mut lines = vec![line(["job", "figure", "at a tenth", "in full", "target"])];
+    let mut has_failed = false;
+    for job in jobs {
+        lines.extend(job.measure(rig, count).unwrap_or_else(|error| {
+            eprintln!("{}: {error:#}", job.name());
+            has_failed = true;
+            vec![line([&job.title(), "failed", "", "", ""])]
+        }));
+    }
+    println!(
+        "\nMedians of {count} rounds. Flat is at most {GROWTH} times the figure at a tenth.\n"
+    );
+    print!("{}", table(&lines));
+    ensure!(!has_failed, "a job failed");
+    Ok(())
+}
+
+fn start(rig: &Rig) -> Result<Figures> {
+    let time = |command: &mut Command| {
+        let start = Instant::now();
+        ensure!(command.status()?.success(), "`true` failed");
+        Ok(start.elapsed().as_secs_f64())
+    };
+    let added = |_| {
+        let bare = time(&mut Command::new("true"))?;
+        Ok(time(pair::softverbs_run(&rig.softverbs).arg("true"))? - bare)
+    };
+    let added = median((0..50).map(added).collect::<Result<Vec<_>>>()?);
+    Ok(Figures(format!("added {}", added.context("no rounds")?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cost_for_each_item_must_not_grow_with_the_job() {
+        let cpu = &QPS[0];
+        assert_eq!(cpu.judge(5.0, 6.0), "flat");
+        assert_eq!(cpu.judge(5.0, 50.0), "flat: **missed**");
+    }
+}
