@@ -1,5 +1,6 @@
 //! Memory regions.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
@@ -45,6 +46,11 @@ pub fn register(
     .public()
 }
 
+thread_local! {
+    /// Set while this thread is in [`softverbs_reg_fresh_mr`].
+    static IS_FRESH: Cell<bool> = const { Cell::new(false) };
+}
+
 pub fn register_range(
     pd: *mut ibv_pd,
     addr: *mut c_void,
@@ -57,7 +63,7 @@ pub fn register_range(
         address: addr.expose_provenance() as u64,
         len: length as u64,
         iova,
-        is_fresh: false,
+        is_fresh: IS_FRESH.get(),
     };
     Ok(register(
         context,
@@ -92,6 +98,22 @@ exported!(
         access: u32,
     ) -> OrNull<*mut ibv_mr> {
         register_range(pd, addr, length, addr.addr() as u64, access)
+    }
+
+    /// For the Rust API, also that of another release: `ibv_reg_mr` of a mapping that holds zeros and
+    /// is used only while it is registered, so that it can be shared. To faults and to the checker it
+    /// is that call.
+    fn softverbs_reg_fresh_mr(
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        access: u32,
+    ) -> OrNull<*mut ibv_mr> {
+        IS_FRESH.set(true);
+        // SAFETY: the arguments are the caller's.
+        let mr = unsafe { ibv_reg_mr(pd, addr, length, access) };
+        IS_FRESH.set(false);
+        Ok(mr)
     }
 
     fn ibv_reg_mr_iova(

@@ -36,7 +36,7 @@ impl DeviceMemory {
         );
         Ok(Self {
             context: Arc::clone(context),
-            memory: Allocation::new(&device.arena, len)?,
+            memory: Allocation::new(device.this.clone(), &device.arena, len)?,
             len: len as u64,
             life,
         })
@@ -93,7 +93,7 @@ impl DeviceMemory {
             None,
             Some(self.life.claim()?),
         )
-        .inspect(|region| region.share(self.memory.sharing()))
+        .inspect(|region| region.share(&self.memory.lease))
     }
 
     pub fn destroy(&self) -> Result<()> {

@@ -13,7 +13,7 @@ use crate::model::{
     Access, Backing, Error, Key, KeyProblem, MemoryProblem, Qpn, Region, Result, Sge,
 };
 use crate::os::heap::Extent;
-use crate::os::sharing::{Lease, Sharing, Terms};
+use crate::os::sharing::{Lease, Tenant, Terms};
 use crate::os::{lock, pages, random, trace, valgrind};
 
 /// The key slots that are not in use. They never return to the heap, since a late peer may read them.
@@ -51,7 +51,7 @@ impl KeyEntry {
 
     fn publish(&self, region: &Region, lease: Option<&Lease>) {
         self.slot().publish(region);
-        lease.inspect(|lease| self.slot().share(lease.sharing()));
+        lease.inspect(|lease| lease.announce(|sharing| self.slot().share(sharing)));
     }
 
     /// Makes the key invalid, and waits for the uses that had begun.
@@ -75,6 +75,17 @@ impl KeyEntry {
         self.withdraw(device);
         device.host().header().keys.remove(self.key.id());
         lock(&device.keys.0).push_back(self.extent);
+    }
+}
+
+impl Tenant for Device {
+    fn evict(&self, meanwhile: &mut dyn FnMut()) {
+        let host = self.host();
+        let _pins: Vec<_> = (host.every_pin())
+            .map(|take| self.wait_for("fork", take))
+            .collect();
+        host.key_slots().for_each(KeySlot::unshare);
+        meanwhile();
     }
 }
 
@@ -139,6 +150,7 @@ impl Range {
             _ => Terms::Leave,
         };
         Some(Lease::take(
+            device.this.clone(),
             &device.arena,
             self.address..self.address + self.len,
             terms,
@@ -295,10 +307,8 @@ impl Mr {
             ..old.region
         };
         old.entry.withdraw(device);
-        if is_moved {
-            // Pages that both ranges have stay where they are.
-            old.lease = range.lease(device, backing);
-        }
+        // Pages that both ranges have stay where they are. The same range may have new pages, too.
+        old.lease = range.lease(device, backing);
         old.entry.publish(&old.region, old.lease.as_ref());
         old.holes = None;
         device.windows.set_bindable(
@@ -308,10 +318,11 @@ impl Mr {
         Ok(())
     }
 
-    pub(super) fn share(&self, sharing: Sharing) {
-        lock(&self.state)
-            .as_ref()
-            .inspect(|state| state.entry.slot().share(sharing));
+    /// For memory that has a lease of its own.
+    pub(super) fn share(&self, lease: &Lease) {
+        if let Some(state) = &*lock(&self.state) {
+            lease.announce(|sharing| state.entry.slot().share(sharing));
+        }
     }
 
     pub fn region(&self) -> Option<Region> {

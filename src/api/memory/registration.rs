@@ -24,7 +24,7 @@ impl Registration {
         start.expose_provenance();
         // SAFETY: the domain and the pages are live, and the region keeps them.
         unsafe {
-            let raw = (verbs.ibv_reg_mr)(pd.as_ptr(), start.cast(), len, access.bits());
+            let raw = (verbs.softverbs_reg_fresh_mr)(pd.as_ptr(), start.cast(), len, access.bits());
             let raw = made("ibv_reg_mr", raw)?;
             Ok(Self {
                 lkey: raw.as_ref().lkey,

@@ -56,7 +56,7 @@ impl Loaded {
 
 macro_rules! tables {
     ($(struct $table:ident {$(
-        $abi:literal fn $name:ident($($argument:ty),*) $(-> $result:ty)?;
+        $abi:literal fn $name:ident($($argument:ty),*) $(-> $result:ty)? $(| $otherwise:ident)?;
     )*})*) => {$(
         pub struct $table {
             #[allow(dead_code, reason = "that of the verbs is asked")]
@@ -77,6 +77,7 @@ macro_rules! tables {
                     // SAFETY: the signature is that of the C header.
                     $($name: unsafe {
                         library.function(concat!(stringify!($name), "\0").as_bytes())
+                        $(.or_else(|_| library.function(concat!(stringify!($otherwise), "\0").as_bytes())))?
                     }?,)*
                 })
             }
@@ -97,7 +98,7 @@ tables! {
         "C" fn ibv_ack_async_event(*mut ibv_async_event);
         "C" fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
         "C" fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
-        "C" fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, u32) -> *mut ibv_mr;
+        "C" fn softverbs_reg_fresh_mr(*mut ibv_pd, *mut c_void, usize, u32) -> *mut ibv_mr | ibv_reg_mr;
         "C" fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
         "C" fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
         "C" fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;

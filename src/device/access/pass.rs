@@ -9,7 +9,7 @@ use super::Scope;
 use crate::device::shared::Host;
 use crate::device::shared::keys::{ALL_KEYS, KeySlot, Peg, Pin};
 use crate::model::{Access, Backing, Key, KeyUse, Remote, Sge};
-use crate::os::arena::{Arena, Mapped};
+use crate::os::arena::{Arena, Mapped, prefetch_to_write};
 use crate::os::memory::{Memory, Protection};
 use crate::os::span::Span;
 
@@ -142,6 +142,16 @@ impl RemotePass {
             peg: Peg::new(host, arena),
             pass: Pass::new(arena),
         }
+    }
+
+    /// Starts to take the line that a write to `to` will change, if its key is the last one.
+    #[inline(always)]
+    pub fn prepare(&self, to: Remote) {
+        let ours = self
+            .pass
+            .address
+            .wrapping_add(to.address.wrapping_sub(self.pass.start));
+        prefetch_to_write(std::ptr::without_provenance::<u8>(ours as usize));
     }
 
     #[inline(always)]

@@ -93,6 +93,15 @@ impl Qp {
         }))
     }
 
+    /// As [`Shortcut::prepare`].
+    #[inline(always)]
+    pub(super) fn prepare_express(&self, sends: &SendQueue, operation: Operation) -> Option<()> {
+        sends
+            .express
+            .as_ref()
+            .map(|express| express.shortcut.prepare(operation))
+    }
+
     /// Carries the request out whole, or does nothing.
     #[inline(always)]
     pub(super) fn attempt_express(
@@ -116,9 +125,6 @@ impl Qp {
         };
         if !(1..=*longest).contains(&piece.len()) {
             return None;
-        }
-        if let Operation::Send(_) = request.operation {
-            shortcut.prepare();
         }
         self.send_cq.catch_up();
         let buffer = match piece {

@@ -16,6 +16,7 @@ use super::{Qp, Queue};
 use crate::device::access::CHUNK;
 use crate::device::engine::Alarm;
 use crate::device::pacing;
+use crate::device::shared::slot::Sent;
 use crate::model::shake::Shaker;
 use crate::model::trace::{Attempt, Event};
 use crate::model::{
@@ -70,6 +71,12 @@ impl SendQueue {
         }
     }
 
+    #[inline(always)]
+    fn count_sent(&mut self, sent: &Sent, packets: u32, len: u32) {
+        self.attributes.sq_psn = self.attributes.sq_psn.after(packets);
+        sent.add(len, packets);
+    }
+
     /// The QP's completions have been discarded.
     pub fn reset(&mut self) {
         *self = Self {
@@ -119,7 +126,7 @@ impl Poster<'_> {
     #[inline(always)]
     pub fn check_room(&mut self, requests: usize) -> Result<()> {
         let (state, capacity) = (self.qp.slot().state(), self.qp.capacities.sends);
-        let used = self.qp.slots_used();
+        let used = self.qp.slots_used(&self.qp.slot().sent);
         if state < QpState::Rts {
             Err(Error::WrongState {
                 work: "sends",
@@ -143,22 +150,21 @@ impl Poster<'_> {
     #[inline(always)]
     pub fn post_express(&mut self, request: &SendRequest, piece: Piece<'_>) -> Option<()> {
         let (qp, sends) = (self.qp, &mut *self.sends);
-        let is_clear = qp.slot().is_in(QpState::Rts)
+        qp.prepare_express(sends, request.operation)?;
+        let slot = qp.slot();
+        let is_clear = slot.is_in(QpState::Rts)
             && sends.waiting.is_empty()
-            && qp.slots_used() < qp.capacities.sends
+            && qp.slots_used(&slot.sent) < qp.capacities.sends
             && !request.flags.contains(SendFlags::FENCE)
             && qp.device.adapter.detours.get().is_empty()
             && !trace::is_on();
         is_clear.then_some(())?;
         qp.attempt_express(sends, request, piece)?;
-        qp.slot().sent.posted.increment();
+        let (sent, len) = (&slot.sent, piece.len());
+        sent.posted.increment();
         sends.was_starved = false;
-        qp.count_sent(
-            sends,
-            sends.attributes.path_mtu.packets(piece.len()),
-            piece.len(),
-        );
-        if let Some((completion, slots)) = qp.conclude(request, Status::Success, piece.len()) {
+        sends.count_sent(sent, sends.attributes.path_mtu.packets(len), len);
+        if let Some((completion, slots)) = qp.conclude(sent, request, Status::Success, len) {
             qp.send_cq.complete(completion, slots);
         }
         Some(())
@@ -222,9 +228,10 @@ impl Qp {
 
     /// The slots that wait for a completion to be polled.
     #[inline(always)]
-    fn slots_used(&self) -> u32 {
-        let posted = self.slot().sent.posted.get();
-        posted.wrapping_sub(self.sends_retired.load(Acquire))
+    fn slots_used(&self, sent: &Sent) -> u32 {
+        sent.posted
+            .get()
+            .wrapping_sub(self.sends_retired.load(Acquire))
     }
 
     /// Our reads end inside the post, but an adapter's are still in flight when the next is posted,
@@ -436,22 +443,16 @@ impl Qp {
             } else {
                 sends.attributes.path_mtu.packets(len)
             };
-            self.count_sent(sends, packets, len);
+            sends.count_sent(&self.slot().sent, packets, len);
         }
         self.complete(sends, work.request, Status::Success, len);
         true
     }
 
     #[inline(always)]
-    fn count_sent(&self, sends: &mut SendQueue, packets: u32, len: u32) {
-        sends.attributes.sq_psn = sends.attributes.sq_psn.after(packets);
-        self.slot().sent.add(len, packets);
-    }
-
-    #[inline(always)]
     fn complete(&self, sends: &mut SendQueue, request: &SendRequest, status: Status, len: u32) {
         sends.head = Attempts::default();
-        if let Some((completion, slots)) = self.conclude(request, status, len) {
+        if let Some((completion, slots)) = self.conclude(&self.slot().sent, request, status, len) {
             match &mut sends.delays {
                 Some(delays) => delays.hold_completion(self, completion, slots),
                 None => self.send_cq.complete(completion, slots),
@@ -463,23 +464,27 @@ impl Qp {
     #[inline(always)]
     fn conclude(
         &self,
+        sent: &Sent,
         request: &SendRequest,
         status: Status,
         len: u32,
     ) -> Option<(Completion, u32)> {
-        self.slot().sent.ended.increment();
-        let is_signaled = self.signals_all || request.flags.contains(SendFlags::SIGNALED);
-        (is_signaled || status != Status::Success).then(|| {
-            let completion = Completion {
-                id: request.id,
-                status,
-                opcode: request.operation.opcode(),
-                len,
-                qpn: self.qpn,
-                ..Completion::default()
-            };
-            (completion, self.slot().sent.report())
-        })
+        sent.ended.increment();
+        if status == Status::Success
+            && !self.signals_all
+            && !request.flags.contains(SendFlags::SIGNALED)
+        {
+            return None;
+        }
+        let completion = Completion {
+            id: request.id,
+            status,
+            opcode: request.operation.opcode(),
+            len,
+            qpn: self.qpn,
+            ..Completion::default()
+        };
+        Some((completion, sent.report()))
     }
 
     /// Ends a request with an error. The caller flushes the rest.

@@ -91,6 +91,12 @@ impl KeySlot {
         self.sharing.store(sharing as u32, Release);
     }
 
+    /// Nobody may be using it.
+    pub fn unshare(&self) {
+        self.share(Sharing::None);
+        self.edition.fetch_add(1, SeqCst);
+    }
+
     /// The addresses that peers can map.
     #[inline]
     pub fn shared(&self) -> Range<u64> {
@@ -156,6 +162,26 @@ impl<'a> Host<'a> {
     #[inline(always)]
     pub fn key_slot(&self, key: Key) -> Option<&'a KeySlot> {
         self.arena.get(self.key_line(key))
+    }
+
+    pub fn key_slots(self) -> impl Iterator<Item = &'a KeySlot> {
+        let cells = self.header().keys.0.iter();
+        cells.filter_map(move |cell| self.arena.get(cell.load(Acquire)))
+    }
+
+    /// For each cell, an attempt to pin in it, which fails with its holder. Whoever has them all has
+    /// every region to itself.
+    pub fn every_pin(
+        self,
+    ) -> impl Iterator<Item = impl FnMut() -> Result<Pin<'a>, Option<Holder>>> {
+        let (pins, word) = (&self.header().pins, pack(ALL_KEYS, self.me.holder().0));
+        pins.own.iter().chain(&pins.others).map(move |cell| {
+            move || {
+                cell.reap(&self);
+                let holder = || Some(Holder(unpack(cell.word.load(Relaxed)).1));
+                cell.claim(word).ok_or_else(holder)
+            }
+        })
     }
 
     /// Checks an access. The answer holds for as long as the key is pinned.

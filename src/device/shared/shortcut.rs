@@ -15,8 +15,8 @@ use super::{Header, Host};
 use crate::device::access::{Pass, RemotePass, Scope};
 use crate::device::fabric::{Peer, Reach};
 use crate::model::{
-    Access, Completion, CompletionFlags, CompletionOpcode, Psn, QpAttributes, QpState, QpType, Qpn,
-    Remote, Sge,
+    Access, Completion, CompletionFlags, CompletionOpcode, Operation, Psn, QpAttributes, QpState,
+    QpType, Qpn, Remote, Sge,
 };
 use crate::os::arena::{Line, Mapped};
 use crate::os::holder::{Held, Identity};
@@ -143,13 +143,18 @@ impl Shortcut {
         self.target.is_current() && self.inbox.is_current()
     }
 
-    /// Starts to take the line that a send will write. The receiver is probably polling it, and the
+    /// Starts to take the line that a request will write. The receiver is probably polling it, and the
     /// wait for it can pass while the request is checked.
     #[inline(always)]
-    pub fn prepare(&self) {
-        self.inbox
-            .cq
-            .prefetch_next(Ring::new(&self.inbox.entries.1));
+    pub fn prepare(&self, operation: Operation) {
+        match (operation, &self.memory) {
+            (Operation::Send(_), _) => self
+                .inbox
+                .cq
+                .prefetch_next(Ring::new(&self.inbox.entries.1)),
+            (Operation::Write { to, .. }, Some((_, pass))) => pass.prepare(to),
+            _ => {}
+        }
     }
 
     #[inline(always)]

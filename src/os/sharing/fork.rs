@@ -1,23 +1,18 @@
-//! Keeps `fork` private: a child gets copies of the program's shared pages, made just before it.
+//! Keeps `fork` private, by giving the program's pages back before it.
+//!
+//! A copy for the child would not do: the pages may hold part of the heap, which other handlers, libc
+//! and other threads write until the fork itself, and in the child before our handler runs.
 
 use std::cell::Cell;
-use std::ops::Range;
 use std::sync::MutexGuard;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::moves::{self, Spare};
 use super::{BOOK, Book};
-use crate::os::{Generation, lock, maps};
-
-struct Forking {
-    book: MutexGuard<'static, Book>,
-    /// One is missing if there was no memory for it.
-    copies: Vec<(Range<u64>, Option<Spare>)>,
-}
+use crate::os::{Generation, lock};
 
 thread_local! {
-    static FORKING: Cell<Option<Forking>> = const { Cell::new(None) };
+    static FORKING: Cell<Option<MutexGuard<'static, Book>>> = const { Cell::new(None) };
 }
 
 /// As in [`Generation::current`], the handlers may be registered twice.
@@ -32,23 +27,12 @@ pub fn watch() {
     }
 }
 
-fn prepare() -> Forking {
-    let book = lock(&BOOK);
-    let homes = book
-        .iter()
-        .filter_map(|(pages, run)| Some((pages, run.home.as_ref()?)));
-    let (mut mappings, mut copies) = (None, Vec::new());
-    for (pages, home) in homes.filter(|(_, home)| home.is_borrowed) {
-        let mappings = mappings.get_or_insert_with(|| maps::all().unwrap_or_default());
-        for part in moves::in_file(mappings, &home.arena, pages.clone()) {
-            copies.push((part.range.clone(), Spare::of(&home.arena, &part)));
-        }
-    }
-    Forking { book, copies }
-}
-
 extern "C" fn before_fork() {
-    let _ = FORKING.try_with(|held| held.set(held.take().or_else(|| Some(prepare()))));
+    let _ = FORKING.try_with(|held| {
+        let mut book = held.take().unwrap_or_else(|| lock(&BOOK));
+        book.give_back();
+        held.set(Some(book));
+    });
 }
 
 extern "C" fn in_parent() {
@@ -56,19 +40,7 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    let Ok(Some(Forking { mut book, copies })) = FORKING.try_with(Cell::take) else {
-        return;
-    };
-    for (pages, copy) in copies {
-        // SAFETY: the copy has what the pages had at the fork, and this is the only thread.
-        if !copy.is_some_and(|copy| unsafe { copy.take_place_of(&pages) }) {
-            // To go on would be to write to the parent's memory.
-            let _ = rustix::io::write(
-                std::io::stderr(),
-                b"softverbs: no memory for a child's copy of mapped pages\n",
-            );
-            std::process::abort();
-        }
+    if let Ok(Some(mut book)) = FORKING.try_with(Cell::take) {
+        std::mem::forget(std::mem::replace(&mut *book, Book::new()));
     }
-    std::mem::forget(std::mem::take(&mut *book));
 }

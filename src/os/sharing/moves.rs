@@ -40,15 +40,34 @@ pub fn is_movable(mappings: &[Mapping], pages: &Range<u64>) -> bool {
             && part.is_writable
             && !(part.is_executable || part.is_shared || part.inode != 0 || is_stack)
     };
-    let plain = maps::within(mappings, pages.clone()).filter(is_plain);
-    plain
+    covers(
+        maps::within(mappings, pages.clone()).filter(is_plain),
+        pages,
+    )
+}
+
+pub fn are_in_place(arena: &Arena, pages: &Range<u64>) -> bool {
+    let found = in_file(&maps::all().unwrap_or_default(), arena, pages.clone());
+    covers(found.into_iter(), pages)
+}
+
+fn covers(parts: impl Iterator<Item = Mapping>, pages: &Range<u64>) -> bool {
+    parts
         .map(|part| part.range.end - part.range.start)
         .sum::<u64>()
         == pages.end - pages.start
 }
 
+/// Makes `pages` two mappings, so that `mremap` cannot grow them. What follows in the file belongs to
+/// other addresses. `realloc` then copies.
+fn forbid_growth(pages: &Range<u64>) {
+    let (last, len) = place(&(pages.end - page()..pages.end));
+    // SAFETY: this advice changes no contents.
+    let _ = unsafe { mm::madvise(last, len, Advice::Random) };
+}
+
 /// The parts of `pages` that still map their place in the file.
-pub fn in_file(mappings: &[Mapping], arena: &Arena, pages: Range<u64>) -> Vec<Mapping> {
+fn in_file(mappings: &[Mapping], arena: &Arena, pages: Range<u64>) -> Vec<Mapping> {
     let inode = rustix::fs::fstat(arena.file()).map(|stat| stat.st_ino);
     let is_ours = |part: &Mapping| {
         part.is_shared && Ok(part.inode) == inode && part.offset == BASE + part.range.start
@@ -73,8 +92,9 @@ pub fn move_in(arena: &Arena, pages: &Range<u64>) -> bool {
     // SAFETY: the pages can be read, nothing writes them meanwhile, and what replaces them is the same.
     let is_moved = Spare::of_file(arena, pages)
         .is_some_and(|copy| unsafe { copy.fill(pages).take_place_of(pages) });
-    if !is_moved {
-        discard(arena, pages);
+    match is_moved {
+        true => forbid_growth(pages),
+        false => discard(arena, pages),
     }
     is_moved
 }
@@ -119,7 +139,7 @@ fn make_private(arena: &Arena, part: &Mapping) -> bool {
     let (start, len) = place(&part.range);
     let flags = MapFlags::PRIVATE | MapFlags::FIXED;
     // SAFETY: the new mapping shows the same pages, and the advice changes no contents.
-    unsafe {
+    let is_private = unsafe {
         mm::mmap(
             start,
             len,
@@ -130,7 +150,9 @@ fn make_private(arena: &Arena, part: &Mapping) -> bool {
         )
         .is_ok()
             && mm::madvise(start, len, Advice::LinuxPopulateWrite).is_ok()
-    }
+    };
+    forbid_growth(&part.range);
+    is_private
 }
 
 fn protection(part: &Mapping) -> ProtFlags {
@@ -178,7 +200,7 @@ impl Spare {
     }
 
     /// Private memory with the contents and the protection of `part`, which maps the file.
-    pub fn of(arena: &Arena, part: &Mapping) -> Option<Self> {
+    fn of(arena: &Arena, part: &Mapping) -> Option<Self> {
         let len = place(&part.range).1;
         // The program may have protected its own mapping.
         let source = Self::map(arena, part.offset, len)?;
@@ -234,7 +256,7 @@ impl Spare {
 
     /// # Safety
     /// `pages` are as long as this mapping, and whatever uses them is content with its bytes.
-    pub unsafe fn take_place_of(self, pages: &Range<u64>) -> bool {
+    unsafe fn take_place_of(self, pages: &Range<u64>) -> bool {
         let (from, len) = place(&self.pages());
         // SAFETY: the caller's promise.
         let moved =

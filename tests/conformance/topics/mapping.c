@@ -138,7 +138,72 @@ SOLO(a_child_has_its_own_copy, MAPPED)
 	EQUAL(write(line[1], "", 1), 1);
 	exits_cleanly(child);
 	holds(memory, 4 * PAGE, 2);
-	CHECK(is_shared(memory));
+}
+
+static struct ibv_mr *register_pages_around(void *bytes, size_t length)
+{
+	uintptr_t start = (uintptr_t)bytes & -PAGE, end = ((uintptr_t)bytes + length + PAGE - 1) & -PAGE;
+	return new_mr((void *)start, end - start, FULL_ACCESS);
+}
+
+/* As registration caches do, which round regions out over the allocator's own data. */
+PAIR(regions_on_the_heap_work_across_a_fork, MAPPED)
+{
+	struct end *e = END();
+
+	e->mr = register_pages_around(e->buf = MADE(malloc(20000)), 20000);
+	for (int i = 0; i < 8; i++)
+		register_pages_around(MADE(malloc(20000)), 20000);
+	uint8_t *inside = (uint8_t *)e->mr->addr + PAGE;
+	CHECK(is_shared(inside));
+	connect_to_peer(e);
+	for (int round = 0; round < 6; round++) {
+		pid_t child = round == 3 ? fork_worker() : -1;
+		if (!child) {
+			for (int i = 0; i < 1000; i++)
+				free(MADE(calloc(1, 8 * i + 8)));
+			memset(e->buf, 0, 20000);
+			_exit(0);
+		}
+		if (child > 0)
+			exits_cleanly(child);
+		meet();
+		if (requester) {
+			fill(inside, 8, round);
+			DO(e, IBV_WR_RDMA_WRITE, .length = 8, .local = PAGE, .remote = PAGE);
+		}
+		meet();
+		holds(inside, 8, round);
+	}
+}
+
+SOLO(realloc_does_not_grow_a_buffer_into_its_neighbour, MAPPED)
+{
+	uint8_t *upper = MADE(malloc(4 * MiB)), *lower = MADE(malloc(4 * MiB));
+
+	fill(upper, 4 * MiB, 1);
+	register_pages_around(upper, 4 * MiB);
+	register_pages_around(lower, 4 * MiB);
+	CHECK(is_shared(upper) && is_shared(lower));
+	fill(MADE(realloc(lower, 8 * MiB)), 8 * MiB, 2);
+	holds(upper, 4 * MiB, 1);
+}
+
+PAIR(a_region_that_is_registered_again_gets_its_new_pages, MAPPED)
+{
+	struct end *e = CONNECTED();
+
+	if (responder) {
+		CHECK(mmap(e->buf, 64 * KiB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == e->buf);
+		OK(ibv_rereg_mr(e->mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, e->buf, 64 * KiB, 0));
+	}
+	meet();
+	if (requester) {
+		fill(e->buf, 8, 1);
+		DO(e, IBV_WR_RDMA_WRITE, .length = 8);
+	}
+	meet();
+	holds(e->buf, 8, 1);
 }
 
 PAIR(regions_that_overlap_share_their_pages, MAPPED)
@@ -230,12 +295,12 @@ SOLO(a_late_deregistration_harms_neither_new_pages_nor_moved_ones, MAPPED)
 	struct ibv_mr *mr = new_mr(memory, 4 * PAGE, FULL_ACCESS);
 
 	fill(memory, 4 * PAGE, 1);
-	CHECK(mremap(memory, 4 * PAGE, 4 * PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, elsewhere) == elsewhere);
+	CHECK(mremap(memory, 3 * PAGE, 3 * PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, elsewhere) == elsewhere);
 	CHECK(mmap(memory, 4 * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == memory);
 	fill(memory, 4 * PAGE, 2);
 	OK(ibv_dereg_mr(mr));
 	new_mr(memory, 4 * PAGE, FULL_ACCESS);
 	holds(memory, 4 * PAGE, 2);
-	holds(elsewhere, 4 * PAGE, 1);
+	holds(elsewhere, 3 * PAGE, 1);
 	CHECK(!is_shared(elsewhere));
 }
