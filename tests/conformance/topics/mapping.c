@@ -151,10 +151,11 @@ PAIR(regions_on_the_heap_work_across_a_fork, MAPPED)
 {
 	struct end *e = END();
 
-	e->mr = register_pages_around(e->buf = MADE(malloc(20000)), 20000);
+	e->mr = register_pages_around(MADE(malloc(20000)), 20000);
+	e->buf = e->mr->addr;
 	for (int i = 0; i < 8; i++)
 		register_pages_around(MADE(malloc(20000)), 20000);
-	uint8_t *inside = (uint8_t *)e->mr->addr + PAGE;
+	uint8_t *inside = e->buf + PAGE;
 	CHECK(is_shared(inside));
 	connect_to_peer(e);
 	for (int round = 0; round < 6; round++) {
@@ -162,7 +163,7 @@ PAIR(regions_on_the_heap_work_across_a_fork, MAPPED)
 		if (!child) {
 			for (int i = 0; i < 1000; i++)
 				free(MADE(calloc(1, 8 * i + 8)));
-			memset(e->buf, 0, 20000);
+			memset(inside, 0, 8);
 			_exit(0);
 		}
 		if (child > 0)
