@@ -45,6 +45,8 @@ pub enum Topic {
     ReceiveRoom(u64),
     /// Why has it no receive?
     Receives,
+    /// Has an injected fault struck the process? A refusal on the wire does not say.
+    Faults,
     /// Can the process have told anyone, between these times, that a message had come?
     Heard { since: u64, until: u64 },
 }
@@ -64,6 +66,7 @@ impl Topic {
             },
             Fault::ReceiveTooSmall { room, .. } => Self::ReceiveRoom(room),
             Fault::RnrRetryExceeded => Self::Receives,
+            Fault::Nak(_) => Self::Faults,
             Fault::ReadDepth { .. } => attribute(AttributeMask::MAX_DEST_RD_ATOMIC),
             Fault::QpAccess(_) => attribute(AttributeMask::ACCESS_FLAGS),
             Fault::Mtu { .. } => attribute(AttributeMask::PATH_MTU),
@@ -190,6 +193,8 @@ impl Program {
                 _ = self.tell_receive(qpn, |receive| receive.room() == room, &mut answer)
             }
             Topic::Receives => self.tell_receives(qpn, &mut answer),
+            Topic::Faults if self.faults.have_struck => answer.verdict = Verdict::Dismissed,
+            Topic::Faults => {}
             // The receiver has gone, and this process has its block.
             Topic::Heard { since, .. } if since < self.block_since => {}
             Topic::Heard { since, until } => {

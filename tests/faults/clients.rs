@@ -37,7 +37,11 @@ fn a_call_fails() {
     sees("call=ibv_reg_mr", PINGPONG, "Couldn't register MR");
     sees("call=ibv_post_send,nth=9", PINGPONG, "Couldn't post send");
     sees("call=ibv_poll_cq,errno=EIO", PINGPONG, "poll CQ failed -5");
-    sees("call=rdma_connect,errno=EACCES", RPING, "Permission denied");
+    sees(
+        "call=rdma_resolve_addr,errno=EACCES",
+        RPING,
+        "Permission denied",
+    );
 }
 
 #[test]
@@ -74,8 +78,8 @@ fn the_port_goes_down() {
 #[test]
 fn the_port_comes_up_again_before_retries_run_out() {
     let writes = (
-        "ib_write_bw -R -F -n 50",
-        "ib_write_bw -R -F -n 50 192.0.2.1",
+        "ib_write_bw -x 1 -F -n 50 -u 20",
+        "ib_write_bw -x 1 -F -n 50 -u 20 192.0.2.1",
     );
     let outcome = client("udp", "port=down,nth=9,for=20ms", writes);
     assert!(outcome.status.success(), "{outcome}");

@@ -128,6 +128,7 @@ pub fn observe(
         Event::Polled { completion, .. } => completed(program, out, call, &completion),
         Event::Failed { request, fault } => failed(program, out, &request, fault),
         Event::Starved(request) => queues::starved(program, out, call, &request),
+        Event::Refusing { fault, .. } if program.faults.explain(fault) => {}
         Event::Refusing { qpn, fault } => refusing(program, out, qpn, fault),
         Event::Stale {
             qpn,

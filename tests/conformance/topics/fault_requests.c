@@ -156,6 +156,7 @@ BOTH(a_receive_fails_and_its_sender_hears_of_it)
 			FIRED(fault, 1);
 		}
 		EQUAL(state_of(e), IBV_QPS_ERR);
+		meet();
 	}
 }
 
