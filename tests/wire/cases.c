@@ -80,6 +80,22 @@ PAIR(uc_delivers_whole_messages_in_order_or_not_at_all)
 	tell(0);
 }
 
+/* The first QP of this process has a narrow link, on which its datagram takes 8 s. */
+SOLO(a_bandwidth_limit_spares_other_qps)
+{
+	struct end *slow = END(.type = IBV_QPT_UD), *fast = END(.type = IBV_QPT_UD), *to = END(.type = IBV_QPT_UD);
+
+	join(slow, to);
+	aim(fast, card_of(to));
+	bring_up(fast);
+	receive(to, 1, 0, 2000);
+	DO(slow, IBV_WR_SEND, .length = 1000);
+	POST(slow, IBV_WR_SEND, .length = 1000);
+	DO(fast, IBV_WR_SEND, .length = 8);
+	EQUAL(succeeds(to->cq, 1).src_qp, fast->qp->qp_num);
+	stays_empty(slow->cq);
+}
+
 /* The IP header */
 
 enum { CLASS = 0x68, LABEL = 0x54321, HOPS = 9, ROUTE_HOPS = 64 };

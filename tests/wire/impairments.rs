@@ -2,7 +2,7 @@
 
 use crate::capture::tshark;
 use crate::common::{Host, Run};
-use crate::{checked, command, converse, counter, serve};
+use crate::{case, checked, command, converse, counter, serve};
 
 /// Runs checked transfers with a fault at both ends, and gives how far a counter of each has moved.
 fn transfer(spec: &str, name: &str) -> [u64; 2] {
@@ -67,6 +67,12 @@ fn a_bandwidth_limit_holds_back_every_kind_of_qp() {
         let mebibytes = figure("--fault bandwidth=500kB/s", &line);
         assert!(0.0 < mebibytes && mebibytes < 0.5, "{test}: {mebibytes}");
     }
+}
+
+#[test]
+fn a_bandwidth_limit_spares_other_qps() {
+    let (host, options) = (Host::isolated(), "--fault bandwidth=1kbit/s,qp=1");
+    case(&host, options, "a_bandwidth_limit_spares_other_qps");
 }
 
 #[test]

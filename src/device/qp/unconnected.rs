@@ -82,7 +82,7 @@ impl Qp {
                 bytes: Source::new(&spans),
             };
             let (device, takes_wire) = (&self.device, self.takes_wire(&sends.routes, &to));
-            if takes_wire && !device.has_room_for_datagram(&to.address, len) {
+            if takes_wire && !device.has_room_for_datagram(self.qpn, &to.address, len) {
                 return Err(Refusal::Busy);
             }
             match to.group() {

@@ -32,11 +32,18 @@ fn mad_header() -> Header {
 }
 
 impl Device {
-    /// Says whether a datagram of `len` bytes may leave for `address` now, and if so counts it.
-    pub(in crate::device) fn has_room_for_datagram(&self, address: &Address, len: u32) -> bool {
+    /// Says whether a datagram of `len` bytes may leave QP `from` now, and if so counts it.
+    pub(in crate::device) fn has_room_for_datagram(
+        &self,
+        from: Qpn,
+        to: &Address,
+        len: u32,
+    ) -> bool {
         // One that has no path is lost when it is sent.
-        (self.path_to(address).ok())
-            .is_none_or(|path| path.admit(self, Instant::now(), len, false).is_ok())
+        self.path_to(to).ok().is_none_or(|mut path| {
+            path.qp = Some(from);
+            path.admit(self, Instant::now(), len, false).is_ok()
+        })
     }
 
     pub(in crate::device) fn send_datagram(

@@ -3,13 +3,15 @@
 //! While one is armed, each packet goes this way instead of joining a batch. The capture shows what
 //! comes out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use crate::device::Device;
 use crate::device::engine::{Alarm, Task};
 use crate::device::injector::Subject;
+use crate::model::Qpn;
 use crate::os::lock;
 use crate::os::udp::Socket;
 use crate::roce::Envelope;
@@ -41,7 +43,8 @@ struct State {
     count: u64,
     /// The packet that is to follow the next.
     yielding: Option<Turn>,
-    busy_until: Option<Instant>,
+    /// For each QP and peer that a bandwidth limit holds back: when its last packet is through.
+    busy_until: HashMap<(Option<Qpn>, IpAddr), Instant>,
     alarm: Alarm,
     is_ending: bool,
 }
@@ -56,10 +59,10 @@ impl Impaired {
         })
     }
 
-    /// Says when to ask again, if a bandwidth limit has a backlog.
-    pub fn admit(&self, now: Instant) -> Result<(), Instant> {
-        match lock(&self.state).busy_until {
-            Some(time) if time > now + BACKLOG => Err(time - BACKLOG / 2),
+    /// Says when to ask again, if a bandwidth limit has a backlog of this QP's for this peer.
+    pub fn admit(&self, qp: Option<Qpn>, peer: IpAddr, now: Instant) -> Result<(), Instant> {
+        match lock(&self.state).busy_until.get(&(qp, peer)) {
+            Some(&time) if time > now + BACKLOG => Err(time - BACKLOG / 2),
             _ => Ok(()),
         }
     }
@@ -75,7 +78,11 @@ impl Impaired {
         let state = &mut *lock(&self.state);
         let now = Instant::now();
         let fate = device.adapter.impair(subject, datagram.len(), now);
-        state.busy_until = state.busy_until.max(Some(now + fate.queueing));
+        if fate.queueing > BACKLOG {
+            let way = (subject.qp, envelope.destination.ip());
+            state.busy_until.retain(|_, time| *time > now);
+            state.busy_until.insert(way, now + fate.queueing);
+        }
         if fate.is_dropped || state.held_bytes > CAPACITY {
             return;
         }
@@ -87,10 +94,11 @@ impl Impaired {
         if fate.is_duplicated {
             state.hold(due, (envelope, datagram.clone()));
         }
-        match state.yielding.take().and_then(|turn| state.remove(turn)) {
-            Some(earlier) => {
+        let yielding = state.yielding.take();
+        match yielding.and_then(|turn| Some((turn.0, state.remove(turn)?))) {
+            Some((latest, earlier)) => {
                 state.hold(due, (envelope, datagram));
-                state.hold(due, earlier);
+                state.hold(due.max(latest - REORDER_WAIT), earlier);
             }
             None if fate.is_reordered => {
                 state.yielding = Some(state.hold(due + REORDER_WAIT, (envelope, datagram)));

@@ -36,7 +36,7 @@ impl Path {
         is_reliable: bool,
     ) -> Result<(), Instant> {
         if device.adapter.impairs_packets() {
-            self.endpoint.impaired.admit(now)?;
+            (self.endpoint.impaired).admit(self.qp, self.envelope.destination.ip(), now)?;
         }
         match is_reliable {
             true => Ok(()),
