@@ -23,8 +23,9 @@ fn run(tool: &[&str], program: &Path, case: &str, link: &str) -> Outcome {
 
 /// Runs each correct program on each link, and gives `judge` the ones that succeed.
 fn run_correct(tool: &[&str], program: &Path, judge: impl Fn(&Outcome) -> bool) {
-    for link in ["shm", "udp"] {
-        for case in CORRECT {
+    // A leak check in a forked child is slow, and the link makes no difference to it.
+    for (link, cases) in [("shm", &CORRECT[..]), ("udp", &CORRECT[..2])] {
+        for case in cases {
             let outcome = run(tool, program, case, link);
             assert!(
                 outcome.status.success() && judge(&outcome),

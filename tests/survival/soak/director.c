@@ -5,8 +5,8 @@
 #include <dirent.h>
 #include <sys/prctl.h>
 
-/* So many kills come between two calms. */
-enum { STORM = 100 };
+/* The most kills and seconds between two calms. */
+enum { STORM = 100, STORM_SECONDS = 30 };
 
 struct board *board;
 __thread int side = -1;
@@ -99,9 +99,12 @@ static void give(int seat, enum order order)
 static _Noreturn void hung(int seat, const char *what)
 {
 	const char *softverbs = getenv("SOFTVERBS");
-	if (softverbs && !fork())
+	pid_t child = softverbs ? fork() : -1;
+
+	if (!child)
 		_exit(execl(softverbs, softverbs, "ps", NULL));
-	sleep(3);
+	if (child > 0)
+		waitpid(child, NULL, 0);
 	fail("worker %d (process %d) does not %s", seat, workers[seat].pid, what);
 }
 
@@ -217,7 +220,7 @@ int main(int argc, char **argv)
 		start(seat);
 	for (;; board->calm++) {
 		unsigned until = kills + STORM < wanted ? kills + STORM : wanted;
-		for (double end = now() + PATIENCE; kills < until && now() < deadline && now() < end; attend(true))
+		for (double end = now() + STORM_SECONDS; kills < until && now() < deadline && now() < end; attend(true))
 			do_harm();
 		be_calm();
 		if (kills >= wanted || now() >= deadline)

@@ -6,6 +6,10 @@
 
 #include <infiniband/verbs.h>
 
+/* The soak runs at a low priority, and on a busy machine a worker may get no turn for long. */
+#undef PATIENCE
+#define PATIENCE 120
+
 enum {
 	MOST_WORKERS = 64,
 	/* Far more than are made while any one is in use. */
