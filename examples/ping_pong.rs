@@ -31,7 +31,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         qp.post(Request::send(b"pingpong").unsignaled())?;
     }
     for _ in 0..rounds {
-        let ball = cq.spin(PATIENCE)?.ok()?.into_buffer().ok_or("no ball")?;
+        let ball = cq
+            .spin(PATIENCE)?
+            .into_result()?
+            .into_buffer()
+            .ok_or("no ball")?;
         qp.post(Request::send(&ball[..]).unsignaled())?;
         qp.post_receive(ball)?;
     }

@@ -189,7 +189,7 @@ impl Completion {
 
     /// Itself if it succeeded, and otherwise [`Error::Failed`]. The buffers are then dropped.
     #[inline]
-    pub fn ok(self) -> Result<Self> {
+    pub fn into_result(self) -> Result<Self> {
         match self.status {
             0 => Ok(self),
             _ => Err(self.error()),

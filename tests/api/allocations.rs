@@ -56,7 +56,7 @@ fn posting_and_polling_allocate_nothing() {
             Request::fetch_add(region.remote(), 1),
         ])
         .unwrap();
-        (0..4).for_each(|_| drop(a.cq.spin(PATIENCE).unwrap().ok().unwrap()));
+        (0..4).for_each(|_| drop(a.cq.spin(PATIENCE).unwrap().into_result().unwrap()));
         (0..2).for_each(|_| drop(b.done()));
     });
     assert_eq!(count, 0);

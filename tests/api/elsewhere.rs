@@ -30,7 +30,7 @@ fn through_the_libraries_that_are_opened_at_run_time() {
 
 #[test]
 fn over_udp() {
-    passes_with("SOFTVERBS_LINK=udp", "");
+    passes_with("SOFTVERBS_LINK=udp", "causes");
 }
 
 #[test]

@@ -105,6 +105,8 @@ impl Rig {
     #[track_caller]
     pub fn forgive(&self, rule: &str) {
         let Some(own) = &self.own else { return };
+        // Over the wire a requester hears only a status, which says no more than this.
+        let rule = if lacks("causes") { "bad-key" } else { rule };
         let mut findings = Vec::new();
         crate::common::wait_until(rule, || {
             findings.extend(own.take_findings());
@@ -124,7 +126,7 @@ impl<T: Connected> End<T> {
     /// The next completion, which must be a success.
     #[track_caller]
     pub fn done(&mut self) -> Completion {
-        self.next().ok().unwrap()
+        self.next().into_result().unwrap()
     }
 
     #[track_caller]

@@ -9,7 +9,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, bail};
 use tempfile::NamedTempFile;
 
-use crate::listening::listens_on_tcp;
+use crate::listening::{listens_on_cm, listens_on_tcp};
 use crate::tools::command_line;
 
 pub const LOOPBACK: &str = "127.0.0.1";
@@ -41,7 +41,7 @@ pub fn run(server: &mut Command, client: &mut Command) -> Result<String> {
     let mut server = Running::start(server)?;
     let pid = server.child.id();
     server.wait(Duration::from_millis(2), |running| {
-        Ok(running.succeeded()? || listens_on_tcp(pid))
+        Ok(running.succeeded()? || listens_on_tcp(pid) || listens_on_cm(pid))
     })?;
 
     // Look rarely: we share a core with one of the two.

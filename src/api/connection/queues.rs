@@ -70,9 +70,8 @@ impl Queues {
             (completion.operation(), completion.status(), completion.id());
         // The cause may come after the flushes of the other queue.
         if status != Status::Success && (self.failure.is_none() || status != Status::Flushed) {
-            let has_hung_up = self.qp.link().is_ok_and(|link| link.has_ended());
             self.failure = Some(match status {
-                Status::Flushed if has_hung_up => Error::Disconnected,
+                Status::Flushed if self.has_hung_up() => Error::Disconnected,
                 _ => completion.error(),
             });
         }
@@ -92,6 +91,10 @@ impl Queues {
                 self.spares.push(buffer);
             }
         }
+    }
+
+    fn has_hung_up(&self) -> bool {
+        self.qp.link().is_ok_and(|link| link.has_ended())
     }
 
     fn check(&self) -> Result<()> {
@@ -133,6 +136,12 @@ impl Queues {
 
     /// Gives the length of a message, or nothing at the end.
     pub fn receive(&mut self, room: &mut [u8]) -> Result<Option<Option<usize>>> {
+        // Some drivers do not flush a receive that is posted after the end.
+        if self.messages.is_empty() && self.has_hung_up() {
+            self.catch_up()?;
+            self.failure.get_or_insert(Error::Disconnected);
+            self.is_dry = true;
+        }
         let Some(len) = self.messages.front().map(|message| message.len()) else {
             return match &self.failure {
                 Some(Error::Disconnected) if self.is_dry => Ok(Some(None)),

@@ -121,7 +121,7 @@ impl CompletionQueue {
 
     /// The next completion, if there is one.
     ///
-    /// A request that failed is a completion too: see [`Completion::ok`].
+    /// A request that failed is a completion too: see [`Completion::into_result`].
     #[inline]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         loop {

@@ -1,7 +1,7 @@
 //! Where datagrams go, and where they came from.
 
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use super::{Endpoint, QueuePair};
@@ -82,7 +82,11 @@ impl Origin {
 
     /// The GID that it sent from, if the datagram had one. On Ethernet it always has.
     pub fn gid(&self) -> Option<Ipv6Addr> {
-        Some(Grh::decode(self.header()?)?.source.0.into())
+        let header = self.header()?;
+        // Soft-RoCE leaves the checksum out of an IPv4 header that stays on its host.
+        let unchecked = Ipv4Addr::new(header[32], header[33], header[34], header[35]);
+        let decoded = Grh::decode(header).map(|grh| grh.source.0.into());
+        decoded.or((header[20] >> 4 == 4).then(|| unchecked.to_ipv6_mapped()))
     }
 
     /// The global route header as the device gave it, if there was one. Over IPv4, its last 20

@@ -349,12 +349,9 @@ impl SendQueue {
     #[cold]
     fn take_back(&mut self) -> Vec<Work> {
         self.chain.clear();
-        let work = self.writer.unstage();
-        if !work.is_empty() {
-            // The last signal may have been among them.
-            self.may_skip = 0;
-        }
-        work
+        // The last signal may have been among them.
+        self.may_skip = 0;
+        self.writer.unstage()
     }
 
     #[cold]

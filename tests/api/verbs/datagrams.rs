@@ -29,7 +29,7 @@ fn a_datagram_comes_without_its_header_and_can_be_answered() {
         .unwrap();
     drop(to_server);
     assert_eq!(asking.wait(PATIENCE).unwrap().status(), Status::Success);
-    let question = answering.wait(PATIENCE).unwrap().ok().unwrap();
+    let question = answering.wait(PATIENCE).unwrap().into_result().unwrap();
     assert_eq!(
         (question.bytes(), question.byte_len(), question.immediate()),
         (&b"question"[..], 8, Some(5))
@@ -45,7 +45,7 @@ fn a_datagram_comes_without_its_header_and_can_be_answered() {
     server
         .post(Request::send_to(b"answer", &back).unsignaled())
         .unwrap();
-    let answer = asking.wait(PATIENCE).unwrap().ok().unwrap();
+    let answer = asking.wait(PATIENCE).unwrap().into_result().unwrap();
     assert_eq!(
         (answer.bytes(), answer.origin().unwrap().number()),
         (&b"answer"[..], server.number())

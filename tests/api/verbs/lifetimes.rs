@@ -17,11 +17,11 @@ fn children_keep_their_parents_alive() {
     drop((rig, cq, region));
     let buffer = a
         .run(Request::send(message))
-        .ok()
+        .into_result()
         .unwrap()
         .into_buffer()
         .unwrap();
-    let read = a.run(Request::read(buffer, remote)).ok().unwrap();
+    let read = a.run(Request::read(buffer, remote)).into_result().unwrap();
     drop((a, b));
     assert_eq!(read.bytes(), b"late");
 }

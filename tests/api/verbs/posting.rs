@@ -162,7 +162,7 @@ fn one_thread_posts_while_another_polls() {
     std::thread::scope(|scope| {
         scope.spawn(move || {
             for id in 0..COUNT {
-                let done = cq.wait(PATIENCE).unwrap().ok().unwrap();
+                let done = cq.wait(PATIENCE).unwrap().into_result().unwrap();
                 assert_eq!((done.id(), done.bytes()), (id, &id.to_ne_bytes()[..]));
                 give.send(done.into_buffer().unwrap()).unwrap();
             }

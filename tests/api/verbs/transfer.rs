@@ -15,7 +15,7 @@ fn a_send_fills_a_receive_and_both_buffers_come_back() {
             .unwrap();
         let sent = a
             .run(Request::send(rig.buffer(&pattern(len))).id(u64::MAX))
-            .ok()
+            .into_result()
             .unwrap();
         assert_eq!(
             (sent.operation(), sent.id(), sent.queue_pair()),
@@ -57,7 +57,7 @@ fn lists_gather_and_scatter() {
     let list = vec![rig.buffer(b"abc"), rig.buffer(b""), rig.buffer(b"defg")];
     assert_eq!(
         a.run(Request::send(list))
-            .ok()
+            .into_result()
             .unwrap()
             .into_buffers()
             .len(),
@@ -83,7 +83,7 @@ fn writes_and_reads_reach_a_shared_region() {
     let part = region.remote().slice(3..9003).unwrap();
     let written = a
         .run(Request::write(rig.buffer(&pattern(9000)), part))
-        .ok()
+        .into_result()
         .unwrap();
     assert_eq!(
         (written.operation(), written.byte_len()),
@@ -95,7 +95,7 @@ fn writes_and_reads_reach_a_shared_region() {
     );
     assert_eq!(
         a.run(Request::read(rig.room(20_000), part))
-            .ok()
+            .into_result()
             .unwrap()
             .bytes(),
         pattern(9000)
@@ -109,14 +109,17 @@ fn a_shared_slice_is_a_source_and_a_sink() {
     let region = rig.pd.shared_region(12, Access::READ).unwrap();
     region.write(0, b"abcd");
     b.qp.post_receive(region.slice(4..8)).unwrap();
-    let _ = a.run(Request::send(region.slice(..4))).ok().unwrap();
+    let _ = a
+        .run(Request::send(region.slice(..4)))
+        .into_result()
+        .unwrap();
     assert_eq!(b.done().byte_len(), 4);
     let _ = a
         .run(Request::read(
             region.slice(8..),
             region.remote().slice(1..4).unwrap(),
         ))
-        .ok()
+        .into_result()
         .unwrap();
     assert_eq!(contents(&region), b"abcdabcdbcd\0");
 }
@@ -135,7 +138,7 @@ fn a_write_with_immediate_data_uses_a_receive_and_leaves_it_empty() {
                 region.remote(),
                 immediate,
             ))
-            .ok()
+            .into_result()
             .unwrap();
         let got = b.done();
         assert_eq!(
@@ -198,23 +201,33 @@ fn a_window_grants_access_until_either_end_takes_it_back() {
                 region.slice(range),
                 Access::WRITE,
             ))
-            .ok()
+            .into_result()
             .unwrap();
         window.remote().unwrap()
     };
 
     let first = bind(&mut owner, 0..4);
     owner.qp.post_receive(Sink::empty()).unwrap();
-    let _ = peer.run(Request::write(b"abcd", first)).ok().unwrap();
+    let _ = peer
+        .run(Request::write(b"abcd", first))
+        .into_result()
+        .unwrap();
     let _ = peer
         .run(Request::send_with_invalidate(b"", first))
-        .ok()
+        .into_result()
         .unwrap();
-    assert_eq!(owner.done().invalidated_key(), Some(first.key()));
+    let named = owner.done().invalidated_key();
+    assert!(named == Some(first.key()) || lacks("invalidated-key"));
 
     let second = bind(&mut owner, 4..8);
-    let _ = peer.run(Request::write(b"efgh", second)).ok().unwrap();
-    let _ = owner.run(Request::invalidate(&window)).ok().unwrap();
+    let _ = peer
+        .run(Request::write(b"efgh", second))
+        .into_result()
+        .unwrap();
+    let _ = owner
+        .run(Request::invalidate(&window))
+        .into_result()
+        .unwrap();
     assert_eq!(
         peer.run(Request::write(b"late", second)).status(),
         Status::RemoteAccess

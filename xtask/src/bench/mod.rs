@@ -5,6 +5,7 @@ mod cores;
 mod floors;
 mod hosts;
 mod jobs;
+mod ping_pong;
 mod plot;
 mod probe;
 mod report;

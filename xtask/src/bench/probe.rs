@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use super::cores::Cores;
 use super::floors::Floor;
 use super::jobs::Jobs;
+use super::ping_pong::Language;
 use super::rows::{Metric, Place, Row};
 use super::{hosts, quantile};
 use crate::namespace::Namespaces;
@@ -31,6 +32,8 @@ pub enum Probe {
     Uct(&'static str),
     Floor(Floor),
     UdpPingPong,
+    /// The example of the Rust API, or its equal in C.
+    PingPong(Language),
 }
 
 impl fmt::Display for Probe {
@@ -43,6 +46,7 @@ impl fmt::Display for Probe {
             Self::Threads(count) => write!(f, "{count} threads"),
             Self::Ucx(test) | Self::Uct(test) => write!(f, "UCX `{test}`"),
             Self::Floor(floor) => f.write_str(floor.name()),
+            Self::PingPong(language) => f.write_str(language.name()),
             Self::UdpPingPong => f.write_str("UDP ping-pong"),
         }
     }
@@ -67,6 +71,9 @@ impl Rig {
         };
         let output = match probe {
             Probe::Floor(floor) => return floor.measure(row.size, row.iterations(), self.cores),
+            Probe::PingPong(language) => {
+                return language.measure(&self.softverbs, self.cores, row.iterations());
+            }
             Probe::Threads(count) => {
                 let figures = self.jobs.run(self, "qps::threads", count, "shm")?;
                 return figures.get("seconds");

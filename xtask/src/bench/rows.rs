@@ -1,7 +1,10 @@
 //! What the benchmark measures, and the targets.
 
 use super::floors::Floor::{CacheLine, Eventfd, Memcpy, ProcessVmWritev};
-use super::probe::Probe::{self, Checked, Floor, Mapped, Perftest, Threads, Uct, Ucx, UdpPingPong};
+use super::ping_pong::Language;
+use super::probe::Probe::{
+    self, Checked, Floor, Mapped, Perftest, PingPong, Threads, Uct, Ucx, UdpPingPong,
+};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -14,6 +17,10 @@ pub const ROWS: &[Row] = &[
             (Ucx("tag_lat"), None),
             (Floor(CacheLine), None),
         ],
+    ),
+    latency(
+        PingPong(Language::Rust),
+        &[(PingPong(Language::C), Some(1.1))],
     ),
     latency(Perftest("ib_send_lat -e"), &[(Floor(Eventfd), Some(1.3))]),
     latency(

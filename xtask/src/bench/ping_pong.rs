@@ -1,0 +1,59 @@
+//! The ping-pong of the Rust API, and its equal in C. Both run under `softverbs run`, so the device
+//! is the same code, and the API is all that differs.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result};
+
+use super::cores::Cores;
+use crate::pair;
+use crate::tools::{self, cargo};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Language {
+    Rust,
+    C,
+}
+
+impl Language {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rust => "Rust API ping-pong",
+            Self::C => "the same in C",
+        }
+    }
+
+    /// The mean seconds of one way.
+    pub fn measure(self, softverbs: &Path, cores: Cores, rounds: usize) -> Result<f64> {
+        let (program, rounds) = (self.build(softverbs)?, rounds.to_string());
+        let ends = [("server", cores.server), ("client", cores.client)];
+        let [mut server, mut client] = ends.map(|(role, core)| {
+            let mut command = pair::softverbs_run(softverbs);
+            let address = format!("{}:7471", pair::LOOPBACK);
+            command.arg(program).args([role, &address, &rounds]);
+            core.pin_command(&mut command);
+            command
+        });
+        let output = pair::run(&mut server, &mut client)?;
+        let figure = |line: &str| line.split_once(" µs each way")?.0.parse::<f64>().ok();
+        let micros = output.lines().find_map(figure);
+        Ok(micros.with_context(|| format!("no result in the output:\n{output}"))? * 1e-6)
+    }
+
+    /// Builds both at the first call, so that no build comes between two figures that are compared.
+    fn build(self, softverbs: &Path) -> Result<&'static Path> {
+        static PROGRAMS: OnceLock<[PathBuf; 2]> = OnceLock::new();
+        if PROGRAMS.get().is_none() {
+            let rust = softverbs.with_file_name("examples/ping_pong");
+            let c = rust.with_file_name("ping_pong_c");
+            tools::run(&mut cargo("build --release --example ping_pong"))?;
+            let mut cc = Command::new(std::env::var_os("CC").unwrap_or("cc".into()));
+            cc.args(["-O2", "xtask/src/bench/ping_pong.c", "-o"]);
+            tools::run(cc.arg(&c).args(["-lrdmacm", "-libverbs"]))?;
+            PROGRAMS.get_or_init(|| [rust, c]);
+        }
+        Ok(&PROGRAMS.wait()[self as usize])
+    }
+}
