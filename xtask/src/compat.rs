@@ -2,14 +2,13 @@
 //!
 //! Those are installed once, under `target/compat`. Delete that to get the latest.
 
-use std::path::Path;
+use std::path::{self, Path};
 use std::process::Command;
-use std::{env, path};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::packages;
 use crate::tools::{self, cargo};
+use crate::{conda, packages};
 
 const CONDA_FORGE: [&str; 3] = ["rdma-core", "ucx", "openmpi"];
 const MOONCAKE: &str = "mooncake-transfer-engine-non-cuda";
@@ -26,10 +25,7 @@ pub fn run() -> Result<()> {
     let (conda, wheel) = (root.join("conda"), root.join("wheel"));
     let (programs, mooncake) = (conda.join("bin"), wheel.join("mooncake"));
 
-    let mut micromamba = Command::new("micromamba");
-    micromamba.args(["create", "--yes", "--quiet", "--override-channels"]);
-    micromamba.args(["--channel", "conda-forge", "--prefix"]);
-    micromamba.arg(&conda).args(CONDA_FORGE);
+    let mut micromamba = conda::create(&conda, &CONDA_FORGE);
     let wanted = ["rping", "ucx_perftest", "mpirun"];
     provide(&programs, &wanted, &mut micromamba).context("this task needs micromamba")?;
 
@@ -38,9 +34,7 @@ pub fn run() -> Result<()> {
     pip.arg(&wheel).arg(MOONCAKE);
     provide(&mooncake, &["transfer_engine_bench"], &mut pip)?;
 
-    let inherited = env::var_os("PATH").unwrap_or_default();
-    let first = [programs, mooncake].into_iter();
-    let path = env::join_paths(first.chain(env::split_paths(&inherited)))?;
+    let path = tools::path_with([programs, mooncake])?;
     for tests in TESTS {
         let mut command = cargo(&format!("test --locked --all-features {tests}"));
         tools::run(command.env("PATH", &path))?;

@@ -1,8 +1,11 @@
-//! The project's chores: `cargo xtask test`, `compat`, `demo`, `bench` and `interop`.
+//! The project's chores. `cargo xtask` lists them.
 
+mod aarch64;
 mod bench;
 mod compat;
+mod conda;
 mod demo;
+mod dist;
 mod interop;
 #[allow(dead_code, reason = "the tests use more of it")]
 #[path = "../../tests/common/listening.rs"]
@@ -16,6 +19,7 @@ mod pair;
 #[path = "../../tests/common/process.rs"]
 mod process;
 mod test;
+mod toolchain;
 mod tools;
 
 use std::process::ExitCode;
@@ -41,6 +45,10 @@ enum Task {
         /// Run only the tests whose names contain this
         filter: Option<String>,
     },
+    /// Build a tarball and a .deb for x86-64 and for aarch64, against an old glibc
+    Dist(dist::Options),
+    /// Build for aarch64 with the oldest Rust, and run the tests that can run under qemu-user
+    Aarch64(aarch64::Options),
 }
 
 fn main() -> ExitCode {
@@ -60,5 +68,7 @@ fn perform(task: Task) -> anyhow::Result<()> {
         Task::Bench(options) => bench::run(&options),
         Task::UdpPingPong(options) => bench::udp::run(&options),
         Task::Interop { filter } => interop::run(filter),
+        Task::Dist(options) => dist::run(&options),
+        Task::Aarch64(options) => aarch64::run(&options),
     }
 }

@@ -1,7 +1,8 @@
 //! The Debian packages that the tasks need, and their installation.
 
-use std::env;
+use std::path::Path;
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 
@@ -42,6 +43,12 @@ pub const INTEROP: &[Package] = &[
     package("qemu-system-x86", "qemu-system-x86_64"),
     package("rdmacm-utils", "rping"),
     package("xz-utils", "xz"),
+];
+pub const DIST: &[Package] = &[package("dpkg", "dpkg-deb"), package("git", "git")];
+pub const AARCH64: &[Package] = &[
+    package("gcc-aarch64-linux-gnu", "aarch64-linux-gnu-gcc"),
+    package("libc6-dev-arm64-cross", "/usr/aarch64-linux-gnu/lib/crt1.o"),
+    package("qemu-user-static", "/usr/lib/binfmt.d/qemu-aarch64.conf"),
 ];
 pub const COMPAT: &[Package] = &[package("iproute2", "ip"), package("python3-pip", "pip3")];
 pub const TEST: &[Package] = &[
@@ -90,6 +97,32 @@ pub fn install(packages: &[Package]) -> Result<()> {
         .args(["-o", "DPkg::Options::=--path-include=/usr/share/doc/*"])
         .args(missing))
     .with_context(|| format!("install these Debian packages, or their like: {names}"))
+}
+
+/// Unpacks a package of another architecture in `directory`. The system's lists stay as they are.
+pub fn unpack_foreign(name: &str, architecture: &str, directory: &Path) -> Result<()> {
+    let state = tempfile::tempdir()?;
+    fs::create_dir(state.path().join("partial"))?;
+    let settings = [
+        format!("APT::Architecture={architecture}"),
+        format!("APT::Architectures={architecture}"),
+        "APT::Sandbox::User=root".into(),
+        format!("Dir::Cache={}", state.path().display()),
+        format!("Dir::State::Lists={}", state.path().display()),
+        "Dir::State::Status=/dev/null".into(),
+    ];
+    for action in [&["update"][..], &["download", name]] {
+        let mut apt_get = Command::new("apt-get");
+        apt_get.args(settings.iter().flat_map(|setting| ["-o", setting]));
+        run(apt_get.arg("-qq").args(action).current_dir(&state))?;
+    }
+    let mut files = fs::read_dir(&state)?.flatten().map(|entry| entry.path());
+    let deb = files.find(|file| file.extension().is_some_and(|extension| extension == "deb"));
+    let mut dpkg = Command::new("dpkg-deb");
+    run(dpkg
+        .arg("-x")
+        .arg(deb.context("no download")?)
+        .arg(directory))
 }
 
 fn exists(program_or_path: &str) -> bool {

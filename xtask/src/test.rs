@@ -6,22 +6,42 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::packages;
 use crate::tools::{self, cargo};
+use crate::{conda, packages};
+
+const CARGO_DENY: &str = "0.19.0";
 
 pub fn run() -> Result<()> {
     packages::install(packages::TEST)?;
     tools::run(Command::new("shellcheck").args(shell_scripts(Path::new("."))?))?;
+    let deny =
+        "deny --locked --workspace --all-features check --deny warnings bans licenses sources";
+    tools::run(cargo(deny).env("PATH", tools::path_with([cargo_deny()?])?))?;
     for arguments in [
         "fmt --all --check",
         "clippy --locked --workspace --all-targets --all-features -- --deny warnings",
         // The crate as the nested build compiles it.
         "clippy --locked --lib --no-default-features -- --deny warnings --cfg shared_object",
+        "doc --locked --workspace --all-features --no-deps --document-private-items",
         "test --locked --workspace --all-features --no-fail-fast",
     ] {
-        tools::run(&mut cargo(arguments))?;
+        tools::run(cargo(arguments).env("RUSTDOCFLAGS", "--deny warnings"))?;
     }
     Ok(())
+}
+
+/// The directory that has `cargo-deny`. conda-forge's takes seconds, and building it takes minutes.
+fn cargo_deny() -> Result<PathBuf> {
+    let root = tools::target_directory()?.join(format!("cargo-deny-{CARGO_DENY}"));
+    let is_there = || root.join("bin/cargo-deny").exists();
+    if !is_there()
+        && let Err(error) = conda::provide(&root, &[format!("cargo-deny={CARGO_DENY}")])
+    {
+        eprintln!("{error:#}; building cargo-deny instead");
+        let install = format!("install --locked --debug cargo-deny@{CARGO_DENY} --root");
+        tools::run(cargo(&install).arg(&root))?;
+    }
+    Ok(root.join("bin"))
 }
 
 fn shell_scripts(directory: &Path) -> Result<Vec<PathBuf>> {

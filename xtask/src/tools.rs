@@ -1,6 +1,8 @@
 //! Runs tools in the foreground.
 
 use std::env;
+use std::ffi::OsString;
+use std::io::{self, Seek};
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -16,9 +18,21 @@ pub fn cargo(arguments: &str) -> Command {
 /// Builds the optimised `softverbs`, and returns its path.
 pub fn build_release() -> Result<PathBuf> {
     run(&mut cargo("build --release"))?;
+    Ok(target_directory()?.join("release/softverbs"))
+}
+
+/// Where Cargo builds.
+pub fn target_directory() -> Result<PathBuf> {
     let xtask = env::current_exe()?;
     let target = xtask.ancestors().nth(2).context("no target directory")?;
-    Ok(target.join("release/softverbs"))
+    Ok(target.into())
+}
+
+/// The `PATH`, with these directories first.
+pub fn path_with(first: impl IntoIterator<Item = PathBuf>) -> Result<OsString> {
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    let all = first.into_iter().chain(env::split_paths(&inherited));
+    Ok(env::join_paths(all)?)
 }
 
 /// Shows the command, runs it, and fails if it does.
@@ -28,6 +42,14 @@ pub fn run(command: &mut Command) -> Result<()> {
     let status = (command.status()).with_context(|| format!("cannot run `{line}`"))?;
     ensure!(status.success(), "`{line}` ended with {status}");
     Ok(())
+}
+
+/// Does as [`run`], and returns what the command wrote to stdout.
+pub fn output(command: &mut Command) -> Result<String> {
+    let mut file = tempfile::tempfile()?;
+    run(command.stdout(file.try_clone()?))?;
+    file.rewind()?;
+    Ok(io::read_to_string(file)?)
 }
 
 /// The command as one would type it, with the program on the `PATH`.

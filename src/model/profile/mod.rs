@@ -1,6 +1,6 @@
 //! Which adapter a device is: its ids, its port, its limits, its features and its quirks.
 //!
-//! [`keys`] is the file format, [`file`] finds and reads files, and [`entry`] derives a QP's
+//! [`keys`] is the file format, [`mod@file`] finds and reads files, and [`entry`] derives a QP's
 //! capacities. The profiles in `built_in` are files like any other.
 
 mod entry;

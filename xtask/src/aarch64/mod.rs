@@ -1,0 +1,40 @@
+//! `cargo xtask aarch64`: tests, built for aarch64 and run under qemu-user.
+
+use std::path;
+
+use anyhow::Result;
+
+use crate::toolchain::{Arch, Toolchain};
+use crate::{packages, tools};
+
+/// Runs an aarch64 program, and those that it starts.
+pub const EMULATE: &str = "xtask/src/aarch64/emulate.sh";
+
+/// The tests' C programs need a newer glibc than the prebuilt files do.
+const CC: &str = "aarch64-linux-gnu-gcc";
+
+/// They test `process_vm_writev`, `madvise` and the steering of packets, which qemu does not pass on.
+const NEED_A_KERNEL: [&str; 5] = [
+    "os::memory::tests::a_process_without_the_guard_page_is_not_written",
+    "os::memory::tests::every_way_writes_the_same_bytes",
+    "small_and_large_ranges_get_the_same_verdicts",
+    "os::udp::tests::a_member_is_served_while_all_others_stop_or_leave",
+    "os::udp::tests::management_datagrams_and_single_qps_find_their_claimant",
+];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// For `cargo test`, to choose others than the unit tests: --test conformance founding
+    #[arg(allow_hyphen_values = true, default_value = "--lib")]
+    tests: Vec<String>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    packages::install(packages::AARCH64)?;
+    let (toolchain, arch) = (Toolchain::install()?, Arch::AARCH64);
+    let mut cargo = toolchain.cargo("test --locked --no-fail-fast", arch, CC);
+    cargo.args(&options.tests).arg("--");
+    cargo.args(NEED_A_KERNEL.iter().flat_map(|test| ["--skip", test]));
+    cargo.env(arch.setting("LINKER"), CC);
+    tools::run(cargo.env(arch.setting("RUNNER"), path::absolute(EMULATE)?))
+}

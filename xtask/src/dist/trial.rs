@@ -1,0 +1,276 @@
+//! `cargo xtask dist --try`: each way of installing, and then the stock ping-pong.
+//!
+//! All of it happens in a temporary directory, with an empty environment and a home that cannot be
+//! written. If we are root, it is done as `nobody`.
+
+use std::ffi::OsStr;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{self, Command};
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+
+use super::archives::Archives;
+use crate::toolchain::{Arch, GLIBC, RUST};
+use crate::tools::{self, cargo};
+use crate::{aarch64, conda, packages, pair};
+
+const NOBODY: u32 = 65534;
+const SYSTEM_PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
+const PING_PONG: &str = "ibv_rc_pingpong";
+
+pub fn prebuilt(x86_64: &Archives, aarch64: &Archives) -> Result<()> {
+    packages::install(packages::DEMO)?;
+    packages::install(packages::AARCH64)?;
+    let user = User::with_tools(&[Arch::X86_64.sysroot_package(), "rdma-core".into()])?;
+    let untarred = user
+        .untar(&x86_64.tarball, "tarball")?
+        .join("bin/softverbs");
+    attempt("The tarball", || user.ping_pong_under(&untarred))?;
+    attempt("The .deb", || user.deb(&x86_64.deb))?;
+    attempt("env --prefix", || user.prefix(&untarred))?;
+    attempt(&format!("The tarball, on glibc {GLIBC}"), || {
+        user.old_glibc(&untarred)
+    })?;
+    attempt("The aarch64 tarball, under qemu-user", || {
+        user.emulated(&aarch64.tarball)
+    })
+}
+
+pub fn from_source(version: &str) -> Result<()> {
+    let user = User::with_tools(&[format!("rust={RUST}")])?;
+    attempt("cargo install, from the packaged crate", || {
+        user.packaged_crate(version)
+    })?;
+    attempt("cargo install --git, of the last commit", || user.git())
+}
+
+fn attempt(way: &str, trial: impl FnOnce() -> Result<()>) -> Result<()> {
+    println!("\n# {way}");
+    trial().with_context(|| format!("this way of installing fails: {way}"))
+}
+
+/// An ordinary user, who knows nothing of the checkout.
+struct User {
+    directory: TempDir,
+    is_nobody: bool,
+}
+
+impl User {
+    /// One who has these packages of conda-forge.
+    fn with_tools(tools: &[String]) -> Result<Self> {
+        let user = Self {
+            directory: TempDir::with_prefix("softverbs-try-")?,
+            is_nobody: rustix::process::geteuid().is_root(),
+        };
+        conda::provide(&user.path("tools"), tools)?;
+        for (name, mode) in [
+            ("", 0o755),
+            ("given", 0o755),
+            ("home", 0o555),
+            ("own", 0o755),
+        ] {
+            fs::create_dir_all(user.path(name))?;
+            fs::set_permissions(user.path(name), Permissions::from_mode(mode))?;
+        }
+        if user.is_nobody {
+            chown(user.path("own"), Some(NOBODY), Some(NOBODY))?;
+        }
+        Ok(user)
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// A place that the user can write to.
+    fn own(&self, name: &str) -> PathBuf {
+        self.path("own").join(name)
+    }
+
+    /// A copy that the user can read.
+    fn receive(&self, file: &Path) -> Result<PathBuf> {
+        let copy = self
+            .path("given")
+            .join(file.file_name().context("no name")?);
+        fs::copy(file, &copy)?;
+        Ok(copy)
+    }
+
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.own("")).env_clear();
+        command
+            .env("PATH", SYSTEM_PATH)
+            .env("HOME", self.path("home"));
+        command.env("TMPDIR", self.own(""));
+        command.env("SOFTVERBS_FABRIC", format!("xtask-{}", process::id()));
+        if self.is_nobody {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+
+    fn untar(&self, archive: &Path, name: &str) -> Result<PathBuf> {
+        tools::run(self.command("mkdir").arg(name))?;
+        let mut tar = self.command("tar");
+        tar.arg("-xzf").arg(self.receive(archive)?);
+        tools::run(tar.args(["--strip-components=1", "-C", name]))?;
+        Ok(self.own(name))
+    }
+
+    /// dpkg installs it under a root of its own, but checks it against this system's packages.
+    fn deb(&self, deb: &Path) -> Result<()> {
+        let database = "root/var/lib/dpkg";
+        tools::run(self.command("mkdir").args(["-p", database]))?;
+        let copied = ["-r", "/var/lib/dpkg/status", "/var/lib/dpkg/info", database];
+        tools::run(self.command("cp").args(copied))?;
+        let mut dpkg = self.command("dpkg");
+        dpkg.arg(format!("--root={}", self.own("root").display()));
+        dpkg.args(["--force-not-root", "--log=/dev/null", "--install"]);
+        tools::run(dpkg.arg(self.receive(deb)?))?;
+        self.ping_pong_under(&self.own("root/usr/bin/softverbs"))
+    }
+
+    /// As in a container image: the variables alone, with no command and nowhere to unpack.
+    fn prefix(&self, softverbs: &Path) -> Result<()> {
+        let mut env = self.command(softverbs);
+        env.args("env --netdev lo --format env-file --prefix image".split(' '));
+        let variables = tools::output(&mut env)?;
+        ping_pong(|| {
+            let mut command = self.command(PING_PONG);
+            command.envs(variables.lines().filter_map(|line| line.split_once('=')));
+            command
+        })
+    }
+
+    /// The old loader starts the command, and conda-forge's ping-pong, which is built for it.
+    fn old_glibc(&self, softverbs: &Path) -> Result<()> {
+        let tools = self.path("tools");
+        let glibc = Arch::X86_64.sysroot(&tools).join("lib64");
+        let loader = glibc.join("ld-linux-x86-64.so.2");
+        let libraries = std::env::join_paths([glibc, tools.join("lib")])?;
+        ping_pong(|| {
+            let mut command = self.command(&loader);
+            command.env("LD_LIBRARY_PATH", &libraries);
+            command.arg(softverbs).args(RUN);
+            command.arg(&loader).arg(tools.join("bin").join(PING_PONG));
+            command
+        })
+    }
+
+    fn emulated(&self, tarball: &Path) -> Result<()> {
+        let softverbs = self.untar(tarball, "aarch64")?.join("bin/softverbs");
+        let emulate = self.receive(Path::new(aarch64::EMULATE))?;
+        let debian = self.path("given/arm64");
+        packages::unpack_foreign("ibverbs-utils", Arch::AARCH64.debian, &debian)?;
+        ping_pong(|| {
+            let mut command = self.command(&emulate);
+            command.arg(&softverbs).args(RUN);
+            command.arg(debian.join("usr/bin").join(PING_PONG));
+            command
+        })
+    }
+
+    fn packaged_crate(&self, version: &str) -> Result<()> {
+        tools::run(&mut cargo(
+            "package --locked --package softverbs --no-verify --allow-dirty",
+        ))?;
+        let packaged =
+            tools::target_directory()?.join(format!("package/softverbs-{version}.crate"));
+        self.untar(&packaged, "crate")?;
+        self.cargo_install("from-crate", &["--path", "crate"])
+    }
+
+    fn git(&self) -> Result<()> {
+        let bundle = self.path("given/softverbs.bundle");
+        let mut git = Command::new("git");
+        tools::run(
+            git.args(["bundle", "create", "--quiet"])
+                .arg(&bundle)
+                .arg("HEAD"),
+        )?;
+        tools::run(
+            self.command("git")
+                .args(["clone", "--quiet"])
+                .arg(bundle)
+                .arg("git"),
+        )?;
+        tools::run(
+            self.command("git")
+                .args(["-C", "git", "switch", "--quiet", "-C", "main"]),
+        )?;
+        let url = format!("file://{}", self.own("git").display());
+        self.cargo_install("from-git", &["--git", &url, "softverbs"])
+    }
+
+    /// With the oldest Rust. Optimising would take far longer, and show no more.
+    fn cargo_install(&self, root: &str, source: &[&str]) -> Result<()> {
+        let rust = self.path("tools/bin");
+        let mut cargo = self.command(rust.join("cargo"));
+        cargo.env("RUSTC", rust.join("rustc"));
+        cargo
+            .env("CARGO_PROFILE_DEV_DEBUG", "false")
+            .env("CARGO_INCREMENTAL", "0");
+        cargo.env("CARGO_HOME", self.own("cargo"));
+        cargo.env("CARGO_TARGET_DIR", self.own("target"));
+        // The way to the registry, on a network that has a proxy.
+        let network = [
+            "https_proxy",
+            "HTTPS_PROXY",
+            "CARGO_HTTP_CAINFO",
+            "SSL_CERT_FILE",
+        ];
+        cargo.envs(std::env::vars_os().filter(|(name, _)| network.iter().any(|n| name == n)));
+        tools::run(
+            cargo
+                .args(["install", "--locked", "--debug", "--root", root])
+                .args(source),
+        )?;
+        self.ping_pong_under(&self.own(root).join("bin/softverbs"))
+    }
+
+    fn ping_pong_under(&self, softverbs: &Path) -> Result<()> {
+        ping_pong(|| {
+            let mut command = self.command(softverbs);
+            command.args(RUN).arg(PING_PONG);
+            command
+        })
+    }
+}
+
+const RUN: [&str; 4] = ["run", "--netdev", "lo", "--"];
+
+/// Runs the two ends that `program` gives. They check the bytes that they receive.
+fn ping_pong(program: impl Fn() -> Command) -> Result<()> {
+    let port = pair::free_port()?;
+    let [mut server, mut client] = [(); 2].map(|()| {
+        let mut command = program();
+        command.args([
+            "-d",
+            "softverbs0",
+            "-g",
+            "1",
+            "-e",
+            "-c",
+            "-n",
+            "200",
+            "-p",
+            &port,
+        ]);
+        command
+    });
+    client.arg(pair::LOOPBACK);
+    println!("$ {}", tools::command_line(&client));
+    let output = pair::run(&mut server, &mut client)?;
+    print!("{output}");
+    let is_clean = !output.contains("invalid data") && !output.contains("softverbs:");
+    ensure!(
+        output.contains("200 iters") && is_clean,
+        "the ping-pong went wrong"
+    );
+    Ok(())
+}
