@@ -18,6 +18,7 @@ mod pair;
 #[allow(dead_code, reason = "the tests use more of it")]
 #[path = "../../tests/common/process.rs"]
 mod process;
+mod soak;
 mod test;
 mod toolchain;
 mod tools;
@@ -40,6 +41,8 @@ enum Task {
     /// One end of the benchmark's UDP ping-pong
     #[command(hide = true)]
     UdpPingPong(bench::udp::Options),
+    /// Kill, stop and fork many processes at work, and check that the others are unharmed
+    Soak(soak::Options),
     /// Run stock programs between softverbs and the kernel's Soft-RoCE, in a virtual machine
     Interop {
         /// Run only the tests whose names contain this
@@ -67,6 +70,7 @@ fn perform(task: Task) -> anyhow::Result<()> {
         Task::Demo => demo::run(),
         Task::Bench(options) => bench::run(&options),
         Task::UdpPingPong(options) => bench::udp::run(&options),
+        Task::Soak(options) => soak::run(&options),
         Task::Interop { filter } => interop::run(filter),
         Task::Dist(options) => dist::run(&options),
         Task::Aarch64(options) => aarch64::run(&options),
