@@ -5,7 +5,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, Metadata, Permissions};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -219,7 +219,16 @@ fn is_intact(path: &Path, bytes: &[u8], is_trusted: fn(&Metadata) -> bool) -> bo
         metadata.is_file() && metadata.len() == bytes.len() as u64 && is_trusted(&metadata)
     };
     fs::symlink_metadata(path).is_ok_and(plausible)
-        && fs::read(path).is_ok_and(|copy| copy == bytes)
+        && fs::File::open(path).is_ok_and(|file| begins_with(file, bytes))
+}
+
+/// It reuses one small buffer. Fresh pages for a whole library would be most of the time of a start.
+fn begins_with(mut file: impl Read, bytes: &[u8]) -> bool {
+    let mut buffer = [0; 32 << 10];
+    bytes.chunks(buffer.len()).all(|expected| {
+        let found = &mut buffer[..expected.len()];
+        file.read_exact(found).is_ok() && found == expected
+    })
 }
 
 /// Programs that load `path` meanwhile see all of the old file, or all of the new one.
