@@ -5,6 +5,8 @@
 //! sender writes next, each message would cost both of them a transfer of that line.
 
 use std::cell::Cell;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crate::os::wait;
@@ -21,6 +23,9 @@ const SWITCH: Duration = Duration::from_micros(3);
 const STREAM: u32 = 32;
 /// How long a thread lets a stream run on before it looks again.
 const LAG: Duration = Duration::from_micros(3);
+
+/// Whether any thread has received. Until then a sender need not look for its thread's pace.
+static HAS_RECEIVED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static PACE: Pace = const {
@@ -79,6 +84,9 @@ impl Turn<'_> {
     #[inline(always)]
     pub fn found(self, arrivals: u32, is_drained: bool) {
         let pace = self.pace;
+        if arrivals > 0 && !HAS_RECEIVED.load(Relaxed) {
+            HAS_RECEIVED.store(true, Relaxed);
+        }
         pace.empty_polls.set(0);
         pace.receives
             .update(|receives| receives.saturating_add(arrivals));
@@ -94,10 +102,12 @@ impl Turn<'_> {
 /// Notes that this thread has posted a send, whose answer it may be waiting for.
 #[inline]
 pub fn sent() {
-    PACE.with(|pace| {
-        pace.receives.set(0);
-        pace.not_before.set(None);
-    });
+    if HAS_RECEIVED.load(Relaxed) {
+        PACE.with(|pace| {
+            pace.receives.set(0);
+            pace.not_before.set(None);
+        });
+    }
 }
 
 impl Pace {

@@ -126,7 +126,9 @@ impl Qp {
         if !(1..=*longest).contains(&piece.len()) {
             return None;
         }
-        self.send_cq.catch_up();
+        if self.is_signaled(request) {
+            self.send_cq.catch_up();
+        }
         let buffer = match piece {
             Piece::Inline(bytes) if bytes.len() <= self.capacities.inline as usize => {
                 Buffer::unregistered(bytes)

@@ -460,6 +460,11 @@ impl Qp {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn is_signaled(&self, request: &SendRequest) -> bool {
+        self.signals_all || request.flags.contains(SendFlags::SIGNALED)
+    }
+
     /// The completion of a request that has ended, if it gets one, with the slots that it gives back.
     #[inline(always)]
     fn conclude(
@@ -470,10 +475,7 @@ impl Qp {
         len: u32,
     ) -> Option<(Completion, u32)> {
         sent.ended.increment();
-        if status == Status::Success
-            && !self.signals_all
-            && !request.flags.contains(SendFlags::SIGNALED)
-        {
+        if status == Status::Success && !self.is_signaled(request) {
             return None;
         }
         let completion = Completion {

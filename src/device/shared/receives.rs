@@ -299,7 +299,7 @@ impl Receives {
         self.taker.head.store(head + 1, Release);
         prefetch(ring.ahead(head));
         if self.is_shared() {
-            self.check_limit(host(), ring, head + 1);
+            self.check_limit(host(), head + 1);
         }
     }
 
@@ -310,16 +310,17 @@ impl Receives {
             head += 1;
             self.taker.head.store(head, Release);
         }
-        self.check_limit(host, self.ring(host)?, head);
+        self.check_limit(host, head);
         Ok(())
     }
 
     #[inline(never)]
-    fn check_limit(&self, host: Host<'_>, ring: Ring<'_>, head: u64) {
+    fn check_limit(&self, host: Host<'_>, head: u64) {
         // Pairs with the fence in `arm`: we see the limit, or the owner sees the new head.
         fence(SeqCst);
         let limit = self.limit();
-        if limit != 0 && ring.posted(head + u64::from(limit) - 1).is_none() && self.fire(limit) {
+        let is_short = |ring: Ring<'_>| ring.posted(head + u64::from(limit) - 1).is_none();
+        if limit != 0 && self.ring(host).is_ok_and(is_short) && self.fire(limit) {
             host.ring(Attend::Srq(self.setup.srq.load(Relaxed).wrapping_sub(1)));
         }
     }

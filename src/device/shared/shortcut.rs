@@ -157,7 +157,8 @@ impl Shortcut {
         }
     }
 
-    #[inline(always)]
+    // Apart from its caller, it has the registers to itself.
+    #[inline(never)]
     pub fn send(&mut self, me: &Identity, label: Label, bytes: Span<'_, false>) -> Option<()> {
         let (Self { target, inbox, .. }, len) = (self, bytes.len() as u32);
         let _lane = target.enter(me, label.psn)?;
