@@ -18,6 +18,7 @@ use crate::os::{Doing, lock};
 pub enum Order {
     /// Only says whether the fault would be refused.
     Vet = 1,
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "it is what remains"))]
     Arm,
     Clear,
 }
