@@ -130,7 +130,7 @@ mod tests {
         let commands = commands();
         assert!(commands.len() > Cli::command().get_subcommands().count());
         for command in commands {
-            let name = command.get_bin_name().unwrap();
+            let name = command.get_bin_name().unwrap_or(NAME);
             let examples = closing_text(&command).1;
             let examples: Vec<_> = examples
                 .iter()

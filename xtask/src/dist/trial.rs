@@ -130,7 +130,7 @@ impl User {
         tools::run(self.command("cp").args(copied))?;
         let mut dpkg = self.command("dpkg");
         dpkg.arg(format!("--root={}", self.own("root").display()));
-        dpkg.args(["--force-not-root", "--log=/dev/null", "--install"]);
+        dpkg.args(["--force-not-root", "--no-triggers", "--log=/dev/null", "-i"]);
         tools::run(dpkg.arg(self.receive(deb)?))?;
         self.ping_pong_under(&self.own("root/usr/bin/softverbs"))
     }
