@@ -72,27 +72,33 @@ struct Query {
     build_id: u64,
 }
 
-/// The mappings from the start of `range` to the first that reaches its end.
-fn ask(range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
-    const PROCMAP_QUERY: Opcode = opcode::read_write::<Query>(b'f', 17);
-    const COVERING_OR_NEXT: u64 = 0x10;
-    let file = Fd::open_low(|| rustix::fs::open(PATH, OFlags::CLOEXEC, Mode::empty()))?;
-    let (mut mappings, mut address, mut name) = (Vec::new(), range.start, [0u8; 256]);
-    while address < range.end {
+/// The list, open for questions. Kernels before 6.11 answer none.
+#[derive(Debug)]
+pub struct Index(Fd);
+
+impl Index {
+    pub fn open() -> Result<Self, Errno> {
+        Fd::open(|| rustix::fs::open(PATH, OFlags::CLOEXEC, Mode::empty())).map(Self)
+    }
+
+    /// The mapping at `address`, or else the next. It is taken for no stack unless `name` has room.
+    pub fn find(&self, address: u64, name: &mut [u8]) -> Result<Mapping, Errno> {
+        const PROCMAP_QUERY: Opcode = opcode::read_write::<Query>(b'f', 17);
+        const COVERING_OR_NEXT: u64 = 0x10;
         let mut query = Query {
             size: size_of::<Query>() as u64,
             query_flags: COVERING_OR_NEXT,
             address,
             name_size: name.len() as u32,
-            name: name.as_mut_ptr().expose_provenance() as u64,
+            name: match name {
+                [] => 0,
+                _ => name.as_mut_ptr().expose_provenance() as u64,
+            },
             ..Query::default()
         };
         // SAFETY: this is the request's structure, and it gives the true size of its one buffer.
-        match unsafe { ioctl(&file, Updater::<PROCMAP_QUERY, _>::new(&mut query)) } {
-            Err(Errno::NOENT) => break,
-            outcome => outcome?,
-        }
-        mappings.push(Mapping {
+        unsafe { ioctl(&self.0, Updater::<PROCMAP_QUERY, _>::new(&mut query)) }?;
+        Ok(Mapping {
             range: query.start..query.end,
             is_readable: query.flags & 1 != 0,
             is_writable: query.flags & 2 != 0,
@@ -101,8 +107,20 @@ fn ask(range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
             inode: query.inode,
             offset: query.offset,
             is_main_stack: name.get(..query.name_size as usize) == Some(b"[stack]\0"),
-        });
-        address = query.end;
+        })
+    }
+}
+
+/// The mappings from the start of `range` to the first that reaches its end.
+fn ask(range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
+    let (index, mut mappings, mut address) = (Index::open()?, Vec::new(), range.start);
+    while address < range.end {
+        let mapping = match index.find(address, &mut [0; 256]) {
+            Err(Errno::NOENT) => break,
+            found => found?,
+        };
+        address = mapping.range.end;
+        mappings.push(mapping);
     }
     Ok(mappings)
 }

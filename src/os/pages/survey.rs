@@ -6,64 +6,30 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use arrayvec::ArrayVec;
-use rustix::fs::{Mode, OFlags};
-use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 
+use crate::os::maps::Index;
+use crate::os::pages;
 use crate::os::span::Sink;
-use crate::os::{Fd, pages};
 
 /// No page is smaller, and asking libc costs more than this loses.
 const PAGE: u64 = 4096;
 
 /// This process's mappings, on kernels from 6.11, which look one up in constant time.
 #[derive(Debug, Default)]
-pub struct Mappings(OnceLock<Option<Fd>>);
-
-/// The start of `struct procmap_query`, which may be cut short.
-#[derive(Default)]
-#[repr(C)]
-struct Query {
-    size: u64,
-    required: u64,
-    address: u64,
-    start: u64,
-    end: u64,
-    flags: u64,
-    page_size: u64,
-    offset: u64,
-    inode: u64,
-}
-
-impl Query {
-    const OPCODE: Opcode = opcode::read_write::<[u64; 13]>(b'f', 17);
-    const READABLE: u64 = 1;
-    const WRITABLE: u64 = 2;
-
-    fn ask(file: &Fd, address: u64) -> Option<Self> {
-        let mut query = Self {
-            size: size_of::<Self>() as u64,
-            required: Self::READABLE,
-            address,
-            ..Self::default()
-        };
-        // SAFETY: the kernel reads and writes `size` bytes, and there is no pointer in them.
-        unsafe { ioctl(file, Updater::<{ Self::OPCODE }, _>::new(&mut query)) }.ok()?;
-        Some(query)
-    }
-}
+pub struct Mappings(OnceLock<Option<Index>>);
 
 impl Mappings {
     /// The readable mapping around `address`, and whether it is writable. That of a file is not given,
     /// since it may reach past the file's end.
     fn find(&self, address: u64) -> Option<(Range<u64>, bool)> {
-        let file = self.0.get_or_init(|| {
-            let open =
-                || rustix::fs::open("/proc/thread-self/maps", OFlags::CLOEXEC, Mode::empty());
-            let stack = 0u8;
-            (Fd::open(open).ok()).filter(|file| Query::ask(file, &raw const stack as u64).is_some())
+        let index = self.0.get_or_init(|| {
+            Index::open()
+                .ok()
+                .filter(|index| index.find(0, &mut []).is_ok())
         });
-        let found = Query::ask(file.as_ref()?, address).filter(|found| found.inode == 0)?;
-        Some((found.start..found.end, found.flags & Query::WRITABLE != 0))
+        let found = index.as_ref()?.find(address, &mut []).ok()?;
+        (found.range.contains(&address) && found.is_readable && found.inode == 0)
+            .then_some((found.range, found.is_writable))
     }
 }
 

@@ -47,7 +47,11 @@ pub fn is_movable(mappings: &[Mapping], pages: &Range<u64>) -> bool {
 }
 
 pub fn are_in_place(arena: &Arena, pages: &Range<u64>) -> bool {
-    let found = in_file(&maps::all().unwrap_or_default(), arena, pages.clone());
+    let found = in_file(
+        &maps::of(pages.clone()).unwrap_or_default(),
+        arena,
+        pages.clone(),
+    );
     covers(found.into_iter(), pages)
 }
 
