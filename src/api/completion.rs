@@ -152,7 +152,7 @@ impl Completion {
     }
 
     /// The end of a receive. `header` is what the device put before a datagram.
-    #[inline]
+    #[inline(always)]
     pub(super) fn of_receive(mut work: Work, wc: &ibv_wc, header: Option<[u8; 40]>) -> Self {
         let (mut operation, mut len, mut detail) = (Operation::Receive, 0, Detail::None);
         if wc.status == 0 {
@@ -188,11 +188,14 @@ impl Completion {
     }
 
     /// Itself if it succeeded, and otherwise [`Error::Failed`]. The buffers are then dropped.
-    #[inline]
+    #[inline(always)]
     pub fn into_result(self) -> Result<Self> {
         match self.status {
             0 => Ok(self),
-            _ => Err(self.error()),
+            status => Err(Error::Failed {
+                operation: self.operation,
+                status: Status::from_c(status),
+            }),
         }
     }
 

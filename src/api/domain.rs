@@ -57,10 +57,15 @@ impl ProtectionDomain {
         self.0.as_ptr()
     }
 
+    #[inline]
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// Refuses `attribute` if it was made in another domain.
     #[inline]
     pub(super) fn check_owns(&self, attribute: &'static str, owner: &Self) -> Result<()> {
-        match Arc::ptr_eq(&self.0, &owner.0) {
+        match self.is(owner) {
             true => Ok(()),
             false => Err(Error::invalid(
                 attribute,

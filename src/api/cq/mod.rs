@@ -12,7 +12,7 @@ pub use roster::{Core, Seat};
 use self::roster::Chore;
 use super::completion::{Detail, FLUSHED};
 use super::sys::done;
-use super::work::{Reader, Ticket};
+use super::work::{Reader, Ticket, Work};
 use super::{Completion, Device, Error, Operation, Result};
 use crate::abi::*;
 
@@ -122,8 +122,41 @@ impl CompletionQueue {
     /// The next completion, if there is one.
     ///
     /// A request that failed is a completion too: see [`Completion::into_result`].
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
+        if self.next == self.count && !self.core.has_chores() {
+            self.fetch()?;
+            if self.count == 0 {
+                return Ok(None);
+            }
+        }
+        match self.take_plain_receive() {
+            Some((work, wc)) => Ok(Some(Completion::of_receive(work, wc, None))),
+            None => self.poll_any(),
+        }
+    }
+
+    /// The short way for what latency depends on: a message in a connected QP's oldest receive.
+    #[inline(always)]
+    fn take_plain_receive(&mut self) -> Option<(Work, &ibv_wc)> {
+        let wc = &self.entries[self.next % BATCH];
+        let Ticket::Own { seat, sequence } = Ticket::from_c(wc.wr_id) else {
+            return None;
+        };
+        if self.next == self.count || wc.status != 0 || wc.opcode != IBV_WC_RECV {
+            return None;
+        }
+        let reader = self.readers.get_mut(seat as usize)?.as_mut()?;
+        let (head, in_flight) = reader.span();
+        if head != sequence || in_flight == 0 || reader.ring().headers.get().is_some() {
+            return None;
+        }
+        self.next += 1;
+        // SAFETY: it is there, and this is its completion.
+        Some((unsafe { reader.pop(|_, _, _| ()) }.0, wc))
+    }
+
+    fn poll_any(&mut self) -> Result<Option<Completion>> {
         loop {
             if self.next == self.count {
                 if self.core.has_chores() {
@@ -147,7 +180,7 @@ impl CompletionQueue {
         &self.core
     }
 
-    #[inline]
+    #[inline(always)]
     fn fetch(&mut self) -> Result<()> {
         // SAFETY: the CQ is live, and there is room for so many.
         let count = unsafe {
@@ -186,8 +219,12 @@ impl CompletionQueue {
             self.next += 1;
             return None;
         }
-        self.next += usize::from(before == 0);
         let was_full = in_flight == reader.ring().depth;
+        // SAFETY: so many are there, before the one that has completed.
+        if !was_full && unsafe { reader.skip_silent(before) } {
+            return None;
+        }
+        self.next += usize::from(before == 0);
         // SAFETY: it is there, and a queue's work completes in order.
         unsafe { end_oldest(reader, (before == 0).then_some(wc), 0, was_full) }
     }

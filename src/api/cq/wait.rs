@@ -17,7 +17,7 @@ const POLLS: u32 = 256;
 
 impl CompletionQueue {
     /// Polls until there is a completion.
-    #[inline]
+    #[inline(always)]
     pub fn spin(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
         let (timeout, mut deadline) = (timeout.into(), None);
         loop {

@@ -66,6 +66,9 @@ impl Window {
         slice: &SharedSlice,
         access: Access,
     ) -> (ibv_send_wr_bind_mw, Arc<dyn Send + Sync>) {
+        // A provider names the window by this member, and leaves it to us to keep it current.
+        // SAFETY: the window is live, and only a bind, which has `self`, reads the member.
+        unsafe { (*self.raw.as_ptr()).rkey = self.key };
         self.key = self.key & !0xff | self.key.wrapping_add(1) & 0xff;
         let (registration, offset) = slice.place();
         let bind = ibv_send_wr_bind_mw {

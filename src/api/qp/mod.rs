@@ -90,7 +90,7 @@ impl<T: Transport> QueuePair<T> {
     }
 
     /// Posts a request to the send queue.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, request: Request<'_, T>) -> Result<(), PostError> {
         self.sends.post(&self.core, request)
     }
@@ -108,9 +108,12 @@ impl<T: Transport> QueuePair<T> {
     }
 
     /// Posts a receive: the place for one message. Messages fill the receives in their order.
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(&mut self, into: impl Into<Sink>) -> Result<(), PostError> {
-        self.post_receives([into])
+        match &mut self.receives {
+            Some(queue) => queue.post(&self.core, into.into()),
+            None => receive::refuse(std::iter::once(into.into())),
+        }
     }
 
     /// Posts receives with one call to the device. It stops as [`post_all`](Self::post_all) does.

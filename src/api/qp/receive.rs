@@ -4,8 +4,9 @@ use std::ffi::c_int;
 
 use super::Core;
 use crate::abi::*;
+use crate::api::sys::done;
 use crate::api::work::{Chain, Memory, Ticket, Work, Writer};
-use crate::api::{Error, PostError, Result, Sink};
+use crate::api::{Buffer, Error, PostError, Result, Sink};
 
 pub struct ReceiveQueue {
     writer: Writer,
@@ -26,7 +27,39 @@ impl ReceiveQueue {
         }
     }
 
-    #[inline]
+    /// The short way for one buffer on a connected QP.
+    #[inline(always)]
+    pub fn post(&mut self, qp: &Core, sink: Sink) -> Result<(), PostError> {
+        let has_headers = self.writer.ring().headers.get().is_some();
+        let is_clear = self.chain.requests.is_empty() && self.writer.room() > 0 && !has_headers;
+        let entry = sink.memory.lone_entry(qp.pd(), Buffer::capacity);
+        let Some(mut entry) = entry.filter(|_| is_clear) else {
+            return self.post_all(qp, std::iter::once(sink));
+        };
+        let (seat, sequence) = (self.seat, self.writer.next());
+        let mut wr = ibv_recv_wr {
+            wr_id: Ticket::Own { seat, sequence }.to_c(),
+            next: std::ptr::null_mut(),
+            sg_list: &mut entry,
+            num_sge: 1,
+        };
+        let mut refused = &raw mut wr;
+        // SAFETY: there is room, and the rest is as in `submit`.
+        unsafe {
+            self.writer.stage(Work::receive(sink));
+            self.writer.publish();
+            done(
+                "ibv_post_recv",
+                (self.post)(qp.as_ptr(), refused, &mut refused),
+            )
+            .map_err(|error| {
+                self.writer.unpublish((!refused.is_null()).into());
+                self.refuse(sequence, error, Memory::None)
+            })
+        }
+    }
+
+    #[inline(never)]
     pub fn post_all(
         &mut self,
         qp: &Core,

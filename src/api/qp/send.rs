@@ -9,7 +9,7 @@ use crate::api::memory::Scratch;
 use crate::api::sys::{done, made};
 use crate::api::transport::Transport;
 use crate::api::work::{Action, Chain, Memory, Ticket, Work, Writer};
-use crate::api::{Error, PostError, RemoteRegion, Request, Result, Source};
+use crate::api::{Error, Operation, PostError, RemoteRegion, Request, Result, Source};
 use crate::model::{Key, SendFlags};
 
 type Held = Option<Arc<dyn Send + Sync>>;
@@ -40,17 +40,61 @@ impl SendQueue {
         }
     }
 
-    #[inline]
+    /// The short way for what latency depends on: a plain send of one piece.
+    #[inline(always)]
     pub fn post<T: Transport>(
         &mut self,
         qp: &Core,
         request: Request<'_, T>,
     ) -> Result<(), PostError> {
-        self.post_all(qp, [request])
+        let (data, is_inline) = (&request.data, !request.data.inline.is_empty());
+        let entry = match is_inline {
+            true => {
+                (data.inline.len() <= self.max_inline as usize).then(|| inline_entry(data.inline))
+            }
+            false => data.memory.lone_entry(qp.pd(), |buffer| buffer.len()),
+        };
+        let is_clear =
+            self.chain.requests.is_empty() && qp.takes_requests() && self.writer.room() > 0;
+        let entry = entry.filter(|entry| is_clear && entry.length <= self.max_message);
+        let (Action::Send(None), Some(mut entry)) = (&request.action, entry) else {
+            return self.post_all(qp, [request]);
+        };
+        let len = entry.length;
+        let mut wr = ibv_send_wr {
+            wr_id: self.ticket(),
+            sg_list: &mut entry,
+            num_sge: 1,
+            opcode: IBV_WR_SEND,
+            send_flags: self.signal(request.flags) | if is_inline { IBV_SEND_INLINE } else { 0 },
+            ..Zero::ZERO
+        };
+        let work = Work {
+            id: request.id,
+            memory: request.data.memory,
+            _held: None,
+            len,
+            operation: Operation::Send,
+            is_awaited: request.flags.contains(SendFlags::SIGNALED) || !is_inline,
+        };
+        let (first, mut refused) = (self.writer.next(), &raw mut wr);
+        // SAFETY: there is room, and the rest is as in `submit`.
+        unsafe {
+            self.writer.stage(work);
+            self.writer.publish();
+            done(
+                "ibv_post_send",
+                (self.post)(qp.as_ptr(), refused, &mut refused),
+            )
+            .map_err(|error| {
+                self.writer.unpublish((!refused.is_null()).into());
+                self.refuse(first, error, Memory::None)
+            })
+        }
     }
 
     /// Inline data outlives the call, so it is there until the device has copied it.
-    #[inline]
+    #[inline(never)]
     pub fn post_all<'a, T: Transport>(
         &mut self,
         qp: &Core,
@@ -232,11 +276,7 @@ impl SendQueue {
         }
         Error::check("inline", data.inline.len(), self.max_inline)?;
         wr.send_flags = IBV_SEND_INLINE;
-        self.chain.entries.push(ibv_sge {
-            addr: data.inline.as_ptr().expose_provenance() as u64,
-            length: data.inline.len() as u32,
-            lkey: Key(0),
-        });
+        self.chain.entries.push(inline_entry(data.inline));
         Ok(data.inline.len() as u64)
     }
 
@@ -359,6 +399,15 @@ impl SendQueue {
         let refused = self.take_back().into_iter().map(|work| work.memory);
         let posted = self.writer.next().wrapping_sub(first);
         PostError::new(error, posted as usize, refused.chain([memory]))
+    }
+}
+
+#[inline]
+fn inline_entry(bytes: &[u8]) -> ibv_sge {
+    ibv_sge {
+        addr: bytes.as_ptr().expose_provenance() as u64,
+        length: bytes.len() as u32,
+        lkey: Key(0),
     }
 }
 

@@ -166,7 +166,7 @@ impl Verbs {
 }
 
 /// The outcome of `function`, which has just returned 0, an errno, or -1 with `errno` set.
-#[inline]
+#[inline(always)]
 pub fn done(function: &'static str, result: c_int) -> Result<()> {
     match result {
         0 => Ok(()),

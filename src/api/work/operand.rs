@@ -31,7 +31,7 @@ impl Memory {
     }
 
     /// Gives the buffers the lengths that `len` bytes have filled them to.
-    #[inline]
+    #[inline(always)]
     pub fn set_filled(&mut self, mut len: usize) {
         let mut fill = |buffer: &mut Buffer| {
             let part = len.min(buffer.capacity());
@@ -43,6 +43,18 @@ impl Memory {
             Self::Many(buffers) => buffers.iter_mut().for_each(fill),
             Self::None | Self::Shared(_) => {}
         }
+    }
+
+    /// The entry for `len_of` its one buffer, if it is just that, in `pd`, and not empty.
+    #[inline(always)]
+    pub fn lone_entry(
+        &self,
+        pd: &ProtectionDomain,
+        len_of: impl Fn(&Buffer) -> usize,
+    ) -> Option<ibv_sge> {
+        let Self::One(buffer) = self else { return None };
+        let ((registration, offset), len) = (buffer.place(), len_of(buffer));
+        (pd.is(registration.pd()) && len > 0).then(|| registration.entry(offset, len as u32))
     }
 
     /// Adds the entries for what it holds to `list`, and gives their length in bytes.

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 
-use super::Work;
+use super::{Memory, Work};
 use crate::api::memory::Scratch;
 
 pub struct Ring {
@@ -102,7 +102,7 @@ impl Writer {
 
     /// # Safety
     /// There is room.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn stage(&mut self, work: Work) {
         // SAFETY: by the caller's promise the place is empty, and ours.
         unsafe { self.ring.place(self.next).write(work) };
@@ -154,11 +154,36 @@ impl Reader {
         (head, self.0.tail.load(Acquire).wrapping_sub(head))
     }
 
+    /// Drops up to `most` of the oldest, as far as nobody awaits them. Says whether there were any.
+    ///
+    /// # Safety
+    /// As for [`Reader::pop`], for each of them.
+    #[inline]
+    pub unsafe fn skip_silent(&mut self, most: u32) -> bool {
+        let (head, mut count) = (self.0.head.load(Relaxed), 0);
+        while count < most {
+            let place = self.0.place(head.wrapping_add(count));
+            // SAFETY: by the caller's promise the place is full, and ours until the store.
+            let work = unsafe { &mut *place };
+            if work.is_awaited {
+                break;
+            }
+            // Emptied of these, it needs no drop.
+            work._held = None;
+            if !matches!(work.memory, Memory::None) {
+                work.memory = Memory::None;
+            }
+            count += 1;
+        }
+        self.0.head.store(head.wrapping_add(count), Release);
+        count > 0
+    }
+
     /// Takes the oldest work. `finish` runs before its place and its scratch are used again.
     ///
     /// # Safety
     /// [`Reader::span`] has shown it, and the device is done with it.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn pop<R>(&mut self, finish: impl FnOnce(&Ring, usize, &Work) -> R) -> (Work, R) {
         let head = self.0.head.load(Relaxed);
         let place = self.0.place(head);
