@@ -37,7 +37,7 @@ fn serve(pd: &ProtectionDomain, address: &str) -> Result<()> {
     let listener = Listener::bind(pd, address)?;
     println!("listening at {} on {}", listener.local_addr(), pd.device());
     loop {
-        let (client, table) = (listener.accept()?, Arc::clone(&table));
+        let (client, table) = (listener.accept(None)?, Arc::clone(&table));
         std::thread::spawn(move || {
             attend(client, &table).inspect_err(|error| eprintln!("{error}"))
         });
@@ -88,9 +88,9 @@ fn get(pd: &ProtectionDomain, address: &str, key: &str) -> Result<()> {
         let mut slot = [0; SLOT];
         // A read that meets a write may get some of each, which the checksum shows.
         let is_torn = |slot: &[u8; SLOT]| *slot != [0; SLOT] && decode(slot).is_none();
-        server.read(table.slice(offset..)?, &mut slot)?;
+        server.read(table.slice(offset as u64..)?, &mut slot)?;
         while is_torn(&slot) {
-            server.read(table.slice(offset..)?, &mut slot)?;
+            server.read(table.slice(offset as u64..)?, &mut slot)?;
         }
         match decode(&slot) {
             Some((other, _)) if other != key.as_bytes() => {}

@@ -34,9 +34,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         while let Ok(event) = events.wait(None) {
             match (event.kind, event.subject) {
                 (EventKind::LimitReached, _) => println!("fewer than {LIMIT} receives were left"),
-                (EventKind::LastReceive, Subject::QueuePair(number)) => {
-                    known.lock().unwrap().remove(&number);
-                    println!("queue pair {number} has left");
+                (EventKind::LastReceive, Subject::QueuePair(id)) => {
+                    known.lock().unwrap().remove(&id);
+                    println!("queue pair {id} has left");
                 }
                 _ => println!("{event:?}"),
             }
@@ -57,7 +57,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                 .build()
                 .and_then(|mut qp| request.accept(&mut qp, &[]).map(|()| qp));
             match accepted {
-                Ok(qp) => _ = clients.insert(qp.number(), qp),
+                Ok(qp) => _ = clients.insert(qp.id(), qp),
                 Err(error) => eprintln!("{peer}: {error}"),
             }
         }
@@ -65,11 +65,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     loop {
         let completion = cq.wait(None)?;
-        let (number, mut clients) = (completion.queue_pair(), clients.lock().unwrap());
+        let (id, mut clients) = (completion.queue_pair(), clients.lock().unwrap());
         if completion.status() != Status::Success {
-            clients.remove(&number);
+            clients.remove(&id);
         } else if completion.operation() == Operation::Receive
-            && let (Some(qp), Some(message)) = (clients.get_mut(&number), completion.into_buffer())
+            && let (Some(qp), Some(message)) = (clients.get_mut(&id), completion.into_buffer())
         {
             // When the send's completion is dropped, the buffer goes back to the pool.
             qp.post(Request::send(message))?;

@@ -115,7 +115,7 @@ statuses! {
 pub struct Completion {
     id: u64,
     memory: Memory,
-    queue_pair: u32,
+    queue_pair: u64,
     status: u32,
     len: u32,
     operation: Operation,
@@ -135,7 +135,7 @@ pub(super) enum Detail {
 impl Completion {
     /// The end of what was posted to a send queue.
     #[inline]
-    pub(super) fn of_request(mut work: Work, queue_pair: u32, status: u32) -> Self {
+    pub(super) fn of_request(mut work: Work, queue_pair: u64, status: u32) -> Self {
         let len = if status == 0 { work.len } else { 0 };
         if work.operation == Operation::Read {
             work.memory.set_filled(len as usize);
@@ -153,7 +153,12 @@ impl Completion {
 
     /// The end of a receive. `header` is what the device put before a datagram.
     #[inline(always)]
-    pub(super) fn of_receive(mut work: Work, wc: &ibv_wc, header: Option<[u8; 40]>) -> Self {
+    pub(super) fn of_receive(
+        mut work: Work,
+        queue_pair: u64,
+        wc: &ibv_wc,
+        header: Option<[u8; 40]>,
+    ) -> Self {
         let (mut operation, mut len, mut detail) = (Operation::Receive, 0, Detail::None);
         if wc.status == 0 {
             let immediate = (wc.wc_flags & IBV_WC_WITH_IMM != 0).then(|| u32::from_be(wc.imm_data));
@@ -179,7 +184,7 @@ impl Completion {
         Self {
             id: work.id,
             memory: work.memory,
-            queue_pair: wc.qp_num,
+            queue_pair,
             status: wc.status,
             len,
             operation,
@@ -226,9 +231,9 @@ impl Completion {
         self.id
     }
 
-    /// The [number](crate::QueuePair::number) of its queue pair.
+    /// The [id](crate::QueuePair::id) of its queue pair.
     #[inline]
-    pub fn queue_pair(&self) -> u32 {
+    pub fn queue_pair(&self) -> u64 {
         self.queue_pair
     }
 

@@ -109,7 +109,8 @@ impl Device {
     /// Opens the [system's device](Device::system), or the [software one](Device::software) if the
     /// system has none. It then says so on stderr, and [`Device::backend`] tells too.
     ///
-    /// A device that exists and cannot be opened is an error.
+    /// A device that exists and cannot be opened is an error. So is a `libibverbs` that is too old,
+    /// since there may be adapters behind it.
     pub fn system_or_software() -> Result<Self> {
         match Self::system() {
             Err(absence @ Error::NoDevice { .. }) => {

@@ -8,7 +8,11 @@ use super::{Buffer, Operation, Status};
 /// The result of a call of this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed. The variants and their fields are for programs; the wording may change.
+/// Why a call failed.
+///
+/// A program can rely on the variant, on numbers, on `function`, and on an `attribute` that is the
+/// name of a method or a parameter, such as `"send_depth"`. All other text is for people, and may
+/// change.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -41,7 +45,7 @@ pub enum Error {
     #[error("{attribute} {reason}")]
     #[non_exhaustive]
     Invalid {
-        /// The argument.
+        /// The argument: its name, or words that describe it.
         attribute: &'static str,
         /// What is wrong with it.
         reason: &'static str,
@@ -206,20 +210,25 @@ pub struct PostError(Box<Refusal>);
 struct Refusal {
     error: Error,
     posted: usize,
+    refused: usize,
     buffers: Vec<Buffer>,
 }
 
 impl PostError {
+    /// `memory` has an item for each request that is refused.
     #[cold]
     pub(super) fn new(
         error: Error,
         posted: usize,
         memory: impl IntoIterator<Item = Memory>,
     ) -> Self {
-        let buffers = memory.into_iter().flat_map(Memory::into_buffers).collect();
+        let mut refused = 0;
+        let memory = memory.into_iter().inspect(|_| refused += 1);
+        let buffers = memory.flat_map(Memory::into_buffers).collect();
         Self(Box::new(Refusal {
             error,
             posted,
+            refused,
             buffers,
         }))
     }
@@ -234,7 +243,13 @@ impl PostError {
         self.0.posted
     }
 
-    /// The buffers of the requests that were not posted, in the order in which they were given.
+    /// How many requests after those were drawn from the iterator, and not posted. To go on with the
+    /// iterator without a gap, make these anew first.
+    pub fn refused(&self) -> usize {
+        self.0.refused
+    }
+
+    /// The buffers of the requests that were refused, in the order in which they were given.
     pub fn into_buffers(self) -> Vec<Buffer> {
         self.0.buffers
     }

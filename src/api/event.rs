@@ -29,8 +29,8 @@ pub enum Subject {
     Device,
     /// The port with this number.
     Port(u8),
-    /// The queue pair with this [number](crate::QueuePair::number).
-    QueuePair(u32),
+    /// The queue pair with this [id](crate::QueuePair::id).
+    QueuePair(u64),
     /// The completion queue with this [id](crate::CompletionQueue::id).
     CompletionQueue(u64),
     /// The shared receive queue with this [id](crate::SharedReceiveQueue::id).

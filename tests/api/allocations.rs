@@ -70,7 +70,7 @@ fn posting_and_polling_allocate_nothing() {
 fn a_connection_allocates_nothing() {
     let rig = Rig::on(TestDevice::new().unwrap());
     let (listener, address) = rig.listen();
-    let accepting = std::thread::spawn(move || listener.accept().unwrap());
+    let accepting = std::thread::spawn(move || listener.accept(PATIENCE).unwrap());
     let (mut client, mut server) = (
         Connection::connect(&rig.pd, address).unwrap(),
         accepting.join().unwrap(),

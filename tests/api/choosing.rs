@@ -46,6 +46,25 @@ fn on_its_own() {
 }
 
 #[test]
+fn a_library_that_is_too_old_is_not_taken_for_the_lack_of_an_adapter() {
+    let host = Host::local();
+    let empty = crate::common::compile("empty.so", &["-shared", "-xc", "/dev/null", "-xnone"]);
+    std::fs::copy(empty, host.home().join("libibverbs.so.1")).unwrap();
+    let mut command = host.command(std::env::current_exe().unwrap());
+    command.env("LD_LIBRARY_PATH", host.home());
+    passes(command, "beside_an_old_library");
+}
+
+#[test]
+#[ignore = "another test runs it"]
+fn beside_an_old_library() {
+    assert_eq!(
+        Device::system_or_software().unwrap_err().to_string(),
+        r#"ibv_get_device_list: "libibverbs.so.1" is too old to have it"#
+    );
+}
+
+#[test]
 fn under_the_command_every_way_leads_to_its_device() {
     let host = Host::local();
     let mut command = host.run(std::env::current_exe().unwrap());

@@ -97,10 +97,11 @@ fn a_fault_can_be_armed_and_cleared_and_is_not_blamed_on_the_program() {
     assert_eq!(
         (
             refused.posted(),
+            refused.refused(),
             refused.into_buffers().len(),
             fault.fired()
         ),
-        (0, 2, 1)
+        (0, 2, 2, 1)
     );
     fault.clear();
     assert_eq!(a.run(Request::send(b"")).status(), Status::Success);
@@ -111,6 +112,40 @@ fn a_fault_can_be_armed_and_cleared_and_is_not_blamed_on_the_program() {
         (failed.status(), failed.bytes()),
         (Status::RetryExceeded, &b"kept"[..])
     );
+}
+
+#[test]
+fn a_bind_that_is_refused_leaves_the_window_as_it_was() {
+    let rig = rig(TestDevice::builder().fault("call=ibv_post_send,nth=2"));
+    let ([mut a, _b], mut window) = (rig.pair(), rig.pd.window().unwrap());
+    let region = rig.pd.shared_region(8, Access::WINDOWS).unwrap();
+    let bound = a.run(Request::bind(&mut window, region.slice(..4), Access::READ));
+    let before = window.remote();
+    let again = Request::bind(&mut window, region.slice(4..), Access::READ);
+    assert_eq!(a.qp.post(again).unwrap_err().refused(), 1);
+    assert_eq!((bound.status(), window.remote()), (Status::Success, before));
+    assert_eq!(
+        a.run(Request::invalidate(&window)).status(),
+        Status::Success
+    );
+}
+
+#[test]
+fn a_failed_unreliable_request_flushes_the_receives_too() {
+    let rig = rig(TestDevice::builder().fault("op=send,status=LOC_PROT_ERR"));
+    let [mut a, _b] = rig.pair_of(QueuePair::uc);
+    let mut ud = QueuePair::ud(&rig.pd, &a.cq).build().unwrap();
+    let mut check = || {
+        let ends = [(); 2].map(|()| a.cq.wait(PATIENCE).unwrap().status());
+        assert_eq!(ends, [Status::LocalProtection, Status::Flushed]);
+    };
+    a.qp.post_receive(rig.room(8)).unwrap();
+    a.qp.post(Request::send(b"lost")).unwrap();
+    check();
+    let itself = ud.destination(&ud.endpoint().unwrap()).unwrap();
+    ud.post_receive(rig.room(8)).unwrap();
+    ud.post(Request::send_to(b"lost", &itself)).unwrap();
+    check();
 }
 
 #[test]
@@ -197,12 +232,12 @@ fn devices_meet_only_if_they_are_put_beside_each_other() {
                 .unwrap()
         });
         assert_eq!(
-            listener.accept().unwrap().receive(&mut [0; 5]),
+            listener.accept(PATIENCE).unwrap().receive(&mut [0; 5]),
             Ok(Some(&b"hello"[..]))
         );
     });
     assert_eq!(
-        _same_port.next_request(Duration::ZERO).unwrap_err(),
+        _same_port.accept(Duration::ZERO).unwrap_err(),
         Error::TimedOut
     );
 }

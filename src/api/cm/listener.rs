@@ -74,9 +74,11 @@ impl Listener {
     }
 
     /// Sleeps until a peer calls, and accepts it with the default [`ConnectionOptions`].
-    pub fn accept(&self) -> Result<Connection> {
+    pub fn accept(&self, timeout: impl Into<Option<Duration>>) -> Result<Connection> {
+        let deadline = Deadline::after(timeout);
         loop {
-            if let Some(accepted) = self.answer(self.next_request(None)?) {
+            let request = self.inner.calls.wait(deadline, |calls| self.take(calls))?;
+            if let Some(accepted) = self.answer(request) {
                 return accepted;
             }
         }

@@ -169,7 +169,7 @@ impl Queues {
         Error::check("the length of the write", bytes.len(), to.len())?;
         self.forget_read();
         for piece in bytes[*written..].chunks(self.max_message) {
-            let to = to.slice(*written..)?;
+            let to = to.slice(*written as u64..)?;
             if !self.post(piece, |buffer| Request::write(buffer, to))? {
                 return Ok(None);
             }
@@ -202,7 +202,10 @@ impl Queues {
         }
         while read.asked < into.len() {
             let end = into.len().min(read.asked + self.max_message);
-            let (from, id) = (read.from.slice(read.asked..end)?, self.latest_read);
+            let (from, id) = (
+                read.from.slice(read.asked as u64..end as u64)?,
+                self.latest_read,
+            );
             if !self.post(&[], |buffer| Request::read(buffer, from).id(id))? {
                 break;
             }

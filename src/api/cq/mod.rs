@@ -1,20 +1,23 @@
 //! Completion queues: polling, and matching each entry with the work that it ends.
 
+mod bell;
 mod roster;
 mod wait;
 
 use std::ffi::c_int;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub use roster::{Core, Seat};
 
 use self::roster::Chore;
 use super::completion::{Detail, FLUSHED};
 use super::sys::done;
-use super::work::{Reader, Ticket, Work};
+use super::work::{Reader, Ring, Ticket, Work};
 use super::{Completion, Device, Error, Operation, Result};
 use crate::abi::*;
+use crate::os::lock;
 
 /// How many entries one call asks the device for.
 const BATCH: usize = 16;
@@ -22,7 +25,9 @@ const BATCH: usize = 16;
 /// Where requests and receives end, and their buffers come back.
 ///
 /// Any number of queue pairs may share one. It grows to hold all that they can have in flight, so
-/// it cannot overrun. One thread takes completions from it, while others may post.
+/// it cannot overrun. One thread takes completions from it, while others may post. Dropping it
+/// fails those of its queue pairs that would go on using up a
+/// [`SharedReceiveQueue`](crate::SharedReceiveQueue).
 ///
 /// | to get the next completion | call |
 /// |---|---|
@@ -131,14 +136,14 @@ impl CompletionQueue {
             }
         }
         match self.take_plain_receive() {
-            Some((work, wc)) => Ok(Some(Completion::of_receive(work, wc, None))),
+            Some((work, qp, wc)) => Ok(Some(Completion::of_receive(work, qp, wc, None))),
             None => self.poll_any(),
         }
     }
 
     /// The short way for what latency depends on: a message in a connected QP's oldest receive.
     #[inline(always)]
-    fn take_plain_receive(&mut self) -> Option<(Work, &ibv_wc)> {
+    fn take_plain_receive(&mut self) -> Option<(Work, u64, &ibv_wc)> {
         let wc = &self.entries[self.next % BATCH];
         let Ticket::Own { seat, sequence } = Ticket::from_c(wc.wr_id) else {
             return None;
@@ -152,8 +157,9 @@ impl CompletionQueue {
             return None;
         }
         self.next += 1;
+        let queue_pair = reader.ring().queue_pair.load(Relaxed);
         // SAFETY: it is there, and this is its completion.
-        Some((unsafe { reader.pop(|_, _, _| ()) }.0, wc))
+        Some((unsafe { reader.pop(|_, _, _| ()) }.0, queue_pair, wc))
     }
 
     fn poll_any(&mut self) -> Result<Option<Completion>> {
@@ -249,7 +255,7 @@ impl CompletionQueue {
             self.fetch()?;
             match chore.filter(|_| self.count == 0) {
                 None => return Ok(None),
-                Some(Chore::Destroy) => self.core.destroy_lingering(),
+                Some(Chore::Release(index)) => self.core.release(index),
                 Some(Chore::Vacate(seat)) => {
                     if self.adopt(seat) {
                         let place = &mut self.readers[seat as usize];
@@ -291,25 +297,23 @@ unsafe fn end_oldest(
             _ => {}
         })
     };
-    let number = || {
-        reader
-            .ring()
-            .queue_pair
-            .load(std::sync::atomic::Ordering::Relaxed)
-    };
+    let queue_pair = reader.ring().queue_pair.load(Relaxed);
     match (work.operation, wc) {
-        (Operation::Receive, Some(wc)) => Some(Completion::of_receive(work, wc, header)),
+        (Operation::Receive, Some(wc)) => {
+            Some(Completion::of_receive(work, queue_pair, wc, header))
+        }
         (Operation::Receive, None) => {
-            let (status, qp_num) = (FLUSHED, number());
             let flushed = ibv_wc {
-                status,
-                qp_num,
+                status: FLUSHED,
                 ..Zero::ZERO
             };
-            Some(Completion::of_receive(work, &flushed, None))
+            Some(Completion::of_receive(work, queue_pair, &flushed, None))
         }
         _ if work.is_awaited || status != 0 || must => {
-            let mut completion = Completion::of_request(work, number(), status);
+            if status != 0 {
+                fail_unreliable(reader.ring());
+            }
+            let mut completion = Completion::of_request(work, queue_pair, status);
             completion.detail = detail;
             Some(completion)
         }
@@ -317,8 +321,16 @@ unsafe fn end_oldest(
     }
 }
 
+/// A failed request takes a UC or UD QP to SQE, where its receives would never be flushed.
+#[cold]
+fn fail_unreliable(sends: &Ring) {
+    let qp = std::mem::take(&mut *lock(&sends.unreliable));
+    let _ = qp.upgrade().map(|qp| qp.fail());
+}
+
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
+        self.core.stop_sharers();
         // An SRQ would miss the receives that have ended here.
         for _ in 0..self.core.shared_receives() {
             if !matches!(self.poll(), Ok(Some(_))) {

@@ -3,20 +3,22 @@
 //! A seat reserves entries, so the CQ cannot overrun. It outlasts its QP until the CQ has been seen
 //! empty, so an entry always finds the queue that it is of.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+use super::bell::Bell;
 use crate::abi::*;
 use crate::api::monitor::{Watched, set_nonblocking};
 use crate::api::sys::{Owned, done, made};
+use crate::api::watch::Deadline;
 use crate::api::work::{Reader, Ring, Ticket, Writer};
 use crate::api::{Completion, Device, Error, Result, Subject, qp, srq};
 use crate::os::lock;
@@ -26,6 +28,7 @@ const LINGER: Duration = Duration::from_secs(1);
 
 pub struct Core {
     pub id: u64,
+    bell: Bell,
     raw: Owned<ibv_cq, Owned<ibv_comp_channel, Device>>,
     has_chores: AtomicBool,
     roster: Mutex<Roster>,
@@ -40,26 +43,36 @@ struct Roster {
     srqs: Vec<(Arc<srq::Core>, usize)>,
     /// The seats whose QPs have been destroyed.
     ended: VecDeque<u32>,
-    /// QPs of an SRQ that were dropped. Destroying one sooner would lose the receives that it took.
-    lingering: VecDeque<(Arc<qp::Core>, Instant)>,
+    /// The QPs that receive from an SRQ, by their numbers.
+    sharers: BTreeMap<u32, Sharer>,
+    /// QPs that were dropped. Destroying one takes its entries out of the CQ, so that must be seen
+    /// empty first. One of an SRQ has the time from which it has waited for its last receive.
+    lingering: VecDeque<(Arc<qp::Core>, Option<Instant>)>,
+    /// It takes no more sharers.
+    is_closing: bool,
     /// Nobody will poll again.
     is_closed: bool,
 }
 
+struct Sharer {
+    seat: u32,
+    id: u64,
+    qp: Weak<qp::Core>,
+}
+
 enum Occupant {
     /// The reader is here until the poller takes it.
-    Queue {
-        depth: u32,
-        reader: Option<Reader>,
-    },
+    Queue { depth: u32, reader: Option<Reader> },
     Shared {
         srq: u64,
+        /// That of its QP, once that is made.
+        number: Option<u32>,
     },
 }
 
 pub enum Chore {
-    /// The first of the lingering QPs.
-    Destroy,
+    /// The lingering QP with this index.
+    Release(usize),
     /// The first of the ended seats.
     Vacate(u32),
 }
@@ -69,7 +82,7 @@ pub struct Seat {
     pub cq: Arc<Core>,
     pub number: u32,
     /// If the QP cannot be destroyed, this keeps what it has in flight.
-    _ring: Option<Arc<Ring>>,
+    ring: Option<Arc<Ring>>,
 }
 
 impl Core {
@@ -86,7 +99,11 @@ impl Core {
             let cq = (verbs.ibv_create_cq)(context, entries, null_mut(), channel.as_ptr(), vector);
             Owned::new(made("ibv_create_cq", cq)?, verbs.ibv_destroy_cq, channel)
         };
+        // SAFETY: the channel is live, and its descriptor open, for as long as `raw` is.
+        let channel = unsafe { BorrowedFd::borrow_raw((*raw.parents().as_ptr()).fd) };
+        set_nonblocking(channel)?;
         let core = Arc::new(Self {
+            bell: Bell::beside(channel)?,
             id: device.new_id(),
             raw,
             has_chores: AtomicBool::new(false),
@@ -95,7 +112,6 @@ impl Core {
                 ..Roster::default()
             }),
         });
-        set_nonblocking(core.as_fd())?;
         device.monitor().watch(core.as_ptr(), &core);
         Ok(core)
     }
@@ -122,7 +138,7 @@ impl Core {
         let seat = Seat {
             cq: Arc::clone(self),
             number: roster.seats.insert(Occupant::Queue { depth, reader }) as u32,
-            _ring: Some(Arc::clone(writer.ring())),
+            ring: Some(Arc::clone(writer.ring())),
         };
         Ok((seat, writer))
     }
@@ -139,8 +155,11 @@ impl Core {
         }
         Ok(Seat {
             cq: Arc::clone(self),
-            number: roster.seats.insert(Occupant::Shared { srq: srq.id }) as u32,
-            _ring: None,
+            number: roster.seats.insert(Occupant::Shared {
+                srq: srq.id,
+                number: None,
+            }) as u32,
+            ring: None,
         })
     }
 
@@ -164,13 +183,39 @@ impl Core {
         Ok(())
     }
 
-    /// Keeps a failed QP until the receives that it has taken from its SRQ have been polled.
-    pub fn linger(&self, qp: &Arc<qp::Core>) {
+    /// Names the QP of a seat that `seat_shared` gave.
+    pub fn enrol(&self, seat: u32, qp: &Arc<qp::Core>) -> Result<()> {
         let mut roster = lock(&self.roster);
-        if !roster.is_closed {
-            roster.lingering.push_back((Arc::clone(qp), Instant::now()));
-            self.has_chores.store(true, Relaxed);
+        if roster.is_closing {
+            return Err(Error::invalid("the completion queue", "has been dropped"));
         }
+        if let Occupant::Shared { number, .. } = &mut roster.seats[seat as usize] {
+            *number = Some(qp.number);
+        }
+        let sharer = Sharer {
+            seat,
+            id: qp.id,
+            qp: Arc::downgrade(qp),
+        };
+        roster.sharers.insert(qp.number, sharer);
+        Ok(())
+    }
+
+    /// Wakes the poller, if a QP lingers.
+    pub fn remind(&self) {
+        if !lock(&self.roster).lingering.is_empty() {
+            self.bell.ring();
+        }
+    }
+
+    pub(super) fn bell(&self) -> &Bell {
+        &self.bell
+    }
+
+    /// The roster is locked.
+    fn announce_chore(&self) {
+        self.has_chores.store(true, Relaxed);
+        self.bell.ring();
     }
 
     #[inline]
@@ -180,21 +225,19 @@ impl Core {
 
     pub(super) fn next_chore(&self) -> Option<Chore> {
         let roster = lock(&self.roster);
-        match (roster.ended.front(), roster.lingering.front()) {
-            (Some(seat), _) => Some(Chore::Vacate(*seat)),
-            (None, Some((qp, since))) => {
-                (qp.has_last_receive() || since.elapsed() > LINGER).then_some(Chore::Destroy)
-            }
-            (None, None) => {
-                self.has_chores.store(false, Relaxed);
-                None
-            }
+        if let Some(seat) = roster.ended.front() {
+            return Some(Chore::Vacate(*seat));
         }
+        self.has_chores.store(!roster.lingering.is_empty(), Relaxed);
+        let due = roster.lingering.iter().position(|(qp, since)| {
+            since.is_none_or(|since| qp.has_last_receive() || since.elapsed() > LINGER)
+        });
+        due.map(Chore::Release)
     }
 
-    pub(super) fn destroy_lingering(&self) {
+    pub(super) fn release(&self, index: usize) {
         // Its seats take the lock.
-        let qp = lock(&self.roster).lingering.pop_front();
+        let qp = lock(&self.roster).lingering.remove(index);
         drop(qp);
     }
 
@@ -218,9 +261,24 @@ impl Core {
         };
         let roster = lock(&self.roster);
         let srq = Arc::clone(&roster.srqs.iter().find(|(known, _)| known.id == srq)?.0);
+        let queue_pair = roster.sharers.get(&wc.qp_num).map_or(0, |qp| qp.id);
         drop(roster);
         // SAFETY: the entry is that receive's.
-        unsafe { srq.end(place, wc) }
+        unsafe { srq.end(place, queue_pair, wc) }
+    }
+
+    /// Fails the QPs that receive from an SRQ, and waits until they take no more from it.
+    pub(super) fn stop_sharers(&self) {
+        let mut roster = lock(&self.roster);
+        roster.is_closing = true;
+        let sharers = roster.sharers.values();
+        let mut qps: Vec<_> = sharers.filter_map(|sharer| sharer.qp.upgrade()).collect();
+        drop(roster);
+        qps.retain(|qp| qp.fail().is_ok());
+        let deadline = Deadline::after(LINGER);
+        for qp in qps {
+            let _ = qp.wait_for_last_receive(deadline);
+        }
     }
 
     /// How many entries to poll to be sure of those that SRQs have here now.
@@ -249,7 +307,13 @@ impl Roster {
     fn remove(&mut self, seat: u32) {
         let entries = match self.seats.remove(seat as usize) {
             Occupant::Queue { depth, .. } => depth,
-            Occupant::Shared { srq } => {
+            Occupant::Shared { srq, number } => {
+                // A later QP may have the number by now.
+                if let Some(number) = number
+                    && self.sharers.get(&number).is_some_and(|qp| qp.seat == seat)
+                {
+                    self.sharers.remove(&number);
+                }
                 let at = self.srqs.iter().position(|(known, _)| known.id == srq);
                 let at = at.expect("a seat keeps its SRQ listed");
                 self.srqs[at].1 -= 1;
@@ -263,6 +327,18 @@ impl Roster {
     }
 }
 
+impl Seat {
+    /// Keeps its QP, which has failed, while the CQ may have entries for this seat.
+    pub fn linger(&self, qp: &Arc<qp::Core>) {
+        let mut roster = lock(&self.cq.roster);
+        if !roster.is_closed && !self.ring.as_deref().is_some_and(Ring::is_empty) {
+            let since = self.ring.is_none().then(Instant::now);
+            roster.lingering.push_back((Arc::clone(qp), since));
+            self.cq.announce_chore();
+        }
+    }
+}
+
 impl Drop for Seat {
     fn drop(&mut self) {
         let mut roster = lock(&self.cq.roster);
@@ -270,7 +346,7 @@ impl Drop for Seat {
             roster.remove(self.number);
         } else {
             roster.ended.push_back(self.number);
-            self.cq.has_chores.store(true, Relaxed);
+            self.cq.announce_chore();
         }
     }
 }
@@ -283,8 +359,7 @@ impl Watched for Core {
 
 impl AsFd for Core {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the channel is live, and its descriptor open, for as long as `self` is.
-        unsafe { BorrowedFd::borrow_raw((*self.channel()).fd) }
+        self.bell.as_fd()
     }
 }
 

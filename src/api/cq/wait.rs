@@ -118,12 +118,13 @@ impl CompletionQueue {
             }
             done("ibv_req_notify_cq", arm(cq, self.solicited_only.into()))?;
         }
+        self.core.bell().silence();
         // What came before the arming raises no event.
         self.poll()
     }
 }
 
-/// That of its completion channel, for [`CompletionQueue::poll_or_arm`]. Do not read it.
+/// For [`CompletionQueue::poll_or_arm`]. It can only be waited on.
 impl AsFd for CompletionQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.core.as_fd()

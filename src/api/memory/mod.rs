@@ -10,7 +10,7 @@ pub use buffer::{Buffer, Hungry, Pool};
 pub use registration::{Registration, Scratch};
 pub use remote::RemoteRegion;
 pub use shared::{Access, SharedRegion, SharedSlice};
-pub use window::Window;
+pub use window::{Binding, Window};
 
 use std::ops::{Bound, Range, RangeBounds};
 

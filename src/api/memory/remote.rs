@@ -1,6 +1,6 @@
 //! A peer's memory.
 
-use std::ops::RangeBounds;
+use std::ops::{Bound, RangeBounds};
 
 use super::within;
 use crate::api::wire::{exactly, forms};
@@ -49,8 +49,10 @@ impl RemoteRegion {
     }
 
     /// A part of it. Since a peer chose the length, a range beyond that is an error, not a panic.
-    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let part = within(range, self.len.try_into().unwrap_or(usize::MAX));
+    pub fn slice(&self, range: impl RangeBounds<u64>) -> Result<Self> {
+        let narrow = |bound: Bound<&u64>| bound.map(|at| *at as usize);
+        let range = (narrow(range.start_bound()), narrow(range.end_bound()));
+        let part = within(range, self.len as usize);
         let part = part.ok_or(Error::invalid(
             "the range",
             "is not within the remote region",

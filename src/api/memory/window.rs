@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use super::{Access, RemoteRegion, SharedSlice};
 use crate::abi::*;
 use crate::api::sys::{Owned, made};
+use crate::api::work::Held;
 use crate::api::{Error, ProtectionDomain, Result};
 use crate::os::lock;
 
@@ -14,15 +15,41 @@ use crate::os::lock;
 ///
 /// [`Request::bind`](crate::Request::bind) grants it.
 /// [`Request::invalidate`](crate::Request::invalidate) takes it back, and so does the peer's
-/// [`Request::send_with_invalidate`](crate::Request::send_with_invalidate), or dropping the window.
-/// Only then can it be bound again.
+/// [`Request::send_with_invalidate`](crate::Request::send_with_invalidate). Only then can it be
+/// bound again.
+///
+/// Dropping it ends the access too. A request that names it keeps it until that has ended and the
+/// completion queue has been polled, even if the request is unsignaled.
 pub struct Window {
     raw: Arc<RawWindow>,
-    key: u32,
 }
 
-/// Its parents are the memory that it was last bound to, and its domain.
-type RawWindow = Owned<ibv_mw, (Mutex<Option<SharedSlice>>, ProtectionDomain)>;
+type RawWindow = Owned<ibv_mw, (Mutex<Grant>, ProtectionDomain)>;
+
+/// A window's key, and the memory that it was last bound to.
+#[derive(Clone)]
+struct Grant {
+    key: u32,
+    slice: Option<SharedSlice>,
+}
+
+/// What a bind points to.
+pub struct Binding {
+    window: Arc<RawWindow>,
+    /// The invalidation that frees its region may still be in the queue.
+    earlier: Grant,
+    later: Grant,
+}
+
+impl Binding {
+    /// For a bind that the device never got.
+    pub fn undo(&self) {
+        let mut grant = lock(&self.window.parents().0);
+        if grant.key == self.later.key {
+            *grant = self.earlier.clone();
+        }
+    }
+}
 
 impl Window {
     pub(in crate::api) fn new(pd: &ProtectionDomain) -> Result<Self> {
@@ -35,9 +62,12 @@ impl Window {
         // SAFETY: the domain is live, and the window keeps it.
         unsafe {
             let raw = made("ibv_alloc_mw", alloc_mw(pd.as_ptr(), IBV_MW_TYPE_2))?;
-            Ok(Self {
+            let grant = Mutex::new(Grant {
                 key: raw.as_ref().rkey,
-                raw: Arc::new(Owned::new(raw, dealloc_mw, (Mutex::default(), pd.clone()))),
+                slice: None,
+            });
+            Ok(Self {
+                raw: Arc::new(Owned::new(raw, dealloc_mw, (grant, pd.clone()))),
             })
         }
     }
@@ -45,10 +75,10 @@ impl Window {
     /// What a peer needs to use the latest [`Request::bind`](crate::Request::bind), if one has
     /// been made. Each has a new key. Send it behind that request, on the same queue pair.
     pub fn remote(&self) -> Option<RemoteRegion> {
-        let bound = lock(&self.raw.parents().0);
-        bound.as_ref().map(|slice| {
+        let grant = lock(&self.raw.parents().0);
+        grant.slice.as_ref().map(|slice| {
             let (registration, offset) = slice.place();
-            RemoteRegion::new(registration.address(offset), slice.len() as u64, self.key)
+            RemoteRegion::new(registration.address(offset), slice.len() as u64, grant.key)
         })
     }
 
@@ -57,7 +87,7 @@ impl Window {
     }
 
     pub(in crate::api) fn key(&self) -> u32 {
-        self.key
+        lock(&self.raw.parents().0).key
     }
 
     /// Moves on to the next key. Gives the request's members, and what those point to.
@@ -65,15 +95,19 @@ impl Window {
         &mut self,
         slice: &SharedSlice,
         access: Access,
-    ) -> (ibv_send_wr_bind_mw, Arc<dyn Send + Sync>) {
+    ) -> (ibv_send_wr_bind_mw, Held) {
+        let mut grant = lock(&self.raw.parents().0);
         // A provider names the window by this member, and leaves it to us to keep it current.
         // SAFETY: the window is live, and only a bind, which has `self`, reads the member.
-        unsafe { (*self.raw.as_ptr()).rkey = self.key };
-        self.key = self.key & !0xff | self.key.wrapping_add(1) & 0xff;
+        unsafe { (*self.raw.as_ptr()).rkey = grant.key };
+        let later = Grant {
+            key: grant.key & !0xff | grant.key.wrapping_add(1) & 0xff,
+            slice: Some(slice.clone()),
+        };
         let (registration, offset) = slice.place();
         let bind = ibv_send_wr_bind_mw {
             mw: self.raw.as_ptr(),
-            rkey: self.key,
+            rkey: later.key,
             bind_info: ibv_mw_bind_info {
                 mr: registration.as_ptr(),
                 addr: registration.address(offset),
@@ -81,15 +115,15 @@ impl Window {
                 mw_access_flags: access.0.bits(),
             },
         };
-        // The invalidation that frees the earlier region may still be in the queue.
-        let earlier = lock(&self.raw.parents().0).replace(slice.clone());
-        (
-            bind,
-            Arc::new((Arc::clone(&self.raw), earlier, slice.clone())),
-        )
+        let binding = Binding {
+            window: Arc::clone(&self.raw),
+            earlier: std::mem::replace(&mut *grant, later.clone()),
+            later,
+        };
+        (bind, Arc::new(binding))
     }
 
-    pub(in crate::api) fn hold(&self) -> Arc<dyn Send + Sync> {
+    pub(in crate::api) fn hold(&self) -> Held {
         Arc::clone(&self.raw) as _
     }
 }

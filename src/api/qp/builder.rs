@@ -20,6 +20,7 @@ use crate::api::transport::{Connected, Rc, Transport, Ud};
 use crate::api::{CompletionQueue, Error, Port, ProtectionDomain, Result, SharedReceiveQueue};
 use crate::api::{cq, srq};
 use crate::model::{Access, AttributeMask, QpState, timers};
+use crate::os::lock;
 
 /// The inline room of a QP that asks for none in particular.
 const USUAL_INLINE: u32 = 64;
@@ -170,7 +171,7 @@ impl<T: Transport> QueuePairBuilder<T> {
         let (raw, max_inline) = self.create_with_inline()?;
         let (send_number, receive_number) = (send_seat.number, receive_seat.number);
         let parents = Parents {
-            _sends: send_seat,
+            sends: send_seat,
             receives: receive_seat,
             srq: self.srq.clone(),
             pd: self.pd.clone(),
@@ -179,9 +180,15 @@ impl<T: Transport> QueuePairBuilder<T> {
         let raw = unsafe { Owned::new(raw, self.pd.device().verbs().ibv_destroy_qp, parents) };
         let core = Core::new(raw, options, port);
         for writer in receive_writer.iter().chain([&send_writer]) {
-            writer.ring().queue_pair.store(core.number, Relaxed);
+            writer.ring().queue_pair.store(core.id, Relaxed);
+        }
+        if !T::IS_RELIABLE {
+            *lock(&send_writer.ring().unreliable) = Arc::downgrade(&core);
         }
         self.initialise(&core)?;
+        if self.srq.is_some() {
+            self.receive_cq.enrol(receive_number, &core)?;
+        }
         let longest = if T::IS_DATAGRAM {
             port.mtu
         } else {

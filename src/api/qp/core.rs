@@ -8,9 +8,10 @@ use std::sync::{Arc, OnceLock};
 
 use super::builder::Options;
 use crate::abi::*;
-use crate::api::cq::{self, Seat};
+use crate::api::cq::Seat;
 use crate::api::monitor::Watched;
 use crate::api::sys::{Owned, done};
+use crate::api::watch::{Deadline, Watch};
 use crate::api::{EventKind, Port, ProtectionDomain, Result, Subject, srq};
 use crate::model::{AttributeMask, QpState};
 
@@ -27,7 +28,7 @@ pub enum State {
 }
 
 pub struct Parents {
-    pub _sends: Seat,
+    pub sends: Seat,
     pub receives: Seat,
     pub srq: Option<Arc<srq::Core>>,
     pub pd: ProtectionDomain,
@@ -35,6 +36,7 @@ pub struct Parents {
 
 pub struct Core {
     raw: Owned<ibv_qp, Parents>,
+    pub id: u64,
     pub number: u32,
     pub options: Options,
     pub port: Port,
@@ -43,7 +45,7 @@ pub struct Core {
     gid: OnceLock<(u8, Ipv6Addr)>,
     /// It has been ready to send, or has failed.
     takes_requests: AtomicBool,
-    has_last_receive: AtomicBool,
+    has_last_receive: Watch<bool>,
 }
 
 impl Core {
@@ -51,13 +53,14 @@ impl Core {
         let core = Arc::new(Self {
             // SAFETY: the QP is live.
             number: unsafe { (*raw.as_ptr()).qp_num },
+            id: raw.parents().pd.device().new_id(),
             raw,
             options,
             port,
             psn: crate::os::random() as u32 & 0xff_ffff,
             gid: OnceLock::new(),
             takes_requests: AtomicBool::new(false),
-            has_last_receive: AtomicBool::new(false),
+            has_last_receive: Watch::new(false),
         });
         core.pd().device().monitor().watch(core.as_ptr(), &core);
         core
@@ -73,8 +76,8 @@ impl Core {
         &self.raw.parents().pd
     }
 
-    pub fn receive_cq(&self) -> &cq::Core {
-        &self.raw.parents().receives.cq
+    pub fn seats(&self) -> [&Seat; 2] {
+        [&self.raw.parents().sends, &self.raw.parents().receives]
     }
 
     pub fn has_srq(&self) -> bool {
@@ -87,7 +90,12 @@ impl Core {
     }
 
     pub fn has_last_receive(&self) -> bool {
-        self.has_last_receive.load(Acquire)
+        *self.has_last_receive.lock()
+    }
+
+    pub fn wait_for_last_receive(&self, deadline: Deadline) -> Result<()> {
+        self.has_last_receive
+            .wait(deadline, |has| has.then_some(()))
     }
 
     /// The GID that it sends from, and its index.
@@ -140,12 +148,13 @@ impl Core {
 
 impl Watched for Core {
     fn subject(&self) -> Subject {
-        Subject::QueuePair(self.number)
+        Subject::QueuePair(self.id)
     }
 
     fn notice(&self, kind: EventKind) {
         if kind == EventKind::LastReceive {
-            self.has_last_receive.store(true, Release);
+            self.has_last_receive.update(|has| *has = true);
+            self.raw.parents().receives.cq.remind();
         }
     }
 }

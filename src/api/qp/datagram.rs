@@ -8,6 +8,7 @@ use super::{Endpoint, QueuePair};
 use crate::abi::*;
 use crate::api::sys::{Owned, made};
 use crate::api::transport::Ud;
+use crate::api::work::Held;
 use crate::api::{ProtectionDomain, Result};
 use crate::model::grh::{self, Grh};
 
@@ -24,10 +25,7 @@ pub struct Destination {
 impl Destination {
     /// The members of a request in `pd`, and what those point to.
     #[inline]
-    pub(super) fn describe(
-        &self,
-        pd: &ProtectionDomain,
-    ) -> Result<(ibv_send_wr_ud, Arc<dyn Send + Sync>)> {
+    pub(super) fn describe(&self, pd: &ProtectionDomain) -> Result<(ibv_send_wr_ud, Held)> {
         pd.check_owns("the destination", self.handle.parents())?;
         let ud = ibv_send_wr_ud {
             ah: self.handle.as_ptr(),

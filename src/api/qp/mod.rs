@@ -29,8 +29,9 @@ use super::{CompletionQueue, PostError, ProtectionDomain, Request, Result, Sink}
 /// [`Listener`](crate::Listener). An [`Rc`] or [`Uc`] one is connected by hand, with
 /// [`endpoint`](Self::endpoint) and [`connect`](Self::connect). A [`Ud`] one needs neither.
 ///
-/// Dropping it ends its connection, and does not wait for what it has in flight. That comes out of
-/// the completion queue as [flushed](crate::Status::Flushed), with its buffers.
+/// Dropping it ends its connection, and does not wait. Its completions can still be taken, and what
+/// it had in flight follows them as [flushed](crate::Status::Flushed), with its buffers. Until then
+/// it counts against the device's limit.
 pub struct QueuePair<T: Transport = Rc> {
     /// Its id at the connection manager.
     link: Option<Arc<Link>>,
@@ -63,7 +64,13 @@ impl QueuePair<Ud> {
 }
 
 impl<T: Transport> QueuePair<T> {
-    /// Its number, by which completions and events name it.
+    /// What completions and events name it by. No other queue pair of its [`Device`](crate::Device)
+    /// ever has the same.
+    pub fn id(&self) -> u64 {
+        self.core.id
+    }
+
+    /// The number by which peers name it. Once it has been dropped, another may get that.
     pub fn number(&self) -> u32 {
         self.core.number
     }
@@ -83,7 +90,11 @@ impl<T: Transport> QueuePair<T> {
         self.sends.max_inline as usize
     }
 
-    /// How many more requests its send queue can take now. Taking completions makes room.
+    /// How many more requests its send queue can take now. Polling its completion queue makes room.
+    ///
+    /// [Unsignaled](Request::unsignaled) requests end without a completion, unless the queue is
+    /// full. So [wait](CompletionQueue::wait) for room only if there is none. For more, up to half
+    /// the depth, [poll](CompletionQueue::poll) until it is there.
     #[inline]
     pub fn send_room(&self) -> usize {
         self.sends.writer.room() as usize
@@ -97,8 +108,9 @@ impl<T: Transport> QueuePair<T> {
 
     /// Posts requests with one call to the device, in their order.
     ///
-    /// It stops at the first that is refused. Those before it are [posted](PostError::posted), the
-    /// error has its buffers, and those after it stay in the iterator.
+    /// It stops at the first that is refused. Of those that it has drawn from the iterator by then,
+    /// the first are [posted](PostError::posted) and the others [refused](PostError::refused). The
+    /// error has the buffers of those.
     #[inline]
     pub fn post_all<'a>(
         &mut self,
@@ -142,10 +154,9 @@ impl<T: Transport> QueuePair<T> {
 
 impl<T: Transport> Drop for QueuePair<T> {
     fn drop(&mut self) {
-        // The flush also wakes a thread that waits for this work.
         let _ = self.disconnect();
-        if self.receives.is_none() {
-            self.core.receive_cq().linger(&self.core);
+        for seat in self.core.seats() {
+            seat.linger(&self.core);
         }
     }
 }
@@ -153,6 +164,7 @@ impl<T: Transport> Drop for QueuePair<T> {
 impl<T: Transport> fmt::Debug for QueuePair<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("QueuePair")
+            .field("id", &self.id())
             .field("number", &self.number())
             .finish_non_exhaustive()
     }

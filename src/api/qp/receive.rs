@@ -54,7 +54,7 @@ impl ReceiveQueue {
             )
             .map_err(|error| {
                 self.writer.unpublish((!refused.is_null()).into());
-                self.refuse(sequence, error, Memory::None)
+                self.refuse(sequence, error, None)
             })
         }
     }
@@ -74,13 +74,13 @@ impl ReceiveQueue {
         for sink in sinks {
             if let Err(error) = self.describe(qp, &sink.memory) {
                 let error = self.submit(qp).err().unwrap_or(error);
-                return Err(self.refuse(first, error, sink.memory));
+                return Err(self.refuse(first, error, Some(sink.memory)));
             }
             // SAFETY: there is room.
             unsafe { self.writer.stage(Work::receive(sink)) };
         }
         self.submit(qp)
-            .map_err(|error| self.refuse(first, error, Memory::None))
+            .map_err(|error| self.refuse(first, error, None))
     }
 
     #[inline]
@@ -115,10 +115,10 @@ impl ReceiveQueue {
     }
 
     #[cold]
-    fn refuse(&mut self, first: u32, error: Error, memory: Memory) -> PostError {
+    fn refuse(&mut self, first: u32, error: Error, memory: Option<Memory>) -> PostError {
         let refused = self.writer.unstage().into_iter().map(|work| work.memory);
         let posted = self.writer.next().wrapping_sub(first);
-        PostError::new(error, posted as usize, refused.chain([memory]))
+        PostError::new(error, posted as usize, refused.chain(memory))
     }
 }
 

@@ -1,18 +1,15 @@
 //! A send queue: checking requests, and turning them into C's.
 
 use std::ffi::c_int;
-use std::sync::Arc;
 
 use super::Core;
 use crate::abi::*;
-use crate::api::memory::Scratch;
+use crate::api::memory::{Binding, Scratch};
 use crate::api::sys::{done, made};
 use crate::api::transport::Transport;
-use crate::api::work::{Action, Chain, Memory, Ticket, Work, Writer};
+use crate::api::work::{Action, Chain, Held, Memory, Ticket, Work, Writer};
 use crate::api::{Error, Operation, PostError, RemoteRegion, Request, Result, Source};
 use crate::model::{Key, SendFlags};
-
-type Held = Option<Arc<dyn Send + Sync>>;
 
 pub struct SendQueue {
     pub writer: Writer,
@@ -24,6 +21,8 @@ pub struct SendQueue {
     max_message: u32,
     /// How many more requests may go without a signal.
     may_skip: u32,
+    /// The chain has a request whose end must be seen, and no signal at or after it.
+    owes_signal: bool,
 }
 
 impl SendQueue {
@@ -31,6 +30,7 @@ impl SendQueue {
         let operations = qp.pd().device().context().operations();
         Self {
             may_skip: writer.ring().depth / 2,
+            owes_signal: false,
             writer,
             chain: Chain::new(),
             post: operations.post_send.expect("every provider sends"),
@@ -60,22 +60,25 @@ impl SendQueue {
         let (Action::Send(None), Some(mut entry)) = (&request.action, entry) else {
             return self.post_all(qp, [request]);
         };
-        let len = entry.length;
+        let (len, mut flags) = (entry.length, request.flags);
+        if !is_inline {
+            flags |= SendFlags::SIGNALED;
+        }
         let mut wr = ibv_send_wr {
             wr_id: self.ticket(),
             sg_list: &mut entry,
             num_sge: 1,
             opcode: IBV_WR_SEND,
-            send_flags: self.signal(request.flags) | if is_inline { IBV_SEND_INLINE } else { 0 },
+            send_flags: self.signal(flags) | if is_inline { IBV_SEND_INLINE } else { 0 },
             ..Zero::ZERO
         };
         let work = Work {
             id: request.id,
             memory: request.data.memory,
-            _held: None,
+            held: None,
             len,
             operation: Operation::Send,
-            is_awaited: request.flags.contains(SendFlags::SIGNALED) || !is_inline,
+            is_awaited: flags.contains(SendFlags::SIGNALED),
         };
         let (first, mut refused) = (self.writer.next(), &raw mut wr);
         // SAFETY: there is room, and the rest is as in `submit`.
@@ -88,7 +91,7 @@ impl SendQueue {
             )
             .map_err(|error| {
                 self.writer.unpublish((!refused.is_null()).into());
-                self.refuse(first, error, Memory::None)
+                self.refuse(first, error, None)
             })
         }
     }
@@ -115,11 +118,11 @@ impl SendQueue {
             };
             if let Err((error, memory)) = staged {
                 let error = self.submit(qp).err().unwrap_or(error);
-                return Err(self.refuse(first, error, memory));
+                return Err(self.refuse(first, error, Some(memory)));
             }
         }
         self.submit(qp)
-            .map_err(|error| self.refuse(first, error, Memory::None))
+            .map_err(|error| self.refuse(first, error, None))
     }
 
     #[inline]
@@ -146,16 +149,19 @@ impl SendQueue {
             Err(error) => return Err((error, data.memory)),
         };
         (wr.wr_id, wr.send_flags) = (self.ticket(), wr.send_flags | self.signal(flags));
+        let is_signaled = wr.send_flags & SendFlags::SIGNALED.bits() != 0;
         self.chain.requests.push(wr);
         let has_buffers = matches!(data.memory, Memory::One(_) | Memory::Many(_));
         let work = Work {
             id,
             memory: data.memory,
-            _held: held,
+            held,
             len,
             operation,
             is_awaited: flags.contains(SendFlags::SIGNALED) || has_buffers || has_result,
         };
+        let holds_window = matches!(operation, Operation::Bind | Operation::Invalidate);
+        self.owes_signal = !is_signaled && (self.owes_signal || work.is_awaited || holds_window);
         // SAFETY: there is room.
         unsafe { self.writer.stage(work) };
         Ok(())
@@ -199,7 +205,7 @@ impl SendQueue {
         action: Action<'_>,
         data: &Source<'_>,
         wr: &mut ibv_send_wr,
-    ) -> Result<(u32, Held)> {
+    ) -> Result<(u32, Option<Held>)> {
         let (pd, before) = (qp.pd(), self.chain.entries.len());
         let mut held = None;
         let mut notify = |plain, with, immediate: Option<u32>| {
@@ -316,6 +322,9 @@ impl SendQueue {
     fn submit(&mut self, qp: &Core) -> Result<()> {
         let (post, count) = (self.post, self.chain.requests.len());
         if count > 0 {
+            if std::mem::take(&mut self.owes_signal) {
+                self.chain.requests[count - 1].send_flags |= self.signal(SendFlags::SIGNALED);
+            }
             self.writer.publish();
         }
         // SAFETY: the QP is live, and the ring keeps all that the requests point to, except for
@@ -349,7 +358,7 @@ impl SendQueue {
         let work = Work {
             id: request.id,
             memory: Memory::None,
-            _held: None,
+            held: None,
             len,
             operation: request.action.operation(),
             is_awaited: request.flags.contains(SendFlags::SIGNALED),
@@ -382,7 +391,10 @@ impl SendQueue {
                 }
                 _ => {}
             }
-            done("ibv_wr_complete", complete(qp)).inspect_err(|_| self.writer.unpublish(1))
+            done("ibv_wr_complete", complete(qp)).inspect_err(|_| {
+                self.writer.unpublish(1);
+                self.writer.unstage();
+            })
         }
     }
 
@@ -390,15 +402,19 @@ impl SendQueue {
     fn take_back(&mut self) -> Vec<Work> {
         self.chain.clear();
         // The last signal may have been among them.
-        self.may_skip = 0;
-        self.writer.unstage()
+        (self.may_skip, self.owes_signal) = (0, false);
+        let work = self.writer.unstage();
+        let held = work.iter().filter_map(|work| work.held.as_deref());
+        held.filter_map(|held| held.downcast_ref())
+            .for_each(Binding::undo);
+        work
     }
 
     #[cold]
-    fn refuse(&mut self, first: u32, error: Error, memory: Memory) -> PostError {
+    fn refuse(&mut self, first: u32, error: Error, memory: Option<Memory>) -> PostError {
         let refused = self.take_back().into_iter().map(|work| work.memory);
         let posted = self.writer.next().wrapping_sub(first);
-        PostError::new(error, posted as usize, refused.chain([memory]))
+        PostError::new(error, posted as usize, refused.chain(memory))
     }
 }
 

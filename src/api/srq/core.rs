@@ -89,13 +89,14 @@ impl Core {
         self.state().receives.len()
     }
 
-    pub(super) fn post(&self, sink: Sink) -> Result<(), (Error, Memory)> {
+    /// A failure has the memory, unless the device has taken it all the same.
+    pub(super) fn post(&self, sink: Sink) -> Result<(), (Error, Option<Memory>)> {
         self.post_locked(&mut self.state(), sink)
     }
 
-    fn post_locked(&self, state: &mut State, sink: Sink) -> Result<(), (Error, Memory)> {
+    fn post_locked(&self, state: &mut State, sink: Sink) -> Result<(), (Error, Option<Memory>)> {
         if state.receives.len() == self.depth as usize {
-            return Err((Error::QueueFull { depth: self.depth }, sink.memory));
+            return Err((Error::QueueFull { depth: self.depth }, Some(sink.memory)));
         }
         let place = state.receives.vacant_key();
         let header = state.headers.as_ref().map(|headers| headers.entry(place));
@@ -119,10 +120,10 @@ impl Core {
             .map_err(|error| (error, 0))
             .and_then(|()| state.chain.post("ibv_post_srq_recv", call));
         match posted {
-            Err((error, 0)) => Err((error, sink.memory)),
+            Err((error, 0)) => Err((error, Some(sink.memory))),
             taken => {
                 state.receives.insert(Work::receive(sink));
-                taken.map_err(|(error, _)| (error, Memory::None))
+                taken.map_err(|(error, _)| (error, None))
             }
         }
     }
@@ -143,7 +144,7 @@ impl Core {
     ///
     /// # Safety
     /// `wc` is its completion.
-    pub unsafe fn end(&self, place: u32, wc: &ibv_wc) -> Option<Completion> {
+    pub unsafe fn end(&self, place: u32, queue_pair: u64, wc: &ibv_wc) -> Option<Completion> {
         let mut state = self.state();
         let work = state.receives.try_remove(place as usize)?;
         // SAFETY: the caller's promise.
@@ -156,7 +157,7 @@ impl Core {
             // If it fails, the next completion tries again.
             let _ = self.top_up(state);
         }
-        Some(Completion::of_receive(work, wc, header))
+        Some(Completion::of_receive(work, queue_pair, wc, header))
     }
 
     /// Refills it, if it is low.

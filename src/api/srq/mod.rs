@@ -127,8 +127,10 @@ impl<T: Transport> SharedReceiveQueue<T> {
         receives: impl IntoIterator<Item: Into<Sink>>,
     ) -> Result<(), PostError> {
         for (posted, sink) in receives.into_iter().enumerate() {
-            let refused = |(error, memory)| PostError::new(error, posted, [memory]);
-            self.0.post(sink.into()).map_err(refused)?;
+            if let Err((error, memory)) = self.0.post(sink.into()) {
+                let posted = posted + usize::from(memory.is_none());
+                return Err(PostError::new(error, posted, memory));
+            }
         }
         Ok(())
     }

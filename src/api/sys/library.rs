@@ -35,14 +35,16 @@ impl Loaded {
     }
 
     /// # Safety
-    /// `F` is a pointer to a function with the signature of `name`, which ends with a NUL.
-    unsafe fn function<F>(&self, name: &[u8]) -> Result<F> {
+    /// `F` is a pointer to a function with the signature of `name`.
+    unsafe fn function<F>(&self, name: &'static CStr) -> Result<F> {
         // SAFETY: the handle is open, and the caller's promise.
-        let found = unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr().cast()) };
+        let found = unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) };
         if found.is_null() {
-            let name = name[..name.len() - 1].escape_ascii();
-            let reason = format!("{:?} is too old: it lacks {name}", self.1);
-            return Err(Error::NoDevice { reason });
+            return Err(Error::Call {
+                function: name.to_str().unwrap_or("dlsym"),
+                errno: libc::ENOSYS,
+                reason: format!("{:?} is too old to have it", self.1),
+            });
         }
         // SAFETY: the caller's promise.
         Ok(unsafe { std::mem::transmute_copy(&found) })
@@ -50,8 +52,15 @@ impl Loaded {
 
     fn is_ours(&self) -> bool {
         // SAFETY: the function is not called.
-        unsafe { self.function::<unsafe extern "C" fn()>(MARK.to_bytes_with_nul()) }.is_ok()
+        unsafe { self.function::<unsafe extern "C" fn()>(MARK) }.is_ok()
     }
+}
+
+macro_rules! symbol {
+    ($name:ident) => {
+        CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes())
+            .expect("it has one NUL")
+    };
 }
 
 macro_rules! tables {
@@ -76,8 +85,8 @@ macro_rules! tables {
                     backend: if library.is_ours() { Backend::Preloaded } else { Backend::System },
                     // SAFETY: the signature is that of the C header.
                     $($name: unsafe {
-                        library.function(concat!(stringify!($name), "\0").as_bytes())
-                        $(.or_else(|_| library.function(concat!(stringify!($otherwise), "\0").as_bytes())))?
+                        library.function(symbol!($name))
+                        $(.or_else(|_| library.function(symbol!($otherwise))))?
                     }?,)*
                 })
             }

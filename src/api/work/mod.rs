@@ -5,6 +5,7 @@ mod operand;
 mod request;
 mod ring;
 
+use std::any::Any;
 use std::sync::Arc;
 
 pub use chain::Chain;
@@ -14,12 +15,15 @@ pub use ring::{Reader, Ring, Writer};
 
 use super::Operation;
 
+/// Something that must outlive a request.
+pub type Held = Arc<dyn Any + Send + Sync>;
+
 /// What a queue keeps of a request while the device has it.
 pub struct Work {
     pub id: u64,
     pub memory: Memory,
     /// Whatever else the request points to.
-    pub _held: Option<Arc<dyn Send + Sync>>,
+    pub held: Option<Held>,
     pub len: u32,
     pub operation: Operation,
     /// Whether the program gets its completion even if it succeeds.
@@ -32,7 +36,7 @@ impl Work {
         Self {
             id: sink.id,
             memory: sink.memory,
-            _held: None,
+            held: None,
             len: 0,
             operation: Operation::Receive,
             is_awaited: true,

@@ -75,11 +75,12 @@ impl<'a, T: Transport> Request<'a, T> {
     /// Spares the device a completion, if the request succeeds.
     ///
     /// A request that has a buffer or a result to give back still yields a
-    /// [`Completion`](crate::Completion), but perhaps only together with that of a later request.
+    /// [`Completion`](crate::Completion), when the last request of its
+    /// [batch](crate::QueuePair::post_all) has ended: that one is signaled for it.
     /// Any other yields none, unless it fails or makes room in a queue that is full.
     ///
     /// Every request may be unsignaled. The queue pair signals one whenever half its queue has gone
-    /// without, so polling the completion queue always makes room.
+    /// without, so polling the completion queue always [makes room](crate::QueuePair::send_room).
     #[inline]
     pub fn unsignaled(mut self) -> Self {
         self.flags.remove(SendFlags::SIGNALED);

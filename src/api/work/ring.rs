@@ -6,12 +6,13 @@
 
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::{Memory, Work};
 use crate::api::memory::Scratch;
+use crate::api::qp;
 
 pub struct Ring {
     /// Their number is a power of two.
@@ -19,8 +20,10 @@ pub struct Ring {
     pub depth: u32,
     head: AtomicU32,
     tail: AtomicU32,
-    /// For a completion that the device did not make.
-    pub queue_pair: AtomicU32,
+    /// The id of its QP.
+    pub queue_pair: AtomicU64,
+    /// Its QP, if a failed request would stop only that one's sending.
+    pub unreliable: Mutex<Weak<qp::Core>>,
     /// Those of datagrams.
     pub headers: OnceLock<Scratch<40>>,
     /// Those of atomics.
@@ -38,7 +41,8 @@ impl Ring {
             depth,
             head: AtomicU32::new(0),
             tail: AtomicU32::new(0),
-            queue_pair: AtomicU32::new(0),
+            queue_pair: AtomicU64::new(0),
+            unreliable: Mutex::default(),
             headers: OnceLock::new(),
             results: OnceLock::new(),
         });
@@ -47,6 +51,11 @@ impl Ring {
             next: 0,
         };
         (writer, Reader(ring))
+    }
+
+    /// Whether all that was published has been taken.
+    pub fn is_empty(&self) -> bool {
+        self.head.load(Acquire) == self.tail.load(Acquire)
     }
 
     pub fn places(&self) -> usize {
@@ -169,7 +178,7 @@ impl Reader {
                 break;
             }
             // Emptied of these, it needs no drop.
-            work._held = None;
+            work.held = None;
             if !matches!(work.memory, Memory::None) {
                 work.memory = Memory::None;
             }

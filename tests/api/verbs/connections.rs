@@ -112,7 +112,7 @@ fn a_caller_that_gives_up_does_not_stop_the_listener() {
                 .unwrap()
         });
         // The first may be accepted before its end is known, and then has no message.
-        while listener.accept().unwrap().receive(&mut [0; 8]) != Ok(Some(b"patient")) {}
+        while listener.accept(PATIENCE).unwrap().receive(&mut [0; 8]) != Ok(Some(b"patient")) {}
     });
 }
 

@@ -30,6 +30,7 @@ fn children_keep_their_parents_alive() {
 fn a_dropped_queue_pair_gives_its_work_back_through_the_completion_queue() {
     let rig = Rig::new();
     let (pool, mut cq) = (rig.pd.pool(4, 8).unwrap(), rig.cq());
+    let mut ids = std::collections::HashSet::new();
     // Each round may get the seats, and the number, of the one before.
     for round in 0..4 {
         let (mut qp, mut peer) = (QueuePair::rc(&rig.pd, &cq).build().unwrap(), rig.end());
@@ -47,17 +48,86 @@ fn a_dropped_queue_pair_gives_its_work_back_through_the_completion_queue() {
             )
             .unwrap();
         }
-        let number = qp.number();
+        let id = qp.id();
+        assert!(ids.insert(id));
         drop(qp);
         while pool.available() < 4 {
             let end = cq.wait(PATIENCE).unwrap();
             assert_eq!(
                 (end.status(), end.id(), end.queue_pair()),
-                (Status::Flushed, round, number)
+                (Status::Flushed, round, id)
             );
         }
         assert!(cq.poll().unwrap().is_none());
     }
+}
+
+#[test]
+fn what_has_completed_outlasts_its_queue_pair() {
+    let rig = Rig::new();
+    let (mut peer, mut sends, mut receives) = (rig.end(), rig.cq(), rig.cq());
+    let builder = QueuePair::rc(&rig.pd, &sends).receive_completions(&receives);
+    let mut qp = builder.build().unwrap();
+    connect(&mut qp, &mut peer.qp);
+    let region = rig.pd.shared_region(8, Access::ATOMIC).unwrap();
+    qp.post_receives([rig.room(4), rig.room(4)]).unwrap();
+    assert_eq!(peer.run(Request::send(b"kept")).status(), Status::Success);
+    assert!(sends.poll_or_arm().unwrap().is_none());
+    qp.post(Request::fetch_add(region.remote(), 1)).unwrap();
+    assert!(is_readable(&sends, PATIENCE));
+    drop(qp);
+    assert_eq!(receives.wait(PATIENCE).unwrap().bytes(), b"kept");
+    assert_eq!(receives.wait(PATIENCE).unwrap().status(), Status::Flushed);
+    assert!(receives.poll().unwrap().is_none());
+    assert_eq!(sends.wait(PATIENCE).unwrap().previous_value(), Some(0));
+}
+
+#[test]
+fn dropping_a_queue_pair_wakes_whoever_waits_for_its_work() {
+    let rig = Rig::new();
+    let [End { mut qp, mut cq }, mut b] = rig.pair();
+    b.qp.post_receive(rig.room(4)).unwrap();
+    qp.post(Request::send(b"mute").unsignaled()).unwrap();
+    let _ = b.done();
+    assert!(cq.poll_or_arm().unwrap().is_none());
+    drop(qp);
+    assert!(is_readable(&cq, PATIENCE));
+    while cq.poll_or_arm().unwrap().is_some() {}
+    crate::common::wait_until("the descriptor is quiet", || {
+        cq.poll_or_arm().unwrap().is_none() && !is_readable(&cq, MOMENT)
+    });
+}
+
+#[test]
+fn dropping_a_window_ends_its_access_even_after_an_unsignaled_bind() {
+    let rig = Rig::new();
+    let Ok(mut window) = rig.pd.window() else {
+        return assert!(lacks("windows"));
+    };
+    let [mut owner, mut peer] = rig.pair();
+    let region = rig.pd.shared_region(4, Access::WINDOWS).unwrap();
+    assert!(owner.cq.poll_or_arm().unwrap().is_none());
+    let bind = Request::bind(&mut window, region.slice(..), Access::WRITE);
+    owner.qp.post(bind.unsignaled()).unwrap();
+    assert!(is_readable(&owner.cq, PATIENCE));
+    assert!(owner.cq.poll().unwrap().is_none());
+    let remote = window.remote().unwrap();
+    assert_eq!(
+        peer.run(Request::write(b"open", remote)).status(),
+        Status::Success
+    );
+    drop(window);
+    assert_eq!(
+        peer.run(Request::write(b"shut", remote)).status(),
+        Status::RemoteAccess
+    );
+    rig.forgive("bad-key");
+}
+
+fn is_readable(cq: &CompletionQueue, within: std::time::Duration) -> bool {
+    use rustix::event::{PollFd, PollFlags, poll};
+    let within = within.try_into().unwrap();
+    poll(&mut [PollFd::new(cq, PollFlags::IN)], Some(&within)).unwrap() == 1
 }
 
 #[test]
@@ -108,7 +178,7 @@ fn a_peer_loses_its_access_when_the_region_is_dropped() {
         let event = events.wait(PATIENCE).unwrap();
         assert_eq!(
             (event.kind, event.subject),
-            (EventKind::AccessError, Subject::QueuePair(b.qp.number()))
+            (EventKind::AccessError, Subject::QueuePair(b.qp.id()))
         );
     }
     // In C this would hang, if the event were not acknowledged.

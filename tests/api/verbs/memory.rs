@@ -90,4 +90,7 @@ fn endpoints_and_remote_regions_survive_each_of_their_forms() {
         assert_eq!(blamed(bad.parse::<Endpoint>()), "the endpoint");
     }
     assert_eq!(blamed(remote.slice(1..3)), "the range");
+    let vast = RemoteRegion::new(0, u64::MAX, 0);
+    assert_eq!(vast.slice(vast.len() - 8..).unwrap().len(), 8);
+    assert_eq!(blamed(vast.slice(..=u64::MAX)), "the range");
 }

@@ -14,7 +14,10 @@ fn a_full_queue_gives_the_buffer_back_and_polling_makes_room() {
     let mut requests = (0..5).map(write);
     let refused = a.qp.post_all(requests.by_ref()).unwrap_err();
     assert!(matches!(refused.error(), Error::QueueFull { depth: 3, .. }));
-    assert_eq!((refused.posted(), a.qp.send_room()), (3, 0));
+    assert_eq!(
+        (refused.posted(), refused.refused(), a.qp.send_room()),
+        (3, 1, 0)
+    );
     assert_eq!(refused.into_buffers()[0][..], [3]);
     assert_eq!((a.done().id(), a.qp.send_room()), (0, 1));
     a.qp.post_all(requests).unwrap();
@@ -67,6 +70,44 @@ fn an_unsignaled_request_is_heard_of_only_if_it_has_a_buffer() {
             (&b"mine"[..], 3, 64)
         );
     }
+}
+
+#[test]
+fn what_an_unsignaled_request_gives_back_needs_no_later_post() {
+    let rig = Rig::new();
+    let [mut a, _b] = rig.pair();
+    let region = rig
+        .pd
+        .shared_region(8, Access::READ | Access::ATOMIC)
+        .unwrap();
+    let (pool, word) = (rig.pd.pool(8, 8).unwrap(), region.remote());
+    let read = |buffer| Request::read(buffer, word).unsignaled();
+    a.qp.post_all(pool.drain().map(read)).unwrap();
+    (0..8).for_each(|_| drop(a.done()));
+    assert_eq!(pool.available(), 8);
+    let added = a.run(Request::fetch_add(word, 1).unsignaled());
+    assert_eq!(added.previous_value(), Some(0));
+
+    let [mut a, mut b] = rig.pair();
+    b.qp.post_receive(rig.room(4)).unwrap();
+    assert_eq!(
+        a.run(Request::send(rig.buffer(b"back")).unsignaled())
+            .bytes(),
+        b"back"
+    );
+}
+
+#[test]
+fn polling_frees_half_of_a_queue_of_silent_requests() {
+    let rig = Rig::new();
+    let [mut a, _b] = rig.pair();
+    let to = rig.pd.shared_region(8, Access::WRITE).unwrap();
+    a.qp.post_all((0..60).map(|_| Request::write(b"silent", to.remote()).unsignaled()))
+        .unwrap();
+    crate::common::wait_until("there is room", || {
+        assert!(a.cq.poll().unwrap().is_none());
+        a.qp.send_room() >= 32
+    });
 }
 
 #[test]

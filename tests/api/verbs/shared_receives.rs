@@ -41,7 +41,7 @@ fn receives_end_in_the_queue_of_whoever_took_them_in_any_order() {
     let (second, first) = (b_peer.done(), a_peer.done());
     assert_eq!(
         (first.id(), first.bytes(), first.queue_pair()),
-        (1, &[10][..], a_peer.qp.number())
+        (1, &[10][..], a_peer.qp.id())
     );
     assert_eq!(
         (second.id(), second.bytes(), srq.posted()),
@@ -132,4 +132,24 @@ fn a_queue_pair_that_is_dropped_takes_no_receives_with_it() {
     wait_until("the SRQ has been destroyed", || {
         cq.poll().unwrap().is_none() && pool.available() == 3
     });
+}
+
+#[test]
+fn a_completion_queue_that_is_dropped_leaves_the_receives_to_the_others() {
+    let rig = Rig::new();
+    let pool = rig.pd.pool(2, 1).unwrap();
+    let srq = SharedReceiveQueue::rc(&rig.pd)
+        .depth(2)
+        .refill(&pool, 1)
+        .build()
+        .unwrap();
+    let [mut sender, End { qp, cq }] = pair(&rig, &srq);
+    let late = QueuePair::rc(&rig.pd, &cq).shared_receives(&srq);
+    (0..2).for_each(|count| send(&mut sender, count));
+    drop(cq);
+    assert_eq!(qp.state(), Ok(State::Failed));
+    assert_eq!(blamed(late.build()), "the completion queue");
+    let [mut sender, mut receiver] = pair(&rig, &srq);
+    send(&mut sender, 7);
+    assert_eq!(receiver.done().bytes(), [7]);
 }

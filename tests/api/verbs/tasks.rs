@@ -99,7 +99,7 @@ async fn the_bytes_of_a_cancelled_read_do_not_reach_the_next() {
     let mut copy = vec![0; 300_000];
     for start in 1..4 {
         let _ = cancelled(client.read_async(region.remote(), &mut copy));
-        soon(client.read_async(region.remote().slice(start..).unwrap(), &mut copy)).await;
+        soon(client.read_async(region.remote().slice(start as u64..).unwrap(), &mut copy)).await;
         assert!(copy == pattern(300_000 + start)[start..]);
     }
 }

@@ -19,7 +19,7 @@ fn a_send_fills_a_receive_and_both_buffers_come_back() {
             .unwrap();
         assert_eq!(
             (sent.operation(), sent.id(), sent.queue_pair()),
-            (Operation::Send, u64::MAX, a.qp.number())
+            (Operation::Send, u64::MAX, a.qp.id())
         );
         assert_eq!(sent.into_buffer().unwrap()[..], pattern(len));
         let got = b.done();
@@ -266,4 +266,22 @@ fn an_atomic_write_and_a_flush_keep_their_place_in_a_batch() {
         (region.words()[0].load(Acquire), &contents(&region)[8..]),
         (42, &b"payload!"[..])
     );
+}
+
+#[test]
+fn a_short_write_at_any_offset_changes_just_its_bytes() {
+    let rig = Rig::new();
+    let [mut a, _b] = rig.pair();
+    let region = rig.pd.shared_region(32, Access::WRITE).unwrap();
+    for len in 1..=24 {
+        let (offset, mut expected) = (len % 7, [0xff; 32]);
+        region.write(0, &expected);
+        let to = region.remote().slice(offset as u64..).unwrap();
+        let written = a.run(Request::write(rig.buffer(&pattern(len)), to));
+        expected[offset..][..len].copy_from_slice(&pattern(len));
+        assert_eq!(
+            (written.status(), contents(&region)),
+            (Status::Success, expected.into())
+        );
+    }
 }
