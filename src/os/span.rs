@@ -2,6 +2,7 @@
 //!
 //! Registered memory is never a Rust slice: the program, and its peers, use it at any time.
 
+use std::arch::asm;
 use std::marker::PhantomData;
 use std::sync::atomic::AtomicU64;
 
@@ -175,23 +176,70 @@ impl Sink<'_> {
 
 /// `memmove`, but a word moves as one: programs poll words.
 ///
+/// A Rust program that links us in may see the same bytes as atomics, with which an access of the
+/// compiler's would be a data race. So each is made in assembly, as another process or an adapter
+/// would make it: to Rust it is so many relaxed loads and stores.
+///
 /// # Safety
-/// As for [`std::ptr::copy`].
+/// `from` is readable, and `to` writable, for `len` bytes.
 #[inline(always)]
 unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise.
     unsafe {
         if len == 8 {
-            to.cast::<u64>()
-                .write_unaligned(from.cast::<u64>().read_unaligned());
+            store(to, load(from));
         } else if let 9..=16 = len {
-            let words = [0, len - 8].map(|at| (at, from.add(at).cast::<u64>().read_unaligned()));
-            for (at, word) in words {
-                to.add(at).cast::<u64>().write_unaligned(word);
-            }
+            let (first, last) = (load(from), load(from.add(len - 8)));
+            store(to, first);
+            store(to.add(len - 8), last);
         } else if len > 0 {
-            std::ptr::copy(from, to, len);
+            move_bytes(from, to, len);
         }
+    }
+}
+
+/// # Safety
+/// Eight bytes are readable.
+#[inline(always)]
+unsafe fn load(from: *const u8) -> u64 {
+    let word;
+    // SAFETY: the caller's promise. The instruction needs no alignment.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov {}, [{}]", lateout(reg) word, in(reg) from, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("ldr {}, [{}]", lateout(reg) word, in(reg) from, options(nostack, readonly, preserves_flags));
+    }
+    word
+}
+
+/// # Safety
+/// Eight bytes are writable.
+#[inline(always)]
+unsafe fn store(to: *mut u8, word: u64) {
+    // SAFETY: the caller's promise. The instruction needs no alignment.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov [{}], {}", in(reg) to, in(reg) word, options(nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("str {}, [{}]", in(reg) word, in(reg) to, options(nostack, preserves_flags));
+    }
+}
+
+/// The C library's `memmove`, in a call that the compiler does not know for one.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(always)]
+unsafe fn move_bytes(from: *const u8, to: *mut u8, len: usize) {
+    let memmove = libc::memmove as *const ();
+    // SAFETY: the caller's promise. The arguments are in the C convention's registers, all that it
+    // lets a function change is given up, and without `nostack` the stack is fit for a call.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("call rax", in("rax") memmove, in("rdi") to, in("rsi") from, in("rdx") len, clobber_abi("C"));
+        #[cfg(target_arch = "aarch64")]
+        asm!("blr x3", in("x3") memmove, in("x0") to, in("x1") from, in("x2") len, clobber_abi("C"));
     }
 }
 
