@@ -303,7 +303,14 @@ impl Session {
         let is_ours = |frame: &Frame| match (&frame.file, &frame.function) {
             _ if file_name(&frame.module) == HOOKS => true,
             (Some(file), _) => {
-                file.ends_with("infiniband/verbs.h") || file.ends_with("rdma/rdma_verbs.h")
+                // With line tables alone, an inlined call of the Rust API has no path in its name.
+                let inlined = [
+                    "infiniband/verbs.h",
+                    "rdma/rdma_verbs.h",
+                    "src/api/qp/",
+                    "src/api/cq/",
+                ];
+                inlined.iter().any(|part| file.contains(part))
             }
             (None, name) => name
                 .as_ref()
