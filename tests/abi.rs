@@ -63,7 +63,7 @@ fn every_symbol_of_the_version_script_is_exported() {
 }
 
 #[test]
-fn unversioned_exports_are_libc_hooks_or_for_providers() {
+fn unversioned_exports_are_libc_hooks_for_providers_or_our_own() {
     let libc = exports(system_library("libc.so.6"));
     let libc: BTreeSet<_> = libc
         .iter()
@@ -82,7 +82,9 @@ fn unversioned_exports_are_libc_hooks_or_for_providers() {
     strays.retain(|name| !private.iter().any(|prefix| name.starts_with(prefix)));
     strays.retain(|name| !name.contains("san_default_")); // Sanitizers ask for these.
     strays.retain(|name| !name.contains("xstat")); // Newer libcs have no default version of these.
-    assert!(strays.is_empty(), "{strays:?}");
+    let own = ["fault_arm", "fault_clear", "fault_fired", "reg_fresh_mr"];
+    let own = own.map(|name| format!("softverbs_{name}"));
+    assert_eq!(strays, own.into());
 }
 
 #[test]
