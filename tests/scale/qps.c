@@ -8,6 +8,7 @@ static double latency(struct end *e)
 {
 	enum { BATCHES = 20, TRIPS = 100 };
 	double least = PATIENCE;
+	int unacknowledged = BATCHES * TRIPS;
 
 	for (int batch = 0; batch < BATCHES; batch++) {
 		double start = now();
@@ -15,7 +16,7 @@ static double latency(struct end *e)
 			if (responder)
 				POST(e, IBV_WR_SEND, .length = 8);
 			while (spin(e->cq).opcode != IBV_WC_RECV)
-				;
+				unacknowledged--;
 			receive(e, 0, 8, 8);
 			if (requester)
 				POST(e, IBV_WR_SEND, .length = 8);
@@ -23,7 +24,7 @@ static double latency(struct end *e)
 		double each = (now() - start) / TRIPS / 2;
 		least = each < least ? each : least;
 	}
-	if (requester)
+	while (unacknowledged--) /* on the wire, an answer can overtake an acknowledgement */
 		spin(e->cq);
 	return least;
 }
