@@ -48,7 +48,9 @@ impl Language {
         if PROGRAMS.get().is_none() {
             let rust = softverbs.with_file_name("examples/ping_pong");
             let c = rust.with_file_name("ping_pong_c");
-            tools::run(&mut cargo("build --release --no-default-features --example ping_pong"))?;
+            tools::run(&mut cargo(
+                "build --release --no-default-features --example ping_pong",
+            ))?;
             let mut cc = Command::new(std::env::var_os("CC").unwrap_or("cc".into()));
             cc.args(["-O2", "xtask/src/bench/ping_pong.c", "-o"]);
             tools::run(cc.arg(&c).args(["-lrdmacm", "-libverbs"]))?;
