@@ -210,12 +210,26 @@ fn run_pair(part: &Part, adapter: &Adapter, hosts: &[Host], server: &str, client
         command
     };
 
-    let serving = command(here, server).start();
-    serving.wait_until("it is ready", || {
-        (part.is_ready)(&serving) || serving.has_exited()
-    });
-    check_output(adapter, &client, &command(there, &client).succeeds());
-    check_output(adapter, server, &serving.succeeds());
+    for attempts_left in (0..10).rev() {
+        let serving = command(here, server).start();
+        serving.wait_until("it is ready", || {
+            (part.is_ready)(&serving) || serving.has_exited()
+        });
+        let outcome = command(there, &client).finish();
+        if attempts_left > 0 && has_lost_perftests_race(&client, &outcome) {
+            continue;
+        }
+        assert!(outcome.status.success(), "{outcome}");
+        check_output(adapter, &client, &outcome);
+        return check_output(adapter, server, &serving.succeeds());
+    }
+}
+
+/// With `-R`, perftest's server listens for the second connection only after both ends have set out.
+/// If it is preempted there, the client is rightly told that nobody listens.
+fn has_lost_perftests_race(line: &str, outcome: &Outcome) -> bool {
+    let is_rejected = outcome.stderr.contains("RDMA_CM_EVENT_REJECTED; error: 8.");
+    line.contains(" -R") && is_rejected && !outcome.status.success()
 }
 
 /// These programs exit with 0 after some failures too.
