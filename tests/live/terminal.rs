@@ -85,7 +85,11 @@ fn it_explains_the_chosen_process_in_a_window_of_any_size() {
         terminal.resize(columns, rows);
     }
     terminal.resize(44, 4);
-    terminal.shows("NAME       SENT");
+    // Which other columns fit depends on how long the process ids are.
+    wait_until("the narrow table shows", || {
+        let screen = terminal.tmux(&["capture-pane", "-p"]);
+        screen.contains("NAME") && screen.contains("SENT") && !screen.contains("DEVICE")
+    });
     terminal.resize(120, 30);
     terminal.shows("has no receive posted");
     terminal.tmux(&["send-keys", "q"]);

@@ -45,4 +45,9 @@ int main(int, char **argv)
 	}
 	// Nobody leaves while another still writes to it.
 	farewell.run();
+	// gloo's thread posts another receive after it has woken ours, under a lock that making a buffer
+	// takes and a pair's destructor does not.
+	for (int peer = 0; peer < size; peer++)
+		if (peer != rank)
+			context->getPair(peer)->createSendBuffer(context->nextSlot(), data.data(), sizeof(int));
 }
