@@ -588,6 +588,8 @@ static void close_shop(void)
 	OK(ibv_destroy_qp(datagrams.qp) | ibv_destroy_qp(auditors[0].qp) | ibv_destroy_qp(auditors[1].qp));
 	OK(ibv_destroy_ah(ah) | ibv_destroy_srq(srq) | ibv_destroy_cq(cq) | ibv_dereg_mr(stock_mr));
 	OK(ibv_destroy_comp_channel(channel) | ibv_dealloc_pd(pd) | ibv_close_device(context));
+	/* Pages that came back while the library's thread was busy are a private mapping of its file. */
+	OK(munmap(stock, (STOCK + 1) * ROOM));
 	for (int i = 0; i < COUNT(graves); i++)
 		bury(NULL, 0);
 }
