@@ -4,6 +4,8 @@ use crate::capture::tshark;
 use crate::common::{Host, Run};
 use crate::{case, checked, command, converse, counter, serve};
 
+const ROUNDS: u64 = 10;
+
 /// Runs checked transfers with a fault at both ends, and gives how far a counter of each has moved.
 fn transfer(spec: &str, name: &str) -> [u64; 2] {
     let (hosts, options) = (Host::pair(), format!("--seed 1 --fault {spec}"));
@@ -12,7 +14,7 @@ fn transfer(spec: &str, name: &str) -> [u64; 2] {
     let before = hosts.each_ref().map(|host| counter(host, name));
     assert_eq!(before, [0, 0]);
     let server = serve(here, &options, &line("serve", 1));
-    command(there, &options, &line("call", 10)).succeeds();
+    command(there, &options, &line("call", ROUNDS)).succeeds();
     server.succeeds();
     hosts.each_ref().map(|host| counter(host, name))
 }
@@ -32,8 +34,9 @@ fn dropped_packets_leave_gaps_and_are_sent_again() {
 
 #[test]
 fn duplicates_are_counted_and_nothing_happens_twice() {
-    // A busy machine causes a few by itself.
-    assert!(transfer("duplicate", "port_rcv_duplicates")[0] > 300);
+    // Each round has four requests, and each request at least one packet.
+    let [duplicates, _] = transfer("duplicate", "port_rcv_duplicates");
+    assert!(duplicates >= 4 * ROUNDS, "{duplicates}");
 }
 
 #[test]
