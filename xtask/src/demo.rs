@@ -56,9 +56,8 @@ fn find_a_mistake(softverbs: &Path) -> Result<()> {
     let root = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
     let program = softverbs.with_file_name("stale");
     let mut cc = Command::new("cc");
-    cc.current_dir(root)
-        .args(["-g", "-isystem", "tests/include", "examples/stale.c", "-o"]);
-    tools::run(cc.arg(&program).arg("-l:libibverbs.so.1"))?;
+    cc.current_dir(root).args(["-g", "examples/stale.c", "-o"]);
+    tools::run(cc.arg(&program).arg("-libverbs"))?;
 
     let mut check = Command::new(softverbs);
     check

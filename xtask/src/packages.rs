@@ -24,7 +24,7 @@ const LIBRDMACM_DEV: Package = package("librdmacm-dev", "/usr/include/rdma/rdma_
 const PERFTEST: Package = package("perftest", "ib_send_lat");
 const UCX_UTILS: Package = package("ucx-utils", "ucx_perftest");
 
-pub const DEMO: &[Package] = &[IBVERBS_UTILS, PERFTEST];
+pub const DEMO: &[Package] = &[IBVERBS_UTILS, LIBIBVERBS_DEV, PERFTEST];
 pub const BENCH: &[Package] = &[
     LIBIBVERBS_DEV,
     LIBRDMACM_DEV,
