@@ -27,6 +27,10 @@ impl Counters {
             .zip(self.incidents)
     }
 
+    pub fn has_carried(&self) -> bool {
+        self.sent_packets > 0 || self.received_packets > 0
+    }
+
     /// Those of the process whose arena this is.
     pub fn of(arena: &Arena) -> Self {
         let incidents = &arena.header::<Header>().incidents;

@@ -33,6 +33,17 @@ fn sees(spec: &str, programs: (&str, &str), complaint: &str) {
 }
 
 #[test]
+fn traffic_counts_if_the_device_is_closed_before_the_command_looks() {
+    let (host, (server, client)) = (Host::isolated(), PINGPONG);
+    let server = softverbs(&host, &format!("run -- {server}")).start();
+    server.wait_until_listening();
+    let mut run = softverbs(&host, "run --require traffic -- sh -c");
+    run.arg(format!("kill -STOP $PPID; {client}; kill -CONT $PPID"));
+    run.succeeds();
+    server.succeeds();
+}
+
+#[test]
 fn a_call_fails() {
     sees("call=ibv_reg_mr", PINGPONG, "Couldn't register MR");
     sees("call=ibv_post_send,nth=9", PINGPONG, "Couldn't post send");

@@ -180,6 +180,7 @@ impl Adapter {
     }
 
     pub(super) fn note_stop(&self, device: &Device) {
+        self.injector.job.take_leave(&device.arena);
         self.change_faults(|state| {
             // Another thread may have opened it again already.
             if std::ptr::eq(state.running.device.as_ptr(), device) {

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::Errno;
 
+use crate::device::counters::Counters;
 use crate::model::injection::Injection;
 use crate::os::arena::Arena;
 use crate::os::socket::{Connection, Name};
@@ -24,6 +25,7 @@ pub enum News {
     Armed = 1,
     Fired,
     Opened,
+    Carried,
 }
 
 #[derive(Debug)]
@@ -44,6 +46,13 @@ impl Job {
 
     pub fn show(&self, arena: &Arena) {
         self.send(News::Opened, "", &[arena.file().as_fd()]);
+    }
+
+    /// Closing a device wipes its counters, perhaps before the command has looked at them.
+    pub fn take_leave(&self, arena: &Arena) {
+        if !self.0.is_empty() && Counters::of(arena).has_carried() {
+            self.send(News::Carried, "", &[]);
+        }
     }
 
     /// News that is lost can only leave a requirement unmet.

@@ -70,6 +70,7 @@ impl Tally {
                 match str::from_utf8(text).ok().and_then(|text| text.parse().ok()) {
                     Some(injection) if *news == News::Armed as u8 => self.add_armed(injection),
                     Some(injection) => _ = self.fired.insert(injection.fingerprint()),
+                    None if *news == News::Carried as u8 => self.has_carried = true,
                     None => self.has_opened |= *news == News::Opened as u8,
                 }
                 let arenas = files
@@ -90,10 +91,7 @@ impl Tally {
         let is_final = header.pulse.has_stopped();
         std::sync::atomic::fence(Acquire);
         self.fired.extend(header.traps.sprung());
-        self.has_carried = self.has_carried || {
-            let counters = Counters::of(&arena);
-            counters.sent_packets > 0 || counters.received_packets > 0
-        };
+        self.has_carried = self.has_carried || Counters::of(&arena).has_carried();
         if !is_final {
             self.arenas.push(arena);
         }
