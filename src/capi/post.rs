@@ -48,12 +48,15 @@ pub unsafe fn inline<'a>(address: u64, len: u32) -> Result<Span<'a, false>> {
     Ok(unsafe { Span::new(address, len) })
 }
 
-/// Offers the commonest requests to [`Poster::post_express`].
+/// Offers the commonest requests to `post`, which is [`Qp::post_express`] or a poster's equal.
 ///
 /// # Safety
 /// As for [`post_send`].
 #[inline(always)]
-unsafe fn post_express(poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> Option<()> {
+unsafe fn post_express(
+    wr: *const ibv_send_wr,
+    post: impl FnOnce(&SendRequest, Piece<'_>) -> Option<()>,
+) -> Option<()> {
     // SAFETY: the caller's promise.
     unsafe {
         // A request that moves no bytes need not have a valid list.
@@ -81,7 +84,7 @@ unsafe fn post_express(poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> Optio
             IBV_WR_SEND_WITH_IMM => Notice::Immediate((*wr).imm_data),
             IBV_WR_RDMA_WRITE => {
                 let to = remote(wr);
-                return poster.post_express(
+                return post(
                     &request(Operation::Write {
                         to,
                         immediate: None,
@@ -91,7 +94,7 @@ unsafe fn post_express(poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> Optio
             }
             _ => return None,
         };
-        poster.post_express(&request(Operation::Send(notice)), piece)
+        post(&request(Operation::Send(notice)), piece)
     }
 }
 
@@ -196,7 +199,41 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
     }
 }
 
+/// # Safety
+/// As for [`post_send`].
+#[inline(always)]
+unsafe fn post_alone(qp: &Qp, wr: *const ibv_send_wr) -> Option<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        post_express(
+            wr,
+            #[inline(always)]
+            |request, piece| qp.post_express(request, piece),
+        )
+    }
+}
+
 /// Posts the list from `*at` on, and leaves `at` at the request that fails.
+///
+/// # Safety
+/// The list is valid.
+#[inline(never)]
+unsafe fn post_sends(qp: &Qp, at: &mut *mut ibv_send_wr) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (mut poster, is_list) = (qp.poster(), !(**at).next.is_null());
+        while !at.is_null() {
+            let offer = |request: &_, piece: Piece<'_>| poster.post_express(request, piece);
+            if !is_list || post_express(*at, offer).is_none() {
+                post_send(qp, &mut poster, *at)?;
+            }
+            *at = (**at).next;
+        }
+    }
+    Ok(())
+}
+
+/// As [`post_sends`].
 ///
 /// # Safety
 /// The list is valid.
@@ -257,14 +294,10 @@ slots!(
         unsafe {
             from_first(Handle::of(qp), wr, bad, |at| {
                 let qp = admit::<QueuePair>(qp, const { Call::of("ibv_post_send") })?.pair()?;
-                let mut poster = qp.poster();
-                while !at.is_null() {
-                    if post_express(&mut poster, *at).is_none() {
-                        post_send(qp, &mut poster, *at)?;
-                    }
-                    *at = (**at).next;
+                if (**at).next.is_null() && post_alone(qp, *at).is_some() {
+                    return Ok(());
                 }
-                Ok(())
+                post_sends(qp, at)
             })
         }
     }

@@ -97,6 +97,8 @@ pub(super) struct Member {
     /// The protection domain of its receive buffers.
     pub pd: u32,
     pub retired: Placed<Retired>,
+    /// Whether it is an SRQ, whose slots come back from elsewhere too.
+    pub is_shared: bool,
 }
 
 #[derive(Debug)]
@@ -577,7 +579,12 @@ impl State {
 impl Member {
     #[inline(always)]
     fn retire(&self, slots: u32) {
-        self.retired.fetch_add(slots, Release);
+        if self.is_shared {
+            self.retired.fetch_add(slots, Release);
+        } else {
+            let before = self.retired.load(Relaxed);
+            self.retired.store(before.wrapping_add(slots), Release);
+        }
     }
 }
 
@@ -627,9 +634,7 @@ impl Membership {
         kept.retain(|kept| {
             let is_ours = kept.member == self.member;
             if is_ours {
-                members[kept.member as usize]
-                    .retired
-                    .fetch_add(kept.slots, Release);
+                members[kept.member as usize].retire(kept.slots);
             }
             !is_ours
         });

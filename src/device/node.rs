@@ -24,11 +24,11 @@ use crate::model::{Block, Limits, Profile, Qpn, Refusal, Result};
 use crate::os::arena::{Arena, Line};
 use crate::os::heap::Heap;
 use crate::os::holder::{Held, Holder, Identity, Lock};
-use crate::os::lock;
 use crate::os::log::{self, Log};
 use crate::os::memory::{Door, Memory};
 use crate::os::socket::Files;
 use crate::os::wait::Backoff;
+use crate::os::{fence, lock};
 
 /// How long a call waits for another process before it says so.
 const LONG_WAIT: Duration = Duration::from_secs(1);
@@ -91,6 +91,7 @@ impl Device {
         arena.header::<Header>().version.store(VERSION, Release);
         let about = &arena.header::<Header>().about;
         about.publish(identity.holder(), adapter.name(), &adapter.settings.fabric);
+        fence::prepare();
         let engine = Engine::start(Arc::clone(&arena))?;
         let meter = Meter::start(&engine, Arc::clone(&arena), &adapter)?;
         let limits = adapter.limits;

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use super::access::Scope;
 use super::life::{Claim, Life};
-use super::shared::keys::{ALL_KEYS, KeySlot};
+use super::shared::keys::KeySlot;
+use super::shared::pins::Use;
 use super::stale::Holes;
 use super::{Context, Device, Pd};
 use crate::model::profile::require;
@@ -56,25 +57,25 @@ impl KeyEntry {
 
     /// Makes the key invalid, and waits for the uses that had begun.
     pub fn withdraw(&self, device: &Device) {
-        let (host, id) = (device.host(), self.key.id());
         self.slot().withdraw();
-        for begun in host
-            .header()
-            .pins
-            .uses(|pinned| pinned == id || pinned == ALL_KEYS)
-        {
-            device.wait_for("deregistration", || {
-                begun
-                    .holder(&host)
-                    .map_or(Ok(()), |holder| Err(Some(holder)))
-            });
-        }
+        let pins = &device.host().header().pins;
+        device.outlast("deregistration", pins.uses_of(self.key.id()));
     }
 
     pub fn release(self, device: &Device) {
         self.withdraw(device);
         device.host().header().keys.remove(self.key.id());
         lock(&device.keys.0).push_back(self.extent);
+    }
+}
+
+impl Device {
+    /// Waits for each of `uses` to end.
+    fn outlast<'a>(&self, what: &'static str, uses: impl Iterator<Item = Use<'a>>) {
+        for begun in uses {
+            let holder = || begun.holder(&self.host());
+            self.wait_for(what, || holder().map_or(Ok(()), |holder| Err(Some(holder))));
+        }
     }
 }
 
@@ -85,6 +86,7 @@ impl Tenant for Device {
             .map(|take| self.wait_for("fork", take))
             .collect();
         host.key_slots().for_each(KeySlot::unshare);
+        self.outlast("fork", host.header().pins.leased_uses());
         meanwhile();
     }
 }

@@ -80,6 +80,7 @@ impl Srq {
                         qp: None,
                         pd: pd.number,
                         retired: srq.queue.retired.clone(),
+                        is_shared: true,
                     });
                     let number = device.block().qpn(index);
                     let resources = Resources {

@@ -313,7 +313,7 @@ impl<T: ?Sized> Mapped<T> {
         })
     }
 
-    pub fn arena(&self) -> &Arena {
+    pub fn arena(&self) -> &Arc<Arena> {
         &self.arena
     }
 

@@ -7,6 +7,7 @@ pub mod arena;
 pub mod bell;
 pub mod exit;
 mod fd;
+pub mod fence;
 pub mod heap;
 pub mod holder;
 pub mod inspect;

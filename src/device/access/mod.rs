@@ -13,7 +13,7 @@ use arrayvec::ArrayVec;
 
 pub use self::pass::{Buffer, LocalPass, Pass, RemotePass};
 use super::shared::Host;
-use super::shared::keys::{ALL_KEYS, Pin};
+use super::shared::pins::{ALL_KEYS, Pin};
 use crate::model::{
     Access, Backing, Fault, KeyFault, KeyProblem, KeyUse, MAX_SGE, Qpn, Refusal, Remote, Sge, Side,
 };

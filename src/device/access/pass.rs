@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use super::Scope;
 use crate::device::shared::Host;
-use crate::device::shared::keys::{ALL_KEYS, KeySlot, Peg, Pin};
+use crate::device::shared::keys::KeySlot;
+use crate::device::shared::pins::{ALL_KEYS, Lease, Peg, Pin};
 use crate::model::{Access, Backing, Key, KeyUse, Remote, Sge};
 use crate::os::arena::{Arena, Mapped, prefetch_to_write};
 use crate::os::memory::{Memory, Protection};
@@ -48,18 +49,21 @@ impl<const IN_VIEW: bool> Pass<IN_VIEW> {
         host: impl FnOnce() -> Host<'a>,
         wanted: impl Fn() -> KeyUse,
     ) -> Option<u64> {
-        let KeyUse {
-            key,
-            pd,
-            address,
-            len,
-            ..
-        } = wanted();
-        if key != self.key || pd != self.pd || self.slot.edition() != self.edition {
+        if !self.is_for(&wanted()) {
             self.renew(host(), wanted())?;
         }
-        let offset = address.wrapping_sub(self.start);
-        (offset < self.len && u64::from(len).wrapping_sub(1) < self.len - offset)
+        self.locate(&wanted())
+    }
+
+    #[inline(always)]
+    fn is_for(&self, wanted: &KeyUse) -> bool {
+        wanted.key == self.key && wanted.pd == self.pd && self.slot.edition() == self.edition
+    }
+
+    #[inline(always)]
+    fn locate(&self, wanted: &KeyUse) -> Option<u64> {
+        let offset = wanted.address.wrapping_sub(self.start);
+        (offset < self.len && u64::from(wanted.len).wrapping_sub(1) < self.len - offset)
             .then(|| self.address + offset)
     }
 
@@ -91,17 +95,29 @@ impl<const IN_VIEW: bool> Pass<IN_VIEW> {
 
 /// For this process's own buffers: to read them, or if `W` to write them.
 pub struct LocalPass<const W: bool> {
-    peg: Peg,
+    lease: Option<Lease>,
     pass: Pass,
+    peg: Peg,
+    /// Of the peg.
+    uses: u32,
 }
 
 impl<const W: bool> LocalPass<W> {
+    /// It asks for a lease after so many uses. Leases are few, and make each deregistration dearer.
+    const BUSY: u32 = if cfg!(test) { 1 } else { 256 };
+    const NEEDS: Access = match W {
+        true => Access::LOCAL_WRITE,
+        false => Access::empty(),
+    };
+
     /// `host` is this process, and `arena` its arena.
     pub fn new(host: Host<'_>, arena: &Arc<Arena>) -> Self {
         assert!(host.memory.is_own() && std::ptr::eq(host.arena, &**arena));
         Self {
-            peg: Peg::new(host, arena),
+            lease: None,
             pass: Pass::new(arena),
+            peg: Peg::new(host, arena),
+            uses: 0,
         }
     }
 
@@ -109,21 +125,28 @@ impl<const W: bool> LocalPass<W> {
     #[inline(always)]
     pub fn open<'a>(
         &mut self,
-        host: impl FnOnce() -> Host<'a>,
+        host: impl Fn() -> Host<'a>,
         scope: Scope,
         sge: Sge,
     ) -> Option<Buffer<'_, W>> {
-        let pin = self.peg.pin(ALL_KEYS)?;
-        let needs = if W {
-            Access::LOCAL_WRITE
-        } else {
-            Access::empty()
+        let wanted = || scope.local(sge, Self::NEEDS);
+        if self.lease.is_none() {
+            self.uses = self.uses.wrapping_add(1);
+            if self.uses.is_multiple_of(Self::BUSY) {
+                self.lease = Lease::new(host(), self.pass.slot.arena());
+            }
+        }
+        let leased = self.lease.as_mut().map(Lease::pin);
+        let pin = match leased.filter(|_| self.pass.is_for(&wanted())) {
+            Some(pin) => pin,
+            None => self.peg.pin(ALL_KEYS).filter(|_| {
+                self.pass.is_for(&wanted()) || self.pass.renew(host(), wanted()).is_some()
+            })?,
         };
-        let address = self.pass.admit(host, || scope.local(sge, needs))?;
         Some(Buffer {
             // SAFETY: the key was checked in our own arena for this range and this direction, and the
             // span is only lent out for as long as the pin lasts.
-            span: unsafe { Span::new(address, sge.length) },
+            span: unsafe { Span::new(self.pass.locate(&wanted())?, sge.length) },
             _pin: Some(pin),
         })
     }

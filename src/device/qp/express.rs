@@ -6,10 +6,14 @@ use std::fmt;
 use super::send_queue::SendQueue;
 use super::{Payload, Qp};
 use crate::device::access::{Buffer, LocalPass};
+use crate::device::pacing;
 use crate::device::responder::PARCEL_LIMIT;
 use crate::device::shared::shortcut::{Label, Shortcut};
-use crate::model::{Notice, Operation, QpType, SendFlags, SendRequest, Sge};
+use crate::model::{
+    Notice, Operation, QpAttributes, QpState, QpType, SendFlags, SendRequest, Sge, Status,
+};
 use crate::os::span::Span;
+use crate::os::trace;
 
 /// The bytes of a request that has them in one place.
 #[derive(Clone, Copy, Debug)]
@@ -93,29 +97,55 @@ impl Qp {
         }))
     }
 
-    /// As [`Shortcut::prepare`].
+    /// Posts one request and carries it out whole, or does nothing.
     #[inline(always)]
-    pub(super) fn prepare_express(&self, sends: &SendQueue, operation: Operation) -> Option<()> {
-        sends
-            .express
-            .as_ref()
-            .map(|express| express.shortcut.prepare(operation))
+    pub fn post_express(&self, request: &SendRequest, piece: Piece<'_>) -> Option<()> {
+        self.run_express(&mut self.sends.lock(), request, piece)
+            .inspect(|()| pacing::sent())
     }
 
-    /// Carries the request out whole, or does nothing.
     #[inline(always)]
-    pub(super) fn attempt_express(
+    pub(super) fn run_express(
         &self,
         sends: &mut SendQueue,
         request: &SendRequest,
         piece: Piece<'_>,
     ) -> Option<()> {
-        let (device, attributes) = (&*self.device, &sends.attributes);
-        let Express {
-            shortcut,
-            source,
-            longest,
-        } = sends.express.as_deref_mut()?;
+        let express = sends.express.as_deref_mut()?;
+        express.shortcut.prepare(request.operation);
+        let (slot, len) = (self.slot(), piece.len());
+        let is_clear = (1..=express.longest).contains(&len)
+            && slot.is_in(QpState::Rts)
+            && sends.waiting.is_empty()
+            && self.slots_used(&slot.sent) < self.capacities.sends
+            && !request.flags.contains(SendFlags::FENCE)
+            && self.device.adapter.detours.get().is_empty()
+            && !trace::is_on();
+        is_clear.then_some(())?;
+        if self.is_signaled(request) {
+            self.send_cq.catch_up();
+        }
+        self.attempt_express(express, &sends.attributes, request, piece)?;
+        slot.sent.posted.increment();
+        sends.was_starved = false;
+        sends.count_sent(&slot.sent, sends.attributes.path_mtu.packets(len), len);
+        if let Some((completion, slots)) = self.conclude(&slot.sent, request, Status::Success, len)
+        {
+            self.send_cq.complete(completion, slots);
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn attempt_express(
+        &self,
+        Express {
+            shortcut, source, ..
+        }: &mut Express,
+        attributes: &QpAttributes,
+        request: &SendRequest,
+        piece: Piece<'_>,
+    ) -> Option<()> {
         let label = |immediate| Label {
             psn: attributes.sq_psn,
             packets: attributes.path_mtu.packets(piece.len()),
@@ -123,20 +153,14 @@ impl Qp {
             immediate,
             is_solicited: request.flags.contains(SendFlags::SOLICITED),
         };
-        if !(1..=*longest).contains(&piece.len()) {
-            return None;
-        }
-        if self.is_signaled(request) {
-            self.send_cq.catch_up();
-        }
         let buffer = match piece {
             Piece::Inline(bytes) if bytes.len() <= self.capacities.inline as usize => {
                 Buffer::unregistered(bytes)
             }
             Piece::Inline(_) => return None,
-            Piece::Registered(sge) => source.open(|| device.host(), self.scope(), sge)?,
+            Piece::Registered(sge) => source.open(|| self.device.host(), self.scope(), sge)?,
         };
-        let (me, bytes) = (&device.identity, buffer.span());
+        let (me, bytes) = (&self.device.identity, buffer.span());
         let immediate = match request.operation {
             Operation::Send(Notice::None) => None,
             Operation::Send(Notice::Immediate(immediate)) => Some(immediate),

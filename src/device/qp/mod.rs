@@ -156,10 +156,11 @@ impl Qp {
             .insert(&device.heap, &device.host().header().qps, |index, slot| {
                 let qpn = device.block().qpn(index);
                 let qp = Arc::new_cyclic(|this: &Weak<Self>| {
-                    let member = |retired: &Placed<Retired>| Member {
+                    let member = |retired: &Placed<Retired>, is_shared| Member {
                         qp: Some((qpn, this.clone())),
                         pd: receive_pd,
                         retired: retired.clone(),
+                        is_shared,
                     };
                     Self {
                         context: Arc::clone(context),
@@ -175,9 +176,9 @@ impl Qp {
                         moved_before: slot.get::<Slot>().bytes_moved(),
                         slot,
                         sends: Latch::new(SendQueue::new(device.shaker(Shaken::Qp(index)))),
-                        send_cq: options.send_cq.join(member(&sends_retired)),
+                        send_cq: options.send_cq.join(member(&sends_retired, false)),
                         receiving: receive_cq.map(|cq| Receiving {
-                            cq: cq.join(member(&queue.get().retired)),
+                            cq: cq.join(member(&queue.get().retired, srq.is_some())),
                             queue,
                         }),
                         sends_retired,

@@ -57,7 +57,7 @@ pub(super) struct SendQueue {
     /// The reads and atomics since the last poll or fence, and the retired count at that time.
     reads: (u8, u32),
     /// Whether the last message found no receive.
-    was_starved: bool,
+    pub was_starved: bool,
     has_announced_last_receive: bool,
     /// For waits on the QP's own lock.
     pub lock_backoff: Backoff,
@@ -72,7 +72,7 @@ impl SendQueue {
     }
 
     #[inline(always)]
-    fn count_sent(&mut self, sent: &Sent, packets: u32, len: u32) {
+    pub fn count_sent(&mut self, sent: &Sent, packets: u32, len: u32) {
         self.attributes.sq_psn = self.attributes.sq_psn.after(packets);
         sent.add(len, packets);
     }
@@ -149,25 +149,7 @@ impl Poster<'_> {
     /// Posts the request and carries it out whole, or does nothing.
     #[inline(always)]
     pub fn post_express(&mut self, request: &SendRequest, piece: Piece<'_>) -> Option<()> {
-        let (qp, sends) = (self.qp, &mut *self.sends);
-        qp.prepare_express(sends, request.operation)?;
-        let slot = qp.slot();
-        let is_clear = slot.is_in(QpState::Rts)
-            && sends.waiting.is_empty()
-            && qp.slots_used(&slot.sent) < qp.capacities.sends
-            && !request.flags.contains(SendFlags::FENCE)
-            && qp.device.adapter.detours.get().is_empty()
-            && !trace::is_on();
-        is_clear.then_some(())?;
-        qp.attempt_express(sends, request, piece)?;
-        let (sent, len) = (&slot.sent, piece.len());
-        sent.posted.increment();
-        sends.was_starved = false;
-        sends.count_sent(sent, sends.attributes.path_mtu.packets(len), len);
-        if let Some((completion, slots)) = qp.conclude(sent, request, Status::Success, len) {
-            qp.send_cq.complete(completion, slots);
-        }
-        Some(())
+        self.qp.run_express(&mut self.sends, request, piece)
     }
 
     #[inline]
@@ -228,7 +210,7 @@ impl Qp {
 
     /// The slots that wait for a completion to be polled.
     #[inline(always)]
-    fn slots_used(&self, sent: &Sent) -> u32 {
+    pub(super) fn slots_used(&self, sent: &Sent) -> u32 {
         sent.posted
             .get()
             .wrapping_sub(self.sends_retired.load(Acquire))
@@ -467,7 +449,7 @@ impl Qp {
 
     /// The completion of a request that has ended, if it gets one, with the slots that it gives back.
     #[inline(always)]
-    fn conclude(
+    pub(super) fn conclude(
         &self,
         sent: &Sent,
         request: &SendRequest,

@@ -1,19 +1,14 @@
-//! The key table, and the pins by which a deregistration waits for those who use a key.
-//!
-//! A user pins the key, then looks it up. The owner withdraws the key, then looks at the pins. Both
-//! are sequentially consistent, so one of them sees the other.
+//! The key table. What is read from it holds for as long as the key is [pinned](super::pins).
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use zerocopy::FromBytes;
 
-use super::{Header, Host, pack, unpack};
-use crate::model::{Access, Backing, Key, KeyFault, KeyProblem, KeyUse, Qpn, Refusal, Region};
-use crate::os::arena::{Apart, Arena, Line, Mapped};
-use crate::os::holder::Holder;
+use super::{Host, pack, unpack};
+use crate::model::{Access, Backing, Key, KeyFault, KeyProblem, KeyUse, Qpn, Region};
+use crate::os::arena::Line;
 use crate::os::sharing::Sharing;
 
 /// The line of each key's [`KeySlot`], by the low bits of its id.
@@ -169,21 +164,6 @@ impl<'a> Host<'a> {
         cells.filter_map(move |cell| self.arena.get(cell.load(Acquire)))
     }
 
-    /// For each cell, an attempt to pin in it, which fails with its holder. Whoever has them all has
-    /// every region to itself.
-    pub fn every_pin(
-        self,
-    ) -> impl Iterator<Item = impl FnMut() -> Result<Pin<'a>, Option<Holder>>> {
-        let (pins, word) = (&self.header().pins, pack(ALL_KEYS, self.me.holder().0));
-        pins.own.iter().chain(&pins.others).map(move |cell| {
-            move || {
-                cell.reap(&self);
-                let holder = || Some(Holder(unpack(cell.word.load(Relaxed)).1));
-                cell.claim(word).ok_or_else(holder)
-            }
-        })
-    }
-
     /// Checks an access. The answer holds for as long as the key is pinned.
     #[inline(always)]
     pub fn check_key(&self, wanted: &KeyUse) -> Result<Backing, KeyFault> {
@@ -195,147 +175,4 @@ impl<'a> Host<'a> {
             .and_then(|region| region.check(wanted))
             .map_err(|problem| wanted.fault(problem))
     }
-
-    /// Announces that this thread is using the key `id`.
-    #[inline(always)]
-    pub fn pin(&self, id: u32) -> Result<Pin<'a>, Refusal> {
-        let (half, word) = (self.half(self.header()), pack(id, self.me.holder().0));
-        half[self.usual_cell()]
-            .claim(word)
-            .or_else(|| self.pin_elsewhere(half, word))
-            .ok_or(Refusal::Busy)
-    }
-
-    /// The owner's threads and the others keep to their own halves, so that a stopped peer can never
-    /// hold up a poll.
-    #[inline(always)]
-    fn half<'h>(&self, header: &'h Header) -> &'h [Apart<PinCell>; HALF] {
-        match self.memory.is_own() {
-            true => &header.pins.own,
-            false => &header.pins.others,
-        }
-    }
-
-    #[inline(always)]
-    fn usual_cell(&self) -> usize {
-        (thread_number() * 7 + usize::from(self.me.holder().block().0)) % HALF
-    }
-
-    #[cold]
-    fn pin_elsewhere(&self, half: &'a [Apart<PinCell>], word: u64) -> Option<Pin<'a>> {
-        let mut freed = half.iter().filter(|cell| cell.reap(self));
-        half.iter()
-            .find_map(|cell| cell.claim(word))
-            .or_else(|| freed.find_map(|cell| cell.claim(word)))
-    }
-}
-
-/// The cell in which one thread usually pins, looked up once.
-pub struct Peg {
-    cell: Mapped<PinCell>,
-    holder: Holder,
-}
-
-impl Peg {
-    /// `arena` is that of `host`.
-    pub fn new(host: Host<'_>, arena: &Arc<Arena>) -> Self {
-        Self {
-            cell: Mapped::new(arena, |arena| {
-                &*host.half(arena.header())[host.usual_cell()]
-            }),
-            holder: host.me.holder(),
-        }
-    }
-
-    /// As [`Host::pin`], unless another thread has the cell.
-    #[inline(always)]
-    pub fn pin(&self, id: u32) -> Option<Pin<'_>> {
-        self.cell.claim(pack(id, self.holder.0))
-    }
-}
-
-/// The id that pins every key.
-pub const ALL_KEYS: u32 = u32::MAX;
-
-const HALF: usize = 64;
-
-#[derive(FromBytes)]
-#[repr(C)]
-pub struct Pins {
-    own: [Apart<PinCell>; HALF],
-    others: [Apart<PinCell>; HALF],
-}
-
-#[derive(FromBytes)]
-#[repr(C)]
-struct PinCell {
-    /// The key's id and the holder, or 0.
-    word: AtomicU64,
-    /// Counts releases, so that a waiter can tell one use from the next.
-    turns: AtomicU32,
-}
-
-impl PinCell {
-    #[inline]
-    fn claim(&self, word: u64) -> Option<Pin<'_>> {
-        self.word
-            .compare_exchange(0, word, SeqCst, Relaxed)
-            .ok()
-            .map(|_| Pin(self))
-    }
-
-    /// Frees the cell if its holder has died. Says whether it is free.
-    fn reap(&self, host: &Host<'_>) -> bool {
-        let word = self.word.load(SeqCst);
-        word == 0
-            || host.me.is_dead(Holder(unpack(word).1))
-                && self.word.compare_exchange(word, 0, SeqCst, Relaxed).is_ok()
-    }
-}
-
-/// A use of a key that began before it was withdrawn.
-pub struct Use<'a> {
-    cell: &'a PinCell,
-    word: u64,
-    turns: u32,
-}
-
-impl Use<'_> {
-    /// The process that it still waits for.
-    pub fn holder(&self, host: &Host<'_>) -> Option<Holder> {
-        let goes_on = self.cell.word.load(Acquire) == self.word
-            && self.cell.turns.load(Acquire) == self.turns;
-        (goes_on && !self.cell.reap(host)).then(|| Holder(unpack(self.word).1))
-    }
-}
-
-impl Pins {
-    /// The current pins whose id `matches`.
-    pub fn uses(&self, matches: impl Fn(u32) -> bool) -> impl Iterator<Item = Use<'_>> {
-        self.own.iter().chain(&self.others).filter_map(move |cell| {
-            let (word, turns) = (cell.word.load(SeqCst), cell.turns.load(Acquire));
-            (word != 0 && matches(unpack(word).0)).then_some(Use { cell, word, turns })
-        })
-    }
-}
-
-/// Keeps a key's memory registered.
-pub struct Pin<'a>(&'a PinCell);
-
-impl Drop for Pin<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.0
-            .turns
-            .store(self.0.turns.load(Relaxed).wrapping_add(1), Release);
-        self.0.word.store(0, Release);
-    }
-}
-
-/// A small number that differs between threads, so that each has a pin's cache line to itself.
-#[inline]
-fn thread_number() -> usize {
-    static NEXT: AtomicU32 = AtomicU32::new(0);
-    thread_local!(static NUMBER: u32 = NEXT.fetch_add(1, Relaxed));
-    NUMBER.with(|number| *number as usize)
 }

@@ -10,6 +10,7 @@ pub mod keys;
 pub mod lane;
 #[cfg(test)]
 mod models;
+pub mod pins;
 pub mod receives;
 pub mod shortcut;
 pub mod slot;
@@ -37,7 +38,7 @@ pub const VERSION: u32 = 1;
 pub struct Header {
     pub version: AtomicU32,
     pub pulse: Pulse,
-    pub pins: keys::Pins,
+    pub pins: pins::Pins,
     /// Every atomic operation takes the lock that its address picks.
     pub atomics: [Apart<Lock>; 64],
     pub groups: groups::Groups,

@@ -201,7 +201,7 @@ impl Rig {
     fn deregister(&self) {
         let host = self.host(OWNER);
         self.key.get::<KeySlot>().withdraw();
-        for begun in host.header().pins.uses(|_| true) {
+        for begun in host.header().pins.uses_of(KEY.id()) {
             while begun.holder(&host).is_some() {
                 yield_now();
             }
