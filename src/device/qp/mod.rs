@@ -1,13 +1,14 @@
 //! Queue pairs: their making, their receive side and their end.
 //!
-//! [`modify`] has the state changes, [`send_queue`] the order of requests, [`retry`] their timers, and
-//! [`connected`] and [`unconnected`] one attempt at a request. On the wire, [`wired`] takes the
-//! place of the retries and of [`connected`].
+//! [`modify`] has the state changes, [`poster`] the checks of a post, [`send_queue`] the order of
+//! requests, [`retry`] their timers, and [`connected`] and [`unconnected`] one attempt at a request.
+//! On the wire, [`wired`] takes the place of the retries and of [`connected`].
 
 mod captured;
 mod connected;
 mod express;
 mod modify;
+mod poster;
 mod published;
 mod retry;
 mod send_queue;
@@ -21,7 +22,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 pub use express::Piece;
 pub use modify::QpStatus;
-pub use send_queue::Poster;
+pub use poster::Poster;
 pub use work::Payload;
 
 use self::send_queue::SendQueue;

@@ -5,36 +5,35 @@
 //! the ring moves behind the private ones before a new request starts or an error is added. So the
 //! program sees one queue, in the order in which things happened.
 
+mod member;
+mod poll;
+
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicU64, fence};
 use std::time::Instant;
 
 use slab::Slab;
 
-use super::access::{LocalPass, Scope};
+pub use self::member::Retired;
+pub(super) use self::member::{Member, Membership};
+use super::access::LocalPass;
 use super::events::EventSource;
 use super::life::{Claim, Life};
-use super::pacing;
 use super::shared::Host;
-use super::shared::completions::{Arm, Completions, Entry, Layout, Parcel, Ring};
-use super::{Channel, Context, Device, Pd, Qp};
+use super::shared::completions::{Arm, Completions, Entry, Layout, Ring};
+use super::{Channel, Context, Device, Pd};
 use crate::model::shake::{Shaken, Shaker};
 use crate::model::trace::{Backlog, Event, Handle};
-use crate::model::{Completion, Error, EventKind, Qpn, Refusal, Result, Status};
-use crate::os::arena::Apart;
-use crate::os::heap::{Extent, Placed};
+use crate::model::{Completion, Error, EventKind, Result, Status};
+use crate::os::heap::Extent;
 use crate::os::latch::{Guard, Latch};
-use crate::os::span::Span;
 use crate::os::wait::Backoff;
 use crate::os::{clock, log, trace};
 
 /// The room for the messages that ride with a CQ's completions.
 const PARCEL_BYTES: usize = 256 << 10;
-
-/// How many of a work queue's slots have been given back by polling. It wraps around.
-pub type Retired = Apart<AtomicU32>;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CqOptions<'a> {
@@ -87,18 +86,6 @@ enum Parcels {
     Scatter,
     /// For a teardown, before which programs often free the buffers that they will never look at.
     Park,
-}
-
-/// A work queue that completes here.
-#[derive(Debug)]
-pub(super) struct Member {
-    /// An XRC SRQ has none.
-    pub qp: Option<(Qpn, Weak<Qp>)>,
-    /// The protection domain of its receive buffers.
-    pub pd: u32,
-    pub retired: Placed<Retired>,
-    /// Whether it is an SRQ, whose slots come back from elsewhere too.
-    pub is_shared: bool,
 }
 
 #[derive(Debug)]
@@ -209,180 +196,6 @@ impl Cq {
 
     pub(super) fn channel(&self) -> Option<&Arc<Channel>> {
         self.channel.as_ref()
-    }
-
-    /// Hands at most `most` completions to `take`, and says how many.
-    #[inline(always)]
-    pub fn poll(&self, most: usize, take: impl FnMut(usize, &Completion)) -> usize {
-        pacing::poll(
-            #[inline(always)]
-            |turn| {
-                let wire = &self.device.wire;
-                if self.shared().has_any(self.host()) || wire.is_polled() && self.read_wire() {
-                    return self.poll_some(most, turn, take);
-                }
-                turn.found_nothing(wire.is_polled());
-                0
-            },
-        )
-    }
-
-    #[inline(never)]
-    fn read_wire(&self) -> bool {
-        self.device.wire.poll(&self.device) && self.shared().has_any(self.host())
-    }
-
-    #[inline(never)]
-    fn poll_some(
-        &self,
-        most: usize,
-        turn: pacing::Turn<'_>,
-        mut take: impl FnMut(usize, &Completion),
-    ) -> usize {
-        let mut guard = self.state.lock();
-        let state = &mut *guard;
-        let (mut count, head, is_stream) = (0, state.head, turn.is_stream());
-        let is_plain = state.shaker.is_none() && !trace::is_on();
-        while count < most {
-            if is_stream {
-                state.rings.ring().prefetch(state.head);
-            }
-            if is_plain && let Some(completion) = self.next_plain(state) {
-                take(count, &completion);
-            } else if (!state.kept.is_empty() || state.rings.ring().has(state.head))
-                && let Some(completion) = self.next(state)
-            {
-                take(count, &completion);
-            } else {
-                break;
-            }
-            count += 1;
-        }
-        let arrivals = state.head.wrapping_sub(head);
-        let is_drained = is_stream && arrivals > 0 && !state.rings.ring().has(state.head);
-        self.publish(guard);
-        turn.found(arrivals, is_drained);
-        count
-    }
-
-    /// As [`Cq::next`], for the two usual kinds: one of our own, or a short message for a QP.
-    #[inline(always)]
-    fn next_plain(&self, state: &mut State) -> Option<Completion> {
-        if !state.kept.is_empty() {
-            let kept = state.kept.pop_front_if(|kept| kept.parked.is_none())?;
-            state.retire(&kept);
-            return Some(kept.completion);
-        }
-        let short = self.shared().read_short(state.rings.ring(), state.head)?;
-        let member = state.members.get(short.member as usize)?;
-        let scope = Scope {
-            pd: member.pd,
-            qpn: member.qp.as_ref()?.0,
-        };
-        let buffer = state.pass.open(|| self.host(), scope, short.piece)?;
-        buffer.span().bytes().copy_from(Span::of_words(short.data));
-        member.retire(1);
-        state.head = state.head.wrapping_add(1);
-        Some(Completion {
-            qpn: scope.qpn,
-            ..short.completion
-        })
-    }
-
-    /// Takes the oldest completion, for the program.
-    #[inline(never)]
-    fn next(&self, state: &mut State) -> Option<Completion> {
-        let oldest = state.kept.pop_front();
-        let mut kept = oldest.or_else(|| self.next_arrival(state, Parcels::Scatter))?;
-        self.unpark(&state.members, &mut kept);
-        state.retire(&kept);
-        trace::emit(|| Event::Polled {
-            cq: Handle(self.source.tag()),
-            completion: kept.completion,
-        });
-        if let Some(shaker) = &mut state.shaker {
-            shaker.scramble(&mut kept.completion);
-        }
-        Some(kept.completion)
-    }
-
-    /// Takes the next entry of the shared ring.
-    #[inline(always)]
-    fn next_arrival(&self, state: &mut State, parcels: Parcels) -> Option<Kept> {
-        let arrival = self.shared().read(self.host(), state.head)?;
-        state.head = state.head.wrapping_add(1);
-        let (mut completion, mut parked) = (arrival.completion, None);
-        match state.members.get(arrival.member as usize) {
-            Some(member) => {
-                match member.qp {
-                    Some((qpn, _)) => completion.qpn = qpn,
-                    None => completion.source = Qpn::default(),
-                }
-                match parcels {
-                    Parcels::Scatter => self.scatter(arrival.parcel, member, &mut completion),
-                    Parcels::Park => parked = Some(arrival.parcel.copy()),
-                }
-            }
-            None => completion.status = Status::General,
-        }
-        self.shared().release(&arrival);
-        Some(Kept {
-            completion,
-            member: arrival.member,
-            slots: 1,
-            parked,
-        })
-    }
-
-    #[inline(always)]
-    fn unpark(&self, members: &Slab<Member>, kept: &mut Kept) {
-        if let Some(words) = kept.parked.take() {
-            self.scatter_parked(&words, &members[kept.member as usize], &mut kept.completion);
-        }
-    }
-
-    #[cold]
-    fn scatter_parked(&self, words: &[AtomicU64], member: &Member, completion: &mut Completion) {
-        self.scatter(Parcel(words), member, completion);
-    }
-
-    /// Puts a parcel's bytes in the receive buffer, or fails its completion.
-    #[inline(always)]
-    fn scatter(&self, parcel: Parcel<'_>, member: &Member, completion: &mut Completion) {
-        let scope = Scope {
-            pd: member.pd,
-            qpn: completion.qpn,
-        };
-        for (piece, words) in parcel {
-            loop {
-                let copied = self.host().with_piece::<true, _>(scope, piece, |buffer| {
-                    buffer.copy_from(Span::of_words(words));
-                    Ok(())
-                });
-                match copied {
-                    Ok(()) => break,
-                    // Only our own threads can hold the pins that we need.
-                    Err(Refusal::Busy) => std::thread::yield_now(),
-                    Err(refusal) => {
-                        completion.status = self.lost(refusal, scope.qpn);
-                        return;
-                    }
-                }
-            }
-        }
-    }
-
-    #[cold]
-    fn lost(&self, refusal: Refusal, qpn: Qpn) -> Status {
-        if let Refusal::Fault(fault) = refusal {
-            let text = format_args!(
-                "QP {qpn}: a receive's region was deregistered before its completion was polled: {fault}"
-            );
-            self.device
-                .log()
-                .warn(log::kind("deregistered before the poll"), text);
-        }
-        Status::LocalProtection
     }
 
     /// Moves all that the shared ring has to the private queue.
@@ -558,13 +371,6 @@ impl Cq {
         qps.iter()
             .for_each(|qp| qp.fail_fatally("its CQ has overrun"));
     }
-
-    pub(super) fn join(self: &Arc<Self>, member: Member) -> Membership {
-        Membership {
-            cq: Arc::clone(self),
-            member: self.state.lock().members.insert(member) as u32,
-        }
-    }
 }
 
 impl State {
@@ -573,76 +379,5 @@ impl State {
         if let Some(member) = self.members.get(kept.member as usize) {
             member.retire(kept.slots);
         }
-    }
-}
-
-impl Member {
-    #[inline(always)]
-    fn retire(&self, slots: u32) {
-        if self.is_shared {
-            self.retired.fetch_add(slots, Release);
-        } else {
-            let before = self.retired.load(Relaxed);
-            self.retired.store(before.wrapping_add(slots), Release);
-        }
-    }
-}
-
-/// A work queue's place in a CQ.
-#[derive(Debug)]
-pub(super) struct Membership {
-    pub cq: Arc<Cq>,
-    pub member: u32,
-}
-
-impl Membership {
-    pub fn line(&self) -> u32 {
-        self.cq.shared.line()
-    }
-
-    #[inline(always)]
-    pub fn catch_up(&self) {
-        self.cq.catch_up();
-    }
-
-    /// Adds a completion that gives `slots` of the work queue back when it is polled.
-    #[inline]
-    pub fn complete(&self, completion: Completion, slots: u32) {
-        self.cq.push(Kept {
-            completion,
-            member: self.member,
-            slots,
-            parked: None,
-        });
-    }
-
-    /// Puts every message that has arrived for the queue in its buffer, so that no later poll writes.
-    pub fn settle(&self) {
-        let mut state = self.cq.state.lock();
-        self.cq.absorb(&mut state, Parcels::Park);
-        let State { kept, members, .. } = &mut *state;
-        let ours = kept.iter_mut().filter(|kept| kept.member == self.member);
-        ours.for_each(|kept| self.cq.unpark(members, kept));
-        self.cq.publish(state);
-    }
-
-    /// Discards the queue's unpolled completions. Nobody may be adding any.
-    pub fn discard(&self) {
-        let mut state = self.cq.state.lock();
-        self.cq.absorb(&mut state, Parcels::Park);
-        let State { kept, members, .. } = &mut *state;
-        kept.retain(|kept| {
-            let is_ours = kept.member == self.member;
-            if is_ours {
-                members[kept.member as usize].retire(kept.slots);
-            }
-            !is_ours
-        });
-        self.cq.publish(state);
-    }
-
-    /// Ends it, after a [`Membership::discard`].
-    pub fn leave(&self) {
-        self.cq.state.lock().members.remove(self.member as usize);
     }
 }

@@ -1,23 +1,25 @@
-//! The ring in which responders publish receive completions, and the word that arms a CQ.
-//!
-//! A small message rides with its completion as a *parcel*: for each piece of the receive buffer,
-//! its address, length and key, then its bytes. The owner scatters it when it takes the completion.
+//! The ring in which responders publish receive completions.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+mod arming;
+mod parcels;
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 
 use zerocopy::FromBytes;
 
-use super::receives::{Record, Stage, load_sge, store_sge};
+pub use self::arming::Arm;
+use self::parcels::OUTSIDE;
+pub use self::parcels::Parcel;
+use super::receives::{Record, Stage, load_sge};
 use super::{Host, pack, unpack};
 use crate::device::fabric::Attend;
 use crate::model::{
     Completion, CompletionFlags, CompletionOpcode, Fault, Qpn, Refusal, Sge, Status,
 };
-use crate::os::arena::{Apart, LINE, Line, prefetch, prefetch_to_write};
+use crate::os::arena::{Apart, Line, prefetch, prefetch_to_write};
+use crate::os::clock;
 use crate::os::holder::Lock;
-use crate::os::span::{Source, Span};
-use crate::os::{bell, clock};
 
 /// A completion queue as responders see it.
 #[derive(FromBytes)]
@@ -130,9 +132,6 @@ pub(super) struct Place<'a> {
 /// How far ahead each side fetches entries while messages stream.
 const AHEAD: u32 = 4;
 
-/// The length of `Entry::parcel` that stands for a parcel in the ring.
-const OUTSIDE: u8 = 0xff;
-
 /// Where the parts of a CQ lie.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
@@ -150,13 +149,6 @@ impl Layout {
     pub fn entries_for(depth: u32) -> u32 {
         (depth + 2 * AHEAD).next_power_of_two()
     }
-}
-
-/// What makes an armed CQ fire. The greater includes the lesser.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arm {
-    Solicited = 1,
-    Any = 2,
 }
 
 impl Completions {
@@ -242,103 +234,6 @@ impl Completions {
         // The owner makes room, by dropping the oldest.
         host.ring(Attend::Cq(self.setup.index.load(Relaxed)));
         Refusal::Busy
-    }
-
-    /// As [`Completions::pack`], for bytes in one place that go to one place.
-    #[inline(always)]
-    pub(super) fn pack_one<'a>(
-        &self,
-        host: impl FnOnce() -> Host<'a>,
-        place: Place<'_>,
-        piece: Sge,
-        bytes: Span<'_, false>,
-    ) -> Option<u8> {
-        let [_, _, data @ ..] = &place.entry.parcel;
-        if bytes.len() > size_of_val(data) {
-            return self.pack_outside(host(), place, piece, bytes);
-        }
-        store_sge(place.entry.parcel.first_chunk()?, piece);
-        bytes.bytes().copy_to(Span::of_words(data));
-        Some(2 + bytes.len().div_ceil(8) as u8)
-    }
-
-    #[inline(never)]
-    fn pack_outside(
-        &self,
-        host: Host<'_>,
-        place: Place<'_>,
-        piece: Sge,
-        bytes: Span<'_, false>,
-    ) -> Option<u8> {
-        self.pack(host, place, std::iter::once(piece), bytes.bytes())
-            .ok()?
-    }
-
-    /// Packs `bytes` for the completion at `place`, to be scattered over `pieces`. Gives what
-    /// [`Completions::publish`] needs to know of it, or nothing if there is no room.
-    #[inline(always)]
-    pub(super) fn pack(
-        &self,
-        host: Host<'_>,
-        Place { entry, .. }: Place<'_>,
-        pieces: impl Iterator<Item = Sge> + Clone,
-        mut bytes: Source<'_>,
-    ) -> Result<Option<u8>, Refusal> {
-        let len: u32 = pieces
-            .clone()
-            .map(|piece| 2 + piece.length.div_ceil(8))
-            .sum();
-        let (mut words, marker) = match entry.parcel.get(..len as usize) {
-            Some(words) => (words, len as u8),
-            None => {
-                let Some(start) = self.reserve_parcel(len) else {
-                    return Ok(None);
-                };
-                entry.parcel[0].store(pack(start, len), Relaxed);
-                (self.parcel(host, start, len)?, OUTSIDE)
-            }
-        };
-        for piece in pieces {
-            let (header, data, rest) = split_piece(words, piece.length).ok_or(Fault::Damaged)?;
-            let (these, later) = bytes.split(piece.length as usize);
-            store_sge(header, piece);
-            these.copy_to(Span::of_words(data));
-            (words, bytes) = (rest, later);
-        }
-        Ok(Some(marker))
-    }
-
-    /// Each parcel starts a line, and none wraps around.
-    #[inline]
-    fn reserve_parcel(&self, len: u32) -> Option<u32> {
-        let (producer, size) = (&self.producer, self.setup.parcel_words.load(Relaxed));
-        let tail = producer.parcel_tail.load(Relaxed);
-        let before_end = size - (tail & size.checked_sub(1)?);
-        let start = if len <= before_end {
-            tail
-        } else {
-            tail.wrapping_add(before_end)
-        };
-        let end = start.wrapping_add(len.next_multiple_of(LINE as u32 / 8));
-        let fits = || end.wrapping_sub(producer.parcel_head.load(Relaxed)) <= size;
-        if !fits() {
-            producer
-                .parcel_head
-                .store(self.consumer.parcel_head.load(Acquire), Relaxed);
-        }
-        fits().then(|| {
-            producer.parcel_tail.store(end, Relaxed);
-            start
-        })
-    }
-
-    #[inline]
-    fn parcel<'a>(&self, host: Host<'a>, start: u32, len: u32) -> Result<&'a [AtomicU64], Refusal> {
-        let size = self.setup.parcel_words.load(Relaxed);
-        let ring: &[AtomicU64] = host.slice(self.setup.parcels.load(Relaxed), size as usize)?;
-        let start = (start & size.wrapping_sub(1)) as usize;
-        ring.get(start..start + len as usize)
-            .ok_or(Fault::Damaged.into())
     }
 
     #[inline(always)]
@@ -516,14 +411,6 @@ impl Completions {
         })
     }
 
-    /// Gives an arrival's place in the parcel ring back.
-    #[inline]
-    pub fn release(&self, arrival: &Arrival<'_>) {
-        if let Some(end) = arrival.end {
-            self.consumer.parcel_head.store(end, Release);
-        }
-    }
-
     /// Tells producers how far the owner has read, and how many completions it keeps privately.
     #[inline]
     pub fn set_consumed(&self, head: u32, kept: u32) {
@@ -548,54 +435,6 @@ impl Completions {
             host.ring(Attend::Cq(self.setup.index.load(Relaxed)));
         }
     }
-
-    pub fn arm(&self, arm: Arm) {
-        let widen = |word| {
-            let (armed, fired) = unpack(word);
-            Some(pack(armed.max(arm as u32), fired))
-        };
-        let _ = self.arm.fetch_update(Relaxed, Relaxed, widen);
-        // Pairs with the fence in `notify`: the next poll sees the entry, or its producer sees this.
-        fence(SeqCst);
-    }
-
-    /// Raises the completion event, if the CQ is armed for a completion that has just been added.
-    #[inline(always)]
-    pub fn notify<'a>(&self, host: impl FnOnce() -> Host<'a>, is_solicited: bool) {
-        let bell = self.setup.bell.load(Relaxed);
-        if bell != 0 {
-            self.fire(host(), bell, is_solicited);
-        }
-    }
-
-    #[inline(never)]
-    fn fire(&self, host: Host<'_>, bell: u64, is_solicited: bool) {
-        fence(SeqCst);
-        let least = if is_solicited {
-            Arm::Solicited
-        } else {
-            Arm::Any
-        };
-        let fire = |word| {
-            let (armed, fired) = unpack(word);
-            (armed >= least as u32).then(|| pack(0, fired.wrapping_add(1)))
-        };
-        if self.arm.fetch_update(Release, Relaxed, fire).is_ok() {
-            let index = self.setup.index.load(Relaxed);
-            if !bell::ring(host.me.sender(), bell, index) {
-                host.ring(Attend::CqEvent(index));
-            }
-        }
-    }
-
-    pub fn is_armed_for(&self, arm: Arm) -> bool {
-        unpack(self.arm.load(Relaxed)).0 >= arm as u32
-    }
-
-    /// How many completion events it has raised.
-    pub fn fired(&self) -> u32 {
-        unpack(self.arm.load(Acquire)).1
-    }
 }
 
 /// An entry that the owner has read.
@@ -612,40 +451,4 @@ pub struct Short<'a> {
     pub member: u32,
     pub piece: Sge,
     pub data: &'a [AtomicU64],
-}
-
-/// The pieces of a receive buffer, each with the words that hold its bytes.
-#[derive(Clone, Copy)]
-pub struct Parcel<'a>(pub &'a [AtomicU64]);
-
-impl Parcel<'_> {
-    pub fn copy(self) -> Box<[AtomicU64]> {
-        self.0
-            .iter()
-            .map(|word| word.load(Relaxed).into())
-            .collect()
-    }
-}
-
-impl<'a> Iterator for Parcel<'a> {
-    type Item = (Sge, &'a [AtomicU64]);
-
-    #[inline]
-    fn next(&mut self) -> Option<Self::Item> {
-        let piece = load_sge(self.0.first_chunk()?);
-        let (_, data, rest) = split_piece(self.0, piece.length)?;
-        self.0 = rest;
-        Some((piece, data))
-    }
-}
-
-/// The header and the data of a parcel's first piece, and the rest of the parcel.
-#[inline]
-fn split_piece(
-    words: &[AtomicU64],
-    len: u32,
-) -> Option<(&[AtomicU64; 2], &[AtomicU64], &[AtomicU64])> {
-    let (header, rest) = words.split_first_chunk()?;
-    let (data, rest) = rest.split_at_checked(len.div_ceil(8) as usize)?;
-    Some((header, data, rest))
 }
