@@ -129,24 +129,26 @@ impl<const W: bool> LocalPass<W> {
         scope: Scope,
         sge: Sge,
     ) -> Option<Buffer<'_, W>> {
-        let wanted = || scope.local(sge, Self::NEEDS);
         if self.lease.is_none() {
             self.uses = self.uses.wrapping_add(1);
             if self.uses.is_multiple_of(Self::BUSY) {
                 self.lease = Lease::new(host(), self.pass.slot.arena());
             }
         }
-        let leased = self.lease.as_mut().map(Lease::pin);
-        let pin = match leased.filter(|_| self.pass.is_for(&wanted())) {
-            Some(pin) => pin,
-            None => self.peg.pin(ALL_KEYS).filter(|_| {
-                self.pass.is_for(&wanted()) || self.pass.renew(host(), wanted()).is_some()
-            })?,
+        let wanted = || scope.local(sge, Self::NEEDS);
+        let (pin, address) = 'pinned: {
+            if let Some(lease) = &mut self.lease {
+                let pin = lease.pin();
+                if self.pass.is_for(&wanted()) {
+                    break 'pinned (pin, self.pass.locate(&wanted())?);
+                }
+            }
+            (self.peg.pin(ALL_KEYS)?, self.pass.admit(host, wanted)?)
         };
         Some(Buffer {
             // SAFETY: the key was checked in our own arena for this range and this direction, and the
             // span is only lent out for as long as the pin lasts.
-            span: unsafe { Span::new(self.pass.locate(&wanted())?, sge.length) },
+            span: unsafe { Span::new(address, sge.length) },
             _pin: Some(pin),
         })
     }

@@ -33,7 +33,7 @@ use crate::os::wait::Backoff;
 use crate::os::{clock, log, trace};
 
 /// The room for the messages that ride with a CQ's completions.
-const PARCEL_BYTES: usize = 256 << 10;
+const PARCEL_BYTES: usize = 512 << 10;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CqOptions<'a> {

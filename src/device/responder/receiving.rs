@@ -15,8 +15,8 @@ use crate::os::pages::Survey;
 use crate::os::span::Source;
 
 /// The longest message that rides with its completion. Above it, one copy by the kernel is faster
-/// than two by us.
-pub const PARCEL_LIMIT: usize = 8192 + crate::model::grh::LEN;
+/// than two by us, unless the cores share a cache.
+pub const PARCEL_LIMIT: usize = 128 << 10;
 
 impl<'a> Responder<'a> {
     /// Takes a segment of a send. A datagram's bytes begin with the 40 of its GRH.

@@ -57,10 +57,12 @@ impl<'a> Host<'a> {
         (thread_number() * 7 + usize::from(self.me.holder().block().0)) % HALF
     }
 
-    #[cold]
+    /// Work within one process pins twice. The cell after the usual one is then this thread's alone too.
+    #[inline(never)]
     fn pin_elsewhere(&self, half: &'a [Apart<PinCell>], word: u64) -> Option<Pin<'a>> {
+        let (before, after) = half.split_at(self.usual_cell() + 1);
         let mut freed = half.iter().filter(|cell| cell.reap(self));
-        half.iter()
+        (after.iter().chain(before))
             .find_map(|cell| cell.claim(word))
             .or_else(|| freed.find_map(|cell| cell.claim(word)))
     }

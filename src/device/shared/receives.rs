@@ -314,6 +314,7 @@ impl Receives {
         Ok(())
     }
 
+    #[cold]
     #[inline(never)]
     fn check_limit(&self, host: Host<'_>, head: u64) {
         // Pairs with the fence in `arm`: we see the limit, or the owner sees the new head.

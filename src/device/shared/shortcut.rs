@@ -157,9 +157,28 @@ impl Shortcut {
         }
     }
 
-    // Apart from its caller, it has the registers to itself.
-    #[inline(never)]
+    #[inline(always)]
     pub fn send(&mut self, me: &Identity, label: Label, bytes: Span<'_, false>) -> Option<()> {
+        match bytes.len() {
+            8..=16 => self.send_words(me, label, bytes),
+            _ => self.send_any(me, label, bytes),
+        }
+    }
+
+    /// Compiled for the messages that need no call to copy them, and that fit in their completion.
+    #[inline(never)]
+    fn send_words(&mut self, me: &Identity, label: Label, bytes: Span<'_, false>) -> Option<()> {
+        (8..=16).contains(&bytes.len()).then_some(())?;
+        self.deliver(me, label, bytes)
+    }
+
+    #[inline(never)]
+    fn send_any(&mut self, me: &Identity, label: Label, bytes: Span<'_, false>) -> Option<()> {
+        self.deliver(me, label, bytes)
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, me: &Identity, label: Label, bytes: Span<'_, false>) -> Option<()> {
         let (Self { target, inbox, .. }, len) = (self, bytes.len() as u32);
         let _lane = target.enter(me, label.psn)?;
         let (host, record) = (|| target.host(me), &target.slot.work.record);

@@ -4,7 +4,8 @@
 /* Around each length at which the way of moving bytes may change. */
 static const uint32_t sizes[] = {
 	0, 1, 7, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65, 255, 256, 257, 1023, 1024, 1025, 2048, 4095, 4096, 4097,
-	8191, 8192, 8193, 16 * KiB + 1, 64 * KiB - 1, 64 * KiB, MiB - 1, MiB, MiB + 1, 2 * MiB + 3,
+	8192, 16 * KiB + 1, 64 * KiB, 128 * KiB - 1, 128 * KiB, 128 * KiB + 1, MiB - 1, MiB, MiB + 1,
+	2 * MiB + 3,
 };
 enum { MARGIN = 67, ROOM = 3 * MiB };
 

@@ -215,6 +215,7 @@ impl Completions {
     }
 
     /// The completions that take up room.
+    #[cold]
     #[inline(never)]
     fn count_exactly(&self, tail: u32) -> u32 {
         let (head, kept) = unpack(self.consumer.head_and_kept.load(Acquire));
@@ -242,6 +243,7 @@ impl Completions {
         self.stamp_at(host(), line, position)
     }
 
+    #[cold]
     #[inline(never)]
     fn stamp_at<'a>(&self, host: Host<'a>, line: Line, position: u32) -> Option<&'a AtomicU64> {
         let entries = self.setup.entries.load(Relaxed);
