@@ -119,7 +119,7 @@ pub struct Completion {
     status: u32,
     len: u32,
     operation: Operation,
-    pub(super) detail: Detail,
+    detail: Detail,
 }
 
 /// What only some completions have.
@@ -135,7 +135,7 @@ pub(super) enum Detail {
 impl Completion {
     /// The end of what was posted to a send queue.
     #[inline]
-    pub(super) fn of_request(mut work: Work, queue_pair: u64, status: u32) -> Self {
+    pub(super) fn of_request(mut work: Work, queue_pair: u64, status: u32, detail: Detail) -> Self {
         let len = if status == 0 { work.len } else { 0 };
         if work.operation == Operation::Read {
             work.memory.set_filled(len as usize);
@@ -147,7 +147,7 @@ impl Completion {
             status,
             len,
             operation: work.operation,
-            detail: Detail::None,
+            detail,
         }
     }
 
@@ -201,14 +201,6 @@ impl Completion {
                 operation: self.operation,
                 status: Status::from_c(status),
             }),
-        }
-    }
-
-    #[cold]
-    pub(super) fn error(&self) -> Error {
-        Error::Failed {
-            operation: self.operation,
-            status: self.status(),
         }
     }
 

@@ -72,7 +72,7 @@ impl Queues {
         if status != Status::Success && (self.failure.is_none() || status != Status::Flushed) {
             self.failure = Some(match status {
                 Status::Flushed if self.has_hung_up() => Error::Disconnected,
-                _ => completion.error(),
+                _ => Error::Failed { operation, status },
             });
         }
         let buffer = completion.into_buffer().expect("all our work has one");

@@ -313,9 +313,7 @@ unsafe fn end_oldest(
             if status != 0 {
                 fail_unreliable(reader.ring());
             }
-            let mut completion = Completion::of_request(work, queue_pair, status);
-            completion.detail = detail;
-            Some(completion)
+            Some(Completion::of_request(work, queue_pair, status, detail))
         }
         _ => None,
     }

@@ -3,8 +3,10 @@
 mod builder;
 mod connect;
 mod core;
+mod create;
 mod datagram;
 mod endpoint;
+mod queue;
 mod receive;
 mod send;
 
@@ -97,7 +99,7 @@ impl<T: Transport> QueuePair<T> {
     /// the depth, [poll](CompletionQueue::poll) until it is there.
     #[inline]
     pub fn send_room(&self) -> usize {
-        self.sends.writer.room() as usize
+        self.sends.room() as usize
     }
 
     /// Posts a request to the send queue.

@@ -1,62 +1,38 @@
 //! A QP's own receive queue.
 
-use std::ffi::c_int;
-
 use super::Core;
-use crate::abi::*;
-use crate::api::sys::done;
-use crate::api::work::{Chain, Memory, Ticket, Work, Writer};
+use super::queue::Queue;
+use crate::abi::ibv_recv_wr;
+use crate::api::work::{Memory, Work, Writer};
 use crate::api::{Buffer, Error, PostError, Result, Sink};
 
-pub struct ReceiveQueue {
-    writer: Writer,
-    /// It has a request for each piece of work that is staged.
-    chain: Chain<ibv_recv_wr>,
-    post: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
-    seat: u32,
-}
+pub struct ReceiveQueue(Queue<ibv_recv_wr>);
 
 impl ReceiveQueue {
     pub fn new(qp: &Core, writer: Writer, seat: u32) -> Self {
         let operations = qp.pd().device().context().operations();
-        Self {
-            writer,
-            chain: Chain::new(),
-            post: operations.post_recv.expect("every provider receives"),
-            seat,
-        }
+        Self(Queue::new(writer, seat, operations.post_recv))
     }
 
     /// The short way for one buffer on a connected QP.
     #[inline(always)]
     pub fn post(&mut self, qp: &Core, sink: Sink) -> Result<(), PostError> {
-        let has_headers = self.writer.ring().headers.get().is_some();
-        let is_clear = self.chain.requests.is_empty() && self.writer.room() > 0 && !has_headers;
+        let queue = &mut self.0;
+        let is_clear = queue.is_clear() && queue.writer.ring().headers.get().is_none();
         let entry = sink.memory.lone_entry(qp.pd(), Buffer::capacity);
         let Some(mut entry) = entry.filter(|_| is_clear) else {
             return self.post_all(qp, std::iter::once(sink));
         };
-        let (seat, sequence) = (self.seat, self.writer.next());
         let mut wr = ibv_recv_wr {
-            wr_id: Ticket::Own { seat, sequence }.to_c(),
+            wr_id: queue.ticket().to_c(),
             next: std::ptr::null_mut(),
             sg_list: &mut entry,
             num_sge: 1,
         };
-        let mut refused = &raw mut wr;
-        // SAFETY: there is room, and the rest is as in `submit`.
-        unsafe {
-            self.writer.stage(Work::receive(sink));
-            self.writer.publish();
-            done(
-                "ibv_post_recv",
-                (self.post)(qp.as_ptr(), refused, &mut refused),
-            )
-            .map_err(|error| {
-                self.writer.unpublish((!refused.is_null()).into());
-                self.refuse(sequence, error, None)
-            })
-        }
+        let first = queue.writer.next();
+        // SAFETY: the queue is clear, and the work has the buffer.
+        unsafe { queue.submit_one(qp, &mut wr, Work::receive(sink)) }
+            .map_err(|error| queue.refuse(first, error, None))
     }
 
     #[inline(never)]
@@ -65,60 +41,30 @@ impl ReceiveQueue {
         qp: &Core,
         sinks: impl Iterator<Item = Sink>,
     ) -> Result<(), PostError> {
-        if !self.chain.requests.is_empty() {
-            // The iterator of the last call panicked.
-            self.chain.clear();
-            self.writer.unstage();
+        if self.0.has_staged() {
+            self.0.take_back();
         }
-        let first = self.writer.next();
+        let first = self.0.writer.next();
         for sink in sinks {
             if let Err(error) = self.describe(qp, &sink.memory) {
-                let error = self.submit(qp).err().unwrap_or(error);
-                return Err(self.refuse(first, error, Some(sink.memory)));
+                let error = self.0.submit(qp).err().unwrap_or(error);
+                return Err(self.0.refuse(first, error, Some(sink.memory)));
             }
             // SAFETY: there is room.
-            unsafe { self.writer.stage(Work::receive(sink)) };
+            unsafe { self.0.writer.stage(Work::receive(sink)) };
         }
-        self.submit(qp)
-            .map_err(|error| self.refuse(first, error, None))
+        let submitted = self.0.submit(qp);
+        submitted.map_err(|error| self.0.refuse(first, error, None))
     }
 
     #[inline]
     fn describe(&mut self, qp: &Core, memory: &Memory) -> Result<()> {
-        let (ring, seat, sequence) = (self.writer.ring(), self.seat, self.writer.next());
-        if self.writer.room() == 0 {
-            return Err(Error::QueueFull { depth: ring.depth });
-        }
-        let header = ring
-            .headers
-            .get()
-            .map(|headers| headers.entry(ring.index(sequence)));
-        let ticket = Ticket::Own { seat, sequence };
-        self.chain
-            .add_receive(ticket, header, memory, (qp.pd(), qp.options.segments))
-    }
-
-    /// Gives the device what is staged. What it refuses stays staged.
-    #[inline]
-    fn submit(&mut self, qp: &Core) -> Result<()> {
-        let (post, count) = (self.post, self.chain.requests.len());
-        self.writer.publish();
-        // SAFETY: the QP is live, and the ring keeps all that the requests point to.
-        let call = |first, refused| unsafe { post(qp.as_ptr(), first, refused) };
-        self.chain
-            .post("ibv_post_recv", call)
-            .map_err(|(error, taken)| {
-                // SAFETY: the device has taken no more.
-                unsafe { self.writer.unpublish((count - taken) as u32) };
-                error
-            })
-    }
-
-    #[cold]
-    fn refuse(&mut self, first: u32, error: Error, memory: Option<Memory>) -> PostError {
-        let refused = self.writer.unstage().into_iter().map(|work| work.memory);
-        let posted = self.writer.next().wrapping_sub(first);
-        PostError::new(error, posted as usize, refused.chain(memory))
+        self.0.check_room()?;
+        let (ring, ticket) = (self.0.writer.ring(), self.0.ticket());
+        let place = ring.index(self.0.writer.next());
+        let header = ring.headers.get().map(|headers| headers.entry(place));
+        let limits = (qp.pd(), qp.options.segments);
+        self.0.chain.add_receive(ticket, header, memory, limits)
     }
 }
 

@@ -9,13 +9,18 @@ use crate::api::sys::done;
 use crate::api::{Error, ProtectionDomain, Result};
 
 pub trait Linked {
+    /// The function that posts it to a QP.
+    const POST: &str;
+
     /// Points it at its entries and its successor, and says how many entries it has.
     fn link(&mut self, list: *mut ibv_sge, next: *mut Self) -> usize;
 }
 
 macro_rules! linked {
-    ($($type:ty),*) => {$(
+    ($($type:ty: $post:literal),*) => {$(
         impl Linked for $type {
+            const POST: &str = $post;
+
             #[inline]
             fn link(&mut self, list: *mut ibv_sge, next: *mut Self) -> usize {
                 (self.sg_list, self.next) = (list, next);
@@ -25,7 +30,7 @@ macro_rules! linked {
     )*};
 }
 
-linked!(ibv_send_wr, ibv_recv_wr);
+linked!(ibv_send_wr: "ibv_post_send", ibv_recv_wr: "ibv_post_recv");
 
 pub struct Chain<W> {
     pub requests: Vec<W>,

@@ -8,7 +8,7 @@ mod ring;
 use std::any::Any;
 use std::sync::Arc;
 
-pub use chain::Chain;
+pub use chain::{Chain, Linked};
 pub use operand::{Memory, Sink, Source};
 pub use request::{Action, Request};
 pub use ring::{Reader, Ring, Writer};

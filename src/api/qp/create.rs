@@ -1,0 +1,220 @@
+//! Making a queue pair from its builder.
+
+use std::marker::PhantomData;
+use std::mem::offset_of;
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::builder::Options;
+use super::core::Parents;
+use super::receive::ReceiveQueue;
+use super::send::SendQueue;
+use super::{Core, QueuePair, QueuePairBuilder};
+use crate::abi::*;
+use crate::api::memory::Scratch;
+use crate::api::port::mtu_code;
+use crate::api::sys::{Owned, made};
+use crate::api::transport::Transport;
+use crate::api::{Error, Port, Result};
+use crate::model::{Access, AttributeMask, QpState};
+use crate::os::lock;
+
+/// The inline room of a QP that asks for none in particular.
+const USUAL_INLINE: u32 = 64;
+
+impl<T: Transport> QueuePairBuilder<T> {
+    /// Makes one.
+    pub fn build(&self) -> Result<QueuePair<T>> {
+        let (options, port) = self.check()?;
+        let (send_seat, send_writer) = self.send_cq.seat_queue(options.send_depth)?;
+        let (receive_seat, receive_writer) = match &self.srq {
+            Some(srq) => (self.receive_cq.seat_shared(srq)?, None),
+            None => {
+                let (seat, writer) = self.receive_cq.seat_queue(options.receive_depth)?;
+                if T::IS_DATAGRAM {
+                    let headers = Scratch::new(&self.pd, writer.ring().places())?;
+                    writer.ring().headers.get_or_init(|| headers);
+                }
+                (seat, Some(writer))
+            }
+        };
+        let (raw, max_inline) = self.create_with_inline()?;
+        let (send_number, receive_number) = (send_seat.number, receive_seat.number);
+        let parents = Parents {
+            sends: send_seat,
+            receives: receive_seat,
+            srq: self.srq.clone(),
+            pd: self.pd.clone(),
+        };
+        // SAFETY: it is new, and the seats keep its CQs.
+        let raw = unsafe { Owned::new(raw, self.pd.device().verbs().ibv_destroy_qp, parents) };
+        let core = Core::new(raw, options, port);
+        for writer in receive_writer.iter().chain([&send_writer]) {
+            writer.ring().queue_pair.store(core.id, Relaxed);
+        }
+        if !T::IS_RELIABLE {
+            *lock(&send_writer.ring().unreliable) = Arc::downgrade(&core);
+        }
+        self.initialise(&core)?;
+        if self.srq.is_some() {
+            self.receive_cq.enrol(receive_number, &core)?;
+        }
+        let longest = if T::IS_DATAGRAM {
+            port.mtu
+        } else {
+            port.max_message
+        };
+        Ok(QueuePair {
+            link: None,
+            sends: SendQueue::new(&core, send_writer, send_number, max_inline, longest),
+            receives: receive_writer.map(|writer| ReceiveQueue::new(&core, writer, receive_number)),
+            core,
+            transport: PhantomData,
+        })
+    }
+
+    /// The options with the device's defaults filled in, and the port.
+    fn check(&self) -> Result<(Options, Port)> {
+        let (device, mut options) = (self.pd.device(), self.options);
+        let limits = device.limits();
+        device.check_owns("the completion queue", self.send_cq.device())?;
+        device.check_owns("receive_completions", self.receive_cq.device())?;
+        match &self.srq {
+            Some(srq) => self.pd.check_owns("shared_receives", srq.pd())?,
+            None => {
+                Error::check_positive("receive_depth", options.receive_depth, limits.queue_depth)?
+            }
+        }
+        Error::check_positive("send_depth", options.send_depth, limits.queue_depth)?;
+        let headers = u32::from(T::IS_DATAGRAM);
+        Error::check_positive(
+            "segments",
+            options.segments,
+            limits.segments.saturating_sub(headers),
+        )?;
+        Error::check("service_level", options.service_level, 15)?;
+        Error::check("retries", options.retries, 7)?;
+        Error::check("rnr_retries", options.rnr_retries.unwrap_or(0), 6)?;
+        Error::check("qkey", options.qkey, u32::MAX >> 1)?;
+        let read_depth = *options.read_depth.get_or_insert(limits.read_depth.min(16));
+        Error::check("read_depth", read_depth, limits.read_depth)?;
+        let port = match options.port {
+            Some(number) => device.port(number)?,
+            None => device.active_port().map_or_else(|| device.port(1), Ok)?,
+        };
+        if let Some(mtu) = options.mtu {
+            mtu_code(mtu)?;
+            Error::check("mtu", mtu, port.mtu)?;
+        }
+        if options.gid_index.is_some() {
+            port.gid(device.context(), options.gid_index)?;
+        }
+        Ok((options, port))
+    }
+
+    /// No query tells how much inline data a device takes, so a refusal starts a search.
+    fn create_with_inline(&self) -> Result<(NonNull<ibv_qp>, u32)> {
+        let wanted = self.options.inline.unwrap_or(USUAL_INLINE);
+        let refusal = match self.create(wanted) {
+            Err(
+                refusal @ Error::Call {
+                    errno: libc::EINVAL,
+                    ..
+                },
+            ) if wanted > 0 => refusal,
+            created => return created,
+        };
+        let destroy = self.pd.device().verbs().ibv_destroy_qp;
+        // SAFETY: the QP is new, and nothing else has it.
+        let discard = |(qp, _): (NonNull<ibv_qp>, u32)| unsafe { destroy(qp.as_ptr()) };
+        let fits = |inline| self.create(inline).map(discard).is_ok();
+        if !fits(0) {
+            return Err(refusal);
+        }
+        let (mut most, mut too_much) = (0, wanted);
+        while too_much - most > 1 {
+            let between = most + (too_much - most) / 2;
+            match fits(between) {
+                true => most = between,
+                false => too_much = between,
+            }
+        }
+        Error::check("inline", self.options.inline.unwrap_or(0), most)?;
+        self.create(most)
+    }
+
+    /// A QP, and the inline room that it got.
+    fn create(&self, inline: u32) -> Result<(NonNull<ibv_qp>, u32)> {
+        let (options, context) = (&self.options, self.pd.device().context());
+        let own = u32::from(self.srq.is_none());
+        let mut attr = ibv_qp_init_attr_ex {
+            send_cq: self.send_cq.as_ptr(),
+            recv_cq: self.receive_cq.as_ptr(),
+            srq: self.srq.as_ref().map_or(null_mut(), |srq| srq.as_ptr()),
+            cap: ibv_qp_cap {
+                max_send_wr: options.send_depth,
+                max_recv_wr: own * options.receive_depth,
+                max_send_sge: options.segments,
+                max_recv_sge: own * (options.segments + u32::from(T::IS_DATAGRAM)),
+                max_inline_data: inline,
+            },
+            qp_type: T::TYPE,
+            ..Zero::ZERO
+        };
+        // SAFETY: the objects are live. The plain attributes are the start of the extended ones,
+        // and the table of extensions reaches as far as the function.
+        let created = unsafe {
+            if options.has_placement {
+                attr.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+                attr.pd = self.pd.as_ptr();
+                attr.send_ops_flags = IBV_QP_EX_WITH_ATOMIC_WRITE | IBV_QP_EX_WITH_FLUSH;
+                let extensions = context.extensions(offset_of!(verbs_context, create_qp_ex));
+                let lacking = Error::invalid("placement_operations", "are beyond this device");
+                let create = extensions.and_then(|table| (*table).create_qp_ex);
+                match made(
+                    "ibv_create_qp_ex",
+                    create.ok_or(lacking.clone())?(context.as_ptr(), &mut attr),
+                ) {
+                    Err(Error::Call {
+                        errno: libc::EOPNOTSUPP,
+                        ..
+                    }) => Err(lacking),
+                    created => created,
+                }
+            } else {
+                let create = context.verbs.ibv_create_qp;
+                made(
+                    "ibv_create_qp",
+                    create(self.pd.as_ptr(), (&raw mut attr).cast()),
+                )
+            }
+        };
+        Ok((created?, attr.cap.max_inline_data))
+    }
+
+    /// Takes it as far as it goes without a peer. What a peer may do is left to the regions.
+    fn initialise(&self, core: &Core) -> Result<()> {
+        let mut access = Access::REMOTE_WRITE;
+        access.set(Access::REMOTE_READ, T::IS_RELIABLE);
+        access.set(
+            Access::REMOTE_ATOMIC,
+            T::IS_RELIABLE && self.pd.device().limits().has_atomics,
+        );
+        access.set(Access::FLUSH_GLOBAL, self.options.has_placement);
+        let attr = ibv_qp_attr {
+            port_num: core.port.number,
+            qp_access_flags: access.bits(),
+            qkey: self.options.qkey,
+            sq_psn: core.psn,
+            ..Zero::ZERO
+        };
+        let place = AttributeMask::PKEY_INDEX | AttributeMask::PORT;
+        if !T::IS_DATAGRAM {
+            return core.enter(QpState::Init, attr, place | AttributeMask::ACCESS_FLAGS);
+        }
+        core.enter(QpState::Init, attr, place | AttributeMask::QKEY)?;
+        core.enter(QpState::Rtr, attr, AttributeMask::empty())?;
+        core.enter(QpState::Rts, attr, AttributeMask::SQ_PSN)
+    }
+}

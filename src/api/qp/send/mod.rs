@@ -1,0 +1,201 @@
+//! A send queue, and the choice of the requests that are signaled.
+
+mod describe;
+mod placement;
+
+use self::describe::inline_entry;
+use super::Core;
+use super::queue::Queue;
+use crate::abi::*;
+use crate::api::transport::Transport;
+use crate::api::work::{Action, Memory, Work, Writer};
+use crate::api::{Error, Operation, PostError, Request, Result};
+use crate::model::SendFlags;
+
+pub struct SendQueue {
+    queue: Queue<ibv_send_wr>,
+    pub max_inline: u32,
+    max_message: u32,
+    /// How many more requests may go without a signal.
+    may_skip: u32,
+    /// The chain has a request whose end must be seen, and no signal at or after it.
+    owes_signal: bool,
+}
+
+impl SendQueue {
+    pub fn new(qp: &Core, writer: Writer, seat: u32, max_inline: u32, max_message: u32) -> Self {
+        let operations = qp.pd().device().context().operations();
+        Self {
+            may_skip: writer.ring().depth / 2,
+            owes_signal: false,
+            queue: Queue::new(writer, seat, operations.post_send),
+            max_inline,
+            max_message,
+        }
+    }
+
+    #[inline]
+    pub fn room(&self) -> u32 {
+        self.queue.writer.room()
+    }
+
+    /// The short way for what latency depends on: a plain send of one piece.
+    #[inline(always)]
+    pub fn post<T: Transport>(
+        &mut self,
+        qp: &Core,
+        request: Request<'_, T>,
+    ) -> Result<(), PostError> {
+        let (data, is_inline) = (&request.data, !request.data.inline.is_empty());
+        let entry = match is_inline {
+            true => {
+                (data.inline.len() <= self.max_inline as usize).then(|| inline_entry(data.inline))
+            }
+            false => data.memory.lone_entry(qp.pd(), |buffer| buffer.len()),
+        };
+        let is_clear = self.queue.is_clear() && qp.takes_requests();
+        let entry = entry.filter(|entry| is_clear && entry.length <= self.max_message);
+        let (Action::Send(None), Some(mut entry)) = (&request.action, entry) else {
+            return self.post_all(qp, [request]);
+        };
+        let (len, mut flags) = (entry.length, request.flags);
+        if !is_inline {
+            flags |= SendFlags::SIGNALED;
+        }
+        let mut wr = ibv_send_wr {
+            wr_id: self.queue.ticket().to_c(),
+            sg_list: &mut entry,
+            num_sge: 1,
+            opcode: IBV_WR_SEND,
+            send_flags: self.signal(flags) | if is_inline { IBV_SEND_INLINE } else { 0 },
+            ..Zero::ZERO
+        };
+        let work = Work {
+            id: request.id,
+            memory: request.data.memory,
+            held: None,
+            len,
+            operation: Operation::Send,
+            is_awaited: flags.contains(SendFlags::SIGNALED),
+        };
+        let first = self.queue.writer.next();
+        // SAFETY: the queue is clear, and the work has the buffer, unless the data is inline.
+        unsafe { self.queue.submit_one(qp, &mut wr, work) }
+            .map_err(|error| self.refuse(first, error, None))
+    }
+
+    /// Inline data outlives the call, so it is there until the device has copied it.
+    #[inline(never)]
+    pub fn post_all<'a, T: Transport>(
+        &mut self,
+        qp: &Core,
+        requests: impl IntoIterator<Item = Request<'a, T>>,
+    ) -> Result<(), PostError> {
+        if self.queue.has_staged() {
+            self.forget_signals();
+            self.queue.take_back();
+        }
+        let first = self.queue.writer.next();
+        for request in requests {
+            let staged = match request.action {
+                Action::AtomicWrite(..) | Action::Flush(_) => self
+                    .submit(qp)
+                    .and_then(|()| self.post_placement(qp, &request))
+                    .map_err(|error| (error, Memory::None)),
+                _ => self.stage(qp, request),
+            };
+            if let Err((error, memory)) = staged {
+                let error = self.submit(qp).err().unwrap_or(error);
+                return Err(self.refuse(first, error, Some(memory)));
+            }
+        }
+        self.submit(qp)
+            .map_err(|error| self.refuse(first, error, None))
+    }
+
+    #[inline]
+    fn stage<T: Transport>(
+        &mut self,
+        qp: &Core,
+        request: Request<'_, T>,
+    ) -> Result<(), (Error, Memory)> {
+        let Request {
+            action,
+            data,
+            id,
+            flags,
+            ..
+        } = request;
+        let operation = action.operation();
+        let has_result = matches!(action, Action::FetchAdd(..) | Action::CompareSwap(..));
+        let mut wr = ibv_send_wr::ZERO;
+        let described = self
+            .check_room(qp)
+            .and_then(|()| self.describe(qp, action, &data, &mut wr));
+        let (len, held) = match described {
+            Ok(described) => described,
+            Err(error) => return Err((error, data.memory)),
+        };
+        (wr.wr_id, wr.send_flags) = (
+            self.queue.ticket().to_c(),
+            wr.send_flags | self.signal(flags),
+        );
+        let is_signaled = wr.send_flags & SendFlags::SIGNALED.bits() != 0;
+        self.queue.chain.requests.push(wr);
+        let has_buffers = matches!(data.memory, Memory::One(_) | Memory::Many(_));
+        let work = Work {
+            id,
+            memory: data.memory,
+            held,
+            len,
+            operation,
+            is_awaited: flags.contains(SendFlags::SIGNALED) || has_buffers || has_result,
+        };
+        let holds_window = matches!(operation, Operation::Bind | Operation::Invalidate);
+        self.owes_signal = !is_signaled && (self.owes_signal || work.is_awaited || holds_window);
+        // SAFETY: there is room.
+        unsafe { self.queue.writer.stage(work) };
+        Ok(())
+    }
+
+    #[inline]
+    fn check_room(&self, qp: &Core) -> Result<()> {
+        match qp.takes_requests() {
+            true => self.queue.check_room(),
+            false => Err(Error::NotConnected),
+        }
+    }
+
+    /// The flags for the device. At most half the queue goes without a signal.
+    #[inline]
+    fn signal(&mut self, flags: SendFlags) -> u32 {
+        if flags.contains(SendFlags::SIGNALED) || self.may_skip == 0 {
+            self.may_skip = self.queue.writer.ring().depth / 2;
+            return (flags | SendFlags::SIGNALED).bits();
+        }
+        self.may_skip -= 1;
+        flags.bits()
+    }
+
+    /// As [`Queue::submit`], with the signal that the chain owes.
+    #[inline]
+    fn submit(&mut self, qp: &Core) -> Result<()> {
+        if std::mem::take(&mut self.owes_signal) {
+            let signal = self.signal(SendFlags::SIGNALED);
+            let last = self.queue.chain.requests.last_mut();
+            last.expect("only a request owes a signal").send_flags |= signal;
+        }
+        self.queue.submit(qp)
+    }
+
+    /// For when requests are taken back: the last signal may have been among them.
+    fn forget_signals(&mut self) {
+        (self.may_skip, self.owes_signal) = (0, false);
+    }
+
+    #[cold]
+    fn refuse(&mut self, first: u32, error: Error, memory: Option<Memory>) -> PostError {
+        self.forget_signals();
+        self.queue.refuse(first, error, memory)
+    }
+}

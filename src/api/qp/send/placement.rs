@@ -1,0 +1,75 @@
+//! Atomic writes and flushes, which only the `ibv_wr_*` calls can post.
+
+use super::describe::check_word;
+use super::{Core, SendQueue};
+use crate::abi::{IBV_FLUSH_GLOBAL, IBV_FLUSH_RANGE};
+use crate::api::sys::{done, made};
+use crate::api::transport::Transport;
+use crate::api::work::{Action, Memory, Work};
+use crate::api::{Error, Request, Result};
+use crate::model::SendFlags;
+
+impl SendQueue {
+    /// Nothing is staged.
+    #[cold]
+    pub(super) fn post_placement<T: Transport>(
+        &mut self,
+        qp: &Core,
+        request: &Request<'_, T>,
+    ) -> Result<()> {
+        self.check_room(qp)?;
+        let lacking = || Error::invalid("placement_operations", "were not asked of the builder");
+        if !qp.options.has_placement {
+            return Err(lacking());
+        }
+        let len = match request.action {
+            Action::AtomicWrite(to, _) => check_word(to).map(|()| 8)?,
+            Action::Flush(range) => {
+                Error::check("the length of the flush", range.len(), u32::MAX).map(|()| 0)?
+            }
+            _ => unreachable!("the others are chained"),
+        };
+        let (ticket, flags) = (self.queue.ticket().to_c(), self.signal(request.flags));
+        let work = Work {
+            id: request.id,
+            memory: Memory::None,
+            held: None,
+            len,
+            operation: request.action.operation(),
+            is_awaited: request.flags.contains(SendFlags::SIGNALED),
+        };
+        // SAFETY: the QP is live, and was made for these two operations, so it has their functions.
+        // Only its send queue posts to it. There is room, and a batch that fails is not posted.
+        unsafe {
+            let extend = qp.pd().device().verbs().ibv_qp_to_qp_ex;
+            let qp = made("ibv_qp_to_qp_ex", extend(qp.as_ptr()))?.as_ptr();
+            let functions = (
+                (*qp).wr_start,
+                (*qp).wr_atomic_write,
+                (*qp).wr_flush,
+                (*qp).wr_complete,
+            );
+            let (Some(start), Some(atomic_write), Some(flush), Some(complete)) = functions else {
+                return Err(lacking());
+            };
+            self.queue.writer.stage(work);
+            self.queue.writer.publish();
+            start(qp);
+            ((*qp).wr_id, (*qp).wr_flags) = (ticket, flags);
+            match request.action {
+                Action::AtomicWrite(to, value) => {
+                    atomic_write(qp, to.key(), to.address(), (&raw const value).cast());
+                }
+                Action::Flush(range) => {
+                    let (key, address, len) = (range.key(), range.address(), range.len() as usize);
+                    flush(qp, key, address, len, IBV_FLUSH_GLOBAL, IBV_FLUSH_RANGE);
+                }
+                _ => {}
+            }
+            done("ibv_wr_complete", complete(qp)).inspect_err(|_| {
+                self.queue.writer.unpublish(1);
+                self.queue.writer.unstage();
+            })
+        }
+    }
+}
