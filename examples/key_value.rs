@@ -67,7 +67,10 @@ fn attend(mut client: Connection, table: &Mutex<SharedRegion>) -> Result<()> {
 }
 
 fn connect(pd: &ProtectionDomain, address: &str) -> Result<(Connection, RemoteRegion)> {
-    let (mut server, mut room) = (Connection::connect(pd, address)?, [0; RemoteRegion::LEN]);
+    let (mut server, mut room) = (
+        Connection::connect(pd, address)?,
+        [0; RemoteRegion::ENCODED_LEN],
+    );
     let greeting = server.receive(&mut room)?.ok_or("the server hung up")?;
     Ok((server, RemoteRegion::from_bytes(greeting)?))
 }

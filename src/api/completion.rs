@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::work::{Memory, Work};
-use super::{Buffer, Error, Origin, Result};
+use super::{Buffer, Error, ObjectId, Origin, Result};
 use crate::abi::*;
 
 /// What a request does.
@@ -115,7 +115,7 @@ statuses! {
 pub struct Completion {
     id: u64,
     memory: Memory,
-    queue_pair: u64,
+    queue_pair: ObjectId,
     status: u32,
     len: u32,
     operation: Operation,
@@ -135,7 +135,12 @@ pub(super) enum Detail {
 impl Completion {
     /// The end of what was posted to a send queue.
     #[inline]
-    pub(super) fn of_request(mut work: Work, queue_pair: u64, status: u32, detail: Detail) -> Self {
+    pub(super) fn of_request(
+        mut work: Work,
+        queue_pair: ObjectId,
+        status: u32,
+        detail: Detail,
+    ) -> Self {
         let len = if status == 0 { work.len } else { 0 };
         if work.operation == Operation::Read {
             work.memory.set_filled(len as usize);
@@ -155,7 +160,7 @@ impl Completion {
     #[inline(always)]
     pub(super) fn of_receive(
         mut work: Work,
-        queue_pair: u64,
+        queue_pair: ObjectId,
         wc: &ibv_wc,
         header: Option<[u8; 40]>,
     ) -> Self {
@@ -225,7 +230,7 @@ impl Completion {
 
     /// The [id](crate::QueuePair::id) of its queue pair.
     #[inline]
-    pub fn queue_pair(&self) -> u64 {
+    pub fn queue_pair(&self) -> ObjectId {
         self.queue_pair
     }
 
@@ -279,6 +284,7 @@ impl Completion {
 
     /// Its buffer, if it was posted with one. Of several, this is the first.
     #[inline]
+    #[must_use]
     pub fn into_buffer(self) -> Option<Buffer> {
         match self.memory {
             Memory::One(buffer) => Some(buffer),
@@ -287,6 +293,7 @@ impl Completion {
     }
 
     /// All its buffers. If they were posted in a `Vec`, this is that `Vec`.
+    #[must_use]
     pub fn into_buffers(self) -> Vec<Buffer> {
         self.memory.into_buffers()
     }

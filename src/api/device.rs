@@ -3,8 +3,6 @@
 use std::fmt;
 use std::io::Write;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::monitor::Monitor;
 use super::sys::{Context, Verbs};
@@ -34,11 +32,10 @@ pub struct Device(Arc<Inner>);
 struct Inner {
     monitor: Monitor,
     context: Arc<Context>,
-    last_id: AtomicU64,
 }
 
 /// The most that a [`Device`] can do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Limits {
     /// Queue pairs.
@@ -128,7 +125,6 @@ impl Device {
         Ok(Self(Arc::new(Inner {
             monitor: Monitor::start(Arc::clone(&context))?,
             context,
-            last_id: AtomicU64::new(0),
         })))
     }
 
@@ -171,8 +167,8 @@ impl Device {
     }
 
     pub(super) fn active_port(&self) -> Option<Port> {
-        let ports = (1..=self.limits().ports).filter_map(|number| self.port(number).ok());
-        ports.into_iter().find(|port| port.is_active)
+        let mut ports = (1..=self.limits().ports).filter_map(|number| self.port(number).ok());
+        ports.find(|port| port.is_active)
     }
 
     /// Makes a protection domain.
@@ -186,6 +182,7 @@ impl Device {
     }
 
     /// Begins to collect the device's asynchronous events. Nobody has to.
+    #[must_use = "it collects only while it is kept"]
     pub fn events(&self) -> Events {
         Events {
             inbox: self.0.monitor.subscribe(),
@@ -204,11 +201,6 @@ impl Device {
 
     pub(super) fn monitor(&self) -> &Monitor {
         &self.0.monitor
-    }
-
-    /// A number that no other object of this device has.
-    pub(super) fn new_id(&self) -> u64 {
-        self.0.last_id.fetch_add(1, Relaxed) + 1
     }
 
     /// Refuses `attribute` if it was made on another device.

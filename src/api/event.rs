@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::watch::{Deadline, Watch};
-use super::{Device, Result};
+use super::{Device, ObjectId, Result};
 use crate::abi::*;
 
 /// Something that happened to a device or to one of its objects, outside any completion.
 ///
 /// It has been acknowledged already, so holding it keeps nothing from being dropped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Event {
     /// What happened.
@@ -30,11 +30,11 @@ pub enum Subject {
     /// The port with this number.
     Port(u8),
     /// The queue pair with this [id](crate::QueuePair::id).
-    QueuePair(u64),
+    QueuePair(ObjectId),
     /// The completion queue with this [id](crate::CompletionQueue::id).
-    CompletionQueue(u64),
+    CompletionQueue(ObjectId),
     /// The shared receive queue with this [id](crate::SharedReceiveQueue::id).
-    SharedReceiveQueue(u64),
+    SharedReceiveQueue(ObjectId),
 }
 
 /// What the element of an `ibv_async_event` holds.

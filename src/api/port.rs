@@ -17,7 +17,7 @@ pub enum LinkLayer {
 }
 
 /// A port, as it was when [`Device::port`](crate::Device::port) was called.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Port {
     /// Its number.

@@ -26,6 +26,7 @@
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::net::{Ipv4Addr, TcpListener};
 use std::ops::Deref;
@@ -64,7 +65,7 @@ struct Network {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct TestDeviceBuilder {
-    variables: BTreeMap<String, String>,
+    variables: BTreeMap<String, OsString>,
     faults: Vec<String>,
     is_checked: bool,
     network: Option<Arc<Network>>,
@@ -73,7 +74,7 @@ pub struct TestDeviceBuilder {
 impl TestDeviceBuilder {
     /// Makes it another adapter, as `--profile` does: by the name of a built-in profile, or the
     /// path of a file.
-    pub fn profile(self, name_or_path: &str) -> Self {
+    pub fn profile(self, name_or_path: impl AsRef<OsStr>) -> Self {
         self.variable(settings::PROFILE, name_or_path)
     }
 
@@ -90,7 +91,7 @@ impl TestDeviceBuilder {
 
     /// The seed of its random choices. The default is the same in every run.
     pub fn seed(self, seed: u64) -> Self {
-        self.variable(settings::SEED, &seed.to_string())
+        self.variable(settings::SEED, seed.to_string())
     }
 
     /// Turns the checker on for it.
@@ -107,8 +108,8 @@ impl TestDeviceBuilder {
 
     /// Sets one of the variables that describe the device of `softverbs run`. For example,
     /// `SOFTVERBS_LINK` set to `udp` makes it send packets, over loopback.
-    pub fn variable(mut self, name: &str, value: &str) -> Self {
-        self.variables.insert(name.into(), value.into());
+    pub fn variable(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.variables.insert(name.into(), value.as_ref().into());
         self
     }
 
@@ -138,11 +139,11 @@ impl TestDeviceBuilder {
             asked.borrow_mut().push(name.to_owned());
             let usual = match name {
                 settings::NETDEV => Some("lo".into()),
-                settings::FABRIC => Some(network.fabric.clone()),
-                settings::UDP_PORT => Some(network.port.1.to_string()),
+                settings::FABRIC => Some(network.fabric.clone().into()),
+                settings::UDP_PORT => Some(network.port.1.to_string().into()),
                 _ => None,
             };
-            self.variables.get(name).cloned().or(usual).map(Into::into)
+            self.variables.get(name).cloned().or(usual)
         });
         let (settings, asked) = (settings.map_err(Error::starting)?, asked.into_inner());
         let reason = match self.variables.keys().find(|name| !asked.contains(name)) {

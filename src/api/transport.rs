@@ -1,6 +1,8 @@
 //! The three kinds of [`QueuePair`](crate::QueuePair), as types. A request that a kind cannot do
 //! does not compile.
 
+use std::fmt;
+
 use crate::abi::{IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD};
 
 /// Reliable connection: one peer, every operation, and nothing is lost.
@@ -17,7 +19,7 @@ pub enum Ud {}
 
 /// [`Rc`], [`Uc`] or [`Ud`].
 #[expect(private_bounds, reason = "it seals the trait")]
-pub trait Transport: Kind + Send + Sync + 'static {}
+pub trait Transport: Kind + Copy + fmt::Debug + Send + Sync + 'static {}
 
 /// [`Rc`] or [`Uc`].
 pub trait Connected: Transport {}

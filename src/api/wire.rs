@@ -24,7 +24,7 @@ pub fn exactly<const N: usize>(attribute: &'static str, bytes: &[u8]) -> Result<
         .map_err(|_| Error::invalid(attribute, "has the wrong length"))
 }
 
-/// Gives a type that has `LEN`, `to_bytes` and `from_bytes` its other forms.
+/// Gives a type that has `ENCODED_LEN`, `to_bytes` and `from_bytes` its other forms.
 macro_rules! forms {
     ($type:ty, $name:literal) => {
         /// Its bytes in hexadecimal, which `parse` reads back.
@@ -40,7 +40,9 @@ macro_rules! forms {
             type Err = $crate::api::Error;
 
             fn from_str(text: &str) -> Result<Self, Self::Err> {
-                Self::from_bytes(&$crate::api::wire::from_hex::<{ Self::LEN }>($name, text)?)
+                Self::from_bytes(&$crate::api::wire::from_hex::<{ Self::ENCODED_LEN }>(
+                    $name, text,
+                )?)
             }
         }
 

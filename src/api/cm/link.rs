@@ -125,6 +125,11 @@ impl Link {
             .update(|progress| self.end(progress, Error::Disconnected));
     }
 
+    /// Whether its QP has been given the peer.
+    pub fn is_wired(&self) -> bool {
+        self.progress.lock().is_wired
+    }
+
     pub fn has_ended(&self) -> bool {
         self.progress.lock().end.is_some()
     }

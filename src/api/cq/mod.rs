@@ -7,7 +7,6 @@ mod wait;
 use std::ffi::c_int;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 pub use roster::{Core, Seat};
 
@@ -15,7 +14,7 @@ use self::roster::Chore;
 use super::completion::{Detail, FLUSHED};
 use super::sys::done;
 use super::work::{Reader, Ring, Ticket, Work};
-use super::{Completion, Device, Error, Operation, Result};
+use super::{Completion, Device, Error, ObjectId, Operation, Result};
 use crate::abi::*;
 use crate::os::lock;
 
@@ -119,8 +118,8 @@ impl CompletionQueue {
         }
     }
 
-    /// The number by which an [`Event`](crate::Event) names it.
-    pub fn id(&self) -> u64 {
+    /// What an [`Event`](crate::Event) names it by.
+    pub fn id(&self) -> ObjectId {
         self.core.id
     }
 
@@ -143,7 +142,7 @@ impl CompletionQueue {
 
     /// The short way for what latency depends on: a message in a connected QP's oldest receive.
     #[inline(always)]
-    fn take_plain_receive(&mut self) -> Option<(Work, u64, &ibv_wc)> {
+    fn take_plain_receive(&mut self) -> Option<(Work, ObjectId, &ibv_wc)> {
         let wc = &self.entries[self.next % BATCH];
         let Ticket::Own { seat, sequence } = Ticket::from_c(wc.wr_id) else {
             return None;
@@ -157,7 +156,7 @@ impl CompletionQueue {
             return None;
         }
         self.next += 1;
-        let queue_pair = reader.ring().queue_pair.load(Relaxed);
+        let queue_pair = reader.ring().queue_pair;
         // SAFETY: it is there, and this is its completion.
         Some((unsafe { reader.pop(|_, _, _| ()) }.0, queue_pair, wc))
     }
@@ -297,7 +296,7 @@ unsafe fn end_oldest(
             _ => {}
         })
     };
-    let queue_pair = reader.ring().queue_pair.load(Relaxed);
+    let queue_pair = reader.ring().queue_pair;
     match (work.operation, wc) {
         (Operation::Receive, Some(wc)) => {
             Some(Completion::of_receive(work, queue_pair, wc, header))

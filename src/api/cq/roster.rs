@@ -20,14 +20,14 @@ use crate::api::monitor::{Watched, set_nonblocking};
 use crate::api::sys::{Owned, done, made};
 use crate::api::watch::Deadline;
 use crate::api::work::{Reader, Ring, Ticket, Writer};
-use crate::api::{Completion, Device, Error, Result, Subject, qp, srq};
+use crate::api::{Completion, Device, Error, ObjectId, Result, Subject, qp, srq};
 use crate::os::lock;
 
 /// How long a dropped QP waits to hear of its last receive. Some drivers never say.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub struct Core {
-    pub id: u64,
+    pub id: ObjectId,
     bell: Bell,
     raw: Owned<ibv_cq, Owned<ibv_comp_channel, Device>>,
     has_chores: AtomicBool,
@@ -56,7 +56,7 @@ struct Roster {
 
 struct Sharer {
     seat: u32,
-    id: u64,
+    id: ObjectId,
     qp: Weak<qp::Core>,
 }
 
@@ -64,7 +64,7 @@ enum Occupant {
     /// The reader is here until the poller takes it.
     Queue { depth: u32, reader: Option<Reader> },
     Shared {
-        srq: u64,
+        srq: ObjectId,
         /// That of its QP, once that is made.
         number: Option<u32>,
     },
@@ -104,7 +104,7 @@ impl Core {
         set_nonblocking(channel)?;
         let core = Arc::new(Self {
             bell: Bell::beside(channel)?,
-            id: device.new_id(),
+            id: ObjectId::new(),
             raw,
             has_chores: AtomicBool::new(false),
             roster: Mutex::new(Roster {
@@ -129,11 +129,11 @@ impl Core {
         self.raw.parents().parents()
     }
 
-    /// A seat for a queue of `depth`, and the QP's end of that queue.
-    pub fn seat_queue(self: &Arc<Self>, depth: u32) -> Result<(Seat, Writer)> {
+    /// A seat for a queue of `depth` of the QP `qp`, and the QP's end of that queue.
+    pub fn seat_queue(self: &Arc<Self>, qp: ObjectId, depth: u32) -> Result<(Seat, Writer)> {
         let mut roster = lock(&self.roster);
         self.reserve(&mut roster, depth)?;
-        let (writer, reader) = Ring::with_depth(depth);
+        let (writer, reader) = Ring::of(qp, depth);
         let reader = Some(reader);
         let seat = Seat {
             cq: Arc::clone(self),
@@ -260,8 +260,10 @@ impl Core {
             return None;
         };
         let roster = lock(&self.roster);
-        let srq = Arc::clone(&roster.srqs.iter().find(|(known, _)| known.id == srq)?.0);
-        let queue_pair = roster.sharers.get(&wc.qp_num).map_or(0, |qp| qp.id);
+        let mut known = roster.srqs.iter().map(|(known, _)| known);
+        let srq = Arc::clone(known.find(|known| u64::from(known.id) == srq)?);
+        let sharer = roster.sharers.get(&wc.qp_num);
+        let queue_pair = sharer.map_or(ObjectId::NONE, |qp| qp.id);
         drop(roster);
         // SAFETY: the entry is that receive's.
         unsafe { srq.end(place, queue_pair, wc) }

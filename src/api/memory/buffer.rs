@@ -55,6 +55,7 @@ impl Pool {
     }
 
     /// An empty buffer, unless all are in use.
+    #[must_use = "a buffer that is dropped goes back at once"]
     pub fn take(&self) -> Option<Buffer> {
         let offset = lock(&self.0.spares).offsets.pop()?;
         Some(self.buffer_at(offset))

@@ -1,15 +1,17 @@
 //! Registered memory: buffers that are the program's or a queue's, and regions that peers share.
 
+mod access;
 mod buffer;
 mod registration;
 mod remote;
 mod shared;
 mod window;
 
+pub use access::Access;
 pub use buffer::{Buffer, Hungry, Pool};
 pub use registration::{Registration, Scratch};
 pub use remote::RemoteRegion;
-pub use shared::{Access, SharedRegion, SharedSlice};
+pub use shared::{SharedRegion, SharedSlice};
 pub use window::{Binding, Window};
 
 use std::ops::{Bound, Range, RangeBounds};

@@ -18,10 +18,10 @@ pub struct RemoteRegion {
 
 impl RemoteRegion {
     /// The length of [`RemoteRegion::to_bytes`].
-    pub const LEN: usize = 20;
+    pub const ENCODED_LEN: usize = 20;
 
     /// From its parts, as a C program tells them: `key` is the `rkey`.
-    pub fn new(address: u64, len: u64, key: u32) -> Self {
+    pub const fn new(address: u64, len: u64, key: u32) -> Self {
         Self { address, len, key }
     }
 
@@ -65,8 +65,8 @@ impl RemoteRegion {
     }
 
     /// The address, the length and the key, each with its most significant byte first.
-    pub fn to_bytes(&self) -> [u8; Self::LEN] {
-        let mut bytes = [0; Self::LEN];
+    pub fn to_bytes(self) -> [u8; Self::ENCODED_LEN] {
+        let mut bytes = [0; Self::ENCODED_LEN];
         bytes[..8].copy_from_slice(&self.address.to_be_bytes());
         bytes[8..16].copy_from_slice(&self.len.to_be_bytes());
         bytes[16..].copy_from_slice(&self.key.to_be_bytes());
@@ -76,7 +76,7 @@ impl RemoteRegion {
     /// Reads what [`RemoteRegion::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         const NAME: &str = "the remote region";
-        let bytes: [u8; Self::LEN] = exactly(NAME, bytes)?;
+        let bytes: [u8; Self::ENCODED_LEN] = exactly(NAME, bytes)?;
         Ok(Self {
             address: u64::from_be_bytes(exactly(NAME, &bytes[..8])?),
             len: u64::from_be_bytes(exactly(NAME, &bytes[8..16])?),

@@ -1,51 +1,15 @@
 //! Memory that peers can reach.
 
 use std::fmt;
-use std::ops::{BitOr, Range, RangeBounds};
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
-use super::{Registration, RemoteRegion, within};
+use super::{Access, Registration, RemoteRegion, within};
 use crate::api::{ProtectionDomain, Result};
-use crate::model;
 
 const WORD: usize = size_of::<u64>();
-
-/// What peers may do with a [`SharedRegion`], or through a [`Window`](crate::Window). Combine them
-/// with `|`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Access(pub(super) model::Access);
-
-impl Access {
-    /// Nothing. The region is then memory that several local requests can use at once.
-    pub const NONE: Self = Self(model::Access::empty());
-    /// RDMA reads.
-    pub const READ: Self = Self(model::Access::REMOTE_READ);
-    /// RDMA writes, and atomic writes.
-    pub const WRITE: Self = Self(model::Access::REMOTE_WRITE);
-    /// Fetch-and-add, and compare-and-swap.
-    pub const ATOMIC: Self = Self(model::Access::REMOTE_ATOMIC);
-    /// Whatever a window that is bound to the region allows.
-    pub const WINDOWS: Self = Self(model::Access::MW_BIND);
-    /// [Flushes](crate::Request::flush).
-    pub const FLUSH: Self = Self(model::Access::FLUSH_GLOBAL);
-}
-
-impl BitOr for Access {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-}
-
-impl fmt::Debug for Access {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = self.0.iter_names().map(|(name, _)| name);
-        f.debug_set().entries(names).finish()
-    }
-}
 
 /// Registered memory that peers may read or write at any moment.
 ///

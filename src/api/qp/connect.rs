@@ -50,7 +50,10 @@ impl<T: Connected> QueuePair<T> {
         }
         qp.enter(QpState::Rtr, attr, receiving)?;
         qp.enter(QpState::Rts, attr, sending)
-            .inspect_err(|_| drop(qp.fail()))
+            .inspect_err(|_| drop(qp.fail()))?;
+        // That of an attempt by address which has failed.
+        self.link = None;
+        Ok(())
     }
 
     /// The QP, if it can still be given a peer.
@@ -115,7 +118,8 @@ impl QueuePair<Rc> {
 
     /// The peer's address, if it was connected by one.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        self.link.as_ref().map(|link| link.peer)
+        let link = self.link.as_ref().filter(|link| link.is_wired());
+        link.map(|link| link.peer)
     }
 
     pub(in crate::api) fn link(&self) -> Result<&Link> {

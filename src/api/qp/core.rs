@@ -12,13 +12,13 @@ use crate::api::cq::Seat;
 use crate::api::monitor::Watched;
 use crate::api::sys::{Owned, done};
 use crate::api::watch::{Deadline, Watch};
-use crate::api::{EventKind, Port, ProtectionDomain, Result, Subject, srq};
+use crate::api::{EventKind, ObjectId, Port, ProtectionDomain, Result, Subject, srq};
 use crate::model::{AttributeMask, QpState};
 
 /// The state of a [`QueuePair`](crate::QueuePair).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum State {
+pub enum QueuePairState {
     /// It takes receives, and has no peer yet.
     Unconnected,
     /// It sends and receives.
@@ -36,7 +36,7 @@ pub struct Parents {
 
 pub struct Core {
     raw: Owned<ibv_qp, Parents>,
-    pub id: u64,
+    pub id: ObjectId,
     pub number: u32,
     pub options: Options,
     pub port: Port,
@@ -49,11 +49,16 @@ pub struct Core {
 }
 
 impl Core {
-    pub(super) fn new(raw: Owned<ibv_qp, Parents>, options: Options, port: Port) -> Arc<Self> {
+    pub(super) fn new(
+        id: ObjectId,
+        raw: Owned<ibv_qp, Parents>,
+        options: Options,
+        port: Port,
+    ) -> Arc<Self> {
         let core = Arc::new(Self {
             // SAFETY: the QP is live.
             number: unsafe { (*raw.as_ptr()).qp_num },
-            id: raw.parents().pd.device().new_id(),
+            id,
             raw,
             options,
             port,
@@ -128,7 +133,7 @@ impl Core {
         self.enter(QpState::Error, Zero::ZERO, AttributeMask::empty())
     }
 
-    pub fn state(&self) -> Result<State> {
+    pub fn state(&self) -> Result<QueuePairState> {
         let (mut attr, mut init) = (ibv_qp_attr::ZERO, ibv_qp_init_attr::ZERO);
         let (verbs, mask) = (
             self.pd().device().verbs(),
@@ -139,9 +144,9 @@ impl Core {
             (verbs.ibv_query_qp)(self.as_ptr(), &mut attr, mask, &mut init)
         })?;
         Ok(match QpState::try_from(attr.qp_state) {
-            Ok(QpState::Reset | QpState::Init | QpState::Rtr) => State::Unconnected,
-            Ok(QpState::Rts | QpState::Sqd) => State::Ready,
-            Ok(QpState::Sqe | QpState::Error) | Err(_) => State::Failed,
+            Ok(QpState::Reset | QpState::Init | QpState::Rtr) => QueuePairState::Unconnected,
+            Ok(QpState::Rts | QpState::Sqd) => QueuePairState::Ready,
+            Ok(QpState::Sqe | QpState::Error) | Err(_) => QueuePairState::Failed,
         })
     }
 }

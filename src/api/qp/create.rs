@@ -4,7 +4,6 @@ use std::marker::PhantomData;
 use std::mem::offset_of;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::builder::Options;
 use super::core::Parents;
@@ -16,7 +15,7 @@ use crate::api::memory::Scratch;
 use crate::api::port::mtu_code;
 use crate::api::sys::{Owned, made};
 use crate::api::transport::Transport;
-use crate::api::{Error, Port, Result};
+use crate::api::{Error, ObjectId, Port, Result};
 use crate::model::{Access, AttributeMask, QpState};
 use crate::os::lock;
 
@@ -27,11 +26,12 @@ impl<T: Transport> QueuePairBuilder<T> {
     /// Makes one.
     pub fn build(&self) -> Result<QueuePair<T>> {
         let (options, port) = self.check()?;
-        let (send_seat, send_writer) = self.send_cq.seat_queue(options.send_depth)?;
+        let id = ObjectId::new();
+        let (send_seat, send_writer) = self.send_cq.seat_queue(id, options.send_depth)?;
         let (receive_seat, receive_writer) = match &self.srq {
             Some(srq) => (self.receive_cq.seat_shared(srq)?, None),
             None => {
-                let (seat, writer) = self.receive_cq.seat_queue(options.receive_depth)?;
+                let (seat, writer) = self.receive_cq.seat_queue(id, options.receive_depth)?;
                 if T::IS_DATAGRAM {
                     let headers = Scratch::new(&self.pd, writer.ring().places())?;
                     writer.ring().headers.get_or_init(|| headers);
@@ -49,10 +49,7 @@ impl<T: Transport> QueuePairBuilder<T> {
         };
         // SAFETY: it is new, and the seats keep its CQs.
         let raw = unsafe { Owned::new(raw, self.pd.device().verbs().ibv_destroy_qp, parents) };
-        let core = Core::new(raw, options, port);
-        for writer in receive_writer.iter().chain([&send_writer]) {
-            writer.ring().queue_pair.store(core.id, Relaxed);
-        }
+        let core = Core::new(id, raw, options, port);
         if !T::IS_RELIABLE {
             *lock(&send_writer.ring().unreliable) = Arc::downgrade(&core);
         }

@@ -32,13 +32,13 @@ pub struct Endpoint {
 
 impl Endpoint {
     /// The length of [`Endpoint::to_bytes`].
-    pub const LEN: usize = 48;
+    pub const ENCODED_LEN: usize = 48;
 
     /// That of a peer which does not use this crate, from what such programs exchange.
     ///
     /// The peer is taken to have our own MTU and Q_Key, and room for one read at a time. Only the
     /// low 24 bits of `number` and `psn` count.
-    pub fn new(number: u32, psn: u32, lid: u16, gid: Ipv6Addr) -> Self {
+    pub const fn new(number: u32, psn: u32, lid: u16, gid: Ipv6Addr) -> Self {
         Self {
             number: number & 0xff_ffff,
             psn: psn & 0xff_ffff,
@@ -82,8 +82,8 @@ impl Endpoint {
     }
 
     /// The same on every machine.
-    pub fn to_bytes(&self) -> [u8; Self::LEN] {
-        let mut bytes = [0; Self::LEN];
+    pub fn to_bytes(self) -> [u8; Self::ENCODED_LEN] {
+        let mut bytes = [0; Self::ENCODED_LEN];
         bytes[..4].copy_from_slice(&[VERSION, self.transport, self.mtu, self.read_depth]);
         bytes[4..8].copy_from_slice(&self.number.to_be_bytes());
         bytes[8..12].copy_from_slice(&self.psn.to_be_bytes());
@@ -95,7 +95,7 @@ impl Endpoint {
 
     /// Reads what [`Endpoint::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let bytes: [u8; Self::LEN] = exactly(NAME, bytes)?;
+        let bytes: [u8; Self::ENCODED_LEN] = exactly(NAME, bytes)?;
         let word = |at: usize| exactly(NAME, &bytes[at..at + 4]).map(u32::from_be_bytes);
         let [version, transport, mtu, read_depth, ..] = bytes;
         if version != VERSION {

@@ -15,14 +15,14 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 pub use self::builder::QueuePairBuilder;
-pub use self::core::{Core, State};
+pub use self::core::{Core, QueuePairState};
 pub use self::datagram::{Destination, Origin};
 pub use self::endpoint::Endpoint;
 use self::receive::ReceiveQueue;
 use self::send::SendQueue;
 use super::cm::Link;
 use super::transport::{Rc, Transport, Uc, Ud};
-use super::{CompletionQueue, PostError, ProtectionDomain, Request, Result, Sink};
+use super::{CompletionQueue, ObjectId, PostError, ProtectionDomain, Request, Result, Sink};
 
 /// A send queue and a receive queue, of the [transport](crate::transport) `T`.
 ///
@@ -66,9 +66,8 @@ impl QueuePair<Ud> {
 }
 
 impl<T: Transport> QueuePair<T> {
-    /// What completions and events name it by. No other queue pair of its [`Device`](crate::Device)
-    /// ever has the same.
-    pub fn id(&self) -> u64 {
+    /// What completions and events name it by.
+    pub fn id(&self) -> ObjectId {
         self.core.id
     }
 
@@ -83,7 +82,7 @@ impl<T: Transport> QueuePair<T> {
     }
 
     /// Asks the device what state it is in.
-    pub fn state(&self) -> Result<State> {
+    pub fn state(&self) -> Result<QueuePairState> {
         self.core.state()
     }
 

@@ -11,11 +11,13 @@ use crate::api::memory::{Hungry, Scratch};
 use crate::api::monitor::Watched;
 use crate::api::sys::{Owned, done, made};
 use crate::api::work::{Chain, Memory, Ticket, Work};
-use crate::api::{Completion, Error, EventKind, Pool, ProtectionDomain, Result, Sink, Subject};
+use crate::api::{
+    Completion, Error, EventKind, ObjectId, Pool, ProtectionDomain, Result, Sink, Subject,
+};
 use crate::os::lock;
 
 pub struct Core {
-    pub id: u64,
+    pub id: ObjectId,
     pub depth: u32,
     segments: u32,
     /// The pool and the limit.
@@ -61,7 +63,7 @@ impl Core {
             Owned::new(raw, verbs.ibv_destroy_srq, (Mutex::new(state), pd.clone()))
         };
         let core = Arc::new_cyclic(|this: &Weak<Self>| Self {
-            id: device.new_id(),
+            id: ObjectId::new(),
             depth,
             segments,
             refill,
@@ -101,7 +103,7 @@ impl Core {
         let place = state.receives.vacant_key();
         let header = state.headers.as_ref().map(|headers| headers.entry(place));
         let ticket = Ticket::Shared {
-            srq: self.id,
+            srq: self.id.into(),
             place: place as u32,
         };
         let operations = self.pd().device().context().operations();
@@ -144,7 +146,7 @@ impl Core {
     ///
     /// # Safety
     /// `wc` is its completion.
-    pub unsafe fn end(&self, place: u32, queue_pair: u64, wc: &ibv_wc) -> Option<Completion> {
+    pub unsafe fn end(&self, place: u32, queue_pair: ObjectId, wc: &ibv_wc) -> Option<Completion> {
         let mut state = self.state();
         let work = state.receives.try_remove(place as usize)?;
         // SAFETY: the caller's promise.

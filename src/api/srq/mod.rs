@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub use self::core::Core;
 use super::transport::{Rc, Transport, Uc, Ud};
 use super::work::Ticket;
-use super::{Error, Pool, PostError, ProtectionDomain, Result, Sink};
+use super::{Error, ObjectId, Pool, PostError, ProtectionDomain, Result, Sink};
 
 /// Receives that many queue pairs of the [transport](crate::transport) `T` draw on.
 ///
@@ -106,8 +106,8 @@ impl SharedReceiveQueue<Ud> {
 }
 
 impl<T: Transport> SharedReceiveQueue<T> {
-    /// The number by which an [`Event`](crate::Event) names it.
-    pub fn id(&self) -> u64 {
+    /// What an [`Event`](crate::Event) names it by.
+    pub fn id(&self) -> ObjectId {
         self.0.id
     }
 

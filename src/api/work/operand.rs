@@ -137,6 +137,7 @@ impl<'a, const N: usize> From<&'a [u8; N]> for Source<'a> {
 /// Where the bytes of a receive or a read go. Pass a [`Buffer`], a `Vec<Buffer>` or a
 /// [`SharedSlice`] for it.
 #[derive(Debug)]
+#[must_use = "it receives nothing until it is posted"]
 pub struct Sink {
     pub(in crate::api) memory: Memory,
     pub(in crate::api) id: u64,
@@ -153,7 +154,6 @@ impl Sink {
 
     /// Sets the number that [`Completion::id`](crate::Completion::id) will give.
     #[inline]
-    #[must_use]
     pub fn id(self, id: u64) -> Self {
         Self { id, ..self }
     }

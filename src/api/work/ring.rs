@@ -6,13 +6,13 @@
 
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::{Memory, Work};
 use crate::api::memory::Scratch;
-use crate::api::qp;
+use crate::api::{ObjectId, qp};
 
 pub struct Ring {
     /// Their number is a power of two.
@@ -21,7 +21,7 @@ pub struct Ring {
     head: AtomicU32,
     tail: AtomicU32,
     /// The id of its QP.
-    pub queue_pair: AtomicU64,
+    pub queue_pair: ObjectId,
     /// Its QP, if a failed request would stop only that one's sending.
     pub unreliable: Mutex<Weak<qp::Core>>,
     /// Those of datagrams.
@@ -34,14 +34,14 @@ pub struct Ring {
 unsafe impl Sync for Ring where Work: Send {}
 
 impl Ring {
-    pub fn with_depth(depth: u32) -> (Writer, Reader) {
+    pub fn of(queue_pair: ObjectId, depth: u32) -> (Writer, Reader) {
         let places = (0..depth.next_power_of_two()).map(|_| UnsafeCell::new(MaybeUninit::uninit()));
         let ring = Arc::new(Self {
             places: places.collect(),
             depth,
             head: AtomicU32::new(0),
             tail: AtomicU32::new(0),
-            queue_pair: AtomicU64::new(0),
+            queue_pair,
             unreliable: Mutex::default(),
             headers: OnceLock::new(),
             results: OnceLock::new(),
@@ -220,7 +220,7 @@ mod tests {
     #[test]
     fn work_crosses_threads_in_order_while_the_numbers_wrap() {
         const COUNT: u64 = 2000;
-        let (mut writer, mut reader) = Ring::with_depth(3);
+        let (mut writer, mut reader) = Ring::of(ObjectId::NONE, 3);
         writer.next = u32::MAX - 100;
         writer.ring.head.store(writer.next, Relaxed);
         writer.publish();
@@ -245,7 +245,7 @@ mod tests {
 
     #[test]
     fn what_the_device_refused_comes_back() {
-        let (mut writer, reader) = Ring::with_depth(4);
+        let (mut writer, reader) = Ring::of(ObjectId::NONE, 4);
         (0..3).for_each(|id| stage(&mut writer, id));
         writer.publish();
         // SAFETY: there is no device.

@@ -67,6 +67,7 @@ fn a_refused_queue_pair_can_try_again() {
         refusal.to_string(),
         "the connection was refused: nobody listens there"
     );
+    assert_eq!(client.qp.peer_addr(), None);
     assert_eq!(
         blamed(client.qp.connect_to(address, &[0; 57], PATIENCE)),
         "private_data"
@@ -94,6 +95,18 @@ fn a_refused_queue_pair_can_try_again() {
     });
     server.qp.post(Request::send(b"at last")).unwrap();
     assert_eq!(client.done().bytes(), b"at last");
+}
+
+#[test]
+fn a_refused_queue_pair_can_be_connected_by_hand() {
+    let rig = Rig::new();
+    let (mut a, mut b, vacant) = (rig.end(), rig.end(), rig.listen().1);
+    a.qp.connect_to(vacant, &[], PATIENCE).unwrap_err();
+    connect(&mut a.qp, &mut b.qp);
+    assert_eq!(a.qp.wait_connected(MOMENT), Err(Error::NotConnected));
+    b.qp.post_receive(rig.room(4)).unwrap();
+    a.qp.post(Request::send(b"here")).unwrap();
+    assert_eq!(b.done().bytes(), b"here");
 }
 
 #[test]

@@ -186,6 +186,13 @@ fn a_peer_loses_its_access_when_the_region_is_dropped() {
 }
 
 #[test]
+fn the_queues_of_two_devices_have_different_ids() {
+    let [a, b] = [Rig::new(), Rig::new()].map(|rig| rig.end());
+    let ids = [a.qp.id(), a.cq.id(), b.qp.id(), b.cq.id()];
+    assert_eq!(std::collections::HashSet::from(ids).len(), 4);
+}
+
+#[test]
 fn everything_can_move_between_threads() {
     fn shareable<T: Send + Sync + Unpin + std::fmt::Debug + 'static>() {}
     shareable::<(
@@ -211,4 +218,10 @@ fn everything_can_move_between_threads() {
         testing::Fault,
         testing::Finding,
     )>();
+    fn of_any<T: transport::Transport>() {
+        fn cloneable<T: Clone>() {}
+        shareable::<(QueuePairBuilder<T>, SharedReceiveQueueBuilder<T>)>();
+        cloneable::<(QueuePairBuilder<T>, SharedReceiveQueueBuilder<T>)>();
+    }
+    of_any::<transport::Ud>();
 }

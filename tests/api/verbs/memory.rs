@@ -35,6 +35,15 @@ fn a_buffer_cannot_grow_into_its_neighbour() {
 }
 
 #[test]
+fn rights_combine_and_show_as_they_are_written() {
+    let mut access = Access::NONE;
+    assert_eq!(format!("{access:?}"), "NONE");
+    access |= Access::WINDOWS | Access::READ;
+    assert_eq!(format!("{access:?}"), "READ | WINDOWS");
+    assert!(access.contains(Access::READ) && !access.contains(Access::READ | Access::WRITE));
+}
+
+#[test]
 fn a_copy_at_any_offset_and_length_leaves_its_neighbours_alone() {
     let region = Rig::new().pd.shared_region(27, Access::NONE).unwrap();
     for (start, end) in (0..=27).flat_map(|start| (start..=27).map(move |end| (start, end))) {

@@ -144,7 +144,10 @@ fn a_failure_flushes_the_rest_and_every_buffer_comes_back() {
             (Operation::Send, Status::Flushed, 8),
         ]
     );
-    assert_eq!((a.qp.state(), pool.available()), (Ok(State::Failed), 0));
+    assert_eq!(
+        (a.qp.state(), pool.available()),
+        (Ok(QueuePairState::Failed), 0)
+    );
     drop(ends);
     assert_eq!(pool.available(), 5);
     rig.forgive("missing-access");

@@ -132,9 +132,9 @@ fn a_queue_pair_is_connected_once_and_to_its_own_kind() {
         blamed(end.qp.connect(&datagrams.endpoint().unwrap())),
         "the endpoint"
     );
-    assert_eq!(end.qp.state(), Ok(State::Unconnected));
+    assert_eq!(end.qp.state(), Ok(QueuePairState::Unconnected));
     end.qp.connect(&other.qp.endpoint().unwrap()).unwrap();
-    assert_eq!(end.qp.state(), Ok(State::Ready));
+    assert_eq!(end.qp.state(), Ok(QueuePairState::Ready));
     assert_eq!(
         blamed(end.qp.connect(&other.qp.endpoint().unwrap())),
         "the queue pair"

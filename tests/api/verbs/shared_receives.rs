@@ -147,7 +147,7 @@ fn a_completion_queue_that_is_dropped_leaves_the_receives_to_the_others() {
     let late = QueuePair::rc(&rig.pd, &cq).shared_receives(&srq);
     (0..2).for_each(|count| send(&mut sender, count));
     drop(cq);
-    assert_eq!(qp.state(), Ok(State::Failed));
+    assert_eq!(qp.state(), Ok(QueuePairState::Failed));
     assert_eq!(blamed(late.build()), "the completion queue");
     let [mut sender, mut receiver] = pair(&rig, &srq);
     send(&mut sender, 7);
