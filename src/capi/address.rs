@@ -1,9 +1,10 @@
 //! Address vectors and address handles.
 
+use super::arguments::{argument, give};
 use super::context;
 use super::domain::find_pd;
 use super::entry::{OrErrno, OrMinusOne, OrNull, exported};
-use super::objects::{self, Rank, Verbs, argument, give};
+use super::objects::{self, Rank, Verbs};
 use crate::abi::*;
 use crate::device::AddressHandle;
 use crate::model::grh::{self, Grh};

@@ -6,9 +6,10 @@ use std::cell::UnsafeCell;
 use std::ffi::c_void;
 use std::ops::Range;
 
+use super::arguments::{argument, array};
 use super::entry::{OrErrno, Void, slots};
 use super::faults::admit;
-use super::objects::{Object, argument, array, trust};
+use super::objects::{Object, trust};
 use super::qp::QueuePair;
 use super::{post, window};
 use crate::abi::*;

@@ -6,9 +6,10 @@ use std::sync::{Arc, Weak};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
+use super::arguments::give;
 use super::domain::find_pd;
 use super::entry::{OrNull, Void, exported};
-use super::objects::{self, Rank, Verbs, find, give};
+use super::objects::{self, Rank, Verbs, find};
 use super::region::register_range;
 use crate::abi::*;
 use crate::device::Pd;

@@ -7,38 +7,16 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::arguments::{argument, give, null_ended};
 use super::entry::{OrMinusOne, OrNull, Plain, Void, exported};
 use super::listed::Listed;
-use super::objects::{self, Object, Rank, Verbs, argument};
+use super::objects::{self, Object, Rank, Verbs};
 use super::{
     cq, cq_ex, device_memory, domain, fork, post, process, qp, query, region, srq, window,
 };
 use crate::abi::*;
 use crate::device::Context;
 use crate::model::{Error, Result};
-
-/// Fills a C string, cutting `text` if need be.
-pub fn c_string<const N: usize>(text: &str) -> [c_char; N] {
-    std::array::from_fn(|at| {
-        text.as_bytes()
-            .get(at)
-            .filter(|_| at + 1 < N)
-            .map_or(0, |byte| *byte as c_char)
-    })
-}
-
-/// A list that ends with a null pointer, and that `free` frees.
-pub fn null_ended<T>(items: &[*mut T]) -> Result<*mut *mut T> {
-    // SAFETY: the block has room for the items and one more, and is filled only if it was given.
-    unsafe {
-        let list = libc::calloc(items.len() + 1, size_of::<*mut T>()).cast::<*mut T>();
-        if list.is_null() {
-            return Err(Error::Expected(libc::ENOMEM));
-        }
-        list.copy_from_nonoverlapping(items.as_ptr(), items.len());
-        Ok(list)
-    }
-}
 
 pub struct Opened {
     pub context: Arc<Context>,
@@ -148,7 +126,7 @@ fn describe(device: *mut ibv_device, context: &Context) -> verbs_context {
 exported!(
     fn ibv_get_device_list(count: *mut c_int) -> OrNull<*mut *mut ibv_device> {
         // SAFETY: the count is optional, and the program's to give.
-        let set_count = |value| drop(unsafe { objects::give(count, "num_devices", value) });
+        let set_count = |value| drop(unsafe { give(count, "num_devices", value) });
         set_count(0);
         let devices = process::devices()?;
         set_count(devices.len() as c_int);

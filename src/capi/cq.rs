@@ -4,10 +4,11 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
+use super::arguments::unsigned;
 use super::context;
 use super::entry::{OrErrno, OrNegative, OrNull, exported, slots};
 use super::faults::admit;
-use super::objects::{self, Object, Rank, Verbs, find, find_optional, unsigned};
+use super::objects::{self, Object, Rank, Verbs, find, find_optional};
 use crate::abi::*;
 use crate::device::{Channel, Cq, CqOptions};
 use crate::model::injection::Call;

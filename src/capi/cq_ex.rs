@@ -2,12 +2,13 @@
 
 use std::time::SystemTime;
 
+use super::arguments::{argument, check_mask};
 use super::context;
 use super::cq::{self, CompletionQueue};
 use super::domain::find_pd;
 use super::entry::{Convention, OrNull, Plain, Void, slots};
 use super::faults::admit;
-use super::objects::{Object, argument, check_mask, trust};
+use super::objects::{Object, trust};
 use crate::abi::*;
 use crate::device::CqOptions;
 use crate::model::injection::Call;

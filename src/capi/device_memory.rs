@@ -3,9 +3,10 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
+use super::arguments::{argument, check_mask};
 use super::domain::find_pd;
 use super::entry::{OrErrno, OrNull, slots};
-use super::objects::{self, Rank, Verbs, argument, check_mask, find};
+use super::objects::{self, Rank, Verbs, find};
 use super::{context, region};
 use crate::abi::*;
 use crate::device::DeviceMemory;

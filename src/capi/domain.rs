@@ -3,9 +3,10 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use super::arguments::{argument, check_mask};
 use super::context;
 use super::entry::{OrErrno, OrNull, exported, slots};
-use super::objects::{self, Rank, Verbs, argument, check_mask, find, find_optional};
+use super::objects::{self, Rank, Verbs, find, find_optional};
 use crate::abi::*;
 use crate::device::{Opening, Pd, ThreadDomain, Xrcd};
 use crate::model::profile::require;

@@ -4,10 +4,11 @@ use std::ffi::{c_int, c_void};
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
+use super::arguments::{argument, give};
 use super::context;
 use super::cq::CompletionQueue;
 use super::entry::{OrErrno, OrMinusOne, OrNull, Void, exported};
-use super::objects::{self, Rank, Verbs, argument, find, give};
+use super::objects::{self, Rank, Verbs, find};
 use super::qp::QueuePair;
 use crate::abi::*;
 use crate::device::{Channel, Srq};

@@ -5,10 +5,11 @@ use std::any::Any;
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::Arc;
 
+use super::arguments::{argument, give};
 use super::cm::{CmChannel, CmEvent, CmId};
 use super::entry::{OrMinusOne, exported};
 use super::listed::Listed;
-use super::objects::{self, Object, Verbs, argument};
+use super::objects::{self, Object, Verbs};
 use super::qp::{Kind, QueuePair};
 use super::{context, process};
 use crate::abi::*;
@@ -64,7 +65,7 @@ pub unsafe fn before(call: Call, arguments: &[&dyn Any]) -> Result<()> {
             && let Some(count) = count.downcast_ref::<*mut c_int>()
         {
             // SAFETY: the program gave room for the count, or does not want it.
-            let _ = unsafe { objects::give(*count, "num_devices", 0) };
+            let _ = unsafe { give(*count, "num_devices", 0) };
         }
     })
 }

@@ -3,9 +3,8 @@
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
 
+use super::arguments::{argument, c_string};
 use super::cm::Library;
-use super::context::c_string;
-use super::objects::argument;
 use super::process;
 use crate::abi::*;
 use crate::device::Adapter;

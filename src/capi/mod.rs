@@ -3,6 +3,7 @@
 mod address;
 #[cfg(all(shared_object, target_env = "gnu"))]
 mod allocator;
+mod arguments;
 mod batch;
 mod buffer;
 mod checker;

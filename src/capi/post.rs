@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
+use super::arguments::array;
 use super::entry::{OrErrno, slots};
 use super::faults::admit;
-use super::objects::{array, trust};
+use super::objects::trust;
 use super::qp::QueuePair;
 use super::window;
 use crate::abi::*;

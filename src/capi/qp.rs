@@ -3,12 +3,13 @@
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use super::arguments::{argument, check_mask};
 use super::batch::{self, BatchCell};
 use super::cq::CompletionQueue;
 use super::domain::find_pd;
 use super::entry::{OrErrno, OrNull, exported, slots};
 use super::fork;
-use super::objects::{self, Rank, Verbs, argument, check_mask, find, find_optional, trust};
+use super::objects::{self, Rank, Verbs, find, find_optional, trust};
 use crate::abi::*;
 use crate::device::events::EventSource;
 use crate::device::{Qp, QpOptions, Srq, Target, Xrcd};

@@ -3,8 +3,9 @@
 use std::ffi::c_int;
 
 use super::address;
+use super::arguments::{argument, give, give_sized};
 use super::entry::{OrErrno, Plain, exported};
-use super::objects::{argument, find, give, give_sized};
+use super::objects::find;
 use super::qp::{Kind, QueuePair, capacities_to_c};
 use crate::abi::*;
 use crate::device::QpStatus;

@@ -6,9 +6,9 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 use std::sync::Arc;
 
-use super::context::{self, c_string};
+use super::arguments::{argument, c_string, give, give_sized};
+use super::context;
 use super::entry::{OrErrno, OrMinusOne, OrNegative, exported, slots};
-use super::objects::{argument, give, give_sized};
 use crate::abi::*;
 use crate::device::Adapter;
 use crate::model::profile::require;

@@ -4,10 +4,11 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
+use super::arguments::{argument, array, check_mask};
 use super::buffer;
 use super::domain::find_pd;
 use super::entry::{Convention, OrErrno, OrNull, exported, slots};
-use super::objects::{self, Rank, Verbs, argument, array, check_mask, find};
+use super::objects::{self, Rank, Verbs, find};
 use crate::abi::*;
 use crate::device::{Advice, Mr, Range};
 use crate::model::{Access, Error, Result};

@@ -3,10 +3,11 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
+use super::arguments::{argument, check_mask, give};
 use super::cq::CompletionQueue;
 use super::domain::find_pd;
 use super::entry::{OrErrno, OrNull, exported, slots};
-use super::objects::{self, Rank, Verbs, argument, check_mask, find, give};
+use super::objects::{self, Rank, Verbs, find};
 use crate::abi::*;
 use crate::device::{Pd, Srq, SrqSize, Xrcd};
 use crate::model::trace::{Event, Handle};

@@ -1,8 +1,9 @@
 //! Memory windows.
 
+use super::arguments::argument;
 use super::domain::find_pd;
 use super::entry::{OrErrno, OrNull, slots};
-use super::objects::{self, Rank, Verbs, argument, find};
+use super::objects::{self, Rank, Verbs, find};
 use super::qp::QueuePair;
 use crate::abi::*;
 use crate::device::{Mr, Payload, Window, WindowType};

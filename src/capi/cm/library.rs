@@ -8,10 +8,10 @@ use std::sync::{Arc, Mutex};
 
 use super::verbs::{self, made};
 use crate::abi::*;
+use crate::capi::arguments::{give, null_ended};
 use crate::capi::context;
 use crate::capi::entry::{OrNull, Void, exported};
 use crate::capi::listed::Listed;
-use crate::capi::objects::give;
 use crate::capi::process;
 use crate::device::cm::Manager;
 use crate::model::{Error, ReadDepths, Result};
@@ -122,7 +122,7 @@ exported!(
             .map(|device| Ok(device.cm()?.context));
         let contexts = contexts.collect::<Result<Vec<_>>>()?;
         set_count(contexts.len() as c_int);
-        context::null_ended(&contexts)
+        null_ended(&contexts)
     }
 
     fn rdma_free_devices(list: *mut *mut ibv_context) -> Void {
