@@ -42,6 +42,11 @@ pub fn find(context: *const ibv_context) -> Result<Arc<Object<Opened>>> {
     objects::find(context)
 }
 
+/// For a call that is given a context, and an object of `owner`: they must be the same.
+pub fn check_same(context: *const ibv_context, owner: &Context) -> Result<()> {
+    find(context)?.context.check_same(owner)
+}
+
 /// The device that has taken the place of an inherited context's.
 pub fn device_of_inherited(context: *const ibv_context) -> Result<&'static Listed> {
     // SAFETY: an ancestor's structures are never freed, and each is at least a pointer long.

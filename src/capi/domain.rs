@@ -56,6 +56,13 @@ pub fn find_pd(pd: *const ibv_pd) -> Result<(Arc<Pd>, *mut ibv_context)> {
     Ok((Arc::clone(&found), unsafe { (*found.public()).context }))
 }
 
+/// A live XRC domain of `context`.
+pub fn find_xrcd(context: *const ibv_context, xrcd: *const ibv_xrcd) -> Result<Arc<Xrcd>> {
+    let found = find::<Arc<Xrcd>>(xrcd)?;
+    context::check_same(context, &found.context)?;
+    Ok(Arc::clone(&found))
+}
+
 fn register(context: *mut ibv_context, pd: Arc<Pd>) -> *mut ibv_pd {
     objects::register(context, pd, |_, handle| ibv_pd { context, handle }).public()
 }
@@ -86,6 +93,7 @@ slots!(
             | IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC;
         check_mask(attr.comp_mask, known, "this comp_mask")?;
         let (pd, _) = find_pd(attr.pd)?;
+        context::check_same(context, &pd.context)?;
         let features = pd.context.device.profile().features;
         require!(features.parent_domains, "a parent domain")?;
         let threads = find_optional::<ThreadDomain>(attr.td)?;

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use super::arguments::{argument, check_mask};
 use super::batch::{self, BatchCell};
 use super::cq::CompletionQueue;
-use super::domain::find_pd;
+use super::domain::{find_pd, find_xrcd};
 use super::entry::{OrErrno, OrNull, exported, slots};
-use super::fork;
 use super::objects::{self, Rank, Verbs, find, find_optional, trust};
+use super::{context, fork};
 use crate::abi::*;
 use crate::device::events::EventSource;
-use crate::device::{Qp, QpOptions, Srq, Target, Xrcd};
+use crate::device::{Qp, QpOptions, Srq, Target};
 use crate::model::profile::require;
 use crate::model::{Capacities, Error, Gid, QpType, Qpn, Result};
 
@@ -259,33 +259,17 @@ slots!(
             check_mask(mask, known, "segmentation offload or receive-side scaling")?;
             let has = |flag| mask & flag != 0;
             if plain.qp_type == IBV_QPT_XRC_RECV {
-                let xrcd = find::<Arc<Xrcd>>(if has(IBV_QP_INIT_ATTR_XRCD) {
-                    (*init).xrcd
-                } else {
-                    null_mut()
-                })?;
-                return Ok(register_target(
-                    context,
-                    plain.qp_context,
-                    Target::create(&xrcd)?,
-                ));
+                let xrcd = has(IBV_QP_INIT_ATTR_XRCD).then(|| (*init).xrcd);
+                let xrcd = find_xrcd(context, xrcd.unwrap_or_default())?;
+                let target = Target::create(&xrcd)?;
+                return Ok(register_target(context, plain.qp_context, target));
             }
-            let pd = if has(IBV_QP_INIT_ATTR_PD) {
-                (*init).pd
-            } else {
-                null_mut()
-            };
-            let flags = if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) {
-                (*init).create_flags
-            } else {
-                0
-            };
-            let qp = create(
-                pd,
-                &mut plain,
-                flags,
-                has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| (*init).send_ops_flags),
-            )?;
+            let pd = has(IBV_QP_INIT_ATTR_PD).then(|| (*init).pd);
+            let flags = has(IBV_QP_INIT_ATTR_CREATE_FLAGS).then(|| (*init).create_flags);
+            let operations = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| (*init).send_ops_flags);
+            let pd = pd.unwrap_or_default();
+            context::check_same(context, &find_pd(pd)?.0.context)?;
+            let qp = create(pd, &mut plain, flags.unwrap_or(0), operations)?;
             (*init).cap = plain.cap;
             Ok(qp)
         }
@@ -310,10 +294,9 @@ slots!(
         } else {
             attr.qp_context
         };
-        Ok(register_target(
-            context,
-            qp_context,
-            Target::open(&find::<Arc<Xrcd>>(attr.xrcd)?.inner, Qpn::new(attr.qp_num))?,
-        ))
+        let xrcd = find_xrcd(context, attr.xrcd)?;
+        Error::check_range("qp_num", attr.qp_num, 0, Qpn::MULTICAST.get())?;
+        let target = Target::open(&xrcd, Qpn::new(attr.qp_num))?;
+        Ok(register_target(context, qp_context, target))
     }
 );

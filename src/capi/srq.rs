@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use super::arguments::{argument, check_mask, give};
+use super::context;
 use super::cq::CompletionQueue;
 use super::domain::find_pd;
 use super::entry::{OrErrno, OrNull, exported, slots};
@@ -119,7 +120,7 @@ exported!(
 
 slots!(
     fn ibv_create_srq_ex(
-        _context: *mut ibv_context,
+        context: *mut ibv_context,
         init: *mut ibv_srq_init_attr_ex,
     ) -> OrNull<*mut ibv_srq> {
         // SAFETY: the program gave the structure.
@@ -137,11 +138,11 @@ slots!(
             | IBV_SRQ_INIT_ATTR_XRCD
             | IBV_SRQ_INIT_ATTR_CQ;
         check_mask(comp_mask, xrc, "tag matching")?;
-        let make = |pd: &Pd, size| match if comp_mask & IBV_SRQ_INIT_ATTR_TYPE == 0 {
-            IBV_SRQT_BASIC
-        } else {
-            srq_type
-        } {
+        let srq_type = match comp_mask & IBV_SRQ_INIT_ATTR_TYPE {
+            0 => IBV_SRQT_BASIC,
+            _ => srq_type,
+        };
+        let make = |pd: &Pd, size| match srq_type {
             IBV_SRQT_BASIC => Srq::new(pd, size),
             IBV_SRQT_XRC if comp_mask == xrc => Srq::new_xrc(
                 pd,
@@ -157,6 +158,7 @@ slots!(
         if comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 {
             return Err(Error::Invalid("comp_mask must have IBV_SRQ_INIT_ATTR_PD"));
         }
+        context::check_same(context, &find_pd(pd)?.0.context)?;
         // SAFETY: as above.
         unsafe { create(pd, srq_context, &raw mut (*init).attr, make) }
     }

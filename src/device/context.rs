@@ -42,7 +42,7 @@ impl Context {
     }
 
     /// Objects that work together must come from one context.
-    pub(super) fn check_same(&self, other: &Self) -> Result<()> {
+    pub fn check_same(&self, other: &Self) -> Result<()> {
         match std::ptr::eq(self, other) {
             true => Ok(()),
             false => Err(Error::Invalid("the objects belong to different contexts")),

@@ -123,6 +123,22 @@ SOLO(objects_of_two_contexts_do_not_mix)
 	CHECK(!make_qp() && is_bad_handle(errno));
 }
 
+SOLO(an_extended_call_refuses_the_pd_of_another_context)
+{
+	struct ibv_cq *cq = new_cq(8);
+	struct ibv_qp_init_attr_ex qp = {
+		.send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC, .cap = { 1, 1, 1, 1, 0 }, .pd = pd,
+		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS,
+	};
+	struct ibv_parent_domain_init_attr parent = { .pd = pd };
+
+	MADE(ibv_create_qp_ex(context, &qp));
+	MADE(ibv_alloc_parent_domain(context, &parent));
+	open_device();
+	CHECK(!ibv_create_qp_ex(context, &qp) && is_bad_handle(errno));
+	CHECK(!ibv_alloc_parent_domain(context, &parent) && is_bad_handle(errno));
+}
+
 static void can_be_reached_but_not_passed(int limit, void *(*make)(void), int (*end)(void *))
 {
 	void *last = NULL;

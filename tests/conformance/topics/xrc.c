@@ -69,6 +69,19 @@ static struct ibv_qp *open_target(struct ibv_xrcd *domain, uint32_t qpn)
 	});
 }
 
+SOLO(a_target_is_made_and_opened_only_in_the_context_of_its_domain)
+{
+	struct ibv_xrcd *domain = private_domain();
+	struct ibv_qp_init_attr_ex init = { .qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = domain };
+	uint32_t qpn = new_target(domain)->qp->qp_num;
+
+	MADE(open_target(domain, qpn));
+	REFUSED(open_target(domain, qpn | 1 << 24), EINVAL);
+	open_device();
+	CHECK(!ibv_create_qp_ex(context, &init) && (errno == EINVAL || errno == ENOENT));
+	CHECK(!open_target(domain, qpn) && (errno == EINVAL || errno == ENOENT));
+}
+
 static struct end *connect_initiator(void)
 {
 	struct end *e = END(.type = IBV_QPT_XRC_SEND);
