@@ -4,6 +4,7 @@ use std::env;
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::net::TcpListener;
+use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -192,9 +193,7 @@ impl Host {
             fabric,
             address,
             drops_root: false,
-            port: namespaces
-                .is_empty()
-                .then(|| TcpListener::bind((address, 0)).expect("a free port")),
+            port: namespaces.is_empty().then(reserve_port),
             namespaces,
             home,
         }
@@ -228,6 +227,23 @@ impl Host {
         }
         copy
     }
+}
+
+/// Takes a TCP port whose UDP twin is free. It lies above those of the stock programs and below those
+/// that Linux hands out, so no socket comes by it later. They are taken in turn, as a killed process
+/// may hold its own for a while.
+fn reserve_port() -> TcpListener {
+    const PORTS: Range<u32> = 20_000..32_768;
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    let tables = ["udp", "udp6"].map(|name| fs::read_to_string(format!("/proc/net/{name}")));
+    let taken: String = tables.into_iter().flatten().collect();
+    let mut free = PORTS.filter_map(|_| {
+        let turn = process::id() % 1000 * 1009 + COUNT.fetch_add(1, Ordering::Relaxed);
+        let port = (PORTS.start + turn % PORTS.len() as u32) as u16;
+        let is_free = !taken.contains(&format!(":{port:04X} "));
+        is_free.then(|| TcpListener::bind(("127.0.0.1", port)).ok())?
+    });
+    free.next().expect("a free port")
 }
 
 fn new_fabric() -> String {
