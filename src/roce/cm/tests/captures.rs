@@ -158,6 +158,8 @@ fn other_datagrams_are_refused_with_their_cause() {
 }
 
 proptest! {
+    #![proptest_config(crate::roce::seeded())]
+
     #[test]
     fn any_body_survives_encoding(attribute in 0x10..=0x18u8, mut bytes in any::<[u8; 256]>()) {
         bytes[..4].copy_from_slice(&[1, 7, 2, 3]);

@@ -85,6 +85,8 @@ fn noise() -> impl Strategy<Value = Mad> {
 }
 
 proptest! {
+    #![proptest_config(crate::roce::seeded())]
+
     #[test]
     fn noise_leaves_nothing_behind(noise in proptest::collection::vec(noise(), 0..12)) {
         let mut net = Network::new();
