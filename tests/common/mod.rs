@@ -24,3 +24,11 @@ pub use c::compile;
 pub use host::{Host, SOFTVERBS};
 pub use listening::{listens_on_cm, listens_on_tcp};
 pub use process::{Outcome, Process, Run, wait_until};
+
+/// How long an `ibv_*_pingpong` says that it took. perftest's figures will not do for a test: they
+/// rest on a guess at the clock's rate, which fails on a busy machine.
+pub fn pingpong_seconds(outcome: &Outcome) -> f64 {
+    let (_, rest) = outcome.stdout.split_once(" iters in ").unwrap_or_default();
+    let seconds = rest.split(' ').next().and_then(|word| word.parse().ok());
+    seconds.unwrap_or_else(|| panic!("{outcome}"))
+}

@@ -1,6 +1,6 @@
 //! Debian's programs, unmodified, see each fault. Those of packets are in `wire/impairments.rs`.
 
-use crate::common::{Host, Outcome, Run, listens_on_cm, listens_on_tcp};
+use crate::common::{Host, Outcome, Run, listens_on_cm, listens_on_tcp, pingpong_seconds};
 use crate::softverbs;
 
 const PINGPONG: (&str, &str) = (
@@ -124,12 +124,9 @@ fn a_connection_is_refused_or_broken() {
 
 #[test]
 fn shared_memory_gets_a_latency_and_a_bandwidth_limit() {
-    let figure = |spec, test| {
-        let server = format!("{test} -x 1 -F -n 10");
-        let outcome = client("shm", spec, (&server, &format!("{server} 192.0.2.1")));
-        let last = outcome.stdout.split_whitespace().next_back();
-        (last.and_then(|word| word.parse::<f64>().ok())).unwrap_or_else(|| panic!("{outcome}"))
-    };
-    assert!(figure("latency=10ms", "ib_read_lat --output=latency") > 9_500.0);
-    assert!(figure("bandwidth=5MB/s", "ib_write_bw --output=bandwidth") < 5.1);
+    // The client's clock starts after the first of its 50 sends, which have 4,096 bytes each.
+    for spec in ["latency=10ms", "bandwidth=400kB/s"] {
+        let outcome = client("shm", spec, PINGPONG);
+        assert!(pingpong_seconds(&outcome) >= 0.49, "{outcome}");
+    }
 }

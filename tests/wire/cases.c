@@ -80,6 +80,26 @@ PAIR(uc_delivers_whole_messages_in_order_or_not_at_all)
 	tell(0);
 }
 
+/* At 500 kB/s. An unreliable request completes when it has joined a backlog of 1 ms at most. */
+PAIR(a_bandwidth_limit_holds_back_every_kind_of_qp)
+{
+	enum { REQUESTS = 50, LENGTH = 1000 };
+	static const struct { enum ibv_qp_type type; enum ibv_wr_opcode opcode; } kinds[] = {
+		{ IBV_QPT_RC, IBV_WR_RDMA_WRITE }, { IBV_QPT_RC, IBV_WR_RDMA_READ },
+		{ IBV_QPT_UC, IBV_WR_RDMA_WRITE }, { IBV_QPT_UD, IBV_WR_SEND },
+	};
+
+	for (int i = 0; i < COUNT(kinds); i++) {
+		struct end *e = CONNECTED(.type = kinds[i].type);
+		double start = now();
+		for (int id = 0; requester && id < REQUESTS; id++)
+			POST(e, kinds[i].opcode, .id = id, .length = LENGTH);
+		for (int id = 0; requester && id < REQUESTS; id++)
+			succeeds(e->cq, id);
+		CHECK(responder || now() - start >= (REQUESTS - 1) * LENGTH / 500e3 - 1e-3);
+	}
+}
+
 /* The first QP of this process has a narrow link, on which its datagram takes 8 s. */
 SOLO(a_bandwidth_limit_spares_other_qps)
 {

@@ -1,7 +1,7 @@
 //! The faults that act on packets, as unmodified programs see them.
 
 use crate::capture::tshark;
-use crate::common::{Host, Run};
+use crate::common::{Host, Run, pingpong_seconds};
 use crate::{case, checked, command, converse, counter, serve};
 
 const ROUNDS: u64 = 10;
@@ -19,17 +19,36 @@ fn transfer(spec: &str, name: &str) -> [u64; 2] {
     hosts.each_ref().map(|host| counter(host, name))
 }
 
-/// The last number that perftest's client prints.
-fn figure(options: &str, line: &str) -> f64 {
+/// How many gaps a server sees when a fault strikes the first of four packets that leave together.
+fn gaps_after(spec: &str) -> u64 {
+    let ([here, there], name) = (Host::pair(), "port_rcv_out_of_sequence");
+    assert_eq!(counter(&here, name), 0);
+    let line = "ibv_rc_pingpong -g 1 -n 1 -s 4096 -m 1024";
+    let server = serve(&here, "", line);
+    let mut client = command(&there, &format!("--fault {spec},nth=1"), line);
+    client.arg(here.address()).succeeds();
+    server.succeeds();
+    counter(&here, name)
+}
+
+/// The steps between the PSNs of 60 UC writes, as they come out of the faults. Nothing is sent twice.
+fn steps(options: &str) -> Vec<u32> {
     let [here, there] = Host::pair();
-    let [_, client] = converse([&here, &there], options, &format!("{line} -x 1 -F"));
-    let last = client.stdout.split_whitespace().next_back();
-    (last.and_then(|word| word.parse().ok())).unwrap_or_else(|| panic!("{client}"))
+    let options = format!("{options} --pcap all.pcap");
+    let line = "ib_write_bw -c UC -s 64 -n 60 -x 1 -F";
+    converse([&here, &there], &options, line);
+    let file = there.home().join("all.pcap");
+    let psns = tshark(&there, &file, "infiniband", "infiniband.bth.psn");
+    let psns: Vec<u32> = psns.iter().map(|psn| psn.parse().unwrap()).collect();
+    let step = |pair: &[u32]| pair[1].wrapping_sub(pair[0]) & 0xff_ffff;
+    psns.windows(2).map(step).collect()
 }
 
 #[test]
 fn dropped_packets_leave_gaps_and_are_sent_again() {
-    assert!(transfer("drop=5%", "port_rcv_out_of_sequence")[0] > 0);
+    assert!(gaps_after("drop") > 0);
+    // The seed fixes the fate of the nth packet, and the client sends hundreds.
+    assert!(transfer("drop=5%", "port_xmit_retransmissions")[1] > 0);
 }
 
 #[test]
@@ -41,35 +60,41 @@ fn duplicates_are_counted_and_nothing_happens_twice() {
 
 #[test]
 fn reordered_packets_arrive_out_of_sequence() {
-    assert!(transfer("reorder=10%", "port_rcv_out_of_sequence")[0] > 0);
+    // A packet waits only 1 ms for the next, but longer if it is held anyway.
+    let options = "--fault reorder,nth=2 --fault latency=1min";
+    assert_eq!(steps(options)[..4], [2, 0xff_ffff, 2, 1]);
+    transfer("reorder=10%", "port_rcv_out_of_sequence");
 }
 
 #[test]
 fn a_delayed_packet_is_passed_by_later_ones() {
-    let spec = "delay=2ms,probability=5%";
-    assert!(transfer(spec, "port_rcv_out_of_sequence")[0] > 0);
+    assert!(gaps_after("delay=1min") > 0);
+    transfer("delay=2ms,probability=5%", "port_rcv_out_of_sequence");
 }
 
 #[test]
 fn corrupted_packets_fail_their_icrc() {
-    let counts = transfer("corrupt=5%", "port_rcv_wrong_icrc");
+    // Each end's first packet is the connection manager's, which has to get through in the end.
+    let spec = "corrupt,nth=1 --fault corrupt=5%";
+    let counts = transfer(spec, "port_rcv_wrong_icrc");
     assert!(counts.iter().all(|count| *count > 0), "{counts:?}");
 }
 
 #[test]
 fn a_latency_holds_every_packet_and_keeps_them_in_order() {
-    assert_eq!(transfer("latency=3ms", "port_rcv_out_of_sequence"), [0, 0]);
-    let line = "ib_send_lat -n 10 --output=latency";
-    assert!(figure("--fault latency=20ms", line) > 19_000.0);
+    assert_eq!(steps("--fault latency=3ms"), [1; 59]);
+    let [here, there] = Host::pair();
+    let line = "ibv_ud_pingpong -g 1 -n 11";
+    let [_, client] = converse([&here, &there], "--fault latency=20ms", line);
+    // Its clock starts after its first send.
+    assert!(pingpong_seconds(&client) >= 0.4, "{client}");
 }
 
 #[test]
 fn a_bandwidth_limit_holds_back_every_kind_of_qp() {
-    for test in ["write_bw", "read_bw", "write_bw -c UC", "send_bw -c UD"] {
-        let line = format!("ib_{test} -s 1024 -n 100 --output=bandwidth");
-        let mebibytes = figure("--fault bandwidth=500kB/s", &line);
-        assert!(0.0 < mebibytes && mebibytes < 0.5, "{test}: {mebibytes}");
-    }
+    let (host, options) = (Host::isolated(), "--fault bandwidth=500kB/s");
+    let name = "a_bandwidth_limit_holds_back_every_kind_of_qp::processes";
+    case(&host, options, name);
 }
 
 #[test]
@@ -101,28 +126,9 @@ fn a_fault_strikes_only_the_qp_and_the_peer_that_it_names() {
 
 #[test]
 fn the_seed_decides_which_packets_are_lost() {
-    let [here, there] = Host::pair();
-    let gaps = |seed, file| {
-        let options = format!("--seed {seed} --fault drop=30% --pcap {file}");
-        converse(
-            [&here, &there],
-            &options,
-            "ib_write_bw -c UC -s 64 -n 60 -x 1 -F",
-        );
-        let psns = tshark(
-            &there,
-            &there.home().join(file),
-            "infiniband",
-            "infiniband.bth.psn",
-        );
-        let psns: Vec<u32> = psns.iter().map(|psn| psn.parse().unwrap()).collect();
-        let steps = psns
-            .windows(2)
-            .map(|pair| pair[1].wrapping_sub(pair[0]) & 0xff_ffff);
-        steps.collect::<Vec<_>>()
-    };
-    let first = gaps(1, "first.pcap");
-    assert!(first.len() > 20 && first.contains(&2), "{first:?}");
-    assert_eq!(gaps(1, "again.pcap"), first);
-    assert_ne!(gaps(2, "other.pcap"), first);
+    let gaps = |seed| steps(&format!("--seed {seed} --fault drop=30%"));
+    let first = gaps(1);
+    assert!(first.contains(&1) && first.contains(&2), "{first:?}");
+    assert_eq!(gaps(1), first);
+    assert_ne!(gaps(2), first);
 }

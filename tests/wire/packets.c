@@ -100,6 +100,14 @@ static long counter(const char *name)
 	return count;
 }
 
+/* A packet may be counted after its answer has left. */
+static int reaches(const char *name, long count)
+{
+	for (double deadline = now() + PATIENCE; counter(name) < count && now() < deadline;)
+		usleep(1000);
+	return counter(name) == count;
+}
+
 static void reconnect(void)
 {
 	int tries = 0;
@@ -134,9 +142,9 @@ static void dropped(void)
 	MUST(answer(good) == ACKED && !memcmp(target->addr, "xxxxxxxx", 9));
 	MUST(answer(rdma(WRITE_ONLY, 0, 8, 8, 8)) == ACKED && !memcmp(target->addr, "xxxxxxxx", 9));
 
-	MUST(counter("malformed") == 28 && counter("wrong_icrc") == 1 && counter("unknown_qp") == 2);
-	MUST(counter("wrong_key") == 1 && counter("wrong_source") == 1);
-	MUST(counter("out_of_sequence") == 1 && counter("duplicates") == 1);
+	MUST(reaches("malformed", 28) && reaches("wrong_icrc", 1) && reaches("unknown_qp", 2));
+	MUST(reaches("wrong_key", 1) && reaches("wrong_source", 1));
+	MUST(reaches("out_of_sequence", 1) && reaches("duplicates", 1));
 }
 
 static void refused(void)
@@ -164,7 +172,7 @@ static void refused(void)
 		MUST(!strcmp(next(e.cq), "WR_FLUSH_ERR"));
 	}
 	is_zero(target->addr, PAGE);
-	MUST(counter("refused") == count);
+	MUST(reaches("refused", count));
 }
 
 /* A read is carried out again for its duplicate, and by then its memory may be gone. */
