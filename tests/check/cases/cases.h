@@ -73,6 +73,9 @@ static void connect_ends(void)
 
 static void connected(enum ibv_qp_type type) { two(type), connect_ends(); }
 
+/* For a case whose wrong program runs out of retries. */
+static void hurry(void) { e.timeout = wrong ? IMPATIENT : PATIENT; }
+
 /* One process, with a second end. */
 static struct end other;
 static void looped(enum ibv_qp_type type)

@@ -29,7 +29,7 @@ CHECK_CASE(send_in_init, "error[wrong-state]", "QP in INIT")
 CHECK_CASE(peer_still_in_reset, "error[peer-not-ready]", "is not in RTR")
 {
 	two(IBV_QPT_RC); // @peer created
-	introduce();
+	hurry(), introduce();
 	if (requester || !wrong)
 		MUST(!bring_up(&e, peer.qpn));
 	meet();
@@ -39,7 +39,7 @@ CHECK_CASE(peer_still_in_reset, "error[peer-not-ready]", "is not in RTR")
 CHECK_CASE(peer_joined_to_another, "error[peer-not-ready]", "is connected to another")
 {
 	two(IBV_QPT_RC);
-	introduce();
+	hurry(), introduce();
 	MUST(!bring_up(&e, peer.qpn + (wrong && !requester))); // @peer's dest_qp_num set
 	meet();
 	transfer(IBV_WR_RDMA_WRITE, 8, 0, "RETRY_EXC_ERR"); // @posted
@@ -47,7 +47,7 @@ CHECK_CASE(peer_joined_to_another, "error[peer-not-ready]", "is connected to ano
 
 CHECK_CASE(peer_has_shut_down, "warning[peer-not-ready]", "does not exist")
 {
-	connected(IBV_QPT_RC);
+	two(IBV_QPT_RC), hurry(), connect_ends();
 	if (wrong && !requester)
 		MUST(!ibv_destroy_qp(e.qp)); // @peer destroyed
 	meet();
@@ -56,7 +56,7 @@ CHECK_CASE(peer_has_shut_down, "warning[peer-not-ready]", "does not exist")
 
 CHECK_CASE(peer_process_is_gone, "warning[peer-not-ready]", "RDMA write to a QP that")
 {
-	connected(IBV_QPT_RC);
+	two(IBV_QPT_RC), hurry(), connect_ends();
 	transfer(IBV_WR_RDMA_WRITE, 8, 0, "SUCCESS");
 	meet();
 	if (wrong && !requester)
@@ -70,7 +70,7 @@ CHECK_CASE(peer_process_is_gone, "warning[peer-not-ready]", "RDMA write to a QP 
 
 CHECK_CASE(psns_differ, "error[psn-mismatch]", "PSN 0x000007, and the responder expects 0x000008")
 {
-	two(IBV_QPT_RC);
+	two(IBV_QPT_RC), hurry();
 	e.sq_psn = 7, e.rq_psn = 7 + wrong;
 	connect_ends(); // @peer's rq_psn set
 	transfer(IBV_WR_RDMA_WRITE, 8, 0, "RETRY_EXC_ERR"); // @posted

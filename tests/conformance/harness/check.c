@@ -2,6 +2,7 @@
 #include "stage.h"
 
 #include <execinfo.h>
+#include <glob.h>
 #include <limits.h>
 #include <stdarg.h>
 
@@ -75,6 +76,29 @@ void *join_thread(pthread_t thread)
 	void *result;
 	UNTIL(pthread_tryjoin_np(thread, &result) == 0);
 	return result;
+}
+
+static bool device_sleeps(void)
+{
+	bool sleeps = false;
+	glob_t threads;
+
+	OK(glob("/proc/self/task/*/stat", 0, NULL, &threads));
+	for (size_t i = 0; i < threads.gl_pathc; i++) {
+		char line[64] = "";
+		int file = open(threads.gl_pathv[i], O_RDONLY);
+		sleeps |= read(file, line, sizeof line - 1) > 0 && strstr(line, "(softverbs) S");
+		close(file);
+	}
+	globfree(&threads);
+	return sleeps;
+}
+
+void until_the_device_sleeps(void)
+{
+	/* It also naps in the middle of its work. */
+	int looks = 0;
+	UNTIL((pause_ms(3), looks = device_sleeps() ? looks + 1 : 0) == 10);
 }
 
 void exits_cleanly(pid_t child)

@@ -73,6 +73,8 @@ void pause_ms(int ms);
 bool readable(int fd, int ms);
 pthread_t start_thread(void *(*run)(void *), void *argument);
 void *join_thread(pthread_t thread);
+/* Waits until the device's thread has nothing to do, and so holds no lock. */
+void until_the_device_sleeps(void);
 /* Waits for a child process, which must exit with 0. */
 void exits_cleanly(pid_t child);
 

@@ -198,6 +198,14 @@ void be_impatient(struct end *end)
 	end->attr.retry_cnt = 2;
 }
 
+void lose_patience(struct end *end)
+{
+	move(end, IBV_QPS_SQD);
+	be_impatient(end);
+	OK(ibv_modify_qp(end->qp, &end->attr, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT));
+	move(end, IBV_QPS_RTS);
+}
+
 /* Requests */
 
 struct ibv_sge part(const struct ibv_mr *mr, size_t offset, uint32_t length)

@@ -297,8 +297,8 @@ CASE(an_atomic_waits_for_a_stopped_or_killed_contender, .sides = 3, .processes =
 		EQUAL(hear(), *(uint32_t *)counter);
 	} else if (side == STEADY) {
 		uint32_t additions = 0;
-		be_impatient(e = END());
-		connect_to_peer(e);
+		DO(e = CONNECTED(), IBV_WR_RDMA_READ, .length = 8);
+		lose_patience(e);
 		for (; !peer_has_spoken(); additions++, usleep(50))
 			DO(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8, .compare_add = 1);
 		tell(additions);

@@ -36,6 +36,7 @@ PAIR(a_peer_of_another_version_is_refused_by_name, .processes = true, .shared_me
 	be_impatient(e);
 	connect_to_peer(e);
 	if (requester) {
+		until_the_device_sleeps(); /* so it has read the peer's version */
 		fill(e->buf, 8, 1);
 		FAILS(e, IBV_WC_RETRY_EXC_ERR, IBV_WR_RDMA_WRITE, .length = 8);
 		CHECK(pread(log, text, sizeof text - 1, 0) > 0 && strstr(text, "version"));
@@ -81,8 +82,8 @@ PAIR(garbage_in_a_peers_queues_fails_requests_and_nothing_else, .processes = tru
 
 	for (int i = 0; i < CONNECTIONS; i++) {
 		struct end *e = ends[i] = END(.depth = 8, .srq = i % 2 ? new_srq(8) : NULL);
-		be_impatient(e);
 		peers_can_talk(connect_to_peer(e));
+		lose_patience(e);
 		for (int id = 0; responder && id < 4; id++)
 			receive(e, id, 0, 20000);
 	}

@@ -100,7 +100,7 @@ PAIR(small_sends_cost_nothing, .both_apis = true, .shared_memory = true)
 	struct end *e = CONNECTED(.depth = MESSAGES);
 
 	peers_can_talk(e);
-	pause_ms(QUIET_MS); /* lets the library's thread finish with the connection */
+	until_the_device_sleeps();
 	if (responder)
 		costs_nothing(e, post_one_receive);
 	meet();

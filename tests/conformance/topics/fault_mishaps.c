@@ -84,10 +84,7 @@ BOTH(retries_run_out_while_either_port_is_down)
 	for (int victim = 1; victim >= 0; victim--) {
 		struct end *e = cut(CONNECTED(), victim);
 		if (requester) {
-			move(e, IBV_QPS_SQD);
-			be_impatient(e);
-			OK(ibv_modify_qp(e->qp, &e->attr, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT));
-			move(e, IBV_QPS_RTS);
+			lose_patience(e);
 			FAILS(e, IBV_WC_RETRY_EXC_ERR, IBV_WR_SEND, .length = 8);
 		}
 		meet();

@@ -97,6 +97,7 @@ SOLO(seven_rnr_retries_never_run_out_and_use_no_other_retries)
 	struct end *a = END(), *b = END();
 
 	a->attr.retry_cnt = 0;
+	a->attr.timeout = 22;
 	b->attr.min_rnr_timer = 1;
 	join(a, b);
 	POST(a, IBV_WR_SEND, .id = 1);
@@ -109,7 +110,6 @@ PAIR(a_request_reaches_a_peer_that_connects_late)
 {
 	struct end *e = END();
 
-	e->attr.timeout = 16;
 	introduce(e);
 	if (requester) {
 		bring_up(e);
@@ -236,15 +236,15 @@ PAIR(a_wrong_psn_runs_out_of_retries)
 
 PAIR(a_destroyed_qp_stops_retrying)
 {
-	struct end *e = CONNECTED();
+	struct end *e = CONNECTED(), *other = CONNECTED();
 
 	if (requester) {
 		POST(e, IBV_WR_SEND, .length = 8);
 		stays_empty(e->cq);
 		free_end(e);
-		pause_ms(QUIET_MS);
 	}
-	meet();
+	/* On the wire, this comes behind the last retry. */
+	peers_can_talk(other);
 	if (responder) {
 		receive(e, 1, 0, 8);
 		stays_empty(e->cq);

@@ -92,7 +92,7 @@ CASE(waiting_for_a_local_senders_lock_uses_up_no_retry, .sides = 3, MIXED)
 		DO(holder, IBV_WR_SEND, .length = 200);
 	} else if (side == REMOTE) {
 		struct end *e = END();
-		e->attr.timeout = 15, e->attr.retry_cnt = 4, e->attr.rnr_retry = 0;
+		e->attr.rnr_retry = 0;
 		connect_to_peer(e);
 		hear();
 		DO(e, IBV_WR_SEND, .length = 20000);
@@ -105,7 +105,7 @@ CASE(waiting_for_a_local_senders_lock_uses_up_no_retry, .sides = 3, MIXED)
 		receive(remote, 2, 0, 20000);
 		peer = HOLDER, tell(0), hear();
 		peer = REMOTE, tell(0);
-		pause_ms(1200); /* its five timeouts take 671 ms */
+		pause_ms(5000); /* its eight timeouts take 4.3 s */
 		stays_empty(local->cq);
 		peer = HOLDER, tell(0);
 		succeeds(local->cq, 1);

@@ -1,7 +1,6 @@
 /* XRC: one connection into a domain reaches the SRQs of every process that has opened it. */
 #include "../harness/faults.h"
 
-#include <dirent.h>
 #include <limits.h>
 
 static struct ibv_xrcd *open_domain(int fd, int flags)
@@ -84,9 +83,7 @@ SOLO(a_target_is_made_and_opened_only_in_the_context_of_its_domain)
 
 static struct end *connect_initiator(void)
 {
-	struct end *e = END(.type = IBV_QPT_XRC_SEND);
-	e->attr.timeout = 14;
-	return connect_to_peer(e);
+	return CONNECTED(.type = IBV_QPT_XRC_SEND);
 }
 
 static struct address hear_address(void)
@@ -132,7 +129,7 @@ static void was_exercised(struct inbox *in)
 PAIR(an_injected_fault_holds_up_a_message_and_fails_a_receive, .processes = true)
 {
 	if (requester) {
-		struct end *e = connect_to_peer(END(.type = IBV_QPT_XRC_SEND));
+		struct end *e = connect_initiator();
 		struct address to = hear_address();
 		POST(e, IBV_WR_SEND, .srqn = to.srqn);
 		stays_empty(e->cq);
@@ -292,24 +289,6 @@ CASE(a_target_outlives_its_creator_while_another_has_it_open, .sides = 3, .proce
 	sharer_is_served(die);
 }
 
-/* Waits until the device's thread has nothing to do, and so holds no lock. */
-static void until_others_sleep(void)
-{
-	char path[64], state;
-	DIR *threads = MADE(opendir("/proc/self/task"));
-
-	/* In a PID namespace, /proc has other ids. The main thread comes first. */
-	for (int i = 0; i < 3; i++)
-		readdir(threads);
-	snprintf(path, sizeof path, "/proc/self/task/%.20s/stat", MADE(readdir(threads))->d_name);
-	for (int asleep = 0; asleep < 10; pause_ms(3)) {
-		FILE *file = MADE(fopen(path, "r"));
-		EQUAL(fscanf(file, "%*[^)]) %c", &state), 1);
-		asleep = state == 'S' ? asleep + 1 : 0;
-		fclose(file);
-	}
-}
-
 /* The creator is a child of side 0, which stops it or kills it. The SRQ is the sharer's. */
 static pid_t start_creator(bool stops_sender)
 {
@@ -331,7 +310,7 @@ static pid_t start_creator(bool stops_sender)
 	hear();
 	if (stops_sender)
 		stop_peer();
-	until_others_sleep();
+	until_the_device_sleeps();
 	raise(SIGSTOP);
 	for (;;)
 		pause();
@@ -462,6 +441,7 @@ PAIR(a_target_ends_with_its_last_handle)
 		send_to(e, address, 8, IBV_WC_SUCCESS);
 		meet();
 		meet();
+		lose_patience(e);
 		send_to(e, address, 8, IBV_WC_RETRY_EXC_ERR);
 		return;
 	}
