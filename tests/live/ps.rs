@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::common::{Host, Run};
+use crate::common::{Host, Run, wait_until};
 use crate::scene::{Scene, says};
 
 fn healthy(arrangement: &str, link: &str) -> (Scene, Value, Value) {
@@ -22,8 +22,8 @@ fn both_ends_are_listed_with_their_queues_and_counters() {
         ("pid_namespaces", "shm"),
     ] {
         let (scene, requester, responder) = healthy(arrangement, link);
-        let (ours, theirs) = (&requester["qps"][0], &responder["qps"][0]);
-        let expected = json!({
+        let theirs = &responder["qps"][0];
+        let mut expected = json!({
             "qpn": theirs["peer"]["qpn"],
             "type": "RC",
             "state": "RTS",
@@ -33,12 +33,18 @@ fn both_ends_are_listed_with_their_queues_and_counters() {
             "receive_queue": { "posted": 0, "capacity": 32, "srq": null, "cq": 0 },
             "sent": { "bytes": 350, "packets": 3 },
             "received": { "bytes": 0, "packets": 0 },
-            // A busy machine can delay an acknowledgement.
-            "retransmissions": if link == "udp" { ours["retransmissions"].clone() } else { json!(0) },
+            "retransmissions": 0,
             "last_error": null,
             "stuck": [],
         });
-        assert_eq!(*ours, expected);
+        scene.when("requester", |process| {
+            let ours = &process["qps"][0];
+            // A busy machine can delay an acknowledgement.
+            if link == "udp" {
+                expected["retransmissions"] = ours["retransmissions"].clone();
+            }
+            *ours == expected
+        });
         assert_eq!(theirs["receive_queue"]["posted"], 3);
         assert_eq!(requester["device"], "softverbs0");
         let peer = format!(" in {} ", responder["pid"]);
@@ -46,7 +52,7 @@ fn both_ends_are_listed_with_their_queues_and_counters() {
             &scene.ps(&[]),
             &["(requester): softverbs0 on fabric", &peer, "350 B"],
         );
-        assert_eq!(scene.ps(&["--stuck"]), "Nothing is stuck.\n");
+        scene.shows(&["--stuck"], &["Nothing is stuck.\n"]);
     }
 }
 
@@ -54,15 +60,14 @@ fn both_ends_are_listed_with_their_queues_and_counters() {
 fn the_last_error_is_shown_at_both_ends() {
     for link in ["shm", "udp"] {
         let scene = Scene::pair("bad_rkey", link);
-        let error = |name| {
-            let process = scene.when(name, |it| it["qps"][0]["state"] == "ERR");
-            process["qps"][0]["last_error"]["text"].to_string()
-        };
         says(
-            &error("requester"),
+            &scene.failure("requester"),
             &["RDMA write failed with IBV_WC_REM_ACCESS_ERR"],
         );
-        says(&error("responder"), &["IBV_EVENT_QP_ACCESS_ERR", "0x4242"]);
+        says(
+            &scene.failure("responder"),
+            &["IBV_EVENT_QP_ACCESS_ERR", "0x4242"],
+        );
     }
 }
 
@@ -78,12 +83,11 @@ fn processes_are_chosen_by_id_and_by_fabric() {
 
     let elsewhere = Host::local();
     let ps = |arguments: &[&str]| elsewhere.softverbs().arg("ps").args(arguments).finish();
-    says(
-        &ps(&[]).stdout,
-        &["No process of yours has a device open on fabric"],
-    );
+    // Another test has a process that is unreadable, and so could be on any fabric.
+    let nothing = "No process of yours has a device open on fabric";
+    wait_until(nothing, || ps(&[]).stdout.starts_with(nothing));
     let empty = r#"{"version":1,"processes":[],"unreadable":[]}"#;
-    assert_eq!(ps(&["--json"]).stdout.trim_end(), empty);
+    wait_until(empty, || ps(&["--json"]).stdout.trim_end() == empty);
     let missed = ps(&[&pid]);
     assert_eq!(missed.status.code(), Some(1));
     says(&missed.stderr, &[&format!("no process {pid} of yours")]);
@@ -126,7 +130,7 @@ fn a_name_stays_text() {
 fn a_process_whose_main_thread_has_exited_is_found() {
     let scene = Scene::solo("main_thread_exited");
     let stat = format!("/proc/{}/stat", scene.process.id());
-    crate::common::wait_until("the main thread has exited", || {
+    wait_until("the main thread has exited", || {
         fs::read_to_string(&stat).unwrap().contains(") Z ")
     });
     says(&scene.ps(&[]), &["(responder)", "RESET"]);

@@ -45,6 +45,17 @@ impl Scene {
         ps.arg("ps").args(arguments).succeeds().stdout
     }
 
+    /// Waits until `ps` says all of this at once. It cannot while a busy machine holds a process up,
+    /// nor while another test has one that is unreadable.
+    #[track_caller]
+    pub fn shows(&self, arguments: &[&str], parts: &[&str]) {
+        self.process.wait_until(&format!("ps says {parts:?}"), || {
+            let text = self.ps(arguments);
+            eprintln!("{text}");
+            parts.iter().all(|part| text.contains(part))
+        });
+    }
+
     /// The entry of the process with this name, as soon as it meets a condition.
     #[track_caller]
     pub fn when(&self, name: &str, mut condition: impl FnMut(&Value) -> bool) -> Value {
@@ -71,6 +82,16 @@ impl Scene {
             cause["text"].as_str().map(String::from)
         };
         cause(&self.when(name, |process| cause(process).is_some())).expect("a cause")
+    }
+
+    /// The last error of the process's first QP, once that is in ERR.
+    #[track_caller]
+    pub fn failure(&self, name: &str) -> String {
+        let text = |process: &Value| {
+            let qp = Some(&process["qps"][0]).filter(|qp| qp["state"] == "ERR")?;
+            qp["last_error"]["text"].as_str().map(String::from)
+        };
+        text(&self.when(name, |process| text(process).is_some())).expect("an error")
     }
 
     pub fn pid(&self, name: &str) -> u64 {

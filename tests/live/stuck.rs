@@ -28,11 +28,12 @@ fn a_send_waits_for_a_receive_until_one_is_posted() {
             &text,
             &[&peer, "no receive posted on SRQ 0", request, "2 more"],
         );
-        says(&scene.ps(&["--stuck"]), &["stuck: the peer, QP", "3/64"]);
+        scene.shows(&["--stuck"], &["stuck: the peer, QP", "3/64"]);
 
         scene.signal("responder", Signal::USR1);
-        let after = scene.when("requester", |it| it["qps"][0]["send_queue"]["waiting"] == 0);
-        assert_eq!(after["qps"][0]["stuck"], json!([]));
+        scene.when("requester", |it| {
+            it["qps"][0]["send_queue"]["waiting"] == 0 && it["qps"][0]["stuck"] == json!([])
+        });
     }
 }
 
@@ -117,8 +118,7 @@ fn a_cq_was_armed_after_its_completion_came() {
 fn a_cq_has_overrun() {
     let scene = Scene::pair("overrun", "shm");
     scene.stuck("requester", "cqs", "cq-overrun");
-    let qp = &scene.when("requester", |it| it["qps"][0]["state"] == "ERR")["qps"][0];
-    assert_eq!(qp["last_error"]["text"], "its CQ has overrun");
+    assert_eq!(scene.failure("requester"), "its CQ has overrun");
 }
 
 #[test]
