@@ -34,6 +34,7 @@ SOLO(writes_until_that_fails)
 		pause_ms(1);
 	} while (!wc.status);
 	puts(ibv_wc_status_str(wc.status));
+	until_the_device_sleeps(); /* so it has answered `inject` */
 }
 
 SOLO(tidies_up_in_the_wrong_order_after_an_error)
