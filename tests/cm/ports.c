@@ -189,3 +189,29 @@ CASE(two_processes_listen_on_one_port_of_different_addresses)
     EXPECT(client->channel, ESTABLISHED, 0);
     kill_child(other);
 }
+
+static int given_port;
+
+static void call_the_given_port(void)
+{
+    struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
+    OK(rdma_resolve_addr(id, NULL, address(here, given_port), TIMEOUT_MS));
+    EXPECT(id->channel, ADDR_RESOLVED, 0);
+    OK(rdma_resolve_route(id, TIMEOUT_MS));
+    EXPECT(id->channel, ROUTE_RESOLVED, 0);
+    add_qp(id);
+    OK(rdma_connect(id, NULL));
+    EXPECT(id->channel, ESTABLISHED, 0);
+}
+
+CASE(an_id_that_could_not_resolve_can_listen_on_the_port_that_it_got)
+{
+    struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
+    OK(rdma_resolve_addr(id, NULL, address(ELSEWHERE, PORT), TIMEOUT_MS));
+    EXPECT(id->channel, ADDR_ERROR, -ENODEV);
+    OK(rdma_listen(id, 1));
+    TRUE(given_port = ntohs(rdma_get_src_port(id)));
+    struct child client = spawn(call_the_given_port);
+    answer(id);
+    join_child(client);
+}

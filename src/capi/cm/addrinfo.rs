@@ -7,8 +7,8 @@ use std::ptr::{self, null_mut};
 use libc::{addrinfo, sockaddr, socklen_t};
 
 use super::blocking::without_cancellation;
-use super::events::finish_at_once;
 use super::object::CmId;
+use super::synchronous::finish_at_once;
 use crate::abi::*;
 use crate::capi::entry::{OrMinusOne, Void, exported};
 use crate::model::{Error, Result};

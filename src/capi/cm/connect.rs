@@ -3,9 +3,9 @@
 use std::ffi::c_void;
 
 use super::blocking::{Progress, blocking};
-use super::events::{finish, start};
 use super::object::CmId;
-use super::qp;
+use super::qp_state;
+use super::synchronous::{finish, start};
 use crate::abi::*;
 use crate::capi::entry::{OrMinusOne, exported};
 use crate::device::cm::{Id, Offer, VendorOptions};
@@ -93,8 +93,8 @@ blocking!(
         if id.is_datagram() {
             return id.id.accept(&offer).map(|()| Progress::Done);
         }
-        qp::make_ready(id, Some(&offer))?;
-        start(id, |inner| inner.accept(&offer).inspect_err(|_| drop(qp::fail(id))))
+        qp_state::make_ready(id, Some(&offer))?;
+        start(id, |inner| inner.accept(&offer).inspect_err(|_| drop(qp_state::fail(id))))
     } then {
         // SAFETY: as before.
         finish(unsafe { CmId::from_c(id) }?)
@@ -104,7 +104,7 @@ blocking!(
         // SAFETY: the program gives an id of ours.
         let id = unsafe { CmId::from_c(id) }?;
         // The peer is told even if the program has destroyed the QP behind our back.
-        let _ = qp::fail(id);
+        let _ = qp_state::fail(id);
         if id.is_datagram() {
             return id.id.disconnect().map(|()| Progress::Done);
         }

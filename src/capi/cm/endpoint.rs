@@ -1,9 +1,10 @@
 //! Endpoints: synchronous ids that come with their addresses resolved and their QP made.
 
 use super::blocking::{Progress, blocking};
-use super::events::{channel_of, finish_at_once, hold, take};
+use super::delivery::take;
 use super::id::{create, rdma_destroy_id};
 use super::object::CmId;
+use super::synchronous::{channel_of, finish_at_once, hold};
 use super::{qp, sockaddr};
 use crate::abi::*;
 use crate::capi::entry::{OrMinusOne, Void, exported};

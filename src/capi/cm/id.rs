@@ -2,10 +2,10 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::events::{finish_at_once, hold};
 use super::library::Library;
 use super::object::{CmChannel, CmId};
 use super::sockaddr;
+use super::synchronous::{finish_at_once, hold};
 use crate::abi::*;
 use crate::capi::entry::{OrMinusOne, Plain, exported};
 use crate::device::cm::{Id, IdOption};
@@ -64,14 +64,7 @@ exported!(
         ps: u32,
     ) -> OrMinusOne {
         // SAFETY: the arguments are the program's, as the manual describes them.
-        let (channel, out) = unsafe {
-            (
-                (!channel.is_null())
-                    .then(|| CmChannel::from_c(channel))
-                    .transpose()?,
-                id.as_mut(),
-            )
-        };
+        let (channel, out) = unsafe { (CmChannel::optional(channel)?, id.as_mut()) };
         let out = out.ok_or(Error::Null("id"))?;
         *out = Box::into_raw(create(channel, context, ps, 0)?).cast();
         Ok(())
@@ -127,8 +120,8 @@ exported!(
         let id = unsafe { CmId::from_c(id) }?;
         if id.id.ends()?.source.is_none() {
             id.id.bind((std::net::Ipv4Addr::UNSPECIFIED, 0).into())?;
-            id.show_addresses(&id.id.ends()?);
         }
+        id.show_addresses(&id.id.ends()?);
         id.id.listen(backlog)
     }
 

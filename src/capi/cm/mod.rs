@@ -4,6 +4,7 @@
 mod addrinfo;
 mod blocking;
 mod connect;
+mod delivery;
 mod endpoint;
 mod events;
 mod id;
@@ -11,16 +12,18 @@ mod library;
 mod multicast;
 mod object;
 mod qp;
+mod qp_state;
 mod rsocket;
 pub mod sockaddr;
+mod synchronous;
 mod verbs;
 
-pub use events::CmEvent;
+pub use delivery::CmEvent;
 pub use library::Library;
 pub use object::{CmChannel, CmId};
 
 /// What a Rust program calls.
 #[cfg(not(shared_object))]
 pub(super) mod linked {
-    pub(crate) use super::{connect::*, events::*, id::*, qp::rdma_init_qp_attr};
+    pub(crate) use super::{connect::*, events::*, id::*, qp_state::rdma_init_qp_attr};
 }

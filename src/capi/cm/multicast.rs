@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::net::IpAddr;
 
-use super::events::finish_at_once;
 use super::object::{CmId, Membership};
+use super::synchronous::finish_at_once;
 use super::{sockaddr, verbs};
 use crate::abi::*;
 use crate::capi::address;

@@ -41,6 +41,16 @@ impl CmChannel {
         channel.library.check().map(|()| channel)
     }
 
+    /// As [`Self::from_c`], where null asks for a synchronous id.
+    ///
+    /// # Safety
+    /// As for that.
+    pub unsafe fn optional<'a>(channel: *mut rdma_event_channel) -> Result<Option<&'a Self>> {
+        // SAFETY: the caller's promise.
+        let given = (!channel.is_null()).then(|| unsafe { Self::from_c(channel) });
+        given.transpose()
+    }
+
     pub fn to_c(&self) -> *mut rdma_event_channel {
         std::ptr::from_ref(self).cast_mut().cast()
     }

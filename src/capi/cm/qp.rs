@@ -5,91 +5,12 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use super::object::CmId;
-use super::verbs::{self, done, made};
+use super::qp_state::initialise;
+use super::verbs::{self, made};
 use crate::abi::*;
-use crate::capi::address;
 use crate::capi::entry::{OrMinusOne, Void, exported};
-use crate::device::cm::Offer;
-use crate::model::transition::Change;
-use crate::model::{AttributeMask, Error, QpState, Result};
-
-fn to_c(
-    Change {
-        mask,
-        state,
-        attributes,
-        ..
-    }: Change,
-) -> (ibv_qp_attr, c_int) {
-    let has_path = mask.contains(AttributeMask::AV);
-    let attr = ibv_qp_attr {
-        qp_state: state as u32,
-        path_mtu: if has_path {
-            attributes.path_mtu as u32
-        } else {
-            0
-        },
-        qkey: attributes.qkey,
-        rq_psn: attributes.rq_psn.get(),
-        sq_psn: attributes.sq_psn.get(),
-        dest_qp_num: attributes.dest_qpn.get(),
-        qp_access_flags: attributes.access.bits(),
-        ah_attr: address::to_c(&attributes.address),
-        max_rd_atomic: attributes.max_rd_atomic,
-        max_dest_rd_atomic: attributes.max_dest_rd_atomic,
-        port_num: attributes.port,
-        timeout: attributes.timeout,
-        retry_cnt: attributes.retry_count,
-        rnr_retry: attributes.rnr_retry,
-        ..Zero::ZERO
-    };
-    (attr, mask.bits() as c_int)
-}
-
-/// Changes the id's QP, if it has one.
-fn modify(id: &CmId, (mut attr, mask): (ibv_qp_attr, c_int)) -> Result<()> {
-    match id.qp().get() {
-        qp if qp.is_null() => Ok(()),
-        // SAFETY: an id's QP is live.
-        qp => done(unsafe { verbs::ibv_modify_qp(qp, &mut attr, mask) }),
-    }
-}
-
-fn enter(id: &CmId, state: QpState, also: AttributeMask) -> Result<()> {
-    let attr = ibv_qp_attr {
-        qp_state: state as u32,
-        ..Zero::ZERO
-    };
-    modify(id, (attr, (AttributeMask::STATE | also).bits() as c_int))
-}
-
-/// Moves the id's QP to ERR, which flushes it.
-pub fn fail(id: &CmId) -> Result<()> {
-    enter(id, QpState::Error, AttributeMask::empty())
-}
-
-/// Connects the id's QP. The passive end gives the offer that it is about to send.
-pub fn make_ready(id: &CmId, offer: Option<&Offer>) -> Result<()> {
-    for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
-        let mut change = id.id.qp_change(state)?;
-        if let Some(offer) = offer {
-            change.attributes.max_dest_rd_atomic = offer.responder_resources;
-            change.attributes.max_rd_atomic = offer.initiator_depth;
-        }
-        modify(id, to_c(change))?;
-    }
-    Ok(())
-}
-
-/// A new QP can take receives at once, and a datagram QP sends too.
-fn initialise(id: &CmId) -> Result<()> {
-    modify(id, to_c(id.id.qp_change(QpState::Init)?))?;
-    if id.is_datagram() {
-        enter(id, QpState::Rtr, AttributeMask::empty())?;
-        enter(id, QpState::Rts, AttributeMask::SQ_PSN)?;
-    }
-    Ok(())
-}
+use crate::device::cm::NO_DEVICE;
+use crate::model::{Error, Result};
 
 /// One of an id's two completion queues, and its channel.
 type Completions<'a> = (&'a Cell<*mut ibv_cq>, &'a Cell<*mut ibv_comp_channel>);
@@ -168,9 +89,7 @@ fn release_completions(id: &CmId) {
 unsafe fn protection_domain(id: &CmId, gave: *mut ibv_pd) -> Result<*mut ibv_pd> {
     // SAFETY: the caller's promise.
     match (id.verbs().get(), unsafe { gave.as_ref() }) {
-        (verbs, _) if verbs.is_null() => Err(Error::Invalid(
-            "the id has no device yet: bind it to an address, or resolve one",
-        )),
+        (verbs, _) if verbs.is_null() => Err(NO_DEVICE),
         (_, None) => Ok(id.pd().get()),
         (verbs, Some(pd)) if pd.context == verbs => Ok(gave),
         _ => Err(Error::Invalid("the PD must be allocated on id->verbs")),
@@ -220,44 +139,22 @@ unsafe fn create_extended(id: &CmId, attr: *mut ibv_qp_init_attr_ex) -> Result<(
 /// # Safety
 /// The arguments are as `rdma_create_qp` takes them.
 pub unsafe fn create(id: &CmId, pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Result<()> {
-    let ibv_qp_init_attr {
-        qp_context,
-        send_cq,
-        recv_cq,
-        srq,
-        cap,
-        qp_type,
-        sq_sig_all,
-    } = *attr;
-    let comp_mask = IBV_QP_INIT_ATTR_PD;
     let mut extended = ibv_qp_init_attr_ex {
-        qp_context,
-        send_cq,
-        recv_cq,
-        srq,
-        cap,
-        qp_type,
-        sq_sig_all,
-        comp_mask,
+        qp_context: attr.qp_context,
+        send_cq: attr.send_cq,
+        recv_cq: attr.recv_cq,
+        srq: attr.srq,
+        cap: attr.cap,
+        qp_type: attr.qp_type,
+        sq_sig_all: attr.sq_sig_all,
+        comp_mask: IBV_QP_INIT_ATTR_PD,
         pd,
         ..Zero::ZERO
     };
     // SAFETY: the caller's promise.
     unsafe { create_extended(id, &mut extended) }?;
-    let ibv_qp_init_attr_ex {
-        send_cq,
-        recv_cq,
-        srq,
-        cap,
-        ..
-    } = extended;
-    *attr = ibv_qp_init_attr {
-        send_cq,
-        recv_cq,
-        srq,
-        cap,
-        ..*attr
-    };
+    (attr.send_cq, attr.recv_cq) = (extended.send_cq, extended.recv_cq);
+    (attr.srq, attr.cap) = (extended.srq, extended.cap);
     Ok(())
 }
 
@@ -370,30 +267,6 @@ exported!(
                 verbs::ibv_destroy_srq(id.srq().replace(null_mut()));
                 release_completions(id);
             }
-        }
-        Ok(())
-    }
-
-    fn rdma_init_qp_attr(
-        id: *mut rdma_cm_id,
-        qp_attr: *mut ibv_qp_attr,
-        qp_attr_mask: *mut c_int,
-    ) -> OrMinusOne {
-        if qp_attr.is_null() || qp_attr_mask.is_null() {
-            return Err(Error::Null("qp_attr or its mask"));
-        }
-        // SAFETY: the arguments are the program's. An older one's structure ends before `rate_limit`.
-        unsafe {
-            let (attr, mask) = to_c(
-                CmId::from_c(id)?
-                    .id
-                    .qp_change((*qp_attr).qp_state.try_into()?)?,
-            );
-            let len = std::mem::offset_of!(ibv_qp_attr, rate_limit);
-            qp_attr
-                .cast::<u8>()
-                .copy_from_nonoverlapping((&raw const attr).cast(), len);
-            *qp_attr_mask = mask;
         }
         Ok(())
     }

@@ -4,8 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::events::{Event, Target};
 use super::id::{Id, Stage};
-use super::ports::{Scope, Slot};
+use super::ports::Slot;
 use super::route::{self, Route};
+use super::scope::Scope;
 use super::terms::QKEY;
 use super::{Key, State};
 use crate::device::Adapter;
@@ -47,10 +48,7 @@ impl State {
         let slot = if address.port() == 0 && purpose == Purpose::Source {
             self.ports.bind_source(key, space, scope)?
         } else {
-            let slot = Slot {
-                space,
-                port: address.port(),
-            };
+            let slot = Slot::at(space, address);
             self.ports
                 .bind(key, slot, scope, options.reuse_address, &port.gids)?
         };

@@ -36,11 +36,7 @@ impl Entry {
 
     fn lookup_reply(&self, status: LookupStatus, data: &[u8]) -> Result<LookupReply> {
         let call = self.call().ok_or(NOTHING_TO_ANSWER)?;
-        let service = Call {
-            destination: call.source,
-            ..call
-        }
-        .service();
+        let service = call.space.service(call.source.port());
         let private = Padded::new(data).ok_or(TOO_LONG)?;
         Ok(LookupReply {
             status,

@@ -15,6 +15,9 @@ use crate::model::{Error, QpType, Qpn, Result};
 use crate::os::{lock, spare};
 use crate::roce::cm::{CommId, PortSpace};
 
+pub const NO_DEVICE: Error =
+    Error::Invalid("the id has no device yet: bind it to an address, or resolve one");
+
 /// How far an id has got.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Stage {
@@ -118,11 +121,37 @@ impl Entry {
         }
     }
 
+    fn set_option(&mut self, option: IdOption) -> Result<()> {
+        let options = &mut self.options;
+        match (option, self.stage) {
+            (IdOption::TrafficClass(class), _) => options.traffic_class = class,
+            (IdOption::ReuseAddress(reuse), Stage::Idle) => options.reuse_address = reuse,
+            (IdOption::OneFamily(only), Stage::Idle | Stage::Bound) => {
+                options.one_family = Some(only);
+            }
+            (IdOption::AckTimeout(timeout), _) if self.qp_type.is_reliable() => {
+                Error::check_range("the ACK timeout", timeout, 0, 31)?;
+                options.ack_timeout = Some(timeout);
+            }
+            (IdOption::AckTimeout(_), _) => {
+                return Err(Error::Invalid(
+                    "only a reliable connection has an ACK timeout",
+                ));
+            }
+            (IdOption::ReuseAddress(_), Stage::Listening(_))
+            | (IdOption::ReuseAddress(false) | IdOption::OneFamily(_), _) => {
+                return Err(Error::Invalid(
+                    "the option must be set before the id is bound",
+                ));
+            }
+            (IdOption::ReuseAddress(true), _) => options.reuse_address = true,
+        }
+        Ok(())
+    }
+
     /// The route, with the options that change it.
     pub(super) fn route(&self) -> Result<Route> {
-        let unbound =
-            Error::Invalid("the id has no device yet: bind it to an address, or resolve one");
-        let mut route = self.ends.route.ok_or(unbound)?;
+        let mut route = self.ends.route.ok_or(NO_DEVICE)?;
         route.ack_timeout = self.options.ack_timeout.unwrap_or(route.ack_timeout);
         Ok(route)
     }
@@ -167,39 +196,7 @@ impl Id {
     }
 
     pub fn set_option(&self, option: IdOption) -> Result<()> {
-        self.with(
-            |Entry {
-                 options,
-                 stage,
-                 qp_type,
-                 ..
-             }| {
-                match (option, *stage) {
-                    (IdOption::TrafficClass(class), _) => options.traffic_class = class,
-                    (IdOption::ReuseAddress(reuse), Stage::Idle) => options.reuse_address = reuse,
-                    (IdOption::OneFamily(only), Stage::Idle | Stage::Bound) => {
-                        options.one_family = Some(only);
-                    }
-                    (IdOption::AckTimeout(timeout), _) if qp_type.is_reliable() => {
-                        Error::check_range("the ACK timeout", timeout, 0, 31)?;
-                        options.ack_timeout = Some(timeout);
-                    }
-                    (IdOption::AckTimeout(_), _) => {
-                        return Err(Error::Invalid(
-                            "only a reliable connection has an ACK timeout",
-                        ));
-                    }
-                    (IdOption::ReuseAddress(_), Stage::Listening(_))
-                    | (IdOption::ReuseAddress(false) | IdOption::OneFamily(_), _) => {
-                        return Err(Error::Invalid(
-                            "the option must be set before the id is bound",
-                        ));
-                    }
-                    (IdOption::ReuseAddress(true), _) => options.reuse_address = true,
-                }
-                Ok(())
-            },
-        )
+        self.with(|entry| entry.set_option(option))
     }
 
     /// Queues an event of the program's own making.

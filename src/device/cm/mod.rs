@@ -12,6 +12,7 @@ mod id;
 mod incoming;
 mod ports;
 mod route;
+mod scope;
 mod terms;
 mod transport;
 mod troubled;
@@ -21,7 +22,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 pub use events::{Channel, Delivery, Event, Receipt, Target};
-pub use id::{Ends, Id, IdOption};
+pub use id::{Ends, Id, IdOption, NO_DEVICE};
 pub use terms::{Offer, VendorOptions};
 
 use super::engine::Alarm;

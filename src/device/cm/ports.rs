@@ -10,14 +10,14 @@
 //! Names are only probed, so a stopped process is found as well as a running one.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
 use rustix::io::Errno;
 
 use super::Key;
+use super::scope::Scope;
 use crate::device::fabric::Fabric;
 use crate::model::{Block, Error, Gid, Result};
 use crate::os::socket::{Name, Probe};
@@ -33,67 +33,6 @@ const NO_FREE_PORT: Error = Error::Refused {
     why: "every ephemeral port is in use",
 };
 
-/// The addresses that a binding covers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Scope {
-    Address(IpAddr),
-    Ipv4,
-    Ipv6,
-    Both,
-}
-
-impl Scope {
-    /// As in Linux, a loopback address occupies its port as a wildcard does.
-    pub(super) fn new(ip: IpAddr, one_family: bool) -> Self {
-        match ip {
-            ip if !ip.is_unspecified() && !ip.is_loopback() => Self::Address(ip),
-            _ if one_family => Self::family_of(ip),
-            _ => Self::Both,
-        }
-    }
-
-    fn family_of(ip: IpAddr) -> Self {
-        if ip.is_ipv4() { Self::Ipv4 } else { Self::Ipv6 }
-    }
-
-    /// The scopes that cover `ip`.
-    fn around(ip: IpAddr) -> [Self; 3] {
-        [Self::Address(ip), Self::family_of(ip), Self::Both]
-    }
-
-    fn overlaps(self, other: Self) -> bool {
-        match (self, other) {
-            (Self::Address(ip), scope) | (scope, Self::Address(ip)) => {
-                Self::around(ip).contains(&scope)
-            }
-            _ => self == other || self == Self::Both || other == Self::Both,
-        }
-    }
-
-    /// What Linux answers when this collides with `holder`.
-    fn collision(self, holder: Self) -> Error {
-        let errno = match (self, holder) {
-            (Self::Address(_), Self::Address(_)) => libc::EADDRINUSE,
-            _ => libc::EADDRNOTAVAIL,
-        };
-        Error::Refused {
-            errno,
-            why: "the port is in use by another id",
-        }
-    }
-}
-
-impl fmt::Display for Scope {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Address(ip) => ip.fmt(f),
-            Self::Ipv4 => f.write_str("ipv4"),
-            Self::Ipv6 => f.write_str("ipv6"),
-            Self::Both => f.write_str("any"),
-        }
-    }
-}
-
 /// A port of one space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Slot {
@@ -101,34 +40,39 @@ pub(super) struct Slot {
     pub(super) port: u16,
 }
 
-#[derive(Debug)]
-enum Hold {
-    /// `RDMA_OPTION_ID_REUSEADDR`. Other processes do not see it.
-    Shared,
-    /// A port from one of our runs.
-    Source,
-    Exclusive {
-        _name: Fd,
-    },
+impl Slot {
+    pub(super) fn at(space: PortSpace, address: SocketAddr) -> Self {
+        let port = address.port();
+        Self { space, port }
+    }
 }
 
 #[derive(Debug)]
 struct Binding {
     id: Key,
     scope: Scope,
-    hold: Hold,
+    /// The name that keeps others off the port. Until it listens, a source port has none, nor has
+    /// one that `RDMA_OPTION_ID_REUSEADDR` shares.
+    name: Option<Fd>,
+    /// Whether the port is from one of our runs.
+    is_source: bool,
     /// The name that says that we take its requests.
     listening: Option<Fd>,
 }
 
 impl Binding {
-    fn new(id: Key, scope: Scope, hold: Hold) -> Self {
+    fn new(id: Key, scope: Scope, name: Option<Fd>) -> Self {
         Self {
             id,
             scope,
-            hold,
+            name,
+            is_source: false,
             listening: None,
         }
+    }
+
+    fn is_shared(&self) -> bool {
+        self.name.is_none() && !self.is_source
     }
 }
 
@@ -186,15 +130,13 @@ impl Ports {
             return self.bind_any(id, slot.space, scope, &probe, gids);
         }
         self.check_own(slot, scope, shared)?;
-        let hold = if shared {
+        let name = if shared {
             self.check_others(&probe, slot, scope, gids, None)?;
-            Hold::Shared
+            None
         } else {
-            Hold::Exclusive {
-                _name: self.claim(&probe, slot, scope, gids)?,
-            }
+            Some(self.claim(&probe, slot, scope, gids)?)
         };
-        Ok(self.record(slot, Binding::new(id, scope, hold)))
+        Ok(self.record(slot, Binding::new(id, scope, name)))
     }
 
     fn bind_any(
@@ -214,10 +156,7 @@ impl Ports {
                 continue;
             }
             match self.claim(probe, slot, scope, gids) {
-                Ok(_name) => {
-                    let hold = Hold::Exclusive { _name };
-                    return Ok(self.record(slot, Binding::new(id, scope, hold)));
-                }
+                Ok(name) => return Ok(self.record(slot, Binding::new(id, scope, Some(name)))),
                 Err(Error::Refused { .. }) => {}
                 Err(error) => return Err(error),
             }
@@ -248,7 +187,11 @@ impl Ports {
         self.runs
             .entry(slot.port / RUN * RUN)
             .and_modify(|run| run.users += 1);
-        Ok(self.record(slot, Binding::new(id, scope, Hold::Source)))
+        let binding = Binding {
+            is_source: true,
+            ..Binding::new(id, scope, None)
+        };
+        Ok(self.record(slot, binding))
     }
 
     /// Makes `id`'s binding exclusive, and has requests for it come to this process.
@@ -261,10 +204,8 @@ impl Ports {
 
     fn advertise(&self, binding: &mut Binding, slot: Slot, gids: &[Gid]) -> Result<()> {
         self.check_own(slot, binding.scope, false)?;
-        if let Hold::Shared = binding.hold {
-            binding.hold = Hold::Exclusive {
-                _name: self.claim(&probe()?, slot, binding.scope, gids)?,
-            };
+        if binding.name.is_none() {
+            binding.name = Some(self.claim(&probe()?, slot, binding.scope, gids)?);
         }
         let name = self.listener_name(slot, binding.scope, self.block);
         binding.listening = Some(name.claim().doing("claim a port")?);
@@ -273,9 +214,7 @@ impl Ports {
 
     pub(super) fn release(&mut self, id: Key, slot: Slot) {
         let first = slot.port / RUN * RUN;
-        if let Some(Binding {
-            hold: Hold::Source, ..
-        }) = self.take(id, slot)
+        if self.take(id, slot).is_some_and(|binding| binding.is_source)
             && let Some(run) = self.runs.get_mut(&first)
         {
             run.users -= 1;
@@ -288,13 +227,7 @@ impl Ports {
     /// The id of this process that listens at `address`.
     pub(super) fn listener(&self, space: PortSpace, address: SocketAddr) -> Option<Key> {
         let scopes = Scope::around(address.ip());
-        let mut bindings = self
-            .bindings
-            .get(&Slot {
-                space,
-                port: address.port(),
-            })?
-            .iter();
+        let mut bindings = self.bindings.get(&Slot::at(space, address))?.iter();
         let listens =
             |binding: &&Binding| binding.listening.is_some() && scopes.contains(&binding.scope);
         bindings.find(listens).map(|binding| binding.id)
@@ -306,13 +239,7 @@ impl Ports {
         space: PortSpace,
         address: SocketAddr,
     ) -> Result<Option<Block>> {
-        let (probe, slot) = (
-            probe()?,
-            Slot {
-                space,
-                port: address.port(),
-            },
-        );
+        let (probe, slot) = (probe()?, Slot::at(space, address));
         let is_bound = |scope: &Scope| probe.is_claimed(&self.port_name(slot, *scope));
         let found = Scope::around(address.ip())
             .into_iter()
@@ -327,8 +254,7 @@ impl Ports {
 
     /// Whether another process has bound `address`, and does not listen there.
     pub(super) fn is_only_bound(&mut self, space: PortSpace, address: SocketAddr) -> Result<bool> {
-        let (probe, port) = (probe()?, address.port());
-        let slot = Slot { space, port };
+        let (probe, slot) = (probe()?, Slot::at(space, address));
         let is_bound = |scope| probe.is_claimed(&self.port_name(slot, scope));
         Ok(!self.bindings.contains_key(&slot)
             && Scope::around(address.ip()).into_iter().any(is_bound)
@@ -337,10 +263,8 @@ impl Ports {
 
     fn check_own(&self, slot: Slot, scope: Scope, shared: bool) -> Result<()> {
         let mut others = self.bindings.get(&slot).into_iter().flatten();
-        let collides = |other: &&Binding| {
-            let both_share = shared && matches!(other.hold, Hold::Shared);
-            other.scope.overlaps(scope) && !both_share
-        };
+        let collides =
+            |other: &&Binding| other.scope.overlaps(scope) && !(shared && other.is_shared());
         others
             .find(collides)
             .map_or(Ok(()), |other| Err(scope.collision(other.scope)))

@@ -9,7 +9,7 @@ use crate::os::random;
 use crate::roce::cm::{Padded, Patience, Reply, Request, Transport};
 
 /// The Q_Key of every datagram port space: `RDMA_UDP_QKEY`.
-pub const QKEY: u32 = 0x0123_4567;
+pub(super) const QKEY: u32 = 0x0123_4567;
 
 /// A vendor's connection options (ECE). They are carried, and mean nothing to this device.
 #[derive(Clone, Copy, Debug, Default)]

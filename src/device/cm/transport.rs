@@ -12,7 +12,6 @@ use crate::device::engine::Task;
 use crate::device::fabric::{self, Message, Presence, Service};
 use crate::model::{Block, Gid, Result};
 use crate::os::{exit, log};
-
 use crate::roce::cm::{Call, Mad, Output};
 
 /// A communication id begins with its process's block number, so that an answer from another host

@@ -8,14 +8,15 @@ use super::{Manager, State};
 use crate::device::injector::Subject;
 use crate::model::QpType;
 use crate::model::injection::Effect;
-use crate::roce::cm::{self, LookupStatus, Reason};
+use crate::roce::cm::{self, LookupReply, Reason};
 
 impl Manager {
     /// The event with which a fault ends a request for a connection, before that has left.
     pub(super) fn thwart(&self, subject: &Subject, qp_type: QpType) -> Option<Event> {
         Some(match self.device.adapter.judge_connection(subject)? {
             Effect::Reject(_) if qp_type == QpType::Ud => {
-                Event::NotFound(LookupStatus::REJECTED, vec![0; 136])
+                let reply = LookupReply::rejection();
+                Event::NotFound(reply.status, reply.private.0.into())
             }
             Effect::Reject(reason) => Event::Rejected(Reason(reason), vec![0; 148]),
             _ => Event::TimedOut,

@@ -4,7 +4,7 @@ use std::sync::Weak;
 
 use super::{Occasions, Subject};
 use crate::device::{Adapter, Context};
-use crate::model::injection::{Call, Effect, Injection};
+use crate::model::injection::{Call, Effect};
 use crate::model::{Error, Qpn, Result};
 use crate::os::lock;
 
@@ -20,17 +20,11 @@ impl Adapter {
                 why: "a fatal error was injected into the device: close it, and open it again",
             });
         }
-        let mut failure = None;
-        let concerns = |injection: &Injection| match injection.effect {
-            Effect::Call { call: meant, .. } => meant == call,
-            _ => false,
-        };
-        let subject = qp.map(Subject::of).unwrap_or_default();
-        self.offer(&subject, concerns, |rule| match rule.injection.effect {
-            Effect::Call { errno, .. } if failure.is_none() => failure.replace(errno).is_none(),
-            _ => false,
-        });
-        failure.map_or(Ok(()), |errno| Err(Error::Expected(errno)))
+        let concerns = |effect| matches!(effect, Effect::Call { call: meant, .. } if meant == call);
+        match self.offer_to_first(&qp.map(Subject::of).unwrap_or_default(), concerns) {
+            Some(Effect::Call { errno, .. }) => Err(Error::Expected(errno)),
+            _ => Ok(()),
+        }
     }
 
     fn has_failed(&self, context: &Context) -> bool {

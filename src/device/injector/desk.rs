@@ -18,7 +18,6 @@ use crate::os::{Doing, lock};
 pub enum Order {
     /// Only says whether the fault would be refused.
     Vet = 1,
-    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "it is what remains"))]
     Arm,
     Clear,
 }
@@ -66,7 +65,10 @@ fn obey(adapter: &Adapter, order: u8, spec: &[u8]) -> String {
             Ok(())
         }
         _ if order == Order::Vet as u8 => fault.and_then(|fault| adapter.vet(&fault)),
-        _ => fault.and_then(|fault| Adapter::arm_on([adapter], &fault).map(drop)),
+        _ if order == Order::Arm as u8 => {
+            fault.and_then(|fault| Adapter::arm_on([adapter], &fault).map(drop))
+        }
+        _ => return "an order that this process's softverbs does not know".into(),
     };
     outcome.map_or_else(|refusal| refusal.to_string(), |()| DONE.into())
 }

@@ -1,15 +1,14 @@
-//! Faults that come of themselves: a port that goes down, a device that fails, a connection that is
-//! refused or broken.
+//! Faults that come of themselves: a port that goes down, and a device that fails.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::rule::{Pending, Rule};
-use super::{FaultId, Occasions, State, Subject};
+use super::{FaultId, Occasions, State};
 use crate::device::Adapter;
 use crate::device::engine::Task;
 use crate::model::EventKind;
-use crate::model::injection::{Effect, Injection};
+use crate::model::injection::Effect;
 use crate::os::{clock, lock};
 
 /// A port that is down.
@@ -139,48 +138,6 @@ impl Adapter {
         };
         self.count_firings(&mut state.rules[at], has_fired.into());
         has_fired.then_some(effect)
-    }
-
-    /// Counts a request for a connection, and gives the fault that answers it.
-    pub(in crate::device) fn judge_connection(&self, subject: &Subject) -> Option<Effect> {
-        let mut answer = None;
-        let concerns =
-            |injection: &Injection| matches!(injection.effect, Effect::Reject(_) | Effect::Timeout);
-        self.offer(subject, concerns, |rule| {
-            let is_first = answer.is_none();
-            answer.get_or_insert(rule.injection.effect);
-            is_first
-        });
-        answer
-    }
-
-    /// Has `cut` break those of the `connections` that a fault is due for. That says whether one was
-    /// established.
-    pub(in crate::device) fn break_connections<T, I: Iterator<Item = (Subject, T)>>(
-        &self,
-        connections: impl Fn() -> I,
-        mut cut: impl FnMut(T) -> bool,
-    ) {
-        if !self.injector.awaits(Occasions::CONNECTIONS) {
-            return;
-        }
-        let (State { rules, running, .. }, now) = (&mut *lock(&self.injector.state), clock());
-        let is_due =
-            |rule: &&mut Rule| rule.injection.effect == Effect::Disconnect && rule.is_due(now);
-        for rule in rules.iter_mut().filter(is_due) {
-            let mut has_fired = false;
-            for (subject, connection) in connections() {
-                let is_meant = match rule.pending {
-                    Pending::Request(qpn) => subject.qp == Some(qpn),
-                    _ => rule.is_for(&running.qps.complete(&subject), &self.port),
-                };
-                has_fired |= is_meant && cut(connection);
-            }
-            if has_fired || rule.pending != Pending::Time {
-                rule.pending = Pending::Nothing;
-            }
-            self.count_firings(rule, has_fired.into());
-        }
     }
 }
 

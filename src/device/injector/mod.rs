@@ -4,6 +4,7 @@
 //! comes after a send queue's and the connection manager's, and before those of events.
 
 mod calls;
+mod connections;
 pub mod desk;
 pub mod job;
 pub mod link;
@@ -11,6 +12,7 @@ mod mishap;
 mod receives;
 mod requests;
 mod rule;
+mod subject;
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,12 +20,13 @@ use std::sync::atomic::{AtomicU8, AtomicU32};
 use std::sync::{Arc, Mutex, Weak};
 
 pub(super) use requests::Fate;
-pub use rule::Subject;
+pub use subject::Subject;
 
 use self::desk::Desk;
 use self::job::{Job, News};
 use self::mishap::Outage;
-use self::rule::{Qps, Rule};
+use self::rule::Rule;
+use self::subject::Qps;
 use super::cm::Manager;
 use super::detours::Detour;
 use super::engine::Alarm;
@@ -141,11 +144,8 @@ impl Adapter {
             if state.outage.is_some_and(|outage| is_meant(outage.cause)) {
                 state.bring_port_up();
             }
-            let (gone, kept) = std::mem::take(&mut state.rules)
-                .into_iter()
-                .partition(|rule| is_meant(rule.id));
-            state.rules = kept;
-            let mut gone: Vec<Rule> = gone;
+            let meant = state.rules.extract_if(.., |rule| is_meant(rule.id));
+            let mut gone: Vec<_> = meant.collect();
             self.remove_traps(state, &mut gone);
             (state.past).extend(gone.iter().map(|rule| (rule.id, rule.fired)));
         });
@@ -259,6 +259,22 @@ impl Adapter {
                 self.count_firings(rule, 1);
             }
         }
+    }
+
+    /// As [`Self::offer`], where only one fault can have its way. Gives that of the first.
+    fn offer_to_first(
+        &self,
+        subject: &Subject,
+        concerns: impl Fn(Effect) -> bool,
+    ) -> Option<Effect> {
+        let mut first = None;
+        let concerns = |injection: &Injection| concerns(injection.effect);
+        self.offer(subject, concerns, |rule| {
+            let is_first = first.is_none();
+            first.get_or_insert(rule.injection.effect);
+            is_first
+        });
+        first
     }
 
     fn count_firings(&self, rule: &mut Rule, more: u64) {

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::rule::{Known, Rule};
+use super::rule::Rule;
+use super::subject::Known;
 use super::{Running, State};
 use crate::device::Adapter;
 use crate::device::shared::traps::{TRAPS, Traps};

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::mad::{Mad, Message};
 use super::message::{
-    CommId, Confirmation, Disconnect, Ids, LookupReply, LookupStatus, Padded, Reason, Receipt,
-    Reject, Reply, Subject, Transport,
+    CommId, Confirmation, Disconnect, Ids, LookupReply, Padded, Reason, Receipt, Reject, Reply,
+    Subject, Transport,
 };
 use super::retry::{Patience, Retry, timeout};
 use super::{Event, Output, WrongState};
@@ -51,8 +51,8 @@ pub(super) struct Connection<A> {
     pub(super) ids: Ids,
     pub(super) state: State,
     pub(super) deadline: Option<Instant>,
-    pub(super) remote_qpn: Option<Qpn>,
     pub(super) transport: Transport,
+    remote_qpn: Option<Qpn>,
     local_qpn: Qpn,
     guid: u64,
     transaction: u64,
@@ -127,13 +127,14 @@ impl<A: Copy> Connection<A> {
         connection
     }
 
-    /// Whether the peer's QP still belongs to this connection.
-    pub(super) fn holds_remote_qp(&self) -> bool {
+    /// The peer and its QP, while that belongs to this connection.
+    pub(super) fn held_qp(&self) -> Option<(A, Qpn)> {
         use State::{Established, ReplyReceived, ReplySent, RequestReceived};
-        matches!(
+        let holds = matches!(
             self.state,
             RequestReceived | ReplySent | ReplyReceived | Established
-        )
+        );
+        Some((self.peer, self.remote_qpn.filter(|_| holds)?))
     }
 
     pub(super) fn accept(
@@ -240,13 +241,7 @@ impl<A: Copy> Connection<A> {
                 self.reject(step, Reason::CONSUMER, Padded::default())
             }
             State::Established | State::DisconnectReceived => self.disconnect(step),
-            State::LookupReceived => self.answer(
-                step,
-                LookupReply {
-                    status: LookupStatus::REJECTED,
-                    ..Default::default()
-                },
-            ),
+            State::LookupReceived => self.answer(step, LookupReply::rejection()),
             State::LookupSent => {
                 self.enter(step, State::Closed);
                 Ok(())
@@ -270,13 +265,10 @@ impl<A: Copy> Connection<A> {
             State::Established | State::DisconnectSent => {
                 (State::TimeWait, Some(Event::Disconnected))
             }
-            State::LookupSent => {
-                let reply = LookupReply {
-                    status: LookupStatus::REJECTED,
-                    ..Default::default()
-                };
-                (State::Closed, Some(Event::LookupAnswered(reply)))
-            }
+            State::LookupSent => (
+                State::Closed,
+                Some(Event::LookupAnswered(LookupReply::rejection())),
+            ),
             State::DisconnectReceived => (State::TimeWait, None),
             State::LookupReceived | State::Answered | State::Closed => (State::Closed, None),
             State::TimeWait => return,
@@ -318,24 +310,7 @@ impl<A: Copy> Connection<A> {
                 self.enter(step, State::ReplyReceived);
                 self.report(step, Event::Accepted(reply, mad.modifier));
             }
-            (
-                State::RequestSent,
-                Message::Receipt(
-                    receipt @ Receipt {
-                        subject: Subject::Request,
-                        ..
-                    },
-                ),
-            )
-            | (
-                State::ReplySent,
-                Message::Receipt(
-                    receipt @ Receipt {
-                        subject: Subject::Reply,
-                        ..
-                    },
-                ),
-            ) => {
+            (_, Message::Receipt(receipt)) if self.awaits_answer_to(receipt.subject) => {
                 if let Some(retry) = &mut self.retry {
                     retry.extend(step.now, receipt.service_timeout);
                 }
@@ -395,6 +370,13 @@ impl<A: Copy> Connection<A> {
             }
             _ => {}
         }
+    }
+
+    fn awaits_answer_to(&self, subject: Subject) -> bool {
+        matches!(
+            (self.state, subject),
+            (State::RequestSent, Subject::Request) | (State::ReplySent, Subject::Reply)
+        )
     }
 
     fn require(&self, state: State) -> Result<(), WrongState> {

@@ -144,7 +144,7 @@ impl<A: Copy + Ord> Machine<A> {
     pub fn leave(&mut self, now: Instant) -> impl Iterator<Item = (A, &Mad)> {
         let ids: Vec<_> = self.connections.keys().copied().collect();
         for id in ids {
-            let _ = self.update(now, id, Connection::close);
+            self.close(now, id);
         }
         self.outputs.clear();
         (self.connections.values())
@@ -311,11 +311,8 @@ impl<A: Copy + Ord> Machine<A> {
         if let Some(deadline) = connection.deadline {
             self.deadlines.remove(&(deadline, id));
         }
-        if let Some(qpn) = connection
-            .remote_qpn
-            .filter(|_| connection.holds_remote_qp())
-        {
-            self.by_remote_qp.remove(&(connection.peer, qpn));
+        if let Some(qp) = connection.held_qp() {
+            self.by_remote_qp.remove(&qp);
         }
         let result = change(
             &mut connection,
@@ -341,11 +338,8 @@ impl<A: Copy + Ord> Machine<A> {
         if let Some(deadline) = connection.deadline {
             self.deadlines.insert((deadline, id));
         }
-        if let Some(qpn) = connection
-            .remote_qpn
-            .filter(|_| connection.holds_remote_qp())
-        {
-            self.by_remote_qp.insert((connection.peer, qpn), id);
+        if let Some(qp) = connection.held_qp() {
+            self.by_remote_qp.insert(qp, id);
         }
         self.connections.insert(id, connection);
     }

@@ -20,10 +20,10 @@ field!(Reason, |bits| Reason(bits as u16), |reason: Reason| reason
     .into());
 
 impl Reason {
+    /// The listener's backlog is full, or its process is out of memory.
+    pub const NO_RESOURCES: Self = Self(3);
     /// The sender gave up waiting.
     pub const TIMEOUT: Self = Self(4);
-    /// The listener's backlog is full.
-    pub const NO_RESOURCES: Self = Self(3);
     /// No such connection.
     pub const INVALID_COMM_ID: Self = Self(6);
     /// Nobody listens there.
@@ -406,6 +406,16 @@ pub struct LookupReply {
     pub qkey: u32,
     pub info: Padded<72>,
     pub private: Padded<136>,
+}
+
+impl LookupReply {
+    /// The answer of a program that refuses, or is no longer there.
+    pub fn rejection() -> Self {
+        Self {
+            status: LookupStatus::REJECTED,
+            ..Self::default()
+        }
+    }
 }
 
 impl Layout for LookupReply {
