@@ -8,6 +8,7 @@
 
 mod draft;
 pub mod finding;
+pub mod frames;
 mod inquiry;
 pub mod options;
 mod output;
@@ -17,6 +18,7 @@ pub mod rule;
 mod rules;
 mod session;
 pub mod suppressions;
+pub mod terminal;
 mod testimony;
 
 pub use session::{EPOCH, Probe, Session};

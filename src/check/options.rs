@@ -15,6 +15,9 @@ pub const ALLOW: &str = "SOFTVERBS_ALLOW";
 pub const DENY: &str = "SOFTVERBS_DENY";
 pub const SUPPRESSIONS: &str = "SOFTVERBS_SUPPRESSIONS";
 pub const ABORT: &str = "SOFTVERBS_ABORT";
+/// All that users set.
+#[cfg(feature = "cli")]
+pub const VARIABLES: [&str; 6] = [CHECK, ALLOW, DENY, ABORT, REPORT, SUPPRESSIONS];
 /// The report that `softverbs check` reads while its command runs. It is not for users.
 pub const COLLECTOR: &str = "SOFTVERBS_INTERNAL_COLLECTOR";
 /// The library that has the allocator and `mmap` hooks.
@@ -63,7 +66,10 @@ impl Options {
         if let Some(rule) = allowed.iter().find(|rule| denied.contains(rule)) {
             return Err(format!("{rule} is both allowed and denied"));
         }
-        let suppressions = value(SUPPRESSIONS).map(|path| Suppressions::read(path.as_ref()));
+        let suppressions = value(SUPPRESSIONS).map(|path| {
+            Suppressions::read(path.as_ref())
+                .map_err(|why| format!("{SUPPRESSIONS} is {path:?}: {why}"))
+        });
         let report = value(REPORT).map(std::path::absolute).transpose();
         Ok(Some(Self {
             policy: Policy {

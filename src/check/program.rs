@@ -10,11 +10,12 @@ use super::rules::events::Sleeper;
 use super::rules::injected::Faults;
 use super::rules::queues::Limit;
 use super::rules::stale::Hole;
+use crate::model::text::counted;
 use crate::model::trace::{Attempt, Handle, Shape};
 use crate::model::transition::Change;
 use crate::model::{
-    AttributeMask, Backing, Block, CompletionOpcode, Key, QpAttributes, QpState, QpType, Qpn,
-    Region, Sge,
+    Address, AttributeMask, Backing, Block, CompletionOpcode, Destination, Key, QpAttributes,
+    QpState, QpType, Qpn, Region, SendRequest, Sge,
 };
 use crate::os::stack::Site;
 
@@ -109,12 +110,10 @@ pub struct Registration {
 impl Registration {
     /// Where the bytes that a request names lie in this process, if they are pinned pages of the region.
     pub fn locate(&self, address: u64, len: u64) -> Option<Range<u64>> {
-        let (Backing::Pages(base), offset) =
-            (self.region.backing, address.checked_sub(self.region.start)?)
-        else {
-            return None;
-        };
-        (offset.checked_add(len)? <= self.region.len).then(|| base + offset..base + offset + len)
+        match self.region.locate(address, len)? {
+            Backing::Pages(start) => Some(start..start + len),
+            Backing::OnDemand(_) | Backing::Null => None,
+        }
     }
 
     pub fn addresses(&self) -> Option<Range<u64>> {
@@ -170,6 +169,23 @@ impl Connection {
 }
 
 impl Qp {
+    /// The QP or XRC SRQ that a request is for, and its address.
+    pub fn responder(&self, request: &SendRequest) -> (Qpn, Option<Address>) {
+        let attributes = &self.connection.attributes;
+        match request.destination {
+            Destination::Connected => (attributes.dest_qpn, Some(attributes.address)),
+            Destination::Srq(number) => (number, Some(attributes.address)),
+            Destination::Datagram(datagram) => (datagram.qpn, Some(datagram.address)),
+        }
+    }
+
+    /// Such as "RC QP 0x008000 to QP 0x008001, wr_id 0x7".
+    pub fn describe(&self, attempt: &Attempt<'_>) -> String {
+        let Attempt { qpn, request, .. } = attempt;
+        let (qp_type, (peer, _)) = (self.qp_type, self.responder(request));
+        format!("{qp_type} QP {qpn} to QP {peer}, wr_id {:#x}", request.id)
+    }
+
     /// The place in `requests` of one that the device is working on.
     pub fn position(&self, attempt: &Attempt<'_>) -> Option<usize> {
         let requests = &self.connection.requests;
@@ -232,10 +248,7 @@ pub struct Piece {
 impl Piece {
     pub fn describe(&self) -> String {
         let Sge { addr, length, lkey } = self.sge;
-        format!(
-            "{} at {addr:#x}, lkey {lkey}",
-            super::render::counted(length, "byte")
-        )
+        format!("{} at {addr:#x}, lkey {lkey}", counted(length, "byte"))
     }
 }
 

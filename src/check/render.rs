@@ -4,8 +4,11 @@ use std::env;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use super::finding::{Finding, Frame, Stack, file_name, without_parameters};
+use super::finding::{Finding, Frame, Stack};
+use super::frames::{file_name, without_parameters};
 use super::rule::Severity;
+use super::terminal::{Brush, Colour};
+use crate::model::text::{counted, plain};
 
 /// The most frames that are shown of a stack, in a note and in the other findings.
 const SHOWN: (usize, usize) = (2, 6);
@@ -13,41 +16,28 @@ const SHOWN: (usize, usize) = (2, 6);
 const NAME_WIDTH: usize = 32;
 const LINE_WIDTH: usize = 100;
 
-/// Whether it is a terminal that takes escape sequences.
-pub fn is_screen(stream: &impl IsTerminal) -> bool {
-    stream.is_terminal() && env::var_os("TERM").is_some_and(|kind| kind != "dumb")
-}
-
 pub struct Style {
-    has_colour: bool,
+    brush: Brush,
     /// Source files under it are shown by their paths from there, and others by their names.
     directory: PathBuf,
 }
 
 impl Style {
     pub fn of(stream: &impl IsTerminal) -> Self {
-        let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
         Self {
-            has_colour: !is_set("NO_COLOR") && (is_screen(stream) || is_set("CLICOLOR_FORCE")),
+            brush: Brush::of(stream),
             directory: env::current_dir().unwrap_or_default(),
         }
     }
 
-    fn paint(&self, code: &str, text: &str) -> String {
-        match self.has_colour {
-            true => format!("\x1b[{code}m{text}\x1b[0m"),
-            false => text.into(),
-        }
-    }
-
     fn title(&self, finding: &Finding) -> String {
-        let code = match finding.severity {
-            Severity::Error => "1;31",
-            Severity::Warning => "1;33",
-            Severity::Note => "1;32",
+        let colour = match finding.severity {
+            Severity::Error => Colour::Red,
+            Severity::Warning => Colour::Yellow,
+            Severity::Note => Colour::Green,
         };
-        self.paint(
-            code,
+        self.brush.paint(
+            colour,
             &format!("{}[{}]", finding.severity.name(), plain(&finding.rule)),
         )
     }
@@ -67,7 +57,9 @@ impl Style {
 
     /// The whole of a finding, with an empty line after it.
     pub fn finding(&self, finding: &Finding) -> String {
-        let message = self.paint("1", &format!(": {}", plain(&finding.message)));
+        let message = self
+            .brush
+            .paint(Colour::Usual, &format!(": {}", plain(&finding.message)));
         let mut lines = vec![self.title(finding) + &message];
         let mut facts = finding.facts.iter().map(|fact| plain(fact));
         let process = format!("process {}", finding.pid);
@@ -84,7 +76,7 @@ impl Style {
         }
         if !finding.help.is_empty() {
             let help = wrap(&format!("help: {}", plain(&finding.help)));
-            lines.push(help.replacen("help", &self.paint("1;36", "help"), 1));
+            lines.push(help.replacen("help", &self.brush.paint(Colour::Cyan, "help"), 1));
         }
         lines.join("\n") + "\n\n"
     }
@@ -117,7 +109,7 @@ impl Style {
         let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
         let (labels, names) = (width(0).unwrap_or(0), width(1).unwrap_or(0).min(NAME_WIDTH));
         let line = |[label, name, place]: &[String; 3]| {
-            let label = self.paint("1;34", &format!("{label:labels$}"));
+            let label = self.brush.paint(Colour::Blue, &format!("{label:labels$}"));
             format!("  {label}  {name:names$}  {place}")
         };
         rows.iter().map(line).collect()
@@ -134,7 +126,10 @@ impl Style {
                 .filter(|finding| finding.severity == severity);
             counted(same.count() as u64, severity.name())
         });
-        let mut text = self.paint("1", &format!("softverbs check: {}", totals.join(", "))) + "\n";
+        let mut text = self.brush.paint(
+            Colour::Usual,
+            &format!("softverbs check: {}", totals.join(", ")),
+        ) + "\n";
         for finding in &sorted {
             text += &format!("  {}", self.title(finding));
             if let Some(frame) = finding.culprit().first() {
@@ -158,28 +153,8 @@ impl Style {
     }
 }
 
-/// "1 byte", "2 bytes".
-pub fn counted(count: impl Into<u64>, noun: &str) -> String {
-    match count.into() {
-        1 => format!("1 {noun}"),
-        count => format!("{count} {noun}s"),
-    }
-}
-
 fn function(frame: &Frame) -> String {
     plain(without_parameters(frame.function.as_deref().unwrap_or("?")))
-}
-
-/// Text from a file or a peer, which must not drive the terminal.
-fn plain(text: &str) -> String {
-    let escape = |c: char| {
-        if c.is_control() {
-            c.escape_default().to_string()
-        } else {
-            c.into()
-        }
-    };
-    text.chars().map(escape).collect()
 }
 
 fn wrap(text: &str) -> String {

@@ -64,7 +64,7 @@ impl FromStr for Rule {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let name = text.to_ascii_lowercase().replace('_', "-");
+        let name = text.trim().to_ascii_lowercase().replace('_', "-");
         let found = Self::ALL.iter().find(|rule| rule.name() == name);
         found.copied().ok_or_else(|| {
             let hint = hint(&name, Self::ALL.iter().map(|rule| rule.name()));

@@ -11,9 +11,10 @@ use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::draft::{Draft, Drafts};
-use super::finding::{self, Finding, Frame, Stack, file_name};
+use super::finding::{self, Finding, Stack};
+use super::frames;
 use super::inquiry::{self, Desk};
-use super::options::{HOOKS, Options};
+use super::options::Options;
 use super::output::Output;
 use super::program::{Call, Program};
 use super::rule::Severity;
@@ -57,6 +58,8 @@ pub struct Session {
 }
 
 thread_local! {
+    /// Whether the thread is in the checker.
+    static BUSY: Cell<bool> = const { Cell::new(false) };
     /// The thread's id, with the process that it was asked in.
     static THREAD: Cell<(usize, u32)> = const { Cell::new((0, 0)) };
     /// An answer that was fetched just before the peer learned of its error.
@@ -298,45 +301,10 @@ impl Session {
         }
     }
 
-    /// The program's own part of a stack: from the call of a verb to `main` or the thread's start.
     fn stack(&self, (label, site): (String, Site)) -> Stack {
-        let is_ours = |frame: &Frame| match (&frame.file, &frame.function) {
-            _ if file_name(&frame.module) == HOOKS => true,
-            (Some(file), _) => {
-                // With line tables alone, an inlined call of the Rust API has no path in its name.
-                let inlined = [
-                    "infiniband/verbs.h",
-                    "rdma/rdma_verbs.h",
-                    "src/api/qp/",
-                    "src/api/cq/",
-                ];
-                inlined.iter().any(|part| file.contains(part))
-            }
-            (None, name) => name
-                .as_ref()
-                .is_some_and(|name| name.trim_start_matches('_').starts_with("ibv_")),
-        };
-        let (mut symbols, mut frames) = (lock(&self.symbols), Vec::new());
-        let all = site
-            .addresses()
-            .iter()
-            .flat_map(|address| symbols.frames(*address));
-        let mut all: Vec<_> = all.take_while(|frame| !is_rust_runtime(frame)).collect();
-        all.drain(..all.iter().rposition(is_rust_api).map_or(0, |last| last + 1));
-        for frame in all.into_iter().skip_while(is_ours) {
-            let is_main = matches!(
-                frame.function.as_deref(),
-                Some("main" | "__libc_start_main")
-            );
-            frames.push(frame);
-            if is_main {
-                break;
-            }
-        }
-        while frames
-            .pop_if(|frame| file_name(&frame.module).starts_with("libc.so"))
-            .is_some()
-        {}
+        let mut symbols = lock(&self.symbols);
+        let all = (site.addresses().iter()).flat_map(|address| symbols.frames(*address));
+        let frames = frames::of_program(all);
         Stack {
             label,
             pid: std::process::id(),
@@ -407,16 +375,3 @@ impl Session {
         result.unwrap_or_default()
     }
 }
-
-/// Whether it is of this crate, which a Rust program has in its own file.
-fn is_rust_api(frame: &Frame) -> bool {
-    let is_named = |name: &String| name.trim_start_matches('<').starts_with("softverbs::");
-    frame.function.as_ref().is_some_and(is_named)
-}
-
-/// Whether it is where the standard library calls a `main`, a thread or a test.
-fn is_rust_runtime(frame: &Frame) -> bool {
-    (frame.function.as_ref()).is_some_and(|name| name.contains("__rust_begin_short_backtrace"))
-}
-
-thread_local!(static BUSY: Cell<bool> = const { Cell::new(false) });

@@ -9,60 +9,56 @@
 
 use std::path::Path;
 
-use super::finding::{Finding, Frame, file_name, without_parameters};
+use super::finding::{Finding, Frame};
+use super::frames::{file_name, without_parameters};
 use super::rule::Rule;
+use crate::model::text_file::{self, Mistake};
 
-const HEADER: &str = "version 1";
+const VERSION: u64 = 1;
+const LONGEST_FILE: u64 = 16 << 20;
 
+/// Each entry's rule, unless it is for all, and its pattern.
 #[derive(Clone, Debug, Default)]
 pub struct Suppressions(Vec<(Option<Rule>, String)>);
 
 impl Suppressions {
-    pub fn read(path: &Path) -> Result<Self, String> {
-        let bytes =
-            std::fs::read(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
-        Self::parse(&decode(&bytes)).map_err(|(line, why)| format!("{path:?}, line {line}: {why}"))
+    pub fn read(path: &Path) -> Result<Self, Mistake> {
+        Self::parse(&text_file::read(path, LONGEST_FILE)?)
     }
 
-    fn parse(text: &str) -> Result<Self, (usize, String)> {
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-        let lines = text.split(['\n', '\r']).map(without_comment).zip(1..);
-        let mut lines = lines.filter(|(line, _)| !line.is_empty());
-        if let Some((first, number)) = lines.next() {
-            let words: Vec<_> = first.split_whitespace().collect();
-            if !words.join(" ").eq_ignore_ascii_case(HEADER) {
-                return Err((number, format!("expected {HEADER:?}, and found {first:?}")));
+    /// Files may have been joined, so any line can give the version.
+    fn parse(text: &str) -> Result<Self, Mistake> {
+        let (mut entries, mut has_version) = (Vec::new(), false);
+        for (number, line) in text_file::lines(text) {
+            let (line, refuse) = (without_comment(line), |why| Mistake::at(number, why));
+            match text_file::is_version(line, VERSION).map_err(refuse)? {
+                true => has_version = true,
+                false if line.is_empty() => {}
+                false if has_version => entries.push(entry(line).map_err(refuse)?),
+                false => {
+                    return Err(refuse(format!(
+                        "the file must begin with `version {VERSION}`, and not with {line:?}"
+                    )));
+                }
             }
         }
-        let entry = |line: &str| {
-            let Some((rule, pattern)) = line.split_once(char::is_whitespace) else {
-                return Err(format!(
-                    "expected a rule, a space and a pattern, and found {line:?}"
-                ));
-            };
-            if pattern.contains('\u{fffd}') {
-                return Err("the pattern is not UTF-8".into());
-            }
-            let rule = (rule != "*").then(|| rule.parse()).transpose()?;
-            Ok((rule, pattern.trim().into()))
-        };
-        let entries = lines.map(|(line, number)| entry(line).map_err(|why| (number, why)));
-        entries.collect::<Result<_, _>>().map(Self)
+        Ok(Self(entries))
     }
 
     pub fn covers(&self, finding: &Finding) -> bool {
         let frames = || finding.stacks.iter().flat_map(|stack| &stack.frames);
         self.0.iter().any(|(rule, pattern)| {
             rule.is_none_or(|rule| rule.name() == finding.rule)
-                && (pattern == "*" || frames().flat_map(names).any(|name| matches(pattern, name)))
+                && (pattern == "*" || frames().any(|frame| names(pattern, frame)))
         })
     }
 
     /// The text of a file that covers `findings`.
     #[cfg(feature = "cli")]
     pub fn generate(findings: &[Finding]) -> String {
-        let mut text = format!("{HEADER}\n");
-        let literal = |name: &str| name.replace(|c: char| c.is_control() || c == '#', "*");
+        let mut text = format!("version {VERSION}\n");
+        let is_unfit = |c: char| c.is_control() || matches!(c, '#' | char::REPLACEMENT_CHARACTER);
+        let literal = |name: &str| name.replace(is_unfit, "*");
         for finding in findings {
             let name = finding.culprit().first().and_then(|frame| {
                 let module = Some(file_name(&frame.module)).filter(|name| !name.is_empty());
@@ -81,15 +77,19 @@ impl Suppressions {
     }
 }
 
-/// Windows saves text as UTF-16, and then marks it so.
-fn decode(bytes: &[u8]) -> String {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into(),
-    };
-    let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-    String::from_utf16_lossy(&units)
+fn entry(line: &str) -> Result<(Option<Rule>, String), String> {
+    let (rule, pattern) = (line.split_once(char::is_whitespace))
+        .ok_or_else(|| format!("expected a rule, a space and a pattern, and found {line:?}"))?;
+    let (rule, pattern) = (
+        (rule != "*").then(|| rule.parse()).transpose()?,
+        pattern.trim(),
+    );
+    text_file::check_encoding(pattern)?;
+    let unquoted = |quote| pattern.strip_prefix(quote)?.strip_suffix(quote);
+    Ok((
+        rule,
+        unquoted('"').or(unquoted('\'')).unwrap_or(pattern).into(),
+    ))
 }
 
 /// A `#` inside a word is part of it, as in the names of C++ lambdas.
@@ -104,13 +104,26 @@ fn without_comment(line: &str) -> &str {
     line[..comment.unwrap_or(line.len())].trim()
 }
 
-fn names(frame: &Frame) -> impl Iterator<Item = &str> {
-    let function = frame
-        .function
-        .iter()
-        .flat_map(|name| [name, without_parameters(name)]);
-    let paths = frame.file.iter().chain([&frame.module]);
-    function.chain(paths.flat_map(|path| [path, file_name(path)]))
+/// Whether the pattern names the frame, in any of the ways that a finding shows it.
+fn names(pattern: &str, frame: &Frame) -> bool {
+    let is_function = |name| matches(pattern, name) || matches(pattern, without_parameters(name));
+    let is_source = |file: &str| match (pattern.rsplit_once(':'), frame.line) {
+        (Some((path, number)), Some(line)) if number.parse() == Ok(line) => names_path(path, file),
+        _ => names_path(pattern, file),
+    };
+    frame.function.as_deref().is_some_and(is_function)
+        || frame.file.as_deref().is_some_and(is_source)
+        || names_path(pattern, &frame.module)
+}
+
+/// Only a pattern with a `/` can begin at any directory: `pool_*` is not meant for `pool_tests/`.
+fn names_path(pattern: &str, path: &str) -> bool {
+    let mut ends = path.match_indices('/').map(|(at, _)| &path[at + 1..]);
+    matches(pattern, path)
+        || match pattern.contains('/') {
+            true => ends.any(|end| matches(pattern.trim_start_matches("./"), end)),
+            false => matches(pattern, file_name(path)),
+        }
 }
 
 /// `*` stands for any text.
@@ -150,31 +163,68 @@ mod tests {
     }
 
     #[test]
-    fn a_file_reads_the_same_however_it_was_saved() {
-        let text = "\u{feff}# ours\r\n Version  1\r\n\r\nLEAK\tf::{lambda#1} # why\r* é.c";
-        let utf16: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [text.as_bytes(), &utf16] {
-            let entries = Suppressions::parse(&decode(bytes)).unwrap().0;
-            assert_eq!(
-                entries,
-                [
-                    (Some(Rule::Leak), "f::{lambda#1}".into()),
-                    (None, "é.c".into())
-                ]
-            );
+    fn a_frame_is_named_as_a_finding_shows_it() {
+        let frame = Frame {
+            function: Some("Pool::grow(int)".into()),
+            file: Some("/home/me/pool_tests/src/grow.cc".into()),
+            line: Some(45),
+            module: "/usr/lib/libpool.so.1".into(),
+            offset: 0,
+        };
+        for (pattern, expected) in [
+            ("Pool::grow", true),
+            ("Pool::grow(int)", true),
+            ("grow.cc", true),
+            ("src/grow.cc", true),
+            ("./src/*", true),
+            ("src/grow.cc:45", true),
+            ("/home/*.cc", true),
+            ("libpool.so*", true),
+            ("grow.cc:46", false),
+            ("rc/grow.cc", false),
+            ("pool_*", false),
+        ] {
+            assert_eq!(names(pattern, &frame), expected, "{pattern}");
         }
     }
 
     #[test]
+    fn a_file_reads_the_same_however_it_was_typed() {
+        let text = "# ours\r\n Version  1\r\n\r\nLEAK\tf::{lambda#1} # why\rversion = 1\n* \"é.c\"";
+        let expected = [
+            (Some(Rule::Leak), "f::{lambda#1}".into()),
+            (None, "é.c".into()),
+        ];
+        assert_eq!(Suppressions::parse(text).unwrap().0, expected);
+    }
+
+    #[test]
     fn a_bad_line_is_refused_by_its_number() {
-        for (text, line, cause) in [
-            ("leak main", 1, "expected \"version 1\""),
-            ("\nversion 2", 2, "found \"version 2\""),
-            ("version 1\nleak:main", 2, "a rule, a space and a pattern"),
-            ("version 1\n\nleek main", 3, "no rule is named \"leek\""),
+        for (text, cause) in [
+            ("leak main", "line 1: the file must begin with `version 1`"),
+            (
+                "\nversion 2",
+                "line 2: version is 2: the file is for a newer softverbs",
+            ),
+            (
+                "version one",
+                "line 1: version is one: it must be the number 1",
+            ),
+            (
+                "version 1\nleak:main",
+                "line 2: expected a rule, a space and a pattern",
+            ),
+            (
+                "version 1\n\nleek main",
+                "line 3: no rule is named \"leek\"",
+            ),
+            (
+                "version 1\nleak caf\u{fffd}.c",
+                "line 2: the file must be saved as UTF-8",
+            ),
         ] {
-            let (number, why) = Suppressions::parse(text).unwrap_err();
-            assert!(number == line && why.contains(cause), "{number}: {why}");
+            let why = Suppressions::parse(text).unwrap_err().to_string();
+            assert!(why.starts_with(cause), "{why}");
         }
     }
 }

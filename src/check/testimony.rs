@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::draft::Draft;
 use super::program::{Program, Receive};
 use super::rule::{Rule, Severity};
+use super::rules::buffers::POLL_FIRST;
 use super::rules::queues::Limit;
 use super::rules::stale;
 use crate::model::{Absence, AttributeMask, Fault, Key, KeyProblem, QpState, Qpn};
@@ -128,7 +129,7 @@ impl Verdict {
             Self::DeregisteredInFlight => Draft {
                 rule: Rule::DeregisteredInFlight,
                 message: "a region was deregistered while a posted request still needed it".into(),
-                ..draft.help("poll the request's completion, or destroy its QP, before ibv_dereg_mr")
+                ..draft.help(POLL_FIRST)
             },
         }
     }

@@ -1,6 +1,5 @@
 //! `softverbs check`: runs a command with the checker on, and shows what its processes find.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
@@ -9,15 +8,17 @@ use tempfile::NamedTempFile;
 
 use super::Failure;
 use super::environment::Environment;
-use super::options::DeviceOptions;
-use super::report::{self, FOUND_ERRORS, Findings};
-use super::require::{self, RequireFlags};
+use super::findings::{self, FOUND_ERRORS, Findings};
+use super::require;
+use super::run::RunFlags;
+use super::variables::{self, Variables};
+use crate::check::finding::Finding;
 use crate::check::options::{self, Options};
 use crate::check::render::Style;
 use crate::check::rule::Rule;
 
 /// Which findings count. Each flag takes the place of its variable.
-#[derive(Default, clap::Args)]
+#[derive(clap::Args)]
 #[command(next_help_heading = "Checker options")]
 pub struct PolicyFlags {
     /// Drop the findings of a rule [env: SOFTVERBS_ALLOW]
@@ -44,68 +45,56 @@ pub struct CheckFlags {
     policy: PolicyFlags,
 }
 
-pub type Variables = Vec<(&'static str, OsString)>;
-
 impl PolicyFlags {
     /// The variables that turn the checker on with these flags.
     pub fn variables(&self) -> Variables {
-        let mut variables = vec![(options::CHECK, "1".into())];
+        let mut variables = Variables::default();
+        variables.set(options::CHECK, "1");
         for (name, rules) in [(options::ALLOW, &self.allow), (options::DENY, &self.deny)] {
-            let names: Vec<_> = rules.iter().map(|rule| rule.name()).collect();
-            variables.extend((!names.is_empty()).then(|| (name, names.join(",").into())));
+            if !rules.is_empty() {
+                let names: Vec<_> = rules.iter().map(|rule| rule.name()).collect();
+                variables.set(name, names.join(","));
+            }
         }
-        variables.extend(
-            self.suppressions
-                .clone()
-                .map(|path| (options::SUPPRESSIONS, path.into())),
-        );
+        if let Some(path) = &self.suppressions {
+            variables.set(options::SUPPRESSIONS, path);
+        }
         variables
     }
 }
 
-/// The checker's options and variables, if `given` or else the environment turns it on. Paths are
-/// made absolute, since programs change directory.
-pub fn resolve(given: &Variables) -> Result<Option<(Options, Variables)>, Failure> {
-    let lookup = |name: &str| {
-        let found = given.iter().find(|(other, _)| *other == name);
-        found
-            .map(|(_, value)| value.clone())
-            .or_else(|| std::env::var_os(name))
-    };
-    let Some(chosen) = Options::from_variables(lookup).map_err(Failure::Option)? else {
-        return Ok(None);
-    };
-    let value = |name| Some((name, lookup(name).filter(|value| !value.is_empty())?));
-    let path = |name| Some((name, std::path::absolute(value(name)?.1).ok()?.into()));
-    let plain = [
-        options::CHECK,
-        options::ALLOW,
-        options::DENY,
-        options::ABORT,
-    ]
-    .map(value);
-    let paths = [options::REPORT, options::SUPPRESSIONS].map(path);
-    Ok(Some((
-        chosen,
-        plain.into_iter().chain(paths).flatten().collect(),
-    )))
+impl CheckFlags {
+    fn variables(&self) -> Variables {
+        let mut variables = self.policy.variables();
+        if let Some(path) = &self.report {
+            variables.set(options::REPORT, path);
+        }
+        if self.abort {
+            variables.set(options::ABORT, "1");
+        }
+        variables
+    }
 }
 
-pub fn run(
-    device: &DeviceOptions,
-    require: &RequireFlags,
-    flags: &CheckFlags,
-    command: &[OsString],
-) -> Result<i32, Failure> {
-    let mut given = flags.policy.variables();
-    given.extend(
-        flags
-            .report
-            .clone()
-            .map(|path| (options::REPORT, path.into())),
-    );
-    given.extend(flags.abort.then(|| (options::ABORT, "1".into())));
-    let environment = Environment::prepare(device, &given, None)?;
+/// The checker's options, if `flags` or else the environment turns it on. Their variables are added
+/// to `all`, with paths made absolute, since programs change directory.
+pub fn resolve(flags: &Variables, all: &mut Variables) -> Result<Option<Options>, Failure> {
+    let lookup = |name: &str| flags.get(name).or_else(|| std::env::var_os(name));
+    let refuse = |message| variables::refuse(message, |name| flags.get(name).is_some());
+    let chosen = Options::from_variables(lookup).map_err(refuse)?;
+    for name in options::VARIABLES.into_iter().filter(|_| chosen.is_some()) {
+        let Some(value) = lookup(name).filter(|value| !value.is_empty()) else {
+            continue;
+        };
+        let is_path = matches!(name, options::REPORT | options::SUPPRESSIONS);
+        let absolute = std::path::absolute(&value).ok().filter(|_| is_path);
+        all.set(name, absolute.map_or(value, PathBuf::into_os_string));
+    }
+    Ok(chosen)
+}
+
+pub fn run(run: &RunFlags, flags: &CheckFlags) -> Result<i32, Failure> {
+    let environment = Environment::prepare(&run.device, &flags.variables(), None)?;
     environment
         .checker
         .as_ref()
@@ -113,7 +102,7 @@ pub fn run(
 
     let mut collector =
         NamedTempFile::with_prefix("softverbs-check-").map_err(Failure::Collector)?;
-    let mut child = environment.command(command);
+    let mut child = environment.command(&run.command);
     child.env(options::COLLECTOR, collector.path());
 
     let (style, mut shown, mut unread) =
@@ -124,34 +113,33 @@ pub fn run(
             .iter()
             .rposition(|byte| *byte == b'\n')
             .map_or(0, |at| at + 1);
-        for finding in
-            report::lines(unread.drain(..whole).as_slice()).filter_map(|(_, finding)| finding.ok())
-        {
+        for finding in collected(unread.drain(..whole).as_slice()) {
             let text = style.finding(&finding);
             if shown.add(finding) {
                 let _ = io::stderr().write_all(text.as_bytes());
             }
         }
     };
-    let finished = require::watch(require, &mut child, &mut show)?;
+    let finished = require::watch(&run.require, &mut child, &mut show)?;
     show();
 
     // The counts have grown since the lines were shown.
-    let mut all = Findings::default();
-    match fs::read(collector.path()) {
-        Ok(text) => report::lines(&text)
-            .filter_map(|(_, finding)| finding.ok())
-            .for_each(|finding| _ = all.add(finding)),
-        Err(_) => all = shown,
-    }
+    let all =
+        fs::read(collector.path()).map_or(shown, |bytes| collected(&bytes).into_iter().collect());
     drop(collector);
-    let _ = io::stderr().write_all(style.summary(&all.0).as_bytes());
+    let _ = io::stderr().write_all(style.summary(all.as_slice()).as_bytes());
     finished.complain();
     Ok(if all.has_errors() {
         FOUND_ERRORS
     } else {
         finished.end()
     })
+}
+
+/// A process that is killed as it writes may leave half a line, which is passed over.
+fn collected(bytes: &[u8]) -> Vec<Finding> {
+    let text = String::from_utf8_lossy(bytes);
+    findings::lines(&text).flat_map(|(_, line)| line).collect()
 }
 
 /// Empties a report that all processes share. For one with `%p`, checks that it can be made.
@@ -167,5 +155,5 @@ fn prepare_report(chosen: &Options) -> Result<(), Failure> {
         true => File::create(pattern).map(drop),
         false => tempfile::tempfile_in(ours.parent().unwrap_or(&ours)).map(drop),
     };
-    made.map_err(|error| Failure::Option(format!("cannot write the report {pattern:?}: {error}")))
+    made.map_err(|error| Failure::Input(format!("cannot write the report {pattern:?}: {error}")))
 }

@@ -2,14 +2,15 @@
 
 use std::fmt::Display;
 use std::fs;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use rustix::process::{Resource, getrlimit};
 
 use super::options::DeviceOptions;
-use super::{Failure, libraries};
+use super::{Failure, libraries, print};
+use crate::check::terminal::{Brush, Colour};
 use crate::device::{Adapter, Context, Mr, Pd, Range, live};
 use crate::model::settings::Link;
 use crate::model::{self, Access, Block, Interface, LinkLayer, Mtu, Port, Settings};
@@ -60,12 +61,25 @@ impl Finding {
             ..self
         }
     }
+
+    fn lines(&self, brush: &Brush) -> String {
+        const NEXT_LINE: &str = "\n          ";
+        let (colour, word) = match self.verdict {
+            Verdict::Works => (Colour::Green, "ok"),
+            Verdict::Slow => (Colour::Yellow, "slow"),
+            Verdict::Missing => (Colour::Yellow, "no"),
+            Verdict::Broken => (Colour::Red, "broken"),
+        };
+        let mut text = self.text.replace('\n', NEXT_LINE);
+        if let Some(help) = &self.help {
+            text += &format!("{NEXT_LINE}{}: {help}", brush.paint(Colour::Cyan, "help"));
+        }
+        format!("  {}  {text}\n", brush.paint(colour, &format!("{word:6}")))
+    }
 }
 
 pub fn run(options: &DeviceOptions) -> Result<i32, Failure> {
-    let variables = options.variables()?;
-    let lookup = |name: &str| Some(variables.iter().find(|(n, _)| *n == name)?.1.clone());
-    let settings = Settings::from_variables(lookup).map_err(|e| Failure::Option(e.to_string()))?;
+    let (settings, _) = options.resolve()?;
     // Its children are forked before any thread is started.
     let mut memory = memory();
     memory.extend(mapping());
@@ -77,25 +91,10 @@ pub fn run(options: &DeviceOptions) -> Result<i32, Failure> {
             network(&settings),
         ),
     ];
-    let mut text = String::new();
+    let (brush, mut text) = (Brush::of(&io::stdout()), String::new());
     for (title, findings) in &parts {
-        text += &format!("{title}\n");
-        for finding in findings {
-            let word = match finding.verdict {
-                Verdict::Works => "ok",
-                Verdict::Slow => "slow",
-                Verdict::Missing => "no",
-                Verdict::Broken => "broken",
-            };
-            let indented = finding.text.replace('\n', "\n          ");
-            text += &format!("  {word:6}  {indented}\n");
-            text.extend(
-                finding
-                    .help
-                    .iter()
-                    .map(|help| format!("          help: {help}\n")),
-            );
-        }
+        text += &(brush.paint(Colour::Usual, title) + "\n");
+        text.extend(findings.iter().map(|finding| finding.lines(&brush)));
         text += "\n";
     }
     let mut findings = parts.iter().flat_map(|(_, findings)| findings);
@@ -104,7 +103,7 @@ pub fn run(options: &DeviceOptions) -> Result<i32, Failure> {
         true => "Programs will not work here until what is broken is mended.\n",
         false => "Programs can run here.\n",
     };
-    (io::stdout().write_all(text.as_bytes())).map_err(Failure::Output)?;
+    print(text)?;
     Ok(is_broken.into())
 }
 

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::options::DeviceOptions;
+use super::variables::Variables;
 use super::{Failure, check, libraries, program, say, valgrind};
 use crate::check::options::{HOOKS, Options};
-use crate::model::settings::{LOG, LogLevel};
+use crate::model::settings::LogLevel;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {
@@ -21,7 +22,8 @@ pub enum Format {
 
 /// What to set on top of this process's own environment.
 pub struct Environment {
-    pub variables: Vec<(&'static str, OsString)>,
+    variables: Variables,
+    log: LogLevel,
     /// The options of the checker, if it is on.
     pub checker: Option<Options>,
 }
@@ -31,13 +33,12 @@ impl Environment {
     /// the checker's flags, as variables.
     pub fn prepare(
         options: &DeviceOptions,
-        checking: &check::Variables,
+        checking: &Variables,
         prefix: Option<&Path>,
     ) -> Result<Self, Failure> {
         let inherited = |name| env::var_os(name).unwrap_or_default();
-        let mut variables = options.variables()?;
-        let (checker, checking) = check::resolve(checking)?.unzip();
-        variables.extend(checking.into_iter().flatten());
+        let (settings, mut variables) = options.resolve()?;
+        let checker = check::resolve(checking, &mut variables)?;
         let mut unpacked = match prefix {
             Some(prefix) => {
                 libraries::install(prefix).map_err(|error| Failure::Write(prefix.into(), error))?
@@ -47,29 +48,29 @@ impl Environment {
         unpacked
             .libraries
             .retain(|path| checker.is_some() || !path.ends_with(HOOKS));
-        variables.extend([
-            (
-                "LD_PRELOAD",
-                preload(&inherited("LD_PRELOAD"), &unpacked.libraries),
-            ),
-            ("ASAN_OPTIONS", asan_options(inherited("ASAN_OPTIONS"))),
-            (
-                "VALGRIND_OPTS",
-                valgrind::options(&inherited("VALGRIND_OPTS"), &unpacked.tools),
-            ),
-        ]);
+        variables.set(
+            "LD_PRELOAD",
+            preload(&inherited("LD_PRELOAD"), &unpacked.libraries),
+        );
+        variables.set("ASAN_OPTIONS", asan_options(inherited("ASAN_OPTIONS")));
+        variables.set(
+            "VALGRIND_OPTS",
+            valgrind::options(&inherited("VALGRIND_OPTS"), &unpacked.tools),
+        );
         // An unset `PATH` stands for a default, which setting it would lose.
         if let Some(path) = env::var_os("PATH") {
-            variables.push(("PATH", search_path(&path, &unpacked.tools)));
+            variables.set("PATH", search_path(&path, &unpacked.tools));
         }
-        Ok(Self { variables, checker })
+        Ok(Self {
+            variables,
+            log: settings.log,
+            checker,
+        })
     }
 
     /// A program and its arguments, with the variables. Warns if they will do nothing for it.
     pub fn command(self, words: &[OsString]) -> Command {
-        let log = self.variables.iter().find(|(name, _)| *name == LOG);
-        let level = log.and_then(|(_, level)| level.to_str()?.parse().ok());
-        if level != Some(LogLevel::Off)
+        if self.log != LogLevel::Off
             && let Some(unserved) = program::unserved(&words[0])
         {
             say(unserved);
@@ -79,9 +80,9 @@ impl Environment {
         command
     }
 
-    pub fn write(&self, format: Format) -> Result<Vec<u8>, Failure> {
+    pub fn write(self, format: Format) -> Result<Vec<u8>, Failure> {
         let mut text = Vec::new();
-        for (name, value) in &self.variables {
+        for (name, value) in self.variables {
             let value = value.as_bytes();
             match format {
                 Format::Sh => {

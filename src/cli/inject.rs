@@ -18,7 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const GLANCE: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
-pub struct InjectFlags {
+pub struct Flags {
     /// A process of yours that has a device open: see `softverbs ps`
     pid: u32,
     /// Faults, as for --fault. Their counts and their clocks start now
@@ -29,10 +29,10 @@ pub struct InjectFlags {
     clear: bool,
 }
 
-pub fn run(flags: &InjectFlags) -> Result<i32, Failure> {
+pub fn run(flags: &Flags) -> Result<i32, Failure> {
     let faults = faults::gather("inject", flags.specs.iter().map(OsString::as_os_str))?.0;
     if faults.is_empty() && !flags.clear {
-        return Err(Failure::Option("inject has no fault to arm".into()));
+        return Err(Failure::Input("inject has no fault to arm".into()));
     }
     let process = Process(flags.pid);
     let devices = devices_of(flags.pid).map_err(|why| process.unreachable(why))?;
@@ -42,7 +42,7 @@ pub fn run(flags: &InjectFlags) -> Result<i32, Failure> {
     }
     let names: Vec<_> = devices.iter().map(Found::name).collect();
     let names: Vec<_> = names.iter().map(String::as_str).collect();
-    let refuse = |bad: BadSpec| Failure::Option(format!("inject has {bad}"));
+    let refuse = |bad: BadSpec| Failure::Input(format!("inject has {bad}"));
     (faults.iter()).try_for_each(|fault| fault.check_device(&names).map_err(refuse))?;
     let give_all = |order| {
         devices.iter().try_for_each(|device| {
@@ -84,7 +84,7 @@ impl Process {
                 Ok((answer, _)) if answer == DONE.as_bytes() => Ok(()),
                 Ok((answer, _)) => {
                     let why = String::from_utf8_lossy(answer).replace(char::is_control, " ");
-                    Err(Failure::Option(format!("inject has {why}")))
+                    Err(Failure::Input(format!("inject has {why}")))
                 }
                 Err(Errno::AGAIN) if inspect::is_stopped(call.pid()) => {
                     Err(self.unreachable("it is stopped; let it continue first"))

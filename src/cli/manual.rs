@@ -10,7 +10,7 @@ use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 
-use super::Cli;
+use super::grammar::Cli;
 use crate::check::rule::Rule;
 use crate::model::profile::BUILT_IN;
 

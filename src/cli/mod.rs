@@ -5,7 +5,11 @@
 mod check;
 mod doctor;
 mod environment;
+mod explain;
+mod failure;
 mod faults;
+mod findings;
+mod grammar;
 mod inject;
 mod libraries;
 mod live;
@@ -16,238 +20,20 @@ mod program;
 mod progress;
 mod report;
 mod require;
+mod run;
 mod valgrind;
 mod variables;
 
-use std::ffi::OsString;
 use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
-use std::path::PathBuf;
-use std::process::Command;
+use std::io::{self, Write};
 
-use clap::{Parser, Subcommand, ValueHint};
+use clap::Parser;
 
-use self::environment::{Environment, Format};
-use self::options::DeviceOptions;
-use self::require::RequireFlags;
-use crate::check::rule::Rule;
-
-#[derive(Parser)]
-#[command(
-    version,
-    about,
-    after_help = "\
-`softverbs help COMMAND` has more on each. Output has colour on a terminal, unless NO_COLOR is set.
-
-Examples:
-  softverbs run -- ibv_devinfo
-  softverbs check -- ./my-test"
-)]
-struct Cli {
-    #[command(subcommand)]
-    action: Action,
-}
-
-#[derive(Subcommand)]
-enum Action {
-    /// Run a command, and its children, with a software RDMA device
-    #[command(after_help = "\
-softverbs becomes COMMAND, so the process id, signals and exit status are COMMAND's. If it cannot,
-the status is 2 for a bad option, 126 for a COMMAND that cannot run, 127 for one that is not found,
-and otherwise 125. With --require it stays, as COMMAND's parent.
-
-Example:
-  softverbs run -- ib_send_lat -x 1 &
-  softverbs run -- ib_send_lat -x 1 localhost")]
-    Run {
-        #[command(flatten)]
-        device: DeviceOptions,
-        #[command(flatten)]
-        require: RequireFlags,
-        /// The program and its arguments
-        #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
-        command: Vec<OsString>,
-    },
-    /// Print the variables that `run` would set, for a shell or a CI job
-    #[command(after_help = "\
-Examples:
-  eval \"$(softverbs env)\"
-  softverbs env --format env-file >> \"$GITHUB_ENV\"
-  softverbs env --prefix /opt/softverbs > /etc/profile.d/softverbs.sh")]
-    Env {
-        #[command(flatten)]
-        device: DeviceOptions,
-        /// How to write the variables
-        #[arg(long, value_enum, default_value_t = Format::Sh)]
-        format: Format,
-        /// Put the libraries in DIR/lib/softverbs, for a container image, and not in your cache
-        #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
-        prefix: Option<PathBuf>,
-    },
-    /// Run a command as `run` does, and say what its verbs calls do wrong, and where
-    #[command(after_help = "\
-The exit status is 66 if an error was found, and otherwise COMMAND's. Compile with -g to get source
-lines. Where something else starts the processes, set SOFTVERBS_CHECK=1 and SOFTVERBS_REPORT with
-`run` or `env`, and then use `report`.
-
-Examples:
-  softverbs check -- ./my-test
-  softverbs check --report findings.jsonl --allow leak -- mpirun -n 4 ./solver
-  softverbs check --abort -- gdb --args ./my-test")]
-    Check {
-        #[command(flatten)]
-        device: DeviceOptions,
-        #[command(flatten)]
-        require: RequireFlags,
-        /// The program and its arguments
-        #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
-        command: Vec<OsString>,
-        #[command(flatten)]
-        flags: check::CheckFlags,
-    },
-    /// Print the findings in the checker's reports, and give the verdict
-    #[command(after_help = "\
-The exit status is 66 if there is an error, 2 if a file cannot be read whole, and otherwise 0.
-
-Examples:
-  softverbs report findings-*.jsonl
-  softverbs report --generate-suppressions findings.jsonl > known.supp")]
-    Report {
-        /// Reports, from `check --report` or SOFTVERBS_REPORT
-        #[arg(required = true, value_name = "FILE")]
-        files: Vec<PathBuf>,
-        /// Print a suppressions file that covers the findings, in place of them
-        #[arg(long)]
-        generate_suppressions: bool,
-        #[command(flatten)]
-        policy: check::PolicyFlags,
-    },
-    /// List, show or import the profiles of adapters
-    #[command(after_help = "\
-Examples:
-  softverbs profile list
-  softverbs run --profile mlx5 -- ibv_devinfo")]
-    Profile {
-        #[command(subcommand)]
-        action: profile::Action,
-    },
-    /// Arm faults in a process that is running
-    #[command(after_help = "\
-The exit status is 2 if a fault is refused, and 1 if the process cannot be reached.
-
-Examples:
-  softverbs inject 4242 port=down,for=2s
-  softverbs inject 4242 op=write,status=REM_ACCESS_ERR,nth=1
-  softverbs inject --clear 4242")]
-    Inject(inject::InjectFlags),
-    /// Print softverbs.h, with which a test in C or C++ arms faults itself
-    #[command(after_help = "\
-Example:
-  softverbs header > tests/softverbs.h")]
-    Header,
-    /// List your processes and their QPs, and say why a queue is stuck
-    #[command(after_help = "\
-It also reads a process that is stopped in a debugger, and wakes none. A queue is stuck if it has
-work and has not moved between two looks, a quarter of a second apart. The exit status is 1 if a PID
-has no device that can be read.
-
-Examples:
-  softverbs ps
-  softverbs ps --stuck --fabric job-7
-  softverbs ps --json 4711")]
-    Ps(live::ps::Flags),
-    /// Show the rates of your processes and their QPs, live
-    #[command(after_help = "\
-The arrow keys choose a process, and q quits. Without a terminal it prints each update as text.
-
-Examples:
-  softverbs top
-  softverbs top --interval 5 --count 12 > rates.txt")]
-    Top(live::top::Flags),
-    /// Say which ways to memory and to the network work here, and how to get the faster ones
-    #[command(after_help = "\
-Give it the options that you give to `run`. It sends nothing beyond loopback. The exit status is 1 if
-programs would not work.
-
-Examples:
-  softverbs doctor
-  softverbs doctor --netdev eth1 --udp-port 14791")]
-    Doctor {
-        #[command(flatten)]
-        device: DeviceOptions,
-    },
-    /// Explain a rule of the checker, or list them all
-    #[command(after_help = "\
-Examples:
-  softverbs explain
-  softverbs explain stale-registration")]
-    Explain {
-        /// A name from a finding, such as stale-registration
-        rule: Option<Rule>,
-    },
-    /// Print a script with which a shell completes this command
-    #[command(after_help = "\
-Examples:
-  softverbs completions bash > ~/.local/share/bash-completion/completions/softverbs
-  softverbs completions fish > ~/.config/fish/completions/softverbs.fish
-  source <(softverbs completions zsh)")]
-    Completions {
-        /// The shell that is to read it
-        shell: clap_complete::Shell,
-    },
-    /// Write the man pages of this command
-    #[command(after_help = "\
-Example:
-  softverbs man ~/.local/share/man/man1")]
-    Man {
-        /// Where to put softverbs.1 and the pages of the subcommands
-        #[arg(value_name = "DIR", value_hint = ValueHint::DirPath)]
-        directory: PathBuf,
-    },
-}
-
-/// Why the command stops. Text that is not ours is shown escaped.
-#[derive(Debug, thiserror::Error)]
-enum Failure {
-    #[error("{0}")]
-    Option(String),
-    #[error(transparent)]
-    Unpack(#[from] libraries::NoPlace),
-    #[error("{0} holds a line break, which an env file cannot")]
-    LineBreak(&'static str),
-    #[error("cannot write the output: {0}")]
-    Output(io::Error),
-    #[error("cannot write to {0:?}: {1}")]
-    Write(PathBuf, io::Error),
-    #[error("cannot make a temporary file for the findings: {0}")]
-    Collector(io::Error),
-    #[error("cannot make a socket for --require: {0}")]
-    Watch(io::Error),
-    #[error("cannot reach process {0}: {1}")]
-    Inject(u32, String),
-    #[error("cannot look at the processes: {0}")]
-    Look(String),
-    #[error("cannot run {0:?}: {1}")]
-    Exec(OsString, io::Error),
-}
-
-impl Failure {
-    /// 2 as for the mistakes that clap finds, and the rest as `env` and `nice` do.
-    fn status(&self) -> i32 {
-        match self {
-            Self::Option(_) => 2,
-            Self::Inject(..) => 1,
-            Self::Watch(_) | Self::Write(..) => 125,
-            Self::Unpack(_) | Self::LineBreak(_) | Self::Output(_) | Self::Collector(_) => 125,
-            Self::Look(_) => 125,
-            Self::Exec(_, error) if error.kind() == ErrorKind::NotFound => 127,
-            Self::Exec(..) => 126,
-        }
-    }
-}
-
-/// Replaces this process with a command, and returns only if that fails.
-type Exec = fn(&mut Command) -> io::Error;
+use self::environment::Environment;
+use self::failure::Failure;
+use self::grammar::{Action, Cli};
+use self::run::Exec;
+use self::variables::Variables;
 
 /// Runs the `softverbs` command, and returns its exit status. It is no part of the crate's API.
 pub fn main(exec: Exec) -> i32 {
@@ -264,54 +50,36 @@ fn say(text: impl Display) {
     let _ = io::stderr().write_all(format!("softverbs: {text}\n").as_bytes());
 }
 
+fn print(text: impl AsRef<[u8]>) -> Result<(), Failure> {
+    (io::stdout().write_all(text.as_ref())).map_err(Failure::Output)
+}
+
+/// Gives the exit status.
 fn perform(action: Action, exec: Exec) -> Result<i32, Failure> {
-    let print = |text: &[u8]| {
-        io::stdout()
-            .write_all(text)
-            .map(|()| 0)
-            .map_err(Failure::Output)
-    };
-    match action {
-        Action::Run {
-            device,
-            require,
-            command,
-        } => {
-            let mut child = Environment::prepare(&device, &Vec::new(), None)?.command(&command);
-            if !require.are_given() {
-                return Err(Failure::Exec(command[0].clone(), exec(&mut child)));
-            }
-            let finished = require::watch(&require, &mut child, || {})?;
-            finished.complain();
-            Ok(finished.end())
-        }
+    let done = match action {
+        Action::Run(flags) => return run::run(&flags, exec),
+        Action::Check { run, flags } => return check::run(&run, &flags),
+        Action::Report(flags) => return report::run(&flags),
+        Action::Inject(flags) => return inject::run(&flags),
+        Action::Ps(flags) => return live::ps::run(&flags),
+        Action::Top(flags) => return live::top::run(&flags),
+        Action::Doctor { device } => return doctor::run(&device),
         Action::Env {
             device,
             format,
             prefix,
-        } => print(&Environment::prepare(&device, &Vec::new(), prefix.as_deref())?.write(format)?),
-        Action::Check {
-            device,
-            require,
-            command,
-            flags,
-        } => check::run(&device, &require, &flags, &command),
-        Action::Inject(flags) => inject::run(&flags),
+        } => {
+            let environment =
+                Environment::prepare(&device, &Variables::default(), prefix.as_deref());
+            print(environment?.write(format)?)
+        }
         Action::Header => print(include_bytes!("../../include/softverbs.h")),
-        Action::Report {
-            files,
-            generate_suppressions,
-            policy,
-        } => report::run(&files, &policy, generate_suppressions),
-        Action::Profile { action } => print(profile::perform(action)?.as_bytes()),
-        Action::Ps(flags) => live::ps::run(&flags),
-        Action::Top(flags) => live::top::run(&flags),
-        Action::Doctor { device } => doctor::run(&device),
-        Action::Explain { rule } => print(report::explain(rule).as_bytes()),
-        Action::Completions { shell } => print(&manual::completions(shell)),
-        Action::Man { directory } => match manual::write_pages(&directory) {
-            Ok(()) => Ok(0),
-            Err(error) => Err(Failure::Write(directory, error)),
-        },
-    }
+        Action::Profile { action } => print(profile::perform(action)?),
+        Action::Explain { rule } => print(explain::text(rule)),
+        Action::Completions { shell } => print(manual::completions(shell)),
+        Action::Man { directory } => {
+            manual::write_pages(&directory).map_err(|error| Failure::Write(directory, error))
+        }
+    };
+    done.map(|()| 0)
 }

@@ -8,16 +8,16 @@ use std::path::PathBuf;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
+use super::variables::{self, Variables};
 use super::{Failure, faults, say};
-use crate::model::Profile;
-use crate::model::Seed;
 use crate::model::settings::{self, Settings};
+use crate::model::{Profile, Seed};
 use crate::os::{netdev, random};
 
 struct DeviceOption {
-    long: &'static str,
-    value: &'static str,
+    /// The flag is named after it.
     variable: &'static str,
+    value: &'static str,
     help: &'static str,
 }
 
@@ -26,94 +26,79 @@ const SWITCH: &str = "";
 
 const OPTIONS: &[DeviceOption] = &[
     DeviceOption {
-        long: "profile",
-        value: "NAME|FILE",
         variable: settings::PROFILE,
+        value: "NAME|FILE",
         help: "Be another adapter, with its limits and quirks: see `softverbs profile list`",
     },
     DeviceOption {
-        long: "devices",
-        value: "COUNT",
         variable: settings::DEVICES,
+        value: "COUNT",
         help: "How many devices programs see [default: 1]",
     },
     DeviceOption {
-        long: "memlock",
-        value: "BYTES",
         variable: settings::MEMLOCK,
+        value: "BYTES",
         help: "Limit the memory that each process may pin, as `ulimit -l` does [default: unlimited]",
     },
     DeviceOption {
-        long: "netdev",
-        value: "INTERFACE",
         variable: settings::NETDEV,
+        value: "INTERFACE",
         help: "The interface whose addresses the device takes [default: the default route's]",
     },
     DeviceOption {
-        long: "link-layer",
-        value: "ethernet|infiniband",
         variable: settings::LINK_LAYER,
+        value: "ethernet|infiniband",
         help: "An InfiniBand port has a LID, for programs that know no GIDs [default: the profile's]",
     },
     DeviceOption {
-        long: "device-name",
-        value: "NAME",
         variable: settings::DEVICE_NAME,
+        value: "NAME",
         help: "What programs see the device as [default: the profile's, softverbs0]",
     },
     DeviceOption {
-        long: "fabric",
-        value: "NAME",
         variable: settings::FABRIC,
+        value: "NAME",
         help: "Reach only processes on this fabric, so that parallel jobs do not meet",
     },
     DeviceOption {
-        long: "link",
-        value: "auto|shm|udp",
         variable: settings::LINK,
+        value: "auto|shm|udp",
         help: "auto uses shared memory on this host and RoCEv2 over UDP to others [default: auto]",
     },
     DeviceOption {
-        long: "udp-port",
-        value: "PORT",
         variable: settings::UDP_PORT,
+        value: "PORT",
         help: "The port of RoCEv2, which must be the same on all hosts [default: 4791]",
     },
     DeviceOption {
-        long: "pcap",
-        value: "FILE",
         variable: settings::PCAP,
+        value: "FILE",
         help: "Append all traffic to this capture, for Wireshark; %p is the process id",
     },
     DeviceOption {
-        long: "fault",
-        value: "SPEC|@FILE",
         variable: settings::FAULT,
+        value: "SPEC|@FILE",
         help: "Inject a fault, such as call=ibv_reg_mr,nth=3 or op=write,status=RETRY_EXC_ERR or \
                port=down,after=1s; repeatable",
     },
     DeviceOption {
-        long: "map-memory",
-        value: SWITCH,
         variable: settings::MAP_MEMORY,
+        value: SWITCH,
         help: "Move registered pages onto shared memory, which peers reach with no system call",
     },
     DeviceOption {
-        long: "shake",
-        value: SWITCH,
         variable: settings::SHAKE,
+        value: SWITCH,
         help: "Be as late and as unordered as hardware may be, so that races show",
     },
     DeviceOption {
-        long: "seed",
-        value: "NUMBER",
         variable: settings::SEED,
+        value: "NUMBER",
         help: "Repeat the random choices of an earlier run [default: a new one, which is printed]",
     },
     DeviceOption {
-        long: "log",
-        value: "off|warn|debug",
         variable: settings::LOG,
+        value: "off|warn|debug",
         help: "How much to say on stderr; warn names each kind of failure once [default: warn]",
     },
 ];
@@ -149,34 +134,42 @@ impl DeviceOptions {
         OPTIONS.iter().map(|option| option.variable)
     }
 
-    /// The variables that carry the options, once the library is sure to accept them.
-    pub fn variables(&self) -> Result<Vec<(&'static str, OsString)>, Failure> {
-        let given = self.0.iter();
-        let variables = given.map(|given| Ok((given.option.variable, given.value()?)));
-        let mut variables = variables.collect::<Result<Vec<_>, Failure>>()?;
-        let lookup = |name: &str| Some(variables.iter().find(|(n, _)| *n == name)?.1.clone());
-        let chosen =
-            Settings::from_variables(lookup).map_err(|error| self.refuse(error.to_string()))?;
+    /// What the library will make of the options, and the variables that carry them.
+    pub fn resolve(&self) -> Result<(Settings, Variables), Failure> {
+        let mut variables = Variables::default();
+        for given in &self.0 {
+            variables.set(given.option.variable, given.value()?);
+        }
+        let chosen = Settings::from_variables(|name| variables.get(name));
+        let chosen = chosen.map_err(|error| self.refuse(error.to_string()))?;
         if let Some(name) = &chosen.netdev {
             let refuse =
                 |error| self.refuse(format!("{} cannot be used: {error}", settings::NETDEV));
             netdev::choose(Some(name)).map_err(refuse)?;
         }
-        if let Some(path) = self.profile_path(lookup(settings::PROFILE))? {
-            variables.retain(|(name, _)| *name != settings::PROFILE);
-            variables.push((settings::PROFILE, path.into()));
+        if let Some(path) = self.profile_path(variables.get(settings::PROFILE))? {
+            variables.set(settings::PROFILE, path);
         }
-        let lookup = |name: &str| Some(variables.iter().find(|(n, _)| *n == name)?.1.clone());
+        // Programs change directory.
+        let capture = chosen
+            .pcap
+            .as_ref()
+            .and_then(|path| std::path::absolute(path).ok());
+        if let Some(path) = capture.filter(|path| path.to_str().is_some()) {
+            variables.set(settings::PCAP, path);
+        }
         if chosen.is_random() {
-            let seed = match lookup(settings::SEED).is_some_and(|seed| !seed.is_empty()) {
+            let seed = match variables
+                .get(settings::SEED)
+                .is_some_and(|seed| !seed.is_empty())
+            {
                 true => chosen.seed,
                 false => Seed(random() % 1_000_000),
             };
             say(format_args!("--seed {seed} repeats this run"));
-            variables.retain(|(name, _)| *name != settings::SEED);
-            variables.push((settings::SEED, seed.to_string().into()));
+            variables.set(settings::SEED, seed.to_string());
         }
-        Ok(variables)
+        Ok((chosen, variables))
     }
 
     /// Where each process finds the profile's file, whatever its working directory.
@@ -191,26 +184,18 @@ impl DeviceOptions {
             .ok_or_else(|| self.refuse(format!("{} is {given:?}: {why}", settings::PROFILE)))
     }
 
-    /// The message begins with the variable. Name the flag, if that is what was typed.
     fn refuse(&self, message: String) -> Failure {
-        let reworded = self
-            .0
-            .iter()
-            .filter(|given| given.as_flag)
-            .find_map(|given| {
-                let rest = message
-                    .strip_prefix(given.option.variable)?
-                    .strip_prefix(' ')?;
-                Some(format!("--{} {rest}", given.option.long))
-            });
-        Failure::Option(reworded.unwrap_or(message))
+        let mut flags = self.0.iter().filter(|given| given.as_flag);
+        variables::refuse(message, |name| {
+            flags.any(|given| given.option.variable == name)
+        })
     }
 }
 
 impl Args for DeviceOptions {
     fn augment_args(command: Command) -> Command {
         command.args(OPTIONS.iter().map(|option| {
-            let flag = Arg::new(option.long).long(option.long);
+            let flag = Arg::new(option.variable).long(variables::flag(option.variable));
             let flag = match option.value {
                 SWITCH => flag
                     .action(ArgAction::Set)
@@ -238,8 +223,8 @@ impl FromArgMatches for DeviceOptions {
         let given = OPTIONS.iter().filter_map(|option| {
             Some(Given {
                 option,
-                values: matches.get_many(option.long)?.cloned().collect(),
-                as_flag: matches.value_source(option.long)? == ValueSource::CommandLine,
+                values: matches.get_many(option.variable)?.cloned().collect(),
+                as_flag: matches.value_source(option.variable)? == ValueSource::CommandLine,
             })
         });
         Ok(Self(given.collect()))

@@ -1,12 +1,12 @@
 //! `--require`: a run that has tested nothing does not pass.
 
 use std::env;
-use std::io::{self, Write};
+use std::io;
 use std::process::{Command, ExitStatus};
 
 use tempfile::TempDir;
 
-use super::Failure;
+use super::{Failure, say};
 use crate::device::injector::job::{self, Tally};
 use crate::model::injection::Injections;
 use crate::model::settings::FAULT;
@@ -103,9 +103,7 @@ fn unmet(flags: &RequireFlags, tally: &Tally) -> Vec<String> {
 impl Finished {
     /// Names the requirements that are not met.
     pub fn complain(&self) {
-        for line in &self.unmet {
-            let _ = writeln!(io::stderr(), "softverbs: {line}");
-        }
+        self.unmet.iter().for_each(say);
     }
 
     /// A command that has failed keeps its own status, or its signal.

@@ -1,30 +1,63 @@
-//! The `SOFTVERBS_` variables that mean nothing, which would otherwise be ignored in silence.
+//! The `SOFTVERBS_` variables, which carry the flags to the library.
 
 use std::env;
+use std::ffi::OsString;
 
+use super::Failure;
 use super::options::DeviceOptions;
-use crate::check::options::{ABORT, ALLOW, CHECK, DENY, REPORT, SUPPRESSIONS};
-use crate::device::injector::job;
+use crate::check;
 use crate::model::spelling::hint_after;
 
 const PREFIX: &str = "SOFTVERBS_";
 /// Of those that we set for our own use.
 const INTERNAL: &str = "SOFTVERBS_INTERNAL_";
 
-fn known() -> impl Iterator<Item = &'static str> {
-    let others = [
-        ABORT,
-        ALLOW,
-        CHECK,
-        DENY,
-        REPORT,
-        SUPPRESSIONS,
-        job::VARIABLE,
-    ];
-    DeviceOptions::names_of_variables().chain(others)
+/// Names with their values, in the order in which they were first set.
+#[derive(Default)]
+pub struct Variables(Vec<(&'static str, OsString)>);
+
+impl Variables {
+    pub fn get(&self, name: &str) -> Option<OsString> {
+        let found = self.0.iter().find(|(other, _)| *other == name);
+        found.map(|(_, value)| value.clone())
+    }
+
+    pub fn set(&mut self, name: &'static str, value: impl Into<OsString>) {
+        match self.0.iter_mut().find(|(other, _)| *other == name) {
+            Some((_, old)) => *old = value.into(),
+            None => self.0.push((name, value.into())),
+        }
+    }
 }
 
-/// A line for each.
+impl IntoIterator for Variables {
+    type Item = (&'static str, OsString);
+    type IntoIter = std::vec::IntoIter<Self::Item>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
+
+/// The flag that sets a variable, without its dashes.
+pub fn flag(variable: &str) -> String {
+    let name = variable.trim_start_matches(PREFIX);
+    name.to_ascii_lowercase().replace('_', "-")
+}
+
+/// The library's message begins with the variable. This names the flag, if that is what was typed.
+pub fn refuse(message: String, was_flag: impl FnOnce(&str) -> bool) -> Failure {
+    Failure::Input(match message.split_once(' ') {
+        Some((name, rest)) if was_flag(name) => format!("--{} {rest}", flag(name)),
+        _ => message,
+    })
+}
+
+fn known() -> impl Iterator<Item = &'static str> {
+    DeviceOptions::names_of_variables().chain(check::options::VARIABLES)
+}
+
+/// A line for each that means nothing, and would otherwise be ignored in silence.
 pub fn unknown() -> Vec<String> {
     let names = env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
     names.filter_map(|name| complaint(&name)).collect()

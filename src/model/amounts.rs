@@ -27,6 +27,32 @@ impl FromStr for DeviceCount {
     }
 }
 
+/// The port that packets are sent from and to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct UdpPort(u16);
+
+impl UdpPort {
+    pub fn get(self) -> u16 {
+        self.0
+    }
+}
+
+/// The one that is assigned to RoCEv2.
+impl Default for UdpPort {
+    fn default() -> Self {
+        Self(4791)
+    }
+}
+
+impl FromStr for UdpPort {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let port = text.parse().ok().filter(|port| *port != 0);
+        port.map(Self).ok_or("it must be a number from 1 to 65535")
+    }
+}
+
 /// The most bytes that a process may lock, if there is a limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LockLimit(pub Option<u64>);

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::text::one;
 use super::{AttributeMask, QpState, QpType};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -50,11 +51,13 @@ pub enum Error {
         state: QpState,
         needs: QpState,
     },
-    #[error("a {qp_type} QP cannot do a {operation}")]
+    #[error("{} QP cannot do {}", one(.qp_type), one(.operation))]
     WrongOperation {
         qp_type: QpType,
         operation: super::CompletionOpcode,
     },
+    #[error("remote write and atomic access need IBV_ACCESS_LOCAL_WRITE too")]
+    NoLocalWrite,
     #[error("bad address: {0}")]
     BadAddress(&'static str),
     #[error("the memory at {address:#x} {problem}")]
@@ -86,6 +89,7 @@ impl Error {
             | Self::TransitionMask { .. }
             | Self::WrongState { .. }
             | Self::WrongOperation { .. }
+            | Self::NoLocalWrite
             | Self::BadAddress(_)
             | Self::Setting(_) => libc::EINVAL,
             Self::NotLive(_) => libc::ENOENT,

@@ -57,6 +57,8 @@ mod request;
 pub mod settings;
 pub mod shake;
 pub mod spelling;
+pub mod text;
+pub mod text_file;
 pub mod timers;
 pub mod trace;
 pub mod transition;

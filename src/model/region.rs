@@ -26,8 +26,11 @@ impl Access {
     const OPTIONAL: u32 = 0x3ff0_0000;
     const REMOTE_CHANGE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_ATOMIC);
 
-    pub const NEEDS_LOCAL_WRITE: &str =
-        "remote write and atomic access need IBV_ACCESS_LOCAL_WRITE too";
+    /// Whether memory with this access can be opened to peers with `remote`. They may change only
+    /// what its owner may.
+    fn can_back(self, remote: Self) -> bool {
+        self.contains(Self::LOCAL_WRITE) || !remote.intersects(Self::REMOTE_CHANGE)
+    }
 
     /// Reads the flags of a registration.
     pub fn for_region(bits: u32) -> Result<Self> {
@@ -35,8 +38,8 @@ impl Access {
             what: "set of access flags",
             value: bits,
         })?;
-        if access.intersects(Self::REMOTE_CHANGE) && !access.contains(Self::LOCAL_WRITE) {
-            Err(Error::Invalid(Self::NEEDS_LOCAL_WRITE))
+        if !access.can_back(access) {
+            Err(Error::NoLocalWrite)
         } else if access.contains(Self::FLUSH_PERSISTENT) {
             Err(Error::Unsupported("flushing to persistent memory"))
         } else {
@@ -152,8 +155,9 @@ impl Region {
             })
     }
 
+    /// Where the first of these bytes is, if all lie in the region.
     #[inline]
-    fn locate(&self, address: u64, len: u64) -> Option<Backing> {
+    pub fn locate(&self, address: u64, len: u64) -> Option<Backing> {
         let offset = address.checked_sub(self.start)?;
         (offset.checked_add(len)? <= self.len).then(|| self.backing.offset(offset))
     }
@@ -167,9 +171,7 @@ impl Region {
         if !self.access.contains(Access::MW_BIND) {
             return refuse("the region lacks IBV_ACCESS_MW_BIND");
         }
-        if bind.access.intersects(Access::REMOTE_CHANGE)
-            && !self.access.contains(Access::LOCAL_WRITE)
-        {
+        if !self.access.can_back(bind.access) {
             return refuse("a writable window needs IBV_ACCESS_LOCAL_WRITE on its region");
         }
         let zero_based = bind.access.contains(Access::ZERO_BASED);

@@ -160,13 +160,17 @@ impl Operation {
         matches!(self, Self::Read { .. } | Self::Atomic { .. })
     }
 
+    /// Whether it involves no responder.
+    #[inline]
+    fn stays_local(&self) -> bool {
+        matches!(self, Self::Bind(_) | Self::LocalInvalidate(_))
+    }
+
     #[inline]
     pub fn is_possible_on(&self, qp_type: QpType) -> bool {
         match qp_type {
             QpType::Rc | QpType::XrcSend => true,
-            QpType::Uc => {
-                self.gathers() || matches!(self, Self::Bind(_) | Self::LocalInvalidate(_))
-            }
+            QpType::Uc => self.gathers() || self.stays_local(),
             QpType::Ud => matches!(self, Self::Send(Notice::None | Notice::Immediate(_))),
             QpType::XrcReceive => false,
         }
@@ -217,10 +221,6 @@ impl SendRequest {
     /// The checks that fail the post itself. Everything else comes as a completion.
     #[inline(always)]
     pub fn check(&self, qp_type: QpType) -> Result<()> {
-        let is_local = matches!(
-            self.operation,
-            Operation::Bind(_) | Operation::LocalInvalidate(_)
-        );
         match (qp_type, &self.destination) {
             _ if !self.operation.is_possible_on(qp_type) => Err(Error::WrongOperation {
                 qp_type,
@@ -229,7 +229,7 @@ impl SendRequest {
             (QpType::Ud, Destination::Datagram(_))
             | (QpType::XrcSend, Destination::Srq(_))
             | (QpType::Rc | QpType::Uc, Destination::Connected) => Ok(()),
-            _ if is_local => Ok(()),
+            _ if self.operation.stays_local() => Ok(()),
             _ => Err(Error::BadAddress(
                 "a UD request needs an address handle, an XRC request an SRQ number, and others neither",
             )),

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::fmt;
 use std::str::FromStr;
 
-use super::amounts::{DeviceCount, LockLimit};
+use super::amounts::{DeviceCount, LockLimit, UdpPort};
 use super::injection::{BadSpec, Injections};
 use super::spelling::hint;
 use super::{Error, LinkLayer, Profile, Result, Seed};
@@ -134,13 +134,22 @@ where
 
 /// Whether the variable `name` turns something on.
 pub fn switch(lookup: &impl Fn(&str) -> Option<OsString>, name: &str) -> Result<bool> {
-    Ok(variable(lookup, name)? == Some(Switch::On))
+    Ok(variable(lookup, name)?.is_some_and(|Switch(is_on)| is_on))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Switch {
-    Off,
-    On,
+/// It takes the words that the YAML of a CI job has for yes and no, too.
+struct Switch(bool);
+
+impl FromStr for Switch {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_ascii_lowercase().as_str() {
+            "1" | "true" | "yes" | "on" => Ok(Self(true)),
+            "0" | "false" | "no" | "off" => Ok(Self(false)),
+            _ => Err("it must be 0 or 1"),
+        }
+    }
 }
 
 /// How much the library says on stderr.
@@ -162,32 +171,6 @@ pub enum Link {
     Auto,
     Shm,
     Udp,
-}
-
-/// The port that packets are sent from and to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct UdpPort(u16);
-
-impl UdpPort {
-    pub fn get(self) -> u16 {
-        self.0
-    }
-}
-
-/// The one that is assigned to RoCEv2.
-impl Default for UdpPort {
-    fn default() -> Self {
-        Self(4791)
-    }
-}
-
-impl FromStr for UdpPort {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let port = text.parse().ok().filter(|port| *port != 0);
-        port.map(Self).ok_or("it must be a number from 1 to 65535")
-    }
 }
 
 /// Spells the values of a setting, in both directions.
@@ -215,7 +198,6 @@ macro_rules! words {
 }
 
 words!(LogLevel, "it must be off, warn or debug", "off" => Off, "warn" => Warn, "debug" => Debug);
-words!(Switch, "it must be 0 or 1", "0" => Off, "1" => On);
 words!(Link, "it must be auto, shm or udp", "auto" => Auto, "shm" => Shm, "udp" => Udp);
 words!(LinkLayer, "it must be ethernet or infiniband", "ethernet" => Ethernet, "infiniband" => InfiniBand);
 
@@ -265,6 +247,14 @@ mod tests {
     #[test]
     fn an_empty_variable_is_unset() {
         assert_eq!(with(DEVICE_NAME, ""), Ok(Settings::default()));
+    }
+
+    #[test]
+    fn a_switch_takes_the_usual_words() {
+        let shakes = |value| with(SHAKE, value).ok().map(|settings| settings.shakes);
+        assert_eq!(["1", "True", "yes", "ON"].map(shakes), [Some(true); 4]);
+        assert_eq!(["0", "false", "No", "off"].map(shakes), [Some(false); 4]);
+        assert_eq!(["2", "maybe"].map(shakes), [None; 2]);
     }
 
     #[test]

@@ -114,43 +114,25 @@ impl Change {
 
     fn check_values(&self, limits: &Limits, port: &Port) -> Result<()> {
         let given = &self.attributes;
-        for (flag, name, value, min, max) in [
-            (mask!(PORT), "port_num", given.port.into(), 1, 1),
-            (mask!(PKEY_INDEX), "pkey_index", given.pkey_index, 0, 0),
-            (mask!(TIMEOUT), "timeout", given.timeout.into(), 0, 31),
-            (
-                mask!(RETRY_CNT),
-                "retry_cnt",
-                given.retry_count.into(),
-                0,
-                7,
-            ),
-            (mask!(RNR_RETRY), "rnr_retry", given.rnr_retry.into(), 0, 7),
-            (
-                mask!(MIN_RNR_TIMER),
-                "min_rnr_timer",
-                given.min_rnr_timer.into(),
-                0,
-                31,
-            ),
-            (
-                mask!(MAX_QP_RD_ATOMIC),
-                "max_rd_atomic",
-                given.max_rd_atomic.into(),
-                0,
-                limits.initiator_depth,
-            ),
-            (
-                mask!(MAX_DEST_RD_ATOMIC),
-                "max_dest_rd_atomic",
-                given.max_dest_rd_atomic.into(),
-                0,
-                limits.responder_depth,
-            ),
-        ] {
-            if self.mask.contains(flag) {
-                Error::check_range(name, value, min, max)?;
-            }
+        if self.mask.contains(mask!(PORT)) {
+            Port::check_number(given.port.into())?;
+        }
+        let at_most = |flag, name, value: u16, max| match self.mask.contains(flag) {
+            true => Error::check_range(name, value, 0, max),
+            false => Ok(()),
+        };
+        at_most(mask!(PKEY_INDEX), "pkey_index", given.pkey_index, 0)?;
+        #[rustfmt::skip]
+        let bounded = [
+            (mask!(TIMEOUT), "timeout", given.timeout, 31),
+            (mask!(RETRY_CNT), "retry_cnt", given.retry_count, 7),
+            (mask!(RNR_RETRY), "rnr_retry", given.rnr_retry, 7),
+            (mask!(MIN_RNR_TIMER), "min_rnr_timer", given.min_rnr_timer, 31),
+            (mask!(MAX_QP_RD_ATOMIC), "max_rd_atomic", given.max_rd_atomic, limits.initiator_depth),
+            (mask!(MAX_DEST_RD_ATOMIC), "max_dest_rd_atomic", given.max_dest_rd_atomic, limits.responder_depth),
+        ];
+        for (flag, name, value, max) in bounded {
+            at_most(flag, name, value.into(), max)?;
         }
         if self.mask.contains(mask!(PATH_MTU)) && given.path_mtu > port.max_mtu {
             return Err(Error::Invalid("path_mtu is above the port's max_mtu"));

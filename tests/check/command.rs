@@ -129,25 +129,25 @@ tests! {
             (&["--allow", "leek"][..], "no rule is named \"leek\""),
             (&["--allow", "leak", "--deny", "leak"], "both allowed and denied"),
             (&["--suppressions", "known"], "line 2: no rule is named"),
-            (&["--suppressions", "missing"], "cannot read \"missing\""),
+            (&["--suppressions", "missing"], "--suppressions is \"missing\": cannot read the file"),
             (&["--report", "missing/%p"], "cannot write the report"),
         ] {
             let outcome = host.softverbs().arg("check").args(options).args(["--", "echo", "ran"]).finish();
             assert_ends(&outcome, 2, cause);
             assert_eq!(outcome.stdout, "");
         }
-        assert_ends(&host.run("true").env("SOFTVERBS_CHECK", "yes").finish(), 2, "must be 0 or 1");
+        assert_ends(&host.run("true").env("SOFTVERBS_CHECK", "maybe").finish(), 2, "must be 0 or 1");
     }
 
     fn a_damaged_report_gives_no_verdict_and_text_stays_text(host) {
         let good = r#"{"version":1,"rule":"from-the-future","severity":"note","message":"\u001b[2J","pid":1,"stacks":[],"more":1}"#;
-        for (bad, cause) in [(r#"{"version":2}"#, "line 2: the finding has version 2"), (&good[..40], "line 2: this is not a finding")] {
+        for (bad, cause) in [(r#"{"version":2}"#, "line 2: version is 2: the file is for a newer softverbs"), (&good[..40], "line 2: this is not a finding")] {
             fs::write(host.home().join(REPORT), format!("{good}\r\n{bad}")).unwrap();
             let outcome = report(host, &[REPORT]);
             assert_ends(&outcome, 2, cause);
             assert!(outcome.stdout.starts_with("note[from-the-future]: \\u{1b}[2J\n"), "{outcome}");
         }
-        assert_ends(&report(host, &["missing"]), 2, "cannot read \"missing\"");
+        assert_ends(&report(host, &["missing"]), 2, "\"missing\": cannot read the file");
     }
 
     fn the_example_has_the_mistake_that_the_manual_shows(host) {

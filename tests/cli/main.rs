@@ -9,6 +9,7 @@ mod options;
 mod prefix;
 mod profile;
 mod run;
+mod stored;
 mod terminal;
 mod typos;
 mod unpack;

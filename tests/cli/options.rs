@@ -23,6 +23,15 @@ fn each_option_sets_its_variable_and_overrides_it() {
 }
 
 #[test]
+fn a_capture_stays_where_it_was_named_when_the_program_changes_directory() {
+    let host = Host::local();
+    let mut run = host.softverbs();
+    run.args(["run", "--pcap", "job-%p.pcap", "printenv", "SOFTVERBS_PCAP"]);
+    let expected = host.home().canonicalize().unwrap().join("job-%p.pcap\n");
+    assert_eq!(run.succeeds().stdout, expected.to_str().unwrap());
+}
+
+#[test]
 fn an_empty_variable_is_unset() {
     let host = Host::local();
     let variables = ["SOFTVERBS_NETDEV", "SOFTVERBS_LINK_LAYER", "SOFTVERBS_LOG"];

@@ -45,12 +45,17 @@ fn on_terminal(mut command: Command, meanwhile: impl FnOnce(&mut Child)) -> Stri
 fn colour_follows_the_terminal_and_the_users_wish() {
     let host = Host::local();
     fs::write(host.home().join("report"), FINDING).unwrap();
-    for arguments in [&["--help"][..], &["report", "report"]] {
+    for arguments in [
+        &["--help"][..],
+        &["report", "report"],
+        &["doctor", "--link", "shm"],
+    ] {
         for (variables, on_a_terminal, in_a_file) in [
             (&[][..], true, false),
             (&[("NO_COLOR", "")], true, false),
             (&[("NO_COLOR", "1")], false, false),
             (&[("TERM", "dumb")], false, false),
+            (&[("CLICOLOR", "0")], false, false),
             (&[("CLICOLOR_FORCE", "1")], true, true),
             (&[("CLICOLOR_FORCE", "1"), ("NO_COLOR", "1")], false, false),
         ] {

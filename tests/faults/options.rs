@@ -36,10 +36,10 @@ fn a_fault_that_cannot_fire_stops_the_command_from_starting() {
         ("--fault port=up", "no fault takes it down"),
         ("--fault op=flush --profile mlx4", "the profile has no"),
         (&many, "at most 8"),
-        ("--fault @bad", "line 3, has \"op=wirte\""),
+        ("--fault @bad", "line 3: \"op=wirte\""),
         ("--fault @empty", "has no fault in it"),
         ("--fault @/dev/zero", "has more than"),
-        ("--fault @absent", "cannot read \"absent\""),
+        ("--fault @absent", "\"absent\": cannot read"),
         ("--seed -1", "-1"),
     ] {
         let words = format!("run {options} -- echo started");

@@ -6,7 +6,6 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use super::responder;
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Piece, Program};
 use crate::check::rule::Rule;
@@ -24,6 +23,9 @@ const LONGEST: u64 = 1 << 20;
 const CREDIT: (u64, u64) = (16 << 20, 32);
 /// The most watches that a QP has.
 const WATCHES: usize = 64;
+
+pub const POLL_FIRST: &str =
+    "poll the request's completion, or destroy its QP, before ibv_dereg_mr";
 
 /// The latest times at which something happened.
 #[derive(Default)]
@@ -171,7 +173,7 @@ pub(super) fn watch(
             .iter_mut()
             .for_each(|watch| watch.witness = None);
     }
-    let witness = (is_send && qp.qp_type != QpType::XrcSend).then(|| responder(qp, request));
+    let witness = (is_send && qp.qp_type != QpType::XrcSend).then(|| qp.responder(request));
     let witness = witness.filter(|(peer, _)| *peer != Qpn::MULTICAST);
     let number = qp.posted;
     for piece in pieces {
@@ -296,6 +298,6 @@ pub(super) fn deregistered(program: &Program, out: &mut Drafts, call: &Call, reg
             .at("posted", &request.site)
             .at("registered", program.created(region))
             .hardware("If an adapter has not finished by then, it fails the request with IBV_WC_LOC_PROT_ERR.")
-            .help("poll the request's completion, or destroy its QP, before ibv_dereg_mr"));
+            .help(POLL_FIRST));
     }
 }

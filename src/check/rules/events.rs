@@ -7,8 +7,8 @@ use std::collections::HashMap;
 
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Program};
-use crate::check::render::counted;
 use crate::check::rule::{Rule, Severity};
+use crate::model::text::{counted, one};
 use crate::model::trace::{Backlog, Handle};
 use crate::os::inspect;
 use crate::os::stack::Site;
@@ -25,29 +25,24 @@ pub struct Sleeper {
 }
 
 pub(super) fn sleeping(program: &mut Program, call: &Call, channel: Handle) {
+    sleep(program, call, channel, false);
+}
+
+pub(super) fn destroying(program: &mut Program, call: &Call, object: Handle) {
+    let known = program.objects.get(&object);
+    if known.is_some_and(|object| object.unacknowledged != [0; 2]) {
+        sleep(program, call, object, true);
+    }
+}
+
+fn sleep(program: &mut Program, call: &Call, object: Handle, is_destroying: bool) {
     let sleeper = Sleeper {
-        object: channel,
-        is_destroying: false,
+        object,
+        is_destroying,
         site: call.site.clone(),
         hopeless_ticks: 0,
     };
     program.sleepers.insert(call.thread, sleeper);
-}
-
-pub(super) fn destroying(program: &mut Program, call: &Call, object: Handle) {
-    if program
-        .objects
-        .get(&object)
-        .is_some_and(|object| object.unacknowledged != [0; 2])
-    {
-        let sleeper = Sleeper {
-            object,
-            is_destroying: true,
-            site: call.site.clone(),
-            hopeless_ticks: 0,
-        };
-        program.sleepers.insert(call.thread, sleeper);
-    }
 }
 
 pub(super) fn handed(program: &mut Program, call: &Call, object: Handle, is_async: bool) {
@@ -151,7 +146,7 @@ type Suspicion = Option<(Draft, bool)>;
 fn unacknowledged(program: &Program, sleeper: &Sleeper) -> Suspicion {
     let object = program.objects.get(&sleeper.object)?;
     let owed = Some(object.unacknowledged.iter().sum::<u64>()).filter(|owed| *owed > 0)?;
-    let draft = Draft::error(Rule::EventAcks, format!("destroying a {} hangs, because its events were not acknowledged", object.name))
+    let draft = Draft::error(Rule::EventAcks, format!("destroying {} hangs, because its events were not acknowledged", one(object.name)))
         .blame(format!("{} of {} outstanding", counted(owed, "event"), object.title()), "destroyed", &sleeper.site)
         .at("last event taken", object.last_event.as_ref())
         .hardware("libibverbs waits for them for ever, and says nothing.")

@@ -3,16 +3,16 @@
 use super::Refusal;
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Object, Program, Receive, Request};
-use crate::check::render::counted;
 use crate::check::rule::{Rule, Severity};
 use crate::check::testimony::{Question, Topic, Verdict};
+use crate::model::text::counted;
 use crate::model::{
     Access, Error, Fault, KeyFault, KeyProblem, KeyUse, MemoryProblem, Qpn, Side, Status,
 };
 
 pub(super) fn refused(out: &mut Drafts, refusal: &Refusal<'_>) {
     let draft = match *refusal.error {
-        Error::Invalid(Access::NEEDS_LOCAL_WRITE) => Draft::error(
+        Error::NoLocalWrite => Draft::error(
             Rule::MissingAccess,
             "a region asks for remote write or atomic access without local write",
         )

@@ -3,9 +3,9 @@
 use super::{Inherited, Refusal};
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Object, Program};
-use crate::check::render::counted;
 use crate::check::rule::{Rule, Severity};
 use crate::model::Error;
+use crate::model::text::{counted, one};
 use crate::model::trace::{Handle, Shape};
 
 /// How many objects of a list are shown with their stacks.
@@ -33,7 +33,7 @@ pub(super) fn refused(
             let users = program.users(subject);
             let draft = Draft::error(
                 Rule::StillInUse,
-                format!("a {name} is destroyed or changed while it is in use"),
+                format!("{} is destroyed or changed while it is in use", one(name)),
             )
             .fact(match users.is_empty() {
                 true => "it has a bound window, or is attached to a multicast group".into(),
@@ -47,7 +47,7 @@ pub(super) fn refused(
             let draft = match object {
                 Some(object) => Draft::error(
                     Rule::UseAfterDestroy,
-                    format!("a {name} is used after it was {}", object.verbs().1),
+                    format!("{} is used after it was {}", one(name), object.verbs().1),
                 )
                 .at(object.verbs().1, object.destroyed.as_ref())
                 .at(object.verbs().0, &object.created),

@@ -1,11 +1,11 @@
 //! Mistakes with the sizes of queues, and with what is put in them.
 
-use super::{Refusal, describe, responder};
+use super::Refusal;
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Program, Qp, Receive};
-use crate::check::render::counted;
 use crate::check::rule::{Rule, Severity};
 use crate::check::testimony::{Question, Topic};
+use crate::model::text::counted;
 use crate::model::trace::{Attempt, Handle};
 use crate::model::{AttributeMask, Error, EventKind, Fault, QpType, Qpn, Status, grh};
 use crate::os::stack::Site;
@@ -214,9 +214,9 @@ pub(super) fn starved(program: &mut Program, out: &mut Drafts, call: &Call, atte
                 return;
             }
             out.raise((Rule::NoReceive, &request.site), || {
-                let (peer, address) = responder(qp, attempt.request);
+                let (peer, address) = qp.responder(attempt.request);
                 Draft::warning(Rule::NoReceive, format!("{} has waited two seconds for the peer to post a receive", request.opcode))
-                    .blame(describe(qp, attempt), "posted", &request.site)
+                    .blame(qp.describe(attempt), "posted", &request.site)
                     .hardware("With rnr_retry 7 an adapter tries for ever, and all later requests of the QP wait.")
                     .help(POST_FIRST)
                     .ask(Question::new(peer, Topic::Receives), address)

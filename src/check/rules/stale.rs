@@ -8,9 +8,9 @@ use std::ops::Range;
 use super::forks;
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Piece, Program, Registration, overlap};
-use crate::check::render::counted;
 use crate::check::rule::Rule;
 use crate::check::testimony::{Question, Topic};
+use crate::model::text::counted;
 use crate::model::trace::{Departure, Handle};
 use crate::model::{AttributeMask, CompletionOpcode, Key, QpType, Qpn};
 use crate::os::stack::Site;
@@ -126,7 +126,7 @@ pub fn mapped_shared(
 }
 
 impl Program {
-    pub(super) fn hole_under(&self, piece: &Piece) -> Option<&Hole> {
+    fn hole_under(&self, piece: &Piece) -> Option<&Hole> {
         self.regions
             .get(&piece.region?)?
             .hole_in(piece.addresses.as_ref()?)

@@ -3,8 +3,9 @@
 use serde::Serialize;
 
 use super::look::{Look, Seen, Whereabouts};
-use super::text::{count, span};
+use super::text::span;
 use crate::device::live::{Cq, Obstacle, Qp, Wait, Way};
+use crate::model::text::counted;
 use crate::model::{QpState, Qpn};
 use crate::os::procfs::Activity;
 
@@ -64,7 +65,7 @@ pub fn of_cq(cq: &Cq) -> Option<Cause> {
     if cq.has_overrun {
         return Some(Reason::CqOverrun.because(format!(
             "it overran: more than its {} came before they were polled, and its QPs have failed",
-            count(cq.capacity, "completion")
+            counted(cq.capacity, "completion")
         )));
     }
     let advice = match cq.is_armed {
@@ -73,7 +74,7 @@ pub fn of_cq(cq: &Cq) -> Option<Cause> {
         }
         false => "",
     };
-    let held = count(cq.completions, "completion");
+    let held = counted(cq.completions, "completion");
     let text = format!("it holds {held}, and the program does not poll it{advice}");
     (cq.completions > 0).then(|| Reason::CqNotPolled.because(text))
 }
@@ -115,7 +116,7 @@ impl<'a> Case<'a> {
             return Vec::from_iter(self.waits_in_vain());
         }
         let mut causes = Vec::from_iter(qp.wait.as_ref().and_then(|wait| self.refusal(wait)));
-        let waiting = count(qp.waiting, "request");
+        let waiting = counted(qp.waiting, "request");
         if qp.state == QpState::Sqd && qp.wait.is_none() {
             let text = format!("the QP is in SQD, and holds {waiting} until it is moved to RTS");
             causes.push(Reason::SendQueueDrained.because(text));
@@ -134,7 +135,10 @@ impl<'a> Case<'a> {
         if qp.used == 0 || qp.used < qp.send_capacity {
             return None;
         }
-        let full = format!("the send queue is full, with {}", count(qp.used, "request"));
+        let full = format!(
+            "the send queue is full, with {}",
+            counted(qp.used, "request")
+        );
         if qp.unsignaled == qp.used {
             return Some(Reason::SendQueueUnsignaled.because(format!(
                 "{full} of which none was signaled: only polling a completion frees slots, \
@@ -145,7 +149,7 @@ impl<'a> Case<'a> {
         let (ended, cq) = (qp.used - qp.waiting - qp.unsignaled, qp.send_cq?);
         let text = format!(
             "{full}: polling CQ {cq} would free {}",
-            count(ended, "slot")
+            counted(ended, "slot")
         );
         (ended > 0).then(|| Reason::SendQueueUnpolled.because(text))
     }

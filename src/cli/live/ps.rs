@@ -1,13 +1,13 @@
 //! `softverbs ps`.
 
-use std::io::{self, Write};
 use std::time::Duration;
 
 use super::Filter;
 use super::look::Look;
 use super::report::{Process, Qp, Report};
-use super::text::{self, QP_COLUMNS, plain, scaled};
-use crate::cli::Failure;
+use super::text::{self, QP_COLUMNS, scaled};
+use crate::cli::{Failure, print, say};
+use crate::model::text::plain;
 
 /// For how long a queue must stand still to count as stuck.
 pub(super) const STILL: Duration = Duration::from_millis(250);
@@ -53,12 +53,13 @@ pub fn run(flags: &Flags) -> Result<i32, Failure> {
         }
         parts.join("\n")
     };
-    (io::stdout().write_all(output.as_bytes())).map_err(Failure::Output)?;
+    print(output)?;
     for pid in &missing {
         if report.unreadable.iter().all(|it| it.pid != **pid) {
             let on = filter.on_fabric();
-            let text = format_args!("softverbs: no process {pid} of yours has a device open{on}");
-            let _ = writeln!(io::stderr(), "{text}");
+            say(format_args!(
+                "no process {pid} of yours has a device open{on}"
+            ));
         }
     }
     Ok((!missing.is_empty()).into())

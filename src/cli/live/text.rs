@@ -4,26 +4,7 @@ use std::time::Duration;
 
 use super::report::{Process, Qp};
 use crate::model::Qpn;
-
-/// Text that a program chose, made unable to drive the terminal or to turn the line around.
-pub fn plain(text: &str) -> String {
-    let is_unsafe = |c: char| {
-        c.is_control()
-            || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    let escape = |c: char| match is_unsafe(c) {
-        true => c.escape_default().to_string(),
-        false => c.into(),
-    };
-    text.chars().map(escape).collect()
-}
-
-pub fn count(number: impl Into<u64>, noun: &str) -> String {
-    match number.into() {
-        1 => format!("1 {noun}"),
-        number => format!("{number} {noun}s"),
-    }
-}
+use crate::model::text::plain;
 
 /// Three digits and a decimal prefix, as in `1.25 GB`.
 pub fn scaled(mut value: f64, unit: &str) -> String {
@@ -143,14 +124,6 @@ mod tests {
         assert_eq!(
             texts,
             ["0 B", "999 B", "1.00 kB", "10.0 kB", "100 kB", "1.25 GB"]
-        );
-    }
-
-    #[test]
-    fn a_name_cannot_clear_the_screen_or_reverse_the_line() {
-        assert_eq!(
-            plain("é\x1b[2J\u{9b}\u{202e}\n"),
-            r"é\u{1b}[2J\u{9b}\u{202e}\n"
         );
     }
 }

@@ -1,6 +1,8 @@
 //! Picks the devices out of the text of `ibv_devinfo -v`, as people paste it: among prompts and prose,
 //! quoted in a mail, with any indentation.
 
+use crate::model::text_file;
+
 /// One `key: value`.
 #[derive(Clone, Debug)]
 pub struct Fact {
@@ -56,19 +58,18 @@ impl Device {
 
 pub fn devices(text: &str) -> Vec<Device> {
     let mut devices: Vec<Device> = Vec::new();
-    let text = text.replace("\r\n", "\n");
     // What stands before `hca_id`, such as the name of a host, also stands before the lines below.
     let mut margin = "";
-    for (index, line) in text.split(['\n', '\r']).enumerate() {
+    for (number, line) in text_file::lines(text) {
         if let Some(at) = line.find("hca_id:") {
             margin = &line[..at];
             devices.push(Device {
-                name: fact(index + 1, &line[at..]),
+                name: fact(number, &line[at..]),
                 facts: Facts::default(),
                 ports: Vec::new(),
             });
         } else if let Some(device) = devices.last_mut() {
-            let fact = fact(index + 1, line.strip_prefix(margin).unwrap_or(line));
+            let fact = fact(number, line.strip_prefix(margin).unwrap_or(line));
             if fact.key == "port" {
                 device.ports.push(Facts::default());
             }

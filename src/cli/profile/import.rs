@@ -6,8 +6,9 @@
 use std::fmt::Display;
 
 use super::devinfo::{self, Device, Fact, Facts};
-use crate::model::profile::{Mistake, Profile, Speed, quoted};
+use crate::model::profile::{Profile, Speed, quoted};
 use crate::model::spelling::hint;
+use crate::model::text_file::Mistake;
 
 /// The limits that have the same name in both, and that every version prints.
 const LIMITS: [&str; 17] = [
@@ -119,10 +120,10 @@ struct Import<'a> {
 }
 
 fn refuse(fact: &Fact, why: &str) -> Mistake {
-    Mistake {
-        line: Some(fact.line),
-        cause: format!("{} is {:?}: {why}", fact.key, fact.value),
-    }
+    Mistake::at(
+        fact.line,
+        format!("{} is {:?}: {why}", fact.key, fact.value),
+    )
 }
 
 fn number(fact: &Fact) -> Result<u64, Mistake> {
@@ -304,12 +305,8 @@ impl<'a> Import<'a> {
 
     fn lacks(&self, key: &str) -> Mistake {
         let Fact { line, value, .. } = &self.device.name;
-        Mistake {
-            line: Some(*line),
-            cause: format!(
-                "{value:?} has no {key}: it takes the whole output of ibv_devinfo -v, with the -v"
-            ),
-        }
+        let help = "it takes the whole output of ibv_devinfo -v, with the -v";
+        Mistake::at(*line, format!("{value:?} has no {key}: {help}"))
     }
 
     fn put(&mut self, key: &str, value: impl Display, from: &Fact) {

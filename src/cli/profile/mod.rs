@@ -4,12 +4,12 @@ mod devinfo;
 mod import;
 
 use std::fmt::Write as _;
-use std::fs::File;
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use super::{Failure, say};
-use crate::model::profile::{BUILT_IN, Mistake, Profile};
+use crate::model::profile::{BUILT_IN, Profile};
+use crate::model::text_file::{self, Mistake};
 
 /// Far more than `ibv_devinfo -v` prints for a host full of adapters.
 const LONGEST_PASTE: u64 = 64 << 20;
@@ -54,9 +54,8 @@ pub fn perform(action: Action) -> Result<String, Failure> {
         Action::List => list(),
         Action::Show { profile, sources } => show(&profile, sources),
         Action::Import { file, device } => {
-            let refuse = |why: Mistake| Failure::Option(format!("{file:?}: {why}"));
-            let text = read(&file)
-                .map_err(|error| refuse(format!("cannot read the file: {error}").into()))?;
+            let refuse = |why: Mistake| Failure::Input(format!("{file:?}: {why}"));
+            let text = read(&file).map_err(refuse)?;
             let imported = import::import(&text, device.as_deref()).map_err(refuse)?;
             imported.notes.into_iter().for_each(say);
             Ok(imported.file)
@@ -66,7 +65,7 @@ pub fn perform(action: Action) -> Result<String, Failure> {
 
 fn load(name: &str) -> Result<Profile, Failure> {
     name.parse()
-        .map_err(|why| Failure::Option(format!("{name:?}: {why}")))
+        .map_err(|why| Failure::Input(format!("{name:?}: {why}")))
 }
 
 fn list() -> Result<String, Failure> {
@@ -82,27 +81,18 @@ fn show(name: &str, with_sources: bool) -> Result<String, Failure> {
     match BUILT_IN.iter().find(|(known, _)| *known == name) {
         _ if !with_sources => Ok(profile.to_string()),
         Some((_, file)) => Ok((*file).into()),
-        None => Err(Failure::Option(
+        None => Err(Failure::Input(
             "--sources takes the name of a built-in profile".into(),
         )),
     }
 }
 
-/// A paste may have passed through any editor, and all that counts in it is ASCII.
-fn read(path: &Path) -> io::Result<String> {
-    let input: Box<dyn Read> = match path == Path::new("-") {
-        true => {
-            if io::stdin().is_terminal() {
-                say("paste the output of `ibv_devinfo -v`, and then press Ctrl-D");
-            }
-            Box::new(io::stdin())
-        }
-        false => Box::new(File::open(path)?),
-    };
-    let mut bytes = Vec::new();
-    input.take(LONGEST_PASTE + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > LONGEST_PASTE {
-        return Err(io::ErrorKind::FileTooLarge.into());
+fn read(path: &Path) -> Result<String, Mistake> {
+    if path != Path::new("-") {
+        return text_file::read(path, LONGEST_PASTE);
     }
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+    if io::stdin().is_terminal() {
+        say("paste the output of `ibv_devinfo -v`, and then press Ctrl-D");
+    }
+    text_file::read_from(io::stdin(), LONGEST_PASTE)
 }

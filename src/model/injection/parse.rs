@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use super::{Cadence, Call, Effect, Injection, RequestKind, Selection, values};
 use crate::model::spelling::hint;
-use crate::model::{QpType, Status};
+use crate::model::{QpType, Status, text_file};
 
 /// The keys that say what goes wrong. A spec has one.
 const EFFECTS: &[&str] = &[
@@ -55,12 +55,18 @@ pub(super) fn never(why: impl fmt::Display) -> String {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Injections(pub Vec<Injection>);
 
+impl Injections {
+    pub fn without_comment(line: &str) -> &str {
+        line.split('#').next().unwrap_or(line)
+    }
+}
+
 impl FromStr for Injections {
     type Err = BadSpec;
 
     fn from_str(text: &str) -> Result<Self, BadSpec> {
-        let lines = text.split(['\n', '\r']);
-        let specs = lines.flat_map(|line| line.split('#').next().unwrap_or(line).split(';'));
+        let specs =
+            text_file::lines(text).flat_map(|(_, line)| Self::without_comment(line).split(';'));
         let specs = specs.map(str::trim).filter(|spec| !spec.is_empty());
         specs.map(str::parse).collect::<Result<_, _>>().map(Self)
     }

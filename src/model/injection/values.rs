@@ -130,7 +130,7 @@ pub fn errno(text: &str) -> Result<i32> {
 }
 
 /// The name of a status without `IBV_WC_`.
-pub fn short_name(status: Status) -> String {
+fn short_name(status: Status) -> String {
     status.to_string().split_off("IBV_WC_".len())
 }
 

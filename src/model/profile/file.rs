@@ -1,8 +1,6 @@
 //! Finding a profile by its name or path, and reading it with those that it extends.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -13,6 +11,7 @@ use toml::de::{DeTable, DeValue};
 use super::Profile;
 use super::keys::{self, Field, Table, VERSION};
 use crate::model::spelling::hint;
+use crate::model::text_file::{self, Mistake};
 
 macro_rules! built_in {
     ($($name:literal),*) => {
@@ -33,20 +32,6 @@ pub const BUILT_IN: [(&str, &str); 7] = built_in![
 const TOP_KEYS: [&str; 3] = ["version", "extends", "description"];
 const LONGEST_FILE: u64 = 1 << 20;
 const LONGEST_CHAIN: usize = 16;
-
-/// What is wrong with a profile, and where.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{}{cause}", .line.map(|line| format!("line {line}: ")).unwrap_or_default())]
-pub struct Mistake {
-    pub line: Option<usize>,
-    pub cause: String,
-}
-
-impl From<String> for Mistake {
-    fn from(cause: String) -> Self {
-        Self { line: None, cause }
-    }
-}
 
 /// A built-in profile by its name, or a file by its path.
 impl FromStr for Profile {
@@ -88,31 +73,22 @@ fn find(name: &str, chain: &[PathBuf]) -> Result<Profile, Mistake> {
 }
 
 fn open(path: &Path, chain: &[PathBuf]) -> Result<Profile, Mistake> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(LONGEST_FILE + 1).read_to_end(&mut bytes))
-        .map_err(|error| format!("cannot read the file: {error}"))?;
+    let text = text_file::read(path, LONGEST_FILE)?;
     // A pipe has no such path.
     let path = path.canonicalize().unwrap_or_else(|_| path.into());
-    if bytes.len() as u64 > LONGEST_FILE {
-        return Err(format!("the file has more than {LONGEST_FILE} bytes").into());
-    } else if chain.contains(&path) {
+    if chain.contains(&path) {
         return Err("the profiles extend each other in a circle"
             .to_owned()
             .into());
     } else if chain.len() == LONGEST_CHAIN {
         return Err(format!("more than {LONGEST_CHAIN} files extend each other").into());
     }
-    let text = str::from_utf8(&bytes).map_err(|error| Mistake {
-        line: Some(line_of(&bytes, error.valid_up_to())),
-        cause: "the file must be saved as UTF-8".into(),
-    })?;
-    Source::parse(text)?.read(&[chain, &[path]].concat())
+    Source::parse(&text)?.read(&[chain, &[path]].concat())
 }
 
-fn line_of(text: &[u8], offset: usize) -> usize {
-    let before = text.iter().take(offset);
-    1 + before.filter(|byte| **byte == b'\n').count()
+fn line_of(text: &str, offset: usize) -> usize {
+    let before = text.bytes().take(offset);
+    1 + before.filter(|byte| *byte == b'\n').count()
 }
 
 /// A file's text, and what it says as TOML.
@@ -126,9 +102,7 @@ type Value<'a> = Spanned<DeValue<'a>>;
 impl<'a> Source<'a> {
     fn parse(text: &'a str) -> Result<Self, Mistake> {
         let top = DeTable::parse(text).map_err(|error| {
-            let line = error
-                .span()
-                .map(|span| line_of(text.as_bytes(), span.start));
+            let line = error.span().map(|span| line_of(text, span.start));
             let cause = match text.contains("hca_id:") {
                 true => {
                     "this is not TOML; `softverbs profile import` reads the output of ibv_devinfo"
@@ -170,15 +144,8 @@ impl<'a> Source<'a> {
             .top
             .get("version")
             .ok_or_else(|| self.at(0..0, missing))?;
-        match keys::whole_number(value.get_ref()) {
-            Some(VERSION) => Ok(()),
-            Some(newer) if newer > VERSION => Err(self.refuse(
-                "version",
-                value,
-                format!("the file is for a newer softverbs; this one reads version {VERSION}"),
-            )),
-            _ => Err(self.refuse("version", value, format!("it must be the number {VERSION}"))),
-        }
+        text_file::check_version(keys::whole_number(value.get_ref()), VERSION)
+            .map_err(|why| self.refuse("version", value, why))
     }
 
     fn read_tables(&self, profile: &mut Profile) -> Result<(), Mistake> {
@@ -267,8 +234,7 @@ impl<'a> Source<'a> {
     }
 
     fn at(&self, span: Range<usize>, cause: String) -> Mistake {
-        let line = Some(line_of(self.text.as_bytes(), span.start));
-        Mistake { line, cause }
+        Mistake::at(line_of(self.text, span.start), cause)
     }
 }
 

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use toml::de::DeValue;
 
 use super::{Label, Profile};
-use crate::model::QpType;
+use crate::model::{QpType, text_file};
 
 pub const VERSION: u64 = 1;
 
@@ -155,7 +155,11 @@ impl Field<'_> {
                 return Err(format!("it must have at most {LABEL_LEN} bytes"));
             }
             Self::Short(field) => Self::Word(field).read(value)?,
-            Self::Word(field) => field.set(value.as_str().ok_or("it must be text in quotes")?)?,
+            Self::Word(field) => {
+                let text = value.as_str().ok_or("it must be text in quotes")?;
+                text_file::check_encoding(text)?;
+                field.set(text)?;
+            }
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ mod words;
 pub use entry::Entry;
 pub use words::{Label, Speed};
 #[cfg(feature = "cli")]
-pub use {file::BUILT_IN, file::Mistake, keys::quoted};
+pub use {file::BUILT_IN, keys::quoted};
 
 use super::settings::DeviceName;
 use super::{Capacities, Error, Limits, LinkLayer, Notice, Operation, QpType, Result};
@@ -79,7 +79,7 @@ pub struct Quirks {
 
 impl PortProfile {
     /// Each number of lanes, with its `active_width`.
-    pub const WIDTHS: [(u32, u8); 5] = [(1, 1), (2, 16), (4, 2), (8, 4), (12, 8)];
+    const WIDTHS: [(u32, u8); 5] = [(1, 1), (2, 16), (4, 2), (8, 4), (12, 8)];
 
     pub const DEFAULT: Self = Self {
         link_layer: LinkLayer::Ethernet,

@@ -65,7 +65,7 @@ proptest! {
     }
 
     #[test]
-    fn what_is_shown_loads_again(profile in profiles(), description in "\\PC*") {
+    fn what_is_shown_loads_again(profile in profiles(), description in "[\\PC&&[^\u{fffd}]]*") {
         let profile = Profile { description: description.parse().unwrap(), ..profile };
         prop_assert_eq!(Profile::from_toml(&profile.to_string()), Ok(profile));
     }
@@ -130,7 +130,7 @@ fn a_file_changes_only_what_it_names() {
 
 #[test]
 fn a_file_of_version_1_opens_whole() {
-    let text = include_str!("../../../tests/data/profiles/version-1.toml");
+    let text = include_str!("../../../tests/data/version-1/profile.toml");
     let shown = Profile::from_toml(text).unwrap().to_string();
     let shown: Vec<_> = shown
         .lines()

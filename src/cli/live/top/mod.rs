@@ -3,7 +3,7 @@
 mod terminal;
 mod view;
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,8 @@ use super::Filter;
 use super::look::Look;
 use super::ps::STILL;
 use super::report::Report;
-use crate::cli::Failure;
+use crate::check::terminal::is_screen;
+use crate::cli::{self, Failure};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -23,7 +24,7 @@ pub struct Flags {
     #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = interval)]
     interval: Duration,
     /// Print this many updates as plain text, and end
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "COUNT")]
     count: Option<NonZeroU64>,
 }
 
@@ -55,9 +56,7 @@ pub fn run(flags: &Flags) -> Result<i32, Failure> {
         flags,
         last: Look::take(&flags.filter)?,
     };
-    let is_capable =
-        std::env::var_os("TERM").is_some_and(|term| term != "dumb" && !term.is_empty());
-    let has_terminal = is_capable && io::stdin().is_terminal() && io::stdout().is_terminal();
+    let has_terminal = io::stdin().is_terminal() && is_screen(&io::stdout());
     match flags.count {
         None if has_terminal => show(watch),
         count => print(watch, count.map_or(u64::MAX, NonZeroU64::get)),
@@ -69,7 +68,7 @@ fn print(mut watch: Watch<'_>, count: u64) -> Result<i32, Failure> {
         std::thread::sleep(watch.due().saturating_duration_since(Instant::now()));
         let lines = view::lines(&watch.update()?, &watch.flags.filter);
         let gap = if done > 0 { "\n" } else { "" };
-        writeln!(io::stdout(), "{gap}{}", lines.join("\n")).map_err(Failure::Output)?;
+        cli::print(format!("{gap}{}\n", lines.join("\n")))?;
     }
     Ok(0)
 }

@@ -10,8 +10,9 @@ use ratatui::widgets::{Paragraph, RenderDirection, Row, Sparkline, Table, TableS
 
 use crate::cli::live::Filter;
 use crate::cli::live::report::{Process, Qp, Report};
-use crate::cli::live::text::{self, QP_COLUMNS, count, plain, scaled};
+use crate::cli::live::text::{self, QP_COLUMNS, scaled};
 use crate::model::Qpn;
+use crate::model::text::{counted, plain};
 
 /// More totals than any terminal has columns.
 const HISTORY: usize = 1024;
@@ -94,8 +95,8 @@ fn summary(report: &Report) -> String {
         "{} in {} packets/s; {}, {}, {stuck} stuck{unreadable}",
         scaled(total(report, 0), "B/s"),
         scaled(total(report, 1), ""),
-        count(processes.len() as u64, "device"),
-        count(qps as u64, "QP"),
+        counted(processes.len() as u64, "device"),
+        counted(qps as u64, "QP"),
     )
 }
 

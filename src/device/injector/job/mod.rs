@@ -14,7 +14,7 @@ use crate::os::socket::{Connection, Name};
 use crate::os::wait::Backoff;
 
 /// Holds the paths of the commands' sockets, as `PATH` would: one run may be inside another.
-pub const VARIABLE: &str = "SOFTVERBS_JOB";
+pub const VARIABLE: &str = "SOFTVERBS_INTERNAL_JOB";
 
 /// How often a command whose backlog is full is tried.
 const TRIES: usize = 100;

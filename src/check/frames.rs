@@ -1,0 +1,101 @@
+//! Which frames of a stack are the program's own, and what they are called.
+
+use super::finding::Frame;
+use super::options::HOOKS;
+
+/// Sources whose functions are compiled into the program. With line tables alone, an inlined call
+/// of the Rust API has no path in its name.
+const INLINED: [&str; 4] = [
+    "infiniband/verbs.h",
+    "rdma/rdma_verbs.h",
+    "src/api/qp/",
+    "src/api/cq/",
+];
+
+/// The part from the call of a verb to `main` or the thread's start.
+pub fn of_program(all: impl Iterator<Item = Frame>) -> Vec<Frame> {
+    let mut frames: Vec<_> = all.take_while(|frame| !is_rust_runtime(frame)).collect();
+    frames.drain(
+        ..frames
+            .iter()
+            .rposition(is_rust_api)
+            .map_or(0, |last| last + 1),
+    );
+    frames.drain(..frames.iter().take_while(|frame| is_verbs(frame)).count());
+    if let Some(main) = frames.iter().position(is_main) {
+        frames.truncate(main + 1);
+    }
+    let is_libc = |frame: &mut Frame| file_name(&frame.module).starts_with("libc.so");
+    while frames.pop_if(is_libc).is_some() {}
+    frames
+}
+
+fn is_named(frame: &Frame, test: impl FnOnce(&str) -> bool) -> bool {
+    frame.function.as_deref().is_some_and(test)
+}
+
+fn is_verbs(frame: &Frame) -> bool {
+    match &frame.file {
+        _ if file_name(&frame.module) == HOOKS => true,
+        Some(file) => INLINED.iter().any(|part| file.contains(part)),
+        None => is_named(frame, |name| {
+            name.trim_start_matches('_').starts_with("ibv_")
+        }),
+    }
+}
+
+fn is_main(frame: &Frame) -> bool {
+    is_named(frame, |name| matches!(name, "main" | "__libc_start_main"))
+}
+
+/// Whether it is of this crate, which a Rust program has in its own file.
+fn is_rust_api(frame: &Frame) -> bool {
+    is_named(frame, |name| {
+        name.trim_start_matches('<').starts_with("softverbs::")
+    })
+}
+
+/// Whether it is where the standard library calls a `main`, a thread or a test.
+fn is_rust_runtime(frame: &Frame) -> bool {
+    is_named(frame, |name| name.contains("__rust_begin_short_backtrace"))
+}
+
+/// The last part of a path.
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// A function's name, without the list of parameters that a C++ name ends with.
+pub fn without_parameters(name: &str) -> &str {
+    let bare = name.trim_end_matches(" const");
+    let mut depth = 0;
+    let start = bare.rfind(|c| {
+        depth += i32::from(c == ')') - i32::from(c == '(');
+        depth == 0
+    });
+    let before = start.filter(|_| bare.ends_with(')')).map(|at| &bare[..at]);
+    before
+        .filter(|before| !before.ends_with("operator"))
+        .unwrap_or(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_last_list_of_a_name_is_its_parameters() {
+        for (name, bare) in [
+            ("pool_init", "pool_init"),
+            (
+                "(anonymous namespace)::f(void (*)(int)) const",
+                "(anonymous namespace)::f",
+            ),
+            ("Task::operator()(int)", "Task::operator()"),
+            ("operator()", "operator()"),
+            ("invoke<main()::<lambda()> >", "invoke<main()::<lambda()> >"),
+        ] {
+            assert_eq!(without_parameters(name), bare);
+        }
+    }
+}

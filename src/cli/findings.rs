@@ -1,0 +1,87 @@
+//! Reading the findings of reports, and adding up their repeats.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use serde::Deserialize;
+
+use crate::check::finding::{Finding, Frame, VERSION};
+use crate::check::rule::Severity;
+use crate::model::text::plain;
+use crate::model::text_file::{self, Mistake};
+
+/// The exit status after an error was found.
+pub const FOUND_ERRORS: i32 = 66;
+
+/// The rule, the severity, the message and the blamed call: the same mistake, in whichever process.
+type Identity = (String, Severity, String, Vec<Frame>);
+
+/// Findings in the order in which they came, with their repeats counted.
+#[derive(Default)]
+pub struct Findings {
+    all: Vec<Finding>,
+    places: HashMap<Identity, usize>,
+}
+
+impl Findings {
+    /// Says whether it is new.
+    pub fn add(&mut self, finding: Finding) -> bool {
+        let (rule, message) = (finding.rule.clone(), finding.message.clone());
+        match self
+            .places
+            .entry((rule, finding.severity, message, finding.culprit().into()))
+        {
+            Entry::Occupied(place) => {
+                let count = &mut self.all[*place.get()].count;
+                *count = count.saturating_add(finding.count);
+                false
+            }
+            Entry::Vacant(place) => {
+                place.insert(self.all.len());
+                self.all.push(finding);
+                true
+            }
+        }
+    }
+
+    pub fn as_slice(&self) -> &[Finding] {
+        &self.all
+    }
+
+    pub fn has_errors(&self) -> bool {
+        (self.all.iter()).any(|finding| finding.severity == Severity::Error)
+    }
+}
+
+impl FromIterator<Finding> for Findings {
+    fn from_iter<I: IntoIterator<Item = Finding>>(findings: I) -> Self {
+        let mut all = Self::default();
+        for finding in findings {
+            all.add(finding);
+        }
+        all
+    }
+}
+
+/// The lines of a report that are not empty, with their numbers.
+pub fn lines(text: &str) -> impl Iterator<Item = (usize, Result<Finding, Mistake>)> {
+    let lines = text_file::lines(text).filter(|(_, line)| !line.trim().is_empty());
+    lines.map(|(number, line)| (number, parse(line).map_err(|why| Mistake::at(number, why))))
+}
+
+/// The version is read first, since a newer line may have any members.
+fn parse(line: &str) -> Result<Finding, String> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u64,
+    }
+    let refuse = |error: serde_json::Error| {
+        let text = error.to_string();
+        let cause = text.split(" at line ").next().unwrap_or_default();
+        format!("this is not a finding: {}", plain(cause))
+    };
+    let Versioned { version } = serde_json::from_str(line).map_err(refuse)?;
+    text_file::check_version(Some(version), VERSION.into())
+        .map_err(|why| format!("version is {version}: {why}"))?;
+    serde_json::from_str(line).map_err(refuse)
+}

@@ -1,0 +1,56 @@
+//! Text for people to read.
+
+/// Text from a program, a file or a peer, made unable to drive the terminal or to turn the line around.
+pub fn plain(text: &str) -> String {
+    let turns = |c| matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let mut plain = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c.is_control() || turns(c) {
+            true => plain.extend(c.escape_default()),
+            false => plain.push(c),
+        }
+    }
+    plain
+}
+
+/// "1 byte", "2 bytes".
+pub fn counted(count: impl Into<u64>, noun: &str) -> String {
+    match count.into() {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}
+
+/// "a region", "an SRQ", "a UD QP". A word in capitals is spoken letter by letter.
+pub fn one(noun: impl ToString) -> String {
+    let noun = noun.to_string();
+    let begins_with_vowel = noun.starts_with(|c| "aeiouAEFHILMNORSX".contains(c));
+    format!("{} {noun}", if begins_with_vowel { "an" } else { "a" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_article_follows_the_sound() {
+        let nouns = [
+            "region",
+            "address handle",
+            "SRQ",
+            "RDMA read",
+            "UD QP",
+            "CQ",
+        ];
+        let articles = nouns.map(|noun| one(noun).replace(noun, ""));
+        assert_eq!(articles, ["a ", "an ", "an ", "an ", "a ", "a "]);
+    }
+
+    #[test]
+    fn a_name_cannot_clear_the_screen_or_reverse_the_line() {
+        assert_eq!(
+            plain("é\x1b[2J\u{9b}\u{202e}\n"),
+            r"é\u{1b}[2J\u{9b}\u{202e}\n"
+        );
+    }
+}
