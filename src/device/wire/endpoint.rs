@@ -2,19 +2,24 @@
 //!
 //! The engine reads it, unless threads keep polling a CQ. Then they get a lease: the engine stops
 //! watching, since waking it for each packet would cost more than the packet, and only looks now and
-//! then whether they still poll.
+//! then whether they still poll. For the same reason, where no thread polls and packets stream in,
+//! the engine lingers for the next before it sleeps.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::time::{Duration, Instant};
 
 use super::arrival::{Arrivals, Origin};
 use super::connection::Connection;
 use super::impaired::Impaired;
+use super::restraint::Restraint;
+use super::share::Share;
 use crate::device::Device;
 use crate::device::engine::{Alarm, Task, Watched};
 use crate::os::udp::{Addressee, Batch, Inbox, Member, Outbox, Socket};
-use crate::os::{Fd, exit, lock, log};
+use crate::os::{exit, lock};
 use crate::roce::Envelope;
 use crate::roce::transport::Pace;
 
@@ -23,11 +28,9 @@ const POLLS_FOR_LEASE: u32 = 16;
 /// How often the engine looks at a lease, and how recent a poll must be to renew it.
 const LEASE: Duration = Duration::from_millis(1);
 const RECENT: Duration = Duration::from_micros(200);
-/// When packets have had to wait for a lease to end, the next is held back: for longer each time,
-/// up to this. That happens to a program that polls a CQ at times, and at others its own memory.
-const MAX_PENALTY: Duration = Duration::from_millis(500);
-/// A lease under which this many batches were read has paid for itself, however it ends.
-const WORTHWHILE: u32 = 32;
+/// How long the engine lingers for one packet, and for all before it turns to other work.
+const LINGER: Duration = Duration::from_micros(50);
+const LINGER_IN_ALL: Duration = Duration::from_micros(500);
 /// After this long without a packet, polling a CQ costs no system call again.
 const QUIET: Duration = Duration::from_millis(100);
 /// The batches that are read before acknowledgements go out.
@@ -45,6 +48,8 @@ pub struct Endpoint {
     pub(super) pace: Mutex<Pace>,
     pub(super) impaired: Arc<Impaired>,
     reader: Mutex<Reader>,
+    /// Whether a thread of the program has come for the reader since the engine last looked.
+    is_wanted: AtomicBool,
     /// A multicast socket is not shared.
     share: Option<Arc<Share>>,
 }
@@ -59,20 +64,13 @@ struct Reader {
     polls: u32,
     last_poll: Instant,
     last_packet: Instant,
-    no_lease_before: Instant,
-    penalty: Duration,
-    /// The batches that pollers have read under the latest lease.
-    served: u32,
+    /// A lease fails if packets have to wait for its end. That happens to a program that polls a CQ at
+    /// times, and at others its own memory.
+    leases: Restraint,
+    /// Lingering fails if no packet comes, as when the sender needs the engine's core.
+    lingering: Restraint,
     alarm: Alarm,
     is_closed: bool,
-}
-
-/// Our membership among the processes that share the port.
-#[derive(Debug)]
-struct Share {
-    endpoint: Weak<Endpoint>,
-    member: Mutex<(Member, Alarm)>,
-    watch: OnceLock<Watched<Arc<Fd>>>,
 }
 
 impl Endpoint {
@@ -105,28 +103,18 @@ impl Endpoint {
                 polls: 0,
                 last_poll: now,
                 last_packet: now,
-                no_lease_before: now,
-                penalty: Duration::ZERO,
-                served: 0,
+                leases: Restraint::new(now),
+                lingering: Restraint::new(now),
                 alarm: Alarm::default(),
                 is_closed: false,
             }),
-            share: member.map(|member| {
-                Arc::new(Share {
-                    endpoint: this.clone(),
-                    member: Mutex::new((member, Alarm::default())),
-                    watch: OnceLock::new(),
-                })
-            }),
+            is_wanted: AtomicBool::new(false),
+            share: member.map(|member| Share::new(device, this.clone(), member)),
         });
         endpoint.watch(device, &mut lock(&endpoint.reader))?;
         if let Some(share) = &endpoint.share {
-            let events = Arc::clone(lock(&share.member).0.events());
-            let watch = device.engine.watch(events, Arc::downgrade(share) as _)?;
-            share.watch.get_or_init(|| watch);
-            device.engine.soon(Arc::downgrade(share) as _);
+            share.watch(device)?;
         }
-
         exit::before(Arc::downgrade(&endpoint) as _);
         Ok(endpoint)
     }
@@ -136,26 +124,46 @@ impl Endpoint {
     }
 
     pub(super) fn claim(&self, device: &Device, addressees: &[Addressee]) {
-        if let Some(Err(errno)) = self.with_member(|member| member.claim(addressees)) {
-            let text = format_args!("cannot claim packets on {}: {errno}", self.local());
-            device.log().warn(log::kind("claim packets"), text);
+        if let Some(share) = &self.share {
+            share.claim(device, addressees);
         }
     }
 
     pub(super) fn release(&self, addressees: &[Addressee]) {
-        self.with_member(|member| member.release(addressees));
+        if let Some(share) = &self.share {
+            share.release(addressees);
+        }
     }
 
-    /// Passes a datagram on, if it concerns the sharing of the port or is another process's.
+    /// As [`Share::passes_on`].
     pub(super) fn passes_on(&self, envelope: &Envelope, datagram: &[u8]) -> bool {
-        self.with_member(|member| member.heed(envelope, datagram)) == Some(true)
+        (self.share.as_ref()).is_some_and(|share| share.passes_on(envelope, datagram))
     }
 
-    fn with_member<T>(&self, call: impl FnOnce(&mut Member) -> T) -> Option<T> {
-        Some(call(&mut lock(&self.share.as_ref()?.member).0))
+    /// Takes the datagrams that other processes on the port got in our place.
+    pub(super) fn take_forwarded(&self, device: &Device, forwarded: &[(Envelope, Vec<u8>)]) {
+        let mut reader = lock(&self.reader);
+        for (envelope, bytes) in forwarded {
+            let batch = Batch {
+                envelope: *envelope,
+                bytes,
+                segment_len: bytes.len(),
+            };
+            self.arrivals(device, &mut reader.owing, Origin::Forwarded)
+                .take(batch);
+        }
+        reader.acknowledge(device);
+    }
+
+    /// Keeps the engine from lingering with the reader.
+    fn want_reader(&self) {
+        if !self.is_wanted.load(Relaxed) {
+            self.is_wanted.store(true, Relaxed);
+        }
     }
 
     fn try_reader(&self) -> Option<MutexGuard<'_, Reader>> {
+        self.want_reader();
         match self.reader.try_lock() {
             Ok(reader) => Some(reader),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
@@ -173,10 +181,10 @@ impl Endpoint {
         reader.acknowledge(device);
         (reader.last_poll, reader.polls) = (now, reader.polls.saturating_add(1));
         if reader.polls >= POLLS_FOR_LEASE
-            && now >= reader.no_lease_before
+            && reader.leases.allows(now)
             && reader.watch.take().is_some()
         {
-            reader.served = 0;
+            reader.leases.begin();
             reader
                 .alarm
                 .set(&device.engine, now + LEASE, self.this.clone());
@@ -187,7 +195,8 @@ impl Endpoint {
             }
             return false;
         }
-        (reader.last_packet, reader.served) = (now, reader.served.saturating_add(1));
+        reader.last_packet = now;
+        reader.leases.serve();
         // The lease's timer bounds the wait for an answer that the acknowledgement can ride with.
         let is_leased = reader.watch.is_none();
         if !(is_leased
@@ -203,6 +212,7 @@ impl Endpoint {
     }
 
     pub(super) fn end_lease(&self, device: &Device) {
+        self.want_reader();
         self.take_back(device, &mut lock(&self.reader));
     }
 
@@ -264,13 +274,19 @@ impl Endpoint {
         }
     }
 
+    /// Reads some batches and acknowledges them. Says how many there were.
+    fn read_round(&self, device: &Device, reader: &mut Reader) -> usize {
+        let count = (0..BATCHES)
+            .take_while(|_| self.read_batch(device, reader))
+            .count();
+        reader.acknowledge(device);
+        count
+    }
+
     /// Reads until the socket is empty, or it is others' turn. Says whether anything came.
     fn drain(&self, device: &Device, reader: &mut Reader) -> bool {
         for round in 0..ROUNDS {
-            let count = (0..BATCHES)
-                .take_while(|_| self.read_batch(device, reader))
-                .count();
-            reader.acknowledge(device);
+            let count = self.read_round(device, reader);
             if count < BATCHES {
                 return round > 0 || count > 0;
             }
@@ -278,18 +294,26 @@ impl Endpoint {
         device.engine.soon(self.this.clone());
         true
     }
+
+    /// Goes on reading while packets keep coming. What comes later wakes the engine again.
+    fn linger(&self, device: &Device, reader: &mut Reader) {
+        let mut now = Instant::now();
+        let end = now + LINGER_IN_ALL;
+        reader.last_packet = now;
+        while now < end && !self.is_wanted.load(Relaxed) {
+            let has_read = self.read_round(device, reader) > 0;
+            now = Instant::now();
+            if has_read {
+                reader.last_packet = now;
+                reader.lingering.serve();
+            } else if now > reader.last_packet + LINGER {
+                return reader.lingering.penalise(now);
+            }
+        }
+    }
 }
 
 impl Reader {
-    fn penalise(&mut self, now: Instant) {
-        self.penalty = if self.served < WORTHWHILE {
-            (self.penalty * 4).clamp(LEASE, MAX_PENALTY)
-        } else {
-            Duration::ZERO
-        };
-        self.no_lease_before = now + self.penalty;
-    }
-
     fn acknowledge(&mut self, device: &Device) {
         for connection in self.owing.drain(..) {
             connection.settle(device);
@@ -312,13 +336,17 @@ impl Task for Endpoint {
                 self.take_back(&device, reader);
             }
             if self.drain(&device, reader) {
-                reader.last_packet = now;
+                let is_stream = now < std::mem::replace(&mut reader.last_packet, now) + RECENT;
                 if is_leased {
-                    reader.penalise(now);
+                    reader.leases.penalise(now);
                 }
                 device
                     .wire
                     .set_busiest(|busiest| *busiest = self.this.upgrade());
+                let is_alone = !self.is_wanted.swap(false, Relaxed);
+                if is_stream && is_alone && reader.lingering.allows(now) {
+                    self.linger(&device, reader);
+                }
             }
         }
         if reader.watch.is_none() {
@@ -340,38 +368,5 @@ impl exit::Farewell for Endpoint {
             .iter()
             .all(|connection| connection.try_settle(&device))
             && self.impaired.finish(&device)
-    }
-}
-
-impl Task for Share {
-    fn run(&self) {
-        let endpoint = self.endpoint.upgrade();
-        let Some((endpoint, device)) = endpoint
-            .as_ref()
-            .and_then(|it| Some((it, it.device.upgrade()?)))
-        else {
-            return;
-        };
-        let forwarded = {
-            let (member, alarm) = &mut *lock(&self.member);
-            alarm.rang();
-            let forwarded = member.attend();
-            if let Some((deadline, share)) = member.deadline().zip(endpoint.share.as_ref()) {
-                alarm.set(&device.engine, deadline, Arc::downgrade(share) as _);
-            }
-            forwarded
-        };
-        let mut reader = lock(&endpoint.reader);
-        for (envelope, bytes) in &forwarded {
-            let batch = Batch {
-                envelope: *envelope,
-                bytes,
-                segment_len: bytes.len(),
-            };
-            endpoint
-                .arrivals(&device, &mut reader.owing, Origin::Forwarded)
-                .take(batch);
-        }
-        reader.acknowledge(&device);
     }
 }

@@ -19,7 +19,9 @@ mod inbound;
 mod incident;
 mod mapped;
 mod patience;
+mod restraint;
 mod sender;
+mod share;
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
