@@ -240,7 +240,11 @@ impl Requester {
         };
         let mut burst = 0;
         self.paused_until = None;
-        while let Some(request) = queue.request(self.cursor.index) {
+        let is_open = (self.window).has_room_for_batch(self.cursor.next - self.unacknowledged);
+        let mut unfinished = None;
+        while is_open
+            && let Some(request) = (unfinished.take()).or_else(|| queue.request(self.cursor.index))
+        {
             let Cursor {
                 index, first, next, ..
             } = self.cursor;
@@ -267,13 +271,14 @@ impl Requester {
             }
             let reliable = request.service.is_reliable();
             piece.header.ack_request |=
-                reliable && (in_flight >= window || end.is_multiple_of(ACK_PERIOD));
+                reliable && (in_flight >= window || (end - first).is_multiple_of(ACK_PERIOD));
             match queue.transmit(index, &piece.header, piece.payload) {
                 Ok(()) => self.step_cursor(&request.work, end),
                 // Completions come in order: this one fails again when it is the head.
                 Err(_) if index > 0 => break,
                 Err(error) => return Err(Failure::Local(error)),
             }
+            unfinished = Some(request).filter(|_| self.cursor.first == first);
             if !reliable {
                 self.acknowledge(end, queue);
                 burst += 1;

@@ -27,6 +27,12 @@ impl Window {
         self.scaled / GROWTH_PERIOD
     }
 
+    /// Whether it is worth starting to send. Filling each small gap that an acknowledgement leaves would
+    /// make batches small, and with them the next gaps.
+    pub fn has_room_for_batch(&self, in_flight: u64) -> bool {
+        in_flight <= self.packets() - self.packets() / 4
+    }
+
     pub fn grow(&mut self, acknowledged: u64) {
         self.scaled = (self.scaled + acknowledged).min(MAX_PACKETS * GROWTH_PERIOD);
     }
