@@ -16,7 +16,7 @@ use crate::model::Result;
 use crate::os::arena::Arena;
 use crate::os::ledger::{Ledger, SUMS, Sums};
 use crate::os::socket::{self, Connection, Listener, Name};
-use crate::os::{Doing, lock, log, random, scratch};
+use crate::os::{Doing, lock, namespace, random, scratch, stable_hash};
 
 /// How long a reader waits for answers. A stopped process is counted once it runs again.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -28,15 +28,9 @@ pub struct Scope(u64);
 
 impl Scope {
     pub fn of(adapter: &Adapter) -> Self {
-        let fabric = &adapter.settings.fabric;
-        let namespace =
-            rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |found| found.st_ino);
-        Self(log::kind((
-            socket::user(),
-            namespace,
-            fabric,
-            adapter.place,
-        )))
+        let (user, network) = (socket::user(), namespace("net"));
+        let (place, fabric) = (adapter.place, &adapter.settings.fabric);
+        Self(stable_hash(format!("{user}/{network}/{place}/{fabric}")))
     }
 
     fn ledger_in(self, place: &Path) -> PathBuf {
@@ -53,8 +47,9 @@ impl Scope {
     /// `place` is the [`scratch`] directory.
     pub fn read<T>(self, place: &Path, show: impl FnOnce(Counters) -> T) -> rustix::io::Result<T> {
         let ledger = Ledger::make(&self.ledger_in(place))?;
-        let meters = Name::all_under(&self.prefix());
-        let calls: Vec<_> = meters.iter().flat_map(Connection::to).collect();
+        let prefix = self.prefix();
+        let call = |meter: &String| Connection::to(&Name::new(format_args!("{prefix}{meter}")));
+        let calls: Vec<_> = Name::all_under(&prefix).iter().flat_map(call).collect();
         let deadline = Instant::now() + PATIENCE;
         calls.iter().for_each(|call| call.wait_until(deadline));
 

@@ -5,6 +5,7 @@
 
 mod access;
 mod adapter;
+mod advice;
 mod channel;
 pub mod cm;
 mod context;
@@ -13,10 +14,11 @@ mod cq;
 mod datagram;
 mod detours;
 mod device_memory;
-pub mod engine;
+mod engine;
 pub mod events;
-pub mod fabric;
+mod fabric;
 pub mod injector;
+mod keys;
 mod life;
 #[cfg(feature = "cli")]
 pub mod live;
@@ -32,11 +34,13 @@ mod shared;
 mod srq;
 mod stale;
 mod table;
+mod waiting;
 mod window;
 mod wire;
 mod xrc;
 
 pub use adapter::Adapter;
+pub use advice::Advice;
 pub use channel::Channel;
 pub use context::{AddressHandle, Context, Pd, ThreadDomain};
 pub use cq::{Cq, CqOptions};
@@ -44,7 +48,7 @@ pub use device_memory::DeviceMemory;
 pub use node::Device;
 pub use qp::{Payload, Piece, Poster, Qp, QpOptions, QpStatus};
 pub use receive_queue::ReceivePoster;
-pub use region::{Advice, Mr, Range};
+pub use region::{Mr, Range};
 pub use srq::{Srq, SrqSize};
 pub use window::{Window, WindowType};
 pub use xrc::{Opening, Target, Xrcd};

@@ -1,37 +1,33 @@
 //! The running device of one process: its arena, its thread, and what its peers ask of it.
 
-use std::fmt::Display;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::datagram::Inbox;
 use super::engine::{Engine, Task};
 use super::fabric::{self, Attend, Fabric, Message, Peer, Service};
+use super::keys::KeyPool;
 use super::life::Quota;
 use super::meter::Meter;
 use super::multicast::Multicast;
-use super::region::KeyPool;
-use super::shared::lane::{self, Lane};
+use super::shared::lane;
 use super::shared::{Header, Host, VERSION};
 use super::table::{SlotTable, Table};
 use super::window::Windows;
 use super::wire::Wire;
 use super::xrc::Domains;
 use super::{Adapter, Cq, Qp, Srq};
-use crate::model::{Block, Limits, Profile, Qpn, Refusal, Result};
-use crate::os::arena::{Arena, Line};
+use crate::model::{Block, Limits, Profile, Qpn, Result};
+use crate::os::arena::Arena;
 use crate::os::heap::Heap;
-use crate::os::holder::{Held, Holder, Identity, Lock};
-use crate::os::log::{self, Log};
+use crate::os::holder::{Holder, Identity};
+use crate::os::log::Log;
 use crate::os::memory::{Door, Memory};
 use crate::os::socket::Files;
 use crate::os::wait::Backoff;
 use crate::os::{fence, lock};
-
-/// How long a call waits for another process before it says so.
-const LONG_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Device {
     pub adapter: Arc<Adapter>,
@@ -177,63 +173,6 @@ impl Device {
             owner: Some(&self.own),
             me: &self.identity,
         }
-    }
-
-    /// Sleeps until `attempt` succeeds. If that takes long, says which process it waits for.
-    pub(super) fn wait_for<T>(
-        &self,
-        what: impl Display,
-        mut attempt: impl FnMut() -> Result<T, Option<Holder>>,
-    ) -> T {
-        let (mut backoff, since) = (Backoff::default(), Instant::now());
-        let holder = loop {
-            match attempt() {
-                Ok(done) => return done,
-                Err(Some(holder)) if since.elapsed() > LONG_WAIT => break holder,
-                Err(_) => backoff.sleep(),
-            }
-        };
-        let who = self.fabric.describe(holder);
-        let text = format_args!(
-            "{what} waits for {who}, which is in the middle of a request; is it stopped?"
-        );
-        self.blocked(log::kind(("wait", holder.0)), text, || {
-            loop {
-                match attempt() {
-                    Ok(done) => return done,
-                    Err(_) => backoff.sleep(),
-                }
-            }
-        })
-    }
-
-    /// Runs the rest of a long wait, and says why, in the log and to `softverbs ps`.
-    pub(super) fn blocked<T>(&self, kind: u64, why: impl Display, wait: impl FnOnce() -> T) -> T {
-        self.log().warn(kind, &why);
-        self.host().header().about.while_blocked(why, wait)
-    }
-
-    /// Waits until no request is in progress on a slot. One that begins later sees the state that
-    /// the caller has set.
-    pub(super) fn wait_for_lane<'a>(
-        &self,
-        host: Host<'a>,
-        line: Line,
-        qpn: Qpn,
-    ) -> Option<Lane<'a>> {
-        self.wait_for(format_args!("QP {qpn}"), || match Lane::enter(host, line) {
-            Err(Refusal::Busy) => Err(lane::holder(host, line)),
-            entered => Ok(entered.ok()),
-        })
-    }
-
-    /// Waits for the lock of one of our SRQs or CQs.
-    pub(super) fn take_as_owner<'a>(&self, what: &str, lock: &'a Lock) -> Held<'a> {
-        let host = self.host();
-        self.wait_for(what, || {
-            lane::take_inner(host, lock, lane::OWNER)
-                .map_err(|_| lock.holder().and_then(|line| lane::holder(host, line)))
-        })
     }
 
     /// Acts on a peer's message, on the engine's thread.

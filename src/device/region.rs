@@ -1,95 +1,16 @@
-//! Memory regions: giving out keys, and taking them back so that nobody still uses them.
+//! Memory regions: checking the memory behind them, and publishing them under their keys.
 
-use std::collections::LinkedList;
 use std::sync::{Arc, Mutex};
 
-use super::access::Scope;
+use super::keys::KeyEntry;
 use super::life::{Claim, Life};
-use super::shared::keys::KeySlot;
-use super::shared::pins::Use;
 use super::stale::Holes;
 use super::{Context, Device, Pd};
 use crate::model::profile::require;
-use crate::model::{
-    Access, Backing, Error, Key, KeyProblem, MemoryProblem, Qpn, Region, Result, Sge,
-};
+use crate::model::{Access, Backing, Error, Key, Region, Result};
 use crate::os::heap::Extent;
-use crate::os::sharing::{Lease, Tenant, Terms};
-use crate::os::{lock, pages, random, trace, valgrind};
-
-/// The key slots that are not in use. They never return to the heap, since a late peer may read them.
-/// With a list, deregistration needs no large allocation.
-#[derive(Debug, Default)]
-pub(super) struct KeyPool(Mutex<LinkedList<Extent>>);
-
-/// An id in the key table, with its slot.
-#[derive(Debug)]
-pub(super) struct KeyEntry {
-    /// The id, with a random tag.
-    pub key: Key,
-    extent: Extent,
-}
-
-impl KeyEntry {
-    /// Ids are unpredictable, since on a network the key is all that guards a region.
-    pub fn new(device: &Device) -> Result<Self> {
-        let spare = lock(&device.keys.0).pop_back();
-        let extent = spare.map_or_else(|| device.heap.allocate(size_of::<KeySlot>()), Ok)?;
-        loop {
-            let key = Key(random() as u32);
-            // Programs use all zeros and all ones for "no key".
-            if (1..0xff_ffff).contains(&key.id())
-                && device.host().header().keys.insert(key.id(), extent.line())
-            {
-                return Ok(Self { key, extent });
-            }
-        }
-    }
-
-    pub fn slot(&self) -> &KeySlot {
-        self.extent.get()
-    }
-
-    fn publish(&self, region: &Region, lease: Option<&Lease>) {
-        self.slot().publish(region);
-        lease.inspect(|lease| lease.announce(|sharing| self.slot().share(sharing)));
-    }
-
-    /// Makes the key invalid, and waits for the uses that had begun.
-    pub fn withdraw(&self, device: &Device) {
-        self.slot().withdraw();
-        let pins = &device.host().header().pins;
-        device.outlast("deregistration", pins.uses_of(self.key.id()));
-    }
-
-    pub fn release(self, device: &Device) {
-        self.withdraw(device);
-        device.host().header().keys.remove(self.key.id());
-        lock(&device.keys.0).push_back(self.extent);
-    }
-}
-
-impl Device {
-    /// Waits for each of `uses` to end.
-    fn outlast<'a>(&self, what: &'static str, uses: impl Iterator<Item = Use<'a>>) {
-        for begun in uses {
-            let holder = || begun.holder(&self.host());
-            self.wait_for(what, || holder().map_or(Ok(()), |holder| Err(Some(holder))));
-        }
-    }
-}
-
-impl Tenant for Device {
-    fn evict(&self, meanwhile: &mut dyn FnMut()) {
-        let host = self.host();
-        let _pins: Vec<_> = (host.every_pin())
-            .map(|take| self.wait_for("fork", take))
-            .collect();
-        host.key_slots().for_each(KeySlot::unshare);
-        self.outlast("fork", host.header().pins.leased_uses());
-        meanwhile();
-    }
-}
+use crate::os::sharing::{Lease, Terms};
+use crate::os::{lock, pages, trace, valgrind};
 
 /// The memory of a region.
 #[derive(Clone, Copy, Debug)]
@@ -165,15 +86,6 @@ impl Range {
             _ => Ok(None),
         }
     }
-}
-
-/// What a program wants done with on-demand pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Advice {
-    Prefetch,
-    PrefetchForWrite,
-    /// Only those pages that are present.
-    PrefetchPresent,
 }
 
 #[derive(Debug)]
@@ -381,55 +293,6 @@ impl Mr {
         let registration = lock(&self.state).take();
         if let Some(registration) = registration {
             registration.entry.release(device);
-        }
-        Ok(())
-    }
-}
-
-impl Pd {
-    /// Checks on-demand ranges, and faults small ones in.
-    pub fn advise(&self, advice: Advice, list: &[Sge]) -> Result<()> {
-        let features = self.context.device.profile().features;
-        require!(features.on_demand_paging, "on-demand paging")?;
-        let write = advice == Advice::PrefetchForWrite;
-        let needs = if write {
-            Access::LOCAL_WRITE
-        } else {
-            Access::empty()
-        };
-        let scope = Scope {
-            pd: self.number,
-            qpn: Qpn::default(),
-        };
-        for sge in list {
-            match self
-                .context
-                .device
-                .host()
-                .check_key(&scope.local(*sge, needs))
-                .map_err(|fault| fault.problem)
-            {
-                Ok(Backing::OnDemand(_)) if advice == Advice::PrefetchPresent => {}
-                Ok(Backing::OnDemand(address)) => pages::check(address, sge.length.into(), write)?,
-                Ok(_) => {
-                    return Err(Error::Invalid(
-                        "advice needs a region with IBV_ACCESS_ON_DEMAND",
-                    ));
-                }
-                Err(KeyProblem::OutOfBounds { .. }) => {
-                    return Err(Error::BadMemory {
-                        address: sge.addr,
-                        problem: MemoryProblem::Outside,
-                    });
-                }
-                Err(KeyProblem::OtherPd | KeyProblem::Lacks(_)) => {
-                    return Err(Error::Os {
-                        doing: "prefetch with this lkey",
-                        errno: libc::EPERM,
-                    });
-                }
-                Err(_) => return Err(Error::NotLive("region")),
-            }
         }
         Ok(())
     }

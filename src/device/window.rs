@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use super::access::Scope;
+use super::keys::KeyEntry;
 use super::life::{Claim, Life};
-use super::region::KeyEntry;
 use super::{Context, Device, Pd};
 use crate::model::profile::require;
 use crate::model::{Bind, Fault, Key, Refusal, Result};

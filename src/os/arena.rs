@@ -12,10 +12,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
-use rustix::process::{Resource, getrlimit};
 
 use super::sharing::Views;
-use super::{Doing, Fd, Generation};
+use super::{Doing, Fd, Generation, check_file_size};
 use crate::model::Result;
 
 /// The size of a cache line, which is the unit of an arena.
@@ -142,12 +141,7 @@ impl Arena {
         let (index, start, len) = segment_of(offset);
         let end = (start + len) as u64;
         let extend = || {
-            // Passing the file size limit would raise SIGXFSZ.
-            if index >= SEGMENTS
-                || getrlimit(Resource::Fsize)
-                    .current
-                    .is_some_and(|most| most < end)
-            {
+            if index >= SEGMENTS || check_file_size(end).is_err() {
                 return Err(Errno::NOMEM);
             }
             if self.segments[index].load(Acquire).is_null() {

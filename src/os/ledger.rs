@@ -8,7 +8,7 @@ use rustix::fs::{FallocateFlags, FlockOperation, Mode, OFlags, Timespec, Timesta
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::mm::{MapFlags, ProtFlags};
 
-use super::{Fd, scratch};
+use super::{Fd, check_file_size};
 
 /// How many numbers a ledger holds.
 pub const SUMS: usize = 16;
@@ -30,7 +30,7 @@ impl Ledger {
 
     /// Opens or makes the file, and marks it as in use.
     pub fn make(path: &Path) -> Result<Self> {
-        scratch::check_size(LEN)?;
+        check_file_size(LEN as u64)?;
         let ledger = Self::open(path, OFlags::CREATE)?;
         // With its space taken now, a full disk cannot raise `SIGBUS` later.
         match rustix::fs::fallocate(&ledger.0, FallocateFlags::empty(), 0, LEN as u64) {

@@ -8,6 +8,7 @@ pub mod bell;
 pub mod exit;
 mod fd;
 pub mod fence;
+mod fork;
 pub mod heap;
 pub mod holder;
 pub mod inspect;
@@ -42,7 +43,8 @@ pub mod wait;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use fd::{Fd, Generation, Vigil};
+pub use fd::Fd;
+pub use fork::{Generation, Vigil};
 
 use crate::model::{Error, Result};
 
@@ -85,6 +87,20 @@ pub fn clock() -> u64 {
 /// Tells this thread's namespace of one `kind` from others. Without `/proc` it is 0.
 pub fn namespace(kind: &str) -> u64 {
     rustix::fs::stat(format!("/proc/thread-self/ns/{kind}")).map_or(0, |found| found.st_ino)
+}
+
+/// A number for some bytes. It is FNV-1a, which unlike the standard hasher is the same in every build.
+pub fn stable_hash(bytes: impl AsRef<[u8]>) -> u64 {
+    let add = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    bytes.as_ref().iter().fold(0xcbf2_9ce4_8422_2325, add)
+}
+
+/// Fails if making a file `len` bytes long would raise `SIGXFSZ`, which kills the program.
+pub fn check_file_size(len: u64) -> rustix::io::Result<()> {
+    match rustix::process::getrlimit(rustix::process::Resource::Fsize).current {
+        Some(most) if most < len => Err(rustix::io::Errno::FBIG),
+        _ => Ok(()),
+    }
 }
 
 /// The whole of a small file, such as those under `/proc`.

@@ -108,14 +108,7 @@ pub fn interfaces() -> Result<Vec<Interface>> {
 
 fn describe(name: &str, flags: u32) -> Interface {
     let is_loopback = flags & libc::IFF_LOOPBACK as u32 != 0;
-    let socket = Fd::open_low(|| {
-        rustix::net::socket_with(
-            AddressFamily::UNIX,
-            SocketType::DGRAM,
-            SocketFlags::CLOEXEC,
-            None,
-        )
-    });
+    let socket = Fd::open_low(super::socket::datagram);
     let socket = socket.as_ref().ok();
     Interface {
         name: name.into(),

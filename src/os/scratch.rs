@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{FileType, Mode};
 use rustix::io::{Errno, Result};
-use rustix::process::{Resource, getrlimit};
 
 use super::socket::user;
 
@@ -47,14 +46,6 @@ pub fn check(place: &Path) -> Result<()> {
     (FileType::from_raw_mode(found.st_mode).is_dir() && is_private)
         .then_some(())
         .ok_or(Errno::ACCESS)
-}
-
-/// Fails if writing a file of `len` bytes would raise `SIGXFSZ`.
-pub fn check_size(len: usize) -> Result<()> {
-    match getrlimit(Resource::Fsize).current {
-        Some(most) if most < len as u64 => Err(Errno::FBIG),
-        _ => Ok(()),
-    }
 }
 
 #[cfg(test)]

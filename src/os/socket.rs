@@ -40,20 +40,16 @@ impl Name {
         SocketAddrUnix::new(path).map(Self)
     }
 
-    /// The names in use that begin with `prefix`, which must hold no space.
-    pub fn all_under(prefix: &str) -> Vec<Self> {
+    /// What follows `prefix`, which must hold no space, in each name that is in use. Without `/proc`
+    /// there seem to be none.
+    pub fn all_under(prefix: &str) -> BTreeSet<String> {
         let table = read_file("/proc/thread-self/net/unix").unwrap_or_default();
-        let table = String::from_utf8_lossy(&table);
-        let names = table
-            .split_whitespace()
-            .filter_map(|word| word.strip_prefix("@softverbs/"));
-        // Each accepted connection is listed under its listener's name.
-        let names: BTreeSet<_> = names
-            .filter(|name| name.starts_with(prefix) && name.is_ascii())
-            .collect();
-        names
-            .iter()
-            .map(|name| Self::new(format_args!("{name}")))
+        let prefix = format!("@softverbs/{prefix}");
+        // Each accepted connection is listed too, under its listener's name.
+        (String::from_utf8_lossy(&table).split_whitespace())
+            .filter_map(|word| word.strip_prefix(&prefix))
+            .filter(|rest| rest.is_ascii())
+            .map(String::from)
             .collect()
     }
 

@@ -113,3 +113,21 @@ fn another_kind_of_file_is_left_alone() {
     );
     assert_eq!(fs::read_to_string(notes).unwrap(), "mine");
 }
+
+#[test]
+fn a_capture_stops_at_the_limit_on_file_sizes_and_the_program_goes_on() {
+    const LIMIT: u64 = 1 << 30;
+    let host = Host::isolated();
+    command(&host, "--pcap full.pcap", "ibv_devinfo").succeeds();
+    let path = host.home().join("full.pcap");
+    let file = fs::File::options().write(true).open(path).unwrap();
+    file.set_len(LIMIT).unwrap();
+    let line = format!("prlimit --fsize={LIMIT} ibv_rc_pingpong -g 0 -n 5");
+    for outcome in converse([&host, &host], "--pcap full.pcap", &line) {
+        assert!(
+            outcome.stderr.contains("capture is incomplete"),
+            "{outcome}"
+        );
+    }
+    assert_eq!(file.metadata().unwrap().len(), LIMIT);
+}

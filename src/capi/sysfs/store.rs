@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::tree::{Node, Tree};
-use crate::os::{random, scratch};
+use crate::os::{check_file_size, random};
 
 /// A file whose time says when the tree was last found complete.
 const STAMP: &str = "checked";
@@ -85,7 +85,7 @@ fn make(root: &Path, path: &Path, node: &Node) -> io::Result<()> {
 
 /// Gives a file under `root` a new line of text, in one step.
 fn replace(root: &Path, path: &Path, text: &str) -> io::Result<()> {
-    scratch::check_size(text.len() + 1)?;
+    check_file_size(text.len() as u64 + 1)?;
     let draft = root.join(format!("draft-{:x}", random()));
     let mut file = File::options()
         .write(true)

@@ -48,7 +48,7 @@ impl Drop for Session {
 
 impl Adapter {
     /// The first device that `settings` describe.
-    #[allow(dead_code)]
+    #[cfg(not(shared_object))]
     pub fn new(settings: &Settings) -> Result<Arc<Self>> {
         Ok(Self::all(settings)?.swap_remove(0))
     }

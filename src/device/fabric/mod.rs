@@ -23,7 +23,7 @@ use super::engine::{Alarm, Engine, Task, Watched};
 use crate::model::{Block, Error, Gid, Result};
 use crate::os::holder::Holder;
 use crate::os::socket::{self, Connection, Files, Listener, Name};
-use crate::os::{Doing, lock, log, random};
+use crate::os::{Doing, lock, log, random, stable_hash};
 use crate::roce::cm::Mad;
 
 /// How soon to accept again after running out of descriptors.
@@ -80,13 +80,9 @@ struct State {
 
 impl Fabric {
     pub fn new(device: Weak<Device>, name: &str, own: Arc<Peer>) -> Arc<Self> {
-        // FNV-1a, which unlike the standard hasher is the same in every build.
-        let id = name.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-        });
         Arc::new(Self {
             device,
-            id,
+            id: stable_hash(name),
             own,
             state: Mutex::default(),
         })

@@ -8,8 +8,8 @@ use rustix::io::Errno;
 
 use crate::device::Device;
 use crate::model::{Address, Error, Result};
-use crate::os::Fd;
 use crate::os::log::{self, Log};
+use crate::os::{Fd, check_file_size};
 use crate::roce::packet::Packet;
 use crate::roce::{Envelope, pcap};
 
@@ -90,7 +90,11 @@ fn begin(file: &Fd) -> Result<bool, Errno> {
     is_ours
 }
 
+/// Leaves the bytes out if they would pass the limit on a file's size.
 fn append(file: &Fd, mut bytes: &[u8]) -> Result<(), Errno> {
+    if check_file_size(u64::MAX).is_err() {
+        check_file_size(rustix::fs::fstat(file)?.st_size as u64 + bytes.len() as u64)?;
+    }
     while !bytes.is_empty() {
         bytes = &bytes[rustix::io::retry_on_intr(|| rustix::io::write(file, bytes))?..];
     }
@@ -107,7 +111,7 @@ impl Device {
         let ends = ends.unwrap_or([IpAddr::from(Ipv4Addr::LOCALHOST); 2]);
         let [source, destination] = ends.map(|ip| self.socket_address(ip));
         let mut envelope = Envelope::new(source, destination);
-        super::mark(&mut envelope, &address.global.unwrap_or_default());
+        super::link::mark(&mut envelope, &address.global.unwrap_or_default());
         envelope
     }
 }

@@ -1,10 +1,9 @@
 //! A sparse file in memory, with a shelf for the bytes of one message at each index.
 
 use rustix::fs::{FallocateFlags, MemfdFlags};
-use rustix::process::{Resource, getrlimit};
 
 use crate::model::Result;
-use crate::os::{Doing, Fd};
+use crate::os::{Doing, Fd, check_file_size};
 
 /// The length of the longest message.
 const SHELF: u64 = 1 << 31;
@@ -22,9 +21,7 @@ impl Spool {
     /// Says whether all the bytes are there now.
     pub fn write(&self, index: u32, offset: usize, bytes: &[u8]) -> bool {
         let start = u64::from(index) * SHELF + offset as u64;
-        // Past this limit the kernel sends a signal that kills.
-        let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
-        start + bytes.len() as u64 <= limit
+        check_file_size(start + bytes.len() as u64).is_ok()
             && rustix::io::pwrite(&self.0, bytes, start) == Ok(bytes.len())
     }
 

@@ -8,27 +8,26 @@
 //! to regions at any time.
 
 mod book;
-mod fork;
 mod moves;
 mod views;
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, MutexGuard, Weak};
 
 use self::book::Book;
 use self::moves::Spare;
 pub use self::views::Views;
 use super::arena::Arena;
-use super::{Doing, Generation, lock};
+use super::fd::Open;
+use super::fork::{ForkLock, Forking, Guarded};
+use super::{Doing, Generation};
 use crate::model::Result;
 
 /// Where address 0 lies in the file, past all that an arena can hold.
 const BASE: u64 = 1 << 40;
 /// The end of the addresses that the file has room for.
 const LIMIT: u64 = 1 << 48;
-
-static BOOK: Mutex<Book> = Mutex::new(Book::new());
 
 /// A device that has regions.
 pub trait Tenant: Send + Sync {
@@ -89,8 +88,30 @@ fn whole_pages(bytes: &Range<u64>) -> Range<u64> {
 }
 
 fn book() -> MutexGuard<'static, Book> {
-    fork::watch();
-    lock(&BOOK)
+    // Before a fork the book opens a file, so it must be locked before the descriptors are.
+    Generation::current();
+    Open::watch();
+    Book::lock()
+}
+
+/// Keeps `fork` private, by giving the program's pages back before it.
+///
+/// A copy for the child would not do: the pages may hold part of the heap, which other handlers, libc
+/// and other threads write until the fork itself, and in the child before our handler runs.
+impl Guarded for Book {
+    fn home() -> &'static ForkLock<Self> {
+        thread_local!(static FORKING: Forking<Book> = const { Forking::new() });
+        static BOOK: ForkLock<Book> = ForkLock::new(Book::new(), &FORKING);
+        &BOOK
+    }
+
+    fn before_fork(&mut self) {
+        self.give_back();
+    }
+
+    fn in_child(&mut self) {
+        std::mem::forget(std::mem::replace(self, Book::new()));
+    }
 }
 
 impl Lease {

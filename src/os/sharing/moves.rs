@@ -6,12 +6,11 @@ use std::ptr::null_mut;
 use std::sync::atomic::AtomicU64;
 
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
-use rustix::process::{Resource, getrlimit};
 
 use super::{BASE, LIMIT, page};
 use crate::os::arena::Arena;
 use crate::os::maps::{self, Mapping};
-use crate::os::thread;
+use crate::os::{check_file_size, thread};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -22,8 +21,7 @@ fn place(pages: &Range<u64>) -> (*mut c_void, usize) {
 
 /// Extends the file, which costs nothing until pages are used.
 pub fn make_room(arena: &Arena) -> bool {
-    // Passing the file size limit would raise SIGXFSZ.
-    getrlimit(Resource::Fsize).current.is_none()
+    check_file_size(BASE + LIMIT).is_ok()
         && rustix::fs::ftruncate(arena.file(), BASE + LIMIT).is_ok()
 }
 

@@ -22,7 +22,7 @@ use super::roster::{MemberId, Names, Roster};
 use super::{Addressee, Inbox, Socket, steering};
 use crate::model::{Block, Gid};
 use crate::os::socket::{Connection, Listener};
-use crate::os::{Fd, log, random};
+use crate::os::{Fd, random, stable_hash};
 use crate::roce::Envelope;
 
 /// After a change, a member looks at once, and again after each of these pauses: a dying process's
@@ -94,7 +94,7 @@ impl Member {
         fabric: &str,
         claims: impl IntoIterator<Item = Addressee>,
     ) -> Result<Self, JoinError> {
-        let id = log::kind(fabric) << 32 | random() >> 32;
+        let id = stable_hash(fabric) << 32 | random() >> 32;
         let names = Names::new(local);
         // The name comes before the socket, so that of two who join at once, one sees the other.
         let listener = Listener::bind(&names.member(id))?;

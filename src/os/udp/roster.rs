@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use super::Addressee;
+use crate::os::clock;
 use crate::os::socket::Name;
-use crate::os::{clock, read_file};
 
 /// One process's name for itself on one port. Its upper half is its fabric's.
 pub type MemberId = u64;
@@ -41,15 +41,10 @@ impl Names {
         ))
     }
 
-    /// Without `/proc`, there seems to be nobody.
     pub fn read(&self) -> Roster {
-        let table = read_file("/proc/thread-self/net/unix").unwrap_or_default();
-        let prefix = format!(" @softverbs/{}", self.0);
         let mut roster = Roster::default();
-        for line in String::from_utf8_lossy(&table).lines() {
-            if let Some((_, name)) = line.split_once(&prefix) {
-                roster.enter(name);
-            }
+        for name in Name::all_under(&self.0) {
+            roster.enter(&name);
         }
         roster
     }

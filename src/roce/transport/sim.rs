@@ -221,7 +221,7 @@ pub struct Weather {
 
 pub struct Sim {
     pub start: Instant,
-    now: Instant,
+    pub now: Instant,
     pub weather: Weather,
     pub requester: Requester,
     pub responder: Responder,

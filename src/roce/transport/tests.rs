@@ -252,6 +252,19 @@ fn the_window_grows_in_calm_and_halves_on_loss() {
 }
 
 #[test]
+fn a_nearly_full_window_waits_for_room_for_a_batch() {
+    let mut sim = rc();
+    sim.post(send(25 * MTU), vec![1; 25 * MTU as usize]);
+    sim.requester.advance(sim.now, &mut sim.client);
+    sim.post(send(MTU), vec![2; MTU as usize]);
+    sim.requester.advance(sim.now, &mut sim.client);
+    assert_eq!(sim.client.outbox.len(), 25);
+    sim.run();
+    assert_eq!(sim.requests, 26);
+    assert_eq!(sim.client.completions, [Ok(()), Ok(())]);
+}
+
+#[test]
 fn silence_fails_the_head_after_its_timeouts_whatever_the_probes() {
     let mut sim = rc();
     sim.weather.loss = 1.0;

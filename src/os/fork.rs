@@ -1,0 +1,154 @@
+//! What a forked child inherits from us: objects that it can tell from its own, and locks that no
+//! other thread held at that moment.
+
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Mutex, MutexGuard};
+use std::thread::LocalKey;
+
+use super::lock;
+
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+/// The generation, plus the number of [`Vigil`]s. So no object has it while there is one.
+static UNWATCHED: AtomicU32 = AtomicU32::new(0);
+
+type Handler = Option<unsafe extern "C" fn()>;
+
+/// Not a `Once`: a child that was forked while another thread was in that would wait for ever. So the
+/// handlers may be registered twice, which must do no harm.
+fn register(is_done: &AtomicBool, [before, in_parent, in_child]: [Handler; 3]) {
+    if !is_done.load(Acquire) {
+        // SAFETY: the handlers are functions of this library, which is never unloaded.
+        unsafe { libc::pthread_atfork(before, in_parent, in_child) };
+        is_done.store(true, Release);
+    }
+}
+
+/// Tells a process from the ancestors whose memory it inherited.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Generation(u32);
+
+impl Generation {
+    /// That of no process.
+    pub const NONE: Self = Self(u32::MAX);
+
+    pub fn current() -> Self {
+        extern "C" fn begin() {
+            UNWATCHED.store(GENERATION.fetch_add(1, Relaxed) + 1, Relaxed);
+        }
+        static IS_WATCHED: AtomicBool = AtomicBool::new(false);
+        register(&IS_WATCHED, [None, None, Some(begin)]);
+        Self(GENERATION.load(Relaxed))
+    }
+
+    pub(super) fn number(self) -> u32 {
+        self.0
+    }
+
+    #[inline]
+    pub fn is_current(self) -> bool {
+        self.0 == GENERATION.load(Relaxed)
+    }
+
+    /// Whether it is current, and there is no [`Vigil`].
+    #[inline]
+    pub fn is_unwatched(self) -> bool {
+        self.0 == UNWATCHED.load(Relaxed)
+    }
+}
+
+/// While there is one, the test that an object is not inherited fails, so that calls on the data path
+/// take a second look.
+#[derive(Debug)]
+pub struct Vigil(Generation);
+
+impl Vigil {
+    pub fn begin() -> Self {
+        let generation = Generation::current();
+        UNWATCHED.fetch_add(1, Relaxed);
+        Self(generation)
+    }
+
+    pub fn is_kept() -> bool {
+        !Generation(GENERATION.load(Relaxed)).is_unwatched()
+    }
+}
+
+impl Drop for Vigil {
+    fn drop(&mut self) {
+        UNWATCHED.fetch_sub(self.0.is_current().into(), Relaxed);
+    }
+}
+
+/// State of the whole process, which is locked across a fork.
+pub(super) trait Guarded: Sized + 'static {
+    fn home() -> &'static ForkLock<Self>;
+
+    /// Runs under the lock, perhaps twice.
+    fn before_fork(&mut self) {}
+
+    fn in_child(&mut self);
+
+    /// Registers the fork handlers. Those of a later call lock first.
+    fn watch() {
+        let handlers: [Handler; 3] = [
+            Some(before_fork::<Self>),
+            Some(in_parent::<Self>),
+            Some(in_child::<Self>),
+        ];
+        register(&Self::home().is_watched, handlers);
+    }
+
+    fn lock() -> MutexGuard<'static, Self> {
+        Self::watch();
+        lock(&Self::home().state)
+    }
+}
+
+pub(super) struct ForkLock<T: 'static> {
+    state: Mutex<T>,
+    is_watched: AtomicBool,
+    forking: &'static LocalKey<Forking<T>>,
+}
+
+impl<T> ForkLock<T> {
+    pub const fn new(state: T, forking: &'static LocalKey<Forking<T>>) -> Self {
+        Self {
+            state: Mutex::new(state),
+            is_watched: AtomicBool::new(false),
+            forking,
+        }
+    }
+}
+
+/// Where a thread keeps the lock while it forks. It has no destructor, since glibc aborts if it cannot
+/// allocate the record of one.
+pub(super) struct Forking<T: 'static>(ManuallyDrop<Cell<Option<MutexGuard<'static, T>>>>);
+
+impl<T> Forking<T> {
+    pub const fn new() -> Self {
+        Self(ManuallyDrop::new(Cell::new(None)))
+    }
+}
+
+fn held<T: Guarded>() -> Option<MutexGuard<'static, T>> {
+    T::home().forking.with(|forking| forking.0.take())
+}
+
+extern "C" fn before_fork<T: Guarded>() {
+    let mut state = held().unwrap_or_else(|| lock(&T::home().state));
+    state.before_fork();
+    T::home().forking.with(|forking| forking.0.set(Some(state)));
+}
+
+extern "C" fn in_parent<T: Guarded>() {
+    drop(held::<T>());
+}
+
+extern "C" fn in_child<T: Guarded>() {
+    if let Some(mut state) = held::<T>() {
+        state.in_child();
+    }
+}
