@@ -92,7 +92,7 @@ PAIR(a_private_file_mapping_leaves_the_file_alone)
 
 PAIR(read_only_memory_can_be_sent_and_read)
 {
-	static const char text[] = "in the program's read-only data, and too long to ride with a completion";
+	static const char text[] = "in the program's read-only data";
 	struct end *e = END();
 
 	if (responder)

@@ -258,3 +258,47 @@ PAIR(threads_can_share_a_qp, .both_apis = true)
 	for (int i = 0; requester && i < POSTERS; i++)
 		join_thread(threads[i]);
 }
+
+enum { BURST = 1500, VISITS = 4 };
+
+struct shared_qp {
+	struct end *end;
+	atomic_int posted, completed, visits;
+	atomic_ullong sum;
+};
+
+/* A signaled write with an id of its own, and a poll that may find the other thread's. */
+static void take_a_turn(struct shared_qp *shared)
+{
+	POST(shared->end, IBV_WR_RDMA_WRITE, .length = 8, .id = ++shared->posted);
+	struct ibv_wc wc = next_completion(shared->end->cq);
+	EQUAL(wc.status, IBV_WC_SUCCESS);
+	shared->sum += wc.wr_id;
+	shared->completed++;
+}
+
+static void *visit_between_bursts(void *argument)
+{
+	struct shared_qp *shared = argument;
+
+	for (; shared->visits < VISITS; shared->visits++) {
+		int due = shared->completed + BURST;
+		UNTIL(shared->completed > due);
+		take_a_turn(shared);
+	}
+	return NULL;
+}
+
+PAIR(a_second_thread_can_break_into_a_long_run_of_the_first, .both_apis = true)
+{
+	struct shared_qp shared = { .end = CONNECTED() };
+
+	if (responder)
+		return;
+	pthread_t visitor = start_thread(visit_between_bursts, &shared);
+	while (shared.visits < VISITS)
+		take_a_turn(&shared);
+	join_thread(visitor);
+	EQUAL(shared.sum, (uint64_t)shared.posted * (shared.posted + 1) / 2);
+	stays_empty(shared.end->cq);
+}

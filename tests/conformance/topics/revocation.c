@@ -257,6 +257,82 @@ PAIR(deregistration_does_not_wait_for_a_dead_writer, .processes = true)
 	deregister_under_a_stopped_writer(kill_peer);
 }
 
+/* A queue that has used one key so often takes the cheapest way to it. */
+enum { BUSY = 1000 };
+
+struct stream {
+	struct end *end;
+	struct ibv_sge sge;
+	atomic_int count;
+	enum ibv_wc_status status;
+};
+
+static void *send_until_refused(void *stream)
+{
+	for (struct stream *s = stream; s->status == IBV_WC_SUCCESS; s->count++) {
+		POST(s->end, IBV_WR_SEND, .sges = &s->sge, .num_sge = 1);
+		s->status = next_completion(s->end->cq).status;
+	}
+	return NULL;
+}
+
+static void *receive_until_refused(void *stream)
+{
+	struct stream *s = stream;
+
+	for (int i = 0; i < 32; i++)
+		OK(try_receive(s->end, 0, &s->sge, 1));
+	for (; s->status == IBV_WC_SUCCESS; s->count++) {
+		OK(try_receive(s->end, 0, &s->sge, 1));
+		s->status = next_completion(s->end->cq).status;
+	}
+	return NULL;
+}
+
+/* The thread would crash on the page, if it still had leave to use it. */
+static void take_the_buffer_from(struct end *e, void *(*work)(void *))
+{
+	struct stream s = { .end = e, .sge = part(e->mr, 0, 64) };
+	pthread_t thread = start_thread(work, &s);
+
+	UNTIL(s.count > BUSY);
+	deregister(e);
+	OK(mprotect(e->buf, 64, PROT_NONE));
+	join_thread(thread);
+	EQUAL(s.status, IBV_WC_LOC_PROT_ERR);
+	tell(0);
+}
+
+PAIR(deregistration_stops_another_threads_sends)
+{
+	struct end *e = CONNECTED();
+	struct ibv_wc wc;
+
+	if (requester) {
+		take_the_buffer_from(e, send_until_refused);
+		return;
+	}
+	for (int i = 0; i < 32; i++)
+		receive(e, 0, 0, 64);
+	while (!peer_has_spoken()) {
+		receive(e, 0, 0, 64);
+		UNTIL(ibv_poll_cq(e->cq, 1, &wc) || peer_has_spoken());
+	}
+	hear();
+}
+
+PAIR(deregistration_stops_another_threads_receives)
+{
+	struct end *e = CONNECTED();
+
+	if (requester) {
+		flood(e, OP(IBV_WR_SEND, .length = 64));
+	} else {
+		take_the_buffer_from(e, receive_until_refused);
+		meet();
+	}
+}
+
 /* Programs free their buffers before their QPs once traffic has stopped, polled or not. */
 PAIR(a_teardown_writes_no_unpolled_message)
 {
