@@ -19,7 +19,7 @@ pub enum Ud {}
 
 /// [`Rc`], [`Uc`] or [`Ud`].
 #[expect(private_bounds, reason = "it seals the trait")]
-pub trait Transport: Kind + Copy + fmt::Debug + Send + Sync + 'static {}
+pub trait Transport: Kind + Copy + fmt::Debug + Send + Sync + Unpin + 'static {}
 
 /// [`Rc`] or [`Uc`].
 pub trait Connected: Transport {}

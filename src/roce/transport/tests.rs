@@ -261,7 +261,7 @@ fn a_nearly_full_window_waits_for_room_for_a_batch() {
     assert_eq!(sim.client.outbox.len(), 25);
     sim.run();
     assert_eq!(sim.requests, 26);
-    assert_eq!(sim.client.completions, [Ok(()), Ok(())]);
+    assert!(matches!(sim.client.completions[..], [Ok(_), Ok(_)]));
 }
 
 #[test]
