@@ -239,8 +239,9 @@ impl Requester {
             Mode::Waiting(_) | Mode::Failed => return Ok(()),
         };
         let mut burst = 0;
-        self.paused_until = None;
-        let is_open = (self.window).has_room_for_batch(self.cursor.next - self.unacknowledged);
+        // A batch that was paused must go on, since it may not have asked for an acknowledgement yet.
+        let is_open = self.paused_until.take().is_some()
+            || (self.window).has_room_for_batch(self.cursor.next - self.unacknowledged);
         let mut unfinished = None;
         while is_open
             && let Some(request) = (unfinished.take()).or_else(|| queue.request(self.cursor.index))

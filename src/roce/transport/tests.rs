@@ -223,6 +223,24 @@ fn a_paced_sender_does_not_fill_the_buffer_of_a_receiver_that_is_a_millisecond_l
 }
 
 #[test]
+fn a_pause_in_a_nearly_full_window_causes_no_retransmission() {
+    for buffer_packets in 10..100 {
+        let mut sim = rc();
+        sim.post(send(2 * MTU), vec![1; 2 * MTU as usize]);
+        sim.weather.loss = 1.0;
+        sim.step();
+        sim.weather.loss = 0.0;
+        sim.run();
+
+        let before = sim.requests;
+        sim.client.pace = Some(Pace::new(sim.now, buffer_packets * (1024 + MTU as usize)));
+        sim.post(send(100 * MTU), vec![2; 100 * MTU as usize]);
+        sim.run();
+        assert_eq!(sim.requests - before, 100, "{buffer_packets}");
+    }
+}
+
+#[test]
 fn a_calm_network_sees_no_packet_twice_and_one_ack_for_a_batch() {
     let mut sim = rc();
     for _ in 0..10 {
