@@ -110,6 +110,7 @@ mod exhaustion {
             clients_run_out_of_ports;
         Host::local(), "::processes":
             without_memory_a_deep_queue_refuses_a_post_and_loses_none
+            without_memory_a_teardown_keeps_unpolled_messages
             without_descriptors_no_peer_is_added
             without_address_space_no_peer_is_added
             without_address_space_a_peer_that_has_grown_is_not_connected_again;

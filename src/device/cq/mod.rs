@@ -85,6 +85,7 @@ struct Kept {
 enum Parcels {
     Scatter,
     /// For a teardown, before which programs often free the buffers that they will never look at.
+    /// Those for which there is no memory are scattered after all.
     Park,
 }
 

@@ -121,9 +121,11 @@ impl Cq {
                     Some((qpn, _)) => completion.qpn = qpn,
                     None => completion.source = Qpn::default(),
                 }
-                match parcels {
-                    Parcels::Scatter => self.scatter(arrival.parcel, member, &mut completion),
-                    Parcels::Park => parked = Some(arrival.parcel.copy()),
+                if let Parcels::Park = parcels {
+                    parked = arrival.parcel.copy();
+                }
+                if parked.is_none() {
+                    self.scatter(arrival.parcel, member, &mut completion);
                 }
             }
             None => completion.status = Status::General,

@@ -162,6 +162,28 @@ PAIR(without_memory_nothing_is_made_and_traffic_goes_on, .processes = true)
 	peers_can_talk(CONNECTED());
 }
 
+PAIR(without_memory_a_teardown_keeps_unpolled_messages, .processes = true)
+{
+	enum { MESSAGES = 7, LENGTH = 64 * KiB };
+	struct end *e = CONNECTED(.size = MESSAGES * LENGTH), *doomed = END(.cq = e->cq);
+
+	for (int i = 0; responder && i < MESSAGES; i++)
+		receive(e, i, i * LENGTH, LENGTH);
+	meet();
+	for (int i = 0; requester && i < MESSAGES; i++) {
+		fill(e->buf, LENGTH, i);
+		DO(e, IBV_WR_SEND, .length = LENGTH);
+	}
+	meet();
+	void **hoarded = hoard();
+	OK(ibv_destroy_qp(doomed->qp));
+	relent(hoarded);
+	for (int i = 0; responder && i < MESSAGES; i++) {
+		succeeds(e->cq, i);
+		holds(e->buf + i * LENGTH, LENGTH, i);
+	}
+}
+
 /* Posts that wait for the peer's receives, and their completions, which nobody polls. */
 PAIR(without_memory_a_deep_queue_refuses_a_post_and_loses_none, .processes = true)
 {

@@ -131,11 +131,12 @@ impl Completions {
 pub struct Parcel<'a>(pub &'a [AtomicU64]);
 
 impl Parcel<'_> {
-    pub fn copy(self) -> Box<[AtomicU64]> {
-        self.0
-            .iter()
-            .map(|word| word.load(Relaxed).into())
-            .collect()
+    /// Nothing, if there is no memory for it.
+    pub fn copy(self) -> Option<Box<[AtomicU64]>> {
+        let mut words = Vec::new();
+        words.try_reserve_exact(self.0.len()).ok()?;
+        words.extend(self.0.iter().map(|word| AtomicU64::new(word.load(Relaxed))));
+        Some(words.into())
     }
 }
 
