@@ -68,7 +68,10 @@ impl Poster<'_> {
     /// Posts the request and carries it out whole, or does nothing.
     #[inline(always)]
     pub fn post_express(&mut self, request: &SendRequest, piece: Piece<'_>) -> Option<()> {
-        self.qp.run_express(&mut self.sends, request, piece)
+        (self.budget > 0).then_some(())?;
+        self.qp.run_express(&mut self.sends, request, piece)?;
+        self.budget -= i64::from(piece.len());
+        Some(())
     }
 
     #[inline]
