@@ -57,9 +57,10 @@ pub fn check_encoding(value: &str) -> Result<(), &'static str> {
     }
 }
 
-/// The lines with their numbers, whatever ends them.
+/// The lines with their numbers, whatever ends them. Files that were joined may each have had a mark.
 pub fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
-    (1..).zip(text.lines().flat_map(|line| line.split('\r')))
+    let lines = text.lines().flat_map(|line| line.split('\r'));
+    (1..).zip(lines.map(|line| line.trim_start_matches('\u{feff}')))
 }
 
 /// Refuses any version of a format but `ours`.
@@ -93,7 +94,7 @@ mod tests {
 
     #[test]
     fn text_reads_the_same_however_it_was_saved() {
-        let text = "\u{feff}é\r\n\nb\rc";
+        let text = "\u{feff}é\r\n\n\u{feff}b\rc";
         let wide = |order| Vec::from_iter(text.encode_utf16().flat_map::<[u8; 2], _>(order));
         let saved = [u16::to_le_bytes, u16::to_be_bytes].map(wide);
         for bytes in [text.as_bytes(), &saved[0], &saved[1]] {
