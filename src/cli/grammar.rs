@@ -36,6 +36,7 @@ and otherwise 125. With --require it stays, as COMMAND's parent.
 
 Example:
   softverbs run -- ib_send_lat -x 1 &
+  sleep 1
   softverbs run -- ib_send_lat -x 1 localhost")]
     Run(RunFlags),
     /// Print the variables that `run` would set, for a shell or a CI job

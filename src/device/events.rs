@@ -7,6 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::Device;
+use crate::model::text::one;
 use crate::model::{EventKind, Result};
 use crate::os::bell::Bell;
 use crate::os::{lock, log};
@@ -153,7 +154,8 @@ impl EventSource {
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         if state.events > 0 {
             let text = format!(
-                "destroying a {what} waits for {} unacknowledged events",
+                "destroying {} waits for {} unacknowledged events",
+                one(what),
                 state.events
             );
             let wait = || drop(self.acknowledged.wait_while(state, is_owed));

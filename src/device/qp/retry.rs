@@ -158,14 +158,9 @@ impl Qp {
             Refusal::Absent(absence) => Fault::RetryExceeded(absence),
             Refusal::NoReceive(_) | Refusal::Busy => Fault::RnrRetryExceeded,
         };
-        let text = format_args!(
-            "QP {}: a {} {} was lost: {fault}",
-            self.qpn,
-            self.qp_type,
-            work.request.operation.opcode()
-        );
-        let opcode = work.request.operation.opcode();
-        (self.facts().error).set(format_args!("a {opcode} was lost: {fault}"));
+        let (qpn, qp_type, opcode) = (self.qpn, self.qp_type, work.request.operation.opcode());
+        let text = format_args!("QP {qpn}: a {qp_type} {opcode} was lost: {fault}");
+        (self.facts().error).set(format_args!("a {qp_type} {opcode} was lost: {fault}"));
         let request = self.traced(sends, work);
         if !trace::emit(|| Event::Failed { request, fault }) {
             self.device
