@@ -11,7 +11,7 @@ CHECK_CASE(address_handle_without_grh, "error[bad-address]", "needs a GRH")
 {
 	open_device();
 	struct ibv_ah_attr to = here(!wrong);
-	MUST(!ibv_create_ah(pd, &to) == wrong); // @called
+	MUST((!ibv_create_ah(pd, &to)) == wrong); // @called
 }
 
 CHECK_CASE(send_in_init, "error[wrong-state]", "QP in INIT")

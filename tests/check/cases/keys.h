@@ -63,7 +63,7 @@ CHECK_CASE(region_past_its_mapping, "error[bad-memory]", "is not mapped")
 	open_device();
 	char *buf = pages(NULL, 2 * REGION);
 	MUST(!munmap(buf + REGION, REGION));
-	MUST(!ibv_reg_mr(pd, buf, REGION + wrong, ALL) == wrong); // @called
+	MUST((!ibv_reg_mr(pd, buf, REGION + wrong, ALL)) == wrong); // @called
 }
 
 CHECK_CASE(atomic_on_an_odd_address, "error[unaligned-atomic]", "is 4 bytes past one")

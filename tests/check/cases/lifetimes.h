@@ -128,7 +128,7 @@ CHECK_CASE(child_posts_to_its_parents_qp, "error[fork-hazard]", "uses an object 
 	if (!fork()) {
 		if (!wrong)
 			looped(IBV_QPT_RC);
-		_exit(!post_recv(&e, part(e.mr, 0, 8)) == wrong); // @posted
+		_exit((!post_recv(&e, part(e.mr, 0, 8))) == wrong); // @posted
 	}
 	MUST(wait(&status) > 0 && status == 0);
 }

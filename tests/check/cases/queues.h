@@ -166,7 +166,7 @@ CHECK_CASE(threads_share_a_qp, "note[contended-queue]", "take_turns")
 	pthread_t thread;
 	looped(IBV_QPT_RC);
 	sem_init(&turns[0], 0, 1), sem_init(&turns[1], 0, 0);
-	MUST(!pthread_create(&thread, NULL, take_turns, &thread));
+	MUST(!pthread_create(&thread, NULL, take_turns, turns));
 	take_turns(NULL);
 	MUST(!pthread_join(thread, NULL));
 }

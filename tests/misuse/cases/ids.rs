@@ -3,7 +3,7 @@
 use softverbs::*;
 
 fn take_the_one_for_the_other(completion: Completion, qp: &QueuePair) -> bool {
-    completion.id() == qp.id() //~ E0308
+    qp.id() == completion.id() //~ E0308
 }
 
 fn main() {}
