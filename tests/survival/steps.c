@@ -6,7 +6,7 @@
 #include <limits.h>
 #include <ucontext.h>
 
-enum { STOCK = 4, SLOT = 20 * KiB, MOST_VICTIMS = 2, STEADY = MOST_VICTIMS, TRAP_FLAG = 0x100, NEVER = INT_MAX };
+enum { STOCK = 4, SLOT = 132 * KiB, MOST_VICTIMS = 2, STEADY = MOST_VICTIMS, TRAP_FLAG = 0x100, NEVER = INT_MAX };
 
 /* What the responder must know of a round. */
 struct round {
@@ -61,11 +61,11 @@ static _Noreturn void be_a_victim(int number, struct round round)
 	self = &victims[number];
 	open_device();
 	unsigned long own = find_arena(0);
-	struct end *e = CONNECTED();
+	struct end *e = CONNECTED(.size = SLOT);
 	/* After this, the responder's arena is mapped. */
 	DO(e, IBV_WR_RDMA_WRITE);
 	if (round.is_first)
-		e = CONNECTED();
+		e = CONNECTED(.size = SLOT);
 	fill(e->buf, round.length, number);
 	find_arena(own);
 	OK(sigaction(SIGSEGV, &action, NULL) | sigaction(SIGTRAP, &action, NULL));
@@ -84,7 +84,7 @@ static void connect_steady(void)
 {
 	victims = mmap(NULL, MOST_VICTIMS * sizeof *victims, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	CHECK(victims != MAP_FAILED);
-	steady = CONNECTED();
+	steady = CONNECTED(.size = SLOT);
 	fill(steady->buf, SLOT, STEADY);
 }
 
@@ -246,7 +246,8 @@ static void finish(int kills)
 
 static void kill_at_each_point(bool owner_repairs)
 {
-	/* In the completion's entry, beside it, and straight into the buffer. */
+	/* In the completion's entry, beside it, and straight into the buffer. A long message that rides
+	 * beside it would make a step of each byte. */
 	static const struct round rounds[] = {
 		{ 1, 8, false }, { 1, 100, false }, { 1, 8, true }, { 1, 100, true }, { 1, SLOT, false },
 	};
