@@ -38,23 +38,28 @@ fn shell(host: &Host, line: &str) -> Command {
 #[test]
 fn the_readmes_commands_succeed() {
     let host = Host::isolated();
-    let (mut servers, mut count) = (Vec::new(), 0);
-    for line in blocks("sh").concat() {
-        let command = line.split(" #").next().unwrap().trim_end();
-        // We are `cargo xtask test`, and wait for a server more surely than `sleep` does.
-        if command.starts_with("cargo ") || command.starts_with("sleep ") {
-            continue;
+    let mut count = 0;
+    for block in blocks("sh") {
+        let mut servers = Vec::new();
+        for line in block {
+            let command = line.split(" #").next().unwrap().trim_end();
+            // We are `cargo xtask test`, and wait for a server more surely than `sleep` does.
+            if command.starts_with("cargo ") || command.starts_with("sleep ") {
+                continue;
+            }
+            count += 1;
+            if let Some(server) = command.strip_suffix('&') {
+                servers.push(shell(&host, server).start());
+                servers.iter().for_each(Process::wait_until_listening);
+            } else {
+                shell(&host, command).succeeds();
+            }
         }
-        count += 1;
-        if let Some(server) = command.strip_suffix('&') {
-            servers.push(shell(&host, server).start());
-            servers.iter().for_each(Process::wait_until_listening);
-        } else {
-            shell(&host, command).succeeds();
-            servers.drain(..).for_each(|server| _ = server.succeeds());
+        for server in servers {
+            server.succeeds();
         }
     }
-    assert!(count >= 2 && servers.is_empty());
+    assert!(count >= 2);
 }
 
 /// Addresses, keys, QP numbers and process ids differ from run to run.
