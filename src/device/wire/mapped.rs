@@ -31,8 +31,18 @@ impl Host<'_> {
         wanted: &KeyUse,
         part: Range<u32>,
     ) -> Result<(), KeyFault> {
-        let (true, Ok(Backing::Pages(start))) = (self.memory.is_own(), self.check_key(wanted))
-        else {
+        if !self.memory.is_own() {
+            return Ok(());
+        }
+        // A look may fault a page in, so a deregistration must wait for it. Only our own threads can
+        // hold the pins that we need.
+        let _pin = loop {
+            match self.pin(wanted.key.id()) {
+                Ok(pin) => break pin,
+                Err(_) => std::thread::yield_now(),
+            }
+        };
+        let Ok(Backing::Pages(start)) = self.check_key(wanted) else {
             return Ok(());
         };
         let write = !(wanted.needs - Access::REMOTE_READ).is_empty();
