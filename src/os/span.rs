@@ -6,6 +6,9 @@ use std::arch::asm;
 use std::marker::PhantomData;
 use std::sync::atomic::AtomicU64;
 
+/// Up to this length, the latency of memory outweighs what [`Source::hand_over`] gains by it.
+const CACHED: usize = 8 << 10;
+
 /// One range, laid out as `struct iovec`. `W` says whether it may be written.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -149,6 +152,28 @@ impl Source<'_> {
             at = at.wrapping_add(from.len);
         }
     }
+
+    /// As [`Source::copy_to`], for a place that only another core will read.
+    ///
+    /// That core has the place in its cache from the last time. Where cores share no cache, taking
+    /// each line from it and giving it back is several times slower than the way through memory.
+    #[inline(always)]
+    pub fn hand_over(self, to: Span<'_, true>) {
+        match self.len.min(to.len) {
+            ..=CACHED => self.copy_to(to),
+            _ => self.stream_to(to),
+        }
+    }
+
+    #[inline(never)]
+    fn stream_to(self, to: Span<'_, true>) {
+        let mut at = to.base;
+        for from in self.split(to.len).0.spans() {
+            // SAFETY: both are valid spans, and `split` keeps the total within `to`.
+            unsafe { stream(from.base, at, from.len) };
+            at = at.wrapping_add(from.len);
+        }
+    }
 }
 
 impl Sink<'_> {
@@ -197,6 +222,43 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         }
     }
 }
+
+/// Copies past the caches. Later stores are still seen later.
+///
+/// # Safety
+/// As for [`copy`], and the ranges do not overlap.
+#[cfg(target_arch = "x86_64")]
+unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+    const LINE: usize = 64;
+    let head = len.min(to.addr().wrapping_neg() % LINE);
+    let tail = len - (len - head) % LINE;
+    // SAFETY: the caller's promise. The loop stores whole, aligned lines from `head` to `tail`.
+    unsafe {
+        copy(from, to, head);
+        copy(from.add(tail), to.add(tail), len - tail);
+        if head < tail {
+            asm!(
+                "2:",
+                ".irp at, 0, 16, 32, 48",
+                "movdqu {bytes}, [{from} + {offset} + \\at]",
+                "movntdq [{to} + {offset} + \\at], {bytes}",
+                ".endr",
+                "add {offset}, 64",
+                "jnz 2b",
+                "sfence",
+                from = in(reg) from.add(tail),
+                to = in(reg) to.add(tail),
+                offset = inout(reg) head.wrapping_sub(tail) => _,
+                bytes = out(xmm_reg) _,
+                options(nostack),
+            );
+        }
+    }
+}
+
+// These cores notice a long copy, and stream it by themselves.
+#[cfg(target_arch = "aarch64")]
+use copy as stream;
 
 /// # Safety
 /// Eight bytes are readable.
@@ -254,6 +316,20 @@ mod tests {
         let (_, rest) = Source::new(&spans).split(2);
         rest.split(10).0.copy_to(Span::from(&mut copied[..]));
         assert_eq!(&copied, b"atter-gath..");
+    }
+
+    #[test]
+    fn a_long_run_is_handed_over_whole_at_any_alignment() {
+        let bytes: Vec<u8> = (0..CACHED + 200).map(|at| (at % 251) as u8).collect();
+        for (start, cut) in (0..70).flat_map(|start| [1, 63, 130].map(|cut| (start, cut))) {
+            let spans = [&bytes[..cut], &bytes[cut..]].map(Span::from);
+            let mut place = vec![0xff; bytes.len() + 70];
+            let room = start..start + bytes.len() - cut;
+            Source::new(&spans).hand_over(Span::from(&mut place[room.clone()]));
+            assert_eq!(place[room.clone()], bytes[..room.len()]);
+            place.drain(room);
+            assert!(place.iter().all(|byte| *byte == 0xff));
+        }
     }
 
     #[test]

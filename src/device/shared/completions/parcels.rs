@@ -73,7 +73,7 @@ impl Completions {
             let (header, data, rest) = split_piece(words, piece.length).ok_or(Fault::Damaged)?;
             let (these, later) = bytes.split(piece.length as usize);
             store_sge(header, piece);
-            these.copy_to(Span::of_words(data));
+            these.hand_over(Span::of_words(data));
             (words, bytes) = (rest, later);
         }
         Ok(Some(marker))
