@@ -177,13 +177,22 @@ static struct ibv_qp *new_qp(enum ibv_qp_type type, bool shares)
 	return qp;
 }
 
-/* It waits for ever for an answer, since its peer may be stopped. */
-static void bring_up(struct ibv_qp *qp, uint32_t peer, int rnr_retry)
+/* A new process may get a dead one's QP numbers, and on the wire only the PSN tells its packets from those
+ * that are still sent to the dead one. So connections begin far apart, and some just before the wrap. */
+static uint32_t first_psn(uint32_t serial)
 {
+	return ((serial << 14) - 16) & 0xffffff;
+}
+
+/* It waits for ever for an answer, since its peer may be stopped. */
+static void bring_up(struct end *e, uint32_t peer, int rnr_retry)
+{
+	struct ibv_qp *qp = e->qp;
 	bool rc = qp->qp_type == IBV_QPT_RC;
 	struct ibv_qp_attr attr = {
 		.qp_state = IBV_QPS_RTR, .ah_attr = route, .path_mtu = IBV_MTU_4096, .dest_qp_num = peer,
-		.rq_psn = 0xfffff0, .sq_psn = 0xfffff0, .max_dest_rd_atomic = WINDOW, .max_rd_atomic = WINDOW,
+		.rq_psn = first_psn(e->partner), .sq_psn = first_psn(e->serial),
+		.max_dest_rd_atomic = WINDOW, .max_rd_atomic = WINDOW,
 		.min_rnr_timer = 10, .rnr_retry = rnr_retry, .retry_cnt = 7,
 	};
 	int receiving = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
@@ -463,8 +472,9 @@ static bool tend(int other)
 	if (!e->qp)
 		open_end(e);
 	if (!e->partner && theirs && card(theirs)->partner == (side < other ? 0 : e->serial)) {
-		bring_up(e->qp, card(theirs)->qpn, 7);
-		card(e->serial)->partner = e->partner = theirs;
+		e->partner = theirs;
+		bring_up(e, card(theirs)->qpn, 7);
+		card(e->serial)->partner = theirs;
 		tally(CONNECTIONS, 1);
 	}
 	return e->partner && card(e->partner)->partner == e->serial;
@@ -557,7 +567,7 @@ static void open_shop(void)
 	ah = MADE(ibv_create_ah(pd, &route));
 	datagram = stock[STOCK];
 	datagrams.qp = new_qp(IBV_QPT_UD, true);
-	bring_up(datagrams.qp, 0, 0);
+	bring_up(&datagrams, 0, 0);
 	seat->datagram_qpn = datagrams.qp->qp_num;
 }
 
@@ -569,7 +579,7 @@ static void audit(void)
 	for (int i = 0; i < 2; i++)
 		auditors[i].qp = new_qp(IBV_QPT_RC, true);
 	for (int i = 0; i < 2; i++)
-		bring_up(auditors[i].qp, auditors[!i].qp->qp_num, 0);
+		bring_up(&auditors[i], auditors[!i].qp->qp_num, 0);
 	for (uint32_t i = 0; i <= STOCK; i++) {
 		post(&auditors[0], (struct ibv_send_wr){ .opcode = IBV_WR_SEND_WITH_IMM, .imm_data = i }, (struct ibv_sge){ 0 });
 		UNTIL(serve() && auditors[0].completed > i);
