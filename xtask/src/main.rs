@@ -50,7 +50,7 @@ enum Task {
     },
     /// Build a tarball and a .deb for x86-64 and for aarch64, against an old glibc
     Dist(dist::Options),
-    /// Build for aarch64 with the oldest Rust, and run the tests that can run under qemu-user
+    /// Build for aarch64 with the oldest Rust, and run tests under qemu
     Aarch64(aarch64::Options),
 }
 

@@ -18,11 +18,14 @@ const fn package(name: &'static str, provides: &'static str) -> Package {
     Package { name, provides }
 }
 
+const CPIO: Package = package("cpio", "cpio");
 const IBVERBS_UTILS: Package = package("ibverbs-utils", "ibv_rc_pingpong");
+const KMOD: Package = package("kmod", "depmod");
 const LIBIBVERBS_DEV: Package = package("libibverbs-dev", "/usr/include/infiniband/verbs.h");
 const LIBRDMACM_DEV: Package = package("librdmacm-dev", "/usr/include/rdma/rdma_cma.h");
 const PERFTEST: Package = package("perftest", "ib_send_lat");
 const UCX_UTILS: Package = package("ucx-utils", "ucx_perftest");
+const XZ_UTILS: Package = package("xz-utils", "xz");
 
 pub const DEMO: &[Package] = &[IBVERBS_UTILS, LIBIBVERBS_DEV, PERFTEST];
 pub const BENCH: &[Package] = &[
@@ -35,20 +38,26 @@ pub const BENCH: &[Package] = &[
 pub const INTEROP: &[Package] = &[
     IBVERBS_UTILS,
     PERFTEST,
+    CPIO,
+    KMOD,
+    XZ_UTILS,
     package("busybox-static", "busybox"),
-    package("cpio", "cpio"),
     package("ibverbs-providers", "/etc/libibverbs.d/rxe.driver"),
     package("iproute2", "rdma"),
-    package("kmod", "depmod"),
     package("qemu-system-x86", "qemu-system-x86_64"),
     package("rdmacm-utils", "rping"),
-    package("xz-utils", "xz"),
 ];
 pub const DIST: &[Package] = &[package("dpkg", "dpkg-deb"), package("git", "git")];
 pub const AARCH64: &[Package] = &[
     package("gcc-aarch64-linux-gnu", "aarch64-linux-gnu-gcc"),
     package("libc6-dev-arm64-cross", "/usr/aarch64-linux-gnu/lib/crt1.o"),
     package("qemu-user-static", "/usr/lib/binfmt.d/qemu-aarch64.conf"),
+];
+pub const AARCH64_MACHINE: &[Package] = &[
+    CPIO,
+    KMOD,
+    XZ_UTILS,
+    package("qemu-system-arm", "qemu-system-aarch64"),
 ];
 pub const COMPAT: &[Package] = &[package("iproute2", "ip"), package("python3-pip", "pip3")];
 pub const TEST: &[Package] = &[
@@ -99,8 +108,8 @@ pub fn install(packages: &[Package]) -> Result<()> {
     .with_context(|| format!("install these Debian packages, or their like: {names}"))
 }
 
-/// Unpacks a package of another architecture in `directory`. The system's lists stay as they are.
-pub fn unpack_foreign(name: &str, architecture: &str, directory: &Path) -> Result<()> {
+/// Unpacks packages of another architecture in `directory`. The system's lists stay as they are.
+pub fn unpack_foreign(patterns: &[&str], architecture: &str, directory: &Path) -> Result<()> {
     let state = tempfile::tempdir()?;
     fs::create_dir(state.path().join("partial"))?;
     let settings = [
@@ -111,18 +120,18 @@ pub fn unpack_foreign(name: &str, architecture: &str, directory: &Path) -> Resul
         format!("Dir::State::Lists={}", state.path().display()),
         "Dir::State::Status=/dev/null".into(),
     ];
-    for action in [&["update"][..], &["download", name]] {
+    for action in [vec!["update"], [&["download"], patterns].concat()] {
         let mut apt_get = Command::new("apt-get");
         apt_get.args(settings.iter().flat_map(|setting| ["-o", setting]));
         run(apt_get.arg("-qq").args(action).current_dir(&state))?;
     }
-    let mut files = fs::read_dir(&state)?.flatten().map(|entry| entry.path());
-    let deb = files.find(|file| file.extension().is_some_and(|extension| extension == "deb"));
-    let mut dpkg = Command::new("dpkg-deb");
-    run(dpkg
-        .arg("-x")
-        .arg(deb.context("no download")?)
-        .arg(directory))
+    for file in fs::read_dir(&state)? {
+        let file = file?.path();
+        if file.extension().is_some_and(|extension| extension == "deb") {
+            run(Command::new("dpkg-deb").arg("-x").arg(file).arg(directory))?;
+        }
+    }
+    Ok(())
 }
 
 fn exists(program_or_path: &str) -> bool {

@@ -166,7 +166,7 @@ impl User {
         let softverbs = self.untar(tarball, "aarch64")?.join("bin/softverbs");
         let emulate = self.receive(Path::new(aarch64::EMULATE))?;
         let debian = self.path("given/arm64");
-        packages::unpack_foreign("ibverbs-utils", Arch::AARCH64.debian, &debian)?;
+        packages::unpack_foreign(&["ibverbs-utils"], Arch::AARCH64.debian, &debian)?;
         ping_pong(|| {
             let mut command = self.command(&emulate);
             command.arg(&softverbs).args(RUN);
