@@ -54,11 +54,21 @@ static void *look_up(void **next, const char *name)
 	return found;
 }
 
-#define NEXT(name) ({ static void *next; (__typeof__(name) *)look_up(&next, #name); })
+static struct { void *free, *madvise, *malloc_trim, *mmap, *mremap, *munmap, *realloc; } hidden;
+
+#define NEXT(name) ((__typeof__(name) *)look_up(&hidden.name, #name))
 #define CALL_NEXT(name, ...) ({ \
 	__typeof__(name) *next_##name = NEXT(name); \
 	next_##name ? next_##name(__VA_ARGS__) : (__typeof__(name(__VA_ARGS__)))syscall(SYS_##name, __VA_ARGS__); \
 })
+
+/* A later look-up would clear the program's `dlerror`, or free its message while that is being made.
+ * Another library's constructor may still come first. */
+__attribute__((constructor)) static void look_up_all(void)
+{
+	(void)NEXT(free), (void)NEXT(realloc), (void)NEXT(malloc_trim);
+	(void)NEXT(mmap), (void)NEXT(mremap), (void)NEXT(munmap), (void)NEXT(madvise);
+}
 
 /* What must be known before a call that may take pages away. */
 struct before {

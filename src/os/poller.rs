@@ -1,13 +1,13 @@
 //! Sleeping until a descriptor changes or a time comes.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::{self, Event, EventData, EventFlags};
+use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-use super::{Doing, Fd, thread};
+use super::{Doing, Fd, last_errno, thread};
 use crate::model::Result;
 
 const ALARM: u64 = u64::MAX;
@@ -58,26 +58,39 @@ impl Poller {
 
     /// The keys of the descriptors that changed. Sleeps for one, or for the alarm.
     pub fn wait(&self) -> Result<Vec<u64>> {
-        const BATCH: usize = 64;
+        let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];
         let mut keys = Vec::new();
-        let mut timeout = None;
+        let mut timeout = -1;
         loop {
-            let mut events = [const { std::mem::MaybeUninit::<Event>::uninit() }; BATCH];
-            let ready = match thread::idle(|| epoll::wait(&self.set, &mut events, timeout.as_ref()))
-            {
+            let ready = match thread::idle(|| self.collect(&mut events, timeout)) {
                 Err(Errno::INTR) => continue,
-                other => other.doing("wait for events")?.0,
+                other => other.doing("wait for events")?,
             };
-            keys.extend(
-                ready
-                    .iter()
-                    .map(|event| event.data.u64())
-                    .filter(|key| *key != ALARM),
-            );
-            if ready.len() < BATCH {
+            let found = events[..ready].iter().map(|event| event.u64);
+            keys.extend(found.filter(|key| *key != ALARM));
+            if ready < events.len() {
                 return Ok(keys);
             }
-            timeout = Some(Timespec::default());
+            timeout = 0;
         }
+    }
+
+    /// `epoll_pwait`. rustix leaves its last argument undefined, which valgrind reports.
+    fn collect(&self, events: &mut [libc::epoll_event], timeout: isize) -> Result<usize, Errno> {
+        let (set, no_mask) = (self.set.as_fd().as_raw_fd() as isize, 0usize);
+        let (room, len) = (events.as_mut_ptr(), events.len());
+        // SAFETY: the kernel writes at most `len` events.
+        let ready = unsafe {
+            libc::syscall(
+                libc::SYS_epoll_pwait,
+                set,
+                room,
+                len,
+                timeout,
+                no_mask,
+                0usize,
+            )
+        };
+        usize::try_from(ready).map_err(|_| last_errno())
     }
 }

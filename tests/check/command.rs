@@ -181,6 +181,11 @@ tests! {
         assert_ends(&command.finish(), FOUND_ERRORS, "memory that was unmapped");
     }
 
+    fn the_hooks_leave_the_loaders_error_to_the_program(host) {
+        let program = compile("check-loader", &["tests/check/loader.c"]);
+        assert_ends(&check(host, &[], program).finish(), 0, "/no/such/library.so: cannot open");
+    }
+
     fn an_unchecked_peer_leaves_the_finding_to_the_checked_end(host) {
         for (case, title) in [
             ("receive_one_byte_short", "error[receive-too-small]"),

@@ -145,7 +145,9 @@ static void *find_next(const char *name)
 		for (int i = 0; libc && !next && i < 3; i++)
 			next = dlvsym(libc, name, first_versions[i]);
 	}
-	dlerror(); /* Our misses are not for the program to find. */
+	/* Our misses are not for the program to find, and a hit clears them. `dlerror` would too, but it
+	 * allocates, and corrupts the heap if the program's wrapper of `realloc` then calls `dlsym`. */
+	(void)!dlsym(RTLD_DEFAULT, "getpid");
 	errno = saved;
 	return next;
 }
