@@ -258,6 +258,8 @@ CASE(lock_holder_stopped, .sides = 3, .processes = true)
 	struct end *e = connected((struct shape){});
 	meet();
 	if (side == 2) {
+		/* Until the peers have met, a send is left to the device's thread, which takes no signal. */
+		DO(e, IBV_WR_RDMA_WRITE, .length = 8);
 		signal(SIGSEGV, stop_here);
 		OK(mprotect(e->buf, 4096, PROT_NONE));
 	}

@@ -181,6 +181,7 @@ PAIR(an_infiniband_datagram_names_its_lid_and_has_no_grh, INFINIBAND)
 	meet();
 	if (requester) {
 		DO(e, IBV_WR_SEND, .length = 8);
+		meet(); /* or the answer's completion may come before the send's */
 		succeeds(e->cq, 1);
 	} else {
 		struct ibv_wc wc = succeeds(e->cq, 1);
@@ -188,6 +189,7 @@ PAIR(an_infiniband_datagram_names_its_lid_and_has_no_grh, INFINIBAND)
 		EQUAL(wc.wc_flags & IBV_WC_GRH, 0);
 		EQUAL(wc.slid, e->peer.lid);
 		e->ah = MADE(ibv_create_ah_from_wc(pd, &wc, (struct ibv_grh *)(e->buf + 1000), 1));
+		meet();
 		DO(e, IBV_WR_SEND, .length = 8);
 	}
 }
