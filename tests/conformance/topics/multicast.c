@@ -84,11 +84,15 @@ PAIR(membership_starts_and_ends_with_the_call)
 		meet();
 		if (requester)
 			send_to(e, 1, round);
+		meet();
+		if (requester)
+			continue;
+		is_given(witness, round, round);
+		if (round == 2)
+			is_given(e, 1, 2);
 		else
-			is_given(witness, round, round);
+			stays_empty(e->cq); /* The members get their copies one after another. */
 	}
-	if (responder)
-		is_given(e, 1, 2);
 	stays_empty(e->cq);
 }
 
