@@ -76,6 +76,8 @@ struct Link {
     connection: Option<Watched<Connection>>,
     /// Its own call, if that crossed ours and lost.
     crossed: Option<Watched<Connection>>,
+    /// Whether `connection` is our call, and the hello that answers it is still to come.
+    awaits_hello: bool,
     /// What the socket has not taken yet. For this process itself, what the engine has not.
     outbox: VecDeque<(Message, Option<Arc<Arena>>)>,
     backoff: Backoff,
@@ -90,6 +92,7 @@ impl Peer {
         let link = Link {
             connection: None,
             crossed: None,
+            awaits_hello: false,
             outbox: VecDeque::new(),
             backoff: Backoff::default(),
             alarm: Alarm::default(),
@@ -245,7 +248,9 @@ impl Peer {
             .map(|connection| device.engine.watch(connection, self.this.clone()))
         {
             Ok(Ok(connection)) => {
-                self.open(device, &mut lock(&self.link), connection);
+                let link = &mut *lock(&self.link);
+                link.awaits_hello = true;
+                self.open(device, link, connection);
                 return true;
             }
             Err(Errno::CONNREFUSED) => None,
@@ -270,6 +275,7 @@ impl Peer {
         if link.connection.is_some() && device.block() < self.block {
             link.crossed = Some(connection);
         } else {
+            link.awaits_hello = false;
             self.open(device, link, connection);
         }
         // More may have come with the hello.
@@ -342,6 +348,7 @@ impl Peer {
             let why = match received {
                 Ok((Some(Message::Hello(hello)), files)) => {
                     let pid = link.connection.as_ref()?.pid();
+                    link.awaits_hello = false;
                     self.greeted(device, &mut link, pid, hello, files);
                     drop(link);
                     // If our calls crossed, its own is complete by now, and must be read first.
@@ -361,6 +368,11 @@ impl Peer {
                 Ok((Some(message), files)) => return Some((message, files)),
                 Ok((None, _)) => Some(OTHER_VERSION),
                 Err(Errno::AGAIN) => return None,
+                // Its own call has brought the descriptors that this hello repeats.
+                Err(Errno::MFILE) if link.awaits_hello && self.reach.get().is_some() => {
+                    link.awaits_hello = false;
+                    continue;
+                }
                 Err(Errno::MFILE) => Some("cannot be mapped: this process is out of descriptors"),
                 Err(_) => None,
             };

@@ -70,6 +70,14 @@ static void works(void)
 	carries_a_send(a, b);
 }
 
+/* A process pays for a peer when that answers, which may be after RTR. A request waits for it. */
+static struct end *acquainted(struct end *e)
+{
+	DO(e, IBV_WR_RDMA_WRITE);
+	meet();
+	return e;
+}
+
 static struct ibv_qp *try_qp(struct ibv_cq *cq)
 {
 	return ibv_create_qp(pd, &(struct ibv_qp_init_attr){
@@ -146,7 +154,7 @@ SOLO(malloc_may_begin_to_fail_at_any_point, .unopened = true)
 
 PAIR(without_memory_nothing_is_made_and_traffic_goes_on, .processes = true)
 {
-	struct end *e = CONNECTED(), *doomed = END();
+	struct end *e = acquainted(CONNECTED()), *doomed = END();
 	struct ibv_ah_attr route = route_to(e->peer);
 	void **hoarded = hoard();
 
@@ -165,7 +173,7 @@ PAIR(without_memory_nothing_is_made_and_traffic_goes_on, .processes = true)
 PAIR(without_memory_a_teardown_keeps_unpolled_messages, .processes = true)
 {
 	enum { MESSAGES = 7, LENGTH = 64 * KiB };
-	struct end *e = CONNECTED(.size = MESSAGES * LENGTH), *doomed = END(.cq = e->cq);
+	struct end *e = acquainted(CONNECTED(.size = MESSAGES * LENGTH)), *doomed = END(.cq = e->cq);
 
 	for (int i = 0; responder && i < MESSAGES; i++)
 		receive(e, i, i * LENGTH, LENGTH);
@@ -230,14 +238,10 @@ SOLO(without_memory_a_deep_cq_overruns)
 static void cannot_afford_a_peer(void (*squeeze)(struct end *), int resource, int code)
 {
 	if (requester) {
-		struct end *e = CONNECTED();
-		peers_can_talk(e);
-		if (side == 1)
-			peers_can_talk(e);
+		peers_can_talk(side == 1 ? acquainted(CONNECTED()) : CONNECTED());
 		return;
 	}
-	struct end *old = CONNECTED(), *new = END();
-	peers_can_talk(old);
+	struct end *old = acquainted(CONNECTED()), *new = END();
 	peer = 2;
 	struct card card = card_of(new);
 	hear_bytes(&new->peer, sizeof card);
@@ -288,10 +292,9 @@ CASE(without_address_space_no_peer_is_added, .sides = 3, .processes = true)
 
 PAIR(without_address_space_a_peer_that_has_grown_is_not_connected_again, .processes = true)
 {
-	struct end *old = CONNECTED();
-
-	peers_can_talk(old);
+	struct end *old = acquainted(CONNECTED());
 	struct end *new = END(.cq = new_cq(responder ? 16 : 1 << 20));
+
 	introduce(new);
 	move(new, IBV_QPS_INIT);
 	if (responder) {
