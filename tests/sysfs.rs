@@ -49,6 +49,15 @@ fn libc_finds_the_device_however_the_program_was_built() {
 }
 
 #[test]
+fn the_hooks_start_without_dlerror_and_leave_it_nothing_to_say() {
+    let program = compile("sysfs-loader", &["tests/sysfs/loader.c", "-rdynamic"]);
+    assert_eq!(
+        output(&mut Host::local().run(program)),
+        "0 calls, no error\n"
+    );
+}
+
+#[test]
 fn sysfs_says_what_the_verbs_say() {
     let (host, program) = (
         Host::local(),

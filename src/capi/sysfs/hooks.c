@@ -134,8 +134,12 @@ static void *find_next(const char *name)
 	int saved = errno;
 	void *next = dlsym(RTLD_NEXT, name);
 
+	if (next && strcmp(name, "realpath")) {
+		errno = saved;
+		return next;
+	}
 	/* Before glibc 2.36 that finds the oldest version, and the oldest `realpath` cannot allocate. */
-	if (next && !strcmp(name, "realpath") && next == dlvsym(RTLD_NEXT, name, "GLIBC_2.2.5"))
+	if (next && next == dlvsym(RTLD_NEXT, name, "GLIBC_2.2.5"))
 		next = dlvsym(RTLD_NEXT, name, "GLIBC_2.3") ?: next;
 	if (!next) {
 		/* libc comes before us if we were not preloaded. */
