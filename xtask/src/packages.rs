@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::tools::run;
 
@@ -125,12 +125,18 @@ pub fn unpack_foreign(patterns: &[&str], architecture: &str, directory: &Path) -
         apt_get.args(settings.iter().flat_map(|setting| ["-o", setting]));
         run(apt_get.arg("-qq").args(action).current_dir(&state))?;
     }
+    let mut unpacked = 0;
     for file in fs::read_dir(&state)? {
         let file = file?.path();
         if file.extension().is_some_and(|extension| extension == "deb") {
             run(Command::new("dpkg-deb").arg("-x").arg(file).arg(directory))?;
+            unpacked += 1;
         }
     }
+    ensure!(
+        unpacked >= patterns.len(),
+        "apt-get found only {unpacked} {architecture} packages for {patterns:?}"
+    );
     Ok(())
 }
 
