@@ -20,7 +20,7 @@ const FULL_MEMBER: u16 = 0x8000;
 /// How many packets are checked before any is carried out. Their bytes stay in the cache meanwhile.
 const AT_ONCE: usize = 16;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     Socket,
     /// From another process that shares the port. It is not passed on again.
@@ -120,7 +120,7 @@ impl Arrivals<'_> {
         for run in packets.chunk_by(|a, b| is_response(a) == is_response(b)) {
             match is_response(&run[0]) {
                 true => connection.take_responses(run),
-                false => owes |= connection.take_requests(self.device, run),
+                false => owes |= connection.take_requests(self.device, self.origin, run),
             }
         }
         self.owing.extend(owes.then_some(connection));

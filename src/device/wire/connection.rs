@@ -5,9 +5,10 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use super::arrival::Origin;
 use super::endpoint::Endpoint;
 use super::inbound::Inbound;
-use super::{Path, Sender};
+use super::{Incident, Path, Sender};
 use crate::device::engine::Task;
 use crate::device::xrc::Seat;
 use crate::device::{Device, Qp};
@@ -50,6 +51,8 @@ struct State {
     /// Whether a request has come since the QP last sent one.
     is_spoken_to: bool,
     answers: u8,
+    /// The way that the last request came.
+    origin: Option<Origin>,
 }
 
 /// Keeps a QP on the wire until it is dropped.
@@ -87,6 +90,7 @@ impl Attachment {
                 message: Vec::new(),
                 is_spoken_to: false,
                 answers: 0,
+                origin: None,
             }),
         });
         lock(&device.wire.connections).insert(qpn, Arc::clone(&connection));
@@ -160,11 +164,25 @@ impl Connection {
     }
 
     /// Says whether an acknowledgement is left for [`Connection::settle`].
-    pub(super) fn take_requests(&self, device: &Device, packets: &[Packet<'_>]) -> bool {
+    pub(super) fn take_requests(
+        &self,
+        device: &Device,
+        origin: Origin,
+        packets: &[Packet<'_>],
+    ) -> bool {
         let state = &mut *lock(&self.state);
         let Some(responder) = &mut state.responder else {
             return false;
         };
+        // Forwarded and direct packets can pass each other, which must not reorder UC messages.
+        let is_other_way = state.origin.is_some_and(|last| last != origin);
+        let is_late = |packet: &&Packet| is_other_way && responder.is_overtaken(packet);
+        let (late, packets) = packets.split_at(packets.iter().take_while(is_late).count());
+        device.count(Incident::OutOfSequence, late.len() as u64);
+        if packets.is_empty() {
+            return false;
+        }
+        state.origin = Some(origin);
         let mut sender = Sender::new(device, &self.path);
         Inbound::new(device, self, &mut state.message, &mut sender).take_all(responder, packets);
         state.is_spoken_to = true;

@@ -220,6 +220,13 @@ impl Responder {
         verdict
     }
 
+    /// Whether `packet` is of an unreliable service, and older than the last that was taken. Such a
+    /// service trusts the network with the order, and would deliver it all the same.
+    pub fn is_overtaken(&self, packet: &Packet) -> bool {
+        !self.config.service.is_reliable()
+            && sequence_of(packet.header.psn, self.expected) < self.expected
+    }
+
     /// How far it has come.
     pub fn progress(&self) -> Progress {
         Progress {

@@ -412,6 +412,35 @@ fn feed(sim: &mut Sim, packets: &[(Operation, u32)]) -> Verdict {
 }
 
 #[test]
+fn only_an_older_packet_of_an_unreliable_service_is_overtaken() {
+    let only = Operation::Send {
+        first: true,
+        last: true,
+        notice: Notice::None,
+    };
+    for (service, expected) in [
+        (Service::Uc, [true, true, false, false]),
+        (Service::Rc, [false; 4]),
+    ] {
+        let packet = |offset| Packet {
+            header: Header::new(
+                service,
+                only,
+                Qpn::new(2),
+                Psn::new(FIRST_PSN.get() + offset),
+            ),
+            payload: &[],
+        };
+        let mut sim = Sim::new(service, config(), 0);
+        for offset in [0, 100] {
+            sim.responder.receive(&packet(offset), &mut sim.server);
+        }
+        let found = [0, 99, 101, 500].map(|offset| sim.responder.is_overtaken(&packet(offset)));
+        assert_eq!(found, expected);
+    }
+}
+
+#[test]
 fn a_broken_protocol_is_an_invalid_request() {
     use Violation::*;
     let send = |first, last| Operation::Send {
