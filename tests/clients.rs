@@ -6,7 +6,9 @@ mod common;
 
 use std::process::{Command, ExitCode};
 
-use common::{Host, Outcome, Process, Run, listens_on_cm, listens_on_tcp};
+use common::{
+    Host, Outcome, Process, Run, listens_on_cm, listens_on_tcp, rping_outlived_its_channel,
+};
 use libtest_mimic::{Arguments, Trial};
 
 /// The parts that run. A part that is not here needs features that the device lacks.
@@ -216,24 +218,29 @@ fn run_pair(part: &Part, adapter: &Adapter, hosts: &[Host], server: &str, client
             (part.is_ready)(&serving) || serving.has_exited()
         });
         let outcome = command(there, &client).finish();
-        if attempts_left > 0 && has_lost_perftests_race(&client, &outcome) {
+        let may_retry = |line, outcome| attempts_left > 0 && has_lost_its_own_race(line, outcome);
+        if may_retry(&client, &outcome) {
             continue;
         }
-        assert!(outcome.status.success(), "{outcome}");
         check_output(adapter, &client, &outcome);
-        return check_output(adapter, server, &serving.succeeds());
+        let served = serving.finish();
+        if !may_retry(server, &served) {
+            return check_output(adapter, server, &served);
+        }
     }
 }
 
 /// With `-R`, perftest's server listens for the second connection only after both ends have set out.
 /// If it is preempted there, the client is rightly told that nobody listens.
-fn has_lost_perftests_race(line: &str, outcome: &Outcome) -> bool {
+fn has_lost_its_own_race(line: &str, outcome: &Outcome) -> bool {
     let is_rejected = outcome.stderr.contains("RDMA_CM_EVENT_REJECTED; error: 8.");
     line.contains(" -R") && is_rejected && !outcome.status.success()
+        || line.starts_with("rping") && rping_outlived_its_channel(outcome)
 }
 
 /// These programs exit with 0 after some failures too.
 fn check_output(adapter: &Adapter, line: &str, outcome: &Outcome) {
+    assert!(outcome.status.success(), "{outcome}");
     assert!(!outcome.stdout.contains("invalid data"), "{outcome}");
     if line.starts_with("ibv_dev") {
         assert!(outcome.stdout.contains(adapter.device), "{outcome}");

@@ -89,16 +89,15 @@ unsafe fn context_of(argument: &dyn Any) -> Option<Arc<Context>> {
         ibv_qp,
         ibv_ah
     );
+    let channel = (argument.downcast_ref()).and_then(|channel| CmChannel::find(*channel).ok());
     // SAFETY: the caller's promise.
     let library = unsafe {
         if let Some(id) = argument.downcast_ref() {
             Some(&CmId::from_c(*id).ok()?.library)
-        } else if let Some(channel) = argument.downcast_ref() {
-            Some(&CmChannel::from_c(*channel).ok()?.library)
         } else if let Some(event) = argument.downcast_ref::<*mut rdma_cm_event>() {
             Some(&event.cast::<CmEvent>().as_ref()?.library)
         } else {
-            None
+            channel.as_ref().map(|channel| &channel.library)
         }
     };
     let context = (object.and_then(objects::context_of))

@@ -70,7 +70,7 @@ impl Private {
 /// `rdma_create_event_channel`, for the ids of `device`.
 pub fn create_event_channel(device: &Private) -> *mut rdma_event_channel {
     call::<OrNull<_>>("rdma_create_event_channel", || {
-        Ok(Box::into_raw(CmChannel::new(device.listed.cm()?)?).cast())
+        Ok(CmChannel::open(device.listed.cm()?)?.to_c())
     })
 }
 

@@ -198,8 +198,7 @@ pub fn find<T: Verbs>(pointer: *const T::Public) -> Result<Arc<Object<T>>> {
                 .try_lock()
                 .map_or(true, |old| old.entries.contains_key(&pointer.addr()))
         };
-        let is_inherited = std::iter::successors(process.parent, |process| process.parent).any(had);
-        return Err(if is_inherited {
+        return Err(if process.ancestors().any(had) {
             Error::Inherited
         } else {
             Error::NotLive(T::NAME)

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use super::cm::Channels;
 use super::listed::Listed;
 use super::objects::Registry;
 use crate::abi::ibv_device;
@@ -18,8 +19,9 @@ use crate::os::{Generation, inspect, lock, trace};
 
 pub struct Process {
     generation: Generation,
-    pub parent: Option<&'static Process>,
+    parent: Option<&'static Process>,
     pub objects: Mutex<Registry>,
+    pub cm_channels: Mutex<Channels>,
     devices: OnceLock<Vec<Listed>>,
     /// Held while the devices are made.
     starting: Mutex<()>,
@@ -41,6 +43,7 @@ impl Process {
                 generation: Generation::current(),
                 parent,
                 objects: Mutex::default(),
+                cm_channels: Mutex::default(),
                 devices: OnceLock::new(),
                 starting: Mutex::default(),
                 log: Log::new(level.unwrap_or_default()),
@@ -48,6 +51,11 @@ impl Process {
             // If another thread was first, these few bytes stay unused.
             let _ = CURRENT.compare_exchange(known, new, AcqRel, Acquire);
         }
+    }
+
+    /// The processes that this one was forked from.
+    pub fn ancestors(&self) -> impl Iterator<Item = &'static Self> {
+        std::iter::successors(self.parent, |process| process.parent)
     }
 
     /// Logs why the C function `function` fails. A Rust program gets that in its error instead.

@@ -52,6 +52,10 @@ impl<T> EventQueue<T> {
         self.bell.fd()
     }
 
+    pub fn may_block(&self) -> bool {
+        self.bell.may_block()
+    }
+
     pub fn push(&self, owner: Owner, event: T) {
         let state = &mut *lock(&self.state);
         state.last_turn += 1;

@@ -6,6 +6,7 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 
+use rustix::fs::OFlags;
 use rustix::net::{RecvFlags, SendFlags};
 
 use super::socket::{self, Name};
@@ -46,6 +47,11 @@ impl Bell {
 
     pub fn fd(&self) -> RawFd {
         self.socket.as_raw_fd()
+    }
+
+    /// Whether the descriptor lacks `O_NONBLOCK`.
+    pub fn may_block(&self) -> bool {
+        rustix::fs::fcntl_getfl(&self.socket).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
     }
 
     /// Adds a token, unless some hundreds are unread.

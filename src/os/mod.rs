@@ -117,7 +117,7 @@ fn read_file(path: &str) -> rustix::io::Result<Vec<u8>> {
 }
 
 /// The errno of the libc call that just failed.
-fn last_errno() -> rustix::io::Errno {
+pub fn last_errno() -> rustix::io::Errno {
     rustix::io::Errno::from_io_error(&std::io::Error::last_os_error())
         .unwrap_or(rustix::io::Errno::IO)
 }

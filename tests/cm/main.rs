@@ -9,8 +9,9 @@ use std::process::ExitCode;
 use common::{Host, Run, compile};
 use libtest_mimic::{Arguments, Trial};
 
-const SOURCES: [&str; 10] = [
+const SOURCES: [&str; 11] = [
     "tests/cm/rig.c",
+    "tests/cm/closing.c",
     "tests/cm/connections.c",
     "tests/cm/datagrams.c",
     "tests/cm/events.c",

@@ -32,3 +32,10 @@ pub fn pingpong_seconds(outcome: &Outcome) -> f64 {
     let seconds = rest.split(' ').next().and_then(|word| word.parse().ok());
     seconds.unwrap_or_else(|| panic!("{outcome}"))
 }
+
+/// `rping` destroys its event channel without stopping the thread that reads it. If that thread is
+/// preempted between two events, its next call names a channel that is gone, and is rightly refused.
+pub fn rping_outlived_its_channel(outcome: &Outcome) -> bool {
+    let complaint = "rdma_get_cm_event: No such file or directory";
+    outcome.stderr.contains(complaint)
+}

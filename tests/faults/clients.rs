@@ -1,6 +1,8 @@
 //! Debian's programs, unmodified, see each fault. Those of packets are in `wire/impairments.rs`.
 
-use crate::common::{Host, Outcome, Run, listens_on_cm, listens_on_tcp, pingpong_seconds};
+use crate::common::{
+    Host, Outcome, Run, listens_on_cm, listens_on_tcp, pingpong_seconds, rping_outlived_its_channel,
+};
 use crate::softverbs;
 
 const PINGPONG: (&str, &str) = (
@@ -21,7 +23,8 @@ fn client(link: &str, spec: &str, (server, client): (&str, &str)) -> Outcome {
     let words = format!("{check} --fault {spec} -- {client}");
     let outcome = softverbs(&host, &words).finish();
     let is_blamed = ["error[", "warning[", "--require"].map(|it| outcome.stderr.contains(it));
-    assert_eq!(is_blamed, [false; 3], "{outcome}");
+    let is_guilty = rping_outlived_its_channel(&outcome);
+    assert!(is_guilty || is_blamed == [false; 3], "{outcome}");
     outcome
 }
 

@@ -5,11 +5,13 @@
 use std::ffi::{c_int, c_void};
 use std::os::fd::RawFd;
 
-use super::object::CmChannel;
-use crate::capi::entry::Convention;
+use super::channel::{CmChannel, Ticket};
+use crate::capi::entry::{Convention, set_errno};
+use crate::os::last_errno;
 
 unsafe extern "C-unwind" {
     fn recv(fd: RawFd, buffer: *mut c_void, len: usize, flags: c_int) -> isize;
+    fn sem_wait(semaphore: *mut libc::sem_t) -> c_int;
 }
 
 unsafe extern "C" {
@@ -21,12 +23,12 @@ unsafe extern "C" {
 pub enum Progress {
     Done,
     /// Try again when this channel has an event.
-    Waiting(RawFd),
+    Waiting(Ticket),
 }
 
 impl Progress {
     pub fn waits_on(channel: &CmChannel) -> Self {
-        Self::Waiting(channel.channel.fd())
+        Self::Waiting(channel.ticket())
     }
 }
 
@@ -48,15 +50,34 @@ pub fn persist(
     mut progress: Option<Progress>,
     again: impl Fn() -> Option<Progress> + Copy,
 ) -> c_int {
-    while let Some(Progress::Waiting(fd)) = progress {
+    while let Some(Progress::Waiting(ticket)) = progress {
         // The kernel sees to `O_NONBLOCK`, to signals and to `SA_RESTART`.
         // SAFETY: the buffer has the one byte.
-        if unsafe { recv(fd, [0u8].as_mut_ptr().cast(), 1, libc::MSG_PEEK) } < 0 {
-            return -1;
+        let is_woken =
+            unsafe { recv(ticket.fd, [0u8].as_mut_ptr().cast(), 1, libc::MSG_PEEK) } >= 0;
+        progress = (is_woken && ticket.is_open()).then(again).flatten();
+        if progress.is_none() {
+            let errno = last_errno().raw_os_error();
+            let is_interrupted = !is_woken && errno == libc::EINTR;
+            match is_interrupted || ticket.is_open() {
+                true => set_errno(errno),
+                false if ticket.may_block => return sleep_on(),
+                false => set_errno(libc::EAGAIN),
+            }
         }
-        progress = again();
     }
     progress.map_or(-1, |_| 0)
+}
+
+/// Linux lets a thread sleep on when its channel is destroyed, even if an event had just woken it.
+/// `rping` ends that way. Signals and cancellation work as they do in the wait itself.
+fn sleep_on() -> c_int {
+    let mut never = std::mem::MaybeUninit::uninit();
+    // SAFETY: the semaphore is initialised first, and stays in its place.
+    unsafe {
+        libc::sem_init(never.as_mut_ptr(), 0, 0);
+        sem_wait(never.as_mut_ptr())
+    }
 }
 
 /// Defines exported functions from a body that gives a [`Progress`]. After each wait the `then`

@@ -5,8 +5,9 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use super::channel::CmChannel;
 use super::library::Library;
-use super::object::{CmChannel, CmId};
+use super::object::CmId;
 use super::{multicast, qp_state};
 use crate::abi::*;
 use crate::capi::address;

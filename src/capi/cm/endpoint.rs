@@ -56,7 +56,7 @@ blocking!(
             ));
         }
         hold(listener, None);
-        let channel = channel_of(listener)?;
+        let channel = &channel_of(listener)?;
         let Some(event) = take(channel)? else {
             return Ok(Progress::waits_on(channel));
         };

@@ -3,9 +3,10 @@
 use std::ffi::c_int;
 
 use super::blocking::{Progress, blocking};
+use super::channel::CmChannel;
 use super::delivery::{CmEvent, take};
 use super::library::Library;
-use super::object::{CmChannel, CmId};
+use super::object::CmId;
 use super::synchronous::hold;
 use crate::abi::*;
 use crate::capi::entry::{OrMinusOne, OrNull, Void, exported};
@@ -13,9 +14,9 @@ use crate::model::Error;
 
 blocking!(
     fn rdma_get_cm_event(channel: *mut rdma_event_channel, event: *mut *mut rdma_cm_event) {
-        // SAFETY: the arguments are the program's, as the manual describes them.
-        let (channel, out) = unsafe { (CmChannel::from_c(channel)?, event.as_mut()) };
-        let out = out.ok_or(Error::Null("event"))?;
+        let channel = &CmChannel::find(channel)?;
+        // SAFETY: the program gave room for the result.
+        let out = unsafe { event.as_mut() }.ok_or(Error::Null("event"))?;
         let Some(event) = take(channel)? else {
             return Ok(Progress::waits_on(channel));
         };
@@ -26,15 +27,14 @@ blocking!(
 
 exported!(
     fn rdma_create_event_channel() -> OrNull<*mut rdma_event_channel> {
-        Ok(Box::into_raw(CmChannel::new(Library::get()?)?).cast())
+        Ok(CmChannel::open(Library::get()?)?.to_c())
     }
 
     fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) -> Void {
-        // SAFETY: the program gives up a channel of ours. An inherited one is left alone.
-        unsafe {
-            if CmChannel::from_c(channel).is_ok() {
-                drop(Box::from_raw(channel.cast::<CmChannel>()));
-            }
+        match CmChannel::optional(channel) {
+            Ok(None) | Err(Error::Inherited) => {}
+            Ok(Some(channel)) => channel.close(),
+            Err(error) => return Err(error),
         }
         Ok(())
     }
@@ -67,8 +67,10 @@ exported!(
     }
 
     fn rdma_migrate_id(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> OrMinusOne {
-        // SAFETY: the program gives an id of ours, and a channel of ours or none.
-        let (id, channel) = unsafe { (CmId::from_c(id)?, CmChannel::optional(channel)?) };
+        // SAFETY: the program gives an id of ours.
+        let id = unsafe { CmId::from_c(id) }?;
+        let channel = CmChannel::optional(channel)?;
+        let channel = channel.as_deref();
         if id.is_synchronous() {
             if channel.is_none_or(|channel| channel.to_c() == id.channel().get()) {
                 return Err(Error::Invalid("the id is synchronous already"));

@@ -2,8 +2,9 @@
 
 use std::ffi::{c_int, c_void};
 
+use super::channel::{CmChannel, OwnChannel};
 use super::library::Library;
-use super::object::{CmChannel, CmId};
+use super::object::CmId;
 use super::sockaddr;
 use super::synchronous::{finish_at_once, hold};
 use crate::abi::*;
@@ -28,7 +29,7 @@ pub fn create(
         (0, PortSpace::Tcp | PortSpace::Ib) => IBV_QPT_RC,
         (chosen, _) => chosen,
     };
-    let own = || CmChannel::new(Library::get()?);
+    let own = || OwnChannel::open(Library::get()?);
     let own = channel.is_none().then(own).transpose()?;
     let channel = channel.or(own.as_deref()).expect("it is one or the other");
     let id = CmId::new(
@@ -63,10 +64,10 @@ exported!(
         context: *mut c_void,
         ps: u32,
     ) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
-        let (channel, out) = unsafe { (CmChannel::optional(channel)?, id.as_mut()) };
-        let out = out.ok_or(Error::Null("id"))?;
-        *out = Box::into_raw(create(channel, context, ps, 0)?).cast();
+        let channel = CmChannel::optional(channel)?;
+        // SAFETY: the program gave room for the result.
+        let out = unsafe { id.as_mut() }.ok_or(Error::Null("id"))?;
+        *out = Box::into_raw(create(channel.as_deref(), context, ps, 0)?).cast();
         Ok(())
     }
 

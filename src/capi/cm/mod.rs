@@ -3,6 +3,7 @@
 
 mod addrinfo;
 mod blocking;
+mod channel;
 mod connect;
 mod delivery;
 mod endpoint;
@@ -18,9 +19,10 @@ pub mod sockaddr;
 mod synchronous;
 mod verbs;
 
+pub use channel::{Channels, CmChannel};
 pub use delivery::CmEvent;
 pub use library::Library;
-pub use object::{CmChannel, CmId};
+pub use object::CmId;
 
 /// What a Rust program calls.
 #[cfg(not(shared_object))]

@@ -1,4 +1,4 @@
-//! What lies behind a program's `rdma_cm_id` and `rdma_event_channel` pointers.
+//! What lies behind a program's `rdma_cm_id` pointers.
 
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_void;
@@ -7,54 +7,13 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use super::addrinfo::AddrInfo;
+use super::channel::{CmChannel, OwnChannel};
 use super::library::Library;
 use super::sockaddr;
 use crate::abi::*;
-use crate::device::cm::{Channel, Ends, Id, VendorOptions};
+use crate::device::cm::{Ends, Id, VendorOptions};
 use crate::model::{Error, Port, Result};
 use crate::os::lock;
-
-#[repr(C)]
-pub struct CmChannel {
-    public: rdma_event_channel,
-    pub channel: Channel,
-    pub library: Arc<Library>,
-}
-
-impl CmChannel {
-    /// Its ids are on the device of `library`.
-    pub fn new(library: Arc<Library>) -> Result<Box<Self>> {
-        let channel = Channel::new(&library.manager)?;
-        Ok(Box::new(Self {
-            public: rdma_event_channel { fd: channel.fd() },
-            library,
-            channel,
-        }))
-    }
-
-    /// # Safety
-    /// `channel` is null, or one of ours that outlives the result.
-    pub unsafe fn from_c<'a>(channel: *mut rdma_event_channel) -> Result<&'a Self> {
-        // SAFETY: the caller's promise; the public part comes first.
-        let channel = unsafe { channel.cast::<Self>().as_ref() };
-        let channel = channel.ok_or(Error::Null("the event channel"))?;
-        channel.library.check().map(|()| channel)
-    }
-
-    /// As [`Self::from_c`], where null asks for a synchronous id.
-    ///
-    /// # Safety
-    /// As for that.
-    pub unsafe fn optional<'a>(channel: *mut rdma_event_channel) -> Result<Option<&'a Self>> {
-        // SAFETY: the caller's promise.
-        let given = (!channel.is_null()).then(|| unsafe { Self::from_c(channel) });
-        given.transpose()
-    }
-
-    pub fn to_c(&self) -> *mut rdma_event_channel {
-        std::ptr::from_ref(self).cast_mut().cast()
-    }
-}
 
 /// The system's rsockets run on our ids, and read two private members that librdmacm keeps behind
 /// the public ones. The first word is its record of the device: null makes it ask the verbs. Soon
@@ -80,7 +39,7 @@ pub struct Membership {
 #[derive(Default)]
 pub struct Private {
     /// A synchronous id's own channel.
-    pub channel: Option<Box<CmChannel>>,
+    pub channel: Option<OwnChannel>,
     /// The responder resources and the initiator depth that the peer's request suggests.
     pub requested_depths: (u8, u8),
     pub local_options: VendorOptions,
@@ -204,7 +163,7 @@ impl CmId {
 
     /// Moves the id to `channel`, or to one of its own.
     pub fn migrate(&self, channel: Option<&CmChannel>) -> Result<()> {
-        let own = || CmChannel::new(Arc::clone(&self.library));
+        let own = || OwnChannel::open(Arc::clone(&self.library));
         let own = channel.is_none().then(own).transpose()?;
         let channel = channel.or(own.as_deref()).expect("it is one or the other");
         self.id.migrate(&channel.channel)?;

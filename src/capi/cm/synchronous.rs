@@ -2,9 +2,12 @@
 
 use std::ptr::null_mut;
 
+use std::sync::Arc;
+
 use super::blocking::Progress;
+use super::channel::CmChannel;
 use super::delivery::{CmEvent, take};
-use super::object::{CmChannel, CmId};
+use super::object::CmId;
 use crate::abi::*;
 use crate::device::cm::Id;
 use crate::model::{Error, Result};
@@ -20,15 +23,14 @@ pub fn hold(id: &CmId, next: Option<Box<CmEvent>>) {
 }
 
 /// The channel that an id uses now.
-pub fn channel_of(id: &CmId) -> Result<&CmChannel> {
-    // SAFETY: a channel must outlive its ids.
-    unsafe { CmChannel::from_c(id.channel().get()) }
+pub fn channel_of(id: &CmId) -> Result<Arc<CmChannel>> {
+    CmChannel::find(id.channel().get())
 }
 
 /// Ends a call on a synchronous id with the outcome of its next event, if that has come.
 pub fn finish(id: &CmId) -> Result<Progress> {
     hold(id, None);
-    let channel = channel_of(id)?;
+    let channel = &channel_of(id)?;
     let Some(event) = take(channel)? else {
         return Ok(Progress::waits_on(channel));
     };

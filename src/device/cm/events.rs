@@ -114,6 +114,11 @@ impl Channel {
         self.queue.fd()
     }
 
+    /// Whether the program has left its descriptor without `O_NONBLOCK`.
+    pub fn may_block(&self) -> bool {
+        self.queue.may_block()
+    }
+
     /// The oldest event, if there is one.
     pub fn take(&self) -> Option<Delivery> {
         // Under the lock, so that an event is either dropped with its id or waited for.
