@@ -111,6 +111,8 @@ PAIR(a_qp_that_leaves_and_rejoins_gets_each_datagram_once)
 			stays_empty(e->cq);
 			OK(detach(e, 1));
 		}
+		/* A send that is still under way could reach the next round's member too. */
+		meet();
 	}
 }
 
