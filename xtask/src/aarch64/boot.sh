@@ -4,27 +4,20 @@
 # GUEST holds Debian's arm64 kernel and busybox, unpacked. The emulated machine has no network, and
 # sees the current directory, read-only, and Cargo's target directory, each at its own path.
 set -euo pipefail
+# shellcheck source=tests/interop/initramfs.sh
+. "${0%/*}/../../../tests/interop/initramfs.sh"
 guest=$1 command=("${@:2}") PATH=$PATH:/usr/sbin:/sbin
-kernel=$(printf '%s\n' "$guest"/boot/vmlinuz-* | sort -V | tail -n 1)
-version=${kernel##*/vmlinuz-}
 work=$(mktemp -d -p "$CARGO_TARGET_DIR")
 trap 'rm -rf "$work"' EXIT
 
 # The machine has no compiler. A suite builds its C programs when it lists its tests.
 "${0%/*}/emulate.sh" "${command[0]}" --list >/dev/null
 
-root=$work/root count=100
+root=$work/root
 mkdir -p "$root"/{bin,dev,lib,proc,sys,tmp}
 cp "$(find "$guest" -path '*/bin/busybox')" "$root/bin"
 cp -P /usr/aarch64-linux-gnu/lib/*.so.* "$root/lib"
-[[ -d $guest/lib ]] || ln -s usr/lib "$guest/lib"
-depmod -b "$guest" "$version"
-modprobe -d "$guest" -S "$version" --show-depends -a virtio_pci 9pnet_virtio 9p |
-    awk '$1 == "insmod" && !seen[$2]++ { print $2 }' |
-    while read -r module; do
-        count=$((count + 1))
-        xz -dcf "$module" >"$root/$count.ko"
-    done
+copy_modules "$guest" "$root" virtio_pci 9pnet_virtio 9p
 
 cat >"$root/init" <<INIT
 #!/bin/busybox sh
@@ -46,13 +39,13 @@ set +e
 { PATH=/bin CC=${CC@Q} ${command[*]@Q}; echo \$? >${work@Q}/status; } </dev/null 2>&1 | cat
 poweroff -f
 INIT
-chmod +x "$root/init"
-(cd "$root" && find . | cpio --quiet -o -H newc -R 0:0) >"$work/initrd"
+pack_initramfs "$root" >"$work/initrd"
 
 share=local,security_model=none,multidevs=remap
 timeout --foreground 2h qemu-system-aarch64 -machine virt -cpu neoverse-n1 -accel tcg -smp 2 -m 4G \
     -nodefaults -display none -no-reboot -serial stdio \
-    -kernel "$kernel" -initrd "$work/initrd" -append 'console=ttyAMA0 quiet panic=-1 mitigations=off' \
+    -kernel "$(newest_kernel "$guest")" -initrd "$work/initrd" \
+    -append 'console=ttyAMA0 quiet panic=-1 mitigations=off' \
     -virtfs "$share,mount_tag=checkout,path=${PWD//,/,,},readonly=on" \
     -virtfs "$share,mount_tag=target,path=${CARGO_TARGET_DIR//,/,,}" </dev/null
 [[ -s $work/status ]] || { echo "the machine stopped before the test finished" >&2; exit 125; }
