@@ -42,6 +42,8 @@ impl Guest {
             switch.command(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/interop/rxe-vm"));
         machine
             .env("XDG_CACHE_HOME", cache)
+            // It is killed, and so cannot remove its own files.
+            .env("TMPDIR", switch.home())
             .env("RXE_VM_TIMEOUT", "3600");
         machine.args(["--tap", "tap0", "--addr", &format!("{IPV4}/24")]);
         let machine = machine.args(["--", "bash", "agent.sh"]).start();
