@@ -3,7 +3,12 @@
 //!
 //! Run a target with `cargo +nightly fuzz run NAME`.
 
-#![allow(dead_code, reason = "the device, their only caller, is not here")]
+#![allow(
+    dead_code,
+    unused_imports,
+    unfulfilled_lint_expectations,
+    reason = "the device, their only caller, is not here"
+)]
 
 #[path = "../../src/model/mod.rs"]
 pub mod model;

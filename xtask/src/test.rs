@@ -22,6 +22,9 @@ pub fn run() -> Result<()> {
         "clippy --locked --workspace --all-targets --all-features -- --deny warnings",
         // The crate as the nested build compiles it.
         "clippy --locked --lib --no-default-features -- --deny warnings --cfg shared_object",
+        // Running the fuzzers takes nightly Rust, but this keeps them in step with the sources.
+        "fmt --manifest-path fuzz/Cargo.toml --check",
+        "clippy --locked --manifest-path fuzz/Cargo.toml -- --deny warnings --cfg fuzzing",
         "doc --locked --workspace --all-features --no-deps --document-private-items",
         "test --locked --workspace --all-features --no-fail-fast",
     ] {
