@@ -192,17 +192,8 @@ pub fn find<T: Verbs>(pointer: *const T::Public) -> Result<Arc<Object<T>>> {
             .downcast::<Object<T>>()
             .ok()
     }) else {
-        let had = |ancestor: &Process| {
-            ancestor
-                .objects
-                .try_lock()
-                .map_or(true, |old| old.entries.contains_key(&pointer.addr()))
-        };
-        return Err(if process.ancestors().any(had) {
-            Error::Inherited
-        } else {
-            Error::NotLive(T::NAME)
-        });
+        let has = |old: &Registry| old.entries.contains_key(&pointer.addr());
+        return Err(process.why_missing(T::NAME, |it| &it.objects, has));
     };
     // SAFETY: it is part of `object`, which we hold.
     match T::handle(unsafe { &*object.public() }) {

@@ -53,9 +53,19 @@ impl Process {
         }
     }
 
-    /// The processes that this one was forked from.
-    pub fn ancestors(&self) -> impl Iterator<Item = &'static Self> {
-        std::iter::successors(self.parent, |process| process.parent)
+    /// Why an object is not in this process's `table`: one that it was forked from `has` it, or
+    /// nobody does. A table that was locked at the fork cannot be read, and may have it.
+    pub fn why_missing<T>(
+        &self,
+        name: &'static str,
+        table: fn(&Self) -> &Mutex<T>,
+        has: impl Fn(&T) -> bool,
+    ) -> Error {
+        let mut ancestors = std::iter::successors(self.parent, |process| process.parent);
+        match ancestors.any(|ancestor| table(ancestor).try_lock().map_or(true, |old| has(&old))) {
+            true => Error::Inherited,
+            false => Error::NotLive(name),
+        }
     }
 
     /// Logs why the C function `function` fails. A Rust program gets that in its error instead.

@@ -62,14 +62,8 @@ impl CmChannel {
             return Ok(Arc::clone(channel));
         }
         trace::emit(|| Event::Named(Handle::of(pointer)));
-        let had = |ancestor: &Process| {
-            let old = ancestor.cm_channels.try_lock();
-            old.map_or(true, |old| old.open.contains_key(&pointer.addr()))
-        };
-        match process.ancestors().any(had) {
-            true => Err(Error::Inherited),
-            false => Err(Error::NotLive("event channel")),
-        }
+        let has = |old: &Channels| old.open.contains_key(&pointer.addr());
+        Err(process.why_missing("event channel", |it| &it.cm_channels, has))
     }
 
     /// As [`Self::find`], where null asks for a synchronous id.
