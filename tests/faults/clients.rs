@@ -22,9 +22,12 @@ fn client(link: &str, spec: &str, (server, client): (&str, &str)) -> Outcome {
     let check = "check --allow overlapping-buffers --require faults";
     let words = format!("{check} --fault {spec} -- {client}");
     let outcome = softverbs(&host, &words).finish();
-    let is_blamed = ["error[", "warning[", "--require"].map(|it| outcome.stderr.contains(it));
-    let is_guilty = rping_outlived_its_channel(&outcome);
-    assert!(is_guilty || is_blamed == [false; 3], "{outcome}");
+    let blame = match rping_outlived_its_channel(&outcome) {
+        true => outcome.stderr.replace("error[use-after-destroy]", ""),
+        false => outcome.stderr.clone(),
+    };
+    let is_blamed = ["error[", "warning[", "--require"].map(|it| blame.contains(it));
+    assert_eq!(is_blamed, [false; 3], "{outcome}");
     outcome
 }
 
