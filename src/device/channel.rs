@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 
+use super::arena::completions::Completions;
 use super::events::EventSource;
 use super::life::Life;
-use super::shared::completions::Completions;
 use super::{Context, Cq};
 use crate::model::Result;
 use crate::os::bell::{Bell, Token};

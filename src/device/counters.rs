@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::shared::Header;
-use super::shared::slot::Slot;
+use super::arena::Header;
+use super::arena::qp_context::QpContext;
 use super::wire::Incident;
 use crate::os::arena::Arena;
 
@@ -41,7 +41,7 @@ impl Counters {
         for slot in arena
             .header::<Header>()
             .slots()
-            .filter_map(|line| arena.get::<Slot>(line))
+            .filter_map(|line| arena.get::<QpContext>(line))
         {
             let sums = [
                 &mut sum.sent_bytes,

@@ -9,10 +9,10 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::Device;
+use super::arena::ProcessView;
 use super::engine::{Alarm, Task};
-use super::fabric::{Message, Peer};
-use super::responder::{Envelope, Responder, Segment};
-use super::shared::Host;
+use super::link::shm::{Message, Peer};
+use super::queues::responder::{Envelope, Responder, Segment};
 use super::wire::Part;
 use crate::model::{Absence, Gid, Notice, QpType, Qpn, Refusal, grh};
 use crate::os::lock;
@@ -37,14 +37,14 @@ pub(super) enum Recipient {
 
 impl Packet<'_> {
     #[inline]
-    pub fn deliver(&self, host: Host<'_>, qpn: Qpn) -> Result<(), Refusal> {
+    pub fn deliver(&self, host: ProcessView<'_>, qpn: Qpn) -> Result<(), Refusal> {
         self.deliver_if(host, qpn, |_| Ok(()))
     }
 
     /// For a datagram that has come to this process, whose receive buffer may be gone.
     pub fn deliver_unasked(
         &self,
-        host: Host<'_>,
+        host: ProcessView<'_>,
         qpn: Qpn,
         survey: &mut Survey,
     ) -> Result<(), Refusal> {
@@ -59,7 +59,7 @@ impl Packet<'_> {
     #[inline]
     fn deliver_if(
         &self,
-        host: Host<'_>,
+        host: ProcessView<'_>,
         qpn: Qpn,
         check: impl FnOnce(&Responder<'_>) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
@@ -132,7 +132,7 @@ pub struct Carried {
 }
 
 impl Carried {
-    fn deliver(&self, host: Host<'_>, qpn: Qpn) -> Result<(), Refusal> {
+    fn deliver(&self, host: ProcessView<'_>, qpn: Qpn) -> Result<(), Refusal> {
         let bytes = Span::from(&self.bytes[..]);
         let envelope = Envelope {
             notice: self.immediate.map_or(Notice::None, Notice::Immediate),

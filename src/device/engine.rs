@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Barrier, Mutex, Weak};
 use std::time::Instant;
 
-use super::shared::Header;
+use super::arena::Header;
 use crate::model::Result;
 use crate::os::arena::Arena;
 use crate::os::poller::Poller;

@@ -5,17 +5,17 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Instant;
 
+use super::arena::qp_guard;
+use super::arena::{Header, ProcessView, VERSION};
 use super::datagram::Inbox;
 use super::engine::{Engine, Task};
-use super::fabric::{self, Attend, Fabric, Message, Peer, Service};
-use super::keys::KeyPool;
 use super::life::Quota;
+use super::link::shm::{self, Attend, Fabric, Message, Peer, Service};
+use super::memory::keys::KeyPool;
+use super::memory::window::Windows;
 use super::meter::Meter;
 use super::multicast::Multicast;
-use super::shared::lane;
-use super::shared::{Header, Host, VERSION};
-use super::table::{SlotTable, Table};
-use super::window::Windows;
+use super::table::{ContextTable, Table};
 use super::wire::Wire;
 use super::xrc::Domains;
 use super::{Adapter, Cq, Qp, Srq};
@@ -40,9 +40,9 @@ pub struct Device {
     pub(super) door: Door,
     pub(super) arena: Arc<Arena>,
     pub(super) heap: Arc<Heap>,
-    pub(super) qps: SlotTable<Qp>,
+    pub(super) qps: ContextTable<Qp>,
     pub(super) srqs: Table<Srq>,
-    pub(super) xrc_srqs: SlotTable<Srq>,
+    pub(super) xrc_srqs: ContextTable<Srq>,
     pub(super) cqs: Table<Cq>,
     pub(super) inbox: Arc<Inbox>,
     pub(super) keys: KeyPool,
@@ -78,7 +78,7 @@ impl std::fmt::Debug for Device {
 impl Device {
     pub(super) fn start(adapter: Arc<Adapter>) -> Result<Arc<Self>> {
         let wire = Wire::new(&adapter.settings)?;
-        let (block, listener) = fabric::claim_block()?;
+        let (block, listener) = shm::claim_block()?;
         let (identity, door, arena) = (
             Identity::new(block)?,
             Door::open()?,
@@ -97,9 +97,9 @@ impl Device {
                 fabric: Fabric::new(this.clone(), &adapter.settings.fabric, Arc::clone(&own)),
                 heap: Heap::new::<Header>(Arc::clone(&arena)),
                 service: OnceLock::new(),
-                qps: SlotTable::new("QPs", limits.qps),
+                qps: ContextTable::new("QPs", limits.qps),
                 srqs: Table::new("SRQs", limits.srqs),
-                xrc_srqs: SlotTable::new("SRQs", limits.srqs),
+                xrc_srqs: ContextTable::new("SRQs", limits.srqs),
                 cqs: Table::new("CQs", limits.cqs),
                 inbox: Inbox::new(this.clone()),
                 keys: KeyPool::default(),
@@ -166,8 +166,8 @@ impl Device {
 
     /// This process, as its own responder.
     #[inline]
-    pub(super) fn host(&self) -> Host<'_> {
-        Host {
+    pub(super) fn host(&self) -> ProcessView<'_> {
+        ProcessView {
             arena: &self.arena,
             memory: &Memory::Own,
             owner: Some(&self.own),
@@ -229,11 +229,11 @@ impl Task for Device {
         }
         for line in host.header().slots() {
             if let Some(holder) =
-                lane::holder(host, line).filter(|holder| departed.contains(holder))
+                qp_guard::holder(host, line).filter(|holder| departed.contains(holder))
             {
-                lane::recover(host, line);
+                qp_guard::recover(host, line);
                 // A hang-up can come a moment before the death is certain.
-                if lane::holder(host, line) == Some(holder) {
+                if qp_guard::holder(host, line) == Some(holder) {
                     let (later, backoff) = &mut *lock(&self.departed);
                     later.push(holder);
                     self.engine

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::shared::slot::Slot;
+use super::arena::qp_context::QpContext;
 use crate::model::{Error, Result};
 use crate::os::heap::{Extent, Heap};
 use crate::os::{lock, spare};
@@ -81,14 +81,14 @@ impl<T> Table<T> {
     }
 }
 
-/// A table whose every index has a [`Slot`], for good.
+/// A table whose every index has a [`QpContext`], for good.
 #[derive(Debug)]
-pub struct SlotTable<T> {
+pub struct ContextTable<T> {
     table: Table<T>,
     slots: Mutex<Vec<Arc<Extent>>>,
 }
 
-impl<T> SlotTable<T> {
+impl<T> ContextTable<T> {
     pub fn new(what: &'static str, limit: u32) -> Self {
         Self {
             table: Table::new(what, limit),
@@ -106,7 +106,7 @@ impl<T> SlotTable<T> {
         self.table.insert(|index| {
             let mut slots = lock(&self.slots);
             if slots.len() == index as usize {
-                let slot = heap.allocate(size_of::<Slot>())?;
+                let slot = heap.allocate(size_of::<QpContext>())?;
                 directory[index as usize].store(slot.line(), Release);
                 slots.push(Arc::new(slot));
             }
@@ -115,7 +115,7 @@ impl<T> SlotTable<T> {
     }
 }
 
-impl<T> std::ops::Deref for SlotTable<T> {
+impl<T> std::ops::Deref for ContextTable<T> {
     type Target = Table<T>;
 
     fn deref(&self) -> &Table<T> {

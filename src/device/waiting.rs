@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use super::Device;
-use super::shared::Host;
-use super::shared::lane::{self, Lane};
+use super::arena::ProcessView;
+use super::arena::qp_guard::{self, QpGuard};
 use crate::model::{Qpn, Refusal};
 use crate::os::arena::Line;
 use crate::os::holder::{Held, Holder, Lock};
@@ -54,13 +54,15 @@ impl Device {
     /// the caller has set.
     pub(super) fn wait_for_lane<'a>(
         &self,
-        host: Host<'a>,
+        host: ProcessView<'a>,
         line: Line,
         qpn: Qpn,
-    ) -> Option<Lane<'a>> {
-        self.wait_for(format_args!("QP {qpn}"), || match Lane::enter(host, line) {
-            Err(Refusal::Busy) => Err(lane::holder(host, line)),
-            entered => Ok(entered.ok()),
+    ) -> Option<QpGuard<'a>> {
+        self.wait_for(format_args!("QP {qpn}"), || {
+            match QpGuard::enter(host, line) {
+                Err(Refusal::Busy) => Err(qp_guard::holder(host, line)),
+                entered => Ok(entered.ok()),
+            }
         })
     }
 
@@ -68,8 +70,8 @@ impl Device {
     pub(super) fn take_as_owner<'a>(&self, what: &str, lock: &'a Lock) -> Held<'a> {
         let host = self.host();
         self.wait_for(what, || {
-            lane::take_inner(host, lock, lane::OWNER)
-                .map_err(|_| lock.holder().and_then(|line| lane::holder(host, line)))
+            qp_guard::take_inner(host, lock, qp_guard::OWNER)
+                .map_err(|_| lock.holder().and_then(|line| qp_guard::holder(host, line)))
         })
     }
 }

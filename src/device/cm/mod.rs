@@ -25,8 +25,9 @@ pub use events::{Channel, Delivery, Event, Receipt, Target};
 pub use id::{Ends, Id, IdOption, NO_DEVICE};
 pub use terms::{Offer, VendorOptions};
 
+use super::Device;
 use super::engine::Alarm;
-use super::{Device, fabric};
+use super::link::shm;
 use crate::os::{exit, lock, random};
 use crate::roce::cm::{CommId, Machine};
 use id::Entry;
@@ -51,7 +52,7 @@ struct State {
     machine: Machine<Peer>,
     ports: Ports,
     /// The other processes that we have exchanged messages with.
-    processes: BTreeMap<usize, Arc<fabric::Peer>>,
+    processes: BTreeMap<usize, Arc<shm::Peer>>,
     alarm: Alarm,
 }
 

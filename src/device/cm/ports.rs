@@ -18,7 +18,7 @@ use rustix::io::Errno;
 
 use super::Key;
 use super::scope::Scope;
-use crate::device::fabric::Fabric;
+use crate::device::link::shm::Fabric;
 use crate::model::{Block, Error, Gid, Result};
 use crate::os::socket::{Name, Probe};
 use crate::os::{Doing, Fd, random};

@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::route::Route;
 use super::{Manager, State};
 use crate::device::engine::Task;
-use crate::device::fabric::{self, Message, Presence, Service};
+use crate::device::link::shm::{self, Message, Presence, Service};
 use crate::model::{Block, Gid, Result};
 use crate::os::{exit, log};
 use crate::roce::cm::{Call, Mad, Output};
@@ -93,7 +93,7 @@ impl Manager {
     }
 
     /// The program will see a rejection or a disconnection. Says why, if the process did not die.
-    fn explain_loss(&self, process: &fabric::Peer) {
+    fn explain_loss(&self, process: &shm::Peer) {
         if let Presence::Gone(Some(why)) = process.presence(&self.device.identity) {
             let text = format_args!("the process at the other end of a CM connection {why}");
             self.device.log().warn(log::kind(("CM peer", why)), text);
@@ -134,7 +134,7 @@ impl Manager {
 }
 
 impl State {
-    fn meet(&mut self, process: &Arc<fabric::Peer>) -> Peer {
+    fn meet(&mut self, process: &Arc<shm::Peer>) -> Peer {
         let key = Arc::as_ptr(process).addr();
         self.processes.entry(key).or_insert_with(|| process.clone());
         Peer::Process(key)
@@ -142,7 +142,7 @@ impl State {
 }
 
 impl Service for Manager {
-    fn receive(&self, from: &Arc<fabric::Peer>, bytes: &[u8]) {
+    fn receive(&self, from: &Arc<shm::Peer>, bytes: &[u8]) {
         let Ok(mad) = Mad::parse(bytes) else { return };
         if self.device.adapter.is_cut_off() {
             return;
@@ -161,7 +161,7 @@ impl Service for Manager {
         });
     }
 
-    fn peer_gone(&self, process: &Arc<fabric::Peer>) {
+    fn peer_gone(&self, process: &Arc<shm::Peer>) {
         let key = Arc::as_ptr(process).addr();
         self.step(|state, now| {
             if state.processes.remove(&key).is_some() {

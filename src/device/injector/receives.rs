@@ -6,7 +6,7 @@ use super::rule::Rule;
 use super::subject::Known;
 use super::{Running, State};
 use crate::device::Adapter;
-use crate::device::shared::traps::{TRAPS, Traps};
+use crate::device::arena::traps::{TRAPS, Traps};
 use crate::model::Qpn;
 use crate::model::injection::{BadSpec, Effect};
 

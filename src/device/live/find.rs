@@ -6,8 +6,8 @@
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use crate::device::shared::facts::About;
-use crate::device::shared::{Header, VERSION};
+use crate::device::arena::facts::About;
+use crate::device::arena::{Header, VERSION};
 use crate::model::Block;
 use crate::os::arena::Arena;
 use crate::os::holder::Holder;

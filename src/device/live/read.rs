@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
 use super::Found;
+use crate::device::arena::completions::{Arm, Completions};
+use crate::device::arena::facts::{self, Obstacle, Way};
+use crate::device::arena::qp_context::{Count, QpContext};
+use crate::device::arena::qp_guard::{self, OWNER};
+use crate::device::arena::{ProcessView, receives};
 use crate::device::counters::Counters;
-use crate::device::cq::Retired;
-use crate::device::shared::completions::{Arm, Completions};
-use crate::device::shared::facts::{self, Obstacle, Way};
-use crate::device::shared::lane::{self, OWNER};
-use crate::device::shared::slot::{Count, Slot};
-use crate::device::shared::{Host, receives};
+use crate::device::queues::cq::Retired;
 use crate::model::{Block, CompletionOpcode, Gid, Psn, QpState, QpType, Qpn};
 use crate::os::arena::Line;
 use crate::os::clock;
@@ -104,7 +104,7 @@ pub struct Cq {
 impl Found {
     /// `me` only stands in for an acting process.
     pub fn read(&self, me: &Identity) -> Device {
-        let host = Host {
+        let host = ProcessView {
             arena: &self.arena,
             memory: &Memory::Own,
             owner: None,
@@ -117,7 +117,7 @@ impl Found {
         };
         let header = host.header();
         let lines = header.qps.iter().map(|line| line.load(Acquire));
-        let slots = (0..).zip(lines.map_while(|line| self.arena.get::<Slot>(line)));
+        let slots = (0..).zip(lines.map_while(|line| self.arena.get::<QpContext>(line)));
         let qps = slots.filter_map(|(index, slot)| reader.qp(self.block(), index, slot));
         Device {
             holder: self.holder(),
@@ -146,13 +146,13 @@ fn remark<const WORDS: usize>(remark: &facts::Remark<WORDS>) -> Option<Remark> {
 }
 
 struct Reader<'a> {
-    host: Host<'a>,
+    host: ProcessView<'a>,
     owner: Holder,
     cqs: BTreeMap<u32, Cq>,
 }
 
 impl Reader<'_> {
-    fn qp(&mut self, block: Block, index: u32, slot: &Slot) -> Option<Qp> {
+    fn qp(&mut self, block: Block, index: u32, slot: &QpContext) -> Option<Qp> {
         let (qp_type, facts) = (slot.qp_type()?, &slot.facts);
         let send_capacity = facts.send_capacity.load(Relaxed);
         let retired = self.retired(facts.retired.load(Relaxed));
@@ -196,7 +196,7 @@ impl Reader<'_> {
         retired.map_or(0, |retired| retired.load(Acquire))
     }
 
-    fn receives(&mut self, slot: &Slot) -> Option<Receives> {
+    fn receives(&mut self, slot: &QpContext) -> Option<Receives> {
         let (queue, cq) = slot.receive_lines();
         let queue: &receives::Receives = self.host.arena.get(queue)?;
         let retired = self.retired(queue.setup.retired.load(Relaxed));
@@ -226,11 +226,11 @@ impl Reader<'_> {
         Some(index)
     }
 
-    fn holders(&self, slot: &Slot) -> Vec<Holder> {
+    fn holders(&self, slot: &QpContext) -> Vec<Holder> {
         let ((queue, cq), arena) = (slot.receive_lines(), self.host.arena);
         let inner = |lock: &Lock| match lock.holder()? {
             OWNER => Some(self.owner),
-            line => lane::holder(self.host, line),
+            line => qp_guard::holder(self.host, line),
         };
         let holders = [
             slot.work.lock.holder().map(Holder),

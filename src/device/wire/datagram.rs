@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::time::Instant;
 
 use super::{Incident, Sender};
-use crate::device::responder::Envelope as Delivery;
+use crate::device::queues::responder::Envelope as Delivery;
 use crate::device::{Device, datagram};
 use crate::model::grh::Grh;
 use crate::model::{Absence, Address, Gid, LinkLayer, Notice, Psn, Qpn, Refusal};

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::connection::{Connection, Owner};
 use super::{Incident, Part, Sender};
-use crate::device::fabric::{Peer, Presence};
-use crate::device::responder::{self, Envelope, Responder};
-use crate::device::shared::Host;
+use crate::device::arena::ProcessView;
+use crate::device::link::shm::{Peer, Presence};
+use crate::device::queues::responder::{self, Envelope, Responder};
 use crate::device::xrc::{Seat, Turn};
 use crate::device::{Device, xrc};
 use crate::model::{Absence, Access, Fault, Notice, QpType, Qpn, Refusal, Remote};
@@ -182,7 +182,7 @@ impl<'a, 's> Inbound<'a, 's> {
         }
     }
 
-    fn host(&self) -> Host<'a> {
+    fn host(&self) -> ProcessView<'a> {
         match &self.connection.owner {
             Owner::Qp(_) => self.device.host(),
             Owner::Domain(seat) => xrc::host(self.device, &seat.arena),

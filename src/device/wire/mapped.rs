@@ -6,8 +6,8 @@
 
 use std::ops::Range;
 
-use crate::device::access::Scope;
-use crate::device::shared::Host;
+use crate::device::arena::ProcessView;
+use crate::device::memory::access::Scope;
 use crate::model::{Access, Backing, KeyFault, KeyProblem, KeyUse, Sge};
 use crate::os::pages::Survey;
 
@@ -23,7 +23,7 @@ pub struct Part {
     pub goes_on: bool,
 }
 
-impl Host<'_> {
+impl ProcessView<'_> {
     /// Checks `part` of an access.
     pub(in crate::device) fn check_pages(
         &self,

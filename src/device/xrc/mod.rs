@@ -23,11 +23,12 @@ pub(super) use target::{has_target, is_open, spread_news};
 pub(super) use wired::Seat;
 
 use self::spool::Spool;
+use super::arena::qp_context::News;
+use super::arena::{Header, ProcessView, VERSION};
 use super::engine::{Alarm, Task, Watched};
 use super::life::Life;
-use super::shared::slot::News;
-use super::shared::{Header, Host, VERSION};
-use super::{Context, Device, fabric};
+use super::link::shm;
+use super::{Context, Device};
 use crate::model::{Block, Error, Qpn, Result};
 use crate::os::arena::Arena;
 use crate::os::memory::Memory;
@@ -117,8 +118,8 @@ impl Domains {
 }
 
 /// A domain's arena, to lock its QPs in. It has no memory of its own.
-pub(super) fn host<'a>(device: &'a Device, arena: &'a Arena) -> Host<'a> {
-    Host {
+pub(super) fn host<'a>(device: &'a Device, arena: &'a Arena) -> ProcessView<'a> {
+    ProcessView {
         arena,
         memory: &Memory::Own,
         owner: None,
@@ -165,7 +166,7 @@ impl Domain {
     }
 
     fn create(file: Option<Fd>) -> Result<Arc<Self>> {
-        let (block, Listener(claim)) = fabric::claim_block()?;
+        let (block, Listener(claim)) = shm::claim_block()?;
         let arena = Arc::new(Arena::create()?);
         arena.header::<Header>().version.store(VERSION, Release);
         let id = random() << 16 | u64::from(block.0);
@@ -292,7 +293,7 @@ impl Task for Domain {
         ];
         while let Some(accepted) = listener.accept().transpose() {
             let Ok(asker) = accepted else {
-                let again = Instant::now() + fabric::ACCEPT_AGAIN;
+                let again = Instant::now() + shm::ACCEPT_AGAIN;
                 device
                     .upgrade()
                     .inspect(|device| alarm.set(&device.engine, again, domain.clone()));

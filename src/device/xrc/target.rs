@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 
 use super::wired::WireRoute;
 use super::{Domain, Xrcd, host};
+use crate::device::arena::Header;
+use crate::device::arena::qp_context::{QpContext, Resources};
 use crate::device::events::EventSource;
-use crate::device::fabric::Message;
 use crate::device::life::Life;
-use crate::device::shared::Header;
-use crate::device::shared::slot::{Resources, Slot};
+use crate::device::link::shm::Message;
 
 use crate::device::{Context, Device, QpStatus};
 use crate::model::transition::Change;
@@ -24,7 +24,7 @@ const OPENERS: usize = 256;
 #[derive(zerocopy::FromBytes)]
 #[repr(C)]
 pub(super) struct TargetSlot {
-    pub slot: Slot,
+    pub slot: QpContext,
     /// The process of each handle, or 0.
     openers: [AtomicU32; OPENERS],
     pub route: WireRoute,

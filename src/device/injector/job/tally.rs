@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Acquire;
 use rustix::io::{Errno, Result};
 
 use super::News;
+use crate::device::arena::{Header, VERSION};
 use crate::device::counters::Counters;
-use crate::device::shared::{Header, VERSION};
 use crate::model::injection::Injection;
 use crate::os::arena::Arena;
 use crate::os::socket::{Connection, Listener, Name};

@@ -1,0 +1,127 @@
+//! What a process keeps in its arena, and the protocols by which it and its peers use that.
+//!
+//! Any process may be killed between two instructions, and any may be stopped for good. So every
+//! change is committed by one store, and what is read here is checked before it is followed.
+
+pub mod completions;
+pub mod facts;
+pub mod groups;
+pub mod keys;
+#[cfg(test)]
+mod models;
+pub mod pins;
+pub mod qp_context;
+pub mod qp_guard;
+pub mod receives;
+pub mod shortcut;
+pub mod traps;
+
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use zerocopy::FromBytes;
+
+use super::link::shm::{Attend, Message, Peer};
+use super::wire::Incident;
+use crate::model::{Block, Fault, Qpn, Refusal};
+use crate::os::arena::{Apart, Arena, Line, Shared};
+use crate::os::holder::{Identity, Lock};
+use crate::os::memory::Memory;
+use crate::os::pulse::Pulse;
+
+/// Changes whenever the arena's layout or the messages do. Processes that differ refuse each other.
+pub const VERSION: u32 = 1;
+
+/// The start of every arena.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Header {
+    pub version: AtomicU32,
+    pub pulse: Pulse,
+    pub pins: pins::Pins,
+    /// Every atomic operation takes the lock that its address picks.
+    pub atomics: [Apart<Lock>; 64],
+    pub groups: groups::Groups,
+    /// What has gone wrong on the wire, by kind.
+    pub incidents: Apart<[AtomicU64; Incident::ALL.len()]>,
+    /// The slots of QPs, by index. An index keeps its slot for good, and indexes are used from 0 up.
+    pub qps: [AtomicU32; Block::SIZE as usize],
+    /// The same for XRC SRQs.
+    pub srqs: [AtomicU32; Block::SIZE as usize],
+    pub keys: keys::Directory,
+    pub about: facts::About,
+    pub traps: traps::Traps,
+}
+
+impl Header {
+    /// The lines of the slots that exist, of QPs and of XRC SRQs.
+    pub fn slots(&self) -> impl Iterator<Item = Line> {
+        let lines = [&self.qps, &self.srqs].into_iter().flat_map(|directory| {
+            directory
+                .iter()
+                .map(|line| line.load(Acquire))
+                .take_while(|line| *line != 0)
+        });
+        lines.fuse()
+    }
+}
+
+/// A process or an XRC domain, as a thread that acts on it sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct ProcessView<'a> {
+    pub arena: &'a Arena,
+    pub memory: &'a Memory,
+    /// Who is told of what needs attention. A domain has nobody.
+    pub owner: Option<&'a Peer>,
+    /// The acting process.
+    pub me: &'a Identity,
+}
+
+impl<'a> ProcessView<'a> {
+    #[inline]
+    pub fn header(&self) -> &'a Header {
+        self.arena.header()
+    }
+
+    #[inline(always)]
+    fn get<T: Shared>(&self, line: Line) -> Result<&'a T, Refusal> {
+        self.arena.get(line).ok_or(Refusal::Fault(Fault::Damaged))
+    }
+
+    #[inline(always)]
+    fn slice<T: Shared>(&self, line: Line, count: usize) -> Result<&'a [T], Refusal> {
+        self.arena
+            .slice(line, count)
+            .ok_or(Refusal::Fault(Fault::Damaged))
+    }
+
+    /// The line of [`ProcessView::qp_slot`], or 0.
+    #[inline(always)]
+    pub fn qp_line(&self, qpn: Qpn) -> Line {
+        self.header().qps[qpn.index() as usize].load(Acquire)
+    }
+
+    /// The slot that has, or last had, a QP's index.
+    pub fn qp_slot(&self, qpn: Qpn) -> Option<&'a qp_context::QpContext> {
+        self.arena.get(self.qp_line(qpn))
+    }
+
+    /// Rings the doorbell.
+    #[cold]
+    pub fn ring(&self, object: Attend) {
+        if let Some(owner) = self.owner {
+            owner.send(Message::Attend(object));
+        }
+    }
+}
+
+/// Two halves in one word, so that they are stored together.
+#[inline]
+fn pack(low: u32, high: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+#[inline]
+fn unpack(word: u64) -> (u32, u32) {
+    (word as u32, (word >> 32) as u32)
+}

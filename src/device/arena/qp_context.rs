@@ -1,0 +1,376 @@
+//! The responder's half of a QP.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+
+use zerocopy::FromBytes;
+
+use super::facts::Facts;
+use super::receives::Record;
+use crate::model::{Access, EventKind, Mtu, Psn, QpAttributes, QpState, QpType, Qpn};
+use crate::os::arena::{Apart, Line};
+use crate::os::holder::Lock;
+
+/// A QP as its peers see it. An XRC SRQ has one too, to receive through.
+///
+/// A slot's memory is never used for anything else, so a peer that is late finds at worst another
+/// QP.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct QpContext {
+    pub setup: Apart<Setup>,
+    pub sent: Apart<Sent>,
+    pub work: Apart<Work>,
+    pub facts: Apart<Facts>,
+}
+
+/// Hides a QP's type from responders while the port is down.
+const CUT_OFF: u8 = 0x80;
+
+/// Written seldom, and mostly by the owner.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Setup {
+    state: AtomicU8,
+    /// 0 while the slot is free. [`CUT_OFF`] may be added.
+    qp_type: AtomicU8,
+    mtu: AtomicU8,
+    pub min_rnr_timer: AtomicU8,
+    pub max_dest_rd_atomic: AtomicU8,
+    is_established: AtomicU8,
+    /// Which of the arena's traps its receives meet.
+    traps: AtomicU8,
+    /// Goes up after each change to what a [shortcut](super::shortcut) relies on, but for the state.
+    generation: AtomicU32,
+    qpn: AtomicU32,
+    dest_qpn: AtomicU32,
+    access: AtomicU32,
+    pub qkey: AtomicU32,
+    pub pd: AtomicU32,
+    pub receive_pd: AtomicU32,
+    pub(super) receives: AtomicU32,
+    pub(super) cq: AtomicU32,
+    pub(super) member: AtomicU32,
+    /// The events that the owner has yet to raise, one bit for each kind.
+    news: AtomicU32,
+    pub domain: AtomicU64,
+}
+
+/// Written by whoever holds its lock.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Work {
+    pub lock: Lock,
+    psn: AtomicU32,
+    pub received: Traffic,
+    pub(super) record: Record,
+    /// The status that a trap has given the record's receive, or 0.
+    pub doom: AtomicU8,
+}
+
+/// The send queue's counts. Only the owner uses them, but `softverbs ps` can see them here.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Sent {
+    traffic: Traffic,
+    /// Each request is counted in these in turn, and last among the slots that polls give back.
+    pub posted: Count,
+    pub ended: Count,
+    /// Those that have a completion, or come before one that has.
+    pub reported: Count,
+}
+
+impl Sent {
+    #[inline]
+    pub fn add(&self, bytes: u32, packets: u32) {
+        self.traffic.add(bytes, packets);
+    }
+
+    /// How many slots a completion that is made now gives back.
+    #[inline(always)]
+    pub fn report(&self) -> u32 {
+        let (ended, reported) = (self.ended.get(), self.reported.get());
+        self.reported.set(ended);
+        ended.wrapping_sub(reported)
+    }
+}
+
+/// A number that has one writer at a time, and wraps around.
+#[derive(FromBytes)]
+#[repr(transparent)]
+pub struct Count(AtomicU32);
+
+impl Count {
+    #[inline(always)]
+    pub fn get(&self) -> u32 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn set(&self, count: u32) {
+        self.0.store(count, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn increment(&self) {
+        self.set(self.get().wrapping_add(1));
+    }
+}
+
+/// What has gone through a slot in one direction, under all its QPs. It has one writer at a time.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Traffic {
+    pub bytes: AtomicU64,
+    pub packets: AtomicU64,
+}
+
+impl Traffic {
+    #[inline]
+    pub fn add(&self, bytes: u32, packets: u32) {
+        for (counter, more) in [(&self.bytes, bytes), (&self.packets, packets)] {
+            counter.store(counter.load(Relaxed).wrapping_add(more.into()), Relaxed);
+        }
+    }
+}
+
+/// Where a slot's messages go.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Resources {
+    pub pd: u32,
+    /// That of the receive buffers, which an SRQ may have in another.
+    pub receive_pd: u32,
+    pub receives: Line,
+    pub cq: Line,
+    /// The number by which that CQ knows the queue.
+    pub member: u32,
+    /// The id of the XRC domain.
+    pub domain: u64,
+}
+
+impl QpContext {
+    /// Puts a new QP, in RESET, in a free slot.
+    pub fn occupy(&self, qpn: Qpn, qp_type: QpType, resources: Resources) {
+        let setup = &self.setup;
+        setup.qpn.store(qpn.get(), Relaxed);
+        setup.pd.store(resources.pd, Relaxed);
+        setup.receive_pd.store(resources.receive_pd, Relaxed);
+        setup.receives.store(resources.receives, Relaxed);
+        setup.cq.store(resources.cq, Relaxed);
+        setup.member.store(resources.member, Relaxed);
+        setup.domain.store(resources.domain, Relaxed);
+        setup.qp_type.store(qp_type as u8, Release);
+        self.revise();
+    }
+
+    /// The payload of its own requests, and of its peers'.
+    pub fn bytes_moved(&self) -> [u64; 2] {
+        [self.traffic()[0], self.traffic()[2]]
+    }
+
+    /// The bytes and packets of its own requests, and then those of its peers'.
+    pub fn traffic(&self) -> [u64; 4] {
+        let (sent, received) = (&self.sent.traffic, &self.work.received);
+        [
+            &sent.bytes,
+            &sent.packets,
+            &received.bytes,
+            &received.packets,
+        ]
+        .map(|count| count.load(Relaxed))
+    }
+
+    /// The lines of its receive queue and of that queue's CQ.
+    #[cfg(feature = "cli")]
+    pub fn receive_lines(&self) -> (Line, Line) {
+        (
+            self.setup.receives.load(Relaxed),
+            self.setup.cq.load(Relaxed),
+        )
+    }
+
+    /// Frees the slot of a QP in RESET.
+    pub fn vacate(&self) {
+        self.setup.qp_type.store(0, Release);
+        self.revise();
+    }
+
+    /// Publishes the attributes that a responder needs.
+    pub fn configure(&self, attributes: &QpAttributes) {
+        let setup = &self.setup;
+        setup.mtu.store(attributes.path_mtu as u8, Relaxed);
+        setup.min_rnr_timer.store(attributes.min_rnr_timer, Relaxed);
+        setup
+            .max_dest_rd_atomic
+            .store(attributes.max_dest_rd_atomic, Relaxed);
+        setup.dest_qpn.store(attributes.dest_qpn.get(), Relaxed);
+        setup.access.store(attributes.access.bits(), Relaxed);
+        setup.qkey.store(attributes.qkey, Relaxed);
+        self.revise();
+    }
+
+    fn revise(&self) {
+        self.setup.generation.fetch_add(1, Release);
+    }
+
+    /// While this stays the same, so does what the slot accepts.
+    #[inline(always)]
+    pub fn standing(&self) -> (u32, u8) {
+        (
+            self.setup.generation.load(Acquire),
+            self.setup.state.load(Acquire),
+        )
+    }
+
+    #[inline(always)]
+    pub fn is_in(&self, state: QpState) -> bool {
+        self.setup.state.load(Acquire) == state as u8
+    }
+
+    pub fn is_established(&self) -> bool {
+        self.setup.is_established.load(Relaxed) != 0
+    }
+
+    /// What [`QpContext::configure`] published, with the PSN that is expected next.
+    pub fn attributes(&self) -> QpAttributes {
+        QpAttributes {
+            path_mtu: self.mtu(),
+            min_rnr_timer: self.setup.min_rnr_timer.load(Relaxed),
+            max_dest_rd_atomic: self.setup.max_dest_rd_atomic.load(Relaxed),
+            dest_qpn: self.dest_qpn(),
+            access: self.access(),
+            qkey: self.setup.qkey.load(Relaxed),
+            rq_psn: self.psn(),
+            ..QpAttributes::default()
+        }
+    }
+
+    /// Forgets the last connection. The caller has set RESET and holds the lock.
+    pub fn clear(&self) {
+        self.configure(&QpAttributes::default());
+        self.set_psn(Psn::default());
+        self.setup.is_established.store(0, Relaxed);
+        self.setup.news.store(0, Relaxed);
+        self.work.doom.store(0, Relaxed);
+    }
+
+    #[inline]
+    pub fn state(&self) -> QpState {
+        QpState::try_from(u32::from(self.setup.state.load(Acquire))).unwrap_or(QpState::Error)
+    }
+
+    pub fn set_state(&self, state: QpState) {
+        self.setup.state.store(state as u8, Release);
+    }
+
+    /// Makes a transition, unless a peer has made another since `from` was read.
+    pub fn change_state(&self, from: QpState, to: QpState) -> bool {
+        self.setup
+            .state
+            .compare_exchange(from as u8, to as u8, AcqRel, Acquire)
+            .is_ok()
+    }
+
+    /// Moves to ERR, unless the QP is in RESET or there already. Says whether it did.
+    pub fn fail(&self) -> bool {
+        let is_live = |state| state != QpState::Reset as u8 && state != QpState::Error as u8;
+        let fail = |state| is_live(state).then_some(QpState::Error as u8);
+        self.setup.state.fetch_update(AcqRel, Acquire, fail).is_ok()
+    }
+
+    /// Says whether this is the connection's first packet.
+    pub fn establish(&self) -> bool {
+        !self.is_established() && self.setup.is_established.swap(1, Relaxed) == 0
+    }
+
+    pub fn post_news(&self, kind: EventKind) {
+        self.setup.news.fetch_or(1 << kind as u8, Release);
+    }
+
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.setup.news.load(Relaxed) != 0
+    }
+
+    #[inline]
+    pub fn take_news(&self) -> News {
+        News(if self.has_news() {
+            self.setup.news.swap(0, Acquire)
+        } else {
+            0
+        })
+    }
+
+    #[inline]
+    pub fn qp_type(&self) -> Option<QpType> {
+        QpType::try_from(u32::from(self.setup.qp_type.load(Acquire) & !CUT_OFF)).ok()
+    }
+
+    /// Whether it has a QP of this type, on a port that is up.
+    #[inline]
+    pub fn is_reached_as(&self, qp_type: QpType) -> bool {
+        self.setup.qp_type.load(Acquire) == qp_type as u8
+    }
+
+    pub fn set_cut_off(&self, is_cut_off: bool) {
+        let (qp_type, wanted) = (&self.setup.qp_type, u8::from(is_cut_off) * CUT_OFF);
+        let change = |old: u8| (old & CUT_OFF != wanted).then_some(old ^ CUT_OFF);
+        let _ = qp_type.fetch_update(AcqRel, Acquire, change);
+        self.revise();
+    }
+
+    #[inline]
+    pub fn traps(&self) -> u8 {
+        self.setup.traps.load(Acquire)
+    }
+
+    pub fn set_traps(&self, mask: u8) {
+        self.setup.traps.store(mask, Release);
+        self.revise();
+    }
+
+    #[inline]
+    pub fn qpn(&self) -> Qpn {
+        Qpn::new(self.setup.qpn.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn dest_qpn(&self) -> Qpn {
+        Qpn::new(self.setup.dest_qpn.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn mtu(&self) -> Mtu {
+        Mtu::try_from(u32::from(self.setup.mtu.load(Relaxed))).unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn access(&self) -> Access {
+        Access::from_bits_retain(self.setup.access.load(Relaxed))
+    }
+
+    /// The PSN that the next request must have.
+    #[inline]
+    pub fn psn(&self) -> Psn {
+        Psn::new(self.work.psn.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn set_psn(&self, psn: Psn) {
+        self.work.psn.store(psn.get(), Relaxed);
+    }
+}
+
+/// A set of events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct News(pub u32);
+
+impl News {
+    /// The first packet comes before any error, so higher numbers go first.
+    pub fn kinds(self) -> impl Iterator<Item = EventKind> {
+        (0..u32::BITS - self.0.leading_zeros())
+            .rev()
+            .filter(move |bit| self.0 >> bit & 1 == 1)
+            .filter_map(|bit| bit.try_into().ok())
+    }
+}

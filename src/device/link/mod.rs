@@ -1,0 +1,3 @@
+//! The ways to another process.
+
+pub mod shm;

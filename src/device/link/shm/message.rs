@@ -1,0 +1,77 @@
+//! What processes say to each other on their sockets.
+
+use serde::{Deserialize, Serialize};
+
+use crate::device::arena::VERSION;
+use crate::device::datagram::Carried;
+use crate::device::memory::stale::Touch;
+
+/// More than the longest message, which is a datagram.
+pub const MAX_LEN: usize = 8192;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Message {
+    /// Opens every connection, from both ends. It comes with the arena and `/proc/self/mem`.
+    Hello(Hello),
+    /// The answer to a process of another fabric.
+    OtherFabric,
+    /// The doorbell.
+    Attend(Attend),
+    /// The cause of an error that the sender brought about in the receiver, for its log.
+    Note { kind: u64, text: String },
+    /// A datagram for a process whose arena the sender does not have yet.
+    Datagram(Carried),
+    /// The answer to each of those, so that later ones cannot overtake it through the arena.
+    DatagramTaken,
+    /// Comes with the arena of the XRC domain that the receiver's QP `index` is connected to.
+    Domain { index: u32, id: u64 },
+    /// The events of an XRC target QP that the receiver has open.
+    TargetNews { qpn: u32, news: u32 },
+    /// The sender has used memory that the receiver unmapped after registering it.
+    Stale(Touch),
+    /// For the connection manager.
+    Service(Vec<u8>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hello {
+    pub fabric: u64,
+    pub holder: u32,
+    pub guard: u64,
+}
+
+/// An object that needs its owner, by its index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Attend {
+    Qp(u32),
+    Srq(u32),
+    Cq(u32),
+    /// The CQ has fired, and its channel's bell was full.
+    CqEvent(u32),
+}
+
+impl Message {
+    /// Every version puts its number first.
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_extend(self, VERSION.to_le_bytes().to_vec()).expect("a vector has room")
+    }
+
+    /// Gives nothing for a message of another version.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        postcard::from_bytes(bytes.strip_prefix(&VERSION.to_le_bytes())?).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_of_another_version_is_not_understood() {
+        let message = Message::Attend(Attend::Qp(3));
+        let mut bytes = message.encode();
+        assert_eq!(Message::decode(&bytes), Some(message));
+        bytes[0] += 1;
+        assert_eq!(Message::decode(&bytes), None);
+    }
+}

@@ -1,0 +1,130 @@
+//! Changing and querying the state of a QP.
+
+use super::{Qp, Queue};
+use crate::device::arena::qp_context::QpContext;
+use crate::model::trace::Event;
+use crate::model::transition::Change;
+use crate::model::{AttributeMask, Error, QpAttributes, QpState, QpType, Result};
+use crate::os::{lock, trace};
+
+/// What `ibv_query_qp` reports.
+#[derive(Clone, Copy, Debug)]
+pub struct QpStatus {
+    pub state: QpState,
+    pub attributes: QpAttributes,
+    pub is_draining: bool,
+}
+
+impl Qp {
+    /// Changes all that `change` names, or on an error nothing. Gives the new state.
+    pub fn modify(&self, change: &Change) -> Result<QpState> {
+        let (adapter, slot) = (&self.device.adapter, self.slot());
+        let _control = lock(&self.control);
+        let mut sends = self.sends.lock();
+        if sends.is_destroyed {
+            return Err(Error::NotLive("QP"));
+        }
+        self.stop_lagging(&mut sends);
+        let from = slot.state();
+        let to = change.check(self.qp_type, from, &adapter.limits, &adapter.port)?;
+        if from == QpState::Sqd
+            && sends.draining.is_some()
+            && !matches!(to, QpState::Reset | QpState::Error)
+        {
+            return Err(Error::Invalid("the send queue has not drained yet"));
+        }
+        if change.mask.contains(AttributeMask::AV) {
+            let mut wanted = sends.attributes;
+            wanted.update(&change.attributes, change.mask);
+            self.device.check_room(&wanted.address, wanted.dest_qpn)?;
+        }
+        adapter
+            .log
+            .debug(format_args!("QP {}: {from} to {to}", self.qpn));
+        let qpn = self.qpn;
+        trace::emit(|| Event::Modified { qpn, change, to });
+        match to {
+            QpState::Reset => {
+                drop(sends);
+                self.reset(|_| {});
+                return Ok(to);
+            }
+            QpState::Error => {
+                slot.set_state(to);
+                drop(sends);
+                drop(
+                    self.device
+                        .wait_for_lane(self.device.host(), self.slot.line(), self.qpn),
+                );
+                self.receiving
+                    .as_ref()
+                    .inspect(|receiving| receiving.cq.settle());
+                sends = self.sends.lock();
+            }
+            _ => {
+                if (from, to) == (QpState::Rts, QpState::Sqd) {
+                    sends.attributes.notify_drained = false;
+                    sends.draining = Some(sends.waiting.len());
+                }
+                if let (Some(wired), QpState::Sqd | QpState::Sqe) = (&mut sends.wired, from) {
+                    wired.restart();
+                }
+                sends.attributes.update(&change.attributes, change.mask);
+                sends.express = None;
+                slot.configure(&sends.attributes);
+                if change.mask.contains(AttributeMask::RQ_PSN) {
+                    slot.set_psn(sends.attributes.rq_psn);
+                }
+                if change.mask.contains(AttributeMask::AV) {
+                    self.connect(&mut sends);
+                    self.publish_route(&sends);
+                }
+                // If a peer has failed the QP meanwhile, that counts as having come just after this.
+                slot.change_state(from, to);
+            }
+        }
+        self.advance(&mut sends);
+        Ok(to)
+    }
+
+    /// Discards all work and its completions. `then` runs while no peer can be in the slot.
+    pub(super) fn reset(&self, then: impl FnOnce(&QpContext)) {
+        let slot = self.slot();
+        {
+            let mut sends = self.sends.lock();
+            slot.set_state(QpState::Reset);
+            self.send_cq.discard();
+            sends.reset();
+            self.empty_send_queue();
+        }
+        let lane = self
+            .device
+            .wait_for_lane(self.device.host(), self.slot.line(), self.qpn);
+        if let Some(receiving) = &self.receiving {
+            receiving.cq.discard();
+            match (&receiving.queue, lane.as_ref().and_then(|lane| lane.held())) {
+                (Queue::Own(queue), _) => queue.clear(),
+                (Queue::Shared(srq), Some(held)) => srq
+                    .queue
+                    .give_back(held.id(), &held.list().collect::<Vec<_>>()),
+                (Queue::Shared(_), None) => {}
+            }
+        }
+        lane.as_ref().inspect(|lane| lane.drop_held());
+        slot.clear();
+        then(slot);
+    }
+
+    pub fn query(&self) -> QpStatus {
+        let sends = self.sends.lock();
+        let mut attributes = sends.attributes;
+        if self.qp_type != QpType::Ud {
+            attributes.rq_psn = self.slot().psn();
+        }
+        QpStatus {
+            state: self.slot().state(),
+            attributes,
+            is_draining: sends.draining.is_some(),
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Requests that name the responder's memory by an rkey: writes, reads, atomics and flushes.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Envelope, Responder, Segment};
+use crate::device::memory::access::{AccessError, Pinned, Scope};
+use crate::model::injection::provocation;
+use crate::model::{Access, Atomic, CompletionOpcode, Fault, KeyUse, Notice, Refusal, Remote};
+use crate::os::pages::Survey;
+use crate::os::span::{Sink, Source, Span};
+
+impl<'a> Responder<'a> {
+    /// Takes a segment of a write of `len` bytes. The last one may come with immediate data.
+    #[inline(never)]
+    pub fn write(
+        &self,
+        to: Remote,
+        len: u32,
+        segment: Segment,
+        bytes: Source<'_>,
+        envelope: &Envelope,
+    ) -> Result<(), Refusal> {
+        let write = || {
+            let buffer = self.open(to, len, Access::REMOTE_WRITE)?;
+            let has_immediate = segment.is_last && envelope.notice != Notice::None;
+            let record = has_immediate.then(|| self.receive()).transpose()?;
+            if let Some(buffer) = buffer {
+                buffer
+                    .write(segment.offset, bytes)
+                    .map_err(|error| self.explain(error, Fault::RemoteKey))?;
+            }
+            let Some(record) = record else { return Ok(()) };
+            self.complete_in_place(record, CompletionOpcode::ReceiveWrite, len, envelope)
+        };
+        write().map_err(|refusal| self.refuse(refusal))
+    }
+
+    /// Gives the bytes at `offset` of a read of `len` bytes.
+    #[inline(never)]
+    pub fn read(&self, from: Remote, len: u32, offset: u32, to: Sink<'_>) -> Result<(), Refusal> {
+        self.peek(from, len, offset, to)
+            .map_err(|refusal| self.refuse(refusal))
+    }
+
+    /// As [`Responder::read`], but a fault leaves the QP as it is.
+    #[inline]
+    pub fn peek(&self, from: Remote, len: u32, offset: u32, to: Sink<'_>) -> Result<(), Refusal> {
+        match self.open(from, len, Access::REMOTE_READ)? {
+            Some(buffer) => buffer
+                .read(offset, to)
+                .map_err(|error| self.explain(error, Fault::RemoteKey)),
+            None => Ok(()),
+        }
+    }
+
+    /// Checks that `part` of a request's `len` bytes are still mapped. A fault leaves the QP as it is.
+    pub fn check_pages(
+        &self,
+        survey: &mut Survey,
+        (at, len): (Remote, u32),
+        part: Range<u32>,
+        needs: Access,
+    ) -> Result<(), Fault> {
+        let (host, wanted) = (self.resources().host, self.key_use(at, len, needs));
+        (host.check_pages(survey, &wanted, part)).map_err(Fault::RemoteKey)
+    }
+
+    /// Gives the word as it was before.
+    pub fn atomic(&self, at: Remote, atomic: Atomic) -> Result<u64, Refusal> {
+        let mut old = [0; 8];
+        self.on_word(at, Access::REMOTE_ATOMIC, |word| {
+            word.read(0, Span::from(&mut old[..]).bytes())?;
+            match atomic.apply(u64::from_ne_bytes(old)) {
+                Some(new) => word.write(0, Span::from(&new.to_ne_bytes()[..]).bytes()),
+                None => Ok(()),
+            }
+        })?;
+        Ok(u64::from_ne_bytes(old))
+    }
+
+    pub fn atomic_write(&self, to: Remote, bytes: [u8; 8]) -> Result<(), Refusal> {
+        self.on_word(to, Access::REMOTE_WRITE, |word| {
+            word.write(0, Span::from(&bytes[..]).bytes())
+        })
+    }
+
+    fn on_word(
+        &self,
+        at: Remote,
+        needs: Access,
+        change: impl FnOnce(&Pinned<'_>) -> Result<(), AccessError>,
+    ) -> Result<(), Refusal> {
+        let host = self.resources().host;
+        let run = || {
+            if !at.address.is_multiple_of(8) {
+                return Err(Fault::Unaligned(at.address).into());
+            }
+            let word = self.open(at, 8, needs)?.ok_or(Fault::Damaged)?;
+            let locks = &host.header().atomics;
+            // A dead holder has changed the word whole or not at all, so there is nothing to repair.
+            let _held = locks[(word.identity() / 8) as usize % locks.len()]
+                .take_as(host.me)
+                .map_err(|_| Refusal::Busy)?;
+            change(&word).map_err(|error| self.explain(error, Fault::RemoteKey))
+        };
+        run().map_err(|refusal| self.refuse(refusal))
+    }
+
+    /// Earlier writes are visible already, so a flush has only its key to check.
+    pub fn flush(&self, at: Remote, len: Option<u32>, placement: Access) -> Result<(), Refusal> {
+        let host = self.resources().host;
+        let start = || Some(host.key_slot(at.rkey)?.region()?.start);
+        let address = if len.is_some() {
+            at.address
+        } else {
+            start().unwrap_or(0)
+        };
+        let wanted = self.key_use(Remote { address, ..at }, len.unwrap_or(0), placement);
+        host.check_key(&wanted)
+            .map(drop)
+            .map_err(|fault| self.fail(Fault::RemoteKey(fault)))
+    }
+
+    /// Checks that `outstanding` reads and atomics, this one included, are allowed at a time.
+    #[inline]
+    pub fn check_depth(&self, outstanding: u8) -> Result<(), Refusal> {
+        let allowed = self.slot().setup.max_dest_rd_atomic.load(Relaxed);
+        if outstanding > allowed {
+            Err(self.fail(Fault::ReadDepth {
+                outstanding,
+                allowed,
+            }))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Pins the target of a one-sided request. An empty one has no key to check.
+    #[inline]
+    fn open(&self, remote: Remote, len: u32, needs: Access) -> Result<Option<Pinned<'a>>, Refusal> {
+        if !self.slot().access().contains(needs) {
+            return Err(provocation::explain(remote, Fault::QpAccess(needs).into()));
+        }
+        let open = || self.resources().host.open(self.key_use(remote, len, needs));
+        (len > 0)
+            .then(open)
+            .transpose()
+            .map_err(|error| provocation::explain(remote, self.explain(error, Fault::RemoteKey)))
+    }
+
+    #[inline]
+    fn key_use(&self, remote: Remote, len: u32, needs: Access) -> KeyUse {
+        let pd = self.resources().slot.setup.pd.load(Relaxed);
+        Scope { pd, qpn: self.qpn }.remote(remote, len, needs)
+    }
+}

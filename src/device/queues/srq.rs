@@ -1,0 +1,179 @@
+//! Shared receive queues, plain and XRC.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use crate::device::arena::qp_context::{QpContext, Resources};
+use crate::device::events::EventSource;
+use crate::device::life::{Claim, Life};
+use crate::device::queues::cq::{Member, Membership};
+use crate::device::queues::receive_queue::ReceiveQueue;
+use crate::device::{Context, Cq, Pd, ReceivePoster, Xrcd};
+use crate::model::profile::{Entry, require};
+use crate::model::{Error, EventKind, QpState, QpType, Qpn, Result};
+use crate::os::heap::Extent;
+
+#[derive(Clone, Copy, Debug)]
+pub struct SrqSize {
+    pub depth: u32,
+    pub sges: u32,
+}
+
+#[derive(Debug)]
+pub struct Srq {
+    pub context: Arc<Context>,
+    pub source: Arc<EventSource>,
+    pub(in crate::device) life: Life,
+    pub(in crate::device) queue: ReceiveQueue,
+    index: u32,
+    /// The limit, on an adapter that takes one and never acts on it.
+    idle_limit: AtomicU32,
+    xrc: OnceLock<Xrc>,
+}
+
+/// What lets an SRQ receive from the target QPs of its domain.
+#[derive(Debug)]
+struct Xrc {
+    number: Qpn,
+    slot: Arc<Extent>,
+    cq: Membership,
+}
+
+impl Srq {
+    pub fn new(pd: &Pd, size: SrqSize) -> Result<Arc<Self>> {
+        Self::with_claims(pd, size, Vec::new())
+    }
+
+    fn with_claims(pd: &Pd, size: SrqSize, mut claims: Vec<Claim>) -> Result<Arc<Self>> {
+        let device = &pd.context.device;
+        require!(device.limits().srqs > 0, "an SRQ")?;
+        Error::check_range("max_wr", size.depth, 1, device.limits().srq_depth)?;
+        Error::check_range("max_sge", size.sges, 0, device.limits().srq_sges)?;
+        let bytes = Entry::receive_bytes(size.depth, size.sges);
+        claims.extend(device.adapter.lock_memory(0, bytes)?);
+        claims.push(pd.life.claim()?);
+        let queue = ReceiveQueue::new(device, pd.number, size.depth, size.sges.max(1))?;
+        device.srqs.insert(|index| {
+            queue.shared().setup.srq.store(index + 1, Relaxed);
+            Ok(Arc::new(Self {
+                context: Arc::clone(&pd.context),
+                source: Arc::default(),
+                life: Life::new("SRQ", claims),
+                queue,
+                index,
+                idle_limit: AtomicU32::new(0),
+                xrc: OnceLock::new(),
+            }))
+        })
+    }
+
+    pub fn new_xrc(pd: &Pd, size: SrqSize, xrcd: &Xrcd, cq: &Arc<Cq>) -> Result<Arc<Self>> {
+        pd.context.check_same(&cq.context)?;
+        let device = &pd.context.device;
+        let srq = Self::with_claims(pd, size, vec![xrcd.life.claim()?, cq.life.claim()?])?;
+        let entered =
+            device
+                .xrc_srqs
+                .insert(&device.heap, &device.host().header().srqs, |index, slot| {
+                    let cq = cq.join(Member {
+                        qp: None,
+                        pd: pd.number,
+                        retired: srq.queue.retired.clone(),
+                        is_shared: true,
+                    });
+                    let number = device.block().qpn(index);
+                    let resources = Resources {
+                        pd: pd.number,
+                        receive_pd: pd.number,
+                        receives: srq.queue.line(),
+                        cq: cq.line(),
+                        member: cq.member,
+                        domain: xrcd.id(),
+                    };
+                    slot.get::<QpContext>()
+                        .occupy(number, QpType::XrcReceive, resources);
+                    slot.get::<QpContext>().set_state(QpState::Rts);
+                    srq.xrc.get_or_init(|| Xrc { number, slot, cq });
+                    Ok(Arc::clone(&srq))
+                });
+        entered.inspect_err(|_| drop(srq.destroy()))
+    }
+
+    /// The number that XRC senders give.
+    pub fn number(&self) -> Option<Qpn> {
+        self.xrc.get().map(|xrc| xrc.number)
+    }
+
+    /// The CQ of an XRC SRQ.
+    pub fn cq(&self) -> Option<&Cq> {
+        self.xrc.get().map(|xrc| &*xrc.cq.cq)
+    }
+
+    pub fn size(&self) -> SrqSize {
+        let (depth, sges) = self.queue.size();
+        SrqSize { depth, sges }
+    }
+
+    /// The armed limit, or 0.
+    pub fn limit(&self) -> u32 {
+        self.queue
+            .shared()
+            .limit()
+            .max(self.idle_limit.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn poster(&self) -> ReceivePoster<'_> {
+        self.queue.poster()
+    }
+
+    /// Changes the depth, the limit or both, or on an error neither.
+    pub fn modify(&self, depth: Option<u32>, limit: Option<u32>) -> Result<()> {
+        let device = &self.context.device;
+        let (features, quirks) = (device.profile().features, device.profile().quirks);
+        require!(features.srq_resize || depth.is_none(), "resizing an SRQ")?;
+        let new_depth = depth.unwrap_or(self.size().depth);
+        Error::check_range("max_wr", new_depth, 1, device.limits().srq_depth)?;
+        Error::check_range("srq_limit", limit.unwrap_or(self.limit()), 0, new_depth)?;
+        if let Some(depth) = depth {
+            self.queue.resize(device, depth)?;
+        }
+        match limit {
+            Some(limit) if quirks.no_srq_limit_event => self.idle_limit.store(limit, Relaxed),
+            Some(limit) => {
+                self.queue.arm(limit);
+                self.attend();
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub(in crate::device) fn attend(&self) {
+        for _ in 0..self.queue.shared().take_fired() {
+            self.context.events.raise(EventKind::SrqLimit, &self.source);
+        }
+    }
+
+    pub fn destroy(&self) -> Result<()> {
+        let _claims = self.life.end()?;
+        let device = &self.context.device;
+        if let Some(xrc) = self.xrc.get() {
+            let slot: &QpContext = xrc.slot.get();
+            slot.set_state(QpState::Reset);
+            device
+                .wait_for_lane(device.host(), xrc.slot.line(), xrc.number)
+                .inspect(|lane| {
+                    lane.drop_held();
+                    slot.vacate();
+                });
+            xrc.cq.discard();
+            xrc.cq.leave();
+            device.xrc_srqs.remove(xrc.number.index());
+        }
+        device.srqs.remove(self.index);
+        self.context.retire(&self.source, "SRQ");
+        Ok(())
+    }
+}
