@@ -119,7 +119,7 @@ impl Batch {
         self.each(|request, payload| {
             let posted = payload
                 .piece()
-                .and_then(|piece| poster.post_express(request, piece));
+                .and_then(|piece| poster.post_fast(request, piece));
             posted.unwrap_or_else(|| poster.post_checked(request, payload));
             Ok(())
         })

@@ -49,12 +49,12 @@ pub unsafe fn inline<'a>(address: u64, len: u32) -> Result<Span<'a, false>> {
     Ok(unsafe { Span::new(address, len) })
 }
 
-/// Offers the commonest requests to `post`, which is [`Qp::post_express`] or a poster's equal.
+/// Offers the commonest requests to `post`, which is [`Qp::post_fast`] or a poster's equal.
 ///
 /// # Safety
 /// As for [`post_send`].
 #[inline(always)]
-unsafe fn post_express(
+unsafe fn post_fast(
     wr: *const ibv_send_wr,
     post: impl FnOnce(&SendRequest, Piece<'_>) -> Option<()>,
 ) -> Option<()> {
@@ -63,7 +63,7 @@ unsafe fn post_express(
         // A request that moves no bytes need not have a valid list.
         let is_usual = matches!(
             (*wr).opcode,
-            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM
         );
         if !is_usual || (*wr).num_sge != 1 {
             return None;
@@ -83,12 +83,12 @@ unsafe fn post_express(
         let notice = match (*wr).opcode {
             IBV_WR_SEND => Notice::None,
             IBV_WR_SEND_WITH_IMM => Notice::Immediate((*wr).imm_data),
-            IBV_WR_RDMA_WRITE => {
-                let to = remote(wr);
+            opcode @ (IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM) => {
+                let immediate = (opcode != IBV_WR_RDMA_WRITE).then(|| (*wr).imm_data);
                 return post(
                     &request(Operation::Write {
-                        to,
-                        immediate: None,
+                        to: remote(wr),
+                        immediate,
                     }),
                     piece,
                 );
@@ -206,10 +206,10 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
 unsafe fn post_alone(qp: &Qp, wr: *const ibv_send_wr) -> Option<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        post_express(
+        post_fast(
             wr,
             #[inline(always)]
-            |request, piece| qp.post_express(request, piece),
+            |request, piece| qp.post_fast(request, piece),
         )
     }
 }
@@ -224,8 +224,8 @@ unsafe fn post_sends(qp: &Qp, at: &mut *mut ibv_send_wr) -> Result<()> {
     unsafe {
         let (mut poster, is_list) = (qp.poster(), !(**at).next.is_null());
         while !at.is_null() {
-            let offer = |request: &_, piece: Piece<'_>| poster.post_express(request, piece);
-            if !is_list || post_express(*at, offer).is_none() {
+            let offer = |request: &_, piece: Piece<'_>| poster.post_fast(request, piece);
+            if !is_list || post_fast(*at, offer).is_none() {
                 post_send(qp, &mut poster, *at)?;
             }
             *at = (**at).next;

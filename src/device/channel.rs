@@ -113,7 +113,7 @@ impl Channel {
     }
 
     /// Makes the tokens match the counts again, keeping their order.
-    fn recount(&self) {
+    pub(super) fn recount(&self) {
         let state = &mut *lock(&self.state);
         let sent: Vec<_> = std::iter::from_fn(|| self.bell.take())
             .chain(state.owed.drain(..))

@@ -1,5 +1,5 @@
 //! Delivering a datagram to a UD QP: through its arena, or carried on the socket while the sender
-//! does not have that.
+//! does not have that or cannot reach its memory.
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
@@ -36,9 +36,16 @@ pub(super) enum Recipient {
 }
 
 impl Packet<'_> {
+    /// Declines if the kernel keeps us from the receive buffer. A UD QP is connected to nobody, so its
+    /// process gives no way round that.
     #[inline]
-    pub fn deliver(&self, host: ProcessView<'_>, qpn: Qpn) -> Result<(), Refusal> {
-        self.deliver_if(host, qpn, |_| Ok(()))
+    pub fn deliver_or_decline(
+        &self,
+        host: ProcessView<'_>,
+        qpn: Qpn,
+    ) -> Option<Result<(), Refusal>> {
+        let outcome = self.deliver_if(host, qpn, |_| Ok(()));
+        (outcome != Err(Absence::Silent(qpn).into())).then_some(outcome)
     }
 
     /// For a datagram that has come to this process, whose receive buffer may be gone.

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Barrier, Mutex, Weak};
 use std::time::Instant;
 
@@ -11,6 +12,7 @@ use super::arena::Header;
 use crate::model::Result;
 use crate::os::arena::Arena;
 use crate::os::poller::Poller;
+use crate::os::stopped::ThreadId;
 use crate::os::{lock, thread};
 
 /// Work for the engine. It must not wait for another process, and may be run when it has nothing to do.
@@ -55,7 +57,9 @@ impl Engine {
         let started = Arc::new(Barrier::new(2));
         let (running, has_started) = (Arc::clone(&core), Arc::clone(&started));
         let thread = thread::spawn(move || {
-            arena.header::<Header>().pulse.beat_during(|| {
+            let header = arena.header::<Header>();
+            header.engine.store(ThreadId::current().0, Relaxed);
+            header.pulse.beat_during(|| {
                 started.wait();
                 while running.turn() {}
             });

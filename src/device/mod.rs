@@ -24,6 +24,7 @@ mod multicast;
 mod node;
 mod pacing;
 mod queues;
+mod repair;
 mod table;
 mod waiting;
 mod wire;

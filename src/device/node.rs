@@ -3,18 +3,19 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::time::Instant;
 
-use super::arena::qp_guard;
+use super::arena::dma::Ticket;
 use super::arena::{Header, ProcessView, VERSION};
 use super::datagram::Inbox;
 use super::engine::{Engine, Task};
 use super::life::Quota;
-use super::link::shm::{self, Attend, Fabric, Message, Peer, Service};
+use super::link::shm::{self, Assisting, Attend, Fabric, Message, Peer, Service, staging};
+use super::memory::atomics::HostAtomics;
 use super::memory::keys::KeyPool;
 use super::memory::window::Windows;
 use super::meter::Meter;
 use super::multicast::Multicast;
+use super::repair::Repairs;
 use super::table::{ContextTable, Table};
 use super::wire::Wire;
 use super::xrc::Domains;
@@ -25,9 +26,9 @@ use crate::os::heap::Heap;
 use crate::os::holder::{Holder, Identity};
 use crate::os::log::Log;
 use crate::os::memory::{Door, Memory};
+use crate::os::sharing::PageFile;
 use crate::os::socket::Files;
-use crate::os::wait::Backoff;
-use crate::os::{fence, lock};
+use crate::os::{fence, rseq};
 
 pub struct Device {
     pub adapter: Arc<Adapter>,
@@ -53,8 +54,11 @@ pub struct Device {
     pub(super) wire: Wire,
     last_pd: AtomicU32,
     own: Arc<Peer>,
-    /// Dead peers that may have left a lock behind.
-    departed: Mutex<(Vec<Holder>, Backoff)>,
+    pub(super) repairs: Mutex<Repairs>,
+    pub(super) pages: Arc<PageFile>,
+    pub(super) host_atomics: HostAtomics,
+    pub(super) assisting: Assisting,
+    pub(super) staging: Arc<staging::Timer>,
     pub(super) this: Weak<Self>,
 }
 
@@ -65,6 +69,7 @@ pub(super) struct Quotas {
     pub windows: Quota,
     pub address_handles: Quota,
     pub device_memory: Quota,
+    pub staging: Quota,
 }
 
 impl std::fmt::Debug for Device {
@@ -87,12 +92,19 @@ impl Device {
         arena.header::<Header>().version.store(VERSION, Release);
         let about = &arena.header::<Header>().about;
         about.publish(identity.holder(), adapter.name(), &adapter.settings.fabric);
+        let pages = Arc::new(PageFile::create()?);
         fence::prepare();
+        rseq::prepare();
         let engine = Engine::start(Arc::clone(&arena))?;
         let meter = Meter::start(&engine, Arc::clone(&arena), &adapter)?;
         let limits = adapter.limits;
         let device = Arc::new_cyclic(|this: &Weak<Self>| {
-            let own = Peer::own(this.clone(), Arc::clone(&arena), identity.holder());
+            let own = Peer::own(
+                this.clone(),
+                Arc::clone(&arena),
+                Arc::clone(&pages),
+                identity.holder(),
+            );
             Self {
                 fabric: Fabric::new(this.clone(), &adapter.settings.fabric, Arc::clone(&own)),
                 heap: Heap::new::<Header>(Arc::clone(&arena)),
@@ -112,9 +124,14 @@ impl Device {
                     windows: Quota::new("windows", limits.windows),
                     address_handles: Quota::new("address handles", limits.most_address_handles()),
                     device_memory: Quota::new("bytes of device memory", limits.device_memory),
+                    staging: Quota::new("staging connections", staging::MOST_CONNECTIONS),
                 },
                 last_pd: AtomicU32::new(0),
-                departed: Mutex::default(),
+                repairs: Mutex::default(),
+                pages,
+                host_atomics: HostAtomics::default(),
+                assisting: Assisting::default(),
+                staging: staging::Timer::new(this.clone()),
                 this: this.clone(),
                 adapter,
                 engine,
@@ -167,12 +184,7 @@ impl Device {
     /// This process, as its own responder.
     #[inline]
     pub(super) fn host(&self) -> ProcessView<'_> {
-        ProcessView {
-            arena: &self.arena,
-            memory: &Memory::Own,
-            owner: Some(&self.own),
-            me: &self.identity,
-        }
+        ProcessView::new(&self.arena, &Memory::Own, Some(&self.own), &self.identity)
     }
 
     /// Acts on a peer's message, on the engine's thread.
@@ -182,6 +194,27 @@ impl Device {
             Message::Attend(Attend::Srq(index)) => self.srqs.with(index, |srq| srq.attend()),
             Message::Attend(Attend::Cq(index)) => self.cqs.with(index, |cq| cq.attend()),
             Message::Attend(Attend::CqEvent(index)) => self.cqs.with(index, |cq| cq.ring_channel()),
+            Message::Attend(Attend::Recount(index)) => self.cqs.with(index, |cq| {
+                _ = cq.channel().inspect(|channel| channel.recount())
+            }),
+            Message::Attend(Attend::Stalled) => self.note_stall(),
+            Message::Attend(Attend::Revoke(ticket)) => {
+                self.host()
+                    .dma_use(Ticket(ticket))
+                    .inspect(|it| _ = it.ends(&self.host()));
+            }
+            Message::Attend(Attend::Store) => self.assist_peers(),
+            Message::GrantWanted if self.xrc_connects(from.block()) => from.grant(),
+            Message::Staging {
+                index,
+                from: qpn,
+                mtu,
+            } => {
+                let ring = files.into_iter().next();
+                self.qps.with(index, |qp| {
+                    qp.accept_staging(from, Qpn::new(qpn), mtu, ring)
+                });
+            }
             Message::Note { kind, text } => self.log().warn(kind, text),
             Message::Stale(touch) => _ = touch.trace(),
             Message::Datagram(carried) => self.inbox.add(self, from, carried),
@@ -196,7 +229,11 @@ impl Device {
             }
             Message::TargetNews { qpn, news } => self.domains.report(Qpn::new(qpn), news),
             Message::Service(bytes) => self.with_service(|service| service.receive(from, &bytes)),
-            Message::Hello(_) | Message::OtherFabric | Message::DatagramTaken => {}
+            Message::Hello(_)
+            | Message::Grant
+            | Message::GrantWanted
+            | Message::OtherFabric
+            | Message::DatagramTaken => {}
         }
     }
 
@@ -212,43 +249,6 @@ impl Device {
             peer.block().qpn(0)
         ));
         self.with_service(|service| service.peer_gone(peer));
-        let mut departed = lock(&self.departed);
-        departed.0.extend(holder);
-        departed.1 = Backoff::default();
-        self.engine.soon(self.this.clone());
-    }
-}
-
-/// Finishes what dead peers began: they may have held a lock, or not yet rung the doorbell.
-impl Task for Device {
-    fn run(&self) {
-        let host = self.host();
-        let departed = std::mem::take(&mut lock(&self.departed).0);
-        if departed.is_empty() {
-            return;
-        }
-        for line in host.header().slots() {
-            if let Some(holder) =
-                qp_guard::holder(host, line).filter(|holder| departed.contains(holder))
-            {
-                qp_guard::recover(host, line);
-                // A hang-up can come a moment before the death is certain.
-                if qp_guard::holder(host, line) == Some(holder) {
-                    let (later, backoff) = &mut *lock(&self.departed);
-                    later.push(holder);
-                    self.engine
-                        .at(Instant::now() + backoff.next(), self.this.clone());
-                }
-            }
-        }
-        self.qps
-            .all()
-            .iter()
-            .filter(|qp| qp.needs_attention())
-            .for_each(|qp| qp.run());
-        self.srqs.all().iter().for_each(|srq| srq.attend());
-        let cqs = self.cqs.all();
-        cqs.iter().for_each(|cq| cq.attend());
-        super::channel::recount(&cqs);
+        self.note_departure(holder);
     }
 }

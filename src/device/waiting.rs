@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use super::Device;
 use super::arena::ProcessView;
-use super::arena::qp_guard::{self, QpGuard};
+use super::arena::qp_context::ContextId;
+use super::arena::qp_guard::{self, Purpose, QpGuard};
 use crate::model::{Qpn, Refusal};
-use crate::os::arena::Line;
-use crate::os::holder::{Held, Holder, Lock};
+
+use crate::os::holder::Holder;
 use crate::os::log;
 use crate::os::wait::Backoff;
 
@@ -32,7 +33,7 @@ impl Device {
         };
         let who = self.fabric.describe(holder);
         let text = format_args!(
-            "{what} waits for {who}, which is in the middle of a request; is it stopped?"
+            "{what} waits for {who}, which is in the middle of a request and not stopped; is it starved?"
         );
         self.blocked(log::kind(("wait", holder.0)), text, || {
             loop {
@@ -50,28 +51,20 @@ impl Device {
         self.host().header().about.while_blocked(why, wait)
     }
 
-    /// Waits until no request is in progress on a slot. One that begins later sees the state that
-    /// the caller has set.
-    pub(super) fn wait_for_lane<'a>(
+    /// Waits until no request is in progress on a context, or revokes one whose thread is stopped.
+    /// One that begins later sees the state that the caller has set.
+    pub(super) fn lock_for_teardown<'a>(
         &self,
         host: ProcessView<'a>,
-        line: Line,
+        id: ContextId,
         qpn: Qpn,
     ) -> Option<QpGuard<'a>> {
+        let holder = || qp_guard::holder(&host, host.context(id)?, self.identity.holder());
         self.wait_for(format_args!("QP {qpn}"), || {
-            match QpGuard::enter(host, line) {
-                Err(Refusal::Busy) => Err(qp_guard::holder(host, line)),
+            match QpGuard::enter(host, id, Purpose::Teardown) {
+                Err(Refusal::Busy) => Err(holder()),
                 entered => Ok(entered.ok()),
             }
-        })
-    }
-
-    /// Waits for the lock of one of our SRQs or CQs.
-    pub(super) fn take_as_owner<'a>(&self, what: &str, lock: &'a Lock) -> Held<'a> {
-        let host = self.host();
-        self.wait_for(what, || {
-            qp_guard::take_inner(host, lock, qp_guard::OWNER)
-                .map_err(|_| lock.holder().and_then(|line| qp_guard::holder(host, line)))
         })
     }
 }

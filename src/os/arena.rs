@@ -3,7 +3,6 @@
 //! An arena is a memfd. Each segment is as large as all before it, and is mapped on first use.
 //! Places in it are [`Line`] numbers, never pointers, and every one is checked before it is followed.
 
-use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
@@ -13,7 +12,6 @@ use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
-use super::sharing::Views;
 use super::{Doing, Fd, Generation, check_file_size};
 use crate::model::Result;
 
@@ -80,7 +78,6 @@ pub struct Arena {
     file: Fd,
     segments: [AtomicPtr<u8>; SEGMENTS],
     generation: Generation,
-    views: Views,
 }
 
 /// The index, first byte and length of the segment that holds byte `offset`.
@@ -122,18 +119,11 @@ impl Arena {
             file,
             segments: Default::default(),
             generation: Generation::current(),
-            views: Views::default(),
         }
     }
 
     pub fn file(&self) -> &Fd {
         &self.file
-    }
-
-    /// As [`Views::find`], for pages that the arena's owner shares.
-    #[inline]
-    pub fn view(&self, pages: Range<u64>, address: u64) -> Option<(Range<u64>, u64)> {
-        self.views.find(&self.file, pages, address)
     }
 
     /// Makes the segment that holds byte `offset` exist, and maps it.
@@ -300,12 +290,7 @@ impl<T: ?Sized> Mapped<T> {
         }
     }
 
-    pub fn find(arena: &Arc<Arena>, find: impl FnOnce(&Arena) -> Option<&T>) -> Option<Self> {
-        Some(Self {
-            value: find(arena)?.into(),
-            arena: Arc::clone(arena),
-        })
-    }
+    
 
     pub fn arena(&self) -> &Arc<Arena> {
         &self.arena

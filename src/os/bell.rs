@@ -6,9 +6,13 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+
 use rustix::fs::OFlags;
 use rustix::net::{RecvFlags, SendFlags};
 
+use super::rseq::Permit;
 use super::socket::{self, Name};
 use super::{Doing, Fd, random};
 use crate::model::Result;
@@ -30,6 +34,48 @@ fn name(number: u64) -> Name {
 pub fn ring(socket: &Fd, number: u64, token: Token) -> bool {
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
     rustix::net::sendto(socket, &token.to_ne_bytes(), flags, name(number).address()).is_ok()
+}
+
+/// A `struct sockaddr_un` in shared memory, so that a ring can be revoked while its thread is stopped.
+#[derive(zerocopy::FromBytes)]
+#[repr(C)]
+pub struct Address([AtomicU64; 5]);
+
+impl Address {
+    /// As [`ring`], unless `permit` or the address is revoked first.
+    pub fn ring(&self, socket: &Fd, number: u64, token: Token, permit: Permit<'_>) -> bool {
+        let (name, mut bytes) = (name(number), [[0; 8]; 5]);
+        let path = name
+            .address()
+            .abstract_name()
+            .expect("a bell's name is abstract");
+        let flat = bytes.as_flattened_mut();
+        flat[..2].copy_from_slice(&(libc::AF_UNIX as u16).to_ne_bytes());
+        flat[3..][..path.len()].copy_from_slice(path);
+        for (word, bytes) in self.0.iter().zip(bytes) {
+            word.store(u64::from_ne_bytes(bytes), Relaxed);
+        }
+        fence(SeqCst);
+        let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+        // SAFETY: the kernel reads the token and the address, which have these lengths.
+        permit.is_valid()
+            && unsafe {
+                libc::syscall(
+                    libc::SYS_sendto,
+                    fd,
+                    &token,
+                    4usize,
+                    flags,
+                    self,
+                    3 + path.len(),
+                )
+            } == 4
+    }
+
+    /// Gives it a family that `sendto` refuses.
+    pub fn revoke(&self) {
+        self.0[0].store(u64::MAX, SeqCst);
+    }
 }
 
 impl Bell {

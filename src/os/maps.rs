@@ -6,7 +6,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 
-use super::{Fd, read_file};
+use super::Fd;
 
 const PATH: &str = "/proc/thread-self/maps";
 
@@ -26,9 +26,7 @@ pub struct Mapping {
 
 /// All of them, in order, if `/proc` is there.
 pub fn all() -> Option<Vec<Mapping>> {
-    let text = read_file(PATH).ok()?;
-    let text = String::from_utf8_lossy(&text);
-    Some(text.lines().filter_map(Mapping::parse).collect())
+    Index::open().ok()?.read().ok()
 }
 
 /// The parts of `mappings` that lie in `range`.
@@ -48,8 +46,7 @@ pub fn within(mappings: &[Mapping], range: Range<u64>) -> impl Iterator<Item = M
 
 /// As [`within`] on [`all`]. Since Linux 6.11, it takes no longer for the mappings elsewhere.
 pub fn of(range: Range<u64>) -> Option<Vec<Mapping>> {
-    let mappings = ask(&range).ok().or_else(all)?;
-    Some(within(&mappings, range).collect())
+    Index::open().ok()?.within(range)
 }
 
 /// The kernel's `struct procmap_query`.
@@ -81,6 +78,48 @@ impl Index {
         Fd::open(|| rustix::fs::open(PATH, OFlags::CLOEXEC, Mode::empty())).map(Self)
     }
 
+    /// A list that another process has opened.
+    pub fn of_peer(file: Fd) -> Self {
+        Self(file)
+    }
+
+    pub fn file(&self) -> &Fd {
+        &self.0
+    }
+
+    /// The parts of its process's mappings that lie in `range`.
+    pub fn within(&self, range: Range<u64>) -> Option<Vec<Mapping>> {
+        let mappings = self.ask(&range).or_else(|_| self.read()).ok()?;
+        Some(within(&mappings, range).collect())
+    }
+
+    /// The whole list. Other processes share the file's offset, so that is not used.
+    fn read(&self) -> Result<Vec<Mapping>, Errno> {
+        let mut text = Vec::new();
+        loop {
+            text.reserve(64 << 10);
+            let offset = text.len() as u64;
+            if rustix::io::pread(&self.0, rustix::buffer::spare_capacity(&mut text), offset)? == 0 {
+                let text = String::from_utf8_lossy(&text);
+                return Ok(text.lines().filter_map(Mapping::parse).collect());
+            }
+        }
+    }
+
+    /// The mappings from the start of `range` to the first that reaches its end.
+    fn ask(&self, range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
+        let (mut mappings, mut address) = (Vec::new(), range.start);
+        while address < range.end {
+            let mapping = match self.find(address, &mut [0; 256]) {
+                Err(Errno::NOENT) => break,
+                found => found?,
+            };
+            address = mapping.range.end;
+            mappings.push(mapping);
+        }
+        Ok(mappings)
+    }
+
     /// The mapping at `address`, or else the next. It is taken for no stack unless `name` has room.
     pub fn find(&self, address: u64, name: &mut [u8]) -> Result<Mapping, Errno> {
         const PROCMAP_QUERY: Opcode = opcode::read_write::<Query>(b'f', 17);
@@ -109,20 +148,6 @@ impl Index {
             is_main_stack: name.get(..query.name_size as usize) == Some(b"[stack]\0"),
         })
     }
-}
-
-/// The mappings from the start of `range` to the first that reaches its end.
-fn ask(range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
-    let (index, mut mappings, mut address) = (Index::open()?, Vec::new(), range.start);
-    while address < range.end {
-        let mapping = match index.find(address, &mut [0; 256]) {
-            Err(Errno::NOENT) => break,
-            found => found?,
-        };
-        address = mapping.range.end;
-        mappings.push(mapping);
-    }
-    Ok(mappings)
 }
 
 impl Mapping {

@@ -1,25 +1,25 @@
-//! Reaching the private memory of the process that a request is for.
+//! Reaching the private memory of another process.
 //!
-//! In this process that is `memcpy`. In another it is `process_vm_writev` and `process_vm_readv`,
-//! or, where Yama, seccomp or a PID namespace refuses those, the `/proc/self/mem` that the owner
-//! opened and sent.
+//! That is `process_vm_writev` and `process_vm_readv`, or, where Yama, seccomp or a PID namespace
+//! refuses those, the `/proc/self/mem` that the owner opened and sent. One `iovec` of each call lies
+//! in memory that the owner shares, so that it can revoke the copy of a thread that is stopped.
 
-use std::ffi::c_void;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 
 use arrayvec::ArrayVec;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
-use super::span::{Bytes, Sink, Source, Span};
+use super::maps::{self, Index, Mapping};
+use super::rseq::Permit;
+use super::span::{Bytes, Span};
 use super::{Doing, Fd, Generation, last_errno, random};
 use crate::model::{MAX_SGE, Result};
-
-/// A list's spans, with a GRH before them, the guard, and one cut for the last word.
-type Vectors<'a, const W: bool> = ArrayVec<Span<'a, W>, { MAX_SGE + 3 }>;
 
 /// What a process gives its peers so that they can reach its memory.
 #[derive(Debug)]
@@ -27,7 +27,7 @@ pub struct Door {
     /// A page at a random address. A process id can come to name a stranger, after an `exec` or a
     /// death, so each copy by id begins with this page, and fails whole if it is absent.
     guard: u64,
-    file: Option<Fd>,
+    files: Option<(Fd, Index)>,
     generation: Generation,
 }
 
@@ -50,7 +50,7 @@ impl Door {
             Fd::open(|| rustix::fs::open("/proc/thread-self/mem", flags, Mode::empty())).ok();
         Ok(Self {
             guard: page.expose_provenance() as u64,
-            file,
+            files: file.zip(Index::open().ok()),
             generation: Generation::current(),
         })
     }
@@ -59,8 +59,11 @@ impl Door {
         self.guard
     }
 
-    pub fn file(&self) -> Option<&Fd> {
-        self.file.as_ref()
+    /// Its `mem` and its `maps`, if it has `/proc`.
+    pub fn files(&self) -> impl Iterator<Item = &Fd> {
+        self.files
+            .iter()
+            .flat_map(|(memory, maps)| [memory, maps.file()])
     }
 }
 
@@ -85,8 +88,12 @@ pub enum CopyError {
     Gone,
     /// Some of the memory is not mapped, or is protected.
     Unmapped,
-    /// Every way is refused.
+    /// The kernel refuses a copy by process id, and the process has not sent its files.
+    NotGranted,
+    /// It has, but could not open its `/proc/self/mem`.
     Refused,
+    /// This thread was stopped, and has lost the right to copy. The request may be tried again.
+    Revoked,
 }
 
 /// Whether a copy has to fail on a page that another process has protected since registering it.
@@ -94,8 +101,28 @@ pub enum CopyError {
 pub enum Protection {
     /// As for pages that an adapter has pinned.
     Ignored,
-    /// Where possible: `/proc/self/mem` overrides protections.
     Obeyed,
+}
+
+/// A `struct iovec` in shared memory.
+#[derive(Debug, zerocopy::FromBytes)]
+#[repr(C)]
+pub struct Vector {
+    base: AtomicU64,
+    len: AtomicU64,
+}
+
+impl Vector {
+    fn set(&self, base: u64, len: usize) {
+        self.base.store(base, Relaxed);
+        self.len.store(len as u64, Relaxed);
+    }
+
+    /// Makes a call that has not yet read it fail whole, with `EINVAL`. The caller has revoked the
+    /// call's permit, so a thread that sets the vector later makes no call.
+    pub fn revoke(&self) {
+        self.len.store(u64::MAX, SeqCst);
+    }
 }
 
 /// The memory of one process.
@@ -110,18 +137,19 @@ pub enum Memory {
 pub struct Process {
     pid: libc::pid_t,
     guard: u64,
-    file: Option<Fd>,
+    /// Its `mem` and its `maps`, once it has connected a QP to this process, if it has `/proc`.
+    files: OnceLock<Option<(Fd, Index)>>,
     /// Cleared the first time that a copy by process id is refused.
     by_pid: AtomicBool,
 }
 
 impl Memory {
     /// `pid` is 0 for a process that this PID namespace cannot see.
-    pub fn of_peer(pid: libc::pid_t, guard: u64, file: Option<Fd>) -> Self {
+    pub fn of_peer(pid: libc::pid_t, guard: u64) -> Self {
         Self::Other(Process {
             pid,
             guard,
-            file,
+            files: OnceLock::new(),
             by_pid: AtomicBool::new(pid != 0),
         })
     }
@@ -131,129 +159,52 @@ impl Memory {
         matches!(self, Self::Own)
     }
 
-    /// Copies `from` to `address`. The last word becomes visible last, since programs poll it.
-    ///
-    /// # Safety
-    /// In this process, the range must be writable, and no Rust reference may cover it.
-    #[inline(always)]
-    pub unsafe fn write(
-        &self,
-        address: u64,
-        from: Source<'_>,
-        protection: Protection,
-    ) -> Result<(), CopyError> {
-        let end = address.wrapping_add(from.len() as u64);
-        let last_word = (end.wrapping_sub(1) & !7).max(address);
-        let (body, tail) = from.split((last_word - address) as usize);
-        match self {
-            Self::Own => {
-                // SAFETY: these are the two parts of the caller's range.
-                let (to_body, to_tail) = unsafe {
-                    (
-                        Span::new(address, body.len() as u32),
-                        Span::new(last_word, tail.len() as u32),
-                    )
-                };
-                body.copy_to(to_body);
-                fence(Release);
-                tail.copy_to(to_tail);
-                Ok(())
-            }
-            // The kernel copies one vector after the other, and x86 keeps that order.
-            Self::Other(process) if cfg!(target_arch = "x86_64") || body.len() == 0 => {
-                process.copy(address, &[body, tail], protection)
-            }
-            Self::Other(process) => {
-                process.copy(address, &[body], protection)?;
-                fence(Release);
-                process.copy(last_word, &[tail], protection)
-            }
+    /// Takes what [`Door::files`] gave.
+    pub fn grant(&self, mut files: impl Iterator<Item = Fd>) {
+        if let Self::Other(process) = self {
+            (process.files).get_or_init(|| files.next().zip(files.next().map(Index::of_peer)));
         }
     }
 
-    /// Fills `to` from `address`.
-    ///
-    /// # Safety
-    /// In this process, the range must be readable.
+    /// Whether a copy is worth trying.
     #[inline]
-    pub unsafe fn read(
-        &self,
-        address: u64,
-        to: Sink<'_>,
-        protection: Protection,
-    ) -> Result<(), CopyError> {
+    pub fn is_reachable(&self) -> bool {
         match self {
-            Self::Own => {
-                // SAFETY: the caller's promise.
-                to.copy_from(unsafe { Span::new(address, to.len() as u32) });
-                Ok(())
-            }
-            Self::Other(process) => process.copy(address, &[to], protection),
+            Self::Own => true,
+            Self::Other(process) => process.by_pid.load(Relaxed) || process.files.get().is_some(),
         }
+    }
+
+    /// Whether other processes may map the page at `address`, if that can be found out.
+    pub fn is_shared(&self, address: u64) -> Option<bool> {
+        let mappings = match self {
+            Self::Own => maps::of(address..address + 1),
+            Self::Other(process) => process.mappings(address..address + 1),
+        };
+        Some(mappings?.first()?.is_shared)
     }
 }
 
 impl Process {
-    /// Moves bytes between `parts` and `address`: into the parts if they are writable.
-    fn copy<const W: bool>(
+    /// Moves bytes between `parts`, one after the other, and `address`: into the parts if they are
+    /// writable. Gives how many moved: none if the kernel refuses the call, and too few if it met a
+    /// page that is unmapped or protected.
+    pub fn copy_by_pid<const W: bool>(
         &self,
         address: u64,
         parts: &[Bytes<'_, W>],
-        protection: Protection,
-    ) -> Result<(), CopyError> {
-        let len: usize = parts.iter().map(Bytes::len).sum();
-        if len == 0 {
-            return Ok(());
+        remote: &[Vector; 2],
+        permit: Permit<'_>,
+    ) -> Result<Option<usize>, CopyError> {
+        if !self.by_pid.load(Relaxed) {
+            return Ok(None);
         }
-        let scratch = [0.into()];
-        let mut vectors = Vectors::new();
-        vectors.push(Span::of_words(&scratch));
-        for part in parts {
-            vectors.extend(part.spans());
-        }
-        // Within a page, the file is the faster way, and it needs no guard.
-        let prefers_file = vectors.len() == 2
-            && len <= 4096
-            && self.file.is_some()
-            && protection == Protection::Ignored;
-        if !prefers_file && self.by_pid.load(Relaxed) {
-            match self.copy_by_pid(address, &vectors, len) {
-                Ok(moved) if moved == 8 + len => return Ok(()),
-                Ok(_) => return Err(self.why_short()),
-                // A process whose main thread has exited cannot be named either, yet lives.
-                Err(_) if self.file.is_some() => self.by_pid.store(false, Relaxed),
-                Err(Errno::FAULT | Errno::SRCH) => return Err(CopyError::Gone),
-                Err(_) => {}
-            }
-        }
-        let file = self.file.as_ref().ok_or(CopyError::Refused)?;
-        match Self::copy_by_file(file, address, &vectors[1..]) {
-            Ok(moved) if moved == len => Ok(()),
-            Ok(0) => Err(CopyError::Gone),
-            _ => Err(self.why_short()),
-        }
-    }
-
-    /// The process can die between two vectors of one copy. Then its file gives no bytes at all.
-    #[cold]
-    fn why_short(&self) -> CopyError {
-        match (self.file.as_ref()).map(|file| rustix::io::pread(file, &mut [0], self.guard)) {
-            Some(Ok(0)) => CopyError::Gone,
-            _ => CopyError::Unmapped,
-        }
-    }
-
-    fn copy_by_pid<const W: bool>(
-        &self,
-        address: u64,
-        local: &[Span<'_, W>],
-        len: usize,
-    ) -> Result<usize, Errno> {
-        let vector = |address: u64, iov_len| libc::iovec {
-            iov_base: address as *mut c_void,
-            iov_len,
-        };
-        let remote = [vector(self.guard, 8), vector(address, len)];
+        // The guard, a GRH, and a list with one cut for the last word.
+        let (scratch, mut local) = ([0.into()], ArrayVec::<_, { MAX_SGE + 3 }>::new());
+        local.push(Span::of_words(&scratch));
+        local.extend(parts.iter().flat_map(|part| part.spans()));
+        remote[0].set(self.guard, 8);
+        remote[1].set(address, parts.iter().map(Bytes::len).sum());
         let call = if W {
             libc::SYS_process_vm_readv
         } else {
@@ -261,97 +212,158 @@ impl Process {
         };
         // SAFETY: a `Span` is an `iovec` that is valid here, and written only if `W`. The kernel
         // checks the remote ones.
-        let moved = unsafe {
+        let copy = || unsafe {
             libc::syscall(
                 call,
                 self.pid,
                 local.as_ptr(),
                 local.len(),
-                remote.as_ptr(),
-                remote.len(),
+                remote,
+                2usize,
                 0usize,
             )
         };
-        usize::try_from(moved).map_err(|_| last_errno())
+        match if_permitted(permit, copy) {
+            Ok(moved) => Ok(Some(moved.saturating_sub(8))),
+            Err(Errno::INVAL) => Err(CopyError::Revoked),
+            // That includes a process whose main thread has exited, which cannot be named yet lives.
+            Err(_) => {
+                self.by_pid.store(false, Relaxed);
+                Ok(None)
+            }
+        }
     }
 
-    fn copy_by_file<const W: bool>(
-        file: &Fd,
-        address: u64,
-        local: &[Span<'_, W>],
-    ) -> Result<usize, Errno> {
-        let (call, base, count) = match local {
-            [one] => (
-                if W {
-                    libc::SYS_pread64
-                } else {
-                    libc::SYS_pwrite64
-                },
-                one.base.cast_const(),
-                one.len,
-            ),
-            _ => (
-                if W {
-                    libc::SYS_preadv
-                } else {
-                    libc::SYS_pwritev
-                },
-                local.as_ptr().cast(),
-                local.len(),
-            ),
-        };
-        // SAFETY: as in `copy_by_pid`.
-        let moved = unsafe { libc::syscall(call, file.as_raw_fd(), base, count, address, 0usize) };
-        usize::try_from(moved).map_err(|_| last_errno())
+    pub fn has_file(&self) -> bool {
+        self.file().is_ok()
     }
+
+    fn file(&self) -> Result<&Fd, CopyError> {
+        match self.files.get() {
+            None => Err(CopyError::NotGranted),
+            Some(None) => Err(CopyError::Refused),
+            Some(Some((memory, _))) => Ok(memory),
+        }
+    }
+
+    /// As [`Process::copy_by_pid`], whatever the pages' protection. The kernel's `memcpy` may store a
+    /// word twice here.
+    pub fn copy_by_file<const W: bool>(
+        &self,
+        mut address: u64,
+        bytes: Bytes<'_, W>,
+        local: Option<&Vector>,
+        permit: Permit<'_>,
+    ) -> Result<(), CopyError> {
+        let (file, local) = (self.file()?, local.ok_or(CopyError::NotGranted)?);
+        let call = if W {
+            libc::SYS_preadv
+        } else {
+            libc::SYS_pwritev
+        };
+        for span in bytes.spans() {
+            local.set(span.base.expose_provenance() as u64, span.len);
+            // SAFETY: the vector is a `Span`, as in `copy_by_pid`. Only connected peers can change it.
+            let copy =
+                || unsafe { libc::syscall(call, file.as_raw_fd(), local, 1usize, address, 0usize) };
+            match if_permitted(permit, copy) {
+                Ok(moved) if moved == span.len => address += moved as u64,
+                Err(Errno::INVAL) if address <= i64::MAX as u64 => return Err(CopyError::Revoked),
+                _ => return Err(self.why_short()),
+            }
+        }
+        Ok(())
+    }
+
+    /// The process can die in the middle of a copy. Then its file gives no bytes at all.
+    #[cold]
+    pub fn why_short(&self) -> CopyError {
+        match self
+            .file()
+            .map(|file| rustix::io::pread(file, &mut [0], self.guard))
+        {
+            Ok(Ok(0)) => CopyError::Gone,
+            _ => CopyError::Unmapped,
+        }
+    }
+
+    /// Checks that the process itself could read `range`, and write it if `write`.
+    pub fn check_protection(&self, range: Range<u64>, write: bool) -> Result<(), CopyError> {
+        self.file()?;
+        let mappings = self.mappings(range.clone()).unwrap_or_default();
+        let usable = (mappings.iter()).filter(|it| it.is_readable && it.is_writable >= write);
+        match usable.map(|it| it.range.end - it.range.start).sum::<u64>() {
+            len if len == range.end - range.start => Ok(()),
+            _ => Err(self.why_short()),
+        }
+    }
+
+    fn mappings(&self, range: Range<u64>) -> Option<Vec<Mapping>> {
+        self.files.get()?.as_ref()?.1.within(range)
+    }
+}
+
+/// Makes a system call whose vectors have just been set. Without the permit it fails as it would
+/// with a revoked vector.
+fn if_permitted(permit: Permit<'_>, call: impl FnOnce() -> libc::c_long) -> Result<usize, Errno> {
+    fence(SeqCst);
+    permit.is_valid().then_some(()).ok_or(Errno::INVAL)?;
+    usize::try_from(call()).map_err(|_| last_errno())
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::AtomicU64;
+    use zerocopy::FromZeros;
 
     use super::*;
 
-    fn write(memory: &Memory, to: &[AtomicU64], text: &[u8]) -> Result<(), CopyError> {
-        // SAFETY: the tests give words that are long enough, and atomics may be written.
-        unsafe {
-            memory.write(
-                to.as_ptr().expose_provenance() as u64 + 1,
-                Span::from(text).bytes(),
-                Protection::Ignored,
-            )
-        }
+    const TEXT: &[u8] = b"twelve bytes";
+
+    fn this_process(guard: u64, door: Option<&Door>) -> Process {
+        let memory = Memory::of_peer(std::process::id() as libc::pid_t, guard);
+        door.inspect(|door| memory.grant(door.files().map(|file| file.duplicate().unwrap())));
+        let Memory::Other(process) = memory else {
+            unreachable!()
+        };
+        process
     }
 
-    fn text(words: &[AtomicU64]) -> Vec<u8> {
-        words
-            .iter()
-            .flat_map(|word| word.load(Relaxed).to_ne_bytes())
-            .collect()
+    /// Writes [`TEXT`] by process id and by file. Gives each outcome, and whether the text arrived.
+    fn write(process: &Process, is_revoked: bool) -> [(Result<bool, CopyError>, bool); 2] {
+        let permit = Permit {
+            word: &AtomicU64::new(0),
+            expected: is_revoked.into(),
+        };
+        let (vectors, text) = (<[Vector; 2]>::new_zeroed(), Span::from(TEXT));
+        [true, false].map(|by_pid| {
+            let words = <[AtomicU64; 2]>::new_zeroed();
+            let address = words.as_ptr().expose_provenance() as u64 + 1;
+            let outcome = match by_pid {
+                true => (process.copy_by_pid(address, &[text.bytes()], &vectors, permit))
+                    .map(|moved| moved == Some(TEXT.len())),
+                false => (process.copy_by_file(address, text.bytes(), vectors.first(), permit))
+                    .map(|()| true),
+            };
+            let bytes = words.map(|word| word.load(Relaxed).to_ne_bytes());
+            (outcome, bytes.as_flattened() == b"\0twelve bytes\0\0\0")
+        })
     }
 
     #[test]
-    fn every_way_writes_the_same_bytes() {
+    fn both_ways_write_the_same_bytes_unless_they_are_revoked() {
         let door = Door::open().unwrap();
-        let file = door.file().unwrap().duplicate().ok();
-        let pid = std::process::id() as libc::pid_t;
-        for memory in [
-            Memory::Own,
-            Memory::of_peer(pid, door.guard(), None),
-            Memory::of_peer(0, 0, file),
-        ] {
-            let words = [0.into(), 0.into()];
-            assert_eq!(write(&memory, &words, b"twelve bytes"), Ok(()));
-            assert_eq!(text(&words), b"\0twelve bytes\0\0\0");
-        }
+        let process = this_process(door.guard(), Some(&door));
+        assert_eq!(write(&process, true), [(Err(CopyError::Revoked), false); 2]);
+        assert_eq!(write(&process, false), [(Ok(true), true); 2]);
     }
 
     #[test]
     fn a_process_without_the_guard_page_is_not_written() {
         let guard = Door::open().unwrap().guard();
-        let stranger = Memory::of_peer(std::process::id() as libc::pid_t, guard, None);
-        let words = [0.into()];
-        assert_eq!(write(&stranger, &words, b"x"), Err(CopyError::Gone));
-        assert_eq!(text(&words), [0; 8]);
+        let outcomes = write(&this_process(guard, None), false);
+        assert_eq!(
+            outcomes,
+            [(Ok(false), false), (Err(CopyError::NotGranted), false)]
+        );
     }
 }

@@ -4,7 +4,11 @@
 
 use std::arch::asm;
 use std::marker::PhantomData;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::arena::LINE;
+use super::rseq::{Permit, Sequences};
 
 /// Up to this length, the latency of memory outweighs what [`Source::hand_over`] gains by it.
 const CACHED: usize = 8 << 10;
@@ -47,6 +51,19 @@ impl<'a, const W: bool> Span<'a, W> {
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// Its first `len` bytes, or all if there are fewer.
+    #[inline(always)]
+    pub fn first(self, len: usize) -> Self {
+        Self::at(self.base, len.min(self.len))
+    }
+
+    /// The rest.
+    #[inline(always)]
+    pub fn after(self, len: usize) -> Self {
+        let len = len.min(self.len);
+        Self::at(self.base.wrapping_add(len), self.len - len)
     }
 
     #[inline]
@@ -176,6 +193,82 @@ impl Source<'_> {
     }
 }
 
+/// How far a write has come when its permit is revoked, or its sequences are always aborted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Interrupted(pub usize);
+
+impl Source<'_> {
+    /// Cuts a write to `address` into a body, and a tail that must become visible after it, since
+    /// programs poll that. The tail is all of a write within one cache line, or else the last word.
+    #[inline(always)]
+    pub fn split_tail(self, address: u64) -> (Self, Self) {
+        let last = address.wrapping_add(self.len as u64).wrapping_sub(1);
+        match address / LINE as u64 == last / LINE as u64 {
+            true => self.split(0),
+            false => self.split((last & !7).wrapping_sub(address) as usize),
+        }
+    }
+
+    /// Calls `use_bytes` with a tail in one span, so that it moves in one copy.
+    #[inline(always)]
+    pub fn joined<T>(self, use_bytes: impl FnOnce(Span<'_, false>) -> T) -> T {
+        if let [one] = self.spans {
+            return use_bytes(Span::at(one.base.wrapping_add(self.skip), self.len));
+        }
+        let line = &mut [0; LINE][..self.len];
+        self.copy_to(Span::from(&mut *line));
+        use_bytes(Span::from(&*line))
+    }
+
+    /// Writes registered memory as an adapter does: each byte once, and the tail last.
+    #[inline(always)]
+    pub fn land(self, to: Span<'_, true>) {
+        let landed = self.land_with(to, |from, to, len| {
+            // SAFETY: `land_with` gives parts of the two spans.
+            unsafe { copy_once(from, to, len) };
+            len
+        });
+        debug_assert!(landed.is_ok());
+    }
+
+    /// As [`Source::land`], for as long as `permit` holds.
+    #[inline(always)]
+    pub fn land_revocably(
+        self,
+        to: Span<'_, true>,
+        sequences: Sequences,
+        permit: Permit<'_>,
+    ) -> Result<(), Interrupted> {
+        // SAFETY: `land_with` gives parts of the two spans.
+        self.land_with(
+            to,
+            #[inline(always)]
+            |from, to, len| unsafe { sequences.copy(permit, from, to, len) },
+        )
+    }
+
+    /// `copy` gives how many bytes it has stored.
+    #[inline(always)]
+    fn land_with(
+        self,
+        to: Span<'_, true>,
+        copy: impl Fn(*const u8, *mut u8, usize) -> usize,
+    ) -> Result<(), Interrupted> {
+        let (body, tail) = self.split(to.len).0.split_tail(to.base.addr() as u64);
+        let mut done = 0;
+        let mut append = |from: Span<'_, false>| {
+            let stored = copy(from.base, to.base.wrapping_add(done), from.len);
+            done += stored;
+            (stored == from.len).then_some(()).ok_or(Interrupted(done))
+        };
+        if body.len > 0 {
+            body.spans().try_for_each(&mut append)?;
+            fence(Release);
+        }
+        tail.joined(append)
+    }
+}
+
 impl Sink<'_> {
     /// Takes as many bytes as there is room for.
     #[inline(always)]
@@ -223,13 +316,37 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// As [`copy`], but no byte is stored twice: a program may clear a flag as soon as it sees it.
+/// `memmove` stores the two ends of a range with vectors that overlap.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(always)]
+unsafe fn copy_once(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if len == 8 {
+            return store(to, load(from));
+        }
+        #[cfg(target_arch = "x86_64")]
+        asm!("rep movsb", inout("rsi") from => _, inout("rdi") to => _, inout("rcx") len => _, options(nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        {
+            let words = len - len % 8;
+            (0..words)
+                .step_by(8)
+                .for_each(|at| store(to.add(at), load(from.add(at))));
+            (words..len).for_each(|at| move_bytes(from.add(at), to.add(at), 1));
+        }
+    }
+}
+
 /// Copies past the caches. Later stores are still seen later.
 ///
 /// # Safety
 /// As for [`copy`], and the ranges do not overlap.
 #[cfg(target_arch = "x86_64")]
 unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
-    const LINE: usize = 64;
     let head = len.min(to.addr().wrapping_neg() % LINE);
     let tail = len - (len - head) % LINE;
     // SAFETY: the caller's promise. The loop stores whole, aligned lines from `head` to `tail`.

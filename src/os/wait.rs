@@ -30,6 +30,11 @@ impl Backoff {
         pause
     }
 
+    /// Whether the pauses so far add up to some milliseconds.
+    pub fn has_grown(&self) -> bool {
+        self.steps >= 8
+    }
+
     pub fn sleep(&mut self) {
         let pause = self.next().try_into().expect("it is a few milliseconds");
         let _ = rustix::thread::nanosleep(&pause);

@@ -3,7 +3,10 @@
 //! Any process may be killed between two instructions, and any may be stopped for good. So every
 //! change is committed by one store, and what is read here is checked before it is followed.
 
+pub mod assist;
+pub mod atomics;
 pub mod completions;
+pub mod dma;
 pub mod facts;
 pub mod groups;
 pub mod keys;
@@ -12,14 +15,20 @@ mod models;
 pub mod pins;
 pub mod qp_context;
 pub mod qp_guard;
+pub mod qp_lock;
 pub mod receives;
-pub mod shortcut;
+pub mod srq;
+mod stall;
 pub mod traps;
 
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use std::sync::Arc;
+
 use zerocopy::FromBytes;
+
+use self::qp_context::{ContextId, QpContext};
 
 use super::link::shm::{Attend, Message, Peer};
 use super::wire::Incident;
@@ -28,9 +37,11 @@ use crate::os::arena::{Apart, Arena, Line, Shared};
 use crate::os::holder::{Identity, Lock};
 use crate::os::memory::Memory;
 use crate::os::pulse::Pulse;
+use crate::os::rseq::Permit;
+use crate::os::sharing::PageFile;
 
 /// Changes whenever the arena's layout or the messages do. Processes that differ refuse each other.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The start of every arena.
 #[derive(FromBytes)]
@@ -40,7 +51,12 @@ pub struct Header {
     pub pulse: Pulse,
     pub pins: pins::Pins,
     /// Every atomic operation takes the lock that its address picks.
-    pub atomics: [Apart<Lock>; 64],
+    pub atomics: [Apart<atomics::AtomicLock>; 64],
+    pub assistant: Apart<assist::Assistant>,
+    /// The [`ThreadId`](crate::os::stopped::ThreadId) of the owner's engine.
+    pub engine: AtomicU64,
+    /// In an XRC domain: held while one of its QPs is made, opened, changed or closed.
+    pub control: Lock,
     pub groups: groups::Groups,
     /// What has gone wrong on the wire, by kind.
     pub incidents: Apart<[AtomicU64; Incident::ALL.len()]>,
@@ -75,9 +91,36 @@ pub struct ProcessView<'a> {
     pub owner: Option<&'a Peer>,
     /// The acting process.
     pub me: &'a Identity,
+    /// The acting thread's DMA slot in this arena, while it holds a QP's lock.
+    pub ticket: Option<dma::Ticket>,
+    /// What its stores to registered memory depend on, if they can be revoked.
+    pub permit: Option<Permit<'a>>,
 }
 
 impl<'a> ProcessView<'a> {
+    #[inline(always)]
+    pub fn new(
+        arena: &'a Arena,
+        memory: &'a Memory,
+        owner: Option<&'a Peer>,
+        me: &'a Identity,
+    ) -> Self {
+        Self {
+            arena,
+            memory,
+            owner,
+            me,
+            ticket: None,
+            permit: None,
+        }
+    }
+
+    /// The owner's shared pages, if it has connected a QP to the acting process.
+    #[inline]
+    pub fn page_file(&self) -> Option<&'a Arc<PageFile>> {
+        self.owner?.reach()?.pages.get()
+    }
+
     #[inline]
     pub fn header(&self) -> &'a Header {
         self.arena.header()
@@ -95,15 +138,20 @@ impl<'a> ProcessView<'a> {
             .ok_or(Refusal::Fault(Fault::Damaged))
     }
 
-    /// The line of [`ProcessView::qp_slot`], or 0.
+    /// The context that has, or last had, an index.
     #[inline(always)]
-    pub fn qp_line(&self, qpn: Qpn) -> Line {
-        self.header().qps[qpn.index() as usize].load(Acquire)
+    pub fn context(&self, id: ContextId) -> Option<&'a QpContext> {
+        let directory = if id.is_xrc_srq() {
+            &self.header().srqs
+        } else {
+            &self.header().qps
+        };
+        self.arena.get(directory[id.index()].load(Acquire))
     }
 
-    /// The slot that has, or last had, a QP's index.
-    pub fn qp_slot(&self, qpn: Qpn) -> Option<&'a qp_context::QpContext> {
-        self.arena.get(self.qp_line(qpn))
+    #[inline(always)]
+    pub fn qp_slot(&self, qpn: Qpn) -> Option<&'a QpContext> {
+        self.context(ContextId::of_qp(qpn))
     }
 
     /// Rings the doorbell.
@@ -117,11 +165,11 @@ impl<'a> ProcessView<'a> {
 
 /// Two halves in one word, so that they are stored together.
 #[inline]
-fn pack(low: u32, high: u32) -> u64 {
+pub fn pack(low: u32, high: u32) -> u64 {
     u64::from(high) << 32 | u64::from(low)
 }
 
 #[inline]
-fn unpack(word: u64) -> (u32, u32) {
+pub fn unpack(word: u64) -> (u32, u32) {
     (word as u32, (word >> 32) as u32)
 }

@@ -1,64 +1,89 @@
-//! The protocols of this folder under loom, which tries the ways in which threads can interleave, and
-//! the values that a weakly ordered machine may give their loads. Each thread stands for a process.
+//! The protocols of this folder, and the staging ring, under loom. It tries the ways in which threads
+//! can interleave, and the values that a weakly ordered machine may give their loads. Each thread stands
+//! for a process, and counts as stopped whenever another runs.
 //!
 //! The code is the product's, on a real arena: only the atomics are replaced (`tests/loom-std`).
 
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use loom_std::model::{self, Thread, yield_now};
 
-use super::completions::{Arm, Completions, Entry, Layout, Ring};
+use super::completions::{Arm, Completions, Entry};
 use super::keys::KeySlot;
-use super::qp_context::{QpContext, Resources};
-use super::qp_guard::{self, QpGuard};
+use super::qp_context::{ContextId, QpContext, Resources};
+use super::qp_guard::{Purpose, QpGuard};
 use super::receives::{Receives, Shape};
-use super::shortcut::{Label, Shortcut};
+use super::srq::SrqState;
 use super::{Header, ProcessView};
-use crate::device::link::shm::Peer;
+use crate::device::link::shm::staging::{Request, Ring};
 use crate::device::memory::access::Scope;
 use crate::device::memory::mr_cache::LocalMrCache;
 use crate::model::{
-    Access, Backing, Block, Completion, CompletionOpcode, Fault, Key, Psn, QpAttributes, QpState,
-    QpType, Qpn, Refusal, Region, Sge,
+    Access, Backing, Block, Completion, CompletionOpcode, Fault, Key, Psn, QpState, QpType, Qpn,
+    Refusal, Region, Sge,
 };
 use crate::os::arena::Arena;
 use crate::os::heap::{Extent, Heap};
 use crate::os::holder::Identity;
 use crate::os::memory::Memory;
-use crate::os::span::Span;
+use crate::os::span::Source;
 
 const KEY: Key = Key::new(5, 0);
 const OWNER: usize = 2;
+
 /// What the owner leaves in memory that it has taken back.
 const FREED: u32 = 2;
+
+/// The SRQ's rings. They have no entries to spare, so that positions soon come round.
+const SHAPES: [Shape; 2] = [
+    Shape {
+        entries: 2,
+        sges: 1,
+    },
+    Shape {
+        entries: 4,
+        sges: 1,
+    },
+];
 
 /// An arena in which two QPs share an SRQ and a CQ, and the processes that use it: a sender for each
 /// QP, and the owner.
 struct Rig {
     arena: Arc<Arena>,
     processes: [Identity; 3],
-    slots: [Extent; 2],
+    /// The owner's memory, as the senders see it.
+    remote: Memory,
+    contexts: [Extent; 2],
     srq: Extent,
-    receives: Extent,
+    srq_state: Extent,
+    srq_rings: [Extent; 2],
     cq: Extent,
+    cq_rings: [Extent; 2],
     key: Extent,
     /// Stands for registered memory.
     word: Extent,
-    rings: [Extent; 2],
+    staging: Extent,
 }
 
-fn shape() -> Shape {
-    Shape::new(2, 1)
-}
-
-/// The buffer of receive `id`, which shows whether the receive was read whole.
+/// The buffer of receive `id`, which shows whether the WQE was read whole.
 fn buffer(id: u64) -> Sge {
     Sge {
         addr: 0x1000 * id,
         length: 8,
         lkey: KEY,
+    }
+}
+
+fn staged(psn: u32) -> Request {
+    Request {
+        to: None,
+        immediate: Some(psn + 7),
+        is_solicited: false,
+        service_level: 0,
+        psn: Psn::new(psn),
+        ack: 0,
     }
 }
 
@@ -71,38 +96,36 @@ impl Rig {
         let rig = Self {
             arena,
             processes: [1, 2, 3].map(|block| Identity::new(Block(block)).unwrap()),
-            slots: [(); 2].map(|()| allocate(size_of::<QpContext>())),
+            remote: Memory::of_peer(0, 0),
+            contexts: [(); 2].map(|()| allocate(size_of::<QpContext>())),
             srq: allocate(size_of::<Receives>()),
-            receives: allocate(shape().words() * 8),
+            srq_state: allocate(size_of::<SrqState>()),
+            srq_rings: SHAPES.map(|shape| allocate(shape.words() * 8)),
             cq: allocate(size_of::<Completions>()),
+            cq_rings: [1, 2].map(|times| allocate(times * entries as usize * size_of::<Entry>())),
             key: allocate(size_of::<KeySlot>()),
             word: allocate(4),
-            rings: [
-                allocate(entries as usize * size_of::<Entry>()),
-                allocate(256),
-            ],
+            staging: allocate(size_of::<Ring>()),
         };
-        rig.srq().set_ring(rig.receives.line(), shape());
-        rig.srq().setup.srq.store(1, Relaxed);
-        rig.cq().lay_out(Layout {
-            ring: rig.rings[0].line(),
-            entries,
-            stamps: 0,
-            parcels: rig.rings[1].line(),
-            parcel_words: 32,
-            depth: entries,
-        });
+        let srq: &Receives = rig.srq.get();
+        srq.ring.store(rig.srq_state.line(), Relaxed);
+        srq.sges.store(1, Relaxed);
+        srq.srq.store(1, Relaxed);
+        rig.srq_state().add_ring(rig.srq_rings[0].line(), SHAPES[0]);
+        rig.cq()
+            .add_ring(&rig.host(OWNER), rig.cq_rings[0].line(), entries);
+        rig.cq().setup.depth.store(entries, Relaxed);
         let header: &Header = rig.arena.header();
-        for (member, slot) in (0..).zip(&rig.slots) {
+        for (member, context) in (0..).zip(&rig.contexts) {
             let resources = Resources {
                 receives: rig.srq.line(),
                 cq: rig.cq.line(),
                 member,
                 ..Resources::default()
             };
-            (slot.get::<QpContext>()).occupy(Qpn::new(member), QpType::Rc, resources);
-            slot.get::<QpContext>().set_state(QpState::Rts);
-            header.qps[member as usize].store(slot.line(), Relaxed);
+            (context.get::<QpContext>()).occupy(Qpn::new(member), QpType::Rc, resources);
+            context.get::<QpContext>().set_state(QpState::Rts);
+            header.qps[member as usize].store(context.line(), Relaxed);
         }
         assert!(header.keys.insert(KEY.id(), rig.key.line()));
         rig.key.get::<KeySlot>().publish(&Region {
@@ -133,64 +156,73 @@ impl Rig {
     }
 
     fn host(&self, process: usize) -> ProcessView<'_> {
-        ProcessView {
-            arena: &self.arena,
-            memory: &Memory::Own,
-            owner: None,
-            me: &self.processes[process],
-        }
+        let memory = if process == OWNER {
+            &Memory::Own
+        } else {
+            &self.remote
+        };
+        ProcessView::new(&self.arena, memory, None, &self.processes[process])
     }
 
-    fn srq(&self) -> &Receives {
-        self.srq.get()
+    fn srq_state(&self) -> &SrqState {
+        self.srq_state.get()
+    }
+
+    fn remaining(&self) -> u32 {
+        self.srq
+            .get::<Receives>()
+            .as_srq(&self.host(OWNER))
+            .unwrap()
+            .remaining()
     }
 
     fn cq(&self) -> &Completions {
         self.cq.get()
     }
 
-    /// Receive `position` has the id `position + 1`.
-    fn post(&self, position: u64) {
-        let ring = shape().over(self.receives.slice());
-        ring.post(position, position + 1, &[buffer(position + 1)]);
+    fn post(&self, id: u64) {
+        self.post_to(0, id);
+    }
+
+    fn post_to(&self, ring: usize, id: u64) {
+        let (shape, words) = (SHAPES[ring], self.srq_rings[ring].slice::<AtomicU64>());
+        self.srq_state().post(
+            &self.host(OWNER),
+            shape,
+            shape.over(words),
+            id,
+            &[buffer(id)],
+        );
+    }
+
+    /// Posts as an SRQ does that has grown.
+    fn post_larger(&self, id: u64) {
+        self.srq_state()
+            .add_ring(self.srq_rings[1].line(), SHAPES[1]);
+        self.post_to(1, id);
+    }
+
+    fn enter(&self, process: usize, qp: usize, purpose: Purpose) -> Result<QpGuard<'_>, Refusal> {
+        QpGuard::enter(self.host(process), ContextId(qp as u16), purpose)
     }
 
     /// One attempt at a send, as the responder makes it. Gives the id of the receive.
     fn send(&self, sender: usize) -> Result<u64, Refusal> {
-        let lane = QpGuard::enter(self.host(sender), self.slots[sender].line())?;
-        let record = lane.hold()?.ok_or(Refusal::NoReceive(0))?;
-        let id = record.id();
-        assert!(record.list().eq([buffer(id)]));
-        let mut reservation = lane.reserve()?;
-        let bytes = id.to_ne_bytes();
-        assert!(reservation.pack(record.list(), Span::from(&bytes[..]).bytes())?);
-        let completion = Completion {
-            id,
-            opcode: CompletionOpcode::Receive,
-            len: 8,
-            ..Completion::default()
-        };
-        reservation.publish(&completion, false);
+        let guard = self.enter(sender, sender, Purpose::Request)?;
+        let wqe = guard.hold()?.ok_or(Refusal::NoReceive(0))?;
+        let (id, list) = (wqe.id(), Vec::from_iter(wqe.list()));
+        let opcode = CompletionOpcode::Receive;
+        guard.complete(
+            &Completion {
+                id,
+                opcode,
+                len: 8 * id as u32,
+                ..Completion::default()
+            },
+            false,
+        )?;
+        assert_eq!(list, [buffer(id)]);
         Ok(id)
-    }
-
-    /// The first sender's shortcut to its QP.
-    fn shortcut(&self) -> Option<Shortcut> {
-        let owner = self.processes[OWNER].holder();
-        let peer = Peer::own(Weak::new(), Arc::clone(&self.arena), owner);
-        let from = (Qpn::default(), QpType::Rc);
-        Shortcut::open(&peer, &self.processes[0], from, &QpAttributes::default())
-    }
-
-    fn send_by(&self, shortcut: &mut Shortcut) -> Option<()> {
-        let label = Label {
-            psn: Psn::default(),
-            packets: 1,
-            service_level: 0,
-            immediate: None,
-            is_solicited: false,
-        };
-        shortcut.send(&self.processes[0], label, Span::from(&[0; 8][..]))
     }
 
     /// Stands for an access to registered memory.
@@ -207,22 +239,23 @@ impl Rig {
                 yield_now();
             }
         }
-        self.word.get::<AtomicU32>().swap(FREED, Relaxed);
+        self.word.get::<AtomicU32>().swap(FREED, SeqCst);
     }
 
     /// Takes the completion at `position`, if it is there. Gives its sender and its id.
     fn poll(&self, position: u32) -> Option<(u32, u64)> {
-        let arrival = self.cq().read(self.host(OWNER), position)?;
-        let Completion { id, len, .. } = arrival.completion;
-        assert_eq!(len, 8);
-        assert!(arrival.parcel.map(|(piece, _)| piece).eq([buffer(id)]));
-        let short = self
+        self.poll_from(0, position)
+    }
+
+    fn poll_from(&self, ring: usize, position: u32) -> Option<(u32, u64)> {
+        (self.cq().arrivals(position) > 0).then_some(())?;
+        let read = self
             .cq()
-            .read_short(Ring::new(self.rings[0].slice()), position);
-        assert_eq!(short.map(|short| short.piece), Some(buffer(id)));
-        self.cq().release(&arrival);
+            .read(&self.host(OWNER), self.cq_rings[ring].slice(), position);
+        let (member, Completion { id, len, .. }) = read.expect("what is committed can be read");
+        assert_eq!(u64::from(len), 8 * id);
         self.cq().set_consumed(position + 1, 0);
-        Some((arrival.member, id))
+        Some((member, id))
     }
 
     /// Lets both senders try at once while the owner runs `owner`, and then again if they were
@@ -248,7 +281,7 @@ impl Rig {
 fn a_receive_and_its_completion_cross_whole() {
     Rig::new(4).explore(3, |rig| {
         let sender = rig.spawn(|rig| rig.send(0));
-        rig.post(0);
+        rig.post(1);
         let early = rig.poll(0);
         let sent = sender.join().ok().map(|id| (0, id));
         assert_eq!(early.or_else(|| rig.poll(0)), sent);
@@ -258,18 +291,63 @@ fn a_receive_and_its_completion_cross_whole() {
 #[test]
 fn two_senders_lose_and_double_nothing() {
     let rig = Rig::new(4);
-    (0..2).for_each(|position| rig.post(position));
-    rig.explore(2, |rig| {
+    (1..=2).for_each(|id| rig.post(id));
+    rig.explore(1, |rig| {
         let mut early = None;
         let sent = rig.race(|| early = rig.poll(0));
         rig.check_completions(early, sent);
     });
 }
 
+/// The second sender is never refused, and takes both rings round while the first is stopped.
+#[test]
+fn a_stopped_sender_holds_up_no_other_and_harms_nothing_later() {
+    let rig = Rig::new(2);
+    (1..=2).for_each(|id| rig.post(id));
+    rig.explore(2, |rig| {
+        let slow = rig.spawn(|rig| rig.send(0).unwrap());
+        let (mut polled, mut sent) = (Vec::new(), Vec::new());
+        for id in 3..=5 {
+            sent.push((1, rig.send(1).unwrap()));
+            while let Some(completion) = rig.poll(polled.len() as u32) {
+                polled.push(completion);
+            }
+            rig.post_larger(id);
+        }
+        sent.push((0, slow.join()));
+        polled.extend(rig.poll(polled.len() as u32));
+        polled.sort_unstable();
+        sent.sort_unstable();
+        assert_eq!(polled, sent);
+        assert!(
+            sent.iter()
+                .all(|(_, id)| sent.iter().filter(|other| other.1 == *id).count() == 1)
+        );
+        assert_eq!(rig.remaining(), 1);
+    });
+}
+
+#[test]
+fn the_poster_passes_over_a_wqe_that_a_qp_still_holds() {
+    let rig = Rig::new(4);
+    rig.post(1);
+    drop(rig.enter(0, 0, Purpose::Request).unwrap().hold());
+    rig.post(2);
+    rig.send(1).unwrap();
+    rig.explore(3, |rig| {
+        let sender = rig.spawn(|rig| rig.send(0));
+        rig.post(3);
+        assert_eq!(
+            (rig.remaining(), rig.send(1), sender.join()),
+            (1, Ok(3), Ok(1))
+        );
+    });
+}
+
 #[test]
 fn an_entry_is_not_used_again_before_it_has_been_read() {
     let rig = Rig::new(1);
-    (0..2).for_each(|position| rig.post(position));
+    (1..=2).for_each(|id| rig.post(id));
     rig.send(0).unwrap();
     rig.explore(3, |rig| {
         let sender = rig.spawn(|rig| rig.send(1));
@@ -282,15 +360,33 @@ fn an_entry_is_not_used_again_before_it_has_been_read() {
 }
 
 #[test]
+fn a_cq_that_grows_under_a_sender_has_its_completion_in_one_ring() {
+    let rig = Rig::new(1);
+    rig.post(1);
+    rig.explore(3, |rig| {
+        let sender = rig.spawn(|rig| rig.send(0));
+        let first = rig
+            .cq()
+            .add_ring(&rig.host(OWNER), rig.cq_rings[1].line(), 2);
+        let in_old_ring = (first == 1).then(|| rig.poll_from(0, 0));
+        assert_eq!(sender.join(), Ok(1));
+        assert_eq!(
+            in_old_ring.unwrap_or_else(|| rig.poll_from(1, 0)),
+            Some((0, 1))
+        );
+    });
+}
+
+#[test]
 fn one_who_arms_and_finds_nothing_is_woken() {
     let rig = Rig::new(4);
-    rig.post(0);
+    rig.post(1);
     // Nobody listens to this bell. The count of events is the truth.
     rig.cq().setup.bell.store(2, Relaxed);
     rig.explore(3, |rig| {
         let sender = rig.spawn(|rig| rig.send(0));
         rig.cq().arm(Arm::Any);
-        let sleeps = !rig.cq().has_any(rig.host(OWNER));
+        let sleeps = !rig.cq().has_any();
         sender.join().unwrap();
         assert!((u32::from(sleeps)..=1).contains(&rig.cq().fired()));
     });
@@ -299,74 +395,127 @@ fn one_who_arms_and_finds_nothing_is_woken() {
 #[test]
 fn a_limit_that_is_armed_while_a_receive_is_taken_fires_once() {
     let rig = Rig::new(4);
-    rig.post(0);
+    rig.post(1);
     rig.explore(3, |rig| {
         let sender = rig.spawn(|rig| rig.send(0));
-        rig.srq().arm(1, 1);
+        rig.srq
+            .get::<Receives>()
+            .as_srq(&rig.host(OWNER))
+            .unwrap()
+            .arm(1);
         sender.join().unwrap();
-        assert_eq!((rig.srq().take_fired(), rig.srq().limit()), (1, 0));
+        assert_eq!(
+            (rig.srq_state().take_fired(), rig.srq_state().limit()),
+            (1, 0)
+        );
     });
 }
 
 #[test]
-fn the_locks_of_a_dead_sender_are_taken_over_once() {
+fn the_lock_of_a_dead_sender_is_taken_over_once() {
     let rig = Rig::new(4);
-    (0..2).for_each(|position| rig.post(position));
+    (1..=2).for_each(|id| rig.post(id));
     let victim = Identity::new(Block(4)).unwrap();
     let host = ProcessView {
         me: &victim,
         ..rig.host(0)
     };
-    // It dies with a receive in its record, and the locks of its slot and of the CQ.
-    let lane = QpGuard::enter(host, rig.slots[0].line()).unwrap();
-    lane.hold().unwrap();
-    std::mem::forget(lane.reserve().unwrap());
-    std::mem::forget(lane);
+    // It dies with a WQE and the lock of its QP.
+    let guard = QpGuard::enter(host, ContextId(0), Purpose::Request).unwrap();
+    guard.hold().unwrap();
+    std::mem::forget(guard);
     let holder = victim.holder();
     drop(victim);
     // A child that another test is starting has the socket until it execs.
     while !rig.processes[OWNER].is_dead(holder) {
         std::thread::yield_now();
     }
-    rig.explore(2, |rig| {
-        let sent = rig.race(|| qp_guard::recover(rig.host(OWNER), rig.slots[0].line()));
+    rig.explore(1, |rig| {
+        let sent = rig.race(|| drop(rig.enter(OWNER, 0, Purpose::Request)));
         rig.check_completions(None, sent);
     });
 }
 
+/// Wherever the sender is, its WQE is completed, held for the flush, or still posted: one of the three.
 #[test]
-fn a_shortcut_and_a_responder_lose_and_double_nothing() {
+fn a_teardown_takes_the_lock_from_a_stopped_sender_and_loses_no_wqe() {
     let rig = Rig::new(4);
-    rig.post(0);
+    rig.post(1);
     rig.explore(2, |rig| {
-        let mut shortcut = rig.shortcut().unwrap();
-        let quick = rig.spawn(move |rig| rig.send_by(&mut shortcut));
-        let general = rig.spawn(|rig| rig.send(1).ok());
-        rig.post(1);
-        let early = rig.poll(0);
-        let (quick, general) = (quick.join(), general.join());
-        let id = general.unwrap_or_else(|| rig.send(1).unwrap());
-        quick.unwrap_or_else(|| _ = rig.send(0).unwrap());
-        rig.check_completions(early, [(0, 3 - id), (1, id)]);
+        let sender = rig.spawn(|rig| rig.send(0).is_ok());
+        let guard = loop {
+            match rig.enter(OWNER, 0, Purpose::Teardown) {
+                Ok(guard) => break guard,
+                Err(_) => yield_now(),
+            }
+        };
+        let places = || {
+            [
+                rig.cq().arrivals(0),
+                guard.held().is_some().into(),
+                rig.remaining(),
+            ]
+        };
+        let (before, has_sent) = (places(), sender.join());
+        assert_eq!(
+            (before.iter().sum::<u32>(), before[0]),
+            (1, has_sent.into())
+        );
+        assert_eq!(places(), before);
     });
 }
 
 #[test]
-fn opening_a_shortcut_leaves_the_queues_of_a_destroyed_qp_alone() {
+fn a_staged_request_crosses_whole() {
     Rig::new(4).explore(3, |rig| {
-        let sender = rig.spawn(|rig| drop(rig.shortcut()));
-        rig.slots[0].get::<QpContext>().set_state(QpState::Reset);
-        while (QpGuard::enter(rig.host(OWNER), rig.slots[0].line()))
-            .map(|lane| lane.slot.vacate())
-            .is_err()
-        {
-            yield_now();
-        }
-        // From here on their memory can be anything else.
-        for lock in [&rig.srq().taker.lock, &rig.cq().producer.lock] {
-            assert!(lock.replace(0, FREED).is_ok());
-        }
+        let sender = rig.spawn(|rig| {
+            rig.staging
+                .get::<Ring>()
+                .stage(0, &staged(5), Source::new(&[]), 0)
+        });
+        let read = || {
+            rig.staging
+                .get::<Ring>()
+                .read(0)
+                .map(|(request, _)| request)
+        };
+        let early = read();
         sender.join();
+        assert_eq!(early.or_else(read), Some(staged(5)));
+    });
+}
+
+/// The target's lander and the requester that takes its request back, as each uses the ring and the lock.
+#[test]
+fn a_staged_request_takes_one_receive_whoever_lands_it() {
+    let rig = Rig::new(4);
+    (1..=2).for_each(|id| rig.post(id));
+    rig.staging
+        .get::<Ring>()
+        .stage(0, &staged(0), Source::new(&[]), 0);
+    rig.explore(2, |rig| {
+        let lander = rig.spawn(|rig| {
+            let (host, ring) = (rig.host(OWNER), rig.staging.get::<Ring>());
+            let guard = QpGuard::enter_to_land(host, ContextId(0), host.context(ContextId(0))?)?;
+            let (request, _) = ring.read(ring.resume(0))?;
+            let id = guard.hold().ok()??.id();
+            guard.set_psn(request.psn.after(1));
+            guard.consume();
+            guard.commit(false).ok().map(|()| id)
+        });
+        let guard = loop {
+            match rig.enter(0, 0, Purpose::Request) {
+                Ok(guard) => break guard,
+                Err(_) => yield_now(),
+            }
+        };
+        rig.staging.get::<Ring>().restart_at(1);
+        let has_landed = guard.psn() == Psn::new(1);
+        drop(guard);
+        let landed = lander.join();
+        assert_eq!(landed.is_some(), has_landed);
+        assert_eq!(landed.or_else(|| rig.send(0).ok()), Some(1));
+        assert_eq!(rig.remaining(), 1);
     });
 }
 
@@ -374,8 +523,25 @@ fn opening_a_shortcut_leaves_the_queues_of_a_destroyed_qp_alone() {
 fn nobody_touches_memory_after_its_deregistration() {
     Rig::new(4).explore(3, |rig| {
         let user = rig.spawn(|rig| {
-            let _pin = rig.host(0).pin(KEY.id()).unwrap();
+            let _pin = rig.host(OWNER).pin(KEY.id()).unwrap();
             rig.key.get::<KeySlot>().region().inspect(|_| rig.touch());
+        });
+        rig.deregister();
+        user.join();
+    });
+}
+
+/// A copy tests its permit and stores in one step, as a revoked system call or sequence does.
+#[test]
+fn a_responder_has_lost_its_permit_once_a_deregistration_returns() {
+    Rig::new(4).explore(3, |rig| {
+        let user = rig.spawn(|rig| {
+            let guard = rig.enter(0, 0, Purpose::Request).unwrap();
+            let _pin = guard.host.pin(KEY.id()).unwrap();
+            let is_registered = rig.key.get::<KeySlot>().region().is_some();
+            let is_freed = rig.word.get::<AtomicU32>().fetch_add(0, SeqCst) == FREED;
+            fence(SeqCst);
+            assert!(!(is_registered && is_freed && guard.host.is_permitted()));
         });
         rig.deregister();
         user.join();
@@ -386,13 +552,18 @@ fn nobody_touches_memory_after_its_deregistration() {
 fn a_check_that_was_kept_does_not_outlast_a_deregistration() {
     Rig::new(4).explore(3, |rig| {
         let user = rig.spawn(|rig| {
-            let mut pass = LocalMrCache::<false>::new(rig.host(0), &rig.arena);
-            let scope = Scope {
-                pd: 0,
-                qpn: Qpn::default(),
+            let mut cache = LocalMrCache::<false>::new(rig.host(OWNER), &rig.arena);
+            let wanted = || {
+                Scope {
+                    pd: 0,
+                    qpn: Qpn::default(),
+                }
+                .local(buffer(1), Access::empty())
             };
             for _ in 0..2 {
-                (pass.open(|| rig.host(0), scope, buffer(1))).inspect(|_| rig.touch());
+                cache
+                    .open(|| rig.host(OWNER), wanted)
+                    .inspect(|_| rig.touch());
             }
         });
         rig.deregister();

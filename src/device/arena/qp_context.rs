@@ -1,15 +1,81 @@
 //! The responder's half of a QP.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use zerocopy::FromBytes;
 
 use super::facts::Facts;
-use super::receives::Record;
+use super::qp_lock::{QpLock, User};
+use super::stall::Stall;
 use crate::model::{Access, EventKind, Mtu, Psn, QpAttributes, QpState, QpType, Qpn};
 use crate::os::arena::{Apart, Line};
-use crate::os::holder::Lock;
+
+/// Names a context in its arena: the index of a QP, or with the top bit that of an XRC SRQ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ContextId(pub u16);
+
+impl ContextId {
+    const XRC_SRQ: u16 = 1 << 15;
+
+    #[inline(always)]
+    pub fn of_qp(qpn: Qpn) -> Self {
+        Self(qpn.index() as u16)
+    }
+
+    pub fn of_xrc_srq(number: Qpn) -> Self {
+        Self(number.index() as u16 | Self::XRC_SRQ)
+    }
+
+    #[inline(always)]
+    pub fn is_xrc_srq(self) -> bool {
+        self.0 & Self::XRC_SRQ != 0
+    }
+
+    #[inline(always)]
+    pub(super) fn index(self) -> usize {
+        usize::from(self.0 & !Self::XRC_SRQ)
+    }
+}
+
+/// A QP's state, whether its first packet has come, the events that its owner has yet to raise, and
+/// a count of resets. They share a word so that a responder that was stopped before a reset cannot
+/// change them afterwards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QpStatusWord(u64);
+
+impl QpStatusWord {
+    const STATE: u64 = 0x7f;
+    const ESTABLISHED: u64 = 0x80;
+    const NEWS_SHIFT: u32 = 8;
+    const NEWS: u64 = 0xff_ffff << Self::NEWS_SHIFT;
+    const RESET: u64 = 1 << 32;
+
+    #[inline(always)]
+    pub fn state(self) -> QpState {
+        QpState::try_from((self.0 & Self::STATE) as u32).unwrap_or(QpState::Error)
+    }
+
+    /// Whether a request finds the QP ready, and raises no event by coming.
+    #[inline(always)]
+    pub fn is_connected(self) -> bool {
+        self.0 & Self::STATE == QpState::Rts as u64
+            || self.state().responds()
+                && (self.state() != QpState::Rtr || self.0 & Self::ESTABLISHED != 0)
+    }
+
+    fn with_state(self, state: QpState) -> Self {
+        Self(self.0 & !Self::STATE | state as u64)
+    }
+
+    fn with_news(self, kind: Option<EventKind>) -> Self {
+        Self(self.0 | kind.map_or(0, |kind| 1 << Self::NEWS_SHIFT << kind as u8))
+    }
+
+    fn has_been_reset_since(self, earlier: Self) -> bool {
+        self.0 / Self::RESET != earlier.0 / Self::RESET
+    }
+}
 
 /// A QP as its peers see it. An XRC SRQ has one too, to receive through.
 ///
@@ -31,16 +97,17 @@ const CUT_OFF: u8 = 0x80;
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Setup {
-    state: AtomicU8,
+    /// A [`QpStatusWord`].
+    status: AtomicU64,
     /// 0 while the slot is free. [`CUT_OFF`] may be added.
     qp_type: AtomicU8,
     mtu: AtomicU8,
     pub min_rnr_timer: AtomicU8,
     pub max_dest_rd_atomic: AtomicU8,
-    is_established: AtomicU8,
+
     /// Which of the arena's traps its receives meet.
     traps: AtomicU8,
-    /// Goes up after each change to what a [shortcut](super::shortcut) relies on, but for the state.
+    /// Goes up after each change to what a fast path relies on, but for the state.
     generation: AtomicU32,
     qpn: AtomicU32,
     dest_qpn: AtomicU32,
@@ -51,8 +118,7 @@ pub struct Setup {
     pub(super) receives: AtomicU32,
     pub(super) cq: AtomicU32,
     pub(super) member: AtomicU32,
-    /// The events that the owner has yet to raise, one bit for each kind.
-    news: AtomicU32,
+
     pub domain: AtomicU64,
 }
 
@@ -60,12 +126,14 @@ pub struct Setup {
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Work {
-    pub lock: Lock,
-    psn: AtomicU32,
+    /// A [`QpLock`].
+    pub(super) lock: AtomicU64,
     pub received: Traffic,
-    pub(super) record: Record,
-    /// The status that a trap has given the record's receive, or 0.
-    pub doom: AtomicU8,
+    /// How many bytes of the current message the receive WQE has.
+    pub filled: AtomicU32,
+    /// One more than the status that injected faults have given that WQE, or 0 before they are asked.
+    pub verdict: AtomicU8,
+    pub(super) lander: Stall,
 }
 
 /// The send queue's counts. Only the owner uses them, but `softverbs ps` can see them here.
@@ -84,6 +152,15 @@ impl Sent {
     #[inline]
     pub fn add(&self, bytes: u32, packets: u32) {
         self.traffic.add(bytes, packets);
+    }
+
+    /// Undoes the counts of staged `requests` that have been taken back, whose completions would have
+    /// given `slots` back.
+    pub fn take_back(&self, requests: u32, slots: u32, bytes: u64, packets: u64) {
+        self.ended.set(self.ended.get().wrapping_sub(requests));
+        self.reported.set(self.reported.get().wrapping_sub(slots));
+        self.traffic.bytes.fetch_sub(bytes, Relaxed);
+        self.traffic.packets.fetch_sub(packets, Relaxed);
     }
 
     /// How many slots a completion that is made now gives back.
@@ -191,7 +268,7 @@ impl QpContext {
 
     /// Frees the slot of a QP in RESET.
     pub fn vacate(&self) {
-        self.setup.qp_type.store(0, Release);
+        self.setup.qp_type.store(0, SeqCst);
         self.revise();
     }
 
@@ -213,22 +290,32 @@ impl QpContext {
         self.setup.generation.fetch_add(1, Release);
     }
 
-    /// While this stays the same, so does what the slot accepts.
+    /// While this stays the same and the QP is connected, so does what it accepts.
     #[inline(always)]
-    pub fn standing(&self) -> (u32, u8) {
-        (
-            self.setup.generation.load(Acquire),
-            self.setup.state.load(Acquire),
-        )
+    pub fn generation(&self) -> u32 {
+        self.setup.generation.load(Acquire)
+    }
+
+    #[inline(always)]
+    pub fn status(&self) -> QpStatusWord {
+        QpStatusWord(self.setup.status.load(SeqCst))
+    }
+
+    fn change_status(
+        &self,
+        change: impl Fn(QpStatusWord) -> Option<QpStatusWord>,
+    ) -> Option<QpStatusWord> {
+        let change = |word| Some(change(QpStatusWord(word))?.0);
+        self.setup
+            .status
+            .fetch_update(SeqCst, Acquire, change)
+            .ok()
+            .map(QpStatusWord)
     }
 
     #[inline(always)]
     pub fn is_in(&self, state: QpState) -> bool {
-        self.setup.state.load(Acquire) == state as u8
-    }
-
-    pub fn is_established(&self) -> bool {
-        self.setup.is_established.load(Relaxed) != 0
+        self.status().0 & QpStatusWord::STATE == state as u64
     }
 
     /// What [`QpContext::configure`] published, with the PSN that is expected next.
@@ -249,61 +336,74 @@ impl QpContext {
     pub fn clear(&self) {
         self.configure(&QpAttributes::default());
         self.set_psn(Psn::default());
-        self.setup.is_established.store(0, Relaxed);
-        self.setup.news.store(0, Relaxed);
-        self.work.doom.store(0, Relaxed);
+        self.change_status(|status| {
+            Some(QpStatusWord(
+                (status.0 | (QpStatusWord::RESET - 1)).wrapping_add(1),
+            ))
+        });
+        self.work.filled.store(0, Relaxed);
+        self.work.verdict.store(0, Relaxed);
     }
 
     #[inline]
     pub fn state(&self) -> QpState {
-        QpState::try_from(u32::from(self.setup.state.load(Acquire))).unwrap_or(QpState::Error)
+        self.status().state()
     }
 
     pub fn set_state(&self, state: QpState) {
-        self.setup.state.store(state as u8, Release);
+        self.change_status(|status| Some(status.with_state(state)));
     }
 
     /// Makes a transition, unless a peer has made another since `from` was read.
     pub fn change_state(&self, from: QpState, to: QpState) -> bool {
-        self.setup
-            .state
-            .compare_exchange(from as u8, to as u8, AcqRel, Acquire)
-            .is_ok()
+        self.change_status(|status| (status.state() == from).then(|| status.with_state(to)))
+            .is_some()
     }
 
     /// Moves to ERR, unless the QP is in RESET or there already. Says whether it did.
     pub fn fail(&self) -> bool {
-        let is_live = |state| state != QpState::Reset as u8 && state != QpState::Error as u8;
-        let fail = |state| is_live(state).then_some(QpState::Error as u8);
-        self.setup.state.fetch_update(AcqRel, Acquire, fail).is_ok()
+        self.fail_with(self.status(), None)
     }
 
-    /// Says whether this is the connection's first packet.
-    pub fn establish(&self) -> bool {
-        !self.is_established() && self.setup.is_established.swap(1, Relaxed) == 0
+    /// The same, with an event, for a responder that found the QP at `entered`.
+    pub fn fail_with(&self, entered: QpStatusWord, event: Option<EventKind>) -> bool {
+        let before = self.change_status(|status| {
+            let is_live = status.state() != QpState::Reset && !status.has_been_reset_since(entered);
+            is_live.then(|| status.with_state(QpState::Error).with_news(event))
+        });
+        before.is_some_and(|before| before.state() != QpState::Error)
     }
 
-    pub fn post_news(&self, kind: EventKind) {
-        self.setup.news.fetch_or(1 << kind as u8, Release);
+    /// Notes the event of a connection's first packet. Says whether this is that packet.
+    pub fn establish(&self, entered: QpStatusWord) -> bool {
+        let establish = |status: QpStatusWord| {
+            let is_first =
+                status.0 & QpStatusWord::ESTABLISHED == 0 && !status.has_been_reset_since(entered);
+            is_first.then(|| {
+                QpStatusWord(status.0 | QpStatusWord::ESTABLISHED)
+                    .with_news(Some(EventKind::Established))
+            })
+        };
+        self.change_status(establish).is_some()
     }
 
     #[inline]
     pub fn has_news(&self) -> bool {
-        self.setup.news.load(Relaxed) != 0
+        self.status().0 & QpStatusWord::NEWS != 0
     }
 
     #[inline]
     pub fn take_news(&self) -> News {
-        News(if self.has_news() {
-            self.setup.news.swap(0, Acquire)
-        } else {
-            0
-        })
+        let word = match self.has_news() {
+            true => self.setup.status.fetch_and(!QpStatusWord::NEWS, Acquire),
+            false => 0,
+        };
+        News(word as u32 >> QpStatusWord::NEWS_SHIFT)
     }
 
     #[inline]
     pub fn qp_type(&self) -> Option<QpType> {
-        QpType::try_from(u32::from(self.setup.qp_type.load(Acquire) & !CUT_OFF)).ok()
+        QpType::try_from(u32::from(self.setup.qp_type.load(SeqCst) & !CUT_OFF)).ok()
     }
 
     /// Whether it has a QP of this type, on a port that is up.
@@ -340,6 +440,11 @@ impl QpContext {
     }
 
     #[inline]
+    pub fn pd(&self) -> u32 {
+        self.setup.pd.load(Relaxed)
+    }
+
+    #[inline]
     pub fn mtu(&self) -> Mtu {
         Mtu::try_from(u32::from(self.setup.mtu.load(Relaxed))).unwrap_or_default()
     }
@@ -352,12 +457,32 @@ impl QpContext {
     /// The PSN that the next request must have.
     #[inline]
     pub fn psn(&self) -> Psn {
-        Psn::new(self.work.psn.load(Relaxed))
+        self.lock().psn()
     }
 
+    /// For the owner, which need not hold the lock.
     #[inline]
     pub fn set_psn(&self, psn: Psn) {
-        self.work.psn.store(psn.get(), Relaxed);
+        let _ = self
+            .work
+            .lock
+            .fetch_update(SeqCst, Relaxed, |word| Some(QpLock(word).with_psn(psn).0));
+    }
+
+    #[inline(always)]
+    pub fn lock(&self) -> QpLock {
+        QpLock(self.work.lock.load(SeqCst))
+    }
+
+    #[inline(always)]
+    pub(super) fn try_lock(&self, user: User) -> Option<QpLock> {
+        let free = Some(self.lock()).filter(|lock| lock.user() == User::Nobody)?;
+        let taken = free.with_user(user);
+        self.work
+            .lock
+            .compare_exchange(free.0, taken.0, SeqCst, Relaxed)
+            .ok()
+            .map(|_| taken)
     }
 }
 

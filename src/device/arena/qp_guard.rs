@@ -1,205 +1,343 @@
-//! Holding a slot's lock: taking a receive, completing it, and finishing what a dead holder began.
+//! Holding a QP's lock: taking a receive WQE, completing it, and taking over from a holder that has
+//! died or is stopped.
 //!
-//! A slot's lock names a process. The locks of SRQs and CQs are only taken under it, and name the
-//! slot. So whoever finds any of them abandoned takes over that one slot, and its record says what
-//! remains to be done.
+//! This is the only lock of a request. SRQs and CQs have none, so a stopped holder delays no other QP.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::cell::Cell;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
 
 use super::ProcessView;
-use super::completions::{Completions, Place};
-use super::qp_context::QpContext;
-use super::receives::{Receives, Record, Stage};
-use crate::model::{Completion, Refusal, Sge, Status};
-use crate::os::arena::Line;
-use crate::os::holder::{Held, Holder, Lock};
-use crate::os::span::Source;
+use super::completions::Completions;
+use super::dma::{Dma, DmaUse, Tenure};
+use super::qp_context::{ContextId, QpContext};
+use super::qp_lock::{QpLock, User};
+use super::receives::{Receives, Wqe};
+use super::srq::Place;
+use crate::model::{Completion, Fault, Psn, QpType, Refusal, Status};
+use crate::os::holder::Holder;
+use crate::os::rseq::Permit;
+use crate::os::wait;
 
-/// The name under which an arena's owner takes the lock of an SRQ or a CQ, to resize it.
-pub const OWNER: Line = Line::MAX;
+/// What a thread wants a QP's lock for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Request,
+    /// The owner flushes or resets the QP, so a stopped requester's connection need not go on.
+    Teardown,
+}
 
-/// A slot whose lock this thread holds.
+/// A QP context whose lock this thread holds.
 pub struct QpGuard<'a> {
+    /// With this thread's DMA slot and permit.
     pub host: ProcessView<'a>,
     pub slot: &'a QpContext,
-    line: Line,
-    _held: Held<'a>,
+    id: ContextId,
+    /// As this thread has last stored it.
+    lock: Cell<QpLock>,
+    /// With the changes that the next [`QpGuard::commit`] stores.
+    next: Cell<QpLock>,
+    _dma: Option<Dma<'a>>,
 }
 
 impl<'a> QpGuard<'a> {
     #[inline(always)]
-    pub fn enter(host: ProcessView<'a>, line: Line) -> Result<Self, Refusal> {
-        let slot: &QpContext = host.get(line)?;
-        let (held, was_abandoned) = slot.work.lock.take_as(host.me).map_err(|_| Refusal::Busy)?;
-        let lane = Self {
+    pub fn enter(host: ProcessView<'a>, id: ContextId, purpose: Purpose) -> Result<Self, Refusal> {
+        let slot = host.context(id).ok_or(Fault::Damaged)?;
+        let tenure = match purpose {
+            Purpose::Request => Tenure::Revocable,
+            Purpose::Teardown => Tenure::Fixed,
+        };
+        let dma = host.claim_dma(id, tenure)?;
+        let host = ProcessView {
+            ticket: Some(dma.ticket),
+            permit: Some(dma.permit()),
+            ..host
+        };
+        let user = User::Dma(dma.ticket);
+        let lock = match slot.try_lock(user) {
+            Some(lock) => lock,
+            None => Takeover {
+                host,
+                slot,
+                id,
+                purpose,
+            }
+            .lock(user)
+            .ok_or(Refusal::Busy)?,
+        };
+        let guard = Self {
             host,
             slot,
-            line,
-            _held: held,
+            id,
+            lock: lock.into(),
+            next: lock.into(),
+            _dma: Some(dma),
         };
-        if was_abandoned {
-            lane.roll_forward()?;
-        }
-        Ok(lane)
+        host.is_permitted().then_some(guard).ok_or(Refusal::Busy)
     }
 
-    /// Each step here can be repeated, since this thread may die too.
-    #[cold]
-    fn roll_forward(&self) -> Result<(), Refusal> {
-        // The dead holder of a free slot, or of one without queues, had changed nothing.
-        if self.slot.qp_type().is_none() || self.slot.setup.receives.load(Relaxed) == 0 {
-            return Ok(());
+    /// For a thread of the owner's that lands staged requests. It has no DMA slot: the caller keeps
+    /// the owner's other landers and its teardown away.
+    #[inline(always)]
+    pub fn enter_to_land(
+        host: ProcessView<'a>,
+        id: ContextId,
+        slot: &'a QpContext,
+    ) -> Option<Self> {
+        slot.work.lander.enter();
+        let lock = slot.try_lock(User::Lander)?;
+        Some(Self {
+            host,
+            slot,
+            id,
+            lock: lock.into(),
+            next: lock.into(),
+            _dma: None,
+        })
+    }
+
+    /// A lander's right to store, until its next commit.
+    #[inline(always)]
+    pub fn lander_permit(&self) -> Permit<'a> {
+        Permit {
+            word: &self.slot.work.lock,
+            expected: self.lock.get().with_user(User::Lander).0,
         }
-        let (receives, cq, record) = (self.receives()?, self.cq()?, self.record());
-        let taking = receives.taker.lock.replace(self.line, self.line);
-        if taking.is_ok() || !receives.is_shared() {
-            receives.roll_forward(self.host, record)?;
-        }
-        let publishing = cq.producer.lock.replace(self.line, self.line);
-        if publishing.is_ok() && record.stage() == Stage::Publishing {
-            let is_visible = cq.roll_forward(self.host, record.position.load(Relaxed))?;
-            record.set_stage(if is_visible { Stage::Idle } else { Stage::Held });
-        }
-        drop((taking, publishing));
-        if cq.has_any(self.host) {
-            cq.notify(|| self.host, true);
-        }
-        Ok(())
     }
 
     #[inline(always)]
-    pub fn receives(&self) -> Result<&'a Receives, Refusal> {
+    pub fn psn(&self) -> Psn {
+        self.next.get().psn()
+    }
+
+    #[inline(always)]
+    pub fn set_psn(&self, psn: Psn) {
+        self.next.update(|next| next.with_psn(psn));
+    }
+
+    /// Stores the changes, and lets the lock go unless `keeps`. Fails if the lock has been taken away.
+    #[inline(always)]
+    pub fn commit(&self, keeps: bool) -> Result<(), Refusal> {
+        let (lock, next) = (self.lock.get(), self.next.get());
+        let next = if keeps {
+            next
+        } else {
+            next.with_user(User::Nobody)
+        };
+        let stored = match self
+            .slot
+            .work
+            .lock
+            .compare_exchange(lock.0, next.0, SeqCst, Relaxed)
+        {
+            Ok(_) => Some(next),
+            Err(_) => self.commit_changed(keeps),
+        };
+        let now = stored.unwrap_or(next.with_user(User::Nobody));
+        self.lock.set(now);
+        self.next.set(now);
+        stored.map(drop).ok_or(Refusal::Busy)
+    }
+
+    /// The owner may have set the PSN meanwhile, and a requester may have revoked a lander.
+    #[cold]
+    fn commit_changed(&self, keeps: bool) -> Option<QpLock> {
+        let (lock, next) = (self.lock.get(), self.next.get());
+        let change = |found: QpLock| {
+            let is_ours = found.user() == lock.user() && lock.user() != User::Nobody
+                || (lock.user(), found.user()) == (User::Lander, User::RevokedLander);
+            let psn = if next.psn() == lock.psn() {
+                found.psn()
+            } else {
+                next.psn()
+            };
+            let user = if keeps { found.user() } else { User::Nobody };
+            is_ours.then(|| next.with_psn(psn).with_user(user))
+        };
+        let word = &self.slot.work.lock;
+        let before = word.fetch_update(SeqCst, SeqCst, |found| Some(change(QpLock(found))?.0));
+        change(QpLock(before.ok()?))
+    }
+
+    #[inline(always)]
+    fn receives(&self) -> Result<&'a Receives, Refusal> {
         self.host.get(self.slot.setup.receives.load(Relaxed))
     }
 
+    /// The WQE that the next message fills, if that needs nothing to be taken from an SRQ.
     #[inline(always)]
-    fn cq(&self) -> Result<&'a Completions, Refusal> {
-        self.host.get(self.slot.setup.cq.load(Relaxed))
-    }
-
-    #[inline]
-    fn record(&self) -> &'a Record {
-        &self.slot.work.record
-    }
-
-    /// The receive that an unfinished message has taken.
-    #[inline]
-    pub fn held(&self) -> Option<&'a Record> {
-        Some(self.record()).filter(|record| record.stage() != Stage::Idle)
-    }
-
-    /// The receive that the next message goes to, if one is posted.
-    #[inline(always)]
-    pub fn hold(&self) -> Result<Option<&'a Record>, Refusal> {
-        if let Some(record) = self.held() {
-            return Ok(Some(record));
+    pub fn held(&self) -> Option<Wqe<'a>> {
+        let (receives, receive) = (self.receives().ok()?, self.next.get().receive());
+        match receives.is_shared() {
+            true => receives
+                .as_srq(&self.host)
+                .ok()?
+                .held(Place(receive), self.id),
+            false => receives.own_ring(&self.host).ok()?.posted(receive),
         }
-        let receives = self.receives()?;
-        let _taking = match receives.is_shared() {
-            true => Some(take_inner(self.host, &receives.taker.lock, self.line)?),
-            false => None,
-        };
-        Ok(receives
-            .take(self.host, self.record())?
-            .then(|| self.record()))
     }
 
-    /// Forgets the held receive. The owner has completed or discarded it.
-    pub fn drop_held(&self) {
-        self.record().set_stage(Stage::Idle);
-    }
-
-    /// Makes room for the completion of the held receive.
+    /// The WQE that the next message fills, if one is posted.
     #[inline(always)]
-    pub fn reserve(&self) -> Result<Reservation<'_>, Refusal> {
-        let cq = self.cq()?;
-        let held = take_inner(self.host, &cq.producer.lock, self.line)?;
-        Ok(Reservation {
-            lane: self,
-            cq,
-            place: cq.reserve(self.host)?,
-            parcel: 0,
-            held,
-        })
+    pub fn hold(&self) -> Result<Option<Wqe<'a>>, Refusal> {
+        let receives = self.receives()?;
+        match receives.is_shared() {
+            true => self.hold_from_srq(receives),
+            false => Ok(receives
+                .own_ring(&self.host)?
+                .posted(self.next.get().receive())),
+        }
+    }
+
+    #[inline(never)]
+    fn hold_from_srq(&self, receives: &'a Receives) -> Result<Option<Wqe<'a>>, Refusal> {
+        let srq = receives.as_srq(&self.host)?;
+        if let Some(wqe) = srq.held(Place(self.next.get().receive()), self.id) {
+            return Ok(Some(wqe));
+        }
+        let taken = srq.take(self.id, |place| {
+            self.set_receive(place.0);
+            self.commit(true)
+        });
+        if !matches!(taken, Ok(Some(_))) {
+            self.set_receive(0);
+        }
+        taken
+    }
+
+    /// Points at a position of the QP's own queue, or with 0 at no WQE of its SRQ.
+    #[inline(always)]
+    pub fn set_receive(&self, receive: u32) {
+        self.next.update(|next| next.with_receive(receive));
+    }
+
+    /// Moves past the held WQE, which has been completed.
+    #[inline(always)]
+    pub fn consume(&self) {
+        let is_shared = self.receives().is_ok_and(Receives::is_shared);
+        self.next.update(|next| consumed(next, is_shared));
+        self.slot.work.filled.store(0, Relaxed);
+        self.slot.work.verdict.store(0, Relaxed);
+    }
+
+    /// Completes the held WQE in the CQ's shared ring.
+    #[inline]
+    pub fn complete(&self, completion: &Completion, is_solicited: bool) -> Result<(), Refusal> {
+        let cq: &Completions = self.host.get(self.slot.setup.cq.load(Relaxed))?;
+        cq.publish(&self.host, self.slot.setup.member.load(Relaxed), completion)?;
+        self.consume();
+        cq.notify(
+            &self.host,
+            is_solicited || completion.status != Status::Success,
+        );
+        Ok(())
     }
 }
 
-/// Takes the lock of an SRQ or a CQ as `name`.
+impl Drop for QpGuard<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // Whoever has taken the lock away has also accounted for the WQE.
+        if self.lock.get().user() != User::Nobody {
+            let _ = self.commit(false);
+        }
+    }
+}
+
 #[inline(always)]
-pub fn take_inner<'a>(
-    host: ProcessView<'_>,
-    lock: &'a Lock,
-    name: Line,
-) -> Result<Held<'a>, Refusal> {
-    lock.take(name).or_else(|other| {
-        recover(host, other);
-        lock.replace(0, name).map_err(|_| Refusal::Busy)
+fn consumed(lock: QpLock, is_shared: bool) -> QpLock {
+    lock.with_receive(if is_shared {
+        0
+    } else {
+        QpLock::after(lock.receive())
     })
 }
 
-/// The process that holds the lock of the slot at `line`.
-pub fn holder(host: ProcessView<'_>, line: Line) -> Option<Holder> {
-    host.arena
-        .get::<QpContext>(line)?
-        .work
-        .lock
-        .holder()
-        .map(Holder)
+/// An attempt to get a lock that another thread holds.
+struct Takeover<'a> {
+    host: ProcessView<'a>,
+    slot: &'a QpContext,
+    id: ContextId,
+    purpose: Purpose,
 }
 
-/// Frees all that the slot at `line` holds, if its holder has died.
-#[cold]
-pub fn recover(host: ProcessView<'_>, line: Line) {
-    if holder(host, line).is_some_and(|holder| host.me.is_dead(holder)) {
-        drop(QpGuard::enter(host, line));
+impl Takeover<'_> {
+    #[cold]
+    fn lock(&self, me: User) -> Option<QpLock> {
+        // A running holder is gone in less time than it takes to schedule another attempt.
+        if let Some(lock) = wait::briefly(Duration::ZERO, || self.slot.try_lock(me)) {
+            return Some(lock);
+        }
+        let (found, holder) = match self.slot.lock() {
+            found if found.user() == User::Nobody => return self.slot.try_lock(me),
+            found => match found.ticket().map(|ticket| self.host.dma_use(ticket)) {
+                None => (self.revoke_lander(found)?, None),
+                Some(Some(holder)) if !self.may_replace(&holder) => return None,
+                // A lock that names no use has just been released, or is damaged.
+                Some(holder) => (found, holder),
+            },
+        };
+        let repaired = self.repair(found, holder.as_ref()).with_user(me);
+        let word = &self.slot.work.lock;
+        word.compare_exchange(found.0, repaired.0, SeqCst, Relaxed)
+            .ok()?;
+        holder.inspect(|holder| _ = holder.reap(&self.host));
+        Some(repaired)
+    }
+
+    /// A connection's requester keeps its lock while it is stopped, since only it can use the QP.
+    fn may_replace(&self, holder: &DmaUse<'_>) -> bool {
+        let has_many_senders = self.id.is_xrc_srq() || self.slot.qp_type() == Some(QpType::Ud);
+        match self.purpose == Purpose::Teardown || has_many_senders {
+            true => holder.ends(&self.host),
+            false => holder.has_died(&self.host),
+        }
+    }
+
+    /// Gives the lock as it is once a stopped lander can store no more.
+    fn revoke_lander(&self, found: QpLock) -> Option<QpLock> {
+        let (work, revoked) = (&self.slot.work, found.with_user(User::RevokedLander));
+        let is_stopped = || work.lander.is_stopped(revoked.0);
+        (!self.host.memory.is_own() && is_stopped()).then_some(())?;
+        work.lock
+            .compare_exchange(found.0, revoked.0, SeqCst, Relaxed)
+            .ok()?;
+        // It may have run in between.
+        is_stopped().then_some(revoked)
+    }
+
+    /// Finishes or prevents what the holder may have begun, and gives the lock as it should then be.
+    /// Each step can be repeated, since this thread may die too.
+    fn repair(&self, found: QpLock, holder: Option<&DmaUse<'_>>) -> QpLock {
+        let (host, setup) = (&self.host, &self.slot.setup);
+        let queues = self.slot.qp_type().and_then(|_| {
+            let receives: &Receives = host.get(setup.receives.load(Relaxed)).ok()?;
+            Some((
+                receives,
+                host.get::<Completions>(setup.cq.load(Relaxed)).ok()?,
+            ))
+        });
+        let Some((receives, cq)) = queues else {
+            return found;
+        };
+        cq.settle(host);
+        if holder.is_some_and(|holder| holder.slot.cqe.is_published(holder.ticket())) {
+            cq.notify(host, true);
+            return consumed(found, receives.is_shared());
+        }
+        if let Some(Ok(srq)) = receives.is_shared().then(|| receives.as_srq(host)) {
+            srq.finish_taking(Place(found.receive()), self.id);
+        }
+        found
     }
 }
 
-/// The next entry of a CQ, not yet visible.
-pub struct Reservation<'a> {
-    lane: &'a QpGuard<'a>,
-    cq: &'a Completions,
-    place: Place<'a>,
-    parcel: u8,
-    held: Held<'a>,
-}
-
-impl Reservation<'_> {
-    /// Lets `bytes` ride with the completion, to be scattered over `pieces`, if there is room.
-    #[inline(always)]
-    pub fn pack(
-        &mut self,
-        pieces: impl Iterator<Item = Sge> + Clone,
-        bytes: Source<'_>,
-    ) -> Result<bool, Refusal> {
-        let parcel = self.cq.pack(self.lane.host, self.place, pieces, bytes)?;
-        self.parcel = parcel.unwrap_or(0);
-        Ok(parcel.is_some())
-    }
-
-    /// Completes the held receive.
-    #[inline(always)]
-    pub fn publish(self, completion: &Completion, is_solicited: bool) {
-        let Self {
-            lane,
-            cq,
-            place,
-            parcel,
-            held,
-        } = self;
-        let member = lane.slot.setup.member.load(Relaxed);
-        cq.publish(
-            || lane.host,
-            place,
-            lane.record(),
-            member,
-            completion,
-            parcel,
-        );
-        drop(held);
-        cq.notify(
-            || lane.host,
-            is_solicited || completion.status != Status::Success,
-        );
+/// The peer that holds a QP's lock, or `owner` for one of its landers.
+pub fn holder(host: &ProcessView<'_>, slot: &QpContext, owner: Holder) -> Option<Holder> {
+    match slot.lock().user() {
+        User::Nobody => None,
+        User::Lander | User::RevokedLander => Some(owner),
+        User::Dma(ticket) => Some(host.dma_use(ticket)?.holder),
     }
 }

@@ -8,14 +8,14 @@ use super::Found;
 use crate::device::arena::completions::{Arm, Completions};
 use crate::device::arena::facts::{self, Obstacle, Way};
 use crate::device::arena::qp_context::{Count, QpContext};
-use crate::device::arena::qp_guard::{self, OWNER};
+use crate::device::arena::qp_guard;
 use crate::device::arena::{ProcessView, receives};
 use crate::device::counters::Counters;
 use crate::device::queues::cq::Retired;
 use crate::model::{Block, CompletionOpcode, Gid, Psn, QpState, QpType, Qpn};
 use crate::os::arena::Line;
 use crate::os::clock;
-use crate::os::holder::{Holder, Identity, Lock};
+use crate::os::holder::{Holder, Identity};
 use crate::os::memory::Memory;
 
 /// One process's device at one moment.
@@ -67,7 +67,7 @@ pub struct Qp {
     pub received: [u64; 2],
     pub retransmissions: u64,
     pub error: Option<Remark>,
-    /// Who holds the locks that a request for it needs.
+    /// Who holds its lock.
     pub holders: Vec<Holder>,
 }
 
@@ -104,12 +104,7 @@ pub struct Cq {
 impl Found {
     /// `me` only stands in for an acting process.
     pub fn read(&self, me: &Identity) -> Device {
-        let host = ProcessView {
-            arena: &self.arena,
-            memory: &Memory::Own,
-            owner: None,
-            me,
-        };
+        let host = ProcessView::new(&self.arena, &Memory::Own, None, me);
         let mut reader = Reader {
             host,
             owner: self.holder(),
@@ -128,7 +123,7 @@ impl Found {
             qps: qps.collect(),
             cqs: reader.cqs,
             atomic_holders: (header.atomics.iter())
-                .filter_map(|lock| lock.holder().map(Holder))
+                .filter_map(|lock| Some(lock.user()?.holder))
                 .collect(),
         }
     }
@@ -187,7 +182,7 @@ impl Reader<'_> {
             received: [2, 3].map(moved),
             retransmissions: facts.retransmissions.load(Relaxed),
             error: remark(&facts.error),
-            holders: self.holders(slot),
+            holders: Vec::from_iter(qp_guard::holder(&self.host, slot, self.owner)),
         })
     }
 
@@ -199,11 +194,11 @@ impl Reader<'_> {
     fn receives(&mut self, slot: &QpContext) -> Option<Receives> {
         let (queue, cq) = slot.receive_lines();
         let queue: &receives::Receives = self.host.arena.get(queue)?;
-        let retired = self.retired(queue.setup.retired.load(Relaxed));
+        let retired = self.retired(queue.retired.load(Relaxed));
         Some(Receives {
-            available: queue.available(self.host),
-            capacity: queue.setup.depth.load(Relaxed),
-            srq: queue.setup.srq.load(Relaxed).checked_sub(1),
+            available: queue.available(&self.host, slot.lock()),
+            capacity: queue.depth.load(Relaxed),
+            srq: queue.srq.load(Relaxed).checked_sub(1),
             cq: self.cq(cq, retired),
         })
     }
@@ -213,7 +208,7 @@ impl Reader<'_> {
         let shared: &Completions = self.host.arena.get(line)?;
         let index = shared.setup.index.load(Relaxed);
         let cq = self.cqs.entry(index).or_insert_with(|| {
-            let (completions, capacity) = shared.fill(self.host);
+            let (completions, capacity) = shared.fill();
             Cq {
                 capacity,
                 completions,
@@ -224,20 +219,6 @@ impl Reader<'_> {
         });
         cq.polled = cq.polled.wrapping_add(retired);
         Some(index)
-    }
-
-    fn holders(&self, slot: &QpContext) -> Vec<Holder> {
-        let ((queue, cq), arena) = (slot.receive_lines(), self.host.arena);
-        let inner = |lock: &Lock| match lock.holder()? {
-            OWNER => Some(self.owner),
-            line => qp_guard::holder(self.host, line),
-        };
-        let holders = [
-            slot.work.lock.holder().map(Holder),
-            (arena.get::<receives::Receives>(queue)).and_then(|queue| inner(&queue.taker.lock)),
-            (arena.get::<Completions>(cq)).and_then(|cq| inner(&cq.producer.lock)),
-        ];
-        holders.into_iter().flatten().collect()
     }
 }
 

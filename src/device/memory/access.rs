@@ -198,7 +198,7 @@ impl Pinned<'_> {
             return Ok(());
         };
         // SAFETY: `address` has checked that the bytes lie in the pinned range, which is writable.
-        unsafe { self.host.dma_write(&self.target(address), from) }
+        unsafe { self.host.dma_write(&self.target(offset, address), from) }
             .map_err(|error| self.failed(error))
     }
 
@@ -208,13 +208,15 @@ impl Pinned<'_> {
             return Ok(());
         };
         // SAFETY: `address` has checked that the bytes lie in the pinned range.
-        unsafe { self.host.dma_read(&self.target(address), to) }.map_err(|error| self.failed(error))
+        unsafe { self.host.dma_read(&self.target(offset, address), to) }
+            .map_err(|error| self.failed(error))
     }
 
     #[inline(always)]
-    fn target(&self, address: u64) -> DmaTarget<'_> {
+    fn target(&self, offset: u32, address: u64) -> DmaTarget<'_> {
         DmaTarget {
             wanted: &self.wanted,
+            offset,
             address,
             is_mappable: matches!(self.backing, Backing::Pages(_)),
             protection: self.protection(),

@@ -36,7 +36,7 @@ impl DeviceMemory {
         );
         Ok(Self {
             context: Arc::clone(context),
-            memory: Allocation::new(device.this.clone(), &device.arena, len)?,
+            memory: Allocation::new(device.this.clone(), &device.pages, len)?,
             len: len as u64,
             life,
         })

@@ -79,6 +79,8 @@ impl Tenant for Device {
         let _pins: Vec<_> = (host.every_pin())
             .map(|take| self.wait_for("fork", take))
             .collect();
+        let _pause = host.pause_responders();
+        self.outlast("fork", host.header().pins.responders(|id| id != 0));
         host.key_slots().for_each(KeySlot::unshare);
         self.outlast("fork", host.header().pins.leased_uses());
         meanwhile();

@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod advice;
+pub mod atomics;
 pub mod device_memory;
 pub mod dma;
 pub mod keys;

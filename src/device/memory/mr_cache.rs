@@ -1,7 +1,7 @@
-//! A key's check, kept for the next request that has the same key.
+//! MR caches: a key's check, kept for the next request that has the same key.
 //!
-//! A pass is only ever issued by the full check, and is void once its key's slot has changed. It says
-//! nothing about a refusal: the caller then goes the general way, which names the cause.
+//! A cache is only ever filled by the full check, and is void once its key's slot has changed. It says
+//! nothing about a refusal: the caller then takes the slow path, which names the cause.
 
 use std::sync::Arc;
 
@@ -9,9 +9,9 @@ use super::access::Scope;
 use crate::device::arena::ProcessView;
 use crate::device::arena::keys::KeySlot;
 use crate::device::arena::pins::{ALL_KEYS, Lease, Peg, Pin};
-use crate::model::{Access, Backing, Key, KeyUse, Remote, Sge};
+use crate::model::{Access, Backing, Key, KeyUse, Remote};
 use crate::os::arena::{Arena, Mapped, prefetch_to_write};
-use crate::os::memory::{Memory, Protection};
+
 use crate::os::span::Span;
 
 /// Good for one kind of access to one region of pages, or if `IN_VIEW` to those of them that this
@@ -82,8 +82,10 @@ impl<const IN_VIEW: bool> MrCache<IN_VIEW> {
         else {
             return None;
         };
+        // An invalidation waits only for those who have pinned its window by its id.
+        (IN_VIEW || region.lkey.is_some()).then_some(())?;
         let (pages, address) = match IN_VIEW {
-            true => self.slot.arena().view(self.slot.shared(), asked)?,
+            true => host.page_file()?.view(self.slot.shared(), asked)?,
             false => (first..first.checked_add(region.len)?, first),
         };
         (self.key, self.pd, self.address) = (wanted.key, wanted.pd, address);
@@ -98,17 +100,13 @@ pub struct LocalMrCache<const W: bool> {
     lease: Option<Lease>,
     pass: MrCache,
     peg: Peg,
-    /// Of the peg.
+    /// How often the peg has been used.
     uses: u32,
 }
 
 impl<const W: bool> LocalMrCache<W> {
     /// It asks for a lease after so many uses. Leases are few, and make each deregistration dearer.
     const BUSY: u32 = if cfg!(test) { 1 } else { 256 };
-    const NEEDS: Access = match W {
-        true => Access::LOCAL_WRITE,
-        false => Access::empty(),
-    };
 
     /// `host` is this process, and `arena` its arena.
     pub fn new(host: ProcessView<'_>, arena: &Arc<Arena>) -> Self {
@@ -116,26 +114,25 @@ impl<const W: bool> LocalMrCache<W> {
         Self {
             lease: None,
             pass: MrCache::new(arena),
-            peg: Peg::new(host, arena),
+            peg: Peg::new(arena),
             uses: 0,
         }
     }
 
-    /// Pins and checks a piece of a list.
+    /// Pins and checks an access. All accesses of one cache must be of one kind.
     #[inline(always)]
     pub fn open<'a>(
         &mut self,
         host: impl Fn() -> ProcessView<'a>,
-        scope: Scope,
-        sge: Sge,
+        wanted: impl Fn() -> KeyUse,
     ) -> Option<Buffer<'_, W>> {
         if self.lease.is_none() {
             self.uses = self.uses.wrapping_add(1);
             if self.uses.is_multiple_of(Self::BUSY) {
-                self.lease = Lease::new(host(), self.pass.slot.arena());
+                self.lease = Lease::new(self.pass.slot.arena());
             }
         }
-        let wanted = || scope.local(sge, Self::NEEDS);
+        assert_eq!(W, !wanted().needs.is_empty());
         let (pin, address) = 'pinned: {
             if let Some(lease) = &mut self.lease {
                 let pin = lease.pin();
@@ -143,12 +140,12 @@ impl<const W: bool> LocalMrCache<W> {
                     break 'pinned (pin, self.pass.locate(&wanted())?);
                 }
             }
-            (self.peg.pin(ALL_KEYS)?, self.pass.admit(host, wanted)?)
+            (self.peg.pin(ALL_KEYS)?, self.pass.admit(host, &wanted)?)
         };
         Some(Buffer {
             // SAFETY: the key was checked in our own arena for this range and this direction, and the
             // span is only lent out for as long as the pin lasts.
-            span: unsafe { Span::new(address, sge.length) },
+            span: unsafe { Span::new(address, wanted().len) },
             _pin: Some(pin),
         })
     }
@@ -156,15 +153,13 @@ impl<const W: bool> LocalMrCache<W> {
 
 /// For writes to pages that a peer shares.
 pub struct RemoteMrCache {
-    peg: Peg,
     pass: MrCache<true>,
 }
 
 impl RemoteMrCache {
-    /// `arena` is that of `host`.
-    pub fn new(host: ProcessView<'_>, arena: &Arc<Arena>) -> Self {
+    /// `arena` is the peer's.
+    pub fn new(arena: &Arc<Arena>) -> Self {
         Self {
-            peg: Peg::new(host, arena),
             pass: MrCache::new(arena),
         }
     }
@@ -179,19 +174,36 @@ impl RemoteMrCache {
         prefetch_to_write(std::ptr::without_provenance::<u8>(ours as usize));
     }
 
+    /// Whether the key was last found to cover such a write on shared pages, or is found so now.
     #[inline(always)]
-    pub fn write<'a>(
+    pub fn may_cover<'a>(
         &mut self,
         host: impl FnOnce() -> ProcessView<'a>,
         scope: Scope,
         to: Remote,
+        len: u32,
+    ) -> bool {
+        self.pass
+            .admit(host, || scope.remote(to, len, Access::REMOTE_WRITE))
+            .is_some()
+    }
+
+    /// `host` is the peer, with the acting thread's DMA slot.
+    #[inline(always)]
+    pub fn write(
+        &mut self,
+        host: &ProcessView<'_>,
+        scope: Scope,
+        to: Remote,
         bytes: Span<'_, false>,
     ) -> Option<()> {
-        let _pin = self.peg.pin(to.rkey.id())?;
-        let wanted = || scope.remote(to, bytes.len() as u32, Access::REMOTE_WRITE);
-        let address = self.pass.admit(host, wanted)?;
-        // SAFETY: the range lies in a view, which the pass keeps mapped.
-        unsafe { Memory::Own.write(address, bytes.bytes(), Protection::Ignored) }.ok()
+        let (_pin, len) = (host.pin(to.rkey.id()).ok()?, bytes.len() as u32);
+        let address = self
+            .pass
+            .admit(|| *host, || scope.remote(to, len, Access::REMOTE_WRITE))?;
+        // SAFETY: the range lies in a view, which stays mapped for as long as `host` is borrowed.
+        host.land(bytes.bytes(), unsafe { Span::new(address, len) })
+            .ok()
     }
 }
 

@@ -74,7 +74,7 @@ impl Range {
         };
         Some(Lease::take(
             device.this.clone(),
-            &device.arena,
+            &device.pages,
             self.address..self.address + self.len,
             terms,
         ))

@@ -1,10 +1,13 @@
 //! Posting receives, to a QP's own queue or to an SRQ.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::device::Device;
 use crate::device::arena::receives::{Receives, Shape};
+use crate::device::arena::srq::SrqState;
 use crate::device::queues::cq::Retired;
+use crate::device::repair::QueueMemory;
 use crate::model::{Error, Result, Sge};
 use crate::os::arena::Line;
 use crate::os::heap::{Extent, Placed};
@@ -12,48 +15,77 @@ use crate::os::latch::{Guard, Latch};
 
 #[derive(Debug)]
 pub(in crate::device) struct ReceiveQueue {
-    shared: Extent,
+    shared: Arc<Extent>,
     state: Latch<State>,
+    srq: Option<Box<SrqParts>>,
     pub retired: Placed<Retired>,
     /// The protection domain of the buffers.
     pub pd: u32,
 }
 
 #[derive(Debug)]
-struct State {
-    ring: Extent,
-    shape: Shape,
-    depth: u32,
-    tail: u64,
+struct SrqParts {
+    device: Arc<Device>,
+    state: Arc<Extent>,
+    memory: Arc<QueueMemory>,
 }
 
-fn allocate(device: &Device, depth: u32, sges: u32) -> Result<(Extent, Shape)> {
-    let shape = Shape::new(depth, sges);
-    Ok((device.heap.allocate(shape.words() * 8)?, shape))
+#[derive(Debug)]
+struct State {
+    ring: Arc<Extent>,
+    shape: Shape,
+    depth: u32,
+    /// How many receives have been posted. It wraps around.
+    tail: u32,
 }
 
 impl ReceiveQueue {
+    /// A QP's own.
     pub fn new(device: &Device, pd: u32, depth: u32, sges: u32) -> Result<Self> {
-        let (ring, shape) = allocate(device, depth, sges)?;
+        let shape = Shape::new(depth, sges);
+        let ring = Arc::new(device.heap.allocate(shape.words() * 8)?);
+        let (shared, retired) = (
+            Arc::new(device.heap.allocate(size_of::<Receives>())?),
+            Placed::<Retired>::zeroed(&device.heap)?,
+        );
+        let setup: &Receives = shared.get();
+        setup.ring.store(ring.line(), Relaxed);
+        setup.entries.store(shape.entries, Relaxed);
+        setup.sges.store(sges, Relaxed);
+        setup.depth.store(depth, Relaxed);
+        setup.retired.store(retired.line(), Relaxed);
         let state = Latch::new(State {
             ring,
             shape,
             depth,
             tail: 0,
         });
-        let queue = Self {
-            shared: device.heap.allocate(size_of::<Receives>())?,
+        Ok(Self {
+            shared,
             state,
-            retired: Placed::zeroed(&device.heap)?,
+            srq: None,
+            retired,
             pd,
+        })
+    }
+
+    pub fn new_shared(device: &Arc<Device>, pd: u32, depth: u32, sges: u32) -> Result<Self> {
+        let (queue, state) = (
+            Self::new(device, pd, depth, sges)?,
+            Arc::new(device.heap.allocate(size_of::<SrqState>())?),
+        );
+        let memory = {
+            let State { ring, shape, .. } = &*queue.state.lock();
+            state.get::<SrqState>().add_ring(ring.line(), *shape);
+            QueueMemory::of([&queue.shared, &state, ring])
         };
-        queue
-            .shared()
-            .set_ring(queue.state.lock().ring.line(), shape);
-        let setup = &queue.shared().setup;
-        setup.depth.store(depth, Relaxed);
-        setup.retired.store(queue.retired.line(), Relaxed);
-        Ok(queue)
+        queue.shared().ring.store(state.line(), Relaxed);
+        let srq = Some(Box::new(SrqParts {
+            device: Arc::clone(device),
+            state,
+            memory,
+        }));
+        Ok(Self { srq, ..queue })
     }
 
     pub fn shared(&self) -> &Receives {
@@ -62,6 +94,20 @@ impl ReceiveQueue {
 
     pub fn line(&self) -> Line {
         self.shared.line()
+    }
+
+    fn srq(&self) -> &SrqParts {
+        self.srq.as_ref().expect("it is an SRQ")
+    }
+
+    /// That of an SRQ.
+    pub fn srq_state(&self) -> &SrqState {
+        self.srq().state.get()
+    }
+
+    /// The parts of the arena in which responders store, which only an SRQ has.
+    pub fn memory(&self) -> Option<&Arc<QueueMemory>> {
+        self.srq.as_ref().map(|srq| &srq.memory)
     }
 
     /// The depth, and the longest list.
@@ -74,19 +120,22 @@ impl ReceiveQueue {
     pub fn poster(&self) -> ReceivePoster<'_> {
         ReceivePoster {
             state: self.state.lock(),
-            retired: &self.retired,
+            queue: self,
         }
     }
 
+    /// Sets an SRQ's limit.
     pub fn arm(&self, limit: u32) {
-        self.shared().arm(limit, self.state.lock().tail);
+        if let Ok(srq) = self.shared().as_srq(&self.srq().device.host()) {
+            srq.arm(limit);
+        }
     }
 
-    /// Drops every receive. No responder can reach the queue, and its completions are discarded.
-    pub fn clear(&self) {
-        let state = self.state.lock();
-        self.shared().taker.head.store(state.tail, Release);
-        self.retired.store(state.tail as u32, Release);
+    /// Drops every receive of a QP whose completions have been discarded. Gives the next position.
+    pub fn clear(&self) -> u32 {
+        let tail = self.state.lock().tail;
+        self.retired.store(tail, Release);
+        tail
     }
 
     /// Posts again a receive that a QP had taken and will not complete.
@@ -96,10 +145,8 @@ impl ReceiveQueue {
         let _ = poster.post(id, list, || {});
     }
 
-    pub fn resize(&self, device: &Device, depth: u32) -> Result<()> {
-        let shared = self.shared();
-        let (ring, shape) = allocate(device, depth, self.size().1)?;
-        let _taking = device.take_as_owner("resizing an SRQ", &shared.taker.lock);
+    /// Changes an SRQ's depth.
+    pub fn resize(&self, depth: u32) -> Result<()> {
         let mut poster = self.poster();
         if poster.outstanding() > depth {
             return Err(Error::Invalid(
@@ -107,24 +154,15 @@ impl ReceiveQueue {
             ));
         }
         let state = &mut *poster.state;
-        let (from, to) = (
-            state.shape.over(state.ring.slice()),
-            shape.over(ring.slice()),
-        );
-        let head = shared
-            .taker
-            .head
-            .load(Relaxed)
-            .max(state.tail.saturating_sub(depth.into()));
-        (head..state.tail).for_each(|position| from.copy(position, &to));
-        shared.set_ring(ring.line(), shape);
-        shared.setup.depth.store(depth, Relaxed);
-        *state = State {
-            ring,
-            shape,
-            depth,
-            tail: state.tail,
-        };
+        let shape = Shape::new(depth, state.shape.sges);
+        if shape.entries > state.shape.entries {
+            let ring = Arc::new(self.srq().device.heap.allocate(shape.words() * 8)?);
+            self.srq().memory.add(&ring);
+            self.srq_state().add_ring(ring.line(), shape);
+            (state.ring, state.shape) = (ring, shape);
+        }
+        state.depth = depth;
+        self.shared().depth.store(depth, Relaxed);
         Ok(())
     }
 }
@@ -132,15 +170,16 @@ impl ReceiveQueue {
 /// Holds a receive queue for a run of posts.
 pub struct ReceivePoster<'a> {
     state: Guard<'a, State>,
-    retired: &'a Retired,
+    queue: &'a ReceiveQueue,
 }
 
 impl ReceivePoster<'_> {
-    /// A slot is free once its completion has been polled. That is after it was taken, so the
-    /// takers' head never has to be read.
+    /// A slot is free once its completion has been polled.
     #[inline]
     fn outstanding(&self) -> u32 {
-        (self.state.tail as u32).wrapping_sub(self.retired.load(Acquire))
+        self.state
+            .tail
+            .wrapping_sub(self.queue.retired.load(Acquire))
     }
 
     /// `accepted` runs before any responder can take the receive.
@@ -155,11 +194,14 @@ impl ReceivePoster<'_> {
         let state = &mut *self.state;
         Error::check_range("num_sge", list.len() as i64, 0, state.shape.sges)?;
         accepted();
-        state
-            .shape
-            .over(state.ring.slice())
-            .post(state.tail, id, list);
-        state.tail += 1;
+        let ring = state.shape.over(state.ring.slice());
+        match &self.queue.srq {
+            None => ring.post(state.tail, id, list),
+            Some(srq) => {
+                (srq.state.get::<SrqState>()).post(&srq.device.host(), state.shape, ring, id, list)
+            }
+        }
+        state.tail = state.tail.wrapping_add(1);
         Ok(())
     }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use crate::device::arena::qp_context::{QpContext, Resources};
+use crate::device::arena::qp_context::{ContextId, QpContext, Resources};
 use crate::device::events::EventSource;
 use crate::device::life::{Claim, Life};
 use crate::device::queues::cq::{Member, Membership};
@@ -36,6 +36,7 @@ pub struct Srq {
 #[derive(Debug)]
 struct Xrc {
     number: Qpn,
+    domain: u64,
     slot: Arc<Extent>,
     cq: Membership,
 }
@@ -53,9 +54,9 @@ impl Srq {
         let bytes = Entry::receive_bytes(size.depth, size.sges);
         claims.extend(device.adapter.lock_memory(0, bytes)?);
         claims.push(pd.life.claim()?);
-        let queue = ReceiveQueue::new(device, pd.number, size.depth, size.sges.max(1))?;
+        let queue = ReceiveQueue::new_shared(device, pd.number, size.depth, size.sges.max(1))?;
         device.srqs.insert(|index| {
-            queue.shared().setup.srq.store(index + 1, Relaxed);
+            queue.shared().srq.store(index + 1, Relaxed);
             Ok(Arc::new(Self {
                 context: Arc::clone(&pd.context),
                 source: Arc::default(),
@@ -76,12 +77,7 @@ impl Srq {
             device
                 .xrc_srqs
                 .insert(&device.heap, &device.host().header().srqs, |index, slot| {
-                    let cq = cq.join(Member {
-                        qp: None,
-                        pd: pd.number,
-                        retired: srq.queue.retired.clone(),
-                        is_shared: true,
-                    });
+                    let cq = cq.join(Member::new(None, &srq.queue.retired, true));
                     let number = device.block().qpn(index);
                     let resources = Resources {
                         pd: pd.number,
@@ -94,7 +90,12 @@ impl Srq {
                     slot.get::<QpContext>()
                         .occupy(number, QpType::XrcReceive, resources);
                     slot.get::<QpContext>().set_state(QpState::Rts);
-                    srq.xrc.get_or_init(|| Xrc { number, slot, cq });
+                    srq.xrc.get_or_init(|| Xrc {
+                        number,
+                        domain: xrcd.id(),
+                        slot,
+                        cq,
+                    });
                     Ok(Arc::clone(&srq))
                 });
         entered.inspect_err(|_| drop(srq.destroy()))
@@ -103,6 +104,11 @@ impl Srq {
     /// The number that XRC senders give.
     pub fn number(&self) -> Option<Qpn> {
         self.xrc.get().map(|xrc| xrc.number)
+    }
+
+    /// The id of an XRC SRQ's domain.
+    pub(in crate::device) fn domain(&self) -> Option<u64> {
+        self.xrc.get().map(|xrc| xrc.domain)
     }
 
     /// The CQ of an XRC SRQ.
@@ -118,7 +124,7 @@ impl Srq {
     /// The armed limit, or 0.
     pub fn limit(&self) -> u32 {
         self.queue
-            .shared()
+            .srq_state()
             .limit()
             .max(self.idle_limit.load(Relaxed))
     }
@@ -137,7 +143,7 @@ impl Srq {
         Error::check_range("max_wr", new_depth, 1, device.limits().srq_depth)?;
         Error::check_range("srq_limit", limit.unwrap_or(self.limit()), 0, new_depth)?;
         if let Some(depth) = depth {
-            self.queue.resize(device, depth)?;
+            self.queue.resize(depth)?;
         }
         match limit {
             Some(limit) if quirks.no_srq_limit_event => self.idle_limit.store(limit, Relaxed),
@@ -151,7 +157,7 @@ impl Srq {
     }
 
     pub(in crate::device) fn attend(&self) {
-        for _ in 0..self.queue.shared().take_fired() {
+        for _ in 0..self.queue.srq_state().take_fired() {
             self.context.events.raise(EventKind::SrqLimit, &self.source);
         }
     }
@@ -162,12 +168,15 @@ impl Srq {
         if let Some(xrc) = self.xrc.get() {
             let slot: &QpContext = xrc.slot.get();
             slot.set_state(QpState::Reset);
-            device
-                .wait_for_lane(device.host(), xrc.slot.line(), xrc.number)
-                .inspect(|lane| {
-                    lane.drop_held();
-                    slot.vacate();
-                });
+            let id = ContextId::of_xrc_srq(xrc.number);
+            if let Some(guard) = device.lock_for_teardown(device.host(), id, xrc.number) {
+                guard.set_receive(0);
+                slot.vacate();
+            }
+            device.leave_context(
+                id,
+                &Vec::from_iter(self.queue.memory().into_iter().chain([&xrc.cq.cq.memory])),
+            );
             xrc.cq.discard();
             xrc.cq.leave();
             device.xrc_srqs.remove(xrc.number.index());

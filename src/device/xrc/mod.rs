@@ -9,7 +9,7 @@ mod spool;
 mod target;
 mod wired;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Mutex, Weak};
@@ -119,11 +119,17 @@ impl Domains {
 
 /// A domain's arena, to lock its QPs in. It has no memory of its own.
 pub(super) fn host<'a>(device: &'a Device, arena: &'a Arena) -> ProcessView<'a> {
-    ProcessView {
-        arena,
-        memory: &Memory::Own,
-        owner: None,
-        me: &device.identity,
+    ProcessView::new(arena, &Memory::Own, None, &device.identity)
+}
+
+impl Device {
+    /// Whether a domain in which this process has an SRQ is connected to the process that has `block`.
+    pub(super) fn xrc_connects(&self, block: Block) -> bool {
+        let ids = BTreeSet::from_iter(self.xrc_srqs.all().iter().filter_map(|srq| srq.domain()));
+        let arena = |id| lock(&self.domains.arenas).get(id)?.upgrade();
+        ids.iter()
+            .filter_map(arena)
+            .any(|arena| target::connects(&arena, block))
     }
 }
 
@@ -141,6 +147,7 @@ impl Xrcd {
             }
             None => Domain::create(None)?,
         };
+        lock(&context.device.domains.arenas).insert(domain.id, Arc::downgrade(&domain.arena));
         Ok(Arc::new(Self {
             context: Arc::clone(context),
             life: Life::new("XRC domain", Vec::new()),

@@ -7,14 +7,14 @@ use std::sync::{Arc, Mutex};
 use super::wired::WireRoute;
 use super::{Domain, Xrcd, host};
 use crate::device::arena::Header;
-use crate::device::arena::qp_context::{QpContext, Resources};
+use crate::device::arena::qp_context::{ContextId, QpContext, Resources};
 use crate::device::events::EventSource;
 use crate::device::life::Life;
-use crate::device::link::shm::Message;
+use crate::device::link::shm::{Enclosure, Message};
 
 use crate::device::{Context, Device, QpStatus};
 use crate::model::transition::Change;
-use crate::model::{AttributeMask, Error, QpAttributes, QpState, QpType, Qpn, Result};
+use crate::model::{AttributeMask, Block, Error, QpAttributes, QpState, QpType, Qpn, Result};
 use crate::os::arena::{Arena, LINE, Line};
 use crate::os::holder::{Held, Holder};
 use crate::os::lock;
@@ -69,6 +69,20 @@ pub fn is_open(device: &Device, arena: &Arena, qpn: Qpn) -> bool {
     find(arena, qpn).is_some_and(|target| target.is_open(device))
 }
 
+/// Whether a target QP of the domain is connected to the process that has `block`, or is served by it.
+pub(super) fn connects(arena: &Arena, block: Block) -> bool {
+    let lines = arena.header::<Header>().slots();
+    lines
+        .filter_map(|line| arena.get::<TargetSlot>(line))
+        .any(|target| {
+            let is_party = match target.route.is_published() {
+                true => target.openers().any(|opener| opener.block() == block),
+                false => target.slot.dest_qpn().block() == block,
+            };
+            target.slot.state().responds() && is_party
+        })
+}
+
 /// Passes the events that a request has caused to each process that has the target QP open.
 pub fn spread_news(device: &Device, arena: &Arena, qpn: Qpn) {
     let Some(target) = find(arena, qpn).filter(|target| target.slot.has_news()) else {
@@ -106,8 +120,7 @@ pub struct Target {
 impl Domain {
     /// Excludes the others who make, open, change or close its QPs.
     fn lock<'a>(&'a self, device: &Device) -> Held<'a> {
-        // A domain has no memory, and so no atomics to use this lock.
-        let lock = &self.arena.header::<Header>().atomics[0];
+        let lock = &self.arena.header::<Header>().control;
         device.wait_for("an XRC domain", || {
             lock.take_as(&device.identity)
                 .map(|(held, _)| held)
@@ -142,7 +155,8 @@ impl Domain {
     fn halt(&self, device: &Device, qpn: Qpn, state: QpState) {
         let slot = &self.slot(qpn).slot;
         slot.set_state(state);
-        let _lane = device.wait_for_lane(host(device, &self.arena), line(&self.arena, qpn), qpn);
+        let _guard =
+            device.lock_for_teardown(host(device, &self.arena), ContextId::of_qp(qpn), qpn);
         if state == QpState::Reset {
             slot.clear();
         }
@@ -285,7 +299,7 @@ impl Target {
             device
                 .fabric
                 .peer(sender.block())
-                .send_with(message, Some(arena));
+                .send_with(message, Some(Enclosure::Arena(arena)));
         }
     }
 

@@ -18,7 +18,7 @@ const DOUBLINGS: u32 = 8;
 
 /// Tells the living threads apart. It is a multiple of [`SEATS`], and not 0.
 #[derive(Clone, Copy)]
-pub(super) struct Thread(u64);
+pub(super) struct Thread(pub u64);
 
 impl Thread {
     /// The address of its control block: in a shared object, a thread-local would cost a call.

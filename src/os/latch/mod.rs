@@ -20,6 +20,12 @@ use rustix::thread::futex::{self, Flags, Timespec};
 
 use self::favour::{Entry, Favour, Thread};
 
+/// The address of this thread's control block.
+#[inline(always)]
+pub(super) fn thread_pointer() -> u64 {
+    Thread::current().0
+}
+
 /// Looks at a taken latch before its waiter sleeps.
 const SPINS: u32 = 100;
 /// A release may read `sleepers` before its own store is visible, and so miss one that has just come.

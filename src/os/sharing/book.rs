@@ -5,8 +5,8 @@ use std::sync::{Arc, Weak};
 
 use rangemap::RangeMap;
 
+use super::PageFile;
 use super::{LIMIT, Tenant, moves};
-use crate::os::arena::Arena;
 use crate::os::{maps, thread};
 
 /// A longer region is left alone: moving it would take seconds.
@@ -30,24 +30,24 @@ struct Run {
 /// Where shared pages lie.
 #[derive(Clone)]
 struct Home {
-    arena: Arc<Arena>,
+    page_file: Arc<PageFile>,
     /// Whether they hold a program's own data, which must outlast the lease and reach its children.
     is_borrowed: bool,
 }
 
 impl PartialEq for Home {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.arena, &other.arena) && self.is_borrowed == other.is_borrowed
+        Arc::ptr_eq(&self.page_file, &other.page_file) && self.is_borrowed == other.is_borrowed
     }
 }
 
 impl Eq for Home {}
 
 impl Run {
-    fn is_in(&self, arena: &Arc<Arena>) -> bool {
+    fn is_in(&self, page_file: &Arc<PageFile>) -> bool {
         self.home
             .as_ref()
-            .is_some_and(|home| Arc::ptr_eq(&home.arena, arena))
+            .is_some_and(|home| Arc::ptr_eq(&home.page_file, page_file))
     }
 
     fn is_borrowed(&self) -> bool {
@@ -56,8 +56,8 @@ impl Run {
 
     fn unshare(&mut self, pages: Range<u64>) {
         match self.home.take() {
-            Some(home) if home.is_borrowed => moves::restore(&home.arena, pages),
-            Some(home) => moves::discard(&home.arena, &pages),
+            Some(home) if home.is_borrowed => moves::restore(&home.page_file, pages),
+            Some(home) => moves::discard(&home.page_file, &pages),
             None => {}
         }
     }
@@ -108,40 +108,43 @@ impl Book {
         }
     }
 
-    /// Whether all of `pages` lie in `arena`. A program may have unmapped its own since they were moved.
-    pub fn is_shared(&self, arena: &Arc<Arena>, pages: &Range<u64>) -> bool {
+    /// Whether all of `pages` lie in `page_file`. A program may have unmapped its own since they were moved.
+    pub fn is_shared(&self, page_file: &Arc<PageFile>, pages: &Range<u64>) -> bool {
         let runs = || self.runs.overlapping(pages).map(|(_, run)| run);
         self.runs.gaps(pages).next().is_none()
-            && runs().all(|run| run.is_in(arena))
-            && (!runs().any(Run::is_borrowed) || moves::are_in_place(arena, pages))
+            && runs().all(|run| run.is_in(page_file))
+            && (!runs().any(Run::is_borrowed) || moves::are_in_place(page_file, pages))
     }
 
     /// Shares those of `pages` that no lease touches, unless the rest will stay private anyway.
-    pub fn share(&mut self, arena: &Arc<Arena>, pages: &Range<u64>, is_borrowed: bool) {
+    pub fn share(&mut self, page_file: &Arc<PageFile>, pages: &Range<u64>, is_borrowed: bool) {
         let gaps: Vec<_> = self.runs.gaps(pages).collect();
         let fits = pages.end <= LIMIT && self.runs.len() < MOST_RUNS;
         let has_one_home = self
             .runs
             .overlapping(pages)
-            .all(|(_, run)| run.is_in(arena));
-        if gaps.is_empty() || !(fits && has_one_home && moves::make_room(arena)) {
+            .all(|(_, run)| run.is_in(page_file));
+        if gaps.is_empty() || !(fits && has_one_home && moves::make_room(page_file)) {
             return;
         }
         let enter = |gap: &Range<u64>| {
-            let arena = Arc::clone(arena);
-            let home = Some(Home { arena, is_borrowed });
+            let page_file = Arc::clone(page_file);
+            let home = Some(Home {
+                page_file,
+                is_borrowed,
+            });
             self.runs.insert(gap.clone(), Run { leases: 0, home });
         };
         if !is_borrowed {
             gaps.iter()
-                .filter(|gap| moves::replace(arena, gap))
+                .filter(|gap| moves::replace(page_file, gap))
                 .for_each(enter);
         } else if pages.end - pages.start <= LONGEST {
             thread::alone(|| {
                 let mappings = maps::all().unwrap_or_default();
                 if gaps.iter().all(|gap| moves::is_movable(&mappings, gap)) {
                     gaps.iter()
-                        .filter(|gap| moves::move_in(arena, gap))
+                        .filter(|gap| moves::move_in(page_file, gap))
                         .for_each(enter);
                 }
             });

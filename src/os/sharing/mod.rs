@@ -1,6 +1,6 @@
 //! Registered pages that peers map.
 //!
-//! A page is *shared* by putting a page of the arena's file in its place. That file has room for the
+//! A page is *shared* by putting a page of the [`PageFile`] in its place. That file has room for the
 //! whole address space, and a page lies in it at its own address. So regions that overlap agree on
 //! where their pages are, and a peer's [`Views`] never go out of date.
 //!
@@ -8,6 +8,7 @@
 //! to regions at any time.
 
 mod book;
+mod file;
 mod moves;
 mod views;
 
@@ -16,15 +17,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, MutexGuard, Weak};
 
 use self::book::Book;
+pub use self::file::{DMA_SLOTS, DmaDescriptor, PageFile};
 use self::moves::Spare;
-pub use self::views::Views;
-use super::arena::Arena;
 use super::fd::Open;
 use super::fork::{ForkLock, Forking, Guarded};
 use super::{Doing, Generation};
 use crate::model::Result;
 
-/// Where address 0 lies in the file, past all that an arena can hold.
+/// Where address 0 lies in the file, past its DMA descriptors.
 const BASE: u64 = 1 << 40;
 /// The end of the addresses that the file has room for.
 const LIMIT: u64 = 1 << 48;
@@ -115,10 +115,10 @@ impl Guarded for Book {
 }
 
 impl Lease {
-    /// Shares the pages of `bytes` through `arena`, as far as `terms` allow and as it is safe.
+    /// Shares the pages of `bytes` through `page_file`, as far as `terms` allow and as it is safe.
     pub fn take(
         tenant: Weak<dyn Tenant>,
-        arena: &Arc<Arena>,
+        page_file: &Arc<PageFile>,
         bytes: Range<u64>,
         terms: Terms,
     ) -> Self {
@@ -131,11 +131,11 @@ impl Lease {
         let mut book = book();
         book.enrol(tenant);
         if terms != Terms::Leave && !wanted.is_empty() {
-            book.share(arena, &wanted, terms == Terms::Move);
+            book.share(page_file, &wanted, terms == Terms::Move);
         }
-        let sharing = if book.is_shared(arena, &pages) {
+        let sharing = if book.is_shared(page_file, &pages) {
             Sharing::All
-        } else if !wanted.is_empty() && wanted != pages && book.is_shared(arena, &wanted) {
+        } else if !wanted.is_empty() && wanted != pages && book.is_shared(page_file, &wanted) {
             Sharing::WholePages
         } else {
             Sharing::None
@@ -167,10 +167,10 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    pub fn new(tenant: Weak<dyn Tenant>, arena: &Arc<Arena>, len: usize) -> Result<Self> {
+    pub fn new(tenant: Weak<dyn Tenant>, page_file: &Arc<PageFile>, len: usize) -> Result<Self> {
         let pages = Spare::zeroed(len).doing("map memory")?;
         Ok(Self {
-            lease: Lease::take(tenant, arena, pages.pages(), Terms::Fresh),
+            lease: Lease::take(tenant, page_file, pages.pages(), Terms::Fresh),
             pages,
         })
     }

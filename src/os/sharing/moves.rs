@@ -1,4 +1,4 @@
-//! Putting pages of an arena's file in the place of this process's own, and back.
+//! Putting pages of the page file in the place of this process's own, and back.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -7,8 +7,8 @@ use std::sync::atomic::AtomicU64;
 
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
+use super::PageFile;
 use super::{BASE, LIMIT, page};
-use crate::os::arena::Arena;
 use crate::os::maps::{self, Mapping};
 use crate::os::{check_file_size, thread};
 
@@ -20,9 +20,9 @@ fn place(pages: &Range<u64>) -> (*mut c_void, usize) {
 }
 
 /// Extends the file, which costs nothing until pages are used.
-pub fn make_room(arena: &Arena) -> bool {
+pub fn make_room(page_file: &PageFile) -> bool {
     check_file_size(BASE + LIMIT).is_ok()
-        && rustix::fs::ftruncate(arena.file(), BASE + LIMIT).is_ok()
+        && rustix::fs::ftruncate(page_file.file(), BASE + LIMIT).is_ok()
 }
 
 /// Whether `pages` are plain private memory, and no stack that is in use.
@@ -44,10 +44,10 @@ pub fn is_movable(mappings: &[Mapping], pages: &Range<u64>) -> bool {
     )
 }
 
-pub fn are_in_place(arena: &Arena, pages: &Range<u64>) -> bool {
+pub fn are_in_place(page_file: &PageFile, pages: &Range<u64>) -> bool {
     let found = in_file(
         &maps::of(pages.clone()).unwrap_or_default(),
-        arena,
+        page_file,
         pages.clone(),
     );
     covers(found.into_iter(), pages)
@@ -69,8 +69,8 @@ fn forbid_growth(pages: &Range<u64>) {
 }
 
 /// The parts of `pages` that still map their place in the file.
-fn in_file(mappings: &[Mapping], arena: &Arena, pages: Range<u64>) -> Vec<Mapping> {
-    let inode = rustix::fs::fstat(arena.file()).map(|stat| stat.st_ino);
+fn in_file(mappings: &[Mapping], page_file: &PageFile, pages: Range<u64>) -> Vec<Mapping> {
+    let inode = rustix::fs::fstat(page_file.file()).map(|stat| stat.st_ino);
     let is_ours = |part: &Mapping| {
         part.is_shared && Ok(part.inode) == inode && part.offset == BASE + part.range.start
     };
@@ -78,43 +78,43 @@ fn in_file(mappings: &[Mapping], arena: &Arena, pages: Range<u64>) -> Vec<Mappin
 }
 
 /// Shares pages whose contents do not matter. Children do not get them.
-pub fn replace(arena: &Arena, pages: &Range<u64>) -> bool {
+pub fn replace(page_file: &PageFile, pages: &Range<u64>) -> bool {
     let (start, len) = place(pages);
     // SAFETY: the lease's terms say that nothing uses these pages yet. They read as zeros, as before.
     unsafe {
         let is_replaced =
-            Spare::of_file(arena, pages).is_some_and(|copy| copy.take_place_of(pages));
+            Spare::of_file(page_file, pages).is_some_and(|copy| copy.take_place_of(pages));
         let _ = mm::madvise(start, len, Advice::LinuxDontFork);
         is_replaced
     }
 }
 
 /// Shares pages with their contents. The caller is [`thread::alone`], and has found them movable.
-pub fn move_in(arena: &Arena, pages: &Range<u64>) -> bool {
+pub fn move_in(page_file: &PageFile, pages: &Range<u64>) -> bool {
     // SAFETY: the pages can be read, nothing writes them meanwhile, and what replaces them is the same.
-    let is_moved = Spare::of_file(arena, pages)
+    let is_moved = Spare::of_file(page_file, pages)
         .is_some_and(|copy| unsafe { copy.fill(pages).take_place_of(pages) });
     match is_moved {
         true => forbid_growth(pages),
-        false => discard(arena, pages),
+        false => discard(page_file, pages),
     }
     is_moved
 }
 
 /// Undoes [`move_in`], for those of the pages that the program has not unmapped.
-pub fn restore(arena: &Arena, pages: Range<u64>) {
+pub fn restore(page_file: &PageFile, pages: Range<u64>) {
     let Some(mappings) = maps::all() else { return };
     let is_restored = |part: &Mapping| {
         // SAFETY: nothing writes the pages meanwhile, and what replaces them is the same.
         let anonymous = || unsafe {
-            Spare::of(arena, part).is_some_and(|copy| copy.take_place_of(&part.range))
+            Spare::of(page_file, part).is_some_and(|copy| copy.take_place_of(&part.range))
         };
-        thread::alone(anonymous) == Some(true) || make_private(arena, part)
+        thread::alone(anonymous) == Some(true) || make_private(page_file, part)
     };
-    let parts = in_file(&mappings, arena, pages.clone());
+    let parts = in_file(&mappings, page_file, pages.clone());
     // A mapping that has been moved elsewhere, by `realloc` say, still lives on these pages.
     let offsets = BASE + pages.start..BASE + pages.end;
-    let inode = rustix::fs::fstat(arena.file()).map(|stat| stat.st_ino);
+    let inode = rustix::fs::fstat(page_file.file()).map(|stat| stat.st_ino);
     let is_astray = |mapping: &Mapping| {
         let len = mapping.range.end - mapping.range.start;
         Ok(mapping.inode) == inode
@@ -131,13 +131,13 @@ pub fn restore(arena: &Arena, pages: Range<u64>) {
         is_free &= is_restored(part);
     }
     if is_free {
-        discard(arena, &pages);
+        discard(page_file, &pages);
     }
 }
 
 /// With other threads about, only the kernel can copy a page and lose no write: the file is mapped
 /// again as private, and each page is then copied as if it had been written to.
-fn make_private(arena: &Arena, part: &Mapping) -> bool {
+fn make_private(page_file: &PageFile, part: &Mapping) -> bool {
     let (start, len) = place(&part.range);
     let flags = MapFlags::PRIVATE | MapFlags::FIXED;
     // SAFETY: the new mapping shows the same pages, and the advice changes no contents.
@@ -147,7 +147,7 @@ fn make_private(arena: &Arena, part: &Mapping) -> bool {
             len,
             protection(part),
             flags,
-            arena.file(),
+            page_file.file(),
             part.offset,
         )
         .is_ok()
@@ -165,8 +165,8 @@ fn protection(part: &Mapping) -> ProtFlags {
     flags
 }
 
-pub fn discard(arena: &Arena, pages: &Range<u64>) {
-    arena.discard((BASE + pages.start) as usize, place(pages).1);
+pub fn discard(page_file: &PageFile, pages: &Range<u64>) {
+    page_file.discard((BASE + pages.start) as usize, place(pages).1);
 }
 
 /// A mapping of our own that is made ready, and then takes the place of others in one step.
@@ -178,12 +178,12 @@ pub struct Spare {
 
 impl Spare {
     /// The place of `pages` in the file, emptied.
-    fn of_file(arena: &Arena, pages: &Range<u64>) -> Option<Self> {
-        discard(arena, pages);
-        Self::map(arena, BASE + pages.start, place(pages).1)
+    fn of_file(page_file: &PageFile, pages: &Range<u64>) -> Option<Self> {
+        discard(page_file, pages);
+        Self::map(page_file, BASE + pages.start, place(pages).1)
     }
 
-    fn map(arena: &Arena, offset: u64, len: usize) -> Option<Self> {
+    fn map(page_file: &PageFile, offset: u64, len: usize) -> Option<Self> {
         // SAFETY: a new mapping at an address of the kernel's choice.
         let start = unsafe {
             mm::mmap(
@@ -191,7 +191,7 @@ impl Spare {
                 len,
                 READ_WRITE,
                 MapFlags::SHARED,
-                arena.file(),
+                page_file.file(),
                 offset,
             )
         };
@@ -202,10 +202,10 @@ impl Spare {
     }
 
     /// Private memory with the contents and the protection of `part`, which maps the file.
-    fn of(arena: &Arena, part: &Mapping) -> Option<Self> {
+    fn of(page_file: &PageFile, part: &Mapping) -> Option<Self> {
         let len = place(&part.range).1;
         // The program may have protected its own mapping.
-        let source = Self::map(arena, part.offset, len)?;
+        let source = Self::map(page_file, part.offset, len)?;
         // SAFETY: the new mapping is ours alone, and `source` can be read.
         unsafe {
             let copy = Self::zeroed(len).ok()?.fill(&source.pages());

@@ -76,7 +76,7 @@ impl View {
 impl Drop for View {
     fn drop(&mut self) {
         if let Some(start) = self.start.filter(|_| self.generation.is_current()) {
-            // SAFETY: `map` made it, and whoever uses it keeps the arena that has these views.
+            // SAFETY: `map` made it, and whoever uses it keeps the page file that has these views.
             let _ =
                 unsafe { mm::munmap(std::ptr::with_exposed_provenance_mut(start), SIZE as usize) };
         }

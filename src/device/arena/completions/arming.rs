@@ -1,6 +1,6 @@
 //! The word that arms a CQ, and the event that the next completion then raises.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
 use super::Completions;
@@ -15,48 +15,110 @@ pub enum Arm {
     Any = 2,
 }
 
+/// How the CQ is armed, whether a peer has yet to send the last event's token, and how often the CQ
+/// has fired.
+#[derive(Clone, Copy)]
+pub(super) struct Arming(u64);
+
+impl Arming {
+    const ARMED: u64 = 3;
+    const UNSENT: u64 = 4;
+
+    fn is_armed_for(self, arm: Arm) -> bool {
+        self.0 & Self::ARMED >= arm as u64
+    }
+
+    fn fired(self, is_unsent: bool) -> Self {
+        Self(pack(0, unpack(self.0).1.wrapping_add(1)) | if is_unsent { Self::UNSENT } else { 0 })
+    }
+}
+
 impl Completions {
     pub fn arm(&self, arm: Arm) {
-        let widen = |word| {
-            let (armed, fired) = unpack(word);
-            Some(pack(armed.max(arm as u32), fired))
-        };
+        let widen =
+            |word: u64| Some(word & !Arming::ARMED | (word & Arming::ARMED).max(arm as u64));
         let _ = self.arm.fetch_update(Relaxed, Relaxed, widen);
-        // Pairs with the fence in `notify`: the next poll sees the entry, or its producer sees this.
+        // Pairs with the fence in `fire`: the next poll sees the entry, or its producer sees this.
         fence(SeqCst);
     }
 
     /// Raises the completion event, if the CQ is armed for a completion that has just been added.
     #[inline(always)]
-    pub fn notify<'a>(&self, host: impl FnOnce() -> ProcessView<'a>, is_solicited: bool) {
+    pub fn notify(&self, host: &ProcessView<'_>, is_solicited: bool) {
         let bell = self.setup.bell.load(Relaxed);
         if bell != 0 {
-            self.fire(host(), bell, is_solicited);
+            self.fire(
+                host,
+                bell,
+                if is_solicited {
+                    Arm::Solicited
+                } else {
+                    Arm::Any
+                },
+            );
         }
     }
 
     #[inline(never)]
-    fn fire(&self, host: ProcessView<'_>, bell: u64, is_solicited: bool) {
+    fn fire(&self, host: &ProcessView<'_>, bell: u64, least: Arm) {
         fence(SeqCst);
-        let least = if is_solicited {
-            Arm::Solicited
-        } else {
-            Arm::Any
-        };
-        let fire = |word| {
-            let (armed, fired) = unpack(word);
-            (armed >= least as u32).then(|| pack(0, fired.wrapping_add(1)))
-        };
-        if self.arm.fetch_update(Release, Relaxed, fire).is_ok() {
-            let index = self.setup.index.load(Relaxed);
-            if !bell::ring(host.me.sender(), bell, index) {
-                host.ring(Attend::CqEvent(index));
-            }
+        let found = Arming(self.arm.load(Relaxed));
+        if found.is_armed_for(least) {
+            self.raise(host, bell, least);
+        } else if found.0 & Arming::UNSENT != 0 {
+            // The owner sleeps until that token comes, and its sender may be stopped.
+            host.ring(Attend::Stalled);
+            self.mark_sent(found);
         }
     }
 
+    fn raise(&self, host: &ProcessView<'_>, bell: u64, least: Arm) {
+        let (socket, index) = (host.me.sender(), self.setup.index.load(Relaxed));
+        let revocable = host
+            .dma_slot()
+            .zip(host.permit)
+            .filter(|_| !host.memory.is_own());
+        let fire = |word| {
+            Arming(word)
+                .is_armed_for(least)
+                .then(|| Arming(word).fired(revocable.is_some()))
+        };
+        let disarm = || {
+            fire(
+                self.arm
+                    .fetch_update(SeqCst, Relaxed, |word| Some(fire(word)?.0))
+                    .ok()?,
+            )
+        };
+        let Some((slot, permit)) = revocable else {
+            if disarm().is_some() && !bell::ring(socket, bell, index) {
+                host.ring(Attend::CqEvent(index));
+            }
+            return;
+        };
+        slot.is_ringing.store(1, SeqCst);
+        let Some(fired) = disarm() else {
+            return slot.is_ringing.store(0, SeqCst);
+        };
+        let is_sent = slot.bell.ring(socket, bell, index, permit);
+        match (slot.is_ringing.swap(0, SeqCst), is_sent) {
+            (_, true) => {}
+            // The owner has counted the tokens, but perhaps before this event.
+            (0, false) => host.ring(Attend::Recount(index)),
+            (_, false) => host.ring(Attend::CqEvent(index)),
+        }
+        self.mark_sent(fired);
+    }
+
+    /// Clears the mark of the event that `seen` has counted last.
+    fn mark_sent(&self, seen: Arming) {
+        let clear = |word| (unpack(word).1 == unpack(seen.0).1).then_some(word & !Arming::UNSENT);
+        let _ = self.arm.fetch_update(Relaxed, Relaxed, clear);
+    }
+
+    #[inline(always)]
     pub fn is_armed_for(&self, arm: Arm) -> bool {
-        unpack(self.arm.load(Relaxed)).0 >= arm as u32
+        Arming(self.arm.load(Relaxed)).is_armed_for(arm)
     }
 
     /// How many completion events it has raised.

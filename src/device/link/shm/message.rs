@@ -11,8 +11,15 @@ pub const MAX_LEN: usize = 8192;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Message {
-    /// Opens every connection, from both ends. It comes with the arena and `/proc/self/mem`.
+    /// Opens every connection, from both ends. It comes with the arena.
     Hello(Hello),
+    /// The sender has connected a QP to the receiver. It comes with the page file, and with
+    /// `/proc/self/mem` and `/proc/self/maps`.
+    Grant,
+    /// The sender has an XRC request for one of the receiver's SRQs, and no grant yet.
+    GrantWanted,
+    /// QP `from` would stage its requests to the receiver's QP `index`. The first comes with the ring.
+    Staging { index: u32, from: u32, mtu: u32 },
     /// The answer to a process of another fabric.
     OtherFabric,
     /// The doorbell.
@@ -48,6 +55,14 @@ pub enum Attend {
     Cq(u32),
     /// The CQ has fired, and its channel's bell was full.
     CqEvent(u32),
+    /// The CQ has fired, and its token may or may not have been sent.
+    Recount(u32),
+    /// A completion event waits for a peer that may be stopped.
+    Stalled,
+    /// The DMA slot with this ticket is in the way of a process that cannot revoke it.
+    Revoke(u32),
+    /// A DMA descriptor asks for a store.
+    Store,
 }
 
 impl Message {

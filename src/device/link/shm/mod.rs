@@ -3,9 +3,11 @@
 //! A process claims a block of QP numbers by listening on an abstract socket named after it. So a QP
 //! number says whom to call, and the name is free again the moment its process dies.
 
+mod assist;
 mod message;
 mod peer;
 mod room;
+pub mod staging;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -14,8 +16,9 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
+pub use assist::Assisting;
 pub use message::{Attend, Message};
-pub use peer::{Peer, Presence, Reach};
+pub use peer::{Enclosure, Peer, Presence};
 
 use self::message::{Hello, MAX_LEN};
 use crate::device::Device;

@@ -1,10 +1,11 @@
-//! One other process: the socket to it, its arena, and its memory. That is three descriptors.
+//! One other process: the socket to it, its arena, and its memory.
 //!
 //! Two processes may call each other at once. Then the call of the lower block is kept, and what came
 //! on the other is read first, so that messages stay in order.
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::AsFd;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
@@ -19,9 +20,10 @@ use crate::model::{Absence, Block, Qpn};
 use crate::os::arena::Arena;
 use crate::os::holder::{Holder, Identity};
 use crate::os::memory::Memory;
+use crate::os::sharing::PageFile;
 use crate::os::socket::{Connection, Files, Name};
 use crate::os::wait::Backoff;
-use crate::os::{lock, log};
+use crate::os::{Fd, lock, log};
 
 /// How long a datagram waits for a silent peer's arena before it goes on the socket.
 const PATIENCE: Duration = Duration::from_millis(50);
@@ -59,7 +61,9 @@ pub struct Peer {
     reach: OnceLock<Arc<Reach>>,
     gone: OnceLock<Option<&'static str>>,
     /// Datagrams on the socket that it has not taken yet.
-    datagrams: std::sync::atomic::AtomicU32,
+    datagrams: AtomicU32,
+    /// One more than the count of its engine's rounds, when that last failed to make a store for us.
+    pub(super) unanswered: AtomicU32,
     link: Mutex<Link>,
 }
 
@@ -67,8 +71,17 @@ pub struct Peer {
 #[derive(Debug)]
 pub struct Reach {
     pub arena: Arc<Arena>,
+    /// Comes with its grant.
+    pub pages: OnceLock<Arc<PageFile>>,
     memory: Memory,
     holder: Holder,
+}
+
+/// The descriptor that a message comes with.
+#[derive(Debug)]
+pub enum Enclosure {
+    Arena(Arc<Arena>),
+    File(Fd),
 }
 
 #[derive(Debug)]
@@ -79,7 +92,11 @@ struct Link {
     /// Whether `connection` is our call, and the hello that answers it is still to come.
     awaits_hello: bool,
     /// What the socket has not taken yet. For this process itself, what the engine has not.
-    outbox: VecDeque<(Message, Option<Arc<Arena>>)>,
+    outbox: VecDeque<(Message, Option<Enclosure>)>,
+    /// Whether it has been given a way to our memory.
+    is_granted: bool,
+    /// When we last asked it for one to its own.
+    grant_wanted: Option<Instant>,
     backoff: Backoff,
     alarm: Alarm,
     /// To be run when the peer next says something, or is gone; each once, by its address.
@@ -94,6 +111,8 @@ impl Peer {
             crossed: None,
             awaits_hello: false,
             outbox: VecDeque::new(),
+            is_granted: false,
+            grant_wanted: None,
             backoff: Backoff::default(),
             alarm: Alarm::default(),
             waiters: HashMap::new(),
@@ -106,16 +125,23 @@ impl Peer {
             reach: OnceLock::new(),
             gone: OnceLock::new(),
             datagrams: 0.into(),
+            unanswered: 0.into(),
             link: Mutex::new(link),
         })
     }
 
     /// This process as its own peer.
-    pub fn own(device: Weak<Device>, arena: Arc<Arena>, holder: Holder) -> Arc<Self> {
+    pub fn own(
+        device: Weak<Device>,
+        arena: Arc<Arena>,
+        pages: Arc<PageFile>,
+        holder: Holder,
+    ) -> Arc<Self> {
         let peer = Self::new(device, holder.block());
         peer.reach.get_or_init(|| {
             Arc::new(Reach {
                 arena,
+                pages: pages.into(),
                 memory: Memory::Own,
                 holder,
             })
@@ -126,6 +152,47 @@ impl Peer {
     #[inline]
     pub fn block(&self) -> Block {
         self.block
+    }
+
+    /// This process's device, while it runs.
+    pub fn device(&self) -> Option<Arc<Device>> {
+        self.device.upgrade()
+    }
+
+    /// Gives it a way to our memory. The program has connected a QP to it.
+    pub fn grant(&self) {
+        let is_other = self.reach.get().is_none_or(|reach| !reach.memory.is_own());
+        if is_other && !std::mem::replace(&mut lock(&self.link).is_granted, true) {
+            self.send(Message::Grant);
+        }
+    }
+
+    /// Asks for its grant, which the owner of an XRC SRQ has no connection of its own to give with.
+    #[inline]
+    pub fn request_access(&self) {
+        if self
+            .reach
+            .get()
+            .is_some_and(|reach| reach.pages.get().is_none())
+        {
+            let mut link = lock(&self.link);
+            if link
+                .grant_wanted
+                .is_none_or(|time| time.elapsed() > PATIENCE)
+            {
+                link.grant_wanted = Some(Instant::now());
+                drop(link);
+                self.send(Message::GrantWanted);
+            }
+        }
+    }
+
+    /// Whether a copy to its memory is worth trying.
+    #[inline]
+    pub fn is_reachable(&self) -> bool {
+        self.reach
+            .get()
+            .is_some_and(|reach| reach.memory.is_reachable())
     }
 
     pub fn pid(&self) -> Option<i32> {
@@ -169,10 +236,10 @@ impl Peer {
             .is_some_and(|connection| connection.has_hung_up())
     }
 
-    /// Runs `task` once it may find the peer here or gone, or its datagrams taken.
-    pub fn when_heard(&self, task: Weak<dyn Task>) {
+    /// Runs `task` when the peer next says something or is gone, or at once if `has_answered`.
+    pub fn when_heard(&self, task: Weak<dyn Task>, has_answered: impl FnOnce() -> bool) {
         let mut link = lock(&self.link);
-        if self.gone.get().is_some() || self.reach.get().is_some() && !self.has_datagrams() {
+        if self.gone.get().is_some() || has_answered() {
             self.device
                 .upgrade()
                 .inspect(|device| device.engine.soon(task));
@@ -197,8 +264,8 @@ impl Peer {
         self.send_with(message, None);
     }
 
-    /// As [`Peer::send`], with the descriptor of an arena.
-    pub fn send_with(&self, message: Message, arena: Option<Arc<Arena>>) {
+    /// As [`Peer::send`], with a descriptor.
+    pub fn send_with(&self, message: Message, enclosure: Option<Enclosure>) {
         let Some(device) = self.device.upgrade() else {
             return;
         };
@@ -207,10 +274,12 @@ impl Peer {
             if self.datagrams.load(Relaxed) >= MAX_DATAGRAMS {
                 return;
             }
-            self.datagrams.fetch_add(1, Relaxed);
+            if self.datagrams.fetch_add(1, Relaxed) == 0 && self.reach.get().is_some() {
+                link.last_heard = Instant::now();
+            }
         }
         if self.gone.get().is_none() {
-            link.outbox.push_back((message, arena));
+            link.outbox.push_back((message, enclosure));
             self.flush(&device, link);
         }
     }
@@ -221,12 +290,18 @@ impl Peer {
                 .alarm
                 .set(&device.engine, Instant::now(), self.this.clone());
         };
-        while let Some((message, arena)) = link.outbox.front() {
-            let files = match message {
-                Message::Hello(_) => [Some(device.arena.file()), device.door.file()],
-                _ => [arena.as_ref().map(|arena| arena.file()), None],
+        while let Some((message, enclosure)) = link.outbox.front() {
+            let files = match (message, enclosure) {
+                (Message::Hello(_), _) => vec![device.arena.file()],
+                (Message::Grant, _) => [device.pages.file()]
+                    .into_iter()
+                    .chain(device.door.files())
+                    .collect(),
+                (_, Some(Enclosure::Arena(arena))) => vec![arena.file()],
+                (_, Some(Enclosure::File(file))) => vec![file],
+                (_, None) => Vec::new(),
             };
-            let files: Vec<_> = files.into_iter().flatten().map(AsFd::as_fd).collect();
+            let files: Vec<_> = files.into_iter().map(AsFd::as_fd).collect();
             match connection.send(&message.encode(), &files) {
                 Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::NOBUFS | Errno::NOMEM) => {
                     return link.alarm.set(
@@ -290,13 +365,13 @@ impl Peer {
 
     fn greeted(&self, device: &Device, link: &mut Link, pid: i32, hello: Hello, files: Files) {
         if self.reach.get().is_none() {
-            let mut files = files.into_iter();
-            match files.next().map(Arena::attach) {
+            match files.into_iter().next().map(Arena::attach) {
                 Some(Ok(arena)) if arena.header::<Header>().version.load(Relaxed) == VERSION => {
-                    let memory = Memory::of_peer(pid, hello.guard, files.next());
+                    let memory = Memory::of_peer(pid, hello.guard);
                     self.reach.get_or_init(|| {
                         Arc::new(Reach {
                             arena: Arc::new(arena),
+                            pages: OnceLock::new(),
                             memory,
                             holder: Holder(hello.holder),
                         })
@@ -312,6 +387,22 @@ impl Peer {
                 }
                 _ => drop(self.gone.set(Some(OTHER_VERSION))),
             }
+        }
+        link.heard(device);
+    }
+
+    fn granted(&self, device: &Device, link: &mut Link, files: Files) {
+        let mut files = files.into_iter();
+        match (self.reach.get(), files.next().map(PageFile::attach)) {
+            (Some(reach), Some(Ok(pages))) => {
+                reach.pages.get_or_init(|| Arc::new(pages));
+                reach.memory.grant(files);
+            }
+            (_, Some(Err(error))) => {
+                device.log().warn(log::kind(error.kind()), error);
+                self.gone.get_or_init(|| Some("cannot be mapped"));
+            }
+            _ => {}
         }
         link.heard(device);
     }
@@ -355,6 +446,10 @@ impl Peer {
                     device.fabric.run_admission();
                     continue;
                 }
+                Ok((Some(Message::Grant), files)) => {
+                    self.granted(device, &mut link, files);
+                    continue;
+                }
                 Ok((Some(Message::DatagramTaken), _)) => {
                     let _ = self
                         .datagrams
@@ -393,12 +488,7 @@ fn read(connection: &Connection, buffer: &mut [u8]) -> Result<(Option<Message>, 
 impl Reach {
     #[inline(always)]
     pub fn host<'a>(&'a self, owner: &'a Peer, me: &'a Identity) -> ProcessView<'a> {
-        ProcessView {
-            arena: &self.arena,
-            memory: &self.memory,
-            owner: Some(owner),
-            me,
-        }
+        ProcessView::new(&self.arena, &self.memory, Some(owner), me)
     }
 
     #[inline]

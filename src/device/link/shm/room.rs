@@ -7,8 +7,9 @@ use crate::model::{Absence, Address, Block, Qpn, Result};
 use crate::os::arena::Arena;
 use crate::os::{Doing, lock};
 
-/// A peer's socket, arena and memory, and as many for a call of its own that crosses ours.
-const DESCRIPTORS: usize = 6;
+/// A peer's socket, its arena and the three files of its grant, and a socket and an arena for a call
+/// of its own that crosses ours.
+const DESCRIPTORS: usize = 7;
 
 impl Fabric {
     /// Fails if there are no descriptors or address space for the process that has `block`.

@@ -4,7 +4,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Weak};
 
-use super::{Cq, Kept, Parcels, State};
+use super::staged::Outbound;
+use super::{Cq, Kept};
 use crate::device::Qp;
 use crate::model::{Completion, Qpn};
 use crate::os::arena::Apart;
@@ -14,18 +15,32 @@ use crate::os::heap::Placed;
 pub type Retired = Apart<AtomicU32>;
 
 /// A work queue that completes here.
-#[derive(Debug)]
 pub(in crate::device) struct Member {
     /// An XRC SRQ has none.
-    pub qp: Option<(Qpn, Weak<Qp>)>,
-    /// The protection domain of its receive buffers.
-    pub pd: u32,
-    pub retired: Placed<Retired>,
+    pub(super) qp: Option<(Qpn, Weak<Qp>)>,
+    retired: Placed<Retired>,
     /// Whether it is an SRQ, whose slots come back from elsewhere too.
-    pub is_shared: bool,
+    is_shared: bool,
+    /// Its completions that the CQ keeps, and the slots that they give back.
+    pub(super) unpolled: (u32, u32),
+    /// The number of the first of the CQ's completions that can be its own and is not discarded.
+    pub(super) first: u64,
+    /// For a send queue that stages.
+    pub(super) outbound: Option<Box<Outbound>>,
 }
 
 impl Member {
+    pub fn new(qp: Option<(Qpn, Weak<Qp>)>, retired: &Placed<Retired>, is_shared: bool) -> Self {
+        Self {
+            qp,
+            retired: retired.clone(),
+            is_shared,
+            unpolled: (0, 0),
+            first: 0,
+            outbound: None,
+        }
+    }
+
     #[inline(always)]
     pub(super) fn retire(&self, slots: u32) {
         if self.is_shared {
@@ -48,7 +63,7 @@ impl Cq {
     pub(in crate::device) fn join(self: &Arc<Self>, member: Member) -> Membership {
         Membership {
             cq: Arc::clone(self),
-            member: self.state.lock().members.insert(member) as u32,
+            member: self.state.lock().queue.join(member),
         }
     }
 }
@@ -70,37 +85,25 @@ impl Membership {
             completion,
             member: self.member,
             slots,
-            parked: None,
         });
-    }
-
-    /// Puts every message that has arrived for the queue in its buffer, so that no later poll writes.
-    pub fn settle(&self) {
-        let mut state = self.cq.state.lock();
-        self.cq.absorb(&mut state, Parcels::Park);
-        let State { kept, members, .. } = &mut *state;
-        let ours = kept.iter_mut().filter(|kept| kept.member == self.member);
-        ours.for_each(|kept| self.cq.unpark(members, kept));
-        self.cq.publish(state);
     }
 
     /// Discards the queue's unpolled completions. Nobody may be adding any.
     pub fn discard(&self) {
-        let mut state = self.cq.state.lock();
-        self.cq.absorb(&mut state, Parcels::Park);
-        let State { kept, members, .. } = &mut *state;
-        kept.retain(|kept| {
-            let is_ours = kept.member == self.member;
-            if is_ours {
-                members[kept.member as usize].retire(kept.slots);
-            }
-            !is_ours
-        });
+        let state = &mut *self.cq.state.lock();
+        self.cq.absorb(state);
+        self.cq.forget_outbound(state, self.member);
+        state.queue.discard(self.member);
         self.cq.publish(state);
     }
 
     /// Ends it, after a [`Membership::discard`].
     pub fn leave(&self) {
-        self.cq.state.lock().members.remove(self.member as usize);
+        self.cq
+            .state
+            .lock()
+            .queue
+            .members
+            .remove(self.member as usize);
     }
 }

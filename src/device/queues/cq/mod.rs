@@ -1,39 +1,39 @@
 //! Completion queues, as their owner sees them.
 //!
-//! Responders publish receive completions in a shared ring. Completions that this process makes, of
-//! sends and of flushes, are kept in a private queue, which is polled first. Whatever has arrived in
-//! the ring moves behind the private ones before a new request starts or an error is added. So the
-//! program sees one queue, in the order in which things happened.
+//! Responders publish receive CQEs in a shared ring. Those that the CQ's own process makes, of sends,
+//! of flushes and of the staged requests that it lands, are kept in a private queue, which is polled
+//! first. Whatever has arrived in the ring moves behind the private ones before a new request starts or
+//! an error is added. So the program sees one queue, in the order in which things happened.
 
+mod landing;
 mod member;
 mod poll;
+mod queue;
+mod staged;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicU64, fence};
 use std::time::Instant;
 
-use slab::Slab;
-
+pub(in crate::device) use self::landing::Inbound;
 pub use self::member::Retired;
 pub(in crate::device) use self::member::{Member, Membership};
+use self::queue::{Kept, Queue};
+use self::staged::Staged;
 use crate::device::arena::ProcessView;
-use crate::device::arena::completions::{Arm, Completions, Entry, Layout, Ring};
+use crate::device::arena::completions::{Arm, Completions, Entry};
 use crate::device::events::EventSource;
 use crate::device::life::{Claim, Life};
-use crate::device::memory::mr_cache::LocalMrCache;
+use crate::device::repair::QueueMemory;
 use crate::device::{Channel, Context, Device, Pd};
 use crate::model::shake::{Shaken, Shaker};
 use crate::model::trace::{Backlog, Event, Handle};
-use crate::model::{Completion, Error, EventKind, Result, Status};
+use crate::model::{Error, EventKind, Qpn, Result, Status};
 use crate::os::heap::Extent;
-use crate::os::latch::{Guard, Latch};
+use crate::os::latch::Latch;
 use crate::os::wait::Backoff;
-use crate::os::{clock, log, trace};
-
-/// The room for the messages that ride with a CQ's completions.
-const PARCEL_BYTES: usize = 512 << 10;
+use crate::os::{clock, log, spare, trace};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CqOptions<'a> {
@@ -51,98 +51,55 @@ pub struct Cq {
     pub context: Arc<Context>,
     pub source: Arc<EventSource>,
     pub(in crate::device) life: Life,
+    pub(in crate::device) memory: Arc<QueueMemory>,
     device: Arc<Device>,
     channel: Option<Arc<Channel>>,
     index: u32,
     has_timestamps: bool,
+    /// Whether a poll must look at staging rings.
+    is_staging: AtomicBool,
+    /// Set by each poll, and cleared by the engine to find out whether there are any.
+    was_polled: AtomicBool,
     shared: Arc<Extent>,
     state: Latch<State>,
 }
 
 struct State {
-    kept: VecDeque<Kept>,
-    /// The next position in the shared ring.
+    queue: Queue,
+    /// The shared ring, and the next position in it.
+    ring: Arc<Extent>,
     head: u32,
-    rings: Rings,
-    members: Slab<Member>,
+    depth: u32,
+    staged: Staged,
     has_reported_overrun: bool,
     shaker: Option<Shaker>,
-    pass: LocalMrCache<true>,
+    locked: Option<Claim>,
 }
 
-#[derive(Debug)]
-struct Kept {
-    completion: Completion,
-    member: u32,
-    /// The slots of the work queue that polling it gives back.
-    slots: u32,
-    /// A parcel that has left the ring and is not yet in the receive buffer.
-    parked: Option<Box<[AtomicU64]>>,
+/// Checks a depth, and counts the memory that a driver would pin for it.
+fn admit_depth(device: &Device, depth: u32) -> Result<Option<Claim>> {
+    Error::check_range("cqe", depth, 1, device.limits().cq_depth)?;
+    // An adapter's entries take a cache line each.
+    device.adapter.lock_memory(0, u64::from(depth) * 64)
 }
 
-/// What becomes of the parcels of entries that leave the ring.
-#[derive(Clone, Copy, Debug)]
-enum Parcels {
-    Scatter,
-    /// For a teardown, before which programs often free the buffers that they will never look at.
-    /// Those for which there is no memory are scattered after all.
-    Park,
-}
-
-#[derive(Debug)]
-struct Rings {
-    depth: u32,
-    entries: Extent,
-    stamps: Option<Extent>,
-    parcels: Extent,
-    _locked: Option<Claim>,
-}
-
-impl Rings {
-    fn new(device: &Device, depth: u32, has_timestamps: bool) -> Result<Self> {
-        Error::check_range("cqe", depth, 1, device.limits().cq_depth)?;
-        let entries = Layout::entries_for(depth) as usize;
-        Ok(Self {
-            // An adapter's entries take a cache line each.
-            _locked: device.adapter.lock_memory(0, u64::from(depth) * 64)?,
-            depth,
-            entries: device.heap.allocate(entries * size_of::<Entry>())?,
-            stamps: has_timestamps
-                .then(|| device.heap.allocate(entries * 8))
-                .transpose()?,
-            parcels: device
-                .heap
-                .allocate(PARCEL_BYTES.min((depth as usize) << 15))?,
-        })
-    }
-
-    #[inline(always)]
-    fn ring(&self) -> Ring<'_> {
-        Ring::new(self.entries.slice())
-    }
-
-    fn layout(&self) -> Layout {
-        Layout {
-            ring: self.entries.line(),
-            entries: Layout::entries_for(self.depth),
-            stamps: self.stamps.as_ref().map_or(0, Extent::line),
-            parcels: self.parcels.line(),
-            parcel_words: self.parcels.slice::<u64>().len() as u32,
-            depth: self.depth,
-        }
-    }
+fn allocate_ring(device: &Device, depth: u32) -> Result<Arc<Extent>> {
+    device
+        .heap
+        .allocate(depth as usize * size_of::<Entry>())
+        .map(Arc::new)
 }
 
 impl Cq {
     pub fn new(context: &Arc<Context>, options: CqOptions<'_>) -> Result<Arc<Self>> {
-        let device = &context.device;
+        let (device, depth) = (&context.device, options.depth);
         Error::check_range(
             "comp_vector",
             options.vector,
             0,
             device.limits().completion_vectors - 1,
         )?;
-        let rings = Rings::new(device, options.depth, options.has_timestamps)?;
+        let (locked, ring) = (admit_depth(device, depth)?, allocate_ring(device, depth)?);
         let mut claims = Vec::from_iter(options.parent.map(|pd| pd.life.claim()).transpose()?);
         if let Some(channel) = options.channel {
             context.check_same(&channel.context)?;
@@ -150,11 +107,16 @@ impl Cq {
         }
         let extent = Arc::new(device.heap.allocate(size_of::<Completions>())?);
         let shared: &Completions = extent.get();
-        shared.lay_out(rings.layout());
+        shared.add_ring(&device.host(), ring.line(), depth.next_power_of_two());
+        shared.setup.depth.store(depth, Relaxed);
         shared
             .setup
             .ignores_overrun
             .store(options.ignores_overrun.into(), Relaxed);
+        shared
+            .setup
+            .has_timestamps
+            .store(options.has_timestamps.into(), Relaxed);
         device.cqs.insert(|index| {
             let source = Arc::<EventSource>::default();
             shared.setup.index.store(index, Relaxed);
@@ -162,35 +124,38 @@ impl Cq {
                 shared.setup.bell.store(channel.bell.number(), Relaxed);
                 channel.subscribe(index, Arc::clone(&extent), Arc::clone(&source));
             }
-            let state = State {
-                kept: VecDeque::new(),
-                head: 0,
-                rings,
-                members: Slab::new(),
-                has_reported_overrun: false,
-                pass: LocalMrCache::new(device.host(), &device.arena),
-                shaker: device.shaker(Shaken::Cq(index)),
-            };
             Ok(Arc::new(Self {
                 context: Arc::clone(context),
                 source,
                 life: Life::new("CQ", claims),
+                memory: QueueMemory::of([&extent, &ring]),
                 device: Arc::clone(device),
                 channel: options.channel.cloned(),
                 index,
                 has_timestamps: options.has_timestamps,
+                is_staging: false.into(),
+                was_polled: false.into(),
                 shared: Arc::clone(&extent),
-                state: Latch::new(state),
+                state: Latch::new(State {
+                    queue: Queue::default(),
+                    ring,
+                    head: 0,
+                    depth,
+                    staged: Staged::new(device),
+                    has_reported_overrun: false,
+                    shaker: device.shaker(Shaken::Cq(index)),
+                    locked,
+                }),
             }))
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn shared(&self) -> &Completions {
         self.shared.get()
     }
 
-    #[inline]
+    #[inline(always)]
     fn host(&self) -> ProcessView<'_> {
         self.device.host()
     }
@@ -199,19 +164,48 @@ impl Cq {
         self.channel.as_ref()
     }
 
-    /// Moves all that the shared ring has to the private queue.
-    #[inline(never)]
-    fn absorb(&self, state: &mut State, parcels: Parcels) {
-        while let Some(kept) = self.next_arrival(state, parcels) {
-            state.kept.push_back(kept);
-        }
-        self.trim(state);
+    /// Moves the next entry of the shared ring to the private queue.
+    #[inline(always)]
+    fn absorb_one(&self, state: &mut State) -> Option<()> {
+        (self.shared().arrivals(state.head) != 0).then(|| self.absorb_next(state))?
     }
 
-    #[inline]
+    #[inline(never)]
+    fn absorb_next(&self, state: &mut State) -> Option<()> {
+        let (member, mut completion) =
+            self.shared()
+                .read(&self.host(), state.ring.slice(), state.head)?;
+        self.collect_all(state);
+        state.head = state.head.wrapping_add(1);
+        match state
+            .queue
+            .members
+            .get(member as usize)
+            .and_then(|member| member.qp.as_ref())
+        {
+            Some((qpn, _)) => completion.qpn = *qpn,
+            None => completion.source = Qpn::default(),
+        }
+        state.queue.push(Kept {
+            completion,
+            member,
+            slots: 1,
+        });
+        Some(())
+    }
+
+    /// Moves all that the shared ring has to the private queue.
+    #[inline(never)]
+    fn absorb(&self, state: &mut State) {
+        while self.absorb_one(state).is_some() {}
+        self.trim(state);
+        self.publish(state);
+    }
+
+    #[inline(always)]
     fn trim(&self, state: &mut State) {
-        while state.kept.len() > state.rings.depth as usize && self.ignores_overrun() {
-            state.kept.pop_front().inspect(|lost| state.retire(lost));
+        while state.queue.len() > state.depth && self.ignores_overrun() {
+            state.queue.pop();
         }
     }
 
@@ -220,48 +214,72 @@ impl Cq {
     }
 
     /// Ends a change of `state`.
-    #[inline]
-    fn publish(&self, state: Guard<'_, State>) {
-        self.shared()
-            .set_consumed(state.head, state.kept.len() as u32);
+    #[inline(always)]
+    fn publish(&self, state: &State) {
+        self.shared().set_consumed(state.head, state.queue.len());
+    }
+
+    /// Ends one that has added completions.
+    #[inline(always)]
+    fn announce(&self, state: &State, is_solicited: bool) {
+        self.publish(state);
+        if self.channel.is_some() {
+            self.shared().notify(&self.host(), is_solicited);
+        }
     }
 
     /// Puts what has arrived ahead of the completion of a request that starts now.
     #[inline(always)]
     fn catch_up(&self) {
-        if self.shared().has_arrivals(self.host()) {
-            self.absorb_now();
+        if self.shared().has_arrivals() {
+            self.absorb(&mut self.state.lock());
         }
     }
 
-    #[inline(never)]
-    fn absorb_now(&self) {
-        let mut state = self.state.lock();
-        self.absorb(&mut state, Parcels::Scatter);
-        self.publish(state);
+    /// Whether the private queue can take one more.
+    #[inline(always)]
+    fn has_room(&self, state: &mut State) -> bool {
+        let held = state
+            .queue
+            .len()
+            .saturating_add(self.shared().arrivals(state.head));
+        (held < state.depth || self.ignores_overrun())
+            && !self.shared().has_overrun()
+            && state.queue.reserve(1)
     }
 
-    #[inline]
-    fn push(&self, mut kept: Kept) {
-        let shared = self.shared();
-        let is_error = kept.completion.status != Status::Success;
+    #[inline(always)]
+    fn keep(&self, state: &mut State, mut kept: Kept) {
         if self.has_timestamps {
             kept.completion.timestamp = clock();
         }
+        state.queue.push(kept);
+        self.trim(state);
+    }
+
+    /// Says whether there was room.
+    #[inline(always)]
+    fn keep_or_overrun(&self, state: &mut State, kept: Kept) -> bool {
+        let has_room = self.has_room(state);
+        match has_room {
+            true => self.keep(state, kept),
+            false => self.shared().overrun(&self.host()),
+        }
+        has_room
+    }
+
+    #[inline]
+    fn push(&self, kept: Kept) {
+        let is_error = kept.completion.status != Status::Success;
         let mut state = self.state.lock();
         if is_error {
-            self.absorb(&mut state, Parcels::Scatter);
+            self.absorb(&mut state);
         }
-        let held = state.kept.len() as u32 + shared.arrivals(state.rings.ring(), state.head);
-        let is_full = held >= state.rings.depth && !self.ignores_overrun();
-        if shared.has_overrun() || is_full || state.kept.try_reserve(1).is_err() {
-            self.publish(state);
-            return shared.overrun(self.host());
+        if self.keep_or_overrun(&mut state, kept) {
+            self.publish(&state);
+            drop(state);
+            self.shared().notify(&self.host(), is_error);
         }
-        state.kept.push_back(kept);
-        self.trim(&mut state);
-        self.publish(state);
-        shared.notify(|| self.host(), is_error);
     }
 
     /// Asks for an event at the next completion, or the next solicited or failed one.
@@ -275,6 +293,9 @@ impl Cq {
         } else {
             Arm::Any
         });
+        if self.is_staging.load(Relaxed) {
+            self.end_staging();
+        }
     }
 
     /// Sometimes holds an arming back until a completion has come, which then raises no event.
@@ -285,7 +306,7 @@ impl Cq {
             Instant::now() + delay.unwrap_or_default(),
             Backoff::default(),
         );
-        while !self.shared().has_any(self.host()) && Instant::now() < deadline {
+        while !self.shared().has_any() && Instant::now() < deadline {
             backoff.sleep();
         }
     }
@@ -293,39 +314,41 @@ impl Cq {
     /// What waits to be polled, and what would raise an event.
     pub fn backlog(&self) -> Backlog {
         let state = self.state.lock();
-        let arrivals = self.shared().arrivals(state.rings.ring(), state.head);
-        let kept = state
-            .kept
-            .iter()
-            .filter(|kept| kept.completion.opcode.is_receive());
+        let arrivals = self.shared().arrivals(state.head);
+        let receives = state.queue.iter().filter(|kept| kept.opcode.is_receive());
         Backlog {
-            completions: arrivals + state.kept.len() as u32,
-            receives: arrivals + kept.count() as u32,
+            completions: arrivals + state.queue.len(),
+            receives: arrivals + receives.count() as u32,
             is_armed: self.shared().is_armed_for(Arm::Solicited),
             is_armed_for_all: self.shared().is_armed_for(Arm::Any),
         }
     }
 
     pub fn resize(&self, depth: u32) -> Result<()> {
-        let shared = self.shared();
-        let rings = Rings::new(&self.device, depth, self.has_timestamps)?;
-        let _producing = self
-            .device
-            .take_as_owner("resizing a CQ", &shared.producer.lock);
-        let mut state = self.state.lock();
-        self.absorb(&mut state, Parcels::Scatter);
-        // Polls that do not wait for the lock must learn of these before the ring is replaced.
-        shared.set_consumed(state.head, state.kept.len() as u32);
-        fence(Release);
-        let fits = state.kept.len() <= depth as usize;
-        if fits {
-            shared.lay_out(rings.layout());
-            (state.rings, state.head) = (rings, 0);
+        let (shared, locked) = (self.shared(), admit_depth(&self.device, depth)?);
+        let state = &mut *self.state.lock();
+        if state
+            .queue
+            .len()
+            .saturating_add(shared.arrivals(state.head))
+            > depth
+        {
+            return Err(Error::Invalid(
+                "the CQ holds more completions than the new size",
+            ));
         }
-        self.publish(state);
-        fits.then_some(()).ok_or(Error::Invalid(
-            "the CQ holds more completions than the new size",
-        ))
+        if depth as usize > state.ring.slice::<Entry>().len() {
+            spare::check()?;
+            let ring = allocate_ring(&self.device, depth)?;
+            self.memory.add(&ring);
+            let first = shared.add_ring(&self.host(), ring.line(), depth.next_power_of_two());
+            while state.head != first && self.absorb_one(state).is_some() {}
+            state.ring = ring;
+            self.publish(state);
+        }
+        (state.depth, state.locked) = (depth, locked);
+        shared.setup.depth.store(depth, Release);
+        Ok(())
     }
 
     pub fn destroy(&self) -> Result<()> {
@@ -354,12 +377,11 @@ impl Cq {
         {
             return;
         }
-        let qps: Vec<_> = state
-            .members
-            .iter()
+        let members = state.queue.members.iter();
+        let qps: Vec<_> = members
             .filter_map(|(_, member)| member.qp.as_ref()?.1.upgrade())
             .collect();
-        let depth = state.rings.depth;
+        let depth = state.depth;
         drop(state);
         let text = format_args!(
             "a CQ overran: it holds {depth} completions, and more came before they were polled"
@@ -371,14 +393,5 @@ impl Cq {
         self.context.events.raise(EventKind::CqError, &self.source);
         qps.iter()
             .for_each(|qp| qp.fail_fatally("its CQ has overrun"));
-    }
-}
-
-impl State {
-    #[inline]
-    fn retire(&self, kept: &Kept) {
-        if let Some(member) = self.members.get(kept.member as usize) {
-            member.retire(kept.slots);
-        }
     }
 }

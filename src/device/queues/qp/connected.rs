@@ -42,7 +42,7 @@ impl Route {
 }
 
 impl Qp {
-    /// Chooses the route, and sends our arena to the peer so that it can reach us while we are stopped.
+    /// Chooses the route, and gives the peer a way to our memory, so that it can reach us while we are stopped.
     pub(super) fn connect(&self, sends: &mut SendQueue) {
         let (address, peer) = (sends.attributes.address, sends.attributes.dest_qpn);
         let link = self.device.choose_link(&address, peer);
@@ -50,7 +50,11 @@ impl Qp {
         match link {
             Ok(Some(path)) => self.attach_to_wire(sends, path),
             Ok(None) if self.qp_type != QpType::XrcSend => {
-                sends.route.peer = Some(self.device.fabric.peer(peer.block()));
+                sends
+                    .route
+                    .peer
+                    .insert(self.device.fabric.peer(peer.block()))
+                    .grant();
             }
             Ok(None) | Err(_) => {}
         }
@@ -89,7 +93,7 @@ impl Qp {
         };
         if let Err(Refusal::Absent(_)) = outcome {
             route.peer.take_if(|peer| peer.is_gone());
-            sends.express = None;
+            sends.fast_path = None;
             self.check_list(work)?;
         }
         outcome
@@ -236,7 +240,7 @@ impl Qp {
             return Ok(Step::Partway);
         }
         let packets = ours.packets(total);
-        responder.slot().set_psn(attributes.sq_psn.after(packets));
+        responder.set_psn(attributes.sq_psn.after(packets));
         responder.count(total, packets);
         Ok(Step::Done)
     }

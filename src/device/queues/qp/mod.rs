@@ -6,13 +6,14 @@
 
 mod captured;
 mod connected;
-mod express;
+mod fast_path;
 mod modify;
 mod poster;
 mod published;
 mod retry;
 mod send_queue;
 mod shaken;
+mod staged;
 mod troubled;
 mod unconnected;
 mod wired;
@@ -20,14 +21,14 @@ mod work;
 
 use std::sync::{Arc, Mutex, Weak};
 
-pub use express::Piece;
+pub use fast_path::Piece;
 pub use modify::QpStatus;
 pub use poster::Poster;
 pub use work::Payload;
 
 use self::send_queue::SendQueue;
-use crate::device::arena::qp_context::{QpContext, Resources};
-use crate::device::arena::qp_guard::QpGuard;
+use crate::device::arena::qp_context::{ContextId, QpContext, Resources};
+use crate::device::arena::qp_guard::{Purpose, QpGuard};
 use crate::device::engine::Task;
 use crate::device::events::EventSource;
 use crate::device::injector::Subject;
@@ -147,7 +148,7 @@ impl Qp {
                 capacities.receive_sges,
             )?),
         };
-        let receive_pd = queue.get().pd;
+
         let sends_retired = Placed::zeroed(&device.heap)?;
         if options.qp_type == QpType::Ud {
             device.open_wire();
@@ -157,11 +158,8 @@ impl Qp {
             .insert(&device.heap, &device.host().header().qps, |index, slot| {
                 let qpn = device.block().qpn(index);
                 let qp = Arc::new_cyclic(|this: &Weak<Self>| {
-                    let member = |retired: &Placed<Retired>, is_shared| Member {
-                        qp: Some((qpn, this.clone())),
-                        pd: receive_pd,
-                        retired: retired.clone(),
-                        is_shared,
+                    let member = |retired: &Placed<Retired>, is_shared| {
+                        Member::new(Some((qpn, this.clone())), retired, is_shared)
                     };
                     Self {
                         context: Arc::clone(context),
@@ -213,6 +211,10 @@ impl Qp {
     #[inline]
     fn slot(&self) -> &QpContext {
         self.slot.get()
+    }
+
+    fn context_id(&self) -> ContextId {
+        ContextId::of_qp(self.qpn)
     }
 
     #[inline]
@@ -269,17 +271,17 @@ impl Qp {
         let Some(Receiving { cq, queue }) = &self.receiving else {
             return Ok(());
         };
-        let lane = QpGuard::enter(self.device.host(), self.slot.line())?;
+        let guard = QpGuard::enter(self.device.host(), self.context_id(), Purpose::Teardown)?;
         drop(queue.get().poster());
         let next = || {
             if let Queue::Own(_) = queue {
-                lane.hold()
+                guard.hold()
             } else {
-                Ok(lane.held())
+                Ok(guard.held())
             }
         };
-        while let Some(record) = next()? {
-            let (id, qpn) = (record.id(), self.qpn);
+        while let Some(wqe) = next()? {
+            let (id, qpn) = (wqe.id(), self.qpn);
             cq.complete(
                 Completion {
                     id,
@@ -290,7 +292,7 @@ impl Qp {
                 },
                 1,
             );
-            lane.drop_held();
+            guard.consume();
         }
         Ok(())
     }
@@ -356,10 +358,23 @@ impl Qp {
         let control = lock(&self.control);
         let _claims = self.life.end()?;
         let mut sends = self.sends.lock();
+        self.drain_staged(&mut sends);
         self.stop_lagging(&mut sends);
         sends.is_destroyed = true;
         drop(sends);
-        self.reset(|slot| slot.vacate());
+        self.reset(|guard| {
+            guard.set_receive(0);
+            guard.slot.vacate();
+        });
+        let queues = (self.receiving.iter()).flat_map(|it| {
+            it.queue
+                .get()
+                .memory()
+                .into_iter()
+                .chain([&it.cq.cq.memory])
+        });
+        self.device
+            .leave_context(self.context_id(), &Vec::from_iter(queues));
         self.log_traffic();
         self.send_cq.leave();
         self.receiving

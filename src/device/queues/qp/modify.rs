@@ -1,7 +1,7 @@
 //! Changing and querying the state of a QP.
 
 use super::{Qp, Queue};
-use crate::device::arena::qp_context::QpContext;
+use crate::device::arena::qp_guard::QpGuard;
 use crate::model::trace::Event;
 use crate::model::transition::Change;
 use crate::model::{AttributeMask, Error, QpAttributes, QpState, QpType, Result};
@@ -24,6 +24,7 @@ impl Qp {
         if sends.is_destroyed {
             return Err(Error::NotLive("QP"));
         }
+        self.drain_staged(&mut sends);
         self.stop_lagging(&mut sends);
         let from = slot.state();
         let to = change.check(self.qp_type, from, &adapter.limits, &adapter.port)?;
@@ -50,15 +51,10 @@ impl Qp {
                 return Ok(to);
             }
             QpState::Error => {
+                self.close_inbound(&sends);
                 slot.set_state(to);
                 drop(sends);
-                drop(
-                    self.device
-                        .wait_for_lane(self.device.host(), self.slot.line(), self.qpn),
-                );
-                self.receiving
-                    .as_ref()
-                    .inspect(|receiving| receiving.cq.settle());
+                drop(self.lock_for_teardown());
                 sends = self.sends.lock();
             }
             _ => {
@@ -70,7 +66,7 @@ impl Qp {
                     wired.restart();
                 }
                 sends.attributes.update(&change.attributes, change.mask);
-                sends.express = None;
+                sends.fast_path = None;
                 slot.configure(&sends.attributes);
                 if change.mask.contains(AttributeMask::RQ_PSN) {
                     slot.set_psn(sends.attributes.rq_psn);
@@ -88,31 +84,39 @@ impl Qp {
     }
 
     /// Discards all work and its completions. `then` runs while no peer can be in the slot.
-    pub(super) fn reset(&self, then: impl FnOnce(&QpContext)) {
+    pub(super) fn reset(&self, then: impl FnOnce(&QpGuard<'_>)) {
         let slot = self.slot();
         {
             let mut sends = self.sends.lock();
+            self.drain_staged(&mut sends);
+            self.close_inbound(&sends);
             slot.set_state(QpState::Reset);
             self.send_cq.discard();
             sends.reset();
             self.empty_send_queue();
         }
-        let lane = self
-            .device
-            .wait_for_lane(self.device.host(), self.slot.line(), self.qpn);
+        let Some(guard) = self.lock_for_teardown() else {
+            return slot.clear();
+        };
         if let Some(receiving) = &self.receiving {
             receiving.cq.discard();
-            match (&receiving.queue, lane.as_ref().and_then(|lane| lane.held())) {
-                (Queue::Own(queue), _) => queue.clear(),
-                (Queue::Shared(srq), Some(held)) => srq
-                    .queue
-                    .give_back(held.id(), &held.list().collect::<Vec<_>>()),
-                (Queue::Shared(_), None) => {}
-            }
+            let next = match &receiving.queue {
+                Queue::Own(queue) => queue.clear(),
+                Queue::Shared(srq) => {
+                    guard.held().inspect(|held| {
+                        srq.queue.give_back(held.id(), &Vec::from_iter(held.list()))
+                    });
+                    0
+                }
+            };
+            guard.set_receive(next);
         }
-        lane.as_ref().inspect(|lane| lane.drop_held());
         slot.clear();
-        then(slot);
+        then(&guard);
+    }
+
+    fn lock_for_teardown(&self) -> Option<QpGuard<'_>> {
+        (self.device).lock_for_teardown(self.device.host(), self.context_id(), self.qpn)
     }
 
     pub fn query(&self) -> QpStatus {

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Acquire;
 
 use super::Qp;
-use super::express::Piece;
+use super::fast_path::Piece;
 use super::send_queue::{BUDGET, SendQueue};
 use super::work::{Payload, Work};
 use crate::device::arena::qp_context::Sent;
@@ -65,11 +65,11 @@ impl Poster<'_> {
         }
     }
 
-    /// Posts the request and carries it out whole, or does nothing.
+    /// Posts the request by the fast path, or does nothing.
     #[inline(always)]
-    pub fn post_express(&mut self, request: &SendRequest, piece: Piece<'_>) -> Option<()> {
+    pub fn post_fast(&mut self, request: &SendRequest, piece: Piece<'_>) -> Option<()> {
         (self.budget > 0).then_some(())?;
-        self.qp.run_express(&mut self.sends, request, piece)?;
+        self.qp.run_fast(&mut self.sends, request, piece)?;
         self.budget -= i64::from(piece.len());
         Some(())
     }
@@ -97,13 +97,22 @@ impl Poster<'_> {
         }
         let is_direct = qp.device.adapter.detours.get().is_empty();
         let is_running = is_direct && qp.slot().state() == QpState::Rts && sends.wired.is_none();
-        if !(is_running && sends.waiting.is_empty() && qp.drive(sends, &work, &mut self.budget)) {
+        let (is_next, was_settled) = (
+            is_running && sends.waiting.is_empty(),
+            sends.staging.is_settled(),
+        );
+        if is_next && qp.try_staging(sends, &work) {
+            return;
+        }
+        // What is taken back from the ring goes first.
+        let is_next = is_next && qp.settle(sends) && sends.waiting.is_empty();
+        if !(is_next && qp.drive(sends, &work, &mut self.budget)) {
             match &mut sends.delays {
                 Some(delays) => delays.hold_request(&work),
                 None => sends.waiting.push_back(qp.keep(&work)),
             }
         }
-        if !is_direct || qp.slot().state() != QpState::Rts {
+        if !is_direct || !(was_settled || is_next) || qp.slot().state() != QpState::Rts {
             qp.advance(sends);
         }
     }

@@ -20,6 +20,8 @@ pub(super) struct Attempts {
     pub offset: u32,
     /// Whether an unreliable request has waited for its peer's hello for as long as is reasonable.
     pub is_overdue: bool,
+    /// Whether a datagram has gone on the socket, and waits to be taken.
+    pub is_carried: bool,
     /// Whether its packets are in the capture.
     pub is_captured: bool,
     pub not_before: Option<Instant>,
@@ -37,6 +39,11 @@ impl Attempts {
             offset: self.offset,
             ..Self::default()
         };
+    }
+
+    /// Whether it has been refused as busy for longer than a running thread holds a lock.
+    pub fn is_held_up(&self) -> bool {
+        self.backoff.has_grown()
     }
 
     /// When to send again after the responder had no receive.
@@ -126,8 +133,11 @@ impl Qp {
             Ok(time) => {
                 self.publish_refusal(sends, work.request, refusal);
                 if let Refusal::Absent(Absence::Silent(_)) = refusal {
+                    let is_carried = sends.head.is_carried;
+                    let has_answered =
+                        |peer: &Peer| !peer.has_datagrams() && (is_carried || peer.is_reachable());
                     self.awaited(sends)
-                        .inspect(|peer| peer.when_heard(self.this.clone()));
+                        .inspect(|peer| peer.when_heard(self.this.clone(), || has_answered(peer)));
                 }
                 time.inspect(|time| self.wake_at(sends, *time));
                 false

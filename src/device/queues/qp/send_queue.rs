@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::connected::Route;
-use super::express::Express;
+use super::fast_path::FastPath;
 use super::retry::Attempts;
 use super::shaken::Delays;
+use super::staged::Staging;
 use super::unconnected::Routes;
 use super::wired::Wired;
 use super::work::{Stored, Work};
@@ -42,7 +43,8 @@ pub(super) struct SendQueue {
     pub head: Attempts,
     pub route: Route,
     pub routes: Routes,
-    pub express: Option<Box<Express>>,
+    pub fast_path: Option<Box<FastPath>>,
+    pub staging: Staging,
     /// Takes the place of `route` and `head` if the peer is on the wire.
     pub wired: Option<Box<Wired>>,
     pub delays: Option<Box<Delays>>,
@@ -93,6 +95,9 @@ pub(super) enum Step {
 impl Qp {
     /// Does all that the QP's state calls for and that can be done now.
     pub(super) fn advance(&self, sends: &mut SendQueue) {
+        if !self.settle(sends) {
+            return;
+        }
         if sends.delays.is_some() {
             self.release_requests(sends, self.shaken_time());
         }
@@ -202,7 +207,7 @@ impl Qp {
             match outcome {
                 Ok(Step::Done) => {
                     sends.was_starved = false;
-                    self.open_express(sends);
+                    self.open_fast_path(sends, work.request.operation);
                     return self.finish(sends, work, len);
                 }
                 Ok(Step::Partway) => {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::Qp;
 use super::send_queue::SendQueue;
 use super::work::{Stored, Work};
-use crate::device::arena::qp_guard::QpGuard;
+use crate::device::arena::qp_guard::{Purpose, QpGuard};
 use crate::device::{Cq, Device};
 use crate::model::shake::{Shaken, Shaker, scramble_grh};
 use crate::model::{Completion, QpState, QpType, Refusal, grh};
@@ -91,7 +91,7 @@ impl Qp {
         let is_own_peer = self.qp_type == QpType::Ud || sends.attributes.dest_qpn == self.qpn;
         // The engine may be preempted before it has written a completion, so no answer may come in.
         let door = (self.has_ordered_events() && !is_own_peer && !sends.waiting.is_empty())
-            .then(|| QpGuard::enter(self.device.host(), self.slot.line()));
+            .then(|| QpGuard::enter(self.device.host(), self.context_id(), Purpose::Request));
         if let Some(Err(Refusal::Busy)) = door {
             let pause = sends.lock_backoff.next();
             return self.wake_at(sends, Instant::now() + pause);

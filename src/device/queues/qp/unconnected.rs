@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use super::Qp;
+use super::retry::Attempts;
 use super::send_queue::SendQueue;
 use super::work::Work;
 use crate::device::datagram::{Packet, Recipient};
@@ -147,14 +148,29 @@ impl Qp {
 
     #[inline]
     fn unicast(&self, sends: &mut SendQueue, packet: &Packet<'_>, qpn: Qpn) -> Result<(), Refusal> {
-        let peer = sends.routes.peer(&self.device.fabric, qpn.block());
+        let (peer, head) = (
+            sends.routes.peer(&self.device.fabric, qpn.block()),
+            &mut sends.head,
+        );
+        let silence = Err(Absence::Silent(qpn).into());
+        let carry = |head: &mut Attempts| {
+            peer.send(Message::Datagram(packet.carried(Recipient::Qp(qpn))));
+            head.is_carried = true;
+            if head.is_overdue { Ok(()) } else { silence }
+        };
         match peer.presence(&self.device.identity) {
-            Presence::Here(host) if !peer.has_datagrams() => packet.deliver(host, qpn),
-            Presence::Here(_) | Presence::Awaited if sends.head.is_overdue => {
-                peer.send(Message::Datagram(packet.carried(Recipient::Qp(qpn))));
-                Ok(())
+            // It completes once it has been delivered, unless its receiver seems to be stopped.
+            _ if head.is_carried && peer.has_datagrams() && !head.is_overdue => silence,
+            _ if head.is_carried => Ok(()),
+            Presence::Here(host) if !peer.has_datagrams() => {
+                match packet.deliver_or_decline(host, qpn) {
+                    Some(Err(Refusal::Busy)) if head.is_held_up() => carry(head),
+                    Some(outcome) => outcome,
+                    None => carry(head),
+                }
             }
-            Presence::Here(_) | Presence::Awaited => Err(Absence::Silent(qpn).into()),
+            Presence::Here(_) | Presence::Awaited if head.is_overdue => carry(head),
+            Presence::Here(_) | Presence::Awaited => silence,
             gone @ Presence::Gone(_) => {
                 let refusal = gone.host_of(qpn).map(drop);
                 sends.routes.last = None;
@@ -177,24 +193,33 @@ impl Qp {
         let (qps, processes) = &mut routes.served;
         let mut outcome = Ok(());
         for peer in device.fabric.peers() {
-            match peer.presence(&device.identity) {
-                _ if processes.contains(&peer.block()) => {}
+            let is_served = match peer.presence(&device.identity) {
+                _ if processes.contains(&peer.block()) => true,
                 Presence::Here(host) if !peer.has_datagrams() => {
                     for qpn in host.header().groups.members(group) {
                         if qps.contains(&qpn) || qpn == self.qpn && self.blocks_own_multicast {
                             continue;
                         }
-                        match packet.deliver(host, qpn) {
-                            Err(Refusal::Busy) => outcome = Err(Refusal::Busy),
-                            _ => qps.push(qpn),
+                        match packet.deliver_or_decline(host, qpn) {
+                            Some(Err(Refusal::Busy)) => outcome = Err(Refusal::Busy),
+                            Some(_) => qps.push(qpn),
+                            None => {
+                                peer.send(Message::Datagram(packet.carried(Recipient::Qp(qpn))));
+                                qps.push(qpn);
+                            }
                         }
                     }
+                    true
                 }
-                Presence::Here(_) | Presence::Awaited => {
-                    peer.send(Message::Datagram(packet.carried(Recipient::Group(group))));
-                    processes.push(peer.block());
-                }
-                Presence::Gone(_) => {}
+                Presence::Here(_) | Presence::Awaited => false,
+                Presence::Gone(_) => true,
+            };
+            // The socket takes it to all of a process's members, so none may have had it.
+            if !is_served && !qps.iter().any(|qpn| qpn.block() == peer.block()) {
+                peer.send(Message::Datagram(packet.carried(Recipient::Group(group))));
+                processes.push(peer.block());
+            } else if !is_served {
+                outcome = Err(Refusal::Busy);
             }
         }
         if outcome.is_ok() {

@@ -6,17 +6,18 @@
 mod one_sided;
 mod receiving;
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-pub(in crate::device) use self::receiving::PARCEL_LIMIT;
 use crate::device::arena::ProcessView;
-use crate::device::arena::qp_context::QpContext;
-use crate::device::arena::qp_guard::QpGuard;
+use crate::device::arena::qp_context::{ContextId, QpContext, QpStatusWord};
+use crate::device::arena::qp_guard::{Purpose, QpGuard};
+use crate::device::arena::receives::Wqe;
 use crate::device::link::shm::{Attend, Message};
 use crate::device::memory::access::AccessError;
 use crate::model::trace::Event;
 use crate::model::{
-    Absence, Completion, EventKind, Fault, KeyFault, Notice, QpState, QpType, Qpn, Refusal,
+    Absence, Completion, CompletionOpcode, Fault, KeyFault, Notice, Psn, QpState, QpType, Qpn,
+    Refusal,
 };
 use crate::os::memory::CopyError;
 use crate::os::{log, trace};
@@ -51,6 +52,7 @@ pub struct Responder<'a> {
     qp: QpGuard<'a>,
     /// With XRC, the receives, the keys and the memory are those of an SRQ's process.
     srq: Option<QpGuard<'a>>,
+    entered: QpStatusWord,
     qp_type: QpType,
     qpn: Qpn,
 }
@@ -59,12 +61,10 @@ impl<'a> Responder<'a> {
     /// Locks QP `qpn` of `host`, which must be of `qp_type` and able to respond.
     #[inline(always)]
     pub fn enter(host: ProcessView<'a>, qpn: Qpn, qp_type: QpType) -> Result<Self, Refusal> {
-        let line = host.qp_line(qpn);
-        if line == 0 {
-            return Err(Absence::NoQp(qpn).into());
-        }
-        let qp = QpGuard::enter(host, line)?;
-        let state = qp.slot.state();
+        host.qp_slot(qpn).ok_or(Absence::NoQp(qpn))?;
+        let qp = QpGuard::enter(host, ContextId::of_qp(qpn), Purpose::Request)?;
+        let entered = qp.slot.status();
+        let state = entered.state();
         if !qp.slot.is_reached_as(qp_type) {
             return Err(Refusal::Absent(match qp.slot.qp_type() {
                 None => Absence::NoQp(qpn),
@@ -78,6 +78,7 @@ impl<'a> Responder<'a> {
         Ok(Self {
             qp,
             srq: None,
+            entered,
             qp_type,
             qpn,
         })
@@ -89,13 +90,13 @@ impl<'a> Responder<'a> {
         host: Option<ProcessView<'a>>,
         number: Qpn,
     ) -> Result<(), Refusal> {
-        let line =
-            |host: ProcessView<'_>| host.header().srqs[number.index() as usize].load(Acquire);
-        let host = host.filter(|host| line(*host) != 0);
+        let id = ContextId::of_xrc_srq(number);
+        let host = host.filter(|host| host.context(id).is_some());
         let srq = host
-            .map(|host| QpGuard::enter(host, line(host)))
+            .map(|host| QpGuard::enter(host, id, Purpose::Request))
             .transpose()?;
         if let Some(srq) = &srq {
+            srq.host.owner.inspect(|owner| owner.request_access());
             srq.host.header().traps.mark_xrc(srq.slot)?;
         }
         let domain = self.qp.slot.setup.domain.load(Relaxed);
@@ -121,9 +122,29 @@ impl<'a> Responder<'a> {
     /// Notes that a packet of the connection has come.
     #[inline]
     pub fn heard(&self) {
-        if self.slot().state() == QpState::Rtr && self.slot().establish() {
-            self.slot().post_news(EventKind::Established);
+        if self.entered.state() == QpState::Rtr && self.slot().establish(self.entered) {
             self.qp.host.ring(Attend::Qp(self.qpn.index()));
+        }
+    }
+
+    /// Expects `psn` next, from when the lock is let go.
+    #[inline]
+    pub fn set_psn(&self, psn: Psn) {
+        self.qp.set_psn(psn);
+    }
+
+    /// The CQE of `wqe`, but for what the message says.
+    #[inline(always)]
+    fn completion(&self, wqe: Wqe<'_>) -> Completion {
+        Completion {
+            id: wqe.id(),
+            opcode: CompletionOpcode::Receive,
+            qpn: if self.srq.is_some() {
+                self.qpn
+            } else {
+                Qpn::default()
+            },
+            ..Completion::default()
         }
     }
 
@@ -136,7 +157,8 @@ impl<'a> Responder<'a> {
     #[cold]
     fn explain(&self, error: AccessError, fault: fn(KeyFault) -> Fault) -> Refusal {
         match error {
-            AccessError::Busy => Refusal::Busy,
+            AccessError::Busy | AccessError::Copy(CopyError::Revoked) => Refusal::Busy,
+            AccessError::Copy(CopyError::NotGranted) => Absence::Silent(self.qpn).into(),
             AccessError::Key(key) => fault(key).into(),
             AccessError::Copy(CopyError::Gone) => Absence::NoProcess(self.qpn).into(),
             AccessError::Copy(_) => Fault::Unreachable.into(),
@@ -155,30 +177,34 @@ impl<'a> Responder<'a> {
     /// and rings the doorbell. The owner does the rest.
     #[cold]
     pub fn fail(&self, fault: Fault) -> Refusal {
-        let (lane, qpn) = (self.resources(), self.qpn);
+        let (guard, qpn) = (self.resources(), self.qpn);
+        // What a thread has read after it was revoked may be another QP's.
+        if !(guard.host.is_permitted() && self.qp.host.is_permitted()) {
+            return Refusal::Busy;
+        }
         trace::emit(|| Event::Refusing { qpn, fault });
-        if let Some((status, record)) = fault.receive_status().zip(lane.held()) {
-            let reservation = match lane.reserve() {
-                Ok(reservation) => reservation,
-                Err(refusal) => return refusal,
-            };
+        if let Some((status, wqe)) = fault
+            .receive_status()
+            .and_then(|status| Some((status, guard.held()?)))
+        {
             self.tell_owner(&fault, format_args!("a receive failed with {status}"));
-            self.slot().fail();
-            reservation.publish(
+            self.slot().fail_with(self.entered, None);
+            let immediate = match fault {
+                Fault::InjectedReceive(_) => Completion::INJECTED,
+                _ => 0,
+            };
+            // If the CQ cannot take this, the owner flushes the WQE.
+            let _ = guard.complete(
                 &Completion {
                     status,
-                    immediate: match fault {
-                        Fault::InjectedReceive(_) => Completion::INJECTED,
-                        _ => 0,
-                    },
-                    ..self.completion(record)
+                    immediate,
+                    ..self.completion(wqe)
                 },
                 true,
             );
         } else if let Some(event) = fault.event().filter(|_| self.qp_type.is_reliable()) {
             self.tell_owner(&fault, format_args!("a peer's request raised {event}"));
-            self.slot().post_news(event);
-            self.slot().fail();
+            self.slot().fail_with(self.entered, Some(event));
         } else {
             return fault.into();
         }

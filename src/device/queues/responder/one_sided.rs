@@ -24,14 +24,14 @@ impl<'a> Responder<'a> {
         let write = || {
             let buffer = self.open(to, len, Access::REMOTE_WRITE)?;
             let has_immediate = segment.is_last && envelope.notice != Notice::None;
-            let record = has_immediate.then(|| self.receive()).transpose()?;
+            let wqe = has_immediate.then(|| self.receive()).transpose()?;
             if let Some(buffer) = buffer {
                 buffer
                     .write(segment.offset, bytes)
                     .map_err(|error| self.explain(error, Fault::RemoteKey))?;
             }
-            let Some(record) = record else { return Ok(()) };
-            self.complete_in_place(record, CompletionOpcode::ReceiveWrite, len, envelope)
+            let Some(wqe) = wqe else { return Ok(()) };
+            self.complete(wqe, CompletionOpcode::ReceiveWrite, len, envelope)
         };
         write().map_err(|refusal| self.refuse(refusal))
     }
@@ -71,7 +71,9 @@ impl<'a> Responder<'a> {
         let mut old = [0; 8];
         self.on_word(at, Access::REMOTE_ATOMIC, |word| {
             word.read(0, Span::from(&mut old[..]).bytes())?;
-            match atomic.apply(u64::from_ne_bytes(old)) {
+            let old = u64::from_ne_bytes(old);
+            // A store of the same value could undo a write that has come since the read.
+            match atomic.apply(old).filter(|new| *new != old) {
                 Some(new) => word.write(0, Span::from(&new.to_ne_bytes()[..]).bytes()),
                 None => Ok(()),
             }
@@ -97,12 +99,8 @@ impl<'a> Responder<'a> {
                 return Err(Fault::Unaligned(at.address).into());
             }
             let word = self.open(at, 8, needs)?.ok_or(Fault::Damaged)?;
-            let locks = &host.header().atomics;
-            // A dead holder has changed the word whole or not at all, so there is nothing to repair.
-            let _held = locks[(word.identity() / 8) as usize % locks.len()]
-                .take_as(host.me)
-                .map_err(|_| Refusal::Busy)?;
-            change(&word).map_err(|error| self.explain(error, Fault::RemoteKey))
+            (host.with_word_locked(at.rkey, word.identity(), || change(&word))?)
+                .map_err(|error| self.explain(error, Fault::RemoteKey))
         };
         run().map_err(|refusal| self.refuse(refusal))
     }

@@ -1,0 +1,266 @@
+//! A CQ's part in staging: the rings that its polls serve, and the CQEs that wait for their staged
+//! requests to be acknowledged.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use super::{Cq, Inbound, Kept, Membership, State};
+use crate::device::arena::completions::Arm;
+use crate::device::link::shm::staging::{Rings, is_after};
+use crate::device::memory::mr_cache::LocalMrCache;
+use crate::device::{Device, Qp};
+use crate::model::Completion;
+
+/// So many polls take a microsecond or two. For that long a conversation waits for the answer to bring
+/// the acknowledgement, and each time that so many find none the requester looks at the clock.
+const POLLS: u32 = 96;
+
+pub(super) struct Staged {
+    pub inbound: Vec<Arc<Inbound>>,
+    /// The members whose [`Outbound`] has CQEs.
+    waiting: Vec<u32>,
+    /// For the buffers of receives, and for the targets of writes.
+    pub received: LocalMrCache<true>,
+    pub written: LocalMrCache<true>,
+    pub last_polled: Option<Instant>,
+}
+
+/// The CQEs of one send queue's staged requests.
+pub(super) struct Outbound {
+    rings: Arc<Rings>,
+    /// Each with the position of its request.
+    cqes: VecDeque<(u32, Kept)>,
+    /// Whether the peer's last request acknowledged all before the newest of these.
+    is_conversation: bool,
+    /// Those since the last acknowledgement.
+    polls: u32,
+}
+
+impl Staged {
+    pub fn new(device: &Device) -> Self {
+        let cache = || LocalMrCache::new(device.host(), &device.arena);
+        Self {
+            inbound: Vec::new(),
+            waiting: Vec::new(),
+            received: cache(),
+            written: cache(),
+            last_polled: None,
+        }
+    }
+
+    pub fn find(&self, rings: &Arc<Rings>) -> Option<usize> {
+        self.inbound
+            .iter()
+            .position(|inbound| Arc::ptr_eq(&inbound.rings, rings))
+    }
+
+    #[inline]
+    pub fn has_inbound(&self) -> bool {
+        self.inbound
+            .iter()
+            .any(|inbound| inbound.rings.has_inbound())
+    }
+}
+
+impl State {
+    #[inline(always)]
+    fn outbound(&mut self, member: u32) -> Option<&mut Outbound> {
+        self.queue
+            .members
+            .get_mut(member as usize)?
+            .outbound
+            .as_deref_mut()
+    }
+
+    fn qp(&self, member: u32) -> Option<Arc<Qp>> {
+        self.queue
+            .members
+            .get(member as usize)?
+            .qp
+            .as_ref()?
+            .1
+            .upgrade()
+    }
+}
+
+impl Cq {
+    /// A poll's work on the rings. Gives how many requests it has landed, and a QP whose own are late.
+    #[inline(always)]
+    pub(super) fn serve_rings(
+        &self,
+        state: &mut State,
+        most: usize,
+        is_stream: bool,
+    ) -> (u32, Option<Arc<Qp>>) {
+        let mut landed = 0;
+        if state.staged.has_inbound() {
+            let all = std::mem::take(&mut state.staged.inbound);
+            for inbound in all.iter().filter(|inbound| inbound.rings.has_inbound()) {
+                // A look at the next entry costs a conversation a cache miss before its answer.
+                let wanted = if is_stream {
+                    u32::MAX
+                } else {
+                    most.clamp(1, 1 << 16) as u32
+                };
+                landed += self.land(state, inbound, wanted, is_stream);
+            }
+            state.staged.inbound = all;
+        }
+        match state.staged.waiting.is_empty() {
+            true => (landed, None),
+            false => (landed, self.await_acknowledgements(state)),
+        }
+    }
+
+    #[inline(always)]
+    fn await_acknowledgements(&self, state: &mut State) -> Option<Arc<Qp>> {
+        let (mut late, before) = (None, state.queue.len());
+        for index in (0..state.staged.waiting.len()).rev() {
+            let member = state.staged.waiting[index];
+            let outbound = state.outbound(member)?;
+            let oldest = outbound.cqes.front()?.0;
+            outbound.polls += 1;
+            let (mut ack, polls) = (outbound.rings.piggybacked(), outbound.polls);
+            if !is_after(ack, oldest) && (!outbound.is_conversation || polls >= POLLS) {
+                ack = outbound.rings.acknowledged();
+            }
+            if is_after(ack, oldest) {
+                self.collect(state, member, ack);
+            } else if polls.is_multiple_of(POLLS) {
+                match late {
+                    None => late = state.qp(member),
+                    Some(_) => state.outbound(member)?.polls -= 1,
+                }
+            }
+        }
+        if state.queue.len() != before {
+            self.announce(state, false);
+        }
+        late
+    }
+
+    /// Completes a member's requests that come before position `ack`.
+    #[inline(always)]
+    pub(super) fn collect(&self, state: &mut State, member: u32, ack: u32) {
+        let is_landed = |(position, _): &mut (u32, Kept)| is_after(ack, *position);
+        while let Some(outbound) = state.outbound(member)
+            && let Some((_, kept)) = outbound.cqes.pop_front_if(is_landed)
+        {
+            outbound.polls = 0;
+            if outbound.cqes.is_empty() {
+                state.staged.waiting.retain(|other| *other != member);
+            }
+            self.keep_or_overrun(state, kept);
+        }
+    }
+
+    /// Completes all that targets have acknowledged, since what has arrived may be an answer to it.
+    #[inline(always)]
+    pub(super) fn collect_all(&self, state: &mut State) {
+        for index in (0..state.staged.waiting.len()).rev() {
+            let member = state.staged.waiting[index];
+            if let Some(ack) = state
+                .outbound(member)
+                .map(|outbound| outbound.rings.acknowledged())
+            {
+                self.collect(state, member, ack);
+            }
+        }
+    }
+
+    pub(super) fn forget_outbound(&self, state: &mut State, member: u32) {
+        if state.queue.members[member as usize]
+            .outbound
+            .take()
+            .is_some()
+        {
+            state.staged.waiting.retain(|other| *other != member);
+            self.note_staging(state);
+        }
+    }
+
+    pub(super) fn note_staging(&self, state: &State) {
+        let is_staging = !(state.staged.inbound.is_empty() && state.staged.waiting.is_empty());
+        self.is_staging.store(is_staging, Relaxed);
+    }
+
+    /// Leaves nothing to the polls of a program that is about to sleep.
+    #[cold]
+    pub(super) fn end_staging(&self) {
+        let mut state = self.state.lock();
+        self.close_inbound(&mut state);
+        let senders = Vec::from_iter(
+            state
+                .staged
+                .waiting
+                .iter()
+                .filter_map(|member| state.qp(*member)),
+        );
+        self.note_staging(&state);
+        drop(state);
+        senders.iter().for_each(|qp| qp.finish_staged());
+    }
+}
+
+impl Membership {
+    /// Gets the send queue ready to stage.
+    pub fn open_outbound(&self, rings: &Arc<Rings>) {
+        let outbound = Outbound {
+            rings: Arc::clone(rings),
+            cqes: VecDeque::new(),
+            is_conversation: false,
+            polls: 0,
+        };
+        let member = &mut self.cq.state.lock().queue.members[self.member as usize];
+        member.outbound.get_or_insert_with(|| Box::new(outbound));
+    }
+
+    /// Whether a completion must raise an event, which one that waits for a poll does not.
+    #[inline(always)]
+    pub fn is_armed(&self) -> bool {
+        self.cq.shared().is_armed_for(Arm::Solicited)
+    }
+
+    /// As [`Membership::complete`], once the request at `position` has been acknowledged.
+    #[inline(always)]
+    pub fn complete_when_landed(&self, position: u32, completion: Completion, slots: u32) {
+        let state = &mut *self.cq.state.lock();
+        let outbound = state.outbound(self.member).expect("it has been opened");
+        outbound.cqes.push_back((
+            position,
+            Kept {
+                completion,
+                member: self.member,
+                slots,
+            },
+        ));
+        outbound.is_conversation = outbound.rings.heard() == position;
+        if outbound.cqes.len() == 1 {
+            state.staged.waiting.push(self.member);
+            if !self.cq.is_staging.load(Relaxed) {
+                self.cq.is_staging.store(true, Relaxed);
+            }
+        }
+    }
+
+    /// Completes the staged requests before `ack`, and if `withdraws` forgets the others. Gives the
+    /// slots that those would have given back.
+    pub fn settle_outbound(&self, ack: u32, withdraws: bool) -> u32 {
+        let state = &mut *self.cq.state.lock();
+        let before = state.queue.len();
+        self.cq.collect(state, self.member, ack);
+        let mut slots = 0;
+        if let Some(outbound) = state.outbound(self.member).filter(|_| withdraws) {
+            slots = outbound.cqes.drain(..).map(|(_, kept)| kept.slots).sum();
+            outbound.polls = 0;
+            state.staged.waiting.retain(|other| *other != self.member);
+        }
+        if state.queue.len() != before {
+            self.cq.announce(state, false);
+        }
+        self.cq.note_staging(state);
+        slots
+    }
+}

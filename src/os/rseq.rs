@@ -1,0 +1,305 @@
+//! Copies that another process can revoke while the copying thread is stopped.
+//!
+//! Each store is made in a restartable sequence (`rseq(2)`) that first compares a word of shared
+//! memory. The kernel aborts a sequence whose thread leaves its CPU. So a thread that was stopped
+//! when the word changed stores nothing more when it goes on.
+
+use std::arch::asm;
+use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicIsize, AtomicU64};
+
+use super::latch::thread_pointer;
+
+/// Aborts in a row, with no progress, after which a copy gives up. A debugger that steps through a
+/// sequence aborts it every time.
+const ABORTS: u32 = 4;
+
+/// What glibc registers, and what precedes each abort handler.
+#[cfg(target_arch = "x86_64")]
+const SIGNATURE: u32 = 0x5305_3053;
+#[cfg(target_arch = "aarch64")]
+const SIGNATURE: u32 = 0xd428_bc00;
+
+/// Where glibc keeps a thread's area, from its thread pointer, or 0.
+static GLIBC_OFFSET: AtomicIsize = AtomicIsize::new(0);
+
+/// The right to store, for as long as `word` holds `expected`.
+#[derive(Clone, Copy, Debug)]
+pub struct Permit<'a> {
+    pub word: &'a AtomicU64,
+    pub expected: u64,
+}
+
+impl Permit<'_> {
+    #[inline(always)]
+    pub fn is_valid(&self) -> bool {
+        self.word.load(SeqCst) == self.expected
+    }
+}
+
+/// Finds the areas that glibc has registered, which it does from version 2.35.
+pub fn prepare() {
+    // SAFETY: glibc defines both as constants of these types. The last call clears the error that a
+    // miss leaves for the program.
+    unsafe {
+        let find = |name: &std::ffi::CStr| libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+        let size = find(c"__rseq_size").cast::<u32>().as_ref();
+        match size.zip(find(c"__rseq_offset").cast::<isize>().as_ref()) {
+            Some((0, _)) => {}
+            Some((_, offset)) => GLIBC_OFFSET.store(*offset, Relaxed),
+            None => _ = libc::dlerror(),
+        }
+    }
+}
+
+/// The kernel's `struct rseq`.
+#[repr(C, align(32))]
+struct Area {
+    cpu_id_start: u32,
+    /// Negative until the area is registered.
+    cpu_id: i32,
+    descriptor: u64,
+    rest: [u64; 2],
+}
+
+const UNREGISTERED: i32 = -1;
+const REFUSED: i32 = -2;
+
+/// This thread's ability to run sequences.
+#[derive(Clone, Copy)]
+pub struct Sequences(*mut Area);
+
+/// Runs `$body` as a sequence, if the permit holds. `$committed` runs only if it ran to its end.
+#[cfg(target_arch = "x86_64")]
+macro_rules! sequence {
+    ($area:expr, $permit:expr, [$($body:literal),*], [$($committed:literal),*], $($operands:tt)*) => {
+        asm!(
+            ".pushsection .data.rel.ro, \"aw\"",
+            ".balign 32",
+            "2: .quad 0, 3f, 4f - 3f, 5f",
+            ".popsection",
+            "lea {scratch}, [rip + 2b]",
+            "mov [{area} + 8], {scratch}",
+            "3: cmp [{word}], {expected}",
+            "jne 5f",
+            $($body,)*
+            "4:",
+            $($committed,)*
+            "jmp 5f",
+            ".byte 0x0f, 0xb9, 0x3d",
+            ".long {signature}",
+            "5:",
+            area = in(reg) $area,
+            word = in(reg) $permit.word.as_ptr(),
+            expected = in(reg) $permit.expected,
+            scratch = out(reg) _,
+            signature = const SIGNATURE,
+            $($operands)*
+            options(nostack),
+        )
+    };
+}
+
+#[cfg(target_arch = "aarch64")]
+macro_rules! sequence {
+    ($area:expr, $permit:expr, [$($body:literal),*], [$($committed:literal),*], $($operands:tt)*) => {
+        asm!(
+            ".pushsection .data.rel.ro, \"aw\"",
+            ".balign 32",
+            "2: .quad 0, 3f, 4f - 3f, 5f",
+            ".popsection",
+            "adrp {scratch}, 2b",
+            "add {scratch}, {scratch}, :lo12:2b",
+            "str {scratch}, [{area}, #8]",
+            "3: ldar {scratch}, [{word}]",
+            "cmp {scratch}, {expected}",
+            "b.ne 5f",
+            $($body,)*
+            "4:",
+            $($committed,)*
+            "b 5f",
+            ".inst {signature}",
+            "5:",
+            area = in(reg) $area,
+            word = in(reg) $permit.word.as_ptr(),
+            expected = in(reg) $permit.expected,
+            scratch = out(reg) _,
+            signature = const SIGNATURE,
+            $($operands)*
+            options(nostack),
+        )
+    };
+}
+
+impl Sequences {
+    /// There are none under valgrind, before Linux 4.18, or where a filter refuses the call.
+    #[inline(always)]
+    pub fn of_this_thread() -> Option<Self> {
+        let area = match GLIBC_OFFSET.load(Relaxed) {
+            0 => own_area(),
+            offset => std::ptr::with_exposed_provenance_mut(
+                (thread_pointer() as usize).wrapping_add_signed(offset),
+            ),
+        };
+        // SAFETY: it is this thread's area, and the kernel writes it only between instructions.
+        (unsafe { (&raw const (*area).cpu_id).read_volatile() } >= 0).then_some(Self(area))
+    }
+
+    /// Stores each byte once, and gives how many it has stored. Those are fewer than `len` if the
+    /// permit has been revoked, or if the sequence is always aborted.
+    ///
+    /// # Safety
+    /// `from` is readable, and `to` writable, for `len` bytes.
+    #[inline(always)]
+    pub unsafe fn copy(
+        self,
+        permit: Permit<'_>,
+        from: *const u8,
+        to: *mut u8,
+        len: usize,
+    ) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.attempt(permit, from, to, len) {
+                done if done == len => done,
+                done => self.resume(permit, from, to, len, done),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Sequences::copy`].
+    #[cold]
+    unsafe fn resume(
+        self,
+        permit: Permit<'_>,
+        from: *const u8,
+        to: *mut u8,
+        len: usize,
+        mut done: usize,
+    ) -> usize {
+        let mut aborts = 0;
+        while done < len && aborts < ABORTS && permit.is_valid() {
+            // SAFETY: this is the rest of the caller's range.
+            let more = unsafe { self.attempt(permit, from.add(done), to.add(done), len - done) };
+            aborts = if more == 0 { aborts + 1 } else { 0 };
+            done += more;
+        }
+        done
+    }
+
+    /// Runs one sequence, and gives how many bytes it has stored.
+    ///
+    /// # Safety
+    /// As for [`Sequences::copy`].
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    unsafe fn attempt(self, permit: Permit<'_>, from: *const u8, to: *mut u8, len: usize) -> usize {
+        let mut left = len;
+        // SAFETY: the caller's promise. An abort keeps the registers, which count what is left.
+        unsafe {
+            if len == 8 {
+                sequence!(
+                    self.0, permit,
+                    ["mov {scratch}, [{from}]", "mov [{to}], {scratch}"],
+                    ["xor {left:e}, {left:e}"],
+                    from = in(reg) from, to = in(reg) to, left = inout(reg) left,
+                );
+            } else {
+                sequence!(
+                    self.0, permit, ["rep movsb"], [],
+                    inout("rsi") from => _, inout("rdi") to => _, inout("rcx") left,
+                );
+            }
+        }
+        len - left
+    }
+
+    /// # Safety
+    /// As for [`Sequences::copy`].
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    unsafe fn attempt(self, permit: Permit<'_>, from: *const u8, to: *mut u8, len: usize) -> usize {
+        let mut at = to;
+        // SAFETY: the caller's promise. An abort keeps the registers, and each store advances `at`.
+        unsafe {
+            sequence!(
+                self.0, permit,
+                [
+                    "6: sub {scratch}, {end}, {at}", "cmp {scratch}, #16", "b.lo 7f",
+                    "ldp {scratch}, {second}, [{from}], #16", "stp {scratch}, {second}, [{at}], #16", "b 6b",
+                    "7: tbz {scratch}, #3, 8f", "ldr {scratch}, [{from}], #8", "str {scratch}, [{at}], #8",
+                    "8: cmp {at}, {end}", "b.eq 4f",
+                    "ldrb {scratch:w}, [{from}], #1", "strb {scratch:w}, [{at}], #1", "b 8b"
+                ],
+                [],
+                from = inout(reg) from => _, at = inout(reg) at, end = in(reg) to.add(len),
+                second = out(reg) _,
+            );
+        }
+        at.addr() - to.addr()
+    }
+}
+
+/// The area of a thread for which glibc has registered none.
+#[inline(never)]
+fn own_area() -> *mut Area {
+    thread_local! {
+        static AREA: UnsafeCell<Area> = const {
+            UnsafeCell::new(Area { cpu_id_start: 0, cpu_id: UNREGISTERED, descriptor: 0, rest: [0; 2] })
+        };
+    }
+    let area = AREA.with(UnsafeCell::get);
+    // SAFETY: only this thread and the kernel use the area, which lasts as long as the thread.
+    unsafe {
+        let cpu_id = &raw mut (*area).cpu_id;
+        if cpu_id.read_volatile() == UNREGISTERED
+            && libc::syscall(libc::SYS_rseq, area, size_of::<Area>(), 0usize, SIGNATURE) != 0
+        {
+            cpu_id.write_volatile(REFUSED);
+        }
+    }
+    area
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn copy(sequences: Sequences, permit: Permit<'_>, from: &[u8]) -> (usize, Vec<u8>) {
+        let mut to = vec![0; from.len()];
+        // SAFETY: both are as long.
+        let done = unsafe { sequences.copy(permit, from.as_ptr(), to.as_mut_ptr(), from.len()) };
+        (done, to)
+    }
+
+    #[test]
+    fn a_copy_stores_only_while_its_permit_holds() {
+        prepare();
+        let sequences = Sequences::of_this_thread().expect("the kernel has rseq");
+        let (word, bytes) = (&AtomicU64::new(7), Vec::from_iter(1..=200));
+        for len in [0, 1, 8, 9, 31, 200] {
+            let [valid, revoked] = [7, 8].map(|expected| Permit { word, expected });
+            assert_eq!(
+                copy(sequences, valid, &bytes[..len]),
+                (len, bytes[..len].to_vec())
+            );
+            assert_eq!(copy(sequences, revoked, &bytes[..len]), (0, vec![0; len]));
+        }
+    }
+
+    /// Page faults and timer interrupts abort a copy that takes this long many times.
+    #[test]
+    fn an_aborted_copy_goes_on_where_it_was() {
+        prepare();
+        let sequences = Sequences::of_this_thread().expect("the kernel has rseq");
+        let bytes = Vec::from_iter(1..=251).repeat(200_000);
+        let permit = Permit {
+            word: &AtomicU64::new(0),
+            expected: 0,
+        };
+        let (done, copied) = copy(sequences, permit, &bytes);
+        assert!(done == bytes.len() && copied == bytes);
+    }
+}

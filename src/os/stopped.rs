@@ -1,0 +1,102 @@
+//! Whether a thread of another process is stopped: by a signal, a debugger or the cgroup freezer.
+//!
+//! A thread stops only in user mode or at the edge of a system call, never inside a copy.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use super::{Generation, read_file};
+
+/// A thread that makes no progress for this long counts as stopped, unless `/proc` shows that it
+/// waits for a CPU or a disk. That covers one in another container, and one that a signal handler
+/// has put to sleep.
+const UNSEEN_STOP: Duration = Duration::from_millis(400);
+
+/// A thread: the device number of its `/proc`, and its id there. It is never 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ThreadId(pub u64);
+
+impl ThreadId {
+    /// That of a thread without `/proc`.
+    const UNKNOWN: Self = Self(u64::MAX);
+
+    #[inline]
+    pub fn current() -> Self {
+        thread_local! {
+            static KNOWN: Cell<(Generation, ThreadId)> = const { Cell::new((Generation::NONE, ThreadId(0))) };
+        }
+        KNOWN.with(|known| {
+            if !known.get().0.is_current() {
+                known.set((
+                    Generation::current(),
+                    Self::look_up().unwrap_or(Self::UNKNOWN),
+                ));
+            }
+            known.get().1
+        })
+    }
+
+    #[cold]
+    fn look_up() -> Option<Self> {
+        let link = rustix::fs::readlink("/proc/thread-self", Vec::new()).ok()?;
+        let tid: u32 = link.to_str().ok()?.rsplit('/').next()?.parse().ok()?;
+        Some(Self(
+            rustix::fs::stat("/proc").ok()?.st_dev << 32 | u64::from(tid),
+        ))
+    }
+
+    /// Whether it is stopped, given for how long it has been seen to make no progress.
+    #[cold]
+    pub fn is_stopped(self, stalled: Duration) -> bool {
+        let is_frozen = || {
+            let place = self.read("wchan").unwrap_or_default();
+            place.contains("freezer") || place.contains("refrigerator")
+        };
+        let stat = self.read("stat").unwrap_or_default();
+        match stat
+            .rsplit_once(") ")
+            .and_then(|(_, rest)| rest.chars().next())
+        {
+            Some('T' | 't') => true,
+            Some('R') => false,
+            Some('D') => is_frozen(),
+            _ => stalled >= UNSEEN_STOP || is_frozen(),
+        }
+    }
+
+    fn read(self, file: &str) -> Option<String> {
+        let is_visible = self != Self::UNKNOWN && self.0 >> 32 == Self::current().0 >> 32;
+        let path = is_visible.then(|| format!("/proc/{}/{file}", self.0 as u32))?;
+        Some(String::from_utf8_lossy(&read_file(&path).ok()?).into_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+
+    use super::*;
+
+    #[test]
+    fn a_stopped_thread_is_told_from_a_running_one() {
+        assert!(!ThreadId::current().is_stopped(Duration::MAX));
+        let mut child = Command::new("sleep").arg("100").spawn().unwrap();
+        let thread = ThreadId(ThreadId::current().0 >> 32 << 32 | u64::from(child.id()));
+        assert!(!thread.is_stopped(Duration::ZERO));
+        let pid = Pid::from_child(&child);
+        kill_process(pid, Signal::STOP).unwrap();
+        waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
+        assert!(thread.is_stopped(Duration::ZERO));
+        child.kill().unwrap();
+        child.wait().unwrap();
+    }
+
+    #[test]
+    fn a_thread_that_cannot_be_seen_counts_as_stopped_after_a_while() {
+        let verdicts =
+            [Duration::ZERO, UNSEEN_STOP].map(|stalled| ThreadId::UNKNOWN.is_stopped(stalled));
+        assert_eq!(verdicts, [false, true]);
+    }
+}
