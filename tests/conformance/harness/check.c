@@ -33,6 +33,17 @@ static void print_calls(void)
 	waitpid(child, NULL, 0);
 }
 
+static __thread char noted[200];
+
+void note(const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(noted, sizeof noted, format, arguments);
+	va_end(arguments);
+}
+
 /* Failures go to stdout, because some cases capture stderr. */
 void fail(const char *format, ...)
 {
@@ -42,7 +53,7 @@ void fail(const char *format, ...)
 	va_start(arguments, format);
 	vsnprintf(text, sizeof text, format, arguments);
 	va_end(arguments);
-	dprintf(STDOUT_FILENO, "side %d: %s\n", side, text);
+	dprintf(STDOUT_FILENO, "side %d: %s%s%s\n", side, noted, *noted ? ": " : "", text);
 	print_calls();
 	_exit(1);
 }

@@ -27,6 +27,8 @@
 #define QUIET_MS 25
 
 _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* Says where this thread is in a case of many rounds, for a failure to print. */
+void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 #define CHECK(condition) ((condition) ? (void)0 : fail("not true: %s", #condition))
 

@@ -75,6 +75,33 @@ uint64_t hear(void)
 	return value;
 }
 
+/* Sends `fd`, or receives a descriptor if that is negative. */
+static int pass_descriptor(int fd)
+{
+	union {
+		struct cmsghdr header;
+		char room[CMSG_SPACE(sizeof fd)];
+	} control = { .header = { .cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS } };
+	struct iovec byte = { &(char){ 0 }, 1 };
+	struct msghdr message = { .msg_iov = &byte, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control };
+
+	memcpy(CMSG_DATA(&control.header), &fd, sizeof fd);
+	EQUAL(fd < 0 ? recvmsg(line(), &message, MSG_CMSG_CLOEXEC) : sendmsg(line(), &message, 0), 1);
+	memcpy(&fd, CMSG_DATA(&control.header), sizeof fd);
+	CHECK(fd >= 0);
+	return fd;
+}
+
+void tell_descriptor(int fd)
+{
+	pass_descriptor(fd);
+}
+
+int hear_descriptor(void)
+{
+	return pass_descriptor(-1);
+}
+
 bool peer_has_spoken(void)
 {
 	return readable(line(), 0);

@@ -50,6 +50,8 @@ void tell_bytes(const void *bytes, size_t length);
 void hear_bytes(void *bytes, size_t length);
 void tell(uint64_t value);
 uint64_t hear(void);
+void tell_descriptor(int fd);
+int hear_descriptor(void);
 /* Whether hear() would return at once. */
 bool peer_has_spoken(void);
 /* A barrier for this side and its peer. */
