@@ -11,13 +11,13 @@ static struct {
 	atomic_int stopping[MAX_SIDES];
 } *shared;
 
-void *board_memory;
+struct board *board;
 
 __attribute__((constructor)) static void share(void)
 {
 	shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	CHECK(shared != MAP_FAILED);
-	board_memory = shared->board;
+	board = (struct board *)shared->board;
 }
 
 static struct line *line(void)

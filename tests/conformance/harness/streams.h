@@ -5,8 +5,8 @@
 
 #include <sched.h>
 
-/* 4 KiB of zeros that all sides share, and their forked workers too. */
-extern void *board_memory;
+/* 4 KiB of zeros that all sides share, and their forked workers too. Each topic defines the type. */
+extern struct board *board;
 
 /* Like UNTIL, but it never sleeps. */
 #define SPIN_UNTIL(condition) ({ \

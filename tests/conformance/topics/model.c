@@ -50,9 +50,9 @@ struct model {
 	int unseen, unposted;
 };
 
-static struct board {
+struct board {
 	atomic_int conduct, finished_rounds;
-} *board;
+};
 
 #define ROLL(limit) random_below(&m->random, limit)
 
@@ -462,7 +462,6 @@ static void follows_the_model(uint64_t seed, struct shape shape, bool may_stop)
 	struct model *m = MADE(calloc(1, sizeof *m));
 	int rounds = setting("MODEL_ROUNDS", ROUNDS);
 
-	board = board_memory;
 	shape.size = SIZE, shape.depth = DEPTH, shape.more_ops = IBV_QP_EX_WITH_SEND;
 	shape.cq = new_cq_with_channel(DEPTH);
 	m->end = connect_to_peer(new_end(shape));
