@@ -12,7 +12,7 @@ struct board *board;
 __thread int side = -1;
 
 static uint64_t rolls;
-static unsigned kills, stops, departures;
+static unsigned kills, stops, freezes, departures;
 
 static struct worker {
 	pid_t pid;
@@ -80,6 +80,7 @@ static void start(int seat)
 
 	for (int other = 0; other < board->workers; other++)
 		s->cards[other] = 0;
+	s->polls_until = 0;
 	s->order = s->successes = s->datagram_qpn = 0;
 	uint32_t life = ++s->life;
 	workers[seat] = (struct worker){ .ripeness = roll(16) ? roll(40) : 0 };
@@ -112,6 +113,10 @@ static void heed(int seat, int status, bool replaces)
 {
 	struct worker *w = &workers[seat];
 
+	if (WIFSTOPPED(status) && board->seats[seat].freeze) {
+		w->fate = NO_ORDER;
+		return;
+	}
 	if (WIFSTOPPED(status)) {
 		w->resumption = now() + roll(roll(8) ? 3000 : 50000) / 1e6;
 		return;
@@ -173,20 +178,51 @@ static void do_harm(void)
 	}
 }
 
-static void be_calm(void)
+static void until_all_have_obeyed(void)
 {
-	unsigned calm = ++board->calm;
-
 	for (int seat = 0; seat < board->workers; seat++)
 		while (workers[seat].fate)
 			attend(true);
+}
+
+static void demand_progress(const char *what)
+{
 	/* Only what they do from now on counts. */
-	board->calm = calm += 2;
+	unsigned calm = board->calm += 2;
 	double deadline = now() + PATIENCE;
+
 	for (int seat = 0; seat < board->workers; seat++)
-		for (; board->seats[seat].calm != calm; attend(true))
+		for (; !board->seats[seat].freeze && board->seats[seat].calm != calm; attend(true))
 			if (now() > deadline)
-				hung(seat, "reach all others");
+				hung(seat, what);
+}
+
+/* Up to a third of the workers stop at their work, and stay stopped until the others have done without them. */
+static void freeze_some(void)
+{
+	for (int count = 1 + roll((board->workers + 2) / 3); count--;) {
+		int seat = roll(board->workers);
+		if (board->seats[seat].freeze)
+			continue;
+		board->seats[seat].freeze = board->calm + 2;
+		give(seat, STOP);
+	}
+	until_all_have_obeyed();
+	demand_progress("get on while others are stopped");
+	for (int seat = 0; seat < board->workers; seat++) {
+		if (!atomic_exchange(&board->seats[seat].freeze, 0))
+			continue;
+		OK(kill(workers[seat].pid, SIGCONT));
+		freezes++;
+	}
+}
+
+static void be_calm(void)
+{
+	board->calm++;
+	until_all_have_obeyed();
+	demand_progress("reach all others");
+	freeze_some();
 }
 
 static void dismiss(void)
@@ -228,15 +264,18 @@ int main(int argc, char **argv)
 		if (now() > reported + 10)
 			dprintf(STDOUT_FILENO, "%u kills after %.0f s\n", kills, (reported = now()) - begun);
 	}
+	demand_progress("reach all others in the end");
 	dismiss();
 
 	atomic_ullong *t = board->tallies;
 	printf("%u kills, %u stops, %u audited exits and %llu forks in %.0f s\n", kills, stops, departures, t[FORKS],
 	       now() - begun);
-	printf("%llu requests (%llu on the wire) moved %llu MB over %llu connections\n", t[OPERATIONS], t[ON_WIRE],
-	       t[BYTES] / 1000000, t[CONNECTIONS] / 2);
-	printf("in mid-flight: %llu destructions, %llu deregistrations, %llu resizes\n", t[DESTRUCTIONS],
-	       t[DEREGISTRATIONS], t[RESIZES]);
+	printf("%llu requests (%llu on the wire, %llu in streams) moved %llu MB over %llu connections\n", t[OPERATIONS],
+	       t[ON_WIRE], t[IN_STREAMS], t[BYTES] / 1000000, t[CONNECTIONS] / 2);
+	printf("in mid-flight: %llu destructions, %llu deregistrations, %llu resizes, %llu unmappings, %llu protections\n",
+	       t[DESTRUCTIONS], t[DEREGISTRATIONS], t[RESIZES], t[UNMAPPINGS], t[PROTECTIONS]);
+	printf("%u workers stayed stopped, while %llu connections to them were served and %llu destroyed\n", freezes,
+	       t[SERVED_BY_FROZEN], t[DROPPED_FROZEN]);
 	/* A short run need not have met every kind of event, but it must have carried something. */
 	CHECK(t[OPERATIONS] > t[ON_WIRE] && (t[ON_WIRE] || board->workers < 5));
 }

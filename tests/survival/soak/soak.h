@@ -38,11 +38,18 @@ struct seat {
 	atomic_uint successes;
 	/* The last calm in which it has reached every other worker. */
 	atomic_uint calm;
+	/* The calm throughout which it is to stay stopped, or 0. */
+	atomic_uint freeze;
+	/* The time until which it does nothing but poll. */
+	_Atomic double polls_until;
 	/* The serial number of its card for each other worker, or 0. */
 	atomic_uint cards[MOST_WORKERS];
 };
 
-enum tally { OPERATIONS, BYTES, ON_WIRE, CONNECTIONS, DESTRUCTIONS, DEREGISTRATIONS, RESIZES, FORKS, TALLIES };
+enum tally {
+	OPERATIONS, BYTES, ON_WIRE, IN_STREAMS, CONNECTIONS, DESTRUCTIONS, DEREGISTRATIONS, RESIZES, UNMAPPINGS,
+	PROTECTIONS, FORKS, SERVED_BY_FROZEN, DROPPED_FROZEN, TALLIES,
+};
 
 struct board {
 	int workers;

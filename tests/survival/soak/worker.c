@@ -1,7 +1,9 @@
-/* A worker of the soak. It looks at its CQ only after an event, so a lost wake-up is a hang. */
+/* A worker of the soak. Most look at their CQ only after an event, so a lost wake-up is a hang. The others
+ * never arm it, and poll. */
 #include "soak.h"
 
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 
 enum {
 	WINDOW = 4,   /* requests in flight on a connection */
@@ -37,10 +39,14 @@ static struct end {
 	struct private *private;
 	struct ibv_mr *exposed_mr, *private_mr;
 	bool has_failed, is_empty;
+	/* The region's pages are no longer at `exposed`, where others are that must stay untouched. */
+	bool is_replaced;
+	/* Where the program has moved them, if it has. */
+	void *moved;
 	uint32_t posted, completed, received, additions;
 	uint32_t receives_posted, receives_completed;
-	/* The calm in which a request that succeeded was posted. */
-	uint32_t calm;
+	/* The calm in which a message that succeeded was posted, and in which any such request was. */
+	uint32_t calm, calm_of_any;
 	struct request {
 		enum ibv_wr_opcode opcode;
 		struct payload payload;
@@ -95,6 +101,11 @@ static bool maps_memory(void)
 	return life > 1 && mix(life * MOST_WORKERS + side) % 12 == 0;
 }
 
+static bool polls(void)
+{
+	return side % 3 == 0;
+}
+
 /* Memory that must be left alone */
 
 static struct grave {
@@ -109,10 +120,11 @@ static void *fresh(size_t size)
 	return start;
 }
 
-/* Drops the pages, so that any later access, even a read, shows as a page that is back. */
+/* Drops the pages, so that any later access, even a read, shows as a page that is back. The library must
+ * not hear of it, or a region would keep the old pages and hide the access. */
 static void empty(void *start, size_t size)
 {
-	OK(madvise(start, size, MADV_DONTNEED));
+	OK(syscall(SYS_madvise, start, size, MADV_DONTNEED));
 }
 
 static void check_empty(void *start, size_t size)
@@ -123,7 +135,7 @@ static void check_empty(void *start, size_t size)
 	OK(mincore(start, size, is_present));
 	for (size_t at = 0; at * page < size; at++)
 		if (is_present[at] & 1)
-			fail("byte %zu of %zu was touched after its key or QP was gone", at * page, size);
+			fail("byte %zu of %zu was touched, though no request may reach it", at * page, size);
 }
 
 /* Takes memory that has been emptied, and checks what was buried longest ago. */
@@ -261,6 +273,7 @@ static void check_sent(struct end *e, struct ibv_wc wc)
 		card(e->serial)->acknowledged++;
 		e->calm = r->calm;
 	}
+	e->calm_of_any = r->calm;
 	seat->successes++;
 	tally(OPERATIONS, 1);
 	tally(BYTES, r->payload.length);
@@ -314,13 +327,15 @@ static void drain(void)
 	}
 }
 
-/* Sleeps until there is an event, or for a moment. Always true, for use in a condition. */
+/* Polls, or else sleeps until there is an event or for a moment. Always true, for use in a condition. */
 static bool serve(void)
 {
 	struct pollfd fds[] = { { channel->fd, POLLIN, 0 }, { context->async_fd, POLLIN, 0 } };
 	struct ibv_async_event event;
 
-	CHECK(TEMP_FAILURE_RETRY(poll(fds, COUNT(fds), 1)) >= 0);
+	CHECK(TEMP_FAILURE_RETRY(poll(fds, COUNT(fds), !polls())) >= 0);
+	if (polls())
+		drain();
 	if (fds[0].revents && !ibv_get_cq_event(channel, &(struct ibv_cq *){ 0 }, &(void *){ 0 })) {
 		ibv_ack_cq_events(cq, 1);
 		OK(ibv_req_notify_cq(cq, 0));
@@ -350,18 +365,22 @@ static void post(struct end *e, struct ibv_send_wr wr, struct ibv_sge sge)
 	OK(ibv_post_send(e->qp, &wr, &bad));
 }
 
-static void post_something(struct end *e)
+/* A stopped worker posts no receives, so it is sent no more messages. */
+static enum ibv_wr_opcode choose_opcode(int other)
 {
 	static const enum ibv_wr_opcode opcodes[] = {
-		IBV_WR_SEND_WITH_IMM, IBV_WR_SEND_WITH_IMM, IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE_WITH_IMM,
 		IBV_WR_RDMA_WRITE,    IBV_WR_RDMA_READ,     IBV_WR_RDMA_READ,     IBV_WR_ATOMIC_FETCH_AND_ADD,
+		IBV_WR_SEND_WITH_IMM, IBV_WR_SEND_WITH_IMM, IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE_WITH_IMM,
 	};
+	return opcodes[roll(board->seats[other].freeze ? 4 : COUNT(opcodes))];
+}
+
+static void post_request(struct end *e, enum ibv_wr_opcode opcode)
+{
 	int slot = e->posted % WINDOW;
 	struct card *theirs = card(e->partner);
 	struct exposed *remote = (struct exposed *)theirs->addr;
-	struct ibv_send_wr wr = {
-		.opcode = opcodes[roll(COUNT(opcodes))], .wr.rdma = { (uintptr_t)remote->scratch[slot], theirs->rkey },
-	};
+	struct ibv_send_wr wr = { .opcode = opcode, .wr.rdma = { (uintptr_t)remote->scratch[slot], theirs->rkey } };
 	struct payload payload = payload_of(~e->serial, e->posted);
 	uint8_t *bytes = e->private->sent[slot];
 
@@ -432,7 +451,8 @@ static void deregister(struct end *e)
 	card(e->serial)->is_closing = true;
 	OK(ibv_dereg_mr(e->exposed_mr));
 	e->exposed_mr = NULL;
-	empty(e->exposed, sizeof *e->exposed);
+	if (!e->is_replaced)
+		empty(e->exposed, sizeof *e->exposed);
 }
 
 /* Destroying a QP discards its completions, and with them any receives of the SRQ. So that is never abrupt. */
@@ -446,9 +466,14 @@ static void close_end(struct end *e)
 	OK(ibv_destroy_qp(e->qp));
 	empty(e->private, sizeof *e->private);
 	if (e->exposed_mr) {
-		empty(e->exposed, sizeof *e->exposed);
+		if (!e->is_replaced)
+			empty(e->exposed, sizeof *e->exposed);
 		OK(ibv_dereg_mr(e->exposed_mr));
 	}
+	if (e->is_replaced)
+		check_empty(e->exposed, sizeof *e->exposed);
+	if (e->moved)
+		OK(munmap(e->moved, sizeof *e->exposed));
 	OK(ibv_dereg_mr(e->private_mr));
 	/* Pages that were shared have only now come back. */
 	if (maps_memory()) {
@@ -502,6 +527,44 @@ static void fork_child(void)
 	exit(0);
 }
 
+/* The region keeps its pages, so the partner goes on reading what it wrote, and counting where it was. */
+static void replace_pages(struct end *e)
+{
+	enum { MAP_OVER, UNMAP, MOVE, DISCARD, WAYS };
+	int way = roll(maps_memory() ? MOVE : WAYS), flags = MAP_PRIVATE | MAP_ANONYMOUS;
+	size_t size = sizeof *e->exposed;
+
+	e->is_replaced = true;
+	if (way == DISCARD) {
+		OK(madvise(e->exposed, size, MADV_DONTNEED));
+		return;
+	}
+	if (way == UNMAP)
+		OK(munmap(e->exposed, size));
+	if (way == MOVE) {
+		e->moved = pages(size);
+		CHECK(mremap(e->exposed, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, e->moved) == e->moved);
+	}
+	/* The address is only a hint where another thread may have taken it meanwhile. */
+	flags |= way == MAP_OVER ? MAP_FIXED : 0;
+	e->exposed = mmap(e->exposed, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+	CHECK(e->exposed != MAP_FAILED);
+	madvise(e->exposed, size, MADV_NOHUGEPAGE);
+}
+
+/* The worker itself never touches what it exposes, and only reads what it receives. */
+static void protect_pages(struct end *e)
+{
+	int choice = roll(4);
+
+	if (choice == 0)
+		OK(mprotect(stock, STOCK * ROOM, roll(4) ? PROT_READ | PROT_WRITE : PROT_READ));
+	else if (choice == 1)
+		OK(mprotect(e->private->received, sizeof e->private->received, PROT_READ));
+	else
+		OK(mprotect(e->moved ?: e->exposed, sizeof *e->exposed, roll(2) ? PROT_READ : PROT_NONE));
+}
+
 static int cq_size(void)
 {
 	return (board->workers + 3) * (WINDOW + RECEIVES) + STOCK + roll(200);
@@ -527,6 +590,12 @@ static void do_mischief(void)
 	} else if (choice < 9 && is_in_flight) {
 		deregister(e);
 		tally(DEREGISTRATIONS, 1);
+	} else if (choice < 12 && is_in_flight && !e->is_replaced) {
+		replace_pages(e);
+		tally(UNMAPPINGS, 1);
+	} else if (choice < 15 && is_in_flight) {
+		protect_pages(e);
+		tally(PROTECTIONS, 1);
 	}
 }
 
@@ -542,6 +611,65 @@ static void signal_soon(int signal)
 	OK(timer_settime(timers[which], 0, &(struct itimerspec){ .it_value.tv_nsec = 1000 + roll(1000 << roll(10)) }, NULL));
 }
 
+static void obey(void)
+{
+	enum order order = seat->order;
+
+	if ((order == DIE || order == STOP) && atomic_compare_exchange_strong(&seat->order, &order, NO_ORDER))
+		signal_soon(order == DIE ? SIGKILL : SIGSTOP);
+}
+
+/* Streams. Requests take another path once many have gone to a target that keeps polling. */
+
+static void poll_for_a_while(void)
+{
+	seat->polls_until = now() + 0.001;
+	while (now() < seat->polls_until) {
+		obey();
+		drain();
+	}
+}
+
+static void stream(int other)
+{
+	struct seat *theirs = &board->seats[other];
+	struct end *e = &ends[other];
+	uint32_t first = e->posted;
+
+	while (now() < theirs->polls_until && !e->has_failed) {
+		/* A signal is to find the stream in full flow. */
+		if (e->posted - first > 64)
+			obey();
+		if (e->posted - e->completed < WINDOW)
+			post_request(e, theirs->freeze || roll(2) ? IBV_WR_RDMA_WRITE : IBV_WR_SEND_WITH_IMM);
+		else
+			serve();
+	}
+	tally(IN_STREAMS, e->posted - first);
+}
+
+/* Stopped peers */
+
+/* A stopped worker must serve a request over shared memory, and then its connection must be easy to get rid
+ * of. Says whether both have happened in this calm. */
+static bool has_done_without(int other, bool is_connected, uint32_t calm)
+{
+	static uint32_t done_in[MOST_WORKERS];
+	struct end *e = &ends[other];
+
+	if (done_in[other] == calm)
+		return true;
+	bool needs_receive = e->completed != e->posted && takes_receive(e->requests[e->completed % WINDOW].opcode);
+	if (e->calm_of_any == calm)
+		tally(SERVED_BY_FROZEN, 1);
+	else if (is_connected && !is_wired(side) && !is_wired(other) && !is_doomed(e->partner) && !needs_receive)
+		return false;
+	close_end(e);
+	tally(DROPPED_FROZEN, is_connected);
+	done_in[other] = calm;
+	return true;
+}
+
 /* A life */
 
 static void open_shop(void)
@@ -555,7 +683,8 @@ static void open_shop(void)
 	OK(fcntl(channel->fd, F_SETFL, O_NONBLOCK));
 	OK(fcntl(context->async_fd, F_SETFL, O_NONBLOCK));
 	cq = MADE(ibv_create_cq(context, cq_size(), NULL, channel, 0));
-	OK(ibv_req_notify_cq(cq, 0));
+	if (!polls())
+		OK(ibv_req_notify_cq(cq, 0));
 	srq = MADE(ibv_create_srq(pd, &(struct ibv_srq_init_attr){ .attr = { .max_wr = STOCK, .max_sge = 1 } }));
 	stock = fresh((STOCK + 1) * ROOM);
 	stock_mr = MADE(ibv_reg_mr(pd, stock, (STOCK + 1) * ROOM, IBV_ACCESS_LOCAL_WRITE));
@@ -622,20 +751,27 @@ void work(int number, uint32_t its_life)
 	OK(setenv("SOFTVERBS_LINK", is_wired(side) ? "udp" : "auto", true));
 	OK(setenv("SOFTVERBS_MAP_MEMORY", maps_memory() ? "1" : "0", true));
 	open_shop();
-	for (enum order order; (order = atomic_exchange(&seat->order, NO_ORDER)) != LEAVE; serve()) {
+	for (; seat->order != LEAVE; serve()) {
 		uint32_t calm = board->calm, reached = 0, qpn = board->seats[roll(board->workers)].datagram_qpn;
 
-		if (order)
-			signal_soon(order == DIE ? SIGKILL : SIGSTOP);
+		obey();
 		for (int i = 0, first = roll(board->workers); i < board->workers; i++) {
 			int other = (first + i) % board->workers;
 			struct end *e = &ends[other];
-			if (other == side || !tend(other))
+			if (other == side)
 				continue;
-			for (int burst = roll(WINDOW + 1); burst-- && e->posted - e->completed < WINDOW;)
-				post_something(e);
-			reached += e->calm == calm;
+			bool is_connected = tend(other);
+			for (int burst = roll(WINDOW + 1); is_connected && burst-- && e->posted - e->completed < WINDOW;)
+				post_request(e, choose_opcode(other));
+			if (is_connected && !is_wired(side) && !is_wired(other))
+				stream(other);
+			if (calm % 2 && board->seats[other].freeze == calm)
+				reached += has_done_without(other, is_connected, calm);
+			else
+				reached += is_connected && e->calm == calm;
 		}
+		if (polls() && !roll(16))
+			poll_for_a_while();
 		if (qpn && datagrams.posted == datagrams.completed)
 			post_datagram(qpn);
 		if (calm % 2 == 0)
