@@ -327,13 +327,13 @@ static void drain(void)
 	}
 }
 
-/* Polls, or else sleeps until there is an event or for a moment. Always true, for use in a condition. */
+/* Sleeps until there is an event, or for a moment. Always true, for use in a condition. */
 static bool serve(void)
 {
 	struct pollfd fds[] = { { channel->fd, POLLIN, 0 }, { context->async_fd, POLLIN, 0 } };
 	struct ibv_async_event event;
 
-	CHECK(TEMP_FAILURE_RETRY(poll(fds, COUNT(fds), !polls())) >= 0);
+	CHECK(TEMP_FAILURE_RETRY(poll(fds, COUNT(fds), 1)) >= 0);
 	if (polls())
 		drain();
 	if (fds[0].revents && !ibv_get_cq_event(channel, &(struct ibv_cq *){ 0 }, &(void *){ 0 })) {
@@ -642,6 +642,8 @@ static void stream(int other)
 			obey();
 		if (e->posted - e->completed < WINDOW)
 			post_request(e, theirs->freeze || roll(2) ? IBV_WR_RDMA_WRITE : IBV_WR_SEND_WITH_IMM);
+		else if (polls())
+			drain();
 		else
 			serve();
 	}
@@ -770,7 +772,7 @@ void work(int number, uint32_t its_life)
 			else
 				reached += is_connected && e->calm == calm;
 		}
-		if (polls() && !roll(16))
+		if (polls() && !roll(24))
 			poll_for_a_while();
 		if (qpn && datagrams.posted == datagrams.completed)
 			post_datagram(qpn);
