@@ -290,8 +290,6 @@ impl<T: ?Sized> Mapped<T> {
         }
     }
 
-    
-
     pub fn arena(&self) -> &Arc<Arena> {
         &self.arena
     }

@@ -6,7 +6,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 
-use super::Fd;
+use super::{Fd, read_file};
 
 const PATH: &str = "/proc/thread-self/maps";
 
@@ -26,7 +26,7 @@ pub struct Mapping {
 
 /// All of them, in order, if `/proc` is there.
 pub fn all() -> Option<Vec<Mapping>> {
-    Index::open().ok()?.read().ok()
+    Some(parse(&read_file(PATH).ok()?))
 }
 
 /// The parts of `mappings` that lie in `range`.
@@ -46,7 +46,11 @@ pub fn within(mappings: &[Mapping], range: Range<u64>) -> impl Iterator<Item = M
 
 /// As [`within`] on [`all`]. Since Linux 6.11, it takes no longer for the mappings elsewhere.
 pub fn of(range: Range<u64>) -> Option<Vec<Mapping>> {
-    Index::open().ok()?.within(range)
+    let mappings = Index::open()
+        .and_then(|index| index.ask(&range))
+        .ok()
+        .or_else(all)?;
+    Some(within(&mappings, range).collect())
 }
 
 /// The kernel's `struct procmap_query`.
@@ -100,8 +104,7 @@ impl Index {
             text.reserve(64 << 10);
             let offset = text.len() as u64;
             if rustix::io::pread(&self.0, rustix::buffer::spare_capacity(&mut text), offset)? == 0 {
-                let text = String::from_utf8_lossy(&text);
-                return Ok(text.lines().filter_map(Mapping::parse).collect());
+                return Ok(parse(&text));
             }
         }
     }
@@ -148,6 +151,13 @@ impl Index {
             is_main_stack: name.get(..query.name_size as usize) == Some(b"[stack]\0"),
         })
     }
+}
+
+fn parse(list: &[u8]) -> Vec<Mapping> {
+    String::from_utf8_lossy(list)
+        .lines()
+        .filter_map(Mapping::parse)
+        .collect()
 }
 
 impl Mapping {

@@ -233,22 +233,23 @@ SOLO(unacknowledged_event)
 	free_end(a);
 }
 
-static void stop_here(int signal)
+static void stay_busy(void)
 {
-	(void)signal;
 	tell(0);
-	raise(SIGSTOP);
+	announce();
+	for (;;)
+		;
 }
 
-/* The third side stops while it copies a message into the CQ that the requester's goes to. */
-CASE(lock_holder_stopped, .sides = 3, .processes = true)
+/* The third side stays in the middle of an atomic operation on the word that the requester's is for. */
+CASE(lock_holder_busy, .sides = 3, .processes = true)
 {
 	take_name();
 	if (responder) {
-		struct ibv_cq *cq = new_cq(8);
-		FOR_EACH_REQUESTER
-			receive(connected((struct shape){ .cq = cq }), 0, 0, 64);
+		struct end *first = connected((struct shape){}), *second = END();
+		second->mr = first->mr, second->buf = first->buf;
 		peer = 2;
+		connect_to_peer(second);
 		meet();
 		hear();
 		peer = 1;
@@ -258,12 +259,11 @@ CASE(lock_holder_stopped, .sides = 3, .processes = true)
 	struct end *e = connected((struct shape){});
 	meet();
 	if (side == 2) {
-		/* Until the peers have met, a send is left to the device's thread, which takes no signal. */
+		/* Until the peers have met, a request is left to the device's thread, which takes no signal. */
 		DO(e, IBV_WR_RDMA_WRITE, .length = 8);
-		signal(SIGSEGV, stop_here);
-		OK(mprotect(e->buf, 4096, PROT_NONE));
+		instead_of_copying(stay_busy);
 	}
-	POST(e, IBV_WR_SEND, .length = 64);
+	POST(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8, .compare_add = 1);
 	stay();
 }
 

@@ -150,10 +150,12 @@ fn another_host_does_not_acknowledge() {
 }
 
 #[test]
-fn a_stopped_process_holds_a_lock() {
-    let scene = Scene::pair("lock_holder_stopped", "shm");
-    scene.when("third", |it| it["state"] == "stopped");
-    let holder = format!("process {} (third) is stopped", scene.pid("third"));
+fn a_busy_process_holds_a_lock() {
+    let scene = Scene::pair("lock_holder_busy", "shm");
+    let holder = format!(
+        "process {} (third) is in the middle of a request",
+        scene.pid("third")
+    );
     says(&scene.stuck("requester", "qps", "lock-held"), &[&holder]);
 }
 

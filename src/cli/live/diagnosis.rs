@@ -281,9 +281,12 @@ impl<'a> Case<'a> {
                 .flat_map(|qp| qp.holders.iter().copied())
                 .collect(),
         };
-        let mut holders =
-            (holders.iter()).filter_map(|holder| self.look.holder(self.seen, *holder));
-        Reason::LockHeld.because(match holders.find(|seen| seen.is_stopped()) {
+        let holders = (holders.iter()).filter_map(|holder| self.look.holder(self.seen, *holder));
+        Reason::LockHeld.because(match holders.max_by_key(|seen| seen.is_stopped()) {
+            Some(seen) if !seen.is_stopped() => format!(
+                "{} is in the middle of a request, and holds a lock that this QP needs",
+                who(seen)
+            ),
             Some(seen) => format!(
                 "{} is {} while it holds a lock that this QP needs; let it go on, or kill it",
                 who(seen),

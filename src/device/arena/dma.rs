@@ -105,11 +105,11 @@ impl Claim {
 pub struct Ticket(pub u32);
 
 impl Ticket {
-    pub const BITS: u32 = 18;
+    pub const BITS: u32 = 17;
 
     #[inline(always)]
     fn new(index: usize, claim: Claim) -> Self {
-        Self((claim.0 as u32 >> 2 & 0xff) << DMA_SLOTS.ilog2() | index as u32)
+        Self((claim.0 as u32 >> 2 & 0x7f) << DMA_SLOTS.ilog2() | index as u32)
     }
 
     #[inline(always)]

@@ -6,7 +6,8 @@
 use super::dma::Ticket;
 use crate::model::Psn;
 
-const RECEIVE_BITS: u32 = 21;
+/// Enough for twice the entries of the largest ring, which holds a million WQEs.
+const RECEIVE_BITS: u32 = 22;
 const RECEIVE: u64 = (1 << RECEIVE_BITS) - 1;
 const PSN: u64 = 0xff_ffff << RECEIVE_BITS;
 const USER_SHIFT: u32 = RECEIVE_BITS + 24;

@@ -19,7 +19,7 @@ use crate::model::{Fault, Refusal, Sge};
 use crate::os::arena::Line;
 
 /// No ring has `2^ORDERS` entries.
-const ORDERS: u32 = 18;
+const ORDERS: u32 = 22;
 
 #[derive(FromBytes)]
 #[repr(C)]

@@ -4,7 +4,13 @@
 #include <execinfo.h>
 #include <glob.h>
 #include <limits.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <stdarg.h>
+#include <stddef.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <ucontext.h>
 
 extern char __executable_start, etext;
 
@@ -170,4 +176,32 @@ void untouched(const void *buffer, size_t length)
 uint8_t peek(const uint8_t *byte)
 {
 	return __atomic_load_n(byte, __ATOMIC_ACQUIRE);
+}
+
+static void (*in_place_of_a_copy)(void);
+
+static void interrupt_the_copy(int signal, siginfo_t *info, void *context)
+{
+	(void)signal, (void)info;
+	in_place_of_a_copy();
+#ifdef __x86_64__
+	((ucontext_t *)context)->uc_mcontext.gregs[REG_RAX] = -EINVAL;
+#else
+	((ucontext_t *)context)->uc_mcontext.regs[0] = -EINVAL;
+#endif
+}
+
+void instead_of_copying(void (*busy)(void))
+{
+	struct sock_filter rules[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 2, 0),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_pwritev, 1, 0),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP),
+	};
+	in_place_of_a_copy = busy;
+	OK(sigaction(SIGSYS, &(struct sigaction){ .sa_sigaction = interrupt_the_copy, .sa_flags = SA_SIGINFO }, NULL));
+	OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+	OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ COUNT(rules), rules }));
 }

@@ -90,3 +90,7 @@ void holds(const void *buffer, size_t length, uint64_t seed);
 void untouched(const void *buffer, size_t length);
 /* Reads a byte that a peer may be writing. */
 uint8_t peek(const uint8_t *byte);
+
+/* From now on, when this thread is about to write to a peer's memory, it calls `busy` instead, and
+ * leaves the request to be tried again. It has the request's locks meanwhile. */
+void instead_of_copying(void (*busy)(void));

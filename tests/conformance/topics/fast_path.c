@@ -1,9 +1,10 @@
-/* Between connected peers, a small message costs no allocation and no system call. */
-#include "../harness/fixture.h"
+/* Between connected peers, a small message costs no allocation, and no system call if its target polls. */
+#include "../harness/streams.h"
 
 #include <dlfcn.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <stdarg.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
@@ -22,6 +23,24 @@ COUNTED(void *, malloc, (size_t size), size)
 COUNTED(void *, calloc, (size_t count, size_t size), count, size)
 COUNTED(void *, realloc, (void *old, size_t size), old, size)
 COUNTED(int, posix_memalign, (void **new, size_t alignment, size_t size), new, alignment, size)
+
+static __thread int copies;
+
+/* The library makes its copies by the kernel through this function. */
+long syscall(long number, ...)
+{
+	static long (*next)(long, ...);
+	long a[6];
+	va_list list;
+
+	next = next ?: dlsym(RTLD_NEXT, "syscall");
+	va_start(list, number);
+	for (int i = 0; i < COUNT(a); i++)
+		a[i] = va_arg(list, long);
+	va_end(list);
+	copies += number == SYS_process_vm_writev || number == SYS_pwritev;
+	return next(number, a[0], a[1], a[2], a[3], a[4], a[5]);
+}
 
 static atomic_int forbidden_call = -1;
 
@@ -104,9 +123,53 @@ PAIR(small_sends_cost_nothing, .both_apis = true, .shared_memory = true)
 	if (responder)
 		costs_nothing(e, post_one_receive);
 	meet();
-	if (requester)
+	/* The high bits of a QP's number tell its process. */
+	if (requester && e->peer.qpn >> 15 == e->qp->qp_num >> 15)
 		costs_nothing(e, send_one);
+	else for (int i = 0; requester && i < MESSAGES; i++)
+		send_one(e, i);
 	meet();
 	if (responder)
 		costs_nothing(e, poll_one_receive);
+}
+
+/* Whether a burst is staged depends on the schedule, so there are new connections until one has been. */
+static void a_burst_costs_nothing(enum ibv_wr_opcode opcode)
+{
+	enum { BURST = 16, ROUNDS = 20 };
+	double deadline = now() + PATIENCE;
+
+	for (bool was_free = false; !was_free;) {
+		struct end *e = CONNECTED(.depth = BURST * ROUNDS);
+		struct ibv_wc wc;
+
+		CHECK(now() < deadline);
+		for (int i = 0; responder && i < BURST * ROUNDS; i++)
+			receive(e, i, 0, 64);
+		meet();
+		if (responder) {
+			SPIN_UNTIL(ibv_poll_cq(e->cq, 1, &wc) >= 0 && peer_has_spoken());
+			was_free = hear();
+			continue;
+		}
+		for (int round = 0; round < ROUNDS && !was_free; round++) {
+			copies = allocations = 0;
+			for (int i = 0; i < BURST; i++)
+				POST(e, opcode, .length = 64, .unsignaled = i < BURST - 1);
+			was_free = round > 0 && !copies && !allocations;
+			succeeds(e->cq, 0);
+			usleep(200);
+		}
+		tell(was_free);
+	}
+}
+
+PAIR(sends_to_a_polling_target_need_no_copy_by_the_kernel, .both_apis = true, .processes = true, .shared_memory = true)
+{
+	a_burst_costs_nothing(IBV_WR_SEND);
+}
+
+PAIR(writes_to_a_polling_target_need_no_copy_by_the_kernel, .processes = true, .shared_memory = true)
+{
+	a_burst_costs_nothing(IBV_WR_RDMA_WRITE_WITH_IMM);
 }

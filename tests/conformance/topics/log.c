@@ -142,31 +142,30 @@ static void *deregister(void *mr)
 	return NULL;
 }
 
-/* Goes round again in the rare case that the writer is stopped between two copies. */
-PAIR(a_call_that_waits_long_for_a_stopped_peer_says_so, .processes = true, .shared_memory = true)
+static void stay_busy(void)
 {
-	enum { SIZE = 16 * MiB };
+	tell(0);
+	while (!peer_has_spoken())
+		;
+}
 
-	for (bool has_waited = false; !has_waited;) {
-		struct end *e = CONNECTED(.size = SIZE);
-		if (requester) {
-			e->buf[0] = 1;
-			POST(e, IBV_WR_RDMA_WRITE, .length = SIZE);
-			while (next_completion(e->cq).status == IBV_WC_SUCCESS)
-				POST(e, IBV_WR_RDMA_WRITE, .length = SIZE);
-			has_waited = hear();
-			continue;
-		}
-		UNTIL(peek(e->buf));
-		stop_peer();
-		capture_stderr();
-		pthread_t thread = start_thread(deregister, e->mr);
-		UNTIL((has_waited = strstr(news(), "waits for")) || !pthread_tryjoin_np(thread, NULL));
-		continue_peer();
-		if (has_waited)
-			join_thread(thread);
-		tell(has_waited);
+/* Only a peer that is stopped can be revoked. One that runs may be copying. */
+PAIR(a_call_that_waits_long_for_a_running_peer_says_so, .processes = true, .shared_memory = true)
+{
+	struct end *e = CONNECTED();
+
+	if (requester) {
+		DO(e, IBV_WR_RDMA_WRITE, .length = 8);
+		instead_of_copying(stay_busy);
+		FAILS(e, IBV_WC_REM_ACCESS_ERR, IBV_WR_RDMA_WRITE, .length = 1000);
+		return;
 	}
+	hear();
+	capture_stderr();
+	pthread_t thread = start_thread(deregister, e->mr);
+	UNTIL(strstr(news(), "waits for"));
+	tell(0);
+	join_thread(thread);
 }
 
 SOLO(a_bad_setting_hides_the_device_and_is_named, .unopened = true)

@@ -47,9 +47,6 @@ static void under_fire(enum ibv_wr_opcode opcode, void (*revoke)(struct end *))
 		}
 		for (int i = 0; opcode == IBV_WR_SEND && i < 64; i++)
 			receive(e, i, 0, length);
-		/* The bytes of a small send need not land before its completion is polled. */
-		if (opcode == IBV_WR_SEND && length < 4096)
-			next_completion(e->cq);
 		UNTIL(peek(e->buf));
 		revoke(e);
 		nothing_lands_any_more(e->buf, length);
@@ -222,7 +219,7 @@ static void *deregister_and_wipe(void *end)
 	return NULL;
 }
 
-/* The writer is nearly always stopped in the middle of a copy, and then the call has to wait for it. */
+/* The writer is nearly always stopped just before or after a copy, with the key pinned. */
 static void deregister_under_a_stopped_writer(void (*then)(void))
 {
 	struct end *e = CONNECTED(.size = SIZE);

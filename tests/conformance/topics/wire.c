@@ -1,6 +1,8 @@
 /* What happens only to a request from the wire. Each case puts its last side there. */
 #include "../harness/fixture.h"
 
+#include <sched.h>
+
 #define MIXED .processes = true, .unopened = true, .shared_memory = true
 
 static void open_last_on_wire(void)
@@ -70,45 +72,45 @@ PAIR(a_request_whose_buffer_is_unmapped_in_flight_fails, MIXED)
 }
 
 enum { HOLDER = 1, REMOTE = 2 };
-static struct end *holder;
 
-static void wait_in_the_copy(int signal)
+static void stay_busy(void)
 {
-	(void)signal;
 	tell(0);
-	hear();
-	OK(mprotect(holder->buf, 4096, PROT_READ));
+	while (!peer_has_spoken())
+		sched_yield();
 }
 
-/* A small message is copied under the lock of its CQ, and there the local sender's buffer faults. */
+/* The local requester stays in the middle of an atomic operation on the word that the remote one wants. */
 CASE(waiting_for_a_local_senders_lock_uses_up_no_retry, .sides = 3, MIXED)
 {
 	open_last_on_wire();
 	if (side == HOLDER) {
-		peers_can_talk(holder = CONNECTED());
+		struct end *e = CONNECTED();
+		DO(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8);
 		hear();
-		signal(SIGSEGV, wait_in_the_copy);
-		OK(mprotect(holder->buf, 4096, PROT_NONE));
-		DO(holder, IBV_WR_SEND, .length = 200);
+		instead_of_copying(stay_busy);
+		DO(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8, .compare_add = 1);
+		hear();
+		tell(0);
 	} else if (side == REMOTE) {
 		struct end *e = END();
 		e->attr.rnr_retry = 0;
 		connect_to_peer(e);
 		hear();
-		DO(e, IBV_WR_SEND, .length = 20000);
+		DO(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8, .compare_add = 2);
+		tell(0);
 	} else {
-		struct end *local = CONNECTED();
-		peers_can_talk(local);
+		struct end *local = CONNECTED(), *remote = END();
+		remote->mr = local->mr, remote->buf = local->buf;
 		peer = REMOTE;
-		struct end *remote = CONNECTED(.cq = local->cq);
-		receive(local, 1, 0, 200);
-		receive(remote, 2, 0, 20000);
+		connect_to_peer(remote);
 		peer = HOLDER, tell(0), hear();
 		peer = REMOTE, tell(0);
 		pause_ms(5000); /* its eight timeouts take 4.3 s */
-		stays_empty(local->cq);
+		EQUAL(peek(local->buf), 0);
 		peer = HOLDER, tell(0);
-		succeeds(local->cq, 1);
-		succeeds(local->cq, 2);
+		FOR_EACH_REQUESTER
+			hear();
+		EQUAL(peek(local->buf), 3);
 	}
 }
