@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use crate::os::stopped::{KnownThread, ThreadId};
 use crate::os::wait;
 
 /// Empty polls before a thread that has its core to itself offers it to others.
@@ -29,7 +30,7 @@ static HAS_RECEIVED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static PACE: Pace = const {
-        Pace { empty_polls: Cell::new(0), patience: Cell::new(PATIENT), receives: Cell::new(0), not_before: Cell::new(None) }
+        Pace { empty_polls: Cell::new(0), patience: Cell::new(PATIENT), receives: Cell::new(0), not_before: Cell::new(None), thread: KnownThread::new() }
     };
 }
 
@@ -40,6 +41,8 @@ struct Pace {
     /// Since the last send, or the last lull.
     receives: Cell<u32>,
     not_before: Cell<Option<Instant>>,
+    /// It lies here since each thread-local of a shared object costs a call.
+    thread: KnownThread,
 }
 
 /// One poll, at its thread's pace.
@@ -69,6 +72,11 @@ pub fn poll<T>(poll: impl FnOnce(Turn<'_>) -> T) -> T {
 }
 
 impl Turn<'_> {
+    #[inline(always)]
+    pub fn thread(&self) -> ThreadId {
+        self.pace.thread.get()
+    }
+
     #[inline(always)]
     pub fn is_stream(&self) -> bool {
         self.pace.receives.get() >= STREAM

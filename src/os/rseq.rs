@@ -6,8 +6,8 @@
 
 use std::arch::asm;
 use std::cell::UnsafeCell;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicIsize, AtomicU64};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicIsize, AtomicU64, fence};
 
 use super::latch::thread_pointer;
 
@@ -165,6 +165,22 @@ impl Sequences {
                 done if done == len => done,
                 done => self.resume(permit, from, to, len, done),
             }
+        }
+    }
+
+    /// Replaces the permit's own word, and says whether it has. That is a compare-and-swap against those
+    /// who change the word only while this thread is stopped, at the price of a plain store.
+    #[inline(always)]
+    pub fn replace(self, permit: Permit<'_>, new: u64) -> bool {
+        fence(Release);
+        // SAFETY: both are words, and an atomic may be written.
+        unsafe {
+            self.attempt(
+                permit,
+                (&raw const new).cast(),
+                permit.word.as_ptr().cast(),
+                8,
+            ) == 8
         }
     }
 

@@ -59,6 +59,33 @@ impl<'a, const W: bool> Span<'a, W> {
         Self::at(self.base, len.min(self.len))
     }
 
+    /// As [`Source::land_revocably`], which it is quicker than within a cache line.
+    #[inline(always)]
+    pub fn land_revocably(
+        self,
+        to: Span<'_, true>,
+        sequences: Sequences,
+        permit: Permit<'_>,
+    ) -> Result<(), Interrupted> {
+        let from = Span::<false>::at(self.base, self.len.min(to.len));
+        if to.base.addr() % LINE + from.len > LINE {
+            return from.land_long(to, sequences, permit);
+        }
+        // SAFETY: both are valid spans.
+        let done = unsafe { sequences.copy(permit, from.base, to.base, from.len) };
+        (done == from.len).then_some(()).ok_or(Interrupted(done))
+    }
+
+    #[inline(never)]
+    fn land_long(
+        self,
+        to: Span<'_, true>,
+        sequences: Sequences,
+        permit: Permit<'_>,
+    ) -> Result<(), Interrupted> {
+        (Span::<false>::at(self.base, self.len).bytes()).land_revocably(to, sequences, permit)
+    }
+
     /// The rest.
     #[inline(always)]
     pub fn after(self, len: usize) -> Self {

@@ -16,24 +16,39 @@ const UNSEEN_STOP: Duration = Duration::from_millis(400);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ThreadId(pub u64);
 
+/// A thread's own id, looked up again only after a fork.
+pub struct KnownThread(Cell<(Generation, ThreadId)>);
+
+impl KnownThread {
+    pub const fn new() -> Self {
+        Self(Cell::new((Generation::NONE, ThreadId::UNKNOWN)))
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> ThreadId {
+        if !self.0.get().0.is_current() {
+            self.look_up();
+        }
+        self.0.get().1
+    }
+
+    #[cold]
+    fn look_up(&self) {
+        self.0.set((
+            Generation::current(),
+            ThreadId::look_up().unwrap_or(ThreadId::UNKNOWN),
+        ));
+    }
+}
+
 impl ThreadId {
     /// That of a thread without `/proc`.
     const UNKNOWN: Self = Self(u64::MAX);
 
     #[inline]
     pub fn current() -> Self {
-        thread_local! {
-            static KNOWN: Cell<(Generation, ThreadId)> = const { Cell::new((Generation::NONE, ThreadId(0))) };
-        }
-        KNOWN.with(|known| {
-            if !known.get().0.is_current() {
-                known.set((
-                    Generation::current(),
-                    Self::look_up().unwrap_or(Self::UNKNOWN),
-                ));
-            }
-            known.get().1
-        })
+        thread_local!(static KNOWN: KnownThread = const { KnownThread::new() });
+        KNOWN.with(KnownThread::get)
     }
 
     #[cold]

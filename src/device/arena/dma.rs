@@ -11,18 +11,19 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use zerocopy::FromBytes;
 
 use super::completions::PendingCqe;
-use super::pins::thread_number;
+
 use super::qp_context::ContextId;
 use super::stall::Stall;
 use super::{ProcessView, assist};
 use crate::device::link::shm::Attend;
-use crate::model::Refusal;
+use crate::model::{Key, Refusal};
 use crate::os::arena::Apart;
 use crate::os::bell;
 use crate::os::holder::Holder;
 use crate::os::memory::Vector;
 use crate::os::rseq::Permit;
 use crate::os::sharing::{DMA_SLOTS, DmaDescriptor};
+use crate::os::stopped::ThreadId;
 
 /// Threads begin to look for a slot among this many, so that there are few to scan.
 const USUAL: usize = if cfg!(test) { 1 } else { 32 };
@@ -126,6 +127,17 @@ pub struct Dma<'a> {
 }
 
 impl<'a> Dma<'a> {
+    /// Pins `key` until the slot is let go. On x86 the compare-and-swap that follows is a full fence.
+    #[inline(always)]
+    pub(super) fn pin_before_locking(&self, key: Key) {
+        let order = if cfg!(target_arch = "x86_64") {
+            Release
+        } else {
+            SeqCst
+        };
+        self.slot.key.store(key.id(), order);
+    }
+
     #[inline(always)]
     pub fn permit(&self) -> Permit<'a> {
         Permit {
@@ -138,6 +150,7 @@ impl<'a> Dma<'a> {
 impl Drop for Dma<'_> {
     #[inline(always)]
     fn drop(&mut self) {
+        self.slot.key.store(0, Release);
         self.slot.cqe.clear();
         self.slot.stall.leave();
         self.slot.word.store(self.claim.freed().0, Release);
@@ -149,10 +162,16 @@ impl<'a> ProcessView<'a> {
     /// state and then looks at the slots, so one of the two sees the other.
     #[inline(always)]
     pub(super) fn claim_dma(&self, context: ContextId, tenure: Tenure) -> Result<Dma<'a>, Refusal> {
-        let usual = (thread_number() * 7 + usize::from(self.me.holder().block().0)) % USUAL;
-        (self.try_claim(usual, context, tenure))
-            .or_else(|| self.claim_another(usual, context, tenure))
-            .ok_or(Refusal::Busy)
+        let me = ThreadId::current();
+        let usual = (me.0 as usize + usize::from(self.me.holder().block().0)) % USUAL;
+        let dma = match self.try_claim(usual, context, tenure) {
+            Some(dma) => dma,
+            None => self
+                .claim_another(usual, context, tenure)
+                .ok_or(Refusal::Busy)?,
+        };
+        dma.slot.stall.enter(me);
+        Ok(dma)
     }
 
     #[inline(always)]
@@ -167,7 +186,6 @@ impl<'a> ProcessView<'a> {
         slot.word
             .compare_exchange(free.0, claim.0, SeqCst, Relaxed)
             .ok()?;
-        slot.stall.enter();
         Some(Dma {
             slot,
             claim,
@@ -387,8 +405,6 @@ impl DmaUse<'_> {
             .compare_exchange(claim.0, ours.0, SeqCst, Relaxed)
             .is_ok()
         {
-            self.slot.stall.enter();
-            self.slot.key.store(0, Relaxed);
             self.slot.is_ringing.store(0, Relaxed);
             drop(Dma {
                 slot: self.slot,

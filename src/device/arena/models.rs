@@ -29,6 +29,7 @@ use crate::os::heap::{Extent, Heap};
 use crate::os::holder::Identity;
 use crate::os::memory::Memory;
 use crate::os::span::Source;
+use crate::os::stopped::ThreadId;
 
 const KEY: Key = Key::new(5, 0);
 const OWNER: usize = 2;
@@ -496,7 +497,12 @@ fn a_staged_request_takes_one_receive_whoever_lands_it() {
     rig.explore(2, |rig| {
         let lander = rig.spawn(|rig| {
             let (host, ring) = (rig.host(OWNER), rig.staging.get::<Ring>());
-            let guard = QpGuard::enter_to_land(host, ContextId(0), host.context(ContextId(0))?)?;
+            let guard = QpGuard::enter_to_land(
+                host,
+                ContextId(0),
+                host.context(ContextId(0))?,
+                ThreadId::current(),
+            )?;
             let (request, _) = ring.read(ring.resume(0))?;
             let id = guard.hold().ok()??.id();
             guard.set_psn(request.psn.after(1));

@@ -260,7 +260,7 @@ impl Drop for Pin<'_> {
 
 /// A small number that differs between threads, so that each has a pin's cache line to itself.
 #[inline]
-pub(super) fn thread_number() -> usize {
+fn thread_number() -> usize {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     thread_local!(static NUMBER: u32 = NEXT.fetch_add(1, Relaxed));
     NUMBER.with(|number| *number as usize)

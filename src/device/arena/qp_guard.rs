@@ -14,9 +14,10 @@ use super::qp_context::{ContextId, QpContext};
 use super::qp_lock::{QpLock, User};
 use super::receives::{Receives, Wqe};
 use super::srq::Place;
-use crate::model::{Completion, Fault, Psn, QpType, Refusal, Status};
+use crate::model::{Completion, Fault, Key, Psn, QpType, Refusal, Status};
 use crate::os::holder::Holder;
-use crate::os::rseq::Permit;
+use crate::os::rseq::{Permit, Sequences};
+use crate::os::stopped::ThreadId;
 use crate::os::wait;
 
 /// What a thread wants a QP's lock for.
@@ -77,6 +78,33 @@ impl<'a> QpGuard<'a> {
         host.is_permitted().then_some(guard).ok_or(Refusal::Busy)
     }
 
+    /// For the fast path, which waits for nobody. The lock's atomic operation also orders the pin of `key`.
+    #[inline(always)]
+    pub fn try_enter(
+        host: ProcessView<'a>,
+        id: ContextId,
+        slot: &'a QpContext,
+        key: Key,
+    ) -> Option<Self> {
+        let dma = host.claim_dma(id, Tenure::Revocable).ok()?;
+        dma.pin_before_locking(key);
+        let lock = slot.try_lock(User::Dma(dma.ticket))?;
+        let host = ProcessView {
+            ticket: Some(dma.ticket),
+            permit: Some(dma.permit()),
+            ..host
+        };
+        let guard = Self {
+            host,
+            slot,
+            id,
+            lock: lock.into(),
+            next: lock.into(),
+            _dma: Some(dma),
+        };
+        (host.header().pins.dma.is_paused.load(SeqCst) == 0).then_some(guard)
+    }
+
     /// For a thread of the owner's that lands staged requests. It has no DMA slot: the caller keeps
     /// the owner's other landers and its teardown away.
     #[inline(always)]
@@ -84,8 +112,9 @@ impl<'a> QpGuard<'a> {
         host: ProcessView<'a>,
         id: ContextId,
         slot: &'a QpContext,
+        me: ThreadId,
     ) -> Option<Self> {
-        slot.work.lander.enter();
+        slot.work.lander.enter(me);
         let lock = slot.try_lock(User::Lander)?;
         Some(Self {
             host,
@@ -138,6 +167,27 @@ impl<'a> QpGuard<'a> {
         self.lock.set(now);
         self.next.set(now);
         stored.map(drop).ok_or(Refusal::Busy)
+    }
+
+    /// The same without an atomic operation, for a QP that is connected, so that its owner sets no PSN.
+    /// Nobody else changes the lock before the permit has been revoked.
+    #[inline(always)]
+    pub fn commit_in(&self, sequences: Sequences, keeps: bool) -> Result<(), Refusal> {
+        let (permit, next) = (
+            self.host.permit.unwrap_or_else(|| self.lander_permit()),
+            self.next.get(),
+        );
+        let next = if keeps {
+            next
+        } else {
+            next.with_user(User::Nobody)
+        };
+        if !sequences.store(permit, &self.slot.work.lock, next.0) {
+            return self.commit(keeps);
+        }
+        self.lock.set(next);
+        self.next.set(next);
+        Ok(())
     }
 
     /// The owner may have set the PSN meanwhile, and a requester may have revoked a lander.

@@ -26,8 +26,8 @@ pub struct Stall {
 impl Stall {
     /// The holder calls this before it first looks at its permit.
     #[inline(always)]
-    pub fn enter(&self) {
-        self.thread.store(ThreadId::current().0, Relaxed);
+    pub fn enter(&self, me: ThreadId) {
+        self.thread.store(me.0, Relaxed);
     }
 
     #[inline(always)]

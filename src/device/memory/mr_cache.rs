@@ -12,6 +12,8 @@ use crate::device::arena::pins::{ALL_KEYS, Lease, Peg, Pin};
 use crate::model::{Access, Backing, Key, KeyUse, Remote};
 use crate::os::arena::{Arena, Mapped, prefetch_to_write};
 
+use crate::device::arena::qp_guard::QpGuard;
+use crate::os::rseq::Sequences;
 use crate::os::span::Span;
 
 /// Good for one kind of access to one region of pages, or if `IN_VIEW` to those of them that this
@@ -174,36 +176,41 @@ impl RemoteMrCache {
         prefetch_to_write(std::ptr::without_provenance::<u8>(ours as usize));
     }
 
-    /// Whether the key was last found to cover such a write on shared pages, or is found so now.
+    /// Our address of the bytes, if they lie on shared pages and may be written.
     #[inline(always)]
-    pub fn may_cover<'a>(
+    pub fn locate<'a>(
         &mut self,
         host: impl FnOnce() -> ProcessView<'a>,
         scope: Scope,
         to: Remote,
         len: u32,
-    ) -> bool {
-        self.pass
-            .admit(host, || scope.remote(to, len, Access::REMOTE_WRITE))
-            .is_some()
+    ) -> Option<u64> {
+        self.pass.admit(
+            host,
+            #[inline(always)]
+            || scope.remote(to, len, Access::REMOTE_WRITE),
+        )
     }
 
-    /// `host` is the peer, with the acting thread's DMA slot.
+    /// Writes to what [`RemoteMrCache::locate`] has just found, if the key is still the same. `guard` has
+    /// pinned it.
     #[inline(always)]
     pub fn write(
-        &mut self,
-        host: &ProcessView<'_>,
+        &self,
+        guard: &QpGuard<'_>,
+        sequences: Sequences,
         scope: Scope,
         to: Remote,
         bytes: Span<'_, false>,
     ) -> Option<()> {
-        let (_pin, len) = (host.pin(to.rkey.id()).ok()?, bytes.len() as u32);
+        let wanted = scope.remote(to, bytes.len() as u32, Access::REMOTE_WRITE);
         let address = self
             .pass
-            .admit(|| *host, || scope.remote(to, len, Access::REMOTE_WRITE))?;
-        // SAFETY: the range lies in a view, which stays mapped for as long as `host` is borrowed.
-        host.land(bytes.bytes(), unsafe { Span::new(address, len) })
-            .ok()
+            .locate(&wanted)
+            .filter(|_| self.pass.is_for(&wanted))?;
+        // SAFETY: the range lies in a view, which stays mapped for as long as the peer is borrowed.
+        let to = unsafe { Span::new(address, wanted.len) };
+        bytes.land_revocably(to, sequences, guard.host.permit?).ok()
     }
 }
 

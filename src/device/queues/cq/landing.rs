@@ -13,11 +13,13 @@ use crate::device::arena::qp_context::{ContextId, QpContext};
 use crate::device::arena::qp_guard::QpGuard;
 use crate::device::link::shm::staging::{AHEAD, Request, Ring, Rings};
 use crate::device::memory::access::Scope;
+use crate::device::memory::mr_cache::LocalMrCache;
 use crate::device::queues::responder::Envelope;
-use crate::model::{Access, Completion, CompletionOpcode, Mtu, QpType, Qpn, Sge};
+use crate::model::{Access, Completion, CompletionOpcode, KeyUse, Mtu, QpType, Qpn, Sge};
 use crate::os::heap::Extent;
-use crate::os::rseq::Sequences;
+use crate::os::rseq::{Permit, Sequences};
 use crate::os::span::Span;
+use crate::os::stopped::ThreadId;
 
 /// A CQ that was polled within this time is taken to be polled still.
 const LATELY: Duration = Duration::from_millis(5);
@@ -62,11 +64,16 @@ impl Cq {
         &self,
         state: &mut State,
         inbound: &Inbound,
+        me: ThreadId,
         mut wanted: u32,
         is_stream: bool,
     ) -> u32 {
         let (ring, id) = (inbound.ring(), ContextId::of_qp(inbound.scope.qpn));
-        let Some(guard) = QpGuard::enter_to_land(self.host(), id, inbound.context.get()) else {
+        let Some(sequences) = Sequences::of_this_thread() else {
+            ring.set_polled(false);
+            return 0;
+        };
+        let Some(guard) = QpGuard::enter_to_land(self.host(), id, inbound.context.get(), me) else {
             return 0;
         };
         // What the requester has carried out itself comes first.
@@ -85,7 +92,8 @@ impl Cq {
             if let Some(member) = inbound.send_member {
                 self.collect(state, member, request.ack);
             }
-            let completion = match self.land_one(state, inbound, &guard, &request, bytes) {
+            let completion = match self.land_one(state, inbound, &guard, sequences, &request, bytes)
+            {
                 Ok(completion) => completion,
                 Err(Obstacle::NotYet) => break,
                 Err(Obstacle::Unusual) => {
@@ -97,7 +105,7 @@ impl Cq {
             budget = budget.saturating_sub(bytes.len() as u32 + PER_REQUEST);
             let goes_on = wanted > 0 && budget > 0 && ring.has(next.wrapping_add(1));
             // If the lock is gone, this thread was stopped, and the requester has done it again.
-            if guard.commit(goes_on).is_err() {
+            if guard.commit_in(sequences, goes_on).is_err() {
                 break;
             }
             let len = bytes.len() as u32;
@@ -134,6 +142,7 @@ impl Cq {
         state: &mut State,
         inbound: &Inbound,
         guard: &QpGuard<'_>,
+        sequences: Sequences,
         request: &Request,
         bytes: Span<'_, false>,
     ) -> Result<Option<Completion>, Obstacle> {
@@ -142,53 +151,61 @@ impl Cq {
             && context.is_reached_as(inbound.qp_type)
             && context.traps() == 0
             && (guard.psn() == request.psn || !inbound.qp_type.is_reliable());
-        let sequences = Sequences::of_this_thread()
-            .filter(|_| is_ready)
-            .ok_or(Obstacle::Unusual)?;
+        is_ready.then_some(()).ok_or(Obstacle::Unusual)?;
         let wqe = match request.to.is_none() || request.immediate.is_some() {
             true if !self.has_room(state) => return Err(Obstacle::NotYet),
             true => Some(guard.hold().ok().flatten().ok_or(Obstacle::NotYet)?),
             false => None,
         };
-        let (host, permit) = (|| self.host(), guard.lander_permit());
-        let (opcode, landed) = match (request.to, wqe) {
-            (Some(to), _) => {
-                let wanted = || inbound.scope.remote(to, len, Access::REMOTE_WRITE);
-                let write = || {
-                    let buffer = state.staged.written.open(host, wanted)?;
-                    bytes
-                        .bytes()
-                        .land_revocably(buffer.span(), sequences, permit)
-                        .ok()
-                };
-                let is_allowed = context.access().contains(Access::REMOTE_WRITE);
-                (
-                    CompletionOpcode::ReceiveWrite,
-                    is_allowed && (len == 0 || { write }().is_some()),
-                )
+        let permit = guard.lander_permit();
+
+        let first = wqe
+            .and_then(|wqe| wqe.list().next())
+            .filter(|first| first.length >= len);
+        let in_receive = |piece| inbound.receive_scope.local(piece, Access::LOCAL_WRITE);
+        let staged = &mut state.staged;
+        let place = match (request.to, first) {
+            (Some(_), _) if !context.access().contains(Access::REMOTE_WRITE) => {
+                return Err(Obstacle::Unusual);
             }
-            (None, wqe) => {
+            _ if len == 0 => None,
+            (Some(to), _) => Some((
+                &mut staged.written,
+                inbound.scope.remote(to, len, Access::REMOTE_WRITE),
+            )),
+            (None, Some(first)) => Some((
+                &mut staged.received,
+                in_receive(Sge {
+                    length: len,
+                    ..first
+                }),
+            )),
+            (None, None) => {
                 let wqe = wqe
                     .filter(|wqe| wqe.room() >= len.into())
                     .ok_or(Obstacle::Unusual)?;
                 let mut rest = bytes;
                 for piece in Sge::slice(wqe.list(), 0, len) {
-                    let wanted = || inbound.receive_scope.local(piece, Access::LOCAL_WRITE);
-                    let buffer = state
-                        .staged
-                        .received
-                        .open(host, wanted)
-                        .ok_or(Obstacle::Unusual)?;
-                    (rest
-                        .bytes()
-                        .land_revocably(buffer.span(), sequences, permit))
-                    .map_err(|_| Obstacle::Unusual)?;
+                    self.copy(
+                        &mut staged.received,
+                        in_receive(piece),
+                        rest,
+                        sequences,
+                        permit,
+                    )?;
                     rest = rest.after(piece.length as usize);
                 }
-                (CompletionOpcode::Receive, true)
+                None
             }
         };
-        landed.then_some(()).ok_or(Obstacle::Unusual)?;
+        if let Some((cache, wanted)) = place {
+            self.copy(cache, wanted, bytes, sequences, permit)?;
+        }
+        let opcode = if request.to.is_some() {
+            CompletionOpcode::ReceiveWrite
+        } else {
+            CompletionOpcode::Receive
+        };
         guard.set_psn(request.psn.after(inbound.mtu.packets(len)));
         Ok(wqe.map(|wqe| {
             let envelope = Envelope {
@@ -207,10 +224,33 @@ impl Cq {
         }))
     }
 
+    #[inline(always)]
+    fn copy(
+        &self,
+        cache: &mut LocalMrCache<true>,
+        to: KeyUse,
+        bytes: Span<'_, false>,
+        sequences: Sequences,
+        permit: Permit<'_>,
+    ) -> Result<(), Obstacle> {
+        let Some(buffer) = cache.open(
+            || self.host(),
+            #[inline(always)]
+            || to,
+        ) else {
+            return Err(Obstacle::Unusual);
+        };
+        bytes
+            .land_revocably(buffer.span(), sequences, permit)
+            .map_err(|_| Obstacle::Unusual)
+    }
+
     /// Lands all that can be of the ring at `index` of the list.
     fn land_all(&self, state: &mut State, index: usize) {
         let inbound = Arc::clone(&state.staged.inbound[index]);
-        while inbound.rings.has_inbound() && self.land(state, &inbound, u32::MAX, true) > 0 {}
+        while inbound.rings.has_inbound()
+            && self.land(state, &inbound, ThreadId::current(), u32::MAX, true) > 0
+        {}
     }
 
     /// Tells the peers to stage no more, since the program is about to sleep.

@@ -46,7 +46,7 @@ impl Cq {
         let mut guard = self.state.lock();
         let state = &mut *guard;
         let (head, is_stream) = (state.head, turn.is_stream());
-        let (landed, late) = self.serve_rings(state, most, is_stream);
+        let (landed, late) = self.serve_rings(state, most, &turn);
         let mut count = 0;
         while count < most
             && let Some(completion) = self.next(state)

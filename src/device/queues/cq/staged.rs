@@ -10,6 +10,7 @@ use super::{Cq, Inbound, Kept, Membership, State};
 use crate::device::arena::completions::Arm;
 use crate::device::link::shm::staging::{Rings, is_after};
 use crate::device::memory::mr_cache::LocalMrCache;
+use crate::device::pacing::Turn;
 use crate::device::{Device, Qp};
 use crate::model::Completion;
 
@@ -92,11 +93,11 @@ impl Cq {
         &self,
         state: &mut State,
         most: usize,
-        is_stream: bool,
+        turn: &Turn<'_>,
     ) -> (u32, Option<Arc<Qp>>) {
         let mut landed = 0;
         if state.staged.has_inbound() {
-            let all = std::mem::take(&mut state.staged.inbound);
+            let (all, is_stream) = (std::mem::take(&mut state.staged.inbound), turn.is_stream());
             for inbound in all.iter().filter(|inbound| inbound.rings.has_inbound()) {
                 // A look at the next entry costs a conversation a cache miss before its answer.
                 let wanted = if is_stream {
@@ -104,7 +105,7 @@ impl Cq {
                 } else {
                     most.clamp(1, 1 << 16) as u32
                 };
-                landed += self.land(state, inbound, wanted, is_stream);
+                landed += self.land(state, inbound, turn.thread(), wanted, is_stream);
             }
             state.staged.inbound = all;
         }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::send_queue::SendQueue;
 use super::{Payload, Qp};
-use crate::device::arena::qp_context::{ContextId, QpContext};
-use crate::device::arena::qp_guard::{Purpose, QpGuard};
+use crate::device::arena::qp_context::ContextId;
+use crate::device::arena::qp_guard::QpGuard;
 use crate::device::link::shm::staging::LONGEST;
 use crate::device::link::shm::{Peer, Presence};
 use crate::device::memory::access::Scope;
@@ -17,6 +17,7 @@ use crate::device::pacing;
 use crate::model::{
     Access, Operation, QpAttributes, QpState, QpType, Remote, SendFlags, SendRequest, Sge, Status,
 };
+use crate::os::rseq::Sequences;
 use crate::os::span::Span;
 use crate::os::trace;
 
@@ -185,10 +186,11 @@ impl Qp {
         if self.is_signaled(request) {
             self.send_cq.catch_up();
         }
-        if in_place.is_some_and(|to| {
-            self.write_in_place(peer, attributes, to, buffer.span())
+        if let Some(to) = in_place
+            && self
+                .write_in_place(peer, attributes, to, buffer.span())
                 .is_some()
-        }) {
+        {
             drop(buffer);
             slot.sent.posted.increment();
             sends.count_sent(&slot.sent, sends.attributes.path_mtu.packets(len), len);
@@ -219,23 +221,23 @@ impl Qp {
         let Presence::Here(host) = cache.peer.presence(&self.device.identity) else {
             return None;
         };
-        cache
-            .target
-            .may_cover(|| host, cache.scope, to, len)
-            .then_some(())?;
-        let guard =
-            QpGuard::enter(host, ContextId::of_qp(cache.scope.qpn), Purpose::Request).ok()?;
-        let context: &QpContext = guard.slot;
+        cache.target.locate(|| host, cache.scope, to, len)?;
+        let (context, sequences) = (host.qp_slot(cache.scope.qpn)?, Sequences::of_this_thread()?);
+        let guard = QpGuard::try_enter(host, ContextId::of_qp(cache.scope.qpn), context, to.rkey)?;
         if context.generation() != cache.generation {
             drop(guard);
             *known = None;
             return None;
         }
         (context.status().is_connected() && guard.psn() == attributes.sq_psn).then_some(())?;
-        cache.target.write(&guard.host, cache.scope, to, bytes)?;
+        cache
+            .target
+            .write(&guard, sequences, cache.scope, to, bytes)?;
         let packets = attributes.path_mtu.packets(len);
         guard.set_psn(attributes.sq_psn.after(packets));
         context.work.received.add(len, packets);
+        // Only a teardown takes the lock away, and the bytes have landed before that.
+        let _ = guard.commit_in(sequences, false);
         Some(())
     }
 }

@@ -23,8 +23,10 @@ use crate::os::mapped_file::MappedFile;
 use crate::os::span::Source;
 
 /// The bounds of the requests that a QP carries out itself before it tries staging again. The number
-/// grows with each try that fails, since a request that the target leaves is slower than both ways.
+/// grows with each try that fails, until the failures cost little beside those requests: a wait for the
+/// target costs as much as ten of them, and one for a timer as much as a thousand.
 const LEAST_PAUSE: u32 = 24;
+const MOST_PAUSE_AFTER_A_WAIT: u32 = 384;
 const MOST_PAUSE: u32 = 1 << 16;
 
 /// A try has succeeded if it has staged this many.
@@ -39,6 +41,8 @@ pub(super) struct Staging {
     /// Whether some may not have landed, or their CQEs may still wait.
     is_unsettled: bool,
     is_watched: bool,
+    /// Set while the timer settles what nobody was waiting for.
+    is_timers_turn: bool,
     /// The requests to go until the next try, and until the target is next asked to poll the ring.
     until_try: u32,
     since_asked: u32,
@@ -67,11 +71,11 @@ impl Staging {
         }
     }
 
-    fn end_run(&mut self) {
+    fn end_run(&mut self, most_pause: u32) {
         if let Some((first, sender)) = self.run.take().zip(self.sender.as_ref()) {
             self.pause = match sender.head().wrapping_sub(first) >= GOOD_RUN {
                 true => LEAST_PAUSE,
-                false => (self.pause * 4).clamp(LEAST_PAUSE, MOST_PAUSE),
+                false => (self.pause * 4).clamp(LEAST_PAUSE, most_pause),
             };
             (self.until_try, self.since_asked) = (self.pause, self.pause);
         }
@@ -110,7 +114,7 @@ impl Qp {
                     );
                 }
             }
-            None if staging.run.is_some() => staging.end_run(),
+            None if staging.run.is_some() => staging.end_run(MOST_PAUSE),
             None if staging.since_asked < staging.pause.max(LEAST_PAUSE) => {
                 staging.since_asked += 1
             }
@@ -294,7 +298,12 @@ impl Qp {
             self.send_cq.settle_outbound(sender.head(), true),
         );
         drop(guard);
-        sends.staging.end_run();
+        let is_costly = sends.staging.is_timers_turn || !sender.ring().is_polled();
+        sends.staging.end_run(if is_costly {
+            MOST_PAUSE
+        } else {
+            MOST_PAUSE_AFTER_A_WAIT
+        });
         let (sender, attributes) = (
             sends.staging.sender.as_deref_mut().expect("as above"),
             &mut sends.attributes,
@@ -376,7 +385,9 @@ impl Qp {
             return false;
         }
         if !sends.staging.is_settled() {
+            sends.staging.is_timers_turn = true;
             self.advance(sends);
+            sends.staging.is_timers_turn = false;
         } else if is_idle {
             (sends.staging.run, sends.staging.is_watched) = (None, false);
         }

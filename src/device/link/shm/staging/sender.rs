@@ -122,10 +122,13 @@ impl Sender {
         bytes: Source<'_>,
     ) -> Option<()> {
         let len = bytes.len() as u32;
-        let (start, end) = self.place(len).or_else(|| {
-            self.advance(self.rings.heard());
-            self.place(len)
-        })?;
+        let (start, end) = match self.place(len) {
+            Some(place) => place,
+            None => {
+                self.refresh();
+                self.place(len)?
+            }
+        };
         self.ring()
             .stage(self.tail, staged, bytes, start % PAYLOAD_ROOM);
         self.ring().prefetch_to_write(self.tail.wrapping_add(AHEAD));
@@ -142,7 +145,7 @@ impl Sender {
     /// Whether the target has landed nothing for as long as it would take us to do it all ourselves.
     pub fn is_overdue(&mut self) -> bool {
         let bytes = self.payload_tail.wrapping_sub(self.payload_head());
-        let nanoseconds = 10_000 + 2_000 * self.in_flight() + bytes / 4;
+        let nanoseconds = 20_000 + 2_000 * self.in_flight() + bytes / 4;
         let since = *self.stalled.get_or_insert_with(Instant::now);
         !self.ring().is_polled() || since.elapsed() > Duration::from_nanos(nanoseconds.into())
     }
