@@ -168,20 +168,12 @@ impl Sequences {
         }
     }
 
-    /// Replaces the permit's own word, and says whether it has. That is a compare-and-swap against those
-    /// who change the word only while this thread is stopped, at the price of a plain store.
+    /// Stores `value` in `word`, with release order, and says whether it has.
     #[inline(always)]
-    pub fn replace(self, permit: Permit<'_>, new: u64) -> bool {
+    pub fn store(self, permit: Permit<'_>, word: &AtomicU64, value: u64) -> bool {
         fence(Release);
         // SAFETY: both are words, and an atomic may be written.
-        unsafe {
-            self.attempt(
-                permit,
-                (&raw const new).cast(),
-                permit.word.as_ptr().cast(),
-                8,
-            ) == 8
-        }
+        unsafe { self.attempt(permit, (&raw const value).cast(), word.as_ptr().cast(), 8) == 8 }
     }
 
     /// # Safety

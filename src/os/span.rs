@@ -86,6 +86,22 @@ impl<'a, const W: bool> Span<'a, W> {
         (Span::<false>::at(self.base, self.len).bytes()).land_revocably(to, sequences, permit)
     }
 
+    /// Cuts a long span that goes to `address` so that its middle part is whole cache lines there.
+    /// `rep movsb` is much faster for those.
+    #[inline(always)]
+    fn in_lines(self, address: usize) -> impl Iterator<Item = Self> {
+        let head = if self.len < 2048 {
+            self.len
+        } else {
+            address.wrapping_neg() % LINE
+        };
+        let rest = self.after(head);
+        let lines = rest.len - rest.len % LINE;
+        [self.first(head), rest.first(lines), rest.after(lines)]
+            .into_iter()
+            .filter(|part| part.len > 0)
+    }
+
     /// The rest.
     #[inline(always)]
     pub fn after(self, len: usize) -> Self {
@@ -289,7 +305,12 @@ impl Source<'_> {
             (stored == from.len).then_some(()).ok_or(Interrupted(done))
         };
         if body.len > 0 {
-            body.spans().try_for_each(&mut append)?;
+            let mut span_start = 0;
+            for span in body.spans() {
+                span.in_lines(to.base.addr() + span_start)
+                    .try_for_each(&mut append)?;
+                span_start += span.len;
+            }
             fence(Release);
         }
         tail.joined(append)

@@ -82,6 +82,7 @@ fn staged(psn: u32) -> Request {
         to: None,
         immediate: Some(psn + 7),
         is_solicited: false,
+        is_signaled: true,
         service_level: 0,
         psn: Psn::new(psn),
         ack: 0,

@@ -161,7 +161,7 @@ impl<'a> QpGuard<'a> {
             .compare_exchange(lock.0, next.0, SeqCst, Relaxed)
         {
             Ok(_) => Some(next),
-            Err(_) => self.commit_changed(keeps),
+            Err(_) => Self::commit_changed(self.slot, lock, self.next.get(), keeps),
         };
         let now = stored.unwrap_or(next.with_user(User::Nobody));
         self.lock.set(now);
@@ -182,7 +182,9 @@ impl<'a> QpGuard<'a> {
         } else {
             next.with_user(User::Nobody)
         };
-        if !sequences.store(permit, &self.slot.work.lock, next.0) {
+        if self.lock.get().user() == User::Nobody
+            || !sequences.store(permit, &self.slot.work.lock, next.0)
+        {
             return self.commit(keeps);
         }
         self.lock.set(next);
@@ -192,8 +194,7 @@ impl<'a> QpGuard<'a> {
 
     /// The owner may have set the PSN meanwhile, and a requester may have revoked a lander.
     #[cold]
-    fn commit_changed(&self, keeps: bool) -> Option<QpLock> {
-        let (lock, next) = (self.lock.get(), self.next.get());
+    fn commit_changed(slot: &QpContext, lock: QpLock, next: QpLock, keeps: bool) -> Option<QpLock> {
         let change = |found: QpLock| {
             let is_ours = found.user() == lock.user() && lock.user() != User::Nobody
                 || (lock.user(), found.user()) == (User::Lander, User::RevokedLander);
@@ -205,7 +206,7 @@ impl<'a> QpGuard<'a> {
             let user = if keeps { found.user() } else { User::Nobody };
             is_ours.then(|| next.with_psn(psn).with_user(user))
         };
-        let word = &self.slot.work.lock;
+        let word = &slot.work.lock;
         let before = word.fetch_update(SeqCst, SeqCst, |found| Some(change(QpLock(found))?.0));
         change(QpLock(before.ok()?))
     }

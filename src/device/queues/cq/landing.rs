@@ -7,17 +7,21 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use super::sink::{Later, Sink};
+use super::staged::Staged;
 use super::{Cq, Kept, Membership, State};
 use crate::device::arena::completions::Arm;
-use crate::device::arena::qp_context::{ContextId, QpContext};
+use crate::device::arena::qp_context::ContextId;
 use crate::device::arena::qp_guard::QpGuard;
-use crate::device::link::shm::staging::{AHEAD, Request, Ring, Rings};
+use crate::device::arena::receives::Wqe;
+use crate::device::link::shm::staging::{AHEAD, INLINE, Request, Ring, Rings};
 use crate::device::memory::access::Scope;
 use crate::device::memory::mr_cache::LocalMrCache;
+use crate::device::pacing::Turn;
 use crate::device::queues::responder::Envelope;
 use crate::model::{Access, Completion, CompletionOpcode, KeyUse, Mtu, QpType, Qpn, Sge};
 use crate::os::heap::Extent;
-use crate::os::rseq::{Permit, Sequences};
+use crate::os::rseq::Sequences;
 use crate::os::span::Span;
 use crate::os::stopped::ThreadId;
 
@@ -27,6 +31,9 @@ const LATELY: Duration = Duration::from_millis(5);
 /// The bytes that one poll lands for one QP, counting each request as a few more.
 const BATCH: u32 = 64 << 10;
 const PER_REQUEST: u32 = 512;
+
+/// A stream of unsignaled requests is acknowledged each time that so many have landed.
+const ACK_EVERY: u32 = 64;
 
 /// A QP whose peer stages its requests.
 pub(in crate::device) struct Inbound {
@@ -44,7 +51,7 @@ pub(in crate::device) struct Inbound {
 
 /// Why a request has not landed.
 enum Obstacle {
-    /// The program may post a receive, or make room in the CQ, before the requester loses patience.
+    /// The program may post a receive before the requester loses patience.
     NotYet,
     /// It is for the requester to carry out.
     Unusual,
@@ -57,15 +64,153 @@ impl Inbound {
     }
 }
 
-impl Cq {
-    /// Lands requests until `wanted` receives have completed. Gives how many it has landed.
+/// The CQE of a request that takes a receive, but for its id and its QP.
+#[inline(always)]
+fn completion(request: &Request, len: u32) -> Completion {
+    let envelope = Envelope {
+        notice: request.notice(),
+        is_solicited: request.is_solicited,
+        service_level: request.service_level,
+        source: Qpn::default(),
+        has_grh: false,
+    };
+    match request.to {
+        Some(_) => envelope.completion(CompletionOpcode::ReceiveWrite, len),
+        None => envelope.completion(CompletionOpcode::Receive, len),
+    }
+}
+
+/// A thread that holds a QP's lock to land its requests.
+#[derive(Clone, Copy)]
+struct Lander<'a> {
+    cq: &'a Cq,
+    inbound: &'a Inbound,
+    guard: &'a QpGuard<'a>,
+    sequences: Sequences,
+}
+
+impl Lander<'_> {
+    /// Copies a request's bytes, and notes its effects in the guard. Gives the id of its receive, or 0.
     #[inline(always)]
-    pub(super) fn land(
+    fn land(
+        self,
+        staged: &mut Staged,
+        request: &Request,
+        bytes: Span<'_, false>,
+        takes_receive: bool,
+    ) -> Result<u64, Obstacle> {
+        let (Self { inbound, guard, .. }, len) = (self, bytes.len() as u32);
+        let is_allowed = (guard.psn() == request.psn || !inbound.qp_type.is_reliable())
+            && (request.to.is_none() || guard.slot.access().contains(Access::REMOTE_WRITE));
+        is_allowed.then_some(()).ok_or(Obstacle::Unusual)?;
+        let wqe = match takes_receive {
+            true => Some(guard.hold().ok().flatten().ok_or(Obstacle::NotYet)?),
+            false => None,
+        };
+        match (request.to, wqe) {
+            _ if len == 0 => {}
+            (Some(to), _) => self.copy(
+                &mut staged.written,
+                inbound.scope.remote(to, len, Access::REMOTE_WRITE),
+                bytes,
+            )?,
+            (None, Some(wqe)) => match wqe.list().next().filter(|first| first.length >= len) {
+                Some(first) => self.fill(
+                    staged,
+                    Sge {
+                        length: len,
+                        ..first
+                    },
+                    bytes,
+                )?,
+                None => self.scatter(staged, wqe, bytes)?,
+            },
+            (None, None) => unreachable!("a send takes a receive"),
+        }
+        guard.set_psn(request.psn.after(inbound.mtu.packets(len)));
+        // Once it is consumed and committed, the WQE's place may be used again.
+        let id = wqe.map_or(0, Wqe::id);
+        if takes_receive {
+            guard.consume();
+        }
+        Ok(id)
+    }
+
+    #[inline(always)]
+    fn scatter(
+        self,
+        staged: &mut Staged,
+        wqe: Wqe<'_>,
+        mut bytes: Span<'_, false>,
+    ) -> Result<(), Obstacle> {
+        (wqe.room() >= bytes.len() as u64)
+            .then_some(())
+            .ok_or(Obstacle::Unusual)?;
+        for piece in Sge::slice(wqe.list(), 0, bytes.len() as u32) {
+            self.fill(staged, piece, bytes)?;
+            bytes = bytes.after(piece.length as usize);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn fill(self, staged: &mut Staged, piece: Sge, bytes: Span<'_, false>) -> Result<(), Obstacle> {
+        self.copy(
+            &mut staged.received,
+            self.inbound.receive_scope.local(piece, Access::LOCAL_WRITE),
+            bytes,
+        )
+    }
+
+    #[inline(always)]
+    fn copy(
+        self,
+        cache: &mut LocalMrCache<true>,
+        to: KeyUse,
+        bytes: Span<'_, false>,
+    ) -> Result<(), Obstacle> {
+        let Some(buffer) = cache.open(
+            || self.cq.host(),
+            #[inline(always)]
+            || to,
+        ) else {
+            return Err(Obstacle::Unusual);
+        };
+        bytes
+            .land_revocably(buffer.span(), self.sequences, self.guard.lander_permit())
+            .map_err(|_| Obstacle::Unusual)
+    }
+}
+
+impl Cq {
+    /// Serves the rings in turn. Gives how many requests it has landed.
+    #[inline(always)]
+    pub(super) fn land_for_poll(
         &self,
         state: &mut State,
+        poll: &mut impl Sink,
+        turn: &Turn<'_>,
+    ) -> u32 {
+        let (all, mut landed) = (std::mem::take(&mut state.staged.inbound), 0);
+        let (last, first) = all.split_at(state.staged.first.min(all.len()));
+        for inbound in first.iter().chain(last) {
+            if inbound.rings.has_inbound() {
+                landed += self.land(state, poll, inbound, turn.thread(), turn.is_stream());
+            }
+        }
+        state.staged.first = if first.len() > 1 { last.len() + 1 } else { 0 };
+        state.staged.inbound = all;
+        landed
+    }
+
+    /// Lands requests for as long as `sink` has room for their completions. Gives how many.
+    #[inline(always)]
+    fn land(
+        &self,
+        state: &mut State,
+        sink: &mut impl Sink,
         inbound: &Inbound,
         me: ThreadId,
-        mut wanted: u32,
         is_stream: bool,
     ) -> u32 {
         let (ring, id) = (inbound.ring(), ContextId::of_qp(inbound.scope.qpn));
@@ -80,39 +225,63 @@ impl Cq {
         if self.shared().arrivals(state.head) != 0 {
             self.absorb(state);
         }
+        let context = guard.slot;
+        if !(context.status().is_connected()
+            && context.is_reached_as(inbound.qp_type)
+            && context.traps() == 0)
+        {
+            ring.set_polled(false);
+            return 0;
+        }
+        let lander = Lander {
+            cq: self,
+            inbound,
+            guard: &guard,
+            sequences,
+        };
         let first = ring.resume(inbound.rings.landed());
-        let (mut next, mut budget, mut is_solicited) = (first, BATCH, false);
-        let before = state.queue.len();
+        let (mut next, mut budget) = (first, BATCH);
+        let (mut is_awaited, mut is_solicited) = (!is_stream, false);
         while let Some((request, bytes)) = ring.read(next) {
             if is_stream {
                 ring.prefetch(next.wrapping_add(AHEAD));
             }
-            inbound.rings.hear(request.ack);
             // An adapter acknowledges a request before the peer's program can answer it.
-            if let Some(member) = inbound.send_member {
-                self.collect(state, member, request.ack);
+            if request.ack != inbound.rings.heard() {
+                inbound.rings.hear(request.ack);
+                if let Some(member) = inbound.send_member {
+                    self.collect(state, sink, member, request.ack);
+                }
             }
-            let completion = match self.land_one(state, inbound, &guard, sequences, &request, bytes)
-            {
-                Ok(completion) => completion,
-                Err(Obstacle::NotYet) => break,
-                Err(Obstacle::Unusual) => {
-                    ring.set_polled(false);
+            let takes_receive = request.to.is_none() || request.immediate.is_some();
+            if takes_receive && !sink.has_room(self, state) {
+                break;
+            }
+            let id = match lander.land(&mut state.staged, &request, bytes, takes_receive) {
+                Ok(id) => id,
+                Err(obstacle) => {
+                    if let Obstacle::Unusual = obstacle {
+                        ring.set_polled(false);
+                    }
+                    is_awaited = true;
                     break;
                 }
             };
-            wanted -= u32::from(completion.is_some());
-            budget = budget.saturating_sub(bytes.len() as u32 + PER_REQUEST);
-            let goes_on = wanted > 0 && budget > 0 && ring.has(next.wrapping_add(1));
             // If the lock is gone, this thread was stopped, and the requester has done it again.
-            if guard.commit_in(sequences, goes_on).is_err() {
+            if guard.commit_in(sequences, true).is_err() {
                 break;
             }
             let len = bytes.len() as u32;
-            guard.slot.work.received.add(len, inbound.mtu.packets(len));
+            context.work.received.add(len, inbound.mtu.packets(len));
             next = next.wrapping_add(1);
-            if let Some(completion) = completion {
-                self.keep(
+            if takes_receive {
+                let completion = Completion {
+                    id,
+                    qpn: inbound.scope.qpn,
+                    ..completion(&request, len)
+                };
+                sink.add(
+                    self,
                     state,
                     Kept {
                         completion,
@@ -122,135 +291,33 @@ impl Cq {
                 );
                 is_solicited |= request.is_solicited;
             }
-            if !goes_on {
+            budget = budget.saturating_sub(len + PER_REQUEST);
+            is_awaited |= request.is_signaled || len > INLINE;
+            // A look at the next entry would cost a conversation a cache miss before its answer.
+            if budget == 0 || takes_receive && sink.is_satisfied() {
                 break;
             }
         }
-        drop(guard);
+        let _ = guard.commit_in(sequences, false);
         inbound.rings.set_landed(next);
-        ring.acknowledge(next);
-        if state.queue.len() != before {
+        // In a stream, each acknowledgement takes a cache line from a requester that is waiting for it.
+        if is_awaited || first / ACK_EVERY != next / ACK_EVERY || !ring.has(next) {
+            ring.acknowledge(next);
+        }
+        if state.queue.len() > 0 && next != first {
             self.announce(state, is_solicited);
         }
         next.wrapping_sub(first)
-    }
-
-    /// Copies a request's bytes, and notes its effects in `guard`. Gives its receive's completion.
-    #[inline(always)]
-    fn land_one(
-        &self,
-        state: &mut State,
-        inbound: &Inbound,
-        guard: &QpGuard<'_>,
-        sequences: Sequences,
-        request: &Request,
-        bytes: Span<'_, false>,
-    ) -> Result<Option<Completion>, Obstacle> {
-        let (context, len): (&QpContext, _) = (guard.slot, bytes.len() as u32);
-        let is_ready = context.status().is_connected()
-            && context.is_reached_as(inbound.qp_type)
-            && context.traps() == 0
-            && (guard.psn() == request.psn || !inbound.qp_type.is_reliable());
-        is_ready.then_some(()).ok_or(Obstacle::Unusual)?;
-        let wqe = match request.to.is_none() || request.immediate.is_some() {
-            true if !self.has_room(state) => return Err(Obstacle::NotYet),
-            true => Some(guard.hold().ok().flatten().ok_or(Obstacle::NotYet)?),
-            false => None,
-        };
-        let permit = guard.lander_permit();
-
-        let first = wqe
-            .and_then(|wqe| wqe.list().next())
-            .filter(|first| first.length >= len);
-        let in_receive = |piece| inbound.receive_scope.local(piece, Access::LOCAL_WRITE);
-        let staged = &mut state.staged;
-        let place = match (request.to, first) {
-            (Some(_), _) if !context.access().contains(Access::REMOTE_WRITE) => {
-                return Err(Obstacle::Unusual);
-            }
-            _ if len == 0 => None,
-            (Some(to), _) => Some((
-                &mut staged.written,
-                inbound.scope.remote(to, len, Access::REMOTE_WRITE),
-            )),
-            (None, Some(first)) => Some((
-                &mut staged.received,
-                in_receive(Sge {
-                    length: len,
-                    ..first
-                }),
-            )),
-            (None, None) => {
-                let wqe = wqe
-                    .filter(|wqe| wqe.room() >= len.into())
-                    .ok_or(Obstacle::Unusual)?;
-                let mut rest = bytes;
-                for piece in Sge::slice(wqe.list(), 0, len) {
-                    self.copy(
-                        &mut staged.received,
-                        in_receive(piece),
-                        rest,
-                        sequences,
-                        permit,
-                    )?;
-                    rest = rest.after(piece.length as usize);
-                }
-                None
-            }
-        };
-        if let Some((cache, wanted)) = place {
-            self.copy(cache, wanted, bytes, sequences, permit)?;
-        }
-        let opcode = if request.to.is_some() {
-            CompletionOpcode::ReceiveWrite
-        } else {
-            CompletionOpcode::Receive
-        };
-        guard.set_psn(request.psn.after(inbound.mtu.packets(len)));
-        Ok(wqe.map(|wqe| {
-            let envelope = Envelope {
-                notice: request.notice(),
-                is_solicited: request.is_solicited,
-                service_level: request.service_level,
-                source: Qpn::default(),
-                has_grh: false,
-            };
-            guard.consume();
-            Completion {
-                id: wqe.id(),
-                qpn: inbound.scope.qpn,
-                ..envelope.completion(opcode, len)
-            }
-        }))
-    }
-
-    #[inline(always)]
-    fn copy(
-        &self,
-        cache: &mut LocalMrCache<true>,
-        to: KeyUse,
-        bytes: Span<'_, false>,
-        sequences: Sequences,
-        permit: Permit<'_>,
-    ) -> Result<(), Obstacle> {
-        let Some(buffer) = cache.open(
-            || self.host(),
-            #[inline(always)]
-            || to,
-        ) else {
-            return Err(Obstacle::Unusual);
-        };
-        bytes
-            .land_revocably(buffer.span(), sequences, permit)
-            .map_err(|_| Obstacle::Unusual)
     }
 
     /// Lands all that can be of the ring at `index` of the list.
     fn land_all(&self, state: &mut State, index: usize) {
         let inbound = Arc::clone(&state.staged.inbound[index]);
         while inbound.rings.has_inbound()
-            && self.land(state, &inbound, ThreadId::current(), u32::MAX, true) > 0
+            && self.land(state, &mut Later, &inbound, ThreadId::current(), false) > 0
         {}
+        // A stream leaves some acknowledgements for later.
+        inbound.ring().acknowledge(inbound.rings.landed());
     }
 
     /// Tells the peers to stage no more, since the program is about to sleep.

@@ -9,6 +9,7 @@ mod landing;
 mod member;
 mod poll;
 mod queue;
+mod sink;
 mod staged;
 
 use std::sync::Arc;

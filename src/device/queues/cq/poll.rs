@@ -2,11 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Cq, State};
+use super::Cq;
+use super::sink::Poll;
 use crate::device::pacing;
 use crate::model::Completion;
-use crate::model::trace::{Event, Handle};
-use crate::os::trace;
 
 impl Cq {
     /// Hands at most `most` completions to `take`, and says how many.
@@ -41,49 +40,37 @@ impl Cq {
         &self,
         most: usize,
         turn: pacing::Turn<'_>,
-        mut take: impl FnMut(usize, &Completion),
+        take: impl FnMut(usize, &Completion),
     ) -> usize {
         let mut guard = self.state.lock();
-        let state = &mut *guard;
-        let (head, is_stream) = (state.head, turn.is_stream());
-        let (landed, late) = self.serve_rings(state, most, &turn);
-        let mut count = 0;
-        while count < most
-            && let Some(completion) = self.next(state)
-        {
-            take(count, &completion);
-            count += 1;
+        let (state, poll) = (
+            &mut *guard,
+            &mut Poll {
+                count: 0,
+                most,
+                take,
+            },
+        );
+        let head = state.head;
+        poll.take_waiting(self, state);
+        let late = self.await_acknowledgements(state, poll);
+        let (mut landed, mut is_drained) = (0, false);
+        if state.staged.has_inbound() {
+            landed = self.land_for_poll(state, poll, &turn);
+            is_drained = turn.is_stream() && landed > 0 && !state.staged.has_inbound();
+            poll.take_waiting(self, state);
         }
         let arrivals = landed + state.head.wrapping_sub(head);
-        let is_drained = is_stream && landed > 0 && !state.staged.has_inbound();
-        if count > 0 {
+        if poll.count > 0 || arrivals > 0 {
             self.publish(state);
+            turn.found(arrivals, is_drained);
+        } else {
+            turn.found_nothing(self.device.wire.is_polled());
         }
         drop(guard);
-        match count as u32 + arrivals {
-            0 => turn.found_nothing(self.device.wire.is_polled()),
-            _ => turn.found(arrivals, is_drained),
-        }
         if let Some(qp) = late {
             qp.hasten_staged();
         }
-        count
-    }
-
-    /// Takes the oldest completion, for the program.
-    #[inline(always)]
-    fn next(&self, state: &mut State) -> Option<Completion> {
-        while state.queue.len() == 0 {
-            self.absorb_one(state)?;
-        }
-        let mut completion = state.queue.pop()?;
-        trace::emit(|| Event::Polled {
-            cq: Handle(self.source.tag()),
-            completion,
-        });
-        if let Some(shaker) = &mut state.shaker {
-            shaker.scramble(&mut completion);
-        }
-        Some(completion)
+        poll.count
     }
 }

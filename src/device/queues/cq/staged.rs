@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use super::sink::{Later, Sink};
 use super::{Cq, Inbound, Kept, Membership, State};
 use crate::device::arena::completions::Arm;
 use crate::device::link::shm::staging::{Rings, is_after};
 use crate::device::memory::mr_cache::LocalMrCache;
-use crate::device::pacing::Turn;
+
 use crate::device::{Device, Qp};
 use crate::model::Completion;
 
@@ -20,6 +21,8 @@ const POLLS: u32 = 96;
 
 pub(super) struct Staged {
     pub inbound: Vec<Arc<Inbound>>,
+    /// Which of them the next poll begins with.
+    pub first: usize,
     /// The members whose [`Outbound`] has CQEs.
     waiting: Vec<u32>,
     /// For the buffers of receives, and for the targets of writes.
@@ -44,6 +47,7 @@ impl Staged {
         let cache = || LocalMrCache::new(device.host(), &device.arena);
         Self {
             inbound: Vec::new(),
+            first: 0,
             waiting: Vec::new(),
             received: cache(),
             written: cache(),
@@ -87,37 +91,14 @@ impl State {
 }
 
 impl Cq {
-    /// A poll's work on the rings. Gives how many requests it has landed, and a QP whose own are late.
+    /// Completes the staged requests that have been acknowledged. Gives a QP whose own are late.
     #[inline(always)]
-    pub(super) fn serve_rings(
+    pub(super) fn await_acknowledgements(
         &self,
         state: &mut State,
-        most: usize,
-        turn: &Turn<'_>,
-    ) -> (u32, Option<Arc<Qp>>) {
-        let mut landed = 0;
-        if state.staged.has_inbound() {
-            let (all, is_stream) = (std::mem::take(&mut state.staged.inbound), turn.is_stream());
-            for inbound in all.iter().filter(|inbound| inbound.rings.has_inbound()) {
-                // A look at the next entry costs a conversation a cache miss before its answer.
-                let wanted = if is_stream {
-                    u32::MAX
-                } else {
-                    most.clamp(1, 1 << 16) as u32
-                };
-                landed += self.land(state, inbound, turn.thread(), wanted, is_stream);
-            }
-            state.staged.inbound = all;
-        }
-        match state.staged.waiting.is_empty() {
-            true => (landed, None),
-            false => (landed, self.await_acknowledgements(state)),
-        }
-    }
-
-    #[inline(always)]
-    fn await_acknowledgements(&self, state: &mut State) -> Option<Arc<Qp>> {
-        let (mut late, before) = (None, state.queue.len());
+        sink: &mut impl Sink,
+    ) -> Option<Arc<Qp>> {
+        let mut late = None;
         for index in (0..state.staged.waiting.len()).rev() {
             let member = state.staged.waiting[index];
             let outbound = state.outbound(member)?;
@@ -128,7 +109,7 @@ impl Cq {
                 ack = outbound.rings.acknowledged();
             }
             if is_after(ack, oldest) {
-                self.collect(state, member, ack);
+                self.collect(state, sink, member, ack);
             } else if polls.is_multiple_of(POLLS) {
                 match late {
                     None => late = state.qp(member),
@@ -136,15 +117,12 @@ impl Cq {
                 }
             }
         }
-        if state.queue.len() != before {
-            self.announce(state, false);
-        }
         late
     }
 
     /// Completes a member's requests that come before position `ack`.
     #[inline(always)]
-    pub(super) fn collect(&self, state: &mut State, member: u32, ack: u32) {
+    pub(super) fn collect(&self, state: &mut State, sink: &mut impl Sink, member: u32, ack: u32) {
         let is_landed = |(position, _): &mut (u32, Kept)| is_after(ack, *position);
         while let Some(outbound) = state.outbound(member)
             && let Some((_, kept)) = outbound.cqes.pop_front_if(is_landed)
@@ -153,7 +131,17 @@ impl Cq {
             if outbound.cqes.is_empty() {
                 state.staged.waiting.retain(|other| *other != member);
             }
-            self.keep_or_overrun(state, kept);
+            match sink.has_room(self, state) {
+                true => sink.add(self, state, kept),
+                false => self.keep_for_later(state, kept),
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn keep_for_later(&self, state: &mut State, kept: Kept) {
+        if self.keep_or_overrun(state, kept) {
+            self.announce(state, false);
         }
     }
 
@@ -166,7 +154,7 @@ impl Cq {
                 .outbound(member)
                 .map(|outbound| outbound.rings.acknowledged())
             {
-                self.collect(state, member, ack);
+                self.collect(state, &mut Later, member, ack);
             }
         }
     }
@@ -251,7 +239,7 @@ impl Membership {
     pub fn settle_outbound(&self, ack: u32, withdraws: bool) -> u32 {
         let state = &mut *self.cq.state.lock();
         let before = state.queue.len();
-        self.cq.collect(state, self.member, ack);
+        self.cq.collect(state, &mut Later, self.member, ack);
         let mut slots = 0;
         if let Some(outbound) = state.outbound(self.member).filter(|_| withdraws) {
             slots = outbound.cqes.drain(..).map(|(_, kept)| kept.slots).sum();

@@ -182,6 +182,7 @@ impl Qp {
             to,
             immediate,
             is_solicited: request.flags.contains(SendFlags::SOLICITED),
+            is_signaled: self.is_signaled(request),
             service_level: attributes.address.service_level,
             psn: attributes.sq_psn,
             ack: sender.rings.landed(),
@@ -291,7 +292,17 @@ impl Qp {
             _ => None,
         };
         let sender = sends.staging.sender.as_deref_mut().expect("it has staged");
-        sender.stop(guard.as_ref().map(QpGuard::psn));
+        // A target that has died can land no more, and its arena still says how far it came.
+        let left = || {
+            Some(
+                peer.as_ref()?
+                    .reach()?
+                    .host(peer.as_ref()?, &self.device.identity)
+                    .context(id)?
+                    .psn(),
+            )
+        };
+        sender.stop(guard.as_ref().map(QpGuard::psn).or_else(left));
         // Once it has the lock again, the target acknowledges what it passes over.
         let (requests, slots) = (
             sender.in_flight(),

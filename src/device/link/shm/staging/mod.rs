@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-pub use self::ring::{AHEAD, LONGEST, Request, Ring, is_after};
+pub use self::ring::{AHEAD, INLINE, LONGEST, Request, Ring, is_after};
 pub use self::sender::Sender;
 pub use self::timer::{Direction, Timer};
 use crate::device::life::Claim;

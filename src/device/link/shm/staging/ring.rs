@@ -63,6 +63,7 @@ const LEN: u32 = 0xf_ffff;
 const WRITE: u32 = 1 << 20;
 const IMMEDIATE: u32 = 1 << 21;
 const SOLICITED: u32 = 1 << 22;
+const SIGNALED: u32 = 1 << 23;
 const SERVICE_LEVEL_SHIFT: u32 = 24;
 
 /// A staged send or write, without its bytes.
@@ -72,6 +73,8 @@ pub struct Request {
     pub to: Option<Remote>,
     pub immediate: Option<u32>,
     pub is_solicited: bool,
+    /// Whether the requester waits for its acknowledgement.
+    pub is_signaled: bool,
     pub service_level: u8,
     pub psn: Psn,
     /// How far the requester has landed the target's own ring, so that the target need not ask.
@@ -163,6 +166,7 @@ impl Ring {
             | flag(WRITE, request.to.is_some())
             | flag(IMMEDIATE, request.immediate.is_some())
             | flag(SOLICITED, request.is_solicited)
+            | flag(SIGNALED, request.is_signaled)
             | u32::from(request.service_level) << SERVICE_LEVEL_SHIFT;
         entry
             .head
@@ -193,6 +197,7 @@ impl Ring {
             }),
             immediate: (facts & IMMEDIATE != 0).then_some(immediate),
             is_solicited: facts & SOLICITED != 0,
+            is_signaled: facts & SIGNALED != 0,
             service_level: (facts >> SERVICE_LEVEL_SHIFT) as u8,
             psn: Psn::new(psn),
             ack,
