@@ -11,6 +11,7 @@ use super::datagram::Inbox;
 use super::engine::{Engine, Task};
 use super::life::Quota;
 use super::link::shm::{self, Attend, Fabric, Message, Peer, Service};
+use super::memory::key_table::KeyTable;
 use super::memory::keys::KeyPool;
 use super::memory::window::Windows;
 use super::meter::Meter;
@@ -46,6 +47,7 @@ pub struct Device {
     pub(super) cqs: Table<Cq>,
     pub(super) inbox: Arc<Inbox>,
     pub(super) keys: KeyPool,
+    pub(super) key_table: Arc<KeyTable>,
     pub(super) windows: Windows,
     pub(super) multicast: Multicast,
     pub(super) domains: Domains,
@@ -92,7 +94,13 @@ impl Device {
         let meter = Meter::start(&engine, Arc::clone(&arena), &adapter)?;
         let limits = adapter.limits;
         let device = Arc::new_cyclic(|this: &Weak<Self>| {
-            let own = Peer::own(this.clone(), Arc::clone(&arena), identity.holder());
+            let key_table = Arc::new(KeyTable::new(Arc::clone(&adapter)));
+            let own = Peer::own(
+                this.clone(),
+                Arc::clone(&arena),
+                Some(Arc::clone(&key_table)),
+                identity.holder(),
+            );
             Self {
                 fabric: Fabric::new(this.clone(), &adapter.settings.fabric, Arc::clone(&own)),
                 heap: Heap::new::<Header>(Arc::clone(&arena)),
@@ -103,6 +111,7 @@ impl Device {
                 cqs: Table::new("CQs", limits.cqs),
                 inbox: Inbox::new(this.clone()),
                 keys: KeyPool::default(),
+                key_table,
                 windows: Windows::default(),
                 multicast: Multicast::default(),
                 domains: Domains::default(),
@@ -170,6 +179,7 @@ impl Device {
         ProcessView {
             arena: &self.arena,
             memory: &Memory::Own,
+            keys: Some(&self.key_table),
             owner: Some(&self.own),
             me: &self.identity,
         }
@@ -183,7 +193,7 @@ impl Device {
             Message::Attend(Attend::Cq(index)) => self.cqs.with(index, |cq| cq.attend()),
             Message::Attend(Attend::CqEvent(index)) => self.cqs.with(index, |cq| cq.ring_channel()),
             Message::Note { kind, text } => self.log().warn(kind, text),
-            Message::Stale(touch) => _ = touch.trace(),
+            Message::Stale(touch) => self.key_table.report(touch),
             Message::Datagram(carried) => self.inbox.add(self, from, carried),
             Message::Domain { index, id } => {
                 if let Some(arena) = files

@@ -22,6 +22,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use zerocopy::FromBytes;
 
 use super::link::shm::{Attend, Message, Peer};
+use super::memory::key_table::KeyTable;
 use super::wire::Incident;
 use crate::model::{Block, Fault, Qpn, Refusal};
 use crate::os::arena::{Apart, Arena, Line, Shared};
@@ -71,6 +72,8 @@ impl Header {
 pub struct ProcessView<'a> {
     pub arena: &'a Arena,
     pub memory: &'a Memory,
+    /// The private key table, if the process is this one.
+    pub keys: Option<&'a KeyTable>,
     /// Who is told of what needs attention. A domain has nobody.
     pub owner: Option<&'a Peer>,
     /// The acting process.

@@ -136,6 +136,7 @@ impl Rig {
         ProcessView {
             arena: &self.arena,
             memory: &Memory::Own,
+            keys: None,
             owner: None,
             me: &self.processes[process],
         }
@@ -177,7 +178,7 @@ impl Rig {
     /// The first sender's shortcut to its QP.
     fn shortcut(&self) -> Option<Shortcut> {
         let owner = self.processes[OWNER].holder();
-        let peer = Peer::own(Weak::new(), Arc::clone(&self.arena), owner);
+        let peer = Peer::own(Weak::new(), Arc::clone(&self.arena), None, owner);
         let from = (Qpn::default(), QpType::Rc);
         Shortcut::open(&peer, &self.processes[0], from, &QpAttributes::default())
     }

@@ -107,6 +107,7 @@ impl Found {
         let host = ProcessView {
             arena: &self.arena,
             memory: &Memory::Own,
+            keys: None,
             owner: None,
             me,
         };

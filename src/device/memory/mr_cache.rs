@@ -76,7 +76,7 @@ impl<const IN_VIEW: bool> MrCache<IN_VIEW> {
         self.slot.move_to(|arena| arena.get(line))?;
         // Read first: what changes after this has a later generation.
         self.generation = self.slot.generation();
-        let region = self.slot.region()?;
+        let region = host.region(wanted.key)?;
         let (Backing::Pages(first), Ok(Backing::Pages(asked))) =
             (region.backing, region.check(&wanted))
         else {

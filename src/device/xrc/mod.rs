@@ -122,6 +122,7 @@ pub(super) fn host<'a>(device: &'a Device, arena: &'a Arena) -> ProcessView<'a> 
     ProcessView {
         arena,
         memory: &Memory::Own,
+        keys: None,
         owner: None,
         me: &device.identity,
     }

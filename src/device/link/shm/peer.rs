@@ -15,6 +15,7 @@ use super::message::{Hello, MAX_LEN, Message};
 use crate::device::Device;
 use crate::device::arena::{Header, ProcessView, VERSION};
 use crate::device::engine::{Alarm, Task, Watched};
+use crate::device::memory::key_table::KeyTable;
 use crate::model::{Absence, Block, Qpn};
 use crate::os::arena::Arena;
 use crate::os::holder::{Holder, Identity};
@@ -68,6 +69,7 @@ pub struct Peer {
 pub struct Reach {
     pub arena: Arc<Arena>,
     memory: Memory,
+    keys: Option<Arc<KeyTable>>,
     holder: Holder,
 }
 
@@ -111,12 +113,18 @@ impl Peer {
     }
 
     /// This process as its own peer.
-    pub fn own(device: Weak<Device>, arena: Arc<Arena>, holder: Holder) -> Arc<Self> {
+    pub fn own(
+        device: Weak<Device>,
+        arena: Arc<Arena>,
+        keys: Option<Arc<KeyTable>>,
+        holder: Holder,
+    ) -> Arc<Self> {
         let peer = Self::new(device, holder.block());
         peer.reach.get_or_init(|| {
             Arc::new(Reach {
                 arena,
                 memory: Memory::Own,
+                keys,
                 holder,
             })
         });
@@ -298,6 +306,7 @@ impl Peer {
                         Arc::new(Reach {
                             arena: Arc::new(arena),
                             memory,
+                            keys: None,
                             holder: Holder(hello.holder),
                         })
                     });
@@ -396,6 +405,7 @@ impl Reach {
         ProcessView {
             arena: &self.arena,
             memory: &self.memory,
+            keys: self.keys.as_deref(),
             owner: Some(owner),
             me,
         }
