@@ -1,4 +1,4 @@
-//! The shared object, its three shims and the checker's hooks, written to `OUT_DIR` under their SONAMEs.
+//! The shared object, its three shims and the memory hooks, written to `OUT_DIR` under their SONAMEs.
 
 use std::error::Error;
 use std::hash::{DefaultHasher, Hasher};
@@ -12,7 +12,7 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 const SHARED_OBJECT: &str = "libibverbs.so.1";
 /// Empty libraries that answer to the other names, and depend on the shared object.
 const SHIMS: [&str; 3] = ["librdmacm.so.1", "libibverbs.so", "librdmacm.so"];
-/// The allocator and `mmap` hooks, which only checked programs load, and their source.
+/// The allocator and `mmap` hooks, and their source.
 const HOOKS: (&str, &str) = ("libsoftverbs-hooks.so", "src/capi/hooks.c");
 const VERSION_SCRIPT: &str = "src/capi/exports.map";
 

@@ -1,11 +1,10 @@
-//! Joins the checker to this process: to the tap, the objects, the hooks in `hooks.c`, and the exit.
+//! Joins the checker to this process: to the tap, the objects, the hooks, and the exit.
 
 use std::any::Any;
-use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::atomic::{AtomicPtr, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use super::context::Opened;
@@ -18,9 +17,10 @@ use crate::abi::ibv_context;
 use crate::check::options::Options;
 use crate::check::{EPOCH, Probe, Session};
 use crate::device::{Mr, Pd, Srq};
-use crate::model::trace::{Backlog, Departure, Event, Handle, Shape};
+use crate::model::trace::{Backlog, Event, Handle, Shape};
 use crate::model::{Address, Error, QpType, Result};
 use crate::os::log::{self, Log};
+use crate::os::pagemap::Departed;
 use crate::os::{Generation, inspect, trace};
 
 static OPTIONS: OnceLock<Options> = OnceLock::new();
@@ -37,16 +37,11 @@ pub fn start(log: &Log) -> Result<()> {
         return Ok(());
     };
     OPTIONS.get_or_init(|| options);
-    // SAFETY: the hooks' library defines the function with this type, and is never unloaded.
-    unsafe {
-        let attach = libc::dlsym(libc::RTLD_DEFAULT, c"softverbs_hooks_attach".as_ptr());
-        match std::mem::transmute::<*mut c_void, Option<extern "C" fn(&'static Hooks)>>(attach) {
-            Some(attach) => attach(&HOOKS),
-            None => log.warn(
-                log::kind("no hooks"),
-                "stale-registration is off: SOFTVERBS_CHECK=1 was not set when `softverbs run` or `softverbs env` ran",
-            ),
-        }
+    if !super::hooks::attach() {
+        log.warn(
+            log::kind("no hooks"),
+            "stale-registration is off: libsoftverbs-hooks.so is not in LD_PRELOAD",
+        );
     }
     guarded(|| _ = session());
     listen();
@@ -111,12 +106,6 @@ impl Probe for Objects {
 
     fn is_local(&self, address: &Address) -> bool {
         adapter().is_ok_and(|adapter| adapter.check_local(address).is_ok())
-    }
-
-    fn set_stale(&self, region: Handle, addresses: Option<Range<u64>>) {
-        if let Ok(region) = find::<Mr>(region.0 as _) {
-            region.set_stale(addresses);
-        }
     }
 }
 
@@ -195,33 +184,21 @@ fn describe(object: &dyn Any) -> (Shape, Vec<Handle>) {
     }
 }
 
-/// `struct checker` of `hooks.c`.
-#[repr(C)]
-struct Hooks {
-    epoch: &'static AtomicU64,
-    is_shared: extern "C" fn(u64, u64) -> bool,
-    departed: extern "C" fn(u64, u64, Departure, u64, bool),
-    mapped_shared: extern "C" fn(u64, u64),
+/// Grows with each object that the checker hears of.
+pub fn epoch() -> u64 {
+    EPOCH.load(Acquire)
 }
 
-static HOOKS: Hooks = Hooks {
-    epoch: &EPOCH,
-    is_shared,
-    departed,
-    mapped_shared,
-};
-
-extern "C" fn is_shared(start: u64, end: u64) -> bool {
-    let is_registered = || existing().is_some_and(|session| session.is_registered(&(start..end)));
-    guarded(|| is_registered() && inspect::is_shared(&(start..end)))
+pub fn departed(all: Vec<Departed>, epoch: u64) {
+    if let Some(session) = existing().filter(|_| !all.is_empty()) {
+        guarded(|| session.departed(&all, epoch));
+    }
 }
 
-extern "C" fn departed(start: u64, end: u64, how: Departure, epoch: u64, was_shared: bool) {
-    guarded(|| existing().map(|session| session.departed(start..end, how, epoch, was_shared)));
-}
-
-extern "C" fn mapped_shared(start: u64, end: u64) {
-    guarded(|| existing().map(|session| session.mapped_shared(start..end)));
+pub fn returned(pages: Range<u64>) {
+    if let Some(session) = existing() {
+        guarded(|| session.returned(pages));
+    }
 }
 
 /// Runs after the program's exit handlers and destructors, which may destroy objects.

@@ -134,7 +134,7 @@ exported!(
         Ok(())
     }
 
-    /// Without the quirk there is nothing to do: regions go by address, and are not pinned.
+    /// Without the quirk there is nothing to do: a region stays with the parent's pages.
     fn ibv_fork_init() -> OrErrno {
         let has_pinned = || any_pinned_queue().is_some() || !pinned_regions().is_empty();
         if IS_WATCHING.load(Acquire) && !is_initialized() && (is_stale(1) || has_pinned()) {

@@ -1,5 +1,5 @@
-/* Tells the checker when pages leave their addresses. It is an object of its own, so that a program
- * that is not checked keeps its own munmap and free. The other half is in checker.rs. */
+/* Sees the calls that take pages from their addresses, so that regions can keep them. It is an object
+ * of its own, which comes before any allocator in LD_PRELOAD. The other half is in hooks.rs. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -10,33 +10,68 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#ifndef MREMAP_DONTUNMAP /* The headers may be older than the kernel that we run on. */
+/* The headers may be older than the kernel that we run on. */
+#ifndef MREMAP_DONTUNMAP
 #define MREMAP_DONTUNMAP 4
 #endif
+#ifndef MAP_FIXED_NOREPLACE
+#define MAP_FIXED_NOREPLACE 0x100000
+#endif
+#ifndef MADV_FREE
+#define MADV_FREE 8
+#endif
+#ifndef MADV_DONTNEED_LOCKED
+#define MADV_DONTNEED_LOCKED 24
+#endif
+int pkey_mprotect(void *start, size_t length, int protection, int key);
 
+#define LOAD(variable) __atomic_load_n(&(variable), __ATOMIC_RELAXED)
+#define STORE(variable, value) __atomic_store_n(&(variable), value, __ATOMIC_RELAXED)
+
+/* `Departure`, `Effect` and `Outcome` of the library. */
 enum how { UNMAPPED, MAPPED_OVER, REMAPPED, DISCARDED, FREED, REALLOCATED };
+enum effect { UNMAP, DISCARD, REMOVE };
+struct outcome {
+	bool has_failed;
+	enum how how;
+	uintptr_t moved_by, lost_from;
+};
+#define NOTHING_LOST UINTPTR_MAX
 
-struct checker {
-	/* Grows with each registration. Another thread may map and register the same addresses before
-	 * we have spoken, so each notice says what this was before the call. */
-	const uint64_t *epoch;
-	/* Whether the range has registered pages of a shared mapping. */
-	bool (*is_shared)(uintptr_t start, uintptr_t end);
-	void (*departed)(uintptr_t start, uintptr_t end, enum how how, uint64_t epoch, bool was_shared);
-	void (*mapped_shared)(uintptr_t start, uintptr_t end);
+/* What the library has done ahead of one call. It is null as long as that concerns no region. */
+struct change;
+
+/* Each function keeps errno, and takes whole pages. */
+struct library {
+	struct change *(*give_up)(struct change *, uintptr_t start, uintptr_t end, enum effect, enum how);
+	struct change *(*hold)(struct change *, uintptr_t start, uintptr_t end, bool may_move);
+	struct change *(*hold_heaps)(void);
+	struct change *(*protect)(uintptr_t start, uintptr_t end, int protection, bool has_key);
+	void (*finish)(struct change *, const struct outcome *);
+	void (*after_trim)(enum how);
+	void (*refresh)(uintptr_t start, uintptr_t end);
+	bool (*free_lazily)(uintptr_t start, uintptr_t end);
+	uintptr_t (*segment_end)(uintptr_t start);
 };
 
-static const struct checker *checker;
+static const struct library *library;
+static uintptr_t page_size;
 static bool is_glibc_allocator;
+static bool has_regions;
+/* Both of those. */
+static bool watches_chunks;
+/* No region in the brk heap reaches past this. It is 0 if there is none. */
+static uintptr_t heap_end;
+/* glibc's copy of the break. */
+extern void *__curbrk;
 
-void softverbs_hooks_attach(const struct checker *attached)
+static bool is_watching(void)
 {
-	Dl_info next_free;
-	is_glibc_allocator = dladdr(dlsym(RTLD_NEXT, "free"), &next_free) && strstr(next_free.dli_fname, "/libc.so.6");
-	__atomic_store_n(&checker, attached, __ATOMIC_RELEASE);
+	return __atomic_load_n(&has_regions, __ATOMIC_ACQUIRE);
 }
 
 /* The definitions that ours hide. dlsym may itself free or map, so a lookup must not recurse. */
@@ -44,17 +79,19 @@ static __thread bool is_looking_up __attribute__((tls_model("initial-exec")));
 
 static void *look_up(void **next, const char *name)
 {
-	void *found = __atomic_load_n(next, __ATOMIC_RELAXED);
+	void *found = LOAD(*next);
 	if (!found && !is_looking_up) {
 		is_looking_up = true;
 		found = dlsym(RTLD_NEXT, name);
-		__atomic_store_n(next, found, __ATOMIC_RELAXED);
+		STORE(*next, found);
 		is_looking_up = false;
 	}
 	return found;
 }
 
-static struct { void *free, *madvise, *malloc_trim, *mmap, *mremap, *munmap, *realloc; } hidden;
+static struct {
+	void *brk, *free, *madvise, *malloc_trim, *mmap, *mprotect, *mremap, *munmap, *realloc, *sbrk, *shmat, *shmdt;
+} hidden;
 
 #define NEXT(name) ((__typeof__(name) *)look_up(&hidden.name, #name))
 #define CALL_NEXT(name, ...) ({ \
@@ -66,16 +103,10 @@ static struct { void *free, *madvise, *malloc_trim, *mmap, *mremap, *munmap, *re
  * Another library's constructor may still come first. */
 __attribute__((constructor)) static void look_up_all(void)
 {
-	(void)NEXT(free), (void)NEXT(realloc), (void)NEXT(malloc_trim);
-	(void)NEXT(mmap), (void)NEXT(mremap), (void)NEXT(munmap), (void)NEXT(madvise);
+	(void)NEXT(free), (void)NEXT(realloc), (void)NEXT(malloc_trim), (void)NEXT(brk), (void)NEXT(sbrk);
+	(void)NEXT(mmap), (void)NEXT(mremap), (void)NEXT(munmap), (void)NEXT(madvise), (void)NEXT(mprotect);
+	(void)NEXT(shmat), (void)NEXT(shmdt);
 }
-
-/* What must be known before a call that may take pages away. */
-struct before {
-	const struct checker *checker;
-	uint64_t epoch;
-	bool is_shared;
-};
 
 static uintptr_t page_end(uintptr_t address)
 {
@@ -83,51 +114,74 @@ static uintptr_t page_end(uintptr_t address)
 	return (address + page - 1) & -page;
 }
 
-static struct before before(const void *start, size_t length)
+/* The end of the pages that a call names, or 0 if they need no look: there is no region, or the kernel
+ * will refuse the range. */
+static uintptr_t watched_end(const void *pointer, size_t length)
 {
-	struct before state = { .checker = __atomic_load_n(&checker, __ATOMIC_ACQUIRE) };
-	if (state.checker) {
-		state.epoch = __atomic_load_n(state.checker->epoch, __ATOMIC_ACQUIRE);
-		state.is_shared = length && state.checker->is_shared((uintptr_t)start, page_end((uintptr_t)start + length));
-	}
-	return state;
+	uintptr_t start = (uintptr_t)pointer, end;
+	if (!is_watching() || page_end(start) != start || length > PTRDIFF_MAX)
+		return 0;
+	end = page_end(start + length);
+	return end > start ? end : 0;
 }
 
-/* Reports the whole pages from `start` on. */
-static void departed(struct before state, uintptr_t start, uintptr_t end, enum how how)
+static struct change *give_up(struct change *change, const void *start, size_t length, enum effect effect, enum how how)
 {
-	if (state.checker && start < end && page_end(start) < page_end(end))
-		state.checker->departed(page_end(start), page_end(end), how, state.epoch, state.is_shared);
+	uintptr_t end = watched_end(start, length);
+	return end ? library->give_up(change, (uintptr_t)start, end, effect, how) : change;
+}
+
+static struct change *hold(struct change *change, const void *start, size_t length, bool may_move)
+{
+	uintptr_t end = watched_end(start, length);
+	return end ? library->hold(change, (uintptr_t)start, end, may_move) : change;
+}
+
+static void finish_as(struct change *change, struct outcome outcome)
+{
+	if (change)
+		library->finish(change, &outcome);
+}
+
+static void finish(struct change *change, bool has_failed)
+{
+	finish_as(change, (struct outcome){ .has_failed = has_failed, .lost_from = NOTHING_LOST });
+}
+
+static void refresh(const void *start, size_t length)
+{
+	uintptr_t end = watched_end(start, length);
+	if (end)
+		library->refresh((uintptr_t)start, end);
 }
 
 int munmap(void *start, size_t length)
 {
-	struct before state = before(start, length);
+	struct change *change = give_up(NULL, start, length, UNMAP, UNMAPPED);
 	int failed = CALL_NEXT(munmap, start, length);
-	if (!failed)
-		departed(state, (uintptr_t)start, (uintptr_t)start + length, UNMAPPED);
+	finish(change, failed);
 	return failed;
 }
 
 void *mmap(void *wanted, size_t length, int protection, int flags, int fd, off_t offset)
 {
-	bool replaces = flags & MAP_FIXED;
-	struct before state = before(wanted, replaces ? length : 0);
+	bool replaces = (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED;
+	struct change *change = replaces ? give_up(NULL, wanted, length, UNMAP, MAPPED_OVER) : NULL;
 	void *mapped = CALL_NEXT(mmap, wanted, length, protection, flags, fd, offset);
-	uintptr_t start = (uintptr_t)mapped;
-	if (mapped != MAP_FAILED && replaces)
-		departed(state, start, start + length, MAPPED_OVER);
-	if (mapped != MAP_FAILED && flags & MAP_SHARED && state.checker)
-		state.checker->mapped_shared(start, page_end(start + length));
+	finish(change, mapped == MAP_FAILED);
+	if (mapped != MAP_FAILED && flags & MAP_SHARED)
+		refresh(mapped, length);
 	return mapped;
 }
 
 void *mmap64(void *, size_t, int, int, int, off64_t) __attribute__((alias("mmap")));
 
-/* Reports what is left behind when the pages from `old` to `end` now lie from `new` to `new_end`. */
-static void moved(struct before state, uintptr_t old, uintptr_t end, uintptr_t new, uintptr_t new_end, enum how how)
+/* The pages past the new length are given up, and the others may move. */
+static struct change *before_resize(char *old, size_t length, size_t new_length, bool may_move, enum how how)
 {
-	departed(state, new == old ? new_end : old, end, how);
+	size_t stays = page_end(new_length < length ? new_length : length);
+	struct change *change = stays < length ? give_up(NULL, old + stays, length - stays, UNMAP, how) : NULL;
+	return may_move ? hold(change, old, stays, true) : change;
 }
 
 void *mremap(void *old, size_t length, size_t new_length, int flags, ...)
@@ -136,89 +190,344 @@ void *mremap(void *old, size_t length, size_t new_length, int flags, ...)
 	va_start(arguments, flags);
 	void *wanted = flags & (MREMAP_FIXED | MREMAP_DONTUNMAP) ? va_arg(arguments, void *) : NULL;
 	va_end(arguments);
-	struct before source = before(old, length), target = before(wanted, flags & MREMAP_FIXED ? new_length : 0);
+	bool may_move = flags & (MREMAP_FIXED | MREMAP_DONTUNMAP) || new_length > length;
+	struct change *change = before_resize(old, length, new_length, may_move, REMAPPED);
+	if (flags & MREMAP_FIXED)
+		change = give_up(change, wanted, new_length, UNMAP, MAPPED_OVER);
 	void *mapped = CALL_NEXT(mremap, old, length, new_length, flags, wanted);
-	uintptr_t start = (uintptr_t)mapped;
-	if (mapped != MAP_FAILED)
-		moved(source, (uintptr_t)old, (uintptr_t)old + length, start, start + new_length, REMAPPED);
-	if (mapped != MAP_FAILED && flags & MREMAP_FIXED)
-		departed(target, start, start + new_length, MAPPED_OVER);
+	finish_as(change, (struct outcome){ mapped == MAP_FAILED, REMAPPED, (uintptr_t)mapped - (uintptr_t)old, NOTHING_LOST });
 	return mapped;
 }
 
 int madvise(void *start, size_t length, int advice)
 {
-	/* MADV_FREE is not among them: the kernel does not reclaim a page that an adapter has pinned. */
-	bool discards = advice == MADV_DONTNEED || advice == MADV_REMOVE;
-	/* A shared mapping finds the same pages again, unless they are removed from their file. */
-	struct before state = before(start, advice == MADV_DONTNEED ? length : 0);
+	struct change *change = NULL;
+	uintptr_t end;
+
+	if (advice == MADV_DONTNEED || advice == MADV_DONTNEED_LOCKED)
+		change = give_up(NULL, start, length, DISCARD, DISCARDED);
+	else if (advice == MADV_REMOVE)
+		change = give_up(NULL, start, length, REMOVE, DISCARDED);
+	else if (advice == MADV_FREE && (end = watched_end(start, length)) && library->free_lazily((uintptr_t)start, end))
+		return 0;
 	int failed = CALL_NEXT(madvise, start, length, advice);
-	if (!failed && discards && !state.is_shared)
-		departed(state, (uintptr_t)start, (uintptr_t)start + length, DISCARDED);
+	/* ENOMEM says that the range has a hole. The advice was taken for the rest. */
+	finish(change, failed && errno != ENOMEM);
 	return failed;
 }
 
-/* glibc's allocator makes its system calls where no hook sees them. It gives pages back by unmapping
- * a block that has a mapping of its own, and by lowering the break. Other allocators call the
- * functions above. */
+static int protect(void *start, size_t length, int protection, int key)
+{
+	bool restricts = key > 0 || ~protection & (PROT_READ | PROT_WRITE);
+	uintptr_t end = restricts ? watched_end(start, length) : 0;
+	struct change *change = end ? library->protect((uintptr_t)start, end, protection, key > 0) : NULL;
+	int failed = key == -1 ? CALL_NEXT(mprotect, start, length, protection) :
+				 syscall(SYS_pkey_mprotect, start, length, protection, key);
+	finish(change, failed);
+	/* A call that fails may have changed a part of the range. */
+	refresh(start, length);
+	return failed;
+}
 
-struct block {
-	struct before state;
-	uintptr_t start, end, heap_end;
+int mprotect(void *start, size_t length, int protection)
+{
+	return protect(start, length, protection, -1);
+}
+
+int pkey_mprotect(void *start, size_t length, int protection, int key)
+{
+	return protect(start, length, protection, key);
+}
+
+void *shmat(int id, const void *wanted, int flags)
+{
+	struct shmid_ds segment;
+	int error = errno;
+	size_t length = is_watching() && !shmctl(id, IPC_STAT, &segment) ? segment.shm_segsz : 0;
+	const void *start = flags & SHM_RND ? (void *)((uintptr_t)wanted & -(uintptr_t)SHMLBA) : wanted;
+
+	errno = error;
+	struct change *change = flags & SHM_REMAP ? give_up(NULL, start, length, UNMAP, MAPPED_OVER) : NULL;
+	void *mapped = CALL_NEXT(shmat, id, wanted, flags);
+	finish(change, mapped == MAP_FAILED);
+	if (mapped != MAP_FAILED)
+		refresh(mapped, length);
+	return mapped;
+}
+
+int shmdt(const void *start)
+{
+	size_t length = is_watching() ? library->segment_end((uintptr_t)start) - (uintptr_t)start : 0;
+	struct change *change = give_up(NULL, start, length, UNMAP, UNMAPPED);
+	int failed = CALL_NEXT(shmdt, start);
+	finish(change, failed);
+	return failed;
+}
+
+static uintptr_t current_break(void)
+{
+	return (uintptr_t)LOAD(__curbrk);
+}
+
+/* The kernel ignores a break below the start of the heap, and glibc calls that a success. */
+static struct change *before_break(uintptr_t wanted)
+{
+	uintptr_t start = page_end(wanted), end = page_end(current_break());
+	return wanted && start < end ? give_up(NULL, (void *)start, end - start, UNMAP, UNMAPPED) : NULL;
+}
+
+int brk(void *wanted)
+{
+	struct change *change = before_break((uintptr_t)wanted);
+	int failed = NEXT(brk) ? NEXT(brk)(wanted) : (errno = ENOMEM, -1);
+	finish(change, current_break() != (uintptr_t)wanted);
+	return failed;
+}
+
+void *sbrk(intptr_t increment)
+{
+	uintptr_t wanted = current_break() + increment;
+	struct change *change = increment < 0 && wanted < current_break() ? before_break(wanted) : NULL;
+	void *old = NEXT(sbrk) ? NEXT(sbrk)(increment) : (errno = ENOMEM, MAP_FAILED);
+	finish(change, current_break() != wanted);
+	return old;
+}
+
+/* glibc's allocator makes its system calls where no hook sees them, so they are foreseen from its
+ * chunks, as malloc/malloc.c and malloc/arena.c lay them out. Other allocators call the functions above. */
+
+struct chunk {
+	/* Of the chunk before, if that is free. A mapped chunk has its offset in the mapping here. */
+	size_t previous_size;
+	size_t size_and_flags;
 };
 
-static struct block block_of(void *pointer)
+/* The start of each heap of an arena other than the main one. */
+struct heap {
+	void *arena, *previous;
+	size_t size;
+};
+
+enum { PREVIOUS_IN_USE = 1, IS_MAPPED = 2, IN_OTHER_ARENA = 4, FLAGS = 7 };
+enum {
+	/* A chunk up to this size goes to a fast bin, and one up to the next mostly to the thread's cache. */
+	LARGEST_FAST = 128,
+	LARGEST_CACHED = 1040,
+	SMALLEST = 32,
+	/* A free that leaves a smaller free chunk trims nothing. */
+	TRIMS_FROM = 64 << 10,
+	HEAP_ALIGNMENT = 64 << 20,
+};
+
+static struct chunk *chunk_of(void *block)
 {
-	enum { IS_MAPPED = 2, FLAGS = 7 };
-	struct block block = { .state = before(NULL, 0) };
-	if (!block.state.checker || !is_glibc_allocator)
-		return (struct block){ 0 };
-	block.heap_end = (uintptr_t)sbrk(0);
-	/* The two words before a block are its distance from the start of its mapping, and its size. */
-	const size_t *header = (const size_t *)((uintptr_t)pointer - 2 * sizeof(size_t));
-	if (pointer && header[1] & IS_MAPPED) {
-		block.start = (uintptr_t)header - header[0];
-		block.end = (uintptr_t)header + (header[1] & ~(size_t)FLAGS);
+	return (struct chunk *)((uintptr_t)block - sizeof(struct chunk));
+}
+
+static size_t size_of(const struct chunk *chunk)
+{
+	return LOAD(chunk->size_and_flags) & ~(size_t)FLAGS;
+}
+
+static struct heap *heap_of(const struct chunk *chunk)
+{
+	return chunk->size_and_flags & IN_OTHER_ARENA ? (struct heap *)((uintptr_t)chunk & -(uintptr_t)HEAP_ALIGNMENT) : NULL;
+}
+
+static uintptr_t end_of(const struct heap *heap)
+{
+	return heap ? (uintptr_t)heap + LOAD(heap->size) : current_break();
+}
+
+/* Where the top chunk will begin once `chunk` is freed, or 0 if the two will not merge. */
+static inline uintptr_t top_after_free(const struct chunk *chunk)
+{
+	const struct chunk *next = (const struct chunk *)((uintptr_t)chunk + size_of(chunk));
+	if (end_of(heap_of(chunk)) - ((uintptr_t)next + size_of(next)) >= SMALLEST)
+		return 0;
+	return (uintptr_t)chunk - (LOAD(chunk->size_and_flags) & PREVIOUS_IN_USE ? 0 : LOAD(chunk->previous_size));
+}
+
+/* Holds the regions on the pages that freeing `chunk` could trim. */
+static struct change *before_trim(const struct chunk *chunk)
+{
+	const struct heap *heap = heap_of(chunk);
+	if (!heap && !LOAD(heap_end))
+		return NULL;
+	uintptr_t top = top_after_free(chunk), end = end_of(heap);
+	if (!top || end < top + TRIMS_FROM || (!heap && top >= LOAD(heap_end)))
+		return NULL;
+	/* A heap that becomes empty is unmapped whole. */
+	uintptr_t start = heap && top - (uintptr_t)heap < 2 * SMALLEST ? (uintptr_t)heap : page_end(top + SMALLEST);
+	return hold(NULL, (void *)start, end - start, false);
+}
+
+/* A small chunk can join a large free one to the top, and so can the fast bins. */
+static inline void check_break(enum how how)
+{
+	if (__builtin_expect(current_break() + page_size <= LOAD(heap_end), 0))
+		library->after_trim(how);
+}
+
+static void after_trim(struct change *change, const struct heap *heap, enum how how)
+{
+	if (change) {
+		int error = errno;
+		bool is_gone = heap && syscall(SYS_msync, heap, sizeof *heap, MS_ASYNC);
+		errno = error;
+		finish_as(change, (struct outcome){ .how = how, .lost_from = is_gone ? 0 : page_end(end_of(heap)) });
 	}
-	return block;
+	check_break(how);
 }
 
-static void trimmed(struct block block, enum how how)
+#define GLIBC_FREE ((__typeof__(free) *)LOAD(hidden.free))
+
+__attribute__((noinline)) static void free_with_notice(void *block)
 {
-	if (block.heap_end)
-		departed(block.state, (uintptr_t)sbrk(0), block.heap_end, how);
+	struct chunk *chunk = chunk_of(block), header = *chunk;
+
+	if (header.size_and_flags & IS_MAPPED) {
+		char *start = (char *)chunk - header.previous_size;
+		struct change *change = give_up(NULL, start, header.previous_size + size_of(chunk), UNMAP, FREED);
+		if (change)
+			*chunk = header; /* It has left with its page, and glibc has yet to read it. */
+		GLIBC_FREE(block);
+		finish(change, false);
+	} else {
+		const struct heap *heap = heap_of(chunk);
+		struct change *change = before_trim(chunk);
+		GLIBC_FREE(block);
+		after_trim(change, heap, FREED);
+	}
 }
 
-void free(void *pointer)
+__attribute__((noinline)) static void free_and_check(void *block)
 {
-	__typeof__(free) *next_free = NEXT(free);
-	if (!pointer || !next_free)
-		return;
-	struct block block = block_of(pointer);
-	next_free(pointer);
-	departed(block.state, block.start, block.end, FREED);
-	trimmed(block, FREED);
+	GLIBC_FREE(block);
+	check_break(FREED);
 }
 
-void *realloc(void *pointer, size_t size)
+/* Most large chunks neither have a mapping nor border the top. */
+__attribute__((noinline)) static void free_large(void *block)
+{
+	const struct chunk *chunk = chunk_of(block);
+	bool is_in_main_heap = !(chunk->size_and_flags & (IS_MAPPED | IN_OTHER_ARENA));
+
+	if (is_in_main_heap && !LOAD(heap_end))
+		GLIBC_FREE(block);
+	else if (is_in_main_heap && !top_after_free(chunk))
+		free_and_check(block);
+	else
+		free_with_notice(block);
+}
+
+/* The allocator's own function. */
+static void first_free(void *block);
+static void (*next_free)(void *) = first_free;
+
+static void first_free(void *block)
+{
+	void (*found)(void *) = NEXT(free);
+	if (found) {
+		STORE(next_free, found);
+		found(block);
+	}
+}
+
+void free(void *block)
+{
+	if (!LOAD(watches_chunks) || !block)
+		LOAD(next_free)(block);
+	else if (__builtin_expect(chunk_of(block)->size_and_flags > LARGEST_CACHED + FLAGS, 0))
+		free_large(block);
+	else if (LOAD(heap_end))
+		free_and_check(block);
+	else
+		GLIBC_FREE(block);
+}
+
+/* glibc resizes such a block with mremap. If that fails, it copies the block and unmaps it. */
+static void *realloc_mapped(void *block, size_t size)
+{
+	struct chunk *chunk = chunk_of(block);
+	size_t offset = chunk->previous_size, length = offset + size_of(chunk);
+	size_t new_length = page_end(offset + ((size + sizeof(size_t) + 15) & -16) + sizeof(size_t));
+	struct change *change = before_resize((char *)chunk - offset, length, new_length, true, REALLOCATED);
+	void *result = NEXT(realloc)(block, size);
+
+	if (change) {
+		bool is_remapped = result && chunk_of(result)->size_and_flags & IS_MAPPED && chunk_of(result)->previous_size == offset;
+		uintptr_t moved_by = is_remapped ? (uintptr_t)chunk_of(result) - (uintptr_t)chunk : 0;
+		/* A block that keeps its length has given nothing up. */
+		bool is_same = is_remapped && !moved_by && offset + size_of(chunk_of(result)) == length;
+		finish_as(change, (struct outcome){ !result || is_same, REALLOCATED, moved_by, is_remapped ? NOTHING_LOST : 0 });
+	}
+	return result;
+}
+
+void *realloc(void *block, size_t size)
 {
 	__typeof__(realloc) *next_realloc = NEXT(realloc);
 	if (!next_realloc)
 		return errno = ENOMEM, NULL;
-	struct block old = block_of(pointer);
-	void *result = next_realloc(pointer, size);
-	if (old.end && (result || !size)) {
-		struct block new = block_of(result);
-		moved(old.state, old.start, old.end, new.start, new.end, REALLOCATED);
-	}
-	trimmed(old, REALLOCATED);
+	if (!block || !LOAD(watches_chunks) || size > PTRDIFF_MAX)
+		return next_realloc(block, size);
+	if (!size)
+		return free_large(block), NULL;
+
+	struct chunk *chunk = chunk_of(block);
+	if (chunk->size_and_flags & IS_MAPPED)
+		return realloc_mapped(block, size);
+	const struct heap *heap = heap_of(chunk);
+	struct change *change = size_of(chunk) > LARGEST_CACHED ? before_trim(chunk) : NULL;
+	void *result = next_realloc(block, size);
+	after_trim(change, heap, REALLOCATED);
 	return result;
 }
 
 int malloc_trim(size_t pad)
 {
-	struct block heap = block_of(NULL);
+	struct change *change = LOAD(watches_chunks) ? library->hold_heaps() : NULL;
 	int released = NEXT(malloc_trim)(pad);
-	trimmed(heap, FREED);
+	finish_as(change, (struct outcome){ .how = FREED, .lost_from = NOTHING_LOST });
+	check_break(FREED);
 	return released;
+}
+
+/* The library frees its own blocks under locks, where it cannot wait for the users of a region. So one
+ * that would let glibc trim registered pages stays allocated, until another lies above it. Gives the
+ * block to free now, if any. */
+void *softverbs_hooks_own_block_to_free(void *block)
+{
+	static void *topmost;
+	struct chunk *chunk = chunk_of(block);
+
+	if (!LOAD(heap_end) || (uintptr_t)block > current_break() || chunk->size_and_flags & (IS_MAPPED | IN_OTHER_ARENA))
+		return block;
+	uintptr_t top = size_of(chunk) > LARGEST_FAST ? top_after_free(chunk) : 0;
+	bool could_trim = top && page_end(top + SMALLEST) < LOAD(heap_end);
+	return could_trim ? __atomic_exchange_n(&topmost, block, __ATOMIC_ACQ_REL) : block;
+}
+
+static void watch(bool any, uintptr_t end)
+{
+	__atomic_store_n(&has_regions, any, __ATOMIC_RELEASE);
+	if (is_glibc_allocator) {
+		STORE(heap_end, end);
+		STORE(watches_chunks, any);
+	}
+}
+
+/* Gives the function by which the library says whether there are regions, and what `heap_end` is. */
+__typeof__(watch) *softverbs_hooks_attach(const struct library *attached)
+{
+	Dl_info allocator;
+	const char *preloaded = getenv("LD_PRELOAD");
+	/* valgrind replaces glibc's functions in place. */
+	bool is_replaced = preloaded && strstr(preloaded, "/vgpreload_");
+
+	library = attached;
+	page_size = getpagesize();
+	is_glibc_allocator = !is_replaced && dladdr(NEXT(free), &allocator) && strstr(allocator.dli_fname, "/libc.so.6");
+	return watch;
 }

@@ -17,6 +17,7 @@ mod entry;
 mod events;
 mod faults;
 mod fork;
+mod hooks;
 mod kern;
 #[cfg(not(shared_object))]
 pub mod linked;

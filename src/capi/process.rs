@@ -91,6 +91,7 @@ pub fn devices() -> Result<&'static [Listed]> {
     if let Some(devices) = process.devices.get() {
         return Ok(devices);
     }
+    super::hooks::attach();
     super::checker::start(&process.log)?;
     let settings =
         inspect::uncancelled(|| Settings::from_variables(|name| std::env::var_os(name)))?;

@@ -5,7 +5,6 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
@@ -103,10 +102,6 @@ impl Probe for Station {
     fn is_local(&self, address: &Address) -> bool {
         let adapter = lock(&self.adapter).upgrade();
         adapter.is_some_and(|adapter| adapter.check_local(address).is_ok())
-    }
-
-    fn set_stale(&self, region: Handle, addresses: Option<Range<u64>>) {
-        Objects.set_stale(region, addresses);
     }
 }
 

@@ -111,7 +111,9 @@ impl Registration {
     /// Where the bytes that a request names lie in this process, if they are pinned pages of the region.
     pub fn locate(&self, address: u64, len: u64) -> Option<Range<u64>> {
         match self.region.locate(address, len)? {
-            Backing::Pages(start) => Some(start..start + len),
+            Backing::Pages(start) | Backing::Extents(start) | Backing::Moving(start) => {
+                Some(start..start + len)
+            }
             Backing::OnDemand(_) | Backing::Null => None,
         }
     }

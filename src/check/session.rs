@@ -20,8 +20,9 @@ use super::program::{Call, Program};
 use super::rule::Severity;
 use super::rules::{self, events, lifetimes, stale};
 use super::testimony::{Question, Testimony, Topic, Verdict};
-use crate::model::trace::{Backlog, Departure, Event, Handle, Shape};
+use crate::model::trace::{Backlog, Event, Handle, Shape};
 use crate::model::{Address, QpType, Qpn};
+use crate::os::pagemap::Departed;
 use crate::os::poller::Poller;
 use crate::os::stack::Site;
 use crate::os::symbols::Symbols;
@@ -38,8 +39,6 @@ pub trait Probe: Sync {
     fn backlog(&self, cq: Handle) -> Option<Backlog>;
     /// Whether the address leads to this host.
     fn is_local(&self, address: &Address) -> bool;
-    /// Keeps requests away from what is now at these addresses of a region, or with `None` from none.
-    fn set_stale(&self, region: Handle, addresses: Option<Range<u64>>);
 }
 
 pub struct Session {
@@ -153,33 +152,22 @@ impl Session {
         is_explained
     }
 
-    /// Whether a region has any of these addresses.
-    pub fn is_registered(&self, addresses: &Range<u64>) -> bool {
-        lock(&self.rules).0.regions_in(addresses).next().is_some()
+    /// Registered pages have left their addresses. Regions that came after `epoch` have the new ones.
+    pub fn departed(&self, all: &[Departed], epoch: u64) {
+        let call = Call {
+            epoch,
+            ..self.call(Site::capture_slowly())
+        };
+        self.run(|program, _| {
+            for it in all {
+                stale::departed(program, &call, &it.pages, it.how, it.was_shared);
+            }
+        });
     }
 
-    /// Pages have left their addresses. Regions that came after `epoch` have the new ones.
-    pub fn departed(&self, addresses: Range<u64>, how: Departure, epoch: u64, was_shared: bool) {
-        if self.is_registered(&addresses) {
-            let call = Call {
-                epoch,
-                ..self.call(Site::capture_slowly())
-            };
-            let hit =
-                self.run(|program, _| stale::departed(program, &call, &addresses, how, was_shared));
-            for region in hit {
-                self.probe.set_stale(region, Some(addresses.clone()));
-            }
-        }
-    }
-
-    /// A shared mapping has been made, which may have brought a region's own pages back.
-    pub fn mapped_shared(&self, addresses: Range<u64>) {
-        for (region, holes) in self.run(|program, _| stale::mapped_shared(program, &addresses)) {
-            for hole in [None].into_iter().chain(holes.into_iter().map(Some)) {
-                self.probe.set_stale(region, hole);
-            }
-        }
+    /// A shared mapping has brought a region's own pages back.
+    pub fn returned(&self, addresses: Range<u64>) {
+        self.run(|program, _| stale::returned(program, &addresses));
     }
 
     /// The process is exiting. One that has met an error is not expected to tidy up.

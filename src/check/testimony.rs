@@ -7,7 +7,6 @@ use super::program::{Program, Receive};
 use super::rule::{Rule, Severity};
 use super::rules::buffers::POLL_FIRST;
 use super::rules::queues::Limit;
-use super::rules::stale;
 use crate::model::{Absence, AttributeMask, Fault, Key, KeyProblem, QpState, Qpn};
 use crate::os::stack::Site;
 
@@ -175,7 +174,7 @@ impl Program {
                     registration.hole_in(&registration.locate(address, len.into())?)
                 });
                 if let Some(hole) = hole {
-                    answer.at(stale::verb(hole.how), &hole.site);
+                    answer.at(hole.how.verb(), &hole.site);
                 }
             }
             Topic::ReceiveKey { key, is_unknown } => {

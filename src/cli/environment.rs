@@ -39,15 +39,12 @@ impl Environment {
         let inherited = |name| env::var_os(name).unwrap_or_default();
         let (settings, mut variables) = options.resolve()?;
         let checker = check::resolve(checking, &mut variables)?;
-        let mut unpacked = match prefix {
+        let unpacked = match prefix {
             Some(prefix) => {
                 libraries::install(prefix).map_err(|error| Failure::Write(prefix.into(), error))?
             }
             None => libraries::unpack()?,
         };
-        unpacked
-            .libraries
-            .retain(|path| checker.is_some() || !path.ends_with(HOOKS));
         variables.set(
             "LD_PRELOAD",
             preload(&inherited("LD_PRELOAD"), &unpacked.libraries),
@@ -100,7 +97,7 @@ impl Environment {
     }
 }
 
-/// What was there stays first, where sanitizers and interposers need to be. Only other copies of
+/// What was there stays before the verbs, where sanitizers and interposers need to be. Only other copies of
 /// our libraries go, as those of an outer `softverbs run`.
 fn preload(inherited: &OsStr, ours: &[PathBuf]) -> OsString {
     let kept = (inherited.as_bytes().split(libraries::splits_preload))

@@ -23,7 +23,7 @@ macro_rules! embed {
     };
 }
 
-/// The shared object, then the shims that need it, then the checker's hooks.
+/// The shared object, then the shims that need it, then the memory hooks.
 static LIBRARIES: [(&str, &[u8]); 5] = embed!(
     "libibverbs.so.1",
     "librdmacm.so.1",

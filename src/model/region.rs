@@ -32,6 +32,15 @@ impl Access {
         self.contains(Self::LOCAL_WRITE) || !remote.intersects(Self::REMOTE_CHANGE)
     }
 
+    /// What the owner needs to read its memory, or if `write` to write it.
+    #[inline(always)]
+    pub const fn local(write: bool) -> Self {
+        match write {
+            true => Self::LOCAL_WRITE,
+            false => Self::empty(),
+        }
+    }
+
     /// Reads the flags of a registration.
     pub fn for_region(bits: u32) -> Result<Self> {
         let access = Self::from_bits(bits & !Self::OPTIONAL).ok_or(Error::Unknown {
@@ -88,8 +97,12 @@ impl KeyUse {
 /// What lies behind a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backing {
-    /// Pages that the program keeps mapped, from this address on.
+    /// Pages that are as they were registered, from this address on.
     Pages(u64),
+    /// Pages that were registered from this address on. Some have been unmapped, moved or protected.
+    Extents(u64),
+    /// The same while that is happening, so that an access has to wait.
+    Moving(u64),
     /// Addresses that may be unmapped at any time.
     OnDemand(u64),
     /// Nothing: reads give zeros and writes are discarded.
@@ -97,9 +110,12 @@ pub enum Backing {
 }
 
 impl Backing {
-    fn offset(self, by: u64) -> Self {
+    #[inline(always)]
+    pub fn offset(self, by: u64) -> Self {
         match self {
             Self::Pages(address) => Self::Pages(address.wrapping_add(by)),
+            Self::Extents(address) => Self::Extents(address.wrapping_add(by)),
+            Self::Moving(address) => Self::Moving(address.wrapping_add(by)),
             Self::OnDemand(address) => Self::OnDemand(address.wrapping_add(by)),
             Self::Null => Self::Null,
         }

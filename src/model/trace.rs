@@ -43,7 +43,6 @@ pub enum Shape {
 /// How pages left their addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-#[expect(dead_code, reason = "the hooks make most of these, in C")]
 pub enum Departure {
     Unmapped,
     MappedOver,
@@ -52,6 +51,34 @@ pub enum Departure {
     Freed,
     Reallocated,
     Forked,
+}
+
+impl Departure {
+    pub fn from_number(number: u8) -> Option<Self> {
+        use Departure::*;
+        let all = [
+            Unmapped,
+            MappedOver,
+            Remapped,
+            Discarded,
+            Freed,
+            Reallocated,
+            Forked,
+        ];
+        all.into_iter().find(|how| *how as u8 == number)
+    }
+
+    pub fn verb(self) -> &'static str {
+        match self {
+            Self::Unmapped => "unmapped",
+            Self::MappedOver => "mapped over",
+            Self::Remapped => "remapped",
+            Self::Discarded => "discarded",
+            Self::Freed => "freed",
+            Self::Reallocated => "reallocated",
+            Self::Forked => "forked",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

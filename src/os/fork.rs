@@ -101,6 +101,14 @@ pub(super) trait Guarded: Sized + 'static {
         register(&Self::home().is_watched, handlers);
     }
 
+    /// Whether this thread has the lock for a fork, and so is in another library's fork handler.
+    fn is_forking() -> bool {
+        let state = held::<Self>();
+        let is_forking = state.is_some();
+        Self::home().forking.with(|forking| forking.0.set(state));
+        is_forking
+    }
+
     fn lock() -> MutexGuard<'static, Self> {
         Self::watch();
         lock(&Self::home().state)

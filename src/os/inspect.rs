@@ -1,4 +1,4 @@
-//! What the checker asks the kernel about the program that it is in.
+//! What the checker and the hooks ask the kernel about the program that it is in.
 
 use std::ffi::c_int;
 use std::fs;
@@ -55,6 +55,16 @@ pub fn is_stopped(pid: libc::pid_t) -> bool {
 pub fn is_shared(range: &std::ops::Range<u64>) -> bool {
     let parts = maps::of(range.clone()).unwrap_or_default();
     parts.iter().any(|part| part.is_shared)
+}
+
+/// The end of the System V segment that is attached at `start`. `mprotect` may have split it.
+pub fn segment_end(start: u64) -> Option<u64> {
+    let mappings = maps::all()?;
+    let parts = maps::within(&mappings, start..u64::MAX);
+    let mut parts = parts.take_while(|it| it.is_shared && it.offset == it.range.start - start);
+    let first = parts.next()?;
+    let last = parts.take_while(|it| it.inode == first.inode).last();
+    Some(last.unwrap_or(first).range.end)
 }
 
 /// Runs `body`, which may call libc's cancellation points, where a cancellation cannot unwind.

@@ -1,6 +1,7 @@
 //! This process's mappings, as `/proc` gives them.
 
 use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -74,13 +75,19 @@ struct Query {
 
 /// The list, open for questions. Kernels before 6.11 answer none.
 #[derive(Debug)]
-pub struct Index(Fd);
+pub struct Index<F = Fd>(F);
+
+fn open(path: &str) -> Result<OwnedFd, Errno> {
+    rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())
+}
 
 impl Index {
     pub fn open() -> Result<Self, Errno> {
-        Fd::open(|| rustix::fs::open(PATH, OFlags::CLOEXEC, Mode::empty())).map(Self)
+        Fd::open(|| open(PATH)).map(Self)
     }
+}
 
+impl<F: AsFd> Index<F> {
     /// The mapping at `address`, or else the next. It is taken for no stack unless `name` has room.
     pub fn find(&self, address: u64, name: &mut [u8]) -> Result<Mapping, Errno> {
         const PROCMAP_QUERY: Opcode = opcode::read_write::<Query>(b'f', 17);
@@ -113,7 +120,8 @@ impl Index {
 
 /// The mappings from the start of `range` to the first that reaches its end.
 fn ask(range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
-    let (index, mut mappings, mut address) = (Index::open()?, Vec::new(), range.start);
+    // Not an `Fd`: a hook may be under an allocator's lock, which a fork takes after the list of those.
+    let (index, mut mappings, mut address) = (Index(open(PATH)?), Vec::new(), range.start);
     while address < range.end {
         let mapping = match index.find(address, &mut [0; 256]) {
             Err(Errno::NOENT) => break,
@@ -125,7 +133,51 @@ fn ask(range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
     Ok(mappings)
 }
 
+/// Those pages of `runs` that are in memory or in swap, in order and merged.
+pub fn populated(runs: &[Range<u64>]) -> Option<Vec<Range<u64>>> {
+    const PRESENT_OR_SWAPPED: u64 = 3 << 62;
+    const BATCH: u64 = 4096;
+    let mut found = Vec::<Range<u64>>::new();
+    if runs.is_empty() {
+        return Some(found);
+    }
+    let file = open("/proc/thread-self/pagemap").ok()?;
+    let (page, mut buffer) = (
+        rustix::param::page_size() as u64,
+        vec![0; 8 * BATCH as usize],
+    );
+    for run in runs {
+        for first in (run.start / page..run.end / page).step_by(BATCH as usize) {
+            let entries = &mut buffer[..8 * BATCH.min(run.end / page - first) as usize];
+            (rustix::io::pread(&file, &mut *entries, 8 * first) == Ok(entries.len()))
+                .then_some(())?;
+            for (number, entry) in (first..).zip(entries.as_chunks::<8>().0) {
+                match found.last_mut() {
+                    _ if u64::from_ne_bytes(*entry) & PRESENT_OR_SWAPPED == 0 => {}
+                    Some(last) if last.end == number * page => last.end += page,
+                    _ => found.push(number * page..(number + 1) * page),
+                }
+            }
+        }
+    }
+    Some(found)
+}
+
 impl Mapping {
+    /// Private memory that can be read and written.
+    pub fn plain(range: Range<u64>) -> Self {
+        Self {
+            range,
+            is_readable: true,
+            is_writable: true,
+            is_executable: false,
+            is_shared: false,
+            inode: 0,
+            offset: 0,
+            is_main_stack: false,
+        }
+    }
+
     fn parse(line: &str) -> Option<Self> {
         let hex = |text| u64::from_str_radix(text, 16).ok();
         let mut fields = line.split_whitespace();

@@ -18,6 +18,7 @@ pub mod log;
 mod maps;
 pub mod memory;
 pub mod netdev;
+pub mod pagemap;
 pub mod pages;
 pub mod poller;
 #[cfg(feature = "cli")]
@@ -103,10 +104,10 @@ pub fn check_file_size(len: u64) -> rustix::io::Result<()> {
     }
 }
 
-/// The whole of a small file, such as those under `/proc`.
+/// The whole of a small file, such as those under `/proc`. The hooks call this, so it takes no lock.
 fn read_file(path: &str) -> rustix::io::Result<Vec<u8>> {
     use rustix::fs::{Mode, OFlags};
-    let file = Fd::open_low(|| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty()))?;
+    let file = rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())?;
     let mut bytes = Vec::new();
     loop {
         bytes.reserve(16 << 10);

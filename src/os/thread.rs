@@ -98,7 +98,7 @@ pub fn spawn<F: FnOnce() + Send + 'static>(body: F) -> Result<Thread> {
     })
 }
 
-fn without_signals<T>(body: impl FnOnce() -> T) -> T {
+pub(super) fn without_signals<T>(body: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: both sets are written before they are read.
     unsafe {

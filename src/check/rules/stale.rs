@@ -56,73 +56,42 @@ impl Registration {
     }
 }
 
-pub fn verb(how: Departure) -> &'static str {
-    match how {
-        Departure::Unmapped => "unmapped",
-        Departure::MappedOver => "mapped over",
-        Departure::Remapped => "remapped",
-        Departure::Discarded => "discarded",
-        Departure::Freed => "freed",
-        Departure::Reallocated => "reallocated",
-        Departure::Forked => "forked",
-    }
-}
-
-/// Gives the regions that have a new hole.
 pub fn departed(
     program: &mut Program,
     call: &Call,
     addresses: &Range<u64>,
     how: Departure,
     was_shared: bool,
-) -> Vec<Handle> {
+) {
     let is_older = |region: &Handle| {
         program
             .objects
             .get(region)
             .is_some_and(|object| object.epoch < call.epoch)
     };
-    let mut hit: Vec<_> = program.regions_in(addresses).filter(is_older).collect();
-    hit.retain(|region| {
-        let Some(Registration { holes, .. }) = program.regions.get_mut(region) else {
-            return false;
+    for region in Vec::from_iter(program.regions_in(addresses).filter(is_older)) {
+        let Some(Registration { holes, .. }) = program.regions.get_mut(&region) else {
+            continue;
         };
         let covers = |hole: &Hole| {
             hole.addresses.start <= addresses.start && addresses.end <= hole.addresses.end
         };
-        let is_new = holes.len() < MOST_HOLES && !holes.iter().any(covers);
-        if is_new {
+        if holes.len() < MOST_HOLES && !holes.iter().any(covers) {
             holes.push(Hole {
                 was_shared,
                 ..Hole::new(addresses.clone(), how, &call.site)
             });
         }
-        is_new
-    });
-    hit
+    }
 }
 
-/// Gives the regions that have lost holes, each with those that it has left.
-pub fn mapped_shared(
-    program: &mut Program,
-    addresses: &Range<u64>,
-) -> Vec<(Handle, Vec<Range<u64>>)> {
-    let regions: Vec<_> = program.regions_in(addresses).collect();
-    let heal = |region| {
-        let holes = &mut program.regions.get_mut(&region)?.holes;
-        let healed = holes
-            .extract_if(.., |hole| {
-                hole.was_shared && overlap(&hole.addresses, addresses)
-            })
-            .count();
-        (healed > 0).then(|| {
-            (
-                region,
-                holes.iter().map(|hole| hole.addresses.clone()).collect(),
-            )
-        })
-    };
-    regions.into_iter().filter_map(heal).collect()
+/// Shared pages have been mapped at their old addresses again.
+pub fn returned(program: &mut Program, addresses: &Range<u64>) {
+    for region in Vec::from_iter(program.regions_in(addresses)) {
+        if let Some(Registration { holes, .. }) = program.regions.get_mut(&region) {
+            holes.retain(|hole| !(hole.was_shared && overlap(&hole.addresses, addresses)));
+        }
+    }
 }
 
 impl Program {
@@ -154,7 +123,7 @@ pub(super) fn used(
             CompletionOpcode::Send | CompletionOpcode::Write => ("from", "carries their old bytes"),
             _ => ("into", "the buffer does not change"),
         };
-        let verb = verb(hole.how);
+        let verb = hole.how.verb();
         Draft::error(
             rule,
             format!("{opcode} {way} memory that was {verb} after it was registered"),

@@ -14,7 +14,9 @@ use crate::os::sharing::Sharing;
 /// The line of each key's [`KeySlot`], by the low bits of its id.
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Directory([AtomicU32; 1 << 18]);
+pub struct Directory([AtomicU32; DIRECTORY_CELLS]);
+
+pub const DIRECTORY_CELLS: usize = 1 << 18;
 
 impl Directory {
     #[inline]
@@ -22,17 +24,30 @@ impl Directory {
         &self.0[id as usize % self.0.len()]
     }
 
-    /// Enters `line` under `id`, unless its cell is taken.
+    /// Enters `line` under `id`. Says whether its cell was free.
     pub fn insert(&self, id: u32, line: Line) -> bool {
-        self.cell(id)
-            .compare_exchange(0, line, Release, Relaxed)
-            .is_ok()
+        self.cell(id).swap(line, Release) == 0
     }
 
     pub fn remove(&self, id: u32) {
         self.cell(id).store(0, Release);
     }
 }
+
+/// Where the pages of a region are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    AsRegistered = PAGES as isize,
+    Extents = EXTENTS as isize,
+    Moving = MOVING as isize,
+}
+
+// The kinds of `Backing`.
+const PAGES: u32 = 0;
+const ON_DEMAND: u32 = 1;
+const NULL: u32 = 2;
+const EXTENTS: u32 = 3;
+const MOVING: u32 = 4;
 
 /// One region or window. Its memory is never used for anything else.
 #[derive(FromBytes)]
@@ -47,22 +62,32 @@ pub struct KeySlot {
     address: AtomicU64,
     backing: AtomicU32,
     qpn: AtomicU32,
-    /// The line of its holes, or 0.
-    holes: AtomicU32,
+    /// The line of its list of extents, or 0.
+    extents: AtomicU32,
     /// Counts the times that what was published has ceased to hold.
     generation: AtomicU32,
     sharing: AtomicU32,
+    /// Whether a peer has told the owner that the registration is stale.
+    is_reported: AtomicU32,
 }
 
 impl KeySlot {
-    /// Makes `region` valid. The slot is withdrawn, and nobody uses it.
+    #[cfg(test)]
     pub fn publish(&self, region: &Region) {
+        self.publish_with(region, 0);
+    }
+
+    /// Makes `region` valid, with the line of its extents. The slot is withdrawn, and nobody uses it.
+    pub fn publish_with(&self, region: &Region, extents: Line) {
         let (backing, address) = match region.backing {
-            Backing::Pages(address) => (0, address),
-            Backing::OnDemand(address) => (1, address),
-            Backing::Null => (2, 0),
+            Backing::Pages(address) => (PAGES, address),
+            Backing::OnDemand(address) => (ON_DEMAND, address),
+            Backing::Null => (NULL, 0),
+            Backing::Extents(address) => (EXTENTS, address),
+            Backing::Moving(address) => (MOVING, address),
         };
-        self.holes.store(0, Relaxed);
+        self.extents.store(extents, Relaxed);
+        self.is_reported.store(0, Relaxed);
         self.share(Sharing::None);
         self.pd.store(region.pd, Relaxed);
         self.access.store(region.access.bits(), Relaxed);
@@ -104,15 +129,23 @@ impl KeySlot {
         sharing.of(address..address.saturating_add(self.len.load(Relaxed)))
     }
 
-    /// Gives a region of pages holes. Like on-demand memory, it then leaves the fast paths.
-    pub fn set_holes(&self, line: Line) {
-        self.holes.store(line, Release);
-        self.backing.store(1, SeqCst);
+    /// For a region of pages. Unless they are as registered, it leaves the fast paths.
+    pub fn place(&self, placement: Placement) {
+        self.backing.store(placement as u32, SeqCst);
         self.generation.fetch_add(1, SeqCst);
     }
 
-    pub fn holes(&self) -> Option<Line> {
-        Some(self.holes.load(Acquire)).filter(|line| *line != 0)
+    /// The pages are [`Placement::Moving`], and nobody uses them.
+    pub fn set_extents(&self, line: Line) {
+        self.extents.store(line, Release);
+    }
+
+    pub fn extents(&self) -> Line {
+        self.extents.load(Acquire)
+    }
+
+    pub fn is_first_report(&self) -> bool {
+        self.is_reported.swap(1, Relaxed) == 0
     }
 
     pub fn withdraw(&self) {
@@ -138,9 +171,11 @@ impl KeySlot {
             access: Access::from_bits_retain(self.access.load(Relaxed)),
             start: self.start.load(Relaxed),
             len: self.len.load(Relaxed),
-            backing: match self.backing.load(Relaxed) {
-                0 => Backing::Pages(address),
-                1 => Backing::OnDemand(address),
+            backing: match self.backing.load(SeqCst) {
+                PAGES => Backing::Pages(address),
+                ON_DEMAND => Backing::OnDemand(address),
+                EXTENTS => Backing::Extents(address),
+                MOVING => Backing::Moving(address),
                 _ => Backing::Null,
             },
             qpn: Some(Qpn::new(self.qpn.load(Relaxed))).filter(|qpn| qpn.get() != 0),
@@ -151,7 +186,10 @@ impl KeySlot {
 impl<'a> ProcessView<'a> {
     #[inline(always)]
     pub fn key_line(&self, key: Key) -> Line {
-        self.header().keys.cell(key.id()).load(Acquire)
+        match self.keys {
+            Some(own) => own.find(key.id()).map_or(0, |row| row.line()),
+            None => self.header().keys.cell(key.id()).load(Acquire),
+        }
     }
 
     #[inline(always)]
@@ -164,13 +202,23 @@ impl<'a> ProcessView<'a> {
         cells.filter_map(move |cell| self.arena.get(cell.load(Acquire)))
     }
 
+    /// What has the id of `key`. The owner believes only its private table, but for a peer's remote
+    /// invalidation of a type 2 window.
+    #[inline(always)]
+    pub fn region(&self, key: Key) -> Option<Region> {
+        let Some(own) = self.keys else {
+            return self.key_slot(key)?.region();
+        };
+        let row = own.find(key.id())?;
+        let is_valid = |slot: &KeySlot| slot.keys.load(SeqCst) != 0;
+        (row.slot.region())
+            .filter(|it| it.qpn.is_none() || self.arena.get(row.line()).is_some_and(is_valid))
+    }
+
     /// Checks an access. The answer holds for as long as the key is pinned.
     #[inline(always)]
     pub fn check_key(&self, wanted: &KeyUse) -> Result<Backing, KeyFault> {
-        let region = self
-            .key_slot(wanted.key)
-            .and_then(KeySlot::region)
-            .ok_or(KeyProblem::Unknown);
+        let region = self.region(wanted.key).ok_or(KeyProblem::Unknown);
         region
             .and_then(|region| region.check(wanted))
             .map_err(|problem| wanted.fault(problem))

@@ -1,7 +1,7 @@
 //! Touching registered memory: the only place where the device follows a program's pointers.
 //!
-//! A checked key is the proof that the memory is there. By registering a range the program promised
-//! to keep it mapped, and a pin keeps `ibv_dereg_mr` from returning.
+//! A checked key is the proof that the memory is there. A pin keeps `ibv_dereg_mr` from returning, and
+//! the program's `munmap` and its like from going on.
 
 use std::sync::atomic::AtomicU64;
 
@@ -68,11 +68,16 @@ pub enum AccessError {
     Copy(CopyError),
 }
 
-/// A checked range of a host's memory, whose key is pinned.
-pub struct Pinned<'a> {
+/// A checked range of a host's memory. It holds for as long as its key stays pinned.
+pub(super) struct Checked<'a> {
     host: ProcessView<'a>,
     wanted: KeyUse,
     backing: Backing,
+}
+
+/// A checked range of a host's memory, whose key is pinned.
+pub struct Pinned<'a> {
+    range: Checked<'a>,
     _pin: Pin<'a>,
 }
 
@@ -80,29 +85,44 @@ impl<'a> ProcessView<'a> {
     #[inline]
     pub fn open(self, wanted: KeyUse) -> Result<Pinned<'a>, AccessError> {
         let pin = self.pin(wanted.key.id()).map_err(|_| AccessError::Busy)?;
-        let backing = self.check_key(&wanted).map_err(AccessError::Key)?;
         Ok(Pinned {
-            host: self,
-            wanted,
-            backing,
+            range: self.check(wanted)?,
             _pin: pin,
         })
     }
 
+    #[inline(always)]
+    pub(super) fn check(self, wanted: KeyUse) -> Result<Checked<'a>, AccessError> {
+        match self.check_key(&wanted).map_err(AccessError::Key)? {
+            Backing::Moving(_) => Err(AccessError::Busy),
+            backing => Ok(Checked {
+                host: self,
+                wanted,
+                backing,
+            }),
+        }
+    }
+
     /// Calls `use_bytes` with a list in this process's memory: to read, or if `W` to write.
-    /// The list has at most [`CHUNK`] bytes.
+    /// The list has at most [`CHUNK`] bytes. The spans may be those of a bounce buffer.
     #[inline]
     pub fn with_list<const W: bool, T>(
         self,
         scope: Scope,
-        list: impl Iterator<Item = Sge>,
+        mut list: impl Iterator<Item = Sge>,
         use_bytes: impl FnOnce(Bytes<'_, W>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        let _pin = self.pin(ALL_KEYS)?;
+        let pin = self.pin(ALL_KEYS)?;
         let mut spans = ArrayVec::<_, MAX_SGE>::new();
-        for sge in list {
+        let mut seen = ArrayVec::<_, MAX_SGE>::new();
+        while let Some(sge) = list.next() {
+            seen.push(sge);
             // SAFETY: the pin outlives the span.
-            spans.push(unsafe { self.span(scope, sge) }?);
+            let Some(span) = unsafe { self.span(scope, sge) }? else {
+                seen.extend(list);
+                return self.with_bounce_buffer(pin, scope, &seen, use_bytes);
+            };
+            spans.push(span);
         }
         use_bytes(Bytes::new(&spans))
     }
@@ -115,68 +135,49 @@ impl<'a> ProcessView<'a> {
         sge: Sge,
         use_bytes: impl FnOnce(Bytes<'_, W>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        let _pin = self.pin(ALL_KEYS)?;
+        let pin = self.pin(ALL_KEYS)?;
         // SAFETY: the pin outlives the span.
-        use_bytes(unsafe { self.span(scope, sge) }?.bytes())
+        match unsafe { self.span(scope, sge) }? {
+            Some(span) => use_bytes(span.bytes()),
+            None => self.with_bounce_buffer(pin, scope, &[sge], use_bytes),
+        }
     }
 
+    /// There is none if the region's pages are not as they were registered.
+    ///
     /// # Safety
     /// The key stays pinned for as long as the span is used.
     #[inline(always)]
-    unsafe fn span<const W: bool>(self, scope: Scope, sge: Sge) -> Result<Span<'a, W>, Fault> {
+    unsafe fn span<const W: bool>(
+        self,
+        scope: Scope,
+        sge: Sge,
+    ) -> Result<Option<Span<'a, W>>, Fault> {
         assert!(self.memory.is_own());
-        let wanted = scope.local(
-            sge,
-            if W {
-                Access::LOCAL_WRITE
-            } else {
-                Access::empty()
-            },
-        );
-        let backing = self.check_key(&wanted).map_err(Fault::LocalKey)?;
-        Ok(
-            match self
-                .address(&wanted, backing, 0, sge.length, W)
-                .map_err(Fault::LocalKey)?
-            {
-                // SAFETY: the key was checked for this range and this direction.
-                Some(address) => unsafe { Span::new(address, sge.length) },
-                // SAFETY: it is cut to the length of the array, whose atomics may be written.
-                None => unsafe {
-                    let void = if W { &DRAIN } else { &ZEROS };
-                    Span::new(
-                        void.as_ptr().expose_provenance() as u64,
-                        sge.length.min(CHUNK),
-                    )
-                },
-            },
-        )
+        let wanted = scope.local(sge, Access::local(W));
+        let (address, len) = match self.check_key(&wanted).map_err(Fault::LocalKey)? {
+            Backing::Pages(address) => (address, sge.length),
+            Backing::OnDemand(address) => {
+                (self.fault_in(&wanted, address, sge.length.into(), W)).map_err(Fault::LocalKey)?;
+                (address, sge.length)
+            }
+            Backing::Null => {
+                let void = if W { &DRAIN } else { &ZEROS };
+                let address = void.as_ptr().expose_provenance() as u64;
+                (address, sge.length.min(CHUNK))
+            }
+            Backing::Extents(_) | Backing::Moving(_) => return Ok(None),
+        };
+        // SAFETY: the key was checked for this range and this direction. The range of a null region is
+        // cut to the length of an array, whose atomics may be written.
+        Ok(Some(unsafe { Span::new(address, len) }))
     }
 
-    /// The address of `len` bytes at `offset` of a checked access. A null region has none.
-    #[inline(always)]
-    fn address(
-        &self,
-        wanted: &KeyUse,
-        backing: Backing,
-        offset: u32,
-        len: u32,
-        write: bool,
-    ) -> Result<Option<u64>, KeyFault> {
-        match backing {
-            Backing::Pages(address) => Ok(Some(address + u64::from(offset))),
-            Backing::OnDemand(address) => {
-                let address = address + u64::from(offset);
-                if self.is_stale(wanted, address, len) {
-                    return Ok(None);
-                }
-                // The kernel checks another process's pages as it copies.
-                if self.memory.is_own() && pages::check(address, len.into(), write).is_err() {
-                    return Err(wanted.fault(KeyProblem::Unmapped));
-                }
-                Ok(Some(address))
-            }
-            Backing::Null => Ok(None),
+    /// Checks on-demand pages. The kernel checks another process's as it copies.
+    fn fault_in(&self, wanted: &KeyUse, at: u64, len: u64, write: bool) -> Result<(), KeyFault> {
+        match self.memory.is_own() && pages::check(at, len, write).is_err() {
+            true => Err(wanted.fault(KeyProblem::Unmapped)),
+            false => Ok(()),
         }
     }
 }
@@ -184,31 +185,68 @@ impl<'a> ProcessView<'a> {
 impl Pinned<'_> {
     /// The address in the host of the first byte, which tells one word from another.
     pub fn identity(&self) -> u64 {
-        match self.backing {
+        let Checked {
+            host,
+            wanted,
+            backing,
+        } = &self.range;
+        match *backing {
             Backing::Pages(address) | Backing::OnDemand(address) => address,
+            Backing::Extents(home) | Backing::Moving(home) => (host.extents(wanted.key))
+                .and_then(|extents| extents.locate(home..home.wrapping_add(1)))
+                .map_or(0, |located| located.address),
             Backing::Null => 0,
         }
     }
 
     #[inline]
     pub fn write(&self, offset: u32, from: Source<'_>) -> Result<(), AccessError> {
+        // SAFETY: we have the pin.
+        unsafe { self.range.write(offset, from) }
+    }
+
+    #[inline]
+    pub fn read(&self, offset: u32, to: Sink<'_>) -> Result<(), AccessError> {
+        // SAFETY: we have the pin.
+        unsafe { self.range.read(offset, to) }
+    }
+}
+
+impl Checked<'_> {
+    /// # Safety
+    /// The key has been pinned since before the check.
+    #[inline(always)]
+    pub(super) unsafe fn write(&self, offset: u32, from: Source<'_>) -> Result<(), AccessError> {
         let changes = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
         assert!(self.wanted.needs.intersects(changes));
         let Some(address) = self.address(offset, from.len(), true)? else {
             return Ok(());
         };
         // SAFETY: `address` has checked that the bytes lie in the pinned range, which is writable.
-        unsafe { self.host.dma_write(&self.target(address), from) }
-            .map_err(|error| self.failed(error))
+        let copied = unsafe {
+            match self.backing {
+                Backing::Extents(_) => self.host.write_extents(&self.wanted, address, from),
+                _ => self.host.dma_write(&self.target(address), from),
+            }
+        };
+        copied.map_err(|error| self.failed(error))
     }
 
-    #[inline]
-    pub fn read(&self, offset: u32, to: Sink<'_>) -> Result<(), AccessError> {
+    /// # Safety
+    /// As for [`Checked::write`].
+    #[inline(always)]
+    pub(super) unsafe fn read(&self, offset: u32, to: Sink<'_>) -> Result<(), AccessError> {
         let Some(address) = self.address(offset, to.len(), false)? else {
             return Ok(());
         };
         // SAFETY: `address` has checked that the bytes lie in the pinned range.
-        unsafe { self.host.dma_read(&self.target(address), to) }.map_err(|error| self.failed(error))
+        let copied = unsafe {
+            match self.backing {
+                Backing::Extents(_) => self.host.read_extents(&self.wanted, address, to),
+                _ => self.host.dma_read(&self.target(address), to),
+            }
+        };
+        copied.map_err(|error| self.failed(error))
     }
 
     #[inline(always)]
@@ -221,12 +259,19 @@ impl Pinned<'_> {
         }
     }
 
+    /// The address at which `len` bytes at `offset` were registered. A null region has none.
     #[inline(always)]
     fn address(&self, offset: u32, len: usize, write: bool) -> Result<Option<u64>, AccessError> {
         assert!(offset as usize + len <= self.wanted.len as usize);
-        self.host
-            .address(&self.wanted, self.backing, offset, len as u32, write)
-            .map_err(AccessError::Key)
+        match self.backing.offset(offset.into()) {
+            Backing::Pages(address) | Backing::Extents(address) => Ok(Some(address)),
+            Backing::OnDemand(address) => {
+                let checked = self.host.fault_in(&self.wanted, address, len as u64, write);
+                checked.map(|()| Some(address)).map_err(AccessError::Key)
+            }
+            Backing::Moving(_) => Err(AccessError::Busy),
+            Backing::Null => Ok(None),
+        }
     }
 
     #[inline]

@@ -4,11 +4,11 @@ use std::sync::{Arc, Mutex};
 
 use crate::device::life::{Claim, Life};
 use crate::device::memory::keys::KeyEntry;
-use crate::device::memory::stale::Holes;
 use crate::device::{Context, Device, Pd};
 use crate::model::profile::require;
+use crate::model::trace::Departure;
 use crate::model::{Access, Backing, Error, Key, Region, Result};
-use crate::os::heap::Extent;
+use crate::os::pagemap::{self, Change, Effect, Outcome, Pinning};
 use crate::os::sharing::{Lease, Terms};
 use crate::os::{lock, pages, trace, valgrind};
 
@@ -104,7 +104,9 @@ struct Registration {
     region: Region,
     /// What `ibv_rereg_mr` can change. Memory of the device's own has none.
     range: Option<Range>,
-    holes: Option<Extent>,
+    pinning: Option<Pinning>,
+    /// Whether a fork has parted the program from the pages.
+    is_forked: bool,
     locked: Option<Claim>,
     lease: Option<Lease>,
     _pd: Claim,
@@ -161,7 +163,8 @@ impl Mr {
             qpn: None,
         };
         let lease = range.and_then(|range| range.lease(device, backing));
-        entry.publish(&region, lease.as_ref());
+        entry.publish(device, &region, lease.as_ref());
+        let pinning = range.and_then(|_| device.pin_pages(lkey, &region, lease.is_some()));
         device
             .windows
             .set_bindable(lkey, access.contains(Access::MW_BIND).then_some(&life));
@@ -169,7 +172,8 @@ impl Mr {
             entry,
             region,
             range,
-            holes: None,
+            pinning,
+            is_forked: false,
             locked,
             lease,
             _pd,
@@ -221,10 +225,12 @@ impl Mr {
             ..old.region
         };
         old.entry.withdraw(device);
+        old.pinning = None;
         // Pages that both ranges have stay where they are. The same range may have new pages, too.
         old.lease = range.lease(device, backing);
-        old.entry.publish(&old.region, old.lease.as_ref());
-        old.holes = None;
+        old.entry.publish(device, &old.region, old.lease.as_ref());
+        old.pinning = device.pin_pages(self.lkey, &old.region, old.lease.is_some());
+        old.is_forked = false;
         device.windows.set_bindable(
             self.lkey,
             access.contains(Access::MW_BIND).then_some(&self.life),
@@ -243,44 +249,30 @@ impl Mr {
         lock(&self.state).as_ref().map(|state| state.region)
     }
 
-    /// Notes that the pages at these addresses are no longer the registered ones, or with `None`
-    /// that all are again.
-    pub fn set_stale(&self, addresses: Option<std::ops::Range<u64>>) {
-        let Some(state) = &mut *lock(&self.state) else {
-            return;
-        };
-        let heap = &self.context.device.heap;
-        let allocate = || heap.allocate(size_of::<Holes>()).ok();
-        state.holes = state.holes.take().or_else(allocate);
-        if let Some(extent) = &state.holes {
-            let holes: &Holes = extent.get();
-            addresses.map_or_else(|| holes.clear(), |addresses| holes.add(addresses));
-            state.entry.slot().set_holes(extent.line());
-        }
-    }
-
     /// The program's memory that an adapter would have pinned for it, until a fork parts them.
     pub fn pinned_addresses(&self) -> Option<std::ops::Range<u64>> {
         let state = lock(&self.state);
         let Registration {
             range,
             region,
-            holes,
+            is_forked,
             ..
         } = state.as_ref()?;
-        let is_forked = holes
-            .as_ref()
-            .is_some_and(|at| at.get::<Holes>().is_forked());
         let range = range.filter(|_| matches!(region.backing, Backing::Pages(_)) && !is_forked)?;
         Some(range.address..range.address + range.len)
     }
 
-    /// Notes that a fork has parted the program from all the registered pages.
+    /// Parts the program from the registered pages, as a fork does on an old kernel.
     pub fn set_forked(&self) {
-        self.set_stale(self.pinned_addresses());
-        let state = lock(&self.state);
-        if let Some(holes) = state.as_ref().and_then(|state| state.holes.as_ref()) {
-            holes.get::<Holes>().blame_fork();
+        let Some(bytes) = self.pinned_addresses() else {
+            return;
+        };
+        let mut change = Change::default();
+        // SAFETY: this effect only reads the program's pages.
+        unsafe { change.give_up(pagemap::pages_of(bytes), Effect::Copy, Departure::Forked) };
+        change.finish(Outcome::success(Departure::Forked));
+        if let Some(state) = &mut *lock(&self.state) {
+            state.is_forked = true;
         }
     }
 
@@ -292,6 +284,8 @@ impl Mr {
         device.windows.set_bindable(self.lkey, None);
         let registration = lock(&self.state).take();
         if let Some(registration) = registration {
+            registration.entry.withdraw(device);
+            drop(registration.pinning);
             registration.entry.release(device);
         }
         Ok(())

@@ -8,7 +8,7 @@ use crate::device::memory::access::Scope;
 use crate::device::memory::keys::KeyEntry;
 use crate::device::{Context, Device, Pd};
 use crate::model::profile::require;
-use crate::model::{Bind, Fault, Key, Refusal, Result};
+use crate::model::{Bind, Fault, Key, Refusal, Region, Result};
 use crate::os::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,8 +60,12 @@ impl Window {
     pub fn destroy(&self) -> Result<()> {
         let _claims = self.life.end()?;
         let device = &self.context.device;
+        // Until its users are done, a change to its region's pages must still find it.
+        device.withdraw_key(self.key.id());
         let state = lock(&device.windows.0).windows.remove(&self.key.id());
         if let Some(state) = state {
+            // A bind may have come in between.
+            state.entry.withdraw(device);
             state.entry.release(device);
         }
         Ok(())
@@ -83,14 +87,19 @@ struct State {
     entry: KeyEntry,
     window_type: WindowType,
     pd: u32,
-    region: Option<Claim>,
+    /// The id of the region that it is bound to.
+    region: Option<(u32, Claim)>,
 }
 
 impl State {
+    fn bound(&self, device: &Device) -> Option<Region> {
+        device.host().region(self.entry.key)
+    }
+
     /// Unbinds it. While a peer is in the middle of using it, that is not finished.
     fn close(&mut self, device: &Device) -> Result<(), Refusal> {
         let host = device.host();
-        self.entry.slot().withdraw();
+        device.invalidate_key(self.entry.key.id());
         if host
             .header()
             .pins
@@ -131,12 +140,20 @@ impl Windows {
         };
     }
 
+    /// Calls `visit` with the ids of a region's windows. None is bound meanwhile.
+    pub fn with_bound_to<T>(&self, region: u32, visit: impl FnOnce(Vec<u32>) -> T) -> T {
+        let tables = lock(&self.0);
+        let is_bound = |state: &State| matches!(state.region, Some((id, _)) if id == region);
+        let bound = tables.windows.iter().filter(|(_, state)| is_bound(state));
+        visit(bound.map(|(id, _)| *id).collect())
+    }
+
     /// A peer that invalidates a window cannot release its region. This does, if `region` is in use.
     pub fn release_closed(&self, device: &Device, region: &Life) {
         if region.check_unused().is_err() {
             let mut tables = lock(&self.0);
             for window in tables.windows.values_mut() {
-                if window.region.is_some() && window.entry.slot().region().is_none() {
+                if window.region.is_some() && window.bound(device).is_none() {
                     let _still_in_use = window.close(device);
                 }
             }
@@ -147,7 +164,7 @@ impl Windows {
         let Tables { windows, bindable } = &mut *lock(&self.0);
         let window = Tables::window(windows, bind.key, scope)?;
         let qpn = Some(scope.qpn).filter(|_| window.window_type == WindowType::Two);
-        if qpn.is_some() && window.entry.slot().region().is_some() {
+        if qpn.is_some() && window.bound(device).is_some() {
             return Err(Fault::Window(
                 "a type 2 window must be invalidated before it is bound again",
             )
@@ -163,18 +180,16 @@ impl Windows {
         let claim = bindable
             .get(&bind.region.id())
             .and_then(|life| life.claim().ok());
-        let region = device
-            .host()
-            .key_slot(bind.region)
-            .and_then(|slot| slot.region());
+        let region = device.host().region(bind.region);
         let region = region.filter(|region| region.lkey == Some(bind.region));
         let opened = region
             .ok_or(Fault::Window("the region is not registered"))?
             .window(bind, scope.pd, qpn)?;
         let claim = claim.ok_or(Fault::Window("the region is being deregistered"))?;
         window.close(device)?;
-        window.region = Some(claim);
-        window.entry.slot().publish(&opened);
+        window.region = Some((bind.region.id(), claim));
+        let extents = device.key_table.extents(bind.region.id());
+        (window.entry).publish_with(device, &opened, extents);
         Ok(())
     }
 
@@ -188,9 +203,7 @@ impl Windows {
             .into());
         }
         if window
-            .entry
-            .slot()
-            .region()
+            .bound(device)
             .is_some_and(|bound| bound.rkey != Some(key))
         {
             return Err(Fault::Window("the window is bound with another key").into());

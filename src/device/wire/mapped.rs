@@ -1,4 +1,5 @@
-//! Finding registered memory of this process that has been unmapped or protected since.
+//! Finding registered memory of this process that has been unmapped or protected since, by a call
+//! that no hook saw.
 //!
 //! The kernel does that as it copies to another process, but our own copy would crash. So what is done
 //! for the wire, at a time that the program does not choose, looks first. A wrong key is left for the

@@ -148,6 +148,18 @@ impl Book {
         }
     }
 
+    pub fn give_back_some(&mut self, pages: &Range<u64>, before: impl FnOnce()) {
+        let mut borrowed = self.parts(pages);
+        borrowed.retain(|(_, run)| run.is_borrowed());
+        if !borrowed.is_empty() {
+            before();
+        }
+        for (part, mut run) in borrowed {
+            run.unshare(part.clone());
+            self.runs.insert(part, run);
+        }
+    }
+
     /// Makes all of the program's pages private again. Their regions go on as if they had been left alone.
     pub fn give_back(&mut self) {
         let mut borrowed = self.parts(&(0..u64::MAX));

@@ -13,7 +13,7 @@ mod views;
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 
 use self::book::Book;
 use self::moves::Spare;
@@ -21,6 +21,7 @@ pub use self::views::Views;
 use super::arena::Arena;
 use super::fd::Open;
 use super::fork::{ForkLock, Forking, Guarded};
+use super::thread::without_signals;
 use super::{Doing, Generation};
 use crate::model::Result;
 
@@ -87,11 +88,12 @@ fn whole_pages(bytes: &Range<u64>) -> Range<u64> {
     start - start % page()..end - end % page()
 }
 
-fn book() -> MutexGuard<'static, Book> {
-    // Before a fork the book opens a file, so it must be locked before the descriptors are.
+/// A signal handler may call a hook, which needs the book too.
+fn with_book<T>(body: impl FnOnce(&mut Book) -> T) -> T {
+    // Before a fork the book may open a file, so it must be locked before the descriptors are.
     Generation::current();
     Open::watch();
-    Book::lock()
+    without_signals(|| body(&mut Book::lock()))
 }
 
 /// Keeps `fork` private, by giving the program's pages back before it.
@@ -114,6 +116,15 @@ impl Guarded for Book {
     }
 }
 
+/// Makes those of the program's `pages` private again that are shared, after `before` has told peers.
+/// Nobody touches them through a region meanwhile.
+pub fn give_back(pages: &Range<u64>, before: impl FnOnce()) {
+    // A fork has given all of them back.
+    if !Book::is_forking() {
+        with_book(|book| book.give_back_some(pages, before));
+    }
+}
+
 impl Lease {
     /// Shares the pages of `bytes` through `arena`, as far as `terms` allow and as it is safe.
     pub fn take(
@@ -128,34 +139,37 @@ impl Lease {
             Terms::Fresh => pages.clone(),
             Terms::Leave | Terms::Move => whole_pages(&bytes),
         };
-        let mut book = book();
-        book.enrol(tenant);
-        if terms != Terms::Leave && !wanted.is_empty() {
-            book.share(arena, &wanted, terms == Terms::Move);
-        }
-        let sharing = if book.is_shared(arena, &pages) {
-            Sharing::All
-        } else if !wanted.is_empty() && wanted != pages && book.is_shared(arena, &wanted) {
-            Sharing::WholePages
-        } else {
-            Sharing::None
-        };
-        book.lease(&pages);
+        let (sharing, epoch) = with_book(|book| {
+            book.enrol(tenant);
+            if terms != Terms::Leave && !wanted.is_empty() {
+                book.share(arena, &wanted, terms == Terms::Move);
+            }
+            let sharing = if book.is_shared(arena, &pages) {
+                Sharing::All
+            } else if !wanted.is_empty() && wanted != pages && book.is_shared(arena, &wanted) {
+                Sharing::WholePages
+            } else {
+                Sharing::None
+            };
+            book.lease(&pages);
+            (sharing, book.epoch)
+        });
         Self {
             pages,
             terms,
             sharing,
-            epoch: book.epoch,
+            epoch,
             generation: Generation::current(),
         }
     }
 
     /// Lets `publish` tell peers what they may map. No eviction comes between the two.
     pub fn announce(&self, publish: impl FnOnce(Sharing)) {
-        let book = book();
-        if book.epoch == self.epoch {
-            publish(self.sharing);
-        }
+        with_book(|book| {
+            if book.epoch == self.epoch {
+                publish(self.sharing);
+            }
+        });
     }
 }
 
@@ -183,7 +197,7 @@ impl Allocation {
 impl Drop for Lease {
     fn drop(&mut self) {
         if self.generation.is_current() {
-            book().release(&self.pages, self.terms == Terms::Fresh);
+            with_book(|book| book.release(&self.pages, self.terms == Terms::Fresh));
         }
     }
 }

@@ -1,0 +1,118 @@
+//! Finding the extents that overlap a range, at a cost that does not grow with those elsewhere.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::slots::Id;
+
+/// An extent: its region, and the address at which it was registered.
+pub type Name = (Id, u64);
+
+/// Counts the extents in each 64 MiB of addresses, modulo its length. It is read with no lock.
+pub struct Filter([AtomicU32; 1024]);
+
+impl Default for Filter {
+    fn default() -> Self {
+        Self([const { AtomicU32::new(0) }; _])
+    }
+}
+
+impl Filter {
+    fn counts(&self, pages: &Range<u64>) -> impl Iterator<Item = &AtomicU32> {
+        let granules = (pages.start >> 26..=(pages.end - 1) >> 26).take(self.0.len());
+        granules.map(|granule| &self.0[granule as usize % self.0.len()])
+    }
+
+    pub fn may_have(&self, pages: &Range<u64>) -> bool {
+        !pages.is_empty() && self.counts(pages).any(|count| count.load(Relaxed) != 0)
+    }
+}
+
+/// Ranges by size class and start. One of class `n` is at most `2^n` bytes long, so a search looks
+/// back no further than that.
+pub struct Index {
+    ends: BTreeMap<(u64, Name), u64>,
+    filter: &'static Filter,
+}
+
+fn class(pages: &Range<u64>) -> u32 {
+    (pages.end - pages.start).next_power_of_two().ilog2()
+}
+
+/// No address of a process has these bits, which hold the class.
+const CLASS_SHIFT: u32 = 57;
+const ADDRESS: u64 = (1 << CLASS_SHIFT) - 1;
+
+fn key(class: u32, address: u64, name: Name) -> (u64, Name) {
+    (u64::from(class) << CLASS_SHIFT | address.min(ADDRESS), name)
+}
+
+impl Index {
+    pub fn new(filter: &'static Filter) -> Self {
+        Self {
+            ends: BTreeMap::new(),
+            filter,
+        }
+    }
+
+    pub fn insert(&mut self, pages: &Range<u64>, name: Name) {
+        (self.ends).insert(key(class(pages), pages.start, name), pages.end);
+        (self.filter.counts(pages)).for_each(|count| _ = count.fetch_add(1, Relaxed));
+    }
+
+    pub fn remove(&mut self, pages: &Range<u64>, name: Name) {
+        self.ends.remove(&key(class(pages), pages.start, name));
+        (self.filter.counts(pages)).for_each(|count| _ = count.fetch_sub(1, Relaxed));
+    }
+
+    fn classes(&self) -> impl Iterator<Item = u32> {
+        let from = |class| {
+            let ((first, _), _) = self.ends.range(key(class, 0, (0, 0))..).next()?;
+            Some((first >> CLASS_SHIFT) as u32)
+        };
+        std::iter::successors(from(0), move |class| from(class + 1))
+    }
+
+    pub fn overlapping(&self, pages: &Range<u64>) -> impl Iterator<Item = Name> {
+        let Range { start, end } = *pages;
+        self.classes().flat_map(move |class| {
+            let key = |address| key(class, address, (0, 0));
+            let near = key(start.saturating_sub(1 << class))..key(end.max(start));
+            (self.ends.range(near))
+                .filter(move |(_, end)| start < **end)
+                .map(|((_, name), _)| *name)
+        })
+    }
+
+    /// An address that no range reaches past which begins below `limit`.
+    pub fn bound_below(&self, limit: u64) -> u64 {
+        let last = |class: u32| {
+            let below = key(class, 0, (0, 0))..key(class, limit, (0, 0));
+            Some((self.ends.range(below).next_back()?.0.0 & ADDRESS) + (1 << class))
+        };
+        self.classes().filter_map(last).max().unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_search_finds_what_a_scan_finds() {
+        let filter = &*Box::leak(Box::default());
+        let mut index = Index::new(filter);
+        let range = |n: u64| n * 7919 % 1000..n * 7919 % 1000 + 1 + n * n % 300;
+        (0..400).for_each(|n| index.insert(&range(n), (n, 0)));
+        (200..400).for_each(|n| index.remove(&range(n), (n, 0)));
+        for asked in (400..600).map(range) {
+            let mut found = Vec::from_iter(index.overlapping(&asked).map(|(n, _)| n));
+            found.sort();
+            let overlaps = |n: &u64| range(*n).start < asked.end && asked.start < range(*n).end;
+            assert_eq!(found, Vec::from_iter((0..200).filter(overlaps)));
+        }
+        assert!(filter.may_have(&(0..1)) && !filter.may_have(&(1 << 26..1 << 27)));
+    }
+}
