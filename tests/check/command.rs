@@ -89,9 +89,11 @@ tests! {
         assert_ends(&report(host, &["--deny", "srq-limit", REPORT]), FOUND_ERRORS, "error[srq-limit]");
     }
 
-    fn only_a_checked_program_gets_the_hooks(host) {
-        let has_hooks = |on| host.softverbs().arg("env").env("SOFTVERBS_CHECK", on).succeeds().stdout.contains("hooks.so");
-        assert_eq!([has_hooks(""), has_hooks("0"), has_hooks("1")], [false, false, true]);
+    fn without_the_checker_the_example_shows_its_bug_and_one_line_names_it(host) {
+        let outcome = host.run(compile("stale-unchecked", &["examples/stale.c"])).succeeds();
+        assert!(outcome.stdout.ends_with("success, and the buffer holds \"\"\n"), "{outcome}");
+        assert_eq!(outcome.stderr.lines().count(), 1, "{outcome}");
+        assert!(outcome.stderr.contains("memory that was unmapped after it was registered"), "{outcome}");
     }
 
     fn rules_can_be_allowed_and_denied(host) {

@@ -17,7 +17,10 @@ fn any_user_has_the_device_with_the_variables_alone() {
         .canonicalize()
         .unwrap()
         .join("opt/image/lib/softverbs");
-    let preload = format!("LD_PRELOAD={}/libibverbs.so.1:", directory.display());
+    let preload = format!(
+        "LD_PRELOAD={0}/libsoftverbs-hooks.so:{0}/libibverbs.so.1:",
+        directory.display()
+    );
     assert!(variables.contains(&preload), "{variables}");
     for path in directory.ancestors().take(4) {
         assert_eq!(path.metadata().unwrap().mode() & 0o777, 0o755, "{path:?}");

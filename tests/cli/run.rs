@@ -103,13 +103,13 @@ fn children_find_our_libraries_under_every_name() {
     let (preload, found) = outcome.stdout.split_once('\n').unwrap();
     assert_eq!(
         found.lines().collect::<Vec<_>>(),
-        preload.split(':').collect::<Vec<_>>()
+        preload.split(':').skip(1).collect::<Vec<_>>()
     );
     assert_eq!(outcome.stderr, "");
 }
 
 #[test]
-fn the_users_preload_stays_first_and_works() {
+fn the_users_preload_follows_only_the_hooks_and_works() {
     let host = Host::local();
     let library = compile(
         "interposer.so",
@@ -120,9 +120,10 @@ fn the_users_preload_stays_first_and_works() {
     sh.env("LD_PRELOAD", "./interposer.so libm.so.6");
     let outcome = sh.args(["-c", "echo $PPID $LD_PRELOAD"]).succeeds();
     assert!(
-        outcome
-            .stdout
-            .starts_with("424242 ./interposer.so:libm.so.6:/"),
+        outcome.stdout.starts_with("424242 /")
+            && outcome
+                .stdout
+                .contains("-hooks.so:./interposer.so:libm.so.6:/"),
         "{outcome}"
     );
 }

@@ -23,7 +23,7 @@ fn printenv(host: &Host) -> Command {
 #[track_caller]
 fn shared_object(outcome: Outcome) -> PathBuf {
     assert_eq!(outcome.stderr, "");
-    let path = PathBuf::from(outcome.stdout.split(':').next().unwrap());
+    let path = PathBuf::from(outcome.stdout.split(':').nth(1).unwrap());
     assert!(
         fs::read(&path).unwrap() == SHARED_OBJECT,
         "{path:?} is damaged"

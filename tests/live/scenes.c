@@ -261,7 +261,7 @@ CASE(lock_holder_stopped, .sides = 3, .processes = true)
 		/* Until the peers have met, a send is left to the device's thread, which takes no signal. */
 		DO(e, IBV_WR_RDMA_WRITE, .length = 8);
 		signal(SIGSEGV, stop_here);
-		OK(mprotect(e->buf, 4096, PROT_NONE));
+		OK(UNSEEN_MPROTECT(e->buf, 4096, PROT_NONE));
 	}
 	POST(e, IBV_WR_SEND, .length = 64);
 	stay();

@@ -23,7 +23,10 @@ fn program(name: &str, sources: &[&str]) -> PathBuf {
 /// Runs a job, and gives its figures by name.
 #[track_caller]
 fn job(name: &str, size: u32, link: &str) -> impl Fn(&str) -> f64 {
-    let jobs = program("jobs", &["connections", "measure", "memory", "qps"]);
+    let jobs = program(
+        "jobs",
+        &["allocator", "connections", "measure", "memory", "qps"],
+    );
     let host = Host::local()
         .with("SOFTVERBS_LINK", link)
         .with("SIZE", size);
@@ -56,6 +59,11 @@ fn a_region_takes_under_1_kib() {
 }
 
 #[test]
+fn the_allocator_works_with_and_without_regions() {
+    assert!(job("allocator::churning", 1000, "shm")("pair") > 0.0);
+}
+
+#[test]
 fn a_huge_region_is_registered_untouched() {
     assert_eq!(job("memory::huge_region", 16 << 10, "shm")("touched"), 0.0);
 }
@@ -85,8 +93,14 @@ mod exhaustion {
 
     #[track_caller]
     fn passes(host: &Host, case: &str, arrangement: &str) {
-        let mut command = host.run(program("exhaustion", &["exhaustion/cases"]));
-        let outcome = command
+        // With the hooks, which come first, the library does not use the `malloc` that these ration.
+        let is_rationed = case.starts_with("malloc_") || case.starts_with("without_memory_a_deep");
+        let script = match is_rationed {
+            true => r#"LD_PRELOAD=${LD_PRELOAD#*:} exec "$0" "$@""#,
+            false => r#"exec "$0" "$@""#,
+        };
+        let outcome = (host.run("sh").args(["-c", script]))
+            .arg(program("exhaustion", &["exhaustion/cases"]))
             .arg(format!("cases::{case}{arrangement}"))
             .succeeds();
         assert!(!outcome.stderr.contains("panicked"), "{outcome}");

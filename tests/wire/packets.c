@@ -2,6 +2,7 @@
 #include "../conformance/samples/rig.h"
 
 #include <arpa/inet.h>
+#include <sys/syscall.h>
 
 enum { SEND_FIRST = 0, WRITE_ONLY = 10, READ = 12, ACK = 17, RESERVED = 21 };
 enum { ACKED = 0x1f, OUT_OF_SEQUENCE = 0x60, INVALID_REQUEST = 0x61, ACCESS_ERROR = 0x62 };
@@ -182,7 +183,7 @@ static void unmapped(void)
 
 	emit(peer, sealed(read, 2));
 	MUST(readable(peer, 60000) && recv(peer, response.bytes, sizeof response.bytes, 0) == 28);
-	MUST(!mprotect(target->addr, PAGE, PROT_NONE));
+	MUST(!syscall(SYS_mprotect, target->addr, (size_t)PAGE, PROT_NONE)); /* which no hook sees */
 	MUST(answer(read) == ACCESS_ERROR);
 }
 

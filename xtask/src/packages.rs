@@ -82,6 +82,11 @@ pub const TEST: &[Package] = &[
     package("shellcheck", "shellcheck"),
     package("tmux", "tmux"),
     package("tshark", "tshark"),
+    package("libjemalloc2", "/usr/share/doc/libjemalloc2"),
+    package(
+        "libtcmalloc-minimal4",
+        "/usr/share/doc/libtcmalloc-minimal4",
+    ),
     package("valgrind", "valgrind"),
 ];
 

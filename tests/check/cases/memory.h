@@ -117,7 +117,7 @@ CHECK_CASE(shared_pages_mapped_again, "error[stale-registration]", "was unmapped
 	MUST(!madvise(buf, REGION, MADV_DONTNEED));
 	MUST(!munmap(buf, REGION)); // @unmapped
 	MUST(mmap(buf, REGION, PROT_READ | PROT_WRITE, MAP_FIXED | (wrong ? MAP_PRIVATE : MAP_SHARED), fd, 0) == buf);
-	*other.buf = 'r';
+	*buf = 0, *other.buf = 'r'; /* A private mapping shows the file's page until it is written to. */
 	MUST(!post_rdma(&e, IBV_WR_RDMA_READ, part(mr, 0, 8), other.buf, other.mr->rkey)); // @posted
 	COMPLETES();
 	MUST(*buf == (wrong ? 0 : 'r'));

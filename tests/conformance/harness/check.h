@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -80,6 +81,8 @@ void exits_cleanly(pid_t child);
 
 /* Fresh pages of zeros. */
 uint8_t *pages(size_t size);
+/* Protects pages by the bare system call, so that a region's copy faults on them. */
+#define UNSEEN_MPROTECT(start, length, protection) syscall(SYS_mprotect, start, (size_t)(length), protection)
 /* Writes the payload that `seed` stands for. None of its bytes is zero, and it does not repeat. */
 void fill(void *buffer, size_t length, uint64_t seed);
 /* Checks for that payload. */

@@ -236,14 +236,14 @@ SOLO(access_flags_are_checked)
 	new_mr(memory, 4096, FULL_ACCESS | IBV_ACCESS_OPTIONAL_FIRST << 5);
 }
 
-/* An adapter would write to the old pages. Whatever the status is, nobody may crash or hang. */
-PAIR(a_write_to_memory_unmapped_since_registration_completes, .processes = true)
+/* No hook sees a bare system call. Whatever the status is, nobody may crash or hang. */
+PAIR(a_write_to_memory_that_was_taken_away_unseen_completes, .processes = true)
 {
 	struct end *e = CONNECTED();
 
 	peers_can_talk(e);
 	if (responder)
-		CHECK(mmap(e->buf, e->mr->length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == e->buf);
+		OK(UNSEEN_MPROTECT(e->buf, e->mr->length, PROT_NONE));
 	meet();
 	if (requester) {
 		POST(e, IBV_WR_RDMA_WRITE, .id = 1, .length = 5000);

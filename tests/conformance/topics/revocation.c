@@ -348,9 +348,9 @@ PAIR(a_teardown_writes_no_unpolled_message)
 	}
 	meet();
 	if (responder) {
-		OK(mprotect(e->buf, 64, PROT_NONE) | mprotect(other->buf, 64, PROT_NONE));
+		OK(UNSEEN_MPROTECT(e->buf, 64, PROT_NONE) | UNSEEN_MPROTECT(other->buf, 64, PROT_NONE));
 		OK(ibv_destroy_qp(e->qp));
-		OK(mprotect(other->buf, 64, PROT_READ | PROT_WRITE));
+		OK(UNSEEN_MPROTECT(other->buf, 64, PROT_READ | PROT_WRITE));
 		succeeds(e->cq, 2);
 		holds(other->buf, 64, 2);
 		stays_empty(e->cq);
@@ -372,7 +372,7 @@ PAIR(a_message_is_in_its_buffer_once_the_qp_is_in_error)
 	if (responder) {
 		move(e, IBV_QPS_ERR);
 		holds(e->buf, 64, 1);
-		OK(mprotect(e->buf, 64, PROT_NONE));
+		OK(UNSEEN_MPROTECT(e->buf, 64, PROT_NONE));
 		succeeds(e->cq, 1);
 	}
 }

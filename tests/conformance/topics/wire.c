@@ -10,9 +10,10 @@ static void open_last_on_wire(void)
 	open_device();
 }
 
+/* No hook sees this, so the region loses its pages. */
 static void take_away(void *memory, size_t length)
 {
-	CHECK(mmap(memory, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == memory);
+	CHECK((void *)syscall(SYS_mmap, memory, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0L) == memory);
 }
 
 /* The second half of the responder's buffer goes, after a message has used the first. */
@@ -77,7 +78,7 @@ static void wait_in_the_copy(int signal)
 	(void)signal;
 	tell(0);
 	hear();
-	OK(mprotect(holder->buf, 4096, PROT_READ));
+	OK(UNSEEN_MPROTECT(holder->buf, 4096, PROT_READ));
 }
 
 /* A small message is copied under the lock of its CQ, and there the local sender's buffer faults. */
@@ -88,7 +89,7 @@ CASE(waiting_for_a_local_senders_lock_uses_up_no_retry, .sides = 3, MIXED)
 		peers_can_talk(holder = CONNECTED());
 		hear();
 		signal(SIGSEGV, wait_in_the_copy);
-		OK(mprotect(holder->buf, 4096, PROT_NONE));
+		OK(UNSEEN_MPROTECT(holder->buf, 4096, PROT_NONE));
 		DO(holder, IBV_WR_SEND, .length = 200);
 	} else if (side == REMOTE) {
 		struct end *e = END();

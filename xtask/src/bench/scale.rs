@@ -78,6 +78,17 @@ pub const JOBS: &[Job] = &[
         10_000,
         &[figure("CPU for each", "cpu", MICROSECONDS, Flat)],
     ),
+    Job::new(
+        "malloc and free, beside glibc's own",
+        "allocator::churning",
+        200_000,
+        &[
+            figure("time for a pair", "pair", NANOSECONDS, Shown),
+            figure("added with no region", "none", PERCENT, AtMost(5.0)),
+            figure("with a mapped one", "mapped", PERCENT, AtMost(5.0)),
+            figure("with one in the heap", "heap", PERCENT, AtMost(5.0)),
+        ],
+    ),
     IDLE,
     IDLE.on_the_wire(),
     Job {
@@ -164,11 +175,13 @@ const fn figure(title: &'static str, name: &'static str, unit: Unit, target: Tar
 
 /// A suffix, and how many seconds or bytes it stands for.
 type Unit = (&'static str, f64);
+const NANOSECONDS: Unit = (" ns", 1e-9);
 const MICROSECONDS: Unit = (" µs", 1e-6);
 const MILLISECONDS: Unit = (" ms", 1e-3);
 const SECONDS: Unit = (" s", 1.0);
 const BYTES: Unit = (" B", 1.0);
 const KIB: Unit = (" KiB", 1024.0);
+const PERCENT: Unit = ("%", 0.01);
 const COUNT: Unit = ("", 1.0);
 
 enum Target {

@@ -1,0 +1,755 @@
+/* A region keeps its pages, whatever the program does to their addresses. */
+#include "../harness/fixture.h"
+
+#include <dlfcn.h>
+#include <malloc.h>
+#include <sys/shm.h>
+#include <sys/time.h>
+
+#define PAGE ((size_t)getpagesize())
+#define READ_WRITE (PROT_READ | PROT_WRITE)
+#define ANONYMOUS (MAP_PRIVATE | MAP_ANONYMOUS)
+
+/* The middle of a buffer is given away. Its bounds are those of pages of any size. */
+enum { SIZE = 256 * KiB, START = 64 * KiB, LENGTH = 128 * KiB };
+
+static uint8_t *map_at(void *start, size_t length, int flags, int file)
+{
+	uint8_t *mapped = mmap(start, length, READ_WRITE, flags, file, 0);
+	CHECK(mapped != MAP_FAILED && (!start || mapped == start));
+	return mapped;
+}
+
+static int new_file(size_t size)
+{
+	int file = memfd_create("pages", 0);
+	OK(ftruncate(file, size));
+	return file;
+}
+
+/* Gives an end another buffer, which holds payload 1. */
+static struct end *with_buffer(struct end *e, void *buffer, size_t size, unsigned access)
+{
+	fill(buffer, size, 1);
+	e->mr = new_mr(e->buf = buffer, size, access);
+	return e;
+}
+
+static struct end *looped(void *buffer, size_t size)
+{
+	struct end *from = END(.size = size);
+	join(from, with_buffer(END(), buffer, size, FULL_ACCESS));
+	return from;
+}
+
+/* The peer's region holds this payload. */
+static void reads(struct end *e, size_t size, uint64_t seed)
+{
+	memset(e->buf, 0, size);
+	DO(e, IBV_WR_RDMA_READ, .length = size);
+	holds(e->buf, size, seed);
+}
+
+static void writes_and_reads(struct end *e, size_t size, uint64_t seed)
+{
+	fill(e->buf, size, seed);
+	DO(e, IBV_WR_RDMA_WRITE, .length = size);
+	reads(e, size, seed);
+}
+
+/* Ways to be left with zeros at the same addresses. */
+
+static void unmaps(uint8_t *start)
+{
+	OK(munmap(start, LENGTH));
+	map_at(start, LENGTH, ANONYMOUS | MAP_FIXED_NOREPLACE, -1);
+}
+
+static void maps_over(uint8_t *start)
+{
+	map_at(start, LENGTH, ANONYMOUS | MAP_FIXED, -1);
+}
+
+static void remaps_over(uint8_t *start)
+{
+	CHECK(mremap(pages(LENGTH), LENGTH, LENGTH, MREMAP_MAYMOVE | MREMAP_FIXED, start) == start);
+}
+
+static void discards(uint8_t *start)
+{
+	OK(madvise(start, LENGTH, MADV_DONTNEED));
+}
+
+static void discards_page_by_page(uint8_t *start)
+{
+	for (size_t turn = 0; turn < 2; turn++)
+		for (size_t at = turn * PAGE; at < LENGTH; at += 2 * PAGE)
+			OK(madvise(start + at, PAGE, MADV_DONTNEED));
+}
+
+static void protects_and_maps_over(uint8_t *start)
+{
+	OK(mprotect(start, LENGTH, PROT_NONE));
+	maps_over(start);
+}
+
+static void attaches_over(uint8_t *start)
+{
+	int id = shmget(IPC_PRIVATE, LENGTH, 0600);
+	void *attached = shmat(id, start, SHM_REMAP);
+	OK(shmctl(id, IPC_RMID, NULL));
+	CHECK(attached == start);
+}
+
+static void (*const ways[])(uint8_t *) = {
+	maps_over, remaps_over, discards, discards_page_by_page, protects_and_maps_over, attaches_over,
+};
+
+/* Each kind of request finds the responder's old bytes, and changes them. */
+static void responder_is_served(struct end *e)
+{
+	if (responder)
+		receive(e, 1, 0, SIZE);
+	meet();
+	if (requester) {
+		reads(e, SIZE, 1);
+		writes_and_reads(e, SIZE, 2);
+		uint64_t word = *(uint64_t *)(e->buf + START);
+		for (int i = 0; i < 2; i++) {
+			DO(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8, .remote = START, .compare_add = 5);
+			EQUAL(*(uint64_t *)e->buf, word + 5 * i);
+		}
+		fill(e->buf, SIZE, 3);
+		DO(e, IBV_WR_SEND, .length = SIZE);
+	} else {
+		succeeds(e->cq, 1);
+	}
+	meet();
+	if (requester)
+		reads(e, SIZE, 3);
+	meet();
+}
+
+/* The same for the requester's own buffer, by a list whose pieces lie across the seams. */
+static void requester_is_served(struct end *e)
+{
+	struct ibv_sge list[] = { part(e->mr, 0, 100), part(e->mr, 100, START), part(e->mr, START + 100, SIZE - START - 100) };
+
+	for (int seed = 1; seed <= 2; seed++) {
+		if (responder) {
+			memset(e->buf, 0, SIZE);
+			receive(e, 1, 0, SIZE);
+		}
+		meet();
+		if (requester) {
+			DO(e, IBV_WR_SEND, .sges = list, .num_sge = COUNT(list));
+		} else {
+			succeeds(e->cq, 1);
+			holds(e->buf, SIZE, seed);
+			fill(e->buf, SIZE, 2);
+		}
+		meet();
+		if (requester)
+			DO(e, IBV_WR_RDMA_READ, .sges = list, .num_sge = COUNT(list));
+		meet();
+	}
+}
+
+static struct end *connected(void *buffer)
+{
+	return connect_to_peer(with_buffer(END(), buffer, SIZE, FULL_ACCESS));
+}
+
+static void at_each_end(void (*change)(uint8_t *), uint8_t *(*make)(void), void (*check)(uint8_t *))
+{
+	for (int changer = 0; changer < 2; changer++) {
+		struct end *e = connected(make());
+		if (side == changer)
+			change(e->buf + START);
+		meet();
+		(changer ? requester_is_served : responder_is_served)(e);
+		if (side == changer)
+			check(e->buf + START);
+	}
+}
+
+static uint8_t *private_memory(void) { return pages(SIZE); }
+static uint8_t *shared_memory(void) { return map_at(NULL, SIZE, MAP_SHARED | MAP_ANONYMOUS, -1); }
+static uint8_t *shared_file(void) { return map_at(NULL, SIZE, MAP_SHARED, new_file(SIZE)); }
+static uint8_t *private_file(void) { return map_at(NULL, SIZE, MAP_PRIVATE, new_file(SIZE)); }
+static uint8_t *(*const kinds[])(void) = { private_memory, shared_memory, shared_file, private_file };
+
+static void has_zeros(uint8_t *start) { untouched(start, LENGTH); }
+static void is_not_looked_at(uint8_t *start) { (void)start; }
+
+PAIR(pages_that_are_given_away_keep_their_bytes_and_spare_the_next)
+{
+	for (int i = 0; i < COUNT(ways); i++)
+		at_each_end(ways[i], private_memory, has_zeros);
+}
+
+static void leaves_unmapped(uint8_t *start) { OK(munmap(start, LENGTH)); }
+
+PAIR(every_kind_of_mapping_can_be_unmapped)
+{
+	for (int i = 0; i < COUNT(kinds); i++) {
+		at_each_end(leaves_unmapped, kinds[i], is_not_looked_at);
+		at_each_end(maps_over, kinds[i], has_zeros);
+	}
+}
+
+static void makes_read_only(uint8_t *start) { OK(mprotect(start, LENGTH, PROT_READ)); }
+static void makes_inaccessible(uint8_t *start) { OK(mprotect(start, LENGTH, PROT_NONE)); }
+
+/* The requests have reached the program's own pages, so the buffer holds one whole payload. */
+static void shows_what_was_written(uint8_t *start)
+{
+	OK(mprotect(start, LENGTH, READ_WRITE));
+	holds(start - START, SIZE, responder ? 3 : 2);
+}
+
+PAIR(every_kind_of_mapping_can_be_protected)
+{
+	for (int i = 0; i < COUNT(kinds); i++) {
+		at_each_end(makes_read_only, kinds[i], shows_what_was_written);
+		at_each_end(makes_inaccessible, kinds[i], shows_what_was_written);
+	}
+}
+
+static void removes(uint8_t *start) { OK(madvise(start, LENGTH, MADV_REMOVE)); }
+
+PAIR(pages_that_are_removed_from_their_file_keep_their_bytes)
+{
+	at_each_end(removes, shared_file, has_zeros);
+}
+
+SOLO(the_addresses_that_were_unmapped_stay_free)
+{
+	uint8_t *memory = pages(SIZE);
+	struct end *e = looped(memory, SIZE);
+
+	for (size_t at = 0; at < SIZE; at += START)
+		OK(munmap(memory + at, START));
+	map_at(memory, SIZE, ANONYMOUS | MAP_FIXED_NOREPLACE, -1);
+	reads(e, SIZE, 1);
+	writes_and_reads(e, SIZE, 2);
+	untouched(memory, SIZE);
+}
+
+SOLO(a_region_follows_its_pages_to_a_new_address)
+{
+	uint8_t *memory = pages(SIZE), *elsewhere = pages(SIZE);
+	struct end *e = looped(memory, SIZE);
+
+	CHECK(mremap(memory, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, elsewhere) == elsewhere);
+	map_at(memory, SIZE, ANONYMOUS | MAP_FIXED_NOREPLACE, -1);
+	reads(e, SIZE, 1);
+	writes_and_reads(e, SIZE, 2);
+	holds(elsewhere, SIZE, 2);
+
+	CHECK(mremap(elsewhere, SIZE, START, 0) == elsewhere);
+	reads(e, SIZE, 2);
+	OK(munmap(elsewhere, START));
+	reads(e, SIZE, 2);
+	untouched(memory, SIZE);
+}
+
+SOLO(a_call_that_fails_changes_nothing)
+{
+	uint8_t *memory = pages(SIZE);
+	struct end *e = looped(memory, SIZE);
+
+	REFUSED(mmap(memory, SIZE, READ_WRITE, MAP_PRIVATE | MAP_FIXED, -1, 0) != MAP_FAILED, EBADF);
+	REFUSED(mremap(memory, SIZE, LENGTH, MREMAP_MAYMOVE | MREMAP_FIXED, memory + START) != MAP_FAILED, EINVAL);
+	REFUSED(!munmap(memory + 1, SIZE), EINVAL);
+	REFUSED(!mprotect(memory, SIZE, 1 << 20), EINVAL);
+	holds(memory, SIZE, 1);
+	writes_and_reads(e, SIZE, 2);
+	holds(memory, SIZE, 2);
+}
+
+SOLO(a_call_that_succeeds_keeps_errno)
+{
+	uint8_t *memory = pages(SIZE);
+
+	looped(memory, SIZE);
+	errno = EDOM;
+	OK(mprotect(memory, SIZE, PROT_READ) || munmap(memory, SIZE));
+	EQUAL(errno, EDOM);
+}
+
+SOLO(registered_pages_are_not_reclaimed)
+{
+	uint8_t *memory = pages(SIZE);
+	struct end *e = looped(memory, SIZE);
+
+	OK(madvise(memory, SIZE, MADV_FREE));
+	madvise(memory, SIZE, MADV_PAGEOUT);
+	reads(e, SIZE, 1);
+}
+
+static int mappings(void)
+{
+	FILE *maps = MADE(fopen("/proc/self/maps", "r"));
+	int count = 0;
+
+	for (int c; (c = getc(maps)) != EOF;)
+		count += c == '\n';
+	fclose(maps);
+	return count;
+}
+
+SOLO(regions_that_overlap_share_the_old_pages_until_the_last_goes)
+{
+	struct end *e = END(.size = SIZE);
+	int before = 0;
+
+	join(e, END());
+	for (int round = 0; round < 50; round++) {
+		uint8_t *memory = pages(SIZE);
+		struct ibv_mr *whole = new_mr(memory, SIZE, FULL_ACCESS), *inner = new_mr(memory + START + 1, 5000, FULL_ACCESS);
+
+		OK(munmap(memory, SIZE));
+		e->peer.addr = (uintptr_t)inner->addr, e->peer.rkey = whole->rkey;
+		writes_and_reads(e, 5000, round);
+		OK(ibv_dereg_mr(whole));
+		e->peer.rkey = inner->rkey;
+		reads(e, 5000, round);
+		OK(ibv_dereg_mr(inner));
+		before = before ?: mappings();
+	}
+	CHECK(mappings() < before + 10);
+}
+
+SOLO(a_new_region_at_the_same_address_has_the_new_pages)
+{
+	uint8_t *memory = pages(LENGTH);
+	struct end *old = looped(memory, LENGTH);
+
+	writes_and_reads(old, LENGTH, 2);
+	unmaps(memory);
+	struct end *new = looped(memory, LENGTH);
+	unmaps(memory);
+	reads(old, LENGTH, 2);
+	reads(new, LENGTH, 1);
+}
+
+static uint32_t window(struct end *e)
+{
+	struct ibv_mw *mw = MADE(ibv_alloc_mw(pd, IBV_MW_TYPE_1));
+	struct ibv_mw_bind bind = { 7, IBV_SEND_SIGNALED, { e->mr, (uintptr_t)e->buf, SIZE, REMOTE_ACCESS } };
+
+	OK(ibv_bind_mw(e->qp, mw, &bind));
+	succeeds(e->cq, 7);
+	return mw->rkey;
+}
+
+PAIR(windows_keep_the_pages_whenever_they_are_bound)
+{
+	struct end *e = connect_to_peer(with_buffer(END(), pages(SIZE), SIZE, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND));
+
+	if (responder) {
+		uint32_t early = window(e);
+		maps_over(e->buf + START);
+		tell(early), tell(window(e));
+	}
+	for (int seed = 1; requester && seed <= 2; seed++) {
+		e->peer.rkey = hear();
+		reads(e, SIZE, seed);
+		writes_and_reads(e, SIZE, seed + 1);
+	}
+	meet();
+	if (responder)
+		has_zeros(e->buf + START);
+}
+
+SOLO(shared_pages_stay_those_of_their_file)
+{
+	int file = new_file(SIZE), id = shmget(IPC_PRIVATE, SIZE, 0600);
+	uint8_t *memory = map_at(NULL, SIZE, MAP_SHARED, file), *twin = map_at(NULL, SIZE, MAP_SHARED, file);
+	uint8_t *segment = shmat(id, NULL, 0), *segment_twin = shmat(id, NULL, 0);
+
+	OK(shmctl(id, IPC_RMID, NULL));
+	struct end *e = looped(memory, SIZE), *other = looped(segment, SIZE);
+	OK(madvise(memory, SIZE, MADV_DONTNEED));
+	OK(munmap(memory, SIZE) || shmdt(segment));
+	writes_and_reads(e, SIZE, 2), writes_and_reads(other, SIZE, 3);
+	holds(twin, SIZE, 2), holds(segment_twin, SIZE, 3);
+}
+
+PAIR(pages_can_be_given_away_and_protected_under_traffic)
+{
+	for (int round = 0; round < 12; round++) {
+		struct end *e = connected(kinds[round % 2]());
+		for (int seed = 2; requester && !peer_has_spoken(); seed++) {
+			writes_and_reads(e, seed % 2 ? SIZE : 8, seed);
+			if (seed == 2)
+				tell(0);
+		}
+		if (responder)
+			hear();
+		for (size_t at = 0; responder && at < SIZE; at += START) {
+			OK(mprotect(e->buf + at, START, at % LENGTH ? PROT_NONE : PROT_READ));
+			OK(mprotect(e->buf + at, START, READ_WRITE));
+			map_at(e->buf + at, START, ANONYMOUS | MAP_FIXED, -1);
+			usleep(100);
+		}
+		meet();
+		meet();
+		if (responder)
+			untouched(e->buf, SIZE);
+	}
+}
+
+static atomic_bool is_over;
+
+static void *keep_protecting(void *memory)
+{
+	while (!is_over) {
+		OK(mprotect(memory, SIZE, PROT_NONE));
+		OK(mprotect(memory, SIZE, READ_WRITE));
+		usleep(50);
+	}
+	return NULL;
+}
+
+/* Small sends take the fast path, which has to notice each change. */
+PAIR(another_thread_may_protect_a_senders_buffer)
+{
+	struct end *e = connected(pages(SIZE));
+	pthread_t protector = requester ? start_thread(keep_protecting, e->buf) : 0;
+
+	for (int batch = 0; batch < 60; batch++) {
+		for (int i = 0; responder && i < 50; i++)
+			receive(e, i, 8 * i, 8);
+		if (responder)
+			memset(e->buf, 0, 8 * 50);
+		meet();
+		for (int i = 0; i < 50; i++)
+			requester ? DO(e, IBV_WR_SEND, .local = 8 * i, .length = 8) : succeeds(e->cq, i);
+		if (responder)
+			holds(e->buf, 8 * 50, 1);
+	}
+	if (requester) {
+		is_over = true;
+		join_thread(protector);
+	}
+}
+
+static uint8_t *guarded;
+
+static void unprotect(int signal)
+{
+	(void)signal;
+	OK(mprotect(guarded, SIZE, READ_WRITE));
+}
+
+SOLO(a_write_barrier_works_from_its_signal_handler)
+{
+	struct end *e = looped(guarded = pages(SIZE), SIZE);
+
+	signal(SIGSEGV, unprotect);
+	for (int seed = 2; seed < 20; seed += 2) {
+		OK(mprotect(guarded, SIZE, PROT_READ));
+		writes_and_reads(e, SIZE, seed);
+		fill(guarded, SIZE, seed + 1);
+		reads(e, SIZE, seed + 1);
+	}
+}
+
+static atomic_int interruptions;
+
+static void protect_and_unprotect(int signal)
+{
+	OK(mprotect(guarded, SIZE, PROT_READ));
+	unprotect(signal);
+	interruptions++;
+}
+
+SOLO(a_signal_handler_may_interrupt_malloc_and_registration)
+{
+	struct end *e = looped(guarded = pages(SIZE), SIZE);
+	uint8_t *other = pages(PAGE);
+	void *volatile block;
+
+	signal(SIGALRM, protect_and_unprotect);
+	while (interruptions < 300) {
+		int before = interruptions;
+		OK(setitimer(ITIMER_REAL, &(struct itimerval){ .it_value.tv_usec = 100 }, NULL));
+		for (int i = 0; interruptions == before; i++)
+			if (before % 2)
+				free(block = malloc(16 + i * 40 % 5000));
+			else
+				OK(ibv_dereg_mr(new_mr(other, 8, FULL_ACCESS)));
+	}
+	writes_and_reads(e, SIZE, 2);
+	holds(guarded, SIZE, 2);
+}
+
+SOLO(a_child_may_unmap_what_its_parent_has_registered)
+{
+	uint8_t *memory = pages(SIZE);
+	struct end *e = looped(memory, SIZE);
+	pid_t child = fork();
+
+	if (!child)
+		_exit(munmap(memory, SIZE));
+	exits_cleanly(child);
+	writes_and_reads(e, SIZE, 2);
+	holds(memory, SIZE, 2);
+}
+
+/* The allocator. A block's first and last pages are its neighbours' too, so only the middle is used. */
+
+enum { BLOCK = 4 * MiB, MARGIN = 256 * KiB };
+
+/* An end whose peer is yet to be named. It is made first, so that its memory lies below the blocks. */
+static struct end *writer(void)
+{
+	struct end *e = END(.size = SIZE);
+	void *volatile room = malloc(100 * KiB), *volatile more = malloc(100 * KiB), *volatile fence = malloc(2 * KiB);
+
+	join(e, END());
+	free(room), free(more), (void)fence;
+	return e;
+}
+
+static void aim_at_middle(struct end *e, uintptr_t block)
+{
+	e->peer.addr = block + BLOCK / 2;
+	fill((void *)e->peer.addr, SIZE, 1);
+	e->peer.rkey = new_mr((void *)block, BLOCK, FULL_ACCESS)->rkey;
+}
+
+/* The block's pages have gone back to the kernel, and the next block may have their addresses. */
+static void spares_the_next_block(struct end *e)
+{
+	uint8_t *next = memset(MADE(malloc(BLOCK)), 0, BLOCK);
+
+	writes_and_reads(e, SIZE, 2);
+	untouched(next, BLOCK);
+}
+
+SOLO(a_block_with_its_own_mapping_can_be_freed)
+{
+	struct end *e = writer();
+	void *block = MADE(memalign(64 * KiB, BLOCK));
+
+	aim_at_middle(e, (uintptr_t)block);
+	free(block);
+	spares_the_next_block(e);
+}
+
+SOLO(a_block_with_its_own_mapping_can_be_resized)
+{
+	struct end *e = writer();
+	uint8_t *block = MADE(malloc(BLOCK));
+
+	aim_at_middle(e, (uintptr_t)block);
+	block = MADE(realloc(block, 8 * BLOCK));
+	holds(block + BLOCK / 2, SIZE, 1);
+	reads(e, SIZE, 1);
+	MADE(realloc(block, MARGIN));
+	reads(e, SIZE, 1);
+	spares_the_next_block(e);
+}
+
+static void *frees_the_top_of_its_heap(void *shrinks)
+{
+	open_device();
+	struct end *e = writer();
+	void *block = MADE(malloc(BLOCK));
+
+	aim_at_middle(e, (uintptr_t)block);
+	if (shrinks)
+		MADE(realloc(block, 16));
+	else
+		free(block);
+	spares_the_next_block(e);
+	return NULL;
+}
+
+SOLO(the_heap_of_any_thread_can_be_trimmed, .unopened = true)
+{
+	mallopt(M_MMAP_THRESHOLD, 2 * BLOCK);
+	for (uintptr_t shrinks = 0; shrinks < 2; shrinks++) {
+		frees_the_top_of_its_heap((void *)shrinks);
+		join_thread(start_thread(frees_the_top_of_its_heap, (void *)shrinks));
+	}
+}
+
+/* The small block is freed with the thread's cache full, and joins the large one to the top. */
+SOLO(a_small_block_can_cause_the_trimming)
+{
+	enum { SMALL = 1000 };
+	mallopt(M_MMAP_THRESHOLD, 2 * BLOCK);
+	struct end *e = writer();
+	void *small[2000], *block = MADE(malloc(BLOCK));
+	uintptr_t start = (uintptr_t)block;
+	int count = 0;
+
+	aim_at_middle(e, start);
+	while (count < 20 || (uintptr_t)small[count - 1] < start)
+		CHECK(count < COUNT(small)), small[count++] = MADE(malloc(SMALL));
+	free(block);
+	for (int i = 0; i < count; i++)
+		free(small[i]);
+	CHECK((uintptr_t)sbrk(0) < start + BLOCK / 2);
+	spares_the_next_block(e);
+}
+
+SOLO(malloc_trim_may_drop_the_middle_of_the_heap)
+{
+	mallopt(M_MMAP_THRESHOLD, 2 * BLOCK);
+	struct end *e = writer(), *live = writer();
+	void *block = MADE(malloc(BLOCK)), *above = MADE(malloc(BLOCK));
+
+	aim_at_middle(e, (uintptr_t)block), aim_at_middle(live, (uintptr_t)above);
+	free(block);
+	malloc_trim(0);
+	spares_the_next_block(e);
+	writes_and_reads(live, SIZE, 3);
+	holds((void *)live->peer.addr, SIZE, 3);
+}
+
+/* Registration caches hear of no unmapping here, and go on with the region. */
+SOLO(a_freed_block_whose_pages_stay_keeps_its_region)
+{
+	mallopt(M_MMAP_THRESHOLD, 2 * BLOCK), mallopt(M_TRIM_THRESHOLD, 4 * BLOCK);
+	struct end *e = writer();
+	void *block = MADE(malloc(BLOCK));
+	uintptr_t start = (uintptr_t)block;
+
+	aim_at_middle(e, start);
+	free(block);
+	uintptr_t next = (uintptr_t)MADE(malloc(BLOCK));
+	CHECK(next < start + MARGIN && start < next + MARGIN);
+	writes_and_reads(e, SIZE, 2);
+	holds((void *)e->peer.addr, SIZE, 2);
+}
+
+SOLO(the_program_may_lower_the_break_itself)
+{
+	struct end *e = writer();
+	uintptr_t start = (uintptr_t)sbrk(BLOCK);
+
+	aim_at_middle(e, start);
+	EQUAL((uintptr_t)sbrk(-BLOCK), start + BLOCK);
+	EQUAL((uintptr_t)sbrk(BLOCK), start);
+	reads(e, SIZE, 1);
+	writes_and_reads(e, SIZE, 2);
+	untouched((void *)e->peer.addr, SIZE);
+}
+
+/* These allocators give pages back by `madvise`, with their own locks held. The case starts again with
+ * the one named in LD_PRELOAD, behind the hooks. */
+static void with_allocator(const char *library, const char *variable, const char *value)
+{
+	enum { BLOCKS = 8 };
+	static char preload[8 * KiB];
+	const char *ours = getenv("LD_PRELOAD");
+
+	if (!strstr(ours, library)) {
+		char *arguments[3] = { preload + 4 * KiB };
+		int file = open("/proc/self/cmdline", O_RDONLY), hooks = strcspn(ours, ":");
+		CHECK(read(file, arguments[0], 4 * KiB - 1) > 0);
+		arguments[1] = arguments[0] + strlen(arguments[0]) + 1;
+		snprintf(preload, 4 * KiB, "%.*s:%s%s", hooks, ours, library, ours + hooks);
+		OK(setenv("LD_PRELOAD", preload, 1) || setenv(variable, value, 1) || execv(arguments[0], arguments));
+	}
+	MADE(dlopen(library, RTLD_LAZY | RTLD_NOLOAD));
+	open_device();
+	struct end *e = writer();
+	for (int i = 0; i < BLOCKS; i++) {
+		void *block = MADE(malloc(BLOCK));
+		aim_at_middle(e, (uintptr_t)block);
+		free(block);
+		reads(e, SIZE, 1);
+		spares_the_next_block(e);
+	}
+}
+
+SOLO(jemalloc_can_purge_a_registered_block, .unopened = true)
+{
+	with_allocator("libjemalloc.so.2", "MALLOC_CONF", "dirty_decay_ms:0,muzzy_decay_ms:0");
+}
+
+SOLO(tcmalloc_can_release_a_registered_block, .unopened = true)
+{
+	with_allocator("libtcmalloc_minimal.so.4", "TCMALLOC_AGGRESSIVE_DECOMMIT", "true");
+}
+
+/* The log */
+
+static int stale_lines(int log)
+{
+	char text[4096] = "", *at = text;
+	int count = 0;
+
+	CHECK(pread(log, text, sizeof text - 1, 0) >= 0);
+	while ((at = strstr(at, "stale registration")))
+		count++, at++;
+	CHECK(!count || strstr(text, "memory that was mapped over after it was registered"));
+	return count;
+}
+
+PAIR(the_owner_names_the_mistake_once, .processes = true)
+{
+	int log = memfd_create("stderr", 0), file = new_file(SIZE), old = dup(STDERR_FILENO);
+	struct end *e = connected(map_at(NULL, SIZE, MAP_SHARED, file));
+
+	EQUAL(dup2(log, STDERR_FILENO), STDERR_FILENO);
+	for (int step = 0; step < 4; step++) {
+		if (responder && step == 0)
+			OK(mprotect(e->buf, SIZE, PROT_READ));
+		else if (responder)
+			map_at(e->buf, SIZE, MAP_FIXED | (step == 1 ? MAP_SHARED : MAP_PRIVATE), file);
+		meet();
+		if (requester)
+			writes_and_reads(e, SIZE, step);
+		meet();
+		if (responder && step >= 2)
+			UNTIL(stale_lines(log));
+		until_the_device_sleeps();
+		EQUAL(stale_lines(log), responder && step >= 2);
+	}
+	dup2(old, STDERR_FILENO);
+}
+
+/* Peers can write the key slots, where the owner says what a key leads to. */
+PAIR(a_peer_that_scribbles_on_key_slots_cannot_redirect_the_owner, .processes = true, .shared_memory = true)
+{
+	uint8_t *memory = pages(2 * SIZE), *bystander = memory + SIZE;
+	struct end *e = CONNECTED(), *own = looped(memory, SIZE);
+
+	peers_can_talk(e);
+	if (responder) {
+		maps_over(own->buf + START);
+		tell((uintptr_t)memory), tell((uintptr_t)own->buf), tell((uintptr_t)bystander);
+	} else {
+		uint64_t first = hear(), second = hear(), wrong = hear();
+		FILE *maps = MADE(fopen("/proc/self/maps", "r"));
+		unsigned long start, end, offset;
+		int changed = 0;
+
+		/* Every mention of the two regions' addresses is changed, and so is the length beside it. */
+		for (char line[1024]; fgets(line, sizeof line, maps);) {
+			if (sscanf(line, "%lx-%lx rw-s %lx", &start, &end, &offset) != 3 || offset || !strstr(line, "memfd:softverbs"))
+				continue;
+			for (uint64_t *word = (uint64_t *)start + 1; word < (uint64_t *)end; word++)
+				if (*word == first || *word == second)
+					changed++, *word = *word == first ? wrong : 8, word[-1] = word[-1] == SIZE ? 1 << 30 : word[-1];
+		}
+		CHECK(changed >= 4);
+	}
+	meet();
+	if (responder) {
+		fill(own->buf, START, 2);
+		DO(own, IBV_WR_RDMA_WRITE, .length = START);
+		holds(memory, START, 2);
+		DO(own, IBV_WR_RDMA_READ, .length = SIZE);
+		FAILS(own, IBV_WC_REM_ACCESS_ERR, IBV_WR_RDMA_WRITE, .length = 8, .remote = SIZE);
+		untouched(bystander, SIZE);
+	}
+	meet();
+}
