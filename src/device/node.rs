@@ -11,6 +11,7 @@ use super::engine::{Engine, Task};
 use super::life::Quota;
 use super::link::shm::{self, Assisting, Attend, Fabric, Message, Peer, Service, staging};
 use super::memory::atomics::HostAtomics;
+use super::memory::key_table::KeyTable;
 use super::memory::keys::KeyPool;
 use super::memory::window::Windows;
 use super::meter::Meter;
@@ -47,6 +48,7 @@ pub struct Device {
     pub(super) cqs: Table<Cq>,
     pub(super) inbox: Arc<Inbox>,
     pub(super) keys: KeyPool,
+    pub(super) key_table: Arc<KeyTable>,
     pub(super) windows: Windows,
     pub(super) multicast: Multicast,
     pub(super) domains: Domains,
@@ -99,10 +101,12 @@ impl Device {
         let meter = Meter::start(&engine, Arc::clone(&arena), &adapter)?;
         let limits = adapter.limits;
         let device = Arc::new_cyclic(|this: &Weak<Self>| {
+            let key_table = Arc::new(KeyTable::new(Arc::clone(&adapter)));
             let own = Peer::own(
                 this.clone(),
                 Arc::clone(&arena),
                 Arc::clone(&pages),
+                Some(Arc::clone(&key_table)),
                 identity.holder(),
             );
             Self {
@@ -115,6 +119,7 @@ impl Device {
                 cqs: Table::new("CQs", limits.cqs),
                 inbox: Inbox::new(this.clone()),
                 keys: KeyPool::default(),
+                key_table,
                 windows: Windows::default(),
                 multicast: Multicast::default(),
                 domains: Domains::default(),
@@ -184,7 +189,10 @@ impl Device {
     /// This process, as its own responder.
     #[inline]
     pub(super) fn host(&self) -> ProcessView<'_> {
-        ProcessView::new(&self.arena, &Memory::Own, Some(&self.own), &self.identity)
+        ProcessView {
+            keys: Some(&self.key_table),
+            ..ProcessView::new(&self.arena, &Memory::Own, Some(&self.own), &self.identity)
+        }
     }
 
     /// Acts on a peer's message, on the engine's thread.
@@ -216,7 +224,7 @@ impl Device {
                 });
             }
             Message::Note { kind, text } => self.log().warn(kind, text),
-            Message::Stale(touch) => _ = touch.trace(),
+            Message::Stale(touch) => self.key_table.report(touch),
             Message::Datagram(carried) => self.inbox.add(self, from, carried),
             Message::Domain { index, id } => {
                 if let Some(arena) = files

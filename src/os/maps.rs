@@ -1,6 +1,7 @@
 //! This process's mappings, as `/proc` gives them.
 
 use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -46,8 +47,9 @@ pub fn within(mappings: &[Mapping], range: Range<u64>) -> impl Iterator<Item = M
 
 /// As [`within`] on [`all`]. Since Linux 6.11, it takes no longer for the mappings elsewhere.
 pub fn of(range: Range<u64>) -> Option<Vec<Mapping>> {
-    let mappings = Index::open()
-        .and_then(|index| index.ask(&range))
+    // Not an `Fd`: a hook may be under an allocator's lock, which a fork takes after the list of those.
+    let mappings = open(PATH)
+        .and_then(|file| Index(file).ask(&range))
         .ok()
         .or_else(all)?;
     Some(within(&mappings, range).collect())
@@ -75,11 +77,15 @@ struct Query {
 
 /// The list, open for questions. Kernels before 6.11 answer none.
 #[derive(Debug)]
-pub struct Index(Fd);
+pub struct Index<F = Fd>(F);
+
+fn open(path: &str) -> Result<OwnedFd, Errno> {
+    rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())
+}
 
 impl Index {
     pub fn open() -> Result<Self, Errno> {
-        Fd::open(|| rustix::fs::open(PATH, OFlags::CLOEXEC, Mode::empty())).map(Self)
+        Fd::open(|| open(PATH)).map(Self)
     }
 
     /// A list that another process has opened.
@@ -108,7 +114,9 @@ impl Index {
             }
         }
     }
+}
 
+impl<F: AsFd> Index<F> {
     /// The mappings from the start of `range` to the first that reaches its end.
     fn ask(&self, range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
         let (mut mappings, mut address) = (Vec::new(), range.start);
@@ -160,7 +168,51 @@ fn parse(list: &[u8]) -> Vec<Mapping> {
         .collect()
 }
 
+/// Those pages of `runs` that are in memory or in swap, in order and merged.
+pub fn populated(runs: &[Range<u64>]) -> Option<Vec<Range<u64>>> {
+    const PRESENT_OR_SWAPPED: u64 = 3 << 62;
+    const BATCH: u64 = 4096;
+    let mut found = Vec::<Range<u64>>::new();
+    if runs.is_empty() {
+        return Some(found);
+    }
+    let file = open("/proc/thread-self/pagemap").ok()?;
+    let (page, mut buffer) = (
+        rustix::param::page_size() as u64,
+        vec![0; 8 * BATCH as usize],
+    );
+    for run in runs {
+        for first in (run.start / page..run.end / page).step_by(BATCH as usize) {
+            let entries = &mut buffer[..8 * BATCH.min(run.end / page - first) as usize];
+            (rustix::io::pread(&file, &mut *entries, 8 * first) == Ok(entries.len()))
+                .then_some(())?;
+            for (number, entry) in (first..).zip(entries.as_chunks::<8>().0) {
+                match found.last_mut() {
+                    _ if u64::from_ne_bytes(*entry) & PRESENT_OR_SWAPPED == 0 => {}
+                    Some(last) if last.end == number * page => last.end += page,
+                    _ => found.push(number * page..(number + 1) * page),
+                }
+            }
+        }
+    }
+    Some(found)
+}
+
 impl Mapping {
+    /// Private memory that can be read and written.
+    pub fn plain(range: Range<u64>) -> Self {
+        Self {
+            range,
+            is_readable: true,
+            is_writable: true,
+            is_executable: false,
+            is_shared: false,
+            inode: 0,
+            offset: 0,
+            is_main_stack: false,
+        }
+    }
+
     fn parse(line: &str) -> Option<Self> {
         let hex = |text| u64::from_str_radix(text, 16).ok();
         let mut fields = line.split_whitespace();

@@ -10,9 +10,6 @@ use std::sync::atomic::{AtomicU64, fence};
 use super::arena::LINE;
 use super::rseq::{Permit, Sequences};
 
-/// Up to this length, the latency of memory outweighs what [`Source::hand_over`] gains by it.
-const CACHED: usize = 8 << 10;
-
 /// One range, laid out as `struct iovec`. `W` says whether it may be written.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -213,20 +210,9 @@ impl Source<'_> {
         }
     }
 
-    /// As [`Source::copy_to`], for a place that only another core will read.
-    ///
-    /// That core has the place in its cache from the last time. Where cores share no cache, taking
-    /// each line from it and giving it back is several times slower than the way through memory.
-    #[inline(always)]
-    pub fn hand_over(self, to: Span<'_, true>) {
-        match self.len.min(to.len) {
-            ..=CACHED => self.copy_to(to),
-            _ => self.stream_to(to),
-        }
-    }
-
+    /// As [`Source::copy_to`], past the caches.
     #[inline(never)]
-    fn stream_to(self, to: Span<'_, true>) {
+    pub fn stream_to(self, to: Span<'_, true>) {
         let mut at = to.base;
         for from in self.split(to.len).0.spans() {
             // SAFETY: both are valid spans, and `split` keeps the total within `to`.
@@ -484,13 +470,13 @@ mod tests {
     }
 
     #[test]
-    fn a_long_run_is_handed_over_whole_at_any_alignment() {
-        let bytes: Vec<u8> = (0..CACHED + 200).map(|at| (at % 251) as u8).collect();
+    fn a_long_run_is_streamed_whole_at_any_alignment() {
+        let bytes: Vec<u8> = (0..1000).map(|at| (at % 251) as u8).collect();
         for (start, cut) in (0..70).flat_map(|start| [1, 63, 130].map(|cut| (start, cut))) {
             let spans = [&bytes[..cut], &bytes[cut..]].map(Span::from);
             let mut place = vec![0xff; bytes.len() + 70];
             let room = start..start + bytes.len() - cut;
-            Source::new(&spans).hand_over(Span::from(&mut place[room.clone()]));
+            Source::new(&spans).stream_to(Span::from(&mut place[room.clone()]));
             assert_eq!(place[room.clone()], bytes[..room.len()]);
             place.drain(room);
             assert!(place.iter().all(|byte| *byte == 0xff));

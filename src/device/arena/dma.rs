@@ -26,7 +26,7 @@ use crate::os::sharing::{DMA_SLOTS, DmaDescriptor};
 use crate::os::stopped::ThreadId;
 
 /// Threads begin to look for a slot among this many, so that there are few to scan.
-const USUAL: usize = if cfg!(test) { 1 } else { 32 };
+const USUAL: usize = if cfg!(test) { 2 } else { 32 };
 
 #[derive(FromBytes)]
 #[repr(C)]

@@ -31,6 +31,7 @@ use zerocopy::FromBytes;
 use self::qp_context::{ContextId, QpContext};
 
 use super::link::shm::{Attend, Message, Peer};
+use super::memory::key_table::KeyTable;
 use super::wire::Incident;
 use crate::model::{Block, Fault, Qpn, Refusal};
 use crate::os::arena::{Apart, Arena, Line, Shared};
@@ -87,6 +88,8 @@ impl Header {
 pub struct ProcessView<'a> {
     pub arena: &'a Arena,
     pub memory: &'a Memory,
+    /// The private key table, if the process is this one.
+    pub keys: Option<&'a KeyTable>,
     /// Who is told of what needs attention. A domain has nobody.
     pub owner: Option<&'a Peer>,
     /// The acting process.
@@ -110,6 +113,7 @@ impl<'a> ProcessView<'a> {
             memory,
             owner,
             me,
+            keys: None,
             ticket: None,
             permit: None,
         }

@@ -333,7 +333,7 @@ fn a_stopped_sender_holds_up_no_other_and_harms_nothing_later() {
 fn the_poster_passes_over_a_wqe_that_a_qp_still_holds() {
     let rig = Rig::new(4);
     rig.post(1);
-    drop(rig.enter(0, 0, Purpose::Request).unwrap().hold());
+    rig.enter(0, 0, Purpose::Request).unwrap().hold().unwrap();
     rig.post(2);
     rig.send(1).unwrap();
     rig.explore(3, |rig| {
@@ -473,7 +473,7 @@ fn a_staged_request_crosses_whole() {
         let sender = rig.spawn(|rig| {
             rig.staging
                 .get::<Ring>()
-                .stage(0, &staged(5), Source::new(&[]), 0)
+                .stage(0, &staged(5), Source::new(&[]), 0, false)
         });
         let read = || {
             rig.staging
@@ -494,7 +494,7 @@ fn a_staged_request_takes_one_receive_whoever_lands_it() {
     (1..=2).for_each(|id| rig.post(id));
     rig.staging
         .get::<Ring>()
-        .stage(0, &staged(0), Source::new(&[]), 0);
+        .stage(0, &staged(0), Source::new(&[]), 0, false);
     rig.explore(2, |rig| {
         let lander = rig.spawn(|rig| {
             let (host, ring) = (rig.host(OWNER), rig.staging.get::<Ring>());

@@ -12,9 +12,10 @@ static void open_last_on_wire(void)
 	open_device();
 }
 
+/* No hook sees this, so the region loses its pages. */
 static void take_away(void *memory, size_t length)
 {
-	CHECK(mmap(memory, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == memory);
+	CHECK((void *)syscall(SYS_mmap, memory, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0L) == memory);
 }
 
 /* The second half of the responder's buffer goes, after a message has used the first. */

@@ -23,8 +23,8 @@ use crate::model::{Completion, Fault, Refusal};
 use crate::os::arena::{Apart, Line};
 use crate::os::clock;
 
-/// A responder that loses the race for the producer's word this often comes back later.
-const ATTEMPTS: usize = 64;
+/// Each lost race for the producer's word is another responder's success. So many mean damage.
+const ATTEMPTS: usize = 1 << 16;
 
 /// A completion queue as responders see it.
 #[derive(FromBytes)]

@@ -16,6 +16,7 @@ use super::message::{Hello, MAX_LEN, Message};
 use crate::device::Device;
 use crate::device::arena::{Header, ProcessView, VERSION};
 use crate::device::engine::{Alarm, Task, Watched};
+use crate::device::memory::key_table::KeyTable;
 use crate::model::{Absence, Block, Qpn};
 use crate::os::arena::Arena;
 use crate::os::holder::{Holder, Identity};
@@ -74,6 +75,7 @@ pub struct Reach {
     /// Comes with its grant.
     pub pages: OnceLock<Arc<PageFile>>,
     memory: Memory,
+    keys: Option<Arc<KeyTable>>,
     holder: Holder,
 }
 
@@ -135,6 +137,7 @@ impl Peer {
         device: Weak<Device>,
         arena: Arc<Arena>,
         pages: Arc<PageFile>,
+        keys: Option<Arc<KeyTable>>,
         holder: Holder,
     ) -> Arc<Self> {
         let peer = Self::new(device, holder.block());
@@ -143,6 +146,7 @@ impl Peer {
                 arena,
                 pages: pages.into(),
                 memory: Memory::Own,
+                keys,
                 holder,
             })
         });
@@ -373,6 +377,7 @@ impl Peer {
                             arena: Arc::new(arena),
                             pages: OnceLock::new(),
                             memory,
+                            keys: None,
                             holder: Holder(hello.holder),
                         })
                     });
@@ -488,7 +493,10 @@ fn read(connection: &Connection, buffer: &mut [u8]) -> Result<(Option<Message>, 
 impl Reach {
     #[inline(always)]
     pub fn host<'a>(&'a self, owner: &'a Peer, me: &'a Identity) -> ProcessView<'a> {
-        ProcessView::new(&self.arena, &self.memory, Some(owner), me)
+        ProcessView {
+            keys: self.keys.as_deref(),
+            ..ProcessView::new(&self.arena, &self.memory, Some(owner), me)
+        }
     }
 
     #[inline]

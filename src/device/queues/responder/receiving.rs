@@ -156,7 +156,9 @@ impl<'a> Responder<'a> {
                 (slot.region())
                     .is_some_and(|window| window.rkey == Some(key) && window.qpn == Some(self.qpn))
             });
-            window.ok_or(Fault::RemoteInvalidate(key))?.withdraw();
+            window
+                .ok_or(Fault::RemoteInvalidate(key))?
+                .withdraw_window(key);
         }
         let Completion { id, qpn, .. } = self.completion(wqe);
         let completion = Completion {

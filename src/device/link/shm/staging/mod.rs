@@ -6,6 +6,7 @@
 
 mod ring;
 mod sender;
+mod stores;
 mod timer;
 
 use std::sync::OnceLock;

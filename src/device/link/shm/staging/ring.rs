@@ -140,14 +140,23 @@ impl Ring {
 
     /// Publishes a request. A payload that is longer than [`INLINE`] goes to `offset`, where it fits.
     #[inline(always)]
-    pub fn stage(&self, position: u32, request: &Request, bytes: Source<'_>, offset: u32) {
+    pub fn stage(
+        &self,
+        position: u32,
+        request: &Request,
+        bytes: Source<'_>,
+        offset: u32,
+        passes_cache: bool,
+    ) {
         let (entry, len) = (self.entry(position), bytes.len() as u32);
         if len <= INLINE {
             bytes.copy_to(Span::of_words(&entry.inline));
         } else {
-            bytes.hand_over(Span::of_words(
-                self.payload(offset, len).expect("the caller has made room"),
-            ));
+            let room = Span::of_words(self.payload(offset, len).expect("the caller has made room"));
+            match passes_cache {
+                true => bytes.stream_to(room),
+                false => bytes.copy_to(room),
+            }
             entry.inline[0].store(offset.into(), Relaxed);
         }
         let to = request.to.unwrap_or(Remote {

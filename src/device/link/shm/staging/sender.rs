@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::ring::{AHEAD, ENTRIES, INLINE, PAYLOAD_ROOM};
+use super::stores::Stores;
 use super::{Request, Ring, Rings};
 use crate::model::{Destination, Psn, SendFlags, SendRequest};
 use crate::os::arena::LINE;
@@ -27,6 +28,7 @@ pub struct Sender {
     payload_tail: u32,
     /// Since when `head` has been seen to stand still.
     stalled: Option<Instant>,
+    stores: Stores,
     wqes: [Wqe; ENTRIES as usize],
 }
 
@@ -39,6 +41,7 @@ impl Sender {
             tail: 0,
             payload_tail: 0,
             stalled: None,
+            stores: Stores::default(),
             wqes: [Wqe::default(); _],
         }
     }
@@ -129,8 +132,9 @@ impl Sender {
                 self.place(len)?
             }
         };
+        let passes_cache = self.stores.passes_cache(len);
         self.ring()
-            .stage(self.tail, staged, bytes, start % PAYLOAD_ROOM);
+            .stage(self.tail, staged, bytes, start % PAYLOAD_ROOM, passes_cache);
         self.ring().prefetch_to_write(self.tail.wrapping_add(AHEAD));
         self.wqes[(self.tail % ENTRIES) as usize] = Wqe {
             id: request.id,
