@@ -139,7 +139,7 @@ fn running() -> Vec<Finding> {
         findings.push(Verdict::Missing.unless("`softverbs ps` finds it", &found, help));
     }
     findings.extend(getrlimit(Resource::Nofile).current.map(|most| {
-        let peers = (most.saturating_sub(32) / 5).min(u64::from(Block::COUNT) - 1);
+        let peers = (most.saturating_sub(32) / 3).min(u64::from(Block::COUNT) - 1);
         let text = format!("{most} descriptors leave room for about {peers} peer processes");
         match most {
             ..1024 => Verdict::Slow.of(text).help("raise `ulimit -n`"),

@@ -238,7 +238,7 @@ impl Device {
             Message::TargetNews { qpn, news } => self.domains.report(Qpn::new(qpn), news),
             Message::Service(bytes) => self.with_service(|service| service.receive(from, &bytes)),
             Message::Hello(_)
-            | Message::Grant
+            | Message::Grant { .. }
             | Message::GrantWanted
             | Message::OtherFabric
             | Message::DatagramTaken => {}

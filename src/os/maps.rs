@@ -7,6 +7,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 
+use super::stopped::ThreadId;
 use super::{Fd, read_file};
 
 const PATH: &str = "/proc/thread-self/maps";
@@ -86,6 +87,12 @@ fn open(path: &str) -> Result<OwnedFd, Errno> {
 impl Index {
     pub fn open() -> Result<Self, Errno> {
         Fd::open(|| open(PATH)).map(Self)
+    }
+
+    /// The list of another process, if `/proc` lets this one open it.
+    pub fn of_thread(thread: ThreadId) -> Option<Self> {
+        let path = thread.path("maps")?;
+        Fd::open_low(|| open(&path)).map(Self).ok()
     }
 
     /// A list that another process has opened.

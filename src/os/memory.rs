@@ -18,6 +18,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags};
 use super::maps::{self, Index, Mapping};
 use super::rseq::Permit;
 use super::span::{Bytes, Span};
+use super::stopped::ThreadId;
 use super::{Doing, Fd, Generation, last_errno, random};
 use crate::model::{MAX_SGE, Result};
 
@@ -137,10 +138,18 @@ pub enum Memory {
 pub struct Process {
     pid: libc::pid_t,
     guard: u64,
-    /// Its `mem` and its `maps`, once it has connected a QP to this process, if it has `/proc`.
-    files: OnceLock<Option<(Fd, Index)>>,
+    /// Its `mem` and its mappings, once it has connected a QP to this process, if it has `/proc`.
+    files: OnceLock<Option<(Fd, Maps)>>,
     /// Cleared the first time that a copy by process id is refused.
     by_pid: AtomicBool,
+}
+
+/// The way to a peer's list of mappings.
+#[derive(Debug)]
+enum Maps {
+    /// By one of its threads, which costs no descriptor.
+    Opened(ThreadId),
+    Sent(Index),
 }
 
 impl Memory {
@@ -159,10 +168,14 @@ impl Memory {
         matches!(self, Self::Own)
     }
 
-    /// Takes what [`Door::files`] gave.
-    pub fn grant(&self, mut files: impl Iterator<Item = Fd>) {
+    /// Takes what [`Door::files`] gave. `thread` is one that lasts as long as the door.
+    pub fn grant(&self, mut files: impl Iterator<Item = Fd>, thread: ThreadId) {
+        let maps = |sent| match Index::of_thread(thread) {
+            Some(_) => Maps::Opened(thread),
+            None => Maps::Sent(Index::of_peer(sent)),
+        };
         if let Self::Other(process) = self {
-            (process.files).get_or_init(|| files.next().zip(files.next().map(Index::of_peer)));
+            (process.files).get_or_init(|| files.next().zip(files.next().map(maps)));
         }
     }
 
@@ -299,7 +312,10 @@ impl Process {
     }
 
     fn mappings(&self, range: Range<u64>) -> Option<Vec<Mapping>> {
-        self.files.get()?.as_ref()?.1.within(range)
+        match &self.files.get()?.as_ref()?.1 {
+            Maps::Opened(thread) => Index::of_thread(*thread)?.within(range),
+            Maps::Sent(index) => index.within(range),
+        }
     }
 }
 
@@ -321,7 +337,12 @@ mod tests {
 
     fn this_process(guard: u64, door: Option<&Door>) -> Process {
         let memory = Memory::of_peer(std::process::id() as libc::pid_t, guard);
-        door.inspect(|door| memory.grant(door.files().map(|file| file.duplicate().unwrap())));
+        door.inspect(|door| {
+            memory.grant(
+                door.files().map(|file| file.duplicate().unwrap()),
+                ThreadId::current(),
+            )
+        });
         let Memory::Other(process) = memory else {
             unreachable!()
         };

@@ -79,10 +79,14 @@ impl ThreadId {
         }
     }
 
-    fn read(self, file: &str) -> Option<String> {
+    /// The path of one of its files, if it is in the same `/proc` as this thread.
+    pub(super) fn path(self, file: &str) -> Option<String> {
         let is_visible = self != Self::UNKNOWN && self.0 >> 32 == Self::current().0 >> 32;
-        let path = is_visible.then(|| format!("/proc/{}/{file}", self.0 as u32))?;
-        Some(String::from_utf8_lossy(&read_file(&path).ok()?).into_owned())
+        is_visible.then(|| format!("/proc/{}/{file}", self.0 as u32))
+    }
+
+    fn read(self, file: &str) -> Option<String> {
+        Some(String::from_utf8_lossy(&read_file(&self.path(file)?).ok()?).into_owned())
     }
 }
 

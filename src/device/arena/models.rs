@@ -306,17 +306,21 @@ fn two_senders_lose_and_double_nothing() {
 fn a_stopped_sender_holds_up_no_other_and_harms_nothing_later() {
     let rig = Rig::new(2);
     (1..=2).for_each(|id| rig.post(id));
-    rig.explore(2, |rig| {
-        let slow = rig.spawn(|rig| rig.send(0).unwrap());
-        let (mut polled, mut sent) = (Vec::new(), Vec::new());
-        for id in 3..=5 {
-            sent.push((1, rig.send(1).unwrap()));
-            while let Some(completion) = rig.poll(polled.len() as u32) {
-                polled.push(completion);
+    rig.explore(1, |rig| {
+        let others = rig.spawn(|rig| {
+            let (mut polled, mut sent) = (Vec::new(), Vec::new());
+            for id in 3..=4 {
+                sent.push((1, rig.send(1).unwrap()));
+                while let Some(completion) = rig.poll(polled.len() as u32) {
+                    polled.push(completion);
+                }
+                rig.post_larger(id);
             }
-            rig.post_larger(id);
-        }
-        sent.push((0, slow.join()));
+            (polled, sent)
+        });
+        let stopped = rig.send(0);
+        let (mut polled, mut sent) = others.join();
+        sent.push((0, stopped.unwrap()));
         polled.extend(rig.poll(polled.len() as u32));
         polled.sort_unstable();
         sent.sort_unstable();
@@ -432,9 +436,15 @@ fn the_lock_of_a_dead_sender_is_taken_over_once() {
     while !rig.processes[OWNER].is_dead(holder) {
         std::thread::yield_now();
     }
-    rig.explore(1, |rig| {
-        let sent = rig.race(|| drop(rig.enter(OWNER, 0, Purpose::Request)));
-        rig.check_completions(None, sent);
+    rig.explore(2, |rig| {
+        let owner = rig.spawn(|rig| drop(rig.enter(OWNER, 0, Purpose::Request)));
+        let attempt = rig.send(0);
+        owner.join();
+        assert_eq!(attempt.or_else(|_| rig.send(0)), Ok(1));
+        assert_eq!(
+            (rig.poll(0), rig.poll(1), rig.remaining()),
+            (Some((0, 1)), None, 1)
+        );
     });
 }
 

@@ -34,6 +34,7 @@ impl DeviceMemory {
             "device memory",
             vec![device.quotas.device_memory.claim(len as u32)?],
         );
+        device.fabric.begin_sharing();
         Ok(Self {
             context: Arc::clone(context),
             memory: Allocation::new(device.this.clone(), &device.pages, len)?,

@@ -72,6 +72,7 @@ impl Range {
             Backing::Pages(_) => Terms::Move,
             _ => Terms::Leave,
         };
+        device.fabric.begin_sharing();
         Some(Lease::take(
             device.this.clone(),
             &device.pages,

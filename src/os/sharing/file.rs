@@ -1,6 +1,7 @@
 //! The file that holds a process's shared pages. Only peers that it has connected a QP to get it.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::FallocateFlags;
@@ -32,7 +33,8 @@ pub struct DmaDescriptor {
 
 #[derive(Debug)]
 pub struct PageFile {
-    file: Fd,
+    /// A peer keeps it only once the owner shares pages.
+    file: OnceLock<Fd>,
     views: Views,
     pub descriptors: MappedFile<[DmaDescriptor; DMA_SLOTS]>,
 }
@@ -46,34 +48,41 @@ impl PageFile {
             })
             .doing("create shared memory")?;
         Ok(Self {
-            file,
+            file: file.into(),
             views: Views::default(),
             descriptors,
         })
     }
 
-    pub fn attach(file: Fd) -> Result<Self> {
-        let descriptors = MappedFile::attach(&file).doing("map a peer's shared memory")?;
+    /// Maps the descriptors of a peer's.
+    pub fn attach(file: &Fd) -> Result<Self> {
+        let descriptors = MappedFile::attach(file).doing("map a peer's shared memory")?;
         Ok(Self {
-            file,
+            file: OnceLock::new(),
             views: Views::default(),
             descriptors,
         })
     }
 
+    /// Keeps the file that a peer's was attached from, to map its pages.
+    pub fn keep(&self, file: Fd) {
+        self.file.get_or_init(|| file);
+    }
+
+    /// That of this process.
     pub fn file(&self) -> &Fd {
-        &self.file
+        self.file.get().expect("its creator keeps it")
     }
 
     /// As [`Views::find`].
     #[inline]
     pub fn view(&self, pages: Range<u64>, address: u64) -> Option<(Range<u64>, u64)> {
-        self.views.find(&self.file, pages, address)
+        self.views.find(self.file.get()?, pages, address)
     }
 
     /// Gives the pages of a range back to the system. They read as zeros afterwards.
     pub(super) fn discard(&self, offset: usize, len: usize) {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        let _ = rustix::fs::fallocate(&self.file, punch, offset as u64, len as u64);
+        let _ = rustix::fs::fallocate(self.file(), punch, offset as u64, len as u64);
     }
 }

@@ -14,8 +14,8 @@ pub enum Message {
     /// Opens every connection, from both ends. It comes with the arena.
     Hello(Hello),
     /// The sender has connected a QP to the receiver. It comes with the page file, and with
-    /// `/proc/self/mem` and `/proc/self/maps`.
-    Grant,
+    /// `/proc/self/mem` and `/proc/self/maps`. It comes again when the sender begins to share pages.
+    Grant { shares_pages: bool },
     /// The sender has an XRC request for one of the receiver's SRQs, and no grant yet.
     GrantWanted,
     /// QP `from` would stage its requests to the receiver's QP `index`. The first comes with the ring.

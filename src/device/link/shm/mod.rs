@@ -11,6 +11,8 @@ pub mod staging;
 
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -67,6 +69,8 @@ pub struct Fabric {
     /// A hash of the fabric's name.
     id: u64,
     own: Arc<Peer>,
+    /// Whether peers need to keep our page file.
+    shares_pages: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -87,6 +91,7 @@ impl Fabric {
             device,
             id: stable_hash(name),
             own,
+            shares_pages: false.into(),
             state: Mutex::default(),
         })
     }
@@ -137,6 +142,14 @@ impl Fabric {
             .chain([&self.own])
             .cloned()
             .collect()
+    }
+
+    /// Tells connected peers that a region may lie on shared pages from now on.
+    pub fn begin_sharing(&self) {
+        if !self.shares_pages.swap(true, SeqCst) {
+            let peers = Vec::from_iter(lock(&self.state).peers.values().cloned());
+            peers.iter().for_each(|peer| peer.send_grant());
+        }
     }
 
     /// Names a lock's holder for a message.

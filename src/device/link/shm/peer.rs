@@ -6,7 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -23,6 +23,7 @@ use crate::os::holder::{Holder, Identity};
 use crate::os::memory::Memory;
 use crate::os::sharing::PageFile;
 use crate::os::socket::{Connection, Files, Name};
+use crate::os::stopped::ThreadId;
 use crate::os::wait::Backoff;
 use crate::os::{Fd, lock, log};
 
@@ -167,7 +168,15 @@ impl Peer {
     pub fn grant(&self) {
         let is_other = self.reach.get().is_none_or(|reach| !reach.memory.is_own());
         if is_other && !std::mem::replace(&mut lock(&self.link).is_granted, true) {
-            self.send(Message::Grant);
+            self.send_grant();
+        }
+    }
+
+    /// Sends the grant, if it has been given.
+    pub(super) fn send_grant(&self) {
+        if let Some(device) = self.device().filter(|_| lock(&self.link).is_granted) {
+            let shares_pages = device.fabric.shares_pages.load(SeqCst);
+            self.send(Message::Grant { shares_pages });
         }
     }
 
@@ -297,7 +306,7 @@ impl Peer {
         while let Some((message, enclosure)) = link.outbox.front() {
             let files = match (message, enclosure) {
                 (Message::Hello(_), _) => vec![device.arena.file()],
-                (Message::Grant, _) => [device.pages.file()]
+                (Message::Grant { .. }, _) => [device.pages.file()]
                     .into_iter()
                     .chain(device.door.files())
                     .collect(),
@@ -396,14 +405,19 @@ impl Peer {
         link.heard(device);
     }
 
-    fn granted(&self, device: &Device, link: &mut Link, files: Files) {
+    fn granted(&self, device: &Device, link: &mut Link, shares_pages: bool, files: Files) {
         let mut files = files.into_iter();
-        match (self.reach.get(), files.next().map(PageFile::attach)) {
-            (Some(reach), Some(Ok(pages))) => {
-                reach.pages.get_or_init(|| Arc::new(pages));
-                reach.memory.grant(files);
+        let page_file = files.next().map(|file| (PageFile::attach(&file), file));
+        match (self.reach.get(), page_file) {
+            (Some(reach), Some((Ok(pages), file))) => {
+                let pages = reach.pages.get_or_init(|| Arc::new(pages));
+                if shares_pages {
+                    pages.keep(file);
+                }
+                let engine = reach.arena.header::<Header>().engine.load(Relaxed);
+                reach.memory.grant(files, ThreadId(engine));
             }
-            (_, Some(Err(error))) => {
+            (_, Some((Err(error), _))) => {
                 device.log().warn(log::kind(error.kind()), error);
                 self.gone.get_or_init(|| Some("cannot be mapped"));
             }
@@ -451,8 +465,8 @@ impl Peer {
                     device.fabric.run_admission();
                     continue;
                 }
-                Ok((Some(Message::Grant), files)) => {
-                    self.granted(device, &mut link, files);
+                Ok((Some(Message::Grant { shares_pages }), files)) => {
+                    self.granted(device, &mut link, shares_pages, files);
                     continue;
                 }
                 Ok((Some(Message::DatagramTaken), _)) => {
