@@ -290,6 +290,13 @@ impl<T: ?Sized> Mapped<T> {
         }
     }
 
+    pub fn find(arena: &Arc<Arena>, find: impl FnOnce(&Arena) -> Option<&T>) -> Option<Self> {
+        Some(Self {
+            value: find(arena)?.into(),
+            arena: Arc::clone(arena),
+        })
+    }
+
     pub fn arena(&self) -> &Arc<Arena> {
         &self.arena
     }

@@ -163,15 +163,28 @@ impl<'a> ProcessView<'a> {
     #[inline(always)]
     pub(super) fn claim_dma(&self, context: ContextId, tenure: Tenure) -> Result<Dma<'a>, Refusal> {
         let me = ThreadId::current();
-        let usual = (me.0 as usize + usize::from(self.me.holder().block().0)) % USUAL;
-        let dma = match self.try_claim(usual, context, tenure) {
+        let dma = match self.try_claim(self.usual_slot(me), context, tenure) {
             Some(dma) => dma,
             None => self
-                .claim_another(usual, context, tenure)
+                .claim_another(self.usual_slot(me), context, tenure)
                 .ok_or(Refusal::Busy)?,
         };
         dma.slot.stall.enter(me);
         Ok(dma)
+    }
+
+    /// The same for the fast path, which gives up if another thread has the usual slot.
+    #[inline(always)]
+    pub(super) fn try_claim_dma(&self, context: ContextId) -> Option<Dma<'a>> {
+        let me = ThreadId::current();
+        let dma = self.try_claim(self.usual_slot(me), context, Tenure::Revocable)?;
+        dma.slot.stall.enter(me);
+        Some(dma)
+    }
+
+    #[inline(always)]
+    fn usual_slot(&self, me: ThreadId) -> usize {
+        (me.0 as usize).wrapping_add(self.me.holder().block().0.into()) % USUAL
     }
 
     #[inline(always)]

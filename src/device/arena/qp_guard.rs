@@ -78,31 +78,31 @@ impl<'a> QpGuard<'a> {
         host.is_permitted().then_some(guard).ok_or(Refusal::Busy)
     }
 
-    /// For the fast path, which waits for nobody. The lock's atomic operation also orders the pin of `key`.
+    /// For the fast path, which waits for nobody: runs `write` under the lock, with `key` pinned. It is
+    /// given the expected PSN and its permit, and gives the next PSN. The QP must be connected.
     #[inline(always)]
-    pub fn try_enter(
-        host: ProcessView<'a>,
-        id: ContextId,
-        slot: &'a QpContext,
+    pub fn write_under_lock(
+        host: &ProcessView<'a>,
+        (id, slot): (ContextId, &QpContext),
         key: Key,
-    ) -> Option<Self> {
-        let dma = host.claim_dma(id, Tenure::Revocable).ok()?;
+        sequences: Sequences,
+        write: impl FnOnce(Psn, Permit<'_>) -> Option<Psn>,
+    ) -> Option<()> {
+        let dma = host.try_claim_dma(id)?;
         dma.pin_before_locking(key);
         let lock = slot.try_lock(User::Dma(dma.ticket))?;
-        let host = ProcessView {
-            ticket: Some(dma.ticket),
-            permit: Some(dma.permit()),
-            ..host
+        let written = match host.header().pins.dma.is_paused.load(SeqCst) {
+            0 => write(lock.psn(), dma.permit()),
+            _ => None,
         };
-        let guard = Self {
-            host,
-            slot,
-            id,
-            lock: lock.into(),
-            next: lock.into(),
-            _dma: Some(dma),
-        };
-        (host.header().pins.dma.is_paused.load(SeqCst) == 0).then_some(guard)
+        let next = lock
+            .with_psn(written.unwrap_or(lock.psn()))
+            .with_user(User::Nobody);
+        if written.is_none() || !sequences.store(dma.permit(), &slot.work.lock, next.0) {
+            // Only a teardown takes the lock away, and the bytes have landed before that.
+            Self::commit_changed(slot, lock, next, false);
+        }
+        written.map(drop)
     }
 
     /// For a thread of the owner's that lands staged requests. It has no DMA slot: the caller keeps
@@ -169,14 +169,11 @@ impl<'a> QpGuard<'a> {
         stored.map(drop).ok_or(Refusal::Busy)
     }
 
-    /// The same without an atomic operation, for a QP that is connected, so that its owner sets no PSN.
+    /// The same for a lander, without an atomic operation. The QP is connected, so its owner sets no PSN.
     /// Nobody else changes the lock before the permit has been revoked.
     #[inline(always)]
     pub fn commit_in(&self, sequences: Sequences, keeps: bool) -> Result<(), Refusal> {
-        let (permit, next) = (
-            self.host.permit.unwrap_or_else(|| self.lander_permit()),
-            self.next.get(),
-        );
+        let (permit, next) = (self.lander_permit(), self.next.get());
         let next = if keeps {
             next
         } else {

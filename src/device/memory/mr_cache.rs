@@ -12,8 +12,7 @@ use crate::device::arena::pins::{ALL_KEYS, Lease, Peg, Pin};
 use crate::model::{Access, Backing, Key, KeyUse, Remote};
 use crate::os::arena::{Arena, Mapped, prefetch_to_write};
 
-use crate::device::arena::qp_guard::QpGuard;
-use crate::os::rseq::Sequences;
+use crate::os::rseq::{Permit, Sequences};
 use crate::os::span::Span;
 
 /// Good for one kind of access to one region of pages, or if `IN_VIEW` to those of them that this
@@ -192,12 +191,12 @@ impl RemoteMrCache {
         )
     }
 
-    /// Writes to what [`RemoteMrCache::locate`] has just found, if the key is still the same. `guard` has
-    /// pinned it.
+    /// Writes to what [`RemoteMrCache::locate`] has just found, if the key is still the same. It is
+    /// pinned for as long as `permit` holds.
     #[inline(always)]
     pub fn write(
         &self,
-        guard: &QpGuard<'_>,
+        permit: Permit<'_>,
         sequences: Sequences,
         scope: Scope,
         to: Remote,
@@ -210,7 +209,7 @@ impl RemoteMrCache {
             .filter(|_| self.pass.is_for(&wanted))?;
         // SAFETY: the range lies in a view, which stays mapped for as long as the peer is borrowed.
         let to = unsafe { Span::new(address, wanted.len) };
-        bytes.land_revocably(to, sequences, guard.host.permit?).ok()
+        bytes.land_revocably(to, sequences, permit).ok()
     }
 }
 

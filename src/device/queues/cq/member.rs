@@ -79,7 +79,7 @@ impl Membership {
     }
 
     /// Adds a completion that gives `slots` of the work queue back when it is polled.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&self, completion: Completion, slots: u32) {
         self.cq.push(Kept {
             completion,

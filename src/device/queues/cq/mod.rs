@@ -5,6 +5,7 @@
 //! first. Whatever has arrived in the ring moves behind the private ones before a new request starts or
 //! an error is added. So the program sees one queue, in the order in which things happened.
 
+mod fifo;
 mod landing;
 mod member;
 mod poll;
@@ -246,7 +247,7 @@ impl Cq {
             .saturating_add(self.shared().arrivals(state.head));
         (held < state.depth || self.ignores_overrun())
             && !self.shared().has_overrun()
-            && state.queue.reserve(1)
+            && state.queue.reserve()
     }
 
     #[inline(always)]
@@ -269,7 +270,7 @@ impl Cq {
         has_room
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&self, kept: Kept) {
         let is_error = kept.completion.status != Status::Success;
         let mut state = self.state.lock();
@@ -279,7 +280,9 @@ impl Cq {
         if self.keep_or_overrun(&mut state, kept) {
             self.publish(&state);
             drop(state);
-            self.shared().notify(&self.host(), is_error);
+            if self.channel.is_some() {
+                self.shared().notify(&self.host(), is_error);
+            }
         }
     }
 

@@ -1,13 +1,12 @@
 //! The completions that a CQ keeps in private memory, in the order in which they are polled.
 
-use std::collections::VecDeque;
-
 use slab::Slab;
 
 use super::Member;
+use super::fifo::Fifo;
 use crate::model::Completion;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Kept {
     pub completion: Completion,
     pub member: u32,
@@ -21,7 +20,7 @@ pub(super) struct Kept {
 pub(super) struct Queue {
     pub members: Slab<Member>,
     /// Each with its number.
-    entries: VecDeque<(u64, Kept)>,
+    entries: Fifo<(u64, Kept)>,
     next_number: u64,
     /// Those that have not been discarded.
     len: u32,
@@ -44,10 +43,10 @@ impl Queue {
         self.len
     }
 
-    /// Says whether there is memory for `more`.
+    /// Says whether there is memory for one more.
     #[inline(always)]
-    pub fn reserve(&mut self, more: u32) -> bool {
-        self.entries.try_reserve(more as usize).is_ok()
+    pub fn reserve(&mut self) -> bool {
+        self.entries.reserve()
     }
 
     /// One for a member that does not exist, which only a damaged arena has, is dropped.
@@ -58,7 +57,7 @@ impl Queue {
                 member.unpolled.0 + 1,
                 member.unpolled.1.wrapping_add(kept.slots),
             );
-            self.entries.push_back((self.next_number, kept));
+            self.entries.push((self.next_number, kept));
             (self.next_number, self.len) = (self.next_number + 1, self.len + 1);
         }
     }
@@ -67,7 +66,7 @@ impl Queue {
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Completion> {
         loop {
-            let (number, kept) = self.entries.pop_front()?;
+            let (number, kept) = self.entries.pop()?;
             if let Some(member) = self
                 .members
                 .get_mut(kept.member as usize)

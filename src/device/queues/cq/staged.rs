@@ -1,11 +1,11 @@
 //! A CQ's part in staging: the rings that its polls serve, and the CQEs that wait for their staged
 //! requests to be acknowledged.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use super::fifo::Fifo;
 use super::sink::{Later, Sink};
 use super::{Cq, Inbound, Kept, Membership, State};
 use crate::device::arena::completions::Arm;
@@ -35,7 +35,7 @@ pub(super) struct Staged {
 pub(super) struct Outbound {
     rings: Arc<Rings>,
     /// Each with the position of its request.
-    cqes: VecDeque<(u32, Kept)>,
+    cqes: Fifo<(u32, Kept)>,
     /// Whether the peer's last request acknowledged all before the newest of these.
     is_conversation: bool,
     /// Those since the last acknowledgement.
@@ -52,6 +52,13 @@ impl Staged {
             received: cache(),
             written: cache(),
             last_polled: None,
+        }
+    }
+
+    #[inline(always)]
+    fn stop_waiting(&mut self, member: u32) {
+        if let Some(index) = self.waiting.iter().rposition(|other| *other == member) {
+            self.waiting.swap_remove(index);
         }
     }
 
@@ -123,13 +130,14 @@ impl Cq {
     /// Completes a member's requests that come before position `ack`.
     #[inline(always)]
     pub(super) fn collect(&self, state: &mut State, sink: &mut impl Sink, member: u32, ack: u32) {
-        let is_landed = |(position, _): &mut (u32, Kept)| is_after(ack, *position);
+        let is_landed = |(position, _): &(u32, Kept)| is_after(ack, *position);
         while let Some(outbound) = state.outbound(member)
-            && let Some((_, kept)) = outbound.cqes.pop_front_if(is_landed)
+            && outbound.cqes.front().is_some_and(is_landed)
+            && let Some((_, kept)) = outbound.cqes.pop()
         {
             outbound.polls = 0;
-            if outbound.cqes.is_empty() {
-                state.staged.waiting.retain(|other| *other != member);
+            if outbound.cqes.len() == 0 {
+                state.staged.stop_waiting(member);
             }
             match sink.has_room(self, state) {
                 true => sink.add(self, state, kept),
@@ -165,7 +173,7 @@ impl Cq {
             .take()
             .is_some()
         {
-            state.staged.waiting.retain(|other| *other != member);
+            state.staged.stop_waiting(member);
             self.note_staging(state);
         }
     }
@@ -198,7 +206,7 @@ impl Membership {
     pub fn open_outbound(&self, rings: &Arc<Rings>) {
         let outbound = Outbound {
             rings: Arc::clone(rings),
-            cqes: VecDeque::new(),
+            cqes: Fifo::default(),
             is_conversation: false,
             polls: 0,
         };
@@ -217,7 +225,7 @@ impl Membership {
     pub fn complete_when_landed(&self, position: u32, completion: Completion, slots: u32) {
         let state = &mut *self.cq.state.lock();
         let outbound = state.outbound(self.member).expect("it has been opened");
-        outbound.cqes.push_back((
+        outbound.cqes.push((
             position,
             Kept {
                 completion,
@@ -242,9 +250,11 @@ impl Membership {
         self.cq.collect(state, &mut Later, self.member, ack);
         let mut slots = 0;
         if let Some(outbound) = state.outbound(self.member).filter(|_| withdraws) {
-            slots = outbound.cqes.drain(..).map(|(_, kept)| kept.slots).sum();
+            slots = std::iter::from_fn(|| outbound.cqes.pop())
+                .map(|(_, kept)| kept.slots)
+                .sum();
             outbound.polls = 0;
-            state.staged.waiting.retain(|other| *other != self.member);
+            state.staged.stop_waiting(self.member);
         }
         if state.queue.len() != before {
             self.cq.announce(state, false);

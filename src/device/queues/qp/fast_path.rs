@@ -4,13 +4,17 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
 
 use super::send_queue::SendQueue;
 use super::{Payload, Qp};
-use crate::device::arena::qp_context::ContextId;
+use crate::device::arena::Header;
+use crate::device::arena::qp_context::{ContextId, QpContext};
+use crate::os::arena::Mapped;
+
 use crate::device::arena::qp_guard::QpGuard;
+use crate::device::link::shm::Peer;
 use crate::device::link::shm::staging::LONGEST;
-use crate::device::link::shm::{Peer, Presence};
 use crate::device::memory::access::Scope;
 use crate::device::memory::mr_cache::{Buffer, LocalMrCache, RemoteMrCache};
 use crate::device::pacing;
@@ -63,6 +67,7 @@ pub(super) struct FastPath {
 /// The peer's QP, as it was when it last accepted a write.
 struct PeerCache {
     peer: Arc<Peer>,
+    context: Mapped<QpContext>,
     /// That of its context.
     generation: u32,
     scope: Scope,
@@ -106,7 +111,8 @@ impl Qp {
     #[cold]
     fn look_up_peer(&self, peer: &Arc<Peer>, attributes: &QpAttributes) -> Option<PeerCache> {
         let (reach, qpn) = (peer.reach()?, attributes.dest_qpn);
-        let context = reach.host(peer, &self.device.identity).qp_slot(qpn)?;
+        let line = reach.arena.header::<Header>().qps[qpn.index() as usize].load(Acquire);
+        let context = Mapped::<QpContext>::find(&reach.arena, |arena| arena.get(line))?;
         // Read first: what changes after this has a later generation.
         let generation = context.generation();
         let is_ready = context.is_reached_as(self.qp_type)
@@ -121,6 +127,7 @@ impl Qp {
                 qpn,
             },
             target: RemoteMrCache::new(&reach.arena),
+            context,
         })
     }
 
@@ -218,26 +225,34 @@ impl Qp {
         bytes: Span<'_, false>,
     ) -> Option<()> {
         let (cache, len) = (known.as_mut()?, bytes.len() as u32);
-        let Presence::Here(host) = cache.peer.presence(&self.device.identity) else {
-            return None;
-        };
-        cache.target.locate(|| host, cache.scope, to, len)?;
-        let (context, sequences) = (host.qp_slot(cache.scope.qpn)?, Sequences::of_this_thread()?);
-        let guard = QpGuard::try_enter(host, ContextId::of_qp(cache.scope.qpn), context, to.rkey)?;
-        if context.generation() != cache.generation {
-            drop(guard);
+        let reach = cache.peer.reach().filter(|_| !cache.peer.is_gone())?;
+        let host = || reach.host(&cache.peer, &self.device.identity);
+        cache.target.locate(host, cache.scope, to, len)?;
+        let (id, sequences) = (
+            ContextId::of_qp(cache.scope.qpn),
+            Sequences::of_this_thread()?,
+        );
+        let (context, packets) = (&*cache.context, attributes.path_mtu.packets(len));
+        let written = QpGuard::write_under_lock(
+            &host(),
+            (id, context),
+            to.rkey,
+            sequences,
+            #[inline(always)]
+            |psn, permit| {
+                let is_ready =
+                    context.generation() == cache.generation && context.status().is_connected();
+                (is_ready && psn == attributes.sq_psn).then_some(())?;
+                cache
+                    .target
+                    .write(permit, sequences, cache.scope, to, bytes)?;
+                context.work.received.add(len, packets);
+                Some(psn.after(packets))
+            },
+        );
+        if written.is_none() {
             *known = None;
-            return None;
         }
-        (context.status().is_connected() && guard.psn() == attributes.sq_psn).then_some(())?;
-        cache
-            .target
-            .write(&guard, sequences, cache.scope, to, bytes)?;
-        let packets = attributes.path_mtu.packets(len);
-        guard.set_psn(attributes.sq_psn.after(packets));
-        context.work.received.add(len, packets);
-        // Only a teardown takes the lock away, and the bytes have landed before that.
-        let _ = guard.commit_in(sequences, false);
-        Some(())
+        written
     }
 }

@@ -24,7 +24,7 @@ use crate::os::span::Source;
 
 /// The bounds of the requests that a QP carries out itself before it tries staging again. The number
 /// grows with each try that fails, until the failures cost little beside those requests: a wait for the
-/// target costs as much as ten of them, and one for a timer as much as a thousand.
+/// target costs as much as twenty of them, and one for a timer as much as a thousand.
 const LEAST_PAUSE: u32 = 24;
 const MOST_PAUSE_AFTER_A_WAIT: u32 = 384;
 const MOST_PAUSE: u32 = 1 << 16;

@@ -149,7 +149,7 @@ impl Sender {
     /// Whether the target has landed nothing for as long as it would take us to do it all ourselves.
     pub fn is_overdue(&mut self) -> bool {
         let bytes = self.payload_tail.wrapping_sub(self.payload_head());
-        let nanoseconds = 20_000 + 2_000 * self.in_flight() + bytes / 4;
+        let nanoseconds = 50_000 + 2_000 * self.in_flight() + bytes / 4;
         let since = *self.stalled.get_or_insert_with(Instant::now);
         !self.ring().is_polled() || since.elapsed() > Duration::from_nanos(nanoseconds.into())
     }
