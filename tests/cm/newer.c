@@ -2,7 +2,6 @@
 #include "rig.h"
 
 #define RDMA_CM_EVENT_ADDRINFO_RESOLVED 16
-#define RDMA_CM_EVENT_ADDRINFO_ERROR 17
 #define RDMA_CM_EVENT_USER 18
 
 int rdma_write_cm_event(struct rdma_cm_id *id, enum rdma_cm_event_type event, int status,
@@ -34,6 +33,7 @@ CASE(a_name_resolves_with_an_event)
     TRUE(is_address(info->ai_dst_addr, here));
     rdma_freeaddrinfo(info);
 
-    OK(rdma_resolve_addrinfo(id, "not a number", "7471", &hints));
-    EXPECT(id->channel, ADDRINFO_ERROR, -EADDRNOTAVAIL);
+    FAILS(rdma_resolve_addrinfo(id, "not a number", "7471", &hints), EADDRNOTAVAIL);
+    EQUAL(is_readable(id->channel->fd, 0), false);
+    FAILS(rdma_query_addrinfo(id, &info), ENOENT);
 }

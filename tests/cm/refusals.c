@@ -39,6 +39,39 @@ CASE(a_rejection_carries_private_data)
     OK(memcmp(rejection.data, why, 148));
 }
 
+CASE(an_accept_that_fails_rejects_the_client)
+{
+    static char data[197];
+    struct rdma_conn_param too_long = {data, sizeof data}, too_deep = {.initiator_depth = 254};
+    struct rdma_cm_id *listener = listen_on(RDMA_PS_TCP, here, 1), *client = dial(RDMA_PS_TCP, here);
+    struct rdma_cm_id *server = EXPECT(listener->channel, CONNECT_REQUEST, 0).id;
+    add_qp(server);
+    FAILS(rdma_accept(server, &too_long), EINVAL);
+    EXPECT(client->channel, REJECTED, REFUSED);
+    EQUAL(query(server->qp).qp_state, IBV_QPS_ERR);
+
+    /* What librdmacm itself refuses never reaches the kernel, so the program may try again. */
+    client = dial(RDMA_PS_TCP, here);
+    server = EXPECT(listener->channel, CONNECT_REQUEST, 0).id;
+    add_qp(server);
+    FAILS(rdma_accept(server, &too_deep), EINVAL);
+    OK(rdma_accept(server, NULL));
+    EXPECT(client->channel, ESTABLISHED, 0);
+
+    listener = listen_on(RDMA_PS_UDP, here, 1), client = dial(RDMA_PS_UDP, here);
+    FAILS(rdma_accept(EXPECT(listener->channel, CONNECT_REQUEST, 0).id, &too_long), EINVAL);
+    EXPECT(client->channel, UNREACHABLE, LOOKUP_REFUSED);
+}
+
+CASE(disconnecting_a_listener_does_nothing)
+{
+    struct rdma_cm_id *listener = listen_on(RDMA_PS_TCP, here, 1);
+    OK(rdma_disconnect(listener));
+    connect_to(listener, here);
+    /* A wildcard listener belongs to no device. */
+    FAILS(rdma_disconnect(listen_on(RDMA_PS_UDP, "0.0.0.0", 1)), EINVAL);
+}
+
 CASE(a_request_that_is_dropped_is_rejected)
 {
     struct rdma_cm_id *listener = listen_on(RDMA_PS_TCP, here, 1), *first = dial(RDMA_PS_TCP, here);

@@ -193,7 +193,7 @@ exported!(
         Ok(())
     }
 
-    /// Resolves at once, and reports the outcome as an event.
+    /// Resolves inside the call, so only success is an event.
     fn rdma_resolve_addrinfo(
         id: *mut rdma_cm_id,
         node: *const c_char,
@@ -202,12 +202,15 @@ exported!(
     ) -> OrMinusOne {
         // SAFETY: the arguments are the program's, as the manual describes them.
         let (id, outcome) = unsafe { (CmId::from_c(id)?, resolve(node, service, hints)?) };
-        let (kind, status) = match outcome {
-            Ok(_) => (RDMA_CM_EVENT_ADDRINFO_RESOLVED, 0),
-            Err(_) => (RDMA_CM_EVENT_ADDRINFO_ERROR, -libc::EADDRNOTAVAIL),
-        };
-        id.private().resolved = outcome.ok();
-        finish_at_once(id, |id| id.post(kind, status, 0))
+        let resolved = outcome.map_err(|code| {
+            Error::Expected(match code {
+                libc::EAI_AGAIN => libc::EAGAIN,
+                libc::EAI_MEMORY => libc::ENOMEM,
+                _ => libc::EADDRNOTAVAIL,
+            })
+        })?;
+        id.private().resolved = Some(resolved);
+        finish_at_once(id, |id| id.post(RDMA_CM_EVENT_ADDRINFO_RESOLVED, 0, 0))
     }
 
     fn rdma_query_addrinfo(id: *mut rdma_cm_id, info: *mut *mut rdma_addrinfo) -> OrMinusOne {

@@ -105,7 +105,8 @@ blocking!(
         let id = unsafe { CmId::from_c(id) }?;
         // The peer is told even if the program has destroyed the QP behind our back.
         let _ = qp_state::fail(id);
-        if id.is_datagram() {
+        // No event follows for these, so a synchronous id has nothing to wait for.
+        if id.is_datagram() || id.id.is_listening() {
             return id.id.disconnect().map(|()| Progress::Done);
         }
         start(id, Id::disconnect)

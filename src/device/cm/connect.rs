@@ -118,8 +118,13 @@ impl Id {
         })
     }
 
-    /// Grants the request that this id came with.
+    /// Grants the request that this id came with. As in Linux, a failure to do so rejects it.
     pub fn accept(&self, offer: &Offer) -> Result<()> {
+        self.grant(offer)
+            .inspect_err(|_| drop(self.reject(Reason::CONSUMER, &[])))
+    }
+
+    fn grant(&self, offer: &Offer) -> Result<()> {
         self.manager.step(|state, now| {
             let entry = state.entry(self.key)?;
             let stage = match entry.stage {
@@ -193,18 +198,26 @@ impl Id {
         })
     }
 
-    /// Ends the connection, or agrees to the peer's ending it.
+    /// Ends the connection, or agrees to the peer's ending it. As in Linux, it is no error if there is
+    /// nothing to end, provided that the id has connected, or listens on the device's own address.
     pub fn disconnect(&self) -> Result<()> {
-        self.manager
-            .step(|state, now| match state.entry(self.key)?.stage {
+        self.manager.step(|state, now| {
+            let entry = state.entry(self.key)?;
+            match entry.stage {
                 Stage::Connection(id, _) | Stage::Disconnected(id) => {
-                    // As in Linux, it is no error if there is nothing to end.
                     let _ = state.machine.disconnect(now, id);
                     Ok(())
                 }
+                Stage::Listening(_) => entry.route().map(drop),
                 Stage::Lookup(_) | Stage::Ended => Ok(()),
                 _ => Err(Error::Invalid("the id was never connected")),
-            })
+            }
+        })
+    }
+
+    pub fn is_listening(&self) -> bool {
+        self.with(|entry| Ok(matches!(entry.stage, Stage::Listening(_))))
+            .unwrap_or(false)
     }
 
     /// How to take the id's QP to `state`.
