@@ -33,7 +33,7 @@ const NOT_ON_THE_WIRE: [&str; 2] = [
 ];
 
 /// These pose as another host, by calling from another address.
-const ONLY_ON_THE_WIRE: [&str; 1] = ["another_hosts_request_past_the_backlog_is_rejected"];
+const ONLY_ON_THE_WIRE: [&str; 1] = ["another_hosts_request_past_the_backlog_waits_its_turn"];
 
 fn with_interface() -> Host {
     let host = Host::isolated();

@@ -115,7 +115,7 @@ CASE(a_request_past_the_backlog_waits_its_turn)
     EXPECT(second->channel, ESTABLISHED, 0);
 }
 
-CASE(another_hosts_request_past_the_backlog_is_rejected)
+CASE(another_hosts_request_past_the_backlog_waits_its_turn)
 {
     struct rdma_cm_id *listener = listen_on(RDMA_PS_TCP, here, 1);
     struct rdma_cm_id *first = dial(RDMA_PS_TCP, here), *second = new_id(RDMA_PS_TCP);
@@ -126,9 +126,12 @@ CASE(another_hosts_request_past_the_backlog_is_rejected)
     EXPECT(second->channel, ROUTE_RESOLVED, 0);
     add_qp(second);
     OK(rdma_connect(second, NULL));
-    EXPECT(second->channel, REJECTED, 3); /* no resources */
+    settle();
+    EQUAL(is_readable(second->channel->fd, 0), false);
+    answer(listener);
     answer(listener);
     EXPECT(first->channel, ESTABLISHED, 0);
+    EXPECT(second->channel, ESTABLISHED, 0);
 }
 
 CASE(calls_out_of_order_are_invalid)

@@ -16,8 +16,7 @@ use crate::roce::cm::{self, Call, CommId, LookupStatus, Mad, Message, Padded, Re
 enum Denial {
     NoListener,
     Rejected(Reason),
-    /// As in Linux, the request is dropped, so that one of its retries gets in. Another host's is
-    /// rejected instead: its retries are seconds apart, and it cannot tell a full backlog from a loss.
+    /// As in Linux, the request is dropped, so that one of its retries gets in.
     BacklogFull,
 }
 
@@ -87,8 +86,7 @@ impl Manager {
         }
         match &mut listener.stage {
             Stage::Listening(room @ 1..) => *room -= 1,
-            _ if peer.is_on_host() => return Err(Denial::BacklogFull),
-            _ => return Err(Denial::Rejected(Reason::NO_RESOURCES)),
+            _ => return Err(Denial::BacklogFull),
         }
 
         let queue = listener.queue.clone();

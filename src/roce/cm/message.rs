@@ -20,7 +20,7 @@ field!(Reason, |bits| Reason(bits as u16), |reason: Reason| reason
     .into());
 
 impl Reason {
-    /// The listener's backlog is full, or its process is out of memory.
+    /// The listener's process is out of memory.
     pub const NO_RESOURCES: Self = Self(3);
     /// The sender gave up waiting.
     pub const TIMEOUT: Self = Self(4);
