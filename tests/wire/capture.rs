@@ -1,7 +1,8 @@
 //! What Wireshark makes of `--pcap`.
 
 use std::collections::BTreeSet;
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
 
 use crate::common::{Host, Run};
@@ -106,12 +107,49 @@ fn another_kind_of_file_is_left_alone() {
     let host = Host::local();
     let notes = host.home().join("notes");
     fs::write(&notes, "mine").unwrap();
+    fs::set_permissions(&notes, Permissions::from_mode(0o644)).unwrap();
     let outcome = command(&host, "--pcap notes", "ibv_devinfo").finish();
     assert!(
         !outcome.status.success() && outcome.stderr.contains("not one of our captures"),
         "{outcome}"
     );
+    assert_eq!(mode(&notes), 0o644);
     assert_eq!(fs::read_to_string(notes).unwrap(), "mine");
+}
+
+fn mode(file: &Path) -> u32 {
+    fs::metadata(file).unwrap().mode() & 0o777
+}
+
+#[test]
+fn a_capture_is_private_whether_it_is_new_empty_or_appended_to() {
+    let host = Host::local();
+    fs::write(host.home().join("empty.pcap"), "").unwrap();
+    for name in ["new.pcap", "empty.pcap", "new.pcap"] {
+        let file = host.home().join(name);
+        if file.exists() {
+            fs::set_permissions(&file, Permissions::from_mode(0o666)).unwrap();
+        }
+        command(&host, &format!("--pcap {name}"), "ibv_devinfo").succeeds();
+        assert_eq!(mode(&file), 0o600, "{name}");
+    }
+}
+
+#[test]
+fn another_users_file_is_refused() {
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("skipped: only root can give a file away");
+    }
+    let host = Host::local();
+    let file = host.home().join("theirs.pcap");
+    fs::write(&file, "").unwrap();
+    chown(&file, Some(65534), None).unwrap();
+    let outcome = command(&host, "--pcap theirs.pcap", "ibv_devinfo").finish();
+    assert!(
+        !outcome.status.success() && outcome.stderr.contains("another user's"),
+        "{outcome}"
+    );
+    assert_eq!(fs::read(file).unwrap(), []);
 }
 
 #[test]

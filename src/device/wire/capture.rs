@@ -3,13 +3,13 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use rustix::fs::{FlockOperation, Mode, OFlags};
+use rustix::fs::{FileType, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::device::Device;
 use crate::model::{Address, Error, Result};
 use crate::os::log::{self, Log};
-use crate::os::{Fd, check_file_size};
+use crate::os::{Fd, check_file_size, socket};
 use crate::roce::packet::Packet;
 use crate::roce::{Envelope, pcap};
 
@@ -31,14 +31,11 @@ impl Capture {
         // It holds the contents of messages, so it is for this user only.
         let file = Fd::open(|| rustix::fs::open(&path, flags, Mode::RUSR | Mode::WUSR));
         let file = file.map_err(|errno| refuse(&errno))?;
-        match begin(&file) {
-            Ok(true) => Ok(Self {
-                file,
-                is_shared: path == pattern,
-            }),
-            Ok(false) => Err(refuse(&"the file exists, and is not one of our captures")),
-            Err(errno) => Err(refuse(&errno)),
-        }
+        begin(&file).map_err(|why| refuse(&why))?;
+        Ok(Self {
+            file,
+            is_shared: path == pattern,
+        })
     }
 
     pub(super) fn record<'a>(
@@ -77,17 +74,43 @@ impl Capture {
     }
 }
 
-/// Writes the file's header, unless it has one. Says whether that is ours.
-fn begin(file: &Fd) -> Result<bool, Errno> {
+/// Why a file cannot take a capture.
+#[derive(Debug, thiserror::Error)]
+enum Unfit {
+    #[error("the file exists, and is not one of our captures")]
+    OtherKind,
+    #[error("the file is another user's, who could read the messages in it")]
+    OtherUser,
+    #[error(transparent)]
+    Os(#[from] Errno),
+}
+
+/// Makes a new file or a capture of ours private, and writes its header unless it has one.
+fn begin(file: &Fd) -> Result<(), Unfit> {
     let header = pcap::file_header();
-    let mut found = vec![0; header.len()];
     rustix::fs::flock(file, FlockOperation::LockExclusive)?;
-    let is_ours = match rustix::fs::fstat(file)?.st_size {
-        0 => append(file, &header).map(|()| true),
-        _ => rustix::io::pread(file, &mut found, 0).map(|_| found == header),
-    };
-    rustix::fs::flock(file, FlockOperation::Unlock)?;
-    is_ours
+    let status = rustix::fs::fstat(file)?;
+    if status.st_size > 0 {
+        let mut found = vec![0; header.len()];
+        rustix::io::pread(file, &mut found, 0)?;
+        if found != header {
+            return Err(Unfit::OtherKind);
+        }
+    }
+    // A pipe or a device keeps nothing, and its mode is not ours to change.
+    if FileType::from_raw_mode(status.st_mode).is_file() {
+        if status.st_uid != socket::user() {
+            return Err(Unfit::OtherUser);
+        }
+        let mode = Mode::from_raw_mode(status.st_mode);
+        if mode.intersects(Mode::RWXG | Mode::RWXO) {
+            rustix::fs::fchmod(file, mode & Mode::RWXU)?;
+        }
+    }
+    if status.st_size == 0 {
+        append(file, &header)?;
+    }
+    Ok(rustix::fs::flock(file, FlockOperation::Unlock)?)
 }
 
 /// Leaves the bytes out if they would pass the limit on a file's size.
