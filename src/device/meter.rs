@@ -14,9 +14,9 @@ use super::counters::Counters;
 use super::engine::{Engine, Task, Watched};
 use crate::model::Result;
 use crate::os::arena::Arena;
-use crate::os::ledger::{Ledger, SUMS, Sums};
+use crate::os::ledger::{Ledger, SUMS, Sums, network_id};
 use crate::os::socket::{self, Connection, Listener, Name};
-use crate::os::{Doing, lock, namespace, random, scratch, stable_hash};
+use crate::os::{Doing, lock, random, scratch, stable_hash};
 
 /// How long a reader waits for answers. A stopped process is counted once it runs again.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -28,7 +28,7 @@ pub struct Scope(u64);
 
 impl Scope {
     pub fn of(adapter: &Adapter) -> Self {
-        let (user, network) = (socket::user(), namespace("net"));
+        let (user, network) = (socket::user(), network_id());
         let (place, fabric) = (adapter.place, &adapter.settings.fabric);
         Self(stable_hash(format!("{user}/{network}/{place}/{fabric}")))
     }

@@ -1,5 +1,6 @@
 //! Sums that outlive the processes that add to them: a small file, mapped and added to atomically.
 
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicU64;
@@ -8,7 +9,7 @@ use rustix::fs::{FallocateFlags, FlockOperation, Mode, OFlags, Timespec, Timesta
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::mm::{MapFlags, ProtFlags};
 
-use super::{Fd, check_file_size};
+use super::{Fd, check_file_size, namespace, read_file, socket, stable_hash};
 
 /// How many numbers a ledger holds.
 pub const SUMS: usize = 16;
@@ -16,6 +17,25 @@ pub const SUMS: usize = 16;
 pub type Sums = [AtomicU64; SUMS];
 
 const LEN: usize = size_of::<Sums>();
+
+/// Tells this thread's network namespace from every other that has left a ledger, in this boot or an
+/// earlier one. Before Linux 5.14 it has only its inode number, which the kernel reuses.
+pub fn network_id() -> u64 {
+    let network = network_cookie().unwrap_or_else(|| namespace("net"));
+    let boot = read_file("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    stable_hash([&boot[..], &network.to_le_bytes()].concat())
+}
+
+fn network_cookie() -> Option<u64> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let socket = Fd::open_low(socket::datagram).ok()?;
+    let (mut cookie, mut len) = (0u64, size_of::<u64>() as libc::socklen_t);
+    let (fd, value) = (socket.as_raw_fd(), (&raw mut cookie).cast());
+    // SAFETY: the kernel writes at most `len` bytes, which is the size of `cookie`.
+    let result =
+        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, SO_NETNS_COOKIE, value, &mut len) };
+    (result == 0).then_some(cookie)
+}
 
 #[derive(Debug)]
 pub struct Ledger(Fd);

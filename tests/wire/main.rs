@@ -5,6 +5,7 @@
 mod common;
 
 mod capture;
+mod counters;
 mod datagrams;
 mod impairments;
 mod loss;
