@@ -1,16 +1,28 @@
 //! Which link is chosen, and who holds the UDP port.
 
+use std::net::Ipv4Addr;
+
 use rustix::process::Signal;
 
 use crate::common::{Host, Process, Run};
 use crate::{checked, command, converse, serve};
 
-fn port_is_open(host: &Host) -> bool {
+/// The addresses on which RoCE's port is open, as the kernel prints them.
+fn open_addresses(host: &Host) -> Vec<String> {
     let mut cat = host.command("cat");
-    cat.arg("/proc/net/udp")
+    let tables = cat
+        .args(["/proc/net/udp", "/proc/net/udp6"])
         .succeeds()
-        .stdout
-        .contains(":12B7 ")
+        .stdout;
+    let addresses = tables
+        .split_whitespace()
+        .filter_map(|word| word.strip_suffix(":12B7"));
+    addresses.map(String::from).collect()
+}
+
+fn printed(ip: &str) -> String {
+    let octets = ip.parse::<Ipv4Addr>().unwrap().octets();
+    format!("{:08X}", u32::from_ne_bytes(octets))
 }
 
 fn listen(host: &Host, options: &str, port: u16, clients: u32) -> Process {
@@ -84,13 +96,39 @@ fn the_port_is_open_only_while_it_is_needed() {
     let host = Host::isolated();
     let opens = |options, line| {
         let _server = serve(&host, options, line);
-        port_is_open(&host)
+        !open_addresses(&host).is_empty()
     };
     assert!(opens("", "ibv_ud_pingpong -g 1"));
     assert!(opens("", "rping -s"));
     assert!(!opens("", "ibv_rc_pingpong -g 1"));
     assert!(!opens("--link shm", "ibv_ud_pingpong -g 1"));
     assert!(!opens("--link shm", "rping -s"));
+}
+
+#[test]
+fn a_listener_opens_the_port_only_on_its_own_address() {
+    let host = Host::isolated();
+    for link in ["--link auto", "--link udp"] {
+        for (bound, open) in [
+            ("127.0.0.1", "127.0.0.1"),
+            ("::1", "127.0.0.1"),
+            (host.address(), host.address()),
+        ] {
+            let _server = serve(&host, link, &format!("{} serve {bound} 7001 1", checked()));
+            assert_eq!(open_addresses(&host), [printed(open)], "{link} {bound}");
+        }
+    }
+}
+
+#[test]
+fn a_loopback_listener_hears_local_callers_on_either_link() {
+    let host = Host::isolated();
+    let line = |verb, count| format!("{} {verb} 127.0.0.1 7001 {count}", checked());
+    for (serving, calling) in [("", "--link udp"), ("--link udp", "")] {
+        let server = serve(&host, serving, &line("serve", 1));
+        command(&host, calling, &line("call", 2)).succeeds();
+        server.succeeds();
+    }
 }
 
 /// Checks that two local programs get on without the port, and that each says why in one line.

@@ -154,11 +154,15 @@ impl Id {
             ));
         };
         let bound = entry.ends.source.map(|source| source.ip().to_canonical());
+        let is_private = bound.is_some_and(|ip| ip.is_loopback());
         let on_wire = self.manager.device.offer_service(Service {
             id: slot.space.service(slot.port).0,
-            address: bound.filter(|ip| !ip.is_unspecified()),
+            address: match is_private {
+                true => Some(Service::LOOPBACK),
+                false => bound.filter(|ip| !ip.is_unspecified()),
+            },
         });
-        state.ports.listen(self.key, slot, &port.gids)?;
+        state.ports.listen(self.key, slot, is_private, &port.gids)?;
         let backlog = u32::try_from(backlog)
             .ok()
             .filter(|asked| (1..MAX_BACKLOG).contains(asked));

@@ -78,7 +78,7 @@ impl Manager {
             _ if listener.qp_type == QpType::Ud => (Stage::Lookup(id), Offer::default()),
             _ => return Err(Denial::NoListener),
         };
-        if !peer.vouches_for(&call, &route) {
+        if !peer.vouches_for(port, &call, &route) {
             return Err(Denial::Rejected(Reason::INVALID_GID));
         }
         if spare::check().is_err() {

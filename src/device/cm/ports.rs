@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `cm/SPACE/PORT/SCOPE` | an id that is bound there and does not share the port |
 //! | `cm/SPACE/PORT/SCOPE/BLOCK` | a listener, to say which process takes the requests |
+//! | `cm-loopback/SPACE/PORT/SCOPE` | a listener on a loopback address, which the wire reaches only there |
 //! | `cm/from/PORT` | a run of source ports for clients, which so need no descriptor each |
 //!
 //! Names are only probed, so a stopped process is found as well as a running one.
@@ -58,6 +59,16 @@ struct Binding {
     is_source: bool,
     /// The name that says that we take its requests.
     listening: Option<Fd>,
+    /// The name that says that we take them only from this host.
+    private: Option<Fd>,
+}
+
+/// A listener of this host.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Located {
+    pub(super) block: Block,
+    /// Whether it is bound to a loopback address.
+    pub(super) is_private: bool,
 }
 
 impl Binding {
@@ -68,6 +79,7 @@ impl Binding {
             name,
             is_source: false,
             listening: None,
+            private: None,
         }
     }
 
@@ -195,20 +207,35 @@ impl Ports {
     }
 
     /// Makes `id`'s binding exclusive, and has requests for it come to this process.
-    pub(super) fn listen(&mut self, id: Key, slot: Slot, gids: &[Gid]) -> Result<()> {
+    pub(super) fn listen(
+        &mut self,
+        id: Key,
+        slot: Slot,
+        is_private: bool,
+        gids: &[Gid],
+    ) -> Result<()> {
         let mut binding = self.take(id, slot).expect("a listener is bound");
-        let result = self.advertise(&mut binding, slot, gids);
+        let result = self.advertise(&mut binding, slot, is_private, gids);
         self.record(slot, binding);
         result
     }
 
-    fn advertise(&self, binding: &mut Binding, slot: Slot, gids: &[Gid]) -> Result<()> {
+    fn advertise(
+        &self,
+        binding: &mut Binding,
+        slot: Slot,
+        is_private: bool,
+        gids: &[Gid],
+    ) -> Result<()> {
         self.check_own(slot, binding.scope, false)?;
         if binding.name.is_none() {
             binding.name = Some(self.claim(&probe()?, slot, binding.scope, gids)?);
         }
+        let private = is_private.then(|| self.private_name(slot, binding.scope).claim());
+        let private = private.transpose().doing("claim a port")?;
         let name = self.listener_name(slot, binding.scope, self.block);
         binding.listening = Some(name.claim().doing("claim a port")?);
+        binding.private = private;
         Ok(())
     }
 
@@ -238,7 +265,7 @@ impl Ports {
         &mut self,
         space: PortSpace,
         address: SocketAddr,
-    ) -> Result<Option<Block>> {
+    ) -> Result<Option<Located>> {
         let (probe, slot) = (probe()?, Slot::at(space, address));
         let is_bound = |scope: &Scope| probe.is_claimed(&self.port_name(slot, *scope));
         let found = Scope::around(address.ip())
@@ -246,9 +273,14 @@ impl Ports {
             .filter(is_bound)
             .find_map(|scope| {
                 let mut blocks = [self.latest_listener].into_iter().chain(Block::all());
-                blocks.find(|&block| probe.is_claimed(&self.listener_name(slot, scope, block)))
+                let listens =
+                    |&block: &Block| probe.is_claimed(&self.listener_name(slot, scope, block));
+                Some(Located {
+                    block: blocks.find(listens)?,
+                    is_private: probe.is_claimed(&self.private_name(slot, scope)),
+                })
             });
-        self.latest_listener = found.unwrap_or(self.latest_listener);
+        self.latest_listener = found.map_or(self.latest_listener, |found| found.block);
         Ok(found)
     }
 
@@ -322,6 +354,11 @@ impl Ports {
     fn listener_name(&self, Slot { space, port }: Slot, scope: Scope, block: Block) -> Name {
         self.fabric
             .name(format_args!("cm/{space:?}/{port}/{scope}/{}", block.0))
+    }
+
+    fn private_name(&self, Slot { space, port }: Slot, scope: Scope) -> Name {
+        self.fabric
+            .name(format_args!("cm-loopback/{space:?}/{port}/{scope}"))
     }
 
     fn run_name(&self, first: u16) -> Name {

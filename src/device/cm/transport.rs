@@ -6,11 +6,12 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::route::Route;
+use super::route::{self, Route};
 use super::{Manager, State};
 use crate::device::engine::Task;
 use crate::device::link::shm::{self, Message, Presence, Service};
-use crate::model::{Block, Gid, Result};
+use crate::device::wire;
+use crate::model::{Block, Gid, Port, Result};
 use crate::os::{exit, log};
 use crate::roce::cm::{Call, Mad, Output};
 
@@ -45,10 +46,18 @@ impl Peer {
 
     /// Whether a request's addresses and path are really its sender's. Another host must not pass
     /// for a local program, or aim our QP at a third host.
-    pub(super) fn vouches_for(self, call: &Call, route: &Route) -> bool {
+    pub(super) fn vouches_for(self, port: &Port, call: &Call, route: &Route) -> bool {
         let Self::Host { local, remote } = self else {
             return true;
         };
+        let claimed = [
+            call.destination.ip(),
+            call.source.ip(),
+            route.destination.destination.ip(),
+        ];
+        if self.is_on_host() && local.ip().is_loopback() {
+            return claimed.iter().all(|ip| route::is_ours(port, *ip));
+        }
         let gid = |ip: IpAddr| {
             if ip.is_loopback() && self.is_on_host() {
                 local
@@ -56,12 +65,7 @@ impl Peer {
                 ip.into()
             }
         };
-        let claimed = [
-            gid(call.destination.ip()),
-            gid(call.source.ip()),
-            route.destination.destination,
-        ];
-        claimed == [local, remote, remote]
+        claimed.map(gid) == [local, remote, remote] && route.destination.destination == remote
     }
 }
 
@@ -76,10 +80,19 @@ impl Manager {
             return Ok(on_wire);
         }
         let listener = state.ports.locate(call.space, call.destination)?;
-        if listener.is_some_and(|block| self.device.needs_wire_to(block)) {
-            return Ok(on_wire);
+        match listener.filter(|listener| self.device.needs_wire_to(listener.block)) {
+            Some(listener) if listener.is_private => {
+                let (local, remote) = (
+                    wire::Service::LOOPBACK.into(),
+                    wire::Service::LOOPBACK.into(),
+                );
+                return Ok(Peer::Host { local, remote });
+            }
+            Some(_) => return Ok(on_wire),
+            None => {}
         }
-        let other = listener.filter(|&block| block != self.device.block());
+        let other = listener.map(|listener| listener.block);
+        let other = other.filter(|&block| block != self.device.block());
         other.map_or(Ok(()), |block| self.device.fabric.check_room(block))?;
         let process = other.map(|block| self.device.fabric.peer(block));
         Ok(match process {

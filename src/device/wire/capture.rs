@@ -6,6 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use rustix::fs::{FileType, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
+use super::Service;
 use crate::device::Device;
 use crate::model::{Address, Error, Result};
 use crate::os::log::{self, Log};
@@ -61,7 +62,8 @@ impl Capture {
     /// A sender on this host has put its packet in a shared file already.
     pub(super) fn record_arrival(&self, device: &Device, envelope: Envelope, datagram: &[u8]) {
         let addresses = &device.adapter.port.interface.addresses;
-        if !(self.is_shared && addresses.contains(&envelope.source.ip())) {
+        let source = envelope.source.ip();
+        if !(self.is_shared && (source == Service::LOOPBACK || addresses.contains(&source))) {
             self.record(device.log(), std::iter::once((envelope, datagram)));
         }
     }

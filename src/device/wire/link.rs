@@ -84,7 +84,8 @@ impl Device {
     pub(super) fn path(&self, source: Gid, destination: Gid) -> Result<Path, Absence> {
         let addresses = &self.adapter.port.interface.addresses;
         let (mut from, mut to) = (source.ip(), destination.ip());
-        if to.is_multicast() && from.is_ipv4() != to.is_ipv4() || !addresses.contains(&from) {
+        let is_ours = from.is_loopback() || addresses.contains(&from);
+        if to.is_multicast() && from.is_ipv4() != to.is_ipv4() || !is_ours {
             // GID 0 exists even if the interface has no such address. It can still reach itself.
             let suits = |ip: &&IpAddr| source == destination || ip.is_ipv4() == to.is_ipv4();
             from = *addresses

@@ -1,7 +1,7 @@
 //! Which addresses the UDP port is open on, and which services it claims there.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -42,6 +42,9 @@ pub struct Service {
 }
 
 impl Service {
+    /// Where a listener on any loopback address takes the requests of callers that use the wire.
+    pub const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
     fn is_on(&self, ip: IpAddr) -> bool {
         self.address.is_none_or(|address| address == ip)
     }
@@ -108,13 +111,18 @@ impl Device {
         }
     }
 
-    /// Opens the port on each address, for peers that may come. On loopback those can only be local
-    /// processes with `--link udp`, which say themselves if the port is taken.
-    fn open_endpoints(&self) {
+    /// Opens the port on `address`, or else on each of the interface's, for peers that may come. On
+    /// loopback those can only be local processes with `--link udp`, which say themselves if the port is
+    /// taken.
+    fn open_endpoints(&self, address: Option<IpAddr>) {
         let interface = &self.adapter.port.interface;
-        if self.has_wire() {
-            for ip in &interface.addresses {
-                self.try_endpoint(*ip, interface.is_loopback && !self.is_wire_only());
+        let addresses = address
+            .as_ref()
+            .map_or(&interface.addresses[..], std::slice::from_ref);
+        for &ip in addresses.iter().filter(|_| self.has_wire()) {
+            let is_local = interface.is_loopback || ip.is_loopback();
+            if ip.is_loopback() || interface.addresses.contains(&ip) {
+                self.try_endpoint(ip, is_local && !self.is_wire_only());
             }
         }
     }
@@ -126,7 +134,7 @@ impl Device {
             (endpoints.open.values()).for_each(|endpoint| endpoint.socket.show_headers());
         }
         drop(endpoints);
-        self.open_endpoints();
+        self.open_endpoints(None);
     }
 
     /// Has the requests for a connection manager's service come to this process.
@@ -137,7 +145,7 @@ impl Device {
             endpoint.claim(self, &[Addressee::service(service.id)]);
         }
         drop(endpoints);
-        self.open_endpoints();
+        self.open_endpoints(service.address);
         Offered {
             device: self.this.clone(),
             service,
