@@ -7,6 +7,7 @@ mod common;
 mod capture;
 mod counters;
 mod datagrams;
+mod deaths;
 mod impairments;
 mod loss;
 mod packets;

@@ -1,7 +1,4 @@
 //! A connected QP's presence on the wire: its path, and the responder's side of its transport.
-//!
-//! An acknowledgement costs as much as the message that it answers. So when a program has been
-//! answering each message at once, the acknowledgement waits to leave with the next answer.
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
@@ -18,9 +15,6 @@ use crate::os::udp::Addressee;
 use crate::roce::Envelope;
 use crate::roce::packet::{Packet, Service};
 use crate::roce::transport::{Responder, ResponderConfig};
-
-/// After this many messages in a row that were answered, the next answer is waited for.
-const ANSWERS_EXPECTED: u8 = 8;
 
 /// Whose connection it is.
 #[derive(Debug)]
@@ -48,9 +42,6 @@ struct State {
     responder: Option<Responder>,
     /// The part of an XRC send that has come.
     message: Vec<u8>,
-    /// Whether a request has come since the QP last sent one.
-    is_spoken_to: bool,
-    answers: u8,
     /// The way that the last request came.
     origin: Option<Origin>,
 }
@@ -88,8 +79,6 @@ impl Attachment {
             state: Mutex::new(State {
                 responder: Some(responder),
                 message: Vec::new(),
-                is_spoken_to: false,
-                answers: 0,
                 origin: None,
             }),
         });
@@ -114,17 +103,9 @@ impl Attachment {
         }
     }
 
-    /// Runs `send`. If that sends anything, an acknowledgement that is owed leaves with it.
+    /// Runs `send`, whose last packets leave when it returns.
     pub fn with_sender(&self, device: &Device, send: impl FnOnce(&mut Sender<'_>)) {
-        let mut sender = Sender::new(device, &self.0.path);
-        send(&mut sender);
-        if sender.is_used() {
-            let state = &mut *lock(&self.0.state);
-            if std::mem::take(&mut state.is_spoken_to) {
-                state.answers = state.answers.saturating_add(1);
-                self.0.respond(device, state, sender);
-            }
-        }
+        send(&mut Sender::new(device, &self.0.path));
     }
 }
 
@@ -185,7 +166,6 @@ impl Connection {
         state.origin = Some(origin);
         let mut sender = Sender::new(device, &self.path);
         Inbound::new(device, self, &mut state.message, &mut sender).take_all(responder, packets);
-        state.is_spoken_to = true;
         let can_wait = responder.owes_only_ack();
         if !can_wait {
             self.respond(device, state, sender);
@@ -193,11 +173,7 @@ impl Connection {
         can_wait
     }
 
-    pub(super) fn expects_answer(&self) -> bool {
-        lock(&self.state).answers >= ANSWERS_EXPECTED
-    }
-
-    /// Sends what is owed, with no answer to go with it.
+    /// Sends what is owed.
     pub(super) fn settle(&self, device: &Device) {
         let state = &mut *lock(&self.state);
         if state
@@ -205,9 +181,6 @@ impl Connection {
             .as_ref()
             .is_some_and(Responder::owes_response)
         {
-            if state.answers >= ANSWERS_EXPECTED {
-                state.answers = 0;
-            }
             self.respond(device, state, Sender::new(device, &self.path));
         }
     }

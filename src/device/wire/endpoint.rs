@@ -177,8 +177,6 @@ impl Endpoint {
             return false;
         };
         let (reader, now) = (&mut *reader, Instant::now());
-        // The program has looked for more work instead of answering.
-        reader.acknowledge(device);
         (reader.last_poll, reader.polls) = (now, reader.polls.saturating_add(1));
         if reader.polls >= POLLS_FOR_LEASE
             && reader.leases.allows(now)
@@ -197,17 +195,8 @@ impl Endpoint {
         }
         reader.last_packet = now;
         reader.leases.serve();
-        // The lease's timer bounds the wait for an answer that the acknowledgement can ride with.
-        let is_leased = reader.watch.is_none();
-        if !(is_leased
-            && reader
-                .owing
-                .iter()
-                .all(|connection| connection.expects_answer()))
-        {
-            (1..BATCHES).all(|_| self.read_batch(device, reader));
-            reader.acknowledge(device);
-        }
+        (1..BATCHES).all(|_| self.read_batch(device, reader));
+        reader.acknowledge(device);
         true
     }
 
@@ -232,7 +221,6 @@ impl Endpoint {
 
     fn take_back(&self, device: &Device, reader: &mut Reader) {
         reader.polls = 0;
-        reader.acknowledge(device);
         // If this fails the lease's timer goes on, and reads.
         let _ = self.watch(device, reader);
     }
@@ -357,7 +345,8 @@ impl Task for Endpoint {
     }
 }
 
-/// A program may exit as soon as it has seen a message, and its peer still needs to hear of that.
+/// A program may exit as soon as it has seen a write in its memory, and its peer still needs to hear of
+/// that.
 impl exit::Farewell for Endpoint {
     fn say(&self) -> bool {
         let (Some(device), Some(reader)) = (self.device.upgrade(), self.try_reader()) else {

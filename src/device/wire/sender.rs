@@ -62,11 +62,6 @@ impl<'a> Sender<'a> {
         }
     }
 
-    /// Whether it has been given any packet.
-    pub(super) fn is_used(&self) -> bool {
-        self.outbox.is_some()
-    }
-
     /// As [`Path::admit`].
     pub fn admit(&self, now: Instant, len: u32, is_reliable: bool) -> Result<(), Instant> {
         self.path.admit(self.device, now, len, is_reliable)
