@@ -14,3 +14,8 @@ fn last_message(way: &str) {
 fn the_last_message_of_a_ping_pong_is_acknowledged() {
     last_message("polls");
 }
+
+#[test]
+fn a_message_that_woke_its_receiver_is_acknowledged() {
+    last_message("sleeps");
+}

@@ -42,6 +42,8 @@ struct State {
     responder: Option<Responder>,
     /// The part of an XRC send that has come.
     message: Vec<u8>,
+    /// Whether the connection is among the wire's [`Owed`](super::owed::Owed).
+    is_owed: bool,
     /// The way that the last request came.
     origin: Option<Origin>,
 }
@@ -79,6 +81,7 @@ impl Attachment {
             state: Mutex::new(State {
                 responder: Some(responder),
                 message: Vec::new(),
+                is_owed: false,
                 origin: None,
             }),
         });
@@ -119,6 +122,7 @@ impl Drop for Attachment {
             let state = &mut *lock(&connection.state);
             connection.respond(&device, state, Sender::new(&device, &connection.path));
             state.responder = None;
+            connection.note_settled(&device, state);
         }
         lock(&device.wire.connections).remove(&connection.qpn);
         if let Owner::Domain(_) = connection.owner {
@@ -164,6 +168,11 @@ impl Connection {
             return false;
         }
         state.origin = Some(origin);
+        let takes_receive = |packet: &Packet| packet.header.operation.takes_receive();
+        if !state.is_owed && self.qp_type.is_reliable() && packets.iter().any(takes_receive) {
+            state.is_owed = true;
+            device.wire.owed.add(&self.this);
+        }
         let mut sender = Sender::new(device, &self.path);
         Inbound::new(device, self, &mut state.message, &mut sender).take_all(responder, packets);
         let can_wait = responder.owes_only_ack();
@@ -185,6 +194,14 @@ impl Connection {
         }
     }
 
+    /// Sends the acknowledgement of the receives that are complete, and the responses before it.
+    pub(super) fn acknowledge_receives(&self, device: &Device) {
+        let state = &mut *lock(&self.state);
+        while state.is_owed {
+            self.respond(device, state, Sender::new(device, &self.path));
+        }
+    }
+
     /// As [`Connection::settle`], unless that would mean waiting. Says whether it did.
     pub(super) fn try_settle(&self, device: &Device) -> bool {
         let respond = |mut state: MutexGuard<State>| {
@@ -196,7 +213,7 @@ impl Connection {
     /// The packets leave before the lock is given up, and so in order.
     fn respond(&self, device: &Device, state: &mut State, mut sender: Sender<'_>) {
         let Some(responder) = &mut state.responder else {
-            return;
+            return self.note_settled(device, state);
         };
         responder.respond(&mut Inbound::new(
             device,
@@ -204,8 +221,17 @@ impl Connection {
             &mut state.message,
             &mut sender,
         ));
+        drop(sender);
         if responder.owes_response() {
             device.engine.soon(self.this.clone());
+        } else {
+            self.note_settled(device, state);
+        }
+    }
+
+    fn note_settled(&self, device: &Device, state: &mut State) {
+        if std::mem::take(&mut state.is_owed) {
+            device.wire.owed.remove(&self.this);
         }
     }
 }

@@ -19,6 +19,7 @@ mod inbound;
 mod incident;
 mod link;
 mod mapped;
+mod owed;
 mod patience;
 mod ports;
 mod restraint;
@@ -39,6 +40,7 @@ pub use sender::{Path, Sender};
 
 use self::connection::Connection;
 use self::endpoint::Endpoint;
+use self::owed::Owed;
 use self::patience::Patience;
 use self::ports::Endpoints;
 use super::Device;
@@ -57,6 +59,7 @@ pub struct Wire {
     /// Where packets came lately, which threads that poll a CQ read too.
     busiest: Mutex<Option<Arc<Endpoint>>>,
     is_busy: AtomicBool,
+    owed: Owed,
     patience: Patience,
     mappings: Mappings,
 }
@@ -70,6 +73,7 @@ impl Wire {
             connections: Mutex::default(),
             busiest: Mutex::default(),
             is_busy: AtomicBool::new(false),
+            owed: Owed::default(),
             patience: Patience::default(),
             mappings: Mappings::default(),
         })
@@ -86,6 +90,15 @@ impl Wire {
     #[inline]
     pub fn is_polled(&self) -> bool {
         self.is_busy.load(Relaxed)
+    }
+
+    /// Makes sure that the senders of the messages that a poll has just taken get to know. The
+    /// caller must hold no queue's lock.
+    #[inline]
+    pub fn acknowledge_polled(&self, device: &Device) {
+        if self.owed.is_any() {
+            self.owed.send(device);
+        }
     }
 
     /// A thread that arms a CQ is about to sleep, so the engine must read for it.

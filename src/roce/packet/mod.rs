@@ -155,6 +155,18 @@ impl Operation {
         Self::ReadResponse { position, aeth }
     }
 
+    /// Whether this can complete a receive, with success or with an error.
+    pub fn takes_receive(&self) -> bool {
+        matches!(
+            self,
+            Self::Send { .. }
+                | Self::Write {
+                    immediate: Some(_),
+                    ..
+                }
+        )
+    }
+
     /// Whether this goes from a responder to a requester.
     pub fn is_response(&self) -> bool {
         matches!(

@@ -68,6 +68,7 @@ impl Cq {
             turn.found_nothing(self.device.wire.is_polled());
         }
         drop(guard);
+        self.device.wire.acknowledge_polled(&self.device);
         if let Some(qp) = late {
             qp.hasten_staged();
         }
