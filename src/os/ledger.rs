@@ -12,7 +12,7 @@ use rustix::mm::{MapFlags, ProtFlags};
 use super::{Fd, check_file_size, namespace, read_file, socket, stable_hash};
 
 /// How many numbers a ledger holds.
-pub const SUMS: usize = 16;
+pub const SUMS: usize = 17;
 
 pub type Sums = [AtomicU64; SUMS];
 

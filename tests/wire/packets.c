@@ -4,7 +4,7 @@
 #include <arpa/inet.h>
 #include <sys/syscall.h>
 
-enum { SEND_FIRST = 0, WRITE_ONLY = 10, READ = 12, ACK = 17, RESERVED = 21 };
+enum { SEND_FIRST = 0, WRITE_ONLY = 10, READ = 12, ACK = 17, RESERVED = 21, CNP = 0x81 };
 enum { ACKED = 0x1f, OUT_OF_SEQUENCE = 0x60, INVALID_REQUEST = 0x61, ACCESS_ERROR = 0x62 };
 #define PAGE 4096
 
@@ -39,7 +39,7 @@ static struct packet request(int opcode, uint32_t psn)
 {
 	struct packet p = { .length = 0 };
 
-	put(&p, opcode << 24 | 0xffff, 4), put(&p, e.qp->qp_num, 4), put(&p, 1u << 31 | psn, 4);
+	put(&p, (uint32_t)opcode << 24 | 0xffff, 4), put(&p, e.qp->qp_num, 4), put(&p, 1u << 31 | psn, 4);
 	return p;
 }
 
@@ -187,6 +187,30 @@ static void unmapped(void)
 	MUST(answer(read) == ACCESS_ERROR);
 }
 
+/* A new QP's window is 32 packets. A silence halves it, and a congestion notification does so again. */
+static void congested(void)
+{
+	struct packet notification = request(CNP, 0), p;
+	int count = 0;
+
+	MUST(!post_send(&e, part(e.mr, 0, 8), IBV_SEND_SIGNALED));
+	for (int copies = 0; copies < 2; copies++)
+		MUST(readable(peer, 60000) && recv(peer, p.bytes, sizeof p.bytes, 0) > 0);
+	put(&notification, 0, 8), put(&notification, 0, 8);
+	emit(peer, sealed(notification, 2));
+	MUST(reaches("congestion_notifications", 1) && counter("malformed") == 0);
+	p = request(ACK, 0), put(&p, ACKED << 24 | 1, 4), emit(peer, sealed(p, 2));
+	succeeds(e.cq);
+
+	/* With no answer, the requester sends one window and then goes back to its first packet, PSN 1. */
+	MUST(!post_send(&e, part(e.mr, 0, 40 * 1024), 0));
+	for (int psn = 0; count < 2 || psn > 1; count = psn > count ? psn : count) {
+		MUST(readable(peer, 60000) && recv(peer, p.bytes, sizeof p.bytes, 0) > 12);
+		psn = p.bytes[11];
+	}
+	MUST(count == 8);
+}
+
 /* Requests with a right ICRC, and mostly a right key and PSN, so that they get far. */
 static void scrambled(void)
 {
@@ -221,7 +245,7 @@ int main(int argc, char **argv)
 	gid.raw[15] = 2;
 	reconnect();
 	(!strcmp(argv[1], "dropped") ? dropped : !strcmp(argv[1], "refused") ? refused :
-	 !strcmp(argv[1], "unmapped") ? unmapped : scrambled)();
+	 !strcmp(argv[1], "unmapped") ? unmapped : !strcmp(argv[1], "congested") ? congested : scrambled)();
 	is_zero(e.buf, PAGE);
 	is_zero(e.buf + 2 * PAGE, PAGE);
 }

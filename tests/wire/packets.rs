@@ -32,3 +32,8 @@ fn a_duplicate_read_of_memory_that_is_gone_is_refused() {
 fn random_requests_touch_nothing_outside_the_region() {
     run("scrambled");
 }
+
+#[test]
+fn a_congestion_notification_is_counted_and_halves_the_window() {
+    run("congested");
+}

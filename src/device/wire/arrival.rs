@@ -2,6 +2,7 @@
 
 use std::mem::discriminant;
 use std::sync::Arc;
+use std::time::Instant;
 
 use arrayvec::ArrayVec;
 
@@ -9,11 +10,11 @@ use super::Incident;
 use super::connection::Connection;
 use super::endpoint::Endpoint;
 use crate::device::Device;
-use crate::model::Port;
+use crate::model::{Port, QpType};
 use crate::os::lock;
 use crate::os::udp::Batch;
 use crate::roce::Envelope;
-use crate::roce::packet::{Packet, Service};
+use crate::roce::packet::{Operation, Packet, Service};
 
 /// The bit of a P_Key that makes a full member. Limited members may talk to us too.
 const FULL_MEMBER: u16 = 0x8000;
@@ -78,7 +79,34 @@ impl Arrivals<'_> {
                 let why = "it is not in the default partition";
                 device.reject(Incident::WrongKey, &envelope, why);
             }
+            Ok(packet) if packet.header.operation == Operation::Congestion => {
+                self.slow_down(&envelope, packet);
+            }
             Ok(packet) => packets.push(*packet),
+        }
+    }
+
+    /// Takes a congestion notification. A reliable QP has its window, and the others share a pace.
+    #[cold]
+    fn slow_down(&self, envelope: &Envelope, packet: &Packet<'_>) {
+        let (device, qpn) = (self.device, packet.header.destination);
+        device.count(Incident::Congestion, 1);
+        let connection = lock(&device.wire.connections).get(&qpn).cloned();
+        let mut is_paced = false;
+        match connection.filter(|connection| connection.is_with(envelope)) {
+            Some(connection) if connection.qp_type.is_reliable() => {
+                connection.take_responses(&[*packet])
+            }
+            Some(_) => is_paced = true,
+            None if qpn.block() == device.block() => {
+                device
+                    .qps
+                    .with(qpn.index(), |qp| is_paced = qp.qp_type == QpType::Ud);
+            }
+            None => {}
+        }
+        if is_paced {
+            lock(&self.endpoint.pace).pause(Instant::now());
         }
     }
 

@@ -38,6 +38,7 @@ incidents! {
     Busy = "port_rcv_busy",
     Retransmitted = "port_xmit_retransmissions",
     SendFailed = "port_xmit_errors",
+    Congestion = "port_rcv_congestion_notifications",
 }
 
 impl Device {

@@ -43,6 +43,7 @@ impl<'a> Packet<'a> {
         let code = opcode & !SERVICE;
         let service = reader.service(opcode)?;
         let operation = match (service, code) {
+            _ if opcode == CNP => Operation::Congestion,
             (Service::Rc | Service::Xrc { .. }, _)
             | (Service::Uc, SEND_FIRST..=WRITE_ONLY_IMMEDIATE)
             | (Service::Ud { .. }, SEND_ONLY | SEND_ONLY_IMMEDIATE) => reader.operation(code)?,
@@ -100,6 +101,7 @@ impl Reader<'_> {
 
     fn service(&mut self, opcode: u8) -> Result<Service, Malformed> {
         Ok(match (opcode & SERVICE, opcode & !SERVICE) {
+            _ if opcode == CNP => Service::Rc,
             (RC, _) => Service::Rc,
             (UC, _) => Service::Uc,
             (UD, _) => Service::Ud {

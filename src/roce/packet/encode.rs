@@ -41,6 +41,7 @@ impl Header {
 
     fn opcode(&self) -> u8 {
         let service = match self.service {
+            _ if self.operation == Operation::Congestion => CNP & SERVICE,
             Service::Rc => RC,
             Service::Uc => UC,
             Service::Ud { .. } => UD,
@@ -104,6 +105,7 @@ fn code(operation: Operation) -> u8 {
         },
         Operation::Ack(_) => ACK,
         Operation::AtomicAck { .. } => ATOMIC_ACK,
+        Operation::Congestion => CNP & !SERVICE,
         Operation::Reserved(code) => code,
     }
 }
@@ -173,7 +175,9 @@ impl Frame {
                 self.aeth(aeth);
                 self.put(original.to_be_bytes());
             }
-            Operation::ReadResponse { aeth: None, .. } | Operation::Reserved(_) => {}
+            Operation::ReadResponse { aeth: None, .. }
+            | Operation::Congestion
+            | Operation::Reserved(_) => {}
         }
     }
 

@@ -145,6 +145,9 @@ pub enum Operation {
         aeth: Aeth,
         original: u64,
     },
+    /// A congestion notification (CNP): the QP's packets have met a full queue. Its opcode names no
+    /// service, and it is read as RC's.
+    Congestion,
     /// The low five bits of an opcode that the service does not define.
     Reserved(u8),
 }
@@ -171,7 +174,7 @@ impl Operation {
     pub fn is_response(&self) -> bool {
         matches!(
             self,
-            Self::ReadResponse { .. } | Self::Ack(_) | Self::AtomicAck { .. }
+            Self::ReadResponse { .. } | Self::Ack(_) | Self::AtomicAck { .. } | Self::Congestion
         )
     }
 }
@@ -292,6 +295,8 @@ mod opcode {
     pub const UC: u8 = 0x20;
     pub const UD: u8 = 0x60;
     pub const XRC: u8 = 0xa0;
+    /// A whole opcode, from the RoCEv2 annex.
+    pub const CNP: u8 = 0x81;
 
     pub const SEND_FIRST: u8 = 0x00;
     pub const SEND_MIDDLE: u8 = 0x01;

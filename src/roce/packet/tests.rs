@@ -62,6 +62,7 @@ fn extended_header_len(opcode: u8) -> Option<usize> {
     match (opcode >> 5, opcode & 31) {
         (0, code) | (1, code @ 0..=11) | (5, code @ 13..=18) => rc(code),
         (3, code @ (4 | 5)) => rc(code).map(|length| length + 8),
+        (4, 1) => Some(0),
         (5, code) => rc(code).map(|length| length + 4),
         _ => None,
     }
@@ -98,7 +99,7 @@ fn a_bad_packet_says_what_is_wrong() {
         (ack[0], ack[at]) = (0x11, byte);
         Packet::parse(&ack).unwrap_err()
     };
-    assert_eq!(changed(0, 0x81), Malformed::Service(0x81));
+    assert_eq!(changed(0, 0x82), Malformed::Service(0x82));
     assert_eq!(changed(1, 0x01), Malformed::Version(1));
     assert_eq!(changed(1, 0x30), Malformed::Short);
     assert_eq!(changed(12, 0x40), Malformed::Syndrome(0x40));

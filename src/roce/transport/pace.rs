@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 const ABSENCE: Duration = Duration::from_millis(2);
 /// How far a sender may run ahead of the rate. It stops there, and goes on in bursts of half that.
 const LEAD: Duration = Duration::from_micros(500);
+/// How long a congestion notification holds packets back.
+const PAUSE: Duration = Duration::from_micros(500);
 /// What the kernel charges for a datagram, beside its payload.
 const OVERHEAD: u64 = 1024;
 
@@ -25,6 +27,11 @@ impl Pace {
             buffer_len: buffer_len.max(1) as u64,
             clear_at: now,
         }
+    }
+
+    /// Admits nothing for a moment. Notifications go on while the congestion does, and so do pauses.
+    pub fn pause(&mut self, now: Instant) {
+        self.clear_at = self.clear_at.max(now + LEAD + PAUSE);
     }
 
     /// Counts a packet with `len` bytes of payload, or says when to ask again.

@@ -85,6 +85,8 @@ pub struct Requester {
     unsent: Sequence,
     cursor: Cursor,
     window: Window,
+    /// The first PSN that was sent after congestion last halved the window.
+    slowed_from: Sequence,
     timer: Timer,
     /// When to go on with a packet that the queue did not admit.
     paused_until: Option<Instant>,
@@ -133,6 +135,7 @@ impl Requester {
                 awaited: 0,
             },
             window: Window::new(),
+            slowed_from: first,
             timer: Timer::new(config.timeout),
             paused_until: None,
             timeouts: 0,
@@ -177,6 +180,9 @@ impl Requester {
     /// Takes a packet from the responder. One for a PSN that is not in flight is ignored, unless it
     /// shows that the responder lives and expects our oldest packet: then that has all its retries again.
     pub fn receive<Q: SendQueue>(&mut self, now: Instant, packet: &Packet, queue: &mut Q) {
+        if packet.header.operation == Operation::Congestion {
+            return self.slow_down();
+        }
         let sequence = sequence_of(packet.header.psn, self.unacknowledged);
         let positive = matches!(packet.header.operation,
             Operation::Ack(aeth) if matches!(aeth.syndrome, Syndrome::Ack { .. }));
@@ -409,6 +415,14 @@ impl Requester {
         (self.timeouts, self.rnr_naks) = (0, 0);
         self.mode = Mode::Sending;
         self.timer.answered(now);
+    }
+
+    /// Halves the window once for each round trip, as TCP does for ECN (RFC 3168, section 6.1.2).
+    fn slow_down(&mut self) {
+        if self.unacknowledged >= self.slowed_from {
+            self.window.shrink();
+            self.slowed_from = self.unsent.max(self.unacknowledged + 1);
+        }
     }
 
     /// Goes back to the first packet that is not acknowledged, once for each loss.

@@ -270,6 +270,45 @@ fn the_window_grows_in_calm_and_halves_on_loss() {
 }
 
 #[test]
+fn congestion_halves_the_window_once_for_each_round_trip_and_repeats_nothing() {
+    let mut sim = rc();
+    sim.post(send(1 << 20), vec![0; 1 << 20]);
+    let header = Header::new(
+        Service::Rc,
+        Operation::Congestion,
+        Qpn::new(7),
+        Psn::default(),
+    );
+    let notification = Packet {
+        header,
+        payload: &[0; 16],
+    }
+    .to_vec();
+    let mut round_trip = |notifications| {
+        let before = sim.requests;
+        sim.step();
+        (0..notifications).for_each(|_| sim.deliver(&notification));
+        sim.step();
+        sim.requests - before
+    };
+    (0..50).for_each(|_| _ = round_trip(0));
+    assert_eq!(round_trip(10), 256);
+    assert!((128..150).contains(&round_trip(10)));
+    assert!((64..90).contains(&round_trip(0)));
+    assert_eq!(sim.requester.take_retransmitted(), 0);
+}
+
+#[test]
+fn congestion_pauses_a_paced_sender() {
+    let now = rc().now;
+    let mut pace = Pace::new(now, 1 << 20);
+    (0..10).for_each(|_| pace.pause(now));
+    let again = pace.admit(now, MTU).unwrap_err();
+    assert!(again < now + Duration::from_millis(1));
+    assert_eq!(pace.admit(again, MTU), Ok(()));
+}
+
+#[test]
 fn a_nearly_full_window_waits_for_room_for_a_batch() {
     let mut sim = rc();
     sim.post(send(25 * MTU), vec![1; 25 * MTU as usize]);

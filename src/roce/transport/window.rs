@@ -1,7 +1,7 @@
 //! How many packets a requester may have in flight.
 //!
 //! RoCE expects a network that pauses senders. A socket buffer drops instead, so the window halves
-//! at each loss, and grows back slowly.
+//! at each loss or congestion notification, and grows back slowly.
 
 /// The window grows by one packet for each this many that are acknowledged.
 const GROWTH_PERIOD: u64 = 16;
