@@ -59,7 +59,9 @@ struct State {
 impl Manager {
     /// Starts the one connection manager that a device can have.
     pub fn start(device: &Arc<Device>) -> Arc<Self> {
-        let (block, guid) = (device.block(), device.adapter.guid());
+        // Peers take a second offer of one GUID and QP number for a stale connection. A new process may
+        // get a dead one's numbers, so each has a GUID of its own, which programs never see.
+        let (block, guid) = (device.block(), random());
         let state = State {
             ids: BTreeMap::new(),
             latest_key: 0,

@@ -52,6 +52,8 @@ pub(super) struct Connection<A> {
     pub(super) state: State,
     pub(super) deadline: Option<Instant>,
     pub(super) transport: Transport,
+    /// Known from the peer's REQ or REP.
+    pub(super) remote_guid: Option<u64>,
     remote_qpn: Option<Qpn>,
     local_qpn: Qpn,
     guid: u64,
@@ -74,6 +76,7 @@ impl<A: Copy> Connection<A> {
             ids,
             state,
             deadline: None,
+            remote_guid: None,
             remote_qpn: None,
             transport: Transport::RC,
             local_qpn: Qpn::default(),
@@ -117,6 +120,7 @@ impl<A: Copy> Connection<A> {
         connection.transaction = mad.transaction;
         if let Message::Request(request) = &mad.message {
             connection.state = State::RequestReceived;
+            connection.remote_guid = Some(request.guid);
             connection.remote_qpn = Some(request.qpn);
             connection.transport = request.transport;
             connection.patience = Patience {
@@ -306,6 +310,7 @@ impl<A: Copy> Connection<A> {
             | (State::Established, Message::Reply(_)) => self.repeat(step),
             (State::RequestSent, Message::Reply(reply)) => {
                 self.ids.remote = reply.ids.local;
+                self.remote_guid = Some(reply.guid);
                 self.remote_qpn = Some(reply.qpn_for(self.transport));
                 self.enter(step, State::ReplyReceived);
                 self.report(step, Event::Accepted(reply, mad.modifier));

@@ -173,7 +173,7 @@ impl<A: Copy + Ord> Machine<A> {
         let connection = &self.connections[&id];
         let stale = match (&mad.message, connection.state) {
             (Message::Reply(reply), State::RequestSent) => {
-                self.evict(now, peer, reply.qpn_for(connection.transport))
+                self.evict(now, peer, reply.guid, reply.qpn_for(connection.transport))
             }
             _ => false,
         };
@@ -240,7 +240,7 @@ impl<A: Copy + Ord> Machine<A> {
 
     fn receive_unknown(&mut self, now: Instant, peer: A, mad: Mad) {
         let stale = match &mad.message {
-            Message::Request(request) => self.evict(now, peer, request.qpn),
+            Message::Request(request) => self.evict(now, peer, request.guid, request.qpn),
             Message::Lookup(_) => false,
             _ => {
                 return self
@@ -263,15 +263,21 @@ impl<A: Copy + Ord> Machine<A> {
         self.store(connection);
     }
 
-    /// A peer offers its QP for a new connection. If we think that the QP is in another one, the
-    /// peer has forgotten that: disconnects it, and returns true.
-    fn evict(&mut self, now: Instant, peer: A, qpn: Qpn) -> bool {
-        let holder = self.by_remote_qp.get(&(peer, qpn)).copied();
-        if let Some(id) = holder {
+    /// A peer offers its QP for a new connection. Ends the one that we think the QP is in, and says
+    /// whether the offer is to be refused as stale. With another GUID it is not: the QP's number has
+    /// passed from a dead process to a new one.
+    fn evict(&mut self, now: Instant, peer: A, guid: u64, qpn: Qpn) -> bool {
+        let Some(&id) = self.by_remote_qp.get(&(peer, qpn)) else {
+            return false;
+        };
+        let is_stale = self.connections[&id].remote_guid == Some(guid);
+        if is_stale {
             // One that is not established yet runs into its own time-out.
             let _ = self.disconnect(now, id);
+        } else {
+            let _ = self.update(now, id, Connection::orphan);
         }
-        holder.is_some()
+        is_stale
     }
 
     fn call(&mut self, now: Instant, peer: A, message: Message, modifier: u32) -> CommId {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::network::{CLIENT, Network, SERVER, machine, reply};
+use super::network::{CLIENT, Network, SERVER, machine, reply, successor};
 use crate::model::Qpn;
 use crate::roce::cm::message::{Disconnect, Ids};
 use crate::roce::cm::*;
@@ -146,7 +146,7 @@ fn an_unanswered_disconnection_ends_all_the_same() {
 }
 
 #[test]
-fn a_restarted_client_clears_its_stale_connection() {
+fn a_rebooted_client_clears_its_stale_connection() {
     let mut net = Network::new();
     net.establish(7);
     net.ends[CLIENT] = machine(CLIENT, 500);
@@ -157,7 +157,7 @@ fn a_restarted_client_clears_its_stale_connection() {
 }
 
 #[test]
-fn a_restarted_server_clears_its_stale_connection() {
+fn a_rebooted_server_clears_its_stale_connection() {
     let mut net = Network::new();
     net.establish(7);
     net.ends[SERVER] = machine(SERVER, 500);
@@ -168,6 +168,29 @@ fn a_restarted_server_clears_its_stale_connection() {
     assert_eq!(net.event(SERVER), rejected(Reason::STALE_CONNECTION));
     assert_eq!(net.event(CLIENT), Event::Disconnected);
     net.assert_drains();
+}
+
+#[test]
+fn a_new_client_with_a_dead_ones_qp_number_is_let_in() {
+    let mut net = Network::new();
+    net.establish(7);
+    net.ends[CLIENT] = successor(CLIENT);
+    net.dial(7);
+    assert_eq!(net.event(SERVER), Event::Disconnected);
+    net.incoming();
+    assert_eq!(net.count(kind!(Reject)), 0);
+}
+
+#[test]
+fn a_new_server_with_a_dead_ones_qp_number_is_heard() {
+    let mut net = Network::new();
+    net.establish(7);
+    net.ends[SERVER] = successor(SERVER);
+    net.dial(8);
+    let id = net.incoming();
+    net.ends[SERVER].accept(net.now, id, reply(7), 0).unwrap();
+    assert_eq!(net.event(CLIENT), Event::Disconnected);
+    assert!(matches!(net.event(CLIENT), Event::Accepted(..)));
 }
 
 #[test]

@@ -25,6 +25,12 @@ pub fn machine(end: usize, seed: u32) -> Machine<usize> {
     Machine::new(0xa0 + end as u64, first..=first + 0xffff, seed)
 }
 
+/// The next process at an end's address, which has its ids but another GUID.
+pub fn successor(end: usize) -> Machine<usize> {
+    let first = (end as u32) << 16;
+    Machine::new(0xb0 + end as u64, first..=first + 0xffff, 500)
+}
+
 pub fn request(qpn: u32) -> Request {
     Request {
         qpn: Qpn::new(qpn),
