@@ -51,6 +51,11 @@ impl Pair {
             11 => _ = self.in_flight.pop_front(),
             12 => self.in_flight.extend(self.in_flight.front().copied()),
             13 => self.wait_until(now + Duration::from_millis(100) * choice.into()),
+            14 => {
+                if let Some((to, bytes)) = self.in_flight.pop_front() {
+                    self.ends[1 - to].message_bounced(now, to, &Mad::parse(&bytes).unwrap());
+                }
+            }
             _ => {}
         }
     }
@@ -97,7 +102,9 @@ impl Pair {
 libfuzzer_sys::fuzz_target!(|steps: Vec<Step>| {
     let mut pair = Pair {
         now: Instant::now(),
-        ends: [1, 2].map(|end| Machine::new(end.into(), end << 16..=end << 16 | 0xffff, 0)),
+        ends: [1, 2].map(|end| {
+            Machine::new(end.into(), end << 16..=end << 16 | 0xffff, 0).probing(|_| Probing::Always)
+        }),
         ids: Default::default(),
         in_flight: VecDeque::new(),
     };

@@ -26,12 +26,6 @@ const SOURCES: [&str; 11] = [
 /// The groups that need an interface with several addresses, or the system's librdmacm.
 const NOT_ON_LOOPBACK: [&str; 2] = ["ports", "rsockets"];
 
-/// On the wire, nobody speaks for a process that is killed or calls `_exit`.
-const NOT_ON_THE_WIRE: [&str; 2] = [
-    "a_servers_death_disconnects_and_rejects",
-    "a_server_outlives_its_forked_clients",
-];
-
 /// These pose as another host, by calling from another address.
 const ONLY_ON_THE_WIRE: [&str; 1] = ["another_hosts_request_past_the_backlog_waits_its_turn"];
 
@@ -75,9 +69,7 @@ fn main() -> ExitCode {
             if is_local {
                 add("interface", with_interface, "auto");
             }
-            if !NOT_ON_THE_WIRE.contains(&case) {
-                add("udp", with_interface, "udp");
-            }
+            add("udp", with_interface, "udp");
         }
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()

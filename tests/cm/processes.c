@@ -169,7 +169,9 @@ CASE(a_servers_death_disconnects_and_rejects)
 
     kill_child(server);
     EXPECT(connected->channel, DISCONNECTED, 0);
-    EXPECT(waiting->channel, REJECTED, REFUSED);
+    /* On the wire only the request's retry learns of the death, and finds no listener. */
+    const char *link = getenv("SOFTVERBS_LINK");
+    EXPECT(waiting->channel, REJECTED, link && !strcmp(link, "udp") ? NO_LISTENER : REFUSED);
     OK(rdma_disconnect(connected));
     EXPECT(dial(RDMA_PS_TCP, here)->channel, REJECTED, NO_LISTENER);
 }

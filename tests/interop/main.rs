@@ -36,6 +36,8 @@ const PAIRS: &[(&str, &str)] = &[
         "rping -s -a ADDR6 -C 3 -S 50000 -V",
         "rping -c -a ADDR6 -C 3 -S 50000 -V",
     ),
+    // It lasts long enough for the kernel to get our probes.
+    ("ib_write_bw -R -F -s 1024 -D 4", "= ADDR"),
     ("ucmatose -c 4", "= -s ADDR"),
     ("udaddy", "= -s ADDR"),
 ];

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use rustix::process::Signal;
 
-use crate::common::{Host, Process, Run};
+use crate::common::{Host, Process, Run, compile};
 use crate::{checked, command, converse, serve};
 
 /// The addresses on which RoCE's port is open, as the kernel prints them.
@@ -53,6 +53,33 @@ fn a_process_is_reached_while_others_on_its_port_stop_or_die() {
     newcomer.succeeds();
     stopped.signal(Signal::CONT);
     call(&there, "", &here, 7002).succeeds();
+    stopped.succeeds();
+}
+
+#[test]
+fn with_gro_a_stopped_process_swallows_no_packet_of_another() {
+    let [here, there] = Host::pair();
+    let program = compile("merging", &["tests/wire/merging.c"]);
+    let run = |host, words: &str| command(host, "", &format!("{} {words}", program.display()));
+    for host in [&here, &there] {
+        host.command(&program).arg("offload").succeeds();
+    }
+    let start = || {
+        let receiver = run(&here, "receive").start();
+        receiver.wait_until_it_prints("\n");
+        receiver
+    };
+    let stopped = start();
+    stopped.signal(Signal::STOP);
+    let running = start();
+    let [first, second] = [&stopped, &running].map(Process::stdout);
+    run(
+        &there,
+        &format!("send 1 {} {}", first.trim(), second.trim()),
+    )
+    .succeeds();
+    running.succeeds();
+    stopped.signal(Signal::CONT);
     stopped.succeeds();
 }
 

@@ -28,7 +28,7 @@ pub use terms::{Offer, VendorOptions};
 use super::Device;
 use super::engine::Alarm;
 use super::link::shm;
-use crate::os::{exit, lock, random};
+use crate::os::{Fd, exit, lock, random};
 use crate::roce::cm::{CommId, Machine};
 use id::Entry;
 use ports::Ports;
@@ -50,6 +50,9 @@ struct State {
     latest_key: u64,
     by_connection: BTreeMap<CommId, Key>,
     machine: Machine<Peer>,
+    guid: u64,
+    /// Says that we live, from before any peer on the wire knows our GUID.
+    guid_claim: Option<Fd>,
     ports: Ports,
     /// The other processes that we have exchanged messages with.
     processes: BTreeMap<usize, Arc<shm::Peer>>,
@@ -66,7 +69,10 @@ impl Manager {
             ids: BTreeMap::new(),
             latest_key: 0,
             by_connection: BTreeMap::new(),
-            machine: Machine::new(guid, transport::id_range(block), random() as u32),
+            machine: Machine::new(guid, transport::id_range(block), random() as u32)
+                .probing(Peer::probing),
+            guid,
+            guid_claim: None,
             ports: Ports::new(device.fabric.clone(), block),
             processes: BTreeMap::new(),
             alarm: Alarm::default(),
@@ -80,6 +86,7 @@ impl Manager {
             device.service.set(manager.this.clone()).is_ok(),
             "it has one already"
         );
+        device.watch_deaths(manager.this.clone());
         exit::before(manager.this.clone());
         device.adapter.note_manager(&manager);
         manager

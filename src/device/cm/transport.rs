@@ -8,12 +8,13 @@ use std::time::Instant;
 
 use super::route::{self, Route};
 use super::{Manager, State};
+use crate::device::Device;
 use crate::device::engine::Task;
 use crate::device::link::shm::{self, Message, Presence, Service};
-use crate::device::wire;
+use crate::device::wire::{self, Bounce, DeathWatch};
 use crate::model::{Block, Gid, Port, Result};
 use crate::os::{exit, log};
-use crate::roce::cm::{Call, Mad, Output};
+use crate::roce::cm::{Call, Mad, Output, Probing};
 
 /// A communication id begins with its process's block number, so that an answer from another host
 /// can be passed to the right process.
@@ -42,6 +43,16 @@ pub(super) enum Peer {
 impl Peer {
     pub(super) fn is_on_host(self) -> bool {
         !matches!(self, Self::Host { local, remote } if local != remote)
+    }
+
+    /// A process that we reach through shared memory hangs up when it dies. One that shares our UDP
+    /// port is seen to leave that, so an idle program on one host is never woken.
+    pub(super) fn probing(self) -> Probing {
+        match self {
+            Self::Own | Self::Process(_) => Probing::Never,
+            Self::Host { .. } if self.is_on_host() => Probing::OnSuspicion,
+            Self::Host { .. } => Probing::Always,
+        }
     }
 
     /// Whether a request's addresses and path are really its sender's. Another host must not pass
@@ -141,7 +152,15 @@ impl Manager {
                     process.send(Message::Service(mad.encode().into()));
                 }
             }
-            Peer::Host { local, remote } => self.device.send_mad(local, remote, &mad),
+            Peer::Host { local, remote } => {
+                if state.guid_claim.is_none() {
+                    state.guid_claim = Device::claim_guid(state.guid);
+                }
+                // Without the claim a probe would find us dead, so the message is lost until we have it.
+                if state.guid_claim.is_some() {
+                    self.device.send_mad(local, remote, &mad);
+                }
+            }
         }
     }
 }
@@ -182,6 +201,20 @@ impl Service for Manager {
                 state.machine.peer_died(now, Peer::Process(key));
             }
         });
+    }
+}
+
+impl DeathWatch for Manager {
+    fn bounced(&self, local: Gid, remote: Gid, bounce: Bounce<'_>) {
+        let peer = Peer::Host { local, remote };
+        self.step(|state, now| match bounce {
+            Bounce::Message(mad) => state.machine.message_bounced(now, peer, mad),
+            Bounce::Packet(qpn) => state.machine.packet_bounced(now, peer, qpn),
+        });
+    }
+
+    fn departed(&self) {
+        self.step(|state, now| state.machine.suspect(now));
     }
 }
 

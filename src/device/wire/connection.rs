@@ -76,7 +76,7 @@ impl Attachment {
             service_level: attributes.address.service_level,
             path: Path {
                 qp: Some(qpn),
-                ..path
+                ..path.towards(device, Addressee::block(attributes.dest_qpn.block()))
             },
             state: Mutex::new(State {
                 responder: Some(responder),

@@ -10,12 +10,13 @@ use crate::model::grh::Grh;
 use crate::model::{Absence, Address, Gid, LinkLayer, Notice, Psn, Qpn, Refusal};
 use crate::os::pages::Survey;
 use crate::os::span::{Source, Span};
+use crate::os::udp::Addressee;
 use crate::roce::Envelope;
 use crate::roce::cm::Mad;
 use crate::roce::packet::{Header, Operation, Packet, Service};
 
 /// The QP and the Q_Key of management datagrams.
-const GENERAL_SERVICES: Qpn = Qpn::new(1);
+pub(super) const GENERAL_SERVICES: Qpn = Qpn::new(1);
 const GENERAL_QKEY: u32 = 0x8001_0000;
 
 fn mad_header() -> Header {
@@ -52,7 +53,8 @@ impl Device {
         header: &Header,
         payload: Source<'_>,
     ) -> Result<(), Absence> {
-        let mut path = self.path_to(address)?;
+        let mut path =
+            (self.path_to(address)?).towards(self, Addressee::block(header.destination.block()));
         if let Service::Ud { source, .. } = header.service {
             path.qp = Some(source);
         }
@@ -68,7 +70,10 @@ impl Device {
         if self.has_wire()
             && let Ok(path) = self.path(local, remote)
         {
-            Sender::new(self, &path).push_bytes(&mad_header(), &mad.encode());
+            let (header, payload) = (mad_header(), &mad.encode());
+            let [addressee, _] = Addressee::of(&Packet { header, payload }.to_vec())
+                .expect("a management datagram has all the fields");
+            Sender::new(self, &path.towards(self, addressee)).push_bytes(&header, payload);
         }
     }
 
@@ -139,6 +144,9 @@ impl Device {
     }
 
     fn take_mad(&self, local: Gid, remote: Gid, mad: Mad) {
+        if let Some(guid) = mad.probes_for() {
+            return self.answer_probe(local, remote, &mad, guid);
+        }
         match self.service.get().and_then(std::sync::Weak::upgrade) {
             Some(manager) => manager.receive_from_host(local, remote, mad),
             None => drop(

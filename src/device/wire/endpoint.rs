@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use super::arrival::{Arrivals, Origin};
 use super::connection::Connection;
 use super::impaired::Impaired;
+use super::outlets::Outlets;
 use super::restraint::Restraint;
 use super::share::Share;
 use crate::device::Device;
@@ -45,6 +46,7 @@ pub struct Endpoint {
     pub(super) socket: Arc<Socket>,
     /// Those that no [`super::Sender`] is using.
     pub(super) outboxes: Mutex<Vec<Outbox>>,
+    pub(super) outlets: Arc<Outlets>,
     pub(super) pace: Mutex<Pace>,
     pub(super) impaired: Arc<Impaired>,
     reader: Mutex<Reader>,
@@ -92,7 +94,8 @@ impl Endpoint {
         let endpoint = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             device: device.this.clone(),
-            impaired: Impaired::new(device, &socket),
+            impaired: Impaired::new(device),
+            outlets: Outlets::new(device, local),
             socket,
             outboxes: Mutex::default(),
             pace,

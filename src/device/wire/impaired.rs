@@ -1,4 +1,4 @@
-//! A bad network in front of a socket, for the faults that act on packets.
+//! A bad network in front of an endpoint's sockets, for the faults that act on packets.
 //!
 //! While one is armed, each packet goes this way instead of joining a batch. The capture shows what
 //! comes out.
@@ -29,16 +29,18 @@ const LINGER: Duration = Duration::from_secs(1);
 pub(super) struct Impaired {
     this: Weak<Self>,
     device: Weak<Device>,
-    socket: Arc<Socket>,
     state: Mutex<State>,
 }
 
 /// When a packet is due, and a number that keeps those of one instant in order.
 type Turn = (Instant, u64);
 
+/// A datagram, and the socket that it is to leave by.
+type Held = (Envelope, Vec<u8>, Arc<Socket>);
+
 #[derive(Debug, Default)]
 struct State {
-    held: BTreeMap<Turn, (Envelope, Vec<u8>)>,
+    held: BTreeMap<Turn, Held>,
     held_bytes: usize,
     count: u64,
     /// The packet that is to follow the next.
@@ -50,11 +52,10 @@ struct State {
 }
 
 impl Impaired {
-    pub fn new(device: &Device, socket: &Arc<Socket>) -> Arc<Self> {
+    pub fn new(device: &Device) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             device: device.this.clone(),
-            socket: Arc::clone(socket),
             state: Mutex::default(),
         })
     }
@@ -72,6 +73,7 @@ impl Impaired {
         &self,
         device: &Device,
         subject: &Subject,
+        socket: &Arc<Socket>,
         envelope: Envelope,
         mut datagram: Vec<u8>,
     ) {
@@ -91,19 +93,20 @@ impl Impaired {
             corrupt(&envelope, &mut datagram, number);
         }
         let due = now + fate.delay;
+        let packet = (envelope, datagram, Arc::clone(socket));
         if fate.is_duplicated {
-            state.hold(due, (envelope, datagram.clone()));
+            state.hold(due, packet.clone());
         }
         let yielding = state.yielding.take();
         match yielding.and_then(|turn| Some((turn.0, state.remove(turn)?))) {
             Some((latest, earlier)) => {
-                state.hold(due, (envelope, datagram));
+                state.hold(due, packet);
                 state.hold(due.max(latest - REORDER_WAIT), earlier);
             }
             None if fate.is_reordered => {
-                state.yielding = Some(state.hold(due + REORDER_WAIT, (envelope, datagram)));
+                state.yielding = Some(state.hold(due + REORDER_WAIT, packet));
             }
-            None => _ = state.hold(due, (envelope, datagram)),
+            None => _ = state.hold(due, packet),
         }
         self.release(device, state, now);
     }
@@ -113,8 +116,8 @@ impl Impaired {
             if turn.0 > now && !state.is_ending {
                 return state.alarm.set(&device.engine, turn.0, self.this.clone());
             }
-            let (envelope, datagram) = state.remove(turn).expect("it was just found");
-            match self.socket.send(&envelope, &datagram, datagram.len()) {
+            let (envelope, datagram, socket) = state.remove(turn).expect("it was just found");
+            match socket.send(&envelope, &datagram, datagram.len()) {
                 Ok(()) => device.note_sent(std::iter::once((envelope, &datagram[..]))),
                 Err(errno) => device.note_unsent(&envelope, errno),
             }
@@ -140,15 +143,15 @@ impl Impaired {
 }
 
 impl State {
-    fn hold(&mut self, due: Instant, packet: (Envelope, Vec<u8>)) -> Turn {
+    fn hold(&mut self, due: Instant, packet: Held) -> Turn {
         self.count += 1;
         self.held_bytes += packet.1.len();
         self.held.insert((due, self.count), packet);
         (due, self.count)
     }
 
-    fn remove(&mut self, turn: Turn) -> Option<(Envelope, Vec<u8>)> {
-        (self.held.remove(&turn)).inspect(|(_, datagram)| self.held_bytes -= datagram.len())
+    fn remove(&mut self, turn: Turn) -> Option<Held> {
+        (self.held.remove(&turn)).inspect(|(_, datagram, _)| self.held_bytes -= datagram.len())
     }
 }
 

@@ -98,6 +98,7 @@ impl Device {
         Ok(Path {
             envelope: Envelope::new(endpoint.local(), self.socket_address(to)),
             endpoint,
+            outlet: None,
             qp: None,
         })
     }

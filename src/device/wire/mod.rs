@@ -1,7 +1,7 @@
 //! The link to other hosts: RoCEv2 on UDP sockets.
 //!
 //! ```text
-//! send queue -> roce::Requester -> Sender ----+
+//! send queue -> roce::Requester -> Sender ----+ its Outlets (one for each peer process)
 //!                                             | Endpoint (one for each address)
 //! Responder <- roce::Responder <- arrival <---+
 //! ```
@@ -13,12 +13,14 @@ mod arrival;
 mod capture;
 mod connection;
 mod datagram;
+mod deaths;
 mod endpoint;
 mod impaired;
 mod inbound;
 mod incident;
 mod link;
 mod mapped;
+mod outlets;
 mod owed;
 mod patience;
 mod ports;
@@ -29,10 +31,11 @@ mod share;
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 pub use capture::Capture;
 pub use connection::{Attachment, Owner};
+pub use deaths::{Bounce, DeathWatch};
 pub use incident::Incident;
 pub use mapped::Part;
 pub use ports::{Offered, Service};
@@ -59,6 +62,7 @@ pub struct Wire {
     /// Where packets came lately, which threads that poll a CQ read too.
     busiest: Mutex<Option<Arc<Endpoint>>>,
     is_busy: AtomicBool,
+    death_watch: OnceLock<Weak<dyn DeathWatch>>,
     owed: Owed,
     patience: Patience,
     mappings: Mappings,
@@ -73,6 +77,7 @@ impl Wire {
             connections: Mutex::default(),
             busiest: Mutex::default(),
             is_busy: AtomicBool::new(false),
+            death_watch: OnceLock::new(),
             owed: Owed::default(),
             patience: Patience::default(),
             mappings: Mappings::default(),

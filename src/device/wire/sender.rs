@@ -8,10 +8,11 @@ use rustix::io::Errno;
 
 use super::Incident;
 use super::endpoint::Endpoint;
+use super::outlets::Outlet;
 use crate::device::Device;
 use crate::device::injector::Subject;
 use crate::model::Qpn;
-use crate::os::udp::Outbox;
+use crate::os::udp::{Addressee, Outbox, Socket};
 use crate::os::{lock, log};
 use crate::roce::Envelope;
 use crate::roce::packet::Header;
@@ -20,12 +21,28 @@ use crate::roce::packet::Header;
 #[derive(Clone, Debug)]
 pub struct Path {
     pub(super) endpoint: Arc<Endpoint>,
+    /// Without one, packets leave by the endpoint's own socket.
+    pub(super) outlet: Option<Arc<Outlet>>,
     pub(super) envelope: Envelope,
     /// The QP that sends, if it is a program's.
     pub(super) qp: Option<Qpn>,
 }
 
 impl Path {
+    /// Narrows the path to one process at that address, so that its packets leave by their own socket.
+    /// Multicast is for every process, and keeps the endpoint's.
+    pub(super) fn towards(mut self, device: &Device, addressee: Addressee) -> Self {
+        if !self.envelope.destination.ip().is_multicast() {
+            self.outlet = self.endpoint.outlets.get(device, addressee);
+            self.envelope.source = self.socket().local();
+        }
+        self
+    }
+
+    fn socket(&self) -> &Arc<Socket> {
+        (self.outlet.as_ref()).map_or(&self.endpoint.socket, |outlet| &outlet.socket)
+    }
+
     /// Lets a request packet leave now, or says when to ask again. A reliable QP has its window, and
     /// all the others of a process share one pace.
     pub(super) fn admit(
@@ -114,13 +131,20 @@ impl<'a> Sender<'a> {
             endpoint,
             envelope,
             qp,
+            ..
         } = self.path;
         let subject = Subject {
             qp: *qp,
             peer: Some(envelope.destination.ip().into()),
             peer_qp: Some(header.destination),
         };
-        (endpoint.impaired).send(self.device, &subject, *envelope, datagram);
+        (endpoint.impaired).send(
+            self.device,
+            &subject,
+            self.path.socket(),
+            *envelope,
+            datagram,
+        );
         Ok(())
     }
 
@@ -135,14 +159,11 @@ impl<'a> Sender<'a> {
         let (Some(outbox), device) = (&mut self.outbox, self.device) else {
             return;
         };
-        let Path {
-            endpoint, envelope, ..
-        } = self.path;
-        let sent = outbox.flush(&endpoint.socket, |batch| {
+        let sent = outbox.flush(self.path.socket(), |batch| {
             device.note_sent(batch.datagrams())
         });
         if let Err(errno) = sent {
-            device.note_unsent(envelope, errno);
+            device.note_unsent(&self.path.envelope, errno);
         }
     }
 }
@@ -164,8 +185,10 @@ impl Device {
         let text = format_args!("cannot send to {to}: {errno}{hint}");
         self.count(Incident::SendFailed, 1);
         match errno {
-            // A full queue and a firewall's drop are ordinary loss.
-            Errno::AGAIN | Errno::NOBUFS | Errno::PERM => self.log().debug(text),
+            // A full queue, a firewall's drop and a closed port are ordinary loss.
+            Errno::AGAIN | Errno::NOBUFS | Errno::PERM | Errno::CONNREFUSED => {
+                self.log().debug(text)
+            }
             _ => self.log().warn(log::kind(("send", errno)), text),
         }
     }

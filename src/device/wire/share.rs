@@ -65,15 +65,18 @@ impl Task for Share {
         else {
             return;
         };
-        let forwarded = {
+        let (forwarded, has_departure) = {
             let (member, alarm) = &mut *lock(&self.member);
             alarm.rang();
             let forwarded = member.attend();
             if let Some(deadline) = member.deadline() {
                 alarm.set(&device.engine, deadline, self.this.clone());
             }
-            forwarded
+            (forwarded, member.take_departure())
         };
         endpoint.take_forwarded(&device, &forwarded);
+        if has_departure {
+            device.report_departure();
+        }
     }
 }

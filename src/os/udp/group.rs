@@ -66,6 +66,7 @@ pub struct Member {
     claims: BTreeMap<Addressee, Fd>,
     /// When to probe again, and how many of the second looks are past.
     next_look: Option<(Instant, usize)>,
+    has_lost_peer: bool,
 }
 
 #[derive(Debug)]
@@ -119,6 +120,7 @@ impl Member {
             index: None,
             claims: BTreeMap::new(),
             next_look: None,
+            has_lost_peer: false,
         };
         member.watch(&member.listener.0)?;
         for other in member.roster.members.clone() {
@@ -226,6 +228,7 @@ impl Member {
         self.peers
             .retain_mut(|peer| peer.read(local, &mut forwarded));
         if self.peers.len() < before {
+            self.has_lost_peer = true;
             self.steer();
             self.look(0);
         } else if let Some((at, past)) = self.next_look {
@@ -238,6 +241,11 @@ impl Member {
             self.look(SECOND_LOOKS.len() - 1);
         }
         forwarded
+    }
+
+    /// Whether [`Member::attend`] has seen a member leave since this was last asked.
+    pub fn take_departure(&mut self) -> bool {
+        std::mem::take(&mut self.has_lost_peer)
     }
 
     fn accept(&mut self) {

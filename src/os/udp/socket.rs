@@ -26,6 +26,8 @@ pub struct Socket {
     local: SocketAddr,
     /// Whether the kernel and the interface take `UDP_SEGMENT`.
     segments: AtomicBool,
+    /// Whether the kernel queues ICMP errors for it.
+    gets_errors: bool,
 }
 
 /// Room for the longest run that one call can receive.
@@ -101,6 +103,32 @@ impl Socket {
         Ok(socket)
     }
 
+    /// Sends from a free port of `local`'s address, and takes no datagrams. It gets the ICMP errors
+    /// for what it sends, which on a shared port could go to any member.
+    pub fn for_sending(mut local: SocketAddr) -> Result<Self> {
+        local.set_port(0);
+        let mut socket = Self::new(local)?;
+        let mut drop_all = libc::sock_filter {
+            code: libc::BPF_RET as u16,
+            jt: 0,
+            jf: 0,
+            k: 0,
+        };
+        let program = libc::sock_fprog {
+            len: 1,
+            filter: &raw mut drop_all,
+        };
+        // Where this is refused, they fill a buffer that nobody reads.
+        let _ = socket.set(libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program);
+        let (level, name) = match local {
+            SocketAddr::V4(_) => (libc::SOL_IP, libc::IP_RECVERR),
+            SocketAddr::V6(_) => (libc::SOL_IPV6, libc::IPV6_RECVERR),
+        };
+        socket.gets_errors = socket.set(level, name, &1).is_ok();
+        socket.bind()?;
+        Ok(socket)
+    }
+
     /// Receives what is sent to a multicast group on an interface. Each such socket gets a copy.
     pub fn multicast(group: SocketAddr, interface: u32) -> Result<Self> {
         let mut socket = Self::new(group)?;
@@ -141,6 +169,7 @@ impl Socket {
             fd: Fd::open(open)?,
             local,
             segments: AtomicBool::new(false),
+            gets_errors: false,
         };
         for (level, name, value) in required {
             socket.set(*level, *name, value)?;
@@ -248,7 +277,14 @@ impl Socket {
         message.msg_name = destination.as_ptr().cast_mut().cast();
         message.msg_namelen = destination.addr_len();
         // SAFETY: the message points at live buffers of the stated lengths, which are only read.
-        match unsafe { self.call(libc::SYS_sendmsg, &mut message, 0) } {
+        let mut send = || unsafe { self.call(libc::SYS_sendmsg, &mut message, 0) };
+        let sent = match send() {
+            Err(errno @ (Errno::AGAIN | Errno::NOBUFS | Errno::PERM)) => Err(errno),
+            // An ICMP error for an earlier datagram fails the next call, which then sends nothing.
+            Err(_) if self.gets_errors => send(),
+            other => other,
+        };
+        match sent {
             // Once any program has leased a flow label, the kernel wants a lease for each.
             Err(Errno::INVAL) if envelope.flow_label != 0 => {
                 let unlabelled = Envelope {
@@ -263,23 +299,9 @@ impl Socket {
 
     /// The next run of datagrams, if one is waiting.
     pub fn receive<'a>(&self, inbox: &'a mut Inbox) -> Option<Batch<'a>> {
-        let mut controls = [Control::default(); 4];
-        let mut source = std::mem::MaybeUninit::<SocketAddrStorage>::uninit();
-        let mut data = libc::iovec {
-            iov_base: inbox.0.as_mut_ptr().cast(),
-            iov_len: inbox.0.len(),
-        };
-        let mut message = message(&mut data, &mut controls);
-        message.msg_name = source.as_mut_ptr().cast();
-        message.msg_namelen = size_of::<SocketAddrStorage>() as libc::socklen_t;
-        // SAFETY: the message points at live buffers of the stated lengths. On success the kernel
-        // has written an address of the length that it reports.
-        let (len, source) = unsafe {
-            let len = (self.call(libc::SYS_recvmsg, &mut message, libc::MSG_DONTWAIT)).ok()?;
-            (len, SocketAddrAny::new(source, message.msg_namelen))
-        };
+        let (len, source, controls) = self.read(&mut inbox.0, 0)?;
         let mut batch = Batch {
-            envelope: Envelope::new(source.try_into().ok()?, self.local),
+            envelope: Envelope::new(source?, self.local),
             bytes: &inbox.0[..len],
             segment_len: len,
         };
@@ -301,6 +323,46 @@ impl Socket {
             }
         }
         Some(batch)
+    }
+
+    /// The next datagram of ours that has found its port closed: where it went, and as much of it as
+    /// the ICMP error quotes. Other errors are dropped.
+    pub fn bounced<'a>(&self, buffer: &'a mut [u8]) -> Option<(SocketAddr, &'a [u8])> {
+        if !self.gets_errors {
+            return None;
+        }
+        loop {
+            let (len, destination, [error, ..]) = self.read(buffer, libc::MSG_ERRQUEUE)?;
+            // The value is a `sock_extended_err`, which begins with the errno.
+            if let Some(destination) = destination.filter(|_| error.int() == libc::ECONNREFUSED) {
+                return Some((destination, &buffer[..len]));
+            }
+        }
+    }
+
+    /// Fills `buffer` without waiting. Gives the length, the other end and the control messages.
+    fn read(
+        &self,
+        buffer: &mut [u8],
+        flags: c_int,
+    ) -> Option<(usize, Option<SocketAddr>, [Control; 4])> {
+        let mut controls = [Control::default(); 4];
+        let mut address = std::mem::MaybeUninit::<SocketAddrStorage>::uninit();
+        let mut data = libc::iovec {
+            iov_base: buffer.as_mut_ptr().cast(),
+            iov_len: buffer.len(),
+        };
+        let mut message = message(&mut data, &mut controls);
+        message.msg_name = address.as_mut_ptr().cast();
+        message.msg_namelen = size_of::<SocketAddrStorage>() as libc::socklen_t;
+        // SAFETY: the message points at live buffers of the stated lengths. On success the kernel
+        // has written an address of the length that it reports.
+        let (len, address) = unsafe {
+            let len = self.call(libc::SYS_recvmsg, &mut message, flags | libc::MSG_DONTWAIT);
+            let (len, named) = (len.ok()?, message.msg_namelen);
+            (len, (named > 0).then(|| SocketAddrAny::new(address, named)))
+        };
+        Some((len, address.and_then(|it| it.try_into().ok()), controls))
     }
 
     /// `sendmsg` or `recvmsg`. rustix has none of our control messages, and libc's functions are

@@ -51,7 +51,7 @@ impl Addressee {
     }
 
     /// The claims that could cover a datagram, the better first.
-    pub(super) fn of(datagram: &[u8]) -> Option<[Self; 2]> {
+    pub fn of(datagram: &[u8]) -> Option<[Self; 2]> {
         let word = |at: u32| {
             Some(u32::from_be_bytes(
                 *datagram.get(at as usize..)?.first_chunk()?,

@@ -207,3 +207,25 @@ fn runs_arrive_sealed_with_or_without_segmentation() {
         assert_eq!(received, lengths);
     }
 }
+
+#[test]
+fn a_datagram_to_a_closed_port_comes_back_and_costs_no_other() {
+    let (from, closed) = (Socket::for_sending(address()).unwrap(), address());
+    let open = UdpSocket::bind(address()).unwrap();
+    open.set_read_timeout(Some(Duration::from_secs(20)))
+        .unwrap();
+    for (to, bytes) in [(closed, b"lost"), (open.local_addr().unwrap(), b"next")] {
+        from.send(&Envelope::new(from.local(), to), bytes, 4)
+            .unwrap();
+    }
+    let mut buffer = [0; 64];
+    assert_eq!(open.recv(&mut buffer).unwrap(), 4);
+    let deadline = Instant::now() + Duration::from_secs(20);
+    loop {
+        if let Some(bounced) = from.bounced(&mut buffer) {
+            return assert_eq!(bounced, (closed, &b"lost"[..]));
+        }
+        assert!(Instant::now() < deadline);
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use super::liveness::Process;
 use super::mad::{Mad, Message};
 use super::message::{
     CommId, Confirmation, Disconnect, Ids, LookupReply, Padded, Reason, Receipt, Reject, Reply,
@@ -20,6 +21,9 @@ const TIME_WAIT: u8 = 19;
 
 /// How long a final answer is kept, in case it was lost and the question is asked again.
 const LINGER: Duration = Duration::from_secs(20);
+
+/// How long a request waits to be sent again, after it has found the peer's port closed.
+const SECOND_CHANCE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
@@ -62,6 +66,8 @@ pub(super) struct Connection<A> {
     /// Our latest message, to repeat on a time-out or for a duplicate.
     latest: Option<Box<Mad>>,
     retry: Option<Retry>,
+    /// Whether our request has found the peer's port closed.
+    has_bounced: bool,
 }
 
 impl<A: Copy> Connection<A> {
@@ -85,6 +91,7 @@ impl<A: Copy> Connection<A> {
             patience: Patience::USUAL,
             latest: None,
             retry: None,
+            has_bounced: false,
         }
     }
 
@@ -139,6 +146,26 @@ impl<A: Copy> Connection<A> {
             RequestReceived | ReplySent | ReplyReceived | Established
         );
         Some((self.peer, self.remote_qpn.filter(|_| holds)?))
+    }
+
+    /// The peer's process, while its death would be news to the program.
+    pub(super) fn awaited_process(&self) -> Option<Process<A>> {
+        let awaits = self.held_qp().is_some() || self.state == State::DisconnectSent;
+        Some((self.peer, self.remote_guid.filter(|_| awaits)?))
+    }
+
+    /// Our REQ or SIDR_REQ has found the peer's port closed. A kernel's is always open, but a server
+    /// of ours opens it only when it listens, and may have told its port just before. So only the second
+    /// time counts as the refusal that a kernel would send.
+    pub(super) fn request_bounced(&mut self, step: &mut Step<'_, A>) {
+        if !matches!(self.state, State::RequestSent | State::LookupSent) {
+            return;
+        }
+        if !std::mem::replace(&mut self.has_bounced, true) {
+            self.deadline = Some(step.now + SECOND_CHANCE);
+        } else if let Some(refusal) = self.latest().and_then(Mad::refusal) {
+            self.receive(step, refusal);
+        }
     }
 
     pub(super) fn accept(

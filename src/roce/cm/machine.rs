@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use super::connection::{Connection, State, Step};
+use super::liveness::{Liveness, Probing, Process};
 use super::mad::{Mad, Message};
 use super::message::{CommId, Lookup, LookupReply, Padded, Reason, Reply, Request};
 use super::{Event, Output, WrongState};
@@ -31,6 +32,7 @@ pub struct Machine<A> {
     /// Which connection a peer's QP is part of.
     by_remote_qp: BTreeMap<(A, Qpn), CommId>,
     deadlines: BTreeSet<(Instant, CommId)>,
+    liveness: Liveness<A>,
     outputs: VecDeque<Output<A>>,
 }
 
@@ -47,7 +49,16 @@ impl<A: Copy + Ord> Machine<A> {
             by_request: BTreeMap::new(),
             by_remote_qp: BTreeMap::new(),
             deadlines: BTreeSet::new(),
+            liveness: Liveness::new(|_| Probing::Never),
             outputs: VecDeque::new(),
+        }
+    }
+
+    /// Has a new machine probe the peers whose death nobody would report.
+    pub fn probing(self, policy: fn(A) -> Probing) -> Self {
+        Self {
+            liveness: Liveness::new(policy),
+            ..self
         }
     }
 
@@ -165,12 +176,58 @@ impl<A: Copy + Ord> Machine<A> {
         self.by_request.retain(|(sender, _), _| *sender != peer);
     }
 
-    /// Takes a message from `peer`.
+    /// A peer that is probed only on suspicion may have died.
+    pub fn suspect(&mut self, now: Instant) {
+        self.liveness.suspect(now);
+    }
+
+    /// A message of ours has come back, because no process at `peer` has the port open.
+    pub fn message_bounced(&mut self, now: Instant, peer: A, mad: &Mad) {
+        let id = mad.message.ids().local;
+        let connection = self.connections.get(&id).filter(|it| it.peer == peer);
+        let Some(connection) = connection else { return };
+        if matches!(mad.message, Message::Request(_) | Message::Lookup(_)) {
+            let _ = self.update(now, id, Connection::request_bounced);
+        } else if let Some(process) = connection.awaited_process() {
+            self.process_died(now, process);
+            // A host sends few errors, so one must do for all that were probed together.
+            if mad.probes_for().is_some() {
+                for other in self.liveness.probed_at(peer) {
+                    self.process_died(now, other);
+                }
+            }
+        }
+    }
+
+    /// As [`message_bounced`](Self::message_bounced), for a packet to one of the peer's QPs.
+    pub fn packet_bounced(&mut self, now: Instant, peer: A, qpn: Qpn) {
+        let holder = self.by_remote_qp.get(&(peer, qpn));
+        if let Some(process) = holder.and_then(|id| self.connections[id].awaited_process()) {
+            self.process_died(now, process);
+        }
+    }
+
+    fn process_died(&mut self, now: Instant, process: Process<A>) {
+        for id in self.liveness.connections_with(process) {
+            let _ = self.update(now, id, Connection::orphan);
+        }
+    }
+
+    /// Takes a message from `peer`. A probe is for the host to answer, and is ignored here.
     pub fn receive(&mut self, now: Instant, peer: A, mad: Mad) {
+        if mad.probes_for().is_some() {
+            return;
+        }
         let Some(id) = self.addressee(peer, &mad.message) else {
             return self.receive_unknown(now, peer, mad);
         };
         let connection = &self.connections[&id];
+        if let Some(guid) = mad
+            .reports_gone()
+            .filter(|guid| connection.remote_guid == Some(*guid))
+        {
+            return self.process_died(now, (peer, guid));
+        }
         let stale = match (&mad.message, connection.state) {
             (Message::Reply(reply), State::RequestSent) => {
                 self.evict(now, peer, reply.guid, reply.qpn_for(connection.transport))
@@ -200,15 +257,22 @@ impl<A: Copy + Ord> Machine<A> {
 
     /// When [`expire`](Self::expire) has work to do.
     pub fn deadline(&self) -> Option<Instant> {
-        self.deadlines.first().map(|&(deadline, _)| deadline)
+        let first = self.deadlines.first().map(|&(deadline, _)| deadline);
+        first.into_iter().chain(self.liveness.deadline()).min()
     }
 
-    /// Sends again, gives up on, or forgets whatever is due.
+    /// Sends again, gives up on, forgets or probes whatever is due.
     pub fn expire(&mut self, now: Instant) {
         while let Some(&(deadline, id)) = self.deadlines.first()
             && deadline <= now
         {
             let _ = self.update(now, id, Connection::expire);
+        }
+        for id in self.liveness.round(now) {
+            let connection = &self.connections[&id];
+            if let Some((peer, guid)) = connection.awaited_process() {
+                self.send(peer, Mad::probe(connection.ids, guid));
+            }
         }
     }
 
@@ -224,6 +288,7 @@ impl<A: Copy + Ord> Machine<A> {
             && self.by_request.is_empty()
             && self.by_remote_qp.is_empty()
             && self.deadlines.is_empty()
+            && self.liveness.is_empty()
     }
 
     /// The connection that a message is for. Only its own peer can address it.
@@ -260,7 +325,7 @@ impl<A: Copy + Ord> Machine<A> {
         } else {
             self.outputs.push_back(Output::Request(id, peer, mad));
         }
-        self.store(connection);
+        self.store(now, connection);
     }
 
     /// A peer offers its QP for a new connection. Ends the one that we think the QP is in, and says
@@ -287,7 +352,7 @@ impl<A: Copy + Ord> Machine<A> {
         };
         let connection = Connection::call(step, peer, self.guid, message, modifier);
         let id = connection.ids.local;
-        self.store(connection);
+        self.store(now, connection);
         id
     }
 
@@ -320,6 +385,9 @@ impl<A: Copy + Ord> Machine<A> {
         if let Some(qp) = connection.held_qp() {
             self.by_remote_qp.remove(&qp);
         }
+        if let Some(process) = connection.awaited_process() {
+            self.liveness.remove(process, id);
+        }
         let result = change(
             &mut connection,
             &mut Step {
@@ -327,11 +395,11 @@ impl<A: Copy + Ord> Machine<A> {
                 outputs: &mut self.outputs,
             },
         );
-        self.store(connection);
+        self.store(now, connection);
         Ok(result)
     }
 
-    fn store(&mut self, connection: Connection<A>) {
+    fn store(&mut self, now: Instant, connection: Connection<A>) {
         let id = connection.ids.local;
         let crowded = self.connections.len() >= LINGER_LIMIT;
         if connection.state == State::Closed || (connection.state == State::Answered && crowded) {
@@ -346,6 +414,9 @@ impl<A: Copy + Ord> Machine<A> {
         }
         if let Some(qp) = connection.held_qp() {
             self.by_remote_qp.insert(qp, id);
+        }
+        if let Some(process) = connection.awaited_process() {
+            self.liveness.insert(now, process, id);
         }
         self.connections.insert(id, connection);
     }

@@ -176,6 +176,37 @@ impl Mad {
         bytes
     }
 
+    /// Asks whether the process with this GUID, which has the connection `ids`, is still there.
+    ///
+    /// It is an MRA for a LAP, which we never send. Linux drops one that it does not wait for, in every
+    /// state of a connection (`cm_mra_handler`).
+    pub(super) fn probe(ids: Ids, guid: u64) -> Self {
+        let receipt = Receipt {
+            ids,
+            subject: Subject::Other,
+            ..Default::default()
+        };
+        Self {
+            transaction: guid,
+            modifier: 0,
+            message: Message::Receipt(receipt),
+        }
+    }
+
+    /// The GUID that a probe asks for. Whoever knows that no process of the host has it sends the
+    /// [refusal](Self::refusal).
+    pub fn probes_for(&self) -> Option<u64> {
+        matches!(&self.message, Message::Receipt(receipt) if receipt.subject == Subject::Other)
+            .then_some(self.transaction)
+    }
+
+    /// The GUID that the refusal of a probe says is gone.
+    pub(super) fn reports_gone(&self) -> Option<u64> {
+        matches!(&self.message, Message::Reject(reject)
+            if (reject.subject, reject.reason) == (Subject::Other, Reason::INVALID_COMM_ID))
+        .then_some(self.transaction)
+    }
+
     /// What to answer when nobody here knows the service or the connection, if anything.
     pub fn refusal(&self) -> Option<Self> {
         let ids = self.message.ids().reversed();
@@ -200,6 +231,9 @@ impl Mad {
                 service: lookup.service,
                 ..Default::default()
             }),
+            Message::Receipt(_) if self.probes_for().is_some() => {
+                reject(Subject::Other, Reason::INVALID_COMM_ID)
+            }
             Message::Receipt(_)
             | Message::Reject(_)
             | Message::Ready(_)

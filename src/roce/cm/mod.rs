@@ -5,11 +5,13 @@
 //! connect:     REQ  ->   <- REP or REJ     RTU ->      (MRA answers a repeated REQ or REP)
 //! disconnect:  DREQ ->   <- DREP           then both ends wait out stray packets
 //! look up:     SIDR_REQ ->   <- SIDR_REP
+//! probe:       MRA ->    <- REJ, only if the process is gone
 //! ```
 
 mod bits;
 mod connection;
 mod ip;
+mod liveness;
 mod machine;
 mod mad;
 mod message;
@@ -18,6 +20,7 @@ mod retry;
 mod tests;
 
 pub use ip::{Call, PortSpace};
+pub use liveness::Probing;
 pub use machine::Machine;
 pub use mad::{Mad, Message};
 pub use message::{

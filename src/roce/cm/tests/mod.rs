@@ -1,4 +1,5 @@
 mod captures;
+mod deaths;
 mod exchanges;
 mod lossy;
 mod network;
