@@ -39,6 +39,39 @@ CASE(a_rejection_carries_private_data)
     OK(memcmp(rejection.data, why, 148));
 }
 
+CASE(an_accept_that_fails_rejects_the_client)
+{
+    static char data[197];
+    struct rdma_conn_param too_long = {data, sizeof data}, too_deep = {.initiator_depth = 254};
+    struct rdma_cm_id *listener = listen_on(RDMA_PS_TCP, here, 1), *client = dial(RDMA_PS_TCP, here);
+    struct rdma_cm_id *server = EXPECT(listener->channel, CONNECT_REQUEST, 0).id;
+    add_qp(server);
+    FAILS(rdma_accept(server, &too_long), EINVAL);
+    EXPECT(client->channel, REJECTED, REFUSED);
+    EQUAL(query(server->qp).qp_state, IBV_QPS_ERR);
+
+    /* What librdmacm itself refuses never reaches the kernel, so the program may try again. */
+    client = dial(RDMA_PS_TCP, here);
+    server = EXPECT(listener->channel, CONNECT_REQUEST, 0).id;
+    add_qp(server);
+    FAILS(rdma_accept(server, &too_deep), EINVAL);
+    OK(rdma_accept(server, NULL));
+    EXPECT(client->channel, ESTABLISHED, 0);
+
+    listener = listen_on(RDMA_PS_UDP, here, 1), client = dial(RDMA_PS_UDP, here);
+    FAILS(rdma_accept(EXPECT(listener->channel, CONNECT_REQUEST, 0).id, &too_long), EINVAL);
+    EXPECT(client->channel, UNREACHABLE, LOOKUP_REFUSED);
+}
+
+CASE(disconnecting_a_listener_does_nothing)
+{
+    struct rdma_cm_id *listener = listen_on(RDMA_PS_TCP, here, 1);
+    OK(rdma_disconnect(listener));
+    connect_to(listener, here);
+    /* A wildcard listener belongs to no device. */
+    FAILS(rdma_disconnect(listen_on(RDMA_PS_UDP, "0.0.0.0", 1)), EINVAL);
+}
+
 CASE(a_request_that_is_dropped_is_rejected)
 {
     struct rdma_cm_id *listener = listen_on(RDMA_PS_TCP, here, 1), *first = dial(RDMA_PS_TCP, here);
@@ -82,7 +115,7 @@ CASE(a_request_past_the_backlog_waits_its_turn)
     EXPECT(second->channel, ESTABLISHED, 0);
 }
 
-CASE(another_hosts_request_past_the_backlog_is_rejected)
+CASE(another_hosts_request_past_the_backlog_waits_its_turn)
 {
     struct rdma_cm_id *listener = listen_on(RDMA_PS_TCP, here, 1);
     struct rdma_cm_id *first = dial(RDMA_PS_TCP, here), *second = new_id(RDMA_PS_TCP);
@@ -93,9 +126,12 @@ CASE(another_hosts_request_past_the_backlog_is_rejected)
     EXPECT(second->channel, ROUTE_RESOLVED, 0);
     add_qp(second);
     OK(rdma_connect(second, NULL));
-    EXPECT(second->channel, REJECTED, 3); /* no resources */
+    settle();
+    EQUAL(is_readable(second->channel->fd, 0), false);
+    answer(listener);
     answer(listener);
     EXPECT(first->channel, ESTABLISHED, 0);
+    EXPECT(second->channel, ESTABLISHED, 0);
 }
 
 CASE(calls_out_of_order_are_invalid)

@@ -5,7 +5,9 @@
 mod common;
 
 mod capture;
+mod counters;
 mod datagrams;
+mod deaths;
 mod impairments;
 mod loss;
 mod packets;

@@ -16,8 +16,7 @@ use crate::roce::cm::{self, Call, CommId, LookupStatus, Mad, Message, Padded, Re
 enum Denial {
     NoListener,
     Rejected(Reason),
-    /// As in Linux, the request is dropped, so that one of its retries gets in. Another host's is
-    /// rejected instead: its retries are seconds apart, and it cannot tell a full backlog from a loss.
+    /// As in Linux, the request is dropped, so that one of its retries gets in.
     BacklogFull,
 }
 
@@ -79,7 +78,7 @@ impl Manager {
             _ if listener.qp_type == QpType::Ud => (Stage::Lookup(id), Offer::default()),
             _ => return Err(Denial::NoListener),
         };
-        if !peer.vouches_for(&call, &route) {
+        if !peer.vouches_for(port, &call, &route) {
             return Err(Denial::Rejected(Reason::INVALID_GID));
         }
         if spare::check().is_err() {
@@ -87,8 +86,7 @@ impl Manager {
         }
         match &mut listener.stage {
             Stage::Listening(room @ 1..) => *room -= 1,
-            _ if peer.is_on_host() => return Err(Denial::BacklogFull),
-            _ => return Err(Denial::Rejected(Reason::NO_RESOURCES)),
+            _ => return Err(Denial::BacklogFull),
         }
 
         let queue = listener.queue.clone();

@@ -6,13 +6,15 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::route::Route;
+use super::route::{self, Route};
 use super::{Manager, State};
+use crate::device::Device;
 use crate::device::engine::Task;
 use crate::device::link::shm::{self, Message, Presence, Service};
-use crate::model::{Block, Gid, Result};
+use crate::device::wire::{self, Bounce, DeathWatch};
+use crate::model::{Block, Gid, Port, Result};
 use crate::os::{exit, log};
-use crate::roce::cm::{Call, Mad, Output};
+use crate::roce::cm::{Call, Mad, Output, Probing};
 
 /// A communication id begins with its process's block number, so that an answer from another host
 /// can be passed to the right process.
@@ -43,12 +45,30 @@ impl Peer {
         !matches!(self, Self::Host { local, remote } if local != remote)
     }
 
+    /// A process that we reach through shared memory hangs up when it dies. One that shares our UDP
+    /// port is seen to leave that, so an idle program on one host is never woken.
+    pub(super) fn probing(self) -> Probing {
+        match self {
+            Self::Own | Self::Process(_) => Probing::Never,
+            Self::Host { .. } if self.is_on_host() => Probing::OnSuspicion,
+            Self::Host { .. } => Probing::Always,
+        }
+    }
+
     /// Whether a request's addresses and path are really its sender's. Another host must not pass
     /// for a local program, or aim our QP at a third host.
-    pub(super) fn vouches_for(self, call: &Call, route: &Route) -> bool {
+    pub(super) fn vouches_for(self, port: &Port, call: &Call, route: &Route) -> bool {
         let Self::Host { local, remote } = self else {
             return true;
         };
+        let claimed = [
+            call.destination.ip(),
+            call.source.ip(),
+            route.destination.destination.ip(),
+        ];
+        if self.is_on_host() && local.ip().is_loopback() {
+            return claimed.iter().all(|ip| route::is_ours(port, *ip));
+        }
         let gid = |ip: IpAddr| {
             if ip.is_loopback() && self.is_on_host() {
                 local
@@ -56,12 +76,7 @@ impl Peer {
                 ip.into()
             }
         };
-        let claimed = [
-            gid(call.destination.ip()),
-            gid(call.source.ip()),
-            route.destination.destination,
-        ];
-        claimed == [local, remote, remote]
+        claimed.map(gid) == [local, remote, remote] && route.destination.destination == remote
     }
 }
 
@@ -76,10 +91,19 @@ impl Manager {
             return Ok(on_wire);
         }
         let listener = state.ports.locate(call.space, call.destination)?;
-        if listener.is_some_and(|block| self.device.needs_wire_to(block)) {
-            return Ok(on_wire);
+        match listener.filter(|listener| self.device.needs_wire_to(listener.block)) {
+            Some(listener) if listener.is_private => {
+                let (local, remote) = (
+                    wire::Service::LOOPBACK.into(),
+                    wire::Service::LOOPBACK.into(),
+                );
+                return Ok(Peer::Host { local, remote });
+            }
+            Some(_) => return Ok(on_wire),
+            None => {}
         }
-        let other = listener.filter(|&block| block != self.device.block());
+        let other = listener.map(|listener| listener.block);
+        let other = other.filter(|&block| block != self.device.block());
         other.map_or(Ok(()), |block| self.device.fabric.check_room(block))?;
         let process = other.map(|block| self.device.fabric.peer(block));
         Ok(match process {
@@ -128,7 +152,15 @@ impl Manager {
                     process.send(Message::Service(mad.encode().into()));
                 }
             }
-            Peer::Host { local, remote } => self.device.send_mad(local, remote, &mad),
+            Peer::Host { local, remote } => {
+                if state.guid_claim.is_none() {
+                    state.guid_claim = Device::claim_guid(state.guid);
+                }
+                // Without the claim a probe would find us dead, so the message is lost until we have it.
+                if state.guid_claim.is_some() {
+                    self.device.send_mad(local, remote, &mad);
+                }
+            }
         }
     }
 }
@@ -169,6 +201,20 @@ impl Service for Manager {
                 state.machine.peer_died(now, Peer::Process(key));
             }
         });
+    }
+}
+
+impl DeathWatch for Manager {
+    fn bounced(&self, local: Gid, remote: Gid, bounce: Bounce<'_>) {
+        let peer = Peer::Host { local, remote };
+        self.step(|state, now| match bounce {
+            Bounce::Message(mad) => state.machine.message_bounced(now, peer, mad),
+            Bounce::Packet(qpn) => state.machine.packet_bounced(now, peer, qpn),
+        });
+    }
+
+    fn departed(&self) {
+        self.step(|state, now| state.machine.suspect(now));
     }
 }
 

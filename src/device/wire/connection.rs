@@ -1,7 +1,4 @@
 //! A connected QP's presence on the wire: its path, and the responder's side of its transport.
-//!
-//! An acknowledgement costs as much as the message that it answers. So when a program has been
-//! answering each message at once, the acknowledgement waits to leave with the next answer.
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
@@ -18,9 +15,6 @@ use crate::os::udp::Addressee;
 use crate::roce::Envelope;
 use crate::roce::packet::{Packet, Service};
 use crate::roce::transport::{Responder, ResponderConfig};
-
-/// After this many messages in a row that were answered, the next answer is waited for.
-const ANSWERS_EXPECTED: u8 = 8;
 
 /// Whose connection it is.
 #[derive(Debug)]
@@ -48,9 +42,8 @@ struct State {
     responder: Option<Responder>,
     /// The part of an XRC send that has come.
     message: Vec<u8>,
-    /// Whether a request has come since the QP last sent one.
-    is_spoken_to: bool,
-    answers: u8,
+    /// Whether the connection is among the wire's [`Owed`](super::owed::Owed).
+    is_owed: bool,
     /// The way that the last request came.
     origin: Option<Origin>,
 }
@@ -83,13 +76,12 @@ impl Attachment {
             service_level: attributes.address.service_level,
             path: Path {
                 qp: Some(qpn),
-                ..path
+                ..path.towards(device, Addressee::block(attributes.dest_qpn.block()))
             },
             state: Mutex::new(State {
                 responder: Some(responder),
                 message: Vec::new(),
-                is_spoken_to: false,
-                answers: 0,
+                is_owed: false,
                 origin: None,
             }),
         });
@@ -114,17 +106,9 @@ impl Attachment {
         }
     }
 
-    /// Runs `send`. If that sends anything, an acknowledgement that is owed leaves with it.
+    /// Runs `send`, whose last packets leave when it returns.
     pub fn with_sender(&self, device: &Device, send: impl FnOnce(&mut Sender<'_>)) {
-        let mut sender = Sender::new(device, &self.0.path);
-        send(&mut sender);
-        if sender.is_used() {
-            let state = &mut *lock(&self.0.state);
-            if std::mem::take(&mut state.is_spoken_to) {
-                state.answers = state.answers.saturating_add(1);
-                self.0.respond(device, state, sender);
-            }
-        }
+        send(&mut Sender::new(device, &self.0.path));
     }
 }
 
@@ -138,6 +122,7 @@ impl Drop for Attachment {
             let state = &mut *lock(&connection.state);
             connection.respond(&device, state, Sender::new(&device, &connection.path));
             state.responder = None;
+            connection.note_settled(&device, state);
         }
         lock(&device.wire.connections).remove(&connection.qpn);
         if let Owner::Domain(_) = connection.owner {
@@ -183,9 +168,13 @@ impl Connection {
             return false;
         }
         state.origin = Some(origin);
+        let takes_receive = |packet: &Packet| packet.header.operation.takes_receive();
+        if !state.is_owed && self.qp_type.is_reliable() && packets.iter().any(takes_receive) {
+            state.is_owed = true;
+            device.wire.owed.add(&self.this);
+        }
         let mut sender = Sender::new(device, &self.path);
         Inbound::new(device, self, &mut state.message, &mut sender).take_all(responder, packets);
-        state.is_spoken_to = true;
         let can_wait = responder.owes_only_ack();
         if !can_wait {
             self.respond(device, state, sender);
@@ -193,11 +182,7 @@ impl Connection {
         can_wait
     }
 
-    pub(super) fn expects_answer(&self) -> bool {
-        lock(&self.state).answers >= ANSWERS_EXPECTED
-    }
-
-    /// Sends what is owed, with no answer to go with it.
+    /// Sends what is owed.
     pub(super) fn settle(&self, device: &Device) {
         let state = &mut *lock(&self.state);
         if state
@@ -205,9 +190,14 @@ impl Connection {
             .as_ref()
             .is_some_and(Responder::owes_response)
         {
-            if state.answers >= ANSWERS_EXPECTED {
-                state.answers = 0;
-            }
+            self.respond(device, state, Sender::new(device, &self.path));
+        }
+    }
+
+    /// Sends the acknowledgement of the receives that are complete, and the responses before it.
+    pub(super) fn acknowledge_receives(&self, device: &Device) {
+        let state = &mut *lock(&self.state);
+        while state.is_owed {
             self.respond(device, state, Sender::new(device, &self.path));
         }
     }
@@ -223,7 +213,7 @@ impl Connection {
     /// The packets leave before the lock is given up, and so in order.
     fn respond(&self, device: &Device, state: &mut State, mut sender: Sender<'_>) {
         let Some(responder) = &mut state.responder else {
-            return;
+            return self.note_settled(device, state);
         };
         responder.respond(&mut Inbound::new(
             device,
@@ -231,8 +221,17 @@ impl Connection {
             &mut state.message,
             &mut sender,
         ));
+        drop(sender);
         if responder.owes_response() {
             device.engine.soon(self.this.clone());
+        } else {
+            self.note_settled(device, state);
+        }
+    }
+
+    fn note_settled(&self, device: &Device, state: &mut State) {
+        if std::mem::take(&mut state.is_owed) {
+            device.wire.owed.remove(&self.this);
         }
     }
 }

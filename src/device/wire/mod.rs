@@ -1,7 +1,7 @@
 //! The link to other hosts: RoCEv2 on UDP sockets.
 //!
 //! ```text
-//! send queue -> roce::Requester -> Sender ----+
+//! send queue -> roce::Requester -> Sender ----+ its Outlets (one for each peer process)
 //!                                             | Endpoint (one for each address)
 //! Responder <- roce::Responder <- arrival <---+
 //! ```
@@ -13,12 +13,15 @@ mod arrival;
 mod capture;
 mod connection;
 mod datagram;
+mod deaths;
 mod endpoint;
 mod impaired;
 mod inbound;
 mod incident;
 mod link;
 mod mapped;
+mod outlets;
+mod owed;
 mod patience;
 mod ports;
 mod restraint;
@@ -28,10 +31,11 @@ mod share;
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 pub use capture::Capture;
 pub use connection::{Attachment, Owner};
+pub use deaths::{Bounce, DeathWatch};
 pub use incident::Incident;
 pub use mapped::Part;
 pub use ports::{Offered, Service};
@@ -39,6 +43,7 @@ pub use sender::{Path, Sender};
 
 use self::connection::Connection;
 use self::endpoint::Endpoint;
+use self::owed::Owed;
 use self::patience::Patience;
 use self::ports::Endpoints;
 use super::Device;
@@ -57,6 +62,8 @@ pub struct Wire {
     /// Where packets came lately, which threads that poll a CQ read too.
     busiest: Mutex<Option<Arc<Endpoint>>>,
     is_busy: AtomicBool,
+    death_watch: OnceLock<Weak<dyn DeathWatch>>,
+    owed: Owed,
     patience: Patience,
     mappings: Mappings,
 }
@@ -70,6 +77,8 @@ impl Wire {
             connections: Mutex::default(),
             busiest: Mutex::default(),
             is_busy: AtomicBool::new(false),
+            death_watch: OnceLock::new(),
+            owed: Owed::default(),
             patience: Patience::default(),
             mappings: Mappings::default(),
         })
@@ -86,6 +95,15 @@ impl Wire {
     #[inline]
     pub fn is_polled(&self) -> bool {
         self.is_busy.load(Relaxed)
+    }
+
+    /// Makes sure that the senders of the messages that a poll has just taken get to know. The
+    /// caller must hold no queue's lock.
+    #[inline]
+    pub fn acknowledge_polled(&self, device: &Device) {
+        if self.owed.is_any() {
+            self.owed.send(device);
+        }
     }
 
     /// A thread that arms a CQ is about to sleep, so the engine must read for it.
