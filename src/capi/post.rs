@@ -188,7 +188,13 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
         let list = array((*wr).sg_list, count, qp.capacities.send_sges, "num_sge")?;
         qp.admit(&operation, list.len())?;
         let mut spans = ArrayVec::<_, MAX_SGE>::new();
-        let payload = if flags & IBV_SEND_INLINE != 0 && operation.gathers() {
+        let is_inline = flags & IBV_SEND_INLINE != 0;
+        if is_inline && operation.scatters() {
+            return Err(Error::Invalid(
+                "a read or an atomic cannot have IBV_SEND_INLINE",
+            ));
+        }
+        let payload = if is_inline && operation.gathers() {
             for sge in list {
                 spans.push(inline(sge.addr, sge.length)?);
             }
@@ -265,7 +271,8 @@ pub fn name_queue(queue: Handle, error: &Error) {
     }
 }
 
-/// Runs `post` on a list, and on an error leaves the request that it had come to in `bad`.
+/// Runs `post` on a list that is not empty, and on an error leaves the request that it had come to
+/// in `bad`.
 ///
 /// # Safety
 /// `bad` is null or can be written.
@@ -276,12 +283,10 @@ unsafe fn from_first<W>(
     bad: *mut *mut W,
     post: impl FnOnce(&mut *mut W) -> Result<()>,
 ) -> Result<()> {
-    let posted = if at.is_null() {
-        Err(Error::Null("wr"))
-    } else {
-        post(&mut at)
-    };
-    let posted = posted.inspect_err(|error| name_queue(queue, error));
+    if at.is_null() {
+        return Ok(());
+    }
+    let posted = post(&mut at).inspect_err(|error| name_queue(queue, error));
     if posted.is_err() && !bad.is_null() {
         // SAFETY: the caller's promise.
         unsafe { bad.write(at) };

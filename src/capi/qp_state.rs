@@ -10,7 +10,9 @@ use super::qp::{Kind, QueuePair, capacities_to_c};
 use crate::abi::*;
 use crate::device::QpStatus;
 use crate::model::transition::Change;
-use crate::model::{Access, AttributeMask, Error, Mtu, Psn, QpAttributes, QpState, Qpn, Result};
+use crate::model::{
+    Access, AttributeMask, Error, Mtu, Psn, QpAttributes, QpState, QpType, Qpn, Result,
+};
 
 /// A member that the mask does not name may hold anything.
 fn change(attr: &ibv_qp_attr, mask: AttributeMask) -> Result<Change> {
@@ -113,8 +115,8 @@ exported!(
             AttributeMask::from_bits_retain(mask as u32),
         )?;
         let state = match &found.kind {
-            Kind::Pair(qp) => qp.modify(&change),
-            Kind::Target(target) => target.modify(&change),
+            Kind::Pair(qp) => qp.modify(&change.normalized(qp.qp_type)),
+            Kind::Target(target) => target.modify(&change.normalized(QpType::XrcReceive)),
         }?;
         // SAFETY: it is part of `found`.
         unsafe { (*found.public()).state = state as u32 };

@@ -3,15 +3,16 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use super::arguments::{argument, array, check_mask};
 use super::buffer;
 use super::domain::find_pd;
-use super::entry::{Convention, OrErrno, OrNull, exported, slots};
-use super::objects::{self, Rank, Verbs, find};
+use super::entry::{Convention, OrErrno, OrNull, call, exported, slots};
+use super::objects::{self, Object, Rank, Verbs, find};
 use crate::abi::*;
 use crate::device::{Advice, Mr, Range};
-use crate::model::{Access, Error, Result};
+use crate::model::{Access, Backing, Error, Result};
 
 impl Verbs for Mr {
     type C = ibv_mr;
@@ -60,6 +61,11 @@ pub fn register_range(
     access: u32,
 ) -> Result<*mut ibv_mr> {
     let (found, context) = find_pd(pd)?;
+    if !(addr.addr() ^ iova as usize).is_multiple_of(rustix::param::page_size()) {
+        return Err(Error::Invalid(
+            "the iova and the address must have the same offset in their page",
+        ));
+    }
     let range = Range {
         address: addr.expose_provenance() as u64,
         len: length as u64,
@@ -75,19 +81,53 @@ pub fn register_range(
     ))
 }
 
-/// Whatever the cause, the old region is still valid.
-pub struct OrInputError;
+/// How `ibv_rereg_mr` fails: with `CODE`. The old region is still valid.
+pub struct OrCode<const CODE: c_int>;
 
-impl Convention for OrInputError {
-    type Value = ();
+impl<const CODE: c_int> Convention for OrCode<CODE> {
+    type Value = c_int;
     type C = c_int;
 
-    fn success((): ()) -> c_int {
-        0
+    fn success(code: c_int) -> c_int {
+        code
     }
 
     fn failure(_: c_int) -> c_int {
-        IBV_REREG_MR_ERR_INPUT
+        CODE
+    }
+}
+
+/// What libibverbs itself refuses of an `ibv_rereg_mr`, before it asks the driver.
+fn check_rereg_input(
+    mr: *mut ibv_mr,
+    flags: c_int,
+    addr: *mut c_void,
+    length: usize,
+    access: u32,
+) -> Result<()> {
+    let known =
+        IBV_REREG_MR_CHANGE_TRANSLATION | IBV_REREG_MR_CHANGE_PD | IBV_REREG_MR_CHANGE_ACCESS;
+    let is_null_region =
+        |mr: Arc<Object<Mr>>| (mr.region()).is_some_and(|region| region.backing == Backing::Null);
+    if mr.is_null() {
+        Err(Error::Null(Mr::NAME))
+    } else if find::<Mr>(mr).is_ok_and(is_null_region) {
+        Err(Error::Invalid("a null region cannot be registered again"))
+    } else if flags & !known != 0 {
+        Err(Error::Unknown {
+            what: "set of flags",
+            value: flags as u32,
+        })
+    } else if flags & IBV_REREG_MR_CHANGE_TRANSLATION != 0 && (addr.is_null() || length == 0) {
+        Err(Error::Invalid(
+            "IBV_REREG_MR_CHANGE_TRANSLATION needs an address and a length",
+        ))
+    } else if flags & IBV_REREG_MR_CHANGE_ACCESS == 0 && access != 0 {
+        Err(Error::Invalid(
+            "access is given without IBV_REREG_MR_CHANGE_ACCESS",
+        ))
+    } else {
+        Ok(())
     }
 }
 
@@ -177,24 +217,17 @@ exported!(
         addr: *mut c_void,
         length: usize,
         access: u32,
-    ) -> OrInputError {
+    ) -> OrCode<IBV_REREG_MR_ERR_CMD> {
+        let check = || check_rereg_input(mr, flags, addr, length, access).map(|()| 0);
+        let verdict = call::<OrCode<IBV_REREG_MR_ERR_INPUT>>("ibv_rereg_mr", check);
+        if verdict != 0 {
+            return Ok(verdict);
+        }
         let found = find::<Mr>(mr)?;
-        if !(1..=IBV_REREG_MR_CHANGE_TRANSLATION
-            | IBV_REREG_MR_CHANGE_PD
-            | IBV_REREG_MR_CHANGE_ACCESS)
-            .contains(&flags)
-        {
-            return Err(Error::Unknown {
-                what: "set of flags",
-                value: flags as u32,
-            });
+        if flags == 0 {
+            return Err(Error::Invalid("the flags name nothing to change"));
         }
         let changes = |flag| flags & flag != 0;
-        if access != 0 && !changes(IBV_REREG_MR_CHANGE_ACCESS) {
-            return Err(Error::Invalid(
-                "access is given without IBV_REREG_MR_CHANGE_ACCESS",
-            ));
-        }
         let address = addr.expose_provenance() as u64;
         let range = changes(IBV_REREG_MR_CHANGE_TRANSLATION).then_some(Range {
             address,
@@ -219,7 +252,7 @@ exported!(
         }
         let context = mr.context;
         super::checker::created(&found, context);
-        Ok(())
+        Ok(0)
     }
 
     fn ibv_dereg_mr(mr: *mut ibv_mr) -> OrErrno {

@@ -6,7 +6,7 @@ use super::entry::{OrErrno, OrNull, slots};
 use super::objects::{self, Rank, Verbs, find};
 use super::qp::QueuePair;
 use crate::abi::*;
-use crate::device::{Mr, Payload, Window, WindowType};
+use crate::device::{Payload, Window, WindowType};
 use crate::model::{
     Access, Bind, Destination, Error, Key, Operation, Result, SendFlags, SendRequest,
 };
@@ -26,15 +26,31 @@ impl Verbs for Window {
     }
 }
 
-/// The operation that binds a window of type `wanted`, with the tag of `rkey`.
-pub fn bind(
+fn window_type(number: u32) -> Result<WindowType> {
+    match number {
+        IBV_MW_TYPE_1 => Ok(WindowType::One),
+        IBV_MW_TYPE_2 => Ok(WindowType::Two),
+        value => Err(Error::Unknown {
+            what: "window type",
+            value,
+        }),
+    }
+}
+
+/// The operation that binds a window of type `wanted`, with the tag of `rkey`. As in a WQE, the
+/// window and the region are named by their keys, so a bad one comes as a completion.
+///
+/// # Safety
+/// `mw` and the region of `info` are null or can be read.
+pub unsafe fn bind(
     mw: *mut ibv_mw,
     wanted: WindowType,
     rkey: Key,
     info: &ibv_mw_bind_info,
 ) -> Result<Operation> {
-    let window = find::<Window>(mw)?;
-    if window.window_type != wanted {
+    // SAFETY: the caller's promise.
+    let window = unsafe { argument(mw, "mw") }?;
+    if window_type(window.type_)? != wanted {
         return Err(Error::Invalid(
             "a type 1 window is bound by ibv_bind_mw, and a type 2 window by a work request",
         ));
@@ -42,12 +58,13 @@ pub fn bind(
     let region = if info.length == 0 {
         Key::default()
     } else {
-        find::<Mr>(info.mr)?.lkey
+        // SAFETY: the caller's promise.
+        Key(unsafe { argument(info.mr, "bind_info.mr") }?.lkey)
     };
     let allowed =
         Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC | Access::ZERO_BASED;
     Ok(Operation::Bind(Bind {
-        key: Key::new(window.key.id(), rkey.0 as u8),
+        key: Key::new(Key(window.rkey).id(), rkey.0 as u8),
         region,
         address: info.addr,
         len: info.length,
@@ -57,16 +74,7 @@ pub fn bind(
 
 slots!(
     fn ibv_alloc_mw(pd: *mut ibv_pd, type_: u32) -> OrNull<*mut ibv_mw> {
-        let window_type = match type_ {
-            IBV_MW_TYPE_1 => WindowType::One,
-            IBV_MW_TYPE_2 => WindowType::Two,
-            value => {
-                return Err(Error::Unknown {
-                    what: "window type",
-                    value,
-                });
-            }
-        };
+        let window_type = window_type(type_)?;
         let (found, context) = find_pd(pd)?;
         let describe = |window: &Window, handle| ibv_mw {
             context,
@@ -88,7 +96,8 @@ slots!(
         };
         let request = SendRequest {
             id: attr.wr_id,
-            operation: bind(mw, WindowType::One, rkey, &attr.bind_info)?,
+            // SAFETY: the program gave the window and the region.
+            operation: unsafe { bind(mw, WindowType::One, rkey, &attr.bind_info) }?,
             flags: SendFlags::from_bits_truncate(attr.send_flags),
             destination: Destination::Connected,
         };
@@ -96,7 +105,7 @@ slots!(
             .pair()?
             .poster()
             .post(&request, Payload::Registered(&[]))?;
-        // SAFETY: `bind` has found it live.
+        // SAFETY: the program gave the window.
         unsafe { (*mw).rkey = rkey.0 };
         Ok(())
     }

@@ -198,6 +198,13 @@ impl Port {
         if address.port != Self::NUMBER {
             return Err(Error::BadAddress("ah_attr.port_num must be 1"));
         }
+        // `enum ibv_rate` has 0 for the port's own, and then runs from 2.5 Gb/s to 1,200.
+        if !matches!(address.rate, 0 | 2..=24) {
+            return Err(Error::Unknown {
+                what: "static_rate",
+                value: address.rate.into(),
+            });
+        }
         let Some(route) = address.global else {
             return match self.link_layer {
                 LinkLayer::InfiniBand => Ok(()),

@@ -36,6 +36,7 @@ fn rule(qp_type: QpType, from: QpState, to: QpState) -> Option<(AttributeMask, A
         Rc | XrcReceive => mask!(CUR_STATE | MIN_RNR_TIMER) | guard | migration,
     };
     Some(match (from, to, qp_type) {
+        (Reset, Failed, _) => return None,
         (_, Reset | Failed, _) => (mask!(), mask!()),
         (Reset, Init, _) => (mask!(PKEY_INDEX | PORT) | guard, mask!()),
         (Init, Init, _) => (mask!(), mask!(PKEY_INDEX | PORT) | guard),
@@ -66,6 +67,23 @@ fn rule(qp_type: QpType, from: QpState, to: QpState) -> Option<(AttributeMask, A
 }
 
 impl Change {
+    /// The change as it reaches an adapter. Linux drops the attributes of the half that an XRC QP
+    /// lacks (`modify_qp_mask` in uverbs_cmd.c), and drivers cut timers and retry counts to the
+    /// width of their fields in the QP context.
+    pub fn normalized(mut self, qp_type: QpType) -> Self {
+        self.mask -= match qp_type {
+            XrcSend => mask!(MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER),
+            XrcReceive => mask!(MAX_QP_RD_ATOMIC | RETRY_CNT | RNR_RETRY),
+            Rc | Uc | Ud => mask!(),
+        };
+        let attributes = &mut self.attributes;
+        attributes.timeout &= 0x1f;
+        attributes.min_rnr_timer &= 0x1f;
+        attributes.retry_count &= 7;
+        attributes.rnr_retry &= 7;
+        self
+    }
+
     /// Checks the whole change for a QP in state `from`, and gives the state that it leads to.
     pub fn check(
         &self,
@@ -124,10 +142,6 @@ impl Change {
         at_most(mask!(PKEY_INDEX), "pkey_index", given.pkey_index, 0)?;
         #[rustfmt::skip]
         let bounded = [
-            (mask!(TIMEOUT), "timeout", given.timeout, 31),
-            (mask!(RETRY_CNT), "retry_cnt", given.retry_count, 7),
-            (mask!(RNR_RETRY), "rnr_retry", given.rnr_retry, 7),
-            (mask!(MIN_RNR_TIMER), "min_rnr_timer", given.min_rnr_timer, 31),
             (mask!(MAX_QP_RD_ATOMIC), "max_rd_atomic", given.max_rd_atomic, limits.initiator_depth),
             (mask!(MAX_DEST_RD_ATOMIC), "max_dest_rd_atomic", given.max_dest_rd_atomic, limits.responder_depth),
         ];
@@ -183,8 +197,13 @@ mod tests {
     }
 
     #[test]
-    fn every_state_leads_to_reset_and_to_error() {
-        for from in [Reset, Init, Rtr, Rts, Sqd, Sqe, Failed] {
+    fn every_state_but_reset_leads_to_reset_and_to_error() {
+        assert_eq!(verdict(Uc, Reset, Reset, mask!()), "RESET");
+        assert_eq!(
+            verdict(Uc, Reset, Failed, mask!()),
+            "a QP cannot go from RESET to ERR"
+        );
+        for from in [Init, Rtr, Rts, Sqd, Sqe, Failed] {
             assert_eq!(verdict(Uc, from, Reset, mask!()), "RESET");
             assert_eq!(verdict(Uc, from, Failed, mask!()), "ERR");
         }

@@ -19,8 +19,10 @@ pub fn pingpong(host: Host, endpoint: &str, size: usize, qp_type: &str) {
         wait_until("one side exits", || sides.iter().any(Process::has_exited));
         sides.retain(Process::has_exited);
     }
+    // An XRC send QP carries one direction.
+    let directions = if qp_type == "XRC send" { 1 } else { 2 };
     for side in sides {
-        assert_moved(&side.succeeds(), qp_type, 2 * ITERATIONS * size);
+        assert_moved(&side.succeeds(), qp_type, directions * ITERATIONS * size);
     }
 }
 
@@ -37,6 +39,12 @@ fn rdm_eager() {
 #[test]
 fn rdm_rendezvous() {
     pingpong(Host::isolated(), "rdm", 256 << 10, "RC");
+}
+
+#[test]
+fn rdm_over_xrc() {
+    let host = Host::isolated().with("FI_VERBS_PREFER_XRC", 1);
+    pingpong(host.with("FI_OFI_RXM_USE_SRX", 1), "rdm", 1024, "XRC send");
 }
 
 #[test]

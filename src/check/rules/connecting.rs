@@ -27,6 +27,8 @@ pub(super) fn refused(program: &Program, out: &mut Drafts, refusal: &Refusal<'_>
             }
             draft.help(steps.join(", and "))
         }
+        Error::NoSuchTransition { from: QpState::Reset, to: QpState::Error } => Draft::error(Rule::BadTransition, error)
+            .help("a QP in RESET has no work to flush: leave it as it is, or destroy it"),
         // A peer can fail a QP at any moment.
         Error::NoSuchTransition { from, .. } => Draft::new(Severity::error_if(from != QpState::Error), Rule::BadTransition, error)
             .help("a QP goes from RESET to INIT, RTR and RTS in turn, and from ERR only to RESET"),

@@ -24,7 +24,6 @@ pub struct Window {
     pub context: Arc<Context>,
     /// Its key before the first bind.
     pub key: Key,
-    pub window_type: WindowType,
     life: Life,
 }
 
@@ -52,7 +51,6 @@ impl Window {
         Ok(Self {
             context: Arc::clone(&pd.context),
             key,
-            window_type,
             life,
         })
     }

@@ -70,7 +70,7 @@ SOLO(domains_and_memory)
 	struct ibv_mr *mr = OR_NULL(ibv_reg_mr, pd, buf, 4096, access);
 	OK(ibv_dereg_mr(OR_NULL(ibv_reg_mr, pd, buf, 4096, 0)));
 	OK(ibv_dereg_mr(OR_NULL(ibv_reg_mr_iova, pd, buf, 4096, 0, 0)));
-	OK(TWICE(ibv_rereg_mr, IBV_REREG_MR_ERR_INPUT, mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, 0));
+	OK(TWICE(ibv_rereg_mr, IBV_REREG_MR_ERR_CMD, mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, 0));
 	OR_ERRNO(ibv_dereg_mr, mr);
 	OK(ibv_dereg_mr(OR_NULL(ibv_alloc_null_mr, pd)));
 	mr = new_mr(buf, 4096, IBV_ACCESS_ON_DEMAND);

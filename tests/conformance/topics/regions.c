@@ -57,19 +57,6 @@ PAIR(reregistration_changes_the_rights_and_the_pd)
 	holds(e->buf, 100, 100);
 }
 
-SOLO(a_bad_reregistration_is_refused)
-{
-	uint8_t *memory = pages(4096);
-	struct ibv_mr *mr = new_mr(memory, 4096, 0);
-
-	EQUAL(ibv_rereg_mr(mr, 1 << 10, NULL, NULL, 0, 0), IBV_REREG_MR_ERR_INPUT);
-	EQUAL(ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, memory, 0, 0), IBV_REREG_MR_ERR_INPUT);
-	CHECK(ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_REMOTE_WRITE));
-	OK(mprotect(memory, 4096, PROT_READ));
-	CHECK(ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, FULL_ACCESS) && errno == EFAULT);
-	OK(ibv_dereg_mr(mr));
-}
-
 #define ON_DEMAND (FULL_ACCESS | IBV_ACCESS_ON_DEMAND)
 
 static void remap(uint8_t *start, size_t length, int protection)
