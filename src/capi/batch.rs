@@ -15,6 +15,7 @@ use super::{post, window};
 use crate::abi::*;
 use crate::device::{Payload, Qp, WindowType};
 use crate::model::injection::Call;
+use crate::model::profile::WidestOperation;
 use crate::model::trace::Handle;
 use crate::model::{
     Access, Atomic, Destination, Error, Key, MAX_SGE, Notice, Operation, Profile, QpType, Qpn,
@@ -375,5 +376,20 @@ pub fn operations_of(qp_type: QpType) -> u64 {
                 | IBV_QP_EX_WITH_FLUSH
                 | IBV_QP_EX_WITH_ATOMIC_WRITE
         }
+    }
+}
+
+/// The widest of the operations that `send_ops_flags` names.
+pub fn widest_of(flags: u64) -> WidestOperation {
+    let sends = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM | IBV_QP_EX_WITH_SEND_WITH_INV;
+    let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+    if flags & (IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV) != 0 {
+        WidestOperation::Bind
+    } else if flags & atomics != 0 {
+        WidestOperation::Atomic
+    } else if flags & !sends != 0 {
+        WidestOperation::Rdma
+    } else {
+        WidestOperation::Send
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! There the parent's next store to a page gives it a copy, and the adapter keeps the original. So
 //! the regions and queues that exist at a fork are stale from then on. Only such a device has the
-//! posting functions of this file, and others pay nothing for them.
+//! posting functions of this file, and others pay nothing for them. With `ibv_fork_init` the parent is
+//! safe, and the child lacks the pages of the regions.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use crate::abi::*;
 use crate::device::{Context, Mr, Srq};
 use crate::model::trace::{Event, Handle};
 use crate::model::{Error, Result};
-use crate::os::{inspect, log, trace};
+use crate::os::{inspect, log, trace, withheld};
 
 /// Whether a device with the quirk has been opened.
 static IS_WATCHING: AtomicBool = AtomicBool::new(false);
@@ -48,11 +49,17 @@ pub fn watch(context: &Context, ops: ibv_context_ops) -> ibv_context_ops {
         return ops;
     }
     if !IS_WATCHING.swap(true, AcqRel) {
+        extern "C" fn in_parent() {
+            withheld::forget();
+            // SAFETY: it has no arguments.
+            unsafe { softverbs_internal_forked() };
+        }
         extern "C" fn in_child() {
             LAST_STALE.store(0, Release);
+            withheld::unmap();
         }
         // SAFETY: the handlers are functions of this library, which is never unloaded.
-        unsafe { libc::pthread_atfork(None, Some(softverbs_internal_forked), Some(in_child)) };
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     }
     ibv_context_ops {
         post_send: Some(post_send),
@@ -172,6 +179,15 @@ unsafe fn is_stale_queue<T: Verbs>(queue: *mut T::Public) -> bool {
 }
 
 slots!(
+    fn before_fork() -> Void {
+        if is_initialized() {
+            let regions = pinned_regions();
+            let ranges = regions.iter().filter_map(|mr| mr.pinned_addresses());
+            withheld::note(&Vec::from_iter(ranges));
+        }
+        Ok(())
+    }
+
     /// An adapter that is told of a new entry, and finds an old one, gives up on the QP. A QP is
     /// never older than its CQs.
     fn fail_if_stale(qp: *mut ibv_qp) -> Void {

@@ -2,8 +2,8 @@
 //! forked child, which leaves its parent's untouched: any lock in that may be held for ever.
 
 use std::ptr::null_mut;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::cm::Channels;
@@ -16,6 +16,9 @@ use crate::model::trace::Event;
 use crate::model::{Error, Result, Settings};
 use crate::os::log::{self, Log};
 use crate::os::{Generation, inspect, lock, trace};
+
+/// The id of the last process that made its devices.
+static LISTED_BY: AtomicU32 = AtomicU32::new(0);
 
 pub struct Process {
     generation: Generation,
@@ -97,6 +100,7 @@ pub fn devices() -> Result<&'static [Listed]> {
         inspect::uncancelled(|| Settings::from_variables(|name| std::env::var_os(name)))?;
     let listed = Adapter::all(&settings)?.into_iter().enumerate();
     let listed = listed.map(|(place, adapter)| Listed::new(adapter, place));
+    LISTED_BY.store(std::process::id(), Relaxed);
     // Not a `Once`, which a fork could catch half done.
     static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
     if !IS_REGISTERED.swap(true, AcqRel) {
@@ -134,6 +138,10 @@ pub fn adapter() -> Result<Arc<Adapter>> {
 
 /// Counts the traffic of a program that does not close its devices.
 extern "C" fn at_exit() {
+    // A child may lack pages of its parent's heap, so one that has no devices reads none of it.
+    if LISTED_BY.load(Relaxed) != std::process::id() {
+        return;
+    }
     for listed in Process::current().devices.get().into_iter().flatten() {
         if let Some(device) = listed.adapter.device() {
             device.meter.enter();

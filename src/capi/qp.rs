@@ -13,7 +13,7 @@ use super::{context, fork};
 use crate::abi::*;
 use crate::device::events::EventSource;
 use crate::device::{Qp, QpOptions, Srq, Target};
-use crate::model::profile::require;
+use crate::model::profile::{WidestOperation, require};
 use crate::model::{Capacities, Error, Gid, QpType, Qpn, Result};
 
 pub struct QueuePair {
@@ -158,6 +158,7 @@ fn create(
             receive_sges: init.cap.max_recv_sge,
             inline: init.cap.max_inline_data,
         },
+        widest: operations.map_or(WidestOperation::Bind, batch::widest_of),
         signals_all: init.sq_sig_all != 0,
         blocks_own_multicast: flags != 0,
     };

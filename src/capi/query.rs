@@ -12,7 +12,7 @@ use super::entry::{OrErrno, OrMinusOne, OrNegative, exported, slots};
 use crate::abi::*;
 use crate::device::Adapter;
 use crate::model::profile::require;
-use crate::model::{Error, GidType, LinkLayer, Port, Result};
+use crate::model::{Error, GidType, LinkLayer, Port, Profile, Result};
 use crate::os::clock;
 
 fn adapter(context: *const ibv_context) -> Result<Arc<Adapter>> {
@@ -48,17 +48,18 @@ fn device_attributes(adapter: &Adapter) -> ibv_device_attr {
         hw_ver: identity.hardware,
         max_qp: int(limits.qps),
         max_qp_wr: int(limits.qp_depth),
-        device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
-            | IBV_DEVICE_SYS_IMAGE_GUID
-            | IBV_DEVICE_RC_RNR_NAK_GEN
-            | only_if(features.srq_resize, IBV_DEVICE_SRQ_RESIZE)
-            | only_if(has_windows, IBV_DEVICE_MEM_WINDOW)
-            | only_if(
-                has_windows && features.type_2_windows,
-                IBV_DEVICE_MEM_WINDOW_TYPE_2B,
-            )
-            | only_if(features.invalidation, IBV_DEVICE_MEM_MGT_EXTENSIONS)
-            | only_if(features.xrc, IBV_DEVICE_XRC),
+        device_cap_flags: profile.advertised.device
+            & (IBV_DEVICE_CURR_QP_STATE_MOD
+                | IBV_DEVICE_SYS_IMAGE_GUID
+                | IBV_DEVICE_RC_RNR_NAK_GEN
+                | only_if(features.srq_resize, IBV_DEVICE_SRQ_RESIZE)
+                | only_if(has_windows, IBV_DEVICE_MEM_WINDOW)
+                | only_if(
+                    has_windows && features.type_2_windows,
+                    IBV_DEVICE_MEM_WINDOW_TYPE_2B,
+                )
+                | only_if(features.invalidation, IBV_DEVICE_MEM_MGT_EXTENSIONS)
+                | only_if(features.xrc, IBV_DEVICE_XRC)),
         max_sge: int(profile.reported_sges()),
         max_sge_rd: int(limits.read_sges),
         max_cq: int(limits.cqs),
@@ -86,7 +87,11 @@ fn device_attributes(adapter: &Adapter) -> ibv_device_attr {
 
 fn extended_attributes(adapter: &Adapter) -> ibv_device_attr_ex {
     let orig_attr = device_attributes(adapter);
-    let features = &adapter.profile().features;
+    let Profile {
+        features,
+        advertised,
+        ..
+    } = adapter.profile();
     let ud_odp_caps = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
     let uc_odp_caps = ud_odp_caps | IBV_ODP_SUPPORT_WRITE;
     let rc_odp_caps = uc_odp_caps
@@ -95,14 +100,16 @@ fn extended_attributes(adapter: &Adapter) -> ibv_device_attr_ex {
         | only_if(features.flush, IBV_ODP_SUPPORT_FLUSH)
         | only_if(features.atomic_write, IBV_ODP_SUPPORT_ATOMIC_WRITE);
     let odp_caps = ibv_odp_caps {
-        general_caps: (IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT).into(),
+        general_caps: ((IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT) & advertised.general_paging)
+            .into(),
         per_transport_caps: ibv_odp_caps_per_transport_caps {
-            rc_odp_caps,
-            uc_odp_caps,
-            ud_odp_caps,
+            rc_odp_caps: rc_odp_caps & advertised.rc_paging,
+            uc_odp_caps: uc_odp_caps & advertised.uc_paging,
+            ud_odp_caps: ud_odp_caps & advertised.ud_paging,
         },
     };
-    let xrc_odp_caps = only_if(features.xrc, rc_odp_caps & !IBV_ODP_SUPPORT_RECV);
+    let xrc_odp_caps =
+        only_if(features.xrc, rc_odp_caps & !IBV_ODP_SUPPORT_RECV) & advertised.xrc_paging;
     ibv_device_attr_ex {
         orig_attr,
         odp_caps: only_if(features.on_demand_paging, odp_caps),

@@ -12,6 +12,7 @@ use super::entry::{Convention, OrErrno, OrNull, call, exported, slots};
 use super::objects::{self, Object, Rank, Verbs, find};
 use crate::abi::*;
 use crate::device::{Advice, Mr, Range};
+use crate::model::profile::require;
 use crate::model::{Access, Backing, Error, Result};
 
 impl Verbs for Mr {
@@ -66,6 +67,12 @@ pub fn register_range(
             "the iova and the address must have the same offset in their page",
         ));
     }
+    let is_implicit = access & Access::ON_DEMAND.bits() != 0 && length == usize::MAX;
+    let paging = found.context.device.profile().advertised.general_paging;
+    require!(
+        !is_implicit || paging & IBV_ODP_SUPPORT_IMPLICIT != 0,
+        "an implicit on-demand region"
+    )?;
     let range = Range {
         address: addr.expose_provenance() as u64,
         len: length as u64,

@@ -45,6 +45,7 @@ pub mod trial;
 pub mod udp;
 pub mod valgrind;
 pub mod wait;
+pub mod withheld;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

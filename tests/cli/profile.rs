@@ -134,7 +134,15 @@ fn a_bad_paste_is_given_its_line_and_its_cause() {
         ),
         (
             RXE.replace("InfiniBand (0)", "iWARP (1)"),
-            "line 2: transport is \"iWARP (1)\"",
+            "line 2: \"rxe0\" is an iWARP adapter",
+        ),
+        (
+            (RXE.replace("InfiniBand (0)", "unspecified (4)")).replace("0xffffff\n", "0x1d0f\n"),
+            "line 1: \"rxe0\" is an AWS EFA adapter",
+        ),
+        (
+            RXE.replace("InfiniBand (0)", "invalid transport (-1)"),
+            "line 2: \"rxe0\" is an adapter with the transport \"invalid transport (-1)\"",
         ),
         (RXE.replace("rxe0", "../x"), "line 1: name is \"../x\""),
     ] {
@@ -196,12 +204,56 @@ fn what_ibv_devinfo_says_of_a_profile_imports_as_that_device() {
         imported(&host, &said, "");
         assert_eq!(devinfo("imported.toml"), said);
         let behaviour = |name| {
-            figures(&host, name)
-                .split_once("[entry]")
-                .unwrap()
-                .1
-                .to_owned()
+            let figures = figures(&host, name);
+            let (_, rest) = figures.split_once("[entry]").unwrap();
+            rest.split_once("[advertised]").unwrap().0.to_owned()
         };
         assert_eq!(behaviour("imported.toml"), behaviour(name));
     }
+}
+
+/// An adapter of no known driver, with some on-demand paging and no flag for its windows.
+fn unknown_adapter() -> String {
+    (RXE.replace("rxe0", "other0")
+        .replace("0xffffff\n", "0x1234\n"))
+    .replace("0x01223c76", "0x00201c76")
+    .replace("general_odp_caps:", "general_odp_caps:\nODP_SUPPORT")
+    .replace(
+        "\trc_odp_caps:\n\t\t\t\t\tNO SUPPORT",
+        "rc_odp_caps:\nSUPPORT_SEND\nSUPPORT_WRITE",
+    )
+}
+
+#[test]
+fn an_unknown_driver_gets_only_the_features_that_the_paste_shows() {
+    let figures = imported(&Host::local(), unknown_adapter(), "");
+    let on = (figures.lines()).filter_map(|line| line.strip_suffix(" = true"));
+    assert_eq!(
+        Vec::from_iter(on),
+        ["atomics", "invalidation", "on_demand_paging"]
+    );
+    assert!(figures.contains("max_mw = 0\n"), "{figures}");
+}
+
+#[cfg(feature = "system-tests")]
+#[test]
+fn an_imported_device_reports_no_flag_that_the_paste_lacks() {
+    let host = Host::local();
+    imported(&host, unknown_adapter(), "");
+    let mut devinfo = host.run("ibv_devinfo");
+    devinfo.arg("-v").env("SOFTVERBS_PROFILE", "imported.toml");
+    let said = devinfo.env("TMPDIR", host.home()).succeeds().stdout;
+    let is_flag =
+        |line: &&str| !line.is_empty() && line.chars().all(|c| c.is_ascii_uppercase() || c == '_');
+    assert_eq!(
+        Vec::from_iter(said.lines().map(str::trim).filter(is_flag)),
+        [
+            "SYS_IMAGE_GUID",
+            "RC_RNR_NAK_GEN",
+            "MEM_MGT_EXTENSIONS",
+            "ODP_SUPPORT",
+            "SUPPORT_SEND",
+            "SUPPORT_WRITE"
+        ]
+    );
 }

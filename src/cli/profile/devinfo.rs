@@ -27,6 +27,14 @@ impl Facts {
     pub fn get(&self, key: &str) -> Option<&Fact> {
         self.0.iter().find(|fact| fact.key == key)
     }
+
+    /// The flags that are listed under `heading`, each as the bit of its place in `names`.
+    pub fn flags(&self, heading: &str, names: &[&str]) -> u32 {
+        let under = self.0.iter().skip_while(|fact| fact.key != heading).skip(1);
+        let listed = under.take_while(|fact| !fact.key.ends_with("_caps"));
+        let bits = listed.filter_map(|fact| names.iter().position(|name| *name == fact.key));
+        bits.fold(0, |mask, bit| mask | 1 << bit)
+    }
 }
 
 impl Fact {

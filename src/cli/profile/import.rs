@@ -36,8 +36,26 @@ const CAPABILITIES: [(&str, u64); 4] = [
     ("srq_resize", 1 << 13),
     ("xrc", 1 << 20),
     ("invalidation", 1 << 21),
-    ("type_2_windows", 3 << 23),
+    ("type_2_windows", 1 << 24),
 ];
+/// The bit of `device_cap_flags` for windows of either type.
+const WINDOWS: u64 = 1 << 17 | 1 << 24;
+
+/// The names that are printed under `general_odp_caps`, and under each transport's, from bit 0 up.
+const GENERAL_PAGING: &[&str] = &["ODP_SUPPORT", "ODP_SUPPORT_IMPLICIT"];
+const TRANSPORT_PAGING: &[&str] = &[
+    "SUPPORT_SEND",
+    "SUPPORT_RECV",
+    "SUPPORT_WRITE",
+    "SUPPORT_READ",
+    "SUPPORT_ATOMIC",
+    "SUPPORT_SRQ",
+    "SUPPORT_FLUSH",
+    "SUPPORT_ATOMIC_WRITE",
+];
+
+/// Amazon's, as its EFA adapters report it.
+const EFA_VENDOR: u64 = 0x1d0f;
 
 pub struct Imported {
     pub file: String,
@@ -131,17 +149,34 @@ fn number(fact: &Fact) -> Result<u64, Mistake> {
     fact.number().ok_or_else(why)
 }
 
+/// Refuses an adapter that is neither InfiniBand nor RoCE. Old versions print no transport.
+fn check_transport(device: &Device) -> Result<(), Mistake> {
+    let vendor = device.facts.get("vendor_id").and_then(Fact::number);
+    let transport = device.facts.get("transport");
+    let (line, kind) = match transport {
+        _ if vendor == Some(EFA_VENDOR) => (
+            device.name.line,
+            "an AWS EFA adapter, which has SRD in place of RC".into(),
+        ),
+        Some(fact) if fact.value.starts_with("iWARP") => {
+            (fact.line, "an iWARP adapter, which runs over TCP".into())
+        }
+        Some(fact) if !fact.value.starts_with("InfiniBand") && fact.code() != Some(0) => (
+            fact.line,
+            format!("an adapter with the transport {:?}", fact.value),
+        ),
+        _ => return Ok(()),
+    };
+    let name = &device.name.value;
+    let cause = format!("{name:?} is {kind}; softverbs can stand in only for InfiniBand and RoCE");
+    Err(Mistake::at(line, cause))
+}
+
 impl<'a> Import<'a> {
     fn write(&mut self) -> Result<(), Mistake> {
         let device = self.device;
         let name = &device.name.value;
-        let transport = device.facts.get("transport");
-        if let Some(other) = transport.filter(|fact| fact.code().is_some_and(|code| code != 0)) {
-            return Err(refuse(
-                other,
-                "softverbs has only InfiniBand's, which RoCE uses too",
-            ));
-        }
+        check_transport(device)?;
         let [vendor, part, firmware] =
             ["vendor_id", "vendor_part_id", "fw_ver"].map(|key| self.need(key));
         let (vendor, part, firmware) = (vendor?, part?, firmware?);
@@ -174,12 +209,8 @@ impl<'a> Import<'a> {
         self.port()?;
         self.limits()?;
         self.list(base)?;
-        self.features()?;
-        if base == "default" {
-            // Few adapters have these, and the text does not tell.
-            self.plain("flush = false # assumed\natomic_write = false # assumed");
-        }
-        Ok(())
+        self.features(base)?;
+        self.advertised()
     }
 
     fn port(&mut self) -> Result<(), Mistake> {
@@ -239,6 +270,12 @@ impl<'a> Import<'a> {
             match facts.get(key) {
                 // These two are printed only where there are SRQs.
                 None if key.starts_with("max_srq_") && number(self.need("max_srq")?)? == 0 => {}
+                Some(fact)
+                    if key == "max_mw"
+                        && number(self.need("device_cap_flags")?)? & WINDOWS == 0 =>
+                {
+                    self.put(key, 0, fact)
+                }
                 _ => {
                     let fact = self.need(key)?;
                     self.put(key, number(fact)?, fact);
@@ -278,7 +315,7 @@ impl<'a> Import<'a> {
         Ok(())
     }
 
-    fn features(&mut self) -> Result<(), Mistake> {
+    fn features(&mut self, base: &str) -> Result<(), Mistake> {
         let facts = &self.device.facts;
         self.plain("\n[features]");
         let atomics = self.need("atomic_cap")?;
@@ -296,6 +333,38 @@ impl<'a> Import<'a> {
         self.plain(format_args!("on_demand_paging = {paging}"));
         let timestamps = has(["completion timestamp_mask", "hca_core_clock"]);
         self.plain(format_args!("timestamps = {timestamps}"));
+        if base == "default" {
+            self.plain("# The output does not show these, and the driver is not known.");
+            // Timestamps are read through the extended calls.
+            self.plain(format_args!("extended_polling = {timestamps}"));
+            for key in [
+                "extended_posting",
+                "parent_domains",
+                "null_regions",
+                "flush",
+                "atomic_write",
+            ] {
+                self.plain(format_args!("{key} = false"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps the device from reporting a flag that the adapter did not.
+    fn advertised(&mut self) -> Result<(), Mistake> {
+        let facts = &self.device.facts;
+        self.plain("\n[advertised]");
+        let flags = self.need("device_cap_flags")?;
+        let low = number(flags)? as u32;
+        self.put("device_cap_flags", format_args!("{low:#x}"), flags);
+        let general = facts.flags("general_odp_caps", GENERAL_PAGING);
+        if general != 0 {
+            self.plain(format_args!("general_odp_caps = {general:#x}"));
+            for key in ["rc_odp_caps", "uc_odp_caps", "ud_odp_caps", "xrc_odp_caps"] {
+                let mask = facts.flags(key, TRANSPORT_PAGING);
+                self.plain(format_args!("{key} = {mask:#x}"));
+            }
+        }
         Ok(())
     }
 

@@ -45,9 +45,9 @@ pub type Table<'a> = (&'static str, Vec<(&'static str, Field<'a>)>);
 
 /// Keys that `ibv_devinfo -v` prints too have the names that they have there.
 #[rustfmt::skip]
-pub fn tables(profile: &mut Profile) -> [Table<'_>; 6] {
+pub fn tables(profile: &mut Profile) -> [Table<'_>; 7] {
     use Field::*;
-    let Profile { identity, port, limits, entry, features, quirks, .. } = profile;
+    let Profile { identity, port, limits, entry, features, quirks, advertised, .. } = profile;
     [
         ("device", vec![
             ("name", Word(&mut identity.name)),
@@ -96,8 +96,12 @@ pub fn tables(profile: &mut Profile) -> [Table<'_>; 6] {
             ("step", Count(&mut entry.step, 0..=4096)),
             ("connected_header", Count(&mut entry.connected_header, 0..=1024)),
             ("datagram_header", Count(&mut entry.datagram_header, 0..=1024)),
+            ("xrc_header", Count(&mut entry.xrc_header, 0..=1024)),
+            ("header_follows_operations", Flag(&mut entry.header_follows_operations)),
             ("inline_header", Count(&mut entry.inline_header, 0..=1024)),
             ("inline_segment", Count(&mut entry.inline_segment, 0..=4096)),
+            ("round_up_queues", Flag(&mut entry.rounds_queues)),
+            ("max_queue_size", Count(&mut entry.max_queue_size, 0..=MOST)),
         ]),
         ("features", vec![
             ("atomics", Flag(&mut features.atomics)),
@@ -119,6 +123,15 @@ pub fn tables(profile: &mut Profile) -> [Table<'_>; 6] {
             ("needs_fork_init", Flag(&mut quirks.needs_fork_init)),
             ("no_srq_limit_event", Flag(&mut quirks.no_srq_limit_event)),
             ("overstated_max_sge", Flag(&mut quirks.overstated_max_sge)),
+            ("event_on_arming", Flag(&mut quirks.event_on_arming)),
+        ]),
+        ("advertised", vec![
+            ("device_cap_flags", Id(&mut advertised.device, u32::MAX)),
+            ("general_odp_caps", Id(&mut advertised.general_paging, u32::MAX)),
+            ("rc_odp_caps", Id(&mut advertised.rc_paging, u32::MAX)),
+            ("uc_odp_caps", Id(&mut advertised.uc_paging, u32::MAX)),
+            ("ud_odp_caps", Id(&mut advertised.ud_paging, u32::MAX)),
+            ("xrc_odp_caps", Id(&mut advertised.xrc_paging, u32::MAX)),
         ]),
     ]
 }

@@ -8,7 +8,7 @@ mod file;
 mod keys;
 mod words;
 
-pub use entry::Entry;
+pub use entry::{Entry, WidestOperation};
 pub use words::{Label, Speed};
 #[cfg(feature = "cli")]
 pub use {file::BUILT_IN, keys::quoted};
@@ -26,6 +26,7 @@ pub struct Profile {
     pub entry: Entry,
     pub features: Features,
     pub quirks: Quirks,
+    pub advertised: Advertised,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,6 +76,30 @@ pub struct Quirks {
     pub needs_fork_init: bool,
     pub no_srq_limit_event: bool,
     pub overstated_max_sge: bool,
+    pub event_on_arming: bool,
+}
+
+/// Masks for the flags that the device reports. It reports a flag if it has the feature, and the
+/// mask has the flag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Advertised {
+    pub device: u32,
+    pub general_paging: u32,
+    pub rc_paging: u32,
+    pub uc_paging: u32,
+    pub ud_paging: u32,
+    pub xrc_paging: u32,
+}
+
+impl Advertised {
+    const ALL: Self = Self {
+        device: u32::MAX,
+        general_paging: u32::MAX,
+        rc_paging: u32::MAX,
+        uc_paging: u32::MAX,
+        ud_paging: u32::MAX,
+        xrc_paging: u32::MAX,
+    };
 }
 
 impl PortProfile {
@@ -136,6 +161,7 @@ impl Default for Profile {
                 atomic_write: true,
             },
             quirks: Quirks::default(),
+            advertised: Advertised::ALL,
         }
     }
 }
@@ -165,19 +191,25 @@ impl Profile {
     }
 
     /// The capacities that a QP gets when it asks for `wanted`.
-    pub fn grant(&self, qp_type: QpType, wanted: Capacities) -> Result<Capacities> {
-        let limits = self.limits.held();
+    pub fn grant(
+        &self,
+        qp_type: QpType,
+        widest: WidestOperation,
+        wanted: Capacities,
+    ) -> Result<Capacities> {
+        let (limits, entry) = (self.limits.held(), self.entry.for_operations(widest));
         Error::check_range("max_send_wr", wanted.sends, 0, limits.qp_depth)?;
         Error::check_range("max_recv_wr", wanted.receives, 0, limits.qp_depth)?;
         Error::check_range("max_send_sge", wanted.send_sges, 0, limits.sges)?;
-        Error::check_range("max_recv_sge", wanted.receive_sges, 0, limits.sges)?;
-        let send_sges = wanted.send_sges.max(1);
-        Ok(Capacities {
-            send_sges,
+        // Programs make their next QP from what the last was granted.
+        let longest = entry.receive_list(limits.sges);
+        Error::check_range("max_recv_sge", wanted.receive_sges, 0, longest)?;
+        let wanted = Capacities {
+            send_sges: wanted.send_sges.max(1),
             receive_sges: wanted.receive_sges.max(wanted.receives.min(1)),
-            inline: self.entry.grant(qp_type, send_sges, wanted.inline)?,
             ..wanted
-        })
+        };
+        entry.grant(qp_type, wanted, limits.qp_depth)
     }
 
     /// Refuses a request, with a list of `sges` pieces, that the adapter cannot carry out. Where the

@@ -1,5 +1,6 @@
 use proptest::prelude::*;
 
+use super::WidestOperation::{Atomic, Bind, Rdma, Send};
 use super::file::BUILT_IN;
 use super::*;
 
@@ -47,12 +48,12 @@ proptest! {
             let most = (profile.reported_sges(), profile.entry.most_inline(qp_type));
             let part = |most: u32, share: f64| (f64::from(most) * share) as u32;
             for (sges, inline) in [most, (part(most.0, sges), part(most.1, inline))] {
-                let granted = profile.grant(qp_type, asking(sges, inline)).unwrap();
+                let granted = profile.grant(qp_type, Bind, asking(sges, inline)).unwrap();
                 prop_assert!(granted.send_sges >= sges && (inline..=most.1).contains(&granted.inline));
-                prop_assert_eq!(profile.grant(qp_type, granted), Ok(granted));
+                prop_assert_eq!(profile.grant(qp_type, Bind, granted), Ok(granted));
             }
-            prop_assert!(profile.grant(qp_type, asking(most.0 + 1, 0)).is_err());
-            prop_assert!(profile.grant(qp_type, asking(1, most.1 + 1)).is_err());
+            prop_assert!(profile.grant(qp_type, Bind, asking(most.0 + 1, 0)).is_err());
+            prop_assert!(profile.grant(qp_type, Bind, asking(1, most.1 + 1)).is_err());
         }
     }
 
@@ -60,7 +61,7 @@ proptest! {
     fn an_overstated_max_sge_cannot_be_created(mut profile in profiles()) {
         profile.quirks.overstated_max_sge = true;
         for qp_type in TYPES {
-            prop_assert!(profile.grant(qp_type, asking(profile.reported_sges(), 0)).is_err());
+            prop_assert!(profile.grant(qp_type, Bind, asking(profile.reported_sges(), 0)).is_err());
         }
     }
 
@@ -105,7 +106,7 @@ fn the_entries_give_each_adapter_its_known_figures() {
 fn mlx4_spends_a_header_on_each_64_bytes_of_inline_data() {
     let granted = |sges, inline| {
         named("mlx4")
-            .grant(QpType::Rc, asking(sges, inline))
+            .grant(QpType::Rc, Bind, asking(sges, inline))
             .unwrap()
             .inline
     };
@@ -117,6 +118,37 @@ fn mlx4_spends_a_header_on_each_64_bytes_of_inline_data() {
         [2, 3, 30, 31].map(|sges| granted(sges, 0)),
         [28, 88, 448, 912]
     );
+}
+
+#[test]
+fn mlx5_has_only_the_headers_of_the_operations_that_are_named() {
+    let inline = |qp_type, widest| {
+        let granted = named("mlx5").grant(qp_type, widest, asking(1, 0));
+        granted.unwrap().inline
+    };
+    let widths = [Send, Rdma, Atomic, Bind];
+    assert_eq!(widths.map(|it| inline(QpType::Rc, it)), [44, 28, 12, 60]);
+    assert_eq!(
+        widths.map(|it| inline(QpType::XrcSend, it)),
+        [28, 12, 60, 44]
+    );
+    assert_eq!(inline(QpType::Ud, Send), 60);
+}
+
+proptest! {
+    #[test]
+    fn what_is_granted_covers_the_wish_and_can_be_asked_for_again(
+        profile in profiles(), rounds: bool, largest in 0..4_000_000u32,
+        depth in 0..20_000u32, sges in 0..33u32, inline in 0..300u32,
+    ) {
+        let entry = Entry { rounds_queues: rounds, max_queue_size: largest, ..profile.entry };
+        let profile = Profile { entry, ..profile };
+        let wanted = Capacities { sends: depth, receives: depth, ..asking(sges, inline) };
+        if let Ok(granted) = profile.grant(QpType::Rc, Bind, wanted) {
+            prop_assert!(granted.sends >= depth && granted.receives >= depth && granted.receive_sges >= sges);
+            prop_assert_eq!(profile.grant(QpType::Rc, Bind, granted), Ok(granted));
+        }
+    }
 }
 
 #[test]

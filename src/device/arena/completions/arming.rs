@@ -23,13 +23,22 @@ pub(super) struct Arming(u64);
 impl Arming {
     const ARMED: u64 = 3;
     const UNSENT: u64 = 4;
+    /// Whether the owner wants [`Arming::MISSED`] kept.
+    const NOTES_MISSED: u64 = 8;
+    /// Whether a completion has come since the last event, and raised none.
+    const MISSED: u64 = 16;
 
     fn is_armed_for(self, arm: Arm) -> bool {
         self.0 & Self::ARMED >= arm as u64
     }
 
     fn fired(self, is_unsent: bool) -> Self {
-        Self(pack(0, unpack(self.0).1.wrapping_add(1)) | if is_unsent { Self::UNSENT } else { 0 })
+        let kept = self.0 & Self::NOTES_MISSED;
+        Self(
+            pack(0, unpack(self.0).1.wrapping_add(1))
+                | kept
+                | if is_unsent { Self::UNSENT } else { 0 },
+        )
     }
 }
 
@@ -40,6 +49,16 @@ impl Completions {
         let _ = self.arm.fetch_update(Relaxed, Relaxed, widen);
         // Pairs with the fence in `fire`: the next poll sees the entry, or its producer sees this.
         fence(SeqCst);
+    }
+
+    /// Makes [`Completions::has_missed`] work from now on.
+    pub fn note_missed(&self) {
+        self.arm.fetch_or(Arming::NOTES_MISSED, Relaxed);
+    }
+
+    /// Whether a completion has come since the last event, and raised none.
+    pub fn has_missed(&self) -> bool {
+        self.arm.load(Relaxed) & Arming::MISSED != 0
     }
 
     /// Raises the completion event, if the CQ is armed for a completion that has just been added.
@@ -62,7 +81,12 @@ impl Completions {
     #[inline(never)]
     fn fire(&self, host: &ProcessView<'_>, bell: u64, least: Arm) {
         fence(SeqCst);
-        let found = Arming(self.arm.load(Relaxed));
+        let mut found = Arming(self.arm.load(Relaxed));
+        let notes = found.0 & (Arming::NOTES_MISSED | Arming::MISSED);
+        if notes == Arming::NOTES_MISSED && !found.is_armed_for(least) {
+            // The owner arms and then looks for the mark, so it sees that or we see it armed.
+            found = Arming(self.arm.fetch_or(Arming::MISSED, SeqCst));
+        }
         if found.is_armed_for(least) {
             self.raise(host, bell, least);
         } else if found.0 & Arming::UNSENT != 0 {

@@ -122,6 +122,9 @@ impl Cq {
             let source = Arc::<EventSource>::default();
             shared.setup.index.store(index, Relaxed);
             if let Some(channel) = options.channel {
+                if device.profile().quirks.event_on_arming {
+                    shared.note_missed();
+                }
                 shared.setup.bell.store(channel.bell.number(), Relaxed);
                 channel.subscribe(index, Arc::clone(&extent), Arc::clone(&source));
             }
@@ -294,6 +297,9 @@ impl Cq {
         } else {
             Arm::Any
         });
+        if self.shared().has_missed() && self.shared().has_any() {
+            self.shared().notify(&self.host(), false);
+        }
         if self.is_staging.load(Relaxed) {
             self.end_staging();
         }

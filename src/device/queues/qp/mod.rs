@@ -37,7 +37,7 @@ use crate::device::memory::access::Scope;
 use crate::device::queues::cq::{Member, Membership, Retired};
 use crate::device::queues::receive_queue::ReceiveQueue;
 use crate::device::{Context, Cq, Device, Pd, ReceivePoster, Srq};
-use crate::model::profile::require;
+use crate::model::profile::{WidestOperation, require};
 use crate::model::shake::Shaken;
 use crate::model::{
     Capacities, Completion, CompletionOpcode, Error, EventKind, Gid, Operation, QpState, QpType,
@@ -55,6 +55,7 @@ pub struct QpOptions<'a> {
     pub receive_cq: Option<&'a Arc<Cq>>,
     pub srq: Option<&'a Arc<Srq>>,
     pub capacities: Capacities,
+    pub widest: WidestOperation,
     pub signals_all: bool,
     pub blocks_own_multicast: bool,
 }
@@ -124,9 +125,10 @@ impl Qp {
         if receive_cq.is_none() || srq.is_some() {
             (wanted.receives, wanted.receive_sges) = (0, 0);
         }
-        let capacities = profile.grant(options.qp_type, wanted)?;
+        let capacities = profile.grant(options.qp_type, options.widest, wanted)?;
         let mut claims = vec![pd.life.claim()?];
-        let bytes = profile.entry.queue_bytes(options.qp_type, &capacities);
+        let entry = profile.entry.for_operations(options.widest);
+        let bytes = entry.queue_bytes(options.qp_type, &capacities);
         claims.extend(device.adapter.lock_memory(0, bytes)?);
         for cq in receive_cq.into_iter().chain([options.send_cq]) {
             context.check_same(&cq.context)?;
