@@ -9,8 +9,8 @@
 //! ```
 //!
 //! The return type names the function's [`Convention`]. Every failure sets `errno`, and a panic is
-//! the failure `EIO`. A body must not reach a cancellation point at which programs cancel threads:
-//! that unwinding aborts when it meets the panic guard. A function that has a row in
+//! the failure `EIO`. The unwinding of a cancelled thread would abort when it met the panic guard, so
+//! a cancellation waits until the call has returned. A function that has a row in
 //! `model/injection/calls.rs` can be made to fail before its body runs.
 
 use std::ffi::c_int;
@@ -20,12 +20,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use super::process::Process;
 use crate::abi::Zero;
 use crate::model::Error;
+use crate::os::inspect::uncancelled;
 
 /// Defines functions that the shared object exports, under the versions in `exports.map`.
 macro_rules! exported {
     ($($functions:tt)*) => {
         $crate::capi::entry::c_functions!(
-            [cfg_attr(shared_object, unsafe(no_mangle))] $($functions)*
+            [cfg_attr(shared_object, unsafe(no_mangle))] true, $($functions)*
         );
     };
 }
@@ -33,12 +34,12 @@ macro_rules! exported {
 /// Defines functions that programs reach only through a function table.
 macro_rules! slots {
     ($($functions:tt)*) => {
-        $crate::capi::entry::c_functions!([cfg(true)] $($functions)*);
+        $crate::capi::entry::c_functions!([cfg(true)] false, $($functions)*);
     };
 }
 
 macro_rules! c_functions {
-    ([$linkage:meta] $(
+    ([$linkage:meta] $is_exported:literal, $(
         $(#[$meta:meta])*
         fn $name:ident($($arg:ident: $ty:ty),* $(,)?) -> $convention:ty $body:block
     )*) => {$(
@@ -48,7 +49,8 @@ macro_rules! c_functions {
         pub(crate) unsafe extern "C" fn $name(
             $($arg: $ty),*
         ) -> <$convention as $crate::capi::entry::Convention>::C {
-            $crate::capi::entry::call::<$convention>(stringify!($name), move || {
+            const IS_SLOW: bool = $is_exported || $crate::model::injection::Call::outside_data_path(stringify!($name)).is_some();
+            $crate::capi::entry::enter::<$convention, IS_SLOW>(stringify!($name), move || {
                 $crate::capi::faults::intercept!($name($($arg),*))?;
                 $body
             })
@@ -125,9 +127,29 @@ impl<T: Zero> Convention for Plain<T> {
     }
 }
 
-/// Runs the body of the C function `name`. Success costs nothing beyond the body.
-#[inline(always)]
+/// Runs the body of the C function `name`.
 pub fn call<R: Convention>(
+    name: &'static str,
+    body: impl FnOnce() -> Result<R::Value, Error>,
+) -> R::C {
+    enter::<R, true>(name, body)
+}
+
+/// As [`call`]. On the data path success costs nothing beyond the body, which must itself keep clear
+/// of libc's cancellation points.
+#[inline(always)]
+pub fn enter<R: Convention, const IS_SLOW: bool>(
+    name: &'static str,
+    body: impl FnOnce() -> Result<R::Value, Error>,
+) -> R::C {
+    match IS_SLOW {
+        true => uncancelled(|| guard::<R>(name, body)),
+        false => guard::<R>(name, body),
+    }
+}
+
+#[inline(always)]
+fn guard<R: Convention>(
     name: &'static str,
     body: impl FnOnce() -> Result<R::Value, Error>,
 ) -> R::C {
@@ -139,6 +161,15 @@ pub fn call<R: Convention>(
             R::failure(errno)
         }
     }
+}
+
+/// The standard library seeds each thread's first hash table through this, and that can be on the data
+/// path. libc's is a cancellation point. `exports.map` keeps this one inside the shared object.
+#[cfg(shared_object)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn getrandom(buffer: *mut u8, len: usize, flags: u32) -> isize {
+    // SAFETY: the caller gives room for `len` bytes.
+    unsafe { libc::syscall(libc::SYS_getrandom, buffer, len, flags as usize) as isize }
 }
 
 /// Every error passes here on its way out, and becomes an errno.

@@ -135,7 +135,7 @@ exported!(
     fn softverbs_internal_forked() -> Void {
         if IS_WATCHING.load(Acquire) && !is_initialized() {
             let errno = std::io::Error::last_os_error().raw_os_error();
-            inspect::uncancelled(leave_stale);
+            leave_stale();
             set_errno(errno.unwrap_or(0));
         }
         Ok(())

@@ -124,5 +124,5 @@ fn complain(path: &Path, error: &io::Error) {
 
 /// One `write`, and no lock that a fork could have left held.
 fn say(text: &str) {
-    let _ = rustix::io::write(io::stderr(), text.as_bytes());
+    crate::os::log::write_to_stderr(text);
 }

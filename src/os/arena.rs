@@ -12,7 +12,7 @@ use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
-use super::{Doing, Fd, Generation, check_file_size};
+use super::{Doing, Fd, Generation, check_file_size, unlocked};
 use crate::model::Result;
 
 /// The size of a cache line, which is the unit of an arena.
@@ -158,13 +158,7 @@ impl Arena {
 
     /// Checks that there is address space for another arena.
     pub fn check_room() -> Result<()> {
-        let (len, none) = (1 << FIRST, ProtFlags::empty());
-        // SAFETY: the mapping is new, and is removed unused.
-        let tried = unsafe {
-            rustix::mm::mmap_anonymous(null_mut(), len, none, MapFlags::PRIVATE)
-                .and_then(|start| rustix::mm::munmap(start, len))
-        };
-        tried.doing(MAP_A_PEER)
+        unlocked::check_room(1 << FIRST).doing(MAP_A_PEER)
     }
 
     /// Gives the pages of a range back to the system. They read as zeros afterwards.
@@ -183,14 +177,17 @@ impl Arena {
         // SAFETY: this is a new mapping at an address of the kernel's choice. Nothing refers to it
         // before it is published, so it can be advised, and removed if another thread was first.
         unsafe {
-            let new = rustix::mm::mmap(
-                null_mut(),
-                len,
-                protection,
-                MapFlags::SHARED,
-                &self.file,
-                start as u64,
-            )?;
+            let new = unlocked::map(len, |len| {
+                let shared = MapFlags::SHARED;
+                rustix::mm::mmap(
+                    null_mut(),
+                    len,
+                    protection,
+                    shared,
+                    &self.file,
+                    start as u64,
+                )
+            })?;
             let _ = rustix::mm::madvise(new, len, Advice::LinuxDontFork);
             let _ = rustix::mm::madvise(new, len, Advice::LinuxDontDump);
             let base = match self.segments[index].compare_exchange(

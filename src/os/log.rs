@@ -3,9 +3,14 @@
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::mem::MaybeUninit;
 use std::sync::Mutex;
 
+use rustix::io::Errno;
+use rustix::time::Timespec;
+
 use super::lock;
+use super::thread::without_signals;
 use crate::model::settings::LogLevel;
 
 /// More kinds than there are, so that a confused peer cannot make the set grow for ever.
@@ -61,5 +66,30 @@ fn write_line(text: impl Display) {
         }
     }
     line.push('\n');
-    let _ = rustix::io::write(std::io::stderr(), line.as_bytes());
+    write_to_stderr(&line);
+}
+
+/// One `write`, which takes no lock. It raises no signal if stderr is a pipe that nobody reads, or a
+/// file at its size limit.
+pub fn write_to_stderr(text: &str) {
+    without_signals(|| {
+        let mut pending = MaybeUninit::uninit();
+        // SAFETY: it writes the set.
+        unsafe { libc::sigpending(pending.as_mut_ptr()) };
+        let signal = match rustix::io::write(std::io::stderr(), text.as_bytes()) {
+            Err(Errno::PIPE) => libc::SIGPIPE,
+            Err(Errno::FBIG) => libc::SIGXFSZ,
+            _ => return,
+        };
+        // SAFETY: the set has been written, and the kernel only reads the mask and the time. libc's
+        // own `sigtimedwait` is a cancellation point.
+        unsafe {
+            // A signal that was pending already is the program's.
+            if libc::sigismember(pending.as_ptr(), signal) == 0 {
+                let (mask, at_once) = (1u64 << (signal - 1), Timespec::default());
+                let call = libc::SYS_rt_sigtimedwait;
+                libc::syscall(call, &mask, 0usize, &at_once, size_of_val(&mask));
+            }
+        }
+    });
 }

@@ -7,7 +7,7 @@ use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::arena::Shared;
-use super::{Fd, Generation, check_file_size};
+use super::{Fd, Generation, check_file_size, unlocked};
 
 #[derive(Debug)]
 pub struct MappedFile<T> {
@@ -47,7 +47,8 @@ impl<T: Shared> MappedFile<T> {
         }
         // SAFETY: a new mapping at an address of the kernel's choice. The advice changes no contents.
         let start = unsafe {
-            let start = mm::mmap(null_mut(), len, protection, MapFlags::SHARED, file, 0)?;
+            let map = |len| mm::mmap(null_mut(), len, protection, MapFlags::SHARED, file, 0);
+            let start = unlocked::map(len, map)?;
             let _ = mm::madvise(start, len, Advice::LinuxDontFork);
             let _ = mm::madvise(start, len, Advice::LinuxDontDump);
             start

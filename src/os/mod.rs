@@ -43,6 +43,7 @@ pub mod trace;
 #[cfg(feature = "cli")]
 pub mod trial;
 pub mod udp;
+mod unlocked;
 pub mod valgrind;
 pub mod wait;
 pub mod withheld;

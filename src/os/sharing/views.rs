@@ -52,14 +52,16 @@ impl View {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice, which nothing refers to yet.
         let map = || unsafe {
-            let start = mm::mmap(
-                null_mut(),
-                SIZE as usize,
-                protection,
-                MapFlags::SHARED,
-                file,
-                BASE + first,
-            )
+            let start = crate::os::unlocked::map(SIZE as usize, |len| {
+                mm::mmap(
+                    null_mut(),
+                    len,
+                    protection,
+                    MapFlags::SHARED,
+                    file,
+                    BASE + first,
+                )
+            })
             .ok()?;
             let _ = mm::madvise(start, SIZE as usize, Advice::LinuxDontFork);
             let _ = mm::madvise(start, SIZE as usize, Advice::LinuxDontDump);
