@@ -7,7 +7,8 @@ mod common;
 use std::process::{Command, ExitCode};
 
 use common::{
-    Host, Outcome, Process, Run, listens_on_cm, listens_on_tcp, rping_outlived_its_channel,
+    Host, Outcome, Process, Run, listens_on_cm, listens_on_tcp, perftest_lost_its_own_race,
+    rping_outlived_its_channel,
 };
 use libtest_mimic::{Arguments, Trial};
 
@@ -230,11 +231,8 @@ fn run_pair(part: &Part, adapter: &Adapter, hosts: &[Host], server: &str, client
     }
 }
 
-/// With `-R`, perftest's server listens for the second connection only after both ends have set out.
-/// If it is preempted there, the client is rightly told that nobody listens.
 fn has_lost_its_own_race(line: &str, outcome: &Outcome) -> bool {
-    let is_rejected = outcome.stderr.contains("RDMA_CM_EVENT_REJECTED; error: 8.");
-    line.contains(" -R") && is_rejected && !outcome.status.success()
+    line.contains(" -R") && perftest_lost_its_own_race(outcome)
         || line.starts_with("rping") && rping_outlived_its_channel(outcome)
 }
 

@@ -39,3 +39,11 @@ pub fn rping_outlived_its_channel(outcome: &Outcome) -> bool {
     let complaint = "rdma_get_cm_event: No such file or directory";
     outcome.stderr.contains(complaint)
 }
+
+/// With `-R`, perftest's server listens for the second connection only after both ends have set out.
+/// If it is preempted there, the client is rightly told that nobody listens.
+pub fn perftest_lost_its_own_race(client: &Outcome) -> bool {
+    // The second is for UD.
+    let answers = ["REJECTED; error: 8.", "UNREACHABLE; error: 1."];
+    answers.iter().any(|answer| client.stderr.contains(answer)) && !client.status.success()
+}

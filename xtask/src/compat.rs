@@ -1,6 +1,7 @@
-//! `cargo xtask compat`: the client tests again, with far newer releases first on the `PATH`.
+//! `cargo xtask compat`: the client tests again, with far newer releases first on the `PATH`, and
+//! the whole of the perftest matrix.
 //!
-//! Those are installed once, under `target/compat`. Delete that to get the latest.
+//! The releases are installed once, under `target/compat`. Delete that to get the latest.
 
 use std::path::{self, Path};
 use std::process::Command;
@@ -13,10 +14,11 @@ use crate::{conda, packages};
 const CONDA_FORGE: [&str; 3] = ["rdma-core", "ucx", "openmpi"];
 const MOONCAKE: &str = "mooncake-transfer-engine-non-cuda";
 
-const TESTS: [&str; 2] = [
+const TESTS: [&str; 3] = [
     // rdma-core has neither perftest nor qperf, and another user might not reach our directory.
     "--test clients -- --skip ::ib_ --skip ::qperf --skip ::user:: --skip ::two_hosts::",
     "--test middleware -- --include-ignored ucx mpi mooncake::",
+    "--test perftest -- --include-ignored",
 ];
 
 pub fn run() -> Result<()> {
