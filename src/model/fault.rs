@@ -84,6 +84,8 @@ pub enum Fault {
     AtomicLength(u64),
     #[error("the QP's max_rd_atomic is 0, so it cannot start a read or an atomic")]
     NoInitiatorDepth,
+    #[error("a UD QP cannot write, read or do an atomic")]
+    OneSidedDatagram,
     #[error(
         "{outstanding} reads or atomics are outstanding, and the responder's max_dest_rd_atomic is {allowed}"
     )]
@@ -154,7 +156,7 @@ impl Fault {
         match self {
             Self::LocalKey(_) => Status::LocalProtection,
             Self::TooLong { .. } | Self::AtomicLength(_) => Status::LocalLength,
-            Self::NoInitiatorDepth => Status::LocalQpOperation,
+            Self::NoInitiatorDepth | Self::OneSidedDatagram => Status::LocalQpOperation,
             Self::Window(_) => Status::WindowBind,
             Self::Nak(status) | Self::Injected(status) => *status,
             Self::InjectedReceive(Status::LocalLength) => Status::RemoteInvalidRequest,

@@ -1,5 +1,6 @@
 //! Work requests, and what each type of QP accepts.
 
+use super::profile::Quirks;
 use super::{Access, Address, CompletionOpcode, Error, Gid, Key, QpType, Qpn, Result};
 
 /// One piece of a scatter/gather list, laid out as `struct ibv_sge`.
@@ -160,6 +161,12 @@ impl Operation {
         matches!(self, Self::Read { .. } | Self::Atomic { .. })
     }
 
+    /// Whether it is a write, a read or an atomic.
+    #[inline]
+    pub fn is_one_sided(&self) -> bool {
+        matches!(self, Self::Write { .. }) || self.scatters()
+    }
+
     /// Whether it involves no responder.
     #[inline]
     fn stays_local(&self) -> bool {
@@ -220,8 +227,9 @@ pub struct SendRequest {
 impl SendRequest {
     /// The checks that fail the post itself. Everything else comes as a completion.
     #[inline(always)]
-    pub fn check(&self, qp_type: QpType) -> Result<()> {
+    pub fn check(&self, qp_type: QpType, quirks: &Quirks) -> Result<()> {
         match (qp_type, &self.destination) {
+            (QpType::Ud, _) if self.operation.is_one_sided() && !quirks.checks_ud_opcodes => Ok(()),
             _ if !self.operation.is_possible_on(qp_type) => Err(Error::WrongOperation {
                 qp_type,
                 operation: self.operation.opcode(),

@@ -5,7 +5,16 @@ use std::time::Duration;
 /// The `rnr_retry` that never runs out.
 pub const RNR_RETRY_FOR_EVER: u8 = 7;
 
-/// How long a requester waits for an answer before it sends again. A `timeout` of 0 is for ever.
+/// A responder is a thread that must be scheduled, so a shorter `timeout` counts as this one, 67 ms.
+/// ConnectX adapters have such a floor too.
+const LEAST_TIMEOUT: u8 = 14;
+
+/// How long a requester on either link waits for an answer before it uses up a retry.
+pub fn retry_timeout(timeout: u8) -> Option<Duration> {
+    ack_timeout(timeout).and(ack_timeout(timeout.max(LEAST_TIMEOUT)))
+}
+
+/// The time that a `timeout` encodes. 0 is for ever.
 pub fn ack_timeout(timeout: u8) -> Option<Duration> {
     (timeout != 0).then(|| Duration::from_nanos(4096 << timeout.min(31)))
 }
@@ -31,5 +40,6 @@ mod tests {
         assert_eq!(micros, [655_360, 10, 20, 30, 60, 640, 960, 491_520]);
         assert_eq!(ack_timeout(14), Some(Duration::from_nanos(67_108_864)));
         assert_eq!(ack_timeout(0), None);
+        assert_eq!([0, 1, 15].map(retry_timeout), [0, 14, 15].map(ack_timeout));
     }
 }

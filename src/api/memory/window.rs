@@ -14,9 +14,9 @@ use crate::os::lock;
 /// request, and taken back by another, with no system call.
 ///
 /// [`Request::bind`](crate::Request::bind) grants it.
-/// [`Request::invalidate`](crate::Request::invalidate) takes it back, and so does the peer's
-/// [`Request::send_with_invalidate`](crate::Request::send_with_invalidate). Only then can it be
-/// bound again.
+/// [`Request::invalidate`](crate::Request::invalidate) on the same queue pair takes it back, and so
+/// does the peer's [`Request::send_with_invalidate`](crate::Request::send_with_invalidate). Only
+/// then can it be bound again.
 ///
 /// Dropping it ends the access too. A request that names it keeps it until that has ended and the
 /// completion queue has been polled, even if the request is unsignaled.

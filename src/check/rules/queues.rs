@@ -16,6 +16,8 @@ const STALL: u64 = 2_000_000_000;
 const DRY_TICKS: u32 = 10;
 
 const POST_FIRST: &str = "post each receive before the peer can send its message";
+const OPERATIONS: &str =
+    "UD has only sends, UC has writes too, and reads and atomics need RC or XRC";
 const GRH_ROOM: &str =
     "make every UD receive 40 bytes longer than the largest message; the data begins at byte 40";
 
@@ -67,10 +69,9 @@ pub(super) fn refused(program: &Program, out: &mut Drafts, refusal: &Refusal<'_>
                 _ => "give a value in that range",
             })));
         }
-        Error::WrongOperation { .. } => out
-            .add(finish(Draft::error(Rule::BadRequest, error).help(
-                "UD has only sends, UC has writes too, and reads and atomics need RC or XRC",
-            ))),
+        Error::WrongOperation { .. } => out.add(finish(
+            Draft::error(Rule::BadRequest, error).help(OPERATIONS),
+        )),
         Error::Unknown { .. } | Error::Invalid(_) | Error::Null(_) | Error::BadAddress(_)
             if refusal.is_post() =>
         {
@@ -151,6 +152,7 @@ pub(super) fn fault(qp: &Qp, what: &str, fault: Fault) -> Option<Draft> {
         )
         .fact(fault)
         .help("split it: a datagram holds one MTU, and other messages the port's max_msg_sz"),
+        Fault::OneSidedDatagram => Draft::error(Rule::BadRequest, fault).help(OPERATIONS),
         Fault::AtomicLength(_) => {
             Draft::error(Rule::BadRequest, fault).help("give it one list entry of 8 bytes")
         }

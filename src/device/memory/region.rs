@@ -41,8 +41,15 @@ impl Range {
             features.flush || !access.contains(Access::FLUSH_GLOBAL),
             "a flush"
         )?;
-        if self.len == 0 {
-            Err(Error::Invalid("a region cannot have the length 0"))
+        // Linux refuses only a region that touches no page.
+        if self.len == 0
+            && self
+                .address
+                .is_multiple_of(rustix::param::page_size() as u64)
+        {
+            Err(Error::Invalid(
+                "a region at the start of a page cannot have the length 0",
+            ))
         } else if start
             .checked_add(self.len)
             .and(self.address.checked_add(self.len))
@@ -57,7 +64,8 @@ impl Range {
             Ok((start, Backing::OnDemand(self.address)))
         } else {
             // A window can grant remote write later, but only on a region with local write.
-            pages::check(self.address, self.len, access.contains(Access::LOCAL_WRITE))?;
+            let is_writable = access.contains(Access::LOCAL_WRITE);
+            pages::check(self.address, self.len.max(1), is_writable)?;
             valgrind::define(self.address, self.len);
             Ok((start, Backing::Pages(self.address)))
         }

@@ -200,11 +200,13 @@ impl Windows {
             )
             .into());
         }
-        if window
-            .bound(device)
-            .is_some_and(|bound| bound.rkey != Some(key))
-        {
-            return Err(Fault::Window("the window is bound with another key").into());
+        if let Some(bound) = window.bound(device) {
+            if bound.rkey != Some(key) {
+                return Err(Fault::Window("the window is bound with another key").into());
+            }
+            if bound.qpn != Some(scope.qpn) {
+                return Err(Fault::Window("the window is bound to another QP").into());
+            }
         }
         window.close(device)
     }

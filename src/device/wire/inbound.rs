@@ -284,7 +284,7 @@ impl Adapter for Inbound<'_, '_> {
             let part = segment.offset..segment.offset + segment.payload.len() as u32;
             let whole = (target.start(), target.length);
             (responder.check_pages(&mut means.survey, whole, part, Access::REMOTE_WRITE))
-                .map_err(|fault| responder.fail(fault))?;
+                .map_err(|fault| responder.fail_write(fault, target.length, &envelope))?;
             immediate.inspect(|_| means.do_once());
             responder.write(
                 target.start(),

@@ -124,6 +124,7 @@ pub fn tables(profile: &mut Profile) -> [Table<'_>; 7] {
             ("no_srq_limit_event", Flag(&mut quirks.no_srq_limit_event)),
             ("overstated_max_sge", Flag(&mut quirks.overstated_max_sge)),
             ("event_on_arming", Flag(&mut quirks.event_on_arming)),
+            ("checks_ud_opcodes", Flag(&mut quirks.checks_ud_opcodes)),
         ]),
         ("advertised", vec![
             ("device_cap_flags", Id(&mut advertised.device, u32::MAX)),

@@ -77,6 +77,7 @@ pub struct Quirks {
     pub no_srq_limit_event: bool,
     pub overstated_max_sge: bool,
     pub event_on_arming: bool,
+    pub checks_ud_opcodes: bool,
 }
 
 /// Masks for the flags that the device reports. It reports a flag if it has the feature, and the

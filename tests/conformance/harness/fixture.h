@@ -83,7 +83,7 @@ struct end *connect_to_peer(struct end *end);
 /* Connects two ends of this side. */
 void join(struct end *a, struct end *b);
 enum ibv_qp_state state_of(const struct end *end);
-/* Makes the end give up on a silent peer within milliseconds, so none of its requests is sure to succeed. */
+/* Makes the end give up on a silent peer within a quarter of a second, so none of its requests is sure to succeed. */
 void be_impatient(struct end *end);
 /* The same for an end in RTS, once the requests that had to succeed have. */
 void lose_patience(struct end *end);

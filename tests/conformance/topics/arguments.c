@@ -116,6 +116,21 @@ SOLO(an_iova_has_the_page_offset_of_its_address)
 	REFUSED(ibv_reg_mr_iova(pd, memory, 100, 16 * MiB + 24, 0), EINVAL);
 }
 
+SOLO(a_region_of_length_0_must_touch_a_page)
+{
+	struct end *a = END(), *b = END();
+	uint8_t *gone = pages(4096);
+
+	join(a, b);
+	REFUSED(ibv_reg_mr(pd, b->buf, 0, FULL_ACCESS), EINVAL);
+	struct ibv_mr *empty = new_mr(b->buf + 8, 0, FULL_ACCESS);
+	DO(a, IBV_WR_RDMA_WRITE, .rkey = empty->rkey, .remote = 8);
+	FAILS(a, IBV_WC_REM_ACCESS_ERR, IBV_WR_RDMA_WRITE, .length = 1, .rkey = empty->rkey, .remote = 8);
+	OK(ibv_dereg_mr(empty));
+	OK(mprotect(gone, 4096, PROT_NONE));
+	REFUSED(ibv_reg_mr(pd, gone + 8, 0, 0), EFAULT);
+}
+
 #define REREG_FAILS(code, error, ...) ({ \
 	EQUAL(ibv_rereg_mr(__VA_ARGS__), IBV_REREG_MR_ERR_##code); \
 	EQUAL(errno, error); \

@@ -220,8 +220,7 @@ SOLO(each_qp_type_refuses_the_operations_that_it_lacks)
 	carries_a_send(a, b);
 
 	join_pair((struct shape){ .type = IBV_QPT_UD });
-	EQUAL(try_post(a, OP(IBV_WR_RDMA_WRITE, .length = 8)), EINVAL);
-	EQUAL(try_post(a, OP(IBV_WR_RDMA_READ, .length = 8)), EINVAL);
+	EQUAL(try_post(a, OP(IBV_WR_SEND_WITH_INV, .length = 8)), EINVAL);
 	carries_a_send(a, b);
 	a->ah = NULL;
 	EQUAL(try_post(a, OP(IBV_WR_SEND, .length = 8)), EINVAL);

@@ -17,7 +17,7 @@ use crate::device::queues::responder::{Responder, Segment};
 use crate::device::xrc;
 use crate::model::{Absence, Destination, Fault, Operation, QpAttributes, QpType, Qpn, Refusal};
 use crate::os::arena::Arena;
-use crate::os::span::Span;
+use crate::os::span::{Sink, Span};
 
 /// Where a connected QP's requests go.
 #[derive(Debug, Default)]
@@ -186,6 +186,26 @@ impl Qp {
         Ok(())
     }
 
+    /// As [`Qp::scatter`]. An adapter finds a bad lkey only when the response arrives, so the responder
+    /// runs even then, with an empty buffer, and its own refusal comes first.
+    fn take_response(
+        &self,
+        work: &Work<'_>,
+        offset: u32,
+        len: u32,
+        respond: impl Fn(Sink<'_>) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let mut has_responded = false;
+        let outcome = self.scatter(work, offset, len, |buffer| {
+            has_responded = true;
+            respond(buffer)
+        });
+        if !has_responded && matches!(outcome, Err(Refusal::Fault(_))) {
+            respond(Sink::new(&[]))?;
+        }
+        outcome
+    }
+
     /// Moves the chunk at `offset`, and advances that.
     #[inline(always)]
     fn transfer(
@@ -221,13 +241,13 @@ impl Qp {
             Operation::Write { to, .. } => self.gather(work, at, len, |bytes| {
                 responder.write(to, total, segment, bytes, &envelope)
             }),
-            Operation::Read { from } => self.scatter(work, at, len, |buffer| {
+            Operation::Read { from } => self.take_response(work, at, len, |buffer| {
                 responder.read(from, total, at, buffer)
             }),
-            Operation::Atomic { at: word, atomic } => self.scatter(work, at, len, |buffer| {
-                responder
-                    .atomic(word, atomic)
-                    .map(|old| buffer.copy_from(Span::from(&old.to_ne_bytes()[..])))
+            Operation::Atomic { at: word, atomic } => self.take_response(work, at, len, |buffer| {
+                let old = responder.atomic(word, atomic)?.to_ne_bytes();
+                buffer.copy_from(Span::from(&old[..buffer.len()]));
+                Ok(())
             }),
             Operation::AtomicWrite { to, bytes } => responder.atomic_write(to, bytes),
             Operation::Flush { at, len, placement } => responder.flush(at, len, placement),

@@ -27,7 +27,7 @@ impl Poster<'_> {
     #[inline(always)]
     pub fn check(&self, request: &SendRequest, payload: &Payload<'_>) -> Result<()> {
         let capacities = &self.qp.capacities;
-        request.check(self.qp.qp_type)?;
+        request.check(self.qp.qp_type, &self.qp.device.profile().quirks)?;
         match payload {
             Payload::Registered(list) => {
                 Error::check_range("num_sge", list.len() as i64, 0, capacities.send_sges)

@@ -8,7 +8,7 @@ use super::Qp;
 use super::send_queue::SendQueue;
 use super::work::Work;
 use crate::device::link::shm::Peer;
-use crate::model::timers::{RNR_RETRY_FOR_EVER, ack_timeout, rnr_delay};
+use crate::model::timers::{RNR_RETRY_FOR_EVER, retry_timeout, rnr_delay};
 use crate::model::trace::Event;
 use crate::model::{Absence, Fault, QpAttributes, QpType, Refusal};
 use crate::os::wait::Backoff;
@@ -74,7 +74,7 @@ impl Attempts {
     ) -> Result<Option<Instant>, Fault> {
         let is_silent = matches!(absence, Absence::Silent(_));
         self.offset = 0;
-        let Some(timeout) = ack_timeout(attributes.timeout) else {
+        let Some(timeout) = retry_timeout(attributes.timeout) else {
             return Ok((!is_silent).then(|| now + self.backoff.next()));
         };
         let (mut due, earlier) = self.unanswered.unwrap_or((now + timeout, absence));
@@ -205,7 +205,7 @@ mod tests {
         while let Ok(next) = attempts.await_answer(&attributes(14, 2), NO_QP, now) {
             now = next.unwrap();
         }
-        assert_eq!(now - start, 3 * ack_timeout(14).unwrap());
+        assert_eq!(now - start, 3 * retry_timeout(14).unwrap());
     }
 
     #[test]

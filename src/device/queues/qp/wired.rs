@@ -9,7 +9,7 @@ use super::Qp;
 use super::send_queue::SendQueue;
 use super::work::Work;
 use crate::device::wire::{Attachment, Incident, Owner, Part, Path, Sender};
-use crate::model::timers::{RNR_RETRY_FOR_EVER, ack_timeout};
+use crate::model::timers::{RNR_RETRY_FOR_EVER, retry_timeout};
 use crate::model::trace::{Attempt, Event};
 use crate::model::{
     Absence, Access, Destination, Fault, Operation, QpAttributes, QpState, Refusal, SendFlags,
@@ -19,10 +19,6 @@ use crate::os::span::Span;
 use crate::os::trace;
 use crate::roce::packet::{Header, Packet, Service};
 use crate::roce::transport::{self, Failure, Request, Requester, RequesterConfig};
-
-/// A responder is a thread that must be scheduled, so a shorter `timeout` counts as this one, 67 ms.
-/// ConnectX adapters have such a floor too. Lost packets are sent again much sooner.
-const LEAST_TIMEOUT: u8 = 14;
 
 #[derive(Debug)]
 pub(super) struct Wired {
@@ -46,8 +42,7 @@ fn config(attributes: &QpAttributes) -> RequesterConfig {
     RequesterConfig {
         first_psn: attributes.sq_psn,
         mtu: attributes.path_mtu.bytes(),
-        timeout: ack_timeout(attributes.timeout)
-            .and(ack_timeout(attributes.timeout.max(LEAST_TIMEOUT))),
+        timeout: retry_timeout(attributes.timeout),
         retries: attributes.retry_count,
         rnr_retries: Some(attributes.rnr_retry).filter(|count| *count != RNR_RETRY_FOR_EVER),
         max_rd_atomic: attributes.max_rd_atomic,

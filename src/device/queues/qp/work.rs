@@ -160,7 +160,7 @@ impl Qp {
         }
     }
 
-    /// The length of the message, if the QP can send one so long.
+    /// The length of the message, if the QP can send it.
     #[inline(always)]
     pub(super) fn measure(&self, work: &Work<'_>) -> Result<u32, Fault> {
         let adapter = &self.device.adapter;
@@ -170,23 +170,25 @@ impl Qp {
             adapter.limits.message
         };
         match (work.request.operation, work.payload.len()) {
+            (operation, _) if self.qp_type == QpType::Ud && operation.is_one_sided() => {
+                Err(Fault::OneSidedDatagram)
+            }
             (Operation::Atomic { .. }, len) if len != 8 => Err(Fault::AtomicLength(len)),
             (_, len) if len > max.into() => Err(Fault::TooLong { len, max }),
             (_, len) => Ok(len as u32),
         }
     }
 
-    /// Checks the keys of the whole list, as an adapter does before anything leaves.
+    /// Checks the keys of all that a request sends, as an adapter does before anything leaves. The
+    /// list of a read or an atomic is checked only when the response arrives.
     pub(super) fn check_list(&self, work: &Work<'_>) -> Result<(), Fault> {
-        let needs = if work.request.operation.scatters() {
-            Access::LOCAL_WRITE
-        } else {
-            Access::empty()
-        };
+        if work.request.operation.scatters() {
+            return Ok(());
+        }
         for sge in work.list().iter().filter(|sge| sge.length > 0) {
             self.device
                 .host()
-                .check_key(&self.scope().local(*sge, needs))
+                .check_key(&self.scope().local(*sge, Access::empty()))
                 .map_err(Fault::LocalKey)?;
         }
         Ok(())

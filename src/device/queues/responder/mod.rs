@@ -17,7 +17,7 @@ use crate::device::memory::access::AccessError;
 use crate::model::trace::Event;
 use crate::model::{
     Absence, Completion, CompletionOpcode, Fault, KeyFault, Notice, Psn, QpState, QpType, Qpn,
-    Refusal,
+    Refusal, Status,
 };
 use crate::os::memory::CopyError;
 use crate::os::{log, trace};
@@ -177,16 +177,18 @@ impl<'a> Responder<'a> {
     /// and rings the doorbell. The owner does the rest.
     #[cold]
     pub fn fail(&self, fault: Fault) -> Refusal {
+        self.fail_with(fault, fault.receive_status())
+    }
+
+    /// As [`Responder::fail`], with the status of the receive that the fault ends.
+    fn fail_with(&self, fault: Fault, status: Option<Status>) -> Refusal {
         let (guard, qpn) = (self.resources(), self.qpn);
         // What a thread has read after it was revoked may be another QP's.
         if !(guard.host.is_permitted() && self.qp.host.is_permitted()) {
             return Refusal::Busy;
         }
         trace::emit(|| Event::Refusing { qpn, fault });
-        if let Some((status, wqe)) = fault
-            .receive_status()
-            .and_then(|status| Some((status, guard.held()?)))
-        {
+        if let Some((status, wqe)) = status.and_then(|status| Some((status, guard.held()?))) {
             self.tell_owner(&fault, format_args!("a receive failed with {status}"));
             self.slot().fail_with(self.entered, None);
             let immediate = match fault {

@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::{Envelope, Responder, Segment};
 use crate::device::memory::access::{AccessError, Pinned, Scope};
 use crate::model::injection::provocation;
-use crate::model::{Access, Atomic, CompletionOpcode, Fault, KeyUse, Notice, Refusal, Remote};
+use crate::model::{
+    Access, Atomic, CompletionOpcode, Fault, KeyUse, Notice, Refusal, Remote, Status,
+};
 use crate::os::pages::Survey;
 use crate::os::span::{Sink, Source, Span};
 
@@ -33,7 +35,25 @@ impl<'a> Responder<'a> {
             let Some(wqe) = wqe else { return Ok(()) };
             self.complete(wqe, CompletionOpcode::ReceiveWrite, len, envelope)
         };
-        write().map_err(|refusal| self.refuse(refusal))
+        write().map_err(|refusal| match refusal {
+            Refusal::Fault(fault) => self.fail_write(fault, len, envelope),
+            other => other,
+        })
+    }
+
+    /// Fails a write of `len` bytes. A packet that has both the rkey and immediate data takes its
+    /// receive first, so a bad rkey ends that. Of several packets, the first has only the rkey.
+    #[cold]
+    pub fn fail_write(&self, fault: Fault, len: u32, envelope: &Envelope) -> Refusal {
+        let takes_receive = matches!(fault, Fault::RemoteKey(_))
+            && envelope.notice != Notice::None
+            && self.qp_type.is_reliable()
+            && len <= self.slot().mtu().bytes();
+        match takes_receive.then(|| self.receive()) {
+            Some(Ok(_)) => self.fail_with(fault, Some(Status::LocalAccess)),
+            Some(Err(Refusal::Busy)) => Refusal::Busy,
+            _ => self.fail(fault),
+        }
     }
 
     /// Gives the bytes at `offset` of a read of `len` bytes.
