@@ -43,8 +43,10 @@ pub mod trace;
 #[cfg(feature = "cli")]
 pub mod trial;
 pub mod udp;
+mod unlocked;
 pub mod valgrind;
 pub mod wait;
+pub mod withheld;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
