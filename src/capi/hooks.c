@@ -50,6 +50,7 @@ struct library {
 	struct change *(*give_up)(struct change *, uintptr_t start, uintptr_t end, enum effect, enum how);
 	struct change *(*hold)(struct change *, uintptr_t start, uintptr_t end, bool may_move);
 	struct change *(*hold_heaps)(void);
+	struct change *(*survey)(struct change *);
 	struct change *(*protect)(uintptr_t start, uintptr_t end, int protection, bool has_key);
 	void (*finish)(struct change *, const struct outcome *);
 	void (*after_trim)(enum how);
@@ -61,6 +62,8 @@ struct library {
 static const struct library *library;
 static uintptr_t page_size;
 static bool is_glibc_allocator;
+/* Of the heaps of glibc's other arenas. */
+static uintptr_t heap_alignment;
 static bool has_regions;
 /* Both of those. */
 static bool watches_chunks;
@@ -304,7 +307,8 @@ struct chunk {
 
 /* The start of each heap of an arena other than the main one. */
 struct heap {
-	void *arena, *previous;
+	void *arena;
+	const struct heap *previous;
 	size_t size;
 };
 
@@ -316,7 +320,6 @@ enum {
 	SMALLEST = 32,
 	/* A free that leaves a smaller free chunk trims nothing. */
 	TRIMS_FROM = 64 << 10,
-	HEAP_ALIGNMENT = 64 << 20,
 };
 
 static struct chunk *chunk_of(void *block)
@@ -331,7 +334,7 @@ static size_t size_of(const struct chunk *chunk)
 
 static struct heap *heap_of(const struct chunk *chunk)
 {
-	return chunk->size_and_flags & IN_OTHER_ARENA ? (struct heap *)((uintptr_t)chunk & -(uintptr_t)HEAP_ALIGNMENT) : NULL;
+	return chunk->size_and_flags & IN_OTHER_ARENA ? (struct heap *)((uintptr_t)chunk & -heap_alignment) : NULL;
 }
 
 static uintptr_t end_of(const struct heap *heap)
@@ -357,9 +360,13 @@ static struct change *before_trim(const struct chunk *chunk)
 	uintptr_t top = top_after_free(chunk), end = end_of(heap);
 	if (!top || end < top + TRIMS_FROM || (!heap && top >= LOAD(heap_end)))
 		return NULL;
-	/* A heap that becomes empty is unmapped whole. */
-	uintptr_t start = heap && top - (uintptr_t)heap < 2 * SMALLEST ? (uintptr_t)heap : page_end(top + SMALLEST);
-	return hold(NULL, (void *)start, end - start, false);
+	if (!heap || top - (uintptr_t)heap >= 2 * SMALLEST)
+		return hold(NULL, (void *)page_end(top + SMALLEST), end - page_end(top + SMALLEST), false);
+	/* A heap that becomes empty is unmapped whole, and the trim goes on with those before it. */
+	struct change *change = NULL;
+	for (const struct heap *each = heap; each; each = each->previous)
+		change = hold(change, each, LOAD(each->size), false);
+	return change && heap->previous ? library->survey(change) : change;
 }
 
 /* A small chunk can join a large free one to the top, and so can the fast bins. */
@@ -519,7 +526,7 @@ static void watch(bool any, uintptr_t end)
 }
 
 /* Gives the function by which the library says whether there are regions, and what `heap_end` is. */
-__typeof__(watch) *softverbs_hooks_attach(const struct library *attached)
+__typeof__(watch) *softverbs_hooks_attach(const struct library *attached, uintptr_t alignment)
 {
 	Dl_info allocator;
 	const char *preloaded = getenv("LD_PRELOAD");
@@ -527,6 +534,7 @@ __typeof__(watch) *softverbs_hooks_attach(const struct library *attached)
 	bool is_replaced = preloaded && strstr(preloaded, "/vgpreload_");
 
 	library = attached;
+	heap_alignment = alignment;
 	page_size = getpagesize();
 	is_glibc_allocator = !is_replaced && dladdr(NEXT(free), &allocator) && strstr(allocator.dli_fname, "/libc.so.6");
 	return watch;

@@ -28,6 +28,7 @@ struct Library {
     give_up: unsafe extern "C" fn(Pending, u64, u64, Effect, Departure) -> Pending,
     hold: extern "C" fn(Pending, u64, u64, bool) -> Pending,
     hold_heaps: extern "C" fn() -> Pending,
+    survey: extern "C" fn(Pending) -> Pending,
     protect: extern "C" fn(u64, u64, c_int, bool) -> Pending,
     finish: extern "C" fn(Box<Call>, &Outcome),
     after_trim: extern "C" fn(Departure),
@@ -40,6 +41,7 @@ static LIBRARY: Library = Library {
     give_up,
     hold,
     hold_heaps,
+    survey,
     protect,
     finish,
     after_trim,
@@ -51,7 +53,7 @@ static LIBRARY: Library = Library {
 /// Says whether the hooks are loaded. They serve the shared object, and no copy that a Rust program
 /// has linked in.
 pub fn attach() -> bool {
-    type Attach = extern "C" fn(&'static Library) -> Watcher;
+    type Attach = extern "C" fn(&'static Library, u64) -> Watcher;
     static IS_ATTACHED: AtomicBool = AtomicBool::new(false);
     if cfg!(shared_object) && !IS_ATTACHED.load(Acquire) {
         // SAFETY: the hooks' library defines the function with this type, and is never unloaded.
@@ -60,7 +62,7 @@ pub fn attach() -> bool {
             transmute::<*mut c_void, Option<Attach>>(found)
         };
         if let Some(attach) = attach {
-            pagemap::set_watcher(attach(&LIBRARY));
+            pagemap::set_watcher(attach(&LIBRARY, pagemap::arena_heap()));
             IS_ATTACHED.store(true, Release);
         }
     }
@@ -106,6 +108,10 @@ extern "C" fn hold(pending: Pending, start: u64, end: u64, may_move: bool) -> Pe
 
 extern "C" fn hold_heaps() -> Pending {
     extend(None, Change::hold_heaps)
+}
+
+extern "C" fn survey(pending: Pending) -> Pending {
+    extend(pending, Change::survey)
 }
 
 extern "C" fn protect(start: u64, end: u64, protection: c_int, has_key: bool) -> Pending {

@@ -263,10 +263,24 @@ impl<'a> QpGuard<'a> {
     /// Moves past the held WQE, which has been completed.
     #[inline(always)]
     pub fn consume(&self) {
-        let is_shared = self.receives().is_ok_and(Receives::is_shared);
-        self.next.update(|next| consumed(next, is_shared));
+        self.consume_whole();
         self.slot.work.filled.store(0, Relaxed);
         self.slot.work.verdict.store(0, Relaxed);
+    }
+
+    /// Whether no part of a message has come without the rest.
+    #[inline(always)]
+    pub fn is_between_messages(&self) -> bool {
+        let work = &self.slot.work;
+        work.filled.load(Relaxed) == 0 && work.verdict.load(Relaxed) == 0
+    }
+
+    /// Consumes a WQE that was filled in one step. It stores nothing in the arena, so a lander that has
+    /// lost the lock may call it.
+    #[inline(always)]
+    pub fn consume_whole(&self) {
+        let is_shared = self.receives().is_ok_and(Receives::is_shared);
+        self.next.update(|next| consumed(next, is_shared));
     }
 
     /// Completes the held WQE in the CQ's shared ring.

@@ -2,7 +2,7 @@
 
 use std::collections::LinkedList;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::extents::ExtentList;
 use super::key_table::Row;
@@ -12,11 +12,11 @@ use crate::device::arena::pins::Use;
 use crate::model::{Access, Backing, Key, Region, Result};
 use crate::os::heap::Extent;
 use crate::os::sharing::{Lease, Tenant};
-use crate::os::wait::Backoff;
 use crate::os::{lock, pagemap, random};
 
 /// How long a signal handler waits for a pin of this process, which its own thread may have.
 const HANDLER_TIMEOUT: Duration = Duration::from_secs(1);
+const NAP: Duration = Duration::from_micros(500);
 
 /// The key slots that are not in use, each with its private row. They never return to the heap, since a
 /// late peer may read them. With a list, deregistration needs no large allocation.
@@ -154,11 +154,11 @@ impl Device {
         if !is_ours() || !pagemap::may_be_in_handler() {
             return false;
         }
-        let (since, mut backoff) = (Instant::now(), Backoff::default());
-        while is_ours() && since.elapsed() < HANDLER_TIMEOUT {
-            backoff.sleep();
-        }
-        is_ours()
+        // Naps are counted, since a clock runs on while the process is stopped.
+        (0..HANDLER_TIMEOUT.div_duration_f32(NAP) as u32).all(|_| {
+            std::thread::sleep(NAP);
+            is_ours()
+        })
     }
 
     /// Enters a region of the program's pages in the page map. It has been published.

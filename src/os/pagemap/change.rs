@@ -8,12 +8,9 @@ use std::sync::Arc;
 use super::kept::{self, Kept};
 use super::slots::Id;
 use super::table::{Part, Table};
-use super::{Denied, Extent, PageMap, heap_limit};
+use super::{Denied, Extent, PageMap, arena_heap, heap_limit};
 use crate::model::trace::Departure;
 use crate::os::maps::{self, Mapping};
-
-/// glibc aligns the heaps of its other arenas to their largest size.
-const ARENA_HEAP: u64 = 64 << 20;
 
 /// What a call does to the pages in its range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,8 +69,10 @@ pub struct Change {
     /// The parts whose fate only the call will tell, and their regions.
     in_call: Vec<Part>,
     held: Vec<Id>,
-    /// Those of their pages that were in use before a `malloc_trim`.
-    populated: Vec<Range<u64>>,
+    /// The pages at which other threads wait for this call.
+    begun: Vec<Range<u64>>,
+    /// After a [survey](Change::survey): those of their pages that were in use.
+    populated: Option<Vec<Range<u64>>>,
     is_protecting: bool,
     departed: Vec<Departed>,
 }
@@ -112,6 +111,18 @@ fn difference(runs: &[Range<u64>], others: &[Range<u64>]) -> Vec<Range<u64>> {
     }
     left.retain(|run| !run.is_empty());
     left
+}
+
+/// The pages of `parts` that are no longer mapped, or that were `populated` and no longer are.
+fn dropped(parts: &[Part], populated: &[Range<u64>]) -> Vec<Range<u64>> {
+    let runs = runs(parts);
+    let emptied = maps::populated(populated).map(|still| difference(populated, &still));
+    let holes = hull(parts).and_then(maps::of).map(|mappings| {
+        let mapped = Vec::from_iter(mappings.into_iter().map(|it| it.range));
+        difference(&runs, &mapped)
+    });
+    let staying = difference(&runs, &emptied.unwrap_or_default());
+    difference(&runs, &difference(&staying, &holes.unwrap_or_default()))
 }
 
 /// Each mapping in `pages` that has `wanted` parts, cut to their hull, with those parts.
@@ -200,6 +211,10 @@ impl Change {
         if may_move {
             table.unshare(&held, pages);
         }
+        if let Some(pages) = hull(&parts) {
+            table.begin_call(pages.clone());
+            self.begun.push(pages);
+        }
         for part in &parts {
             let hidden = Extent {
                 is_in_call: true,
@@ -218,14 +233,25 @@ impl Change {
         };
         let limit = heap_limit();
         for Mapping { range, inode, .. } in maps::all().unwrap_or_default() {
-            let in_arena = range.start.checked_next_multiple_of(ARENA_HEAP);
+            let in_arena = range.start.checked_next_multiple_of(arena_heap());
             if range.end <= limit {
                 self.hold_in(table, &range, true);
             } else if let Some(start) = in_arena.filter(|start| inode == 0 && *start < range.end) {
                 self.hold_in(table, &(start..range.end), false);
             }
         }
-        self.populated = maps::populated(&runs(&self.in_call)).unwrap_or_default();
+        self.note_populated();
+    }
+
+    /// For a call that does not say which of the held pages it drops: they are compared afterwards.
+    pub fn survey(&mut self) {
+        if let Some(_table) = PageMap::existing().and_then(PageMap::lock) {
+            self.note_populated();
+        }
+    }
+
+    fn note_populated(&mut self) {
+        self.populated = Some(maps::populated(&runs(&self.in_call)).unwrap_or_default());
     }
 
     /// Finds regions another way to `pages`, which are about to be protected.
@@ -278,6 +304,7 @@ impl Change {
             self.kept.iter().for_each(|(kept, runs)| kept.trim(runs));
             self.follow(table, &in_call, outcome);
         }
+        self.begun.drain(..).for_each(|pages| table.end_call(pages));
         table.release(&self.held);
         self.departed
     }
@@ -310,11 +337,10 @@ impl Change {
         if moved_by != 0 {
             return self.note(&runs(parts), how, false);
         }
-        let still = maps::populated(&self.populated);
-        let dropped = still.map(|still| difference(&self.populated, &still));
-        let above = outcome.lost_from..u64::MAX;
-        let mut lost = difference(&dropped.unwrap_or_default(), std::slice::from_ref(&above));
-        lost.push(above);
+        let lost = match &self.populated {
+            Some(populated) => dropped(parts, populated),
+            None => Vec::from_iter(Some(outcome.lost_from..u64::MAX)),
+        };
         let cut = |part: &Part| {
             let first = lost.partition_point(|pages| pages.end <= part.pages.start);
             let cuts = lost[first..].iter().map_while(|pages| {

@@ -25,6 +25,16 @@ impl Filter {
         granules.map(|granule| &self.0[granule as usize % self.0.len()])
     }
 
+    pub fn add(&self, pages: &Range<u64>) {
+        self.counts(pages)
+            .for_each(|it| _ = it.fetch_add(1, Relaxed));
+    }
+
+    pub fn remove(&self, pages: &Range<u64>) {
+        self.counts(pages)
+            .for_each(|it| _ = it.fetch_sub(1, Relaxed));
+    }
+
     pub fn may_have(&self, pages: &Range<u64>) -> bool {
         !pages.is_empty() && self.counts(pages).any(|count| count.load(Relaxed) != 0)
     }
@@ -59,12 +69,12 @@ impl Index {
 
     pub fn insert(&mut self, pages: &Range<u64>, name: Name) {
         (self.ends).insert(key(class(pages), pages.start, name), pages.end);
-        (self.filter.counts(pages)).for_each(|count| _ = count.fetch_add(1, Relaxed));
+        self.filter.add(pages);
     }
 
     pub fn remove(&mut self, pages: &Range<u64>, name: Name) {
         self.ends.remove(&key(class(pages), pages.start, name));
-        (self.filter.counts(pages)).for_each(|count| _ = count.fetch_sub(1, Relaxed));
+        self.filter.remove(pages);
     }
 
     fn classes(&self) -> impl Iterator<Item = u32> {

@@ -6,6 +6,7 @@
 mod change;
 mod extent;
 mod forced;
+mod glibc;
 mod index;
 mod kept;
 pub mod pool;
@@ -20,6 +21,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 pub use self::change::{Change, Departed, Effect, Outcome};
 pub use self::extent::{Denied, Extent};
 pub use self::forced::Forced;
+pub use self::glibc::arena_heap;
 use self::index::Filter;
 use self::slots::Id;
 use self::table::Table;
@@ -98,7 +100,18 @@ impl PageMap {
     /// The table, if a region has any of these pages. Finding that none has allocates nothing.
     fn lock_for(pages: &Range<u64>) -> Option<Locked> {
         let map = Self::existing().filter(|map| map.filter.may_have(pages))?;
-        (map.lock()).filter(|table| table.has(pages) && map.pid == rustix::process::getpid())
+        let mut backoff = Backoff::default();
+        loop {
+            let table = map.lock()?;
+            let must_wait = table.must_wait(pages);
+            ((must_wait || table.has(pages)) && map.pid == rustix::process::getpid())
+                .then_some(())?;
+            if !must_wait {
+                return Some(table);
+            }
+            drop(table);
+            backoff.sleep();
+        }
     }
 
     #[cfg_attr(not(shared_object), allow(dead_code))]

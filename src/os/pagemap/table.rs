@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::index::{Filter, Index};
 use super::slots::{Id, Slots};
-use super::{Extent, Owner, Region, WATCHER, heap_limit};
+use super::{Extent, Owner, Region, WATCHER, heap_limit, intersection, this_thread};
 use crate::os::sharing;
 
 pub struct Entry {
@@ -30,6 +30,9 @@ pub struct Part {
 pub struct Table {
     entries: Slots<Entry>,
     index: Index,
+    filter: &'static Filter,
+    /// The pages that are out of the index until a call has shown what becomes of them, by its thread.
+    in_call: Vec<(usize, Range<u64>)>,
     /// No extent in the `brk` heap reaches past this. It is kept only for a watcher.
     heap_end: u64,
     /// Calls of `mprotect` that are marked in the extents, and may not have been made yet.
@@ -41,6 +44,8 @@ impl Table {
         Self {
             entries: Slots::new(),
             index: Index::new(filter),
+            filter,
+            in_call: Vec::new(),
             heap_end: 0,
             protecting: 0,
         }
@@ -134,8 +139,34 @@ impl Table {
             .collect();
         fresh.dedup_by(|next, extent| extent.absorb(next));
         let old: Vec<_> = extents.splice(first..last, fresh.clone()).collect();
+        // The filter is read with no lock, and must not lack for a moment what stays.
+        let (filter, staying) = (self.filter, || fresh.iter().filter_map(Extent::watched));
+        staying().for_each(|pages| filter.add(&pages));
         old.iter().for_each(|it| self.unwatch(id, it));
         fresh.iter().for_each(|it| self.watch(id, it));
+        staying().for_each(|pages| filter.remove(&pages));
+    }
+
+    /// Makes other threads' changes to `pages` wait for [`Table::end_call`].
+    pub fn begin_call(&mut self, pages: Range<u64>) {
+        self.filter.add(&pages);
+        self.in_call.push((this_thread(), pages));
+    }
+
+    pub fn end_call(&mut self, pages: Range<u64>) {
+        let call = (this_thread(), pages);
+        if let Some(index) = self.in_call.iter().rposition(|it| *it == call) {
+            self.in_call.swap_remove(index);
+            self.filter.remove(&call.1);
+        }
+    }
+
+    /// Whether this thread has to wait for another's call. One that is in a call itself never does, so
+    /// no two wait for each other.
+    pub fn must_wait(&self, pages: &Range<u64>) -> bool {
+        let calls = || self.in_call.iter();
+        calls().any(|(_, held)| !intersection(held, pages).is_empty())
+            && calls().all(|(thread, _)| *thread != this_thread())
     }
 
     /// Stops all use of the regions of `parts`, and gives them for [`Table::release`].

@@ -829,3 +829,33 @@ COLD_AND_WARM(a_peer_obeys_the_protections_of_an_on_demand_region)
 		meets_protection(ops[i / 2], i % 2 ? PROT_READ : PROT_NONE);
 	}
 }
+
+/* The answer acknowledges the request, and cannot land itself. Nobody polls when it comes. */
+PAIR(a_send_completes_though_its_answer_has_no_receive_yet, SHM)
+{
+	enum { ROUNDS = 8, EXCHANGES = 1024 };
+	struct end *e = CONNECTED();
+
+	if (responder)
+		receive(e, 0, 0, 8);
+	meet();
+	for (int i = 1; i <= ROUNDS * EXCHANGES; i++) {
+		bool is_late = i % EXCHANGES == 0;
+
+		if (responder) {
+			succeeds(e->cq, 0);
+			receive(e, 0, 0, 8);
+			DO(e, IBV_WR_SEND, .length = 8, .local = 8);
+			continue;
+		}
+		if (!is_late)
+			receive(e, 0, 0, 8);
+		POST(e, IBV_WR_SEND, .length = 8, .local = 8);
+		if (is_late)
+			usleep(5000);
+		succeeds(e->cq, 0);
+		if (is_late)
+			receive(e, 0, 0, 8);
+		succeeds(e->cq, 0);
+	}
+}

@@ -612,6 +612,78 @@ SOLO(malloc_trim_may_drop_the_middle_of_the_heap)
 	holds((void *)live->peer.addr, SIZE, 3);
 }
 
+static void *trims(void *is_done)
+{
+	while (!__atomic_load_n((bool *)is_done, __ATOMIC_RELAXED))
+		malloc_trim(0), usleep(100);
+	return NULL;
+}
+
+SOLO(pages_can_be_protected_while_another_thread_trims)
+{
+	uint8_t *buffer = MADE(aligned_alloc(PAGE, PAGE));
+	struct end *e = looped(buffer, PAGE);
+	bool is_done = false;
+	pthread_t trimmer;
+
+	OK(pthread_create(&trimmer, NULL, trims, &is_done));
+	for (int i = 0; i < 3000; i++) {
+		OK(mprotect(buffer, PAGE, PROT_READ));
+		writes_and_reads(e, 64, i);
+		OK(mprotect(buffer, PAGE, READ_WRITE));
+	}
+	__atomic_store_n(&is_done, true, __ATOMIC_RELAXED);
+	OK(pthread_join(trimmer, NULL));
+}
+
+/* These fill three heaps of a thread's arena, and the last free unmaps two of them. */
+enum { PIECES = 1600, PIECE = 100000 };
+static void *pieces[PIECES];
+
+static void *allocates_pieces(void *unused)
+{
+	for (int i = 0; i < PIECES; i++)
+		pieces[i] = MADE(malloc(PIECE));
+	return unused;
+}
+
+static void frees_several_heaps(void)
+{
+	struct end *e = writer();
+	pthread_t thread;
+
+	OK(pthread_create(&thread, NULL, allocates_pieces, NULL) || pthread_join(thread, NULL));
+	e->peer.addr = (uintptr_t)pieces[900];
+	e->peer.rkey = new_mr(pieces[900], PIECE, FULL_ACCESS)->rkey;
+	for (int i = 0; i < PIECES; i++)
+		free(pieces[i]);
+	writes_and_reads(e, PIECE, 2);
+}
+
+SOLO(one_free_may_unmap_several_heaps)
+{
+	frees_several_heaps();
+}
+
+/* Starts the case again, in a changed environment. */
+static void start_again(void)
+{
+	static char line[4 * KiB];
+
+	CHECK(read(open("/proc/self/cmdline", O_RDONLY), line, sizeof line - 1) > 0);
+	OK(execv(line, (char *[]){ line, line + strlen(line) + 1, NULL }));
+}
+
+SOLO(heaps_may_be_sized_for_huge_pages, .unopened = true)
+{
+	if (!getenv("GLIBC_TUNABLES")) {
+		OK(setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=2", 1));
+		start_again();
+	}
+	open_device();
+	frees_several_heaps();
+}
+
 /* Registration caches hear of no unmapping here, and go on with the region. */
 SOLO(a_freed_block_whose_pages_stay_keeps_its_region)
 {
@@ -646,16 +718,14 @@ SOLO(the_program_may_lower_the_break_itself)
 static void with_allocator(const char *library, const char *variable, const char *value)
 {
 	enum { BLOCKS = 8 };
-	static char preload[8 * KiB];
+	static char preload[4 * KiB];
 	const char *ours = getenv("LD_PRELOAD");
 
 	if (!strstr(ours, library)) {
-		char *arguments[3] = { preload + 4 * KiB };
-		int file = open("/proc/self/cmdline", O_RDONLY), hooks = strcspn(ours, ":");
-		CHECK(read(file, arguments[0], 4 * KiB - 1) > 0);
-		arguments[1] = arguments[0] + strlen(arguments[0]) + 1;
-		snprintf(preload, 4 * KiB, "%.*s:%s%s", hooks, ours, library, ours + hooks);
-		OK(setenv("LD_PRELOAD", preload, 1) || setenv(variable, value, 1) || execv(arguments[0], arguments));
+		int hooks = strcspn(ours, ":");
+		snprintf(preload, sizeof preload, "%.*s:%s%s", hooks, ours, library, ours + hooks);
+		OK(setenv("LD_PRELOAD", preload, 1) || setenv(variable, value, 1));
+		start_again();
 	}
 	MADE(dlopen(library, RTLD_LAZY | RTLD_NOLOAD));
 	open_device();

@@ -101,6 +101,7 @@ impl Lander<'_> {
     ) -> Result<u64, Obstacle> {
         let (Self { inbound, guard, .. }, len) = (self, bytes.len() as u32);
         let is_allowed = (guard.psn() == request.psn || !inbound.qp_type.is_reliable())
+            && guard.is_between_messages()
             && (request.to.is_none() || guard.slot.access().contains(Access::REMOTE_WRITE));
         is_allowed.then_some(()).ok_or(Obstacle::Unusual)?;
         let wqe = match takes_receive {
@@ -131,7 +132,7 @@ impl Lander<'_> {
         // Once it is consumed and committed, the WQE's place may be used again.
         let id = wqe.map_or(0, Wqe::id);
         if takes_receive {
-            guard.consume();
+            guard.consume_whole();
         }
         Ok(id)
     }
@@ -221,10 +222,6 @@ impl Cq {
         let Some(guard) = QpGuard::enter_to_land(self.host(), id, inbound.context.get(), me) else {
             return 0;
         };
-        // What the requester has carried out itself comes first.
-        if self.shared().arrivals(state.head) != 0 {
-            self.absorb(state);
-        }
         let context = guard.slot;
         if !(context.status().is_connected()
             && context.is_reached_as(inbound.qp_type)
@@ -241,16 +238,22 @@ impl Cq {
         };
         let first = ring.resume(inbound.rings.landed());
         let (mut next, mut budget) = (first, BATCH);
-        let (mut is_awaited, mut is_solicited) = (!is_stream, false);
+        let (mut is_awaited, mut is_solicited, mut has_kept) = (!is_stream, false, false);
         while let Some((request, bytes)) = ring.read(next) {
             if is_stream {
                 ring.prefetch(next.wrapping_add(AHEAD));
+            }
+            // What a requester has carried out itself before it staged this comes first.
+            if self.shared().arrivals(state.head) != 0 {
+                self.absorb(state);
             }
             // An adapter acknowledges a request before the peer's program can answer it.
             if request.ack != inbound.rings.heard() {
                 inbound.rings.hear(request.ack);
                 if let Some(member) = inbound.send_member {
+                    let before = state.queue.len();
                     self.collect(state, sink, member, request.ack);
+                    has_kept |= state.queue.len() != before;
                 }
             }
             let takes_receive = request.to.is_none() || request.immediate.is_some();
@@ -304,7 +307,7 @@ impl Cq {
         if is_awaited || first / ACK_EVERY != next / ACK_EVERY || !ring.has(next) {
             ring.acknowledge(next);
         }
-        if state.queue.len() > 0 && next != first {
+        if has_kept || state.queue.len() > 0 && next != first {
             self.announce(state, is_solicited);
         }
         next.wrapping_sub(first)

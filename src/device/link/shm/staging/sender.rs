@@ -10,6 +10,9 @@ use crate::model::{Destination, Psn, SendFlags, SendRequest};
 use crate::os::arena::LINE;
 use crate::os::span::Source;
 
+/// Positions compare only within half their range, so those that stand still are moved up this often.
+const RENEW_EVERY: u32 = 1 << 16;
+
 /// What the requester keeps of a staged request, to carry it out itself if need be.
 #[derive(Clone, Copy, Default)]
 struct Wqe {
@@ -143,7 +146,18 @@ impl Sender {
             payload_start: self.payload_tail,
         };
         (self.tail, self.payload_tail) = (self.tail.wrapping_add(1), end);
+        if self.tail.is_multiple_of(RENEW_EVERY) {
+            self.renew();
+        }
         Some(())
+    }
+
+    /// A connection may go on for ever with no answer and nothing taken back. Neither word says anything
+    /// new here: the CQEs of requests this old have long been collected.
+    #[cold]
+    fn renew(&self) {
+        self.ring().restart_at(self.head);
+        self.rings.hear(self.head.wrapping_sub(RENEW_EVERY));
     }
 
     /// Whether the target has landed nothing for as long as it would take us to do it all ourselves.
@@ -193,5 +207,48 @@ impl Sender {
             );
         }
         self.advance(self.tail);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::device::life::Quota;
+    use crate::device::link::shm::staging::is_after;
+    use crate::model::{Notice, Operation};
+    use crate::os::mapped_file::MappedFile;
+
+    #[test]
+    fn a_long_stream_is_never_taken_for_acknowledged_or_taken_back() {
+        let rings = Arc::new(Rings::new(Quota::new("rings", 1).claim(1).unwrap()));
+        (rings.outbound).get_or_init(|| MappedFile::create("ring").unwrap().0);
+        let mut sender = Sender::new(Arc::clone(&rings));
+        let request = SendRequest {
+            id: 0,
+            flags: SendFlags::empty(),
+            operation: Operation::Send(Notice::None),
+            destination: Destination::Connected,
+        };
+        let staged = Request {
+            to: None,
+            immediate: None,
+            is_solicited: false,
+            is_signaled: false,
+            service_level: 0,
+            psn: Psn::default(),
+            ack: 0,
+        };
+        // Twice round the positions, in leaps of an eighth.
+        for leap in 1..=16u32 {
+            let start = (leap << 29).wrapping_sub(4);
+            (sender.head, sender.tail) = (start, start);
+            for position in (0..8).map(|step| start.wrapping_add(step)) {
+                (sender.stage(&request, &staged, staged.psn, Source::new(&[]))).unwrap();
+                assert!(!is_after(rings.piggybacked(), position), "{position:#x}");
+                assert_eq!(sender.ring().resume(position), position);
+                sender.ring().acknowledge(sender.tail());
+                sender.refresh();
+            }
+        }
     }
 }

@@ -1,0 +1,39 @@
+//! The size of the heaps of glibc's arenas, other than the main one.
+
+use std::ffi::CStr;
+use std::path::Path;
+use std::sync::OnceLock;
+
+/// The most that such a heap grows to, which is also its alignment. The first call allocates.
+pub fn arena_heap() -> u64 {
+    static SIZE: OnceLock<u64> = OnceLock::new();
+    *SIZE.get_or_init(|| huge_page().map_or(64 << 20, |page| 4 * page))
+}
+
+/// The page size that `glibc.malloc.hugetlb` has chosen: 2 asks for the default one, more for that size.
+fn huge_page() -> Option<u64> {
+    let tunables = std::env::var("GLIBC_TUNABLES").ok()?;
+    let value = (tunables.rsplit(':')).find_map(|it| it.strip_prefix("glibc.malloc.hugetlb="))?;
+    let size = match value.strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16).ok()?,
+        None => value.parse().ok()?,
+    };
+    let kib = match size {
+        ..2 => return None,
+        2 => {
+            let memory = std::fs::read_to_string("/proc/meminfo").ok()?;
+            let line = (memory.lines()).find_map(|line| line.strip_prefix("Hugepagesize:"))?;
+            line.split_whitespace().next()?.parse().ok()?
+        }
+        _ => Some(size >> 10).filter(|kib| {
+            Path::new(&format!("/sys/kernel/mm/hugepages/hugepages-{kib}kB")).exists()
+        })?,
+    };
+    (minor_version()? >= 35).then_some(kib << 10)
+}
+
+fn minor_version() -> Option<u32> {
+    // SAFETY: it gives a constant string, such as "2.36".
+    let version = unsafe { CStr::from_ptr(libc::gnu_get_libc_version()) };
+    version.to_str().ok()?.split('.').nth(1)?.parse().ok()
+}
