@@ -57,6 +57,7 @@ struct library {
 	void (*refresh)(uintptr_t start, uintptr_t end);
 	bool (*free_lazily)(uintptr_t start, uintptr_t end);
 	uintptr_t (*segment_end)(uintptr_t start);
+	void (*before_exit)(void);
 };
 
 static const struct library *library;
@@ -93,7 +94,7 @@ static void *look_up(void **next, const char *name)
 }
 
 static struct {
-	void *brk, *free, *madvise, *malloc_trim, *mmap, *mprotect, *mremap, *munmap, *realloc, *sbrk, *shmat, *shmdt;
+	void *_exit, *brk, *free, *madvise, *malloc_trim, *mmap, *mprotect, *mremap, *munmap, *realloc, *sbrk, *shmat, *shmdt;
 } hidden;
 
 #define NEXT(name) ((__typeof__(name) *)look_up(&hidden.name, #name))
@@ -108,7 +109,7 @@ __attribute__((constructor)) static void look_up_all(void)
 {
 	(void)NEXT(free), (void)NEXT(realloc), (void)NEXT(malloc_trim), (void)NEXT(brk), (void)NEXT(sbrk);
 	(void)NEXT(mmap), (void)NEXT(mremap), (void)NEXT(munmap), (void)NEXT(madvise), (void)NEXT(mprotect);
-	(void)NEXT(shmat), (void)NEXT(shmdt);
+	(void)NEXT(shmat), (void)NEXT(shmdt), (void)NEXT(_exit);
 }
 
 static uintptr_t page_end(uintptr_t address)
@@ -265,6 +266,24 @@ int shmdt(const void *start)
 	int failed = CALL_NEXT(shmdt, start);
 	finish(change, failed);
 	return failed;
+}
+
+/* A peer's bytes are in a region a moment before they are acknowledged. */
+void _exit(int status)
+{
+	void (*next_exit)(int) = look_up(&hidden._exit, "_exit");
+
+	if (is_watching())
+		library->before_exit();
+	if (next_exit)
+		next_exit(status);
+	for (;;)
+		syscall(SYS_exit_group, status);
+}
+
+void _Exit(int status)
+{
+	_exit(status);
 }
 
 static uintptr_t current_break(void)

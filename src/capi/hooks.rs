@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use super::checker;
 use super::entry::set_errno;
 use crate::model::trace::Departure;
-use crate::os::inspect;
 use crate::os::pagemap::{self, Change, Denied, Effect, Outcome, Watcher};
+use crate::os::{exit, inspect};
 
 /// `struct change`.
 #[derive(Default)]
@@ -35,6 +35,7 @@ struct Library {
     refresh: extern "C" fn(u64, u64),
     free_lazily: unsafe extern "C" fn(u64, u64) -> bool,
     segment_end: extern "C" fn(u64) -> u64,
+    before_exit: extern "C" fn(),
 }
 
 static LIBRARY: Library = Library {
@@ -48,6 +49,7 @@ static LIBRARY: Library = Library {
     refresh,
     free_lazily,
     segment_end,
+    before_exit: exit::let_finish,
 };
 
 /// Says whether the hooks are loaded. They serve the shared object, and no copy that a Rust program

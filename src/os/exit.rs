@@ -1,12 +1,16 @@
 //! Last words, when the program calls `exit`.
 
-use std::sync::{Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use super::wait::Backoff;
 use super::{Fd, Generation, lock};
 
 /// How often a farewell is tried while another thread is in its way.
 const TRIES: usize = 10;
+
+/// How long another thread is given to finish work that a peer depends on.
+const PATIENCE: Duration = Duration::from_millis(200);
 
 static PENDING: Mutex<Vec<(Generation, Weak<dyn Farewell>)>> = Mutex::new(Vec::new());
 
@@ -18,6 +22,12 @@ static HOOK: extern "C" fn() = say_all;
 pub trait Farewell: Send + Sync {
     /// Says whether it could be done. It must not wait for another thread.
     fn say(&self) -> bool;
+
+    /// Whether another thread is in the middle of work that a peer depends on. This may be asked in a
+    /// signal handler, or in the child of a `vfork`.
+    fn is_busy(&self) -> bool {
+        false
+    }
 }
 
 /// Has `farewell` said before this process exits, if it still exists then. The latest goes
@@ -31,19 +41,31 @@ pub fn before(farewell: Weak<dyn Farewell>) {
     });
 }
 
-extern "C" fn say_all() {
+fn for_each(act: impl Fn(Arc<dyn Farewell>)) {
     // In a forked child the lock may be held for ever.
-    let Ok(pending) = PENDING.try_lock() else {
-        return;
-    };
-    let ours = pending
-        .iter()
-        .rev()
-        .filter(|(generation, _)| generation.is_current());
-    for farewell in ours.filter_map(|(_, farewell)| farewell.upgrade()) {
+    if let Ok(pending) = PENDING.try_lock() {
+        let ours = (pending.iter().rev()).filter(|(generation, _)| generation.is_current());
+        ours.filter_map(|(_, it)| it.upgrade()).for_each(act);
+    }
+}
+
+/// Lets other threads finish what they have begun. That is all that can be done before `_exit`.
+pub extern "C" fn let_finish() {
+    let start = Instant::now();
+    for_each(|farewell| {
+        let mut backoff = Backoff::default();
+        while farewell.is_busy() && start.elapsed() < PATIENCE {
+            backoff.sleep();
+        }
+    });
+}
+
+extern "C" fn say_all() {
+    let_finish();
+    for_each(|farewell| {
         let mut backoff = Backoff::default();
         (0..TRIES)
             .take_while(|_| !farewell.say())
             .for_each(|_| backoff.sleep());
-    }
+    });
 }

@@ -33,11 +33,12 @@ pub unsafe fn map(len: usize, map: impl Fn(usize) -> Result<*mut c_void>) -> Res
 
 /// Fails unless there are `len` bytes of address space.
 pub fn check_room(len: usize) -> Result<()> {
-    let (none, private) = (mm::ProtFlags::empty(), mm::MapFlags::PRIVATE);
+    // valgrind would report a look at pages that cannot be read.
+    let (read, private) = (mm::ProtFlags::READ, mm::MapFlags::PRIVATE);
     // SAFETY: the mapping is new, and is removed unused.
     unsafe {
         let start = map(len, |len| {
-            mm::mmap_anonymous(null_mut(), len, none, private)
+            mm::mmap_anonymous(null_mut(), len, read, private)
         })?;
         mm::munmap(start, len)
     }

@@ -286,10 +286,16 @@ SOLO(hostile_name)
 	pause();
 }
 
+static void *stay_on(void *unused)
+{
+	(void)unused;
+	stay();
+}
+
 SOLO(main_thread_exited)
 {
 	END();
-	announce();
+	start_thread(stay_on, NULL);
 	pthread_exit(NULL);
 }
 

@@ -87,7 +87,8 @@ static void find_mappings(bool only_new)
 static void trap_stores(bool traps)
 {
 	for (struct mapping *m = mappings; m < mappings + mapping_count; m++)
-		OK(mprotect(m->start, m->end - m->start, traps && is_trapping ? PROT_READ : PROT_READ | PROT_WRITE));
+		CHECK(!mprotect(m->start, m->end - m->start, traps && is_trapping ? PROT_READ : PROT_READ | PROT_WRITE) ||
+		      errno == ENOMEM); /* The library's thread may have had it for a moment only. */
 }
 
 /* The mappings are writable here, so the kernel can mark the victim's death in them. */

@@ -54,6 +54,11 @@ fn a_message_that_woke_its_receiver_is_acknowledged() {
 }
 
 #[test]
+fn a_message_that_its_receiver_saw_in_memory_is_acknowledged_before_it_exits() {
+    last_message("spins");
+}
+
+#[test]
 fn a_client_with_a_dead_ones_qp_number_is_not_refused_as_stale() {
     let [here, there] = Host::pair();
     let server = serve(&here, "", &events("listen", here.address(), 7001));

@@ -1,14 +1,15 @@
 /* A receiver that is killed as soon as it has polled a message. Its sender must still succeed.
  *
  *     last_message polls     the receiver spins on its CQ, after a long ping-pong
- *     last_message sleeps    it waits for an event, so the library's thread reads the socket */
+ *     last_message sleeps    it waits for an event, so the library's thread reads the socket
+ *     last_message spins     it spins on its buffer instead, and ends by `_exit` */
 #include "../conformance/samples/rig.h"
 
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 
-static int peer, completed_sends, is_sender;
+static int peer, completed_sends, is_sender, spins;
 static struct end e;
 static struct ibv_comp_channel *channel;
 
@@ -44,8 +45,12 @@ static void receive_and_die(int echoes)
 	void *context;
 
 	connect_to_peer();
+	memset(e.mr->addr, 0, 64);
 	MUST(echoes || !ibv_req_notify_cq(e.cq, 0));
 	exchange(0);
+	while (spins)
+		if (*(volatile char *)e.mr->addr)
+			_exit(0);
 	for (int i = 0; i < echoes; i++) {
 		spin_until(IBV_WC_RECV);
 		MUST(!post_recv(&e, part(e.mr, 0, 64)) && !post_send(&e, part(e.mr, 64, 8), IBV_SEND_SIGNALED));
@@ -59,6 +64,7 @@ static void send_all(int echoes)
 {
 	is_sender = 1;
 	connect_to_peer();
+	memset(e.mr->addr + 64, 1, 8);
 	exchange(0);
 	for (int i = 0; i < echoes; i++) {
 		MUST(!post_recv(&e, part(e.mr, 0, 64)) && !post_send(&e, part(e.mr, 64, 8), IBV_SEND_SIGNALED));
@@ -87,14 +93,15 @@ int main(int argc, char **argv)
 	int polls = !strcmp(argv[1], "polls"), echoes = polls ? 200 : 0, ends[2], status;
 	cpu_set_t one;
 
+	spins = !strcmp(argv[1], "spins");
 	/* On one core, the thread that is woken can run before the thread that woke it goes on. */
 	CPU_ZERO(&one);
 	CPU_SET(sched_getcpu(), &one);
-	MUST(polls || !sched_setaffinity(0, sizeof one, &one));
+	MUST(polls || spins || !sched_setaffinity(0, sizeof one, &one));
 	for (int round = 0; round < (polls ? 3 : 20); round++) {
 		MUST(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
 		pid_t receiver = start(receive_and_die, echoes, ends[0]), sender = start(send_all, echoes, ends[1]);
 		MUST(waitpid(sender, &status, 0) == sender && status == 0);
-		MUST(waitpid(receiver, &status, 0) == receiver && WTERMSIG(status) == SIGKILL);
+		MUST(waitpid(receiver, &status, 0) == receiver && status == (spins ? 0 : SIGKILL));
 	}
 }

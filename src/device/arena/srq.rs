@@ -154,13 +154,15 @@ fn distance(from: u32, to: u32) -> u32 {
 }
 
 impl<'a> Srq<'_, 'a> {
-    /// The logarithms of the rings' sizes, from the smallest up.
+    /// The logarithms of the rings' sizes, from the smallest up, with any that is added meanwhile.
     #[inline]
     fn orders(self) -> impl Iterator<Item = u32> {
-        let all = self.state.orders.load(Acquire) % (1 << ORDERS);
-        std::iter::successors(Some(all), |left| Some(left & left.wrapping_sub(1)))
-            .take_while(|left| *left != 0)
-            .map(u32::trailing_zeros)
+        let mut least = 0;
+        std::iter::from_fn(move || {
+            let left = (self.state.orders.load(Acquire) % (1 << ORDERS)) >> least;
+            least += (left != 0).then(|| left.trailing_zeros() + 1)?;
+            Some(least - 1)
+        })
     }
 
     #[inline]

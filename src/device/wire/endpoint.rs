@@ -351,6 +351,10 @@ impl Task for Endpoint {
 /// A program may exit as soon as it has seen a write in its memory, and its peer still needs to hear of
 /// that.
 impl exit::Farewell for Endpoint {
+    fn is_busy(&self) -> bool {
+        self.try_reader().is_none()
+    }
+
     fn say(&self) -> bool {
         let (Some(device), Some(reader)) = (self.device.upgrade(), self.try_reader()) else {
             return false;

@@ -174,8 +174,8 @@ PAIR(a_connected_peer_has_a_way, STRANGERS, .options = "--map-memory")
 		fill(e->buf, MARK, SECRET);
 	meet();
 	if (requester) {
+		UNTIL(descriptors_lead_to(owner));
 		DO(e, IBV_WR_RDMA_WRITE, .length = 8, .remote = MARK);
-		CHECK(descriptors_lead_to(owner));
 		CHECK(mappings_show_secret());
 	}
 	meet();

@@ -152,7 +152,7 @@ static void stay_busy(void)
 /* Only a peer that is stopped can be revoked. One that runs may be copying. */
 PAIR(a_call_that_waits_long_for_a_running_peer_says_so, .processes = true, .shared_memory = true)
 {
-	struct end *e = CONNECTED();
+	struct end *e = CONNECTED(.size = 2000); /* less than a page, so no peer maps it */
 
 	if (requester) {
 		DO(e, IBV_WR_RDMA_WRITE, .length = 8);

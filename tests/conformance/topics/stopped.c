@@ -536,7 +536,9 @@ static void drop_the_flooder(struct plan plan, enum way way, long turn)
 	/* A poll must not store anything either. */
 	for (struct ibv_wc wc; way != DESTROY && way != RESET && ibv_poll_cq(s.cq, 1, &wc);)
 		;
-	untouched(s.buf, PATTERN);
+	/* The receives of an XRC SRQ stay posted whatever becomes of a QP, and one may be half filled. */
+	if (way != FAIL || plan.type != IBV_QPT_XRC_SEND)
+		untouched(s.buf, PATTERN);
 	untouched(s.buf + COUNTER, 8);
 	untouched(successor->buf, successor->mr->length);
 	EQUAL(ibv_poll_cq(successor->cq, 1, &(struct ibv_wc){ 0 }), 0);

@@ -367,7 +367,7 @@ PAIR(the_last_byte_of_a_write_is_visible_last)
 	}
 }
 
-/* More small messages than can ride beside their completions. */
+/* More small messages than can be staged at once. */
 PAIR(a_backlog_of_unpolled_messages_keeps_its_bytes)
 {
 	enum { MESSAGES = 2000, SLOT = 2048 };

@@ -101,7 +101,8 @@ CASE(waiting_for_a_local_senders_lock_uses_up_no_retry, .sides = 3, MIXED)
 		DO(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8, .compare_add = 2);
 		tell(0);
 	} else {
-		struct end *local = CONNECTED(), *remote = END();
+		/* The region is less than a page, so no peer maps it. */
+		struct end *local = CONNECTED(.size = 2000), *remote = END();
 		remote->mr = local->mr, remote->buf = local->buf;
 		peer = REMOTE;
 		connect_to_peer(remote);

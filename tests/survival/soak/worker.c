@@ -244,6 +244,7 @@ static void check_failure(struct end *e, struct ibv_wc wc)
 	CHECK(e->serial || is_auditing);
 	/* A partner that dies falls silent. Only one that deregisters refuses a request. */
 	bool is_refused = wc.status == IBV_WC_REM_ACCESS_ERR && e->partner && card(e->partner)->is_closing;
+	is_refused |= wc.status == IBV_WC_LOC_ACCESS_ERR && e->serial && card(e->serial)->is_closing;
 	if (wc.status != IBV_WC_WR_FLUSH_ERR && !is_refused && (e->serial || wc.status != IBV_WC_RNR_RETRY_EXC_ERR))
 		fail("request %#lx of QP %#x failed with \"%s\"", wc.wr_id, wc.qp_num, ibv_wc_status_str(wc.status));
 	e->has_failed = true;
