@@ -288,14 +288,16 @@ SOLO(hostile_name)
 
 static void *stay_on(void *unused)
 {
-	(void)unused;
-	stay();
+	for (;;)
+		pause();
+	return unused;
 }
 
 SOLO(main_thread_exited)
 {
 	END();
 	start_thread(stay_on, NULL);
+	announce();
 	pthread_exit(NULL);
 }
 
