@@ -2,7 +2,7 @@
 //!
 //! A page is *shared* by putting a page of the [`PageFile`] in its place. That file has room for the
 //! whole address space, and a page lies in it at its own address. So regions that overlap agree on
-//! where their pages are, and a peer's [`Views`] never go out of date.
+//! where their pages are, and a peer's views never go out of date.
 //!
 //! A page moves in or out only while no other region touches it, since peers and our own thread write
 //! to regions at any time.
