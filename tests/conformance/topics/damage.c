@@ -8,7 +8,7 @@ struct arena {
 	size_t size;
 };
 
-/* The start of a mapped memfd other than `known`. */
+/* The start of a mapped arena other than `known`. */
 static struct arena find_arena(unsigned long known)
 {
 	FILE *maps = MADE(fopen("/proc/self/maps", "r"));
@@ -17,7 +17,7 @@ static struct arena find_arena(unsigned long known)
 
 	while (fgets(line, sizeof line, maps))
 		if (sscanf(line, "%lx-%lx rw-s %lx %*s %lu", &start, &end, &offset, &inode) == 4 && !offset &&
-		    inode != known && strstr(line, "memfd:softverbs")) {
+		    inode != known && strstr(line, "memfd:softverbs ")) {
 			fclose(maps);
 			return (struct arena){ inode, (uint32_t *)start, end - start };
 		}
