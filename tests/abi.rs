@@ -9,8 +9,6 @@ use std::process::Command;
 
 use common::{Host, Run, compile};
 
-const SHARED_OBJECT: &str = concat!(env!("OUT_DIR"), "/libibverbs.so.1");
-
 /// A library's exports, each as `name` or `name@@VERSION`.
 ///
 /// Left out are the versions that only programs from before libibverbs 1.1 (2007) bind to, which
@@ -45,8 +43,8 @@ fn system_library(name: &str) -> String {
 
 #[test]
 fn every_symbol_of_the_version_script_is_exported() {
-    let ours = exports(SHARED_OBJECT);
-    let script = include_str!("../src/capi/exports.map");
+    let ours = exports(common::shared_object());
+    let script = include_str!("../crates/libraries/c/exports.map");
     let mut listed = BTreeSet::new();
     for node in script.split("\n\n") {
         if let Some((version, body)) = node.split_once(" {\nglobal:") {
@@ -77,7 +75,7 @@ fn unversioned_exports_are_libc_hooks_for_providers_or_our_own() {
         "__ioctl_",
         "execute_ioctl",
     ];
-    let mut strays = exports(SHARED_OBJECT);
+    let mut strays = exports(common::shared_object());
     strays.retain(|name| !name.contains('@') && !libc.contains(&**name));
     strays.retain(|name| !private.iter().any(|prefix| name.starts_with(prefix)));
     strays.retain(|name| !name.contains("san_default_")); // Sanitizers ask for these.
@@ -99,7 +97,7 @@ mod against_the_system {
 
     #[test]
     fn every_symbol_is_there_under_its_version() {
-        let ours = exports(SHARED_OBJECT);
+        let ours = exports(common::shared_object());
         let mut missing = Vec::new();
         for library in ["libibverbs.so", "librdmacm.so"] {
             let theirs = exports(system_library(library));

@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use softverbs_fuzz::model::Qpn;
-use softverbs_fuzz::roce::cm::*;
+use softverbs_model::Qpn;
+use softverbs_roce::cm::*;
 
 /// Which end, what it does, with what, and the bytes to change in the next message that arrives.
 type Step = (bool, u8, u8, Vec<(u8, u8)>);

@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use softverbs_fuzz::roce::Envelope;
-use softverbs_fuzz::roce::packet::Packet;
+use softverbs_roce::Envelope;
+use softverbs_roce::packet::Packet;
 
 libfuzzer_sys::fuzz_target!(|datagram: &[u8]| {
     let address = ([192, 0, 2, 1], 4791).into();

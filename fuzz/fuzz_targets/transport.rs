@@ -2,10 +2,10 @@
 
 #![no_main]
 
-use softverbs_fuzz::model::Notice;
-use softverbs_fuzz::roce::packet::Service;
-use softverbs_fuzz::roce::transport::Work;
-use softverbs_fuzz::roce::transport::sim::{MTU, Sim, config, range};
+use softverbs_model::Notice;
+use softverbs_roce::packet::Service;
+use softverbs_roce::transport::Work;
+use softverbs_roce::transport::sim::{MTU, Sim, config, range};
 
 libfuzzer_sys::fuzz_target!(|input: (bool, Vec<(bool, &[u8])>)| {
     let (reliable, datagrams) = input;

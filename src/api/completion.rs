@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::work::{Memory, Work};
 use super::{Buffer, Error, ObjectId, Origin, Result};
-use crate::abi::*;
+use softverbs_abi::*;
 
 /// What a request does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

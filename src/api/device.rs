@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::monitor::Monitor;
 use super::sys::{Context, Verbs};
 use super::{CompletionQueue, Error, Events, Port, ProtectionDomain, Result};
-use crate::abi::IBV_ATOMIC_NONE;
-use crate::capi::linked;
+use softverbs_abi::IBV_ATOMIC_NONE;
+use softverbs_capi::linked;
 
 /// What stands behind a [`Device`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

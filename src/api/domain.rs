@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::sys::{Owned, made};
 use super::{Access, Buffer, Device, Error, Pool, Result, SharedRegion, Window};
-use crate::abi::ibv_pd;
+use softverbs_abi::ibv_pd;
 
 /// Memory, and the queue pairs that may use it.
 ///

@@ -165,10 +165,10 @@ impl Error {
     }
 
     /// A failure of the built-in device to start.
-    pub(super) fn starting(error: crate::model::Error) -> Self {
+    pub(super) fn starting(error: softverbs_model::Error) -> Self {
         let reason = error.to_string();
         match error {
-            crate::model::Error::Setting(_) => Self::Setting { reason },
+            softverbs_model::Error::Setting(_) => Self::Setting { reason },
             _ => Self::Call {
                 function: "ibv_open_device",
                 errno: error.errno(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::watch::{Deadline, Watch};
 use super::{Device, ObjectId, Result};
-use crate::abi::*;
+use softverbs_abi::*;
 
 /// Something that happened to a device or to one of its objects, outside any completion.
 ///

@@ -16,8 +16,8 @@ use super::event::{Element, Inbox};
 use super::sys::Context;
 use super::watch::Deadline;
 use super::{Error, Event, EventKind, Result, Subject};
-use crate::abi::*;
-use crate::os::{lock, thread};
+use softverbs_abi::*;
+use softverbs_os::{lock, thread};
 
 /// An object that has asynchronous events.
 pub trait Watched: Send + Sync {

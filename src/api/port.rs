@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use super::sys::{Context, done};
 use super::{Error, Result};
-use crate::abi::*;
+use softverbs_abi::*;
 
 /// What a [`Port`] is plugged into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

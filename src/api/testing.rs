@@ -34,13 +34,13 @@ use std::sync::Arc;
 
 use super::sys::Context;
 use super::{Device, Error, Result};
-use crate::capi::linked::Private;
-use crate::check::render::Style;
-use crate::check::rule::Severity;
-use crate::device::Adapter;
-use crate::device::injector::FaultId;
-use crate::model::injection::BadSpec;
-use crate::model::{Settings, settings};
+use softverbs_capi::linked::Private;
+use softverbs_device::Adapter;
+use softverbs_device::fault::FaultId;
+use softverbs_model::injection::BadSpec;
+use softverbs_model::{Settings, settings};
+use softverbs_observe::check::render::Style;
+use softverbs_observe::check::rule::Severity;
 
 /// A built-in [`Device`], which it dereferences to, with its own profile, faults and checker.
 ///
@@ -170,7 +170,7 @@ impl Network {
                 .map(|address| (listener, address.port()))
         };
         Ok(Arc::new(Self {
-            fabric: format!("test-{:016x}", crate::os::random()),
+            fabric: format!("test-{:016x}", softverbs_os::random()),
             port: reserve().map_err(|error| Error::io("bind", error))?,
         }))
     }
@@ -294,7 +294,7 @@ impl fmt::Debug for Fault {
 /// A mistake that the checker has found. It displays as `softverbs check` shows it, with the source
 /// lines and the fix.
 #[derive(Clone)]
-pub struct Finding(crate::check::finding::Finding);
+pub struct Finding(softverbs_observe::check::finding::Finding);
 
 impl Finding {
     /// The name of its rule, such as `no-receive`, which `softverbs explain` describes.

@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use crate::abi::{IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD};
+use softverbs_abi::{IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD};
 
 /// Reliable connection: one peer, every operation, and nothing is lost.
 #[derive(Clone, Copy, Debug)]

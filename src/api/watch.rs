@@ -8,7 +8,7 @@ use rustix::event::{PollFd, Timespec};
 use rustix::io::Errno;
 
 use super::{Error, Result};
-use crate::os::lock;
+use softverbs_os::lock;
 
 /// When a wait gives up, if ever.
 #[derive(Clone, Copy, Debug)]

@@ -12,10 +12,10 @@ use super::findings::{self, FOUND_ERRORS, Findings};
 use super::require;
 use super::run::RunFlags;
 use super::variables::{self, Variables};
-use crate::check::finding::Finding;
-use crate::check::options::{self, Options};
-use crate::check::render::Style;
-use crate::check::rule::Rule;
+use softverbs_observe::check::finding::Finding;
+use softverbs_observe::check::options::{self, Options};
+use softverbs_observe::check::render::Style;
+use softverbs_observe::check::rule::Rule;
 
 /// Which findings count. Each flag takes the place of its variable.
 #[derive(clap::Args)]

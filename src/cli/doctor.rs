@@ -10,11 +10,11 @@ use rustix::process::{Resource, getrlimit};
 
 use super::options::DeviceOptions;
 use super::{Failure, libraries, print};
-use crate::check::terminal::{Brush, Colour};
-use crate::device::{Adapter, Context, Mr, Pd, Range, live};
-use crate::model::settings::Link;
-use crate::model::{self, Access, Block, Interface, LinkLayer, Mtu, Port, Settings};
-use crate::os::{inspect, netdev, procfs, random, trial};
+use softverbs_device::{Adapter, Context, Mr, Pd, Range, live};
+use softverbs_model::settings::Link;
+use softverbs_model::{self as model, Access, Block, Interface, LinkLayer, Mtu, Port, Settings};
+use softverbs_observe::check::terminal::{Brush, Colour};
+use softverbs_os::{inspect, netdev, procfs, random, trial};
 
 /// A receive buffer in which a full window of the longest packets has room.
 const AMPLE_BUFFER: usize = 4 << 20;

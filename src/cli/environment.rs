@@ -9,8 +9,8 @@ use std::process::Command;
 use super::options::DeviceOptions;
 use super::variables::Variables;
 use super::{Failure, check, libraries, program, say, valgrind};
-use crate::check::options::{HOOKS, Options};
-use crate::model::settings::LogLevel;
+use softverbs_model::settings::LogLevel;
+use softverbs_observe::check::options::{HOOKS, Options};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {

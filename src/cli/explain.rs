@@ -1,6 +1,6 @@
 //! `softverbs explain`, which prints from the manual of the rules.
 
-use crate::check::rule::Rule;
+use softverbs_observe::check::rule::Rule;
 
 const RULES: &str = include_str!("../../docs/rules.md");
 

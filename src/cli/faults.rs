@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::Failure;
-use crate::model::injection::{BadSpec, Injections};
-use crate::model::text_file::{self, Mistake};
+use softverbs_model::injection::{BadSpec, Injections};
+use softverbs_model::text_file::{self, Mistake};
 
 /// That of a file which names none, too.
 const VERSION: u64 = 1;

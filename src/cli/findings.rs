@@ -5,10 +5,10 @@ use std::collections::hash_map::Entry;
 
 use serde::Deserialize;
 
-use crate::check::finding::{Finding, Frame, VERSION};
-use crate::check::rule::Severity;
-use crate::model::text::plain;
-use crate::model::text_file::{self, Mistake};
+use softverbs_model::text::plain;
+use softverbs_model::text_file::{self, Mistake};
+use softverbs_observe::check::finding::{Finding, Frame, VERSION};
+use softverbs_observe::check::rule::Severity;
 
 /// The exit status after an error was found.
 pub const FOUND_ERRORS: i32 = 66;

@@ -8,7 +8,7 @@ use super::environment::Format;
 use super::options::DeviceOptions;
 use super::run::RunFlags;
 use super::{check, inject, live, profile, report};
-use crate::check::rule::Rule;
+use softverbs_observe::check::rule::Rule;
 
 #[derive(Parser)]
 #[command(

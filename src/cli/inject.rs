@@ -7,11 +7,11 @@ use rustix::io::Errno;
 
 use super::progress::Progress;
 use super::{Failure, faults};
-use crate::device::injector::desk::{self, DONE, Order};
-use crate::device::live::{Found, devices_of};
-use crate::model::injection::{BadSpec, Injection};
-use crate::os::inspect;
-use crate::os::socket::Connection;
+use softverbs_device::fault::desk::{self, DONE, Order};
+use softverbs_device::live::{Found, devices_of};
+use softverbs_model::injection::{BadSpec, Injection};
+use softverbs_os::inspect;
+use softverbs_os::socket::Connection;
 
 /// How long a process that runs may take to answer, and how soon a stopped one is noticed.
 const PATIENCE: Duration = Duration::from_secs(10);

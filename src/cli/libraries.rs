@@ -13,33 +13,13 @@ use std::{env, fmt};
 
 use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
 use rustix::process::{Resource, geteuid, getrlimit};
+use softverbs_libraries::{BUILD, LIBRARIES};
 use tempfile::NamedTempFile;
 
 use super::valgrind;
 
-macro_rules! embed {
-    ($($name:literal),*) => {
-        [$(($name, include_bytes!(concat!(env!("OUT_DIR"), "/", $name)))),*]
-    };
-}
-
-/// The shared object, then the shims that need it, then the memory hooks.
-static LIBRARIES: [(&str, &[u8]); 5] = embed!(
-    "libibverbs.so.1",
-    "librdmacm.so.1",
-    "libibverbs.so",
-    "librdmacm.so",
-    "libsoftverbs-hooks.so"
-);
-
 /// Stands in for iproute2's `rdma`, which cannot see the device.
 static RDMA: &[u8] = include_bytes!("rdma.sh");
-
-const BUILD: &str = concat!(
-    env!("CARGO_PKG_VERSION"),
-    "-",
-    env!("SOFTVERBS_LIBRARIES_HASH")
-);
 
 const OTHERS_WRITE: Mode = Mode::WGRP.union(Mode::WOTH);
 

@@ -11,8 +11,8 @@ use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 
 use super::grammar::Cli;
-use crate::check::rule::Rule;
-use crate::model::profile::BUILT_IN;
+use softverbs_model::profile::BUILT_IN;
+use softverbs_observe::check::rule::Rule;
 
 const NAME: &str = env!("CARGO_PKG_NAME");
 

@@ -10,9 +10,9 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_pars
 
 use super::variables::{self, Variables};
 use super::{Failure, faults, say};
-use crate::model::settings::{self, Settings};
-use crate::model::{Profile, Seed};
-use crate::os::{netdev, random};
+use softverbs_model::settings::{self, Settings};
+use softverbs_model::{Profile, Seed};
+use softverbs_os::{netdev, random};
 
 struct DeviceOption {
     /// The flag is named after it.

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use crate::check::terminal::is_screen;
+use softverbs_observe::check::terminal::is_screen;
 
 const DELAY: Duration = Duration::from_millis(500);
 const PERIOD: Duration = Duration::from_millis(100);

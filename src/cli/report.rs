@@ -8,10 +8,10 @@ use super::findings::{self, FOUND_ERRORS, Findings};
 use super::progress::Progress;
 use super::variables::Variables;
 use super::{Failure, print};
-use crate::check::options::Policy;
-use crate::check::render::Style;
-use crate::check::suppressions::Suppressions;
-use crate::model::text_file;
+use softverbs_model::text_file;
+use softverbs_observe::check::options::Policy;
+use softverbs_observe::check::render::Style;
+use softverbs_observe::check::suppressions::Suppressions;
 
 /// Room for some 500,000 findings.
 const LONGEST_FILE: u64 = 1 << 30;

@@ -7,10 +7,10 @@ use std::process::{Command, ExitStatus};
 use tempfile::TempDir;
 
 use super::{Failure, say};
-use crate::device::injector::job::{self, Tally};
-use crate::model::injection::Injections;
-use crate::model::settings::FAULT;
-use crate::os::supervise::{end_like, supervise};
+use softverbs_device::fault::job::{self, Tally};
+use softverbs_model::injection::Injections;
+use softverbs_model::settings::FAULT;
+use softverbs_os::supervise::{end_like, supervise};
 
 /// The exit status if a requirement is not met.
 const UNMET: i32 = 67;

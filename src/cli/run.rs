@@ -1,19 +1,14 @@
 //! `softverbs run`.
 
 use std::ffi::OsString;
-use std::io;
-use std::process::Command;
 
 use clap::ValueHint;
 
-use super::Failure;
 use super::environment::Environment;
 use super::options::DeviceOptions;
 use super::require::{self, RequireFlags};
 use super::variables::Variables;
-
-/// Replaces this process with a command, and returns only if that fails.
-pub type Exec = fn(&mut Command) -> io::Error;
+use super::{Failure, exec};
 
 #[derive(clap::Args)]
 pub struct RunFlags {
@@ -26,7 +21,7 @@ pub struct RunFlags {
     pub command: Vec<OsString>,
 }
 
-pub fn run(flags: &RunFlags, exec: Exec) -> Result<i32, Failure> {
+pub fn run(flags: &RunFlags) -> Result<i32, Failure> {
     let environment = Environment::prepare(&flags.device, &Variables::default(), None)?;
     let mut child = environment.command(&flags.command);
     if !flags.require.are_given() {

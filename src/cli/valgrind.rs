@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use crate::model::MAX_SGE;
+use softverbs_model::MAX_SGE;
 
 /// The suppressions, which are unpacked beside the libraries.
 pub const FILE: &str = "softverbs-valgrind.supp";

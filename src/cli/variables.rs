@@ -5,8 +5,8 @@ use std::ffi::OsString;
 
 use super::Failure;
 use super::options::DeviceOptions;
-use crate::check;
-use crate::model::spelling::hint_after;
+use softverbs_model::spelling::hint_after;
+use softverbs_observe::check;
 
 const PREFIX: &str = "SOFTVERBS_";
 /// Of those that we set for our own use.
@@ -105,7 +105,15 @@ mod tests {
 
     #[test]
     fn every_variable_that_is_read_is_known() {
-        let declared = declared(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
+        let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let sources = [
+            "src",
+            "crates/model",
+            "crates/observe",
+            "crates/device",
+            "crates/capi",
+        ];
+        let declared = sources.map(|source| declared(&root.join(source))).concat();
         assert!(declared.len() >= known().count(), "{declared:?}");
         for name in declared {
             assert_eq!(complaint(&name), None);

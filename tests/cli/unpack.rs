@@ -7,7 +7,7 @@ use std::process::Command;
 
 use crate::common::{Host, Outcome, Run, SOFTVERBS};
 
-const SHARED_OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libibverbs.so.1"));
+static SHARED_OBJECT: &[u8] = softverbs_libraries::LIBRARIES[0].1;
 
 /// Prints `LD_PRELOAD`, with the cache and the temporary directory in the host's home.
 fn printenv(host: &Host) -> Command {

@@ -31,8 +31,7 @@ pub fn compile(name: &str, arguments: &[&str]) -> PathBuf {
         "tests/include",
     ]);
     cc.args(arguments).arg("-Wl,--as-needed");
-    cc.arg(concat!(env!("OUT_DIR"), "/libibverbs.so.1"))
-        .arg("-ldl");
+    cc.arg(shared_object()).arg("-ldl");
 
     let mut hasher = DefaultHasher::new();
     (cc.get_program(), arguments).hash(&mut hasher);
@@ -54,7 +53,7 @@ pub fn compile(name: &str, arguments: &[&str]) -> PathBuf {
 
 fn inputs(root: &Path, arguments: &[&str]) -> Vec<PathBuf> {
     // A program records the versions of the symbols that it uses.
-    let mut inputs = vec![root.join("src/capi/exports.map")];
+    let mut inputs = vec![root.join("crates/libraries/c/exports.map")];
     for source in arguments.iter().filter(|argument| argument.ends_with(".c")) {
         let source = root.join(source);
         let siblings = fs::read_dir(source.parent().expect("a directory"));
@@ -65,4 +64,9 @@ fn inputs(root: &Path, arguments: &[&str]) -> Vec<PathBuf> {
     inputs.sort();
     inputs.dedup();
     inputs
+}
+
+/// The library under test, where its build left it.
+pub fn shared_object() -> PathBuf {
+    Path::new(softverbs_libraries::DIRECTORY).join("libibverbs.so.1")
 }

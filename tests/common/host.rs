@@ -27,8 +27,8 @@ const NOBODY: u32 = 65534;
 
 /// Where this build unpacks its libraries. Those of earlier builds are removed.
 static CACHE: LazyLock<PathBuf> = LazyLock::new(|| {
-    let caches = Path::new(env!("OUT_DIR")).join("test-cache");
-    let cache = caches.join(env!("SOFTVERBS_LIBRARIES_HASH"));
+    let caches = Path::new(softverbs_libraries::DIRECTORY).join("test-cache");
+    let cache = caches.join(softverbs_libraries::BUILD);
     for other in fs::read_dir(&caches).into_iter().flatten().flatten() {
         if other.path() != cache {
             let _ = fs::remove_dir_all(other.path());

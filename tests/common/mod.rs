@@ -20,7 +20,7 @@ mod namespace;
 mod process;
 mod verdict;
 
-pub use c::compile;
+pub use c::{compile, shared_object};
 pub use host::{Host, SOFTVERBS};
 pub use listening::{listens_on_cm, listens_on_tcp};
 pub use process::{Outcome, Process, Run, wait_until};

@@ -66,7 +66,7 @@ fn a_seed_is_picked_and_printed_only_if_it_matters() {
 #[test]
 fn every_call_that_can_be_named_has_a_conformance_case() {
     let cases = include_str!("../conformance/topics/fault_calls.c");
-    let rows = include_str!("../../src/model/injection/calls.rs").lines();
+    let rows = include_str!("../../crates/model/src/injection/calls.rs").lines();
     let names: Vec<_> = rows
         .filter_map(|row| row.split("&[\"").nth(1)?.split('"').next())
         .collect();

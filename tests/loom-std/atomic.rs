@@ -39,6 +39,18 @@ macro_rules! atomic {
                 Self(std::sync::atomic::$name::new(value))
             }
 
+            /// The same word, for one that a crate with the real atomics hands over.
+            pub fn of_real(word: &std::sync::atomic::$name) -> &Self {
+                // SAFETY: this type is a transparent wrapper.
+                unsafe { &*std::ptr::from_ref(word).cast() }
+            }
+
+            /// The same words, for a crate with the real atomics.
+            pub fn as_real(words: &[Self]) -> &[std::sync::atomic::$name] {
+                // SAFETY: this type is a transparent wrapper.
+                unsafe { std::slice::from_raw_parts(words.as_ptr().cast(), words.len()) }
+            }
+
             pub const fn as_ptr(&self) -> *mut $int {
                 self.0.as_ptr()
             }

@@ -20,11 +20,11 @@ pub fn run() -> Result<()> {
     for arguments in [
         "fmt --all --check",
         "clippy --locked --workspace --all-targets --all-features -- --deny warnings",
-        // The crate as the nested build compiles it.
-        "clippy --locked --lib --no-default-features -- --deny warnings --cfg shared_object",
+        // The crate as a Rust program depends on it.
+        "clippy --locked --lib --no-default-features -- --deny warnings",
         // Running the fuzzers takes nightly Rust, but this keeps them in step with the sources.
         "fmt --manifest-path fuzz/Cargo.toml --check",
-        "clippy --locked --manifest-path fuzz/Cargo.toml -- --deny warnings --cfg fuzzing",
+        "clippy --locked --manifest-path fuzz/Cargo.toml --config build.rustflags=['--cfg','fuzzing'] -- --deny warnings",
         "doc --locked --workspace --all-features --no-deps --document-private-items",
         "test --locked --workspace --all-features --no-fail-fast",
     ] {

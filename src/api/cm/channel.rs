@@ -6,11 +6,11 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, Weak};
 
-use crate::abi::*;
 use crate::api::monitor::{Directory, set_nonblocking};
 use crate::api::sys::{Cm, Context, Owned, done, text};
 use crate::api::{Error, Result};
-use crate::capi::linked::sockaddr;
+use softverbs_abi::*;
+use softverbs_capi::linked::sockaddr;
 
 /// The owner of an id.
 pub trait Handler: Send + Sync {

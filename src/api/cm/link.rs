@@ -6,13 +6,13 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Weak};
 
 use super::channel::{CmEvent, Handler, Id};
-use crate::abi::*;
 use crate::api::qp::Core;
 use crate::api::sys::done;
 use crate::api::watch::{Deadline, Watch};
 use crate::api::{Error, Result};
-use crate::capi::linked::sockaddr;
-use crate::model::{Access, AttributeMask, QpState};
+use softverbs_abi::*;
+use softverbs_capi::linked::sockaddr;
+use softverbs_model::{Access, AttributeMask, QpState};
 
 /// For finding the peer's device, and again for the route to it.
 const RESOLVE_MS: c_int = 5000;

@@ -13,7 +13,7 @@ use crate::api::watch::{Deadline, Watch};
 use crate::api::{
     Connection, ConnectionOptions, Device, Error, ProtectionDomain, QueuePair, Result,
 };
-use crate::capi::linked::sockaddr;
+use softverbs_capi::linked::sockaddr;
 
 /// Requests that wait for the program. Any more are rejected.
 const BACKLOG: usize = 1024;

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
 use crate::api::{Error, Result};
-use crate::os::lock;
+use softverbs_os::lock;
 
 pub struct Bell {
     both: OwnedFd,

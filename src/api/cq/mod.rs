@@ -15,8 +15,8 @@ use super::completion::{Detail, FLUSHED};
 use super::sys::done;
 use super::work::{Reader, Ring, Ticket, Work};
 use super::{Completion, Device, Error, ObjectId, Operation, Result};
-use crate::abi::*;
-use crate::os::lock;
+use softverbs_abi::*;
+use softverbs_os::lock;
 
 /// How many entries one call asks the device for.
 const BATCH: usize = 16;

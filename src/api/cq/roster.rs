@@ -15,13 +15,13 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use super::bell::Bell;
-use crate::abi::*;
 use crate::api::monitor::{Watched, set_nonblocking};
 use crate::api::sys::{Owned, done, made};
 use crate::api::watch::Deadline;
 use crate::api::work::{Reader, Ring, Ticket, Writer};
 use crate::api::{Completion, Device, Error, ObjectId, Result, Subject, qp, srq};
-use crate::os::lock;
+use softverbs_abi::*;
+use softverbs_os::lock;
 
 /// How long a dropped QP waits to hear of its last receive. Some drivers never say.
 const LINGER: Duration = Duration::from_secs(1);

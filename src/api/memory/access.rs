@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{BitOr, BitOrAssign};
 
-use crate::model;
+use softverbs_model as model;
 
 /// What peers may do with a [`SharedRegion`](crate::SharedRegion), or through a [`Window`](crate::Window). Combine them
 /// with `|`.

@@ -6,8 +6,8 @@ use std::{fmt, io};
 
 use super::Registration;
 use crate::api::{Error, ProtectionDomain, Result};
-use crate::model::Access;
-use crate::os::lock;
+use softverbs_model::Access;
+use softverbs_os::lock;
 
 /// Buffers do not share cache lines.
 const ALIGNMENT: usize = 64;

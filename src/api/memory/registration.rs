@@ -2,10 +2,10 @@
 
 use std::ptr::NonNull;
 
-use crate::abi::{ibv_mr, ibv_sge};
 use crate::api::sys::{Owned, Pages, made};
 use crate::api::{Error, ProtectionDomain, Result};
-use crate::model::{Access, Key};
+use softverbs_abi::{ibv_mr, ibv_sge};
+use softverbs_model::{Access, Key};
 
 pub struct Registration {
     raw: Owned<ibv_mr, (Pages, ProtectionDomain)>,

@@ -4,11 +4,11 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use super::{Access, RemoteRegion, SharedSlice};
-use crate::abi::*;
 use crate::api::sys::{Owned, made};
 use crate::api::work::Held;
 use crate::api::{Error, ProtectionDomain, Result};
-use crate::os::lock;
+use softverbs_abi::*;
+use softverbs_os::lock;
 
 /// Access to a part of a [`SharedRegion`](crate::SharedRegion) that is granted to one peer by a
 /// request, and taken back by another, with no system call.

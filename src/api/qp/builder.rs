@@ -5,10 +5,10 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::abi::ibv_qp_attr;
 use crate::api::transport::{Connected, Rc, Transport, Ud};
 use crate::api::{CompletionQueue, ProtectionDomain, SharedReceiveQueue, cq, srq};
-use crate::model::timers;
+use softverbs_abi::ibv_qp_attr;
+use softverbs_model::timers;
 
 /// The options of a [`QueuePair`](crate::QueuePair). One builder can make any number of them.
 ///

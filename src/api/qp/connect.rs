@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Core, Endpoint, QueuePair};
-use crate::abi::*;
 use crate::api::cm::{self, Link};
 use crate::api::transport::{Connected, Rc, Transport};
 use crate::api::watch::Deadline;
 use crate::api::{Error, Result};
-use crate::model::{AttributeMask as Mask, QpState};
+use softverbs_abi::*;
+use softverbs_model::{AttributeMask as Mask, QpState};
 
 /// About 0.27 s.
 const ACK_TIMEOUT: u8 = 16;

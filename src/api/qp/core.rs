@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, OnceLock};
 
 use super::builder::Options;
-use crate::abi::*;
 use crate::api::cq::Seat;
 use crate::api::monitor::Watched;
 use crate::api::sys::{Owned, done};
 use crate::api::watch::{Deadline, Watch};
 use crate::api::{EventKind, ObjectId, Port, ProtectionDomain, Result, Subject, srq};
-use crate::model::{AttributeMask, QpState};
+use softverbs_abi::*;
+use softverbs_model::{AttributeMask, QpState};
 
 /// The state of a [`QueuePair`](crate::QueuePair).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,7 +62,7 @@ impl Core {
             raw,
             options,
             port,
-            psn: crate::os::random() as u32 & 0xff_ffff,
+            psn: softverbs_os::random() as u32 & 0xff_ffff,
             gid: OnceLock::new(),
             takes_requests: AtomicBool::new(false),
             has_last_receive: Watch::new(false),

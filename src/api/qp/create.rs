@@ -10,14 +10,14 @@ use super::core::Parents;
 use super::receive::ReceiveQueue;
 use super::send::SendQueue;
 use super::{Core, QueuePair, QueuePairBuilder};
-use crate::abi::*;
 use crate::api::memory::Scratch;
 use crate::api::port::mtu_code;
 use crate::api::sys::{Owned, made};
 use crate::api::transport::Transport;
 use crate::api::{Error, ObjectId, Port, Result};
-use crate::model::{Access, AttributeMask, QpState};
-use crate::os::lock;
+use softverbs_abi::*;
+use softverbs_model::{Access, AttributeMask, QpState};
+use softverbs_os::lock;
 
 /// The inline room of a QP that asks for none in particular.
 const USUAL_INLINE: u32 = 64;

@@ -5,12 +5,12 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use super::{Endpoint, QueuePair};
-use crate::abi::*;
 use crate::api::sys::{Owned, made};
 use crate::api::transport::Ud;
 use crate::api::work::Held;
 use crate::api::{ProtectionDomain, Result};
-use crate::model::grh::{self, Grh};
+use softverbs_abi::*;
+use softverbs_model::grh::{self, Grh};
 
 /// A queue pair that datagrams can be [sent to](crate::Request::send_to).
 ///

@@ -3,11 +3,11 @@
 use std::net::Ipv6Addr;
 
 use super::Core;
-use crate::abi::*;
 use crate::api::port::{mtu_bytes, mtu_code};
 use crate::api::transport::Transport;
 use crate::api::wire::{exactly, forms};
 use crate::api::{Error, LinkLayer, Result};
+use softverbs_abi::*;
 
 const NAME: &str = "the endpoint";
 /// It changes only if a reader would misunderstand the bytes. Those that are 0 now may get a use.

@@ -4,11 +4,11 @@
 use std::ffi::c_int;
 
 use super::Core;
-use crate::abi::ibv_qp;
 use crate::api::memory::Binding;
 use crate::api::sys::done;
 use crate::api::work::{Chain, Linked, Memory, Ticket, Work, Writer};
 use crate::api::{Error, PostError, Result};
+use softverbs_abi::ibv_qp;
 
 type Post<W> = unsafe extern "C" fn(*mut ibv_qp, *mut W, *mut *mut W) -> c_int;
 

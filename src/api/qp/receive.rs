@@ -2,9 +2,9 @@
 
 use super::Core;
 use super::queue::Queue;
-use crate::abi::ibv_recv_wr;
 use crate::api::work::{Memory, Work, Writer};
 use crate::api::{Buffer, Error, PostError, Result, Sink};
+use softverbs_abi::ibv_recv_wr;
 
 pub struct ReceiveQueue(Queue<ibv_recv_wr>);
 

@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use slab::Slab;
 
-use crate::abi::*;
 use crate::api::memory::{Hungry, Scratch};
 use crate::api::monitor::Watched;
 use crate::api::sys::{Owned, done, made};
@@ -14,7 +13,8 @@ use crate::api::work::{Chain, Memory, Ticket, Work};
 use crate::api::{
     Completion, Error, EventKind, ObjectId, Pool, ProtectionDomain, Result, Sink, Subject,
 };
-use crate::os::lock;
+use softverbs_abi::*;
+use softverbs_os::lock;
 
 pub struct Core {
     pub id: ObjectId,

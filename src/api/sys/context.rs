@@ -5,9 +5,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::{Owned, Verbs, done, made, text};
-use crate::abi::*;
 use crate::api::{Error, Result};
-use crate::capi::linked::{self, Private};
+use softverbs_abi::*;
+use softverbs_capi::linked::{self, Private};
 
 pub struct Context {
     pub verbs: &'static Verbs,

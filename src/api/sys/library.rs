@@ -7,9 +7,9 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
-use crate::abi::*;
 use crate::api::{Backend, Error, Result};
-use crate::capi::linked;
+use softverbs_abi::*;
+use softverbs_capi::linked;
 
 /// Only our shared object has it.
 const MARK: &CStr = c"softverbs_fault_arm";

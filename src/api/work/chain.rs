@@ -4,9 +4,9 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use super::{Memory, Ticket};
-use crate::abi::{ibv_recv_wr, ibv_send_wr, ibv_sge};
 use crate::api::sys::done;
 use crate::api::{Error, ProtectionDomain, Result};
+use softverbs_abi::{ibv_recv_wr, ibv_send_wr, ibv_sge};
 
 pub trait Linked {
     /// The function that posts it to a QP.

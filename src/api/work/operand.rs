@@ -1,8 +1,8 @@
 //! The local memory of a request.
 
-use crate::abi::ibv_sge;
 use crate::api::memory::Registration;
 use crate::api::{Buffer, Error, ProtectionDomain, Result, SharedSlice};
+use softverbs_abi::ibv_sge;
 
 #[derive(Debug)]
 pub enum Memory {

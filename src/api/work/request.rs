@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::{Sink, Source};
 use crate::api::transport::{Connected, Rc, Transport, Ud};
 use crate::api::{Access, Destination, Operation, RemoteRegion, SharedSlice, Window};
-use crate::model::SendFlags;
+use softverbs_model::SendFlags;
 
 /// Work for the send queue of a [`QueuePair<T>`](crate::QueuePair).
 ///

@@ -4,10 +4,10 @@ use serde::Serialize;
 
 use super::look::{Look, Seen, Whereabouts};
 use super::text::span;
-use crate::device::live::{Cq, Obstacle, Qp, Wait, Way};
-use crate::model::text::counted;
-use crate::model::{QpState, Qpn};
-use crate::os::procfs::Activity;
+use softverbs_device::live::{Cq, Obstacle, Qp, Wait, Way};
+use softverbs_model::text::counted;
+use softverbs_model::{QpState, Qpn};
+use softverbs_os::procfs::Activity;
 
 /// Its name in JSON is for scripts to rely on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -4,11 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
 use super::Filter;
-use crate::cli::Failure;
-use crate::device::live::{self, Device, Qp, Unreadable};
-use crate::model::{Block, Qpn};
-use crate::os::holder::{Holder, Identity};
-use crate::os::procfs::{self, Activity};
+use crate::Failure;
+use softverbs_device::live::{self, Device, Qp, Unreadable};
+use softverbs_model::{Block, Qpn};
+use softverbs_os::holder::{Holder, Identity};
+use softverbs_os::procfs::{self, Activity};
 
 /// A device, and the process that has it open.
 pub struct Seen {

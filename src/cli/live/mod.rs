@@ -10,7 +10,7 @@ mod report;
 mod text;
 pub mod top;
 
-use crate::model::settings::FABRIC;
+use softverbs_model::settings::FABRIC;
 
 /// Which processes to show.
 #[derive(clap::Args)]

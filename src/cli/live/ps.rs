@@ -6,8 +6,8 @@ use super::Filter;
 use super::look::Look;
 use super::report::{Process, Qp, Report};
 use super::text::{self, QP_COLUMNS, scaled};
-use crate::cli::{Failure, print, say};
-use crate::model::text::plain;
+use crate::{Failure, print, say};
+use softverbs_model::text::plain;
 
 /// For how long a queue must stand still to count as stuck.
 pub(super) const STILL: Duration = Duration::from_millis(250);

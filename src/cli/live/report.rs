@@ -8,8 +8,8 @@ use serde::Serialize;
 use super::Filter;
 use super::diagnosis::{self, Case, Cause};
 use super::look::{Look, Seen};
-use crate::device::live::{self, Way};
-use crate::os::procfs::Activity;
+use softverbs_device::live::{self, Way};
+use softverbs_os::procfs::Activity;
 
 #[derive(Serialize)]
 pub struct Report {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::report::{Process, Qp};
-use crate::model::Qpn;
-use crate::model::text::plain;
+use softverbs_model::Qpn;
+use softverbs_model::text::plain;
 
 /// Three digits and a decimal prefix, as in `1.25 GB`.
 pub fn scaled(mut value: f64, unit: &str) -> String {

@@ -1,7 +1,7 @@
 //! Picks the devices out of the text of `ibv_devinfo -v`, as people paste it: among prompts and prose,
 //! quoted in a mail, with any indentation.
 
-use crate::model::text_file;
+use softverbs_model::text_file;
 
 /// One `key: value`.
 #[derive(Clone, Debug)]

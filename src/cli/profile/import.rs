@@ -6,9 +6,9 @@
 use std::fmt::Display;
 
 use super::devinfo::{self, Device, Fact, Facts};
-use crate::model::profile::{Profile, Speed, quoted};
-use crate::model::spelling::hint;
-use crate::model::text_file::Mistake;
+use softverbs_model::profile::{Profile, Speed, quoted};
+use softverbs_model::spelling::hint;
+use softverbs_model::text_file::Mistake;
 
 /// The limits that have the same name in both, and that every version prints.
 const LIMITS: [&str; 17] = [

@@ -8,8 +8,8 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use super::{Failure, say};
-use crate::model::profile::{BUILT_IN, Profile};
-use crate::model::text_file::{self, Mistake};
+use softverbs_model::profile::{BUILT_IN, Profile};
+use softverbs_model::text_file::{self, Mistake};
 
 /// Far more than `ibv_devinfo -v` prints for a host full of adapters.
 const LONGEST_PASTE: u64 = 64 << 20;

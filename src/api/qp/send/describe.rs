@@ -3,11 +3,11 @@
 use std::ffi::c_int;
 
 use super::{Core, SendQueue};
-use crate::abi::*;
 use crate::api::memory::Scratch;
 use crate::api::work::{Action, Held, Memory};
 use crate::api::{Error, RemoteRegion, Result, Source};
-use crate::model::Key;
+use softverbs_abi::*;
+use softverbs_model::Key;
 
 impl SendQueue {
     /// Fills in `wr` and adds its entries. Gives its length, and what it points to.

@@ -6,11 +6,11 @@ mod placement;
 use self::describe::inline_entry;
 use super::Core;
 use super::queue::Queue;
-use crate::abi::*;
 use crate::api::transport::Transport;
 use crate::api::work::{Action, Memory, Work, Writer};
 use crate::api::{Error, Operation, PostError, Request, Result};
-use crate::model::SendFlags;
+use softverbs_abi::*;
+use softverbs_model::SendFlags;
 
 pub struct SendQueue {
     queue: Queue<ibv_send_wr>,

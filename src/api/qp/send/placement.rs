@@ -2,12 +2,12 @@
 
 use super::describe::check_word;
 use super::{Core, SendQueue};
-use crate::abi::{IBV_FLUSH_GLOBAL, IBV_FLUSH_RANGE};
 use crate::api::sys::{done, made};
 use crate::api::transport::Transport;
 use crate::api::work::{Action, Memory, Work};
 use crate::api::{Error, Request, Result};
-use crate::model::SendFlags;
+use softverbs_abi::{IBV_FLUSH_GLOBAL, IBV_FLUSH_RANGE};
+use softverbs_model::SendFlags;
 
 impl SendQueue {
     /// Nothing is staged.

@@ -13,8 +13,8 @@ use super::Filter;
 use super::look::Look;
 use super::ps::STILL;
 use super::report::Report;
-use crate::check::terminal::is_screen;
-use crate::cli::{self, Failure};
+use crate::Failure;
+use softverbs_observe::check::terminal::is_screen;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -68,7 +68,7 @@ fn print(mut watch: Watch<'_>, count: u64) -> Result<i32, Failure> {
         std::thread::sleep(watch.due().saturating_duration_since(Instant::now()));
         let lines = view::lines(&watch.update()?, &watch.flags.filter);
         let gap = if done > 0 { "\n" } else { "" };
-        cli::print(format!("{gap}{}\n", lines.join("\n")))?;
+        crate::print(format!("{gap}{}\n", lines.join("\n")))?;
     }
     Ok(0)
 }

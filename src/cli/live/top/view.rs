@@ -8,11 +8,11 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, RenderDirection, Row, Sparkline, Table, TableState, Wrap};
 
-use crate::cli::live::Filter;
-use crate::cli::live::report::{Process, Qp, Report};
-use crate::cli::live::text::{self, QP_COLUMNS, scaled};
-use crate::model::Qpn;
-use crate::model::text::{counted, plain};
+use crate::live::Filter;
+use crate::live::report::{Process, Qp, Report};
+use crate::live::text::{self, QP_COLUMNS, scaled};
+use softverbs_model::Qpn;
+use softverbs_model::text::{counted, plain};
 
 /// More totals than any terminal has columns.
 const HISTORY: usize = 1024;

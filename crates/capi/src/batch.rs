@@ -1,0 +1,395 @@
+//! The `ibv_wr_*` calls, which build a batch that is posted whole or not at all.
+//!
+//! Only `ibv_wr_complete` can fail, so the first error is kept for it.
+
+use std::cell::UnsafeCell;
+use std::ffi::c_void;
+use std::ops::Range;
+
+use super::arguments::{argument, array};
+use super::entry::{OrErrno, Void, slots};
+use super::faults::admit;
+use super::objects::{Object, trust};
+use super::qp::QueuePair;
+use super::{post, window};
+use softverbs_abi::*;
+use softverbs_device::{Payload, Qp, WindowType};
+use softverbs_model::injection::Call;
+use softverbs_model::profile::WidestOperation;
+use softverbs_model::trace::Handle;
+use softverbs_model::{
+    Access, Atomic, Destination, Error, Key, MAX_SGE, Notice, Operation, Profile, QpType, Qpn,
+    Remote, Result, SendFlags, SendRequest, Sge,
+};
+use softverbs_os::span::Span;
+use softverbs_os::spare;
+
+#[derive(Default)]
+pub struct BatchCell(UnsafeCell<Batch>);
+
+// SAFETY: it is used between `ibv_wr_start` and the batch's end, which hold the structure's mutex.
+unsafe impl Sync for BatchCell {}
+
+/// The vectors keep their room, so that a batch like the last allocates nothing.
+#[derive(Default)]
+struct Batch {
+    requests: Vec<(SendRequest, Data)>,
+    lists: Vec<Sge>,
+    bytes: Vec<u8>,
+    error: Option<Error>,
+}
+
+/// Where a request's payload lies in its batch.
+enum Data {
+    List(Range<usize>),
+    Inline(Range<usize>),
+}
+
+impl Batch {
+    fn last(&mut self) -> Result<&mut (SendRequest, Data)> {
+        self.requests.last_mut().ok_or(Error::Invalid(
+            "an ibv_wr_set_* call came before any operation",
+        ))
+    }
+
+    fn set_list(&mut self, list: &[Sge]) -> Result<()> {
+        let start = self.lists.len();
+        self.last()?.1 = Data::List(start..start + list.len());
+        spare::grown(self.lists.try_reserve(list.len()))?;
+        self.lists.extend_from_slice(list);
+        Ok(())
+    }
+
+    /// # Safety
+    /// The buffers can be read.
+    unsafe fn set_inline(&mut self, qp: &Qp, buffers: &[ibv_data_buf]) -> Result<()> {
+        qp.admit(&self.last()?.0.operation, 0)?;
+        if !self.last()?.0.operation.gathers() {
+            return Err(Error::Invalid(
+                "only a send or a write can have inline data",
+            ));
+        }
+        let len = buffers
+            .iter()
+            .fold(0usize, |sum, buffer| sum.saturating_add(buffer.length));
+        Error::check_range(
+            "the length of inline data",
+            i64::try_from(len).unwrap_or(i64::MAX),
+            0,
+            qp.capacities.inline,
+        )?;
+        let start = self.bytes.len();
+        spare::grown(self.bytes.try_reserve(len))?;
+        for buffer in buffers {
+            let at = self.bytes.len();
+            self.bytes.resize(at + buffer.length, 0);
+            // SAFETY: the caller's promise.
+            let from = unsafe {
+                post::inline(buffer.addr.expose_provenance() as u64, buffer.length as u32)
+            }?;
+            from.bytes().copy_to(Span::from(&mut self.bytes[at..]));
+        }
+        self.last()?.1 = Data::Inline(start..start + len);
+        Ok(())
+    }
+
+    fn each(&self, mut visit: impl FnMut(&SendRequest, Payload<'_>) -> Result<()>) -> Result<()> {
+        self.requests
+            .iter()
+            .try_for_each(|(request, data)| match data {
+                Data::List(range) => {
+                    visit(request, Payload::Registered(&self.lists[range.clone()]))
+                }
+                Data::Inline(range) => visit(
+                    request,
+                    Payload::Inline(Span::from(&self.bytes[range.clone()]).bytes()),
+                ),
+            })
+    }
+
+    fn post(&mut self, qp: &Qp) -> Result<()> {
+        self.error.take().map_or(Ok(()), Err)?;
+        let mut poster = qp.poster();
+        poster.check_room(self.requests.len())?;
+        self.each(|request, payload| {
+            if let Payload::Registered(list) = payload {
+                qp.admit(&request.operation, list.len())?;
+            }
+            poster.check(request, &payload)
+        })?;
+        self.each(|request, payload| {
+            let posted = payload
+                .piece()
+                .and_then(|piece| poster.post_fast(request, piece));
+            posted.unwrap_or_else(|| poster.post_checked(request, payload));
+            Ok(())
+        })
+    }
+
+    fn clear(&mut self) {
+        self.requests.clear();
+        self.lists.clear();
+        self.bytes.clear();
+        self.error = None;
+    }
+}
+
+/// # Safety
+/// The inline caller has followed `qp`, and this thread has begun a batch on it.
+#[inline]
+unsafe fn open<'a>(qp: *mut ibv_qp_ex) -> Result<(&'a Qp, &'a mut Batch)> {
+    // SAFETY: the caller's promise.
+    unsafe { batch_of(trust(qp.cast())?) }
+}
+
+/// # Safety
+/// This thread has begun a batch on it.
+#[inline]
+#[expect(
+    clippy::mut_from_ref,
+    reason = "the structure's mutex makes it exclusive"
+)]
+unsafe fn batch_of(object: &Object<QueuePair>) -> Result<(&Qp, &mut Batch)> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let batch = object.batch.as_ref().ok_or(Error::Invalid(
+            "the QP was made without IBV_QP_INIT_ATTR_SEND_OPS_FLAGS",
+        ))?;
+        Ok((object.pair()?, &mut *batch.0.get()))
+    }
+}
+
+/// Gives `?` a scope of its own.
+#[inline]
+fn attempt(step: impl FnOnce() -> Result<()>) -> Result<()> {
+    step()
+}
+
+/// Defines the calls that change the batch. A body has `qp` and `batch`, and may use the program's pointers.
+macro_rules! steps {
+    (|$c:ident, $qp:ident, $batch:ident| $(fn $name:ident($($arg:ident: $type:ty),*) $body:block)*) => {
+        slots!($(
+            #[allow(unused_variables, reason = "few steps need the QP")]
+            fn $name($c: *mut ibv_qp_ex, $($arg: $type),*) -> Void {
+                // SAFETY: the program calls this inside a batch, with valid arguments.
+                unsafe {
+                    let ($qp, $batch) = open($c)?;
+                    if let Err(error) = attempt(|| $body) {
+                        $batch.error.get_or_insert(error);
+                    }
+                }
+                Ok(())
+            }
+        )*);
+
+        pub const FUNCTIONS: ibv_qp_ex = ibv_qp_ex {
+            $($name: Some($name),)*
+            wr_start: Some(ibv_wr_start),
+            wr_complete: Some(ibv_wr_complete),
+            wr_abort: Some(ibv_wr_abort),
+            ..Zero::ZERO
+        };
+    };
+}
+
+/// Begins a request, with the id and flags that the program has stored.
+///
+/// # Safety
+/// As for [`open`].
+#[inline]
+unsafe fn add(c: *mut ibv_qp_ex, batch: &mut Batch, operation: Operation) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let (id, flags) = unsafe { ((*c).wr_id, SendFlags::from_bits_truncate((*c).wr_flags)) };
+    spare::grown(batch.requests.try_reserve(1))?;
+    batch.requests.push((
+        SendRequest {
+            id,
+            operation,
+            flags,
+            destination: Destination::Connected,
+        },
+        Data::List(0..0),
+    ));
+    Ok(())
+}
+
+fn at(rkey: u32, address: u64) -> Remote {
+    Remote {
+        address,
+        rkey: Key(rkey),
+    }
+}
+
+fn flush(at: Remote, len: usize, placement: u8, level: u8) -> Result<Operation> {
+    Error::check_range(
+        "the flush type",
+        placement,
+        1,
+        (IBV_FLUSH_GLOBAL | IBV_FLUSH_PERSISTENT).into(),
+    )?;
+    Error::check_range("the flush level", level, 0, IBV_FLUSH_MR.into())?;
+    let len = u32::try_from(len)
+        .map_err(|_| Error::Invalid("a flush covers less than 4 GiB, or the whole region"));
+    let placement = Access::from_bits_truncate(u32::from(placement) * Access::FLUSH_GLOBAL.bits());
+    Ok(Operation::Flush {
+        at,
+        len: (level == IBV_FLUSH_RANGE).then_some(len).transpose()?,
+        placement,
+    })
+}
+
+steps! {
+    |c, qp, batch|
+    fn wr_send() { add(c, batch, Operation::Send(Notice::None)) }
+    fn wr_send_imm(immediate: be32) { add(c, batch, Operation::Send(Notice::Immediate(immediate))) }
+    fn wr_send_inv(rkey: u32) { add(c, batch, Operation::Send(Notice::Invalidate(Key(rkey)))) }
+    fn wr_send_tso(header: *mut c_void, len: u16, mss: u16) { Err(Error::Unsupported("segmentation offload")) }
+    fn wr_rdma_read(rkey: u32, address: u64) { add(c, batch, Operation::Read { from: at(rkey, address) }) }
+    fn wr_rdma_write(rkey: u32, address: u64) {
+        add(c, batch, Operation::Write { to: at(rkey, address), immediate: None })
+    }
+    fn wr_rdma_write_imm(rkey: u32, address: u64, immediate: be32) {
+        add(c, batch, Operation::Write { to: at(rkey, address), immediate: Some(immediate) })
+    }
+    fn wr_atomic_cmp_swp(rkey: u32, address: u64, compare: u64, swap: u64) {
+        add(c, batch, Operation::Atomic { at: at(rkey, address), atomic: Atomic::CompareSwap { compare, swap } })
+    }
+    fn wr_atomic_fetch_add(rkey: u32, address: u64, addend: u64) {
+        add(c, batch, Operation::Atomic { at: at(rkey, address), atomic: Atomic::FetchAdd(addend) })
+    }
+    fn wr_atomic_write(rkey: u32, address: u64, word: *const c_void) {
+        let bytes = *argument(word.cast(), "atomic_wr")?;
+        add(c, batch, Operation::AtomicWrite { to: at(rkey, address), bytes })
+    }
+    fn wr_flush(rkey: u32, address: u64, len: usize, placement: u8, level: u8) {
+        add(c, batch, flush(at(rkey, address), len, placement, level)?)
+    }
+    fn wr_bind_mw(mw: *mut ibv_mw, rkey: u32, info: *const ibv_mw_bind_info) {
+        add(c, batch, window::bind(mw, WindowType::Two, Key(rkey), argument(info, "bind_info")?)?)
+    }
+    fn wr_local_inv(rkey: u32) { add(c, batch, Operation::LocalInvalidate(Key(rkey))) }
+    fn wr_set_ud_addr(ah: *mut ibv_ah, qpn: u32, qkey: u32) {
+        batch.last()?.0.destination = post::datagram(ah, qpn, qkey)?;
+        Ok(())
+    }
+    fn wr_set_xrc_srqn(number: u32) {
+        batch.last()?.0.destination = Destination::Srq(Qpn::new(number));
+        Ok(())
+    }
+    fn wr_set_sge(lkey: u32, addr: u64, length: u32) { batch.set_list(&[Sge { addr, length, lkey: Key(lkey) }]) }
+    fn wr_set_sge_list(count: usize, list: *const ibv_sge) {
+        batch.set_list(array(list, count as i64, MAX_SGE as u32, "num_sge")?)
+    }
+    fn wr_set_inline_data(addr: *mut c_void, length: usize) { batch.set_inline(qp, &[ibv_data_buf { addr, length }]) }
+    fn wr_set_inline_data_list(count: usize, list: *const ibv_data_buf) {
+        batch.set_inline(qp, array(list, count as i64, u32::MAX, "num_buf")?)
+    }
+}
+
+/// Ends the batch after `finish`, and lets the next thread begin one.
+///
+/// # Safety
+/// As for [`batch_of`].
+#[inline]
+unsafe fn close(
+    object: &Object<QueuePair>,
+    finish: impl FnOnce(&Qp, &mut Batch) -> Result<()>,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let ((qp, batch), c) = (batch_of(object)?, object.c());
+        let finished =
+            finish(qp, batch).inspect_err(|error| post::name_queue(Handle::of(c), error));
+        batch.clear();
+        libc::pthread_mutex_unlock(&raw mut (*c).qp_base.mutex);
+        finished
+    }
+}
+
+slots!(
+    fn ibv_wr_start(c: *mut ibv_qp_ex) -> Void {
+        // SAFETY: the inline caller has followed the pointer.
+        unsafe {
+            if trust::<QueuePair>(c.cast())?.batch.is_some() {
+                libc::pthread_mutex_lock(&raw mut (*c).qp_base.mutex);
+            }
+        }
+        Ok(())
+    }
+
+    fn ibv_wr_complete(c: *mut ibv_qp_ex) -> OrErrno {
+        // SAFETY: the program calls this to end a batch.
+        unsafe {
+            match admit::<QueuePair>(c.cast(), const { Call::of("ibv_wr_complete") }) {
+                Ok(object) => close(object, |qp, batch| batch.post(qp)),
+                Err(error) => close(trust(c.cast())?, |_, _| Err(error)),
+            }
+        }
+    }
+
+    fn ibv_wr_abort(c: *mut ibv_qp_ex) -> Void {
+        // SAFETY: the program calls this to end a batch.
+        unsafe { close(trust(c.cast())?, |_, _| Ok(())) }
+    }
+);
+
+/// The `send_ops_flags` that a profile has no feature for.
+pub fn operations_beyond(profile: &Profile) -> u64 {
+    let features = &profile.features;
+    let needs = [
+        (
+            features.atomics,
+            IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
+        ),
+        (
+            features.invalidation,
+            IBV_QP_EX_WITH_SEND_WITH_INV | IBV_QP_EX_WITH_LOCAL_INV,
+        ),
+        (
+            features.type_2_windows && profile.limits.windows > 0,
+            IBV_QP_EX_WITH_BIND_MW,
+        ),
+        (features.flush, IBV_QP_EX_WITH_FLUSH),
+        (features.atomic_write, IBV_QP_EX_WITH_ATOMIC_WRITE),
+    ];
+    let lacking = needs.iter().filter(|(has, _)| !has);
+    lacking.fold(0, |all, (_, flags)| all | flags)
+}
+
+/// The `send_ops_flags` that a type of QP can have.
+pub fn operations_of(qp_type: QpType) -> u64 {
+    let datagram = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
+    let unreliable = datagram
+        | IBV_QP_EX_WITH_SEND_WITH_INV
+        | IBV_QP_EX_WITH_RDMA_WRITE
+        | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+        | IBV_QP_EX_WITH_BIND_MW
+        | IBV_QP_EX_WITH_LOCAL_INV;
+    match qp_type {
+        QpType::Ud => datagram,
+        QpType::Uc => unreliable,
+        QpType::Rc | QpType::XrcSend | QpType::XrcReceive => {
+            unreliable
+                | IBV_QP_EX_WITH_RDMA_READ
+                | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
+                | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
+                | IBV_QP_EX_WITH_FLUSH
+                | IBV_QP_EX_WITH_ATOMIC_WRITE
+        }
+    }
+}
+
+/// The widest of the operations that `send_ops_flags` names.
+pub fn widest_of(flags: u64) -> WidestOperation {
+    let sends = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM | IBV_QP_EX_WITH_SEND_WITH_INV;
+    let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+    if flags & (IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV) != 0 {
+        WidestOperation::Bind
+    } else if flags & atomics != 0 {
+        WidestOperation::Atomic
+    } else if flags & !sends != 0 {
+        WidestOperation::Rdma
+    } else {
+        WidestOperation::Send
+    }
+}

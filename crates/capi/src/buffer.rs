@@ -1,0 +1,92 @@
+//! Buffers that the provider allocates. Ours are ordinary pages.
+
+use std::ffi::c_void;
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::sync::{Arc, Weak};
+
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+use super::arguments::give;
+use super::domain::find_pd;
+use super::entry::{OrNull, Void, exported};
+use super::objects::{self, Rank, Verbs, find};
+use super::region::register_range;
+use softverbs_abi::*;
+use softverbs_device::Pd;
+use softverbs_model::{Error, Result};
+
+struct Buffer {
+    pd: Weak<Pd>,
+    address: usize,
+    len: usize,
+}
+
+impl Verbs for Buffer {
+    type C = ();
+    type Public = c_void;
+    const NAME: &str = "buffer";
+    const RANK: Rank = Rank::Resource;
+
+    fn destroy(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: `ibv_alloc_buf` mapped these pages, and the program has given them up.
+        let _ = unsafe { munmap(with_exposed_provenance_mut(self.address), self.len) };
+    }
+}
+
+/// Checks that a range may be registered on `pd` as a part of the buffer.
+pub fn check(buf: *mut c_void, pd: *mut ibv_pd, addr: *mut c_void, length: usize) -> Result<()> {
+    let buffer = find::<Buffer>(buf)?;
+    if buffer.pd.as_ptr() != Arc::as_ptr(&find_pd(pd)?.0) {
+        return Err(Error::Invalid("the buffer was allocated on another PD"));
+    }
+    let offset = addr.addr().checked_sub(buffer.address);
+    match offset.and_then(|offset| offset.checked_add(length)) {
+        Some(end) if end <= buffer.len => Ok(()),
+        _ => Err(Error::Invalid("the region reaches outside the buffer")),
+    }
+}
+
+exported!(
+    fn ibv_alloc_buf(pd: *mut ibv_pd, len: usize, buf: *mut *mut c_void) -> OrNull<*mut c_void> {
+        let (found, context) = find_pd(pd)?;
+        // SAFETY: the program gave room for the handle.
+        unsafe { give(buf, "buf", null_mut()) }?;
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses a place that is free.
+        let mapped = unsafe { mmap_anonymous(null_mut(), len, protection, MapFlags::PRIVATE) };
+        let pages = mapped.map_err(|errno| Error::Os {
+            doing: "allocate a buffer of this size",
+            errno: errno.raw_os_error(),
+        })?;
+        let buffer = Buffer {
+            pd: Arc::downgrade(&found),
+            address: pages.expose_provenance(),
+            len,
+        };
+        let handle = objects::register(context, buffer, |_, _| ()).public();
+        // SAFETY: as for the first result.
+        unsafe { give(buf, "buf", handle) }?;
+        Ok(pages)
+    }
+
+    fn ibv_reg_buf_mr(
+        pd: *mut ibv_pd,
+        buf: *mut c_void,
+        addr: *mut c_void,
+        length: usize,
+        access: u32,
+    ) -> OrNull<*mut ibv_mr> {
+        check(buf, pd, addr, length)?;
+        register_range(pd, addr, length, addr.addr() as u64, access)
+    }
+
+    fn ibv_free_buf(buf: *mut c_void) -> Void {
+        objects::destroy::<Buffer>(buf)
+    }
+);

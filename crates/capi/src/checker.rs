@@ -1,0 +1,208 @@
+//! Joins the checker to this process: to the tap, the objects, the hooks, and the exit.
+
+use std::any::Any;
+use std::ops::Range;
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::{Arc, OnceLock};
+
+use super::context::Opened;
+use super::cq::CompletionQueue;
+use super::entry::set_errno;
+use super::objects::{Object, Verbs, find};
+use super::process::adapter;
+use super::qp::{Kind, QueuePair};
+use softverbs_abi::ibv_context;
+use softverbs_device::{Mr, Pd, Srq};
+use softverbs_model::trace::{Backlog, Event, Handle, Shape};
+use softverbs_model::{Address, Error, QpType, Result};
+use softverbs_observe::check::options::Options;
+use softverbs_observe::check::{EPOCH, Probe, Session};
+use softverbs_os::log::{self, Log};
+use softverbs_os::pagemap::Departed;
+use softverbs_os::{Generation, inspect, trace};
+
+static OPTIONS: OnceLock<Options> = OnceLock::new();
+/// The session of this process, or of the last ancestor that had one.
+static SESSION: AtomicPtr<(Generation, Session)> = AtomicPtr::new(null_mut());
+
+/// Turns the checker on, if the environment asks for it.
+pub fn start(log: &Log) -> Result<()> {
+    let read = || Options::from_variables(|name| std::env::var_os(name));
+    if OPTIONS.get().is_some() {
+        return Ok(());
+    }
+    let Some(options) = inspect::uncancelled(read).map_err(Error::Setting)? else {
+        return Ok(());
+    };
+    OPTIONS.get_or_init(|| options);
+    if !super::hooks::attach() {
+        log.warn(
+            log::kind("no hooks"),
+            "stale-registration is off: libsoftverbs-hooks.so is not in LD_PRELOAD",
+        );
+    }
+    guarded(|| _ = session());
+    listen();
+    Ok(())
+}
+
+/// Sends each event to the checker of its device, or else to the process's.
+pub fn listen() {
+    trace::listen(|event| {
+        guarded(|| {
+            if let Some(is_explained) = super::tested::observe(event) {
+                return is_explained;
+            }
+            session().is_some_and(|session| session.observe(event))
+        })
+    });
+}
+
+fn latest() -> Option<&'static (Generation, Session)> {
+    // SAFETY: it is null, or was leaked in `session`.
+    unsafe { SESSION.load(Acquire).as_ref() }
+}
+
+/// There is none in a forked child that has made no verbs call.
+fn existing() -> Option<&'static Session> {
+    latest()
+        .filter(|(generation, _)| generation.is_current())
+        .map(|(_, session)| session)
+}
+
+fn session() -> Option<&'static Session> {
+    existing().or_else(|| {
+        let known = SESSION.load(Acquire);
+        let parent = latest().map(|(_, session)| session);
+        if existing().is_none() {
+            let new = Box::new((
+                Generation::current(),
+                Session::new(OPTIONS.get()?, &Objects, parent),
+            ));
+            // If another thread was first, this one stays unused.
+            let _ = SESSION.compare_exchange(known, Box::leak(new), AcqRel, Acquire);
+        }
+        existing()
+    })
+}
+
+/// Enters the checker, which must leave no trace in `errno`.
+fn guarded<T: Default>(body: impl FnOnce() -> T) -> T {
+    let errno = std::io::Error::last_os_error().raw_os_error();
+    let result = Session::enter(body);
+    set_errno(errno.unwrap_or(0));
+    result
+}
+
+pub struct Objects;
+
+impl Probe for Objects {
+    fn backlog(&self, cq: Handle) -> Option<Backlog> {
+        Some(find::<CompletionQueue>(cq.0 as _).ok()?.cq.backlog())
+    }
+
+    fn is_local(&self, address: &Address) -> bool {
+        adapter().is_ok_and(|adapter| adapter.check_local(address).is_ok())
+    }
+}
+
+/// Tells the checker of an object that the program is about to get.
+pub fn created<T: Verbs>(object: &Object<T>, context: *mut ibv_context) {
+    if trace::is_on() {
+        let (shape, mut uses) = describe(object);
+        uses.push(Handle::of(context));
+        let object = Handle::of(object.public());
+        trace::emit(|| Event::Created {
+            object,
+            name: T::NAME,
+            shape,
+            uses: &uses,
+        });
+    }
+}
+
+/// Its shape, and the objects that it uses.
+fn describe(object: &dyn Any) -> (Shape, Vec<Handle>) {
+    /// A copy of the structure that the program has not seen yet, or is not using.
+    fn public<T: Verbs>(object: &Object<T>) -> T::Public {
+        // SAFETY: it is part of `object`, and plain C data.
+        unsafe { object.public().read() }
+    }
+    if let Some(object) = object.downcast_ref::<Object<QueuePair>>() {
+        let c = public(object);
+        let srq = (!c.srq.is_null()).then(|| Handle::of(c.srq));
+        let (qpn, qp_type, signals_all, receives) = match &object.kind {
+            Kind::Pair(qp) => (qp.qpn, qp.qp_type, qp.signals_all, qp.capacities.receives),
+            Kind::Target(target) => (target.qpn, QpType::XrcReceive, false, 0),
+        };
+        let uses = vec![
+            Handle::of(c.pd),
+            Handle::of(c.send_cq),
+            Handle::of(c.recv_cq),
+            Handle::of(c.srq),
+        ];
+        (
+            Shape::Qp {
+                qpn,
+                qp_type,
+                signals_all,
+                receives,
+                srq,
+            },
+            uses,
+        )
+    } else if let Some(srq) = object.downcast_ref::<Object<Arc<Srq>>>() {
+        let cq = srq.cq().map(|cq| Handle(cq.source.tag()));
+        let shape = Shape::Srq {
+            depth: srq.size().depth,
+            xrc: srq.number().zip(cq),
+        };
+        (
+            shape,
+            cq.into_iter().chain([Handle::of(public(srq).pd)]).collect(),
+        )
+    } else if let Some(mr) = object.downcast_ref::<Object<Mr>>() {
+        (
+            mr.region().map_or(Shape::Other, Shape::Region),
+            vec![Handle::of(public(mr).pd)],
+        )
+    } else if let Some(cq) = object.downcast_ref::<Object<CompletionQueue>>() {
+        (Shape::Other, vec![Handle::of(public(cq).channel)])
+    } else if let Some(ah) = object.downcast_ref::<Object<softverbs_device::AddressHandle>>() {
+        (Shape::Other, vec![Handle::of(public(ah).pd)])
+    } else if let Some(window) = object.downcast_ref::<Object<softverbs_device::Window>>() {
+        (Shape::Other, vec![Handle::of(public(window).pd)])
+    } else if object.is::<Object<Arc<Pd>>>() {
+        (Shape::Pd, Vec::new())
+    } else if object.is::<Object<Opened>>() {
+        (Shape::Context, Vec::new())
+    } else {
+        (Shape::Other, Vec::new())
+    }
+}
+
+/// Grows with each object that the checker hears of.
+pub fn epoch() -> u64 {
+    EPOCH.load(Acquire)
+}
+
+pub fn departed(all: Vec<Departed>, epoch: u64) {
+    if let Some(session) = existing().filter(|_| !all.is_empty()) {
+        guarded(|| session.departed(&all, epoch));
+    }
+}
+
+pub fn returned(pages: Range<u64>) {
+    if let Some(session) = existing() {
+        guarded(|| session.returned(pages));
+    }
+}
+
+/// Reports leaks and writes the summary. The shared object calls it as the process exits.
+pub extern "C" fn finish_checking() {
+    if let Some(session) = existing() {
+        guarded(|| session.finish());
+    }
+}

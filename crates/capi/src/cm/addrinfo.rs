@@ -1,0 +1,223 @@
+//! Name resolution. Results live in `malloc`'s memory, because programs (libfabric among them) add
+//! members of their own to a result, and free those with the rest.
+
+use std::ffi::{c_char, c_int};
+use std::ptr::{self, null_mut};
+
+use libc::{addrinfo, sockaddr, socklen_t};
+
+use super::blocking::without_cancellation;
+use super::object::CmId;
+use super::synchronous::finish_at_once;
+use crate::entry::{OrMinusOne, Void, exported};
+use softverbs_abi::*;
+use softverbs_model::{Error, Result};
+
+/// A result that we own, or the code with which `getaddrinfo` failed.
+type Outcome = std::result::Result<AddrInfo, c_int>;
+
+/// A list of results, which is freed when dropped.
+pub struct AddrInfo(*mut rdma_addrinfo);
+
+impl AddrInfo {
+    fn into_raw(self) -> *mut rdma_addrinfo {
+        std::mem::ManuallyDrop::new(self).0
+    }
+}
+
+impl Drop for AddrInfo {
+    fn drop(&mut self) {
+        // SAFETY: we own the list, and each of its pointers is null or from `malloc`.
+        unsafe {
+            while let Some(&info) = self.0.as_ref() {
+                libc::free(info.ai_src_addr.cast());
+                libc::free(info.ai_dst_addr.cast());
+                libc::free(info.ai_src_canonname.cast());
+                libc::free(info.ai_dst_canonname.cast());
+                libc::free(info.ai_route);
+                libc::free(info.ai_connect);
+                libc::free(std::mem::replace(&mut self.0, info.ai_next).cast());
+            }
+        }
+    }
+}
+
+/// Copies `len` bytes into `malloc`'s memory.
+///
+/// # Safety
+/// `source` is null, or points to that many bytes.
+unsafe fn duplicate<T>(source: *const T, len: usize) -> Result<*mut T> {
+    if source.is_null() || len == 0 {
+        return Ok(null_mut());
+    }
+    // SAFETY: the copy goes to a new allocation of the same length.
+    unsafe {
+        let copy = libc::malloc(len);
+        if copy.is_null() {
+            return Err(Error::Expected(libc::ENOMEM));
+        }
+        Ok(libc::memcpy(copy, source.cast(), len).cast())
+    }
+}
+
+/// What to ask libc for.
+fn question(hints: &rdma_addrinfo) -> addrinfo {
+    let flag = |ours, theirs| {
+        if hints.ai_flags & ours != 0 {
+            theirs
+        } else {
+            0
+        }
+    };
+    let ai_socktype = match (hints.ai_qp_type as u32, hints.ai_port_space as u32) {
+        (IBV_QPT_UD, _) | (0, RDMA_PS_UDP | RDMA_PS_IPOIB) => libc::SOCK_DGRAM,
+        _ => libc::SOCK_STREAM,
+    };
+    addrinfo {
+        ai_flags: flag(RAI_PASSIVE, libc::AI_PASSIVE) | flag(RAI_NUMERICHOST, libc::AI_NUMERICHOST),
+        ai_family: if hints.ai_family == libc::AF_IB {
+            libc::AF_UNSPEC
+        } else {
+            hints.ai_family
+        },
+        ai_socktype,
+        ai_protocol: 0,
+        ai_addrlen: 0,
+        ai_addr: null_mut(),
+        ai_canonname: null_mut(),
+        ai_next: null_mut(),
+    }
+}
+
+/// One result: `hints`, with its two addresses copied.
+///
+/// # Safety
+/// The addresses in `hints` are null, or as long as it says.
+unsafe fn result(hints: &rdma_addrinfo) -> Result<AddrInfo> {
+    let plain = rdma_addrinfo {
+        ai_flags: hints.ai_flags,
+        ai_family: hints.ai_family,
+        ai_qp_type: hints.ai_qp_type,
+        ai_port_space: hints.ai_port_space,
+        ..Zero::ZERO
+    };
+    let copy = |address: *mut sockaddr, len: socklen_t| -> Result<_> {
+        // SAFETY: the caller's promise.
+        let copy = unsafe { duplicate(address, len as usize)? };
+        Ok((copy, if copy.is_null() { 0 } else { len }))
+    };
+    // SAFETY: `plain` has the length given, and its copy is ours alone.
+    unsafe {
+        let list = AddrInfo(duplicate(&plain, size_of_val(&plain))?);
+        let info = &mut *list.0;
+        (info.ai_src_addr, info.ai_src_len) = copy(hints.ai_src_addr, hints.ai_src_len)?;
+        (info.ai_dst_addr, info.ai_dst_len) = copy(hints.ai_dst_addr, hints.ai_dst_len)?;
+        Ok(list)
+    }
+}
+
+/// # Safety
+/// The arguments are as `rdma_getaddrinfo` takes them.
+unsafe fn resolve(
+    node: *const c_char,
+    service: *const c_char,
+    hints: *const rdma_addrinfo,
+) -> Result<Outcome> {
+    if node.is_null() && service.is_null() && hints.is_null() {
+        return Err(Error::Invalid("one of node, service and hints is needed"));
+    }
+    // SAFETY: the caller's promise.
+    let mut answer = unsafe { hints.as_ref() }.copied().unwrap_or_default();
+    if answer.ai_flags & RAI_SA != 0 {
+        return Err(Error::Unsupported("asking a subnet administrator (RAI_SA)"));
+    }
+    if answer.ai_flags & RAI_FAMILY != 0 && answer.ai_family == libc::AF_IB {
+        return Err(Error::Unsupported("the address family AF_IB"));
+    }
+    if node.is_null() && service.is_null() {
+        // SAFETY: the addresses are the caller's.
+        return unsafe { result(&answer) }.map(Ok);
+    }
+
+    let (question, mut list) = (question(&answer), ptr::null_mut());
+    // SAFETY: the strings are the caller's, and the other two are ours.
+    let code =
+        without_cancellation(|| unsafe { libc::getaddrinfo(node, service, &question, &mut list) });
+    if code != 0 {
+        return Ok(Err(code));
+    }
+    // SAFETY: on success the list has a first entry.
+    let found = unsafe { *list };
+    let (qp_type, space) = match question.ai_socktype {
+        libc::SOCK_DGRAM => (IBV_QPT_UD, RDMA_PS_UDP),
+        _ => (IBV_QPT_RC, RDMA_PS_TCP),
+    };
+    let or = |given: c_int, usual: u32| if given == 0 { usual as c_int } else { given };
+    answer.ai_qp_type = or(answer.ai_qp_type, qp_type);
+    answer.ai_port_space = or(answer.ai_port_space, space);
+    answer.ai_family = found.ai_family;
+    answer.ai_flags &= RAI_PASSIVE;
+    if answer.ai_flags == RAI_PASSIVE {
+        (answer.ai_src_addr, answer.ai_src_len) = (found.ai_addr, found.ai_addrlen);
+        answer.ai_dst_len = 0;
+    } else {
+        (answer.ai_dst_addr, answer.ai_dst_len) = (found.ai_addr, found.ai_addrlen);
+    }
+    // SAFETY: the addresses are the caller's or the list's, which is freed after they are copied.
+    unsafe {
+        let copied = result(&answer);
+        libc::freeaddrinfo(list);
+        copied.map(Ok)
+    }
+}
+
+exported!(
+    /// Gives `getaddrinfo`'s own code when that fails.
+    fn rdma_getaddrinfo(
+        node: *const c_char,
+        service: *const c_char,
+        hints: *const rdma_addrinfo,
+        res: *mut *mut rdma_addrinfo,
+    ) -> OrMinusOne<c_int> {
+        // SAFETY: the arguments are the program's, as the manual describes them.
+        let (res, outcome) = unsafe { (res.as_mut(), resolve(node, service, hints)?) };
+        let res = res.ok_or(Error::Null("res"))?;
+        Ok(outcome
+            .map(|info| *res = info.into_raw())
+            .err()
+            .unwrap_or(0))
+    }
+
+    fn rdma_freeaddrinfo(res: *mut rdma_addrinfo) -> Void {
+        drop(AddrInfo(res));
+        Ok(())
+    }
+
+    /// Resolves inside the call, so only success is an event.
+    fn rdma_resolve_addrinfo(
+        id: *mut rdma_cm_id,
+        node: *const c_char,
+        service: *const c_char,
+        hints: *const rdma_addrinfo,
+    ) -> OrMinusOne {
+        // SAFETY: the arguments are the program's, as the manual describes them.
+        let (id, outcome) = unsafe { (CmId::from_c(id)?, resolve(node, service, hints)?) };
+        let resolved = outcome.map_err(|code| {
+            Error::Expected(match code {
+                libc::EAI_AGAIN => libc::EAGAIN,
+                libc::EAI_MEMORY => libc::ENOMEM,
+                _ => libc::EADDRNOTAVAIL,
+            })
+        })?;
+        id.private().resolved = Some(resolved);
+        finish_at_once(id, |id| id.post(RDMA_CM_EVENT_ADDRINFO_RESOLVED, 0, 0))
+    }
+
+    fn rdma_query_addrinfo(id: *mut rdma_cm_id, info: *mut *mut rdma_addrinfo) -> OrMinusOne {
+        // SAFETY: the arguments are the program's, as the manual describes them.
+        let (id, info) = unsafe { (CmId::from_c(id)?, info.as_mut().ok_or(Error::Null("info"))?) };
+        let resolved = id.private().resolved.take();
+        *info = resolved.ok_or(Error::Expected(libc::ENOENT))?.into_raw();
+        Ok(())
+    }
+);

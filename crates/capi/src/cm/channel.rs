@@ -1,0 +1,127 @@
+//! What lies behind a program's `rdma_event_channel` pointers.
+//!
+//! They are looked up, because programs destroy a channel while another thread waits on it.
+
+use std::collections::BTreeMap;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use super::library::Library;
+use crate::process::Process;
+use softverbs_abi::rdma_event_channel;
+use softverbs_device::cm::Channel;
+use softverbs_model::trace::{Event, Handle};
+use softverbs_model::{Error, Result};
+use softverbs_os::{lock, trace};
+
+/// A process's open channels, by address.
+#[derive(Default)]
+pub struct Channels {
+    open: BTreeMap<usize, Arc<CmChannel>>,
+    count: u64,
+}
+
+#[repr(C)]
+pub struct CmChannel {
+    public: rdma_event_channel,
+    pub channel: Channel,
+    pub library: Arc<Library>,
+    /// Tells it from a later channel at the same address.
+    serial: u64,
+}
+
+impl CmChannel {
+    /// Its ids are on the device of `library`. It lasts until it is [closed](Self::close).
+    pub fn open(library: Arc<Library>) -> Result<Arc<Self>> {
+        let channel = Channel::new(&library.manager)?;
+        let channels = &mut *lock(&Process::current().cm_channels);
+        channels.count += 1;
+        let new = Arc::new(Self {
+            public: rdma_event_channel { fd: channel.fd() },
+            channel,
+            library,
+            serial: channels.count,
+        });
+        channels.open.insert(new.to_c().addr(), Arc::clone(&new));
+        Ok(new)
+    }
+
+    pub fn close(&self) {
+        lock(&Process::current().cm_channels)
+            .open
+            .remove(&self.to_c().addr());
+    }
+
+    /// The open channel at `pointer`.
+    pub fn find(pointer: *mut rdma_event_channel) -> Result<Arc<Self>> {
+        if pointer.is_null() {
+            return Err(Error::Null("the event channel"));
+        }
+        let process = Process::current();
+        if let Some(channel) = lock(&process.cm_channels).open.get(&pointer.addr()) {
+            return Ok(Arc::clone(channel));
+        }
+        trace::emit(|| Event::Named(Handle::of(pointer)));
+        let has = |old: &Channels| old.open.contains_key(&pointer.addr());
+        Err(process.why_missing("event channel", |it| &it.cm_channels, has))
+    }
+
+    /// As [`Self::find`], where null asks for a synchronous id.
+    pub fn optional(pointer: *mut rdma_event_channel) -> Result<Option<Arc<Self>>> {
+        (!pointer.is_null())
+            .then(|| Self::find(pointer))
+            .transpose()
+    }
+
+    pub fn to_c(&self) -> *mut rdma_event_channel {
+        std::ptr::from_ref(self).cast_mut().cast()
+    }
+
+    pub fn ticket(&self) -> Ticket {
+        Ticket {
+            fd: self.channel.fd(),
+            may_block: self.channel.may_block(),
+            address: self.to_c().addr(),
+            serial: self.serial,
+        }
+    }
+}
+
+/// What a waiting thread knows of its channel. It holds nothing, so the thread can be cancelled.
+#[derive(Clone, Copy)]
+pub struct Ticket {
+    pub fd: RawFd,
+    pub may_block: bool,
+    address: usize,
+    serial: u64,
+}
+
+impl Ticket {
+    pub fn is_open(self) -> bool {
+        let channels = lock(&Process::current().cm_channels);
+        (channels.open.get(&self.address)).is_some_and(|channel| channel.serial == self.serial)
+    }
+}
+
+/// The channel of a synchronous id, which is closed with it.
+pub struct OwnChannel(Arc<CmChannel>);
+
+impl OwnChannel {
+    pub fn open(library: Arc<Library>) -> Result<Self> {
+        CmChannel::open(library).map(Self)
+    }
+}
+
+impl std::ops::Deref for OwnChannel {
+    type Target = CmChannel;
+
+    fn deref(&self) -> &CmChannel {
+        &self.0
+    }
+}
+
+impl Drop for OwnChannel {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}

@@ -1,0 +1,151 @@
+//! Completion queues.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use super::arguments::unsigned;
+use super::context;
+use super::entry::{OrErrno, OrNegative, OrNull, exported, slots};
+use super::faults::admit;
+use super::objects::{self, Object, Rank, Verbs, find, find_optional};
+use softverbs_abi::*;
+use softverbs_device::{Channel, Cq, CqOptions};
+use softverbs_model::injection::Call;
+use softverbs_model::{Completion, Error, Result};
+
+pub struct CompletionQueue {
+    pub cq: Arc<Cq>,
+    /// The source LID of every receive: the port's own, or 0.
+    pub lid: u16,
+    /// The completion that extended polling is at.
+    pub current: Current,
+}
+
+#[derive(Default)]
+pub struct Current(pub Cell<Completion>);
+
+// SAFETY: it is used between `ibv_start_poll` and `ibv_end_poll`, which hold the structure's mutex.
+unsafe impl Sync for Current {}
+
+impl Verbs for CompletionQueue {
+    type C = ibv_cq_ex;
+    type Public = ibv_cq;
+    const NAME: &str = "CQ";
+    const RANK: Rank = Rank::Resource;
+
+    fn handle(cq: &ibv_cq) -> Option<u32> {
+        Some(cq.handle)
+    }
+
+    fn destroy(&self) -> Result<()> {
+        self.cq.destroy()
+    }
+}
+
+/// Creates a CQ. `base` has the program's context, channel and `cq_context`, and any extended functions.
+pub fn create(base: ibv_cq_ex, options: CqOptions<'_>) -> Result<Arc<Object<CompletionQueue>>> {
+    let (opened, channel) = (
+        context::find_or_reopen(base.context)?,
+        find_optional::<Arc<Channel>>(base.channel)?,
+    );
+    let cq = Cq::new(
+        &opened.context,
+        CqOptions {
+            channel: channel.as_deref().map(|channel| &channel.inner),
+            ..options
+        },
+    )?;
+    let queue = CompletionQueue {
+        cq,
+        lid: opened.context.device.adapter.port.lid(),
+        current: Current::default(),
+    };
+    let object = objects::register(base.context, queue, |_, handle| ibv_cq_ex {
+        handle,
+        cqe: options.depth as c_int,
+        ..base
+    });
+    object
+        .cq
+        .source
+        .set_tag(object.public().expose_provenance());
+    Ok(object)
+}
+
+exported!(
+    fn ibv_create_cq(
+        context: *mut ibv_context,
+        depth: c_int,
+        cq_context: *mut c_void,
+        channel: *mut ibv_comp_channel,
+        vector: c_int,
+    ) -> OrNull<*mut ibv_cq> {
+        let options = CqOptions {
+            depth: unsigned(depth, "cqe")?,
+            vector: unsigned(vector, "comp_vector")?,
+            ..CqOptions::default()
+        };
+        Ok(create(
+            ibv_cq_ex {
+                context,
+                channel,
+                cq_context,
+                ..Zero::ZERO
+            },
+            options,
+        )?
+        .public())
+    }
+
+    fn ibv_resize_cq(cq: *mut ibv_cq, depth: c_int) -> OrErrno {
+        let found = find::<CompletionQueue>(cq)?;
+        found.cq.resize(unsigned(depth, "cqe")?)?;
+        // SAFETY: it is part of `found`.
+        unsafe { (*found.public()).cqe = depth };
+        Ok(())
+    }
+
+    fn ibv_destroy_cq(cq: *mut ibv_cq) -> OrErrno {
+        objects::destroy::<CompletionQueue>(cq)
+    }
+);
+
+slots!(
+    fn ibv_poll_cq(cq: *mut ibv_cq, room: c_int, entries: *mut ibv_wc) -> OrNegative<c_int> {
+        // SAFETY: the inline caller has followed the pointer.
+        let (queue, room) = (
+            unsafe { admit::<CompletionQueue>(cq, const { Call::of("ibv_poll_cq") }) }?,
+            unsigned(room, "num_entries")?,
+        );
+        if entries.is_null() && room > 0 {
+            return Err(Error::Null("wc"));
+        }
+        let count = queue.cq.poll(room as usize, |index, completion| {
+            let entry = ibv_wc {
+                wr_id: completion.id,
+                status: completion.status as u32,
+                opcode: completion.opcode as u32,
+                byte_len: completion.len,
+                imm_data: completion.immediate,
+                qp_num: completion.qpn.get(),
+                src_qp: completion.source.get(),
+                wc_flags: completion.flags.bits().into(),
+                slid: queue.lid,
+                sl: completion.service_level,
+                ..Zero::ZERO
+            };
+            // SAFETY: the program gave room for so many.
+            unsafe { entries.add(index).write(entry) };
+        });
+        Ok(count as c_int)
+    }
+
+    fn ibv_req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> OrErrno {
+        // SAFETY: the inline caller has followed the pointer.
+        unsafe { admit::<CompletionQueue>(cq, const { Call::of("ibv_req_notify_cq") }) }?
+            .cq
+            .arm(solicited_only != 0);
+        Ok(())
+    }
+);

@@ -1,0 +1,101 @@
+//! Device memory.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use super::arguments::{argument, check_mask};
+use super::domain::find_pd;
+use super::entry::{OrErrno, OrNull, slots};
+use super::objects::{self, Rank, Verbs, find};
+use super::{context, region};
+use softverbs_abi::*;
+use softverbs_device::DeviceMemory;
+use softverbs_model::{Access, Error, Result};
+use softverbs_os::span::Span;
+
+impl Verbs for DeviceMemory {
+    type C = ibv_dm;
+    type Public = ibv_dm;
+    const NAME: &str = "device memory";
+    const RANK: Rank = Rank::Resource;
+
+    fn handle(dm: &ibv_dm) -> Option<u32> {
+        Some(dm.handle)
+    }
+
+    fn destroy(&self) -> Result<()> {
+        self.destroy()
+    }
+}
+
+fn address(host: *const c_void) -> Result<u64> {
+    if host.is_null() {
+        Err(Error::Null("host_addr"))
+    } else {
+        Ok(host.expose_provenance() as u64)
+    }
+}
+
+slots!(
+    /// Its regions are zero-based, so it is as aligned as anyone could ask.
+    fn ibv_alloc_dm(
+        context: *mut ibv_context,
+        attr: *mut ibv_alloc_dm_attr,
+    ) -> OrNull<*mut ibv_dm> {
+        // SAFETY: the program gave the structure.
+        let attr = unsafe { argument(attr, "attr") }?;
+        check_mask(attr.comp_mask, 0u32, "this comp_mask")?;
+        let memory = DeviceMemory::new(&context::find_or_reopen(context)?.context, attr.length)?;
+        let describe = |_: &_, handle| ibv_dm {
+            context,
+            memcpy_to_dm: Some(ibv_memcpy_to_dm),
+            memcpy_from_dm: Some(ibv_memcpy_from_dm),
+            comp_mask: IBV_DM_MASK_HANDLE,
+            handle,
+        };
+        Ok(objects::register(context, memory, describe).public())
+    }
+
+    fn ibv_memcpy_to_dm(
+        dm: *mut ibv_dm,
+        offset: u64,
+        host: *const c_void,
+        length: usize,
+    ) -> OrErrno {
+        // SAFETY: the program gave `length` bytes to read.
+        let from = unsafe { Span::new(address(host)?, length as u32) };
+        find::<DeviceMemory>(dm)?.copy::<true>(offset, length, |to| to.copy_from(from))
+    }
+
+    fn ibv_memcpy_from_dm(
+        host: *mut c_void,
+        dm: *mut ibv_dm,
+        offset: u64,
+        length: usize,
+    ) -> OrErrno {
+        // SAFETY: the program gave `length` bytes to write.
+        let to = unsafe { Span::new(address(host)?, length as u32) };
+        find::<DeviceMemory>(dm)?.copy::<false>(offset, length, |from| from.copy_to(to))
+    }
+
+    fn ibv_reg_dm_mr(
+        pd: *mut ibv_pd,
+        dm: *mut ibv_dm,
+        offset: u64,
+        length: usize,
+        access: u32,
+    ) -> OrNull<*mut ibv_mr> {
+        let (found, context) = find_pd(pd)?;
+        let mr = find::<DeviceMemory>(dm)?.register(
+            &found,
+            offset,
+            length,
+            Access::for_region(access)?,
+        )?;
+        Ok(region::register(context, pd, mr, null_mut(), length))
+    }
+
+    fn ibv_free_dm(dm: *mut ibv_dm) -> OrErrno {
+        objects::destroy::<DeviceMemory>(dm)
+    }
+);

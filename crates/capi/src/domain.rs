@@ -1,0 +1,161 @@
+//! Protection, parent, thread and XRC domains.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use super::arguments::{argument, check_mask};
+use super::context;
+use super::entry::{OrErrno, OrNull, exported, slots};
+use super::objects::{self, Rank, Verbs, find, find_optional};
+use softverbs_abi::*;
+use softverbs_device::{Opening, Pd, ThreadDomain, Xrcd};
+use softverbs_model::profile::require;
+use softverbs_model::{Error, Result};
+
+impl Verbs for Arc<Pd> {
+    type C = ibv_pd;
+    type Public = ibv_pd;
+    const NAME: &str = "PD";
+    const RANK: Rank = Rank::Domain;
+
+    fn handle(pd: &ibv_pd) -> Option<u32> {
+        Some(pd.handle)
+    }
+
+    fn destroy(&self) -> Result<()> {
+        Pd::destroy(self)
+    }
+}
+
+impl Verbs for ThreadDomain {
+    type C = ibv_td;
+    type Public = ibv_td;
+    const NAME: &str = "thread domain";
+    const RANK: Rank = Rank::Domain;
+
+    fn destroy(&self) -> Result<()> {
+        self.destroy()
+    }
+}
+
+impl Verbs for Arc<Xrcd> {
+    type C = ibv_xrcd;
+    type Public = ibv_xrcd;
+    const NAME: &str = "XRC domain";
+    const RANK: Rank = Rank::Domain;
+
+    fn destroy(&self) -> Result<()> {
+        self.close()
+    }
+}
+
+/// A live PD, with the context that its objects name.
+pub fn find_pd(pd: *const ibv_pd) -> Result<(Arc<Pd>, *mut ibv_context)> {
+    let found = find::<Arc<Pd>>(pd)?;
+    // SAFETY: it is part of `found`.
+    Ok((Arc::clone(&found), unsafe { (*found.public()).context }))
+}
+
+/// A live XRC domain of `context`.
+pub fn find_xrcd(context: *const ibv_context, xrcd: *const ibv_xrcd) -> Result<Arc<Xrcd>> {
+    let found = find::<Arc<Xrcd>>(xrcd)?;
+    context::check_same(context, &found.context)?;
+    Ok(Arc::clone(&found))
+}
+
+fn register(context: *mut ibv_context, pd: Arc<Pd>) -> *mut ibv_pd {
+    objects::register(context, pd, |_, handle| ibv_pd { context, handle }).public()
+}
+
+exported!(
+    fn ibv_alloc_pd(context: *mut ibv_context) -> OrNull<*mut ibv_pd> {
+        Ok(register(
+            context,
+            Pd::new(&context::find_or_reopen(context)?.context)?,
+        ))
+    }
+
+    fn ibv_dealloc_pd(pd: *mut ibv_pd) -> OrErrno {
+        objects::destroy::<Arc<Pd>>(pd)
+    }
+);
+
+slots!(
+    /// The allocators are never called: queues must lie in memory that peers can map.
+    fn ibv_alloc_parent_domain(
+        context: *mut ibv_context,
+        attr: *mut ibv_parent_domain_init_attr,
+    ) -> OrNull<*mut ibv_pd> {
+        // SAFETY: the program gave the structure.
+        let attr = unsafe { argument(attr, "attr") }?;
+        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
+            | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT
+            | IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC;
+        check_mask(attr.comp_mask, known, "this comp_mask")?;
+        let (pd, _) = find_pd(attr.pd)?;
+        context::check_same(context, &pd.context)?;
+        let features = pd.context.device.profile().features;
+        require!(features.parent_domains, "a parent domain")?;
+        let threads = find_optional::<ThreadDomain>(attr.td)?;
+        Ok(register(
+            context,
+            pd.parent(threads.as_deref().map(|threads| &threads.inner))?,
+        ))
+    }
+
+    fn ibv_alloc_td(context: *mut ibv_context, attr: *mut ibv_td_init_attr) -> OrNull<*mut ibv_td> {
+        let features = context::find_or_reopen(context)?
+            .context
+            .device
+            .profile()
+            .features;
+        require!(features.parent_domains, "a thread domain")?;
+        // SAFETY: the program gave the structure.
+        let attr = unsafe { argument(attr, "init_attr") }?;
+        Error::check_range("comp_mask", attr.comp_mask, 0, 0)?;
+        Ok(objects::register(context, ThreadDomain::new(), |_, _| ibv_td { context }).public())
+    }
+
+    fn ibv_dealloc_td(td: *mut ibv_td) -> OrErrno {
+        objects::destroy::<ThreadDomain>(td)
+    }
+
+    fn ibv_open_xrcd(
+        context: *mut ibv_context,
+        attr: *mut ibv_xrcd_init_attr,
+    ) -> OrNull<*mut ibv_xrcd> {
+        // SAFETY: the program gave the structure.
+        let attr = unsafe { argument(attr, "xrcd_init_attr") }?;
+        let both = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+        check_mask(attr.comp_mask, both, "this comp_mask")?;
+        if attr.comp_mask != both {
+            return Err(Error::Invalid(
+                "comp_mask must have IBV_XRCD_INIT_ATTR_FD and IBV_XRCD_INIT_ATTR_OFLAGS",
+            ));
+        }
+        let opening = match (attr.oflags & libc::O_CREAT, attr.oflags & libc::O_EXCL) {
+            (0, _) => Opening::Existing,
+            (_, 0) => Opening::Either,
+            _ => Opening::New,
+        };
+        if attr.fd < -1 {
+            return Err(Error::Os {
+                doing: "use the XRC domain's file",
+                errno: libc::EBADF,
+            });
+        }
+        let file = match attr.fd {
+            -1 => None,
+            // SAFETY: it is only used during this call, and the kernel refuses one that is not open.
+            fd => Some(unsafe { BorrowedFd::borrow_raw(fd) }),
+        };
+        let opened = context::find_or_reopen(context)?;
+        require!(opened.context.device.profile().features.xrc, "XRC")?;
+        let xrcd = Xrcd::open(&opened.context, file, opening)?;
+        Ok(objects::register(context, xrcd, |_, _| ibv_xrcd { context }).public())
+    }
+
+    fn ibv_close_xrcd(xrcd: *mut ibv_xrcd) -> OrErrno {
+        objects::destroy::<Arc<Xrcd>>(xrcd)
+    }
+);

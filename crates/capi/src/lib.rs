@@ -1,0 +1,47 @@
+//! The C functions. They translate arguments and results, and decide nothing.
+
+#![allow(
+    clippy::missing_safety_doc,
+    reason = "the contract of each function is its man page"
+)]
+#![cfg_attr(
+    not(feature = "export"),
+    allow(dead_code, reason = "C programs are the callers")
+)]
+
+mod address;
+mod arguments;
+mod batch;
+mod buffer;
+mod checker;
+mod cm;
+mod context;
+mod cq;
+mod cq_ex;
+mod device_memory;
+mod domain;
+mod entry;
+mod events;
+mod faults;
+mod fork;
+mod hooks;
+mod kern;
+pub mod linked;
+mod listed;
+mod objects;
+mod post;
+mod private;
+mod process;
+mod qp;
+mod qp_state;
+mod query;
+mod rates;
+mod region;
+mod srq;
+mod strings;
+mod sysfs;
+mod tested;
+mod unsupported;
+mod window;
+
+pub use checker::finish_checking;

@@ -1,0 +1,168 @@
+//! What a device is before it is opened: a profile, and a port on this host.
+
+mod memlock;
+
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use self::memlock::Memlock;
+use super::detours::Detours;
+use super::fault::Injector;
+use super::life::Claim;
+use super::{Context, Device};
+use softverbs_model::{
+    Absence, Address, Gid, Interface, Limits, LinkLayer, Port, Profile, Result, Settings,
+};
+use softverbs_os::log::Log;
+use softverbs_os::{lock, netdev};
+
+/// For how long the host's addresses are trusted when one is not among them.
+const ADDRESSES_STAY: Duration = Duration::from_millis(100);
+
+/// Making one starts nothing.
+#[derive(Debug)]
+pub struct Adapter {
+    pub settings: Settings,
+    /// Its place among the devices that were made together.
+    pub place: usize,
+    pub port: Port,
+    /// Those of the profile, as far as they can be reached.
+    pub limits: Limits,
+    pub log: Log,
+    pub(super) detours: Detours,
+    pub(super) injector: Injector,
+    memlock: Option<Arc<Memlock>>,
+    session: Mutex<Weak<Session>>,
+    interfaces: Mutex<Option<(Instant, Vec<Interface>)>>,
+}
+
+/// Keeps the device running. Each open context has a share in it.
+#[derive(Debug)]
+pub(super) struct Session(pub Arc<Device>);
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.0.shut_down();
+    }
+}
+
+impl Adapter {
+    /// The first device that `settings` describe.
+    pub fn new(settings: &Settings) -> Result<Arc<Self>> {
+        Ok(Self::all(settings)?.swap_remove(0))
+    }
+
+    /// All of them. They share an interface with its addresses, and the limit on locked memory.
+    pub fn all(settings: &Settings) -> Result<Vec<Arc<Self>>> {
+        let interface = netdev::choose(settings.netdev.as_deref())?;
+        let port = Port::new(&settings.profile.port, interface);
+        let memlock = settings.memlock.0.map(Memlock::new).map(Arc::new);
+        let names = settings.device_names()?.into_iter().enumerate();
+        let each = |(place, name)| {
+            let mut settings = settings.clone();
+            settings.profile.identity.name = name;
+            Self::one(&settings, place, port.clone(), memlock.clone())
+        };
+        let all = names.map(each).collect::<Result<Vec<_>>>()?;
+        for fault in &settings.faults.0 {
+            // The settings were checked, so it can only be meant for another program.
+            let _ = Self::arm_on(all.iter().map(Arc::as_ref), fault);
+        }
+        Ok(all)
+    }
+
+    fn one(
+        settings: &Settings,
+        place: usize,
+        port: Port,
+        memlock: Option<Arc<Memlock>>,
+    ) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            place,
+            port,
+            memlock,
+            limits: settings.profile.limits.held(),
+            log: Log::new(settings.log),
+            detours: Detours::new(settings),
+            injector: Injector::default(),
+            settings: settings.clone(),
+            session: Mutex::default(),
+            interfaces: Mutex::default(),
+        }))
+    }
+
+    pub fn name(&self) -> &str {
+        self.profile().identity.name.as_str()
+    }
+
+    #[inline]
+    pub fn profile(&self) -> &Profile {
+        &self.settings.profile
+    }
+
+    /// Counts memory that a driver would pin, if there is a limit on that.
+    pub(super) fn lock_memory(&self, address: u64, len: u64) -> Result<Option<Claim>> {
+        let memlock = self.memlock.as_ref();
+        memlock
+            .map(|memlock| memlock.claim(address, len))
+            .transpose()
+    }
+
+    /// The place changes the filler in the middle, which no other host's can have.
+    pub fn guid(&self) -> u64 {
+        self.port.interface.guid() ^ (self.place as u64) << 24
+    }
+
+    pub fn open(self: &Arc<Self>) -> Result<Arc<Context>> {
+        let mut current = lock(&self.session);
+        let session = match current.upgrade() {
+            Some(session) => session,
+            None => Arc::new(Session(Device::start(Arc::clone(self))?)),
+        };
+        *current = Arc::downgrade(&session);
+        Context::new(session).inspect(|context| self.note_context(context))
+    }
+
+    /// The running device, while a context is open.
+    pub fn device(&self) -> Option<Arc<Device>> {
+        lock(&self.session)
+            .upgrade()
+            .map(|session| Arc::clone(&session.0))
+    }
+
+    /// Checks that `address` leads to this host.
+    ///
+    /// An InfiniBand port goes by the LID, unless that is 0 and there is a GID.
+    #[inline]
+    pub fn check_local(&self, address: &Address) -> Result<(), Absence> {
+        let by_lid = self.port.link_layer == LinkLayer::InfiniBand
+            && (address.lid != 0 || address.global.is_none());
+        match address.global {
+            _ if by_lid && address.lid != self.port.lid() => Err(Absence::UnknownLid(address.lid)),
+            Some(route) if !self.is_local(route.destination) => {
+                Err(Absence::UnknownGid(route.destination))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether `gid` belongs to any interface of this host.
+    #[inline]
+    pub fn is_local(&self, gid: Gid) -> bool {
+        self.port.gids.contains(&gid) || self.is_on_other_interface(gid)
+    }
+
+    fn is_on_other_interface(&self, gid: Gid) -> bool {
+        let owns = |all: &[Interface]| all.iter().any(|interface| interface.owns(gid));
+        let mut known = lock(&self.interfaces);
+        match &*known {
+            Some((_, all)) if owns(all) => true,
+            Some((read, _)) if read.elapsed() < ADDRESSES_STAY => false,
+            _ => owns(
+                &known
+                    .insert((Instant::now(), netdev::interfaces().unwrap_or_default()))
+                    .1,
+            ),
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! A store that a requester asks the owner of the memory to make.
+//!
+//! Where `process_vm_writev` is refused, a requester writes through `/proc/self/mem`, which may store
+//! a word twice. A program that clears a flag when it sees it would then see it again. So the owner's
+//! engine stores the tail of each write, unless it is stopped.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use zerocopy::FromBytes;
+
+use super::{pack, unpack};
+use softverbs_model::{Access, Key, KeyUse, Qpn, Side};
+use softverbs_os::arena::LINE;
+use softverbs_os::rseq::Permit;
+use softverbs_os::sharing::DmaDescriptor;
+use softverbs_os::span::{Source, Span};
+use softverbs_os::stopped::ThreadId;
+
+/// How the owner's engine attends to requests for a store.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Assistant {
+    /// Set while it looks at the descriptors without being rung.
+    pub is_listening: AtomicU32,
+    /// Counts the times that it has begun to.
+    pub rounds: AtomicU32,
+}
+
+/// The low bits of a descriptor's state. Above them the requests are counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// The request has been withdrawn, or the owner has found a fault in it.
+    Unserved,
+    Asked,
+    Claimed,
+    Done,
+}
+
+impl Progress {
+    fn of(state: u64) -> Self {
+        [Self::Unserved, Self::Asked, Self::Claimed, Self::Done][state as usize & 3]
+    }
+}
+
+pub fn progress(descriptor: &DmaDescriptor) -> Progress {
+    Progress::of(descriptor.state.load(SeqCst))
+}
+
+/// Moves the request whose state is `state` on.
+fn advance(descriptor: &DmaDescriptor, state: u64, to: Progress) -> Option<u64> {
+    let next = state & !3 | to as u64;
+    descriptor
+        .state
+        .compare_exchange(state, next, SeqCst, Relaxed)
+        .ok()
+        .map(|_| next)
+}
+
+/// Describes the store of `bytes`, at most a cache line, which is all of `wanted`.
+pub fn ask(descriptor: &DmaDescriptor, wanted: &KeyUse, bytes: Source<'_>) {
+    descriptor.address.store(wanted.address, Relaxed);
+    descriptor
+        .key_and_len
+        .store(pack(wanted.key.0, wanted.len), Relaxed);
+    descriptor
+        .pd_and_qpn
+        .store(pack(wanted.pd, wanted.qpn.get()), Relaxed);
+    bytes.copy_to(Span::of_words(&descriptor.bytes));
+    let next = (descriptor.state.load(Relaxed) | 3).wrapping_add(1);
+    descriptor
+        .state
+        .store(next | Progress::Asked as u64, SeqCst);
+}
+
+/// Withdraws a request that the owner has not begun. Says whether the owner will store nothing more.
+pub fn withdraw(descriptor: &DmaDescriptor) -> bool {
+    let state = descriptor.state.load(SeqCst);
+    match Progress::of(state) {
+        Progress::Asked => advance(descriptor, state, Progress::Unserved).is_some(),
+        other => other != Progress::Claimed,
+    }
+}
+
+/// Withdraws a request from a thread that has been stopped in the middle of it.
+pub fn revoke(descriptor: &DmaDescriptor, stalled: Duration) {
+    let state = descriptor.state.load(SeqCst);
+    if Progress::of(state) == Progress::Claimed
+        && ThreadId(descriptor.server.load(SeqCst)).is_stopped(stalled)
+    {
+        advance(descriptor, state, Progress::Unserved);
+    }
+}
+
+/// Lets `store` carry out the descriptor's request, if it has one. Says whether it had.
+pub fn serve(
+    descriptor: &DmaDescriptor,
+    store: impl FnOnce(KeyUse, Source<'_>, Permit<'_>) -> bool,
+) -> bool {
+    let state = descriptor.state.load(SeqCst);
+    if Progress::of(state) != Progress::Asked {
+        return false;
+    }
+    descriptor.server.store(ThreadId::current().0, Relaxed);
+    let Some(claimed) = advance(descriptor, state, Progress::Claimed) else {
+        return false;
+    };
+    let (key, len) = unpack(descriptor.key_and_len.load(Relaxed));
+    let (pd, qpn) = unpack(descriptor.pd_and_qpn.load(Relaxed));
+    let wanted = KeyUse {
+        key: Key(key),
+        side: Side::Remote,
+        address: descriptor.address.load(Relaxed),
+        len: len.min(LINE as u32),
+        needs: Access::REMOTE_WRITE,
+        pd,
+        qpn: Qpn::new(qpn),
+    };
+    let (bytes, permit) = (
+        Span::of_words(&descriptor.bytes),
+        Permit {
+            word: &descriptor.state,
+            expected: claimed,
+        },
+    );
+    let is_stored = store(wanted, bytes.bytes().split(wanted.len as usize).0, permit);
+    advance(
+        descriptor,
+        claimed,
+        if is_stored {
+            Progress::Done
+        } else {
+            Progress::Unserved
+        },
+    );
+    true
+}

@@ -1,0 +1,83 @@
+//! The lock that makes a read and a write of one word into an atomic operation.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use zerocopy::FromBytes;
+
+use super::dma::Ticket;
+use super::primitives::briefly;
+use super::{pack, unpack};
+use softverbs_model::Block;
+use softverbs_os::holder::Holder;
+
+/// Holds an [`AtomicUser`], or 0.
+#[derive(FromBytes)]
+#[repr(transparent)]
+pub struct AtomicLock(AtomicU64);
+
+/// A responder: its process, the process that has the word, and its DMA slot there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AtomicUser {
+    pub holder: Holder,
+    pub target: Block,
+    pub ticket: Ticket,
+}
+
+impl AtomicUser {
+    fn word(self) -> u64 {
+        pack(
+            u32::from(self.target.0) << Ticket::BITS | self.ticket.0,
+            self.holder.0,
+        )
+    }
+
+    fn of(word: u64) -> Option<Self> {
+        let (slot, holder) = unpack(word);
+        (word != 0).then_some(Self {
+            holder: Holder(holder),
+            target: Block((slot >> Ticket::BITS) as u16),
+            ticket: Ticket(slot % (1 << Ticket::BITS)),
+        })
+    }
+}
+
+/// Holds an [`AtomicLock`], unless that has been taken away.
+pub struct AtomicGuard<'a>(&'a AtomicLock, u64);
+
+impl AtomicLock {
+    /// Takes the lock, also from a user that `has_ended`. That one has changed the word whole or not
+    /// at all, so there is nothing to repair.
+    pub fn take(
+        &self,
+        me: AtomicUser,
+        has_ended: impl FnOnce(AtomicUser) -> bool,
+    ) -> Option<AtomicGuard<'_>> {
+        let replace = |old| {
+            self.0
+                .compare_exchange(old, me.word(), Acquire, Relaxed)
+                .ok()?;
+            Some(AtomicGuard(self, me.word()))
+        };
+        let if_free = || self.user().is_none().then(|| replace(0))?;
+        replace(0)
+            .or_else(|| briefly(Duration::ZERO, if_free))
+            .or_else(|| {
+                let found = self.0.load(Acquire);
+                AtomicUser::of(found)
+                    .is_none_or(has_ended)
+                    .then(|| replace(found))?
+            })
+    }
+
+    pub fn user(&self) -> Option<AtomicUser> {
+        AtomicUser::of(self.0.load(Relaxed))
+    }
+}
+
+impl Drop for AtomicGuard<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.0.compare_exchange(self.1, 0, Release, Relaxed);
+    }
+}

@@ -1,0 +1,152 @@
+//! The word that arms a CQ, and the event that the next completion then raises.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::fence;
+
+use super::Completions;
+use crate::arena::{ProcessView, pack, unpack};
+use crate::link::shm::Attend;
+use softverbs_os::bell;
+
+/// What makes an armed CQ fire. The greater includes the lesser.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arm {
+    Solicited = 1,
+    Any = 2,
+}
+
+/// How the CQ is armed, whether a peer has yet to send the last event's token, and how often the CQ
+/// has fired.
+#[derive(Clone, Copy)]
+pub(super) struct Arming(u64);
+
+impl Arming {
+    const ARMED: u64 = 3;
+    const UNSENT: u64 = 4;
+    /// Whether the owner wants [`Arming::MISSED`] kept.
+    const NOTES_MISSED: u64 = 8;
+    /// Whether a completion has come since the last event, and raised none.
+    const MISSED: u64 = 16;
+
+    fn is_armed_for(self, arm: Arm) -> bool {
+        self.0 & Self::ARMED >= arm as u64
+    }
+
+    fn fired(self, is_unsent: bool) -> Self {
+        let kept = self.0 & Self::NOTES_MISSED;
+        Self(
+            pack(0, unpack(self.0).1.wrapping_add(1))
+                | kept
+                | if is_unsent { Self::UNSENT } else { 0 },
+        )
+    }
+}
+
+impl Completions {
+    pub fn arm(&self, arm: Arm) {
+        let widen =
+            |word: u64| Some(word & !Arming::ARMED | (word & Arming::ARMED).max(arm as u64));
+        let _ = self.arm.fetch_update(Relaxed, Relaxed, widen);
+        // Pairs with the fence in `fire`: the next poll sees the entry, or its producer sees this.
+        fence(SeqCst);
+    }
+
+    /// Makes [`Completions::has_missed`] work from now on.
+    pub fn note_missed(&self) {
+        self.arm.fetch_or(Arming::NOTES_MISSED, Relaxed);
+    }
+
+    /// Whether a completion has come since the last event, and raised none.
+    pub fn has_missed(&self) -> bool {
+        self.arm.load(Relaxed) & Arming::MISSED != 0
+    }
+
+    /// Raises the completion event, if the CQ is armed for a completion that has just been added.
+    #[inline(always)]
+    pub fn notify(&self, host: &ProcessView<'_>, is_solicited: bool) {
+        let bell = self.setup.bell.load(Relaxed);
+        if bell != 0 {
+            self.fire(
+                host,
+                bell,
+                if is_solicited {
+                    Arm::Solicited
+                } else {
+                    Arm::Any
+                },
+            );
+        }
+    }
+
+    #[inline(never)]
+    fn fire(&self, host: &ProcessView<'_>, bell: u64, least: Arm) {
+        fence(SeqCst);
+        let mut found = Arming(self.arm.load(Relaxed));
+        let notes = found.0 & (Arming::NOTES_MISSED | Arming::MISSED);
+        if notes == Arming::NOTES_MISSED && !found.is_armed_for(least) {
+            // The owner arms and then looks for the mark, so it sees that or we see it armed.
+            found = Arming(self.arm.fetch_or(Arming::MISSED, SeqCst));
+        }
+        if found.is_armed_for(least) {
+            self.raise(host, bell, least);
+        } else if found.0 & Arming::UNSENT != 0 {
+            // The owner sleeps until that token comes, and its sender may be stopped.
+            host.ring(Attend::Stalled);
+            self.mark_sent(found);
+        }
+    }
+
+    fn raise(&self, host: &ProcessView<'_>, bell: u64, least: Arm) {
+        let (socket, index) = (host.me.sender(), self.setup.index.load(Relaxed));
+        let revocable = host
+            .dma_slot()
+            .zip(host.permit)
+            .filter(|_| !host.memory.is_own());
+        let fire = |word| {
+            Arming(word)
+                .is_armed_for(least)
+                .then(|| Arming(word).fired(revocable.is_some()))
+        };
+        let disarm = || {
+            fire(
+                self.arm
+                    .fetch_update(SeqCst, Relaxed, |word| Some(fire(word)?.0))
+                    .ok()?,
+            )
+        };
+        let Some((slot, permit)) = revocable else {
+            if disarm().is_some() && !bell::ring(socket, bell, index) {
+                host.ring(Attend::CqEvent(index));
+            }
+            return;
+        };
+        slot.is_ringing.store(1, SeqCst);
+        let Some(fired) = disarm() else {
+            return slot.is_ringing.store(0, SeqCst);
+        };
+        let is_sent = slot.bell.ring(socket, bell, index, permit);
+        match (slot.is_ringing.swap(0, SeqCst), is_sent) {
+            (_, true) => {}
+            // The owner has counted the tokens, but perhaps before this event.
+            (0, false) => host.ring(Attend::Recount(index)),
+            (_, false) => host.ring(Attend::CqEvent(index)),
+        }
+        self.mark_sent(fired);
+    }
+
+    /// Clears the mark of the event that `seen` has counted last.
+    fn mark_sent(&self, seen: Arming) {
+        let clear = |word| (unpack(word).1 == unpack(seen.0).1).then_some(word & !Arming::UNSENT);
+        let _ = self.arm.fetch_update(Relaxed, Relaxed, clear);
+    }
+
+    #[inline(always)]
+    pub fn is_armed_for(&self, arm: Arm) -> bool {
+        Arming(self.arm.load(Relaxed)).is_armed_for(arm)
+    }
+
+    /// How many completion events it has raised.
+    pub fn fired(&self) -> u32 {
+        unpack(self.arm.load(Acquire)).1
+    }
+}

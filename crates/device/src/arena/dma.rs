@@ -1,0 +1,433 @@
+//! DMA slots: each thread that acts on a QP context has one, by which its work can be revoked.
+//!
+//! Such a thread changes the arena only in its own slot, or by compare-and-swap on a word that
+//! whoever takes its place changes first. It reaches memory only by copies that test its
+//! [`Permit`]. So once its slot is revoked it is as harmless as a dead thread, and it finds out when
+//! it goes on.
+
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use zerocopy::FromBytes;
+
+use super::completions::PendingCqe;
+use super::primitives::word_of;
+
+use super::qp_context::ContextId;
+use super::stall::Stall;
+use super::{ProcessView, assist};
+use crate::link::shm::Attend;
+use softverbs_model::{Key, Refusal};
+use softverbs_os::arena::Apart;
+use softverbs_os::bell;
+use softverbs_os::holder::Holder;
+use softverbs_os::memory::Vector;
+use softverbs_os::rseq::Permit;
+use softverbs_os::sharing::{DMA_SLOTS, DmaDescriptor};
+use softverbs_os::stopped::ThreadId;
+
+/// Threads begin to look for a slot among this many, so that there are few to scan.
+const USUAL: usize = if cfg!(test) { 2 } else { 32 };
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct DmaSlots {
+    /// No slot from here on has ever been used.
+    used: AtomicU32,
+    /// Set while the owner moves pages, and no slot may pin a key.
+    pub is_paused: AtomicU32,
+    slots: [Apart<DmaSlot>; DMA_SLOTS],
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct DmaSlot {
+    /// A [`Claim`].
+    word: AtomicU64,
+    /// The id of the key that it has pinned, or 0.
+    pub(super) key: AtomicU32,
+    /// Set while a completion event waits for this thread to send its token.
+    pub(super) is_ringing: AtomicU32,
+    stall: Stall,
+    /// The remote side of a copy by process id.
+    pub vectors: [Vector; 2],
+    pub(super) bell: bell::Address,
+    pub(super) cqe: PendingCqe,
+}
+
+/// Whether a claim can be revoked, and how far that has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tenure {
+    Revocable,
+    /// The owner's own work, which it does with plain stores.
+    Fixed,
+    /// The permit is void, but the thread may have passed its test and be copying.
+    Revoking,
+    /// The thread has been seen stopped since then.
+    Revoked,
+}
+
+/// One use of a slot: the holder (0 while it is free), the context, a count of uses, the [`Tenure`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Claim(u64);
+
+impl Claim {
+    const TURN: u64 = 0x3fff << 2;
+
+    fn holder(self) -> Option<Holder> {
+        Some(Holder((self.0 >> 32) as u32)).filter(|holder| holder.0 != 0)
+    }
+
+    fn context(self) -> ContextId {
+        ContextId((self.0 >> 16) as u16)
+    }
+
+    fn tenure(self) -> Tenure {
+        use Tenure::*;
+        [Revocable, Fixed, Revoking, Revoked][self.0 as usize & 3]
+    }
+
+    fn with(self, tenure: Tenure) -> Self {
+        Self(self.0 & !3 | tenure as u64)
+    }
+
+    #[inline(always)]
+    fn next(self, holder: Holder, context: ContextId, tenure: Tenure) -> Self {
+        let turn = self.0.wrapping_add(4) & Self::TURN;
+        Self(u64::from(holder.0) << 32 | u64::from(context.0) << 16 | turn).with(tenure)
+    }
+
+    fn freed(self) -> Self {
+        Self(self.0 & Self::TURN)
+    }
+}
+
+/// Names one use of a slot in few bits: its index, and above that the low bits of its turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket(pub u32);
+
+impl Ticket {
+    pub const BITS: u32 = 17;
+
+    #[inline(always)]
+    fn new(index: usize, claim: Claim) -> Self {
+        Self((claim.0 as u32 >> 2 & 0x7f) << DMA_SLOTS.ilog2() | index as u32)
+    }
+
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.0 as usize % DMA_SLOTS
+    }
+}
+
+/// A slot that this thread has claimed.
+pub struct Dma<'a> {
+    slot: &'a DmaSlot,
+    claim: Claim,
+    pub ticket: Ticket,
+}
+
+impl<'a> Dma<'a> {
+    /// Pins `key` until the slot is let go. On x86 the compare-and-swap that follows is a full fence.
+    #[inline(always)]
+    pub(super) fn pin_before_locking(&self, key: Key) {
+        let order = if cfg!(target_arch = "x86_64") {
+            Release
+        } else {
+            SeqCst
+        };
+        self.slot.key.store(key.id(), order);
+    }
+
+    #[inline(always)]
+    pub fn permit(&self) -> Permit<'a> {
+        Permit {
+            word: &self.slot.word,
+            expected: self.claim.0,
+        }
+    }
+}
+
+impl Drop for Dma<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.slot.key.store(0, Release);
+        self.slot.cqe.clear();
+        self.slot.stall.leave();
+        self.slot.word.store(self.claim.freed().0, Release);
+    }
+}
+
+impl<'a> ProcessView<'a> {
+    /// Announces that this thread is about to look at a context. The owner changes the context's
+    /// state and then looks at the slots, so one of the two sees the other.
+    #[inline(always)]
+    pub(super) fn claim_dma(&self, context: ContextId, tenure: Tenure) -> Result<Dma<'a>, Refusal> {
+        let me = ThreadId::current();
+        let dma = match self.try_claim(self.usual_slot(me), context, tenure) {
+            Some(dma) => dma,
+            None => self
+                .claim_another(self.usual_slot(me), context, tenure)
+                .ok_or(Refusal::Busy)?,
+        };
+        dma.slot.stall.enter(me);
+        Ok(dma)
+    }
+
+    /// The same for the fast path, which gives up if another thread has the usual slot.
+    #[inline(always)]
+    pub(super) fn try_claim_dma(&self, context: ContextId) -> Option<Dma<'a>> {
+        let me = ThreadId::current();
+        let dma = self.try_claim(self.usual_slot(me), context, Tenure::Revocable)?;
+        dma.slot.stall.enter(me);
+        Some(dma)
+    }
+
+    #[inline(always)]
+    fn usual_slot(&self, me: ThreadId) -> usize {
+        (me.0 as usize).wrapping_add(self.me.holder().block().0.into()) % USUAL
+    }
+
+    #[inline(always)]
+    fn try_claim(&self, index: usize, context: ContextId, tenure: Tenure) -> Option<Dma<'a>> {
+        let slots = &self.header().pins.dma;
+        if slots.used.load(SeqCst) <= index as u32 {
+            slots.used.fetch_max(index as u32 + 1, SeqCst);
+        }
+        let slot = &*slots.slots[index];
+        let free = Some(Claim(slot.word.load(Relaxed))).filter(|it| it.holder().is_none())?;
+        let claim = free.next(self.me.holder(), context, tenure);
+        slot.word
+            .compare_exchange(free.0, claim.0, SeqCst, Relaxed)
+            .ok()?;
+        Some(Dma {
+            slot,
+            claim,
+            ticket: Ticket::new(index, claim),
+        })
+    }
+
+    #[inline(never)]
+    fn claim_another(&self, usual: usize, context: ContextId, tenure: Tenure) -> Option<Dma<'a>> {
+        let claim = || {
+            (1..=DMA_SLOTS)
+                .find_map(|step| self.try_claim((usual + step) % DMA_SLOTS, context, tenure))
+        };
+        claim().or_else(|| {
+            self.dma_uses().for_each(|it| _ = it.reap(self));
+            claim()
+        })
+    }
+
+    /// The slot of the acting thread, if it has one in this arena.
+    #[inline(always)]
+    pub fn dma_slot(&self) -> Option<&'a DmaSlot> {
+        Some(self.dma_slot_at(self.ticket?.index()))
+    }
+
+    #[inline(always)]
+    pub(super) fn dma_slot_at(&self, index: usize) -> &'a DmaSlot {
+        &self.header().pins.dma.slots[index % DMA_SLOTS]
+    }
+
+    /// The rest of that slot, if the owner has connected a QP to this process.
+    pub fn dma_descriptor(&self) -> Option<&'a DmaDescriptor> {
+        Some(&self.page_file()?.descriptors[self.ticket?.index()])
+    }
+
+    /// Whether the acting thread has not been revoked.
+    #[inline(always)]
+    pub fn is_permitted(&self) -> bool {
+        self.permit
+            .is_none_or(|permit| word_of(permit).load(SeqCst) == permit.expected)
+    }
+
+    /// Runs `store`, which tests no permit, while the slot cannot be revoked.
+    #[cold]
+    pub fn irrevocably(&self, store: impl FnOnce()) -> Option<()> {
+        let Some(permit) = self.permit.filter(|_| self.ticket.is_some()) else {
+            return self.is_permitted().then(store);
+        };
+        let (word, expected) = (word_of(permit), permit.expected);
+        let fixed = Claim(expected).with(Tenure::Fixed).0;
+        word.compare_exchange(expected, fixed, SeqCst, Relaxed)
+            .ok()?;
+        store();
+        word.store(expected, Release);
+        Some(())
+    }
+
+    /// Whether slot `index` is claimed, and nobody has begun to revoke it.
+    pub fn is_dma_live(&self, index: usize) -> bool {
+        let tenure = self
+            .header()
+            .pins
+            .dma
+            .use_at(index)
+            .and_then(|it| it.tenure());
+        tenure == Some(Tenure::Revocable)
+    }
+
+    /// How many slots have ever been used.
+    pub fn dma_slots_used(&self) -> usize {
+        DMA_SLOTS.min(self.header().pins.dma.used.load(SeqCst) as usize)
+    }
+
+    /// The slots that are claimed now.
+    pub fn dma_uses(&self) -> impl Iterator<Item = DmaUse<'a>> + use<'a> {
+        self.header().pins.dma.uses()
+    }
+
+    /// The use that `ticket` names, unless it has ended.
+    pub fn dma_use(&self, ticket: Ticket) -> Option<DmaUse<'a>> {
+        (self.header().pins.dma.use_at(ticket.index())).filter(|it| it.ticket() == ticket)
+    }
+}
+
+impl DmaSlots {
+    pub(super) fn uses(&self) -> impl Iterator<Item = DmaUse<'_>> {
+        (0..DMA_SLOTS.min(self.used.load(SeqCst) as usize)).filter_map(|index| self.use_at(index))
+    }
+
+    fn use_at(&self, index: usize) -> Option<DmaUse<'_>> {
+        let slot = &*self.slots[index];
+        let claim = Claim(slot.word.load(SeqCst));
+        Some(DmaUse {
+            slot,
+            index,
+            holder: claim.holder()?,
+            claim: claim.with(Tenure::Revocable),
+        })
+    }
+}
+
+/// Another thread's claim on a slot.
+#[derive(Clone, Copy)]
+pub struct DmaUse<'a> {
+    pub(super) slot: &'a DmaSlot,
+    pub holder: Holder,
+    index: usize,
+    claim: Claim,
+}
+
+impl DmaUse<'_> {
+    pub fn ticket(&self) -> Ticket {
+        Ticket::new(self.index, self.claim)
+    }
+
+    pub fn context(&self) -> ContextId {
+        self.claim.context()
+    }
+
+    /// Gives nothing once the thread has let the slot go.
+    fn tenure(&self) -> Option<Tenure> {
+        let claim = Claim(self.slot.word.load(SeqCst));
+        (claim.with(Tenure::Revocable) == self.claim).then(|| claim.tenure())
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.tenure() == Some(Tenure::Revoked)
+    }
+
+    /// Whether the thread can do no more: it has finished, died, or is stopped and has been revoked.
+    /// A thread of this process is always waited for.
+    pub fn ends(&self, host: &ProcessView<'_>) -> bool {
+        match self.tenure() {
+            None => true,
+            Some(_) if self.holder == host.me.holder() => false,
+            Some(Tenure::Revoked) => true,
+            Some(_) if self.has_died(host) => true,
+            Some(Tenure::Fixed) => false,
+            Some(Tenure::Revocable | Tenure::Revoking) => self.revoke(host),
+        }
+    }
+
+    /// Whether its process is dead, and the owner makes no store for it any more.
+    pub fn has_died(&self, host: &ProcessView<'_>) -> bool {
+        host.me.is_dead(self.holder) && self.withdraw_descriptor(host)
+    }
+
+    #[cold]
+    fn revoke(&self, host: &ProcessView<'_>) -> bool {
+        let slot = self.slot;
+        let is_stopped = || slot.stall.is_stopped(self.claim.0);
+        let change = |from, to| {
+            let [from, to] = [from, to].map(|tenure| self.claim.with(tenure).0);
+            let changed = slot.word.compare_exchange(from, to, SeqCst, SeqCst);
+            changed.is_ok() || changed == Err(to)
+        };
+        if !(is_stopped() && change(Tenure::Revocable, Tenure::Revoking)) {
+            return false;
+        }
+        slot.vectors[0].revoke();
+        slot.bell.revoke();
+        // It may have run in between. If it is stopped now, it is before a copy or after it.
+        let is_revoked = self.withdraw_descriptor(host)
+            && is_stopped()
+            && change(Tenure::Revoking, Tenure::Revoked);
+        if is_revoked && slot.is_ringing.load(SeqCst) != 0 {
+            host.ring(Attend::Stalled);
+        }
+        is_revoked
+    }
+
+    /// Revokes what the slot's descriptor describes. Only the owner and its connected peers can.
+    fn withdraw_descriptor(&self, host: &ProcessView<'_>) -> bool {
+        match host.page_file() {
+            Some(file) if self.tenure().is_some() => {
+                file.descriptors[self.index].vector.revoke();
+                assist::withdraw(&file.descriptors[self.index])
+            }
+            Some(_) => true,
+            // A domain has no memory, and the owner's own threads and dead ones use no descriptor.
+            None if host
+                .owner
+                .is_none_or(|owner| owner.block() == self.holder.block()) =>
+            {
+                true
+            }
+            None if host.me.is_dead(self.holder) => true,
+            None => {
+                host.ring(Attend::Revoke(self.ticket().0));
+                false
+            }
+        }
+    }
+
+    /// Takes over the duty to send a completion event's token, from a thread that can do no more.
+    pub fn take_unsent_token(&self) -> bool {
+        self.slot.is_ringing.swap(0, SeqCst) != 0
+    }
+
+    pub fn is_ringing(&self) -> bool {
+        self.slot.is_ringing.load(SeqCst) != 0
+    }
+
+    /// Frees the slot of a dead thread, unless a QP's lock still needs what it says.
+    pub fn reap(&self, host: &ProcessView<'_>) -> bool {
+        let is_needed = || {
+            let context = host.context(self.context());
+            context.is_some_and(|context| context.lock().ticket() == Some(self.ticket()))
+        };
+        let claim = Claim(self.slot.word.load(SeqCst));
+        if claim.with(Tenure::Revocable) != self.claim || !self.has_died(host) || is_needed() {
+            return false;
+        }
+        // The slot is ours while it is cleared, so that nothing of its next user's is.
+        let ours = claim.next(host.me.holder(), claim.context(), Tenure::Revocable);
+        if self
+            .slot
+            .word
+            .compare_exchange(claim.0, ours.0, SeqCst, Relaxed)
+            .is_ok()
+        {
+            self.slot.is_ringing.store(0, Relaxed);
+            drop(Dma {
+                slot: self.slot,
+                claim: ours,
+                ticket: self.ticket(),
+            });
+        }
+        true
+    }
+}

@@ -1,0 +1,180 @@
+//! What a process keeps in its arena, and the protocols by which it and its peers use that.
+//!
+//! Any process may be killed between two instructions, and any may be stopped for good. So every
+//! change is committed by one store, and what is read here is checked before it is followed.
+
+pub mod assist;
+pub mod atomics;
+pub mod completions;
+pub mod dma;
+pub mod facts;
+pub mod groups;
+pub mod keys;
+#[cfg(test)]
+mod models;
+pub mod pins;
+pub mod primitives;
+pub mod qp_context;
+pub mod qp_guard;
+pub mod qp_lock;
+pub mod receives;
+pub mod srq;
+mod stall;
+pub mod traps;
+
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use std::sync::Arc;
+
+use zerocopy::FromBytes;
+
+use self::qp_context::{ContextId, QpContext};
+
+use super::link::shm::{Attend, Message, Peer};
+use super::link::udp::Incident;
+use super::memory::key_table::KeyTable;
+use softverbs_model::{Block, Fault, Qpn, Refusal};
+use softverbs_os::arena::{Apart, Arena, Line, Shared};
+use softverbs_os::holder::{Identity, Lock};
+use softverbs_os::memory::Memory;
+use softverbs_os::pulse::Pulse;
+use softverbs_os::rseq::Permit;
+use softverbs_os::sharing::PageFile;
+
+/// Changes whenever the arena's layout or the messages do. Processes that differ refuse each other.
+pub const VERSION: u32 = 2;
+
+/// The start of every arena.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Header {
+    pub version: AtomicU32,
+    pub pulse: Pulse,
+    pub pins: pins::Pins,
+    /// Every atomic operation takes the lock that its address picks.
+    pub atomics: [Apart<atomics::AtomicLock>; 64],
+    pub assistant: Apart<assist::Assistant>,
+    /// The [`ThreadId`](softverbs_os::stopped::ThreadId) of the owner's engine.
+    pub engine: AtomicU64,
+    /// In an XRC domain: held while one of its QPs is made, opened, changed or closed.
+    pub control: Lock,
+    pub groups: groups::Groups,
+    /// What has gone wrong on the wire, by kind.
+    pub incidents: Apart<[AtomicU64; Incident::ALL.len()]>,
+    /// The slots of QPs, by index. An index keeps its slot for good, and indexes are used from 0 up.
+    pub qps: [AtomicU32; Block::SIZE as usize],
+    /// The same for XRC SRQs.
+    pub srqs: [AtomicU32; Block::SIZE as usize],
+    pub keys: keys::Directory,
+    pub about: facts::About,
+    pub traps: traps::Traps,
+}
+
+impl Header {
+    /// The lines of the slots that exist, of QPs and of XRC SRQs.
+    pub fn slots(&self) -> impl Iterator<Item = Line> {
+        let lines = [&self.qps, &self.srqs].into_iter().flat_map(|directory| {
+            directory
+                .iter()
+                .map(|line| line.load(Acquire))
+                .take_while(|line| *line != 0)
+        });
+        lines.fuse()
+    }
+}
+
+/// A process or an XRC domain, as a thread that acts on it sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct ProcessView<'a> {
+    pub arena: &'a Arena,
+    pub memory: &'a Memory,
+    /// The private key table, if the process is this one.
+    pub keys: Option<&'a KeyTable>,
+    /// Who is told of what needs attention. A domain has nobody.
+    pub owner: Option<&'a Peer>,
+    /// The acting process.
+    pub me: &'a Identity,
+    /// The acting thread's DMA slot in this arena, while it holds a QP's lock.
+    pub ticket: Option<dma::Ticket>,
+    /// What its stores to registered memory depend on, if they can be revoked.
+    pub permit: Option<Permit<'a>>,
+}
+
+impl<'a> ProcessView<'a> {
+    #[inline(always)]
+    pub fn new(
+        arena: &'a Arena,
+        memory: &'a Memory,
+        owner: Option<&'a Peer>,
+        me: &'a Identity,
+    ) -> Self {
+        Self {
+            arena,
+            memory,
+            owner,
+            me,
+            keys: None,
+            ticket: None,
+            permit: None,
+        }
+    }
+
+    /// The owner's shared pages, if it has connected a QP to the acting process.
+    #[inline]
+    pub fn page_file(&self) -> Option<&'a Arc<PageFile>> {
+        self.owner?.reach()?.pages.get()
+    }
+
+    #[inline]
+    pub fn header(&self) -> &'a Header {
+        self.arena.header()
+    }
+
+    #[inline(always)]
+    fn get<T: Shared>(&self, line: Line) -> Result<&'a T, Refusal> {
+        self.arena.get(line).ok_or(Refusal::Fault(Fault::Damaged))
+    }
+
+    #[inline(always)]
+    fn slice<T: Shared>(&self, line: Line, count: usize) -> Result<&'a [T], Refusal> {
+        self.arena
+            .slice(line, count)
+            .ok_or(Refusal::Fault(Fault::Damaged))
+    }
+
+    /// The context that has, or last had, an index.
+    #[inline(always)]
+    pub fn context(&self, id: ContextId) -> Option<&'a QpContext> {
+        let directory = if id.is_xrc_srq() {
+            &self.header().srqs
+        } else {
+            &self.header().qps
+        };
+        self.arena.get(directory[id.index()].load(Acquire))
+    }
+
+    #[inline(always)]
+    pub fn qp_slot(&self, qpn: Qpn) -> Option<&'a QpContext> {
+        self.context(ContextId::of_qp(qpn))
+    }
+
+    /// Rings the doorbell.
+    #[cold]
+    pub fn ring(&self, object: Attend) {
+        if let Some(owner) = self.owner {
+            owner.send(Message::Attend(object));
+        }
+    }
+}
+
+/// Two halves in one word, so that they are stored together.
+#[inline]
+pub fn pack(low: u32, high: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+#[inline]
+pub fn unpack(word: u64) -> (u32, u32) {
+    (word as u32, (word >> 32) as u32)
+}

@@ -1,0 +1,267 @@
+//! The pins by which a deregistration waits for those who use a key.
+//!
+//! A user pins the key, then looks it up. The owner withdraws the key, then looks at the pins. Both
+//! are sequentially consistent, so one of them sees the other. A responder pins in its
+//! [DMA slot](super::dma), and the owner's other work in the cells here. A busy queue of the owner's
+//! has a [`Lease`], which pins by a plain store and leaves the cost of that order to the
+//! deregistration.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use zerocopy::FromBytes;
+
+use super::dma::{DmaSlots, DmaUse};
+use super::primitives::fence;
+use super::{Header, ProcessView};
+use softverbs_model::Refusal;
+use softverbs_os::arena::{Apart, Arena, Mapped};
+use softverbs_os::holder::Holder;
+
+/// The id that pins every key.
+pub const ALL_KEYS: u32 = u32::MAX;
+
+const CELLS: usize = 64;
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Pins {
+    cells: [Apart<PinCell>; CELLS],
+    leased: [Apart<PinCell>; u32::BITS as usize],
+    /// A bit for each of those that is taken.
+    leases: Apart<AtomicU32>,
+    pub dma: DmaSlots,
+}
+
+impl<'a> ProcessView<'a> {
+    /// For each cell, an attempt to pin in it. Whoever has them all, and a [`Pause`], has every
+    /// region to itself, once it has voided the MR caches and seen the other uses end.
+    pub fn every_pin(
+        self,
+    ) -> impl Iterator<Item = impl FnMut() -> Result<Pin<'a>, Option<Holder>>> {
+        (self.header().pins.cells.iter()).map(|cell| || cell.claim(ALL_KEYS).ok_or(None))
+    }
+
+    /// Keeps responders from pinning any key.
+    pub fn pause_responders(self) -> Pause<'a> {
+        let slots = &self.header().pins.dma;
+        slots.is_paused.store(1, SeqCst);
+        Pause(slots)
+    }
+
+    /// Announces that this thread is using the key `id`.
+    #[inline(always)]
+    pub fn pin(&self, id: u32) -> Result<Pin<'a>, Refusal> {
+        let pins = &self.header().pins;
+        let pin = match self.dma_slot() {
+            Some(slot) => {
+                slot.key.store(id, SeqCst);
+                Some(Pin {
+                    key: &slot.key,
+                    turns: None,
+                })
+                .filter(|_| pins.dma.is_paused.load(SeqCst) == 0)
+            }
+            None => pins.cells[usual_cell()]
+                .claim(id)
+                .or_else(|| pins.claim_another(id)),
+        };
+        pin.ok_or(Refusal::Busy)
+    }
+}
+
+/// Lets responders go on when it is dropped.
+pub struct Pause<'a>(&'a DmaSlots);
+
+impl Drop for Pause<'_> {
+    fn drop(&mut self) {
+        self.0.is_paused.store(0, Release);
+    }
+}
+
+#[inline(always)]
+fn usual_cell() -> usize {
+    thread_number() * 7 % CELLS
+}
+
+/// The cell in which one of the owner's threads usually pins, looked up once.
+pub struct Peg(Mapped<PinCell>);
+
+impl Peg {
+    pub fn new(arena: &Arc<Arena>) -> Self {
+        Self(Mapped::new(arena, |arena| {
+            &*arena.header::<Header>().pins.cells[usual_cell()]
+        }))
+    }
+
+    /// As [`ProcessView::pin`], unless another thread has the cell.
+    #[inline(always)]
+    pub fn pin(&self, id: u32) -> Option<Pin<'_>> {
+        self.0.claim(id)
+    }
+}
+
+/// A cell that one queue of the arena's owner has to itself.
+pub struct Lease {
+    cell: Mapped<PinCell>,
+    number: u32,
+}
+
+impl Lease {
+    /// Takes a cell of this process's arena, if one is free.
+    #[cold]
+    pub fn new(arena: &Arc<Arena>) -> Option<Self> {
+        fence::is_available().then_some(())?;
+        let take = |taken: u32| Some(taken | 1_u32.checked_shl(taken.trailing_ones())?);
+        let before = arena
+            .header::<Header>()
+            .pins
+            .leases
+            .fetch_update(SeqCst, Relaxed, take);
+        let number = before.ok()?.trailing_ones();
+        Some(Self {
+            cell: Mapped::new(arena, |arena| {
+                &*arena.header::<Header>().pins.leased[number as usize]
+            }),
+            number,
+        })
+    }
+
+    /// Pins every key, for a check that was made under an ordinary pin and has been kept.
+    #[inline(always)]
+    pub fn pin(&mut self) -> Pin<'_> {
+        self.cell.key.store(ALL_KEYS, Relaxed);
+        // Pairs with the fence in `leased_uses`.
+        fence::light();
+        self.cell.pinned()
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let pins = &self.cell.arena().header::<Header>().pins;
+        pins.leases.fetch_and(!(1 << self.number), Release);
+    }
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct PinCell {
+    /// The key's id, or 0.
+    key: AtomicU32,
+    /// Counts releases, so that a waiter can tell one use from the next.
+    turns: AtomicU64,
+}
+
+impl PinCell {
+    #[inline(always)]
+    fn pinned(&self) -> Pin<'_> {
+        Pin {
+            key: &self.key,
+            turns: Some(&self.turns),
+        }
+    }
+
+    #[inline]
+    fn claim(&self, id: u32) -> Option<Pin<'_>> {
+        // No key has the id 0, but a request may name it.
+        self.key
+            .compare_exchange(0, id.max(1), SeqCst, Relaxed)
+            .ok()
+            .map(|_| self.pinned())
+    }
+
+    fn current_use(&self, matches: impl Fn(u32) -> bool) -> Option<Use<'_>> {
+        let (key, turns) = (self.key.load(SeqCst), self.turns.load(Acquire));
+        (key != 0 && matches(key)).then_some(Use::Cell(self, turns))
+    }
+}
+
+/// A use of a key that began before it was withdrawn.
+pub enum Use<'a> {
+    /// With its count of releases.
+    Cell(&'a PinCell, u64),
+    Dma(DmaUse<'a>),
+}
+
+impl Use<'_> {
+    /// The process that it still waits for. That of a stopped peer is revoked.
+    pub fn holder(&self, host: &ProcessView<'_>) -> Option<Holder> {
+        match self {
+            Self::Cell(cell, turns) => {
+                let goes_on = cell.key.load(Acquire) != 0 && cell.turns.load(Acquire) == *turns;
+                goes_on.then(|| host.me.holder())
+            }
+            Self::Dma(dma) => {
+                (dma.slot.key.load(Acquire) != 0 && !dma.ends(host)).then_some(dma.holder)
+            }
+        }
+    }
+}
+
+impl Pins {
+    #[inline(never)]
+    fn claim_another(&self, id: u32) -> Option<Pin<'_>> {
+        let (before, after) = self.cells.split_at(usual_cell() + 1);
+        after.iter().chain(before).find_map(|cell| cell.claim(id))
+    }
+
+    /// The current pins whose id `matches`, but for leased ones.
+    pub fn uses(&self, matches: impl Fn(u32) -> bool + Copy) -> impl Iterator<Item = Use<'_>> {
+        let cells = self
+            .cells
+            .iter()
+            .filter_map(move |cell| cell.current_use(matches));
+        cells.chain(self.responders(matches))
+    }
+
+    /// Those of them that are in DMA slots.
+    pub fn responders(&self, matches: impl Fn(u32) -> bool) -> impl Iterator<Item = Use<'_>> {
+        (self
+            .dma
+            .uses()
+            .filter(move |it| matches(it.slot.key.load(SeqCst))))
+        .map(Use::Dma)
+    }
+
+    /// The current pins of leases, each of which may be using any region.
+    pub fn leased_uses(&self) -> impl Iterator<Item = Use<'_>> {
+        let leases = self.leases.load(SeqCst);
+        if leases != 0 {
+            fence::heavy();
+        }
+        let cells = &self.leased[..(u32::BITS - leases.leading_zeros()) as usize];
+        cells.iter().filter_map(|cell| cell.current_use(|_| true))
+    }
+
+    /// All that may be using the key `id`.
+    pub fn uses_of(&self, id: u32) -> impl Iterator<Item = Use<'_>> {
+        (self.uses(move |pinned| pinned == id || pinned == ALL_KEYS)).chain(self.leased_uses())
+    }
+}
+
+/// Keeps a key's memory registered.
+pub struct Pin<'a> {
+    key: &'a AtomicU32,
+    /// A DMA slot counts its own uses.
+    turns: Option<&'a AtomicU64>,
+}
+
+impl Drop for Pin<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(turns) = self.turns {
+            turns.store(turns.load(Relaxed).wrapping_add(1), Release);
+        }
+        self.key.store(0, Release);
+    }
+}
+
+/// A small number that differs between threads, so that each has a pin's cache line to itself.
+#[inline]
+fn thread_number() -> usize {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    thread_local!(static NUMBER: u32 = NEXT.fetch_add(1, Relaxed));
+    NUMBER.with(|number| *number as usize)
+}

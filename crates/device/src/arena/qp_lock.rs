@@ -1,0 +1,87 @@
+//! The word that says who is a QP's responder, and how far the QP has come.
+//!
+//! The expected PSN and the receive WQE lie in the lock's own word. So one compare-and-swap commits a
+//! message, and it fails for a thread from which the lock has been taken.
+
+use super::dma::Ticket;
+use softverbs_model::Psn;
+
+/// Enough for twice the entries of the largest ring, which holds a million WQEs.
+const RECEIVE_BITS: u32 = 22;
+const RECEIVE: u64 = (1 << RECEIVE_BITS) - 1;
+const PSN: u64 = 0xff_ffff << RECEIVE_BITS;
+const USER_SHIFT: u32 = RECEIVE_BITS + 24;
+const HAS_TICKET: u32 = 1 << Ticket::BITS;
+
+/// Who holds a [`QpLock`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum User {
+    Nobody,
+    /// One of the owner's threads, which lands staged requests. The lock's word is its permit.
+    Lander,
+    /// The same thread, after a requester has voided that permit.
+    RevokedLander,
+    Dma(Ticket),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QpLock(pub u64);
+
+impl QpLock {
+    #[inline(always)]
+    pub fn user(self) -> User {
+        match (self.0 >> USER_SHIFT) as u32 {
+            0 => User::Nobody,
+            1 => User::Lander,
+            2 => User::RevokedLander,
+            other => User::Dma(Ticket(other & !HAS_TICKET)),
+        }
+    }
+
+    pub fn ticket(self) -> Option<Ticket> {
+        match self.user() {
+            User::Dma(ticket) => Some(ticket),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn with_user(self, user: User) -> Self {
+        let bits = match user {
+            User::Nobody => 0,
+            User::Lander => 1,
+            User::RevokedLander => 2,
+            User::Dma(ticket) => HAS_TICKET | ticket.0,
+        };
+        Self(self.0 & (PSN | RECEIVE) | u64::from(bits) << USER_SHIFT)
+    }
+
+    /// The PSN that the next request must have.
+    #[inline(always)]
+    pub fn psn(self) -> Psn {
+        Psn::new(((self.0 & PSN) >> RECEIVE_BITS) as u32)
+    }
+
+    #[inline(always)]
+    pub fn with_psn(self, psn: Psn) -> Self {
+        Self(self.0 & !PSN | u64::from(psn.get()) << RECEIVE_BITS)
+    }
+
+    /// The WQE that the next message fills: the low bits of its position in the QP's own queue, or
+    /// the [`Place`](super::srq::Place) of the one that the QP may have taken from its SRQ, or 0.
+    #[inline(always)]
+    pub fn receive(self) -> u32 {
+        (self.0 & RECEIVE) as u32
+    }
+
+    #[inline(always)]
+    pub fn with_receive(self, receive: u32) -> Self {
+        Self(self.0 & !RECEIVE | u64::from(receive) & RECEIVE)
+    }
+
+    /// The next position of a QP's own queue, in as many bits as the lock has for it.
+    #[inline(always)]
+    pub fn after(position: u32) -> u32 {
+        position.wrapping_add(1) & RECEIVE as u32
+    }
+}

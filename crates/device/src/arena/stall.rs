@@ -1,0 +1,55 @@
+//! Deciding that a thread which is in somebody's way has been stopped.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::Duration;
+
+use zerocopy::FromBytes;
+
+use softverbs_os::clock;
+use softverbs_os::stopped::ThreadId;
+
+/// A thread that runs is out of the way sooner than `/proc` can be asked about it.
+const GRACE: Duration = Duration::from_micros(if cfg!(test) { 0 } else { 200 });
+
+/// The thread that holds something, and since when others have been waiting for it.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Stall {
+    /// A [`ThreadId`], or 0 while it has done nothing yet, or nothing any more.
+    thread: AtomicU64,
+    /// The word that the waiters saw, which changes with each step of the holder.
+    seen: AtomicU64,
+    since: AtomicU64,
+}
+
+impl Stall {
+    /// The holder calls this before it first looks at its permit.
+    #[inline(always)]
+    pub fn enter(&self, me: ThreadId) {
+        self.thread.store(me.0, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn leave(&self) {
+        self.seen.store(0, Relaxed);
+        self.thread.store(0, Release);
+    }
+
+    /// Whether the holder, whose word is `word`, is stopped. It may take several calls to find out.
+    #[cold]
+    pub fn is_stopped(&self, word: u64) -> bool {
+        if self.seen.load(Acquire) != word {
+            self.since.store(clock(), Relaxed);
+            self.seen.store(word, Release);
+        }
+        let stalled = Duration::from_nanos(clock().saturating_sub(self.since.load(Relaxed)));
+        // A model's thread is stopped whenever another runs.
+        cfg!(test)
+            || stalled >= GRACE
+                && match self.thread.load(SeqCst) {
+                    0 => true,
+                    thread => ThreadId(thread).is_stopped(stalled),
+                }
+    }
+}

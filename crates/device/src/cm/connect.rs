@@ -1,0 +1,226 @@
+//! The calls that make, answer and end connections.
+
+use std::time::{Duration, Instant};
+
+use super::id::{Entry, Id, Stage, Standing};
+use super::terms::{self, Offer, QKEY, TOO_LONG, Terms};
+use softverbs_model::transition::Change;
+use softverbs_model::{Error, Port, QpState, Result};
+use softverbs_os::lock;
+use softverbs_os::wait::Backoff;
+use softverbs_roce::cm::{
+    Call, Lookup, LookupReply, LookupStatus, Padded, Reason, Request, WrongState,
+};
+
+/// How long another process may take from binding a port to listening on it.
+const LISTEN_GRACE: Duration = Duration::from_secs(1);
+
+impl Entry {
+    /// The call that this id makes, or the reverse of the one that it got.
+    fn call(&self) -> Option<Call> {
+        Some(Call {
+            space: self.space,
+            source: self.ends.source?,
+            destination: self.ends.destination?,
+        })
+    }
+
+    fn lookup_reply(&self, status: LookupStatus, data: &[u8]) -> Result<LookupReply> {
+        let call = self.call().ok_or(WrongState)?;
+        let service = call.space.service(call.source.port());
+        let private = Padded::new(data).ok_or(TOO_LONG)?;
+        Ok(LookupReply {
+            status,
+            service,
+            private,
+            ..LookupReply::default()
+        })
+    }
+}
+
+impl Id {
+    /// Some servers, qperf among them, tell their port just before they listen. The kernel's listen
+    /// wins that race, but ours may first have to open the wire.
+    fn await_listener(&self) -> Result<()> {
+        let is_early = || -> Result<bool> {
+            let mut state = lock(&self.manager.state);
+            let adapter = &self.manager.device.adapter;
+            match state.entry(self.key)?.call() {
+                Some(call) if adapter.is_local(call.destination.ip().into()) => {
+                    state.ports.is_only_bound(call.space, call.destination)
+                }
+                _ => Ok(false),
+            }
+        };
+        let (start, mut backoff) = (Instant::now(), Backoff::default());
+        while start.elapsed() < LISTEN_GRACE && is_early()? {
+            backoff.sleep();
+        }
+        Ok(())
+    }
+
+    /// Asks for a connection, or for a datagram service's QP.
+    pub fn connect(&self, offer: &Offer) -> Result<()> {
+        self.await_listener()?;
+        self.manager.step(|state, now| {
+            let entry = state.entry(self.key)?;
+            let (Stage::RouteResolved, Some(call)) = (entry.stage, entry.call()) else {
+                return Err(Error::Invalid(
+                    "an id connects once, after its route is resolved",
+                ));
+            };
+            let (route, qp_type, service) = (entry.route()?, entry.qp_type, call.service());
+            entry.qpn = Some(offer.qpn);
+            if let Some(event) = self.manager.thwart(&entry.subject(), qp_type) {
+                entry.stage = Stage::Ended;
+                entry.report(self.key, event);
+                return Ok(());
+            }
+            let peer = self.manager.peer_for(state, &call, &route)?;
+            let stage = if let Some(transport) = terms::transport(qp_type) {
+                let (terms, request) = Terms::propose(offer, transport, &route);
+                let private = call.private_data(&offer.data).ok_or(TOO_LONG)?;
+                let request = Request {
+                    service,
+                    private,
+                    ..request
+                };
+                Stage::Connection(
+                    state
+                        .machine
+                        .connect(now, peer, request, offer.vendor.options),
+                    terms,
+                )
+            } else {
+                let private = call.private_data(&offer.data).ok_or(TOO_LONG)?;
+                let lookup = Lookup {
+                    service,
+                    private,
+                    pkey: Port::PKEY,
+                    ..Lookup::default()
+                };
+                Stage::Lookup(state.machine.look_up(now, peer, lookup))
+            };
+            state.entry(self.key)?.stage = stage;
+            state
+                .by_connection
+                .extend(stage.connection().map(|id| (id, self.key)));
+            Ok(())
+        })
+    }
+
+    /// Grants the request that this id came with. As in Linux, a failure to do so rejects it.
+    pub fn accept(&self, offer: &Offer) -> Result<()> {
+        self.grant(offer)
+            .inspect_err(|_| drop(self.reject(Reason::CONSUMER, &[])))
+    }
+
+    fn grant(&self, offer: &Offer) -> Result<()> {
+        self.manager.step(|state, now| {
+            let entry = state.entry(self.key)?;
+            let stage = match entry.stage {
+                Stage::Connection(id, mut terms) => {
+                    state
+                        .machine
+                        .accept(now, id, terms.grant(offer)?, offer.vendor.options)?;
+                    Stage::Connection(id, terms)
+                }
+                Stage::Lookup(id) => {
+                    let reply = entry.lookup_reply(LookupStatus::FOUND, &offer.data)?;
+                    state.machine.answer(
+                        now,
+                        id,
+                        LookupReply {
+                            qpn: offer.qpn,
+                            qkey: QKEY,
+                            ..reply
+                        },
+                    )?;
+                    state.by_connection.remove(&id);
+                    Stage::Ended
+                }
+                _ => return Err(WrongState.into()),
+            };
+            let entry = state.entry(self.key)?;
+            (entry.stage, entry.standing, entry.qpn) = (stage, Standing::Owned, Some(offer.qpn));
+            Ok(())
+        })
+    }
+
+    /// Refuses a request, or the peer's response to ours.
+    pub fn reject(&self, reason: Reason, data: &[u8]) -> Result<()> {
+        self.manager.step(|state, now| {
+            let entry = state.entry(self.key)?;
+            let id = entry.stage.connection().ok_or(WrongState)?;
+            if let Stage::Lookup(_) = entry.stage {
+                let reply = entry.lookup_reply(LookupStatus::REJECTED, data)?;
+                state.machine.answer(now, id, reply)?;
+            } else {
+                state
+                    .machine
+                    .reject(now, id, reason, Padded::new(data).ok_or(TOO_LONG)?)?;
+            }
+            state.by_connection.remove(&id);
+            state.entry(self.key)?.stage = Stage::Ended;
+            Ok(())
+        })
+    }
+
+    /// Confirms the peer's response.
+    pub fn establish(&self) -> Result<()> {
+        self.manager.step(|state, now| {
+            let id = state
+                .entry(self.key)?
+                .stage
+                .connection()
+                .ok_or(WrongState)?;
+            Ok(state.machine.confirm(now, id)?)
+        })
+    }
+
+    /// The QP has received a packet, so the peer's confirmation need not be waited for.
+    pub fn assume_established(&self) -> Result<()> {
+        self.manager.step(|state, now| {
+            let Stage::Connection(id, _) = state.entry(self.key)?.stage else {
+                return Err(Error::Invalid("the id has no connection"));
+            };
+            let done = state.machine.assume_established(now, id);
+            done.map_err(|WrongState| Error::Expected(libc::EISCONN))
+        })
+    }
+
+    /// Ends the connection, or agrees to the peer's ending it. As in Linux, it is no error if there is
+    /// nothing to end, provided that the id has connected, or listens on the device's own address.
+    pub fn disconnect(&self) -> Result<()> {
+        self.manager.step(|state, now| {
+            let entry = state.entry(self.key)?;
+            match entry.stage {
+                Stage::Connection(id, _) | Stage::Disconnected(id) => {
+                    let _ = state.machine.disconnect(now, id);
+                    Ok(())
+                }
+                Stage::Listening(_) => entry.route().map(drop),
+                Stage::Lookup(_) | Stage::Ended => Ok(()),
+                _ => Err(Error::Invalid("the id was never connected")),
+            }
+        })
+    }
+
+    pub fn is_listening(&self) -> bool {
+        self.with(|entry| Ok(matches!(entry.stage, Stage::Listening(_))))
+            .unwrap_or(false)
+    }
+
+    /// How to take the id's QP to `state`.
+    pub fn qp_change(&self, state: QpState) -> Result<Change> {
+        self.with(|entry| match (entry.route()?, entry.stage) {
+            (route, Stage::Connection(_, terms)) => terms.change(entry.qp_type, state, &route),
+            (_, Stage::Disconnected(_) | Stage::Ended)
+                if terms::transport(entry.qp_type).is_some() =>
+            {
+                Err(Error::Invalid("the connection has ended"))
+            }
+            _ => Ok(terms::initial_change(entry.qp_type, state)),
+        })
+    }
+}

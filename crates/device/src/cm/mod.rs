@@ -1,0 +1,111 @@
+//! The connection manager: what Linux's `rdma_cm` does for a program, over the protocol of
+//! [`softverbs_roce::cm`].
+//!
+//! All of a process's ids live in one [`State`] under one lock. Calls on an [`Id`], messages from
+//! peers and the timer each take the lock, step the protocol, and then carry out what it asks for.
+//! Like the kernel, this layer never touches a QP: it says which attributes the QP should get.
+
+mod address;
+mod connect;
+mod events;
+mod id;
+mod incoming;
+mod ports;
+mod route;
+mod scope;
+mod terms;
+mod transport;
+mod troubled;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+pub use events::{Channel, Delivery, Event, Receipt, Target};
+pub use id::{Ends, Id, IdOption, NO_DEVICE};
+pub use terms::{Offer, VendorOptions};
+
+use super::Device;
+use super::engine::Alarm;
+use super::link::shm;
+use id::Entry;
+use ports::Ports;
+use softverbs_os::{Fd, exit, lock, random};
+use softverbs_roce::cm::{CommId, Machine};
+use transport::Peer;
+
+/// Names an id. It is never used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Key(u64);
+
+/// A device's connection manager.
+pub struct Manager {
+    this: Weak<Self>,
+    device: Arc<Device>,
+    state: Mutex<State>,
+}
+
+struct State {
+    ids: BTreeMap<Key, Entry>,
+    latest_key: u64,
+    by_connection: BTreeMap<CommId, Key>,
+    machine: Machine<Peer>,
+    guid: u64,
+    /// Says that we live, from before any peer on the wire knows our GUID.
+    guid_claim: Option<Fd>,
+    ports: Ports,
+    /// The other processes that we have exchanged messages with.
+    processes: BTreeMap<usize, Arc<shm::Peer>>,
+    alarm: Alarm,
+}
+
+impl Manager {
+    /// Starts the one connection manager that a device can have.
+    pub fn start(device: &Arc<Device>) -> Arc<Self> {
+        // Peers take a second offer of one GUID and QP number for a stale connection. A new process may
+        // get a dead one's numbers, so each has a GUID of its own, which programs never see.
+        let (block, guid) = (device.block(), random());
+        let state = State {
+            ids: BTreeMap::new(),
+            latest_key: 0,
+            by_connection: BTreeMap::new(),
+            machine: Machine::new(guid, transport::id_range(block), random() as u32)
+                .probing(Peer::probing),
+            guid,
+            guid_claim: None,
+            ports: Ports::new(device.fabric.clone(), block),
+            processes: BTreeMap::new(),
+            alarm: Alarm::default(),
+        };
+        let manager = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            device: device.clone(),
+            state: Mutex::new(state),
+        });
+        assert!(
+            device.service.set(manager.this.clone()).is_ok(),
+            "it has one already"
+        );
+        device.watch_deaths(manager.this.clone());
+        exit::before(manager.this.clone());
+        device.adapter.note_manager(&manager);
+        manager
+    }
+
+    /// Runs `step` under the lock, and then does whatever the protocol asks for.
+    fn step<T>(&self, step: impl FnOnce(&mut State, Instant) -> T) -> T {
+        let (mut state, now) = (lock(&self.state), Instant::now());
+        let result = step(&mut state, now);
+        self.drain(&mut state, now);
+        self.break_connections(&mut state, now);
+        result
+    }
+}
+
+impl State {
+    fn insert(&mut self, entry: Entry) -> Key {
+        self.latest_key += 1;
+        self.ids.insert(Key(self.latest_key), entry);
+        Key(self.latest_key)
+    }
+}

@@ -1,0 +1,67 @@
+//! What injected faults do to ids.
+
+use std::time::Instant;
+
+use super::events::Event;
+use super::id::{Entry, Stage};
+use super::{Manager, State};
+use crate::fault::Subject;
+use softverbs_model::QpType;
+use softverbs_model::injection::Effect;
+use softverbs_roce::cm::{self, LookupReply, Reason};
+
+impl Manager {
+    /// The event with which a fault ends a request for a connection, before that has left.
+    pub(super) fn thwart(&self, subject: &Subject, qp_type: QpType) -> Option<Event> {
+        Some(match self.device.adapter.judge_connection(subject)? {
+            Effect::Reject(_) if qp_type == QpType::Ud => {
+                let reply = LookupReply::rejection();
+                Event::NotFound(reply.status, reply.private.0.into())
+            }
+            Effect::Reject(reason) => Event::Rejected(Reason(reason), vec![0; 148]),
+            _ => Event::TimedOut,
+        })
+    }
+
+    /// Breaks the connections that a fault is due for. Each end is told as if by the other.
+    pub(super) fn break_connections(&self, state: &mut State, now: Instant) {
+        let (State { ids, machine, .. }, mut broken) = (&mut *state, Vec::new());
+        let connections = || {
+            ids.values().filter_map(|entry| match entry.stage {
+                Stage::Connection(id, _) => Some((entry.subject(), id)),
+                _ => None,
+            })
+        };
+        self.device.adapter.break_connections(connections, |id| {
+            let was_established = machine.disconnect(now, id).is_ok();
+            broken.extend(was_established.then_some(id));
+            was_established
+        });
+        for id in broken {
+            self.report(state, id, cm::Event::Disconnected);
+            self.drain(state, now);
+        }
+    }
+
+    /// Acts on the faults that are due. If the device `has_failed`, each id on it hears so.
+    pub(crate) fn suffer(&self, has_failed: bool) {
+        self.step(|state, _| {
+            let ids = state.ids.iter().filter(|_| has_failed);
+            for (key, entry) in ids.filter(|(_, entry)| entry.ends.route.is_some()) {
+                entry.report(*key, Event::DeviceRemoved);
+            }
+        });
+    }
+}
+
+impl Entry {
+    /// Whose its connection is.
+    pub(super) fn subject(&self) -> Subject {
+        let route = self.ends.route;
+        Subject {
+            qp: self.qpn,
+            peer: route.map(|route| route.destination.destination),
+            peer_qp: None,
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! Delivering a datagram to a UD QP: through its arena, or carried on the socket while the sender
+//! does not have that or cannot reach its memory.
+
+use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use super::Device;
+use super::arena::ProcessView;
+use super::engine::{Alarm, Task};
+use super::link::shm::{Message, Peer};
+use super::link::udp::Part;
+use super::queues::responder::{Envelope, Responder, Segment};
+use softverbs_model::{Absence, Gid, Notice, QpType, Qpn, Refusal, grh};
+use softverbs_os::lock;
+use softverbs_os::pages::Survey;
+use softverbs_os::span::{Source, Span};
+use softverbs_os::wait::Backoff;
+
+/// A datagram on its way. Its bytes begin with the GRH.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Packet<'a> {
+    pub qkey: u32,
+    pub envelope: Envelope,
+    pub bytes: Source<'a>,
+}
+
+/// Whom a datagram is for.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Recipient {
+    Qp(Qpn),
+    Group(Gid),
+}
+
+impl Packet<'_> {
+    /// Declines if the kernel keeps us from the receive buffer. A UD QP is connected to nobody, so its
+    /// process gives no way round that.
+    #[inline]
+    pub fn deliver_or_decline(
+        &self,
+        host: ProcessView<'_>,
+        qpn: Qpn,
+    ) -> Option<Result<(), Refusal>> {
+        let outcome = self.deliver_if(host, qpn, |_| Ok(()));
+        (outcome != Err(Absence::Silent(qpn).into())).then_some(outcome)
+    }
+
+    /// For a datagram that has come to this process, whose receive buffer may be gone.
+    pub fn deliver_unasked(
+        &self,
+        host: ProcessView<'_>,
+        qpn: Qpn,
+        survey: &mut Survey,
+    ) -> Result<(), Refusal> {
+        let part = Part {
+            offset: 0,
+            len: self.bytes.len() as u32,
+            goes_on: false,
+        };
+        self.deliver_if(host, qpn, |responder| responder.check_receive(survey, part))
+    }
+
+    #[inline]
+    fn deliver_if(
+        &self,
+        host: ProcessView<'_>,
+        qpn: Qpn,
+        check: impl FnOnce(&Responder<'_>) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let responder = Responder::enter(host, qpn, QpType::Ud)?;
+        let expected = responder.slot().setup.qkey.load(Relaxed);
+        if self.qkey != expected {
+            return Err(Absence::Qkey {
+                sent: self.qkey,
+                expected,
+            }
+            .into());
+        }
+        let (mut header, mut envelope) = ([0; grh::LEN], self.envelope);
+        let (first, _) = self.bytes.split(grh::LEN);
+        first.copy_to(Span::from(&mut header[..]));
+        if let Some(packet_type) = grh::roce_packet_type(&header) {
+            envelope.service_level = packet_type;
+        }
+        check(&responder)?;
+        responder.send(Segment::WHOLE, self.bytes, &envelope)?;
+        responder.count(self.bytes.len().saturating_sub(grh::LEN) as u32, 1);
+        Ok(())
+    }
+
+    pub fn carried(&self, to: Recipient) -> Carried {
+        let mut bytes = vec![0; self.bytes.len()];
+        self.bytes.copy_to(Span::from(&mut bytes[..]));
+        let Envelope {
+            notice,
+            is_solicited,
+            service_level,
+            source,
+            has_grh,
+        } = self.envelope;
+        let (qpn, group) = match to {
+            Recipient::Qp(qpn) => (qpn.get(), None),
+            Recipient::Group(gid) => (Qpn::MULTICAST.get(), Some(gid.0)),
+        };
+        let immediate = if let Notice::Immediate(immediate) = notice {
+            Some(immediate)
+        } else {
+            None
+        };
+        Carried {
+            qpn,
+            group,
+            qkey: self.qkey,
+            source: source.get(),
+            immediate,
+            is_solicited,
+            service_level,
+            has_grh,
+            bytes,
+        }
+    }
+}
+
+/// A [`Packet`] with its [`Recipient`], as a message.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Carried {
+    qpn: u32,
+    group: Option<[u8; 16]>,
+    qkey: u32,
+    source: u32,
+    immediate: Option<u32>,
+    is_solicited: bool,
+    service_level: u8,
+    has_grh: bool,
+    bytes: Vec<u8>,
+}
+
+impl Carried {
+    fn deliver(&self, host: ProcessView<'_>, qpn: Qpn) -> Result<(), Refusal> {
+        let bytes = Span::from(&self.bytes[..]);
+        let envelope = Envelope {
+            notice: self.immediate.map_or(Notice::None, Notice::Immediate),
+            is_solicited: self.is_solicited,
+            service_level: self.service_level,
+            source: Qpn::new(self.source),
+            has_grh: self.has_grh,
+        };
+        Packet {
+            qkey: self.qkey,
+            envelope,
+            bytes: bytes.bytes(),
+        }
+        .deliver_unasked(host, qpn, &mut Survey::default())
+    }
+}
+
+/// Carried datagrams, until the QPs that they are for are free. A sender is answered only then, which
+/// bounds how many there are.
+#[derive(Debug)]
+pub(super) struct Inbox {
+    device: Weak<Device>,
+    state: Mutex<Waiting>,
+}
+
+#[derive(Debug, Default)]
+struct Waiting {
+    /// Each with its sender, and the QPs that have not had it yet.
+    datagrams: Vec<(Carried, Arc<Peer>, Vec<Qpn>)>,
+    backoff: Backoff,
+    alarm: Alarm,
+}
+
+impl Inbox {
+    pub fn new(device: Weak<Device>) -> Arc<Self> {
+        Arc::new(Self {
+            device,
+            state: Mutex::default(),
+        })
+    }
+
+    pub fn add(&self, device: &Device, from: &Arc<Peer>, carried: Carried) {
+        let recipients = match carried.group {
+            Some(group) => device.host().header().groups.members(Gid(group)).collect(),
+            None => vec![Qpn::new(carried.qpn)],
+        };
+        lock(&self.state)
+            .datagrams
+            .push((carried, Arc::clone(from), recipients));
+        self.run();
+    }
+}
+
+impl Task for Inbox {
+    fn run(&self) {
+        let Some(device) = self.device.upgrade() else {
+            return;
+        };
+        let Waiting {
+            datagrams,
+            backoff,
+            alarm,
+        } = &mut *lock(&self.state);
+        alarm.rang();
+        // Once one has to wait for a QP, so do the later ones.
+        let mut busy = HashSet::new();
+        datagrams.retain_mut(|(carried, sender, recipients)| {
+            recipients.retain(|qpn| {
+                busy.contains(qpn)
+                    || carried.deliver(device.host(), *qpn) == Err(Refusal::Busy)
+                        && busy.insert(*qpn)
+            });
+            if recipients.is_empty() {
+                sender.send(Message::DatagramTaken);
+            }
+            !recipients.is_empty()
+        });
+        if datagrams.is_empty() {
+            *backoff = Backoff::default();
+        } else {
+            alarm.set(
+                &device.engine,
+                Instant::now() + backoff.next_pause(),
+                Arc::downgrade(&device.inbox) as _,
+            );
+        }
+    }
+}

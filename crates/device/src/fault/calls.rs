@@ -1,0 +1,34 @@
+//! Calls that are made to fail.
+
+use std::sync::Weak;
+
+use super::{Occasions, Subject};
+use crate::{Adapter, Context};
+use softverbs_model::injection::{Call, Effect};
+use softverbs_model::{Error, Qpn, Result};
+use softverbs_os::lock;
+
+impl Adapter {
+    /// Counts a call that is about to be made, on this context and QP, and fails if it must.
+    pub fn admit_call(&self, call: Call, context: Option<&Context>, qp: Option<Qpn>) -> Result<()> {
+        if !self.injector.awaits(Occasions::CALLS) {
+            return Ok(());
+        }
+        if !call.outlives_device() && context.is_some_and(|context| self.has_failed(context)) {
+            return Err(Error::Refused {
+                errno: libc::EIO,
+                why: "a fatal error was injected into the device: close it, and open it again",
+            });
+        }
+        let concerns = |effect| matches!(effect, Effect::Call { call: meant, .. } if meant == call);
+        match self.offer_to_first(&qp.map(Subject::of).unwrap_or_default(), concerns) {
+            Some(Effect::Call { errno, .. }) => Err(Error::Expected(errno)),
+            _ => Ok(()),
+        }
+    }
+
+    fn has_failed(&self, context: &Context) -> bool {
+        let failed = &lock(&self.injector.state).running.failed_contexts;
+        (failed.iter().map(Weak::as_ptr)).any(|other| std::ptr::eq(other, context))
+    }
+}

@@ -1,0 +1,44 @@
+//! Connections that are refused or broken.
+
+use super::rule::{Pending, Rule};
+use super::{Occasions, State, Subject};
+use crate::Adapter;
+use softverbs_model::injection::Effect;
+use softverbs_os::{clock, lock};
+
+impl Adapter {
+    /// Counts a request for a connection, and gives the fault that answers it.
+    pub(crate) fn judge_connection(&self, subject: &Subject) -> Option<Effect> {
+        let concerns = |effect| matches!(effect, Effect::Reject(_) | Effect::Timeout);
+        self.offer_to_first(subject, concerns)
+    }
+
+    /// Has `cut` break those of the `connections` that a fault is due for. That says whether one was
+    /// established.
+    pub(crate) fn break_connections<T, I: Iterator<Item = (Subject, T)>>(
+        &self,
+        connections: impl Fn() -> I,
+        mut cut: impl FnMut(T) -> bool,
+    ) {
+        if !self.injector.awaits(Occasions::CONNECTIONS) {
+            return;
+        }
+        let (State { rules, running, .. }, now) = (&mut *lock(&self.injector.state), clock());
+        let is_due =
+            |rule: &&mut Rule| rule.injection.effect == Effect::Disconnect && rule.is_due(now);
+        for rule in rules.iter_mut().filter(is_due) {
+            let mut has_fired = false;
+            for (subject, connection) in connections() {
+                let is_meant = match rule.pending {
+                    Pending::Request(qpn) => subject.qp == Some(qpn),
+                    _ => rule.is_for(&running.qps.complete(&subject), &self.port),
+                };
+                has_fired |= is_meant && cut(connection);
+            }
+            if has_fired || rule.pending != Pending::Time {
+                rule.pending = Pending::Nothing;
+            }
+            self.count_firings(rule, has_fired.into());
+        }
+    }
+}

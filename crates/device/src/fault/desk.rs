@@ -1,0 +1,97 @@
+//! Where a running device takes the orders of `softverbs inject`, from its own user only.
+//!
+//! An order is one message on a new connection. The answer is [`DONE`], or the reason for a refusal.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use rustix::io::Errno;
+
+use crate::engine::{Task, Watched};
+use crate::{Adapter, Device};
+use softverbs_model::injection::Injection;
+use softverbs_model::{Block, Result};
+use softverbs_os::socket::{Connection, Listener, Name};
+use softverbs_os::{Doing, lock};
+
+/// An order's first byte. A spec follows the first two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// Only says whether the fault would be refused.
+    Vet = 1,
+    Arm,
+    Clear,
+}
+
+pub const DONE: &str = "done";
+
+pub fn name(block: Block) -> Name {
+    Name::new(format_args!("faults/{}", block.0))
+}
+
+#[derive(Debug)]
+pub(super) struct Desk {
+    this: Weak<Self>,
+    device: Weak<Device>,
+    listener: Mutex<Option<Watched<Listener>>>,
+    /// Those whose order has not come yet.
+    calls: Mutex<Vec<Watched<Connection>>>,
+}
+
+impl Desk {
+    pub fn open(device: &Arc<Device>) -> Result<Arc<Self>> {
+        let desk = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            device: Arc::downgrade(device),
+            listener: Mutex::default(),
+            calls: Mutex::default(),
+        });
+        let listener = match Listener::bind(&name(device.block())) {
+            // The block's last owner is in the middle of dying. All but `inject` works without.
+            Err(Errno::ADDRINUSE) => return Ok(desk),
+            bound => bound.doing("listen on a socket")?,
+        };
+        let mut watched = lock(&desk.listener);
+        *watched = Some(device.engine.watch(listener, desk.this.clone())?);
+        drop(watched);
+        Ok(desk)
+    }
+}
+
+fn obey(adapter: &Adapter, order: u8, spec: &[u8]) -> String {
+    let fault = String::from_utf8_lossy(spec).parse();
+    let outcome = match order {
+        _ if order == Order::Clear as u8 => {
+            adapter.disarm(|_| true);
+            Ok(())
+        }
+        _ if order == Order::Vet as u8 => fault.and_then(|fault| adapter.vet(&fault)),
+        _ if order == Order::Arm as u8 => {
+            fault.and_then(|fault| Adapter::arm_on([adapter], &fault).map(drop))
+        }
+        _ => return "an order that this process's softverbs does not know".into(),
+    };
+    outcome.map_or_else(|refusal| refusal.to_string(), |()| DONE.into())
+}
+
+impl Task for Desk {
+    fn run(&self) {
+        let Some(device) = self.device.upgrade() else {
+            return;
+        };
+        let calls = &mut *lock(&self.calls);
+        let next = || lock(&self.listener).as_ref()?.accept().ok()?;
+        let watch = |call| device.engine.watch(call, self.this.clone()).ok();
+        calls.extend(std::iter::from_fn(next).filter_map(watch));
+        calls.retain(
+            |call| match call.receive(&mut [0; 1 + Injection::MAX_LEN]) {
+                Err(Errno::AGAIN) => true,
+                // One who has given up on a stopped process has said that nothing was done.
+                Ok(([order, spec @ ..], _)) if !call.has_hung_up() => {
+                    let _ = call.send(obey(&device.adapter, *order, spec).as_bytes(), &[]);
+                    false
+                }
+                _ => false,
+            },
+        );
+    }
+}

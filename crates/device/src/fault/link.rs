@@ -1,0 +1,91 @@
+//! What faults do to the bytes that leave the port.
+
+use std::time::{Duration, Instant};
+
+use super::rule::Rule;
+use super::{Occasions, Subject};
+use crate::Adapter;
+use softverbs_model::injection::{Effect, Injection};
+
+/// What is to become of one packet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Impairment {
+    pub is_dropped: bool,
+    pub is_duplicated: bool,
+    /// It changes places with the next.
+    pub is_reordered: bool,
+    /// A random number, which says what bit to flip.
+    pub corruption: Option<u64>,
+    /// How long to hold it back. A latency and a bandwidth limit keep packets in order.
+    pub delay: Duration,
+    /// The part of that for which a bandwidth limit is busy with it and with those before it.
+    pub queueing: Duration,
+}
+
+impl Adapter {
+    /// Whether [`Adapter::impair`] has anything to say.
+    #[inline]
+    pub fn impairs_packets(&self) -> bool {
+        self.injector.awaits(Occasions::PACKETS)
+    }
+
+    /// Counts a packet of `len` bytes that is about to leave, and gives its fate.
+    pub fn impair(&self, subject: &Subject, len: usize, now: Instant) -> Impairment {
+        if self.is_cut_off() {
+            return Impairment {
+                is_dropped: true,
+                ..Impairment::default()
+            };
+        }
+        let [queueing, latency] = self.transit(subject, len as u64, now);
+        let mut fate = Impairment {
+            delay: queueing + latency,
+            queueing,
+            ..Impairment::default()
+        };
+        let concerns = |injection: &Injection| injection.effect.needs_wire();
+        self.offer(subject, concerns, |rule| {
+            match rule.injection.effect {
+                Effect::Drop => fate.is_dropped = true,
+                Effect::Duplicate => fate.is_duplicated = true,
+                Effect::Reorder => fate.is_reordered = true,
+                Effect::Corrupt => fate.corruption = Some(rule.seed.dice(!rule.seen).throw()),
+                Effect::Delay(time) => fate.delay += time,
+                _ => return false,
+            }
+            true
+        });
+        fate
+    }
+
+    /// How long `len` bytes take to arrive, behind those that the link was given before.
+    pub(super) fn transit_time(&self, subject: &Subject, len: u64, now: Instant) -> Duration {
+        self.transit(subject, len, now).into_iter().sum()
+    }
+
+    /// The parts of that: until the link has carried them, and the latency.
+    fn transit(&self, subject: &Subject, len: u64, now: Instant) -> [Duration; 2] {
+        let (mut latency, mut queueing) = (Duration::ZERO, Duration::ZERO);
+        let concerns = |injection: &Injection| {
+            matches!(injection.effect, Effect::Latency(_) | Effect::Bandwidth(_))
+        };
+        self.offer(subject, concerns, |rule| {
+            match rule.injection.effect {
+                Effect::Bandwidth(rate) => queueing = queueing.max(rule.carry(len, rate, now)),
+                Effect::Latency(time) => latency += time,
+                _ => return false,
+            }
+            true
+        });
+        [queueing, latency]
+    }
+}
+
+impl Rule {
+    /// Takes up the link for `len` bytes at `rate` bits a second, and says how soon they are through.
+    fn carry(&mut self, len: u64, rate: u64, now: Instant) -> Duration {
+        let start = self.busy_until.map_or(now, |busy| busy.max(now));
+        let time = Duration::from_secs_f64(len as f64 * 8.0 / rate as f64);
+        *self.busy_until.insert(start + time) - now
+    }
+}

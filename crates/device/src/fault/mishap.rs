@@ -1,0 +1,149 @@
+//! Faults that come of themselves: a port that goes down, and a device that fails.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use super::rule::{Pending, Rule};
+use super::{FaultId, Occasions, State};
+use crate::Adapter;
+use crate::engine::Task;
+use softverbs_model::EventKind;
+use softverbs_model::injection::Effect;
+use softverbs_os::{clock, lock};
+
+/// A port that is down.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Outage {
+    pub cause: FaultId,
+    /// On [`clock`].
+    end: Option<u64>,
+}
+
+impl State {
+    fn announce(&self, kind: EventKind) {
+        for context in self.running.contexts.iter().filter_map(Weak::upgrade) {
+            context.events.raise(kind, &Arc::default());
+        }
+    }
+
+    pub(super) fn bring_port_up(&mut self) -> bool {
+        let was_down = self.outage.take().is_some();
+        if was_down {
+            self.announce(EventKind::PortActive);
+        }
+        was_down
+    }
+
+    fn take_port_down(&mut self, outage: Outage) -> bool {
+        let was_up = self.outage.is_none();
+        if was_up {
+            self.outage = Some(outage);
+            self.announce(EventKind::PortError);
+        }
+        was_up
+    }
+
+    /// Ends the contexts that are open. One that is opened later finds the adapter reset.
+    fn fail_device(&mut self) -> bool {
+        let Some(device) = self.running.device.upgrade() else {
+            return false;
+        };
+        self.announce(EventKind::DeviceFatal);
+        let contexts = std::mem::take(&mut self.running.contexts);
+        let was_open = !contexts.is_empty();
+        self.running.failed_contexts.extend(contexts);
+        for qp in device.qps.all() {
+            qp.fail_with_device();
+        }
+        was_open
+    }
+
+    /// The rule whose mishap is due first, and when that was.
+    fn next_due(&self, now: u64) -> Option<(u64, usize)> {
+        let can_happen = |rule: &Rule| match rule.injection.effect {
+            Effect::Fatal => !self.running.contexts.is_empty(),
+            effect => effect != Effect::Disconnect,
+        };
+        let moment = |rule: &Rule| match rule.pending {
+            Pending::Time => rule.window.0,
+            _ => now,
+        };
+        let rules = self.rules.iter().enumerate();
+        let due = rules.filter(|(_, rule)| rule.is_due(now) && can_happen(rule));
+        due.map(|(at, rule)| (moment(rule), at)).min()
+    }
+
+    /// When there will be something to do.
+    fn next_moment(&self, now: u64) -> Option<u64> {
+        let timed = (self.rules.iter()).filter(|rule| rule.pending == Pending::Time);
+        let moments = timed.map(|rule| rule.window.0).filter(|time| *time > now);
+        moments.chain(self.outage.and_then(|it| it.end)).min()
+    }
+}
+
+impl Adapter {
+    /// Whether the port is down, for the data path.
+    #[inline]
+    pub(crate) fn is_cut_off(&self) -> bool {
+        self.injector.awaits(Occasions::PORT_DOWN)
+    }
+
+    /// Whether the port is down. This holds even while no engine runs.
+    pub fn is_port_down(&self) -> bool {
+        self.attend_to_faults();
+        self.is_cut_off()
+    }
+
+    /// Lets the mishaps happen that are due, in their order, and sets the timer for the next.
+    pub(super) fn attend_to_faults(&self) {
+        let mut has_failed = false;
+        if lock(&self.injector.state).rules.is_empty() {
+            return;
+        }
+        let manager = self.change_faults(|state| {
+            let now = clock();
+            loop {
+                let due = state.next_due(now);
+                let until = due.map_or(now, |(moment, _)| moment);
+                if (state.outage.and_then(|it| it.end)).is_some_and(|end| end <= until) {
+                    state.bring_port_up();
+                }
+                let Some((moment, at)) = due else { break };
+                has_failed |= self.befall(state, at, moment) == Some(Effect::Fatal);
+            }
+            let device = state.running.device.upgrade()?;
+            state.running.alarm.rang();
+            if let Some(moment) = state.next_moment(now) {
+                let time = Instant::now() + Duration::from_nanos(moment.saturating_sub(now));
+                let task = Arc::downgrade(&device.adapter);
+                state.running.alarm.set(&device.engine, time, task);
+            }
+            state.running.manager.upgrade()
+        });
+        manager.inspect(|manager| manager.suffer(has_failed));
+    }
+
+    /// Carries out the mishap of rule `at`, and gives it if it has changed anything.
+    fn befall(&self, state: &mut State, at: usize, moment: u64) -> Option<Effect> {
+        let rule = &mut state.rules[at];
+        let (cause, effect) = (rule.id, rule.injection.effect);
+        rule.pending = Pending::Nothing;
+        let has_fired = match effect {
+            Effect::PortDown(time) => {
+                let end = time.map(|time| moment + time.as_nanos() as u64);
+                state.take_port_down(Outage { cause, end })
+            }
+            Effect::PortUp => state.bring_port_up(),
+            _ => state.fail_device(),
+        };
+        self.count_firings(&mut state.rules[at], has_fired.into());
+        has_fired.then_some(effect)
+    }
+}
+
+/// The timer of its mishaps.
+impl Task for Adapter {
+    fn run(&self) {
+        self.attend_to_faults();
+    }
+}

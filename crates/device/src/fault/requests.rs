@@ -1,0 +1,66 @@
+//! What faults do to the requests of send queues.
+
+use std::time::Instant;
+
+use super::rule::Pending;
+use super::{Occasions, Subject};
+use crate::Adapter;
+use softverbs_model::injection::{Effect, Injection, RequestKind};
+use softverbs_model::{QpType, Status};
+use softverbs_os::lock;
+
+/// What is to become of a request when its turn comes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Fate {
+    pub failure: Option<Status>,
+    /// When it reaches a peer on this host.
+    pub arrival: Option<Instant>,
+}
+
+impl Adapter {
+    #[inline]
+    pub(crate) fn troubles_requests(&self) -> bool {
+        self.injector.awaits(Occasions::REQUESTS)
+    }
+
+    /// Counts a request that has been posted. `shared_len` is its length, unless it is known to
+    /// leave as packets, which are delayed one by one.
+    pub(crate) fn judge_request(
+        &self,
+        subject: &Subject,
+        qp_type: QpType,
+        kind: RequestKind,
+        shared_len: Option<u64>,
+    ) -> Fate {
+        let (mut fate, mut sets_off) = (Fate::default(), false);
+        let concerns = |injection: &Injection| match injection.effect {
+            Effect::Request {
+                kind: meant,
+                status,
+            } => [kind, RequestKind::Any].contains(&meant) && kind.can_end_with(status, qp_type),
+            effect => effect.is_mishap() && !injection.is_timed(),
+        };
+        self.offer(subject, concerns, |rule| match rule.injection.effect {
+            Effect::Request { status, .. } => {
+                let is_first = fate.failure.is_none();
+                fate.failure.get_or_insert(status);
+                is_first
+            }
+            _ => {
+                rule.pending = subject.qp.map_or(Pending::Nothing, Pending::Request);
+                sets_off = true;
+                false
+            }
+        });
+        if sets_off {
+            self.attend_to_faults();
+        }
+        let qp = (lock(&self.injector.state).running.qps).complete(subject);
+        if let Some(len) = shared_len.filter(|_| !qp.is_wired && !kind.is_local()) {
+            let now = Instant::now();
+            let time = self.transit_time(subject, len, now);
+            fate.arrival = (!time.is_zero()).then_some(now + time);
+        }
+        fate
+    }
+}

@@ -1,0 +1,92 @@
+//! What processes say to each other on their sockets.
+
+use serde::{Deserialize, Serialize};
+
+use crate::arena::VERSION;
+use crate::datagram::Carried;
+use crate::memory::stale::Touch;
+
+/// More than the longest message, which is a datagram.
+pub const MAX_LEN: usize = 8192;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Message {
+    /// Opens every connection, from both ends. It comes with the arena.
+    Hello(Hello),
+    /// The sender has connected a QP to the receiver. It comes with the page file, and with
+    /// `/proc/self/mem` and `/proc/self/maps`. It comes again when the sender begins to share pages.
+    Grant { shares_pages: bool },
+    /// The sender has an XRC request for one of the receiver's SRQs, and no grant yet.
+    GrantWanted,
+    /// QP `from` would stage its requests to the receiver's QP `index`. The first comes with the ring.
+    Staging { index: u32, from: u32, mtu: u32 },
+    /// The answer to a process of another fabric.
+    OtherFabric,
+    /// The doorbell.
+    Attend(Attend),
+    /// The cause of an error that the sender brought about in the receiver, for its log.
+    Note { kind: u64, text: String },
+    /// A datagram for a process whose arena the sender does not have yet.
+    Datagram(Carried),
+    /// The answer to each of those, so that later ones cannot overtake it through the arena.
+    DatagramTaken,
+    /// Comes with the arena of the XRC domain that the receiver's QP `index` is connected to.
+    Domain { index: u32, id: u64 },
+    /// The events of an XRC target QP that the receiver has open.
+    TargetNews { qpn: u32, news: u32 },
+    /// The sender has used memory that the receiver unmapped after registering it.
+    Stale(Touch),
+    /// For the connection manager.
+    Service(Vec<u8>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hello {
+    pub fabric: u64,
+    pub holder: u32,
+    pub guard: u64,
+}
+
+/// An object that needs its owner, by its index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Attend {
+    Qp(u32),
+    Srq(u32),
+    Cq(u32),
+    /// The CQ has fired, and its channel's bell was full.
+    CqEvent(u32),
+    /// The CQ has fired, and its token may or may not have been sent.
+    Recount(u32),
+    /// A completion event waits for a peer that may be stopped.
+    Stalled,
+    /// The DMA slot with this ticket is in the way of a process that cannot revoke it.
+    Revoke(u32),
+    /// A DMA descriptor asks for a store.
+    Store,
+}
+
+impl Message {
+    /// Every version puts its number first.
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_extend(self, VERSION.to_le_bytes().to_vec()).expect("a vector has room")
+    }
+
+    /// Gives nothing for a message of another version.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        postcard::from_bytes(bytes.strip_prefix(&VERSION.to_le_bytes())?).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_of_another_version_is_not_understood() {
+        let message = Message::Attend(Attend::Qp(3));
+        let mut bytes = message.encode();
+        assert_eq!(Message::decode(&bytes), Some(message));
+        bytes[0] += 1;
+        assert_eq!(Message::decode(&bytes), None);
+    }
+}

@@ -1,0 +1,552 @@
+//! One other process: the socket to it, its arena, and its memory.
+//!
+//! Two processes may call each other at once. Then the call of the lower block is kept, and what came
+//! on the other is read first, so that messages stay in order.
+
+use std::collections::{HashMap, VecDeque};
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+use super::message::{Hello, MAX_LEN, Message};
+use crate::Device;
+use crate::arena::{Header, ProcessView, VERSION};
+use crate::engine::{Alarm, Task, Watched};
+use crate::memory::key_table::KeyTable;
+use softverbs_model::{Absence, Block, Qpn};
+use softverbs_os::arena::Arena;
+use softverbs_os::holder::{Holder, Identity};
+use softverbs_os::memory::Memory;
+use softverbs_os::sharing::PageFile;
+use softverbs_os::socket::{Connection, Files, Name};
+use softverbs_os::stopped::ThreadId;
+use softverbs_os::wait::Backoff;
+use softverbs_os::{Fd, lock, log};
+
+/// How long a datagram waits for a silent peer's arena before it goes on the socket.
+const PATIENCE: Duration = Duration::from_millis(50);
+/// How many datagrams may wait for a stopped peer. Further ones are dropped.
+const MAX_DATAGRAMS: u32 = 4096;
+
+/// Whether a peer can be served.
+#[derive(Clone, Copy, Debug)]
+pub enum Presence<'a> {
+    Here(ProcessView<'a>),
+    /// It has not sent its arena yet.
+    Awaited,
+    /// It has died, or for the reason given was never one of ours.
+    Gone(Option<&'static str>),
+}
+
+impl<'a> Presence<'a> {
+    /// The host of `qpn`, or why a request for it gets no answer.
+    #[inline]
+    pub fn host_of(self, qpn: Qpn) -> Result<ProcessView<'a>, Absence> {
+        match self {
+            Self::Here(host) => Ok(host),
+            Self::Awaited => Err(Absence::Silent(qpn)),
+            Self::Gone(None) => Err(Absence::NoProcess(qpn)),
+            Self::Gone(Some(why)) => Err(Absence::Stranger(qpn, why)),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Peer {
+    this: Weak<Self>,
+    device: Weak<Device>,
+    block: Block,
+    reach: OnceLock<Arc<Reach>>,
+    gone: OnceLock<Option<&'static str>>,
+    /// Datagrams on the socket that it has not taken yet.
+    datagrams: AtomicU32,
+    /// One more than the count of its engine's rounds, when that last failed to make a store for us.
+    pub(super) unanswered: AtomicU32,
+    link: Mutex<Link>,
+}
+
+/// What a peer has sent so that it can be served.
+#[derive(Debug)]
+pub struct Reach {
+    pub arena: Arc<Arena>,
+    /// Comes with its grant.
+    pub pages: OnceLock<Arc<PageFile>>,
+    memory: Memory,
+    keys: Option<Arc<KeyTable>>,
+    holder: Holder,
+}
+
+/// The descriptor that a message comes with.
+#[derive(Debug)]
+pub enum Enclosure {
+    Arena(Arc<Arena>),
+    File(Fd),
+}
+
+#[derive(Debug)]
+struct Link {
+    connection: Option<Watched<Connection>>,
+    /// Its own call, if that crossed ours and lost.
+    crossed: Option<Watched<Connection>>,
+    /// Whether `connection` is our call, and the hello that answers it is still to come.
+    awaits_hello: bool,
+    /// What the socket has not taken yet. For this process itself, what the engine has not.
+    outbox: VecDeque<(Message, Option<Enclosure>)>,
+    /// Whether it has been given a way to our memory.
+    is_granted: bool,
+    /// When we last asked it for one to its own.
+    grant_wanted: Option<Instant>,
+    backoff: Backoff,
+    alarm: Alarm,
+    /// To be run when the peer next says something, or is gone; each once, by its address.
+    waiters: HashMap<usize, Weak<dyn Task>>,
+    last_heard: Instant,
+}
+
+impl Peer {
+    pub(super) fn new(device: Weak<Device>, block: Block) -> Arc<Self> {
+        let link = Link {
+            connection: None,
+            crossed: None,
+            awaits_hello: false,
+            outbox: VecDeque::new(),
+            is_granted: false,
+            grant_wanted: None,
+            backoff: Backoff::default(),
+            alarm: Alarm::default(),
+            waiters: HashMap::new(),
+            last_heard: Instant::now(),
+        };
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            device,
+            block,
+            reach: OnceLock::new(),
+            gone: OnceLock::new(),
+            datagrams: 0.into(),
+            unanswered: 0.into(),
+            link: Mutex::new(link),
+        })
+    }
+
+    /// This process as its own peer.
+    pub fn own(
+        device: Weak<Device>,
+        arena: Arc<Arena>,
+        pages: Arc<PageFile>,
+        keys: Option<Arc<KeyTable>>,
+        holder: Holder,
+    ) -> Arc<Self> {
+        let peer = Self::new(device, holder.block());
+        peer.reach.get_or_init(|| {
+            Arc::new(Reach {
+                arena,
+                pages: pages.into(),
+                memory: Memory::Own,
+                keys,
+                holder,
+            })
+        });
+        peer
+    }
+
+    #[inline]
+    pub fn block(&self) -> Block {
+        self.block
+    }
+
+    /// This process's device, while it runs.
+    pub fn device(&self) -> Option<Arc<Device>> {
+        self.device.upgrade()
+    }
+
+    /// Gives it a way to our memory. The program has connected a QP to it.
+    pub fn grant(&self) {
+        let is_other = self.reach.get().is_none_or(|reach| !reach.memory.is_own());
+        if is_other && !std::mem::replace(&mut lock(&self.link).is_granted, true) {
+            self.send_grant();
+        }
+    }
+
+    /// Sends the grant, if it has been given.
+    pub(super) fn send_grant(&self) {
+        if let Some(device) = self.device().filter(|_| lock(&self.link).is_granted) {
+            let shares_pages = device.fabric.shares_pages.load(SeqCst);
+            self.send(Message::Grant { shares_pages });
+        }
+    }
+
+    /// Asks for its grant, which the owner of an XRC SRQ has no connection of its own to give with.
+    #[inline]
+    pub fn request_access(&self) {
+        if self
+            .reach
+            .get()
+            .is_some_and(|reach| reach.pages.get().is_none())
+        {
+            let mut link = lock(&self.link);
+            if link
+                .grant_wanted
+                .is_none_or(|time| time.elapsed() > PATIENCE)
+            {
+                link.grant_wanted = Some(Instant::now());
+                drop(link);
+                self.send(Message::GrantWanted);
+            }
+        }
+    }
+
+    /// Whether a copy to its memory is worth trying.
+    #[inline]
+    pub fn is_reachable(&self) -> bool {
+        self.reach
+            .get()
+            .is_some_and(|reach| reach.memory.is_reachable())
+    }
+
+    pub fn pid(&self) -> Option<i32> {
+        lock(&self.link)
+            .connection
+            .as_ref()
+            .map(|connection| connection.pid())
+            .filter(|pid| *pid != 0)
+    }
+
+    /// `me` is the acting process.
+    #[inline]
+    pub fn presence<'a>(&'a self, me: &'a Identity) -> Presence<'a> {
+        match (self.gone.get(), self.reach.get()) {
+            (Some(why), _) => Presence::Gone(*why),
+            (None, None) => Presence::Awaited,
+            (None, Some(reach)) if reach.has_died() => Presence::Gone(None),
+            (None, Some(reach)) => Presence::Here(reach.host(self, me)),
+        }
+    }
+
+    pub fn reach(&self) -> Option<&Arc<Reach>> {
+        self.reach.get()
+    }
+
+    /// Whether the engine knows it to be gone. Its pulse may tell that sooner.
+    #[inline(always)]
+    pub fn has_left(&self) -> bool {
+        self.gone.get().is_some()
+    }
+
+    #[inline]
+    pub fn is_gone(&self) -> bool {
+        self.has_left() || self.reach.get().is_some_and(|reach| reach.has_died())
+    }
+
+    pub(super) fn has_hung_up(&self) -> bool {
+        lock(&self.link)
+            .connection
+            .as_ref()
+            .is_some_and(|connection| connection.has_hung_up())
+    }
+
+    /// Runs `task` when the peer next says something or is gone, or at once if `has_answered`.
+    pub fn when_heard(&self, task: Weak<dyn Task>, has_answered: impl FnOnce() -> bool) {
+        let mut link = lock(&self.link);
+        if self.gone.get().is_some() || has_answered() {
+            self.device
+                .upgrade()
+                .inspect(|device| device.engine.soon(task));
+        } else {
+            link.waiters.insert(task.as_ptr().addr(), task);
+        }
+    }
+
+    /// Whether datagrams that went on the socket could still be overtaken.
+    #[inline]
+    pub fn has_datagrams(&self) -> bool {
+        self.datagrams.load(Relaxed) != 0
+    }
+
+    /// Until when it is worth waiting for an answer.
+    pub fn patience(&self) -> Instant {
+        lock(&self.link).last_heard + PATIENCE
+    }
+
+    /// Sends in order, and never blocks. A message to a dead peer is lost.
+    pub fn send(&self, message: Message) {
+        self.send_with(message, None);
+    }
+
+    /// As [`Peer::send`], with a descriptor.
+    pub fn send_with(&self, message: Message, enclosure: Option<Enclosure>) {
+        let Some(device) = self.device.upgrade() else {
+            return;
+        };
+        let link = &mut *lock(&self.link);
+        if let Message::Datagram(_) = message {
+            if self.datagrams.load(Relaxed) >= MAX_DATAGRAMS {
+                return;
+            }
+            if self.datagrams.fetch_add(1, Relaxed) == 0 && self.reach.get().is_some() {
+                link.last_heard = Instant::now();
+            }
+        }
+        if self.gone.get().is_none() {
+            link.outbox.push_back((message, enclosure));
+            self.flush(&device, link);
+        }
+    }
+
+    fn flush(&self, device: &Device, link: &mut Link) {
+        let Some(connection) = &link.connection else {
+            return link
+                .alarm
+                .set(&device.engine, Instant::now(), self.this.clone());
+        };
+        while let Some((message, enclosure)) = link.outbox.front() {
+            let files = match (message, enclosure) {
+                (Message::Hello(_), _) => vec![device.arena.file()],
+                (Message::Grant { .. }, _) => [device.pages.file()]
+                    .into_iter()
+                    .chain(device.door.files())
+                    .collect(),
+                (_, Some(Enclosure::Arena(arena))) => vec![arena.file()],
+                (_, Some(Enclosure::File(file))) => vec![file],
+                (_, None) => Vec::new(),
+            };
+            let files: Vec<_> = files.into_iter().map(AsFd::as_fd).collect();
+            match connection.send(&message.encode(), &files) {
+                Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::NOBUFS | Errno::NOMEM) => {
+                    return link.alarm.set(
+                        &device.engine,
+                        Instant::now() + link.backoff.next_pause(),
+                        self.this.clone(),
+                    );
+                }
+                // After any other error the hang-up follows.
+                _ => link.outbox.pop_front(),
+            };
+            link.backoff = Backoff::default();
+        }
+    }
+
+    /// Connects, and says hello. On failure the peer is gone.
+    pub(super) fn call(&self, device: &Device, name: &Name) -> bool {
+        let why = match Connection::to(name)
+            .map(|connection| device.engine.watch(connection, self.this.clone()))
+        {
+            Ok(Ok(connection)) => {
+                let link = &mut *lock(&self.link);
+                link.awaits_hello = true;
+                self.open(device, link, connection);
+                return true;
+            }
+            Err(Errno::CONNREFUSED) => None,
+            Err(Errno::ACCESS) => Some("belongs to another user"),
+            _ => Some("cannot be called: this process is out of descriptors or memory"),
+        };
+        self.gone.get_or_init(|| why);
+        false
+    }
+
+    /// Takes a call that began with `hello`.
+    pub(super) fn answer(
+        &self,
+        device: &Device,
+        connection: Watched<Connection>,
+        hello: Hello,
+        files: Files,
+    ) {
+        let link = &mut *lock(&self.link);
+        connection.hand_to(self.this.clone());
+        self.greeted(device, link, connection.pid(), hello, files);
+        if link.connection.is_some() && device.block() < self.block {
+            link.crossed = Some(connection);
+        } else {
+            link.awaits_hello = false;
+            self.open(device, link, connection);
+        }
+        // More may have come with the hello.
+        device.engine.soon(self.this.clone());
+    }
+
+    fn open(&self, device: &Device, link: &mut Link, connection: Watched<Connection>) {
+        link.connection = Some(connection);
+        link.outbox.push_front((device.fabric.hello(device), None));
+        self.flush(device, link);
+    }
+
+    fn greeted(&self, device: &Device, link: &mut Link, pid: i32, hello: Hello, files: Files) {
+        if self.reach.get().is_none() {
+            match files.into_iter().next().map(Arena::attach) {
+                Some(Ok(arena)) if arena.header::<Header>().version.load(Relaxed) == VERSION => {
+                    let memory = Memory::of_peer(pid, hello.guard);
+                    self.reach.get_or_init(|| {
+                        Arc::new(Reach {
+                            arena: Arc::new(arena),
+                            pages: OnceLock::new(),
+                            memory,
+                            keys: None,
+                            holder: Holder(hello.holder),
+                        })
+                    });
+                    device.log().debug(format_args!(
+                        "met process {pid}, which has QPs from {}",
+                        self.block.qpn(0)
+                    ));
+                }
+                Some(Err(error)) => {
+                    device.log().warn(log::kind(error.kind()), error);
+                    self.gone.get_or_init(|| Some("cannot be mapped"));
+                }
+                _ => drop(self.gone.set(Some(OTHER_VERSION))),
+            }
+        }
+        link.heard(device);
+    }
+
+    fn granted(&self, device: &Device, link: &mut Link, shares_pages: bool, files: Files) {
+        let mut files = files.into_iter();
+        let page_file = files.next().map(|file| (PageFile::attach(&file), file));
+        match (self.reach.get(), page_file) {
+            (Some(reach), Some((Ok(pages), file))) => {
+                let pages = reach.pages.get_or_init(|| Arc::new(pages));
+                if shares_pages {
+                    pages.keep(file);
+                }
+                let engine = reach.arena.header::<Header>().engine.load(Relaxed);
+                reach.memory.grant(files, ThreadId(engine));
+            }
+            (_, Some((Err(error), _))) => {
+                device.log().warn(log::kind(error.kind()), error);
+                self.gone.get_or_init(|| Some("cannot be mapped"));
+            }
+            _ => {}
+        }
+        link.heard(device);
+    }
+
+    /// Closes the socket, and tells those who wait.
+    pub(super) fn hang_up(&self) {
+        self.gone.get_or_init(|| None);
+        let link = &mut *lock(&self.link);
+        (link.connection, link.crossed) = (None, None);
+        link.outbox.clear();
+        self.device.upgrade().inspect(|device| link.heard(device));
+    }
+
+    /// The next message for the device.
+    fn next(&self, device: &Device) -> Option<(Message, Files)> {
+        let buffer = &mut [0; MAX_LEN];
+        loop {
+            let mut link = lock(&self.link);
+            if self.block == device.block() {
+                return link
+                    .outbox
+                    .pop_front()
+                    .map(|(message, _)| (message, Files::new()));
+            }
+            let crossed = link.crossed.as_ref().map(|crossed| read(crossed, buffer));
+            let received = match crossed {
+                Some(Err(Errno::AGAIN)) | None => read(link.connection.as_ref()?, buffer),
+                Some(Err(_)) => {
+                    link.crossed = None;
+                    continue;
+                }
+                Some(message) => message,
+            };
+            let why = match received {
+                Ok((Some(Message::Hello(hello)), files)) => {
+                    let pid = link.connection.as_ref()?.pid();
+                    link.awaits_hello = false;
+                    self.greeted(device, &mut link, pid, hello, files);
+                    drop(link);
+                    // If our calls crossed, its own is complete by now, and must be read first.
+                    device.fabric.run_admission();
+                    continue;
+                }
+                Ok((Some(Message::Grant { shares_pages }), files)) => {
+                    self.granted(device, &mut link, shares_pages, files);
+                    continue;
+                }
+                Ok((Some(Message::DatagramTaken), _)) => {
+                    let _ = self
+                        .datagrams
+                        .fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+                    link.heard(device);
+                    continue;
+                }
+                Ok((Some(Message::OtherFabric), _)) => {
+                    Some("is on another fabric (SOFTVERBS_FABRIC)")
+                }
+                Ok((Some(message), files)) => return Some((message, files)),
+                Ok((None, _)) => Some(OTHER_VERSION),
+                Err(Errno::AGAIN) => return None,
+                // Its own call has brought the descriptors that this hello repeats.
+                Err(Errno::MFILE) if link.awaits_hello && self.reach.get().is_some() => {
+                    link.awaits_hello = false;
+                    continue;
+                }
+                Err(Errno::MFILE) => Some("cannot be mapped: this process is out of descriptors"),
+                Err(_) => None,
+            };
+            self.gone.get_or_init(|| why);
+            return None;
+        }
+    }
+}
+
+const OTHER_VERSION: &str = "runs another version of softverbs";
+
+fn read(connection: &Connection, buffer: &mut [u8]) -> Result<(Option<Message>, Files), Errno> {
+    connection
+        .receive(buffer)
+        .map(|(bytes, files)| (Message::decode(bytes), files))
+}
+
+impl Reach {
+    #[inline(always)]
+    pub fn host<'a>(&'a self, owner: &'a Peer, me: &'a Identity) -> ProcessView<'a> {
+        ProcessView {
+            keys: self.keys.as_deref(),
+            ..ProcessView::new(&self.arena, &self.memory, Some(owner), me)
+        }
+    }
+
+    #[inline]
+    fn has_died(&self) -> bool {
+        self.arena.header::<Header>().pulse.has_stopped()
+    }
+}
+
+impl Link {
+    fn heard(&mut self, device: &Device) {
+        self.last_heard = Instant::now();
+        self.waiters
+            .drain()
+            .for_each(|(_, task)| device.engine.soon(task));
+    }
+}
+
+impl Task for Peer {
+    fn run(&self) {
+        let (Some(device), Some(this)) = (self.device.upgrade(), self.this.upgrade()) else {
+            return;
+        };
+        lock(&self.link).alarm.rang();
+        while let Some((message, files)) = self.next(&device) {
+            device.receive(&this, message, files);
+        }
+        let mut link = lock(&self.link);
+        if link.connection.is_none() {
+            return;
+        }
+        if self.gone.get().is_none() {
+            return self.flush(&device, &mut link);
+        }
+        drop(link);
+        self.hang_up();
+        device.fabric.forget(&this);
+        device.peer_gone(&this, self.reach.get().map(|reach| reach.holder));
+    }
+}

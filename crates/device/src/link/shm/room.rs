@@ -1,0 +1,45 @@
+//! Whether this process can afford a peer. What a peer costs arrives later, when no call is there to
+//! fail, so the call that names it tries first.
+
+use super::{Fabric, Presence};
+use crate::Device;
+use softverbs_model::{Absence, Address, Block, Qpn, Result};
+use softverbs_os::arena::Arena;
+use softverbs_os::{Doing, lock};
+
+/// A peer's socket, its arena and the three files of its grant, and a socket and an arena for a call
+/// of its own that crosses ours.
+const DESCRIPTORS: usize = 7;
+
+impl Fabric {
+    /// Fails if there are no descriptors or address space for the process that has `block`.
+    pub fn check_room(&self, block: Block) -> Result<()> {
+        let Some(device) = self.device.upgrade().filter(|_| block != self.own.block()) else {
+            return Ok(());
+        };
+        let known = lock(&self.state).known(block);
+        match known.as_ref().map(|peer| peer.presence(&device.identity)) {
+            Some(Presence::Here(host)) => host.arena.map_all(),
+            _ => device
+                .check_descriptors()
+                .and_then(|()| Arena::check_room()),
+        }
+    }
+}
+
+impl Device {
+    /// As [`Fabric::check_room`], for a QP on either link.
+    pub(crate) fn check_room(&self, address: &Address, qpn: Qpn) -> Result<()> {
+        match self.choose_link(address, qpn) {
+            Ok(None) => self.fabric.check_room(qpn.block()),
+            Err(Absence::NoWire(_)) => self.check_descriptors(),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_descriptors(&self) -> Result<()> {
+        let copies = (0..DESCRIPTORS).map(|_| self.arena.file().duplicate());
+        let all: rustix::io::Result<Vec<_>> = copies.collect();
+        all.map(drop).doing("open the descriptors for a peer")
+    }
+}

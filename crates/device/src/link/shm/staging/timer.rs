@@ -1,0 +1,103 @@
+//! The engine's look at staging rings, which lands what nobody is waiting for.
+//!
+//! It runs only while a ring is in use, and takes no lock of a ring that is moving.
+
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use super::Rings;
+use crate::engine::{Alarm, Task};
+use crate::{Device, Qp};
+use softverbs_os::lock;
+
+/// A request waits for at most two of these.
+const TICK: Duration = Duration::from_micros(750);
+
+/// A ring that has stood still for this many is no longer used.
+const IDLE_TICKS: u32 = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Inbound,
+    Outbound,
+}
+
+pub struct Timer {
+    device: Weak<Device>,
+    state: Mutex<(Vec<Watch>, Alarm)>,
+}
+
+struct Watch {
+    qp: Weak<Qp>,
+    rings: Arc<Rings>,
+    direction: Direction,
+    /// How far the target had come at the last tick, and for how many it has stayed there.
+    seen: Option<u32>,
+    still: u32,
+}
+
+impl Timer {
+    pub fn new(device: Weak<Device>) -> Arc<Self> {
+        Arc::new(Self {
+            device,
+            state: Mutex::default(),
+        })
+    }
+
+    /// Looks at one of a QP's rings until the QP says that it need not.
+    pub fn watch(self: &Arc<Self>, qp: Weak<Qp>, rings: Arc<Rings>, direction: Direction) {
+        self.resume(vec![Watch {
+            qp,
+            rings,
+            direction,
+            seen: None,
+            still: 0,
+        }]);
+    }
+
+    fn resume(self: &Arc<Self>, more: Vec<Watch>) {
+        let (watches, alarm) = &mut *lock(&self.state);
+        watches.extend(more);
+        if let Some(device) = self.device.upgrade().filter(|_| !watches.is_empty()) {
+            alarm.set(
+                &device.engine,
+                Instant::now() + TICK,
+                Arc::downgrade(self) as _,
+            );
+        }
+    }
+}
+
+impl Watch {
+    /// Says whether to look again.
+    fn tick(&mut self) -> bool {
+        let position = match self.direction {
+            Direction::Inbound => self.rings.landed(),
+            Direction::Outbound => self.rings.acknowledged(),
+        };
+        if self.seen.replace(position) != Some(position) {
+            self.still = 0;
+            return true;
+        }
+        self.still += 1;
+        let is_idle = self.still >= IDLE_TICKS;
+        self.qp.upgrade().is_some_and(|qp| match self.direction {
+            Direction::Inbound => qp.attend_inbound(&self.rings, is_idle),
+            Direction::Outbound => qp.attend_outbound(&self.rings, is_idle),
+        })
+    }
+}
+
+impl Task for Timer {
+    fn run(&self) {
+        let mut watches = {
+            let (watches, alarm) = &mut *lock(&self.state);
+            alarm.rang();
+            std::mem::take(watches)
+        };
+        watches.retain_mut(Watch::tick);
+        self.device
+            .upgrade()
+            .inspect(|device| device.staging.resume(watches));
+    }
+}

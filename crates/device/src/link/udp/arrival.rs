@@ -1,0 +1,156 @@
+//! From a batch of datagrams to the QPs that its packets are for.
+
+use std::mem::discriminant;
+use std::sync::Arc;
+use std::time::Instant;
+
+use arrayvec::ArrayVec;
+
+use super::Incident;
+use super::connection::Connection;
+use super::endpoint::Endpoint;
+use crate::Device;
+use softverbs_model::{Port, QpType};
+use softverbs_os::lock;
+use softverbs_os::udp::Batch;
+use softverbs_roce::Envelope;
+use softverbs_roce::packet::{Operation, Packet, Service};
+
+/// The bit of a P_Key that makes a full member. Limited members may talk to us too.
+const FULL_MEMBER: u16 = 0x8000;
+/// How many packets are checked before any is carried out. Their bytes stay in the cache meanwhile.
+const AT_ONCE: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Socket,
+    /// From another process that shares the port. It is not passed on again.
+    Forwarded,
+}
+
+pub struct Arrivals<'a> {
+    pub device: &'a Device,
+    pub endpoint: &'a Endpoint,
+    /// Gets the connections that come to owe an acknowledgement.
+    pub owing: &'a mut Vec<Arc<Connection>>,
+    pub origin: Origin,
+}
+
+impl Arrivals<'_> {
+    pub fn take(mut self, batch: Batch<'_>) {
+        let mut packets = ArrayVec::<_, AT_ONCE>::new();
+        for (envelope, datagram) in batch.datagrams() {
+            self.admit(envelope, datagram, &mut packets);
+            if packets.is_full() {
+                self.dispatch(&batch.envelope, &packets);
+                packets.clear();
+            }
+        }
+        self.dispatch(&batch.envelope, &packets);
+    }
+
+    /// Adds the packet in a datagram, if it is sound and for this process.
+    fn admit<'p>(
+        &self,
+        envelope: Envelope,
+        datagram: &'p [u8],
+        packets: &mut ArrayVec<Packet<'p>, AT_ONCE>,
+    ) {
+        let (device, parsed) = (self.device, Packet::parse(datagram));
+        let is_ours = matches!(&parsed, Ok(it) if it.header.destination.block() == device.block());
+        if !is_ours && self.origin == Origin::Socket && self.endpoint.passes_on(&envelope, datagram)
+        {
+            return;
+        }
+        if device.adapter.is_cut_off() {
+            return;
+        }
+        let verified = envelope.verify(datagram);
+        if let Some(capture) = &device.wire.capture {
+            capture.record_arrival(device, verified.unwrap_or(envelope), datagram);
+        }
+        match &parsed {
+            Err(flaw) => device.reject(Incident::Malformed, &envelope, flaw),
+            Ok(_) if verified.is_none() => {
+                let why = "its ICRC is wrong, which address translation also causes";
+                device.reject(Incident::WrongIcrc, &envelope, why);
+            }
+            Ok(packet) if packet.header.pkey | FULL_MEMBER != Port::PKEY => {
+                let why = "it is not in the default partition";
+                device.reject(Incident::WrongKey, &envelope, why);
+            }
+            Ok(packet) if packet.header.operation == Operation::Congestion => {
+                self.slow_down(&envelope, packet);
+            }
+            Ok(packet) => packets.push(*packet),
+        }
+    }
+
+    /// Takes a congestion notification. A reliable QP has its window, and the others share a pace.
+    #[cold]
+    fn slow_down(&self, envelope: &Envelope, packet: &Packet<'_>) {
+        let (device, qpn) = (self.device, packet.header.destination);
+        device.count(Incident::Congestion, 1);
+        let connection = lock(&device.wire.connections).get(&qpn).cloned();
+        let mut is_paced = false;
+        match connection.filter(|connection| connection.is_with(envelope)) {
+            Some(connection) if connection.qp_type.is_reliable() => {
+                connection.take_responses(&[*packet])
+            }
+            Some(_) => is_paced = true,
+            None if qpn.block() == device.block() => {
+                device
+                    .qps
+                    .with(qpn.index(), |qp| is_paced = qp.qp_type == QpType::Ud);
+            }
+            None => {}
+        }
+        if is_paced {
+            lock(&self.endpoint.pace).pause(Instant::now());
+        }
+    }
+
+    /// Most batches are for one QP, and are one run: packets that go the same way.
+    fn dispatch(&mut self, envelope: &Envelope, packets: &[Packet<'_>]) {
+        let device = self.device;
+        let target = |it: &Packet| (it.header.destination, discriminant(&it.header.service));
+        for packets in packets.chunk_by(|a, b| target(a) == target(b)) {
+            let (qpn, service) = (packets[0].header.destination, packets[0].header.service);
+            if let Service::Ud { .. } = service {
+                let survey = &mut device.wire.survey();
+                (packets.iter()).for_each(|packet| device.take_datagram(survey, envelope, packet));
+                continue;
+            }
+            let reject = |incident, why| {
+                let why = format_args!("QP {qpn} {why}");
+                (packets.iter()).for_each(|_| device.reject(incident, envelope, why));
+            };
+            let connection = lock(&device.wire.connections).get(&qpn).cloned();
+            match connection.filter(|it| it.speaks(service)) {
+                None => reject(
+                    Incident::UnknownQp,
+                    "has no connection of this type on the wire",
+                ),
+                Some(connection) if !connection.is_with(envelope) => {
+                    reject(
+                        Incident::WrongSource,
+                        "is connected between other addresses",
+                    );
+                }
+                Some(connection) => self.hand_over(connection, packets),
+            }
+        }
+    }
+
+    fn hand_over(&mut self, connection: Arc<Connection>, packets: &[Packet<'_>]) {
+        let is_response = |packet: &Packet| packet.header.operation.is_response();
+        let mut owes = false;
+        for run in packets.chunk_by(|a, b| is_response(a) == is_response(b)) {
+            match is_response(&run[0]) {
+                true => connection.take_responses(run),
+                false => owes |= connection.take_requests(self.device, self.origin, run),
+            }
+        }
+        self.owing.extend(owes.then_some(connection));
+    }
+}

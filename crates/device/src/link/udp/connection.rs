@@ -1,0 +1,244 @@
+//! A connected QP's presence on the wire: its path, and the responder's side of its transport.
+
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use super::arrival::Origin;
+use super::endpoint::Endpoint;
+use super::inbound::Inbound;
+use super::{Incident, Path, Sender};
+use crate::engine::Task;
+use crate::xrc::Seat;
+use crate::{Device, Qp};
+use softverbs_model::{QpAttributes, QpType, Qpn};
+use softverbs_os::lock;
+use softverbs_os::udp::Addressee;
+use softverbs_roce::Envelope;
+use softverbs_roce::packet::{Packet, Service};
+use softverbs_roce::transport::{Responder, ResponderConfig};
+
+/// Whose connection it is.
+#[derive(Debug)]
+pub enum Owner {
+    Qp(Weak<Qp>),
+    /// An XRC target QP, which lives in its domain's arena.
+    Domain(Seat),
+}
+
+#[derive(Debug)]
+pub struct Connection {
+    this: Weak<Self>,
+    device: Weak<Device>,
+    pub(super) owner: Owner,
+    pub(super) qpn: Qpn,
+    pub(super) qp_type: QpType,
+    pub(super) service_level: u8,
+    path: Path,
+    state: Mutex<State>,
+}
+
+#[derive(Debug)]
+struct State {
+    /// Gone once the QP has left the connection.
+    responder: Option<Responder>,
+    /// The part of an XRC send that has come.
+    message: Vec<u8>,
+    /// Whether the connection is among the wire's [`Owed`](super::owed::Owed).
+    is_owed: bool,
+    /// The way that the last request came.
+    origin: Option<Origin>,
+}
+
+/// Keeps a QP on the wire until it is dropped.
+#[derive(Debug)]
+pub struct Attachment(Arc<Connection>);
+
+impl Attachment {
+    pub fn new(
+        device: &Device,
+        owner: Owner,
+        qpn: Qpn,
+        qp_type: QpType,
+        attributes: &QpAttributes,
+        path: Path,
+    ) -> Self {
+        let responder = Responder::new(ResponderConfig {
+            service: Service::of(qp_type),
+            requester: attributes.dest_qpn,
+            first_psn: attributes.rq_psn,
+            mtu: attributes.path_mtu.bytes(),
+        });
+        let connection = Arc::new_cyclic(|this| Connection {
+            this: this.clone(),
+            device: device.this.clone(),
+            owner,
+            qpn,
+            qp_type,
+            service_level: attributes.address.service_level,
+            path: Path {
+                qp: Some(qpn),
+                ..path.towards(device, Addressee::block(attributes.dest_qpn.block()))
+            },
+            state: Mutex::new(State {
+                responder: Some(responder),
+                message: Vec::new(),
+                is_owed: false,
+                origin: None,
+            }),
+        });
+        lock(&device.wire.connections).insert(qpn, Arc::clone(&connection));
+        Self(connection)
+    }
+
+    /// Has the packets for these QPs come to this process, although they are not of its block.
+    pub fn claim(device: &Device, attachments: &[&Self]) {
+        Self::by_endpoint(attachments, |endpoint, qps| endpoint.claim(device, qps));
+    }
+
+    pub fn release(attachments: &[&Self]) {
+        Self::by_endpoint(attachments, Endpoint::release);
+    }
+
+    fn by_endpoint(attachments: &[&Self], call: impl Fn(&Endpoint, &[Addressee])) {
+        for run in attachments.chunk_by(|a, b| Arc::ptr_eq(&a.0.path.endpoint, &b.0.path.endpoint))
+        {
+            let qps: Vec<_> = run.iter().map(|it| Addressee::qp(it.0.qpn)).collect();
+            call(&run[0].0.path.endpoint, &qps);
+        }
+    }
+
+    /// Runs `send`, whose last packets leave when it returns.
+    pub fn with_sender(&self, device: &Device, send: impl FnOnce(&mut Sender<'_>)) {
+        send(&mut Sender::new(device, &self.0.path));
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        let connection = &self.0;
+        let Some(device) = connection.device.upgrade() else {
+            return;
+        };
+        {
+            let state = &mut *lock(&connection.state);
+            connection.respond(&device, state, Sender::new(&device, &connection.path));
+            state.responder = None;
+            connection.note_settled(&device, state);
+        }
+        lock(&device.wire.connections).remove(&connection.qpn);
+        if let Owner::Domain(_) = connection.owner {
+            Self::release(&[self]);
+        }
+    }
+}
+
+impl Connection {
+    pub(super) fn speaks(&self, other: Service) -> bool {
+        std::mem::discriminant(&Service::of(self.qp_type)) == std::mem::discriminant(&other)
+    }
+
+    /// Whether a datagram came along this connection's path.
+    pub(super) fn is_with(&self, arrived: &Envelope) -> bool {
+        let ours = &self.path.envelope;
+        arrived.source.ip() == ours.destination.ip() && arrived.destination.ip() == ours.source.ip()
+    }
+
+    pub(super) fn take_responses(&self, packets: &[Packet<'_>]) {
+        if let Owner::Qp(qp) = &self.owner {
+            qp.upgrade().inspect(|qp| qp.take_responses(packets));
+        }
+    }
+
+    /// Says whether an acknowledgement is left for [`Connection::settle`].
+    pub(super) fn take_requests(
+        &self,
+        device: &Device,
+        origin: Origin,
+        packets: &[Packet<'_>],
+    ) -> bool {
+        let state = &mut *lock(&self.state);
+        let Some(responder) = &mut state.responder else {
+            return false;
+        };
+        // Forwarded and direct packets can pass each other, which must not reorder UC messages.
+        let is_other_way = state.origin.is_some_and(|last| last != origin);
+        let is_late = |packet: &&Packet| is_other_way && responder.is_overtaken(packet);
+        let (late, packets) = packets.split_at(packets.iter().take_while(is_late).count());
+        device.count(Incident::OutOfSequence, late.len() as u64);
+        if packets.is_empty() {
+            return false;
+        }
+        state.origin = Some(origin);
+        let takes_receive = |packet: &Packet| packet.header.operation.takes_receive();
+        if !state.is_owed && self.qp_type.is_reliable() && packets.iter().any(takes_receive) {
+            state.is_owed = true;
+            device.wire.owed.add(&self.this);
+        }
+        let mut sender = Sender::new(device, &self.path);
+        Inbound::new(device, self, &mut state.message, &mut sender).take_all(responder, packets);
+        let can_wait = responder.owes_only_ack();
+        if !can_wait {
+            self.respond(device, state, sender);
+        }
+        can_wait
+    }
+
+    /// Sends what is owed.
+    pub(super) fn settle(&self, device: &Device) {
+        let state = &mut *lock(&self.state);
+        if state
+            .responder
+            .as_ref()
+            .is_some_and(Responder::owes_response)
+        {
+            self.respond(device, state, Sender::new(device, &self.path));
+        }
+    }
+
+    /// Sends the acknowledgement of the receives that are complete, and the responses before it.
+    pub(super) fn acknowledge_receives(&self, device: &Device) {
+        let state = &mut *lock(&self.state);
+        while state.is_owed {
+            self.respond(device, state, Sender::new(device, &self.path));
+        }
+    }
+
+    /// As [`Connection::settle`], unless that would mean waiting. Says whether it did.
+    pub(super) fn try_settle(&self, device: &Device) -> bool {
+        let respond = |mut state: MutexGuard<State>| {
+            self.respond(device, &mut state, Sender::new(device, &self.path))
+        };
+        self.state.try_lock().map(respond).is_ok()
+    }
+
+    /// The packets leave before the lock is given up, and so in order.
+    fn respond(&self, device: &Device, state: &mut State, mut sender: Sender<'_>) {
+        let Some(responder) = &mut state.responder else {
+            return self.note_settled(device, state);
+        };
+        responder.respond(&mut Inbound::new(
+            device,
+            self,
+            &mut state.message,
+            &mut sender,
+        ));
+        drop(sender);
+        if responder.owes_response() {
+            device.engine.soon(self.this.clone());
+        } else {
+            self.note_settled(device, state);
+        }
+    }
+
+    fn note_settled(&self, device: &Device, state: &mut State) {
+        if std::mem::take(&mut state.is_owed) {
+            device.wire.owed.remove(&self.this);
+        }
+    }
+}
+
+/// Goes on with a long read.
+impl Task for Connection {
+    fn run(&self) {
+        self.device.upgrade().inspect(|device| self.settle(device));
+    }
+}

@@ -1,0 +1,211 @@
+//! Datagrams on the wire: those of UD QPs, of multicast groups, and of the connection manager.
+
+use std::convert::Infallible;
+use std::time::Instant;
+
+use super::{Incident, Sender};
+use crate::queues::responder::Envelope as Delivery;
+use crate::{Device, datagram};
+use softverbs_model::grh::Grh;
+use softverbs_model::{Absence, Address, Gid, LinkLayer, Notice, Psn, Qpn, Refusal};
+use softverbs_os::pages::Survey;
+use softverbs_os::span::{Source, Span};
+use softverbs_os::udp::Addressee;
+use softverbs_roce::Envelope;
+use softverbs_roce::cm::Mad;
+use softverbs_roce::packet::{Header, Operation, Packet, Service};
+
+/// The QP and the Q_Key of management datagrams.
+pub(super) const GENERAL_SERVICES: Qpn = Qpn::new(1);
+const GENERAL_QKEY: u32 = 0x8001_0000;
+
+fn mad_header() -> Header {
+    let service = Service::Ud {
+        qkey: GENERAL_QKEY,
+        source: GENERAL_SERVICES,
+    };
+    let operation = Operation::Send {
+        first: true,
+        last: true,
+        notice: Notice::None,
+    };
+    Header::new(service, operation, GENERAL_SERVICES, Psn::default())
+}
+
+impl Device {
+    /// Says whether a datagram of `len` bytes may leave QP `from` now, and if so counts it.
+    pub(crate) fn has_room_for_datagram(&self, from: Qpn, to: &Address, len: u32) -> bool {
+        // One that has no path is lost when it is sent.
+        self.path_to(to).ok().is_none_or(|mut path| {
+            path.qp = Some(from);
+            path.admit(self, Instant::now(), len, false).is_ok()
+        })
+    }
+
+    pub(crate) fn send_datagram(
+        &self,
+        address: &Address,
+        header: &Header,
+        payload: Source<'_>,
+    ) -> Result<(), Absence> {
+        let mut path =
+            (self.path_to(address)?).towards(self, Addressee::block(header.destination.block()));
+        if let Service::Ud { source, .. } = header.service {
+            path.qp = Some(source);
+        }
+        let Ok(()) = Sender::new(self, &path).push(header, payload.len(), |place| {
+            payload.copy_to(Span::from(place));
+            Ok::<_, Infallible>(())
+        });
+        Ok(())
+    }
+
+    /// Sends a management datagram to QP 1 of `remote`. It may get lost.
+    pub fn send_mad(&self, local: Gid, remote: Gid, mad: &Mad) {
+        if self.has_wire()
+            && let Ok(path) = self.path(local, remote)
+        {
+            let (header, payload) = (mad_header(), &mad.encode());
+            let [addressee, _] = Addressee::of(&Packet { header, payload }.to_vec())
+                .expect("a management datagram has all the fields");
+            Sender::new(self, &path.towards(self, addressee)).push_bytes(&header, payload);
+        }
+    }
+
+    /// Shows a management datagram that stays on this host in the capture.
+    pub fn capture_mad(&self, mad: &Mad) {
+        if let Some(capture) = &self.wire.capture {
+            let packet = Packet {
+                header: mad_header(),
+                payload: &mad.encode(),
+            };
+            capture.record_local(self, &self.local_envelope(&Address::default()), packet);
+        }
+    }
+
+    pub(super) fn take_datagram(&self, survey: &mut Survey, envelope: &Envelope, packet: &Packet) {
+        let (Service::Ud { qkey, source }, Operation::Send { notice, .. }) =
+            (packet.header.service, packet.header.operation)
+        else {
+            return self.reject(Incident::Malformed, envelope, "its opcode is reserved");
+        };
+        let (from, to) = (
+            Gid::from(envelope.source.ip()),
+            Gid::from(envelope.destination.ip()),
+        );
+        let qpn = packet.header.destination;
+        if packet.payload.len() > self.adapter.port.mtu.bytes() as usize {
+            return self.reject(
+                Incident::Malformed,
+                envelope,
+                "it is longer than the port's MTU",
+            );
+        }
+        if qpn == GENERAL_SERVICES && !to.is_multicast() {
+            return match Mad::parse(packet.payload) {
+                Ok(mad) if qkey == GENERAL_QKEY => self.take_mad(to, from, mad),
+                Ok(_) => self.reject(Incident::WrongKey, envelope, "its Q_Key is not QP 1's"),
+                Err(flaw) => self.reject(Incident::Malformed, envelope, flaw),
+            };
+        }
+        let grh = Grh {
+            source: from,
+            destination: to,
+            traffic_class: envelope.traffic_class,
+            flow_label: envelope.flow_label,
+            hop_limit: envelope.hop_limit,
+        };
+        let len = packet.payload.len() as u32;
+        let grh = self.shake_grh(grh.encode(LinkLayer::Ethernet, len, notice != Notice::None));
+        let spans = [Span::from(&grh[..]), Span::from(packet.payload)];
+        let datagram = datagram::Packet {
+            qkey,
+            envelope: Delivery {
+                notice,
+                is_solicited: packet.header.solicited,
+                service_level: 0,
+                source,
+                has_grh: true,
+            },
+            bytes: Source::new(&spans),
+        };
+        if qpn == Qpn::MULTICAST && to.is_multicast() {
+            self.deliver_to_group(survey, envelope, &datagram);
+        } else if qpn.block() == self.block() && !to.is_multicast() {
+            self.deliver(survey, envelope, &datagram, qpn);
+        } else {
+            self.reject(Incident::UnknownQp, envelope, Absence::NoProcess(qpn));
+        }
+    }
+
+    fn take_mad(&self, local: Gid, remote: Gid, mad: Mad) {
+        if let Some(guid) = mad.probes_for() {
+            return self.answer_probe(local, remote, &mad, guid);
+        }
+        match self.service.get().and_then(std::sync::Weak::upgrade) {
+            Some(manager) => manager.receive_from_host(local, remote, mad),
+            None => drop(
+                mad.refusal()
+                    .inspect(|refusal| self.send_mad(local, remote, refusal)),
+            ),
+        }
+    }
+
+    fn deliver_to_group(
+        &self,
+        survey: &mut Survey,
+        envelope: &Envelope,
+        datagram: &datagram::Packet<'_>,
+    ) {
+        let sender = datagram.envelope.source;
+        let is_echo = self
+            .adapter
+            .port
+            .interface
+            .addresses
+            .contains(&envelope.source.ip());
+        // A sender on this host has served us through shared memory, if it could.
+        if is_echo && !self.needs_wire_to(sender.block()) {
+            return;
+        }
+        for qpn in self
+            .host()
+            .header()
+            .groups
+            .members(envelope.destination.ip().into())
+        {
+            let mut is_blocked = false;
+            if is_echo && qpn == sender {
+                self.qps
+                    .with(qpn.index(), |qp| is_blocked = qp.blocks_own_multicast);
+            }
+            if !is_blocked {
+                self.deliver(survey, envelope, datagram, qpn);
+            }
+        }
+    }
+
+    fn deliver(
+        &self,
+        survey: &mut Survey,
+        envelope: &Envelope,
+        datagram: &datagram::Packet<'_>,
+        qpn: Qpn,
+    ) {
+        let reject = |incident, why: &dyn std::fmt::Display| self.reject(incident, envelope, why);
+        let deliver = || datagram.deliver_unasked(self.host(), qpn, survey);
+        match self.wire.patience.with(qpn, deliver) {
+            Ok(()) => {}
+            Err(Refusal::Busy) => reject(Incident::Busy, &format_args!("QP {qpn} is busy")),
+            Err(Refusal::NoReceive(_)) => {
+                reject(
+                    Incident::NoReceive,
+                    &format_args!("QP {qpn} has no receive posted"),
+                );
+            }
+            Err(Refusal::Absent(why @ Absence::Qkey { .. })) => reject(Incident::WrongKey, &why),
+            Err(Refusal::Absent(why)) => reject(Incident::UnknownQp, &why),
+            Err(Refusal::Fault(why)) => reject(Incident::Refused, &why),
+        }
+    }
+}

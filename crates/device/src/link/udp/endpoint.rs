@@ -1,0 +1,368 @@
+//! The socket on one of the device's addresses, or on a multicast group, and who reads it.
+//!
+//! The engine reads it, unless threads keep polling a CQ. Then they get a lease: the engine stops
+//! watching, since waking it for each packet would cost more than the packet, and only looks now and
+//! then whether they still poll. For the same reason, where no thread polls and packets stream in,
+//! the engine lingers for the next before it sleeps.
+
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
+use std::time::{Duration, Instant};
+
+use super::arrival::{Arrivals, Origin};
+use super::connection::Connection;
+use super::impaired::Impaired;
+use super::outlets::Outlets;
+use super::restraint::Restraint;
+use super::share::Share;
+use crate::Device;
+use crate::engine::{Alarm, Task, Watched};
+use softverbs_os::udp::{Addressee, Batch, Inbox, Member, Outbox, Socket};
+use softverbs_os::{exit, lock};
+use softverbs_roce::Envelope;
+use softverbs_roce::transport::Pace;
+
+/// Polls since a CQ was last armed that earn a lease.
+const POLLS_FOR_LEASE: u32 = 16;
+/// How often the engine looks at a lease, and how recent a poll must be to renew it.
+const LEASE: Duration = Duration::from_millis(1);
+const RECENT: Duration = Duration::from_micros(200);
+/// How long the engine lingers for one packet, and for all before it turns to other work.
+const LINGER: Duration = Duration::from_micros(50);
+const LINGER_IN_ALL: Duration = Duration::from_micros(500);
+/// After this long without a packet, polling a CQ costs no system call again.
+const QUIET: Duration = Duration::from_millis(100);
+/// The batches that are read before acknowledgements go out.
+const BATCHES: usize = 4;
+/// How many times the engine does that before it turns to other work.
+const ROUNDS: usize = 16;
+
+#[derive(Debug)]
+pub struct Endpoint {
+    this: Weak<Self>,
+    device: Weak<Device>,
+    pub(super) socket: Arc<Socket>,
+    /// Those that no [`super::Sender`] is using.
+    pub(super) outboxes: Mutex<Vec<Outbox>>,
+    pub(super) outlets: Arc<Outlets>,
+    pub(super) pace: Mutex<Pace>,
+    pub(super) impaired: Arc<Impaired>,
+    reader: Mutex<Reader>,
+    /// Whether a thread of the program has come for the reader since the engine last looked.
+    is_wanted: AtomicBool,
+    /// A multicast socket is not shared.
+    share: Option<Arc<Share>>,
+}
+
+#[derive(Debug)]
+struct Reader {
+    inbox: Inbox,
+    /// Empty during a lease.
+    watch: Option<Watched<Arc<Socket>>>,
+    /// The connections that owe an acknowledgement.
+    owing: Vec<Arc<Connection>>,
+    polls: u32,
+    last_poll: Instant,
+    last_packet: Instant,
+    /// A lease fails if packets have to wait for its end. That happens to a program that polls a CQ at
+    /// times, and at others its own memory.
+    leases: Restraint,
+    /// Lingering fails if no packet comes, as when the sender needs the engine's core.
+    lingering: Restraint,
+    alarm: Alarm,
+    is_closed: bool,
+}
+
+impl Endpoint {
+    pub(super) fn open(
+        device: &Device,
+        local: SocketAddr,
+        claims: impl Iterator<Item = Addressee>,
+    ) -> Result<Arc<Self>, Box<dyn std::error::Error>> {
+        let interface = device.adapter.port.interface.index;
+        let (socket, member) = if local.ip().is_multicast() {
+            (Arc::new(Socket::multicast(local, interface)?), None)
+        } else {
+            let member = Member::join(local, &device.adapter.settings.fabric, claims)?;
+            member.socket().aim_multicast(interface)?;
+            (Arc::clone(member.socket()), Some(member))
+        };
+        let now = Instant::now();
+        let pace = Mutex::new(Pace::new(now, socket.room()?));
+        let endpoint = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            device: device.this.clone(),
+            impaired: Impaired::new(device),
+            outlets: Outlets::new(device, local),
+            socket,
+            outboxes: Mutex::default(),
+            pace,
+            reader: Mutex::new(Reader {
+                inbox: Inbox::default(),
+                watch: None,
+                owing: Vec::new(),
+                polls: 0,
+                last_poll: now,
+                last_packet: now,
+                leases: Restraint::new(now),
+                lingering: Restraint::new(now),
+                alarm: Alarm::default(),
+                is_closed: false,
+            }),
+            is_wanted: AtomicBool::new(false),
+            share: member.map(|member| Share::new(device, this.clone(), member)),
+        });
+        endpoint.watch(device, &mut lock(&endpoint.reader))?;
+        if let Some(share) = &endpoint.share {
+            share.watch(device)?;
+        }
+        exit::before(Arc::downgrade(&endpoint) as _);
+        Ok(endpoint)
+    }
+
+    pub(super) fn local(&self) -> SocketAddr {
+        self.socket.local()
+    }
+
+    pub(super) fn claim(&self, device: &Device, addressees: &[Addressee]) {
+        if let Some(share) = &self.share {
+            share.claim(device, addressees);
+        }
+    }
+
+    pub(super) fn release(&self, addressees: &[Addressee]) {
+        if let Some(share) = &self.share {
+            share.release(addressees);
+        }
+    }
+
+    /// As [`Share::passes_on`].
+    pub(super) fn passes_on(&self, envelope: &Envelope, datagram: &[u8]) -> bool {
+        (self.share.as_ref()).is_some_and(|share| share.passes_on(envelope, datagram))
+    }
+
+    /// Takes the datagrams that other processes on the port got in our place.
+    pub(super) fn take_forwarded(&self, device: &Device, forwarded: &[(Envelope, Vec<u8>)]) {
+        let mut reader = lock(&self.reader);
+        for (envelope, bytes) in forwarded {
+            let batch = Batch {
+                envelope: *envelope,
+                bytes,
+                segment_len: bytes.len(),
+            };
+            self.arrivals(device, &mut reader.owing, Origin::Forwarded)
+                .take(batch);
+        }
+        reader.acknowledge(device);
+    }
+
+    /// Keeps the engine from lingering with the reader.
+    fn want_reader(&self) {
+        if !self.is_wanted.load(Relaxed) {
+            self.is_wanted.store(true, Relaxed);
+        }
+    }
+
+    fn try_reader(&self) -> Option<MutexGuard<'_, Reader>> {
+        self.want_reader();
+        match self.reader.try_lock() {
+            Ok(reader) => Some(reader),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    /// Reads on behalf of a thread whose CQ is empty. Says whether anything came.
+    pub(super) fn poll(&self, device: &Device) -> bool {
+        let Some(mut reader) = self.try_reader() else {
+            return false;
+        };
+        let (reader, now) = (&mut *reader, Instant::now());
+        (reader.last_poll, reader.polls) = (now, reader.polls.saturating_add(1));
+        if reader.polls >= POLLS_FOR_LEASE
+            && reader.leases.allows(now)
+            && reader.watch.take().is_some()
+        {
+            reader.leases.begin();
+            reader
+                .alarm
+                .set(&device.engine, now + LEASE, self.this.clone());
+        }
+        if !self.read_batch(device, reader) {
+            if now > reader.last_packet + QUIET {
+                self.leave_pollers(device, reader);
+            }
+            return false;
+        }
+        reader.last_packet = now;
+        reader.leases.serve();
+        (1..BATCHES).all(|_| self.read_batch(device, reader));
+        reader.acknowledge(device);
+        true
+    }
+
+    pub(super) fn end_lease(&self, device: &Device) {
+        self.want_reader();
+        self.take_back(device, &mut lock(&self.reader));
+    }
+
+    /// Stops reading for good, although pollers or the engine may still have it in hand.
+    pub(super) fn close(&self, device: &Device) {
+        let reader = &mut *lock(&self.reader);
+        reader.is_closed = true;
+        self.leave_pollers(device, reader);
+    }
+
+    fn leave_pollers(&self, device: &Device, reader: &mut Reader) {
+        self.take_back(device, reader);
+        device.wire.set_busiest(|busiest| {
+            busiest.take_if(|busiest| std::ptr::eq(&**busiest, self));
+        });
+    }
+
+    fn take_back(&self, device: &Device, reader: &mut Reader) {
+        reader.polls = 0;
+        // If this fails the lease's timer goes on, and reads.
+        let _ = self.watch(device, reader);
+    }
+
+    fn watch(&self, device: &Device, reader: &mut Reader) -> softverbs_model::Result<()> {
+        if reader.watch.is_none() {
+            reader.watch = Some(
+                device
+                    .engine
+                    .watch(Arc::clone(&self.socket), self.this.clone())?,
+            );
+        }
+        Ok(())
+    }
+
+    fn read_batch(&self, device: &Device, reader: &mut Reader) -> bool {
+        if reader.is_closed {
+            return false;
+        }
+        let Some(batch) = self.socket.receive(&mut reader.inbox) else {
+            return false;
+        };
+        self.arrivals(device, &mut reader.owing, Origin::Socket)
+            .take(batch);
+        true
+    }
+
+    fn arrivals<'a>(
+        &'a self,
+        device: &'a Device,
+        owing: &'a mut Vec<Arc<Connection>>,
+        origin: Origin,
+    ) -> Arrivals<'a> {
+        Arrivals {
+            device,
+            endpoint: self,
+            owing,
+            origin,
+        }
+    }
+
+    /// Reads some batches and acknowledges them. Says how many there were.
+    fn read_round(&self, device: &Device, reader: &mut Reader) -> usize {
+        let count = (0..BATCHES)
+            .take_while(|_| self.read_batch(device, reader))
+            .count();
+        reader.acknowledge(device);
+        count
+    }
+
+    /// Reads until the socket is empty, or it is others' turn. Says whether anything came.
+    fn drain(&self, device: &Device, reader: &mut Reader) -> bool {
+        for round in 0..ROUNDS {
+            let count = self.read_round(device, reader);
+            if count < BATCHES {
+                return round > 0 || count > 0;
+            }
+        }
+        device.engine.soon(self.this.clone());
+        true
+    }
+
+    /// Goes on reading while packets keep coming. What comes later wakes the engine again.
+    fn linger(&self, device: &Device, reader: &mut Reader) {
+        let mut now = Instant::now();
+        let end = now + LINGER_IN_ALL;
+        reader.last_packet = now;
+        while now < end && !self.is_wanted.load(Relaxed) {
+            let has_read = self.read_round(device, reader) > 0;
+            now = Instant::now();
+            if has_read {
+                reader.last_packet = now;
+                reader.lingering.serve();
+            } else if now > reader.last_packet + LINGER {
+                return reader.lingering.penalise(now);
+            }
+        }
+    }
+}
+
+impl Reader {
+    fn acknowledge(&mut self, device: &Device) {
+        for connection in self.owing.drain(..) {
+            connection.settle(device);
+        }
+    }
+}
+
+/// Runs when the socket has input, and during a lease by its timer.
+impl Task for Endpoint {
+    fn run(&self) {
+        let Some(device) = self.device.upgrade() else {
+            return;
+        };
+        let now = Instant::now();
+        let reader = &mut *lock(&self.reader);
+        reader.alarm.rang();
+        let is_leased = reader.watch.is_none();
+        if !is_leased || now > reader.last_poll + RECENT {
+            if is_leased {
+                self.take_back(&device, reader);
+            }
+            if self.drain(&device, reader) {
+                let is_stream = now < std::mem::replace(&mut reader.last_packet, now) + RECENT;
+                if is_leased {
+                    reader.leases.penalise(now);
+                }
+                device
+                    .wire
+                    .set_busiest(|busiest| *busiest = self.this.upgrade());
+                let is_alone = !self.is_wanted.swap(false, Relaxed);
+                if is_stream && is_alone && reader.lingering.allows(now) {
+                    self.linger(&device, reader);
+                }
+            }
+        }
+        if reader.watch.is_none() {
+            reader
+                .alarm
+                .set(&device.engine, now + LEASE, self.this.clone());
+        }
+    }
+}
+
+/// A program may exit as soon as it has seen a write in its memory, and its peer still needs to hear of
+/// that.
+impl exit::Farewell for Endpoint {
+    fn is_busy(&self) -> bool {
+        self.try_reader().is_none()
+    }
+
+    fn say(&self) -> bool {
+        let (Some(device), Some(reader)) = (self.device.upgrade(), self.try_reader()) else {
+            return false;
+        };
+        reader
+            .owing
+            .iter()
+            .all(|connection| connection.try_settle(&device))
+            && self.impaired.finish(&device)
+    }
+}

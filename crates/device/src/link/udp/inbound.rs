@@ -1,0 +1,419 @@
+//! Carries out the requests that the transport has put in order, with the one responder.
+
+use std::sync::Arc;
+
+use super::connection::{Connection, Owner};
+use super::{Incident, Part, Sender};
+use crate::arena::ProcessView;
+use crate::link::shm::{Peer, Presence};
+use crate::queues::responder::{self, Envelope, Responder};
+use crate::xrc::{Seat, Turn};
+use crate::{Device, xrc};
+use softverbs_model::{Absence, Access, Fault, Notice, QpType, Qpn, Refusal, Remote};
+use softverbs_os::log;
+use softverbs_os::pages::Survey;
+use softverbs_os::span::{Sink, Span};
+use softverbs_roce::packet::{AtomicEth, Feth, Header, Nak, Packet, Reth, Service};
+use softverbs_roce::transport::{self, Adapter, Segment, Verdict, Violation};
+
+pub struct Inbound<'a, 's> {
+    device: &'a Device,
+    connection: &'a Connection,
+    /// The process of the last XRC SRQ that was named.
+    srq_owner: Option<Arc<Peer>>,
+    means: Means<'a, 's>,
+}
+
+/// What a request is carried out with, beside the responder.
+struct Means<'a, 's> {
+    sender: &'a mut Sender<'s>,
+    survey: Survey<'a>,
+    /// For an XRC target: the part of a send that has come, and its turn while it takes packets.
+    message: &'a mut Vec<u8>,
+    turn: Option<Turn<'a>>,
+}
+
+impl Means<'_, '_> {
+    /// Comes right before what another opener of an XRC target must not do again.
+    fn do_once(&self) {
+        self.turn.as_ref().inspect(|turn| turn.doubt());
+    }
+
+    /// An SRQ has one record for all its senders, so it takes only whole messages. One that outgrows
+    /// the next receive is handed over early, to be refused.
+    fn send_to_srq(
+        &mut self,
+        responder: &Responder<'_>,
+        place: responder::Segment,
+        payload: &[u8],
+        envelope: &Envelope,
+    ) -> Result<(), Refusal> {
+        let room = responder.room()?;
+        self.message.truncate(place.offset as usize);
+        if !place.is_last {
+            self.message.extend(payload);
+            if self.message.len() as u64 <= room {
+                return Ok(());
+            }
+        }
+        if !self.message.is_empty() {
+            let front = responder::Segment {
+                offset: 0,
+                is_last: false,
+            };
+            receive(responder, &mut self.survey, front, self.message, envelope)?;
+        }
+        responder.check_receive(&mut self.survey, part(place, payload))?;
+        self.do_once();
+        responder.send(place, Span::from(payload).bytes(), envelope)?;
+        *self.message = Vec::new();
+        Ok(())
+    }
+}
+
+impl<'a, 's> Inbound<'a, 's> {
+    pub fn new(
+        device: &'a Device,
+        connection: &'a Connection,
+        message: &'a mut Vec<u8>,
+        sender: &'a mut Sender<'s>,
+    ) -> Self {
+        Self {
+            device,
+            connection,
+            srq_owner: None,
+            means: Means {
+                sender,
+                survey: device.wire.survey(),
+                message,
+                turn: None,
+            },
+        }
+    }
+
+    pub fn take_all(mut self, transport: &mut transport::Responder, packets: &[Packet<'_>]) {
+        match &self.connection.owner {
+            Owner::Qp(_) => packets
+                .iter()
+                .for_each(|packet| self.take(transport, packet)),
+            Owner::Domain(seat) => self.take_for_domain(seat, transport, packets),
+        }
+    }
+
+    /// Goes on from where the target's last server left off, and leaves the same for the next.
+    fn take_for_domain(
+        &mut self,
+        seat: &'a Seat,
+        transport: &mut transport::Responder,
+        packets: &[Packet<'_>],
+    ) {
+        let (device, qpn) = (self.device, self.connection.qpn);
+        if !seat.is_server(device) {
+            return;
+        }
+        let take_turn = || seat.take_turn(device).ok_or(Refusal::Busy);
+        let Ok(turn) = device.wire.patience.with(qpn, take_turn) else {
+            if let Some(expected) = seat.expected() {
+                transport.put_off(expected, &packets[0], self);
+            }
+            return device.count(Incident::Busy, packets.len() as u64);
+        };
+        if turn.catch_up(transport, self.means.message).is_err() {
+            let text = format_args!(
+                "QP {qpn} fails: the process that served it died, and may have carried out the request"
+            );
+            device.log().warn(log::kind("XRC server died"), text);
+            transport.give_up();
+            self.fail(Fault::Protocol);
+        }
+        self.means.turn = Some(turn);
+        for packet in packets.iter().take_while(|_| seat.is_server(device)) {
+            self.take(transport, packet);
+            (self.means.turn.as_ref()).inspect(|turn| turn.note(transport.progress()));
+        }
+        if let Some(turn) = self.means.turn.take() {
+            turn.end(transport.progress(), self.means.message);
+        }
+        xrc::spread_news(device, &seat.arena, qpn);
+    }
+
+    fn take(&mut self, transport: &mut transport::Responder, packet: &Packet) {
+        let (device, Connection { qpn, qp_type, .. }) = (self.device, self.connection);
+        let slot = self.host().qp_slot(*qpn);
+        let Some(slot) = slot.filter(|slot| slot.state().responds() && *qp_type != QpType::XrcSend)
+        else {
+            return device.count(Incident::UnknownQp, 1);
+        };
+        let incident = match transport.receive(packet, self) {
+            Verdict::Accepted => {
+                slot.set_psn(transport.expected());
+                None
+            }
+            Verdict::Duplicate => Some(Incident::Duplicate),
+            Verdict::OutOfSequence => Some(Incident::OutOfSequence),
+            Verdict::Refused(transport::Refusal::Later | transport::Refusal::Busy) => {
+                Some(Incident::Busy)
+            }
+            Verdict::Refused(transport::Refusal::NoReceive { .. }) => {
+                if !qp_type.is_reliable() {
+                    let text =
+                        format_args!("QP {qpn}: a UC message was lost: no receive is posted");
+                    device.log().warn(log::kind("UC without a receive"), text);
+                }
+                Some(Incident::NoReceive)
+            }
+            Verdict::Refused(transport::Refusal::Fault(_)) => Some(Incident::Refused),
+            Verdict::Invalid(violation) => {
+                let text = format_args!("QP {qpn} refused a request from the wire: {violation}");
+                device
+                    .log()
+                    .warn(log::kind(std::mem::discriminant(&violation)), text);
+                Some(Incident::Refused)
+            }
+        };
+        incident.inspect(|incident| device.count(*incident, 1));
+    }
+
+    fn fail(&self, fault: Fault) {
+        let Connection { qpn, qp_type, .. } = *self.connection;
+        let enter = || Responder::enter(self.host(), qpn, qp_type);
+        if let Ok(responder) = self.device.wire.patience.with(qpn, enter) {
+            responder.fail(fault);
+        }
+    }
+
+    fn host(&self) -> ProcessView<'a> {
+        match &self.connection.owner {
+            Owner::Qp(_) => self.device.host(),
+            Owner::Domain(seat) => xrc::host(self.device, &seat.arena),
+        }
+    }
+
+    /// Runs `step` with the QP locked, and for XRC the SRQ that `service` names.
+    fn serve<T>(
+        &mut self,
+        service: Service,
+        mut step: impl FnMut(&Responder<'_>, &mut Means<'a, 's>) -> Result<T, Refusal>,
+    ) -> Result<T, transport::Refusal> {
+        let (device, host) = (self.device, self.host());
+        let Connection { qpn, qp_type, .. } = *self.connection;
+        let outcome = device.wire.patience.with(qpn, || {
+            let mut responder = Responder::enter(host, qpn, qp_type)?;
+            responder.heard();
+            if let Service::Xrc { srq } = service {
+                let srq = Qpn::new(srq);
+                self.srq_owner.take_if(|peer| peer.block() != srq.block());
+                let owner = self
+                    .srq_owner
+                    .get_or_insert_with(|| device.fabric.peer(srq.block()));
+                let owner = match owner.presence(&device.identity) {
+                    Presence::Here(host) => Some(host),
+                    Presence::Awaited => return Err(Absence::Silent(srq).into()),
+                    Presence::Gone(_) => None,
+                };
+                responder.select_srq(owner, srq)?;
+                return step(&responder, &mut self.means);
+            }
+            step(&responder, &mut self.means)
+        });
+        outcome.map_err(|refusal| match refusal {
+            // The SRQ's process need never have met us, and may be stopped.
+            Refusal::Busy | Refusal::Absent(Absence::Silent(_)) => transport::Refusal::Busy,
+            Refusal::Absent(_) => transport::Refusal::Later,
+            Refusal::NoReceive(timer) => transport::Refusal::NoReceive { timer },
+            Refusal::Fault(fault) => {
+                let text = format_args!("QP {qpn} refused a request from the wire: {fault}");
+                device.log().warn(log::kind(("wire", fault.kind())), text);
+                transport::Refusal::Fault(Nak::of(&fault))
+            }
+        })
+    }
+
+    fn envelope(&self, segment: &Segment, notice: Notice) -> (responder::Segment, Envelope) {
+        let place = responder::Segment {
+            offset: segment.offset,
+            is_last: segment.position.is_last(),
+        };
+        let envelope = Envelope {
+            notice,
+            is_solicited: segment.solicited,
+            service_level: self.connection.service_level,
+            source: Qpn::default(),
+            has_grh: false,
+        };
+        (place, envelope)
+    }
+}
+
+impl Adapter for Inbound<'_, '_> {
+    fn send(
+        &mut self,
+        service: Service,
+        segment: Segment,
+        notice: Notice,
+    ) -> Result<(), transport::Refusal> {
+        let (place, envelope) = self.envelope(&segment, notice);
+        self.serve(service, |responder, means| {
+            if let Service::Xrc { .. } = service {
+                means.send_to_srq(responder, place, segment.payload, &envelope)?;
+            } else {
+                receive(
+                    responder,
+                    &mut means.survey,
+                    place,
+                    segment.payload,
+                    &envelope,
+                )?;
+            }
+            responder.count(segment.payload.len() as u32, 1);
+            Ok(())
+        })
+    }
+
+    fn write(
+        &mut self,
+        service: Service,
+        target: Reth,
+        segment: Segment,
+        immediate: Option<u32>,
+    ) -> Result<(), transport::Refusal> {
+        let (place, envelope) =
+            self.envelope(&segment, immediate.map_or(Notice::None, Notice::Immediate));
+        let bytes = Span::from(segment.payload);
+        self.serve(service, |responder, means| {
+            let part = segment.offset..segment.offset + segment.payload.len() as u32;
+            let whole = (target.start(), target.length);
+            (responder.check_pages(&mut means.survey, whole, part, Access::REMOTE_WRITE))
+                .map_err(|fault| responder.fail_write(fault, target.length, &envelope))?;
+            immediate.inspect(|_| means.do_once());
+            responder.write(
+                target.start(),
+                target.length,
+                place,
+                bytes.bytes(),
+                &envelope,
+            )?;
+            responder.count(segment.payload.len() as u32, 1);
+            Ok(())
+        })
+    }
+
+    fn admit_read(&mut self, service: Service, source: Reth) -> Result<(), transport::Refusal> {
+        self.serve(service, |responder, means| {
+            responder.check_depth(1)?;
+            responder.read(source.start(), source.length, 0, Sink::new(&[]))?;
+            check_all(
+                responder,
+                &mut means.survey,
+                source.start(),
+                source.length,
+                Access::REMOTE_READ,
+            )?;
+            responder.count(source.length, responder.slot().mtu().packets(source.length));
+            Ok(())
+        })
+    }
+
+    fn atomic(&mut self, service: Service, atomic: AtomicEth) -> Result<u64, transport::Refusal> {
+        self.serve(service, |responder, means| {
+            responder.check_depth(1)?;
+            check_all(
+                responder,
+                &mut means.survey,
+                atomic.word,
+                8,
+                Access::REMOTE_ATOMIC,
+            )?;
+            means.do_once();
+            let original = responder.atomic(atomic.word, atomic.operation)?;
+            (means.turn.as_ref()).inspect(|turn| turn.note_atomic(original));
+            responder.count(8, 1);
+            Ok(original)
+        })
+    }
+
+    fn atomic_write(
+        &mut self,
+        service: Service,
+        target: Reth,
+        value: [u8; 8],
+    ) -> Result<(), transport::Refusal> {
+        self.serve(service, |responder, means| {
+            check_all(
+                responder,
+                &mut means.survey,
+                target.start(),
+                8,
+                Access::REMOTE_WRITE,
+            )?;
+            responder.atomic_write(target.start(), value)
+        })
+    }
+
+    fn flush(
+        &mut self,
+        service: Service,
+        feth: Feth,
+        range: Reth,
+    ) -> Result<(), transport::Refusal> {
+        let len = (!feth.whole_region).then_some(range.length);
+        self.serve(service, |responder, _| {
+            responder.flush(range.start(), len, feth.placement)
+        })
+    }
+
+    fn violated(&mut self, _: Violation) {
+        self.fail(Fault::Protocol);
+    }
+
+    fn transmit(&mut self, header: &Header) {
+        self.means.sender.push_bytes(header, &[]);
+    }
+
+    fn transmit_read(
+        &mut self,
+        service: Service,
+        header: &Header,
+        rest: Reth,
+        len: u32,
+    ) -> Result<(), transport::Refusal> {
+        self.serve(service, |responder, means| {
+            let whole = (rest.start(), rest.length);
+            responder.check_pages(&mut means.survey, whole, 0..len, Access::REMOTE_READ)?;
+            means.sender.push(header, len as usize, |payload| {
+                responder.peek(rest.start(), len, 0, Span::from(payload).bytes())
+            })
+        })
+    }
+}
+
+fn part(place: responder::Segment, bytes: &[u8]) -> Part {
+    Part {
+        offset: place.offset,
+        len: bytes.len() as u32,
+        goes_on: !place.is_last,
+    }
+}
+
+/// Puts a segment of a send in its receive buffer, if that is still mapped.
+fn receive(
+    responder: &Responder<'_>,
+    survey: &mut Survey,
+    place: responder::Segment,
+    bytes: &[u8],
+    envelope: &Envelope,
+) -> Result<(), Refusal> {
+    responder.check_receive(survey, part(place, bytes))?;
+    responder.send(place, Span::from(bytes).bytes(), envelope)
+}
+
+/// Fails the request unless all its bytes are still mapped.
+fn check_all(
+    responder: &Responder<'_>,
+    survey: &mut Survey,
+    at: Remote,
+    len: u32,
+    needs: Access,
+) -> Result<(), Refusal> {
+    (responder.check_pages(survey, (at, len), 0..len, needs)).map_err(|fault| responder.fail(fault))
+}

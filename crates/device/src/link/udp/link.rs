@@ -1,0 +1,112 @@
+//! The choice between shared memory and the wire, and the path to a peer on the wire.
+
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+
+use super::Path;
+use crate::Device;
+use softverbs_model::settings::Link;
+use softverbs_model::{Absence, Address, Block, Gid, GlobalRoute, LinkLayer, Qpn, Result};
+use softverbs_os::socket::Name;
+use softverbs_os::{Doing, lock};
+use softverbs_roce::Envelope;
+
+/// Puts in the IP header what the program has chosen for it.
+pub(super) fn mark(envelope: &mut Envelope, route: &GlobalRoute) {
+    envelope.traffic_class = route.traffic_class;
+    if envelope.destination.is_ipv6() {
+        envelope.flow_label = route.flow_label & 0xf_ffff;
+    }
+    if envelope.destination.ip().is_multicast() {
+        envelope.hop_limit = route.hop_limit.max(1);
+    }
+}
+
+impl Device {
+    /// Whether this device may use the wire at all. An InfiniBand port has no IP addresses.
+    pub(crate) fn has_wire(&self) -> bool {
+        let adapter = &self.adapter;
+        adapter.settings.link != Link::Shm && adapter.port.link_layer == LinkLayer::Ethernet
+    }
+
+    /// No other host reaches loopback, so there a second copy of each datagram is not worth its cost.
+    pub(crate) fn multicasts_on_wire(&self) -> bool {
+        self.has_wire() && (self.is_wire_only() || !self.adapter.port.interface.is_loopback)
+    }
+
+    #[inline]
+    pub(crate) fn is_wire_only(&self) -> bool {
+        self.adapter.settings.link == Link::Udp
+    }
+
+    fn wire_only_name(&self, block: Block) -> Name {
+        self.fabric.name(format_args!("udp-only/{}", block.0))
+    }
+
+    pub(crate) fn announce_link(&self) -> Result<()> {
+        if self.is_wire_only() {
+            let sign = self.wire_only_name(self.block()).claim();
+            *lock(&self.wire.sign) = Some(sign.doing("announce the choice of link")?);
+        }
+        Ok(())
+    }
+
+    /// Whether the wire is the way to a process of this host.
+    pub fn needs_wire_to(&self, block: Block) -> bool {
+        let is_wire_only = || {
+            self.identity
+                .probe()
+                .is_claimed(&self.wire_only_name(block))
+        };
+        self.has_wire() && (self.is_wire_only() || block != self.block() && is_wire_only())
+    }
+
+    /// The path to a QP, or nothing if shared memory is the way to it.
+    pub(crate) fn choose_link(&self, address: &Address, qpn: Qpn) -> Result<Option<Path>, Absence> {
+        match self.adapter.check_local(address) {
+            Ok(()) if !self.needs_wire_to(qpn.block()) => Ok(None),
+            Err(absence) if !self.has_wire() => Err(absence),
+            _ => self.path_to(address).map(Some),
+        }
+    }
+
+    pub(super) fn path_to(&self, address: &Address) -> Result<Path, Absence> {
+        let route = address.global.unwrap_or_default();
+        let source = self.adapter.port.gid(route.source_index.into());
+        let mut path = self.path(source.unwrap_or_default(), route.destination)?;
+        mark(&mut path.envelope, &route);
+        Ok(path)
+    }
+
+    pub(super) fn path(&self, source: Gid, destination: Gid) -> Result<Path, Absence> {
+        let addresses = &self.adapter.port.interface.addresses;
+        let (mut from, mut to) = (source.ip(), destination.ip());
+        let is_ours = from.is_loopback() || addresses.contains(&from);
+        if to.is_multicast() && from.is_ipv4() != to.is_ipv4() || !is_ours {
+            // GID 0 exists even if the interface has no such address. It can still reach itself.
+            let suits = |ip: &&IpAddr| source == destination || ip.is_ipv4() == to.is_ipv4();
+            from = *addresses
+                .iter()
+                .find(suits)
+                .ok_or(Absence::NoWire(destination))?;
+            to = if source == destination { from } else { to };
+        }
+        let endpoint = self.endpoint(from).ok_or(Absence::NoWire(destination))?;
+        Ok(Path {
+            envelope: Envelope::new(endpoint.local(), self.socket_address(to)),
+            endpoint,
+            outlet: None,
+            qp: None,
+        })
+    }
+
+    pub(super) fn socket_address(&self, ip: IpAddr) -> SocketAddr {
+        let (port, interface) = (
+            self.adapter.settings.udp_port.get(),
+            &self.adapter.port.interface,
+        );
+        match ip {
+            IpAddr::V4(_) => (ip, port).into(),
+            IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, interface.index).into(),
+        }
+    }
+}

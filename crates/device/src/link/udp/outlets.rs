@@ -1,0 +1,118 @@
+//! The sockets that packets leave by: one for each process or listener that they are for.
+//!
+//! A receiving host's GRO merges datagrams that have the same addresses and ports, and the kernel then
+//! gives the whole run to the process that the first is for. So packets for different processes must
+//! differ in their source port, which RoCEv2 leaves to the sender. A port of our own also brings us the
+//! ICMP errors for our packets.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use crate::Device;
+use crate::engine::{Alarm, Task, Watched};
+use softverbs_os::lock;
+use softverbs_os::udp::{Addressee, Socket};
+
+/// A socket that no connection has stays open for at least this long, for the next datagram.
+const SWEEP_PERIOD: Duration = Duration::from_secs(1);
+
+/// Those of one address. Hosts share them, since their datagrams differ in the destination anyway.
+#[derive(Debug)]
+pub(super) struct Outlets {
+    this: Weak<Self>,
+    device: Weak<Device>,
+    local: SocketAddr,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    open: BTreeMap<Addressee, Weak<Outlet>>,
+    /// Those that were asked for since the last sweep, and between the last two.
+    recent: BTreeMap<Addressee, Arc<Outlet>>,
+    earlier: BTreeMap<Addressee, Arc<Outlet>>,
+    alarm: Alarm,
+}
+
+#[derive(Debug)]
+pub(super) struct Outlet {
+    pub socket: Arc<Socket>,
+    device: Weak<Device>,
+    watch: OnceLock<Watched<Arc<Socket>>>,
+}
+
+impl Outlets {
+    pub fn new(device: &Device, local: SocketAddr) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            device: device.this.clone(),
+            local,
+            state: Mutex::default(),
+        })
+    }
+
+    /// The one for packets to `addressee`, unless the process can open no more sockets.
+    pub fn get(&self, device: &Device, addressee: Addressee) -> Option<Arc<Outlet>> {
+        let state = &mut *lock(&self.state);
+        if let Some(outlet) = state.recent.get(&addressee) {
+            return Some(Arc::clone(outlet));
+        }
+        let open = state.open.get(&addressee).and_then(Weak::upgrade);
+        let outlet = open.or_else(|| Outlet::open(device, self.local))?;
+        state.open.insert(addressee, Arc::downgrade(&outlet));
+        state.recent.insert(addressee, Arc::clone(&outlet));
+        self.sweep_later(device, state);
+        Some(outlet)
+    }
+
+    fn sweep_later(&self, device: &Device, state: &mut State) {
+        let deadline = Instant::now() + SWEEP_PERIOD;
+        state.alarm.set(&device.engine, deadline, self.this.clone());
+    }
+}
+
+/// Lets go of those that have not been asked for lately.
+impl Task for Outlets {
+    fn run(&self) {
+        let Some(device) = self.device.upgrade() else {
+            return;
+        };
+        let state = &mut *lock(&self.state);
+        state.alarm.rang();
+        state.earlier = std::mem::take(&mut state.recent);
+        state.open.retain(|_, outlet| outlet.strong_count() > 0);
+        if !state.earlier.is_empty() {
+            self.sweep_later(&device, state);
+        }
+    }
+}
+
+impl Outlet {
+    fn open(device: &Device, local: SocketAddr) -> Option<Arc<Self>> {
+        let outlet = Arc::new(Self {
+            socket: Arc::new(Socket::for_sending(local).ok()?),
+            device: device.this.clone(),
+            watch: OnceLock::new(),
+        });
+        let (socket, task) = (Arc::clone(&outlet.socket), Arc::downgrade(&outlet));
+        let watch = device.engine.watch(socket, task).ok()?;
+        outlet.watch.get_or_init(|| watch);
+        Some(outlet)
+    }
+}
+
+/// Reads the ICMP errors.
+impl Task for Outlet {
+    fn run(&self) {
+        let Some(device) = self.device.upgrade() else {
+            return;
+        };
+        // This holds a whole management datagram, and the headers of any other packet.
+        let mut buffer = [0; 512];
+        while let Some((to, quoted)) = self.socket.bounced(&mut buffer) {
+            device.report_bounce(self.socket.local().ip().into(), to.ip().into(), quoted);
+        }
+    }
+}

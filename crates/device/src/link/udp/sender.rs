@@ -1,0 +1,204 @@
+//! Putting packets on the wire, in as few system calls as their lengths allow.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustix::io::Errno;
+
+use super::Incident;
+use super::endpoint::Endpoint;
+use super::outlets::Outlet;
+use crate::Device;
+use crate::fault::Subject;
+use softverbs_model::Qpn;
+use softverbs_os::udp::{Addressee, Outbox, Socket};
+use softverbs_os::{lock, log};
+use softverbs_roce::Envelope;
+use softverbs_roce::packet::Header;
+
+/// The way to one address.
+#[derive(Clone, Debug)]
+pub struct Path {
+    pub(super) endpoint: Arc<Endpoint>,
+    /// Without one, packets leave by the endpoint's own socket.
+    pub(super) outlet: Option<Arc<Outlet>>,
+    pub(super) envelope: Envelope,
+    /// The QP that sends, if it is a program's.
+    pub(super) qp: Option<Qpn>,
+}
+
+impl Path {
+    /// Narrows the path to one process at that address, so that its packets leave by their own socket.
+    /// Multicast is for every process, and keeps the endpoint's.
+    pub(super) fn towards(mut self, device: &Device, addressee: Addressee) -> Self {
+        if !self.envelope.destination.ip().is_multicast() {
+            self.outlet = self.endpoint.outlets.get(device, addressee);
+            self.envelope.source = self.socket().local();
+        }
+        self
+    }
+
+    fn socket(&self) -> &Arc<Socket> {
+        (self.outlet.as_ref()).map_or(&self.endpoint.socket, |outlet| &outlet.socket)
+    }
+
+    /// Lets a request packet leave now, or says when to ask again. A reliable QP has its window, and
+    /// all the others of a process share one pace.
+    pub(super) fn admit(
+        &self,
+        device: &Device,
+        now: Instant,
+        len: u32,
+        is_reliable: bool,
+    ) -> Result<(), Instant> {
+        if device.adapter.impairs_packets() {
+            (self.endpoint.impaired).admit(self.qp, self.envelope.destination.ip(), now)?;
+        }
+        match is_reliable {
+            true => Ok(()),
+            false => lock(&self.endpoint.pace).admit(now, len),
+        }
+    }
+}
+
+/// Gathers packets for one path. The last of them leave when it is dropped.
+pub struct Sender<'a> {
+    device: &'a Device,
+    path: &'a Path,
+    /// Borrowed from the endpoint for the first packet.
+    outbox: Option<Outbox>,
+}
+
+impl<'a> Sender<'a> {
+    pub fn new(device: &'a Device, path: &'a Path) -> Self {
+        Self {
+            device,
+            path,
+            outbox: None,
+        }
+    }
+
+    /// As [`Path::admit`].
+    pub fn admit(&self, now: Instant, len: u32, is_reliable: bool) -> Result<(), Instant> {
+        self.path.admit(self.device, now, len, is_reliable)
+    }
+
+    /// Adds a packet, unless `fill` fails to write its `len` bytes of payload.
+    pub fn push<E>(
+        &mut self,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let Path {
+            endpoint, envelope, ..
+        } = self.path;
+        let frame = header.frame(len);
+        if (self.outbox.as_ref())
+            .is_some_and(|outbox| !outbox.takes(envelope, frame.datagram_len()))
+        {
+            self.flush();
+        }
+        let borrow = || lock(&endpoint.outboxes).pop().unwrap_or_default();
+        let outbox = self.outbox.get_or_insert_with(borrow);
+        if self.device.adapter.impairs_packets() {
+            return self.push_impaired(header, len, fill);
+        }
+        outbox.push(envelope, frame.datagram_len(), |datagram| {
+            fill(frame.lay_out(datagram))
+        })
+    }
+
+    #[cold]
+    fn push_impaired<E>(
+        &mut self,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        // On a slow link, the packets between two acknowledgements could take longer than a timeout.
+        let is_request = header.service.is_reliable() && !header.operation.is_response();
+        let frame = Header {
+            ack_request: is_request,
+            ..*header
+        }
+        .frame(len);
+        let mut datagram = vec![0; frame.datagram_len()];
+        fill(frame.lay_out(&mut datagram))?;
+        self.flush();
+        let Path {
+            endpoint,
+            envelope,
+            qp,
+            ..
+        } = self.path;
+        let subject = Subject {
+            qp: *qp,
+            peer: Some(envelope.destination.ip().into()),
+            peer_qp: Some(header.destination),
+        };
+        (endpoint.impaired).send(
+            self.device,
+            &subject,
+            self.path.socket(),
+            *envelope,
+            datagram,
+        );
+        Ok(())
+    }
+
+    pub fn push_bytes(&mut self, header: &Header, payload: &[u8]) {
+        let Ok(()) = self.push(header, payload.len(), |place| {
+            place.copy_from_slice(payload);
+            Ok::<_, Infallible>(())
+        });
+    }
+
+    fn flush(&mut self) {
+        let (Some(outbox), device) = (&mut self.outbox, self.device) else {
+            return;
+        };
+        let sent = outbox.flush(self.path.socket(), |batch| {
+            device.note_sent(batch.datagrams())
+        });
+        if let Err(errno) = sent {
+            device.note_unsent(&self.path.envelope, errno);
+        }
+    }
+}
+
+impl Device {
+    pub(super) fn note_sent<'a>(&self, datagrams: impl Iterator<Item = (Envelope, &'a [u8])>) {
+        if let Some(capture) = &self.wire.capture {
+            capture.record(self.log(), datagrams);
+        }
+    }
+
+    #[cold]
+    pub(super) fn note_unsent(&self, envelope: &Envelope, errno: Errno) {
+        let to = envelope.destination.ip();
+        let hint = match errno {
+            Errno::MSGSIZE => "; path_mtu is more than the network carries",
+            _ => "",
+        };
+        let text = format_args!("cannot send to {to}: {errno}{hint}");
+        self.count(Incident::SendFailed, 1);
+        match errno {
+            // A full queue, a firewall's drop and a closed port are ordinary loss.
+            Errno::AGAIN | Errno::NOBUFS | Errno::PERM | Errno::CONNREFUSED => {
+                self.log().debug(text)
+            }
+            _ => self.log().warn(log::kind(("send", errno)), text),
+        }
+    }
+}
+
+impl Drop for Sender<'_> {
+    fn drop(&mut self) {
+        self.flush();
+        if let Some(outbox) = self.outbox.take() {
+            lock(&self.path.endpoint.outboxes).push(outbox);
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! An endpoint's membership among the processes that share its port.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use super::endpoint::Endpoint;
+use crate::Device;
+use crate::engine::{Alarm, Task, Watched};
+use softverbs_model::Result;
+use softverbs_os::udp::{Addressee, Member};
+use softverbs_os::{Fd, lock, log};
+use softverbs_roce::Envelope;
+
+#[derive(Debug)]
+pub struct Share {
+    this: Weak<Self>,
+    device: Weak<Device>,
+    endpoint: Weak<Endpoint>,
+    local: SocketAddr,
+    member: Mutex<(Member, Alarm)>,
+    watch: OnceLock<Watched<Arc<Fd>>>,
+}
+
+impl Share {
+    pub fn new(device: &Device, endpoint: Weak<Endpoint>, member: Member) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            device: device.this.clone(),
+            endpoint,
+            local: member.socket().local(),
+            member: Mutex::new((member, Alarm::default())),
+            watch: OnceLock::new(),
+        })
+    }
+
+    /// Has the engine attend to the other members from now on.
+    pub fn watch(&self, device: &Device) -> Result<()> {
+        let events = Arc::clone(lock(&self.member).0.events());
+        let watch = device.engine.watch(events, self.this.clone())?;
+        self.watch.get_or_init(|| watch);
+        device.engine.soon(self.this.clone());
+        Ok(())
+    }
+
+    pub fn claim(&self, device: &Device, addressees: &[Addressee]) {
+        if let Err(errno) = lock(&self.member).0.claim(addressees) {
+            let text = format_args!("cannot claim packets on {}: {errno}", self.local);
+            device.log().warn(log::kind("claim packets"), text);
+        }
+    }
+
+    pub fn release(&self, addressees: &[Addressee]) {
+        lock(&self.member).0.release(addressees);
+    }
+
+    /// Passes a datagram on, if it concerns the sharing of the port or is another process's.
+    pub fn passes_on(&self, envelope: &Envelope, datagram: &[u8]) -> bool {
+        lock(&self.member).0.heed(envelope, datagram)
+    }
+}
+
+impl Task for Share {
+    fn run(&self) {
+        let (Some(endpoint), Some(device)) = (self.endpoint.upgrade(), self.device.upgrade())
+        else {
+            return;
+        };
+        let (forwarded, has_departure) = {
+            let (member, alarm) = &mut *lock(&self.member);
+            alarm.rang();
+            let forwarded = member.attend();
+            if let Some(deadline) = member.deadline() {
+                alarm.set(&device.engine, deadline, self.this.clone());
+            }
+            (forwarded, member.take_departure())
+        };
+        endpoint.take_forwarded(&device, &forwarded);
+        if has_departure {
+            device.report_departure();
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Copying what an arena says into plain values.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
+
+use super::Found;
+use crate::arena::completions::{Arm, Completions};
+use crate::arena::facts::{self, Obstacle, Way};
+use crate::arena::qp_context::{Count, QpContext};
+use crate::arena::qp_guard;
+use crate::arena::{ProcessView, receives};
+use crate::counters::Counters;
+use crate::queues::cq::Retired;
+use softverbs_model::{Block, CompletionOpcode, Gid, Psn, QpState, QpType, Qpn};
+use softverbs_os::arena::Line;
+use softverbs_os::clock;
+use softverbs_os::holder::{Holder, Identity};
+use softverbs_os::memory::Memory;
+
+/// One process's device at one moment.
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub holder: Holder,
+    pub name: String,
+    pub fabric: String,
+    /// A verbs call that has been blocked for long.
+    pub blocked: Option<Remark>,
+    pub counters: Counters,
+    /// In the order of their numbers.
+    pub qps: Vec<Qp>,
+    /// Those that some QP uses, by their index.
+    pub cqs: BTreeMap<u32, Cq>,
+    /// Who is in the middle of an atomic operation on its memory.
+    pub atomic_holders: Vec<Holder>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Remark {
+    pub text: String,
+    pub age: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Qp {
+    pub qpn: Qpn,
+    pub qp_type: QpType,
+    pub state: QpState,
+    pub way: Way,
+    /// For a connected QP, from RTR on.
+    pub peer: Option<Qpn>,
+    pub peer_gid: Option<Gid>,
+    pub expected_psn: Psn,
+    pub send_cq: Option<u32>,
+    pub send_capacity: u32,
+    /// Counts posts, and wraps around.
+    pub posted: u32,
+    /// The slots that are taken. Of those, some have not ended and some have ended without a
+    /// completion. A poll would free the rest.
+    pub used: u32,
+    pub waiting: u32,
+    pub unsignaled: u32,
+    pub wait: Option<Wait>,
+    pub receives: Option<Receives>,
+    /// Bytes and packets.
+    pub sent: [u64; 2],
+    pub received: [u64; 2],
+    pub retransmissions: u64,
+    pub error: Option<Remark>,
+    /// Who holds its lock.
+    pub holders: Vec<Holder>,
+}
+
+/// The oldest request of a send queue, which has been refused.
+#[derive(Clone, Debug)]
+pub struct Wait {
+    pub obstacle: Obstacle,
+    pub absence: Option<String>,
+    pub age: Duration,
+    pub id: u64,
+    pub opcode: CompletionOpcode,
+    pub psn: Psn,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Receives {
+    /// Those that no message has taken.
+    pub available: u32,
+    pub capacity: u32,
+    pub srq: Option<u32>,
+    pub cq: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Cq {
+    pub capacity: u32,
+    pub completions: u32,
+    pub is_armed: bool,
+    pub has_overrun: bool,
+    /// Changes when a poll takes a completion.
+    pub polled: u32,
+}
+
+impl Found {
+    /// `me` only stands in for an acting process.
+    pub fn read(&self, me: &Identity) -> Device {
+        let host = ProcessView::new(&self.arena, &Memory::Own, None, me);
+        let mut reader = Reader {
+            host,
+            owner: self.holder(),
+            cqs: BTreeMap::new(),
+        };
+        let header = host.header();
+        let lines = header.qps.iter().map(|line| line.load(Acquire));
+        let slots = (0..).zip(lines.map_while(|line| self.arena.get::<QpContext>(line)));
+        let qps = slots.filter_map(|(index, slot)| reader.qp(self.block(), index, slot));
+        Device {
+            holder: self.holder(),
+            name: self.name(),
+            fabric: self.fabric(),
+            blocked: remark(&header.about.blocked),
+            counters: Counters::of(&self.arena),
+            qps: qps.collect(),
+            cqs: reader.cqs,
+            atomic_holders: (header.atomics.iter())
+                .filter_map(|lock| Some(lock.user()?.holder))
+                .collect(),
+        }
+    }
+}
+
+fn age(time: u64) -> Duration {
+    Duration::from_nanos(clock().saturating_sub(time))
+}
+
+fn remark<const WORDS: usize>(remark: &facts::Remark<WORDS>) -> Option<Remark> {
+    Some(Remark {
+        text: remark.text.get()?,
+        age: age(remark.time.load(Relaxed)),
+    })
+}
+
+struct Reader<'a> {
+    host: ProcessView<'a>,
+    owner: Holder,
+    cqs: BTreeMap<u32, Cq>,
+}
+
+impl Reader<'_> {
+    fn qp(&mut self, block: Block, index: u32, slot: &QpContext) -> Option<Qp> {
+        let (qp_type, facts) = (slot.qp_type()?, &slot.facts);
+        let send_capacity = facts.send_capacity.load(Relaxed);
+        let retired = self.retired(facts.retired.load(Relaxed));
+        let counts = [&slot.sent.reported, &slot.sent.ended, &slot.sent.posted];
+        let [reported, ended, posted] = counts.map(Count::get);
+        let used = posted.wrapping_sub(retired).min(send_capacity);
+        let waiting = posted.wrapping_sub(ended).min(used);
+        let mut ways = [Way::SharedMemory, Way::Loopback, Way::Wire].into_iter();
+        let way = ways.find(|way| *way as u8 == facts.way.load(Relaxed));
+        let halves = facts.peer_gid.each_ref().map(|half| half.load(Relaxed));
+        let peer = Some(slot.dest_qpn()).filter(|qpn| qpn.get() != 0);
+        let traffic = slot.traffic();
+        let moved = |at: usize| traffic[at].wrapping_sub(facts.traffic_before[at].load(Relaxed));
+        Some(Qp {
+            qpn: block.qpn(index),
+            qp_type,
+            state: slot.state(),
+            way: way.unwrap_or(Way::None),
+            peer,
+            peer_gid: peer
+                .and(Some(Gid(zerocopy::transmute!(halves))).filter(|_| halves != [0; 2])),
+            expected_psn: slot.psn(),
+            send_cq: self.cq(facts.send_cq.load(Relaxed), retired),
+            send_capacity,
+            posted,
+            used,
+            waiting,
+            unsignaled: ended.wrapping_sub(reported).min(used - waiting),
+            wait: wait(&facts.wait, ended).filter(|_| waiting > 0),
+            receives: self.receives(slot),
+            sent: [0, 1].map(moved),
+            received: [2, 3].map(moved),
+            retransmissions: facts.retransmissions.load(Relaxed),
+            error: remark(&facts.error),
+            holders: Vec::from_iter(qp_guard::holder(&self.host, slot, self.owner)),
+        })
+    }
+
+    fn retired(&self, line: Line) -> u32 {
+        let retired = self.host.arena.get::<Retired>(line);
+        retired.map_or(0, |retired| retired.load(Acquire))
+    }
+
+    fn receives(&mut self, slot: &QpContext) -> Option<Receives> {
+        let (queue, cq) = slot.receive_lines();
+        let queue: &receives::Receives = self.host.arena.get(queue)?;
+        let retired = self.retired(queue.retired.load(Relaxed));
+        Some(Receives {
+            available: queue.available(&self.host, slot.lock()),
+            capacity: queue.depth.load(Relaxed),
+            srq: queue.srq.load(Relaxed).checked_sub(1),
+            cq: self.cq(cq, retired),
+        })
+    }
+
+    /// Notes a CQ, and how many slots its polls have given back to one of its queues.
+    fn cq(&mut self, line: Line, retired: u32) -> Option<u32> {
+        let shared: &Completions = self.host.arena.get(line)?;
+        let index = shared.setup.index.load(Relaxed);
+        let cq = self.cqs.entry(index).or_insert_with(|| {
+            let (completions, capacity) = shared.fill();
+            Cq {
+                capacity,
+                completions,
+                is_armed: shared.is_armed_for(Arm::Any),
+                has_overrun: shared.has_overrun(),
+                polled: 0,
+            }
+        });
+        cq.polled = cq.polled.wrapping_add(retired);
+        Some(index)
+    }
+}
+
+fn wait(wait: &facts::Wait, oldest: u32) -> Option<Wait> {
+    Some(Wait {
+        obstacle: wait.of(oldest)?,
+        absence: wait.absence.get(),
+        age: age(wait.since.load(Relaxed)),
+        id: wait.id.load(Relaxed),
+        opcode: u32::from(wait.opcode.load(Relaxed)).try_into().ok()?,
+        psn: Psn::new(wait.psn.load(Relaxed)),
+    })
+}

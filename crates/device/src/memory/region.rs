@@ -1,0 +1,302 @@
+//! Memory regions: checking the memory behind them, and publishing them under their keys.
+
+use std::sync::{Arc, Mutex};
+
+use crate::life::{Claim, Life};
+use crate::memory::keys::KeyEntry;
+use crate::{Context, Device, Pd};
+use softverbs_model::profile::require;
+use softverbs_model::trace::Departure;
+use softverbs_model::{Access, Backing, Error, Key, Region, Result};
+use softverbs_os::pagemap::{self, Change, Effect, Outcome, Pinning};
+use softverbs_os::sharing::{Lease, Terms};
+use softverbs_os::{lock, pages, trace, valgrind};
+
+/// The memory of a region.
+#[derive(Clone, Copy, Debug)]
+pub struct Range {
+    pub address: u64,
+    pub len: u64,
+    /// The address that requests give for its first byte.
+    pub iova: u64,
+    /// Whether it is a mapping of its own, which nothing uses but while it is registered.
+    pub is_fresh: bool,
+}
+
+impl Range {
+    /// Checks the memory, and gives the region's start and what lies behind it.
+    fn check(self, device: &Device, access: Access) -> Result<(u64, Backing)> {
+        let start = if access.contains(Access::ZERO_BASED) {
+            0
+        } else {
+            self.iova
+        };
+        let is_on_demand = access.contains(Access::ON_DEMAND);
+        let features = device.profile().features;
+        require!(
+            features.on_demand_paging || !is_on_demand,
+            "on-demand paging"
+        )?;
+        require!(
+            features.flush || !access.contains(Access::FLUSH_GLOBAL),
+            "a flush"
+        )?;
+        // Linux refuses only a region that touches no page.
+        if self.len == 0
+            && self
+                .address
+                .is_multiple_of(rustix::param::page_size() as u64)
+        {
+            Err(Error::Invalid(
+                "a region at the start of a page cannot have the length 0",
+            ))
+        } else if start
+            .checked_add(self.len)
+            .and(self.address.checked_add(self.len))
+            .is_none()
+        {
+            Err(Error::Invalid(
+                "the region wraps around the end of the address space",
+            ))
+        } else if self.len > device.limits().largest_region() {
+            Err(Error::Invalid("the region is longer than max_mr_size"))
+        } else if is_on_demand {
+            Ok((start, Backing::OnDemand(self.address)))
+        } else {
+            // A window can grant remote write later, but only on a region with local write.
+            let is_writable = access.contains(Access::LOCAL_WRITE);
+            pages::check(self.address, self.len.max(1), is_writable)?;
+            valgrind::define(self.address, self.len);
+            Ok((start, Backing::Pages(self.address)))
+        }
+    }
+
+    /// Shares the pages with peers, if the device is to. The checker has to see them as they are.
+    fn lease(self, device: &Device, backing: Backing) -> Option<Lease> {
+        let terms = match backing {
+            _ if trace::is_on() => return None,
+            Backing::Pages(_) if self.is_fresh => Terms::Fresh,
+            _ if !device.adapter.settings.maps_memory => return None,
+            Backing::Pages(_) => Terms::Move,
+            _ => Terms::Leave,
+        };
+        device.fabric.begin_sharing();
+        Some(Lease::take(
+            device.this.clone(),
+            &device.pages,
+            self.address..self.address + self.len,
+            terms,
+        ))
+    }
+
+    fn lock(self, device: &Device, backing: Backing) -> Result<Option<Claim>> {
+        match backing {
+            Backing::Pages(_) => device.adapter.lock_memory(self.address, self.len),
+            _ => Ok(None),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Mr {
+    pub context: Arc<Context>,
+    pub lkey: Key,
+    pub rkey: Key,
+    /// Its users are the windows that are bound to it.
+    life: Arc<Life>,
+    state: Mutex<Option<Registration>>,
+}
+
+#[derive(Debug)]
+struct Registration {
+    entry: KeyEntry,
+    region: Region,
+    /// What `ibv_rereg_mr` can change. Memory of the device's own has none.
+    range: Option<Range>,
+    pinning: Option<Pinning>,
+    /// Whether a fork has parted the program from the pages.
+    is_forked: bool,
+    locked: Option<Claim>,
+    lease: Option<Lease>,
+    _pd: Claim,
+}
+
+impl Mr {
+    pub fn register(pd: &Pd, range: Range, access: Access) -> Result<Self> {
+        let (start, backing) = range.check(&pd.context.device, access)?;
+        Self::new(pd, access, (start, range.len, backing), Some(range), None)
+    }
+
+    /// A region that reads as zeros and discards what is written, at any address. It has no rkey.
+    pub fn null(pd: &Pd) -> Result<Self> {
+        let features = pd.context.device.profile().features;
+        require!(features.null_regions, "a null region")?;
+        Self::new(
+            pd,
+            Access::LOCAL_WRITE,
+            (0, u64::MAX, Backing::Null),
+            None,
+            None,
+        )
+    }
+
+    pub(crate) fn new(
+        pd: &Pd,
+        access: Access,
+        (start, len, backing): (u64, u64, Backing),
+        range: Option<Range>,
+        memory: Option<Claim>,
+    ) -> Result<Self> {
+        let device = &pd.context.device;
+        let claims = memory
+            .into_iter()
+            .chain([device.quotas.regions.claim(1)?])
+            .collect();
+        let (life, _pd) = (Arc::new(Life::new("region", claims)), pd.life.claim()?);
+        let locked = range.map_or(Ok(None), |range| range.lock(device, backing))?;
+        let entry = KeyEntry::new(device)?;
+        // Where the two differ, a program that mixes them up fails here too.
+        let difference = u32::from(!device.profile().quirks.lkey_equals_rkey) << 7;
+        let (lkey, rkey) = (
+            entry.key,
+            Some(Key(entry.key.0 ^ difference)).filter(|_| backing != Backing::Null),
+        );
+        let region = Region {
+            lkey: Some(lkey),
+            rkey,
+            pd: pd.number,
+            access,
+            start,
+            len,
+            backing,
+            qpn: None,
+        };
+        let lease = range.and_then(|range| range.lease(device, backing));
+        entry.publish(device, &region, lease.as_ref());
+        let pinning = range.and_then(|_| device.pin_pages(lkey, &region, lease.is_some()));
+        device
+            .windows
+            .set_bindable(lkey, access.contains(Access::MW_BIND).then_some(&life));
+        let state = Mutex::new(Some(Registration {
+            entry,
+            region,
+            range,
+            pinning,
+            is_forked: false,
+            locked,
+            lease,
+            _pd,
+        }));
+        Ok(Self {
+            context: Arc::clone(&pd.context),
+            lkey,
+            rkey: rkey.unwrap_or(Key(u32::MAX)),
+            life,
+            state,
+        })
+    }
+
+    /// Changes what is given, and keeps the keys. On an error nothing changes.
+    pub fn reregister(
+        &self,
+        pd: Option<&Pd>,
+        range: Option<Range>,
+        access: Option<Access>,
+    ) -> Result<()> {
+        let device = &self.context.device;
+        let mut state = lock(&self.state);
+        let old = state.as_mut().ok_or(Error::NotLive("region"))?;
+        let current = old.range.ok_or(Error::Invalid(
+            "a null or device memory region cannot be registered again",
+        ))?;
+        let (range, access) = (
+            range.unwrap_or(current),
+            access.unwrap_or(old.region.access),
+        );
+        let (start, backing) = range.check(device, access)?;
+        device.windows.release_closed(device, &self.life);
+        self.life.check_unused()?;
+        // As in a driver, the new pages are pinned before the old ones are let go.
+        let is_moved = (backing, range.len) != (old.region.backing, old.region.len);
+        let locked = is_moved.then(|| range.lock(device, backing)).transpose()?;
+        if let Some(pd) = pd {
+            self.context.check_same(&pd.context)?;
+            old._pd = pd.life.claim()?;
+            old.region.pd = pd.number;
+        }
+        old.locked = locked.unwrap_or_else(|| old.locked.take());
+        old.range = Some(range);
+        old.region = Region {
+            access,
+            start,
+            len: range.len,
+            backing,
+            ..old.region
+        };
+        old.entry.withdraw(device);
+        old.pinning = None;
+        // Pages that both ranges have stay where they are. The same range may have new pages, too.
+        old.lease = range.lease(device, backing);
+        old.entry.publish(device, &old.region, old.lease.as_ref());
+        old.pinning = device.pin_pages(self.lkey, &old.region, old.lease.is_some());
+        old.is_forked = false;
+        device.windows.set_bindable(
+            self.lkey,
+            access.contains(Access::MW_BIND).then_some(&self.life),
+        );
+        Ok(())
+    }
+
+    /// For memory that has a lease of its own.
+    pub(crate) fn share(&self, lease: &Lease) {
+        if let Some(state) = &*lock(&self.state) {
+            lease.announce(|sharing| state.entry.slot().share(sharing));
+        }
+    }
+
+    pub fn region(&self) -> Option<Region> {
+        lock(&self.state).as_ref().map(|state| state.region)
+    }
+
+    /// The program's memory that an adapter would have pinned for it, until a fork parts them.
+    pub fn pinned_addresses(&self) -> Option<std::ops::Range<u64>> {
+        let state = lock(&self.state);
+        let Registration {
+            range,
+            region,
+            is_forked,
+            ..
+        } = state.as_ref()?;
+        let range = range.filter(|_| matches!(region.backing, Backing::Pages(_)) && !is_forked)?;
+        Some(range.address..range.address + range.len)
+    }
+
+    /// Parts the program from the registered pages, as a fork does on an old kernel.
+    pub fn set_forked(&self) {
+        let Some(bytes) = self.pinned_addresses() else {
+            return;
+        };
+        let mut change = Change::default();
+        // SAFETY: this effect only reads the program's pages.
+        unsafe { change.give_up(pagemap::pages_of(bytes), Effect::Copy, Departure::Forked) };
+        change.finish(Outcome::success(Departure::Forked));
+        if let Some(state) = &mut *lock(&self.state) {
+            state.is_forked = true;
+        }
+    }
+
+    /// When this returns, nobody touches the memory through this region again.
+    pub fn deregister(&self) -> Result<()> {
+        let device = &self.context.device;
+        device.windows.release_closed(device, &self.life);
+        let _claims = self.life.end()?;
+        device.windows.set_bindable(self.lkey, None);
+        let registration = lock(&self.state).take();
+        if let Some(registration) = registration {
+            registration.entry.withdraw(device);
+            drop(registration.pinning);
+            registration.entry.release(device);
+        }
+        Ok(())
+    }
+}

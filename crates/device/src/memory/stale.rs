@@ -1,0 +1,82 @@
+//! Telling the user of a request that reaches pages which have left their addresses.
+//!
+//! The request succeeds, as on an adapter, but the program does not see those bytes where it expects.
+
+use serde::{Deserialize, Serialize};
+
+use super::key_table::KeyTable;
+use crate::arena::ProcessView;
+use crate::link::shm::Message;
+use softverbs_model::trace::{Departure, Event};
+use softverbs_model::{Key, KeyUse, Qpn, Side};
+use softverbs_os::{log, trace};
+
+/// One such access. A peer tells the owner of its first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Touch {
+    qpn: u32,
+    key: u32,
+    is_remote: bool,
+    address: u64,
+    len: u32,
+    how: u8,
+}
+
+impl Touch {
+    /// Says whether a checker has explained it. One finds the use of an lkey at the post.
+    fn trace(self) -> bool {
+        self.is_remote
+            && trace::emit(|| Event::Stale {
+                qpn: Qpn::new(self.qpn),
+                rkey: Key(self.key),
+                address: self.address,
+                len: self.len,
+                is_forked: self.how == Departure::Forked as u8,
+            })
+    }
+}
+
+impl KeyTable {
+    /// Reports an access to this process's memory.
+    pub(crate) fn report(&self, touch: Touch) {
+        if touch.trace() || !touch.is_remote && trace::is_on() {
+            return;
+        }
+        // The fork itself has been logged.
+        let how = Departure::from_number(touch.how).filter(|how| *how != Departure::Forked);
+        let Some(how) = how else { return };
+        let (Touch { address, len, .. }, verb) = (touch, how.verb());
+        let (qpn, key) = (Qpn::new(touch.qpn), Key(touch.key));
+        let side = if touch.is_remote { "rkey" } else { "lkey" };
+        self.adapter.log.warn(
+            log::kind("stale registration"),
+            format_args!(
+                "QP {qpn}: stale registration: {len} bytes at {address:#x} with {side} {key} lie in \
+                 memory that was {verb} after it was registered; as on an adapter, the request uses \
+                 the old pages"
+            ),
+        );
+    }
+}
+
+impl ProcessView<'_> {
+    #[cold]
+    pub(super) fn report_stale(&self, wanted: &KeyUse, how: Departure) {
+        let touch = Touch {
+            qpn: wanted.qpn.get(),
+            key: wanted.key.0,
+            is_remote: wanted.side == Side::Remote,
+            address: wanted.address,
+            len: wanted.len,
+            how: how as u8,
+        };
+        if let Some(keys) = self.keys {
+            keys.report(touch);
+        } else if !touch.trace()
+            && (self.key_slot(wanted.key)).is_some_and(|slot| slot.is_first_report())
+        {
+            self.owner
+                .inspect(|owner| owner.send(Message::Stale(touch)));
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Memory windows, which a send queue binds and invalidates.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use crate::life::{Claim, Life};
+use crate::memory::access::Scope;
+use crate::memory::keys::KeyEntry;
+use crate::{Context, Device, Pd};
+use softverbs_model::profile::require;
+use softverbs_model::{Bind, Fault, Key, Refusal, Region, Result};
+use softverbs_os::lock;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WindowType {
+    /// Serves every QP of its protection domain, and is bound again at will.
+    One,
+    /// Serves the QP that bound it, until it is invalidated.
+    Two,
+}
+
+#[derive(Debug)]
+pub struct Window {
+    pub context: Arc<Context>,
+    /// Its key before the first bind.
+    pub key: Key,
+    life: Life,
+}
+
+impl Window {
+    pub fn new(pd: &Pd, window_type: WindowType) -> Result<Self> {
+        let device = &pd.context.device;
+        require!(device.limits().windows > 0, "a memory window")?;
+        let has_type = window_type == WindowType::One || device.profile().features.type_2_windows;
+        require!(has_type, "a type 2 window")?;
+        let life = Life::new(
+            "window",
+            vec![pd.life.claim()?, device.quotas.windows.claim(1)?],
+        );
+        let entry = KeyEntry::new(device)?;
+        let key = entry.key;
+        lock(&device.windows.0).windows.insert(
+            key.id(),
+            State {
+                entry,
+                window_type,
+                pd: pd.number,
+                region: None,
+            },
+        );
+        Ok(Self {
+            context: Arc::clone(&pd.context),
+            key,
+            life,
+        })
+    }
+
+    pub fn destroy(&self) -> Result<()> {
+        let _claims = self.life.end()?;
+        let device = &self.context.device;
+        // Until its users are done, a change to its region's pages must still find it.
+        device.withdraw_key(self.key.id());
+        let state = lock(&device.windows.0).windows.remove(&self.key.id());
+        if let Some(state) = state {
+            // A bind may have come in between.
+            state.entry.withdraw(device);
+            state.entry.release(device);
+        }
+        Ok(())
+    }
+}
+
+/// A device's windows and the regions that they may be bound to, by key id.
+#[derive(Debug, Default)]
+pub(crate) struct Windows(Mutex<Tables>);
+
+#[derive(Debug, Default)]
+struct Tables {
+    windows: BTreeMap<u32, State>,
+    bindable: BTreeMap<u32, Arc<Life>>,
+}
+
+#[derive(Debug)]
+struct State {
+    entry: KeyEntry,
+    window_type: WindowType,
+    pd: u32,
+    /// The id of the region that it is bound to.
+    region: Option<(u32, Claim)>,
+}
+
+impl State {
+    fn bound(&self, device: &Device) -> Option<Region> {
+        device.host().region(self.entry.key)
+    }
+
+    /// Unbinds it. While a peer is in the middle of using it, that is not finished.
+    fn close(&mut self, device: &Device) -> Result<(), Refusal> {
+        let host = device.host();
+        device.invalidate_key(self.entry.key.id());
+        if host
+            .header()
+            .pins
+            .uses(|id| id == self.entry.key.id())
+            .any(|begun| begun.holder(&host).is_some())
+        {
+            return Err(Refusal::Busy);
+        }
+        self.region = None;
+        Ok(())
+    }
+}
+
+impl Tables {
+    fn window(
+        windows: &mut BTreeMap<u32, State>,
+        key: Key,
+        scope: Scope,
+    ) -> Result<&mut State, Fault> {
+        let window = windows
+            .get_mut(&key.id())
+            .ok_or(Fault::Window("the key is not that of a window"))?;
+        match window.pd == scope.pd {
+            true => Ok(window),
+            false => Err(Fault::Window(
+                "the window and the QP are in different protection domains",
+            )),
+        }
+    }
+}
+
+impl Windows {
+    pub fn set_bindable(&self, lkey: Key, region: Option<&Arc<Life>>) {
+        let bindable = &mut lock(&self.0).bindable;
+        match region {
+            Some(life) => bindable.insert(lkey.id(), Arc::clone(life)),
+            None => bindable.remove(&lkey.id()),
+        };
+    }
+
+    /// Calls `visit` with the ids of a region's windows. None is bound meanwhile.
+    pub fn with_bound_to<T>(&self, region: u32, visit: impl FnOnce(Vec<u32>) -> T) -> T {
+        let tables = lock(&self.0);
+        let is_bound = |state: &State| matches!(state.region, Some((id, _)) if id == region);
+        let bound = tables.windows.iter().filter(|(_, state)| is_bound(state));
+        visit(bound.map(|(id, _)| *id).collect())
+    }
+
+    /// A peer that invalidates a window cannot release its region. This does, if `region` is in use.
+    pub fn release_closed(&self, device: &Device, region: &Life) {
+        if region.check_unused().is_err() {
+            let mut tables = lock(&self.0);
+            for window in tables.windows.values_mut() {
+                if window.region.is_some() && window.bound(device).is_none() {
+                    let _still_in_use = window.close(device);
+                }
+            }
+        }
+    }
+
+    pub fn bind(&self, device: &Device, bind: &Bind, scope: Scope) -> Result<(), Refusal> {
+        let Tables { windows, bindable } = &mut *lock(&self.0);
+        let window = Tables::window(windows, bind.key, scope)?;
+        let qpn = Some(scope.qpn).filter(|_| window.window_type == WindowType::Two);
+        if qpn.is_some() && window.bound(device).is_some() {
+            return Err(Fault::Window(
+                "a type 2 window must be invalidated before it is bound again",
+            )
+            .into());
+        }
+        if bind.len == 0 {
+            return if qpn.is_none() {
+                window.close(device)
+            } else {
+                Err(Fault::Window("a type 2 window cannot be empty").into())
+            };
+        }
+        let claim = bindable
+            .get(&bind.region.id())
+            .and_then(|life| life.claim().ok());
+        let region = device.host().region(bind.region);
+        let region = region.filter(|region| region.lkey == Some(bind.region));
+        let opened = region
+            .ok_or(Fault::Window("the region is not registered"))?
+            .window(bind, scope.pd, qpn)?;
+        let claim = claim.ok_or(Fault::Window("the region is being deregistered"))?;
+        window.close(device)?;
+        window.region = Some((bind.region.id(), claim));
+        let extents = device.key_table.extents(bind.region.id());
+        (window.entry).publish_with(device, &opened, extents);
+        Ok(())
+    }
+
+    pub fn invalidate(&self, device: &Device, key: Key, scope: Scope) -> Result<(), Refusal> {
+        let windows = &mut lock(&self.0).windows;
+        let window = Tables::window(windows, key, scope)?;
+        if window.window_type == WindowType::One {
+            return Err(Fault::Window(
+                "a type 1 window cannot be invalidated; bind it with the length 0",
+            )
+            .into());
+        }
+        if let Some(bound) = window.bound(device) {
+            if bound.rkey != Some(key) {
+                return Err(Fault::Window("the window is bound with another key").into());
+            }
+            if bound.qpn != Some(scope.qpn) {
+                return Err(Fault::Window("the window is bound to another QP").into());
+            }
+        }
+        window.close(device)
+    }
+}

@@ -1,0 +1,89 @@
+//! Multicast groups on one host.
+//!
+//! The processes that use multicast at all find and call each other. A sender then looks in each
+//! one's arena for the QPs that are attached to the group.
+
+use std::collections::HashSet;
+use std::sync::{Mutex, OnceLock};
+
+use super::Device;
+use softverbs_model::profile::require;
+use softverbs_model::{Block, Error, Gid, Qpn, Result};
+use softverbs_os::{Doing, Fd, lock};
+
+#[derive(Debug, Default)]
+pub(super) struct Multicast {
+    /// Tells later users of multicast to call this process.
+    sign: OnceLock<Fd>,
+    changing: Mutex<()>,
+}
+
+impl Device {
+    /// Calls the other users of multicast. Each puts up its sign before it looks for theirs, so of any
+    /// two at least one finds the other.
+    pub(super) fn meet_multicast_users(&self) -> Result<()> {
+        if self.multicast.sign.get().is_some() {
+            return Ok(());
+        }
+        let _changing = lock(&self.multicast.changing);
+        if self.multicast.sign.get().is_none() {
+            let name = |block: Block| self.fabric.name(format_args!("multicast/{}", block.0));
+            let sign = name(self.block())
+                .claim()
+                .doing("join the users of multicast")?;
+            for block in
+                Block::all().filter(|block| self.identity.probe().is_claimed(&name(*block)))
+            {
+                self.fabric.peer(block);
+            }
+            self.multicast.sign.get_or_init(|| sign);
+        }
+        Ok(())
+    }
+
+    pub(super) fn attach(&self, group: Gid, qpn: Qpn) -> Result<()> {
+        require!(self.limits().multicast_groups > 0, "multicast")?;
+        if !self.is_wire_only() {
+            self.meet_multicast_users()?;
+        }
+        let _changing = lock(&self.multicast.changing);
+        let (groups, limits) = (&self.host().header().groups, self.limits());
+        let others: HashSet<_> = groups
+            .all()
+            .map(|(gid, _)| gid)
+            .filter(|gid| *gid != group)
+            .collect();
+        for (what, count, limit) in [
+            ("multicast groups", others.len(), limits.multicast_groups),
+            (
+                "QPs in a multicast group",
+                groups.members(group).count(),
+                limits.qps_per_group,
+            ),
+            (
+                "multicast attachments",
+                groups.all().count(),
+                limits.multicast_attachments,
+            ),
+        ] {
+            if count >= limit as usize {
+                return Err(Error::Exhausted {
+                    what,
+                    limit: limit.into(),
+                });
+            }
+        }
+        groups.attach(group, qpn);
+        self.join_on_wire(group);
+        Ok(())
+    }
+
+    pub(super) fn detach(&self, group: Gid, qpn: Qpn) {
+        let _changing = lock(&self.multicast.changing);
+        let groups = &self.host().header().groups;
+        groups.detach(group, qpn);
+        if groups.members(group).next().is_none() {
+            self.leave_on_wire(group);
+        }
+    }
+}

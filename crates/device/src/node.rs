@@ -1,0 +1,262 @@
+//! The running device of one process: its arena, its thread, and what its peers ask of it.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use super::arena::dma::Ticket;
+use super::arena::{Header, ProcessView, VERSION};
+use super::datagram::Inbox;
+use super::engine::{Engine, Task};
+use super::life::Quota;
+use super::link::shm::{self, Assisting, Attend, Fabric, Message, Peer, Service, staging};
+use super::link::udp::Wire;
+use super::memory::atomics::HostAtomics;
+use super::memory::key_table::KeyTable;
+use super::memory::keys::KeyPool;
+use super::memory::window::Windows;
+use super::meter::Meter;
+use super::multicast::Multicast;
+use super::repair::Repairs;
+use super::table::{ContextTable, Table};
+use super::xrc::Domains;
+use super::{Adapter, Cq, Qp, Srq};
+use softverbs_model::{Block, Limits, Profile, Qpn, Result};
+use softverbs_os::arena::Arena;
+use softverbs_os::heap::Heap;
+use softverbs_os::holder::{Holder, Identity};
+use softverbs_os::log::Log;
+use softverbs_os::memory::{Door, Memory};
+use softverbs_os::sharing::PageFile;
+use softverbs_os::socket::Files;
+use softverbs_os::{fence, rseq};
+
+pub struct Device {
+    pub adapter: Arc<Adapter>,
+    pub engine: Engine,
+    pub fabric: Arc<Fabric>,
+    pub meter: Arc<Meter>,
+    /// Takes the connection manager's messages.
+    pub service: OnceLock<Weak<dyn Service>>,
+    pub(super) identity: Identity,
+    pub(super) door: Door,
+    pub(super) arena: Arc<Arena>,
+    pub(super) heap: Arc<Heap>,
+    pub(super) qps: ContextTable<Qp>,
+    pub(super) srqs: Table<Srq>,
+    pub(super) xrc_srqs: ContextTable<Srq>,
+    pub(super) cqs: Table<Cq>,
+    pub(super) inbox: Arc<Inbox>,
+    pub(super) keys: KeyPool,
+    pub(super) key_table: Arc<KeyTable>,
+    pub(super) windows: Windows,
+    pub(super) multicast: Multicast,
+    pub(super) domains: Domains,
+    pub(super) quotas: Quotas,
+    pub(super) wire: Wire,
+    last_pd: AtomicU32,
+    own: Arc<Peer>,
+    pub(super) repairs: Mutex<Repairs>,
+    pub(super) pages: Arc<PageFile>,
+    pub(super) host_atomics: HostAtomics,
+    pub(super) assisting: Assisting,
+    pub(super) staging: Arc<staging::Timer>,
+    pub(super) this: Weak<Self>,
+}
+
+#[derive(Debug)]
+pub(super) struct Quotas {
+    pub pds: Quota,
+    pub regions: Quota,
+    pub windows: Quota,
+    pub address_handles: Quota,
+    pub device_memory: Quota,
+    pub staging: Quota,
+}
+
+impl std::fmt::Debug for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Device")
+            .field("block", &self.block())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Device {
+    pub(super) fn start(adapter: Arc<Adapter>) -> Result<Arc<Self>> {
+        let wire = Wire::new(&adapter.settings)?;
+        let (block, listener) = shm::claim_block()?;
+        let (identity, door, arena) = (
+            Identity::new(block)?,
+            Door::open()?,
+            Arc::new(Arena::create()?),
+        );
+        arena.header::<Header>().version.store(VERSION, Release);
+        let about = &arena.header::<Header>().about;
+        about.publish(identity.holder(), adapter.name(), &adapter.settings.fabric);
+        let pages = Arc::new(PageFile::create()?);
+        fence::prepare();
+        rseq::prepare();
+        let engine = Engine::start(Arc::clone(&arena))?;
+        let meter = Meter::start(&engine, Arc::clone(&arena), &adapter)?;
+        let limits = adapter.limits;
+        let device = Arc::new_cyclic(|this: &Weak<Self>| {
+            let key_table = Arc::new(KeyTable::new(Arc::clone(&adapter)));
+            let own = Peer::own(
+                this.clone(),
+                Arc::clone(&arena),
+                Arc::clone(&pages),
+                Some(Arc::clone(&key_table)),
+                identity.holder(),
+            );
+            Self {
+                fabric: Fabric::new(this.clone(), &adapter.settings.fabric, Arc::clone(&own)),
+                heap: Heap::new::<Header>(Arc::clone(&arena)),
+                service: OnceLock::new(),
+                qps: ContextTable::new("QPs", limits.qps),
+                srqs: Table::new("SRQs", limits.srqs),
+                xrc_srqs: ContextTable::new("SRQs", limits.srqs),
+                cqs: Table::new("CQs", limits.cqs),
+                inbox: Inbox::new(this.clone()),
+                keys: KeyPool::default(),
+                key_table,
+                windows: Windows::default(),
+                multicast: Multicast::default(),
+                domains: Domains::default(),
+                quotas: Quotas {
+                    pds: Quota::new("PDs", limits.pds),
+                    regions: Quota::new("regions", limits.regions),
+                    windows: Quota::new("windows", limits.windows),
+                    address_handles: Quota::new("address handles", limits.most_address_handles()),
+                    device_memory: Quota::new("bytes of device memory", limits.device_memory),
+                    staging: Quota::new("staging connections", staging::MOST_CONNECTIONS),
+                },
+                last_pd: AtomicU32::new(0),
+                repairs: Mutex::default(),
+                pages,
+                host_atomics: HostAtomics::default(),
+                assisting: Assisting::default(),
+                staging: staging::Timer::new(this.clone()),
+                this: this.clone(),
+                adapter,
+                engine,
+                meter,
+                identity,
+                door,
+                arena,
+                own,
+                wire,
+            }
+        });
+        device.announce_link()?;
+        device.fabric.listen(&device.engine, listener)?;
+        device.adapter.note_start(&device)?;
+        Ok(device)
+    }
+
+    pub(super) fn shut_down(&self) {
+        self.engine.stop();
+        self.adapter.note_stop(self);
+        self.meter.stop();
+        self.fabric.leave();
+        self.wire.close(self);
+    }
+
+    /// The block that this process's QP numbers come from.
+    #[inline]
+    pub fn block(&self) -> Block {
+        self.identity.holder().block()
+    }
+
+    #[inline]
+    pub fn limits(&self) -> &Limits {
+        &self.adapter.limits
+    }
+
+    #[inline]
+    pub fn profile(&self) -> &Profile {
+        self.adapter.profile()
+    }
+
+    pub fn log(&self) -> &Log {
+        &self.adapter.log
+    }
+
+    pub(super) fn new_pd_number(&self) -> u32 {
+        self.last_pd.fetch_add(1, Relaxed).wrapping_add(1)
+    }
+
+    /// This process, as its own responder.
+    #[inline]
+    pub(super) fn host(&self) -> ProcessView<'_> {
+        ProcessView {
+            keys: Some(&self.key_table),
+            ..ProcessView::new(&self.arena, &Memory::Own, Some(&self.own), &self.identity)
+        }
+    }
+
+    /// Acts on a peer's message, on the engine's thread.
+    pub(super) fn receive(&self, from: &Arc<Peer>, message: Message, files: Files) {
+        match message {
+            Message::Attend(Attend::Qp(index)) => self.qps.with(index, |qp| qp.run()),
+            Message::Attend(Attend::Srq(index)) => self.srqs.with(index, |srq| srq.attend()),
+            Message::Attend(Attend::Cq(index)) => self.cqs.with(index, |cq| cq.attend()),
+            Message::Attend(Attend::CqEvent(index)) => self.cqs.with(index, |cq| cq.ring_channel()),
+            Message::Attend(Attend::Recount(index)) => self.cqs.with(index, |cq| {
+                _ = cq.channel().inspect(|channel| channel.recount())
+            }),
+            Message::Attend(Attend::Stalled) => self.note_stall(),
+            Message::Attend(Attend::Revoke(ticket)) => {
+                self.host()
+                    .dma_use(Ticket(ticket))
+                    .inspect(|it| _ = it.ends(&self.host()));
+            }
+            Message::Attend(Attend::Store) => self.assist_peers(),
+            Message::GrantWanted if self.xrc_connects(from.block()) => from.grant(),
+            Message::Staging {
+                index,
+                from: qpn,
+                mtu,
+            } => {
+                let ring = files.into_iter().next();
+                self.qps.with(index, |qp| {
+                    qp.accept_staging(from, Qpn::new(qpn), mtu, ring)
+                });
+            }
+            Message::Note { kind, text } => self.log().warn(kind, text),
+            Message::Stale(touch) => self.key_table.report(touch),
+            Message::Datagram(carried) => self.inbox.add(self, from, carried),
+            Message::Domain { index, id } => {
+                if let Some(arena) = files
+                    .into_iter()
+                    .next()
+                    .and_then(|file| self.domains.attach(id, file))
+                {
+                    self.qps.with(index, |qp| qp.set_domain(arena));
+                }
+            }
+            Message::TargetNews { qpn, news } => self.domains.report(Qpn::new(qpn), news),
+            Message::Service(bytes) => self.with_service(|service| service.receive(from, &bytes)),
+            Message::Hello(_)
+            | Message::Grant { .. }
+            | Message::GrantWanted
+            | Message::OtherFabric
+            | Message::DatagramTaken => {}
+        }
+    }
+
+    fn with_service(&self, call: impl FnOnce(&dyn Service)) {
+        if let Some(service) = self.service.get().and_then(Weak::upgrade) {
+            call(&*service);
+        }
+    }
+
+    pub(super) fn peer_gone(&self, peer: &Arc<Peer>, holder: Option<Holder>) {
+        self.log().debug(format_args!(
+            "the process with QPs from {} is gone",
+            peer.block().qpn(0)
+        ));
+        self.with_service(|service| service.peer_gone(peer));
+        self.note_departure(holder);
+    }
+}

@@ -1,0 +1,388 @@
+//! Landing the requests that peers have staged for the QPs that receive on a CQ.
+//!
+//! A lander decides nothing. It carries out what the responder would accept, and leaves all else to
+//! the requester, which takes the request back and gets the responder's verdict.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::sink::{Later, Sink};
+use super::staged::Staged;
+use super::{Cq, Kept, Membership, State};
+use crate::arena::completions::Arm;
+use crate::arena::qp_context::ContextId;
+use crate::arena::qp_guard::QpGuard;
+use crate::arena::receives::Wqe;
+use crate::link::shm::staging::{AHEAD, INLINE, Request, Ring, Rings};
+use crate::memory::access::Scope;
+use crate::memory::mr_cache::LocalMrCache;
+use crate::pacing::Turn;
+use crate::queues::responder::Envelope;
+use softverbs_model::{Access, Completion, CompletionOpcode, KeyUse, Mtu, QpType, Qpn, Sge};
+use softverbs_os::heap::Extent;
+use softverbs_os::rseq::Sequences;
+use softverbs_os::span::Span;
+use softverbs_os::stopped::ThreadId;
+
+/// A CQ that was polled within this time is taken to be polled still.
+const LATELY: Duration = Duration::from_millis(5);
+
+/// The bytes that one poll lands for one QP, counting each request as a few more.
+const BATCH: u32 = 64 << 10;
+const PER_REQUEST: u32 = 512;
+
+/// A stream of unsignaled requests is acknowledged each time that so many have landed.
+const ACK_EVERY: u32 = 64;
+
+/// A QP whose peer stages its requests.
+pub(crate) struct Inbound {
+    pub rings: Arc<Rings>,
+    pub context: Arc<Extent>,
+    pub qp_type: QpType,
+    pub mtu: Mtu,
+    /// Whose keys a write has, and whose a receive.
+    pub scope: Scope,
+    pub receive_scope: Scope,
+    /// How the CQ knows its receive queue, and its send queue if that completes here too.
+    pub member: u32,
+    pub send_member: Option<u32>,
+}
+
+/// Why a request has not landed.
+enum Obstacle {
+    /// The program may post a receive before the requester loses patience.
+    NotYet,
+    /// It is for the requester to carry out.
+    Unusual,
+}
+
+impl Inbound {
+    #[inline(always)]
+    fn ring(&self) -> &Ring {
+        self.rings.inbound.get().expect("it has been mapped")
+    }
+}
+
+/// The CQE of a request that takes a receive, but for its id and its QP.
+#[inline(always)]
+fn completion(request: &Request, len: u32) -> Completion {
+    let envelope = Envelope {
+        notice: request.notice(),
+        is_solicited: request.is_solicited,
+        service_level: request.service_level,
+        source: Qpn::default(),
+        has_grh: false,
+    };
+    match request.to {
+        Some(_) => envelope.completion(CompletionOpcode::ReceiveWrite, len),
+        None => envelope.completion(CompletionOpcode::Receive, len),
+    }
+}
+
+/// A thread that holds a QP's lock to land its requests.
+#[derive(Clone, Copy)]
+struct Lander<'a> {
+    cq: &'a Cq,
+    inbound: &'a Inbound,
+    guard: &'a QpGuard<'a>,
+    sequences: Sequences,
+}
+
+impl Lander<'_> {
+    /// Copies a request's bytes, and notes its effects in the guard. Gives the id of its receive, or 0.
+    #[inline(always)]
+    fn land(
+        self,
+        staged: &mut Staged,
+        request: &Request,
+        bytes: Span<'_, false>,
+        takes_receive: bool,
+    ) -> Result<u64, Obstacle> {
+        let (Self { inbound, guard, .. }, len) = (self, bytes.len() as u32);
+        let is_allowed = (guard.psn() == request.psn || !inbound.qp_type.is_reliable())
+            && guard.is_between_messages()
+            && (request.to.is_none() || guard.slot.access().contains(Access::REMOTE_WRITE));
+        is_allowed.then_some(()).ok_or(Obstacle::Unusual)?;
+        let wqe = match takes_receive {
+            true => Some(guard.hold().ok().flatten().ok_or(Obstacle::NotYet)?),
+            false => None,
+        };
+        match (request.to, wqe) {
+            _ if len == 0 => {}
+            (Some(to), _) => self.copy(
+                &mut staged.written,
+                inbound.scope.remote(to, len, Access::REMOTE_WRITE),
+                bytes,
+            )?,
+            (None, Some(wqe)) => match wqe.list().next().filter(|first| first.length >= len) {
+                Some(first) => self.fill(
+                    staged,
+                    Sge {
+                        length: len,
+                        ..first
+                    },
+                    bytes,
+                )?,
+                None => self.scatter(staged, wqe, bytes)?,
+            },
+            (None, None) => unreachable!("a send takes a receive"),
+        }
+        guard.set_psn(request.psn.after(inbound.mtu.packets(len)));
+        // Once it is consumed and committed, the WQE's place may be used again.
+        let id = wqe.map_or(0, Wqe::id);
+        if takes_receive {
+            guard.consume_whole();
+        }
+        Ok(id)
+    }
+
+    #[inline(always)]
+    fn scatter(
+        self,
+        staged: &mut Staged,
+        wqe: Wqe<'_>,
+        mut bytes: Span<'_, false>,
+    ) -> Result<(), Obstacle> {
+        (wqe.room() >= bytes.len() as u64)
+            .then_some(())
+            .ok_or(Obstacle::Unusual)?;
+        for piece in Sge::slice(wqe.list(), 0, bytes.len() as u32) {
+            self.fill(staged, piece, bytes)?;
+            bytes = bytes.after(piece.length as usize);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn fill(self, staged: &mut Staged, piece: Sge, bytes: Span<'_, false>) -> Result<(), Obstacle> {
+        self.copy(
+            &mut staged.received,
+            self.inbound.receive_scope.local(piece, Access::LOCAL_WRITE),
+            bytes,
+        )
+    }
+
+    #[inline(always)]
+    fn copy(
+        self,
+        cache: &mut LocalMrCache<true>,
+        to: KeyUse,
+        bytes: Span<'_, false>,
+    ) -> Result<(), Obstacle> {
+        let Some(buffer) = cache.open(
+            || self.cq.host(),
+            #[inline(always)]
+            || to,
+        ) else {
+            return Err(Obstacle::Unusual);
+        };
+        bytes
+            .land_revocably(buffer.span(), self.sequences, self.guard.lander_permit())
+            .map_err(|_| Obstacle::Unusual)
+    }
+}
+
+impl Cq {
+    /// Serves the rings in turn. Gives how many requests it has landed.
+    #[inline(always)]
+    pub(super) fn land_for_poll(
+        &self,
+        state: &mut State,
+        poll: &mut impl Sink,
+        turn: &Turn<'_>,
+    ) -> u32 {
+        let (all, mut landed) = (std::mem::take(&mut state.staged.inbound), 0);
+        let (last, first) = all.split_at(state.staged.first.min(all.len()));
+        for inbound in first.iter().chain(last) {
+            if inbound.rings.has_inbound() {
+                landed += self.land(state, poll, inbound, turn.thread(), turn.is_stream());
+            }
+        }
+        state.staged.first = if first.len() > 1 { last.len() + 1 } else { 0 };
+        state.staged.inbound = all;
+        landed
+    }
+
+    /// Lands requests for as long as `sink` has room for their completions. Gives how many.
+    #[inline(always)]
+    fn land(
+        &self,
+        state: &mut State,
+        sink: &mut impl Sink,
+        inbound: &Inbound,
+        me: ThreadId,
+        is_stream: bool,
+    ) -> u32 {
+        let (ring, id) = (inbound.ring(), ContextId::of_qp(inbound.scope.qpn));
+        let Some(sequences) = Sequences::of_this_thread() else {
+            ring.set_polled(false);
+            return 0;
+        };
+        let Some(guard) = QpGuard::enter_to_land(self.host(), id, inbound.context.get(), me) else {
+            return 0;
+        };
+        let context = guard.slot;
+        if !(context.status().is_connected()
+            && context.is_reached_as(inbound.qp_type)
+            && context.traps() == 0)
+        {
+            ring.set_polled(false);
+            return 0;
+        }
+        let lander = Lander {
+            cq: self,
+            inbound,
+            guard: &guard,
+            sequences,
+        };
+        let first = ring.resume(inbound.rings.landed());
+        let (mut next, mut budget) = (first, BATCH);
+        let (mut is_awaited, mut is_solicited, mut has_kept) = (!is_stream, false, false);
+        while let Some((request, bytes)) = ring.read(next) {
+            if is_stream {
+                ring.prefetch(next.wrapping_add(AHEAD));
+            }
+            // What a requester has carried out itself before it staged this comes first.
+            if self.shared().arrivals(state.head) != 0 {
+                self.absorb(state);
+            }
+            // An adapter acknowledges a request before the peer's program can answer it.
+            if request.ack != inbound.rings.heard() {
+                inbound.rings.hear(request.ack);
+                if let Some(member) = inbound.send_member {
+                    let before = state.queue.len();
+                    self.collect(state, sink, member, request.ack);
+                    has_kept |= state.queue.len() != before;
+                }
+            }
+            let takes_receive = request.to.is_none() || request.immediate.is_some();
+            if takes_receive && !sink.has_room(self, state) {
+                break;
+            }
+            let id = match lander.land(&mut state.staged, &request, bytes, takes_receive) {
+                Ok(id) => id,
+                Err(obstacle) => {
+                    if let Obstacle::Unusual = obstacle {
+                        ring.set_polled(false);
+                    }
+                    is_awaited = true;
+                    break;
+                }
+            };
+            // If the lock is gone, this thread was stopped, and the requester has done it again.
+            if guard.commit_in(sequences, true).is_err() {
+                break;
+            }
+            let len = bytes.len() as u32;
+            context.work.received.add(len, inbound.mtu.packets(len));
+            next = next.wrapping_add(1);
+            if takes_receive {
+                let completion = Completion {
+                    id,
+                    qpn: inbound.scope.qpn,
+                    ..completion(&request, len)
+                };
+                sink.add(
+                    self,
+                    state,
+                    Kept {
+                        completion,
+                        member: inbound.member,
+                        slots: 1,
+                    },
+                );
+                is_solicited |= request.is_solicited;
+            }
+            budget = budget.saturating_sub(len + PER_REQUEST);
+            is_awaited |= request.is_signaled || len > INLINE;
+            // A look at the next entry would cost a conversation a cache miss before its answer.
+            if budget == 0 || takes_receive && sink.is_satisfied() {
+                break;
+            }
+        }
+        let _ = guard.commit_in(sequences, false);
+        inbound.rings.set_landed(next);
+        // In a stream, each acknowledgement takes a cache line from a requester that is waiting for it.
+        if is_awaited || first / ACK_EVERY != next / ACK_EVERY || !ring.has(next) {
+            ring.acknowledge(next);
+        }
+        if has_kept || state.queue.len() > 0 && next != first {
+            self.announce(state, is_solicited);
+        }
+        next.wrapping_sub(first)
+    }
+
+    /// Lands all that can be of the ring at `index` of the list.
+    fn land_all(&self, state: &mut State, index: usize) {
+        let inbound = Arc::clone(&state.staged.inbound[index]);
+        while inbound.rings.has_inbound()
+            && self.land(state, &mut Later, &inbound, ThreadId::current(), false) > 0
+        {}
+        // A stream leaves some acknowledgements for later.
+        inbound.ring().acknowledge(inbound.rings.landed());
+    }
+
+    /// Tells the peers to stage no more, since the program is about to sleep.
+    pub(super) fn close_inbound(&self, state: &mut State) {
+        for index in 0..state.staged.inbound.len() {
+            if state.staged.inbound[index].ring().is_polled() {
+                state.staged.inbound[index].ring().set_polled(false);
+                self.land_all(state, index);
+            }
+        }
+    }
+}
+
+impl Membership {
+    /// Lets the peer stage, if the program is polling the CQ. Says whether the ring is new to it.
+    pub fn open_inbound(&self, inbound: Inbound) -> bool {
+        let (cq, now) = (&*self.cq, Instant::now());
+        let staged = &mut cq.state.lock().staged;
+        if cq.was_polled.swap(false, Relaxed) {
+            staged.last_polled = Some(now);
+        }
+        let is_polled = staged.last_polled.is_some_and(|time| now - time < LATELY);
+        if !is_polled || cq.shared().is_armed_for(Arm::Solicited) {
+            return false;
+        }
+        inbound.ring().set_polled(true);
+        let is_new = staged.find(&inbound.rings).is_none();
+        staged.inbound.extend(is_new.then(|| Arc::new(inbound)));
+        cq.is_staging.store(true, Relaxed);
+        is_new
+    }
+
+    /// Lands what waits in a ring, for a thread that is itself waiting for the peer.
+    pub fn land_inbound(&self, rings: &Arc<Rings>) {
+        if rings.has_inbound() {
+            let state = &mut *self.cq.state.lock();
+            if let Some(index) = state.staged.find(rings) {
+                self.cq.land_all(state, index);
+            }
+        }
+    }
+
+    /// For a ring that no poll has moved for a while: lands what waits, and then tells the peer to
+    /// stage no more. The ring is forgotten at the next call, since a request may have been on its way.
+    /// Says whether there must be one.
+    pub fn attend_inbound(&self, rings: &Arc<Rings>, closes: bool) -> bool {
+        let was_polled = rings.inbound.get().is_some_and(|ring| ring.is_polled());
+        if was_polled && !closes && !rings.has_inbound() {
+            return true;
+        }
+        let state = &mut *self.cq.state.lock();
+        let Some(index) = state.staged.find(rings) else {
+            return false;
+        };
+        let ring = state.staged.inbound[index].ring();
+        let was_polled = ring.is_polled();
+        ring.set_polled(false);
+        self.cq.land_all(state, index);
+        if !was_polled {
+            state.staged.inbound.swap_remove(index);
+            self.cq.note_staging(state);
+        }
+        was_polled
+    }
+}

@@ -1,0 +1,407 @@
+//! Completion queues, as their owner sees them.
+//!
+//! Responders publish receive CQEs in a shared ring. Those that the CQ's own process makes, of sends,
+//! of flushes and of the staged requests that it lands, are kept in a private queue, which is polled
+//! first. Whatever has arrived in the ring moves behind the private ones before a new request starts or
+//! an error is added. So the program sees one queue, in the order in which things happened.
+
+mod fifo;
+mod landing;
+mod member;
+mod poll;
+mod queue;
+mod sink;
+mod staged;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::Instant;
+
+pub(crate) use self::landing::Inbound;
+pub use self::member::Retired;
+pub(crate) use self::member::{Member, Membership};
+use self::queue::{Kept, Queue};
+use self::staged::Staged;
+use crate::arena::ProcessView;
+use crate::arena::completions::{Arm, Completions, Entry};
+use crate::events::EventSource;
+use crate::life::{Claim, Life};
+use crate::repair::QueueMemory;
+use crate::{Channel, Context, Device, Pd};
+use softverbs_model::shake::{Shaken, Shaker};
+use softverbs_model::trace::{Backlog, Event, Handle};
+use softverbs_model::{Error, EventKind, Qpn, Result, Status};
+use softverbs_os::heap::Extent;
+use softverbs_os::latch::Latch;
+use softverbs_os::wait::Backoff;
+use softverbs_os::{clock, log, spare, trace};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CqOptions<'a> {
+    pub depth: u32,
+    pub vector: u32,
+    pub channel: Option<&'a Arc<Channel>>,
+    pub parent: Option<&'a Pd>,
+    pub has_timestamps: bool,
+    /// When it is full, the oldest completions are lost, and nothing fails.
+    pub ignores_overrun: bool,
+}
+
+#[derive(Debug)]
+pub struct Cq {
+    pub context: Arc<Context>,
+    pub source: Arc<EventSource>,
+    pub(crate) life: Life,
+    pub(crate) memory: Arc<QueueMemory>,
+    device: Arc<Device>,
+    channel: Option<Arc<Channel>>,
+    index: u32,
+    has_timestamps: bool,
+    /// Whether a poll must look at staging rings.
+    is_staging: AtomicBool,
+    /// Set by each poll, and cleared by the engine to find out whether there are any.
+    was_polled: AtomicBool,
+    shared: Arc<Extent>,
+    state: Latch<State>,
+}
+
+struct State {
+    queue: Queue,
+    /// The shared ring, and the next position in it.
+    ring: Arc<Extent>,
+    head: u32,
+    depth: u32,
+    staged: Staged,
+    has_reported_overrun: bool,
+    shaker: Option<Shaker>,
+    locked: Option<Claim>,
+}
+
+/// Checks a depth, and counts the memory that a driver would pin for it.
+fn admit_depth(device: &Device, depth: u32) -> Result<Option<Claim>> {
+    Error::check_range("cqe", depth, 1, device.limits().cq_depth)?;
+    // An adapter's entries take a cache line each.
+    device.adapter.lock_memory(0, u64::from(depth) * 64)
+}
+
+fn allocate_ring(device: &Device, depth: u32) -> Result<Arc<Extent>> {
+    device
+        .heap
+        .allocate(depth as usize * size_of::<Entry>())
+        .map(Arc::new)
+}
+
+impl Cq {
+    pub fn new(context: &Arc<Context>, options: CqOptions<'_>) -> Result<Arc<Self>> {
+        let (device, depth) = (&context.device, options.depth);
+        Error::check_range(
+            "comp_vector",
+            options.vector,
+            0,
+            device.limits().completion_vectors - 1,
+        )?;
+        let (locked, ring) = (admit_depth(device, depth)?, allocate_ring(device, depth)?);
+        let mut claims = Vec::from_iter(options.parent.map(|pd| pd.life.claim()).transpose()?);
+        if let Some(channel) = options.channel {
+            context.check_same(&channel.context)?;
+            claims.push(channel.life.claim()?);
+        }
+        let extent = Arc::new(device.heap.allocate(size_of::<Completions>())?);
+        let shared: &Completions = extent.get();
+        shared.add_ring(&device.host(), ring.line(), depth.next_power_of_two());
+        shared.setup.depth.store(depth, Relaxed);
+        shared
+            .setup
+            .ignores_overrun
+            .store(options.ignores_overrun.into(), Relaxed);
+        shared
+            .setup
+            .has_timestamps
+            .store(options.has_timestamps.into(), Relaxed);
+        device.cqs.insert(|index| {
+            let source = Arc::<EventSource>::default();
+            shared.setup.index.store(index, Relaxed);
+            if let Some(channel) = options.channel {
+                if device.profile().quirks.event_on_arming {
+                    shared.note_missed();
+                }
+                shared.setup.bell.store(channel.bell.number(), Relaxed);
+                channel.subscribe(index, Arc::clone(&extent), Arc::clone(&source));
+            }
+            Ok(Arc::new(Self {
+                context: Arc::clone(context),
+                source,
+                life: Life::new("CQ", claims),
+                memory: QueueMemory::of([&extent, &ring]),
+                device: Arc::clone(device),
+                channel: options.channel.cloned(),
+                index,
+                has_timestamps: options.has_timestamps,
+                is_staging: false.into(),
+                was_polled: false.into(),
+                shared: Arc::clone(&extent),
+                state: Latch::new(State {
+                    queue: Queue::default(),
+                    ring,
+                    head: 0,
+                    depth,
+                    staged: Staged::new(device),
+                    has_reported_overrun: false,
+                    shaker: device.shaker(Shaken::Cq(index)),
+                    locked,
+                }),
+            }))
+        })
+    }
+
+    #[inline(always)]
+    fn shared(&self) -> &Completions {
+        self.shared.get()
+    }
+
+    #[inline(always)]
+    fn host(&self) -> ProcessView<'_> {
+        self.device.host()
+    }
+
+    pub(crate) fn channel(&self) -> Option<&Arc<Channel>> {
+        self.channel.as_ref()
+    }
+
+    /// Moves the next entry of the shared ring to the private queue.
+    #[inline(always)]
+    fn absorb_one(&self, state: &mut State) -> Option<()> {
+        (self.shared().arrivals(state.head) != 0).then(|| self.absorb_next(state))?
+    }
+
+    #[inline(never)]
+    fn absorb_next(&self, state: &mut State) -> Option<()> {
+        let (member, mut completion) =
+            self.shared()
+                .read(&self.host(), state.ring.slice(), state.head)?;
+        self.collect_all(state);
+        state.head = state.head.wrapping_add(1);
+        match state
+            .queue
+            .members
+            .get(member as usize)
+            .and_then(|member| member.qp.as_ref())
+        {
+            Some((qpn, _)) => completion.qpn = *qpn,
+            None => completion.source = Qpn::default(),
+        }
+        state.queue.push(Kept {
+            completion,
+            member,
+            slots: 1,
+        });
+        Some(())
+    }
+
+    /// Moves all that the shared ring has to the private queue.
+    #[inline(never)]
+    fn absorb(&self, state: &mut State) {
+        while self.absorb_one(state).is_some() {}
+        self.trim(state);
+        self.publish(state);
+    }
+
+    #[inline(always)]
+    fn trim(&self, state: &mut State) {
+        while state.queue.len() > state.depth && self.ignores_overrun() {
+            state.queue.pop();
+        }
+    }
+
+    fn ignores_overrun(&self) -> bool {
+        self.shared().setup.ignores_overrun.load(Relaxed) != 0
+    }
+
+    /// Ends a change of `state`.
+    #[inline(always)]
+    fn publish(&self, state: &State) {
+        self.shared().set_consumed(state.head, state.queue.len());
+    }
+
+    /// Ends one that has added completions.
+    #[inline(always)]
+    fn announce(&self, state: &State, is_solicited: bool) {
+        self.publish(state);
+        if self.channel.is_some() {
+            self.shared().notify(&self.host(), is_solicited);
+        }
+    }
+
+    /// Puts what has arrived ahead of the completion of a request that starts now.
+    #[inline(always)]
+    fn catch_up(&self) {
+        if self.shared().has_arrivals() {
+            self.absorb(&mut self.state.lock());
+        }
+    }
+
+    /// Whether the private queue can take one more.
+    #[inline(always)]
+    fn has_room(&self, state: &mut State) -> bool {
+        let held = state
+            .queue
+            .len()
+            .saturating_add(self.shared().arrivals(state.head));
+        (held < state.depth || self.ignores_overrun())
+            && !self.shared().has_overrun()
+            && state.queue.reserve()
+    }
+
+    #[inline(always)]
+    fn keep(&self, state: &mut State, mut kept: Kept) {
+        if self.has_timestamps {
+            kept.completion.timestamp = clock();
+        }
+        state.queue.push(kept);
+        self.trim(state);
+    }
+
+    /// Says whether there was room.
+    #[inline(always)]
+    fn keep_or_overrun(&self, state: &mut State, kept: Kept) -> bool {
+        let has_room = self.has_room(state);
+        match has_room {
+            true => self.keep(state, kept),
+            false => self.shared().overrun(&self.host()),
+        }
+        has_room
+    }
+
+    #[inline(always)]
+    fn push(&self, kept: Kept) {
+        let is_error = kept.completion.status != Status::Success;
+        let mut state = self.state.lock();
+        if is_error {
+            self.absorb(&mut state);
+        }
+        if self.keep_or_overrun(&mut state, kept) {
+            self.publish(&state);
+            drop(state);
+            if self.channel.is_some() {
+                self.shared().notify(&self.host(), is_error);
+            }
+        }
+    }
+
+    /// Asks for an event at the next completion, or the next solicited or failed one.
+    pub fn arm(&self, solicited_only: bool) {
+        self.device.wire.polling_ends(&self.device);
+        if self.device.adapter.settings.shakes {
+            self.let_completion_overtake();
+        }
+        self.shared().arm(if solicited_only {
+            Arm::Solicited
+        } else {
+            Arm::Any
+        });
+        if self.shared().has_missed() && self.shared().has_any() {
+            self.shared().notify(&self.host(), false);
+        }
+        if self.is_staging.load(Relaxed) {
+            self.end_staging();
+        }
+    }
+
+    /// Sometimes holds an arming back until a completion has come, which then raises no event.
+    #[cold]
+    fn let_completion_overtake(&self) {
+        let delay = self.state.lock().shaker.as_mut().map(Shaker::arming_delay);
+        let (deadline, mut backoff) = (
+            Instant::now() + delay.unwrap_or_default(),
+            Backoff::default(),
+        );
+        while !self.shared().has_any() && Instant::now() < deadline {
+            backoff.sleep();
+        }
+    }
+
+    /// What waits to be polled, and what would raise an event.
+    pub fn backlog(&self) -> Backlog {
+        let state = self.state.lock();
+        let arrivals = self.shared().arrivals(state.head);
+        let receives = state.queue.iter().filter(|kept| kept.opcode.is_receive());
+        Backlog {
+            completions: arrivals + state.queue.len(),
+            receives: arrivals + receives.count() as u32,
+            is_armed: self.shared().is_armed_for(Arm::Solicited),
+            is_armed_for_all: self.shared().is_armed_for(Arm::Any),
+        }
+    }
+
+    pub fn resize(&self, depth: u32) -> Result<()> {
+        let (shared, locked) = (self.shared(), admit_depth(&self.device, depth)?);
+        let state = &mut *self.state.lock();
+        if state
+            .queue
+            .len()
+            .saturating_add(shared.arrivals(state.head))
+            > depth
+        {
+            return Err(Error::Invalid(
+                "the CQ holds more completions than the new size",
+            ));
+        }
+        if depth as usize > state.ring.slice::<Entry>().len() {
+            spare::check()?;
+            let ring = allocate_ring(&self.device, depth)?;
+            self.memory.add(&ring);
+            let first = shared.add_ring(&self.host(), ring.line(), depth.next_power_of_two());
+            while state.head != first && self.absorb_one(state).is_some() {}
+            state.ring = ring;
+            self.publish(state);
+        }
+        (state.depth, state.locked) = (depth, locked);
+        shared.setup.depth.store(depth, Release);
+        Ok(())
+    }
+
+    pub fn destroy(&self) -> Result<()> {
+        let _claims = self.life.end()?;
+        self.channel
+            .as_ref()
+            .inspect(|channel| channel.unsubscribe(self.index));
+        self.device.cqs.remove(self.index);
+        self.context.retire(&self.source, "CQ");
+        Ok(())
+    }
+
+    pub(crate) fn ring_channel(&self) {
+        self.channel
+            .as_ref()
+            .inspect(|channel| channel.ring(self.index));
+    }
+
+    /// Answers the doorbell: makes room, or fails every QP after an overrun.
+    pub(crate) fn attend(&self) {
+        if self.ignores_overrun() {
+            return self.catch_up();
+        }
+        let mut state = self.state.lock();
+        if !self.shared().has_overrun() || std::mem::replace(&mut state.has_reported_overrun, true)
+        {
+            return;
+        }
+        let members = state.queue.members.iter();
+        let qps: Vec<_> = members
+            .filter_map(|(_, member)| member.qp.as_ref()?.1.upgrade())
+            .collect();
+        let depth = state.depth;
+        drop(state);
+        let text = format_args!(
+            "a CQ overran: it holds {depth} completions, and more came before they were polled"
+        );
+        let cq = Handle(self.source.tag());
+        if !trace::emit(|| Event::Overrun { cq, depth }) {
+            self.device.log().warn(log::kind("overrun"), text);
+        }
+        self.context.events.raise(EventKind::CqError, &self.source);
+        qps.iter()
+            .for_each(|qp| qp.fail_fatally("its CQ has overrun"));
+    }
+}

@@ -1,0 +1,77 @@
+//! Taking completions.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Cq;
+use super::sink::Poll;
+use crate::pacing;
+use softverbs_model::Completion;
+
+impl Cq {
+    /// Hands at most `most` completions to `take`, and says how many.
+    #[inline(always)]
+    pub fn poll(&self, most: usize, take: impl FnMut(usize, &Completion)) -> usize {
+        pacing::poll(
+            #[inline(always)]
+            |turn| {
+                if !self.was_polled.load(Relaxed) {
+                    self.was_polled.store(true, Relaxed);
+                }
+                let wire = &self.device.wire;
+                if self.shared().has_any()
+                    || wire.is_polled() && self.read_wire()
+                    || self.is_staging.load(Relaxed)
+                {
+                    return self.poll_some(most, turn, take);
+                }
+                turn.found_nothing(wire.is_polled());
+                0
+            },
+        )
+    }
+
+    #[inline(never)]
+    fn read_wire(&self) -> bool {
+        self.device.wire.poll(&self.device) && self.shared().has_any()
+    }
+
+    #[inline(never)]
+    fn poll_some(
+        &self,
+        most: usize,
+        turn: pacing::Turn<'_>,
+        take: impl FnMut(usize, &Completion),
+    ) -> usize {
+        let mut guard = self.state.lock();
+        let (state, poll) = (
+            &mut *guard,
+            &mut Poll {
+                count: 0,
+                most,
+                take,
+            },
+        );
+        let head = state.head;
+        poll.take_waiting(self, state);
+        let late = self.await_acknowledgements(state, poll);
+        let (mut landed, mut is_drained) = (0, false);
+        if state.staged.has_inbound() {
+            landed = self.land_for_poll(state, poll, &turn);
+            is_drained = turn.is_stream() && landed > 0 && !state.staged.has_inbound();
+            poll.take_waiting(self, state);
+        }
+        let arrivals = landed + state.head.wrapping_sub(head);
+        if poll.count > 0 || arrivals > 0 {
+            self.publish(state);
+            turn.found(arrivals, is_drained);
+        } else {
+            turn.found_nothing(self.device.wire.is_polled());
+        }
+        drop(guard);
+        self.device.wire.acknowledge_polled(&self.device);
+        if let Some(qp) = late {
+            qp.hasten_staged();
+        }
+        poll.count
+    }
+}

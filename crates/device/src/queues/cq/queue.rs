@@ -1,0 +1,105 @@
+//! The completions that a CQ keeps in private memory, in the order in which they are polled.
+
+use slab::Slab;
+
+use super::Member;
+use super::fifo::Fifo;
+use softverbs_model::Completion;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Kept {
+    pub completion: Completion,
+    pub member: u32,
+    /// The slots of the work queue that polling it gives back.
+    pub slots: u32,
+}
+
+/// Discarded completions stay until they are reached, or outnumber the others. So ending a QP takes
+/// no longer for the completions of other QPs.
+#[derive(Default)]
+pub(super) struct Queue {
+    pub members: Slab<Member>,
+    /// Each with its number.
+    entries: Fifo<(u64, Kept)>,
+    next_number: u64,
+    /// Those that have not been discarded.
+    len: u32,
+}
+
+fn is_live(members: &Slab<Member>, (number, kept): &(u64, Kept)) -> bool {
+    members
+        .get(kept.member as usize)
+        .is_some_and(|member| *number >= member.first)
+}
+
+impl Queue {
+    pub fn join(&mut self, mut member: Member) -> u32 {
+        member.first = self.next_number;
+        self.members.insert(member) as u32
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> u32 {
+        self.len
+    }
+
+    /// Says whether there is memory for one more.
+    #[inline(always)]
+    pub fn reserve(&mut self) -> bool {
+        self.entries.reserve()
+    }
+
+    /// One for a member that does not exist, which only a damaged arena has, is dropped.
+    #[inline(always)]
+    pub fn push(&mut self, kept: Kept) {
+        if let Some(member) = self.members.get_mut(kept.member as usize) {
+            member.unpolled = (
+                member.unpolled.0 + 1,
+                member.unpolled.1.wrapping_add(kept.slots),
+            );
+            self.entries.push((self.next_number, kept));
+            (self.next_number, self.len) = (self.next_number + 1, self.len + 1);
+        }
+    }
+
+    /// Takes the oldest, and gives its slots back.
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<Completion> {
+        loop {
+            let (number, kept) = self.entries.pop()?;
+            if let Some(member) = self
+                .members
+                .get_mut(kept.member as usize)
+                .filter(|it| number >= it.first)
+            {
+                member.unpolled = (
+                    member.unpolled.0 - 1,
+                    member.unpolled.1.wrapping_sub(kept.slots),
+                );
+                member.retire(kept.slots);
+                self.len -= 1;
+                return Some(kept.completion);
+            }
+        }
+    }
+
+    /// Discards those of one member, and gives their slots back.
+    pub fn discard(&mut self, member: u32) {
+        let member = &mut self.members[member as usize];
+        let (count, slots) = std::mem::take(&mut member.unpolled);
+        member.retire(slots);
+        member.first = self.next_number;
+        self.len -= count;
+        if self.entries.len() > 2 * self.len as usize {
+            self.entries.retain(|entry| is_live(&self.members, entry));
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Completion> {
+        (self
+            .entries
+            .iter()
+            .filter(|entry| is_live(&self.members, entry)))
+        .map(|(_, kept)| &kept.completion)
+    }
+}

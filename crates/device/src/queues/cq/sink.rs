@@ -1,0 +1,114 @@
+//! Where a completion goes once it is due: straight to a poll that has room for it, or else to the
+//! private queue.
+
+use super::{Cq, Kept, State};
+use softverbs_model::Completion;
+use softverbs_model::trace::{Event, Handle};
+use softverbs_os::{clock, trace};
+
+pub(super) trait Sink {
+    /// Whether one more can be added now.
+    fn has_room(&mut self, cq: &Cq, state: &mut State) -> bool;
+
+    /// Adds one, for which there is room.
+    fn add(&mut self, cq: &Cq, state: &mut State, kept: Kept);
+
+    /// Whether it has all that it came for.
+    fn is_satisfied(&self) -> bool;
+}
+
+/// The private queue.
+pub(super) struct Later;
+
+impl Sink for Later {
+    fn has_room(&mut self, cq: &Cq, state: &mut State) -> bool {
+        cq.has_room(state)
+    }
+
+    fn add(&mut self, cq: &Cq, state: &mut State, kept: Kept) {
+        cq.keep(state, kept);
+    }
+
+    fn is_satisfied(&self) -> bool {
+        false
+    }
+}
+
+/// A poll, which hands up to `most` completions to `take`.
+pub(super) struct Poll<F> {
+    pub count: usize,
+    pub most: usize,
+    pub take: F,
+}
+
+impl<F: FnMut(usize, &Completion)> Poll<F> {
+    /// Takes what waits in the private queue and in the shared ring, as far as there is room.
+    #[inline(always)]
+    pub fn take_waiting(&mut self, cq: &Cq, state: &mut State) {
+        while self.count < self.most && (state.queue.len() > 0 || cq.absorb_one(state).is_some()) {
+            if let Some(completion) = state.queue.pop() {
+                self.hand_out(cq, state, completion);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn hand_out(&mut self, cq: &Cq, state: &mut State, completion: Completion) {
+        match state.shaker.is_none() && !trace::is_on() {
+            true => (self.take)(self.count, &completion),
+            false => (self.take)(self.count, &cq.observe(state, completion)),
+        }
+        self.count += 1;
+    }
+}
+
+impl<F: FnMut(usize, &Completion)> Sink for Poll<F> {
+    /// What the private queue has must go first, and is left to the next poll.
+    #[inline(always)]
+    fn has_room(&mut self, cq: &Cq, state: &mut State) -> bool {
+        self.count < self.most && state.queue.len() == 0 && !cq.shared().has_overrun()
+    }
+
+    #[inline(always)]
+    fn add(
+        &mut self,
+        cq: &Cq,
+        state: &mut State,
+        Kept {
+            completion,
+            member,
+            slots,
+        }: Kept,
+    ) {
+        state.queue.members[member as usize].retire(slots);
+        let timestamp = if cq.has_timestamps { clock() } else { 0 };
+        self.hand_out(
+            cq,
+            state,
+            Completion {
+                timestamp,
+                ..completion
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn is_satisfied(&self) -> bool {
+        self.count >= self.most
+    }
+}
+
+impl Cq {
+    /// Shows a completion to the checker, and to `--shake`, on its way to the program.
+    #[inline(never)]
+    fn observe(&self, state: &mut State, mut completion: Completion) -> Completion {
+        trace::emit(|| Event::Polled {
+            cq: Handle(self.source.tag()),
+            completion,
+        });
+        if let Some(shaker) = &mut state.shaker {
+            shaker.scramble(&mut completion);
+        }
+        completion
+    }
+}

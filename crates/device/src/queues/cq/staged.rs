@@ -1,0 +1,265 @@
+//! A CQ's part in staging: the rings that its polls serve, and the CQEs that wait for their staged
+//! requests to be acknowledged.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use super::fifo::Fifo;
+use super::sink::{Later, Sink};
+use super::{Cq, Inbound, Kept, Membership, State};
+use crate::arena::completions::Arm;
+use crate::link::shm::staging::{Rings, is_after};
+use crate::memory::mr_cache::LocalMrCache;
+
+use crate::{Device, Qp};
+use softverbs_model::Completion;
+
+/// So many polls take a microsecond or two. For that long a conversation waits for the answer to bring
+/// the acknowledgement, and each time that so many find none the requester looks at the clock.
+const POLLS: u32 = 96;
+
+pub(super) struct Staged {
+    pub inbound: Vec<Arc<Inbound>>,
+    /// Which of them the next poll begins with.
+    pub first: usize,
+    /// The members whose [`Outbound`] has CQEs.
+    waiting: Vec<u32>,
+    /// For the buffers of receives, and for the targets of writes.
+    pub received: LocalMrCache<true>,
+    pub written: LocalMrCache<true>,
+    pub last_polled: Option<Instant>,
+}
+
+/// The CQEs of one send queue's staged requests.
+pub(super) struct Outbound {
+    rings: Arc<Rings>,
+    /// Each with the position of its request.
+    cqes: Fifo<(u32, Kept)>,
+    /// Whether the peer's last request acknowledged all before the newest of these.
+    is_conversation: bool,
+    /// Those since the last acknowledgement.
+    polls: u32,
+}
+
+impl Staged {
+    pub fn new(device: &Device) -> Self {
+        let cache = || LocalMrCache::new(device.host(), &device.arena);
+        Self {
+            inbound: Vec::new(),
+            first: 0,
+            waiting: Vec::new(),
+            received: cache(),
+            written: cache(),
+            last_polled: None,
+        }
+    }
+
+    #[inline(always)]
+    fn stop_waiting(&mut self, member: u32) {
+        if let Some(index) = self.waiting.iter().rposition(|other| *other == member) {
+            self.waiting.swap_remove(index);
+        }
+    }
+
+    pub fn find(&self, rings: &Arc<Rings>) -> Option<usize> {
+        self.inbound
+            .iter()
+            .position(|inbound| Arc::ptr_eq(&inbound.rings, rings))
+    }
+
+    #[inline]
+    pub fn has_inbound(&self) -> bool {
+        self.inbound
+            .iter()
+            .any(|inbound| inbound.rings.has_inbound())
+    }
+}
+
+impl State {
+    #[inline(always)]
+    fn outbound(&mut self, member: u32) -> Option<&mut Outbound> {
+        self.queue
+            .members
+            .get_mut(member as usize)?
+            .outbound
+            .as_deref_mut()
+    }
+
+    fn qp(&self, member: u32) -> Option<Arc<Qp>> {
+        self.queue
+            .members
+            .get(member as usize)?
+            .qp
+            .as_ref()?
+            .1
+            .upgrade()
+    }
+}
+
+impl Cq {
+    /// Completes the staged requests that have been acknowledged. Gives a QP whose own are late.
+    #[inline(always)]
+    pub(super) fn await_acknowledgements(
+        &self,
+        state: &mut State,
+        sink: &mut impl Sink,
+    ) -> Option<Arc<Qp>> {
+        let mut late = None;
+        for index in (0..state.staged.waiting.len()).rev() {
+            let member = state.staged.waiting[index];
+            let outbound = state.outbound(member)?;
+            let oldest = outbound.cqes.front()?.0;
+            outbound.polls += 1;
+            let (mut ack, polls) = (outbound.rings.piggybacked(), outbound.polls);
+            if !is_after(ack, oldest) && (!outbound.is_conversation || polls >= POLLS) {
+                ack = outbound.rings.acknowledged();
+            }
+            if is_after(ack, oldest) {
+                self.collect(state, sink, member, ack);
+            } else if polls.is_multiple_of(POLLS) {
+                match late {
+                    None => late = state.qp(member),
+                    Some(_) => state.outbound(member)?.polls -= 1,
+                }
+            }
+        }
+        late
+    }
+
+    /// Completes a member's requests that come before position `ack`.
+    #[inline(always)]
+    pub(super) fn collect(&self, state: &mut State, sink: &mut impl Sink, member: u32, ack: u32) {
+        let is_landed = |(position, _): &(u32, Kept)| is_after(ack, *position);
+        while let Some(outbound) = state.outbound(member)
+            && outbound.cqes.front().is_some_and(is_landed)
+            && let Some((_, kept)) = outbound.cqes.pop()
+        {
+            outbound.polls = 0;
+            if outbound.cqes.len() == 0 {
+                state.staged.stop_waiting(member);
+            }
+            match sink.has_room(self, state) {
+                true => sink.add(self, state, kept),
+                false => self.keep_for_later(state, kept),
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn keep_for_later(&self, state: &mut State, kept: Kept) {
+        if self.keep_or_overrun(state, kept) {
+            self.announce(state, false);
+        }
+    }
+
+    /// Completes all that targets have acknowledged, since what has arrived may be an answer to it.
+    #[inline(always)]
+    pub(super) fn collect_all(&self, state: &mut State) {
+        for index in (0..state.staged.waiting.len()).rev() {
+            let member = state.staged.waiting[index];
+            if let Some(ack) = state
+                .outbound(member)
+                .map(|outbound| outbound.rings.acknowledged())
+            {
+                self.collect(state, &mut Later, member, ack);
+            }
+        }
+    }
+
+    pub(super) fn forget_outbound(&self, state: &mut State, member: u32) {
+        if state.queue.members[member as usize]
+            .outbound
+            .take()
+            .is_some()
+        {
+            state.staged.stop_waiting(member);
+            self.note_staging(state);
+        }
+    }
+
+    pub(super) fn note_staging(&self, state: &State) {
+        let is_staging = !(state.staged.inbound.is_empty() && state.staged.waiting.is_empty());
+        self.is_staging.store(is_staging, Relaxed);
+    }
+
+    /// Leaves nothing to the polls of a program that is about to sleep.
+    #[cold]
+    pub(super) fn end_staging(&self) {
+        let mut state = self.state.lock();
+        self.close_inbound(&mut state);
+        let senders = Vec::from_iter(
+            state
+                .staged
+                .waiting
+                .iter()
+                .filter_map(|member| state.qp(*member)),
+        );
+        self.note_staging(&state);
+        drop(state);
+        senders.iter().for_each(|qp| qp.finish_staged());
+    }
+}
+
+impl Membership {
+    /// Gets the send queue ready to stage.
+    pub fn open_outbound(&self, rings: &Arc<Rings>) {
+        let outbound = Outbound {
+            rings: Arc::clone(rings),
+            cqes: Fifo::default(),
+            is_conversation: false,
+            polls: 0,
+        };
+        let member = &mut self.cq.state.lock().queue.members[self.member as usize];
+        member.outbound.get_or_insert_with(|| Box::new(outbound));
+    }
+
+    /// Whether a completion must raise an event, which one that waits for a poll does not.
+    #[inline(always)]
+    pub fn is_armed(&self) -> bool {
+        self.cq.shared().is_armed_for(Arm::Solicited)
+    }
+
+    /// As [`Membership::complete`], once the request at `position` has been acknowledged.
+    #[inline(always)]
+    pub fn complete_when_landed(&self, position: u32, completion: Completion, slots: u32) {
+        let state = &mut *self.cq.state.lock();
+        let outbound = state.outbound(self.member).expect("it has been opened");
+        outbound.cqes.push((
+            position,
+            Kept {
+                completion,
+                member: self.member,
+                slots,
+            },
+        ));
+        outbound.is_conversation = outbound.rings.heard() == position;
+        if outbound.cqes.len() == 1 {
+            state.staged.waiting.push(self.member);
+            if !self.cq.is_staging.load(Relaxed) {
+                self.cq.is_staging.store(true, Relaxed);
+            }
+        }
+    }
+
+    /// Completes the staged requests before `ack`, and if `withdraws` forgets the others. Gives the
+    /// slots that those would have given back.
+    pub fn settle_outbound(&self, ack: u32, withdraws: bool) -> u32 {
+        let state = &mut *self.cq.state.lock();
+        let before = state.queue.len();
+        self.cq.collect(state, &mut Later, self.member, ack);
+        let mut slots = 0;
+        if let Some(outbound) = state.outbound(self.member).filter(|_| withdraws) {
+            slots = std::iter::from_fn(|| outbound.cqes.pop())
+                .map(|(_, kept)| kept.slots)
+                .sum();
+            outbound.polls = 0;
+            state.staged.stop_waiting(self.member);
+        }
+        if state.queue.len() != before {
+            self.cq.announce(state, false);
+        }
+        self.cq.note_staging(state);
+        slots
+    }
+}

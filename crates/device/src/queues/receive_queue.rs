@@ -1,0 +1,207 @@
+//! Posting receives, to a QP's own queue or to an SRQ.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::Device;
+use crate::arena::receives::{Receives, Shape};
+use crate::arena::srq::SrqState;
+use crate::queues::cq::Retired;
+use crate::repair::QueueMemory;
+use softverbs_model::{Error, Result, Sge};
+use softverbs_os::arena::Line;
+use softverbs_os::heap::{Extent, Placed};
+use softverbs_os::latch::{Guard, Latch};
+
+#[derive(Debug)]
+pub(crate) struct ReceiveQueue {
+    shared: Arc<Extent>,
+    state: Latch<State>,
+    srq: Option<Box<SrqParts>>,
+    pub retired: Placed<Retired>,
+    /// The protection domain of the buffers.
+    pub pd: u32,
+}
+
+#[derive(Debug)]
+struct SrqParts {
+    device: Arc<Device>,
+    state: Arc<Extent>,
+    memory: Arc<QueueMemory>,
+}
+
+#[derive(Debug)]
+struct State {
+    ring: Arc<Extent>,
+    shape: Shape,
+    depth: u32,
+    /// How many receives have been posted. It wraps around.
+    tail: u32,
+}
+
+impl ReceiveQueue {
+    /// A QP's own.
+    pub fn new(device: &Device, pd: u32, depth: u32, sges: u32) -> Result<Self> {
+        let shape = Shape::new(depth, sges);
+        let ring = Arc::new(device.heap.allocate(shape.words() * 8)?);
+        let (shared, retired) = (
+            Arc::new(device.heap.allocate(size_of::<Receives>())?),
+            Placed::<Retired>::zeroed(&device.heap)?,
+        );
+        let setup: &Receives = shared.get();
+        setup.ring.store(ring.line(), Relaxed);
+        setup.entries.store(shape.entries, Relaxed);
+        setup.sges.store(sges, Relaxed);
+        setup.depth.store(depth, Relaxed);
+        setup.retired.store(retired.line(), Relaxed);
+        let state = Latch::new(State {
+            ring,
+            shape,
+            depth,
+            tail: 0,
+        });
+        Ok(Self {
+            shared,
+            state,
+            srq: None,
+            retired,
+            pd,
+        })
+    }
+
+    pub fn new_shared(device: &Arc<Device>, pd: u32, depth: u32, sges: u32) -> Result<Self> {
+        let (queue, state) = (
+            Self::new(device, pd, depth, sges)?,
+            Arc::new(device.heap.allocate(size_of::<SrqState>())?),
+        );
+        let memory = {
+            let State { ring, shape, .. } = &*queue.state.lock();
+            state.get::<SrqState>().add_ring(ring.line(), *shape);
+            QueueMemory::of([&queue.shared, &state, ring])
+        };
+        queue.shared().ring.store(state.line(), Relaxed);
+        let srq = Some(Box::new(SrqParts {
+            device: Arc::clone(device),
+            state,
+            memory,
+        }));
+        Ok(Self { srq, ..queue })
+    }
+
+    pub fn shared(&self) -> &Receives {
+        self.shared.get()
+    }
+
+    pub fn line(&self) -> Line {
+        self.shared.line()
+    }
+
+    fn srq(&self) -> &SrqParts {
+        self.srq.as_ref().expect("it is an SRQ")
+    }
+
+    /// That of an SRQ.
+    pub fn srq_state(&self) -> &SrqState {
+        self.srq().state.get()
+    }
+
+    /// The parts of the arena in which responders store, which only an SRQ has.
+    pub fn memory(&self) -> Option<&Arc<QueueMemory>> {
+        self.srq.as_ref().map(|srq| &srq.memory)
+    }
+
+    /// The depth, and the longest list.
+    pub fn size(&self) -> (u32, u32) {
+        let state = self.state.lock();
+        (state.depth, state.shape.sges)
+    }
+
+    #[inline]
+    pub fn poster(&self) -> ReceivePoster<'_> {
+        ReceivePoster {
+            state: self.state.lock(),
+            queue: self,
+        }
+    }
+
+    /// Sets an SRQ's limit.
+    pub fn arm(&self, limit: u32) {
+        if let Ok(srq) = self.shared().as_srq(&self.srq().device.host()) {
+            srq.arm(limit);
+        }
+    }
+
+    /// Drops every receive of a QP whose completions have been discarded. Gives the next position.
+    pub fn clear(&self) -> u32 {
+        let tail = self.state.lock().tail;
+        self.retired.store(tail, Release);
+        tail
+    }
+
+    /// Posts again a receive that a QP had taken and will not complete.
+    pub fn give_back(&self, id: u64, list: &[Sge]) {
+        let mut poster = self.poster();
+        self.retired.fetch_add(1, Release);
+        let _ = poster.post(id, list, || {});
+    }
+
+    /// Changes an SRQ's depth.
+    pub fn resize(&self, depth: u32) -> Result<()> {
+        let mut poster = self.poster();
+        if poster.outstanding() > depth {
+            return Err(Error::Invalid(
+                "the SRQ holds more receives than the new max_wr",
+            ));
+        }
+        let state = &mut *poster.state;
+        let shape = Shape::new(depth, state.shape.sges);
+        if shape.entries > state.shape.entries {
+            let ring = Arc::new(self.srq().device.heap.allocate(shape.words() * 8)?);
+            self.srq().memory.add(&ring);
+            self.srq_state().add_ring(ring.line(), shape);
+            (state.ring, state.shape) = (ring, shape);
+        }
+        state.depth = depth;
+        self.shared().depth.store(depth, Relaxed);
+        Ok(())
+    }
+}
+
+/// Holds a receive queue for a run of posts.
+pub struct ReceivePoster<'a> {
+    state: Guard<'a, State>,
+    queue: &'a ReceiveQueue,
+}
+
+impl ReceivePoster<'_> {
+    /// A slot is free once its completion has been polled.
+    #[inline]
+    fn outstanding(&self) -> u32 {
+        self.state
+            .tail
+            .wrapping_sub(self.queue.retired.load(Acquire))
+    }
+
+    /// `accepted` runs before any responder can take the receive.
+    #[inline(always)]
+    pub fn post(&mut self, id: u64, list: &[Sge], accepted: impl FnOnce()) -> Result<()> {
+        if self.outstanding() >= self.state.depth {
+            return Err(Error::QueueFull {
+                queue: "receive",
+                capacity: self.state.depth,
+            });
+        }
+        let state = &mut *self.state;
+        Error::check_range("num_sge", list.len() as i64, 0, state.shape.sges)?;
+        accepted();
+        let ring = state.shape.over(state.ring.slice());
+        match &self.queue.srq {
+            None => ring.post(state.tail, id, list),
+            Some(srq) => {
+                (srq.state.get::<SrqState>()).post(&srq.device.host(), state.shape, ring, id, list)
+            }
+        }
+        state.tail = state.tail.wrapping_add(1);
+        Ok(())
+    }
+}

@@ -1,0 +1,229 @@
+//! The one responder. Whoever has a request in hand runs it, on the arena of the QP it is for.
+//!
+//! A message comes in segments. A segment either takes effect whole, or is refused and may be tried
+//! again.
+
+mod one_sided;
+mod receiving;
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::arena::ProcessView;
+use crate::arena::qp_context::{ContextId, QpContext, QpStatusWord};
+use crate::arena::qp_guard::{Purpose, QpGuard};
+use crate::arena::receives::Wqe;
+use crate::link::shm::{Attend, Message};
+use crate::memory::access::AccessError;
+use softverbs_model::trace::Event;
+use softverbs_model::{
+    Absence, Completion, CompletionOpcode, Fault, KeyFault, Notice, Psn, QpState, QpType, Qpn,
+    Refusal, Status,
+};
+use softverbs_os::memory::CopyError;
+use softverbs_os::{log, trace};
+
+/// The place of some bytes in their message.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    pub offset: u32,
+    pub is_last: bool,
+}
+
+impl Segment {
+    pub const WHOLE: Self = Self {
+        offset: 0,
+        is_last: true,
+    };
+}
+
+/// What a message tells its receiver, beside the bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Envelope {
+    pub notice: Notice,
+    pub is_solicited: bool,
+    pub service_level: u8,
+    /// For a datagram: the sender, and whether the bytes begin with a valid GRH.
+    pub source: Qpn,
+    pub has_grh: bool,
+}
+
+/// A QP that is ready for a request, with its lock held.
+pub struct Responder<'a> {
+    qp: QpGuard<'a>,
+    /// With XRC, the receives, the keys and the memory are those of an SRQ's process.
+    srq: Option<QpGuard<'a>>,
+    entered: QpStatusWord,
+    qp_type: QpType,
+    qpn: Qpn,
+}
+
+impl<'a> Responder<'a> {
+    /// Locks QP `qpn` of `host`, which must be of `qp_type` and able to respond.
+    #[inline(always)]
+    pub fn enter(host: ProcessView<'a>, qpn: Qpn, qp_type: QpType) -> Result<Self, Refusal> {
+        host.qp_slot(qpn).ok_or(Absence::NoQp(qpn))?;
+        let qp = QpGuard::enter(host, ContextId::of_qp(qpn), Purpose::Request)?;
+        let entered = qp.slot.status();
+        let state = entered.state();
+        if !qp.slot.is_reached_as(qp_type) {
+            return Err(Refusal::Absent(match qp.slot.qp_type() {
+                None => Absence::NoQp(qpn),
+                Some(other) if other != qp_type => Absence::Type(qpn, other),
+                Some(_) => Absence::PortDown,
+            }));
+        }
+        if !state.responds() {
+            return Err(Absence::State(qpn, state).into());
+        }
+        Ok(Self {
+            qp,
+            srq: None,
+            entered,
+            qp_type,
+            qpn,
+        })
+    }
+
+    /// Directs an XRC request to SRQ `number`, whose process is `host` if it has one.
+    pub fn select_srq(
+        &mut self,
+        host: Option<ProcessView<'a>>,
+        number: Qpn,
+    ) -> Result<(), Refusal> {
+        let id = ContextId::of_xrc_srq(number);
+        let host = host.filter(|host| host.context(id).is_some());
+        let srq = host
+            .map(|host| QpGuard::enter(host, id, Purpose::Request))
+            .transpose()?;
+        if let Some(srq) = &srq {
+            srq.host.owner.inspect(|owner| owner.request_access());
+            srq.host.header().traps.mark_xrc(srq.slot)?;
+        }
+        let domain = self.qp.slot.setup.domain.load(Relaxed);
+        self.srq = srq.filter(|srq| {
+            srq.slot.state().responds() && srq.slot.setup.domain.load(Relaxed) == domain
+        });
+        self.srq
+            .as_ref()
+            .map(drop)
+            .ok_or_else(|| self.fail(Fault::NoSrq(number)))
+    }
+
+    #[inline]
+    pub fn slot(&self) -> &'a QpContext {
+        self.qp.slot
+    }
+
+    #[inline]
+    fn resources(&self) -> &QpGuard<'a> {
+        self.srq.as_ref().unwrap_or(&self.qp)
+    }
+
+    /// Notes that a packet of the connection has come.
+    #[inline]
+    pub fn heard(&self) {
+        if self.entered.state() == QpState::Rtr && self.slot().establish(self.entered) {
+            self.qp.host.ring(Attend::Qp(self.qpn.index()));
+        }
+    }
+
+    /// Expects `psn` next, from when the lock is let go.
+    #[inline]
+    pub fn set_psn(&self, psn: Psn) {
+        self.qp.set_psn(psn);
+    }
+
+    /// The CQE of `wqe`, but for what the message says.
+    #[inline(always)]
+    fn completion(&self, wqe: Wqe<'_>) -> Completion {
+        Completion {
+            id: wqe.id(),
+            opcode: CompletionOpcode::Receive,
+            qpn: if self.srq.is_some() {
+                self.qpn
+            } else {
+                Qpn::default()
+            },
+            ..Completion::default()
+        }
+    }
+
+    /// Adds to the port's counters.
+    #[inline]
+    pub fn count(&self, bytes: u32, packets: u32) {
+        self.resources().slot.work.received.add(bytes, packets);
+    }
+
+    #[cold]
+    fn explain(&self, error: AccessError, fault: fn(KeyFault) -> Fault) -> Refusal {
+        match error {
+            AccessError::Busy | AccessError::Copy(CopyError::Revoked) => Refusal::Busy,
+            AccessError::Copy(CopyError::NotGranted) => Absence::Silent(self.qpn).into(),
+            AccessError::Key(key) => fault(key).into(),
+            AccessError::Copy(CopyError::Gone) => Absence::NoProcess(self.qpn).into(),
+            AccessError::Copy(_) => Fault::Unreachable.into(),
+        }
+    }
+
+    #[cold]
+    fn refuse(&self, refusal: Refusal) -> Refusal {
+        match refusal {
+            Refusal::Fault(fault) => self.fail(fault),
+            other => other,
+        }
+    }
+
+    /// Does the responder's side of an error: it ends the receive or notes the event, moves to ERR,
+    /// and rings the doorbell. The owner does the rest.
+    #[cold]
+    pub fn fail(&self, fault: Fault) -> Refusal {
+        self.fail_with(fault, fault.receive_status())
+    }
+
+    /// As [`Responder::fail`], with the status of the receive that the fault ends.
+    fn fail_with(&self, fault: Fault, status: Option<Status>) -> Refusal {
+        let (guard, qpn) = (self.resources(), self.qpn);
+        // What a thread has read after it was revoked may be another QP's.
+        if !(guard.host.is_permitted() && self.qp.host.is_permitted()) {
+            return Refusal::Busy;
+        }
+        trace::emit(|| Event::Refusing { qpn, fault });
+        if let Some((status, wqe)) = status.and_then(|status| Some((status, guard.held()?))) {
+            self.tell_owner(&fault, format_args!("a receive failed with {status}"));
+            self.slot().fail_with(self.entered, None);
+            let immediate = match fault {
+                Fault::InjectedReceive(_) => Completion::INJECTED,
+                _ => 0,
+            };
+            // If the CQ cannot take this, the owner flushes the WQE.
+            let _ = guard.complete(
+                &Completion {
+                    status,
+                    immediate,
+                    ..self.completion(wqe)
+                },
+                true,
+            );
+        } else if let Some(event) = fault.event().filter(|_| self.qp_type.is_reliable()) {
+            self.tell_owner(&fault, format_args!("a peer's request raised {event}"));
+            self.slot().fail_with(self.entered, Some(event));
+        } else {
+            return fault.into();
+        }
+        self.qp.host.ring(Attend::Qp(self.qpn.index()));
+        fault.into()
+    }
+
+    /// A requester in the owner's own process logs the cause itself.
+    fn tell_owner(&self, fault: &Fault, what: std::fmt::Arguments<'_>) {
+        (self.slot().facts.error).set(format_args!("{what}: {fault}"));
+        let host = self.resources().host;
+        if let Some(owner) = host.owner.filter(|_| !host.memory.is_own()) {
+            let text = format!("QP {}: {what}: {fault}", self.qpn);
+            owner.send(Message::Note {
+                kind: log::kind(fault.kind()),
+                text,
+            });
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! Messages that take a receive WQE: finding it, filling its buffer, and completing it.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Envelope, Responder, Segment};
+use crate::arena::receives::Wqe;
+use crate::link::udp::Part;
+use crate::memory::access::Scope;
+use softverbs_model::{
+    Absence, Access, Completion, CompletionFlags, CompletionOpcode, Fault, Notice, QpType, Refusal,
+    Sge, Status,
+};
+use softverbs_os::pages::Survey;
+use softverbs_os::span::Source;
+
+impl Envelope {
+    /// The CQE of a receive that this message has filled, but for its id and its QP.
+    #[inline(always)]
+    pub fn completion(&self, opcode: CompletionOpcode, len: u32) -> Completion {
+        let (mut flags, immediate) = match self.notice {
+            Notice::None => (CompletionFlags::empty(), 0),
+            Notice::Immediate(immediate) => (CompletionFlags::IMMEDIATE, immediate),
+            Notice::Invalidate(key) => (CompletionFlags::INVALIDATED, key.0),
+        };
+        flags.set(CompletionFlags::GRH, self.has_grh);
+        Completion {
+            opcode,
+            flags,
+            len,
+            immediate,
+            service_level: self.service_level & 0xf,
+            source: self.source,
+            ..Completion::default()
+        }
+    }
+}
+
+impl<'a> Responder<'a> {
+    /// Takes a segment of a send. A datagram's bytes begin with the 40 of its GRH.
+    #[inline]
+    pub fn send(
+        &self,
+        segment: Segment,
+        bytes: Source<'_>,
+        envelope: &Envelope,
+    ) -> Result<(), Refusal> {
+        self.try_send(segment, bytes, envelope)
+            .map_err(|refusal| self.refuse(refusal))
+    }
+
+    #[inline(always)]
+    fn try_send(
+        &self,
+        segment: Segment,
+        mut bytes: Source<'_>,
+        envelope: &Envelope,
+    ) -> Result<(), Refusal> {
+        let guard = self.resources();
+        let filled = &guard.slot.work.filled;
+        let wqe = match segment.offset {
+            0 => self.receive()?,
+            offset => (guard.held().filter(|_| filled.load(Relaxed) == offset))
+                .ok_or(Absence::Interrupted)?,
+        };
+        let (len, room) = (u64::from(segment.offset) + bytes.len() as u64, wqe.room());
+        if len > room {
+            let grh = self.qp_type == QpType::Ud;
+            return Err(Fault::ReceiveTooSmall { len, room, grh }.into());
+        }
+        for piece in Sge::slice(wqe.list(), segment.offset, bytes.len() as u32) {
+            let (these, later) = bytes.split(piece.length as usize);
+            (guard
+                .host
+                .open(self.receive_scope().local(piece, Access::LOCAL_WRITE)))
+            .and_then(|buffer| buffer.write(0, these))
+            .map_err(|error| self.explain(error, Fault::ReceiveKey))?;
+            bytes = later;
+        }
+        if segment.is_last {
+            return self.complete(wqe, CompletionOpcode::Receive, len as u32, envelope);
+        }
+        filled.store(len as u32, Relaxed);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn receive_scope(&self) -> Scope {
+        Scope {
+            pd: self.resources().slot.setup.receive_pd.load(Relaxed),
+            qpn: self.qpn,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn receive(&self) -> Result<Wqe<'a>, Refusal> {
+        let none = || Refusal::NoReceive(self.slot().setup.min_rnr_timer.load(Relaxed));
+        let wqe = self.resources().hold()?.ok_or_else(none)?;
+        if self.resources().slot.traps() != 0 {
+            self.apply_injected_fault()?;
+        }
+        Ok(wqe)
+    }
+
+    /// Fails if an injected fault picks the held WQE. A second try finds the same.
+    #[cold]
+    #[inline(never)]
+    fn apply_injected_fault(&self) -> Result<(), Fault> {
+        let guard = self.resources();
+        let verdict = &guard.slot.work.verdict;
+        if verdict.load(Relaxed) == 0 {
+            let status = guard.host.header().traps.spring(guard.slot.traps());
+            verdict.store(status.unwrap_or_default() as u8 + 1, Relaxed);
+        }
+        match u32::from(verdict.load(Relaxed).wrapping_sub(1)).try_into() {
+            Ok(Status::Success) | Err(_) => Ok(()),
+            Ok(status) => Err(Fault::InjectedReceive(status)),
+        }
+    }
+
+    /// How many bytes the next receive has room for.
+    pub fn room(&self) -> Result<u64, Refusal> {
+        self.receive()
+            .map(Wqe::room)
+            .map_err(|refusal| self.refuse(refusal))
+    }
+
+    /// Checks that `part` of the buffer that the current or next send goes to is still mapped.
+    pub fn check_receive(&self, survey: &mut Survey, part: Part) -> Result<(), Refusal> {
+        let list = self
+            .receive()
+            .map_err(|refusal| self.refuse(refusal))?
+            .list();
+        (self.resources().host)
+            .check_list_pages(
+                survey,
+                self.receive_scope(),
+                list,
+                part,
+                Access::LOCAL_WRITE,
+            )
+            .map_err(|fault| self.fail(Fault::ReceiveKey(fault)))
+    }
+
+    /// Completes a receive whose bytes have landed.
+    #[inline]
+    pub(super) fn complete(
+        &self,
+        wqe: Wqe<'_>,
+        opcode: CompletionOpcode,
+        len: u32,
+        envelope: &Envelope,
+    ) -> Result<(), Refusal> {
+        if let Notice::Invalidate(key) = envelope.notice {
+            // Only this QP can use the window, and we hold its lock: there is nobody to wait for.
+            let window = self.resources().host.key_slot(key).filter(|slot| {
+                (slot.region())
+                    .is_some_and(|window| window.rkey == Some(key) && window.qpn == Some(self.qpn))
+            });
+            window
+                .ok_or(Fault::RemoteInvalidate(key))?
+                .withdraw_window(key);
+        }
+        let Completion { id, qpn, .. } = self.completion(wqe);
+        let completion = Completion {
+            id,
+            qpn,
+            ..envelope.completion(opcode, len)
+        };
+        self.resources()
+            .complete(&completion, envelope.is_solicited)
+    }
+}

@@ -1,0 +1,188 @@
+//! Shared receive queues, plain and XRC.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use crate::arena::qp_context::{ContextId, QpContext, Resources};
+use crate::events::EventSource;
+use crate::life::{Claim, Life};
+use crate::queues::cq::{Member, Membership};
+use crate::queues::receive_queue::ReceiveQueue;
+use crate::{Context, Cq, Pd, ReceivePoster, Xrcd};
+use softverbs_model::profile::{Entry, require};
+use softverbs_model::{Error, EventKind, QpState, QpType, Qpn, Result};
+use softverbs_os::heap::Extent;
+
+#[derive(Clone, Copy, Debug)]
+pub struct SrqSize {
+    pub depth: u32,
+    pub sges: u32,
+}
+
+#[derive(Debug)]
+pub struct Srq {
+    pub context: Arc<Context>,
+    pub source: Arc<EventSource>,
+    pub(crate) life: Life,
+    pub(crate) queue: ReceiveQueue,
+    index: u32,
+    /// The limit, on an adapter that takes one and never acts on it.
+    idle_limit: AtomicU32,
+    xrc: OnceLock<Xrc>,
+}
+
+/// What lets an SRQ receive from the target QPs of its domain.
+#[derive(Debug)]
+struct Xrc {
+    number: Qpn,
+    domain: u64,
+    slot: Arc<Extent>,
+    cq: Membership,
+}
+
+impl Srq {
+    pub fn new(pd: &Pd, size: SrqSize) -> Result<Arc<Self>> {
+        Self::with_claims(pd, size, Vec::new())
+    }
+
+    fn with_claims(pd: &Pd, size: SrqSize, mut claims: Vec<Claim>) -> Result<Arc<Self>> {
+        let device = &pd.context.device;
+        require!(device.limits().srqs > 0, "an SRQ")?;
+        Error::check_range("max_wr", size.depth, 1, device.limits().srq_depth)?;
+        Error::check_range("max_sge", size.sges, 0, device.limits().srq_sges)?;
+        let bytes = Entry::receive_bytes(size.depth, size.sges);
+        claims.extend(device.adapter.lock_memory(0, bytes)?);
+        claims.push(pd.life.claim()?);
+        let queue = ReceiveQueue::new_shared(device, pd.number, size.depth, size.sges.max(1))?;
+        device.srqs.insert(|index| {
+            queue.shared().srq.store(index + 1, Relaxed);
+            Ok(Arc::new(Self {
+                context: Arc::clone(&pd.context),
+                source: Arc::default(),
+                life: Life::new("SRQ", claims),
+                queue,
+                index,
+                idle_limit: AtomicU32::new(0),
+                xrc: OnceLock::new(),
+            }))
+        })
+    }
+
+    pub fn new_xrc(pd: &Pd, size: SrqSize, xrcd: &Xrcd, cq: &Arc<Cq>) -> Result<Arc<Self>> {
+        pd.context.check_same(&cq.context)?;
+        let device = &pd.context.device;
+        let srq = Self::with_claims(pd, size, vec![xrcd.life.claim()?, cq.life.claim()?])?;
+        let entered =
+            device
+                .xrc_srqs
+                .insert(&device.heap, &device.host().header().srqs, |index, slot| {
+                    let cq = cq.join(Member::new(None, &srq.queue.retired, true));
+                    let number = device.block().qpn(index);
+                    let resources = Resources {
+                        pd: pd.number,
+                        receive_pd: pd.number,
+                        receives: srq.queue.line(),
+                        cq: cq.line(),
+                        member: cq.member,
+                        domain: xrcd.id(),
+                    };
+                    slot.get::<QpContext>()
+                        .occupy(number, QpType::XrcReceive, resources);
+                    slot.get::<QpContext>().set_state(QpState::Rts);
+                    srq.xrc.get_or_init(|| Xrc {
+                        number,
+                        domain: xrcd.id(),
+                        slot,
+                        cq,
+                    });
+                    Ok(Arc::clone(&srq))
+                });
+        entered.inspect_err(|_| drop(srq.destroy()))
+    }
+
+    /// The number that XRC senders give.
+    pub fn number(&self) -> Option<Qpn> {
+        self.xrc.get().map(|xrc| xrc.number)
+    }
+
+    /// The id of an XRC SRQ's domain.
+    pub(crate) fn domain(&self) -> Option<u64> {
+        self.xrc.get().map(|xrc| xrc.domain)
+    }
+
+    /// The CQ of an XRC SRQ.
+    pub fn cq(&self) -> Option<&Cq> {
+        self.xrc.get().map(|xrc| &*xrc.cq.cq)
+    }
+
+    pub fn size(&self) -> SrqSize {
+        let (depth, sges) = self.queue.size();
+        SrqSize { depth, sges }
+    }
+
+    /// The armed limit, or 0.
+    pub fn limit(&self) -> u32 {
+        self.queue
+            .srq_state()
+            .limit()
+            .max(self.idle_limit.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn poster(&self) -> ReceivePoster<'_> {
+        self.queue.poster()
+    }
+
+    /// Changes the depth, the limit or both, or on an error neither.
+    pub fn modify(&self, depth: Option<u32>, limit: Option<u32>) -> Result<()> {
+        let device = &self.context.device;
+        let (features, quirks) = (device.profile().features, device.profile().quirks);
+        require!(features.srq_resize || depth.is_none(), "resizing an SRQ")?;
+        let new_depth = depth.unwrap_or(self.size().depth);
+        Error::check_range("max_wr", new_depth, 1, device.limits().srq_depth)?;
+        Error::check_range("srq_limit", limit.unwrap_or(self.limit()), 0, new_depth)?;
+        if let Some(depth) = depth {
+            self.queue.resize(depth)?;
+        }
+        match limit {
+            Some(limit) if quirks.no_srq_limit_event => self.idle_limit.store(limit, Relaxed),
+            Some(limit) => {
+                self.queue.arm(limit);
+                self.attend();
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub(crate) fn attend(&self) {
+        for _ in 0..self.queue.srq_state().take_fired() {
+            self.context.events.raise(EventKind::SrqLimit, &self.source);
+        }
+    }
+
+    pub fn destroy(&self) -> Result<()> {
+        let _claims = self.life.end()?;
+        let device = &self.context.device;
+        if let Some(xrc) = self.xrc.get() {
+            let slot: &QpContext = xrc.slot.get();
+            slot.set_state(QpState::Reset);
+            let id = ContextId::of_xrc_srq(xrc.number);
+            if let Some(guard) = device.lock_for_teardown(device.host(), id, xrc.number) {
+                guard.set_receive(0);
+                slot.vacate();
+            }
+            device.leave_context(
+                id,
+                &Vec::from_iter(self.queue.memory().into_iter().chain([&xrc.cq.cq.memory])),
+            );
+            xrc.cq.discard();
+            xrc.cq.leave();
+            device.xrc_srqs.remove(xrc.number.index());
+        }
+        device.srqs.remove(self.index);
+        self.context.retire(&self.source, "SRQ");
+        Ok(())
+    }
+}

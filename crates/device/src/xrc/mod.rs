@@ -1,0 +1,312 @@
+//! XRC domains.
+//!
+//! A domain's target QPs belong to no one process: they last while anyone has them open. So a domain
+//! has a block of QP numbers and an arena of its own, and each process that opens it holds both. They
+//! find each other by a socket named after the domain's file, on which any of them answers.
+
+mod checkpoint;
+mod spool;
+mod target;
+mod wired;
+
+use std::collections::{BTreeSet, HashMap};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::Release;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+use rustix::io::Errno;
+
+pub(super) use checkpoint::Turn;
+pub use target::Target;
+pub(super) use target::{has_target, is_open, spread_news};
+pub(super) use wired::Seat;
+
+use self::spool::Spool;
+use super::arena::qp_context::News;
+use super::arena::{Header, ProcessView, VERSION};
+use super::engine::{Alarm, Task, Watched};
+use super::life::Life;
+use super::link::shm;
+use super::{Context, Device};
+use softverbs_model::{Block, Error, Qpn, Result};
+use softverbs_os::arena::Arena;
+use softverbs_os::memory::Memory;
+use softverbs_os::socket::{Connection, Listener, Name};
+use softverbs_os::wait::Backoff;
+use softverbs_os::{Doing, Fd, lock, random};
+
+/// Whether opening the domain of a file may create it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Opening {
+    Existing,
+    Either,
+    New,
+}
+
+/// One opening of a domain.
+#[derive(Debug)]
+pub struct Xrcd {
+    pub context: Arc<Context>,
+    pub(super) life: Life,
+    domain: Arc<Domain>,
+}
+
+#[derive(Debug)]
+struct Domain {
+    /// A random number, with the block in its low bits.
+    id: u64,
+    arena: Arc<Arena>,
+    /// Has the unfinished sends that its QPs are getting from the wire.
+    spool: Arc<Spool>,
+    /// Keeps the block claimed.
+    claim: Fd,
+    rendezvous: Mutex<Option<Rendezvous>>,
+    /// Keeps the file's inode number from being used again.
+    _file: Option<Fd>,
+}
+
+/// The socket on which a domain is asked for.
+#[derive(Debug)]
+struct Rendezvous {
+    listener: Watched<Listener>,
+    device: Weak<Device>,
+    domain: Weak<Domain>,
+    alarm: Alarm,
+}
+
+/// What a device knows of domains.
+#[derive(Debug, Default)]
+pub(super) struct Domains {
+    /// Those that it has open or sends to, by id.
+    arenas: Mutex<HashMap<u64, Weak<Arena>>>,
+    targets: Mutex<Vec<Weak<Target>>>,
+    duties: Arc<wired::Duties>,
+}
+
+impl Domains {
+    /// Maps a domain's arena, unless that has been done.
+    pub fn attach(&self, id: u64, file: Fd) -> Option<Arc<Arena>> {
+        let mut arenas = lock(&self.arenas);
+        arenas.retain(|_, arena| arena.strong_count() > 0);
+        let arena = arenas
+            .get(&id)
+            .and_then(Weak::upgrade)
+            .or_else(|| Arena::attach(file).ok().map(Arc::new))?;
+        arenas.insert(id, Arc::downgrade(&arena));
+        Some(arena)
+    }
+
+    fn handles(&self, qpn: Qpn) -> Vec<Arc<Target>> {
+        let mut targets: Vec<_> = lock(&self.targets)
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect();
+        targets.retain(|target| target.qpn == qpn);
+        targets
+    }
+
+    /// Raises a target QP's events on each of our handles to it. Its route or openers may be new too.
+    pub fn report(&self, qpn: Qpn, news: u32) {
+        for target in self.handles(qpn) {
+            target.follow_route();
+            News(news)
+                .kinds()
+                .for_each(|kind| target.context.events.raise(kind, &target.source));
+        }
+    }
+}
+
+/// A domain's arena, to lock its QPs in. It has no memory of its own.
+pub(super) fn host<'a>(device: &'a Device, arena: &'a Arena) -> ProcessView<'a> {
+    ProcessView::new(arena, &Memory::Own, None, &device.identity)
+}
+
+impl Device {
+    /// Whether a domain in which this process has an SRQ is connected to the process that has `block`.
+    pub(super) fn xrc_connects(&self, block: Block) -> bool {
+        let ids = BTreeSet::from_iter(self.xrc_srqs.all().iter().filter_map(|srq| srq.domain()));
+        let arena = |id| lock(&self.domains.arenas).get(id)?.upgrade();
+        ids.iter()
+            .filter_map(arena)
+            .any(|arena| target::connects(&arena, block))
+    }
+}
+
+impl Xrcd {
+    /// Opens the domain of `file`. Without a file it makes one that no other process can open.
+    pub fn open(
+        context: &Arc<Context>,
+        file: Option<BorrowedFd<'_>>,
+        opening: Opening,
+    ) -> Result<Arc<Self>> {
+        let domain = match file {
+            Some(file) => Domain::of_file(&context.device, file, opening)?,
+            None if opening == Opening::Existing => {
+                return Err(Error::Invalid("an XRC domain without a file needs O_CREAT"));
+            }
+            None => Domain::create(None)?,
+        };
+        lock(&context.device.domains.arenas).insert(domain.id, Arc::downgrade(&domain.arena));
+        Ok(Arc::new(Self {
+            context: Arc::clone(context),
+            life: Life::new("XRC domain", Vec::new()),
+            domain,
+        }))
+    }
+
+    pub(super) fn id(&self) -> u64 {
+        self.domain.id
+    }
+
+    pub fn close(&self) -> Result<()> {
+        self.life.end()?;
+        // The engine may hold the domain a little longer, but nobody may find it through us now.
+        lock(&self.domain.rendezvous).take();
+        Ok(())
+    }
+}
+
+impl Domain {
+    fn block(&self) -> Block {
+        Block(self.id as u16)
+    }
+
+    fn create(file: Option<Fd>) -> Result<Arc<Self>> {
+        let (block, Listener(claim)) = shm::claim_block()?;
+        let arena = Arc::new(Arena::create()?);
+        arena.header::<Header>().version.store(VERSION, Release);
+        let id = random() << 16 | u64::from(block.0);
+        Ok(Arc::new(Self {
+            id,
+            arena,
+            spool: Arc::new(Spool::create()?),
+            claim,
+            rendezvous: Mutex::default(),
+            _file: file,
+        }))
+    }
+
+    fn of_file(device: &Arc<Device>, file: BorrowedFd<'_>, opening: Opening) -> Result<Arc<Self>> {
+        let keep = || {
+            Fd::open(|| rustix::io::fcntl_dupfd_cloexec(file, 0)).doing("use the XRC domain's file")
+        };
+        let inode = rustix::fs::fstat(file).doing("use the XRC domain's file")?;
+        let name = device.fabric.name(format_args!(
+            "xrc{VERSION}/{:x}/{:x}",
+            inode.st_dev, inode.st_ino
+        ));
+        let mut backoff = Backoff::default();
+        loop {
+            let found = match Connection::to(&name) {
+                Ok(_) if opening == Opening::New => {
+                    return Err(Error::Invalid(
+                        "the file has an XRC domain, and O_EXCL was given",
+                    ));
+                }
+                Ok(holder) => Self::ask(device, &holder, keep()?)?,
+                Err(Errno::CONNREFUSED) if opening == Opening::Existing => {
+                    return Err(Error::Os {
+                        doing: "open an XRC domain that does not exist, without O_CREAT",
+                        errno: libc::EAGAIN,
+                    });
+                }
+                Err(Errno::CONNREFUSED) => Self::found(&name, keep()?)?,
+                Err(errno) => return Err(errno).doing("find the XRC domain"),
+            };
+            if let Some((domain, listener)) = found {
+                let watched = device
+                    .engine
+                    .watch(listener, Arc::downgrade(&domain) as _)?;
+                *lock(&domain.rendezvous) = Some(Rendezvous {
+                    listener: watched,
+                    device: Arc::downgrade(device),
+                    domain: Arc::downgrade(&domain),
+                    alarm: Alarm::default(),
+                });
+                device.engine.soon(Arc::downgrade(&domain) as _);
+                return Ok(domain);
+            }
+            backoff.sleep();
+        }
+    }
+
+    /// Creates the domain of a file, unless another process has just done so.
+    fn found(name: &Name, file: Fd) -> Result<Option<(Arc<Self>, Listener)>> {
+        match Listener::bind(name) {
+            Err(Errno::ADDRINUSE) => Ok(None),
+            listener => Ok(Some((
+                Self::create(Some(file))?,
+                listener.doing("name the XRC domain")?,
+            ))),
+        }
+    }
+
+    /// Gets the domain from one of its holders, unless they have all just gone.
+    fn ask(
+        device: &Device,
+        holder: &Connection,
+        file: Fd,
+    ) -> Result<Option<(Arc<Self>, Listener)>> {
+        holder.wait();
+        let mut id = [0; 8];
+        let files = match holder.receive(&mut id) {
+            Err(Errno::PIPE | Errno::AGAIN) => return Ok(None),
+            received => received.doing("join the XRC domain")?.1,
+        };
+        let id = u64::from_ne_bytes(id);
+        let joined = files
+            .into_inner()
+            .ok()
+            .and_then(|[arena, spool, claim, rendezvous]| {
+                let arena = device.domains.attach(id, arena)?;
+                Some((
+                    Arc::new(Self {
+                        id,
+                        arena,
+                        spool: Arc::new(Spool(spool)),
+                        claim,
+                        rendezvous: Mutex::default(),
+                        _file: Some(file),
+                    }),
+                    Listener(rendezvous),
+                ))
+            });
+        joined
+            .ok_or(Errno::NOMEM)
+            .doing("map the XRC domain")
+            .map(Some)
+    }
+}
+
+/// Hands the domain to those who ask for it.
+impl Task for Domain {
+    fn run(&self) {
+        let Some(Rendezvous {
+            listener,
+            device,
+            domain,
+            alarm,
+        }) = &mut *lock(&self.rendezvous)
+        else {
+            return;
+        };
+        alarm.rang();
+        let files = [
+            self.arena.file().as_fd(),
+            self.spool.0.as_fd(),
+            self.claim.as_fd(),
+            listener.as_fd(),
+        ];
+        while let Some(accepted) = listener.accept().transpose() {
+            let Ok(asker) = accepted else {
+                let again = Instant::now() + shm::ACCEPT_AGAIN;
+                device
+                    .upgrade()
+                    .inspect(|device| alarm.set(&device.engine, again, domain.clone()));
+                return;
+            };
+            let _ = asker.send(&self.id.to_ne_bytes(), &files);
+        }
+    }
+}

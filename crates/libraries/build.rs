@@ -1,0 +1,190 @@
+//! Builds the shared object, its three shims and the hooks, in `OUT_DIR` under their SONAMEs.
+//!
+//! `cargo install` delivers only executables, and a `cdylib` cannot have named symbol versions. So
+//! Cargo runs again, to compile `shared_object/` as a static library, and the C compiler links that.
+
+use std::error::Error;
+use std::hash::{DefaultHasher, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// Holds all code and state.
+const SHARED_OBJECT: &str = "libibverbs.so.1";
+/// Empty libraries that answer to the other names, and depend on the shared object.
+const SHIMS: [&str; 3] = ["librdmacm.so.1", "libibverbs.so", "librdmacm.so"];
+/// The allocator and `mmap` hooks, and their source.
+const HOOKS: (&str, &str) = ("libsoftverbs-hooks.so", "c/hooks.c");
+const VERSION_SCRIPT: &str = "c/exports.map";
+/// Set for the nested build, which runs this script too.
+const NESTED: &str = "SOFTVERBS_NESTED_BUILD";
+
+fn main() {
+    if let Err(error) = build() {
+        eprintln!("{error}");
+        std::process::exit(1);
+    }
+}
+
+/// Builds them all, and gives the crate their hash as `SOFTVERBS_LIBRARIES_HASH`.
+fn build() -> Result<()> {
+    if env::var("CARGO_CFG_TARGET_OS")? != "linux" {
+        return Err("the softverbs command runs only on Linux".into());
+    }
+    let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
+    let files = [SHARED_OBJECT, HOOKS.0].into_iter().chain(SHIMS);
+
+    // Clippy makes no executable, and its own copy of this script has its own `OUT_DIR`.
+    // `cargo check` shares both with `cargo build`, so it cannot be spared in this way.
+    println!("cargo::rerun-if-changed=build.rs");
+    if cfg!(clippy) || env::var_os(NESTED).is_some() {
+        for name in files.clone() {
+            fs::write(out.join(name), [])?;
+        }
+    } else {
+        let archive = compile_archive(&out)?;
+        watch_sources(&archive, &out)?;
+        let compiler = cc::Build::new().pic(true).try_get_compiler()?;
+        link_shared_object(&compiler, &archive, &out)?;
+        link_hooks(&compiler, &out)?;
+        for name in SHIMS {
+            link_shim(&compiler, name, &out)?;
+        }
+    }
+
+    let mut hasher = DefaultHasher::new();
+    for name in files {
+        hasher.write(&fs::read(out.join(name))?);
+    }
+    let hash = hasher.finish();
+    println!("cargo::rustc-env=SOFTVERBS_LIBRARIES_HASH={hash:016x}");
+    Ok(())
+}
+
+/// Compiles the static library that exports the C functions.
+fn compile_archive(out: &Path) -> Result<PathBuf> {
+    let (target, profile) = (env::var("TARGET")?, env::var("PROFILE")?);
+    let directory = out.join("target");
+
+    let mut cargo = Command::new(env::var_os("CARGO").ok_or("CARGO is not set")?);
+    cargo.args(["build", "--quiet", "--example", "shared_object"]);
+    cargo.args(["--features", "export", "--target", &target]);
+    if profile == "release" {
+        // A packaged crate has lost its workspace's profiles, and the data path crosses crates.
+        cargo.args(["--release", "--config", "profile.release.lto=true"]);
+        cargo.args(["--config", "profile.release.codegen-units=1"]);
+    }
+    cargo.env(NESTED, "1");
+    // The outer build holds the locks of its own directories.
+    cargo.env("CARGO_TARGET_DIR", &directory);
+    cargo.env("CARGO_BUILD_BUILD_DIR", &directory);
+    // These describe this script's build, and would mislead the scripts of our dependencies.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_FEATURE_") || text.starts_with("CARGO_CFG_") {
+            cargo.env_remove(&name);
+        }
+    }
+    run(&mut cargo)?;
+    let examples = directory.join(target).join(profile).join("examples");
+    Ok(examples.join("libshared_object.a"))
+}
+
+/// Has this script run again when a source of the libraries changes, in any crate.
+fn watch_sources(archive: &Path, out: &Path) -> Result<()> {
+    // Cargo has listed them in a Makefile rule, in which a space in a path follows a backslash.
+    let rule = fs::read_to_string(archive.with_extension("d"))?.replace("\\ ", "\0");
+    let sources = rule.split_whitespace().skip(1).chain(["c", "Cargo.toml"]);
+    for source in sources.map(|source| source.replace('\0', " ")) {
+        if !Path::new(&source).starts_with(out) {
+            println!("cargo::rerun-if-changed={source}");
+        }
+    }
+    Ok(())
+}
+
+fn link_shared_object(compiler: &cc::Tool, archive: &Path, out: &Path) -> Result<()> {
+    let mut cc = linker(compiler, SHARED_OBJECT, out);
+    // Threads are cancelled while they wait in the C files, and that unwinds their frames.
+    cc.args(["-O2", "-fexceptions", "-fasynchronous-unwind-tables"]);
+    let sources = c_sources(Path::new("c"))?;
+    cc.args(sources.iter().filter(|path| *path != Path::new(HOOKS.1)));
+    cc.arg("-Wl,--whole-archive").arg(archive);
+    cc.arg("-Wl,--no-whole-archive");
+    cc.arg(format!("-Wl,--version-script={VERSION_SCRIPT}"));
+    // `nodelete`: our thread and fork handlers must outlive a `dlclose`.
+    cc.arg("-Wl,--gc-sections,-Bsymbolic,-z,nodelete,-z,defs,-z,relro,-z,now,--as-needed");
+    // The standard library brings debug information even to a profile that wants none.
+    if env::var("DEBUG")? == "false" {
+        cc.arg("-Wl,--strip-debug");
+    }
+    cc.args(["-lgcc_s", "-lutil", "-lrt", "-lpthread", "-lm", "-ldl"]);
+    run(&mut cc)
+}
+
+fn link_hooks(compiler: &cc::Tool, out: &Path) -> Result<()> {
+    let mut cc = linker(compiler, HOOKS.0, out);
+    cc.args(["-O2", "-fasynchronous-unwind-tables", HOOKS.1]);
+    run(cc.args(["-Wl,-z,nodelete,-z,defs,-z,relro,-z,now", "-ldl"]))
+}
+
+fn link_shim(compiler: &cc::Tool, name: &str, out: &Path) -> Result<()> {
+    let mut cc = linker(compiler, name, out);
+    cc.args(["-nostdlib", "-Wl,--no-as-needed"]);
+    cc.arg(out.join(SHARED_OBJECT));
+    if name == "librdmacm.so.1" {
+        // The loader looks for a version in the file that a program was linked with, and then for
+        // the symbol in any file.
+        let script = out.join("librdmacm.map");
+        fs::write(&script, empty_rdmacm_versions()?)?;
+        cc.args(["-Xlinker", "--version-script", "-Xlinker"]);
+        cc.arg(script);
+    }
+    run(&mut cc)
+}
+
+/// A version script with the shared object's `RDMACM_*` nodes, and no symbols.
+fn empty_rdmacm_versions() -> Result<String> {
+    Ok(fs::read_to_string(VERSION_SCRIPT)?
+        .lines()
+        .filter_map(|line| line.split_once('{'))
+        .filter(|(node, _)| node.starts_with("RDMACM_"))
+        .map(|(node, _)| format!("{node}{{ }};\n"))
+        .collect())
+}
+
+fn linker(compiler: &cc::Tool, soname: &str, out: &Path) -> Command {
+    let mut cc = compiler.to_command();
+    cc.args(["-shared", "-o"]).arg(out.join(soname));
+    cc.arg(format!("-Wl,-soname,{soname},-z,noexecstack"));
+    cc
+}
+
+/// The C files in `directory`, in a fixed order.
+fn c_sources(directory: &Path) -> Result<Vec<PathBuf>> {
+    let mut sources = Vec::new();
+    for entry in fs::read_dir(directory)? {
+        sources.push(entry?.path());
+    }
+    sources.retain(|path| path.extension().is_some_and(|extension| extension == "c"));
+    sources.sort();
+    Ok(sources)
+}
+
+/// Runs a tool, and passes on its warnings, which Cargo would otherwise hide.
+fn run(command: &mut Command) -> Result<()> {
+    let program = command.get_program().display().to_string();
+    let output = command
+        .output()
+        .map_err(|error| format!("cannot run {program}: {error}"))?;
+    let messages = String::from_utf8_lossy(&output.stderr);
+    if !output.status.success() {
+        return Err(format!("{messages}\n{program} failed ({})", output.status).into());
+    }
+    for line in messages.lines() {
+        println!("cargo::warning={line}");
+    }
+    Ok(())
+}

@@ -1,0 +1,346 @@
+//! From the text of specs to faults.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::{Cadence, Call, Effect, Injection, RequestKind, Selection, values};
+use crate::spelling::hint;
+use crate::{QpType, Status, text_file};
+
+/// The keys that say what goes wrong. A spec has one.
+const EFFECTS: &[&str] = &[
+    "call",
+    "op",
+    "drop",
+    "duplicate",
+    "reorder",
+    "corrupt",
+    "delay",
+    "latency",
+    "bandwidth",
+    "port",
+    "fatal",
+    "cm",
+];
+const COUNTS: &[&str] = &["nth", "every", "times", "probability"];
+const OTHERS: &[&str] = &[
+    "errno", "status", "reason", "after", "for", "program", "device", "qp", "peer",
+];
+
+/// The reason that `rdma_reject` gives.
+const CONSUMER_REJECT: u16 = 28;
+
+/// A spec that is refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{spec:?}: {why}")]
+pub struct BadSpec {
+    spec: String,
+    why: String,
+}
+
+impl BadSpec {
+    pub(super) fn new(spec: &str, why: String) -> Self {
+        Self {
+            spec: spec.into(),
+            why,
+        }
+    }
+}
+
+pub(super) fn never(why: impl fmt::Display) -> String {
+    format!("it can never fire: {why}")
+}
+
+/// Specs that lines or semicolons separate. `#` begins a comment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Injections(pub Vec<Injection>);
+
+impl Injections {
+    pub fn without_comment(line: &str) -> &str {
+        line.split('#').next().unwrap_or(line)
+    }
+}
+
+impl FromStr for Injections {
+    type Err = BadSpec;
+
+    fn from_str(text: &str) -> Result<Self, BadSpec> {
+        let specs =
+            text_file::lines(text).flat_map(|(_, line)| Self::without_comment(line).split(';'));
+        let specs = specs.map(str::trim).filter(|spec| !spec.is_empty());
+        specs.map(str::parse).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl fmt::Display for Injections {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let specs: Vec<_> = self.0.iter().map(|fault| &*fault.text).collect();
+        f.write_str(&specs.join(";"))
+    }
+}
+
+impl FromStr for Injection {
+    type Err = BadSpec;
+
+    fn from_str(spec: &str) -> Result<Self, BadSpec> {
+        parse(spec).map_err(|why| BadSpec::new(spec, why))
+    }
+}
+
+fn parse(spec: &str) -> Result<Injection, String> {
+    let mut fields = Fields::split(spec)?;
+    let text = fields.to_string();
+    let kind = fields.kind()?;
+    let mut selection = Selection::default();
+    let effect = fields.effect(kind, &mut selection.cadence)?;
+    fields.select(effect, &mut selection)?;
+    let injection = Injection {
+        effect,
+        selection,
+        text,
+    };
+    if let Some((key, _)) = fields.0.first() {
+        return Err(match effect {
+            Effect::Call { .. } if matches!(*key, "qp" | "peer") => {
+                never(format_args!("the call takes no QP, so it has no {key}"))
+            }
+            _ if effect.is_mishap() && matches!(*key, "qp" | "peer") => {
+                format!(
+                    "{key} picks the request that sets it off, so give nth, every or probability too"
+                )
+            }
+            _ => format!("{key} does not go with this kind of fault"),
+        });
+    }
+    Ok(injection)
+}
+
+/// The keys that have not been used yet, with their values.
+struct Fields<'a>(Vec<(&'static str, Option<&'a str>)>);
+
+impl<'a> Fields<'a> {
+    fn split(spec: &'a str) -> Result<Self, String> {
+        if spec.starts_with('@') {
+            return Err("only the softverbs command reads a file of faults".into());
+        }
+        if spec.len() > Injection::MAX_LEN {
+            return Err(format!("it has more than {} bytes", Injection::MAX_LEN));
+        }
+        let mut fields = Self(Vec::new());
+        for field in spec.split(',').filter(|field| !field.trim().is_empty()) {
+            let (typed, value) = match field.split_once('=') {
+                Some((key, value)) => (key.trim(), Some(value.trim())),
+                None => (field.trim(), None),
+            };
+            let keys = || [EFFECTS, COUNTS, OTHERS].into_iter().flatten().copied();
+            let Some(key) = keys().find(|key| key.eq_ignore_ascii_case(typed)) else {
+                return Err(format!("{typed:?} is not a key{}", hint(typed, keys())));
+            };
+            if fields.has(key) {
+                return Err(format!("{key} is given twice"));
+            }
+            if value.is_some_and(|value| value.contains(['=', ';', '#'])) {
+                return Err(format!("a comma must follow the value of {key}"));
+            }
+            fields.0.push((key, value));
+        }
+        Ok(fields)
+    }
+
+    fn has(&self, key: &str) -> bool {
+        self.0.iter().any(|(other, _)| *other == key)
+    }
+
+    fn kind(&self) -> Result<&'static str, String> {
+        let mut kinds = (self.0.iter().map(|(key, _)| *key)).filter(|key| EFFECTS.contains(key));
+        match (kinds.next(), kinds.next()) {
+            (Some(kind), None) => Ok(kind),
+            (Some(one), Some(other)) => Err(format!(
+                "{one} and {other} are two faults: give each a spec of its own"
+            )),
+            _ if self.0.contains(&("device", Some("fatal"))) => {
+                Err("device picks a device by name; did you mean fatal?".into())
+            }
+            _ => Err(format!(
+                "it names no fault: it needs one of {}",
+                EFFECTS.join(", ")
+            )),
+        }
+    }
+
+    /// Uses a key up, if it is there, and gives its value.
+    fn remove(&mut self, key: &str) -> Option<Option<&'a str>> {
+        let at = self.0.iter().position(|(other, _)| *other == key)?;
+        Some(self.0.remove(at).1)
+    }
+
+    fn optional<T>(
+        &mut self,
+        key: &str,
+        read: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Result<Option<T>, String> {
+        let read = |value: Option<&str>| match value.filter(|value| !value.is_empty()) {
+            Some(value) => read(value).map_err(|why| format!("{key} is {value:?}: {why}")),
+            None => Err(format!("{key} needs a value")),
+        };
+        self.remove(key).map(read).transpose()
+    }
+
+    fn effect(&mut self, kind: &'static str, cadence: &mut Cadence) -> Result<Effect, String> {
+        let packet = match kind {
+            "drop" => Effect::Drop,
+            "duplicate" => Effect::Duplicate,
+            "reorder" => Effect::Reorder,
+            "corrupt" => Effect::Corrupt,
+            "fatal" => {
+                let value = self.remove(kind).flatten();
+                return value.map_or(Ok(Effect::Fatal), |_| Err("fatal takes no value".into()));
+            }
+            _ => {
+                let effect = self.optional(kind, |value| named_effect(kind, value))?;
+                return self.refine(effect.expect("the key was found"));
+            }
+        };
+        if self.0.contains(&(kind, None)) {
+            self.remove(kind);
+        } else if self.has("probability") {
+            return Err(format!("the value of {kind} is its probability already"));
+        }
+        cadence.chance = (self.optional(kind, values::chance)?).unwrap_or(Cadence::CERTAIN);
+        Ok(packet)
+    }
+
+    /// Replaces the defaults of `effect`.
+    fn refine(&mut self, mut effect: Effect) -> Result<Effect, String> {
+        match &mut effect {
+            Effect::Call { errno, .. } => self.set(errno, "errno", values::errno)?,
+            Effect::Request { kind, status } => self.set(status, "status", |text| {
+                values::status(text, |status| kind.can_end_with(status, QpType::Rc))
+            })?,
+            Effect::Receive(status) => self.set(status, "status", |text| {
+                use Status::*;
+                values::status(text, |status| {
+                    matches!(
+                        status,
+                        LocalLength | LocalQpOperation | LocalProtection | LocalAccess | General
+                    )
+                })
+            })?,
+            Effect::PortDown(during) => *during = self.optional("for", values::some_time)?,
+            Effect::Reject(reason) => self.set(reason, "reason", values::reason)?,
+            _ => {}
+        }
+        Ok(effect)
+    }
+
+    fn set<T>(
+        &mut self,
+        place: &mut T,
+        key: &str,
+        read: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Result<(), String> {
+        if let Some(value) = self.optional(key, read)? {
+            *place = value;
+        }
+        Ok(())
+    }
+
+    /// Takes the selectors that make sense for `effect`.
+    fn select(&mut self, effect: Effect, selection: &mut Selection) -> Result<(), String> {
+        selection.program = self.optional("program", values::name)?;
+        selection.device = self.optional("device", values::name)?;
+        self.set(&mut selection.after, "after", values::time)?;
+        selection.is_counted = ["nth", "every", "probability"]
+            .iter()
+            .any(|key| self.has(key));
+        let is_timed = effect.is_mishap() && !selection.is_counted;
+        if !is_timed && !matches!(effect, Effect::Latency(_) | Effect::Bandwidth(_)) {
+            self.count(&mut selection.cadence)?;
+        }
+        if !is_timed {
+            selection.during = self.optional("for", values::some_time)?;
+        }
+        let has_qp = match effect {
+            Effect::Call { call, .. } => call.takes_qp(),
+            Effect::Disconnect => true,
+            _ => !is_timed,
+        };
+        if has_qp {
+            selection.qp = self.optional("qp", values::qp)?;
+            selection.peer = self.optional("peer", values::peer)?;
+        }
+        Ok(())
+    }
+
+    fn count(&mut self, cadence: &mut Cadence) -> Result<(), String> {
+        let every = self.optional("every", values::count)?;
+        cadence.every = every.unwrap_or(1);
+        let range = self.optional("nth", values::counts)?;
+        (cadence.first, cadence.last) = range.unwrap_or((cadence.every, u64::MAX));
+        if every.is_some() && cadence.first == cadence.last {
+            let first = cadence.first;
+            return Err(format!("every needs a range, such as nth={first}.."));
+        }
+        self.set(&mut cadence.times, "times", values::count)?;
+        self.set(&mut cadence.chance, "probability", values::chance)
+    }
+}
+
+impl fmt::Display for Fields<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let spell = |(key, value): &(&str, Option<&str>)| match value {
+            Some(value) => format!("{key}={value}"),
+            None => key.to_string(),
+        };
+        f.write_str(&self.0.iter().map(spell).collect::<Vec<_>>().join(","))
+    }
+}
+
+/// The effect that `kind=value` names, with its defaults.
+fn named_effect(kind: &str, value: &str) -> Result<Effect, String> {
+    let request = |kind| Effect::Request {
+        kind,
+        status: Status::General,
+    };
+    match kind {
+        "call" => match Call::names().find(|name| name.eq_ignore_ascii_case(value)) {
+            Some(name) => Ok(Effect::Call {
+                call: Call::of(name),
+                errno: libc::ENOMEM,
+            }),
+            None => Err(format!(
+                "it is not a verbs or CM call that can fail{}",
+                hint(value, Call::names())
+            )),
+        },
+        "op" => values::word(
+            value,
+            &[
+                ("send", request(RequestKind::Send)),
+                ("write", request(RequestKind::Write)),
+                ("read", request(RequestKind::Read)),
+                ("atomic", request(RequestKind::Atomic)),
+                ("flush", request(RequestKind::Flush)),
+                ("bind", request(RequestKind::Bind)),
+                ("invalidate", request(RequestKind::Invalidate)),
+                ("any", request(RequestKind::Any)),
+                ("recv", Effect::Receive(Status::General)),
+            ],
+        ),
+        "delay" => values::some_time(value).map(Effect::Delay),
+        "latency" => values::some_time(value).map(Effect::Latency),
+        "bandwidth" => values::rate(value).map(Effect::Bandwidth),
+        "port" => values::word(
+            value,
+            &[("down", Effect::PortDown(None)), ("up", Effect::PortUp)],
+        ),
+        _ => values::word(
+            value,
+            &[
+                ("reject", Effect::Reject(CONSUMER_REJECT)),
+                ("timeout", Effect::Timeout),
+                ("disconnect", Effect::Disconnect),
+            ],
+        ),
+    }
+}

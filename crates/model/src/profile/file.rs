@@ -1,0 +1,247 @@
+//! Finding a profile by its name or path, and reading it with those that it extends.
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::Profile;
+use super::keys::{self, Field, Table, VERSION};
+use crate::spelling::hint;
+use crate::text_file::{self, Mistake};
+
+macro_rules! built_in {
+    ($($name:literal),*) => {
+        [("default", "# The figures are softverbs' own.\nversion = 1\n"), $(($name, include_str!(concat!("built_in/", $name, ".toml")))),*]
+    };
+}
+
+/// Each name, with its file.
+pub const BUILT_IN: [(&str, &str); 7] = built_in![
+    "mthca-memfull",
+    "mthca-memfull-late",
+    "mthca-memfree",
+    "mlx4",
+    "mlx5",
+    "rxe"
+];
+
+const TOP_KEYS: [&str; 3] = ["version", "extends", "description"];
+const LONGEST_FILE: u64 = 1 << 20;
+const LONGEST_CHAIN: usize = 16;
+
+/// A built-in profile by its name, or a file by its path.
+impl FromStr for Profile {
+    type Err = Mistake;
+
+    fn from_str(name_or_path: &str) -> Result<Self, Mistake> {
+        find(name_or_path, &[])
+    }
+}
+
+impl Profile {
+    /// Whether this stands for a file, and not for a built-in profile.
+    pub fn is_path(name_or_path: &str) -> bool {
+        name_or_path.contains(['/', '.'])
+    }
+
+    /// Reads the text of a file. A path that it extends is taken from the working directory.
+    pub fn from_toml(text: &str) -> Result<Self, Mistake> {
+        Source::parse(text)?.read(&[])
+    }
+}
+
+/// `chain` has the files that extend it, the nearest last.
+fn find(name: &str, chain: &[PathBuf]) -> Result<Profile, Mistake> {
+    if Profile::is_path(name) {
+        let beside = chain.last().and_then(|file| file.parent());
+        return open(&beside.unwrap_or(Path::new("")).join(name), chain);
+    }
+    let names = BUILT_IN.map(|(name, _)| name);
+    match BUILT_IN.iter().find(|(known, _)| *known == name) {
+        Some((_, text)) => Source::parse(text)?.read(&[]),
+        None => Err(Mistake::from(format!(
+            "it must be one of {}, or a path with a '/' or a '.' in it{}",
+            names.join(", "),
+            hint(name, names),
+        ))),
+    }
+}
+
+fn open(path: &Path, chain: &[PathBuf]) -> Result<Profile, Mistake> {
+    let text = text_file::read(path, LONGEST_FILE)?;
+    // A pipe has no such path.
+    let path = path.canonicalize().unwrap_or_else(|_| path.into());
+    if chain.contains(&path) {
+        return Err("the profiles extend each other in a circle"
+            .to_owned()
+            .into());
+    } else if chain.len() == LONGEST_CHAIN {
+        return Err(format!("more than {LONGEST_CHAIN} files extend each other").into());
+    }
+    Source::parse(&text)?.read(&[chain, &[path]].concat())
+}
+
+fn line_of(text: &str, offset: usize) -> usize {
+    let before = text.bytes().take(offset);
+    1 + before.filter(|byte| *byte == b'\n').count()
+}
+
+/// A file's text, and what it says as TOML.
+struct Source<'a> {
+    text: &'a str,
+    top: DeTable<'a>,
+}
+
+type Value<'a> = Spanned<DeValue<'a>>;
+
+impl<'a> Source<'a> {
+    fn parse(text: &'a str) -> Result<Self, Mistake> {
+        let top = DeTable::parse(text).map_err(|error| {
+            let line = error.span().map(|span| line_of(text, span.start));
+            let cause = match text.contains("hca_id:") {
+                true => {
+                    "this is not TOML; `softverbs profile import` reads the output of ibv_devinfo"
+                        .into()
+                }
+                false => error.message().into(),
+            };
+            Mistake { line, cause }
+        })?;
+        Ok(Self {
+            text,
+            top: top.into_inner(),
+        })
+    }
+
+    fn read(&self, chain: &[PathBuf]) -> Result<Profile, Mistake> {
+        self.check_version()?;
+        let mut profile = match self.top.get("extends") {
+            Some(base) => {
+                let name = base.get_ref().as_str();
+                let name =
+                    name.ok_or_else(|| self.refuse("extends", base, "it must be text in quotes"))?;
+                find(name, chain).map_err(|why| self.refuse("extends", base, why))?
+            }
+            None => Profile::default(),
+        };
+        if let Some(value) = self.top.get("description") {
+            self.set("description", Field::Word(&mut profile.description), value)?;
+        }
+        self.read_tables(&mut profile)?;
+        self.fit_list(&mut profile)?;
+        Ok(profile)
+    }
+
+    /// It comes first, since a newer file may have any keys.
+    fn check_version(&self) -> Result<(), Mistake> {
+        let missing = format!("the file must begin with `version = {VERSION}`");
+        let value = self
+            .top
+            .get("version")
+            .ok_or_else(|| self.at(0..0, missing))?;
+        text_file::check_version(keys::whole_number(value.get_ref()), VERSION)
+            .map_err(|why| self.refuse("version", value, why))
+    }
+
+    fn read_tables(&self, profile: &mut Profile) -> Result<(), Mistake> {
+        for (name, value) in in_order(&self.top) {
+            let mut tables = keys::tables(profile);
+            let Some(place) = tables.iter().position(|(table, _)| table == name.get_ref()) else {
+                if TOP_KEYS.contains(&&**name.get_ref()) {
+                    continue;
+                }
+                let known = TOP_KEYS
+                    .into_iter()
+                    .chain(tables.iter().map(|(name, _)| *name));
+                return Err(self.unknown(name, known, &tables));
+            };
+            let not_a_table =
+                || self.at(name.span(), format!("[{}] must be a table", name.get_ref()));
+            for (key, value) in in_order(value.get_ref().as_table().ok_or_else(not_a_table)?) {
+                let keys = &tables[place].1;
+                let Some(at) = keys.iter().position(|(known, _)| known == key.get_ref()) else {
+                    return Err(self.unknown(key, keys.iter().map(|(key, _)| *key), &tables));
+                };
+                self.set(key.get_ref(), tables[place].1.remove(at).1, value)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes sure that `max_sge` can be created. A file that sets the largest entry, and no
+    /// `max_sge`, gets what fits.
+    fn fit_list(&self, profile: &mut Profile) -> Result<(), Mistake> {
+        let given = |table, key| self.top.get(table)?.get_ref().get(key);
+        let (size, most) = (profile.entry.max_size, profile.entry.most_sges());
+        let sges = &mut profile.limits.sges;
+        match (given("limits", "max_sge"), given("entry", "max_size")) {
+            _ if most == 0 => Err(self.at(
+                self.top.get("entry").map_or(0..0, Spanned::span),
+                format!("an entry of {size} bytes has no room for a list behind its headers"),
+            )),
+            (Some(value), _) if *sges > most => Err(self.refuse(
+                "max_sge",
+                value,
+                format!("an entry of {size} bytes holds only {most}; raise max_size in [entry]"),
+            )),
+            (None, Some(_)) => {
+                *sges = most;
+                Ok(())
+            }
+            _ => {
+                *sges = most.min(*sges);
+                Ok(())
+            }
+        }
+    }
+
+    fn set(&self, key: &str, field: Field<'_>, value: &Value<'_>) -> Result<(), Mistake> {
+        field
+            .read(value.get_ref())
+            .map_err(|why| self.refuse(key, value, why))
+    }
+
+    /// Says where a stray key belongs, or which of the `known` ones may be meant.
+    fn unknown(
+        &self,
+        key: &Spanned<impl AsRef<str>>,
+        known: impl Iterator<Item = &'static str>,
+        tables: &[Table<'_>],
+    ) -> Mistake {
+        let name = key.get_ref().as_ref();
+        let has_it = |(_, keys): &&Table<'_>| keys.iter().any(|(key, _)| *key == name);
+        let cause = match tables.iter().find(has_it) {
+            Some((table, _)) => format!("{name} belongs in [{table}]"),
+            None if TOP_KEYS.contains(&name) => format!("{name} belongs above the first table"),
+            None => format!("{name:?} is not known{}", hint(name, known)),
+        };
+        self.at(key.span(), cause)
+    }
+
+    fn refuse(&self, key: &str, value: &Value<'_>, why: impl Display) -> Mistake {
+        let written = match value.get_ref() {
+            DeValue::String(text) => format!("{text:?}"),
+            DeValue::Table(_) => "a table".into(),
+            DeValue::Array(_) => "an array".into(),
+            _ => self.text[value.span()].into(),
+        };
+        self.at(value.span(), format!("{key} is {written}: {why}"))
+    }
+
+    fn at(&self, span: Range<usize>, cause: String) -> Mistake {
+        Mistake::at(line_of(self.text, span.start), cause)
+    }
+}
+
+/// The order of the file, so that the first mistake is the one that is named.
+fn in_order<'t, 'a>(
+    table: &'t DeTable<'a>,
+) -> Vec<(&'t Spanned<std::borrow::Cow<'a, str>>, &'t Value<'a>)> {
+    let mut entries: Vec<_> = table.iter().collect();
+    entries.sort_by_key(|(key, _)| key.span().start);
+    entries
+}

@@ -1,0 +1,128 @@
+//! Where a process's findings go: to its report, and to `softverbs check` or else to stderr.
+//! Those of a Rust test's device are kept for the test.
+//!
+//! A finding is appended at once with one `write`, so it survives a crash, and processes can share a
+//! file. Its line ends with spaces, into which its count grows. No descriptor is kept.
+
+use std::collections::HashMap;
+use std::fs::{File, OpenOptions};
+use std::io::{self, Seek, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use super::finding::Finding;
+use super::options::Options;
+use super::render::Style;
+
+/// The room for a count and the closing brace.
+const TAIL: usize = 16;
+
+pub struct Output {
+    report: Option<PathBuf>,
+    collector: Option<PathBuf>,
+    /// The lines of each finding, by its number.
+    lines: HashMap<usize, Vec<Line>>,
+    pub kept: Option<Vec<Finding>>,
+}
+
+struct Line {
+    path: PathBuf,
+    offset: u64,
+    /// All that comes before the count.
+    head: Vec<u8>,
+}
+
+impl Output {
+    /// Creates the report, so that a run without findings leaves an empty one.
+    pub fn new(options: &Options) -> Self {
+        let report = options.report_of(std::process::id());
+        if let Some(path) = &report {
+            let created = OpenOptions::new().append(true).create(true).open(path);
+            created.err().inspect(|error| complain(path, error));
+        }
+        Self {
+            report,
+            collector: options.collector.clone(),
+            lines: HashMap::new(),
+            kept: options.keeps.then(Vec::new),
+        }
+    }
+
+    pub fn add(&mut self, number: usize, finding: &Finding) {
+        if let Some(kept) = &mut self.kept {
+            return kept.push(finding.clone());
+        }
+        // The report comes first: whoever sees the finding may kill the process.
+        let reported = self.report.as_ref().and_then(|path| {
+            Line::append(path, finding, true)
+                .inspect_err(|error| complain(path, error))
+                .ok()
+        });
+        let collected = self
+            .collector
+            .as_ref()
+            .and_then(|path| Line::append(path, finding, false).ok());
+        if collected.is_none() {
+            say(&Style::of(&io::stderr()).finding(finding));
+        }
+        self.lines
+            .insert(number, collected.into_iter().chain(reported).collect());
+    }
+
+    pub fn recount(&self, number: usize, count: u64) {
+        for line in self.lines.get(&number).into_iter().flatten() {
+            let _ = line.recount(count);
+        }
+    }
+}
+
+impl Line {
+    fn append(path: &Path, finding: &Finding, creates: bool) -> io::Result<Self> {
+        let mut head = serde_json::to_vec(finding)?;
+        head.truncate(
+            head.iter()
+                .rposition(|byte| *byte == b':')
+                .map_or(0, |at| at + 1),
+        );
+        let line = [&head[..], tail(finding.count).as_bytes()].concat();
+        let mut file = OpenOptions::new().append(true).create(creates).open(path)?;
+        file.write_all(&line)?;
+        let offset = file
+            .stream_position()
+            .unwrap_or(0)
+            .saturating_sub(line.len() as u64);
+        Ok(Self {
+            path: path.into(),
+            offset,
+            head,
+        })
+    }
+
+    /// Leaves a file alone that has been replaced or emptied.
+    fn recount(&self, count: u64) -> io::Result<()> {
+        let file = File::options().read(true).write(true).open(&self.path)?;
+        let mut found = vec![0; self.head.len()];
+        file.read_exact_at(&mut found, self.offset)?;
+        if found == self.head {
+            file.write_all_at(tail(count).as_bytes(), self.offset + found.len() as u64)?;
+        }
+        Ok(())
+    }
+}
+
+fn tail(count: u64) -> String {
+    let most = 10u64.pow(TAIL as u32 - 1) - 1;
+    format!("{:TAIL$}\n", format!("{}}}", count.min(most)))
+}
+
+fn complain(path: &Path, error: &io::Error) {
+    say(&format!(
+        "softverbs[{}]: cannot write {path:?}: {error}\n",
+        std::process::id()
+    ));
+}
+
+/// One `write`, and no lock that a fork could have left held.
+fn say(text: &str) {
+    softverbs_os::log::write_to_stderr(text);
+}

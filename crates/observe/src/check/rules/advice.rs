@@ -1,0 +1,41 @@
+//! What is correct, and slower than it need be.
+
+use crate::check::draft::{Draft, Drafts};
+use crate::check::program::{Call, Qp};
+use crate::check::rule::{Rule, Severity};
+use softverbs_model::Qpn;
+
+/// So many changes of thread, in a hundred times as many posts, are no mere hand-over.
+const CHANGES: u64 = 256;
+
+pub(super) fn posted(out: &mut Drafts, call: &Call, qpn: Qpn, qp: &mut Qp) {
+    let (thread, changes) = &mut qp.poster;
+    if qp.posted.is_multiple_of(100 * CHANGES) && *changes < CHANGES {
+        *changes = 0;
+    }
+    if std::mem::replace(thread, call.thread) == call.thread {
+        return;
+    }
+    *changes += 1;
+    if *changes == CHANGES {
+        out.add(
+            Draft::new(
+                Severity::Note,
+                Rule::ContendedQueue,
+                "threads take turns posting to one QP",
+            )
+            .blame(
+                format!(
+                    "the thread changed {CHANGES} times in {} posts to QP {qpn}",
+                    qp.posted
+                ),
+                "posted",
+                &call.site,
+            )
+            .hardware(
+                "They share the QP's lock and its cache lines, so more threads do not post more.",
+            )
+            .help("give each thread a QP and a CQ of its own"),
+        );
+    }
+}

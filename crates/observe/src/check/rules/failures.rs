@@ -1,0 +1,94 @@
+//! Makes a finding of a request that has failed, at its requester or at its responder.
+
+use super::{connecting, keys, queues};
+use crate::check::draft::{Draft, Drafts};
+use crate::check::program::{Program, Qp};
+use crate::check::testimony::{Question, Topic};
+use softverbs_model::trace::Attempt;
+use softverbs_model::{AttributeMask, Fault, QpType, Qpn};
+
+/// What a family makes of a fault. `what` is the request, such as "send".
+fn judge(qp: &Qp, what: &str, fault: Fault) -> Option<Draft> {
+    let draft = connecting::fault(qp, what, fault).or_else(|| keys::fault(what, fault));
+    draft.or_else(|| queues::fault(qp, what, fault))
+}
+
+pub(super) fn failed(program: &mut Program, out: &mut Drafts, attempt: &Attempt<'_>, fault: Fault) {
+    let Some((at, qp)) = program
+        .qps
+        .get(&attempt.qpn)
+        .and_then(|qp| Some((qp.position(attempt)?, qp)))
+    else {
+        return;
+    };
+    let request = &qp.connection.requests[at];
+    let is_silent = matches!(fault, Fault::RetryExceeded(_) | Fault::RnrRetryExceeded);
+    let is_lost = !qp.qp_type.is_reliable() && (is_silent || fault.is_remote());
+    let identity = (&request.site, fault.kind());
+    if !program.faults.explain(fault)
+        && !out.repeat(&identity)
+        && let Some(mut draft) = judge(qp, &request.opcode.to_string(), fault)
+    {
+        let (peer, address) = qp.responder(attempt.request);
+        if let Fault::LocalKey(fault) = fault {
+            draft = keys::local(program, draft, attempt.qpn, request, fault);
+        } else if let Some(topic) = Topic::of(&fault) {
+            draft = draft.ask(Question::new(peer, topic), address);
+        }
+        let sender = match is_lost {
+            true => "An adapter tells the sender that it succeeded".into(),
+            false => format!("An adapter completes it with {}", fault.status()),
+        };
+        let hardware = match (fault.receive_status(), is_lost) {
+            (Some(status), _) => format!("{sender}, and fails the receive with {status}."),
+            (None, true) => format!("{sender}, and nothing arrives."),
+            (None, false) => format!("{sender}, and flushes the QP's later requests."),
+        };
+        out.raise(identity, || {
+            draft
+                .blame(qp.describe(attempt), "posted", &request.site)
+                .hardware(hardware)
+        });
+    }
+    if let Some(qp) = program.qps.get_mut(&attempt.qpn).filter(|_| !is_lost) {
+        qp.connection.requests[at].has_failed = true;
+        program.stop_work(attempt.qpn);
+    }
+}
+
+/// A requester on another host hears only a status, so the responder must name the cause.
+pub(super) fn refusing(program: &mut Program, out: &mut Drafts, qpn: Qpn, fault: Fault) {
+    let Some(qp) = program.live_qp(qpn).filter(|qp| qp.qp_type != QpType::Ud) else {
+        return;
+    };
+    let (peer, connection) = (qp.connection.attributes.dest_qpn, &qp.connection);
+    if program
+        .live_qp(peer)
+        .is_some_and(|peer| peer.connection.attributes.dest_qpn == qpn)
+    {
+        return;
+    }
+    let site = connection.set_at(AttributeMask::DEST_QPN);
+    if let Some((site, draft)) = site.zip(judge(qp, "a peer's request", fault)) {
+        let is_reliable = qp.qp_type.is_reliable();
+        let mut draft = draft.blame(
+            format!("{} QP {qpn} from QP {peer}", qp.qp_type),
+            "connected",
+            site,
+        );
+        // Later, the receive that it is about may have been polled.
+        if let Some(topic) = Topic::of(&fault) {
+            let testimony = program.testify(&Question::new(qpn, topic));
+            draft = testimony.verdict.amend(draft);
+            draft.facts.extend(testimony.facts);
+            draft.stacks.extend(testimony.stacks);
+        }
+        out.add(match is_reliable {
+            true => draft.hardware(format!(
+                "An adapter answers with {}, and both QPs go to ERR.",
+                fault.status()
+            )),
+            false => draft.hardware("An adapter drops it, and the peer is not told."),
+        });
+    }
+}

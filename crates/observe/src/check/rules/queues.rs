@@ -1,0 +1,348 @@
+//! Mistakes with the sizes of queues, and with what is put in them.
+
+use super::Refusal;
+use crate::check::draft::{Draft, Drafts};
+use crate::check::program::{Call, Program, Qp, Receive};
+use crate::check::rule::{Rule, Severity};
+use crate::check::testimony::{Question, Topic};
+use softverbs_model::text::counted;
+use softverbs_model::trace::{Attempt, Handle};
+use softverbs_model::{AttributeMask, Error, EventKind, Fault, QpType, Qpn, Status, grh};
+use softverbs_os::stack::Site;
+
+/// The nanoseconds after which a wait for a receive is a stall.
+const STALL: u64 = 2_000_000_000;
+/// The ticks for which an SRQ may stay empty and unarmed.
+const DRY_TICKS: u32 = 10;
+
+const POST_FIRST: &str = "post each receive before the peer can send its message";
+const OPERATIONS: &str =
+    "UD has only sends, UC has writes too, and reads and atomics need RC or XRC";
+const GRH_ROOM: &str =
+    "make every UD receive 40 bytes longer than the largest message; the data begins at byte 40";
+
+/// The state of an SRQ's limit event.
+#[derive(Default)]
+pub enum Limit {
+    #[default]
+    Unused,
+    Armed(Site),
+    Fired {
+        armed: Site,
+        taken: Site,
+        dry_ticks: u32,
+    },
+}
+
+pub(super) fn refused(program: &Program, out: &mut Drafts, refusal: &Refusal<'_>) {
+    let Refusal {
+        function,
+        error,
+        subject,
+        site,
+    } = *refusal;
+    let object = program.objects.get(&subject);
+    let finish = |draft: Draft| {
+        let about = object.map_or(function.into(), |object| {
+            format!("{function} on {}", object.title())
+        });
+        refusal.blame(draft.at("created", program.created(subject)), about)
+    };
+    match *error {
+        Error::QueueFull { queue, capacity } => {
+            let requests = program
+                .qp_of(subject)
+                .filter(|_| queue == "send")
+                .map(|qp| &qp.connection.requests);
+            let is_stuck = requests.is_some_and(|requests| {
+                requests.len() >= capacity.max(1) as usize
+                    && requests.iter().all(|request| !request.is_signaled)
+            });
+            out.raise((Rule::QueueFull, site, is_stuck), || {
+                finish(full(queue, capacity, is_stuck))
+            });
+        }
+        Error::OutOfRange { what, .. } if refusal.is_post() => {
+            out.add(finish(Draft::error(Rule::BadRequest, error).help(match what {
+                "num_sge" => "ask for more in max_send_sge, max_recv_sge or max_sge when the queue is created",
+                "the length of inline data" => "ask for more in max_inline_data, or send from registered memory",
+                _ => "give a value in that range",
+            })));
+        }
+        Error::WrongOperation { .. } => out.add(finish(
+            Draft::error(Rule::BadRequest, error).help(OPERATIONS),
+        )),
+        Error::Unknown { .. } | Error::Invalid(_) | Error::Null(_) | Error::BadAddress(_)
+            if refusal.is_post() =>
+        {
+            out.add(finish(Draft::error(Rule::BadRequest, error).help(
+                "zero the request, and set every member that its opcode needs",
+            )));
+        }
+        _ => {}
+    }
+}
+
+/// Posting until `ENOMEM` is a way to fill a queue. Only one that can never drain is an error.
+fn full(queue: &str, capacity: u32, is_stuck: bool) -> Draft {
+    match is_stuck {
+        true => Draft::error(
+            Rule::QueueFull,
+            "the send queue is full, and none of its requests is signaled",
+        )
+        .fact(format!(
+            "all {capacity} slots are taken, and only a polled completion gives slots back"
+        ))
+        .help(format!(
+            "set IBV_SEND_SIGNALED on at least one request in {capacity}, and poll its completion"
+        )),
+        false => Draft::warning(Rule::QueueFull, format!("the {queue} queue is full"))
+            .fact(format!(
+                "it has {}, and each stays taken until its completion is polled",
+                counted(capacity, "slot")
+            ))
+            .help("poll before posting more, or create a deeper queue"),
+    }
+}
+
+pub(super) fn fault(qp: &Qp, what: &str, fault: Fault) -> Option<Draft> {
+    Some(match fault {
+        Fault::RnrRetryExceeded => {
+            let draft = Draft::new(
+                Severity::error_if(qp.qp_type.is_reliable()),
+                Rule::NoReceive,
+                format!("{what} to a QP that has no receive posted"),
+            );
+            match qp.connection.set_at(AttributeMask::RNR_RETRY) {
+                Some(site) => draft
+                    .fact(format!(
+                        "rnr_retry is {}",
+                        qp.connection.attributes.rnr_retry
+                    ))
+                    .at("rnr_retry set", site)
+                    .help(format!(
+                        "{POST_FIRST}, or set rnr_retry to 7 to wait for it"
+                    )),
+                None => draft.help(POST_FIRST),
+            }
+        }
+        Fault::ReceiveTooSmall { len, room, grh } => {
+            let payload = len.saturating_sub(if grh { grh::LEN as u64 } else { 0 });
+            let fact = format!(
+                "the message has {}, and the receive has room for {room}",
+                counted(payload, "byte")
+            );
+            match (grh, payload <= room) {
+                (true, true) => Draft::error(
+                    Rule::ReceiveTooSmall,
+                    "the receive has no room for the 40 bytes of GRH before a datagram",
+                )
+                .help(GRH_ROOM),
+                (true, false) => {
+                    Draft::error(Rule::ReceiveTooSmall, "datagram longer than its receive")
+                        .help(GRH_ROOM)
+                }
+                (false, _) => too_long(what),
+            }
+            .fact(fact)
+        }
+        Fault::TooLong { .. } => Draft::error(
+            Rule::BadRequest,
+            format!("{what} longer than the QP can carry"),
+        )
+        .fact(fault)
+        .help("split it: a datagram holds one MTU, and other messages the port's max_msg_sz"),
+        Fault::OneSidedDatagram => Draft::error(Rule::BadRequest, fault).help(OPERATIONS),
+        Fault::AtomicLength(_) => {
+            Draft::error(Rule::BadRequest, fault).help("give it one list entry of 8 bytes")
+        }
+        Fault::Window(why) => Draft::error(
+            Rule::BadRequest,
+            format!("{what} that cannot be carried out"),
+        )
+        .fact(why)
+        .help(
+            "bind an unbound window inside a region of its own domain that has IBV_ACCESS_MW_BIND",
+        ),
+        Fault::Nak(Status::RemoteInvalidRequest) => Draft::error(Rule::BadRequest, format!("{what} that a responder on the network finds invalid"))
+            .help("check the length of its receive, its QP's access flags and read depth, and both path MTUs; a checked responder says which is wrong"),
+        Fault::NoSrq(_) => Draft::error(Rule::BadRequest, fault)
+            .help("give the number from the peer's ibv_get_srq_num"),
+        _ => return None,
+    })
+}
+
+fn too_long(what: &str) -> Draft {
+    Draft::error(Rule::ReceiveTooSmall, format!("{what} longer than the receive that it lands in"))
+        .help("make every receive as long as the longest message: they are taken in order, whatever their sizes")
+}
+
+pub(super) fn receive_failed(
+    program: &Program,
+    qpn: Qpn,
+    receive: &Receive,
+    status: Status,
+) -> Option<Draft> {
+    let draft = (status == Status::LocalLength).then(|| too_long("message"))?;
+    let is_datagram = program.qps.get(&qpn)?.qp_type == QpType::Ud;
+    let about = format!(
+        "room for {}, QP {qpn}, wr_id {:#x}",
+        counted(receive.room(), "byte"),
+        receive.id
+    );
+    Some(
+        (if is_datagram {
+            draft.help(GRH_ROOM)
+        } else {
+            draft
+        })
+        .blame(about, "posted", &receive.site)
+        .hardware(format!("An adapter completes the receive with {status}.")),
+    )
+}
+
+pub(super) fn starved(program: &mut Program, out: &mut Drafts, call: &Call, attempt: &Attempt<'_>) {
+    let Some((at, qp)) = program
+        .qps
+        .get_mut(&attempt.qpn)
+        .and_then(|qp| Some((qp.position(attempt)?, qp)))
+    else {
+        return;
+    };
+    let request = &qp.connection.requests[at];
+    match qp.connection.starved {
+        Some((number, since)) if number == request.number => {
+            if call.now.saturating_sub(since) < STALL {
+                return;
+            }
+            out.raise((Rule::NoReceive, &request.site), || {
+                let (peer, address) = qp.responder(attempt.request);
+                Draft::warning(Rule::NoReceive, format!("{} has waited two seconds for the peer to post a receive", request.opcode))
+                    .blame(qp.describe(attempt), "posted", &request.site)
+                    .hardware("With rnr_retry 7 an adapter tries for ever, and all later requests of the QP wait.")
+                    .help(POST_FIRST)
+                    .ask(Question::new(peer, Topic::Receives), address)
+            });
+            qp.connection.starved = Some((number, u64::MAX));
+        }
+        _ => qp.connection.starved = Some((request.number, call.now)),
+    }
+}
+
+pub(super) fn overrun(program: &Program, out: &mut Drafts, cq: Handle, depth: u32) {
+    let users = program
+        .objects
+        .iter()
+        .filter(|(_, object)| object.destroyed.is_none() && object.uses.contains(&cq));
+    let (mut unpolled, mut busiest) = (0, None);
+    for (handle, _) in users {
+        let qp = program.qp_of(*handle);
+        let requests = qp.into_iter().flat_map(|qp| &qp.connection.requests);
+        let queue = program
+            .receives
+            .get(&qp.and_then(|qp| qp.srq).unwrap_or(*handle));
+        let sends: Vec<_> = requests
+            .filter(|request| request.is_signaled)
+            .map(|request| &request.site)
+            .collect();
+        let receives = queue
+            .into_iter()
+            .flat_map(|queue| &queue.posted)
+            .map(|receive| &receive.site);
+        for sites in [sends, receives.collect()] {
+            if sites.len() > unpolled {
+                (unpolled, busiest) = (sites.len(), sites.last().copied());
+            }
+        }
+    }
+    out.add(Draft::error(Rule::CqOverrun, "more completions came than the CQ holds")
+        .fact(format!("it has room for {depth}"))
+        .at("CQ created", program.created(cq))
+        .at("last posted", busiest)
+        .hardware("An adapter raises IBV_EVENT_CQ_ERR, loses completions, and fails every QP of the CQ.")
+        .help("make cqe at least the sum of the depths of the queues that complete on it"));
+}
+
+pub(super) fn srq_modified(
+    program: &mut Program,
+    out: &mut Drafts,
+    call: &Call,
+    srq: Handle,
+    depth: u32,
+    limit: Option<u32>,
+    has_event: bool,
+) {
+    let Some(queue) = program.receives.get_mut(&srq) else {
+        return;
+    };
+    queue.depth = depth;
+    let Some(limit) = limit else { return };
+    queue.limit = if limit == 0 {
+        Limit::Unused
+    } else {
+        Limit::Armed(call.site.clone())
+    };
+    let posted = queue.posted.len();
+    if limit != 0 && !has_event {
+        out.raise((Rule::SrqLimit, &call.site), || {
+            Draft::warning(Rule::SrqLimit, "an SRQ is armed on an adapter that never raises the limit event")
+                .blame(format!("srq_limit is {limit}"), "armed", &call.site)
+                .at("created", program.created(srq))
+                .hardware("With this firmware ibv_modify_srq succeeds, and the SRQ runs out of receives with no warning.")
+                .help("count the receive completions and post more as they come, or require later firmware")
+        });
+    } else if limit as usize > posted {
+        out.raise((Rule::SrqLimit, &call.site), || {
+            Draft::warning(Rule::SrqLimit, "an SRQ is armed above the number of receives that it holds")
+                .blame(format!("srq_limit is {limit}, with {} posted", counted(posted as u64, "receive")), "armed", &call.site)
+                .at("created", program.created(srq))
+                .hardware("Some adapters raise the limit event at once, and some at the next message. That disarms the SRQ.")
+                .help("post the receives first, and then arm")
+        });
+    }
+}
+
+pub(super) fn async_event(program: &mut Program, call: &Call, object: Handle, kind: EventKind) {
+    if let Some(queue) = program
+        .receives
+        .get_mut(&object)
+        .filter(|_| kind == EventKind::SrqLimit)
+        && let Limit::Armed(armed) = &queue.limit
+    {
+        queue.limit = Limit::Fired {
+            armed: armed.clone(),
+            taken: call.site.clone(),
+            dry_ticks: 0,
+        };
+        consumed(program, object);
+    }
+}
+
+/// A receive of this queue has been polled.
+pub(super) fn consumed(program: &mut Program, queue: Handle) {
+    if program
+        .receives
+        .get(&queue)
+        .is_some_and(|queue| queue.posted.is_empty() && matches!(queue.limit, Limit::Fired { .. }))
+    {
+        program.dry.insert(queue);
+    }
+}
+
+/// A burst may empty an SRQ before the program has handled the event, so it is given time.
+pub(super) fn tick(program: &mut Program, out: &mut Drafts) {
+    program.dry.retain(|srq| {
+        let Some(Limit::Fired { armed, taken, dry_ticks }) = program.receives.get_mut(srq).map(|queue| &mut queue.limit) else {
+            return false;
+        };
+        *dry_ticks += 1;
+        if *dry_ticks == DRY_TICKS {
+            out.add(Draft::warning(Rule::SrqLimit, "an SRQ ran out of receives, and was not armed again after its limit event")
+                .at("event taken", &*taken)
+                .at("armed", &*armed)
+                .hardware("The event comes once for each arming, so an adapter gives no more warning.")
+                .help("on each IBV_EVENT_SRQ_LIMIT_REACHED, post more receives, and then call ibv_modify_srq again"));
+        }
+        *dry_ticks < DRY_TICKS
+    });
+}

@@ -1,0 +1,229 @@
+//! The suppressions file: findings that a user has seen and accepts.
+//!
+//! ```text
+//! version 1
+//! # rule, then a function, source file or library anywhere in the finding's stacks
+//! overlapping-buffers pp_post_recv
+//! * libvendor.so*
+//! ```
+
+use std::path::Path;
+
+use super::finding::{Finding, Frame};
+use super::frames::{file_name, without_parameters};
+use super::rule::Rule;
+use softverbs_model::text_file::{self, Mistake};
+
+const VERSION: u64 = 1;
+const LONGEST_FILE: u64 = 16 << 20;
+
+/// Each entry's rule, unless it is for all, and its pattern.
+#[derive(Clone, Debug, Default)]
+pub struct Suppressions(Vec<(Option<Rule>, String)>);
+
+impl Suppressions {
+    pub fn read(path: &Path) -> Result<Self, Mistake> {
+        Self::parse(&text_file::read(path, LONGEST_FILE)?)
+    }
+
+    /// Files may have been joined, so any line can give the version.
+    fn parse(text: &str) -> Result<Self, Mistake> {
+        let (mut entries, mut has_version) = (Vec::new(), false);
+        for (number, line) in text_file::lines(text) {
+            let (line, refuse) = (without_comment(line), |why| Mistake::at(number, why));
+            match text_file::is_version(line, VERSION).map_err(refuse)? {
+                true => has_version = true,
+                false if line.is_empty() => {}
+                false if has_version => entries.push(entry(line).map_err(refuse)?),
+                false => {
+                    return Err(refuse(format!(
+                        "the file must begin with `version {VERSION}`, and not with {line:?}"
+                    )));
+                }
+            }
+        }
+        Ok(Self(entries))
+    }
+
+    pub fn covers(&self, finding: &Finding) -> bool {
+        let frames = || finding.stacks.iter().flat_map(|stack| &stack.frames);
+        self.0.iter().any(|(rule, pattern)| {
+            rule.is_none_or(|rule| rule.name() == finding.rule)
+                && (pattern == "*" || frames().any(|frame| names(pattern, frame)))
+        })
+    }
+
+    /// The text of a file that covers `findings`.
+    pub fn generate(findings: &[Finding]) -> String {
+        let mut text = format!("version {VERSION}\n");
+        let is_unfit = |c: char| c.is_control() || matches!(c, '#' | char::REPLACEMENT_CHARACTER);
+        let literal = |name: &str| name.replace(is_unfit, "*");
+        for finding in findings {
+            let name = finding.culprit().first().and_then(|frame| {
+                let module = Some(file_name(&frame.module)).filter(|name| !name.is_empty());
+                frame.function.as_deref().map(without_parameters).or(module)
+            });
+            let entry = format!(
+                "\n{} {}\n",
+                literal(&finding.rule),
+                literal(name.unwrap_or("*"))
+            );
+            if !text.contains(&entry) {
+                text += &format!("\n# {}{entry}", literal(&finding.message));
+            }
+        }
+        text
+    }
+}
+
+fn entry(line: &str) -> Result<(Option<Rule>, String), String> {
+    let (rule, pattern) = (line.split_once(char::is_whitespace))
+        .ok_or_else(|| format!("expected a rule, a space and a pattern, and found {line:?}"))?;
+    let (rule, pattern) = (
+        (rule != "*").then(|| rule.parse()).transpose()?,
+        pattern.trim(),
+    );
+    text_file::check_encoding(pattern)?;
+    let unquoted = |quote| pattern.strip_prefix(quote)?.strip_suffix(quote);
+    Ok((
+        rule,
+        unquoted('"').or(unquoted('\'')).unwrap_or(pattern).into(),
+    ))
+}
+
+/// A `#` inside a word is part of it, as in the names of C++ lambdas.
+fn without_comment(line: &str) -> &str {
+    let begins_word = |at: &usize| {
+        line[..*at]
+            .chars()
+            .next_back()
+            .is_none_or(char::is_whitespace)
+    };
+    let comment = line.match_indices('#').map(|(at, _)| at).find(begins_word);
+    line[..comment.unwrap_or(line.len())].trim()
+}
+
+/// Whether the pattern names the frame, in any of the ways that a finding shows it.
+fn names(pattern: &str, frame: &Frame) -> bool {
+    let is_function = |name| matches(pattern, name) || matches(pattern, without_parameters(name));
+    let is_source = |file: &str| match (pattern.rsplit_once(':'), frame.line) {
+        (Some((path, number)), Some(line)) if number.parse() == Ok(line) => names_path(path, file),
+        _ => names_path(pattern, file),
+    };
+    frame.function.as_deref().is_some_and(is_function)
+        || frame.file.as_deref().is_some_and(is_source)
+        || names_path(pattern, &frame.module)
+}
+
+/// Only a pattern with a `/` can begin at any directory: `pool_*` is not meant for `pool_tests/`.
+fn names_path(pattern: &str, path: &str) -> bool {
+    let mut ends = path.match_indices('/').map(|(at, _)| &path[at + 1..]);
+    matches(pattern, path)
+        || match pattern.contains('/') {
+            true => ends.any(|end| matches(pattern.trim_start_matches("./"), end)),
+            false => matches(pattern, file_name(path)),
+        }
+}
+
+/// `*` stands for any text.
+fn matches(pattern: &str, text: &str) -> bool {
+    let Some((first, rest)) = pattern.split_once('*') else {
+        return pattern == text;
+    };
+    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = text
+        .strip_prefix(first)
+        .and_then(|text| text.strip_suffix(last));
+    let after = |text| {
+        middle
+            .split('*')
+            .try_fold(text, |text: &str, part| Some(text.split_once(part)?.1))
+    };
+    inner.and_then(after).is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_star_stands_for_any_text_and_nothing_else_does() {
+        for (pattern, text, expected) in [
+            ("pool_*", "pool_init", true),
+            ("*_init", "pool_init", true),
+            ("p*l*i*t", "pool_init", true),
+            ("pool", "pool_init", false),
+            ("ab*ba", "aba", false),
+            ("a*c*b*d", "abcd", false),
+            ("p.ol", "pool", false),
+        ] {
+            assert_eq!(matches(pattern, text), expected, "{pattern} on {text}");
+        }
+    }
+
+    #[test]
+    fn a_frame_is_named_as_a_finding_shows_it() {
+        let frame = Frame {
+            function: Some("Pool::grow(int)".into()),
+            file: Some("/home/me/pool_tests/src/grow.cc".into()),
+            line: Some(45),
+            module: "/usr/lib/libpool.so.1".into(),
+            offset: 0,
+        };
+        for (pattern, expected) in [
+            ("Pool::grow", true),
+            ("Pool::grow(int)", true),
+            ("grow.cc", true),
+            ("src/grow.cc", true),
+            ("./src/*", true),
+            ("src/grow.cc:45", true),
+            ("/home/*.cc", true),
+            ("libpool.so*", true),
+            ("grow.cc:46", false),
+            ("rc/grow.cc", false),
+            ("pool_*", false),
+        ] {
+            assert_eq!(names(pattern, &frame), expected, "{pattern}");
+        }
+    }
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_typed() {
+        let text = "# ours\r\n Version  1\r\n\r\nLEAK\tf::{lambda#1} # why\rversion = 1\n* \"é.c\"";
+        let expected = [
+            (Some(Rule::Leak), "f::{lambda#1}".into()),
+            (None, "é.c".into()),
+        ];
+        assert_eq!(Suppressions::parse(text).unwrap().0, expected);
+    }
+
+    #[test]
+    fn a_bad_line_is_refused_by_its_number() {
+        for (text, cause) in [
+            ("leak main", "line 1: the file must begin with `version 1`"),
+            (
+                "\nversion 2",
+                "line 2: version is 2: the file is for a newer softverbs",
+            ),
+            (
+                "version one",
+                "line 1: version is one: it must be the number 1",
+            ),
+            (
+                "version 1\nleak:main",
+                "line 2: expected a rule, a space and a pattern",
+            ),
+            (
+                "version 1\n\nleek main",
+                "line 3: no rule is named \"leek\"",
+            ),
+            (
+                "version 1\nleak caf\u{fffd}.c",
+                "line 2: the file must be saved as UTF-8",
+            ),
+        ] {
+            let why = Suppressions::parse(text).unwrap_err().to_string();
+            assert!(why.starts_with(cause), "{why}");
+        }
+    }
+}

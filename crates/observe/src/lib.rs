@@ -1,0 +1,5 @@
+//! What reads the calls and completions of a verbs program.
+
+#![forbid(unsafe_code)]
+
+pub mod check;

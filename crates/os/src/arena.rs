@@ -1,0 +1,350 @@
+//! Shared memory that grows by segments that never move.
+//!
+//! An arena is a memfd. Each segment is as large as all before it, and is mapped on first use.
+//! Places in it are [`Line`] numbers, never pointers, and every one is checked before it is followed.
+
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+
+use super::{Doing, Fd, Generation, check_file_size, unlocked};
+use softverbs_model::Result;
+
+/// The size of a cache line, which is the unit of an arena.
+pub const LINE: usize = 64;
+/// The first segment holds `2^FIRST` bytes.
+const FIRST: u32 = 24;
+/// Enough segments for every `Line`.
+const SEGMENTS: usize = 15;
+const MAP_A_PEER: &str = "map a peer's shared memory";
+
+/// A place in an arena. The header is at 0, so elsewhere 0 can stand for nothing.
+pub type Line = u32;
+
+/// A type that can live in an arena.
+///
+/// Any bytes are a valid value. By convention each field is an atomic, since another process may
+/// change it at any time.
+pub trait Shared: zerocopy::FromBytes + Sync {}
+
+impl<T: zerocopy::FromBytes + Sync> Shared for T {}
+
+/// Starts to fetch the line of `value`, which another core has probably written.
+#[inline]
+pub fn prefetch<T>(value: *const T) {
+    // SAFETY: a prefetch changes nothing that a program can observe.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// As [`prefetch`], for a line that this core is going to write.
+#[inline]
+pub fn prefetch_to_write<T>(value: *const T) {
+    // SAFETY: as in `prefetch`.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// Keeps `T` on lines of its own, apart also from the neighbour that CPUs fetch along with a line.
+#[derive(Debug, Default, zerocopy::FromBytes)]
+#[repr(C, align(128))]
+pub struct Apart<T>(T);
+
+impl<T> std::ops::Deref for Apart<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// One process's view of an arena.
+#[derive(Debug)]
+pub struct Arena {
+    file: Fd,
+    segments: [AtomicPtr<u8>; SEGMENTS],
+    generation: Generation,
+}
+
+/// The index, first byte and length of the segment that holds byte `offset`.
+#[inline]
+fn segment_of(offset: usize) -> (usize, usize, usize) {
+    let index = (usize::BITS - (offset >> FIRST).leading_zeros()) as usize;
+    let end = 1 << FIRST << index;
+    let start = (end >> 1) & !((1 << FIRST) - 1);
+    (index, start, end - start)
+}
+
+impl Arena {
+    pub fn create() -> Result<Self> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = Fd::open(|| rustix::fs::memfd_create("softverbs", flags))
+            .doing("create shared memory")?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK).doing("seal shared memory")?;
+        let arena = Self::unmapped(file);
+        arena.extend_over(0)?;
+        Ok(arena)
+    }
+
+    /// Maps an arena that a peer sent. Only its seal keeps us safe from `SIGBUS`.
+    pub fn attach(file: Fd) -> Result<Self> {
+        let sealed =
+            rustix::fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        let arena = Self::unmapped(file);
+        let mapped = if sealed {
+            arena.map(0)
+        } else {
+            Err(Errno::BADF)
+        };
+        mapped.doing(MAP_A_PEER)?;
+        Ok(arena)
+    }
+
+    fn unmapped(file: Fd) -> Self {
+        Self {
+            file,
+            segments: Default::default(),
+            generation: Generation::current(),
+        }
+    }
+
+    pub fn file(&self) -> &Fd {
+        &self.file
+    }
+
+    /// Makes the segment that holds byte `offset` exist, and maps it.
+    pub fn extend_over(&self, offset: usize) -> Result<()> {
+        let (index, start, len) = segment_of(offset);
+        let end = (start + len) as u64;
+        let extend = || {
+            if index >= SEGMENTS || check_file_size(end).is_err() {
+                return Err(Errno::NOMEM);
+            }
+            if self.segments[index].load(Acquire).is_null() {
+                // The seal refuses this if the file is longer already, and `map` checks the result.
+                let _ = rustix::fs::ftruncate(&self.file, end);
+                self.map(offset)?;
+            }
+            Ok(())
+        };
+        extend().doing("grow shared memory")
+    }
+
+    /// Maps the segments that its owner has added.
+    pub fn map_all(&self) -> Result<()> {
+        let size = rustix::fs::fstat(&self.file).map_or(0, |file| file.st_size as usize);
+        for (index, segment) in self.segments.iter().enumerate().skip(1) {
+            let start = 1 << FIRST << (index - 1);
+            if 2 * start <= size && segment.load(Acquire).is_null() {
+                self.map(start).doing(MAP_A_PEER)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that there is address space for another arena.
+    pub fn check_room() -> Result<()> {
+        unlocked::check_room(1 << FIRST).doing(MAP_A_PEER)
+    }
+
+    /// Gives the pages of a range back to the system. They read as zeros afterwards.
+    pub(super) fn discard(&self, offset: usize, len: usize) -> bool {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        rustix::fs::fallocate(&self.file, punch, offset as u64, len as u64).is_ok()
+    }
+
+    #[cold]
+    fn map(&self, offset: usize) -> rustix::io::Result<NonNull<u8>> {
+        let (index, start, len) = segment_of(offset);
+        if (rustix::fs::fstat(&self.file)?.st_size as usize) < start + len {
+            return Err(Errno::NOMEM);
+        }
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: this is a new mapping at an address of the kernel's choice. Nothing refers to it
+        // before it is published, so it can be advised, and removed if another thread was first.
+        unsafe {
+            let new = unlocked::map(len, |len| {
+                let shared = MapFlags::SHARED;
+                rustix::mm::mmap(
+                    null_mut(),
+                    len,
+                    protection,
+                    shared,
+                    &self.file,
+                    start as u64,
+                )
+            })?;
+            let _ = rustix::mm::madvise(new, len, Advice::LinuxDontFork);
+            let _ = rustix::mm::madvise(new, len, Advice::LinuxDontDump);
+            let base = match self.segments[index].compare_exchange(
+                null_mut(),
+                new.cast(),
+                AcqRel,
+                Acquire,
+            ) {
+                Ok(_) => new.cast(),
+                Err(first) => {
+                    let _ = rustix::mm::munmap(new, len);
+                    first
+                }
+            };
+            NonNull::new(base).ok_or(Errno::NOMEM)
+        }
+    }
+
+    /// The `count` values from `line` on, if they lie in one segment of the arena.
+    #[inline(always)]
+    pub fn slice<T: Shared>(&self, line: Line, count: usize) -> Option<&[T]> {
+        let (offset, bytes) = (line as usize * LINE, count.checked_mul(size_of::<T>())?);
+        if !offset.is_multiple_of(align_of::<T>()) {
+            return None;
+        }
+        // Most processes never outgrow the first segment, which is always mapped.
+        let first = match offset.checked_add(bytes)? <= 1 << FIRST {
+            true => self.segments[0].load(Relaxed).wrapping_add(offset),
+            false => self.locate(offset, bytes)?.as_ptr(),
+        };
+        // SAFETY: the range lies in a mapping that lasts as long as `self`, of a file that cannot
+        // shrink. It is aligned, and `Shared` types are valid whatever the bytes are.
+        Some(unsafe { std::slice::from_raw_parts(first.cast(), count) })
+    }
+
+    #[cold]
+    fn locate(&self, offset: usize, bytes: usize) -> Option<NonNull<u8>> {
+        let (index, start, len) = segment_of(offset);
+        let base =
+            NonNull::new(self.segments[index].load(Acquire)).or_else(|| self.map(offset).ok())?;
+        NonNull::new(base.as_ptr().wrapping_add(offset - start))
+            .filter(|_| bytes <= start + len - offset)
+    }
+
+    /// The value at `line`, which must not be 0.
+    #[inline(always)]
+    pub fn get<T: Shared>(&self, line: Line) -> Option<&T> {
+        if line == 0 {
+            None
+        } else {
+            self.slice(line, 1)?.first()
+        }
+    }
+
+    /// The value at the start of the arena.
+    #[inline]
+    pub fn header<T: Shared>(&self) -> &T {
+        const { assert!(size_of::<T>() <= 1 << FIRST) };
+        // SAFETY: both constructors map the first segment, and the rest is as in `slice`.
+        unsafe { &*self.segments[0].load(Relaxed).cast() }
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        if !self.generation.is_current() {
+            return;
+        }
+        for (index, segment) in self.segments.iter_mut().enumerate() {
+            let base = *segment.get_mut();
+            if !base.is_null() {
+                // SAFETY: `map` made this mapping, and every reference into it borrowed `self`.
+                let _ = unsafe {
+                    rustix::mm::munmap(base.cast(), 1 << FIRST << index.saturating_sub(1))
+                };
+            }
+        }
+    }
+}
+
+/// A place in an arena that has been checked once. It keeps the arena mapped.
+pub struct Mapped<T: ?Sized> {
+    value: NonNull<T>,
+    arena: Arc<Arena>,
+}
+
+// SAFETY: it stands for a `&T` and an `Arc`.
+unsafe impl<T: ?Sized + Sync> Send for Mapped<T> {}
+// SAFETY: as above.
+unsafe impl<T: ?Sized + Sync> Sync for Mapped<T> {}
+
+impl<T: ?Sized> Mapped<T> {
+    pub fn new(arena: &Arc<Arena>, find: impl FnOnce(&Arena) -> &T) -> Self {
+        Self {
+            value: find(arena).into(),
+            arena: Arc::clone(arena),
+        }
+    }
+
+    pub fn find(arena: &Arc<Arena>, find: impl FnOnce(&Arena) -> Option<&T>) -> Option<Self> {
+        Some(Self {
+            value: find(arena)?.into(),
+            arena: Arc::clone(arena),
+        })
+    }
+
+    pub fn arena(&self) -> &Arc<Arena> {
+        &self.arena
+    }
+
+    /// Takes another place in the same arena, if there is one.
+    pub fn move_to(&mut self, find: impl FnOnce(&Arena) -> Option<&T>) -> Option<()> {
+        find(&self.arena).map(|value| self.value = value.into())
+    }
+}
+
+impl<T: ?Sized> std::ops::Deref for Mapped<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the reference was good for any borrow of the arena, which is still here.
+        unsafe { self.value.as_ref() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicU64;
+
+    use super::*;
+
+    const SECOND: Line = (1 << FIRST) / LINE as Line;
+
+    #[test]
+    fn a_peer_sees_segments_that_were_added_after_it_attached() {
+        let own = Arena::create().unwrap();
+        let peer = Arena::attach(own.file().duplicate().unwrap()).unwrap();
+        assert!(peer.get::<AtomicU64>(SECOND).is_none());
+        own.extend_over(1 << FIRST).unwrap();
+        own.get::<AtomicU64>(SECOND).unwrap().store(7, Relaxed);
+        assert_eq!(peer.get::<AtomicU64>(SECOND).unwrap().load(Relaxed), 7);
+    }
+
+    #[test]
+    fn places_outside_the_arena_are_refused() {
+        let arena = Arena::create().unwrap();
+        assert!(arena.slice::<AtomicU64>(SECOND - 1, 8).is_some());
+        assert!(arena.slice::<AtomicU64>(SECOND - 1, 9).is_none());
+        assert!(arena.slice::<AtomicU64>(1, usize::MAX).is_none());
+        assert!(arena.get::<AtomicU64>(Line::MAX).is_none());
+    }
+
+    #[test]
+    fn a_file_that_could_shrink_is_refused() {
+        let file = Fd::open(|| rustix::fs::memfd_create("unsealed", MemfdFlags::CLOEXEC)).unwrap();
+        rustix::fs::ftruncate(&file, 1 << FIRST).unwrap();
+        assert!(Arena::attach(file).is_err());
+    }
+}

@@ -1,0 +1,115 @@
+//! The descriptor behind an event channel: a datagram socket that holds one token for each event.
+//!
+//! It works with `poll` and `epoll`, obeys the program's `O_NONBLOCK`, and is interrupted by signals,
+//! as a kernel's event file is. And since it has a name, a peer wakes a sleeper with one system call,
+//! no descriptor of its own, and no help from our threads.
+
+use std::os::fd::{AsRawFd, RawFd};
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+
+use rustix::fs::OFlags;
+use rustix::net::{RecvFlags, SendFlags};
+
+use super::rseq::Permit;
+use super::socket::{self, Name};
+use super::{Doing, Fd, random};
+use softverbs_model::Result;
+
+/// Says where to look. It is only a hint: anyone can send one.
+pub type Token = u32;
+
+#[derive(Debug)]
+pub struct Bell {
+    socket: Fd,
+    number: u64,
+}
+
+fn name(number: u64) -> Name {
+    Name::new(format_args!("bell/{number:016x}"))
+}
+
+/// Sends `token` from `socket` to the bell `number`. Fails if either has too many unread.
+pub fn ring(socket: &Fd, number: u64, token: Token) -> bool {
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    rustix::net::sendto(socket, &token.to_ne_bytes(), flags, name(number).address()).is_ok()
+}
+
+/// A `struct sockaddr_un` in shared memory, so that a ring can be revoked while its thread is stopped.
+#[derive(zerocopy::FromBytes)]
+#[repr(C)]
+pub struct Address([AtomicU64; 5]);
+
+impl Address {
+    /// As [`ring`], unless `permit` or the address is revoked first.
+    pub fn ring(&self, socket: &Fd, number: u64, token: Token, permit: Permit<'_>) -> bool {
+        let (name, mut bytes) = (name(number), [[0; 8]; 5]);
+        let path = name
+            .address()
+            .abstract_name()
+            .expect("a bell's name is abstract");
+        let flat = bytes.as_flattened_mut();
+        flat[..2].copy_from_slice(&(libc::AF_UNIX as u16).to_ne_bytes());
+        flat[3..][..path.len()].copy_from_slice(path);
+        for (word, bytes) in self.0.iter().zip(bytes) {
+            word.store(u64::from_ne_bytes(bytes), Relaxed);
+        }
+        fence(SeqCst);
+        let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+        // SAFETY: the kernel reads the token and the address, which have these lengths.
+        permit.is_valid()
+            && unsafe {
+                libc::syscall(
+                    libc::SYS_sendto,
+                    fd,
+                    &token,
+                    4usize,
+                    flags,
+                    self,
+                    3 + path.len(),
+                )
+            } == 4
+    }
+
+    /// Gives it a family that `sendto` refuses.
+    pub fn revoke(&self) {
+        self.0[0].store(u64::MAX, SeqCst);
+    }
+}
+
+impl Bell {
+    pub fn new() -> Result<Self> {
+        let number = random() | 1;
+        let socket = Fd::open_low(socket::datagram).doing("open an event descriptor")?;
+        rustix::net::bind(&socket, name(number).address()).doing("name an event descriptor")?;
+        Ok(Self { socket, number })
+    }
+
+    /// What a peer needs to [`ring`] it. It is never 0.
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+
+    /// Whether the descriptor lacks `O_NONBLOCK`.
+    pub fn may_block(&self) -> bool {
+        rustix::fs::fcntl_getfl(&self.socket).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
+    }
+
+    /// Adds a token, unless some hundreds are unread.
+    #[must_use]
+    pub fn ring(&self, token: Token) -> bool {
+        ring(&self.socket, self.number, token)
+    }
+
+    /// Removes the oldest token, without waiting.
+    pub fn take(&self) -> Option<Token> {
+        let mut bytes = [0; 4];
+        rustix::net::recv(&self.socket, &mut bytes, RecvFlags::DONTWAIT).ok()?;
+        Some(Token::from_ne_bytes(bytes))
+    }
+}

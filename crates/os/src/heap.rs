@@ -1,0 +1,189 @@
+//! The owner's allocator for its arena. Its books are private, so no peer can damage them.
+
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use super::arena::{Arena, LINE, Line, Shared};
+use super::{lock, spare};
+use softverbs_model::Result;
+
+/// Smaller extents are cut from runs of this size, which is a whole number of pages everywhere.
+const RUN: usize = 64 << 10;
+
+/// Hands out zeroed extents whose size is a power of two. Each is aligned to its size, so none
+/// crosses a segment.
+#[derive(Debug)]
+pub struct Heap {
+    arena: Arc<Arena>,
+    books: Mutex<Books>,
+}
+
+#[derive(Debug)]
+struct Books {
+    /// No byte from here on has been handed out.
+    end: usize,
+    /// The free extents, by the logarithm of their size.
+    free: [Vec<Line>; usize::BITS as usize],
+    /// How many there are of each size. `free` has room for all, so that freeing allocates nothing.
+    made: [usize; usize::BITS as usize],
+}
+
+impl Heap {
+    /// Manages `arena`, apart from a header of type `H`.
+    pub fn new<H>(arena: Arc<Arena>) -> Arc<Self> {
+        let books = Books {
+            end: size_of::<H>(),
+            free: std::array::from_fn(|_| Vec::new()),
+            made: [0; _],
+        };
+        Arc::new(Self {
+            arena,
+            books: Mutex::new(books),
+        })
+    }
+
+    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Extent> {
+        let size = bytes.max(LINE).next_power_of_two();
+        let books = &mut *lock(&self.books);
+        let class = size.ilog2() as usize;
+        let (free, made) = (&mut books.free[class], &mut books.made[class]);
+        let line = match free.pop() {
+            Some(line) => line,
+            None => {
+                let run = size.max(RUN);
+                let start = books.end.next_multiple_of(run);
+                spare::grown(free.try_reserve(*made + run / size))?;
+                self.arena.extend_over(start)?;
+                *made += run / size;
+                books.end = start + run;
+                free.extend(
+                    (1..run / size)
+                        .rev()
+                        .map(|index| ((start + index * size) / LINE) as Line),
+                );
+                (start / LINE) as Line
+            }
+        };
+        let words = self
+            .arena
+            .slice::<AtomicU64>(line, size / 8)
+            .expect("it was just mapped");
+        Ok(Extent {
+            heap: Arc::clone(self),
+            base: words.as_ptr().expose_provenance(),
+            line,
+            size,
+        })
+    }
+}
+
+/// A value in the arena that several owners share. It is as quick to reach as one in an [`Arc`].
+#[derive(Debug)]
+pub struct Placed<T> {
+    extent: Arc<Extent>,
+    address: usize,
+    value: PhantomData<T>,
+}
+
+impl<T: Shared> Placed<T> {
+    pub fn zeroed(heap: &Arc<Heap>) -> Result<Self> {
+        let extent = heap.allocate(size_of::<T>())?;
+        Ok(Self {
+            address: std::ptr::from_ref(extent.get::<T>()).expose_provenance(),
+            extent: Arc::new(extent),
+            value: PhantomData,
+        })
+    }
+
+    pub fn line(&self) -> Line {
+        self.extent.line()
+    }
+}
+
+impl<T> Clone for Placed<T> {
+    fn clone(&self) -> Self {
+        Self {
+            extent: Arc::clone(&self.extent),
+            ..*self
+        }
+    }
+}
+
+impl<T> std::ops::Deref for Placed<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: it is the address of a reference into `extent`, which is still ours.
+        unsafe { &*std::ptr::with_exposed_provenance(self.address) }
+    }
+}
+
+/// A part of the arena, which is given back when this is dropped.
+#[derive(Debug)]
+pub struct Extent {
+    heap: Arc<Heap>,
+    /// The address in this process.
+    base: usize,
+    line: Line,
+    size: usize,
+}
+
+impl Extent {
+    #[inline]
+    pub fn line(&self) -> Line {
+        self.line
+    }
+
+    /// As many values as fit.
+    #[inline]
+    pub fn slice<T: Shared>(&self) -> &[T] {
+        const { assert!(size_of::<T>() > 0) };
+        let base = std::ptr::with_exposed_provenance(self.base);
+        // SAFETY: `heap` keeps it mapped. It is aligned to its size or a page, which is enough for a
+        // type that fits, and `Shared` types are valid whatever the bytes are.
+        unsafe { std::slice::from_raw_parts(base, self.size / size_of::<T>()) }
+    }
+
+    #[inline]
+    pub fn get<T: Shared>(&self) -> &T {
+        &self.slice()[0]
+    }
+}
+
+impl Drop for Extent {
+    fn drop(&mut self) {
+        let is_whole_pages = self.size >= rustix::param::page_size();
+        if !(is_whole_pages
+            && self
+                .heap
+                .arena
+                .discard(self.line as usize * LINE, self.size))
+        {
+            self.slice::<AtomicU64>()
+                .iter()
+                .for_each(|word| word.store(0, Relaxed));
+        }
+        lock(&self.heap.books).free[self.size.ilog2() as usize].push(self.line);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_freed_extent_comes_back_zeroed() {
+        let heap = Heap::new::<u64>(Arc::new(Arena::create().unwrap()));
+        for bytes in [64, 3000, 1 << 20, 9 << 20] {
+            let first = heap.allocate(bytes).unwrap();
+            let line = first.line();
+            first.slice::<AtomicU64>().last().unwrap().store(1, Relaxed);
+            drop(first);
+            let second = heap.allocate(bytes).unwrap();
+            assert_eq!(second.line(), line);
+            assert_eq!(second.slice::<AtomicU64>().last().unwrap().load(Relaxed), 0);
+        }
+    }
+}

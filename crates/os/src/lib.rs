@@ -1,0 +1,131 @@
+//! What the device needs from Linux, behind safe interfaces.
+//!
+//! System calls go through `rustix`, which calls the kernel directly. So they are not cancellation
+//! points, and no preloaded library (this one included) sees them.
+
+// In the unit tests, loom can take over the atomics.
+#[cfg(test)]
+extern crate loom_std as std;
+
+pub mod arena;
+pub mod bell;
+pub mod exit;
+mod fd;
+pub mod fence;
+mod fork;
+pub mod heap;
+pub mod holder;
+pub mod host_file;
+pub mod inspect;
+pub mod latch;
+pub mod ledger;
+pub mod log;
+pub mod mapped_file;
+mod maps;
+pub mod memory;
+pub mod netdev;
+pub mod pagemap;
+pub mod pages;
+pub mod poller;
+pub mod procfs;
+pub mod program;
+pub mod pulse;
+pub mod rseq;
+pub mod scratch;
+pub mod sharing;
+pub mod socket;
+pub mod span;
+pub mod spare;
+pub mod stack;
+pub mod stopped;
+pub mod supervise;
+pub mod symbols;
+pub mod thread;
+pub mod trace;
+pub mod trial;
+pub mod udp;
+mod unlocked;
+pub mod valgrind;
+pub mod wait;
+pub mod withheld;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use fd::Fd;
+pub use fork::{Generation, Vigil};
+
+use softverbs_model::{Error, Result};
+
+/// Says what a failed system call was for.
+pub trait Doing<T> {
+    fn doing(self, doing: &'static str) -> Result<T>;
+}
+
+impl<T> Doing<T> for rustix::io::Result<T> {
+    fn doing(self, doing: &'static str) -> Result<T> {
+        self.map_err(|errno| Error::Os {
+            doing,
+            errno: errno.raw_os_error(),
+        })
+    }
+}
+
+/// Locks `mutex`. A panic has already failed its own call, and need not fail every later one.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An unpredictable number.
+pub fn random() -> u64 {
+    use std::hash::{BuildHasher, RandomState};
+    let mut bytes = [0; 8];
+    match rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK) {
+        Ok(8) => u64::from_ne_bytes(bytes),
+        _ => RandomState::new().hash_one((rustix::process::getpid(), clock())),
+    }
+}
+
+/// Nanoseconds on a clock that every process of the host shares.
+pub fn clock() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+/// Tells this thread's namespace of one `kind` from others. Without `/proc` it is 0.
+pub fn namespace(kind: &str) -> u64 {
+    rustix::fs::stat(format!("/proc/thread-self/ns/{kind}")).map_or(0, |found| found.st_ino)
+}
+
+/// A number for some bytes. It is FNV-1a, which unlike the standard hasher is the same in every build.
+pub fn stable_hash(bytes: impl AsRef<[u8]>) -> u64 {
+    let add = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    bytes.as_ref().iter().fold(0xcbf2_9ce4_8422_2325, add)
+}
+
+/// Fails if making a file `len` bytes long would raise `SIGXFSZ`, which kills the program.
+pub fn check_file_size(len: u64) -> rustix::io::Result<()> {
+    match rustix::process::getrlimit(rustix::process::Resource::Fsize).current {
+        Some(most) if most < len => Err(rustix::io::Errno::FBIG),
+        _ => Ok(()),
+    }
+}
+
+/// The whole of a small file, such as those under `/proc`. The hooks call this, so it takes no lock.
+fn read_file(path: &str) -> rustix::io::Result<Vec<u8>> {
+    use rustix::fs::{Mode, OFlags};
+    let file = rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())?;
+    let mut bytes = Vec::new();
+    loop {
+        bytes.reserve(16 << 10);
+        if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut bytes))? == 0 {
+            return Ok(bytes);
+        }
+    }
+}
+
+/// The errno of the libc call that just failed.
+pub fn last_errno() -> rustix::io::Errno {
+    rustix::io::Errno::from_io_error(&std::io::Error::last_os_error())
+        .unwrap_or(rustix::io::Errno::IO)
+}

@@ -1,0 +1,390 @@
+//! Reaching the private memory of another process.
+//!
+//! That is `process_vm_writev` and `process_vm_readv`, or, where Yama, seccomp or a PID namespace
+//! refuses those, the `/proc/self/mem` that the owner opened and sent. One `iovec` of each call lies
+//! in memory that the owner shares, so that it can revoke the copy of a thread that is stopped.
+
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+
+use arrayvec::ArrayVec;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+
+use super::maps::{self, Index, Mapping};
+use super::rseq::Permit;
+use super::span::{Bytes, Span};
+use super::stopped::ThreadId;
+use super::{Doing, Fd, Generation, last_errno, random};
+use softverbs_model::{MAX_SGE, Result};
+
+/// What a process gives its peers so that they can reach its memory.
+#[derive(Debug)]
+pub struct Door {
+    /// A page at a random address. A process id can come to name a stranger, after an `exec` or a
+    /// death, so each copy by id begins with this page, and fails whole if it is absent.
+    guard: u64,
+    files: Option<(Fd, Index)>,
+    generation: Generation,
+}
+
+impl Door {
+    pub fn open() -> Result<Self> {
+        // Heaps, stacks, libraries and sanitizers all keep away from this range.
+        let hint = (0x2000_0000_0000 + random() % 0x3000_0000_0000) & !0xffff;
+        let hint = std::ptr::without_provenance_mut(hint as usize);
+        // SAFETY: without MAP_FIXED this replaces nothing, and the advice is for the new page.
+        let page = unsafe {
+            let protection = ProtFlags::READ | ProtFlags::WRITE;
+            let page = rustix::mm::mmap_anonymous(hint, 1, protection, MapFlags::PRIVATE)
+                .doing("map a page")?;
+            let _ = rustix::mm::madvise(page, 1, Advice::LinuxDontFork);
+            page
+        };
+        let flags = OFlags::RDWR | OFlags::CLOEXEC;
+        // `self` would be the main thread, which may have exited.
+        let file =
+            Fd::open(|| rustix::fs::open("/proc/thread-self/mem", flags, Mode::empty())).ok();
+        Ok(Self {
+            guard: page.expose_provenance() as u64,
+            files: file.zip(Index::open().ok()),
+            generation: Generation::current(),
+        })
+    }
+
+    pub fn guard(&self) -> u64 {
+        self.guard
+    }
+
+    /// Its `mem` and its `maps`, if it has `/proc`.
+    pub fn files(&self) -> impl Iterator<Item = &Fd> {
+        self.files
+            .iter()
+            .flat_map(|(memory, maps)| [memory, maps.file()])
+    }
+}
+
+impl Drop for Door {
+    fn drop(&mut self) {
+        if self.generation.is_current() {
+            // SAFETY: `open` mapped this page, and nothing in this process refers to it.
+            let _ = unsafe {
+                rustix::mm::munmap(
+                    std::ptr::with_exposed_provenance_mut(self.guard as usize),
+                    1,
+                )
+            };
+        }
+    }
+}
+
+/// Why bytes did not move.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CopyError {
+    /// The process has ended, or runs another program.
+    Gone,
+    /// Some of the memory is not mapped, or is protected.
+    Unmapped,
+    /// The kernel refuses a copy by process id, and the process has not sent its files.
+    NotGranted,
+    /// It has, but could not open its `/proc/self/mem`.
+    Refused,
+    /// This thread was stopped, and has lost the right to copy. The request may be tried again.
+    Revoked,
+}
+
+/// Whether a copy has to fail on a page that another process has protected since registering it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protection {
+    /// As for pages that an adapter has pinned.
+    Ignored,
+    Obeyed,
+}
+
+/// A `struct iovec` in shared memory.
+#[derive(Debug, zerocopy::FromBytes)]
+#[repr(C)]
+pub struct Vector {
+    base: AtomicU64,
+    len: AtomicU64,
+}
+
+impl Vector {
+    fn set(&self, base: u64, len: usize) {
+        self.base.store(base, Relaxed);
+        self.len.store(len as u64, Relaxed);
+    }
+
+    /// Makes a call that has not yet read it fail whole, with `EINVAL`. The caller has revoked the
+    /// call's permit, so a thread that sets the vector later makes no call.
+    pub fn revoke(&self) {
+        self.len.store(u64::MAX, SeqCst);
+    }
+}
+
+/// The memory of one process.
+#[derive(Debug)]
+pub enum Memory {
+    Own,
+    Other(Process),
+}
+
+/// Another process, as its [`Door`] shows it.
+#[derive(Debug)]
+pub struct Process {
+    pid: libc::pid_t,
+    guard: u64,
+    /// Its `mem` and its mappings, once it has connected a QP to this process, if it has `/proc`.
+    files: OnceLock<Option<(Fd, Maps)>>,
+    /// Cleared the first time that a copy by process id is refused.
+    by_pid: AtomicBool,
+}
+
+/// The way to a peer's list of mappings.
+#[derive(Debug)]
+enum Maps {
+    /// By one of its threads, which costs no descriptor.
+    Opened(ThreadId),
+    Sent(Index),
+}
+
+impl Memory {
+    /// `pid` is 0 for a process that this PID namespace cannot see.
+    pub fn of_peer(pid: libc::pid_t, guard: u64) -> Self {
+        Self::Other(Process {
+            pid,
+            guard,
+            files: OnceLock::new(),
+            by_pid: AtomicBool::new(pid != 0),
+        })
+    }
+
+    #[inline]
+    pub fn is_own(&self) -> bool {
+        matches!(self, Self::Own)
+    }
+
+    /// Takes what [`Door::files`] gave. `thread` is one that lasts as long as the door.
+    pub fn grant(&self, mut files: impl Iterator<Item = Fd>, thread: ThreadId) {
+        let maps = |sent| match Index::of_thread(thread) {
+            Some(_) => Maps::Opened(thread),
+            None => Maps::Sent(Index::of_peer(sent)),
+        };
+        if let Self::Other(process) = self {
+            (process.files).get_or_init(|| files.next().zip(files.next().map(maps)));
+        }
+    }
+
+    /// Whether a copy is worth trying.
+    #[inline]
+    pub fn is_reachable(&self) -> bool {
+        match self {
+            Self::Own => true,
+            Self::Other(process) => process.by_pid.load(Relaxed) || process.files.get().is_some(),
+        }
+    }
+
+    /// Whether other processes may map the page at `address`, if that can be found out.
+    pub fn is_shared(&self, address: u64) -> Option<bool> {
+        let mappings = match self {
+            Self::Own => maps::of(address..address + 1),
+            Self::Other(process) => process.mappings(address..address + 1),
+        };
+        Some(mappings?.first()?.is_shared)
+    }
+}
+
+impl Process {
+    /// Moves bytes between `parts`, one after the other, and `address`: into the parts if they are
+    /// writable. Gives how many moved: none if the kernel refuses the call, and too few if it met a
+    /// page that is unmapped or protected.
+    pub fn copy_by_pid<const W: bool>(
+        &self,
+        address: u64,
+        parts: &[Bytes<'_, W>],
+        remote: &[Vector; 2],
+        permit: Permit<'_>,
+    ) -> Result<Option<usize>, CopyError> {
+        if !self.by_pid.load(Relaxed) {
+            return Ok(None);
+        }
+        // The guard, a GRH, and a list with one cut for the last word.
+        let (scratch, mut local) = ([0.into()], ArrayVec::<_, { MAX_SGE + 3 }>::new());
+        local.push(Span::of_words(&scratch));
+        local.extend(parts.iter().flat_map(|part| part.spans()));
+        remote[0].set(self.guard, 8);
+        remote[1].set(address, parts.iter().map(Bytes::len).sum());
+        let call = if W {
+            libc::SYS_process_vm_readv
+        } else {
+            libc::SYS_process_vm_writev
+        };
+        // SAFETY: a `Span` is an `iovec` that is valid here, and written only if `W`. The kernel
+        // checks the remote ones.
+        let copy = || unsafe {
+            libc::syscall(
+                call,
+                self.pid,
+                local.as_ptr(),
+                local.len(),
+                remote,
+                2usize,
+                0usize,
+            )
+        };
+        match if_permitted(permit, copy) {
+            Ok(moved) => Ok(Some(moved.saturating_sub(8))),
+            Err(Errno::INVAL) => Err(CopyError::Revoked),
+            // That includes a process whose main thread has exited, which cannot be named yet lives.
+            Err(_) => {
+                self.by_pid.store(false, Relaxed);
+                Ok(None)
+            }
+        }
+    }
+
+    pub fn has_file(&self) -> bool {
+        self.file().is_ok()
+    }
+
+    fn file(&self) -> Result<&Fd, CopyError> {
+        match self.files.get() {
+            None => Err(CopyError::NotGranted),
+            Some(None) => Err(CopyError::Refused),
+            Some(Some((memory, _))) => Ok(memory),
+        }
+    }
+
+    /// As [`Process::copy_by_pid`], whatever the pages' protection. The kernel's `memcpy` may store a
+    /// word twice here.
+    pub fn copy_by_file<const W: bool>(
+        &self,
+        mut address: u64,
+        bytes: Bytes<'_, W>,
+        local: Option<&Vector>,
+        permit: Permit<'_>,
+    ) -> Result<(), CopyError> {
+        let (file, local) = (self.file()?, local.ok_or(CopyError::NotGranted)?);
+        let call = if W {
+            libc::SYS_preadv
+        } else {
+            libc::SYS_pwritev
+        };
+        for span in bytes.spans() {
+            local.set(span.base.expose_provenance() as u64, span.len);
+            // SAFETY: the vector is a `Span`, as in `copy_by_pid`. Only connected peers can change it.
+            let copy =
+                || unsafe { libc::syscall(call, file.as_raw_fd(), local, 1usize, address, 0usize) };
+            match if_permitted(permit, copy) {
+                Ok(moved) if moved == span.len => address += moved as u64,
+                Err(Errno::INVAL) if address <= i64::MAX as u64 => return Err(CopyError::Revoked),
+                _ => return Err(self.why_short()),
+            }
+        }
+        Ok(())
+    }
+
+    /// The process can die in the middle of a copy. Then its file gives no bytes at all.
+    #[cold]
+    pub fn why_short(&self) -> CopyError {
+        match self
+            .file()
+            .map(|file| rustix::io::pread(file, &mut [0], self.guard))
+        {
+            Ok(Ok(0)) => CopyError::Gone,
+            _ => CopyError::Unmapped,
+        }
+    }
+
+    /// Checks that the process itself could read `range`, and write it if `write`.
+    pub fn check_protection(&self, range: Range<u64>, write: bool) -> Result<(), CopyError> {
+        self.file()?;
+        let mappings = self.mappings(range.clone()).unwrap_or_default();
+        let usable = (mappings.iter()).filter(|it| it.is_readable && it.is_writable >= write);
+        match usable.map(|it| it.range.end - it.range.start).sum::<u64>() {
+            len if len == range.end - range.start => Ok(()),
+            _ => Err(self.why_short()),
+        }
+    }
+
+    fn mappings(&self, range: Range<u64>) -> Option<Vec<Mapping>> {
+        match &self.files.get()?.as_ref()?.1 {
+            Maps::Opened(thread) => Index::of_thread(*thread)?.within(range),
+            Maps::Sent(index) => index.within(range),
+        }
+    }
+}
+
+/// Makes a system call whose vectors have just been set. Without the permit it fails as it would
+/// with a revoked vector.
+fn if_permitted(permit: Permit<'_>, call: impl FnOnce() -> libc::c_long) -> Result<usize, Errno> {
+    fence(SeqCst);
+    permit.is_valid().then_some(()).ok_or(Errno::INVAL)?;
+    usize::try_from(call()).map_err(|_| last_errno())
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::FromZeros;
+
+    use super::*;
+
+    const TEXT: &[u8] = b"twelve bytes";
+
+    fn this_process(guard: u64, door: Option<&Door>) -> Process {
+        let memory = Memory::of_peer(std::process::id() as libc::pid_t, guard);
+        door.inspect(|door| {
+            memory.grant(
+                door.files().map(|file| file.duplicate().unwrap()),
+                ThreadId::current(),
+            )
+        });
+        let Memory::Other(process) = memory else {
+            unreachable!()
+        };
+        process
+    }
+
+    /// Writes [`TEXT`] by process id and by file. Gives each outcome, and whether the text arrived.
+    fn write(process: &Process, is_revoked: bool) -> [(Result<bool, CopyError>, bool); 2] {
+        let permit = Permit {
+            word: &AtomicU64::new(0),
+            expected: is_revoked.into(),
+        };
+        let (vectors, text) = (<[Vector; 2]>::new_zeroed(), Span::from(TEXT));
+        [true, false].map(|by_pid| {
+            let words = <[AtomicU64; 2]>::new_zeroed();
+            let address = words.as_ptr().expose_provenance() as u64 + 1;
+            let outcome = match by_pid {
+                true => (process.copy_by_pid(address, &[text.bytes()], &vectors, permit))
+                    .map(|moved| moved == Some(TEXT.len())),
+                false => (process.copy_by_file(address, text.bytes(), vectors.first(), permit))
+                    .map(|()| true),
+            };
+            let bytes = words.map(|word| word.load(Relaxed).to_ne_bytes());
+            (outcome, bytes.as_flattened() == b"\0twelve bytes\0\0\0")
+        })
+    }
+
+    #[test]
+    fn both_ways_write_the_same_bytes_unless_they_are_revoked() {
+        let door = Door::open().unwrap();
+        let process = this_process(door.guard(), Some(&door));
+        assert_eq!(write(&process, true), [(Err(CopyError::Revoked), false); 2]);
+        assert_eq!(write(&process, false), [(Ok(true), true); 2]);
+    }
+
+    #[test]
+    fn a_process_without_the_guard_page_is_not_written() {
+        let guard = Door::open().unwrap().guard();
+        let outcomes = write(&this_process(guard, None), false);
+        assert_eq!(
+            outcomes,
+            [(Ok(false), false), (Err(CopyError::NotGranted), false)]
+        );
+    }
+}

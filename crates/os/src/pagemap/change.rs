@@ -1,0 +1,455 @@
+//! What the page map does before and after a call that changes the program's mappings.
+//!
+//! No lock is held during the call itself, which UCX and Open MPI patch to run code of their own.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::kept::{self, Kept};
+use super::slots::Id;
+use super::table::{Part, Table};
+use super::{Denied, Extent, PageMap, arena_heap, heap_limit};
+use crate::maps::{self, Mapping};
+use softverbs_model::trace::Departure;
+
+/// What a call does to the pages in its range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub enum Effect {
+    /// All leave their addresses.
+    Unmap,
+    /// Private ones are dropped, as by `MADV_DONTNEED`.
+    Discard,
+    /// Shared ones are dropped from their file, as by `MADV_REMOVE`.
+    Remove,
+    /// The program goes on with copies of the private ones, as after a fork.
+    Copy,
+}
+
+/// How a call ended.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Outcome {
+    /// Whether it changed nothing.
+    pub has_failed: bool,
+    pub how: Departure,
+    /// How far the [held](Change::hold) pages have moved, modulo 2^64.
+    pub moved_by: u64,
+    /// The held pages from this address on are gone.
+    pub lost_from: u64,
+}
+
+impl Outcome {
+    pub fn success(how: Departure) -> Self {
+        Self {
+            has_failed: false,
+            how,
+            moved_by: 0,
+            lost_from: u64::MAX,
+        }
+    }
+}
+
+/// Registered pages that have left their addresses.
+#[derive(Clone, Debug)]
+pub struct Departed {
+    pub pages: Range<u64>,
+    pub how: Departure,
+    pub was_shared: bool,
+}
+
+/// One call of the program's. It allocates nothing unless the call concerns a region.
+#[derive(Default)]
+pub struct Change {
+    /// The parts that were given up, as they were.
+    given_up: Vec<Part>,
+    /// Where those are now, each with the pages in it that regions have.
+    kept: Vec<(Arc<Kept>, Vec<Range<u64>>)>,
+    /// The parts whose fate only the call will tell, and their regions.
+    in_call: Vec<Part>,
+    held: Vec<Id>,
+    /// The pages at which other threads wait for this call.
+    begun: Vec<Range<u64>>,
+    /// After a [survey](Change::survey): those of their pages that were in use.
+    populated: Option<Vec<Range<u64>>>,
+    is_protecting: bool,
+    departed: Vec<Departed>,
+}
+
+/// The pages of `parts`, in order and merged.
+fn runs(parts: &[Part]) -> Vec<Range<u64>> {
+    let mut runs = Vec::from_iter(parts.iter().map(|part| part.pages.clone()));
+    runs.sort_unstable_by_key(|run| run.start);
+    runs.dedup_by(|next, run| {
+        let touches = next.start <= run.end;
+        if touches {
+            run.end = run.end.max(next.end);
+        }
+        touches
+    });
+    runs
+}
+
+/// From the first page of `parts` to the last.
+fn hull(parts: &[Part]) -> Option<Range<u64>> {
+    let pages = parts.iter().map(|part| part.pages.clone());
+    pages.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
+}
+
+/// Those of `runs` that are not among `others`. Both are in order.
+fn difference(runs: &[Range<u64>], others: &[Range<u64>]) -> Vec<Range<u64>> {
+    let mut left = Vec::new();
+    for run in runs {
+        let first = others.partition_point(|other| other.end <= run.start);
+        let mut start = run.start;
+        for other in others[first..].iter().take_while(|it| it.start < run.end) {
+            left.push(start..other.start);
+            start = other.end;
+        }
+        left.push(start..run.end);
+    }
+    left.retain(|run| !run.is_empty());
+    left
+}
+
+/// The pages of `parts` that are no longer mapped, or that were `populated` and no longer are.
+fn dropped(parts: &[Part], populated: &[Range<u64>]) -> Vec<Range<u64>> {
+    let runs = runs(parts);
+    let emptied = maps::populated(populated).map(|still| difference(populated, &still));
+    let holes = hull(parts).and_then(maps::of).map(|mappings| {
+        let mapped = Vec::from_iter(mappings.into_iter().map(|it| it.range));
+        difference(&runs, &mapped)
+    });
+    let staying = difference(&runs, &emptied.unwrap_or_default());
+    difference(&runs, &difference(&staying, &holes.unwrap_or_default()))
+}
+
+/// Each mapping in `pages` that has `wanted` parts, cut to their hull, with those parts.
+fn by_mapping(
+    table: &Table,
+    pages: &Range<u64>,
+    wanted: impl Fn(&Part) -> bool,
+) -> Vec<(Mapping, Vec<Part>)> {
+    let mappings = maps::of(pages.clone()).unwrap_or_else(|| vec![Mapping::plain(pages.clone())]);
+    let with_parts = |mapping: &Mapping| {
+        let parts = Vec::from_iter(table.parts(&mapping.range).filter(&wanted));
+        let cut = maps::within(std::slice::from_ref(mapping), hull(&parts)?).next()?;
+        Some((cut, parts))
+    };
+    mappings.iter().filter_map(with_parts).collect()
+}
+
+impl Part {
+    /// Whether the program still has these pages at [`Part::pages`].
+    fn is_the_programs(&self) -> bool {
+        self.extent.kept.is_none() || self.extent.left.is_none()
+    }
+
+    /// Its extent, once the pages are in `kept`.
+    fn kept_in(&self, kept: Option<&Arc<Kept>>, how: Option<Departure>) -> Extent {
+        let denied = kept.map_or(Denied::empty(), |kept| kept.denied);
+        Extent {
+            address: kept.map_or(0, |kept| kept.address_of(self.pages.start)),
+            denied: denied | self.extent.denied & Denied::KEYED,
+            left: self.extent.left.or(how),
+            kept: kept.cloned(),
+            ..self.extent.clone()
+        }
+    }
+}
+
+impl Change {
+    pub fn is_empty(&self) -> bool {
+        self.given_up.is_empty() && self.held.is_empty() && !self.is_protecting
+    }
+
+    /// Gives the regions in `pages` a mapping of ours for them.
+    ///
+    /// # Safety
+    /// The program is about to have `effect` on the pages.
+    pub unsafe fn give_up(&mut self, pages: Range<u64>, effect: Effect, how: Departure) {
+        let Some(table) = &mut PageMap::lock_for(&pages) else {
+            return;
+        };
+        let parts = Vec::from_iter(table.parts(&pages).filter(Part::is_the_programs));
+        let Some(pages) = hull(&parts) else { return };
+        let held = table.hold(&parts);
+        table.unshare(&held, &pages);
+        for (mapping, parts) in by_mapping(table, &pages, Part::is_the_programs) {
+            // SAFETY: the caller's promise. Other calls on these pages wait for our lock.
+            let kept = unsafe {
+                let copy = || Kept::copy(&mapping);
+                match (effect, mapping.is_shared) {
+                    (Effect::Discard | Effect::Copy, true) | (Effect::Remove, false) => continue,
+                    (Effect::Remove | Effect::Copy, _) => copy(),
+                    (Effect::Unmap, true) => Kept::duplicate(&mapping, true).or_else(copy),
+                    (Effect::Unmap | Effect::Discard, false) => Kept::moved(&mapping).or_else(copy),
+                }
+            };
+            let (kept, runs) = (kept.map(Arc::new), runs(&parts));
+            for part in &parts {
+                table.replace(part.id, part.kept_in(kept.as_ref(), Some(how)));
+            }
+            self.note(&runs, how, mapping.is_shared);
+            self.kept.extend(kept.map(|kept| (kept, runs)));
+            self.given_up.extend(parts);
+        }
+        table.release(&held);
+    }
+
+    /// Stops all use of the regions in `pages` until the call has shown what becomes of them.
+    pub fn hold(&mut self, pages: Range<u64>, may_move: bool) {
+        if let Some(table) = &mut PageMap::lock_for(&pages) {
+            self.hold_in(table, &pages, may_move);
+        }
+    }
+
+    fn hold_in(&mut self, table: &mut Table, pages: &Range<u64>, may_move: bool) {
+        let parts = Vec::from_iter(table.parts(pages).filter(Part::is_the_programs));
+        let held = table.hold(&parts);
+        if may_move {
+            table.unshare(&held, pages);
+        }
+        if let Some(pages) = hull(&parts) {
+            table.begin_call(pages.clone());
+            self.begun.push(pages);
+        }
+        for part in &parts {
+            let hidden = Extent {
+                is_in_call: true,
+                ..part.extent.clone()
+            };
+            table.replace(part.id, hidden);
+        }
+        self.in_call.extend(parts);
+        self.held.extend(held);
+    }
+
+    /// As [`Change::hold`], for `malloc_trim`, which drops free pages anywhere in glibc's heaps.
+    pub fn hold_heaps(&mut self) {
+        let Some(table) = &mut PageMap::lock_for(&(0..u64::MAX)) else {
+            return;
+        };
+        let limit = heap_limit();
+        for Mapping { range, inode, .. } in maps::all().unwrap_or_default() {
+            let in_arena = range.start.checked_next_multiple_of(arena_heap());
+            if range.end <= limit {
+                self.hold_in(table, &range, true);
+            } else if let Some(start) = in_arena.filter(|start| inode == 0 && *start < range.end) {
+                self.hold_in(table, &(start..range.end), false);
+            }
+        }
+        self.note_populated();
+    }
+
+    /// For a call that does not say which of the held pages it drops: they are compared afterwards.
+    pub fn survey(&mut self) {
+        if let Some(_table) = PageMap::existing().and_then(PageMap::lock) {
+            self.note_populated();
+        }
+    }
+
+    fn note_populated(&mut self) {
+        self.populated = Some(maps::populated(&runs(&self.in_call)).unwrap_or_default());
+    }
+
+    /// Finds regions another way to `pages`, which are about to be protected.
+    pub fn protect(&mut self, pages: Range<u64>, denied: Denied) {
+        let Some(table) = &mut PageMap::lock_for(&pages) else {
+            return;
+        };
+        self.is_protecting = true;
+        table.protecting += 1;
+        let is_news =
+            |part: &Part| part.extent.kept.is_none() && !part.extent.denied.contains(denied);
+        let parts = Vec::from_iter(table.parts(&pages).filter(is_news));
+        let Some(pages) = hull(&parts) else { return };
+        let held = table.hold(&parts);
+        table.unshare(&held, &pages);
+        for (mapping, parts) in by_mapping(table, &pages, is_news) {
+            // `/proc/self/mem` does not write to a shared mapping that is read-only.
+            let is_hit = |part: &Part| mapping.is_shared && !denied.allows(part.is_writable);
+            let duplicate = || Kept::duplicate(&mapping, !denied.contains(Denied::KEYED));
+            let kept = parts.iter().any(is_hit).then(duplicate).flatten();
+            let kept = kept.map(Arc::new);
+            for part in &parts {
+                let extent = match &kept {
+                    Some(kept) if is_hit(part) => part.kept_in(Some(kept), None),
+                    _ => Extent {
+                        denied: part.extent.denied | denied,
+                        ..part.extent.clone()
+                    },
+                };
+                table.replace(part.id, extent);
+            }
+        }
+        table.release(&held);
+    }
+
+    /// Ends the change, and says which registered pages have left their addresses.
+    pub fn finish(mut self, outcome: Outcome) -> Vec<Departed> {
+        let map = PageMap::existing().filter(|_| !self.is_empty());
+        let Some(table) = &mut map.and_then(PageMap::lock) else {
+            return Vec::new();
+        };
+        table.protecting -= u32::from(self.is_protecting);
+        let in_call = std::mem::take(&mut self.in_call);
+        for part in &in_call {
+            table.replace(part.id, part.extent.clone());
+        }
+        if outcome.has_failed {
+            self.undo(table);
+        } else {
+            self.kept.iter().for_each(|(kept, runs)| kept.trim(runs));
+            self.follow(table, &in_call, outcome);
+        }
+        self.begun.drain(..).for_each(|pages| table.end_call(pages));
+        table.release(&self.held);
+        self.departed
+    }
+
+    fn undo(&mut self, table: &mut Table) {
+        let held = table.hold(&self.given_up);
+        for (kept, _) in &self.kept {
+            // SAFETY: the call has failed, and the regions are held until they have left `kept`.
+            unsafe { kept.put_back() };
+        }
+        for part in self.given_up.drain(..) {
+            table.replace(part.id, part.extent);
+        }
+        table.release(&held);
+        self.departed.clear();
+    }
+
+    /// Brings the parts that were held up to date with what the call has done.
+    fn follow(&mut self, table: &mut Table, parts: &[Part], outcome: Outcome) {
+        let Outcome { how, moved_by, .. } = outcome;
+        for part in parts.iter().filter(|_| moved_by != 0) {
+            let mut extent = part.extent.clone();
+            if extent.kept.is_none() {
+                extent.address = extent.address.wrapping_add(moved_by);
+            }
+            let is_home = extent.address == extent.home.start;
+            extent.left = extent.left.or(Some(how)).filter(|_| !is_home);
+            table.replace(part.id, extent);
+        }
+        if moved_by != 0 {
+            return self.note(&runs(parts), how, false);
+        }
+        let lost = match &self.populated {
+            Some(populated) => dropped(parts, populated),
+            None => Vec::from_iter(Some(outcome.lost_from..u64::MAX)),
+        };
+        let cut = |part: &Part| {
+            let first = lost.partition_point(|pages| pages.end <= part.pages.start);
+            let cuts = lost[first..].iter().map_while(|pages| {
+                let (pages, extent) = part.extent.cut_watched(pages)?;
+                Some(Part {
+                    pages,
+                    extent,
+                    ..*part
+                })
+            });
+            Vec::from_iter(cuts)
+        };
+        self.lose(table, &Vec::from_iter(parts.iter().flat_map(cut)), how);
+    }
+
+    /// Gives fresh pages to held parts whose own are gone.
+    fn lose(&mut self, table: &mut Table, parts: &[Part], how: Departure) {
+        let runs = runs(parts);
+        let fresh = |run: &Range<u64>| Kept::fresh(&Mapping::plain(run.clone())).map(Arc::new);
+        let kept = Vec::from_iter(runs.iter().map(fresh));
+        for part in parts {
+            let kept = &kept[runs.partition_point(|run| run.end <= part.pages.start)];
+            table.replace(part.id, part.kept_in(kept.as_ref(), Some(how)));
+        }
+        self.note(&runs, how, false);
+    }
+
+    fn note(&mut self, runs: &[Range<u64>], how: Departure, was_shared: bool) {
+        self.departed.extend(runs.iter().map(|pages| Departed {
+            pages: pages.clone(),
+            how,
+            was_shared,
+        }));
+    }
+
+    /// For a break that has come down with no notice: gives fresh pages to the regions above it.
+    pub fn after_trim(how: Departure) -> Vec<Departed> {
+        let mut change = Self::default();
+        if let Some(table) = &mut PageMap::lock_for(&(0..u64::MAX)) {
+            let trimmed = table.take_trimmed();
+            let parts = Vec::from_iter(table.parts(&trimmed).filter(Part::is_the_programs));
+            let held = table.hold(&parts);
+            change.lose(table, &parts, how);
+            table.release(&held);
+        }
+        change.departed
+    }
+
+    /// After `mprotect`, or a new shared mapping: lets regions use `pages` directly again where they
+    /// can. Gives the pages that have come back to their addresses.
+    pub fn refresh(pages: Range<u64>) -> Vec<Range<u64>> {
+        let is_indirect =
+            |part: &Part| part.extent.kept.is_some() || !part.extent.denied.is_empty();
+        let table = PageMap::lock_for(&pages);
+        let Some(table) = &mut table.filter(|it| it.parts(&pages).any(|part| is_indirect(&part)))
+        else {
+            return Vec::new();
+        };
+        let (mut changed, mut returned) = (Vec::new(), Vec::new());
+        let is_settled = table.protecting == 0;
+        for mapping in maps::of(pages).unwrap_or_default() {
+            for mut part in table.parts(&mapping.range).filter(is_indirect) {
+                let (denied, old) = (Denied::of(&mapping), part.extent.clone());
+                match &old.kept {
+                    None if is_settled => part.extent.denied = denied | old.denied & Denied::KEYED,
+                    Some(kept) if kept.is_same_page(old.address, &mapping, part.pages.start) => {
+                        returned.extend(old.left.map(|_| part.pages.clone()));
+                        part.extent.left = None;
+                        if is_settled && denied.allows(part.is_writable) {
+                            part.extent = Extent::new(old.home.clone());
+                            part.extent.denied = denied;
+                        }
+                    }
+                    _ => {}
+                }
+                let state = |it: &Extent| (it.address, it.denied, it.left);
+                changed.extend((state(&part.extent) != state(&old)).then_some(part));
+            }
+        }
+        let held = table.hold(&changed);
+        (changed.into_iter()).for_each(|part| table.replace(part.id, part.extent));
+        table.release(&held);
+        returned
+    }
+
+    /// If regions have some of `pages`, applies `MADV_FREE` to the others alone, and says so. The
+    /// kernel does not reclaim a page that an adapter has pinned.
+    ///
+    /// # Safety
+    /// The program has asked for that advice.
+    pub unsafe fn free_lazily(pages: Range<u64>) -> bool {
+        let Some(table) = PageMap::lock_for(&pages) else {
+            return false;
+        };
+        let parts = Vec::from_iter(table.parts(&pages).filter(Part::is_the_programs));
+        for gap in difference(std::slice::from_ref(&pages), &runs(&parts)) {
+            // SAFETY: the caller's promise.
+            unsafe { kept::free_lazily(&gap) };
+        }
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_difference_leaves_what_only_the_first_list_has() {
+        let left = difference(&[0..10, 20..30, 40..50], &[2..4, 8..22, 40..50]);
+        assert_eq!(left, [0..2, 4..8, 22..30]);
+    }
+}

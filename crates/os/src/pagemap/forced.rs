@@ -1,0 +1,56 @@
+//! Reaching private pages of this process that the program has protected. `/proc/self/mem` ignores
+//! protections and protection keys.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::OnceLock;
+
+use rustix::fs::{Mode, OFlags};
+
+use crate::Fd;
+
+/// The file, which is opened on first use.
+#[derive(Debug, Default)]
+pub struct Forced(OnceLock<Fd>);
+
+fn open() -> rustix::io::Result<OwnedFd> {
+    let flags = OFlags::RDWR | OFlags::CLOEXEC;
+    rustix::fs::open("/proc/thread-self/mem", flags, Mode::empty())
+}
+
+fn read(file: impl AsFd, address: u64, to: &mut [u8]) -> bool {
+    let mut done = 0;
+    while done < to.len() {
+        match rustix::io::pread(&file, &mut to[done..], address + done as u64) {
+            Ok(moved @ 1..) => done += moved,
+            _ => return false,
+        }
+    }
+    true
+}
+
+impl Forced {
+    fn file(&self) -> Option<&Fd> {
+        self.0.get().or_else(|| {
+            let file = Fd::open(open).ok()?;
+            Some(self.0.get_or_init(|| file))
+        })
+    }
+
+    /// Says whether it has filled `to`.
+    pub fn read(&self, address: u64, to: &mut [u8]) -> bool {
+        self.file().is_some_and(|file| read(file, address, to))
+    }
+
+    /// As [`Forced::read`], for a hook, which must not wait for the list of descriptors.
+    pub(super) fn read_once(address: u64, to: &mut [u8]) -> bool {
+        open().is_ok_and(|file| read(file, address, to))
+    }
+
+    /// Says whether it has written all of `from`.
+    ///
+    /// # Safety
+    /// No Rust reference covers the range.
+    pub unsafe fn write(&self, address: u64, from: &[u8]) -> bool {
+        (self.file()).is_some_and(|file| rustix::io::pwrite(file, from, address) == Ok(from.len()))
+    }
+}

@@ -1,0 +1,236 @@
+//! The page map: where the pages of each region of this process are now.
+//!
+//! An adapter pins pages, so a region keeps them whatever the program does to their addresses. Here a
+//! region is a list of [`Extent`]s, and each call that would take pages away is first a [`Change`].
+
+mod change;
+mod extent;
+mod forced;
+mod glibc;
+mod index;
+mod kept;
+pub mod pool;
+mod slots;
+mod table;
+
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+
+pub use self::change::{Change, Departed, Effect, Outcome};
+pub use self::extent::{Denied, Extent};
+pub use self::forced::Forced;
+pub use self::glibc::arena_heap;
+use self::index::Filter;
+use self::slots::Id;
+use self::table::Table;
+use super::wait::Backoff;
+use super::{Generation, lock};
+
+/// A device that has regions. Its methods are called under the lock of the page map.
+pub trait Owner: Send + Sync {
+    /// Refuses new uses of a region for now, and waits for those that have begun.
+    fn hold(&self, region: &Region);
+    /// Stops peers from mapping a region that is held.
+    fn unshare(&self, region: &Region);
+    /// Lets a region be used again. There are no extents if its pages are as they were registered.
+    fn resume(&self, region: &Region, extents: Option<&[Extent]>);
+}
+
+/// What the page map knows of a region, besides its pages.
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    /// The owner's name for it.
+    pub key: u32,
+    pub is_writable: bool,
+    pub has_windows: bool,
+    /// Whether its pages may have been [moved to the arena's file](super::sharing).
+    pub is_leased: bool,
+}
+
+/// Hears whether the process has regions, and the address that none in the `brk` heap reaches past.
+pub type Watcher = extern "C" fn(bool, u64);
+
+static WATCHER: OnceLock<Watcher> = OnceLock::new();
+
+pub fn set_watcher(watcher: Watcher) {
+    WATCHER.get_or_init(|| watcher);
+}
+
+/// It is not locked across a fork, since allocators enter it under locks that their own fork handlers
+/// take. A child makes another.
+struct PageMap {
+    generation: Generation,
+    /// A child of the bare system call runs no fork handler, and differs only in this.
+    pid: rustix::process::Pid,
+    filter: &'static Filter,
+    /// The thread that has the lock, so that a signal handler on that thread does not wait for it.
+    holder: AtomicUsize,
+    table: Mutex<Table>,
+}
+
+static CURRENT: AtomicPtr<PageMap> = AtomicPtr::new(std::ptr::null_mut());
+
+impl PageMap {
+    fn existing() -> Option<&'static Self> {
+        // SAFETY: it is null, or was leaked in `current`.
+        unsafe { CURRENT.load(Acquire).as_ref() }.filter(|map| map.generation.is_current())
+    }
+
+    fn current() -> &'static Self {
+        loop {
+            let known = CURRENT.load(Acquire);
+            if let Some(map) = Self::existing() {
+                return map;
+            }
+            let filter = &*Box::leak(Box::default());
+            let new = Box::leak(Box::new(Self {
+                generation: Generation::current(),
+                pid: rustix::process::getpid(),
+                filter,
+                holder: AtomicUsize::new(0),
+                table: Mutex::new(Table::new(filter)),
+            }));
+            // If another thread was first, this one stays unused.
+            let _ = CURRENT.compare_exchange(known, new, AcqRel, Acquire);
+        }
+    }
+
+    /// The table, if a region has any of these pages. Finding that none has allocates nothing.
+    fn lock_for(pages: &Range<u64>) -> Option<Locked> {
+        let map = Self::existing().filter(|map| map.filter.may_have(pages))?;
+        let mut backoff = Backoff::default();
+        loop {
+            let table = map.lock()?;
+            let must_wait = table.must_wait(pages);
+            ((must_wait || table.has(pages)) && map.pid == rustix::process::getpid())
+                .then_some(())?;
+            if !must_wait {
+                return Some(table);
+            }
+            drop(table);
+            backoff.sleep();
+        }
+    }
+
+    fn is_held_here(&self) -> bool {
+        self.holder.load(Relaxed) == this_thread()
+    }
+
+    /// Fails in a signal handler that has interrupted the holder.
+    fn lock(&'static self) -> Option<Locked> {
+        const YIELDS: usize = 100;
+        let me = this_thread();
+        let mut backoff = Backoff::default();
+        for tries in 0.. {
+            match self.holder.compare_exchange(0, me, Acquire, Relaxed) {
+                Ok(_) => break,
+                Err(holder) if holder == me => return None,
+                Err(_) if tries < YIELDS => rustix::thread::sched_yield(),
+                Err(_) => backoff.sleep(),
+            }
+        }
+        Some(Locked {
+            table: lock(&self.table),
+            _turn: Turn(&self.holder),
+        })
+    }
+}
+
+fn this_thread() -> usize {
+    // SAFETY: it only reads the thread pointer.
+    unsafe { libc::pthread_self() as usize }
+}
+
+/// Boxes a value with memory from the [`pool`].
+pub fn boxed<T>(value: T) -> Box<T> {
+    let _table = PageMap::existing().and_then(PageMap::lock);
+    Box::new(value)
+}
+
+struct Locked {
+    table: MutexGuard<'static, Table>,
+    _turn: Turn,
+}
+
+struct Turn(&'static AtomicUsize);
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.0.store(0, Release);
+    }
+}
+
+impl Deref for Locked {
+    type Target = Table;
+
+    fn deref(&self) -> &Table {
+        &self.table
+    }
+}
+
+impl DerefMut for Locked {
+    fn deref_mut(&mut self) -> &mut Table {
+        &mut self.table
+    }
+}
+
+/// Keeps a region in the page map. Pages that the program has given away go with their last one.
+#[derive(Debug)]
+pub struct Pinning {
+    id: Id,
+    generation: Generation,
+}
+
+impl Pinning {
+    /// There is none in a signal handler that has interrupted the page map.
+    pub fn new(owner: Arc<dyn Owner>, region: Region, bytes: Range<u64>) -> Option<Self> {
+        let map = PageMap::current();
+        Some(Self {
+            id: map.lock()?.enter(owner, region, pages_of(bytes)),
+            generation: map.generation,
+        })
+    }
+}
+
+impl Drop for Pinning {
+    fn drop(&mut self) {
+        if self.generation.is_current() {
+            // The entry may be the last to keep its device, so it is dropped after the lock.
+            let entry = PageMap::current()
+                .lock()
+                .map(|mut table| table.remove(self.id));
+            drop(entry);
+        }
+    }
+}
+
+fn page() -> u64 {
+    rustix::param::page_size() as u64
+}
+
+/// The pages that `bytes` touch.
+pub fn pages_of(bytes: Range<u64>) -> Range<u64> {
+    bytes.start - bytes.start % page()..bytes.end.next_multiple_of(page())
+}
+
+fn intersection(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
+    a.start.max(b.start)..a.end.min(b.end)
+}
+
+/// The end of the last page of the `brk` heap.
+fn heap_limit() -> u64 {
+    // SAFETY: the kernel refuses this break, and answers with the current one.
+    (unsafe { libc::syscall(libc::SYS_brk, 0usize) } as u64).next_multiple_of(page())
+}
+
+/// Whether the thread may be in a signal handler, which blocks its own signal by default.
+pub fn may_be_in_handler() -> bool {
+    let mut blocked = std::mem::MaybeUninit::<libc::sigset_t>::zeroed();
+    // SAFETY: the first call changes no mask and fills the set, which the others read.
+    unsafe {
+        libc::pthread_sigmask(libc::SIG_BLOCK, std::ptr::null(), blocked.as_mut_ptr());
+        (1..=libc::SIGRTMAX()).any(|signal| libc::sigismember(blocked.as_ptr(), signal) == 1)
+    }
+}

@@ -1,0 +1,214 @@
+//! The regions of the page map, their extents, and the holds on their keys.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::index::{Filter, Index};
+use super::slots::{Id, Slots};
+use super::{Extent, Owner, Region, WATCHER, heap_limit, intersection, this_thread};
+use crate::sharing;
+
+pub struct Entry {
+    owner: Arc<dyn Owner>,
+    region: Region,
+    /// In the order of their homes, with no gap.
+    extents: Vec<Extent>,
+    /// The changes that keep its keys from being used.
+    holds: u32,
+}
+
+/// Some pages of one region.
+#[derive(Clone)]
+pub struct Part {
+    pub id: Id,
+    pub is_writable: bool,
+    /// The program's addresses of them.
+    pub pages: Range<u64>,
+    pub extent: Extent,
+}
+
+pub struct Table {
+    entries: Slots<Entry>,
+    index: Index,
+    filter: &'static Filter,
+    /// The pages that are out of the index until a call has shown what becomes of them, by its thread.
+    in_call: Vec<(usize, Range<u64>)>,
+    /// No extent in the `brk` heap reaches past this. It is kept only for a watcher.
+    heap_end: u64,
+    /// Calls of `mprotect` that are marked in the extents, and may not have been made yet.
+    pub protecting: u32,
+}
+
+impl Table {
+    pub fn new(filter: &'static Filter) -> Self {
+        Self {
+            entries: Slots::new(),
+            index: Index::new(filter),
+            filter,
+            in_call: Vec::new(),
+            heap_end: 0,
+            protecting: 0,
+        }
+    }
+
+    pub fn enter(&mut self, owner: Arc<dyn Owner>, region: Region, pages: Range<u64>) -> Id {
+        let extent = Extent::new(pages);
+        let entry = Entry {
+            owner,
+            region,
+            extents: vec![extent.clone()],
+            holds: 0,
+        };
+        let id = self.entries.insert(entry);
+        self.watch(id, &extent);
+        self.tell_watcher();
+        id
+    }
+
+    pub fn remove(&mut self, id: Id) -> Option<Entry> {
+        let entry = self.entries.remove(id)?;
+        entry.extents.iter().for_each(|it| self.unwatch(id, it));
+        self.tell_watcher();
+        Some(entry)
+    }
+
+    fn watch(&mut self, id: Id, extent: &Extent) {
+        if let Some(pages) = extent.watched() {
+            self.index.insert(&pages, (id, extent.home.start));
+            if WATCHER.get().is_some() && pages.end > self.heap_end && pages.end <= heap_limit() {
+                self.heap_end = pages.end;
+            }
+        }
+    }
+
+    fn unwatch(&mut self, id: Id, extent: &Extent) {
+        if let Some(pages) = extent.watched() {
+            self.index.remove(&pages, (id, extent.home.start));
+        }
+    }
+
+    fn tell_watcher(&mut self) {
+        if let Some(watcher) = WATCHER.get() {
+            if self.heap_end != 0 {
+                self.heap_end = self.heap_end.min(self.index.bound_below(self.heap_end));
+            }
+            watcher(!self.entries.is_empty(), self.heap_end);
+        }
+    }
+
+    /// The pages that the `brk` heap has given back since the last call, and that regions may have.
+    pub fn take_trimmed(&mut self) -> Range<u64> {
+        let trimmed = heap_limit()..self.heap_end;
+        self.heap_end = self.heap_end.min(trimmed.start);
+        self.tell_watcher();
+        trimmed
+    }
+
+    pub fn has(&self, pages: &Range<u64>) -> bool {
+        self.index.overlapping(pages).next().is_some()
+    }
+
+    /// What regions have at these addresses of the program's.
+    pub fn parts(&self, pages: &Range<u64>) -> impl Iterator<Item = Part> {
+        self.index.overlapping(pages).filter_map(|(id, home)| {
+            let entry = self.entries.get(id)?;
+            let at = entry.extents.partition_point(|it| it.home.start < home);
+            let (pages, extent) = entry.extents.get(at)?.cut_watched(pages)?;
+            Some(Part {
+                id,
+                is_writable: entry.region.is_writable,
+                pages,
+                extent,
+            })
+        })
+    }
+
+    /// Gives a region `new` in place of what it has at that home. The region is held, or gone.
+    pub fn replace(&mut self, id: Id, new: Extent) {
+        let Some(Entry { extents, .. }) = self.entries.get_mut(id) else {
+            return;
+        };
+        // The neighbours are included, since they may merge with it.
+        let first = extents.partition_point(|it| it.home.end < new.home.start);
+        let last = extents.partition_point(|it| it.home.start <= new.home.end);
+        let (below, above) = (0..new.home.start, new.home.end..u64::MAX);
+        let near = || extents[first..last].iter();
+        let mut fresh: Vec<_> = (near().filter_map(|it| it.cut(&below)))
+            .chain([new])
+            .chain(near().filter_map(|it| it.cut(&above)))
+            .collect();
+        fresh.dedup_by(|next, extent| extent.absorb(next));
+        let old: Vec<_> = extents.splice(first..last, fresh.clone()).collect();
+        // The filter is read with no lock, and must not lack for a moment what stays.
+        let (filter, staying) = (self.filter, || fresh.iter().filter_map(Extent::watched));
+        staying().for_each(|pages| filter.add(&pages));
+        old.iter().for_each(|it| self.unwatch(id, it));
+        fresh.iter().for_each(|it| self.watch(id, it));
+        staying().for_each(|pages| filter.remove(&pages));
+    }
+
+    /// Makes other threads' changes to `pages` wait for [`Table::end_call`].
+    pub fn begin_call(&mut self, pages: Range<u64>) {
+        self.filter.add(&pages);
+        self.in_call.push((this_thread(), pages));
+    }
+
+    pub fn end_call(&mut self, pages: Range<u64>) {
+        let call = (this_thread(), pages);
+        if let Some(index) = self.in_call.iter().rposition(|it| *it == call) {
+            self.in_call.swap_remove(index);
+            self.filter.remove(&call.1);
+        }
+    }
+
+    /// Whether this thread has to wait for another's call. One that is in a call itself never does, so
+    /// no two wait for each other.
+    pub fn must_wait(&self, pages: &Range<u64>) -> bool {
+        let calls = || self.in_call.iter();
+        calls().any(|(_, held)| !intersection(held, pages).is_empty())
+            && calls().all(|(thread, _)| *thread != this_thread())
+    }
+
+    /// Stops all use of the regions of `parts`, and gives them for [`Table::release`].
+    pub fn hold<'a>(&mut self, parts: impl IntoIterator<Item = &'a Part>) -> Vec<Id> {
+        let mut ids = Vec::from_iter(parts.into_iter().map(|part| part.id));
+        ids.sort_unstable();
+        ids.dedup();
+        for id in &ids {
+            if let Some(entry) = self.entries.get_mut(*id) {
+                entry.holds += 1;
+                if entry.holds == 1 {
+                    entry.owner.hold(&entry.region);
+                }
+            }
+        }
+        ids
+    }
+
+    pub fn release(&mut self, ids: &[Id]) {
+        for id in ids {
+            if let Some(entry) = self.entries.get_mut(*id) {
+                entry.holds -= 1;
+                if entry.holds == 0 {
+                    let Entry {
+                        region, extents, ..
+                    } = &*entry;
+                    let is_plain = extents.iter().all(|it| it.is_plain(region.is_writable));
+                    (entry.owner).resume(region, (!is_plain).then_some(extents));
+                }
+            }
+        }
+        self.tell_watcher();
+    }
+
+    /// Makes those of `pages` private again that were moved for peers to map, so that the program's
+    /// call does to them what it expects. `held` are the regions that have any of them.
+    pub fn unshare(&self, held: &[Id], pages: &Range<u64>) {
+        let entries = || held.iter().filter_map(|id| self.entries.get(*id));
+        if entries().any(|entry| entry.region.is_leased) {
+            sharing::give_back(pages, || {
+                entries().for_each(|entry| entry.owner.unshare(&entry.region));
+            });
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Whether memory of this process is still there, in the cheapest way that the kernel offers.
+//!
+//! We install no signal handler, so only a system call can tell.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use arrayvec::ArrayVec;
+
+use crate::maps::Index;
+use crate::pages;
+use crate::span::Sink;
+
+/// No page is smaller, and asking libc costs more than this loses.
+const PAGE: u64 = 4096;
+
+/// This process's mappings, on kernels from 6.11, which look one up in constant time.
+#[derive(Debug, Default)]
+pub struct Mappings(OnceLock<Option<Index>>);
+
+impl Mappings {
+    /// The readable mapping around `address`, and whether it is writable. That of a file is not given,
+    /// since it may reach past the file's end.
+    fn find(&self, address: u64) -> Option<(Range<u64>, bool)> {
+        let index = self.0.get_or_init(|| {
+            Index::open()
+                .ok()
+                .filter(|index| index.find(0, &mut []).is_ok())
+        });
+        let found = index.as_ref()?.find(address, &mut []).ok()?;
+        (found.range.contains(&address) && found.is_readable && found.inode == 0)
+            .then_some((found.range, found.is_writable))
+    }
+}
+
+/// The pages that were found usable during one short piece of work, so that the kernel is asked once
+/// for a batch of packets.
+#[derive(Debug, Default)]
+pub struct Survey<'a> {
+    mappings: Option<&'a Mappings>,
+    /// Each with whether it is known to be writable.
+    known: ArrayVec<(Range<u64>, bool), 4>,
+}
+
+impl<'a> Survey<'a> {
+    pub fn new(mappings: &'a Mappings) -> Self {
+        Self {
+            mappings: Some(mappings),
+            known: ArrayVec::new(),
+        }
+    }
+
+    /// Whether the CPU can read `len` bytes at `address`, and write them if `write`. The `ahead` bytes
+    /// after them are likely to be asked for next.
+    pub fn is_usable(&mut self, address: u64, len: u32, ahead: u32, write: bool) -> bool {
+        let (len, with_next) = (u64::from(len), u64::from(len) + u64::from(ahead));
+        if len == 0 || self.knows(address, len, write) {
+            return true;
+        }
+        let mappings = self.mappings.filter(|_| with_next > PAGE);
+        if let Some(mapping) = mappings.and_then(|mappings| mappings.find(address)) {
+            self.learn(mapping);
+        }
+        self.knows(address, len, write)
+            || ahead > 0 && self.visit(address, with_next, write)
+            || self.visit(address, len, write)
+    }
+
+    /// A quicker look at a small buffer whose contents do not matter. If it says no, ask again.
+    pub fn can_overwrite(&mut self, buffer: Sink<'_>) -> bool {
+        let Some(span) = buffer
+            .spans()
+            .next()
+            .filter(|span| span.len == buffer.len())
+        else {
+            return false;
+        };
+        let (address, len) = (span.base.addr() as u64, span.len as u64);
+        if self.knows(address, len, true) {
+            return true;
+        }
+        // Of all the calls that store through a pointer, this one does least besides.
+        // SAFETY: it stores four bytes, which lie in the span.
+        let store = || unsafe { libc::syscall(libc::SYS_getcpu, span.base, 0usize, 0usize) };
+        let is_writable = len >= 4 && address % PAGE + len <= PAGE && store() == 0;
+        if is_writable {
+            self.learn((whole_pages(address, len), true));
+        }
+        is_writable
+    }
+
+    fn knows(&self, address: u64, len: u64, write: bool) -> bool {
+        self.known.iter().any(|(known, is_writable)| {
+            known.start <= address && address + len <= known.end && *is_writable >= write
+        })
+    }
+
+    fn learn(&mut self, found: (Range<u64>, bool)) {
+        if self.known.is_full() {
+            self.known.remove(0);
+        }
+        self.known.push(found);
+    }
+
+    /// Has the kernel look at each page.
+    fn visit(&mut self, address: u64, len: u64, write: bool) -> bool {
+        let is_usable = match (len <= pages::SMALL).then(|| pages::populate(address, len, write)) {
+            Some(Ok(())) => true,
+            // Reading the list of mappings for each batch would be too slow.
+            Some(Err(_)) if !pages::can_populate() => pages::is_mapped(address, len),
+            _ => pages::check(address, len, write).is_ok(),
+        };
+        if is_usable {
+            self.learn((whole_pages(address, len), write));
+        }
+        is_usable
+    }
+}
+
+fn whole_pages(address: u64, len: u64) -> Range<u64> {
+    address - address % PAGE..(address + len).next_multiple_of(PAGE)
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
+
+    use super::*;
+    use crate::span::Span;
+
+    #[test]
+    fn each_way_of_asking_finds_a_protected_page() {
+        let page = rustix::param::page_size();
+        // SAFETY: these are new pages, which nothing else uses.
+        let start = unsafe {
+            let all = ProtFlags::READ | ProtFlags::WRITE;
+            let start = mmap_anonymous(std::ptr::null_mut(), 8 * page, all, MapFlags::PRIVATE);
+            let start = start.unwrap();
+            mprotect(start.byte_add(3 * page), page, MprotectFlags::READ).unwrap();
+            mprotect(start.byte_add(6 * page), page, MprotectFlags::empty()).unwrap();
+            start.expose_provenance() as u64
+        };
+        let (mappings, page) = (Mappings::default(), page as u32);
+        let at = |number: u32| start + u64::from(number * page);
+        for mut survey in [Survey::new(&mappings), Survey::default()] {
+            assert!(survey.is_usable(at(0), page, 7 * page, true));
+            assert!(survey.is_usable(at(0), 6 * page, 0, false));
+            assert!(!survey.is_usable(at(0), 6 * page, 0, true));
+            assert!(!survey.is_usable(at(4), 4 * page, 0, false));
+            for (address, verdict) in [(at(7), true), (at(3), false), (at(6) - 4, false)] {
+                // SAFETY: only the kernel touches the span.
+                let span = unsafe { Span::new(address, 8) };
+                assert_eq!(survey.can_overwrite(span.bytes()), verdict);
+            }
+        }
+    }
+}

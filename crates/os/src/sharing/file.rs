@@ -1,0 +1,88 @@
+//! The file that holds a process's shared pages. Only peers that it has connected a QP to get it.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::FallocateFlags;
+use zerocopy::FromBytes;
+
+use super::views::Views;
+use crate::mapped_file::MappedFile;
+use crate::memory::Vector;
+use crate::{Doing, Fd};
+use softverbs_model::Result;
+
+/// How many threads can act on one process at a time.
+pub const DMA_SLOTS: usize = 1024;
+
+/// The part of a DMA slot that leads to memory, and so is kept from unconnected processes.
+#[derive(Debug, FromBytes)]
+#[repr(C, align(64))]
+pub struct DmaDescriptor {
+    /// The requester's own side of a copy through `/proc/self/mem`.
+    pub vector: Vector,
+    /// The rest describes a store that the owner is asked to make.
+    pub state: AtomicU64,
+    pub server: AtomicU64,
+    pub address: AtomicU64,
+    pub key_and_len: AtomicU64,
+    pub pd_and_qpn: AtomicU64,
+    pub bytes: [AtomicU64; 8],
+}
+
+#[derive(Debug)]
+pub struct PageFile {
+    /// A peer keeps it only once the owner shares pages.
+    file: OnceLock<Fd>,
+    views: Views,
+    pub descriptors: MappedFile<[DmaDescriptor; DMA_SLOTS]>,
+}
+
+impl PageFile {
+    pub fn create() -> Result<Self> {
+        let (descriptors, file) = MappedFile::create("softverbs-pages")
+            .map_err(|errno| match errno {
+                rustix::io::Errno::FBIG => rustix::io::Errno::NOMEM,
+                other => other,
+            })
+            .doing("create shared memory")?;
+        Ok(Self {
+            file: file.into(),
+            views: Views::default(),
+            descriptors,
+        })
+    }
+
+    /// Maps the descriptors of a peer's.
+    pub fn attach(file: &Fd) -> Result<Self> {
+        let descriptors = MappedFile::attach(file).doing("map a peer's shared memory")?;
+        Ok(Self {
+            file: OnceLock::new(),
+            views: Views::default(),
+            descriptors,
+        })
+    }
+
+    /// Keeps the file that a peer's was attached from, to map its pages.
+    pub fn keep(&self, file: Fd) {
+        self.file.get_or_init(|| file);
+    }
+
+    /// That of this process.
+    pub fn file(&self) -> &Fd {
+        self.file.get().expect("its creator keeps it")
+    }
+
+    /// As [`Views::find`].
+    #[inline]
+    pub fn view(&self, pages: Range<u64>, address: u64) -> Option<(Range<u64>, u64)> {
+        self.views.find(self.file.get()?, pages, address)
+    }
+
+    /// Gives the pages of a range back to the system. They read as zeros afterwards.
+    pub(super) fn discard(&self, offset: usize, len: usize) {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = rustix::fs::fallocate(self.file(), punch, offset as u64, len as u64);
+    }
+}

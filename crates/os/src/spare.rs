@@ -1,0 +1,137 @@
+//! Spare memory, for when `malloc` fails. Rust would abort the program.
+//!
+//! The shared object's allocator falls back on these blocks, so a call that has begun can end, and
+//! objects that exist keep working. Calls that would keep more memory ask [`check`] first. The blocks
+//! are not resident until they are used, and take no lock that a fork could catch.
+
+use std::alloc::Layout;
+use std::cell::UnsafeCell;
+use std::collections::TryReserveError;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use softverbs_model::{Error, Result};
+
+const OUT_OF_MEMORY: Error = Error::Os {
+    doing: "allocate memory",
+    errno: libc::ENOMEM,
+};
+
+const KIB: usize = 1 << 10;
+/// Every block is aligned to this.
+const UNIT: usize = 128;
+/// The size and the number of each kind of block. The largest takes the table of a CQ's queues.
+const KINDS: [(usize, usize); 6] = [
+    (UNIT, 2048),
+    (KIB, 256),
+    (8 * KIB, 64),
+    (64 * KIB, 8),
+    (512 * KIB, 2),
+    (2560 * KIB, 1),
+];
+const BYTES: usize = {
+    let (mut sum, mut kind) = (0, 0);
+    while kind < KINDS.len() {
+        sum += KINDS[kind].0 * KINDS[kind].1;
+        kind += 1;
+    }
+    sum
+};
+
+#[repr(C, align(128))]
+struct Store {
+    bytes: UnsafeCell<[u8; BYTES]>,
+    /// By the unit at which a block begins.
+    is_taken: [AtomicBool; BYTES / UNIT],
+}
+
+// SAFETY: a block's bytes belong to whoever has set its flag.
+unsafe impl Sync for Store {}
+
+static STORE: Store = Store {
+    bytes: UnsafeCell::new([0; BYTES]),
+    is_taken: [const { AtomicBool::new(false) }; BYTES / UNIT],
+};
+
+/// The largest request that has been served from here, or 0 once `malloc` has given as much again.
+static SHORTFALL: AtomicUsize = AtomicUsize::new(0);
+
+/// The offset and the size of each block, smallest first.
+fn blocks() -> impl Iterator<Item = (usize, usize)> {
+    let sizes = KINDS
+        .into_iter()
+        .flat_map(|(size, count)| std::iter::repeat_n(size, count));
+    sizes.scan(0, |end, size| {
+        Some((std::mem::replace(end, *end + size), size))
+    })
+}
+
+/// A block, whose contents are undefined, or null.
+#[cold]
+pub fn take(layout: Layout) -> *mut u8 {
+    let suits = |&(_, size): &(usize, usize)| size >= layout.size() && layout.align() <= UNIT;
+    let is_won = |&(offset, _): &(usize, usize)| !STORE.is_taken[offset / UNIT].swap(true, Acquire);
+    let Some((offset, _)) = blocks().filter(suits).find(is_won) else {
+        return std::ptr::null_mut();
+    };
+    SHORTFALL.fetch_max(layout.size(), Relaxed);
+    STORE.bytes.get().cast::<u8>().wrapping_add(offset)
+}
+
+#[inline]
+fn offset_of(block: *const u8) -> Option<usize> {
+    Some(block.addr().wrapping_sub(STORE.bytes.get().addr())).filter(|offset| *offset < BYTES)
+}
+
+/// Frees `block`, if it came from [`take`].
+///
+/// # Safety
+/// It is not used again.
+#[inline]
+pub unsafe fn give_back(block: *mut u8) -> bool {
+    let flag = offset_of(block).map(|offset| &STORE.is_taken[offset / UNIT]);
+    flag.inspect(|flag| flag.store(false, Release)).is_some()
+}
+
+/// Fails with `ENOMEM` from the time that `malloc` has failed until it works again.
+#[inline]
+pub fn check() -> Result<()> {
+    match SHORTFALL.load(Relaxed) {
+        0 => Ok(()),
+        shortfall => try_again(shortfall),
+    }
+}
+
+#[cold]
+fn try_again(shortfall: usize) -> Result<()> {
+    let mut trial = Vec::<u8>::new();
+    grown(trial.try_reserve_exact(shortfall.max(8 * KIB)))?;
+    if offset_of(std::hint::black_box(trial.as_ptr())).is_some() {
+        return Err(OUT_OF_MEMORY);
+    }
+    let _ = SHORTFALL.compare_exchange(shortfall, 0, Relaxed, Relaxed);
+    Ok(())
+}
+
+/// The outcome of a `try_reserve`, for a collection that can outgrow the largest block.
+#[inline]
+pub fn grown(outcome: Result<(), TryReserveError>) -> Result<()> {
+    outcome.map_err(|_| OUT_OF_MEMORY)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_is_the_smallest_free_one_that_fits_and_comes_back() {
+        let of = |size| take(Layout::from_size_align(size, UNIT).unwrap());
+        let taken = [(); 4].map(|()| of(100 * KIB));
+        let offsets = taken.map(|block| offset_of(block).map(|offset| offset / KIB));
+        assert_eq!(offsets, [Some(1536), Some(2048), Some(2560), None]);
+        // SAFETY: neither is used.
+        let freed = unsafe { [give_back(taken[1]), give_back(&mut 0)] };
+        assert_eq!(freed, [true, false]);
+        assert_eq!(of(512 * KIB), taken[1]);
+    }
+}

@@ -1,0 +1,93 @@
+//! Ending the process when only our threads are left, as after a `pthread_exit` in `main`.
+//!
+//! glibc calls `exit(0)` when the last thread ends, and it counts ours. No event tells that a process
+//! is down to certain threads, so a watcher has to look. But there is nothing to look for while the
+//! thread that started one of ours lives, and the watcher starts only when that ends.
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use rustix::time::Timespec;
+
+use super::{Census, OURS, STARTED, idle, start};
+use crate::read_file;
+
+/// The pause between two looks.
+const PAUSE: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: 200_000_000,
+};
+/// The program's exit handlers run on the watcher, so it has the stack of a usual thread.
+const STACK: usize = 8 << 20;
+
+/// The ends of watched threads that the watcher has yet to answer for. It runs while there are any.
+static ENDS: Census = Census::new();
+
+/// Has the watcher started when the calling thread ends.
+pub(super) fn watch_caller() {
+    if let Some(key) = key() {
+        // SAFETY: the key exists, and the value is never followed.
+        unsafe { libc::pthread_setspecific(key, NonNull::dangling().as_ptr()) };
+    }
+}
+
+/// Not a `OnceLock`, which a fork could catch half done.
+fn key() -> Option<libc::pthread_key_t> {
+    const NONE: u32 = u32::MAX;
+    static KEY: AtomicU32 = AtomicU32::new(NONE);
+    if KEY.load(Acquire) == NONE {
+        let mut key = 0;
+        // SAFETY: the destructor is a function of this library, which is never unloaded.
+        (unsafe { libc::pthread_key_create(&mut key, Some(caller_ends)) } == 0).then_some(())?;
+        // If another thread was first, this key stays unused.
+        let _ = KEY.compare_exchange(NONE, key, AcqRel, Acquire);
+    }
+    Some(KEY.load(Acquire))
+}
+
+extern "C" fn caller_ends(_: *mut c_void) {
+    if OURS.get() > 0 && ENDS.add(1) == 1 {
+        // Under `mlockall` there may be no room for the usual stack.
+        if start(STACK, watch)
+            .or_else(|_| start(super::STACK, watch))
+            .is_err()
+        {
+            ENDS.add(-(ENDS.get() as i32));
+        }
+    }
+}
+
+/// Runs until it is the only thread of ours. From then on glibc's own count is right.
+fn watch() {
+    loop {
+        let ends = ENDS.get();
+        if OURS.get() == 1 && ENDS.add(-(ends as i32)) == 0 {
+            return;
+        }
+        if only_ours_are_left() {
+            // SAFETY: the set is written before it is read, and no other thread can call `exit`.
+            unsafe {
+                let mut none = std::mem::zeroed();
+                libc::sigemptyset(&mut none);
+                libc::pthread_sigmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
+                libc::exit(0);
+            }
+        }
+        let _ = idle(|| rustix::thread::nanosleep(&PAUSE));
+    }
+}
+
+/// A main thread that has ended stays as a zombie, and the kernel still counts it.
+fn only_ours_are_left() -> bool {
+    let census = || (STARTED.get(), OURS.get());
+    let before = census();
+    let stat = read_file("/proc/self/stat").unwrap_or_default();
+    let after_name = stat.rsplit(|byte| *byte == b')').next().unwrap_or_default();
+    let mut fields = str::from_utf8(after_name).unwrap_or_default().split(' ');
+    let (state, threads) = (fields.nth(1), fields.nth(16));
+    state == Some("Z")
+        && threads.and_then(|count| count.parse().ok()) == Some(before.1 + 1)
+        && census() == before
+}

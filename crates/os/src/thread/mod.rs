@@ -1,0 +1,220 @@
+//! Threads that a program does not notice.
+
+mod last;
+
+use std::ffi::c_void;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Barrier};
+use std::time::{Duration, Instant};
+
+use super::Generation;
+use super::wait::Backoff;
+use softverbs_model::{Error, Result};
+
+static OURS: Census = Census::new();
+/// How many of ours have ever started.
+static STARTED: Census = Census::new();
+/// Those of ours that are in [`idle`].
+static IDLE: Census = Census::new();
+/// Has one while a thread wants to be [`alone`].
+static SOLOISTS: Census = Census::new();
+
+/// The stack of our threads, beside the program's thread-local data.
+const STACK: usize = 1 << 20;
+
+/// How long our threads are given to finish what they are doing.
+const PATIENCE: Duration = Duration::from_millis(200);
+
+/// A count of threads, which in a forked child starts again from 0.
+struct Census(AtomicU64);
+
+impl Census {
+    const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    fn of(word: u64) -> u32 {
+        match (word >> 32) as u32 == Generation::current().number() {
+            true => word as u32,
+            false => 0,
+        }
+    }
+
+    fn get(&self) -> u32 {
+        Self::of(self.0.load(SeqCst))
+    }
+
+    /// Gives the new count.
+    fn add(&self, more: i32) -> u32 {
+        let generation = u64::from(Generation::current().number()) << 32;
+        let sum = |word| Self::of(word).wrapping_add_signed(more);
+        let add = |word| Some(generation | u64::from(sum(word)));
+        let (Ok(old) | Err(old)) = self.0.fetch_update(SeqCst, SeqCst, add);
+        sum(old)
+    }
+}
+
+/// A thread, which goes on by itself if this is dropped.
+#[derive(Debug)]
+pub struct Thread(libc::pthread_t);
+
+impl Thread {
+    /// Waits for its end, unless it is the caller.
+    pub fn join(self) {
+        // SAFETY: it has been neither joined nor detached.
+        unsafe {
+            if self.0 != libc::pthread_self() {
+                libc::pthread_join(ManuallyDrop::new(self).0, std::ptr::null_mut());
+            }
+        }
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // SAFETY: it has been neither joined nor detached.
+        unsafe { libc::pthread_detach(self.0) };
+    }
+}
+
+/// Starts a thread that inherits nothing from the caller which could harm it or the program: every
+/// signal is blocked, and it has its own stack size, the normal scheduling policy and no CPU pin. It
+/// does not keep the process alive after the program's last thread.
+///
+/// The standard library's threads would abort the program if `malloc` failed.
+pub fn spawn(body: impl FnOnce() + Send + 'static) -> Result<Thread> {
+    let thread = start(STACK, body)?;
+    last::watch_caller();
+    Ok(thread)
+}
+
+/// Returns when the thread has left the caller's CPU pin and policy behind.
+fn start<F: FnOnce() + Send + 'static>(stack: usize, body: F) -> Result<Thread> {
+    extern "C" fn run<F: FnOnce()>(launch: *mut c_void) -> *mut c_void {
+        // SAFETY: `start` has given the box up.
+        let (started, body) = *unsafe { Box::from_raw(launch.cast::<(Arc<Barrier>, F)>()) };
+        let _ = rustix::thread::set_name(c"softverbs");
+        schedule_freely();
+        STARTED.add(1);
+        OURS.add(1);
+        started.wait();
+        let _ = catch_unwind(AssertUnwindSafe(body));
+        OURS.add(-1);
+        std::ptr::null_mut()
+    }
+
+    let started = Arc::new(Barrier::new(2));
+    let launch = Box::into_raw(Box::new((Arc::clone(&started), body)));
+    let (mut thread, mut attributes) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: the attributes are initialised first. If the thread starts, it has the box, and its id
+    // has been written.
+    let thread = without_signals(|| unsafe {
+        let attributes = attributes.as_mut_ptr();
+        libc::pthread_attr_init(attributes);
+        libc::pthread_attr_setstacksize(attributes, stack + stack_overhead(attributes));
+        let errno = libc::pthread_create(thread.as_mut_ptr(), attributes, run::<F>, launch.cast());
+        libc::pthread_attr_destroy(attributes);
+        if errno == 0 {
+            return Ok(Thread(thread.assume_init()));
+        }
+        drop(Box::from_raw(launch));
+        let doing = "start a thread";
+        Err(Error::Os { doing, errno })
+    })?;
+    started.wait();
+    Ok(thread)
+}
+
+/// What glibc takes out of a thread's stack, which includes all of the program's thread-local data.
+///
+/// # Safety
+/// The attributes are initialised.
+unsafe fn stack_overhead(attributes: *const libc::pthread_attr_t) -> usize {
+    type Query = unsafe extern "C" fn(*const libc::pthread_attr_t) -> usize;
+    // SAFETY: where glibc has the function, it has this type.
+    unsafe {
+        let query = libc::dlsym(libc::RTLD_DEFAULT, c"__pthread_get_minstack".as_ptr());
+        std::mem::transmute::<*mut c_void, Option<Query>>(query)
+            .map_or(0, |query| query(attributes))
+    }
+}
+
+/// An adapter works while a real-time thread spins on its CPU, so this thread must go elsewhere. On a
+/// busy machine the scheduler would leave it waiting there for long, so it is kept off such a
+/// creator's CPUs altogether. The kernel keeps it within its cpuset, and refuses a mask that leaves
+/// nothing of that.
+fn schedule_freely() {
+    type Cpus = [u64; 128];
+    let (mut inherited, len): (Cpus, _) = ([0; _], size_of::<Cpus>());
+    // SAFETY: each call reads or writes only the value that it is given.
+    unsafe {
+        let allow = |cpus: Cpus| libc::syscall(libc::SYS_sched_setaffinity, 0usize, len, &cpus);
+        libc::syscall(libc::SYS_sched_getaffinity, 0usize, len, &mut inherited);
+        let policy = libc::sched_getscheduler(0);
+        let is_real_time = matches!(policy, libc::SCHED_FIFO | libc::SCHED_RR);
+        if !is_real_time || allow(inherited.map(|cpus| !cpus)) != 0 {
+            allow([u64::MAX; _]);
+        }
+        let (normal, priority) = (libc::SCHED_OTHER as usize, 0i32);
+        libc::syscall(libc::SYS_sched_setscheduler, 0usize, normal, &priority);
+    }
+}
+
+pub(super) fn without_signals<T>(body: impl FnOnce() -> T) -> T {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: both sets are written before they are read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let result = body();
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
+        result
+    }
+}
+
+/// For a thread of ours: runs `sleep`, which writes to nothing but its stack.
+pub fn idle<T>(sleep: impl FnOnce() -> T) -> T {
+    IDLE.add(1);
+    let result = sleep();
+    let mut backoff = Backoff::default();
+    loop {
+        // We count ourselves out and then look; a soloist counts itself in and then looks.
+        IDLE.add(-1);
+        if SOLOISTS.get() == 0 {
+            return result;
+        }
+        IDLE.add(1);
+        backoff.sleep();
+    }
+}
+
+/// Runs `body` while no other thread and no signal handler can write to this process's memory. That
+/// is impossible if the program has threads of its own.
+pub fn alone<T>(body: impl FnOnce() -> T) -> Option<T> {
+    // A directory has a link for each of its subdirectories, and two more.
+    let others = || {
+        rustix::fs::stat("/proc/self/task")
+            .ok()?
+            .st_nlink
+            .checked_sub(3)
+    };
+    without_signals(|| {
+        SOLOISTS.add(1);
+        let (deadline, mut backoff) = (Instant::now() + PATIENCE, Backoff::default());
+        let is_alone = loop {
+            match (IDLE.get(), others().map(|count| count as u32)) {
+                (idle, Some(others)) if idle == others => break true,
+                (_, Some(others)) if others <= OURS.get() && Instant::now() < deadline => {
+                    backoff.sleep()
+                }
+                _ => break false,
+            }
+        };
+        let result = is_alone.then(body);
+        SOLOISTS.add(-1);
+        result
+    })
+}

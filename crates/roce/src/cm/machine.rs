@@ -1,0 +1,423 @@
+//! All the connections of one process: finds the one that a message is for, spots duplicates and
+//! stale connections, and keeps the deadlines.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
+use std::time::Instant;
+
+use super::connection::{Connection, State, Step};
+use super::liveness::{Liveness, Probing, Process};
+use super::mad::{Mad, Message};
+use super::message::{CommId, Lookup, LookupReply, Padded, Reason, Reply, Request};
+use super::{Event, Output, WrongState};
+use softverbs_model::Qpn;
+
+/// With more connections than this, final answers are not kept for duplicates. Otherwise a flood
+/// of refused requests would take memory without bound.
+const LINGER_LIMIT: usize = 1 << 14;
+
+/// The connection manager's protocol. `A` is a peer's address, which is only compared and
+/// handed back.
+///
+/// After each call, drain [`next_output`](Self::next_output), and arrange for
+/// [`expire`](Self::expire) to be called at the [`deadline`](Self::deadline).
+#[derive(Debug)]
+pub struct Machine<A> {
+    guid: u64,
+    id_range: RangeInclusive<u32>,
+    latest_id: u32,
+    connections: BTreeMap<CommId, Connection<A>>,
+    /// The requests that we received, by their sender's name for them.
+    by_request: BTreeMap<(A, CommId), CommId>,
+    /// Which connection a peer's QP is part of.
+    by_remote_qp: BTreeMap<(A, Qpn), CommId>,
+    deadlines: BTreeSet<(Instant, CommId)>,
+    liveness: Liveness<A>,
+    outputs: VecDeque<Output<A>>,
+}
+
+impl<A: Copy + Ord> Machine<A> {
+    /// A machine whose communication ids lie in `id_range`. A random `seed` keeps them apart
+    /// from those of the range's previous owner.
+    pub fn new(guid: u64, id_range: RangeInclusive<u32>, seed: u32) -> Self {
+        let span = u64::from(id_range.end() - id_range.start()) + 1;
+        Self {
+            guid,
+            latest_id: id_range.start() + (u64::from(seed) % span) as u32,
+            id_range,
+            connections: BTreeMap::new(),
+            by_request: BTreeMap::new(),
+            by_remote_qp: BTreeMap::new(),
+            deadlines: BTreeSet::new(),
+            liveness: Liveness::new(|_| Probing::Never),
+            outputs: VecDeque::new(),
+        }
+    }
+
+    /// Has a new machine probe the peers whose death nobody would report.
+    pub fn probing(self, policy: fn(A) -> Probing) -> Self {
+        Self {
+            liveness: Liveness::new(policy),
+            ..self
+        }
+    }
+
+    /// Sends a REQ, after filling in its id and GUID.
+    pub fn connect(&mut self, now: Instant, peer: A, request: Request, modifier: u32) -> CommId {
+        let request = Request {
+            local_id: self.fresh_id(),
+            guid: self.guid,
+            ..request
+        };
+        self.call(now, peer, Message::Request(request), modifier)
+    }
+
+    /// Sends a SIDR_REQ, after filling in its id.
+    pub fn look_up(&mut self, now: Instant, peer: A, lookup: Lookup) -> CommId {
+        let lookup = Lookup {
+            request_id: self.fresh_id(),
+            ..lookup
+        };
+        self.call(now, peer, Message::Lookup(lookup), 0)
+    }
+
+    /// Answers a REQ with a REP, after filling in its ids and GUID.
+    pub fn accept(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        reply: Reply,
+        modifier: u32,
+    ) -> Result<(), WrongState> {
+        self.update(now, id, |connection, step| {
+            connection.accept(step, reply, modifier)
+        })?
+    }
+
+    /// Answers a REP with an RTU.
+    pub fn confirm(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
+        self.update(now, id, Connection::confirm)?
+    }
+
+    /// Stops waiting for an RTU, because the QP has received a packet.
+    pub fn assume_established(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
+        self.update(now, id, Connection::assume_established)?
+    }
+
+    /// Sends a REJ for a connection that is not established yet.
+    pub fn reject(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        reason: Reason,
+        private: Padded<148>,
+    ) -> Result<(), WrongState> {
+        self.update(now, id, |connection, step| {
+            connection.reject(step, reason, private)
+        })?
+    }
+
+    /// Answers a SIDR_REQ, after filling in the request's id.
+    pub fn answer(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        reply: LookupReply,
+    ) -> Result<(), WrongState> {
+        self.update(now, id, |connection, step| connection.answer(step, reply))?
+    }
+
+    /// Sends a DREQ, or the DREP for one that was received.
+    pub fn disconnect(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
+        self.update(now, id, Connection::disconnect)?
+    }
+
+    /// Ends a connection in whatever way its state calls for. Events may still follow.
+    pub fn close(&mut self, now: Instant, id: CommId) {
+        // It may have ended already.
+        let _ = self.update(now, id, Connection::close);
+    }
+
+    /// Drops a connection without a word. A request that is dropped will be sent again.
+    pub fn forget(&mut self, now: Instant, id: CommId) {
+        let _ = self.update(now, id, |connection, step| {
+            connection.enter(step, State::Closed)
+        });
+    }
+
+    /// Sends a message that belongs to no connection.
+    pub fn send(&mut self, peer: A, mad: Mad) {
+        self.outputs.push_back(Output::Send(peer, mad));
+    }
+
+    /// Closes every connection for good, and gives the last message of each. Nobody will be there
+    /// to repeat them.
+    pub fn leave(&mut self, now: Instant) -> impl Iterator<Item = (A, &Mad)> {
+        let ids: Vec<_> = self.connections.keys().copied().collect();
+        for id in ids {
+            self.close(now, id);
+        }
+        self.outputs.clear();
+        (self.connections.values())
+            .filter_map(|connection| Some((connection.peer, connection.latest()?)))
+    }
+
+    /// Ends every connection with a peer that is known to be dead.
+    pub fn peer_died(&mut self, now: Instant, peer: A) {
+        let with_peer = self
+            .connections
+            .iter()
+            .filter(|(_, connection)| connection.peer == peer);
+        let ids: Vec<CommId> = with_peer.map(|(&id, _)| id).collect();
+        for id in ids {
+            let _ = self.update(now, id, Connection::orphan);
+        }
+        // Its successor at that address starts afresh.
+        self.by_request.retain(|(sender, _), _| *sender != peer);
+    }
+
+    /// A peer that is probed only on suspicion may have died.
+    pub fn suspect(&mut self, now: Instant) {
+        self.liveness.suspect(now);
+    }
+
+    /// A message of ours has come back, because no process at `peer` has the port open.
+    pub fn message_bounced(&mut self, now: Instant, peer: A, mad: &Mad) {
+        let id = mad.message.ids().local;
+        let connection = self.connections.get(&id).filter(|it| it.peer == peer);
+        let Some(connection) = connection else { return };
+        if matches!(mad.message, Message::Request(_) | Message::Lookup(_)) {
+            let _ = self.update(now, id, Connection::request_bounced);
+        } else if let Some(process) = connection.awaited_process() {
+            self.process_died(now, process);
+            // A host sends few errors, so one must do for all that were probed together.
+            if mad.probes_for().is_some() {
+                for other in self.liveness.probed_at(peer) {
+                    self.process_died(now, other);
+                }
+            }
+        }
+    }
+
+    /// As [`message_bounced`](Self::message_bounced), for a packet to one of the peer's QPs.
+    pub fn packet_bounced(&mut self, now: Instant, peer: A, qpn: Qpn) {
+        let holder = self.by_remote_qp.get(&(peer, qpn));
+        if let Some(process) = holder.and_then(|id| self.connections[id].awaited_process()) {
+            self.process_died(now, process);
+        }
+    }
+
+    fn process_died(&mut self, now: Instant, process: Process<A>) {
+        for id in self.liveness.connections_with(process) {
+            let _ = self.update(now, id, Connection::orphan);
+        }
+    }
+
+    /// Takes a message from `peer`. A probe is for the host to answer, and is ignored here.
+    pub fn receive(&mut self, now: Instant, peer: A, mad: Mad) {
+        if mad.probes_for().is_some() {
+            return;
+        }
+        let Some(id) = self.addressee(peer, &mad.message) else {
+            return self.receive_unknown(now, peer, mad);
+        };
+        let connection = &self.connections[&id];
+        if let Some(guid) = mad
+            .reports_gone()
+            .filter(|guid| connection.remote_guid == Some(*guid))
+        {
+            return self.process_died(now, (peer, guid));
+        }
+        let stale = match (&mad.message, connection.state) {
+            (Message::Reply(reply), State::RequestSent) => {
+                self.evict(now, peer, reply.guid, reply.qpn_for(connection.transport))
+            }
+            _ => false,
+        };
+        let _ = self.update(now, id, |connection, step| {
+            if stale {
+                // The program hears of the refusal, and not of the REP.
+                connection.receive(
+                    &mut Step {
+                        now,
+                        outputs: &mut VecDeque::new(),
+                    },
+                    mad,
+                );
+                let _ = connection.reject(step, Reason::STALE_CONNECTION, Padded::default());
+                connection.report(
+                    step,
+                    Event::Rejected(Reason::STALE_CONNECTION, Padded::default()),
+                );
+            } else {
+                connection.receive(step, mad);
+            }
+        });
+    }
+
+    /// When [`expire`](Self::expire) has work to do.
+    pub fn deadline(&self) -> Option<Instant> {
+        let first = self.deadlines.first().map(|&(deadline, _)| deadline);
+        first.into_iter().chain(self.liveness.deadline()).min()
+    }
+
+    /// Sends again, gives up on, forgets or probes whatever is due.
+    pub fn expire(&mut self, now: Instant) {
+        while let Some(&(deadline, id)) = self.deadlines.first()
+            && deadline <= now
+        {
+            let _ = self.update(now, id, Connection::expire);
+        }
+        for id in self.liveness.round(now) {
+            let connection = &self.connections[&id];
+            if let Some((peer, guid)) = connection.awaited_process() {
+                self.send(peer, Mad::probe(connection.ids, guid));
+            }
+        }
+    }
+
+    /// The next thing to send or to report.
+    pub fn next_output(&mut self) -> Option<Output<A>> {
+        self.outputs.pop_front()
+    }
+
+    /// Whether the machine holds nothing at all.
+    #[cfg(any(test, fuzzing))]
+    pub fn is_empty(&self) -> bool {
+        self.connections.is_empty()
+            && self.by_request.is_empty()
+            && self.by_remote_qp.is_empty()
+            && self.deadlines.is_empty()
+            && self.liveness.is_empty()
+    }
+
+    /// The connection that a message is for. Only its own peer can address it.
+    fn addressee(&self, peer: A, message: &Message) -> Option<CommId> {
+        let ids = message.ids().reversed();
+        if ids.local == CommId::default() {
+            return self.by_request.get(&(peer, ids.remote)).copied();
+        }
+        let connection = self.connections.get(&ids.local)?;
+        let introduced = !matches!(connection.state, State::RequestSent | State::LookupSent);
+        let named = !introduced || connection.ids == ids;
+        (connection.peer == peer && named).then_some(ids.local)
+    }
+
+    fn receive_unknown(&mut self, now: Instant, peer: A, mad: Mad) {
+        let stale = match &mad.message {
+            Message::Request(request) => self.evict(now, peer, request.guid, request.qpn),
+            Message::Lookup(_) => false,
+            _ => {
+                return self
+                    .outputs
+                    .extend(mad.refusal().map(|mad| Output::Send(peer, mad)));
+            }
+        };
+        let id = self.fresh_id();
+        let mut connection = Connection::called(id, peer, self.guid, &mad);
+        self.by_request.insert((peer, connection.ids.remote), id);
+        if stale {
+            let step = &mut Step {
+                now,
+                outputs: &mut self.outputs,
+            };
+            let _ = connection.reject(step, Reason::STALE_CONNECTION, Padded::default());
+        } else {
+            self.outputs.push_back(Output::Request(id, peer, mad));
+        }
+        self.store(now, connection);
+    }
+
+    /// A peer offers its QP for a new connection. Ends the one that we think the QP is in, and says
+    /// whether the offer is to be refused as stale. With another GUID it is not: the QP's number has
+    /// passed from a dead process to a new one.
+    fn evict(&mut self, now: Instant, peer: A, guid: u64, qpn: Qpn) -> bool {
+        let Some(&id) = self.by_remote_qp.get(&(peer, qpn)) else {
+            return false;
+        };
+        let is_stale = self.connections[&id].remote_guid == Some(guid);
+        if is_stale {
+            // One that is not established yet runs into its own time-out.
+            let _ = self.disconnect(now, id);
+        } else {
+            let _ = self.update(now, id, Connection::orphan);
+        }
+        is_stale
+    }
+
+    fn call(&mut self, now: Instant, peer: A, message: Message, modifier: u32) -> CommId {
+        let step = &mut Step {
+            now,
+            outputs: &mut self.outputs,
+        };
+        let connection = Connection::call(step, peer, self.guid, message, modifier);
+        let id = connection.ids.local;
+        self.store(now, connection);
+        id
+    }
+
+    fn fresh_id(&mut self) -> CommId {
+        loop {
+            let wraps = self.latest_id == *self.id_range.end();
+            self.latest_id = if wraps {
+                *self.id_range.start()
+            } else {
+                self.latest_id + 1
+            };
+            let id = CommId(self.latest_id);
+            if id != CommId::default() && !self.connections.contains_key(&id) {
+                return id;
+            }
+        }
+    }
+
+    /// Runs one step of a connection, and keeps the indexes true.
+    fn update<T>(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        change: impl FnOnce(&mut Connection<A>, &mut Step<'_, A>) -> T,
+    ) -> Result<T, WrongState> {
+        let mut connection = self.connections.remove(&id).ok_or(WrongState)?;
+        if let Some(deadline) = connection.deadline {
+            self.deadlines.remove(&(deadline, id));
+        }
+        if let Some(qp) = connection.held_qp() {
+            self.by_remote_qp.remove(&qp);
+        }
+        if let Some(process) = connection.awaited_process() {
+            self.liveness.remove(process, id);
+        }
+        let result = change(
+            &mut connection,
+            &mut Step {
+                now,
+                outputs: &mut self.outputs,
+            },
+        );
+        self.store(now, connection);
+        Ok(result)
+    }
+
+    fn store(&mut self, now: Instant, connection: Connection<A>) {
+        let id = connection.ids.local;
+        let crowded = self.connections.len() >= LINGER_LIMIT;
+        if connection.state == State::Closed || (connection.state == State::Answered && crowded) {
+            let request = (connection.peer, connection.ids.remote);
+            if self.by_request.get(&request) == Some(&id) {
+                self.by_request.remove(&request);
+            }
+            return;
+        }
+        if let Some(deadline) = connection.deadline {
+            self.deadlines.insert((deadline, id));
+        }
+        if let Some(qp) = connection.held_qp() {
+            self.by_remote_qp.insert(qp, id);
+        }
+        if let Some(process) = connection.awaited_process() {
+            self.liveness.insert(now, process, id);
+        }
+        self.connections.insert(id, connection);
+    }
+}

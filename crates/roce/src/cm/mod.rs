@@ -1,0 +1,73 @@
+//! The InfiniBand connection manager's protocol: its messages, and a [`Machine`] that takes
+//! messages and the time, and gives messages, events and a deadline.
+//!
+//! ```text
+//! connect:     REQ  ->   <- REP or REJ     RTU ->      (MRA answers a repeated REQ or REP)
+//! disconnect:  DREQ ->   <- DREP           then both ends wait out stray packets
+//! look up:     SIDR_REQ ->   <- SIDR_REP
+//! probe:       MRA ->    <- REJ, only if the process is gone
+//! ```
+
+mod bits;
+mod connection;
+mod ip;
+mod liveness;
+mod machine;
+mod mad;
+mod message;
+mod retry;
+#[cfg(test)]
+mod tests;
+
+pub use ip::{Call, PortSpace};
+pub use liveness::Probing;
+pub use machine::Machine;
+pub use mad::{Mad, Message};
+pub use message::{
+    CommId, Lookup, LookupReply, LookupStatus, Padded, Path, Reason, Reply, Request, Transport,
+};
+pub use retry::Patience;
+
+/// Something for the machine's owner to do.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Output<A> {
+    /// Send this to that peer. It may get lost.
+    Send(A, Mad),
+    /// A new REQ or SIDR_REQ has arrived from that peer. It waits under this id until it is
+    /// accepted, answered, rejected or forgotten.
+    Request(CommId, A, Mad),
+    /// Something happened to a connection.
+    Event(CommId, Event),
+}
+
+/// What happens to a connection or a look-up.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Event {
+    /// A REP has arrived, with this attribute modifier. It waits to be confirmed or rejected.
+    Accepted(Reply, u32),
+    /// The peer has confirmed our REP.
+    Established,
+    /// The peer refused or withdrew, with this private data.
+    Rejected(Reason, Padded<148>),
+    /// Our REQ, REP or SIDR_REQ was never answered.
+    TimedOut,
+    /// The peer sent a DREQ, or answered ours.
+    Disconnected,
+    /// Our DREQ was never answered.
+    DisconnectTimedOut,
+    /// No packet of the closed connection can arrive any more, so its QP may be used again.
+    TimeWaitOver,
+    /// A SIDR_REP has arrived.
+    LookupAnswered(LookupReply),
+}
+
+/// The connection has ended, or is in no state for what was asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the connection's state does not allow this")]
+pub struct WrongState;
+
+impl From<WrongState> for softverbs_model::Error {
+    fn from(_: WrongState) -> Self {
+        Self::Invalid("the id has nothing to answer: it got no request, or the peer has given up")
+    }
+}

@@ -1,0 +1,261 @@
+//! One story for each way that an exchange can go.
+
+use std::time::Duration;
+
+use super::network::{CLIENT, Network, SERVER, machine, reply, successor};
+use crate::cm::message::{Disconnect, Ids};
+use crate::cm::*;
+use softverbs_model::Qpn;
+
+macro_rules! kind {
+    ($name:ident) => {
+        |message| matches!(message, Message::$name(_))
+    };
+}
+
+fn rejected(reason: Reason) -> Event {
+    Event::Rejected(reason, Padded::default())
+}
+
+#[test]
+fn a_connection_takes_five_messages_and_ends_in_time_wait() {
+    let mut net = Network::new();
+    let [client, server] = net.establish(7);
+    net.ends[CLIENT].disconnect(net.now, client).unwrap();
+    assert_eq!(net.event(SERVER), Event::Disconnected);
+    net.ends[SERVER].disconnect(net.now, server).unwrap();
+    assert_eq!(net.event(CLIENT), Event::Disconnected);
+
+    assert_eq!(net.next_within(Duration::from_secs(2)), None);
+    assert_eq!(net.event(CLIENT), Event::TimeWaitOver);
+    assert_eq!(net.event(SERVER), Event::TimeWaitOver);
+    assert_eq!(net.sent.len(), 5);
+    net.assert_drains();
+}
+
+#[test]
+fn each_message_of_the_handshake_may_be_lost() {
+    let kinds: [fn(&Message) -> bool; 3] = [kind!(Request), kind!(Reply), kind!(Ready)];
+    for kind in kinds {
+        let mut net = Network::new();
+        net.lose(3, kind);
+        net.establish(7);
+        assert!(net.count(kind) >= 4);
+        assert_eq!(net.next(), None);
+    }
+}
+
+#[test]
+fn an_unanswered_request_is_sent_sixteen_times_in_a_minute() {
+    let mut net = Network::new();
+    net.lose(usize::MAX, |_| true);
+    let start = net.now;
+    net.dial(7);
+    assert_eq!(net.event(CLIENT), Event::TimedOut);
+    assert_eq!((net.sent.len(), (net.now - start).as_secs()), (16, 59));
+    net.assert_drains();
+}
+
+#[test]
+fn a_slow_program_is_waited_for_but_not_for_ever() {
+    let mut net = Network::new();
+    net.dial(7);
+    net.incoming();
+    assert_eq!(net.next_within(Duration::from_secs(600)), None);
+    assert!(net.count(kind!(Receipt)) > 0);
+    assert_eq!(net.event(CLIENT), Event::TimedOut);
+}
+
+#[test]
+fn a_lost_rejection_is_repeated_without_asking_the_program_again() {
+    let mut net = Network::new();
+    net.lose(2, kind!(Reject));
+    net.dial(7);
+    let (id, why) = (net.incoming(), Padded::new(b"busy").unwrap());
+    net.ends[SERVER]
+        .reject(net.now, id, Reason::CONSUMER, why)
+        .unwrap();
+    assert_eq!(net.event(CLIENT), Event::Rejected(Reason::CONSUMER, why));
+    net.assert_drains();
+}
+
+#[test]
+fn a_forgotten_request_comes_again() {
+    let mut net = Network::new();
+    net.dial(7);
+    let first = net.incoming();
+    net.ends[SERVER].forget(net.now, first);
+    assert_ne!(net.incoming(), first);
+}
+
+#[test]
+fn a_withdrawn_request_cannot_be_accepted() {
+    let mut net = Network::new();
+    let [client, server] = [net.dial(7), net.incoming()];
+    net.ends[CLIENT].close(net.now, client);
+    assert_eq!(net.event(SERVER), rejected(Reason::TIMEOUT));
+    assert_eq!(
+        net.ends[SERVER].accept(net.now, server, reply(7), 0),
+        Err(WrongState)
+    );
+    net.assert_drains();
+}
+
+#[test]
+fn a_reply_to_a_request_that_is_gone_is_rejected() {
+    let mut net = Network::new();
+    let [client, server] = [net.dial(7), net.incoming()];
+    net.ends[CLIENT].forget(net.now, client);
+    net.ends[SERVER]
+        .accept(net.now, server, reply(7), 0)
+        .unwrap();
+    assert_eq!(net.event(SERVER), rejected(Reason::INVALID_COMM_ID));
+    net.assert_drains();
+}
+
+#[test]
+fn a_disconnection_that_overtakes_the_confirmation_implies_it() {
+    let mut net = Network::new();
+    net.lose(1, kind!(Ready));
+    let [client, _] = net.handshake(7);
+    net.ends[CLIENT].disconnect(net.now, client).unwrap();
+    assert_eq!(net.event(SERVER), Event::Established);
+    assert_eq!(net.event(SERVER), Event::Disconnected);
+}
+
+#[test]
+fn both_ends_may_disconnect_at_once() {
+    let mut net = Network::new();
+    let ids = net.establish(7);
+    for end in [CLIENT, SERVER] {
+        net.ends[end].disconnect(net.now, ids[end]).unwrap();
+    }
+    assert_eq!(net.event(SERVER), Event::Disconnected);
+    assert_eq!(net.event(CLIENT), Event::Disconnected);
+    net.assert_drains();
+}
+
+#[test]
+fn an_unanswered_disconnection_ends_all_the_same() {
+    let mut net = Network::new();
+    let [client, _] = net.establish(7);
+    net.lose(usize::MAX, |_| true);
+    net.ends[CLIENT].disconnect(net.now, client).unwrap();
+    assert_eq!(net.event(CLIENT), Event::DisconnectTimedOut);
+    assert_eq!(net.event(CLIENT), Event::TimeWaitOver);
+}
+
+#[test]
+fn a_rebooted_client_clears_its_stale_connection() {
+    let mut net = Network::new();
+    net.establish(7);
+    net.ends[CLIENT] = machine(CLIENT, 500);
+    net.dial(7);
+    assert_eq!(net.event(CLIENT), rejected(Reason::STALE_CONNECTION));
+    assert_eq!(net.event(SERVER), Event::Disconnected);
+    net.establish(7);
+}
+
+#[test]
+fn a_rebooted_server_clears_its_stale_connection() {
+    let mut net = Network::new();
+    net.establish(7);
+    net.ends[SERVER] = machine(SERVER, 500);
+    net.dial(8);
+    let id = net.incoming();
+    net.ends[SERVER].accept(net.now, id, reply(7), 0).unwrap();
+    assert_eq!(net.event(CLIENT), rejected(Reason::STALE_CONNECTION));
+    assert_eq!(net.event(SERVER), rejected(Reason::STALE_CONNECTION));
+    assert_eq!(net.event(CLIENT), Event::Disconnected);
+    net.assert_drains();
+}
+
+#[test]
+fn a_new_client_with_a_dead_ones_qp_number_is_let_in() {
+    let mut net = Network::new();
+    net.establish(7);
+    net.ends[CLIENT] = successor(CLIENT);
+    net.dial(7);
+    assert_eq!(net.event(SERVER), Event::Disconnected);
+    net.incoming();
+    assert_eq!(net.count(kind!(Reject)), 0);
+}
+
+#[test]
+fn a_new_server_with_a_dead_ones_qp_number_is_heard() {
+    let mut net = Network::new();
+    net.establish(7);
+    net.ends[SERVER] = successor(SERVER);
+    net.dial(8);
+    let id = net.incoming();
+    net.ends[SERVER].accept(net.now, id, reply(7), 0).unwrap();
+    assert_eq!(net.event(CLIENT), Event::Disconnected);
+    assert!(matches!(net.event(CLIENT), Event::Accepted(..)));
+}
+
+#[test]
+fn only_the_peer_with_the_right_names_can_disconnect() {
+    let mut net = Network::new();
+    let [client, server] = net.establish(7);
+    let mut heeded = |sender, local, qpn| {
+        let ids = Ids {
+            local,
+            remote: server,
+        };
+        let request = Disconnect {
+            ids,
+            remote_qpn: Qpn::new(qpn),
+            ..Default::default()
+        };
+        let mad = Mad {
+            transaction: 0,
+            modifier: 0,
+            message: Message::Disconnect(request),
+        };
+        net.ends[SERVER].receive(net.now, sender, mad);
+        matches!(net.ends[SERVER].next_output(), Some(Output::Event(..)))
+    };
+    assert!(!heeded(9, client, 7));
+    assert!(!heeded(CLIENT, CommId(999), 7));
+    assert!(!heeded(CLIENT, client, 8));
+    assert!(heeded(CLIENT, client, 7));
+}
+
+#[test]
+fn a_death_ends_every_connection_at_once() {
+    let mut net = Network::new();
+    net.establish(7);
+    net.dial(8);
+    net.incoming();
+    let time_of_death = net.now;
+    net.ends[SERVER] = machine(SERVER, 500);
+    net.ends[CLIENT].peer_died(net.now, SERVER);
+    assert_eq!(net.event(CLIENT), Event::Disconnected);
+    assert_eq!(net.event(CLIENT), rejected(Reason::CONSUMER));
+    assert_eq!(net.now, time_of_death);
+    net.assert_drains();
+}
+
+#[test]
+fn a_lost_answer_to_a_look_up_is_repeated() {
+    let mut net = Network::new();
+    net.lose(2, kind!(LookupReply));
+    let request_id = net.ends[CLIENT].look_up(net.now, SERVER, Lookup::default());
+    let id = net.incoming();
+    let answer = LookupReply {
+        qpn: Qpn::new(7),
+        qkey: 5,
+        ..Default::default()
+    };
+    net.ends[SERVER]
+        .answer(net.now, id, answer.clone())
+        .unwrap();
+    assert_eq!(
+        net.event(CLIENT),
+        Event::LookupAnswered(LookupReply {
+            request_id,
+            ..answer
+        })
+    );
+    net.assert_drains();
+}

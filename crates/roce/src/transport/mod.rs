@@ -1,0 +1,60 @@
+//! The two halves of a queue pair's transport, as state machines.
+//!
+//! The [`Requester`] turns a [`SendQueue`] into packets, and responses into completions. The
+//! [`Responder`] puts request packets in order and hands each, once, to an [`Adapter`]. Neither reads
+//! a clock or allocates for a packet.
+
+mod pace;
+mod request;
+mod requester;
+mod responder;
+#[cfg(any(test, fuzzing))]
+pub mod sim;
+#[cfg(test)]
+mod tests;
+mod timer;
+mod window;
+
+pub use pace::Pace;
+pub use request::{Request, Work};
+pub use requester::{Failure, Requester, RequesterConfig, SendQueue};
+pub use responder::{
+    Adapter, MAX_RESOURCES, Message, Progress, Refusal, Responder, ResponderConfig, Segment,
+    Verdict, Violation,
+};
+
+use softverbs_model::Psn;
+
+/// The longest message that the protocol allows.
+const MAX_MESSAGE_LEN: u32 = 1 << 31;
+
+/// A PSN that does not wrap, so that it can be compared and subtracted as a plain number.
+type Sequence = u64;
+
+const PSN_SPACE: u64 = 1 << 24;
+
+/// The sequence number to start from. There is room below it for the PSNs of the past.
+fn first_sequence(psn: Psn) -> Sequence {
+    PSN_SPACE + u64::from(psn.get())
+}
+
+fn psn_of(sequence: Sequence) -> Psn {
+    Psn::new((sequence % PSN_SPACE) as u32)
+}
+
+/// The sequence number with this PSN that is nearest to `near`.
+fn sequence_of(psn: Psn, near: Sequence) -> Sequence {
+    let lowest = near - PSN_SPACE / 2;
+    lowest + u64::from(psn.get()).wrapping_sub(lowest) % PSN_SPACE
+}
+
+/// How many packets carry `length` bytes. An empty message takes one.
+fn packet_count(length: u32, mtu: u32) -> u64 {
+    length.div_ceil(mtu).max(1).into()
+}
+
+/// The bytes of a message that `count` packets carry, from its packet number `index` on.
+fn byte_range(length: u32, mtu: u32, index: u64, count: u64) -> std::ops::Range<u32> {
+    let boundary = |index: u64| (index * u64::from(mtu)).min(length.into()) as u32;
+    boundary(index)..boundary(index + count)
+}

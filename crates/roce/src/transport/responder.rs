@@ -1,0 +1,581 @@
+//! The responder's side of a connection: PSNs, duplicates, the order of opcodes, and what to answer.
+//!
+//! Keys, access rights and receives are the [`Adapter`]'s business.
+
+use std::collections::VecDeque;
+
+use super::{
+    MAX_MESSAGE_LEN, Sequence, byte_range, first_sequence, packet_count, psn_of, sequence_of,
+};
+use crate::packet::{
+    Aeth, AtomicEth, Feth, Header, Nak, Operation, Packet, Position, Reth, Service, Syndrome,
+};
+use softverbs_model::{Notice, Psn, Qpn};
+
+/// The most responses sent in one call, so that a long read does not hold up other work.
+const BURST: u32 = 64;
+/// The most reads and atomics that are remembered. `max_dest_rd_atomic` is never more.
+pub const MAX_RESOURCES: usize = 128;
+
+/// What carries requests out, and the way back to the requester. Each request comes with its
+/// `service`, which for XRC names the SRQ.
+pub trait Adapter {
+    /// Places a segment of a send. `notice` comes with the last. An unreliable message may
+    /// never end, and then its receive serves the next one.
+    fn send(&mut self, service: Service, segment: Segment, notice: Notice) -> Result<(), Refusal>;
+
+    /// Places a segment of a write to `target`. `immediate` comes with the last.
+    fn write(
+        &mut self,
+        service: Service,
+        target: Reth,
+        segment: Segment,
+        immediate: Option<u32>,
+    ) -> Result<(), Refusal>;
+
+    /// Checks that all of `source` may be read.
+    fn admit_read(&mut self, service: Service, source: Reth) -> Result<(), Refusal>;
+
+    /// Returns the value that was there before.
+    fn atomic(&mut self, service: Service, atomic: AtomicEth) -> Result<u64, Refusal>;
+
+    fn atomic_write(
+        &mut self,
+        service: Service,
+        target: Reth,
+        value: [u8; 8],
+    ) -> Result<(), Refusal>;
+
+    fn flush(&mut self, service: Service, feth: Feth, range: Reth) -> Result<(), Refusal>;
+
+    /// The requester broke the protocol, which ends a reliable connection.
+    fn violated(&mut self, violation: Violation);
+
+    /// Sends a response with no payload.
+    fn transmit(&mut self, header: &Header);
+
+    /// Sends a response whose payload is the first `len` bytes of `rest`, which is what remains of a
+    /// read. A refusal here leaves the QP's state alone, because the request may be a stale duplicate.
+    fn transmit_read(
+        &mut self,
+        service: Service,
+        header: &Header,
+        rest: Reth,
+        len: u32,
+    ) -> Result<(), Refusal>;
+}
+
+/// One packet's part of a message.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment<'a> {
+    pub offset: u32,
+    pub payload: &'a [u8],
+    pub position: Position,
+    pub solicited: bool,
+}
+
+/// Why an adapter did not carry a request out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// Not now. The packet is as good as lost.
+    Later,
+    /// The same, but the request will be carried out in the end, however long that takes.
+    Busy,
+    /// No receive is posted. `timer` is the QP's `min_rnr_timer`.
+    NoReceive {
+        timer: u8,
+    },
+    Fault(Nak),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Violation {
+    #[error("a packet has a reserved opcode")]
+    ReservedOpcode,
+    #[error("a packet's opcode does not follow from the one before")]
+    OpcodeOrder,
+    #[error("a packet carries {length} bytes, which does not suit a path MTU of {mtu}")]
+    PacketLength { length: usize, mtu: u32 },
+    #[error("a message is not as long as it says, or longer than 2 GiB")]
+    MessageLength,
+}
+
+/// What became of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Accepted,
+    Duplicate,
+    OutOfSequence,
+    Refused(Refusal),
+    Invalid(Violation),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ResponderConfig {
+    /// The service and the destination of responses.
+    pub service: Service,
+    pub requester: Qpn,
+    pub first_psn: Psn,
+    pub mtu: u32,
+}
+
+#[derive(Debug)]
+pub struct Responder {
+    config: ResponderConfig,
+    expected: Sequence,
+    /// The message sequence number: how many messages are complete.
+    msn: u32,
+    message: Option<Message>,
+    /// The requester has been told to go back to `expected`, so later packets get no answer.
+    rejected: bool,
+    failed: bool,
+    /// Responses with data that are not sent yet, and the acknowledgement that follows them.
+    replies: VecDeque<Reply>,
+    acknowledgement: Option<Syndrome>,
+    /// The results of the latest atomics, for their duplicates.
+    atomics: VecDeque<(Sequence, u64)>,
+}
+
+/// A message of which some packets have come.
+#[derive(Clone, Copy, Debug)]
+pub struct Message {
+    /// A send has none.
+    pub target: Option<Reth>,
+    pub offset: u32,
+}
+
+/// What another responder must know to go on in this one's place.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    pub expected: Psn,
+    pub msn: u32,
+    pub message: Option<Message>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Reply {
+    service: Service,
+    first: Sequence,
+    sent: u64,
+    content: Content,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Content {
+    Read(Reth),
+    Atomic(u64),
+    /// An atomic write and a flush are answered like a read of nothing.
+    Empty,
+}
+
+impl From<Refusal> for Verdict {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<Violation> for Verdict {
+    fn from(violation: Violation) -> Self {
+        Self::Invalid(violation)
+    }
+}
+
+impl Responder {
+    pub fn new(config: ResponderConfig) -> Self {
+        Self {
+            config,
+            expected: first_sequence(config.first_psn),
+            msn: 0,
+            message: None,
+            rejected: false,
+            failed: false,
+            replies: VecDeque::new(),
+            acknowledgement: None,
+            atomics: VecDeque::new(),
+        }
+    }
+
+    /// Takes a request packet. Its acknowledgement waits for [`Self::respond`], so that one serves
+    /// a whole batch.
+    pub fn receive(&mut self, packet: &Packet, adapter: &mut impl Adapter) -> Verdict {
+        if self.failed {
+            return Refusal::Later.into();
+        }
+        let sequence = sequence_of(packet.header.psn, self.expected);
+        if !self.config.service.is_reliable() {
+            return self.receive_unreliable(sequence, packet, adapter);
+        }
+        let verdict = match sequence.cmp(&self.expected) {
+            std::cmp::Ordering::Equal => self.receive_expected(packet, adapter),
+            std::cmp::Ordering::Less => self.receive_duplicate(sequence, packet),
+            std::cmp::Ordering::Greater => {
+                if !self.rejected {
+                    self.reject(Syndrome::OutOfSequence);
+                }
+                Verdict::OutOfSequence
+            }
+        };
+        // A read sees memory as it was before the requests that follow it.
+        self.send_replies(adapter);
+        verdict
+    }
+
+    /// Whether `packet` is of an unreliable service, and older than the last that was taken. Such a
+    /// service trusts the network with the order, and would deliver it all the same.
+    pub fn is_overtaken(&self, packet: &Packet) -> bool {
+        !self.config.service.is_reliable()
+            && sequence_of(packet.header.psn, self.expected) < self.expected
+    }
+
+    /// How far it has come.
+    pub fn progress(&self) -> Progress {
+        Progress {
+            expected: self.expected(),
+            msn: self.msn,
+            message: self.message,
+        }
+    }
+
+    /// Takes over from another responder. `atomics` are the PSNs and results of its latest, in order.
+    pub fn resume(&mut self, progress: Progress, atomics: impl Iterator<Item = (Psn, u64)>) {
+        *self = Self {
+            msn: progress.msn,
+            message: progress.message,
+            ..Self::new(ResponderConfig {
+                first_psn: progress.expected,
+                ..self.config
+            })
+        };
+        let past = atomics.map(|(psn, original)| (sequence_of(psn, self.expected), original));
+        self.atomics = past.take(MAX_RESOURCES).collect();
+    }
+
+    /// Answers as a busy responder does, in place of another that has come as far as `expected`.
+    pub fn put_off(&self, expected: Psn, packet: &Packet, adapter: &mut impl Adapter) {
+        let expected = first_sequence(expected);
+        let sequence = sequence_of(packet.header.psn, expected).min(expected);
+        adapter.transmit(&self.header(Operation::Ack(self.aeth(Syndrome::ACK)), sequence - 1));
+    }
+
+    /// Ends the connection, through no fault of the requester.
+    pub fn give_up(&mut self) {
+        self.reject(Syndrome::Fatal(Nak::RemoteOperation));
+    }
+
+    /// The PSN that the next request must have.
+    pub fn expected(&self) -> Psn {
+        psn_of(self.expected)
+    }
+
+    /// Whether [`Self::respond`] has something to send.
+    pub fn owes_response(&self) -> bool {
+        self.acknowledgement.is_some() || !self.replies.is_empty()
+    }
+
+    /// Whether all that is owed is a positive acknowledgement, which no one is stalled on yet.
+    pub fn owes_only_ack(&self) -> bool {
+        self.acknowledgement == Some(Syndrome::ACK) && self.replies.is_empty()
+    }
+
+    /// Sends what is owed, or a burst of it.
+    pub fn respond(&mut self, adapter: &mut impl Adapter) {
+        self.send_replies(adapter);
+        if self.replies.is_empty()
+            && let Some(syndrome) = self.acknowledgement.take()
+        {
+            let sequence = self.expected - u64::from(syndrome == Syndrome::ACK);
+            adapter.transmit(&self.header(Operation::Ack(self.aeth(syndrome)), sequence));
+        }
+    }
+
+    fn receive_expected(&mut self, packet: &Packet, adapter: &mut impl Adapter) -> Verdict {
+        let Err(verdict) = self.execute(packet, adapter) else {
+            self.rejected = false;
+            // A NAK that is still owed is out of date, and a response is an acknowledgement too.
+            let wanted = packet.header.ack_request || self.acknowledgement.is_some();
+            let replied = (self.replies.back()).is_some_and(|last| self.end(last) == self.expected);
+            self.acknowledgement = (wanted && !replied).then_some(Syndrome::ACK);
+            return Verdict::Accepted;
+        };
+        match verdict {
+            Verdict::Refused(Refusal::NoReceive { timer }) => {
+                self.reject(Syndrome::ReceiverNotReady { timer });
+            }
+            Verdict::Refused(Refusal::Busy) => self.reject(Syndrome::ACK),
+            Verdict::Refused(Refusal::Fault(nak)) => self.reject(Syndrome::Fatal(nak)),
+            Verdict::Invalid(violation) => {
+                adapter.violated(violation);
+                self.reject(Syndrome::Fatal(Nak::InvalidRequest));
+            }
+            _ => {}
+        }
+        verdict
+    }
+
+    /// The protocol's word for "busy" is an RNR NAK, but that ends a requester whose `rnr_retry` is 0.
+    /// So a busy responder acknowledges again what came before, which harms no requester.
+    fn reject(&mut self, syndrome: Syndrome) {
+        self.rejected = true;
+        self.failed = matches!(syndrome, Syndrome::Fatal(_));
+        self.acknowledgement = Some(syndrome);
+    }
+
+    /// Answers a request again. Only a read is carried out again.
+    fn receive_duplicate(&mut self, first: Sequence, packet: &Packet) -> Verdict {
+        let content = match packet.header.operation {
+            Operation::Read(source) => Some(Content::Read(source)),
+            Operation::AtomicWrite(_) | Operation::Flush(..) => Some(Content::Empty),
+            Operation::Atomic(_) => (self.atomics.iter())
+                .find(|(sequence, _)| *sequence == first)
+                .map(|&(_, original)| Content::Atomic(original)),
+            _ => {
+                self.acknowledgement.get_or_insert(Syndrome::ACK);
+                None
+            }
+        };
+        if let Some(content) = content {
+            let reply = Reply {
+                service: packet.header.service,
+                first,
+                sent: 0,
+                content,
+            };
+            // The requester has gone back, and will ask again for all that follows.
+            while (self.replies.back()).is_some_and(|last| self.end(last) > first) {
+                self.replies.pop_back();
+            }
+            if self.end(&reply) <= self.expected && self.replies.len() < MAX_RESOURCES {
+                self.replies.push_back(reply);
+            }
+        }
+        Verdict::Duplicate
+    }
+
+    /// Any first packet starts afresh, and any flaw costs the message that it is in.
+    fn receive_unreliable(
+        &mut self,
+        sequence: Sequence,
+        packet: &Packet,
+        adapter: &mut impl Adapter,
+    ) -> Verdict {
+        let first = matches!(
+            packet.header.operation,
+            Operation::Send { first: true, .. }
+                | Operation::Write {
+                    target: Some(_),
+                    ..
+                }
+        );
+        let outcome = if first {
+            self.message = None;
+            self.expected = first_sequence(packet.header.psn);
+            self.execute(packet, adapter)
+        } else if sequence == self.expected {
+            self.execute(packet, adapter)
+        } else {
+            Err(Verdict::OutOfSequence)
+        };
+        if outcome.is_err() {
+            self.message = None;
+        }
+        outcome.err().unwrap_or(Verdict::Accepted)
+    }
+
+    /// Carries out the packet that is next in order, and moves past it.
+    fn execute(&mut self, packet: &Packet, adapter: &mut impl Adapter) -> Result<(), Verdict> {
+        match packet.header.operation {
+            Operation::Send {
+                first,
+                last,
+                notice,
+            } => {
+                let message = match self.message {
+                    None if first => Message::new(None),
+                    Some(message) if !first && message.target.is_none() => message,
+                    _ => return Err(Violation::OpcodeOrder.into()),
+                };
+                let segment = self.segment(message, packet, Position::new(first, last))?;
+                adapter.send(packet.header.service, segment, notice)?;
+                self.pass(message, segment);
+            }
+            Operation::Write {
+                target,
+                last,
+                immediate,
+            } => {
+                let position = Position::new(target.is_some(), last);
+                let message = match (self.message, target) {
+                    (None, Some(_)) => Message::new(target),
+                    (Some(message), None) => message,
+                    _ => return Err(Violation::OpcodeOrder.into()),
+                };
+                let target = message.target.ok_or(Violation::OpcodeOrder)?;
+                let segment = self.segment(message, packet, position)?;
+                adapter.write(packet.header.service, target, segment, immediate)?;
+                self.pass(message, segment);
+            }
+            _ => {
+                let reply = Reply {
+                    service: packet.header.service,
+                    first: self.expected,
+                    sent: 0,
+                    content: self.execute_whole(packet, adapter)?,
+                };
+                self.expected = self.end(&reply);
+                self.msn = self.msn.wrapping_add(1);
+                self.replies.push_back(reply);
+            }
+        }
+        Ok(())
+    }
+
+    /// Carries out a request that is one packet, and has a response of its own.
+    fn execute_whole(
+        &mut self,
+        packet: &Packet,
+        adapter: &mut impl Adapter,
+    ) -> Result<Content, Verdict> {
+        if self.message.is_some() {
+            return Err(Violation::OpcodeOrder.into());
+        }
+        if self.replies.len() == MAX_RESOURCES {
+            return Err(Refusal::Later.into());
+        }
+        match (packet.header.operation, packet.payload) {
+            (Operation::Read(source), []) if source.length <= MAX_MESSAGE_LEN => {
+                adapter.admit_read(packet.header.service, source)?;
+                Ok(Content::Read(source))
+            }
+            (Operation::Atomic(atomic), []) => {
+                let original = adapter.atomic(packet.header.service, atomic)?;
+                if self.atomics.len() == MAX_RESOURCES {
+                    self.atomics.pop_front();
+                }
+                self.atomics.push_back((self.expected, original));
+                Ok(Content::Atomic(original))
+            }
+            (Operation::AtomicWrite(target), value) if target.length == 8 => {
+                let value = value.try_into().map_err(|_| Violation::MessageLength)?;
+                adapter.atomic_write(packet.header.service, target, value)?;
+                Ok(Content::Empty)
+            }
+            (Operation::Flush(feth, range), []) => {
+                adapter.flush(packet.header.service, feth, range)?;
+                Ok(Content::Empty)
+            }
+            (Operation::Reserved(_), _) => Err(Violation::ReservedOpcode.into()),
+            _ => Err(Violation::MessageLength.into()),
+        }
+    }
+
+    /// Checks a packet's length against the path MTU and against its message's.
+    fn segment<'a>(
+        &self,
+        message: Message,
+        packet: &Packet<'a>,
+        position: Position,
+    ) -> Result<Segment<'a>, Violation> {
+        let (length, mtu) = (packet.payload.len(), self.config.mtu);
+        let shortest = match position {
+            Position::First | Position::Middle => mtu,
+            Position::Last => 1,
+            Position::Only => 0,
+        };
+        if !(shortest as usize..=mtu as usize).contains(&length) {
+            return Err(Violation::PacketLength { length, mtu });
+        }
+        let end = message.offset + length as u32;
+        let as_announced = message
+            .target
+            .is_none_or(|target| match position.is_last() {
+                true => end == target.length,
+                false => end < target.length,
+            });
+        if !as_announced || end > MAX_MESSAGE_LEN {
+            return Err(Violation::MessageLength);
+        }
+        Ok(Segment {
+            offset: message.offset,
+            payload: packet.payload,
+            position,
+            solicited: packet.header.solicited,
+        })
+    }
+
+    /// Moves past a segment that the adapter has taken.
+    fn pass(&mut self, message: Message, segment: Segment) {
+        let last = segment.position.is_last();
+        let offset = segment.offset + segment.payload.len() as u32;
+        self.expected += 1;
+        self.msn = self.msn.wrapping_add(last.into());
+        self.message = (!last).then_some(Message { offset, ..message });
+    }
+
+    fn send_replies(&mut self, adapter: &mut impl Adapter) {
+        for _ in 0..BURST {
+            let Some(mut reply) = self.replies.pop_front() else {
+                return;
+            };
+            let sequence = reply.first + reply.sent;
+            let position = Position::new(reply.sent == 0, sequence + 1 == self.end(&reply));
+            let aeth = self.aeth(Syndrome::ACK);
+            let data = Operation::read_response(position, aeth);
+            match reply.content {
+                Content::Empty => adapter.transmit(&self.header(data, sequence)),
+                Content::Atomic(original) => {
+                    let operation = Operation::AtomicAck { aeth, original };
+                    adapter.transmit(&self.header(operation, sequence));
+                }
+                Content::Read(source) => {
+                    let bytes = byte_range(source.length, self.config.mtu, reply.sent, 1);
+                    let rest = source.slice(bytes.start, source.length - bytes.start);
+                    let (header, len) = (self.header(data, sequence), bytes.end - bytes.start);
+                    match adapter.transmit_read(reply.service, &header, rest, len) {
+                        Ok(()) if position.is_last() => {}
+                        Ok(()) => {
+                            reply.sent += 1;
+                            self.replies.push_front(reply);
+                        }
+                        Err(Refusal::Fault(nak)) => {
+                            let nak = Operation::Ack(self.aeth(Syndrome::Fatal(nak)));
+                            adapter.transmit(&self.header(nak, sequence));
+                        }
+                        Err(Refusal::Busy) => {
+                            adapter.transmit(&self.header(Operation::Ack(aeth), sequence - 1));
+                        }
+                        Err(Refusal::Later | Refusal::NoReceive { .. }) => {}
+                    }
+                }
+            }
+        }
+    }
+
+    /// The PSN after a reply's last.
+    fn end(&self, reply: &Reply) -> Sequence {
+        reply.first
+            + match reply.content {
+                Content::Read(source) => packet_count(source.length, self.config.mtu),
+                Content::Atomic(_) | Content::Empty => 1,
+            }
+    }
+
+    fn aeth(&self, syndrome: Syndrome) -> Aeth {
+        Aeth {
+            syndrome,
+            msn: self.msn & 0xff_ffff,
+        }
+    }
+
+    fn header(&self, operation: Operation, sequence: Sequence) -> Header {
+        let ResponderConfig {
+            service, requester, ..
+        } = self.config;
+        Header::new(service, operation, requester, psn_of(sequence))
+    }
+}
+
+impl Message {
+    fn new(target: Option<Reth>) -> Self {
+        Self { target, offset: 0 }
+    }
+}

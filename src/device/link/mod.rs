@@ -1,3 +1,0 @@
-//! The ways to another process.
-
-pub mod shm;
