@@ -53,7 +53,7 @@ impl<T: ?Sized> Directory<T> {
 
 pub struct Monitor {
     shared: Arc<Shared>,
-    thread: Option<thread::Thread>,
+    thread: Option<thread::ThreadHandle>,
 }
 
 struct Shared {

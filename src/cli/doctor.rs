@@ -14,7 +14,7 @@ use softverbs_device::{Adapter, Context, Mr, Pd, Range, live};
 use softverbs_model::settings::Link;
 use softverbs_model::{self as model, Access, Block, Interface, LinkLayer, Mtu, Port, Settings};
 use softverbs_observe::check::terminal::{Brush, Colour};
-use softverbs_os::{inspect, netdev, procfs, random, trial};
+use softverbs_os::{capability_probe, inspect, netdev, procfs, random};
 
 /// A receive buffer in which a full window of the longest packets has room.
 const AMPLE_BUFFER: usize = 4 << 20;
@@ -158,7 +158,10 @@ fn running() -> Vec<Finding> {
 }
 
 fn memory() -> Vec<Finding> {
-    let (by_pid, by_file) = (trial::copy_by_pid(), trial::copy_by_file());
+    let (by_pid, by_file) = (
+        capability_probe::copy_by_pid(),
+        capability_probe::copy_by_file(),
+    );
     let is_fatal = (by_pid.as_ref()).is_err_and(|error| error.kind() == ErrorKind::Interrupted);
     let without = |has_other: bool| {
         if has_other {
@@ -235,7 +238,7 @@ fn network(settings: &Settings) -> Vec<Finding> {
     if settings.profile.port.link_layer == LinkLayer::InfiniBand || settings.link == Link::Shm {
         return vec![Verdict::Missing.of("with these options the device uses only shared memory")];
     }
-    let udp = trial::udp(Ipv4Addr::LOCALHOST.into());
+    let udp = capability_probe::udp(Ipv4Addr::LOCALHOST.into());
     let help = "bring loopback up, and let UDP through; shared memory needs neither";
     let mut findings = vec![Verdict::Missing.unless("UDP over IPv4", &udp, help)];
     if udp.is_err() {
@@ -244,21 +247,21 @@ fn network(settings: &Settings) -> Vec<Finding> {
     findings.extend([
         Verdict::Missing.unless(
             "UDP over IPv6",
-            &trial::udp(Ipv6Addr::LOCALHOST.into()),
+            &capability_probe::udp(Ipv6Addr::LOCALHOST.into()),
             "use the IPv4 GID",
         ),
         Verdict::Slow.unless(
             "batches of packets (UDP_SEGMENT and UDP_GRO)",
-            &trial::udp_batches(),
+            &capability_probe::udp_batches(),
             "each packet takes a system call; Linux 5.0 and later have both",
         ),
         Verdict::Slow.unless(
             "steering packets among the processes of one port (SO_REUSEPORT with BPF)",
-            &trial::udp_steering(),
+            &capability_probe::udp_steering(),
             "processes forward each other's packets, so a stopped one holds up the rest",
         ),
     ]);
-    findings.extend(trial::udp_buffer(AMPLE_BUFFER).map(|granted| {
+    findings.extend(capability_probe::udp_buffer(AMPLE_BUFFER).map(|granted| {
         let text = format!("a socket gets a receive buffer of {} KiB", granted >> 10);
         match granted {
             AMPLE_BUFFER.. => Verdict::Works.of(text),

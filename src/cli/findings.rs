@@ -7,14 +7,14 @@ use serde::Deserialize;
 
 use softverbs_model::text::plain;
 use softverbs_model::text_file::{self, Mistake};
-use softverbs_observe::check::finding::{Finding, Frame, VERSION};
+use softverbs_observe::check::finding::{Finding, StackFrame, VERSION};
 use softverbs_observe::check::rule::Severity;
 
 /// The exit status after an error was found.
 pub const FOUND_ERRORS: i32 = 66;
 
 /// The rule, the severity, the message and the blamed call: the same mistake, in whichever process.
-type Identity = (String, Severity, String, Vec<Frame>);
+type Identity = (String, Severity, String, Vec<StackFrame>);
 
 /// Findings in the order in which they came, with their repeats counted.
 #[derive(Default)]

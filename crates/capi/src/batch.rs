@@ -21,8 +21,8 @@ use softverbs_model::{
     Access, Atomic, Destination, Error, Key, MAX_SGE, Notice, Operation, Profile, QpType, Qpn,
     Remote, Result, SendFlags, SendRequest, Sge,
 };
+use softverbs_os::emergency_heap;
 use softverbs_os::span::Span;
-use softverbs_os::spare;
 
 #[derive(Default)]
 pub struct BatchCell(UnsafeCell<Batch>);
@@ -55,7 +55,7 @@ impl Batch {
     fn set_list(&mut self, list: &[Sge]) -> Result<()> {
         let start = self.lists.len();
         self.last()?.1 = Data::List(start..start + list.len());
-        spare::grown(self.lists.try_reserve(list.len()))?;
+        emergency_heap::reserved(self.lists.try_reserve(list.len()))?;
         self.lists.extend_from_slice(list);
         Ok(())
     }
@@ -79,7 +79,7 @@ impl Batch {
             qp.capacities.inline,
         )?;
         let start = self.bytes.len();
-        spare::grown(self.bytes.try_reserve(len))?;
+        emergency_heap::reserved(self.bytes.try_reserve(len))?;
         for buffer in buffers {
             let at = self.bytes.len();
             self.bytes.resize(at + buffer.length, 0);
@@ -200,7 +200,7 @@ macro_rules! steps {
 unsafe fn add(c: *mut ibv_qp_ex, batch: &mut Batch, operation: Operation) -> Result<()> {
     // SAFETY: the caller's promise.
     let (id, flags) = unsafe { ((*c).wr_id, SendFlags::from_bits_truncate((*c).wr_flags)) };
-    spare::grown(batch.requests.try_reserve(1))?;
+    emergency_heap::reserved(batch.requests.try_reserve(1))?;
     batch.requests.push((
         SendRequest {
             id,

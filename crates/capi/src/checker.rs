@@ -20,12 +20,12 @@ use softverbs_model::{Address, Error, QpType, Result};
 use softverbs_observe::check::options::Options;
 use softverbs_observe::check::{EPOCH, Probe, Session};
 use softverbs_os::log::{self, Log};
-use softverbs_os::pagemap::Departed;
-use softverbs_os::{Generation, inspect, trace};
+use softverbs_os::pagemap::DepartedPages;
+use softverbs_os::{ForkGeneration, inspect, trace};
 
 static OPTIONS: OnceLock<Options> = OnceLock::new();
 /// The session of this process, or of the last ancestor that had one.
-static SESSION: AtomicPtr<(Generation, Session)> = AtomicPtr::new(null_mut());
+static SESSION: AtomicPtr<(ForkGeneration, Session)> = AtomicPtr::new(null_mut());
 
 /// Turns the checker on, if the environment asks for it.
 pub fn start(log: &Log) -> Result<()> {
@@ -60,7 +60,7 @@ pub fn listen() {
     });
 }
 
-fn latest() -> Option<&'static (Generation, Session)> {
+fn latest() -> Option<&'static (ForkGeneration, Session)> {
     // SAFETY: it is null, or was leaked in `session`.
     unsafe { SESSION.load(Acquire).as_ref() }
 }
@@ -78,7 +78,7 @@ fn session() -> Option<&'static Session> {
         let parent = latest().map(|(_, session)| session);
         if existing().is_none() {
             let new = Box::new((
-                Generation::current(),
+                ForkGeneration::current(),
                 Session::new(OPTIONS.get()?, &Objects, parent),
             ));
             // If another thread was first, this one stays unused.
@@ -188,7 +188,7 @@ pub fn epoch() -> u64 {
     EPOCH.load(Acquire)
 }
 
-pub fn departed(all: Vec<Departed>, epoch: u64) {
+pub fn departed(all: Vec<DepartedPages>, epoch: u64) {
     if let Some(session) = existing().filter(|_| !all.is_empty()) {
         guarded(|| session.departed(&all, epoch));
     }

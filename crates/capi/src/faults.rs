@@ -17,7 +17,7 @@ use softverbs_device::fault::FaultId;
 use softverbs_device::{Adapter, Context};
 use softverbs_model::injection::{BadSpec, Call, Injection};
 use softverbs_model::{Error, Qpn, Result};
-use softverbs_os::Vigil;
+use softverbs_os::FaultsArmed;
 
 /// Lets an injected fault end the function `$name` before it begins. The data path asks in
 /// [`admit`], where it costs nothing.
@@ -39,7 +39,7 @@ pub(super) use intercept;
 /// A device, or an object of the connection manager, is null or live.
 pub unsafe fn before(call: Call, arguments: &[&dyn Any]) -> Result<()> {
     let devices = process::devices_with_faults();
-    if !Vigil::is_kept() {
+    if !FaultsArmed::is_any() {
         return Ok(());
     }
     for argument in arguments {

@@ -19,7 +19,7 @@ use softverbs_abi::*;
 use softverbs_device::{Context, Mr, Srq};
 use softverbs_model::trace::{Event, Handle};
 use softverbs_model::{Error, Result};
-use softverbs_os::{inspect, log, trace, withheld};
+use softverbs_os::{dont_fork, inspect, log, trace};
 
 /// Whether a device with the quirk has been opened.
 static IS_WATCHING: AtomicBool = AtomicBool::new(false);
@@ -50,13 +50,13 @@ pub fn watch(context: &Context, ops: ibv_context_ops) -> ibv_context_ops {
     }
     if !IS_WATCHING.swap(true, AcqRel) {
         extern "C" fn in_parent() {
-            withheld::forget();
+            dont_fork::discard();
             // SAFETY: it has no arguments.
             unsafe { softverbs_internal_forked() };
         }
         extern "C" fn in_child() {
             LAST_STALE.store(0, Release);
-            withheld::unmap();
+            dont_fork::unmap_in_child();
         }
         // SAFETY: the handlers are functions of this library, which is never unloaded.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
@@ -183,7 +183,7 @@ slots!(
         if is_initialized() {
             let regions = pinned_regions();
             let ranges = regions.iter().filter_map(|mr| mr.pinned_addresses());
-            withheld::note(&Vec::from_iter(ranges));
+            dont_fork::record(&Vec::from_iter(ranges));
         }
         Ok(())
     }

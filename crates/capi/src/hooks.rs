@@ -9,13 +9,15 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use super::checker;
 use super::entry::set_errno;
 use softverbs_model::trace::Departure;
-use softverbs_os::pagemap::{self, Change, Denied, Effect, Outcome, Watcher};
+use softverbs_os::pagemap::{
+    self, CallOutcome, DeniedAccess, MappingChange, PageEffect, RegionWatcher,
+};
 use softverbs_os::{exit, inspect};
 
 /// `struct change`.
 #[derive(Default)]
 struct Call {
-    change: Change,
+    change: MappingChange,
     /// The checker's, from before the call: another thread may register the same addresses after it.
     epoch: u64,
 }
@@ -25,12 +27,12 @@ type Pending = Option<Box<Call>>;
 /// `struct library`.
 #[repr(C)]
 struct Library {
-    give_up: unsafe extern "C" fn(Pending, u64, u64, Effect, Departure) -> Pending,
+    give_up: unsafe extern "C" fn(Pending, u64, u64, PageEffect, Departure) -> Pending,
     hold: extern "C" fn(Pending, u64, u64, bool) -> Pending,
     hold_heaps: extern "C" fn() -> Pending,
     survey: extern "C" fn(Pending) -> Pending,
     protect: extern "C" fn(u64, u64, c_int, bool) -> Pending,
-    finish: extern "C" fn(Box<Call>, &Outcome),
+    finish: extern "C" fn(Box<Call>, &CallOutcome),
     after_trim: extern "C" fn(Departure),
     refresh: extern "C" fn(u64, u64),
     free_lazily: unsafe extern "C" fn(u64, u64) -> bool,
@@ -49,13 +51,13 @@ static LIBRARY: Library = Library {
     refresh,
     free_lazily,
     segment_end,
-    before_exit: exit::let_finish,
+    before_exit: exit::wait_until_idle,
 };
 
 /// Says whether the hooks are loaded. They serve the shared object, and no copy that a Rust program
 /// has linked in.
 pub fn attach() -> bool {
-    type Attach = extern "C" fn(&'static Library, u64) -> Watcher;
+    type Attach = extern "C" fn(&'static Library, u64) -> RegionWatcher;
     static IS_ATTACHED: AtomicBool = AtomicBool::new(false);
     if !softverbs_os::program::is_linked_in() && !IS_ATTACHED.load(Acquire) {
         // SAFETY: the hooks' library defines the function with this type, and is never unloaded.
@@ -79,10 +81,10 @@ fn guarded<T: Default>(body: impl FnOnce() -> T) -> T {
     result.unwrap_or_default()
 }
 
-fn extend(pending: Pending, step: impl FnOnce(&mut Change)) -> Pending {
+fn extend(pending: Pending, step: impl FnOnce(&mut MappingChange)) -> Pending {
     guarded(|| {
         let fresh = || Call {
-            change: Change::default(),
+            change: MappingChange::default(),
             epoch: checker::epoch(),
         };
         let mut call = pending.map_or_else(fresh, |call| *call);
@@ -95,12 +97,12 @@ unsafe extern "C" fn give_up(
     pending: Pending,
     start: u64,
     end: u64,
-    effect: Effect,
+    effect: PageEffect,
     how: Departure,
 ) -> Pending {
     // SAFETY: the hook goes on to make the call that has this effect.
     extend(pending, |change| unsafe {
-        change.give_up(start..end, effect, how)
+        change.retain(start..end, effect, how)
     })
 }
 
@@ -109,21 +111,21 @@ extern "C" fn hold(pending: Pending, start: u64, end: u64, may_move: bool) -> Pe
 }
 
 extern "C" fn hold_heaps() -> Pending {
-    extend(None, Change::hold_heaps)
+    extend(None, MappingChange::hold_heaps)
 }
 
 extern "C" fn survey(pending: Pending) -> Pending {
-    extend(pending, Change::survey)
+    extend(pending, MappingChange::record_populated)
 }
 
 extern "C" fn protect(start: u64, end: u64, protection: c_int, has_key: bool) -> Pending {
     let allows = |flag| protection & flag != 0;
-    let mut denied = Denied::new(allows(libc::PROT_READ), allows(libc::PROT_WRITE));
-    denied.set(Denied::KEYED, has_key);
+    let mut denied = DeniedAccess::new(allows(libc::PROT_READ), allows(libc::PROT_WRITE));
+    denied.set(DeniedAccess::KEYED, has_key);
     extend(None, |change| change.protect(start..end, denied))
 }
 
-extern "C" fn finish(call: Box<Call>, outcome: &Outcome) {
+extern "C" fn finish(call: Box<Call>, outcome: &CallOutcome) {
     guarded(move || {
         let Call { change, epoch } = *call;
         checker::departed(change.finish(*outcome), epoch);
@@ -132,16 +134,16 @@ extern "C" fn finish(call: Box<Call>, outcome: &Outcome) {
 
 extern "C" fn after_trim(how: Departure) {
     let epoch = checker::epoch();
-    guarded(|| checker::departed(Change::after_trim(how), epoch));
+    guarded(|| checker::departed(MappingChange::after_trim(how), epoch));
 }
 
 extern "C" fn refresh(start: u64, end: u64) {
-    guarded(|| (Change::refresh(start..end).into_iter()).for_each(checker::returned));
+    guarded(|| (MappingChange::refresh(start..end).into_iter()).for_each(checker::returned));
 }
 
 unsafe extern "C" fn free_lazily(start: u64, end: u64) -> bool {
     // SAFETY: the program has called `madvise` with `MADV_FREE` on these pages.
-    guarded(|| unsafe { Change::free_lazily(start..end) })
+    guarded(|| unsafe { MappingChange::free_lazily(start..end) })
 }
 
 extern "C" fn segment_end(start: u64) -> u64 {

@@ -9,7 +9,7 @@ use super::process;
 use softverbs_abi::*;
 use softverbs_device::Adapter;
 use softverbs_model::Result;
-use softverbs_os::{Generation, lock};
+use softverbs_os::{ForkGeneration, lock};
 
 /// It must outlive the contexts and the event channels that are opened on it. Those that the
 /// environment describes are never freed.
@@ -18,7 +18,7 @@ pub struct Listed {
     device: ibv_device,
     /// `mlx5dv_is_supported` reads the pointer that follows the device.
     provider: *const c_void,
-    generation: Generation,
+    generation: ForkGeneration,
     cm: Mutex<Option<Arc<Library>>>,
     pub adapter: Arc<Adapter>,
 }
@@ -43,7 +43,7 @@ impl Listed {
                 ..ibv_device::ZERO
             },
             provider: std::ptr::null(),
-            generation: Generation::current(),
+            generation: ForkGeneration::current(),
             cm: Mutex::default(),
             adapter,
         }

@@ -13,7 +13,7 @@ use super::process::Process;
 use softverbs_abi::ibv_context;
 use softverbs_model::trace::{Event, Handle};
 use softverbs_model::{Error, Result};
-use softverbs_os::{Generation, lock, trace};
+use softverbs_os::{ForkGeneration, lock, trace};
 
 /// When a context is closed, its objects are destroyed in this order, the newest of a rank first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,7 +50,7 @@ pub trait Verbs: Send + Sync + 'static {
 #[repr(C)]
 pub struct Object<T: Verbs> {
     c: UnsafeCell<T::C>,
-    generation: Generation,
+    generation: ForkGeneration,
     handle: u32,
     pub inner: T,
 }
@@ -68,7 +68,7 @@ impl<T: Verbs> Object<T> {
     /// Whether it is live, and no call is waiting to be failed.
     #[inline]
     pub fn is_unwatched(&self) -> bool {
-        self.generation.is_unwatched()
+        self.generation.is_current_and_unarmed()
     }
 
     /// Later objects have greater ones.
@@ -84,7 +84,7 @@ impl<T: Verbs> Object<T> {
 impl<T: Verbs> Drop for Object<T> {
     /// For [`trust`] to see, while the memory is in quarantine.
     fn drop(&mut self) {
-        self.generation = Generation::NONE;
+        self.generation = ForkGeneration::NONE;
     }
 }
 
@@ -149,7 +149,7 @@ pub fn register<T: Verbs>(
     );
     let object = Arc::new(Object {
         c: describe(&inner, handle).into(),
-        generation: Generation::current(),
+        generation: ForkGeneration::current(),
         handle,
         inner,
     });
@@ -257,10 +257,10 @@ pub unsafe fn follow<'a, T: Verbs>(pointer: *const T::Public) -> Result<&'a Obje
 }
 
 #[cold]
-fn disowned(object: Handle, generation: Generation, name: &'static str) -> Error {
+fn disowned(object: Handle, generation: ForkGeneration, name: &'static str) -> Error {
     trace::emit(|| Event::Named(object));
     match generation {
-        Generation::NONE => Error::NotLive(name),
+        ForkGeneration::NONE => Error::NotLive(name),
         _ => Error::Inherited,
     }
 }

@@ -18,7 +18,7 @@ use softverbs_model::{
     Atomic, Datagram, Destination, Error, Key, MAX_SGE, Notice, Operation, QpType, Qpn, Remote,
     Result, SendFlags, SendRequest,
 };
-use softverbs_os::span::{Source, Span};
+use softverbs_os::span::{GatherList, Span};
 use softverbs_os::trace;
 
 /// Where a datagram goes.
@@ -198,7 +198,7 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
             for sge in list {
                 spans.push(inline(sge.addr, sge.length)?);
             }
-            Payload::Inline(Source::new(&spans))
+            Payload::Inline(GatherList::new(&spans))
         } else {
             Payload::Registered(list)
         };

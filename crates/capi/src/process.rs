@@ -15,13 +15,13 @@ use softverbs_model::settings::{FAULT, LOG};
 use softverbs_model::trace::Event;
 use softverbs_model::{Error, Result, Settings};
 use softverbs_os::log::{self, Log};
-use softverbs_os::{Generation, inspect, lock, trace};
+use softverbs_os::{ForkGeneration, inspect, lock, trace};
 
 /// The id of the last process that made its devices.
 static LISTED_BY: AtomicU32 = AtomicU32::new(0);
 
 pub struct Process {
-    generation: Generation,
+    generation: ForkGeneration,
     parent: Option<&'static Process>,
     pub objects: Mutex<Registry>,
     pub cm_channels: Mutex<Channels>,
@@ -43,7 +43,7 @@ impl Process {
             }
             let level = std::env::var(LOG).ok().and_then(|level| level.parse().ok());
             let new = Box::leak(Box::new(Self {
-                generation: Generation::current(),
+                generation: ForkGeneration::current(),
                 parent,
                 objects: Mutex::default(),
                 cm_channels: Mutex::default(),

@@ -12,14 +12,14 @@ use super::events::EventSource;
 use super::life::Life;
 use super::{Context, Cq};
 use softverbs_model::Result;
-use softverbs_os::bell::{Bell, Token};
-use softverbs_os::heap::Extent;
+use softverbs_os::event_socket::{EventSocket, Token};
+use softverbs_os::heap::HeapBlock;
 use softverbs_os::lock;
 
 #[derive(Debug)]
 pub struct Channel {
     pub context: Arc<Context>,
-    pub(super) bell: Bell,
+    pub(super) bell: EventSocket,
     pub(super) life: Life,
     state: Mutex<State>,
 }
@@ -33,7 +33,7 @@ struct State {
 
 #[derive(Debug)]
 struct Subscriber {
-    shared: Arc<Extent>,
+    shared: Arc<HeapBlock>,
     source: Arc<EventSource>,
     delivered: u32,
 }
@@ -52,7 +52,7 @@ impl Channel {
         let life = Life::new("completion channel", Vec::new());
         Ok(Arc::new(Self {
             context: Arc::clone(context),
-            bell: Bell::new()?,
+            bell: EventSocket::new()?,
             life,
             state: Mutex::default(),
         }))
@@ -78,7 +78,7 @@ impl Channel {
         self.life.end().map(drop)
     }
 
-    pub(super) fn subscribe(&self, token: Token, shared: Arc<Extent>, source: Arc<EventSource>) {
+    pub(super) fn subscribe(&self, token: Token, shared: Arc<HeapBlock>, source: Arc<EventSource>) {
         lock(&self.state).cqs.insert(
             token,
             Subscriber {
@@ -107,7 +107,7 @@ impl Channel {
     fn pay(&self, state: &mut State) {
         while state
             .owed
-            .pop_front_if(|token| self.bell.ring(*token))
+            .pop_front_if(|token| self.bell.notify(*token))
             .is_some()
         {}
     }

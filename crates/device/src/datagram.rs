@@ -16,8 +16,8 @@ use super::link::udp::Part;
 use super::queues::responder::{Envelope, Responder, Segment};
 use softverbs_model::{Absence, Gid, Notice, QpType, Qpn, Refusal, grh};
 use softverbs_os::lock;
-use softverbs_os::pages::Survey;
-use softverbs_os::span::{Source, Span};
+use softverbs_os::pages::MappingProbe;
+use softverbs_os::span::{GatherList, Span};
 use softverbs_os::wait::Backoff;
 
 /// A datagram on its way. Its bytes begin with the GRH.
@@ -25,7 +25,7 @@ use softverbs_os::wait::Backoff;
 pub(super) struct Packet<'a> {
     pub qkey: u32,
     pub envelope: Envelope,
-    pub bytes: Source<'a>,
+    pub bytes: GatherList<'a>,
 }
 
 /// Whom a datagram is for.
@@ -53,7 +53,7 @@ impl Packet<'_> {
         &self,
         host: ProcessView<'_>,
         qpn: Qpn,
-        survey: &mut Survey,
+        survey: &mut MappingProbe,
     ) -> Result<(), Refusal> {
         let part = Part {
             offset: 0,
@@ -153,7 +153,7 @@ impl Carried {
             envelope,
             bytes: bytes.bytes(),
         }
-        .deliver_unasked(host, qpn, &mut Survey::default())
+        .deliver_unasked(host, qpn, &mut MappingProbe::default())
     }
 }
 

@@ -12,7 +12,7 @@ use super::arena::Header;
 use softverbs_model::Result;
 use softverbs_os::arena::Arena;
 use softverbs_os::poller::Poller;
-use softverbs_os::stopped::ThreadId;
+use softverbs_os::thread_state::ThreadId;
 use softverbs_os::{lock, thread};
 
 /// Work for the engine. It must not wait for another process, and may be run when it has nothing to do.
@@ -23,7 +23,7 @@ pub trait Task: Send + Sync {
 #[derive(Debug)]
 pub struct Engine {
     core: Arc<Core>,
-    thread: Mutex<Option<thread::Thread>>,
+    thread: Mutex<Option<thread::ThreadHandle>>,
 }
 
 #[derive(Debug)]
@@ -59,7 +59,7 @@ impl Engine {
         let thread = thread::spawn(move || {
             let header = arena.header::<Header>();
             header.engine.store(ThreadId::current().0, Relaxed);
-            header.pulse.beat_during(|| {
+            header.pulse.hold_during(|| {
                 started.wait();
                 while running.turn() {}
             });

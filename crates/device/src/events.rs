@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::Device;
 use softverbs_model::text::one;
 use softverbs_model::{EventKind, Result};
-use softverbs_os::bell::Bell;
+use softverbs_os::event_socket::EventSocket;
 use softverbs_os::{lock, log};
 
 /// Events with a descriptor that is readable while there are any.
@@ -17,7 +17,7 @@ use softverbs_os::{lock, log};
 /// A reader receives one token from the descriptor, and then calls [`EventQueue::take`].
 #[derive(Debug)]
 pub struct EventQueue<T> {
-    bell: Bell,
+    bell: EventSocket,
     state: Mutex<Queued<T>>,
 }
 
@@ -38,7 +38,7 @@ pub type Owner = u64;
 impl<T> EventQueue<T> {
     pub fn new() -> Result<Self> {
         Ok(Self {
-            bell: Bell::new()?,
+            bell: EventSocket::new()?,
             state: Mutex::new(Queued {
                 events: BTreeMap::new(),
                 turns: BTreeSet::new(),
@@ -61,13 +61,13 @@ impl<T> EventQueue<T> {
         state.last_turn += 1;
         state.events.insert(state.last_turn, (owner, event));
         state.turns.insert((owner, state.last_turn));
-        state.owed += usize::from(!self.bell.ring(0));
+        state.owed += usize::from(!self.bell.notify(0));
     }
 
     /// The oldest event. There is none if it was purged after the token was received.
     pub fn take(&self) -> Option<T> {
         let mut state = lock(&self.state);
-        while state.owed > 0 && self.bell.ring(0) {
+        while state.owed > 0 && self.bell.notify(0) {
             state.owed -= 1;
         }
         let (turn, (owner, event)) = state.events.pop_first()?;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::{Arc, Mutex};
 
 use softverbs_model::{Error, Result};
-use softverbs_os::{lock, spare};
+use softverbs_os::{emergency_heap, lock};
 
 /// The count of a destroyed object's users.
 const ENDED: u32 = u32::MAX;
@@ -52,7 +52,7 @@ impl Quota {
     }
 
     pub fn claim(&self, amount: u32) -> Result<Claim> {
-        spare::check()?;
+        emergency_heap::check()?;
         Claim::new(&self.count, amount, self.limit).ok_or(Error::Exhausted {
             what: self.what,
             limit: self.limit.into(),

@@ -14,9 +14,9 @@ use super::counters::Counters;
 use super::engine::{Engine, Task, Watched};
 use softverbs_model::Result;
 use softverbs_os::arena::Arena;
-use softverbs_os::ledger::{Ledger, SUMS, Sums, network_id};
+use softverbs_os::counter_file::{COUNTER_COUNT, CounterFile, CounterValues, network_id};
 use softverbs_os::socket::{self, Connection, Listener, Name};
-use softverbs_os::{Doing, lock, random, scratch, stable_hash};
+use softverbs_os::{Doing, lock, random, runtime_dir, stable_hash};
 
 /// How long a reader waits for answers. A stopped process is counted once it runs again.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -46,15 +46,15 @@ impl Scope {
     ///
     /// `place` is the [`scratch`] directory.
     pub fn read<T>(self, place: &Path, show: impl FnOnce(Counters) -> T) -> rustix::io::Result<T> {
-        let ledger = Ledger::make(&self.ledger_in(place))?;
+        let ledger = CounterFile::create(&self.ledger_in(place))?;
         let prefix = self.prefix();
         let call = |meter: &String| Connection::to(&Name::new(format_args!("{prefix}{meter}")));
         let calls: Vec<_> = Name::all_under(&prefix).iter().flat_map(call).collect();
         let deadline = Instant::now() + PATIENCE;
         calls.iter().for_each(|call| call.wait_until(deadline));
 
-        ledger.take_turn()?;
-        let sums = ledger.with(|sums| sums.each_ref().map(|sum| sum.load(Relaxed)))?;
+        ledger.lock_readers()?;
+        let sums = ledger.with_values(|sums| sums.each_ref().map(|sum| sum.load(Relaxed)))?;
         Ok(show(zerocopy::transmute!(sums)))
     }
 }
@@ -65,7 +65,7 @@ pub struct Meter {
     scope: Scope,
     arena: Arc<Arena>,
     /// How much of its traffic is in the ledger.
-    entered: Sums,
+    entered: CounterValues,
     listener: Mutex<Option<Watched<Listener>>>,
 }
 
@@ -81,7 +81,7 @@ impl Meter {
         let meter = Arc::new(Self {
             scope,
             arena,
-            entered: Sums::default(),
+            entered: CounterValues::default(),
             listener: Mutex::default(),
         });
         let mut watched = lock(&meter.listener);
@@ -96,18 +96,18 @@ impl Meter {
         if own == Counters::default() {
             return;
         }
-        let own: [u64; SUMS] = zerocopy::transmute!(own);
-        let add = |sums: &Sums| {
+        let own: [u64; COUNTER_COUNT] = zerocopy::transmute!(own);
+        let add = |sums: &CounterValues| {
             for ((sum, entered), own) in sums.iter().zip(&self.entered).zip(own) {
                 sum.fetch_add(own.saturating_sub(entered.fetch_max(own, Relaxed)), Relaxed);
             }
         };
-        let mut places = scratch::places().filter(|place| scratch::check(place).is_ok());
+        let mut places = runtime_dir::places().filter(|place| runtime_dir::check(place).is_ok());
         if let Some(ledger) =
-            places.find_map(|place| Ledger::find(&self.scope.ledger_in(&place)).ok())
+            places.find_map(|place| CounterFile::find(&self.scope.ledger_in(&place)).ok())
         {
             // If this fails, the next entry makes up for it.
-            let _ = ledger.with(add);
+            let _ = ledger.with_values(add);
         }
     }
 

@@ -24,9 +24,9 @@ use super::{Adapter, Cq, Qp, Srq};
 use softverbs_model::{Block, Limits, Profile, Qpn, Result};
 use softverbs_os::arena::Arena;
 use softverbs_os::heap::Heap;
-use softverbs_os::holder::{Holder, Identity};
+use softverbs_os::identity::{ProcessIdentity, ProcessTag};
 use softverbs_os::log::Log;
-use softverbs_os::memory::{Door, Memory};
+use softverbs_os::memory::{AddressSpace, MemoryGrant};
 use softverbs_os::sharing::PageFile;
 use softverbs_os::socket::Files;
 use softverbs_os::{fence, rseq};
@@ -38,8 +38,8 @@ pub struct Device {
     pub meter: Arc<Meter>,
     /// Takes the connection manager's messages.
     pub service: OnceLock<Weak<dyn Service>>,
-    pub(super) identity: Identity,
-    pub(super) door: Door,
+    pub(super) identity: ProcessIdentity,
+    pub(super) door: MemoryGrant,
     pub(super) arena: Arc<Arena>,
     pub(super) heap: Arc<Heap>,
     pub(super) qps: ContextTable<Qp>,
@@ -87,13 +87,13 @@ impl Device {
         let wire = Wire::new(&adapter.settings)?;
         let (block, listener) = shm::claim_block()?;
         let (identity, door, arena) = (
-            Identity::new(block)?,
-            Door::open()?,
+            ProcessIdentity::new(block)?,
+            MemoryGrant::open()?,
             Arc::new(Arena::create()?),
         );
         arena.header::<Header>().version.store(VERSION, Release);
         let about = &arena.header::<Header>().about;
-        about.publish(identity.holder(), adapter.name(), &adapter.settings.fabric);
+        about.publish(identity.tag(), adapter.name(), &adapter.settings.fabric);
         let pages = Arc::new(PageFile::create()?);
         fence::prepare();
         rseq::prepare();
@@ -107,7 +107,7 @@ impl Device {
                 Arc::clone(&arena),
                 Arc::clone(&pages),
                 Some(Arc::clone(&key_table)),
-                identity.holder(),
+                identity.tag(),
             );
             Self {
                 fabric: Fabric::new(this.clone(), &adapter.settings.fabric, Arc::clone(&own)),
@@ -165,7 +165,7 @@ impl Device {
     /// The block that this process's QP numbers come from.
     #[inline]
     pub fn block(&self) -> Block {
-        self.identity.holder().block()
+        self.identity.tag().block()
     }
 
     #[inline]
@@ -191,7 +191,12 @@ impl Device {
     pub(super) fn host(&self) -> ProcessView<'_> {
         ProcessView {
             keys: Some(&self.key_table),
-            ..ProcessView::new(&self.arena, &Memory::Own, Some(&self.own), &self.identity)
+            ..ProcessView::new(
+                &self.arena,
+                &AddressSpace::Own,
+                Some(&self.own),
+                &self.identity,
+            )
         }
     }
 
@@ -251,7 +256,7 @@ impl Device {
         }
     }
 
-    pub(super) fn peer_gone(&self, peer: &Arc<Peer>, holder: Option<Holder>) {
+    pub(super) fn peer_gone(&self, peer: &Arc<Peer>, holder: Option<ProcessTag>) {
         self.log().debug(format_args!(
             "the process with QPs from {} is gone",
             peer.block().qpn(0)

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use softverbs_os::stopped::{KnownThread, ThreadId};
+use softverbs_os::thread_state::{CachedThreadId, ThreadId};
 use softverbs_os::wait;
 
 /// Empty polls before a thread that has its core to itself offers it to others.
@@ -30,7 +30,7 @@ static HAS_RECEIVED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static PACE: Pace = const {
-        Pace { empty_polls: Cell::new(0), patience: Cell::new(PATIENT), receives: Cell::new(0), not_before: Cell::new(None), thread: KnownThread::new() }
+        Pace { empty_polls: Cell::new(0), patience: Cell::new(PATIENT), receives: Cell::new(0), not_before: Cell::new(None), thread: CachedThreadId::new() }
     };
 }
 
@@ -42,7 +42,7 @@ struct Pace {
     receives: Cell<u32>,
     not_before: Cell<Option<Instant>>,
     /// It lies here since each thread-local of a shared object costs a call.
-    thread: KnownThread,
+    thread: CachedThreadId,
 }
 
 /// One poll, at its thread's pace.

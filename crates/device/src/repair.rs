@@ -9,21 +9,21 @@ use super::arena::qp_context::ContextId;
 use super::arena::qp_guard::{Purpose, QpGuard};
 use super::engine::Task;
 use super::{Device, channel};
-use softverbs_os::heap::Extent;
-use softverbs_os::holder::Holder;
+use softverbs_os::heap::HeapBlock;
+use softverbs_os::identity::ProcessTag;
 use softverbs_os::lock;
 use softverbs_os::wait::Backoff;
 
 /// All the parts of the arena that a CQ or an SRQ has ever had.
 #[derive(Debug)]
-pub(super) struct QueueMemory(Mutex<Vec<Arc<Extent>>>);
+pub(super) struct QueueMemory(Mutex<Vec<Arc<HeapBlock>>>);
 
 impl QueueMemory {
-    pub fn of<'a>(extents: impl IntoIterator<Item = &'a Arc<Extent>>) -> Arc<Self> {
+    pub fn of<'a>(extents: impl IntoIterator<Item = &'a Arc<HeapBlock>>) -> Arc<Self> {
         Arc::new(Self(Mutex::new(extents.into_iter().cloned().collect())))
     }
 
-    pub fn add(&self, extent: &Arc<Extent>) {
+    pub fn add(&self, extent: &Arc<HeapBlock>) {
         lock(&self.0).push(Arc::clone(extent));
     }
 }
@@ -31,7 +31,7 @@ impl QueueMemory {
 #[derive(Debug, Default)]
 pub(super) struct Repairs {
     /// Peers that have hung up, and may have left a lock or a doorbell behind.
-    departed: Vec<Holder>,
+    departed: Vec<ProcessTag>,
     /// Whether a completion event waits for a peer.
     is_stalled: bool,
     backoff: Backoff,
@@ -41,7 +41,7 @@ pub(super) struct Repairs {
 }
 
 impl Device {
-    pub(super) fn note_departure(&self, holder: Option<Holder>) {
+    pub(super) fn note_departure(&self, holder: Option<ProcessTag>) {
         self.schedule_repair(|repairs| repairs.departed.extend(holder));
     }
 
@@ -85,7 +85,7 @@ impl Device {
 
     /// Frees the locks and the DMA slots of `departed`. Gives those that still have some: a hang-up can
     /// come a moment before the death is certain.
-    fn recover_from(&self, departed: &[Holder]) -> Vec<Holder> {
+    fn recover_from(&self, departed: &[ProcessTag]) -> Vec<ProcessTag> {
         let host = self.host();
         let mut left = Vec::new();
         for begun in host

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::arena::qp_context::QpContext;
 use softverbs_model::{Error, Result};
-use softverbs_os::heap::{Extent, Heap};
-use softverbs_os::{lock, spare};
+use softverbs_os::heap::{Heap, HeapBlock};
+use softverbs_os::{emergency_heap, lock};
 
 /// A freed index waits behind this many others, so that a stale number finds nothing for a while.
 const QUARANTINE: usize = 256;
@@ -40,7 +40,7 @@ impl<T> Table<T> {
 
     /// Enters the object that `make` makes for a free index. New indexes are given in order.
     pub fn insert(&self, make: impl FnOnce(u32) -> Result<Arc<T>>) -> Result<Arc<T>> {
-        spare::check()?;
+        emergency_heap::check()?;
         let Rows { objects, free } = &mut *lock(&self.rows);
         if free.len() <= QUARANTINE && objects.len() < self.limit as usize {
             let object = make(objects.len() as u32)?;
@@ -85,7 +85,7 @@ impl<T> Table<T> {
 #[derive(Debug)]
 pub struct ContextTable<T> {
     table: Table<T>,
-    slots: Mutex<Vec<Arc<Extent>>>,
+    slots: Mutex<Vec<Arc<HeapBlock>>>,
 }
 
 impl<T> ContextTable<T> {
@@ -101,7 +101,7 @@ impl<T> ContextTable<T> {
         &self,
         heap: &Arc<Heap>,
         directory: &[AtomicU32],
-        make: impl FnOnce(u32, Arc<Extent>) -> Result<Arc<T>>,
+        make: impl FnOnce(u32, Arc<HeapBlock>) -> Result<Arc<T>>,
     ) -> Result<Arc<T>> {
         self.table.insert(|index| {
             let mut slots = lock(&self.slots);

@@ -9,7 +9,7 @@ use super::arena::qp_context::ContextId;
 use super::arena::qp_guard::{self, Purpose, QpGuard};
 use softverbs_model::{Qpn, Refusal};
 
-use softverbs_os::holder::Holder;
+use softverbs_os::identity::ProcessTag;
 use softverbs_os::log;
 use softverbs_os::wait::Backoff;
 
@@ -21,7 +21,7 @@ impl Device {
     pub(super) fn wait_for<T>(
         &self,
         what: impl Display,
-        mut attempt: impl FnMut() -> Result<T, Option<Holder>>,
+        mut attempt: impl FnMut() -> Result<T, Option<ProcessTag>>,
     ) -> T {
         let (mut backoff, since) = (Backoff::default(), Instant::now());
         let holder = loop {
@@ -59,7 +59,7 @@ impl Device {
         id: ContextId,
         qpn: Qpn,
     ) -> Option<QpGuard<'a>> {
-        let holder = || qp_guard::holder(&host, host.context(id)?, self.identity.holder());
+        let holder = || qp_guard::holder(&host, host.context(id)?, self.identity.tag());
         self.wait_for(format_args!("QP {qpn}"), || {
             match QpGuard::enter(host, id, Purpose::Teardown) {
                 Err(Refusal::Busy) => Err(holder()),

@@ -10,8 +10,8 @@ use std::ffi::{CStr, c_void};
 use std::mem::transmute;
 use std::sync::OnceLock;
 
+use softverbs_os::emergency_heap;
 use softverbs_os::pagemap::pool;
-use softverbs_os::spare;
 
 unsafe extern "C" {
     safe fn softverbs_internal_avoids_malloc() -> bool;
@@ -72,7 +72,7 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: the caller's promise.
         let block = unsafe {
             match Glibc::if_hooked() {
-                Some(glibc) => match pool::take(layout) {
+                Some(glibc) => match pool::allocate(layout) {
                     block if block.is_null() => (glibc.memalign)(layout.align(), layout.size()),
                     block => block,
                 },
@@ -80,7 +80,7 @@ unsafe impl GlobalAlloc for Allocator {
             }
         };
         if block.is_null() {
-            spare::take(layout)
+            emergency_heap::allocate(layout)
         } else {
             block
         }
@@ -90,8 +90,8 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: the caller's promise.
         unsafe {
             match Glibc::if_hooked() {
-                _ if spare::give_back(block) => {}
-                Some(_) if pool::give_back(block, layout) => {}
+                _ if emergency_heap::deallocate(block) => {}
+                Some(_) if pool::deallocate(block, layout) => {}
                 Some(glibc) => (glibc.free)(softverbs_internal_block_to_free(block)),
                 None => System.dealloc(block, layout),
             }

@@ -1,7 +1,7 @@
 //! Shared memory that grows by segments that never move.
 //!
 //! An arena is a memfd. Each segment is as large as all before it, and is mapped on first use.
-//! Places in it are [`Line`] numbers, never pointers, and every one is checked before it is followed.
+//! Places in it are [`LineIndex`] numbers, never pointers, and every one is checked before it is followed.
 
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
@@ -12,27 +12,27 @@ use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
-use super::{Doing, Fd, Generation, check_file_size, unlocked};
+use super::{Doing, Fd, ForkGeneration, check_file_size, no_mlock};
 use softverbs_model::Result;
 
 /// The size of a cache line, which is the unit of an arena.
 pub const LINE: usize = 64;
 /// The first segment holds `2^FIRST` bytes.
 const FIRST: u32 = 24;
-/// Enough segments for every `Line`.
+/// Enough segments for every `LineIndex`.
 const SEGMENTS: usize = 15;
 const MAP_A_PEER: &str = "map a peer's shared memory";
 
 /// A place in an arena. The header is at 0, so elsewhere 0 can stand for nothing.
-pub type Line = u32;
+pub type LineIndex = u32;
 
 /// A type that can live in an arena.
 ///
 /// Any bytes are a valid value. By convention each field is an atomic, since another process may
 /// change it at any time.
-pub trait Shared: zerocopy::FromBytes + Sync {}
+pub trait Shareable: zerocopy::FromBytes + Sync {}
 
-impl<T: zerocopy::FromBytes + Sync> Shared for T {}
+impl<T: zerocopy::FromBytes + Sync> Shareable for T {}
 
 /// Starts to fetch the line of `value`, which another core has probably written.
 #[inline]
@@ -61,9 +61,9 @@ pub fn prefetch_to_write<T>(value: *const T) {
 /// Keeps `T` on lines of its own, apart also from the neighbour that CPUs fetch along with a line.
 #[derive(Debug, Default, zerocopy::FromBytes)]
 #[repr(C, align(128))]
-pub struct Apart<T>(T);
+pub struct CachePadded<T>(T);
 
-impl<T> std::ops::Deref for Apart<T> {
+impl<T> std::ops::Deref for CachePadded<T> {
     type Target = T;
 
     #[inline]
@@ -77,7 +77,7 @@ impl<T> std::ops::Deref for Apart<T> {
 pub struct Arena {
     file: Fd,
     segments: [AtomicPtr<u8>; SEGMENTS],
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
 /// The index, first byte and length of the segment that holds byte `offset`.
@@ -118,7 +118,7 @@ impl Arena {
         Self {
             file,
             segments: Default::default(),
-            generation: Generation::current(),
+            generation: ForkGeneration::current(),
         }
     }
 
@@ -158,7 +158,7 @@ impl Arena {
 
     /// Checks that there is address space for another arena.
     pub fn check_room() -> Result<()> {
-        unlocked::check_room(1 << FIRST).doing(MAP_A_PEER)
+        no_mlock::check_room(1 << FIRST).doing(MAP_A_PEER)
     }
 
     /// Gives the pages of a range back to the system. They read as zeros afterwards.
@@ -177,7 +177,7 @@ impl Arena {
         // SAFETY: this is a new mapping at an address of the kernel's choice. Nothing refers to it
         // before it is published, so it can be advised, and removed if another thread was first.
         unsafe {
-            let new = unlocked::map(len, |len| {
+            let new = no_mlock::map(len, |len| {
                 let shared = MapFlags::SHARED;
                 rustix::mm::mmap(
                     null_mut(),
@@ -208,7 +208,7 @@ impl Arena {
 
     /// The `count` values from `line` on, if they lie in one segment of the arena.
     #[inline(always)]
-    pub fn slice<T: Shared>(&self, line: Line, count: usize) -> Option<&[T]> {
+    pub fn slice<T: Shareable>(&self, line: LineIndex, count: usize) -> Option<&[T]> {
         let (offset, bytes) = (line as usize * LINE, count.checked_mul(size_of::<T>())?);
         if !offset.is_multiple_of(align_of::<T>()) {
             return None;
@@ -219,7 +219,7 @@ impl Arena {
             false => self.locate(offset, bytes)?.as_ptr(),
         };
         // SAFETY: the range lies in a mapping that lasts as long as `self`, of a file that cannot
-        // shrink. It is aligned, and `Shared` types are valid whatever the bytes are.
+        // shrink. It is aligned, and `Shareable` types are valid whatever the bytes are.
         Some(unsafe { std::slice::from_raw_parts(first.cast(), count) })
     }
 
@@ -234,7 +234,7 @@ impl Arena {
 
     /// The value at `line`, which must not be 0.
     #[inline(always)]
-    pub fn get<T: Shared>(&self, line: Line) -> Option<&T> {
+    pub fn get<T: Shareable>(&self, line: LineIndex) -> Option<&T> {
         if line == 0 {
             None
         } else {
@@ -244,7 +244,7 @@ impl Arena {
 
     /// The value at the start of the arena.
     #[inline]
-    pub fn header<T: Shared>(&self) -> &T {
+    pub fn header<T: Shareable>(&self) -> &T {
         const { assert!(size_of::<T>() <= 1 << FIRST) };
         // SAFETY: both constructors map the first segment, and the rest is as in `slice`.
         unsafe { &*self.segments[0].load(Relaxed).cast() }
@@ -269,17 +269,17 @@ impl Drop for Arena {
 }
 
 /// A place in an arena that has been checked once. It keeps the arena mapped.
-pub struct Mapped<T: ?Sized> {
+pub struct ArenaRef<T: ?Sized> {
     value: NonNull<T>,
     arena: Arc<Arena>,
 }
 
 // SAFETY: it stands for a `&T` and an `Arc`.
-unsafe impl<T: ?Sized + Sync> Send for Mapped<T> {}
+unsafe impl<T: ?Sized + Sync> Send for ArenaRef<T> {}
 // SAFETY: as above.
-unsafe impl<T: ?Sized + Sync> Sync for Mapped<T> {}
+unsafe impl<T: ?Sized + Sync> Sync for ArenaRef<T> {}
 
-impl<T: ?Sized> Mapped<T> {
+impl<T: ?Sized> ArenaRef<T> {
     pub fn new(arena: &Arc<Arena>, find: impl FnOnce(&Arena) -> &T) -> Self {
         Self {
             value: find(arena).into(),
@@ -304,7 +304,7 @@ impl<T: ?Sized> Mapped<T> {
     }
 }
 
-impl<T: ?Sized> std::ops::Deref for Mapped<T> {
+impl<T: ?Sized> std::ops::Deref for ArenaRef<T> {
     type Target = T;
 
     #[inline(always)]
@@ -320,7 +320,7 @@ mod tests {
 
     use super::*;
 
-    const SECOND: Line = (1 << FIRST) / LINE as Line;
+    const SECOND: LineIndex = (1 << FIRST) / LINE as LineIndex;
 
     #[test]
     fn a_peer_sees_segments_that_were_added_after_it_attached() {
@@ -338,7 +338,7 @@ mod tests {
         assert!(arena.slice::<AtomicU64>(SECOND - 1, 8).is_some());
         assert!(arena.slice::<AtomicU64>(SECOND - 1, 9).is_none());
         assert!(arena.slice::<AtomicU64>(1, usize::MAX).is_none());
-        assert!(arena.get::<AtomicU64>(Line::MAX).is_none());
+        assert!(arena.get::<AtomicU64>(LineIndex::MAX).is_none());
     }
 
     #[test]

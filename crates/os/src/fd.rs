@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 
 use rustix::io::Result;
 
-use super::fork::{ForkLock, Forking, Generation, Guarded};
+use super::fork::{ForkGeneration, ForkLock, Forking, Guarded};
 
 /// The descriptors below this are left to the program, which may use `select`.
 const HIGH: RawFd = 1024;
@@ -35,7 +35,7 @@ impl Guarded for Open {
 #[derive(Debug)]
 pub struct Fd {
     raw: RawFd,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
 impl Fd {
@@ -46,7 +46,7 @@ impl Fd {
 
     /// As [`Fd::open`], for a descriptor that the program will see, or that is soon closed.
     pub fn open_low(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
-        let generation = Generation::current();
+        let generation = ForkGeneration::current();
         let mut listed = Open::lock();
         let raw = open()?.into_raw_fd();
         listed.0.insert(raw);
@@ -55,7 +55,7 @@ impl Fd {
 
     /// As [`Fd::open`], for a call that makes several. `open` must not drop an `Fd`.
     pub fn open_many<T>(open: impl FnOnce(&mut dyn FnMut(OwnedFd) -> Self) -> T) -> T {
-        let generation = Generation::current();
+        let generation = ForkGeneration::current();
         let mut listed = Open::lock();
         open(&mut |low| {
             let raw = match rustix::io::fcntl_dupfd_cloexec(&low, HIGH) {

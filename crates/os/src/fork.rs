@@ -11,7 +11,7 @@ use std::thread::LocalKey;
 use super::lock;
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
-/// The generation, plus the number of [`Vigil`]s. So no object has it while there is one.
+/// The generation, plus the number of [`FaultsArmed`]s. So no object has it while there is one.
 static UNWATCHED: AtomicU32 = AtomicU32::new(0);
 
 type Handler = Option<unsafe extern "C" fn()>;
@@ -28,9 +28,9 @@ fn register(is_done: &AtomicBool, [before, in_parent, in_child]: [Handler; 3]) {
 
 /// Tells a process from the ancestors whose memory it inherited.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Generation(u32);
+pub struct ForkGeneration(u32);
 
-impl Generation {
+impl ForkGeneration {
     /// That of no process.
     pub const NONE: Self = Self(u32::MAX);
 
@@ -52,9 +52,9 @@ impl Generation {
         self.0 == GENERATION.load(Relaxed)
     }
 
-    /// Whether it is current, and there is no [`Vigil`].
+    /// Whether it is current, and there is no [`FaultsArmed`].
     #[inline]
-    pub fn is_unwatched(self) -> bool {
+    pub fn is_current_and_unarmed(self) -> bool {
         self.0 == UNWATCHED.load(Relaxed)
     }
 }
@@ -62,21 +62,21 @@ impl Generation {
 /// While there is one, the test that an object is not inherited fails, so that calls on the data path
 /// take a second look.
 #[derive(Debug)]
-pub struct Vigil(Generation);
+pub struct FaultsArmed(ForkGeneration);
 
-impl Vigil {
+impl FaultsArmed {
     pub fn begin() -> Self {
-        let generation = Generation::current();
+        let generation = ForkGeneration::current();
         UNWATCHED.fetch_add(1, Relaxed);
         Self(generation)
     }
 
-    pub fn is_kept() -> bool {
-        !Generation(GENERATION.load(Relaxed)).is_unwatched()
+    pub fn is_any() -> bool {
+        !ForkGeneration(GENERATION.load(Relaxed)).is_current_and_unarmed()
     }
 }
 
-impl Drop for Vigil {
+impl Drop for FaultsArmed {
     fn drop(&mut self) {
         UNWATCHED.fetch_sub(self.0.is_current().into(), Relaxed);
     }

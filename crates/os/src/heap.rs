@@ -4,8 +4,8 @@ use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::arena::{Arena, LINE, Line, Shared};
-use super::{lock, spare};
+use super::arena::{Arena, LINE, LineIndex, Shareable};
+use super::{emergency_heap, lock};
 use softverbs_model::Result;
 
 /// Smaller extents are cut from runs of this size, which is a whole number of pages everywhere.
@@ -24,7 +24,7 @@ struct Books {
     /// No byte from here on has been handed out.
     end: usize,
     /// The free extents, by the logarithm of their size.
-    free: [Vec<Line>; usize::BITS as usize],
+    free: [Vec<LineIndex>; usize::BITS as usize],
     /// How many there are of each size. `free` has room for all, so that freeing allocates nothing.
     made: [usize; usize::BITS as usize],
 }
@@ -43,7 +43,7 @@ impl Heap {
         })
     }
 
-    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Extent> {
+    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<HeapBlock> {
         let size = bytes.max(LINE).next_power_of_two();
         let books = &mut *lock(&self.books);
         let class = size.ilog2() as usize;
@@ -53,23 +53,23 @@ impl Heap {
             None => {
                 let run = size.max(RUN);
                 let start = books.end.next_multiple_of(run);
-                spare::grown(free.try_reserve(*made + run / size))?;
+                emergency_heap::reserved(free.try_reserve(*made + run / size))?;
                 self.arena.extend_over(start)?;
                 *made += run / size;
                 books.end = start + run;
                 free.extend(
                     (1..run / size)
                         .rev()
-                        .map(|index| ((start + index * size) / LINE) as Line),
+                        .map(|index| ((start + index * size) / LINE) as LineIndex),
                 );
-                (start / LINE) as Line
+                (start / LINE) as LineIndex
             }
         };
         let words = self
             .arena
             .slice::<AtomicU64>(line, size / 8)
             .expect("it was just mapped");
-        Ok(Extent {
+        Ok(HeapBlock {
             heap: Arc::clone(self),
             base: words.as_ptr().expose_provenance(),
             line,
@@ -80,13 +80,13 @@ impl Heap {
 
 /// A value in the arena that several owners share. It is as quick to reach as one in an [`Arc`].
 #[derive(Debug)]
-pub struct Placed<T> {
-    extent: Arc<Extent>,
+pub struct ArenaArc<T> {
+    extent: Arc<HeapBlock>,
     address: usize,
     value: PhantomData<T>,
 }
 
-impl<T: Shared> Placed<T> {
+impl<T: Shareable> ArenaArc<T> {
     pub fn zeroed(heap: &Arc<Heap>) -> Result<Self> {
         let extent = heap.allocate(size_of::<T>())?;
         Ok(Self {
@@ -96,12 +96,12 @@ impl<T: Shared> Placed<T> {
         })
     }
 
-    pub fn line(&self) -> Line {
+    pub fn line(&self) -> LineIndex {
         self.extent.line()
     }
 }
 
-impl<T> Clone for Placed<T> {
+impl<T> Clone for ArenaArc<T> {
     fn clone(&self) -> Self {
         Self {
             extent: Arc::clone(&self.extent),
@@ -110,7 +110,7 @@ impl<T> Clone for Placed<T> {
     }
 }
 
-impl<T> std::ops::Deref for Placed<T> {
+impl<T> std::ops::Deref for ArenaArc<T> {
     type Target = T;
 
     #[inline(always)]
@@ -122,37 +122,37 @@ impl<T> std::ops::Deref for Placed<T> {
 
 /// A part of the arena, which is given back when this is dropped.
 #[derive(Debug)]
-pub struct Extent {
+pub struct HeapBlock {
     heap: Arc<Heap>,
     /// The address in this process.
     base: usize,
-    line: Line,
+    line: LineIndex,
     size: usize,
 }
 
-impl Extent {
+impl HeapBlock {
     #[inline]
-    pub fn line(&self) -> Line {
+    pub fn line(&self) -> LineIndex {
         self.line
     }
 
     /// As many values as fit.
     #[inline]
-    pub fn slice<T: Shared>(&self) -> &[T] {
+    pub fn slice<T: Shareable>(&self) -> &[T] {
         const { assert!(size_of::<T>() > 0) };
         let base = std::ptr::with_exposed_provenance(self.base);
         // SAFETY: `heap` keeps it mapped. It is aligned to its size or a page, which is enough for a
-        // type that fits, and `Shared` types are valid whatever the bytes are.
+        // type that fits, and `Shareable` types are valid whatever the bytes are.
         unsafe { std::slice::from_raw_parts(base, self.size / size_of::<T>()) }
     }
 
     #[inline]
-    pub fn get<T: Shared>(&self) -> &T {
+    pub fn get<T: Shareable>(&self) -> &T {
         &self.slice()[0]
     }
 }
 
-impl Drop for Extent {
+impl Drop for HeapBlock {
     fn drop(&mut self) {
         let is_whole_pages = self.size >= rustix::param::page_size();
         if !(is_whole_pages

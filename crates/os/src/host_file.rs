@@ -5,11 +5,11 @@
 use rustix::fs::{FallocateFlags, FlockOperation, Mode, OFlags, flock, fstat};
 use rustix::io::{Errno, Result};
 
-use super::arena::Shared;
+use super::arena::Shareable;
 use super::mapped_file::MappedFile;
 use super::socket::user;
 use super::wait::Backoff;
-use super::{Fd, Generation, check_file_size, namespace};
+use super::{Fd, ForkGeneration, check_file_size, namespace};
 
 /// How often to try while another process is removing the file.
 const TRIES: usize = 8;
@@ -20,10 +20,10 @@ pub struct HostFile<T> {
     /// Holds a shared `flock`.
     file: Fd,
     path: String,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
-impl<T: Shared> HostFile<T> {
+impl<T: Shareable> HostFile<T> {
     pub fn open(name: &str) -> Result<Self> {
         let name = format!("softverbs-{name}-{}-{}", user(), namespace("net"));
         Self::open_at(format!("/dev/shm/{name}")).or_else(|_| Self::open_at(format!("/tmp/{name}")))
@@ -43,7 +43,7 @@ impl<T: Shared> HostFile<T> {
             if is_locked && found.st_nlink > 0 {
                 // With its space taken now, a full disk cannot raise `SIGBUS` later.
                 rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len)?;
-                let (value, generation) = (MappedFile::map(&file)?, Generation::current());
+                let (value, generation) = (MappedFile::map(&file)?, ForkGeneration::current());
                 return Ok(Self {
                     value,
                     file,

@@ -8,51 +8,52 @@
 extern crate loom_std as std;
 
 pub mod arena;
-pub mod bell;
+pub mod biased_mutex;
+pub mod capability_probe;
+pub mod counter_file;
+pub mod dont_fork;
+pub mod emergency_heap;
+pub mod event_socket;
 pub mod exit;
 mod fd;
 pub mod fence;
 mod fork;
 pub mod heap;
-pub mod holder;
 pub mod host_file;
+pub mod identity;
 pub mod inspect;
-pub mod latch;
-pub mod ledger;
+pub mod liveness;
 pub mod log;
 pub mod mapped_file;
 mod maps;
 pub mod memory;
 pub mod netdev;
+mod no_mlock;
 pub mod pagemap;
 pub mod pages;
 pub mod poller;
 pub mod procfs;
 pub mod program;
-pub mod pulse;
+pub mod robust_lock;
 pub mod rseq;
-pub mod scratch;
+pub mod runtime_dir;
 pub mod sharing;
 pub mod socket;
 pub mod span;
-pub mod spare;
 pub mod stack;
-pub mod stopped;
 pub mod supervise;
 pub mod symbols;
 pub mod thread;
+pub mod thread_state;
 pub mod trace;
-pub mod trial;
 pub mod udp;
-mod unlocked;
 pub mod valgrind;
 pub mod wait;
-pub mod withheld;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use fd::Fd;
-pub use fork::{Generation, Vigil};
+pub use fork::{FaultsArmed, ForkGeneration};
 
 use softverbs_model::{Error, Result};
 

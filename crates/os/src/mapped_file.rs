@@ -6,13 +6,13 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::arena::Shared;
-use super::{Fd, Generation, check_file_size, unlocked};
+use super::arena::Shareable;
+use super::{Fd, ForkGeneration, check_file_size, no_mlock};
 
 #[derive(Debug)]
 pub struct MappedFile<T> {
     value: NonNull<T>,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
 // SAFETY: it gives only shared references, and any thread may remove the mapping.
@@ -20,7 +20,7 @@ unsafe impl<T: Sync> Send for MappedFile<T> {}
 // SAFETY: as above.
 unsafe impl<T: Sync> Sync for MappedFile<T> {}
 
-impl<T: Shared> MappedFile<T> {
+impl<T: Shareable> MappedFile<T> {
     /// A value of zeros in a new memfd, which takes memory only where it is used.
     pub fn create(name: &str) -> Result<(Self, Fd)> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
@@ -48,14 +48,14 @@ impl<T: Shared> MappedFile<T> {
         // SAFETY: a new mapping at an address of the kernel's choice. The advice changes no contents.
         let start = unsafe {
             let map = |len| mm::mmap(null_mut(), len, protection, MapFlags::SHARED, file, 0);
-            let start = unlocked::map(len, map)?;
+            let start = no_mlock::map(len, map)?;
             let _ = mm::madvise(start, len, Advice::LinuxDontFork);
             let _ = mm::madvise(start, len, Advice::LinuxDontDump);
             start
         };
         Ok(Self {
             value: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?,
-            generation: Generation::current(),
+            generation: ForkGeneration::current(),
         })
     }
 }
@@ -65,7 +65,7 @@ impl<T> std::ops::Deref for MappedFile<T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: it is mapped until `self` is dropped, and `Shared` types are valid whatever the
+        // SAFETY: it is mapped until `self` is dropped, and `Shareable` types are valid whatever the
         // bytes are.
         unsafe { self.value.as_ref() }
     }

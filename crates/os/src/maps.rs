@@ -7,7 +7,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 
-use super::stopped::ThreadId;
+use super::thread_state::ThreadId;
 use super::{Fd, read_file};
 
 const PATH: &str = "/proc/thread-self/maps";

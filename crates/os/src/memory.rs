@@ -17,22 +17,22 @@ use rustix::mm::{Advice, MapFlags, ProtFlags};
 
 use super::maps::{self, Index, Mapping};
 use super::rseq::Permit;
-use super::span::{Bytes, Span};
-use super::stopped::ThreadId;
-use super::{Doing, Fd, Generation, last_errno, random};
+use super::span::{Span, SpanList};
+use super::thread_state::ThreadId;
+use super::{Doing, Fd, ForkGeneration, last_errno, random};
 use softverbs_model::{MAX_SGE, Result};
 
 /// What a process gives its peers so that they can reach its memory.
 #[derive(Debug)]
-pub struct Door {
+pub struct MemoryGrant {
     /// A page at a random address. A process id can come to name a stranger, after an `exec` or a
     /// death, so each copy by id begins with this page, and fails whole if it is absent.
     guard: u64,
     files: Option<(Fd, Index)>,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
-impl Door {
+impl MemoryGrant {
     pub fn open() -> Result<Self> {
         // Heaps, stacks, libraries and sanitizers all keep away from this range.
         let hint = (0x2000_0000_0000 + random() % 0x3000_0000_0000) & !0xffff;
@@ -52,7 +52,7 @@ impl Door {
         Ok(Self {
             guard: page.expose_provenance() as u64,
             files: file.zip(Index::open().ok()),
-            generation: Generation::current(),
+            generation: ForkGeneration::current(),
         })
     }
 
@@ -68,7 +68,7 @@ impl Door {
     }
 }
 
-impl Drop for Door {
+impl Drop for MemoryGrant {
     fn drop(&mut self) {
         if self.generation.is_current() {
             // SAFETY: `open` mapped this page, and nothing in this process refers to it.
@@ -108,12 +108,12 @@ pub enum Protection {
 /// A `struct iovec` in shared memory.
 #[derive(Debug, zerocopy::FromBytes)]
 #[repr(C)]
-pub struct Vector {
+pub struct SharedIovec {
     base: AtomicU64,
     len: AtomicU64,
 }
 
-impl Vector {
+impl SharedIovec {
     fn set(&self, base: u64, len: usize) {
         self.base.store(base, Relaxed);
         self.len.store(len as u64, Relaxed);
@@ -128,14 +128,14 @@ impl Vector {
 
 /// The memory of one process.
 #[derive(Debug)]
-pub enum Memory {
+pub enum AddressSpace {
     Own,
-    Other(Process),
+    Other(PeerProcess),
 }
 
-/// Another process, as its [`Door`] shows it.
+/// Another process, as its [`MemoryGrant`] shows it.
 #[derive(Debug)]
-pub struct Process {
+pub struct PeerProcess {
     pid: libc::pid_t,
     guard: u64,
     /// Its `mem` and its mappings, once it has connected a QP to this process, if it has `/proc`.
@@ -152,10 +152,10 @@ enum Maps {
     Sent(Index),
 }
 
-impl Memory {
+impl AddressSpace {
     /// `pid` is 0 for a process that this PID namespace cannot see.
     pub fn of_peer(pid: libc::pid_t, guard: u64) -> Self {
-        Self::Other(Process {
+        Self::Other(PeerProcess {
             pid,
             guard,
             files: OnceLock::new(),
@@ -168,7 +168,7 @@ impl Memory {
         matches!(self, Self::Own)
     }
 
-    /// Takes what [`Door::files`] gave. `thread` is one that lasts as long as the door.
+    /// Takes what [`MemoryGrant::files`] gave. `thread` is one that lasts as long as the door.
     pub fn grant(&self, mut files: impl Iterator<Item = Fd>, thread: ThreadId) {
         let maps = |sent| match Index::of_thread(thread) {
             Some(_) => Maps::Opened(thread),
@@ -198,15 +198,15 @@ impl Memory {
     }
 }
 
-impl Process {
+impl PeerProcess {
     /// Moves bytes between `parts`, one after the other, and `address`: into the parts if they are
     /// writable. Gives how many moved: none if the kernel refuses the call, and too few if it met a
     /// page that is unmapped or protected.
     pub fn copy_by_pid<const W: bool>(
         &self,
         address: u64,
-        parts: &[Bytes<'_, W>],
-        remote: &[Vector; 2],
+        parts: &[SpanList<'_, W>],
+        remote: &[SharedIovec; 2],
         permit: Permit<'_>,
     ) -> Result<Option<usize>, CopyError> {
         if !self.by_pid.load(Relaxed) {
@@ -217,7 +217,7 @@ impl Process {
         local.push(Span::of_words(&scratch));
         local.extend(parts.iter().flat_map(|part| part.spans()));
         remote[0].set(self.guard, 8);
-        remote[1].set(address, parts.iter().map(Bytes::len).sum());
+        remote[1].set(address, parts.iter().map(SpanList::len).sum());
         let call = if W {
             libc::SYS_process_vm_readv
         } else {
@@ -259,13 +259,13 @@ impl Process {
         }
     }
 
-    /// As [`Process::copy_by_pid`], whatever the pages' protection. The kernel's `memcpy` may store a
+    /// As [`PeerProcess::copy_by_pid`], whatever the pages' protection. The kernel's `memcpy` may store a
     /// word twice here.
     pub fn copy_by_file<const W: bool>(
         &self,
         mut address: u64,
-        bytes: Bytes<'_, W>,
-        local: Option<&Vector>,
+        bytes: SpanList<'_, W>,
+        local: Option<&SharedIovec>,
         permit: Permit<'_>,
     ) -> Result<(), CopyError> {
         let (file, local) = (self.file()?, local.ok_or(CopyError::NotGranted)?);
@@ -335,27 +335,27 @@ mod tests {
 
     const TEXT: &[u8] = b"twelve bytes";
 
-    fn this_process(guard: u64, door: Option<&Door>) -> Process {
-        let memory = Memory::of_peer(std::process::id() as libc::pid_t, guard);
+    fn this_process(guard: u64, door: Option<&MemoryGrant>) -> PeerProcess {
+        let memory = AddressSpace::of_peer(std::process::id() as libc::pid_t, guard);
         door.inspect(|door| {
             memory.grant(
                 door.files().map(|file| file.duplicate().unwrap()),
                 ThreadId::current(),
             )
         });
-        let Memory::Other(process) = memory else {
+        let AddressSpace::Other(process) = memory else {
             unreachable!()
         };
         process
     }
 
     /// Writes [`TEXT`] by process id and by file. Gives each outcome, and whether the text arrived.
-    fn write(process: &Process, is_revoked: bool) -> [(Result<bool, CopyError>, bool); 2] {
+    fn write(process: &PeerProcess, is_revoked: bool) -> [(Result<bool, CopyError>, bool); 2] {
         let permit = Permit {
             word: &AtomicU64::new(0),
             expected: is_revoked.into(),
         };
-        let (vectors, text) = (<[Vector; 2]>::new_zeroed(), Span::from(TEXT));
+        let (vectors, text) = (<[SharedIovec; 2]>::new_zeroed(), Span::from(TEXT));
         [true, false].map(|by_pid| {
             let words = <[AtomicU64; 2]>::new_zeroed();
             let address = words.as_ptr().expose_provenance() as u64 + 1;
@@ -372,7 +372,7 @@ mod tests {
 
     #[test]
     fn both_ways_write_the_same_bytes_unless_they_are_revoked() {
-        let door = Door::open().unwrap();
+        let door = MemoryGrant::open().unwrap();
         let process = this_process(door.guard(), Some(&door));
         assert_eq!(write(&process, true), [(Err(CopyError::Revoked), false); 2]);
         assert_eq!(write(&process, false), [(Ok(true), true); 2]);
@@ -380,7 +380,7 @@ mod tests {
 
     #[test]
     fn a_process_without_the_guard_page_is_not_written() {
-        let guard = Door::open().unwrap().guard();
+        let guard = MemoryGrant::open().unwrap().guard();
         let outcomes = write(&this_process(guard, None), false);
         assert_eq!(
             outcomes,

@@ -14,14 +14,14 @@ use super::{Fd, socket};
 
 /// A process, seen through one of its threads: its main thread may have exited.
 #[derive(Clone, Debug)]
-pub struct Task {
+pub struct ProcThread {
     pub pid: u32,
     directory: PathBuf,
 }
 
 /// Whether a process runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activity {
+pub enum RunState {
     Running,
     Stopped,
     /// Stopped by a debugger.
@@ -58,7 +58,7 @@ pub fn own_status(name: &str) -> Option<u32> {
     field(&text("/proc/self/status"), name).next()?.parse().ok()
 }
 
-impl Task {
+impl ProcThread {
     /// The threads of process `pid` that have this name, if it is ours. The main thread is left out.
     pub fn named(pid: u32, name: &str) -> Vec<Self> {
         let threads = numbers(format!("/proc/{pid}/task").as_ref())
@@ -92,7 +92,7 @@ impl Task {
     }
 
     /// That of its main thread, or if that has exited, of this one.
-    pub fn activity(&self) -> Activity {
+    pub fn activity(&self) -> RunState {
         let statuses = [
             text(format!("/proc/{}/status", self.pid)),
             self.text("status"),
@@ -100,12 +100,12 @@ impl Task {
         let stop = statuses
             .iter()
             .find_map(|status| match field(status, "State").next()? {
-                "T" => Some(Activity::Stopped),
-                "t" => Some(Activity::Traced),
+                "T" => Some(RunState::Stopped),
+                "t" => Some(RunState::Traced),
                 "Z" => None,
-                _ => Some(Activity::Running),
+                _ => Some(RunState::Running),
             });
-        stop.unwrap_or(Activity::Running)
+        stop.unwrap_or(RunState::Running)
     }
 
     /// The process's name. The program chooses it, so it can hold anything.

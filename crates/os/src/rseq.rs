@@ -9,7 +9,7 @@ use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicIsize, AtomicU64, fence};
 
-use super::latch::thread_pointer;
+use super::biased_mutex::thread_pointer;
 
 /// Aborts in a row, with no progress, after which a copy gives up. A debugger that steps through a
 /// sequence aborts it every time.
@@ -68,7 +68,7 @@ const REFUSED: i32 = -2;
 
 /// This thread's ability to run sequences.
 #[derive(Clone, Copy)]
-pub struct Sequences(*mut Area);
+pub struct RseqThread(*mut Area);
 
 /// Runs `$body` as a sequence, if the permit holds. `$committed` runs only if it ran to its end.
 #[cfg(target_arch = "x86_64")]
@@ -132,7 +132,7 @@ macro_rules! sequence {
     };
 }
 
-impl Sequences {
+impl RseqThread {
     /// There are none under valgrind, before Linux 4.18, or where a filter refuses the call.
     #[inline(always)]
     pub fn of_this_thread() -> Option<Self> {
@@ -177,7 +177,7 @@ impl Sequences {
     }
 
     /// # Safety
-    /// As for [`Sequences::copy`].
+    /// As for [`RseqThread::copy`].
     #[cold]
     unsafe fn resume(
         self,
@@ -200,7 +200,7 @@ impl Sequences {
     /// Runs one sequence, and gives how many bytes it has stored.
     ///
     /// # Safety
-    /// As for [`Sequences::copy`].
+    /// As for [`RseqThread::copy`].
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     unsafe fn attempt(self, permit: Permit<'_>, from: *const u8, to: *mut u8, len: usize) -> usize {
@@ -225,7 +225,7 @@ impl Sequences {
     }
 
     /// # Safety
-    /// As for [`Sequences::copy`].
+    /// As for [`RseqThread::copy`].
     #[cfg(target_arch = "aarch64")]
     #[inline(always)]
     unsafe fn attempt(self, permit: Permit<'_>, from: *const u8, to: *mut u8, len: usize) -> usize {
@@ -275,7 +275,7 @@ fn own_area() -> *mut Area {
 mod tests {
     use super::*;
 
-    fn copy(sequences: Sequences, permit: Permit<'_>, from: &[u8]) -> (usize, Vec<u8>) {
+    fn copy(sequences: RseqThread, permit: Permit<'_>, from: &[u8]) -> (usize, Vec<u8>) {
         let mut to = vec![0; from.len()];
         // SAFETY: both are as long.
         let done = unsafe { sequences.copy(permit, from.as_ptr(), to.as_mut_ptr(), from.len()) };
@@ -285,7 +285,7 @@ mod tests {
     #[test]
     fn a_copy_stores_only_while_its_permit_holds() {
         prepare();
-        let sequences = Sequences::of_this_thread().expect("the kernel has rseq");
+        let sequences = RseqThread::of_this_thread().expect("the kernel has rseq");
         let (word, bytes) = (&AtomicU64::new(7), Vec::from_iter(1..=200));
         for len in [0, 1, 8, 9, 31, 200] {
             let [valid, revoked] = [7, 8].map(|expected| Permit { word, expected });
@@ -301,7 +301,7 @@ mod tests {
     #[test]
     fn an_aborted_copy_goes_on_where_it_was() {
         prepare();
-        let sequences = Sequences::of_this_thread().expect("the kernel has rseq");
+        let sequences = RseqThread::of_this_thread().expect("the kernel has rseq");
         let bytes = Vec::from_iter(1..=251).repeat(200_000);
         let permit = Permit {
             word: &AtomicU64::new(0),

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Release;
 use std::sync::atomic::{AtomicU64, fence};
 
 use super::arena::LINE;
-use super::rseq::{Permit, Sequences};
+use super::rseq::{Permit, RseqThread};
 
 /// One range, laid out as `struct iovec`. `W` says whether it may be written.
 #[derive(Clone, Copy, Debug)]
@@ -56,12 +56,12 @@ impl<'a, const W: bool> Span<'a, W> {
         Self::at(self.base, len.min(self.len))
     }
 
-    /// As [`Source::land_revocably`], which it is quicker than within a cache line.
+    /// As [`GatherList::land_revocably`], which it is quicker than within a cache line.
     #[inline(always)]
     pub fn land_revocably(
         self,
         to: Span<'_, true>,
-        sequences: Sequences,
+        sequences: RseqThread,
         permit: Permit<'_>,
     ) -> Result<(), Interrupted> {
         let from = Span::<false>::at(self.base, self.len.min(to.len));
@@ -77,7 +77,7 @@ impl<'a, const W: bool> Span<'a, W> {
     fn land_long(
         self,
         to: Span<'_, true>,
-        sequences: Sequences,
+        sequences: RseqThread,
         permit: Permit<'_>,
     ) -> Result<(), Interrupted> {
         (Span::<false>::at(self.base, self.len).bytes()).land_revocably(to, sequences, permit)
@@ -107,8 +107,8 @@ impl<'a, const W: bool> Span<'a, W> {
     }
 
     #[inline]
-    pub fn bytes(&self) -> Bytes<'_, W> {
-        Bytes {
+    pub fn bytes(&self) -> SpanList<'_, W> {
+        SpanList {
             spans: std::slice::from_ref(self),
             skip: 0,
             len: self.len,
@@ -132,18 +132,18 @@ impl<'a> From<&'a mut [u8]> for Span<'a, true> {
 
 /// A run of bytes that lies in several spans.
 #[derive(Clone, Copy, Debug)]
-pub struct Bytes<'a, const W: bool> {
+pub struct SpanList<'a, const W: bool> {
     spans: &'a [Span<'a, W>],
     skip: usize,
     len: usize,
 }
 
 /// Bytes to copy from.
-pub type Source<'a> = Bytes<'a, false>;
+pub type GatherList<'a> = SpanList<'a, false>;
 /// Bytes to copy to.
-pub type Sink<'a> = Bytes<'a, true>;
+pub type ScatterList<'a> = SpanList<'a, true>;
 
-impl<'a, const W: bool> Bytes<'a, W> {
+impl<'a, const W: bool> SpanList<'a, W> {
     #[inline]
     pub fn new(spans: &'a [Span<'a, W>]) -> Self {
         Self {
@@ -188,7 +188,7 @@ impl<'a, const W: bool> Bytes<'a, W> {
     }
 }
 
-impl Source<'_> {
+impl GatherList<'_> {
     /// Copies as many bytes as `to` has room for.
     #[inline(always)]
     pub fn copy_to(self, to: Span<'_, true>) {
@@ -210,7 +210,7 @@ impl Source<'_> {
         }
     }
 
-    /// As [`Source::copy_to`], past the caches.
+    /// As [`GatherList::copy_to`], past the caches.
     #[inline(never)]
     pub fn stream_to(self, to: Span<'_, true>) {
         let mut at = to.base;
@@ -226,7 +226,7 @@ impl Source<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Interrupted(pub usize);
 
-impl Source<'_> {
+impl GatherList<'_> {
     /// Cuts a write to `address` into a body, and a tail that must become visible after it, since
     /// programs poll that. The tail is all of a write within one cache line, or else the last word.
     #[inline(always)]
@@ -260,12 +260,12 @@ impl Source<'_> {
         debug_assert!(landed.is_ok());
     }
 
-    /// As [`Source::land`], for as long as `permit` holds.
+    /// As [`GatherList::land`], for as long as `permit` holds.
     #[inline(always)]
     pub fn land_revocably(
         self,
         to: Span<'_, true>,
-        sequences: Sequences,
+        sequences: RseqThread,
         permit: Permit<'_>,
     ) -> Result<(), Interrupted> {
         // SAFETY: `land_with` gives parts of the two spans.
@@ -303,7 +303,7 @@ impl Source<'_> {
     }
 }
 
-impl Sink<'_> {
+impl ScatterList<'_> {
     /// Takes as many bytes as there is room for.
     #[inline(always)]
     pub fn copy_from(self, from: Span<'_, false>) {
@@ -464,7 +464,7 @@ mod tests {
     fn a_split_run_is_gathered_across_its_spans() {
         let spans = [&b"sca"[..], b"", b"tter-gat", b"her"].map(Span::from);
         let mut copied = [b'.'; 12];
-        let (_, rest) = Source::new(&spans).split(2);
+        let (_, rest) = GatherList::new(&spans).split(2);
         rest.split(10).0.copy_to(Span::from(&mut copied[..]));
         assert_eq!(&copied, b"atter-gath..");
     }
@@ -476,7 +476,7 @@ mod tests {
             let spans = [&bytes[..cut], &bytes[cut..]].map(Span::from);
             let mut place = vec![0xff; bytes.len() + 70];
             let room = start..start + bytes.len() - cut;
-            Source::new(&spans).stream_to(Span::from(&mut place[room.clone()]));
+            GatherList::new(&spans).stream_to(Span::from(&mut place[room.clone()]));
             assert_eq!(place[room.clone()], bytes[..room.len()]);
             place.drain(room);
             assert!(place.iter().all(|byte| *byte == 0xff));
@@ -487,7 +487,7 @@ mod tests {
     fn a_copy_stops_at_the_shorter_side() {
         let (mut first, mut second) = ([b'.'; 2], [b'.'; 4]);
         let spans = [Span::from(&mut first[..]), Span::from(&mut second[..])];
-        Sink::new(&spans).copy_from(Span::from(&b"abc"[..]));
+        ScatterList::new(&spans).copy_from(Span::from(&b"abc"[..]));
         assert_eq!((&first, &second), (b"ab", b"c..."));
     }
 }

@@ -25,9 +25,9 @@ const CACHED: (usize, usize) = (1024, 32);
 
 /// A call stack, without this library's frames. The default is an unknown place.
 #[derive(Clone, Debug, Default)]
-pub struct Site(Option<Arc<(u64, Box<[usize]>)>>);
+pub struct CallSite(Option<Arc<(u64, Box<[usize]>)>>);
 
-impl Site {
+impl CallSite {
     /// The return addresses, innermost first.
     pub fn addresses(&self) -> &[usize] {
         self.0.as_ref().map_or(&[], |site| &site.1)
@@ -65,7 +65,7 @@ impl Site {
     }
 }
 
-impl Hash for Site {
+impl Hash for CallSite {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.0.as_ref().map(|site| site.0).hash(state);
     }
@@ -73,7 +73,7 @@ impl Hash for Site {
 
 #[derive(Default)]
 struct Walk {
-    site: Site,
+    site: CallSite,
     /// Where each return address above the anchor lies, and its value, innermost first.
     slots: Vec<(usize, usize)>,
     /// Whether every one was found. That of a signal's frame is not.
@@ -114,7 +114,7 @@ impl Walk {
         let mut hasher = DefaultHasher::new();
         walker.addresses.hash(&mut hasher);
         Self {
-            site: Site(Some(Arc::new((hasher.finish(), walker.addresses.into())))),
+            site: CallSite(Some(Arc::new((hasher.finish(), walker.addresses.into())))),
             ..walker.walk
         }
     }

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 /// One call, which the compiler may have inlined.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Frame {
+pub struct StackFrame {
     pub function: Option<String>,
     pub file: Option<String>,
     pub line: Option<u32>,
@@ -84,12 +84,12 @@ struct Tables {
 
 impl Symbols {
     /// The calls that a return address stands for, innermost first.
-    pub fn frames(&mut self, return_address: usize) -> Vec<Frame> {
+    pub fn frames(&mut self, return_address: usize) -> Vec<StackFrame> {
         let address = return_address - 1;
         let Some(module) = Module::at(address) else {
-            return vec![Frame {
+            return vec![StackFrame {
                 offset: address as u64,
-                ..Frame::default()
+                ..StackFrame::default()
             }];
         };
         let (mut name, mut path) = (module.path.clone(), module.path);
@@ -101,10 +101,10 @@ impl Symbols {
             .0
             .entry(path)
             .or_insert_with_key(|path| Tables::read(path));
-        let bare = Frame {
+        let bare = StackFrame {
             module: name.display().to_string(),
             offset: address.wrapping_sub(module.bias) as u64,
-            ..Frame::default()
+            ..StackFrame::default()
         };
         let mut frames = tables.inlined(&bare).unwrap_or_default();
         if frames.is_empty() {
@@ -145,14 +145,14 @@ impl Tables {
         Self { files, lines }
     }
 
-    fn inlined(&self, bare: &Frame) -> Option<Vec<Frame>> {
+    fn inlined(&self, bare: &StackFrame) -> Option<Vec<StackFrame>> {
         let mut found = self
             .lines
             .as_ref()?
             .find_frames(bare.offset)
             .skip_all_loads()
             .ok()?;
-        let frames = std::iter::from_fn(|| found.next().ok()?).map(|frame| Frame {
+        let frames = std::iter::from_fn(|| found.next().ok()?).map(|frame| StackFrame {
             function: frame
                 .function
                 .and_then(|name| Some(demangle(&name.raw_name().ok()?))),

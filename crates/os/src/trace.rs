@@ -5,11 +5,11 @@ use std::sync::OnceLock;
 use softverbs_model::trace::Event;
 
 /// Takes an event, perhaps under the device's locks. Says whether it has explained it to the user.
-pub type Listener = fn(&Event<'_>) -> bool;
+pub type TraceListener = fn(&Event<'_>) -> bool;
 
-static LISTENER: OnceLock<Listener> = OnceLock::new();
+static LISTENER: OnceLock<TraceListener> = OnceLock::new();
 
-pub fn listen(listener: Listener) {
+pub fn listen(listener: TraceListener) {
     LISTENER.get_or_init(|| listener);
 }
 

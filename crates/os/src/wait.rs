@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 const BRIEF: Duration = Duration::from_micros(if cfg!(test) { 0 } else { 10 });
 
 /// Spins until `attempt` succeeds, with `pause` before each, for a few microseconds at most.
-pub fn briefly<T>(pause: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+pub fn spin_briefly<T>(pause: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
     let deadline = Instant::now() + BRIEF;
     loop {
         spin_until(Instant::now() + pause);

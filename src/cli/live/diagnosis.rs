@@ -7,7 +7,7 @@ use super::text::span;
 use softverbs_device::live::{Cq, Obstacle, Qp, Wait, Way};
 use softverbs_model::text::counted;
 use softverbs_model::{QpState, Qpn};
-use softverbs_os::procfs::Activity;
+use softverbs_os::procfs::RunState;
 
 /// Its name in JSON is for scripts to rely on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -51,7 +51,7 @@ fn who(seen: &Seen) -> String {
 
 fn how_stopped(seen: &Seen) -> &'static str {
     match seen.activity {
-        Activity::Traced => "stopped in a debugger",
+        RunState::Traced => "stopped in a debugger",
         _ => "stopped",
     }
 }

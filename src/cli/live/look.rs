@@ -7,14 +7,14 @@ use super::Filter;
 use crate::Failure;
 use softverbs_device::live::{self, Device, Qp, Unreadable};
 use softverbs_model::{Block, Qpn};
-use softverbs_os::holder::{Holder, Identity};
-use softverbs_os::procfs::{self, Activity};
+use softverbs_os::identity::{ProcessIdentity, ProcessTag};
+use softverbs_os::procfs::{self, RunState};
 
 /// A device, and the process that has it open.
 pub struct Seen {
     pub pid: u32,
     pub name: String,
-    pub activity: Activity,
+    pub activity: RunState,
     pub device: Device,
     /// Its network namespace, in which its QP numbers mean something.
     network: u64,
@@ -42,7 +42,7 @@ pub enum Whereabouts<'a> {
 impl Look {
     pub fn take(filter: &Filter) -> Result<Self, Failure> {
         let cannot = |why: &dyn std::fmt::Display| Failure::Look(why.to_string());
-        let me = Identity::new(Block(0)).map_err(|error| cannot(&error))?;
+        let me = ProcessIdentity::new(Block(0)).map_err(|error| cannot(&error))?;
         let mut look = Self {
             time: Instant::now(),
             seen: Vec::new(),
@@ -92,7 +92,7 @@ impl Look {
     }
 
     /// Finds a device of the host that `from` is on.
-    pub fn holder(&self, from: &Seen, holder: Holder) -> Option<&Seen> {
+    pub fn holder(&self, from: &Seen, holder: ProcessTag) -> Option<&Seen> {
         (self.by_block(from, holder.block())).filter(|seen| seen.device.holder == holder)
     }
 
@@ -108,6 +108,6 @@ impl Seen {
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.activity != Activity::Running
+        self.activity != RunState::Running
     }
 }

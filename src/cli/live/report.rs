@@ -9,7 +9,7 @@ use super::Filter;
 use super::diagnosis::{self, Case, Cause};
 use super::look::{Look, Seen};
 use softverbs_device::live::{self, Way};
-use softverbs_os::procfs::Activity;
+use softverbs_os::procfs::RunState;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -185,9 +185,9 @@ impl Change<'_> {
             pid: seen.pid,
             name: seen.name.clone(),
             state: match seen.activity {
-                Activity::Running => "running",
-                Activity::Stopped => "stopped",
-                Activity::Traced => "traced",
+                RunState::Running => "running",
+                RunState::Stopped => "stopped",
+                RunState::Traced => "traced",
             },
             device: device.name.clone(),
             fabric: device.fabric.clone(),

@@ -24,7 +24,7 @@ const CC: &str = "aarch64-linux-gnu-gcc";
 const NEED_A_KERNEL: [&str; 6] = [
     "os::memory::tests::a_process_without_the_guard_page_is_not_written",
     "os::memory::tests::every_way_writes_the_same_bytes",
-    "os::pages::survey::tests::each_way_of_asking_finds_a_protected_page",
+    "os::pages::probe::tests::each_way_of_asking_finds_a_protected_page",
     "small_and_large_ranges_get_the_same_verdicts",
     "os::udp::tests::a_member_is_served_while_all_others_stop_or_leave",
     "os::udp::tests::management_datagrams_and_single_qps_find_their_claimant",

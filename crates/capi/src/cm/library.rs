@@ -15,10 +15,10 @@ use crate::process;
 use softverbs_abi::*;
 use softverbs_device::cm::Manager;
 use softverbs_model::{Error, ReadDepths, Result};
-use softverbs_os::{Generation, lock};
+use softverbs_os::{ForkGeneration, lock};
 
 pub struct Library {
-    generation: Generation,
+    generation: ForkGeneration,
     pub manager: Arc<Manager>,
     pub context: *mut ibv_context,
     /// For programs that give none.
@@ -54,7 +54,7 @@ impl Library {
         let device = &context::find(context)?.context.device;
         let adapter = &device.adapter;
         Ok(Self {
-            generation: Generation::current(),
+            generation: ForkGeneration::current(),
             manager: Manager::start(device),
             context,
             pd,

@@ -16,16 +16,16 @@ use super::entry::{OrNegative, Void, exported};
 use super::process::devices;
 use softverbs_device::meter::Scope;
 use softverbs_model::{Error, Result};
-use softverbs_os::scratch;
+use softverbs_os::runtime_dir;
 
 /// Does `work` on the tree's root, in the first place where that succeeds.
 fn with_tree<T>(work: impl Fn(&Path, PathBuf) -> io::Result<T>) -> Result<T> {
     let devices = devices()?;
     let (tree, scope) = (Tree::of(devices), Scope::of(&devices[0].adapter));
     let mut result = Err(io::ErrorKind::NotFound.into());
-    for place in scratch::places() {
+    for place in runtime_dir::places() {
         result = result.or_else(|_| {
-            scratch::make(&place)?;
+            runtime_dir::make(&place)?;
             work(&place, store::root_of(&place, &tree, scope)?)
         });
     }

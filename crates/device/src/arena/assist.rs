@@ -15,8 +15,8 @@ use softverbs_model::{Access, Key, KeyUse, Qpn, Side};
 use softverbs_os::arena::LINE;
 use softverbs_os::rseq::Permit;
 use softverbs_os::sharing::DmaDescriptor;
-use softverbs_os::span::{Source, Span};
-use softverbs_os::stopped::ThreadId;
+use softverbs_os::span::{GatherList, Span};
+use softverbs_os::thread_state::ThreadId;
 
 /// How the owner's engine attends to requests for a store.
 #[derive(FromBytes)]
@@ -59,7 +59,7 @@ fn advance(descriptor: &DmaDescriptor, state: u64, to: Progress) -> Option<u64> 
 }
 
 /// Describes the store of `bytes`, at most a cache line, which is all of `wanted`.
-pub fn ask(descriptor: &DmaDescriptor, wanted: &KeyUse, bytes: Source<'_>) {
+pub fn ask(descriptor: &DmaDescriptor, wanted: &KeyUse, bytes: GatherList<'_>) {
     descriptor.address.store(wanted.address, Relaxed);
     descriptor
         .key_and_len
@@ -96,7 +96,7 @@ pub fn revoke(descriptor: &DmaDescriptor, stalled: Duration) {
 /// Lets `store` carry out the descriptor's request, if it has one. Says whether it had.
 pub fn serve(
     descriptor: &DmaDescriptor,
-    store: impl FnOnce(KeyUse, Source<'_>, Permit<'_>) -> bool,
+    store: impl FnOnce(KeyUse, GatherList<'_>, Permit<'_>) -> bool,
 ) -> bool {
     let state = descriptor.state.load(SeqCst);
     if Progress::of(state) != Progress::Asked {

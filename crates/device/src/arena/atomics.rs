@@ -7,10 +7,10 @@ use std::time::Duration;
 use zerocopy::FromBytes;
 
 use super::dma::Ticket;
-use super::primitives::briefly;
+use super::primitives::spin_briefly;
 use super::{pack, unpack};
 use softverbs_model::Block;
-use softverbs_os::holder::Holder;
+use softverbs_os::identity::ProcessTag;
 
 /// Holds an [`AtomicUser`], or 0.
 #[derive(FromBytes)]
@@ -20,7 +20,7 @@ pub struct AtomicLock(AtomicU64);
 /// A responder: its process, the process that has the word, and its DMA slot there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AtomicUser {
-    pub holder: Holder,
+    pub holder: ProcessTag,
     pub target: Block,
     pub ticket: Ticket,
 }
@@ -36,7 +36,7 @@ impl AtomicUser {
     fn of(word: u64) -> Option<Self> {
         let (slot, holder) = unpack(word);
         (word != 0).then_some(Self {
-            holder: Holder(holder),
+            holder: ProcessTag(holder),
             target: Block((slot >> Ticket::BITS) as u16),
             ticket: Ticket(slot % (1 << Ticket::BITS)),
         })
@@ -62,7 +62,7 @@ impl AtomicLock {
         };
         let if_free = || self.user().is_none().then(|| replace(0))?;
         replace(0)
-            .or_else(|| briefly(Duration::ZERO, if_free))
+            .or_else(|| spin_briefly(Duration::ZERO, if_free))
             .or_else(|| {
                 let found = self.0.load(Acquire);
                 AtomicUser::of(found)

@@ -18,13 +18,13 @@ use super::stall::Stall;
 use super::{ProcessView, assist};
 use crate::link::shm::Attend;
 use softverbs_model::{Key, Refusal};
-use softverbs_os::arena::Apart;
-use softverbs_os::bell;
-use softverbs_os::holder::Holder;
-use softverbs_os::memory::Vector;
+use softverbs_os::arena::CachePadded;
+use softverbs_os::event_socket;
+use softverbs_os::identity::ProcessTag;
+use softverbs_os::memory::SharedIovec;
 use softverbs_os::rseq::Permit;
 use softverbs_os::sharing::{DMA_SLOTS, DmaDescriptor};
-use softverbs_os::stopped::ThreadId;
+use softverbs_os::thread_state::ThreadId;
 
 /// Threads begin to look for a slot among this many, so that there are few to scan.
 const USUAL: usize = if cfg!(test) { 2 } else { 32 };
@@ -36,7 +36,7 @@ pub struct DmaSlots {
     used: AtomicU32,
     /// Set while the owner moves pages, and no slot may pin a key.
     pub is_paused: AtomicU32,
-    slots: [Apart<DmaSlot>; DMA_SLOTS],
+    slots: [CachePadded<DmaSlot>; DMA_SLOTS],
 }
 
 #[derive(FromBytes)]
@@ -50,8 +50,8 @@ pub struct DmaSlot {
     pub(super) is_ringing: AtomicU32,
     stall: Stall,
     /// The remote side of a copy by process id.
-    pub vectors: [Vector; 2],
-    pub(super) bell: bell::Address,
+    pub vectors: [SharedIovec; 2],
+    pub(super) bell: event_socket::RevocableAddress,
     pub(super) cqe: PendingCqe,
 }
 
@@ -74,8 +74,8 @@ struct Claim(u64);
 impl Claim {
     const TURN: u64 = 0x3fff << 2;
 
-    fn holder(self) -> Option<Holder> {
-        Some(Holder((self.0 >> 32) as u32)).filter(|holder| holder.0 != 0)
+    fn holder(self) -> Option<ProcessTag> {
+        Some(ProcessTag((self.0 >> 32) as u32)).filter(|holder| holder.0 != 0)
     }
 
     fn context(self) -> ContextId {
@@ -92,7 +92,7 @@ impl Claim {
     }
 
     #[inline(always)]
-    fn next(self, holder: Holder, context: ContextId, tenure: Tenure) -> Self {
+    fn next(self, holder: ProcessTag, context: ContextId, tenure: Tenure) -> Self {
         let turn = self.0.wrapping_add(4) & Self::TURN;
         Self(u64::from(holder.0) << 32 | u64::from(context.0) << 16 | turn).with(tenure)
     }
@@ -185,7 +185,7 @@ impl<'a> ProcessView<'a> {
 
     #[inline(always)]
     fn usual_slot(&self, me: ThreadId) -> usize {
-        (me.0 as usize).wrapping_add(self.me.holder().block().0.into()) % USUAL
+        (me.0 as usize).wrapping_add(self.me.tag().block().0.into()) % USUAL
     }
 
     #[inline(always)]
@@ -196,7 +196,7 @@ impl<'a> ProcessView<'a> {
         }
         let slot = &*slots.slots[index];
         let free = Some(Claim(slot.word.load(Relaxed))).filter(|it| it.holder().is_none())?;
-        let claim = free.next(self.me.holder(), context, tenure);
+        let claim = free.next(self.me.tag(), context, tenure);
         slot.word
             .compare_exchange(free.0, claim.0, SeqCst, Relaxed)
             .ok()?;
@@ -305,7 +305,7 @@ impl DmaSlots {
 #[derive(Clone, Copy)]
 pub struct DmaUse<'a> {
     pub(super) slot: &'a DmaSlot,
-    pub holder: Holder,
+    pub holder: ProcessTag,
     index: usize,
     claim: Claim,
 }
@@ -334,7 +334,7 @@ impl DmaUse<'_> {
     pub fn ends(&self, host: &ProcessView<'_>) -> bool {
         match self.tenure() {
             None => true,
-            Some(_) if self.holder == host.me.holder() => false,
+            Some(_) if self.holder == host.me.tag() => false,
             Some(Tenure::Revoked) => true,
             Some(_) if self.has_died(host) => true,
             Some(Tenure::Fixed) => false,
@@ -414,7 +414,7 @@ impl DmaUse<'_> {
             return false;
         }
         // The slot is ours while it is cleared, so that nothing of its next user's is.
-        let ours = claim.next(host.me.holder(), claim.context(), Tenure::Revocable);
+        let ours = claim.next(host.me.tag(), claim.context(), Tenure::Revocable);
         if self
             .slot
             .word

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use zerocopy::FromBytes;
 
 use super::{pack, unpack};
-use softverbs_os::holder::Holder;
+use softverbs_os::identity::ProcessTag;
 use softverbs_os::{clock, namespace};
 
 /// A device, and the process that has it open.
@@ -28,7 +28,7 @@ pub struct About {
 }
 
 impl About {
-    pub fn publish(&self, holder: Holder, device: &str, fabric: &str) {
+    pub fn publish(&self, holder: ProcessTag, device: &str, fabric: &str) {
         self.holder.store(holder.0, Relaxed);
         self.pid_namespace.store(namespace("pid"), Relaxed);
         self.device.set(device);

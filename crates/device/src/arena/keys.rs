@@ -8,7 +8,7 @@ use zerocopy::FromBytes;
 
 use super::{ProcessView, pack, unpack};
 use softverbs_model::{Access, Backing, Key, KeyFault, KeyProblem, KeyUse, Qpn, Region};
-use softverbs_os::arena::Line;
+use softverbs_os::arena::LineIndex;
 use softverbs_os::sharing::Sharing;
 
 /// The line of each key's [`KeySlot`], by the low bits of its id.
@@ -25,7 +25,7 @@ impl Directory {
     }
 
     /// Enters `line` under `id`. Says whether its cell was free.
-    pub fn insert(&self, id: u32, line: Line) -> bool {
+    pub fn insert(&self, id: u32, line: LineIndex) -> bool {
         self.cell(id).swap(line, Release) == 0
     }
 
@@ -78,7 +78,7 @@ impl KeySlot {
     }
 
     /// Makes `region` valid, with the line of its extents. The slot is withdrawn, and nobody uses it.
-    pub fn publish_with(&self, region: &Region, extents: Line) {
+    pub fn publish_with(&self, region: &Region, extents: LineIndex) {
         let (backing, address) = match region.backing {
             Backing::Pages(address) => (PAGES, address),
             Backing::OnDemand(address) => (ON_DEMAND, address),
@@ -136,11 +136,11 @@ impl KeySlot {
     }
 
     /// The pages are [`Placement::Moving`], and nobody uses them.
-    pub fn set_extents(&self, line: Line) {
+    pub fn set_extents(&self, line: LineIndex) {
         self.extents.store(line, Release);
     }
 
-    pub fn extents(&self) -> Line {
+    pub fn extents(&self) -> LineIndex {
         self.extents.load(Acquire)
     }
 
@@ -193,7 +193,7 @@ impl KeySlot {
 
 impl<'a> ProcessView<'a> {
     #[inline(always)]
-    pub fn key_line(&self, key: Key) -> Line {
+    pub fn key_line(&self, key: Key) -> LineIndex {
         match self.keys {
             Some(own) => own.find(key.id()).map_or(0, |row| row.line()),
             None => self.header().keys.cell(key.id()).load(Acquire),

@@ -35,10 +35,11 @@ use super::link::shm::{Attend, Message, Peer};
 use super::link::udp::Incident;
 use super::memory::key_table::KeyTable;
 use softverbs_model::{Block, Fault, Qpn, Refusal};
-use softverbs_os::arena::{Apart, Arena, Line, Shared};
-use softverbs_os::holder::{Identity, Lock};
-use softverbs_os::memory::Memory;
-use softverbs_os::pulse::Pulse;
+use softverbs_os::arena::{Arena, CachePadded, LineIndex, Shareable};
+use softverbs_os::identity::ProcessIdentity;
+use softverbs_os::liveness::LivenessFutex;
+use softverbs_os::memory::AddressSpace;
+use softverbs_os::robust_lock::RobustLock;
 use softverbs_os::rseq::Permit;
 use softverbs_os::sharing::PageFile;
 
@@ -50,18 +51,18 @@ pub const VERSION: u32 = 2;
 #[repr(C)]
 pub struct Header {
     pub version: AtomicU32,
-    pub pulse: Pulse,
+    pub pulse: LivenessFutex,
     pub pins: pins::Pins,
     /// Every atomic operation takes the lock that its address picks.
-    pub atomics: [Apart<atomics::AtomicLock>; 64],
-    pub assistant: Apart<assist::Assistant>,
-    /// The [`ThreadId`](softverbs_os::stopped::ThreadId) of the owner's engine.
+    pub atomics: [CachePadded<atomics::AtomicLock>; 64],
+    pub assistant: CachePadded<assist::Assistant>,
+    /// The [`ThreadId`](softverbs_os::thread_state::ThreadId) of the owner's engine.
     pub engine: AtomicU64,
     /// In an XRC domain: held while one of its QPs is made, opened, changed or closed.
-    pub control: Lock,
+    pub control: RobustLock,
     pub groups: groups::Groups,
     /// What has gone wrong on the wire, by kind.
-    pub incidents: Apart<[AtomicU64; Incident::ALL.len()]>,
+    pub incidents: CachePadded<[AtomicU64; Incident::ALL.len()]>,
     /// The slots of QPs, by index. An index keeps its slot for good, and indexes are used from 0 up.
     pub qps: [AtomicU32; Block::SIZE as usize],
     /// The same for XRC SRQs.
@@ -73,7 +74,7 @@ pub struct Header {
 
 impl Header {
     /// The lines of the slots that exist, of QPs and of XRC SRQs.
-    pub fn slots(&self) -> impl Iterator<Item = Line> {
+    pub fn slots(&self) -> impl Iterator<Item = LineIndex> {
         let lines = [&self.qps, &self.srqs].into_iter().flat_map(|directory| {
             directory
                 .iter()
@@ -88,13 +89,13 @@ impl Header {
 #[derive(Clone, Copy, Debug)]
 pub struct ProcessView<'a> {
     pub arena: &'a Arena,
-    pub memory: &'a Memory,
+    pub memory: &'a AddressSpace,
     /// The private key table, if the process is this one.
     pub keys: Option<&'a KeyTable>,
     /// Who is told of what needs attention. A domain has nobody.
     pub owner: Option<&'a Peer>,
     /// The acting process.
-    pub me: &'a Identity,
+    pub me: &'a ProcessIdentity,
     /// The acting thread's DMA slot in this arena, while it holds a QP's lock.
     pub ticket: Option<dma::Ticket>,
     /// What its stores to registered memory depend on, if they can be revoked.
@@ -105,9 +106,9 @@ impl<'a> ProcessView<'a> {
     #[inline(always)]
     pub fn new(
         arena: &'a Arena,
-        memory: &'a Memory,
+        memory: &'a AddressSpace,
         owner: Option<&'a Peer>,
-        me: &'a Identity,
+        me: &'a ProcessIdentity,
     ) -> Self {
         Self {
             arena,
@@ -132,12 +133,12 @@ impl<'a> ProcessView<'a> {
     }
 
     #[inline(always)]
-    fn get<T: Shared>(&self, line: Line) -> Result<&'a T, Refusal> {
+    fn get<T: Shareable>(&self, line: LineIndex) -> Result<&'a T, Refusal> {
         self.arena.get(line).ok_or(Refusal::Fault(Fault::Damaged))
     }
 
     #[inline(always)]
-    fn slice<T: Shared>(&self, line: Line, count: usize) -> Result<&'a [T], Refusal> {
+    fn slice<T: Shareable>(&self, line: LineIndex, count: usize) -> Result<&'a [T], Refusal> {
         self.arena
             .slice(line, count)
             .ok_or(Refusal::Fault(Fault::Damaged))

@@ -25,11 +25,11 @@ use softverbs_model::{
     Refusal, Region, Sge,
 };
 use softverbs_os::arena::Arena;
-use softverbs_os::heap::{Extent, Heap};
-use softverbs_os::holder::Identity;
-use softverbs_os::memory::Memory;
-use softverbs_os::span::Source;
-use softverbs_os::stopped::ThreadId;
+use softverbs_os::heap::{Heap, HeapBlock};
+use softverbs_os::identity::ProcessIdentity;
+use softverbs_os::memory::AddressSpace;
+use softverbs_os::span::GatherList;
+use softverbs_os::thread_state::ThreadId;
 
 const KEY: Key = Key::new(5, 0);
 const OWNER: usize = 2;
@@ -53,19 +53,19 @@ const SHAPES: [Shape; 2] = [
 /// QP, and the owner.
 struct Rig {
     arena: Arc<Arena>,
-    processes: [Identity; 3],
+    processes: [ProcessIdentity; 3],
     /// The owner's memory, as the senders see it.
-    remote: Memory,
-    contexts: [Extent; 2],
-    srq: Extent,
-    srq_state: Extent,
-    srq_rings: [Extent; 2],
-    cq: Extent,
-    cq_rings: [Extent; 2],
-    key: Extent,
+    remote: AddressSpace,
+    contexts: [HeapBlock; 2],
+    srq: HeapBlock,
+    srq_state: HeapBlock,
+    srq_rings: [HeapBlock; 2],
+    cq: HeapBlock,
+    cq_rings: [HeapBlock; 2],
+    key: HeapBlock,
     /// Stands for registered memory.
-    word: Extent,
-    staging: Extent,
+    word: HeapBlock,
+    staging: HeapBlock,
 }
 
 /// The buffer of receive `id`, which shows whether the WQE was read whole.
@@ -97,8 +97,8 @@ impl Rig {
         let allocate = |bytes| heap.allocate(bytes).unwrap();
         let rig = Self {
             arena,
-            processes: [1, 2, 3].map(|block| Identity::new(Block(block)).unwrap()),
-            remote: Memory::of_peer(0, 0),
+            processes: [1, 2, 3].map(|block| ProcessIdentity::new(Block(block)).unwrap()),
+            remote: AddressSpace::of_peer(0, 0),
             contexts: [(); 2].map(|()| allocate(size_of::<QpContext>())),
             srq: allocate(size_of::<Receives>()),
             srq_state: allocate(size_of::<SrqState>()),
@@ -159,7 +159,7 @@ impl Rig {
 
     fn host(&self, process: usize) -> ProcessView<'_> {
         let memory = if process == OWNER {
-            &Memory::Own
+            &AddressSpace::Own
         } else {
             &self.remote
         };
@@ -421,7 +421,7 @@ fn a_limit_that_is_armed_while_a_receive_is_taken_fires_once() {
 fn the_lock_of_a_dead_sender_is_taken_over_once() {
     let rig = Rig::new(4);
     (1..=2).for_each(|id| rig.post(id));
-    let victim = Identity::new(Block(4)).unwrap();
+    let victim = ProcessIdentity::new(Block(4)).unwrap();
     let host = ProcessView {
         me: &victim,
         ..rig.host(0)
@@ -430,7 +430,7 @@ fn the_lock_of_a_dead_sender_is_taken_over_once() {
     let guard = QpGuard::enter(host, ContextId(0), Purpose::Request).unwrap();
     guard.hold().unwrap();
     std::mem::forget(guard);
-    let holder = victim.holder();
+    let holder = victim.tag();
     drop(victim);
     // A child that another test is starting has the socket until it execs.
     while !rig.processes[OWNER].is_dead(holder) {
@@ -483,7 +483,7 @@ fn a_staged_request_crosses_whole() {
         let sender = rig.spawn(|rig| {
             rig.staging
                 .get::<Ring>()
-                .stage(0, &staged(5), Source::new(&[]), 0, false)
+                .stage(0, &staged(5), GatherList::new(&[]), 0, false)
         });
         let read = || {
             rig.staging
@@ -504,7 +504,7 @@ fn a_staged_request_takes_one_receive_whoever_lands_it() {
     (1..=2).for_each(|id| rig.post(id));
     rig.staging
         .get::<Ring>()
-        .stage(0, &staged(0), Source::new(&[]), 0, false);
+        .stage(0, &staged(0), GatherList::new(&[]), 0, false);
     rig.explore(2, |rig| {
         let lander = rig.spawn(|rig| {
             let (host, ring) = (rig.host(OWNER), rig.staging.get::<Ring>());

@@ -16,8 +16,8 @@ use super::dma::{DmaSlots, DmaUse};
 use super::primitives::fence;
 use super::{Header, ProcessView};
 use softverbs_model::Refusal;
-use softverbs_os::arena::{Apart, Arena, Mapped};
-use softverbs_os::holder::Holder;
+use softverbs_os::arena::{Arena, ArenaRef, CachePadded};
+use softverbs_os::identity::ProcessTag;
 
 /// The id that pins every key.
 pub const ALL_KEYS: u32 = u32::MAX;
@@ -27,10 +27,10 @@ const CELLS: usize = 64;
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Pins {
-    cells: [Apart<PinCell>; CELLS],
-    leased: [Apart<PinCell>; u32::BITS as usize],
+    cells: [CachePadded<PinCell>; CELLS],
+    leased: [CachePadded<PinCell>; u32::BITS as usize],
     /// A bit for each of those that is taken.
-    leases: Apart<AtomicU32>,
+    leases: CachePadded<AtomicU32>,
     pub dma: DmaSlots,
 }
 
@@ -39,7 +39,7 @@ impl<'a> ProcessView<'a> {
     /// region to itself, once it has voided the MR caches and seen the other uses end.
     pub fn every_pin(
         self,
-    ) -> impl Iterator<Item = impl FnMut() -> Result<Pin<'a>, Option<Holder>>> {
+    ) -> impl Iterator<Item = impl FnMut() -> Result<Pin<'a>, Option<ProcessTag>>> {
         (self.header().pins.cells.iter()).map(|cell| || cell.claim(ALL_KEYS).ok_or(None))
     }
 
@@ -86,11 +86,11 @@ fn usual_cell() -> usize {
 }
 
 /// The cell in which one of the owner's threads usually pins, looked up once.
-pub struct Peg(Mapped<PinCell>);
+pub struct Peg(ArenaRef<PinCell>);
 
 impl Peg {
     pub fn new(arena: &Arc<Arena>) -> Self {
-        Self(Mapped::new(arena, |arena| {
+        Self(ArenaRef::new(arena, |arena| {
             &*arena.header::<Header>().pins.cells[usual_cell()]
         }))
     }
@@ -104,7 +104,7 @@ impl Peg {
 
 /// A cell that one queue of the arena's owner has to itself.
 pub struct Lease {
-    cell: Mapped<PinCell>,
+    cell: ArenaRef<PinCell>,
     number: u32,
 }
 
@@ -121,7 +121,7 @@ impl Lease {
             .fetch_update(SeqCst, Relaxed, take);
         let number = before.ok()?.trailing_ones();
         Some(Self {
-            cell: Mapped::new(arena, |arena| {
+            cell: ArenaRef::new(arena, |arena| {
                 &*arena.header::<Header>().pins.leased[number as usize]
             }),
             number,
@@ -187,11 +187,11 @@ pub enum Use<'a> {
 
 impl Use<'_> {
     /// The process that it still waits for. That of a stopped peer is revoked.
-    pub fn holder(&self, host: &ProcessView<'_>) -> Option<Holder> {
+    pub fn holder(&self, host: &ProcessView<'_>) -> Option<ProcessTag> {
         match self {
             Self::Cell(cell, turns) => {
                 let goes_on = cell.key.load(Acquire) != 0 && cell.turns.load(Acquire) == *turns;
-                goes_on.then(|| host.me.holder())
+                goes_on.then(|| host.me.tag())
             }
             Self::Dma(dma) => {
                 (dma.slot.key.load(Acquire) != 0 && !dma.ends(host)).then_some(dma.holder)

@@ -14,7 +14,7 @@ mod real {
 
     use softverbs_os::rseq::Permit;
     use softverbs_os::span::Span;
-    pub use softverbs_os::{fence, wait::briefly};
+    pub use softverbs_os::{fence, wait::spin_briefly};
 
     /// The word that `permit` depends on.
     #[inline(always)]
@@ -53,7 +53,7 @@ mod modelled {
     }
 
     /// No clock may decide how many steps a model takes.
-    pub fn briefly<T>(_: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    pub fn spin_briefly<T>(_: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
         attempt()
     }
 

@@ -9,7 +9,7 @@ use super::facts::Facts;
 use super::qp_lock::{QpLock, User};
 use super::stall::Stall;
 use softverbs_model::{Access, EventKind, Mtu, Psn, QpAttributes, QpState, QpType, Qpn};
-use softverbs_os::arena::{Apart, Line};
+use softverbs_os::arena::{CachePadded, LineIndex};
 
 /// Names a context in its arena: the index of a QP, or with the top bit that of an XRC SRQ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,10 +84,10 @@ impl QpStatusWord {
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct QpContext {
-    pub setup: Apart<Setup>,
-    pub sent: Apart<Sent>,
-    pub work: Apart<Work>,
-    pub facts: Apart<Facts>,
+    pub setup: CachePadded<Setup>,
+    pub sent: CachePadded<Sent>,
+    pub work: CachePadded<Work>,
+    pub facts: CachePadded<Facts>,
 }
 
 /// Hides a QP's type from responders while the port is down.
@@ -217,8 +217,8 @@ pub struct Resources {
     pub pd: u32,
     /// That of the receive buffers, which an SRQ may have in another.
     pub receive_pd: u32,
-    pub receives: Line,
-    pub cq: Line,
+    pub receives: LineIndex,
+    pub cq: LineIndex,
     /// The number by which that CQ knows the queue.
     pub member: u32,
     /// The id of the XRC domain.
@@ -258,7 +258,7 @@ impl QpContext {
     }
 
     /// The lines of its receive queue and of that queue's CQ.
-    pub fn receive_lines(&self) -> (Line, Line) {
+    pub fn receive_lines(&self) -> (LineIndex, LineIndex) {
         (
             self.setup.receives.load(Relaxed),
             self.setup.cq.load(Relaxed),

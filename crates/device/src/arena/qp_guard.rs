@@ -10,15 +10,15 @@ use std::time::Duration;
 use super::ProcessView;
 use super::completions::Completions;
 use super::dma::{Dma, DmaUse, Tenure};
-use super::primitives::briefly;
+use super::primitives::spin_briefly;
 use super::qp_context::{ContextId, QpContext};
 use super::qp_lock::{QpLock, User};
 use super::receives::{Receives, Wqe};
 use super::srq::Place;
 use softverbs_model::{Completion, Fault, Key, Psn, QpType, Refusal, Status};
-use softverbs_os::holder::Holder;
-use softverbs_os::rseq::{Permit, Sequences};
-use softverbs_os::stopped::ThreadId;
+use softverbs_os::identity::ProcessTag;
+use softverbs_os::rseq::{Permit, RseqThread};
+use softverbs_os::thread_state::ThreadId;
 
 /// What a thread wants a QP's lock for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +85,7 @@ impl<'a> QpGuard<'a> {
         host: &ProcessView<'a>,
         (id, slot): (ContextId, &QpContext),
         key: Key,
-        sequences: Sequences,
+        sequences: RseqThread,
         write: impl FnOnce(Psn, Permit<'_>) -> Option<Psn>,
     ) -> Option<()> {
         let dma = host.try_claim_dma(id)?;
@@ -172,7 +172,7 @@ impl<'a> QpGuard<'a> {
     /// The same for a lander, without an atomic operation. The QP is connected, so its owner sets no PSN.
     /// Nobody else changes the lock before the permit has been revoked.
     #[inline(always)]
-    pub fn commit_in(&self, sequences: Sequences, keeps: bool) -> Result<(), Refusal> {
+    pub fn commit_in(&self, sequences: RseqThread, keeps: bool) -> Result<(), Refusal> {
         let (permit, next) = (self.lander_permit(), self.next.get());
         let next = if keeps {
             next
@@ -328,7 +328,7 @@ impl Takeover<'_> {
     #[cold]
     fn lock(&self, me: User) -> Option<QpLock> {
         // A running holder is gone in less time than it takes to schedule another attempt.
-        if let Some(lock) = briefly(Duration::ZERO, || self.slot.try_lock(me)) {
+        if let Some(lock) = spin_briefly(Duration::ZERO, || self.slot.try_lock(me)) {
             return Some(lock);
         }
         let (found, holder) = match self.slot.lock() {
@@ -396,7 +396,7 @@ impl Takeover<'_> {
 }
 
 /// The peer that holds a QP's lock, or `owner` for one of its landers.
-pub fn holder(host: &ProcessView<'_>, slot: &QpContext, owner: Holder) -> Option<Holder> {
+pub fn holder(host: &ProcessView<'_>, slot: &QpContext, owner: ProcessTag) -> Option<ProcessTag> {
     match slot.lock().user() {
         User::Nobody => None,
         User::Lander | User::RevokedLander => Some(owner),

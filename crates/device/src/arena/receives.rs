@@ -11,7 +11,7 @@ use zerocopy::FromBytes;
 use super::qp_lock::QpLock;
 use super::{ProcessView, pack, unpack};
 use softverbs_model::{Fault, Key, MAX_SGE, Refusal, Sge};
-use softverbs_os::arena::{Line, prefetch};
+use softverbs_os::arena::{LineIndex, prefetch};
 
 /// How far ahead a responder fetches entries. The ring has as many to spare.
 const AHEAD: u32 = 8;
@@ -69,7 +69,11 @@ impl Shape {
 
     /// The ring at `line`, if this is a shape that one can have.
     #[inline(always)]
-    pub(super) fn at<'a>(self, host: &ProcessView<'a>, line: Line) -> Result<Ring<'a>, Refusal> {
+    pub(super) fn at<'a>(
+        self,
+        host: &ProcessView<'a>,
+        line: LineIndex,
+    ) -> Result<Ring<'a>, Refusal> {
         if self.entries == 0 || self.sges as usize > MAX_SGE {
             return Err(Fault::Damaged.into());
         }

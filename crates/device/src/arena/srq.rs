@@ -16,7 +16,7 @@ use super::receives::{Receives, Ring, Shape, Wqe};
 use super::{ProcessView, pack, unpack};
 use crate::link::shm::Attend;
 use softverbs_model::{Fault, Refusal, Sge};
-use softverbs_os::arena::Line;
+use softverbs_os::arena::LineIndex;
 
 /// No ring has `2^ORDERS` entries.
 const ORDERS: u32 = 22;
@@ -101,7 +101,7 @@ impl Receives {
 
 impl SrqState {
     /// Adds a ring that is larger than all before it. Nothing is posted to those from now on.
-    pub fn add_ring(&self, line: Line, shape: Shape) {
+    pub fn add_ring(&self, line: LineIndex, shape: Shape) {
         self.rings[shape.entries.ilog2() as usize]
             .line
             .store(line, Relaxed);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use zerocopy::FromBytes;
 
 use softverbs_os::clock;
-use softverbs_os::stopped::ThreadId;
+use softverbs_os::thread_state::ThreadId;
 
 /// A thread that runs is out of the way sooner than `/proc` can be asked about it.
 const GRACE: Duration = Duration::from_micros(if cfg!(test) { 0 } else { 200 });

@@ -12,7 +12,7 @@ use super::{Key, Manager, State};
 use crate::events::EventSource;
 use crate::link::udp::Offered;
 use softverbs_model::{Error, QpType, Qpn, Result};
-use softverbs_os::{lock, spare};
+use softverbs_os::{emergency_heap, lock};
 use softverbs_roce::cm::{CommId, PortSpace};
 
 pub const NO_DEVICE: Error =
@@ -174,7 +174,7 @@ impl Id {
             PortSpace::Udp | PortSpace::Ipoib => QpType::Ud,
             PortSpace::Ib => qp_type.try_into()?,
         };
-        spare::check()?;
+        emergency_heap::check()?;
         let manager = channel.manager.clone();
         let entry = Entry::new(channel.queue.clone(), space, qp_type);
         let source = entry.source.clone();
@@ -201,7 +201,7 @@ impl Id {
 
     /// Queues an event of the program's own making.
     pub fn post(&self, kind: u32, status: i32, argument: u64) -> Result<()> {
-        spare::check()?;
+        emergency_heap::check()?;
         self.with(|entry| {
             entry.report(
                 self.key,

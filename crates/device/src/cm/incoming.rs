@@ -9,7 +9,7 @@ use super::terms::{self, Offer, Terms};
 use super::transport::Peer;
 use super::{Key, Manager, State};
 use softverbs_model::{Mtu, QpType, ReadDepths};
-use softverbs_os::{log, spare};
+use softverbs_os::{emergency_heap, log};
 use softverbs_roce::cm::{self, Call, CommId, LookupStatus, Mad, Message, Padded, Reason};
 
 /// Why a request does not reach a program.
@@ -81,7 +81,7 @@ impl Manager {
         if !peer.vouches_for(port, &call, &route) {
             return Err(Denial::Rejected(Reason::INVALID_GID));
         }
-        if spare::check().is_err() {
+        if emergency_heap::check().is_err() {
             return Err(Denial::Rejected(Reason::NO_RESOURCES));
         }
         match &mut listener.stage {

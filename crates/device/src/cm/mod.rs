@@ -87,7 +87,7 @@ impl Manager {
             "it has one already"
         );
         device.watch_deaths(manager.this.clone());
-        exit::before(manager.this.clone());
+        exit::register(manager.this.clone());
         device.adapter.note_manager(&manager);
         manager
     }

@@ -217,8 +217,8 @@ impl DeathWatch for Manager {
 }
 
 /// Processes of this host see ours end. Other hosts must be told, as the kernel would tell them.
-impl exit::Farewell for Manager {
-    fn say(&self) -> bool {
+impl exit::ExitHandler for Manager {
+    fn try_run(&self) -> bool {
         let Ok(mut state) = self.state.try_lock() else {
             return false;
         };

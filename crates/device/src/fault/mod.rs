@@ -34,7 +34,7 @@ use super::{Adapter, Context, Device};
 use softverbs_model::Result;
 use softverbs_model::injection::{BadSpec, Effect, Injection};
 use softverbs_model::trace::Event;
-use softverbs_os::{Vigil, clock, lock, log, program, trace};
+use softverbs_os::{FaultsArmed, clock, lock, log, program, trace};
 
 /// Names a fault that was armed in this process, on one adapter or several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,7 +74,7 @@ struct State {
     past: HashMap<FaultId, u64>,
     outage: Option<Outage>,
     /// Sends the calls of the data path our way.
-    vigil: Option<Vigil>,
+    vigil: Option<FaultsArmed>,
     running: Running,
 }
 
@@ -239,7 +239,7 @@ impl Adapter {
         }
         self.injector.awaited.store(awaited.bits(), Relaxed);
         (self.detours).set(Detour::FAULT, awaited.contains(Occasions::REQUESTS));
-        state.vigil = awaited.contains(Occasions::CALLS).then(Vigil::begin);
+        state.vigil = awaited.contains(Occasions::CALLS).then(FaultsArmed::begin);
         self.mark_slots(state, None);
         result
     }

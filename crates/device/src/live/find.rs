@@ -10,8 +10,8 @@ use crate::arena::facts::About;
 use crate::arena::{Header, VERSION};
 use softverbs_model::Block;
 use softverbs_os::arena::Arena;
-use softverbs_os::holder::Holder;
-use softverbs_os::procfs::Task;
+use softverbs_os::identity::ProcessTag;
+use softverbs_os::procfs::ProcThread;
 
 /// The name of an engine's thread, and of an arena's file.
 const NAME: &str = "softverbs";
@@ -19,7 +19,7 @@ const NAME: &str = "softverbs";
 /// A device that a process has open.
 #[derive(Debug)]
 pub struct Found {
-    pub task: Task,
+    pub task: ProcThread,
     pub(super) arena: Arena,
 }
 
@@ -34,7 +34,7 @@ pub enum Unreadable {
 
 /// The devices that process `pid` has open. Another user's process seems to have none.
 pub fn devices_of(pid: u32) -> Result<Vec<Found>, Unreadable> {
-    let engines = Task::named(pid, NAME);
+    let engines = ProcThread::named(pid, NAME);
     let Some(task) = engines.first() else {
         return Ok(Vec::new());
     };
@@ -54,7 +54,7 @@ pub fn devices_of(pid: u32) -> Result<Vec<Found>, Unreadable> {
         }
         let is_own = header.about.pid.load(Acquire) == own_pid
             && [0, namespace].contains(&header.about.pid_namespace.load(Relaxed))
-            && !header.pulse.has_stopped();
+            && !header.pulse.is_dead();
         let task = task.clone();
         let device = Found { task, arena };
         if is_own && found.iter().all(|other| other.block() != device.block()) {
@@ -85,8 +85,8 @@ impl Found {
         self.fabric() == self.about().fabric.fitting(fabric)
     }
 
-    pub(super) fn holder(&self) -> Holder {
-        Holder(self.about().holder.load(Relaxed))
+    pub(super) fn holder(&self) -> ProcessTag {
+        ProcessTag(self.about().holder.load(Relaxed))
     }
 
     /// Where its QP numbers come from, and so the socket on which it is called.

@@ -13,15 +13,15 @@ use crate::arena::{ProcessView, receives};
 use crate::counters::Counters;
 use crate::queues::cq::Retired;
 use softverbs_model::{Block, CompletionOpcode, Gid, Psn, QpState, QpType, Qpn};
-use softverbs_os::arena::Line;
+use softverbs_os::arena::LineIndex;
 use softverbs_os::clock;
-use softverbs_os::holder::{Holder, Identity};
-use softverbs_os::memory::Memory;
+use softverbs_os::identity::{ProcessIdentity, ProcessTag};
+use softverbs_os::memory::AddressSpace;
 
 /// One process's device at one moment.
 #[derive(Clone, Debug)]
 pub struct Device {
-    pub holder: Holder,
+    pub holder: ProcessTag,
     pub name: String,
     pub fabric: String,
     /// A verbs call that has been blocked for long.
@@ -32,7 +32,7 @@ pub struct Device {
     /// Those that some QP uses, by their index.
     pub cqs: BTreeMap<u32, Cq>,
     /// Who is in the middle of an atomic operation on its memory.
-    pub atomic_holders: Vec<Holder>,
+    pub atomic_holders: Vec<ProcessTag>,
 }
 
 #[derive(Clone, Debug)]
@@ -68,7 +68,7 @@ pub struct Qp {
     pub retransmissions: u64,
     pub error: Option<Remark>,
     /// Who holds its lock.
-    pub holders: Vec<Holder>,
+    pub holders: Vec<ProcessTag>,
 }
 
 /// The oldest request of a send queue, which has been refused.
@@ -103,8 +103,8 @@ pub struct Cq {
 
 impl Found {
     /// `me` only stands in for an acting process.
-    pub fn read(&self, me: &Identity) -> Device {
-        let host = ProcessView::new(&self.arena, &Memory::Own, None, me);
+    pub fn read(&self, me: &ProcessIdentity) -> Device {
+        let host = ProcessView::new(&self.arena, &AddressSpace::Own, None, me);
         let mut reader = Reader {
             host,
             owner: self.holder(),
@@ -142,7 +142,7 @@ fn remark<const WORDS: usize>(remark: &facts::Remark<WORDS>) -> Option<Remark> {
 
 struct Reader<'a> {
     host: ProcessView<'a>,
-    owner: Holder,
+    owner: ProcessTag,
     cqs: BTreeMap<u32, Cq>,
 }
 
@@ -186,7 +186,7 @@ impl Reader<'_> {
         })
     }
 
-    fn retired(&self, line: Line) -> u32 {
+    fn retired(&self, line: LineIndex) -> u32 {
         let retired = self.host.arena.get::<Retired>(line);
         retired.map_or(0, |retired| retired.load(Acquire))
     }
@@ -204,7 +204,7 @@ impl Reader<'_> {
     }
 
     /// Notes a CQ, and how many slots its polls have given back to one of its queues.
-    fn cq(&mut self, line: Line, retired: u32) -> Option<u32> {
+    fn cq(&mut self, line: LineIndex, retired: u32) -> Option<u32> {
         let shared: &Completions = self.host.arena.get(line)?;
         let index = shared.setup.index.load(Relaxed);
         let cq = self.cqs.entry(index).or_insert_with(|| {

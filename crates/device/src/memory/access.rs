@@ -15,7 +15,7 @@ use softverbs_model::{
 };
 use softverbs_os::memory::{CopyError, Protection};
 use softverbs_os::pages;
-use softverbs_os::span::{Bytes, Sink, Source, Span};
+use softverbs_os::span::{GatherList, ScatterList, Span, SpanList};
 
 /// The most bytes that move under one lock or pin.
 pub const CHUNK: u32 = 1 << 20;
@@ -110,7 +110,7 @@ impl<'a> ProcessView<'a> {
         self,
         scope: Scope,
         mut list: impl Iterator<Item = Sge>,
-        use_bytes: impl FnOnce(Bytes<'_, W>) -> Result<T, Refusal>,
+        use_bytes: impl FnOnce(SpanList<'_, W>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         let pin = self.pin(ALL_KEYS)?;
         let mut spans = ArrayVec::<_, MAX_SGE>::new();
@@ -124,7 +124,7 @@ impl<'a> ProcessView<'a> {
             };
             spans.push(span);
         }
-        use_bytes(Bytes::new(&spans))
+        use_bytes(SpanList::new(&spans))
     }
 
     /// As [`ProcessView::with_list`], for the usual list of one piece.
@@ -133,7 +133,7 @@ impl<'a> ProcessView<'a> {
         self,
         scope: Scope,
         sge: Sge,
-        use_bytes: impl FnOnce(Bytes<'_, W>) -> Result<T, Refusal>,
+        use_bytes: impl FnOnce(SpanList<'_, W>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         let pin = self.pin(ALL_KEYS)?;
         // SAFETY: the pin outlives the span.
@@ -200,13 +200,13 @@ impl Pinned<'_> {
     }
 
     #[inline]
-    pub fn write(&self, offset: u32, from: Source<'_>) -> Result<(), AccessError> {
+    pub fn write(&self, offset: u32, from: GatherList<'_>) -> Result<(), AccessError> {
         // SAFETY: we have the pin.
         unsafe { self.range.write(offset, from) }
     }
 
     #[inline]
-    pub fn read(&self, offset: u32, to: Sink<'_>) -> Result<(), AccessError> {
+    pub fn read(&self, offset: u32, to: ScatterList<'_>) -> Result<(), AccessError> {
         // SAFETY: we have the pin.
         unsafe { self.range.read(offset, to) }
     }
@@ -216,7 +216,11 @@ impl Checked<'_> {
     /// # Safety
     /// The key has been pinned since before the check.
     #[inline(always)]
-    pub(super) unsafe fn write(&self, offset: u32, from: Source<'_>) -> Result<(), AccessError> {
+    pub(super) unsafe fn write(
+        &self,
+        offset: u32,
+        from: GatherList<'_>,
+    ) -> Result<(), AccessError> {
         let changes = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
         assert!(self.wanted.needs.intersects(changes));
         let Some(address) = self.address(offset, from.len(), true)? else {
@@ -238,7 +242,7 @@ impl Checked<'_> {
     /// # Safety
     /// As for [`Checked::write`].
     #[inline(always)]
-    pub(super) unsafe fn read(&self, offset: u32, to: Sink<'_>) -> Result<(), AccessError> {
+    pub(super) unsafe fn read(&self, offset: u32, to: ScatterList<'_>) -> Result<(), AccessError> {
         let Some(address) = self.address(offset, to.len(), false)? else {
             return Ok(());
         };

@@ -50,7 +50,7 @@ impl ProcessView<'_> {
         let (owner, ticket) = self.owner.zip(self.ticket).expect("a responder has both");
         let device = owner.device().ok_or(Refusal::Busy)?;
         let me = AtomicUser {
-            holder: self.me.holder(),
+            holder: self.me.tag(),
             target: owner.block(),
             ticket,
         };

@@ -6,8 +6,8 @@ use crate::life::Life;
 use crate::{Context, Mr, Pd};
 use softverbs_model::profile::require;
 use softverbs_model::{Access, Backing, Error, MemoryProblem, Result};
-use softverbs_os::sharing::Allocation;
-use softverbs_os::span::{Bytes, Span};
+use softverbs_os::sharing::SharedAllocation;
+use softverbs_os::span::{Span, SpanList};
 
 /// Copies go in words of this size, as on ConnectX.
 const WORD: u64 = 4;
@@ -15,7 +15,7 @@ const WORD: u64 = 4;
 #[derive(Debug)]
 pub struct DeviceMemory {
     pub context: Arc<Context>,
-    memory: Allocation,
+    memory: SharedAllocation,
     len: u64,
     life: Life,
 }
@@ -37,7 +37,7 @@ impl DeviceMemory {
         device.fabric.begin_sharing();
         Ok(Self {
             context: Arc::clone(context),
-            memory: Allocation::new(device.this.clone(), &device.pages, len)?,
+            memory: SharedAllocation::new(device.this.clone(), &device.pages, len)?,
             len: len as u64,
             life,
         })
@@ -58,7 +58,7 @@ impl DeviceMemory {
         &self,
         offset: u64,
         len: usize,
-        copy: impl FnOnce(Bytes<'_, W>),
+        copy: impl FnOnce(SpanList<'_, W>),
     ) -> Result<()> {
         self.check(offset, len)?;
         if !(offset | len as u64).is_multiple_of(WORD) {

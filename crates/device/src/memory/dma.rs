@@ -8,9 +8,9 @@ use std::sync::atomic::fence;
 
 use crate::arena::ProcessView;
 use softverbs_model::{Access, KeyUse};
-use softverbs_os::memory::{CopyError, Memory, Process, Protection};
-use softverbs_os::rseq::{Permit, Sequences};
-use softverbs_os::span::{Bytes, Interrupted, Sink, Source, Span};
+use softverbs_os::memory::{AddressSpace, CopyError, PeerProcess, Protection};
+use softverbs_os::rseq::{Permit, RseqThread};
+use softverbs_os::span::{GatherList, Interrupted, ScatterList, Span, SpanList};
 
 /// A copy through a view saves more than another system call costs, if it is this long.
 const WORTH_A_CALL: u64 = 32 << 10;
@@ -45,10 +45,14 @@ impl<'a> ProcessView<'a> {
     /// # Safety
     /// The key is pinned, and permits a write of these bytes.
     #[inline]
-    pub unsafe fn dma_write(&self, to: &DmaTarget<'_>, from: Source<'_>) -> Result<(), CopyError> {
+    pub unsafe fn dma_write(
+        &self,
+        to: &DmaTarget<'_>,
+        from: GatherList<'_>,
+    ) -> Result<(), CopyError> {
         // SAFETY: the address is the caller's, or that of the same bytes in a view.
         let place = |address, len: usize| unsafe { Span::new(address, len as u32) };
-        let Memory::Other(process) = self.memory else {
+        let AddressSpace::Other(process) = self.memory else {
             let Err(Interrupted(done)) = self.land(from, place(to.address, from.len())) else {
                 return Ok(());
             };
@@ -70,14 +74,18 @@ impl<'a> ProcessView<'a> {
     /// # Safety
     /// The key is pinned, and covers these bytes.
     #[inline]
-    pub unsafe fn dma_read(&self, from: &DmaTarget<'_>, to: Sink<'_>) -> Result<(), CopyError> {
+    pub unsafe fn dma_read(
+        &self,
+        from: &DmaTarget<'_>,
+        to: ScatterList<'_>,
+    ) -> Result<(), CopyError> {
         // SAFETY: the address is the caller's, or that of the same bytes in a view.
         let place = |address, len: usize| unsafe { Span::new(address, len as u32) };
-        let Memory::Other(process) = self.memory else {
+        let AddressSpace::Other(process) = self.memory else {
             to.copy_from(place(from.address, to.len()));
             return Ok(());
         };
-        let read_view = |part: Sink<'_>, ours: u64| {
+        let read_view = |part: ScatterList<'_>, ours: u64| {
             part.spans()
                 .try_fold(0, |done, span| {
                     let copied = self.land(place(ours + done as u64, span.len()).bytes(), span);
@@ -94,14 +102,14 @@ impl<'a> ProcessView<'a> {
 
     /// Copies within our own address space, as far as that can be done revocably.
     #[inline(always)]
-    pub fn land(&self, from: Source<'_>, to: Span<'_, true>) -> Result<(), Interrupted> {
+    pub fn land(&self, from: GatherList<'_>, to: Span<'_, true>) -> Result<(), Interrupted> {
         let Some(permit) = self.permit else {
             from.land(to);
             return Ok(());
         };
         from.land_revocably(
             to,
-            Sequences::of_this_thread().ok_or(Interrupted(0))?,
+            RseqThread::of_this_thread().ok_or(Interrupted(0))?,
             permit,
         )
     }
@@ -112,9 +120,9 @@ impl<'a> ProcessView<'a> {
     fn in_parts<const W: bool>(
         &self,
         target: &DmaTarget<'_>,
-        bytes: Bytes<'_, W>,
-        in_view: impl Fn(Bytes<'_, W>, u64) -> Result<(), Interrupted>,
-        in_process: impl Fn(&DmaTarget<'_>, Bytes<'_, W>) -> Result<(), CopyError>,
+        bytes: SpanList<'_, W>,
+        in_view: impl Fn(SpanList<'_, W>, u64) -> Result<(), Interrupted>,
+        in_process: impl Fn(&DmaTarget<'_>, SpanList<'_, W>) -> Result<(), CopyError>,
     ) -> Result<(), CopyError> {
         let mut done = 0;
         if let Some((shown, ours)) = self.view(
@@ -148,9 +156,9 @@ impl<'a> ProcessView<'a> {
     #[inline(never)]
     fn write_private(
         &self,
-        process: &Process,
+        process: &PeerProcess,
         to: &DmaTarget<'_>,
-        from: Source<'_>,
+        from: GatherList<'_>,
     ) -> Result<(), CopyError> {
         // An atomic holds its word's lock, so a second store undoes nothing.
         if to.wanted.needs == Access::REMOTE_ATOMIC && prefers_file(process, to, from.len()) {
@@ -193,9 +201,9 @@ impl<'a> ProcessView<'a> {
     #[inline(never)]
     fn read_private(
         &self,
-        process: &Process,
+        process: &PeerProcess,
         from: &DmaTarget<'_>,
-        to: Sink<'_>,
+        to: ScatterList<'_>,
     ) -> Result<(), CopyError> {
         if prefers_file(process, from, to.len()) && to.spans().nth(1).is_none() {
             return self.by_file(process, from, to);
@@ -210,9 +218,9 @@ impl<'a> ProcessView<'a> {
 
     fn by_pid<const W: bool>(
         &self,
-        process: &Process,
+        process: &PeerProcess,
         target: &DmaTarget<'_>,
-        parts: &[Bytes<'_, W>],
+        parts: &[SpanList<'_, W>],
     ) -> Result<Option<usize>, CopyError> {
         let slot = self.dma_slot().expect("a responder has a DMA slot");
         process.copy_by_pid(target.address, parts, &slot.vectors, self.dma_permit())
@@ -222,9 +230,9 @@ impl<'a> ProcessView<'a> {
     /// a page that has been protected since it was registered.
     fn rest_by_file<const W: bool>(
         &self,
-        process: &Process,
+        process: &PeerProcess,
         target: &DmaTarget<'_>,
-        bytes: Bytes<'_, W>,
+        bytes: SpanList<'_, W>,
         moved: Option<usize>,
     ) -> Result<(), CopyError> {
         let done = moved.unwrap_or(0);
@@ -245,15 +253,15 @@ impl<'a> ProcessView<'a> {
 
     fn by_file<const W: bool>(
         &self,
-        process: &Process,
+        process: &PeerProcess,
         target: &DmaTarget<'_>,
-        bytes: Bytes<'_, W>,
+        bytes: SpanList<'_, W>,
     ) -> Result<(), CopyError> {
         let vector = self.dma_descriptor().map(|descriptor| &descriptor.vector);
         process.copy_by_file(target.address, bytes, vector, self.dma_permit())
     }
 }
 
-fn prefers_file(process: &Process, target: &DmaTarget<'_>, len: usize) -> bool {
+fn prefers_file(process: &PeerProcess, target: &DmaTarget<'_>, len: usize) -> bool {
     len <= SHORT && target.protection == Protection::Ignored && process.has_file()
 }

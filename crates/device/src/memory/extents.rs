@@ -11,9 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::arena::ProcessView;
 use softverbs_model::Key;
 use softverbs_model::trace::Departure;
-use softverbs_os::arena::Line;
+use softverbs_os::arena::LineIndex;
 use softverbs_os::heap::{self, Heap};
-use softverbs_os::pagemap::{Denied, Extent};
+use softverbs_os::pagemap::{DeniedAccess, Extent};
 
 /// An address is that of a page, which leaves these bits for the rest.
 const FLAGS: u64 = 0xfff;
@@ -22,7 +22,7 @@ const LEFT_SHIFT: u32 = 8;
 pub struct ExtentList {
     words: Box<[AtomicU64]>,
     /// Without room in the arena, peers find the region unmapped.
-    shared: Option<heap::Extent>,
+    shared: Option<heap::HeapBlock>,
 }
 
 impl ExtentList {
@@ -42,8 +42,8 @@ impl ExtentList {
         Self { words, shared }
     }
 
-    pub fn line(&self) -> Line {
-        self.shared.as_ref().map_or(0, heap::Extent::line)
+    pub fn line(&self) -> LineIndex {
+        self.shared.as_ref().map_or(0, heap::HeapBlock::line)
     }
 }
 
@@ -52,7 +52,7 @@ impl ExtentList {
 pub struct Located {
     pub address: u64,
     pub len: usize,
-    pub denied: Denied,
+    pub denied: DeniedAccess,
     pub left: Option<Departure>,
 }
 
@@ -92,7 +92,7 @@ impl Extents<'_> {
         Some(Located {
             address,
             len: len as usize,
-            denied: Denied::from_bits_truncate(word as u8),
+            denied: DeniedAccess::from_bits_truncate(word as u8),
             left: left.and_then(|how| Departure::from_number(how as u8)),
         })
     }

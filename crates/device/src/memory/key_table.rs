@@ -12,9 +12,9 @@ use zerocopy::FromZeros;
 use super::extents::ExtentList;
 use crate::Adapter;
 use crate::arena::keys::{DIRECTORY_CELLS, KeySlot};
-use softverbs_os::arena::Line;
+use softverbs_os::arena::LineIndex;
 use softverbs_os::lock;
-use softverbs_os::pagemap::Forced;
+use softverbs_os::pagemap::ProcMem;
 
 /// Both levels grow by so many entries at a time, and never move or shrink, so readers take no lock.
 const CELLS: usize = 1024;
@@ -29,7 +29,7 @@ pub struct KeyTable {
     /// By row. Few regions ever have any.
     extents: Box<[OnceLock<Box<[ListCell]>>]>,
     row_count: AtomicU32,
-    pub(super) forced: Forced,
+    pub(super) forced: ProcMem,
     pub(super) adapter: Arc<Adapter>,
 }
 
@@ -47,7 +47,7 @@ impl std::fmt::Debug for KeyTable {
 impl Row {
     /// That of the shared slot. It is kept where that has the line of its extents.
     #[inline]
-    pub fn line(&self) -> Line {
+    pub fn line(&self) -> LineIndex {
         self.slot.extents()
     }
 }
@@ -62,13 +62,13 @@ impl KeyTable {
             rows: empty(DIRECTORY_CELLS / ROWS),
             extents: empty(DIRECTORY_CELLS / ROWS),
             row_count: AtomicU32::new(0),
-            forced: Forced::default(),
+            forced: ProcMem::default(),
             adapter,
         }
     }
 
     /// Makes the row for a new slot, and gives its number. There are fewer slots than cells.
-    pub(super) fn add_row(&self, line: Line) -> u32 {
+    pub(super) fn add_row(&self, line: LineIndex) -> u32 {
         let number = self.row_count.fetch_add(1, Relaxed);
         let new = |_| Row {
             slot: KeySlot::new_zeroed(),

@@ -10,8 +10,8 @@ use crate::Device;
 use crate::arena::keys::{KeySlot, Placement};
 use crate::arena::pins::Use;
 use softverbs_model::{Access, Backing, Key, Region, Result};
-use softverbs_os::heap::Extent;
-use softverbs_os::sharing::{Lease, Tenant};
+use softverbs_os::heap::HeapBlock;
+use softverbs_os::sharing::{LeaseHolder, PageLease};
 use softverbs_os::{lock, pagemap, random};
 
 /// How long a signal handler waits for a pin of this process, which its own thread may have.
@@ -21,14 +21,14 @@ const NAP: Duration = Duration::from_micros(500);
 /// The key slots that are not in use, each with its private row. They never return to the heap, since a
 /// late peer may read them. With a list, deregistration needs no large allocation.
 #[derive(Debug, Default)]
-pub(crate) struct KeyPool(Mutex<LinkedList<(Extent, u32)>>);
+pub(crate) struct KeyPool(Mutex<LinkedList<(HeapBlock, u32)>>);
 
 /// An id in the key table, with its slot.
 #[derive(Debug)]
 pub(crate) struct KeyEntry {
     /// The id, with a random tag.
     pub key: Key,
-    extent: Extent,
+    extent: HeapBlock,
     row: u32,
 }
 
@@ -58,7 +58,7 @@ impl KeyEntry {
         self.extent.get()
     }
 
-    pub fn publish(&self, device: &Device, region: &Region, lease: Option<&Lease>) {
+    pub fn publish(&self, device: &Device, region: &Region, lease: Option<&PageLease>) {
         self.publish_with(device, region, None);
         lease.inspect(|lease| lease.announce(|sharing| self.slot().share(sharing)));
     }
@@ -120,7 +120,7 @@ impl Device {
     /// Says where the pages of a region and of its windows are. Gives the ids of those keys.
     fn place(
         &self,
-        region: &pagemap::Region,
+        region: &pagemap::RegionInfo,
         placement: Placement,
         extents: Option<&Arc<ExtentList>>,
     ) -> Vec<u32> {
@@ -150,7 +150,7 @@ impl Device {
     /// Whether a use is this thread's own, which a signal handler has interrupted. Pins name no
     /// thread, so it is taken for that if it lasts.
     fn is_interrupted(&self, begun: &Use<'_>) -> bool {
-        let is_ours = || begun.holder(&self.host()) == Some(self.identity.holder());
+        let is_ours = || begun.holder(&self.host()) == Some(self.identity.tag());
         if !is_ours() || !pagemap::may_be_in_handler() {
             return false;
         }
@@ -167,23 +167,23 @@ impl Device {
         key: Key,
         region: &Region,
         is_leased: bool,
-    ) -> Option<pagemap::Pinning> {
+    ) -> Option<pagemap::PinnedPages> {
         let Backing::Pages(address) = region.backing else {
             return None;
         };
-        let about = pagemap::Region {
+        let about = pagemap::RegionInfo {
             key: key.id(),
             is_writable: region.access.contains(Access::LOCAL_WRITE),
             has_windows: region.access.contains(Access::MW_BIND),
             is_leased,
         };
         let bytes = address..address + region.len;
-        pagemap::Pinning::new(self.clone(), about, bytes)
+        pagemap::PinnedPages::new(self.clone(), about, bytes)
     }
 }
 
-impl pagemap::Owner for Device {
-    fn hold(&self, region: &pagemap::Region) {
+impl pagemap::RegionOwner for Device {
+    fn hold(&self, region: &pagemap::RegionInfo) {
         for id in self.place(region, Placement::Moving, None) {
             let uses = self.host().header().pins.uses_of(id);
             let uses = uses.filter(|begun| !self.is_interrupted(begun));
@@ -191,11 +191,11 @@ impl pagemap::Owner for Device {
         }
     }
 
-    fn unshare(&self, region: &pagemap::Region) {
+    fn unshare(&self, region: &pagemap::RegionInfo) {
         self.slots(region.key).inspect(|(_, slot)| slot.unshare());
     }
 
-    fn resume(&self, region: &pagemap::Region, extents: Option<&[pagemap::Extent]>) {
+    fn resume(&self, region: &pagemap::RegionInfo, extents: Option<&[pagemap::Extent]>) {
         match extents.map(|extents| Arc::new(ExtentList::new(&self.heap, extents))) {
             Some(list) => self.place(region, Placement::Extents, Some(&list)),
             None => self.place(region, Placement::AsRegistered, None),
@@ -203,8 +203,8 @@ impl pagemap::Owner for Device {
     }
 }
 
-impl Tenant for Device {
-    fn evict(&self, meanwhile: &mut dyn FnMut()) {
+impl LeaseHolder for Device {
+    fn quiesce(&self, meanwhile: &mut dyn FnMut()) {
         let host = self.host();
         let _pins: Vec<_> = (host.every_pin())
             .map(|take| self.wait_for("fork", take))

@@ -10,15 +10,15 @@ use crate::arena::ProcessView;
 use crate::arena::keys::KeySlot;
 use crate::arena::pins::{ALL_KEYS, Lease, Peg, Pin};
 use softverbs_model::{Access, Backing, Key, KeyUse, Remote};
-use softverbs_os::arena::{Arena, Mapped, prefetch_to_write};
+use softverbs_os::arena::{Arena, ArenaRef, prefetch_to_write};
 
-use softverbs_os::rseq::{Permit, Sequences};
+use softverbs_os::rseq::{Permit, RseqThread};
 use softverbs_os::span::Span;
 
 /// Good for one kind of access to one region of pages, or if `IN_VIEW` to those of them that this
 /// process maps.
 pub struct MrCache<const IN_VIEW: bool = false> {
-    slot: Mapped<KeySlot>,
+    slot: ArenaRef<KeySlot>,
     generation: u32,
     key: Key,
     pd: u32,
@@ -32,7 +32,7 @@ impl<const IN_VIEW: bool> MrCache<IN_VIEW> {
     /// One that admits nothing yet.
     pub fn new(arena: &Arc<Arena>) -> Self {
         Self {
-            slot: Mapped::new(arena, Arena::header),
+            slot: ArenaRef::new(arena, Arena::header),
             generation: 0,
             key: Key::default(),
             pd: 0,
@@ -197,7 +197,7 @@ impl RemoteMrCache {
     pub fn write(
         &self,
         permit: Permit<'_>,
-        sequences: Sequences,
+        sequences: RseqThread,
         scope: Scope,
         to: Remote,
         bytes: Span<'_, false>,

@@ -8,8 +8,8 @@ use crate::{Context, Device, Pd};
 use softverbs_model::profile::require;
 use softverbs_model::trace::Departure;
 use softverbs_model::{Access, Backing, Error, Key, Region, Result};
-use softverbs_os::pagemap::{self, Change, Effect, Outcome, Pinning};
-use softverbs_os::sharing::{Lease, Terms};
+use softverbs_os::pagemap::{self, CallOutcome, MappingChange, PageEffect, PinnedPages};
+use softverbs_os::sharing::{LeaseKind, PageLease};
 use softverbs_os::{lock, pages, trace, valgrind};
 
 /// The memory of a region.
@@ -72,16 +72,16 @@ impl Range {
     }
 
     /// Shares the pages with peers, if the device is to. The checker has to see them as they are.
-    fn lease(self, device: &Device, backing: Backing) -> Option<Lease> {
+    fn lease(self, device: &Device, backing: Backing) -> Option<PageLease> {
         let terms = match backing {
             _ if trace::is_on() => return None,
-            Backing::Pages(_) if self.is_fresh => Terms::Fresh,
+            Backing::Pages(_) if self.is_fresh => LeaseKind::Fresh,
             _ if !device.adapter.settings.maps_memory => return None,
-            Backing::Pages(_) => Terms::Move,
-            _ => Terms::Leave,
+            Backing::Pages(_) => LeaseKind::Move,
+            _ => LeaseKind::InPlace,
         };
         device.fabric.begin_sharing();
-        Some(Lease::take(
+        Some(PageLease::take(
             device.this.clone(),
             &device.pages,
             self.address..self.address + self.len,
@@ -113,11 +113,11 @@ struct Registration {
     region: Region,
     /// What `ibv_rereg_mr` can change. Memory of the device's own has none.
     range: Option<Range>,
-    pinning: Option<Pinning>,
+    pinning: Option<PinnedPages>,
     /// Whether a fork has parted the program from the pages.
     is_forked: bool,
     locked: Option<Claim>,
-    lease: Option<Lease>,
+    lease: Option<PageLease>,
     _pd: Claim,
 }
 
@@ -248,7 +248,7 @@ impl Mr {
     }
 
     /// For memory that has a lease of its own.
-    pub(crate) fn share(&self, lease: &Lease) {
+    pub(crate) fn share(&self, lease: &PageLease) {
         if let Some(state) = &*lock(&self.state) {
             lease.announce(|sharing| state.entry.slot().share(sharing));
         }
@@ -276,10 +276,16 @@ impl Mr {
         let Some(bytes) = self.pinned_addresses() else {
             return;
         };
-        let mut change = Change::default();
+        let mut change = MappingChange::default();
         // SAFETY: this effect only reads the program's pages.
-        unsafe { change.give_up(pagemap::pages_of(bytes), Effect::Copy, Departure::Forked) };
-        change.finish(Outcome::success(Departure::Forked));
+        unsafe {
+            change.retain(
+                pagemap::pages_of(bytes),
+                PageEffect::Copy,
+                Departure::Forked,
+            )
+        };
+        change.finish(CallOutcome::success(Departure::Forked));
         if let Some(state) = &mut *lock(&self.state) {
             state.is_forked = true;
         }

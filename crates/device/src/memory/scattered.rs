@@ -7,7 +7,7 @@ use crate::arena::ProcessView;
 use crate::arena::pins::Pin;
 use softverbs_model::{Access, Fault, KeyProblem, KeyUse, Refusal, Sge};
 use softverbs_os::memory::{CopyError, Protection};
-use softverbs_os::span::{Bytes, Sink, Source, Span};
+use softverbs_os::span::{GatherList, ScatterList, Span, SpanList};
 
 impl ProcessView<'_> {
     /// Calls `copy` in order with each part of `bytes`, which are for `offset` and the address `home` of a pinned
@@ -16,8 +16,8 @@ impl ProcessView<'_> {
         &self,
         wanted: &KeyUse,
         (mut offset, mut home): (u32, u64),
-        mut bytes: Bytes<'_, W>,
-        copy: impl Fn(Located, u32, Bytes<'_, W>) -> Result<(), CopyError>,
+        mut bytes: SpanList<'_, W>,
+        copy: impl Fn(Located, u32, SpanList<'_, W>) -> Result<(), CopyError>,
     ) -> Result<(), CopyError> {
         let extents = self.extents(wanted.key).ok_or(CopyError::Unmapped)?;
         let (end, mut left) = (home.wrapping_add(bytes.len() as u64), None);
@@ -41,7 +41,7 @@ impl ProcessView<'_> {
         &self,
         wanted: &KeyUse,
         start: (u32, u64),
-        from: Source<'_>,
+        from: GatherList<'_>,
     ) -> Result<(), CopyError> {
         self.in_extents(wanted, start, from, |to, offset, part| {
             let Some(keys) = self.keys.filter(|_| !to.denied.allows(true)) else {
@@ -63,7 +63,7 @@ impl ProcessView<'_> {
         &self,
         wanted: &KeyUse,
         start: (u32, u64),
-        to: Sink<'_>,
+        to: ScatterList<'_>,
     ) -> Result<(), CopyError> {
         self.in_extents(wanted, start, to, |from, offset, part| {
             let Some(keys) = self.keys.filter(|_| !from.denied.allows(false)) else {
@@ -85,7 +85,7 @@ impl ProcessView<'_> {
         _all_keys: Pin<'_>,
         scope: Scope,
         list: &[Sge],
-        use_bytes: impl FnOnce(Bytes<'_, W>) -> Result<T, Refusal>,
+        use_bytes: impl FnOnce(SpanList<'_, W>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         let needs = Access::local(W);
         let mut buffer = vec![0; Sge::total(list).min(CHUNK.into()) as usize];

@@ -9,16 +9,16 @@ use crate::arena::srq::SrqState;
 use crate::queues::cq::Retired;
 use crate::repair::QueueMemory;
 use softverbs_model::{Error, Result, Sge};
-use softverbs_os::arena::Line;
-use softverbs_os::heap::{Extent, Placed};
-use softverbs_os::latch::{Guard, Latch};
+use softverbs_os::arena::LineIndex;
+use softverbs_os::biased_mutex::{BiasedGuard, BiasedMutex};
+use softverbs_os::heap::{ArenaArc, HeapBlock};
 
 #[derive(Debug)]
 pub(crate) struct ReceiveQueue {
-    shared: Arc<Extent>,
-    state: Latch<State>,
+    shared: Arc<HeapBlock>,
+    state: BiasedMutex<State>,
     srq: Option<Box<SrqParts>>,
-    pub retired: Placed<Retired>,
+    pub retired: ArenaArc<Retired>,
     /// The protection domain of the buffers.
     pub pd: u32,
 }
@@ -26,13 +26,13 @@ pub(crate) struct ReceiveQueue {
 #[derive(Debug)]
 struct SrqParts {
     device: Arc<Device>,
-    state: Arc<Extent>,
+    state: Arc<HeapBlock>,
     memory: Arc<QueueMemory>,
 }
 
 #[derive(Debug)]
 struct State {
-    ring: Arc<Extent>,
+    ring: Arc<HeapBlock>,
     shape: Shape,
     depth: u32,
     /// How many receives have been posted. It wraps around.
@@ -46,7 +46,7 @@ impl ReceiveQueue {
         let ring = Arc::new(device.heap.allocate(shape.words() * 8)?);
         let (shared, retired) = (
             Arc::new(device.heap.allocate(size_of::<Receives>())?),
-            Placed::<Retired>::zeroed(&device.heap)?,
+            ArenaArc::<Retired>::zeroed(&device.heap)?,
         );
         let setup: &Receives = shared.get();
         setup.ring.store(ring.line(), Relaxed);
@@ -54,7 +54,7 @@ impl ReceiveQueue {
         setup.sges.store(sges, Relaxed);
         setup.depth.store(depth, Relaxed);
         setup.retired.store(retired.line(), Relaxed);
-        let state = Latch::new(State {
+        let state = BiasedMutex::new(State {
             ring,
             shape,
             depth,
@@ -92,7 +92,7 @@ impl ReceiveQueue {
         self.shared.get()
     }
 
-    pub fn line(&self) -> Line {
+    pub fn line(&self) -> LineIndex {
         self.shared.line()
     }
 
@@ -169,7 +169,7 @@ impl ReceiveQueue {
 
 /// Holds a receive queue for a run of posts.
 pub struct ReceivePoster<'a> {
-    state: Guard<'a, State>,
+    state: BiasedGuard<'a, State>,
     queue: &'a ReceiveQueue,
 }
 

@@ -12,7 +12,7 @@ use crate::queues::receive_queue::ReceiveQueue;
 use crate::{Context, Cq, Pd, ReceivePoster, Xrcd};
 use softverbs_model::profile::{Entry, require};
 use softverbs_model::{Error, EventKind, QpState, QpType, Qpn, Result};
-use softverbs_os::heap::Extent;
+use softverbs_os::heap::HeapBlock;
 
 #[derive(Clone, Copy, Debug)]
 pub struct SrqSize {
@@ -37,7 +37,7 @@ pub struct Srq {
 struct Xrc {
     number: Qpn,
     domain: u64,
-    slot: Arc<Extent>,
+    slot: Arc<HeapBlock>,
     cq: Membership,
 }
 

@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::spool::Spool;
 use softverbs_model::{Key, Psn, Qpn};
-use softverbs_os::holder::{Held, Identity, Lock};
+use softverbs_os::identity::ProcessIdentity;
+use softverbs_os::robust_lock::{RobustGuard, RobustLock};
 use softverbs_roce::packet::Reth;
 use softverbs_roce::transport::{MAX_RESOURCES, Message, Progress, Responder};
 
@@ -19,7 +20,7 @@ const IN_WRITE: u64 = 2;
 #[derive(zerocopy::FromBytes)]
 #[repr(C)]
 pub(super) struct Checkpoint {
-    lock: Lock,
+    lock: RobustLock,
     /// The process that last had the lock. Any other has to catch up.
     writer: AtomicU32,
     /// The number of the route that the rest is about.
@@ -46,13 +47,13 @@ pub struct Turn<'a> {
     qpn: Qpn,
     me: u32,
     route: u64,
-    _held: Held<'a>,
+    _held: RobustGuard<'a>,
 }
 
 impl Checkpoint {
     pub fn take<'a>(
         &'a self,
-        me: &Identity,
+        me: &ProcessIdentity,
         spool: &'a Spool,
         qpn: Qpn,
         route: u64,
@@ -62,7 +63,7 @@ impl Checkpoint {
             checkpoint: self,
             spool,
             qpn,
-            me: me.holder().0,
+            me: me.tag().0,
             route,
         })
     }

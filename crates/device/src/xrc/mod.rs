@@ -31,7 +31,7 @@ use super::link::shm;
 use super::{Context, Device};
 use softverbs_model::{Block, Error, Qpn, Result};
 use softverbs_os::arena::Arena;
-use softverbs_os::memory::Memory;
+use softverbs_os::memory::AddressSpace;
 use softverbs_os::socket::{Connection, Listener, Name};
 use softverbs_os::wait::Backoff;
 use softverbs_os::{Doing, Fd, lock, random};
@@ -119,7 +119,7 @@ impl Domains {
 
 /// A domain's arena, to lock its QPs in. It has no memory of its own.
 pub(super) fn host<'a>(device: &'a Device, arena: &'a Arena) -> ProcessView<'a> {
-    ProcessView::new(arena, &Memory::Own, None, &device.identity)
+    ProcessView::new(arena, &AddressSpace::Own, None, &device.identity)
 }
 
 impl Device {

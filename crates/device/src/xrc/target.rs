@@ -15,9 +15,10 @@ use crate::link::shm::{Enclosure, Message};
 use crate::{Context, Device, QpStatus};
 use softverbs_model::transition::Change;
 use softverbs_model::{AttributeMask, Block, Error, QpAttributes, QpState, QpType, Qpn, Result};
-use softverbs_os::arena::{Arena, LINE, Line};
-use softverbs_os::holder::{Held, Holder};
+use softverbs_os::arena::{Arena, LINE, LineIndex};
+use softverbs_os::identity::ProcessTag;
 use softverbs_os::lock;
+use softverbs_os::robust_lock::RobustGuard;
 
 const OPENERS: usize = 256;
 
@@ -36,7 +37,7 @@ fn place(index: u32) -> usize {
     size_of::<Header>().next_multiple_of(size) + index as usize * size
 }
 
-fn line(arena: &Arena, qpn: Qpn) -> Line {
+fn line(arena: &Arena, qpn: Qpn) -> LineIndex {
     arena.header::<Header>().qps[qpn.index() as usize].load(Acquire)
 }
 
@@ -47,10 +48,10 @@ pub(super) fn find(arena: &Arena, qpn: Qpn) -> Option<&TargetSlot> {
 }
 
 impl TargetSlot {
-    pub fn openers(&self) -> impl Iterator<Item = Holder> {
+    pub fn openers(&self) -> impl Iterator<Item = ProcessTag> {
         self.openers
             .iter()
-            .map(|cell| Holder(cell.load(Acquire)))
+            .map(|cell| ProcessTag(cell.load(Acquire)))
             .filter(|holder| holder.0 != 0)
     }
 
@@ -93,7 +94,7 @@ pub fn spread_news(device: &Device, arena: &Arena, qpn: Qpn) {
 
 pub(super) fn tell_openers(device: &Device, target: &TargetSlot, news: u32) {
     let qpn = target.slot.qpn();
-    let mut blocks: Vec<_> = target.openers().map(Holder::block).collect();
+    let mut blocks: Vec<_> = target.openers().map(ProcessTag::block).collect();
     blocks.sort_unstable();
     blocks.dedup();
     for block in blocks {
@@ -119,7 +120,7 @@ pub struct Target {
 
 impl Domain {
     /// Excludes the others who make, open, change or close its QPs.
-    fn lock<'a>(&'a self, device: &Device) -> Held<'a> {
+    fn lock<'a>(&'a self, device: &Device) -> RobustGuard<'a> {
         let lock = &self.arena.header::<Header>().control;
         device.wait_for("an XRC domain", || {
             lock.take_as(&device.identity)
@@ -141,7 +142,7 @@ impl Domain {
             })?;
         self.arena.extend_over(place(qpn.index()))?;
         self.arena.header::<Header>().qps[qpn.index() as usize]
-            .store((place(qpn.index()) / LINE) as Line, Release);
+            .store((place(qpn.index()) / LINE) as LineIndex, Release);
         Ok(qpn)
     }
 
@@ -194,13 +195,13 @@ impl Target {
         let (device, cells) = (&xrcd.context.device, &xrcd.domain.slot(qpn).openers);
         let life = Life::new("QP", vec![xrcd.life.claim()?]);
         let is_free = |cell: &AtomicU32| {
-            cell.load(Relaxed) == 0 || device.identity.is_dead(Holder(cell.load(Relaxed)))
+            cell.load(Relaxed) == 0 || device.identity.is_dead(ProcessTag(cell.load(Relaxed)))
         };
         let opener = cells.iter().position(is_free).ok_or(Error::Exhausted {
             what: "handles to an XRC QP",
             limit: OPENERS as u64,
         })?;
-        cells[opener].store(device.identity.holder().0, Release);
+        cells[opener].store(device.identity.tag().0, Release);
         let target = Arc::new(Self {
             context: Arc::clone(&xrcd.context),
             source: Arc::default(),

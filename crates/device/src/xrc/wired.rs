@@ -18,7 +18,7 @@ use crate::engine::{Alarm, Task};
 use crate::link::udp::{Attachment, Owner};
 use softverbs_model::{Address, Gid, GlobalRoute, Psn, QpAttributes, QpType, Qpn};
 use softverbs_os::arena::Arena;
-use softverbs_os::holder::Holder;
+use softverbs_os::identity::ProcessTag;
 use softverbs_os::{lock, random};
 
 /// How often the openers of a shared target count, or look at the count.
@@ -118,7 +118,7 @@ impl Seat {
     /// What waited in the socket of a process that has been relieved may be of any age.
     pub fn is_server(&self, device: &Device) -> bool {
         self.target()
-            .is_some_and(|target| target.route.server.load(Relaxed) == device.identity.holder().0)
+            .is_some_and(|target| target.route.server.load(Relaxed) == device.identity.tag().0)
     }
 
     /// Gives nothing while the last server is still in the middle of its turn.
@@ -185,7 +185,7 @@ impl Duties {
             return;
         };
         if let Some(target) = seat.target()
-            && target.route.hand_over(device.identity.holder().0, 0)
+            && target.route.hand_over(device.identity.tag().0, 0)
         {
             tell_openers(device, target, 0);
         }
@@ -216,10 +216,10 @@ impl Duty {
 impl State {
     /// Keeps the count going for the targets that we serve, and takes over those that nobody does.
     fn attend(&mut self, device: &Device, task: Weak<Duties>) {
-        let (me, now) = (device.identity.holder(), Instant::now());
+        let (me, now) = (device.identity.tag(), Instant::now());
         let is_beat = self.next_beat.take_if(|time| *time <= now).is_some();
-        let mut living = HashMap::from([(Holder(0).0, false)]);
-        let mut lives = |holder: Holder| {
+        let mut living = HashMap::from([(ProcessTag(0).0, false)]);
+        let mut lives = |holder: ProcessTag| {
             *(living.entry(holder.0)).or_insert_with(|| !device.identity.is_dead(holder))
         };
         let (mut lost, mut won, mut is_any_shared) = (Vec::new(), Vec::new(), false);
@@ -240,7 +240,7 @@ impl State {
             let (pulse, (last, missed)) = ((server, route.beats.load(Relaxed)), duty.seen);
             let missed = u8::from(pulse == last) * missed.saturating_add(is_beat.into());
             duty.seen = (pulse, missed);
-            if (missed >= MISSED || !lives(Holder(server))) && route.hand_over(server, me.0) {
+            if (missed >= MISSED || !lives(ProcessTag(server))) && route.hand_over(server, me.0) {
                 (duty.has_claim, duty.seen) = (true, Default::default());
                 won.push(&duty.attachment);
             }

@@ -7,7 +7,7 @@ use super::rule::{Rule, Severity};
 use super::testimony::Question;
 use softverbs_model::Address;
 use softverbs_os::log;
-use softverbs_os::stack::Site;
+use softverbs_os::stack::CallSite;
 
 #[derive(Debug)]
 pub struct Draft {
@@ -15,7 +15,7 @@ pub struct Draft {
     pub severity: Severity,
     pub message: String,
     pub facts: Vec<String>,
-    pub stacks: Vec<(String, Site)>,
+    pub stacks: Vec<(String, CallSite)>,
     pub hardware: String,
     pub help: String,
     /// What to ask the process of a QP, if the address, where there is one, leads to this host.
@@ -50,14 +50,14 @@ impl Draft {
     }
 
     /// Adds a call that is involved, if there is one.
-    pub fn at<'a>(mut self, label: impl ToString, site: impl Into<Option<&'a Site>>) -> Self {
+    pub fn at<'a>(mut self, label: impl ToString, site: impl Into<Option<&'a CallSite>>) -> Self {
         self.stacks
             .extend(site.into().map(|site| (label.to_string(), site.clone())));
         self
     }
 
     /// Puts the call that is blamed, and the fact that says what it was about, first.
-    pub fn blame(mut self, fact: impl ToString, label: &str, site: &Site) -> Self {
+    pub fn blame(mut self, fact: impl ToString, label: &str, site: &CallSite) -> Self {
         self.facts.insert(0, fact.to_string());
         self.stacks.insert(0, (label.into(), site.clone()));
         self

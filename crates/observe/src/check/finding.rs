@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::rule::Severity;
-pub use softverbs_os::symbols::Frame;
+pub use softverbs_os::symbols::StackFrame;
 
 /// Changes only if a reader of the last version would misunderstand a line.
 pub const VERSION: u32 = 1;
@@ -39,12 +39,12 @@ pub struct Stack {
     /// What happened there, such as "posted".
     pub label: String,
     pub pid: u32,
-    pub frames: Vec<Frame>,
+    pub frames: Vec<StackFrame>,
 }
 
 impl Finding {
     /// The frames of the call that is blamed.
-    pub fn culprit(&self) -> &[Frame] {
+    pub fn culprit(&self) -> &[StackFrame] {
         self.stacks.first().map_or(&[], |stack| &stack.frames)
     }
 }

@@ -1,6 +1,6 @@
 //! Which frames of a stack are the program's own, and what they are called.
 
-use super::finding::Frame;
+use super::finding::StackFrame;
 use super::options::HOOKS;
 
 /// Sources whose functions are compiled into the program. With line tables alone, an inlined call
@@ -13,7 +13,7 @@ const INLINED: [&str; 4] = [
 ];
 
 /// The part from the call of a verb to `main` or the thread's start.
-pub fn of_program(all: impl Iterator<Item = Frame>) -> Vec<Frame> {
+pub fn of_program(all: impl Iterator<Item = StackFrame>) -> Vec<StackFrame> {
     let mut frames: Vec<_> = all.take_while(|frame| !is_rust_runtime(frame)).collect();
     frames.drain(
         ..frames
@@ -25,16 +25,16 @@ pub fn of_program(all: impl Iterator<Item = Frame>) -> Vec<Frame> {
     if let Some(main) = frames.iter().position(is_main) {
         frames.truncate(main + 1);
     }
-    let is_libc = |frame: &mut Frame| file_name(&frame.module).starts_with("libc.so");
+    let is_libc = |frame: &mut StackFrame| file_name(&frame.module).starts_with("libc.so");
     while frames.pop_if(is_libc).is_some() {}
     frames
 }
 
-fn is_named(frame: &Frame, test: impl FnOnce(&str) -> bool) -> bool {
+fn is_named(frame: &StackFrame, test: impl FnOnce(&str) -> bool) -> bool {
     frame.function.as_deref().is_some_and(test)
 }
 
-fn is_verbs(frame: &Frame) -> bool {
+fn is_verbs(frame: &StackFrame) -> bool {
     match &frame.file {
         _ if file_name(&frame.module) == HOOKS => true,
         Some(file) => INLINED.iter().any(|part| file.contains(part)),
@@ -44,19 +44,19 @@ fn is_verbs(frame: &Frame) -> bool {
     }
 }
 
-fn is_main(frame: &Frame) -> bool {
+fn is_main(frame: &StackFrame) -> bool {
     is_named(frame, |name| matches!(name, "main" | "__libc_start_main"))
 }
 
 /// Whether it is of this crate, which a Rust program has in its own file.
-fn is_rust_api(frame: &Frame) -> bool {
+fn is_rust_api(frame: &StackFrame) -> bool {
     is_named(frame, |name| {
         name.trim_start_matches('<').starts_with("softverbs::")
     })
 }
 
 /// Whether it is where the standard library calls a `main`, a thread or a test.
-fn is_rust_runtime(frame: &Frame) -> bool {
+fn is_rust_runtime(frame: &StackFrame) -> bool {
     is_named(frame, |name| name.contains("__rust_begin_short_backtrace"))
 }
 

@@ -17,14 +17,14 @@ use softverbs_model::{
     Address, AttributeMask, Backing, Block, CompletionOpcode, Destination, Key, QpAttributes,
     QpState, QpType, Qpn, Region, SendRequest, Sge,
 };
-use softverbs_os::stack::Site;
+use softverbs_os::stack::CallSite;
 
 /// How many destroyed objects are remembered.
 const GRAVES: usize = 4096;
 
 /// The circumstances of an event.
 pub struct Call {
-    pub site: Site,
+    pub site: CallSite,
     pub thread: u32,
     /// Nanoseconds on the host's clock.
     pub now: u64,
@@ -64,7 +64,7 @@ pub struct Program {
     /// The SRQs that have no receives left, after their limit event.
     pub dry: BTreeSet<Handle>,
     /// The last fork that left the adapter on stale pages.
-    pub forked: Option<Site>,
+    pub forked: Option<CallSite>,
     pub faults: Faults,
 }
 
@@ -73,11 +73,11 @@ pub struct Object {
     pub shape: Shape,
     pub uses: Vec<Handle>,
     pub epoch: u64,
-    pub created: Site,
-    pub destroyed: Option<Site>,
+    pub created: CallSite,
+    pub destroyed: Option<CallSite>,
     /// The completion events and the asynchronous ones that it has yet to acknowledge.
     pub unacknowledged: [u64; 2],
-    pub last_event: Option<Site>,
+    pub last_event: Option<CallSite>,
 }
 
 impl Object {
@@ -142,7 +142,7 @@ pub struct Connection {
     pub state: Option<QpState>,
     pub attributes: QpAttributes,
     /// The calls whose attributes still hold, oldest first.
-    changes: Vec<(AttributeMask, Site)>,
+    changes: Vec<(AttributeMask, CallSite)>,
     pub requests: VecDeque<Request>,
     pub watches: VecDeque<Watch>,
     /// Whether any work has succeeded, which shows that it was set up rightly.
@@ -154,14 +154,14 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn set_at(&self, attribute: AttributeMask) -> Option<&Site> {
+    pub fn set_at(&self, attribute: AttributeMask) -> Option<&CallSite> {
         self.changes
             .iter()
             .rfind(|(mask, _)| mask.intersects(attribute))
             .map(|(_, site)| site)
     }
 
-    pub fn change(&mut self, change: &Change, to: QpState, site: &Site) {
+    pub fn change(&mut self, change: &Change, to: QpState, site: &CallSite) {
         self.state = Some(to);
         self.attributes.update(&change.attributes, change.mask);
         self.changes
@@ -205,7 +205,7 @@ pub struct Request {
     pub number: u64,
     pub id: u64,
     pub opcode: CompletionOpcode,
-    pub site: Site,
+    pub site: CallSite,
     pub pieces: Box<[Piece]>,
     /// The rkey and the address of a one-sided request.
     pub target: Option<(Key, u64)>,
@@ -219,13 +219,13 @@ pub struct Request {
 pub struct Receives {
     pub posted: VecDeque<Receive>,
     pub depth: u32,
-    pub last_post: Option<Site>,
+    pub last_post: Option<CallSite>,
     pub limit: Limit,
 }
 
 pub struct Receive {
     pub id: u64,
-    pub site: Site,
+    pub site: CallSite,
     pub pieces: Box<[Piece]>,
 }
 
@@ -349,7 +349,7 @@ impl Program {
         self.objects.insert(handle, object);
     }
 
-    pub fn destroy(&mut self, handle: Handle, site: &Site) {
+    pub fn destroy(&mut self, handle: Handle, site: &CallSite) {
         let Some(object) = self.objects.get_mut(&handle) else {
             return;
         };
@@ -507,7 +507,7 @@ impl Program {
     }
 
     /// The title of a live object, and where it was made.
-    pub fn origin(&self, handle: Handle) -> Option<(String, Site)> {
+    pub fn origin(&self, handle: Handle) -> Option<(String, CallSite)> {
         let object = self
             .objects
             .get(&handle)
@@ -515,7 +515,7 @@ impl Program {
         Some((object.title(), object.created.clone()))
     }
 
-    pub fn created(&self, handle: Handle) -> Option<&Site> {
+    pub fn created(&self, handle: Handle) -> Option<&CallSite> {
         Some(&self.objects.get(&handle)?.created)
     }
 

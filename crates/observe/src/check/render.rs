@@ -4,7 +4,7 @@ use std::env;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use super::finding::{Finding, Frame, Stack};
+use super::finding::{Finding, Stack, StackFrame};
 use super::frames::{file_name, without_parameters};
 use super::rule::Severity;
 use super::terminal::{Brush, Colour};
@@ -42,7 +42,7 @@ impl Style {
         )
     }
 
-    fn place(&self, frame: &Frame) -> String {
+    fn place(&self, frame: &StackFrame) -> String {
         plain(&match (&frame.file, frame.line) {
             (Some(file), Some(line)) => {
                 let near = Path::new(file).strip_prefix(&self.directory).ok();
@@ -152,7 +152,7 @@ impl Style {
     }
 }
 
-fn function(frame: &Frame) -> String {
+fn function(frame: &StackFrame) -> String {
     plain(without_parameters(frame.function.as_deref().unwrap_or("?")))
 }
 

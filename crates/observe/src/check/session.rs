@@ -22,9 +22,9 @@ use super::rules::{self, events, lifetimes, stale};
 use super::testimony::{Question, Testimony, Topic, Verdict};
 use softverbs_model::trace::{Backlog, Event, Handle, Shape};
 use softverbs_model::{Address, QpType, Qpn};
-use softverbs_os::pagemap::Departed;
+use softverbs_os::pagemap::DepartedPages;
 use softverbs_os::poller::Poller;
-use softverbs_os::stack::Site;
+use softverbs_os::stack::CallSite;
 use softverbs_os::symbols::Symbols;
 use softverbs_os::{self as os, inspect, lock};
 
@@ -85,7 +85,7 @@ impl Session {
         }
     }
 
-    fn call(&self, site: Site) -> Call {
+    fn call(&self, site: CallSite) -> Call {
         let process = std::ptr::from_ref(self).addr();
         if THREAD.get().0 != process {
             THREAD.set((process, inspect::thread()));
@@ -101,9 +101,9 @@ impl Session {
     /// Takes the next event. Says whether a finding explains it.
     pub fn observe(&'static self, event: &Event<'_>) -> bool {
         let mut call = self.call(if rules::needs_site(event) {
-            Site::capture()
+            CallSite::capture()
         } else {
-            Site::default()
+            CallSite::default()
         });
         match *event {
             Event::Created { shape, .. } => {
@@ -153,10 +153,10 @@ impl Session {
     }
 
     /// Registered pages have left their addresses. Regions that came after `epoch` have the new ones.
-    pub fn departed(&self, all: &[Departed], epoch: u64) {
+    pub fn departed(&self, all: &[DepartedPages], epoch: u64) {
         let call = Call {
             epoch,
-            ..self.call(Site::capture_slowly())
+            ..self.call(CallSite::capture_slowly())
         };
         self.run(|program, _| {
             for it in all {
@@ -287,7 +287,7 @@ impl Session {
         }
     }
 
-    fn stack(&self, (label, site): (String, Site)) -> Stack {
+    fn stack(&self, (label, site): (String, CallSite)) -> Stack {
         let mut symbols = lock(&self.symbols);
         let all = (site.addresses().iter()).flat_map(|address| symbols.frames(*address));
         let frames = frames::of_program(all);

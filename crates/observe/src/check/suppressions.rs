@@ -9,7 +9,7 @@
 
 use std::path::Path;
 
-use super::finding::{Finding, Frame};
+use super::finding::{Finding, StackFrame};
 use super::frames::{file_name, without_parameters};
 use super::rule::Rule;
 use softverbs_model::text_file::{self, Mistake};
@@ -104,7 +104,7 @@ fn without_comment(line: &str) -> &str {
 }
 
 /// Whether the pattern names the frame, in any of the ways that a finding shows it.
-fn names(pattern: &str, frame: &Frame) -> bool {
+fn names(pattern: &str, frame: &StackFrame) -> bool {
     let is_function = |name| matches(pattern, name) || matches(pattern, without_parameters(name));
     let is_source = |file: &str| match (pattern.rsplit_once(':'), frame.line) {
         (Some((path, number)), Some(line)) if number.parse() == Ok(line) => names_path(path, file),
@@ -163,7 +163,7 @@ mod tests {
 
     #[test]
     fn a_frame_is_named_as_a_finding_shows_it() {
-        let frame = Frame {
+        let frame = StackFrame {
             function: Some("Pool::grow(int)".into()),
             file: Some("/home/me/pool_tests/src/grow.cc".into()),
             line: Some(45),

@@ -8,7 +8,7 @@ use super::rule::{Rule, Severity};
 use super::rules::buffers::POLL_FIRST;
 use super::rules::queues::Limit;
 use softverbs_model::{Absence, AttributeMask, Fault, Key, KeyProblem, QpState, Qpn};
-use softverbs_os::stack::Site;
+use softverbs_os::stack::CallSite;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Question {
@@ -134,10 +134,10 @@ impl Verdict {
     }
 }
 
-type Answer = Testimony<(String, Site)>;
+type Answer = Testimony<(String, CallSite)>;
 
 impl Answer {
-    fn at<'a>(&mut self, label: impl ToString, site: impl Into<Option<&'a Site>>) {
+    fn at<'a>(&mut self, label: impl ToString, site: impl Into<Option<&'a CallSite>>) {
         self.stacks
             .extend(site.into().map(|site| (label.to_string(), site.clone())));
     }

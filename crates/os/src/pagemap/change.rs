@@ -8,14 +8,14 @@ use std::sync::Arc;
 use super::kept::{self, Kept};
 use super::slots::Id;
 use super::table::{Part, Table};
-use super::{Denied, Extent, PageMap, arena_heap, heap_limit};
+use super::{DeniedAccess, Extent, PageMap, arena_heap, heap_limit};
 use crate::maps::{self, Mapping};
 use softverbs_model::trace::Departure;
 
 /// What a call does to the pages in its range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-pub enum Effect {
+pub enum PageEffect {
     /// All leave their addresses.
     Unmap,
     /// Private ones are dropped, as by `MADV_DONTNEED`.
@@ -29,17 +29,17 @@ pub enum Effect {
 /// How a call ended.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Outcome {
+pub struct CallOutcome {
     /// Whether it changed nothing.
     pub has_failed: bool,
     pub how: Departure,
-    /// How far the [held](Change::hold) pages have moved, modulo 2^64.
+    /// How far the [held](MappingChange::hold) pages have moved, modulo 2^64.
     pub moved_by: u64,
     /// The held pages from this address on are gone.
     pub lost_from: u64,
 }
 
-impl Outcome {
+impl CallOutcome {
     pub fn success(how: Departure) -> Self {
         Self {
             has_failed: false,
@@ -52,7 +52,7 @@ impl Outcome {
 
 /// Registered pages that have left their addresses.
 #[derive(Clone, Debug)]
-pub struct Departed {
+pub struct DepartedPages {
     pub pages: Range<u64>,
     pub how: Departure,
     pub was_shared: bool,
@@ -60,7 +60,7 @@ pub struct Departed {
 
 /// One call of the program's. It allocates nothing unless the call concerns a region.
 #[derive(Default)]
-pub struct Change {
+pub struct MappingChange {
     /// The parts that were given up, as they were.
     given_up: Vec<Part>,
     /// Where those are now, each with the pages in it that regions have.
@@ -70,10 +70,10 @@ pub struct Change {
     held: Vec<Id>,
     /// The pages at which other threads wait for this call.
     begun: Vec<Range<u64>>,
-    /// After a [survey](Change::survey): those of their pages that were in use.
+    /// After a [survey](MappingChange::record_populated): those of their pages that were in use.
     populated: Option<Vec<Range<u64>>>,
     is_protecting: bool,
-    departed: Vec<Departed>,
+    departed: Vec<DepartedPages>,
 }
 
 /// The pages of `parts`, in order and merged.
@@ -147,10 +147,10 @@ impl Part {
 
     /// Its extent, once the pages are in `kept`.
     fn kept_in(&self, kept: Option<&Arc<Kept>>, how: Option<Departure>) -> Extent {
-        let denied = kept.map_or(Denied::empty(), |kept| kept.denied);
+        let denied = kept.map_or(DeniedAccess::empty(), |kept| kept.denied);
         Extent {
             address: kept.map_or(0, |kept| kept.address_of(self.pages.start)),
-            denied: denied | self.extent.denied & Denied::KEYED,
+            denied: denied | self.extent.denied & DeniedAccess::KEYED,
             left: self.extent.left.or(how),
             kept: kept.cloned(),
             ..self.extent.clone()
@@ -158,7 +158,7 @@ impl Part {
     }
 }
 
-impl Change {
+impl MappingChange {
     pub fn is_empty(&self) -> bool {
         self.given_up.is_empty() && self.held.is_empty() && !self.is_protecting
     }
@@ -167,7 +167,7 @@ impl Change {
     ///
     /// # Safety
     /// The program is about to have `effect` on the pages.
-    pub unsafe fn give_up(&mut self, pages: Range<u64>, effect: Effect, how: Departure) {
+    pub unsafe fn retain(&mut self, pages: Range<u64>, effect: PageEffect, how: Departure) {
         let Some(table) = &mut PageMap::lock_for(&pages) else {
             return;
         };
@@ -180,10 +180,13 @@ impl Change {
             let kept = unsafe {
                 let copy = || Kept::copy(&mapping);
                 match (effect, mapping.is_shared) {
-                    (Effect::Discard | Effect::Copy, true) | (Effect::Remove, false) => continue,
-                    (Effect::Remove | Effect::Copy, _) => copy(),
-                    (Effect::Unmap, true) => Kept::duplicate(&mapping, true).or_else(copy),
-                    (Effect::Unmap | Effect::Discard, false) => Kept::moved(&mapping).or_else(copy),
+                    (PageEffect::Discard | PageEffect::Copy, true)
+                    | (PageEffect::Remove, false) => continue,
+                    (PageEffect::Remove | PageEffect::Copy, _) => copy(),
+                    (PageEffect::Unmap, true) => Kept::duplicate(&mapping, true).or_else(copy),
+                    (PageEffect::Unmap | PageEffect::Discard, false) => {
+                        Kept::moved(&mapping).or_else(copy)
+                    }
                 }
             };
             let (kept, runs) = (kept.map(Arc::new), runs(&parts));
@@ -225,7 +228,7 @@ impl Change {
         self.held.extend(held);
     }
 
-    /// As [`Change::hold`], for `malloc_trim`, which drops free pages anywhere in glibc's heaps.
+    /// As [`MappingChange::hold`], for `malloc_trim`, which drops free pages anywhere in glibc's heaps.
     pub fn hold_heaps(&mut self) {
         let Some(table) = &mut PageMap::lock_for(&(0..u64::MAX)) else {
             return;
@@ -243,7 +246,7 @@ impl Change {
     }
 
     /// For a call that does not say which of the held pages it drops: they are compared afterwards.
-    pub fn survey(&mut self) {
+    pub fn record_populated(&mut self) {
         if let Some(_table) = PageMap::existing().and_then(PageMap::lock) {
             self.note_populated();
         }
@@ -254,7 +257,7 @@ impl Change {
     }
 
     /// Finds regions another way to `pages`, which are about to be protected.
-    pub fn protect(&mut self, pages: Range<u64>, denied: Denied) {
+    pub fn protect(&mut self, pages: Range<u64>, denied: DeniedAccess) {
         let Some(table) = &mut PageMap::lock_for(&pages) else {
             return;
         };
@@ -269,7 +272,7 @@ impl Change {
         for (mapping, parts) in by_mapping(table, &pages, is_news) {
             // `/proc/self/mem` does not write to a shared mapping that is read-only.
             let is_hit = |part: &Part| mapping.is_shared && !denied.allows(part.is_writable);
-            let duplicate = || Kept::duplicate(&mapping, !denied.contains(Denied::KEYED));
+            let duplicate = || Kept::duplicate(&mapping, !denied.contains(DeniedAccess::KEYED));
             let kept = parts.iter().any(is_hit).then(duplicate).flatten();
             let kept = kept.map(Arc::new);
             for part in &parts {
@@ -287,7 +290,7 @@ impl Change {
     }
 
     /// Ends the change, and says which registered pages have left their addresses.
-    pub fn finish(mut self, outcome: Outcome) -> Vec<Departed> {
+    pub fn finish(mut self, outcome: CallOutcome) -> Vec<DepartedPages> {
         let map = PageMap::existing().filter(|_| !self.is_empty());
         let Some(table) = &mut map.and_then(PageMap::lock) else {
             return Vec::new();
@@ -322,8 +325,8 @@ impl Change {
     }
 
     /// Brings the parts that were held up to date with what the call has done.
-    fn follow(&mut self, table: &mut Table, parts: &[Part], outcome: Outcome) {
-        let Outcome { how, moved_by, .. } = outcome;
+    fn follow(&mut self, table: &mut Table, parts: &[Part], outcome: CallOutcome) {
+        let CallOutcome { how, moved_by, .. } = outcome;
         for part in parts.iter().filter(|_| moved_by != 0) {
             let mut extent = part.extent.clone();
             if extent.kept.is_none() {
@@ -368,7 +371,7 @@ impl Change {
     }
 
     fn note(&mut self, runs: &[Range<u64>], how: Departure, was_shared: bool) {
-        self.departed.extend(runs.iter().map(|pages| Departed {
+        self.departed.extend(runs.iter().map(|pages| DepartedPages {
             pages: pages.clone(),
             how,
             was_shared,
@@ -376,7 +379,7 @@ impl Change {
     }
 
     /// For a break that has come down with no notice: gives fresh pages to the regions above it.
-    pub fn after_trim(how: Departure) -> Vec<Departed> {
+    pub fn after_trim(how: Departure) -> Vec<DepartedPages> {
         let mut change = Self::default();
         if let Some(table) = &mut PageMap::lock_for(&(0..u64::MAX)) {
             let trimmed = table.take_trimmed();
@@ -402,9 +405,11 @@ impl Change {
         let is_settled = table.protecting == 0;
         for mapping in maps::of(pages).unwrap_or_default() {
             for mut part in table.parts(&mapping.range).filter(is_indirect) {
-                let (denied, old) = (Denied::of(&mapping), part.extent.clone());
+                let (denied, old) = (DeniedAccess::of(&mapping), part.extent.clone());
                 match &old.kept {
-                    None if is_settled => part.extent.denied = denied | old.denied & Denied::KEYED,
+                    None if is_settled => {
+                        part.extent.denied = denied | old.denied & DeniedAccess::KEYED
+                    }
                     Some(kept) if kept.is_same_page(old.address, &mapping, part.pages.start) => {
                         returned.extend(old.left.map(|_| part.pages.clone()));
                         part.extent.left = None;

@@ -11,7 +11,7 @@ use softverbs_model::trace::Departure;
 bitflags::bitflags! {
     /// What the CPU may not do to some pages.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Denied: u8 {
+    pub struct DeniedAccess: u8 {
         const READ = 1;
         const WRITE = 1 << 1;
         /// They have a protection key, so it depends on the thread.
@@ -19,7 +19,7 @@ bitflags::bitflags! {
     }
 }
 
-impl Denied {
+impl DeniedAccess {
     pub fn new(is_readable: bool, is_writable: bool) -> Self {
         let mut denied = Self::empty();
         denied.set(Self::READ, !is_readable);
@@ -43,7 +43,7 @@ pub struct Extent {
     pub home: Range<u64>,
     /// Where the first is now, or 0 if there was no memory to keep them in.
     pub address: u64,
-    pub denied: Denied,
+    pub denied: DeniedAccess,
     /// Why the program no longer has them at `home`.
     pub left: Option<Departure>,
     /// The mapping of ours that `address` lies in.
@@ -57,7 +57,7 @@ impl Extent {
         Self {
             address: home.start,
             home,
-            denied: Denied::empty(),
+            denied: DeniedAccess::empty(),
             left: None,
             kept: None,
             is_in_call: false,

@@ -10,7 +10,7 @@ use crate::Fd;
 
 /// The file, which is opened on first use.
 #[derive(Debug, Default)]
-pub struct Forced(OnceLock<Fd>);
+pub struct ProcMem(OnceLock<Fd>);
 
 fn open() -> rustix::io::Result<OwnedFd> {
     let flags = OFlags::RDWR | OFlags::CLOEXEC;
@@ -28,7 +28,7 @@ fn read(file: impl AsFd, address: u64, to: &mut [u8]) -> bool {
     true
 }
 
-impl Forced {
+impl ProcMem {
     fn file(&self) -> Option<&Fd> {
         self.0.get().or_else(|| {
             let file = Fd::open(open).ok()?;
@@ -41,7 +41,7 @@ impl Forced {
         self.file().is_some_and(|file| read(file, address, to))
     }
 
-    /// As [`Forced::read`], for a hook, which must not wait for the list of descriptors.
+    /// As [`ProcMem::read`], for a hook, which must not wait for the list of descriptors.
     pub(super) fn read_once(address: u64, to: &mut [u8]) -> bool {
         open().is_ok_and(|file| read(file, address, to))
     }

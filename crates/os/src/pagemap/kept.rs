@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
-use super::{Denied, Forced, page};
+use super::{DeniedAccess, ProcMem, page};
 use crate::maps::Mapping;
 use crate::random;
 
@@ -23,7 +23,7 @@ pub struct Kept {
     /// The program's mapping that it was made from.
     source: Mapping,
     way: Way,
-    pub denied: Denied,
+    pub denied: DeniedAccess,
     is_mapped: AtomicBool,
 }
 
@@ -69,7 +69,7 @@ impl Kept {
             start: start.ok()?.expose_provenance() as u64,
             source: source.clone(),
             way: Way::New,
-            denied: Denied::empty(),
+            denied: DeniedAccess::empty(),
             is_mapped: AtomicBool::new(true),
         })
     }
@@ -110,7 +110,8 @@ impl Kept {
             let protect = |flags| mm::mprotect(to, len, flags).is_ok();
             // A file that was opened for reading backs no writable region.
             let is_writable = protect(MprotectFlags::READ | MprotectFlags::WRITE);
-            kept.denied = Denied::new(is_writable || protect(MprotectFlags::READ), is_writable);
+            kept.denied =
+                DeniedAccess::new(is_writable || protect(MprotectFlags::READ), is_writable);
         }
         kept.way = way;
         Some(kept)
@@ -127,7 +128,7 @@ impl Kept {
         if !source.is_readable || source.inode != 0 {
             // SAFETY: the new mapping is ours alone.
             let bytes = unsafe { std::slice::from_raw_parts_mut(to.cast(), len) };
-            if Forced::read_once(source.range.start, bytes) || !source.is_readable {
+            if ProcMem::read_once(source.range.start, bytes) || !source.is_readable {
                 return Some(kept);
             }
         }

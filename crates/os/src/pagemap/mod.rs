@@ -1,7 +1,7 @@
 //! The page map: where the pages of each region of this process are now.
 //!
 //! An adapter pins pages, so a region keeps them whatever the program does to their addresses. Here a
-//! region is a list of [`Extent`]s, and each call that would take pages away is first a [`Change`].
+//! region is a list of [`Extent`]s, and each call that would take pages away is first a [`MappingChange`].
 
 mod change;
 mod extent;
@@ -18,29 +18,29 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
-pub use self::change::{Change, Departed, Effect, Outcome};
-pub use self::extent::{Denied, Extent};
-pub use self::forced::Forced;
+pub use self::change::{CallOutcome, DepartedPages, MappingChange, PageEffect};
+pub use self::extent::{DeniedAccess, Extent};
+pub use self::forced::ProcMem;
 pub use self::glibc::arena_heap;
 use self::index::Filter;
 use self::slots::Id;
 use self::table::Table;
 use super::wait::Backoff;
-use super::{Generation, lock};
+use super::{ForkGeneration, lock};
 
 /// A device that has regions. Its methods are called under the lock of the page map.
-pub trait Owner: Send + Sync {
+pub trait RegionOwner: Send + Sync {
     /// Refuses new uses of a region for now, and waits for those that have begun.
-    fn hold(&self, region: &Region);
+    fn hold(&self, region: &RegionInfo);
     /// Stops peers from mapping a region that is held.
-    fn unshare(&self, region: &Region);
+    fn unshare(&self, region: &RegionInfo);
     /// Lets a region be used again. There are no extents if its pages are as they were registered.
-    fn resume(&self, region: &Region, extents: Option<&[Extent]>);
+    fn resume(&self, region: &RegionInfo, extents: Option<&[Extent]>);
 }
 
 /// What the page map knows of a region, besides its pages.
 #[derive(Clone, Copy, Debug)]
-pub struct Region {
+pub struct RegionInfo {
     /// The owner's name for it.
     pub key: u32,
     pub is_writable: bool,
@@ -50,18 +50,18 @@ pub struct Region {
 }
 
 /// Hears whether the process has regions, and the address that none in the `brk` heap reaches past.
-pub type Watcher = extern "C" fn(bool, u64);
+pub type RegionWatcher = extern "C" fn(bool, u64);
 
-static WATCHER: OnceLock<Watcher> = OnceLock::new();
+static WATCHER: OnceLock<RegionWatcher> = OnceLock::new();
 
-pub fn set_watcher(watcher: Watcher) {
+pub fn set_watcher(watcher: RegionWatcher) {
     WATCHER.get_or_init(|| watcher);
 }
 
 /// It is not locked across a fork, since allocators enter it under locks that their own fork handlers
 /// take. A child makes another.
 struct PageMap {
-    generation: Generation,
+    generation: ForkGeneration,
     /// A child of the bare system call runs no fork handler, and differs only in this.
     pid: rustix::process::Pid,
     filter: &'static Filter,
@@ -86,7 +86,7 @@ impl PageMap {
             }
             let filter = &*Box::leak(Box::default());
             let new = Box::leak(Box::new(Self {
-                generation: Generation::current(),
+                generation: ForkGeneration::current(),
                 pid: rustix::process::getpid(),
                 filter,
                 holder: AtomicUsize::new(0),
@@ -178,14 +178,14 @@ impl DerefMut for Locked {
 
 /// Keeps a region in the page map. Pages that the program has given away go with their last one.
 #[derive(Debug)]
-pub struct Pinning {
+pub struct PinnedPages {
     id: Id,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
-impl Pinning {
+impl PinnedPages {
     /// There is none in a signal handler that has interrupted the page map.
-    pub fn new(owner: Arc<dyn Owner>, region: Region, bytes: Range<u64>) -> Option<Self> {
+    pub fn new(owner: Arc<dyn RegionOwner>, region: RegionInfo, bytes: Range<u64>) -> Option<Self> {
         let map = PageMap::current();
         Some(Self {
             id: map.lock()?.enter(owner, region, pages_of(bytes)),
@@ -194,7 +194,7 @@ impl Pinning {
     }
 }
 
-impl Drop for Pinning {
+impl Drop for PinnedPages {
     fn drop(&mut self) {
         if self.generation.is_current() {
             // The entry may be the last to keep its device, so it is dropped after the lock.

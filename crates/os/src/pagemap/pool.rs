@@ -47,7 +47,7 @@ pub fn is_in_use() -> bool {
 
 /// A block whose contents are undefined, or null unless the pool [is in use](is_in_use).
 #[inline]
-pub fn take(layout: Layout) -> *mut u8 {
+pub fn allocate(layout: Layout) -> *mut u8 {
     if layout.align() > ALIGNMENT || !is_in_use() {
         return null_mut();
     }
@@ -76,12 +76,12 @@ fn cut(size: usize) -> Option<*mut u8> {
     Some(std::ptr::with_exposed_provenance_mut(address))
 }
 
-/// Frees `block`, if it came from [`take`].
+/// Frees `block`, if it came from [`allocate`].
 ///
 /// # Safety
 /// It was allocated with `layout`, and is not used again.
 #[inline]
-pub unsafe fn give_back(block: *mut u8, layout: Layout) -> bool {
+pub unsafe fn deallocate(block: *mut u8, layout: Layout) -> bool {
     let starts = CHUNKS.iter().map(|chunk| chunk.load(Acquire));
     let is_ours = (starts.take_while(|start| *start != 0).enumerate())
         .any(|(number, start)| block.addr().wrapping_sub(start) < FIRST_CHUNK << number);

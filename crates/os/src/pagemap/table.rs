@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use super::index::{Filter, Index};
 use super::slots::{Id, Slots};
-use super::{Extent, Owner, Region, WATCHER, heap_limit, intersection, this_thread};
+use super::{Extent, RegionInfo, RegionOwner, WATCHER, heap_limit, intersection, this_thread};
 use crate::sharing;
 
 pub struct Entry {
-    owner: Arc<dyn Owner>,
-    region: Region,
+    owner: Arc<dyn RegionOwner>,
+    region: RegionInfo,
     /// In the order of their homes, with no gap.
     extents: Vec<Extent>,
     /// The changes that keep its keys from being used.
@@ -51,7 +51,12 @@ impl Table {
         }
     }
 
-    pub fn enter(&mut self, owner: Arc<dyn Owner>, region: Region, pages: Range<u64>) -> Id {
+    pub fn enter(
+        &mut self,
+        owner: Arc<dyn RegionOwner>,
+        region: RegionInfo,
+        pages: Range<u64>,
+    ) -> Id {
         let extent = Extent::new(pages);
         let entry = Entry {
             owner,

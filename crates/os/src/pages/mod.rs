@@ -1,11 +1,11 @@
 //! Whether a range of this process's memory can be registered, and whether it is still there.
 
-mod survey;
+mod probe;
 
 use rustix::io::Errno;
 use rustix::mm::{Advice, MsyncFlags};
 
-pub use survey::{Mappings, Survey};
+pub use probe::{MappingLookup, MappingProbe};
 
 use super::maps;
 use softverbs_model::{Error, MemoryProblem, Result};

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use rangemap::RangeMap;
 
 use super::PageFile;
-use super::{LIMIT, Tenant, moves};
+use super::{LIMIT, LeaseHolder, moves};
 use crate::{maps, thread};
 
 /// A longer region is left alone: moving it would take seconds.
@@ -16,7 +16,7 @@ const MOST_RUNS: usize = 8192;
 
 pub struct Book {
     runs: RangeMap<u64, Run>,
-    tenants: Vec<Weak<dyn Tenant>>,
+    tenants: Vec<Weak<dyn LeaseHolder>>,
     /// How often all of the program's pages have been given back.
     pub epoch: u32,
 }
@@ -72,7 +72,7 @@ impl Book {
         }
     }
 
-    pub fn enrol(&mut self, tenant: Weak<dyn Tenant>) {
+    pub fn enrol(&mut self, tenant: Weak<dyn LeaseHolder>) {
         self.tenants
             .retain(|known| known.strong_count() > 0 && !known.ptr_eq(&tenant));
         self.tenants.push(tenant);
@@ -172,7 +172,7 @@ impl Book {
         }
         self.epoch += 1;
         let tenants: Vec<_> = self.tenants.iter().filter_map(Weak::upgrade).collect();
-        evict(&tenants, &mut || {
+        quiesce(&tenants, &mut || {
             for (part, mut run) in borrowed.drain(..) {
                 run.unshare(part.clone());
                 self.runs.insert(part, run);
@@ -181,9 +181,9 @@ impl Book {
     }
 }
 
-fn evict(tenants: &[Arc<dyn Tenant>], meanwhile: &mut dyn FnMut()) {
+fn quiesce(tenants: &[Arc<dyn LeaseHolder>], meanwhile: &mut dyn FnMut()) {
     match tenants {
         [] => meanwhile(),
-        [first, rest @ ..] => first.evict(&mut || evict(rest, meanwhile)),
+        [first, rest @ ..] => first.quiesce(&mut || quiesce(rest, meanwhile)),
     }
 }

@@ -9,7 +9,7 @@ use zerocopy::FromBytes;
 
 use super::views::Views;
 use crate::mapped_file::MappedFile;
-use crate::memory::Vector;
+use crate::memory::SharedIovec;
 use crate::{Doing, Fd};
 use softverbs_model::Result;
 
@@ -21,7 +21,7 @@ pub const DMA_SLOTS: usize = 1024;
 #[repr(C, align(64))]
 pub struct DmaDescriptor {
     /// The requester's own side of a copy through `/proc/self/mem`.
-    pub vector: Vector,
+    pub vector: SharedIovec,
     /// The rest describes a store that the owner is asked to make.
     pub state: AtomicU64,
     pub server: AtomicU64,

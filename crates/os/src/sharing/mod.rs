@@ -22,7 +22,7 @@ use self::moves::Spare;
 use super::fd::Open;
 use super::fork::{ForkLock, Forking, Guarded};
 use super::thread::without_signals;
-use super::{Doing, Generation};
+use super::{Doing, ForkGeneration};
 use softverbs_model::Result;
 
 /// Where address 0 lies in the file, past its DMA descriptors.
@@ -31,17 +31,17 @@ const BASE: u64 = 1 << 40;
 const LIMIT: u64 = 1 << 48;
 
 /// A device that has regions.
-pub trait Tenant: Send + Sync {
+pub trait LeaseHolder: Send + Sync {
     /// Takes back what it has told its peers of [`Sharing`], and runs `meanwhile` while nobody touches
     /// any of its regions.
-    fn evict(&self, meanwhile: &mut dyn FnMut());
+    fn quiesce(&self, meanwhile: &mut dyn FnMut());
 }
 
 /// What may be done with the pages of a lease.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Terms {
+pub enum LeaseKind {
     /// They stay where they are.
-    Leave,
+    InPlace,
     /// The whole ones among them may be moved, with their contents.
     Move,
     /// They are a mapping of their own, which nothing has used yet, and nothing uses after the lease.
@@ -69,13 +69,13 @@ impl Sharing {
 
 /// Says that a region touches some pages.
 #[derive(Debug)]
-pub struct Lease {
+pub struct PageLease {
     pages: Range<u64>,
-    terms: Terms,
+    terms: LeaseKind,
     sharing: Sharing,
     /// That of the book, for which `sharing` holds.
     epoch: u32,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
 fn page() -> u64 {
@@ -91,7 +91,7 @@ fn whole_pages(bytes: &Range<u64>) -> Range<u64> {
 /// A signal handler may call a hook, which needs the book too.
 fn with_book<T>(body: impl FnOnce(&mut Book) -> T) -> T {
     // Before a fork the book may open a file, so it must be locked before the descriptors are.
-    Generation::current();
+    ForkGeneration::current();
     Open::watch();
     without_signals(|| body(&mut Book::lock()))
 }
@@ -125,24 +125,24 @@ pub fn give_back(pages: &Range<u64>, before: impl FnOnce()) {
     }
 }
 
-impl Lease {
+impl PageLease {
     /// Shares the pages of `bytes` through `page_file`, as far as `terms` allow and as it is safe.
     pub fn take(
-        tenant: Weak<dyn Tenant>,
+        tenant: Weak<dyn LeaseHolder>,
         page_file: &Arc<PageFile>,
         bytes: Range<u64>,
-        terms: Terms,
+        terms: LeaseKind,
     ) -> Self {
         let end = bytes.end.checked_next_multiple_of(page());
         let pages = bytes.start - bytes.start % page()..end.unwrap_or(u64::MAX);
         let wanted = match terms {
-            Terms::Fresh => pages.clone(),
-            Terms::Leave | Terms::Move => whole_pages(&bytes),
+            LeaseKind::Fresh => pages.clone(),
+            LeaseKind::InPlace | LeaseKind::Move => whole_pages(&bytes),
         };
         let (sharing, epoch) = with_book(|book| {
             book.enrol(tenant);
-            if terms != Terms::Leave && !wanted.is_empty() {
-                book.share(page_file, &wanted, terms == Terms::Move);
+            if terms != LeaseKind::InPlace && !wanted.is_empty() {
+                book.share(page_file, &wanted, terms == LeaseKind::Move);
             }
             let sharing = if book.is_shared(page_file, &pages) {
                 Sharing::All
@@ -159,7 +159,7 @@ impl Lease {
             terms,
             sharing,
             epoch,
-            generation: Generation::current(),
+            generation: ForkGeneration::current(),
         }
     }
 
@@ -175,16 +175,20 @@ impl Lease {
 
 /// Zeroed memory that is shared from the start, if that can be done.
 #[derive(Debug)]
-pub struct Allocation {
-    pub lease: Lease,
+pub struct SharedAllocation {
+    pub lease: PageLease,
     pages: Spare,
 }
 
-impl Allocation {
-    pub fn new(tenant: Weak<dyn Tenant>, page_file: &Arc<PageFile>, len: usize) -> Result<Self> {
+impl SharedAllocation {
+    pub fn new(
+        tenant: Weak<dyn LeaseHolder>,
+        page_file: &Arc<PageFile>,
+        len: usize,
+    ) -> Result<Self> {
         let pages = Spare::zeroed(len).doing("map memory")?;
         Ok(Self {
-            lease: Lease::take(tenant, page_file, pages.pages(), Terms::Fresh),
+            lease: PageLease::take(tenant, page_file, pages.pages(), LeaseKind::Fresh),
             pages,
         })
     }
@@ -194,10 +198,10 @@ impl Allocation {
     }
 }
 
-impl Drop for Lease {
+impl Drop for PageLease {
     fn drop(&mut self) {
         if self.generation.is_current() {
-            with_book(|book| book.release(&self.pages, self.terms == Terms::Fresh));
+            with_book(|book| book.release(&self.pages, self.terms == LeaseKind::Fresh));
         }
     }
 }

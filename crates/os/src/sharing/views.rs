@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::{BASE, LIMIT};
-use crate::{Fd, Generation};
+use crate::{Fd, ForkGeneration};
 
 /// The addresses that one view shows. Only those that are used take memory.
 const SIZE: u64 = 1 << 30;
@@ -22,7 +22,7 @@ struct View {
     first: u64,
     /// Our own, unless it could not be mapped.
     start: Option<usize>,
-    generation: Generation,
+    generation: ForkGeneration,
 }
 
 impl Views {
@@ -52,7 +52,7 @@ impl View {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice, which nothing refers to yet.
         let map = || unsafe {
-            let start = crate::unlocked::map(SIZE as usize, |len| {
+            let start = crate::no_mlock::map(SIZE as usize, |len| {
                 mm::mmap(
                     null_mut(),
                     len,
@@ -70,7 +70,7 @@ impl View {
         Self {
             first,
             start: is_there.then(map).flatten(),
-            generation: Generation::current(),
+            generation: ForkGeneration::current(),
         }
     }
 }

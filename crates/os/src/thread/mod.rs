@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
-use super::Generation;
+use super::ForkGeneration;
 use super::wait::Backoff;
 use softverbs_model::{Error, Result};
 
@@ -37,7 +37,7 @@ impl Census {
     }
 
     fn of(word: u64) -> u32 {
-        match (word >> 32) as u32 == Generation::current().number() {
+        match (word >> 32) as u32 == ForkGeneration::current().number() {
             true => word as u32,
             false => 0,
         }
@@ -49,7 +49,7 @@ impl Census {
 
     /// Gives the new count.
     fn add(&self, more: i32) -> u32 {
-        let generation = u64::from(Generation::current().number()) << 32;
+        let generation = u64::from(ForkGeneration::current().number()) << 32;
         let sum = |word| Self::of(word).wrapping_add_signed(more);
         let add = |word| Some(generation | u64::from(sum(word)));
         let (Ok(old) | Err(old)) = self.0.fetch_update(SeqCst, SeqCst, add);
@@ -59,9 +59,9 @@ impl Census {
 
 /// A thread, which goes on by itself if this is dropped.
 #[derive(Debug)]
-pub struct Thread(libc::pthread_t);
+pub struct ThreadHandle(libc::pthread_t);
 
-impl Thread {
+impl ThreadHandle {
     /// Waits for its end, unless it is the caller.
     pub fn join(self) {
         // SAFETY: it has been neither joined nor detached.
@@ -73,7 +73,7 @@ impl Thread {
     }
 }
 
-impl Drop for Thread {
+impl Drop for ThreadHandle {
     fn drop(&mut self) {
         // SAFETY: it has been neither joined nor detached.
         unsafe { libc::pthread_detach(self.0) };
@@ -85,14 +85,14 @@ impl Drop for Thread {
 /// does not keep the process alive after the program's last thread.
 ///
 /// The standard library's threads would abort the program if `malloc` failed.
-pub fn spawn(body: impl FnOnce() + Send + 'static) -> Result<Thread> {
+pub fn spawn(body: impl FnOnce() + Send + 'static) -> Result<ThreadHandle> {
     let thread = start(STACK, body)?;
     last::watch_caller();
     Ok(thread)
 }
 
 /// Returns when the thread has left the caller's CPU pin and policy behind.
-fn start<F: FnOnce() + Send + 'static>(stack: usize, body: F) -> Result<Thread> {
+fn start<F: FnOnce() + Send + 'static>(stack: usize, body: F) -> Result<ThreadHandle> {
     extern "C" fn run<F: FnOnce()>(launch: *mut c_void) -> *mut c_void {
         // SAFETY: `start` has given the box up.
         let (started, body) = *unsafe { Box::from_raw(launch.cast::<(Arc<Barrier>, F)>()) };
@@ -118,7 +118,7 @@ fn start<F: FnOnce() + Send + 'static>(stack: usize, body: F) -> Result<Thread> 
         let errno = libc::pthread_create(thread.as_mut_ptr(), attributes, run::<F>, launch.cast());
         libc::pthread_attr_destroy(attributes);
         if errno == 0 {
-            return Ok(Thread(thread.assume_init()));
+            return Ok(ThreadHandle(thread.assume_init()));
         }
         drop(Box::from_raw(launch));
         let doing = "start a thread";

@@ -6,7 +6,7 @@ use std::sync::atomic::fence;
 use super::Completions;
 use crate::arena::{ProcessView, pack, unpack};
 use crate::link::shm::Attend;
-use softverbs_os::bell;
+use softverbs_os::event_socket;
 
 /// What makes an armed CQ fire. The greater includes the lesser.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,7 +115,7 @@ impl Completions {
             )
         };
         let Some((slot, permit)) = revocable else {
-            if disarm().is_some() && !bell::ring(socket, bell, index) {
+            if disarm().is_some() && !event_socket::notify(socket, bell, index) {
                 host.ring(Attend::CqEvent(index));
             }
             return;
@@ -124,7 +124,7 @@ impl Completions {
         let Some(fired) = disarm() else {
             return slot.is_ringing.store(0, SeqCst);
         };
-        let is_sent = slot.bell.ring(socket, bell, index, permit);
+        let is_sent = slot.bell.notify(socket, bell, index, permit);
         match (slot.is_ringing.swap(0, SeqCst), is_sent) {
             (_, true) => {}
             // The owner has counted the tokens, but perhaps before this event.

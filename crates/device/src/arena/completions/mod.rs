@@ -20,7 +20,7 @@ pub use self::cqe::{Entry, PendingCqe};
 use super::{ProcessView, pack, unpack};
 use crate::link::shm::Attend;
 use softverbs_model::{Completion, Fault, Refusal};
-use softverbs_os::arena::{Apart, Line};
+use softverbs_os::arena::{CachePadded, LineIndex};
 use softverbs_os::clock;
 
 /// Each lost race for the producer's word is another responder's success. So many mean damage.
@@ -30,13 +30,13 @@ const ATTEMPTS: usize = 1 << 16;
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Completions {
-    pub setup: Apart<Setup>,
+    pub setup: CachePadded<Setup>,
     /// An [`arming::Arming`].
-    arm: Apart<AtomicU64>,
+    arm: CachePadded<AtomicU64>,
     /// A [`Producer`].
-    producer: Apart<AtomicU64>,
+    producer: CachePadded<AtomicU64>,
     /// The head, and above it the number of completions that the owner keeps privately.
-    consumer: Apart<AtomicU64>,
+    consumer: CachePadded<AtomicU64>,
 }
 
 #[derive(FromBytes)]
@@ -111,7 +111,7 @@ impl Completions {
 
     /// Sends later CQEs to a new ring of `entries`, a power of two above those of the last. Gives the
     /// position of the first. All before it are then in the last ring.
-    pub fn add_ring(&self, host: &ProcessView<'_>, line: Line, entries: u32) -> u32 {
+    pub fn add_ring(&self, host: &ProcessView<'_>, line: LineIndex, entries: u32) -> u32 {
         self.setup.rings[entries.ilog2() as usize].store(line, Relaxed);
         loop {
             if let Some(tail) = self.try_settle(host, Some(entries.ilog2())) {

@@ -88,7 +88,7 @@ impl Tally {
         if header.version.load(Acquire) != VERSION {
             return;
         }
-        let is_final = header.pulse.has_stopped();
+        let is_final = header.pulse.is_dead();
         std::sync::atomic::fence(Acquire);
         self.fired.extend(header.traps.sprung());
         self.has_carried = self.has_carried || Counters::of(&arena).has_carried();

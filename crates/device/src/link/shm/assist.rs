@@ -9,9 +9,9 @@ use crate::Device;
 use crate::arena::ProcessView;
 use crate::arena::assist::{self, Progress};
 use softverbs_model::KeyUse;
-use softverbs_os::pages::Survey;
-use softverbs_os::span::Source;
-use softverbs_os::stopped::ThreadId;
+use softverbs_os::pages::MappingProbe;
+use softverbs_os::span::GatherList;
+use softverbs_os::thread_state::ThreadId;
 use softverbs_os::wait::Backoff;
 
 /// How long a requester spins for an engine that is listening, and yields to one that must wake.
@@ -32,7 +32,12 @@ const RETRY: u32 = 64;
 impl Peer {
     /// Has the peer, which `host` shows, store `bytes`, at most a cache line. Says whether it did. It
     /// does not if it is stopped, or finds a fault.
-    pub fn have_stored(&self, host: &ProcessView<'_>, wanted: &KeyUse, bytes: Source<'_>) -> bool {
+    pub fn have_stored(
+        &self,
+        host: &ProcessView<'_>,
+        wanted: &KeyUse,
+        bytes: GatherList<'_>,
+    ) -> bool {
         let Some((descriptor, device)) = host.dma_descriptor().zip(self.device()) else {
             return false;
         };
@@ -111,7 +116,7 @@ impl Device {
                 };
                 host.is_dma_live(index)
                     && host
-                        .check_pages(&mut Survey::default(), &wanted, 0..wanted.len)
+                        .check_pages(&mut MappingProbe::default(), &wanted, 0..wanted.len)
                         .is_ok()
                     && host
                         .open(wanted)

@@ -26,7 +26,7 @@ use self::message::{Hello, MAX_LEN};
 use crate::Device;
 use crate::engine::{Alarm, Engine, Task, Watched};
 use softverbs_model::{Block, Error, Gid, Result};
-use softverbs_os::holder::Holder;
+use softverbs_os::identity::ProcessTag;
 use softverbs_os::socket::{self, Connection, Files, Listener, Name};
 use softverbs_os::{Doing, lock, log, random, stable_hash};
 use softverbs_roce::cm::Mad;
@@ -153,7 +153,7 @@ impl Fabric {
     }
 
     /// Names a lock's holder for a message.
-    pub fn describe(&self, holder: Holder) -> String {
+    pub fn describe(&self, holder: ProcessTag) -> String {
         match lock(&self.state)
             .peers
             .get(&holder.block())
@@ -179,7 +179,7 @@ impl Fabric {
     fn hello(&self, device: &Device) -> Message {
         Message::Hello(Hello {
             fabric: self.id,
-            holder: device.identity.holder().0,
+            holder: device.identity.tag().0,
             guard: device.door.guard(),
         })
     }
@@ -243,7 +243,7 @@ impl Fabric {
         hello: Hello,
         files: Files,
     ) {
-        let block = Holder(hello.holder).block();
+        let block = ProcessTag(hello.holder).block();
         let peer = state
             .known(block)
             .filter(|peer| !peer.has_hung_up())

@@ -19,11 +19,11 @@ use crate::engine::{Alarm, Task, Watched};
 use crate::memory::key_table::KeyTable;
 use softverbs_model::{Absence, Block, Qpn};
 use softverbs_os::arena::Arena;
-use softverbs_os::holder::{Holder, Identity};
-use softverbs_os::memory::Memory;
+use softverbs_os::identity::{ProcessIdentity, ProcessTag};
+use softverbs_os::memory::AddressSpace;
 use softverbs_os::sharing::PageFile;
 use softverbs_os::socket::{Connection, Files, Name};
-use softverbs_os::stopped::ThreadId;
+use softverbs_os::thread_state::ThreadId;
 use softverbs_os::wait::Backoff;
 use softverbs_os::{Fd, lock, log};
 
@@ -75,9 +75,9 @@ pub struct Reach {
     pub arena: Arc<Arena>,
     /// Comes with its grant.
     pub pages: OnceLock<Arc<PageFile>>,
-    memory: Memory,
+    memory: AddressSpace,
     keys: Option<Arc<KeyTable>>,
-    holder: Holder,
+    holder: ProcessTag,
 }
 
 /// The descriptor that a message comes with.
@@ -139,14 +139,14 @@ impl Peer {
         arena: Arc<Arena>,
         pages: Arc<PageFile>,
         keys: Option<Arc<KeyTable>>,
-        holder: Holder,
+        holder: ProcessTag,
     ) -> Arc<Self> {
         let peer = Self::new(device, holder.block());
         peer.reach.get_or_init(|| {
             Arc::new(Reach {
                 arena,
                 pages: pages.into(),
-                memory: Memory::Own,
+                memory: AddressSpace::Own,
                 keys,
                 holder,
             })
@@ -218,7 +218,7 @@ impl Peer {
 
     /// `me` is the acting process.
     #[inline]
-    pub fn presence<'a>(&'a self, me: &'a Identity) -> Presence<'a> {
+    pub fn presence<'a>(&'a self, me: &'a ProcessIdentity) -> Presence<'a> {
         match (self.gone.get(), self.reach.get()) {
             (Some(why), _) => Presence::Gone(*why),
             (None, None) => Presence::Awaited,
@@ -380,14 +380,14 @@ impl Peer {
         if self.reach.get().is_none() {
             match files.into_iter().next().map(Arena::attach) {
                 Some(Ok(arena)) if arena.header::<Header>().version.load(Relaxed) == VERSION => {
-                    let memory = Memory::of_peer(pid, hello.guard);
+                    let memory = AddressSpace::of_peer(pid, hello.guard);
                     self.reach.get_or_init(|| {
                         Arc::new(Reach {
                             arena: Arc::new(arena),
                             pages: OnceLock::new(),
                             memory,
                             keys: None,
-                            holder: Holder(hello.holder),
+                            holder: ProcessTag(hello.holder),
                         })
                     });
                     device.log().debug(format_args!(
@@ -506,7 +506,7 @@ fn read(connection: &Connection, buffer: &mut [u8]) -> Result<(Option<Message>, 
 
 impl Reach {
     #[inline(always)]
-    pub fn host<'a>(&'a self, owner: &'a Peer, me: &'a Identity) -> ProcessView<'a> {
+    pub fn host<'a>(&'a self, owner: &'a Peer, me: &'a ProcessIdentity) -> ProcessView<'a> {
         ProcessView {
             keys: self.keys.as_deref(),
             ..ProcessView::new(&self.arena, &self.memory, Some(owner), me)
@@ -515,7 +515,7 @@ impl Reach {
 
     #[inline]
     fn has_died(&self) -> bool {
-        self.arena.header::<Header>().pulse.has_stopped()
+        self.arena.header::<Header>().pulse.is_dead()
     }
 }
 

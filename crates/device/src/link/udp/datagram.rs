@@ -8,8 +8,8 @@ use crate::queues::responder::Envelope as Delivery;
 use crate::{Device, datagram};
 use softverbs_model::grh::Grh;
 use softverbs_model::{Absence, Address, Gid, LinkLayer, Notice, Psn, Qpn, Refusal};
-use softverbs_os::pages::Survey;
-use softverbs_os::span::{Source, Span};
+use softverbs_os::pages::MappingProbe;
+use softverbs_os::span::{GatherList, Span};
 use softverbs_os::udp::Addressee;
 use softverbs_roce::Envelope;
 use softverbs_roce::cm::Mad;
@@ -46,7 +46,7 @@ impl Device {
         &self,
         address: &Address,
         header: &Header,
-        payload: Source<'_>,
+        payload: GatherList<'_>,
     ) -> Result<(), Absence> {
         let mut path =
             (self.path_to(address)?).towards(self, Addressee::block(header.destination.block()));
@@ -83,7 +83,12 @@ impl Device {
         }
     }
 
-    pub(super) fn take_datagram(&self, survey: &mut Survey, envelope: &Envelope, packet: &Packet) {
+    pub(super) fn take_datagram(
+        &self,
+        survey: &mut MappingProbe,
+        envelope: &Envelope,
+        packet: &Packet,
+    ) {
         let (Service::Ud { qkey, source }, Operation::Send { notice, .. }) =
             (packet.header.service, packet.header.operation)
         else {
@@ -127,7 +132,7 @@ impl Device {
                 source,
                 has_grh: true,
             },
-            bytes: Source::new(&spans),
+            bytes: GatherList::new(&spans),
         };
         if qpn == Qpn::MULTICAST && to.is_multicast() {
             self.deliver_to_group(survey, envelope, &datagram);
@@ -153,7 +158,7 @@ impl Device {
 
     fn deliver_to_group(
         &self,
-        survey: &mut Survey,
+        survey: &mut MappingProbe,
         envelope: &Envelope,
         datagram: &datagram::Packet<'_>,
     ) {
@@ -187,7 +192,7 @@ impl Device {
 
     fn deliver(
         &self,
-        survey: &mut Survey,
+        survey: &mut MappingProbe,
         envelope: &Envelope,
         datagram: &datagram::Packet<'_>,
         qpn: Qpn,

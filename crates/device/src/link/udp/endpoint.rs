@@ -118,7 +118,7 @@ impl Endpoint {
         if let Some(share) = &endpoint.share {
             share.watch(device)?;
         }
-        exit::before(Arc::downgrade(&endpoint) as _);
+        exit::register(Arc::downgrade(&endpoint) as _);
         Ok(endpoint)
     }
 
@@ -350,12 +350,12 @@ impl Task for Endpoint {
 
 /// A program may exit as soon as it has seen a write in its memory, and its peer still needs to hear of
 /// that.
-impl exit::Farewell for Endpoint {
+impl exit::ExitHandler for Endpoint {
     fn is_busy(&self) -> bool {
         self.try_reader().is_none()
     }
 
-    fn say(&self) -> bool {
+    fn try_run(&self) -> bool {
         let (Some(device), Some(reader)) = (self.device.upgrade(), self.try_reader()) else {
             return false;
         };

@@ -11,8 +11,8 @@ use crate::xrc::{Seat, Turn};
 use crate::{Device, xrc};
 use softverbs_model::{Absence, Access, Fault, Notice, QpType, Qpn, Refusal, Remote};
 use softverbs_os::log;
-use softverbs_os::pages::Survey;
-use softverbs_os::span::{Sink, Span};
+use softverbs_os::pages::MappingProbe;
+use softverbs_os::span::{ScatterList, Span};
 use softverbs_roce::packet::{AtomicEth, Feth, Header, Nak, Packet, Reth, Service};
 use softverbs_roce::transport::{self, Adapter, Segment, Verdict, Violation};
 
@@ -27,7 +27,7 @@ pub struct Inbound<'a, 's> {
 /// What a request is carried out with, beside the responder.
 struct Means<'a, 's> {
     sender: &'a mut Sender<'s>,
-    survey: Survey<'a>,
+    survey: MappingProbe<'a>,
     /// For an XRC target: the part of a send that has come, and its turn while it takes packets.
     message: &'a mut Vec<u8>,
     turn: Option<Turn<'a>>,
@@ -301,7 +301,7 @@ impl Adapter for Inbound<'_, '_> {
     fn admit_read(&mut self, service: Service, source: Reth) -> Result<(), transport::Refusal> {
         self.serve(service, |responder, means| {
             responder.check_depth(1)?;
-            responder.read(source.start(), source.length, 0, Sink::new(&[]))?;
+            responder.read(source.start(), source.length, 0, ScatterList::new(&[]))?;
             check_all(
                 responder,
                 &mut means.survey,
@@ -398,7 +398,7 @@ fn part(place: responder::Segment, bytes: &[u8]) -> Part {
 /// Puts a segment of a send in its receive buffer, if that is still mapped.
 fn receive(
     responder: &Responder<'_>,
-    survey: &mut Survey,
+    survey: &mut MappingProbe,
     place: responder::Segment,
     bytes: &[u8],
     envelope: &Envelope,
@@ -410,7 +410,7 @@ fn receive(
 /// Fails the request unless all its bytes are still mapped.
 fn check_all(
     responder: &Responder<'_>,
-    survey: &mut Survey,
+    survey: &mut MappingProbe,
     at: Remote,
     len: u32,
     needs: Access,

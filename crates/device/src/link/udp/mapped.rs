@@ -10,7 +10,7 @@ use std::ops::Range;
 use crate::arena::ProcessView;
 use crate::memory::access::Scope;
 use softverbs_model::{Access, Backing, KeyFault, KeyProblem, KeyUse, Sge};
-use softverbs_os::pages::Survey;
+use softverbs_os::pages::MappingProbe;
 
 /// As many bytes as a batch of packets carries.
 const AHEAD: u32 = 1 << 16;
@@ -28,7 +28,7 @@ impl ProcessView<'_> {
     /// Checks `part` of an access.
     pub(crate) fn check_pages(
         &self,
-        survey: &mut Survey,
+        survey: &mut MappingProbe,
         wanted: &KeyUse,
         part: Range<u32>,
     ) -> Result<(), KeyFault> {
@@ -59,7 +59,7 @@ impl ProcessView<'_> {
     /// Checks `part` of a work request's list.
     pub(crate) fn check_list_pages(
         &self,
-        survey: &mut Survey,
+        survey: &mut MappingProbe,
         scope: Scope,
         list: impl Iterator<Item = Sge> + Clone,
         part: Part,

@@ -48,7 +48,7 @@ use self::patience::Patience;
 use self::ports::Endpoints;
 use crate::Device;
 use softverbs_model::{Qpn, Result, Settings};
-use softverbs_os::pages::{Mappings, Survey};
+use softverbs_os::pages::{MappingLookup, MappingProbe};
 use softverbs_os::{Fd, lock};
 
 /// Making one opens no port.
@@ -65,7 +65,7 @@ pub struct Wire {
     death_watch: OnceLock<Weak<dyn DeathWatch>>,
     owed: Owed,
     patience: Patience,
-    mappings: Mappings,
+    mappings: MappingLookup,
 }
 
 impl Wire {
@@ -80,7 +80,7 @@ impl Wire {
             death_watch: OnceLock::new(),
             owed: Owed::default(),
             patience: Patience::default(),
-            mappings: Mappings::default(),
+            mappings: MappingLookup::default(),
         })
     }
 
@@ -115,8 +115,8 @@ impl Wire {
         }
     }
 
-    pub(crate) fn survey(&self) -> Survey<'_> {
-        Survey::new(&self.mappings)
+    pub(crate) fn survey(&self) -> MappingProbe<'_> {
+        MappingProbe::new(&self.mappings)
     }
 
     fn busiest(&self) -> Option<Arc<Endpoint>> {

@@ -20,10 +20,10 @@ use crate::memory::mr_cache::LocalMrCache;
 use crate::pacing::Turn;
 use crate::queues::responder::Envelope;
 use softverbs_model::{Access, Completion, CompletionOpcode, KeyUse, Mtu, QpType, Qpn, Sge};
-use softverbs_os::heap::Extent;
-use softverbs_os::rseq::Sequences;
+use softverbs_os::heap::HeapBlock;
+use softverbs_os::rseq::RseqThread;
 use softverbs_os::span::Span;
-use softverbs_os::stopped::ThreadId;
+use softverbs_os::thread_state::ThreadId;
 
 /// A CQ that was polled within this time is taken to be polled still.
 const LATELY: Duration = Duration::from_millis(5);
@@ -38,7 +38,7 @@ const ACK_EVERY: u32 = 64;
 /// A QP whose peer stages its requests.
 pub(crate) struct Inbound {
     pub rings: Arc<Rings>,
-    pub context: Arc<Extent>,
+    pub context: Arc<HeapBlock>,
     pub qp_type: QpType,
     pub mtu: Mtu,
     /// Whose keys a write has, and whose a receive.
@@ -86,7 +86,7 @@ struct Lander<'a> {
     cq: &'a Cq,
     inbound: &'a Inbound,
     guard: &'a QpGuard<'a>,
-    sequences: Sequences,
+    sequences: RseqThread,
 }
 
 impl Lander<'_> {
@@ -215,7 +215,7 @@ impl Cq {
         is_stream: bool,
     ) -> u32 {
         let (ring, id) = (inbound.ring(), ContextId::of_qp(inbound.scope.qpn));
-        let Some(sequences) = Sequences::of_this_thread() else {
+        let Some(sequences) = RseqThread::of_this_thread() else {
             ring.set_polled(false);
             return 0;
         };

@@ -8,17 +8,17 @@ use super::staged::Outbound;
 use super::{Cq, Kept};
 use crate::Qp;
 use softverbs_model::{Completion, Qpn};
-use softverbs_os::arena::Apart;
-use softverbs_os::heap::Placed;
+use softverbs_os::arena::CachePadded;
+use softverbs_os::heap::ArenaArc;
 
 /// How many of a work queue's slots have been given back by polling. It wraps around.
-pub type Retired = Apart<AtomicU32>;
+pub type Retired = CachePadded<AtomicU32>;
 
 /// A work queue that completes here.
 pub(crate) struct Member {
     /// An XRC SRQ has none.
     pub(super) qp: Option<(Qpn, Weak<Qp>)>,
-    retired: Placed<Retired>,
+    retired: ArenaArc<Retired>,
     /// Whether it is an SRQ, whose slots come back from elsewhere too.
     is_shared: bool,
     /// Its completions that the CQ keeps, and the slots that they give back.
@@ -30,7 +30,7 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    pub fn new(qp: Option<(Qpn, Weak<Qp>)>, retired: &Placed<Retired>, is_shared: bool) -> Self {
+    pub fn new(qp: Option<(Qpn, Weak<Qp>)>, retired: &ArenaArc<Retired>, is_shared: bool) -> Self {
         Self {
             qp,
             retired: retired.clone(),

@@ -32,10 +32,10 @@ use crate::{Channel, Context, Device, Pd};
 use softverbs_model::shake::{Shaken, Shaker};
 use softverbs_model::trace::{Backlog, Event, Handle};
 use softverbs_model::{Error, EventKind, Qpn, Result, Status};
-use softverbs_os::heap::Extent;
-use softverbs_os::latch::Latch;
+use softverbs_os::biased_mutex::BiasedMutex;
+use softverbs_os::heap::HeapBlock;
 use softverbs_os::wait::Backoff;
-use softverbs_os::{clock, log, spare, trace};
+use softverbs_os::{clock, emergency_heap, log, trace};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CqOptions<'a> {
@@ -62,14 +62,14 @@ pub struct Cq {
     is_staging: AtomicBool,
     /// Set by each poll, and cleared by the engine to find out whether there are any.
     was_polled: AtomicBool,
-    shared: Arc<Extent>,
-    state: Latch<State>,
+    shared: Arc<HeapBlock>,
+    state: BiasedMutex<State>,
 }
 
 struct State {
     queue: Queue,
     /// The shared ring, and the next position in it.
-    ring: Arc<Extent>,
+    ring: Arc<HeapBlock>,
     head: u32,
     depth: u32,
     staged: Staged,
@@ -85,7 +85,7 @@ fn admit_depth(device: &Device, depth: u32) -> Result<Option<Claim>> {
     device.adapter.lock_memory(0, u64::from(depth) * 64)
 }
 
-fn allocate_ring(device: &Device, depth: u32) -> Result<Arc<Extent>> {
+fn allocate_ring(device: &Device, depth: u32) -> Result<Arc<HeapBlock>> {
     device
         .heap
         .allocate(depth as usize * size_of::<Entry>())
@@ -141,7 +141,7 @@ impl Cq {
                 is_staging: false.into(),
                 was_polled: false.into(),
                 shared: Arc::clone(&extent),
-                state: Latch::new(State {
+                state: BiasedMutex::new(State {
                     queue: Queue::default(),
                     ring,
                     head: 0,
@@ -348,7 +348,7 @@ impl Cq {
             ));
         }
         if depth as usize > state.ring.slice::<Entry>().len() {
-            spare::check()?;
+            emergency_heap::check()?;
             let ring = allocate_ring(&self.device, depth)?;
             self.memory.add(&ring);
             let first = shared.add_ring(&self.host(), ring.line(), depth.next_power_of_two());

@@ -17,7 +17,7 @@ use crate::queues::responder::{Responder, Segment};
 use crate::xrc;
 use softverbs_model::{Absence, Destination, Fault, Operation, QpAttributes, QpType, Qpn, Refusal};
 use softverbs_os::arena::Arena;
-use softverbs_os::span::{Sink, Span};
+use softverbs_os::span::{ScatterList, Span};
 
 /// Where a connected QP's requests go.
 #[derive(Debug, Default)]
@@ -193,7 +193,7 @@ impl Qp {
         work: &Work<'_>,
         offset: u32,
         len: u32,
-        respond: impl Fn(Sink<'_>) -> Result<(), Refusal>,
+        respond: impl Fn(ScatterList<'_>) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
         let mut has_responded = false;
         let outcome = self.scatter(work, offset, len, |buffer| {
@@ -201,7 +201,7 @@ impl Qp {
             respond(buffer)
         });
         if !has_responded && matches!(outcome, Err(Refusal::Fault(_))) {
-            respond(Sink::new(&[]))?;
+            respond(ScatterList::new(&[]))?;
         }
         outcome
     }

@@ -10,7 +10,7 @@ use super::send_queue::SendQueue;
 use super::{Payload, Qp};
 use crate::arena::Header;
 use crate::arena::qp_context::{ContextId, QpContext};
-use softverbs_os::arena::Mapped;
+use softverbs_os::arena::ArenaRef;
 
 use crate::arena::qp_guard::QpGuard;
 use crate::link::shm::Peer;
@@ -21,7 +21,7 @@ use crate::pacing;
 use softverbs_model::{
     Access, Operation, QpAttributes, QpState, QpType, Remote, SendFlags, SendRequest, Sge, Status,
 };
-use softverbs_os::rseq::Sequences;
+use softverbs_os::rseq::RseqThread;
 use softverbs_os::span::Span;
 use softverbs_os::trace;
 
@@ -67,7 +67,7 @@ pub(super) struct FastPath {
 /// The peer's QP, as it was when it last accepted a write.
 struct PeerCache {
     peer: Arc<Peer>,
-    context: Mapped<QpContext>,
+    context: ArenaRef<QpContext>,
     /// That of its context.
     generation: u32,
     scope: Scope,
@@ -112,7 +112,7 @@ impl Qp {
     fn look_up_peer(&self, peer: &Arc<Peer>, attributes: &QpAttributes) -> Option<PeerCache> {
         let (reach, qpn) = (peer.reach()?, attributes.dest_qpn);
         let line = reach.arena.header::<Header>().qps[qpn.index() as usize].load(Acquire);
-        let context = Mapped::<QpContext>::find(&reach.arena, |arena| arena.get(line))?;
+        let context = ArenaRef::<QpContext>::find(&reach.arena, |arena| arena.get(line))?;
         // Read first: what changes after this has a later generation.
         let generation = context.generation();
         let is_ready = context.is_reached_as(self.qp_type)
@@ -230,7 +230,7 @@ impl Qp {
         cache.target.locate(host, cache.scope, to, len)?;
         let (id, sequences) = (
             ContextId::of_qp(cache.scope.qpn),
-            Sequences::of_this_thread()?,
+            RseqThread::of_this_thread()?,
         );
         let (context, packets) = (&*cache.context, attributes.path_mtu.packets(len));
         let written = QpGuard::write_under_lock(

@@ -43,8 +43,8 @@ use softverbs_model::{
     Capacities, Completion, CompletionOpcode, Error, EventKind, Gid, Operation, QpState, QpType,
     Qpn, Refusal, Result, Status,
 };
-use softverbs_os::heap::{Extent, Placed};
-use softverbs_os::latch::Latch;
+use softverbs_os::biased_mutex::BiasedMutex;
+use softverbs_os::heap::{ArenaArc, HeapBlock};
 use softverbs_os::lock;
 
 /// What a QP is made with. An XRC send QP has no receive side.
@@ -72,12 +72,12 @@ pub struct Qp {
     device: Arc<Device>,
     this: Weak<Self>,
     pd: u32,
-    slot: Arc<Extent>,
+    slot: Arc<HeapBlock>,
     /// What earlier QPs had moved through the slot.
     moved_before: [u64; 2],
-    sends: Latch<SendQueue>,
+    sends: BiasedMutex<SendQueue>,
     send_cq: Membership,
-    sends_retired: Placed<Retired>,
+    sends_retired: ArenaArc<Retired>,
     receiving: Option<Receiving>,
     /// Held by the calls that change the QP, which may wait for a peer. The engine never takes it.
     control: Mutex<Groups>,
@@ -151,7 +151,7 @@ impl Qp {
             )?),
         };
 
-        let sends_retired = Placed::zeroed(&device.heap)?;
+        let sends_retired = ArenaArc::zeroed(&device.heap)?;
         if options.qp_type == QpType::Ud {
             device.open_wire();
         }
@@ -160,7 +160,7 @@ impl Qp {
             .insert(&device.heap, &device.host().header().qps, |index, slot| {
                 let qpn = device.block().qpn(index);
                 let qp = Arc::new_cyclic(|this: &Weak<Self>| {
-                    let member = |retired: &Placed<Retired>, is_shared| {
+                    let member = |retired: &ArenaArc<Retired>, is_shared| {
                         Member::new(Some((qpn, this.clone())), retired, is_shared)
                     };
                     Self {
@@ -176,7 +176,7 @@ impl Qp {
                         pd: pd.number,
                         moved_before: slot.get::<QpContext>().bytes_moved(),
                         slot,
-                        sends: Latch::new(SendQueue::new(device.shaker(Shaken::Qp(index)))),
+                        sends: BiasedMutex::new(SendQueue::new(device.shaker(Shaken::Qp(index)))),
                         send_cq: options.send_cq.join(member(&sends_retired, false)),
                         receiving: receive_cq.map(|cq| Receiving {
                             cq: cq.join(member(&queue.get().retired, srq.is_some())),

@@ -9,8 +9,8 @@ use super::work::{Payload, Work};
 use crate::arena::qp_context::Sent;
 use crate::pacing;
 use softverbs_model::{Error, QpState, Result, SendFlags, SendRequest};
-use softverbs_os::latch::Guard;
-use softverbs_os::{spare, trace};
+use softverbs_os::biased_mutex::BiasedGuard;
+use softverbs_os::{emergency_heap, trace};
 
 /// This many requests may wait even while `malloc` fails.
 const SHALLOW: usize = 64;
@@ -18,7 +18,7 @@ const SHALLOW: usize = 64;
 /// Holds a send queue for a run of posts.
 pub struct Poster<'a> {
     qp: &'a Qp,
-    sends: Guard<'a, SendQueue>,
+    sends: BiasedGuard<'a, SendQueue>,
     budget: i64,
 }
 
@@ -58,8 +58,8 @@ impl Poster<'_> {
                 capacity,
             })
         } else if self.sends.waiting.len() + requests > SHALLOW {
-            spare::check()?;
-            spare::grown(self.sends.waiting.try_reserve(requests))
+            emergency_heap::check()?;
+            emergency_heap::reserved(self.sends.waiting.try_reserve(requests))
         } else {
             Ok(())
         }

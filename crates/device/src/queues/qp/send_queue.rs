@@ -267,7 +267,7 @@ impl Qp {
         if std::mem::replace(&mut sends.was_starved, true) {
             return None;
         }
-        wait::briefly(RECEIVE_PAUSE, || {
+        wait::spin_briefly(RECEIVE_PAUSE, || {
             Some(self.attempt(sends, work, len))
                 .filter(|outcome| !matches!(outcome, Err(Refusal::NoReceive(_))))
         })

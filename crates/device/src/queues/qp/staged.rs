@@ -20,7 +20,7 @@ use softverbs_model::{
 };
 use softverbs_os::Fd;
 use softverbs_os::mapped_file::MappedFile;
-use softverbs_os::span::Source;
+use softverbs_os::span::GatherList;
 
 /// The bounds of the requests that a QP carries out itself before it tries staging again. The number
 /// grows with each try that fails, until the failures cost little beside those requests: a wait for the
@@ -169,7 +169,7 @@ impl Qp {
         staging: &mut Staging,
         attributes: &QpAttributes,
         request: &SendRequest,
-        bytes: Source<'_>,
+        bytes: GatherList<'_>,
     ) -> Option<()> {
         let (sender, (to, immediate)) = (
             staging.run.and(staging.sender.as_deref_mut())?,
@@ -225,7 +225,7 @@ impl Qp {
         };
         self.await_target(&mut sends.staging, |sender| sender.has_room(len));
         self.send_cq.catch_up();
-        let stage = |bytes: Source<'_>| {
+        let stage = |bytes: GatherList<'_>| {
             Ok(self.stage(&mut sends.staging, &sends.attributes, work.request, bytes))
         };
         let is_staged = self.gather(work, 0, len, stage) == Ok(Some(()));
@@ -333,7 +333,7 @@ impl Qp {
                         destination,
                     },
                     attributes.sq_psn,
-                    Source::new(&[]),
+                    GatherList::new(&[]),
                 )
             });
             attributes.sq_psn = psn;

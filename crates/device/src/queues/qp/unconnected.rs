@@ -17,7 +17,7 @@ use softverbs_model::{
     Absence, Address, Block, Datagram, Destination, Gid, MAX_SGE, Notice, Qpn, Refusal,
 };
 use softverbs_os::log;
-use softverbs_os::span::{Source, Span};
+use softverbs_os::span::{GatherList, Span};
 
 /// The processes that a UD QP has sent to, so that it need not take the fabric's lock.
 #[derive(Debug, Default)]
@@ -80,7 +80,7 @@ impl Qp {
             let packet = Packet {
                 qkey: to.qkey(sends.attributes.qkey),
                 envelope,
-                bytes: Source::new(&spans),
+                bytes: GatherList::new(&spans),
             };
             let (device, takes_wire) = (&self.device, self.takes_wire(&sends.routes, &to));
             if takes_wire && !device.has_room_for_datagram(self.qpn, &to.address, len) {
@@ -119,7 +119,7 @@ impl Qp {
         sends: &SendQueue,
         work: &Work<'_>,
         to: &Datagram,
-        payload: Source<'_>,
+        payload: GatherList<'_>,
     ) -> Result<(), Absence> {
         let request = self.describe(work, &sends.attributes);
         let mut packets = request.pieces(

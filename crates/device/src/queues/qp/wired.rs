@@ -14,7 +14,7 @@ use softverbs_model::trace::{Attempt, Event};
 use softverbs_model::{
     Absence, Access, Destination, Fault, Operation, QpAttributes, QpState, Refusal, SendFlags,
 };
-use softverbs_os::pages::Survey;
+use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::Span;
 use softverbs_os::trace;
 use softverbs_roce::packet::{Header, Packet, Service};
@@ -183,7 +183,7 @@ struct Queue<'a, 's> {
     sender: &'a mut Sender<'s>,
     /// How many of the last requests are being posted now.
     fresh: usize,
-    survey: Survey<'a>,
+    survey: MappingProbe<'a>,
 }
 
 impl Queue<'_, '_> {

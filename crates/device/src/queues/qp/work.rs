@@ -8,7 +8,7 @@ use softverbs_model::trace::{Event, SHORT_MESSAGE};
 use softverbs_model::{
     Access, Fault, Notice, Operation, QpState, QpType, Qpn, Refusal, SendFlags, SendRequest, Sge,
 };
-use softverbs_os::span::{Sink, Source, Span};
+use softverbs_os::span::{GatherList, ScatterList, Span};
 use softverbs_os::trace;
 
 /// The local side of a request.
@@ -16,7 +16,7 @@ use softverbs_os::trace;
 pub enum Payload<'a> {
     Registered(&'a [Sge]),
     /// Bytes that are the program's again when the post returns.
-    Inline(Source<'a>),
+    Inline(GatherList<'a>),
 }
 
 impl Payload<'_> {
@@ -125,13 +125,13 @@ impl Qp {
         if request.operation.gathers() && (1..=SHORT_MESSAGE).contains(&len) {
             bytes.resize(len as usize, 0);
             let whole = Sge::slice(list.iter().copied(), 0, len as u32);
-            let copied = self
-                .device
-                .host()
-                .with_list(self.scope(), whole, |from: Source<'_>| {
-                    from.copy_to(Span::from(&mut bytes[..]));
-                    Ok(())
-                });
+            let copied =
+                self.device
+                    .host()
+                    .with_list(self.scope(), whole, |from: GatherList<'_>| {
+                        from.copy_to(Span::from(&mut bytes[..]));
+                        Ok(())
+                    });
             bytes.truncate(copied.map_or(0, |()| len as usize));
         }
         trace::emit(|| Event::Posted {
@@ -147,7 +147,7 @@ impl Qp {
     #[cold]
     pub(super) fn keep(&self, work: &Work<'_>) -> Stored {
         let would_have_left = self.qp_type == QpType::Ud && self.slot().state() == QpState::Rts;
-        let copy = |bytes: Source<'_>| {
+        let copy = |bytes: GatherList<'_>| {
             let payload = Payload::Inline(bytes);
             Ok(Work { payload, ..*work }.store())
         };
@@ -201,7 +201,7 @@ impl Qp {
         work: &Work<'_>,
         offset: u32,
         len: u32,
-        send: impl FnOnce(Source<'_>) -> Result<T, Refusal>,
+        send: impl FnOnce(GatherList<'_>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         match work.payload {
             Payload::Inline(bytes) => send(bytes.split(offset as usize).1.split(len as usize).0),
@@ -223,7 +223,7 @@ impl Qp {
         work: &Work<'_>,
         offset: u32,
         len: u32,
-        fill: impl FnOnce(Sink<'_>) -> Result<T, Refusal>,
+        fill: impl FnOnce(ScatterList<'_>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         self.device.host().with_list(
             self.scope(),

@@ -9,8 +9,8 @@ use softverbs_model::injection::provocation;
 use softverbs_model::{
     Access, Atomic, CompletionOpcode, Fault, KeyUse, Notice, Refusal, Remote, Status,
 };
-use softverbs_os::pages::Survey;
-use softverbs_os::span::{Sink, Source, Span};
+use softverbs_os::pages::MappingProbe;
+use softverbs_os::span::{GatherList, ScatterList, Span};
 
 impl<'a> Responder<'a> {
     /// Takes a segment of a write of `len` bytes. The last one may come with immediate data.
@@ -20,7 +20,7 @@ impl<'a> Responder<'a> {
         to: Remote,
         len: u32,
         segment: Segment,
-        bytes: Source<'_>,
+        bytes: GatherList<'_>,
         envelope: &Envelope,
     ) -> Result<(), Refusal> {
         let write = || {
@@ -58,14 +58,26 @@ impl<'a> Responder<'a> {
 
     /// Gives the bytes at `offset` of a read of `len` bytes.
     #[inline(never)]
-    pub fn read(&self, from: Remote, len: u32, offset: u32, to: Sink<'_>) -> Result<(), Refusal> {
+    pub fn read(
+        &self,
+        from: Remote,
+        len: u32,
+        offset: u32,
+        to: ScatterList<'_>,
+    ) -> Result<(), Refusal> {
         self.peek(from, len, offset, to)
             .map_err(|refusal| self.refuse(refusal))
     }
 
     /// As [`Responder::read`], but a fault leaves the QP as it is.
     #[inline]
-    pub fn peek(&self, from: Remote, len: u32, offset: u32, to: Sink<'_>) -> Result<(), Refusal> {
+    pub fn peek(
+        &self,
+        from: Remote,
+        len: u32,
+        offset: u32,
+        to: ScatterList<'_>,
+    ) -> Result<(), Refusal> {
         match self.open(from, len, Access::REMOTE_READ)? {
             Some(buffer) => buffer
                 .read(offset, to)
@@ -77,7 +89,7 @@ impl<'a> Responder<'a> {
     /// Checks that `part` of a request's `len` bytes are still mapped. A fault leaves the QP as it is.
     pub fn check_pages(
         &self,
-        survey: &mut Survey,
+        survey: &mut MappingProbe,
         (at, len): (Remote, u32),
         part: Range<u32>,
         needs: Access,

@@ -10,8 +10,8 @@ use softverbs_model::{
     Absence, Access, Completion, CompletionFlags, CompletionOpcode, Fault, Notice, QpType, Refusal,
     Sge, Status,
 };
-use softverbs_os::pages::Survey;
-use softverbs_os::span::Source;
+use softverbs_os::pages::MappingProbe;
+use softverbs_os::span::GatherList;
 
 impl Envelope {
     /// The CQE of a receive that this message has filled, but for its id and its QP.
@@ -41,7 +41,7 @@ impl<'a> Responder<'a> {
     pub fn send(
         &self,
         segment: Segment,
-        bytes: Source<'_>,
+        bytes: GatherList<'_>,
         envelope: &Envelope,
     ) -> Result<(), Refusal> {
         self.try_send(segment, bytes, envelope)
@@ -52,7 +52,7 @@ impl<'a> Responder<'a> {
     fn try_send(
         &self,
         segment: Segment,
-        mut bytes: Source<'_>,
+        mut bytes: GatherList<'_>,
         envelope: &Envelope,
     ) -> Result<(), Refusal> {
         let guard = self.resources();
@@ -125,7 +125,7 @@ impl<'a> Responder<'a> {
     }
 
     /// Checks that `part` of the buffer that the current or next send goes to is still mapped.
-    pub fn check_receive(&self, survey: &mut Survey, part: Part) -> Result<(), Refusal> {
+    pub fn check_receive(&self, survey: &mut MappingProbe, part: Part) -> Result<(), Refusal> {
         let list = self
             .receive()
             .map_err(|refusal| self.refuse(refusal))?

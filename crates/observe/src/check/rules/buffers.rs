@@ -13,7 +13,7 @@ use crate::check::testimony::{Question, Topic};
 use softverbs_model::trace::{Handle, SHORT_MESSAGE};
 use softverbs_model::{Address, CompletionOpcode, QpState, QpType, Qpn, SendRequest, Sge, grh};
 use softverbs_os::inspect;
-use softverbs_os::stack::Site;
+use softverbs_os::stack::CallSite;
 
 /// A piece up to this long is always watched. Longer ones are watched while there is credit.
 const SHORT: u64 = SHORT_MESSAGE;
@@ -53,7 +53,7 @@ impl Moments {
 #[derive(Default)]
 pub struct Landing {
     /// Disjoint ranges by their starts: the end, the first post, and how many posts there are.
-    ranges: BTreeMap<u64, (u64, Site, u32)>,
+    ranges: BTreeMap<u64, (u64, CallSite, u32)>,
     /// Whether a piece has been left out, because it overlaps another in part.
     is_partial: bool,
     /// The bytes of long pieces that have been watched, less the credit that posts have earned.
@@ -71,7 +71,7 @@ impl Landing {
     pub(super) fn claim(
         &mut self,
         out: &mut Drafts,
-        site: &Site,
+        site: &CallSite,
         opcode: CompletionOpcode,
         pieces: &mut [Piece],
     ) {
@@ -142,7 +142,7 @@ impl Landing {
 pub struct Watch {
     number: u64,
     opcode: CompletionOpcode,
-    site: Site,
+    site: CallSite,
     since: u64,
     sge: Sge,
     region: Option<Handle>,

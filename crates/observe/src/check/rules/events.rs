@@ -11,7 +11,7 @@ use crate::check::rule::{Rule, Severity};
 use softverbs_model::text::{counted, one};
 use softverbs_model::trace::{Backlog, Handle};
 use softverbs_os::inspect;
-use softverbs_os::stack::Site;
+use softverbs_os::stack::CallSite;
 
 /// How many ticks in a row a sleep must look hopeless.
 const PATIENCE: u32 = 15;
@@ -20,7 +20,7 @@ const PATIENCE: u32 = 15;
 pub struct Sleeper {
     object: Handle,
     is_destroying: bool,
-    site: Site,
+    site: CallSite,
     hopeless_ticks: u32,
 }
 

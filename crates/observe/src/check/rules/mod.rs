@@ -21,10 +21,10 @@ use super::draft::Drafts;
 use super::program::{Call, Connection, Program};
 use softverbs_model::QpState;
 use softverbs_model::trace::{Backlog, Event, Handle};
-use softverbs_os::stack::Site;
+use softverbs_os::stack::CallSite;
 
 /// Finds an object of an ancestor process: its title, and where it was made.
-pub type Inherited<'a> = &'a dyn Fn(Handle) -> Option<(String, Site)>;
+pub type Inherited<'a> = &'a dyn Fn(Handle) -> Option<(String, CallSite)>;
 
 /// Whether the event is a call that a finding may have to point at.
 pub fn needs_site(event: &Event<'_>) -> bool {

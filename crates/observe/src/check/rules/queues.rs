@@ -8,7 +8,7 @@ use crate::check::testimony::{Question, Topic};
 use softverbs_model::text::counted;
 use softverbs_model::trace::{Attempt, Handle};
 use softverbs_model::{AttributeMask, Error, EventKind, Fault, QpType, Qpn, Status, grh};
-use softverbs_os::stack::Site;
+use softverbs_os::stack::CallSite;
 
 /// The nanoseconds after which a wait for a receive is a stall.
 const STALL: u64 = 2_000_000_000;
@@ -26,10 +26,10 @@ const GRH_ROOM: &str =
 pub enum Limit {
     #[default]
     Unused,
-    Armed(Site),
+    Armed(CallSite),
     Fired {
-        armed: Site,
-        taken: Site,
+        armed: CallSite,
+        taken: CallSite,
         dry_ticks: u32,
     },
 }

@@ -3,7 +3,7 @@
 use crate::check::draft::Draft;
 use softverbs_model::Error;
 use softverbs_model::trace::Handle;
-use softverbs_os::stack::Site;
+use softverbs_os::stack::CallSite;
 
 /// A call that has failed.
 pub struct Refusal<'a> {
@@ -11,7 +11,7 @@ pub struct Refusal<'a> {
     pub error: &'a Error,
     /// The last object that it named.
     pub subject: Handle,
-    pub site: &'a Site,
+    pub site: &'a CallSite,
 }
 
 impl Refusal<'_> {

@@ -13,7 +13,7 @@ use crate::check::testimony::{Question, Topic};
 use softverbs_model::text::counted;
 use softverbs_model::trace::{Departure, Handle};
 use softverbs_model::{AttributeMask, CompletionOpcode, Key, QpType, Qpn};
-use softverbs_os::stack::Site;
+use softverbs_os::stack::CallSite;
 
 /// More holes than this in one region go unnoticed.
 const MOST_HOLES: usize = 63;
@@ -24,13 +24,13 @@ const HELP: &str = "deregister before the memory is given back, and register the
 pub struct Hole {
     addresses: Range<u64>,
     pub how: Departure,
-    pub site: Site,
+    pub site: CallSite,
     /// The pages live on in their file, and may be mapped here again.
     was_shared: bool,
 }
 
 impl Hole {
-    pub(super) fn new(addresses: Range<u64>, how: Departure, site: &Site) -> Self {
+    pub(super) fn new(addresses: Range<u64>, how: Departure, site: &CallSite) -> Self {
         Self {
             addresses,
             how,
@@ -106,7 +106,7 @@ impl Program {
 pub(super) fn used(
     program: &Program,
     out: &mut Drafts,
-    site: &Site,
+    site: &CallSite,
     opcode: CompletionOpcode,
     queue: impl Display,
     pieces: &[Piece],

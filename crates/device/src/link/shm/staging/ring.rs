@@ -8,8 +8,8 @@ use zerocopy::FromBytes;
 use crate::arena::primitives::span_of;
 use crate::arena::{pack, unpack};
 use softverbs_model::{Key, Notice, Operation, Psn, Remote};
-use softverbs_os::arena::{Apart, prefetch, prefetch_to_write};
-use softverbs_os::span::{Source, Span};
+use softverbs_os::arena::{CachePadded, prefetch, prefetch_to_write};
+use softverbs_os::span::{GatherList, Span};
 
 /// The longest request that is staged. Above it, one copy by the kernel is faster than two by us,
 /// unless the cores share a cache.
@@ -29,9 +29,9 @@ pub const AHEAD: u32 = 4;
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Ring {
-    control: Apart<Control>,
+    control: CachePadded<Control>,
     /// The position of the next request that the target will land.
-    acknowledged: Apart<AtomicU32>,
+    acknowledged: CachePadded<AtomicU32>,
     entries: [Entry; ENTRIES as usize],
     payloads: [AtomicU64; PAYLOAD_ROOM as usize / 8],
 }
@@ -145,7 +145,7 @@ impl Ring {
         &self,
         position: u32,
         request: &Request,
-        bytes: Source<'_>,
+        bytes: GatherList<'_>,
         offset: u32,
         passes_cache: bool,
     ) {

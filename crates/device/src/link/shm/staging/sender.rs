@@ -8,7 +8,7 @@ use super::stores::Stores;
 use super::{Request, Ring, Rings};
 use softverbs_model::{Destination, Psn, SendFlags, SendRequest};
 use softverbs_os::arena::LINE;
-use softverbs_os::span::Source;
+use softverbs_os::span::GatherList;
 
 /// Positions compare only within half their range, so those that stand still are moved up this often.
 const RENEW_EVERY: u32 = 1 << 16;
@@ -125,7 +125,7 @@ impl Sender {
         request: &SendRequest,
         staged: &Request,
         next_psn: Psn,
-        bytes: Source<'_>,
+        bytes: GatherList<'_>,
     ) -> Option<()> {
         let len = bytes.len() as u32;
         let (start, end) = match self.place(len) {
@@ -185,7 +185,7 @@ impl Sender {
     /// its PSN and its bytes, or with nothing if the target has damaged the ring.
     pub fn take_back(
         &mut self,
-        mut take: impl FnMut(u64, SendFlags, Option<(SendRequest, Psn, Source<'_>)>),
+        mut take: impl FnMut(u64, SendFlags, Option<(SendRequest, Psn, GatherList<'_>)>),
     ) {
         for position in (0..self.in_flight())
             .rev()
@@ -243,7 +243,7 @@ mod tests {
             let start = (leap << 29).wrapping_sub(4);
             (sender.head, sender.tail) = (start, start);
             for position in (0..8).map(|step| start.wrapping_add(step)) {
-                (sender.stage(&request, &staged, staged.psn, Source::new(&[]))).unwrap();
+                (sender.stage(&request, &staged, staged.psn, GatherList::new(&[]))).unwrap();
                 assert!(!is_after(rings.piggybacked(), position), "{position:#x}");
                 assert_eq!(sender.ring().resume(position), position);
                 sender.ring().acknowledge(sender.tail());

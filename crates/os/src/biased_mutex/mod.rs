@@ -40,7 +40,7 @@ const PATIENCE: Duration = Duration::from_micros(500);
 
 /// As [`super::lock`], it knows no poisoning.
 #[derive(Default)]
-pub struct Latch<T> {
+pub struct BiasedMutex<T> {
     gate: Gate,
     value: UnsafeCell<T>,
 }
@@ -56,17 +56,17 @@ struct Gate {
 }
 
 // SAFETY: only the one guard reaches the value.
-unsafe impl<T: Send> Sync for Latch<T> {}
+unsafe impl<T: Send> Sync for BiasedMutex<T> {}
 
-pub struct Guard<'a, T> {
-    latch: &'a Latch<T>,
+pub struct BiasedGuard<'a, T> {
+    latch: &'a BiasedMutex<T>,
     /// The word that is cleared to release it.
     held: &'a AtomicU32,
     /// A seat is its own thread's, so the guard is not `Send`.
     value: PhantomData<*mut T>,
 }
 
-impl<T> Latch<T> {
+impl<T> BiasedMutex<T> {
     pub fn new(value: T) -> Self {
         Self {
             gate: Gate::default(),
@@ -75,13 +75,13 @@ impl<T> Latch<T> {
     }
 
     #[inline(always)]
-    pub fn lock(&self) -> Guard<'_, T> {
+    pub fn lock(&self) -> BiasedGuard<'_, T> {
         let held = match self.gate.favour.enter(Thread::current()) {
             Entry::Seated(seat) => seat,
             Entry::Late(seat) => self.gate.give_up(seat),
             Entry::Unfavoured => self.gate.take_in_turn(),
         };
-        Guard {
+        BiasedGuard {
             latch: self,
             held,
             value: PhantomData,
@@ -157,14 +157,14 @@ impl Gate {
     }
 }
 
-impl<T> Drop for Guard<'_, T> {
+impl<T> Drop for BiasedGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         self.latch.gate.release(self.held);
     }
 }
 
-impl<T> Deref for Guard<'_, T> {
+impl<T> Deref for BiasedGuard<'_, T> {
     type Target = T;
 
     #[inline(always)]
@@ -174,7 +174,7 @@ impl<T> Deref for Guard<'_, T> {
     }
 }
 
-impl<T> DerefMut for Guard<'_, T> {
+impl<T> DerefMut for BiasedGuard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: this guard holds the latch.
@@ -182,7 +182,7 @@ impl<T> DerefMut for Guard<'_, T> {
     }
 }
 
-impl<T> fmt::Debug for Latch<T> {
+impl<T> fmt::Debug for BiasedMutex<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Latch").finish_non_exhaustive()
     }
@@ -194,7 +194,7 @@ mod tests {
 
     #[test]
     fn threads_take_turns() {
-        let count = Latch::new(0);
+        let count = BiasedMutex::new(0);
         std::thread::scope(|scope| {
             for _ in 0..4 {
                 scope.spawn(|| {
@@ -212,7 +212,7 @@ mod tests {
 
     #[test]
     fn a_favourite_takes_turns_with_a_visitor() {
-        let count = Latch::new(0);
+        let count = BiasedMutex::new(0);
         let add = || {
             let mut count = count.lock();
             *count = std::hint::black_box(*count) + 1;

@@ -68,7 +68,7 @@ fn blocks() -> impl Iterator<Item = (usize, usize)> {
 
 /// A block, whose contents are undefined, or null.
 #[cold]
-pub fn take(layout: Layout) -> *mut u8 {
+pub fn allocate(layout: Layout) -> *mut u8 {
     let suits = |&(_, size): &(usize, usize)| size >= layout.size() && layout.align() <= UNIT;
     let is_won = |&(offset, _): &(usize, usize)| !STORE.is_taken[offset / UNIT].swap(true, Acquire);
     let Some((offset, _)) = blocks().filter(suits).find(is_won) else {
@@ -83,12 +83,12 @@ fn offset_of(block: *const u8) -> Option<usize> {
     Some(block.addr().wrapping_sub(STORE.bytes.get().addr())).filter(|offset| *offset < BYTES)
 }
 
-/// Frees `block`, if it came from [`take`].
+/// Frees `block`, if it came from [`allocate`].
 ///
 /// # Safety
 /// It is not used again.
 #[inline]
-pub unsafe fn give_back(block: *mut u8) -> bool {
+pub unsafe fn deallocate(block: *mut u8) -> bool {
     let flag = offset_of(block).map(|offset| &STORE.is_taken[offset / UNIT]);
     flag.inspect(|flag| flag.store(false, Release)).is_some()
 }
@@ -105,7 +105,7 @@ pub fn check() -> Result<()> {
 #[cold]
 fn try_again(shortfall: usize) -> Result<()> {
     let mut trial = Vec::<u8>::new();
-    grown(trial.try_reserve_exact(shortfall.max(8 * KIB)))?;
+    reserved(trial.try_reserve_exact(shortfall.max(8 * KIB)))?;
     if offset_of(std::hint::black_box(trial.as_ptr())).is_some() {
         return Err(OUT_OF_MEMORY);
     }
@@ -115,7 +115,7 @@ fn try_again(shortfall: usize) -> Result<()> {
 
 /// The outcome of a `try_reserve`, for a collection that can outgrow the largest block.
 #[inline]
-pub fn grown(outcome: Result<(), TryReserveError>) -> Result<()> {
+pub fn reserved(outcome: Result<(), TryReserveError>) -> Result<()> {
     outcome.map_err(|_| OUT_OF_MEMORY)
 }
 
@@ -125,12 +125,12 @@ mod tests {
 
     #[test]
     fn a_block_is_the_smallest_free_one_that_fits_and_comes_back() {
-        let of = |size| take(Layout::from_size_align(size, UNIT).unwrap());
+        let of = |size| allocate(Layout::from_size_align(size, UNIT).unwrap());
         let taken = [(); 4].map(|()| of(100 * KIB));
         let offsets = taken.map(|block| offset_of(block).map(|offset| offset / KIB));
         assert_eq!(offsets, [Some(1536), Some(2048), Some(2560), None]);
         // SAFETY: neither is used.
-        let freed = unsafe { [give_back(taken[1]), give_back(&mut 0)] };
+        let freed = unsafe { [deallocate(taken[1]), deallocate(&mut 0)] };
         assert_eq!(freed, [true, false]);
         assert_eq!(of(512 * KIB), taken[1]);
     }

@@ -9,16 +9,16 @@ use arrayvec::ArrayVec;
 
 use crate::maps::Index;
 use crate::pages;
-use crate::span::Sink;
+use crate::span::ScatterList;
 
 /// No page is smaller, and asking libc costs more than this loses.
 const PAGE: u64 = 4096;
 
 /// This process's mappings, on kernels from 6.11, which look one up in constant time.
 #[derive(Debug, Default)]
-pub struct Mappings(OnceLock<Option<Index>>);
+pub struct MappingLookup(OnceLock<Option<Index>>);
 
-impl Mappings {
+impl MappingLookup {
     /// The readable mapping around `address`, and whether it is writable. That of a file is not given,
     /// since it may reach past the file's end.
     fn find(&self, address: u64) -> Option<(Range<u64>, bool)> {
@@ -36,14 +36,14 @@ impl Mappings {
 /// The pages that were found usable during one short piece of work, so that the kernel is asked once
 /// for a batch of packets.
 #[derive(Debug, Default)]
-pub struct Survey<'a> {
-    mappings: Option<&'a Mappings>,
+pub struct MappingProbe<'a> {
+    mappings: Option<&'a MappingLookup>,
     /// Each with whether it is known to be writable.
     known: ArrayVec<(Range<u64>, bool), 4>,
 }
 
-impl<'a> Survey<'a> {
-    pub fn new(mappings: &'a Mappings) -> Self {
+impl<'a> MappingProbe<'a> {
+    pub fn new(mappings: &'a MappingLookup) -> Self {
         Self {
             mappings: Some(mappings),
             known: ArrayVec::new(),
@@ -67,7 +67,7 @@ impl<'a> Survey<'a> {
     }
 
     /// A quicker look at a small buffer whose contents do not matter. If it says no, ask again.
-    pub fn can_overwrite(&mut self, buffer: Sink<'_>) -> bool {
+    pub fn can_overwrite(&mut self, buffer: ScatterList<'_>) -> bool {
         let Some(span) = buffer
             .spans()
             .next()
@@ -140,9 +140,9 @@ mod tests {
             mprotect(start.byte_add(6 * page), page, MprotectFlags::empty()).unwrap();
             start.expose_provenance() as u64
         };
-        let (mappings, page) = (Mappings::default(), page as u32);
+        let (mappings, page) = (MappingLookup::default(), page as u32);
         let at = |number: u32| start + u64::from(number * page);
-        for mut survey in [Survey::new(&mappings), Survey::default()] {
+        for mut survey in [MappingProbe::new(&mappings), MappingProbe::default()] {
             assert!(survey.is_usable(at(0), page, 7 * page, true));
             assert!(survey.is_usable(at(0), 6 * page, 0, false));
             assert!(!survey.is_usable(at(0), 6 * page, 0, true));

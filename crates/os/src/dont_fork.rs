@@ -17,7 +17,7 @@ thread_local! {
 }
 
 /// Before a fork: the child is to lack every page that one of `ranges` touches.
-pub fn note(ranges: &[Range<u64>]) {
+pub fn record(ranges: &[Range<u64>]) {
     let (len, protection) = (size_of_val(ranges), ProtFlags::READ | ProtFlags::WRITE);
     // SAFETY: the mapping is new, and has room for the copy. An empty one is refused.
     unsafe {
@@ -33,12 +33,12 @@ pub fn note(ranges: &[Range<u64>]) {
 }
 
 /// In the parent, after the fork.
-pub fn forget() {
+pub fn discard() {
     take(|_| {});
 }
 
 /// In the child.
-pub fn unmap() {
+pub fn unmap_in_child() {
     let page = rustix::param::page_size() as u64;
     take(|range| {
         let start = range.start - range.start % page;
@@ -50,7 +50,7 @@ pub fn unmap() {
 
 fn take(each: impl FnMut(&Range<u64>)) {
     if let Some(list) = LIST.take() {
-        // SAFETY: `note` has made and filled the mapping, and nothing else refers to it.
+        // SAFETY: `record` has made and filled the mapping, and nothing else refers to it.
         unsafe {
             let len = size_of_val(list.as_ref());
             list.as_ref().iter().for_each(each);

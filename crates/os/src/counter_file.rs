@@ -12,11 +12,11 @@ use rustix::mm::{MapFlags, ProtFlags};
 use super::{Fd, check_file_size, namespace, read_file, socket, stable_hash};
 
 /// How many numbers a ledger holds.
-pub const SUMS: usize = 17;
+pub const COUNTER_COUNT: usize = 17;
 
-pub type Sums = [AtomicU64; SUMS];
+pub type CounterValues = [AtomicU64; COUNTER_COUNT];
 
-const LEN: usize = size_of::<Sums>();
+const LEN: usize = size_of::<CounterValues>();
 
 /// Tells this thread's network namespace from every other that has left a ledger, in this boot or an
 /// earlier one. Before Linux 5.14 it has only its inode number, which the kernel reuses.
@@ -38,9 +38,9 @@ fn network_cookie() -> Option<u64> {
 }
 
 #[derive(Debug)]
-pub struct Ledger(Fd);
+pub struct CounterFile(Fd);
 
-impl Ledger {
+impl CounterFile {
     /// Opens the file to add to it, if a reader has made it.
     pub fn find(path: &Path) -> Result<Self> {
         let ledger = Self::open(path, OFlags::empty())?;
@@ -49,7 +49,7 @@ impl Ledger {
     }
 
     /// Opens or makes the file, and marks it as in use.
-    pub fn make(path: &Path) -> Result<Self> {
+    pub fn create(path: &Path) -> Result<Self> {
         check_file_size(LEN as u64)?;
         let ledger = Self::open(path, OFlags::CREATE)?;
         // With its space taken now, a full disk cannot raise `SIGBUS` later.
@@ -77,11 +77,11 @@ impl Ledger {
     }
 
     /// Shuts out other readers until this is dropped. Those who add never wait.
-    pub fn take_turn(&self) -> Result<()> {
+    pub fn lock_readers(&self) -> Result<()> {
         retry_on_intr(|| rustix::fs::flock(&self.0, FlockOperation::LockExclusive))
     }
 
-    pub fn with<T>(&self, use_sums: impl FnOnce(&Sums) -> T) -> Result<T> {
+    pub fn with_values<T>(&self, use_sums: impl FnOnce(&CounterValues) -> T) -> Result<T> {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: this is a new mapping of a file that is long enough, and that only this user can
         // reach. Any bytes are valid sums, and the reference ends before the mapping does.
@@ -94,8 +94,8 @@ impl Ledger {
     }
 }
 
-impl Drop for Ledger {
-    /// A child forked during [`Ledger::with`] has the mapping, which would keep the turn alive.
+impl Drop for CounterFile {
+    /// A child forked during [`CounterFile::with_values`] has the mapping, which would keep the turn alive.
     fn drop(&mut self) {
         let _ = rustix::fs::flock(&self.0, FlockOperation::Unlock);
     }

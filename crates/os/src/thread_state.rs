@@ -5,7 +5,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use super::{Generation, read_file};
+use super::{ForkGeneration, read_file};
 
 /// A thread that makes no progress for this long counts as stopped, unless `/proc` shows that it
 /// waits for a CPU or a disk. That covers one in another container, and one that a signal handler
@@ -17,11 +17,11 @@ const UNSEEN_STOP: Duration = Duration::from_millis(400);
 pub struct ThreadId(pub u64);
 
 /// A thread's own id, looked up again only after a fork.
-pub struct KnownThread(Cell<(Generation, ThreadId)>);
+pub struct CachedThreadId(Cell<(ForkGeneration, ThreadId)>);
 
-impl KnownThread {
+impl CachedThreadId {
     pub const fn new() -> Self {
-        Self(Cell::new((Generation::NONE, ThreadId::UNKNOWN)))
+        Self(Cell::new((ForkGeneration::NONE, ThreadId::UNKNOWN)))
     }
 
     #[inline(always)]
@@ -35,7 +35,7 @@ impl KnownThread {
     #[cold]
     fn look_up(&self) {
         self.0.set((
-            Generation::current(),
+            ForkGeneration::current(),
             ThreadId::look_up().unwrap_or(ThreadId::UNKNOWN),
         ));
     }
@@ -47,8 +47,8 @@ impl ThreadId {
 
     #[inline]
     pub fn current() -> Self {
-        thread_local!(static KNOWN: KnownThread = const { KnownThread::new() });
-        KNOWN.with(KnownThread::get)
+        thread_local!(static KNOWN: CachedThreadId = const { CachedThreadId::new() });
+        KNOWN.with(CachedThreadId::get)
     }
 
     #[cold]

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 /// a send posted right after `waitpid` would still succeed.
 #[derive(Debug, zerocopy::FromBytes)]
 #[repr(transparent)]
-pub struct Pulse(AtomicU32);
+pub struct LivenessFutex(AtomicU32);
 
 const OWNER_DIED: u32 = 1 << 30;
 
@@ -23,17 +23,17 @@ struct RobustList {
     entry: usize,
 }
 
-impl Pulse {
+impl LivenessFutex {
     #[inline]
-    pub fn has_stopped(&self) -> bool {
+    pub fn is_dead(&self) -> bool {
         self.0.load(Relaxed) & OWNER_DIED != 0
     }
 
     /// Runs `body`. The pulse stops when it returns, or when the thread dies in it.
     ///
     /// This takes the place of the thread's own list of robust mutexes, so it is for our thread only.
-    pub fn beat_during(&self, body: impl FnOnce()) {
-        struct Registered<'a>(&'a Pulse, *mut RobustList);
+    pub fn hold_during(&self, body: impl FnOnce()) {
+        struct Registered<'a>(&'a LivenessFutex, *mut RobustList);
 
         impl Drop for Registered<'_> {
             fn drop(&mut self) {

@@ -21,7 +21,7 @@ use softverbs_model::Result;
 pub type Token = u32;
 
 #[derive(Debug)]
-pub struct Bell {
+pub struct EventSocket {
     socket: Fd,
     number: u64,
 }
@@ -31,7 +31,7 @@ fn name(number: u64) -> Name {
 }
 
 /// Sends `token` from `socket` to the bell `number`. Fails if either has too many unread.
-pub fn ring(socket: &Fd, number: u64, token: Token) -> bool {
+pub fn notify(socket: &Fd, number: u64, token: Token) -> bool {
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
     rustix::net::sendto(socket, &token.to_ne_bytes(), flags, name(number).address()).is_ok()
 }
@@ -39,11 +39,11 @@ pub fn ring(socket: &Fd, number: u64, token: Token) -> bool {
 /// A `struct sockaddr_un` in shared memory, so that a ring can be revoked while its thread is stopped.
 #[derive(zerocopy::FromBytes)]
 #[repr(C)]
-pub struct Address([AtomicU64; 5]);
+pub struct RevocableAddress([AtomicU64; 5]);
 
-impl Address {
-    /// As [`ring`], unless `permit` or the address is revoked first.
-    pub fn ring(&self, socket: &Fd, number: u64, token: Token, permit: Permit<'_>) -> bool {
+impl RevocableAddress {
+    /// As [`notify`], unless `permit` or the address is revoked first.
+    pub fn notify(&self, socket: &Fd, number: u64, token: Token, permit: Permit<'_>) -> bool {
         let (name, mut bytes) = (name(number), [[0; 8]; 5]);
         let path = name
             .address()
@@ -78,7 +78,7 @@ impl Address {
     }
 }
 
-impl Bell {
+impl EventSocket {
     pub fn new() -> Result<Self> {
         let number = random() | 1;
         let socket = Fd::open_low(socket::datagram).doing("open an event descriptor")?;
@@ -86,7 +86,7 @@ impl Bell {
         Ok(Self { socket, number })
     }
 
-    /// What a peer needs to [`ring`] it. It is never 0.
+    /// What a peer needs to [`notify`] it. It is never 0.
     pub fn number(&self) -> u64 {
         self.number
     }
@@ -102,8 +102,8 @@ impl Bell {
 
     /// Adds a token, unless some hundreds are unread.
     #[must_use]
-    pub fn ring(&self, token: Token) -> bool {
-        ring(&self.socket, self.number, token)
+    pub fn notify(&self, token: Token) -> bool {
+        notify(&self.socket, self.number, token)
     }
 
     /// Removes the oldest token, without waiting.
