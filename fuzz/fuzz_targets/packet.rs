@@ -2,12 +2,12 @@
 
 #![no_main]
 
-use softverbs_roce::Envelope;
+use softverbs_roce::IpUdpHeader;
 use softverbs_roce::packet::Packet;
 
 libfuzzer_sys::fuzz_target!(|datagram: &[u8]| {
     let address = ([192, 0, 2, 1], 4791).into();
-    let envelope = Envelope::new(address, address);
+    let envelope = IpUdpHeader::new(address, address);
     if let Some(sent) = envelope.verify(datagram) {
         let mut sealed = datagram.to_vec();
         sent.seal(&mut sealed);

@@ -2,21 +2,25 @@
 
 #![no_main]
 
-use softverbs_model::Notice;
-use softverbs_roce::packet::Service;
-use softverbs_roce::transport::Work;
+use softverbs_model::ImmOrInv;
+use softverbs_roce::packet::TransportService;
+use softverbs_roce::transport::WqeOp;
 use softverbs_roce::transport::sim::{MTU, Sim, config, range};
 
 libfuzzer_sys::fuzz_target!(|input: (bool, Vec<(bool, &[u8])>)| {
     let (reliable, datagrams) = input;
-    let service = if reliable { Service::Rc } else { Service::Uc };
+    let service = if reliable {
+        TransportService::Rc
+    } else {
+        TransportService::Uc
+    };
     let mut sim = Sim::new(service, config(), 0);
-    let (length, notice) = (40 * MTU + 1, Notice::None);
+    let (length, imm_or_inv) = (40 * MTU + 1, ImmOrInv::None);
     for _ in 0..2 {
         if reliable {
-            sim.post(Work::Read(range(0, length)), vec![0; length as usize]);
+            sim.post(WqeOp::Read(range(0, length)), vec![0; length as usize]);
         }
-        sim.post(Work::Send { length, notice }, vec![0; length as usize]);
+        sim.post(WqeOp::Send { length, imm_or_inv }, vec![0; length as usize]);
     }
     for (step, datagram) in datagrams {
         if step {

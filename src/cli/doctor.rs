@@ -11,8 +11,8 @@ use rustix::process::{Resource, getrlimit};
 use super::options::DeviceOptions;
 use super::{Failure, libraries, print};
 use softverbs_device::{Adapter, Context, Mr, Pd, Range, live};
-use softverbs_model::settings::Link;
-use softverbs_model::{self as model, Access, Block, Interface, LinkLayer, Mtu, Port, Settings};
+use softverbs_model::settings::LinkChoice;
+use softverbs_model::{self as model, Access, Interface, LinkLayer, Mtu, Port, QpnBlock, Settings};
 use softverbs_observe::check::terminal::{Brush, Colour};
 use softverbs_os::{capability_probe, inspect, netdev, procfs, random};
 
@@ -110,7 +110,7 @@ pub fn run(options: &DeviceOptions) -> Result<i32, Failure> {
 /// One that meets no other, and opens no port.
 fn open_device() -> model::Result<Arc<Context>> {
     let private = Settings {
-        link: Link::Shm,
+        link: LinkChoice::Shm,
         fabric: format!("doctor-{:x}", random()),
         maps_memory: true,
         ..Settings::default()
@@ -139,7 +139,7 @@ fn running() -> Vec<Finding> {
         findings.push(Verdict::Missing.unless("`softverbs ps` finds it", &found, help));
     }
     findings.extend(getrlimit(Resource::Nofile).current.map(|most| {
-        let peers = (most.saturating_sub(32) / 3).min(u64::from(Block::COUNT) - 1);
+        let peers = (most.saturating_sub(32) / 3).min(u64::from(QpnBlock::COUNT) - 1);
         let text = format!("{most} descriptors leave room for about {peers} peer processes");
         match most {
             ..1024 => Verdict::Slow.of(text).help("raise `ulimit -n`"),
@@ -235,7 +235,8 @@ fn how_to_copy_by_pid(is_fatal: bool) -> String {
 }
 
 fn network(settings: &Settings) -> Vec<Finding> {
-    if settings.profile.port.link_layer == LinkLayer::InfiniBand || settings.link == Link::Shm {
+    if settings.profile.port.link_layer == LinkLayer::InfiniBand || settings.link == LinkChoice::Shm
+    {
         return vec![Verdict::Missing.of("with these options the device uses only shared memory")];
     }
     let udp = capability_probe::udp(Ipv4Addr::LOCALHOST.into());

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::Failure;
 use softverbs_model::injection::{BadSpec, Injections};
-use softverbs_model::text_file::{self, Mistake};
+use softverbs_model::text_file::{self, FileError};
 
 /// That of a file which names none, too.
 const VERSION: u64 = 1;
@@ -34,12 +34,12 @@ pub fn gather<'a>(
     Ok(all)
 }
 
-fn read(path: &Path) -> Result<Injections, Mistake> {
+fn read(path: &Path) -> Result<Injections, FileError> {
     let mut all = Injections::default();
     for (number, line) in text_file::lines(&text_file::read(path, LONGEST)?) {
         let more = specs(Injections::without_comment(line));
         all.0
-            .extend(more.map_err(|why| Mistake::at(number, why))?.0);
+            .extend(more.map_err(|why| FileError::at(number, why))?.0);
     }
     match all.0.is_empty() {
         true => Err("it has no fault in it".to_owned().into()),

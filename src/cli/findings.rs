@@ -6,7 +6,7 @@ use std::collections::hash_map::Entry;
 use serde::Deserialize;
 
 use softverbs_model::text::plain;
-use softverbs_model::text_file::{self, Mistake};
+use softverbs_model::text_file::{self, FileError};
 use softverbs_observe::check::finding::{Finding, StackFrame, VERSION};
 use softverbs_observe::check::rule::Severity;
 
@@ -64,9 +64,14 @@ impl FromIterator<Finding> for Findings {
 }
 
 /// The lines of a report that are not empty, with their numbers.
-pub fn lines(text: &str) -> impl Iterator<Item = (usize, Result<Finding, Mistake>)> {
+pub fn lines(text: &str) -> impl Iterator<Item = (usize, Result<Finding, FileError>)> {
     let lines = text_file::lines(text).filter(|(_, line)| !line.trim().is_empty());
-    lines.map(|(number, line)| (number, parse(line).map_err(|why| Mistake::at(number, why))))
+    lines.map(|(number, line)| {
+        (
+            number,
+            parse(line).map_err(|why| FileError::at(number, why)),
+        )
+    })
 }
 
 /// The version is read first, since a newer line may have any members.

@@ -8,7 +8,7 @@ use super::objects::{self, Rank, Verbs};
 use softverbs_abi::*;
 use softverbs_device::AddressHandle;
 use softverbs_model::grh::{self, Grh};
-use softverbs_model::{Address, Error, Gid, GlobalRoute, Port, Result};
+use softverbs_model::{AddressVector, Error, Gid, GlobalRoute, Port, Result};
 
 impl Verbs for AddressHandle {
     type C = ibv_ah;
@@ -25,7 +25,7 @@ impl Verbs for AddressHandle {
     }
 }
 
-pub fn from_c(attr: &ibv_ah_attr) -> Address {
+pub fn from_c(attr: &ibv_ah_attr) -> AddressVector {
     let route = GlobalRoute {
         destination: Gid(attr.grh.dgid.raw),
         flow_label: attr.grh.flow_label,
@@ -33,7 +33,7 @@ pub fn from_c(attr: &ibv_ah_attr) -> Address {
         hop_limit: attr.grh.hop_limit,
         traffic_class: attr.grh.traffic_class,
     };
-    Address {
+    AddressVector {
         global: (attr.is_global != 0).then_some(route),
         lid: attr.dlid,
         service_level: attr.sl,
@@ -43,7 +43,7 @@ pub fn from_c(attr: &ibv_ah_attr) -> Address {
     }
 }
 
-pub fn to_c(address: &Address) -> ibv_ah_attr {
+pub fn to_c(address: &AddressVector) -> ibv_ah_attr {
     let route = address.global.unwrap_or_default();
     ibv_ah_attr {
         grh: ibv_global_route {
@@ -73,7 +73,7 @@ unsafe fn reply_address(
     port: u8,
     wc: *const ibv_wc,
     header: *const ibv_grh,
-) -> Result<Address> {
+) -> Result<AddressVector> {
     Port::check_number(port.into())?;
     // SAFETY: the caller's promise.
     let wc = unsafe { argument(wc, "wc") }?;
@@ -93,7 +93,7 @@ unsafe fn reply_address(
                 .route_back(&header, !grh::is_infiniband(bytes))?,
         );
     }
-    Ok(Address {
+    Ok(AddressVector {
         global,
         lid: wc.slid,
         service_level: wc.sl,
@@ -103,7 +103,7 @@ unsafe fn reply_address(
     })
 }
 
-fn create(pd: *mut ibv_pd, address: Address) -> Result<*mut ibv_ah> {
+fn create(pd: *mut ibv_pd, address: AddressVector) -> Result<*mut ibv_ah> {
     let (found, context) = find_pd(pd)?;
     Ok(objects::register(
         context,

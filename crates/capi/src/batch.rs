@@ -14,12 +14,12 @@ use super::qp::QueuePair;
 use super::{post, window};
 use softverbs_abi::*;
 use softverbs_device::{Payload, Qp, WindowType};
-use softverbs_model::injection::Call;
+use softverbs_model::injection::FaultableCall;
 use softverbs_model::profile::WidestOperation;
 use softverbs_model::trace::Handle;
 use softverbs_model::{
-    Access, Atomic, Destination, Error, Key, MAX_SGE, Notice, Operation, Profile, QpType, Qpn,
-    Remote, Result, SendFlags, SendRequest, Sge,
+    Access, Atomic, Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, Profile, QpType, Qpn,
+    RemoteAddress, Result, SendFlags, SendRequest, Sge,
 };
 use softverbs_os::emergency_heap;
 use softverbs_os::span::Span;
@@ -213,14 +213,14 @@ unsafe fn add(c: *mut ibv_qp_ex, batch: &mut Batch, operation: Operation) -> Res
     Ok(())
 }
 
-fn at(rkey: u32, address: u64) -> Remote {
-    Remote {
+fn at(rkey: u32, address: u64) -> RemoteAddress {
+    RemoteAddress {
         address,
         rkey: Key(rkey),
     }
 }
 
-fn flush(at: Remote, len: usize, placement: u8, level: u8) -> Result<Operation> {
+fn flush(at: RemoteAddress, len: usize, placement: u8, level: u8) -> Result<Operation> {
     Error::check_range(
         "the flush type",
         placement,
@@ -240,9 +240,9 @@ fn flush(at: Remote, len: usize, placement: u8, level: u8) -> Result<Operation> 
 
 steps! {
     |c, qp, batch|
-    fn wr_send() { add(c, batch, Operation::Send(Notice::None)) }
-    fn wr_send_imm(immediate: be32) { add(c, batch, Operation::Send(Notice::Immediate(immediate))) }
-    fn wr_send_inv(rkey: u32) { add(c, batch, Operation::Send(Notice::Invalidate(Key(rkey)))) }
+    fn wr_send() { add(c, batch, Operation::Send(ImmOrInv::None)) }
+    fn wr_send_imm(immediate: be32) { add(c, batch, Operation::Send(ImmOrInv::Immediate(immediate))) }
+    fn wr_send_inv(rkey: u32) { add(c, batch, Operation::Send(ImmOrInv::Invalidate(Key(rkey)))) }
     fn wr_send_tso(header: *mut c_void, len: u16, mss: u16) { Err(Error::Unsupported("segmentation offload")) }
     fn wr_rdma_read(rkey: u32, address: u64) { add(c, batch, Operation::Read { from: at(rkey, address) }) }
     fn wr_rdma_write(rkey: u32, address: u64) {
@@ -320,7 +320,7 @@ slots!(
     fn ibv_wr_complete(c: *mut ibv_qp_ex) -> OrErrno {
         // SAFETY: the program calls this to end a batch.
         unsafe {
-            match admit::<QueuePair>(c.cast(), const { Call::of("ibv_wr_complete") }) {
+            match admit::<QueuePair>(c.cast(), const { FaultableCall::of("ibv_wr_complete") }) {
                 Ok(object) => close(object, |qp, batch| batch.post(qp)),
                 Err(error) => close(trust(c.cast())?, |_, _| Err(error)),
             }

@@ -15,17 +15,17 @@ use super::process::adapter;
 use super::qp::{Kind, QueuePair};
 use softverbs_abi::ibv_context;
 use softverbs_device::{Mr, Pd, Srq};
-use softverbs_model::trace::{Backlog, Event, Handle, Shape};
-use softverbs_model::{Address, Error, QpType, Result};
+use softverbs_model::trace::{CqStatus, Handle, ObjectKind, TraceEvent};
+use softverbs_model::{AddressVector, Error, QpType, Result};
 use softverbs_observe::check::options::Options;
-use softverbs_observe::check::{EPOCH, Probe, Session};
+use softverbs_observe::check::{CheckSession, DeviceInspector, EPOCH};
 use softverbs_os::log::{self, Log};
 use softverbs_os::pagemap::DepartedPages;
 use softverbs_os::{ForkGeneration, inspect, trace};
 
 static OPTIONS: OnceLock<Options> = OnceLock::new();
 /// The session of this process, or of the last ancestor that had one.
-static SESSION: AtomicPtr<(ForkGeneration, Session)> = AtomicPtr::new(null_mut());
+static SESSION: AtomicPtr<(ForkGeneration, CheckSession)> = AtomicPtr::new(null_mut());
 
 /// Turns the checker on, if the environment asks for it.
 pub fn start(log: &Log) -> Result<()> {
@@ -60,26 +60,26 @@ pub fn listen() {
     });
 }
 
-fn latest() -> Option<&'static (ForkGeneration, Session)> {
+fn latest() -> Option<&'static (ForkGeneration, CheckSession)> {
     // SAFETY: it is null, or was leaked in `session`.
     unsafe { SESSION.load(Acquire).as_ref() }
 }
 
 /// There is none in a forked child that has made no verbs call.
-fn existing() -> Option<&'static Session> {
+fn existing() -> Option<&'static CheckSession> {
     latest()
         .filter(|(generation, _)| generation.is_current())
         .map(|(_, session)| session)
 }
 
-fn session() -> Option<&'static Session> {
+fn session() -> Option<&'static CheckSession> {
     existing().or_else(|| {
         let known = SESSION.load(Acquire);
         let parent = latest().map(|(_, session)| session);
         if existing().is_none() {
             let new = Box::new((
                 ForkGeneration::current(),
-                Session::new(OPTIONS.get()?, &Objects, parent),
+                CheckSession::new(OPTIONS.get()?, &Objects, parent),
             ));
             // If another thread was first, this one stays unused.
             let _ = SESSION.compare_exchange(known, Box::leak(new), AcqRel, Acquire);
@@ -91,19 +91,19 @@ fn session() -> Option<&'static Session> {
 /// Enters the checker, which must leave no trace in `errno`.
 fn guarded<T: Default>(body: impl FnOnce() -> T) -> T {
     let errno = std::io::Error::last_os_error().raw_os_error();
-    let result = Session::enter(body);
+    let result = CheckSession::enter(body);
     set_errno(errno.unwrap_or(0));
     result
 }
 
 pub struct Objects;
 
-impl Probe for Objects {
-    fn backlog(&self, cq: Handle) -> Option<Backlog> {
+impl DeviceInspector for Objects {
+    fn backlog(&self, cq: Handle) -> Option<CqStatus> {
         Some(find::<CompletionQueue>(cq.0 as _).ok()?.cq.backlog())
     }
 
-    fn is_local(&self, address: &Address) -> bool {
+    fn is_local(&self, address: &AddressVector) -> bool {
         adapter().is_ok_and(|adapter| adapter.check_local(address).is_ok())
     }
 }
@@ -114,7 +114,7 @@ pub fn created<T: Verbs>(object: &Object<T>, context: *mut ibv_context) {
         let (shape, mut uses) = describe(object);
         uses.push(Handle::of(context));
         let object = Handle::of(object.public());
-        trace::emit(|| Event::Created {
+        trace::emit(|| TraceEvent::Created {
             object,
             name: T::NAME,
             shape,
@@ -124,7 +124,7 @@ pub fn created<T: Verbs>(object: &Object<T>, context: *mut ibv_context) {
 }
 
 /// Its shape, and the objects that it uses.
-fn describe(object: &dyn Any) -> (Shape, Vec<Handle>) {
+fn describe(object: &dyn Any) -> (ObjectKind, Vec<Handle>) {
     /// A copy of the structure that the program has not seen yet, or is not using.
     fn public<T: Verbs>(object: &Object<T>) -> T::Public {
         // SAFETY: it is part of `object`, and plain C data.
@@ -144,7 +144,7 @@ fn describe(object: &dyn Any) -> (Shape, Vec<Handle>) {
             Handle::of(c.srq),
         ];
         (
-            Shape::Qp {
+            ObjectKind::Qp {
                 qpn,
                 qp_type,
                 signals_all,
@@ -155,7 +155,7 @@ fn describe(object: &dyn Any) -> (Shape, Vec<Handle>) {
         )
     } else if let Some(srq) = object.downcast_ref::<Object<Arc<Srq>>>() {
         let cq = srq.cq().map(|cq| Handle(cq.source.tag()));
-        let shape = Shape::Srq {
+        let shape = ObjectKind::Srq {
             depth: srq.size().depth,
             xrc: srq.number().zip(cq),
         };
@@ -165,21 +165,21 @@ fn describe(object: &dyn Any) -> (Shape, Vec<Handle>) {
         )
     } else if let Some(mr) = object.downcast_ref::<Object<Mr>>() {
         (
-            mr.region().map_or(Shape::Other, Shape::Region),
+            mr.region().map_or(ObjectKind::Other, ObjectKind::Region),
             vec![Handle::of(public(mr).pd)],
         )
     } else if let Some(cq) = object.downcast_ref::<Object<CompletionQueue>>() {
-        (Shape::Other, vec![Handle::of(public(cq).channel)])
+        (ObjectKind::Other, vec![Handle::of(public(cq).channel)])
     } else if let Some(ah) = object.downcast_ref::<Object<softverbs_device::AddressHandle>>() {
-        (Shape::Other, vec![Handle::of(public(ah).pd)])
+        (ObjectKind::Other, vec![Handle::of(public(ah).pd)])
     } else if let Some(window) = object.downcast_ref::<Object<softverbs_device::Window>>() {
-        (Shape::Other, vec![Handle::of(public(window).pd)])
+        (ObjectKind::Other, vec![Handle::of(public(window).pd)])
     } else if object.is::<Object<Arc<Pd>>>() {
-        (Shape::Pd, Vec::new())
+        (ObjectKind::Pd, Vec::new())
     } else if object.is::<Object<Opened>>() {
-        (Shape::Context, Vec::new())
+        (ObjectKind::Context, Vec::new())
     } else {
-        (Shape::Other, Vec::new())
+        (ObjectKind::Other, Vec::new())
     }
 }
 

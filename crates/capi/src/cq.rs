@@ -11,7 +11,7 @@ use super::faults::admit;
 use super::objects::{self, Object, Rank, Verbs, find, find_optional};
 use softverbs_abi::*;
 use softverbs_device::{Channel, Cq, CqOptions};
-use softverbs_model::injection::Call;
+use softverbs_model::injection::FaultableCall;
 use softverbs_model::{Completion, Error, Result};
 
 pub struct CompletionQueue {
@@ -115,7 +115,7 @@ slots!(
     fn ibv_poll_cq(cq: *mut ibv_cq, room: c_int, entries: *mut ibv_wc) -> OrNegative<c_int> {
         // SAFETY: the inline caller has followed the pointer.
         let (queue, room) = (
-            unsafe { admit::<CompletionQueue>(cq, const { Call::of("ibv_poll_cq") }) }?,
+            unsafe { admit::<CompletionQueue>(cq, const { FaultableCall::of("ibv_poll_cq") }) }?,
             unsigned(room, "num_entries")?,
         );
         if entries.is_null() && room > 0 {
@@ -143,7 +143,7 @@ slots!(
 
     fn ibv_req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> OrErrno {
         // SAFETY: the inline caller has followed the pointer.
-        unsafe { admit::<CompletionQueue>(cq, const { Call::of("ibv_req_notify_cq") }) }?
+        unsafe { admit::<CompletionQueue>(cq, const { FaultableCall::of("ibv_req_notify_cq") }) }?
             .cq
             .arm(solicited_only != 0);
         Ok(())

@@ -11,7 +11,7 @@ use super::faults::admit;
 use super::objects::{Object, trust};
 use softverbs_abi::*;
 use softverbs_device::CqOptions;
-use softverbs_model::injection::Call;
+use softverbs_model::injection::FaultableCall;
 use softverbs_model::profile::require;
 use softverbs_model::{Error, Result};
 use softverbs_os::clock;
@@ -160,7 +160,7 @@ slots!(
     fn ibv_start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> OrEmpty {
         // SAFETY: the inline caller has followed the pointer, and the program gave any attributes.
         unsafe {
-            let queue = admit(cq.cast(), const { Call::of("ibv_start_poll") })?;
+            let queue = admit(cq.cast(), const { FaultableCall::of("ibv_start_poll") })?;
             Error::check_range(
                 "comp_mask",
                 attr.as_ref().map_or(0, |attr| attr.comp_mask),
@@ -181,7 +181,7 @@ slots!(
         unsafe {
             Ok(advance(admit(
                 cq.cast(),
-                const { Call::of("ibv_next_poll") },
+                const { FaultableCall::of("ibv_next_poll") },
             )?))
         }
     }

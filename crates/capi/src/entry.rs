@@ -48,7 +48,7 @@ macro_rules! c_functions {
         pub unsafe extern "C" fn $name(
             $($arg: $ty),*
         ) -> <$convention as $crate::entry::Convention>::C {
-            const IS_SLOW: bool = $is_exported || softverbs_model::injection::Call::outside_data_path(stringify!($name)).is_some();
+            const IS_SLOW: bool = $is_exported || softverbs_model::injection::FaultableCall::outside_data_path(stringify!($name)).is_some();
             $crate::entry::enter::<$convention, IS_SLOW>(stringify!($name), move || {
                 $crate::faults::intercept!($name($($arg),*))?;
                 $body

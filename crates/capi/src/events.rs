@@ -12,7 +12,7 @@ use super::objects::{self, Rank, Verbs, find};
 use super::qp::QueuePair;
 use softverbs_abi::*;
 use softverbs_device::{Channel, Srq};
-use softverbs_model::trace::{Event, Handle};
+use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{Error, EventKind, Port, Result};
 use softverbs_os::trace;
 
@@ -46,7 +46,7 @@ exported!(
 
     fn ibv_ack_cq_events(cq: *mut ibv_cq, events: u32) -> Void {
         let found = find::<CompletionQueue>(cq)?;
-        trace::emit(|| Event::Acknowledged {
+        trace::emit(|| TraceEvent::Acknowledged {
             object: Handle::of(cq),
             events,
             are_async: false,
@@ -63,7 +63,7 @@ exported!(
         if !kind.has_object() {
             return Ok(());
         }
-        trace::emit(|| Event::Acknowledged {
+        trace::emit(|| TraceEvent::Acknowledged {
             object: Handle::of(element),
             events: 1,
             are_async: true,
@@ -92,13 +92,13 @@ exported!(
             return Err(Error::Null("cq or cq_context"));
         }
         let fd = find::<Arc<Channel>>(channel)?.fd();
-        trace::emit(|| Event::Sleeping(Handle::of(channel)));
+        trace::emit(|| TraceEvent::Sleeping(Handle::of(channel)));
         Ok(fd)
     }
 
     /// Leaves `errno` as the wait has set it.
     fn softverbs_internal_wait_failed() -> Void {
-        trace::emit(|| Event::Woken(None));
+        trace::emit(|| TraceEvent::Woken(None));
         Ok(())
     }
 
@@ -111,7 +111,7 @@ exported!(
         let Some(tag) = find::<Arc<Channel>>(channel)?.take(token) else {
             return Ok(0);
         };
-        trace::emit(|| Event::Woken(Some(Handle(tag))));
+        trace::emit(|| TraceEvent::Woken(Some(Handle(tag))));
         let fired: *mut ibv_cq = with_exposed_provenance_mut(tag);
         // SAFETY: the program gave room for both, and the CQ lasts until this event is acknowledged.
         unsafe { give(cq, "cq", fired).and(give(cq_context, "cq_context", (*fired).cq_context)) }
@@ -140,7 +140,7 @@ exported!(
         };
         if kind.has_object() {
             let object = Handle(tag);
-            trace::emit(|| Event::Raised { object, kind });
+            trace::emit(|| TraceEvent::Raised { object, kind });
         } else if kind != EventKind::DeviceFatal {
             element.port_num = Port::NUMBER.into();
         }

@@ -15,7 +15,7 @@ use super::{context, process};
 use softverbs_abi::*;
 use softverbs_device::fault::FaultId;
 use softverbs_device::{Adapter, Context};
-use softverbs_model::injection::{BadSpec, Call, Injection};
+use softverbs_model::injection::{BadSpec, FaultableCall, Injection};
 use softverbs_model::{Error, Qpn, Result};
 use softverbs_os::FaultsArmed;
 
@@ -23,8 +23,8 @@ use softverbs_os::FaultsArmed;
 /// [`admit`], where it costs nothing.
 macro_rules! intercept {
     ($name:ident($($arg:ident),*)) => {{
-        use softverbs_model::injection::Call;
-        match const { Call::outside_data_path(stringify!($name)) } {
+        use softverbs_model::injection::FaultableCall;
+        match const { FaultableCall::outside_data_path(stringify!($name)) } {
             // SAFETY: the arguments are the program's, as the manual describes them.
             Some(call) => unsafe { $crate::faults::before(call, &[$(&$arg),*]) },
             None => Ok(()),
@@ -37,7 +37,7 @@ pub(super) use intercept;
 ///
 /// # Safety
 /// A device, or an object of the connection manager, is null or live.
-pub unsafe fn before(call: Call, arguments: &[&dyn Any]) -> Result<()> {
+pub unsafe fn before(call: FaultableCall, arguments: &[&dyn Any]) -> Result<()> {
     let devices = process::devices_with_faults();
     if !FaultsArmed::is_any() {
         return Ok(());
@@ -145,7 +145,10 @@ impl Target for Arc<softverbs_device::Srq> {
 /// # Safety
 /// As for [`objects::trust`].
 #[inline(always)]
-pub unsafe fn admit<'a, T: Target>(pointer: *const T::Public, call: Call) -> Result<&'a Object<T>> {
+pub unsafe fn admit<'a, T: Target>(
+    pointer: *const T::Public,
+    call: FaultableCall,
+) -> Result<&'a Object<T>> {
     // SAFETY: the caller's promise.
     unsafe {
         let object = objects::follow::<T>(pointer)?;
@@ -158,7 +161,7 @@ pub unsafe fn admit<'a, T: Target>(pointer: *const T::Public, call: Call) -> Res
 
 #[cold]
 #[inline(never)]
-unsafe fn admit_slowly<T: Target>(pointer: *const T::Public, call: Call) -> Result<()> {
+unsafe fn admit_slowly<T: Target>(pointer: *const T::Public, call: FaultableCall) -> Result<()> {
     // SAFETY: the promise of `admit`'s caller.
     let object = unsafe { objects::trust::<T>(pointer) }?;
     let context = object.context();

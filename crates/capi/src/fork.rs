@@ -17,7 +17,7 @@ use super::qp::{Kind, QueuePair};
 use super::{batch, post, process};
 use softverbs_abi::*;
 use softverbs_device::{Context, Mr, Srq};
-use softverbs_model::trace::{Event, Handle};
+use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{Error, Result};
 use softverbs_os::{dont_fork, inspect, log, trace};
 
@@ -120,7 +120,7 @@ fn leave_stale() {
     LAST_STALE.fetch_max(objects::latest_handle(), AcqRel);
     regions.iter().for_each(|mr| mr.set_forked());
     let regions = Vec::from_iter(regions.iter().map(|mr| Handle::of(mr.public())));
-    trace::emit(|| Event::Forked { regions: &regions });
+    trace::emit(|| TraceEvent::Forked { regions: &regions });
     if !trace::is_on() {
         context.device.log().warn(
             log::kind("fork"),
@@ -201,7 +201,7 @@ slots!(
                 && (is_stale_queue::<CompletionQueue>((*qp).send_cq)
                     || !(*qp).recv_cq.is_null() && is_stale_queue::<CompletionQueue>((*qp).recv_cq))
             {
-                trace::emit(|| Event::PostedStale(Handle::of(qp)));
+                trace::emit(|| TraceEvent::PostedStale(Handle::of(qp)));
                 pair.fail_fatally("a fork has left the adapter on a stale copy of its CQ");
             }
         }
@@ -212,7 +212,7 @@ slots!(
         // SAFETY: the inline caller has followed `srq`.
         let is_stale = unsafe { is_stale_queue::<Arc<Srq>>(srq) };
         if is_stale {
-            trace::emit(|| Event::PostedStale(Handle::of(srq)));
+            trace::emit(|| TraceEvent::PostedStale(Handle::of(srq)));
         }
         Result::Ok(is_stale.into())
     }

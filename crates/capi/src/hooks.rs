@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::checker;
 use super::entry::set_errno;
-use softverbs_model::trace::Departure;
+use softverbs_model::trace::UnmapCause;
 use softverbs_os::pagemap::{
     self, CallOutcome, DeniedAccess, MappingChange, PageEffect, RegionWatcher,
 };
@@ -27,13 +27,13 @@ type Pending = Option<Box<Call>>;
 /// `struct library`.
 #[repr(C)]
 struct Library {
-    give_up: unsafe extern "C" fn(Pending, u64, u64, PageEffect, Departure) -> Pending,
+    give_up: unsafe extern "C" fn(Pending, u64, u64, PageEffect, UnmapCause) -> Pending,
     hold: extern "C" fn(Pending, u64, u64, bool) -> Pending,
     hold_heaps: extern "C" fn() -> Pending,
     survey: extern "C" fn(Pending) -> Pending,
     protect: extern "C" fn(u64, u64, c_int, bool) -> Pending,
     finish: extern "C" fn(Box<Call>, &CallOutcome),
-    after_trim: extern "C" fn(Departure),
+    after_trim: extern "C" fn(UnmapCause),
     refresh: extern "C" fn(u64, u64),
     free_lazily: unsafe extern "C" fn(u64, u64) -> bool,
     segment_end: extern "C" fn(u64) -> u64,
@@ -98,7 +98,7 @@ unsafe extern "C" fn give_up(
     start: u64,
     end: u64,
     effect: PageEffect,
-    how: Departure,
+    how: UnmapCause,
 ) -> Pending {
     // SAFETY: the hook goes on to make the call that has this effect.
     extend(pending, |change| unsafe {
@@ -132,7 +132,7 @@ extern "C" fn finish(call: Box<Call>, outcome: &CallOutcome) {
     });
 }
 
-extern "C" fn after_trim(how: Departure) {
+extern "C" fn after_trim(how: UnmapCause) {
     let epoch = checker::epoch();
     guarded(|| checker::departed(MappingChange::after_trim(how), epoch));
 }

@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 
 use super::process::Process;
 use softverbs_abi::ibv_context;
-use softverbs_model::trace::{Event, Handle};
+use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{Error, Result};
 use softverbs_os::{ForkGeneration, lock, trace};
 
@@ -121,7 +121,7 @@ impl Entry {
     fn trace_end(&self, address: usize) {
         const QUARANTINE: usize = 4096;
         if trace::is_on() {
-            trace::emit(|| Event::Destroyed(Handle(address)));
+            trace::emit(|| TraceEvent::Destroyed(Handle(address)));
             let quarantine = &mut lock(&Process::current().objects).quarantine;
             quarantine.truncate(QUARANTINE - 1);
             quarantine.push_front(Arc::downgrade(&self.object));
@@ -182,7 +182,7 @@ pub fn find<T: Verbs>(pointer: *const T::Public) -> Result<Arc<Object<T>>> {
         return Err(Error::Null(T::NAME));
     }
     let process = Process::current();
-    trace::emit(|| Event::Named(Handle::of(pointer)));
+    trace::emit(|| TraceEvent::Named(Handle::of(pointer)));
     let found = lock(&process.objects)
         .entries
         .get(&pointer.addr())
@@ -258,7 +258,7 @@ pub unsafe fn follow<'a, T: Verbs>(pointer: *const T::Public) -> Result<&'a Obje
 
 #[cold]
 fn disowned(object: Handle, generation: ForkGeneration, name: &'static str) -> Error {
-    trace::emit(|| Event::Named(object));
+    trace::emit(|| TraceEvent::Named(object));
     match generation {
         ForkGeneration::NONE => Error::NotLive(name),
         _ => Error::Inherited,
@@ -267,7 +267,7 @@ fn disowned(object: Handle, generation: ForkGeneration, name: &'static str) -> E
 
 /// Destroys the object and frees its structure. A forked child has disowned its parent's already.
 pub fn destroy<T: Verbs>(pointer: *const T::Public) -> Result<()> {
-    trace::emit(|| Event::Destroying(Handle::of(pointer)));
+    trace::emit(|| TraceEvent::Destroying(Handle::of(pointer)));
     match find::<T>(pointer) {
         Err(Error::Inherited) => return Ok(()),
         found => found?.destroy()?,

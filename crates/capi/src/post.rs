@@ -12,11 +12,11 @@ use super::qp::QueuePair;
 use super::window;
 use softverbs_abi::*;
 use softverbs_device::{AddressHandle, Payload, Piece, Poster, Qp, ReceivePoster, Srq, WindowType};
-use softverbs_model::injection::Call;
-use softverbs_model::trace::{Event, Handle};
+use softverbs_model::injection::FaultableCall;
+use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{
-    Atomic, Datagram, Destination, Error, Key, MAX_SGE, Notice, Operation, QpType, Qpn, Remote,
-    Result, SendFlags, SendRequest,
+    Atomic, Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, QpType, Qpn, RemoteAddress,
+    Result, SendFlags, SendRequest, UdDestination,
 };
 use softverbs_os::span::{GatherList, Span};
 use softverbs_os::trace;
@@ -29,7 +29,7 @@ use softverbs_os::trace;
 pub unsafe fn datagram(ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Destination> {
     // SAFETY: the caller's promise.
     let address = unsafe { trust::<AddressHandle>(ah) }?.address;
-    Ok(Destination::Datagram(Datagram {
+    Ok(Destination::Datagram(UdDestination {
         address,
         qpn: Qpn::new(qpn),
         qkey,
@@ -80,9 +80,9 @@ unsafe fn post_fast(
             destination: Destination::Connected,
         };
         // Two calls, so that each is compiled for its operation.
-        let notice = match (*wr).opcode {
-            IBV_WR_SEND => Notice::None,
-            IBV_WR_SEND_WITH_IMM => Notice::Immediate((*wr).imm_data),
+        let imm_or_inv = match (*wr).opcode {
+            IBV_WR_SEND => ImmOrInv::None,
+            IBV_WR_SEND_WITH_IMM => ImmOrInv::Immediate((*wr).imm_data),
             opcode @ (IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM) => {
                 let immediate = (opcode != IBV_WR_RDMA_WRITE).then(|| (*wr).imm_data);
                 return post(
@@ -95,17 +95,17 @@ unsafe fn post_fast(
             }
             _ => return None,
         };
-        post(&request(Operation::Send(notice)), piece)
+        post(&request(Operation::Send(imm_or_inv)), piece)
     }
 }
 
 /// # Safety
 /// `wr` is a read or a write.
 #[inline(always)]
-unsafe fn remote(wr: *const ibv_send_wr) -> Remote {
+unsafe fn remote(wr: *const ibv_send_wr) -> RemoteAddress {
     // SAFETY: the caller's promise.
     let rdma = unsafe { (*wr).wr.rdma };
-    Remote {
+    RemoteAddress {
         address: rdma.remote_addr,
         rkey: Key(rdma.rkey),
     }
@@ -121,16 +121,16 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
         let (immediate, flags) = ((*wr).imm_data, (*wr).send_flags);
         let operands = || (*wr).wr.atomic;
         let atomic = |atomic| Operation::Atomic {
-            at: Remote {
+            at: RemoteAddress {
                 address: operands().remote_addr,
                 rkey: Key(operands().rkey),
             },
             atomic,
         };
         let operation = match (*wr).opcode {
-            IBV_WR_SEND => Operation::Send(Notice::None),
-            IBV_WR_SEND_WITH_IMM => Operation::Send(Notice::Immediate(immediate)),
-            IBV_WR_SEND_WITH_INV => Operation::Send(Notice::Invalidate(Key(immediate))),
+            IBV_WR_SEND => Operation::Send(ImmOrInv::None),
+            IBV_WR_SEND_WITH_IMM => Operation::Send(ImmOrInv::Immediate(immediate)),
+            IBV_WR_SEND_WITH_INV => Operation::Send(ImmOrInv::Invalidate(Key(immediate))),
             IBV_WR_RDMA_WRITE => Operation::Write {
                 to: remote(wr),
                 immediate: None,
@@ -256,7 +256,7 @@ unsafe fn post_receives(
         let list = unsafe { array(wr.sg_list, wr.num_sge, MAX_SGE as u32, "num_sge") }?;
         let id = wr.wr_id;
         poster.post(id, list, || {
-            _ = trace::emit(|| Event::ReceivePosted { queue, id, list })
+            _ = trace::emit(|| TraceEvent::ReceivePosted { queue, id, list })
         })?;
         *at = wr.next;
     }
@@ -267,7 +267,7 @@ unsafe fn post_receives(
 #[cold]
 pub fn name_queue(queue: Handle, error: &Error) {
     if !matches!(error, Error::NotLive(_) | Error::Inherited) {
-        trace::emit(|| Event::Named(queue));
+        trace::emit(|| TraceEvent::Named(queue));
     }
 }
 
@@ -299,7 +299,8 @@ slots!(
         // SAFETY: the inline caller has followed `qp`, and the program gave the rest.
         unsafe {
             from_first(Handle::of(qp), wr, bad, |at| {
-                let qp = admit::<QueuePair>(qp, const { Call::of("ibv_post_send") })?.pair()?;
+                let qp =
+                    admit::<QueuePair>(qp, const { FaultableCall::of("ibv_post_send") })?.pair()?;
                 if (**at).next.is_null() && post_alone(qp, *at).is_some() {
                     return Ok(());
                 }
@@ -312,7 +313,7 @@ slots!(
         // SAFETY: the inline caller has followed `qp`, and the program gave the rest.
         unsafe {
             from_first(Handle::of(qp), wr, bad, |at| {
-                admit::<QueuePair>(qp, const { Call::of("ibv_post_recv") })?
+                admit::<QueuePair>(qp, const { FaultableCall::of("ibv_post_recv") })?
                     .pair()?
                     .post_receives(|poster| post_receives(Handle::of(qp), poster, at))
             })
@@ -327,7 +328,8 @@ slots!(
         // SAFETY: the inline caller has followed `srq`, and the program gave the rest.
         unsafe {
             from_first(Handle::of(srq), wr, bad, |at| {
-                let queue = admit::<Arc<Srq>>(srq, const { Call::of("ibv_post_srq_recv") })?;
+                let queue =
+                    admit::<Arc<Srq>>(srq, const { FaultableCall::of("ibv_post_srq_recv") })?;
                 post_receives(Handle::of(srq), &mut queue.poster(), at)
             })
         }

@@ -12,7 +12,7 @@ use super::objects::Registry;
 use softverbs_abi::ibv_device;
 use softverbs_device::Adapter;
 use softverbs_model::settings::{FAULT, LOG};
-use softverbs_model::trace::Event;
+use softverbs_model::trace::TraceEvent;
 use softverbs_model::{Error, Result, Settings};
 use softverbs_os::log::{self, Log};
 use softverbs_os::{ForkGeneration, inspect, lock, trace};
@@ -78,7 +78,7 @@ impl Process {
             super::linked::note_refusal(function, error);
         }
         if !matches!(error, Error::Expected(_))
-            && !trace::emit(|| Event::Refused { function, error })
+            && !trace::emit(|| TraceEvent::Refused { function, error })
             && !is_linked_in
         {
             self.log.warn(

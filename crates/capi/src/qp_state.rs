@@ -9,13 +9,13 @@ use super::objects::find;
 use super::qp::{Kind, QueuePair, capacities_to_c};
 use softverbs_abi::*;
 use softverbs_device::QpStatus;
-use softverbs_model::transition::Change;
+use softverbs_model::transition::QpChange;
 use softverbs_model::{
     Access, AttributeMask, Error, Mtu, Psn, QpAttributes, QpState, QpType, Qpn, Result,
 };
 
 /// A member that the mask does not name may hold anything.
-fn change(attr: &ibv_qp_attr, mask: AttributeMask) -> Result<Change> {
+fn change(attr: &ibv_qp_attr, mask: AttributeMask) -> Result<QpChange> {
     let given = |flag, value, otherwise| {
         if mask.contains(flag) {
             value
@@ -65,7 +65,7 @@ fn change(attr: &ibv_qp_attr, mask: AttributeMask) -> Result<Change> {
         state(AttributeMask::STATE, attr.qp_state)?,
         state(AttributeMask::CUR_STATE, attr.cur_qp_state)?,
     );
-    Ok(Change {
+    Ok(QpChange {
         mask,
         state,
         assumed_state,

@@ -11,7 +11,7 @@ use super::entry::{OrErrno, OrNull, exported, slots};
 use super::objects::{self, Rank, Verbs, find};
 use softverbs_abi::*;
 use softverbs_device::{Pd, Srq, SrqSize, Xrcd};
-use softverbs_model::trace::{Event, Handle};
+use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{Error, Result};
 use softverbs_os::trace;
 
@@ -87,7 +87,7 @@ exported!(
         let given = |flag, value| (mask & flag != 0).then_some(value);
         let (found, limit) = (find::<Arc<Srq>>(srq)?, given(IBV_SRQ_LIMIT, attr.srq_limit));
         found.modify(given(IBV_SRQ_MAX_WR, attr.max_wr), limit)?;
-        trace::emit(|| Event::SrqModified {
+        trace::emit(|| TraceEvent::SrqModified {
             srq: Handle::of(srq),
             depth: found.size().depth,
             limit,

@@ -12,11 +12,11 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
 use super::checker::{self, Objects};
 use super::context;
 use softverbs_device::Adapter;
-use softverbs_model::trace::{Backlog, Event, Handle, Shape};
-use softverbs_model::{Address, Block};
+use softverbs_model::trace::{CqStatus, Handle, ObjectKind, TraceEvent};
+use softverbs_model::{AddressVector, QpnBlock};
 use softverbs_observe::check::finding::Finding;
 use softverbs_observe::check::options::Options;
-use softverbs_observe::check::{Probe, Session};
+use softverbs_observe::check::{CheckSession, DeviceInspector};
 use softverbs_os::lock;
 
 static OPTIONS: LazyLock<Options> = LazyLock::new(|| Options {
@@ -35,12 +35,12 @@ struct Routes {
     busy: Vec<&'static Station>,
     idle: Vec<&'static Station>,
     objects: HashMap<Handle, &'static Station>,
-    blocks: HashMap<Block, &'static Station>,
+    blocks: HashMap<QpnBlock, &'static Station>,
 }
 
 #[derive(Default)]
 struct Station {
-    session: OnceLock<Session>,
+    session: OnceLock<CheckSession>,
     adapter: Mutex<Weak<Adapter>>,
     has_faults: AtomicBool,
 }
@@ -64,12 +64,12 @@ impl Bench {
     /// Tells the checker that the test has asked for a fault.
     pub fn expect_faults(&self) {
         self.0.has_faults.store(true, Relaxed);
-        Session::enter(|| self.0.session().observe(&Event::FaultArmed));
+        CheckSession::enter(|| self.0.session().observe(&TraceEvent::FaultArmed));
     }
 
     /// The findings that have come since the last call.
     pub fn take_findings(&self) -> Vec<Finding> {
-        Session::enter(|| self.0.session().take_findings())
+        CheckSession::enter(|| self.0.session().take_findings())
     }
 }
 
@@ -81,33 +81,33 @@ impl Drop for Bench {
         routes.objects.retain(|_, station| is_other(station));
         routes.blocks.retain(|_, station| is_other(station));
         drop(routes);
-        Session::enter(|| self.0.session().reset());
+        CheckSession::enter(|| self.0.session().reset());
         self.0.has_faults.store(false, Relaxed);
         lock(&ROUTES).idle.push(self.0);
     }
 }
 
 impl Station {
-    fn session(&'static self) -> &'static Session {
+    fn session(&'static self) -> &'static CheckSession {
         self.session
-            .get_or_init(|| Session::new(&OPTIONS, self, None))
+            .get_or_init(|| CheckSession::new(&OPTIONS, self, None))
     }
 }
 
-impl Probe for Station {
-    fn backlog(&self, cq: Handle) -> Option<Backlog> {
+impl DeviceInspector for Station {
+    fn backlog(&self, cq: Handle) -> Option<CqStatus> {
         Objects.backlog(cq)
     }
 
-    fn is_local(&self, address: &Address) -> bool {
+    fn is_local(&self, address: &AddressVector) -> bool {
         let adapter = lock(&self.adapter).upgrade();
         adapter.is_some_and(|adapter| adapter.check_local(address).is_ok())
     }
 }
 
 /// Gives `event` to the checker of its device, if that has one, and says what it said.
-pub(super) fn observe(event: &Event<'_>) -> Option<bool> {
-    if let Event::FaultFired(_) = event {
+pub(super) fn observe(event: &TraceEvent<'_>) -> Option<bool> {
+    if let TraceEvent::FaultFired(_) = event {
         let busy = lock(&ROUTES).busy.clone();
         for station in busy
             .into_iter()
@@ -122,40 +122,42 @@ pub(super) fn observe(event: &Event<'_>) -> Option<bool> {
     Some(station?.session().observe(event))
 }
 
-fn route(event: &Event<'_>) -> Option<&'static Station> {
+fn route(event: &TraceEvent<'_>) -> Option<&'static Station> {
     let by_block = |block| lock(&ROUTES).blocks.get(&block).copied();
     match *event {
-        Event::Created {
+        TraceEvent::Created {
             object,
             shape,
             uses,
             ..
         } => enrol(object, shape, uses),
-        Event::Destroyed(object) => lock(&ROUTES).objects.remove(&object),
-        Event::Destroying(object)
-        | Event::Named(object)
-        | Event::PostedStale(object)
-        | Event::Sleeping(object)
-        | Event::Woken(Some(object))
-        | Event::SrqModified { srq: object, .. }
-        | Event::ReceivePosted { queue: object, .. }
-        | Event::Polled { cq: object, .. }
-        | Event::Overrun { cq: object, .. }
-        | Event::Raised { object, .. }
-        | Event::Acknowledged { object, .. } => lock(&ROUTES).objects.get(&object).copied(),
-        Event::Modified { qpn, .. }
-        | Event::Posted { qpn, .. }
-        | Event::Refusing { qpn, .. }
-        | Event::Stale { qpn, .. } => by_block(qpn.block()),
-        Event::Failed { request, .. } | Event::Starved(request) => by_block(request.qpn.block()),
-        Event::Refused { .. } | Event::Woken(None) => LATEST.get(),
+        TraceEvent::Destroyed(object) => lock(&ROUTES).objects.remove(&object),
+        TraceEvent::Destroying(object)
+        | TraceEvent::Named(object)
+        | TraceEvent::PostedStale(object)
+        | TraceEvent::Sleeping(object)
+        | TraceEvent::Woken(Some(object))
+        | TraceEvent::SrqModified { srq: object, .. }
+        | TraceEvent::ReceivePosted { queue: object, .. }
+        | TraceEvent::Polled { cq: object, .. }
+        | TraceEvent::Overrun { cq: object, .. }
+        | TraceEvent::Raised { object, .. }
+        | TraceEvent::Acknowledged { object, .. } => lock(&ROUTES).objects.get(&object).copied(),
+        TraceEvent::Modified { qpn, .. }
+        | TraceEvent::Posted { qpn, .. }
+        | TraceEvent::Refusing { qpn, .. }
+        | TraceEvent::Stale { qpn, .. } => by_block(qpn.block()),
+        TraceEvent::Failed { request, .. } | TraceEvent::Starved(request) => {
+            by_block(request.qpn.block())
+        }
+        TraceEvent::Refused { .. } | TraceEvent::Woken(None) => LATEST.get(),
         _ => None,
     }
 }
 
 /// A context goes by its adapter, and any other object by what it uses.
-fn enrol(object: Handle, shape: Shape, uses: &[Handle]) -> Option<&'static Station> {
-    let opened = matches!(shape, Shape::Context).then(|| context::find(object.0 as _).ok());
+fn enrol(object: Handle, shape: ObjectKind, uses: &[Handle]) -> Option<&'static Station> {
+    let opened = matches!(shape, ObjectKind::Context).then(|| context::find(object.0 as _).ok());
     let routes = &mut *lock(&ROUTES);
     let station = match opened.flatten() {
         Some(opened) => {

@@ -6,7 +6,7 @@ use super::Device;
 use super::adapter::Session;
 use super::events::{AsyncEvents, EventSource};
 use super::life::Life;
-use softverbs_model::{Address, Error, Result};
+use softverbs_model::{AddressVector, Error, Result};
 use softverbs_os::lock;
 
 #[derive(Debug)]
@@ -100,12 +100,12 @@ impl ThreadDomain {
 
 #[derive(Debug)]
 pub struct AddressHandle {
-    pub address: Address,
+    pub address: AddressVector,
     life: Life,
 }
 
 impl AddressHandle {
-    pub fn new(pd: &Pd, address: Address) -> Result<Self> {
+    pub fn new(pd: &Pd, address: AddressVector) -> Result<Self> {
         let device = &pd.context.device;
         device.adapter.port.check_address(&address)?;
         let claims = vec![pd.life.claim()?, device.quotas.address_handles.claim(1)?];

@@ -14,7 +14,7 @@ use super::engine::{Alarm, Task};
 use super::link::shm::{Message, Peer};
 use super::link::udp::Part;
 use super::queues::responder::{Envelope, Responder, Segment};
-use softverbs_model::{Absence, Gid, Notice, QpType, Qpn, Refusal, grh};
+use softverbs_model::{DeliveryError, DropReason, Gid, ImmOrInv, QpType, Qpn, grh};
 use softverbs_os::lock;
 use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::{GatherList, Span};
@@ -43,9 +43,9 @@ impl Packet<'_> {
         &self,
         host: ProcessView<'_>,
         qpn: Qpn,
-    ) -> Option<Result<(), Refusal>> {
+    ) -> Option<Result<(), DeliveryError>> {
         let outcome = self.deliver_if(host, qpn, |_| Ok(()));
-        (outcome != Err(Absence::Silent(qpn).into())).then_some(outcome)
+        (outcome != Err(DropReason::Silent(qpn).into())).then_some(outcome)
     }
 
     /// For a datagram that has come to this process, whose receive buffer may be gone.
@@ -54,7 +54,7 @@ impl Packet<'_> {
         host: ProcessView<'_>,
         qpn: Qpn,
         survey: &mut MappingProbe,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), DeliveryError> {
         let part = Part {
             offset: 0,
             len: self.bytes.len() as u32,
@@ -68,12 +68,12 @@ impl Packet<'_> {
         &self,
         host: ProcessView<'_>,
         qpn: Qpn,
-        check: impl FnOnce(&Responder<'_>) -> Result<(), Refusal>,
-    ) -> Result<(), Refusal> {
+        check: impl FnOnce(&Responder<'_>) -> Result<(), DeliveryError>,
+    ) -> Result<(), DeliveryError> {
         let responder = Responder::enter(host, qpn, QpType::Ud)?;
         let expected = responder.slot().setup.qkey.load(Relaxed);
         if self.qkey != expected {
-            return Err(Absence::Qkey {
+            return Err(DropReason::Qkey {
                 sent: self.qkey,
                 expected,
             }
@@ -95,7 +95,7 @@ impl Packet<'_> {
         let mut bytes = vec![0; self.bytes.len()];
         self.bytes.copy_to(Span::from(&mut bytes[..]));
         let Envelope {
-            notice,
+            imm_or_inv,
             is_solicited,
             service_level,
             source,
@@ -105,7 +105,7 @@ impl Packet<'_> {
             Recipient::Qp(qpn) => (qpn.get(), None),
             Recipient::Group(gid) => (Qpn::MULTICAST.get(), Some(gid.0)),
         };
-        let immediate = if let Notice::Immediate(immediate) = notice {
+        let immediate = if let ImmOrInv::Immediate(immediate) = imm_or_inv {
             Some(immediate)
         } else {
             None
@@ -139,10 +139,10 @@ pub struct Carried {
 }
 
 impl Carried {
-    fn deliver(&self, host: ProcessView<'_>, qpn: Qpn) -> Result<(), Refusal> {
+    fn deliver(&self, host: ProcessView<'_>, qpn: Qpn) -> Result<(), DeliveryError> {
         let bytes = Span::from(&self.bytes[..]);
         let envelope = Envelope {
-            notice: self.immediate.map_or(Notice::None, Notice::Immediate),
+            imm_or_inv: self.immediate.map_or(ImmOrInv::None, ImmOrInv::Immediate),
             is_solicited: self.is_solicited,
             service_level: self.service_level,
             source: Qpn::new(self.source),
@@ -209,7 +209,7 @@ impl Task for Inbox {
         datagrams.retain_mut(|(carried, sender, recipients)| {
             recipients.retain(|qpn| {
                 busy.contains(qpn)
-                    || carried.deliver(device.host(), *qpn) == Err(Refusal::Busy)
+                    || carried.deliver(device.host(), *qpn) == Err(DeliveryError::Busy)
                         && busy.insert(*qpn)
             });
             if recipients.is_empty() {

@@ -8,7 +8,7 @@ use std::sync::{Mutex, OnceLock};
 
 use super::Device;
 use softverbs_model::profile::require;
-use softverbs_model::{Block, Error, Gid, Qpn, Result};
+use softverbs_model::{Error, Gid, Qpn, QpnBlock, Result};
 use softverbs_os::{Doing, Fd, lock};
 
 #[derive(Debug, Default)]
@@ -27,12 +27,12 @@ impl Device {
         }
         let _changing = lock(&self.multicast.changing);
         if self.multicast.sign.get().is_none() {
-            let name = |block: Block| self.fabric.name(format_args!("multicast/{}", block.0));
+            let name = |block: QpnBlock| self.fabric.name(format_args!("multicast/{}", block.0));
             let sign = name(self.block())
                 .claim()
                 .doing("join the users of multicast")?;
             for block in
-                Block::all().filter(|block| self.identity.probe().is_claimed(&name(*block)))
+                QpnBlock::all().filter(|block| self.identity.probe().is_claimed(&name(*block)))
             {
                 self.fabric.peer(block);
             }

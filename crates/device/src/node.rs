@@ -21,7 +21,7 @@ use super::repair::Repairs;
 use super::table::{ContextTable, Table};
 use super::xrc::Domains;
 use super::{Adapter, Cq, Qp, Srq};
-use softverbs_model::{Block, Limits, Profile, Qpn, Result};
+use softverbs_model::{Limits, Profile, Qpn, QpnBlock, Result};
 use softverbs_os::arena::Arena;
 use softverbs_os::heap::Heap;
 use softverbs_os::identity::{ProcessIdentity, ProcessTag};
@@ -164,7 +164,7 @@ impl Device {
 
     /// The block that this process's QP numbers come from.
     #[inline]
-    pub fn block(&self) -> Block {
+    pub fn block(&self) -> QpnBlock {
         self.identity.tag().block()
     }
 

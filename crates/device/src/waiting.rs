@@ -7,7 +7,7 @@ use super::Device;
 use super::arena::ProcessView;
 use super::arena::qp_context::ContextId;
 use super::arena::qp_guard::{self, Purpose, QpGuard};
-use softverbs_model::{Qpn, Refusal};
+use softverbs_model::{DeliveryError, Qpn};
 
 use softverbs_os::identity::ProcessTag;
 use softverbs_os::log;
@@ -62,7 +62,7 @@ impl Device {
         let holder = || qp_guard::holder(&host, host.context(id)?, self.identity.tag());
         self.wait_for(format_args!("QP {qpn}"), || {
             match QpGuard::enter(host, id, Purpose::Teardown) {
-                Err(Refusal::Busy) => Err(holder()),
+                Err(DeliveryError::Busy) => Err(holder()),
                 entered => Ok(entered.ok()),
             }
         })

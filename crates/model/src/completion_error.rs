@@ -1,38 +1,38 @@
 //! Why a posted request cannot be carried out. Both ends' statuses, the responder's event and the
-//! log line are all derived from one [`Fault`].
+//! log line are all derived from one [`CompletionError`].
 
-use super::{Access, EventKind, Gid, Key, KeyFault, Mtu, Psn, QpState, QpType, Qpn, Status};
+use super::{Access, EventKind, Gid, Key, KeyError, Mtu, Psn, QpState, QpType, Qpn, Status};
 
 /// Why a request did not go through this time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 // With a whole word for the tag, a `Result` is moved in aligned pieces. Unaligned ones wait for every
 // earlier store, a completion's among them.
 #[repr(u64)]
-pub enum Refusal {
+pub enum DeliveryError {
     /// Another thread or process holds something that it needs. Trying again costs no retry.
     Busy,
     /// An adapter would get no answer.
-    Absent(Absence),
+    Dropped(DropReason),
     /// No receive is posted. Holds the responder's `min_rnr_timer`.
     NoReceive(u8),
-    Fault(Fault),
+    Failed(CompletionError),
 }
 
-impl From<Absence> for Refusal {
-    fn from(absence: Absence) -> Self {
-        Self::Absent(absence)
+impl From<DropReason> for DeliveryError {
+    fn from(absence: DropReason) -> Self {
+        Self::Dropped(absence)
     }
 }
 
-impl From<Fault> for Refusal {
-    fn from(fault: Fault) -> Self {
-        Self::Fault(fault)
+impl From<CompletionError> for DeliveryError {
+    fn from(fault: CompletionError) -> Self {
+        Self::Failed(fault)
     }
 }
 
 /// Why a responder does not take a request's packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Absence {
+pub enum DropReason {
     #[error("{0} is not an address of this host")]
     UnknownGid(Gid),
     #[error("no port has LID {0}")]
@@ -42,7 +42,7 @@ pub enum Absence {
     #[error("the process of QP {0} has not answered: it has no QP in RTR toward this one")]
     Silent(Qpn),
     #[error("the process of QP {0} {1}")]
-    Stranger(Qpn, &'static str),
+    UnusablePeer(Qpn, &'static str),
     #[error("QP {0} does not exist")]
     NoQp(Qpn),
     #[error("QP {0} is in {1}")]
@@ -50,7 +50,7 @@ pub enum Absence {
     #[error("QP {0} is of type {1}")]
     Type(Qpn, QpType),
     #[error("QP {0} is connected to QP {1}")]
-    JoinedElsewhere(Qpn, Qpn),
+    ConnectedElsewhere(Qpn, Qpn),
     #[error(
         "the request has PSN {sent} and the responder expects {expected}: sq_psn must equal the peer's rq_psn"
     )]
@@ -64,20 +64,20 @@ pub enum Absence {
     )]
     NoAnswer(Qpn, Gid),
     #[error("no UDP socket leads to {0}")]
-    NoWire(Gid),
+    NoSocket(Gid),
     #[error("an injected fault holds the port down at one end")]
     PortDown,
 }
 
 /// An error that ends a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
+pub enum CompletionError {
     #[error("local buffer: {0}")]
-    LocalKey(KeyFault),
+    LocalKey(KeyError),
     #[error("remote buffer: {0}")]
-    RemoteKey(KeyFault),
+    RemoteKey(KeyError),
     #[error("receive buffer: {0}")]
-    ReceiveKey(KeyFault),
+    ReceiveKey(KeyError),
     #[error("the message has {len} bytes, and at most {max} can go")]
     TooLong { len: u64, max: u32 },
     #[error("an atomic operation needs 8 bytes, and the request has {0}")]
@@ -117,7 +117,7 @@ pub enum Fault {
     )]
     Unreachable,
     #[error("the responder cannot be reached: {0}")]
-    RetryExceeded(Absence),
+    RetryExceeded(DropReason),
     #[error("the responder has no receive posted")]
     RnrRetryExceeded,
     #[error("the responder refused it; if that is softverbs, its log says why")]
@@ -134,7 +134,7 @@ pub enum Fault {
     InjectedReceive(Status),
 }
 
-impl Fault {
+impl CompletionError {
     /// Tells it from faults that have another cause, whatever the numbers.
     pub fn kind(&self) -> impl std::hash::Hash + use<> {
         use std::mem::discriminant;

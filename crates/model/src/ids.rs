@@ -7,9 +7,9 @@ const MASK_24: u32 = 0xff_ffff;
 
 /// A range of QP numbers that one process, or one XRC domain, has claimed on its host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Block(pub u16);
+pub struct QpnBlock(pub u16);
 
-impl Block {
+impl QpnBlock {
     /// How many QP numbers a block holds.
     pub const SIZE: u32 = 1 << 15;
     /// How many blocks can be claimed. They count from 1: block 0 holds the special QPs.
@@ -41,13 +41,13 @@ impl Qpn {
         self.0
     }
 
-    pub const fn block(self) -> Block {
-        Block((self.0 / Block::SIZE) as u16)
+    pub const fn block(self) -> QpnBlock {
+        QpnBlock((self.0 / QpnBlock::SIZE) as u16)
     }
 
     /// Its place in its block.
     pub const fn index(self) -> u32 {
-        self.0 % Block::SIZE
+        self.0 % QpnBlock::SIZE
     }
 }
 
@@ -178,8 +178,8 @@ mod tests {
 
     #[test]
     fn a_qp_number_splits_into_block_and_index() {
-        let qpn = Block(Block::COUNT).qpn(7);
-        assert_eq!((qpn.block(), qpn.index()), (Block(Block::COUNT), 7));
+        let qpn = QpnBlock(QpnBlock::COUNT).qpn(7);
+        assert_eq!((qpn.block(), qpn.index()), (QpnBlock(QpnBlock::COUNT), 7));
     }
 
     #[test]

@@ -40,7 +40,6 @@ macro_rules! numbered {
 }
 
 mod amounts;
-mod chance;
 mod completion;
 mod completion_error;
 mod error;
@@ -52,6 +51,7 @@ mod limits;
 mod port;
 pub mod profile;
 mod qp;
+mod random;
 mod region;
 mod request;
 pub mod settings;
@@ -63,18 +63,19 @@ pub mod timers;
 pub mod trace;
 pub mod transition;
 
-pub use chance::{Dice, Seed};
 pub use completion::{Completion, CompletionFlags, CompletionOpcode, Status};
-pub use completion_error::{Absence, Fault, Refusal};
+pub use completion_error::{CompletionError, DeliveryError, DropReason};
 pub use error::{Error, MemoryProblem, Result};
 pub use event::EventKind;
-pub use ids::{Block, Gid, Key, Mtu, Psn, Qpn};
+pub use ids::{Gid, Key, Mtu, Psn, Qpn, QpnBlock};
 pub use limits::{Limits, MAX_SGE, ReadDepths};
-pub use port::{Address, GidType, GlobalRoute, Interface, LinkLayer, Port};
+pub use port::{AddressVector, GidType, GlobalRoute, Interface, LinkLayer, Port};
 pub use profile::Profile;
 pub use qp::{AttributeMask, Capacities, QpAttributes, QpState, QpType};
-pub use region::{Access, Backing, KeyFault, KeyProblem, KeyUse, Region, Side};
+pub use random::{Rng, Seed};
+pub use region::{Access, Backing, KeyError, KeyKind, KeyProblem, KeyUse, Region};
 pub use request::{
-    Atomic, Bind, Datagram, Destination, Notice, Operation, Remote, SendFlags, SendRequest, Sge,
+    Atomic, Bind, Destination, ImmOrInv, Operation, RemoteAddress, SendFlags, SendRequest, Sge,
+    UdDestination,
 };
 pub use settings::Settings;

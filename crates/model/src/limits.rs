@@ -1,6 +1,6 @@
 //! What a device can hold. Each limit is reported, can be reached, and cannot be passed.
 
-use super::Block;
+use super::QpnBlock;
 
 /// The longest scatter/gather list of any device.
 pub const MAX_SGE: usize = 64;
@@ -43,7 +43,7 @@ pub struct ReadDepths {
 impl Limits {
     pub const DEFAULT: Self = Self {
         // The last number of the last block is the multicast QP's.
-        qps: Block::SIZE - 1,
+        qps: QpnBlock::SIZE - 1,
         qp_depth: 32_768,
         sges: 32,
         read_sges: 32,
@@ -54,7 +54,7 @@ impl Limits {
         windows: 65_536,
         pds: 65_536,
         address_handles: 262_144,
-        srqs: Block::SIZE - 1,
+        srqs: QpnBlock::SIZE - 1,
         srq_depth: 32_768,
         srq_sges: 32,
         // As Soft-RoCE: perftest gives each end the depth of the other.

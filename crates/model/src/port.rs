@@ -66,7 +66,7 @@ pub struct GlobalRoute {
 
 /// An address vector.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Address {
+pub struct AddressVector {
     pub global: Option<GlobalRoute>,
     pub lid: u16,
     pub service_level: u8,
@@ -194,7 +194,7 @@ impl Port {
     }
 
     /// The checks that an address handle or a QP's path must pass.
-    pub fn check_address(&self, address: &Address) -> Result<()> {
+    pub fn check_address(&self, address: &AddressVector) -> Result<()> {
         if address.port != Self::NUMBER {
             return Err(Error::BadAddress("ah_attr.port_num must be 1"));
         }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Access, Address, Mtu, Psn, Qpn};
+use super::{Access, AddressVector, Mtu, Psn, Qpn};
 
 numbered! {
     /// The transport service of a QP.
@@ -110,7 +110,7 @@ pub struct QpAttributes {
     pub pkey_index: u16,
     pub port: u8,
     pub qkey: u32,
-    pub address: Address,
+    pub address: AddressVector,
     pub path_mtu: Mtu,
     pub timeout: u8,
     pub retry_count: u8,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Bind, Error, Fault, Key, Qpn, Result};
+use super::{Bind, CompletionError, Error, Key, Qpn, Result};
 
 bitflags::bitflags! {
     /// What a region, a window or a QP permits.
@@ -65,7 +65,7 @@ impl fmt::Display for Access {
 
 /// Whether a key is used as an lkey or as an rkey.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
+pub enum KeyKind {
     Local,
     Remote,
 }
@@ -74,7 +74,7 @@ pub enum Side {
 #[derive(Clone, Copy, Debug)]
 pub struct KeyUse {
     pub key: Key,
-    pub side: Side,
+    pub side: KeyKind,
     pub address: u64,
     pub len: u32,
     pub needs: Access,
@@ -83,8 +83,8 @@ pub struct KeyUse {
 }
 
 impl KeyUse {
-    pub fn fault(&self, problem: KeyProblem) -> KeyFault {
-        KeyFault {
+    pub fn error(&self, problem: KeyProblem) -> KeyError {
+        KeyError {
             key: self.key,
             side: self.side,
             address: self.address,
@@ -144,8 +144,8 @@ impl Region {
     #[inline(always)]
     pub fn check(&self, wanted: &KeyUse) -> Result<Backing, KeyProblem> {
         let (right, other) = match wanted.side {
-            Side::Local => (self.lkey, self.rkey),
-            Side::Remote => (self.rkey, self.lkey),
+            KeyKind::Local => (self.lkey, self.rkey),
+            KeyKind::Remote => (self.rkey, self.lkey),
         };
         if right != Some(wanted.key) {
             let swapped = other == Some(wanted.key);
@@ -179,8 +179,8 @@ impl Region {
     }
 
     /// The window that `bind` opens on this region. `qpn` is set for a type 2 window.
-    pub fn window(&self, bind: &Bind, pd: u32, qpn: Option<Qpn>) -> Result<Self, Fault> {
-        let refuse = |cause| Err(Fault::Window(cause));
+    pub fn window(&self, bind: &Bind, pd: u32, qpn: Option<Qpn>) -> Result<Self, CompletionError> {
+        let refuse = |cause| Err(CompletionError::Window(cause));
         if self.pd != pd {
             return refuse("the region and the QP are in different protection domains");
         }
@@ -212,10 +212,10 @@ impl Region {
 
 /// A refused access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{len} bytes at {address:#x} with {} {key}: {problem}", if *.side == Side::Local { "lkey" } else { "rkey" })]
-pub struct KeyFault {
+#[error("{len} bytes at {address:#x} with {} {key}: {problem}", if *.side == KeyKind::Local { "lkey" } else { "rkey" })]
+pub struct KeyError {
     pub key: Key,
-    pub side: Side,
+    pub side: KeyKind,
     pub address: u64,
     pub len: u32,
     pub problem: KeyProblem,
@@ -256,7 +256,7 @@ mod tests {
     };
     const READ: KeyUse = KeyUse {
         key: Key(0x102),
-        side: Side::Remote,
+        side: KeyKind::Remote,
         address: 0x10f8,
         len: 8,
         needs: Access::REMOTE_READ,

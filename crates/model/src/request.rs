@@ -1,7 +1,7 @@
 //! Work requests, and what each type of QP accepts.
 
 use super::profile::Quirks;
-use super::{Access, Address, CompletionOpcode, Error, Gid, Key, QpType, Qpn, Result};
+use super::{Access, AddressVector, CompletionOpcode, Error, Gid, Key, QpType, Qpn, Result};
 
 /// One piece of a scatter/gather list, laid out as `struct ibv_sge`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::FromBytes)]
@@ -55,14 +55,14 @@ bitflags::bitflags! {
 
 /// A place in the responder's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Remote {
+pub struct RemoteAddress {
     pub address: u64,
     pub rkey: Key,
 }
 
 /// What a send tells its receiver beside the bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Notice {
+pub enum ImmOrInv {
     None,
     /// In network byte order, as the program stored it.
     Immediate(u32),
@@ -101,25 +101,25 @@ pub struct Bind {
 /// What a send request does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
-    Send(Notice),
+    Send(ImmOrInv),
     Write {
-        to: Remote,
+        to: RemoteAddress,
         immediate: Option<u32>,
     },
     Read {
-        from: Remote,
+        from: RemoteAddress,
     },
     Atomic {
-        at: Remote,
+        at: RemoteAddress,
         atomic: Atomic,
     },
     AtomicWrite {
-        to: Remote,
+        to: RemoteAddress,
         bytes: [u8; 8],
     },
     /// `placement` is the access that it needs. Without a length it covers the whole region.
     Flush {
-        at: Remote,
+        at: RemoteAddress,
         len: Option<u32>,
         placement: Access,
     },
@@ -178,7 +178,7 @@ impl Operation {
         match qp_type {
             QpType::Rc | QpType::XrcSend => true,
             QpType::Uc => self.gathers() || self.stays_local(),
-            QpType::Ud => matches!(self, Self::Send(Notice::None | Notice::Immediate(_))),
+            QpType::Ud => matches!(self, Self::Send(ImmOrInv::None | ImmOrInv::Immediate(_))),
             QpType::XrcReceive => false,
         }
     }
@@ -186,13 +186,13 @@ impl Operation {
 
 /// Where a datagram goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Datagram {
-    pub address: Address,
+pub struct UdDestination {
+    pub address: AddressVector,
     pub qpn: Qpn,
     pub qkey: u32,
 }
 
-impl Datagram {
+impl UdDestination {
     /// The multicast group that it is for, if any.
     #[inline]
     pub fn group(&self) -> Option<Gid> {
@@ -210,7 +210,7 @@ impl Datagram {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Destination {
     Connected,
-    Datagram(Datagram),
+    Datagram(UdDestination),
     /// The number of an XRC SRQ.
     Srq(Qpn),
 }

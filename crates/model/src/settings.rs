@@ -39,7 +39,7 @@ pub struct Settings {
     /// Only processes with the same fabric reach each other.
     pub fabric: String,
     pub log: LogLevel,
-    pub link: Link,
+    pub link: LinkChoice,
     pub udp_port: UdpPort,
     /// The file that packets are appended to. `%p` stands for the process id.
     pub pcap: Option<String>,
@@ -81,7 +81,9 @@ impl Settings {
             shakes: switch(&lookup, SHAKE)?,
             seed: variable(&lookup, SEED)?.unwrap_or_default(),
         };
-        if (settings.link, settings.profile.port.link_layer) == (Link::Udp, LinkLayer::InfiniBand) {
+        if (settings.link, settings.profile.port.link_layer)
+            == (LinkChoice::Udp, LinkLayer::InfiniBand)
+        {
             return Err(Error::Setting(format!(
                 "{LINK} is \"udp\": an InfiniBand port has no IP address to send from"
             )));
@@ -164,7 +166,7 @@ pub enum LogLevel {
 
 /// How peers are reached.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Link {
+pub enum LinkChoice {
     /// Through shared memory where that can be, and else on the wire.
     #[default]
     Auto,
@@ -197,7 +199,7 @@ macro_rules! words {
 }
 
 words!(LogLevel, "it must be off, warn or debug", "off" => Off, "warn" => Warn, "debug" => Debug);
-words!(Link, "it must be auto, shm or udp", "auto" => Auto, "shm" => Shm, "udp" => Udp);
+words!(LinkChoice, "it must be auto, shm or udp", "auto" => Auto, "shm" => Shm, "udp" => Udp);
 words!(LinkLayer, "it must be ethernet or infiniband", "ethernet" => Ethernet, "infiniband" => InfiniBand);
 
 /// A name that fits `struct ibv_device` and is a plain file name in sysfs.

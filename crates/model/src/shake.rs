@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Completion, CompletionFlags, CompletionOpcode, Dice, Qpn, Seed, Status, grh};
+use super::{Completion, CompletionFlags, CompletionOpcode, Qpn, Rng, Seed, Status, grh};
 
 /// The longest that one step is put off.
 const LONGEST: Duration = Duration::from_micros(1280);
@@ -11,7 +11,7 @@ const LONGEST: Duration = Duration::from_micros(1280);
 /// threads do not change them.
 #[derive(Clone, Debug)]
 pub struct Shaker {
-    dice: Dice,
+    rng: Rng,
     /// Of eight requests, how many start late and how many complete late. Each queue has its own
     /// habits, since some races need one queue to be slow while another is fast.
     lateness: [u64; 2],
@@ -19,20 +19,20 @@ pub struct Shaker {
 
 /// Whose choices they are, with its index in the device.
 #[derive(Clone, Copy, Debug)]
-pub enum Shaken {
+pub enum ShakenQueue {
     Qp(u32),
     Cq(u32),
 }
 
 impl Shaker {
-    pub fn new(seed: Seed, queue: Shaken) -> Self {
+    pub fn new(seed: Seed, queue: ShakenQueue) -> Self {
         const STREAMS: u64 = u64::from_be_bytes(*b"shk\0\0\0\0\0");
-        let mut dice = seed.dice(match queue {
-            Shaken::Qp(index) => STREAMS | u64::from(index),
-            Shaken::Cq(index) => STREAMS | 1 << 32 | u64::from(index),
+        let mut rng = seed.rng(match queue {
+            ShakenQueue::Qp(index) => STREAMS | u64::from(index),
+            ShakenQueue::Cq(index) => STREAMS | 1 << 32 | u64::from(index),
         });
-        let lateness = [1 + dice.below(7), 1 + dice.below(7)];
-        Self { dice, lateness }
+        let lateness = [1 + rng.below(7), 1 + rng.below(7)];
+        Self { rng, lateness }
     }
 
     /// From a post until the adapter reads the request and its buffers.
@@ -46,20 +46,20 @@ impl Shaker {
     }
 
     fn delay(&mut self, eighths: u64) -> Duration {
-        let (is_late, halvings) = (self.dice.below(8) < eighths, self.dice.below(8));
+        let (is_late, halvings) = (self.rng.below(8) < eighths, self.rng.below(8));
         LONGEST * u32::from(is_late) / (1 << halvings)
     }
 
     /// For how long an arming lets completions get ahead of it. It is time enough for a request
     /// that is late at both ends.
     pub fn arming_delay(&mut self) -> Duration {
-        LONGEST * 3 * u32::from(self.dice.below(4) == 0)
+        LONGEST * 3 * u32::from(self.rng.below(4) == 0)
     }
 
     /// Overwrites the fields that `ibv_poll_cq` leaves undefined.
     pub fn scramble(&mut self, completion: &mut Completion) {
         use CompletionOpcode::*;
-        let mut junk = || self.dice.throw() as u32;
+        let mut junk = || self.rng.next_u64() as u32;
         let is_failed = completion.status != Status::Success;
         let has_word = CompletionFlags::IMMEDIATE | CompletionFlags::INVALIDATED;
         if is_failed || !completion.flags.intersects(has_word) {
@@ -86,9 +86,9 @@ pub fn scramble_grh(header: &mut [u8; grh::LEN], seed: Seed) {
         (0, _) => grh::LEN / 2,
         _ => 0,
     };
-    let mut dice = seed.dice(0);
+    let mut rng = seed.rng(0);
     // With its top bit set, no byte passes for the version of an IP header.
-    header[..undefined].fill_with(|| dice.throw() as u8 | 0x80);
+    header[..undefined].fill_with(|| rng.next_u64() as u8 | 0x80);
 }
 
 #[cfg(test)]
@@ -96,7 +96,7 @@ mod tests {
     use super::*;
 
     fn delays(seed: u64, index: u32) -> Vec<Duration> {
-        let mut shaker = Shaker::new(Seed(seed), Shaken::Qp(index));
+        let mut shaker = Shaker::new(Seed(seed), ShakenQueue::Qp(index));
         (0..64).map(|_| shaker.start_delay()).collect()
     }
 
@@ -118,7 +118,7 @@ mod tests {
             source: Qpn::new(3),
             ..Completion::default()
         };
-        let mut shaker = Shaker::new(Seed(1), Shaken::Cq(0));
+        let mut shaker = Shaker::new(Seed(1), ShakenQueue::Cq(0));
         let mut polled = datagram;
         shaker.scramble(&mut polled);
         assert_eq!(polled, datagram);

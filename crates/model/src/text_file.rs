@@ -9,12 +9,12 @@ use std::path::Path;
 /// What is wrong with a file, and where.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}{cause}", .line.map(|line| format!("line {line}: ")).unwrap_or_default())]
-pub struct Mistake {
+pub struct FileError {
     pub line: Option<usize>,
     pub cause: String,
 }
 
-impl Mistake {
+impl FileError {
     pub fn at(line: usize, cause: impl ToString) -> Self {
         Self {
             line: Some(line),
@@ -23,20 +23,20 @@ impl Mistake {
     }
 }
 
-impl From<String> for Mistake {
+impl From<String> for FileError {
     fn from(cause: String) -> Self {
         Self { line: None, cause }
     }
 }
 
 /// The text of a file of at most `most` bytes.
-pub fn read(path: &Path, most: u64) -> Result<String, Mistake> {
+pub fn read(path: &Path, most: u64) -> Result<String, FileError> {
     read_from(File::open(path).map_err(unreadable)?, most)
 }
 
 /// It may be UTF-8, or UTF-16 as Windows saves it. Other bytes do no harm in a comment, so they are
 /// left for [`check_encoding`].
-pub fn read_from(input: impl Read, most: u64) -> Result<String, Mistake> {
+pub fn read_from(input: impl Read, most: u64) -> Result<String, FileError> {
     let mut bytes = Vec::new();
     let len = input.take(most + 1).read_to_end(&mut bytes);
     match len.map_err(unreadable)? as u64 > most {
@@ -45,7 +45,7 @@ pub fn read_from(input: impl Read, most: u64) -> Result<String, Mistake> {
     }
 }
 
-fn unreadable(error: std::io::Error) -> Mistake {
+fn unreadable(error: std::io::Error) -> FileError {
     format!("cannot read the file: {error}").into()
 }
 

@@ -1,9 +1,10 @@
 //! A program's calls and their outcomes, as a stream that says nothing of how the device works.
 
-use super::injection::Effect;
-use super::transition::Change;
+use super::injection::FaultEffect;
+use super::transition::QpChange;
 use super::{
-    Completion, Error, EventKind, Fault, Key, QpState, QpType, Qpn, Region, SendRequest, Sge,
+    Completion, CompletionError, Error, EventKind, Key, QpState, QpType, Qpn, Region, SendRequest,
+    Sge,
 };
 
 pub const SHORT_MESSAGE: u64 = 4096;
@@ -21,7 +22,7 @@ impl Handle {
 
 /// What an object was made as.
 #[derive(Clone, Copy, Debug)]
-pub enum Shape {
+pub enum ObjectKind {
     Context,
     Pd,
     Qp {
@@ -43,7 +44,7 @@ pub enum Shape {
 /// How pages left their addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-pub enum Departure {
+pub enum UnmapCause {
     Unmapped,
     MappedOver,
     Remapped,
@@ -53,9 +54,9 @@ pub enum Departure {
     Forked,
 }
 
-impl Departure {
+impl UnmapCause {
     pub fn from_number(number: u8) -> Option<Self> {
-        use Departure::*;
+        use UnmapCause::*;
         let all = [
             Unmapped,
             MappedOver,
@@ -82,12 +83,12 @@ impl Departure {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Event<'a> {
+pub enum TraceEvent<'a> {
     /// A region that is registered again is created again.
     Created {
         object: Handle,
         name: &'static str,
-        shape: Shape,
+        shape: ObjectKind,
         /// The objects that it keeps from being destroyed, and its context.
         uses: &'a [Handle],
     },
@@ -103,7 +104,7 @@ pub enum Event<'a> {
     },
     Modified {
         qpn: Qpn,
-        change: &'a Change,
+        change: &'a QpChange,
         to: QpState,
     },
     SrqModified {
@@ -139,15 +140,15 @@ pub enum Event<'a> {
     },
     /// A request ends with an error, or, on a UC or UD QP, is lost without one.
     Failed {
-        request: Attempt<'a>,
-        fault: Fault,
+        request: PendingWqe<'a>,
+        error: CompletionError,
     },
     /// A request has found no receive, and will be sent again.
-    Starved(Attempt<'a>),
+    Starved(PendingWqe<'a>),
     /// A responder is about to fail, so its program may soon be gone.
     Refusing {
         qpn: Qpn,
-        fault: Fault,
+        error: CompletionError,
     },
     /// A peer's request has reached memory that left QP `qpn`'s region after it was registered.
     Stale {
@@ -164,7 +165,7 @@ pub enum Event<'a> {
     /// The user has asked for a fault, in this process or in another of the job.
     FaultArmed,
     /// A fault fires for the first time.
-    FaultFired(Effect),
+    FaultFired(FaultEffect),
     /// The thread blocks on a completion channel, until its next event of any kind.
     Sleeping(Handle),
     /// It wakes with an event of this CQ, or with none.
@@ -183,7 +184,7 @@ pub enum Event<'a> {
 
 /// One of the requests that a QP has not ended.
 #[derive(Clone, Copy, Debug)]
-pub struct Attempt<'a> {
+pub struct PendingWqe<'a> {
     pub qpn: Qpn,
     pub request: &'a SendRequest,
     /// How many were posted after it.
@@ -192,7 +193,7 @@ pub struct Attempt<'a> {
 
 /// The state of a CQ, which no call reveals without changing it.
 #[derive(Clone, Copy, Debug)]
-pub struct Backlog {
+pub struct CqStatus {
     pub completions: u32,
     /// How many of those are of receives.
     pub receives: u32,

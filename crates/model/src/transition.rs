@@ -8,7 +8,7 @@ use super::{AttributeMask, Error, Limits, Port, QpAttributes, QpState, QpType, R
 
 /// A request to change a QP. Only what `mask` names has a meaning.
 #[derive(Clone, Copy, Debug)]
-pub struct Change {
+pub struct QpChange {
     pub mask: AttributeMask,
     pub state: QpState,
     /// The state that the program believes the QP to be in.
@@ -66,7 +66,7 @@ fn rule(qp_type: QpType, from: QpState, to: QpState) -> Option<(AttributeMask, A
     })
 }
 
-impl Change {
+impl QpChange {
     /// The change as it reaches an adapter. Linux drops the attributes of the half that an XRC QP
     /// lacks (`modify_qp_mask` in uverbs_cmd.c), and drivers cut timers and retry counts to the
     /// width of their fields in the QP context.
@@ -164,7 +164,7 @@ mod tests {
 
     fn verdict(qp_type: QpType, from: QpState, state: QpState, mask: AttributeMask) -> String {
         let mask = mask | mask!(STATE);
-        let change = Change {
+        let change = QpChange {
             mask,
             state,
             assumed_state: Reset,

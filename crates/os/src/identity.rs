@@ -6,15 +6,15 @@
 
 use super::socket::{Name, Probe};
 use super::{Doing, Fd, random};
-use softverbs_model::{Block, Result};
+use softverbs_model::{QpnBlock, Result};
 
 /// Names a process: its block, and a random number that tells it from the block's earlier owners.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ProcessTag(pub u32);
 
 impl ProcessTag {
-    pub fn block(self) -> Block {
-        Block((self.0 >> 23) as u16)
+    pub fn block(self) -> QpnBlock {
+        QpnBlock((self.0 >> 23) as u16)
     }
 
     fn name(self) -> Name {
@@ -31,7 +31,7 @@ pub struct ProcessIdentity {
 }
 
 impl ProcessIdentity {
-    pub fn new(block: Block) -> Result<Self> {
+    pub fn new(block: QpnBlock) -> Result<Self> {
         let holder = ProcessTag(u32::from(block.0) << 23 | random() as u32 >> 9);
         let sign = holder.name().claim().doing("open a socket")?;
         Ok(Self {

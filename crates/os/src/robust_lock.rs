@@ -71,15 +71,15 @@ impl Drop for RobustGuard<'_> {
 
 #[cfg(test)]
 mod tests {
-    use softverbs_model::Block;
+    use softverbs_model::QpnBlock;
 
     use super::*;
 
     #[test]
     fn a_lock_is_taken_from_a_dead_holder_and_not_from_a_live_one() {
         let (me, other) = (
-            ProcessIdentity::new(Block(1)).unwrap(),
-            ProcessIdentity::new(Block(2)).unwrap(),
+            ProcessIdentity::new(QpnBlock(1)).unwrap(),
+            ProcessIdentity::new(QpnBlock(2)).unwrap(),
         );
         let lock = RobustLock::default();
         std::mem::forget(lock.take_as(&other).unwrap());

@@ -2,10 +2,10 @@
 
 use std::sync::OnceLock;
 
-use softverbs_model::trace::Event;
+use softverbs_model::trace::TraceEvent;
 
 /// Takes an event, perhaps under the device's locks. Says whether it has explained it to the user.
-pub type TraceListener = fn(&Event<'_>) -> bool;
+pub type TraceListener = fn(&TraceEvent<'_>) -> bool;
 
 static LISTENER: OnceLock<TraceListener> = OnceLock::new();
 
@@ -20,12 +20,12 @@ pub fn is_on() -> bool {
 
 /// Says whether the event has been explained, and so need not be logged.
 #[inline(always)]
-pub fn emit<'a>(event: impl FnOnce() -> Event<'a>) -> bool {
+pub fn emit<'a>(event: impl FnOnce() -> TraceEvent<'a>) -> bool {
     is_on() && deliver(&event())
 }
 
 #[cold]
 #[inline(never)]
-fn deliver(event: &Event<'_>) -> bool {
+fn deliver(event: &TraceEvent<'_>) -> bool {
     LISTENER.get().is_some_and(|listener| listener(event))
 }

@@ -3,12 +3,12 @@
 #![forbid(unsafe_code)]
 
 pub mod cm;
-mod envelope;
+mod ip_udp;
 pub mod packet;
 pub mod pcap;
 pub mod transport;
 
-pub use envelope::Envelope;
+pub use ip_udp::IpUdpHeader;
 
 /// Makes a property test try the same cases on every run.
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Envelope;
+use super::IpUdpHeader;
 
 const MAGIC_NANOSECONDS: u32 = 0xa1b2_3c4d;
 const VERSION: [u16; 2] = [2, 4];
@@ -19,7 +19,7 @@ pub fn file_header() -> Vec<u8> {
 }
 
 /// Appends the record of a datagram. `time` counts from the Unix epoch.
-pub fn append_record(file: &mut Vec<u8>, time: Duration, envelope: &Envelope, datagram: &[u8]) {
+pub fn append_record(file: &mut Vec<u8>, time: Duration, envelope: &IpUdpHeader, datagram: &[u8]) {
     let headers = envelope.headers(datagram.len());
     let length = (headers.len() + datagram.len()) as u32;
     let fields = [time.as_secs() as u32, time.subsec_nanos(), length, length];

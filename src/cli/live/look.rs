@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::Filter;
 use crate::Failure;
 use softverbs_device::live::{self, Device, Qp, Unreadable};
-use softverbs_model::{Block, Qpn};
+use softverbs_model::{Qpn, QpnBlock};
 use softverbs_os::identity::{ProcessIdentity, ProcessTag};
 use softverbs_os::procfs::{self, RunState};
 
@@ -25,7 +25,7 @@ pub struct Look {
     /// Those that the filter takes, and all that could be their peers.
     pub seen: Vec<Seen>,
     pub unreadable: Vec<(u32, Unreadable)>,
-    by_block: HashMap<(u64, Block), usize>,
+    by_block: HashMap<(u64, QpnBlock), usize>,
     /// The blocks that are claimed in each network namespace, by anyone.
     claimed: HashMap<u64, HashSet<String>>,
 }
@@ -42,7 +42,7 @@ pub enum Whereabouts<'a> {
 impl Look {
     pub fn take(filter: &Filter) -> Result<Self, Failure> {
         let cannot = |why: &dyn std::fmt::Display| Failure::Look(why.to_string());
-        let me = ProcessIdentity::new(Block(0)).map_err(|error| cannot(&error))?;
+        let me = ProcessIdentity::new(QpnBlock(0)).map_err(|error| cannot(&error))?;
         let mut look = Self {
             time: Instant::now(),
             seen: Vec::new(),
@@ -82,7 +82,7 @@ impl Look {
     pub fn find(&self, from: &Seen, qpn: Qpn) -> Whereabouts<'_> {
         let Some(seen) = self.by_block(from, qpn.block()) else {
             let is_claimed =
-                |block: Block| self.claimed[&from.network].contains(&block.0.to_string());
+                |block: QpnBlock| self.claimed[&from.network].contains(&block.0.to_string());
             return match is_claimed(from.device.holder.block()) && !is_claimed(qpn.block()) {
                 true => Whereabouts::NoProcess,
                 false => Whereabouts::Unknown,
@@ -96,7 +96,7 @@ impl Look {
         (self.by_block(from, holder.block())).filter(|seen| seen.device.holder == holder)
     }
 
-    fn by_block(&self, from: &Seen, block: Block) -> Option<&Seen> {
+    fn by_block(&self, from: &Seen, block: QpnBlock) -> Option<&Seen> {
         Some(&self.seen[*self.by_block.get(&(from.network, block))?])
     }
 }

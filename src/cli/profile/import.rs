@@ -8,7 +8,7 @@ use std::fmt::Display;
 use super::devinfo::{self, Device, Fact, Facts};
 use softverbs_model::profile::{Profile, Speed, quoted};
 use softverbs_model::spelling::hint;
-use softverbs_model::text_file::Mistake;
+use softverbs_model::text_file::FileError;
 
 /// The limits that have the same name in both, and that every version prints.
 const LIMITS: [&str; 17] = [
@@ -63,7 +63,7 @@ pub struct Imported {
     pub notes: Vec<String>,
 }
 
-pub fn import(text: &str, wanted: Option<&str>) -> Result<Imported, Mistake> {
+pub fn import(text: &str, wanted: Option<&str>) -> Result<Imported, FileError> {
     let devices = devinfo::devices(text);
     let mut import = Import {
         device: choose(&devices, wanted)?,
@@ -79,7 +79,7 @@ pub fn import(text: &str, wanted: Option<&str>) -> Result<Imported, Mistake> {
     import.write()?;
     let file: String = (import.lines.iter().flat_map(|(text, _)| [text, "\n"])).collect();
     // Whatever is printed can be loaded. A mistake is given the line of the paste that it came from.
-    Profile::from_toml(&file).map_err(|Mistake { line, cause }| Mistake {
+    Profile::from_toml(&file).map_err(|FileError { line, cause }| FileError {
         line: line.and_then(|line| import.lines.get(line - 1)?.1),
         cause,
     })?;
@@ -91,7 +91,7 @@ fn names(devices: &[Device]) -> Vec<&str> {
     devices.iter().map(|device| &*device.name.value).collect()
 }
 
-fn choose<'a>(devices: &'a [Device], wanted: Option<&str>) -> Result<&'a Device, Mistake> {
+fn choose<'a>(devices: &'a [Device], wanted: Option<&str>) -> Result<&'a Device, FileError> {
     let is_wanted = |device: &&Device| wanted.is_none_or(|name| device.name.value == name);
     // A report may have the short output before the long one.
     let lacks = |device: &&Device| {
@@ -137,20 +137,20 @@ struct Import<'a> {
     notes: Vec<String>,
 }
 
-fn refuse(fact: &Fact, why: &str) -> Mistake {
-    Mistake::at(
+fn refuse(fact: &Fact, why: &str) -> FileError {
+    FileError::at(
         fact.line,
         format!("{} is {:?}: {why}", fact.key, fact.value),
     )
 }
 
-fn number(fact: &Fact) -> Result<u64, Mistake> {
+fn number(fact: &Fact) -> Result<u64, FileError> {
     let why = || refuse(fact, "it must be a number");
     fact.number().ok_or_else(why)
 }
 
 /// Refuses an adapter that is neither InfiniBand nor RoCE. Old versions print no transport.
-fn check_transport(device: &Device) -> Result<(), Mistake> {
+fn check_transport(device: &Device) -> Result<(), FileError> {
     let vendor = device.facts.get("vendor_id").and_then(Fact::number);
     let transport = device.facts.get("transport");
     let (line, kind) = match transport {
@@ -169,11 +169,11 @@ fn check_transport(device: &Device) -> Result<(), Mistake> {
     };
     let name = &device.name.value;
     let cause = format!("{name:?} is {kind}; softverbs can stand in only for InfiniBand and RoCE");
-    Err(Mistake::at(line, cause))
+    Err(FileError::at(line, cause))
 }
 
 impl<'a> Import<'a> {
-    fn write(&mut self) -> Result<(), Mistake> {
+    fn write(&mut self) -> Result<(), FileError> {
         let device = self.device;
         let name = &device.name.value;
         check_transport(device)?;
@@ -213,7 +213,7 @@ impl<'a> Import<'a> {
         self.advertised()
     }
 
-    fn port(&mut self) -> Result<(), Mistake> {
+    fn port(&mut self) -> Result<(), FileError> {
         let device = self.device;
         let Some(port) = device.active_port().or(device.ports.first()) else {
             return Err(self.lacks("port"));
@@ -257,7 +257,7 @@ impl<'a> Import<'a> {
         }
     }
 
-    fn limits(&mut self) -> Result<(), Mistake> {
+    fn limits(&mut self) -> Result<(), FileError> {
         let facts = &self.device.facts;
         self.plain("\n[limits]");
         let fact = self.need("max_mr_size")?;
@@ -294,7 +294,7 @@ impl<'a> Import<'a> {
 
     /// Ends `[limits]` with `max_sge`. If that does not fit the entry of `base`, either the driver is
     /// an old mthca, which overstated it, or the entry is larger.
-    fn list(&mut self, base: &str) -> Result<(), Mistake> {
+    fn list(&mut self, base: &str) -> Result<(), FileError> {
         let (fact, entry) = (self.need("max_sge")?, base.parse::<Profile>()?.entry);
         let sges = u32::try_from(number(fact)?).unwrap_or(u32::MAX);
         if base.starts_with("mthca") && sges == entry.sges_without_addresses() {
@@ -315,7 +315,7 @@ impl<'a> Import<'a> {
         Ok(())
     }
 
-    fn features(&mut self, base: &str) -> Result<(), Mistake> {
+    fn features(&mut self, base: &str) -> Result<(), FileError> {
         let facts = &self.device.facts;
         self.plain("\n[features]");
         let atomics = self.need("atomic_cap")?;
@@ -351,7 +351,7 @@ impl<'a> Import<'a> {
     }
 
     /// Keeps the device from reporting a flag that the adapter did not.
-    fn advertised(&mut self) -> Result<(), Mistake> {
+    fn advertised(&mut self) -> Result<(), FileError> {
         let facts = &self.device.facts;
         self.plain("\n[advertised]");
         let flags = self.need("device_cap_flags")?;
@@ -368,14 +368,14 @@ impl<'a> Import<'a> {
         Ok(())
     }
 
-    fn need(&self, key: &str) -> Result<&'a Fact, Mistake> {
+    fn need(&self, key: &str) -> Result<&'a Fact, FileError> {
         self.device.facts.get(key).ok_or_else(|| self.lacks(key))
     }
 
-    fn lacks(&self, key: &str) -> Mistake {
+    fn lacks(&self, key: &str) -> FileError {
         let Fact { line, value, .. } = &self.device.name;
         let help = "it takes the whole output of ibv_devinfo -v, with the -v";
-        Mistake::at(*line, format!("{value:?} has no {key}: {help}"))
+        FileError::at(*line, format!("{value:?} has no {key}: {help}"))
     }
 
     fn put(&mut self, key: &str, value: impl Display, from: &Fact) {

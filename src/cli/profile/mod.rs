@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Failure, say};
 use softverbs_model::profile::{BUILT_IN, Profile};
-use softverbs_model::text_file::{self, Mistake};
+use softverbs_model::text_file::{self, FileError};
 
 /// Far more than `ibv_devinfo -v` prints for a host full of adapters.
 const LONGEST_PASTE: u64 = 64 << 20;
@@ -54,7 +54,7 @@ pub fn perform(action: Action) -> Result<String, Failure> {
         Action::List => list(),
         Action::Show { profile, sources } => show(&profile, sources),
         Action::Import { file, device } => {
-            let refuse = |why: Mistake| Failure::Input(format!("{file:?}: {why}"));
+            let refuse = |why: FileError| Failure::Input(format!("{file:?}: {why}"));
             let text = read(&file).map_err(refuse)?;
             let imported = import::import(&text, device.as_deref()).map_err(refuse)?;
             imported.notes.into_iter().for_each(say);
@@ -87,7 +87,7 @@ fn show(name: &str, with_sources: bool) -> Result<String, Failure> {
     }
 }
 
-fn read(path: &Path) -> Result<String, Mistake> {
+fn read(path: &Path) -> Result<String, FileError> {
     if path != Path::new("-") {
         return text_file::read(path, LONGEST_PASTE);
     }

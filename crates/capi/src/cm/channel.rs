@@ -10,7 +10,7 @@ use super::library::Library;
 use crate::process::Process;
 use softverbs_abi::rdma_event_channel;
 use softverbs_device::cm::Channel;
-use softverbs_model::trace::{Event, Handle};
+use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{Error, Result};
 use softverbs_os::{lock, trace};
 
@@ -61,7 +61,7 @@ impl CmChannel {
         if let Some(channel) = lock(&process.cm_channels).open.get(&pointer.addr()) {
             return Ok(Arc::clone(channel));
         }
-        trace::emit(|| Event::Named(Handle::of(pointer)));
+        trace::emit(|| TraceEvent::Named(Handle::of(pointer)));
         let has = |old: &Channels| old.open.contains_key(&pointer.addr());
         Err(process.why_missing("event channel", |it| &it.cm_channels, has))
     }

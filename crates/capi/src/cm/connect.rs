@@ -10,7 +10,7 @@ use crate::entry::{OrMinusOne, exported};
 use softverbs_abi::*;
 use softverbs_device::cm::{Id, Offer, VendorOptions};
 use softverbs_model::{Error, EventKind, Qpn, Result};
-use softverbs_roce::cm::Reason;
+use softverbs_roce::cm::RejectReason;
 
 /// # Safety
 /// `data` is null, or points to `len` bytes that outlive the result.
@@ -133,7 +133,7 @@ exported!(
         unsafe {
             CmId::from_c(id)?
                 .id
-                .reject(Reason::CONSUMER, private_data(data, len))
+                .reject(RejectReason::CONSUMER, private_data(data, len))
         }
     }
 
@@ -142,7 +142,7 @@ exported!(
         unsafe {
             CmId::from_c(id)?
                 .id
-                .reject(Reason::VENDOR_OPTION, private_data(data, len))
+                .reject(RejectReason::VENDOR_OPTION, private_data(data, len))
         }
     }
 

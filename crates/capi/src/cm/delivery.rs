@@ -13,7 +13,7 @@ use crate::address;
 use softverbs_abi::*;
 use softverbs_device::cm::{Delivery, Event, Id, Offer, Receipt, Target};
 use softverbs_model::Result;
-use softverbs_roce::cm::Reason;
+use softverbs_roce::cm::RejectReason;
 
 #[repr(C)]
 pub struct CmEvent {
@@ -98,7 +98,10 @@ fn on_response(id: &CmId, offer: Offer) -> Report {
     };
     id.private().failed = true;
     // These can only fail if the peer or the QP is gone already.
-    let _ = (id.id.reject(Reason::CONSUMER, &[]), qp_state::fail(id));
+    let _ = (
+        id.id.reject(RejectReason::CONSUMER, &[]),
+        qp_state::fail(id),
+    );
     Report {
         status: -error.errno(),
         ..Report::offer(RDMA_CM_EVENT_CONNECT_ERROR, offer)

@@ -8,16 +8,16 @@ use crate::address;
 use crate::entry::{OrMinusOne, exported};
 use softverbs_abi::*;
 use softverbs_device::cm::Offer;
-use softverbs_model::transition::Change;
+use softverbs_model::transition::QpChange;
 use softverbs_model::{AttributeMask, Error, QpState, Result};
 
 fn to_c(
-    Change {
+    QpChange {
         mask,
         state,
         attributes,
         ..
-    }: Change,
+    }: QpChange,
 ) -> (ibv_qp_attr, c_int) {
     let has_path = mask.contains(AttributeMask::AV);
     let attr = ibv_qp_attr {

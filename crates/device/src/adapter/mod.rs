@@ -11,7 +11,7 @@ use super::fault::Injector;
 use super::life::Claim;
 use super::{Context, Device};
 use softverbs_model::{
-    Absence, Address, Gid, Interface, Limits, LinkLayer, Port, Profile, Result, Settings,
+    AddressVector, DropReason, Gid, Interface, Limits, LinkLayer, Port, Profile, Result, Settings,
 };
 use softverbs_os::log::Log;
 use softverbs_os::{lock, netdev};
@@ -134,13 +134,15 @@ impl Adapter {
     ///
     /// An InfiniBand port goes by the LID, unless that is 0 and there is a GID.
     #[inline]
-    pub fn check_local(&self, address: &Address) -> Result<(), Absence> {
+    pub fn check_local(&self, address: &AddressVector) -> Result<(), DropReason> {
         let by_lid = self.port.link_layer == LinkLayer::InfiniBand
             && (address.lid != 0 || address.global.is_none());
         match address.global {
-            _ if by_lid && address.lid != self.port.lid() => Err(Absence::UnknownLid(address.lid)),
+            _ if by_lid && address.lid != self.port.lid() => {
+                Err(DropReason::UnknownLid(address.lid))
+            }
             Some(route) if !self.is_local(route.destination) => {
-                Err(Absence::UnknownGid(route.destination))
+                Err(DropReason::UnknownGid(route.destination))
             }
             _ => Ok(()),
         }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use zerocopy::FromBytes;
 
 use super::{pack, unpack};
-use softverbs_model::{Access, Key, KeyUse, Qpn, Side};
+use softverbs_model::{Access, Key, KeyKind, KeyUse, Qpn};
 use softverbs_os::arena::LINE;
 use softverbs_os::rseq::Permit;
 use softverbs_os::sharing::DmaDescriptor;
@@ -110,7 +110,7 @@ pub fn serve(
     let (pd, qpn) = unpack(descriptor.pd_and_qpn.load(Relaxed));
     let wanted = KeyUse {
         key: Key(key),
-        side: Side::Remote,
+        side: KeyKind::Remote,
         address: descriptor.address.load(Relaxed),
         len: len.min(LINE as u32),
         needs: Access::REMOTE_WRITE,

@@ -9,7 +9,7 @@ use zerocopy::FromBytes;
 use super::dma::Ticket;
 use super::primitives::spin_briefly;
 use super::{pack, unpack};
-use softverbs_model::Block;
+use softverbs_model::QpnBlock;
 use softverbs_os::identity::ProcessTag;
 
 /// Holds an [`AtomicUser`], or 0.
@@ -21,7 +21,7 @@ pub struct AtomicLock(AtomicU64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AtomicUser {
     pub holder: ProcessTag,
-    pub target: Block,
+    pub target: QpnBlock,
     pub ticket: Ticket,
 }
 
@@ -37,7 +37,7 @@ impl AtomicUser {
         let (slot, holder) = unpack(word);
         (word != 0).then_some(Self {
             holder: ProcessTag(holder),
-            target: Block((slot >> Ticket::BITS) as u16),
+            target: QpnBlock((slot >> Ticket::BITS) as u16),
             ticket: Ticket(slot % (1 << Ticket::BITS)),
         })
     }

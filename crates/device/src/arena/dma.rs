@@ -17,7 +17,7 @@ use super::qp_context::ContextId;
 use super::stall::Stall;
 use super::{ProcessView, assist};
 use crate::link::shm::Attend;
-use softverbs_model::{Key, Refusal};
+use softverbs_model::{DeliveryError, Key};
 use softverbs_os::arena::CachePadded;
 use softverbs_os::event_socket;
 use softverbs_os::identity::ProcessTag;
@@ -162,13 +162,17 @@ impl<'a> ProcessView<'a> {
     /// Announces that this thread is about to look at a context. The owner changes the context's
     /// state and then looks at the slots, so one of the two sees the other.
     #[inline(always)]
-    pub(super) fn claim_dma(&self, context: ContextId, tenure: Tenure) -> Result<Dma<'a>, Refusal> {
+    pub(super) fn claim_dma(
+        &self,
+        context: ContextId,
+        tenure: Tenure,
+    ) -> Result<Dma<'a>, DeliveryError> {
         let me = ThreadId::current();
         let dma = match self.try_claim(self.usual_slot(me), context, tenure) {
             Some(dma) => dma,
             None => self
                 .claim_another(self.usual_slot(me), context, tenure)
-                .ok_or(Refusal::Busy)?,
+                .ok_or(DeliveryError::Busy)?,
         };
         dma.slot.stall.enter(me);
         Ok(dma)

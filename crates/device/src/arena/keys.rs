@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use zerocopy::FromBytes;
 
 use super::{ProcessView, pack, unpack};
-use softverbs_model::{Access, Backing, Key, KeyFault, KeyProblem, KeyUse, Qpn, Region};
+use softverbs_model::{Access, Backing, Key, KeyError, KeyProblem, KeyUse, Qpn, Region};
 use softverbs_os::arena::LineIndex;
 use softverbs_os::sharing::Sharing;
 
@@ -225,10 +225,10 @@ impl<'a> ProcessView<'a> {
 
     /// Checks an access. The answer holds for as long as the key is pinned.
     #[inline(always)]
-    pub fn check_key(&self, wanted: &KeyUse) -> Result<Backing, KeyFault> {
+    pub fn check_key(&self, wanted: &KeyUse) -> Result<Backing, KeyError> {
         let region = self.region(wanted.key).ok_or(KeyProblem::Unknown);
         region
             .and_then(|region| region.check(wanted))
-            .map_err(|problem| wanted.fault(problem))
+            .map_err(|problem| wanted.error(problem))
     }
 }

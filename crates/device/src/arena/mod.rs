@@ -34,7 +34,7 @@ use self::qp_context::{ContextId, QpContext};
 use super::link::shm::{Attend, Message, Peer};
 use super::link::udp::Incident;
 use super::memory::key_table::KeyTable;
-use softverbs_model::{Block, Fault, Qpn, Refusal};
+use softverbs_model::{CompletionError, DeliveryError, Qpn, QpnBlock};
 use softverbs_os::arena::{Arena, CachePadded, LineIndex, Shareable};
 use softverbs_os::identity::ProcessIdentity;
 use softverbs_os::liveness::LivenessFutex;
@@ -64,9 +64,9 @@ pub struct Header {
     /// What has gone wrong on the wire, by kind.
     pub incidents: CachePadded<[AtomicU64; Incident::ALL.len()]>,
     /// The slots of QPs, by index. An index keeps its slot for good, and indexes are used from 0 up.
-    pub qps: [AtomicU32; Block::SIZE as usize],
+    pub qps: [AtomicU32; QpnBlock::SIZE as usize],
     /// The same for XRC SRQs.
-    pub srqs: [AtomicU32; Block::SIZE as usize],
+    pub srqs: [AtomicU32; QpnBlock::SIZE as usize],
     pub keys: keys::Directory,
     pub about: facts::About,
     pub traps: traps::Traps,
@@ -133,15 +133,17 @@ impl<'a> ProcessView<'a> {
     }
 
     #[inline(always)]
-    fn get<T: Shareable>(&self, line: LineIndex) -> Result<&'a T, Refusal> {
-        self.arena.get(line).ok_or(Refusal::Fault(Fault::Damaged))
+    fn get<T: Shareable>(&self, line: LineIndex) -> Result<&'a T, DeliveryError> {
+        self.arena
+            .get(line)
+            .ok_or(DeliveryError::Failed(CompletionError::Damaged))
     }
 
     #[inline(always)]
-    fn slice<T: Shareable>(&self, line: LineIndex, count: usize) -> Result<&'a [T], Refusal> {
+    fn slice<T: Shareable>(&self, line: LineIndex, count: usize) -> Result<&'a [T], DeliveryError> {
         self.arena
             .slice(line, count)
-            .ok_or(Refusal::Fault(Fault::Damaged))
+            .ok_or(DeliveryError::Failed(CompletionError::Damaged))
     }
 
     /// The context that has, or last had, an index.

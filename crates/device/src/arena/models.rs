@@ -21,8 +21,8 @@ use crate::link::shm::staging::{Request, Ring};
 use crate::memory::access::Scope;
 use crate::memory::mr_cache::LocalMrCache;
 use softverbs_model::{
-    Access, Backing, Block, Completion, CompletionOpcode, Fault, Key, Psn, QpState, QpType, Qpn,
-    Refusal, Region, Sge,
+    Access, Backing, Completion, CompletionError, CompletionOpcode, DeliveryError, Key, Psn,
+    QpState, QpType, Qpn, QpnBlock, Region, Sge,
 };
 use softverbs_os::arena::Arena;
 use softverbs_os::heap::{Heap, HeapBlock};
@@ -97,7 +97,7 @@ impl Rig {
         let allocate = |bytes| heap.allocate(bytes).unwrap();
         let rig = Self {
             arena,
-            processes: [1, 2, 3].map(|block| ProcessIdentity::new(Block(block)).unwrap()),
+            processes: [1, 2, 3].map(|block| ProcessIdentity::new(QpnBlock(block)).unwrap()),
             remote: AddressSpace::of_peer(0, 0),
             contexts: [(); 2].map(|()| allocate(size_of::<QpContext>())),
             srq: allocate(size_of::<Receives>()),
@@ -204,14 +204,19 @@ impl Rig {
         self.post_to(1, id);
     }
 
-    fn enter(&self, process: usize, qp: usize, purpose: Purpose) -> Result<QpGuard<'_>, Refusal> {
+    fn enter(
+        &self,
+        process: usize,
+        qp: usize,
+        purpose: Purpose,
+    ) -> Result<QpGuard<'_>, DeliveryError> {
         QpGuard::enter(self.host(process), ContextId(qp as u16), purpose)
     }
 
     /// One attempt at a send, as the responder makes it. Gives the id of the receive.
-    fn send(&self, sender: usize) -> Result<u64, Refusal> {
+    fn send(&self, sender: usize) -> Result<u64, DeliveryError> {
         let guard = self.enter(sender, sender, Purpose::Request)?;
-        let wqe = guard.hold()?.ok_or(Refusal::NoReceive(0))?;
+        let wqe = guard.hold()?.ok_or(DeliveryError::NoReceive(0))?;
         let (id, list) = (wqe.id(), Vec::from_iter(wqe.list()));
         let opcode = CompletionOpcode::Receive;
         guard.complete(
@@ -360,7 +365,7 @@ fn an_entry_is_not_used_again_before_it_has_been_read() {
         assert_eq!(rig.poll(0), Some((0, 1)));
         match sender.join() {
             Ok(id) => assert_eq!(rig.poll(1), Some((1, id))),
-            refused => assert_eq!(refused, Err(Fault::CqOverrun.into())),
+            refused => assert_eq!(refused, Err(CompletionError::CqOverrun.into())),
         }
     });
 }
@@ -421,7 +426,7 @@ fn a_limit_that_is_armed_while_a_receive_is_taken_fires_once() {
 fn the_lock_of_a_dead_sender_is_taken_over_once() {
     let rig = Rig::new(4);
     (1..=2).for_each(|id| rig.post(id));
-    let victim = ProcessIdentity::new(Block(4)).unwrap();
+    let victim = ProcessIdentity::new(QpnBlock(4)).unwrap();
     let host = ProcessView {
         me: &victim,
         ..rig.host(0)

@@ -15,7 +15,7 @@ use zerocopy::FromBytes;
 use super::dma::{DmaSlots, DmaUse};
 use super::primitives::fence;
 use super::{Header, ProcessView};
-use softverbs_model::Refusal;
+use softverbs_model::DeliveryError;
 use softverbs_os::arena::{Arena, ArenaRef, CachePadded};
 use softverbs_os::identity::ProcessTag;
 
@@ -52,7 +52,7 @@ impl<'a> ProcessView<'a> {
 
     /// Announces that this thread is using the key `id`.
     #[inline(always)]
-    pub fn pin(&self, id: u32) -> Result<Pin<'a>, Refusal> {
+    pub fn pin(&self, id: u32) -> Result<Pin<'a>, DeliveryError> {
         let pins = &self.header().pins;
         let pin = match self.dma_slot() {
             Some(slot) => {
@@ -67,7 +67,7 @@ impl<'a> ProcessView<'a> {
                 .claim(id)
                 .or_else(|| pins.claim_another(id)),
         };
-        pin.ok_or(Refusal::Busy)
+        pin.ok_or(DeliveryError::Busy)
     }
 }
 

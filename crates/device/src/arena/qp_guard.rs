@@ -15,7 +15,7 @@ use super::qp_context::{ContextId, QpContext};
 use super::qp_lock::{QpLock, User};
 use super::receives::{Receives, Wqe};
 use super::srq::Place;
-use softverbs_model::{Completion, Fault, Key, Psn, QpType, Refusal, Status};
+use softverbs_model::{Completion, CompletionError, DeliveryError, Key, Psn, QpType, Status};
 use softverbs_os::identity::ProcessTag;
 use softverbs_os::rseq::{Permit, RseqThread};
 use softverbs_os::thread_state::ThreadId;
@@ -43,8 +43,12 @@ pub struct QpGuard<'a> {
 
 impl<'a> QpGuard<'a> {
     #[inline(always)]
-    pub fn enter(host: ProcessView<'a>, id: ContextId, purpose: Purpose) -> Result<Self, Refusal> {
-        let slot = host.context(id).ok_or(Fault::Damaged)?;
+    pub fn enter(
+        host: ProcessView<'a>,
+        id: ContextId,
+        purpose: Purpose,
+    ) -> Result<Self, DeliveryError> {
+        let slot = host.context(id).ok_or(CompletionError::Damaged)?;
         let tenure = match purpose {
             Purpose::Request => Tenure::Revocable,
             Purpose::Teardown => Tenure::Fixed,
@@ -65,7 +69,7 @@ impl<'a> QpGuard<'a> {
                 purpose,
             }
             .lock(user)
-            .ok_or(Refusal::Busy)?,
+            .ok_or(DeliveryError::Busy)?,
         };
         let guard = Self {
             host,
@@ -75,7 +79,9 @@ impl<'a> QpGuard<'a> {
             next: lock.into(),
             _dma: Some(dma),
         };
-        host.is_permitted().then_some(guard).ok_or(Refusal::Busy)
+        host.is_permitted()
+            .then_some(guard)
+            .ok_or(DeliveryError::Busy)
     }
 
     /// For the fast path, which waits for nobody: runs `write` under the lock, with `key` pinned. It is
@@ -147,7 +153,7 @@ impl<'a> QpGuard<'a> {
 
     /// Stores the changes, and lets the lock go unless `keeps`. Fails if the lock has been taken away.
     #[inline(always)]
-    pub fn commit(&self, keeps: bool) -> Result<(), Refusal> {
+    pub fn commit(&self, keeps: bool) -> Result<(), DeliveryError> {
         let (lock, next) = (self.lock.get(), self.next.get());
         let next = if keeps {
             next
@@ -166,13 +172,13 @@ impl<'a> QpGuard<'a> {
         let now = stored.unwrap_or(next.with_user(User::Nobody));
         self.lock.set(now);
         self.next.set(now);
-        stored.map(drop).ok_or(Refusal::Busy)
+        stored.map(drop).ok_or(DeliveryError::Busy)
     }
 
     /// The same for a lander, without an atomic operation. The QP is connected, so its owner sets no PSN.
     /// Nobody else changes the lock before the permit has been revoked.
     #[inline(always)]
-    pub fn commit_in(&self, sequences: RseqThread, keeps: bool) -> Result<(), Refusal> {
+    pub fn commit_in(&self, sequences: RseqThread, keeps: bool) -> Result<(), DeliveryError> {
         let (permit, next) = (self.lander_permit(), self.next.get());
         let next = if keeps {
             next
@@ -209,7 +215,7 @@ impl<'a> QpGuard<'a> {
     }
 
     #[inline(always)]
-    fn receives(&self) -> Result<&'a Receives, Refusal> {
+    fn receives(&self) -> Result<&'a Receives, DeliveryError> {
         self.host.get(self.slot.setup.receives.load(Relaxed))
     }
 
@@ -228,7 +234,7 @@ impl<'a> QpGuard<'a> {
 
     /// The WQE that the next message fills, if one is posted.
     #[inline(always)]
-    pub fn hold(&self) -> Result<Option<Wqe<'a>>, Refusal> {
+    pub fn hold(&self) -> Result<Option<Wqe<'a>>, DeliveryError> {
         let receives = self.receives()?;
         match receives.is_shared() {
             true => self.hold_from_srq(receives),
@@ -239,7 +245,7 @@ impl<'a> QpGuard<'a> {
     }
 
     #[inline(never)]
-    fn hold_from_srq(&self, receives: &'a Receives) -> Result<Option<Wqe<'a>>, Refusal> {
+    fn hold_from_srq(&self, receives: &'a Receives) -> Result<Option<Wqe<'a>>, DeliveryError> {
         let srq = receives.as_srq(&self.host)?;
         if let Some(wqe) = srq.held(Place(self.next.get().receive()), self.id) {
             return Ok(Some(wqe));
@@ -285,7 +291,11 @@ impl<'a> QpGuard<'a> {
 
     /// Completes the held WQE in the CQ's shared ring.
     #[inline]
-    pub fn complete(&self, completion: &Completion, is_solicited: bool) -> Result<(), Refusal> {
+    pub fn complete(
+        &self,
+        completion: &Completion,
+        is_solicited: bool,
+    ) -> Result<(), DeliveryError> {
         let cq: &Completions = self.host.get(self.slot.setup.cq.load(Relaxed))?;
         cq.publish(&self.host, self.slot.setup.member.load(Relaxed), completion)?;
         self.consume();

@@ -10,7 +10,7 @@ use zerocopy::FromBytes;
 
 use super::qp_lock::QpLock;
 use super::{ProcessView, pack, unpack};
-use softverbs_model::{Fault, Key, MAX_SGE, Refusal, Sge};
+use softverbs_model::{CompletionError, DeliveryError, Key, MAX_SGE, Sge};
 use softverbs_os::arena::{LineIndex, prefetch};
 
 /// How far ahead a responder fetches entries. The ring has as many to spare.
@@ -73,9 +73,9 @@ impl Shape {
         self,
         host: &ProcessView<'a>,
         line: LineIndex,
-    ) -> Result<Ring<'a>, Refusal> {
+    ) -> Result<Ring<'a>, DeliveryError> {
         if self.entries == 0 || self.sges as usize > MAX_SGE {
-            return Err(Fault::Damaged.into());
+            return Err(CompletionError::Damaged.into());
         }
         Ok(self.over(host.slice(line, self.words())?))
     }
@@ -150,7 +150,7 @@ impl Receives {
 
     /// That of a QP's own queue.
     #[inline(always)]
-    pub fn own_ring<'a>(&self, host: &ProcessView<'a>) -> Result<Ring<'a>, Refusal> {
+    pub fn own_ring<'a>(&self, host: &ProcessView<'a>) -> Result<Ring<'a>, DeliveryError> {
         let shape = Shape {
             entries: self.entries.load(Relaxed),
             sges: self.sges.load(Relaxed),

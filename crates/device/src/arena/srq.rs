@@ -15,7 +15,7 @@ use super::qp_context::ContextId;
 use super::receives::{Receives, Ring, Shape, Wqe};
 use super::{ProcessView, pack, unpack};
 use crate::link::shm::Attend;
-use softverbs_model::{Fault, Refusal, Sge};
+use softverbs_model::{CompletionError, DeliveryError, Sge};
 use softverbs_os::arena::LineIndex;
 
 /// No ring has `2^ORDERS` entries.
@@ -90,7 +90,10 @@ pub struct Srq<'h, 'a> {
 
 impl Receives {
     #[inline]
-    pub fn as_srq<'h, 'a>(&'a self, host: &'h ProcessView<'a>) -> Result<Srq<'h, 'a>, Refusal> {
+    pub fn as_srq<'h, 'a>(
+        &'a self,
+        host: &'h ProcessView<'a>,
+    ) -> Result<Srq<'h, 'a>, DeliveryError> {
         Ok(Srq {
             host,
             setup: self,
@@ -166,8 +169,12 @@ impl<'a> Srq<'_, 'a> {
     }
 
     #[inline]
-    fn ring(self, order: u32) -> Result<(&'a RingState, Ring<'a>), Refusal> {
-        let state = self.state.rings.get(order as usize).ok_or(Fault::Damaged)?;
+    fn ring(self, order: u32) -> Result<(&'a RingState, Ring<'a>), DeliveryError> {
+        let state = self
+            .state
+            .rings
+            .get(order as usize)
+            .ok_or(CompletionError::Damaged)?;
         let shape = Shape {
             entries: 1 << order,
             sges: self.setup.sges.load(Relaxed),
@@ -188,8 +195,8 @@ impl<'a> Srq<'_, 'a> {
     pub fn take(
         self,
         taker: ContextId,
-        note: impl Fn(Place) -> Result<(), Refusal>,
-    ) -> Result<Option<Wqe<'a>>, Refusal> {
+        note: impl Fn(Place) -> Result<(), DeliveryError>,
+    ) -> Result<Option<Wqe<'a>>, DeliveryError> {
         'rings: for order in self.orders() {
             let (state, ring) = self.ring(order)?;
             // More steps than this mean that others keep winning, or that the ring is damaged.
@@ -202,7 +209,9 @@ impl<'a> Srq<'_, 'a> {
                     note(Place(1 << order | head & ((1 << order) - 1)))?;
                     if Self::claim(state, entry, found, taker) {
                         self.check_limit();
-                        return Ok(Some(Wqe::new(entry, found.sges()).ok_or(Fault::Damaged)?));
+                        return Ok(Some(
+                            Wqe::new(entry, found.sges()).ok_or(CompletionError::Damaged)?,
+                        ));
                     }
                 } else if is_passed {
                     let _ =
@@ -213,7 +222,7 @@ impl<'a> Srq<'_, 'a> {
                     continue 'rings;
                 }
             }
-            return Err(Refusal::Busy);
+            return Err(DeliveryError::Busy);
         }
         self.check_limit();
         Ok(None)

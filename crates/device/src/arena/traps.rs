@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 use zerocopy::FromBytes;
 
 use super::qp_context::QpContext;
-use softverbs_model::injection::{Cadence, Injection};
-use softverbs_model::{Absence, Seed, Status};
+use softverbs_model::injection::{FaultSchedule, Injection};
+use softverbs_model::{DropReason, Seed, Status};
 use softverbs_os::clock;
 
 /// A slot has a bit for each.
@@ -25,7 +25,7 @@ pub struct Traps {
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Trap {
-    cadence: [AtomicU64; size_of::<Cadence>() / 8],
+    schedule: [AtomicU64; size_of::<FaultSchedule>() / 8],
     window: [AtomicU64; 2],
     seed: AtomicU64,
     fingerprint: AtomicU64,
@@ -45,13 +45,13 @@ impl Traps {
     }
 
     /// Does for the slot of an XRC SRQ, as a request enters it, what its owner does for a QP's.
-    pub fn mark_xrc(&self, slot: &QpContext) -> Result<(), Absence> {
+    pub fn mark_xrc(&self, slot: &QpContext) -> Result<(), DropReason> {
         let mask = self.for_all.load(Relaxed);
         if slot.traps() != mask {
             slot.set_traps(mask);
         }
         let is_up = self.is_port_down.load(Relaxed) == 0;
-        is_up.then_some(()).ok_or(Absence::PortDown)
+        is_up.then_some(()).ok_or(DropReason::PortDown)
     }
 
     /// The fingerprints of the faults that have fired.
@@ -72,8 +72,8 @@ impl Trap {
         window: (u64, u64),
         (seen, fired): (u64, u64),
     ) {
-        let cadence: [u64; 5] = zerocopy::transmute!(injection.selection.cadence);
-        for (word, value) in self.cadence.iter().zip(cadence) {
+        let schedule: [u64; 5] = zerocopy::transmute!(injection.selection.schedule);
+        for (word, value) in self.schedule.iter().zip(schedule) {
             word.store(value, Relaxed);
         }
         self.window[0].store(window.0, Relaxed);
@@ -97,10 +97,12 @@ impl Trap {
             return None;
         }
         let nth = self.seen.fetch_add(1, Relaxed).wrapping_add(1);
-        let cadence = self.cadence.each_ref().map(|word| word.load(Relaxed));
-        let (cadence, seed): (Cadence, _) =
-            (zerocopy::transmute!(cadence), Seed(self.seed.load(Relaxed)));
-        let take = |fired| (may_fire && cadence.picks(seed, nth, fired)).then(|| fired + 1);
+        let schedule = self.schedule.each_ref().map(|word| word.load(Relaxed));
+        let (schedule, seed): (FaultSchedule, _) = (
+            zerocopy::transmute!(schedule),
+            Seed(self.seed.load(Relaxed)),
+        );
+        let take = |fired| (may_fire && schedule.picks(seed, nth, fired)).then(|| fired + 1);
         self.fired.fetch_update(Relaxed, Relaxed, take).ok()?;
         u32::from(self.status.load(Relaxed)).try_into().ok()
     }

@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use super::id::{Entry, Id, Stage, Standing};
 use super::terms::{self, Offer, QKEY, TOO_LONG, Terms};
-use softverbs_model::transition::Change;
+use softverbs_model::transition::QpChange;
 use softverbs_model::{Error, Port, QpState, Result};
 use softverbs_os::lock;
 use softverbs_os::wait::Backoff;
 use softverbs_roce::cm::{
-    Call, Lookup, LookupReply, LookupStatus, Padded, Reason, Request, WrongState,
+    CmReq, IpCmHeader, Padded, RejectReason, SidrRep, SidrReq, SidrStatus, WrongState,
 };
 
 /// How long another process may take from binding a port to listening on it.
@@ -17,23 +17,23 @@ const LISTEN_GRACE: Duration = Duration::from_secs(1);
 
 impl Entry {
     /// The call that this id makes, or the reverse of the one that it got.
-    fn call(&self) -> Option<Call> {
-        Some(Call {
+    fn call(&self) -> Option<IpCmHeader> {
+        Some(IpCmHeader {
             space: self.space,
             source: self.ends.source?,
             destination: self.ends.destination?,
         })
     }
 
-    fn lookup_reply(&self, status: LookupStatus, data: &[u8]) -> Result<LookupReply> {
+    fn lookup_reply(&self, status: SidrStatus, data: &[u8]) -> Result<SidrRep> {
         let call = self.call().ok_or(WrongState)?;
         let service = call.space.service(call.source.port());
         let private = Padded::new(data).ok_or(TOO_LONG)?;
-        Ok(LookupReply {
+        Ok(SidrRep {
             status,
             service,
             private,
-            ..LookupReply::default()
+            ..SidrRep::default()
         })
     }
 }
@@ -80,7 +80,7 @@ impl Id {
             let stage = if let Some(transport) = terms::transport(qp_type) {
                 let (terms, request) = Terms::propose(offer, transport, &route);
                 let private = call.private_data(&offer.data).ok_or(TOO_LONG)?;
-                let request = Request {
+                let request = CmReq {
                     service,
                     private,
                     ..request
@@ -93,11 +93,11 @@ impl Id {
                 )
             } else {
                 let private = call.private_data(&offer.data).ok_or(TOO_LONG)?;
-                let lookup = Lookup {
+                let lookup = SidrReq {
                     service,
                     private,
                     pkey: Port::PKEY,
-                    ..Lookup::default()
+                    ..SidrReq::default()
                 };
                 Stage::Lookup(state.machine.look_up(now, peer, lookup))
             };
@@ -112,7 +112,7 @@ impl Id {
     /// Grants the request that this id came with. As in Linux, a failure to do so rejects it.
     pub fn accept(&self, offer: &Offer) -> Result<()> {
         self.grant(offer)
-            .inspect_err(|_| drop(self.reject(Reason::CONSUMER, &[])))
+            .inspect_err(|_| drop(self.reject(RejectReason::CONSUMER, &[])))
     }
 
     fn grant(&self, offer: &Offer) -> Result<()> {
@@ -126,11 +126,11 @@ impl Id {
                     Stage::Connection(id, terms)
                 }
                 Stage::Lookup(id) => {
-                    let reply = entry.lookup_reply(LookupStatus::FOUND, &offer.data)?;
+                    let reply = entry.lookup_reply(SidrStatus::FOUND, &offer.data)?;
                     state.machine.answer(
                         now,
                         id,
-                        LookupReply {
+                        SidrRep {
                             qpn: offer.qpn,
                             qkey: QKEY,
                             ..reply
@@ -148,12 +148,12 @@ impl Id {
     }
 
     /// Refuses a request, or the peer's response to ours.
-    pub fn reject(&self, reason: Reason, data: &[u8]) -> Result<()> {
+    pub fn reject(&self, reason: RejectReason, data: &[u8]) -> Result<()> {
         self.manager.step(|state, now| {
             let entry = state.entry(self.key)?;
             let id = entry.stage.connection().ok_or(WrongState)?;
             if let Stage::Lookup(_) = entry.stage {
-                let reply = entry.lookup_reply(LookupStatus::REJECTED, data)?;
+                let reply = entry.lookup_reply(SidrStatus::REJECTED, data)?;
                 state.machine.answer(now, id, reply)?;
             } else {
                 state
@@ -212,7 +212,7 @@ impl Id {
     }
 
     /// How to take the id's QP to `state`.
-    pub fn qp_change(&self, state: QpState) -> Result<Change> {
+    pub fn qp_change(&self, state: QpState) -> Result<QpChange> {
         self.with(|entry| match (entry.route()?, entry.stage) {
             (route, Stage::Connection(_, terms)) => terms.change(entry.qp_type, state, &route),
             (_, Stage::Disconnected(_) | Stage::Ended)

@@ -8,14 +8,14 @@ use super::id::{Ends, Entry, Id, Stage, Standing};
 use super::terms::Offer;
 use super::{Key, Manager};
 use crate::events::{EventQueue, EventSource};
-use softverbs_model::{Address, Qpn, Result};
+use softverbs_model::{AddressVector, Qpn, Result};
 use softverbs_os::lock;
-use softverbs_roce::cm::{LookupStatus, Reason};
+use softverbs_roce::cm::{RejectReason, SidrStatus};
 
 /// Where to send datagrams.
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
-    pub address: Address,
+    pub address: AddressVector,
     pub qpn: Qpn,
     pub qkey: u32,
 }
@@ -32,7 +32,7 @@ pub enum Event {
     /// The peer has accepted. Our QP must now be made ready, and the connection established.
     Response(Offer),
     Established,
-    Rejected(Reason, Vec<u8>),
+    Rejected(RejectReason, Vec<u8>),
     TimedOut,
     Disconnected {
         timed_out: bool,
@@ -40,7 +40,7 @@ pub enum Event {
     TimeWaitOver,
     DeviceRemoved,
     Found(Target, Vec<u8>),
-    NotFound(LookupStatus, Vec<u8>),
+    NotFound(SidrStatus, Vec<u8>),
     Joined(IpAddr, Target),
     Posted {
         kind: u32,

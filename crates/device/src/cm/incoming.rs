@@ -10,12 +10,14 @@ use super::transport::Peer;
 use super::{Key, Manager, State};
 use softverbs_model::{Mtu, QpType, ReadDepths};
 use softverbs_os::{emergency_heap, log};
-use softverbs_roce::cm::{self, Call, CommId, LookupStatus, Mad, Message, Padded, Reason};
+use softverbs_roce::cm::{
+    self, CmMessage, CommId, IpCmHeader, Mad, Padded, RejectReason, SidrStatus,
+};
 
 /// Why a request does not reach a program.
 enum Denial {
     NoListener,
-    Rejected(Reason),
+    Rejected(RejectReason),
     /// As in Linux, the request is dropped, so that one of its retries gets in.
     BacklogFull,
 }
@@ -33,7 +35,7 @@ impl Manager {
                     "a listener's backlog is full, so a connection request must wait for its retry";
                 self.device.log().warn(log::kind("backlog"), text);
             }
-            (Denial::Rejected(reason), Message::Request(_)) => {
+            (Denial::Rejected(reason), CmMessage::Req(_)) => {
                 let _ = machine.reject(now, id, reason, Padded::default());
             }
             _ => machine.send(peer, mad.refusal().expect("a request can be refused")),
@@ -43,7 +45,7 @@ impl Manager {
     }
 
     fn enqueue(&self, state: &mut State, id: CommId, peer: Peer, mad: &Mad) -> Result<(), Denial> {
-        let (call, data) = Call::parse(&mad.message).ok_or(Denial::NoListener)?;
+        let (call, data) = IpCmHeader::parse(&mad.message).ok_or(Denial::NoListener)?;
         let key = state
             .ports
             .listener(call.space, call.destination)
@@ -61,16 +63,16 @@ impl Manager {
         let route = Route::new(port, call.destination.ip(), call.source.ip());
         let mut route = route.ok_or(Denial::NoListener)?;
         let (stage, offer) = match &mad.message {
-            Message::Request(request) => {
+            CmMessage::Req(request) => {
                 let takes = terms::transport(listener.qp_type) == Some(request.transport);
                 if !takes || listener.qp_type == QpType::XrcSend {
-                    return Err(Denial::Rejected(Reason::INVALID_TRANSPORT));
+                    return Err(Denial::Rejected(RejectReason::INVALID_TRANSPORT));
                 }
                 let mtu = Mtu::try_from(u32::from(request.mtu)).ok();
                 let mtu = mtu.filter(|&mtu| mtu <= port.mtu || peer.is_on_host());
                 route.follow(
                     &request.path,
-                    mtu.ok_or(Denial::Rejected(Reason::INVALID_MTU))?,
+                    mtu.ok_or(Denial::Rejected(RejectReason::INVALID_MTU))?,
                 );
                 let (terms, offer) = Terms::consider(request, mad.modifier, self.max_depth());
                 (Stage::Connection(id, terms), offer)
@@ -79,10 +81,10 @@ impl Manager {
             _ => return Err(Denial::NoListener),
         };
         if !peer.vouches_for(port, &call, &route) {
-            return Err(Denial::Rejected(Reason::INVALID_GID));
+            return Err(Denial::Rejected(RejectReason::INVALID_GID));
         }
         if emergency_heap::check().is_err() {
-            return Err(Denial::Rejected(Reason::NO_RESOURCES));
+            return Err(Denial::Rejected(RejectReason::NO_RESOURCES));
         }
         match &mut listener.stage {
             Stage::Listening(room @ 1..) => *room -= 1,
@@ -119,41 +121,44 @@ impl Manager {
     }
 
     /// Reports what happened to a connection, unless its id is gone.
-    pub(super) fn report(&self, state: &mut State, id: CommId, happened: cm::Event) {
+    pub(super) fn report(&self, state: &mut State, id: CommId, happened: cm::CmProtocolEvent) {
         let Some(&key) = state.by_connection.get(&id) else {
             return;
         };
         let Ok(entry) = state.entry(key) else { return };
         let (stage, event) = match (happened, entry.stage) {
-            (cm::Event::Accepted(reply, options), Stage::Connection(_, mut terms)) => {
+            (cm::CmProtocolEvent::Accepted(reply, options), Stage::Connection(_, mut terms)) => {
                 let offer = terms.settle(&reply, options, self.max_depth());
                 (Stage::Connection(id, terms), Event::Response(offer))
             }
-            (cm::Event::Accepted(..), _) => return,
-            (cm::Event::Established, stage) => (stage, Event::Established),
-            (cm::Event::Rejected(reason, data), _) => {
+            (cm::CmProtocolEvent::Accepted(..), _) => return,
+            (cm::CmProtocolEvent::Established, stage) => (stage, Event::Established),
+            (cm::CmProtocolEvent::Rejected(reason, data), _) => {
                 (Stage::Ended, Event::Rejected(reason, data.0.into()))
             }
-            (cm::Event::TimedOut, _) => (Stage::Ended, Event::TimedOut),
+            (cm::CmProtocolEvent::TimedOut, _) => (Stage::Ended, Event::TimedOut),
             // A fault has broken it, and the program has been told.
-            (cm::Event::Disconnected | cm::Event::DisconnectTimedOut, Stage::Disconnected(_)) => {
+            (
+                cm::CmProtocolEvent::Disconnected | cm::CmProtocolEvent::DisconnectTimedOut,
+                Stage::Disconnected(_),
+            ) => {
                 return;
             }
-            (cm::Event::Disconnected, _) => (
+            (cm::CmProtocolEvent::Disconnected, _) => (
                 Stage::Disconnected(id),
                 Event::Disconnected { timed_out: false },
             ),
-            (cm::Event::DisconnectTimedOut, _) => (
+            (cm::CmProtocolEvent::DisconnectTimedOut, _) => (
                 Stage::Disconnected(id),
                 Event::Disconnected { timed_out: true },
             ),
-            (cm::Event::TimeWaitOver, _) => (Stage::Ended, Event::TimeWaitOver),
-            (cm::Event::LookupAnswered(reply), _) => {
+            (cm::CmProtocolEvent::TimeWaitOver, _) => (Stage::Ended, Event::TimeWaitOver),
+            (cm::CmProtocolEvent::LookupAnswered(reply), _) => {
                 let data = reply.private.0.into();
                 let event = match entry
                     .ends
                     .route
-                    .filter(|_| reply.status == LookupStatus::FOUND)
+                    .filter(|_| reply.status == SidrStatus::FOUND)
                 {
                     Some(route) => {
                         let target = Target {

@@ -31,7 +31,7 @@ use super::link::shm;
 use id::Entry;
 use ports::Ports;
 use softverbs_os::{Fd, exit, lock, random};
-use softverbs_roce::cm::{CommId, Machine};
+use softverbs_roce::cm::{CmStateMachine, CommId};
 use transport::Peer;
 
 /// Names an id. It is never used twice.
@@ -49,7 +49,7 @@ struct State {
     ids: BTreeMap<Key, Entry>,
     latest_key: u64,
     by_connection: BTreeMap<CommId, Key>,
-    machine: Machine<Peer>,
+    machine: CmStateMachine<Peer>,
     guid: u64,
     /// Says that we live, from before any peer on the wire knows our GUID.
     guid_claim: Option<Fd>,
@@ -69,7 +69,7 @@ impl Manager {
             ids: BTreeMap::new(),
             latest_key: 0,
             by_connection: BTreeMap::new(),
-            machine: Machine::new(guid, transport::id_range(block), random() as u32)
+            machine: CmStateMachine::new(guid, transport::id_range(block), random() as u32)
                 .probing(Peer::probing),
             guid,
             guid_claim: None,

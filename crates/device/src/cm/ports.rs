@@ -20,7 +20,7 @@ use rustix::io::Errno;
 use super::Key;
 use super::scope::Scope;
 use crate::link::shm::Fabric;
-use softverbs_model::{Block, Error, Gid, Result};
+use softverbs_model::{Error, Gid, QpnBlock, Result};
 use softverbs_os::socket::{Name, Probe};
 use softverbs_os::{Doing, Fd, random};
 use softverbs_roce::cm::PortSpace;
@@ -66,7 +66,7 @@ struct Binding {
 /// A listener of this host.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Located {
-    pub(super) block: Block,
+    pub(super) block: QpnBlock,
     /// Whether it is bound to a loopback address.
     pub(super) is_private: bool,
 }
@@ -97,12 +97,12 @@ struct Run {
 #[derive(Debug)]
 pub(super) struct Ports {
     fabric: Arc<Fabric>,
-    block: Block,
+    block: QpnBlock,
     bindings: BTreeMap<Slot, Vec<Binding>>,
     /// By their first port.
     runs: BTreeMap<u16, Run>,
     /// Where a listener was last found, and probably still is.
-    latest_listener: Block,
+    latest_listener: QpnBlock,
 }
 
 /// Every run of ephemeral ports, by its first port, starting at a random one.
@@ -117,7 +117,7 @@ fn probe() -> Result<Probe> {
 }
 
 impl Ports {
-    pub(super) fn new(fabric: Arc<Fabric>, block: Block) -> Self {
+    pub(super) fn new(fabric: Arc<Fabric>, block: QpnBlock) -> Self {
         Self {
             fabric,
             block,
@@ -272,9 +272,9 @@ impl Ports {
             .into_iter()
             .filter(is_bound)
             .find_map(|scope| {
-                let mut blocks = [self.latest_listener].into_iter().chain(Block::all());
+                let mut blocks = [self.latest_listener].into_iter().chain(QpnBlock::all());
                 let listens =
-                    |&block: &Block| probe.is_claimed(&self.listener_name(slot, scope, block));
+                    |&block: &QpnBlock| probe.is_claimed(&self.listener_name(slot, scope, block));
                 Some(Located {
                     block: blocks.find(listens)?,
                     is_private: probe.is_claimed(&self.private_name(slot, scope)),
@@ -351,7 +351,7 @@ impl Ports {
             .name(format_args!("cm/{space:?}/{port}/{scope}"))
     }
 
-    fn listener_name(&self, Slot { space, port }: Slot, scope: Scope, block: Block) -> Name {
+    fn listener_name(&self, Slot { space, port }: Slot, scope: Scope, block: QpnBlock) -> Name {
         self.fabric
             .name(format_args!("cm/{space:?}/{port}/{scope}/{}", block.0))
     }

@@ -3,9 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use crate::Adapter;
-use softverbs_model::{Address, Error, Gid, GlobalRoute, LinkLayer, Mtu, Port, Result};
+use softverbs_model::{AddressVector, Error, Gid, GlobalRoute, LinkLayer, Mtu, Port, Result};
 use softverbs_os::netdev;
-use softverbs_roce::cm::Path;
+use softverbs_roce::cm::CmPath;
 
 /// Linux's choices for RoCE: a hop limit, and a QP `timeout` of 2.1 s.
 const HOP_LIMIT: u8 = 64;
@@ -70,7 +70,7 @@ impl Route {
     }
 
     /// Takes on what the peer chose for the path.
-    pub(super) fn follow(&mut self, path: &Path, mtu: Mtu) {
+    pub(super) fn follow(&mut self, path: &CmPath, mtu: Mtu) {
         self.destination = GlobalRoute {
             destination: path.local_gid,
             flow_label: path.flow_label,
@@ -82,10 +82,10 @@ impl Route {
     }
 
     /// The path in a request.
-    pub(super) fn path(&self) -> Path {
+    pub(super) fn path(&self) -> CmPath {
         // RoCE has no LIDs, and puts the permissive one.
         let lid = |lid| if lid == 0 { u16::MAX } else { lid };
-        Path {
+        CmPath {
             local_lid: lid(self.source_lid),
             remote_lid: lid(self.destination_lid),
             local_gid: self.source,
@@ -94,16 +94,16 @@ impl Route {
             traffic_class: self.destination.traffic_class,
             hop_limit: self.destination.hop_limit,
             ack_timeout: self.ack_timeout,
-            ..Path::default()
+            ..CmPath::default()
         }
     }
 
-    pub(super) fn address(&self) -> Address {
-        Address {
+    pub(super) fn address(&self) -> AddressVector {
+        AddressVector {
             global: Some(self.destination),
             lid: self.destination_lid,
             port: Port::NUMBER,
-            ..Address::default()
+            ..AddressVector::default()
         }
     }
 }

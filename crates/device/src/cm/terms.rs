@@ -1,12 +1,12 @@
 //! What two ends offer each other, and the QP attributes that follow from that.
 
 use super::route::Route;
-use softverbs_model::transition::Change;
+use softverbs_model::transition::QpChange;
 use softverbs_model::{
     Access, AttributeMask, Error, Port, Psn, QpAttributes, QpState, QpType, Qpn, ReadDepths, Result,
 };
 use softverbs_os::random;
-use softverbs_roce::cm::{Padded, Patience, Reply, Request, Transport};
+use softverbs_roce::cm::{CmRep, CmReq, CmTimeouts, CmTransportType, Padded};
 
 /// The Q_Key of every datagram port space: `RDMA_UDP_QKEY`.
 pub(super) const QKEY: u32 = 0x0123_4567;
@@ -38,11 +38,11 @@ pub(super) const TOO_LONG: Error = Error::Invalid(
 );
 
 /// The transport of the connections that a QP of this type makes or takes.
-pub(super) fn transport(qp_type: QpType) -> Option<Transport> {
+pub(super) fn transport(qp_type: QpType) -> Option<CmTransportType> {
     match qp_type {
-        QpType::Rc => Some(Transport::RC),
-        QpType::Uc => Some(Transport::UC),
-        QpType::XrcSend | QpType::XrcReceive => Some(Transport::XRC),
+        QpType::Rc => Some(CmTransportType::RC),
+        QpType::Uc => Some(CmTransportType::UC),
+        QpType::XrcSend | QpType::XrcReceive => Some(CmTransportType::XRC),
         QpType::Ud => None,
     }
 }
@@ -50,7 +50,7 @@ pub(super) fn transport(qp_type: QpType) -> Option<Transport> {
 /// What has been agreed so far.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Terms {
-    transport: Transport,
+    transport: CmTransportType,
     responder_resources: u8,
     initiator_depth: u8,
     retry_count: u8,
@@ -63,8 +63,12 @@ pub(super) struct Terms {
 
 impl Terms {
     /// The active end's opening. The request still lacks its service and its private data.
-    pub(super) fn propose(offer: &Offer, transport: Transport, route: &Route) -> (Self, Request) {
-        let responds = transport != Transport::XRC;
+    pub(super) fn propose(
+        offer: &Offer,
+        transport: CmTransportType,
+        route: &Route,
+    ) -> (Self, CmReq) {
+        let responds = transport != CmTransportType::XRC;
         let terms = Self {
             transport,
             responder_resources: if responds {
@@ -78,14 +82,14 @@ impl Terms {
             receive_psn: Psn::new(random() as u32),
             remote: None,
         };
-        let request = Request {
+        let request = CmReq {
             vendor: offer.vendor.vendor,
             qpn: offer.qpn,
             responder_resources: terms.responder_resources,
             initiator_depth: terms.initiator_depth,
-            remote_response_timeout: Patience::USUAL.timeout,
-            local_response_timeout: Patience::USUAL.timeout,
-            max_retries: Patience::USUAL.retries,
+            remote_response_timeout: CmTimeouts::USUAL.timeout,
+            local_response_timeout: CmTimeouts::USUAL.timeout,
+            max_retries: CmTimeouts::USUAL.retries,
             transport,
             flow_control: offer.flow_control,
             starting_psn: terms.receive_psn,
@@ -95,17 +99,13 @@ impl Terms {
             rnr_retry_count: offer.rnr_retry_count.min(7),
             srq: offer.srq && responds,
             path: route.path(),
-            ..Request::default()
+            ..CmReq::default()
         };
         (terms, request)
     }
 
     /// The passive end's reading of a request, within the device's `max_depth`.
-    pub(super) fn consider(
-        request: &Request,
-        options: u32,
-        max_depth: ReadDepths,
-    ) -> (Self, Offer) {
+    pub(super) fn consider(request: &CmReq, options: u32, max_depth: ReadDepths) -> (Self, Offer) {
         let terms = Self {
             transport: request.transport,
             responder_resources: request.initiator_depth.min(max_depth.responder),
@@ -133,8 +133,8 @@ impl Terms {
     }
 
     /// The passive end's answer, which has the last word on the depths.
-    pub(super) fn grant(&mut self, offer: &Offer) -> Result<Reply> {
-        let mut reply = Reply {
+    pub(super) fn grant(&mut self, offer: &Offer) -> Result<CmRep> {
+        let mut reply = CmRep {
             vendor: offer.vendor.vendor,
             starting_psn: self.receive_psn,
             responder_resources: offer.responder_resources,
@@ -142,9 +142,9 @@ impl Terms {
             ack_delay: 15,
             rnr_retry_count: offer.rnr_retry_count.min(7),
             private: Padded::new(&offer.data).ok_or(TOO_LONG)?,
-            ..Reply::default()
+            ..CmRep::default()
         };
-        if self.transport == Transport::XRC {
+        if self.transport == CmTransportType::XRC {
             (reply.xrc_qpn, reply.srq) = (offer.qpn, true);
         } else {
             (reply.qpn, reply.srq) = (offer.qpn, offer.srq);
@@ -157,7 +157,7 @@ impl Terms {
     }
 
     /// The active end's reading of the answer, within the device's `max_depth`.
-    pub(super) fn settle(&mut self, reply: &Reply, options: u32, max_depth: ReadDepths) -> Offer {
+    pub(super) fn settle(&mut self, reply: &CmRep, options: u32, max_depth: ReadDepths) -> Offer {
         let qpn = reply.qpn_for(self.transport);
         self.responder_resources = reply.initiator_depth.min(max_depth.responder);
         self.initiator_depth = reply.responder_resources.min(max_depth.initiator);
@@ -180,10 +180,15 @@ impl Terms {
     }
 
     /// How to take the connection's QP to `state`.
-    pub(super) fn change(&self, qp_type: QpType, state: QpState, route: &Route) -> Result<Change> {
+    pub(super) fn change(
+        &self,
+        qp_type: QpType,
+        state: QpState,
+        route: &Route,
+    ) -> Result<QpChange> {
         use AttributeMask as Mask;
         let mut change = initial_change(qp_type, state);
-        let Change {
+        let QpChange {
             mask, attributes, ..
         } = &mut change;
         match (state, self.remote) {
@@ -235,12 +240,12 @@ impl Terms {
 
 /// The attributes for a datagram QP, or for one that has no connection yet. Like Linux, this gives
 /// those of INIT whichever state is asked for.
-pub(super) fn initial_change(qp_type: QpType, state: QpState) -> Change {
+pub(super) fn initial_change(qp_type: QpType, state: QpState) -> QpChange {
     let (guard, qkey) = match qp_type {
         QpType::Ud => (AttributeMask::QKEY, QKEY),
         _ => (AttributeMask::ACCESS_FLAGS, 0),
     };
-    Change {
+    QpChange {
         mask: AttributeMask::STATE | AttributeMask::PKEY_INDEX | AttributeMask::PORT | guard,
         state,
         assumed_state: QpState::Reset,

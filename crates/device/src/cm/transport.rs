@@ -12,9 +12,9 @@ use crate::Device;
 use crate::engine::Task;
 use crate::link::shm::{self, Message, Presence, Service};
 use crate::link::udp::{self, Bounce, DeathWatch};
-use softverbs_model::{Block, Gid, Port, Result};
+use softverbs_model::{Gid, Port, QpnBlock, Result};
 use softverbs_os::{exit, log};
-use softverbs_roce::cm::{Call, Mad, Output, Probing};
+use softverbs_roce::cm::{CmOutput, IpCmHeader, Mad, ProbePolicy};
 
 /// A communication id begins with its process's block number, so that an answer from another host
 /// can be passed to the right process.
@@ -23,7 +23,7 @@ const BLOCK_SHIFT: u32 = 23;
 /// How often a last message is sent, in place of the retries that cannot follow.
 const FAREWELL_COPIES: usize = 2;
 
-pub(super) fn id_range(block: Block) -> RangeInclusive<u32> {
+pub(super) fn id_range(block: QpnBlock) -> RangeInclusive<u32> {
     let first = u32::from(block.0) << BLOCK_SHIFT;
     first..=first + ((1 << BLOCK_SHIFT) - 1)
 }
@@ -47,17 +47,17 @@ impl Peer {
 
     /// A process that we reach through shared memory hangs up when it dies. One that shares our UDP
     /// port is seen to leave that, so an idle program on one host is never woken.
-    pub(super) fn probing(self) -> Probing {
+    pub(super) fn probing(self) -> ProbePolicy {
         match self {
-            Self::Own | Self::Process(_) => Probing::Never,
-            Self::Host { .. } if self.is_on_host() => Probing::OnSuspicion,
-            Self::Host { .. } => Probing::Always,
+            Self::Own | Self::Process(_) => ProbePolicy::Never,
+            Self::Host { .. } if self.is_on_host() => ProbePolicy::OnSuspicion,
+            Self::Host { .. } => ProbePolicy::Always,
         }
     }
 
     /// Whether a request's addresses and path are really its sender's. Another host must not pass
     /// for a local program, or aim our QP at a third host.
-    pub(super) fn vouches_for(self, port: &Port, call: &Call, route: &Route) -> bool {
+    pub(super) fn vouches_for(self, port: &Port, call: &IpCmHeader, route: &Route) -> bool {
         let Self::Host { local, remote } = self else {
             return true;
         };
@@ -82,7 +82,12 @@ impl Peer {
 
 impl Manager {
     /// Whom to send a request to. If nobody on this host listens, we refuse it ourselves.
-    pub(super) fn peer_for(&self, state: &mut State, call: &Call, route: &Route) -> Result<Peer> {
+    pub(super) fn peer_for(
+        &self,
+        state: &mut State,
+        call: &IpCmHeader,
+        route: &Route,
+    ) -> Result<Peer> {
         let on_wire = Peer::Host {
             local: route.source,
             remote: route.destination.destination,
@@ -126,9 +131,9 @@ impl Manager {
     pub(super) fn drain(&self, state: &mut State, now: Instant) {
         while let Some(output) = state.machine.next_output() {
             match output {
-                Output::Send(peer, mad) => self.send(state, now, peer, mad),
-                Output::Request(id, peer, mad) => self.admit(state, now, id, peer, &mad),
-                Output::Event(id, event) => self.report(state, id, event),
+                CmOutput::Send(peer, mad) => self.send(state, now, peer, mad),
+                CmOutput::Request(id, peer, mad) => self.admit(state, now, id, peer, &mad),
+                CmOutput::Event(id, event) => self.report(state, id, event),
             }
         }
         if let Some(deadline) = state.machine.deadline() {

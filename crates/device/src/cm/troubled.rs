@@ -7,18 +7,18 @@ use super::id::{Entry, Stage};
 use super::{Manager, State};
 use crate::fault::Subject;
 use softverbs_model::QpType;
-use softverbs_model::injection::Effect;
-use softverbs_roce::cm::{self, LookupReply, Reason};
+use softverbs_model::injection::FaultEffect;
+use softverbs_roce::cm::{self, RejectReason, SidrRep};
 
 impl Manager {
     /// The event with which a fault ends a request for a connection, before that has left.
     pub(super) fn thwart(&self, subject: &Subject, qp_type: QpType) -> Option<Event> {
         Some(match self.device.adapter.judge_connection(subject)? {
-            Effect::Reject(_) if qp_type == QpType::Ud => {
-                let reply = LookupReply::rejection();
+            FaultEffect::Reject(_) if qp_type == QpType::Ud => {
+                let reply = SidrRep::rejection();
                 Event::NotFound(reply.status, reply.private.0.into())
             }
-            Effect::Reject(reason) => Event::Rejected(Reason(reason), vec![0; 148]),
+            FaultEffect::Reject(reason) => Event::Rejected(RejectReason(reason), vec![0; 148]),
             _ => Event::TimedOut,
         })
     }
@@ -38,7 +38,7 @@ impl Manager {
             was_established
         });
         for id in broken {
-            self.report(state, id, cm::Event::Disconnected);
+            self.report(state, id, cm::CmProtocolEvent::Disconnected);
             self.drain(state, now);
         }
     }

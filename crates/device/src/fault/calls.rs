@@ -4,13 +4,18 @@ use std::sync::Weak;
 
 use super::{Occasions, Subject};
 use crate::{Adapter, Context};
-use softverbs_model::injection::{Call, Effect};
+use softverbs_model::injection::{FaultEffect, FaultableCall};
 use softverbs_model::{Error, Qpn, Result};
 use softverbs_os::lock;
 
 impl Adapter {
     /// Counts a call that is about to be made, on this context and QP, and fails if it must.
-    pub fn admit_call(&self, call: Call, context: Option<&Context>, qp: Option<Qpn>) -> Result<()> {
+    pub fn admit_call(
+        &self,
+        call: FaultableCall,
+        context: Option<&Context>,
+        qp: Option<Qpn>,
+    ) -> Result<()> {
         if !self.injector.awaits(Occasions::CALLS) {
             return Ok(());
         }
@@ -20,9 +25,10 @@ impl Adapter {
                 why: "a fatal error was injected into the device: close it, and open it again",
             });
         }
-        let concerns = |effect| matches!(effect, Effect::Call { call: meant, .. } if meant == call);
+        let concerns =
+            |effect| matches!(effect, FaultEffect::Call { call: meant, .. } if meant == call);
         match self.offer_to_first(&qp.map(Subject::of).unwrap_or_default(), concerns) {
-            Some(Effect::Call { errno, .. }) => Err(Error::Expected(errno)),
+            Some(FaultEffect::Call { errno, .. }) => Err(Error::Expected(errno)),
             _ => Ok(()),
         }
     }

@@ -3,13 +3,13 @@
 use super::rule::{Pending, Rule};
 use super::{Occasions, State, Subject};
 use crate::Adapter;
-use softverbs_model::injection::Effect;
+use softverbs_model::injection::FaultEffect;
 use softverbs_os::{clock, lock};
 
 impl Adapter {
     /// Counts a request for a connection, and gives the fault that answers it.
-    pub(crate) fn judge_connection(&self, subject: &Subject) -> Option<Effect> {
-        let concerns = |effect| matches!(effect, Effect::Reject(_) | Effect::Timeout);
+    pub(crate) fn judge_connection(&self, subject: &Subject) -> Option<FaultEffect> {
+        let concerns = |effect| matches!(effect, FaultEffect::Reject(_) | FaultEffect::Timeout);
         self.offer_to_first(subject, concerns)
     }
 
@@ -25,7 +25,7 @@ impl Adapter {
         }
         let (State { rules, running, .. }, now) = (&mut *lock(&self.injector.state), clock());
         let is_due =
-            |rule: &&mut Rule| rule.injection.effect == Effect::Disconnect && rule.is_due(now);
+            |rule: &&mut Rule| rule.injection.effect == FaultEffect::Disconnect && rule.is_due(now);
         for rule in rules.iter_mut().filter(is_due) {
             let mut has_fired = false;
             for (subject, connection) in connections() {

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use crate::engine::{Task, Watched};
 use crate::{Adapter, Device};
 use softverbs_model::injection::Injection;
-use softverbs_model::{Block, Result};
+use softverbs_model::{QpnBlock, Result};
 use softverbs_os::socket::{Connection, Listener, Name};
 use softverbs_os::{Doing, lock};
 
@@ -24,7 +24,7 @@ pub enum Order {
 
 pub const DONE: &str = "done";
 
-pub fn name(block: Block) -> Name {
+pub fn name(block: QpnBlock) -> Name {
     Name::new(format_args!("faults/{}", block.0))
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::rule::Rule;
 use super::{Occasions, Subject};
 use crate::Adapter;
-use softverbs_model::injection::{Effect, Injection};
+use softverbs_model::injection::{FaultEffect, Injection};
 
 /// What is to become of one packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,11 +46,13 @@ impl Adapter {
         let concerns = |injection: &Injection| injection.effect.needs_wire();
         self.offer(subject, concerns, |rule| {
             match rule.injection.effect {
-                Effect::Drop => fate.is_dropped = true,
-                Effect::Duplicate => fate.is_duplicated = true,
-                Effect::Reorder => fate.is_reordered = true,
-                Effect::Corrupt => fate.corruption = Some(rule.seed.dice(!rule.seen).throw()),
-                Effect::Delay(time) => fate.delay += time,
+                FaultEffect::Drop => fate.is_dropped = true,
+                FaultEffect::Duplicate => fate.is_duplicated = true,
+                FaultEffect::Reorder => fate.is_reordered = true,
+                FaultEffect::Corrupt => {
+                    fate.corruption = Some(rule.seed.rng(!rule.seen).next_u64())
+                }
+                FaultEffect::Delay(time) => fate.delay += time,
                 _ => return false,
             }
             true
@@ -67,12 +69,15 @@ impl Adapter {
     fn transit(&self, subject: &Subject, len: u64, now: Instant) -> [Duration; 2] {
         let (mut latency, mut queueing) = (Duration::ZERO, Duration::ZERO);
         let concerns = |injection: &Injection| {
-            matches!(injection.effect, Effect::Latency(_) | Effect::Bandwidth(_))
+            matches!(
+                injection.effect,
+                FaultEffect::Latency(_) | FaultEffect::Bandwidth(_)
+            )
         };
         self.offer(subject, concerns, |rule| {
             match rule.injection.effect {
-                Effect::Bandwidth(rate) => queueing = queueing.max(rule.carry(len, rate, now)),
-                Effect::Latency(time) => latency += time,
+                FaultEffect::Bandwidth(rate) => queueing = queueing.max(rule.carry(len, rate, now)),
+                FaultEffect::Latency(time) => latency += time,
                 _ => return false,
             }
             true

@@ -8,7 +8,7 @@ use super::{FaultId, Occasions, State};
 use crate::Adapter;
 use crate::engine::Task;
 use softverbs_model::EventKind;
-use softverbs_model::injection::Effect;
+use softverbs_model::injection::FaultEffect;
 use softverbs_os::{clock, lock};
 
 /// A port that is down.
@@ -61,8 +61,8 @@ impl State {
     /// The rule whose mishap is due first, and when that was.
     fn next_due(&self, now: u64) -> Option<(u64, usize)> {
         let can_happen = |rule: &Rule| match rule.injection.effect {
-            Effect::Fatal => !self.running.contexts.is_empty(),
-            effect => effect != Effect::Disconnect,
+            FaultEffect::Fatal => !self.running.contexts.is_empty(),
+            effect => effect != FaultEffect::Disconnect,
         };
         let moment = |rule: &Rule| match rule.pending {
             Pending::Time => rule.window.0,
@@ -109,7 +109,7 @@ impl Adapter {
                     state.bring_port_up();
                 }
                 let Some((moment, at)) = due else { break };
-                has_failed |= self.befall(state, at, moment) == Some(Effect::Fatal);
+                has_failed |= self.befall(state, at, moment) == Some(FaultEffect::Fatal);
             }
             let device = state.running.device.upgrade()?;
             state.running.alarm.rang();
@@ -124,16 +124,16 @@ impl Adapter {
     }
 
     /// Carries out the mishap of rule `at`, and gives it if it has changed anything.
-    fn befall(&self, state: &mut State, at: usize, moment: u64) -> Option<Effect> {
+    fn befall(&self, state: &mut State, at: usize, moment: u64) -> Option<FaultEffect> {
         let rule = &mut state.rules[at];
         let (cause, effect) = (rule.id, rule.injection.effect);
         rule.pending = Pending::Nothing;
         let has_fired = match effect {
-            Effect::PortDown(time) => {
+            FaultEffect::PortDown(time) => {
                 let end = time.map(|time| moment + time.as_nanos() as u64);
                 state.take_port_down(Outage { cause, end })
             }
-            Effect::PortUp => state.bring_port_up(),
+            FaultEffect::PortUp => state.bring_port_up(),
             _ => state.fail_device(),
         };
         self.count_firings(&mut state.rules[at], has_fired.into());

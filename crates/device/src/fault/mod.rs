@@ -32,8 +32,8 @@ use super::detours::Detour;
 use super::engine::Alarm;
 use super::{Adapter, Context, Device};
 use softverbs_model::Result;
-use softverbs_model::injection::{BadSpec, Effect, Injection};
-use softverbs_model::trace::Event;
+use softverbs_model::injection::{BadSpec, FaultEffect, Injection};
+use softverbs_model::trace::TraceEvent;
 use softverbs_os::{FaultsArmed, clock, lock, log, program, trace};
 
 /// Names a fault that was armed in this process, on one adapter or several.
@@ -106,7 +106,7 @@ impl Adapter {
         injection: &Injection,
     ) -> Result<FaultId, BadSpec> {
         let id = FaultId::fresh();
-        trace::emit(|| Event::FaultArmed);
+        trace::emit(|| TraceEvent::FaultArmed);
         let adapters: Vec<_> = adapters.into_iter().collect();
         let names: Vec<_> = adapters.iter().map(|adapter| adapter.name()).collect();
         injection.check_device(&names)?;
@@ -265,8 +265,8 @@ impl Adapter {
     fn offer_to_first(
         &self,
         subject: &Subject,
-        concerns: impl Fn(Effect) -> bool,
-    ) -> Option<Effect> {
+        concerns: impl Fn(FaultEffect) -> bool,
+    ) -> Option<FaultEffect> {
         let mut first = None;
         let concerns = |injection: &Injection| concerns(injection.effect);
         self.offer(subject, concerns, |rule| {
@@ -282,9 +282,14 @@ impl Adapter {
         let text = format_args!("the fault {fault} has fired");
         if rule.fired == 0 && more > 0 {
             self.injector.job.tell(News::Fired, fault);
-            trace::emit(|| Event::FaultFired(fault.effect));
+            trace::emit(|| TraceEvent::FaultFired(fault.effect));
             self.log.warn(log::kind(("fault", rule.id)), text);
-        } else if more > 0 && !matches!(fault.effect, Effect::Latency(_) | Effect::Bandwidth(_)) {
+        } else if more > 0
+            && !matches!(
+                fault.effect,
+                FaultEffect::Latency(_) | FaultEffect::Bandwidth(_)
+            )
+        {
             self.log.debug(text);
         }
         rule.fired += more;

@@ -8,7 +8,7 @@ use super::{Running, State};
 use crate::Adapter;
 use crate::arena::traps::{TRAPS, Traps};
 use softverbs_model::Qpn;
-use softverbs_model::injection::{BadSpec, Effect};
+use softverbs_model::injection::{BadSpec, FaultEffect};
 
 impl Running {
     fn with_traps(&self, use_traps: impl FnOnce(&Traps)) {
@@ -18,7 +18,7 @@ impl Running {
     }
 
     fn lay_trap(&self, rule: &Rule) {
-        if let (Some(at), Effect::Receive(status)) = (rule.trap, rule.injection.effect) {
+        if let (Some(at), FaultEffect::Receive(status)) = (rule.trap, rule.injection.effect) {
             self.with_traps(|traps| {
                 let counts = (rule.seen, rule.fired);
                 traps.all[at].lay(&rule.injection, status, rule.seed, rule.window, counts);
@@ -30,7 +30,7 @@ impl Running {
 impl State {
     /// Gives a new rule a trap, if it needs one.
     pub(super) fn give_trap(&self, rule: &mut Rule) -> Result<(), BadSpec> {
-        if let Effect::Receive(_) = rule.injection.effect {
+        if let FaultEffect::Receive(_) = rule.injection.effect {
             let is_free = |at: &usize| self.rules.iter().all(|other| other.trap != Some(*at));
             let full = || rule.injection.too_many_receives();
             rule.trap = Some((0..TRAPS).find(is_free).ok_or_else(full)?);

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::rule::Pending;
 use super::{Occasions, Subject};
 use crate::Adapter;
-use softverbs_model::injection::{Effect, Injection, RequestKind};
+use softverbs_model::injection::{FaultEffect, Injection, RequestKind};
 use softverbs_model::{QpType, Status};
 use softverbs_os::lock;
 
@@ -34,14 +34,14 @@ impl Adapter {
     ) -> Fate {
         let (mut fate, mut sets_off) = (Fate::default(), false);
         let concerns = |injection: &Injection| match injection.effect {
-            Effect::Request {
+            FaultEffect::Request {
                 kind: meant,
                 status,
             } => [kind, RequestKind::Any].contains(&meant) && kind.can_end_with(status, qp_type),
-            effect => effect.is_mishap() && !injection.is_timed(),
+            effect => effect.is_port_or_device_fault() && !injection.is_timed(),
         };
         self.offer(subject, concerns, |rule| match rule.injection.effect {
-            Effect::Request { status, .. } => {
+            FaultEffect::Request { status, .. } => {
                 let is_first = fate.failure.is_none();
                 fate.failure.get_or_insert(status);
                 is_first

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::subject::Known;
 use super::{FaultId, Occasions};
-use softverbs_model::injection::{Effect, Injection, PeerChoice, QpChoice};
+use softverbs_model::injection::{FaultEffect, Injection, PeerChoice, QpChoice};
 use softverbs_model::{Gid, Port, Qpn, Seed};
 
 #[derive(Debug)]
@@ -42,7 +42,7 @@ impl Rule {
         let end = (selection.during).map_or(u64::MAX, |time| begin + nanoseconds(time));
         Self {
             id,
-            seed: Seed(seed.dice(injection.fingerprint()).throw()),
+            seed: Seed(seed.rng(injection.fingerprint()).next_u64()),
             window: (begin, end),
             seen: 0,
             fired: 0,
@@ -58,20 +58,24 @@ impl Rule {
 
     pub fn awaits(&self) -> Occasions {
         match self.injection.effect {
-            Effect::Call { .. } => Occasions::CALLS,
-            Effect::Request { .. } => Occasions::REQUESTS,
-            Effect::Receive(_) => Occasions::empty(),
-            Effect::Drop
-            | Effect::Duplicate
-            | Effect::Reorder
-            | Effect::Corrupt
-            | Effect::Delay(_) => Occasions::PACKETS,
-            Effect::Latency(_) | Effect::Bandwidth(_) => Occasions::PACKETS | Occasions::REQUESTS,
-            Effect::Reject(_) | Effect::Timeout => Occasions::CONNECTIONS,
-            Effect::Disconnect if self.injection.is_timed() => Occasions::CONNECTIONS,
-            Effect::Disconnect => Occasions::CONNECTIONS | Occasions::REQUESTS,
+            FaultEffect::Call { .. } => Occasions::CALLS,
+            FaultEffect::Request { .. } => Occasions::REQUESTS,
+            FaultEffect::Receive(_) => Occasions::empty(),
+            FaultEffect::Drop
+            | FaultEffect::Duplicate
+            | FaultEffect::Reorder
+            | FaultEffect::Corrupt
+            | FaultEffect::Delay(_) => Occasions::PACKETS,
+            FaultEffect::Latency(_) | FaultEffect::Bandwidth(_) => {
+                Occasions::PACKETS | Occasions::REQUESTS
+            }
+            FaultEffect::Reject(_) | FaultEffect::Timeout => Occasions::CONNECTIONS,
+            FaultEffect::Disconnect if self.injection.is_timed() => Occasions::CONNECTIONS,
+            FaultEffect::Disconnect => Occasions::CONNECTIONS | Occasions::REQUESTS,
             _ if self.injection.is_timed() => Occasions::empty(),
-            Effect::PortDown(_) | Effect::PortUp | Effect::Fatal => Occasions::REQUESTS,
+            FaultEffect::PortDown(_) | FaultEffect::PortUp | FaultEffect::Fatal => {
+                Occasions::REQUESTS
+            }
         }
     }
 
@@ -102,7 +106,7 @@ impl Rule {
             return false;
         }
         self.seen += 1;
-        let cadence = &self.injection.selection.cadence;
-        cadence.picks(self.seed, self.seen, self.fired)
+        let schedule = &self.injection.selection.schedule;
+        schedule.picks(self.seed, self.seen, self.fired)
     }
 }

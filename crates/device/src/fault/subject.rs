@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
 
-use softverbs_model::{Address, Gid, Qpn};
+use softverbs_model::{AddressVector, Gid, Qpn};
 
 /// Whose occasion it is. A fault that selects by something that is missing here passes it by.
 #[derive(Clone, Copy, Debug, Default)]
@@ -23,7 +23,7 @@ impl Subject {
     }
 
     /// What QP `qpn` sends to QP `peer` at `address`. A LID can lead only to this host.
-    pub fn toward(qpn: Qpn, address: &Address, peer: Qpn) -> Self {
+    pub fn toward(qpn: Qpn, address: &AddressVector, peer: Qpn) -> Self {
         let here = IpAddr::from(Ipv4Addr::LOCALHOST).into();
         Self {
             qp: Some(qpn),

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use crate::arena::facts::About;
 use crate::arena::{Header, VERSION};
-use softverbs_model::Block;
+use softverbs_model::QpnBlock;
 use softverbs_os::arena::Arena;
 use softverbs_os::identity::ProcessTag;
 use softverbs_os::procfs::ProcThread;
@@ -90,7 +90,7 @@ impl Found {
     }
 
     /// Where its QP numbers come from, and so the socket on which it is called.
-    pub fn block(&self) -> Block {
+    pub fn block(&self) -> QpnBlock {
         self.holder().block()
     }
 }

@@ -12,7 +12,7 @@ use crate::arena::qp_guard;
 use crate::arena::{ProcessView, receives};
 use crate::counters::Counters;
 use crate::queues::cq::Retired;
-use softverbs_model::{Block, CompletionOpcode, Gid, Psn, QpState, QpType, Qpn};
+use softverbs_model::{CompletionOpcode, Gid, Psn, QpState, QpType, Qpn, QpnBlock};
 use softverbs_os::arena::LineIndex;
 use softverbs_os::clock;
 use softverbs_os::identity::{ProcessIdentity, ProcessTag};
@@ -147,7 +147,7 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn qp(&mut self, block: Block, index: u32, slot: &QpContext) -> Option<Qp> {
+    fn qp(&mut self, block: QpnBlock, index: u32, slot: &QpContext) -> Option<Qp> {
         let (qp_type, facts) = (slot.qp_type()?, &slot.facts);
         let send_capacity = facts.send_capacity.load(Relaxed);
         let retired = self.retired(facts.retired.load(Relaxed));

@@ -11,7 +11,8 @@ use super::dma::DmaTarget;
 use crate::arena::ProcessView;
 use crate::arena::pins::{ALL_KEYS, Pin};
 use softverbs_model::{
-    Access, Backing, Fault, KeyFault, KeyProblem, KeyUse, MAX_SGE, Qpn, Refusal, Remote, Sge, Side,
+    Access, Backing, CompletionError, DeliveryError, KeyError, KeyKind, KeyProblem, KeyUse,
+    MAX_SGE, Qpn, RemoteAddress, Sge,
 };
 use softverbs_os::memory::{CopyError, Protection};
 use softverbs_os::pages;
@@ -37,7 +38,7 @@ impl Scope {
     pub fn local(self, sge: Sge, needs: Access) -> KeyUse {
         KeyUse {
             key: sge.lkey,
-            side: Side::Local,
+            side: KeyKind::Local,
             address: sge.addr,
             len: sge.length,
             needs,
@@ -47,10 +48,10 @@ impl Scope {
     }
 
     #[inline]
-    pub fn remote(self, remote: Remote, len: u32, needs: Access) -> KeyUse {
+    pub fn remote(self, remote: RemoteAddress, len: u32, needs: Access) -> KeyUse {
         KeyUse {
             key: remote.rkey,
-            side: Side::Remote,
+            side: KeyKind::Remote,
             address: remote.address,
             len,
             needs,
@@ -64,7 +65,7 @@ impl Scope {
 #[derive(Clone, Copy, Debug)]
 pub enum AccessError {
     Busy,
-    Key(KeyFault),
+    Key(KeyError),
     Copy(CopyError),
 }
 
@@ -110,8 +111,8 @@ impl<'a> ProcessView<'a> {
         self,
         scope: Scope,
         mut list: impl Iterator<Item = Sge>,
-        use_bytes: impl FnOnce(SpanList<'_, W>) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
+        use_bytes: impl FnOnce(SpanList<'_, W>) -> Result<T, DeliveryError>,
+    ) -> Result<T, DeliveryError> {
         let pin = self.pin(ALL_KEYS)?;
         let mut spans = ArrayVec::<_, MAX_SGE>::new();
         let mut seen = ArrayVec::<_, MAX_SGE>::new();
@@ -133,8 +134,8 @@ impl<'a> ProcessView<'a> {
         self,
         scope: Scope,
         sge: Sge,
-        use_bytes: impl FnOnce(SpanList<'_, W>) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
+        use_bytes: impl FnOnce(SpanList<'_, W>) -> Result<T, DeliveryError>,
+    ) -> Result<T, DeliveryError> {
         let pin = self.pin(ALL_KEYS)?;
         // SAFETY: the pin outlives the span.
         match unsafe { self.span(scope, sge) }? {
@@ -152,13 +153,14 @@ impl<'a> ProcessView<'a> {
         self,
         scope: Scope,
         sge: Sge,
-    ) -> Result<Option<Span<'a, W>>, Fault> {
+    ) -> Result<Option<Span<'a, W>>, CompletionError> {
         assert!(self.memory.is_own());
         let wanted = scope.local(sge, Access::local(W));
-        let (address, len) = match self.check_key(&wanted).map_err(Fault::LocalKey)? {
+        let (address, len) = match self.check_key(&wanted).map_err(CompletionError::LocalKey)? {
             Backing::Pages(address) => (address, sge.length),
             Backing::OnDemand(address) => {
-                (self.fault_in(&wanted, address, sge.length.into(), W)).map_err(Fault::LocalKey)?;
+                (self.fault_in(&wanted, address, sge.length.into(), W))
+                    .map_err(CompletionError::LocalKey)?;
                 (address, sge.length)
             }
             Backing::Null => {
@@ -174,9 +176,9 @@ impl<'a> ProcessView<'a> {
     }
 
     /// Checks on-demand pages. The kernel checks another process's as it copies.
-    fn fault_in(&self, wanted: &KeyUse, at: u64, len: u64, write: bool) -> Result<(), KeyFault> {
+    fn fault_in(&self, wanted: &KeyUse, at: u64, len: u64, write: bool) -> Result<(), KeyError> {
         match self.memory.is_own() && pages::check(at, len, write).is_err() {
-            true => Err(wanted.fault(KeyProblem::Unmapped)),
+            true => Err(wanted.error(KeyProblem::Unmapped)),
             false => Ok(()),
         }
     }
@@ -293,7 +295,7 @@ impl Checked<'_> {
 
     fn failed(&self, error: CopyError) -> AccessError {
         match error {
-            CopyError::Unmapped => AccessError::Key(self.wanted.fault(KeyProblem::Unmapped)),
+            CopyError::Unmapped => AccessError::Key(self.wanted.error(KeyProblem::Unmapped)),
             other => AccessError::Copy(other),
         }
     }

@@ -13,7 +13,7 @@ use crate::Device;
 use crate::arena::ProcessView;
 use crate::arena::atomics::{AtomicLock, AtomicUser};
 use crate::link::shm::Presence;
-use softverbs_model::{Access, Key, Refusal};
+use softverbs_model::{Access, DeliveryError, Key};
 use softverbs_os::host_file::HostFile;
 use softverbs_os::log;
 
@@ -46,16 +46,17 @@ impl ProcessView<'_> {
         key: Key,
         address: u64,
         change: impl FnOnce() -> T,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, DeliveryError> {
         let (owner, ticket) = self.owner.zip(self.ticket).expect("a responder has both");
-        let device = owner.device().ok_or(Refusal::Busy)?;
+        let device = owner.device().ok_or(DeliveryError::Busy)?;
         let me = AtomicUser {
             holder: self.me.tag(),
             target: owner.block(),
             ticket,
         };
-        let take =
-            |lock| AtomicLock::take(lock, me, |user| device.has_ended(user)).ok_or(Refusal::Busy);
+        let take = |lock| {
+            AtomicLock::take(lock, me, |user| device.has_ended(user)).ok_or(DeliveryError::Busy)
+        };
         let locks = &self.header().atomics;
         let _in_process = take(&locks[(address / 8) as usize % locks.len()])?;
         let host_locks = device

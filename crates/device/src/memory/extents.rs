@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::arena::ProcessView;
 use softverbs_model::Key;
-use softverbs_model::trace::Departure;
+use softverbs_model::trace::UnmapCause;
 use softverbs_os::arena::LineIndex;
 use softverbs_os::heap::{self, Heap};
 use softverbs_os::pagemap::{DeniedAccess, Extent};
@@ -53,7 +53,7 @@ pub struct Located {
     pub address: u64,
     pub len: usize,
     pub denied: DeniedAccess,
-    pub left: Option<Departure>,
+    pub left: Option<UnmapCause>,
 }
 
 /// The extents of a key that is pinned.
@@ -93,7 +93,7 @@ impl Extents<'_> {
             address,
             len: len as usize,
             denied: DeniedAccess::from_bits_truncate(word as u8),
-            left: left.and_then(|how| Departure::from_number(how as u8)),
+            left: left.and_then(|how| UnmapCause::from_number(how as u8)),
         })
     }
 }

@@ -9,7 +9,7 @@ use super::access::Scope;
 use crate::arena::ProcessView;
 use crate::arena::keys::KeySlot;
 use crate::arena::pins::{ALL_KEYS, Lease, Peg, Pin};
-use softverbs_model::{Access, Backing, Key, KeyUse, Remote};
+use softverbs_model::{Access, Backing, Key, KeyUse, RemoteAddress};
 use softverbs_os::arena::{Arena, ArenaRef, prefetch_to_write};
 
 use softverbs_os::rseq::{Permit, RseqThread};
@@ -167,7 +167,7 @@ impl RemoteMrCache {
 
     /// Starts to take the line that a write to `to` will change, if its key is the last one.
     #[inline(always)]
-    pub fn prepare(&self, to: Remote) {
+    pub fn prepare(&self, to: RemoteAddress) {
         let ours = self
             .pass
             .address
@@ -181,7 +181,7 @@ impl RemoteMrCache {
         &mut self,
         host: impl FnOnce() -> ProcessView<'a>,
         scope: Scope,
-        to: Remote,
+        to: RemoteAddress,
         len: u32,
     ) -> Option<u64> {
         self.pass.admit(
@@ -199,7 +199,7 @@ impl RemoteMrCache {
         permit: Permit<'_>,
         sequences: RseqThread,
         scope: Scope,
-        to: Remote,
+        to: RemoteAddress,
         bytes: Span<'_, false>,
     ) -> Option<()> {
         let wanted = scope.remote(to, bytes.len() as u32, Access::REMOTE_WRITE);

@@ -6,7 +6,7 @@ use crate::life::{Claim, Life};
 use crate::memory::keys::KeyEntry;
 use crate::{Context, Device, Pd};
 use softverbs_model::profile::require;
-use softverbs_model::trace::Departure;
+use softverbs_model::trace::UnmapCause;
 use softverbs_model::{Access, Backing, Error, Key, Region, Result};
 use softverbs_os::pagemap::{self, CallOutcome, MappingChange, PageEffect, PinnedPages};
 use softverbs_os::sharing::{LeaseKind, PageLease};
@@ -282,10 +282,10 @@ impl Mr {
             change.retain(
                 pagemap::pages_of(bytes),
                 PageEffect::Copy,
-                Departure::Forked,
+                UnmapCause::Forked,
             )
         };
-        change.finish(CallOutcome::success(Departure::Forked));
+        change.finish(CallOutcome::success(UnmapCause::Forked));
         if let Some(state) = &mut *lock(&self.state) {
             state.is_forked = true;
         }

@@ -5,7 +5,7 @@ use super::dma::DmaTarget;
 use super::extents::Located;
 use crate::arena::ProcessView;
 use crate::arena::pins::Pin;
-use softverbs_model::{Access, Fault, KeyProblem, KeyUse, Refusal, Sge};
+use softverbs_model::{Access, CompletionError, DeliveryError, KeyProblem, KeyUse, Sge};
 use softverbs_os::memory::{CopyError, Protection};
 use softverbs_os::span::{GatherList, ScatterList, Span, SpanList};
 
@@ -85,8 +85,8 @@ impl ProcessView<'_> {
         _all_keys: Pin<'_>,
         scope: Scope,
         list: &[Sge],
-        use_bytes: impl FnOnce(SpanList<'_, W>) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
+        use_bytes: impl FnOnce(SpanList<'_, W>) -> Result<T, DeliveryError>,
+    ) -> Result<T, DeliveryError> {
         let needs = Access::local(W);
         let mut buffer = vec![0; Sge::total(list).min(CHUNK.into()) as usize];
         // The keys are checked once, so that nothing is refused as busy after `use_bytes` has run.
@@ -125,10 +125,12 @@ fn target(wanted: &KeyUse, offset: u32, located: Located) -> DmaTarget<'_> {
     }
 }
 
-fn refusal(wanted: &KeyUse, error: AccessError) -> Refusal {
+fn refusal(wanted: &KeyUse, error: AccessError) -> DeliveryError {
     match error {
-        AccessError::Busy => Refusal::Busy,
-        AccessError::Key(fault) => Fault::LocalKey(fault).into(),
-        AccessError::Copy(_) => Fault::LocalKey(wanted.fault(KeyProblem::Unmapped)).into(),
+        AccessError::Busy => DeliveryError::Busy,
+        AccessError::Key(fault) => CompletionError::LocalKey(fault).into(),
+        AccessError::Copy(_) => {
+            CompletionError::LocalKey(wanted.error(KeyProblem::Unmapped)).into()
+        }
     }
 }

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::key_table::KeyTable;
 use crate::arena::ProcessView;
 use crate::link::shm::Message;
-use softverbs_model::trace::{Departure, Event};
-use softverbs_model::{Key, KeyUse, Qpn, Side};
+use softverbs_model::trace::{TraceEvent, UnmapCause};
+use softverbs_model::{Key, KeyKind, KeyUse, Qpn};
 use softverbs_os::{log, trace};
 
 /// One such access. A peer tells the owner of its first.
@@ -26,12 +26,12 @@ impl Touch {
     /// Says whether a checker has explained it. One finds the use of an lkey at the post.
     fn trace(self) -> bool {
         self.is_remote
-            && trace::emit(|| Event::Stale {
+            && trace::emit(|| TraceEvent::Stale {
                 qpn: Qpn::new(self.qpn),
                 rkey: Key(self.key),
                 address: self.address,
                 len: self.len,
-                is_forked: self.how == Departure::Forked as u8,
+                is_forked: self.how == UnmapCause::Forked as u8,
             })
     }
 }
@@ -43,7 +43,7 @@ impl KeyTable {
             return;
         }
         // The fork itself has been logged.
-        let how = Departure::from_number(touch.how).filter(|how| *how != Departure::Forked);
+        let how = UnmapCause::from_number(touch.how).filter(|how| *how != UnmapCause::Forked);
         let Some(how) = how else { return };
         let (Touch { address, len, .. }, verb) = (touch, how.verb());
         let (qpn, key) = (Qpn::new(touch.qpn), Key(touch.key));
@@ -61,11 +61,11 @@ impl KeyTable {
 
 impl ProcessView<'_> {
     #[cold]
-    pub(super) fn report_stale(&self, wanted: &KeyUse, how: Departure) {
+    pub(super) fn report_stale(&self, wanted: &KeyUse, how: UnmapCause) {
         let touch = Touch {
             qpn: wanted.qpn.get(),
             key: wanted.key.0,
-            is_remote: wanted.side == Side::Remote,
+            is_remote: wanted.side == KeyKind::Remote,
             address: wanted.address,
             len: wanted.len,
             how: how as u8,

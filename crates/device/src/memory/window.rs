@@ -8,7 +8,7 @@ use crate::memory::access::Scope;
 use crate::memory::keys::KeyEntry;
 use crate::{Context, Device, Pd};
 use softverbs_model::profile::require;
-use softverbs_model::{Bind, Fault, Key, Refusal, Region, Result};
+use softverbs_model::{Bind, CompletionError, DeliveryError, Key, Region, Result};
 use softverbs_os::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,7 +95,7 @@ impl State {
     }
 
     /// Unbinds it. While a peer is in the middle of using it, that is not finished.
-    fn close(&mut self, device: &Device) -> Result<(), Refusal> {
+    fn close(&mut self, device: &Device) -> Result<(), DeliveryError> {
         let host = device.host();
         device.invalidate_key(self.entry.key.id());
         if host
@@ -104,7 +104,7 @@ impl State {
             .uses(|id| id == self.entry.key.id())
             .any(|begun| begun.holder(&host).is_some())
         {
-            return Err(Refusal::Busy);
+            return Err(DeliveryError::Busy);
         }
         self.region = None;
         Ok(())
@@ -116,13 +116,13 @@ impl Tables {
         windows: &mut BTreeMap<u32, State>,
         key: Key,
         scope: Scope,
-    ) -> Result<&mut State, Fault> {
+    ) -> Result<&mut State, CompletionError> {
         let window = windows
             .get_mut(&key.id())
-            .ok_or(Fault::Window("the key is not that of a window"))?;
+            .ok_or(CompletionError::Window("the key is not that of a window"))?;
         match window.pd == scope.pd {
             true => Ok(window),
-            false => Err(Fault::Window(
+            false => Err(CompletionError::Window(
                 "the window and the QP are in different protection domains",
             )),
         }
@@ -158,12 +158,12 @@ impl Windows {
         }
     }
 
-    pub fn bind(&self, device: &Device, bind: &Bind, scope: Scope) -> Result<(), Refusal> {
+    pub fn bind(&self, device: &Device, bind: &Bind, scope: Scope) -> Result<(), DeliveryError> {
         let Tables { windows, bindable } = &mut *lock(&self.0);
         let window = Tables::window(windows, bind.key, scope)?;
         let qpn = Some(scope.qpn).filter(|_| window.window_type == WindowType::Two);
         if qpn.is_some() && window.bound(device).is_some() {
-            return Err(Fault::Window(
+            return Err(CompletionError::Window(
                 "a type 2 window must be invalidated before it is bound again",
             )
             .into());
@@ -172,7 +172,7 @@ impl Windows {
             return if qpn.is_none() {
                 window.close(device)
             } else {
-                Err(Fault::Window("a type 2 window cannot be empty").into())
+                Err(CompletionError::Window("a type 2 window cannot be empty").into())
             };
         }
         let claim = bindable
@@ -181,9 +181,9 @@ impl Windows {
         let region = device.host().region(bind.region);
         let region = region.filter(|region| region.lkey == Some(bind.region));
         let opened = region
-            .ok_or(Fault::Window("the region is not registered"))?
+            .ok_or(CompletionError::Window("the region is not registered"))?
             .window(bind, scope.pd, qpn)?;
-        let claim = claim.ok_or(Fault::Window("the region is being deregistered"))?;
+        let claim = claim.ok_or(CompletionError::Window("the region is being deregistered"))?;
         window.close(device)?;
         window.region = Some((bind.region.id(), claim));
         let extents = device.key_table.extents(bind.region.id());
@@ -191,21 +191,21 @@ impl Windows {
         Ok(())
     }
 
-    pub fn invalidate(&self, device: &Device, key: Key, scope: Scope) -> Result<(), Refusal> {
+    pub fn invalidate(&self, device: &Device, key: Key, scope: Scope) -> Result<(), DeliveryError> {
         let windows = &mut lock(&self.0).windows;
         let window = Tables::window(windows, key, scope)?;
         if window.window_type == WindowType::One {
-            return Err(Fault::Window(
+            return Err(CompletionError::Window(
                 "a type 1 window cannot be invalidated; bind it with the length 0",
             )
             .into());
         }
         if let Some(bound) = window.bound(device) {
             if bound.rkey != Some(key) {
-                return Err(Fault::Window("the window is bound with another key").into());
+                return Err(CompletionError::Window("the window is bound with another key").into());
             }
             if bound.qpn != Some(scope.qpn) {
-                return Err(Fault::Window("the window is bound to another QP").into());
+                return Err(CompletionError::Window("the window is bound to another QP").into());
             }
         }
         window.close(device)

@@ -10,7 +10,7 @@ use crate::life::{Claim, Life};
 use crate::queues::cq::{Member, Membership};
 use crate::queues::receive_queue::ReceiveQueue;
 use crate::{Context, Cq, Pd, ReceivePoster, Xrcd};
-use softverbs_model::profile::{Entry, require};
+use softverbs_model::profile::{WqeLayout, require};
 use softverbs_model::{Error, EventKind, QpState, QpType, Qpn, Result};
 use softverbs_os::heap::HeapBlock;
 
@@ -51,7 +51,7 @@ impl Srq {
         require!(device.limits().srqs > 0, "an SRQ")?;
         Error::check_range("max_wr", size.depth, 1, device.limits().srq_depth)?;
         Error::check_range("max_sge", size.sges, 0, device.limits().srq_sges)?;
-        let bytes = Entry::receive_bytes(size.depth, size.sges);
+        let bytes = WqeLayout::receive_bytes(size.depth, size.sges);
         claims.extend(device.adapter.lock_memory(0, bytes)?);
         claims.push(pd.life.claim()?);
         let queue = ReceiveQueue::new_shared(device, pd.number, size.depth, size.sges.max(1))?;

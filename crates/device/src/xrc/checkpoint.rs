@@ -11,7 +11,7 @@ use softverbs_model::{Key, Psn, Qpn};
 use softverbs_os::identity::ProcessIdentity;
 use softverbs_os::robust_lock::{RobustGuard, RobustLock};
 use softverbs_roce::packet::Reth;
-use softverbs_roce::transport::{MAX_RESOURCES, Message, Progress, Responder};
+use softverbs_roce::transport::{MAX_RESOURCES, PartialMessage, Responder, ResponderCheckpoint};
 
 const BETWEEN_MESSAGES: u64 = 0;
 const IN_SEND: u64 = 1;
@@ -73,7 +73,7 @@ impl Checkpoint {
         (self.route.load(Acquire) == route).then(|| self.progress().expected)
     }
 
-    fn progress(&self) -> Progress {
+    fn progress(&self) -> ResponderCheckpoint {
         let place = self.place.load(Acquire);
         let [address, rest] = self.target.each_ref().map(|word| word.load(Relaxed));
         let target = Reth {
@@ -82,10 +82,10 @@ impl Checkpoint {
             length: (rest >> 32) as u32,
         };
         let kind = place >> 24 & 0xff;
-        Progress {
+        ResponderCheckpoint {
             expected: Psn::new(place as u32),
             msn: self.msn.load(Relaxed),
-            message: (kind != BETWEEN_MESSAGES).then_some(Message {
+            message: (kind != BETWEEN_MESSAGES).then_some(PartialMessage {
                 target: (kind == IN_WRITE).then_some(target),
                 offset: (place >> 32) as u32,
             }),
@@ -102,7 +102,7 @@ impl Checkpoint {
 }
 
 /// How many bytes of an unfinished send have come.
-fn unfinished(progress: Progress) -> Option<usize> {
+fn unfinished(progress: ResponderCheckpoint) -> Option<usize> {
     let send = progress.message.filter(|message| message.target.is_none());
     send.map(|send| send.offset as usize)
 }
@@ -146,14 +146,14 @@ impl Turn<'_> {
     }
 
     /// Follows each packet. The packets of an unfinished send wait for [`Turn::end`].
-    pub fn note(&self, progress: Progress) {
+    pub fn note(&self, progress: ResponderCheckpoint) {
         if unfinished(progress).is_none() {
             self.commit(progress);
         }
     }
 
     /// Spools what is new in `bytes`, which are those of the unfinished send, if there is one.
-    pub fn end(self, progress: Progress, bytes: &[u8]) {
+    pub fn end(self, progress: ResponderCheckpoint, bytes: &[u8]) {
         let Some(len) = unfinished(progress) else {
             return;
         };
@@ -167,12 +167,12 @@ impl Turn<'_> {
         }
     }
 
-    fn commit(&self, progress: Progress) {
+    fn commit(&self, progress: ResponderCheckpoint) {
         let checkpoint = self.checkpoint;
         let was_spooling = unfinished(checkpoint.progress()).is_some();
         let (kind, offset) = match progress.message {
             None => (BETWEEN_MESSAGES, 0),
-            Some(Message { target, offset }) => {
+            Some(PartialMessage { target, offset }) => {
                 if let Some(target) = target {
                     let rest = u64::from(target.length) << 32 | u64::from(target.key.0);
                     checkpoint.target[0].store(target.address, Relaxed);

@@ -29,7 +29,7 @@ use super::engine::{Alarm, Task, Watched};
 use super::life::Life;
 use super::link::shm;
 use super::{Context, Device};
-use softverbs_model::{Block, Error, Qpn, Result};
+use softverbs_model::{Error, Qpn, QpnBlock, Result};
 use softverbs_os::arena::Arena;
 use softverbs_os::memory::AddressSpace;
 use softverbs_os::socket::{Connection, Listener, Name};
@@ -124,7 +124,7 @@ pub(super) fn host<'a>(device: &'a Device, arena: &'a Arena) -> ProcessView<'a> 
 
 impl Device {
     /// Whether a domain in which this process has an SRQ is connected to the process that has `block`.
-    pub(super) fn xrc_connects(&self, block: Block) -> bool {
+    pub(super) fn xrc_connects(&self, block: QpnBlock) -> bool {
         let ids = BTreeSet::from_iter(self.xrc_srqs.all().iter().filter_map(|srq| srq.domain()));
         let arena = |id| lock(&self.domains.arenas).get(id)?.upgrade();
         ids.iter()
@@ -168,8 +168,8 @@ impl Xrcd {
 }
 
 impl Domain {
-    fn block(&self) -> Block {
-        Block(self.id as u16)
+    fn block(&self) -> QpnBlock {
+        QpnBlock(self.id as u16)
     }
 
     fn create(file: Option<Fd>) -> Result<Arc<Self>> {

@@ -13,8 +13,8 @@ use crate::life::Life;
 use crate::link::shm::{Enclosure, Message};
 
 use crate::{Context, Device, QpStatus};
-use softverbs_model::transition::Change;
-use softverbs_model::{AttributeMask, Block, Error, QpAttributes, QpState, QpType, Qpn, Result};
+use softverbs_model::transition::QpChange;
+use softverbs_model::{AttributeMask, Error, QpAttributes, QpState, QpType, Qpn, QpnBlock, Result};
 use softverbs_os::arena::{Arena, LINE, LineIndex};
 use softverbs_os::identity::ProcessTag;
 use softverbs_os::lock;
@@ -71,7 +71,7 @@ pub fn is_open(device: &Device, arena: &Arena, qpn: Qpn) -> bool {
 }
 
 /// Whether a target QP of the domain is connected to the process that has `block`, or is served by it.
-pub(super) fn connects(arena: &Arena, block: Block) -> bool {
+pub(super) fn connects(arena: &Arena, block: QpnBlock) -> bool {
     let lines = arena.header::<Header>().slots();
     lines
         .filter_map(|line| arena.get::<TargetSlot>(line))
@@ -219,7 +219,7 @@ impl Target {
         Ok(target)
     }
 
-    pub fn modify(&self, change: &Change) -> Result<QpState> {
+    pub fn modify(&self, change: &QpChange) -> Result<QpState> {
         let (device, domain) = (&self.context.device, &self.domain);
         let _held = domain.lock(device);
         let QpStatus {

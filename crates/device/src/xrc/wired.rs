@@ -16,7 +16,7 @@ use super::target::{TargetSlot, find, tell_openers};
 use crate::Device;
 use crate::engine::{Alarm, Task};
 use crate::link::udp::{Attachment, Owner};
-use softverbs_model::{Address, Gid, GlobalRoute, Psn, QpAttributes, QpType, Qpn};
+use softverbs_model::{AddressVector, Gid, GlobalRoute, Psn, QpAttributes, QpType, Qpn};
 use softverbs_os::arena::Arena;
 use softverbs_os::identity::ProcessTag;
 use softverbs_os::{lock, random};
@@ -74,7 +74,7 @@ impl WireRoute {
         self.number.load(Acquire) != 0
     }
 
-    fn address(&self) -> Address {
+    fn address(&self) -> AddressVector {
         let [source_index, traffic_class, service_level, _] =
             self.details.load(Relaxed).to_ne_bytes();
         let halves = self
@@ -82,7 +82,7 @@ impl WireRoute {
             .each_ref()
             .map(|word| word.load(Relaxed).to_ne_bytes());
         let destination = Gid(zerocopy::transmute!(halves));
-        Address {
+        AddressVector {
             global: Some(GlobalRoute {
                 destination,
                 source_index,
@@ -91,7 +91,7 @@ impl WireRoute {
                 ..GlobalRoute::default()
             }),
             service_level,
-            ..Address::default()
+            ..AddressVector::default()
         }
     }
 

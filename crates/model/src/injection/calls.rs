@@ -115,9 +115,9 @@ const ROWS: &[(u8, &[&str])] = &[
 
 /// A call that can fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Call(u8);
+pub struct FaultableCall(u8);
 
-impl Call {
+impl FaultableCall {
     const fn named(name: &str) -> Option<Self> {
         let mut row = 0;
         while row < ROWS.len() {

@@ -1,9 +1,9 @@
-//! Faults that a user asks for, as plain data: what happens ([`Effect`]), and to whom and when
+//! Faults that a user asks for, as plain data: what happens ([`FaultEffect`]), and to whom and when
 //! ([`Selection`]). docs/faults.md has the grammar.
 
 mod calls;
 mod parse;
-pub mod provocation;
+pub mod remote_error;
 mod selection;
 #[cfg(test)]
 mod tests;
@@ -12,17 +12,17 @@ mod values;
 use std::fmt;
 use std::time::Duration;
 
-pub use calls::Call;
+pub use calls::FaultableCall;
 pub use parse::{BadSpec, Injections};
-pub use selection::{Cadence, PeerChoice, QpChoice, Selection};
+pub use selection::{FaultSchedule, PeerChoice, QpChoice, Selection};
 
-use super::settings::Link;
+use super::settings::LinkChoice;
 use super::{CompletionOpcode, LinkLayer, Profile, QpType, Settings, Status};
 
 /// One fault, as a spec describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Injection {
-    pub effect: Effect,
+    pub effect: FaultEffect,
     pub selection: Selection,
     /// The spec without its spaces. It names the fault in messages and between processes.
     text: String,
@@ -30,9 +30,9 @@ pub struct Injection {
 
 /// What goes wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Effect {
+pub enum FaultEffect {
     Call {
-        call: Call,
+        call: FaultableCall,
         errno: i32,
     },
     /// A request of a send queue ends with this status.
@@ -122,7 +122,7 @@ impl RequestKind {
     }
 }
 
-impl Effect {
+impl FaultEffect {
     /// Whether it acts on packets, which shared memory has none of.
     pub fn needs_wire(self) -> bool {
         matches!(
@@ -132,7 +132,7 @@ impl Effect {
     }
 
     /// Whether it comes of itself, and is not the outcome of something that the program does.
-    pub fn is_mishap(self) -> bool {
+    pub fn is_port_or_device_fault(self) -> bool {
         matches!(
             self,
             Self::PortDown(_) | Self::PortUp | Self::Fatal | Self::Disconnect
@@ -154,23 +154,23 @@ impl Injection {
 
     /// Whether the seed makes a difference to it.
     pub fn is_random(&self) -> bool {
-        self.selection.cadence.is_random() || self.effect == Effect::Corrupt
+        self.selection.schedule.is_random() || self.effect == FaultEffect::Corrupt
     }
 
     /// Whether it is a mishap that the clock sets off, and not a request.
     pub fn is_timed(&self) -> bool {
-        self.effect.is_mishap() && !self.selection.is_counted
+        self.effect.is_port_or_device_fault() && !self.selection.is_counted
     }
 
     /// Refuses a fault that cannot fire on a device with these settings.
     pub fn check(&self, settings: &Settings) -> Result<(), BadSpec> {
         let profile = &settings.profile;
         let why = match (settings.link, profile.port.link_layer) {
-            _ if matches!(self.effect, Effect::Request { kind, .. } if !kind.exists_in(profile)) => {
+            _ if matches!(self.effect, FaultEffect::Request { kind, .. } if !kind.exists_in(profile)) => {
                 "the profile has no such operation"
             }
             _ if !self.effect.needs_wire() => return Ok(()),
-            (Link::Shm, _) => "the link is shm, which has no packets; use --link udp",
+            (LinkChoice::Shm, _) => "the link is shm, which has no packets; use --link udp",
             (_, LinkLayer::InfiniBand) => "an InfiniBand port sends no UDP packets",
             _ => return Ok(()),
         };
@@ -205,15 +205,15 @@ impl Injections {
     /// Refuses faults that cannot fire, if devices with these settings and `names` start with them.
     pub fn check(&self, settings: &Settings, names: &[&str]) -> Result<(), BadSpec> {
         let those =
-            |is_meant: fn(Effect) -> bool| self.0.iter().filter(move |it| is_meant(it.effect));
+            |is_meant: fn(FaultEffect) -> bool| self.0.iter().filter(move |it| is_meant(it.effect));
         for fault in &self.0 {
             fault.check(settings).and(fault.check_device(names))?;
         }
-        let goes_down = those(|effect| matches!(effect, Effect::PortDown(_))).count() > 0;
-        if let Some(fault) = those(|effect| effect == Effect::PortUp).find(|_| !goes_down) {
+        let goes_down = those(|effect| matches!(effect, FaultEffect::PortDown(_))).count() > 0;
+        if let Some(fault) = those(|effect| effect == FaultEffect::PortUp).find(|_| !goes_down) {
             return Err(fault.never("the port is up, and no fault takes it down"));
         }
-        let mut receives = those(|effect| matches!(effect, Effect::Receive(_)));
+        let mut receives = those(|effect| matches!(effect, FaultEffect::Receive(_)));
         (receives.nth(Injection::MOST_RECEIVES)).map_or(Ok(()), |it| Err(it.too_many_receives()))
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Cadence, Call, Effect, Injection, RequestKind, Selection, values};
+use super::{FaultEffect, FaultSchedule, FaultableCall, Injection, RequestKind, Selection, values};
 use crate::spelling::hint;
 use crate::{QpType, Status, text_file};
 
@@ -92,7 +92,7 @@ fn parse(spec: &str) -> Result<Injection, String> {
     let text = fields.to_string();
     let kind = fields.kind()?;
     let mut selection = Selection::default();
-    let effect = fields.effect(kind, &mut selection.cadence)?;
+    let effect = fields.effect(kind, &mut selection.schedule)?;
     fields.select(effect, &mut selection)?;
     let injection = Injection {
         effect,
@@ -101,10 +101,10 @@ fn parse(spec: &str) -> Result<Injection, String> {
     };
     if let Some((key, _)) = fields.0.first() {
         return Err(match effect {
-            Effect::Call { .. } if matches!(*key, "qp" | "peer") => {
+            FaultEffect::Call { .. } if matches!(*key, "qp" | "peer") => {
                 never(format_args!("the call takes no QP, so it has no {key}"))
             }
-            _ if effect.is_mishap() && matches!(*key, "qp" | "peer") => {
+            _ if effect.is_port_or_device_fault() && matches!(*key, "qp" | "peer") => {
                 format!(
                     "{key} picks the request that sets it off, so give nth, every or probability too"
                 )
@@ -186,15 +186,21 @@ impl<'a> Fields<'a> {
         self.remove(key).map(read).transpose()
     }
 
-    fn effect(&mut self, kind: &'static str, cadence: &mut Cadence) -> Result<Effect, String> {
+    fn effect(
+        &mut self,
+        kind: &'static str,
+        schedule: &mut FaultSchedule,
+    ) -> Result<FaultEffect, String> {
         let packet = match kind {
-            "drop" => Effect::Drop,
-            "duplicate" => Effect::Duplicate,
-            "reorder" => Effect::Reorder,
-            "corrupt" => Effect::Corrupt,
+            "drop" => FaultEffect::Drop,
+            "duplicate" => FaultEffect::Duplicate,
+            "reorder" => FaultEffect::Reorder,
+            "corrupt" => FaultEffect::Corrupt,
             "fatal" => {
                 let value = self.remove(kind).flatten();
-                return value.map_or(Ok(Effect::Fatal), |_| Err("fatal takes no value".into()));
+                return value.map_or(Ok(FaultEffect::Fatal), |_| {
+                    Err("fatal takes no value".into())
+                });
             }
             _ => {
                 let effect = self.optional(kind, |value| named_effect(kind, value))?;
@@ -206,18 +212,18 @@ impl<'a> Fields<'a> {
         } else if self.has("probability") {
             return Err(format!("the value of {kind} is its probability already"));
         }
-        cadence.chance = (self.optional(kind, values::chance)?).unwrap_or(Cadence::CERTAIN);
+        schedule.chance = (self.optional(kind, values::chance)?).unwrap_or(FaultSchedule::CERTAIN);
         Ok(packet)
     }
 
     /// Replaces the defaults of `effect`.
-    fn refine(&mut self, mut effect: Effect) -> Result<Effect, String> {
+    fn refine(&mut self, mut effect: FaultEffect) -> Result<FaultEffect, String> {
         match &mut effect {
-            Effect::Call { errno, .. } => self.set(errno, "errno", values::errno)?,
-            Effect::Request { kind, status } => self.set(status, "status", |text| {
+            FaultEffect::Call { errno, .. } => self.set(errno, "errno", values::errno)?,
+            FaultEffect::Request { kind, status } => self.set(status, "status", |text| {
                 values::status(text, |status| kind.can_end_with(status, QpType::Rc))
             })?,
-            Effect::Receive(status) => self.set(status, "status", |text| {
+            FaultEffect::Receive(status) => self.set(status, "status", |text| {
                 use Status::*;
                 values::status(text, |status| {
                     matches!(
@@ -226,8 +232,8 @@ impl<'a> Fields<'a> {
                     )
                 })
             })?,
-            Effect::PortDown(during) => *during = self.optional("for", values::some_time)?,
-            Effect::Reject(reason) => self.set(reason, "reason", values::reason)?,
+            FaultEffect::PortDown(during) => *during = self.optional("for", values::some_time)?,
+            FaultEffect::Reject(reason) => self.set(reason, "reason", values::reason)?,
             _ => {}
         }
         Ok(effect)
@@ -246,23 +252,23 @@ impl<'a> Fields<'a> {
     }
 
     /// Takes the selectors that make sense for `effect`.
-    fn select(&mut self, effect: Effect, selection: &mut Selection) -> Result<(), String> {
+    fn select(&mut self, effect: FaultEffect, selection: &mut Selection) -> Result<(), String> {
         selection.program = self.optional("program", values::name)?;
         selection.device = self.optional("device", values::name)?;
         self.set(&mut selection.after, "after", values::time)?;
         selection.is_counted = ["nth", "every", "probability"]
             .iter()
             .any(|key| self.has(key));
-        let is_timed = effect.is_mishap() && !selection.is_counted;
-        if !is_timed && !matches!(effect, Effect::Latency(_) | Effect::Bandwidth(_)) {
-            self.count(&mut selection.cadence)?;
+        let is_timed = effect.is_port_or_device_fault() && !selection.is_counted;
+        if !is_timed && !matches!(effect, FaultEffect::Latency(_) | FaultEffect::Bandwidth(_)) {
+            self.count(&mut selection.schedule)?;
         }
         if !is_timed {
             selection.during = self.optional("for", values::some_time)?;
         }
         let has_qp = match effect {
-            Effect::Call { call, .. } => call.takes_qp(),
-            Effect::Disconnect => true,
+            FaultEffect::Call { call, .. } => call.takes_qp(),
+            FaultEffect::Disconnect => true,
             _ => !is_timed,
         };
         if has_qp {
@@ -272,17 +278,17 @@ impl<'a> Fields<'a> {
         Ok(())
     }
 
-    fn count(&mut self, cadence: &mut Cadence) -> Result<(), String> {
+    fn count(&mut self, schedule: &mut FaultSchedule) -> Result<(), String> {
         let every = self.optional("every", values::count)?;
-        cadence.every = every.unwrap_or(1);
+        schedule.every = every.unwrap_or(1);
         let range = self.optional("nth", values::counts)?;
-        (cadence.first, cadence.last) = range.unwrap_or((cadence.every, u64::MAX));
-        if every.is_some() && cadence.first == cadence.last {
-            let first = cadence.first;
+        (schedule.first, schedule.last) = range.unwrap_or((schedule.every, u64::MAX));
+        if every.is_some() && schedule.first == schedule.last {
+            let first = schedule.first;
             return Err(format!("every needs a range, such as nth={first}.."));
         }
-        self.set(&mut cadence.times, "times", values::count)?;
-        self.set(&mut cadence.chance, "probability", values::chance)
+        self.set(&mut schedule.times, "times", values::count)?;
+        self.set(&mut schedule.chance, "probability", values::chance)
     }
 }
 
@@ -297,20 +303,20 @@ impl fmt::Display for Fields<'_> {
 }
 
 /// The effect that `kind=value` names, with its defaults.
-fn named_effect(kind: &str, value: &str) -> Result<Effect, String> {
-    let request = |kind| Effect::Request {
+fn named_effect(kind: &str, value: &str) -> Result<FaultEffect, String> {
+    let request = |kind| FaultEffect::Request {
         kind,
         status: Status::General,
     };
     match kind {
-        "call" => match Call::names().find(|name| name.eq_ignore_ascii_case(value)) {
-            Some(name) => Ok(Effect::Call {
-                call: Call::of(name),
+        "call" => match FaultableCall::names().find(|name| name.eq_ignore_ascii_case(value)) {
+            Some(name) => Ok(FaultEffect::Call {
+                call: FaultableCall::of(name),
                 errno: libc::ENOMEM,
             }),
             None => Err(format!(
                 "it is not a verbs or CM call that can fail{}",
-                hint(value, Call::names())
+                hint(value, FaultableCall::names())
             )),
         },
         "op" => values::word(
@@ -324,22 +330,25 @@ fn named_effect(kind: &str, value: &str) -> Result<Effect, String> {
                 ("bind", request(RequestKind::Bind)),
                 ("invalidate", request(RequestKind::Invalidate)),
                 ("any", request(RequestKind::Any)),
-                ("recv", Effect::Receive(Status::General)),
+                ("recv", FaultEffect::Receive(Status::General)),
             ],
         ),
-        "delay" => values::some_time(value).map(Effect::Delay),
-        "latency" => values::some_time(value).map(Effect::Latency),
-        "bandwidth" => values::rate(value).map(Effect::Bandwidth),
+        "delay" => values::some_time(value).map(FaultEffect::Delay),
+        "latency" => values::some_time(value).map(FaultEffect::Latency),
+        "bandwidth" => values::rate(value).map(FaultEffect::Bandwidth),
         "port" => values::word(
             value,
-            &[("down", Effect::PortDown(None)), ("up", Effect::PortUp)],
+            &[
+                ("down", FaultEffect::PortDown(None)),
+                ("up", FaultEffect::PortUp),
+            ],
         ),
         _ => values::word(
             value,
             &[
-                ("reject", Effect::Reject(CONSUMER_REJECT)),
-                ("timeout", Effect::Timeout),
-                ("disconnect", Effect::Disconnect),
+                ("reject", FaultEffect::Reject(CONSUMER_REJECT)),
+                ("timeout", FaultEffect::Timeout),
+                ("disconnect", FaultEffect::Disconnect),
             ],
         ),
     }

@@ -14,7 +14,7 @@ pub struct Selection {
     pub after: Duration,
     /// How long after that it ends.
     pub during: Option<Duration>,
-    pub cadence: Cadence,
+    pub schedule: FaultSchedule,
     /// Whether the spec has a count or a probability.
     pub is_counted: bool,
 }
@@ -35,17 +35,17 @@ pub enum PeerChoice {
 /// Picks among occasions that are numbered from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::FromBytes, zerocopy::IntoBytes)]
 #[repr(C)]
-pub struct Cadence {
+pub struct FaultSchedule {
     pub first: u64,
     pub last: u64,
     pub every: u64,
     /// The most that are picked.
     pub times: u64,
-    /// The probability for each, out of [`Cadence::CERTAIN`].
+    /// The probability for each, out of [`FaultSchedule::CERTAIN`].
     pub chance: u64,
 }
 
-impl Default for Cadence {
+impl Default for FaultSchedule {
     fn default() -> Self {
         Self {
             first: 1,
@@ -57,7 +57,7 @@ impl Default for Cadence {
     }
 }
 
-impl Cadence {
+impl FaultSchedule {
     pub const CERTAIN: u64 = 1 << 53;
 
     pub fn is_random(&self) -> bool {
@@ -70,6 +70,6 @@ impl Cadence {
         (self.first..=self.last).contains(&nth)
             && (nth - self.first).is_multiple_of(self.every)
             && fired < self.times
-            && seed.dice(nth).below(Self::CERTAIN) < self.chance
+            && seed.rng(nth).below(Self::CERTAIN) < self.chance
     }
 }

@@ -9,9 +9,9 @@ fn fault(spec: &str) -> Injection {
 
 /// Which of the first `occasions` a spec picks.
 fn picked(spec: &str, seed: u64, occasions: u64) -> Vec<u64> {
-    let (cadence, mut picked) = (fault(spec).selection.cadence, Vec::new());
+    let (schedule, mut picked) = (fault(spec).selection.schedule, Vec::new());
     for nth in 1..=occasions {
-        if cadence.picks(Seed(seed), nth, picked.len() as u64) {
+        if schedule.picks(Seed(seed), nth, picked.len() as u64) {
             picked.push(nth);
         }
     }
@@ -20,12 +20,12 @@ fn picked(spec: &str, seed: u64, occasions: u64) -> Vec<u64> {
 
 #[test]
 fn each_effect_is_read_with_its_values() {
-    let write = |status| Effect::Request {
+    let write = |status| FaultEffect::Request {
         kind: RequestKind::Write,
         status,
     };
-    let register = |errno| Effect::Call {
-        call: Call::of("ibv_reg_mr_iova2"),
+    let register = |errno| FaultEffect::Call {
+        call: FaultableCall::of("ibv_reg_mr_iova2"),
         errno,
     };
     let micros = Duration::from_micros;
@@ -41,19 +41,22 @@ fn each_effect_is_read_with_its_values() {
         ("op=write,status=12", write(Status::RetryExceeded)),
         (
             "op=recv,status=IBV_WC_LOC_LEN_ERR",
-            Effect::Receive(Status::LocalLength),
+            FaultEffect::Receive(Status::LocalLength),
         ),
-        ("drop,nth=2", Effect::Drop),
-        ("corrupt=0.01", Effect::Corrupt),
-        ("delay=1.5ms", Effect::Delay(micros(1500))),
-        ("latency=20 µs", Effect::Latency(micros(20))),
-        ("bandwidth=2.5Gbit/s", Effect::Bandwidth(2_500_000_000)),
-        ("bandwidth=1MB/s", Effect::Bandwidth(8_000_000)),
-        ("bandwidth=1Mb/s", Effect::Bandwidth(1_000_000)),
-        ("port=down,for=1ms", Effect::PortDown(Some(micros(1000)))),
-        ("fatal,after=0", Effect::Fatal),
-        ("cm=reject", Effect::Reject(28)),
-        ("cm=reject,reason=8", Effect::Reject(8)),
+        ("drop,nth=2", FaultEffect::Drop),
+        ("corrupt=0.01", FaultEffect::Corrupt),
+        ("delay=1.5ms", FaultEffect::Delay(micros(1500))),
+        ("latency=20 µs", FaultEffect::Latency(micros(20))),
+        ("bandwidth=2.5Gbit/s", FaultEffect::Bandwidth(2_500_000_000)),
+        ("bandwidth=1MB/s", FaultEffect::Bandwidth(8_000_000)),
+        ("bandwidth=1Mb/s", FaultEffect::Bandwidth(1_000_000)),
+        (
+            "port=down,for=1ms",
+            FaultEffect::PortDown(Some(micros(1000))),
+        ),
+        ("fatal,after=0", FaultEffect::Fatal),
+        ("cm=reject", FaultEffect::Reject(28)),
+        ("cm=reject,reason=8", FaultEffect::Reject(8)),
     ] {
         assert_eq!(fault(spec).effect, effect, "{spec}");
     }

@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{Cadence, PeerChoice, QpChoice};
+use super::{FaultSchedule, PeerChoice, QpChoice};
 use crate::spelling::hint;
-use crate::{Block, Qpn, Status};
+use crate::{Qpn, QpnBlock, Status};
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -61,7 +61,7 @@ pub fn chance(text: &str) -> Result<u64> {
         Some((share @ ..1.0, "")) => share,
         _ => return Err("it must be a percentage up to 100%, such as 5% or 0.1%".into()),
     };
-    match (share * Cadence::CERTAIN as f64).ceil() as u64 {
+    match (share * FaultSchedule::CERTAIN as f64).ceil() as u64 {
         0 => Err("the fault could never fire".into()),
         chance => Ok(chance),
     }
@@ -161,7 +161,7 @@ fn qpn(text: &str) -> Option<Qpn> {
 /// No QP of ours has a number in the first block, which leaves those for counting.
 pub fn qp(text: &str) -> Result<QpChoice> {
     match qpn(text).filter(|qpn| qpn.get() > 0) {
-        Some(qpn) if qpn.block() == Block(0) => Ok(QpChoice::Created(qpn.get().into())),
+        Some(qpn) if qpn.block() == QpnBlock(0) => Ok(QpChoice::Created(qpn.get().into())),
         Some(qpn) => Ok(QpChoice::Numbered(qpn)),
         None => {
             Err("it must be a QP's number, or its place from 1 in the order of creation".into())

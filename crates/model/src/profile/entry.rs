@@ -23,7 +23,7 @@ pub enum WidestOperation {
 
 /// The sizes that entries come in, and what they spend on headers. All are in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct WqeLayout {
     pub min_size: u32,
     pub max_size: u32,
     /// From one size to the next. With 0 they double.
@@ -43,7 +43,7 @@ pub struct Entry {
     pub max_queue_size: u32,
 }
 
-impl Entry {
+impl WqeLayout {
     pub const DEFAULT: Self = Self {
         min_size: 64,
         max_size: 1024,

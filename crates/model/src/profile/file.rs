@@ -11,7 +11,7 @@ use toml::de::{DeTable, DeValue};
 use super::Profile;
 use super::keys::{self, Field, Table, VERSION};
 use crate::spelling::hint;
-use crate::text_file::{self, Mistake};
+use crate::text_file::{self, FileError};
 
 macro_rules! built_in {
     ($($name:literal),*) => {
@@ -35,9 +35,9 @@ const LONGEST_CHAIN: usize = 16;
 
 /// A built-in profile by its name, or a file by its path.
 impl FromStr for Profile {
-    type Err = Mistake;
+    type Err = FileError;
 
-    fn from_str(name_or_path: &str) -> Result<Self, Mistake> {
+    fn from_str(name_or_path: &str) -> Result<Self, FileError> {
         find(name_or_path, &[])
     }
 }
@@ -49,13 +49,13 @@ impl Profile {
     }
 
     /// Reads the text of a file. A path that it extends is taken from the working directory.
-    pub fn from_toml(text: &str) -> Result<Self, Mistake> {
+    pub fn from_toml(text: &str) -> Result<Self, FileError> {
         Source::parse(text)?.read(&[])
     }
 }
 
 /// `chain` has the files that extend it, the nearest last.
-fn find(name: &str, chain: &[PathBuf]) -> Result<Profile, Mistake> {
+fn find(name: &str, chain: &[PathBuf]) -> Result<Profile, FileError> {
     if Profile::is_path(name) {
         let beside = chain.last().and_then(|file| file.parent());
         return open(&beside.unwrap_or(Path::new("")).join(name), chain);
@@ -63,7 +63,7 @@ fn find(name: &str, chain: &[PathBuf]) -> Result<Profile, Mistake> {
     let names = BUILT_IN.map(|(name, _)| name);
     match BUILT_IN.iter().find(|(known, _)| *known == name) {
         Some((_, text)) => Source::parse(text)?.read(&[]),
-        None => Err(Mistake::from(format!(
+        None => Err(FileError::from(format!(
             "it must be one of {}, or a path with a '/' or a '.' in it{}",
             names.join(", "),
             hint(name, names),
@@ -71,7 +71,7 @@ fn find(name: &str, chain: &[PathBuf]) -> Result<Profile, Mistake> {
     }
 }
 
-fn open(path: &Path, chain: &[PathBuf]) -> Result<Profile, Mistake> {
+fn open(path: &Path, chain: &[PathBuf]) -> Result<Profile, FileError> {
     let text = text_file::read(path, LONGEST_FILE)?;
     // A pipe has no such path.
     let path = path.canonicalize().unwrap_or_else(|_| path.into());
@@ -99,7 +99,7 @@ struct Source<'a> {
 type Value<'a> = Spanned<DeValue<'a>>;
 
 impl<'a> Source<'a> {
-    fn parse(text: &'a str) -> Result<Self, Mistake> {
+    fn parse(text: &'a str) -> Result<Self, FileError> {
         let top = DeTable::parse(text).map_err(|error| {
             let line = error.span().map(|span| line_of(text, span.start));
             let cause = match text.contains("hca_id:") {
@@ -109,7 +109,7 @@ impl<'a> Source<'a> {
                 }
                 false => error.message().into(),
             };
-            Mistake { line, cause }
+            FileError { line, cause }
         })?;
         Ok(Self {
             text,
@@ -117,7 +117,7 @@ impl<'a> Source<'a> {
         })
     }
 
-    fn read(&self, chain: &[PathBuf]) -> Result<Profile, Mistake> {
+    fn read(&self, chain: &[PathBuf]) -> Result<Profile, FileError> {
         self.check_version()?;
         let mut profile = match self.top.get("extends") {
             Some(base) => {
@@ -137,7 +137,7 @@ impl<'a> Source<'a> {
     }
 
     /// It comes first, since a newer file may have any keys.
-    fn check_version(&self) -> Result<(), Mistake> {
+    fn check_version(&self) -> Result<(), FileError> {
         let missing = format!("the file must begin with `version = {VERSION}`");
         let value = self
             .top
@@ -147,7 +147,7 @@ impl<'a> Source<'a> {
             .map_err(|why| self.refuse("version", value, why))
     }
 
-    fn read_tables(&self, profile: &mut Profile) -> Result<(), Mistake> {
+    fn read_tables(&self, profile: &mut Profile) -> Result<(), FileError> {
         for (name, value) in in_order(&self.top) {
             let mut tables = keys::tables(profile);
             let Some(place) = tables.iter().position(|(table, _)| table == name.get_ref()) else {
@@ -174,7 +174,7 @@ impl<'a> Source<'a> {
 
     /// Makes sure that `max_sge` can be created. A file that sets the largest entry, and no
     /// `max_sge`, gets what fits.
-    fn fit_list(&self, profile: &mut Profile) -> Result<(), Mistake> {
+    fn fit_list(&self, profile: &mut Profile) -> Result<(), FileError> {
         let given = |table, key| self.top.get(table)?.get_ref().get(key);
         let (size, most) = (profile.entry.max_size, profile.entry.most_sges());
         let sges = &mut profile.limits.sges;
@@ -199,7 +199,7 @@ impl<'a> Source<'a> {
         }
     }
 
-    fn set(&self, key: &str, field: Field<'_>, value: &Value<'_>) -> Result<(), Mistake> {
+    fn set(&self, key: &str, field: Field<'_>, value: &Value<'_>) -> Result<(), FileError> {
         field
             .read(value.get_ref())
             .map_err(|why| self.refuse(key, value, why))
@@ -211,7 +211,7 @@ impl<'a> Source<'a> {
         key: &Spanned<impl AsRef<str>>,
         known: impl Iterator<Item = &'static str>,
         tables: &[Table<'_>],
-    ) -> Mistake {
+    ) -> FileError {
         let name = key.get_ref().as_ref();
         let has_it = |(_, keys): &&Table<'_>| keys.iter().any(|(key, _)| *key == name);
         let cause = match tables.iter().find(has_it) {
@@ -222,7 +222,7 @@ impl<'a> Source<'a> {
         self.at(key.span(), cause)
     }
 
-    fn refuse(&self, key: &str, value: &Value<'_>, why: impl Display) -> Mistake {
+    fn refuse(&self, key: &str, value: &Value<'_>, why: impl Display) -> FileError {
         let written = match value.get_ref() {
             DeValue::String(text) => format!("{text:?}"),
             DeValue::Table(_) => "a table".into(),
@@ -232,8 +232,8 @@ impl<'a> Source<'a> {
         self.at(value.span(), format!("{key} is {written}: {why}"))
     }
 
-    fn at(&self, span: Range<usize>, cause: String) -> Mistake {
-        Mistake::at(line_of(self.text, span.start), cause)
+    fn at(&self, span: Range<usize>, cause: String) -> FileError {
+        FileError::at(line_of(self.text, span.start), cause)
     }
 }
 

@@ -8,28 +8,28 @@ mod file;
 mod keys;
 mod words;
 
-pub use entry::{Entry, WidestOperation};
+pub use entry::{WidestOperation, WqeLayout};
 pub use words::{Label, Speed};
 pub use {file::BUILT_IN, keys::quoted};
 
 use super::settings::DeviceName;
-use super::{Capacities, Error, Limits, LinkLayer, Notice, Operation, QpType, Result};
+use super::{Capacities, Error, ImmOrInv, Limits, LinkLayer, Operation, QpType, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Profile {
     pub description: Label,
-    pub identity: Identity,
+    pub identity: DeviceIdentity,
     pub port: PortProfile,
     /// The adapter's own. A device has those of [`Limits::held`].
     pub limits: Limits,
-    pub entry: Entry,
+    pub entry: WqeLayout,
     pub features: Features,
     pub quirks: Quirks,
     pub advertised: Advertised,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Identity {
+pub struct DeviceIdentity {
     pub name: DeviceName,
     pub vendor: u32,
     pub part: u32,
@@ -133,7 +133,7 @@ impl Default for Profile {
         const VENDOR: u32 = 0x02_5356;
         Self {
             description: Label::of("softverbs itself: every feature, and no quirk"),
-            identity: Identity {
+            identity: DeviceIdentity {
                 name: DeviceName::default(),
                 vendor: VENDOR,
                 part: 1,
@@ -144,7 +144,7 @@ impl Default for Profile {
             },
             port: PortProfile::DEFAULT,
             limits: Limits::DEFAULT,
-            entry: Entry::DEFAULT,
+            entry: WqeLayout::DEFAULT,
             features: Features {
                 atomics: true,
                 xrc: true,
@@ -219,7 +219,7 @@ impl Profile {
     pub fn admit(&self, operation: &Operation, sges: usize) -> Result<()> {
         let features = &self.features;
         match operation {
-            Operation::Send(Notice::Invalidate(_)) | Operation::LocalInvalidate(_) => {
+            Operation::Send(ImmOrInv::Invalidate(_)) | Operation::LocalInvalidate(_) => {
                 require!(features.invalidation, "invalidating a key")
             }
             Operation::Send(_) | Operation::Write { .. } | Operation::Bind(_) => Ok(()),

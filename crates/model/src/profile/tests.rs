@@ -141,7 +141,7 @@ proptest! {
         profile in profiles(), rounds: bool, largest in 0..4_000_000u32,
         depth in 0..20_000u32, sges in 0..33u32, inline in 0..300u32,
     ) {
-        let entry = Entry { rounds_queues: rounds, max_queue_size: largest, ..profile.entry };
+        let entry = WqeLayout { rounds_queues: rounds, max_queue_size: largest, ..profile.entry };
         let profile = Profile { entry, ..profile };
         let wanted = Capacities { sends: depth, receives: depth, ..asking(sges, inline) };
         if let Ok(granted) = profile.grant(QpType::Rc, Bind, wanted) {

@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
 
+use super::peer_evidence::PeerQuery;
 use super::rule::{Rule, Severity};
-use super::testimony::Question;
-use softverbs_model::Address;
+use softverbs_model::AddressVector;
 use softverbs_os::log;
 use softverbs_os::stack::CallSite;
 
@@ -19,7 +19,7 @@ pub struct Draft {
     pub hardware: String,
     pub help: String,
     /// What to ask the process of a QP, if the address, where there is one, leads to this host.
-    pub question: Option<(Question, Option<Address>)>,
+    pub question: Option<(PeerQuery, Option<AddressVector>)>,
 }
 
 impl Draft {
@@ -77,7 +77,7 @@ impl Draft {
         }
     }
 
-    pub fn ask(self, question: Question, address: Option<Address>) -> Self {
+    pub fn ask(self, question: PeerQuery, address: Option<AddressVector>) -> Self {
         Self {
             question: Some((question, address)),
             ..self

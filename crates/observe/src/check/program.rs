@@ -11,11 +11,11 @@ use super::rules::injected::Faults;
 use super::rules::queues::Limit;
 use super::rules::stale::Hole;
 use softverbs_model::text::counted;
-use softverbs_model::trace::{Attempt, Handle, Shape};
-use softverbs_model::transition::Change;
+use softverbs_model::trace::{Handle, ObjectKind, PendingWqe};
+use softverbs_model::transition::QpChange;
 use softverbs_model::{
-    Address, AttributeMask, Backing, Block, CompletionOpcode, Destination, Key, QpAttributes,
-    QpState, QpType, Qpn, Region, SendRequest, Sge,
+    AddressVector, AttributeMask, Backing, CompletionOpcode, Destination, Key, QpAttributes,
+    QpState, QpType, Qpn, QpnBlock, Region, SendRequest, Sge,
 };
 use softverbs_os::stack::CallSite;
 
@@ -39,7 +39,7 @@ pub struct Program {
     graves: VecDeque<(Handle, u64)>,
     pub contexts: usize,
     /// Where its QP numbers come from.
-    pub block: Option<Block>,
+    pub block: Option<QpnBlock>,
     pub block_since: u64,
     pub qps: HashMap<Qpn, Qp>,
     /// By their QP or SRQ.
@@ -70,7 +70,7 @@ pub struct Program {
 
 pub struct Object {
     pub name: &'static str,
-    pub shape: Shape,
+    pub shape: ObjectKind,
     pub uses: Vec<Handle>,
     pub epoch: u64,
     pub created: CallSite,
@@ -84,7 +84,7 @@ impl Object {
     /// Such as "QP 0x008000", or "CQ".
     pub fn title(&self) -> String {
         match self.shape {
-            Shape::Qp { qpn, .. } => format!("QP {qpn}"),
+            ObjectKind::Qp { qpn, .. } => format!("QP {qpn}"),
             _ => self.name.into(),
         }
     }
@@ -92,8 +92,8 @@ impl Object {
     /// The labels of its first and last calls.
     pub fn verbs(&self) -> (&'static str, &'static str) {
         match self.shape {
-            Shape::Region(_) => ("registered", "deregistered"),
-            Shape::Context => ("opened", "closed"),
+            ObjectKind::Region(_) => ("registered", "deregistered"),
+            ObjectKind::Context => ("opened", "closed"),
             _ => ("created", "destroyed"),
         }
     }
@@ -161,7 +161,7 @@ impl Connection {
             .map(|(_, site)| site)
     }
 
-    pub fn change(&mut self, change: &Change, to: QpState, site: &CallSite) {
+    pub fn change(&mut self, change: &QpChange, to: QpState, site: &CallSite) {
         self.state = Some(to);
         self.attributes.update(&change.attributes, change.mask);
         self.changes
@@ -172,7 +172,7 @@ impl Connection {
 
 impl Qp {
     /// The QP or XRC SRQ that a request is for, and its address.
-    pub fn responder(&self, request: &SendRequest) -> (Qpn, Option<Address>) {
+    pub fn responder(&self, request: &SendRequest) -> (Qpn, Option<AddressVector>) {
         let attributes = &self.connection.attributes;
         match request.destination {
             Destination::Connected => (attributes.dest_qpn, Some(attributes.address)),
@@ -182,14 +182,14 @@ impl Qp {
     }
 
     /// Such as "RC QP 0x008000 to QP 0x008001, wr_id 0x7".
-    pub fn describe(&self, attempt: &Attempt<'_>) -> String {
-        let Attempt { qpn, request, .. } = attempt;
+    pub fn describe(&self, attempt: &PendingWqe<'_>) -> String {
+        let PendingWqe { qpn, request, .. } = attempt;
         let (qp_type, (peer, _)) = (self.qp_type, self.responder(request));
         format!("{qp_type} QP {qpn} to QP {peer}, wr_id {:#x}", request.id)
     }
 
     /// The place in `requests` of one that the device is working on.
-    pub fn position(&self, attempt: &Attempt<'_>) -> Option<usize> {
+    pub fn position(&self, attempt: &PendingWqe<'_>) -> Option<usize> {
         let requests = &self.connection.requests;
         let is_it = |request: &Request| {
             request.id == attempt.request.id && request.opcode == attempt.request.operation.opcode()
@@ -263,7 +263,7 @@ impl Program {
         &mut self,
         handle: Handle,
         name: &'static str,
-        shape: Shape,
+        shape: ObjectKind,
         uses: &[Handle],
         call: &Call,
     ) {
@@ -273,14 +273,14 @@ impl Program {
             ..Receives::default()
         };
         match shape {
-            Shape::Context => self.contexts += 1,
-            Shape::Qp {
+            ObjectKind::Context => self.contexts += 1,
+            ObjectKind::Qp {
                 qp_type: QpType::XrcReceive,
                 ..
             }
-            | Shape::Pd
-            | Shape::Other => {}
-            Shape::Qp {
+            | ObjectKind::Pd
+            | ObjectKind::Other => {}
+            ObjectKind::Qp {
                 qpn,
                 qp_type,
                 signals_all,
@@ -305,18 +305,18 @@ impl Program {
                 let is_new = self.block.replace(qpn.block()) != Some(qpn.block());
                 if is_new
                     && self
-                        .live(|object| matches!(object.shape, Shape::Qp { .. }))
+                        .live(|object| matches!(object.shape, ObjectKind::Qp { .. }))
                         .len()
                         <= 1
                 {
                     self.block_since = call.now;
                 }
             }
-            Shape::Srq { depth, xrc } => {
+            ObjectKind::Srq { depth, xrc } => {
                 self.receives.insert(handle, queue(depth));
                 self.xrc_srqs.extend(xrc.map(|xrc| (handle, xrc)));
             }
-            Shape::Region(region) => {
+            ObjectKind::Region(region) => {
                 let registration = Registration {
                     region,
                     is_live: true,
@@ -356,8 +356,8 @@ impl Program {
         object.destroyed = Some(site.clone());
         self.graves.push_back((handle, object.epoch));
         match object.shape {
-            Shape::Context => self.contexts -= 1,
-            Shape::Qp { qpn, .. } => self.discard_work(qpn),
+            ObjectKind::Context => self.contexts -= 1,
+            ObjectKind::Qp { qpn, .. } => self.discard_work(qpn),
             _ => {}
         }
         self.end_registration(handle);
@@ -390,12 +390,12 @@ impl Program {
         self.end_registration(handle);
         self.regions.remove(&handle);
         match self.objects.remove(&handle).map(|object| object.shape) {
-            Some(Shape::Qp { qpn, .. })
+            Some(ObjectKind::Qp { qpn, .. })
                 if self.qps.get(&qpn).is_some_and(|qp| qp.handle == handle) =>
             {
                 self.qps.remove(&qpn);
             }
-            Some(Shape::Region(region)) => {
+            Some(ObjectKind::Region(region)) => {
                 for key in [region.lkey, region.rkey].into_iter().flatten() {
                     if self.keys.get(&key) == Some(&handle) {
                         self.keys.remove(&key);
@@ -445,7 +445,7 @@ impl Program {
 
     pub fn qp_of(&self, handle: Handle) -> Option<&Qp> {
         match self.objects.get(&handle)?.shape {
-            Shape::Qp { qpn, .. } => self.qps.get(&qpn),
+            ObjectKind::Qp { qpn, .. } => self.qps.get(&qpn),
             _ => None,
         }
     }

@@ -13,15 +13,15 @@ use std::time::{Duration, Instant};
 use super::draft::{Draft, Drafts};
 use super::finding::{self, Finding, Stack};
 use super::frames;
-use super::inquiry::{self, Desk};
 use super::options::Options;
 use super::output::Output;
+use super::peer_evidence::{PeerEvidence, PeerQuery, Topic, Verdict};
+use super::peer_query::{self, QueryListener};
 use super::program::{Call, Program};
 use super::rule::Severity;
 use super::rules::{self, events, lifetimes, stale};
-use super::testimony::{Question, Testimony, Topic, Verdict};
-use softverbs_model::trace::{Backlog, Event, Handle, Shape};
-use softverbs_model::{Address, QpType, Qpn};
+use softverbs_model::trace::{CqStatus, Handle, ObjectKind, TraceEvent};
+use softverbs_model::{AddressVector, QpType, Qpn};
 use softverbs_os::pagemap::DepartedPages;
 use softverbs_os::poller::Poller;
 use softverbs_os::stack::CallSite;
@@ -35,15 +35,15 @@ const TICK: Duration = Duration::from_millis(100);
 pub static EPOCH: AtomicU64 = AtomicU64::new(0);
 
 /// The little that the checker needs of a device, beyond the stream.
-pub trait Probe: Sync {
-    fn backlog(&self, cq: Handle) -> Option<Backlog>;
+pub trait DeviceInspector: Sync {
+    fn backlog(&self, cq: Handle) -> Option<CqStatus>;
     /// Whether the address leads to this host.
-    fn is_local(&self, address: &Address) -> bool;
+    fn is_local(&self, address: &AddressVector) -> bool;
 }
 
-pub struct Session {
+pub struct CheckSession {
     options: &'static Options,
-    probe: &'static dyn Probe,
+    probe: &'static dyn DeviceInspector,
     /// That of the process that forked this one. Its lock may be held for ever.
     parent: Option<&'static Self>,
     rules: Mutex<(Program, Drafts)>,
@@ -51,7 +51,7 @@ pub struct Session {
     output: Mutex<Output>,
     /// Findings that the checker's thread is to deliver, and the lock that is held meanwhile.
     deferred: (Mutex<Vec<(usize, Draft)>>, Mutex<()>),
-    desk: Desk,
+    desk: QueryListener,
     poller: OnceLock<Option<Poller>>,
     has_errors: AtomicBool,
 }
@@ -62,13 +62,13 @@ thread_local! {
     /// The thread's id, with the process that it was asked in.
     static THREAD: Cell<(usize, u32)> = const { Cell::new((0, 0)) };
     /// An answer that was fetched just before the peer learned of its error.
-    static PREFETCHED: RefCell<Option<(Question, Option<Testimony<Stack>>)>> = const { RefCell::new(None) };
+    static PREFETCHED: RefCell<Option<(PeerQuery, Option<PeerEvidence<Stack>>)>> = const { RefCell::new(None) };
 }
 
-impl Session {
+impl CheckSession {
     pub fn new(
         options: &'static Options,
-        probe: &'static dyn Probe,
+        probe: &'static dyn DeviceInspector,
         parent: Option<&'static Self>,
     ) -> Self {
         Self {
@@ -79,7 +79,7 @@ impl Session {
             symbols: Mutex::default(),
             output: Mutex::new(inspect::uncancelled(|| Output::new(options))),
             deferred: Default::default(),
-            desk: Desk::default(),
+            desk: QueryListener::default(),
             poller: OnceLock::new(),
             has_errors: AtomicBool::new(false),
         }
@@ -99,23 +99,23 @@ impl Session {
     }
 
     /// Takes the next event. Says whether a finding explains it.
-    pub fn observe(&'static self, event: &Event<'_>) -> bool {
+    pub fn observe(&'static self, event: &TraceEvent<'_>) -> bool {
         let mut call = self.call(if rules::needs_site(event) {
             CallSite::capture()
         } else {
             CallSite::default()
         });
         match *event {
-            Event::Created { shape, .. } => {
+            TraceEvent::Created { shape, .. } => {
                 call.epoch = EPOCH.fetch_add(1, AcqRel);
-                if let (Shape::Qp { qpn, qp_type, .. }, Some(poller)) = (shape, self.start())
+                if let (ObjectKind::Qp { qpn, qp_type, .. }, Some(poller)) = (shape, self.start())
                     && qp_type != QpType::XrcReceive
                 {
                     self.desk.open(qpn.block(), poller);
                 }
             }
-            Event::Refusing { qpn, fault } if !self.owns(qpn) => {
-                if let Some(question) = Topic::of(&fault).map(|topic| Question::new(qpn, topic)) {
+            TraceEvent::Refusing { qpn, error: fault } if !self.owns(qpn) => {
+                if let Some(question) = Topic::of(&fault).map(|topic| PeerQuery::new(qpn, topic)) {
                     let answer = inspect::uncancelled(|| self.ask(&question));
                     let _ = PREFETCHED.try_with(|slot| slot.replace(Some((question, answer))));
                 }
@@ -129,8 +129,8 @@ impl Session {
         };
         // These come on the device's thread, which a peer or the program is waiting for with a timer.
         let is_urgent = match *event {
-            Event::Overrun { .. } | Event::Refusing { .. } => true,
-            Event::Stale { qpn, .. } => self.owns(qpn),
+            TraceEvent::Overrun { .. } | TraceEvent::Refusing { .. } => true,
+            TraceEvent::Stale { qpn, .. } => self.owns(qpn),
             _ => false,
         };
         let (is_explained, is_closed) = self.run(|program, drafts| {
@@ -145,7 +145,7 @@ impl Session {
             }
             (drafts.has_raised, program.contexts == 0)
         });
-        if is_closed && matches!(event, Event::Destroyed(_)) {
+        if is_closed && matches!(event, TraceEvent::Destroyed(_)) {
             self.desk.close();
             self.write_counts();
         }
@@ -214,19 +214,20 @@ impl Session {
 
     fn deliver(&self, number: usize, mut draft: Draft) {
         let question = draft.question.take();
-        let is_near = |address: &Option<Address>| address.is_none_or(|to| self.probe.is_local(&to));
-        let testimony =
+        let is_near =
+            |address: &Option<AddressVector>| address.is_none_or(|to| self.probe.is_local(&to));
+        let evidence =
             question
                 .filter(|(_, address)| is_near(address))
                 .and_then(|(question, _)| match PREFETCHED.try_with(RefCell::take) {
                     Ok(Some((asked, answer))) if asked == question => answer,
                     _ => self.ask(&question),
                 });
-        let Testimony {
+        let PeerEvidence {
             verdict,
             facts,
             stacks,
-        } = testimony.unwrap_or_default();
+        } = evidence.unwrap_or_default();
         if verdict == Verdict::Dismissed {
             return;
         }
@@ -266,21 +267,21 @@ impl Session {
         program.block == Some(qpn.block()) || program.live_qp(qpn).is_some()
     }
 
-    fn ask(&self, question: &Question) -> Option<Testimony<Stack>> {
+    fn ask(&self, question: &PeerQuery) -> Option<PeerEvidence<Stack>> {
         if self.owns(question.qpn()) {
             Some(self.answer(question))
         } else {
-            inquiry::ask(question)
+            peer_query::ask(question)
         }
     }
 
-    fn answer(&self, question: &Question) -> Testimony<Stack> {
-        let Testimony {
+    fn answer(&self, question: &PeerQuery) -> PeerEvidence<Stack> {
+        let PeerEvidence {
             verdict,
             facts,
             stacks,
-        } = lock(&self.rules).0.testify(question);
-        Testimony {
+        } = lock(&self.rules).0.evidence_for(question);
+        PeerEvidence {
             verdict,
             facts,
             stacks: stacks.into_iter().map(|call| self.stack(call)).collect(),

@@ -12,7 +12,7 @@ use std::path::Path;
 use super::finding::{Finding, StackFrame};
 use super::frames::{file_name, without_parameters};
 use super::rule::Rule;
-use softverbs_model::text_file::{self, Mistake};
+use softverbs_model::text_file::{self, FileError};
 
 const VERSION: u64 = 1;
 const LONGEST_FILE: u64 = 16 << 20;
@@ -22,15 +22,15 @@ const LONGEST_FILE: u64 = 16 << 20;
 pub struct Suppressions(Vec<(Option<Rule>, String)>);
 
 impl Suppressions {
-    pub fn read(path: &Path) -> Result<Self, Mistake> {
+    pub fn read(path: &Path) -> Result<Self, FileError> {
         Self::parse(&text_file::read(path, LONGEST_FILE)?)
     }
 
     /// Files may have been joined, so any line can give the version.
-    fn parse(text: &str) -> Result<Self, Mistake> {
+    fn parse(text: &str) -> Result<Self, FileError> {
         let (mut entries, mut has_version) = (Vec::new(), false);
         for (number, line) in text_file::lines(text) {
-            let (line, refuse) = (without_comment(line), |why| Mistake::at(number, why));
+            let (line, refuse) = (without_comment(line), |why| FileError::at(number, why));
             match text_file::is_version(line, VERSION).map_err(refuse)? {
                 true => has_version = true,
                 false if line.is_empty() => {}

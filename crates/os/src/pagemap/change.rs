@@ -10,7 +10,7 @@ use super::slots::Id;
 use super::table::{Part, Table};
 use super::{DeniedAccess, Extent, PageMap, arena_heap, heap_limit};
 use crate::maps::{self, Mapping};
-use softverbs_model::trace::Departure;
+use softverbs_model::trace::UnmapCause;
 
 /// What a call does to the pages in its range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +32,7 @@ pub enum PageEffect {
 pub struct CallOutcome {
     /// Whether it changed nothing.
     pub has_failed: bool,
-    pub how: Departure,
+    pub how: UnmapCause,
     /// How far the [held](MappingChange::hold) pages have moved, modulo 2^64.
     pub moved_by: u64,
     /// The held pages from this address on are gone.
@@ -40,7 +40,7 @@ pub struct CallOutcome {
 }
 
 impl CallOutcome {
-    pub fn success(how: Departure) -> Self {
+    pub fn success(how: UnmapCause) -> Self {
         Self {
             has_failed: false,
             how,
@@ -54,7 +54,7 @@ impl CallOutcome {
 #[derive(Clone, Debug)]
 pub struct DepartedPages {
     pub pages: Range<u64>,
-    pub how: Departure,
+    pub how: UnmapCause,
     pub was_shared: bool,
 }
 
@@ -146,7 +146,7 @@ impl Part {
     }
 
     /// Its extent, once the pages are in `kept`.
-    fn kept_in(&self, kept: Option<&Arc<Kept>>, how: Option<Departure>) -> Extent {
+    fn kept_in(&self, kept: Option<&Arc<Kept>>, how: Option<UnmapCause>) -> Extent {
         let denied = kept.map_or(DeniedAccess::empty(), |kept| kept.denied);
         Extent {
             address: kept.map_or(0, |kept| kept.address_of(self.pages.start)),
@@ -167,7 +167,7 @@ impl MappingChange {
     ///
     /// # Safety
     /// The program is about to have `effect` on the pages.
-    pub unsafe fn retain(&mut self, pages: Range<u64>, effect: PageEffect, how: Departure) {
+    pub unsafe fn retain(&mut self, pages: Range<u64>, effect: PageEffect, how: UnmapCause) {
         let Some(table) = &mut PageMap::lock_for(&pages) else {
             return;
         };
@@ -359,7 +359,7 @@ impl MappingChange {
     }
 
     /// Gives fresh pages to held parts whose own are gone.
-    fn lose(&mut self, table: &mut Table, parts: &[Part], how: Departure) {
+    fn lose(&mut self, table: &mut Table, parts: &[Part], how: UnmapCause) {
         let runs = runs(parts);
         let fresh = |run: &Range<u64>| Kept::fresh(&Mapping::plain(run.clone())).map(Arc::new);
         let kept = Vec::from_iter(runs.iter().map(fresh));
@@ -370,7 +370,7 @@ impl MappingChange {
         self.note(&runs, how, false);
     }
 
-    fn note(&mut self, runs: &[Range<u64>], how: Departure, was_shared: bool) {
+    fn note(&mut self, runs: &[Range<u64>], how: UnmapCause, was_shared: bool) {
         self.departed.extend(runs.iter().map(|pages| DepartedPages {
             pages: pages.clone(),
             how,
@@ -379,7 +379,7 @@ impl MappingChange {
     }
 
     /// For a break that has come down with no notice: gives fresh pages to the regions above it.
-    pub fn after_trim(how: Departure) -> Vec<DepartedPages> {
+    pub fn after_trim(how: UnmapCause) -> Vec<DepartedPages> {
         let mut change = Self::default();
         if let Some(table) = &mut PageMap::lock_for(&(0..u64::MAX)) {
             let trimmed = table.take_trimmed();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::intersection;
 use super::kept::Kept;
 use crate::maps::Mapping;
-use softverbs_model::trace::Departure;
+use softverbs_model::trace::UnmapCause;
 
 bitflags::bitflags! {
     /// What the CPU may not do to some pages.
@@ -45,7 +45,7 @@ pub struct Extent {
     pub address: u64,
     pub denied: DeniedAccess,
     /// Why the program no longer has them at `home`.
-    pub left: Option<Departure>,
+    pub left: Option<UnmapCause>,
     /// The mapping of ours that `address` lies in.
     pub(super) kept: Option<Arc<Kept>>,
     /// Whether a call is in progress that may move them, so that `address` is not to be trusted.

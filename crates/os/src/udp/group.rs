@@ -22,8 +22,8 @@ use super::roster::{MemberId, Names, Roster};
 use super::{Addressee, Inbox, Socket, steering};
 use crate::socket::{Connection, Listener};
 use crate::{Fd, random, stable_hash};
-use softverbs_model::{Block, Gid};
-use softverbs_roce::Envelope;
+use softverbs_model::{Gid, QpnBlock};
+use softverbs_roce::IpUdpHeader;
 
 /// After a change, a member looks at once, and again after each of these pauses: a dying process's
 /// connections may close before its UDP socket does, and probes can be lost.
@@ -181,7 +181,7 @@ impl Member {
     }
 
     /// Takes a datagram that we have no use for, if it is a probe or another member's.
-    pub fn heed(&mut self, envelope: &Envelope, datagram: &[u8]) -> bool {
+    pub fn heed(&mut self, envelope: &IpUdpHeader, datagram: &[u8]) -> bool {
         if let Some((index, member)) = steering::parse_probe(datagram) {
             if member == self.id {
                 self.probe_arrived(index);
@@ -221,7 +221,7 @@ impl Member {
     }
 
     /// Meets new members, notices those who left, and returns what others have forwarded.
-    pub fn attend(&mut self) -> Vec<(Envelope, Vec<u8>)> {
+    pub fn attend(&mut self) -> Vec<(IpUdpHeader, Vec<u8>)> {
         self.accept();
         let mut forwarded = Vec::new();
         let (before, local) = (self.peers.len(), self.socket.local());
@@ -282,9 +282,9 @@ impl Member {
             Some((index, _)) => index,
             // Sockets can outlive their names for a moment.
             None if past == 0 => self.roster.members.len() as u32 + 4,
-            None => Block::COUNT.into(),
+            None => QpnBlock::COUNT.into(),
         };
-        let envelope = Envelope::new(self.socket.local(), self.socket.local());
+        let envelope = IpUdpHeader::new(self.socket.local(), self.socket.local());
         for index in 0..below {
             let probe = steering::probe(index, self.id);
             let _ = self.socket.send(&envelope, &probe, probe.len());
@@ -325,7 +325,7 @@ impl Member {
 
 impl Peer {
     /// Takes its messages, and says whether it is still there.
-    fn read(&mut self, local: SocketAddr, forwarded: &mut Vec<(Envelope, Vec<u8>)>) -> bool {
+    fn read(&mut self, local: SocketAddr, forwarded: &mut Vec<(IpUdpHeader, Vec<u8>)>) -> bool {
         let mut buffer = [0; MAX_FORWARDED];
         loop {
             let message = match self.connection.receive(&mut buffer) {
@@ -336,11 +336,11 @@ impl Peer {
                 Ok((header, datagram)) => {
                     let ip = IpAddr::from(Ipv6Addr::from(header.source)).to_canonical();
                     let source = SocketAddr::new(ip, u16::from_ne_bytes(header.port));
-                    let envelope = Envelope {
+                    let envelope = IpUdpHeader {
                         traffic_class: header.traffic_class,
                         hop_limit: header.hop_limit,
                         flow_label: u32::from_ne_bytes(header.flow_label),
-                        ..Envelope::new(source, local)
+                        ..IpUdpHeader::new(source, local)
                     };
                     forwarded.push((envelope, datagram.to_vec()));
                 }

@@ -3,7 +3,7 @@
 use rustix::io::Errno;
 
 use super::{Batch, Socket};
-use softverbs_roce::Envelope;
+use softverbs_roce::IpUdpHeader;
 
 /// The most that one UDP send takes over IPv4, and the most segments that every kernel takes.
 const MAX_LEN: usize = 65_507;
@@ -15,7 +15,7 @@ pub struct Outbox {
     bytes: Box<[u8]>,
     len: usize,
     segment_len: usize,
-    envelope: Option<Envelope>,
+    envelope: Option<IpUdpHeader>,
 }
 
 impl Default for Outbox {
@@ -31,7 +31,7 @@ impl Default for Outbox {
 
 impl Outbox {
     /// Whether such a datagram can join the run. An empty outbox takes any.
-    pub fn takes(&self, envelope: &Envelope, len: usize) -> bool {
+    pub fn takes(&self, envelope: &IpUdpHeader, len: usize) -> bool {
         self.envelope.is_none_or(|current| {
             current == *envelope
                 && len <= self.segment_len
@@ -44,7 +44,7 @@ impl Outbox {
     /// ICRC is left for later.
     pub fn push<E>(
         &mut self,
-        envelope: &Envelope,
+        envelope: &IpUdpHeader,
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
@@ -65,7 +65,7 @@ impl Outbox {
         let bytes = &mut self.bytes[..std::mem::take(&mut self.len)];
         let mut send = |bytes: &mut [u8]| {
             for (identification, datagram) in (0..).zip(bytes.chunks_mut(segment_len)) {
-                let envelope = Envelope {
+                let envelope = IpUdpHeader {
                     identification,
                     ..envelope
                 };

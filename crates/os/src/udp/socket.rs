@@ -13,7 +13,7 @@ use rustix::net::{AddressFamily, SocketAddrAny, SocketFlags, SocketType, sockopt
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::{Fd, last_errno};
-use softverbs_roce::Envelope;
+use softverbs_roce::IpUdpHeader;
 
 /// Asked for in each direction. The kernel grants at most `net.core.rmem_max` and `wmem_max`.
 const BUFFER_LEN: usize = 8 << 20;
@@ -43,20 +43,20 @@ impl Default for Inbox {
 /// Datagrams from one source, all of the same length but the last.
 #[derive(Clone, Copy, Debug)]
 pub struct Batch<'a> {
-    pub envelope: Envelope,
+    pub envelope: IpUdpHeader,
     pub bytes: &'a [u8],
     pub segment_len: usize,
 }
 
 impl<'a> Batch<'a> {
     /// Each datagram, with the identification that it most likely had.
-    pub fn datagrams(self) -> impl Iterator<Item = (Envelope, &'a [u8])> {
+    pub fn datagrams(self) -> impl Iterator<Item = (IpUdpHeader, &'a [u8])> {
         let segments = self.bytes.chunks(self.segment_len.max(1));
         let empty = self.bytes.is_empty().then_some(self.bytes);
         (0..)
             .zip(segments.chain(empty))
             .map(move |(identification, datagram)| {
-                let envelope = Envelope {
+                let envelope = IpUdpHeader {
                     identification,
                     ..self.envelope
                 };
@@ -243,7 +243,7 @@ impl Socket {
     }
 
     /// Sends `bytes` as datagrams of `segment_len`, and a last one of what remains.
-    pub fn send(&self, envelope: &Envelope, bytes: &[u8], segment_len: usize) -> Result<()> {
+    pub fn send(&self, envelope: &IpUdpHeader, bytes: &[u8], segment_len: usize) -> Result<()> {
         let mut controls = arrayvec::ArrayVec::<Control, 4>::new();
         if bytes.len() > segment_len {
             let len = (segment_len as u16).to_ne_bytes();
@@ -287,7 +287,7 @@ impl Socket {
         match sent {
             // Once any program has leased a flow label, the kernel wants a lease for each.
             Err(Errno::INVAL) if envelope.flow_label != 0 => {
-                let unlabelled = Envelope {
+                let unlabelled = IpUdpHeader {
                     flow_label: 0,
                     ..*envelope
                 };
@@ -301,7 +301,7 @@ impl Socket {
     pub fn receive<'a>(&self, inbox: &'a mut Inbox) -> Option<Batch<'a>> {
         let (len, source, controls) = self.read(&mut inbox.0, 0)?;
         let mut batch = Batch {
-            envelope: Envelope::new(source?, self.local),
+            envelope: IpUdpHeader::new(source?, self.local),
             bytes: &inbox.0[..len],
             segment_len: len,
         };

@@ -8,7 +8,7 @@ use libc::{BPF_MISC, BPF_MOD, BPF_RSH, BPF_TAX, BPF_TXA, BPF_W, sock_filter};
 use rustix::io::Result;
 
 use super::Socket;
-use softverbs_model::{Block, Qpn};
+use softverbs_model::{Qpn, QpnBlock};
 
 /// Offsets in a datagram. A management datagram follows the BTH and the DETH.
 const DESTINATION_QP: u32 = 4;
@@ -23,7 +23,7 @@ const SIDR_REQ: u32 = 0x17;
 const SIDR_REP: u32 = 0x18;
 
 const LOW_24: u32 = 0xff_ffff;
-const QP_BLOCK_SHIFT: u32 = Block::SIZE.ilog2();
+const QP_BLOCK_SHIFT: u32 = QpnBlock::SIZE.ilog2();
 /// A communication id begins with its owner's block number, as a QP number does.
 const ID_BLOCK_SHIFT: u32 = QP_BLOCK_SHIFT + 8;
 
@@ -36,7 +36,7 @@ pub struct Addressee(pub(super) u32);
 
 impl Addressee {
     /// The QPs and the connections of a block.
-    pub fn block(block: Block) -> Self {
+    pub fn block(block: QpnBlock) -> Self {
         Self(block.0.into())
     }
 

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::group::JoinError;
 use super::*;
-use softverbs_model::{Block, Qpn};
-use softverbs_roce::Envelope;
+use softverbs_model::{Qpn, QpnBlock};
+use softverbs_roce::IpUdpHeader;
 
 /// An address that no other test uses: all of 127/8 is loopback.
 fn address() -> SocketAddr {
@@ -24,7 +24,7 @@ struct Process {
 impl Process {
     fn join(address: SocketAddr, block: u16) -> Self {
         let mut process = Self {
-            member: Member::join(address, "test", [Addressee::block(Block(block))]).unwrap(),
+            member: Member::join(address, "test", [Addressee::block(QpnBlock(block))]).unwrap(),
             block,
             direct: Vec::new(),
             forwarded: Vec::new(),
@@ -68,7 +68,7 @@ impl Process {
 
     fn gets_its_block(&mut self) {
         self.serve_until(|process| process.member.deadline().is_none());
-        self.gets_each(&to_qp(Block(self.block).qpn(5)));
+        self.gets_each(&to_qp(QpnBlock(self.block).qpn(5)));
     }
 
     /// From many source ports, so that luck cannot pass for steering.
@@ -108,7 +108,7 @@ fn a_member_is_served_while_all_others_stop_or_leave() {
     last.gets_its_block();
     Process::join(address, 10).gets_its_block();
 
-    let held = to_qp(Block(8).qpn(0));
+    let held = to_qp(QpnBlock(8).qpn(0));
     send(address, &held);
     stopped.serve_until(|process| process.direct.len() == 1);
     assert_eq!(stopped.direct, [held]);
@@ -118,7 +118,7 @@ fn a_member_is_served_while_all_others_stop_or_leave() {
 fn management_datagrams_and_single_qps_find_their_claimant() {
     let address = address();
     let [mut owner, mut other] = [300, 301].map(|block| Process::join(address, block));
-    let foreign = Block(301).qpn(9);
+    let foreign = QpnBlock(301).qpn(9);
     other.member.claim(&[Addressee::qp(foreign)]).unwrap();
     let claims = [Addressee::service(0x0106_1234), Addressee::qp(foreign)];
     owner.member.claim(&claims).unwrap();
@@ -152,8 +152,12 @@ fn a_request_that_nobody_claims_gets_past_stopped_members() {
 fn a_stray_datagram_is_forwarded() {
     let address = address();
     let [mut first, mut second] = [1, 2].map(|block| Process::join(address, block));
-    let stray = to_qp(Block(1).qpn(0));
-    assert!(second.member.heed(&Envelope::new(address, address), &stray));
+    let stray = to_qp(QpnBlock(1).qpn(0));
+    assert!(
+        second
+            .member
+            .heed(&IpUdpHeader::new(address, address), &stray)
+    );
     first.serve();
     assert_eq!(first.forwarded, [stray]);
 }
@@ -177,9 +181,9 @@ fn runs_arrive_sealed_with_or_without_segmentation() {
         if !segmenting {
             from.stop_segmenting();
         }
-        let envelope = Envelope {
+        let envelope = IpUdpHeader {
             traffic_class: 0x68,
-            ..Envelope::new(from.local(), to.local())
+            ..IpUdpHeader::new(from.local(), to.local())
         };
         let lengths = [1000, 1000, 1000, 40, 1000, 2000, 20];
         let (mut outbox, mut calls) = (Outbox::default(), 0);
@@ -215,7 +219,7 @@ fn a_datagram_to_a_closed_port_comes_back_and_costs_no_other() {
     open.set_read_timeout(Some(Duration::from_secs(20)))
         .unwrap();
     for (to, bytes) in [(closed, b"lost"), (open.local_addr().unwrap(), b"next")] {
-        from.send(&Envelope::new(from.local(), to), bytes, 4)
+        from.send(&IpUdpHeader::new(from.local(), to), bytes, 4)
             .unwrap();
     }
     let mut buffer = [0; 64];

@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::liveness::Process;
-use super::mad::{Mad, Message};
+use super::mad::{CmMessage, Mad};
 use super::message::{
-    CommId, Confirmation, Disconnect, Ids, LookupReply, Padded, Reason, Receipt, Reject, Reply,
-    Subject, Transport,
+    CmRep, CmTransportType, CommId, Confirmation, Disconnect, Ids, Padded, Receipt, Reject,
+    RejectReason, SidrRep, Subject,
 };
-use super::retry::{Patience, Retry, timeout};
-use super::{Event, Output, WrongState};
+use super::retry::{CmTimeouts, Retry, timeout};
+use super::{CmOutput, CmProtocolEvent, WrongState};
 use softverbs_model::Qpn;
 
 /// What we ask for in an MRA: 69 s, as Linux does.
@@ -46,7 +46,7 @@ pub(super) enum State {
 /// The time of a step, and where its results go.
 pub(super) struct Step<'a, A> {
     pub(super) now: Instant,
-    pub(super) outputs: &'a mut VecDeque<Output<A>>,
+    pub(super) outputs: &'a mut VecDeque<CmOutput<A>>,
 }
 
 #[derive(Debug)]
@@ -55,14 +55,14 @@ pub(super) struct Connection<A> {
     pub(super) ids: Ids,
     pub(super) state: State,
     pub(super) deadline: Option<Instant>,
-    pub(super) transport: Transport,
+    pub(super) transport: CmTransportType,
     /// Known from the peer's REQ or REP.
     pub(super) remote_guid: Option<u64>,
     remote_qpn: Option<Qpn>,
     local_qpn: Qpn,
     guid: u64,
     transaction: u64,
-    patience: Patience,
+    patience: CmTimeouts,
     /// Our latest message, to repeat on a time-out or for a duplicate.
     latest: Option<Box<Mad>>,
     retry: Option<Retry>,
@@ -84,11 +84,11 @@ impl<A: Copy> Connection<A> {
             deadline: None,
             remote_guid: None,
             remote_qpn: None,
-            transport: Transport::RC,
+            transport: CmTransportType::RC,
             local_qpn: Qpn::default(),
             guid,
             transaction: Self::own_transaction(ids.local),
-            patience: Patience::USUAL,
+            patience: CmTimeouts::USUAL,
             latest: None,
             retry: None,
             has_bounced: false,
@@ -100,15 +100,15 @@ impl<A: Copy> Connection<A> {
         step: &mut Step<'_, A>,
         peer: A,
         guid: u64,
-        message: Message,
+        message: CmMessage,
         modifier: u32,
     ) -> Self {
         let mut connection = Self::new(peer, message.ids(), guid, State::LookupSent);
-        if let Message::Request(request) = &message {
+        if let CmMessage::Req(request) = &message {
             connection.state = State::RequestSent;
             connection.local_qpn = request.qpn;
             connection.transport = request.transport;
-            connection.patience = Patience {
+            connection.patience = CmTimeouts {
                 timeout: request.remote_response_timeout,
                 retries: request.max_retries,
             };
@@ -125,12 +125,12 @@ impl<A: Copy> Connection<A> {
         };
         let mut connection = Self::new(peer, ids, guid, State::LookupReceived);
         connection.transaction = mad.transaction;
-        if let Message::Request(request) = &mad.message {
+        if let CmMessage::Req(request) = &mad.message {
             connection.state = State::RequestReceived;
             connection.remote_guid = Some(request.guid);
             connection.remote_qpn = Some(request.qpn);
             connection.transport = request.transport;
-            connection.patience = Patience {
+            connection.patience = CmTimeouts {
                 timeout: request.local_response_timeout,
                 retries: request.max_retries,
             };
@@ -171,38 +171,38 @@ impl<A: Copy> Connection<A> {
     pub(super) fn accept(
         &mut self,
         step: &mut Step<'_, A>,
-        reply: Reply,
+        reply: CmRep,
         modifier: u32,
     ) -> Result<(), WrongState> {
         self.require(State::RequestReceived)?;
         self.local_qpn = reply.qpn_for(self.transport);
-        let reply = Reply {
+        let reply = CmRep {
             ids: self.ids,
             guid: self.guid,
             ..reply
         };
-        self.ask(step, State::ReplySent, Message::Reply(reply), modifier);
+        self.ask(step, State::ReplySent, CmMessage::Rep(reply), modifier);
         Ok(())
     }
 
     pub(super) fn confirm(&mut self, step: &mut Step<'_, A>) -> Result<(), WrongState> {
         self.require(State::ReplyReceived)?;
         self.enter(step, State::Established);
-        self.say(step, Message::Ready(self.confirmation()), 0);
+        self.say(step, CmMessage::Rtu(self.confirmation()), 0);
         Ok(())
     }
 
     pub(super) fn assume_established(&mut self, step: &mut Step<'_, A>) -> Result<(), WrongState> {
         self.require(State::ReplySent)?;
         self.enter(step, State::Established);
-        self.report(step, Event::Established);
+        self.report(step, CmProtocolEvent::Established);
         Ok(())
     }
 
     pub(super) fn reject(
         &mut self,
         step: &mut Step<'_, A>,
-        reason: Reason,
+        reason: RejectReason,
         private: Padded<148>,
     ) -> Result<(), WrongState> {
         let (subject, next) = match self.state {
@@ -219,28 +219,28 @@ impl<A: Copy> Connection<A> {
             private,
             ..Default::default()
         };
-        if reason == Reason::TIMEOUT {
+        if reason == RejectReason::TIMEOUT {
             // Linux finds the withdrawn request by this.
             reject.info_length = 8;
             reject.info.0[..8].copy_from_slice(&self.guid.to_be_bytes());
         }
         self.enter(step, next);
-        self.say(step, Message::Reject(reject), 0);
+        self.say(step, CmMessage::Rej(reject), 0);
         Ok(())
     }
 
     pub(super) fn answer(
         &mut self,
         step: &mut Step<'_, A>,
-        reply: LookupReply,
+        reply: SidrRep,
     ) -> Result<(), WrongState> {
         self.require(State::LookupReceived)?;
         self.enter(step, State::Answered);
-        let reply = LookupReply {
+        let reply = SidrRep {
             request_id: self.ids.remote,
             ..reply
         };
-        self.say(step, Message::LookupReply(reply), 0);
+        self.say(step, CmMessage::SidrRep(reply), 0);
         Ok(())
     }
 
@@ -253,11 +253,11 @@ impl<A: Copy> Connection<A> {
                     remote_qpn,
                     ..Default::default()
                 };
-                self.ask(step, State::DisconnectSent, Message::Disconnect(request), 0);
+                self.ask(step, State::DisconnectSent, CmMessage::Dreq(request), 0);
             }
             (State::DisconnectReceived, _) => {
                 self.enter(step, State::TimeWait);
-                self.say(step, Message::Disconnected(self.confirmation()), 0);
+                self.say(step, CmMessage::Drep(self.confirmation()), 0);
             }
             _ => return Err(WrongState),
         }
@@ -267,12 +267,12 @@ impl<A: Copy> Connection<A> {
     /// The program has no more use for the connection: says whatever goodbye is due.
     pub(super) fn close(&mut self, step: &mut Step<'_, A>) -> Result<(), WrongState> {
         match self.state {
-            State::RequestSent => self.reject(step, Reason::TIMEOUT, Padded::default()),
+            State::RequestSent => self.reject(step, RejectReason::TIMEOUT, Padded::default()),
             State::RequestReceived | State::ReplySent | State::ReplyReceived => {
-                self.reject(step, Reason::CONSUMER, Padded::default())
+                self.reject(step, RejectReason::CONSUMER, Padded::default())
             }
             State::Established | State::DisconnectReceived => self.disconnect(step),
-            State::LookupReceived => self.answer(step, LookupReply::rejection()),
+            State::LookupReceived => self.answer(step, SidrRep::rejection()),
             State::LookupSent => {
                 self.enter(step, State::Closed);
                 Ok(())
@@ -287,18 +287,18 @@ impl<A: Copy> Connection<A> {
 
     /// The peer is known to be dead: reports the goodbye that its kernel would have sent.
     pub(super) fn orphan(&mut self, step: &mut Step<'_, A>) {
-        let rejected = |reason| Some(Event::Rejected(reason, Padded::default()));
+        let rejected = |reason| Some(CmProtocolEvent::Rejected(reason, Padded::default()));
         let (next, event) = match self.state {
             State::RequestSent | State::ReplySent | State::ReplyReceived => {
-                (State::Closed, rejected(Reason::CONSUMER))
+                (State::Closed, rejected(RejectReason::CONSUMER))
             }
-            State::RequestReceived => (State::Closed, rejected(Reason::TIMEOUT)),
+            State::RequestReceived => (State::Closed, rejected(RejectReason::TIMEOUT)),
             State::Established | State::DisconnectSent => {
-                (State::TimeWait, Some(Event::Disconnected))
+                (State::TimeWait, Some(CmProtocolEvent::Disconnected))
             }
             State::LookupSent => (
                 State::Closed,
-                Some(Event::LookupAnswered(LookupReply::rejection())),
+                Some(CmProtocolEvent::LookupAnswered(SidrRep::rejection())),
             ),
             State::DisconnectReceived => (State::TimeWait, None),
             State::LookupReceived | State::Answered | State::Closed => (State::Closed, None),
@@ -319,10 +319,10 @@ impl<A: Copy> Connection<A> {
             return self.repeat(step);
         }
         let (next, event) = match self.state {
-            State::DisconnectSent => (State::TimeWait, Event::DisconnectTimedOut),
-            State::TimeWait => (State::Closed, Event::TimeWaitOver),
+            State::DisconnectSent => (State::TimeWait, CmProtocolEvent::DisconnectTimedOut),
+            State::TimeWait => (State::Closed, CmProtocolEvent::TimeWaitOver),
             State::Answered => return self.enter(step, State::Closed),
-            _ => (State::Closed, Event::TimedOut),
+            _ => (State::Closed, CmProtocolEvent::TimedOut),
         };
         self.enter(step, next);
         self.report(step, event);
@@ -331,50 +331,56 @@ impl<A: Copy> Connection<A> {
     /// Takes a message that is addressed to this connection.
     pub(super) fn receive(&mut self, step: &mut Step<'_, A>, mad: Mad) {
         match (self.state, mad.message) {
-            (State::RequestReceived, Message::Request(_)) => self.stall(step, Subject::Request),
-            (State::ReplyReceived, Message::Reply(_)) => self.stall(step, Subject::Reply),
-            (State::ReplySent | State::Answered, Message::Request(_) | Message::Lookup(_))
-            | (State::Established, Message::Reply(_)) => self.repeat(step),
-            (State::RequestSent, Message::Reply(reply)) => {
+            (State::RequestReceived, CmMessage::Req(_)) => self.stall(step, Subject::Request),
+            (State::ReplyReceived, CmMessage::Rep(_)) => self.stall(step, Subject::Reply),
+            (State::ReplySent | State::Answered, CmMessage::Req(_) | CmMessage::SidrReq(_))
+            | (State::Established, CmMessage::Rep(_)) => self.repeat(step),
+            (State::RequestSent, CmMessage::Rep(reply)) => {
                 self.ids.remote = reply.ids.local;
                 self.remote_guid = Some(reply.guid);
                 self.remote_qpn = Some(reply.qpn_for(self.transport));
                 self.enter(step, State::ReplyReceived);
-                self.report(step, Event::Accepted(reply, mad.modifier));
+                self.report(step, CmProtocolEvent::Accepted(reply, mad.modifier));
             }
-            (_, Message::Receipt(receipt)) if self.awaits_answer_to(receipt.subject) => {
+            (_, CmMessage::Mra(receipt)) if self.awaits_answer_to(receipt.subject) => {
                 if let Some(retry) = &mut self.retry {
                     retry.extend(step.now, receipt.service_timeout);
                 }
             }
-            (State::ReplySent, Message::Ready(_)) => {
+            (State::ReplySent, CmMessage::Rtu(_)) => {
                 self.enter(step, State::Established);
-                self.report(step, Event::Established);
+                self.report(step, CmProtocolEvent::Established);
             }
             (
                 State::RequestSent | State::RequestReceived | State::ReplySent,
-                Message::Reject(reject),
+                CmMessage::Rej(reject),
             ) => {
                 self.enter(step, State::Closed);
-                self.report(step, Event::Rejected(reject.reason, reject.private));
+                self.report(
+                    step,
+                    CmProtocolEvent::Rejected(reject.reason, reject.private),
+                );
             }
             (
                 State::ReplyReceived | State::Established | State::DisconnectSent,
-                Message::Reject(reject),
+                CmMessage::Rej(reject),
             ) => {
                 self.enter(step, State::TimeWait);
-                self.report(step, Event::Rejected(reject.reason, reject.private));
+                self.report(
+                    step,
+                    CmProtocolEvent::Rejected(reject.reason, reject.private),
+                );
             }
-            (_, Message::Disconnect(request)) if request.remote_qpn == self.local_qpn => {
+            (_, CmMessage::Dreq(request)) if request.remote_qpn == self.local_qpn => {
                 self.receive_disconnect(step, mad.transaction);
             }
-            (State::DisconnectSent, Message::Disconnected(_)) => {
+            (State::DisconnectSent, CmMessage::Drep(_)) => {
                 self.enter(step, State::TimeWait);
-                self.report(step, Event::Disconnected);
+                self.report(step, CmProtocolEvent::Disconnected);
             }
-            (State::LookupSent, Message::LookupReply(reply)) => {
+            (State::LookupSent, CmMessage::SidrRep(reply)) => {
                 self.enter(step, State::Closed);
-                self.report(step, Event::LookupAnswered(reply));
+                self.report(step, CmProtocolEvent::LookupAnswered(reply));
             }
             // A duplicate, or a message that was overtaken.
             _ => {}
@@ -386,19 +392,19 @@ impl<A: Copy> Connection<A> {
             State::ReplySent | State::Established => {
                 if self.state == State::ReplySent {
                     // The RTU was lost: only an established peer sends a DREQ.
-                    self.report(step, Event::Established);
+                    self.report(step, CmProtocolEvent::Established);
                 }
                 self.transaction = transaction;
                 self.enter(step, State::DisconnectReceived);
-                self.report(step, Event::Disconnected);
+                self.report(step, CmProtocolEvent::Disconnected);
             }
             State::DisconnectSent | State::TimeWait => {
                 if self.state == State::DisconnectSent {
                     self.enter(step, State::TimeWait);
-                    self.report(step, Event::Disconnected);
+                    self.report(step, CmProtocolEvent::Disconnected);
                 }
                 self.transaction = transaction;
-                self.say(step, Message::Disconnected(self.confirmation()), 0);
+                self.say(step, CmMessage::Drep(self.confirmation()), 0);
             }
             _ => {}
         }
@@ -431,14 +437,14 @@ impl<A: Copy> Connection<A> {
     }
 
     /// Sends a message that needs an answer, and waits for that in `state`.
-    fn ask(&mut self, step: &mut Step<'_, A>, state: State, message: Message, modifier: u32) {
+    fn ask(&mut self, step: &mut Step<'_, A>, state: State, message: CmMessage, modifier: u32) {
         self.enter(step, state);
         let retry = self.retry.insert(Retry::new(self.patience));
         self.deadline = Some(step.now + retry.interval());
         self.say(step, message, modifier);
     }
 
-    fn say(&mut self, step: &mut Step<'_, A>, message: Message, modifier: u32) {
+    fn say(&mut self, step: &mut Step<'_, A>, message: CmMessage, modifier: u32) {
         self.latest = Some(Box::new(Mad {
             transaction: self.transaction,
             modifier,
@@ -450,7 +456,7 @@ impl<A: Copy> Connection<A> {
     fn repeat(&self, step: &mut Step<'_, A>) {
         if let Some(mad) = &self.latest {
             step.outputs
-                .push_back(Output::Send(self.peer, Mad::clone(mad)));
+                .push_back(CmOutput::Send(self.peer, Mad::clone(mad)));
         }
     }
 
@@ -462,7 +468,7 @@ impl<A: Copy> Connection<A> {
             service_timeout: SERVICE_TIMEOUT,
             ..Default::default()
         };
-        self.say(step, Message::Receipt(receipt), 0);
+        self.say(step, CmMessage::Mra(receipt), 0);
     }
 
     fn confirmation(&self) -> Confirmation {
@@ -472,7 +478,8 @@ impl<A: Copy> Connection<A> {
         }
     }
 
-    pub(super) fn report(&self, step: &mut Step<'_, A>, event: Event) {
-        step.outputs.push_back(Output::Event(self.ids.local, event));
+    pub(super) fn report(&self, step: &mut Step<'_, A>, event: CmProtocolEvent) {
+        step.outputs
+            .push_back(CmOutput::Event(self.ids.local, event));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use super::mad::Message;
+use super::mad::CmMessage;
 use super::message::Padded;
 
 /// A set of port numbers, numbered as in `enum rdma_port_space`.
@@ -37,21 +37,21 @@ pub struct ServiceId(pub u64);
 
 /// Who calls whom. It travels in the service id and the first bytes of the private data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Call {
+pub struct IpCmHeader {
     pub space: PortSpace,
     pub source: SocketAddr,
     /// Of the same family as the source.
     pub destination: SocketAddr,
 }
 
-impl Call {
+impl IpCmHeader {
     const HEADER_SIZE: usize = 36;
 
     /// Reads a REQ or SIDR_REQ. Returns the program's part of the private data too.
-    pub fn parse(message: &Message) -> Option<(Self, &[u8])> {
+    pub fn parse(message: &CmMessage) -> Option<(Self, &[u8])> {
         let (service, private) = match message {
-            Message::Request(request) => (request.service, &request.private.0[..]),
-            Message::Lookup(lookup) => (lookup.service, &lookup.private.0[..]),
+            CmMessage::Req(request) => (request.service, &request.private.0[..]),
+            CmMessage::SidrReq(lookup) => (lookup.service, &lookup.private.0[..]),
             _ => return None,
         };
         let (&[version, family, port @ ..], rest) = private.split_first_chunk::<4>()?;

@@ -20,9 +20,9 @@ const SUSPICION_LASTS: Duration = Duration::from_secs(4);
 
 /// When the processes at a peer's address are probed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Probing {
+pub enum ProbePolicy {
     Never,
-    /// After [`Machine::suspect`](super::Machine::suspect).
+    /// After [`CmStateMachine::suspect`](super::Machine::suspect).
     OnSuspicion,
     Always,
 }
@@ -32,7 +32,7 @@ pub(super) type Process<A> = (A, u64);
 
 #[derive(Debug)]
 pub(super) struct Liveness<A> {
-    policy: fn(A) -> Probing,
+    policy: fn(A) -> ProbePolicy,
     /// Those that wait for a process which may be probed.
     connections: BTreeSet<(Process<A>, CommId)>,
     /// The processes that the latest round probed.
@@ -42,7 +42,7 @@ pub(super) struct Liveness<A> {
 }
 
 impl<A: Copy + Ord> Liveness<A> {
-    pub fn new(policy: fn(A) -> Probing) -> Self {
+    pub fn new(policy: fn(A) -> ProbePolicy) -> Self {
         Self {
             policy,
             connections: BTreeSet::new(),
@@ -54,11 +54,11 @@ impl<A: Copy + Ord> Liveness<A> {
 
     pub fn insert(&mut self, now: Instant, process: Process<A>, id: CommId) {
         let policy = (self.policy)(process.0);
-        if policy != Probing::Never {
+        if policy != ProbePolicy::Never {
             self.connections.insert((process, id));
         }
         let is_suspicious = self.suspicious_until.is_some_and(|until| now < until);
-        if policy == Probing::Always || policy == Probing::OnSuspicion && is_suspicious {
+        if policy == ProbePolicy::Always || policy == ProbePolicy::OnSuspicion && is_suspicious {
             self.next_round.get_or_insert(now + PERIOD);
         }
     }
@@ -92,7 +92,7 @@ impl<A: Copy + Ord> Liveness<A> {
         };
         let ids;
         (self.probed, ids) = std::iter::successors(self.connections.first().copied(), following)
-            .filter(|((peer, _), _)| is_suspicious || (self.policy)(*peer) == Probing::Always)
+            .filter(|((peer, _), _)| is_suspicious || (self.policy)(*peer) == ProbePolicy::Always)
             .unzip();
         if !self.probed.is_empty() {
             self.next_round = Some(now + PERIOD);

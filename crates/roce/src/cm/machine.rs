@@ -6,10 +6,10 @@ use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use super::connection::{Connection, State, Step};
-use super::liveness::{Liveness, Probing, Process};
-use super::mad::{Mad, Message};
-use super::message::{CommId, Lookup, LookupReply, Padded, Reason, Reply, Request};
-use super::{Event, Output, WrongState};
+use super::liveness::{Liveness, ProbePolicy, Process};
+use super::mad::{CmMessage, Mad};
+use super::message::{CmRep, CmReq, CommId, Padded, RejectReason, SidrRep, SidrReq};
+use super::{CmOutput, CmProtocolEvent, WrongState};
 use softverbs_model::Qpn;
 
 /// With more connections than this, final answers are not kept for duplicates. Otherwise a flood
@@ -22,7 +22,7 @@ const LINGER_LIMIT: usize = 1 << 14;
 /// After each call, drain [`next_output`](Self::next_output), and arrange for
 /// [`expire`](Self::expire) to be called at the [`deadline`](Self::deadline).
 #[derive(Debug)]
-pub struct Machine<A> {
+pub struct CmStateMachine<A> {
     guid: u64,
     id_range: RangeInclusive<u32>,
     latest_id: u32,
@@ -33,10 +33,10 @@ pub struct Machine<A> {
     by_remote_qp: BTreeMap<(A, Qpn), CommId>,
     deadlines: BTreeSet<(Instant, CommId)>,
     liveness: Liveness<A>,
-    outputs: VecDeque<Output<A>>,
+    outputs: VecDeque<CmOutput<A>>,
 }
 
-impl<A: Copy + Ord> Machine<A> {
+impl<A: Copy + Ord> CmStateMachine<A> {
     /// A machine whose communication ids lie in `id_range`. A random `seed` keeps them apart
     /// from those of the range's previous owner.
     pub fn new(guid: u64, id_range: RangeInclusive<u32>, seed: u32) -> Self {
@@ -49,13 +49,13 @@ impl<A: Copy + Ord> Machine<A> {
             by_request: BTreeMap::new(),
             by_remote_qp: BTreeMap::new(),
             deadlines: BTreeSet::new(),
-            liveness: Liveness::new(|_| Probing::Never),
+            liveness: Liveness::new(|_| ProbePolicy::Never),
             outputs: VecDeque::new(),
         }
     }
 
     /// Has a new machine probe the peers whose death nobody would report.
-    pub fn probing(self, policy: fn(A) -> Probing) -> Self {
+    pub fn probing(self, policy: fn(A) -> ProbePolicy) -> Self {
         Self {
             liveness: Liveness::new(policy),
             ..self
@@ -63,22 +63,22 @@ impl<A: Copy + Ord> Machine<A> {
     }
 
     /// Sends a REQ, after filling in its id and GUID.
-    pub fn connect(&mut self, now: Instant, peer: A, request: Request, modifier: u32) -> CommId {
-        let request = Request {
+    pub fn connect(&mut self, now: Instant, peer: A, request: CmReq, modifier: u32) -> CommId {
+        let request = CmReq {
             local_id: self.fresh_id(),
             guid: self.guid,
             ..request
         };
-        self.call(now, peer, Message::Request(request), modifier)
+        self.call(now, peer, CmMessage::Req(request), modifier)
     }
 
     /// Sends a SIDR_REQ, after filling in its id.
-    pub fn look_up(&mut self, now: Instant, peer: A, lookup: Lookup) -> CommId {
-        let lookup = Lookup {
+    pub fn look_up(&mut self, now: Instant, peer: A, lookup: SidrReq) -> CommId {
+        let lookup = SidrReq {
             request_id: self.fresh_id(),
             ..lookup
         };
-        self.call(now, peer, Message::Lookup(lookup), 0)
+        self.call(now, peer, CmMessage::SidrReq(lookup), 0)
     }
 
     /// Answers a REQ with a REP, after filling in its ids and GUID.
@@ -86,7 +86,7 @@ impl<A: Copy + Ord> Machine<A> {
         &mut self,
         now: Instant,
         id: CommId,
-        reply: Reply,
+        reply: CmRep,
         modifier: u32,
     ) -> Result<(), WrongState> {
         self.update(now, id, |connection, step| {
@@ -109,7 +109,7 @@ impl<A: Copy + Ord> Machine<A> {
         &mut self,
         now: Instant,
         id: CommId,
-        reason: Reason,
+        reason: RejectReason,
         private: Padded<148>,
     ) -> Result<(), WrongState> {
         self.update(now, id, |connection, step| {
@@ -118,12 +118,7 @@ impl<A: Copy + Ord> Machine<A> {
     }
 
     /// Answers a SIDR_REQ, after filling in the request's id.
-    pub fn answer(
-        &mut self,
-        now: Instant,
-        id: CommId,
-        reply: LookupReply,
-    ) -> Result<(), WrongState> {
+    pub fn answer(&mut self, now: Instant, id: CommId, reply: SidrRep) -> Result<(), WrongState> {
         self.update(now, id, |connection, step| connection.answer(step, reply))?
     }
 
@@ -147,7 +142,7 @@ impl<A: Copy + Ord> Machine<A> {
 
     /// Sends a message that belongs to no connection.
     pub fn send(&mut self, peer: A, mad: Mad) {
-        self.outputs.push_back(Output::Send(peer, mad));
+        self.outputs.push_back(CmOutput::Send(peer, mad));
     }
 
     /// Closes every connection for good, and gives the last message of each. Nobody will be there
@@ -186,7 +181,7 @@ impl<A: Copy + Ord> Machine<A> {
         let id = mad.message.ids().local;
         let connection = self.connections.get(&id).filter(|it| it.peer == peer);
         let Some(connection) = connection else { return };
-        if matches!(mad.message, Message::Request(_) | Message::Lookup(_)) {
+        if matches!(mad.message, CmMessage::Req(_) | CmMessage::SidrReq(_)) {
             let _ = self.update(now, id, Connection::request_bounced);
         } else if let Some(process) = connection.awaited_process() {
             self.process_died(now, process);
@@ -229,7 +224,7 @@ impl<A: Copy + Ord> Machine<A> {
             return self.process_died(now, (peer, guid));
         }
         let stale = match (&mad.message, connection.state) {
-            (Message::Reply(reply), State::RequestSent) => {
+            (CmMessage::Rep(reply), State::RequestSent) => {
                 self.evict(now, peer, reply.guid, reply.qpn_for(connection.transport))
             }
             _ => false,
@@ -244,10 +239,10 @@ impl<A: Copy + Ord> Machine<A> {
                     },
                     mad,
                 );
-                let _ = connection.reject(step, Reason::STALE_CONNECTION, Padded::default());
+                let _ = connection.reject(step, RejectReason::STALE_CONNECTION, Padded::default());
                 connection.report(
                     step,
-                    Event::Rejected(Reason::STALE_CONNECTION, Padded::default()),
+                    CmProtocolEvent::Rejected(RejectReason::STALE_CONNECTION, Padded::default()),
                 );
             } else {
                 connection.receive(step, mad);
@@ -277,7 +272,7 @@ impl<A: Copy + Ord> Machine<A> {
     }
 
     /// The next thing to send or to report.
-    pub fn next_output(&mut self) -> Option<Output<A>> {
+    pub fn next_output(&mut self) -> Option<CmOutput<A>> {
         self.outputs.pop_front()
     }
 
@@ -292,7 +287,7 @@ impl<A: Copy + Ord> Machine<A> {
     }
 
     /// The connection that a message is for. Only its own peer can address it.
-    fn addressee(&self, peer: A, message: &Message) -> Option<CommId> {
+    fn addressee(&self, peer: A, message: &CmMessage) -> Option<CommId> {
         let ids = message.ids().reversed();
         if ids.local == CommId::default() {
             return self.by_request.get(&(peer, ids.remote)).copied();
@@ -305,12 +300,12 @@ impl<A: Copy + Ord> Machine<A> {
 
     fn receive_unknown(&mut self, now: Instant, peer: A, mad: Mad) {
         let stale = match &mad.message {
-            Message::Request(request) => self.evict(now, peer, request.guid, request.qpn),
-            Message::Lookup(_) => false,
+            CmMessage::Req(request) => self.evict(now, peer, request.guid, request.qpn),
+            CmMessage::SidrReq(_) => false,
             _ => {
                 return self
                     .outputs
-                    .extend(mad.refusal().map(|mad| Output::Send(peer, mad)));
+                    .extend(mad.refusal().map(|mad| CmOutput::Send(peer, mad)));
             }
         };
         let id = self.fresh_id();
@@ -321,9 +316,9 @@ impl<A: Copy + Ord> Machine<A> {
                 now,
                 outputs: &mut self.outputs,
             };
-            let _ = connection.reject(step, Reason::STALE_CONNECTION, Padded::default());
+            let _ = connection.reject(step, RejectReason::STALE_CONNECTION, Padded::default());
         } else {
-            self.outputs.push_back(Output::Request(id, peer, mad));
+            self.outputs.push_back(CmOutput::Request(id, peer, mad));
         }
         self.store(now, connection);
     }
@@ -345,7 +340,7 @@ impl<A: Copy + Ord> Machine<A> {
         is_stale
     }
 
-    fn call(&mut self, now: Instant, peer: A, message: Message, modifier: u32) -> CommId {
+    fn call(&mut self, now: Instant, peer: A, message: CmMessage, modifier: u32) -> CommId {
         let step = &mut Step {
             now,
             outputs: &mut self.outputs,

@@ -2,23 +2,23 @@
 
 use super::bits::{Cursor, Layout};
 use super::message::{
-    CommId, Confirmation, Disconnect, Ids, Lookup, LookupReply, LookupStatus, Reason, Receipt,
-    Reject, Reply, Request, Subject,
+    CmRep, CmReq, CommId, Confirmation, Disconnect, Ids, Receipt, Reject, RejectReason, SidrRep,
+    SidrReq, SidrStatus, Subject,
 };
 
 /// Base version 1, the connection management class in its version 2, and the method Send.
 const PREAMBLE: [u8; 4] = [1, 7, 2, 3];
 
-/// Declares [`Message`] from the table of attribute ids.
+/// Declares [`CmMessage`] from the table of attribute ids.
 macro_rules! messages {
     ($($(#[$doc:meta])* $name:ident($body:ty) = $attribute:literal,)*) => {
         /// What a management datagram says.
         #[derive(Clone, Debug, PartialEq, Eq)]
-        pub enum Message {
+        pub enum CmMessage {
             $($(#[$doc])* $name($body),)*
         }
 
-        impl Message {
+        impl CmMessage {
             fn blank(attribute: u16) -> Option<Self> {
                 match attribute {
                     $($attribute => Some(Self::$name(Default::default())),)*
@@ -36,50 +36,41 @@ macro_rules! messages {
 }
 
 messages! {
-    /// REQ
-    Request(Request) = 0x10,
-    /// MRA
-    Receipt(Receipt) = 0x11,
-    /// REJ
-    Reject(Reject) = 0x12,
-    /// REP
-    Reply(Reply) = 0x13,
-    /// RTU
-    Ready(Confirmation) = 0x14,
-    /// DREQ
-    Disconnect(Disconnect) = 0x15,
-    /// DREP
-    Disconnected(Confirmation) = 0x16,
-    /// SIDR_REQ
-    Lookup(Lookup) = 0x17,
-    /// SIDR_REP
-    LookupReply(LookupReply) = 0x18,
+    Req(CmReq) = 0x10,
+    Mra(Receipt) = 0x11,
+    Rej(Reject) = 0x12,
+    Rep(CmRep) = 0x13,
+    Rtu(Confirmation) = 0x14,
+    Dreq(Disconnect) = 0x15,
+    Drep(Confirmation) = 0x16,
+    SidrReq(SidrReq) = 0x17,
+    SidrRep(SidrRep) = 0x18,
 }
 
-impl Message {
+impl CmMessage {
     /// The sender's and the receiver's names for the connection. The receiver's is zero in a
     /// request, and in the REJ that withdraws one.
     pub fn ids(&self) -> Ids {
         let unknown = CommId::default();
         match self {
-            Self::Request(Request { local_id, .. })
-            | Self::Lookup(Lookup {
+            Self::Req(CmReq { local_id, .. })
+            | Self::SidrReq(SidrReq {
                 request_id: local_id,
                 ..
             }) => Ids {
                 local: *local_id,
                 remote: unknown,
             },
-            Self::LookupReply(reply) => Ids {
+            Self::SidrRep(reply) => Ids {
                 local: unknown,
                 remote: reply.request_id,
             },
-            Self::Receipt(Receipt { ids, .. })
-            | Self::Reject(Reject { ids, .. })
-            | Self::Reply(Reply { ids, .. })
-            | Self::Ready(Confirmation { ids, .. })
-            | Self::Disconnect(Disconnect { ids, .. })
-            | Self::Disconnected(Confirmation { ids, .. }) => *ids,
+            Self::Mra(Receipt { ids, .. })
+            | Self::Rej(Reject { ids, .. })
+            | Self::Rep(CmRep { ids, .. })
+            | Self::Rtu(Confirmation { ids, .. })
+            | Self::Dreq(Disconnect { ids, .. })
+            | Self::Drep(Confirmation { ids, .. }) => *ids,
         }
     }
 }
@@ -102,7 +93,7 @@ pub struct Mad {
     pub transaction: u64,
     /// A vendor's connection options (ECE), in a REQ, REP or SIDR_REP.
     pub modifier: u32,
-    pub message: Message,
+    pub message: CmMessage,
 }
 
 #[derive(Default)]
@@ -145,7 +136,7 @@ impl Mad {
         if preamble != PREAMBLE {
             return Err(MadError::Class(preamble));
         }
-        let mut message = Message::blank(attribute).ok_or(MadError::Attribute(attribute))?;
+        let mut message = CmMessage::blank(attribute).ok_or(MadError::Attribute(attribute))?;
         message.parts().1.fields(&mut cursor);
         Ok(Self {
             transaction,
@@ -189,21 +180,21 @@ impl Mad {
         Self {
             transaction: guid,
             modifier: 0,
-            message: Message::Receipt(receipt),
+            message: CmMessage::Mra(receipt),
         }
     }
 
     /// The GUID that a probe asks for. Whoever knows that no process of the host has it sends the
     /// [refusal](Self::refusal).
     pub fn probes_for(&self) -> Option<u64> {
-        matches!(&self.message, Message::Receipt(receipt) if receipt.subject == Subject::Other)
+        matches!(&self.message, CmMessage::Mra(receipt) if receipt.subject == Subject::Other)
             .then_some(self.transaction)
     }
 
     /// The GUID that the refusal of a probe says is gone.
     pub(super) fn reports_gone(&self) -> Option<u64> {
-        matches!(&self.message, Message::Reject(reject)
-            if (reject.subject, reject.reason) == (Subject::Other, Reason::INVALID_COMM_ID))
+        matches!(&self.message, CmMessage::Rej(reject)
+            if (reject.subject, reject.reason) == (Subject::Other, RejectReason::INVALID_COMM_ID))
         .then_some(self.transaction)
     }
 
@@ -211,7 +202,7 @@ impl Mad {
     pub fn refusal(&self) -> Option<Self> {
         let ids = self.message.ids().reversed();
         let reject = |subject, reason| {
-            Message::Reject(Reject {
+            CmMessage::Rej(Reject {
                 ids,
                 subject,
                 reason,
@@ -219,26 +210,26 @@ impl Mad {
             })
         };
         let message = match &self.message {
-            Message::Request(_) => reject(Subject::Request, Reason::INVALID_SERVICE_ID),
-            Message::Reply(_) => reject(Subject::Reply, Reason::INVALID_COMM_ID),
-            Message::Disconnect(_) => Message::Disconnected(Confirmation {
+            CmMessage::Req(_) => reject(Subject::Request, RejectReason::INVALID_SERVICE_ID),
+            CmMessage::Rep(_) => reject(Subject::Reply, RejectReason::INVALID_COMM_ID),
+            CmMessage::Dreq(_) => CmMessage::Drep(Confirmation {
                 ids,
                 ..Default::default()
             }),
-            Message::Lookup(lookup) => Message::LookupReply(LookupReply {
+            CmMessage::SidrReq(lookup) => CmMessage::SidrRep(SidrRep {
                 request_id: lookup.request_id,
-                status: LookupStatus::UNSUPPORTED,
+                status: SidrStatus::UNSUPPORTED,
                 service: lookup.service,
                 ..Default::default()
             }),
-            Message::Receipt(_) if self.probes_for().is_some() => {
-                reject(Subject::Other, Reason::INVALID_COMM_ID)
+            CmMessage::Mra(_) if self.probes_for().is_some() => {
+                reject(Subject::Other, RejectReason::INVALID_COMM_ID)
             }
-            Message::Receipt(_)
-            | Message::Reject(_)
-            | Message::Ready(_)
-            | Message::Disconnected(_)
-            | Message::LookupReply(_) => return None,
+            CmMessage::Mra(_)
+            | CmMessage::Rej(_)
+            | CmMessage::Rtu(_)
+            | CmMessage::Drep(_)
+            | CmMessage::SidrRep(_) => return None,
         };
         Some(Self {
             transaction: self.transaction,

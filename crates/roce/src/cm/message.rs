@@ -13,13 +13,15 @@ field!(CommId, |bits| CommId(bits as u32), |id: CommId| id.0.into());
 
 /// Why a connection was refused. Programs see the number as the status of their event.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Reason(pub u16);
+pub struct RejectReason(pub u16);
 
-field!(Reason, |bits| Reason(bits as u16), |reason: Reason| reason
-    .0
-    .into());
+field!(
+    RejectReason,
+    |bits| RejectReason(bits as u16),
+    |reason: RejectReason| reason.0.into()
+);
 
-impl Reason {
+impl RejectReason {
     /// The listener's process is out of memory.
     pub const NO_RESOURCES: Self = Self(3);
     /// The sender gave up waiting.
@@ -44,15 +46,15 @@ impl Reason {
 
 /// The outcome of a service look-up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct LookupStatus(pub u8);
+pub struct SidrStatus(pub u8);
 
 field!(
-    LookupStatus,
-    |bits| LookupStatus(bits as u8),
-    |status: LookupStatus| status.0.into()
+    SidrStatus,
+    |bits| SidrStatus(bits as u8),
+    |status: SidrStatus| status.0.into()
 );
 
-impl LookupStatus {
+impl SidrStatus {
     /// The reply names a QP.
     pub const FOUND: Self = Self(0);
     /// Nobody listens there.
@@ -128,7 +130,7 @@ impl Layout for Ids {
 
 /// The route that a connection's packets take.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Path {
+pub struct CmPath {
     pub local_lid: u16,
     pub remote_lid: u16,
     pub local_gid: Gid,
@@ -143,7 +145,7 @@ pub struct Path {
     pub ack_timeout: u8,
 }
 
-impl Layout for Path {
+impl Layout for CmPath {
     fn fields(&mut self, cursor: &mut Cursor<'_>) {
         cursor.field(&mut self.local_lid, 16);
         cursor.field(&mut self.remote_lid, 16);
@@ -164,9 +166,9 @@ impl Layout for Path {
 
 /// A transport service type and its extension, which a REQ keeps in two places.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Transport(u32);
+pub struct CmTransportType(u32);
 
-impl Transport {
+impl CmTransportType {
     /// Reliable connection.
     pub const RC: Self = Self(0);
     /// Unreliable connection.
@@ -177,7 +179,7 @@ impl Transport {
 
 /// REQ: asks for a connection.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Request {
+pub struct CmReq {
     pub local_id: CommId,
     /// Whose options are in [`Mad::modifier`](super::Mad::modifier).
     pub vendor: u32,
@@ -191,7 +193,7 @@ pub struct Request {
     pub remote_response_timeout: u8,
     /// How long the sender may take to answer.
     pub local_response_timeout: u8,
-    pub transport: Transport,
+    pub transport: CmTransportType,
     pub flow_control: bool,
     /// The first PSN that the sender expects to *receive*.
     pub starting_psn: Psn,
@@ -202,12 +204,12 @@ pub struct Request {
     pub rnr_retry_count: u8,
     pub max_retries: u8,
     pub srq: bool,
-    pub path: Path,
-    pub alternate_path: Path,
+    pub path: CmPath,
+    pub alternate_path: CmPath,
     pub private: Padded<92>,
 }
 
-impl Layout for Request {
+impl Layout for CmReq {
     fn fields(&mut self, cursor: &mut Cursor<'_>) {
         cursor.field(&mut self.local_id, 32);
         cursor.skip(8);
@@ -242,7 +244,7 @@ impl Layout for Request {
 
 /// REP: accepts a connection.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Reply {
+pub struct CmRep {
     pub ids: Ids,
     pub qkey: u32,
     pub qpn: Qpn,
@@ -263,10 +265,10 @@ pub struct Reply {
     pub private: Padded<196>,
 }
 
-impl Reply {
+impl CmRep {
     /// The sender's QP, on a connection of this transport.
-    pub fn qpn_for(&self, transport: Transport) -> Qpn {
-        if transport == Transport::XRC {
+    pub fn qpn_for(&self, transport: CmTransportType) -> Qpn {
+        if transport == CmTransportType::XRC {
             self.xrc_qpn
         } else {
             self.qpn
@@ -274,7 +276,7 @@ impl Reply {
     }
 }
 
-impl Layout for Reply {
+impl Layout for CmRep {
     fn fields(&mut self, cursor: &mut Cursor<'_>) {
         self.ids.fields(cursor);
         cursor.field(&mut self.qkey, 32);
@@ -316,7 +318,7 @@ impl Layout for Confirmation {
 pub struct Reject {
     pub ids: Ids,
     pub subject: Subject,
-    pub reason: Reason,
+    pub reason: RejectReason,
     pub info_length: u8,
     /// More about the reason. For a time-out, the sender's GUID.
     pub info: Padded<72>,
@@ -376,14 +378,14 @@ impl Layout for Disconnect {
 
 /// SIDR_REQ: asks which UD QP offers a service.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Lookup {
+pub struct SidrReq {
     pub request_id: CommId,
     pub pkey: u16,
     pub service: ServiceId,
     pub private: Padded<216>,
 }
 
-impl Layout for Lookup {
+impl Layout for SidrReq {
     fn fields(&mut self, cursor: &mut Cursor<'_>) {
         cursor.field(&mut self.request_id, 32);
         cursor.field(&mut self.pkey, 16);
@@ -395,9 +397,9 @@ impl Layout for Lookup {
 
 /// SIDR_REP: answers a look-up.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct LookupReply {
+pub struct SidrRep {
     pub request_id: CommId,
-    pub status: LookupStatus,
+    pub status: SidrStatus,
     pub info_length: u8,
     /// Whose options are in [`Mad::modifier`](super::Mad::modifier).
     pub vendor: u32,
@@ -408,17 +410,17 @@ pub struct LookupReply {
     pub private: Padded<136>,
 }
 
-impl LookupReply {
+impl SidrRep {
     /// The answer of a program that refuses, or is no longer there.
     pub fn rejection() -> Self {
         Self {
-            status: LookupStatus::REJECTED,
+            status: SidrStatus::REJECTED,
             ..Self::default()
         }
     }
 }
 
-impl Layout for LookupReply {
+impl Layout for SidrRep {
     fn fields(&mut self, cursor: &mut Cursor<'_>) {
         cursor.field(&mut self.request_id, 32);
         cursor.field(&mut self.status, 8);

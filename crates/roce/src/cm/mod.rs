@@ -1,4 +1,4 @@
-//! The InfiniBand connection manager's protocol: its messages, and a [`Machine`] that takes
+//! The InfiniBand connection manager's protocol: its messages, and a [`CmStateMachine`] that takes
 //! messages and the time, and gives messages, events and a deadline.
 //!
 //! ```text
@@ -19,36 +19,37 @@ mod retry;
 #[cfg(test)]
 mod tests;
 
-pub use ip::{Call, PortSpace};
-pub use liveness::Probing;
-pub use machine::Machine;
-pub use mad::{Mad, Message};
+pub use ip::{IpCmHeader, PortSpace};
+pub use liveness::ProbePolicy;
+pub use machine::CmStateMachine;
+pub use mad::{CmMessage, Mad};
 pub use message::{
-    CommId, Lookup, LookupReply, LookupStatus, Padded, Path, Reason, Reply, Request, Transport,
+    CmPath, CmRep, CmReq, CmTransportType, CommId, Padded, RejectReason, SidrRep, SidrReq,
+    SidrStatus,
 };
-pub use retry::Patience;
+pub use retry::CmTimeouts;
 
 /// Something for the machine's owner to do.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Output<A> {
+pub enum CmOutput<A> {
     /// Send this to that peer. It may get lost.
     Send(A, Mad),
     /// A new REQ or SIDR_REQ has arrived from that peer. It waits under this id until it is
     /// accepted, answered, rejected or forgotten.
     Request(CommId, A, Mad),
     /// Something happened to a connection.
-    Event(CommId, Event),
+    Event(CommId, CmProtocolEvent),
 }
 
 /// What happens to a connection or a look-up.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Event {
+pub enum CmProtocolEvent {
     /// A REP has arrived, with this attribute modifier. It waits to be confirmed or rejected.
-    Accepted(Reply, u32),
+    Accepted(CmRep, u32),
     /// The peer has confirmed our REP.
     Established,
     /// The peer refused or withdrew, with this private data.
-    Rejected(Reason, Padded<148>),
+    Rejected(RejectReason, Padded<148>),
     /// Our REQ, REP or SIDR_REQ was never answered.
     TimedOut,
     /// The peer sent a DREQ, or answered ours.
@@ -58,7 +59,7 @@ pub enum Event {
     /// No packet of the closed connection can arrive any more, so its QP may be used again.
     TimeWaitOver,
     /// A SIDR_REP has arrived.
-    LookupAnswered(LookupReply),
+    LookupAnswered(SidrRep),
 }
 
 /// The connection has ended, or is in no state for what was asked.

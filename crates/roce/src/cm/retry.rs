@@ -9,14 +9,14 @@ pub(super) fn timeout(exponent: u8) -> Duration {
 
 /// How patient to be with a peer, as a REQ states it.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
+pub struct CmTimeouts {
     /// The time that the peer may take to answer, as a power of two times 4.096 µs.
     pub timeout: u8,
     /// How often a message is sent again.
     pub retries: u8,
 }
 
-impl Patience {
+impl CmTimeouts {
     /// What Linux asks for: 4.3 s, and 15 retries.
     pub const USUAL: Self = Self {
         timeout: 20,
@@ -32,7 +32,7 @@ impl Patience {
 /// The schedule of one unanswered message.
 #[derive(Debug)]
 pub(super) struct Retry {
-    patience: Patience,
+    patience: CmTimeouts,
     interval: Duration,
     used: u8,
     /// After an MRA, the time until which retries are not counted.
@@ -44,7 +44,7 @@ impl Retry {
     /// packet or a full backlog then costs half a second instead of four.
     const FIRST_INTERVAL: Duration = Duration::from_millis(500);
 
-    pub(super) fn new(patience: Patience) -> Self {
+    pub(super) fn new(patience: CmTimeouts) -> Self {
         let interval = Self::FIRST_INTERVAL.min(patience.interval());
         Self {
             patience,

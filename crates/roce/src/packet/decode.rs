@@ -2,10 +2,10 @@
 
 use super::opcode::*;
 use super::{
-    Aeth, AtomicEth, Feth, Header, ICRC_LEN, Nak, Operation, Packet, Position, Reth, Service,
-    Syndrome,
+    Aeth, AtomicEth, Feth, ICRC_LEN, Nak, Packet, PacketHeader, PacketOp, Position, Reth, Syndrome,
+    TransportService,
 };
-use softverbs_model::{Access, Atomic, Key, Notice, Psn, Qpn, Remote};
+use softverbs_model::{Access, Atomic, ImmOrInv, Key, Psn, Qpn, RemoteAddress};
 
 /// Why a datagram is not a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -43,16 +43,18 @@ impl<'a> Packet<'a> {
         let code = opcode & !SERVICE;
         let service = reader.service(opcode)?;
         let operation = match (service, code) {
-            _ if opcode == CNP => Operation::Congestion,
-            (Service::Rc | Service::Xrc { .. }, _)
-            | (Service::Uc, SEND_FIRST..=WRITE_ONLY_IMMEDIATE)
-            | (Service::Ud { .. }, SEND_ONLY | SEND_ONLY_IMMEDIATE) => reader.operation(code)?,
-            _ => Operation::Reserved(code),
+            _ if opcode == CNP => PacketOp::Congestion,
+            (TransportService::Rc | TransportService::Xrc { .. }, _)
+            | (TransportService::Uc, SEND_FIRST..=WRITE_ONLY_IMMEDIATE)
+            | (TransportService::Ud { .. }, SEND_ONLY | SEND_ONLY_IMMEDIATE) => {
+                reader.operation(code)?
+            }
+            _ => PacketOp::Reserved(code),
         };
         let padding = usize::from(flags >> 4 & 3);
         let length = reader.0.len().checked_sub(padding);
         Ok(Self {
-            header: Header {
+            header: PacketHeader {
                 service,
                 operation,
                 destination: Qpn::new(destination),
@@ -99,68 +101,68 @@ impl Reader<'_> {
         Ok(((word >> 24) as u8, word & 0xff_ffff))
     }
 
-    fn service(&mut self, opcode: u8) -> Result<Service, Malformed> {
+    fn service(&mut self, opcode: u8) -> Result<TransportService, Malformed> {
         Ok(match (opcode & SERVICE, opcode & !SERVICE) {
-            _ if opcode == CNP => Service::Rc,
-            (RC, _) => Service::Rc,
-            (UC, _) => Service::Uc,
-            (UD, _) => Service::Ud {
+            _ if opcode == CNP => TransportService::Rc,
+            (RC, _) => TransportService::Rc,
+            (UC, _) => TransportService::Uc,
+            (UD, _) => TransportService::Ud {
                 qkey: self.u32()?,
                 source: Qpn::new(self.tagged()?.1),
             },
-            (XRC, RESPONSE_FIRST..=ATOMIC_ACK) => Service::Xrc { srq: 0 },
-            (XRC, _) => Service::Xrc {
+            (XRC, RESPONSE_FIRST..=ATOMIC_ACK) => TransportService::Xrc { srq: 0 },
+            (XRC, _) => TransportService::Xrc {
                 srq: self.tagged()?.1,
             },
             _ => return Err(Malformed::Service(opcode)),
         })
     }
 
-    fn operation(&mut self, code: u8) -> Result<Operation, Malformed> {
+    fn operation(&mut self, code: u8) -> Result<PacketOp, Malformed> {
         use Position::{First, Last, Middle, Only};
         match code {
-            SEND_FIRST => Ok(send(First, Notice::None)),
-            SEND_MIDDLE => Ok(send(Middle, Notice::None)),
-            SEND_LAST => Ok(send(Last, Notice::None)),
-            SEND_ONLY => Ok(send(Only, Notice::None)),
-            SEND_LAST_IMMEDIATE => Ok(send(Last, Notice::Immediate(self.immediate()?))),
-            SEND_ONLY_IMMEDIATE => Ok(send(Only, Notice::Immediate(self.immediate()?))),
-            SEND_LAST_INVALIDATE => Ok(send(Last, Notice::Invalidate(self.key()?))),
-            SEND_ONLY_INVALIDATE => Ok(send(Only, Notice::Invalidate(self.key()?))),
+            SEND_FIRST => Ok(send(First, ImmOrInv::None)),
+            SEND_MIDDLE => Ok(send(Middle, ImmOrInv::None)),
+            SEND_LAST => Ok(send(Last, ImmOrInv::None)),
+            SEND_ONLY => Ok(send(Only, ImmOrInv::None)),
+            SEND_LAST_IMMEDIATE => Ok(send(Last, ImmOrInv::Immediate(self.immediate()?))),
+            SEND_ONLY_IMMEDIATE => Ok(send(Only, ImmOrInv::Immediate(self.immediate()?))),
+            SEND_LAST_INVALIDATE => Ok(send(Last, ImmOrInv::Invalidate(self.key()?))),
+            SEND_ONLY_INVALIDATE => Ok(send(Only, ImmOrInv::Invalidate(self.key()?))),
             WRITE_FIRST => self.write(First, false),
             WRITE_MIDDLE => self.write(Middle, false),
             WRITE_LAST => self.write(Last, false),
             WRITE_ONLY => self.write(Only, false),
             WRITE_LAST_IMMEDIATE => self.write(Last, true),
             WRITE_ONLY_IMMEDIATE => self.write(Only, true),
-            READ => self.reth().map(Operation::Read),
-            COMPARE_SWAP | FETCH_ADD => self.atomic(code).map(Operation::Atomic),
-            ATOMIC_WRITE => self.reth().map(Operation::AtomicWrite),
-            FLUSH => Ok(Operation::Flush(self.feth()?, self.reth()?)),
+            READ => self.reth().map(PacketOp::Read),
+            COMPARE_SWAP | FETCH_ADD => self.atomic(code).map(PacketOp::Atomic),
+            ATOMIC_WRITE => self.reth().map(PacketOp::AtomicWrite),
+            FLUSH => Ok(PacketOp::Flush(self.feth()?, self.reth()?)),
             RESPONSE_FIRST => self.response(First),
             RESPONSE_MIDDLE => self.response(Middle),
             RESPONSE_LAST => self.response(Last),
             RESPONSE_ONLY => self.response(Only),
-            ACK => self.aeth().map(Operation::Ack),
-            ATOMIC_ACK => Ok(Operation::AtomicAck {
+            ACK => self.aeth().map(PacketOp::Ack),
+            ATOMIC_ACK => Ok(PacketOp::AtomicAck {
                 aeth: self.aeth()?,
                 original: self.u64()?,
             }),
-            _ => Ok(Operation::Reserved(code)),
+            _ => Ok(PacketOp::Reserved(code)),
         }
     }
 
-    fn write(&mut self, position: Position, immediate: bool) -> Result<Operation, Malformed> {
-        Ok(Operation::Write {
+    fn write(&mut self, position: Position, immediate: bool) -> Result<PacketOp, Malformed> {
+        Ok(PacketOp::Write {
             target: position.is_first().then(|| self.reth()).transpose()?,
             last: position.is_last(),
             immediate: immediate.then(|| self.immediate()).transpose()?,
         })
     }
 
-    fn response(&mut self, position: Position) -> Result<Operation, Malformed> {
+    fn response(&mut self, position: Position) -> Result<PacketOp, Malformed> {
         let aeth = (position != Position::Middle).then(|| self.aeth());
-        Ok(Operation::ReadResponse {
+        Ok(PacketOp::ReadResponse {
             position,
             aeth: aeth.transpose()?,
         })
@@ -183,7 +185,7 @@ impl Reader<'_> {
     }
 
     fn atomic(&mut self, code: u8) -> Result<AtomicEth, Malformed> {
-        let word = Remote {
+        let word = RemoteAddress {
             address: self.u64()?,
             rkey: self.key()?,
         };
@@ -210,10 +212,10 @@ impl Reader<'_> {
     }
 }
 
-fn send(position: Position, notice: Notice) -> Operation {
-    Operation::Send {
+fn send(position: Position, imm_or_inv: ImmOrInv) -> PacketOp {
+    PacketOp::Send {
         first: position.is_first(),
         last: position.is_last(),
-        notice,
+        imm_or_inv,
     }
 }

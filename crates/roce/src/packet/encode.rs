@@ -1,24 +1,24 @@
-//! From a [`Header`] to bytes.
+//! From a [`PacketHeader`] to bytes.
 
 use arrayvec::ArrayVec;
 
 use super::opcode::*;
 use super::{
-    Aeth, AtomicEth, Feth, Header, ICRC_LEN, MAX_HEADER_LEN, Operation, Packet, Position, Reth,
-    Service, Syndrome, padding,
+    Aeth, AtomicEth, Feth, ICRC_LEN, MAX_HEADER_LEN, Packet, PacketHeader, PacketOp, Position,
+    Reth, Syndrome, TransportService, padding,
 };
-use softverbs_model::{Atomic, Notice};
+use softverbs_model::{Atomic, ImmOrInv};
 
 /// The encoded headers of a packet whose payload has a known length, but is still to be copied.
-pub struct Frame {
+pub struct EncodedHeader {
     headers: ArrayVec<u8, MAX_HEADER_LEN>,
     payload_len: usize,
 }
 
-impl Header {
+impl PacketHeader {
     /// Encodes the headers for a payload of this length.
-    pub fn frame(&self, payload_len: usize) -> Frame {
-        let mut frame = Frame {
+    pub fn frame(&self, payload_len: usize) -> EncodedHeader {
+        let mut frame = EncodedHeader {
             headers: ArrayVec::new(),
             payload_len,
         };
@@ -28,12 +28,12 @@ impl Header {
         frame.tagged(0, self.destination.get());
         frame.tagged(u8::from(self.ack_request) << 7, self.psn.get());
         match self.service {
-            Service::Ud { qkey, source } => {
+            TransportService::Ud { qkey, source } => {
                 frame.put(qkey.to_be_bytes());
                 frame.tagged(0, source.get());
             }
-            Service::Xrc { srq } if !self.operation.is_response() => frame.tagged(0, srq),
-            Service::Rc | Service::Uc | Service::Xrc { .. } => {}
+            TransportService::Xrc { srq } if !self.operation.is_response() => frame.tagged(0, srq),
+            TransportService::Rc | TransportService::Uc | TransportService::Xrc { .. } => {}
         }
         frame.operation(self.operation);
         frame
@@ -41,18 +41,18 @@ impl Header {
 
     fn opcode(&self) -> u8 {
         let service = match self.service {
-            _ if self.operation == Operation::Congestion => CNP & SERVICE,
-            Service::Rc => RC,
-            Service::Uc => UC,
-            Service::Ud { .. } => UD,
-            Service::Xrc { .. } => XRC,
+            _ if self.operation == PacketOp::Congestion => CNP & SERVICE,
+            TransportService::Rc => RC,
+            TransportService::Uc => UC,
+            TransportService::Ud { .. } => UD,
+            TransportService::Xrc { .. } => XRC,
         };
         service | code(self.operation)
     }
 }
 
 impl Packet<'_> {
-    /// The UDP payload, with an ICRC of zero. The data path uses [`Header::frame`] instead.
+    /// The UDP payload, with an ICRC of zero. The data path uses [`PacketHeader::frame`] instead.
     pub fn to_vec(self) -> Vec<u8> {
         let frame = self.header.frame(self.payload.len());
         let mut datagram = vec![0; frame.datagram_len()];
@@ -61,24 +61,24 @@ impl Packet<'_> {
     }
 }
 
-fn code(operation: Operation) -> u8 {
+fn code(operation: PacketOp) -> u8 {
     use Position::{First, Last, Middle, Only};
     match operation {
-        Operation::Send {
+        PacketOp::Send {
             first,
             last,
-            notice,
-        } => match (Position::new(first, last), notice) {
+            imm_or_inv,
+        } => match (Position::new(first, last), imm_or_inv) {
             (First, _) => SEND_FIRST,
             (Middle, _) => SEND_MIDDLE,
-            (Last, Notice::None) => SEND_LAST,
-            (Only, Notice::None) => SEND_ONLY,
-            (Last, Notice::Immediate(_)) => SEND_LAST_IMMEDIATE,
-            (Only, Notice::Immediate(_)) => SEND_ONLY_IMMEDIATE,
-            (Last, Notice::Invalidate(_)) => SEND_LAST_INVALIDATE,
-            (Only, Notice::Invalidate(_)) => SEND_ONLY_INVALIDATE,
+            (Last, ImmOrInv::None) => SEND_LAST,
+            (Only, ImmOrInv::None) => SEND_ONLY,
+            (Last, ImmOrInv::Immediate(_)) => SEND_LAST_IMMEDIATE,
+            (Only, ImmOrInv::Immediate(_)) => SEND_ONLY_IMMEDIATE,
+            (Last, ImmOrInv::Invalidate(_)) => SEND_LAST_INVALIDATE,
+            (Only, ImmOrInv::Invalidate(_)) => SEND_ONLY_INVALIDATE,
         },
-        Operation::Write {
+        PacketOp::Write {
             target,
             last,
             immediate,
@@ -90,27 +90,27 @@ fn code(operation: Operation) -> u8 {
             (Last, Some(_)) => WRITE_LAST_IMMEDIATE,
             (Only, Some(_)) => WRITE_ONLY_IMMEDIATE,
         },
-        Operation::Read(_) => READ,
-        Operation::Atomic(atomic) => match atomic.operation {
+        PacketOp::Read(_) => READ,
+        PacketOp::Atomic(atomic) => match atomic.operation {
             Atomic::CompareSwap { .. } => COMPARE_SWAP,
             Atomic::FetchAdd(_) => FETCH_ADD,
         },
-        Operation::AtomicWrite(_) => ATOMIC_WRITE,
-        Operation::Flush(..) => FLUSH,
-        Operation::ReadResponse { position, .. } => match position {
+        PacketOp::AtomicWrite(_) => ATOMIC_WRITE,
+        PacketOp::Flush(..) => FLUSH,
+        PacketOp::ReadResponse { position, .. } => match position {
             First => RESPONSE_FIRST,
             Middle => RESPONSE_MIDDLE,
             Last => RESPONSE_LAST,
             Only => RESPONSE_ONLY,
         },
-        Operation::Ack(_) => ACK,
-        Operation::AtomicAck { .. } => ATOMIC_ACK,
-        Operation::Congestion => CNP & !SERVICE,
-        Operation::Reserved(code) => code,
+        PacketOp::Ack(_) => ACK,
+        PacketOp::AtomicAck { .. } => ATOMIC_ACK,
+        PacketOp::Congestion => CNP & !SERVICE,
+        PacketOp::Reserved(code) => code,
     }
 }
 
-impl Frame {
+impl EncodedHeader {
     /// The length of the UDP payload: headers, payload, padding and ICRC.
     pub fn datagram_len(&self) -> usize {
         self.headers.len() + self.payload_len + padding(self.payload_len) + ICRC_LEN
@@ -137,14 +137,14 @@ impl Frame {
         self.put((u32::from(tag) << 24 | number & 0xff_ffff).to_be_bytes());
     }
 
-    fn operation(&mut self, operation: Operation) {
+    fn operation(&mut self, operation: PacketOp) {
         match operation {
-            Operation::Send { notice, .. } => match notice {
-                Notice::Immediate(data) => self.put(data.to_ne_bytes()),
-                Notice::Invalidate(key) => self.put(key.0.to_be_bytes()),
-                Notice::None => {}
+            PacketOp::Send { imm_or_inv, .. } => match imm_or_inv {
+                ImmOrInv::Immediate(data) => self.put(data.to_ne_bytes()),
+                ImmOrInv::Invalidate(key) => self.put(key.0.to_be_bytes()),
+                ImmOrInv::None => {}
             },
-            Operation::Write {
+            PacketOp::Write {
                 target, immediate, ..
             } => {
                 if let Some(target) = target {
@@ -154,9 +154,9 @@ impl Frame {
                     self.put(data.to_ne_bytes());
                 }
             }
-            Operation::Read(range) | Operation::AtomicWrite(range) => self.reth(range),
-            Operation::Atomic(atomic) => self.atomic(atomic),
-            Operation::Flush(feth, range) => {
+            PacketOp::Read(range) | PacketOp::AtomicWrite(range) => self.reth(range),
+            PacketOp::Atomic(atomic) => self.atomic(atomic),
+            PacketOp::Flush(feth, range) => {
                 let selectivity = if feth.whole_region {
                     Feth::WHOLE_REGION
                 } else {
@@ -167,17 +167,17 @@ impl Frame {
                 );
                 self.reth(range);
             }
-            Operation::ReadResponse {
+            PacketOp::ReadResponse {
                 aeth: Some(aeth), ..
             }
-            | Operation::Ack(aeth) => self.aeth(aeth),
-            Operation::AtomicAck { aeth, original } => {
+            | PacketOp::Ack(aeth) => self.aeth(aeth),
+            PacketOp::AtomicAck { aeth, original } => {
                 self.aeth(aeth);
                 self.put(original.to_be_bytes());
             }
-            Operation::ReadResponse { aeth: None, .. }
-            | Operation::Congestion
-            | Operation::Reserved(_) => {}
+            PacketOp::ReadResponse { aeth: None, .. }
+            | PacketOp::Congestion
+            | PacketOp::Reserved(_) => {}
         }
     }
 

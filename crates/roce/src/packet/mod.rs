@@ -1,6 +1,6 @@
 //! The InfiniBand transport packet that a RoCEv2 datagram carries.
 //!
-//! A [`Header`] is a plain value that can hold only what an opcode can say. A [`Packet`] adds a view
+//! A [`PacketHeader`] is a plain value that can hold only what an opcode can say. A [`Packet`] adds a view
 //! of the payload. The ICRC depends on the IP header, so it belongs to [`super::Envelope`].
 
 mod decode;
@@ -8,7 +8,9 @@ mod encode;
 #[cfg(test)]
 mod tests;
 
-use softverbs_model::{Access, Atomic, Fault, Key, Notice, Port, Psn, QpType, Qpn, Remote, Status};
+use softverbs_model::{
+    Access, Atomic, CompletionError, ImmOrInv, Key, Port, Psn, QpType, Qpn, RemoteAddress, Status,
+};
 
 /// The length of the base transport header.
 pub const BTH_LEN: usize = 12;
@@ -20,16 +22,16 @@ pub const MAX_HEADER_LEN: usize = BTH_LEN + 4 + 28;
 /// A parsed packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Packet<'a> {
-    pub header: Header,
+    pub header: PacketHeader,
     /// The payload, without its padding.
     pub payload: &'a [u8],
 }
 
 /// The base transport header and the extended headers that its opcode calls for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Header {
-    pub service: Service,
-    pub operation: Operation,
+pub struct PacketHeader {
+    pub service: TransportService,
+    pub operation: PacketOp,
     pub destination: Qpn,
     pub psn: Psn,
     pub pkey: u16,
@@ -37,9 +39,9 @@ pub struct Header {
     pub ack_request: bool,
 }
 
-impl Header {
+impl PacketHeader {
     /// A header in the default partition, with no flag set.
-    pub fn new(service: Service, operation: Operation, destination: Qpn, psn: Psn) -> Self {
+    pub fn new(service: TransportService, operation: PacketOp, destination: Qpn, psn: Psn) -> Self {
         Self {
             service,
             operation,
@@ -54,7 +56,7 @@ impl Header {
 
 /// The transport service, with the header that it adds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Service {
+pub enum TransportService {
     Rc,
     Uc,
     Ud {
@@ -67,7 +69,7 @@ pub enum Service {
     },
 }
 
-impl Service {
+impl TransportService {
     /// That of a connected QP, or of its responses. A datagram's fields come from its request.
     pub fn of(qp_type: QpType) -> Self {
         match qp_type {
@@ -117,12 +119,12 @@ impl Position {
 
 /// What a packet asks for, or answers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operation {
-    /// Only the last packet of a message has a `notice`.
+pub enum PacketOp {
+    /// Only the last packet of a message has a `imm_or_inv`.
     Send {
         first: bool,
         last: bool,
-        notice: Notice,
+        imm_or_inv: ImmOrInv,
     },
     /// The first packet is the one with a `target`. Only the last has an `immediate`.
     Write {
@@ -152,7 +154,7 @@ pub enum Operation {
     Reserved(u8),
 }
 
-impl Operation {
+impl PacketOp {
     pub fn read_response(position: Position, aeth: Aeth) -> Self {
         let aeth = (position != Position::Middle).then_some(aeth);
         Self::ReadResponse { position, aeth }
@@ -188,7 +190,7 @@ pub struct Reth {
 }
 
 impl Reth {
-    pub fn new(start: Remote, length: u32) -> Self {
+    pub fn new(start: RemoteAddress, length: u32) -> Self {
         Self {
             address: start.address,
             key: start.rkey,
@@ -196,8 +198,8 @@ impl Reth {
         }
     }
 
-    pub fn start(self) -> Remote {
-        Remote {
+    pub fn start(self) -> RemoteAddress {
+        RemoteAddress {
             address: self.address,
             rkey: self.key,
         }
@@ -216,7 +218,7 @@ impl Reth {
 /// The atomic extended header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AtomicEth {
-    pub word: Remote,
+    pub word: RemoteAddress,
     pub operation: Atomic,
 }
 
@@ -271,7 +273,7 @@ pub enum Nak {
 
 impl Nak {
     /// What tells a requester of a fault that the responder found.
-    pub fn of(fault: &Fault) -> Self {
+    pub fn of(fault: &CompletionError) -> Self {
         match fault.status() {
             Status::RemoteInvalidRequest => Self::InvalidRequest,
             Status::RemoteAccess => Self::RemoteAccess,

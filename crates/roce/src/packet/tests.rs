@@ -7,7 +7,7 @@ use proptest::prelude::*;
 
 use super::decode::Malformed;
 use super::*;
-use crate::Envelope;
+use crate::IpUdpHeader;
 
 /// The IP packets of all the captures of kernel Soft-RoCE.
 fn kernel_packets() -> Vec<Vec<u8>> {
@@ -32,14 +32,14 @@ fn the_kernels_packets_are_rebuilt_byte_for_byte() {
             SocketAddr::from((octets, u16::from_be_bytes([ip[port], ip[port + 1]])))
         };
         // All that a UDP socket shows: the identification is not among it.
-        let seen = Envelope {
+        let seen = IpUdpHeader {
             traffic_class: ip[1],
             hop_limit: ip[8],
-            ..Envelope::new(address(12, 20), address(16, 22))
+            ..IpUdpHeader::new(address(12, 20), address(16, 22))
         };
         let envelope = seen.verify(&ip[28..]).expect("the ICRC is right");
         let packet = Packet::parse(&ip[28..]).unwrap();
-        assert!(!matches!(packet.header.operation, Operation::Reserved(_)));
+        assert!(!matches!(packet.header.operation, PacketOp::Reserved(_)));
 
         let mut datagram = packet.to_vec();
         envelope.seal(&mut datagram);
@@ -77,7 +77,7 @@ fn each_opcode_has_its_headers_and_needs_them_all() {
         let Some(extended) = extended_header_len(opcode) else {
             let operation = parsed.map(|packet| packet.header.operation);
             assert!(
-                operation == Ok(Operation::Reserved(opcode & 31))
+                operation == Ok(PacketOp::Reserved(opcode & 31))
                     || operation == Err(Malformed::Service(opcode)),
                 "{opcode:#x}: {operation:?}"
             );

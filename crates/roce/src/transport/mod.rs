@@ -1,7 +1,7 @@
 //! The two halves of a queue pair's transport, as state machines.
 //!
-//! The [`Requester`] turns a [`SendQueue`] into packets, and responses into completions. The
-//! [`Responder`] puts request packets in order and hands each, once, to an [`Adapter`]. Neither reads
+//! The [`Requester`] turns a [`RequesterBackend`] into packets, and responses into completions. The
+//! [`Responder`] puts request packets in order and hands each, once, to an [`ResponderBackend`]. Neither reads
 //! a clock or allocates for a packet.
 
 mod pace;
@@ -15,12 +15,12 @@ mod tests;
 mod timer;
 mod window;
 
-pub use pace::Pace;
-pub use request::{Request, Work};
-pub use requester::{Failure, Requester, RequesterConfig, SendQueue};
+pub use pace::Pacer;
+pub use request::{RequesterWqe, WqeOp};
+pub use requester::{Requester, RequesterBackend, RequesterConfig, RequesterError};
 pub use responder::{
-    Adapter, MAX_RESOURCES, Message, Progress, Refusal, Responder, ResponderConfig, Segment,
-    Verdict, Violation,
+    Disposition, ExecuteError, MAX_RESOURCES, PacketPayload, PartialMessage, ProtocolViolation,
+    Responder, ResponderBackend, ResponderCheckpoint, ResponderConfig,
 };
 
 use softverbs_model::Psn;

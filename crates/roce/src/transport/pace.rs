@@ -15,13 +15,13 @@ const PAUSE: Duration = Duration::from_micros(500);
 const OVERHEAD: u64 = 1024;
 
 #[derive(Debug)]
-pub struct Pace {
+pub struct Pacer {
     buffer_len: u64,
     /// When all that was admitted would have left, at the rate.
     clear_at: Instant,
 }
 
-impl Pace {
+impl Pacer {
     pub fn new(now: Instant, buffer_len: usize) -> Self {
         Self {
             buffer_len: buffer_len.max(1) as u64,

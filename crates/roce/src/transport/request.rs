@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::{byte_range, packet_count};
-use crate::packet::{AtomicEth, Feth, Header, Operation, Reth, Service};
-use softverbs_model::{self as model, Notice, Psn, Qpn};
+use crate::packet::{AtomicEth, Feth, PacketHeader, PacketOp, Reth, TransportService};
+use softverbs_model::{self as model, ImmOrInv, Psn, Qpn};
 
 /// The most response packets that one read request asks for. A responder sends as fast as it can,
 /// so a longer read is asked for piece by piece, as the window allows. The pieces have fixed bounds,
@@ -13,19 +13,19 @@ const READ_PIECE: u64 = 32;
 
 /// An entry of the send queue.
 #[derive(Clone, Copy, Debug)]
-pub struct Request {
-    pub service: Service,
+pub struct RequesterWqe {
+    pub service: TransportService,
     pub destination: Qpn,
-    pub work: Work,
+    pub work: WqeOp,
     pub solicited: bool,
     pub fence: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Work {
+pub enum WqeOp {
     Send {
         length: u32,
-        notice: Notice,
+        imm_or_inv: ImmOrInv,
     },
     Write {
         target: Reth,
@@ -41,19 +41,19 @@ pub enum Work {
 
 /// One request packet.
 pub struct Piece {
-    pub header: Header,
+    pub header: PacketHeader,
     /// Its payload, as a range of the request's local buffers.
     pub payload: Range<u32>,
     /// The PSNs that it takes: more than one only for a read.
     pub psns: u64,
 }
 
-impl Work {
+impl WqeOp {
     /// What a verbs operation does with local buffers of `length` bytes.
     pub fn new(operation: model::Operation, length: u32) -> Self {
         use model::Operation::*;
         match operation {
-            Send(notice) => Self::Send { length, notice },
+            Send(imm_or_inv) => Self::Send { length, imm_or_inv },
             Write { to, immediate } => Self::Write {
                 target: Reth::new(to, length),
                 immediate,
@@ -103,7 +103,7 @@ impl Work {
     }
 }
 
-impl Request {
+impl RequesterWqe {
     /// All its packets, when its first PSN is `first`.
     pub fn pieces(&self, mtu: u32, first: Psn) -> impl Iterator<Item = Piece> {
         let mut index = 0;
@@ -121,22 +121,22 @@ impl Request {
         let (first, last) = (index == 0, index + 1 == total);
         let mut psns = 1;
         let (operation, payload, consumes_receive) = match self.work {
-            Work::Send { length, notice } => {
-                let notice = if last { notice } else { Notice::None };
+            WqeOp::Send { length, imm_or_inv } => {
+                let imm_or_inv = if last { imm_or_inv } else { ImmOrInv::None };
                 let payload = byte_range(length, mtu, index, 1);
                 (
-                    Operation::Send {
+                    PacketOp::Send {
                         first,
                         last,
-                        notice,
+                        imm_or_inv,
                     },
                     payload,
                     last,
                 )
             }
-            Work::Write { target, immediate } => {
+            WqeOp::Write { target, immediate } => {
                 let immediate = immediate.filter(|_| last);
-                let operation = Operation::Write {
+                let operation = PacketOp::Write {
                     target: first.then_some(target),
                     last,
                     immediate,
@@ -144,21 +144,21 @@ impl Request {
                 let payload = byte_range(target.length, mtu, index, 1);
                 (operation, payload, immediate.is_some())
             }
-            Work::Read(source) => {
+            WqeOp::Read(source) => {
                 psns = (READ_PIECE - index % READ_PIECE).min(total - index);
                 let bytes = byte_range(source.length, mtu, index, psns);
                 let source = source.slice(bytes.start, bytes.end - bytes.start);
-                (Operation::Read(source), 0..0, false)
+                (PacketOp::Read(source), 0..0, false)
             }
-            Work::Atomic(atomic) => (Operation::Atomic(atomic), 0..0, false),
-            Work::AtomicWrite(target) => (Operation::AtomicWrite(target), 0..8, false),
-            Work::Flush(feth, range) => (Operation::Flush(feth, range), 0..0, false),
-            Work::Local => return None,
+            WqeOp::Atomic(atomic) => (PacketOp::Atomic(atomic), 0..0, false),
+            WqeOp::AtomicWrite(target) => (PacketOp::AtomicWrite(target), 0..8, false),
+            WqeOp::Flush(feth, range) => (PacketOp::Flush(feth, range), 0..0, false),
+            WqeOp::Local => return None,
         };
-        let header = Header {
+        let header = PacketHeader {
             solicited: self.solicited && consumes_receive,
             ack_request: self.service.is_reliable() && (last || self.work.needs_response()),
-            ..Header::new(self.service, operation, self.destination, psn)
+            ..PacketHeader::new(self.service, operation, self.destination, psn)
         };
         Some(Piece {
             header,

@@ -7,11 +7,11 @@ use std::ops::Range;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use super::request::{Request, Work};
+use super::request::{RequesterWqe, WqeOp};
 use super::timer::{Expiry, Timer};
 use super::window::Window;
 use super::{Sequence, byte_range, first_sequence, psn_of, sequence_of};
-use crate::packet::{Header, Nak, Operation, Packet, Syndrome};
+use crate::packet::{Nak, Packet, PacketHeader, PacketOp, Syndrome};
 use softverbs_model::{Psn, timers};
 
 /// A long message asks for an acknowledgement this often, so that the window keeps moving.
@@ -22,12 +22,12 @@ const BURST: u32 = 256;
 const LOCAL_PAUSE: Duration = Duration::from_millis(1);
 
 /// The send queue that a requester works on, and its way to the network.
-pub trait SendQueue {
+pub trait RequesterBackend {
     /// A fault on our own side, such as a bad local key.
     type Error;
 
     /// The request `index` places behind the head, if it is there and may be sent.
-    fn request(&mut self, index: usize) -> Option<Request>;
+    fn request(&mut self, index: usize) -> Option<RequesterWqe>;
 
     /// Lets a packet with `len` bytes of payload leave now, or says when to ask again.
     fn admit(&mut self, now: Instant, len: u32) -> Result<(), Instant>;
@@ -36,23 +36,23 @@ pub trait SendQueue {
     fn transmit(
         &mut self,
         index: usize,
-        header: &Header,
+        header: &PacketHeader,
         payload: Range<u32>,
     ) -> Result<(), Self::Error>;
 
     /// Stores response data in the head request's buffers.
     fn scatter(&mut self, offset: u32, bytes: &[u8]) -> Result<(), Self::Error>;
 
-    /// Carries out the head request, which is [`Work::Local`].
+    /// Carries out the head request, which is [`WqeOp::Local`].
     fn run_local(&mut self) -> Poll<Result<(), Self::Error>>;
 
     /// Completes and removes the head request.
-    fn complete(&mut self, outcome: Result<(), Failure<Self::Error>>);
+    fn complete(&mut self, outcome: Result<(), RequesterError<Self::Error>>);
 }
 
 /// Why a request failed. The requester does nothing more after that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Failure<E> {
+pub enum RequesterError<E> {
     Local(E),
     Remote(Nak),
     RetriesExceeded,
@@ -172,20 +172,20 @@ impl Requester {
 
     /// Acts on the timers, and sends what may be sent. Call it after posting, after a batch of
     /// responses, and at the deadline.
-    pub fn advance<Q: SendQueue>(&mut self, now: Instant, queue: &mut Q) {
+    pub fn advance<Q: RequesterBackend>(&mut self, now: Instant, queue: &mut Q) {
         let outcome = self.expire(now).and_then(|()| self.send(now, queue));
         self.settle(outcome, queue);
     }
 
     /// Takes a packet from the responder. One for a PSN that is not in flight is ignored, unless it
     /// shows that the responder lives and expects our oldest packet: then that has all its retries again.
-    pub fn receive<Q: SendQueue>(&mut self, now: Instant, packet: &Packet, queue: &mut Q) {
-        if packet.header.operation == Operation::Congestion {
+    pub fn receive<Q: RequesterBackend>(&mut self, now: Instant, packet: &Packet, queue: &mut Q) {
+        if packet.header.operation == PacketOp::Congestion {
             return self.slow_down();
         }
         let sequence = sequence_of(packet.header.psn, self.unacknowledged);
         let positive = matches!(packet.header.operation,
-            Operation::Ack(aeth) if matches!(aeth.syndrome, Syndrome::Ack { .. }));
+            PacketOp::Ack(aeth) if matches!(aeth.syndrome, Syndrome::Ack { .. }));
         if positive && sequence + 1 == self.unacknowledged {
             self.timeouts = 0;
             return self.timer.extend(now);
@@ -209,14 +209,18 @@ impl Requester {
         }
     }
 
-    fn settle<Q: SendQueue>(&mut self, outcome: Result<(), Failure<Q::Error>>, queue: &mut Q) {
+    fn settle<Q: RequesterBackend>(
+        &mut self,
+        outcome: Result<(), RequesterError<Q::Error>>,
+        queue: &mut Q,
+    ) {
         if outcome.is_err() {
             self.mode = Mode::Failed;
             queue.complete(outcome);
         }
     }
 
-    fn expire<E>(&mut self, now: Instant) -> Result<(), Failure<E>> {
+    fn expire<E>(&mut self, now: Instant) -> Result<(), RequesterError<E>> {
         match self.mode {
             Mode::Failed => {}
             Mode::Waiting(until) if now < until => {}
@@ -228,7 +232,7 @@ impl Requester {
                     Some(Expiry::Timeout) if self.timeouts < self.config.retries => {
                         self.timeouts += 1;
                     }
-                    Some(Expiry::Timeout) => return Err(Failure::RetriesExceeded),
+                    Some(Expiry::Timeout) => return Err(RequesterError::RetriesExceeded),
                 }
                 self.recover();
                 self.rewind();
@@ -238,7 +242,11 @@ impl Requester {
         Ok(())
     }
 
-    fn send<Q: SendQueue>(&mut self, now: Instant, queue: &mut Q) -> Result<(), Failure<Q::Error>> {
+    fn send<Q: RequesterBackend>(
+        &mut self,
+        now: Instant,
+        queue: &mut Q,
+    ) -> Result<(), RequesterError<Q::Error>> {
         let window = match self.mode {
             Mode::Sending | Mode::Recovering => self.window.packets(),
             Mode::Probing => 1,
@@ -260,7 +268,11 @@ impl Requester {
                 if index > 0 {
                     break;
                 }
-                if queue.run_local().map_err(Failure::Local)?.is_pending() {
+                if queue
+                    .run_local()
+                    .map_err(RequesterError::Local)?
+                    .is_pending()
+                {
                     self.mode = Mode::Waiting(now + LOCAL_PAUSE);
                     break;
                 }
@@ -283,7 +295,7 @@ impl Requester {
                 Ok(()) => self.step_cursor(&request.work, end),
                 // Completions come in order: this one fails again when it is the head.
                 Err(_) if index > 0 => break,
-                Err(error) => return Err(Failure::Local(error)),
+                Err(error) => return Err(RequesterError::Local(error)),
             }
             unfinished = Some(request).filter(|_| self.cursor.first == first);
             if !reliable {
@@ -302,7 +314,7 @@ impl Requester {
     }
 
     /// Whether the request at the cursor must wait for responses to earlier ones.
-    fn is_held(&self, request: &Request) -> bool {
+    fn is_held(&self, request: &RequesterWqe) -> bool {
         let Cursor {
             first,
             next,
@@ -314,7 +326,7 @@ impl Requester {
     }
 
     /// Moves the cursor past the packet that was just sent, whose PSNs reach up to `end`.
-    fn step_cursor(&mut self, work: &Work, end: Sequence) {
+    fn step_cursor(&mut self, work: &WqeOp, end: Sequence) {
         self.retransmitted += u64::from(self.cursor.next < self.unsent);
         self.unsent = self.unsent.max(end);
         self.cursor.next = end;
@@ -326,9 +338,9 @@ impl Requester {
     }
 
     /// Acknowledges the PSNs before `end`, but stops at work that needs a response of its own.
-    fn acknowledge(&mut self, end: Sequence, queue: &mut impl SendQueue) {
+    fn acknowledge(&mut self, end: Sequence, queue: &mut impl RequesterBackend) {
         while self.unacknowledged < end
-            && let Some(Request { work, .. }) = queue.request(0)
+            && let Some(RequesterWqe { work, .. }) = queue.request(0)
             && !work.needs_response()
         {
             self.retire(&work, end, queue);
@@ -336,7 +348,7 @@ impl Requester {
     }
 
     /// Marks the head request's PSNs before `end` as done, and completes it if that is all of them.
-    fn retire(&mut self, work: &Work, end: Sequence, queue: &mut impl SendQueue) {
+    fn retire(&mut self, work: &WqeOp, end: Sequence, queue: &mut impl RequesterBackend) {
         let head_end = self.head + work.psns(self.config.mtu);
         self.unacknowledged = end.min(head_end);
         if self.unacknowledged == head_end {
@@ -351,33 +363,33 @@ impl Requester {
     }
 
     /// Takes a NAK or a response with data, for the first PSN that is not acknowledged.
-    fn take_response<Q: SendQueue>(
+    fn take_response<Q: RequesterBackend>(
         &mut self,
         now: Instant,
         packet: &Packet,
         queue: &mut Q,
-    ) -> Result<(), Failure<Q::Error>> {
-        let Some(Request { work, .. }) = queue.request(0) else {
+    ) -> Result<(), RequesterError<Q::Error>> {
+        let Some(RequesterWqe { work, .. }) = queue.request(0) else {
             return Ok(());
         };
         let (sequence, mtu) = (self.unacknowledged, self.config.mtu);
         let index = sequence - self.head;
         match (packet.header.operation, work) {
-            (Operation::Ack(aeth), _) => return self.take_nak(now, aeth.syndrome),
-            (Operation::ReadResponse { .. }, Work::Read(source)) => {
+            (PacketOp::Ack(aeth), _) => return self.take_nak(now, aeth.syndrome),
+            (PacketOp::ReadResponse { .. }, WqeOp::Read(source)) => {
                 let bytes = byte_range(source.length, mtu, index, 1);
                 if packet.payload.len() != bytes.len() {
-                    return Err(Failure::BadResponse);
+                    return Err(RequesterError::BadResponse);
                 }
                 queue.scatter(bytes.start, packet.payload)
             }
-            (Operation::ReadResponse { .. }, Work::AtomicWrite(_) | Work::Flush(..)) => Ok(()),
-            (Operation::AtomicAck { original, .. }, Work::Atomic(_)) => {
+            (PacketOp::ReadResponse { .. }, WqeOp::AtomicWrite(_) | WqeOp::Flush(..)) => Ok(()),
+            (PacketOp::AtomicAck { original, .. }, WqeOp::Atomic(_)) => {
                 queue.scatter(0, &original.to_ne_bytes())
             }
-            _ => return Err(Failure::BadResponse),
+            _ => return Err(RequesterError::BadResponse),
         }
-        .map_err(Failure::Local)?;
+        .map_err(RequesterError::Local)?;
         if work.ends_piece(mtu, index) {
             self.cursor.awaited = self.cursor.awaited.saturating_sub(1);
         }
@@ -386,13 +398,13 @@ impl Requester {
         Ok(())
     }
 
-    fn take_nak<E>(&mut self, now: Instant, syndrome: Syndrome) -> Result<(), Failure<E>> {
+    fn take_nak<E>(&mut self, now: Instant, syndrome: Syndrome) -> Result<(), RequesterError<E>> {
         match syndrome {
-            Syndrome::Fatal(nak) => return Err(Failure::Remote(nak)),
+            Syndrome::Fatal(nak) => return Err(RequesterError::Remote(nak)),
             Syndrome::OutOfSequence => self.recover(),
             Syndrome::ReceiverNotReady { timer } if !matches!(self.mode, Mode::Waiting(_)) => {
                 if self.config.rnr_retries == Some(self.rnr_naks) {
-                    return Err(Failure::RnrRetriesExceeded);
+                    return Err(RequesterError::RnrRetriesExceeded);
                 }
                 self.rnr_naks = self.rnr_naks.saturating_add(1);
                 self.timeouts = 0;

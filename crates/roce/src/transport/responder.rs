@@ -1,6 +1,6 @@
 //! The responder's side of a connection: PSNs, duplicates, the order of opcodes, and what to answer.
 //!
-//! Keys, access rights and receives are the [`Adapter`]'s business.
+//! Keys, access rights and receives are the [`ResponderBackend`]'s business.
 
 use std::collections::VecDeque;
 
@@ -8,9 +8,10 @@ use super::{
     MAX_MESSAGE_LEN, Sequence, byte_range, first_sequence, packet_count, psn_of, sequence_of,
 };
 use crate::packet::{
-    Aeth, AtomicEth, Feth, Header, Nak, Operation, Packet, Position, Reth, Service, Syndrome,
+    Aeth, AtomicEth, Feth, Nak, Packet, PacketHeader, PacketOp, Position, Reth, Syndrome,
+    TransportService,
 };
-use softverbs_model::{Notice, Psn, Qpn};
+use softverbs_model::{ImmOrInv, Psn, Qpn};
 
 /// The most responses sent in one call, so that a long read does not hold up other work.
 const BURST: u32 = 64;
@@ -19,55 +20,66 @@ pub const MAX_RESOURCES: usize = 128;
 
 /// What carries requests out, and the way back to the requester. Each request comes with its
 /// `service`, which for XRC names the SRQ.
-pub trait Adapter {
-    /// Places a segment of a send. `notice` comes with the last. An unreliable message may
+pub trait ResponderBackend {
+    /// Places a segment of a send. `imm_or_inv` comes with the last. An unreliable message may
     /// never end, and then its receive serves the next one.
-    fn send(&mut self, service: Service, segment: Segment, notice: Notice) -> Result<(), Refusal>;
+    fn send(
+        &mut self,
+        service: TransportService,
+        segment: PacketPayload,
+        imm_or_inv: ImmOrInv,
+    ) -> Result<(), ExecuteError>;
 
     /// Places a segment of a write to `target`. `immediate` comes with the last.
     fn write(
         &mut self,
-        service: Service,
+        service: TransportService,
         target: Reth,
-        segment: Segment,
+        segment: PacketPayload,
         immediate: Option<u32>,
-    ) -> Result<(), Refusal>;
+    ) -> Result<(), ExecuteError>;
 
     /// Checks that all of `source` may be read.
-    fn admit_read(&mut self, service: Service, source: Reth) -> Result<(), Refusal>;
+    fn admit_read(&mut self, service: TransportService, source: Reth) -> Result<(), ExecuteError>;
 
     /// Returns the value that was there before.
-    fn atomic(&mut self, service: Service, atomic: AtomicEth) -> Result<u64, Refusal>;
+    fn atomic(&mut self, service: TransportService, atomic: AtomicEth)
+    -> Result<u64, ExecuteError>;
 
     fn atomic_write(
         &mut self,
-        service: Service,
+        service: TransportService,
         target: Reth,
         value: [u8; 8],
-    ) -> Result<(), Refusal>;
+    ) -> Result<(), ExecuteError>;
 
-    fn flush(&mut self, service: Service, feth: Feth, range: Reth) -> Result<(), Refusal>;
+    fn flush(
+        &mut self,
+        service: TransportService,
+        feth: Feth,
+        range: Reth,
+    ) -> Result<(), ExecuteError>;
 
     /// The requester broke the protocol, which ends a reliable connection.
-    fn violated(&mut self, violation: Violation);
+    fn violated(&mut self, violation: ProtocolViolation);
 
     /// Sends a response with no payload.
-    fn transmit(&mut self, header: &Header);
+    fn transmit(&mut self, header: &PacketHeader);
 
     /// Sends a response whose payload is the first `len` bytes of `rest`, which is what remains of a
     /// read. A refusal here leaves the QP's state alone, because the request may be a stale duplicate.
     fn transmit_read(
         &mut self,
-        service: Service,
-        header: &Header,
+        service: TransportService,
+        header: &PacketHeader,
         rest: Reth,
         len: u32,
-    ) -> Result<(), Refusal>;
+    ) -> Result<(), ExecuteError>;
 }
 
 /// One packet's part of a message.
 #[derive(Clone, Copy, Debug)]
-pub struct Segment<'a> {
+pub struct PacketPayload<'a> {
     pub offset: u32,
     pub payload: &'a [u8],
     pub position: Position,
@@ -76,7 +88,7 @@ pub struct Segment<'a> {
 
 /// Why an adapter did not carry a request out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum ExecuteError {
     /// Not now. The packet is as good as lost.
     Later,
     /// The same, but the request will be carried out in the end, however long that takes.
@@ -85,11 +97,11 @@ pub enum Refusal {
     NoReceive {
         timer: u8,
     },
-    Fault(Nak),
+    Nak(Nak),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Violation {
+pub enum ProtocolViolation {
     #[error("a packet has a reserved opcode")]
     ReservedOpcode,
     #[error("a packet's opcode does not follow from the one before")]
@@ -102,18 +114,18 @@ pub enum Violation {
 
 /// What became of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Disposition {
     Accepted,
     Duplicate,
     OutOfSequence,
-    Refused(Refusal),
-    Invalid(Violation),
+    Refused(ExecuteError),
+    Invalid(ProtocolViolation),
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct ResponderConfig {
     /// The service and the destination of responses.
-    pub service: Service,
+    pub service: TransportService,
     pub requester: Qpn,
     pub first_psn: Psn,
     pub mtu: u32,
@@ -125,7 +137,7 @@ pub struct Responder {
     expected: Sequence,
     /// The message sequence number: how many messages are complete.
     msn: u32,
-    message: Option<Message>,
+    message: Option<PartialMessage>,
     /// The requester has been told to go back to `expected`, so later packets get no answer.
     rejected: bool,
     failed: bool,
@@ -138,7 +150,7 @@ pub struct Responder {
 
 /// A message of which some packets have come.
 #[derive(Clone, Copy, Debug)]
-pub struct Message {
+pub struct PartialMessage {
     /// A send has none.
     pub target: Option<Reth>,
     pub offset: u32,
@@ -146,15 +158,15 @@ pub struct Message {
 
 /// What another responder must know to go on in this one's place.
 #[derive(Clone, Copy, Debug)]
-pub struct Progress {
+pub struct ResponderCheckpoint {
     pub expected: Psn,
     pub msn: u32,
-    pub message: Option<Message>,
+    pub message: Option<PartialMessage>,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Reply {
-    service: Service,
+    service: TransportService,
     first: Sequence,
     sent: u64,
     content: Content,
@@ -168,14 +180,14 @@ enum Content {
     Empty,
 }
 
-impl From<Refusal> for Verdict {
-    fn from(refusal: Refusal) -> Self {
+impl From<ExecuteError> for Disposition {
+    fn from(refusal: ExecuteError) -> Self {
         Self::Refused(refusal)
     }
 }
 
-impl From<Violation> for Verdict {
-    fn from(violation: Violation) -> Self {
+impl From<ProtocolViolation> for Disposition {
+    fn from(violation: ProtocolViolation) -> Self {
         Self::Invalid(violation)
     }
 }
@@ -197,9 +209,9 @@ impl Responder {
 
     /// Takes a request packet. Its acknowledgement waits for [`Self::respond`], so that one serves
     /// a whole batch.
-    pub fn receive(&mut self, packet: &Packet, adapter: &mut impl Adapter) -> Verdict {
+    pub fn receive(&mut self, packet: &Packet, adapter: &mut impl ResponderBackend) -> Disposition {
         if self.failed {
-            return Refusal::Later.into();
+            return ExecuteError::Later.into();
         }
         let sequence = sequence_of(packet.header.psn, self.expected);
         if !self.config.service.is_reliable() {
@@ -212,7 +224,7 @@ impl Responder {
                 if !self.rejected {
                     self.reject(Syndrome::OutOfSequence);
                 }
-                Verdict::OutOfSequence
+                Disposition::OutOfSequence
             }
         };
         // A read sees memory as it was before the requests that follow it.
@@ -228,8 +240,8 @@ impl Responder {
     }
 
     /// How far it has come.
-    pub fn progress(&self) -> Progress {
-        Progress {
+    pub fn progress(&self) -> ResponderCheckpoint {
+        ResponderCheckpoint {
             expected: self.expected(),
             msn: self.msn,
             message: self.message,
@@ -237,7 +249,11 @@ impl Responder {
     }
 
     /// Takes over from another responder. `atomics` are the PSNs and results of its latest, in order.
-    pub fn resume(&mut self, progress: Progress, atomics: impl Iterator<Item = (Psn, u64)>) {
+    pub fn resume(
+        &mut self,
+        progress: ResponderCheckpoint,
+        atomics: impl Iterator<Item = (Psn, u64)>,
+    ) {
         *self = Self {
             msn: progress.msn,
             message: progress.message,
@@ -251,10 +267,10 @@ impl Responder {
     }
 
     /// Answers as a busy responder does, in place of another that has come as far as `expected`.
-    pub fn put_off(&self, expected: Psn, packet: &Packet, adapter: &mut impl Adapter) {
+    pub fn put_off(&self, expected: Psn, packet: &Packet, adapter: &mut impl ResponderBackend) {
         let expected = first_sequence(expected);
         let sequence = sequence_of(packet.header.psn, expected).min(expected);
-        adapter.transmit(&self.header(Operation::Ack(self.aeth(Syndrome::ACK)), sequence - 1));
+        adapter.transmit(&self.header(PacketOp::Ack(self.aeth(Syndrome::ACK)), sequence - 1));
     }
 
     /// Ends the connection, through no fault of the requester.
@@ -278,32 +294,36 @@ impl Responder {
     }
 
     /// Sends what is owed, or a burst of it.
-    pub fn respond(&mut self, adapter: &mut impl Adapter) {
+    pub fn respond(&mut self, adapter: &mut impl ResponderBackend) {
         self.send_replies(adapter);
         if self.replies.is_empty()
             && let Some(syndrome) = self.acknowledgement.take()
         {
             let sequence = self.expected - u64::from(syndrome == Syndrome::ACK);
-            adapter.transmit(&self.header(Operation::Ack(self.aeth(syndrome)), sequence));
+            adapter.transmit(&self.header(PacketOp::Ack(self.aeth(syndrome)), sequence));
         }
     }
 
-    fn receive_expected(&mut self, packet: &Packet, adapter: &mut impl Adapter) -> Verdict {
+    fn receive_expected(
+        &mut self,
+        packet: &Packet,
+        adapter: &mut impl ResponderBackend,
+    ) -> Disposition {
         let Err(verdict) = self.execute(packet, adapter) else {
             self.rejected = false;
             // A NAK that is still owed is out of date, and a response is an acknowledgement too.
             let wanted = packet.header.ack_request || self.acknowledgement.is_some();
             let replied = (self.replies.back()).is_some_and(|last| self.end(last) == self.expected);
             self.acknowledgement = (wanted && !replied).then_some(Syndrome::ACK);
-            return Verdict::Accepted;
+            return Disposition::Accepted;
         };
         match verdict {
-            Verdict::Refused(Refusal::NoReceive { timer }) => {
+            Disposition::Refused(ExecuteError::NoReceive { timer }) => {
                 self.reject(Syndrome::ReceiverNotReady { timer });
             }
-            Verdict::Refused(Refusal::Busy) => self.reject(Syndrome::ACK),
-            Verdict::Refused(Refusal::Fault(nak)) => self.reject(Syndrome::Fatal(nak)),
-            Verdict::Invalid(violation) => {
+            Disposition::Refused(ExecuteError::Busy) => self.reject(Syndrome::ACK),
+            Disposition::Refused(ExecuteError::Nak(nak)) => self.reject(Syndrome::Fatal(nak)),
+            Disposition::Invalid(violation) => {
                 adapter.violated(violation);
                 self.reject(Syndrome::Fatal(Nak::InvalidRequest));
             }
@@ -321,11 +341,11 @@ impl Responder {
     }
 
     /// Answers a request again. Only a read is carried out again.
-    fn receive_duplicate(&mut self, first: Sequence, packet: &Packet) -> Verdict {
+    fn receive_duplicate(&mut self, first: Sequence, packet: &Packet) -> Disposition {
         let content = match packet.header.operation {
-            Operation::Read(source) => Some(Content::Read(source)),
-            Operation::AtomicWrite(_) | Operation::Flush(..) => Some(Content::Empty),
-            Operation::Atomic(_) => (self.atomics.iter())
+            PacketOp::Read(source) => Some(Content::Read(source)),
+            PacketOp::AtomicWrite(_) | PacketOp::Flush(..) => Some(Content::Empty),
+            PacketOp::Atomic(_) => (self.atomics.iter())
                 .find(|(sequence, _)| *sequence == first)
                 .map(|&(_, original)| Content::Atomic(original)),
             _ => {
@@ -348,7 +368,7 @@ impl Responder {
                 self.replies.push_back(reply);
             }
         }
-        Verdict::Duplicate
+        Disposition::Duplicate
     }
 
     /// Any first packet starts afresh, and any flaw costs the message that it is in.
@@ -356,12 +376,12 @@ impl Responder {
         &mut self,
         sequence: Sequence,
         packet: &Packet,
-        adapter: &mut impl Adapter,
-    ) -> Verdict {
+        adapter: &mut impl ResponderBackend,
+    ) -> Disposition {
         let first = matches!(
             packet.header.operation,
-            Operation::Send { first: true, .. }
-                | Operation::Write {
+            PacketOp::Send { first: true, .. }
+                | PacketOp::Write {
                     target: Some(_),
                     ..
                 }
@@ -373,43 +393,47 @@ impl Responder {
         } else if sequence == self.expected {
             self.execute(packet, adapter)
         } else {
-            Err(Verdict::OutOfSequence)
+            Err(Disposition::OutOfSequence)
         };
         if outcome.is_err() {
             self.message = None;
         }
-        outcome.err().unwrap_or(Verdict::Accepted)
+        outcome.err().unwrap_or(Disposition::Accepted)
     }
 
     /// Carries out the packet that is next in order, and moves past it.
-    fn execute(&mut self, packet: &Packet, adapter: &mut impl Adapter) -> Result<(), Verdict> {
+    fn execute(
+        &mut self,
+        packet: &Packet,
+        adapter: &mut impl ResponderBackend,
+    ) -> Result<(), Disposition> {
         match packet.header.operation {
-            Operation::Send {
+            PacketOp::Send {
                 first,
                 last,
-                notice,
+                imm_or_inv,
             } => {
                 let message = match self.message {
-                    None if first => Message::new(None),
+                    None if first => PartialMessage::new(None),
                     Some(message) if !first && message.target.is_none() => message,
-                    _ => return Err(Violation::OpcodeOrder.into()),
+                    _ => return Err(ProtocolViolation::OpcodeOrder.into()),
                 };
                 let segment = self.segment(message, packet, Position::new(first, last))?;
-                adapter.send(packet.header.service, segment, notice)?;
+                adapter.send(packet.header.service, segment, imm_or_inv)?;
                 self.pass(message, segment);
             }
-            Operation::Write {
+            PacketOp::Write {
                 target,
                 last,
                 immediate,
             } => {
                 let position = Position::new(target.is_some(), last);
                 let message = match (self.message, target) {
-                    (None, Some(_)) => Message::new(target),
+                    (None, Some(_)) => PartialMessage::new(target),
                     (Some(message), None) => message,
-                    _ => return Err(Violation::OpcodeOrder.into()),
+                    _ => return Err(ProtocolViolation::OpcodeOrder.into()),
                 };
-                let target = message.target.ok_or(Violation::OpcodeOrder)?;
+                let target = message.target.ok_or(ProtocolViolation::OpcodeOrder)?;
                 let segment = self.segment(message, packet, position)?;
                 adapter.write(packet.header.service, target, segment, immediate)?;
                 self.pass(message, segment);
@@ -433,20 +457,20 @@ impl Responder {
     fn execute_whole(
         &mut self,
         packet: &Packet,
-        adapter: &mut impl Adapter,
-    ) -> Result<Content, Verdict> {
+        adapter: &mut impl ResponderBackend,
+    ) -> Result<Content, Disposition> {
         if self.message.is_some() {
-            return Err(Violation::OpcodeOrder.into());
+            return Err(ProtocolViolation::OpcodeOrder.into());
         }
         if self.replies.len() == MAX_RESOURCES {
-            return Err(Refusal::Later.into());
+            return Err(ExecuteError::Later.into());
         }
         match (packet.header.operation, packet.payload) {
-            (Operation::Read(source), []) if source.length <= MAX_MESSAGE_LEN => {
+            (PacketOp::Read(source), []) if source.length <= MAX_MESSAGE_LEN => {
                 adapter.admit_read(packet.header.service, source)?;
                 Ok(Content::Read(source))
             }
-            (Operation::Atomic(atomic), []) => {
+            (PacketOp::Atomic(atomic), []) => {
                 let original = adapter.atomic(packet.header.service, atomic)?;
                 if self.atomics.len() == MAX_RESOURCES {
                     self.atomics.pop_front();
@@ -454,27 +478,29 @@ impl Responder {
                 self.atomics.push_back((self.expected, original));
                 Ok(Content::Atomic(original))
             }
-            (Operation::AtomicWrite(target), value) if target.length == 8 => {
-                let value = value.try_into().map_err(|_| Violation::MessageLength)?;
+            (PacketOp::AtomicWrite(target), value) if target.length == 8 => {
+                let value = value
+                    .try_into()
+                    .map_err(|_| ProtocolViolation::MessageLength)?;
                 adapter.atomic_write(packet.header.service, target, value)?;
                 Ok(Content::Empty)
             }
-            (Operation::Flush(feth, range), []) => {
+            (PacketOp::Flush(feth, range), []) => {
                 adapter.flush(packet.header.service, feth, range)?;
                 Ok(Content::Empty)
             }
-            (Operation::Reserved(_), _) => Err(Violation::ReservedOpcode.into()),
-            _ => Err(Violation::MessageLength.into()),
+            (PacketOp::Reserved(_), _) => Err(ProtocolViolation::ReservedOpcode.into()),
+            _ => Err(ProtocolViolation::MessageLength.into()),
         }
     }
 
     /// Checks a packet's length against the path MTU and against its message's.
     fn segment<'a>(
         &self,
-        message: Message,
+        message: PartialMessage,
         packet: &Packet<'a>,
         position: Position,
-    ) -> Result<Segment<'a>, Violation> {
+    ) -> Result<PacketPayload<'a>, ProtocolViolation> {
         let (length, mtu) = (packet.payload.len(), self.config.mtu);
         let shortest = match position {
             Position::First | Position::Middle => mtu,
@@ -482,7 +508,7 @@ impl Responder {
             Position::Only => 0,
         };
         if !(shortest as usize..=mtu as usize).contains(&length) {
-            return Err(Violation::PacketLength { length, mtu });
+            return Err(ProtocolViolation::PacketLength { length, mtu });
         }
         let end = message.offset + length as u32;
         let as_announced = message
@@ -492,9 +518,9 @@ impl Responder {
                 false => end < target.length,
             });
         if !as_announced || end > MAX_MESSAGE_LEN {
-            return Err(Violation::MessageLength);
+            return Err(ProtocolViolation::MessageLength);
         }
-        Ok(Segment {
+        Ok(PacketPayload {
             offset: message.offset,
             payload: packet.payload,
             position,
@@ -503,15 +529,15 @@ impl Responder {
     }
 
     /// Moves past a segment that the adapter has taken.
-    fn pass(&mut self, message: Message, segment: Segment) {
+    fn pass(&mut self, message: PartialMessage, segment: PacketPayload) {
         let last = segment.position.is_last();
         let offset = segment.offset + segment.payload.len() as u32;
         self.expected += 1;
         self.msn = self.msn.wrapping_add(last.into());
-        self.message = (!last).then_some(Message { offset, ..message });
+        self.message = (!last).then_some(PartialMessage { offset, ..message });
     }
 
-    fn send_replies(&mut self, adapter: &mut impl Adapter) {
+    fn send_replies(&mut self, adapter: &mut impl ResponderBackend) {
         for _ in 0..BURST {
             let Some(mut reply) = self.replies.pop_front() else {
                 return;
@@ -519,11 +545,11 @@ impl Responder {
             let sequence = reply.first + reply.sent;
             let position = Position::new(reply.sent == 0, sequence + 1 == self.end(&reply));
             let aeth = self.aeth(Syndrome::ACK);
-            let data = Operation::read_response(position, aeth);
+            let data = PacketOp::read_response(position, aeth);
             match reply.content {
                 Content::Empty => adapter.transmit(&self.header(data, sequence)),
                 Content::Atomic(original) => {
-                    let operation = Operation::AtomicAck { aeth, original };
+                    let operation = PacketOp::AtomicAck { aeth, original };
                     adapter.transmit(&self.header(operation, sequence));
                 }
                 Content::Read(source) => {
@@ -536,14 +562,14 @@ impl Responder {
                             reply.sent += 1;
                             self.replies.push_front(reply);
                         }
-                        Err(Refusal::Fault(nak)) => {
-                            let nak = Operation::Ack(self.aeth(Syndrome::Fatal(nak)));
+                        Err(ExecuteError::Nak(nak)) => {
+                            let nak = PacketOp::Ack(self.aeth(Syndrome::Fatal(nak)));
                             adapter.transmit(&self.header(nak, sequence));
                         }
-                        Err(Refusal::Busy) => {
-                            adapter.transmit(&self.header(Operation::Ack(aeth), sequence - 1));
+                        Err(ExecuteError::Busy) => {
+                            adapter.transmit(&self.header(PacketOp::Ack(aeth), sequence - 1));
                         }
-                        Err(Refusal::Later | Refusal::NoReceive { .. }) => {}
+                        Err(ExecuteError::Later | ExecuteError::NoReceive { .. }) => {}
                     }
                 }
             }
@@ -566,15 +592,15 @@ impl Responder {
         }
     }
 
-    fn header(&self, operation: Operation, sequence: Sequence) -> Header {
+    fn header(&self, operation: PacketOp, sequence: Sequence) -> PacketHeader {
         let ResponderConfig {
             service, requester, ..
         } = self.config;
-        Header::new(service, operation, requester, psn_of(sequence))
+        PacketHeader::new(service, operation, requester, psn_of(sequence))
     }
 }
 
-impl Message {
+impl PartialMessage {
     fn new(target: Option<Reth>) -> Self {
         Self { target, offset: 0 }
     }

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use super::*;
-use crate::packet::{AtomicEth, Feth, Header, Nak, Packet, Reth, Service};
-use softverbs_model::{Atomic, Key, Notice, Qpn};
+use crate::packet::{AtomicEth, Feth, Nak, Packet, PacketHeader, Reth, TransportService};
+use softverbs_model::{Atomic, ImmOrInv, Key, Qpn};
 
 /// Far below any real MTU, so that short messages have many packets.
 pub const MTU: u32 = 16;
@@ -22,11 +22,11 @@ const PEER: Qpn = Qpn::new(0x11);
 /// A work request with its local buffer. One with no buffer has a bad local key.
 #[derive(Clone, Debug)]
 pub struct Posted {
-    pub request: Request,
+    pub request: RequesterWqe,
     pub buffer: Option<Vec<u8>>,
 }
 
-pub type Outcome = Result<Vec<u8>, Failure<()>>;
+pub type Outcome = Result<Vec<u8>, RequesterError<()>>;
 
 #[derive(Default)]
 pub struct Client {
@@ -34,13 +34,13 @@ pub struct Client {
     /// Each completion, with the request's buffer.
     pub completions: Vec<Outcome>,
     pub outbox: Vec<Vec<u8>>,
-    pub pace: Option<Pace>,
+    pub pace: Option<Pacer>,
 }
 
-impl SendQueue for Client {
+impl RequesterBackend for Client {
     type Error = ();
 
-    fn request(&mut self, index: usize) -> Option<Request> {
+    fn request(&mut self, index: usize) -> Option<RequesterWqe> {
         self.queue.get(index).map(|posted| posted.request)
     }
 
@@ -48,7 +48,12 @@ impl SendQueue for Client {
         (self.pace.as_mut()).map_or(Ok(()), |pace| pace.admit(now, len))
     }
 
-    fn transmit(&mut self, index: usize, header: &Header, bytes: Range<u32>) -> Result<(), ()> {
+    fn transmit(
+        &mut self,
+        index: usize,
+        header: &PacketHeader,
+        bytes: Range<u32>,
+    ) -> Result<(), ()> {
         let buffer = self.queue[index].buffer.as_ref().ok_or(())?;
         let payload = &buffer[bytes.start as usize..bytes.end as usize];
         let header = *header;
@@ -66,7 +71,7 @@ impl SendQueue for Client {
         Poll::Ready(Ok(()))
     }
 
-    fn complete(&mut self, outcome: Result<(), Failure<()>>) {
+    fn complete(&mut self, outcome: Result<(), RequesterError<()>>) {
         let buffer = self.queue.pop_front().unwrap().buffer;
         self.completions.push(outcome.map(|()| buffer.unwrap()));
     }
@@ -75,11 +80,11 @@ impl SendQueue for Client {
 /// Something that the responder's program can see happen.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
-    Received(Vec<u8>, Notice),
+    Received(Vec<u8>, ImmOrInv),
     Written(Reth, Option<u32>),
     Atomic(AtomicEth),
     Flushed(Reth),
-    Violated(Violation),
+    Violated(ProtocolViolation),
 }
 
 pub struct Server {
@@ -94,30 +99,34 @@ pub struct Server {
 }
 
 impl Server {
-    fn range(&mut self, range: Reth) -> Result<&mut [u8], Refusal> {
+    fn range(&mut self, range: Reth) -> Result<&mut [u8], ExecuteError> {
         let start = range.address as usize;
         (self
             .memory
             .get_mut(start..start.saturating_add(range.length as usize)))
         .filter(|_| range.key == KEY)
-        .ok_or(Refusal::Fault(Nak::RemoteAccess))
+        .ok_or(ExecuteError::Nak(Nak::RemoteAccess))
     }
 
-    fn admit(&mut self, needs_receive: bool) -> Result<(), Refusal> {
+    fn admit(&mut self, needs_receive: bool) -> Result<(), ExecuteError> {
         if self.rng.f32() < self.busy {
-            return Err(
-                [Refusal::Later, Refusal::Busy][usize::from(self.busy == 1.0 || self.rng.bool())]
-            );
+            return Err([ExecuteError::Later, ExecuteError::Busy]
+                [usize::from(self.busy == 1.0 || self.rng.bool())]);
         }
         if needs_receive && self.rng.f32() < self.no_receive {
-            return Err(Refusal::NoReceive { timer: 12 });
+            return Err(ExecuteError::NoReceive { timer: 12 });
         }
         Ok(())
     }
 }
 
-impl Adapter for Server {
-    fn send(&mut self, _: Service, segment: Segment, notice: Notice) -> Result<(), Refusal> {
+impl ResponderBackend for Server {
+    fn send(
+        &mut self,
+        _: TransportService,
+        segment: PacketPayload,
+        imm_or_inv: ImmOrInv,
+    ) -> Result<(), ExecuteError> {
         self.admit(segment.position.is_first())?;
         if segment.position.is_first() {
             self.receiving.clear();
@@ -126,18 +135,18 @@ impl Adapter for Server {
         self.receiving.extend(segment.payload);
         if segment.position.is_last() {
             let bytes = std::mem::take(&mut self.receiving);
-            self.effects.push(Effect::Received(bytes, notice));
+            self.effects.push(Effect::Received(bytes, imm_or_inv));
         }
         Ok(())
     }
 
     fn write(
         &mut self,
-        _: Service,
+        _: TransportService,
         target: Reth,
-        part: Segment,
+        part: PacketPayload,
         immediate: Option<u32>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ExecuteError> {
         self.admit(immediate.is_some())?;
         self.range(target)?[part.offset as usize..][..part.payload.len()]
             .copy_from_slice(part.payload);
@@ -147,12 +156,12 @@ impl Adapter for Server {
         Ok(())
     }
 
-    fn admit_read(&mut self, _: Service, source: Reth) -> Result<(), Refusal> {
+    fn admit_read(&mut self, _: TransportService, source: Reth) -> Result<(), ExecuteError> {
         self.admit(false)?;
         self.range(source).map(drop)
     }
 
-    fn atomic(&mut self, _: Service, atomic: AtomicEth) -> Result<u64, Refusal> {
+    fn atomic(&mut self, _: TransportService, atomic: AtomicEth) -> Result<u64, ExecuteError> {
         self.admit(false)?;
         let word = self.range(range(atomic.word.address, 8))?;
         let original = apply_atomic(word, atomic.operation);
@@ -160,33 +169,38 @@ impl Adapter for Server {
         Ok(original)
     }
 
-    fn atomic_write(&mut self, _: Service, target: Reth, value: [u8; 8]) -> Result<(), Refusal> {
+    fn atomic_write(
+        &mut self,
+        _: TransportService,
+        target: Reth,
+        value: [u8; 8],
+    ) -> Result<(), ExecuteError> {
         self.range(target)?.copy_from_slice(&value);
         self.effects.push(Effect::Written(target, None));
         Ok(())
     }
 
-    fn flush(&mut self, _: Service, _: Feth, range: Reth) -> Result<(), Refusal> {
+    fn flush(&mut self, _: TransportService, _: Feth, range: Reth) -> Result<(), ExecuteError> {
         self.effects.push(Effect::Flushed(range));
         Ok(())
     }
 
-    fn violated(&mut self, violation: Violation) {
+    fn violated(&mut self, violation: ProtocolViolation) {
         self.effects.push(Effect::Violated(violation));
     }
 
-    fn transmit(&mut self, header: &Header) {
+    fn transmit(&mut self, header: &PacketHeader) {
         let (header, payload) = (*header, &[]);
         self.outbox.push(Packet { header, payload }.to_vec());
     }
 
     fn transmit_read(
         &mut self,
-        _: Service,
-        header: &Header,
+        _: TransportService,
+        header: &PacketHeader,
         rest: Reth,
         len: u32,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ExecuteError> {
         self.admit(false)?;
         let (header, payload) = (*header, &self.range(rest)?[..len as usize]);
         let datagram = Packet { header, payload }.to_vec();
@@ -230,7 +244,7 @@ pub struct Sim {
     /// How many packets each side has sent.
     pub requests: usize,
     pub responses: usize,
-    service: Service,
+    service: TransportService,
     /// By arrival time, and then by order of sending.
     in_flight: BTreeMap<(Instant, usize), Vec<u8>>,
     launched: usize,
@@ -249,7 +263,7 @@ pub fn config() -> RequesterConfig {
 }
 
 impl Sim {
-    pub fn new(service: Service, config: RequesterConfig, seed: u64) -> Self {
+    pub fn new(service: TransportService, config: RequesterConfig, seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let mut memory = vec![0; MEMORY_LEN];
         rng.fill(&mut memory);
@@ -285,8 +299,8 @@ impl Sim {
     }
 
     /// Queues a request, and returns it so that it can still be changed.
-    pub fn post(&mut self, work: Work, buffer: Vec<u8>) -> &mut Posted {
-        let request = Request {
+    pub fn post(&mut self, work: WqeOp, buffer: Vec<u8>) -> &mut Posted {
+        let request = RequesterWqe {
             service: self.service,
             destination: PEER,
             work,

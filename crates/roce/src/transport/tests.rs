@@ -4,19 +4,21 @@ use fastrand::Rng;
 
 use super::sim::*;
 use super::*;
-use crate::packet::{AtomicEth, Feth, Header, Nak, Operation, Packet, Reth, Service, Syndrome};
-use softverbs_model::{Access, Atomic, Key, Notice, Qpn};
+use crate::packet::{
+    AtomicEth, Feth, Nak, Packet, PacketHeader, PacketOp, Reth, Syndrome, TransportService,
+};
+use softverbs_model::{Access, Atomic, ImmOrInv, Key, Qpn};
 
 fn rc() -> Sim {
-    Sim::new(Service::Rc, config(), 0)
+    Sim::new(TransportService::Rc, config(), 0)
 }
 
-fn send(length: u32) -> Work {
-    let notice = Notice::None;
-    Work::Send { length, notice }
+fn send(length: u32) -> WqeOp {
+    let imm_or_inv = ImmOrInv::None;
+    WqeOp::Send { length, imm_or_inv }
 }
 
-fn random_work(rng: &mut Rng) -> (Work, Vec<u8>) {
+fn random_work(rng: &mut Rng) -> (WqeOp, Vec<u8>) {
     let length = match rng.u8(..8) {
         0 => 0,
         1 => rng.u32(1..4) * MTU,
@@ -26,7 +28,7 @@ fn random_work(rng: &mut Rng) -> (Work, Vec<u8>) {
     let target = range(rng.u64(..=MEMORY_LEN as u64 - u64::from(length)), length);
     let word = range(8 * rng.u64(..4), 8);
     let atomic = |operation| {
-        Work::Atomic(AtomicEth {
+        WqeOp::Atomic(AtomicEth {
             word: word.start(),
             operation,
         })
@@ -35,32 +37,32 @@ fn random_work(rng: &mut Rng) -> (Work, Vec<u8>) {
     let (work, length) = match rng.u8(..12) {
         0..3 => {
             let notices = [
-                Notice::None,
-                Notice::Immediate(number),
-                Notice::Invalidate(KEY),
+                ImmOrInv::None,
+                ImmOrInv::Immediate(number),
+                ImmOrInv::Invalidate(KEY),
             ];
-            let notice = notices[rng.usize(..3)];
-            (Work::Send { length, notice }, length)
+            let imm_or_inv = notices[rng.usize(..3)];
+            (WqeOp::Send { length, imm_or_inv }, length)
         }
         3..5 => {
             let immediate = rng.bool().then_some(number);
-            (Work::Write { target, immediate }, length)
+            (WqeOp::Write { target, immediate }, length)
         }
-        5..7 => (Work::Read(target), length),
+        5..7 => (WqeOp::Read(target), length),
         7 => (atomic(Atomic::FetchAdd(number.into())), 8),
         8 => {
             let (compare, swap) = (0, number.into());
             (atomic(Atomic::CompareSwap { compare, swap }), 8)
         }
-        9 => (Work::AtomicWrite(word), 8),
+        9 => (WqeOp::AtomicWrite(word), 8),
         10 => {
             let feth = Feth {
                 placement: Access::FLUSH_GLOBAL,
                 whole_region: false,
             };
-            (Work::Flush(feth, target), 0)
+            (WqeOp::Flush(feth, target), 0)
         }
-        _ => (Work::Local, 0),
+        _ => (WqeOp::Local, 0),
     };
     let mut buffer = vec![0; length as usize];
     rng.fill(&mut buffer);
@@ -68,29 +70,29 @@ fn random_work(rng: &mut Rng) -> (Work, Vec<u8>) {
 }
 
 /// Does at once what a request means, and returns what the responder's program sees of it.
-fn perform(work: Work, buffer: &mut [u8], memory: &mut [u8]) -> Option<Effect> {
+fn perform(work: WqeOp, buffer: &mut [u8], memory: &mut [u8]) -> Option<Effect> {
     let bytes = |range: Reth| range.address as usize..range.address as usize + buffer.len();
     match work {
-        Work::Send { notice, .. } => Some(Effect::Received(buffer.to_vec(), notice)),
-        Work::Write { target, immediate } => {
+        WqeOp::Send { imm_or_inv, .. } => Some(Effect::Received(buffer.to_vec(), imm_or_inv)),
+        WqeOp::Write { target, immediate } => {
             memory[bytes(target)].copy_from_slice(buffer);
             Some(Effect::Written(target, immediate))
         }
-        Work::AtomicWrite(target) => {
+        WqeOp::AtomicWrite(target) => {
             memory[bytes(target)].copy_from_slice(buffer);
             Some(Effect::Written(target, None))
         }
-        Work::Read(source) => {
+        WqeOp::Read(source) => {
             buffer.copy_from_slice(&memory[bytes(source)]);
             None
         }
-        Work::Atomic(atomic) => {
+        WqeOp::Atomic(atomic) => {
             let word = &mut memory[bytes(range(atomic.word.address, 8))];
             buffer.copy_from_slice(&apply_atomic(word, atomic.operation).to_ne_bytes());
             Some(Effect::Atomic(atomic))
         }
-        Work::Flush(_, range) => Some(Effect::Flushed(range)),
-        Work::Local => None,
+        WqeOp::Flush(_, range) => Some(Effect::Flushed(range)),
+        WqeOp::Local => None,
     }
 }
 
@@ -107,7 +109,7 @@ fn random_weather(rng: &mut Rng) -> Weather {
 fn reliable_services_do_everything_once_and_in_order() {
     for seed in 0..3000 {
         let rng = &mut Rng::with_seed(seed);
-        let service = [Service::Rc, Service::Xrc { srq: 0 }][rng.usize(..2)];
+        let service = [TransportService::Rc, TransportService::Xrc { srq: 0 }][rng.usize(..2)];
         let config = RequesterConfig {
             max_rd_atomic: rng.u8(1..=16),
             timeout: None,
@@ -124,9 +126,9 @@ fn reliable_services_do_everything_once_and_in_order() {
         for _ in 0..16 {
             let (work, mut buffer) = random_work(rng);
             // Without a fence, a read that is repeated may see a later store.
-            let stores = !matches!(work, Work::Read(_) | Work::Send { .. } | Work::Local);
+            let stores = !matches!(work, WqeOp::Read(_) | WqeOp::Send { .. } | WqeOp::Local);
             sim.post(work, buffer.clone()).request.fence = reading && stores;
-            reading = matches!(work, Work::Read(_)) || (reading && !stores);
+            reading = matches!(work, WqeOp::Read(_)) || (reading && !stores);
             effects.extend(perform(work, &mut buffer, &mut memory));
             completions.push(Ok(buffer));
             if rng.u8(..4) == 0 {
@@ -148,7 +150,7 @@ fn a_responder_that_takes_over_does_nothing_twice() {
             timeout: None,
             ..config()
         };
-        let mut sim = Sim::new(Service::Xrc { srq: 0 }, config, seed);
+        let mut sim = Sim::new(TransportService::Xrc { srq: 0 }, config, seed);
         sim.weather.loss = 0.2;
         let mut memory = sim.server.memory.clone();
         let (mut effects, mut completions, mut atomics) = (Vec::new(), Vec::new(), Vec::new());
@@ -157,7 +159,7 @@ fn a_responder_that_takes_over_does_nothing_twice() {
             let (work, mut buffer) = random_work(rng);
             sim.post(work, buffer.clone()).request.fence = true;
             effects.extend(perform(work, &mut buffer, &mut memory));
-            if let Work::Atomic(_) = work {
+            if let WqeOp::Atomic(_) = work {
                 atomics.push((psn, u64::from_ne_bytes(buffer[..].try_into().unwrap())));
             }
             psn = psn.after(work.psns(MTU) as u32);
@@ -181,14 +183,14 @@ fn an_unreliable_connection_delivers_whole_messages_or_nothing() {
     let mut delivered = 0;
     for seed in 0..500 {
         let rng = &mut Rng::with_seed(seed);
-        let mut sim = Sim::new(Service::Uc, config(), seed);
+        let mut sim = Sim::new(TransportService::Uc, config(), seed);
         sim.weather = random_weather(rng);
         sim.server.no_receive = 0.1;
         let mut sent = Vec::new();
         for _ in 0..16 {
             let bytes: Vec<u8> = (0..rng.u32(..4 * MTU)).map(|_| rng.u8(..)).collect();
             sim.post(send(bytes.len() as u32), bytes.clone());
-            sent.push(Effect::Received(bytes, Notice::None));
+            sent.push(Effect::Received(bytes, ImmOrInv::None));
         }
         sim.run();
         assert!(sim.client.queue.is_empty() && sim.responses == 0);
@@ -202,9 +204,9 @@ fn an_unreliable_connection_delivers_whole_messages_or_nothing() {
 #[test]
 fn a_paced_sender_does_not_fill_the_buffer_of_a_receiver_that_is_a_millisecond_late() {
     const BUFFER_PACKETS: usize = 200;
-    let mut sim = Sim::new(Service::Uc, config(), 0);
+    let mut sim = Sim::new(TransportService::Uc, config(), 0);
     let buffer_len = BUFFER_PACKETS * (1024 + MTU as usize);
-    sim.client.pace = Some(Pace::new(sim.start, buffer_len));
+    sim.client.pace = Some(Pacer::new(sim.start, buffer_len));
     for _ in 0..50 {
         sim.post(send(100 * MTU), vec![1; 100 * MTU as usize]);
     }
@@ -231,7 +233,7 @@ fn a_pause_in_a_nearly_full_window_causes_no_retransmission() {
         sim.run();
 
         let before = sim.requests;
-        sim.client.pace = Some(Pace::new(sim.now, buffer_packets * (1024 + MTU as usize)));
+        sim.client.pace = Some(Pacer::new(sim.now, buffer_packets * (1024 + MTU as usize)));
         sim.post(send(100 * MTU), vec![2; 100 * MTU as usize]);
         sim.run();
         assert_eq!(sim.requests - before, 100, "{buffer_packets}");
@@ -271,9 +273,9 @@ fn the_window_grows_in_calm_and_halves_on_loss() {
 fn congestion_halves_the_window_once_for_each_round_trip_and_repeats_nothing() {
     let mut sim = rc();
     sim.post(send(1 << 20), vec![0; 1 << 20]);
-    let header = Header::new(
-        Service::Rc,
-        Operation::Congestion,
+    let header = PacketHeader::new(
+        TransportService::Rc,
+        PacketOp::Congestion,
         Qpn::new(7),
         Psn::default(),
     );
@@ -299,7 +301,7 @@ fn congestion_halves_the_window_once_for_each_round_trip_and_repeats_nothing() {
 #[test]
 fn congestion_pauses_a_paced_sender() {
     let now = rc().now;
-    let mut pace = Pace::new(now, 1 << 20);
+    let mut pace = Pacer::new(now, 1 << 20);
     (0..10).for_each(|_| pace.pause(now));
     let again = pace.admit(now, MTU).unwrap_err();
     assert!(again < now + Duration::from_millis(1));
@@ -326,7 +328,10 @@ fn silence_fails_the_head_after_its_timeouts_whatever_the_probes() {
     sim.post(send(0), vec![]);
     sim.post(send(0), vec![]);
     sim.run();
-    assert_eq!(sim.client.completions, [Err(Failure::RetriesExceeded)]);
+    assert_eq!(
+        sim.client.completions,
+        [Err(RequesterError::RetriesExceeded)]
+    );
     assert_eq!(sim.elapsed(), 8 * config().timeout.unwrap());
 }
 
@@ -338,8 +343,8 @@ fn a_busy_responder_uses_up_no_retry() {
         ..config()
     };
     for calm_steps in 0..3 {
-        for work in [send(100 * MTU), Work::Read(range(0, 100 * MTU))] {
-            let mut sim = Sim::new(Service::Rc, config, 0);
+        for work in [send(100 * MTU), WqeOp::Read(range(0, 100 * MTU))] {
+            let mut sim = Sim::new(TransportService::Rc, config, 0);
             sim.post(work, vec![0; 100 * MTU as usize]);
             (0..calm_steps).for_each(|_| _ = sim.step());
             sim.server.busy = 1.0;
@@ -360,10 +365,13 @@ fn a_wrong_first_psn_exceeds_the_retries() {
             first_psn,
             ..config()
         };
-        let mut sim = Sim::new(Service::Rc, config, 0);
+        let mut sim = Sim::new(TransportService::Rc, config, 0);
         sim.post(send(0), vec![]);
         sim.run();
-        assert_eq!(sim.client.completions, [Err(Failure::RetriesExceeded)]);
+        assert_eq!(
+            sim.client.completions,
+            [Err(RequesterError::RetriesExceeded)]
+        );
         assert_eq!(sim.server.effects, []);
     }
 }
@@ -374,11 +382,14 @@ fn rnr_retries_wait_for_the_responders_timer_and_run_out() {
         rnr_retries: Some(2),
         ..config()
     };
-    let mut sim = Sim::new(Service::Rc, config, 0);
+    let mut sim = Sim::new(TransportService::Rc, config, 0);
     sim.server.no_receive = 1.0;
     sim.post(send(0), vec![]);
     sim.run();
-    assert_eq!(sim.client.completions, [Err(Failure::RnrRetriesExceeded)]);
+    assert_eq!(
+        sim.client.completions,
+        [Err(RequesterError::RnrRetriesExceeded)]
+    );
     assert_eq!(sim.requests, 3);
     assert_eq!(sim.elapsed(), Duration::from_micros(3 * 100 + 2 * 640));
 }
@@ -391,20 +402,20 @@ fn a_failure_completes_after_the_requests_before_it() {
     };
     let mut remote = rc();
     remote.post(send(1), vec![7]);
-    remote.post(Work::Read(source), vec![0]);
+    remote.post(WqeOp::Read(source), vec![0]);
     let mut local = rc();
     local.post(send(1), vec![7]);
     local.post(send(1), vec![]).buffer = None;
     for (mut sim, failure) in [
-        (remote, Failure::Remote(Nak::RemoteAccess)),
-        (local, Failure::Local(())),
+        (remote, RequesterError::Remote(Nak::RemoteAccess)),
+        (local, RequesterError::Local(())),
     ] {
         sim.post(send(1), vec![8]);
         sim.run();
         assert_eq!(sim.client.completions, [Ok(vec![7]), Err(failure)]);
         assert_eq!(
             sim.server.effects,
-            [Effect::Received(vec![7], Notice::None)]
+            [Effect::Received(vec![7], ImmOrInv::None)]
         );
     }
 }
@@ -413,7 +424,7 @@ fn a_failure_completes_after_the_requests_before_it() {
 fn max_rd_atomic_bounds_the_reads_in_flight() {
     let mut sim = rc();
     for _ in 0..6 {
-        sim.post(Work::Read(range(0, 1)), vec![0]);
+        sim.post(WqeOp::Read(range(0, 1)), vec![0]);
     }
     sim.step();
     assert_eq!(sim.requests, usize::from(config().max_rd_atomic));
@@ -426,10 +437,10 @@ fn a_requester_with_another_mtu_gets_an_error() {
         ..config()
     };
     for (work, failure) in [
-        (send(2 * MTU), Failure::Remote(Nak::InvalidRequest)),
-        (Work::Read(range(0, 2 * MTU)), Failure::BadResponse),
+        (send(2 * MTU), RequesterError::Remote(Nak::InvalidRequest)),
+        (WqeOp::Read(range(0, 2 * MTU)), RequesterError::BadResponse),
     ] {
-        let mut sim = Sim::new(Service::Rc, config, 0);
+        let mut sim = Sim::new(TransportService::Rc, config, 0);
         sim.post(work, vec![0; 2 * MTU as usize]);
         sim.run();
         assert_eq!(sim.client.completions, [Err(failure)]);
@@ -437,10 +448,10 @@ fn a_requester_with_another_mtu_gets_an_error() {
 }
 
 /// Hands the responder these packets in sequence, and returns the last verdict.
-fn feed(sim: &mut Sim, packets: &[(Operation, u32)]) -> Verdict {
-    let mut verdict = Verdict::Accepted;
+fn feed(sim: &mut Sim, packets: &[(PacketOp, u32)]) -> Disposition {
+    let mut verdict = Disposition::Accepted;
     for (psn, &(operation, length)) in (FIRST_PSN.get()..).zip(packets) {
-        let header = Header::new(Service::Rc, operation, Qpn::new(2), Psn::new(psn));
+        let header = PacketHeader::new(TransportService::Rc, operation, Qpn::new(2), Psn::new(psn));
         let payload = &vec![0; length as usize];
         verdict = (sim.responder).receive(&Packet { header, payload }, &mut sim.server);
     }
@@ -450,17 +461,17 @@ fn feed(sim: &mut Sim, packets: &[(Operation, u32)]) -> Verdict {
 
 #[test]
 fn only_an_older_packet_of_an_unreliable_service_is_overtaken() {
-    let only = Operation::Send {
+    let only = PacketOp::Send {
         first: true,
         last: true,
-        notice: Notice::None,
+        imm_or_inv: ImmOrInv::None,
     };
     for (service, expected) in [
-        (Service::Uc, [true, true, false, false]),
-        (Service::Rc, [false; 4]),
+        (TransportService::Uc, [true, true, false, false]),
+        (TransportService::Rc, [false; 4]),
     ] {
         let packet = |offset| Packet {
-            header: Header::new(
+            header: PacketHeader::new(
                 service,
                 only,
                 Qpn::new(2),
@@ -479,13 +490,13 @@ fn only_an_older_packet_of_an_unreliable_service_is_overtaken() {
 
 #[test]
 fn a_broken_protocol_is_an_invalid_request() {
-    use Violation::*;
-    let send = |first, last| Operation::Send {
+    use ProtocolViolation::*;
+    let send = |first, last| PacketOp::Send {
         first,
         last,
-        notice: Notice::None,
+        imm_or_inv: ImmOrInv::None,
     };
-    let write = |length: Option<u32>, last| Operation::Write {
+    let write = |length: Option<u32>, last| PacketOp::Write {
         target: length.map(|length| range(0, length)),
         last,
         immediate: None,
@@ -493,25 +504,25 @@ fn a_broken_protocol_is_an_invalid_request() {
     let begun = (send(true, false), MTU);
     let short = |length| PacketLength { length, mtu: MTU };
     let cases: [(&[_], _); 11] = [
-        (&[(Operation::Reserved(0x15), 0)], ReservedOpcode),
+        (&[(PacketOp::Reserved(0x15), 0)], ReservedOpcode),
         (&[(send(false, true), 1)], OpcodeOrder),
         (&[begun, begun], OpcodeOrder),
         (&[begun, (write(None, true), 1)], OpcodeOrder),
-        (&[begun, (Operation::Read(range(0, 1)), 0)], OpcodeOrder),
+        (&[begun, (PacketOp::Read(range(0, 1)), 0)], OpcodeOrder),
         (&[(send(true, false), MTU - 1)], short(15)),
         (&[begun, (send(false, true), 0)], short(0)),
         (&[(write(Some(4), true), 8)], MessageLength),
         (&[(write(Some(MTU), false), MTU)], MessageLength),
-        (&[(Operation::Read(range(0, u32::MAX)), 0)], MessageLength),
-        (&[(Operation::AtomicWrite(range(0, 8)), 4)], MessageLength),
+        (&[(PacketOp::Read(range(0, u32::MAX)), 0)], MessageLength),
+        (&[(PacketOp::AtomicWrite(range(0, 8)), 4)], MessageLength),
     ];
     for (packets, violation) in cases {
         let mut sim = rc();
-        assert_eq!(feed(&mut sim, packets), Verdict::Invalid(violation));
+        assert_eq!(feed(&mut sim, packets), Disposition::Invalid(violation));
         assert_eq!(sim.server.effects, [Effect::Violated(violation)]);
         let nak = Packet::parse(&sim.server.outbox[0]).unwrap().header;
         let syndrome = Syndrome::Fatal(Nak::InvalidRequest);
-        assert!(matches!(nak.operation, Operation::Ack(aeth) if aeth.syndrome == syndrome));
+        assert!(matches!(nak.operation, PacketOp::Ack(aeth) if aeth.syndrome == syndrome));
     }
 }
 
@@ -519,7 +530,7 @@ fn a_broken_protocol_is_an_invalid_request() {
 fn a_long_read_from_another_implementation_is_answered_in_bursts() {
     let mut sim = rc();
     sim.server.memory.resize(1000 * MTU as usize, 0);
-    feed(&mut sim, &[(Operation::Read(range(0, 1000 * MTU)), 0)]);
+    feed(&mut sim, &[(PacketOp::Read(range(0, 1000 * MTU)), 0)]);
     assert!(sim.server.outbox.len() < 200);
     while sim.responder.owes_response() {
         sim.responder.respond(&mut sim.server);

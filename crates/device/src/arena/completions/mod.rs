@@ -19,7 +19,7 @@ pub use self::arming::Arm;
 pub use self::cqe::{Entry, PendingCqe};
 use super::{ProcessView, pack, unpack};
 use crate::link::shm::Attend;
-use softverbs_model::{Completion, Fault, Refusal};
+use softverbs_model::{Completion, CompletionError, DeliveryError};
 use softverbs_os::arena::{CachePadded, LineIndex};
 use softverbs_os::clock;
 
@@ -103,8 +103,12 @@ impl Completions {
         host: &ProcessView<'a>,
         order: u32,
         position: u32,
-    ) -> Result<&'a Entry, Refusal> {
-        let line = self.setup.rings.get(order as usize).ok_or(Fault::Damaged)?;
+    ) -> Result<&'a Entry, DeliveryError> {
+        let line = self
+            .setup
+            .rings
+            .get(order as usize)
+            .ok_or(CompletionError::Damaged)?;
         let ring: &[Entry] = host.slice(line.load(Relaxed), 1 << order)?;
         Ok(&ring[position as usize & (ring.len() - 1)])
     }
@@ -141,7 +145,7 @@ impl Completions {
 
     /// Copies the last CQE of `producer` to the ring, unless that has been done.
     #[inline]
-    fn finish(&self, host: &ProcessView<'_>, producer: Producer) -> Result<(), Refusal> {
+    fn finish(&self, host: &ProcessView<'_>, producer: Producer) -> Result<(), DeliveryError> {
         if let Some(slot) = producer.slot() {
             let position = producer.tail().wrapping_sub(1);
             let entry = self.entry(host, producer.order(), position)?;
@@ -159,7 +163,7 @@ impl Completions {
         host: &ProcessView<'_>,
         member: u32,
         completion: &Completion,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), DeliveryError> {
         let ticket = host.ticket.expect("a responder has a DMA slot");
         let pending = &host.dma_slot_at(ticket.index()).cqe;
         let timestamp = if self.setup.has_timestamps.load(Relaxed) == 0 {
@@ -181,7 +185,9 @@ impl Completions {
             let entry = self.entry(host, found.order(), found.tail())?;
             let has_room = self.has_room(found.tail());
             // Whoever revokes this thread changes the word afterwards.
-            host.is_permitted().then_some(()).ok_or(Refusal::Busy)?;
+            host.is_permitted()
+                .then_some(())
+                .ok_or(DeliveryError::Busy)?;
             if !has_room {
                 if self.producer() == found {
                     return Err(self.refuse(host));
@@ -199,7 +205,7 @@ impl Completions {
                 return Ok(());
             }
         }
-        Err(Refusal::Busy)
+        Err(DeliveryError::Busy)
     }
 
     fn has_room(&self, tail: u32) -> bool {
@@ -213,14 +219,14 @@ impl Completions {
 
     /// There is no room.
     #[cold]
-    fn refuse(&self, host: &ProcessView<'_>) -> Refusal {
+    fn refuse(&self, host: &ProcessView<'_>) -> DeliveryError {
         if self.setup.ignores_overrun.load(Relaxed) == 0 {
             self.overrun(host);
-            return Fault::CqOverrun.into();
+            return CompletionError::CqOverrun.into();
         }
         // The owner makes room, by dropping the oldest.
         host.ring(Attend::Cq(self.setup.index.load(Relaxed)));
-        Refusal::Busy
+        DeliveryError::Busy
     }
 
     /// Whether the owner has anything to take, privately kept or in the ring.

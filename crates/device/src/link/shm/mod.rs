@@ -25,7 +25,7 @@ pub use peer::{Enclosure, Peer, Presence};
 use self::message::{Hello, MAX_LEN};
 use crate::Device;
 use crate::engine::{Alarm, Engine, Task, Watched};
-use softverbs_model::{Block, Error, Gid, Result};
+use softverbs_model::{Error, Gid, QpnBlock, Result};
 use softverbs_os::identity::ProcessTag;
 use softverbs_os::socket::{self, Connection, Files, Listener, Name};
 use softverbs_os::{Doing, lock, log, random, stable_hash};
@@ -43,14 +43,17 @@ pub trait Service: Send + Sync {
     fn receive_from_host(&self, local: Gid, remote: Gid, mad: Mad);
 }
 
-fn block_name(block: Block) -> Name {
+fn block_name(block: QpnBlock) -> Name {
     Name::new(format_args!("block/{}", block.0))
 }
 
 /// Claims a free block. It is a random one, so that a dead process's QP numbers stay dead for long.
-pub fn claim_block() -> Result<(Block, Listener)> {
-    let first = random() as usize % usize::from(Block::COUNT);
-    for block in Block::all().skip(first).chain(Block::all().take(first)) {
+pub fn claim_block() -> Result<(QpnBlock, Listener)> {
+    let first = random() as usize % usize::from(QpnBlock::COUNT);
+    for block in QpnBlock::all()
+        .skip(first)
+        .chain(QpnBlock::all().take(first))
+    {
         match Listener::bind(&block_name(block)) {
             Err(Errno::ADDRINUSE) => {}
             other => return Ok((block, other.doing("listen on a socket")?)),
@@ -58,7 +61,7 @@ pub fn claim_block() -> Result<(Block, Listener)> {
     }
     Err(Error::Exhausted {
         what: "open devices and XRC domains on a host",
-        limit: Block::COUNT.into(),
+        limit: QpnBlock::COUNT.into(),
     })
 }
 
@@ -79,7 +82,7 @@ struct State {
     listener: Option<Watched<Listener>>,
     /// Accepted connections that have not said hello yet.
     strangers: Vec<Watched<Connection>>,
-    peers: HashMap<Block, Arc<Peer>>,
+    peers: HashMap<QpnBlock, Arc<Peer>>,
     /// Peers whose block has a new owner, until their last messages have been read.
     departing: Vec<Arc<Peer>>,
     alarm: Alarm,
@@ -116,7 +119,7 @@ impl Fabric {
     /// The process that has `block`. A new one is sent our arena; nothing waits for its answer.
     ///
     /// If there is none, or it cannot be called, the peer is [`Presence::Gone`] from the start.
-    pub fn peer(&self, block: Block) -> Arc<Peer> {
+    pub fn peer(&self, block: QpnBlock) -> Arc<Peer> {
         if block == self.own.block() {
             return Arc::clone(&self.own);
         }
@@ -260,7 +263,7 @@ impl Fabric {
 
 impl State {
     /// The peer for `block`, unless it has died.
-    fn known(&mut self, block: Block) -> Option<Arc<Peer>> {
+    fn known(&mut self, block: QpnBlock) -> Option<Arc<Peer>> {
         let peer = self.peers.get(&block)?;
         if !peer.is_gone() {
             return Some(Arc::clone(peer));

@@ -17,7 +17,7 @@ use crate::Device;
 use crate::arena::{Header, ProcessView, VERSION};
 use crate::engine::{Alarm, Task, Watched};
 use crate::memory::key_table::KeyTable;
-use softverbs_model::{Absence, Block, Qpn};
+use softverbs_model::{DropReason, Qpn, QpnBlock};
 use softverbs_os::arena::Arena;
 use softverbs_os::identity::{ProcessIdentity, ProcessTag};
 use softverbs_os::memory::AddressSpace;
@@ -45,12 +45,12 @@ pub enum Presence<'a> {
 impl<'a> Presence<'a> {
     /// The host of `qpn`, or why a request for it gets no answer.
     #[inline]
-    pub fn host_of(self, qpn: Qpn) -> Result<ProcessView<'a>, Absence> {
+    pub fn host_of(self, qpn: Qpn) -> Result<ProcessView<'a>, DropReason> {
         match self {
             Self::Here(host) => Ok(host),
-            Self::Awaited => Err(Absence::Silent(qpn)),
-            Self::Gone(None) => Err(Absence::NoProcess(qpn)),
-            Self::Gone(Some(why)) => Err(Absence::Stranger(qpn, why)),
+            Self::Awaited => Err(DropReason::Silent(qpn)),
+            Self::Gone(None) => Err(DropReason::NoProcess(qpn)),
+            Self::Gone(Some(why)) => Err(DropReason::UnusablePeer(qpn, why)),
         }
     }
 }
@@ -59,7 +59,7 @@ impl<'a> Presence<'a> {
 pub struct Peer {
     this: Weak<Self>,
     device: Weak<Device>,
-    block: Block,
+    block: QpnBlock,
     reach: OnceLock<Arc<Reach>>,
     gone: OnceLock<Option<&'static str>>,
     /// Datagrams on the socket that it has not taken yet.
@@ -108,7 +108,7 @@ struct Link {
 }
 
 impl Peer {
-    pub(super) fn new(device: Weak<Device>, block: Block) -> Arc<Self> {
+    pub(super) fn new(device: Weak<Device>, block: QpnBlock) -> Arc<Self> {
         let link = Link {
             connection: None,
             crossed: None,
@@ -155,7 +155,7 @@ impl Peer {
     }
 
     #[inline]
-    pub fn block(&self) -> Block {
+    pub fn block(&self) -> QpnBlock {
         self.block
     }
 

@@ -3,7 +3,7 @@
 
 use super::{Fabric, Presence};
 use crate::Device;
-use softverbs_model::{Absence, Address, Block, Qpn, Result};
+use softverbs_model::{AddressVector, DropReason, Qpn, QpnBlock, Result};
 use softverbs_os::arena::Arena;
 use softverbs_os::{Doing, lock};
 
@@ -13,7 +13,7 @@ const DESCRIPTORS: usize = 7;
 
 impl Fabric {
     /// Fails if there are no descriptors or address space for the process that has `block`.
-    pub fn check_room(&self, block: Block) -> Result<()> {
+    pub fn check_room(&self, block: QpnBlock) -> Result<()> {
         let Some(device) = self.device.upgrade().filter(|_| block != self.own.block()) else {
             return Ok(());
         };
@@ -29,10 +29,10 @@ impl Fabric {
 
 impl Device {
     /// As [`Fabric::check_room`], for a QP on either link.
-    pub(crate) fn check_room(&self, address: &Address, qpn: Qpn) -> Result<()> {
+    pub(crate) fn check_room(&self, address: &AddressVector, qpn: Qpn) -> Result<()> {
         match self.choose_link(address, qpn) {
             Ok(None) => self.fabric.check_room(qpn.block()),
-            Err(Absence::NoWire(_)) => self.check_descriptors(),
+            Err(DropReason::NoSocket(_)) => self.check_descriptors(),
             _ => Ok(()),
         }
     }

@@ -13,8 +13,8 @@ use crate::Device;
 use softverbs_model::{Port, QpType};
 use softverbs_os::lock;
 use softverbs_os::udp::Batch;
-use softverbs_roce::Envelope;
-use softverbs_roce::packet::{Operation, Packet, Service};
+use softverbs_roce::IpUdpHeader;
+use softverbs_roce::packet::{Packet, PacketOp, TransportService};
 
 /// The bit of a P_Key that makes a full member. Limited members may talk to us too.
 const FULL_MEMBER: u16 = 0x8000;
@@ -52,7 +52,7 @@ impl Arrivals<'_> {
     /// Adds the packet in a datagram, if it is sound and for this process.
     fn admit<'p>(
         &self,
-        envelope: Envelope,
+        envelope: IpUdpHeader,
         datagram: &'p [u8],
         packets: &mut ArrayVec<Packet<'p>, AT_ONCE>,
     ) {
@@ -79,7 +79,7 @@ impl Arrivals<'_> {
                 let why = "it is not in the default partition";
                 device.reject(Incident::WrongKey, &envelope, why);
             }
-            Ok(packet) if packet.header.operation == Operation::Congestion => {
+            Ok(packet) if packet.header.operation == PacketOp::Congestion => {
                 self.slow_down(&envelope, packet);
             }
             Ok(packet) => packets.push(*packet),
@@ -88,7 +88,7 @@ impl Arrivals<'_> {
 
     /// Takes a congestion notification. A reliable QP has its window, and the others share a pace.
     #[cold]
-    fn slow_down(&self, envelope: &Envelope, packet: &Packet<'_>) {
+    fn slow_down(&self, envelope: &IpUdpHeader, packet: &Packet<'_>) {
         let (device, qpn) = (self.device, packet.header.destination);
         device.count(Incident::Congestion, 1);
         let connection = lock(&device.wire.connections).get(&qpn).cloned();
@@ -111,12 +111,12 @@ impl Arrivals<'_> {
     }
 
     /// Most batches are for one QP, and are one run: packets that go the same way.
-    fn dispatch(&mut self, envelope: &Envelope, packets: &[Packet<'_>]) {
+    fn dispatch(&mut self, envelope: &IpUdpHeader, packets: &[Packet<'_>]) {
         let device = self.device;
         let target = |it: &Packet| (it.header.destination, discriminant(&it.header.service));
         for packets in packets.chunk_by(|a, b| target(a) == target(b)) {
             let (qpn, service) = (packets[0].header.destination, packets[0].header.service);
-            if let Service::Ud { .. } = service {
+            if let TransportService::Ud { .. } = service {
                 let survey = &mut device.wire.survey();
                 (packets.iter()).for_each(|packet| device.take_datagram(survey, envelope, packet));
                 continue;

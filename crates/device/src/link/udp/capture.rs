@@ -8,11 +8,11 @@ use rustix::io::Errno;
 
 use super::Service;
 use crate::Device;
-use softverbs_model::{Address, Error, Result};
+use softverbs_model::{AddressVector, Error, Result};
 use softverbs_os::log::{self, Log};
 use softverbs_os::{Fd, check_file_size, socket};
 use softverbs_roce::packet::Packet;
-use softverbs_roce::{Envelope, pcap};
+use softverbs_roce::{IpUdpHeader, pcap};
 
 #[derive(Debug)]
 pub struct Capture {
@@ -42,7 +42,7 @@ impl Capture {
     pub(super) fn record<'a>(
         &self,
         log: &Log,
-        datagrams: impl Iterator<Item = (Envelope, &'a [u8])>,
+        datagrams: impl Iterator<Item = (IpUdpHeader, &'a [u8])>,
     ) {
         let time = SystemTime::now()
             .duration_since(UNIX_EPOCH)
@@ -60,7 +60,7 @@ impl Capture {
     }
 
     /// A sender on this host has put its packet in a shared file already.
-    pub(super) fn record_arrival(&self, device: &Device, envelope: Envelope, datagram: &[u8]) {
+    pub(super) fn record_arrival(&self, device: &Device, envelope: IpUdpHeader, datagram: &[u8]) {
         let addresses = &device.adapter.port.interface.addresses;
         let source = envelope.source.ip();
         if !(self.is_shared && (source == Service::LOOPBACK || addresses.contains(&source))) {
@@ -69,7 +69,7 @@ impl Capture {
     }
 
     /// Records a packet that stands for traffic through shared memory.
-    pub fn record_local(&self, device: &Device, envelope: &Envelope, packet: Packet<'_>) {
+    pub fn record_local(&self, device: &Device, envelope: &IpUdpHeader, packet: Packet<'_>) {
         let mut datagram = packet.to_vec();
         envelope.seal(&mut datagram);
         self.record(device.log(), std::iter::once((*envelope, &datagram[..])));
@@ -128,14 +128,14 @@ fn append(file: &Fd, mut bytes: &[u8]) -> Result<(), Errno> {
 
 impl Device {
     /// The headers that packets to `address` would have. Without a GID, they stay on loopback.
-    pub(crate) fn local_envelope(&self, address: &Address) -> Envelope {
+    pub(crate) fn local_envelope(&self, address: &AddressVector) -> IpUdpHeader {
         let ends = address.global.and_then(|route| {
             let source = self.adapter.port.gid(route.source_index.into())?;
             Some([source.ip(), route.destination.ip()])
         });
         let ends = ends.unwrap_or([IpAddr::from(Ipv4Addr::LOCALHOST); 2]);
         let [source, destination] = ends.map(|ip| self.socket_address(ip));
-        let mut envelope = Envelope::new(source, destination);
+        let mut envelope = IpUdpHeader::new(source, destination);
         super::link::mark(&mut envelope, &address.global.unwrap_or_default());
         envelope
     }

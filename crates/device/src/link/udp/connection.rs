@@ -12,8 +12,8 @@ use crate::{Device, Qp};
 use softverbs_model::{QpAttributes, QpType, Qpn};
 use softverbs_os::lock;
 use softverbs_os::udp::Addressee;
-use softverbs_roce::Envelope;
-use softverbs_roce::packet::{Packet, Service};
+use softverbs_roce::IpUdpHeader;
+use softverbs_roce::packet::{Packet, TransportService};
 use softverbs_roce::transport::{Responder, ResponderConfig};
 
 /// Whose connection it is.
@@ -62,7 +62,7 @@ impl Attachment {
         path: Path,
     ) -> Self {
         let responder = Responder::new(ResponderConfig {
-            service: Service::of(qp_type),
+            service: TransportService::of(qp_type),
             requester: attributes.dest_qpn,
             first_psn: attributes.rq_psn,
             mtu: attributes.path_mtu.bytes(),
@@ -132,12 +132,13 @@ impl Drop for Attachment {
 }
 
 impl Connection {
-    pub(super) fn speaks(&self, other: Service) -> bool {
-        std::mem::discriminant(&Service::of(self.qp_type)) == std::mem::discriminant(&other)
+    pub(super) fn speaks(&self, other: TransportService) -> bool {
+        std::mem::discriminant(&TransportService::of(self.qp_type))
+            == std::mem::discriminant(&other)
     }
 
     /// Whether a datagram came along this connection's path.
-    pub(super) fn is_with(&self, arrived: &Envelope) -> bool {
+    pub(super) fn is_with(&self, arrived: &IpUdpHeader) -> bool {
         let ours = &self.path.envelope;
         arrived.source.ip() == ours.destination.ip() && arrived.destination.ip() == ours.source.ip()
     }

@@ -7,34 +7,36 @@ use super::{Incident, Sender};
 use crate::queues::responder::Envelope as Delivery;
 use crate::{Device, datagram};
 use softverbs_model::grh::Grh;
-use softverbs_model::{Absence, Address, Gid, LinkLayer, Notice, Psn, Qpn, Refusal};
+use softverbs_model::{
+    AddressVector, DeliveryError, DropReason, Gid, ImmOrInv, LinkLayer, Psn, Qpn,
+};
 use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::{GatherList, Span};
 use softverbs_os::udp::Addressee;
-use softverbs_roce::Envelope;
+use softverbs_roce::IpUdpHeader;
 use softverbs_roce::cm::Mad;
-use softverbs_roce::packet::{Header, Operation, Packet, Service};
+use softverbs_roce::packet::{Packet, PacketHeader, PacketOp, TransportService};
 
 /// The QP and the Q_Key of management datagrams.
 pub(super) const GENERAL_SERVICES: Qpn = Qpn::new(1);
 const GENERAL_QKEY: u32 = 0x8001_0000;
 
-fn mad_header() -> Header {
-    let service = Service::Ud {
+fn mad_header() -> PacketHeader {
+    let service = TransportService::Ud {
         qkey: GENERAL_QKEY,
         source: GENERAL_SERVICES,
     };
-    let operation = Operation::Send {
+    let operation = PacketOp::Send {
         first: true,
         last: true,
-        notice: Notice::None,
+        imm_or_inv: ImmOrInv::None,
     };
-    Header::new(service, operation, GENERAL_SERVICES, Psn::default())
+    PacketHeader::new(service, operation, GENERAL_SERVICES, Psn::default())
 }
 
 impl Device {
     /// Says whether a datagram of `len` bytes may leave QP `from` now, and if so counts it.
-    pub(crate) fn has_room_for_datagram(&self, from: Qpn, to: &Address, len: u32) -> bool {
+    pub(crate) fn has_room_for_datagram(&self, from: Qpn, to: &AddressVector, len: u32) -> bool {
         // One that has no path is lost when it is sent.
         self.path_to(to).ok().is_none_or(|mut path| {
             path.qp = Some(from);
@@ -44,13 +46,13 @@ impl Device {
 
     pub(crate) fn send_datagram(
         &self,
-        address: &Address,
-        header: &Header,
+        address: &AddressVector,
+        header: &PacketHeader,
         payload: GatherList<'_>,
-    ) -> Result<(), Absence> {
+    ) -> Result<(), DropReason> {
         let mut path =
             (self.path_to(address)?).towards(self, Addressee::block(header.destination.block()));
-        if let Service::Ud { source, .. } = header.service {
+        if let TransportService::Ud { source, .. } = header.service {
             path.qp = Some(source);
         }
         let Ok(()) = Sender::new(self, &path).push(header, payload.len(), |place| {
@@ -79,17 +81,21 @@ impl Device {
                 header: mad_header(),
                 payload: &mad.encode(),
             };
-            capture.record_local(self, &self.local_envelope(&Address::default()), packet);
+            capture.record_local(
+                self,
+                &self.local_envelope(&AddressVector::default()),
+                packet,
+            );
         }
     }
 
     pub(super) fn take_datagram(
         &self,
         survey: &mut MappingProbe,
-        envelope: &Envelope,
+        envelope: &IpUdpHeader,
         packet: &Packet,
     ) {
-        let (Service::Ud { qkey, source }, Operation::Send { notice, .. }) =
+        let (TransportService::Ud { qkey, source }, PacketOp::Send { imm_or_inv, .. }) =
             (packet.header.service, packet.header.operation)
         else {
             return self.reject(Incident::Malformed, envelope, "its opcode is reserved");
@@ -121,12 +127,13 @@ impl Device {
             hop_limit: envelope.hop_limit,
         };
         let len = packet.payload.len() as u32;
-        let grh = self.shake_grh(grh.encode(LinkLayer::Ethernet, len, notice != Notice::None));
+        let grh =
+            self.shake_grh(grh.encode(LinkLayer::Ethernet, len, imm_or_inv != ImmOrInv::None));
         let spans = [Span::from(&grh[..]), Span::from(packet.payload)];
         let datagram = datagram::Packet {
             qkey,
             envelope: Delivery {
-                notice,
+                imm_or_inv,
                 is_solicited: packet.header.solicited,
                 service_level: 0,
                 source,
@@ -139,7 +146,7 @@ impl Device {
         } else if qpn.block() == self.block() && !to.is_multicast() {
             self.deliver(survey, envelope, &datagram, qpn);
         } else {
-            self.reject(Incident::UnknownQp, envelope, Absence::NoProcess(qpn));
+            self.reject(Incident::UnknownQp, envelope, DropReason::NoProcess(qpn));
         }
     }
 
@@ -159,7 +166,7 @@ impl Device {
     fn deliver_to_group(
         &self,
         survey: &mut MappingProbe,
-        envelope: &Envelope,
+        envelope: &IpUdpHeader,
         datagram: &datagram::Packet<'_>,
     ) {
         let sender = datagram.envelope.source;
@@ -193,7 +200,7 @@ impl Device {
     fn deliver(
         &self,
         survey: &mut MappingProbe,
-        envelope: &Envelope,
+        envelope: &IpUdpHeader,
         datagram: &datagram::Packet<'_>,
         qpn: Qpn,
     ) {
@@ -201,16 +208,18 @@ impl Device {
         let deliver = || datagram.deliver_unasked(self.host(), qpn, survey);
         match self.wire.patience.with(qpn, deliver) {
             Ok(()) => {}
-            Err(Refusal::Busy) => reject(Incident::Busy, &format_args!("QP {qpn} is busy")),
-            Err(Refusal::NoReceive(_)) => {
+            Err(DeliveryError::Busy) => reject(Incident::Busy, &format_args!("QP {qpn} is busy")),
+            Err(DeliveryError::NoReceive(_)) => {
                 reject(
                     Incident::NoReceive,
                     &format_args!("QP {qpn} has no receive posted"),
                 );
             }
-            Err(Refusal::Absent(why @ Absence::Qkey { .. })) => reject(Incident::WrongKey, &why),
-            Err(Refusal::Absent(why)) => reject(Incident::UnknownQp, &why),
-            Err(Refusal::Fault(why)) => reject(Incident::Refused, &why),
+            Err(DeliveryError::Dropped(why @ DropReason::Qkey { .. })) => {
+                reject(Incident::WrongKey, &why)
+            }
+            Err(DeliveryError::Dropped(why)) => reject(Incident::UnknownQp, &why),
+            Err(DeliveryError::Failed(why)) => reject(Incident::Refused, &why),
         }
     }
 }

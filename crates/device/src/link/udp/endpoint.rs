@@ -21,8 +21,8 @@ use crate::Device;
 use crate::engine::{Alarm, Task, Watched};
 use softverbs_os::udp::{Addressee, Batch, Inbox, Member, Outbox, Socket};
 use softverbs_os::{exit, lock};
-use softverbs_roce::Envelope;
-use softverbs_roce::transport::Pace;
+use softverbs_roce::IpUdpHeader;
+use softverbs_roce::transport::Pacer;
 
 /// Polls since a CQ was last armed that earn a lease.
 const POLLS_FOR_LEASE: u32 = 16;
@@ -47,7 +47,7 @@ pub struct Endpoint {
     /// Those that no [`super::Sender`] is using.
     pub(super) outboxes: Mutex<Vec<Outbox>>,
     pub(super) outlets: Arc<Outlets>,
-    pub(super) pace: Mutex<Pace>,
+    pub(super) pace: Mutex<Pacer>,
     pub(super) impaired: Arc<Impaired>,
     reader: Mutex<Reader>,
     /// Whether a thread of the program has come for the reader since the engine last looked.
@@ -90,7 +90,7 @@ impl Endpoint {
             (Arc::clone(member.socket()), Some(member))
         };
         let now = Instant::now();
-        let pace = Mutex::new(Pace::new(now, socket.room()?));
+        let pace = Mutex::new(Pacer::new(now, socket.room()?));
         let endpoint = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             device: device.this.clone(),
@@ -139,12 +139,12 @@ impl Endpoint {
     }
 
     /// As [`Share::passes_on`].
-    pub(super) fn passes_on(&self, envelope: &Envelope, datagram: &[u8]) -> bool {
+    pub(super) fn passes_on(&self, envelope: &IpUdpHeader, datagram: &[u8]) -> bool {
         (self.share.as_ref()).is_some_and(|share| share.passes_on(envelope, datagram))
     }
 
     /// Takes the datagrams that other processes on the port got in our place.
-    pub(super) fn take_forwarded(&self, device: &Device, forwarded: &[(Envelope, Vec<u8>)]) {
+    pub(super) fn take_forwarded(&self, device: &Device, forwarded: &[(IpUdpHeader, Vec<u8>)]) {
         let mut reader = lock(&self.reader);
         for (envelope, bytes) in forwarded {
             let batch = Batch {

@@ -14,7 +14,7 @@ use crate::fault::Subject;
 use softverbs_model::Qpn;
 use softverbs_os::lock;
 use softverbs_os::udp::Socket;
-use softverbs_roce::Envelope;
+use softverbs_roce::IpUdpHeader;
 
 /// How long a packet waits for another to change places with.
 const REORDER_WAIT: Duration = Duration::from_millis(1);
@@ -36,7 +36,7 @@ pub(super) struct Impaired {
 type Turn = (Instant, u64);
 
 /// A datagram, and the socket that it is to leave by.
-type Held = (Envelope, Vec<u8>, Arc<Socket>);
+type Held = (IpUdpHeader, Vec<u8>, Arc<Socket>);
 
 #[derive(Debug, Default)]
 struct State {
@@ -74,7 +74,7 @@ impl Impaired {
         device: &Device,
         subject: &Subject,
         socket: &Arc<Socket>,
-        envelope: Envelope,
+        envelope: IpUdpHeader,
         mut datagram: Vec<u8>,
     ) {
         let state = &mut *lock(&self.state);
@@ -166,7 +166,7 @@ impl Task for Impaired {
 }
 
 /// Flips the first bit from `number` on whose change the ICRC shows. It does not cover them all.
-fn corrupt(envelope: &Envelope, datagram: &mut [u8], number: u64) {
+fn corrupt(envelope: &IpUdpHeader, datagram: &mut [u8], number: u64) {
     let bits = datagram.len() * 8;
     for bit in (0..bits).cycle().skip((number % bits as u64) as usize) {
         datagram[bit / 8] ^= 1 << (bit % 8);
@@ -184,7 +184,7 @@ mod tests {
     #[test]
     fn no_corruption_goes_unnoticed() {
         let address = ([192, 0, 2, 1], 4791).into();
-        let (envelope, mut sound) = (Envelope::new(address, address), [7; 64]);
+        let (envelope, mut sound) = (IpUdpHeader::new(address, address), [7; 64]);
         envelope.seal(&mut sound);
         for number in 0..600 {
             let mut datagram = sound;

@@ -9,12 +9,16 @@ use crate::link::shm::{Peer, Presence};
 use crate::queues::responder::{self, Envelope, Responder};
 use crate::xrc::{Seat, Turn};
 use crate::{Device, xrc};
-use softverbs_model::{Absence, Access, Fault, Notice, QpType, Qpn, Refusal, Remote};
+use softverbs_model::{
+    Access, CompletionError, DeliveryError, DropReason, ImmOrInv, QpType, Qpn, RemoteAddress,
+};
 use softverbs_os::log;
 use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::{ScatterList, Span};
-use softverbs_roce::packet::{AtomicEth, Feth, Header, Nak, Packet, Reth, Service};
-use softverbs_roce::transport::{self, Adapter, Segment, Verdict, Violation};
+use softverbs_roce::packet::{AtomicEth, Feth, Nak, Packet, PacketHeader, Reth, TransportService};
+use softverbs_roce::transport::{
+    self, Disposition, PacketPayload, ProtocolViolation, ResponderBackend,
+};
 
 pub struct Inbound<'a, 's> {
     device: &'a Device,
@@ -47,7 +51,7 @@ impl Means<'_, '_> {
         place: responder::Segment,
         payload: &[u8],
         envelope: &Envelope,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), DeliveryError> {
         let room = responder.room()?;
         self.message.truncate(place.offset as usize);
         if !place.is_last {
@@ -111,7 +115,7 @@ impl<'a, 's> Inbound<'a, 's> {
         if !seat.is_server(device) {
             return;
         }
-        let take_turn = || seat.take_turn(device).ok_or(Refusal::Busy);
+        let take_turn = || seat.take_turn(device).ok_or(DeliveryError::Busy);
         let Ok(turn) = device.wire.patience.with(qpn, take_turn) else {
             if let Some(expected) = seat.expected() {
                 transport.put_off(expected, &packets[0], self);
@@ -124,7 +128,7 @@ impl<'a, 's> Inbound<'a, 's> {
             );
             device.log().warn(log::kind("XRC server died"), text);
             transport.give_up();
-            self.fail(Fault::Protocol);
+            self.fail(CompletionError::Protocol);
         }
         self.means.turn = Some(turn);
         for packet in packets.iter().take_while(|_| seat.is_server(device)) {
@@ -145,16 +149,16 @@ impl<'a, 's> Inbound<'a, 's> {
             return device.count(Incident::UnknownQp, 1);
         };
         let incident = match transport.receive(packet, self) {
-            Verdict::Accepted => {
+            Disposition::Accepted => {
                 slot.set_psn(transport.expected());
                 None
             }
-            Verdict::Duplicate => Some(Incident::Duplicate),
-            Verdict::OutOfSequence => Some(Incident::OutOfSequence),
-            Verdict::Refused(transport::Refusal::Later | transport::Refusal::Busy) => {
-                Some(Incident::Busy)
-            }
-            Verdict::Refused(transport::Refusal::NoReceive { .. }) => {
+            Disposition::Duplicate => Some(Incident::Duplicate),
+            Disposition::OutOfSequence => Some(Incident::OutOfSequence),
+            Disposition::Refused(
+                transport::ExecuteError::Later | transport::ExecuteError::Busy,
+            ) => Some(Incident::Busy),
+            Disposition::Refused(transport::ExecuteError::NoReceive { .. }) => {
                 if !qp_type.is_reliable() {
                     let text =
                         format_args!("QP {qpn}: a UC message was lost: no receive is posted");
@@ -162,8 +166,8 @@ impl<'a, 's> Inbound<'a, 's> {
                 }
                 Some(Incident::NoReceive)
             }
-            Verdict::Refused(transport::Refusal::Fault(_)) => Some(Incident::Refused),
-            Verdict::Invalid(violation) => {
+            Disposition::Refused(transport::ExecuteError::Nak(_)) => Some(Incident::Refused),
+            Disposition::Invalid(violation) => {
                 let text = format_args!("QP {qpn} refused a request from the wire: {violation}");
                 device
                     .log()
@@ -174,7 +178,7 @@ impl<'a, 's> Inbound<'a, 's> {
         incident.inspect(|incident| device.count(*incident, 1));
     }
 
-    fn fail(&self, fault: Fault) {
+    fn fail(&self, fault: CompletionError) {
         let Connection { qpn, qp_type, .. } = *self.connection;
         let enter = || Responder::enter(self.host(), qpn, qp_type);
         if let Ok(responder) = self.device.wire.patience.with(qpn, enter) {
@@ -192,15 +196,15 @@ impl<'a, 's> Inbound<'a, 's> {
     /// Runs `step` with the QP locked, and for XRC the SRQ that `service` names.
     fn serve<T>(
         &mut self,
-        service: Service,
-        mut step: impl FnMut(&Responder<'_>, &mut Means<'a, 's>) -> Result<T, Refusal>,
-    ) -> Result<T, transport::Refusal> {
+        service: TransportService,
+        mut step: impl FnMut(&Responder<'_>, &mut Means<'a, 's>) -> Result<T, DeliveryError>,
+    ) -> Result<T, transport::ExecuteError> {
         let (device, host) = (self.device, self.host());
         let Connection { qpn, qp_type, .. } = *self.connection;
         let outcome = device.wire.patience.with(qpn, || {
             let mut responder = Responder::enter(host, qpn, qp_type)?;
             responder.heard();
-            if let Service::Xrc { srq } = service {
+            if let TransportService::Xrc { srq } = service {
                 let srq = Qpn::new(srq);
                 self.srq_owner.take_if(|peer| peer.block() != srq.block());
                 let owner = self
@@ -208,7 +212,7 @@ impl<'a, 's> Inbound<'a, 's> {
                     .get_or_insert_with(|| device.fabric.peer(srq.block()));
                 let owner = match owner.presence(&device.identity) {
                     Presence::Here(host) => Some(host),
-                    Presence::Awaited => return Err(Absence::Silent(srq).into()),
+                    Presence::Awaited => return Err(DropReason::Silent(srq).into()),
                     Presence::Gone(_) => None,
                 };
                 responder.select_srq(owner, srq)?;
@@ -218,24 +222,30 @@ impl<'a, 's> Inbound<'a, 's> {
         });
         outcome.map_err(|refusal| match refusal {
             // The SRQ's process need never have met us, and may be stopped.
-            Refusal::Busy | Refusal::Absent(Absence::Silent(_)) => transport::Refusal::Busy,
-            Refusal::Absent(_) => transport::Refusal::Later,
-            Refusal::NoReceive(timer) => transport::Refusal::NoReceive { timer },
-            Refusal::Fault(fault) => {
+            DeliveryError::Busy | DeliveryError::Dropped(DropReason::Silent(_)) => {
+                transport::ExecuteError::Busy
+            }
+            DeliveryError::Dropped(_) => transport::ExecuteError::Later,
+            DeliveryError::NoReceive(timer) => transport::ExecuteError::NoReceive { timer },
+            DeliveryError::Failed(fault) => {
                 let text = format_args!("QP {qpn} refused a request from the wire: {fault}");
                 device.log().warn(log::kind(("wire", fault.kind())), text);
-                transport::Refusal::Fault(Nak::of(&fault))
+                transport::ExecuteError::Nak(Nak::of(&fault))
             }
         })
     }
 
-    fn envelope(&self, segment: &Segment, notice: Notice) -> (responder::Segment, Envelope) {
+    fn envelope(
+        &self,
+        segment: &PacketPayload,
+        imm_or_inv: ImmOrInv,
+    ) -> (responder::Segment, Envelope) {
         let place = responder::Segment {
             offset: segment.offset,
             is_last: segment.position.is_last(),
         };
         let envelope = Envelope {
-            notice,
+            imm_or_inv,
             is_solicited: segment.solicited,
             service_level: self.connection.service_level,
             source: Qpn::default(),
@@ -245,16 +255,16 @@ impl<'a, 's> Inbound<'a, 's> {
     }
 }
 
-impl Adapter for Inbound<'_, '_> {
+impl ResponderBackend for Inbound<'_, '_> {
     fn send(
         &mut self,
-        service: Service,
-        segment: Segment,
-        notice: Notice,
-    ) -> Result<(), transport::Refusal> {
-        let (place, envelope) = self.envelope(&segment, notice);
+        service: TransportService,
+        segment: PacketPayload,
+        imm_or_inv: ImmOrInv,
+    ) -> Result<(), transport::ExecuteError> {
+        let (place, envelope) = self.envelope(&segment, imm_or_inv);
         self.serve(service, |responder, means| {
-            if let Service::Xrc { .. } = service {
+            if let TransportService::Xrc { .. } = service {
                 means.send_to_srq(responder, place, segment.payload, &envelope)?;
             } else {
                 receive(
@@ -272,13 +282,15 @@ impl Adapter for Inbound<'_, '_> {
 
     fn write(
         &mut self,
-        service: Service,
+        service: TransportService,
         target: Reth,
-        segment: Segment,
+        segment: PacketPayload,
         immediate: Option<u32>,
-    ) -> Result<(), transport::Refusal> {
-        let (place, envelope) =
-            self.envelope(&segment, immediate.map_or(Notice::None, Notice::Immediate));
+    ) -> Result<(), transport::ExecuteError> {
+        let (place, envelope) = self.envelope(
+            &segment,
+            immediate.map_or(ImmOrInv::None, ImmOrInv::Immediate),
+        );
         let bytes = Span::from(segment.payload);
         self.serve(service, |responder, means| {
             let part = segment.offset..segment.offset + segment.payload.len() as u32;
@@ -298,7 +310,11 @@ impl Adapter for Inbound<'_, '_> {
         })
     }
 
-    fn admit_read(&mut self, service: Service, source: Reth) -> Result<(), transport::Refusal> {
+    fn admit_read(
+        &mut self,
+        service: TransportService,
+        source: Reth,
+    ) -> Result<(), transport::ExecuteError> {
         self.serve(service, |responder, means| {
             responder.check_depth(1)?;
             responder.read(source.start(), source.length, 0, ScatterList::new(&[]))?;
@@ -314,7 +330,11 @@ impl Adapter for Inbound<'_, '_> {
         })
     }
 
-    fn atomic(&mut self, service: Service, atomic: AtomicEth) -> Result<u64, transport::Refusal> {
+    fn atomic(
+        &mut self,
+        service: TransportService,
+        atomic: AtomicEth,
+    ) -> Result<u64, transport::ExecuteError> {
         self.serve(service, |responder, means| {
             responder.check_depth(1)?;
             check_all(
@@ -334,10 +354,10 @@ impl Adapter for Inbound<'_, '_> {
 
     fn atomic_write(
         &mut self,
-        service: Service,
+        service: TransportService,
         target: Reth,
         value: [u8; 8],
-    ) -> Result<(), transport::Refusal> {
+    ) -> Result<(), transport::ExecuteError> {
         self.serve(service, |responder, means| {
             check_all(
                 responder,
@@ -352,31 +372,31 @@ impl Adapter for Inbound<'_, '_> {
 
     fn flush(
         &mut self,
-        service: Service,
+        service: TransportService,
         feth: Feth,
         range: Reth,
-    ) -> Result<(), transport::Refusal> {
+    ) -> Result<(), transport::ExecuteError> {
         let len = (!feth.whole_region).then_some(range.length);
         self.serve(service, |responder, _| {
             responder.flush(range.start(), len, feth.placement)
         })
     }
 
-    fn violated(&mut self, _: Violation) {
-        self.fail(Fault::Protocol);
+    fn violated(&mut self, _: ProtocolViolation) {
+        self.fail(CompletionError::Protocol);
     }
 
-    fn transmit(&mut self, header: &Header) {
+    fn transmit(&mut self, header: &PacketHeader) {
         self.means.sender.push_bytes(header, &[]);
     }
 
     fn transmit_read(
         &mut self,
-        service: Service,
-        header: &Header,
+        service: TransportService,
+        header: &PacketHeader,
         rest: Reth,
         len: u32,
-    ) -> Result<(), transport::Refusal> {
+    ) -> Result<(), transport::ExecuteError> {
         self.serve(service, |responder, means| {
             let whole = (rest.start(), rest.length);
             responder.check_pages(&mut means.survey, whole, 0..len, Access::REMOTE_READ)?;
@@ -402,7 +422,7 @@ fn receive(
     place: responder::Segment,
     bytes: &[u8],
     envelope: &Envelope,
-) -> Result<(), Refusal> {
+) -> Result<(), DeliveryError> {
     responder.check_receive(survey, part(place, bytes))?;
     responder.send(place, Span::from(bytes).bytes(), envelope)
 }
@@ -411,9 +431,9 @@ fn receive(
 fn check_all(
     responder: &Responder<'_>,
     survey: &mut MappingProbe,
-    at: Remote,
+    at: RemoteAddress,
     len: u32,
     needs: Access,
-) -> Result<(), Refusal> {
+) -> Result<(), DeliveryError> {
     (responder.check_pages(survey, (at, len), 0..len, needs)).map_err(|fault| responder.fail(fault))
 }

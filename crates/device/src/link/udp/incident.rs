@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Device;
 use softverbs_os::log;
-use softverbs_roce::Envelope;
+use softverbs_roce::IpUdpHeader;
 
 macro_rules! incidents {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
@@ -50,7 +50,7 @@ impl Device {
 
     /// Counts a packet that is not taken. What no sound connection causes is also worth a warning.
     #[cold]
-    pub(super) fn reject(&self, incident: Incident, envelope: &Envelope, why: impl Display) {
+    pub(super) fn reject(&self, incident: Incident, envelope: &IpUdpHeader, why: impl Display) {
         self.count(incident, 1);
         let text = format_args!("dropped a packet from {}: {why}", envelope.source.ip());
         match incident {

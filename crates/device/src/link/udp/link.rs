@@ -4,14 +4,16 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use super::Path;
 use crate::Device;
-use softverbs_model::settings::Link;
-use softverbs_model::{Absence, Address, Block, Gid, GlobalRoute, LinkLayer, Qpn, Result};
+use softverbs_model::settings::LinkChoice;
+use softverbs_model::{
+    AddressVector, DropReason, Gid, GlobalRoute, LinkLayer, Qpn, QpnBlock, Result,
+};
 use softverbs_os::socket::Name;
 use softverbs_os::{Doing, lock};
-use softverbs_roce::Envelope;
+use softverbs_roce::IpUdpHeader;
 
 /// Puts in the IP header what the program has chosen for it.
-pub(super) fn mark(envelope: &mut Envelope, route: &GlobalRoute) {
+pub(super) fn mark(envelope: &mut IpUdpHeader, route: &GlobalRoute) {
     envelope.traffic_class = route.traffic_class;
     if envelope.destination.is_ipv6() {
         envelope.flow_label = route.flow_label & 0xf_ffff;
@@ -25,7 +27,7 @@ impl Device {
     /// Whether this device may use the wire at all. An InfiniBand port has no IP addresses.
     pub(crate) fn has_wire(&self) -> bool {
         let adapter = &self.adapter;
-        adapter.settings.link != Link::Shm && adapter.port.link_layer == LinkLayer::Ethernet
+        adapter.settings.link != LinkChoice::Shm && adapter.port.link_layer == LinkLayer::Ethernet
     }
 
     /// No other host reaches loopback, so there a second copy of each datagram is not worth its cost.
@@ -35,10 +37,10 @@ impl Device {
 
     #[inline]
     pub(crate) fn is_wire_only(&self) -> bool {
-        self.adapter.settings.link == Link::Udp
+        self.adapter.settings.link == LinkChoice::Udp
     }
 
-    fn wire_only_name(&self, block: Block) -> Name {
+    fn wire_only_name(&self, block: QpnBlock) -> Name {
         self.fabric.name(format_args!("udp-only/{}", block.0))
     }
 
@@ -51,7 +53,7 @@ impl Device {
     }
 
     /// Whether the wire is the way to a process of this host.
-    pub fn needs_wire_to(&self, block: Block) -> bool {
+    pub fn needs_wire_to(&self, block: QpnBlock) -> bool {
         let is_wire_only = || {
             self.identity
                 .probe()
@@ -61,7 +63,11 @@ impl Device {
     }
 
     /// The path to a QP, or nothing if shared memory is the way to it.
-    pub(crate) fn choose_link(&self, address: &Address, qpn: Qpn) -> Result<Option<Path>, Absence> {
+    pub(crate) fn choose_link(
+        &self,
+        address: &AddressVector,
+        qpn: Qpn,
+    ) -> Result<Option<Path>, DropReason> {
         match self.adapter.check_local(address) {
             Ok(()) if !self.needs_wire_to(qpn.block()) => Ok(None),
             Err(absence) if !self.has_wire() => Err(absence),
@@ -69,7 +75,7 @@ impl Device {
         }
     }
 
-    pub(super) fn path_to(&self, address: &Address) -> Result<Path, Absence> {
+    pub(super) fn path_to(&self, address: &AddressVector) -> Result<Path, DropReason> {
         let route = address.global.unwrap_or_default();
         let source = self.adapter.port.gid(route.source_index.into());
         let mut path = self.path(source.unwrap_or_default(), route.destination)?;
@@ -77,7 +83,7 @@ impl Device {
         Ok(path)
     }
 
-    pub(super) fn path(&self, source: Gid, destination: Gid) -> Result<Path, Absence> {
+    pub(super) fn path(&self, source: Gid, destination: Gid) -> Result<Path, DropReason> {
         let addresses = &self.adapter.port.interface.addresses;
         let (mut from, mut to) = (source.ip(), destination.ip());
         let is_ours = from.is_loopback() || addresses.contains(&from);
@@ -87,12 +93,14 @@ impl Device {
             from = *addresses
                 .iter()
                 .find(suits)
-                .ok_or(Absence::NoWire(destination))?;
+                .ok_or(DropReason::NoSocket(destination))?;
             to = if source == destination { from } else { to };
         }
-        let endpoint = self.endpoint(from).ok_or(Absence::NoWire(destination))?;
+        let endpoint = self
+            .endpoint(from)
+            .ok_or(DropReason::NoSocket(destination))?;
         Ok(Path {
-            envelope: Envelope::new(endpoint.local(), self.socket_address(to)),
+            envelope: IpUdpHeader::new(endpoint.local(), self.socket_address(to)),
             endpoint,
             outlet: None,
             qp: None,

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use crate::arena::ProcessView;
 use crate::memory::access::Scope;
-use softverbs_model::{Access, Backing, KeyFault, KeyProblem, KeyUse, Sge};
+use softverbs_model::{Access, Backing, KeyError, KeyProblem, KeyUse, Sge};
 use softverbs_os::pages::MappingProbe;
 
 /// As many bytes as a batch of packets carries.
@@ -31,7 +31,7 @@ impl ProcessView<'_> {
         survey: &mut MappingProbe,
         wanted: &KeyUse,
         part: Range<u32>,
-    ) -> Result<(), KeyFault> {
+    ) -> Result<(), KeyError> {
         if !self.memory.is_own() {
             return Ok(());
         }
@@ -53,7 +53,7 @@ impl ProcessView<'_> {
         );
         (survey.is_usable(address, part.end - part.start, ahead, write))
             .then_some(())
-            .ok_or_else(|| wanted.fault(KeyProblem::Unmapped))
+            .ok_or_else(|| wanted.error(KeyProblem::Unmapped))
     }
 
     /// Checks `part` of a work request's list.
@@ -64,7 +64,7 @@ impl ProcessView<'_> {
         list: impl Iterator<Item = Sge> + Clone,
         part: Part,
         needs: Access,
-    ) -> Result<(), KeyFault> {
+    ) -> Result<(), KeyError> {
         // A buffer that is to be filled is undefined until its completion.
         if needs == Access::LOCAL_WRITE
             && !part.goes_on

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softverbs_model::{Qpn, Refusal};
+use softverbs_model::{DeliveryError, Qpn};
 use softverbs_os::wait::Backoff;
 
 const TRIES: usize = 6;
@@ -18,14 +18,14 @@ impl Patience {
     pub fn with<T>(
         &self,
         qpn: Qpn,
-        mut attempt: impl FnMut() -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
+        mut attempt: impl FnMut() -> Result<T, DeliveryError>,
+    ) -> Result<T, DeliveryError> {
         let is_stuck = self.0.load(Relaxed) == qpn.get();
         let mut backoff = Backoff::default();
         for tries in 1.. {
             match attempt() {
-                Err(Refusal::Busy) if is_stuck || tries == TRIES => break,
-                Err(Refusal::Busy) => backoff.sleep(),
+                Err(DeliveryError::Busy) if is_stuck || tries == TRIES => break,
+                Err(DeliveryError::Busy) => backoff.sleep(),
                 other if is_stuck => {
                     self.0.store(0, Relaxed);
                     return other;
@@ -34,6 +34,6 @@ impl Patience {
             }
         }
         self.0.store(qpn.get(), Relaxed);
-        Err(Refusal::Busy)
+        Err(DeliveryError::Busy)
     }
 }

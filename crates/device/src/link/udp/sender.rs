@@ -14,8 +14,8 @@ use crate::fault::Subject;
 use softverbs_model::Qpn;
 use softverbs_os::udp::{Addressee, Outbox, Socket};
 use softverbs_os::{lock, log};
-use softverbs_roce::Envelope;
-use softverbs_roce::packet::Header;
+use softverbs_roce::IpUdpHeader;
+use softverbs_roce::packet::PacketHeader;
 
 /// The way to one address.
 #[derive(Clone, Debug)]
@@ -23,7 +23,7 @@ pub struct Path {
     pub(super) endpoint: Arc<Endpoint>,
     /// Without one, packets leave by the endpoint's own socket.
     pub(super) outlet: Option<Arc<Outlet>>,
-    pub(super) envelope: Envelope,
+    pub(super) envelope: IpUdpHeader,
     /// The QP that sends, if it is a program's.
     pub(super) qp: Option<Qpn>,
 }
@@ -87,7 +87,7 @@ impl<'a> Sender<'a> {
     /// Adds a packet, unless `fill` fails to write its `len` bytes of payload.
     pub fn push<E>(
         &mut self,
-        header: &Header,
+        header: &PacketHeader,
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
@@ -113,13 +113,13 @@ impl<'a> Sender<'a> {
     #[cold]
     fn push_impaired<E>(
         &mut self,
-        header: &Header,
+        header: &PacketHeader,
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         // On a slow link, the packets between two acknowledgements could take longer than a timeout.
         let is_request = header.service.is_reliable() && !header.operation.is_response();
-        let frame = Header {
+        let frame = PacketHeader {
             ack_request: is_request,
             ..*header
         }
@@ -148,7 +148,7 @@ impl<'a> Sender<'a> {
         Ok(())
     }
 
-    pub fn push_bytes(&mut self, header: &Header, payload: &[u8]) {
+    pub fn push_bytes(&mut self, header: &PacketHeader, payload: &[u8]) {
         let Ok(()) = self.push(header, payload.len(), |place| {
             place.copy_from_slice(payload);
             Ok::<_, Infallible>(())
@@ -169,14 +169,14 @@ impl<'a> Sender<'a> {
 }
 
 impl Device {
-    pub(super) fn note_sent<'a>(&self, datagrams: impl Iterator<Item = (Envelope, &'a [u8])>) {
+    pub(super) fn note_sent<'a>(&self, datagrams: impl Iterator<Item = (IpUdpHeader, &'a [u8])>) {
         if let Some(capture) = &self.wire.capture {
             capture.record(self.log(), datagrams);
         }
     }
 
     #[cold]
-    pub(super) fn note_unsent(&self, envelope: &Envelope, errno: Errno) {
+    pub(super) fn note_unsent(&self, envelope: &IpUdpHeader, errno: Errno) {
         let to = envelope.destination.ip();
         let hint = match errno {
             Errno::MSGSIZE => "; path_mtu is more than the network carries",

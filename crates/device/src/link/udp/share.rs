@@ -9,7 +9,7 @@ use crate::engine::{Alarm, Task, Watched};
 use softverbs_model::Result;
 use softverbs_os::udp::{Addressee, Member};
 use softverbs_os::{Fd, lock, log};
-use softverbs_roce::Envelope;
+use softverbs_roce::IpUdpHeader;
 
 #[derive(Debug)]
 pub struct Share {
@@ -54,7 +54,7 @@ impl Share {
     }
 
     /// Passes a datagram on, if it concerns the sharing of the port or is another process's.
-    pub fn passes_on(&self, envelope: &Envelope, datagram: &[u8]) -> bool {
+    pub fn passes_on(&self, envelope: &IpUdpHeader, datagram: &[u8]) -> bool {
         lock(&self.member).0.heed(envelope, datagram)
     }
 }

@@ -68,7 +68,7 @@ impl Inbound {
 #[inline(always)]
 fn completion(request: &Request, len: u32) -> Completion {
     let envelope = Envelope {
-        notice: request.notice(),
+        imm_or_inv: request.imm_or_inv(),
         is_solicited: request.is_solicited,
         service_level: request.service_level,
         source: Qpn::default(),

@@ -29,8 +29,8 @@ use crate::events::EventSource;
 use crate::life::{Claim, Life};
 use crate::repair::QueueMemory;
 use crate::{Channel, Context, Device, Pd};
-use softverbs_model::shake::{Shaken, Shaker};
-use softverbs_model::trace::{Backlog, Event, Handle};
+use softverbs_model::shake::{ShakenQueue, Shaker};
+use softverbs_model::trace::{CqStatus, Handle, TraceEvent};
 use softverbs_model::{Error, EventKind, Qpn, Result, Status};
 use softverbs_os::biased_mutex::BiasedMutex;
 use softverbs_os::heap::HeapBlock;
@@ -148,7 +148,7 @@ impl Cq {
                     depth,
                     staged: Staged::new(device),
                     has_reported_overrun: false,
-                    shaker: device.shaker(Shaken::Cq(index)),
+                    shaker: device.shaker(ShakenQueue::Cq(index)),
                     locked,
                 }),
             }))
@@ -322,11 +322,11 @@ impl Cq {
     }
 
     /// What waits to be polled, and what would raise an event.
-    pub fn backlog(&self) -> Backlog {
+    pub fn backlog(&self) -> CqStatus {
         let state = self.state.lock();
         let arrivals = self.shared().arrivals(state.head);
         let receives = state.queue.iter().filter(|kept| kept.opcode.is_receive());
-        Backlog {
+        CqStatus {
             completions: arrivals + state.queue.len(),
             receives: arrivals + receives.count() as u32,
             is_armed: self.shared().is_armed_for(Arm::Solicited),
@@ -397,7 +397,7 @@ impl Cq {
             "a CQ overran: it holds {depth} completions, and more came before they were polled"
         );
         let cq = Handle(self.source.tag());
-        if !trace::emit(|| Event::Overrun { cq, depth }) {
+        if !trace::emit(|| TraceEvent::Overrun { cq, depth }) {
             self.device.log().warn(log::kind("overrun"), text);
         }
         self.context.events.raise(EventKind::CqError, &self.source);

@@ -3,7 +3,7 @@
 
 use super::{Cq, Kept, State};
 use softverbs_model::Completion;
-use softverbs_model::trace::{Event, Handle};
+use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_os::{clock, trace};
 
 pub(super) trait Sink {
@@ -102,7 +102,7 @@ impl Cq {
     /// Shows a completion to the checker, and to `--shake`, on its way to the program.
     #[inline(never)]
     fn observe(&self, state: &mut State, mut completion: Completion) -> Completion {
-        trace::emit(|| Event::Polled {
+        trace::emit(|| TraceEvent::Polled {
             cq: Handle(self.source.tag()),
             completion,
         });

@@ -4,9 +4,11 @@ use super::Qp;
 use super::send_queue::{SendQueue, Step};
 use super::work::Work;
 use crate::link::udp::Capture;
-use softverbs_model::{Destination, Operation, QpAttributes, QpType, Refusal};
-use softverbs_roce::Envelope;
-use softverbs_roce::packet::{self, Aeth, Header, Nak, Packet, Position, Service, Syndrome};
+use softverbs_model::{DeliveryError, Destination, Operation, QpAttributes, QpType};
+use softverbs_roce::IpUdpHeader;
+use softverbs_roce::packet::{
+    self, Aeth, Nak, Packet, PacketHeader, Position, Syndrome, TransportService,
+};
 
 /// One request, and where its packets are recorded.
 struct Exchange<'a> {
@@ -14,8 +16,8 @@ struct Exchange<'a> {
     capture: &'a Capture,
     work: &'a Work<'a>,
     attributes: QpAttributes,
-    envelope: Envelope,
-    service: Service,
+    envelope: IpUdpHeader,
+    service: TransportService,
 }
 
 impl Qp {
@@ -27,7 +29,7 @@ impl Qp {
         sends: &mut SendQueue,
         work: &Work<'_>,
         len: u32,
-    ) -> Result<Step, Refusal> {
+    ) -> Result<Step, DeliveryError> {
         let (address, takes_wire) = match work.request.destination {
             Destination::Datagram(to) => (to.address, self.takes_wire(&sends.routes, &to)),
             _ => (sends.attributes.address, false),
@@ -38,7 +40,7 @@ impl Qp {
             work,
             attributes: sends.attributes,
             envelope: self.device.local_envelope(&address),
-            service: Service::of(self.qp_type),
+            service: TransportService::of(self.qp_type),
         };
         if !takes_wire
             && sends.head.offset == 0
@@ -50,10 +52,10 @@ impl Qp {
         if self.qp_type == QpType::Rc || self.qp_type == QpType::XrcSend {
             match outcome {
                 Ok(Step::Done) => exchange.record_response(len),
-                Err(Refusal::Fault(fault)) if fault.is_remote() => {
+                Err(DeliveryError::Failed(fault)) if fault.is_remote() => {
                     exchange.record_ack(0, Syndrome::Fatal(Nak::of(&fault)));
                 }
-                Err(Refusal::NoReceive(timer)) => {
+                Err(DeliveryError::NoReceive(timer)) => {
                     exchange.record_ack(0, Syndrome::ReceiverNotReady { timer });
                     sends.head.is_captured = false;
                 }
@@ -93,14 +95,14 @@ impl Exchange<'_> {
                 let mut original = [0; 8];
                 if self.qp.copy_out(self.work, 0, &mut original).is_ok() {
                     let original = u64::from_ne_bytes(original);
-                    self.answer(0, packet::Operation::AtomicAck { aeth, original }, 0..0);
+                    self.answer(0, packet::PacketOp::AtomicAck { aeth, original }, 0..0);
                 }
             }
             operation => {
                 let len = if operation.scatters() { len } else { 0 };
                 for (index, start) in (0..packets).zip((0..).step_by(self.mtu() as usize)) {
                     let position = Position::new(index == 0, index + 1 == packets);
-                    let response = packet::Operation::read_response(position, aeth);
+                    let response = packet::PacketOp::read_response(position, aeth);
                     self.answer(index, response, start..len.min(start + self.mtu()));
                 }
             }
@@ -110,23 +112,23 @@ impl Exchange<'_> {
     fn record_ack(&self, index: u32, syndrome: Syndrome) {
         self.answer(
             index,
-            packet::Operation::Ack(Aeth { syndrome, msn: 0 }),
+            packet::PacketOp::Ack(Aeth { syndrome, msn: 0 }),
             0..0,
         );
     }
 
-    fn answer(&self, index: u32, operation: packet::Operation, bytes: std::ops::Range<u32>) {
+    fn answer(&self, index: u32, operation: packet::PacketOp, bytes: std::ops::Range<u32>) {
         let psn = self.attributes.sq_psn.after(index);
-        let back = Envelope::new(self.envelope.destination, self.envelope.source);
+        let back = IpUdpHeader::new(self.envelope.destination, self.envelope.source);
         self.record(
             &back,
-            Header::new(self.service, operation, self.qp.qpn, psn),
+            PacketHeader::new(self.service, operation, self.qp.qpn, psn),
             bytes,
         );
     }
 
     /// What cannot be read is not sent either.
-    fn record(&self, envelope: &Envelope, header: Header, bytes: std::ops::Range<u32>) {
+    fn record(&self, envelope: &IpUdpHeader, header: PacketHeader, bytes: std::ops::Range<u32>) {
         let payload = &mut vec![0; bytes.len()];
         if self.qp.copy_out(self.work, bytes.start, payload).is_ok() {
             self.capture

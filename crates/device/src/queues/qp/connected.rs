@@ -15,7 +15,9 @@ use crate::link::shm::{Peer, Presence};
 use crate::memory::access::CHUNK;
 use crate::queues::responder::{Responder, Segment};
 use crate::xrc;
-use softverbs_model::{Absence, Destination, Fault, Operation, QpAttributes, QpType, Qpn, Refusal};
+use softverbs_model::{
+    CompletionError, DeliveryError, Destination, DropReason, Operation, QpAttributes, QpType, Qpn,
+};
 use softverbs_os::arena::Arena;
 use softverbs_os::span::{ScatterList, Span};
 
@@ -26,7 +28,7 @@ pub(super) struct Route {
     /// empty.
     pub peer: Option<Arc<Peer>>,
     /// Why the QP's address leads nowhere.
-    astray: Option<Absence>,
+    astray: Option<DropReason>,
     /// The XRC domain of the target QP, which that QP's owner sends when it moves it to RTR.
     domain: Option<Arc<Arena>>,
 }
@@ -73,7 +75,7 @@ impl Qp {
         sends: &mut SendQueue,
         work: &Work<'_>,
         len: u32,
-    ) -> Result<Step, Refusal> {
+    ) -> Result<Step, DeliveryError> {
         let SendQueue {
             attributes,
             route,
@@ -81,7 +83,7 @@ impl Qp {
             ..
         } = sends;
         if work.request.operation.scatters() && attributes.max_rd_atomic == 0 {
-            return Err(Fault::NoInitiatorDepth.into());
+            return Err(CompletionError::NoInitiatorDepth.into());
         }
         if len > CHUNK && head.offset == 0 {
             self.check_list(work)?;
@@ -91,7 +93,7 @@ impl Qp {
             (None, Destination::Srq(srq)) => self.attempt_xrc(route, attributes, work, len, *srq),
             (None, _) => self.attempt_pair(route, attributes, work, len, &mut head.offset),
         };
-        if let Err(Refusal::Absent(_)) = outcome {
+        if let Err(DeliveryError::Dropped(_)) = outcome {
             route.peer.take_if(|peer| peer.is_gone());
             sends.fast_path = None;
             self.check_list(work)?;
@@ -107,7 +109,7 @@ impl Qp {
         work: &Work<'_>,
         len: u32,
         offset: &mut u32,
-    ) -> Result<Step, Refusal> {
+    ) -> Result<Step, DeliveryError> {
         let qpn = attributes.dest_qpn;
         let peer = route
             .peer
@@ -127,7 +129,7 @@ impl Qp {
         work: &Work<'_>,
         len: u32,
         srq: Qpn,
-    ) -> Result<Step, Refusal> {
+    ) -> Result<Step, DeliveryError> {
         let (device, qpn) = (&self.device, attributes.dest_qpn);
         let Some(domain) = route
             .domain
@@ -135,7 +137,7 @@ impl Qp {
             .filter(|domain| xrc::has_target(domain, qpn))
         else {
             route.peer = None;
-            return Err(Absence::Silent(qpn).into());
+            return Err(DropReason::Silent(qpn).into());
         };
         route.peer.take_if(|peer| peer.block() != srq.block());
         let owner: Option<ProcessView<'_>> = match route
@@ -145,9 +147,9 @@ impl Qp {
         {
             Presence::Here(host) => Some(host),
             // It need never have met us, and may be stopped. An adapter would not give up on it.
-            Presence::Awaited => return Err(Refusal::Busy),
+            Presence::Awaited => return Err(DeliveryError::Busy),
             Presence::Gone(_) if xrc::is_open(device, domain, qpn) => None,
-            Presence::Gone(_) => return Err(Absence::NoProcess(qpn).into()),
+            Presence::Gone(_) => return Err(DropReason::NoProcess(qpn).into()),
         };
         let outcome = Responder::enter(xrc::host(device, domain), qpn, QpType::XrcReceive)
             .and_then(|mut responder| {
@@ -169,14 +171,14 @@ impl Qp {
         &self,
         responder: &Responder<'_>,
         attributes: &QpAttributes,
-    ) -> Result<(), Absence> {
+    ) -> Result<(), DropReason> {
         let slot = responder.slot();
         if self.qp_type.is_reliable() {
             if slot.dest_qpn() != self.qpn {
-                return Err(Absence::JoinedElsewhere(slot.qpn(), slot.dest_qpn()));
+                return Err(DropReason::ConnectedElsewhere(slot.qpn(), slot.dest_qpn()));
             }
             if slot.psn() != attributes.sq_psn {
-                return Err(Absence::Psn {
+                return Err(DropReason::Psn {
                     sent: attributes.sq_psn,
                     expected: slot.psn(),
                 });
@@ -193,14 +195,14 @@ impl Qp {
         work: &Work<'_>,
         offset: u32,
         len: u32,
-        respond: impl Fn(ScatterList<'_>) -> Result<(), Refusal>,
-    ) -> Result<(), Refusal> {
+        respond: impl Fn(ScatterList<'_>) -> Result<(), DeliveryError>,
+    ) -> Result<(), DeliveryError> {
         let mut has_responded = false;
         let outcome = self.scatter(work, offset, len, |buffer| {
             has_responded = true;
             respond(buffer)
         });
-        if !has_responded && matches!(outcome, Err(Refusal::Fault(_))) {
+        if !has_responded && matches!(outcome, Err(DeliveryError::Failed(_))) {
             respond(ScatterList::new(&[]))?;
         }
         outcome
@@ -215,11 +217,11 @@ impl Qp {
         work: &Work<'_>,
         total: u32,
         offset: &mut u32,
-    ) -> Result<Step, Refusal> {
+    ) -> Result<Step, DeliveryError> {
         let operation = work.request.operation;
         let (ours, theirs) = (attributes.path_mtu, responder.slot().mtu());
         if ours != theirs && total > ours.min(theirs).bytes() {
-            return Err(responder.fail(Fault::Mtu {
+            return Err(responder.fail(CompletionError::Mtu {
                 requester: ours,
                 responder: theirs,
                 read: operation.scatters(),

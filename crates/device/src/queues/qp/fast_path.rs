@@ -19,7 +19,8 @@ use crate::memory::access::Scope;
 use crate::memory::mr_cache::{Buffer, LocalMrCache, RemoteMrCache};
 use crate::pacing;
 use softverbs_model::{
-    Access, Operation, QpAttributes, QpState, QpType, Remote, SendFlags, SendRequest, Sge, Status,
+    Access, Operation, QpAttributes, QpState, QpType, RemoteAddress, SendFlags, SendRequest, Sge,
+    Status,
 };
 use softverbs_os::rseq::RseqThread;
 use softverbs_os::span::Span;
@@ -221,7 +222,7 @@ impl Qp {
         &self,
         known: &mut Option<PeerCache>,
         attributes: &QpAttributes,
-        to: Remote,
+        to: RemoteAddress,
         bytes: Span<'_, false>,
     ) -> Option<()> {
         let (cache, len) = (known.as_mut()?, bytes.len() as u32);

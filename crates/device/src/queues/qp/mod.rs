@@ -38,10 +38,10 @@ use crate::queues::cq::{Member, Membership, Retired};
 use crate::queues::receive_queue::ReceiveQueue;
 use crate::{Context, Cq, Device, Pd, ReceivePoster, Srq};
 use softverbs_model::profile::{WidestOperation, require};
-use softverbs_model::shake::Shaken;
+use softverbs_model::shake::ShakenQueue;
 use softverbs_model::{
-    Capacities, Completion, CompletionOpcode, Error, EventKind, Gid, Operation, QpState, QpType,
-    Qpn, Refusal, Result, Status,
+    Capacities, Completion, CompletionOpcode, DeliveryError, Error, EventKind, Gid, Operation,
+    QpState, QpType, Qpn, Result, Status,
 };
 use softverbs_os::biased_mutex::BiasedMutex;
 use softverbs_os::heap::{ArenaArc, HeapBlock};
@@ -176,7 +176,9 @@ impl Qp {
                         pd: pd.number,
                         moved_before: slot.get::<QpContext>().bytes_moved(),
                         slot,
-                        sends: BiasedMutex::new(SendQueue::new(device.shaker(Shaken::Qp(index)))),
+                        sends: BiasedMutex::new(SendQueue::new(
+                            device.shaker(ShakenQueue::Qp(index)),
+                        )),
                         send_cq: options.send_cq.join(member(&sends_retired, false)),
                         receiving: receive_cq.map(|cq| Receiving {
                             cq: cq.join(member(&queue.get().retired, srq.is_some())),
@@ -269,7 +271,7 @@ impl Qp {
     }
 
     /// Completes the receives of a QP in ERR: all of its own, or the one that it took from an SRQ.
-    fn flush_receives(&self) -> Result<(), Refusal> {
+    fn flush_receives(&self) -> Result<(), DeliveryError> {
         let Some(Receiving { cq, queue }) = &self.receiving else {
             return Ok(());
         };

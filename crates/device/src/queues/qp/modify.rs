@@ -2,8 +2,8 @@
 
 use super::{Qp, Queue};
 use crate::arena::qp_guard::QpGuard;
-use softverbs_model::trace::Event;
-use softverbs_model::transition::Change;
+use softverbs_model::trace::TraceEvent;
+use softverbs_model::transition::QpChange;
 use softverbs_model::{AttributeMask, Error, QpAttributes, QpState, QpType, Result};
 use softverbs_os::{lock, trace};
 
@@ -17,7 +17,7 @@ pub struct QpStatus {
 
 impl Qp {
     /// Changes all that `change` names, or on an error nothing. Gives the new state.
-    pub fn modify(&self, change: &Change) -> Result<QpState> {
+    pub fn modify(&self, change: &QpChange) -> Result<QpState> {
         let (adapter, slot) = (&self.device.adapter, self.slot());
         let _control = lock(&self.control);
         let mut sends = self.sends.lock();
@@ -43,7 +43,7 @@ impl Qp {
             .log
             .debug(format_args!("QP {}: {from} to {to}", self.qpn));
         let qpn = self.qpn;
-        trace::emit(|| Event::Modified { qpn, change, to });
+        trace::emit(|| TraceEvent::Modified { qpn, change, to });
         match to {
             QpState::Reset => {
                 drop(sends);

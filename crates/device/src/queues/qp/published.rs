@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use super::Qp;
 use super::send_queue::SendQueue;
 use crate::arena::facts::{Facts, Obstacle, Way};
-use softverbs_model::{Refusal, SendRequest};
+use softverbs_model::{DeliveryError, SendRequest};
 use softverbs_roce::transport::Requester;
 
 impl Qp {
@@ -55,14 +55,19 @@ impl Qp {
     }
 
     /// Says why the oldest request will be tried again.
-    pub(super) fn publish_refusal(&self, sends: &SendQueue, oldest: &SendRequest, why: Refusal) {
+    pub(super) fn publish_refusal(
+        &self,
+        sends: &SendQueue,
+        oldest: &SendRequest,
+        why: DeliveryError,
+    ) {
         let obstacle = match why {
-            Refusal::NoReceive(_) => Obstacle::NoReceive,
-            Refusal::Absent(absence) => {
+            DeliveryError::NoReceive(_) => Obstacle::NoReceive,
+            DeliveryError::Dropped(absence) => {
                 self.facts().wait.absence.set(absence);
                 Obstacle::Absence
             }
-            Refusal::Busy | Refusal::Fault(_) => Obstacle::Lock,
+            DeliveryError::Busy | DeliveryError::Failed(_) => Obstacle::Lock,
         };
         self.publish_obstacle(sends, oldest, obstacle);
     }

@@ -9,8 +9,8 @@ use super::send_queue::SendQueue;
 use super::work::Work;
 use crate::link::shm::Peer;
 use softverbs_model::timers::{RNR_RETRY_FOR_EVER, retry_timeout, rnr_delay};
-use softverbs_model::trace::Event;
-use softverbs_model::{Absence, Fault, QpAttributes, QpType, Refusal};
+use softverbs_model::trace::TraceEvent;
+use softverbs_model::{CompletionError, DeliveryError, DropReason, QpAttributes, QpType};
 use softverbs_os::wait::Backoff;
 use softverbs_os::{log, trace};
 
@@ -26,7 +26,7 @@ pub(super) struct Attempts {
     pub is_captured: bool,
     pub not_before: Option<Instant>,
     /// When the ACK timer runs out, and what stands in the way.
-    unanswered: Option<(Instant, Absence)>,
+    unanswered: Option<(Instant, DropReason)>,
     retries: u8,
     rnr_retries: u8,
     backoff: Backoff,
@@ -52,13 +52,13 @@ impl Attempts {
         attributes: &QpAttributes,
         timer: u8,
         now: Instant,
-    ) -> Result<Instant, Fault> {
+    ) -> Result<Instant, CompletionError> {
         let mut delay = rnr_delay(timer);
         if attributes.rnr_retry == RNR_RETRY_FOR_EVER {
             // An endless wait on a short timer must not keep a core busy.
             delay = delay.max(self.backoff.next_pause() / 16);
         } else if self.rnr_retries >= attributes.rnr_retry {
-            return Err(Fault::RnrRetryExceeded);
+            return Err(CompletionError::RnrRetryExceeded);
         }
         (self.rnr_retries, self.retries, self.unanswered) =
             (self.rnr_retries.saturating_add(1), 0, None);
@@ -69,10 +69,10 @@ impl Attempts {
     fn await_answer(
         &mut self,
         attributes: &QpAttributes,
-        absence: Absence,
+        absence: DropReason,
         now: Instant,
-    ) -> Result<Option<Instant>, Fault> {
-        let is_silent = matches!(absence, Absence::Silent(_));
+    ) -> Result<Option<Instant>, CompletionError> {
+        let is_silent = matches!(absence, DropReason::Silent(_));
         self.offset = 0;
         let Some(timeout) = retry_timeout(attributes.timeout) else {
             return Ok((!is_silent).then(|| now + self.backoff.next_pause()));
@@ -82,7 +82,7 @@ impl Attempts {
         let cause = if is_silent { earlier } else { absence };
         if now >= due {
             if self.retries >= attributes.retry_count {
-                return Err(Fault::RetryExceeded(cause));
+                return Err(CompletionError::RetryExceeded(cause));
             }
             self.retries += 1;
             due = now + timeout;
@@ -102,14 +102,16 @@ impl Qp {
         sends: &mut SendQueue,
         work: &Work<'_>,
         len: u32,
-        refusal: Refusal,
+        refusal: DeliveryError,
     ) -> bool {
         let now = Instant::now();
         let next = match refusal {
-            Refusal::Busy => Ok(Some(now + sends.head.backoff.next_pause())),
-            Refusal::Fault(fault) if self.qp_type.is_reliable() || !fault.is_remote() => Err(fault),
+            DeliveryError::Busy => Ok(Some(now + sends.head.backoff.next_pause())),
+            DeliveryError::Failed(fault) if self.qp_type.is_reliable() || !fault.is_remote() => {
+                Err(fault)
+            }
             // It is not given up before the engine has had a turn to read what the peer has sent.
-            Refusal::Absent(Absence::Silent(_))
+            DeliveryError::Dropped(DropReason::Silent(_))
                 if !self.qp_type.is_reliable() && !sends.head.is_overdue =>
             {
                 let patience = self.awaited(sends).map_or(now, |peer| peer.patience());
@@ -119,20 +121,22 @@ impl Qp {
             _ if !self.qp_type.is_reliable() => {
                 return self.drop_silently(sends, work, len, refusal);
             }
-            Refusal::Fault(fault) => Err(fault),
-            Refusal::NoReceive(timer) => {
-                trace::emit(|| Event::Starved(self.traced(sends, work)));
+            DeliveryError::Failed(fault) => Err(fault),
+            DeliveryError::NoReceive(timer) => {
+                trace::emit(|| TraceEvent::Starved(self.traced(sends, work)));
                 sends
                     .head
                     .await_receive(&sends.attributes, timer, now)
                     .map(Some)
             }
-            Refusal::Absent(absence) => sends.head.await_answer(&sends.attributes, absence, now),
+            DeliveryError::Dropped(absence) => {
+                sends.head.await_answer(&sends.attributes, absence, now)
+            }
         };
         match next {
             Ok(time) => {
                 self.publish_refusal(sends, work.request, refusal);
-                if let Refusal::Absent(Absence::Silent(_)) = refusal {
+                if let DeliveryError::Dropped(DropReason::Silent(_)) = refusal {
                     let is_carried = sends.head.is_carried;
                     let has_answered =
                         |peer: &Peer| !peer.has_datagrams() && (is_carried || peer.is_reachable());
@@ -161,18 +165,21 @@ impl Qp {
         sends: &mut SendQueue,
         work: &Work<'_>,
         len: u32,
-        refusal: Refusal,
+        refusal: DeliveryError,
     ) -> bool {
         let fault = match refusal {
-            Refusal::Fault(fault) => fault,
-            Refusal::Absent(absence) => Fault::RetryExceeded(absence),
-            Refusal::NoReceive(_) | Refusal::Busy => Fault::RnrRetryExceeded,
+            DeliveryError::Failed(fault) => fault,
+            DeliveryError::Dropped(absence) => CompletionError::RetryExceeded(absence),
+            DeliveryError::NoReceive(_) | DeliveryError::Busy => CompletionError::RnrRetryExceeded,
         };
         let (qpn, qp_type, opcode) = (self.qpn, self.qp_type, work.request.operation.opcode());
         let text = format_args!("QP {qpn}: a {qp_type} {opcode} was lost: {fault}");
         (self.facts().error).set(format_args!("a {qp_type} {opcode} was lost: {fault}"));
         let request = self.traced(sends, work);
-        if !trace::emit(|| Event::Failed { request, fault }) {
+        if !trace::emit(|| TraceEvent::Failed {
+            request,
+            error: fault,
+        }) {
             self.device
                 .log()
                 .warn(log::kind(("lost", fault.kind())), text);
@@ -186,8 +193,8 @@ mod tests {
     use super::*;
     use softverbs_model::Qpn;
 
-    const NO_QP: Absence = Absence::NoQp(Qpn::new(1));
-    const SILENT: Absence = Absence::Silent(Qpn::new(1));
+    const NO_QP: DropReason = DropReason::NoQp(Qpn::new(1));
+    const SILENT: DropReason = DropReason::Silent(Qpn::new(1));
 
     fn attributes(timeout: u8, retries: u8) -> QpAttributes {
         QpAttributes {
@@ -217,7 +224,7 @@ mod tests {
             .unwrap();
         assert_eq!(
             attempts.await_answer(&attributes, SILENT, due),
-            Err(Fault::RetryExceeded(NO_QP))
+            Err(CompletionError::RetryExceeded(NO_QP))
         );
     }
 

@@ -17,10 +17,10 @@ use crate::arena::qp_context::Sent;
 use crate::engine::Alarm;
 use crate::memory::access::CHUNK;
 use softverbs_model::shake::Shaker;
-use softverbs_model::trace::{Attempt, Event};
+use softverbs_model::trace::{PendingWqe, TraceEvent};
 use softverbs_model::{
-    Completion, EventKind, Fault, Operation, QpAttributes, QpState, QpType, Refusal, SendFlags,
-    SendRequest, Status,
+    Completion, CompletionError, DeliveryError, EventKind, Operation, QpAttributes, QpState,
+    QpType, SendFlags, SendRequest, Status,
 };
 use softverbs_os::wait::{self, Backoff};
 use softverbs_os::{log, trace};
@@ -169,7 +169,7 @@ impl Qp {
     }
 
     fn finish_receiving(&self, sends: &mut SendQueue) {
-        if self.flush_receives() == Err(Refusal::Busy) {
+        if self.flush_receives() == Err(DeliveryError::Busy) {
             let pause = sends.lock_backoff.next_pause();
             return self.wake_at(sends, Instant::now() + pause);
         }
@@ -199,7 +199,7 @@ impl Qp {
         while *budget > 0 {
             *budget -= i64::from(len.clamp(256, CHUNK));
             let mut outcome = self.attempt(sends, work, len);
-            if let Err(Refusal::NoReceive(_)) = outcome {
+            if let Err(DeliveryError::NoReceive(_)) = outcome {
                 outcome = self
                     .attempt_until_receive(sends, work, len)
                     .unwrap_or(outcome);
@@ -222,7 +222,12 @@ impl Qp {
     }
 
     #[inline]
-    fn attempt(&self, sends: &mut SendQueue, work: &Work<'_>, len: u32) -> Result<Step, Refusal> {
+    fn attempt(
+        &self,
+        sends: &mut SendQueue,
+        work: &Work<'_>,
+        len: u32,
+    ) -> Result<Step, DeliveryError> {
         match (&work.request.operation, &self.device.wire.capture) {
             (local @ (Operation::Bind(_) | Operation::LocalInvalidate(_)), _) => {
                 self.attempt_local(local).map(|()| Step::Done)
@@ -232,7 +237,7 @@ impl Qp {
         }
     }
 
-    pub(super) fn attempt_local(&self, operation: &Operation) -> Result<(), Refusal> {
+    pub(super) fn attempt_local(&self, operation: &Operation) -> Result<(), DeliveryError> {
         let windows = &self.device.windows;
         match operation {
             Operation::Bind(bind) => windows.bind(&self.device, bind, self.scope()),
@@ -247,7 +252,7 @@ impl Qp {
         sends: &mut SendQueue,
         work: &Work<'_>,
         len: u32,
-    ) -> Result<Step, Refusal> {
+    ) -> Result<Step, DeliveryError> {
         if self.qp_type == QpType::Ud {
             self.attempt_datagram(sends, work, len).map(|()| Step::Done)
         } else {
@@ -263,13 +268,13 @@ impl Qp {
         sends: &mut SendQueue,
         work: &Work<'_>,
         len: u32,
-    ) -> Option<Result<Step, Refusal>> {
+    ) -> Option<Result<Step, DeliveryError>> {
         if std::mem::replace(&mut sends.was_starved, true) {
             return None;
         }
         wait::spin_briefly(RECEIVE_PAUSE, || {
             Some(self.attempt(sends, work, len))
-                .filter(|outcome| !matches!(outcome, Err(Refusal::NoReceive(_))))
+                .filter(|outcome| !matches!(outcome, Err(DeliveryError::NoReceive(_))))
         })
     }
 
@@ -333,13 +338,21 @@ impl Qp {
 
     /// Ends a request with an error. The caller flushes the rest.
     #[cold]
-    pub(super) fn fail(&self, sends: &mut SendQueue, work: &Work<'_>, fault: Fault) -> bool {
+    pub(super) fn fail(
+        &self,
+        sends: &mut SendQueue,
+        work: &Work<'_>,
+        fault: CompletionError,
+    ) -> bool {
         let (operation, status) = (work.request.operation.opcode(), fault.status());
         let what = format_args!("{operation} failed with {status}: {fault}");
         self.facts().error.set(what);
         let text = format_args!("QP {}: {what}", self.qpn);
         let request = self.traced(sends, work);
-        if !trace::emit(|| Event::Failed { request, fault }) {
+        if !trace::emit(|| TraceEvent::Failed {
+            request,
+            error: fault,
+        }) {
             self.device.log().warn(log::kind(fault.kind()), text);
         }
         if self.qp_type.is_reliable() {
@@ -352,8 +365,8 @@ impl Qp {
     }
 
     /// The oldest request, which is out of `waiting` while it is worked on.
-    pub(super) fn traced<'a>(&self, sends: &SendQueue, work: &Work<'a>) -> Attempt<'a> {
-        Attempt {
+    pub(super) fn traced<'a>(&self, sends: &SendQueue, work: &Work<'a>) -> PendingWqe<'a> {
+        PendingWqe {
             qpn: self.qpn,
             request: work.request,
             later: sends.waiting.len(),

@@ -12,8 +12,8 @@ use super::send_queue::SendQueue;
 use super::work::{Stored, Work};
 use crate::arena::qp_guard::{Purpose, QpGuard};
 use crate::{Cq, Device};
-use softverbs_model::shake::{Shaken, Shaker, scramble_grh};
-use softverbs_model::{Completion, QpState, QpType, Refusal, grh};
+use softverbs_model::shake::{ShakenQueue, Shaker, scramble_grh};
+use softverbs_model::{Completion, DeliveryError, QpState, QpType, grh};
 use softverbs_os::wait::Backoff;
 
 #[derive(Debug)]
@@ -92,7 +92,7 @@ impl Qp {
         // The engine may be preempted before it has written a completion, so no answer may come in.
         let door = (self.has_ordered_events() && !is_own_peer && !sends.waiting.is_empty())
             .then(|| QpGuard::enter(self.device.host(), self.context_id(), Purpose::Request));
-        if let Some(Err(Refusal::Busy)) = door {
+        if let Some(Err(DeliveryError::Busy)) = door {
             let pause = sends.lock_backoff.next_pause();
             return self.wake_at(sends, Instant::now() + pause);
         }
@@ -139,7 +139,7 @@ impl Qp {
 }
 
 impl Device {
-    pub(crate) fn shaker(&self, queue: Shaken) -> Option<Shaker> {
+    pub(crate) fn shaker(&self, queue: ShakenQueue) -> Option<Shaker> {
         let settings = &self.adapter.settings;
         settings.shakes.then(|| Shaker::new(settings.seed, queue))
     }

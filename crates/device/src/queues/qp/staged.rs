@@ -15,8 +15,8 @@ use crate::link::shm::{Enclosure, Message, Peer, Presence};
 use crate::memory::access::Scope;
 use crate::queues::cq::Inbound;
 use softverbs_model::{
-    Destination, EventKind, Notice, Operation, QpAttributes, Qpn, Refusal, SendFlags, SendRequest,
-    Status,
+    DeliveryError, Destination, EventKind, ImmOrInv, Operation, QpAttributes, Qpn, SendFlags,
+    SendRequest, Status,
 };
 use softverbs_os::Fd;
 use softverbs_os::mapped_file::MappedFile;
@@ -276,7 +276,7 @@ impl Qp {
     }
 
     #[cold]
-    fn take_back(&self, sends: &mut SendQueue) -> Result<(), Refusal> {
+    fn take_back(&self, sends: &mut SendQueue) -> Result<(), DeliveryError> {
         let (peer, id) = (
             sends.route.peer.clone(),
             ContextId::of_qp(sends.attributes.dest_qpn),
@@ -286,7 +286,7 @@ impl Qp {
             .map(|peer| peer.presence(&self.device.identity))
         {
             Some(Presence::Here(host)) => match QpGuard::enter(host, id, Purpose::Request) {
-                Err(Refusal::Busy) => return Err(Refusal::Busy),
+                Err(DeliveryError::Busy) => return Err(DeliveryError::Busy),
                 entered => entered.ok(),
             },
             _ => None,
@@ -324,7 +324,7 @@ impl Qp {
             let (request, psn, payload) = staged.unwrap_or_else(|| {
                 self.fail_for_damage();
                 let (operation, destination) =
-                    (Operation::Send(Notice::None), Destination::Connected);
+                    (Operation::Send(ImmOrInv::None), Destination::Connected);
                 (
                     SendRequest {
                         id,

@@ -9,8 +9,8 @@ use super::send_queue::SendQueue;
 use super::unconnected::Routes;
 use super::work::{Payload, Stored, Work};
 use crate::fault::{Fate, Subject};
-use softverbs_model::injection::{RequestKind, provocation};
-use softverbs_model::{Absence, Destination, Fault, Operation, QpState, SendRequest};
+use softverbs_model::injection::{RequestKind, remote_error};
+use softverbs_model::{CompletionError, Destination, DropReason, Operation, QpState, SendRequest};
 use softverbs_os::span::Span;
 
 impl Qp {
@@ -44,12 +44,12 @@ impl Qp {
         let is_local = RequestKind::of(head.request.operation.opcode()).is_local();
         let refusal = match (head.own_failure(), head.fate.failure) {
             (Some(fault), _) => return Some(head.with(|work| self.fail(sends, work, fault))),
-            _ if self.device.adapter.is_cut_off() && !is_local => Absence::PortDown.into(),
+            _ if self.device.adapter.is_cut_off() && !is_local => DropReason::PortDown.into(),
             (None, None) => return None,
             (None, Some(status)) => head
                 .with_sent(|work| self.attempt_transfer(sends, work, 1))
                 .err()
-                .unwrap_or(Fault::Injected(status).into()),
+                .unwrap_or(CompletionError::Injected(status).into()),
         };
         Some(head.with(|work| {
             let len = self.measure(work).unwrap_or(0);
@@ -68,8 +68,8 @@ impl Qp {
 
 impl Stored {
     /// The injected failure that it meets without leaving the requester.
-    pub fn own_failure(&self) -> Option<Fault> {
-        let fault = self.fate.failure.map(Fault::Injected);
+    pub fn own_failure(&self) -> Option<CompletionError> {
+        let fault = self.fate.failure.map(CompletionError::Injected);
         fault.filter(|fault| !fault.is_remote())
     }
 
@@ -81,7 +81,7 @@ impl Stored {
         };
         let request = SendRequest {
             operation: Operation::Write {
-                to: provocation::of(status),
+                to: remote_error::address_for(status),
                 immediate: None,
             },
             ..self.request

@@ -14,7 +14,8 @@ use crate::link::shm::{Fabric, Message, Peer, Presence};
 use crate::queues::responder::Envelope;
 use softverbs_model::grh::{self, Grh};
 use softverbs_model::{
-    Absence, Address, Block, Datagram, Destination, Gid, MAX_SGE, Notice, Qpn, Refusal,
+    AddressVector, DeliveryError, Destination, DropReason, Gid, ImmOrInv, MAX_SGE, Qpn, QpnBlock,
+    UdDestination,
 };
 use softverbs_os::log;
 use softverbs_os::span::{GatherList, Span};
@@ -23,20 +24,20 @@ use softverbs_os::span::{GatherList, Span};
 #[derive(Debug, Default)]
 pub(super) struct Routes {
     pub last: Option<Arc<Peer>>,
-    others: HashMap<Block, Arc<Peer>>,
+    others: HashMap<QpnBlock, Arc<Peer>>,
     /// Who has had the oldest request already, if that is a multicast that had to wait halfway.
-    served: (Vec<Qpn>, Vec<Block>),
+    served: (Vec<Qpn>, Vec<QpnBlock>),
 }
 
 impl Routes {
     #[inline]
-    fn knows(&self, block: Block) -> bool {
+    fn knows(&self, block: QpnBlock) -> bool {
         self.last.as_ref().is_some_and(|last| last.block() == block)
             || self.others.contains_key(&block)
     }
 
     #[inline]
-    fn peer(&mut self, fabric: &Fabric, block: Block) -> &Arc<Peer> {
+    fn peer(&mut self, fabric: &Fabric, block: QpnBlock) -> &Arc<Peer> {
         if let Some(last) = self
             .last
             .take_if(|last| last.block() != block || last.is_gone())
@@ -62,7 +63,7 @@ impl Qp {
         sends: &mut SendQueue,
         work: &Work<'_>,
         len: u32,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), DeliveryError> {
         let Destination::Datagram(to) = work.request.destination else {
             unreachable!("the post checked it")
         };
@@ -71,7 +72,7 @@ impl Qp {
             has_grh: to.address.global.is_some(),
             ..work.envelope(to.address.service_level)
         };
-        let header = self.grh(&to.address, len, envelope.notice != Notice::None);
+        let header = self.grh(&to.address, len, envelope.imm_or_inv != ImmOrInv::None);
         let header = self.device.shake_grh(header);
         self.gather(work, 0, len, |payload| {
             let mut spans = ArrayVec::<_, { MAX_SGE + 1 }>::new();
@@ -84,7 +85,7 @@ impl Qp {
             };
             let (device, takes_wire) = (&self.device, self.takes_wire(&sends.routes, &to));
             if takes_wire && !device.has_room_for_datagram(self.qpn, &to.address, len) {
-                return Err(Refusal::Busy);
+                return Err(DeliveryError::Busy);
             }
             match to.group() {
                 // Members on this host are served through shared memory, and others on the wire.
@@ -105,7 +106,7 @@ impl Qp {
     }
 
     #[inline]
-    pub(super) fn takes_wire(&self, routes: &Routes, to: &Datagram) -> bool {
+    pub(super) fn takes_wire(&self, routes: &Routes, to: &UdDestination) -> bool {
         let (device, block) = (&self.device, to.qpn.block());
         match to.group() {
             Some(_) => device.multicasts_on_wire(),
@@ -118,9 +119,9 @@ impl Qp {
         &self,
         sends: &SendQueue,
         work: &Work<'_>,
-        to: &Datagram,
+        to: &UdDestination,
         payload: GatherList<'_>,
-    ) -> Result<(), Absence> {
+    ) -> Result<(), DropReason> {
         let request = self.describe(work, &sends.attributes);
         let mut packets = request.pieces(
             self.device.adapter.port.mtu.bytes(),
@@ -132,7 +133,7 @@ impl Qp {
         })
     }
 
-    fn grh(&self, address: &Address, len: u32, has_immediate: bool) -> [u8; grh::LEN] {
+    fn grh(&self, address: &AddressVector, len: u32, has_immediate: bool) -> [u8; grh::LEN] {
         let port = &self.device.adapter.port;
         address.global.map_or([0; grh::LEN], |route| {
             let grh = Grh {
@@ -147,12 +148,17 @@ impl Qp {
     }
 
     #[inline]
-    fn unicast(&self, sends: &mut SendQueue, packet: &Packet<'_>, qpn: Qpn) -> Result<(), Refusal> {
+    fn unicast(
+        &self,
+        sends: &mut SendQueue,
+        packet: &Packet<'_>,
+        qpn: Qpn,
+    ) -> Result<(), DeliveryError> {
         let (peer, head) = (
             sends.routes.peer(&self.device.fabric, qpn.block()),
             &mut sends.head,
         );
-        let silence = Err(Absence::Silent(qpn).into());
+        let silence = Err(DropReason::Silent(qpn).into());
         let carry = |head: &mut Attempts| {
             peer.send(Message::Datagram(packet.carried(Recipient::Qp(qpn))));
             head.is_carried = true;
@@ -164,7 +170,7 @@ impl Qp {
             _ if head.is_carried => Ok(()),
             Presence::Here(host) if !peer.has_datagrams() => {
                 match packet.deliver_or_decline(host, qpn) {
-                    Some(Err(Refusal::Busy)) if head.is_held_up() => carry(head),
+                    Some(Err(DeliveryError::Busy)) if head.is_held_up() => carry(head),
                     Some(outcome) => outcome,
                     None => carry(head),
                 }
@@ -185,7 +191,7 @@ impl Qp {
         routes: &mut Routes,
         packet: &Packet<'_>,
         group: Gid,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), DeliveryError> {
         let device = &self.device;
         if let Err(error) = device.meet_multicast_users() {
             device.log().warn(log::kind(error.kind()), error);
@@ -201,7 +207,7 @@ impl Qp {
                             continue;
                         }
                         match packet.deliver_or_decline(host, qpn) {
-                            Some(Err(Refusal::Busy)) => outcome = Err(Refusal::Busy),
+                            Some(Err(DeliveryError::Busy)) => outcome = Err(DeliveryError::Busy),
                             Some(_) => qps.push(qpn),
                             None => {
                                 peer.send(Message::Datagram(packet.carried(Recipient::Qp(qpn))));
@@ -219,7 +225,7 @@ impl Qp {
                 peer.send(Message::Datagram(packet.carried(Recipient::Group(group))));
                 processes.push(peer.block());
             } else if !is_served {
-                outcome = Err(Refusal::Busy);
+                outcome = Err(DeliveryError::Busy);
             }
         }
         if outcome.is_ok() {

@@ -10,15 +10,16 @@ use super::send_queue::SendQueue;
 use super::work::Work;
 use crate::link::udp::{Attachment, Incident, Owner, Part, Path, Sender};
 use softverbs_model::timers::{RNR_RETRY_FOR_EVER, retry_timeout};
-use softverbs_model::trace::{Attempt, Event};
+use softverbs_model::trace::{PendingWqe, TraceEvent};
 use softverbs_model::{
-    Absence, Access, Destination, Fault, Operation, QpAttributes, QpState, Refusal, SendFlags,
+    Access, CompletionError, DeliveryError, Destination, DropReason, Operation, QpAttributes,
+    QpState, SendFlags,
 };
 use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::Span;
 use softverbs_os::trace;
-use softverbs_roce::packet::{Header, Packet, Service};
-use softverbs_roce::transport::{self, Failure, Request, Requester, RequesterConfig};
+use softverbs_roce::packet::{Packet, PacketHeader, TransportService};
+use softverbs_roce::transport::{self, Requester, RequesterConfig, RequesterError, RequesterWqe};
 
 #[derive(Debug)]
 pub(super) struct Wired {
@@ -116,7 +117,7 @@ impl Qp {
         if let Some(oldest) = sends.waiting.front().filter(|_| requester.is_starved()) {
             let (qpn, request, later) = (self.qpn, &oldest.request, sends.waiting.len() - 1);
             trace::emit(|| {
-                Event::Starved(Attempt {
+                TraceEvent::Starved(PendingWqe {
                     qpn,
                     request,
                     later,
@@ -127,20 +128,23 @@ impl Qp {
     }
 
     /// A request as the transport sees it. One that is too long seems empty, and fails when it is sent.
-    pub(super) fn describe(&self, work: &Work<'_>, attributes: &QpAttributes) -> Request {
+    pub(super) fn describe(&self, work: &Work<'_>, attributes: &QpAttributes) -> RequesterWqe {
         let request = work.request;
         let (service, destination) = match request.destination {
-            Destination::Connected => (Service::of(self.qp_type), attributes.dest_qpn),
-            Destination::Srq(srq) => (Service::Xrc { srq: srq.get() }, attributes.dest_qpn),
+            Destination::Connected => (TransportService::of(self.qp_type), attributes.dest_qpn),
+            Destination::Srq(srq) => (
+                TransportService::Xrc { srq: srq.get() },
+                attributes.dest_qpn,
+            ),
             Destination::Datagram(to) => {
                 let (qkey, source) = (to.qkey(attributes.qkey), self.qpn);
-                (Service::Ud { qkey, source }, to.qpn)
+                (TransportService::Ud { qkey, source }, to.qpn)
             }
         };
-        Request {
+        RequesterWqe {
             service,
             destination,
-            work: transport::Work::new(request.operation, self.measure(work).unwrap_or(0)),
+            work: transport::WqeOp::new(request.operation, self.measure(work).unwrap_or(0)),
             solicited: request.flags.contains(SendFlags::SOLICITED),
             fence: request.flags.contains(SendFlags::FENCE),
         }
@@ -152,7 +156,7 @@ impl Qp {
         work: &Work<'_>,
         offset: u32,
         to: &mut [u8],
-    ) -> Result<(), Fault> {
+    ) -> Result<(), CompletionError> {
         if let Operation::AtomicWrite { bytes, .. } = work.request.operation {
             to.copy_from_slice(&bytes[..to.len()]);
             return Ok(());
@@ -167,11 +171,11 @@ impl Qp {
 }
 
 /// Uses our own memory. Only our own threads can hold the pins that this needs, and not for long.
-fn locally(mut attempt: impl FnMut() -> Result<(), Refusal>) -> Result<(), Fault> {
+fn locally(mut attempt: impl FnMut() -> Result<(), DeliveryError>) -> Result<(), CompletionError> {
     loop {
         match attempt() {
             Ok(()) => return Ok(()),
-            Err(Refusal::Fault(fault)) => return Err(fault),
+            Err(DeliveryError::Failed(fault)) => return Err(fault),
             Err(_) => std::thread::yield_now(),
         }
     }
@@ -188,7 +192,12 @@ struct Queue<'a, 's> {
 
 impl Queue<'_, '_> {
     /// Checks that a request's buffer has not been unmapped since the post.
-    fn check_pages(&mut self, index: usize, bytes: Range<u32>, needs: Access) -> Result<(), Fault> {
+    fn check_pages(
+        &mut self,
+        index: usize,
+        bytes: Range<u32>,
+        needs: Access,
+    ) -> Result<(), CompletionError> {
         if index + self.fresh >= self.sends.waiting.len() && needs.is_empty() {
             return Ok(());
         }
@@ -201,15 +210,15 @@ impl Queue<'_, '_> {
             };
             let list = work.list().iter().copied();
             (host.check_list_pages(&mut self.survey, scope, list, part, needs))
-                .map_err(Fault::LocalKey)
+                .map_err(CompletionError::LocalKey)
         })
     }
 }
 
-impl transport::SendQueue for Queue<'_, '_> {
-    type Error = Fault;
+impl transport::RequesterBackend for Queue<'_, '_> {
+    type Error = CompletionError;
 
-    fn request(&mut self, index: usize) -> Option<Request> {
+    fn request(&mut self, index: usize) -> Option<RequesterWqe> {
         let may_go = self.qp.slot().state() != QpState::Sqd || Some(index) < self.sends.draining;
         let stored = self.sends.waiting.get(index).filter(|_| may_go)?;
         Some(stored.with_sent(|work| self.qp.describe(work, &self.sends.attributes)))
@@ -219,7 +228,12 @@ impl transport::SendQueue for Queue<'_, '_> {
         self.sender.admit(now, len, self.qp.qp_type.is_reliable())
     }
 
-    fn transmit(&mut self, index: usize, header: &Header, bytes: Range<u32>) -> Result<(), Fault> {
+    fn transmit(
+        &mut self,
+        index: usize,
+        header: &PacketHeader,
+        bytes: Range<u32>,
+    ) -> Result<(), CompletionError> {
         let qp = self.qp;
         self.check_pages(index, bytes.clone(), Access::empty())?;
         self.sends.waiting[index]
@@ -228,7 +242,7 @@ impl transport::SendQueue for Queue<'_, '_> {
         self.sends.waiting[index].with_sent(|work| {
             if bytes.start == 0 {
                 if work.request.operation.scatters() && self.sends.attributes.max_rd_atomic == 0 {
-                    return Err(Fault::NoInitiatorDepth);
+                    return Err(CompletionError::NoInitiatorDepth);
                 }
                 if qp.measure(work)? > bytes.end {
                     qp.check_list(work)?;
@@ -240,7 +254,7 @@ impl transport::SendQueue for Queue<'_, '_> {
         })
     }
 
-    fn scatter(&mut self, offset: u32, bytes: &[u8]) -> Result<(), Fault> {
+    fn scatter(&mut self, offset: u32, bytes: &[u8]) -> Result<(), CompletionError> {
         self.check_pages(0, offset..offset + bytes.len() as u32, Access::LOCAL_WRITE)?;
         self.sends.waiting[0].with(|work| {
             locally(|| {
@@ -252,7 +266,7 @@ impl transport::SendQueue for Queue<'_, '_> {
         })
     }
 
-    fn run_local(&mut self) -> Poll<Result<(), Fault>> {
+    fn run_local(&mut self) -> Poll<Result<(), CompletionError>> {
         if let Some(fault) = self.sends.waiting[0].own_failure() {
             return Poll::Ready(Err(fault));
         }
@@ -261,12 +275,12 @@ impl transport::SendQueue for Queue<'_, '_> {
             .attempt_local(&self.sends.waiting[0].request.operation)
         {
             Ok(()) => Poll::Ready(Ok(())),
-            Err(Refusal::Fault(fault)) => Poll::Ready(Err(fault)),
+            Err(DeliveryError::Failed(fault)) => Poll::Ready(Err(fault)),
             Err(_) => Poll::Pending,
         }
     }
 
-    fn complete(&mut self, outcome: Result<(), Failure<Fault>>) {
+    fn complete(&mut self, outcome: Result<(), RequesterError<CompletionError>>) {
         let (qp, sends) = (self.qp, &mut *self.sends);
         let Some(stored) = sends.waiting.pop_front() else {
             return;
@@ -276,14 +290,16 @@ impl transport::SendQueue for Queue<'_, '_> {
             address, dest_qpn, ..
         } = sends.attributes;
         let outcome = outcome.map_err(|failure| match failure {
-            Failure::Local(fault) => fault,
-            Failure::Remote(nak) if stored.fate.failure.is_some() => Fault::Injected(nak.status()),
-            Failure::Remote(nak) => Fault::Nak(nak.status()),
-            Failure::BadResponse => Fault::BadResponse,
-            Failure::RnrRetriesExceeded => Fault::RnrRetryExceeded,
-            Failure::RetriesExceeded => {
+            RequesterError::Local(fault) => fault,
+            RequesterError::Remote(nak) if stored.fate.failure.is_some() => {
+                CompletionError::Injected(nak.status())
+            }
+            RequesterError::Remote(nak) => CompletionError::Nak(nak.status()),
+            RequesterError::BadResponse => CompletionError::BadResponse,
+            RequesterError::RnrRetriesExceeded => CompletionError::RnrRetryExceeded,
+            RequesterError::RetriesExceeded => {
                 let gid = address.global.unwrap_or_default().destination;
-                Fault::RetryExceeded(Absence::NoAnswer(dest_qpn, gid))
+                CompletionError::RetryExceeded(DropReason::NoAnswer(dest_qpn, gid))
             }
         });
         qp.send_cq.catch_up();

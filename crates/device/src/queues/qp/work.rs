@@ -4,9 +4,10 @@ use super::Qp;
 use crate::fault::Fate;
 use crate::memory::access::CHUNK;
 use crate::queues::responder::Envelope;
-use softverbs_model::trace::{Event, SHORT_MESSAGE};
+use softverbs_model::trace::{SHORT_MESSAGE, TraceEvent};
 use softverbs_model::{
-    Access, Fault, Notice, Operation, QpState, QpType, Qpn, Refusal, SendFlags, SendRequest, Sge,
+    Access, CompletionError, DeliveryError, ImmOrInv, Operation, QpState, QpType, Qpn, SendFlags,
+    SendRequest, Sge,
 };
 use softverbs_os::span::{GatherList, ScatterList, Span};
 use softverbs_os::trace;
@@ -71,17 +72,17 @@ impl Work<'_> {
 
     #[inline(always)]
     pub fn envelope(&self, service_level: u8) -> Envelope {
-        let notice = match self.request.operation {
-            Operation::Send(notice) => notice,
+        let imm_or_inv = match self.request.operation {
+            Operation::Send(imm_or_inv) => imm_or_inv,
             Operation::Write {
                 immediate: Some(immediate),
                 ..
-            } => Notice::Immediate(immediate),
-            _ => Notice::None,
+            } => ImmOrInv::Immediate(immediate),
+            _ => ImmOrInv::None,
         };
         let is_solicited = self.request.flags.contains(SendFlags::SOLICITED);
         Envelope {
-            notice,
+            imm_or_inv,
             is_solicited,
             service_level,
             source: Qpn::default(),
@@ -134,7 +135,7 @@ impl Qp {
                     });
             bytes.truncate(copied.map_or(0, |()| len as usize));
         }
-        trace::emit(|| Event::Posted {
+        trace::emit(|| TraceEvent::Posted {
             qpn: self.qpn,
             request,
             list,
@@ -162,7 +163,7 @@ impl Qp {
 
     /// The length of the message, if the QP can send it.
     #[inline(always)]
-    pub(super) fn measure(&self, work: &Work<'_>) -> Result<u32, Fault> {
+    pub(super) fn measure(&self, work: &Work<'_>) -> Result<u32, CompletionError> {
         let adapter = &self.device.adapter;
         let max = if self.qp_type == QpType::Ud {
             adapter.port.mtu.bytes()
@@ -171,17 +172,17 @@ impl Qp {
         };
         match (work.request.operation, work.payload.len()) {
             (operation, _) if self.qp_type == QpType::Ud && operation.is_one_sided() => {
-                Err(Fault::OneSidedDatagram)
+                Err(CompletionError::OneSidedDatagram)
             }
-            (Operation::Atomic { .. }, len) if len != 8 => Err(Fault::AtomicLength(len)),
-            (_, len) if len > max.into() => Err(Fault::TooLong { len, max }),
+            (Operation::Atomic { .. }, len) if len != 8 => Err(CompletionError::AtomicLength(len)),
+            (_, len) if len > max.into() => Err(CompletionError::TooLong { len, max }),
             (_, len) => Ok(len as u32),
         }
     }
 
     /// Checks the keys of all that a request sends, as an adapter does before anything leaves. The
     /// list of a read or an atomic is checked only when the response arrives.
-    pub(super) fn check_list(&self, work: &Work<'_>) -> Result<(), Fault> {
+    pub(super) fn check_list(&self, work: &Work<'_>) -> Result<(), CompletionError> {
         if work.request.operation.scatters() {
             return Ok(());
         }
@@ -189,7 +190,7 @@ impl Qp {
             self.device
                 .host()
                 .check_key(&self.scope().local(*sge, Access::empty()))
-                .map_err(Fault::LocalKey)?;
+                .map_err(CompletionError::LocalKey)?;
         }
         Ok(())
     }
@@ -201,8 +202,8 @@ impl Qp {
         work: &Work<'_>,
         offset: u32,
         len: u32,
-        send: impl FnOnce(GatherList<'_>) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
+        send: impl FnOnce(GatherList<'_>) -> Result<T, DeliveryError>,
+    ) -> Result<T, DeliveryError> {
         match work.payload {
             Payload::Inline(bytes) => send(bytes.split(offset as usize).1.split(len as usize).0),
             Payload::Registered(&[whole]) if whole.length == len && len > 0 => {
@@ -223,8 +224,8 @@ impl Qp {
         work: &Work<'_>,
         offset: u32,
         len: u32,
-        fill: impl FnOnce(ScatterList<'_>) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
+        fill: impl FnOnce(ScatterList<'_>) -> Result<T, DeliveryError>,
+    ) -> Result<T, DeliveryError> {
         self.device.host().with_list(
             self.scope(),
             Sge::slice(work.list().iter().copied(), offset, len.min(CHUNK)),

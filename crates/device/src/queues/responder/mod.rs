@@ -14,10 +14,10 @@ use crate::arena::qp_guard::{Purpose, QpGuard};
 use crate::arena::receives::Wqe;
 use crate::link::shm::{Attend, Message};
 use crate::memory::access::AccessError;
-use softverbs_model::trace::Event;
+use softverbs_model::trace::TraceEvent;
 use softverbs_model::{
-    Absence, Completion, CompletionOpcode, Fault, KeyFault, Notice, Psn, QpState, QpType, Qpn,
-    Refusal, Status,
+    Completion, CompletionError, CompletionOpcode, DeliveryError, DropReason, ImmOrInv, KeyError,
+    Psn, QpState, QpType, Qpn, Status,
 };
 use softverbs_os::memory::CopyError;
 use softverbs_os::{log, trace};
@@ -39,7 +39,7 @@ impl Segment {
 /// What a message tells its receiver, beside the bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Envelope {
-    pub notice: Notice,
+    pub imm_or_inv: ImmOrInv,
     pub is_solicited: bool,
     pub service_level: u8,
     /// For a datagram: the sender, and whether the bytes begin with a valid GRH.
@@ -60,20 +60,20 @@ pub struct Responder<'a> {
 impl<'a> Responder<'a> {
     /// Locks QP `qpn` of `host`, which must be of `qp_type` and able to respond.
     #[inline(always)]
-    pub fn enter(host: ProcessView<'a>, qpn: Qpn, qp_type: QpType) -> Result<Self, Refusal> {
-        host.qp_slot(qpn).ok_or(Absence::NoQp(qpn))?;
+    pub fn enter(host: ProcessView<'a>, qpn: Qpn, qp_type: QpType) -> Result<Self, DeliveryError> {
+        host.qp_slot(qpn).ok_or(DropReason::NoQp(qpn))?;
         let qp = QpGuard::enter(host, ContextId::of_qp(qpn), Purpose::Request)?;
         let entered = qp.slot.status();
         let state = entered.state();
         if !qp.slot.is_reached_as(qp_type) {
-            return Err(Refusal::Absent(match qp.slot.qp_type() {
-                None => Absence::NoQp(qpn),
-                Some(other) if other != qp_type => Absence::Type(qpn, other),
-                Some(_) => Absence::PortDown,
+            return Err(DeliveryError::Dropped(match qp.slot.qp_type() {
+                None => DropReason::NoQp(qpn),
+                Some(other) if other != qp_type => DropReason::Type(qpn, other),
+                Some(_) => DropReason::PortDown,
             }));
         }
         if !state.responds() {
-            return Err(Absence::State(qpn, state).into());
+            return Err(DropReason::State(qpn, state).into());
         }
         Ok(Self {
             qp,
@@ -89,7 +89,7 @@ impl<'a> Responder<'a> {
         &mut self,
         host: Option<ProcessView<'a>>,
         number: Qpn,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), DeliveryError> {
         let id = ContextId::of_xrc_srq(number);
         let host = host.filter(|host| host.context(id).is_some());
         let srq = host
@@ -106,7 +106,7 @@ impl<'a> Responder<'a> {
         self.srq
             .as_ref()
             .map(drop)
-            .ok_or_else(|| self.fail(Fault::NoSrq(number)))
+            .ok_or_else(|| self.fail(CompletionError::NoSrq(number)))
     }
 
     #[inline]
@@ -155,20 +155,20 @@ impl<'a> Responder<'a> {
     }
 
     #[cold]
-    fn explain(&self, error: AccessError, fault: fn(KeyFault) -> Fault) -> Refusal {
+    fn explain(&self, error: AccessError, fault: fn(KeyError) -> CompletionError) -> DeliveryError {
         match error {
-            AccessError::Busy | AccessError::Copy(CopyError::Revoked) => Refusal::Busy,
-            AccessError::Copy(CopyError::NotGranted) => Absence::Silent(self.qpn).into(),
+            AccessError::Busy | AccessError::Copy(CopyError::Revoked) => DeliveryError::Busy,
+            AccessError::Copy(CopyError::NotGranted) => DropReason::Silent(self.qpn).into(),
             AccessError::Key(key) => fault(key).into(),
-            AccessError::Copy(CopyError::Gone) => Absence::NoProcess(self.qpn).into(),
-            AccessError::Copy(_) => Fault::Unreachable.into(),
+            AccessError::Copy(CopyError::Gone) => DropReason::NoProcess(self.qpn).into(),
+            AccessError::Copy(_) => CompletionError::Unreachable.into(),
         }
     }
 
     #[cold]
-    fn refuse(&self, refusal: Refusal) -> Refusal {
+    fn refuse(&self, refusal: DeliveryError) -> DeliveryError {
         match refusal {
-            Refusal::Fault(fault) => self.fail(fault),
+            DeliveryError::Failed(fault) => self.fail(fault),
             other => other,
         }
     }
@@ -176,23 +176,23 @@ impl<'a> Responder<'a> {
     /// Does the responder's side of an error: it ends the receive or notes the event, moves to ERR,
     /// and rings the doorbell. The owner does the rest.
     #[cold]
-    pub fn fail(&self, fault: Fault) -> Refusal {
+    pub fn fail(&self, fault: CompletionError) -> DeliveryError {
         self.fail_with(fault, fault.receive_status())
     }
 
     /// As [`Responder::fail`], with the status of the receive that the fault ends.
-    fn fail_with(&self, fault: Fault, status: Option<Status>) -> Refusal {
+    fn fail_with(&self, fault: CompletionError, status: Option<Status>) -> DeliveryError {
         let (guard, qpn) = (self.resources(), self.qpn);
         // What a thread has read after it was revoked may be another QP's.
         if !(guard.host.is_permitted() && self.qp.host.is_permitted()) {
-            return Refusal::Busy;
+            return DeliveryError::Busy;
         }
-        trace::emit(|| Event::Refusing { qpn, fault });
+        trace::emit(|| TraceEvent::Refusing { qpn, error: fault });
         if let Some((status, wqe)) = status.and_then(|status| Some((status, guard.held()?))) {
             self.tell_owner(&fault, format_args!("a receive failed with {status}"));
             self.slot().fail_with(self.entered, None);
             let immediate = match fault {
-                Fault::InjectedReceive(_) => Completion::INJECTED,
+                CompletionError::InjectedReceive(_) => Completion::INJECTED,
                 _ => 0,
             };
             // If the CQ cannot take this, the owner flushes the WQE.
@@ -215,7 +215,7 @@ impl<'a> Responder<'a> {
     }
 
     /// A requester in the owner's own process logs the cause itself.
-    fn tell_owner(&self, fault: &Fault, what: std::fmt::Arguments<'_>) {
+    fn tell_owner(&self, fault: &CompletionError, what: std::fmt::Arguments<'_>) {
         (self.slot().facts.error).set(format_args!("{what}: {fault}"));
         let host = self.resources().host;
         if let Some(owner) = host.owner.filter(|_| !host.memory.is_own()) {

@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Envelope, Responder, Segment};
 use crate::memory::access::{AccessError, Pinned, Scope};
-use softverbs_model::injection::provocation;
+use softverbs_model::injection::remote_error;
 use softverbs_model::{
-    Access, Atomic, CompletionOpcode, Fault, KeyUse, Notice, Refusal, Remote, Status,
+    Access, Atomic, CompletionError, CompletionOpcode, DeliveryError, ImmOrInv, KeyUse,
+    RemoteAddress, Status,
 };
 use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::{GatherList, ScatterList, Span};
@@ -17,26 +18,26 @@ impl<'a> Responder<'a> {
     #[inline(never)]
     pub fn write(
         &self,
-        to: Remote,
+        to: RemoteAddress,
         len: u32,
         segment: Segment,
         bytes: GatherList<'_>,
         envelope: &Envelope,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), DeliveryError> {
         let write = || {
             let buffer = self.open(to, len, Access::REMOTE_WRITE)?;
-            let has_immediate = segment.is_last && envelope.notice != Notice::None;
+            let has_immediate = segment.is_last && envelope.imm_or_inv != ImmOrInv::None;
             let wqe = has_immediate.then(|| self.receive()).transpose()?;
             if let Some(buffer) = buffer {
                 buffer
                     .write(segment.offset, bytes)
-                    .map_err(|error| self.explain(error, Fault::RemoteKey))?;
+                    .map_err(|error| self.explain(error, CompletionError::RemoteKey))?;
             }
             let Some(wqe) = wqe else { return Ok(()) };
             self.complete(wqe, CompletionOpcode::ReceiveWrite, len, envelope)
         };
         write().map_err(|refusal| match refusal {
-            Refusal::Fault(fault) => self.fail_write(fault, len, envelope),
+            DeliveryError::Failed(fault) => self.fail_write(fault, len, envelope),
             other => other,
         })
     }
@@ -44,14 +45,19 @@ impl<'a> Responder<'a> {
     /// Fails a write of `len` bytes. A packet that has both the rkey and immediate data takes its
     /// receive first, so a bad rkey ends that. Of several packets, the first has only the rkey.
     #[cold]
-    pub fn fail_write(&self, fault: Fault, len: u32, envelope: &Envelope) -> Refusal {
-        let takes_receive = matches!(fault, Fault::RemoteKey(_))
-            && envelope.notice != Notice::None
+    pub fn fail_write(
+        &self,
+        fault: CompletionError,
+        len: u32,
+        envelope: &Envelope,
+    ) -> DeliveryError {
+        let takes_receive = matches!(fault, CompletionError::RemoteKey(_))
+            && envelope.imm_or_inv != ImmOrInv::None
             && self.qp_type.is_reliable()
             && len <= self.slot().mtu().bytes();
         match takes_receive.then(|| self.receive()) {
             Some(Ok(_)) => self.fail_with(fault, Some(Status::LocalAccess)),
-            Some(Err(Refusal::Busy)) => Refusal::Busy,
+            Some(Err(DeliveryError::Busy)) => DeliveryError::Busy,
             _ => self.fail(fault),
         }
     }
@@ -60,11 +66,11 @@ impl<'a> Responder<'a> {
     #[inline(never)]
     pub fn read(
         &self,
-        from: Remote,
+        from: RemoteAddress,
         len: u32,
         offset: u32,
         to: ScatterList<'_>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), DeliveryError> {
         self.peek(from, len, offset, to)
             .map_err(|refusal| self.refuse(refusal))
     }
@@ -73,15 +79,15 @@ impl<'a> Responder<'a> {
     #[inline]
     pub fn peek(
         &self,
-        from: Remote,
+        from: RemoteAddress,
         len: u32,
         offset: u32,
         to: ScatterList<'_>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), DeliveryError> {
         match self.open(from, len, Access::REMOTE_READ)? {
             Some(buffer) => buffer
                 .read(offset, to)
-                .map_err(|error| self.explain(error, Fault::RemoteKey)),
+                .map_err(|error| self.explain(error, CompletionError::RemoteKey)),
             None => Ok(()),
         }
     }
@@ -90,16 +96,16 @@ impl<'a> Responder<'a> {
     pub fn check_pages(
         &self,
         survey: &mut MappingProbe,
-        (at, len): (Remote, u32),
+        (at, len): (RemoteAddress, u32),
         part: Range<u32>,
         needs: Access,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), CompletionError> {
         let (host, wanted) = (self.resources().host, self.key_use(at, len, needs));
-        (host.check_pages(survey, &wanted, part)).map_err(Fault::RemoteKey)
+        (host.check_pages(survey, &wanted, part)).map_err(CompletionError::RemoteKey)
     }
 
     /// Gives the word as it was before.
-    pub fn atomic(&self, at: Remote, atomic: Atomic) -> Result<u64, Refusal> {
+    pub fn atomic(&self, at: RemoteAddress, atomic: Atomic) -> Result<u64, DeliveryError> {
         let mut old = [0; 8];
         self.on_word(at, Access::REMOTE_ATOMIC, |word| {
             word.read(0, Span::from(&mut old[..]).bytes())?;
@@ -113,7 +119,7 @@ impl<'a> Responder<'a> {
         Ok(u64::from_ne_bytes(old))
     }
 
-    pub fn atomic_write(&self, to: Remote, bytes: [u8; 8]) -> Result<(), Refusal> {
+    pub fn atomic_write(&self, to: RemoteAddress, bytes: [u8; 8]) -> Result<(), DeliveryError> {
         self.on_word(to, Access::REMOTE_WRITE, |word| {
             word.write(0, Span::from(&bytes[..]).bytes())
         })
@@ -121,24 +127,29 @@ impl<'a> Responder<'a> {
 
     fn on_word(
         &self,
-        at: Remote,
+        at: RemoteAddress,
         needs: Access,
         change: impl FnOnce(&Pinned<'_>) -> Result<(), AccessError>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), DeliveryError> {
         let host = self.resources().host;
         let run = || {
             if !at.address.is_multiple_of(8) {
-                return Err(Fault::Unaligned(at.address).into());
+                return Err(CompletionError::Unaligned(at.address).into());
             }
-            let word = self.open(at, 8, needs)?.ok_or(Fault::Damaged)?;
+            let word = self.open(at, 8, needs)?.ok_or(CompletionError::Damaged)?;
             (host.with_word_locked(at.rkey, word.identity(), || change(&word))?)
-                .map_err(|error| self.explain(error, Fault::RemoteKey))
+                .map_err(|error| self.explain(error, CompletionError::RemoteKey))
         };
         run().map_err(|refusal| self.refuse(refusal))
     }
 
     /// Earlier writes are visible already, so a flush has only its key to check.
-    pub fn flush(&self, at: Remote, len: Option<u32>, placement: Access) -> Result<(), Refusal> {
+    pub fn flush(
+        &self,
+        at: RemoteAddress,
+        len: Option<u32>,
+        placement: Access,
+    ) -> Result<(), DeliveryError> {
         let host = self.resources().host;
         let start = || Some(host.key_slot(at.rkey)?.region()?.start);
         let address = if len.is_some() {
@@ -146,18 +157,18 @@ impl<'a> Responder<'a> {
         } else {
             start().unwrap_or(0)
         };
-        let wanted = self.key_use(Remote { address, ..at }, len.unwrap_or(0), placement);
+        let wanted = self.key_use(RemoteAddress { address, ..at }, len.unwrap_or(0), placement);
         host.check_key(&wanted)
             .map(drop)
-            .map_err(|fault| self.fail(Fault::RemoteKey(fault)))
+            .map_err(|fault| self.fail(CompletionError::RemoteKey(fault)))
     }
 
     /// Checks that `outstanding` reads and atomics, this one included, are allowed at a time.
     #[inline]
-    pub fn check_depth(&self, outstanding: u8) -> Result<(), Refusal> {
+    pub fn check_depth(&self, outstanding: u8) -> Result<(), DeliveryError> {
         let allowed = self.slot().setup.max_dest_rd_atomic.load(Relaxed);
         if outstanding > allowed {
-            Err(self.fail(Fault::ReadDepth {
+            Err(self.fail(CompletionError::ReadDepth {
                 outstanding,
                 allowed,
             }))
@@ -168,19 +179,26 @@ impl<'a> Responder<'a> {
 
     /// Pins the target of a one-sided request. An empty one has no key to check.
     #[inline]
-    fn open(&self, remote: Remote, len: u32, needs: Access) -> Result<Option<Pinned<'a>>, Refusal> {
+    fn open(
+        &self,
+        remote: RemoteAddress,
+        len: u32,
+        needs: Access,
+    ) -> Result<Option<Pinned<'a>>, DeliveryError> {
         if !self.slot().access().contains(needs) {
-            return Err(provocation::explain(remote, Fault::QpAccess(needs).into()));
+            return Err(remote_error::decode(
+                remote,
+                CompletionError::QpAccess(needs).into(),
+            ));
         }
         let open = || self.resources().host.open(self.key_use(remote, len, needs));
-        (len > 0)
-            .then(open)
-            .transpose()
-            .map_err(|error| provocation::explain(remote, self.explain(error, Fault::RemoteKey)))
+        (len > 0).then(open).transpose().map_err(|error| {
+            remote_error::decode(remote, self.explain(error, CompletionError::RemoteKey))
+        })
     }
 
     #[inline]
-    fn key_use(&self, remote: Remote, len: u32, needs: Access) -> KeyUse {
+    fn key_use(&self, remote: RemoteAddress, len: u32, needs: Access) -> KeyUse {
         let pd = self.resources().slot.setup.pd.load(Relaxed);
         Scope { pd, qpn: self.qpn }.remote(remote, len, needs)
     }

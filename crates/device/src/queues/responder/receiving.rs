@@ -7,8 +7,8 @@ use crate::arena::receives::Wqe;
 use crate::link::udp::Part;
 use crate::memory::access::Scope;
 use softverbs_model::{
-    Absence, Access, Completion, CompletionFlags, CompletionOpcode, Fault, Notice, QpType, Refusal,
-    Sge, Status,
+    Access, Completion, CompletionError, CompletionFlags, CompletionOpcode, DeliveryError,
+    DropReason, ImmOrInv, QpType, Sge, Status,
 };
 use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::GatherList;
@@ -17,10 +17,10 @@ impl Envelope {
     /// The CQE of a receive that this message has filled, but for its id and its QP.
     #[inline(always)]
     pub fn completion(&self, opcode: CompletionOpcode, len: u32) -> Completion {
-        let (mut flags, immediate) = match self.notice {
-            Notice::None => (CompletionFlags::empty(), 0),
-            Notice::Immediate(immediate) => (CompletionFlags::IMMEDIATE, immediate),
-            Notice::Invalidate(key) => (CompletionFlags::INVALIDATED, key.0),
+        let (mut flags, immediate) = match self.imm_or_inv {
+            ImmOrInv::None => (CompletionFlags::empty(), 0),
+            ImmOrInv::Immediate(immediate) => (CompletionFlags::IMMEDIATE, immediate),
+            ImmOrInv::Invalidate(key) => (CompletionFlags::INVALIDATED, key.0),
         };
         flags.set(CompletionFlags::GRH, self.has_grh);
         Completion {
@@ -43,7 +43,7 @@ impl<'a> Responder<'a> {
         segment: Segment,
         bytes: GatherList<'_>,
         envelope: &Envelope,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), DeliveryError> {
         self.try_send(segment, bytes, envelope)
             .map_err(|refusal| self.refuse(refusal))
     }
@@ -54,18 +54,18 @@ impl<'a> Responder<'a> {
         segment: Segment,
         mut bytes: GatherList<'_>,
         envelope: &Envelope,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), DeliveryError> {
         let guard = self.resources();
         let filled = &guard.slot.work.filled;
         let wqe = match segment.offset {
             0 => self.receive()?,
             offset => (guard.held().filter(|_| filled.load(Relaxed) == offset))
-                .ok_or(Absence::Interrupted)?,
+                .ok_or(DropReason::Interrupted)?,
         };
         let (len, room) = (u64::from(segment.offset) + bytes.len() as u64, wqe.room());
         if len > room {
             let grh = self.qp_type == QpType::Ud;
-            return Err(Fault::ReceiveTooSmall { len, room, grh }.into());
+            return Err(CompletionError::ReceiveTooSmall { len, room, grh }.into());
         }
         for piece in Sge::slice(wqe.list(), segment.offset, bytes.len() as u32) {
             let (these, later) = bytes.split(piece.length as usize);
@@ -73,7 +73,7 @@ impl<'a> Responder<'a> {
                 .host
                 .open(self.receive_scope().local(piece, Access::LOCAL_WRITE)))
             .and_then(|buffer| buffer.write(0, these))
-            .map_err(|error| self.explain(error, Fault::ReceiveKey))?;
+            .map_err(|error| self.explain(error, CompletionError::ReceiveKey))?;
             bytes = later;
         }
         if segment.is_last {
@@ -92,8 +92,8 @@ impl<'a> Responder<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn receive(&self) -> Result<Wqe<'a>, Refusal> {
-        let none = || Refusal::NoReceive(self.slot().setup.min_rnr_timer.load(Relaxed));
+    pub(super) fn receive(&self) -> Result<Wqe<'a>, DeliveryError> {
+        let none = || DeliveryError::NoReceive(self.slot().setup.min_rnr_timer.load(Relaxed));
         let wqe = self.resources().hold()?.ok_or_else(none)?;
         if self.resources().slot.traps() != 0 {
             self.apply_injected_fault()?;
@@ -104,7 +104,7 @@ impl<'a> Responder<'a> {
     /// Fails if an injected fault picks the held WQE. A second try finds the same.
     #[cold]
     #[inline(never)]
-    fn apply_injected_fault(&self) -> Result<(), Fault> {
+    fn apply_injected_fault(&self) -> Result<(), CompletionError> {
         let guard = self.resources();
         let verdict = &guard.slot.work.verdict;
         if verdict.load(Relaxed) == 0 {
@@ -113,19 +113,23 @@ impl<'a> Responder<'a> {
         }
         match u32::from(verdict.load(Relaxed).wrapping_sub(1)).try_into() {
             Ok(Status::Success) | Err(_) => Ok(()),
-            Ok(status) => Err(Fault::InjectedReceive(status)),
+            Ok(status) => Err(CompletionError::InjectedReceive(status)),
         }
     }
 
     /// How many bytes the next receive has room for.
-    pub fn room(&self) -> Result<u64, Refusal> {
+    pub fn room(&self) -> Result<u64, DeliveryError> {
         self.receive()
             .map(Wqe::room)
             .map_err(|refusal| self.refuse(refusal))
     }
 
     /// Checks that `part` of the buffer that the current or next send goes to is still mapped.
-    pub fn check_receive(&self, survey: &mut MappingProbe, part: Part) -> Result<(), Refusal> {
+    pub fn check_receive(
+        &self,
+        survey: &mut MappingProbe,
+        part: Part,
+    ) -> Result<(), DeliveryError> {
         let list = self
             .receive()
             .map_err(|refusal| self.refuse(refusal))?
@@ -138,7 +142,7 @@ impl<'a> Responder<'a> {
                 part,
                 Access::LOCAL_WRITE,
             )
-            .map_err(|fault| self.fail(Fault::ReceiveKey(fault)))
+            .map_err(|fault| self.fail(CompletionError::ReceiveKey(fault)))
     }
 
     /// Completes a receive whose bytes have landed.
@@ -149,15 +153,15 @@ impl<'a> Responder<'a> {
         opcode: CompletionOpcode,
         len: u32,
         envelope: &Envelope,
-    ) -> Result<(), Refusal> {
-        if let Notice::Invalidate(key) = envelope.notice {
+    ) -> Result<(), DeliveryError> {
+        if let ImmOrInv::Invalidate(key) = envelope.imm_or_inv {
             // Only this QP can use the window, and we hold its lock: there is nobody to wait for.
             let window = self.resources().host.key_slot(key).filter(|slot| {
                 (slot.region())
                     .is_some_and(|window| window.rkey == Some(key) && window.qpn == Some(self.qpn))
             });
             window
-                .ok_or(Fault::RemoteInvalidate(key))?
+                .ok_or(CompletionError::RemoteInvalidate(key))?
                 .withdraw_window(key);
         }
         let Completion { id, qpn, .. } = self.completion(wqe);

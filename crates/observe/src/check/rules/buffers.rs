@@ -7,11 +7,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use crate::check::draft::{Draft, Drafts};
+use crate::check::peer_evidence::{PeerQuery, Topic};
 use crate::check::program::{Call, Piece, Program};
 use crate::check::rule::Rule;
-use crate::check::testimony::{Question, Topic};
 use softverbs_model::trace::{Handle, SHORT_MESSAGE};
-use softverbs_model::{Address, CompletionOpcode, QpState, QpType, Qpn, SendRequest, Sge, grh};
+use softverbs_model::{
+    AddressVector, CompletionOpcode, QpState, QpType, Qpn, SendRequest, Sge, grh,
+};
 use softverbs_os::inspect;
 use softverbs_os::stack::CallSite;
 
@@ -149,7 +151,7 @@ pub struct Watch {
     address: u64,
     bytes: Vec<u8>,
     /// The receiver, if it can learn of the message only by polling.
-    witness: Option<(Qpn, Option<Address>)>,
+    witness: Option<(Qpn, Option<AddressVector>)>,
 }
 
 pub(super) fn watch(
@@ -269,7 +271,7 @@ fn compare(program: &Program, out: &mut Drafts, call: &Call, qpn: Qpn, watch: &W
             .hardware("An adapter reads the buffer some time after the post. It reports success, and now and then sends the new bytes.")
             .help("leave the buffer alone until the completion is polled or the peer has replied, or use IBV_SEND_INLINE");
         if let Some((peer, address)) = watch.witness.filter(|_| !program.landing.is_partial) {
-            draft = draft.ask(Question::new(peer, Topic::Heard { since: watch.since, until: call.now }), address);
+            draft = draft.ask(PeerQuery::new(peer, Topic::Heard { since: watch.since, until: call.now }), address);
         }
         draft
     });

@@ -2,10 +2,10 @@
 
 use super::Refusal;
 use crate::check::draft::{Draft, Drafts};
+use crate::check::peer_evidence::member;
 use crate::check::program::{Program, Qp};
 use crate::check::rule::{Rule, Severity};
-use crate::check::testimony::member;
-use softverbs_model::{Absence, AttributeMask, Error, Fault, QpState};
+use softverbs_model::{AttributeMask, CompletionError, DropReason, Error, QpState};
 
 pub(super) fn refused(program: &Program, out: &mut Drafts, refusal: &Refusal<'_>) {
     let Refusal {
@@ -70,31 +70,31 @@ pub(super) fn refused(program: &Program, out: &mut Drafts, refusal: &Refusal<'_>
     out.add(refusal.blame(draft, about));
 }
 
-pub(super) fn fault(qp: &Qp, what: &str, fault: Fault) -> Option<Draft> {
+pub(super) fn fault(qp: &Qp, what: &str, fault: CompletionError) -> Option<Draft> {
     let (draft, attribute) = match fault {
-        Fault::Mtu { requester, responder, .. } => (
+        CompletionError::Mtu { requester, responder, .. } => (
             Draft::error(Rule::MtuMismatch, format!("{what} between QPs whose path MTUs differ"))
                 .fact(format!("path_mtu is {requester} at the requester and {responder} at the responder"))
                 .help("exchange both ports' active_mtu, and give both QPs the smaller"),
             AttributeMask::PATH_MTU,
         ),
-        Fault::BadResponse => (
+        CompletionError::BadResponse => (
             Draft::error(Rule::MtuMismatch, format!("{what} whose response has the wrong opcode or length"))
                 .help("give both QPs the same path_mtu"),
             AttributeMask::PATH_MTU,
         ),
-        Fault::NoInitiatorDepth => (
+        CompletionError::NoInitiatorDepth => (
             Draft::error(Rule::ReadDepth, format!("{what} on a QP whose max_rd_atomic is 0"))
                 .help("set max_rd_atomic, or initiator_depth with rdma_cm, to at least 1"),
             AttributeMask::MAX_QP_RD_ATOMIC,
         ),
-        Fault::ReadDepth { .. } => (
+        CompletionError::ReadDepth { .. } => (
             Draft::error(Rule::ReadDepth, format!("{what} beyond what the responder allows at a time"))
                 .fact(fault)
                 .help("keep max_rd_atomic at most the peer's max_dest_rd_atomic (initiator_depth and responder_resources with rdma_cm)"),
             AttributeMask::MAX_QP_RD_ATOMIC,
         ),
-        Fault::RetryExceeded(absence) => absent(qp, what, absence),
+        CompletionError::RetryExceeded(absence) => absent(qp, what, absence),
         _ => return None,
     };
     Some(draft.at(
@@ -104,7 +104,7 @@ pub(super) fn fault(qp: &Qp, what: &str, fault: Fault) -> Option<Draft> {
 }
 
 /// The draft, and the attribute of this QP that has a part in it.
-fn absent(qp: &Qp, what: &str, absence: Absence) -> (Draft, AttributeMask) {
+fn absent(qp: &Qp, what: &str, absence: DropReason) -> (Draft, AttributeMask) {
     // A correct program outlives its peers, and expects unreliable messages to get lost.
     let severity = Severity::error_if(qp.qp_type.is_reliable() && !qp.connection.has_worked);
     let not_ready = |severity, state, help| {
@@ -117,7 +117,7 @@ fn absent(qp: &Qp, what: &str, absence: Absence) -> (Draft, AttributeMask) {
     };
     let check_number = "check the QP number that was exchanged, and keep the peer alive until the work has completed";
     match absence {
-        Absence::Psn { sent, expected } => (
+        DropReason::Psn { sent, expected } => (
             Draft::new(
                 severity,
                 Rule::PsnMismatch,
@@ -129,7 +129,7 @@ fn absent(qp: &Qp, what: &str, absence: Absence) -> (Draft, AttributeMask) {
             .help("set each QP's sq_psn to its peer's rq_psn"),
             AttributeMask::SQ_PSN,
         ),
-        Absence::Qkey { sent, expected } => (
+        DropReason::Qkey { sent, expected } => (
             Draft::error(
                 Rule::QkeyMismatch,
                 "datagram with a Q_Key that is not the receiver's",
@@ -140,7 +140,7 @@ fn absent(qp: &Qp, what: &str, absence: Absence) -> (Draft, AttributeMask) {
             .help("set wr.ud.remote_qkey to the qkey that the receiving QP was given"),
             AttributeMask::empty(),
         ),
-        Absence::UnknownGid(_) | Absence::UnknownLid(_) => (
+        DropReason::UnknownGid(_) | DropReason::UnknownLid(_) => (
             Draft::new(
                 severity,
                 Rule::BadAddress,
@@ -150,27 +150,27 @@ fn absent(qp: &Qp, what: &str, absence: Absence) -> (Draft, AttributeMask) {
             .help("use the GID or LID that the peer has read from its own port"),
             AttributeMask::AV,
         ),
-        Absence::State(_, QpState::Error) | Absence::Interrupted => not_ready(
+        DropReason::State(_, QpState::Error) | DropReason::Interrupted => not_ready(
             Severity::Warning,
             "has failed or shut down",
             "look for an earlier error at the peer, or agree on when to stop",
         ),
-        Absence::State(..) | Absence::Silent(_) => not_ready(
+        DropReason::State(..) | DropReason::Silent(_) => not_ready(
             severity,
             "is not in RTR",
             "post only when the peer has said that its QP is in RTR",
         ),
-        Absence::JoinedElsewhere(..) => not_ready(
+        DropReason::ConnectedElsewhere(..) => not_ready(
             severity,
             "is connected to another",
             "give each QP its peer's number as dest_qp_num",
         ),
-        Absence::Type(..) => {
+        DropReason::Type(..) => {
             not_ready(severity, "has another type", "connect QPs of the same type")
         }
         // A wrong number cannot be told from a peer that was killed.
-        Absence::NoProcess(_) => not_ready(Severity::Warning, "does not exist", check_number),
-        Absence::NoQp(_) => not_ready(severity, "does not exist", check_number),
+        DropReason::NoProcess(_) => not_ready(Severity::Warning, "does not exist", check_number),
+        DropReason::NoQp(_) => not_ready(severity, "does not exist", check_number),
         _ => not_ready(Severity::Warning, "cannot be reached", check_number),
     }
 }

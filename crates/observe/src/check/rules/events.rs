@@ -9,7 +9,7 @@ use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Program};
 use crate::check::rule::{Rule, Severity};
 use softverbs_model::text::{counted, one};
-use softverbs_model::trace::{Backlog, Handle};
+use softverbs_model::trace::{CqStatus, Handle};
 use softverbs_os::inspect;
 use softverbs_os::stack::CallSite;
 
@@ -109,7 +109,7 @@ pub fn awaited_cqs(program: &Program) -> Vec<Handle> {
     sleepers.flat_map(|sleeper| sleeper.cqs(program)).collect()
 }
 
-pub(super) fn tick(program: &mut Program, out: &mut Drafts, backlogs: &HashMap<Handle, Backlog>) {
+pub(super) fn tick(program: &mut Program, out: &mut Drafts, backlogs: &HashMap<Handle, CqStatus>) {
     let mut sleepers = std::mem::take(&mut program.sleepers);
     sleepers.retain(|thread, sleeper| {
         let draft = match sleeper.is_destroying {
@@ -157,7 +157,7 @@ fn unacknowledged(program: &Program, sleeper: &Sleeper) -> Suspicion {
 fn lost_wakeup(
     program: &Program,
     sleeper: &Sleeper,
-    backlogs: &HashMap<Handle, Backlog>,
+    backlogs: &HashMap<Handle, CqStatus>,
 ) -> Suspicion {
     let cqs = sleeper
         .cqs(program)
@@ -165,8 +165,9 @@ fn lost_wakeup(
         .map(|cq| Some((cq, *backlogs.get(&cq)?)));
     let cqs: Vec<_> = cqs.collect::<Option<_>>()?;
     // A CQ that is armed for solicited completions holds the others on purpose.
-    let is_missed =
-        |backlog: &Backlog| backlog.completions > 0 && backlog.is_armed == backlog.is_armed_for_all;
+    let is_missed = |backlog: &CqStatus| {
+        backlog.completions > 0 && backlog.is_armed == backlog.is_armed_for_all
+    };
     let missed = cqs
         .iter()
         .filter(|(_, backlog)| is_missed(backlog))

@@ -2,18 +2,23 @@
 
 use super::{connecting, keys, queues};
 use crate::check::draft::{Draft, Drafts};
+use crate::check::peer_evidence::{PeerQuery, Topic};
 use crate::check::program::{Program, Qp};
-use crate::check::testimony::{Question, Topic};
-use softverbs_model::trace::Attempt;
-use softverbs_model::{AttributeMask, Fault, QpType, Qpn};
+use softverbs_model::trace::PendingWqe;
+use softverbs_model::{AttributeMask, CompletionError, QpType, Qpn};
 
 /// What a family makes of a fault. `what` is the request, such as "send".
-fn judge(qp: &Qp, what: &str, fault: Fault) -> Option<Draft> {
+fn judge(qp: &Qp, what: &str, fault: CompletionError) -> Option<Draft> {
     let draft = connecting::fault(qp, what, fault).or_else(|| keys::fault(what, fault));
     draft.or_else(|| queues::fault(qp, what, fault))
 }
 
-pub(super) fn failed(program: &mut Program, out: &mut Drafts, attempt: &Attempt<'_>, fault: Fault) {
+pub(super) fn failed(
+    program: &mut Program,
+    out: &mut Drafts,
+    attempt: &PendingWqe<'_>,
+    fault: CompletionError,
+) {
     let Some((at, qp)) = program
         .qps
         .get(&attempt.qpn)
@@ -22,7 +27,10 @@ pub(super) fn failed(program: &mut Program, out: &mut Drafts, attempt: &Attempt<
         return;
     };
     let request = &qp.connection.requests[at];
-    let is_silent = matches!(fault, Fault::RetryExceeded(_) | Fault::RnrRetryExceeded);
+    let is_silent = matches!(
+        fault,
+        CompletionError::RetryExceeded(_) | CompletionError::RnrRetryExceeded
+    );
     let is_lost = !qp.qp_type.is_reliable() && (is_silent || fault.is_remote());
     let identity = (&request.site, fault.kind());
     if !program.faults.explain(fault)
@@ -30,10 +38,10 @@ pub(super) fn failed(program: &mut Program, out: &mut Drafts, attempt: &Attempt<
         && let Some(mut draft) = judge(qp, &request.opcode.to_string(), fault)
     {
         let (peer, address) = qp.responder(attempt.request);
-        if let Fault::LocalKey(fault) = fault {
+        if let CompletionError::LocalKey(fault) = fault {
             draft = keys::local(program, draft, attempt.qpn, request, fault);
         } else if let Some(topic) = Topic::of(&fault) {
-            draft = draft.ask(Question::new(peer, topic), address);
+            draft = draft.ask(PeerQuery::new(peer, topic), address);
         }
         let sender = match is_lost {
             true => "An adapter tells the sender that it succeeded".into(),
@@ -57,7 +65,7 @@ pub(super) fn failed(program: &mut Program, out: &mut Drafts, attempt: &Attempt<
 }
 
 /// A requester on another host hears only a status, so the responder must name the cause.
-pub(super) fn refusing(program: &mut Program, out: &mut Drafts, qpn: Qpn, fault: Fault) {
+pub(super) fn refusing(program: &mut Program, out: &mut Drafts, qpn: Qpn, fault: CompletionError) {
     let Some(qp) = program.live_qp(qpn).filter(|qp| qp.qp_type != QpType::Ud) else {
         return;
     };
@@ -78,10 +86,10 @@ pub(super) fn refusing(program: &mut Program, out: &mut Drafts, qpn: Qpn, fault:
         );
         // Later, the receive that it is about may have been polled.
         if let Some(topic) = Topic::of(&fault) {
-            let testimony = program.testify(&Question::new(qpn, topic));
-            draft = testimony.verdict.amend(draft);
-            draft.facts.extend(testimony.facts);
-            draft.stacks.extend(testimony.stacks);
+            let evidence = program.evidence_for(&PeerQuery::new(qpn, topic));
+            draft = evidence.verdict.amend(draft);
+            draft.facts.extend(evidence.facts);
+            draft.stacks.extend(evidence.stacks);
         }
         out.add(match is_reliable {
             true => draft.hardware(format!(

@@ -5,7 +5,7 @@ use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Object, Program};
 use crate::check::rule::Rule;
 use softverbs_model::QpState;
-use softverbs_model::trace::{Departure, Handle, Shape};
+use softverbs_model::trace::{Handle, ObjectKind, UnmapCause};
 
 pub(super) const HELP: &str =
     "call ibv_fork_init before any other verbs call, or set RDMAV_FORK_SAFE=1";
@@ -16,7 +16,7 @@ pub(super) fn forked(program: &mut Program, call: &Call, regions: &[Handle]) {
         if let Some(registration) = program.regions.get_mut(region)
             && let Some(addresses) = registration.addresses()
         {
-            let hole = Hole::new(addresses, Departure::Forked, &call.site);
+            let hole = Hole::new(addresses, UnmapCause::Forked, &call.site);
             registration.holes.push(hole);
         }
     }
@@ -36,7 +36,8 @@ pub(super) fn posted(program: &mut Program, out: &mut Drafts, call: &Call, queue
         .help(HELP)
     });
     // The QP fails, so nothing more is to be said of this request.
-    if let Some(Shape::Qp { qpn, .. }) = program.objects.get(&queue).map(|object| object.shape) {
+    if let Some(ObjectKind::Qp { qpn, .. }) = program.objects.get(&queue).map(|object| object.shape)
+    {
         program.stop_work(qpn);
         program
             .qps

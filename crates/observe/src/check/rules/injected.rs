@@ -1,7 +1,7 @@
 //! What a program is not blamed for, because its user has asked for faults.
 
-use softverbs_model::injection::Effect;
-use softverbs_model::{Absence, Error, Fault, QpState};
+use softverbs_model::injection::FaultEffect;
+use softverbs_model::{CompletionError, DropReason, Error, QpState};
 
 /// What a process knows of injected faults.
 #[derive(Clone, Copy, Debug, Default)]
@@ -15,26 +15,27 @@ pub struct Faults {
 }
 
 impl Faults {
-    pub fn fired(&mut self, effect: Effect) {
-        self.have_struck |= !matches!(effect, Effect::Latency(_) | Effect::Bandwidth(_));
-        self.have_spoilt_teardown |= matches!(effect, Effect::Call { call, .. } if call.destroys());
+    pub fn fired(&mut self, effect: FaultEffect) {
+        self.have_struck |= !matches!(effect, FaultEffect::Latency(_) | FaultEffect::Bandwidth(_));
+        self.have_spoilt_teardown |=
+            matches!(effect, FaultEffect::Call { call, .. } if call.destroys());
     }
 
     /// Whether a request's end is, or may well be, the work of an injected fault.
-    pub fn explain(&mut self, fault: Fault) -> bool {
+    pub fn explain(&mut self, fault: CompletionError) -> bool {
         let is_explained = match fault {
-            Fault::Injected(_)
-            | Fault::InjectedReceive(_)
-            | Fault::RetryExceeded(Absence::PortDown) => true,
+            CompletionError::Injected(_)
+            | CompletionError::InjectedReceive(_)
+            | CompletionError::RetryExceeded(DropReason::PortDown) => true,
             // The peer has failed, has given up, or has lost our packets. On the wire, its own
             // checker names a real cause.
-            Fault::Nak(_)
-            | Fault::RetryExceeded(
-                Absence::State(_, QpState::Error)
-                | Absence::Interrupted
-                | Absence::NoQp(_)
-                | Absence::NoProcess(_)
-                | Absence::NoAnswer(..),
+            CompletionError::Nak(_)
+            | CompletionError::RetryExceeded(
+                DropReason::State(_, QpState::Error)
+                | DropReason::Interrupted
+                | DropReason::NoQp(_)
+                | DropReason::NoProcess(_)
+                | DropReason::NoAnswer(..),
             ) => self.are_expected || self.have_struck,
             _ => false,
         };

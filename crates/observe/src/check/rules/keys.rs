@@ -2,12 +2,13 @@
 
 use super::Refusal;
 use crate::check::draft::{Draft, Drafts};
+use crate::check::peer_evidence::{PeerQuery, Topic, Verdict};
 use crate::check::program::{Object, Program, Receive, Request};
 use crate::check::rule::{Rule, Severity};
-use crate::check::testimony::{Question, Topic, Verdict};
 use softverbs_model::text::counted;
 use softverbs_model::{
-    Access, Error, Fault, KeyFault, KeyProblem, KeyUse, MemoryProblem, Qpn, Side, Status,
+    Access, CompletionError, Error, KeyError, KeyKind, KeyProblem, KeyUse, MemoryProblem, Qpn,
+    Status,
 };
 
 pub(super) fn refused(out: &mut Drafts, refusal: &Refusal<'_>) {
@@ -40,26 +41,26 @@ pub(super) fn refused(out: &mut Drafts, refusal: &Refusal<'_>) {
     out.add(refusal.blame(draft, refusal.function));
 }
 
-pub(super) fn fault(what: &str, fault: Fault) -> Option<Draft> {
+pub(super) fn fault(what: &str, fault: CompletionError) -> Option<Draft> {
     Some(match fault {
-        Fault::LocalKey(fault) | Fault::RemoteKey(fault) => key(what, fault),
-        Fault::ReceiveKey(fault) => key("receive", fault),
-        Fault::QpAccess(flag) => Draft::error(Rule::MissingAccess, format!("{what} to a QP that lacks {flag}"))
+        CompletionError::LocalKey(fault) | CompletionError::RemoteKey(fault) => key(what, fault),
+        CompletionError::ReceiveKey(fault) => key("receive", fault),
+        CompletionError::QpAccess(flag) => Draft::error(Rule::MissingAccess, format!("{what} to a QP that lacks {flag}"))
             .help(format!("add {flag} to the responder's qp_access_flags: both the QP and the region must allow it")),
-        Fault::Unaligned(address) => Draft::error(Rule::UnalignedAtomic, format!("{what} on an address that is not a multiple of 8"))
+        CompletionError::Unaligned(address) => Draft::error(Rule::UnalignedAtomic, format!("{what} on an address that is not a multiple of 8"))
             .fact(format!("{address:#x} is {} past one", counted(address % 8, "byte")))
             .help("align the word to 8 bytes"),
-        Fault::Nak(Status::RemoteAccess) => Draft::error(Rule::BadKey, format!("{what} that a responder on the network refuses access to"))
+        CompletionError::Nak(Status::RemoteAccess) => Draft::error(Rule::BadKey, format!("{what} that a responder on the network refuses access to"))
             .help("check the rkey, the bounds and the access flags; a checked responder says which is wrong"),
-        Fault::RemoteInvalidate(_) => Draft::error(Rule::BadKey, format!("{what} that invalidates a key that it cannot"))
+        CompletionError::RemoteInvalidate(_) => Draft::error(Rule::BadKey, format!("{what} that invalidates a key that it cannot"))
             .fact(fault)
             .help("invalidate only the rkey of a type 2 window that the receiving QP has bound"),
         _ => return None,
     })
 }
 
-fn key(what: &str, fault: KeyFault) -> Draft {
-    let KeyFault {
+fn key(what: &str, fault: KeyError) -> Draft {
+    let KeyError {
         key,
         side,
         address,
@@ -67,8 +68,8 @@ fn key(what: &str, fault: KeyFault) -> Draft {
         problem,
     } = fault;
     let (name, other, region) = match side {
-        Side::Local => ("lkey", "rkey", "its local region"),
-        Side::Remote => ("rkey", "lkey", "the remote region"),
+        KeyKind::Local => ("lkey", "rkey", "its local region"),
+        KeyKind::Remote => ("rkey", "lkey", "the remote region"),
     };
     let draft = |rule, message: String| {
         Draft::error(rule, message).fact(format!(
@@ -150,7 +151,7 @@ pub(super) fn local(
     draft: Draft,
     qpn: Qpn,
     request: &Request,
-    fault: KeyFault,
+    fault: KeyError,
 ) -> Draft {
     let was_live = request
         .pieces
@@ -167,14 +168,14 @@ pub(super) fn local(
 }
 
 /// The live region of a key that the QP's device does not know. An object's last use is its context.
-fn of_another_device(program: &Program, qpn: Qpn, fault: KeyFault) -> Option<&Object> {
+fn of_another_device(program: &Program, qpn: Qpn, fault: KeyError) -> Option<&Object> {
     let (region, registration) = program.region(fault.key)?;
     let qp = program.objects.get(&program.qps.get(&qpn)?.handle)?;
     let is_foreign = registration.is_live && region.uses.last() != qp.uses.last();
     (is_foreign && fault.problem == KeyProblem::Unknown).then_some(region)
 }
 
-fn with_history(draft: Draft, qpn: Qpn, fault: KeyFault, was_live: bool) -> Draft {
+fn with_history(draft: Draft, qpn: Qpn, fault: KeyError, was_live: bool) -> Draft {
     let is_unknown = fault.problem == KeyProblem::Unknown;
     let topic = Topic::Key {
         key: fault.key.0,
@@ -185,7 +186,7 @@ fn with_history(draft: Draft, qpn: Qpn, fault: KeyFault, was_live: bool) -> Draf
     } else {
         Verdict::Stands
     };
-    verdict.amend(draft).ask(Question::new(qpn, topic), None)
+    verdict.amend(draft).ask(PeerQuery::new(qpn, topic), None)
 }
 
 /// Finds what is wrong with the list of a receive that has failed.
@@ -206,7 +207,7 @@ pub(super) fn receive_failed(
         let region = live.map(|(_, registration)| registration.region);
         let wanted = KeyUse {
             key: piece.sge.lkey,
-            side: Side::Local,
+            side: KeyKind::Local,
             address: piece.sge.addr,
             len: piece.sge.length,
             needs: Access::LOCAL_WRITE,
@@ -220,7 +221,7 @@ pub(super) fn receive_failed(
     });
     // If nothing else is wrong, the domain is.
     let (piece, wanted, problem) = faults.min_by_key(|(_, _, problem)| problem.is_none())?;
-    let fault = wanted.fault(problem.unwrap_or(KeyProblem::OtherPd));
+    let fault = wanted.error(problem.unwrap_or(KeyProblem::OtherPd));
     let draft = with_history(key("receive", fault), qpn, fault, piece.region.is_some());
     Some(
         draft

@@ -6,7 +6,7 @@ use crate::check::program::{Call, Object, Program};
 use crate::check::rule::{Rule, Severity};
 use softverbs_model::Error;
 use softverbs_model::text::{counted, one};
-use softverbs_model::trace::{Handle, Shape};
+use softverbs_model::trace::{Handle, ObjectKind};
 
 /// How many objects of a list are shown with their stacks.
 const SHOWN: usize = 3;
@@ -89,7 +89,7 @@ pub(super) fn destroying(
 ) {
     match program.objects.get(&handle) {
         Some(Object {
-            shape: Shape::Context,
+            shape: ObjectKind::Context,
             destroyed: None,
             ..
         }) => {
@@ -119,7 +119,7 @@ pub(super) fn destroying(
 /// Libraries keep a context and a domain for good, so those alone are no leak. A process that has met an
 /// injected fault is not expected to tidy up.
 pub fn exiting(program: &Program, out: &mut Drafts) {
-    let left = program.live(|object| !matches!(object.shape, Shape::Context | Shape::Pd));
+    let left = program.live(|object| !matches!(object.shape, ObjectKind::Context | ObjectKind::Pd));
     if !left.is_empty() && !program.faults.have_struck {
         out.add(leak("the process exits with objects left", &left).fact(census(&left)));
     }

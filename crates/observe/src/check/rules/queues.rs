@@ -2,12 +2,12 @@
 
 use super::Refusal;
 use crate::check::draft::{Draft, Drafts};
+use crate::check::peer_evidence::{PeerQuery, Topic};
 use crate::check::program::{Call, Program, Qp, Receive};
 use crate::check::rule::{Rule, Severity};
-use crate::check::testimony::{Question, Topic};
 use softverbs_model::text::counted;
-use softverbs_model::trace::{Attempt, Handle};
-use softverbs_model::{AttributeMask, Error, EventKind, Fault, QpType, Qpn, Status, grh};
+use softverbs_model::trace::{Handle, PendingWqe};
+use softverbs_model::{AttributeMask, CompletionError, Error, EventKind, QpType, Qpn, Status, grh};
 use softverbs_os::stack::CallSite;
 
 /// The nanoseconds after which a wait for a receive is a stall.
@@ -105,9 +105,9 @@ fn full(queue: &str, capacity: u32, is_stuck: bool) -> Draft {
     }
 }
 
-pub(super) fn fault(qp: &Qp, what: &str, fault: Fault) -> Option<Draft> {
+pub(super) fn fault(qp: &Qp, what: &str, fault: CompletionError) -> Option<Draft> {
     Some(match fault {
-        Fault::RnrRetryExceeded => {
+        CompletionError::RnrRetryExceeded => {
             let draft = Draft::new(
                 Severity::error_if(qp.qp_type.is_reliable()),
                 Rule::NoReceive,
@@ -126,7 +126,7 @@ pub(super) fn fault(qp: &Qp, what: &str, fault: Fault) -> Option<Draft> {
                 None => draft.help(POST_FIRST),
             }
         }
-        Fault::ReceiveTooSmall { len, room, grh } => {
+        CompletionError::ReceiveTooSmall { len, room, grh } => {
             let payload = len.saturating_sub(if grh { grh::LEN as u64 } else { 0 });
             let fact = format!(
                 "the message has {}, and the receive has room for {room}",
@@ -146,17 +146,17 @@ pub(super) fn fault(qp: &Qp, what: &str, fault: Fault) -> Option<Draft> {
             }
             .fact(fact)
         }
-        Fault::TooLong { .. } => Draft::error(
+        CompletionError::TooLong { .. } => Draft::error(
             Rule::BadRequest,
             format!("{what} longer than the QP can carry"),
         )
         .fact(fault)
         .help("split it: a datagram holds one MTU, and other messages the port's max_msg_sz"),
-        Fault::OneSidedDatagram => Draft::error(Rule::BadRequest, fault).help(OPERATIONS),
-        Fault::AtomicLength(_) => {
+        CompletionError::OneSidedDatagram => Draft::error(Rule::BadRequest, fault).help(OPERATIONS),
+        CompletionError::AtomicLength(_) => {
             Draft::error(Rule::BadRequest, fault).help("give it one list entry of 8 bytes")
         }
-        Fault::Window(why) => Draft::error(
+        CompletionError::Window(why) => Draft::error(
             Rule::BadRequest,
             format!("{what} that cannot be carried out"),
         )
@@ -164,9 +164,9 @@ pub(super) fn fault(qp: &Qp, what: &str, fault: Fault) -> Option<Draft> {
         .help(
             "bind an unbound window inside a region of its own domain that has IBV_ACCESS_MW_BIND",
         ),
-        Fault::Nak(Status::RemoteInvalidRequest) => Draft::error(Rule::BadRequest, format!("{what} that a responder on the network finds invalid"))
+        CompletionError::Nak(Status::RemoteInvalidRequest) => Draft::error(Rule::BadRequest, format!("{what} that a responder on the network finds invalid"))
             .help("check the length of its receive, its QP's access flags and read depth, and both path MTUs; a checked responder says which is wrong"),
-        Fault::NoSrq(_) => Draft::error(Rule::BadRequest, fault)
+        CompletionError::NoSrq(_) => Draft::error(Rule::BadRequest, fault)
             .help("give the number from the peer's ibv_get_srq_num"),
         _ => return None,
     })
@@ -201,7 +201,12 @@ pub(super) fn receive_failed(
     )
 }
 
-pub(super) fn starved(program: &mut Program, out: &mut Drafts, call: &Call, attempt: &Attempt<'_>) {
+pub(super) fn starved(
+    program: &mut Program,
+    out: &mut Drafts,
+    call: &Call,
+    attempt: &PendingWqe<'_>,
+) {
     let Some((at, qp)) = program
         .qps
         .get_mut(&attempt.qpn)
@@ -221,7 +226,7 @@ pub(super) fn starved(program: &mut Program, out: &mut Drafts, call: &Call, atte
                     .blame(qp.describe(attempt), "posted", &request.site)
                     .hardware("With rnr_retry 7 an adapter tries for ever, and all later requests of the QP wait.")
                     .help(POST_FIRST)
-                    .ask(Question::new(peer, Topic::Receives), address)
+                    .ask(PeerQuery::new(peer, Topic::Receives), address)
             });
             qp.connection.starved = Some((number, u64::MAX));
         }

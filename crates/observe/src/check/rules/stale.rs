@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use super::forks;
 use crate::check::draft::{Draft, Drafts};
+use crate::check::peer_evidence::{PeerQuery, Topic};
 use crate::check::program::{Call, Piece, Program, Registration, overlap};
 use crate::check::rule::Rule;
-use crate::check::testimony::{Question, Topic};
 use softverbs_model::text::counted;
-use softverbs_model::trace::{Departure, Handle};
+use softverbs_model::trace::{Handle, UnmapCause};
 use softverbs_model::{AttributeMask, CompletionOpcode, Key, QpType, Qpn};
 use softverbs_os::stack::CallSite;
 
@@ -23,14 +23,14 @@ const HELP: &str = "deregister before the memory is given back, and register the
 /// Addresses that no longer lead to the pages that were registered there.
 pub struct Hole {
     addresses: Range<u64>,
-    pub how: Departure,
+    pub how: UnmapCause,
     pub site: CallSite,
     /// The pages live on in their file, and may be mapped here again.
     was_shared: bool,
 }
 
 impl Hole {
-    pub(super) fn new(addresses: Range<u64>, how: Departure, site: &CallSite) -> Self {
+    pub(super) fn new(addresses: Range<u64>, how: UnmapCause, site: &CallSite) -> Self {
         Self {
             addresses,
             how,
@@ -60,7 +60,7 @@ pub fn departed(
     program: &mut Program,
     call: &Call,
     addresses: &Range<u64>,
-    how: Departure,
+    how: UnmapCause,
     was_shared: bool,
 ) {
     let is_older = |region: &Handle| {
@@ -117,7 +117,7 @@ pub(super) fn used(
     else {
         return;
     };
-    let (rule, help) = charge(hole.how == Departure::Forked);
+    let (rule, help) = charge(hole.how == UnmapCause::Forked);
     out.raise((rule, site, &hole.site), || {
         let (way, effect) = match opcode {
             CompletionOpcode::Send | CompletionOpcode::Write => ("from", "carries their old bytes"),
@@ -180,6 +180,6 @@ pub(super) fn reached(
             .blame(format!("{} at {address:#x}, rkey {rkey}, responder QP {qpn}", counted(len, "byte")), label, site)
             .hardware("An adapter keeps the old pages: the request reports success, on bytes that the responder cannot see.")
             .help(help)
-            .ask(Question::new(qpn, Topic::Hole { key: rkey.0, address, len }), None)
+            .ask(PeerQuery::new(qpn, Topic::Hole { key: rkey.0, address, len }), None)
     });
 }

@@ -47,13 +47,13 @@ fn the_kernels_messages_are_rebuilt_byte_for_byte() {
 #[test]
 fn a_request_says_what_wireshark_reads_in_it() {
     let message = parsed("rping").remove(0).message;
-    let (call, data) = Call::parse(&message).unwrap();
+    let (call, data) = IpCmHeader::parse(&message).unwrap();
     assert_eq!(call.space, PortSpace::Tcp);
     assert_eq!(call.source.to_string(), "10.77.0.3:53942");
     assert_eq!(call.destination.to_string(), "10.77.0.2:7174");
     assert_eq!(data, [0; 56]);
 
-    let Message::Request(request) = &message else {
+    let CmMessage::Req(request) = &message else {
         panic!("{message:?}")
     };
     assert_eq!(call.private_data(&[]), Some(request.private));
@@ -75,7 +75,7 @@ fn a_request_says_what_wireshark_reads_in_it() {
         (20, 15)
     );
     assert_eq!((request.path.hop_limit, request.path.ack_timeout), (64, 19));
-    assert_eq!(request.transport, Transport::RC);
+    assert_eq!(request.transport, CmTransportType::RC);
 }
 
 #[test]
@@ -90,18 +90,18 @@ fn a_port_without_a_listener_is_refused_as_the_kernel_refuses_it() {
 #[test]
 fn the_passive_end_answers_as_the_kernel_did() {
     let [request, reply, ready, disconnect, disconnected] = parsed("rping").try_into().unwrap();
-    let Message::Reply(terms) = reply.message.clone() else {
+    let CmMessage::Rep(terms) = reply.message.clone() else {
         panic!("{reply:?}")
     };
     let (id, now) = (terms.ids.local, Instant::now());
-    let mut machine = Machine::new(terms.guid, id.0..=id.0, 0);
+    let mut machine = CmStateMachine::new(terms.guid, id.0..=id.0, 0);
 
     machine.receive(now, (), request.clone());
     machine
         .accept(
             now,
             id,
-            Reply {
+            CmRep {
                 ids: Default::default(),
                 guid: 0,
                 ..terms
@@ -115,29 +115,29 @@ fn the_passive_end_answers_as_the_kernel_did() {
 
     let outputs: Vec<_> = std::iter::from_fn(|| machine.next_output()).collect();
     let expected = [
-        Output::Request(id, (), request),
-        Output::Send((), reply),
-        Output::Event(id, Event::Established),
-        Output::Event(id, Event::Disconnected),
-        Output::Send((), disconnected),
+        CmOutput::Request(id, (), request),
+        CmOutput::Send((), reply),
+        CmOutput::Event(id, CmProtocolEvent::Established),
+        CmOutput::Event(id, CmProtocolEvent::Disconnected),
+        CmOutput::Send((), disconnected),
     ];
     assert_eq!(outputs, expected);
 }
 
 #[test]
 fn an_ipv6_call_carries_as_much_data_as_fits() {
-    let call = Call {
+    let call = IpCmHeader {
         space: PortSpace::Udp,
         source: "[2001:db8::1]:4000".parse().unwrap(),
         destination: "[2001:db8::2]:7".parse().unwrap(),
     };
     let private = call.private_data(&[9; 180]).unwrap();
-    let lookup = Message::Lookup(Lookup {
+    let lookup = CmMessage::SidrReq(SidrReq {
         service: call.service(),
         private,
         ..Default::default()
     });
-    assert_eq!(Call::parse(&lookup), Some((call, &[9; 180][..])));
+    assert_eq!(IpCmHeader::parse(&lookup), Some((call, &[9; 180][..])));
     assert_eq!(call.private_data::<216>(&[9; 181]), None);
 }
 

@@ -9,12 +9,12 @@ use softverbs_model::Qpn;
 
 macro_rules! kind {
     ($name:ident) => {
-        |message| matches!(message, Message::$name(_))
+        |message| matches!(message, CmMessage::$name(_))
     };
 }
 
-fn rejected(reason: Reason) -> Event {
-    Event::Rejected(reason, Padded::default())
+fn rejected(reason: RejectReason) -> CmProtocolEvent {
+    CmProtocolEvent::Rejected(reason, Padded::default())
 }
 
 #[test]
@@ -22,20 +22,20 @@ fn a_connection_takes_five_messages_and_ends_in_time_wait() {
     let mut net = Network::new();
     let [client, server] = net.establish(7);
     net.ends[CLIENT].disconnect(net.now, client).unwrap();
-    assert_eq!(net.event(SERVER), Event::Disconnected);
+    assert_eq!(net.event(SERVER), CmProtocolEvent::Disconnected);
     net.ends[SERVER].disconnect(net.now, server).unwrap();
-    assert_eq!(net.event(CLIENT), Event::Disconnected);
+    assert_eq!(net.event(CLIENT), CmProtocolEvent::Disconnected);
 
     assert_eq!(net.next_within(Duration::from_secs(2)), None);
-    assert_eq!(net.event(CLIENT), Event::TimeWaitOver);
-    assert_eq!(net.event(SERVER), Event::TimeWaitOver);
+    assert_eq!(net.event(CLIENT), CmProtocolEvent::TimeWaitOver);
+    assert_eq!(net.event(SERVER), CmProtocolEvent::TimeWaitOver);
     assert_eq!(net.sent.len(), 5);
     net.assert_drains();
 }
 
 #[test]
 fn each_message_of_the_handshake_may_be_lost() {
-    let kinds: [fn(&Message) -> bool; 3] = [kind!(Request), kind!(Reply), kind!(Ready)];
+    let kinds: [fn(&CmMessage) -> bool; 3] = [kind!(Req), kind!(Rep), kind!(Rtu)];
     for kind in kinds {
         let mut net = Network::new();
         net.lose(3, kind);
@@ -51,7 +51,7 @@ fn an_unanswered_request_is_sent_sixteen_times_in_a_minute() {
     net.lose(usize::MAX, |_| true);
     let start = net.now;
     net.dial(7);
-    assert_eq!(net.event(CLIENT), Event::TimedOut);
+    assert_eq!(net.event(CLIENT), CmProtocolEvent::TimedOut);
     assert_eq!((net.sent.len(), (net.now - start).as_secs()), (16, 59));
     net.assert_drains();
 }
@@ -62,20 +62,23 @@ fn a_slow_program_is_waited_for_but_not_for_ever() {
     net.dial(7);
     net.incoming();
     assert_eq!(net.next_within(Duration::from_secs(600)), None);
-    assert!(net.count(kind!(Receipt)) > 0);
-    assert_eq!(net.event(CLIENT), Event::TimedOut);
+    assert!(net.count(kind!(Mra)) > 0);
+    assert_eq!(net.event(CLIENT), CmProtocolEvent::TimedOut);
 }
 
 #[test]
 fn a_lost_rejection_is_repeated_without_asking_the_program_again() {
     let mut net = Network::new();
-    net.lose(2, kind!(Reject));
+    net.lose(2, kind!(Rej));
     net.dial(7);
     let (id, why) = (net.incoming(), Padded::new(b"busy").unwrap());
     net.ends[SERVER]
-        .reject(net.now, id, Reason::CONSUMER, why)
+        .reject(net.now, id, RejectReason::CONSUMER, why)
         .unwrap();
-    assert_eq!(net.event(CLIENT), Event::Rejected(Reason::CONSUMER, why));
+    assert_eq!(
+        net.event(CLIENT),
+        CmProtocolEvent::Rejected(RejectReason::CONSUMER, why)
+    );
     net.assert_drains();
 }
 
@@ -93,7 +96,7 @@ fn a_withdrawn_request_cannot_be_accepted() {
     let mut net = Network::new();
     let [client, server] = [net.dial(7), net.incoming()];
     net.ends[CLIENT].close(net.now, client);
-    assert_eq!(net.event(SERVER), rejected(Reason::TIMEOUT));
+    assert_eq!(net.event(SERVER), rejected(RejectReason::TIMEOUT));
     assert_eq!(
         net.ends[SERVER].accept(net.now, server, reply(7), 0),
         Err(WrongState)
@@ -109,18 +112,18 @@ fn a_reply_to_a_request_that_is_gone_is_rejected() {
     net.ends[SERVER]
         .accept(net.now, server, reply(7), 0)
         .unwrap();
-    assert_eq!(net.event(SERVER), rejected(Reason::INVALID_COMM_ID));
+    assert_eq!(net.event(SERVER), rejected(RejectReason::INVALID_COMM_ID));
     net.assert_drains();
 }
 
 #[test]
 fn a_disconnection_that_overtakes_the_confirmation_implies_it() {
     let mut net = Network::new();
-    net.lose(1, kind!(Ready));
+    net.lose(1, kind!(Rtu));
     let [client, _] = net.handshake(7);
     net.ends[CLIENT].disconnect(net.now, client).unwrap();
-    assert_eq!(net.event(SERVER), Event::Established);
-    assert_eq!(net.event(SERVER), Event::Disconnected);
+    assert_eq!(net.event(SERVER), CmProtocolEvent::Established);
+    assert_eq!(net.event(SERVER), CmProtocolEvent::Disconnected);
 }
 
 #[test]
@@ -130,8 +133,8 @@ fn both_ends_may_disconnect_at_once() {
     for end in [CLIENT, SERVER] {
         net.ends[end].disconnect(net.now, ids[end]).unwrap();
     }
-    assert_eq!(net.event(SERVER), Event::Disconnected);
-    assert_eq!(net.event(CLIENT), Event::Disconnected);
+    assert_eq!(net.event(SERVER), CmProtocolEvent::Disconnected);
+    assert_eq!(net.event(CLIENT), CmProtocolEvent::Disconnected);
     net.assert_drains();
 }
 
@@ -141,8 +144,8 @@ fn an_unanswered_disconnection_ends_all_the_same() {
     let [client, _] = net.establish(7);
     net.lose(usize::MAX, |_| true);
     net.ends[CLIENT].disconnect(net.now, client).unwrap();
-    assert_eq!(net.event(CLIENT), Event::DisconnectTimedOut);
-    assert_eq!(net.event(CLIENT), Event::TimeWaitOver);
+    assert_eq!(net.event(CLIENT), CmProtocolEvent::DisconnectTimedOut);
+    assert_eq!(net.event(CLIENT), CmProtocolEvent::TimeWaitOver);
 }
 
 #[test]
@@ -151,8 +154,8 @@ fn a_rebooted_client_clears_its_stale_connection() {
     net.establish(7);
     net.ends[CLIENT] = machine(CLIENT, 500);
     net.dial(7);
-    assert_eq!(net.event(CLIENT), rejected(Reason::STALE_CONNECTION));
-    assert_eq!(net.event(SERVER), Event::Disconnected);
+    assert_eq!(net.event(CLIENT), rejected(RejectReason::STALE_CONNECTION));
+    assert_eq!(net.event(SERVER), CmProtocolEvent::Disconnected);
     net.establish(7);
 }
 
@@ -164,9 +167,9 @@ fn a_rebooted_server_clears_its_stale_connection() {
     net.dial(8);
     let id = net.incoming();
     net.ends[SERVER].accept(net.now, id, reply(7), 0).unwrap();
-    assert_eq!(net.event(CLIENT), rejected(Reason::STALE_CONNECTION));
-    assert_eq!(net.event(SERVER), rejected(Reason::STALE_CONNECTION));
-    assert_eq!(net.event(CLIENT), Event::Disconnected);
+    assert_eq!(net.event(CLIENT), rejected(RejectReason::STALE_CONNECTION));
+    assert_eq!(net.event(SERVER), rejected(RejectReason::STALE_CONNECTION));
+    assert_eq!(net.event(CLIENT), CmProtocolEvent::Disconnected);
     net.assert_drains();
 }
 
@@ -176,9 +179,9 @@ fn a_new_client_with_a_dead_ones_qp_number_is_let_in() {
     net.establish(7);
     net.ends[CLIENT] = successor(CLIENT);
     net.dial(7);
-    assert_eq!(net.event(SERVER), Event::Disconnected);
+    assert_eq!(net.event(SERVER), CmProtocolEvent::Disconnected);
     net.incoming();
-    assert_eq!(net.count(kind!(Reject)), 0);
+    assert_eq!(net.count(kind!(Rej)), 0);
 }
 
 #[test]
@@ -189,8 +192,8 @@ fn a_new_server_with_a_dead_ones_qp_number_is_heard() {
     net.dial(8);
     let id = net.incoming();
     net.ends[SERVER].accept(net.now, id, reply(7), 0).unwrap();
-    assert_eq!(net.event(CLIENT), Event::Disconnected);
-    assert!(matches!(net.event(CLIENT), Event::Accepted(..)));
+    assert_eq!(net.event(CLIENT), CmProtocolEvent::Disconnected);
+    assert!(matches!(net.event(CLIENT), CmProtocolEvent::Accepted(..)));
 }
 
 #[test]
@@ -210,10 +213,10 @@ fn only_the_peer_with_the_right_names_can_disconnect() {
         let mad = Mad {
             transaction: 0,
             modifier: 0,
-            message: Message::Disconnect(request),
+            message: CmMessage::Dreq(request),
         };
         net.ends[SERVER].receive(net.now, sender, mad);
-        matches!(net.ends[SERVER].next_output(), Some(Output::Event(..)))
+        matches!(net.ends[SERVER].next_output(), Some(CmOutput::Event(..)))
     };
     assert!(!heeded(9, client, 7));
     assert!(!heeded(CLIENT, CommId(999), 7));
@@ -230,8 +233,8 @@ fn a_death_ends_every_connection_at_once() {
     let time_of_death = net.now;
     net.ends[SERVER] = machine(SERVER, 500);
     net.ends[CLIENT].peer_died(net.now, SERVER);
-    assert_eq!(net.event(CLIENT), Event::Disconnected);
-    assert_eq!(net.event(CLIENT), rejected(Reason::CONSUMER));
+    assert_eq!(net.event(CLIENT), CmProtocolEvent::Disconnected);
+    assert_eq!(net.event(CLIENT), rejected(RejectReason::CONSUMER));
     assert_eq!(net.now, time_of_death);
     net.assert_drains();
 }
@@ -239,10 +242,10 @@ fn a_death_ends_every_connection_at_once() {
 #[test]
 fn a_lost_answer_to_a_look_up_is_repeated() {
     let mut net = Network::new();
-    net.lose(2, kind!(LookupReply));
-    let request_id = net.ends[CLIENT].look_up(net.now, SERVER, Lookup::default());
+    net.lose(2, kind!(SidrRep));
+    let request_id = net.ends[CLIENT].look_up(net.now, SERVER, SidrReq::default());
     let id = net.incoming();
-    let answer = LookupReply {
+    let answer = SidrRep {
         qpn: Qpn::new(7),
         qkey: 5,
         ..Default::default()
@@ -252,7 +255,7 @@ fn a_lost_answer_to_a_look_up_is_repeated() {
         .unwrap();
     assert_eq!(
         net.event(CLIENT),
-        Event::LookupAnswered(LookupReply {
+        CmProtocolEvent::LookupAnswered(SidrRep {
             request_id,
             ..answer
         })

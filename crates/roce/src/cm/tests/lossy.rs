@@ -29,26 +29,26 @@ fn stories(seed: u8) -> HashMap<(usize, CommId), Vec<&'static str>> {
     while let Some((end, output)) = net.next() {
         let (machine, now) = (&mut net.ends[end], net.now);
         let (id, name) = match output {
-            Output::Request(id, ..) => {
+            CmOutput::Request(id, ..) => {
                 machine.accept(now, id, reply(id.0), 0).unwrap();
                 (id, "request")
             }
-            Output::Event(id, Event::Accepted(..)) => {
+            CmOutput::Event(id, CmProtocolEvent::Accepted(..)) => {
                 machine.confirm(now, id).unwrap();
                 if id.0 % 2 == 0 {
                     machine.disconnect(now, id).unwrap();
                 }
                 (id, "accepted")
             }
-            Output::Event(id, Event::Established) => {
+            CmOutput::Event(id, CmProtocolEvent::Established) => {
                 machine.close(now, id);
                 (id, "established")
             }
-            Output::Event(id, Event::Disconnected) => {
+            CmOutput::Event(id, CmProtocolEvent::Disconnected) => {
                 machine.close(now, id);
                 (id, "disconnected")
             }
-            Output::Event(id, Event::TimeWaitOver) => (id, "over"),
+            CmOutput::Event(id, CmProtocolEvent::TimeWaitOver) => (id, "over"),
             other => panic!("seed {seed}: {other:?}"),
         };
         stories.entry((end, id)).or_default().push(name);
@@ -97,7 +97,7 @@ proptest! {
             machine.receive(net.now, SERVER, mad);
         }
         while let Some(output) = machine.next_output() {
-            if let Output::Request(id, ..) = output {
+            if let CmOutput::Request(id, ..) = output {
                 ids.push(id);
             }
         }

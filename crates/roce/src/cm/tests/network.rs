@@ -9,40 +9,40 @@ pub const CLIENT: usize = 0;
 pub const SERVER: usize = 1;
 
 /// Decides a message's fate: it arrives once after each of the delays.
-pub type Weather = Box<dyn FnMut(&Message) -> Vec<Duration>>;
+pub type Weather = Box<dyn FnMut(&CmMessage) -> Vec<Duration>>;
 
 pub struct Network {
     pub now: Instant,
-    pub ends: [Machine<usize>; 2],
+    pub ends: [CmStateMachine<usize>; 2],
     pub weather: Weather,
     /// Every message that was sent, whether it arrived or not.
-    pub sent: Vec<Message>,
+    pub sent: Vec<CmMessage>,
     in_flight: Vec<(Instant, usize, [u8; Mad::SIZE])>,
 }
 
-pub fn machine(end: usize, seed: u32) -> Machine<usize> {
+pub fn machine(end: usize, seed: u32) -> CmStateMachine<usize> {
     let first = (end as u32) << 16;
-    Machine::new(0xa0 + end as u64, first..=first + 0xffff, seed)
+    CmStateMachine::new(0xa0 + end as u64, first..=first + 0xffff, seed)
 }
 
 /// The next process at an end's address, which has its ids but another GUID.
-pub fn successor(end: usize) -> Machine<usize> {
+pub fn successor(end: usize) -> CmStateMachine<usize> {
     let first = (end as u32) << 16;
-    Machine::new(0xb0 + end as u64, first..=first + 0xffff, 500)
+    CmStateMachine::new(0xb0 + end as u64, first..=first + 0xffff, 500)
 }
 
-pub fn request(qpn: u32) -> Request {
-    Request {
+pub fn request(qpn: u32) -> CmReq {
+    CmReq {
         qpn: Qpn::new(qpn),
-        remote_response_timeout: Patience::USUAL.timeout,
-        local_response_timeout: Patience::USUAL.timeout,
-        max_retries: Patience::USUAL.retries,
+        remote_response_timeout: CmTimeouts::USUAL.timeout,
+        local_response_timeout: CmTimeouts::USUAL.timeout,
+        max_retries: CmTimeouts::USUAL.retries,
         ..Default::default()
     }
 }
 
-pub fn reply(qpn: u32) -> Reply {
-    Reply {
+pub fn reply(qpn: u32) -> CmRep {
+    CmRep {
         qpn: Qpn::new(qpn),
         ..Default::default()
     }
@@ -60,7 +60,7 @@ impl Network {
     }
 
     /// Loses the next `count` messages of a kind.
-    pub fn lose(&mut self, mut count: usize, kind: fn(&Message) -> bool) {
+    pub fn lose(&mut self, mut count: usize, kind: fn(&CmMessage) -> bool) {
         self.weather = Box::new(move |message| {
             if count > 0 && kind(message) {
                 count -= 1;
@@ -71,12 +71,12 @@ impl Network {
     }
 
     /// Lets time pass until an end has something to report, but no longer than `limit`.
-    pub fn next_within(&mut self, limit: Duration) -> Option<(usize, Output<usize>)> {
+    pub fn next_within(&mut self, limit: Duration) -> Option<(usize, CmOutput<usize>)> {
         let end_of_wait = self.now + limit;
         loop {
             for end in [CLIENT, SERVER] {
                 while let Some(output) = self.ends[end].next_output() {
-                    let Output::Send(to, mad) = output else {
+                    let CmOutput::Send(to, mad) = output else {
                         return Some((end, output));
                     };
                     for delay in (self.weather)(&mad.message) {
@@ -87,7 +87,7 @@ impl Network {
             }
             let arrivals = self.in_flight.iter().map(|&(time, ..)| time);
             let next = arrivals
-                .chain(self.ends.iter().filter_map(Machine::deadline))
+                .chain(self.ends.iter().filter_map(CmStateMachine::deadline))
                 .min();
             let Some(next) = next.filter(|&next| next <= end_of_wait) else {
                 self.now = end_of_wait;
@@ -103,15 +103,15 @@ impl Network {
         }
     }
 
-    pub fn next(&mut self) -> Option<(usize, Output<usize>)> {
+    pub fn next(&mut self) -> Option<(usize, CmOutput<usize>)> {
         self.next_within(Duration::from_secs(3600))
     }
 
     /// The next thing to happen must be an event at `end`.
     #[track_caller]
-    pub fn event(&mut self, end: usize) -> Event {
+    pub fn event(&mut self, end: usize) -> CmProtocolEvent {
         match self.next() {
-            Some((at, Output::Event(_, event))) if at == end => event,
+            Some((at, CmOutput::Event(_, event))) if at == end => event,
             other => panic!("expected an event at {end}, got {other:?}"),
         }
     }
@@ -120,7 +120,7 @@ impl Network {
     #[track_caller]
     pub fn incoming(&mut self) -> CommId {
         match self.next() {
-            Some((SERVER, Output::Request(id, CLIENT, _))) => id,
+            Some((SERVER, CmOutput::Request(id, CLIENT, _))) => id,
             other => panic!("expected a request, got {other:?}"),
         }
     }
@@ -136,7 +136,7 @@ impl Network {
         self.ends[SERVER]
             .accept(self.now, ids[SERVER], reply(qpn), 0)
             .unwrap();
-        assert!(matches!(self.event(CLIENT), Event::Accepted(..)));
+        assert!(matches!(self.event(CLIENT), CmProtocolEvent::Accepted(..)));
         self.ends[CLIENT].confirm(self.now, ids[CLIENT]).unwrap();
         ids
     }
@@ -144,11 +144,11 @@ impl Network {
     #[track_caller]
     pub fn establish(&mut self, qpn: u32) -> [CommId; 2] {
         let ids = self.handshake(qpn);
-        assert_eq!(self.event(SERVER), Event::Established);
+        assert_eq!(self.event(SERVER), CmProtocolEvent::Established);
         ids
     }
 
-    pub fn count(&self, kind: fn(&Message) -> bool) -> usize {
+    pub fn count(&self, kind: fn(&CmMessage) -> bool) -> usize {
         self.sent.iter().filter(|message| kind(message)).count()
     }
 
@@ -157,10 +157,14 @@ impl Network {
     pub fn assert_drains(&mut self) {
         while let Some((_, output)) = self.next() {
             assert!(
-                matches!(output, Output::Event(_, Event::TimeWaitOver)),
+                matches!(output, CmOutput::Event(_, CmProtocolEvent::TimeWaitOver)),
                 "{output:?}"
             );
         }
-        assert!(self.ends.iter().all(Machine::is_empty), "{:?}", self.ends);
+        assert!(
+            self.ends.iter().all(CmStateMachine::is_empty),
+            "{:?}",
+            self.ends
+        );
     }
 }

@@ -7,7 +7,7 @@ use zerocopy::FromBytes;
 
 use crate::arena::primitives::span_of;
 use crate::arena::{pack, unpack};
-use softverbs_model::{Key, Notice, Operation, Psn, Remote};
+use softverbs_model::{ImmOrInv, Key, Operation, Psn, RemoteAddress};
 use softverbs_os::arena::{CachePadded, prefetch, prefetch_to_write};
 use softverbs_os::span::{GatherList, Span};
 
@@ -71,7 +71,7 @@ const SERVICE_LEVEL_SHIFT: u32 = 24;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
     /// A send has none.
-    pub to: Option<Remote>,
+    pub to: Option<RemoteAddress>,
     pub immediate: Option<u32>,
     pub is_solicited: bool,
     /// Whether the requester waits for its acknowledgement.
@@ -85,18 +85,18 @@ pub struct Request {
 impl Request {
     /// The `to` and the `immediate` of an operation that can be staged.
     #[inline(always)]
-    pub fn parts(operation: Operation) -> Option<(Option<Remote>, Option<u32>)> {
+    pub fn parts(operation: Operation) -> Option<(Option<RemoteAddress>, Option<u32>)> {
         match operation {
-            Operation::Send(Notice::None) => Some((None, None)),
-            Operation::Send(Notice::Immediate(immediate)) => Some((None, Some(immediate))),
+            Operation::Send(ImmOrInv::None) => Some((None, None)),
+            Operation::Send(ImmOrInv::Immediate(immediate)) => Some((None, Some(immediate))),
             Operation::Write { to, immediate } => Some((Some(to), immediate)),
             _ => None,
         }
     }
 
     #[inline(always)]
-    pub fn notice(&self) -> Notice {
-        self.immediate.map_or(Notice::None, Notice::Immediate)
+    pub fn imm_or_inv(&self) -> ImmOrInv {
+        self.immediate.map_or(ImmOrInv::None, ImmOrInv::Immediate)
     }
 
     pub fn operation(&self) -> Operation {
@@ -105,7 +105,7 @@ impl Request {
                 to,
                 immediate: self.immediate,
             },
-            None => Operation::Send(self.notice()),
+            None => Operation::Send(self.imm_or_inv()),
         }
     }
 }
@@ -160,7 +160,7 @@ impl Ring {
             }
             entry.inline[0].store(offset.into(), Relaxed);
         }
-        let to = request.to.unwrap_or(Remote {
+        let to = request.to.unwrap_or(RemoteAddress {
             address: 0,
             rkey: Key(0),
         });
@@ -201,7 +201,7 @@ impl Ring {
         let (ack, immediate) = unpack(entry.ack_and_immediate.load(Relaxed));
         let (rkey, psn) = unpack(entry.rkey_and_psn.load(Relaxed));
         let request = Request {
-            to: (facts & WRITE != 0).then(|| Remote {
+            to: (facts & WRITE != 0).then(|| RemoteAddress {
                 address: entry.address.load(Relaxed),
                 rkey: Key(rkey),
             }),

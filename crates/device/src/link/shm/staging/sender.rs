@@ -215,7 +215,7 @@ mod tests {
     use super::*;
     use crate::life::Quota;
     use crate::link::shm::staging::is_after;
-    use softverbs_model::{Notice, Operation};
+    use softverbs_model::{ImmOrInv, Operation};
     use softverbs_os::mapped_file::MappedFile;
 
     #[test]
@@ -226,7 +226,7 @@ mod tests {
         let request = SendRequest {
             id: 0,
             flags: SendFlags::empty(),
-            operation: Operation::Send(Notice::None),
+            operation: Operation::Send(ImmOrInv::None),
             destination: Destination::Connected,
         };
         let staged = Request {

@@ -9,9 +9,9 @@ use std::str::FromStr;
 pub struct Seed(pub u64);
 
 impl Seed {
-    /// The dice for one purpose. Their throws do not depend on those of any other `stream`.
-    pub fn dice(self, stream: u64) -> Dice {
-        Dice(Dice(self.0).throw() ^ Dice(!stream).throw().rotate_left(32))
+    /// The rng for one purpose. Their throws do not depend on those of any other `stream`.
+    pub fn rng(self, stream: u64) -> Rng {
+        Rng(Rng(self.0).next_u64() ^ Rng(!stream).next_u64().rotate_left(32))
     }
 }
 
@@ -34,10 +34,10 @@ impl fmt::Display for Seed {
 
 /// A sequence of random numbers.
 #[derive(Clone, Debug)]
-pub struct Dice(u64);
+pub struct Rng(u64);
 
-impl Dice {
-    pub fn throw(&mut self) -> u64 {
+impl Rng {
+    pub fn next_u64(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -46,7 +46,7 @@ impl Dice {
 
     /// A number in `0..bound`, or 0 if that is empty.
     pub fn below(&mut self, bound: u64) -> u64 {
-        ((u128::from(self.throw()) * u128::from(bound)) >> 64) as u64
+        ((u128::from(self.next_u64()) * u128::from(bound)) >> 64) as u64
     }
 }
 
@@ -56,15 +56,15 @@ mod tests {
 
     #[test]
     fn the_generator_is_splitmix64() {
-        let mut dice = Dice(0);
-        let throws = [dice.throw(), dice.throw()];
+        let mut rng = Rng(0);
+        let throws = [rng.next_u64(), rng.next_u64()];
         assert_eq!(throws, [0xe220_a839_7b1d_cdaf, 0x6e78_9e6a_a1b9_65f4]);
     }
 
     #[test]
     fn seeds_and_streams_give_throws_of_their_own() {
         let pairs = (0..32).flat_map(|seed| (0..32).map(move |stream| (seed, stream)));
-        let firsts = pairs.map(|(seed, stream)| Seed(seed).dice(stream).throw());
+        let firsts = pairs.map(|(seed, stream)| Seed(seed).rng(stream).next_u64());
         assert_eq!(firsts.collect::<std::collections::HashSet<_>>().len(), 1024);
     }
 }

@@ -7,16 +7,16 @@ use super::program::{Program, Receive};
 use super::rule::{Rule, Severity};
 use super::rules::buffers::POLL_FIRST;
 use super::rules::queues::Limit;
-use softverbs_model::{Absence, AttributeMask, Fault, Key, KeyProblem, QpState, Qpn};
+use softverbs_model::{AttributeMask, CompletionError, DropReason, Key, KeyProblem, QpState, Qpn};
 use softverbs_os::stack::CallSite;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Question {
+pub struct PeerQuery {
     qpn: u32,
     topic: Topic,
 }
 
-impl Question {
+impl PeerQuery {
     pub fn new(qpn: Qpn, topic: Topic) -> Self {
         Self {
             qpn: qpn.get(),
@@ -53,31 +53,37 @@ pub enum Topic {
 
 impl Topic {
     /// What the responder can say of a fault.
-    pub fn of(fault: &Fault) -> Option<Self> {
+    pub fn of(fault: &CompletionError) -> Option<Self> {
         let attribute = |mask: AttributeMask| Self::Attribute(mask.bits());
         Some(match *fault {
-            Fault::RemoteKey(fault) => Self::Key {
+            CompletionError::RemoteKey(fault) => Self::Key {
                 key: fault.key.0,
                 is_unknown: fault.problem == KeyProblem::Unknown,
             },
-            Fault::ReceiveKey(fault) => Self::ReceiveKey {
+            CompletionError::ReceiveKey(fault) => Self::ReceiveKey {
                 key: fault.key.0,
                 is_unknown: fault.problem == KeyProblem::Unknown,
             },
-            Fault::ReceiveTooSmall { room, .. } => Self::ReceiveRoom(room),
-            Fault::RnrRetryExceeded => Self::Receives,
-            Fault::Nak(_) => Self::Faults,
-            Fault::ReadDepth { .. } => attribute(AttributeMask::MAX_DEST_RD_ATOMIC),
-            Fault::QpAccess(_) => attribute(AttributeMask::ACCESS_FLAGS),
-            Fault::Mtu { .. } => attribute(AttributeMask::PATH_MTU),
-            Fault::RetryExceeded(Absence::Psn { .. }) => attribute(AttributeMask::RQ_PSN),
-            Fault::RetryExceeded(Absence::Qkey { .. }) => attribute(AttributeMask::QKEY),
-            Fault::RetryExceeded(Absence::JoinedElsewhere(..)) => {
+            CompletionError::ReceiveTooSmall { room, .. } => Self::ReceiveRoom(room),
+            CompletionError::RnrRetryExceeded => Self::Receives,
+            CompletionError::Nak(_) => Self::Faults,
+            CompletionError::ReadDepth { .. } => attribute(AttributeMask::MAX_DEST_RD_ATOMIC),
+            CompletionError::QpAccess(_) => attribute(AttributeMask::ACCESS_FLAGS),
+            CompletionError::Mtu { .. } => attribute(AttributeMask::PATH_MTU),
+            CompletionError::RetryExceeded(DropReason::Psn { .. }) => {
+                attribute(AttributeMask::RQ_PSN)
+            }
+            CompletionError::RetryExceeded(DropReason::Qkey { .. }) => {
+                attribute(AttributeMask::QKEY)
+            }
+            CompletionError::RetryExceeded(DropReason::ConnectedElsewhere(..)) => {
                 attribute(AttributeMask::DEST_QPN)
             }
             // Whoever has its block now is somebody else.
-            Fault::RetryExceeded(Absence::NoProcess(_) | Absence::Stranger(..)) => return None,
-            Fault::RetryExceeded(_) => Self::State,
+            CompletionError::RetryExceeded(
+                DropReason::NoProcess(_) | DropReason::UnusablePeer(..),
+            ) => return None,
+            CompletionError::RetryExceeded(_) => Self::State,
             _ => return None,
         })
     }
@@ -85,13 +91,13 @@ impl Topic {
 
 /// An answer, with stacks of type `S`.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Testimony<S> {
+pub struct PeerEvidence<S> {
     pub verdict: Verdict,
     pub facts: Vec<String>,
     pub stacks: Vec<S>,
 }
 
-impl<S> Default for Testimony<S> {
+impl<S> Default for PeerEvidence<S> {
     fn default() -> Self {
         Self {
             verdict: Verdict::Stands,
@@ -134,7 +140,7 @@ impl Verdict {
     }
 }
 
-type Answer = Testimony<(String, CallSite)>;
+type Answer = PeerEvidence<(String, CallSite)>;
 
 impl Answer {
     fn at<'a>(&mut self, label: impl ToString, site: impl Into<Option<&'a CallSite>>) {
@@ -155,7 +161,7 @@ pub fn member(attribute: AttributeMask) -> String {
 }
 
 impl Program {
-    pub fn testify(&mut self, question: &Question) -> Answer {
+    pub fn evidence_for(&mut self, question: &PeerQuery) -> Answer {
         let (qpn, mut answer) = (question.qpn(), Answer::default());
         match question.topic {
             Topic::State => self.tell_state(qpn, &mut answer),

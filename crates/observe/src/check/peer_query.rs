@@ -11,8 +11,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::finding::Stack;
-use super::testimony::{Question, Testimony};
-use softverbs_model::Block;
+use super::peer_evidence::{PeerEvidence, PeerQuery};
+use softverbs_model::QpnBlock;
 use softverbs_os::poller::Poller;
 use softverbs_os::socket::{Connection, Listener, Name};
 use softverbs_os::{inspect, lock};
@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const GLANCE: Duration = Duration::from_millis(20);
 const MAX_LEN: usize = 128 << 10;
 
-fn name(block: Block) -> Name {
+fn name(block: QpnBlock) -> Name {
     Name::new(format_args!(
         "check/{}/{}",
         env!("CARGO_PKG_VERSION"),
@@ -32,7 +32,7 @@ fn name(block: Block) -> Name {
 }
 
 /// Gives nothing if the process is not checked, is gone, or is stopped.
-pub fn ask(question: &Question) -> Option<Testimony<Stack>> {
+pub fn ask(question: &PeerQuery) -> Option<PeerEvidence<Stack>> {
     let connection = Connection::to(&name(question.qpn().block())).ok()?;
     send(&connection, question)?;
     receive(&connection)
@@ -58,10 +58,10 @@ fn receive<T: DeserializeOwned>(connection: &Connection) -> Option<T> {
 
 /// The place where this process takes questions, for each of its devices.
 #[derive(Default)]
-pub struct Desk(Mutex<Vec<(Block, Listener)>>);
+pub struct QueryListener(Mutex<Vec<(QpnBlock, Listener)>>);
 
-impl Desk {
-    pub fn open(&self, block: Block, poller: &Poller) {
+impl QueryListener {
+    pub fn open(&self, block: QpnBlock, poller: &Poller) {
         let mut desk = lock(&self.0);
         if desk.iter().all(|(open, _)| *open != block) {
             let listener = Listener::bind(&name(block)).ok();
@@ -76,7 +76,7 @@ impl Desk {
     }
 
     /// Answers all who wait.
-    pub fn serve(&self, answer: impl Fn(&Question) -> Testimony<Stack>) {
+    pub fn serve(&self, answer: impl Fn(&PeerQuery) -> PeerEvidence<Stack>) {
         let next = || lock(&self.0).iter().find_map(|(_, at)| at.accept().ok()?);
         while let Some(connection) = next() {
             receive(&connection).and_then(|question| send(&connection, &answer(&question)));

@@ -25,7 +25,7 @@ pub type Headers = ArrayVec<u8, { IPV6_LEN + UDP_LEN }>;
 
 /// What is known of a datagram's IP and UDP headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Envelope {
+pub struct IpUdpHeader {
     pub source: SocketAddr,
     pub destination: SocketAddr,
     pub traffic_class: u8,
@@ -36,7 +36,7 @@ pub struct Envelope {
     pub identification: u16,
 }
 
-impl Envelope {
+impl IpUdpHeader {
     pub fn new(source: SocketAddr, destination: SocketAddr) -> Self {
         Self {
             source,
@@ -224,8 +224,8 @@ mod tests {
 
     use super::*;
 
-    fn between(source: &str, destination: &str) -> Envelope {
-        Envelope::new(source.parse().unwrap(), destination.parse().unwrap())
+    fn between(source: &str, destination: &str) -> IpUdpHeader {
+        IpUdpHeader::new(source.parse().unwrap(), destination.parse().unwrap())
     }
 
     proptest! {
@@ -238,9 +238,9 @@ mod tests {
             mut datagram in vec(any::<u8>(), 16..4200),
         ) {
             let envelope = between("10.0.0.1:49152", "10.0.0.2:4791");
-            let sent = Envelope { identification, ..envelope };
+            let sent = IpUdpHeader { identification, ..envelope };
             sent.seal(&mut datagram);
-            let guessed = Envelope { identification: guess, ..envelope };
+            let guessed = IpUdpHeader { identification: guess, ..envelope };
             prop_assert_eq!(guessed.verify(&datagram), Some(sent));
         }
 
@@ -269,7 +269,7 @@ mod tests {
             let mut datagram = [7; 32];
             sent.seal(&mut datagram);
             datagram[4] ^= 0xc0;
-            let routed = Envelope {
+            let routed = IpUdpHeader {
                 traffic_class: 3,
                 hop_limit: 9,
                 flow_label: 0x12345,
