@@ -127,7 +127,7 @@ fn every_link_leads_somewhere_and_the_readme_lists_every_page() {
         let link = format!("](docs/{})", page.file_name().unwrap().display());
         assert!(readme.contains(&link), "the README lacks {link}");
     }
-    pages.extend(["README.md", "CONTRIBUTING.md"].map(|name| root().join(name)));
+    pages.extend(["README.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(|name| root().join(name)));
     for page in &pages {
         let text = fs::read_to_string(page).unwrap();
         let links = text

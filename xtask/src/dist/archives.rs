@@ -60,7 +60,7 @@ impl Contents {
                 .arg(tree.path().join(MANUAL)),
         )?;
 
-        let documents = "ls-files README.md LICENSE-* docs examples";
+        let documents = "ls-files README.md CHANGELOG.md CONTRIBUTING.md LICENSE-* docs examples";
         for path in tools::output(Command::new("git").args(documents.split(' ')))?.lines() {
             write(&format!("{DOCUMENTS}/{path}"), fs::read_to_string(path)?)?;
         }
