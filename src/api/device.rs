@@ -27,9 +27,9 @@ pub enum Backend {
 /// A clone is the same device. It stays open while anything that was made on it is alive, and has
 /// one thread, which sleeps until there is an [event](Device::events) or a connection to see to.
 #[derive(Clone)]
-pub struct Device(Arc<Inner>);
+pub struct Device(Arc<DeviceInner>);
 
-struct Inner {
+struct DeviceInner {
     monitor: Monitor,
     context: Arc<Context>,
 }
@@ -122,7 +122,7 @@ impl Device {
 
     pub(super) fn new(context: Context) -> Result<Self> {
         let context = Arc::new(context);
-        Ok(Self(Arc::new(Inner {
+        Ok(Self(Arc::new(DeviceInner {
             monitor: Monitor::start(Arc::clone(&context))?,
             context,
         })))
@@ -185,7 +185,7 @@ impl Device {
     #[must_use = "it collects only while it is kept"]
     pub fn events(&self) -> Events {
         Events {
-            inbox: self.0.monitor.subscribe(),
+            queue: self.0.monitor.subscribe(),
             device: self.clone(),
         }
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::sys::{Owned, made};
+use super::sys::{Owned, check_ptr};
 use super::{Access, Buffer, Device, Error, Pool, Result, SharedRegion, Window};
 use softverbs_abi::ibv_pd;
 
@@ -19,7 +19,7 @@ impl ProtectionDomain {
         let verbs = device.verbs();
         // SAFETY: the context is live, and the domain keeps it.
         let raw = unsafe {
-            let raw = made(
+            let raw = check_ptr(
                 "ibv_alloc_pd",
                 (verbs.ibv_alloc_pd)(device.context().as_ptr()),
             )?;

@@ -87,7 +87,7 @@ pub enum Error {
     #[error("the connection has ended")]
     Disconnected,
     /// Nobody listens at the address, or the peer turned the connection down.
-    #[error("the connection was refused{}", refusal(*.reason))]
+    #[error("the connection was refused{}", rejection_text(*.reason))]
     #[non_exhaustive]
     Rejected {
         /// The reason that the connection manager gave. On InfiniBand and RoCE, 8 says that nobody
@@ -107,7 +107,7 @@ pub enum Error {
     },
 }
 
-fn refusal(reason: i32) -> String {
+fn rejection_text(reason: i32) -> String {
     match reason {
         8 => ": nobody listens there".into(),
         28 => " by the peer".into(),
@@ -204,10 +204,10 @@ impl From<Error> for io::Error {
 ///
 /// `?` turns it into an [`Error`], and drops the buffers.
 #[derive(Debug)]
-pub struct PostError(Box<Refusal>);
+pub struct PostError(Box<PostFailure>);
 
 #[derive(Debug)]
-struct Refusal {
+struct PostFailure {
     error: Error,
     posted: usize,
     refused: usize,
@@ -225,7 +225,7 @@ impl PostError {
         let mut refused = 0;
         let memory = memory.into_iter().inspect(|_| refused += 1);
         let buffers = memory.flat_map(Memory::into_buffers).collect();
-        Self(Box::new(Refusal {
+        Self(Box::new(PostFailure {
             error,
             posted,
             refused,

@@ -105,32 +105,32 @@ kinds! {
     DeviceFatal = IBV_EVENT_DEVICE_FATAL in Nothing,
 }
 
-pub(super) type Inbox = Watch<VecDeque<Event>>;
+pub(super) type EventQueue = Watch<VecDeque<Event>>;
 
 /// The events of a device since [`Device::events`] was called.
 ///
 /// Each `Events` gets every event, and keeps those that have not been taken.
 pub struct Events {
-    pub(super) inbox: Arc<Inbox>,
+    pub(super) queue: Arc<EventQueue>,
     pub(super) device: Device,
 }
 
 impl Events {
     /// The next event, if one waits.
     pub fn poll(&self) -> Option<Event> {
-        self.inbox.lock().pop_front()
+        self.queue.lock().pop_front()
     }
 
     /// Sleeps until the next event.
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Event> {
-        self.inbox
+        self.queue
             .wait(Deadline::after(timeout), VecDeque::pop_front)
     }
 
     /// Waits for the next event. If it is cancelled, no event is lost.
     #[cfg(feature = "tokio")]
     pub async fn wait_async(&self) -> Result<Event> {
-        Ok(self.inbox.wait_async(VecDeque::pop_front).await)
+        Ok(self.queue.wait_async(VecDeque::pop_front).await)
     }
 }
 

@@ -16,6 +16,7 @@ mod connection;
 mod cq;
 mod device;
 mod domain;
+mod encoding;
 mod error;
 mod event;
 mod id;
@@ -28,7 +29,6 @@ mod sys;
 pub mod testing;
 pub mod transport;
 mod watch;
-mod wire;
 mod work;
 
 pub use cm::{ConnectRequest, Listener};

@@ -11,8 +11,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 
-use super::cm::Channel;
-use super::event::{Element, Inbox};
+use super::cm::CmChannel;
+use super::event::{Element, EventQueue};
 use super::sys::Context;
 use super::watch::Deadline;
 use super::{Error, Event, EventKind, Result, Subject};
@@ -20,18 +20,18 @@ use softverbs_abi::*;
 use softverbs_os::{lock, thread};
 
 /// An object that has asynchronous events.
-pub trait Watched: Send + Sync {
+pub trait EventTarget: Send + Sync {
     fn subject(&self) -> Subject;
 
     /// Runs on the monitor's thread, before the program hears of the event.
-    fn notice(&self, _: EventKind) {}
+    fn on_event(&self, _: EventKind) {}
 }
 
 /// Objects, by the addresses of their C structures. An object is found only while it is alive, and
 /// its destruction waits for the acknowledgement, so an address is never another object's.
-pub struct Directory<T: ?Sized>(Mutex<HashMap<usize, Weak<T>>>);
+pub struct ObjectMap<T: ?Sized>(Mutex<HashMap<usize, Weak<T>>>);
 
-impl<T: ?Sized> Directory<T> {
+impl<T: ?Sized> ObjectMap<T> {
     pub fn new() -> Self {
         Self(Mutex::default())
     }
@@ -52,16 +52,16 @@ impl<T: ?Sized> Directory<T> {
 }
 
 pub struct Monitor {
-    shared: Arc<Shared>,
+    state: Arc<MonitorState>,
     thread: Option<thread::ThreadHandle>,
 }
 
-struct Shared {
+struct MonitorState {
     context: Arc<Context>,
-    objects: Directory<dyn Watched>,
-    inboxes: Mutex<Vec<Weak<Inbox>>>,
-    cm: Mutex<Option<Arc<Channel>>>,
-    bell: OwnedFd,
+    objects: ObjectMap<dyn EventTarget>,
+    subscribers: Mutex<Vec<Weak<EventQueue>>>,
+    cm: Mutex<Option<Arc<CmChannel>>>,
+    wakeup: OwnedFd,
     is_stopping: AtomicBool,
 }
 
@@ -72,62 +72,60 @@ pub fn set_nonblocking(fd: BorrowedFd<'_>) -> Result<()> {
 impl Monitor {
     pub fn start(context: Arc<Context>) -> Result<Self> {
         set_nonblocking(context.events())?;
-        let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let shared = Arc::new(Shared {
+        let wakeup = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let state = Arc::new(MonitorState {
             context,
-            objects: Directory::new(),
-            inboxes: Mutex::default(),
+            objects: ObjectMap::new(),
+            subscribers: Mutex::default(),
             cm: Mutex::default(),
-            bell: bell.map_err(|errno| Error::io("eventfd", errno))?,
+            wakeup: wakeup.map_err(|errno| Error::io("eventfd", errno))?,
             is_stopping: AtomicBool::new(false),
         });
-        let running = Arc::clone(&shared);
+        let running = Arc::clone(&state);
         let thread = thread::spawn(move || running.run()).map_err(Error::starting)?;
         Ok(Self {
-            shared,
+            state,
             thread: Some(thread),
         })
     }
 
-    pub fn watch<C>(&self, address: *mut C, object: &Arc<impl Watched + 'static>) {
-        self.shared
-            .objects
-            .add(address, Arc::downgrade(object) as _);
+    pub fn watch<C>(&self, address: *mut C, object: &Arc<impl EventTarget + 'static>) {
+        self.state.objects.add(address, Arc::downgrade(object) as _);
     }
 
-    pub fn subscribe(&self) -> Arc<Inbox> {
-        let inbox = Arc::default();
-        let mut inboxes = lock(&self.shared.inboxes);
-        inboxes.retain(|inbox| inbox.strong_count() > 0);
-        inboxes.push(Arc::downgrade(&inbox));
-        inbox
+    pub fn subscribe(&self) -> Arc<EventQueue> {
+        let queue = Arc::default();
+        let mut subscribers = lock(&self.state.subscribers);
+        subscribers.retain(|queue| queue.strong_count() > 0);
+        subscribers.push(Arc::downgrade(&queue));
+        queue
     }
 
     /// The device's one channel to the connection manager, which is opened at its first use.
-    pub fn cm(&self) -> Result<Arc<Channel>> {
-        let mut cm = lock(&self.shared.cm);
+    pub fn cm(&self) -> Result<Arc<CmChannel>> {
+        let mut cm = lock(&self.state.cm);
         if let Some(channel) = &*cm {
             return Ok(Arc::clone(channel));
         }
-        let channel = Arc::clone(cm.insert(Channel::open(&self.shared.context)?));
-        self.shared.ring();
+        let channel = Arc::clone(cm.insert(CmChannel::open(&self.state.context)?));
+        self.state.wake();
         Ok(channel)
     }
 }
 
 impl Drop for Monitor {
     fn drop(&mut self) {
-        self.shared.is_stopping.store(true, Release);
-        self.shared.ring();
+        self.state.is_stopping.store(true, Release);
+        self.state.wake();
         if let Some(thread) = self.thread.take() {
             thread.join();
         }
     }
 }
 
-impl Shared {
-    fn ring(&self) {
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+impl MonitorState {
+    fn wake(&self) {
+        let _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
     }
 
     fn run(&self) {
@@ -136,13 +134,13 @@ impl Shared {
         while !self.is_stopping.load(Acquire) {
             let cm = lock(&self.cm).clone();
             let sources = [
-                Some(self.bell.as_fd()),
+                Some(self.wakeup.as_fd()),
                 Some(self.context.events()),
                 cm.as_ref().map(|channel| channel.fd()),
             ];
             let mut fds = [0, 1, 2].map(|at| match sources[at].filter(|_| !is_gone[at]) {
                 Some(fd) => PollFd::from_borrowed_fd(fd, PollFlags::IN),
-                None => PollFd::new(&self.bell, PollFlags::empty()),
+                None => PollFd::new(&self.wakeup, PollFlags::empty()),
             });
             let _ = Deadline::after(None).poll(&mut fds);
             for (at, fd) in fds
@@ -151,7 +149,7 @@ impl Shared {
                 .filter(|(_, fd)| !fd.revents().is_empty())
             {
                 let has_taken = match at {
-                    0 => rustix::io::read(&self.bell, &mut [0; 8]).is_ok(),
+                    0 => rustix::io::read(&self.wakeup, &mut [0; 8]).is_ok(),
                     1 => self.take_event(),
                     _ => cm.as_ref().is_some_and(|channel| channel.take_event()),
                 };
@@ -178,13 +176,13 @@ impl Shared {
         // SAFETY: it is the event that was just taken.
         unsafe { (verbs.ibv_ack_async_event)(&mut raw) };
         let subject = subject.or(object.map(|object| {
-            object.notice(kind);
+            object.on_event(kind);
             object.subject()
         }));
         if let Some(subject) = subject {
-            let inboxes = lock(&self.inboxes).clone();
-            for inbox in inboxes.iter().filter_map(Weak::upgrade) {
-                inbox.update(|events| events.push_back(Event { kind, subject }));
+            let subscribers = lock(&self.subscribers).clone();
+            for queue in subscribers.iter().filter_map(Weak::upgrade) {
+                queue.update(|events| events.push_back(Event { kind, subject }));
             }
         }
         true

@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use super::sys::{Context, done};
+use super::sys::{Context, check_status};
 use super::{Error, Result};
 use softverbs_abi::*;
 
@@ -57,7 +57,7 @@ impl Port {
         // SAFETY: the context is live, and there is room for the attributes.
         let queried =
             unsafe { (context.verbs.ibv_query_port)(context.as_ptr(), number, &mut attr) };
-        done("ibv_query_port", queried)?;
+        check_status("ibv_query_port", queried)?;
         let is_ethernet = attr.link_layer == IBV_LINK_LAYER_ETHERNET;
         Ok(Self {
             number,

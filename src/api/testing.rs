@@ -137,13 +137,13 @@ impl TestDeviceBuilder {
         let asked = std::cell::RefCell::new(Vec::new());
         let settings = Settings::from_variables(|name| {
             asked.borrow_mut().push(name.to_owned());
-            let usual = match name {
+            let default = match name {
                 settings::NETDEV => Some("lo".into()),
                 settings::FABRIC => Some(network.fabric.clone().into()),
                 settings::UDP_PORT => Some(network.port.1.to_string().into()),
                 _ => None,
             };
-            self.variables.get(name).cloned().or(usual)
+            self.variables.get(name).cloned().or(default)
         });
         let (settings, asked) = (settings.map_err(Error::starting)?, asked.into_inner());
         let reason = match self.variables.keys().find(|name| !asked.contains(name)) {

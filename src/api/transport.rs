@@ -19,27 +19,27 @@ pub enum Ud {}
 
 /// [`Rc`], [`Uc`] or [`Ud`].
 #[expect(private_bounds, reason = "it seals the trait")]
-pub trait Transport: Kind + Copy + fmt::Debug + Send + Sync + Unpin + 'static {}
+pub trait Transport: QpType + Copy + fmt::Debug + Send + Sync + Unpin + 'static {}
 
 /// [`Rc`] or [`Uc`].
 pub trait Connected: Transport {}
 
-pub(super) trait Kind {
+pub(super) trait QpType {
     /// Its `enum ibv_qp_type`.
     const TYPE: u32;
     const IS_RELIABLE: bool = Self::TYPE == IBV_QPT_RC;
     const IS_DATAGRAM: bool = Self::TYPE == IBV_QPT_UD;
 }
 
-impl Kind for Rc {
+impl QpType for Rc {
     const TYPE: u32 = IBV_QPT_RC;
 }
 
-impl Kind for Uc {
+impl QpType for Uc {
     const TYPE: u32 = IBV_QPT_UC;
 }
 
-impl Kind for Ud {
+impl QpType for Ud {
     const TYPE: u32 = IBV_QPT_UD;
 }
 

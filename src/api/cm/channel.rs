@@ -6,14 +6,14 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, Weak};
 
-use crate::api::monitor::{Directory, set_nonblocking};
-use crate::api::sys::{Cm, Context, Owned, done, text};
+use crate::api::monitor::{ObjectMap, set_nonblocking};
+use crate::api::sys::{Cm, Context, Owned, check_status, text};
 use crate::api::{Error, Result};
 use softverbs_abi::*;
 use softverbs_capi::linked::sockaddr;
 
 /// The owner of an id.
-pub trait Handler: Send + Sync {
+pub trait CmHandler: Send + Sync {
     /// Runs on the monitor's thread.
     fn handle(&self, event: CmEvent);
 }
@@ -24,29 +24,29 @@ pub struct CmEvent {
     pub status: c_int,
     pub private_data: Vec<u8>,
     /// The responder resources and the initiator depth that suit the peer.
-    pub depths: (u8, u8),
+    pub read_depths: (u8, u8),
     /// The new id of a request.
-    pub child: Option<Id>,
+    pub child: Option<CmId>,
 }
 
-pub struct Channel {
+pub struct CmChannel {
     raw: NonNull<rdma_event_channel>,
     cm: &'static Cm,
-    handlers: Directory<dyn Handler>,
+    handlers: ObjectMap<dyn CmHandler>,
     context: Arc<Context>,
 }
 
 // SAFETY: any thread may use a channel.
-unsafe impl Send for Channel {}
+unsafe impl Send for CmChannel {}
 // SAFETY: as above.
-unsafe impl Sync for Channel {}
+unsafe impl Sync for CmChannel {}
 
-impl Channel {
+impl CmChannel {
     pub fn open(context: &Arc<Context>) -> Result<Arc<Self>> {
         let channel = Arc::new(Self {
             cm: context.verbs.cm()?,
             raw: context.new_cm_channel()?,
-            handlers: Directory::new(),
+            handlers: ObjectMap::new(),
             context: Arc::clone(context),
         });
         set_nonblocking(channel.fd())?;
@@ -86,9 +86,9 @@ impl Channel {
                 kind,
                 status,
                 private_data,
-                depths: (param.conn.responder_resources, param.conn.initiator_depth),
+                read_depths: (param.conn.responder_resources, param.conn.initiator_depth),
                 child: child
-                    .map(|id| Id(Owned::new(id, self.cm.rdma_destroy_id, Arc::clone(self)))),
+                    .map(|id| CmId(Owned::new(id, self.cm.rdma_destroy_id, Arc::clone(self)))),
             };
             (handler, event)
         };
@@ -99,7 +99,7 @@ impl Channel {
     }
 }
 
-impl Drop for Channel {
+impl Drop for CmChannel {
     fn drop(&mut self) {
         // SAFETY: it is live, and its ids, which keep it, are gone.
         unsafe { (self.cm.rdma_destroy_event_channel)(self.raw.as_ptr()) };
@@ -107,16 +107,16 @@ impl Drop for Channel {
 }
 
 /// An id of the TCP port space. Dropping one that came with a request rejects that.
-pub struct Id(Owned<rdma_cm_id, Arc<Channel>>);
+pub struct CmId(Owned<rdma_cm_id, Arc<CmChannel>>);
 
-impl Id {
-    pub fn new(channel: Arc<Channel>) -> Result<Self> {
+impl CmId {
+    pub fn new(channel: Arc<CmChannel>) -> Result<Self> {
         let (cm, mut id) = (channel.cm, null_mut());
         // SAFETY: the channel is live, and the id keeps it.
         unsafe {
             let created =
                 (cm.rdma_create_id)(channel.raw.as_ptr(), &mut id, null_mut(), RDMA_PS_TCP);
-            done("rdma_create_id", created)?;
+            check_status("rdma_create_id", created)?;
             Ok(Self(Owned::new(
                 NonNull::new_unchecked(id),
                 cm.rdma_destroy_id,
@@ -133,7 +133,7 @@ impl Id {
         self.0.parents().cm
     }
 
-    pub fn set_handler(&self, handler: Weak<dyn Handler>) {
+    pub fn set_handler(&self, handler: Weak<dyn CmHandler>) {
         self.0.parents().handlers.add(self.as_ptr(), handler);
     }
 
@@ -169,7 +169,7 @@ impl Id {
         Error::check("private_data", private_data.len(), 148)?;
         let (data, len) = (private_data.as_ptr().cast(), private_data.len() as u8);
         // SAFETY: the id is live, and the data is so long.
-        done("rdma_reject", unsafe {
+        check_status("rdma_reject", unsafe {
             (self.cm().rdma_reject)(self.as_ptr(), data, len)
         })
     }

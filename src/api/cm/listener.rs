@@ -6,9 +6,9 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::channel::{CmEvent, Handler, Id};
-use super::{Link, each_address};
-use crate::api::sys::done;
+use super::channel::{CmEvent, CmHandler, CmId};
+use super::{CmConnection, each_address};
+use crate::api::sys::check_status;
 use crate::api::watch::{Deadline, Watch};
 use crate::api::{
     Connection, ConnectionOptions, Device, Error, ProtectionDomain, QueuePair, Result,
@@ -23,20 +23,20 @@ const BACKLOG: usize = 1024;
 /// [`accept`](Self::accept) gives a ready [`Connection`]. [`next_request`](Self::next_request)
 /// leaves the answer, and the queue pair, to you. Its ports are not TCP's.
 pub struct Listener {
-    inner: Arc<Inner>,
+    inner: Arc<ListenerInner>,
     address: SocketAddr,
     pd: ProtectionDomain,
 }
 
-struct Inner {
-    id: Id,
-    calls: Watch<VecDeque<Call>>,
+struct ListenerInner {
+    id: CmId,
+    requests: Watch<VecDeque<PendingRequest>>,
 }
 
-struct Call {
-    link: Arc<Link>,
+struct PendingRequest {
+    cm_connection: Arc<CmConnection>,
     private_data: Vec<u8>,
-    depths: (u8, u8),
+    read_depths: (u8, u8),
 }
 
 impl Listener {
@@ -44,20 +44,20 @@ impl Listener {
     /// tells which was chosen. The connections that [`accept`](Self::accept) makes are in `pd`.
     pub fn bind(pd: &ProtectionDomain, address: impl ToSocketAddrs) -> Result<Self> {
         each_address(address, |address| {
-            let inner = Arc::new(Inner {
-                id: Id::new(pd.device().monitor().cm()?)?,
-                calls: Watch::default(),
+            let inner = Arc::new(ListenerInner {
+                id: CmId::new(pd.device().monitor().cm()?)?,
+                requests: Watch::default(),
             });
             let (id, mut raw) = (&inner.id, sockaddr::to_c(address));
             id.set_handler(Arc::downgrade(&inner) as _);
             // SAFETY: the id is live, and the address is whole.
-            done("rdma_bind_addr", unsafe {
+            check_status("rdma_bind_addr", unsafe {
                 (id.cm().rdma_bind_addr)(id.as_ptr(), (&raw mut raw).cast())
             })?;
             id.check_device()?;
             let address = id.addresses()[0].unwrap_or(address);
             // SAFETY: the id is live.
-            done("rdma_listen", unsafe {
+            check_status("rdma_listen", unsafe {
                 (id.cm().rdma_listen)(id.as_ptr(), BACKLOG as _)
             })?;
             Ok(Self {
@@ -77,8 +77,11 @@ impl Listener {
     pub fn accept(&self, timeout: impl Into<Option<Duration>>) -> Result<Connection> {
         let deadline = Deadline::after(timeout);
         loop {
-            let request = self.inner.calls.wait(deadline, |calls| self.take(calls))?;
-            if let Some(accepted) = self.answer(request) {
+            let request = self
+                .inner
+                .requests
+                .wait(deadline, |requests| self.take(requests))?;
+            if let Some(accepted) = self.try_accept(request) {
                 return accepted;
             }
         }
@@ -88,7 +91,7 @@ impl Listener {
     #[cfg(feature = "tokio")]
     pub async fn accept_async(&self) -> Result<Connection> {
         loop {
-            if let Some(accepted) = self.answer(self.next_request_async().await?) {
+            if let Some(accepted) = self.try_accept(self.next_request_async().await?) {
                 return accepted;
             }
         }
@@ -97,25 +100,29 @@ impl Listener {
     /// Sleeps until a peer calls.
     pub fn next_request(&self, timeout: impl Into<Option<Duration>>) -> Result<ConnectRequest> {
         self.inner
-            .calls
-            .wait(Deadline::after(timeout), |calls| self.take(calls))
+            .requests
+            .wait(Deadline::after(timeout), |requests| self.take(requests))
     }
 
     /// As [`next_request`](Self::next_request). If it is cancelled, no request is lost.
     #[cfg(feature = "tokio")]
     pub async fn next_request_async(&self) -> Result<ConnectRequest> {
-        Ok(self.inner.calls.wait_async(|calls| self.take(calls)).await)
+        Ok(self
+            .inner
+            .requests
+            .wait_async(|requests| self.take(requests))
+            .await)
     }
 
-    fn take(&self, calls: &mut VecDeque<Call>) -> Option<ConnectRequest> {
+    fn take(&self, requests: &mut VecDeque<PendingRequest>) -> Option<ConnectRequest> {
         Some(ConnectRequest {
-            call: calls.pop_front()?,
+            pending: requests.pop_front()?,
             device: self.pd.device().clone(),
         })
     }
 
     /// A caller that has given up is not the listener's failure.
-    fn answer(&self, request: ConnectRequest) -> Option<Result<Connection>> {
+    fn try_accept(&self, request: ConnectRequest) -> Option<Result<Connection>> {
         match ConnectionOptions::new().accept(&self.pd, request) {
             Err(Error::Rejected { .. } | Error::Disconnected | Error::Unreachable { .. }) => None,
             Err(Error::Call {
@@ -128,19 +135,19 @@ impl Listener {
     }
 }
 
-impl Handler for Inner {
+impl CmHandler for ListenerInner {
     fn handle(&self, event: CmEvent) {
         let Some(id) = event.child else { return };
         let peer = id.addresses()[1].filter(|_| id.check_device().is_ok());
-        let Some(peer) = peer.filter(|_| self.calls.lock().len() < BACKLOG) else {
+        let Some(peer) = peer.filter(|_| self.requests.lock().len() < BACKLOG) else {
             return;
         };
-        let call = Call {
-            link: Link::called(id, peer, event.private_data.clone()),
+        let pending = PendingRequest {
+            cm_connection: CmConnection::incoming(id, peer, event.private_data.clone()),
             private_data: event.private_data,
-            depths: event.depths,
+            read_depths: event.read_depths,
         };
-        self.calls.update(|calls| calls.push_back(call));
+        self.requests.update(|requests| requests.push_back(pending));
     }
 }
 
@@ -153,19 +160,19 @@ impl fmt::Debug for Listener {
 /// A peer that asks for a connection. Dropping it rejects the peer.
 #[must_use = "dropping it rejects the peer"]
 pub struct ConnectRequest {
-    call: Call,
+    pending: PendingRequest,
     device: Device,
 }
 
 impl ConnectRequest {
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.call.link.peer
+        self.pending.cm_connection.peer
     }
 
     /// What the peer sent along, padded with zeros.
     pub fn private_data(&self) -> &[u8] {
-        &self.call.private_data
+        &self.pending.private_data
     }
 
     /// Connects `qp` to the peer, which gets `private_data`, of up to 196 bytes. Post receives first.
@@ -175,16 +182,18 @@ impl ConnectRequest {
     pub fn accept(self, qp: &mut QueuePair, private_data: &[u8]) -> Result<()> {
         self.device
             .check_owns("the queue pair", qp.protection_domain().device())?;
-        self.call
-            .link
-            .accept(qp.unconnected()?, self.call.depths, private_data)?;
-        qp.set_link(self.call.link);
+        self.pending.cm_connection.accept(
+            qp.unconnected()?,
+            self.pending.read_depths,
+            private_data,
+        )?;
+        qp.set_cm_connection(self.pending.cm_connection);
         Ok(())
     }
 
     /// Turns the peer down. Its [`Error::Rejected`] has `private_data`, of up to 148 bytes.
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
-        self.call.link.reject(private_data)
+        self.pending.cm_connection.reject(private_data)
     }
 }
 

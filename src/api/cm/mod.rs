@@ -4,13 +4,13 @@
 //! own context, and is built, and given its receives, before it has a peer.
 
 mod channel;
-mod link;
+mod connection;
 mod listener;
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
-pub use channel::Channel;
-pub use link::Link;
+pub use channel::CmChannel;
+pub use connection::CmConnection;
 pub use listener::{ConnectRequest, Listener};
 
 use super::{Error, Result};

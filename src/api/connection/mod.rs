@@ -89,7 +89,7 @@ impl Connection {
     fn request<R>(&mut self, step: impl FnMut(&mut Queues) -> Result<Option<R>>) -> Result<R> {
         let deadline = Deadline::after(self.timeout);
         if !self.is_confirmed {
-            self.queues.qp.link()?.established(deadline)?;
+            self.queues.qp.cm_connection()?.established(deadline)?;
             self.is_confirmed = true;
         }
         self.block(deadline, step)

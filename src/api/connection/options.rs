@@ -90,7 +90,7 @@ impl ConnectionOptions {
 
     fn finish(&self, queues: Queues) -> Result<Connection> {
         Ok(Connection {
-            peer: queues.qp.link()?.peer,
+            peer: queues.qp.cm_connection()?.peer,
             queues,
             timeout: self.timeout,
             is_confirmed: false,

@@ -94,7 +94,9 @@ impl Queues {
     }
 
     fn has_hung_up(&self) -> bool {
-        self.qp.link().is_ok_and(|link| link.has_ended())
+        self.qp
+            .cm_connection()
+            .is_ok_and(|cm_connection| cm_connection.has_ended())
     }
 
     fn check(&self) -> Result<()> {

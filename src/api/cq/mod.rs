@@ -1,19 +1,19 @@
 //! Completion queues: polling, and matching each entry with the work that it ends.
 
-mod bell;
-mod roster;
+mod inner;
 mod wait;
+mod wakeup;
 
 use std::ffi::c_int;
 use std::fmt;
 use std::sync::Arc;
 
-pub use roster::{Core, Seat};
+pub use inner::{CqInner, Membership};
 
-use self::roster::Chore;
+use self::inner::Cleanup;
 use super::completion::{Detail, FLUSHED};
-use super::sys::done;
-use super::work::{Reader, Ring, Ticket, Work};
+use super::sys::check_status;
+use super::work::{Reader, Ring, Work, WrId};
 use super::{Completion, Device, Error, ObjectId, Operation, Result};
 use softverbs_abi::*;
 use softverbs_os::lock;
@@ -36,17 +36,17 @@ const BATCH: usize = 16;
 /// | in a task, with the feature `tokio` | `wait_async` |
 /// | in an event loop of your own | [`poll_or_arm`](Self::poll_or_arm) |
 pub struct CompletionQueue {
-    core: Arc<Core>,
+    inner: Arc<CqInner>,
     poll: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
     /// Those from `next` to `count` have come from the device, and are not yet used up.
-    entries: Box<[ibv_wc; BATCH]>,
+    cqes: Box<[ibv_wc; BATCH]>,
     next: usize,
     count: usize,
     /// By seat. Each is fetched from the roster at its first completion.
     readers: Vec<Option<Reader>>,
     solicited_only: bool,
     #[cfg(feature = "tokio")]
-    reactor: Option<tokio::io::unix::AsyncFd<Arc<Core>>>,
+    reactor: Option<tokio::io::unix::AsyncFd<Arc<CqInner>>>,
 }
 
 /// The options of a [`CompletionQueue`].
@@ -94,9 +94,9 @@ impl CompletionQueueBuilder {
             context.completion_vectors().saturating_sub(1),
         )?;
         Ok(CompletionQueue {
-            core: Core::new(&self.device, depth, self.vector)?,
+            inner: CqInner::new(&self.device, depth, self.vector)?,
             poll: context.operations().poll_cq.expect("every provider polls"),
-            entries: Box::new(Zero::ZERO),
+            cqes: Box::new(Zero::ZERO),
             next: 0,
             count: 0,
             readers: Vec::new(),
@@ -120,7 +120,7 @@ impl CompletionQueue {
 
     /// What an [`Event`](crate::Event) names it by.
     pub fn id(&self) -> ObjectId {
-        self.core.id
+        self.inner.id
     }
 
     /// The next completion, if there is one.
@@ -128,29 +128,29 @@ impl CompletionQueue {
     /// A request that failed is a completion too: see [`Completion::into_result`].
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        if self.next == self.count && !self.core.has_chores() {
+        if self.next == self.count && !self.inner.has_cleanup() {
             self.fetch()?;
             if self.count == 0 {
                 return Ok(None);
             }
         }
-        match self.take_plain_receive() {
+        match self.take_receive_fast_path() {
             Some((work, qp, wc)) => Ok(Some(Completion::of_receive(work, qp, wc, None))),
-            None => self.poll_any(),
+            None => self.poll_slow_path(),
         }
     }
 
     /// The short way for what latency depends on: a message in a connected QP's oldest receive.
     #[inline(always)]
-    fn take_plain_receive(&mut self) -> Option<(Work, ObjectId, &ibv_wc)> {
-        let wc = &self.entries[self.next % BATCH];
-        let Ticket::Own { seat, sequence } = Ticket::from_c(wc.wr_id) else {
+    fn take_receive_fast_path(&mut self) -> Option<(Work, ObjectId, &ibv_wc)> {
+        let wc = &self.cqes[self.next % BATCH];
+        let WrId::Qp { member, sequence } = WrId::from_c(wc.wr_id) else {
             return None;
         };
         if self.next == self.count || wc.status != 0 || wc.opcode != IBV_WC_RECV {
             return None;
         }
-        let reader = self.readers.get_mut(seat as usize)?.as_mut()?;
+        let reader = self.readers.get_mut(member as usize)?.as_mut()?;
         let (head, in_flight) = reader.span();
         if head != sequence || in_flight == 0 || reader.ring().headers.get().is_some() {
             return None;
@@ -161,11 +161,11 @@ impl CompletionQueue {
         Some((unsafe { reader.pop(|_, _, _| ()) }.0, queue_pair, wc))
     }
 
-    fn poll_any(&mut self) -> Result<Option<Completion>> {
+    fn poll_slow_path(&mut self) -> Result<Option<Completion>> {
         loop {
             if self.next == self.count {
-                if self.core.has_chores() {
-                    if let Some(completion) = self.fetch_or_tidy()? {
+                if self.inner.has_cleanup() {
+                    if let Some(completion) = self.fetch_or_clean_up()? {
                         return Ok(Some(completion));
                     }
                 } else {
@@ -175,28 +175,23 @@ impl CompletionQueue {
                     return Ok(None);
                 }
             }
-            if let Some(completion) = self.step() {
+            if let Some(completion) = self.process_cqe() {
                 return Ok(Some(completion));
             }
         }
     }
 
-    pub(super) fn core(&self) -> &Arc<Core> {
-        &self.core
+    pub(super) fn inner(&self) -> &Arc<CqInner> {
+        &self.inner
     }
 
     #[inline(always)]
     fn fetch(&mut self) -> Result<()> {
         // SAFETY: the CQ is live, and there is room for so many.
-        let count = unsafe {
-            (self.poll)(
-                self.core.as_ptr(),
-                BATCH as c_int,
-                self.entries.as_mut_ptr(),
-            )
-        };
+        let count =
+            unsafe { (self.poll)(self.inner.as_ptr(), BATCH as c_int, self.cqes.as_mut_ptr()) };
         if count < 0 {
-            return done("ibv_poll_cq", count);
+            return check_status("ibv_poll_cq", count);
         }
         (self.next, self.count) = (0, count as usize);
         Ok(())
@@ -205,16 +200,16 @@ impl CompletionQueue {
     /// Ends one piece of work on account of the next entry, and gives its completion if the program
     /// is to have one. The entry is used up when its own work has ended, after all that came before.
     #[inline]
-    fn step(&mut self) -> Option<Completion> {
-        let wc = &self.entries[self.next % BATCH];
-        let Ticket::Own { seat, sequence } = Ticket::from_c(wc.wr_id) else {
+    fn process_cqe(&mut self) -> Option<Completion> {
+        let wc = &self.cqes[self.next % BATCH];
+        let WrId::Qp { member, sequence } = WrId::from_c(wc.wr_id) else {
             self.next += 1;
-            return self.core.end_shared_receive(wc);
+            return self.inner.complete_srq_receive(wc);
         };
-        let reader = match self.readers.get_mut(seat as usize) {
+        let reader = match self.readers.get_mut(member as usize) {
             Some(Some(reader)) => reader,
             _ => {
-                self.next += usize::from(!self.adopt(seat));
+                self.next += usize::from(!self.claim_reader(member));
                 return None;
             }
         };
@@ -226,45 +221,45 @@ impl CompletionQueue {
         }
         let was_full = in_flight == reader.ring().depth;
         // SAFETY: so many are there, before the one that has completed.
-        if !was_full && unsafe { reader.skip_silent(before) } {
+        if !was_full && unsafe { reader.skip_unreported(before) } {
             return None;
         }
         self.next += usize::from(before == 0);
         // SAFETY: it is there, and a queue's work completes in order.
-        unsafe { end_oldest(reader, (before == 0).then_some(wc), 0, was_full) }
+        unsafe { complete_oldest(reader, (before == 0).then_some(wc), 0, was_full) }
     }
 
     /// Fetches the reader of a seat, and says whether there is one.
     #[cold]
-    fn adopt(&mut self, seat: u32) -> bool {
-        if let Some(reader) = self.core.take_reader(seat) {
-            let len = self.readers.len().max(seat as usize + 1);
+    fn claim_reader(&mut self, member: u32) -> bool {
+        if let Some(reader) = self.inner.take_reader(member) {
+            let len = self.readers.len().max(member as usize + 1);
             self.readers.resize_with(len, || None);
-            self.readers[seat as usize] = Some(reader);
+            self.readers[member as usize] = Some(reader);
         }
-        matches!(self.readers.get(seat as usize), Some(Some(_)))
+        matches!(self.readers.get(member as usize), Some(Some(_)))
     }
 
     /// Does the chores that were due before a fetch that finds nothing, and so can have no entries
     /// left. Gives the work that a destroyed QP had in flight, a piece at a time.
     #[cold]
-    fn fetch_or_tidy(&mut self) -> Result<Option<Completion>> {
+    fn fetch_or_clean_up(&mut self) -> Result<Option<Completion>> {
         loop {
-            let chore = self.core.next_chore();
+            let cleanup = self.inner.next_cleanup();
             self.fetch()?;
-            match chore.filter(|_| self.count == 0) {
+            match cleanup.filter(|_| self.count == 0) {
                 None => return Ok(None),
-                Some(Chore::Release(index)) => self.core.release(index),
-                Some(Chore::Vacate(seat)) => {
-                    if self.adopt(seat) {
-                        let place = &mut self.readers[seat as usize];
-                        if let Some(reader) = place.as_mut().filter(|reader| reader.span().1 > 0) {
+                Some(Cleanup::DestroyQp(index)) => self.inner.destroy_qp(index),
+                Some(Cleanup::RemoveMember(member)) => {
+                    if self.claim_reader(member) {
+                        let slot = &mut self.readers[member as usize];
+                        if let Some(reader) = slot.as_mut().filter(|reader| reader.span().1 > 0) {
                             // SAFETY: it is there, and its QP has been destroyed.
-                            return Ok(unsafe { end_oldest(reader, None, FLUSHED, true) });
+                            return Ok(unsafe { complete_oldest(reader, None, FLUSHED, true) });
                         }
-                        *place = None;
+                        *slot = None;
                     }
-                    self.core.vacate();
+                    self.inner.remove_destroyed();
                 }
             }
         }
@@ -277,20 +272,20 @@ impl CompletionQueue {
 /// # Safety
 /// There is such work, and the device is done with it.
 #[inline]
-unsafe fn end_oldest(
+unsafe fn complete_oldest(
     reader: &mut Reader,
     wc: Option<&ibv_wc>,
     status: u32,
-    must: bool,
+    always_report: bool,
 ) -> Option<Completion> {
     let status = wc.map_or(status, |wc| wc.status);
     let (mut header, mut detail) = (None, Detail::None);
     // SAFETY: the caller's promise, which also covers the scratch of that place.
     let (work, ()) = unsafe {
-        reader.pop(|ring, place, work| match work.operation {
-            Operation::Receive => header = ring.headers.get().map(|headers| headers.read(place)),
+        reader.pop(|ring, slot, work| match work.operation {
+            Operation::Receive => header = ring.headers.get().map(|headers| headers.read(slot)),
             Operation::FetchAdd | Operation::CompareSwap if status == 0 => {
-                let result = ring.results.get().map(|results| results.read(place));
+                let result = ring.results.get().map(|results| results.read(slot));
                 detail = Detail::Previous(u64::from_ne_bytes(result.unwrap_or_default()));
             }
             _ => {}
@@ -308,7 +303,7 @@ unsafe fn end_oldest(
             };
             Some(Completion::of_receive(work, queue_pair, &flushed, None))
         }
-        _ if work.is_awaited || status != 0 || must => {
+        _ if work.wants_completion || status != 0 || always_report => {
             if status != 0 {
                 fail_unreliable(reader.ring());
             }
@@ -327,14 +322,14 @@ fn fail_unreliable(sends: &Ring) {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        self.core.stop_sharers();
+        self.inner.stop_srq_users();
         // An SRQ would miss the receives that have ended here.
-        for _ in 0..self.core.shared_receives() {
+        for _ in 0..self.inner.most_srq_cqes() {
             if !matches!(self.poll(), Ok(Some(_))) {
                 break;
             }
         }
-        self.core.close();
+        self.inner.close();
     }
 }
 

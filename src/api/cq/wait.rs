@@ -8,12 +8,12 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 
 use super::CompletionQueue;
-use crate::api::sys::done;
+use crate::api::sys::check_status;
 use crate::api::watch::Deadline;
 use crate::api::{Completion, Error, Result};
 
 /// Empty polls between two looks at the clock.
-const POLLS: u32 = 256;
+const POLLS_PER_CLOCK_READ: u32 = 256;
 
 impl CompletionQueue {
     /// Polls until there is a completion.
@@ -21,7 +21,7 @@ impl CompletionQueue {
     pub fn spin(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
         let (timeout, mut deadline) = (timeout.into(), None);
         loop {
-            for _ in 0..POLLS {
+            for _ in 0..POLLS_PER_CLOCK_READ {
                 if let Some(completion) = self.poll()? {
                     return Ok(completion);
                 }
@@ -55,9 +55,9 @@ impl CompletionQueue {
         Error::check_positive("the number of queues", queues.len(), usize::MAX)?;
         let deadline = Deadline::after(timeout);
         loop {
-            for look in [Self::poll, Self::poll_or_arm] {
+            for poll in [Self::poll, Self::poll_or_arm] {
                 for (index, queue) in queues.iter_mut().enumerate() {
-                    if let Some(completion) = look(queue)? {
+                    if let Some(completion) = poll(queue)? {
                         return Ok((index, completion));
                     }
                 }
@@ -85,9 +85,9 @@ impl CompletionQueue {
             let reactor = match &mut self.reactor {
                 Some(reactor) => reactor,
                 none => {
-                    let core = self.core.clone();
+                    let inner = self.inner.clone();
                     // SAFETY: the core keeps its one descriptor open.
-                    let new = unsafe { AsyncFd::register_with_interest(core, Interest::READABLE) };
+                    let new = unsafe { AsyncFd::register_with_interest(inner, Interest::READABLE) };
                     none.insert(new.map_err(|error| Error::io("epoll", error))?)
                 }
             };
@@ -104,21 +104,23 @@ impl CompletionQueue {
         if let Some(completion) = self.poll()? {
             return Ok(Some(completion));
         }
-        let (device, cq) = (self.core.device(), self.core.as_ptr());
+        let (device, cq) = (self.inner.device(), self.inner.as_ptr());
         let (verbs, operations) = (device.verbs(), device.context().operations());
         let arm = operations.req_notify_cq.expect("every provider notifies");
         // SAFETY: the CQ and its channel are live, and there is room for the results.
         unsafe {
-            let (mut fired, mut tag) = (null_mut(), null_mut());
-            while (verbs.ibv_get_cq_event)(self.core.channel(), &mut fired, &mut tag) == 0 {
+            let (mut event_cq, mut cq_context) = (null_mut(), null_mut());
+            while (verbs.ibv_get_cq_event)(self.inner.channel(), &mut event_cq, &mut cq_context)
+                == 0
+            {
                 (verbs.ibv_ack_cq_events)(cq, 1);
             }
             if std::io::Error::last_os_error().raw_os_error() != Some(libc::EAGAIN) {
-                done("ibv_get_cq_event", -1)?;
+                check_status("ibv_get_cq_event", -1)?;
             }
-            done("ibv_req_notify_cq", arm(cq, self.solicited_only.into()))?;
+            check_status("ibv_req_notify_cq", arm(cq, self.solicited_only.into()))?;
         }
-        self.core.bell().silence();
+        self.inner.wakeup().clear();
         // What came before the arming raises no event.
         self.poll()
     }
@@ -127,12 +129,12 @@ impl CompletionQueue {
 /// For [`CompletionQueue::poll_or_arm`]. It can only be waited on.
 impl AsFd for CompletionQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.core.as_fd()
+        self.inner.as_fd()
     }
 }
 
 impl AsRawFd for CompletionQueue {
     fn as_raw_fd(&self) -> RawFd {
-        self.core.as_raw_fd()
+        self.inner.as_raw_fd()
     }
 }

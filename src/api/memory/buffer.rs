@@ -16,23 +16,23 @@ const ALIGNMENT: usize = 64;
 ///
 /// A clone is the same pool. The memory is freed when the pool and all its buffers are gone.
 #[derive(Clone)]
-pub struct Pool(Arc<Store>);
+pub struct Pool(Arc<PoolInner>);
 
-struct Store {
+struct PoolInner {
     registration: Registration,
     capacity: usize,
-    spares: Mutex<Spares>,
+    free: Mutex<FreeList>,
 }
 
-struct Spares {
+struct FreeList {
     offsets: Vec<usize>,
-    waiting: Vec<Weak<dyn Hungry>>,
+    waiting: Vec<Weak<dyn PoolWaiter>>,
 }
 
 /// Something that has found a pool empty.
-pub trait Hungry: Send + Sync {
+pub trait PoolWaiter: Send + Sync {
     /// A buffer has come back.
-    fn feed(self: Arc<Self>);
+    fn on_buffer_returned(self: Arc<Self>);
 }
 
 impl Pool {
@@ -44,10 +44,10 @@ impl Pool {
         Error::check_positive("capacity", capacity, 1u32 << 31)?;
         let stride = capacity.next_multiple_of(ALIGNMENT);
         Error::check_positive("count", count, isize::MAX as usize / stride)?;
-        Ok(Self(Arc::new(Store {
+        Ok(Self(Arc::new(PoolInner {
             registration: Registration::new(pd, count * stride, Access::empty())?,
             capacity,
-            spares: Mutex::new(Spares {
+            free: Mutex::new(FreeList {
                 offsets: (0..count).rev().map(|index| index * stride).collect(),
                 waiting: Vec::new(),
             }),
@@ -57,7 +57,7 @@ impl Pool {
     /// An empty buffer, unless all are in use.
     #[must_use = "a buffer that is dropped goes back at once"]
     pub fn take(&self) -> Option<Buffer> {
-        let offset = lock(&self.0.spares).offsets.pop()?;
+        let offset = lock(&self.0.free).offsets.pop()?;
         Some(self.buffer_at(offset))
     }
 
@@ -69,15 +69,15 @@ impl Pool {
 
     /// How many buffers are not in use.
     pub fn available(&self) -> usize {
-        lock(&self.0.spares).offsets.len()
+        lock(&self.0.free).offsets.len()
     }
 
     /// As [`Pool::take`]. If there is none, `waiter` is told once when there is.
-    pub(in crate::api) fn take_or_wait(&self, waiter: &Weak<dyn Hungry>) -> Option<Buffer> {
-        let mut spares = lock(&self.0.spares);
-        let offset = spares.offsets.pop();
-        if offset.is_none() && !spares.waiting.iter().any(|other| other.ptr_eq(waiter)) {
-            spares.waiting.push(waiter.clone());
+    pub(in crate::api) fn take_or_wait(&self, waiter: &Weak<dyn PoolWaiter>) -> Option<Buffer> {
+        let mut free = lock(&self.0.free);
+        let offset = free.offsets.pop();
+        if offset.is_none() && !free.waiting.iter().any(|other| other.ptr_eq(waiter)) {
+            free.waiting.push(waiter.clone());
         }
         offset.map(|offset| self.buffer_at(offset))
     }
@@ -88,7 +88,7 @@ impl Pool {
 
     fn buffer_at(&self, offset: usize) -> Buffer {
         Buffer {
-            store: Arc::clone(&self.0),
+            pool: Arc::clone(&self.0),
             offset,
             len: 0,
         }
@@ -111,7 +111,7 @@ impl fmt::Debug for Pool {
 /// A send or a write carries that slice. A receive or a read may fill the capacity, and sets the
 /// length.
 pub struct Buffer {
-    store: Arc<Store>,
+    pool: Arc<PoolInner>,
     /// No other buffer has it, and it is not among the spares.
     offset: usize,
     /// At most the capacity.
@@ -122,7 +122,7 @@ impl Buffer {
     /// How many bytes it can hold.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.store.capacity
+        self.pool.capacity
     }
 
     /// Changes the length, and writes nothing. Bytes that this uncovers are zeros, or what the
@@ -161,13 +161,13 @@ impl Buffer {
     }
 
     #[inline]
-    pub(in crate::api) fn place(&self) -> (&Registration, usize) {
-        (&self.store.registration, self.offset)
+    pub(in crate::api) fn location(&self) -> (&Registration, usize) {
+        (&self.pool.registration, self.offset)
     }
 
     #[inline]
     fn bytes(&self) -> *mut [u8] {
-        let start = self.store.registration.start().as_ptr();
+        let start = self.pool.registration.start().as_ptr();
         std::ptr::slice_from_raw_parts_mut(start.wrapping_add(self.offset), self.len)
     }
 }
@@ -218,17 +218,17 @@ impl io::Write for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let mut spares = lock(&self.store.spares);
-        spares.offsets.push(self.offset);
+        let mut free = lock(&self.pool.free);
+        free.offsets.push(self.offset);
         // One that has no use for the buffer leaves it to the next.
-        while !spares.offsets.is_empty()
-            && let Some(waiter) = spares.waiting.pop()
+        while !free.offsets.is_empty()
+            && let Some(waiter) = free.waiting.pop()
         {
-            drop(spares);
+            drop(free);
             if let Some(waiter) = waiter.upgrade() {
-                waiter.feed();
+                waiter.on_buffer_returned();
             }
-            spares = lock(&self.store.spares);
+            free = lock(&self.pool.free);
         }
     }
 }

@@ -8,7 +8,7 @@ mod shared;
 mod window;
 
 pub use access::Access;
-pub use buffer::{Buffer, Hungry, Pool};
+pub use buffer::{Buffer, Pool, PoolWaiter};
 pub use registration::{Registration, Scratch};
 pub use remote::RemoteRegion;
 pub use shared::{SharedRegion, SharedSlice};

@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use crate::api::sys::{Owned, Pages, made};
+use crate::api::sys::{Owned, Pages, check_ptr};
 use crate::api::{Error, ProtectionDomain, Result};
 use softverbs_abi::{ibv_mr, ibv_sge};
 use softverbs_model::{Access, Key};
@@ -25,7 +25,7 @@ impl Registration {
         // SAFETY: the domain and the pages are live, and the region keeps them.
         unsafe {
             let raw = (verbs.softverbs_reg_fresh_mr)(pd.as_ptr(), start.cast(), len, access.bits());
-            let raw = made("ibv_reg_mr", raw)?;
+            let raw = check_ptr("ibv_reg_mr", raw)?;
             Ok(Self {
                 lkey: raw.as_ref().lkey,
                 rkey: raw.as_ref().rkey,
@@ -55,7 +55,7 @@ impl Registration {
 
     /// The list entry for a part of it.
     #[inline]
-    pub fn entry(&self, offset: usize, length: u32) -> ibv_sge {
+    pub fn sge(&self, offset: usize, length: u32) -> ibv_sge {
         ibv_sge {
             addr: self.address(offset),
             length,
@@ -68,27 +68,27 @@ impl Registration {
 /// header of a datagram, or the result of an atomic.
 pub struct Scratch<const N: usize> {
     registration: Registration,
-    places: usize,
+    slots: usize,
 }
 
 impl<const N: usize> Scratch<N> {
-    pub fn new(pd: &ProtectionDomain, places: usize) -> Result<Self> {
+    pub fn new(pd: &ProtectionDomain, slots: usize) -> Result<Self> {
         Ok(Self {
-            registration: Registration::new(pd, places * N, Access::empty())?,
-            places,
+            registration: Registration::new(pd, slots * N, Access::empty())?,
+            slots,
         })
     }
 
-    pub fn entry(&self, place: usize) -> ibv_sge {
-        assert!(place < self.places);
-        self.registration.entry(place * N, N as u32)
+    pub fn sge(&self, slot: usize) -> ibv_sge {
+        assert!(slot < self.slots);
+        self.registration.sge(slot * N, N as u32)
     }
 
     /// # Safety
     /// No request that has this place is in flight.
-    pub unsafe fn read(&self, place: usize) -> [u8; N] {
-        assert!(place < self.places);
+    pub unsafe fn read(&self, slot: usize) -> [u8; N] {
+        assert!(slot < self.slots);
         // SAFETY: it lies in our pages, and by the caller's promise nothing writes it.
-        unsafe { self.registration.start().add(place * N).cast().read() }
+        unsafe { self.registration.start().add(slot * N).cast().read() }
     }
 }

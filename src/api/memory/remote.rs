@@ -3,7 +3,7 @@
 use std::ops::{Bound, RangeBounds};
 
 use super::within;
-use crate::api::wire::{exactly, forms};
+use crate::api::encoding::{exactly, text_forms};
 use crate::api::{Error, Result};
 
 /// Bytes of a peer's memory: an address, a length and a key.
@@ -85,4 +85,4 @@ impl RemoteRegion {
     }
 }
 
-forms!(RemoteRegion, "the remote region");
+text_forms!(RemoteRegion, "the remote region");

@@ -138,7 +138,7 @@ pub struct SharedSlice {
 
 impl SharedSlice {
     #[inline]
-    pub(in crate::api) fn place(&self) -> (&Registration, usize) {
+    pub(in crate::api) fn location(&self) -> (&Registration, usize) {
         (&self.region.0.0, self.range.start)
     }
 

@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use super::{Access, RemoteRegion, SharedSlice};
-use crate::api::sys::{Owned, made};
-use crate::api::work::Held;
+use crate::api::sys::{Owned, check_ptr};
+use crate::api::work::KeepAlive;
 use crate::api::{Error, ProtectionDomain, Result};
 use softverbs_abi::*;
 use softverbs_os::lock;
@@ -24,11 +24,11 @@ pub struct Window {
     raw: Arc<RawWindow>,
 }
 
-type RawWindow = Owned<ibv_mw, (Mutex<Grant>, ProtectionDomain)>;
+type RawWindow = Owned<ibv_mw, (Mutex<WindowState>, ProtectionDomain)>;
 
 /// A window's key, and the memory that it was last bound to.
 #[derive(Clone)]
-struct Grant {
+struct WindowState {
     key: u32,
     slice: Option<SharedSlice>,
 }
@@ -37,16 +37,16 @@ struct Grant {
 pub struct Binding {
     window: Arc<RawWindow>,
     /// The invalidation that frees its region may still be in the queue.
-    earlier: Grant,
-    later: Grant,
+    earlier: WindowState,
+    later: WindowState,
 }
 
 impl Binding {
     /// For a bind that the device never got.
     pub fn undo(&self) {
-        let mut grant = lock(&self.window.parents().0);
-        if grant.key == self.later.key {
-            *grant = self.earlier.clone();
+        let mut state = lock(&self.window.parents().0);
+        if state.key == self.later.key {
+            *state = self.earlier.clone();
         }
     }
 }
@@ -61,13 +61,13 @@ impl Window {
             .ok_or(Error::invalid("the device", "has no memory windows"))?;
         // SAFETY: the domain is live, and the window keeps it.
         unsafe {
-            let raw = made("ibv_alloc_mw", alloc_mw(pd.as_ptr(), IBV_MW_TYPE_2))?;
-            let grant = Mutex::new(Grant {
+            let raw = check_ptr("ibv_alloc_mw", alloc_mw(pd.as_ptr(), IBV_MW_TYPE_2))?;
+            let state = Mutex::new(WindowState {
                 key: raw.as_ref().rkey,
                 slice: None,
             });
             Ok(Self {
-                raw: Arc::new(Owned::new(raw, dealloc_mw, (grant, pd.clone()))),
+                raw: Arc::new(Owned::new(raw, dealloc_mw, (state, pd.clone()))),
             })
         }
     }
@@ -75,10 +75,10 @@ impl Window {
     /// What a peer needs to use the latest [`Request::bind`](crate::Request::bind), if one has
     /// been made. Each has a new key. Send it behind that request, on the same queue pair.
     pub fn remote(&self) -> Option<RemoteRegion> {
-        let grant = lock(&self.raw.parents().0);
-        grant.slice.as_ref().map(|slice| {
-            let (registration, offset) = slice.place();
-            RemoteRegion::new(registration.address(offset), slice.len() as u64, grant.key)
+        let state = lock(&self.raw.parents().0);
+        state.slice.as_ref().map(|slice| {
+            let (registration, offset) = slice.location();
+            RemoteRegion::new(registration.address(offset), slice.len() as u64, state.key)
         })
     }
 
@@ -95,16 +95,16 @@ impl Window {
         &mut self,
         slice: &SharedSlice,
         access: Access,
-    ) -> (ibv_send_wr_bind_mw, Held) {
-        let mut grant = lock(&self.raw.parents().0);
+    ) -> (ibv_send_wr_bind_mw, KeepAlive) {
+        let mut state = lock(&self.raw.parents().0);
         // A provider names the window by this member, and leaves it to us to keep it current.
         // SAFETY: the window is live, and only a bind, which has `self`, reads the member.
-        unsafe { (*self.raw.as_ptr()).rkey = grant.key };
-        let later = Grant {
-            key: grant.key & !0xff | grant.key.wrapping_add(1) & 0xff,
+        unsafe { (*self.raw.as_ptr()).rkey = state.key };
+        let later = WindowState {
+            key: state.key & !0xff | state.key.wrapping_add(1) & 0xff,
             slice: Some(slice.clone()),
         };
-        let (registration, offset) = slice.place();
+        let (registration, offset) = slice.location();
         let bind = ibv_send_wr_bind_mw {
             mw: self.raw.as_ptr(),
             rkey: later.key,
@@ -117,13 +117,13 @@ impl Window {
         };
         let binding = Binding {
             window: Arc::clone(&self.raw),
-            earlier: std::mem::replace(&mut *grant, later.clone()),
+            earlier: std::mem::replace(&mut *state, later.clone()),
             later,
         };
         (bind, Arc::new(binding))
     }
 
-    pub(in crate::api) fn hold(&self) -> Held {
+    pub(in crate::api) fn keep_alive(&self) -> KeepAlive {
         Arc::clone(&self.raw) as _
     }
 }

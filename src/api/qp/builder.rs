@@ -18,15 +18,15 @@ use softverbs_model::timers;
 #[must_use]
 pub struct QueuePairBuilder<T: Transport = Rc> {
     pub(super) pd: ProtectionDomain,
-    pub(super) send_cq: Arc<cq::Core>,
-    pub(super) receive_cq: Arc<cq::Core>,
-    pub(super) srq: Option<Arc<srq::Core>>,
-    pub(super) options: Options,
+    pub(super) send_cq: Arc<cq::CqInner>,
+    pub(super) receive_cq: Arc<cq::CqInner>,
+    pub(super) srq: Option<Arc<srq::SrqInner>>,
+    pub(super) options: QpOptions,
     transport: PhantomData<T>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Options {
+pub struct QpOptions {
     pub send_depth: u32,
     pub receive_depth: u32,
     pub segments: u32,
@@ -49,10 +49,10 @@ impl<T: Transport> QueuePairBuilder<T> {
     pub(super) fn new(pd: &ProtectionDomain, cq: &CompletionQueue) -> Self {
         Self {
             pd: pd.clone(),
-            send_cq: Arc::clone(cq.core()),
-            receive_cq: Arc::clone(cq.core()),
+            send_cq: Arc::clone(cq.inner()),
+            receive_cq: Arc::clone(cq.inner()),
             srq: None,
-            options: Options {
+            options: QpOptions {
                 send_depth: 64,
                 receive_depth: 64,
                 segments: 1,
@@ -101,13 +101,13 @@ impl<T: Transport> QueuePairBuilder<T> {
 
     /// Lets its receives complete in `cq`, apart from its requests.
     pub fn receive_completions(mut self, cq: &CompletionQueue) -> Self {
-        self.receive_cq = Arc::clone(cq.core());
+        self.receive_cq = Arc::clone(cq.inner());
         self
     }
 
     /// Lets it receive from `srq`, and have no receive queue of its own.
     pub fn shared_receives(mut self, srq: &SharedReceiveQueue<T>) -> Self {
-        self.srq = Some(Arc::clone(srq.core()));
+        self.srq = Some(Arc::clone(srq.inner()));
         self
     }
 
@@ -201,7 +201,7 @@ impl QueuePairBuilder<Ud> {
     }
 }
 
-impl Options {
+impl QpOptions {
     /// The attributes of the transport's timers. `ack_timeout` is for a QP that has chosen none.
     pub fn with_timers(&self, attr: ibv_qp_attr, ack_timeout: u8) -> ibv_qp_attr {
         const FOR_EVER: u8 = 7;

@@ -4,8 +4,8 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Core, Endpoint, QueuePair};
-use crate::api::cm::{self, Link};
+use super::{Endpoint, QpInner, QueuePair};
+use crate::api::cm::{self, CmConnection};
 use crate::api::transport::{Connected, Rc, Transport};
 use crate::api::watch::Deadline;
 use crate::api::{Error, Result};
@@ -19,7 +19,7 @@ impl<T: Transport> QueuePair<T> {
     /// What a peer needs to [connect](Self::connect) to it, or to send it
     /// [datagrams](Self::destination).
     pub fn endpoint(&self) -> Result<Endpoint> {
-        Endpoint::of::<T>(&self.core)
+        Endpoint::of::<T>(&self.inner)
     }
 }
 
@@ -52,19 +52,24 @@ impl<T: Connected> QueuePair<T> {
         qp.enter(QpState::Rts, attr, sending)
             .inspect_err(|_| drop(qp.fail()))?;
         // That of an attempt by address which has failed.
-        self.link = None;
+        self.cm_connection = None;
         Ok(())
     }
 
     /// The QP, if it can still be given a peer.
-    pub(in crate::api) fn unconnected(&self) -> Result<&Arc<Core>> {
-        if self.link.as_ref().is_some_and(|link| !link.has_ended()) || self.core.takes_requests() {
+    pub(in crate::api) fn unconnected(&self) -> Result<&Arc<QpInner>> {
+        if self
+            .cm_connection
+            .as_ref()
+            .is_some_and(|cm_connection| !cm_connection.has_ended())
+            || self.inner.accepts_requests()
+        {
             return Err(Error::invalid(
                 "the queue pair",
                 "has been given a peer already",
             ));
         }
-        Ok(&self.core)
+        Ok(&self.inner)
     }
 }
 
@@ -84,8 +89,10 @@ impl QueuePair<Rc> {
     ) -> Result<Vec<u8>> {
         let deadline = Deadline::after(timeout);
         cm::each_address(address, |address| {
-            let link = self.call(address, private_data)?;
-            link.established(deadline).inspect_err(|_| link.hang_up())
+            let cm_connection = self.start_connect(address, private_data)?;
+            cm_connection
+                .established(deadline)
+                .inspect_err(|_| cm_connection.disconnect())
         })
     }
 
@@ -98,7 +105,9 @@ impl QueuePair<Rc> {
         address: SocketAddr,
         private_data: &[u8],
     ) -> Result<Vec<u8>> {
-        self.call(address, private_data)?.established_async().await
+        self.start_connect(address, private_data)?
+            .established_async()
+            .await
     }
 
     /// Waits until the peer has confirmed a connection that was
@@ -107,31 +116,37 @@ impl QueuePair<Rc> {
     /// An end that accepts need not wait if it only answers. If it sends first without waiting, that
     /// message may be a time-out late.
     pub fn wait_connected(&self, timeout: impl Into<Option<Duration>>) -> Result<Vec<u8>> {
-        self.link()?.established(Deadline::after(timeout))
+        self.cm_connection()?.established(Deadline::after(timeout))
     }
 
     /// As [`wait_connected`](Self::wait_connected). It can be cancelled.
     #[cfg(feature = "tokio")]
     pub async fn wait_connected_async(&self) -> Result<Vec<u8>> {
-        self.link()?.established_async().await
+        self.cm_connection()?.established_async().await
     }
 
     /// The peer's address, if it was connected by one.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        let link = self.link.as_ref().filter(|link| link.is_wired());
-        link.map(|link| link.peer)
+        let cm_connection = self
+            .cm_connection
+            .as_ref()
+            .filter(|cm_connection| cm_connection.has_peer());
+        cm_connection.map(|cm_connection| cm_connection.peer)
     }
 
-    pub(in crate::api) fn link(&self) -> Result<&Link> {
-        self.link.as_deref().ok_or(Error::NotConnected)
+    pub(in crate::api) fn cm_connection(&self) -> Result<&CmConnection> {
+        self.cm_connection.as_deref().ok_or(Error::NotConnected)
     }
 
-    pub(in crate::api) fn set_link(&mut self, link: Arc<Link>) -> &Link {
-        self.link.insert(link)
+    pub(in crate::api) fn set_cm_connection(
+        &mut self,
+        cm_connection: Arc<CmConnection>,
+    ) -> &CmConnection {
+        self.cm_connection.insert(cm_connection)
     }
 
-    fn call(&mut self, address: SocketAddr, private_data: &[u8]) -> Result<&Link> {
-        let link = Link::call(self.unconnected()?, address, private_data)?;
-        Ok(self.set_link(link))
+    fn start_connect(&mut self, address: SocketAddr, private_data: &[u8]) -> Result<&CmConnection> {
+        let cm_connection = CmConnection::connect(self.unconnected()?, address, private_data)?;
+        Ok(self.set_cm_connection(cm_connection))
     }
 }

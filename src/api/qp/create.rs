@@ -5,14 +5,14 @@ use std::mem::offset_of;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use super::builder::Options;
-use super::core::Parents;
+use super::builder::QpOptions;
+use super::inner::QpParents;
 use super::receive::ReceiveQueue;
 use super::send::SendQueue;
-use super::{Core, QueuePair, QueuePairBuilder};
+use super::{QpInner, QueuePair, QueuePairBuilder};
 use crate::api::memory::Scratch;
 use crate::api::port::mtu_code;
-use crate::api::sys::{Owned, made};
+use crate::api::sys::{Owned, check_ptr};
 use crate::api::transport::Transport;
 use crate::api::{Error, ObjectId, Port, Result};
 use softverbs_abi::*;
@@ -20,42 +20,42 @@ use softverbs_model::{Access, AttributeMask, QpState};
 use softverbs_os::lock;
 
 /// The inline room of a QP that asks for none in particular.
-const USUAL_INLINE: u32 = 64;
+const DEFAULT_INLINE: u32 = 64;
 
 impl<T: Transport> QueuePairBuilder<T> {
     /// Makes one.
     pub fn build(&self) -> Result<QueuePair<T>> {
         let (options, port) = self.check()?;
         let id = ObjectId::new();
-        let (send_seat, send_writer) = self.send_cq.seat_queue(id, options.send_depth)?;
-        let (receive_seat, receive_writer) = match &self.srq {
-            Some(srq) => (self.receive_cq.seat_shared(srq)?, None),
+        let (send_member, send_writer) = self.send_cq.add_queue(id, options.send_depth)?;
+        let (receive_member, receive_writer) = match &self.srq {
+            Some(srq) => (self.receive_cq.add_srq_member(srq)?, None),
             None => {
-                let (seat, writer) = self.receive_cq.seat_queue(id, options.receive_depth)?;
+                let (member, writer) = self.receive_cq.add_queue(id, options.receive_depth)?;
                 if T::IS_DATAGRAM {
-                    let headers = Scratch::new(&self.pd, writer.ring().places())?;
+                    let headers = Scratch::new(&self.pd, writer.ring().slots())?;
                     writer.ring().headers.get_or_init(|| headers);
                 }
-                (seat, Some(writer))
+                (member, Some(writer))
             }
         };
         let (raw, max_inline) = self.create_with_inline()?;
-        let (send_number, receive_number) = (send_seat.number, receive_seat.number);
-        let parents = Parents {
-            sends: send_seat,
-            receives: receive_seat,
+        let (send_index, receive_index) = (send_member.index, receive_member.index);
+        let parents = QpParents {
+            sends: send_member,
+            receives: receive_member,
             srq: self.srq.clone(),
             pd: self.pd.clone(),
         };
         // SAFETY: it is new, and the seats keep its CQs.
         let raw = unsafe { Owned::new(raw, self.pd.device().verbs().ibv_destroy_qp, parents) };
-        let core = Core::new(id, raw, options, port);
+        let inner = QpInner::new(id, raw, options, port);
         if !T::IS_RELIABLE {
-            *lock(&send_writer.ring().unreliable) = Arc::downgrade(&core);
+            *lock(&send_writer.ring().unreliable) = Arc::downgrade(&inner);
         }
-        self.initialise(&core)?;
+        self.initialise(&inner)?;
         if self.srq.is_some() {
-            self.receive_cq.enrol(receive_number, &core)?;
+            self.receive_cq.set_srq_user(receive_index, &inner)?;
         }
         let longest = if T::IS_DATAGRAM {
             port.mtu
@@ -63,16 +63,16 @@ impl<T: Transport> QueuePairBuilder<T> {
             port.max_message
         };
         Ok(QueuePair {
-            link: None,
-            sends: SendQueue::new(&core, send_writer, send_number, max_inline, longest),
-            receives: receive_writer.map(|writer| ReceiveQueue::new(&core, writer, receive_number)),
-            core,
+            cm_connection: None,
+            sends: SendQueue::new(&inner, send_writer, send_index, max_inline, longest),
+            receives: receive_writer.map(|writer| ReceiveQueue::new(&inner, writer, receive_index)),
+            inner,
             transport: PhantomData,
         })
     }
 
     /// The options with the device's defaults filled in, and the port.
-    fn check(&self) -> Result<(Options, Port)> {
+    fn check(&self) -> Result<(QpOptions, Port)> {
         let (device, mut options) = (self.pd.device(), self.options);
         let limits = device.limits();
         device.check_owns("the completion queue", self.send_cq.device())?;
@@ -112,7 +112,7 @@ impl<T: Transport> QueuePairBuilder<T> {
 
     /// No query tells how much inline data a device takes, so a refusal starts a search.
     fn create_with_inline(&self) -> Result<(NonNull<ibv_qp>, u32)> {
-        let wanted = self.options.inline.unwrap_or(USUAL_INLINE);
+        let wanted = self.options.inline.unwrap_or(DEFAULT_INLINE);
         let refusal = match self.create(wanted) {
             Err(
                 refusal @ Error::Call {
@@ -169,7 +169,7 @@ impl<T: Transport> QueuePairBuilder<T> {
                 let extensions = context.extensions(offset_of!(verbs_context, create_qp_ex));
                 let lacking = Error::invalid("placement_operations", "are beyond this device");
                 let create = extensions.and_then(|table| (*table).create_qp_ex);
-                match made(
+                match check_ptr(
                     "ibv_create_qp_ex",
                     create.ok_or(lacking.clone())?(context.as_ptr(), &mut attr),
                 ) {
@@ -181,7 +181,7 @@ impl<T: Transport> QueuePairBuilder<T> {
                 }
             } else {
                 let create = context.verbs.ibv_create_qp;
-                made(
+                check_ptr(
                     "ibv_create_qp",
                     create(self.pd.as_ptr(), (&raw mut attr).cast()),
                 )
@@ -191,7 +191,7 @@ impl<T: Transport> QueuePairBuilder<T> {
     }
 
     /// Takes it as far as it goes without a peer. What a peer may do is left to the regions.
-    fn initialise(&self, core: &Core) -> Result<()> {
+    fn initialise(&self, inner: &QpInner) -> Result<()> {
         let mut access = Access::REMOTE_WRITE;
         access.set(Access::REMOTE_READ, T::IS_RELIABLE);
         access.set(
@@ -200,18 +200,18 @@ impl<T: Transport> QueuePairBuilder<T> {
         );
         access.set(Access::FLUSH_GLOBAL, self.options.has_placement);
         let attr = ibv_qp_attr {
-            port_num: core.port.number,
+            port_num: inner.port.number,
             qp_access_flags: access.bits(),
             qkey: self.options.qkey,
-            sq_psn: core.psn,
+            sq_psn: inner.psn,
             ..Zero::ZERO
         };
-        let place = AttributeMask::PKEY_INDEX | AttributeMask::PORT;
+        let port_mask = AttributeMask::PKEY_INDEX | AttributeMask::PORT;
         if !T::IS_DATAGRAM {
-            return core.enter(QpState::Init, attr, place | AttributeMask::ACCESS_FLAGS);
+            return inner.enter(QpState::Init, attr, port_mask | AttributeMask::ACCESS_FLAGS);
         }
-        core.enter(QpState::Init, attr, place | AttributeMask::QKEY)?;
-        core.enter(QpState::Rtr, attr, AttributeMask::empty())?;
-        core.enter(QpState::Rts, attr, AttributeMask::SQ_PSN)
+        inner.enter(QpState::Init, attr, port_mask | AttributeMask::QKEY)?;
+        inner.enter(QpState::Rtr, attr, AttributeMask::empty())?;
+        inner.enter(QpState::Rts, attr, AttributeMask::SQ_PSN)
     }
 }

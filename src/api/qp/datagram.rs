@@ -5,9 +5,9 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use super::{Endpoint, QueuePair};
-use crate::api::sys::{Owned, made};
+use crate::api::sys::{Owned, check_ptr};
 use crate::api::transport::Ud;
-use crate::api::work::Held;
+use crate::api::work::KeepAlive;
 use crate::api::{ProtectionDomain, Result};
 use softverbs_abi::*;
 use softverbs_model::grh::{self, Grh};
@@ -25,7 +25,7 @@ pub struct Destination {
 impl Destination {
     /// The members of a request in `pd`, and what those point to.
     #[inline]
-    pub(super) fn describe(&self, pd: &ProtectionDomain) -> Result<(ibv_send_wr_ud, Held)> {
+    pub(super) fn to_c(&self, pd: &ProtectionDomain) -> Result<(ibv_send_wr_ud, KeepAlive)> {
         pd.check_owns("the destination", self.handle.parents())?;
         let ud = ibv_send_wr_ud {
             ah: self.handle.as_ptr(),
@@ -107,12 +107,12 @@ impl fmt::Debug for Origin {
 impl QueuePair<Ud> {
     /// The way to the queue pair that `peer` came from.
     pub fn destination(&self, peer: &Endpoint) -> Result<Destination> {
-        let (pd, mut path) = (self.core.pd(), peer.path_from::<Ud>(&self.core)?);
-        let qkey = peer.qkey().unwrap_or(self.core.options.qkey);
+        let (pd, mut path) = (self.inner.pd(), peer.path_from::<Ud>(&self.inner)?);
+        let qkey = peer.qkey().unwrap_or(self.inner.options.qkey);
         // SAFETY: the domain is live, and the handle is new.
         unsafe {
             let handle = (pd.device().verbs().ibv_create_ah)(pd.as_ptr(), &mut path);
-            self.adopt("ibv_create_ah", handle, peer.number(), qkey)
+            self.wrap_handle("ibv_create_ah", handle, peer.number(), qkey)
         }
     }
 
@@ -120,7 +120,7 @@ impl QueuePair<Ud> {
     pub fn reply_to(&self, origin: &Origin) -> Result<Destination> {
         #[repr(align(8))]
         struct Aligned([u8; grh::LEN]);
-        let (pd, mut header) = (self.core.pd(), Aligned(origin.header));
+        let (pd, mut header) = (self.inner.pd(), Aligned(origin.header));
         let mut wc = ibv_wc {
             src_qp: origin.number,
             wc_flags: if origin.has_header { IBV_WC_GRH } else { 0 },
@@ -131,30 +131,30 @@ impl QueuePair<Ud> {
         };
         let (create, port) = (
             pd.device().verbs().ibv_create_ah_from_wc,
-            self.core.port.number,
+            self.inner.port.number,
         );
         // SAFETY: the domain is live, the header is whole, and the handle is new.
         unsafe {
             let handle = create(pd.as_ptr(), &mut wc, header.0.as_mut_ptr().cast(), port);
-            self.adopt(
+            self.wrap_handle(
                 "ibv_create_ah_from_wc",
                 handle,
                 origin.number,
-                self.core.options.qkey,
+                self.inner.options.qkey,
             )
         }
     }
 
     /// # Safety
     /// `function` has just returned `handle`, for this QP's domain.
-    unsafe fn adopt(
+    unsafe fn wrap_handle(
         &self,
         function: &'static str,
         handle: *mut ibv_ah,
         number: u32,
         qkey: u32,
     ) -> Result<Destination> {
-        let (handle, pd) = (made(function, handle)?, self.core.pd());
+        let (handle, pd) = (check_ptr(function, handle)?, self.inner.pd());
         // SAFETY: the caller's promise.
         let handle = unsafe { Owned::new(handle, pd.device().verbs().ibv_destroy_ah, pd.clone()) };
         Ok(Destination {

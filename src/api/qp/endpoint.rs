@@ -2,10 +2,10 @@
 
 use std::net::Ipv6Addr;
 
-use super::Core;
+use super::QpInner;
+use crate::api::encoding::{exactly, text_forms};
 use crate::api::port::{mtu_bytes, mtu_code};
 use crate::api::transport::Transport;
-use crate::api::wire::{exactly, forms};
 use crate::api::{Error, LinkLayer, Result};
 use softverbs_abi::*;
 
@@ -51,7 +51,7 @@ impl Endpoint {
         }
     }
 
-    pub(super) fn of<T: Transport>(qp: &Core) -> Result<Self> {
+    pub(super) fn of<T: Transport>(qp: &QpInner) -> Result<Self> {
         Ok(Self {
             transport: T::TYPE as u8,
             mtu: mtu_code(qp.options.mtu.unwrap_or(qp.port.mtu))? as u8,
@@ -118,7 +118,7 @@ impl Endpoint {
     }
 
     /// The way to it from `qp`.
-    pub(super) fn path_from<T: Transport>(&self, qp: &Core) -> Result<ibv_ah_attr> {
+    pub(super) fn path_from<T: Transport>(&self, qp: &QpInner) -> Result<ibv_ah_attr> {
         if ![0, T::TYPE].contains(&self.transport.into()) {
             return Err(Error::invalid(NAME, "is of another transport"));
         }
@@ -141,7 +141,8 @@ impl Endpoint {
                 "has no LID, and this port is on InfiniBand",
             ));
         }
-        let is_afar = !self.gid.is_unspecified() && self.gid.octets()[..8] != own.octets()[..8];
+        let is_other_subnet =
+            !self.gid.is_unspecified() && self.gid.octets()[..8] != own.octets()[..8];
         Ok(ibv_ah_attr {
             grh: ibv_global_route {
                 dgid: ibv_gid {
@@ -154,14 +155,14 @@ impl Endpoint {
             },
             dlid: self.lid,
             sl: qp.options.service_level,
-            is_global: (qp.port.needs_gid || is_afar).into(),
+            is_global: (qp.port.needs_gid || is_other_subnet).into(),
             port_num: qp.port.number,
             ..Zero::ZERO
         })
     }
 
     /// The `enum ibv_mtu` that it and `qp` both have.
-    pub(super) fn mtu_with(&self, qp: &Core) -> Result<u32> {
+    pub(super) fn mtu_with(&self, qp: &QpInner) -> Result<u32> {
         let own = qp.options.mtu.unwrap_or(qp.port.mtu);
         mtu_code(match self.mtu {
             0 => own,
@@ -178,7 +179,7 @@ impl Endpoint {
     }
 }
 
-forms!(Endpoint, "the endpoint");
+text_forms!(Endpoint, "the endpoint");
 
 #[cfg(test)]
 mod tests {

@@ -2,10 +2,10 @@
 
 mod builder;
 mod connect;
-mod core;
 mod create;
 mod datagram;
 mod endpoint;
+mod inner;
 mod queue;
 mod receive;
 mod send;
@@ -15,12 +15,12 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 pub use self::builder::QueuePairBuilder;
-pub use self::core::{Core, QueuePairState};
 pub use self::datagram::{Destination, Origin};
 pub use self::endpoint::Endpoint;
+pub use self::inner::{QpInner, QueuePairState};
 use self::receive::ReceiveQueue;
 use self::send::SendQueue;
-use super::cm::Link;
+use super::cm::CmConnection;
 use super::transport::{Rc, Transport, Uc, Ud};
 use super::{CompletionQueue, ObjectId, PostError, ProtectionDomain, Request, Result, Sink};
 
@@ -36,8 +36,8 @@ use super::{CompletionQueue, ObjectId, PostError, ProtectionDomain, Request, Res
 /// it counts against the device's limit.
 pub struct QueuePair<T: Transport = Rc> {
     /// Its id at the connection manager.
-    link: Option<Arc<Link>>,
-    core: Arc<Core>,
+    cm_connection: Option<Arc<CmConnection>>,
+    inner: Arc<QpInner>,
     sends: SendQueue,
     /// It has none if it receives from an SRQ.
     receives: Option<ReceiveQueue>,
@@ -68,22 +68,22 @@ impl QueuePair<Ud> {
 impl<T: Transport> QueuePair<T> {
     /// What completions and events name it by.
     pub fn id(&self) -> ObjectId {
-        self.core.id
+        self.inner.id
     }
 
     /// The number by which peers name it. Once it has been dropped, another may get that.
     pub fn number(&self) -> u32 {
-        self.core.number
+        self.inner.number
     }
 
     /// The domain that its memory must be of.
     pub fn protection_domain(&self) -> &ProtectionDomain {
-        self.core.pd()
+        self.inner.pd()
     }
 
     /// Asks the device what state it is in.
     pub fn state(&self) -> Result<QueuePairState> {
-        self.core.state()
+        self.inner.state()
     }
 
     /// The most bytes of inline data that a request can have.
@@ -104,7 +104,7 @@ impl<T: Transport> QueuePair<T> {
     /// Posts a request to the send queue.
     #[inline(always)]
     pub fn post(&mut self, request: Request<'_, T>) -> Result<(), PostError> {
-        self.sends.post(&self.core, request)
+        self.sends.post(&self.inner, request)
     }
 
     /// Posts requests with one call to the device, in their order.
@@ -117,14 +117,14 @@ impl<T: Transport> QueuePair<T> {
         &mut self,
         requests: impl IntoIterator<Item = Request<'a, T>>,
     ) -> Result<(), PostError> {
-        self.sends.post_all(&self.core, requests)
+        self.sends.post_all(&self.inner, requests)
     }
 
     /// Posts a receive: the place for one message. Messages fill the receives in their order.
     #[inline(always)]
     pub fn post_receive(&mut self, into: impl Into<Sink>) -> Result<(), PostError> {
         match &mut self.receives {
-            Some(queue) => queue.post(&self.core, into.into()),
+            Some(queue) => queue.post(&self.inner, into.into()),
             None => receive::refuse(std::iter::once(into.into())),
         }
     }
@@ -137,7 +137,7 @@ impl<T: Transport> QueuePair<T> {
     ) -> Result<(), PostError> {
         let receives = receives.into_iter().map(Into::into);
         match &mut self.receives {
-            Some(queue) => queue.post_all(&self.core, receives),
+            Some(queue) => queue.post_all(&self.inner, receives),
             None => receive::refuse(receives),
         }
     }
@@ -146,18 +146,18 @@ impl<T: Transport> QueuePair<T> {
     /// [flushed](crate::Status::Flushed). If it was connected by address, the same happens to the
     /// peer's.
     pub fn disconnect(&mut self) -> Result<()> {
-        if let Some(link) = &self.link {
-            link.hang_up();
+        if let Some(cm_connection) = &self.cm_connection {
+            cm_connection.disconnect();
         }
-        self.core.fail()
+        self.inner.fail()
     }
 }
 
 impl<T: Transport> Drop for QueuePair<T> {
     fn drop(&mut self) {
         let _ = self.disconnect();
-        for seat in self.core.seats() {
-            seat.linger(&self.core);
+        for member in self.inner.memberships() {
+            member.keep_until_drained(&self.inner);
         }
     }
 }

@@ -1,32 +1,32 @@
 //! A QP's own receive queue.
 
-use super::Core;
-use super::queue::Queue;
+use super::QpInner;
+use super::queue::WorkQueue;
 use crate::api::work::{Memory, Work, Writer};
 use crate::api::{Buffer, Error, PostError, Result, Sink};
 use softverbs_abi::ibv_recv_wr;
 
-pub struct ReceiveQueue(Queue<ibv_recv_wr>);
+pub struct ReceiveQueue(WorkQueue<ibv_recv_wr>);
 
 impl ReceiveQueue {
-    pub fn new(qp: &Core, writer: Writer, seat: u32) -> Self {
+    pub fn new(qp: &QpInner, writer: Writer, member: u32) -> Self {
         let operations = qp.pd().device().context().operations();
-        Self(Queue::new(writer, seat, operations.post_recv))
+        Self(WorkQueue::new(writer, member, operations.post_recv))
     }
 
     /// The short way for one buffer on a connected QP.
     #[inline(always)]
-    pub fn post(&mut self, qp: &Core, sink: Sink) -> Result<(), PostError> {
+    pub fn post(&mut self, qp: &QpInner, sink: Sink) -> Result<(), PostError> {
         let queue = &mut self.0;
-        let is_clear = queue.is_clear() && queue.writer.ring().headers.get().is_none();
-        let entry = sink.memory.lone_entry(qp.pd(), Buffer::capacity);
-        let Some(mut entry) = entry.filter(|_| is_clear) else {
+        let is_ready = queue.is_ready() && queue.writer.ring().headers.get().is_none();
+        let sge = sink.memory.single_sge(qp.pd(), Buffer::capacity);
+        let Some(mut sge) = sge.filter(|_| is_ready) else {
             return self.post_all(qp, std::iter::once(sink));
         };
         let mut wr = ibv_recv_wr {
-            wr_id: queue.ticket().to_c(),
+            wr_id: queue.wr_id().to_c(),
             next: std::ptr::null_mut(),
-            sg_list: &mut entry,
+            sg_list: &mut sge,
             num_sge: 1,
         };
         let first = queue.writer.next();
@@ -38,7 +38,7 @@ impl ReceiveQueue {
     #[inline(never)]
     pub fn post_all(
         &mut self,
-        qp: &Core,
+        qp: &QpInner,
         sinks: impl Iterator<Item = Sink>,
     ) -> Result<(), PostError> {
         if self.0.has_staged() {
@@ -46,7 +46,7 @@ impl ReceiveQueue {
         }
         let first = self.0.writer.next();
         for sink in sinks {
-            if let Err(error) = self.describe(qp, &sink.memory) {
+            if let Err(error) = self.encode(qp, &sink.memory) {
                 let error = self.0.submit(qp).err().unwrap_or(error);
                 return Err(self.0.refuse(first, error, Some(sink.memory)));
             }
@@ -58,13 +58,13 @@ impl ReceiveQueue {
     }
 
     #[inline]
-    fn describe(&mut self, qp: &Core, memory: &Memory) -> Result<()> {
+    fn encode(&mut self, qp: &QpInner, memory: &Memory) -> Result<()> {
         self.0.check_room()?;
-        let (ring, ticket) = (self.0.writer.ring(), self.0.ticket());
-        let place = ring.index(self.0.writer.next());
-        let header = ring.headers.get().map(|headers| headers.entry(place));
+        let (ring, wr_id) = (self.0.writer.ring(), self.0.wr_id());
+        let slot = ring.index(self.0.writer.next());
+        let header = ring.headers.get().map(|headers| headers.sge(slot));
         let limits = (qp.pd(), qp.options.segments);
-        self.0.chain.add_receive(ticket, header, memory, limits)
+        self.0.wr_list.add_receive(wr_id, header, memory, limits)
     }
 }
 

@@ -1,21 +1,21 @@
 //! Shared receive queues.
 
-mod core;
+mod inner;
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-pub use self::core::Core;
+pub use self::inner::SrqInner;
 use super::transport::{Rc, Transport, Uc, Ud};
-use super::work::Ticket;
+use super::work::WrId;
 use super::{Error, ObjectId, Pool, PostError, ProtectionDomain, Result, Sink};
 
 /// Receives that many queue pairs of the [transport](crate::transport) `T` draw on.
 ///
 /// Each completes in the completion queue of the queue pair that used it. A clone is the same
 /// queue, and any thread may post to it.
-pub struct SharedReceiveQueue<T: Transport = Rc>(Arc<Core>, PhantomData<T>);
+pub struct SharedReceiveQueue<T: Transport = Rc>(Arc<SrqInner>, PhantomData<T>);
 
 /// The options of a [`SharedReceiveQueue`].
 #[derive(Clone, Debug)]
@@ -71,7 +71,7 @@ impl<T: Transport> SharedReceiveQueueBuilder<T> {
         Error::check_positive(
             "depth",
             self.depth,
-            limits.shared_queue_depth.min(Ticket::PLACES),
+            limits.shared_queue_depth.min(WrId::MAX_SRQ_SLOTS),
         )?;
         Error::check_positive("segments", self.segments, segments)?;
         if let Some((pool, limit)) = &self.refill {
@@ -79,8 +79,8 @@ impl<T: Transport> SharedReceiveQueueBuilder<T> {
             Error::check_positive("limit", *limit, self.depth)?;
         }
         let size = (self.depth, self.segments);
-        let core = Core::new(&self.pd, size, T::IS_DATAGRAM, self.refill.clone())?;
-        Ok(SharedReceiveQueue(core, PhantomData))
+        let inner = SrqInner::new(&self.pd, size, T::IS_DATAGRAM, self.refill.clone())?;
+        Ok(SharedReceiveQueue(inner, PhantomData))
     }
 }
 
@@ -143,7 +143,7 @@ impl<T: Transport> SharedReceiveQueue<T> {
         self.0.arm(limit)
     }
 
-    pub(super) fn core(&self) -> &Arc<Core> {
+    pub(super) fn inner(&self) -> &Arc<SrqInner> {
         &self.0
     }
 }

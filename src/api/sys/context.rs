@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::{Owned, Verbs, done, made, text};
+use super::{Owned, Verbs, check_ptr, check_status, text};
 use crate::api::{Error, Result};
 use softverbs_abi::*;
 use softverbs_capi::linked::{self, Private};
@@ -18,15 +18,23 @@ pub struct Context {
 }
 
 /// The devices of a library. They can be opened while this is held.
-struct List(&'static Verbs, NonNull<*mut ibv_device>, usize);
+struct DeviceList {
+    verbs: &'static Verbs,
+    devices: NonNull<*mut ibv_device>,
+    len: usize,
+}
 
-impl List {
+impl DeviceList {
     fn new(verbs: &'static Verbs) -> Result<Self> {
         let mut count = 0;
         // SAFETY: there is room for the count.
         let list = unsafe { (verbs.ibv_get_device_list)(&mut count) };
-        match made("ibv_get_device_list", list) {
-            Ok(list) => Ok(Self(verbs, list, count as usize)),
+        match check_ptr("ibv_get_device_list", list) {
+            Ok(devices) => Ok(Self {
+                verbs,
+                devices,
+                len: count as usize,
+            }),
             Err(Error::Call {
                 errno: libc::ENOSYS,
                 ..
@@ -38,30 +46,33 @@ impl List {
     }
 
     fn iter(&self) -> impl Iterator<Item = (String, *mut ibv_device)> {
-        (0..self.2).map(|index| {
+        (0..self.len).map(|index| {
             // SAFETY: the list has so many devices.
             unsafe {
-                let device = self.1.add(index).read();
+                let device = self.devices.add(index).read();
                 (text(&(*device).name), device)
             }
         })
     }
 }
 
-impl Drop for List {
+impl Drop for DeviceList {
     fn drop(&mut self) {
         // SAFETY: it is this library's list. A device that was opened outlives it.
-        unsafe { (self.0.ibv_free_device_list)(self.1.as_ptr()) };
+        unsafe { (self.verbs.ibv_free_device_list)(self.devices.as_ptr()) };
     }
 }
 
 impl Context {
     pub fn names(verbs: &'static Verbs) -> Result<Vec<String>> {
-        Ok(List::new(verbs)?.iter().map(|(name, _)| name).collect())
+        Ok(DeviceList::new(verbs)?
+            .iter()
+            .map(|(name, _)| name)
+            .collect())
     }
 
     pub fn open(verbs: &'static Verbs, wanted: &str) -> Result<Self> {
-        let list = List::new(verbs)?;
+        let list = DeviceList::new(verbs)?;
         let Some((_, device)) = list.iter().find(|(name, _)| name == wanted) else {
             let names: Vec<_> = list.iter().map(|(name, _)| name).collect();
             let reason = format!("none is named {wanted:?}; the system has {names:?}");
@@ -86,10 +97,10 @@ impl Context {
         let mut attributes = ibv_device_attr::ZERO;
         // SAFETY: the caller's promise, and there is room for the attributes.
         let (name, raw) = unsafe {
-            let raw = made("ibv_open_device", (verbs.ibv_open_device)(device))?;
+            let raw = check_ptr("ibv_open_device", (verbs.ibv_open_device)(device))?;
             let raw = Owned::new(raw, verbs.ibv_close_device, private);
             let queried = (verbs.ibv_query_device)(raw.as_ptr(), &mut attributes);
-            done("ibv_query_device", queried)?;
+            check_status("ibv_query_device", queried)?;
             (text(&(*device).name), raw)
         };
         Ok(Self {
@@ -143,6 +154,6 @@ impl Context {
             // SAFETY: it takes no arguments.
             None => unsafe { (self.verbs.cm()?.rdma_create_event_channel)() },
         };
-        made("rdma_create_event_channel", channel)
+        check_ptr("rdma_create_event_channel", channel)
     }
 }

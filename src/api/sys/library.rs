@@ -12,13 +12,13 @@ use softverbs_abi::*;
 use softverbs_capi::linked;
 
 /// Only our shared object has it.
-const MARK: &CStr = c"softverbs_fault_arm";
+const MARKER_SYMBOL: &CStr = c"softverbs_fault_arm";
 const LIBIBVERBS: &CStr = c"libibverbs.so.1";
 
 /// A library that is never unloaded.
-struct Loaded(NonNull<c_void>, &'static CStr);
+struct Library(NonNull<c_void>, &'static CStr);
 
-impl Loaded {
+impl Library {
     fn open(name: &'static CStr, flags: c_int) -> Result<Self> {
         // SAFETY: the name is a C string, and so is the message of a failure.
         unsafe {
@@ -52,7 +52,7 @@ impl Loaded {
 
     fn is_ours(&self) -> bool {
         // SAFETY: the function is not called.
-        unsafe { self.function::<unsafe extern "C" fn()>(MARK) }.is_ok()
+        unsafe { self.function::<unsafe extern "C" fn()>(MARKER_SYMBOL) }.is_ok()
     }
 }
 
@@ -80,7 +80,7 @@ macro_rules! tables {
             };
 
             fn load(name: &'static CStr) -> Result<Self> {
-                let library = Loaded::open(name, 0)?;
+                let library = Library::open(name, 0)?;
                 Ok(Self {
                     backend: if library.is_ours() { Backend::Preloaded } else { Backend::System },
                     // SAFETY: the signature is that of the C header.
@@ -160,7 +160,7 @@ impl Verbs {
 
     /// Whether the program runs under `softverbs run`. Asking loads nothing.
     pub fn is_preloaded() -> bool {
-        Loaded::open(LIBIBVERBS, libc::RTLD_NOLOAD).is_ok_and(|library| library.is_ours())
+        Library::open(LIBIBVERBS, libc::RTLD_NOLOAD).is_ok_and(|library| library.is_ours())
     }
 
     /// The connection manager that goes with these verbs.
@@ -176,7 +176,7 @@ impl Verbs {
 
 /// The outcome of `function`, which has just returned 0, an errno, or -1 with `errno` set.
 #[inline(always)]
-pub fn done(function: &'static str, result: c_int) -> Result<()> {
+pub fn check_status(function: &'static str, result: c_int) -> Result<()> {
     match result {
         0 => Ok(()),
         _ => Err(failure(function, result)),
@@ -184,7 +184,7 @@ pub fn done(function: &'static str, result: c_int) -> Result<()> {
 }
 
 /// The outcome of `function`, which has just returned an object, or null with `errno` set.
-pub fn made<T>(function: &'static str, object: *mut T) -> Result<NonNull<T>> {
+pub fn check_ptr<T>(function: &'static str, object: *mut T) -> Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(|| failure(function, -1))
 }
 

@@ -6,7 +6,7 @@ mod owned;
 mod pages;
 
 pub use context::Context;
-pub use library::{Cm, Verbs, done, made};
+pub use library::{Cm, Verbs, check_ptr, check_status};
 pub use owned::Owned;
 pub use pages::Pages;
 

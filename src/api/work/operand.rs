@@ -47,20 +47,20 @@ impl Memory {
 
     /// The entry for `len_of` its one buffer, if it is just that, in `pd`, and not empty.
     #[inline(always)]
-    pub fn lone_entry(
+    pub fn single_sge(
         &self,
         pd: &ProtectionDomain,
         len_of: impl Fn(&Buffer) -> usize,
     ) -> Option<ibv_sge> {
         let Self::One(buffer) = self else { return None };
-        let ((registration, offset), len) = (buffer.place(), len_of(buffer));
-        (pd.is(registration.pd()) && len > 0).then(|| registration.entry(offset, len as u32))
+        let ((registration, offset), len) = (buffer.location(), len_of(buffer));
+        (pd.is(registration.pd()) && len > 0).then(|| registration.sge(offset, len as u32))
     }
 
     /// Adds the entries for what it holds to `list`, and gives their length in bytes.
     #[inline]
-    pub fn gather(&self, pd: &ProtectionDomain, list: &mut Vec<ibv_sge>) -> Result<u64> {
-        self.describe(pd, list, u64::MAX, |buffer| buffer.len())
+    pub fn gather(&self, pd: &ProtectionDomain, sges: &mut Vec<ibv_sge>) -> Result<u64> {
+        self.push_sges(pd, sges, u64::MAX, |buffer| buffer.len())
     }
 
     /// As [`Memory::gather`], for the first `most` bytes that it has room for.
@@ -68,17 +68,17 @@ impl Memory {
     pub fn scatter(
         &self,
         pd: &ProtectionDomain,
-        list: &mut Vec<ibv_sge>,
+        sges: &mut Vec<ibv_sge>,
         most: u64,
     ) -> Result<u64> {
-        self.describe(pd, list, most, Buffer::capacity)
+        self.push_sges(pd, sges, most, Buffer::capacity)
     }
 
     #[inline]
-    fn describe(
+    fn push_sges(
         &self,
         pd: &ProtectionDomain,
-        list: &mut Vec<ibv_sge>,
+        sges: &mut Vec<ibv_sge>,
         most: u64,
         len_of: impl Fn(&Buffer) -> usize,
     ) -> Result<u64> {
@@ -88,17 +88,17 @@ impl Memory {
             // To some adapters, an entry of length 0 is one of 2 GiB.
             if len > 0 {
                 Error::check("the length of the slice", len, 1u32 << 31)?;
-                list.push(registration.entry(offset, len as u32));
+                sges.push(registration.sge(offset, len as u32));
             }
             Ok(total + len)
         };
         match self {
             Self::None => Ok(0),
-            Self::One(buffer) => add(buffer.place(), len_of(buffer), 0),
+            Self::One(buffer) => add(buffer.location(), len_of(buffer), 0),
             Self::Many(buffers) => (buffers.iter()).try_fold(0, |total, buffer| {
-                add(buffer.place(), len_of(buffer), total)
+                add(buffer.location(), len_of(buffer), total)
             }),
-            Self::Shared(slice) => add(slice.place(), slice.len(), 0),
+            Self::Shared(slice) => add(slice.location(), slice.len(), 0),
         }
     }
 }

@@ -16,14 +16,14 @@ use crate::api::{ObjectId, qp};
 
 pub struct Ring {
     /// Their number is a power of two.
-    places: Box<[UnsafeCell<MaybeUninit<Work>>]>,
+    slots: Box<[UnsafeCell<MaybeUninit<Work>>]>,
     pub depth: u32,
     head: AtomicU32,
     tail: AtomicU32,
     /// The id of its QP.
     pub queue_pair: ObjectId,
     /// Its QP, if a failed request would stop only that one's sending.
-    pub unreliable: Mutex<Weak<qp::Core>>,
+    pub unreliable: Mutex<Weak<qp::QpInner>>,
     /// Those of datagrams.
     pub headers: OnceLock<Scratch<40>>,
     /// Those of atomics.
@@ -35,9 +35,9 @@ unsafe impl Sync for Ring where Work: Send {}
 
 impl Ring {
     pub fn of(queue_pair: ObjectId, depth: u32) -> (Writer, Reader) {
-        let places = (0..depth.next_power_of_two()).map(|_| UnsafeCell::new(MaybeUninit::uninit()));
+        let slots = (0..depth.next_power_of_two()).map(|_| UnsafeCell::new(MaybeUninit::uninit()));
         let ring = Arc::new(Self {
-            places: places.collect(),
+            slots: slots.collect(),
             depth,
             head: AtomicU32::new(0),
             tail: AtomicU32::new(0),
@@ -58,19 +58,19 @@ impl Ring {
         self.head.load(Acquire) == self.tail.load(Acquire)
     }
 
-    pub fn places(&self) -> usize {
-        self.places.len()
+    pub fn slots(&self) -> usize {
+        self.slots.len()
     }
 
     #[inline]
     pub fn index(&self, sequence: u32) -> usize {
-        sequence as usize & (self.places.len() - 1)
+        sequence as usize & (self.slots.len() - 1)
     }
 
     #[inline]
-    fn place(&self, sequence: u32) -> *mut Work {
+    fn slot(&self, sequence: u32) -> *mut Work {
         // SAFETY: the index is masked to their number, which is not 0.
-        unsafe { self.places.get_unchecked(self.index(sequence)) }
+        unsafe { self.slots.get_unchecked(self.index(sequence)) }
             .get()
             .cast()
     }
@@ -81,7 +81,7 @@ impl Drop for Ring {
         let (head, tail) = (*self.head.get_mut(), *self.tail.get_mut());
         for count in 0..tail.wrapping_sub(head) {
             // SAFETY: the place is full, and there is no reader.
-            unsafe { self.place(head.wrapping_add(count)).drop_in_place() };
+            unsafe { self.slot(head.wrapping_add(count)).drop_in_place() };
         }
     }
 }
@@ -114,7 +114,7 @@ impl Writer {
     #[inline(always)]
     pub unsafe fn stage(&mut self, work: Work) {
         // SAFETY: by the caller's promise the place is empty, and ours.
-        unsafe { self.ring.place(self.next).write(work) };
+        unsafe { self.ring.slot(self.next).write(work) };
         self.next = self.next.wrapping_add(1);
     }
 
@@ -137,7 +137,7 @@ impl Writer {
         let tail = self.ring.tail.load(Relaxed);
         let staged = std::mem::replace(&mut self.next, tail).wrapping_sub(tail);
         // SAFETY: the places are full and ours, and now count as empty.
-        let take = |count| unsafe { self.ring.place(tail.wrapping_add(count)).read() };
+        let take = |count| unsafe { self.ring.slot(tail.wrapping_add(count)).read() };
         (0..staged).map(take).collect()
     }
 }
@@ -168,17 +168,17 @@ impl Reader {
     /// # Safety
     /// As for [`Reader::pop`], for each of them.
     #[inline]
-    pub unsafe fn skip_silent(&mut self, most: u32) -> bool {
+    pub unsafe fn skip_unreported(&mut self, most: u32) -> bool {
         let (head, mut count) = (self.0.head.load(Relaxed), 0);
         while count < most {
-            let place = self.0.place(head.wrapping_add(count));
+            let slot = self.0.slot(head.wrapping_add(count));
             // SAFETY: by the caller's promise the place is full, and ours until the store.
-            let work = unsafe { &mut *place };
-            if work.is_awaited {
+            let work = unsafe { &mut *slot };
+            if work.wants_completion {
                 break;
             }
             // Emptied of these, it needs no drop.
-            work.held = None;
+            work.keep_alive = None;
             if !matches!(work.memory, Memory::None) {
                 work.memory = Memory::None;
             }
@@ -195,11 +195,11 @@ impl Reader {
     #[inline(always)]
     pub unsafe fn pop<R>(&mut self, finish: impl FnOnce(&Ring, usize, &Work) -> R) -> (Work, R) {
         let head = self.0.head.load(Relaxed);
-        let place = self.0.place(head);
+        let slot = self.0.slot(head);
         // SAFETY: by the caller's promise the place is full, and ours until the store.
         let taken = unsafe {
-            let result = finish(&self.0, self.0.index(head), &*place);
-            (place.read(), result)
+            let result = finish(&self.0, self.0.index(head), &*slot);
+            (slot.read(), result)
         };
         self.0.head.store(head.wrapping_add(1), Release);
         taken

@@ -1,11 +1,11 @@
 //! A send queue, and the choice of the requests that are signaled.
 
-mod describe;
+mod encode;
 mod placement;
 
-use self::describe::inline_entry;
-use super::Core;
-use super::queue::Queue;
+use self::encode::inline_sge;
+use super::QpInner;
+use super::queue::WorkQueue;
 use crate::api::transport::Transport;
 use crate::api::work::{Action, Memory, Work, Writer};
 use crate::api::{Error, Operation, PostError, Request, Result};
@@ -13,22 +13,28 @@ use softverbs_abi::*;
 use softverbs_model::SendFlags;
 
 pub struct SendQueue {
-    queue: Queue<ibv_send_wr>,
+    queue: WorkQueue<ibv_send_wr>,
     pub max_inline: u32,
     max_message: u32,
     /// How many more requests may go without a signal.
-    may_skip: u32,
+    unsignaled_left: u32,
     /// The chain has a request whose end must be seen, and no signal at or after it.
-    owes_signal: bool,
+    needs_signal: bool,
 }
 
 impl SendQueue {
-    pub fn new(qp: &Core, writer: Writer, seat: u32, max_inline: u32, max_message: u32) -> Self {
+    pub fn new(
+        qp: &QpInner,
+        writer: Writer,
+        member: u32,
+        max_inline: u32,
+        max_message: u32,
+    ) -> Self {
         let operations = qp.pd().device().context().operations();
         Self {
-            may_skip: writer.ring().depth / 2,
-            owes_signal: false,
-            queue: Queue::new(writer, seat, operations.post_send),
+            unsignaled_left: writer.ring().depth / 2,
+            needs_signal: false,
+            queue: WorkQueue::new(writer, member, operations.post_send),
             max_inline,
             max_message,
         }
@@ -43,28 +49,28 @@ impl SendQueue {
     #[inline(always)]
     pub fn post<T: Transport>(
         &mut self,
-        qp: &Core,
+        qp: &QpInner,
         request: Request<'_, T>,
     ) -> Result<(), PostError> {
         let (data, is_inline) = (&request.data, !request.data.inline.is_empty());
-        let entry = match is_inline {
+        let sge = match is_inline {
             true => {
-                (data.inline.len() <= self.max_inline as usize).then(|| inline_entry(data.inline))
+                (data.inline.len() <= self.max_inline as usize).then(|| inline_sge(data.inline))
             }
-            false => data.memory.lone_entry(qp.pd(), |buffer| buffer.len()),
+            false => data.memory.single_sge(qp.pd(), |buffer| buffer.len()),
         };
-        let is_clear = self.queue.is_clear() && qp.takes_requests();
-        let entry = entry.filter(|entry| is_clear && entry.length <= self.max_message);
-        let (Action::Send(None), Some(mut entry)) = (&request.action, entry) else {
+        let is_ready = self.queue.is_ready() && qp.accepts_requests();
+        let sge = sge.filter(|sge| is_ready && sge.length <= self.max_message);
+        let (Action::Send(None), Some(mut sge)) = (&request.action, sge) else {
             return self.post_all(qp, [request]);
         };
-        let (len, mut flags) = (entry.length, request.flags);
+        let (len, mut flags) = (sge.length, request.flags);
         if !is_inline {
             flags |= SendFlags::SIGNALED;
         }
         let mut wr = ibv_send_wr {
-            wr_id: self.queue.ticket().to_c(),
-            sg_list: &mut entry,
+            wr_id: self.queue.wr_id().to_c(),
+            sg_list: &mut sge,
             num_sge: 1,
             opcode: IBV_WR_SEND,
             send_flags: self.signal(flags) | if is_inline { IBV_SEND_INLINE } else { 0 },
@@ -73,10 +79,10 @@ impl SendQueue {
         let work = Work {
             id: request.id,
             memory: request.data.memory,
-            held: None,
+            keep_alive: None,
             len,
             operation: Operation::Send,
-            is_awaited: flags.contains(SendFlags::SIGNALED),
+            wants_completion: flags.contains(SendFlags::SIGNALED),
         };
         let first = self.queue.writer.next();
         // SAFETY: the queue is clear, and the work has the buffer, unless the data is inline.
@@ -88,7 +94,7 @@ impl SendQueue {
     #[inline(never)]
     pub fn post_all<'a, T: Transport>(
         &mut self,
-        qp: &Core,
+        qp: &QpInner,
         requests: impl IntoIterator<Item = Request<'a, T>>,
     ) -> Result<(), PostError> {
         if self.queue.has_staged() {
@@ -116,7 +122,7 @@ impl SendQueue {
     #[inline]
     fn stage<T: Transport>(
         &mut self,
-        qp: &Core,
+        qp: &QpInner,
         request: Request<'_, T>,
     ) -> Result<(), (Error, Memory)> {
         let Request {
@@ -129,38 +135,39 @@ impl SendQueue {
         let operation = action.operation();
         let has_result = matches!(action, Action::FetchAdd(..) | Action::CompareSwap(..));
         let mut wr = ibv_send_wr::ZERO;
-        let described = self
+        let encoded = self
             .check_room(qp)
-            .and_then(|()| self.describe(qp, action, &data, &mut wr));
-        let (len, held) = match described {
-            Ok(described) => described,
+            .and_then(|()| self.encode(qp, action, &data, &mut wr));
+        let (len, keep_alive) = match encoded {
+            Ok(encoded) => encoded,
             Err(error) => return Err((error, data.memory)),
         };
         (wr.wr_id, wr.send_flags) = (
-            self.queue.ticket().to_c(),
+            self.queue.wr_id().to_c(),
             wr.send_flags | self.signal(flags),
         );
         let is_signaled = wr.send_flags & SendFlags::SIGNALED.bits() != 0;
-        self.queue.chain.requests.push(wr);
+        self.queue.wr_list.requests.push(wr);
         let has_buffers = matches!(data.memory, Memory::One(_) | Memory::Many(_));
         let work = Work {
             id,
             memory: data.memory,
-            held,
+            keep_alive,
             len,
             operation,
-            is_awaited: flags.contains(SendFlags::SIGNALED) || has_buffers || has_result,
+            wants_completion: flags.contains(SendFlags::SIGNALED) || has_buffers || has_result,
         };
         let holds_window = matches!(operation, Operation::Bind | Operation::Invalidate);
-        self.owes_signal = !is_signaled && (self.owes_signal || work.is_awaited || holds_window);
+        self.needs_signal =
+            !is_signaled && (self.needs_signal || work.wants_completion || holds_window);
         // SAFETY: there is room.
         unsafe { self.queue.writer.stage(work) };
         Ok(())
     }
 
     #[inline]
-    fn check_room(&self, qp: &Core) -> Result<()> {
-        match qp.takes_requests() {
+    fn check_room(&self, qp: &QpInner) -> Result<()> {
+        match qp.accepts_requests() {
             true => self.queue.check_room(),
             false => Err(Error::NotConnected),
         }
@@ -169,20 +176,20 @@ impl SendQueue {
     /// The flags for the device. At most half the queue goes without a signal.
     #[inline]
     fn signal(&mut self, flags: SendFlags) -> u32 {
-        if flags.contains(SendFlags::SIGNALED) || self.may_skip == 0 {
-            self.may_skip = self.queue.writer.ring().depth / 2;
+        if flags.contains(SendFlags::SIGNALED) || self.unsignaled_left == 0 {
+            self.unsignaled_left = self.queue.writer.ring().depth / 2;
             return (flags | SendFlags::SIGNALED).bits();
         }
-        self.may_skip -= 1;
+        self.unsignaled_left -= 1;
         flags.bits()
     }
 
     /// As [`Queue::submit`], with the signal that the chain owes.
     #[inline]
-    fn submit(&mut self, qp: &Core) -> Result<()> {
-        if std::mem::take(&mut self.owes_signal) {
+    fn submit(&mut self, qp: &QpInner) -> Result<()> {
+        if std::mem::take(&mut self.needs_signal) {
             let signal = self.signal(SendFlags::SIGNALED);
-            let last = self.queue.chain.requests.last_mut();
+            let last = self.queue.wr_list.requests.last_mut();
             last.expect("only a request owes a signal").send_flags |= signal;
         }
         self.queue.submit(qp)
@@ -190,7 +197,7 @@ impl SendQueue {
 
     /// For when requests are taken back: the last signal may have been among them.
     fn forget_signals(&mut self) {
-        (self.may_skip, self.owes_signal) = (0, false);
+        (self.unsignaled_left, self.needs_signal) = (0, false);
     }
 
     #[cold]

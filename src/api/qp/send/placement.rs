@@ -1,8 +1,8 @@
 //! Atomic writes and flushes, which only the `ibv_wr_*` calls can post.
 
-use super::describe::check_word;
-use super::{Core, SendQueue};
-use crate::api::sys::{done, made};
+use super::encode::check_word;
+use super::{QpInner, SendQueue};
+use crate::api::sys::{check_ptr, check_status};
 use crate::api::transport::Transport;
 use crate::api::work::{Action, Memory, Work};
 use crate::api::{Error, Request, Result};
@@ -14,7 +14,7 @@ impl SendQueue {
     #[cold]
     pub(super) fn post_placement<T: Transport>(
         &mut self,
-        qp: &Core,
+        qp: &QpInner,
         request: &Request<'_, T>,
     ) -> Result<()> {
         self.check_room(qp)?;
@@ -29,20 +29,20 @@ impl SendQueue {
             }
             _ => unreachable!("the others are chained"),
         };
-        let (ticket, flags) = (self.queue.ticket().to_c(), self.signal(request.flags));
+        let (wr_id, flags) = (self.queue.wr_id().to_c(), self.signal(request.flags));
         let work = Work {
             id: request.id,
             memory: Memory::None,
-            held: None,
+            keep_alive: None,
             len,
             operation: request.action.operation(),
-            is_awaited: request.flags.contains(SendFlags::SIGNALED),
+            wants_completion: request.flags.contains(SendFlags::SIGNALED),
         };
         // SAFETY: the QP is live, and was made for these two operations, so it has their functions.
         // Only its send queue posts to it. There is room, and a batch that fails is not posted.
         unsafe {
             let extend = qp.pd().device().verbs().ibv_qp_to_qp_ex;
-            let qp = made("ibv_qp_to_qp_ex", extend(qp.as_ptr()))?.as_ptr();
+            let qp = check_ptr("ibv_qp_to_qp_ex", extend(qp.as_ptr()))?.as_ptr();
             let functions = (
                 (*qp).wr_start,
                 (*qp).wr_atomic_write,
@@ -55,7 +55,7 @@ impl SendQueue {
             self.queue.writer.stage(work);
             self.queue.writer.publish();
             start(qp);
-            ((*qp).wr_id, (*qp).wr_flags) = (ticket, flags);
+            ((*qp).wr_id, (*qp).wr_flags) = (wr_id, flags);
             match request.action {
                 Action::AtomicWrite(to, value) => {
                     atomic_write(qp, to.key(), to.address(), (&raw const value).cast());
@@ -66,7 +66,7 @@ impl SendQueue {
                 }
                 _ => {}
             }
-            done("ibv_wr_complete", complete(qp)).inspect_err(|_| {
+            check_status("ibv_wr_complete", complete(qp)).inspect_err(|_| {
                 self.queue.writer.unpublish(1);
                 self.queue.writer.unstage();
             })

@@ -2,9 +2,9 @@
 
 use std::ffi::c_int;
 
-use super::{Core, SendQueue};
+use super::{QpInner, SendQueue};
 use crate::api::memory::Scratch;
-use crate::api::work::{Action, Held, Memory};
+use crate::api::work::{Action, KeepAlive, Memory};
 use crate::api::{Error, RemoteRegion, Result, Source};
 use softverbs_abi::*;
 use softverbs_model::Key;
@@ -12,15 +12,15 @@ use softverbs_model::Key;
 impl SendQueue {
     /// Fills in `wr` and adds its entries. Gives its length, and what it points to.
     #[inline]
-    pub(super) fn describe(
+    pub(super) fn encode(
         &mut self,
-        qp: &Core,
+        qp: &QpInner,
         action: Action<'_>,
         data: &Source<'_>,
         wr: &mut ibv_send_wr,
-    ) -> Result<(u32, Option<Held>)> {
-        let (pd, before) = (qp.pd(), self.queue.chain.entries.len());
-        let mut held = None;
+    ) -> Result<(u32, Option<KeepAlive>)> {
+        let (pd, before) = (qp.pd(), self.queue.wr_list.sges.len());
+        let mut keep_alive = None;
         let mut notify = |plain, with, immediate: Option<u32>| {
             wr.opcode = if immediate.is_some() { with } else { plain };
             wr.imm_data = immediate.unwrap_or(0).to_be();
@@ -32,8 +32,8 @@ impl SendQueue {
             }
             Action::SendTo(to, immediate) => {
                 notify(IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, immediate);
-                let (ud, handle) = to.describe(pd)?;
-                (wr.wr.ud, held) = (ud, Some(handle));
+                let (ud, handle) = to.to_c(pd)?;
+                (wr.wr.ud, keep_alive) = (ud, Some(handle));
                 self.gather(qp, data, wr)?
             }
             Action::SendInvalidating(key) => {
@@ -51,7 +51,7 @@ impl SendQueue {
                 (wr.opcode, wr.wr.rdma) = (IBV_WR_RDMA_READ, rdma(from));
                 let room = data
                     .memory
-                    .scatter(pd, &mut self.queue.chain.entries, from.len())?;
+                    .scatter(pd, &mut self.queue.wr_list.sges, from.len())?;
                 Error::check("the length of the read", from.len(), room)?;
                 room
             }
@@ -68,40 +68,40 @@ impl SendQueue {
                     unreachable!("a bind is made with a slice")
                 };
                 pd.check_owns("the window", window.pd())?;
-                pd.check_owns("the memory", slice.place().0.pd())?;
+                pd.check_owns("the memory", slice.location().0.pd())?;
                 let (bind, objects) = window.rebind(slice, access);
-                (wr.opcode, wr.bind_mw, held) = (IBV_WR_BIND_MW, bind, Some(objects));
+                (wr.opcode, wr.bind_mw, keep_alive) = (IBV_WR_BIND_MW, bind, Some(objects));
                 0
             }
             Action::Invalidate(window) => {
                 pd.check_owns("the window", window.pd())?;
-                (wr.opcode, wr.imm_data, held) =
-                    (IBV_WR_LOCAL_INV, window.key(), Some(window.hold()));
+                (wr.opcode, wr.imm_data, keep_alive) =
+                    (IBV_WR_LOCAL_INV, window.key(), Some(window.keep_alive()));
                 0
             }
             Action::AtomicWrite(..) | Action::Flush(_) => unreachable!("these are not chained"),
         };
-        let count = self.queue.chain.entries.len() - before;
+        let count = self.queue.wr_list.sges.len() - before;
         Error::check("segments", count, qp.options.segments)?;
         Error::check("the length of the message", len, self.max_message)?;
         wr.num_sge = count as c_int;
-        Ok((len as u32, held))
+        Ok((len as u32, keep_alive))
     }
 
     #[inline]
-    fn gather(&mut self, qp: &Core, data: &Source<'_>, wr: &mut ibv_send_wr) -> Result<u64> {
+    fn gather(&mut self, qp: &QpInner, data: &Source<'_>, wr: &mut ibv_send_wr) -> Result<u64> {
         if data.inline.is_empty() {
-            return data.memory.gather(qp.pd(), &mut self.queue.chain.entries);
+            return data.memory.gather(qp.pd(), &mut self.queue.wr_list.sges);
         }
         Error::check("inline", data.inline.len(), self.max_inline)?;
         wr.send_flags = IBV_SEND_INLINE;
-        self.queue.chain.entries.push(inline_entry(data.inline));
+        self.queue.wr_list.sges.push(inline_sge(data.inline));
         Ok(data.inline.len() as u64)
     }
 
     fn atomic(
         &mut self,
-        qp: &Core,
+        qp: &QpInner,
         at: RemoteRegion,
         (compare_add, swap): (u64, u64),
         wr: &mut ibv_send_wr,
@@ -114,14 +114,14 @@ impl SendQueue {
                 return Err(Error::invalid("the device", "has no atomic operations"));
             }
             None => {
-                let results = Scratch::new(qp.pd(), ring.places())?;
+                let results = Scratch::new(qp.pd(), ring.slots())?;
                 ring.results.get_or_init(|| results)
             }
         };
         self.queue
-            .chain
-            .entries
-            .push(results.entry(ring.index(self.queue.writer.next())));
+            .wr_list
+            .sges
+            .push(results.sge(ring.index(self.queue.writer.next())));
         wr.wr.atomic = ibv_send_wr_atomic {
             remote_addr: at.address(),
             compare_add,
@@ -133,7 +133,7 @@ impl SendQueue {
 }
 
 #[inline]
-pub fn inline_entry(bytes: &[u8]) -> ibv_sge {
+pub fn inline_sge(bytes: &[u8]) -> ibv_sge {
     ibv_sge {
         addr: bytes.as_ptr().expose_provenance() as u64,
         length: bytes.len() as u32,

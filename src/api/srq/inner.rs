@@ -6,37 +6,37 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use slab::Slab;
 
-use crate::api::memory::{Hungry, Scratch};
-use crate::api::monitor::Watched;
-use crate::api::sys::{Owned, done, made};
-use crate::api::work::{Chain, Memory, Ticket, Work};
+use crate::api::memory::{PoolWaiter, Scratch};
+use crate::api::monitor::EventTarget;
+use crate::api::sys::{Owned, check_ptr, check_status};
+use crate::api::work::{Memory, Work, WrId, WrList};
 use crate::api::{
     Completion, Error, EventKind, ObjectId, Pool, ProtectionDomain, Result, Sink, Subject,
 };
 use softverbs_abi::*;
 use softverbs_os::lock;
 
-pub struct Core {
+pub struct SrqInner {
     pub id: ObjectId,
     pub depth: u32,
     segments: u32,
     /// The pool and the limit.
     refill: Option<(Pool, u32)>,
-    raw: Owned<ibv_srq, (Mutex<State>, ProtectionDomain)>,
-    this: Weak<dyn Hungry>,
+    raw: Owned<ibv_srq, (Mutex<SrqState>, ProtectionDomain)>,
+    this: Weak<dyn PoolWaiter>,
 }
 
-struct State {
+struct SrqState {
     /// They end in any order, and in any CQ.
     receives: Slab<Work>,
     /// Those of datagrams, by place.
     headers: Option<Scratch<40>>,
-    chain: Chain<ibv_recv_wr>,
+    wr_list: WrList<ibv_recv_wr>,
     /// It has fallen below its limit, and has not been armed since.
     is_low: bool,
 }
 
-impl Core {
+impl SrqInner {
     pub(super) fn new(
         pd: &ProtectionDomain,
         (depth, segments): (u32, u32),
@@ -44,25 +44,25 @@ impl Core {
         refill: Option<(Pool, u32)>,
     ) -> Result<Arc<Self>> {
         let (device, verbs) = (pd.device(), pd.device().verbs());
-        let state = State {
+        let state = SrqState {
             receives: Slab::with_capacity(depth as usize),
             headers: has_headers
                 .then(|| Scratch::new(pd, depth as usize))
                 .transpose()?,
-            chain: Chain::new(),
+            wr_list: WrList::new(),
             is_low: true,
         };
         let mut init = ibv_srq_init_attr::ZERO;
         (init.attr.max_wr, init.attr.max_sge) = (depth, segments + u32::from(has_headers));
         // SAFETY: the domain is live. The SRQ keeps it, and all that is posted.
         let raw = unsafe {
-            let raw = made(
+            let raw = check_ptr(
                 "ibv_create_srq",
                 (verbs.ibv_create_srq)(pd.as_ptr(), &mut init),
             )?;
             Owned::new(raw, verbs.ibv_destroy_srq, (Mutex::new(state), pd.clone()))
         };
-        let core = Arc::new_cyclic(|this: &Weak<Self>| Self {
+        let inner = Arc::new_cyclic(|this: &Weak<Self>| Self {
             id: ObjectId::new(),
             depth,
             segments,
@@ -70,9 +70,9 @@ impl Core {
             raw,
             this: this.clone(),
         });
-        device.monitor().watch(core.as_ptr(), &core);
-        core.top_up(core.state())?;
-        Ok(core)
+        device.monitor().watch(inner.as_ptr(), &inner);
+        inner.refill_if_low(inner.state())?;
+        Ok(inner)
     }
 
     pub fn as_ptr(&self) -> *mut ibv_srq {
@@ -83,7 +83,7 @@ impl Core {
         &self.raw.parents().1
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, SrqState> {
         lock(&self.raw.parents().0)
     }
 
@@ -96,15 +96,15 @@ impl Core {
         self.post_locked(&mut self.state(), sink)
     }
 
-    fn post_locked(&self, state: &mut State, sink: Sink) -> Result<(), (Error, Option<Memory>)> {
+    fn post_locked(&self, state: &mut SrqState, sink: Sink) -> Result<(), (Error, Option<Memory>)> {
         if state.receives.len() == self.depth as usize {
             return Err((Error::QueueFull { depth: self.depth }, Some(sink.memory)));
         }
-        let place = state.receives.vacant_key();
-        let header = state.headers.as_ref().map(|headers| headers.entry(place));
-        let ticket = Ticket::Shared {
+        let slot = state.receives.vacant_key();
+        let header = state.headers.as_ref().map(|headers| headers.sge(slot));
+        let wr_id = WrId::Srq {
             srq: self.id.into(),
-            place: place as u32,
+            slot: slot as u32,
         };
         let operations = self.pd().device().context().operations();
         let post = operations
@@ -113,14 +113,14 @@ impl Core {
         // SAFETY: the SRQ is live, and from here on keeps the memory. Whoever polls the completion
         // waits for the lock.
         let call = |first, refused| unsafe { post(self.as_ptr(), first, refused) };
-        state.chain.clear();
+        state.wr_list.clear();
         let described =
             state
-                .chain
-                .add_receive(ticket, header, &sink.memory, (self.pd(), self.segments));
+                .wr_list
+                .add_receive(wr_id, header, &sink.memory, (self.pd(), self.segments));
         let posted = described
             .map_err(|error| (error, 0))
-            .and_then(|()| state.chain.post("ibv_post_srq_recv", call));
+            .and_then(|()| state.wr_list.post("ibv_post_srq_recv", call));
         match posted {
             Err((error, 0)) => Err((error, Some(sink.memory))),
             taken => {
@@ -137,7 +137,7 @@ impl Core {
         };
         let modify = self.pd().device().verbs().ibv_modify_srq;
         // SAFETY: the SRQ is live.
-        done("ibv_modify_srq", unsafe {
+        check_status("ibv_modify_srq", unsafe {
             modify(self.as_ptr(), &mut attr, IBV_SRQ_LIMIT)
         })
     }
@@ -146,18 +146,23 @@ impl Core {
     ///
     /// # Safety
     /// `wc` is its completion.
-    pub unsafe fn end(&self, place: u32, queue_pair: ObjectId, wc: &ibv_wc) -> Option<Completion> {
+    pub unsafe fn complete(
+        &self,
+        slot: u32,
+        queue_pair: ObjectId,
+        wc: &ibv_wc,
+    ) -> Option<Completion> {
         let mut state = self.state();
-        let work = state.receives.try_remove(place as usize)?;
+        let work = state.receives.try_remove(slot as usize)?;
         // SAFETY: the caller's promise.
         let header = state
             .headers
             .as_ref()
-            .map(|headers| unsafe { headers.read(place as usize) });
+            .map(|headers| unsafe { headers.read(slot as usize) });
         if let Some((_, limit)) = self.refill {
             state.is_low |= state.receives.len() < limit as usize;
             // If it fails, the next completion tries again.
-            let _ = self.top_up(state);
+            let _ = self.refill_if_low(state);
         }
         Some(Completion::of_receive(work, queue_pair, wc, header))
     }
@@ -166,7 +171,7 @@ impl Core {
     ///
     /// A place is free only once its completion has been polled, so at the event there may be none.
     /// Arming it then would raise the next event at once, and so on: it stays low instead.
-    fn top_up(&self, mut state: MutexGuard<'_, State>) -> Result<()> {
+    fn refill_if_low(&self, mut state: MutexGuard<'_, SrqState>) -> Result<()> {
         let Some((pool, limit)) = self.refill.as_ref().filter(|_| state.is_low) else {
             return Ok(());
         };
@@ -189,22 +194,22 @@ impl Core {
     }
 }
 
-impl Hungry for Core {
-    fn feed(self: Arc<Self>) {
-        let _ = self.top_up(self.state());
+impl PoolWaiter for SrqInner {
+    fn on_buffer_returned(self: Arc<Self>) {
+        let _ = self.refill_if_low(self.state());
     }
 }
 
-impl Watched for Core {
+impl EventTarget for SrqInner {
     fn subject(&self) -> Subject {
         Subject::SharedReceiveQueue(self.id)
     }
 
-    fn notice(&self, kind: EventKind) {
+    fn on_event(&self, kind: EventKind) {
         if kind == EventKind::LimitReached {
             let mut state = self.state();
             state.is_low = true;
-            let _ = self.top_up(state);
+            let _ = self.refill_if_low(state);
         }
     }
 }

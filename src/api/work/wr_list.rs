@@ -3,12 +3,12 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use super::{Memory, Ticket};
-use crate::api::sys::done;
+use super::{Memory, WrId};
+use crate::api::sys::check_status;
 use crate::api::{Error, ProtectionDomain, Result};
 use softverbs_abi::{ibv_recv_wr, ibv_send_wr, ibv_sge};
 
-pub trait Linked {
+pub trait WorkRequest {
     /// The function that posts it to a QP.
     const POST: &str;
 
@@ -16,9 +16,9 @@ pub trait Linked {
     fn link(&mut self, list: *mut ibv_sge, next: *mut Self) -> usize;
 }
 
-macro_rules! linked {
+macro_rules! work_requests {
     ($($type:ty: $post:literal),*) => {$(
-        impl Linked for $type {
+        impl WorkRequest for $type {
             const POST: &str = $post;
 
             #[inline]
@@ -30,31 +30,31 @@ macro_rules! linked {
     )*};
 }
 
-linked!(ibv_send_wr: "ibv_post_send", ibv_recv_wr: "ibv_post_recv");
+work_requests!(ibv_send_wr: "ibv_post_send", ibv_recv_wr: "ibv_post_recv");
 
-pub struct Chain<W> {
+pub struct WrList<W> {
     pub requests: Vec<W>,
     /// Those of all the requests, in their order.
-    pub entries: Vec<ibv_sge>,
+    pub sges: Vec<ibv_sge>,
 }
 
 // SAFETY: the pointers in the requests mean something only during a post.
-unsafe impl<W> Send for Chain<W> {}
+unsafe impl<W> Send for WrList<W> {}
 // SAFETY: as above.
-unsafe impl<W> Sync for Chain<W> {}
+unsafe impl<W> Sync for WrList<W> {}
 
-impl<W: Linked> Chain<W> {
+impl<W: WorkRequest> WrList<W> {
     pub fn new() -> Self {
         Self {
             requests: Vec::new(),
-            entries: Vec::new(),
+            sges: Vec::new(),
         }
     }
 
     #[inline]
     pub fn clear(&mut self) {
         self.requests.clear();
-        self.entries.clear();
+        self.sges.clear();
     }
 
     /// Calls `post` with the list and a place for the request that is refused, and empties the
@@ -70,7 +70,7 @@ impl<W: Linked> Chain<W> {
             self.clear();
             return Ok(());
         }
-        let mut list = self.entries.as_mut_ptr();
+        let mut list = self.sges.as_mut_ptr();
         for index in 1..=count {
             let next = if index < count {
                 first.wrapping_add(index)
@@ -81,7 +81,7 @@ impl<W: Linked> Chain<W> {
             list = list.wrapping_add(unsafe { &mut *first.add(index - 1) }.link(list, next));
         }
         let mut refused = first;
-        let posted = done(function, post(first, &mut refused));
+        let posted = check_status(function, post(first, &mut refused));
         self.clear();
         // Soft-RoCE names none when it has queued them all, and then cannot ring its doorbell.
         let taken = || (refused.addr().wrapping_sub(first.addr()) / size_of::<W>()).min(count);
@@ -89,25 +89,25 @@ impl<W: Linked> Chain<W> {
     }
 }
 
-impl Chain<ibv_recv_wr> {
+impl WrList<ibv_recv_wr> {
     /// Adds a receive into `memory`, behind the entry for a datagram's `header`.
     #[inline]
     pub fn add_receive(
         &mut self,
-        ticket: Ticket,
+        wr_id: WrId,
         header: Option<ibv_sge>,
         memory: &Memory,
         (pd, segments): (&ProtectionDomain, u32),
     ) -> Result<()> {
-        let before = self.entries.len();
+        let before = self.sges.len();
         if let Some(header) = header {
-            self.entries.push(header);
+            self.sges.push(header);
         }
-        memory.scatter(pd, &mut self.entries, u64::MAX)?;
-        let count = self.entries.len() - before;
+        memory.scatter(pd, &mut self.sges, u64::MAX)?;
+        let count = self.sges.len() - before;
         Error::check("segments", count - usize::from(header.is_some()), segments)?;
         self.requests.push(ibv_recv_wr {
-            wr_id: ticket.to_c(),
+            wr_id: wr_id.to_c(),
             next: null_mut(),
             sg_list: null_mut(),
             num_sge: count as c_int,

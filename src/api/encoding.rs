@@ -25,7 +25,7 @@ pub fn exactly<const N: usize>(attribute: &'static str, bytes: &[u8]) -> Result<
 }
 
 /// Gives a type that has `ENCODED_LEN`, `to_bytes` and `from_bytes` its other forms.
-macro_rules! forms {
+macro_rules! text_forms {
     ($type:ty, $name:literal) => {
         /// Its bytes in hexadecimal, which `parse` reads back.
         impl std::fmt::Display for $type {
@@ -40,7 +40,7 @@ macro_rules! forms {
             type Err = $crate::api::Error;
 
             fn from_str(text: &str) -> Result<Self, Self::Err> {
-                Self::from_bytes(&$crate::api::wire::from_hex::<{ Self::ENCODED_LEN }>(
+                Self::from_bytes(&$crate::api::encoding::from_hex::<{ Self::ENCODED_LEN }>(
                     $name, text,
                 )?)
             }
@@ -64,4 +64,4 @@ macro_rules! forms {
         }
     };
 }
-pub(super) use forms;
+pub(super) use text_forms;

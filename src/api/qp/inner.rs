@@ -6,10 +6,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, OnceLock};
 
-use super::builder::Options;
-use crate::api::cq::Seat;
-use crate::api::monitor::Watched;
-use crate::api::sys::{Owned, done};
+use super::builder::QpOptions;
+use crate::api::cq::Membership;
+use crate::api::monitor::EventTarget;
+use crate::api::sys::{Owned, check_status};
 use crate::api::watch::{Deadline, Watch};
 use crate::api::{EventKind, ObjectId, Port, ProtectionDomain, Result, Subject, srq};
 use softverbs_abi::*;
@@ -27,35 +27,35 @@ pub enum QueuePairState {
     Failed,
 }
 
-pub struct Parents {
-    pub sends: Seat,
-    pub receives: Seat,
-    pub srq: Option<Arc<srq::Core>>,
+pub struct QpParents {
+    pub sends: Membership,
+    pub receives: Membership,
+    pub srq: Option<Arc<srq::SrqInner>>,
     pub pd: ProtectionDomain,
 }
 
-pub struct Core {
-    raw: Owned<ibv_qp, Parents>,
+pub struct QpInner {
+    raw: Owned<ibv_qp, QpParents>,
     pub id: ObjectId,
     pub number: u32,
-    pub options: Options,
+    pub options: QpOptions,
     pub port: Port,
     /// The first that it sends.
     pub psn: u32,
     gid: OnceLock<(u8, Ipv6Addr)>,
     /// It has been ready to send, or has failed.
-    takes_requests: AtomicBool,
-    has_last_receive: Watch<bool>,
+    accepts_requests: AtomicBool,
+    last_wqe_reached: Watch<bool>,
 }
 
-impl Core {
+impl QpInner {
     pub(super) fn new(
         id: ObjectId,
-        raw: Owned<ibv_qp, Parents>,
-        options: Options,
+        raw: Owned<ibv_qp, QpParents>,
+        options: QpOptions,
         port: Port,
     ) -> Arc<Self> {
-        let core = Arc::new(Self {
+        let inner = Arc::new(Self {
             // SAFETY: the QP is live.
             number: unsafe { (*raw.as_ptr()).qp_num },
             id,
@@ -64,11 +64,11 @@ impl Core {
             port,
             psn: softverbs_os::random() as u32 & 0xff_ffff,
             gid: OnceLock::new(),
-            takes_requests: AtomicBool::new(false),
-            has_last_receive: Watch::new(false),
+            accepts_requests: AtomicBool::new(false),
+            last_wqe_reached: Watch::new(false),
         });
-        core.pd().device().monitor().watch(core.as_ptr(), &core);
-        core
+        inner.pd().device().monitor().watch(inner.as_ptr(), &inner);
+        inner
     }
 
     #[inline]
@@ -81,7 +81,7 @@ impl Core {
         &self.raw.parents().pd
     }
 
-    pub fn seats(&self) -> [&Seat; 2] {
+    pub fn memberships(&self) -> [&Membership; 2] {
         [&self.raw.parents().sends, &self.raw.parents().receives]
     }
 
@@ -90,16 +90,16 @@ impl Core {
     }
 
     #[inline]
-    pub fn takes_requests(&self) -> bool {
-        self.takes_requests.load(Acquire)
+    pub fn accepts_requests(&self) -> bool {
+        self.accepts_requests.load(Acquire)
     }
 
-    pub fn has_last_receive(&self) -> bool {
-        *self.has_last_receive.lock()
+    pub fn last_wqe_reached(&self) -> bool {
+        *self.last_wqe_reached.lock()
     }
 
-    pub fn wait_for_last_receive(&self, deadline: Deadline) -> Result<()> {
-        self.has_last_receive
+    pub fn wait_for_last_wqe(&self, deadline: Deadline) -> Result<()> {
+        self.last_wqe_reached
             .wait(deadline, |has| has.then_some(()))
     }
 
@@ -121,9 +121,9 @@ impl Core {
         // SAFETY: the QP is live.
         let result =
             unsafe { (verbs.ibv_modify_qp)(self.as_ptr(), &mut attr, mask.bits() as c_int) };
-        done("ibv_modify_qp", result)?;
+        check_status("ibv_modify_qp", result)?;
         if matches!(state, QpState::Rts | QpState::Error) {
-            self.takes_requests.store(true, Release);
+            self.accepts_requests.store(true, Release);
         }
         Ok(())
     }
@@ -140,7 +140,7 @@ impl Core {
             AttributeMask::STATE.bits() as c_int,
         );
         // SAFETY: the QP is live, and there is room for the results.
-        done("ibv_query_qp", unsafe {
+        check_status("ibv_query_qp", unsafe {
             (verbs.ibv_query_qp)(self.as_ptr(), &mut attr, mask, &mut init)
         })?;
         Ok(match QpState::try_from(attr.qp_state) {
@@ -151,15 +151,15 @@ impl Core {
     }
 }
 
-impl Watched for Core {
+impl EventTarget for QpInner {
     fn subject(&self) -> Subject {
         Subject::QueuePair(self.id)
     }
 
-    fn notice(&self, kind: EventKind) {
+    fn on_event(&self, kind: EventKind) {
         if kind == EventKind::LastReceive {
-            self.has_last_receive.update(|has| *has = true);
-            self.raw.parents().receives.cq.remind();
+            self.last_wqe_reached.update(|has| *has = true);
+            self.raw.parents().receives.cq.wake_if_draining();
         }
     }
 }
