@@ -1,4 +1,4 @@
-//! How a request ended.
+//! Completions: the Rust form of a CQE, with its operation and status.
 
 use std::fmt;
 
@@ -30,7 +30,8 @@ pub enum Operation {
     Invalidate,
     /// A receive.
     Receive,
-    /// A receive that the peer's write with immediate data has used up. Its buffer is empty.
+    /// A receive that was consumed by the peer's RDMA write with immediate data. Its buffer is
+    /// empty.
     ReceiveWrite,
 }
 
@@ -56,15 +57,16 @@ pub(super) const FLUSHED: u32 = 5;
 
 macro_rules! statuses {
     ($($status:ident = $number:pat, $name:literal, $meaning:literal;)*) => {
-        /// How a request ended. After any failure its queue pair flushes the rest.
+        /// The status of a completion. After any failure, the queue pair flushes its remaining
+        /// work.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Status {
             $(#[doc = concat!("`", $name, "`: ", $meaning, ".")] $status,)*
-            /// One that this release has no name for.
+            /// A status that this release has no name for.
             #[non_exhaustive]
             Other {
-                /// Its `enum ibv_wc_status`.
+                /// The value of `enum ibv_wc_status`.
                 number: u32,
             },
         }
@@ -110,7 +112,7 @@ statuses! {
     General = 21, "IBV_WC_GENERAL_ERR", "the device met an error of another kind";
 }
 
-/// The end of a request or a receive, with its buffers, whether it succeeded or not.
+/// The result of a request or a receive. It returns the buffers, whether the work succeeded or not.
 #[must_use = "it may say that the request failed"]
 pub struct Completion {
     id: u64,
@@ -122,7 +124,7 @@ pub struct Completion {
     detail: Detail,
 }
 
-/// What only some completions have.
+/// The fields that only some kinds of completion have.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Detail {
     None,
@@ -133,7 +135,7 @@ pub(super) enum Detail {
 }
 
 impl Completion {
-    /// The end of what was posted to a send queue.
+    /// Builds the completion of a send queue's request.
     #[inline]
     pub(super) fn of_request(
         mut work: Work,
@@ -156,7 +158,7 @@ impl Completion {
         }
     }
 
-    /// The end of a receive. `header` is what the device put before a datagram.
+    /// Builds the completion of a receive. `header` is the GRH of a datagram.
     #[inline(always)]
     pub(super) fn of_receive(
         mut work: Work,
@@ -197,7 +199,8 @@ impl Completion {
         }
     }
 
-    /// Itself if it succeeded, and otherwise [`Error::Failed`]. The buffers are then dropped.
+    /// Returns the completion if it succeeded. Otherwise it drops the buffers, and returns
+    /// [`Error::Failed`].
     #[inline(always)]
     pub fn into_result(self) -> Result<Self> {
         match self.status {
@@ -209,32 +212,33 @@ impl Completion {
         }
     }
 
-    /// How it ended.
+    /// Whether the work succeeded, and if not, why.
     #[inline]
     pub fn status(&self) -> Status {
         Status::from_c(self.status)
     }
 
-    /// What it was. Unlike in C, this holds for a failure too.
+    /// The kind of work. Unlike the opcode of a C completion, it is valid for a failure too.
     #[inline]
     pub fn operation(&self) -> Operation {
         self.operation
     }
 
-    /// The number that [`Request::id`](crate::Request::id) or [`Sink::id`](crate::Sink::id) gave
-    /// it, or 0.
+    /// The id that was set with [`Request::id`](crate::Request::id) or
+    /// [`Sink::id`](crate::Sink::id), or 0.
     #[inline]
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// The [id](crate::QueuePair::id) of its queue pair.
+    /// The [id](crate::QueuePair::id) of the queue pair that the work was posted to.
     #[inline]
     pub fn queue_pair(&self) -> ObjectId {
         self.queue_pair
     }
 
-    /// How many bytes were moved: none, if it failed. A datagram's header does not count.
+    /// The number of bytes that were transferred, or 0 for a failure. A datagram's GRH does not
+    /// count.
     #[inline]
     pub fn byte_len(&self) -> usize {
         self.len as usize
@@ -250,7 +254,7 @@ impl Completion {
         }
     }
 
-    /// The key of the window that a message has invalidated.
+    /// The rkey of the window that the received message invalidated.
     pub fn invalidated_key(&self) -> Option<u32> {
         match self.detail {
             Detail::Invalidated(key) => Some(key),
@@ -267,7 +271,7 @@ impl Completion {
         }
     }
 
-    /// Who sent a datagram.
+    /// The sender of a received datagram.
     #[inline]
     pub fn origin(&self) -> Option<Origin> {
         match self.detail {
@@ -276,13 +280,13 @@ impl Completion {
         }
     }
 
-    /// The bytes of its first buffer, or none if it has no buffer.
+    /// The bytes of the first buffer. They are empty if the work had no buffer.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         self.memory.buffers().first().map_or(&[], |buffer| buffer)
     }
 
-    /// Its buffer, if it was posted with one. Of several, this is the first.
+    /// Returns the buffer, if the work was posted with one. Of several, it returns the first.
     #[inline]
     #[must_use]
     pub fn into_buffer(self) -> Option<Buffer> {
@@ -292,7 +296,7 @@ impl Completion {
         }
     }
 
-    /// All its buffers. If they were posted in a `Vec`, this is that `Vec`.
+    /// Returns all the buffers. If they were posted in a `Vec`, this is that `Vec`.
     #[must_use]
     pub fn into_buffers(self) -> Vec<Buffer> {
         self.memory.into_buffers()

@@ -10,11 +10,12 @@ use super::{CompletionQueue, Error, Events, Port, ProtectionDomain, Result};
 use softverbs_abi::IBV_ATOMIC_NONE;
 use softverbs_capi::linked;
 
-/// What stands behind a [`Device`].
+/// The implementation that a [`Device`] runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Backend {
-    /// The system's `libibverbs` and `librdmacm`, and an adapter or a driver of the kernel.
+    /// The system's `libibverbs` and `librdmacm`, with an adapter or a kernel driver such as
+    /// Soft-RoCE.
     System,
     /// The software device that is linked into this program.
     BuiltIn,
@@ -24,8 +25,9 @@ pub enum Backend {
 
 /// An open RDMA device.
 ///
-/// A clone is the same device. It stays open while anything that was made on it is alive, and has
-/// one thread, which sleeps until there is an [event](Device::events) or a connection to see to.
+/// A clone refers to the same device, which stays open while any object that was created on it is
+/// alive. Each open device has one background thread, which handles [asynchronous
+/// events](Device::events) and the connection manager's events.
 #[derive(Clone)]
 pub struct Device(Arc<DeviceInner>);
 
@@ -34,31 +36,31 @@ struct DeviceInner {
     context: Arc<Context>,
 }
 
-/// The most that a [`Device`] can do.
+/// The limits of a [`Device`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Limits {
-    /// Queue pairs.
+    /// The most queue pairs.
     pub queue_pairs: u32,
-    /// Requests in a send queue or a receive queue.
+    /// The most requests in a send queue or a receive queue.
     pub queue_depth: u32,
-    /// Buffers in one request.
+    /// The most buffers (SGEs) in one request.
     pub segments: u32,
-    /// Entries of a completion queue.
+    /// The most CQEs in a completion queue.
     pub completion_queue_depth: u32,
-    /// Receives in a shared receive queue, or 0 if the device has none.
+    /// The most receives in a shared receive queue, or 0 if the device has no such queues.
     pub shared_queue_depth: u32,
-    /// Buffers in one receive of a shared receive queue.
+    /// The most buffers in one receive of a shared receive queue.
     pub shared_queue_segments: u32,
-    /// Bytes in a pool or a region.
+    /// The most bytes in a pool or a region.
     pub region_len: u64,
-    /// Memory windows.
+    /// The most memory windows.
     pub windows: u32,
-    /// Reads and atomics that a queue pair has in progress, in each direction.
+    /// The most reads and atomics that a queue pair can have outstanding, in each direction.
     pub read_depth: u8,
-    /// Whether it has atomic operations.
+    /// Whether the device has atomic operations.
     pub has_atomics: bool,
-    /// The number of its ports. The first is 1.
+    /// The number of ports. They are numbered from 1.
     pub ports: u8,
 }
 
@@ -75,8 +77,8 @@ impl Device {
 
     /// Opens the first of the system's devices that has an active port, or else just the first.
     ///
-    /// This never takes the built-in device. Under `softverbs run`, the system's devices are that
-    /// command's, as they are for any program.
+    /// This never opens the built-in device. Under `softverbs run`, the system's devices are those
+    /// of that command, as they are for any program.
     pub fn system() -> Result<Self> {
         let mut fallback = None;
         for name in Self::list()? {
@@ -92,9 +94,10 @@ impl Device {
 
     /// Opens the software device, which needs nothing installed.
     ///
-    /// The `SOFTVERBS_*` variables describe it, as they do for `softverbs run`, and it reaches the
-    /// programs that run under that command. If this program is one of them, it is that command's
-    /// device. For one that a test has to itself, see [`TestDevice`](crate::testing::TestDevice).
+    /// The `SOFTVERBS_*` variables configure it, as they do for `softverbs run`, and it can talk to
+    /// programs that run under that command. If this program itself runs under it, this opens that
+    /// command's device. For a device that one test has to itself, see
+    /// [`TestDevice`](crate::testing::TestDevice).
     pub fn software() -> Result<Self> {
         if Verbs::is_preloaded() {
             return Self::system();
@@ -103,8 +106,9 @@ impl Device {
         Self::new(Context::open(Verbs::BUILT_IN, name)?)
     }
 
-    /// Opens the [system's device](Device::system), or the [software one](Device::software) if the
-    /// system has none. It then says so on stderr, and [`Device::backend`] tells too.
+    /// Opens the [system's device](Device::system), or the [software device](Device::software) if
+    /// the system has none. In that case it prints a line on stderr. [`Device::backend`] tells
+    /// which it opened.
     ///
     /// A device that exists and cannot be opened is an error. So is a `libibverbs` that is too old,
     /// since there may be adapters behind it.
@@ -128,17 +132,18 @@ impl Device {
         })))
     }
 
-    /// Its name.
+    /// The device's name, such as `mlx5_0`.
     pub fn name(&self) -> &str {
         &self.0.context.name
     }
 
-    /// What stands behind it. Anything but [`Backend::System`] is softverbs' software device.
+    /// The implementation that the device runs on. Anything but [`Backend::System`] is softverbs'
+    /// software device.
     pub fn backend(&self) -> Backend {
         self.0.context.verbs.backend
     }
 
-    /// The most that it can do.
+    /// The device's limits.
     pub fn limits(&self) -> Limits {
         let (attributes, count) = (&self.0.context.attributes, |int: i32| int.max(0) as u32);
         let read_depth = attributes
@@ -153,14 +158,14 @@ impl Device {
             shared_queue_segments: count(attributes.max_srq_sge),
             region_len: attributes.max_mr_size,
             windows: count(attributes.max_mw),
-            // To the connection manager, 255 means "as many as can be".
+            // librdmacm takes 255 (`RDMA_MAX_RESP_RES`) to mean the device's maximum.
             read_depth: read_depth.clamp(0, 254) as u8,
             has_atomics: attributes.atomic_cap != IBV_ATOMIC_NONE,
             ports: attributes.phys_port_cnt,
         }
     }
 
-    /// The present state of a port. The first is 1.
+    /// Queries a port. Ports are numbered from 1.
     pub fn port(&self, number: u8) -> Result<Port> {
         Error::check_positive("port", number, self.limits().ports)?;
         Port::query(self.context(), number)
@@ -171,17 +176,18 @@ impl Device {
         ports.find(|port| port.is_active)
     }
 
-    /// Makes a protection domain.
+    /// Allocates a protection domain.
     pub fn protection_domain(&self) -> Result<ProtectionDomain> {
         ProtectionDomain::new(self)
     }
 
-    /// Makes a completion queue. [`CompletionQueue::builder`] has the options.
+    /// Creates a completion queue. [`CompletionQueue::builder`] has the options.
     pub fn completion_queue(&self) -> Result<CompletionQueue> {
         CompletionQueue::builder(self).build()
     }
 
-    /// Begins to collect the device's asynchronous events. Nobody has to.
+    /// Subscribes to the device's asynchronous events. They are acknowledged whether or not the
+    /// program subscribes.
     #[must_use = "it collects only while it is kept"]
     pub fn events(&self) -> Events {
         Events {
@@ -203,7 +209,7 @@ impl Device {
         &self.0.monitor
     }
 
-    /// Refuses `attribute` if it was made on another device.
+    /// Returns an error that names `attribute`, unless `owner` is this device.
     pub(super) fn check_owns(&self, attribute: &'static str, owner: &Self) -> Result<()> {
         match Arc::ptr_eq(&self.0, &owner.0) {
             true => Ok(()),
@@ -212,7 +218,7 @@ impl Device {
     }
 }
 
-/// The name and the back end, for a line in a log.
+/// Shows the name and the back end.
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let backend = match self.backend() {

@@ -7,17 +7,18 @@ use super::sys::{Owned, check_ptr};
 use super::{Access, Buffer, Device, Error, Pool, Result, SharedRegion, Window};
 use softverbs_abi::ibv_pd;
 
-/// Memory, and the queue pairs that may use it.
+/// A protection domain: a set of memory regions, and the queue pairs that may use them.
 ///
 /// A peer can reach a [`SharedRegion`] through any queue pair of the region's domain, and through
-/// no other. A clone is the same domain.
+/// no other. A clone refers to the same domain.
 #[derive(Clone)]
 pub struct ProtectionDomain(Arc<Owned<ibv_pd, Device>>);
 
 impl ProtectionDomain {
     pub(super) fn new(device: &Device) -> Result<Self> {
         let verbs = device.verbs();
-        // SAFETY: the context is live, and the domain keeps it.
+        // SAFETY: the context is live. The new PD holds the device, and only `Owned` deallocates
+        // it.
         let raw = unsafe {
             let raw = check_ptr(
                 "ibv_alloc_pd",
@@ -28,27 +29,28 @@ impl ProtectionDomain {
         Ok(Self(Arc::new(raw)))
     }
 
-    /// The device that it is on.
+    /// The device that the domain belongs to.
     pub fn device(&self) -> &Device {
         self.0.parents()
     }
 
-    /// Registers one empty buffer. That is slow, so keep the buffer, or use a [`Pool`] for many.
+    /// Allocates and registers one empty buffer. Registration is slow, so reuse the buffer, or use
+    /// a [`Pool`] for many.
     pub fn buffer(&self, capacity: usize) -> Result<Buffer> {
         Ok(self.pool(1, capacity)?.take().expect("a new pool is full"))
     }
 
-    /// Registers `count` buffers of `capacity` bytes each, all at once.
+    /// Allocates `count` buffers of `capacity` bytes each, and registers them as one MR.
     pub fn pool(&self, count: usize, capacity: usize) -> Result<Pool> {
         Pool::new(self, count, capacity)
     }
 
-    /// Registers `len` bytes of zeros, which peers may use as `access` says.
+    /// Allocates and registers `len` bytes of zeros, which peers may use as `access` allows.
     pub fn shared_region(&self, len: usize, access: Access) -> Result<SharedRegion> {
         SharedRegion::new(self, len, access)
     }
 
-    /// Makes a memory window, which is bound to nothing.
+    /// Allocates a memory window, which starts unbound.
     pub fn window(&self) -> Result<Window> {
         Window::new(self)
     }
@@ -62,7 +64,7 @@ impl ProtectionDomain {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Refuses `attribute` if it was made in another domain.
+    /// Returns an error that names `attribute`, unless `owner` is this domain.
     #[inline]
     pub(super) fn check_owns(&self, attribute: &'static str, owner: &Self) -> Result<()> {
         match self.is(owner) {

@@ -1,4 +1,5 @@
-//! The text and serde forms of the values that peers exchange. Both follow from their bytes.
+//! The text and serde encodings of the values that peers exchange. Both are the hexadecimal form of
+//! the value's bytes.
 
 use super::{Error, Result};
 
@@ -24,10 +25,11 @@ pub fn exactly<const N: usize>(attribute: &'static str, bytes: &[u8]) -> Result<
         .map_err(|_| Error::invalid(attribute, "has the wrong length"))
 }
 
-/// Gives a type that has `ENCODED_LEN`, `to_bytes` and `from_bytes` its other forms.
+/// Implements `Display`, `FromStr` and the serde traits for a type that has `ENCODED_LEN`,
+/// `to_bytes` and `from_bytes`.
 macro_rules! text_forms {
     ($type:ty, $name:literal) => {
-        /// Its bytes in hexadecimal, which `parse` reads back.
+        /// Shows the value's bytes in hexadecimal, which `parse` reads back.
         impl std::fmt::Display for $type {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 self.to_bytes()
@@ -46,7 +48,7 @@ macro_rules! text_forms {
             }
         }
 
-        /// As a string: the one that it displays as.
+        /// Serializes the value as the string that `Display` shows.
         #[cfg(feature = "serde")]
         impl serde::Serialize for $type {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

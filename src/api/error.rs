@@ -1,4 +1,4 @@
-//! Why a call fails.
+//! The errors of the API.
 
 use std::{fmt, io};
 
@@ -34,11 +34,12 @@ pub enum Error {
     #[error("{attribute} is {value}, and the limit is {limit}")]
     #[non_exhaustive]
     Limit {
-        /// What was asked for. Where a builder has a method for it, this is that method's name.
+        /// The name of the value that is too large.  Where a builder has a method for it, this is
+        /// that method's name.
         attribute: &'static str,
-        /// How much was asked for.
+        /// The value that was given.
         value: u64,
-        /// The most that is possible.
+        /// The largest value that is allowed.
         limit: u64,
     },
     /// An argument cannot be used.
@@ -47,7 +48,7 @@ pub enum Error {
     Invalid {
         /// The argument: its name, or words that describe it.
         attribute: &'static str,
-        /// What is wrong with it.
+        /// What is wrong with the argument.
         reason: &'static str,
     },
     /// The library or the kernel refused a call.
@@ -56,12 +57,13 @@ pub enum Error {
     Call {
         /// The C function, such as `ibv_reg_mr`.
         function: &'static str,
-        /// Its error number.
+        /// The `errno` of the call.
         errno: i32,
-        /// The cause, as far as it is known. The built-in device knows more than the number.
+        /// The cause, as far as it is known. The built-in device gives more detail than the
+        /// `errno`.
         reason: String,
     },
-    /// Every place of a queue holds work whose completion has not been taken.
+    /// The queue is full. Polling its completion queue makes room.
     #[error("the queue is full: all {depth} places wait for a completion to be taken")]
     #[non_exhaustive]
     QueueFull {
@@ -72,12 +74,12 @@ pub enum Error {
     #[error("the {operation} failed: {status}")]
     #[non_exhaustive]
     Failed {
-        /// What the request was.
+        /// The kind of request.
         operation: Operation,
-        /// How it ended.
+        /// The status of its completion.
         status: Status,
     },
-    /// The time that the call was given has passed.
+    /// The call's timeout has expired.
     #[error("timed out")]
     TimedOut,
     /// The queue pair has no peer yet.
@@ -86,23 +88,23 @@ pub enum Error {
     /// One of the two ends has ended the connection.
     #[error("the connection has ended")]
     Disconnected,
-    /// Nobody listens at the address, or the peer turned the connection down.
+    /// Nobody listens at the address, or the peer rejected the connection.
     #[error("the connection was refused{}", rejection_text(*.reason))]
     #[non_exhaustive]
     Rejected {
         /// The reason that the connection manager gave. On InfiniBand and RoCE, 8 says that nobody
         /// listens, and 28 that the peer's program said no.
         reason: i32,
-        /// What the peer sent along, padded with zeros.
+        /// The peer's private data, padded with zeros.
         private_data: Vec<u8>,
     },
-    /// The connection manager did not get through to the address.
+    /// The connection manager could not reach the address.
     #[error("cannot {step}: {}", io::Error::from_raw_os_error(*.errno))]
     #[non_exhaustive]
     Unreachable {
-        /// What it was doing.
+        /// The step that failed.
         step: &'static str,
-        /// Its error number.
+        /// The `errno` that the connection manager reported.
         errno: i32,
     },
 }
@@ -116,7 +118,7 @@ fn rejection_text(reason: i32) -> String {
 }
 
 impl Error {
-    /// Refuses a `value` above `limit`.
+    /// Returns [`Error::Limit`] if `value` is above `limit`.
     #[inline]
     pub(super) fn check(
         attribute: &'static str,
@@ -137,7 +139,7 @@ impl Error {
         })
     }
 
-    /// As [`Error::check`], for a value that must not be 0.
+    /// Like [`Error::check`], but also refuses 0.
     pub(super) fn check_positive(
         attribute: &'static str,
         value: impl TryInto<u64>,
@@ -154,7 +156,7 @@ impl Error {
         Self::Invalid { attribute, reason }
     }
 
-    /// A failure of something other than the verbs.
+    /// Converts the failure of a system call.
     pub(super) fn io(function: &'static str, error: impl Into<io::Error>) -> Self {
         let error = error.into();
         Self::Call {
@@ -164,7 +166,7 @@ impl Error {
         }
     }
 
-    /// A failure of the built-in device to start.
+    /// Converts a failure to start the built-in device or a thread.
     pub(super) fn starting(error: softverbs_model::Error) -> Self {
         let reason = error.to_string();
         match error {
@@ -233,7 +235,7 @@ impl PostError {
         }))
     }
 
-    /// Why it was refused.
+    /// The reason for the refusal.
     pub fn error(&self) -> &Error {
         &self.0.error
     }
@@ -243,8 +245,8 @@ impl PostError {
         self.0.posted
     }
 
-    /// How many requests after those were drawn from the iterator, and not posted. To go on with the
-    /// iterator without a gap, make these anew first.
+    /// How many further requests were taken from the iterator but not posted. To continue the
+    /// iterator without a gap, build these again first.
     pub fn refused(&self) -> usize {
         self.0.refused
     }

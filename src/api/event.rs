@@ -9,15 +9,15 @@ use super::watch::{Deadline, Watch};
 use super::{Device, ObjectId, Result};
 use softverbs_abi::*;
 
-/// Something that happened to a device or to one of its objects, outside any completion.
+/// An asynchronous event of a device or of one of its objects.
 ///
-/// It has been acknowledged already, so holding it keeps nothing from being dropped.
+/// The event is already acknowledged, so holding it does not delay the destruction of any object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Event {
     /// What happened.
     pub kind: EventKind,
-    /// What it happened to.
+    /// The object that it happened to.
     pub subject: Subject,
 }
 
@@ -37,7 +37,7 @@ pub enum Subject {
     SharedReceiveQueue(ObjectId),
 }
 
-/// What the element of an `ibv_async_event` holds.
+/// Which member of the `element` union of an `ibv_async_event` is valid.
 pub(super) enum Element {
     Object,
     Port,
@@ -51,10 +51,10 @@ macro_rules! kinds {
         #[non_exhaustive]
         pub enum EventKind {
             $($(#[$doc])* #[doc = concat!("\n\n`", stringify!($number), "`")] $kind,)*
-            /// One that this release has no name for.
+            /// An event that this release has no name for.
             #[non_exhaustive]
             Other {
-                /// Its `enum ibv_event_type`.
+                /// The value of `enum ibv_event_type`.
                 number: u32,
             },
         }
@@ -77,11 +77,11 @@ kinds! {
     QueuePairFatal = IBV_EVENT_QP_FATAL in Object,
     /// The peer made an invalid request, and the queue pair has failed.
     RequestError = IBV_EVENT_QP_REQ_ERR in Object,
-    /// The peer reached for memory that it may not, and the queue pair has failed.
+    /// The peer violated a region's access rights, and the queue pair has failed.
     AccessError = IBV_EVENT_QP_ACCESS_ERR in Object,
     /// A queue pair got its first packet before it was ready to send.
     Established = IBV_EVENT_COMM_EST in Object,
-    /// A failed queue pair will take no more from its shared receive queue.
+    /// A failed queue pair will take no more receives from its shared receive queue.
     LastReceive = IBV_EVENT_QP_LAST_WQE_REACHED in Object,
     /// A shared receive queue has failed.
     SharedReceiveQueueError = IBV_EVENT_SRQ_ERR in Object,
@@ -109,14 +109,14 @@ pub(super) type EventQueue = Watch<VecDeque<Event>>;
 
 /// The events of a device since [`Device::events`] was called.
 ///
-/// Each `Events` gets every event, and keeps those that have not been taken.
+/// Each `Events` gets its own copy of every event, and queues it until it is taken.
 pub struct Events {
     pub(super) queue: Arc<EventQueue>,
     pub(super) device: Device,
 }
 
 impl Events {
-    /// The next event, if one waits.
+    /// Returns the next event, if one is queued.
     pub fn poll(&self) -> Option<Event> {
         self.queue.lock().pop_front()
     }

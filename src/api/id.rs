@@ -1,17 +1,18 @@
-//! The names of queues.
+//! Identifiers of QPs, CQs and SRQs.
 
 use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// What completions and events name a queue pair, a completion queue or a shared receive queue by.
+/// The identifier of a queue pair, a completion queue or a shared receive queue, as it appears in
+/// completions and events.
 ///
-/// No two objects of a process ever have the same, on one device or on several.
+/// A process never uses the same identifier twice, even on different devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectId(u64);
 
 impl ObjectId {
-    /// No object has it.
+    /// An identifier that no object has.
     pub(super) const NONE: Self = Self(0);
 
     pub(super) fn new() -> Self {
@@ -27,7 +28,7 @@ impl From<ObjectId> for u64 {
     }
 }
 
-/// Its number, for a line in a log.
+/// Shows the identifier as a decimal number.
 impl fmt::Display for ObjectId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)

@@ -1,14 +1,15 @@
 //! The safe API, over a table of the C functions: ours, or those of the system's libraries.
 //!
-//! It is sound because of four rules.
+//! Four rules make it sound.
 //!
-//! - An object is destroyed before its parents are let go of, and if that fails they are leaked
-//!   (`sys/owned.rs`). Pages are a parent of their region, and posted work is one of its queue.
-//! - A [`Buffer`] is registered for no remote access, so the device touches it only between a post
-//!   and its completion. For that time its queue owns it (`work/ring.rs`), and no destructor has to
-//!   run to keep it so.
-//! - What a peer can reach is only ever seen as atomic words (`memory/shared.rs`).
-//! - Waiting holds nothing: all that is in flight belongs to a queue, not to a future.
+//! - A C object is destroyed before its parents are dropped, and if that fails they are leaked
+//!   (`sys/owned.rs`). Memory is a parent of its MR, and posted work is a parent of its queue.
+//! - A [`Buffer`] is registered without remote access, so the device accesses it only between a post
+//!   and its completion. For that time its queue owns it (`work/ring.rs`), and that does not depend
+//!   on any destructor running.
+//! - Memory that a peer can write is accessed only through atomics (`memory/shared.rs`).
+//! - Memory in flight belongs to a queue and never to a future, so any future can be dropped or
+//!   forgotten.
 
 mod cm;
 mod completion;

@@ -1,7 +1,8 @@
-//! An open device's thread. It takes each event of the device and of its connection manager,
-//! acknowledges it at once, and tells the object that it is about.
+//! The monitor: the background thread of an open device. It reads each asynchronous event and each
+//! CM event, acknowledges it at once, and passes it to the object that it is about.
 //!
-//! So a connection is made and ended, and an SRQ refilled, whatever the program is doing.
+//! Connections are therefore set up and torn down, and SRQs refilled, whatever the program's own
+//! threads are doing.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -19,16 +20,17 @@ use super::{Error, Event, EventKind, Result, Subject};
 use softverbs_abi::*;
 use softverbs_os::{lock, thread};
 
-/// An object that has asynchronous events.
+/// A QP, CQ or SRQ that asynchronous events can be about.
 pub trait EventTarget: Send + Sync {
     fn subject(&self) -> Subject;
 
-    /// Runs on the monitor's thread, before the program hears of the event.
+    /// Runs on the monitor thread, before the event is queued for the program.
     fn on_event(&self, _: EventKind) {}
 }
 
-/// Objects, by the addresses of their C structures. An object is found only while it is alive, and
-/// its destruction waits for the acknowledgement, so an address is never another object's.
+/// Finds Rust objects by the addresses of their C structures. Destroying a C object waits until its
+/// events are acknowledged, so a lookup before the acknowledgement cannot find a later object at
+/// the same address.
 pub struct ObjectMap<T: ?Sized>(Mutex<HashMap<usize, Weak<T>>>);
 
 impl<T: ?Sized> ObjectMap<T> {
@@ -101,7 +103,7 @@ impl Monitor {
         queue
     }
 
-    /// The device's one channel to the connection manager, which is opened at its first use.
+    /// Returns the device's CM event channel, and opens it on first use.
     pub fn cm(&self) -> Result<Arc<CmChannel>> {
         let mut cm = lock(&self.state.cm);
         if let Some(channel) = &*cm {
@@ -129,7 +131,7 @@ impl MonitorState {
     }
 
     fn run(&self) {
-        // A descriptor of a device that is gone stays ready, and is not looked at again.
+        // The descriptors of a removed device stay ready for ever, so they are no longer polled.
         let mut is_gone = [false; 3];
         while !self.is_stopping.load(Acquire) {
             let cm = lock(&self.cm).clone();
@@ -158,22 +160,22 @@ impl MonitorState {
         }
     }
 
-    /// Says whether there was one.
+    /// Handles one asynchronous event. Returns false if none could be read.
     fn take_event(&self) -> bool {
         let (verbs, mut raw) = (self.context.verbs, ibv_async_event::ZERO);
-        // SAFETY: the context is live, and there is room for the event.
+        // SAFETY: the context is live, and `raw` is writable.
         if unsafe { (verbs.ibv_get_async_event)(self.context.as_ptr(), &mut raw) } != 0 {
             return false;
         }
         let (kind, element) = EventKind::from_c(raw.event_type);
-        // SAFETY: all of the union's bytes are initialised.
+        // SAFETY: `raw` began as zeros, and any bits are valid for both members.
         let (address, port) = unsafe { (raw.element.wq, raw.element.port_num) };
         let (object, subject) = match element {
             Element::Object => (self.objects.find(address), None),
             Element::Port => (None, Some(Subject::Port(port as u8))),
             Element::Nothing => (None, Some(Subject::Device)),
         };
-        // SAFETY: it is the event that was just taken.
+        // SAFETY: `ibv_get_async_event` has just returned this event, and it is acknowledged once.
         unsafe { (verbs.ibv_ack_async_event)(&mut raw) };
         let subject = subject.or(object.map(|object| {
             object.on_event(kind);

@@ -6,7 +6,7 @@ use super::sys::{Context, check_status};
 use super::{Error, Result};
 use softverbs_abi::*;
 
-/// What a [`Port`] is plugged into.
+/// The kind of network that a [`Port`] is on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LinkLayer {
@@ -20,29 +20,29 @@ pub enum LinkLayer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Port {
-    /// Its number.
+    /// The port's number, from 1.
     pub number: u8,
-    /// Whether it can carry traffic.
+    /// Whether the port can carry traffic.
     pub is_active: bool,
-    /// What it is plugged into.
+    /// The kind of network that the port is on.
     pub link_layer: LinkLayer,
-    /// Its LID, or 0 on Ethernet.
+    /// The port's LID, or 0 on Ethernet.
     pub lid: u16,
-    /// The bytes of payload in a packet, which is also the longest datagram.
+    /// The active MTU in bytes, which is also the length of the longest datagram.
     pub mtu: u32,
-    /// The bytes in the longest message.
+    /// The length of the longest message, in bytes.
     pub max_message: u32,
     gids: u32,
-    /// Whether even its own subnet is reached only with a GID.
+    /// Whether every address needs a GRH, even within the subnet.
     pub(super) needs_gid: bool,
 }
 
-/// The bytes of an `enum ibv_mtu`.
+/// Converts an `enum ibv_mtu` to bytes.
 pub(super) fn mtu_bytes(code: u32) -> u32 {
     128 << code.clamp(1, 5)
 }
 
-/// The `enum ibv_mtu` of so many bytes.
+/// Converts bytes to an `enum ibv_mtu`.
 pub(super) fn mtu_code(bytes: u32) -> Result<u32> {
     let code = (1..=5).find(|code| mtu_bytes(*code) == bytes);
     code.ok_or(Error::invalid(
@@ -54,7 +54,7 @@ pub(super) fn mtu_code(bytes: u32) -> Result<u32> {
 impl Port {
     pub(super) fn query(context: &Context, number: u8) -> Result<Self> {
         let mut attr = ibv_port_attr::ZERO;
-        // SAFETY: the context is live, and there is room for the attributes.
+        // SAFETY: the context is live, and `attr` is writable.
         let queried =
             unsafe { (context.verbs.ibv_query_port)(context.as_ptr(), number, &mut attr) };
         check_status("ibv_query_port", queried)?;
@@ -74,13 +74,13 @@ impl Port {
         })
     }
 
-    /// The GID at `index`, or else the one that is most likely to reach another host: RoCEv2 before
-    /// v1, IPv4 before IPv6, and a link-local one last.
+    /// Returns the GID at `index`, with that index. Without an index it picks the GID that is most
+    /// likely to reach another host: RoCEv2 before v1, IPv4 before IPv6, and link-local last.
     pub(super) fn gid(&self, context: &Context, index: Option<u8>) -> Result<(u8, Ipv6Addr)> {
         let entry = |index: u32| {
             let (mut entry, query) = (ibv_gid_entry::ZERO, context.verbs._ibv_query_gid_ex);
             let (port, size) = (self.number.into(), size_of_val(&entry));
-            // SAFETY: the context is live, and there is room for the entry.
+            // SAFETY: the context is live, and `entry` has `size` writable bytes.
             let result = unsafe { query(context.as_ptr(), port, index, &mut entry, 0, size) };
             (result == 0).then(|| (index as u8, Ipv6Addr::from(entry.gid.raw), entry.gid_type))
         };

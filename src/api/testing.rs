@@ -53,11 +53,11 @@ pub struct TestDevice {
     network: Arc<Network>,
 }
 
-/// What the devices that reach each other share.
+/// The fabric name and UDP port that test devices share in order to reach each other.
 #[derive(Debug)]
 struct Network {
     fabric: String,
-    /// Keeps other test devices from choosing the same number for their UDP port.
+    /// The UDP port. The TCP listener reserves its number, so that no other test device picks it.
     port: (TcpListener, u16),
 }
 
@@ -72,8 +72,8 @@ pub struct TestDeviceBuilder {
 }
 
 impl TestDeviceBuilder {
-    /// Makes it another adapter, as `--profile` does: by the name of a built-in profile, or the
-    /// path of a file.
+    /// Makes the device imitate an adapter, as `--profile` does. Give the name of a built-in
+    /// profile, or the path of a file.
     pub fn profile(self, name_or_path: impl AsRef<OsStr>) -> Self {
         self.variable(settings::PROFILE, name_or_path)
     }
@@ -84,23 +84,24 @@ impl TestDeviceBuilder {
         self
     }
 
-    /// Lets it take the liberties that hardware may take, as `--shake` does.
+    /// Lets the device delay and reorder work as far as hardware may, as `--shake` does.
     pub fn shake(self) -> Self {
         self.variable(settings::SHAKE, "1")
     }
 
-    /// The seed of its random choices. The default is the same in every run.
+    /// Sets the seed of the device's random choices. The default is the same in every run.
     pub fn seed(self, seed: u64) -> Self {
         self.variable(settings::SEED, seed.to_string())
     }
 
-    /// Turns the checker on for it.
+    /// Turns the checker on for this device.
     pub fn checked(mut self) -> Self {
         self.is_checked = true;
         self
     }
 
-    /// Puts it on the fabric of `other`, so that the two reach each other as two processes do.
+    /// Puts the device on the fabric of `other`, so that the two reach each other as two processes
+    /// do.
     pub fn beside(mut self, other: &TestDevice) -> Self {
         self.network = Some(Arc::clone(&other.network));
         self
@@ -113,7 +114,7 @@ impl TestDeviceBuilder {
         self
     }
 
-    /// Makes one.
+    /// Creates the device.
     pub fn build(&self) -> Result<TestDevice> {
         let network = self.network.clone().map_or_else(Network::new, Ok)?;
         let private = Private::new(&self.settings(&network)?, self.is_checked);
@@ -188,12 +189,12 @@ fn arm(private: &Private, spec: &str) -> Result<FaultId> {
 }
 
 impl TestDevice {
-    /// Makes one with no options.
+    /// Creates a device with the default options.
     pub fn new() -> Result<Self> {
         Self::builder().build()
     }
 
-    /// Begins one with options.
+    /// Returns a builder, for a device with options.
     pub fn builder() -> TestDeviceBuilder {
         TestDeviceBuilder {
             variables: BTreeMap::new(),
@@ -203,7 +204,7 @@ impl TestDevice {
         }
     }
 
-    /// Arms a fault. Its counts and its clock start now.
+    /// Arms a fault. Its counters and its clock start now.
     pub fn inject(&self, spec: &str) -> Result<Fault> {
         Ok(Fault {
             id: arm(&self.private, spec)?,
@@ -211,13 +212,13 @@ impl TestDevice {
         })
     }
 
-    /// How often its faults have fired, all together.
+    /// How often the device's faults have fired, in total.
     pub fn faults_fired(&self) -> u64 {
         self.private.adapter().times_fired(|_| true).unwrap_or(0)
     }
 
-    /// What the checker has found since the last call. A repeat from the same place is not found
-    /// again.
+    /// Returns what the checker has found since the last call. A mistake that is repeated at the
+    /// same source line is reported once.
     ///
     /// # Panics
     /// If it is not [checked](TestDeviceBuilder::checked), and so could find nothing.
@@ -269,7 +270,7 @@ pub struct Fault {
 }
 
 impl Fault {
-    /// How often it has fired, also after it was cleared.
+    /// How often the fault has fired. The count remains after the fault is cleared.
     pub fn fired(&self) -> u64 {
         self.private
             .adapter()
@@ -277,7 +278,7 @@ impl Fault {
             .unwrap_or(0)
     }
 
-    /// Disarms it. A port that it holds down comes up.
+    /// Disarms the fault. A port that it holds down comes up.
     pub fn clear(&self) {
         self.private.adapter().disarm(|id| id == self.id);
     }
@@ -297,7 +298,7 @@ impl fmt::Debug for Fault {
 pub struct Finding(softverbs_observe::check::finding::Finding);
 
 impl Finding {
-    /// The name of its rule, such as `no-receive`, which `softverbs explain` describes.
+    /// The name of the checker's rule, such as `no-receive`, which `softverbs explain` describes.
     pub fn rule(&self) -> &str {
         &self.0.rule
     }

@@ -1,5 +1,5 @@
-//! The three kinds of [`QueuePair`](crate::QueuePair), as types. A request that a kind cannot do
-//! does not compile.
+//! The three transports of a [`QueuePair`](crate::QueuePair), as types. A request that a transport
+//! does not support does not compile.
 
 use std::fmt;
 
@@ -25,7 +25,7 @@ pub trait Transport: QpType + Copy + fmt::Debug + Send + Sync + Unpin + 'static 
 pub trait Connected: Transport {}
 
 pub(super) trait QpType {
-    /// Its `enum ibv_qp_type`.
+    /// The transport's `enum ibv_qp_type`.
     const TYPE: u32;
     const IS_RELIABLE: bool = Self::TYPE == IBV_QPT_RC;
     const IS_DATAGRAM: bool = Self::TYPE == IBV_QPT_UD;

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use super::{Error, Result};
 use softverbs_os::lock;
 
-/// When a wait gives up, if ever.
+/// The time at which a wait times out, if it ever does.
 #[derive(Clone, Copy, Debug)]
 pub struct Deadline(Option<Instant>);
 
@@ -23,7 +23,7 @@ impl Deadline {
         )
     }
 
-    /// The time that is left, which is an error once there is none.
+    /// Returns the time that is left, or [`Error::TimedOut`] if the deadline has passed.
     pub fn left(self) -> Result<Option<Duration>> {
         match self
             .0
@@ -44,7 +44,7 @@ impl Deadline {
     }
 }
 
-/// A value that threads and tasks wait on.
+/// A value whose changes threads and tasks can wait for.
 #[derive(Debug, Default)]
 pub struct Watch<T> {
     value: Mutex<T>,
@@ -61,7 +61,7 @@ impl<T> Watch<T> {
         }
     }
 
-    /// For a look, or a change that nobody waits for.
+    /// Locks the value, to read it or to make a change that wakes nobody.
     pub fn lock(&self) -> MutexGuard<'_, T> {
         lock(&self.value)
     }
@@ -74,7 +74,7 @@ impl<T> Watch<T> {
         result
     }
 
-    /// Waits until `take` finds something.
+    /// Waits until `take` returns `Some`.
     pub fn wait<R>(
         &self,
         deadline: Deadline,
@@ -95,7 +95,7 @@ impl<T> Watch<T> {
     pub async fn wait_async<R>(&self, mut take: impl FnMut(&mut T) -> Option<R>) -> R {
         use std::task::Poll;
         std::future::poll_fn(|task| {
-            // The value stays locked until the waker is listed, so no change comes between.
+            // The value stays locked until the waker is stored, so no change can be missed.
             let mut value = self.lock();
             if let Some(found) = take(&mut value) {
                 return Poll::Ready(found);

@@ -7,6 +7,7 @@ use std::env;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags};
 use softverbs::testing::TestDevice;
 use softverbs::transport::{Connected, Rc};
 use softverbs::*;
@@ -15,9 +16,9 @@ pub const ADDRESS: &str = "API_TEST_ADDRESS";
 pub const VARIABLES: &str = "API_TEST_VARIABLES";
 pub const LACKS: &str = "API_TEST_LACKS";
 
-/// For what must happen.
+/// The timeout of a wait for something that must happen.
 pub const PATIENCE: Duration = Duration::from_secs(60);
-/// For what must not.
+/// The timeout of a wait for something that must not happen.
 pub const MOMENT: Duration = Duration::from_millis(20);
 
 pub struct Rig {
@@ -139,6 +140,11 @@ impl<T: Connected> End<T> {
         self.qp.post(request).unwrap();
         self.next()
     }
+}
+
+pub fn is_readable(cq: &CompletionQueue, within: Duration) -> bool {
+    let within = within.try_into().unwrap();
+    rustix::event::poll(&mut [PollFd::new(cq, PollFlags::IN)], Some(&within)).unwrap() == 1
 }
 
 pub fn pattern(len: usize) -> Vec<u8> {

@@ -1,4 +1,4 @@
-//! A device's event channel, and its ids.
+//! A device's CM event channel, and the CM ids on it.
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
@@ -12,9 +12,9 @@ use crate::api::{Error, Result};
 use softverbs_abi::*;
 use softverbs_capi::linked::sockaddr;
 
-/// The owner of an id.
+/// The owner of a CM id, which receives its events.
 pub trait CmHandler: Send + Sync {
-    /// Runs on the monitor's thread.
+    /// Runs on the monitor thread.
     fn handle(&self, event: CmEvent);
 }
 
@@ -25,7 +25,7 @@ pub struct CmEvent {
     pub private_data: Vec<u8>,
     /// The responder resources and the initiator depth that suit the peer.
     pub read_depths: (u8, u8),
-    /// The new id of a request.
+    /// The new id that a connection request brings.
     pub child: Option<CmId>,
 }
 
@@ -36,7 +36,7 @@ pub struct CmChannel {
     context: Arc<Context>,
 }
 
-// SAFETY: any thread may use a channel.
+// SAFETY: a librdmacm event channel is not tied to a thread, and its calls are thread-safe.
 unsafe impl Send for CmChannel {}
 // SAFETY: as above.
 unsafe impl Sync for CmChannel {}
@@ -54,15 +54,16 @@ impl CmChannel {
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: it is open for as long as the channel is.
+        // SAFETY: the descriptor is open until the channel is destroyed, and the result borrows the
+        // channel.
         unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().fd) }
     }
 
-    /// Hands the next event to the owner of its id, and says whether there was one.
+    /// Passes the next event to the owner of its id. Returns false if none could be read.
     pub fn take_event(self: &Arc<Self>) -> bool {
         let mut raw = null_mut();
-        // SAFETY: the channel is live. The event and its private data last until it is
-        // acknowledged, and the id of a request is new.
+        // SAFETY: the channel is live. The event and its private data are copied before the
+        // acknowledgement. The id of a connection request is new, so nothing else owns it.
         let (handler, event) = unsafe {
             if (self.cm.rdma_get_cm_event)(self.raw.as_ptr(), &mut raw) != 0 {
                 return false;
@@ -101,18 +102,20 @@ impl CmChannel {
 
 impl Drop for CmChannel {
     fn drop(&mut self) {
-        // SAFETY: it is live, and its ids, which keep it, are gone.
+        // SAFETY: the channel is live. Each id holds it, so all ids have been destroyed.
         unsafe { (self.cm.rdma_destroy_event_channel)(self.raw.as_ptr()) };
     }
 }
 
-/// An id of the TCP port space. Dropping one that came with a request rejects that.
+/// A CM id in the TCP port space. Dropping the id of an unanswered connection request rejects the
+/// request.
 pub struct CmId(Owned<rdma_cm_id, Arc<CmChannel>>);
 
 impl CmId {
     pub fn new(channel: Arc<CmChannel>) -> Result<Self> {
         let (cm, mut id) = (channel.cm, null_mut());
-        // SAFETY: the channel is live, and the id keeps it.
+        // SAFETY: the channel is live, and the new id holds it. A successful call has stored a
+        // non-null id.
         unsafe {
             let created =
                 (cm.rdma_create_id)(channel.raw.as_ptr(), &mut id, null_mut(), RDMA_PS_TCP);
@@ -137,9 +140,10 @@ impl CmId {
         self.0.parents().handlers.add(self.as_ptr(), handler);
     }
 
-    /// Its own address and its peer's. No call or event that sets them may be in progress.
+    /// Returns the local address and the peer's. No call or event that sets them may be in
+    /// progress.
     pub fn addresses(&self) -> [Option<SocketAddr>; 2] {
-        // SAFETY: the id is live, and each is room for any socket address.
+        // SAFETY: the id is live, and both members are `sockaddr_storage`, which fits any address.
         unsafe {
             let addresses = &(*self.as_ptr()).route.addr;
             [&addresses.src_storage, &addresses.dst_storage]
@@ -147,7 +151,8 @@ impl CmId {
         }
     }
 
-    /// Refuses an id whose address has tied it to another device. As for [`Id::addresses`].
+    /// Returns an error if the id's address has bound it to another device. The condition of
+    /// [`CmId::addresses`] applies.
     pub fn check_device(&self) -> Result<()> {
         // SAFETY: the id is live, and so is its context, if it has one.
         let name = unsafe {
@@ -168,7 +173,7 @@ impl CmId {
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
         Error::check("private_data", private_data.len(), 148)?;
         let (data, len) = (private_data.as_ptr().cast(), private_data.len() as u8);
-        // SAFETY: the id is live, and the data is so long.
+        // SAFETY: the id is live, and `data` has `len` bytes.
         check_status("rdma_reject", unsafe {
             (self.cm().rdma_reject)(self.as_ptr(), data, len)
         })

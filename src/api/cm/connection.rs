@@ -1,4 +1,4 @@
-//! One connection's id, and its progress from the call to the hang-up.
+//! One connection's CM id and its state, from address resolution to disconnection.
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
@@ -14,7 +14,7 @@ use softverbs_abi::*;
 use softverbs_capi::linked::sockaddr;
 use softverbs_model::{Access, AttributeMask, QpState};
 
-/// For finding the peer's device, and again for the route to it.
+/// The timeout of address resolution, and again of route resolution.
 const RESOLVE_MS: c_int = 5000;
 
 pub struct CmConnection {
@@ -26,10 +26,10 @@ pub struct CmConnection {
 #[derive(Default)]
 struct ConnectionState {
     qp: Weak<QpInner>,
-    /// What a call is to carry.
+    /// The private data to send with the connection request.
     own_data: Vec<u8>,
     peer_data: Vec<u8>,
-    /// The QP has been given this peer.
+    /// Whether the QP has reached RTR with this peer.
     has_peer: bool,
     is_established: bool,
     end: Option<Error>,
@@ -52,7 +52,8 @@ impl CmConnection {
         connection
     }
 
-    /// Begins to connect `qp` to `peer`. The monitor does the rest.
+    /// Starts to connect `qp` to `peer`. The monitor thread takes the later steps as their events
+    /// arrive.
     pub fn connect(qp: &Arc<QpInner>, peer: SocketAddr, private_data: &[u8]) -> Result<Arc<Self>> {
         Error::check("private_data", private_data.len(), 56)?;
         let state = ConnectionState {
@@ -63,7 +64,8 @@ impl CmConnection {
         let connection = Self::new(CmId::new(qp.pd().device().monitor().cm()?)?, peer, state);
         let (cm, id) = (connection.id.cm(), connection.id.as_ptr());
         let (mut class, mut address) = (qp.options.traffic_class, sockaddr::to_c(peer));
-        // SAFETY: the id is live, and the arguments are as the manual describes them.
+        // SAFETY: the id is live, the TOS option is one byte, and `address` is a whole socket
+        // address.
         unsafe {
             if class != 0 {
                 let value = (&raw mut class).cast();
@@ -81,7 +83,7 @@ impl CmConnection {
         Ok(connection)
     }
 
-    /// That of a request which has come.
+    /// Wraps the id of an incoming connection request.
     pub(super) fn incoming(id: CmId, peer: SocketAddr, peer_data: Vec<u8>) -> Arc<Self> {
         Self::new(
             id,
@@ -109,7 +111,8 @@ impl CmConnection {
             let accepted = self
                 .move_to_rts(state, qp, Some(read_depths))
                 .and_then(|()| {
-                    // SAFETY: the id is live, and the offer points to its data.
+                    // SAFETY: the id is live, and `param` points to `private_data`, which outlives
+                    // the call.
                     check_status("rdma_accept", unsafe {
                         (self.id.cm().rdma_accept)(self.id.as_ptr(), &mut param)
                     })
@@ -127,7 +130,7 @@ impl CmConnection {
             .update(|state| self.end(state, Error::Disconnected));
     }
 
-    /// Whether its QP has been given the peer.
+    /// Whether the QP has reached RTR with this peer.
     pub fn has_peer(&self) -> bool {
         self.state.lock().has_peer
     }
@@ -136,7 +139,7 @@ impl CmConnection {
         self.state.lock().end.is_some()
     }
 
-    /// Gives the peer's private data.
+    /// Waits until the connection is established, and returns the peer's private data.
     pub fn established(&self, deadline: Deadline) -> Result<Vec<u8>> {
         self.state.wait(deadline, ConnectionState::outcome)?
     }
@@ -146,7 +149,8 @@ impl CmConnection {
         self.state.wait_async(ConnectionState::outcome).await
     }
 
-    /// Takes the QP to RTS. The end that accepts gives the depths that it will answer with.
+    /// Moves the QP to RTS with the attributes that the CM gives. The accepting end passes the read
+    /// depths of its reply.
     fn move_to_rts(
         &self,
         state: &mut ConnectionState,
@@ -156,7 +160,7 @@ impl CmConnection {
         for qp_state in [QpState::Init, QpState::Rtr, QpState::Rts] {
             let (mut attr, mut mask) = (ibv_qp_attr::ZERO, 0);
             attr.qp_state = qp_state as u32;
-            // SAFETY: the id is live, and there is room for the results.
+            // SAFETY: the id is live, and `attr` and `mask` are writable.
             let asked =
                 unsafe { (self.id.cm().rdma_init_qp_attr)(self.id.as_ptr(), &mut attr, &mut mask) };
             check_status("rdma_init_qp_attr", asked)?;
@@ -175,7 +179,8 @@ impl CmConnection {
         Ok(())
     }
 
-    /// A QP that has been given the peer is flushed. Any other is left to try again.
+    /// Ends the connection. A QP that has reached RTR is flushed. Any other is left as it is, so
+    /// that it can try again.
     fn end(&self, state: &mut ConnectionState, why: Error) {
         if state.end.is_some() {
             return;
@@ -189,7 +194,7 @@ impl CmConnection {
         }
     }
 
-    /// An error is the end of the connection.
+    /// Handles one CM event. An error ends the connection.
     fn advance(&self, state: &mut ConnectionState, event: CmEvent) -> Result<()> {
         let (cm, id, qp) = (self.id.cm(), self.id.as_ptr(), state.qp.upgrade());
         let unreachable = |step| Error::Unreachable {
@@ -211,7 +216,8 @@ impl CmConnection {
             (RDMA_CM_EVENT_ROUTE_RESOLVED, Some(qp)) => {
                 let depth = qp.options.read_depth.unwrap_or(0);
                 let mut param = conn_param(&qp, (depth, depth), &state.own_data);
-                // SAFETY: the id is live, and the offer points to its data.
+                // SAFETY: the id is live, and `param` points to `own_data`, which outlives the
+                // call.
                 check_status("rdma_connect", unsafe { (cm.rdma_connect)(id, &mut param) })
             }
             (RDMA_CM_EVENT_CONNECT_RESPONSE, Some(qp)) => {
@@ -254,14 +260,14 @@ impl CmHandler for CmConnection {
                     self.end(state, why);
                 }
             } else if event.kind == RDMA_CM_EVENT_CONNECT_RESPONSE {
-                // We gave up before the answer came.
+                // This end gave up before the reply arrived.
                 let _ = self.id.reject(&[]);
             }
         });
     }
 }
 
-/// It points to `private_data`.
+/// Builds the parameters of `rdma_connect` or `rdma_accept`. The result points into `private_data`.
 fn conn_param(
     qp: &QpInner,
     (responder_resources, initiator_depth): (u8, u8),

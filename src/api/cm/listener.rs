@@ -15,13 +15,14 @@ use crate::api::{
 };
 use softverbs_capi::linked::sockaddr;
 
-/// Requests that wait for the program. Any more are rejected.
+/// How many connection requests may wait for the program. Further ones are rejected.
 const BACKLOG: usize = 1024;
 
-/// An address at which peers ask for reliable connections, with this crate or with `librdmacm`.
+/// A listener for RC connections. Peers connect with this crate or with `librdmacm`.
 ///
-/// [`accept`](Self::accept) gives a ready [`Connection`]. [`next_request`](Self::next_request)
-/// leaves the answer, and the queue pair, to you. Its ports are not TCP's.
+/// [`accept`](Self::accept) returns a ready [`Connection`]. With
+/// [`next_request`](Self::next_request), you answer the request and supply the queue pair. The port
+/// numbers are separate from those of TCP.
 pub struct Listener {
     inner: Arc<ListenerInner>,
     address: SocketAddr,
@@ -50,7 +51,7 @@ impl Listener {
             });
             let (id, mut raw) = (&inner.id, sockaddr::to_c(address));
             id.set_handler(Arc::downgrade(&inner) as _);
-            // SAFETY: the id is live, and the address is whole.
+            // SAFETY: the id is live, and `raw` is a whole socket address.
             check_status("rdma_bind_addr", unsafe {
                 (id.cm().rdma_bind_addr)(id.as_ptr(), (&raw mut raw).cast())
             })?;
@@ -68,12 +69,12 @@ impl Listener {
         })
     }
 
-    /// The address that it listens at.
+    /// The address that the listener is bound to.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
     }
 
-    /// Sleeps until a peer calls, and accepts it with the default [`ConnectionOptions`].
+    /// Waits for a connection request, and accepts it with the default [`ConnectionOptions`].
     pub fn accept(&self, timeout: impl Into<Option<Duration>>) -> Result<Connection> {
         let deadline = Deadline::after(timeout);
         loop {
@@ -87,7 +88,7 @@ impl Listener {
         }
     }
 
-    /// As [`accept`](Self::accept). If it is cancelled, no connection is lost.
+    /// The async form of [`accept`](Self::accept). If it is cancelled, no connection is lost.
     #[cfg(feature = "tokio")]
     pub async fn accept_async(&self) -> Result<Connection> {
         loop {
@@ -97,14 +98,15 @@ impl Listener {
         }
     }
 
-    /// Sleeps until a peer calls.
+    /// Waits for a connection request.
     pub fn next_request(&self, timeout: impl Into<Option<Duration>>) -> Result<ConnectRequest> {
         self.inner
             .requests
             .wait(Deadline::after(timeout), |requests| self.take(requests))
     }
 
-    /// As [`next_request`](Self::next_request). If it is cancelled, no request is lost.
+    /// The async form of [`next_request`](Self::next_request). If it is cancelled, no request is
+    /// lost.
     #[cfg(feature = "tokio")]
     pub async fn next_request_async(&self) -> Result<ConnectRequest> {
         Ok(self
@@ -121,7 +123,8 @@ impl Listener {
         })
     }
 
-    /// A caller that has given up is not the listener's failure.
+    /// Accepts `request`. Returns `None` if the peer has already given up, which is no error of the
+    /// listener.
     fn try_accept(&self, request: ConnectRequest) -> Option<Result<Connection>> {
         match ConnectionOptions::new().accept(&self.pd, request) {
             Err(Error::Rejected { .. } | Error::Disconnected | Error::Unreachable { .. }) => None,
@@ -157,7 +160,7 @@ impl fmt::Debug for Listener {
     }
 }
 
-/// A peer that asks for a connection. Dropping it rejects the peer.
+/// A peer's connection request. Dropping it rejects the peer.
 #[must_use = "dropping it rejects the peer"]
 pub struct ConnectRequest {
     pending: PendingRequest,
@@ -170,7 +173,7 @@ impl ConnectRequest {
         self.pending.cm_connection.peer
     }
 
-    /// What the peer sent along, padded with zeros.
+    /// The peer's private data, padded with zeros.
     pub fn private_data(&self) -> &[u8] {
         &self.pending.private_data
     }
@@ -191,7 +194,7 @@ impl ConnectRequest {
         Ok(())
     }
 
-    /// Turns the peer down. Its [`Error::Rejected`] has `private_data`, of up to 148 bytes.
+    /// Rejects the request. The peer's [`Error::Rejected`] has `private_data`, of up to 148 bytes.
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         self.pending.cm_connection.reject(private_data)
     }

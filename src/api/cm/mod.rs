@@ -1,7 +1,8 @@
 //! Connecting by address, through the connection manager.
 //!
-//! An id never owns its QP: it says which attributes the QP should get. So a QP is on the program's
-//! own context, and is built, and given its receives, before it has a peer.
+//! A CM id never owns its QP, and only supplies its attributes (`rdma_init_qp_attr`). The QP
+//! therefore lives on the program's own context, and can be created and given receives before it
+//! has a peer.
 
 mod channel;
 mod connection;
@@ -15,8 +16,7 @@ pub use listener::{ConnectRequest, Listener};
 
 use super::{Error, Result};
 
-/// Tries each of the addresses that `address` stands for, and gives the first success or the last
-/// failure.
+/// Tries each address that `address` resolves to. Returns the first success or the last error.
 pub fn each_address<T>(
     address: impl ToSocketAddrs,
     mut attempt: impl FnMut(SocketAddr) -> Result<T>,

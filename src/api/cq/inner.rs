@@ -1,7 +1,8 @@
-//! The part of a CQ that its QPs share: the C object, and a seat for each queue that completes there.
+//! The state that a CQ shares with its QPs: the C object, and a table with a member for each queue
+//! that completes there.
 //!
-//! A seat reserves entries, so the CQ cannot overrun. It outlasts its QP until the CQ has been seen
-//! empty, so an entry always finds the queue that it is of.
+//! Each member reserves CQEs, so the CQ cannot overrun. A member stays after its QP is destroyed
+//! until the CQ has been seen empty, so every CQE finds its queue.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_int;
@@ -23,7 +24,7 @@ use crate::api::{Completion, Device, Error, ObjectId, Result, Subject, qp, srq};
 use softverbs_abi::*;
 use softverbs_os::lock;
 
-/// How long a dropped QP waits to hear of its last receive. Some drivers never say.
+/// How long a dropped QP waits for `IBV_EVENT_QP_LAST_WQE_REACHED`. Some drivers never raise it.
 const LAST_WQE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct CqInner {
@@ -39,18 +40,19 @@ struct Members {
     depth: u32,
     reserved: u64,
     table: Slab<Member>,
-    /// Each with the number of its seats.
+    /// The SRQs that members receive from, each with the number of those members.
     srqs: Vec<(Arc<srq::SrqInner>, usize)>,
-    /// The seats whose QPs have been destroyed.
+    /// The members whose QPs have been destroyed.
     destroyed: VecDeque<u32>,
     /// The QPs that receive from an SRQ, by their numbers.
     srq_users: BTreeMap<u32, SrqUser>,
-    /// QPs that were dropped. Destroying one takes its entries out of the CQ, so that must be seen
-    /// empty first. One of an SRQ has the time from which it has waited for its last receive.
+    /// QPs that were dropped but not yet destroyed. Destroying a QP removes its CQEs, so the CQ
+    /// must be seen empty first. A QP with an SRQ also waits for its last-WQE event, and has the
+    /// time at which that wait began.
     draining: VecDeque<(Arc<qp::QpInner>, Option<Instant>)>,
-    /// It takes no more sharers.
+    /// Whether the CQ is being dropped, and so accepts no more QPs with an SRQ.
     is_closing: bool,
-    /// Nobody will poll again.
+    /// Whether the CQ has been dropped, and so will not be polled again.
     is_closed: bool,
 }
 
@@ -61,27 +63,28 @@ struct SrqUser {
 }
 
 enum Member {
-    /// The reader is here until the poller takes it.
+    /// A QP's own queue. The reader stays here until the poller claims it.
     Queue { depth: u32, reader: Option<Reader> },
     Srq {
         srq: ObjectId,
-        /// That of its QP, once that is made.
+        /// The QP's number, once the QP has been created.
         number: Option<u32>,
     },
 }
 
 pub enum Cleanup {
-    /// The lingering QP with this index.
+    /// Destroy the draining QP at this index.
     DestroyQp(usize),
-    /// The first of the ended seats.
+    /// Remove this member, which is the first of the destroyed ones.
     RemoveMember(u32),
 }
 
-/// A parent of a QP: dropping it says that the QP is gone.
+/// A QP's entry in a CQ's member table. It is dropped after the QP is destroyed, which tells the CQ
+/// to clean up.
 pub struct Membership {
     pub cq: Arc<CqInner>,
     pub index: u32,
-    /// If the QP cannot be destroyed, this keeps what it has in flight.
+    /// If the QP cannot be destroyed, this leaks the buffers that it has in flight.
     ring: Option<Arc<Ring>>,
 }
 
@@ -89,7 +92,7 @@ impl CqInner {
     pub(super) fn new(device: &Device, depth: u32, vector: u32) -> Result<Arc<Self>> {
         let (verbs, context) = (device.verbs(), device.context().as_ptr());
         let (entries, vector) = (depth as c_int, vector as c_int);
-        // SAFETY: each object is live, and is kept by the one that is made on it.
+        // SAFETY: the context is live. The channel holds the device, and the CQ holds the channel.
         let raw = unsafe {
             let channel = check_ptr(
                 "ibv_create_comp_channel",
@@ -133,7 +136,8 @@ impl CqInner {
         self.raw.parents().parents()
     }
 
-    /// A seat for a queue of `depth` of the QP `qp`, and the QP's end of that queue.
+    /// Adds a member for a queue of `depth` WQEs of the QP `qp`. Also returns the QP's end of the
+    /// queue's ring.
     pub fn add_queue(self: &Arc<Self>, qp: ObjectId, depth: u32) -> Result<(Membership, Writer)> {
         let mut members = lock(&self.members);
         self.reserve(&mut members, depth)?;
@@ -147,7 +151,7 @@ impl CqInner {
         Ok((member, writer))
     }
 
-    /// A seat for a QP that receives from `srq`.
+    /// Adds a member for a QP that receives from `srq`.
     pub fn add_srq_member(self: &Arc<Self>, srq: &Arc<srq::SrqInner>) -> Result<Membership> {
         let mut members = lock(&self.members);
         match members
@@ -191,7 +195,7 @@ impl CqInner {
         Ok(())
     }
 
-    /// Names the QP of a seat that `seat_shared` gave.
+    /// Records the QP of a member that `add_srq_member` returned.
     pub fn set_srq_user(&self, member: u32, qp: &Arc<qp::QpInner>) -> Result<()> {
         let mut members = lock(&self.members);
         if members.is_closing {
@@ -209,7 +213,7 @@ impl CqInner {
         Ok(())
     }
 
-    /// Wakes the poller, if a QP lingers.
+    /// Wakes the poller, if a dropped QP is waiting to be destroyed.
     pub fn wake_if_draining(&self) {
         if !lock(&self.members).draining.is_empty() {
             self.wakeup.signal();
@@ -220,7 +224,7 @@ impl CqInner {
         &self.wakeup
     }
 
-    /// The roster is locked.
+    /// Tells the poller that there is cleanup to do. The caller holds the member table's lock.
     fn announce_cleanup(&self) {
         self.has_cleanup.store(true, Relaxed);
         self.wakeup.signal();
@@ -245,7 +249,7 @@ impl CqInner {
     }
 
     pub(super) fn destroy_qp(&self, index: usize) {
-        // Its seats take the lock.
+        // Dropping the QP drops its memberships, which take the lock.
         let qp = lock(&self.members).draining.remove(index);
         drop(qp);
     }
@@ -274,11 +278,11 @@ impl CqInner {
         let user = members.srq_users.get(&wc.qp_num);
         let queue_pair = user.map_or(ObjectId::NONE, |qp| qp.id);
         drop(members);
-        // SAFETY: the entry is that receive's.
+        // SAFETY: the CQE's `wr_id` names this SRQ and this slot.
         unsafe { srq.complete(slot, queue_pair, wc) }
     }
 
-    /// Fails the QPs that receive from an SRQ, and waits until they take no more from it.
+    /// Moves the QPs that receive from an SRQ to ERR, and waits until they take no more receives.
     pub(super) fn stop_srq_users(&self) {
         let mut members = lock(&self.members);
         members.is_closing = true;
@@ -292,7 +296,7 @@ impl CqInner {
         }
     }
 
-    /// How many entries to poll to be sure of those that SRQs have here now.
+    /// An upper bound on the CQEs to poll in order to see every SRQ receive that is in the CQ now.
     pub(super) fn most_srq_cqes(&self) -> u64 {
         let members = lock(&self.members);
         if members.srqs.is_empty() {
@@ -342,7 +346,8 @@ impl Members {
 }
 
 impl Membership {
-    /// Keeps its QP, which has failed, while the CQ may have entries for this seat.
+    /// Keeps the QP, which is in ERR, from being destroyed while the CQ may hold CQEs of this
+    /// member.
     pub fn keep_until_drained(&self, qp: &Arc<qp::QpInner>) {
         let mut members = lock(&self.cq.members);
         if !members.is_closed && !self.ring.as_deref().is_some_and(Ring::is_empty) {

@@ -1,4 +1,4 @@
-//! Completion queues: polling, and matching each entry with the work that it ends.
+//! Completion queues: polling, and matching each CQE with the work that it completes.
 
 mod inner;
 mod wait;
@@ -18,15 +18,15 @@ use super::{Completion, Device, Error, ObjectId, Operation, Result};
 use softverbs_abi::*;
 use softverbs_os::lock;
 
-/// How many entries one call asks the device for.
+/// How many CQEs one `ibv_poll_cq` asks for.
 const BATCH: usize = 16;
 
-/// Where requests and receives end, and their buffers come back.
+/// A completion queue (CQ), which returns the result and the buffers of each request and receive.
 ///
-/// Any number of queue pairs may share one. It grows to hold all that they can have in flight, so
-/// it cannot overrun. One thread takes completions from it, while others may post. Dropping it
-/// fails those of its queue pairs that would go on using up a
-/// [`SharedReceiveQueue`](crate::SharedReceiveQueue).
+/// Any number of queue pairs may share a CQ. It grows to hold all the work that they can have in
+/// flight, so it cannot overrun. One thread polls it, while others may post. Dropping it moves
+/// those of its queue pairs that use a [`SharedReceiveQueue`](crate::SharedReceiveQueue) to the
+/// error state, so that they stop consuming shared receives.
 ///
 /// | to get the next completion | call |
 /// |---|---|
@@ -38,11 +38,12 @@ const BATCH: usize = 16;
 pub struct CompletionQueue {
     inner: Arc<CqInner>,
     poll: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
-    /// Those from `next` to `count` have come from the device, and are not yet used up.
+    /// The CQEs from `next` to `count` have been polled from the device, and not yet processed.
     cqes: Box<[ibv_wc; BATCH]>,
     next: usize,
     count: usize,
-    /// By seat. Each is fetched from the roster at its first completion.
+    /// The ring of each member, by its index. Each is claimed from the member table at its first
+    /// CQE.
     readers: Vec<Option<Reader>>,
     solicited_only: bool,
     #[cfg(feature = "tokio")]
@@ -60,27 +61,27 @@ pub struct CompletionQueueBuilder {
 }
 
 impl CompletionQueueBuilder {
-    /// The entries that it has at first, 256 by default. On a device that cannot resize a
-    /// completion queue, they must be as many as the depths of all its queues together.
+    /// The initial number of CQEs, 256 by default. On a device that cannot resize a CQ, it must
+    /// cover the depths of all the queues that will use the CQ.
     pub fn depth(mut self, depth: u32) -> Self {
         self.depth = Some(depth);
         self
     }
 
-    /// The interrupt that wakes a waiting thread, 0 by default.
+    /// The completion vector, which selects the interrupt that wakes a waiting thread. The default
+    /// is 0.
     pub fn vector(mut self, vector: u32) -> Self {
         self.vector = vector;
         self
     }
 
-    /// Lets a wait sleep on until a [solicited](crate::Request::solicited) message or a failure
-    /// comes.
+    /// Makes a wait wake up only for a [solicited](crate::Request::solicited) message or a failure.
     pub fn solicited_only(mut self) -> Self {
         self.solicited_only = true;
         self
     }
 
-    /// Makes it.
+    /// Creates the CQ.
     pub fn build(&self) -> Result<CompletionQueue> {
         let (context, most) = (
             self.device.context(),
@@ -108,7 +109,7 @@ impl CompletionQueueBuilder {
 }
 
 impl CompletionQueue {
-    /// Begins one with options. [`Device::completion_queue`] makes one without.
+    /// Returns a builder, for a CQ with options. [`Device::completion_queue`] uses the defaults.
     pub fn builder(device: &Device) -> CompletionQueueBuilder {
         CompletionQueueBuilder {
             device: device.clone(),
@@ -118,12 +119,12 @@ impl CompletionQueue {
         }
     }
 
-    /// What an [`Event`](crate::Event) names it by.
+    /// The identifier that [events](crate::Event) use for this CQ.
     pub fn id(&self) -> ObjectId {
         self.inner.id
     }
 
-    /// The next completion, if there is one.
+    /// Returns the next completion, if there is one.
     ///
     /// A request that failed is a completion too: see [`Completion::into_result`].
     #[inline(always)]
@@ -140,7 +141,7 @@ impl CompletionQueue {
         }
     }
 
-    /// The short way for what latency depends on: a message in a connected QP's oldest receive.
+    /// The fast path, for a successful receive that is the oldest of a connected QP.
     #[inline(always)]
     fn take_receive_fast_path(&mut self) -> Option<(Work, ObjectId, &ibv_wc)> {
         let wc = &self.cqes[self.next % BATCH];
@@ -157,7 +158,7 @@ impl CompletionQueue {
         }
         self.next += 1;
         let queue_pair = reader.ring().queue_pair;
-        // SAFETY: it is there, and this is its completion.
+        // SAFETY: the ring is not empty, and this CQE is that of its oldest WQE.
         Some((unsafe { reader.pop(|_, _, _| ()) }.0, queue_pair, wc))
     }
 
@@ -187,7 +188,7 @@ impl CompletionQueue {
 
     #[inline(always)]
     fn fetch(&mut self) -> Result<()> {
-        // SAFETY: the CQ is live, and there is room for so many.
+        // SAFETY: the CQ is live, and `cqes` has `BATCH` entries.
         let count =
             unsafe { (self.poll)(self.inner.as_ptr(), BATCH as c_int, self.cqes.as_mut_ptr()) };
         if count < 0 {
@@ -197,8 +198,9 @@ impl CompletionQueue {
         Ok(())
     }
 
-    /// Ends one piece of work on account of the next entry, and gives its completion if the program
-    /// is to have one. The entry is used up when its own work has ended, after all that came before.
+    /// Retires the oldest work of the next CQE's queue, and returns a completion if the program
+    /// should get one. A CQE also completes the unsignaled WQEs before its own, so it is consumed
+    /// only when its own work is retired.
     #[inline]
     fn process_cqe(&mut self) -> Option<Completion> {
         let wc = &self.cqes[self.next % BATCH];
@@ -220,16 +222,16 @@ impl CompletionQueue {
             return None;
         }
         let was_full = in_flight == reader.ring().depth;
-        // SAFETY: so many are there, before the one that has completed.
+        // SAFETY: the ring has `before` slots ahead of the CQE's WQE, and WQEs complete in order.
         if !was_full && unsafe { reader.skip_unreported(before) } {
             return None;
         }
         self.next += usize::from(before == 0);
-        // SAFETY: it is there, and a queue's work completes in order.
+        // SAFETY: the ring is not empty, and its oldest WQE is the CQE's own or precedes it.
         unsafe { complete_oldest(reader, (before == 0).then_some(wc), 0, was_full) }
     }
 
-    /// Fetches the reader of a seat, and says whether there is one.
+    /// Moves a member's ring from the member table to `readers`. Returns whether `readers` has it.
     #[cold]
     fn claim_reader(&mut self, member: u32) -> bool {
         if let Some(reader) = self.inner.take_reader(member) {
@@ -240,8 +242,9 @@ impl CompletionQueue {
         matches!(self.readers.get(member as usize), Some(Some(_)))
     }
 
-    /// Does the chores that were due before a fetch that finds nothing, and so can have no entries
-    /// left. Gives the work that a destroyed QP had in flight, a piece at a time.
+    /// Polls the device, and cleans up after dropped QPs if the CQ is empty. Each cleanup is chosen
+    /// before the poll, so an empty poll proves that its QP has no CQEs left. The work that a
+    /// destroyed QP had in flight is returned as flushed, one completion for each call.
     #[cold]
     fn fetch_or_clean_up(&mut self) -> Result<Option<Completion>> {
         loop {
@@ -254,7 +257,7 @@ impl CompletionQueue {
                     if self.claim_reader(member) {
                         let slot = &mut self.readers[member as usize];
                         if let Some(reader) = slot.as_mut().filter(|reader| reader.span().1 > 0) {
-                            // SAFETY: it is there, and its QP has been destroyed.
+                            // SAFETY: the ring is not empty, and its QP has been destroyed.
                             return Ok(unsafe { complete_oldest(reader, None, FLUSHED, true) });
                         }
                         *slot = None;
@@ -266,11 +269,12 @@ impl CompletionQueue {
     }
 }
 
-/// Ends a queue's oldest work, as its entry says. Without one, a request ends with `status`, and a
-/// receive is flushed. Gives nothing if there is nothing to tell, unless it `must` be told.
+/// Retires a queue's oldest work with the CQE `wc`. Without a CQE, a request gets `status`, and a
+/// receive is flushed. A successful unsignaled request yields no completion, unless `always_report`
+/// is set.
 ///
 /// # Safety
-/// There is such work, and the device is done with it.
+/// The ring must not be empty, and the device must have finished with its oldest WQE.
 #[inline]
 unsafe fn complete_oldest(
     reader: &mut Reader,
@@ -280,7 +284,8 @@ unsafe fn complete_oldest(
 ) -> Option<Completion> {
     let status = wc.map_or(status, |wc| wc.status);
     let (mut header, mut detail) = (None, Detail::None);
-    // SAFETY: the caller's promise, which also covers the scratch of that place.
+    // SAFETY: the caller guarantees that the device has finished with the WQE, and so with its
+    // scratch memory.
     let (work, ()) = unsafe {
         reader.pop(|ring, slot, work| match work.operation {
             Operation::Receive => header = ring.headers.get().map(|headers| headers.read(slot)),
@@ -313,7 +318,8 @@ unsafe fn complete_oldest(
     }
 }
 
-/// A failed request takes a UC or UD QP to SQE, where its receives would never be flushed.
+/// A failed send moves a UC or UD QP to SQE, where its receives are not flushed. This moves it on
+/// to ERR.
 #[cold]
 fn fail_unreliable(sends: &Ring) {
     let qp = std::mem::take(&mut *lock(&sends.unreliable));
@@ -323,7 +329,7 @@ fn fail_unreliable(sends: &Ring) {
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         self.inner.stop_srq_users();
-        // An SRQ would miss the receives that have ended here.
+        // An SRQ frees a slot only when its CQE is polled, so the remaining CQEs are polled here.
         for _ in 0..self.inner.most_srq_cqes() {
             if !matches!(self.poll(), Ok(Some(_))) {
                 break;

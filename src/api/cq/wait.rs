@@ -12,7 +12,7 @@ use crate::api::sys::check_status;
 use crate::api::watch::Deadline;
 use crate::api::{Completion, Error, Result};
 
-/// Empty polls between two looks at the clock.
+/// How many empty polls `spin` makes before it reads the clock.
 const POLLS_PER_CLOCK_READ: u32 = 256;
 
 impl CompletionQueue {
@@ -46,8 +46,8 @@ impl CompletionQueue {
         }
     }
 
-    /// Sleeps until one of `queues` has a completion, and gives its index too. Earlier queues go
-    /// first.
+    /// Sleeps until one of `queues` has a completion, and also returns that queue's index. Earlier
+    /// queues have priority.
     pub fn wait_any(
         queues: &mut [&mut Self],
         timeout: impl Into<Option<Duration>>,
@@ -86,7 +86,8 @@ impl CompletionQueue {
                 Some(reactor) => reactor,
                 none => {
                     let inner = self.inner.clone();
-                    // SAFETY: the core keeps its one descriptor open.
+                    // SAFETY: `CqInner` always returns the same descriptor, which is open for as
+                    // long as it lives.
                     let new = unsafe { AsyncFd::register_with_interest(inner, Interest::READABLE) };
                     none.insert(new.map_err(|error| Error::io("epoll", error))?)
                 }
@@ -98,8 +99,9 @@ impl CompletionQueue {
         }
     }
 
-    /// The next completion, if there is one. If there is none, the queue's [descriptor](AsFd)
-    /// becomes readable when there may be. That holds for edge-triggered `epoll` too.
+    /// Returns the next completion, if there is one. Otherwise it arms the CQ, and the queue's
+    /// [descriptor](AsFd) becomes readable when there may be one. That also works with
+    /// edge-triggered `epoll`.
     pub fn poll_or_arm(&mut self) -> Result<Option<Completion>> {
         if let Some(completion) = self.poll()? {
             return Ok(Some(completion));
@@ -107,7 +109,8 @@ impl CompletionQueue {
         let (device, cq) = (self.inner.device(), self.inner.as_ptr());
         let (verbs, operations) = (device.verbs(), device.context().operations());
         let arm = operations.req_notify_cq.expect("every provider notifies");
-        // SAFETY: the CQ and its channel are live, and there is room for the results.
+        // SAFETY: the CQ and its channel are live, and the two results are writable. The channel
+        // serves only this CQ, so each event is acknowledged on the right one.
         unsafe {
             let (mut event_cq, mut cq_context) = (null_mut(), null_mut());
             while (verbs.ibv_get_cq_event)(self.inner.channel(), &mut event_cq, &mut cq_context)
@@ -121,12 +124,12 @@ impl CompletionQueue {
             check_status("ibv_req_notify_cq", arm(cq, self.solicited_only.into()))?;
         }
         self.inner.wakeup().clear();
-        // What came before the arming raises no event.
+        // A CQE that arrived before the arming raises no event.
         self.poll()
     }
 }
 
-/// For [`CompletionQueue::poll_or_arm`]. It can only be waited on.
+/// The descriptor to wait on after [`CompletionQueue::poll_or_arm`]. Do not read from it.
 impl AsFd for CompletionQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.inner.as_fd()

@@ -1,5 +1,6 @@
-//! A CQ's descriptor. It is readable when the channel is, and when the poller has something to do that
-//! the device will not wake it for.
+//! The descriptor that a CQ's poller sleeps on. It is an epoll set of the completion channel and an
+//! eventfd. The eventfd wakes the poller for work that raises no CQ event, such as cleaning up
+//! after a dropped QP.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
@@ -12,7 +13,7 @@ use softverbs_os::lock;
 pub struct Wakeup {
     epoll: OwnedFd,
     event: OwnedFd,
-    /// It spares each wait a system call.
+    /// Whether the eventfd is readable. Knowing this saves each wait a system call.
     is_signaled: Mutex<bool>,
 }
 
@@ -45,7 +46,7 @@ impl Wakeup {
         }
     }
 
-    /// What it rang for is visible after this.
+    /// Resets the eventfd. Whatever was done before the last `signal` is visible afterwards.
     pub fn clear(&self) {
         let mut is_signaled = lock(&self.is_signaled);
         if std::mem::take(&mut *is_signaled) {

@@ -1,4 +1,4 @@
-//! The rights of peers.
+//! Remote access rights.
 
 use std::fmt;
 use std::ops::{BitOr, BitOrAssign};
@@ -11,7 +11,7 @@ use softverbs_model as model;
 pub struct Access(pub(super) model::Access);
 
 impl Access {
-    /// Nothing. The region is then memory that several local requests can use at once.
+    /// No remote access. Several local requests can still use the region at once.
     pub const NONE: Self = Self(model::Access::empty());
     /// RDMA reads.
     pub const READ: Self = Self(model::Access::REMOTE_READ);
@@ -24,7 +24,7 @@ impl Access {
     /// [Flushes](crate::Request::flush).
     pub const FLUSH: Self = Self(model::Access::FLUSH_GLOBAL);
 
-    /// Whether it allows all that `other` does.
+    /// Whether these rights include all of `other`.
     pub const fn contains(self, other: Self) -> bool {
         self.0.contains(other.0)
     }
@@ -44,7 +44,7 @@ impl BitOrAssign for Access {
     }
 }
 
-/// As it is written: `READ | WRITE`.
+/// Shows the rights as source code would: `READ | WRITE`.
 impl fmt::Debug for Access {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rights = [

@@ -9,12 +9,12 @@ use crate::api::{Error, ProtectionDomain, Result};
 use softverbs_model::Access;
 use softverbs_os::lock;
 
-/// Buffers do not share cache lines.
+/// A pool's buffers start on cache line boundaries, so that no two share a line.
 const ALIGNMENT: usize = 64;
 
 /// Buffers of one size, in one registration. A buffer that is dropped comes back to it.
 ///
-/// A clone is the same pool. The memory is freed when the pool and all its buffers are gone.
+/// A clone refers to the same pool. The memory is freed when the pool and all its buffers are gone.
 #[derive(Clone)]
 pub struct Pool(Arc<PoolInner>);
 
@@ -29,9 +29,9 @@ struct FreeList {
     waiting: Vec<Weak<dyn PoolWaiter>>,
 }
 
-/// Something that has found a pool empty.
+/// An object that wants to know when an empty pool has a buffer again.
 pub trait PoolWaiter: Send + Sync {
-    /// A buffer has come back.
+    /// Called once, with no lock held, after a buffer has returned to the pool.
     fn on_buffer_returned(self: Arc<Self>);
 }
 
@@ -54,7 +54,7 @@ impl Pool {
         })))
     }
 
-    /// An empty buffer, unless all are in use.
+    /// Takes an empty buffer, unless all are in use.
     #[must_use = "a buffer that is dropped goes back at once"]
     pub fn take(&self) -> Option<Buffer> {
         let offset = lock(&self.0.free).offsets.pop()?;
@@ -72,7 +72,7 @@ impl Pool {
         lock(&self.0.free).offsets.len()
     }
 
-    /// As [`Pool::take`]. If there is none, `waiter` is told once when there is.
+    /// Like [`Pool::take`]. If the pool is empty, `waiter` is called once when a buffer returns.
     pub(in crate::api) fn take_or_wait(&self, waiter: &Weak<dyn PoolWaiter>) -> Option<Buffer> {
         let mut free = lock(&self.0.free);
         let offset = free.offsets.pop();
@@ -112,14 +112,14 @@ impl fmt::Debug for Pool {
 /// length.
 pub struct Buffer {
     pool: Arc<PoolInner>,
-    /// No other buffer has it, and it is not among the spares.
+    /// The offset in the MR. No other buffer has these bytes, and they are not on the free list.
     offset: usize,
-    /// At most the capacity.
+    /// The length, which is at most the capacity.
     len: usize,
 }
 
 impl Buffer {
-    /// How many bytes it can hold.
+    /// How many bytes the buffer can hold.
     #[inline]
     pub fn capacity(&self) -> usize {
         self.pool.capacity
@@ -140,7 +140,7 @@ impl Buffer {
         self.len = len;
     }
 
-    /// Makes it empty.
+    /// Sets the length to 0.
     #[inline]
     pub fn clear(&mut self) {
         self.len = 0;
@@ -177,8 +177,8 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are initialised, and this buffer's alone. The device writes them only
-        // while a queue has the buffer, and a queue does not look.
+        // SAFETY: the bytes are initialised, and no other buffer has them. The device accesses them
+        // only while a queue owns the buffer, and a queue never dereferences it.
         unsafe { &*self.bytes() }
     }
 }
@@ -220,7 +220,7 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         let mut free = lock(&self.pool.free);
         free.offsets.push(self.offset);
-        // One that has no use for the buffer leaves it to the next.
+        // A waiter may leave the buffer in the pool, and then the next waiter is called.
         while !free.offsets.is_empty()
             && let Some(waiter) = free.waiting.pop()
         {

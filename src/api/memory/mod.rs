@@ -1,4 +1,5 @@
-//! Registered memory: buffers that are the program's or a queue's, and regions that peers share.
+//! Registered memory: buffers that either the program or a queue owns, and regions that peers can
+//! access.
 
 mod access;
 mod buffer;
@@ -16,7 +17,7 @@ pub use window::{Binding, Window};
 
 use std::ops::{Bound, Range, RangeBounds};
 
-/// `range` as a part of `len` bytes, if it lies within them.
+/// Resolves `range` against `len` bytes. Returns `None` if it does not lie within them.
 fn within(range: impl RangeBounds<usize>, len: usize) -> Option<Range<usize>> {
     let start = match range.start_bound() {
         Bound::Included(start) => *start,

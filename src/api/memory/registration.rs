@@ -1,4 +1,4 @@
-//! Pages and their region, which come and go together.
+//! An MR together with the pages that it covers.
 
 use std::ptr::NonNull;
 
@@ -14,15 +14,16 @@ pub struct Registration {
 }
 
 impl Registration {
-    /// The device may write it, and peers may do what `access` says.
+    /// Maps `len` bytes of zeros, and registers them for local writes and for `access`.
     pub fn new(pd: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
         let (device, verbs) = (pd.device(), pd.device().verbs());
         Error::check_positive("the length of the memory", len, device.limits().region_len)?;
-        let pages = device.context().allocate(len)?;
+        let pages = Pages::map(len)?;
         let (start, access) = (pages.start().as_ptr(), access | Access::LOCAL_WRITE);
-        // The device knows the pages only by their address.
+        // The device accesses the pages through an integer address.
         start.expose_provenance();
-        // SAFETY: the domain and the pages are live, and the region keeps them.
+        // SAFETY: the PD and the pages are live, and the new MR holds both until it is
+        // deregistered.
         unsafe {
             let raw = (verbs.softverbs_reg_fresh_mr)(pd.as_ptr(), start.cast(), len, access.bits());
             let raw = check_ptr("ibv_reg_mr", raw)?;
@@ -53,7 +54,7 @@ impl Registration {
         self.raw.as_ptr()
     }
 
-    /// The list entry for a part of it.
+    /// Returns the SGE for `length` bytes at `offset`.
     #[inline]
     pub fn sge(&self, offset: usize, length: u32) -> ibv_sge {
         ibv_sge {
@@ -64,8 +65,8 @@ impl Registration {
     }
 }
 
-/// `N` bytes for each place of a queue, where the device puts what the program gets as a value: the
-/// header of a datagram, or the result of an atomic.
+/// `N` registered bytes for each slot of a queue. The device writes a datagram's GRH or an atomic's
+/// result there, and the completion returns it by value.
 pub struct Scratch<const N: usize> {
     registration: Registration,
     slots: usize,
@@ -85,10 +86,11 @@ impl<const N: usize> Scratch<N> {
     }
 
     /// # Safety
-    /// No request that has this place is in flight.
+    /// No request that uses this slot may be in flight.
     pub unsafe fn read(&self, slot: usize) -> [u8; N] {
         assert!(slot < self.slots);
-        // SAFETY: it lies in our pages, and by the caller's promise nothing writes it.
+        // SAFETY: the slot lies within the pages, and the caller guarantees that the device is not
+        // writing it.
         unsafe { self.registration.start().add(slot * N).cast().read() }
     }
 }

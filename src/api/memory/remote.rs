@@ -1,4 +1,4 @@
-//! A peer's memory.
+//! Descriptors of a peer's memory.
 
 use std::ops::{Bound, RangeBounds};
 
@@ -8,7 +8,7 @@ use crate::api::{Error, Result};
 
 /// Bytes of a peer's memory: an address, a length and a key.
 ///
-/// It is only a claim. The peer's device checks it, and fails a request that it does not allow.
+/// Nothing is checked locally. The peer's device checks the key and the range of each request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RemoteRegion {
     address: u64,
@@ -20,35 +20,36 @@ impl RemoteRegion {
     /// The length of [`RemoteRegion::to_bytes`].
     pub const ENCODED_LEN: usize = 20;
 
-    /// From its parts, as a C program tells them: `key` is the `rkey`.
+    /// Builds a descriptor from the values that a C program exchanges. `key` is the `rkey`.
     pub const fn new(address: u64, len: u64, key: u32) -> Self {
         Self { address, len, key }
     }
 
-    /// The address of its first byte.
+    /// The address of the first byte.
     #[inline]
     pub fn address(&self) -> u64 {
         self.address
     }
 
-    /// Its length in bytes.
+    /// The length in bytes.
     #[inline]
     pub fn len(&self) -> u64 {
         self.len
     }
 
-    /// Whether its length is 0.
+    /// Whether the length is 0.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// Its `rkey`.
+    /// The `rkey`.
     #[inline]
     pub fn key(&self) -> u32 {
         self.key
     }
 
-    /// A part of it. Since a peer chose the length, a range beyond that is an error, not a panic.
+    /// Returns a part of the region. The peer chose the length, so a range beyond it is an error
+    /// rather than a panic.
     pub fn slice(&self, range: impl RangeBounds<u64>) -> Result<Self> {
         let narrow = |bound: Bound<&u64>| bound.map(|at| *at as usize);
         let range = (narrow(range.start_bound()), narrow(range.end_bound()));
@@ -64,7 +65,7 @@ impl RemoteRegion {
         })
     }
 
-    /// The address, the length and the key, each with its most significant byte first.
+    /// Encodes the address, the length and the key, each in big-endian order.
     pub fn to_bytes(self) -> [u8; Self::ENCODED_LEN] {
         let mut bytes = [0; Self::ENCODED_LEN];
         bytes[..8].copy_from_slice(&self.address.to_be_bytes());

@@ -13,12 +13,12 @@ const WORD: usize = size_of::<u64>();
 
 /// Registered memory that peers may read or write at any moment.
 ///
-/// So it is never a plain slice: bytes are copied in and out, or seen as atomic words. A copy is
-/// not atomic as a whole, and neither is a peer's read or write. Agree with the peer on whose turn
-/// it is, or check what you get.
+/// For that reason it is never a plain slice: bytes are copied in and out, or accessed as atomic
+/// words. A copy is not atomic as a whole, and neither is a peer's read or write. Agree with the
+/// peer on when each side may access the memory, or validate what you read.
 ///
-/// A clone is the same memory. Peers lose their access when the last clone, slice and request that
-/// uses it is gone.
+/// A clone refers to the same memory. Peers lose their access when the last clone, slice and
+/// request that uses it is gone.
 #[derive(Clone)]
 pub struct SharedRegion(Arc<(Registration, usize)>);
 
@@ -27,25 +27,26 @@ impl SharedRegion {
         Ok(Self(Arc::new((Registration::new(pd, len, access.0)?, len))))
     }
 
-    /// Its length in bytes, which is never 0.
+    /// The length in bytes, which is never 0.
     #[expect(clippy::len_without_is_empty, reason = "it is never empty")]
     pub fn len(&self) -> usize {
         self.0.1
     }
 
-    /// What a peer needs to reach it.
+    /// The descriptor that a peer needs to access the region.
     pub fn remote(&self) -> RemoteRegion {
         RemoteRegion::new(self.0.0.address(0), self.len() as u64, self.0.0.rkey)
     }
 
-    /// Its bytes as words, in this machine's byte order. If its length is not a multiple of 8, the
-    /// last word reaches beyond it.
+    /// The memory as atomic words, in this machine's byte order. If the length is not a multiple of
+    /// 8, the last word extends beyond the region.
     ///
     /// A peer's atomic operations are atomic among themselves. On most adapters they are not
     /// atomic with respect to a read-modify-write that is made here.
     pub fn words(&self) -> &[AtomicU64] {
         let start = self.0.0.start().cast().as_ptr();
-        // SAFETY: the pages are aligned, initialised and whole, and Rust sees them in no other way.
+        // SAFETY: the pages are aligned and initialised, and extend to the end of the last word.
+        // Rust accesses them only through these atomics.
         unsafe { std::slice::from_raw_parts(start, self.len().div_ceil(WORD)) }
     }
 
@@ -62,7 +63,7 @@ impl SharedRegion {
         fence(Acquire);
     }
 
-    /// Copies `bytes` to `offset`, and leaves their neighbours alone.
+    /// Copies `bytes` to `offset`. The neighbouring bytes do not change.
     ///
     /// # Panics
     /// If they do not all lie in the region.
@@ -82,7 +83,7 @@ impl SharedRegion {
         });
     }
 
-    /// A part of it, for a request to take its bytes from or put them in.
+    /// Returns a part of the region, to use as the local memory of a request.
     ///
     /// # Panics
     /// If the range does not lie in the region.
@@ -94,7 +95,8 @@ impl SharedRegion {
         }
     }
 
-    /// Visits each word that `len` bytes touch, with their part of it and their count so far.
+    /// Calls `visit` for each word that the `len` bytes at `offset` overlap. It passes the word,
+    /// the overlapping range within the word, and the number of bytes before that range.
     #[inline]
     #[track_caller]
     fn each_word(

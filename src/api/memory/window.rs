@@ -10,16 +10,17 @@ use crate::api::{Error, ProtectionDomain, Result};
 use softverbs_abi::*;
 use softverbs_os::lock;
 
-/// Access to a part of a [`SharedRegion`](crate::SharedRegion) that is granted to one peer by a
-/// request, and taken back by another, with no system call.
+/// A memory window. One request grants a peer access to a part of a
+/// [`SharedRegion`](crate::SharedRegion), and another revokes it, with no system call.
 ///
-/// [`Request::bind`](crate::Request::bind) grants it.
-/// [`Request::invalidate`](crate::Request::invalidate) on the same queue pair takes it back, and so
+/// [`Request::bind`](crate::Request::bind) grants the access.
+/// [`Request::invalidate`](crate::Request::invalidate) on the same queue pair revokes it, and so
 /// does the peer's [`Request::send_with_invalidate`](crate::Request::send_with_invalidate). Only
-/// then can it be bound again.
+/// then can the window be bound again.
 ///
-/// Dropping it ends the access too. A request that names it keeps it until that has ended and the
-/// completion queue has been polled, even if the request is unsignaled.
+/// Dropping the window also revokes the access. A request that names the window keeps it alive
+/// until the request has completed and the completion queue has been polled, even if the request is
+/// unsignaled.
 pub struct Window {
     raw: Arc<RawWindow>,
 }
@@ -33,16 +34,17 @@ struct WindowState {
     slice: Option<SharedSlice>,
 }
 
-/// What a bind points to.
+/// The objects that a bind request keeps alive while it is in flight.
 pub struct Binding {
     window: Arc<RawWindow>,
-    /// The invalidation that frees its region may still be in the queue.
+    /// The previous binding. Its MR must stay registered, because its invalidation may still be in
+    /// the send queue.
     earlier: WindowState,
     later: WindowState,
 }
 
 impl Binding {
-    /// For a bind that the device never got.
+    /// Restores the previous binding, after the device has refused the bind request.
     pub fn undo(&self) {
         let mut state = lock(&self.window.parents().0);
         if state.key == self.later.key {
@@ -59,7 +61,7 @@ impl Window {
         let (alloc_mw, dealloc_mw) = functions
             .filter(|_| device.limits().windows > 0)
             .ok_or(Error::invalid("the device", "has no memory windows"))?;
-        // SAFETY: the domain is live, and the window keeps it.
+        // SAFETY: the PD is live, and the new window holds it until it is deallocated.
         unsafe {
             let raw = check_ptr("ibv_alloc_mw", alloc_mw(pd.as_ptr(), IBV_MW_TYPE_2))?;
             let state = Mutex::new(WindowState {
@@ -72,8 +74,8 @@ impl Window {
         }
     }
 
-    /// What a peer needs to use the latest [`Request::bind`](crate::Request::bind), if one has
-    /// been made. Each has a new key. Send it behind that request, on the same queue pair.
+    /// The descriptor of the latest [`Request::bind`](crate::Request::bind), if there was one. Each
+    /// bind has a new key. Send the descriptor to the peer after the bind, on the same queue pair.
     pub fn remote(&self) -> Option<RemoteRegion> {
         let state = lock(&self.raw.parents().0);
         state.slice.as_ref().map(|slice| {
@@ -90,15 +92,17 @@ impl Window {
         lock(&self.raw.parents().0).key
     }
 
-    /// Moves on to the next key. Gives the request's members, and what those point to.
+    /// Advances the key, as `ibv_inc_rkey` does. Returns the `bind_mw` member of the WR, and the
+    /// objects that it points to.
     pub(in crate::api) fn rebind(
         &mut self,
         slice: &SharedSlice,
         access: Access,
     ) -> (ibv_send_wr_bind_mw, KeepAlive) {
         let mut state = lock(&self.raw.parents().0);
-        // A provider names the window by this member, and leaves it to us to keep it current.
-        // SAFETY: the window is live, and only a bind, which has `self`, reads the member.
+        // Providers read the window's current key from `rkey`, and the caller must update it.
+        // SAFETY: the window is live. Only the posting of a bind reads `rkey`, and that needs `&mut
+        // self`.
         unsafe { (*self.raw.as_ptr()).rkey = state.key };
         let later = WindowState {
             key: state.key & !0xff | state.key.wrapping_add(1) & 0xff,

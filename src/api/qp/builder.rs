@@ -10,10 +10,11 @@ use crate::api::{CompletionQueue, ProtectionDomain, SharedReceiveQueue, cq, srq}
 use softverbs_abi::ibv_qp_attr;
 use softverbs_model::timers;
 
-/// The options of a [`QueuePair`](crate::QueuePair). One builder can make any number of them.
+/// The options of a [`QueuePair`](crate::QueuePair). One builder can create any number of queue
+/// pairs.
 ///
-/// [`build`](Self::build) refuses a value that is beyond the device, with an
-/// [`Error::Limit`](crate::Error::Limit) that has the name of the method that set it.
+/// [`build`](Self::build) refuses a value that exceeds the device's limits. Its
+/// [`Error::Limit`](crate::Error::Limit) names the method that set the value.
 #[derive(Clone)]
 #[must_use]
 pub struct QueuePairBuilder<T: Transport = Rc> {
@@ -74,13 +75,13 @@ impl<T: Transport> QueuePairBuilder<T> {
         }
     }
 
-    /// How many requests it can have in flight, 64 by default.
+    /// How many requests the send queue can hold, 64 by default.
     pub fn send_depth(mut self, depth: u32) -> Self {
         self.options.send_depth = depth;
         self
     }
 
-    /// How many receives it can hold, 64 by default.
+    /// How many receives the receive queue can hold, 64 by default.
     pub fn receive_depth(mut self, depth: u32) -> Self {
         self.options.receive_depth = depth;
         self
@@ -92,47 +93,47 @@ impl<T: Transport> QueuePairBuilder<T> {
         self
     }
 
-    /// How many bytes of inline data a request must be able to have. By default that is 64, or
-    /// what the device has if that is less.
+    /// How many bytes of inline data a request must be able to carry. The default is 64, or the
+    /// device's limit if that is less.
     pub fn inline(mut self, bytes: u32) -> Self {
         self.options.inline = Some(bytes);
         self
     }
 
-    /// Lets its receives complete in `cq`, apart from its requests.
+    /// Makes receives complete in `cq`, separately from the send queue's requests.
     pub fn receive_completions(mut self, cq: &CompletionQueue) -> Self {
         self.receive_cq = Arc::clone(cq.inner());
         self
     }
 
-    /// Lets it receive from `srq`, and have no receive queue of its own.
+    /// Makes the queue pair take its receives from `srq`. It then has no receive queue of its own.
     pub fn shared_receives(mut self, srq: &SharedReceiveQueue<T>) -> Self {
         self.srq = Some(Arc::clone(srq.inner()));
         self
     }
 
-    /// Its port, by default the first active one. A connection by address takes the address's.
+    /// The port, by default the first active one. A connection by address uses the address's port.
     pub fn port(mut self, number: u8) -> Self {
         self.options.port = Some(number);
         self
     }
 
-    /// The entry of the port's GID table that it sends from. By default that is the first of
-    /// RoCEv2 with an IPv4 address, or else the next best. A connection by address takes the
-    /// address's.
+    /// The index of the source GID in the port's table. The default is the first RoCEv2 GID with an
+    /// IPv4 address, or else the next best. A connection by address uses the address's GID.
     pub fn gid_index(mut self, index: u8) -> Self {
         self.options.gid_index = Some(index);
         self
     }
 
-    /// The traffic class of its packets, which on RoCE is the IP header's TOS byte. A connection
-    /// by address has that of the end that called.
+    /// The traffic class of the packets, which on RoCE is the IP header's TOS byte. A connection by
+    /// address uses that of the end that connects.
     pub fn traffic_class(mut self, class: u8) -> Self {
         self.options.traffic_class = class;
         self
     }
 
-    /// The service level of its packets, from 0 to 15. A connection by address takes its route's.
+    /// The service level of the packets, from 0 to 15. A connection by address uses that of its
+    /// route.
     pub fn service_level(mut self, level: u8) -> Self {
         self.options.service_level = level;
         self
@@ -140,8 +141,8 @@ impl<T: Transport> QueuePairBuilder<T> {
 }
 
 impl<T: Connected> QueuePairBuilder<T> {
-    /// The most bytes of payload in a packet, by default the port's. The two ends use the smaller
-    /// of theirs. A connection by address takes its route's.
+    /// The path MTU in bytes, by default the port's. The two ends use the smaller of their values.
+    /// A connection by address uses that of its route.
     pub fn mtu(mut self, bytes: u32) -> Self {
         self.options.mtu = Some(bytes);
         self
@@ -149,44 +150,44 @@ impl<T: Connected> QueuePairBuilder<T> {
 }
 
 impl QueuePairBuilder<Rc> {
-    /// How long it waits for an acknowledgement before it sends again, rounded up to what the
-    /// transport can express. By default that is 0.27 s, or for a connection by address its route's.
+    /// How long to wait for an ACK before retransmitting, rounded up to a value that the transport
+    /// can encode. The default is 0.27 s. A connection by address defaults to that of its route.
     pub fn ack_timeout(mut self, timeout: Duration) -> Self {
         let code = (1..31).find(|code| timers::ack_timeout(*code) >= Some(timeout));
         self.options.ack_timeout = Some(code.unwrap_or(31));
         self
     }
 
-    /// How often it sends again when no acknowledgement comes: at most 7, which is the default.
+    /// How often to retransmit when no ACK comes: at most 7, which is the default.
     pub fn retries(mut self, retries: u8) -> Self {
         self.options.retries = retries;
         self
     }
 
-    /// How often it sends again when the peer has no receive: at most 6. By default it never
-    /// gives up.
+    /// How often to retransmit when the peer has no receive posted (an RNR NAK): at most 6. By
+    /// default there is no limit.
     pub fn rnr_retries(mut self, retries: u8) -> Self {
         self.options.rnr_retries = Some(retries);
         self
     }
 
-    /// How long the peer is to wait when it finds no receive here, rounded up to what the transport
-    /// can express. By default that is 0.64 ms, and it is at most 655 ms.
+    /// How long the peer must wait after it finds no receive posted here, rounded up to a value
+    /// that the transport can encode. The default is 0.64 ms, and the maximum 655 ms.
     pub fn rnr_delay(mut self, delay: Duration) -> Self {
         let code = (1..32).find(|code| timers::rnr_delay(*code) >= delay);
         self.options.rnr_delay = code.unwrap_or(0);
         self
     }
 
-    /// How many reads and atomics may be in progress in each direction: by default 16, or what the
-    /// device has if that is less. The two ends use the smaller of theirs.
+    /// How many reads and atomics may be outstanding in each direction. The default is 16, or the
+    /// device's limit if that is less. The two ends use the smaller of their values.
     pub fn read_depth(mut self, depth: u8) -> Self {
         self.options.read_depth = Some(depth);
         self
     }
 
-    /// Lets it make and serve [atomic writes](crate::Request::atomic_write) and
-    /// [flushes](crate::Request::flush), which few adapters have.
+    /// Lets the queue pair post and serve [atomic writes](crate::Request::atomic_write) and
+    /// [flushes](crate::Request::flush), which few adapters support.
     pub fn placement_operations(mut self) -> Self {
         self.options.has_placement = true;
         self
@@ -194,7 +195,7 @@ impl QueuePairBuilder<Rc> {
 }
 
 impl QueuePairBuilder<Ud> {
-    /// The key that datagrams must have to be received, below 2³¹. By default it is `0x1111_1111`.
+    /// The Q_Key that incoming datagrams must have, below 2³¹. The default is `0x1111_1111`.
     pub fn qkey(mut self, qkey: u32) -> Self {
         self.options.qkey = qkey;
         self
@@ -202,7 +203,7 @@ impl QueuePairBuilder<Ud> {
 }
 
 impl QpOptions {
-    /// The attributes of the transport's timers. `ack_timeout` is for a QP that has chosen none.
+    /// Adds the timeouts and retry counts to `attr`. `ack_timeout` applies if the program set none.
     pub fn with_timers(&self, attr: ibv_qp_attr, ack_timeout: u8) -> ibv_qp_attr {
         const FOR_EVER: u8 = 7;
         ibv_qp_attr {

@@ -1,4 +1,5 @@
-//! Giving a queue pair its peer: by an endpoint, or by address.
+//! Connecting a queue pair: with an exchanged endpoint, or by address through the connection
+//! manager.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
@@ -12,11 +13,11 @@ use crate::api::{Error, Result};
 use softverbs_abi::*;
 use softverbs_model::{AttributeMask as Mask, QpState};
 
-/// About 0.27 s.
+/// The default ACK timeout: 4.096 µs × 2¹⁶, or about 0.27 s.
 const ACK_TIMEOUT: u8 = 16;
 
 impl<T: Transport> QueuePair<T> {
-    /// What a peer needs to [connect](Self::connect) to it, or to send it
+    /// Returns what a peer needs to [connect](Self::connect) to this queue pair, or to send it
     /// [datagrams](Self::destination).
     pub fn endpoint(&self) -> Result<Endpoint> {
         Endpoint::of::<T>(&self.inner)
@@ -24,8 +25,8 @@ impl<T: Transport> QueuePair<T> {
 }
 
 impl<T: Connected> QueuePair<T> {
-    /// Connects it to the queue pair that `peer` came from, which must do the same. Nothing is sent,
-    /// so nothing tells whether the peer is there, or later that it has gone.
+    /// Connects to the queue pair that `peer` describes, which must do the same. No packet is sent,
+    /// so this cannot tell whether the peer exists, or later that it has gone.
     pub fn connect(&mut self, peer: &Endpoint) -> Result<()> {
         let qp = self.unconnected()?;
         let read_depth = qp.options.read_depth.unwrap_or(0);
@@ -51,12 +52,12 @@ impl<T: Connected> QueuePair<T> {
         qp.enter(QpState::Rtr, attr, receiving)?;
         qp.enter(QpState::Rts, attr, sending)
             .inspect_err(|_| drop(qp.fail()))?;
-        // That of an attempt by address which has failed.
+        // An earlier, failed attempt to connect by address may have left its CM id.
         self.cm_connection = None;
         Ok(())
     }
 
-    /// The QP, if it can still be given a peer.
+    /// Returns the QP, or an error if it already has a peer or is connecting.
     pub(in crate::api) fn unconnected(&self) -> Result<&Arc<QpInner>> {
         if self
             .cm_connection
@@ -74,13 +75,14 @@ impl<T: Connected> QueuePair<T> {
 }
 
 impl QueuePair<Rc> {
-    /// Connects it to a [`Listener`](crate::Listener), or to any program that listens with
-    /// `librdmacm`. Each address that `address` stands for is tried in turn.
+    /// Connects to a [`Listener`](crate::Listener), or to any program that listens with
+    /// `librdmacm`. Each address that `address` resolves to is tried in turn.
     ///
-    /// The peer gets `private_data`, of up to 56 bytes, and its own comes back, padded with zeros.
-    /// When the peer disconnects or its process ends, this queue pair is flushed.
+    /// The peer gets `private_data`, of up to 56 bytes. The result is the peer's private data,
+    /// padded with zeros. When the peer disconnects or its process ends, this queue pair is
+    /// flushed.
     ///
-    /// If the peer was not reached or said no, the queue pair is as before, and can try again.
+    /// If the peer was unreachable or rejected the connection, the queue pair can try again.
     pub fn connect_to(
         &mut self,
         address: impl ToSocketAddrs,
@@ -96,8 +98,8 @@ impl QueuePair<Rc> {
         })
     }
 
-    /// As [`connect_to`](Self::connect_to). If it is cancelled, the attempt goes on:
-    /// [`wait_connected_async`](Self::wait_connected_async) takes it up again, and
+    /// The async form of [`connect_to`](Self::connect_to). If it is cancelled, the attempt
+    /// continues: [`wait_connected_async`](Self::wait_connected_async) waits for it again, and
     /// [`disconnect`](Self::disconnect) ends it.
     #[cfg(feature = "tokio")]
     pub async fn connect_to_async(
@@ -110,22 +112,22 @@ impl QueuePair<Rc> {
             .await
     }
 
-    /// Waits until the peer has confirmed a connection that was
-    /// [accepted](crate::ConnectRequest::accept) or asked for, and gives its private data.
+    /// Waits until a connection that was [accepted](crate::ConnectRequest::accept) or requested is
+    /// established, and returns the peer's private data.
     ///
-    /// An end that accepts need not wait if it only answers. If it sends first without waiting, that
-    /// message may be a time-out late.
+    /// The accepting end need not wait if it only replies. If it sends first without waiting, that
+    /// message may arrive before the peer is ready, and be delayed by one ACK timeout.
     pub fn wait_connected(&self, timeout: impl Into<Option<Duration>>) -> Result<Vec<u8>> {
         self.cm_connection()?.established(Deadline::after(timeout))
     }
 
-    /// As [`wait_connected`](Self::wait_connected). It can be cancelled.
+    /// The async form of [`wait_connected`](Self::wait_connected). It is safe to cancel.
     #[cfg(feature = "tokio")]
     pub async fn wait_connected_async(&self) -> Result<Vec<u8>> {
         self.cm_connection()?.established_async().await
     }
 
-    /// The peer's address, if it was connected by one.
+    /// The peer's address, if the queue pair was connected by address.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
         let cm_connection = self
             .cm_connection

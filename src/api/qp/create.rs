@@ -1,4 +1,4 @@
-//! Making a queue pair from its builder.
+//! Creating a queue pair from its builder.
 
 use std::marker::PhantomData;
 use std::mem::offset_of;
@@ -19,11 +19,11 @@ use softverbs_abi::*;
 use softverbs_model::{Access, AttributeMask, QpState};
 use softverbs_os::lock;
 
-/// The inline room of a QP that asks for none in particular.
+/// The inline size of a QP whose builder sets none.
 const DEFAULT_INLINE: u32 = 64;
 
 impl<T: Transport> QueuePairBuilder<T> {
-    /// Makes one.
+    /// Creates a queue pair.
     pub fn build(&self) -> Result<QueuePair<T>> {
         let (options, port) = self.check()?;
         let id = ObjectId::new();
@@ -47,7 +47,7 @@ impl<T: Transport> QueuePairBuilder<T> {
             srq: self.srq.clone(),
             pd: self.pd.clone(),
         };
-        // SAFETY: it is new, and the seats keep its CQs.
+        // SAFETY: the QP is new. Its parents hold its PD, its SRQ and its CQs.
         let raw = unsafe { Owned::new(raw, self.pd.device().verbs().ibv_destroy_qp, parents) };
         let inner = QpInner::new(id, raw, options, port);
         if !T::IS_RELIABLE {
@@ -71,7 +71,7 @@ impl<T: Transport> QueuePairBuilder<T> {
         })
     }
 
-    /// The options with the device's defaults filled in, and the port.
+    /// Validates the options. Returns them with the device's defaults filled in, and the port.
     fn check(&self) -> Result<(QpOptions, Port)> {
         let (device, mut options) = (self.pd.device(), self.options);
         let limits = device.limits();
@@ -110,7 +110,8 @@ impl<T: Transport> QueuePairBuilder<T> {
         Ok((options, port))
     }
 
-    /// No query tells how much inline data a device takes, so a refusal starts a search.
+    /// Creates the QP. No query reports a device's inline limit, so `EINVAL` starts a binary search
+    /// for it.
     fn create_with_inline(&self) -> Result<(NonNull<ibv_qp>, u32)> {
         let wanted = self.options.inline.unwrap_or(DEFAULT_INLINE);
         let refusal = match self.create(wanted) {
@@ -141,7 +142,7 @@ impl<T: Transport> QueuePairBuilder<T> {
         self.create(most)
     }
 
-    /// A QP, and the inline room that it got.
+    /// Creates a QP that asks for `inline` bytes. Also returns the inline size that it got.
     fn create(&self, inline: u32) -> Result<(NonNull<ibv_qp>, u32)> {
         let (options, context) = (&self.options, self.pd.device().context());
         let own = u32::from(self.srq.is_none());
@@ -159,8 +160,9 @@ impl<T: Transport> QueuePairBuilder<T> {
             qp_type: T::TYPE,
             ..Zero::ZERO
         };
-        // SAFETY: the objects are live. The plain attributes are the start of the extended ones,
-        // and the table of extensions reaches as far as the function.
+        // SAFETY: the PD, CQs and SRQ are live. `ibv_qp_init_attr` is a prefix of
+        // `ibv_qp_init_attr_ex`, and `extensions` has checked that the table includes
+        // `create_qp_ex`.
         let created = unsafe {
             if options.has_placement {
                 attr.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
@@ -190,7 +192,8 @@ impl<T: Transport> QueuePairBuilder<T> {
         Ok((created?, attr.cap.max_inline_data))
     }
 
-    /// Takes it as far as it goes without a peer. What a peer may do is left to the regions.
+    /// Moves a connected QP to INIT, and a UD QP to RTS. The QP allows every remote operation, so
+    /// the MRs alone decide what a peer may do.
     fn initialise(&self, inner: &QpInner) -> Result<()> {
         let mut access = Access::REMOTE_WRITE;
         access.set(Access::REMOTE_READ, T::IS_RELIABLE);

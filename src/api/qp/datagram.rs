@@ -1,4 +1,4 @@
-//! Where datagrams go, and where they came from.
+//! The addresses of UD datagrams: destinations, and the origins of received ones.
 
 use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -14,7 +14,8 @@ use softverbs_model::grh::{self, Grh};
 
 /// A queue pair that datagrams can be [sent to](crate::Request::send_to).
 ///
-/// Making one is slow, so keep it. It serves every queue pair of its protection domain and port.
+/// It holds an address handle, which is slow to create, so keep it. Every queue pair of the same
+/// protection domain and port can use it.
 #[derive(Clone)]
 pub struct Destination {
     handle: Arc<Owned<ibv_ah, ProtectionDomain>>,
@@ -23,7 +24,7 @@ pub struct Destination {
 }
 
 impl Destination {
-    /// The members of a request in `pd`, and what those point to.
+    /// Returns the `ud` member of a WR for a QP of `pd`, and the address handle to keep alive.
     #[inline]
     pub(super) fn to_c(&self, pd: &ProtectionDomain) -> Result<(ibv_send_wr_ud, KeepAlive)> {
         pd.check_owns("the destination", self.handle.parents())?;
@@ -68,20 +69,21 @@ impl Origin {
         }
     }
 
-    /// The number of its queue pair.
+    /// The number of the sender's queue pair.
     pub fn number(&self) -> u32 {
         self.number
     }
 
-    /// The LID of its port, which has a meaning only on InfiniBand.
+    /// The LID of the sender's port, which is meaningful only on InfiniBand.
     pub fn lid(&self) -> u16 {
         self.lid
     }
 
-    /// The GID that it sent from, if the datagram had one. On Ethernet it always has.
+    /// The sender's GID, if the datagram had a GRH. On Ethernet it always has one.
     pub fn gid(&self) -> Option<Ipv6Addr> {
         let header = self.header()?;
-        // Soft-RoCE leaves the checksum out of an IPv4 header that stays on its host.
+        // Soft-RoCE leaves the IPv4 checksum unset in loopback, so `Grh::decode` refuses its
+        // header.
         let unchecked = Ipv4Addr::new(header[32], header[33], header[34], header[35]);
         let decoded = Grh::decode(header).map(|grh| grh.source.0.into());
         decoded.or((header[20] >> 4 == 4).then(|| unchecked.to_ipv6_mapped()))
@@ -105,18 +107,18 @@ impl fmt::Debug for Origin {
 }
 
 impl QueuePair<Ud> {
-    /// The way to the queue pair that `peer` came from.
+    /// Creates the destination for the queue pair that `peer` describes.
     pub fn destination(&self, peer: &Endpoint) -> Result<Destination> {
         let (pd, mut path) = (self.inner.pd(), peer.path_from::<Ud>(&self.inner)?);
         let qkey = peer.qkey().unwrap_or(self.inner.options.qkey);
-        // SAFETY: the domain is live, and the handle is new.
+        // SAFETY: the PD is live, and the handle has just been created on it.
         unsafe {
             let handle = (pd.device().verbs().ibv_create_ah)(pd.as_ptr(), &mut path);
             self.wrap_handle("ibv_create_ah", handle, peer.number(), qkey)
         }
     }
 
-    /// The way back to the sender of a datagram, which must have this queue pair's Q_Key.
+    /// Creates the destination for a reply. The sender must use this queue pair's Q_Key.
     pub fn reply_to(&self, origin: &Origin) -> Result<Destination> {
         #[repr(align(8))]
         struct Aligned([u8; grh::LEN]);
@@ -133,7 +135,8 @@ impl QueuePair<Ud> {
             pd.device().verbs().ibv_create_ah_from_wc,
             self.inner.port.number,
         );
-        // SAFETY: the domain is live, the header is whole, and the handle is new.
+        // SAFETY: the PD is live, `header` is a whole and aligned GRH, and the handle has just been
+        // created on that PD.
         unsafe {
             let handle = create(pd.as_ptr(), &mut wc, header.0.as_mut_ptr().cast(), port);
             self.wrap_handle(
@@ -146,7 +149,7 @@ impl QueuePair<Ud> {
     }
 
     /// # Safety
-    /// `function` has just returned `handle`, for this QP's domain.
+    /// `handle` must be what `function` has just returned for this QP's PD.
     unsafe fn wrap_handle(
         &self,
         function: &'static str,
@@ -155,7 +158,7 @@ impl QueuePair<Ud> {
         qkey: u32,
     ) -> Result<Destination> {
         let (handle, pd) = (check_ptr(function, handle)?, self.inner.pd());
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees a new handle of `pd`, which `Owned` holds.
         let handle = unsafe { Owned::new(handle, pd.device().verbs().ibv_destroy_ah, pd.clone()) };
         Ok(Destination {
             handle: Arc::new(handle),

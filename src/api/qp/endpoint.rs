@@ -1,4 +1,4 @@
-//! What one queue pair must know of another.
+//! The connection parameters that two queue pairs exchange.
 
 use std::net::Ipv6Addr;
 
@@ -10,20 +10,22 @@ use crate::api::{Error, LinkLayer, Result};
 use softverbs_abi::*;
 
 const NAME: &str = "the endpoint";
-/// It changes only if a reader would misunderstand the bytes. Those that are 0 now may get a use.
+/// The version of the encoding. It changes only if an older reader would misread the bytes, so
+/// bytes that are 0 today can gain a meaning without it.
 const VERSION: u8 = 1;
 
 /// The address of a [`QueuePair`](crate::QueuePair), and what a peer must agree with it on.
 ///
-/// Hand it to the peer in any way: as [bytes](Endpoint::to_bytes), as text with `to_string` and
-/// `parse`, or with the feature `serde` in a format of your own. Every later release reads these.
+/// Pass it to the peer in any way: as [bytes](Endpoint::to_bytes), as text with `to_string` and
+/// `parse`, or with the `serde` feature in a format of your own. Every later release can read these
+/// encodings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     number: u32,
     psn: u32,
     lid: u16,
     gid: Ipv6Addr,
-    /// These four are 0 where they are unknown.
+    /// `transport`, `mtu` and `qkey` are 0 if they are unknown.
     transport: u8,
     mtu: u8,
     read_depth: u8,
@@ -34,10 +36,11 @@ impl Endpoint {
     /// The length of [`Endpoint::to_bytes`].
     pub const ENCODED_LEN: usize = 48;
 
-    /// That of a peer which does not use this crate, from what such programs exchange.
+    /// Builds the endpoint of a peer that does not use this crate, from the values that C programs
+    /// exchange.
     ///
-    /// The peer is taken to have our own MTU and Q_Key, and room for one read at a time. Only the
-    /// low 24 bits of `number` and `psn` count.
+    /// The peer is assumed to have our MTU and Q_Key, and to serve one read at a time. Only the low
+    /// 24 bits of `number` and `psn` count.
     pub const fn new(number: u32, psn: u32, lid: u16, gid: Ipv6Addr) -> Self {
         Self {
             number: number & 0xff_ffff,
@@ -66,22 +69,22 @@ impl Endpoint {
         self.number
     }
 
-    /// The sequence number of the first packet that it sends.
+    /// The PSN of the first packet that the queue pair sends.
     pub fn psn(&self) -> u32 {
         self.psn
     }
 
-    /// The LID of its port, or 0 on Ethernet.
+    /// The LID of the queue pair's port, or 0 on Ethernet.
     pub fn lid(&self) -> u16 {
         self.lid
     }
 
-    /// The GID that it sends from.
+    /// The queue pair's source GID.
     pub fn gid(&self) -> Ipv6Addr {
         self.gid
     }
 
-    /// The same on every machine.
+    /// Encodes the endpoint. The encoding is the same on every machine.
     pub fn to_bytes(self) -> [u8; Self::ENCODED_LEN] {
         let mut bytes = [0; Self::ENCODED_LEN];
         bytes[..4].copy_from_slice(&[VERSION, self.transport, self.mtu, self.read_depth]);
@@ -117,7 +120,7 @@ impl Endpoint {
         })
     }
 
-    /// The way to it from `qp`.
+    /// Returns the address vector that leads from `qp` to this endpoint.
     pub(super) fn path_from<T: Transport>(&self, qp: &QpInner) -> Result<ibv_ah_attr> {
         if ![0, T::TYPE].contains(&self.transport.into()) {
             return Err(Error::invalid(NAME, "is of another transport"));
@@ -161,7 +164,7 @@ impl Endpoint {
         })
     }
 
-    /// The `enum ibv_mtu` that it and `qp` both have.
+    /// Returns the smaller of this endpoint's MTU and that of `qp`, as an `enum ibv_mtu`.
     pub(super) fn mtu_with(&self, qp: &QpInner) -> Result<u32> {
         let own = qp.options.mtu.unwrap_or(qp.port.mtu);
         mtu_code(match self.mtu {
@@ -185,7 +188,7 @@ text_forms!(Endpoint, "the endpoint");
 mod tests {
     use super::*;
 
-    /// Programs of different releases exchange these.
+    /// Programs that were built with different releases exchange this text.
     #[test]
     fn the_text_never_changes() {
         let text = "0102031000123456006543211111111100000000000000000000ffffc0000201\

@@ -1,4 +1,5 @@
-//! The part of a QP that the connection manager and its CQ may hold too: the C object, and its state.
+//! The state that a QP shares with its CQs and its CM connection: the C object, and its
+//! transitions.
 
 use std::ffi::c_int;
 use std::net::Ipv6Addr;
@@ -19,11 +20,12 @@ use softverbs_model::{AttributeMask, QpState};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum QueuePairState {
-    /// It takes receives, and has no peer yet.
+    /// The queue pair has no peer yet. Receives can be posted.
     Unconnected,
-    /// It sends and receives.
+    /// The queue pair can send and receive (RTS).
     Ready,
-    /// A request has failed, or it was disconnected. It flushes what is posted to it.
+    /// A request has failed, or the queue pair was disconnected. It flushes all work that is
+    /// posted.
     Failed,
 }
 
@@ -40,10 +42,10 @@ pub struct QpInner {
     pub number: u32,
     pub options: QpOptions,
     pub port: Port,
-    /// The first that it sends.
+    /// The PSN of the first packet that the QP sends.
     pub psn: u32,
     gid: OnceLock<(u8, Ipv6Addr)>,
-    /// It has been ready to send, or has failed.
+    /// Whether the QP has reached RTS or ERR, the states in which a send may be posted.
     accepts_requests: AtomicBool,
     last_wqe_reached: Watch<bool>,
 }
@@ -103,7 +105,7 @@ impl QpInner {
             .wait(deadline, |has| has.then_some(()))
     }
 
-    /// The GID that it sends from, and its index.
+    /// Returns the index and the value of the source GID.
     pub fn gid(&self) -> Result<(u8, Ipv6Addr)> {
         if let Some(gid) = self.gid.get() {
             return Ok(*gid);
@@ -114,11 +116,11 @@ impl QpInner {
         Ok(*self.gid.get_or_init(|| gid))
     }
 
-    /// Moves it to `state`, with the attributes that `mask` names.
+    /// Moves the QP to `state`, with the attributes that `mask` names.
     pub fn enter(&self, state: QpState, mut attr: ibv_qp_attr, mask: AttributeMask) -> Result<()> {
         attr.qp_state = state as u32;
         let (verbs, mask) = (self.pd().device().verbs(), mask | AttributeMask::STATE);
-        // SAFETY: the QP is live.
+        // SAFETY: the QP is live, and `attr` is a valid structure.
         let result =
             unsafe { (verbs.ibv_modify_qp)(self.as_ptr(), &mut attr, mask.bits() as c_int) };
         check_status("ibv_modify_qp", result)?;
@@ -128,7 +130,7 @@ impl QpInner {
         Ok(())
     }
 
-    /// Moves it to ERR, which flushes it.
+    /// Moves the QP to ERR, which flushes its queues.
     pub fn fail(&self) -> Result<()> {
         self.enter(QpState::Error, Zero::ZERO, AttributeMask::empty())
     }
@@ -139,7 +141,7 @@ impl QpInner {
             self.pd().device().verbs(),
             AttributeMask::STATE.bits() as c_int,
         );
-        // SAFETY: the QP is live, and there is room for the results.
+        // SAFETY: the QP is live, and `attr` and `init` are writable.
         check_status("ibv_query_qp", unsafe {
             (verbs.ibv_query_qp)(self.as_ptr(), &mut attr, mask, &mut init)
         })?;

@@ -26,62 +26,63 @@ use super::{CompletionQueue, ObjectId, PostError, ProtectionDomain, Request, Res
 
 /// A send queue and a receive queue, of the [transport](crate::transport) `T`.
 ///
-/// Receives can be posted as soon as it is built, and should be before it is connected. An
-/// [`Rc`] one is connected by address, with [`connect_to`](Self::connect_to) and a
-/// [`Listener`](crate::Listener). An [`Rc`] or [`Uc`] one is connected by hand, with
-/// [`endpoint`](Self::endpoint) and [`connect`](Self::connect). A [`Ud`] one needs neither.
+/// Receives can be posted as soon as the queue pair is built, and should be posted before it is
+/// connected. An [`Rc`] queue pair connects by address, with [`connect_to`](Self::connect_to) and a
+/// [`Listener`](crate::Listener). An [`Rc`] or [`Uc`] one connects by hand, with
+/// [`endpoint`](Self::endpoint) and [`connect`](Self::connect). A [`Ud`] one needs no connection.
 ///
-/// Dropping it ends its connection, and does not wait. Its completions can still be taken, and what
-/// it had in flight follows them as [flushed](crate::Status::Flushed), with its buffers. Until then
-/// it counts against the device's limit.
+/// Dropping a queue pair ends its connection, and does not wait. Its completions can still be
+/// polled, and the work that it had in flight follows them as [flushed](crate::Status::Flushed),
+/// with its buffers. Until then the queue pair counts against the device's limit.
 pub struct QueuePair<T: Transport = Rc> {
-    /// Its id at the connection manager.
+    /// The CM connection, if the QP connects by address.
     cm_connection: Option<Arc<CmConnection>>,
     inner: Arc<QpInner>,
     sends: SendQueue,
-    /// It has none if it receives from an SRQ.
+    /// The receive queue. A QP that uses an SRQ has none.
     receives: Option<ReceiveQueue>,
     transport: PhantomData<T>,
 }
 
 impl QueuePair<Rc> {
-    /// Begins a reliable, connected one, whose work completes in `cq`.
+    /// Returns a builder of RC queue pairs whose work completes in `cq`.
     pub fn rc(pd: &ProtectionDomain, cq: &CompletionQueue) -> QueuePairBuilder<Rc> {
         QueuePairBuilder::new(pd, cq)
     }
 }
 
 impl QueuePair<Uc> {
-    /// Begins an unreliable, connected one, whose work completes in `cq`.
+    /// Returns a builder of UC queue pairs whose work completes in `cq`.
     pub fn uc(pd: &ProtectionDomain, cq: &CompletionQueue) -> QueuePairBuilder<Uc> {
         QueuePairBuilder::new(pd, cq)
     }
 }
 
 impl QueuePair<Ud> {
-    /// Begins one for datagrams, whose work completes in `cq`.
+    /// Returns a builder of UD queue pairs whose work completes in `cq`.
     pub fn ud(pd: &ProtectionDomain, cq: &CompletionQueue) -> QueuePairBuilder<Ud> {
         QueuePairBuilder::new(pd, cq)
     }
 }
 
 impl<T: Transport> QueuePair<T> {
-    /// What completions and events name it by.
+    /// The identifier that completions and events use for this queue pair.
     pub fn id(&self) -> ObjectId {
         self.inner.id
     }
 
-    /// The number by which peers name it. Once it has been dropped, another may get that.
+    /// The QP number, by which peers address it. After a drop, another queue pair may get the same
+    /// number.
     pub fn number(&self) -> u32 {
         self.inner.number
     }
 
-    /// The domain that its memory must be of.
+    /// The protection domain that all memory of its requests must belong to.
     pub fn protection_domain(&self) -> &ProtectionDomain {
         self.inner.pd()
     }
 
-    /// Asks the device what state it is in.
+    /// Queries the device for the queue pair's state.
     pub fn state(&self) -> Result<QueuePairState> {
         self.inner.state()
     }
@@ -91,10 +92,10 @@ impl<T: Transport> QueuePair<T> {
         self.sends.max_inline as usize
     }
 
-    /// How many more requests its send queue can take now. Polling its completion queue makes room.
+    /// How many more requests the send queue can take now. Polling the completion queue makes room.
     ///
-    /// [Unsignaled](Request::unsignaled) requests end without a completion, unless the queue is
-    /// full. So [wait](CompletionQueue::wait) for room only if there is none. For more, up to half
+    /// [Unsignaled](Request::unsignaled) requests yield no completion, unless the queue is full. So
+    /// [wait](CompletionQueue::wait) for room only if there is none. To get more room, up to half
     /// the depth, [poll](CompletionQueue::poll) until it is there.
     #[inline]
     pub fn send_room(&self) -> usize {
@@ -109,9 +110,9 @@ impl<T: Transport> QueuePair<T> {
 
     /// Posts requests with one call to the device, in their order.
     ///
-    /// It stops at the first that is refused. Of those that it has drawn from the iterator by then,
-    /// the first are [posted](PostError::posted) and the others [refused](PostError::refused). The
-    /// error has the buffers of those.
+    /// Posting stops at the first request that is refused. The error says how many requests were
+    /// [posted](PostError::posted), and how many more were taken from the iterator and
+    /// [refused](PostError::refused). It holds the buffers of the refused ones.
     #[inline]
     pub fn post_all<'a>(
         &mut self,
@@ -120,7 +121,7 @@ impl<T: Transport> QueuePair<T> {
         self.sends.post_all(&self.inner, requests)
     }
 
-    /// Posts a receive: the place for one message. Messages fill the receives in their order.
+    /// Posts a receive for one message. Messages fill the receives in the order of their posts.
     #[inline(always)]
     pub fn post_receive(&mut self, into: impl Into<Sink>) -> Result<(), PostError> {
         match &mut self.receives {
@@ -129,7 +130,8 @@ impl<T: Transport> QueuePair<T> {
         }
     }
 
-    /// Posts receives with one call to the device. It stops as [`post_all`](Self::post_all) does.
+    /// Posts receives with one call to the device. It stops at the first refusal, as
+    /// [`post_all`](Self::post_all) does.
     #[inline]
     pub fn post_receives(
         &mut self,
@@ -142,9 +144,9 @@ impl<T: Transport> QueuePair<T> {
         }
     }
 
-    /// Ends its use. All that it has in flight, or is given later, completes as
-    /// [flushed](crate::Status::Flushed). If it was connected by address, the same happens to the
-    /// peer's.
+    /// Moves the queue pair to the error state. All work that is in flight, or is posted later,
+    /// completes as [flushed](crate::Status::Flushed). If it was connected by address, the peer's
+    /// queue pair is flushed too.
     pub fn disconnect(&mut self) -> Result<()> {
         if let Some(cm_connection) = &self.cm_connection {
             cm_connection.disconnect();

@@ -1,5 +1,5 @@
-//! What a QP's send queue and receive queue have in common: work is staged, then published to the CQ
-//! and handed to the device, and what the device refuses is taken back.
+//! The posting logic that a QP's send queue and receive queue share. Work is staged in the ring,
+//! then published to the CQ and posted to the device. What the device refuses is taken back.
 
 use std::ffi::c_int;
 
@@ -14,7 +14,7 @@ type Post<W> = unsafe extern "C" fn(*mut ibv_qp, *mut W, *mut *mut W) -> c_int;
 
 pub struct WorkQueue<W> {
     pub writer: Writer,
-    /// It has a request for each piece of work that is staged.
+    /// One WR for each staged slot of the ring.
     pub wr_list: WrList<W>,
     post: Post<W>,
     member: u32,
@@ -30,13 +30,14 @@ impl<W: WorkRequest> WorkQueue<W> {
         }
     }
 
-    /// Between two posts, that is so only if the iterator of the first has panicked.
+    /// Whether work is staged. Between two posts, that happens only if the iterator of the first
+    /// one panicked.
     #[inline(always)]
     pub fn has_staged(&self) -> bool {
         !self.wr_list.requests.is_empty()
     }
 
-    /// Whether it has room, and nothing staged.
+    /// Whether the queue has room and nothing staged, as the fast path requires.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
         !self.has_staged() && self.writer.room() > 0
@@ -52,23 +53,25 @@ impl<W: WorkRequest> WorkQueue<W> {
         }
     }
 
-    /// That of the next work.
+    /// The `wr_id` of the next WQE.
     #[inline(always)]
     pub fn wr_id(&self) -> WrId {
         let (member, sequence) = (self.member, self.writer.next());
         WrId::Qp { member, sequence }
     }
 
-    /// Gives the device one request, without the chain. If it is refused, its work stays staged.
+    /// The fast path: posts one WR without the list. If the device refuses it, its work stays
+    /// staged.
     ///
     /// # Safety
-    /// The queue [is clear](Self::is_clear). `request` has its ticket, and `work` keeps all that the
-    /// device may use of it after the call.
+    /// The queue must be [ready](Self::is_ready), and `request` must have the next
+    /// [`wr_id`](Self::wr_id). `work` must own everything that the device may access after the
+    /// call.
     #[inline(always)]
     pub unsafe fn submit_one(&mut self, qp: &QpInner, request: &mut W, work: Work) -> Result<()> {
         let mut refused = &raw mut *request;
-        // SAFETY: the caller's promise, and the QP is live. A device that names no request has
-        // taken it.
+        // SAFETY: the QP is live, and the caller guarantees room and the lifetime of the memory.
+        // The work is unpublished only if `bad_wr` says that the device refused it.
         unsafe {
             self.writer.stage(work);
             self.writer.publish();
@@ -77,24 +80,24 @@ impl<W: WorkRequest> WorkQueue<W> {
         }
     }
 
-    /// Gives the device what is staged. What it refuses stays staged.
+    /// Posts the staged work. What the device refuses stays staged.
     #[inline]
     pub fn submit(&mut self, qp: &QpInner) -> Result<()> {
         let (post, count) = (self.post, self.wr_list.requests.len());
         if count > 0 {
             self.writer.publish();
         }
-        // SAFETY: the QP is live, and the ring keeps all that the requests point to, except for
-        // inline data, which is copied now.
+        // SAFETY: the QP is live. The ring owns everything that the WRs point to, except inline
+        // data, which the device copies during the call.
         let call = |first, refused| unsafe { post(qp.as_ptr(), first, refused) };
         self.wr_list.post(W::POST, call).map_err(|(error, taken)| {
-            // SAFETY: the device has taken no more.
+            // SAFETY: the device accepted only the first `taken` WRs.
             unsafe { self.writer.unpublish((count - taken) as u32) };
             error
         })
     }
 
-    /// Takes back what is staged, and undoes what staging it has done.
+    /// Removes the staged work, and restores the windows of its bind requests.
     #[cold]
     pub fn take_back(&mut self) -> Vec<Work> {
         self.wr_list.clear();
@@ -106,8 +109,8 @@ impl<W: WorkRequest> WorkQueue<W> {
         work
     }
 
-    /// Ends a post that began at the sequence number `first`. It refuses what is staged, and then
-    /// the request that had `memory`.
+    /// Builds the error of a post that began at the sequence number `first`. It returns the buffers
+    /// of the staged work, followed by `memory`, which belongs to a request that was never staged.
     #[cold]
     pub fn refuse(&mut self, first: u32, error: Error, memory: Option<Memory>) -> PostError {
         let refused = self.take_back().into_iter().map(|work| work.memory);

@@ -14,7 +14,7 @@ impl ReceiveQueue {
         Self(WorkQueue::new(writer, member, operations.post_recv))
     }
 
-    /// The short way for one buffer on a connected QP.
+    /// Posts one receive. One buffer on a connected QP takes the fast path.
     #[inline(always)]
     pub fn post(&mut self, qp: &QpInner, sink: Sink) -> Result<(), PostError> {
         let queue = &mut self.0;
@@ -30,7 +30,7 @@ impl ReceiveQueue {
             num_sge: 1,
         };
         let first = queue.writer.next();
-        // SAFETY: the queue is clear, and the work has the buffer.
+        // SAFETY: the queue is ready, `wr` has its next `wr_id`, and the work owns the buffer.
         unsafe { queue.submit_one(qp, &mut wr, Work::receive(sink)) }
             .map_err(|error| queue.refuse(first, error, None))
     }
@@ -50,7 +50,7 @@ impl ReceiveQueue {
                 let error = self.0.submit(qp).err().unwrap_or(error);
                 return Err(self.0.refuse(first, error, Some(sink.memory)));
             }
-            // SAFETY: there is room.
+            // SAFETY: `encode` has checked that the ring has room.
             unsafe { self.0.writer.stage(Work::receive(sink)) };
         }
         let submitted = self.0.submit(qp);
@@ -68,7 +68,7 @@ impl ReceiveQueue {
     }
 }
 
-/// The answer of a QP that has an SRQ.
+/// Refuses receives that are posted to a QP with an SRQ.
 #[cold]
 pub fn refuse(mut sinks: impl Iterator<Item = Sink>) -> Result<(), PostError> {
     let error = Error::invalid("the queue pair", "has a shared receive queue: post to that");

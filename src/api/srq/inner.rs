@@ -1,6 +1,6 @@
-//! What an SRQ has in flight, and how it refills itself.
+//! The state that an SRQ's handles, QPs and CQs share: its posted receives, and its refilling.
 //!
-//! A buffer that is dropped may feed an SRQ, so none is dropped under the lock.
+//! Dropping a buffer can refill an SRQ, so no buffer is dropped while the SRQ is locked.
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
@@ -20,19 +20,19 @@ pub struct SrqInner {
     pub id: ObjectId,
     pub depth: u32,
     segments: u32,
-    /// The pool and the limit.
+    /// The pool to refill from, and the number of receives below which to refill.
     refill: Option<(Pool, u32)>,
     raw: Owned<ibv_srq, (Mutex<SrqState>, ProtectionDomain)>,
     this: Weak<dyn PoolWaiter>,
 }
 
 struct SrqState {
-    /// They end in any order, and in any CQ.
+    /// The posted receives, by slot. They complete in any order, and on any CQ.
     receives: Slab<Work>,
-    /// Those of datagrams, by place.
+    /// The GRH of each slot, for a UD SRQ.
     headers: Option<Scratch<40>>,
     wr_list: WrList<ibv_recv_wr>,
-    /// It has fallen below its limit, and has not been armed since.
+    /// Whether the SRQ has fallen below its limit, and has not been armed since.
     is_low: bool,
 }
 
@@ -54,7 +54,8 @@ impl SrqInner {
         };
         let mut init = ibv_srq_init_attr::ZERO;
         (init.attr.max_wr, init.attr.max_sge) = (depth, segments + u32::from(has_headers));
-        // SAFETY: the domain is live. The SRQ keeps it, and all that is posted.
+        // SAFETY: the PD is live. The new SRQ holds it and all posted buffers until it is
+        // destroyed.
         let raw = unsafe {
             let raw = check_ptr(
                 "ibv_create_srq",
@@ -91,7 +92,8 @@ impl SrqInner {
         self.state().receives.len()
     }
 
-    /// A failure has the memory, unless the device has taken it all the same.
+    /// Posts one receive. An error returns the memory, unless the device accepted the receive in
+    /// spite of the error.
     pub(super) fn post(&self, sink: Sink) -> Result<(), (Error, Option<Memory>)> {
         self.post_locked(&mut self.state(), sink)
     }
@@ -110,8 +112,8 @@ impl SrqInner {
         let post = operations
             .post_srq_recv
             .expect("a provider with SRQs posts to them");
-        // SAFETY: the SRQ is live, and from here on keeps the memory. Whoever polls the completion
-        // waits for the lock.
+        // SAFETY: the SRQ is live, and `state.receives` takes the memory below. A thread that polls
+        // the completion sooner waits for the SRQ's lock.
         let call = |first, refused| unsafe { post(self.as_ptr(), first, refused) };
         state.wr_list.clear();
         let described =
@@ -136,16 +138,16 @@ impl SrqInner {
             ..Zero::ZERO
         };
         let modify = self.pd().device().verbs().ibv_modify_srq;
-        // SAFETY: the SRQ is live.
+        // SAFETY: the SRQ is live, and `attr` is a valid structure.
         check_status("ibv_modify_srq", unsafe {
             modify(self.as_ptr(), &mut attr, IBV_SRQ_LIMIT)
         })
     }
 
-    /// Ends the receive in `place`.
+    /// Completes the receive in `slot`.
     ///
     /// # Safety
-    /// `wc` is its completion.
+    /// `wc` must be the CQE of that receive.
     pub unsafe fn complete(
         &self,
         slot: u32,
@@ -154,23 +156,24 @@ impl SrqInner {
     ) -> Option<Completion> {
         let mut state = self.state();
         let work = state.receives.try_remove(slot as usize)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the receive has completed, so the device no longer writes its GRH.
         let header = state
             .headers
             .as_ref()
             .map(|headers| unsafe { headers.read(slot as usize) });
         if let Some((_, limit)) = self.refill {
             state.is_low |= state.receives.len() < limit as usize;
-            // If it fails, the next completion tries again.
+            // If the refill fails, the next completion tries again.
             let _ = self.refill_if_low(state);
         }
         Some(Completion::of_receive(work, queue_pair, wc, header))
     }
 
-    /// Refills it, if it is low.
+    /// Posts buffers from the pool, if the SRQ is below its limit.
     ///
-    /// A place is free only once its completion has been polled, so at the event there may be none.
-    /// Arming it then would raise the next event at once, and so on: it stays low instead.
+    /// A slot is free only after its completion has been polled, so the limit event may find none.
+    /// Arming the limit then would raise the next event at once, in a loop, so the SRQ stays marked
+    /// as low instead.
     fn refill_if_low(&self, mut state: MutexGuard<'_, SrqState>) -> Result<()> {
         let Some((pool, limit)) = self.refill.as_ref().filter(|_| state.is_low) else {
             return Ok(());
@@ -187,7 +190,7 @@ impl SrqInner {
         }
         if state.receives.len() > before && state.receives.len() >= *limit as usize {
             state.is_low = false;
-            // Where the limit cannot be set, counting the completions does its work.
+            // If the device cannot arm the limit, `complete` still refills by counting.
             let _ = self.arm(*limit);
         }
         Ok(())

@@ -11,10 +11,11 @@ use super::transport::{Rc, Transport, Uc, Ud};
 use super::work::WrId;
 use super::{Error, ObjectId, Pool, PostError, ProtectionDomain, Result, Sink};
 
-/// Receives that many queue pairs of the [transport](crate::transport) `T` draw on.
+/// A shared receive queue (SRQ), from which many queue pairs of the [transport](crate::transport)
+/// `T` take their receives.
 ///
-/// Each completes in the completion queue of the queue pair that used it. A clone is the same
-/// queue, and any thread may post to it.
+/// A receive completes in the completion queue of the queue pair that consumed it. A clone refers
+/// to the same SRQ, and any thread may post to it.
 pub struct SharedReceiveQueue<T: Transport = Rc>(Arc<SrqInner>, PhantomData<T>);
 
 /// The options of a [`SharedReceiveQueue`].
@@ -39,7 +40,7 @@ impl<T: Transport> SharedReceiveQueueBuilder<T> {
         }
     }
 
-    /// How many receives it can hold, 256 by default.
+    /// How many receives the SRQ can hold, 256 by default.
     pub fn depth(mut self, depth: u32) -> Self {
         self.depth = depth;
         self
@@ -51,18 +52,19 @@ impl<T: Transport> SharedReceiveQueueBuilder<T> {
         self
     }
 
-    /// Lets it keep itself filled from `pool`. Drop a buffer when you are done with it.
+    /// Makes the SRQ refill itself from `pool`. Drop each received buffer when you are done with
+    /// it.
     ///
-    /// It fills itself when it is built. Whenever fewer than `limit` receives are left, it does so
-    /// again, and arms its [limit event](crate::EventKind::LimitReached) anew. If the pool is
-    /// empty, it takes each buffer as it comes back. It also counts completions, so it works on
-    /// adapters whose event never comes.
+    /// The SRQ is filled when it is built. Whenever fewer than `limit` receives are left, it is
+    /// filled again, and its [limit event](crate::EventKind::LimitReached) is armed again. If the
+    /// pool is empty, the SRQ takes each buffer as it returns. It also counts completions, so
+    /// refilling works on adapters that never raise the event.
     pub fn refill(mut self, pool: &Pool, limit: u32) -> Self {
         self.refill = Some((pool.clone(), limit));
         self
     }
 
-    /// Makes one.
+    /// Creates the SRQ.
     pub fn build(&self) -> Result<SharedReceiveQueue<T>> {
         let limits = self.pd.device().limits();
         let segments = limits
@@ -85,43 +87,44 @@ impl<T: Transport> SharedReceiveQueueBuilder<T> {
 }
 
 impl SharedReceiveQueue<Rc> {
-    /// Begins one for reliable, connected queue pairs.
+    /// Returns a builder of an SRQ for RC queue pairs.
     pub fn rc(pd: &ProtectionDomain) -> SharedReceiveQueueBuilder<Rc> {
         SharedReceiveQueueBuilder::new(pd)
     }
 }
 
 impl SharedReceiveQueue<Uc> {
-    /// Begins one for unreliable, connected queue pairs. Many adapters refuse such queue pairs.
+    /// Returns a builder of an SRQ for UC queue pairs. Many adapters refuse such queue pairs.
     pub fn uc(pd: &ProtectionDomain) -> SharedReceiveQueueBuilder<Uc> {
         SharedReceiveQueueBuilder::new(pd)
     }
 }
 
 impl SharedReceiveQueue<Ud> {
-    /// Begins one for datagrams.
+    /// Returns a builder of an SRQ for UD queue pairs.
     pub fn ud(pd: &ProtectionDomain) -> SharedReceiveQueueBuilder<Ud> {
         SharedReceiveQueueBuilder::new(pd)
     }
 }
 
 impl<T: Transport> SharedReceiveQueue<T> {
-    /// What an [`Event`](crate::Event) names it by.
+    /// The identifier that [events](crate::Event) use for this SRQ.
     pub fn id(&self) -> ObjectId {
         self.0.id
     }
 
-    /// How many receives it holds, with those whose completions have not been taken.
+    /// How many receives are posted, including those whose completions have not been polled.
     pub fn posted(&self) -> usize {
         self.0.posted()
     }
 
-    /// Posts a receive: the place for one message.
+    /// Posts a receive for one message.
     pub fn post_receive(&self, into: impl Into<Sink>) -> Result<(), PostError> {
         self.post_receives([into])
     }
 
-    /// Posts receives. It stops as [`QueuePair::post_all`](crate::QueuePair::post_all) does.
+    /// Posts several receives. It stops at the first refusal, as
+    /// [`QueuePair::post_all`](crate::QueuePair::post_all) does.
     pub fn post_receives(
         &self,
         receives: impl IntoIterator<Item: Into<Sink>>,
@@ -135,9 +138,9 @@ impl<T: Transport> SharedReceiveQueue<T> {
         Ok(())
     }
 
-    /// Asks for one [`LimitReached`](crate::EventKind::LimitReached) event, when fewer than
-    /// `limit` receives are left. One that [refills](SharedReceiveQueueBuilder::refill) does this
-    /// itself.
+    /// Requests one [`LimitReached`](crate::EventKind::LimitReached) event for when fewer than
+    /// `limit` receives are left. An SRQ that [refills](SharedReceiveQueueBuilder::refill) does
+    /// this itself.
     pub fn arm(&self, limit: u32) -> Result<()> {
         Error::check_positive("limit", limit, self.0.depth)?;
         self.0.arm(limit)

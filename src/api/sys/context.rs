@@ -1,4 +1,4 @@
-//! An open device, and the list in which it was found.
+//! A device context, and the device list that it is opened from.
 
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
@@ -13,11 +13,11 @@ pub struct Context {
     pub verbs: &'static Verbs,
     pub name: String,
     pub attributes: ibv_device_attr,
-    /// Its parent is the device, if no list has that.
+    /// A test device is in no device list, so its context holds it.
     raw: Owned<ibv_context, Option<Arc<Private>>>,
 }
 
-/// The devices of a library. They can be opened while this is held.
+/// The result of `ibv_get_device_list`. Its devices can be opened until it is dropped.
 struct DeviceList {
     verbs: &'static Verbs,
     devices: NonNull<*mut ibv_device>,
@@ -27,7 +27,7 @@ struct DeviceList {
 impl DeviceList {
     fn new(verbs: &'static Verbs) -> Result<Self> {
         let mut count = 0;
-        // SAFETY: there is room for the count.
+        // SAFETY: `count` is writable.
         let list = unsafe { (verbs.ibv_get_device_list)(&mut count) };
         match check_ptr("ibv_get_device_list", list) {
             Ok(devices) => Ok(Self {
@@ -47,7 +47,7 @@ impl DeviceList {
 
     fn iter(&self) -> impl Iterator<Item = (String, *mut ibv_device)> {
         (0..self.len).map(|index| {
-            // SAFETY: the list has so many devices.
+            // SAFETY: the list has that many entries, and their devices are live until it is freed.
             unsafe {
                 let device = self.devices.add(index).read();
                 (text(&(*device).name), device)
@@ -58,7 +58,8 @@ impl DeviceList {
 
 impl Drop for DeviceList {
     fn drop(&mut self) {
-        // SAFETY: it is this library's list. A device that was opened outlives it.
+        // SAFETY: the list came from this library, and is freed once. Devices that were opened stay
+        // valid.
         unsafe { (self.verbs.ibv_free_device_list)(self.devices.as_ptr()) };
     }
 }
@@ -78,24 +79,24 @@ impl Context {
             let reason = format!("none is named {wanted:?}; the system has {names:?}");
             return Err(Error::NoDevice { reason });
         };
-        // SAFETY: the list is held.
+        // SAFETY: `list` keeps the device live during the call.
         unsafe { Self::new(verbs, device, None) }
     }
 
     pub fn open_private(device: Arc<Private>) -> Result<Self> {
-        // SAFETY: the context keeps the device.
+        // SAFETY: `device` is a built-in device, and the context holds it.
         unsafe { Self::new(Verbs::BUILT_IN, device.to_c(), Some(device)) }
     }
 
     /// # Safety
-    /// `device` is a live one of `verbs`.
+    /// `device` must be a live device of `verbs`.
     unsafe fn new(
         verbs: &'static Verbs,
         device: *mut ibv_device,
         private: Option<Arc<Private>>,
     ) -> Result<Self> {
         let mut attributes = ibv_device_attr::ZERO;
-        // SAFETY: the caller's promise, and there is room for the attributes.
+        // SAFETY: the caller guarantees the device, and `attributes` is writable.
         let (name, raw) = unsafe {
             let raw = check_ptr("ibv_open_device", (verbs.ibv_open_device)(device))?;
             let raw = Owned::new(raw, verbs.ibv_close_device, private);
@@ -115,20 +116,22 @@ impl Context {
         self.raw.as_ptr()
     }
 
-    /// The functions of the data path.
+    /// The provider's data path functions.
     pub fn operations(&self) -> ibv_context_ops {
-        // SAFETY: the context is live, and these never change.
+        // SAFETY: the context is live, and its function table never changes.
         unsafe { (*self.as_ptr()).ops }
     }
 
-    /// The further functions, if the provider has at least those from `offset` on.
+    /// Returns the provider's extended function table, if that has the member at `offset`. The
+    /// table grows downwards from the context, as `verbs_get_ctx_op` in `verbs.h` expects.
     pub fn extensions(&self, offset: usize) -> Option<*const verbs_context> {
         let before = std::mem::offset_of!(verbs_context, context);
         let whole = self
             .as_ptr()
             .wrapping_byte_sub(before)
             .cast::<verbs_context>();
-        // SAFETY: the context is live. If it says so, the size lies just before it.
+        // SAFETY: the context is live. `sz` is read only if the context is an extended one, and
+        // then it lies just before the context.
         let has_them = unsafe {
             (*self.as_ptr()).abi_compat == VERBS_ABI_IS_EXTENDED
                 && (*whole).sz >= size_of::<verbs_context>() - offset
@@ -141,17 +144,18 @@ impl Context {
         unsafe { (*self.as_ptr()).num_comp_vectors as u32 }
     }
 
-    /// Readable while an asynchronous event waits.
+    /// The descriptor that is readable while an asynchronous event is pending.
     pub fn events(&self) -> BorrowedFd<'_> {
-        // SAFETY: it is open for as long as the context is.
+        // SAFETY: the descriptor is open until the context is closed, and the result borrows the
+        // context.
         unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) }
     }
 
-    /// An event channel of the connection manager that serves this device.
+    /// Creates a CM event channel that serves this device.
     pub fn new_cm_channel(&self) -> Result<NonNull<rdma_event_channel>> {
         let channel = match self.raw.parents() {
             Some(device) => linked::create_event_channel(device),
-            // SAFETY: it takes no arguments.
+            // SAFETY: the function has no preconditions.
             None => unsafe { (self.verbs.cm()?.rdma_create_event_channel)() },
         };
         check_ptr("rdma_create_event_channel", channel)

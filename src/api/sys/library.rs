@@ -11,16 +11,17 @@ use crate::api::{Backend, Error, Result};
 use softverbs_abi::*;
 use softverbs_capi::linked;
 
-/// Only our shared object has it.
+/// A symbol that only softverbs' own `libibverbs` exports.
 const MARKER_SYMBOL: &CStr = c"softverbs_fault_arm";
 const LIBIBVERBS: &CStr = c"libibverbs.so.1";
 
-/// A library that is never unloaded.
+/// A library that was opened with `dlopen`. It is never closed.
 struct Library(NonNull<c_void>, &'static CStr);
 
 impl Library {
     fn open(name: &'static CStr, flags: c_int) -> Result<Self> {
-        // SAFETY: the name is a C string, and so is the message of a failure.
+        // SAFETY: `name` is a C string. `dlerror` returns null or a C string, which is copied at
+        // once.
         unsafe {
             match NonNull::new(libc::dlopen(name.as_ptr(), libc::RTLD_NOW | flags)) {
                 Some(handle) => Ok(Self(handle, name)),
@@ -35,9 +36,9 @@ impl Library {
     }
 
     /// # Safety
-    /// `F` is a pointer to a function with the signature of `name`.
+    /// `F` must be a function pointer type with the signature of `name`.
     unsafe fn function<F>(&self, name: &'static CStr) -> Result<F> {
-        // SAFETY: the handle is open, and the caller's promise.
+        // SAFETY: the handle is open, and `name` is a C string.
         let found = unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) };
         if found.is_null() {
             return Err(Error::Call {
@@ -46,12 +47,12 @@ impl Library {
                 reason: format!("{:?} is too old to have it", self.1),
             });
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `F` is this function's pointer type.
         Ok(unsafe { std::mem::transmute_copy(&found) })
     }
 
     fn is_ours(&self) -> bool {
-        // SAFETY: the function is not called.
+        // SAFETY: the pointer is only tested, so its signature does not matter.
         unsafe { self.function::<unsafe extern "C" fn()>(MARKER_SYMBOL) }.is_ok()
     }
 }
@@ -151,19 +152,19 @@ tables! {
 }
 
 impl Verbs {
-    /// The system's library. Under `softverbs run`, ours has taken its name.
+    /// Loads the system's `libibverbs`. Under `softverbs run`, that name leads to softverbs' own.
     pub fn system() -> Result<&'static Self> {
         static SYSTEM: OnceLock<Result<Verbs>> = OnceLock::new();
         let loaded = SYSTEM.get_or_init(|| Self::load(LIBIBVERBS));
         loaded.as_ref().map_err(Error::clone)
     }
 
-    /// Whether the program runs under `softverbs run`. Asking loads nothing.
+    /// Whether the program runs under `softverbs run`. This loads no library.
     pub fn is_preloaded() -> bool {
         Library::open(LIBIBVERBS, libc::RTLD_NOLOAD).is_ok_and(|library| library.is_ours())
     }
 
-    /// The connection manager that goes with these verbs.
+    /// Returns the `librdmacm` functions that belong with these verbs.
     pub fn cm(&self) -> Result<&'static Cm> {
         static SYSTEM: OnceLock<Result<Cm>> = OnceLock::new();
         if self.backend == Backend::BuiltIn {
@@ -174,7 +175,7 @@ impl Verbs {
     }
 }
 
-/// The outcome of `function`, which has just returned 0, an errno, or -1 with `errno` set.
+/// Converts the result of `function`, which has just returned 0, an errno, or -1 with `errno` set.
 #[inline(always)]
 pub fn check_status(function: &'static str, result: c_int) -> Result<()> {
     match result {
@@ -183,7 +184,7 @@ pub fn check_status(function: &'static str, result: c_int) -> Result<()> {
     }
 }
 
-/// The outcome of `function`, which has just returned an object, or null with `errno` set.
+/// Converts the result of `function`, which has just returned an object, or null with `errno` set.
 pub fn check_ptr<T>(function: &'static str, object: *mut T) -> Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(|| failure(function, -1))
 }

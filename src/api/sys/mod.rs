@@ -1,4 +1,4 @@
-//! The C side: which functions are called, and who frees what they make.
+//! The boundary to C: the function tables, and the ownership of C objects and mapped pages.
 
 mod context;
 mod library;
@@ -10,7 +10,7 @@ pub use library::{Cm, Verbs, check_ptr, check_status};
 pub use owned::Owned;
 pub use pages::Pages;
 
-/// The text of a C string that fills at most `chars`.
+/// Converts a NUL-terminated character array, which may lack the NUL if it is full.
 pub fn text(chars: &[std::ffi::c_char]) -> String {
     let bytes = chars.iter().map(|char| char.to_ne_bytes()[0]);
     String::from_utf8_lossy(&bytes.take_while(|byte| *byte != 0).collect::<Vec<_>>()).into_owned()

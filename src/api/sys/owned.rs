@@ -1,25 +1,27 @@
-//! A C object, and all that must outlive it.
+//! Ownership of a C object, and of everything that must outlive it.
 
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-/// Dropping it destroys the object, and then lets go of its `parents`. If the object cannot be
-/// destroyed, the device may still use them, so they are leaked.
+/// Dropping this destroys the C object, and then drops its `parents`. If the object cannot be
+/// destroyed, the device may still use the parents, so they are leaked.
 pub struct Owned<T, P> {
     object: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
     parents: ManuallyDrop<P>,
 }
 
-// SAFETY: any thread may call the verbs on an object, and several may at once.
+// SAFETY: libibverbs and librdmacm objects are not tied to a thread, and their calls are
+// thread-safe.
 unsafe impl<T, P: Send> Send for Owned<T, P> {}
 // SAFETY: as above.
 unsafe impl<T, P: Sync> Sync for Owned<T, P> {}
 
 impl<T, P> Owned<T, P> {
     /// # Safety
-    /// `object` is live, needs no more than `parents`, and is ended by nothing but `destroy`.
+    /// `object` must be live, must depend on nothing but `parents`, and must not be destroyed by
+    /// anyone else.
     pub unsafe fn new(
         object: NonNull<T>,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
@@ -32,7 +34,7 @@ impl<T, P> Owned<T, P> {
         }
     }
 
-    /// It is live for as long as `self` is.
+    /// Returns the C object, which is live for as long as `self` is.
     #[inline]
     pub fn as_ptr(&self) -> *mut T {
         self.object.as_ptr()
@@ -46,7 +48,8 @@ impl<T, P> Owned<T, P> {
 
 impl<T, P> Drop for Owned<T, P> {
     fn drop(&mut self) {
-        // SAFETY: the promise of `new`; and the parents are not used again.
+        // SAFETY: `new` was given a live object that only this call destroys. The parents are not
+        // used after they are dropped.
         unsafe {
             if (self.destroy)(self.object.as_ptr()) == 0 {
                 ManuallyDrop::drop(&mut self.parents);
@@ -64,7 +67,7 @@ mod tests {
     #[test]
     fn the_parents_are_leaked_if_the_object_stays() {
         extern "C" fn destroy(result: *mut c_int) -> c_int {
-            // SAFETY: it is the test's integer.
+            // SAFETY: the pointer is to the test's integer.
             unsafe { *result }
         }
         for (mut result, holders) in [(0, 1), (libc::EBUSY, 2)] {

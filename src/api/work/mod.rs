@@ -1,4 +1,5 @@
-//! Work: how it is asked for, handed to the device, and kept until it completes.
+//! Work requests: how the program describes them, how they become C WRs, and what a queue keeps
+//! until they complete.
 
 mod operand;
 mod request;
@@ -15,18 +16,18 @@ pub use wr_list::{WorkRequest, WrList};
 
 use super::Operation;
 
-/// Something that must outlive a request.
+/// An object, such as an address handle or a window, that must outlive a request.
 pub type KeepAlive = Arc<dyn Any + Send + Sync>;
 
-/// What a queue keeps of a request while the device has it.
+/// What a queue keeps for each WQE until it completes.
 pub struct Work {
     pub id: u64,
     pub memory: Memory,
-    /// Whatever else the request points to.
+    /// The object that the WR points to, apart from its memory.
     pub keep_alive: Option<KeepAlive>,
     pub len: u32,
     pub operation: Operation,
-    /// Whether the program gets its completion even if it succeeds.
+    /// Whether the program gets a completion even if the work succeeds.
     pub wants_completion: bool,
 }
 
@@ -44,17 +45,18 @@ impl Work {
     }
 }
 
-/// A `wr_id`: which queue a completion is of, and which of its requests.
+/// The contents of a `wr_id`, which lead from a CQE to its queue and its [`Work`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WrId {
-    /// The queue's seat at its CQ, and the request's sequence number.
+    /// Work of a QP's own queue: the queue's index in the CQ's member table, and the WQE's sequence
+    /// number.
     Qp { member: u32, sequence: u32 },
-    /// The id of the SRQ, and the receive's place in it.
+    /// A receive of an SRQ: the SRQ's id, and the receive's slot.
     Srq { srq: u64, slot: u32 },
 }
 
 impl WrId {
-    /// No SRQ may have more places.
+    /// The most slots that the encoding allows an SRQ.
     pub const MAX_SRQ_SLOTS: u32 = 1 << 24;
     const SRQ_BIT: u64 = 1 << 63;
 

@@ -30,7 +30,7 @@ impl Memory {
         }
     }
 
-    /// Gives the buffers the lengths that `len` bytes have filled them to.
+    /// Sets the lengths of the buffers, after the device has scattered `len` bytes over them.
     #[inline(always)]
     pub fn set_filled(&mut self, mut len: usize) {
         let mut fill = |buffer: &mut Buffer| {
@@ -45,7 +45,8 @@ impl Memory {
         }
     }
 
-    /// The entry for `len_of` its one buffer, if it is just that, in `pd`, and not empty.
+    /// The fast path's SGE: returns it only if the memory is one buffer of `pd`, and `len_of` that
+    /// buffer is not 0.
     #[inline(always)]
     pub fn single_sge(
         &self,
@@ -57,13 +58,14 @@ impl Memory {
         (pd.is(registration.pd()) && len > 0).then(|| registration.sge(offset, len as u32))
     }
 
-    /// Adds the entries for what it holds to `list`, and gives their length in bytes.
+    /// Appends the SGEs for the contents of the memory, and returns their total length.
     #[inline]
     pub fn gather(&self, pd: &ProtectionDomain, sges: &mut Vec<ibv_sge>) -> Result<u64> {
         self.push_sges(pd, sges, u64::MAX, |buffer| buffer.len())
     }
 
-    /// As [`Memory::gather`], for the first `most` bytes that it has room for.
+    /// Appends the SGEs for up to `most` bytes of the memory's capacity, and returns their total
+    /// length.
     #[inline]
     pub fn scatter(
         &self,
@@ -85,7 +87,7 @@ impl Memory {
         let mut add = |(registration, offset): (&Registration, usize), len: usize, total: u64| {
             pd.check_owns("the memory", registration.pd())?;
             let len = (most - total).min(len as u64);
-            // To some adapters, an entry of length 0 is one of 2 GiB.
+            // Some adapters take an SGE of length 0 to mean 2 GiB.
             if len > 0 {
                 Error::check("the length of the slice", len, 1u32 << 31)?;
                 sges.push(registration.sge(offset, len as u32));
@@ -103,7 +105,7 @@ impl Memory {
     }
 }
 
-/// The bytes of a send or a write. Pass one of these for it:
+/// The data of a send or a write. These types convert to it:
 ///
 /// | | |
 /// |---|---|
@@ -134,8 +136,8 @@ impl<'a, const N: usize> From<&'a [u8; N]> for Source<'a> {
     }
 }
 
-/// Where the bytes of a receive or a read go. Pass a [`Buffer`], a `Vec<Buffer>` or a
-/// [`SharedSlice`] for it.
+/// The destination of a receive or a read. A [`Buffer`], a `Vec<Buffer>` and a [`SharedSlice`]
+/// convert to it.
 #[derive(Debug)]
 #[must_use = "it receives nothing until it is posted"]
 pub struct Sink {
@@ -152,7 +154,7 @@ impl Sink {
         }
     }
 
-    /// Sets the number that [`Completion::id`](crate::Completion::id) will give.
+    /// Sets the id that [`Completion::id`](crate::Completion::id) will return.
     #[inline]
     pub fn id(self, id: u64) -> Self {
         Self { id, ..self }

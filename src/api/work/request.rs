@@ -15,7 +15,7 @@ use softverbs_model::SendFlags;
 #[must_use = "a request does nothing until it is posted"]
 pub struct Request<'a, T: Transport = Rc> {
     pub(in crate::api) action: Action<'a>,
-    /// For a read, the memory that it fills.
+    /// The data to send or write. For a read, it is the memory to fill.
     pub(in crate::api) data: Source<'a>,
     pub(in crate::api) id: u64,
     pub(in crate::api) flags: SendFlags,
@@ -65,22 +65,23 @@ impl<'a, T: Transport> Request<'a, T> {
         }
     }
 
-    /// Sets the number that [`Completion::id`](crate::Completion::id) will give.
+    /// Sets the id that [`Completion::id`](crate::Completion::id) will return.
     #[inline]
     pub fn id(mut self, id: u64) -> Self {
         self.id = id;
         self
     }
 
-    /// Spares the device a completion, if the request succeeds.
+    /// Asks the device not to generate a CQE if the request succeeds.
     ///
-    /// A request that has a buffer or a result to give back still yields a
-    /// [`Completion`](crate::Completion), when the last request of its
-    /// [batch](crate::QueuePair::post_all) has ended: that one is signaled for it.
-    /// Any other yields none, unless it fails or makes room in a queue that is full.
+    /// A request that has a buffer or a result to return still yields a
+    /// [`Completion`](crate::Completion), because the last request of its
+    /// [batch](crate::QueuePair::post_all) is signaled on its behalf. Any other unsignaled request
+    /// yields none, unless it fails or makes room in a full queue.
     ///
-    /// Every request may be unsignaled. The queue pair signals one whenever half its queue has gone
-    /// without, so polling the completion queue always [makes room](crate::QueuePair::send_room).
+    /// Every request may be unsignaled. The queue pair signals one request after each half a queue
+    /// of unsignaled ones, so polling the completion queue always [makes
+    /// room](crate::QueuePair::send_room).
     #[inline]
     pub fn unsignaled(mut self) -> Self {
         self.flags.remove(SendFlags::SIGNALED);
@@ -103,7 +104,7 @@ impl<'a, T: Connected> Request<'a, T> {
         Self::new(Action::Send(None), data)
     }
 
-    /// A send whose completion at the peer also has `immediate`.
+    /// A send that also delivers `immediate` in the peer's completion.
     #[inline]
     pub fn send_with_immediate(data: impl Into<Source<'a>>, immediate: u32) -> Self {
         Self::new(Action::Send(Some(immediate)), data)
@@ -115,7 +116,7 @@ impl<'a, T: Connected> Request<'a, T> {
         Self::new(Action::Write(to, None), data)
     }
 
-    /// A write that then uses up one of the peer's receives, to deliver `immediate`.
+    /// A write that also consumes one of the peer's receives, to deliver `immediate`.
     #[inline]
     pub fn write_with_immediate(
         data: impl Into<Source<'a>>,
@@ -131,14 +132,14 @@ impl<'a, T: Connected> Request<'a, T> {
         Self::new(Action::Bind(window, access), slice)
     }
 
-    /// Ends the access that `window` gives.
+    /// Revokes the access that `window` grants.
     pub fn invalidate(window: &'a Window) -> Self {
         Self::new(Action::Invalidate(window), &[])
     }
 }
 
 impl<'a> Request<'a, Rc> {
-    /// A send that also ends our access through the peer's window.
+    /// A send that also invalidates the peer's window.
     pub fn send_with_invalidate(data: impl Into<Source<'a>>, window: RemoteRegion) -> Self {
         Self::new(Action::SendInvalidating(window.key()), data)
     }
@@ -171,8 +172,8 @@ impl<'a> Request<'a, Rc> {
         Self::new(Action::CompareSwap(at, expected, new), &[])
     }
 
-    /// Writes the word at the start of `to`, which nobody sees half written. The queue pair needs
-    /// [`placement_operations`](crate::QueuePairBuilder::placement_operations).
+    /// Writes the word at the start of `to` atomically, so that nobody sees it half written. The
+    /// queue pair needs [`placement_operations`](crate::QueuePairBuilder::placement_operations).
     pub fn atomic_write(to: RemoteRegion, value: u64) -> Self {
         Self::new(Action::AtomicWrite(to, value), &[])
     }
@@ -184,7 +185,7 @@ impl<'a> Request<'a, Rc> {
         Self::new(Action::Flush(range), &[])
     }
 
-    /// Begins only when the reads and atomics before it have completed.
+    /// Makes the request wait until the reads and atomics before it have completed.
     #[inline]
     pub fn fenced(mut self) -> Self {
         self.flags.insert(SendFlags::FENCE);
@@ -199,7 +200,7 @@ impl<'a> Request<'a, Ud> {
         Self::new(Action::SendTo(to, None), data)
     }
 
-    /// A datagram whose completion at the peer also has `immediate`.
+    /// A datagram that also delivers `immediate` in the peer's completion.
     #[inline]
     pub fn send_to_with_immediate(
         data: impl Into<Source<'a>>,

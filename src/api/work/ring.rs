@@ -1,8 +1,8 @@
-//! The work that one of a QP's queues has in flight. It completes in order, so it is a ring: the QP
-//! writes it and the CQ reads it, perhaps on two threads, and neither takes a lock.
+//! The [`Work`] in flight on one of a QP's two queues. WQEs complete in order, so this is a
+//! lock-free ring with one producer, the QP, and one consumer, the CQ.
 //!
-//! Sequence numbers wrap. The places from `head` to `tail` are full, and the reader's. The others
-//! are the writer's.
+//! Sequence numbers wrap. The slots from `head` to `tail` are full and belong to the reader. The
+//! others belong to the writer.
 
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
@@ -15,22 +15,23 @@ use crate::api::memory::Scratch;
 use crate::api::{ObjectId, qp};
 
 pub struct Ring {
-    /// Their number is a power of two.
+    /// The number of slots is a power of two.
     slots: Box<[UnsafeCell<MaybeUninit<Work>>]>,
     pub depth: u32,
     head: AtomicU32,
     tail: AtomicU32,
-    /// The id of its QP.
+    /// The id of the QP that the queue belongs to.
     pub queue_pair: ObjectId,
-    /// Its QP, if a failed request would stop only that one's sending.
+    /// The QP, if it is UC or UD. The CQ moves such a QP from SQE to ERR after a failed send.
     pub unreliable: Mutex<Weak<qp::QpInner>>,
-    /// Those of datagrams.
+    /// The GRH of each slot, for a UD receive queue.
     pub headers: OnceLock<Scratch<40>>,
-    /// Those of atomics.
+    /// The result of each slot's atomic. It is registered when the first atomic is posted.
     pub results: OnceLock<Scratch<8>>,
 }
 
-// SAFETY: a place is the one writer's or the one reader's, and the counters hand it over.
+// SAFETY: each slot belongs to either the one writer or the one reader, and the release stores to
+// `head` and `tail` hand it over.
 unsafe impl Sync for Ring where Work: Send {}
 
 impl Ring {
@@ -53,7 +54,7 @@ impl Ring {
         (writer, Reader(ring))
     }
 
-    /// Whether all that was published has been taken.
+    /// Whether the reader has taken all published work.
     pub fn is_empty(&self) -> bool {
         self.head.load(Acquire) == self.tail.load(Acquire)
     }
@@ -69,7 +70,7 @@ impl Ring {
 
     #[inline]
     fn slot(&self, sequence: u32) -> *mut Work {
-        // SAFETY: the index is masked to their number, which is not 0.
+        // SAFETY: `index` masks the sequence number to the number of slots, which is not 0.
         unsafe { self.slots.get_unchecked(self.index(sequence)) }
             .get()
             .cast()
@@ -80,13 +81,14 @@ impl Drop for Ring {
     fn drop(&mut self) {
         let (head, tail) = (*self.head.get_mut(), *self.tail.get_mut());
         for count in 0..tail.wrapping_sub(head) {
-            // SAFETY: the place is full, and there is no reader.
+            // SAFETY: the slots from `head` to `tail` are full, and the reader is gone.
             unsafe { self.slot(head.wrapping_add(count)).drop_in_place() };
         }
     }
 }
 
-/// It fills the places from `tail` to `next` before it publishes them.
+/// The QP's end of a ring. The slots from `tail` to `next` are staged: full, but not yet visible to
+/// the reader.
 pub struct Writer {
     ring: Arc<Ring>,
     next: u32,
@@ -110,33 +112,35 @@ impl Writer {
     }
 
     /// # Safety
-    /// There is room.
+    /// [`Writer::room`] must not be 0.
     #[inline(always)]
     pub unsafe fn stage(&mut self, work: Work) {
-        // SAFETY: by the caller's promise the place is empty, and ours.
+        // SAFETY: the ring has room, so the slot is empty and belongs to the writer.
         unsafe { self.ring.slot(self.next).write(work) };
         self.next = self.next.wrapping_add(1);
     }
 
-    /// This comes before the device hears of the work, since its completion may be polled at once.
+    /// Makes the staged work visible to the reader. This must precede the post, because another
+    /// thread may poll the CQE at once.
     #[inline]
     pub fn publish(&mut self) {
         self.ring.tail.store(self.next, Release);
     }
 
-    /// Makes the last `count` that were published staged again.
+    /// Turns the last `count` published slots back into staged ones.
     ///
     /// # Safety
-    /// The device has not taken them, so no completion leads the reader to them.
+    /// The device must have refused that work, so that no CQE can lead the reader to it.
     pub unsafe fn unpublish(&mut self, count: u32) {
         self.ring.tail.store(self.next.wrapping_sub(count), Release);
     }
 
-    /// Takes back what is staged, the oldest first.
+    /// Removes the staged work, and returns it in order.
     pub fn unstage(&mut self) -> Vec<Work> {
         let tail = self.ring.tail.load(Relaxed);
         let staged = std::mem::replace(&mut self.next, tail).wrapping_sub(tail);
-        // SAFETY: the places are full and ours, and now count as empty.
+        // SAFETY: staged slots are full and belong to the writer. `next` has been reset, so each is
+        // read only once.
         let take = |count| unsafe { self.ring.slot(tail.wrapping_add(count)).read() };
         (0..staged).map(take).collect()
     }
@@ -156,28 +160,30 @@ impl Reader {
         &self.0
     }
 
-    /// The sequence number of the oldest work, and how much there is.
+    /// Returns the sequence number of the oldest work, and the number of full slots.
     #[inline]
     pub fn span(&self) -> (u32, u32) {
         let head = self.0.head.load(Relaxed);
         (head, self.0.tail.load(Acquire).wrapping_sub(head))
     }
 
-    /// Drops up to `most` of the oldest, as far as nobody awaits them. Says whether there were any.
+    /// Drops up to `most` of the oldest work, and stops at the first that wants a completion.
+    /// Returns whether it dropped any.
     ///
     /// # Safety
-    /// As for [`Reader::pop`], for each of them.
+    /// The conditions of [`Reader::pop`] must hold for `most` slots.
     #[inline]
     pub unsafe fn skip_unreported(&mut self, most: u32) -> bool {
         let (head, mut count) = (self.0.head.load(Relaxed), 0);
         while count < most {
             let slot = self.0.slot(head.wrapping_add(count));
-            // SAFETY: by the caller's promise the place is full, and ours until the store.
+            // SAFETY: the caller guarantees that the slot is full. It belongs to the reader until
+            // `head` is stored.
             let work = unsafe { &mut *slot };
             if work.wants_completion {
                 break;
             }
-            // Emptied of these, it needs no drop.
+            // The other fields need no drop, so the slot now counts as empty.
             work.keep_alive = None;
             if !matches!(work.memory, Memory::None) {
                 work.memory = Memory::None;
@@ -188,15 +194,18 @@ impl Reader {
         count > 0
     }
 
-    /// Takes the oldest work. `finish` runs before its place and its scratch are used again.
+    /// Removes the oldest work. `finish` runs first, while the slot's scratch memory cannot be
+    /// reused.
     ///
     /// # Safety
-    /// [`Reader::span`] has shown it, and the device is done with it.
+    /// [`Reader::span`] must have shown a full slot, and the device must have finished with its
+    /// WQE.
     #[inline(always)]
     pub unsafe fn pop<R>(&mut self, finish: impl FnOnce(&Ring, usize, &Work) -> R) -> (Work, R) {
         let head = self.0.head.load(Relaxed);
         let slot = self.0.slot(head);
-        // SAFETY: by the caller's promise the place is full, and ours until the store.
+        // SAFETY: the caller guarantees that the slot is full. It belongs to the reader until
+        // `head` is stored.
         let taken = unsafe {
             let result = finish(&self.0, self.0.index(head), &*slot);
             (slot.read(), result)
@@ -213,7 +222,7 @@ mod tests {
 
     fn stage(writer: &mut Writer, id: u64) {
         assert!(writer.room() > 0);
-        // SAFETY: there is room.
+        // SAFETY: the ring has room.
         unsafe { writer.stage(Work::receive(Sink::empty().id(id))) };
     }
 
@@ -237,7 +246,7 @@ mod tests {
             while reader.span().1 == 0 {
                 std::thread::yield_now();
             }
-            // SAFETY: there is one, and no device.
+            // SAFETY: the slot is full, and no device uses it.
             assert_eq!(unsafe { reader.pop(|_, _, _| ()) }.0.id, id);
         }
         writing.join().unwrap();
@@ -248,7 +257,7 @@ mod tests {
         let (mut writer, reader) = Ring::of(ObjectId::NONE, 4);
         (0..3).for_each(|id| stage(&mut writer, id));
         writer.publish();
-        // SAFETY: there is no device.
+        // SAFETY: no device has seen the work.
         unsafe { writer.unpublish(2) };
         let ids: Vec<_> = writer.unstage().iter().map(|work| work.id).collect();
         assert_eq!((ids, reader.span(), writer.room()), (vec![1, 2], (0, 1), 3));

@@ -1,4 +1,5 @@
-//! A list of C work requests. Its vectors keep their room, so a post like the last allocates nothing.
+//! A linked list of C work requests (WRs). Its vectors keep their capacity, so posting allocates
+//! nothing once they have grown.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -9,10 +10,10 @@ use crate::api::{Error, ProtectionDomain, Result};
 use softverbs_abi::{ibv_recv_wr, ibv_send_wr, ibv_sge};
 
 pub trait WorkRequest {
-    /// The function that posts it to a QP.
+    /// The name of the function that posts this kind of WR to a QP.
     const POST: &str;
 
-    /// Points it at its entries and its successor, and says how many entries it has.
+    /// Sets `sg_list` and `next`. Returns the number of SGEs.
     fn link(&mut self, list: *mut ibv_sge, next: *mut Self) -> usize;
 }
 
@@ -34,11 +35,11 @@ work_requests!(ibv_send_wr: "ibv_post_send", ibv_recv_wr: "ibv_post_recv");
 
 pub struct WrList<W> {
     pub requests: Vec<W>,
-    /// Those of all the requests, in their order.
+    /// The SGEs of all the requests, in order.
     pub sges: Vec<ibv_sge>,
 }
 
-// SAFETY: the pointers in the requests mean something only during a post.
+// SAFETY: the raw pointers in the WRs are dereferenced only during a post, which has `&mut self`.
 unsafe impl<W> Send for WrList<W> {}
 // SAFETY: as above.
 unsafe impl<W> Sync for WrList<W> {}
@@ -57,8 +58,8 @@ impl<W: WorkRequest> WrList<W> {
         self.sges.clear();
     }
 
-    /// Calls `post` with the list and a place for the request that is refused, and empties the
-    /// chain. A failure says how many requests the device has taken.
+    /// Links the WRs, calls `post` with the first WR and `bad_wr`, and clears the list. An error
+    /// comes with the number of WRs that the device accepted.
     #[inline]
     pub fn post(
         &mut self,
@@ -77,20 +78,22 @@ impl<W: WorkRequest> WrList<W> {
             } else {
                 null_mut()
             };
-            // SAFETY: the vector has so many.
+            // SAFETY: `index - 1` is below the length of `requests`.
             list = list.wrapping_add(unsafe { &mut *first.add(index - 1) }.link(list, next));
         }
         let mut refused = first;
         let posted = check_status(function, post(first, &mut refused));
         self.clear();
-        // Soft-RoCE names none when it has queued them all, and then cannot ring its doorbell.
+        // Soft-RoCE leaves `bad_wr` null if it has queued every WR and then fails to ring its
+        // doorbell.
         let taken = || (refused.addr().wrapping_sub(first.addr()) / size_of::<W>()).min(count);
         posted.map_err(|error| (error, taken()))
     }
 }
 
 impl WrList<ibv_recv_wr> {
-    /// Adds a receive into `memory`, behind the entry for a datagram's `header`.
+    /// Adds a receive into `memory`. For a datagram, `header` is the SGE for the GRH, and comes
+    /// first.
     #[inline]
     pub fn add_receive(
         &mut self,

@@ -31,7 +31,7 @@ fn a_dropped_queue_pair_gives_its_work_back_through_the_completion_queue() {
     let rig = Rig::new();
     let (pool, mut cq) = (rig.pd.pool(4, 8).unwrap(), rig.cq());
     let mut ids = std::collections::HashSet::new();
-    // Each round may get the seats, and the number, of the one before.
+    // Each round may get the member indexes, and the number, of the one before.
     for round in 0..4 {
         let (mut qp, mut peer) = (QueuePair::rc(&rig.pd, &cq).build().unwrap(), rig.end());
         qp.post_receives(
@@ -122,12 +122,6 @@ fn dropping_a_window_ends_its_access_even_after_an_unsignaled_bind() {
         Status::RemoteAccess
     );
     rig.forgive("bad-key");
-}
-
-fn is_readable(cq: &CompletionQueue, within: std::time::Duration) -> bool {
-    use rustix::event::{PollFd, PollFlags, poll};
-    let within = within.try_into().unwrap();
-    poll(&mut [PollFd::new(cq, PollFlags::IN)], Some(&within)).unwrap() == 1
 }
 
 #[test]

@@ -2,15 +2,9 @@
 
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use softverbs::*;
 
 use crate::rig::*;
-
-fn is_readable(cq: &CompletionQueue, patience: Duration) -> bool {
-    let patience = Timespec::try_from(patience).unwrap();
-    rustix::event::poll(&mut [PollFd::new(cq, PollFlags::IN)], Some(&patience)).unwrap() == 1
-}
 
 #[test]
 fn each_wait_times_out() {

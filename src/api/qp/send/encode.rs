@@ -1,4 +1,4 @@
-//! Checking a request, and turning it into C's.
+//! Validating a request, and encoding it as an `ibv_send_wr`.
 
 use std::ffi::c_int;
 
@@ -10,7 +10,8 @@ use softverbs_abi::*;
 use softverbs_model::Key;
 
 impl SendQueue {
-    /// Fills in `wr` and adds its entries. Gives its length, and what it points to.
+    /// Fills in `wr`, and appends its SGEs. Returns the length of the message, and the object that
+    /// the WR points to.
     #[inline]
     pub(super) fn encode(
         &mut self,

@@ -1,4 +1,4 @@
-//! A send queue, and the choice of the requests that are signaled.
+//! The send queue, and selective signaling.
 
 mod encode;
 mod placement;
@@ -16,9 +16,10 @@ pub struct SendQueue {
     queue: WorkQueue<ibv_send_wr>,
     pub max_inline: u32,
     max_message: u32,
-    /// How many more requests may go without a signal.
+    /// How many more requests may be unsignaled before one must be signaled.
     unsignaled_left: u32,
-    /// The chain has a request whose end must be seen, and no signal at or after it.
+    /// Whether the WR list has a request whose completion is needed, with no signaled WR at or
+    /// after it.
     needs_signal: bool,
 }
 
@@ -45,7 +46,7 @@ impl SendQueue {
         self.queue.writer.room()
     }
 
-    /// The short way for what latency depends on: a plain send of one piece.
+    /// Posts one request. A plain send of one buffer or of inline data takes the fast path.
     #[inline(always)]
     pub fn post<T: Transport>(
         &mut self,
@@ -85,12 +86,14 @@ impl SendQueue {
             wants_completion: flags.contains(SendFlags::SIGNALED),
         };
         let first = self.queue.writer.next();
-        // SAFETY: the queue is clear, and the work has the buffer, unless the data is inline.
+        // SAFETY: the queue is ready, and `wr` has its next `wr_id`. The work owns the buffer, or
+        // the data is inline and borrowed for this call.
         unsafe { self.queue.submit_one(qp, &mut wr, work) }
             .map_err(|error| self.refuse(first, error, None))
     }
 
-    /// Inline data outlives the call, so it is there until the device has copied it.
+    /// Posts a batch. Inline data is borrowed for `'a`, so it is still valid when the list is
+    /// posted.
     #[inline(never)]
     pub fn post_all<'a, T: Transport>(
         &mut self,
@@ -160,7 +163,7 @@ impl SendQueue {
         let holds_window = matches!(operation, Operation::Bind | Operation::Invalidate);
         self.needs_signal =
             !is_signaled && (self.needs_signal || work.wants_completion || holds_window);
-        // SAFETY: there is room.
+        // SAFETY: `check_room` has succeeded.
         unsafe { self.queue.writer.stage(work) };
         Ok(())
     }
@@ -173,7 +176,7 @@ impl SendQueue {
         }
     }
 
-    /// The flags for the device. At most half the queue goes without a signal.
+    /// Returns the WR's flags. It adds the signaled flag after half a queue of unsignaled requests.
     #[inline]
     fn signal(&mut self, flags: SendFlags) -> u32 {
         if flags.contains(SendFlags::SIGNALED) || self.unsignaled_left == 0 {
@@ -184,7 +187,7 @@ impl SendQueue {
         flags.bits()
     }
 
-    /// As [`Queue::submit`], with the signal that the chain owes.
+    /// Posts the staged work, and signals the last WR if an earlier one needs that.
     #[inline]
     fn submit(&mut self, qp: &QpInner) -> Result<()> {
         if std::mem::take(&mut self.needs_signal) {
@@ -195,7 +198,8 @@ impl SendQueue {
         self.queue.submit(qp)
     }
 
-    /// For when requests are taken back: the last signal may have been among them.
+    /// Makes the next request signaled. The last signaled WR may be among those that were taken
+    /// back.
     fn forget_signals(&mut self) {
         (self.unsignaled_left, self.needs_signal) = (0, false);
     }

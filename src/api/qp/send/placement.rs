@@ -10,7 +10,7 @@ use softverbs_abi::{IBV_FLUSH_GLOBAL, IBV_FLUSH_RANGE};
 use softverbs_model::SendFlags;
 
 impl SendQueue {
-    /// Nothing is staged.
+    /// Posts an atomic write or a flush. The caller has submitted all staged work.
     #[cold]
     pub(super) fn post_placement<T: Transport>(
         &mut self,
@@ -38,8 +38,9 @@ impl SendQueue {
             operation: request.action.operation(),
             wants_completion: request.flags.contains(SendFlags::SIGNALED),
         };
-        // SAFETY: the QP is live, and was made for these two operations, so it has their functions.
-        // Only its send queue posts to it. There is room, and a batch that fails is not posted.
+        // SAFETY: the QP is live, and was created with these two operations. `&mut self` excludes
+        // other posters, and `check_room` has succeeded. If `ibv_wr_complete` fails, the device has
+        // taken nothing.
         unsafe {
             let extend = qp.pd().device().verbs().ibv_qp_to_qp_ex;
             let qp = check_ptr("ibv_qp_to_qp_ex", extend(qp.as_ptr()))?.as_ptr();
