@@ -36,6 +36,9 @@ fn build() -> Result<()> {
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
     let files = [SHARED_OBJECT, HOOKS.0].into_iter().chain(SHIMS);
 
+    println!("cargo::rerun-if-changed={VERSION_SCRIPT}");
+    fs::write(out.join("versioned.rs"), versioned_exports()?)?;
+
     // Clippy makes no executable, and its own copy of this script has its own `OUT_DIR`.
     // `cargo check` shares both with `cargo build`, so it cannot be spared in this way.
     println!("cargo::rerun-if-changed=build.rs");
@@ -63,6 +66,16 @@ fn build() -> Result<()> {
     Ok(())
 }
 
+/// A call of the `export!` macro with each global symbol of the version script.
+fn versioned_exports() -> Result<String> {
+    let script = fs::read_to_string(VERSION_SCRIPT)?;
+    let names = script.split("\nglobal:\n").skip(1).flat_map(|node| {
+        let entries = node.lines().map_while(|line| line.strip_prefix("    "));
+        entries.map(|entry| entry.trim_end_matches(';'))
+    });
+    Ok(format!("export!({});", Vec::from_iter(names).join(" ")))
+}
+
 /// Compiles the static library that exports the C functions.
 fn compile_archive(out: &Path) -> Result<PathBuf> {
     let (target, profile) = (env::var("TARGET")?, env::var("PROFILE")?);
@@ -70,7 +83,7 @@ fn compile_archive(out: &Path) -> Result<PathBuf> {
 
     let mut cargo = Command::new(env::var_os("CARGO").ok_or("CARGO is not set")?);
     cargo.args(["build", "--quiet", "--example", "shared_object"]);
-    cargo.args(["--features", "export", "--target", &target]);
+    cargo.args(["--target", &target]);
     if profile == "release" {
         // A packaged crate has lost its workspace's profiles, and the data path crosses crates.
         cargo.args(["--release", "--config", "profile.release.lto=true"]);
@@ -107,7 +120,7 @@ fn watch_sources(archive: &Path, out: &Path) -> Result<()> {
 
 fn link_shared_object(compiler: &cc::Tool, archive: &Path, out: &Path) -> Result<()> {
     let mut cc = linker(compiler, SHARED_OBJECT, out);
-    // Threads are cancelled while they wait in the C files, and that unwinds their frames.
+    // A thread can be cancelled in a libc function that the C files wrap, which unwinds their frames.
     cc.args(["-O2", "-fexceptions", "-fasynchronous-unwind-tables"]);
     let sources = c_sources(Path::new("c"))?;
     cc.args(sources.iter().filter(|path| *path != Path::new(HOOKS.1)));

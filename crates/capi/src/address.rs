@@ -25,7 +25,7 @@ impl Verbs for AddressHandle {
     }
 }
 
-pub fn from_c(attr: &ibv_ah_attr) -> AddressVector {
+pub(crate) fn from_c(attr: &ibv_ah_attr) -> AddressVector {
     let route = GlobalRoute {
         destination: Gid(attr.grh.dgid.raw),
         flow_label: attr.grh.flow_label,
@@ -43,7 +43,7 @@ pub fn from_c(attr: &ibv_ah_attr) -> AddressVector {
     }
 }
 
-pub fn to_c(address: &AddressVector) -> ibv_ah_attr {
+pub(crate) fn to_c(address: &AddressVector) -> ibv_ah_attr {
     let route = address.global.unwrap_or_default();
     ibv_ah_attr {
         grh: ibv_global_route {

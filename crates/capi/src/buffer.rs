@@ -40,7 +40,12 @@ impl Drop for Buffer {
 }
 
 /// Checks that a range may be registered on `pd` as a part of the buffer.
-pub fn check(buf: *mut c_void, pd: *mut ibv_pd, addr: *mut c_void, length: usize) -> Result<()> {
+pub(crate) fn check(
+    buf: *mut c_void,
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+) -> Result<()> {
     let buffer = find::<Buffer>(buf)?;
     if buffer.pd.as_ptr() != Arc::as_ptr(&find_pd(pd)?.0) {
         return Err(Error::Invalid("the buffer was allocated on another PD"));

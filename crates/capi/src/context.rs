@@ -18,7 +18,7 @@ use softverbs_abi::*;
 use softverbs_device::Context;
 use softverbs_model::{Error, Result};
 
-pub struct Opened {
+pub(crate) struct Opened {
     pub context: Arc<Context>,
     /// The address of its `ibv_context`, under which its objects are registered.
     address: AtomicUsize,
@@ -38,17 +38,17 @@ impl Verbs for Opened {
     }
 }
 
-pub fn find(context: *const ibv_context) -> Result<Arc<Object<Opened>>> {
+pub(crate) fn find(context: *const ibv_context) -> Result<Arc<Object<Opened>>> {
     objects::find(context)
 }
 
 /// For a call that is given a context, and an object of `owner`: they must be the same.
-pub fn check_same(context: *const ibv_context, owner: &Context) -> Result<()> {
+pub(crate) fn check_same(context: *const ibv_context, owner: &Context) -> Result<()> {
     find(context)?.context.check_same(owner)
 }
 
 /// The device that has taken the place of an inherited context's.
-pub fn device_of_inherited(context: *const ibv_context) -> Result<&'static Listed> {
+pub(crate) fn device_of_inherited(context: *const ibv_context) -> Result<&'static Listed> {
     // SAFETY: an ancestor's structures are never freed, and each is at least a pointer long.
     let device = unsafe { (*context).device };
     process::successor(device)
@@ -56,7 +56,7 @@ pub fn device_of_inherited(context: *const ibv_context) -> Result<&'static Liste
 
 /// As [`find`], for a call that makes an object. The kernel lets a forked child make objects on a
 /// context that it inherited, so such a context is opened again in place, with none in it.
-pub fn find_or_reopen(context: *mut ibv_context) -> Result<Arc<Object<Opened>>> {
+pub(crate) fn find_or_reopen(context: *mut ibv_context) -> Result<Arc<Object<Opened>>> {
     match find(context) {
         Err(Error::Inherited) => {}
         found => return found,

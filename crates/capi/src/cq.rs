@@ -14,7 +14,7 @@ use softverbs_device::{Channel, Cq, CqOptions};
 use softverbs_model::injection::FaultableCall;
 use softverbs_model::{Completion, Error, Result};
 
-pub struct CompletionQueue {
+pub(crate) struct CompletionQueue {
     pub cq: Arc<Cq>,
     /// The source LID of every receive: the port's own, or 0.
     pub lid: u16,
@@ -23,7 +23,7 @@ pub struct CompletionQueue {
 }
 
 #[derive(Default)]
-pub struct Current(pub Cell<Completion>);
+pub(crate) struct Current(pub Cell<Completion>);
 
 // SAFETY: it is used between `ibv_start_poll` and `ibv_end_poll`, which hold the structure's mutex.
 unsafe impl Sync for Current {}
@@ -44,7 +44,10 @@ impl Verbs for CompletionQueue {
 }
 
 /// Creates a CQ. `base` has the program's context, channel and `cq_context`, and any extended functions.
-pub fn create(base: ibv_cq_ex, options: CqOptions<'_>) -> Result<Arc<Object<CompletionQueue>>> {
+pub(crate) fn create(
+    base: ibv_cq_ex,
+    options: CqOptions<'_>,
+) -> Result<Arc<Object<CompletionQueue>>> {
     let (opened, channel) = (
         context::find_or_reopen(base.context)?,
         find_optional::<Arc<Channel>>(base.channel)?,

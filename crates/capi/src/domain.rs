@@ -50,14 +50,14 @@ impl Verbs for Arc<Xrcd> {
 }
 
 /// A live PD, with the context that its objects name.
-pub fn find_pd(pd: *const ibv_pd) -> Result<(Arc<Pd>, *mut ibv_context)> {
+pub(crate) fn find_pd(pd: *const ibv_pd) -> Result<(Arc<Pd>, *mut ibv_context)> {
     let found = find::<Arc<Pd>>(pd)?;
     // SAFETY: it is part of `found`.
     Ok((Arc::clone(&found), unsafe { (*found.public()).context }))
 }
 
 /// A live XRC domain of `context`.
-pub fn find_xrcd(context: *const ibv_context, xrcd: *const ibv_xrcd) -> Result<Arc<Xrcd>> {
+pub(crate) fn find_xrcd(context: *const ibv_context, xrcd: *const ibv_xrcd) -> Result<Arc<Xrcd>> {
     let found = find::<Arc<Xrcd>>(xrcd)?;
     context::check_same(context, &found.context)?;
     Ok(Arc::clone(&found))

@@ -13,7 +13,7 @@
 //! a cancellation waits until the call has returned. A function that has a row in
 //! `model/injection/calls.rs` can be made to fail before its body runs.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -25,27 +25,24 @@ use softverbs_os::inspect::uncancelled;
 /// Defines functions that the shared object exports, under the versions in `exports.map`.
 macro_rules! exported {
     ($($functions:tt)*) => {
-        $crate::entry::c_functions!(
-            [cfg_attr(feature = "export", unsafe(no_mangle))] true, $($functions)*
-        );
+        $crate::entry::c_functions!(pub, true, $($functions)*);
     };
 }
 
 /// Defines functions that programs reach only through a function table.
 macro_rules! slots {
     ($($functions:tt)*) => {
-        $crate::entry::c_functions!([cfg(true)] false, $($functions)*);
+        $crate::entry::c_functions!(pub(crate), false, $($functions)*);
     };
 }
 
 macro_rules! c_functions {
-    ([$linkage:meta] $is_exported:literal, $(
+    ($visibility:vis, $is_exported:literal, $(
         $(#[$meta:meta])*
         fn $name:ident($($arg:ident: $ty:ty),* $(,)?) -> $convention:ty $body:block
     )*) => {$(
         $(#[$meta])*
-        #[$linkage]
-        pub unsafe extern "C" fn $name(
+        $visibility unsafe extern "C" fn $name(
             $($arg: $ty),*
         ) -> <$convention as $crate::entry::Convention>::C {
             const IS_SLOW: bool = $is_exported || softverbs_model::injection::FaultableCall::outside_data_path(stringify!($name)).is_some();
@@ -168,6 +165,12 @@ fn guard<R: Convention>(
 fn failed(function: &'static str, error: Error) -> c_int {
     Process::current().report(function, &error);
     error.errno()
+}
+
+// Cancellation points in which a call may sleep. `libc` declares them as unable to unwind.
+unsafe extern "C-unwind" {
+    pub fn recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize;
+    pub fn sem_wait(semaphore: *mut libc::sem_t) -> c_int;
 }
 
 /// Sets the calling thread's `errno`.

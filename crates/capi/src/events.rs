@@ -1,4 +1,4 @@
-//! Completion channels and asynchronous events. The calls that wait for them are in `wait.c`.
+//! Completion channels and asynchronous events.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::with_exposed_provenance_mut;
@@ -7,7 +7,8 @@ use std::sync::Arc;
 use super::arguments::{argument, give};
 use super::context;
 use super::cq::CompletionQueue;
-use super::entry::{OrErrno, OrMinusOne, OrNull, Void, exported};
+use super::entry::{OrErrno, OrMinusOne, OrNull, Void, call, exported, recv};
+use super::faults::intercept;
 use super::objects::{self, Rank, Verbs, find};
 use super::qp::QueuePair;
 use softverbs_abi::*;
@@ -80,60 +81,62 @@ exported!(
     }
 );
 
-// The two halves of each call in `wait.c`: the descriptor to wait on, and whether the token that came
-// from it stood for an event.
-exported!(
-    fn softverbs_internal_channel_fd(
-        channel: *mut ibv_comp_channel,
-        cq: *mut *mut ibv_cq,
-        cq_context: *mut *mut c_void,
-    ) -> OrMinusOne<c_int> {
+// Programs cancel threads that sleep in the next two calls, and that unwinding must meet neither the
+// panic guard nor a value that needs dropping. So each call sleeps between two guarded steps, which
+// are kept out of its frame: one finds the descriptor, and one takes the event.
+
+pub unsafe extern "C-unwind" fn ibv_get_cq_event(
+    channel: *mut ibv_comp_channel,
+    cq: *mut *mut ibv_cq,
+    cq_context: *mut *mut c_void,
+) -> c_int {
+    const NAME: &str = "ibv_get_cq_event";
+    let fd = guarded_step(NAME, move || {
+        intercept!(ibv_get_cq_event(channel))?;
         if cq.is_null() || cq_context.is_null() {
             return Err(Error::Null("cq or cq_context"));
         }
         let fd = find::<Arc<Channel>>(channel)?.fd();
         trace::emit(|| TraceEvent::Sleeping(Handle::of(channel)));
         Ok(fd)
-    }
-
-    /// Leaves `errno` as the wait has set it.
-    fn softverbs_internal_wait_failed() -> Void {
-        trace::emit(|| TraceEvent::Woken(None));
-        Ok(())
-    }
-
-    fn softverbs_internal_take_cq_event(
-        channel: *mut ibv_comp_channel,
-        token: u32,
-        cq: *mut *mut ibv_cq,
-        cq_context: *mut *mut c_void,
-    ) -> OrMinusOne<c_int> {
+    });
+    let result = wait_for_event(NAME, fd, move |token| {
         let Some(tag) = find::<Arc<Channel>>(channel)?.take(token) else {
-            return Ok(0);
+            return Ok(false);
         };
         trace::emit(|| TraceEvent::Woken(Some(Handle(tag))));
         let fired: *mut ibv_cq = with_exposed_provenance_mut(tag);
         // SAFETY: the program gave room for both, and the CQ lasts until this event is acknowledged.
-        unsafe { give(cq, "cq", fired).and(give(cq_context, "cq_context", (*fired).cq_context)) }
-            .map(|()| 1)
+        unsafe {
+            give(cq, "cq", fired)?;
+            give(cq_context, "cq_context", (*fired).cq_context)?;
+        }
+        Ok(true)
+    });
+    if result < 0 {
+        guarded_step(NAME, || {
+            trace::emit(|| TraceEvent::Woken(None));
+            Ok(0)
+        });
     }
+    result
+}
 
-    fn softverbs_internal_async_fd(
-        context: *mut ibv_context,
-        event: *mut ibv_async_event,
-    ) -> OrMinusOne<c_int> {
+pub unsafe extern "C-unwind" fn ibv_get_async_event(
+    context: *mut ibv_context,
+    event: *mut ibv_async_event,
+) -> c_int {
+    const NAME: &str = "ibv_get_async_event";
+    let fd = guarded_step(NAME, move || {
+        intercept!(ibv_get_async_event(context))?;
         if event.is_null() {
             return Err(Error::Null("event"));
         }
         Ok(context::find(context)?.context.events.fd())
-    }
-
-    fn softverbs_internal_take_async_event(
-        context: *mut ibv_context,
-        event: *mut ibv_async_event,
-    ) -> OrMinusOne<c_int> {
+    });
+    wait_for_event(NAME, fd, move |_| {
         let Some((kind, tag)) = context::find(context)?.context.events.take() else {
-            return Ok(0);
+            return Ok(false);
         };
         let mut element = ibv_async_event_element {
             wq: with_exposed_provenance_mut(tag),
@@ -144,6 +147,7 @@ exported!(
         } else if kind != EventKind::DeviceFatal {
             element.port_num = Port::NUMBER.into();
         }
+        let event_type = kind as u32;
         // SAFETY: the program gave room for the result.
         unsafe {
             give(
@@ -151,10 +155,36 @@ exported!(
                 "event",
                 ibv_async_event {
                     element,
-                    event_type: kind as u32,
+                    event_type,
                 },
             )
+        }?;
+        Ok(true)
+    })
+}
+
+/// Runs `step` under the panic guard, in a frame of its own. Returns -1 if it fails.
+#[inline(never)]
+fn guarded_step(name: &'static str, step: impl FnOnce() -> Result<c_int> + Copy) -> c_int {
+    call::<OrMinusOne<c_int>>(name, step)
+}
+
+/// Receives tokens from `fd` until `take` finds that one stands for an event. Returns 0, or -1 with
+/// `errno` set. An `fd` of -1 is an earlier failure.
+///
+/// One `recv` obeys the program's `O_NONBLOCK` and `SA_RESTART` as a `read` of the kernel's event file does.
+fn wait_for_event(
+    name: &'static str,
+    fd: c_int,
+    take: impl Fn(u32) -> Result<bool> + Copy,
+) -> c_int {
+    let mut token = 0u32;
+    // SAFETY: the buffer is `token`, and the length is its size.
+    while fd >= 0 && unsafe { recv(fd, (&raw mut token).cast(), size_of::<u32>(), 0) } >= 0 {
+        match guarded_step(name, move || take(token).map(c_int::from)) {
+            0 => {}
+            taken => return taken.min(0),
         }
-        .map(|()| 1)
     }
-);
+    -1
+}

@@ -37,7 +37,7 @@ pub(super) use intercept;
 ///
 /// # Safety
 /// A device, or an object of the connection manager, is null or live.
-pub unsafe fn before(call: FaultableCall, arguments: &[&dyn Any]) -> Result<()> {
+pub(crate) unsafe fn before(call: FaultableCall, arguments: &[&dyn Any]) -> Result<()> {
     let devices = process::devices_with_faults();
     if !FaultsArmed::is_any() {
         return Ok(());
@@ -107,7 +107,7 @@ unsafe fn context_of(argument: &dyn Any) -> Option<Arc<Context>> {
 }
 
 /// An object of the data path.
-pub trait Target: Verbs {
+pub(crate) trait Target: Verbs {
     fn context(&self) -> &Context;
 
     fn qpn(&self) -> Option<Qpn> {
@@ -145,7 +145,7 @@ impl Target for Arc<softverbs_device::Srq> {
 /// # Safety
 /// As for [`objects::trust`].
 #[inline(always)]
-pub unsafe fn admit<'a, T: Target>(
+pub(crate) unsafe fn admit<'a, T: Target>(
     pointer: *const T::Public,
     call: FaultableCall,
 ) -> Result<&'a Object<T>> {

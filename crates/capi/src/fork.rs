@@ -44,7 +44,7 @@ fn is_initialized() -> bool {
 }
 
 /// The functions for a new context.
-pub fn watch(context: &Context, ops: ibv_context_ops) -> ibv_context_ops {
+pub(crate) fn watch(context: &Context, ops: ibv_context_ops) -> ibv_context_ops {
     if !has_quirk(context) {
         return ops;
     }
@@ -70,7 +70,7 @@ pub fn watch(context: &Context, ops: ibv_context_ops) -> ibv_context_ops {
 }
 
 /// The `ibv_wr_*` functions for a new QP.
-pub fn batch_functions(kind: &Kind) -> ibv_qp_ex {
+pub(crate) fn batch_functions(kind: &Kind) -> ibv_qp_ex {
     match kind {
         Kind::Pair(qp) if has_quirk(&qp.context) => ibv_qp_ex {
             wr_complete: Some(wr_complete),

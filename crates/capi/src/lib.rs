@@ -4,10 +4,6 @@
     clippy::missing_safety_doc,
     reason = "the contract of each function is its man page"
 )]
-#![cfg_attr(
-    not(feature = "export"),
-    allow(dead_code, reason = "C programs are the callers")
-)]
 
 mod address;
 mod arguments;
@@ -24,13 +20,13 @@ mod entry;
 mod events;
 mod faults;
 mod fork;
+pub mod functions;
 mod hooks;
 mod kern;
 pub mod linked;
 mod listed;
 mod objects;
 mod post;
-mod private;
 mod process;
 mod qp;
 mod qp_state;
@@ -45,3 +41,5 @@ mod unsupported;
 mod window;
 
 pub use checker::finish_checking;
+
+pub use unsupported::refuse_provider_call;

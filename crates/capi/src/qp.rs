@@ -16,13 +16,13 @@ use softverbs_device::{Qp, QpOptions, Srq, Target};
 use softverbs_model::profile::{WidestOperation, require};
 use softverbs_model::{Capacities, Error, Gid, QpType, Qpn, Result};
 
-pub struct QueuePair {
+pub(crate) struct QueuePair {
     pub kind: Kind,
     /// The batch that `ibv_wr_*` is building, if the QP was made for those calls.
     pub batch: Option<BatchCell>,
 }
 
-pub enum Kind {
+pub(crate) enum Kind {
     Pair(Arc<Qp>),
     Target(Arc<Target>),
 }
@@ -69,7 +69,7 @@ impl Verbs for QueuePair {
     }
 }
 
-pub fn capacities_to_c(capacities: &Capacities) -> ibv_qp_cap {
+pub(crate) fn capacities_to_c(capacities: &Capacities) -> ibv_qp_cap {
     ibv_qp_cap {
         max_send_wr: capacities.sends,
         max_recv_wr: capacities.receives,

@@ -124,7 +124,7 @@ fn extended_attributes(adapter: &Adapter) -> ibv_device_attr_ex {
     }
 }
 
-pub fn port_attributes(adapter: &Adapter) -> ibv_port_attr {
+pub(crate) fn port_attributes(adapter: &Adapter) -> ibv_port_attr {
     let (port, link) = (&adapter.port, &adapter.profile().port);
     const POLLING: u8 = 2;
     const LINK_UP: u8 = 5;

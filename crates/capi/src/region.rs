@@ -30,7 +30,7 @@ impl Verbs for Mr {
     }
 }
 
-pub fn register(
+pub(crate) fn register(
     context: *mut ibv_context,
     pd: *mut ibv_pd,
     mr: Mr,
@@ -54,7 +54,7 @@ thread_local! {
     static IS_FRESH: Cell<bool> = const { Cell::new(false) };
 }
 
-pub fn register_range(
+pub(crate) fn register_range(
     pd: *mut ibv_pd,
     addr: *mut c_void,
     length: usize,

@@ -4,7 +4,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::entry::{OrErrno, OrMinusOne, OrNegative, OrNull, Void, exported};
+use super::entry::{OrErrno, OrMinusOne, OrNegative, OrNull, Void, call, exported};
 use softverbs_model::Error;
 
 /// Defines functions that refuse, as `"what they are about": Convention { names }`.
@@ -18,7 +18,10 @@ macro_rules! refused {
     )*)*};
 }
 
-pub(super) use refused;
+/// Fails the call `name`, which only a hardware provider may make. Sets `errno`, and returns it.
+pub fn refuse_provider_call(name: &'static str) -> c_int {
+    call::<OrErrno>(name, || Err(Error::Unsupported("a hardware provider")))
+}
 
 refused! {
     "sharing objects between processes through a kernel handle":

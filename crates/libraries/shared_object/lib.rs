@@ -3,6 +3,8 @@
 
 #[cfg(target_env = "gnu")]
 mod allocator;
+mod exports;
+mod provider;
 
 /// Runs after the program's exit handlers and destructors, which may destroy objects.
 #[used]

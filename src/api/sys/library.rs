@@ -104,7 +104,7 @@ tables! {
         "C" fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
         "C" fn ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
         "C" fn _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
-        "C" fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+        "C-unwind" fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
         "C" fn ibv_ack_async_event(*mut ibv_async_event);
         "C" fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
         "C" fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
@@ -115,7 +115,7 @@ tables! {
         "C" fn ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
         "C" fn ibv_resize_cq(*mut ibv_cq, c_int) -> c_int;
         "C" fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
-        "C" fn ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+        "C-unwind" fn ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
         "C" fn ibv_ack_cq_events(*mut ibv_cq, u32);
         "C" fn ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
         "C" fn ibv_modify_srq(*mut ibv_srq, *mut ibv_srq_attr, c_int) -> c_int;

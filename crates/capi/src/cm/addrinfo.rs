@@ -17,7 +17,7 @@ use softverbs_model::{Error, Result};
 type Outcome = std::result::Result<AddrInfo, c_int>;
 
 /// A list of results, which is freed when dropped.
-pub struct AddrInfo(*mut rdma_addrinfo);
+pub(crate) struct AddrInfo(*mut rdma_addrinfo);
 
 impl AddrInfo {
     fn into_raw(self) -> *mut rdma_addrinfo {

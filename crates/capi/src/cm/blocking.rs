@@ -2,17 +2,11 @@
 //! neither the panic guard nor anything to drop. So the work is done in guarded attempts, and the
 //! waiting between them.
 
-use std::ffi::{c_int, c_void};
-use std::os::fd::RawFd;
+use std::ffi::c_int;
 
 use super::channel::{CmChannel, Ticket};
-use crate::entry::{Convention, set_errno};
+use crate::entry::{Convention, recv, sem_wait, set_errno};
 use softverbs_os::last_errno;
-
-unsafe extern "C-unwind" {
-    fn recv(fd: RawFd, buffer: *mut c_void, len: usize, flags: c_int) -> isize;
-    fn sem_wait(semaphore: *mut libc::sem_t) -> c_int;
-}
 
 unsafe extern "C" {
     fn pthread_setcancelstate(state: c_int, old_state: *mut c_int) -> c_int;
@@ -84,7 +78,6 @@ fn sleep_on() -> c_int {
 /// block runs, or without one the body again.
 macro_rules! blocking {
     ($(fn $name:ident($($arg:ident: $ty:ty),* $(,)?) $first:block $(then $again:block)?)*) => {$(
-        #[cfg_attr(feature = "export", unsafe(no_mangle))]
         pub unsafe extern "C-unwind" fn $name($($arg: $ty),*) -> std::ffi::c_int {
             use $crate::entry::call;
             let admit = || $crate::faults::intercept!($name($($arg),*)).map(|()| Progress::Done);

@@ -14,7 +14,7 @@ use softverbs_model::{Error, Result};
 use softverbs_roce::cm::PortSpace;
 
 /// A new id, which is synchronous if it has no `channel`. A `qp_type` of 0 is the space's usual one.
-pub fn create(
+pub(crate) fn create(
     channel: Option<&CmChannel>,
     context: *mut c_void,
     ps: u32,

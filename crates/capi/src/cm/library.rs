@@ -17,7 +17,7 @@ use softverbs_device::cm::Manager;
 use softverbs_model::{Error, ReadDepths, Result};
 use softverbs_os::{ForkGeneration, lock};
 
-pub struct Library {
+pub(crate) struct Library {
     generation: ForkGeneration,
     pub manager: Arc<Manager>,
     pub context: *mut ibv_context,

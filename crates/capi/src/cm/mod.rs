@@ -21,20 +21,13 @@ mod verbs;
 
 pub use channel::{Channels, CmChannel};
 pub use delivery::CmEvent;
-pub use library::Library;
+pub(crate) use library::Library;
 pub use object::CmId;
 
-/// What a Rust program calls.
-pub(super) mod linked {
-    pub use super::connect::{
-        rdma_accept, rdma_connect, rdma_disconnect, rdma_establish, rdma_reject,
+/// The C functions of this folder.
+pub mod functions {
+    pub use super::{
+        addrinfo::*, connect::*, endpoint::*, events::*, id::*, library::*, multicast::*, qp::*,
+        qp_state::*, rsocket::*,
     };
-    pub use super::events::{
-        rdma_ack_cm_event, rdma_create_event_channel, rdma_destroy_event_channel, rdma_get_cm_event,
-    };
-    pub use super::id::{
-        rdma_bind_addr, rdma_create_id, rdma_destroy_id, rdma_listen, rdma_resolve_addr,
-        rdma_resolve_route, rdma_set_option,
-    };
-    pub use super::qp_state::rdma_init_qp_attr;
 }

@@ -29,7 +29,11 @@ fn join(id: &CmId, group: IpAddr, receives: bool, context: *mut c_void) -> Resul
 
 /// Attaches the id's QP to a group that it has joined. Gives the join's context and the outcome,
 /// unless the group has been left again.
-pub fn attach(id: &CmId, group: IpAddr, target: &Target) -> Option<(*mut c_void, Result<()>)> {
+pub(crate) fn attach(
+    id: &CmId,
+    group: IpAddr,
+    target: &Target,
+) -> Option<(*mut c_void, Result<()>)> {
     let mut private = id.private();
     let mut memberships = private.memberships.iter_mut();
     let membership =

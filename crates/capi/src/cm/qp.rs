@@ -138,7 +138,7 @@ unsafe fn create_extended(id: &CmId, attr: *mut ibv_qp_init_attr_ex) -> Result<(
 
 /// # Safety
 /// The arguments are as `rdma_create_qp` takes them.
-pub unsafe fn create(id: &CmId, pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Result<()> {
+pub(crate) unsafe fn create(id: &CmId, pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Result<()> {
     let mut extended = ibv_qp_init_attr_ex {
         qp_context: attr.qp_context,
         send_cq: attr.send_cq,

@@ -62,12 +62,12 @@ fn enter(id: &CmId, state: QpState, also: AttributeMask) -> Result<()> {
 }
 
 /// Moves the id's QP to ERR, which flushes it.
-pub fn fail(id: &CmId) -> Result<()> {
+pub(crate) fn fail(id: &CmId) -> Result<()> {
     enter(id, QpState::Error, AttributeMask::empty())
 }
 
 /// Connects the id's QP. The passive end gives the offer that it is about to send.
-pub fn make_ready(id: &CmId, offer: Option<&Offer>) -> Result<()> {
+pub(crate) fn make_ready(id: &CmId, offer: Option<&Offer>) -> Result<()> {
     for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
         let mut change = id.id.qp_change(state)?;
         if let Some(offer) = offer {
@@ -80,7 +80,7 @@ pub fn make_ready(id: &CmId, offer: Option<&Offer>) -> Result<()> {
 }
 
 /// A new QP can take receives at once, and a datagram QP sends too.
-pub fn initialise(id: &CmId) -> Result<()> {
+pub(crate) fn initialise(id: &CmId) -> Result<()> {
     modify(id, to_c(id.id.qp_change(QpState::Init)?))?;
     if id.is_datagram() {
         enter(id, QpState::Rtr, AttributeMask::empty())?;

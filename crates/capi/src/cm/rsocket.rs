@@ -152,8 +152,7 @@ type Pointer = *mut c_void;
 /// thread can be cancelled inside them.
 macro_rules! forward {
     ($($name:ident($($arg:ident: $ty:ty),* $(; $more:ident: $more_ty:ty, $dots:tt)?) -> $ret:ty;)*) => {$(
-        #[cfg_attr(feature = "export", unsafe(no_mangle))]
-        unsafe extern "C-unwind" fn $name($($arg: $ty),* $(, $more: $more_ty)?) -> $ret {
+        pub unsafe extern "C-unwind" fn $name($($arg: $ty),* $(, $more: $more_ty)?) -> $ret {
             type Function = unsafe extern "C-unwind" fn($($ty),* $(, $dots)?) -> $ret;
             const NAME: &CStr = match CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()) {
                 Ok(name) => name,

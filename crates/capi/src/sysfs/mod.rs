@@ -2,7 +2,7 @@
 //!
 //! `hooks.c` leads those paths into a tree of ordinary files, which is made when first asked for.
 
-mod read;
+pub(crate) mod read;
 mod store;
 mod tree;
 
