@@ -14,7 +14,7 @@ type Step = (bool, u8, u8, Vec<(u8, u8)>);
 
 struct Pair {
     now: Instant,
-    ends: [Machine<usize>; 2],
+    ends: [CmStateMachine<usize>; 2],
     /// The ids that each end's program has been told of.
     ids: [Vec<CommId>; 2],
     in_flight: VecDeque<(usize, [u8; Mad::SIZE])>,
@@ -25,25 +25,25 @@ impl Pair {
         let (now, machine, ids) = (self.now, &mut self.ends[end], &mut self.ids[end]);
         let id = (ids.iter().cycle().nth(choice.into())).map_or(CommId(0), |id| *id);
         let qpn = Qpn::new(u32::from(choice % 4));
-        let request = Request {
+        let request = CmReq {
             qpn,
-            remote_response_timeout: Patience::USUAL.timeout,
-            local_response_timeout: Patience::USUAL.timeout,
+            remote_response_timeout: CmTimeouts::DEFAULT.timeout,
+            local_response_timeout: CmTimeouts::DEFAULT.timeout,
             max_retries: choice % 4,
             ..Default::default()
         };
-        let reply = Reply {
+        let reply = CmRep {
             qpn,
             ..Default::default()
         };
         match action % 16 {
             0 => ids.push(machine.connect(now, 1 - end, request, 0)),
-            1 => ids.push(machine.look_up(now, 1 - end, Lookup::default())),
+            1 => ids.push(machine.send_sidr_req(now, 1 - end, SidrReq::default())),
             2 => _ = machine.accept(now, id, reply, 0),
             3 => _ = machine.confirm(now, id),
             4 => _ = machine.assume_established(now, id),
-            5 => _ = machine.reject(now, id, Reason::INVALID_SERVICE_ID, Padded::default()),
-            6 => _ = machine.answer(now, id, LookupReply::default()),
+            5 => _ = machine.reject(now, id, RejectReason::INVALID_SERVICE_ID, Padded::default()),
+            6 => _ = machine.send_sidr_rep(now, id, SidrRep::default()),
             7 => _ = machine.disconnect(now, id),
             8 => machine.close(now, id),
             9 => machine.forget(now, id),
@@ -84,15 +84,15 @@ impl Pair {
         for (machine, ids) in self.ends.iter_mut().zip(&mut self.ids) {
             while let Some(output) = machine.next_output() {
                 match output {
-                    Output::Send(to, mad) => {
+                    CmOutput::Send(to, mad) => {
                         assert!(Mad::parse(&mad.encode()).is_ok());
                         self.in_flight.push_back((to, mad.encode()));
                     }
-                    Output::Request(id, _, mad) => {
-                        Call::parse(&mad.message);
+                    CmOutput::Request(id, _, mad) => {
+                        IpCmHeader::parse(&mad.message);
                         ids.push(id);
                     }
-                    Output::Event(..) => {}
+                    CmOutput::Event(..) => {}
                 }
             }
         }
@@ -103,7 +103,8 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<Step>| {
     let mut pair = Pair {
         now: Instant::now(),
         ends: [1, 2].map(|end| {
-            Machine::new(end.into(), end << 16..=end << 16 | 0xffff, 0).probing(|_| Probing::Always)
+            CmStateMachine::new(end.into(), end << 16..=end << 16 | 0xffff, 0)
+                .with_probe_policy(|_| ProbePolicy::Always)
         }),
         ids: Default::default(),
         in_flight: VecDeque::new(),
@@ -120,11 +121,15 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<Step>| {
         ids.iter().for_each(|id| machine.close(pair.now, *id));
     }
     for turn in 0.. {
-        let Some(next) = pair.ends.iter().filter_map(Machine::deadline).min() else {
+        let Some(next) = pair.ends.iter().filter_map(CmStateMachine::deadline).min() else {
             break;
         };
         assert!(turn < 100_000, "the timers never end");
         pair.wait_until(next);
     }
-    assert!(pair.ends.iter().all(Machine::is_empty), "{:?}", pair.ends);
+    assert!(
+        pair.ends.iter().all(CmStateMachine::is_empty),
+        "{:?}",
+        pair.ends
+    );
 });

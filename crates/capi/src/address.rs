@@ -90,7 +90,7 @@ unsafe fn reply_address(
                 .device
                 .adapter
                 .port
-                .route_back(&header, !grh::is_infiniband(bytes))?,
+                .reply_route(&header, !grh::is_infiniband(bytes))?,
         );
     }
     Ok(AddressVector {

@@ -346,7 +346,7 @@ pub fn operations_beyond(profile: &Profile) -> u64 {
             IBV_QP_EX_WITH_SEND_WITH_INV | IBV_QP_EX_WITH_LOCAL_INV,
         ),
         (
-            features.type_2_windows && profile.limits.windows > 0,
+            features.type_2_windows && profile.limits.max_mw > 0,
             IBV_QP_EX_WITH_BIND_MW,
         ),
         (features.flush, IBV_QP_EX_WITH_FLUSH),

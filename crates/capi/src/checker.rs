@@ -99,7 +99,7 @@ fn guarded<T: Default>(body: impl FnOnce() -> T) -> T {
 pub struct Objects;
 
 impl DeviceInspector for Objects {
-    fn backlog(&self, cq: Handle) -> Option<CqStatus> {
+    fn cq_status(&self, cq: Handle) -> Option<CqStatus> {
         Some(find::<CompletionQueue>(cq.0 as _).ok()?.cq.backlog())
     }
 
@@ -190,13 +190,13 @@ pub fn epoch() -> u64 {
 
 pub fn departed(all: Vec<DepartedPages>, epoch: u64) {
     if let Some(session) = existing().filter(|_| !all.is_empty()) {
-        guarded(|| session.departed(&all, epoch));
+        guarded(|| session.pages_departed(&all, epoch));
     }
 }
 
 pub fn returned(pages: Range<u64>) {
     if let Some(session) = existing() {
-        guarded(|| session.returned(pages));
+        guarded(|| session.pages_returned(pages));
     }
 }
 

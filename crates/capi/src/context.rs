@@ -120,7 +120,7 @@ fn describe(device: *mut ibv_device, context: &Context) -> verbs_context {
             // There is no command descriptor, but programs expect a valid one.
             cmd_fd: context.events.fd(),
             async_fd: context.events.fd(),
-            num_comp_vectors: context.device.limits().completion_vectors as c_int,
+            num_comp_vectors: context.device.limits().num_comp_vectors as c_int,
             abi_compat: VERBS_ABI_IS_EXTENDED,
             ..Zero::ZERO
         },

@@ -143,7 +143,7 @@ pub unsafe extern "C-unwind" fn ibv_get_async_event(
         };
         if kind.has_object() {
             let object = Handle(tag);
-            trace::emit(|| TraceEvent::Raised { object, kind });
+            trace::emit(|| TraceEvent::AsyncEvent { object, kind });
         } else if kind != EventKind::DeviceFatal {
             element.port_num = Port::NUMBER.into();
         }

@@ -182,7 +182,7 @@ pub fn find<T: Verbs>(pointer: *const T::Public) -> Result<Arc<Object<T>>> {
         return Err(Error::Null(T::NAME));
     }
     let process = Process::current();
-    trace::emit(|| TraceEvent::Named(Handle::of(pointer)));
+    trace::emit(|| TraceEvent::CallTarget(Handle::of(pointer)));
     let found = lock(&process.objects)
         .entries
         .get(&pointer.addr())
@@ -258,7 +258,7 @@ pub unsafe fn follow<'a, T: Verbs>(pointer: *const T::Public) -> Result<&'a Obje
 
 #[cold]
 fn disowned(object: Handle, generation: ForkGeneration, name: &'static str) -> Error {
-    trace::emit(|| TraceEvent::Named(object));
+    trace::emit(|| TraceEvent::CallTarget(object));
     match generation {
         ForkGeneration::NONE => Error::NotLive(name),
         _ => Error::Inherited,

@@ -267,7 +267,7 @@ unsafe fn post_receives(
 #[cold]
 pub fn name_queue(queue: Handle, error: &Error) {
     if !matches!(error, Error::NotLive(_) | Error::Inherited) {
-        trace::emit(|| TraceEvent::Named(queue));
+        trace::emit(|| TraceEvent::CallTarget(queue));
     }
 }
 

@@ -78,11 +78,11 @@ impl Process {
             super::linked::note_refusal(function, error);
         }
         if !matches!(error, Error::Expected(_))
-            && !trace::emit(|| TraceEvent::Refused { function, error })
+            && !trace::emit(|| TraceEvent::CallFailed { function, error })
             && !is_linked_in
         {
             self.log.warn(
-                log::kind((function, error.kind())),
+                log::kind((function, error.dedup_key())),
                 format_args!("{function}: {error}"),
             );
         }

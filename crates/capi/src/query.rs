@@ -36,19 +36,19 @@ fn device_attributes(adapter: &Adapter) -> ibv_device_attr {
     let (limits, profile) = (&adapter.limits, adapter.profile());
     let (identity, features) = (&profile.identity, &profile.features);
     let int = |limit: u32| limit as c_int;
-    let has_windows = limits.windows > 0;
+    let has_windows = limits.max_mw > 0;
     ibv_device_attr {
-        fw_ver: c_string(identity.firmware.as_str()),
+        fw_ver: c_string(identity.fw_ver.as_str()),
         node_guid: adapter.guid().to_be(),
         sys_image_guid: adapter.guid().to_be(),
-        max_mr_size: limits.largest_region(),
+        max_mr_size: limits.mr_size_limit(),
         page_size_cap: !0xfff,
-        vendor_id: identity.vendor,
-        vendor_part_id: identity.part,
-        hw_ver: identity.hardware,
-        max_qp: int(limits.qps),
-        max_qp_wr: int(limits.qp_depth),
-        device_cap_flags: profile.advertised.device
+        vendor_id: identity.vendor_id,
+        vendor_part_id: identity.vendor_part_id,
+        hw_ver: identity.hw_ver,
+        max_qp: int(limits.max_qp),
+        max_qp_wr: int(limits.max_qp_wr),
+        device_cap_flags: profile.advertised.device_cap_flags
             & (IBV_DEVICE_CURR_QP_STATE_MOD
                 | IBV_DEVICE_SYS_IMAGE_GUID
                 | IBV_DEVICE_RC_RNR_NAK_GEN
@@ -61,23 +61,23 @@ fn device_attributes(adapter: &Adapter) -> ibv_device_attr {
                 | only_if(features.invalidation, IBV_DEVICE_MEM_MGT_EXTENSIONS)
                 | only_if(features.xrc, IBV_DEVICE_XRC)),
         max_sge: int(profile.reported_sges()),
-        max_sge_rd: int(limits.read_sges),
-        max_cq: int(limits.cqs),
-        max_cqe: int(limits.cq_depth),
-        max_mr: int(limits.regions),
-        max_pd: int(limits.pds),
-        max_qp_rd_atom: int(limits.responder_depth),
-        max_qp_init_rd_atom: int(limits.initiator_depth),
-        max_res_rd_atom: int(limits.qps * limits.responder_depth),
+        max_sge_rd: int(limits.max_sge_rd),
+        max_cq: int(limits.max_cq),
+        max_cqe: int(limits.max_cqe),
+        max_mr: int(limits.max_mr),
+        max_pd: int(limits.max_pd),
+        max_qp_rd_atom: int(limits.max_qp_rd_atom),
+        max_qp_init_rd_atom: int(limits.max_qp_init_rd_atom),
+        max_res_rd_atom: int(limits.max_qp * limits.max_qp_rd_atom),
         atomic_cap: only_if(features.atomics, IBV_ATOMIC_HCA),
-        max_mw: int(limits.windows),
-        max_mcast_grp: int(limits.multicast_groups),
-        max_mcast_qp_attach: int(limits.qps_per_group),
-        max_total_mcast_qp_attach: int(limits.multicast_attachments),
-        max_ah: int(limits.address_handles),
-        max_srq: int(limits.srqs),
-        max_srq_wr: int(limits.srq_depth),
-        max_srq_sge: int(limits.srq_sges),
+        max_mw: int(limits.max_mw),
+        max_mcast_grp: int(limits.max_mcast_grp),
+        max_mcast_qp_attach: int(limits.max_mcast_qp_attach),
+        max_total_mcast_qp_attach: int(limits.max_total_mcast_qp_attach),
+        max_ah: int(limits.max_ah),
+        max_srq: int(limits.max_srq),
+        max_srq_wr: int(limits.max_srq_wr),
+        max_srq_sge: int(limits.max_srq_sge),
         max_pkeys: 1,
         local_ca_ack_delay: 15,
         phys_port_cnt: 1,
@@ -100,16 +100,16 @@ fn extended_attributes(adapter: &Adapter) -> ibv_device_attr_ex {
         | only_if(features.flush, IBV_ODP_SUPPORT_FLUSH)
         | only_if(features.atomic_write, IBV_ODP_SUPPORT_ATOMIC_WRITE);
     let odp_caps = ibv_odp_caps {
-        general_caps: ((IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT) & advertised.general_paging)
+        general_caps: ((IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT) & advertised.general_odp_caps)
             .into(),
         per_transport_caps: ibv_odp_caps_per_transport_caps {
-            rc_odp_caps: rc_odp_caps & advertised.rc_paging,
-            uc_odp_caps: uc_odp_caps & advertised.uc_paging,
-            ud_odp_caps: ud_odp_caps & advertised.ud_paging,
+            rc_odp_caps: rc_odp_caps & advertised.rc_odp_caps,
+            uc_odp_caps: uc_odp_caps & advertised.uc_odp_caps,
+            ud_odp_caps: ud_odp_caps & advertised.ud_odp_caps,
         },
     };
     let xrc_odp_caps =
-        only_if(features.xrc, rc_odp_caps & !IBV_ODP_SUPPORT_RECV) & advertised.xrc_paging;
+        only_if(features.xrc, rc_odp_caps & !IBV_ODP_SUPPORT_RECV) & advertised.xrc_odp_caps;
     ibv_device_attr_ex {
         orig_attr,
         odp_caps: only_if(features.on_demand_paging, odp_caps),
@@ -118,7 +118,7 @@ fn extended_attributes(adapter: &Adapter) -> ibv_device_attr_ex {
         // In kHz: the clock counts nanoseconds.
         hca_core_clock: only_if(features.timestamps, 1_000_000),
         device_cap_flags_ex: orig_attr.device_cap_flags.into(),
-        max_dm_size: adapter.limits.device_memory.into(),
+        max_dm_size: adapter.limits.max_dm_size.into(),
         phys_port_cnt_ex: 1,
         ..Zero::ZERO
     }
@@ -136,9 +136,9 @@ pub(crate) fn port_attributes(adapter: &Adapter) -> ibv_port_attr {
         state,
         max_mtu: port.max_mtu as u32,
         active_mtu: port.mtu as u32,
-        gid_tbl_len: port.gid_table_len as c_int,
+        gid_tbl_len: port.gid_tbl_len as c_int,
         port_cap_flags: IBV_PORT_CM_SUP,
-        max_msg_sz: adapter.limits.message,
+        max_msg_sz: link.max_msg_sz,
         pkey_tbl_len: 1,
         lid: port.lid(),
         sm_lid: port.lid(),
@@ -162,7 +162,7 @@ pub(crate) fn port_attributes(adapter: &Adapter) -> ibv_port_attr {
 
 /// Programs find the empty entries and the end of the table by asking, so neither is logged.
 fn gid_entry(port: &Port, index: u32) -> Result<ibv_gid_entry> {
-    if index as usize >= port.gid_table_len {
+    if index as usize >= port.gid_tbl_len {
         return Err(Error::Expected(libc::EINVAL));
     }
     let entry = port.table.get(index as usize);

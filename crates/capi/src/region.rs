@@ -68,7 +68,7 @@ pub(crate) fn register_range(
         ));
     }
     let is_implicit = access & Access::ON_DEMAND.bits() != 0 && length == usize::MAX;
-    let paging = found.context.device.profile().advertised.general_paging;
+    let paging = found.context.device.profile().advertised.general_odp_caps;
     require!(
         !is_implicit || paging & IBV_ODP_SUPPORT_IMPLICIT != 0,
         "an implicit on-demand region"

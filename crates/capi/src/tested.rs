@@ -95,8 +95,8 @@ impl Station {
 }
 
 impl DeviceInspector for Station {
-    fn backlog(&self, cq: Handle) -> Option<CqStatus> {
-        Objects.backlog(cq)
+    fn cq_status(&self, cq: Handle) -> Option<CqStatus> {
+        Objects.cq_status(cq)
     }
 
     fn is_local(&self, address: &AddressVector) -> bool {
@@ -133,7 +133,7 @@ fn route(event: &TraceEvent<'_>) -> Option<&'static Station> {
         } => enrol(object, shape, uses),
         TraceEvent::Destroyed(object) => lock(&ROUTES).objects.remove(&object),
         TraceEvent::Destroying(object)
-        | TraceEvent::Named(object)
+        | TraceEvent::CallTarget(object)
         | TraceEvent::PostedStale(object)
         | TraceEvent::Sleeping(object)
         | TraceEvent::Woken(Some(object))
@@ -141,16 +141,16 @@ fn route(event: &TraceEvent<'_>) -> Option<&'static Station> {
         | TraceEvent::ReceivePosted { queue: object, .. }
         | TraceEvent::Polled { cq: object, .. }
         | TraceEvent::Overrun { cq: object, .. }
-        | TraceEvent::Raised { object, .. }
+        | TraceEvent::AsyncEvent { object, .. }
         | TraceEvent::Acknowledged { object, .. } => lock(&ROUTES).objects.get(&object).copied(),
         TraceEvent::Modified { qpn, .. }
         | TraceEvent::Posted { qpn, .. }
-        | TraceEvent::Refusing { qpn, .. }
-        | TraceEvent::Stale { qpn, .. } => by_block(qpn.block()),
-        TraceEvent::Failed { request, .. } | TraceEvent::Starved(request) => {
+        | TraceEvent::ResponderFailing { qpn, .. }
+        | TraceEvent::StaleAccess { qpn, .. } => by_block(qpn.block()),
+        TraceEvent::Failed { request, .. } | TraceEvent::RnrRetry(request) => {
             by_block(request.qpn.block())
         }
-        TraceEvent::Refused { .. } | TraceEvent::Woken(None) => LATEST.get(),
+        TraceEvent::CallFailed { .. } | TraceEvent::Woken(None) => LATEST.get(),
         _ => None,
     }
 }

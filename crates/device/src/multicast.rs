@@ -42,7 +42,7 @@ impl Device {
     }
 
     pub(super) fn attach(&self, group: Gid, qpn: Qpn) -> Result<()> {
-        require!(self.limits().multicast_groups > 0, "multicast")?;
+        require!(self.limits().max_mcast_grp > 0, "multicast")?;
         if !self.is_wire_only() {
             self.meet_multicast_users()?;
         }
@@ -54,16 +54,16 @@ impl Device {
             .filter(|gid| *gid != group)
             .collect();
         for (what, count, limit) in [
-            ("multicast groups", others.len(), limits.multicast_groups),
+            ("multicast groups", others.len(), limits.max_mcast_grp),
             (
                 "QPs in a multicast group",
                 groups.members(group).count(),
-                limits.qps_per_group,
+                limits.max_mcast_qp_attach,
             ),
             (
                 "multicast attachments",
                 groups.all().count(),
-                limits.multicast_attachments,
+                limits.max_total_mcast_qp_attach,
             ),
         ] {
             if count >= limit as usize {

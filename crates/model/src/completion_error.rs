@@ -136,7 +136,7 @@ pub enum CompletionError {
 
 impl CompletionError {
     /// Tells it from faults that have another cause, whatever the numbers.
-    pub fn kind(&self) -> impl std::hash::Hash + use<> {
+    pub fn dedup_key(&self) -> impl std::hash::Hash + use<> {
         use std::mem::discriminant;
         let key = match self {
             Self::LocalKey(key) | Self::RemoteKey(key) | Self::ReceiveKey(key) => {

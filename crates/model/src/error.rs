@@ -103,7 +103,7 @@ impl Error {
     }
 
     /// Tells it from errors that have another cause, whatever the numbers.
-    pub fn kind(&self) -> impl std::hash::Hash + use<> {
+    pub fn dedup_key(&self) -> impl std::hash::Hash + use<> {
         let subject = match self {
             Self::Null(what)
             | Self::Invalid(what)

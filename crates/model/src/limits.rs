@@ -8,29 +8,28 @@ pub const MAX_SGE: usize = 64;
 /// The limits of one device, for each process that opens it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
-    pub qps: u32,
-    pub qp_depth: u32,
-    pub sges: u32,
-    /// Here, and for `region_size` and `address_handles`, 0 means that the adapter names no limit.
-    pub read_sges: u32,
-    pub cqs: u32,
-    pub cq_depth: u32,
-    pub regions: u32,
-    pub region_size: u64,
-    pub windows: u32,
-    pub pds: u32,
-    pub address_handles: u32,
-    pub srqs: u32,
-    pub srq_depth: u32,
-    pub srq_sges: u32,
-    pub responder_depth: u32,
-    pub initiator_depth: u32,
-    pub message: u32,
-    pub multicast_groups: u32,
-    pub qps_per_group: u32,
-    pub multicast_attachments: u32,
-    pub device_memory: u32,
-    pub completion_vectors: u32,
+    pub max_qp: u32,
+    pub max_qp_wr: u32,
+    pub max_sge: u32,
+    /// Here, and for `max_mr_size` and `max_ah`, 0 means that the adapter names no limit.
+    pub max_sge_rd: u32,
+    pub max_cq: u32,
+    pub max_cqe: u32,
+    pub max_mr: u32,
+    pub max_mr_size: u64,
+    pub max_mw: u32,
+    pub max_pd: u32,
+    pub max_ah: u32,
+    pub max_srq: u32,
+    pub max_srq_wr: u32,
+    pub max_srq_sge: u32,
+    pub max_qp_rd_atom: u32,
+    pub max_qp_init_rd_atom: u32,
+    pub max_mcast_grp: u32,
+    pub max_mcast_qp_attach: u32,
+    pub max_total_mcast_qp_attach: u32,
+    pub max_dm_size: u32,
+    pub num_comp_vectors: u32,
 }
 
 /// How many reads and atomics a QP can have outstanding, in each direction.
@@ -43,85 +42,86 @@ pub struct ReadDepths {
 impl Limits {
     pub const DEFAULT: Self = Self {
         // The last number of the last block is the multicast QP's.
-        qps: QpnBlock::SIZE - 1,
-        qp_depth: 32_768,
-        sges: 32,
-        read_sges: 32,
-        cqs: 65_536,
-        cq_depth: (1 << 22) - 1,
-        regions: 131_072,
-        region_size: 0,
-        windows: 65_536,
-        pds: 65_536,
-        address_handles: 262_144,
-        srqs: QpnBlock::SIZE - 1,
-        srq_depth: 32_768,
-        srq_sges: 32,
+        max_qp: QpnBlock::SIZE - 1,
+        max_qp_wr: 32_768,
+        max_sge: 32,
+        max_sge_rd: 32,
+        max_cq: 65_536,
+        max_cqe: (1 << 22) - 1,
+        max_mr: 131_072,
+        max_mr_size: 0,
+        max_mw: 65_536,
+        max_pd: 65_536,
+        max_ah: 262_144,
+        max_srq: QpnBlock::SIZE - 1,
+        max_srq_wr: 32_768,
+        max_srq_sge: 32,
         // As Soft-RoCE: perftest gives each end the depth of the other.
-        responder_depth: 128,
-        initiator_depth: 128,
-        message: 1 << 31,
-        multicast_groups: 256,
-        qps_per_group: 64,
-        multicast_attachments: 1024,
-        device_memory: 1 << 18,
-        completion_vectors: 4,
+        max_qp_rd_atom: 128,
+        max_qp_init_rd_atom: 128,
+        max_mcast_grp: 256,
+        max_mcast_qp_attach: 64,
+        max_total_mcast_qp_attach: 1024,
+        max_dm_size: 1 << 18,
+        num_comp_vectors: 4,
     };
 
     /// These, but no higher than one process can reach on softverbs.
-    pub fn held(&self) -> Self {
+    pub fn clamped(&self) -> Self {
         const MILLION: u32 = 1 << 20;
         // The arena's tables are sized for these.
         let usual = &Self::DEFAULT;
-        let sges = self.sges.min(MAX_SGE as u32);
-        let attachments = self.multicast_attachments.min(usual.multicast_attachments);
+        let max_sge = self.max_sge.min(MAX_SGE as u32);
+        let attachments = self
+            .max_total_mcast_qp_attach
+            .min(usual.max_total_mcast_qp_attach);
         Self {
-            qps: self.qps.min(usual.qps),
-            qp_depth: self.qp_depth.min(MILLION),
-            sges,
-            read_sges: self.read_sges.min(sges),
-            cqs: self.cqs.min(usual.cqs),
-            cq_depth: self.cq_depth.min(usual.cq_depth),
-            regions: self.regions.min(usual.regions),
-            windows: self.windows.min(usual.windows),
-            pds: self.pds.min(MILLION),
-            address_handles: self.address_handles.min(MILLION),
-            srqs: self.srqs.min(usual.srqs),
-            srq_depth: self.srq_depth.min(MILLION),
-            srq_sges: self.srq_sges.min(MAX_SGE as u32),
-            responder_depth: self.responder_depth.min(usual.responder_depth),
-            initiator_depth: self.initiator_depth.min(usual.initiator_depth),
+            max_qp: self.max_qp.min(usual.max_qp),
+            max_qp_wr: self.max_qp_wr.min(MILLION),
+            max_sge,
+            max_sge_rd: self.max_sge_rd.min(max_sge),
+            max_cq: self.max_cq.min(usual.max_cq),
+            max_cqe: self.max_cqe.min(usual.max_cqe),
+            max_mr: self.max_mr.min(usual.max_mr),
+            max_mw: self.max_mw.min(usual.max_mw),
+            max_pd: self.max_pd.min(MILLION),
+            max_ah: self.max_ah.min(MILLION),
+            max_srq: self.max_srq.min(usual.max_srq),
+            max_srq_wr: self.max_srq_wr.min(MILLION),
+            max_srq_sge: self.max_srq_sge.min(MAX_SGE as u32),
+            max_qp_rd_atom: self.max_qp_rd_atom.min(usual.max_qp_rd_atom),
+            max_qp_init_rd_atom: self.max_qp_init_rd_atom.min(usual.max_qp_init_rd_atom),
             // Some attachments are left for a second member.
-            multicast_groups: self
-                .multicast_groups
+            max_mcast_grp: self
+                .max_mcast_grp
                 .min(attachments)
-                .min(usual.multicast_attachments / 2),
-            qps_per_group: self.qps_per_group.min(attachments),
-            multicast_attachments: attachments,
-            device_memory: self.device_memory.min(1 << 28),
+                .min(usual.max_total_mcast_qp_attach / 2),
+            max_mcast_qp_attach: self.max_mcast_qp_attach.min(attachments),
+            max_total_mcast_qp_attach: attachments,
+            max_dm_size: self.max_dm_size.min(1 << 28),
             ..*self
         }
     }
 
-    pub fn most_address_handles(&self) -> u32 {
-        match self.address_handles {
+    pub fn ah_limit(&self) -> u32 {
+        match self.max_ah {
             0 => u32::MAX,
             most => most,
         }
     }
 
-    pub fn largest_region(&self) -> u64 {
-        match self.region_size {
+    pub fn mr_size_limit(&self) -> u64 {
+        match self.max_mr_size {
             0 => u64::MAX,
             most => most,
         }
     }
 
     pub fn read_depths(&self) -> ReadDepths {
-        let held = self.held();
+        let clamped = self.clamped();
         ReadDepths {
-            responder: held.responder_depth as u8,
-            initiator: held.initiator_depth as u8,
+            responder: clamped.max_qp_rd_atom as u8,
+            initiator: clamped.max_qp_init_rd_atom as u8,
         }
     }
 }

@@ -92,7 +92,7 @@ pub struct Port {
     pub gids: Vec<Gid>,
     /// The entries of the GID table that are not empty.
     pub table: Vec<(Gid, GidType)>,
-    pub gid_table_len: usize,
+    pub gid_tbl_len: usize,
     pub mtu: Mtu,
     pub max_mtu: Mtu,
 }
@@ -115,7 +115,7 @@ impl Port {
             sizes.find(|mtu| mtu.bytes() <= room).unwrap_or(Mtu::B256)
         };
         // An address vector has eight bits for the index.
-        let entries = match profile.gid_table_len {
+        let entries = match profile.gid_tbl_len {
             len @ 1..256 => len as usize,
             _ => 256,
         };
@@ -123,7 +123,7 @@ impl Port {
         let table: Vec<_> = if link_layer == LinkLayer::InfiniBand {
             vec![(gids[0], GidType::InfiniBand)]
         } else {
-            let types = &[GidType::RoceV1, GidType::RoceV2][usize::from(!profile.has_roce_v1)..];
+            let types = &[GidType::RoceV1, GidType::RoceV2][usize::from(!profile.roce_v1)..];
             gids.truncate((entries / types.len()).max(1));
             let each = |gid: &Gid| types.iter().map(|gid_type| (*gid, *gid_type)).collect();
             gids.iter().flat_map::<Vec<_>, _>(each).collect()
@@ -132,7 +132,7 @@ impl Port {
             link_layer,
             interface,
             gids,
-            gid_table_len: match profile.gid_table_len {
+            gid_tbl_len: match profile.gid_tbl_len {
                 // As on adapters, the table has room to spare, so programs meet an empty entry.
                 0 => table.len() + 1,
                 len => table.len().max(len as usize),
@@ -176,7 +176,7 @@ impl Port {
     ///
     /// It goes from the GID that was addressed, or, if that was a group's or another interface's,
     /// from the first of its family.
-    pub fn route_back(&self, header: &Grh, is_roce_v2: bool) -> Result<GlobalRoute> {
+    pub fn reply_route(&self, header: &Grh, is_roce_v2: bool) -> Result<GlobalRoute> {
         let is_ipv4 = header.source.ip().is_ipv4();
         let addressed = self.gids.iter().find(|gid| **gid == header.destination);
         let source = addressed

@@ -96,9 +96,9 @@ pub enum TraceEvent<'a> {
     Destroying(Handle),
     Destroyed(Handle),
     /// The call in progress is about this object.
-    Named(Handle),
+    CallTarget(Handle),
     /// A call fails.
-    Refused {
+    CallFailed {
         function: &'static str,
         error: &'a Error,
     },
@@ -144,14 +144,14 @@ pub enum TraceEvent<'a> {
         error: CompletionError,
     },
     /// A request has found no receive, and will be sent again.
-    Starved(PendingWqe<'a>),
+    RnrRetry(PendingWqe<'a>),
     /// A responder is about to fail, so its program may soon be gone.
-    Refusing {
+    ResponderFailing {
         qpn: Qpn,
         error: CompletionError,
     },
     /// A peer's request has reached memory that left QP `qpn`'s region after it was registered.
-    Stale {
+    StaleAccess {
         qpn: Qpn,
         rkey: Key,
         address: u64,
@@ -171,7 +171,7 @@ pub enum TraceEvent<'a> {
     /// It wakes with an event of this CQ, or with none.
     Woken(Option<Handle>),
     /// The program takes an asynchronous event.
-    Raised {
+    AsyncEvent {
         object: Handle,
         kind: EventKind,
     },

@@ -142,8 +142,8 @@ impl QpChange {
         at_most(mask!(PKEY_INDEX), "pkey_index", given.pkey_index, 0)?;
         #[rustfmt::skip]
         let bounded = [
-            (mask!(MAX_QP_RD_ATOMIC), "max_rd_atomic", given.max_rd_atomic, limits.initiator_depth),
-            (mask!(MAX_DEST_RD_ATOMIC), "max_dest_rd_atomic", given.max_dest_rd_atomic, limits.responder_depth),
+            (mask!(MAX_QP_RD_ATOMIC), "max_rd_atomic", given.max_rd_atomic, limits.max_qp_init_rd_atom),
+            (mask!(MAX_DEST_RD_ATOMIC), "max_dest_rd_atomic", given.max_dest_rd_atomic, limits.max_qp_rd_atom),
         ];
         for (flag, name, value, max) in bounded {
             at_most(flag, name, value.into(), max)?;

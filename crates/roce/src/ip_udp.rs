@@ -49,7 +49,7 @@ impl IpUdpHeader {
     }
 
     /// Writes the ICRC into the last four bytes of a datagram that has at least a BTH before them.
-    pub fn seal(&self, datagram: &mut [u8]) {
+    pub fn write_icrc(&self, datagram: &mut [u8]) {
         let icrc = self.icrc(datagram);
         let end = datagram.len() - ICRC_LEN;
         datagram[end..].copy_from_slice(&icrc.to_le_bytes());
@@ -57,7 +57,7 @@ impl IpUdpHeader {
 
     /// Checks a datagram's ICRC, and returns the envelope with the identification that it implies.
     /// Our own is a guess, and saves a little work when it is right.
-    pub fn verify(mut self, datagram: &[u8]) -> Option<Self> {
+    pub fn verify_icrc(mut self, datagram: &[u8]) -> Option<Self> {
         let (covered, icrc) = datagram.split_last_chunk()?;
         if covered.len() < BTH_LEN || datagram.len() > usize::from(u16::MAX) - UDP_LEN {
             return None;
@@ -239,9 +239,9 @@ mod tests {
         ) {
             let envelope = between("10.0.0.1:49152", "10.0.0.2:4791");
             let sent = IpUdpHeader { identification, ..envelope };
-            sent.seal(&mut datagram);
+            sent.write_icrc(&mut datagram);
             let guessed = IpUdpHeader { identification: guess, ..envelope };
-            prop_assert_eq!(guessed.verify(&datagram), Some(sent));
+            prop_assert_eq!(guessed.verify_icrc(&datagram), Some(sent));
         }
 
         #[test]
@@ -254,9 +254,9 @@ mod tests {
                 true => between("[fd00::1]:4791", "[fd00::2]:4791"),
                 false => between("10.0.0.1:4791", "10.0.0.2:4791"),
             };
-            envelope.seal(&mut datagram);
+            envelope.write_icrc(&mut datagram);
             datagram[bit / 8] ^= 1 << (bit % 8);
-            prop_assert_eq!(envelope.verify(&datagram), None);
+            prop_assert_eq!(envelope.verify_icrc(&datagram), None);
         }
     }
 
@@ -267,7 +267,7 @@ mod tests {
             between("[fd00::1]:4791", "[fd00::2]:4791"),
         ] {
             let mut datagram = [7; 32];
-            sent.seal(&mut datagram);
+            sent.write_icrc(&mut datagram);
             datagram[4] ^= 0xc0;
             let routed = IpUdpHeader {
                 traffic_class: 3,
@@ -275,7 +275,7 @@ mod tests {
                 flow_label: 0x12345,
                 ..sent
             };
-            assert_eq!(routed.verify(&datagram), Some(routed));
+            assert_eq!(routed.verify_icrc(&datagram), Some(routed));
         }
     }
 
@@ -283,7 +283,11 @@ mod tests {
     fn datagrams_of_any_length_get_a_verdict() {
         let envelope = between("10.0.0.1:4791", "10.0.0.2:4791");
         for length in (0..20).chain(65_500..65_540) {
-            assert_eq!(envelope.verify(&vec![1; length]), None, "{length} bytes");
+            assert_eq!(
+                envelope.verify_icrc(&vec![1; length]),
+                None,
+                "{length} bytes"
+            );
         }
     }
 }

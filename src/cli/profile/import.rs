@@ -295,17 +295,17 @@ impl<'a> Import<'a> {
     /// Ends `[limits]` with `max_sge`. If that does not fit the entry of `base`, either the driver is
     /// an old mthca, which overstated it, or the entry is larger.
     fn list(&mut self, base: &str) -> Result<(), FileError> {
-        let (fact, entry) = (self.need("max_sge")?, base.parse::<Profile>()?.entry);
+        let (fact, entry) = (self.need("max_sge")?, base.parse::<Profile>()?.wqe);
         let sges = u32::try_from(number(fact)?).unwrap_or(u32::MAX);
-        if base.starts_with("mthca") && sges == entry.sges_without_addresses() {
+        if base.starts_with("mthca") && sges == entry.max_sges_ignoring_headers() {
             self.plain("\n[quirks]");
             self.put("overstated_max_sge", true, fact);
             return Ok(());
         }
         self.put("max_sge", sges, fact);
-        if sges > entry.most_sges() {
+        if sges > entry.max_sges() {
             self.plain("\n[entry]");
-            let size = entry.size_for_list(sges);
+            let size = entry.size_for_sges(sges);
             self.put(
                 "max_size",
                 format_args!("{size} # assumed, to hold max_sge"),

@@ -61,7 +61,7 @@ impl CmChannel {
         if let Some(channel) = lock(&process.cm_channels).open.get(&pointer.addr()) {
             return Ok(Arc::clone(channel));
         }
-        trace::emit(|| TraceEvent::Named(Handle::of(pointer)));
+        trace::emit(|| TraceEvent::CallTarget(Handle::of(pointer)));
         let has = |old: &Channels| old.open.contains_key(&pointer.addr());
         Err(process.why_missing("event channel", |it| &it.cm_channels, has))
     }

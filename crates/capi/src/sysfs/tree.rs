@@ -44,8 +44,8 @@ impl Tree {
             .extend(Self::of_counters(adapter, Counters::default()).0);
 
         let pci = &pci_directory(adapter);
-        self.line(pci, "vendor", format!("{:#06x}", identity.pci_vendor));
-        self.line(pci, "device", format!("{:#06x}", identity.part));
+        self.line(pci, "vendor", format!("{:#06x}", identity.pci_vendor_id));
+        self.line(pci, "device", format!("{:#06x}", identity.vendor_part_id));
         self.line(pci, "numa_node", -1);
         self.link(
             &format!("{pci}/net"),
@@ -58,16 +58,16 @@ impl Tree {
         self.link(device, "device", pci);
         self.line(device, "node_type", "1: CA");
         self.line(device, "node_desc", "softverbs");
-        if !identity.board.as_str().is_empty() {
-            self.line(device, "board_id", &identity.board);
+        if !identity.board_id.as_str().is_empty() {
+            self.line(device, "board_id", &identity.board_id);
         }
-        let model = match identity.pci_vendor {
-            MELLANOX => format!("MT{}", identity.part),
+        let model = match identity.pci_vendor_id {
+            MELLANOX => format!("MT{}", identity.vendor_part_id),
             _ => "softverbs".into(),
         };
         self.line(device, "hca_type", model);
-        self.line(device, "hw_rev", format!("{:x}", identity.hardware));
-        self.line(device, "fw_ver", &identity.firmware);
+        self.line(device, "hw_rev", format!("{:x}", identity.hw_ver));
+        self.line(device, "fw_ver", &identity.fw_ver);
         self.line(device, "node_guid", &guid);
         self.line(device, "sys_image_guid", &guid);
         self.line(device, "uevent", format!("NAME={name}"));
@@ -129,7 +129,7 @@ impl Tree {
         self.line(directory, "pkeys/0", format!("{:#x}", Port::PKEY));
         self.0
             .push((format!("{directory}/gid_attrs/ndevs"), Node::Directory));
-        for index in port.table.len()..port.gid_table_len {
+        for index in port.table.len()..port.gid_tbl_len {
             self.line(directory, &format!("gids/{index}"), in_groups(&[0; 16]));
         }
         for (index, (gid, gid_type)) in port.table.iter().enumerate() {

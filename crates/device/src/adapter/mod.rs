@@ -81,7 +81,7 @@ impl Adapter {
             place,
             port,
             memlock,
-            limits: settings.profile.limits.held(),
+            limits: settings.profile.limits.clamped(),
             log: Log::new(settings.log),
             detours: Detours::new(settings),
             injector: Injector::default(),

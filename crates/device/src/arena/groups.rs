@@ -12,7 +12,7 @@ use softverbs_model::{Gid, Limits, Qpn};
 pub struct Groups {
     /// No attachment from here on has ever been used.
     used: AtomicU32,
-    attachments: [Attachment; Limits::DEFAULT.multicast_attachments as usize],
+    attachments: [Attachment; Limits::DEFAULT.max_total_mcast_qp_attach as usize],
 }
 
 #[derive(FromBytes)]

@@ -11,7 +11,7 @@ use softverbs_model::{DropReason, Seed, Status};
 use softverbs_os::clock;
 
 /// A slot has a bit for each.
-pub const TRAPS: usize = Injection::MOST_RECEIVES;
+pub const TRAPS: usize = Injection::MAX_RECEIVE_FAULTS;
 
 #[derive(FromBytes)]
 #[repr(C)]
@@ -102,7 +102,7 @@ impl Trap {
             zerocopy::transmute!(schedule),
             Seed(self.seed.load(Relaxed)),
         );
-        let take = |fired| (may_fire && schedule.picks(seed, nth, fired)).then(|| fired + 1);
+        let take = |fired| (may_fire && schedule.fires_on(seed, nth, fired)).then(|| fired + 1);
         self.fired.fetch_update(Relaxed, Relaxed, take).ok()?;
         u32::from(self.status.load(Relaxed)).try_into().ok()
     }

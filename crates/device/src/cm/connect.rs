@@ -99,7 +99,7 @@ impl Id {
                     pkey: Port::PKEY,
                     ..SidrReq::default()
                 };
-                Stage::Lookup(state.machine.look_up(now, peer, lookup))
+                Stage::Lookup(state.machine.send_sidr_req(now, peer, lookup))
             };
             state.entry(self.key)?.stage = stage;
             state
@@ -127,7 +127,7 @@ impl Id {
                 }
                 Stage::Lookup(id) => {
                     let reply = entry.lookup_reply(SidrStatus::FOUND, &offer.data)?;
-                    state.machine.answer(
+                    state.machine.send_sidr_rep(
                         now,
                         id,
                         SidrRep {
@@ -154,7 +154,7 @@ impl Id {
             let id = entry.stage.connection().ok_or(WrongState)?;
             if let Stage::Lookup(_) = entry.stage {
                 let reply = entry.lookup_reply(SidrStatus::REJECTED, data)?;
-                state.machine.answer(now, id, reply)?;
+                state.machine.send_sidr_rep(now, id, reply)?;
             } else {
                 state
                     .machine

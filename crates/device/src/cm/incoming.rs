@@ -38,7 +38,7 @@ impl Manager {
             (Denial::Rejected(reason), CmMessage::Req(_)) => {
                 let _ = machine.reject(now, id, reason, Padded::default());
             }
-            _ => machine.send(peer, mad.refusal().expect("a request can be refused")),
+            _ => machine.send(peer, mad.rejection().expect("a request can be refused")),
         }
         // A refusal that took no program is repeated just as well without memory.
         machine.forget(now, id);

@@ -70,7 +70,7 @@ impl Manager {
             latest_key: 0,
             by_connection: BTreeMap::new(),
             machine: CmStateMachine::new(guid, transport::id_range(block), random() as u32)
-                .probing(Peer::probing),
+                .with_probe_policy(Peer::probing),
             guid,
             guid_claim: None,
             ports: Ports::new(device.fabric.clone(), block),

@@ -227,7 +227,7 @@ impl exit::ExitHandler for Manager {
         let Ok(mut state) = self.state.try_lock() else {
             return false;
         };
-        for (peer, mad) in state.machine.leave(Instant::now()) {
+        for (peer, mad) in state.machine.close_all(Instant::now()) {
             if let Peer::Host { local, remote } = peer {
                 (0..FAREWELL_COPIES).for_each(|_| self.device.send_mad(local, remote, mad));
             }

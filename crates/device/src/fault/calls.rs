@@ -19,7 +19,9 @@ impl Adapter {
         if !self.injector.awaits(Occasions::CALLS) {
             return Ok(());
         }
-        if !call.outlives_device() && context.is_some_and(|context| self.has_failed(context)) {
+        if !call.works_after_fatal_error()
+            && context.is_some_and(|context| self.has_failed(context))
+        {
             return Err(Error::Refused {
                 errno: libc::EIO,
                 why: "a fatal error was injected into the device: close it, and open it again",

@@ -120,7 +120,9 @@ impl Adapter {
     /// Refuses a fault that can never fire in this program, or with these settings.
     fn vet(&self, injection: &Injection) -> Result<(), BadSpec> {
         match (injection.selection.program.as_ref()).filter(|name| !program::is_named(name)) {
-            Some(name) => Err(injection.never(format_args!("the program is not named {name:?}"))),
+            Some(name) => {
+                Err(injection.never_fires(format_args!("the program is not named {name:?}")))
+            }
             None => injection.check(&self.settings),
         }
     }

@@ -107,6 +107,6 @@ impl Rule {
         }
         self.seen += 1;
         let schedule = &self.injection.selection.schedule;
-        schedule.picks(self.seed, self.seen, self.fired)
+        schedule.fires_on(self.seed, self.seen, self.fired)
     }
 }

@@ -23,12 +23,12 @@ pub struct DeviceMemory {
 impl DeviceMemory {
     pub fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
         let device = &context.device;
-        require!(device.limits().device_memory > 0, "device memory")?;
+        require!(device.limits().max_dm_size > 0, "device memory")?;
         Error::check_range(
             "the length",
             i64::try_from(len).unwrap_or(i64::MAX),
             1,
-            device.limits().device_memory,
+            device.limits().max_dm_size,
         )?;
         let life = Life::new(
             "device memory",

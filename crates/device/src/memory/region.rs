@@ -58,7 +58,7 @@ impl Range {
             Err(Error::Invalid(
                 "the region wraps around the end of the address space",
             ))
-        } else if self.len > device.limits().largest_region() {
+        } else if self.len > device.limits().mr_size_limit() {
             Err(Error::Invalid("the region is longer than max_mr_size"))
         } else if is_on_demand {
             Ok((start, Backing::OnDemand(self.address)))

@@ -26,7 +26,7 @@ impl Touch {
     /// Says whether a checker has explained it. One finds the use of an lkey at the post.
     fn trace(self) -> bool {
         self.is_remote
-            && trace::emit(|| TraceEvent::Stale {
+            && trace::emit(|| TraceEvent::StaleAccess {
                 qpn: Qpn::new(self.qpn),
                 rkey: Key(self.key),
                 address: self.address,

@@ -30,7 +30,7 @@ pub struct Window {
 impl Window {
     pub fn new(pd: &Pd, window_type: WindowType) -> Result<Self> {
         let device = &pd.context.device;
-        require!(device.limits().windows > 0, "a memory window")?;
+        require!(device.limits().max_mw > 0, "a memory window")?;
         let has_type = window_type == WindowType::One || device.profile().features.type_2_windows;
         require!(has_type, "a type 2 window")?;
         let life = Life::new(

@@ -48,9 +48,9 @@ impl Srq {
 
     fn with_claims(pd: &Pd, size: SrqSize, mut claims: Vec<Claim>) -> Result<Arc<Self>> {
         let device = &pd.context.device;
-        require!(device.limits().srqs > 0, "an SRQ")?;
-        Error::check_range("max_wr", size.depth, 1, device.limits().srq_depth)?;
-        Error::check_range("max_sge", size.sges, 0, device.limits().srq_sges)?;
+        require!(device.limits().max_srq > 0, "an SRQ")?;
+        Error::check_range("max_wr", size.depth, 1, device.limits().max_srq_wr)?;
+        Error::check_range("max_sge", size.sges, 0, device.limits().max_srq_sge)?;
         let bytes = WqeLayout::receive_bytes(size.depth, size.sges);
         claims.extend(device.adapter.lock_memory(0, bytes)?);
         claims.push(pd.life.claim()?);
@@ -140,7 +140,7 @@ impl Srq {
         let (features, quirks) = (device.profile().features, device.profile().quirks);
         require!(features.srq_resize || depth.is_none(), "resizing an SRQ")?;
         let new_depth = depth.unwrap_or(self.size().depth);
-        Error::check_range("max_wr", new_depth, 1, device.limits().srq_depth)?;
+        Error::check_range("max_wr", new_depth, 1, device.limits().max_srq_wr)?;
         Error::check_range("srq_limit", limit.unwrap_or(self.limit()), 0, new_depth)?;
         if let Some(depth) = depth {
             self.queue.resize(depth)?;

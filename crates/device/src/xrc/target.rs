@@ -131,7 +131,7 @@ impl Domain {
 
     /// A number that no QP has, or whose QP's openers have all died.
     fn free_number(&self, device: &Device) -> Result<Qpn> {
-        let limit = device.limits().qps;
+        let limit = device.limits().max_qp;
         let numbers = || (0..limit).map(|index| self.block().qpn(index));
         let qpn = numbers()
             .find(|qpn| !has_target(&self.arena, *qpn))

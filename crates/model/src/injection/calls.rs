@@ -160,7 +160,7 @@ impl FaultableCall {
         self.is(QP)
     }
 
-    pub fn outlives_device(self) -> bool {
+    pub fn works_after_fatal_error(self) -> bool {
         self.is(LASTS | ENDS)
     }
 

@@ -98,7 +98,7 @@ impl RequestKind {
             Self::Any | Self::Send | Self::Write | Self::Read => true,
             Self::Atomic => profile.features.atomics,
             Self::Flush => profile.features.flush,
-            Self::Bind => profile.limits.windows > 0,
+            Self::Bind => profile.limits.max_mw > 0,
             Self::Invalidate => profile.features.invalidation,
         }
     }
@@ -144,7 +144,7 @@ impl Injection {
     /// The longest spec, in bytes.
     pub const MAX_LEN: usize = 1024;
     /// How many faults of receives a device can have armed at a time.
-    pub const MOST_RECEIVES: usize = 8;
+    pub const MAX_RECEIVE_FAULTS: usize = 8;
 
     /// A number that is the same wherever this spec is read: the FNV-1a hash of its text.
     pub fn fingerprint(&self) -> u64 {
@@ -174,7 +174,7 @@ impl Injection {
             (_, LinkLayer::InfiniBand) => "an InfiniBand port sends no UDP packets",
             _ => return Ok(()),
         };
-        Err(self.never(why))
+        Err(self.never_fires(why))
     }
 
     pub fn is_for_device(&self, name: &str) -> bool {
@@ -185,18 +185,18 @@ impl Injection {
     pub fn check_device(&self, names: &[&str]) -> Result<(), BadSpec> {
         match names.iter().any(|name| self.is_for_device(name)) {
             true => Ok(()),
-            false => Err(self.never(format_args!("device must be {}", names.join(" or ")))),
+            false => Err(self.never_fires(format_args!("device must be {}", names.join(" or ")))),
         }
     }
 
     pub fn too_many_receives(&self) -> BadSpec {
-        let most = Self::MOST_RECEIVES;
+        let most = Self::MAX_RECEIVE_FAULTS;
         let why = format!("at most {most} faults with op=recv can be armed at a time");
         BadSpec::new(&self.text, why)
     }
 
     /// The refusal of this fault, because it can never fire.
-    pub fn never(&self, why: impl fmt::Display) -> BadSpec {
+    pub fn never_fires(&self, why: impl fmt::Display) -> BadSpec {
         BadSpec::new(&self.text, parse::never(why))
     }
 }
@@ -211,10 +211,11 @@ impl Injections {
         }
         let goes_down = those(|effect| matches!(effect, FaultEffect::PortDown(_))).count() > 0;
         if let Some(fault) = those(|effect| effect == FaultEffect::PortUp).find(|_| !goes_down) {
-            return Err(fault.never("the port is up, and no fault takes it down"));
+            return Err(fault.never_fires("the port is up, and no fault takes it down"));
         }
         let mut receives = those(|effect| matches!(effect, FaultEffect::Receive(_)));
-        (receives.nth(Injection::MOST_RECEIVES)).map_or(Ok(()), |it| Err(it.too_many_receives()))
+        (receives.nth(Injection::MAX_RECEIVE_FAULTS))
+            .map_or(Ok(()), |it| Err(it.too_many_receives()))
     }
 }
 

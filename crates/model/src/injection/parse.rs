@@ -212,7 +212,8 @@ impl<'a> Fields<'a> {
         } else if self.has("probability") {
             return Err(format!("the value of {kind} is its probability already"));
         }
-        schedule.chance = (self.optional(kind, values::chance)?).unwrap_or(FaultSchedule::CERTAIN);
+        schedule.probability =
+            (self.optional(kind, values::probability)?).unwrap_or(FaultSchedule::CERTAIN);
         Ok(packet)
     }
 
@@ -288,7 +289,11 @@ impl<'a> Fields<'a> {
             return Err(format!("every needs a range, such as nth={first}.."));
         }
         self.set(&mut schedule.times, "times", values::count)?;
-        self.set(&mut schedule.chance, "probability", values::chance)
+        self.set(
+            &mut schedule.probability,
+            "probability",
+            values::probability,
+        )
     }
 }
 

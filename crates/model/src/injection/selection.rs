@@ -42,7 +42,7 @@ pub struct FaultSchedule {
     /// The most that are picked.
     pub times: u64,
     /// The probability for each, out of [`FaultSchedule::CERTAIN`].
-    pub chance: u64,
+    pub probability: u64,
 }
 
 impl Default for FaultSchedule {
@@ -52,7 +52,7 @@ impl Default for FaultSchedule {
             last: u64::MAX,
             every: 1,
             times: u64::MAX,
-            chance: Self::CERTAIN,
+            probability: Self::CERTAIN,
         }
     }
 }
@@ -61,15 +61,15 @@ impl FaultSchedule {
     pub const CERTAIN: u64 = 1 << 53;
 
     pub fn is_random(&self) -> bool {
-        self.chance < Self::CERTAIN
+        self.probability < Self::CERTAIN
     }
 
     /// Whether occasion `nth` is picked, after `fired` earlier ones were. Its luck depends on nothing
     /// but `seed` and `nth`, so any process can work it out.
-    pub fn picks(&self, seed: Seed, nth: u64, fired: u64) -> bool {
+    pub fn fires_on(&self, seed: Seed, nth: u64, fired: u64) -> bool {
         (self.first..=self.last).contains(&nth)
             && (nth - self.first).is_multiple_of(self.every)
             && fired < self.times
-            && seed.rng(nth).below(Self::CERTAIN) < self.chance
+            && seed.rng(nth).below(Self::CERTAIN) < self.probability
     }
 }

@@ -11,7 +11,7 @@ fn fault(spec: &str) -> Injection {
 fn picked(spec: &str, seed: u64, occasions: u64) -> Vec<u64> {
     let (schedule, mut picked) = (fault(spec).selection.schedule, Vec::new());
     for nth in 1..=occasions {
-        if schedule.picks(Seed(seed), nth, picked.len() as u64) {
+        if schedule.fires_on(Seed(seed), nth, picked.len() as u64) {
             picked.push(nth);
         }
     }

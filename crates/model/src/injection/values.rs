@@ -54,7 +54,7 @@ fn quantity(text: &str) -> Option<(f64, &str)> {
     Some((amount, unit.trim_start()))
 }
 
-pub fn chance(text: &str) -> Result<u64> {
+pub fn probability(text: &str) -> Result<u64> {
     let share = match quantity(text) {
         Some((percent @ ..=100.0, "%")) => percent / 100.0,
         // A bare 1 could be either all or a hundredth.
@@ -63,7 +63,7 @@ pub fn chance(text: &str) -> Result<u64> {
     };
     match (share * FaultSchedule::CERTAIN as f64).ceil() as u64 {
         0 => Err("the fault could never fire".into()),
-        chance => Ok(chance),
+        probability => Ok(probability),
     }
 }
 

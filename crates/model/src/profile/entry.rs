@@ -38,7 +38,7 @@ pub struct WqeLayout {
     /// Inline data needs a new header at each multiple of this. With 0 it needs only one.
     pub inline_segment: u32,
     /// Whether queues, and the entries of receive queues, grow to a power of two of bytes.
-    pub rounds_queues: bool,
+    pub round_up_queues: bool,
     /// Of a whole send queue. 0 sets no limit.
     pub max_queue_size: u32,
 }
@@ -54,7 +54,7 @@ impl WqeLayout {
         header_follows_operations: false,
         inline_header: 0,
         inline_segment: 0,
-        rounds_queues: false,
+        round_up_queues: false,
         max_queue_size: 0,
     };
 
@@ -76,23 +76,23 @@ impl WqeLayout {
     }
 
     /// The longest list that every type of QP can have.
-    pub fn most_sges(&self) -> u32 {
+    pub fn max_sges(&self) -> u32 {
         let room = |qp_type| self.room(qp_type, self.max_size);
         room(QpType::XrcSend).min(room(QpType::Ud)) / SGE
     }
 
     /// What a driver arrives at that forgets the transport's headers.
-    pub fn sges_without_addresses(&self) -> u32 {
+    pub fn max_sges_ignoring_headers(&self) -> u32 {
         self.max_size.saturating_sub(CONTROL) / SGE
     }
 
     /// The size that holds a list of `sges` on every type of QP.
-    pub fn size_for_list(&self, sges: u32) -> u32 {
+    pub fn size_for_sges(&self, sges: u32) -> u32 {
         let header = self.header(QpType::XrcSend).max(self.header(QpType::Ud));
         sges.saturating_mul(SGE).saturating_add(header)
     }
 
-    pub fn most_inline(&self, qp_type: QpType) -> u32 {
+    pub fn max_inline(&self, qp_type: QpType) -> u32 {
         self.inline(qp_type, self.max_size)
     }
 
@@ -110,21 +110,21 @@ impl WqeLayout {
     /// The capacities of a QP that asks for `wanted`, whose lists fit and whose depths are at most
     /// `deepest`. The rounding is that of `mlx5_calc_sq_size` and `mlx5_calc_rq_size` in rdma-core.
     pub fn grant(&self, qp_type: QpType, wanted: Capacities, deepest: u32) -> Result<Capacities> {
-        let most_inline = self.most_inline(qp_type);
-        Error::check_range("max_inline_data", wanted.inline, 0, most_inline)?;
+        let max_inline = self.max_inline(qp_type);
+        Error::check_range("max_inline_data", wanted.inline, 0, max_inline)?;
         let size = self.size(qp_type, wanted.send_sges, wanted.inline);
         if self.max_queue_size > 0 {
             let what = "max_send_wr, with entries of this size,";
             Error::check_range(what, wanted.sends, 0, self.largest_queue() / size)?;
         }
-        let depth = |wanted: u32, size: u32, least: u32| match self.rounds_queues && wanted > 0 {
+        let depth = |wanted: u32, size: u32, least: u32| match self.round_up_queues && wanted > 0 {
             true => {
                 let bytes = (u64::from(wanted) * u64::from(size)).max(least.into());
                 (bytes.next_power_of_two() / u64::from(size)).min(deepest.into()) as u32
             }
             false => wanted,
         };
-        let receive_sges = self.receive_list(wanted.receive_sges);
+        let receive_sges = self.granted_receive_sges(wanted.receive_sges);
         Ok(Capacities {
             sends: depth(wanted.sends, size, 0),
             receives: depth(wanted.receives, receive_sges * SGE, self.min_size),
@@ -135,15 +135,15 @@ impl WqeLayout {
     }
 
     /// The length that a receive's list gets when it needs `sges`.
-    pub fn receive_list(&self, sges: u32) -> u32 {
-        match self.rounds_queues && sges > 0 {
+    pub fn granted_receive_sges(&self, sges: u32) -> u32 {
+        match self.round_up_queues && sges > 0 {
             true => sges.next_power_of_two(),
             false => sges,
         }
     }
 
     fn largest_queue(&self) -> u32 {
-        match self.rounds_queues {
+        match self.round_up_queues {
             true => 1 << self.max_queue_size.ilog2(),
             false => self.max_queue_size,
         }

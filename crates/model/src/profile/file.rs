@@ -176,8 +176,8 @@ impl<'a> Source<'a> {
     /// `max_sge`, gets what fits.
     fn fit_list(&self, profile: &mut Profile) -> Result<(), FileError> {
         let given = |table, key| self.top.get(table)?.get_ref().get(key);
-        let (size, most) = (profile.entry.max_size, profile.entry.most_sges());
-        let sges = &mut profile.limits.sges;
+        let (size, most) = (profile.wqe.max_size, profile.wqe.max_sges());
+        let sges = &mut profile.limits.max_sge;
         match (given("limits", "max_sge"), given("entry", "max_size")) {
             _ if most == 0 => Err(self.at(
                 self.top.get("entry").map_or(0..0, Spanned::span),

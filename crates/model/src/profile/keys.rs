@@ -47,61 +47,61 @@ pub type Table<'a> = (&'static str, Vec<(&'static str, Field<'a>)>);
 #[rustfmt::skip]
 pub fn tables(profile: &mut Profile) -> [Table<'_>; 7] {
     use Field::*;
-    let Profile { identity, port, limits, entry, features, quirks, advertised, .. } = profile;
+    let Profile { identity, port, limits, wqe, features, quirks, advertised, .. } = profile;
     [
         ("device", vec![
             ("name", Word(&mut identity.name)),
-            ("vendor_id", Id(&mut identity.vendor, 0xff_ffff)),
-            ("vendor_part_id", Count(&mut identity.part, 0..=u32::MAX)),
-            ("hw_ver", Id(&mut identity.hardware, u32::MAX)),
-            ("fw_ver", Short(&mut identity.firmware)),
-            ("board_id", Short(&mut identity.board)),
-            ("pci_vendor_id", Id(&mut identity.pci_vendor, 0xff_ffff)),
+            ("vendor_id", Id(&mut identity.vendor_id, 0xff_ffff)),
+            ("vendor_part_id", Count(&mut identity.vendor_part_id, 0..=u32::MAX)),
+            ("hw_ver", Id(&mut identity.hw_ver, u32::MAX)),
+            ("fw_ver", Short(&mut identity.fw_ver)),
+            ("board_id", Short(&mut identity.board_id)),
+            ("pci_vendor_id", Id(&mut identity.pci_vendor_id, 0xff_ffff)),
         ]),
         ("port", vec![
             ("link_layer", Word(&mut port.link_layer)),
-            ("roce_v1", Flag(&mut port.has_roce_v1)),
-            ("gid_tbl_len", Count(&mut port.gid_table_len, 0..=4096)),
+            ("roce_v1", Flag(&mut port.roce_v1)),
+            ("gid_tbl_len", Count(&mut port.gid_tbl_len, 0..=4096)),
             ("max_mtu", Choice(&mut port.max_mtu, &[256, 512, 1024, 2048, 4096])),
-            ("max_msg_sz", Count(&mut limits.message, 1..=1 << 31)),
+            ("max_msg_sz", Count(&mut port.max_msg_sz, 1..=1 << 31)),
             ("active_width", Choice(&mut port.lanes, &[1, 2, 4, 8, 12])),
             ("active_speed", Word(&mut port.speed)),
         ]),
         ("limits", vec![
-            ("max_mr_size", Bytes(&mut limits.region_size)),
-            ("max_qp", Count(&mut limits.qps, 1..=MOST)),
-            ("max_qp_wr", Count(&mut limits.qp_depth, 1..=MOST)),
-            ("max_sge", Count(&mut limits.sges, 1..=MOST)),
-            ("max_sge_rd", Count(&mut limits.read_sges, 0..=MOST)),
-            ("max_cq", Count(&mut limits.cqs, 1..=MOST)),
-            ("max_cqe", Count(&mut limits.cq_depth, 1..=MOST)),
-            ("max_mr", Count(&mut limits.regions, 1..=MOST)),
-            ("max_pd", Count(&mut limits.pds, 1..=MOST)),
-            ("max_qp_rd_atom", Count(&mut limits.responder_depth, 0..=MOST)),
-            ("max_qp_init_rd_atom", Count(&mut limits.initiator_depth, 0..=MOST)),
-            ("max_mw", Count(&mut limits.windows, 0..=MOST)),
-            ("max_mcast_grp", Count(&mut limits.multicast_groups, 0..=MOST)),
-            ("max_mcast_qp_attach", Count(&mut limits.qps_per_group, 0..=MOST)),
-            ("max_total_mcast_qp_attach", Count(&mut limits.multicast_attachments, 0..=MOST)),
-            ("max_ah", Count(&mut limits.address_handles, 0..=MOST)),
-            ("max_srq", Count(&mut limits.srqs, 0..=MOST)),
-            ("max_srq_wr", Count(&mut limits.srq_depth, 0..=MOST)),
-            ("max_srq_sge", Count(&mut limits.srq_sges, 0..=MOST)),
-            ("max_dm_size", Count(&mut limits.device_memory, 0..=MOST)),
-            ("num_comp_vectors", Count(&mut limits.completion_vectors, 1..=MOST)),
+            ("max_mr_size", Bytes(&mut limits.max_mr_size)),
+            ("max_qp", Count(&mut limits.max_qp, 1..=MOST)),
+            ("max_qp_wr", Count(&mut limits.max_qp_wr, 1..=MOST)),
+            ("max_sge", Count(&mut limits.max_sge, 1..=MOST)),
+            ("max_sge_rd", Count(&mut limits.max_sge_rd, 0..=MOST)),
+            ("max_cq", Count(&mut limits.max_cq, 1..=MOST)),
+            ("max_cqe", Count(&mut limits.max_cqe, 1..=MOST)),
+            ("max_mr", Count(&mut limits.max_mr, 1..=MOST)),
+            ("max_pd", Count(&mut limits.max_pd, 1..=MOST)),
+            ("max_qp_rd_atom", Count(&mut limits.max_qp_rd_atom, 0..=MOST)),
+            ("max_qp_init_rd_atom", Count(&mut limits.max_qp_init_rd_atom, 0..=MOST)),
+            ("max_mw", Count(&mut limits.max_mw, 0..=MOST)),
+            ("max_mcast_grp", Count(&mut limits.max_mcast_grp, 0..=MOST)),
+            ("max_mcast_qp_attach", Count(&mut limits.max_mcast_qp_attach, 0..=MOST)),
+            ("max_total_mcast_qp_attach", Count(&mut limits.max_total_mcast_qp_attach, 0..=MOST)),
+            ("max_ah", Count(&mut limits.max_ah, 0..=MOST)),
+            ("max_srq", Count(&mut limits.max_srq, 0..=MOST)),
+            ("max_srq_wr", Count(&mut limits.max_srq_wr, 0..=MOST)),
+            ("max_srq_sge", Count(&mut limits.max_srq_sge, 0..=MOST)),
+            ("max_dm_size", Count(&mut limits.max_dm_size, 0..=MOST)),
+            ("num_comp_vectors", Count(&mut limits.num_comp_vectors, 1..=MOST)),
         ]),
         ("entry", vec![
-            ("min_size", Count(&mut entry.min_size, ENTRY_SIZES)),
-            ("max_size", Count(&mut entry.max_size, ENTRY_SIZES)),
-            ("step", Count(&mut entry.step, 0..=4096)),
-            ("connected_header", Count(&mut entry.connected_header, 0..=1024)),
-            ("datagram_header", Count(&mut entry.datagram_header, 0..=1024)),
-            ("xrc_header", Count(&mut entry.xrc_header, 0..=1024)),
-            ("header_follows_operations", Flag(&mut entry.header_follows_operations)),
-            ("inline_header", Count(&mut entry.inline_header, 0..=1024)),
-            ("inline_segment", Count(&mut entry.inline_segment, 0..=4096)),
-            ("round_up_queues", Flag(&mut entry.rounds_queues)),
-            ("max_queue_size", Count(&mut entry.max_queue_size, 0..=MOST)),
+            ("min_size", Count(&mut wqe.min_size, ENTRY_SIZES)),
+            ("max_size", Count(&mut wqe.max_size, ENTRY_SIZES)),
+            ("step", Count(&mut wqe.step, 0..=4096)),
+            ("connected_header", Count(&mut wqe.connected_header, 0..=1024)),
+            ("datagram_header", Count(&mut wqe.datagram_header, 0..=1024)),
+            ("xrc_header", Count(&mut wqe.xrc_header, 0..=1024)),
+            ("header_follows_operations", Flag(&mut wqe.header_follows_operations)),
+            ("inline_header", Count(&mut wqe.inline_header, 0..=1024)),
+            ("inline_segment", Count(&mut wqe.inline_segment, 0..=4096)),
+            ("round_up_queues", Flag(&mut wqe.round_up_queues)),
+            ("max_queue_size", Count(&mut wqe.max_queue_size, 0..=MOST)),
         ]),
         ("features", vec![
             ("atomics", Flag(&mut features.atomics)),
@@ -127,12 +127,12 @@ pub fn tables(profile: &mut Profile) -> [Table<'_>; 7] {
             ("checks_ud_opcodes", Flag(&mut quirks.checks_ud_opcodes)),
         ]),
         ("advertised", vec![
-            ("device_cap_flags", Id(&mut advertised.device, u32::MAX)),
-            ("general_odp_caps", Id(&mut advertised.general_paging, u32::MAX)),
-            ("rc_odp_caps", Id(&mut advertised.rc_paging, u32::MAX)),
-            ("uc_odp_caps", Id(&mut advertised.uc_paging, u32::MAX)),
-            ("ud_odp_caps", Id(&mut advertised.ud_paging, u32::MAX)),
-            ("xrc_odp_caps", Id(&mut advertised.xrc_paging, u32::MAX)),
+            ("device_cap_flags", Id(&mut advertised.device_cap_flags, u32::MAX)),
+            ("general_odp_caps", Id(&mut advertised.general_odp_caps, u32::MAX)),
+            ("rc_odp_caps", Id(&mut advertised.rc_odp_caps, u32::MAX)),
+            ("uc_odp_caps", Id(&mut advertised.uc_odp_caps, u32::MAX)),
+            ("ud_odp_caps", Id(&mut advertised.ud_odp_caps, u32::MAX)),
+            ("xrc_odp_caps", Id(&mut advertised.xrc_odp_caps, u32::MAX)),
         ]),
     ]
 }
@@ -203,8 +203,8 @@ impl Display for Profile {
         writeln!(f, "version = {VERSION}")?;
         writeln!(f, "description = {}", quoted(&self.description))?;
         let (mut own, mut reported) = (self.clone(), self.clone());
-        reported.limits = self.limits.held();
-        reported.limits.sges = self.reported_sges();
+        reported.limits = self.limits.clamped();
+        reported.limits.max_sge = self.reported_sges();
         for ((table, keys), (_, reported)) in tables(&mut own).iter().zip(tables(&mut reported)) {
             writeln!(f, "\n[{table}]")?;
             for ((key, field), (_, reported)) in keys.iter().zip(reported) {
@@ -216,7 +216,7 @@ impl Display for Profile {
             }
             if *table == "entry" {
                 let [connected, datagram] =
-                    [QpType::Rc, QpType::Ud].map(|qp_type| self.entry.most_inline(qp_type));
+                    [QpType::Rc, QpType::Ud].map(|qp_type| self.wqe.max_inline(qp_type));
                 writeln!(
                     f,
                     "# So max_inline_data is at most {connected} on RC and UC, and {datagram} on UD."

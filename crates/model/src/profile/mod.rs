@@ -1,6 +1,6 @@
 //! Which adapter a device is: its ids, its port, its limits, its features and its quirks.
 //!
-//! [`keys`] is the file format, [`mod@file`] finds and reads files, and [`entry`] derives a QP's
+//! [`keys`] is the file format, [`mod@file`] finds and reads files, and [`wqe`] derives a QP's
 //! capacities. The profiles in `built_in` are files like any other.
 
 mod entry;
@@ -20,9 +20,9 @@ pub struct Profile {
     pub description: Label,
     pub identity: DeviceIdentity,
     pub port: PortProfile,
-    /// The adapter's own. A device has those of [`Limits::held`].
+    /// The adapter's own. A device has those of [`Limits::clamped`].
     pub limits: Limits,
-    pub entry: WqeLayout,
+    pub wqe: WqeLayout,
     pub features: Features,
     pub quirks: Quirks,
     pub advertised: Advertised,
@@ -31,22 +31,23 @@ pub struct Profile {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceIdentity {
     pub name: DeviceName,
-    pub vendor: u32,
-    pub part: u32,
-    pub hardware: u32,
-    pub firmware: Label,
-    pub board: Label,
-    pub pci_vendor: u32,
+    pub vendor_id: u32,
+    pub vendor_part_id: u32,
+    pub hw_ver: u32,
+    pub fw_ver: Label,
+    pub board_id: Label,
+    pub pci_vendor_id: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PortProfile {
     pub link_layer: LinkLayer,
     /// Whether each address of an Ethernet port has a RoCE v1 GID before its v2 one.
-    pub has_roce_v1: bool,
+    pub roce_v1: bool,
     /// 0 leaves one entry empty.
-    pub gid_table_len: u32,
+    pub gid_tbl_len: u32,
     pub max_mtu: u32,
+    pub max_msg_sz: u32,
     pub lanes: u32,
     pub speed: Speed,
 }
@@ -83,22 +84,22 @@ pub struct Quirks {
 /// mask has the flag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Advertised {
-    pub device: u32,
-    pub general_paging: u32,
-    pub rc_paging: u32,
-    pub uc_paging: u32,
-    pub ud_paging: u32,
-    pub xrc_paging: u32,
+    pub device_cap_flags: u32,
+    pub general_odp_caps: u32,
+    pub rc_odp_caps: u32,
+    pub uc_odp_caps: u32,
+    pub ud_odp_caps: u32,
+    pub xrc_odp_caps: u32,
 }
 
 impl Advertised {
     const ALL: Self = Self {
-        device: u32::MAX,
-        general_paging: u32::MAX,
-        rc_paging: u32::MAX,
-        uc_paging: u32::MAX,
-        ud_paging: u32::MAX,
-        xrc_paging: u32::MAX,
+        device_cap_flags: u32::MAX,
+        general_odp_caps: u32::MAX,
+        rc_odp_caps: u32::MAX,
+        uc_odp_caps: u32::MAX,
+        ud_odp_caps: u32::MAX,
+        xrc_odp_caps: u32::MAX,
     };
 }
 
@@ -108,9 +109,10 @@ impl PortProfile {
 
     pub const DEFAULT: Self = Self {
         link_layer: LinkLayer::Ethernet,
-        has_roce_v1: false,
-        gid_table_len: 0,
+        roce_v1: false,
+        gid_tbl_len: 0,
         max_mtu: 4096,
+        max_msg_sz: 1 << 31,
         lanes: 4,
         speed: Speed::EDR,
     };
@@ -135,16 +137,16 @@ impl Default for Profile {
             description: Label::of("softverbs itself: every feature, and no quirk"),
             identity: DeviceIdentity {
                 name: DeviceName::default(),
-                vendor: VENDOR,
-                part: 1,
-                hardware: 0,
-                firmware: Label::of(env!("CARGO_PKG_VERSION")),
-                board: Label::of("softverbs"),
-                pci_vendor: VENDOR,
+                vendor_id: VENDOR,
+                vendor_part_id: 1,
+                hw_ver: 0,
+                fw_ver: Label::of(env!("CARGO_PKG_VERSION")),
+                board_id: Label::of("softverbs"),
+                pci_vendor_id: VENDOR,
             },
             port: PortProfile::DEFAULT,
             limits: Limits::DEFAULT,
-            entry: WqeLayout::DEFAULT,
+            wqe: WqeLayout::DEFAULT,
             features: Features {
                 atomics: true,
                 xrc: true,
@@ -184,9 +186,9 @@ pub use require;
 impl Profile {
     /// The `max_sge` that the device reports.
     pub fn reported_sges(&self) -> u32 {
-        let sges = self.limits.held().sges;
+        let sges = self.limits.clamped().max_sge;
         match self.quirks.overstated_max_sge {
-            true => self.entry.sges_without_addresses().max(sges + 1),
+            true => self.wqe.max_sges_ignoring_headers().max(sges + 1),
             false => sges,
         }
     }
@@ -198,32 +200,32 @@ impl Profile {
         widest: WidestOperation,
         wanted: Capacities,
     ) -> Result<Capacities> {
-        let (limits, entry) = (self.limits.held(), self.entry.for_operations(widest));
-        Error::check_range("max_send_wr", wanted.sends, 0, limits.qp_depth)?;
-        Error::check_range("max_recv_wr", wanted.receives, 0, limits.qp_depth)?;
-        Error::check_range("max_send_sge", wanted.send_sges, 0, limits.sges)?;
+        let (limits, wqe) = (self.limits.clamped(), self.wqe.for_operations(widest));
+        Error::check_range("max_send_wr", wanted.sends, 0, limits.max_qp_wr)?;
+        Error::check_range("max_recv_wr", wanted.receives, 0, limits.max_qp_wr)?;
+        Error::check_range("max_send_sge", wanted.send_sges, 0, limits.max_sge)?;
         // Programs make their next QP from what the last was granted.
-        let longest = entry.receive_list(limits.sges);
+        let longest = wqe.granted_receive_sges(limits.max_sge);
         Error::check_range("max_recv_sge", wanted.receive_sges, 0, longest)?;
         let wanted = Capacities {
             send_sges: wanted.send_sges.max(1),
             receive_sges: wanted.receive_sges.max(wanted.receives.min(1)),
             ..wanted
         };
-        entry.grant(qp_type, wanted, limits.qp_depth)
+        wqe.grant(qp_type, wanted, limits.max_qp_wr)
     }
 
     /// Refuses a request, with a list of `sges` pieces, that the adapter cannot carry out. Where the
     /// operation is a plain send or a write, this compiles to nothing.
     #[inline(always)]
-    pub fn admit(&self, operation: &Operation, sges: usize) -> Result<()> {
+    pub fn check_operation(&self, operation: &Operation, sges: usize) -> Result<()> {
         let features = &self.features;
         match operation {
             Operation::Send(ImmOrInv::Invalidate(_)) | Operation::LocalInvalidate(_) => {
                 require!(features.invalidation, "invalidating a key")
             }
             Operation::Send(_) | Operation::Write { .. } | Operation::Bind(_) => Ok(()),
-            Operation::Read { .. } => match self.limits.read_sges {
+            Operation::Read { .. } => match self.limits.max_sge_rd {
                 0 => Ok(()),
                 most => Error::check_range("num_sge of a read", sges as i64, 0, most),
             },

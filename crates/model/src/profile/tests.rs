@@ -45,7 +45,7 @@ proptest! {
     #[test]
     fn what_is_reported_can_be_created_and_no_more(profile in profiles(), sges in 0.0..=1.0, inline in 0.0..=1.0) {
         for qp_type in TYPES {
-            let most = (profile.reported_sges(), profile.entry.most_inline(qp_type));
+            let most = (profile.reported_sges(), profile.wqe.max_inline(qp_type));
             let part = |most: u32, share: f64| (f64::from(most) * share) as u32;
             for (sges, inline) in [most, (part(most.0, sges), part(most.1, inline))] {
                 let granted = profile.grant(qp_type, Bind, asking(sges, inline)).unwrap();
@@ -93,7 +93,7 @@ fn the_entries_give_each_adapter_its_known_figures() {
         ("rxe", 32, 512, 512),
     ] {
         let profile = named(name);
-        let inline = TYPES.map(|qp_type| profile.entry.most_inline(qp_type));
+        let inline = TYPES.map(|qp_type| profile.wqe.max_inline(qp_type));
         assert_eq!(
             (profile.reported_sges(), inline),
             (sges, [connected, connected, datagram]),
@@ -141,8 +141,8 @@ proptest! {
         profile in profiles(), rounds: bool, largest in 0..4_000_000u32,
         depth in 0..20_000u32, sges in 0..33u32, inline in 0..300u32,
     ) {
-        let entry = WqeLayout { rounds_queues: rounds, max_queue_size: largest, ..profile.entry };
-        let profile = Profile { entry, ..profile };
+        let wqe = WqeLayout { round_up_queues: rounds, max_queue_size: largest, ..profile.wqe };
+        let profile = Profile { wqe, ..profile };
         let wanted = Capacities { sends: depth, receives: depth, ..asking(sges, inline) };
         if let Ok(granted) = profile.grant(QpType::Rc, Bind, wanted) {
             prop_assert!(granted.sends >= depth && granted.receives >= depth && granted.receive_sges >= sges);
@@ -258,7 +258,7 @@ fn a_file_extends_the_one_beside_it_but_not_itself() {
         write("top.toml", "extends = 'base.toml'")
             .unwrap()
             .limits
-            .qps,
+            .max_qp,
         7
     );
     assert_eq!(

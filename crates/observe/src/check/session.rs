@@ -36,7 +36,7 @@ pub static EPOCH: AtomicU64 = AtomicU64::new(0);
 
 /// The little that the checker needs of a device, beyond the stream.
 pub trait DeviceInspector: Sync {
-    fn backlog(&self, cq: Handle) -> Option<CqStatus>;
+    fn cq_status(&self, cq: Handle) -> Option<CqStatus>;
     /// Whether the address leads to this host.
     fn is_local(&self, address: &AddressVector) -> bool;
 }
@@ -114,7 +114,7 @@ impl CheckSession {
                     self.desk.open(qpn.block(), poller);
                 }
             }
-            TraceEvent::Refusing { qpn, error: fault } if !self.owns(qpn) => {
+            TraceEvent::ResponderFailing { qpn, error: fault } if !self.owns(qpn) => {
                 if let Some(question) = Topic::of(&fault).map(|topic| PeerQuery::new(qpn, topic)) {
                     let answer = inspect::uncancelled(|| self.ask(&question));
                     let _ = PREFETCHED.try_with(|slot| slot.replace(Some((question, answer))));
@@ -129,8 +129,8 @@ impl CheckSession {
         };
         // These come on the device's thread, which a peer or the program is waiting for with a timer.
         let is_urgent = match *event {
-            TraceEvent::Overrun { .. } | TraceEvent::Refusing { .. } => true,
-            TraceEvent::Stale { qpn, .. } => self.owns(qpn),
+            TraceEvent::Overrun { .. } | TraceEvent::ResponderFailing { .. } => true,
+            TraceEvent::StaleAccess { qpn, .. } => self.owns(qpn),
             _ => false,
         };
         let (is_explained, is_closed) = self.run(|program, drafts| {
@@ -153,7 +153,7 @@ impl CheckSession {
     }
 
     /// Registered pages have left their addresses. Regions that came after `epoch` have the new ones.
-    pub fn departed(&self, all: &[DepartedPages], epoch: u64) {
+    pub fn pages_departed(&self, all: &[DepartedPages], epoch: u64) {
         let call = Call {
             epoch,
             ..self.call(CallSite::capture_slowly())
@@ -166,7 +166,7 @@ impl CheckSession {
     }
 
     /// A shared mapping has brought a region's own pages back.
-    pub fn returned(&self, addresses: Range<u64>) {
+    pub fn pages_returned(&self, addresses: Range<u64>) {
         self.run(|program, _| stale::returned(program, &addresses));
     }
 
@@ -345,7 +345,7 @@ impl CheckSession {
         let awaited = events::awaited_cqs(&lock(&self.rules).0);
         let backlogs = awaited
             .into_iter()
-            .filter_map(|cq| Some((cq, self.probe.backlog(cq)?)));
+            .filter_map(|cq| Some((cq, self.probe.cq_status(cq)?)));
         let backlogs = backlogs.collect();
         self.run(|program, drafts| rules::tick(program, drafts, &backlogs));
         self.write_counts();

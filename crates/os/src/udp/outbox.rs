@@ -69,7 +69,7 @@ impl Outbox {
                     identification,
                     ..envelope
                 };
-                envelope.seal(datagram);
+                envelope.write_icrc(datagram);
             }
             socket.send(&envelope, bytes, segment_len)?;
             observe(Batch {

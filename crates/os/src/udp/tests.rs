@@ -204,7 +204,10 @@ fn runs_arrive_sealed_with_or_without_segmentation() {
                 .into_iter()
                 .flat_map(Batch::datagrams)
             {
-                assert_eq!(seen.verify(datagram).map(|it| it.traffic_class), Some(0x68));
+                assert_eq!(
+                    seen.verify_icrc(datagram).map(|it| it.traffic_class),
+                    Some(0x68)
+                );
                 received.push(datagram.len());
             }
         }

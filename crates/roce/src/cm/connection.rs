@@ -88,7 +88,7 @@ impl<A: Copy> Connection<A> {
             local_qpn: Qpn::default(),
             guid,
             transaction: Self::own_transaction(ids.local),
-            patience: CmTimeouts::USUAL,
+            patience: CmTimeouts::DEFAULT,
             latest: None,
             retry: None,
             has_bounced: false,
@@ -163,7 +163,7 @@ impl<A: Copy> Connection<A> {
         }
         if !std::mem::replace(&mut self.has_bounced, true) {
             self.deadline = Some(step.now + SECOND_CHANCE);
-        } else if let Some(refusal) = self.latest().and_then(Mad::refusal) {
+        } else if let Some(refusal) = self.latest().and_then(Mad::rejection) {
             self.receive(step, refusal);
         }
     }

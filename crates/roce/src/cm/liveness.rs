@@ -22,7 +22,7 @@ const SUSPICION_LASTS: Duration = Duration::from_secs(4);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProbePolicy {
     Never,
-    /// After [`CmStateMachine::suspect`](super::Machine::suspect).
+    /// After [`CmStateMachine::suspect`](super::CmStateMachine::suspect).
     OnSuspicion,
     Always,
 }

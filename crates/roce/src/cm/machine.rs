@@ -55,7 +55,7 @@ impl<A: Copy + Ord> CmStateMachine<A> {
     }
 
     /// Has a new machine probe the peers whose death nobody would report.
-    pub fn probing(self, policy: fn(A) -> ProbePolicy) -> Self {
+    pub fn with_probe_policy(self, policy: fn(A) -> ProbePolicy) -> Self {
         Self {
             liveness: Liveness::new(policy),
             ..self
@@ -73,7 +73,7 @@ impl<A: Copy + Ord> CmStateMachine<A> {
     }
 
     /// Sends a SIDR_REQ, after filling in its id.
-    pub fn look_up(&mut self, now: Instant, peer: A, lookup: SidrReq) -> CommId {
+    pub fn send_sidr_req(&mut self, now: Instant, peer: A, lookup: SidrReq) -> CommId {
         let lookup = SidrReq {
             request_id: self.fresh_id(),
             ..lookup
@@ -118,7 +118,12 @@ impl<A: Copy + Ord> CmStateMachine<A> {
     }
 
     /// Answers a SIDR_REQ, after filling in the request's id.
-    pub fn answer(&mut self, now: Instant, id: CommId, reply: SidrRep) -> Result<(), WrongState> {
+    pub fn send_sidr_rep(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        reply: SidrRep,
+    ) -> Result<(), WrongState> {
         self.update(now, id, |connection, step| connection.answer(step, reply))?
     }
 
@@ -147,7 +152,7 @@ impl<A: Copy + Ord> CmStateMachine<A> {
 
     /// Closes every connection for good, and gives the last message of each. Nobody will be there
     /// to repeat them.
-    pub fn leave(&mut self, now: Instant) -> impl Iterator<Item = (A, &Mad)> {
+    pub fn close_all(&mut self, now: Instant) -> impl Iterator<Item = (A, &Mad)> {
         let ids: Vec<_> = self.connections.keys().copied().collect();
         for id in ids {
             self.close(now, id);
@@ -305,7 +310,7 @@ impl<A: Copy + Ord> CmStateMachine<A> {
             _ => {
                 return self
                     .outputs
-                    .extend(mad.refusal().map(|mad| CmOutput::Send(peer, mad)));
+                    .extend(mad.rejection().map(|mad| CmOutput::Send(peer, mad)));
             }
         };
         let id = self.fresh_id();

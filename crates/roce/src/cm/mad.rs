@@ -199,7 +199,7 @@ impl Mad {
     }
 
     /// What to answer when nobody here knows the service or the connection, if anything.
-    pub fn refusal(&self) -> Option<Self> {
+    pub fn rejection(&self) -> Option<Self> {
         let ids = self.message.ids().reversed();
         let reject = |subject, reason| {
             CmMessage::Rej(Reject {

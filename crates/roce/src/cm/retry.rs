@@ -18,7 +18,7 @@ pub struct CmTimeouts {
 
 impl CmTimeouts {
     /// What Linux asks for: 4.3 s, and 15 retries.
-    pub const USUAL: Self = Self {
+    pub const DEFAULT: Self = Self {
         timeout: 20,
         retries: 15,
     };

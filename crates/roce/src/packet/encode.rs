@@ -17,7 +17,7 @@ pub struct EncodedHeader {
 
 impl PacketHeader {
     /// Encodes the headers for a payload of this length.
-    pub fn frame(&self, payload_len: usize) -> EncodedHeader {
+    pub fn encode(&self, payload_len: usize) -> EncodedHeader {
         let mut frame = EncodedHeader {
             headers: ArrayVec::new(),
             payload_len,
@@ -52,11 +52,11 @@ impl PacketHeader {
 }
 
 impl Packet<'_> {
-    /// The UDP payload, with an ICRC of zero. The data path uses [`PacketHeader::frame`] instead.
+    /// The UDP payload, with an ICRC of zero. The data path uses [`PacketHeader::encode`] instead.
     pub fn to_vec(self) -> Vec<u8> {
-        let frame = self.header.frame(self.payload.len());
+        let frame = self.header.encode(self.payload.len());
         let mut datagram = vec![0; frame.datagram_len()];
-        frame.lay_out(&mut datagram).copy_from_slice(self.payload);
+        frame.write_to(&mut datagram).copy_from_slice(self.payload);
         datagram
     }
 }
@@ -118,7 +118,7 @@ impl EncodedHeader {
 
     /// Writes the headers and padding into `datagram`, which is [`Self::datagram_len`] long, and
     /// returns the place of the payload.
-    pub fn lay_out<'a>(&self, datagram: &'a mut [u8]) -> &'a mut [u8] {
+    pub fn write_to<'a>(&self, datagram: &'a mut [u8]) -> &'a mut [u8] {
         let (headers, rest) = datagram.split_at_mut(self.headers.len());
         headers.copy_from_slice(&self.headers);
         let (payload, trailer) = rest.split_at_mut(self.payload_len);

@@ -1,7 +1,7 @@
 //! The InfiniBand transport packet that a RoCEv2 datagram carries.
 //!
 //! A [`PacketHeader`] is a plain value that can hold only what an opcode can say. A [`Packet`] adds a view
-//! of the payload. The ICRC depends on the IP header, so it belongs to [`super::Envelope`].
+//! of the payload. The ICRC depends on the IP header, so it belongs to [`super::IpUdpHeader`].
 
 mod decode;
 mod encode;

@@ -37,12 +37,12 @@ fn the_kernels_packets_are_rebuilt_byte_for_byte() {
             hop_limit: ip[8],
             ..IpUdpHeader::new(address(12, 20), address(16, 22))
         };
-        let envelope = seen.verify(&ip[28..]).expect("the ICRC is right");
+        let envelope = seen.verify_icrc(&ip[28..]).expect("the ICRC is right");
         let packet = Packet::parse(&ip[28..]).unwrap();
         assert!(!matches!(packet.header.operation, PacketOp::Reserved(_)));
 
         let mut datagram = packet.to_vec();
-        envelope.seal(&mut datagram);
+        envelope.write_icrc(&mut datagram);
         let rebuilt = [&envelope.headers(datagram.len())[..], &datagram].concat();
         assert_eq!(rebuilt, ip, "{:?}", packet.header);
     }

@@ -208,7 +208,7 @@ impl Fabric {
                 Ok(Some(connection)) => state.strangers.push(connection),
                 Ok(None) => break,
                 Err(error) => {
-                    device.log().warn(log::kind(error.kind()), error);
+                    device.log().warn(log::kind(error.dedup_key()), error);
                     state.alarm.set(
                         &device.engine,
                         Instant::now() + ACCEPT_AGAIN,

@@ -396,7 +396,7 @@ impl Peer {
                     ));
                 }
                 Some(Err(error)) => {
-                    device.log().warn(log::kind(error.kind()), error);
+                    device.log().warn(log::kind(error.dedup_key()), error);
                     self.gone.get_or_init(|| Some("cannot be mapped"));
                 }
                 _ => drop(self.gone.set(Some(OTHER_VERSION))),
@@ -418,7 +418,7 @@ impl Peer {
                 reach.memory.grant(files, ThreadId(engine));
             }
             (_, Some((Err(error), _))) => {
-                device.log().warn(log::kind(error.kind()), error);
+                device.log().warn(log::kind(error.dedup_key()), error);
                 self.gone.get_or_init(|| Some("cannot be mapped"));
             }
             _ => {}

@@ -65,7 +65,7 @@ impl Arrivals<'_> {
         if device.adapter.is_cut_off() {
             return;
         }
-        let verified = envelope.verify(datagram);
+        let verified = envelope.verify_icrc(datagram);
         if let Some(capture) = &device.wire.capture {
             capture.record_arrival(device, verified.unwrap_or(envelope), datagram);
         }

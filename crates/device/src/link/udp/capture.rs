@@ -71,7 +71,7 @@ impl Capture {
     /// Records a packet that stands for traffic through shared memory.
     pub fn record_local(&self, device: &Device, envelope: &IpUdpHeader, packet: Packet<'_>) {
         let mut datagram = packet.to_vec();
-        envelope.seal(&mut datagram);
+        envelope.write_icrc(&mut datagram);
         self.record(device.log(), std::iter::once((*envelope, &datagram[..])));
     }
 }

@@ -157,7 +157,7 @@ impl Device {
         match self.service.get().and_then(std::sync::Weak::upgrade) {
             Some(manager) => manager.receive_from_host(local, remote, mad),
             None => drop(
-                mad.refusal()
+                mad.rejection()
                     .inspect(|refusal| self.send_mad(local, remote, refusal)),
             ),
         }

@@ -44,7 +44,7 @@ impl Device {
     /// Any process on the port may get a probe, and speaks for one that is gone.
     pub(super) fn answer_probe(&self, local: Gid, remote: Gid, probe: &Mad, guid: u64) {
         if !self.identity.probe().is_claimed(&name_of(guid))
-            && let Some(refusal) = probe.refusal()
+            && let Some(refusal) = probe.rejection()
         {
             self.send_mad(local, remote, &refusal);
         }

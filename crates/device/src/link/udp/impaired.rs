@@ -88,7 +88,7 @@ impl Impaired {
         if fate.is_dropped || state.held_bytes > CAPACITY {
             return;
         }
-        envelope.seal(&mut datagram);
+        envelope.write_icrc(&mut datagram);
         if let Some(number) = fate.corruption {
             corrupt(&envelope, &mut datagram, number);
         }
@@ -170,7 +170,7 @@ fn corrupt(envelope: &IpUdpHeader, datagram: &mut [u8], number: u64) {
     let bits = datagram.len() * 8;
     for bit in (0..bits).cycle().skip((number % bits as u64) as usize) {
         datagram[bit / 8] ^= 1 << (bit % 8);
-        if envelope.verify(datagram).is_none() {
+        if envelope.verify_icrc(datagram).is_none() {
             return;
         }
         datagram[bit / 8] ^= 1 << (bit % 8);
@@ -185,11 +185,11 @@ mod tests {
     fn no_corruption_goes_unnoticed() {
         let address = ([192, 0, 2, 1], 4791).into();
         let (envelope, mut sound) = (IpUdpHeader::new(address, address), [7; 64]);
-        envelope.seal(&mut sound);
+        envelope.write_icrc(&mut sound);
         for number in 0..600 {
             let mut datagram = sound;
             corrupt(&envelope, &mut datagram, number);
-            assert_eq!(envelope.verify(&datagram), None, "bit {number}");
+            assert_eq!(envelope.verify_icrc(&datagram), None, "bit {number}");
         }
     }
 }

@@ -229,7 +229,9 @@ impl<'a, 's> Inbound<'a, 's> {
             DeliveryError::NoReceive(timer) => transport::ExecuteError::NoReceive { timer },
             DeliveryError::Failed(fault) => {
                 let text = format_args!("QP {qpn} refused a request from the wire: {fault}");
-                device.log().warn(log::kind(("wire", fault.kind())), text);
+                device
+                    .log()
+                    .warn(log::kind(("wire", fault.dedup_key())), text);
                 transport::ExecuteError::Nak(Nak::of(&fault))
             }
         })

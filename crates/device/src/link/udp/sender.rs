@@ -94,7 +94,7 @@ impl<'a> Sender<'a> {
         let Path {
             endpoint, envelope, ..
         } = self.path;
-        let frame = header.frame(len);
+        let frame = header.encode(len);
         if (self.outbox.as_ref())
             .is_some_and(|outbox| !outbox.takes(envelope, frame.datagram_len()))
         {
@@ -106,7 +106,7 @@ impl<'a> Sender<'a> {
             return self.push_impaired(header, len, fill);
         }
         outbox.push(envelope, frame.datagram_len(), |datagram| {
-            fill(frame.lay_out(datagram))
+            fill(frame.write_to(datagram))
         })
     }
 
@@ -123,9 +123,9 @@ impl<'a> Sender<'a> {
             ack_request: is_request,
             ..*header
         }
-        .frame(len);
+        .encode(len);
         let mut datagram = vec![0; frame.datagram_len()];
-        fill(frame.lay_out(&mut datagram))?;
+        fill(frame.write_to(&mut datagram))?;
         self.flush();
         let Path {
             endpoint,

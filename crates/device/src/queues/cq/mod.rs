@@ -80,7 +80,7 @@ struct State {
 
 /// Checks a depth, and counts the memory that a driver would pin for it.
 fn admit_depth(device: &Device, depth: u32) -> Result<Option<Claim>> {
-    Error::check_range("cqe", depth, 1, device.limits().cq_depth)?;
+    Error::check_range("cqe", depth, 1, device.limits().max_cqe)?;
     // An adapter's entries take a cache line each.
     device.adapter.lock_memory(0, u64::from(depth) * 64)
 }
@@ -99,7 +99,7 @@ impl Cq {
             "comp_vector",
             options.vector,
             0,
-            device.limits().completion_vectors - 1,
+            device.limits().num_comp_vectors - 1,
         )?;
         let (locked, ring) = (admit_depth(device, depth)?, allocate_ring(device, depth)?);
         let mut claims = Vec::from_iter(options.parent.map(|pd| pd.life.claim()).transpose()?);

@@ -99,7 +99,7 @@ impl Qp {
         let fast = sends.fast_path.get_or_insert_with(|| {
             Box::new(FastPath {
                 source: LocalMrCache::new(device.host(), &device.arena),
-                longest: device.limits().message.min(LONGEST),
+                longest: device.profile().port.max_msg_sz.min(LONGEST),
                 peer: None,
             })
         });

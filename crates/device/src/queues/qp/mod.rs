@@ -127,7 +127,7 @@ impl Qp {
         }
         let capacities = profile.grant(options.qp_type, options.widest, wanted)?;
         let mut claims = vec![pd.life.claim()?];
-        let entry = profile.entry.for_operations(options.widest);
+        let entry = profile.wqe.for_operations(options.widest);
         let bytes = entry.queue_bytes(options.qp_type, &capacities);
         claims.extend(device.adapter.lock_memory(0, bytes)?);
         for cq in receive_cq.into_iter().chain([options.send_cq]) {
@@ -232,7 +232,7 @@ impl Qp {
     /// As [`Profile::admit`](softverbs_model::Profile::admit).
     #[inline(always)]
     pub fn admit(&self, operation: &Operation, sges: usize) -> Result<()> {
-        self.device.profile().admit(operation, sges)
+        self.device.profile().check_operation(operation, sges)
     }
 
     fn raise(&self, kind: EventKind) {

@@ -123,7 +123,7 @@ impl Qp {
             }
             DeliveryError::Failed(fault) => Err(fault),
             DeliveryError::NoReceive(timer) => {
-                trace::emit(|| TraceEvent::Starved(self.traced(sends, work)));
+                trace::emit(|| TraceEvent::RnrRetry(self.traced(sends, work)));
                 sends
                     .head
                     .await_receive(&sends.attributes, timer, now)
@@ -182,7 +182,7 @@ impl Qp {
         }) {
             self.device
                 .log()
-                .warn(log::kind(("lost", fault.kind())), text);
+                .warn(log::kind(("lost", fault.dedup_key())), text);
         }
         self.finish(sends, work, len)
     }

@@ -353,7 +353,7 @@ impl Qp {
             request,
             error: fault,
         }) {
-            self.device.log().warn(log::kind(fault.kind()), text);
+            self.device.log().warn(log::kind(fault.dedup_key()), text);
         }
         if self.qp_type.is_reliable() {
             self.slot().fail();

@@ -194,7 +194,7 @@ impl Qp {
     ) -> Result<(), DeliveryError> {
         let device = &self.device;
         if let Err(error) = device.meet_multicast_users() {
-            device.log().warn(log::kind(error.kind()), error);
+            device.log().warn(log::kind(error.dedup_key()), error);
         }
         let (qps, processes) = &mut routes.served;
         let mut outcome = Ok(());

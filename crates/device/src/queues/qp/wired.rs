@@ -117,7 +117,7 @@ impl Qp {
         if let Some(oldest) = sends.waiting.front().filter(|_| requester.is_starved()) {
             let (qpn, request, later) = (self.qpn, &oldest.request, sends.waiting.len() - 1);
             trace::emit(|| {
-                TraceEvent::Starved(PendingWqe {
+                TraceEvent::RnrRetry(PendingWqe {
                     qpn,
                     request,
                     later,

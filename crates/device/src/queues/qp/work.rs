@@ -168,7 +168,7 @@ impl Qp {
         let max = if self.qp_type == QpType::Ud {
             adapter.port.mtu.bytes()
         } else {
-            adapter.limits.message
+            adapter.profile().port.max_msg_sz
         };
         match (work.request.operation, work.payload.len()) {
             (operation, _) if self.qp_type == QpType::Ud && operation.is_one_sided() => {

@@ -187,7 +187,7 @@ impl<'a> Responder<'a> {
         if !(guard.host.is_permitted() && self.qp.host.is_permitted()) {
             return DeliveryError::Busy;
         }
-        trace::emit(|| TraceEvent::Refusing { qpn, error: fault });
+        trace::emit(|| TraceEvent::ResponderFailing { qpn, error: fault });
         if let Some((status, wqe)) = status.and_then(|status| Some((status, guard.held()?))) {
             self.tell_owner(&fault, format_args!("a receive failed with {status}"));
             self.slot().fail_with(self.entered, None);
@@ -221,7 +221,7 @@ impl<'a> Responder<'a> {
         if let Some(owner) = host.owner.filter(|_| !host.memory.is_own()) {
             let text = format!("QP {}: {what}: {fault}", self.qpn);
             owner.send(Message::Note {
-                kind: log::kind(fault.kind()),
+                kind: log::kind(fault.dedup_key()),
                 text,
             });
         }

@@ -32,7 +32,7 @@ pub(super) fn failed(
         CompletionError::RetryExceeded(_) | CompletionError::RnrRetryExceeded
     );
     let is_lost = !qp.qp_type.is_reliable() && (is_silent || fault.is_remote());
-    let identity = (&request.site, fault.kind());
+    let identity = (&request.site, fault.dedup_key());
     if !program.faults.explain(fault)
         && !out.repeat(&identity)
         && let Some(mut draft) = judge(qp, &request.opcode.to_string(), fault)

@@ -30,12 +30,12 @@ pub type Inherited<'a> = &'a dyn Fn(Handle) -> Option<(String, CallSite)>;
 pub fn needs_site(event: &TraceEvent<'_>) -> bool {
     !matches!(
         event,
-        TraceEvent::Named(_)
+        TraceEvent::CallTarget(_)
             | TraceEvent::Polled { .. }
             | TraceEvent::Failed { .. }
-            | TraceEvent::Starved(_)
-            | TraceEvent::Refusing { .. }
-            | TraceEvent::Stale { .. }
+            | TraceEvent::RnrRetry(_)
+            | TraceEvent::ResponderFailing { .. }
+            | TraceEvent::StaleAccess { .. }
             | TraceEvent::Overrun { .. }
             | TraceEvent::FaultArmed
             | TraceEvent::FaultFired(_)
@@ -50,7 +50,7 @@ pub fn observe(
     event: &TraceEvent<'_>,
     inherited: Inherited<'_>,
 ) {
-    if !program.sleepers.is_empty() && !matches!(event, TraceEvent::Named(_)) {
+    if !program.sleepers.is_empty() && !matches!(event, TraceEvent::CallTarget(_)) {
         program.sleepers.remove(&call.thread);
     }
     match *event {
@@ -68,15 +68,15 @@ pub fn observe(
             buffers::deregistered(program, out, call, object);
             program.destroy(object, &call.site);
         }
-        TraceEvent::Named(object) => {
+        TraceEvent::CallTarget(object) => {
             // Threads come and go.
             if program.subjects.len() > 1024 {
                 program.subjects.clear();
             }
             program.subjects.insert(call.thread, object);
         }
-        TraceEvent::Refused { error, .. } if program.faults.explain_refusal(error) => {}
-        TraceEvent::Refused { function, error } => {
+        TraceEvent::CallFailed { error, .. } if program.faults.explain_refusal(error) => {}
+        TraceEvent::CallFailed { function, error } => {
             let subject = program.subjects.remove(&call.thread).unwrap_or_default();
             let refusal = Refusal {
                 function,
@@ -127,10 +127,12 @@ pub fn observe(
             request,
             error: fault,
         } => failures::failed(program, out, &request, fault),
-        TraceEvent::Starved(request) => queues::starved(program, out, call, &request),
-        TraceEvent::Refusing { error: fault, .. } if program.faults.explain(fault) => {}
-        TraceEvent::Refusing { qpn, error: fault } => failures::refusing(program, out, qpn, fault),
-        TraceEvent::Stale {
+        TraceEvent::RnrRetry(request) => queues::starved(program, out, call, &request),
+        TraceEvent::ResponderFailing { error: fault, .. } if program.faults.explain(fault) => {}
+        TraceEvent::ResponderFailing { qpn, error: fault } => {
+            failures::refusing(program, out, qpn, fault)
+        }
+        TraceEvent::StaleAccess {
             qpn,
             rkey,
             address,
@@ -147,7 +149,7 @@ pub fn observe(
             buffers::replied(program, out, call);
             events::handed(program, call, cq, false);
         }
-        TraceEvent::Raised { object, kind } => {
+        TraceEvent::AsyncEvent { object, kind } => {
             events::handed(program, call, object, true);
             queues::async_event(program, call, object, kind);
         }

@@ -82,7 +82,7 @@ fn a_request_says_what_wireshark_reads_in_it() {
 fn a_port_without_a_listener_is_refused_as_the_kernel_refuses_it() {
     let request = parsed("cm-reject").remove(0);
     assert_eq!(
-        request.refusal().unwrap().encode()[..],
+        request.rejection().unwrap().encode()[..],
         captured("cm-reject")[1]
     );
 }

@@ -8,9 +8,9 @@ use softverbs_model::Qpn;
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-fn probing(policy: fn(usize) -> ProbePolicy) -> Network {
+fn with_probe_policy(policy: fn(usize) -> ProbePolicy) -> Network {
     let mut net = Network::new();
-    net.ends[CLIENT] = machine(CLIENT, 0).probing(policy);
+    net.ends[CLIENT] = machine(CLIENT, 0).with_probe_policy(policy);
     net
 }
 
@@ -40,7 +40,7 @@ fn establish_with_another(net: &mut Network) {
 
 #[test]
 fn a_process_gets_one_probe_a_round_and_silence_is_no_death() {
-    let mut net = probing(|_| ProbePolicy::Always);
+    let mut net = with_probe_policy(|_| ProbePolicy::Always);
     (0..10).for_each(|qpn| _ = net.establish(qpn));
     let before = net.sent.len();
     assert_eq!(net.next_within(MINUTE), None);
@@ -49,11 +49,11 @@ fn a_process_gets_one_probe_a_round_and_silence_is_no_death() {
 
 #[test]
 fn a_refused_probe_ends_the_connections_of_that_process_only() {
-    let mut net = probing(|_| ProbePolicy::Always);
+    let mut net = with_probe_policy(|_| ProbePolicy::Always);
     net.establish(7);
     net.establish(8);
     establish_with_another(&mut net);
-    let (death, refusal) = (net.now, intercept(&mut net).refusal().unwrap());
+    let (death, refusal) = (net.now, intercept(&mut net).rejection().unwrap());
     assert!(net.now - death < Duration::from_secs(1));
     net.ends[CLIENT].receive(net.now, SERVER, refusal);
     assert_eq!(
@@ -69,7 +69,7 @@ fn a_refused_probe_ends_the_connections_of_that_process_only() {
 
 #[test]
 fn one_probe_that_finds_the_port_closed_ends_all_that_were_probed() {
-    let mut net = probing(|_| ProbePolicy::Always);
+    let mut net = with_probe_policy(|_| ProbePolicy::Always);
     net.establish(7);
     establish_with_another(&mut net);
     let probe = intercept(&mut net);
@@ -82,7 +82,7 @@ fn one_probe_that_finds_the_port_closed_ends_all_that_were_probed() {
 
 #[test]
 fn a_late_error_spares_a_process_that_has_come_since() {
-    let mut net = probing(|_| ProbePolicy::Always);
+    let mut net = with_probe_policy(|_| ProbePolicy::Always);
     net.establish(7);
     let probe = intercept(&mut net);
     establish_with_another(&mut net);
@@ -94,7 +94,7 @@ fn a_late_error_spares_a_process_that_has_come_since() {
 
 #[test]
 fn only_an_error_for_a_connected_qp_counts() {
-    let mut net = probing(|_| ProbePolicy::Always);
+    let mut net = with_probe_policy(|_| ProbePolicy::Always);
     net.establish(7);
     net.ends[CLIENT].packet_bounced(net.now, SERVER, Qpn::new(8));
     net.ends[CLIENT].packet_bounced(net.now, 9, Qpn::new(7));
@@ -105,7 +105,7 @@ fn only_an_error_for_a_connected_qp_counts() {
 
 #[test]
 fn probes_on_suspicion_come_to_an_end() {
-    let mut net = probing(|_| ProbePolicy::OnSuspicion);
+    let mut net = with_probe_policy(|_| ProbePolicy::OnSuspicion);
     net.establish(7);
     assert_eq!(net.ends[CLIENT].deadline(), None);
     net.ends[CLIENT].suspect(net.now);

@@ -243,7 +243,7 @@ fn a_death_ends_every_connection_at_once() {
 fn a_lost_answer_to_a_look_up_is_repeated() {
     let mut net = Network::new();
     net.lose(2, kind!(SidrRep));
-    let request_id = net.ends[CLIENT].look_up(net.now, SERVER, SidrReq::default());
+    let request_id = net.ends[CLIENT].send_sidr_req(net.now, SERVER, SidrReq::default());
     let id = net.incoming();
     let answer = SidrRep {
         qpn: Qpn::new(7),
@@ -251,7 +251,7 @@ fn a_lost_answer_to_a_look_up_is_repeated() {
         ..Default::default()
     };
     net.ends[SERVER]
-        .answer(net.now, id, answer.clone())
+        .send_sidr_rep(net.now, id, answer.clone())
         .unwrap();
     assert_eq!(
         net.event(CLIENT),

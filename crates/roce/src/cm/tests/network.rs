@@ -34,9 +34,9 @@ pub fn successor(end: usize) -> CmStateMachine<usize> {
 pub fn request(qpn: u32) -> CmReq {
     CmReq {
         qpn: Qpn::new(qpn),
-        remote_response_timeout: CmTimeouts::USUAL.timeout,
-        local_response_timeout: CmTimeouts::USUAL.timeout,
-        max_retries: CmTimeouts::USUAL.retries,
+        remote_response_timeout: CmTimeouts::DEFAULT.timeout,
+        local_response_timeout: CmTimeouts::DEFAULT.timeout,
+        max_retries: CmTimeouts::DEFAULT.retries,
         ..Default::default()
     }
 }
