@@ -5,6 +5,7 @@
 
 use std::error::Error;
 use std::hash::{DefaultHasher, Hasher};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -89,6 +90,10 @@ fn compile_archive(out: &Path) -> Result<PathBuf> {
         cargo.args(["--release", "--config", "profile.release.lto=true"]);
         cargo.args(["--config", "profile.release.codegen-units=1"]);
     }
+    // Only a packaged crate has a lock file of its own.
+    if Path::new("Cargo.lock").exists() {
+        cargo.arg("--manifest-path").arg(mirror_package(out)?);
+    }
     cargo.env(NESTED, "1");
     // The outer build holds the locks of its own directories.
     cargo.env("CARGO_TARGET_DIR", &directory);
@@ -103,6 +108,50 @@ fn compile_archive(out: &Path) -> Result<PathBuf> {
     run(&mut cargo)?;
     let examples = directory.join(target).join(profile).join("examples");
     Ok(examples.join("libshared_object.a"))
+}
+
+/// Mirrors this packaged crate under `out` for the nested build, and returns the mirror's manifest.
+///
+/// The nested Cargo must not write to a registry's sources, nor take a vendored crate for a member of
+/// the workspace around it. It also cannot see the temporary registry in which `cargo package
+/// --workspace` keeps the other softverbs crates, so those are taken from beside this one if they are there.
+fn mirror_package(out: &Path) -> Result<PathBuf> {
+    let (original, mirrors) = (env::current_dir()?, out.join("packages"));
+    let mirror = mirrors.join(env!("CARGO_PKG_NAME"));
+    if mirrors.exists() {
+        fs::remove_dir_all(&mirrors)?;
+    }
+    fs::create_dir_all(&mirror)?;
+    for entry in fs::read_dir(&original)? {
+        let name = entry?.file_name();
+        if name != "Cargo.toml" && name != "Cargo.lock" {
+            symlink(original.join(&name), mirror.join(&name))?;
+        }
+    }
+
+    let mut manifest = fs::read_to_string("Cargo.toml")? + "\n[workspace]\n\n[patch.crates-io]\n";
+    let mut lock = String::new();
+    for entry in fs::read_to_string("Cargo.lock")?.split_inclusive("\n\n") {
+        let name = entry.split('"').nth(1).unwrap_or_default();
+        let sibling = original.with_file_name(format!("{name}-{}", env!("CARGO_PKG_VERSION")));
+        if name.starts_with("softverbs-") && sibling != original && sibling.exists() {
+            symlink(sibling, mirrors.join(name))?;
+            manifest += &format!("{name}.path = \"../{name}\"\n");
+            // With a lock file that is already right, Cargo does not update the registry's index.
+            let names_registry =
+                |line: &str| line.starts_with("source") || line.starts_with("checksum");
+            lock.extend(
+                entry
+                    .split_inclusive('\n')
+                    .filter(|line| !names_registry(line)),
+            );
+        } else {
+            lock += entry;
+        }
+    }
+    fs::write(mirror.join("Cargo.lock"), lock)?;
+    fs::write(mirror.join("Cargo.toml"), manifest)?;
+    Ok(mirror.join("Cargo.toml"))
 }
 
 /// Has this script run again when a source of the libraries changes, in any crate.

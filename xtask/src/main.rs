@@ -1,4 +1,4 @@
-//! The project's chores. `cargo xtask` lists them.
+//! The project's development tasks. `cargo xtask` lists them.
 
 mod aarch64;
 mod bench;
@@ -7,21 +7,21 @@ mod conda;
 mod demo;
 mod dist;
 mod interop;
-#[allow(dead_code, reason = "the tests use more of it")]
-#[path = "../../tests/common/listening.rs"]
-mod listening;
-#[allow(dead_code, reason = "the tests use more of it")]
-#[path = "../../tests/common/namespace.rs"]
-mod namespace;
 mod packages;
 mod pair;
-#[allow(dead_code, reason = "the tests use more of it")]
-#[path = "../../tests/common/process.rs"]
-mod process;
+mod registry;
 mod soak;
 mod test;
 mod toolchain;
 mod tools;
+
+// These are symbolic links to the test harness in `tests/common`, which `cargo package` follows.
+#[allow(dead_code, reason = "the tests use more of it")]
+mod listening;
+#[allow(dead_code, reason = "the tests use more of it")]
+mod namespace;
+#[allow(dead_code, reason = "the tests use more of it")]
+mod process;
 
 use std::process::ExitCode;
 
@@ -50,6 +50,8 @@ enum Task {
     },
     /// Build a tarball and a .deb for x86-64 and for aarch64, against an old glibc
     Dist(dist::Options),
+    /// Package the crates, and put them in a local registry with their dependencies
+    Registry(registry::Options),
     /// Build for aarch64 with the oldest Rust, and run tests under qemu
     Aarch64(aarch64::Options),
 }
@@ -73,6 +75,7 @@ fn perform(task: Task) -> anyhow::Result<()> {
         Task::Soak(options) => soak::run(&options),
         Task::Interop { filter } => interop::run(filter),
         Task::Dist(options) => dist::run(&options),
+        Task::Registry(options) => registry::run(&options),
         Task::Aarch64(options) => aarch64::run(&options),
     }
 }

@@ -1,10 +1,10 @@
 //! Runs tools in the foreground.
 
-use std::env;
 use std::ffi::OsString;
 use std::io::{self, Seek};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
@@ -26,6 +26,20 @@ pub fn target_directory() -> Result<PathBuf> {
     let xtask = env::current_exe()?;
     let target = xtask.ancestors().nth(2).context("no target directory")?;
     Ok(target.into())
+}
+
+/// Creates a directory, deleting whatever was there.
+pub fn empty_directory(path: &Path) -> Result<()> {
+    if path.exists() {
+        fs::remove_dir_all(path)?;
+    }
+    Ok(fs::create_dir_all(path)?)
+}
+
+/// Writes a file, creating its directory if necessary.
+pub fn write(path: &Path, text: String) -> Result<()> {
+    fs::create_dir_all(path.parent().context("no directory")?)?;
+    Ok(fs::write(path, text)?)
 }
 
 /// The `PATH`, with these directories first.

@@ -22,12 +22,12 @@ const CC: &str = "aarch64-linux-gnu-gcc";
 
 /// They test `process_vm_writev`, `madvise` and the steering of packets, which qemu does not pass on.
 const NEED_A_KERNEL: [&str; 6] = [
-    "os::memory::tests::a_process_without_the_guard_page_is_not_written",
-    "os::memory::tests::every_way_writes_the_same_bytes",
-    "os::pages::probe::tests::each_way_of_asking_finds_a_protected_page",
+    "a_process_without_the_guard_page_is_not_written",
+    "every_way_writes_the_same_bytes",
+    "each_way_of_asking_finds_a_protected_page",
     "small_and_large_ranges_get_the_same_verdicts",
-    "os::udp::tests::a_member_is_served_while_all_others_stop_or_leave",
-    "os::udp::tests::management_datagrams_and_single_qps_find_their_claimant",
+    "a_member_is_served_while_all_others_stop_or_leave",
+    "management_datagrams_and_single_qps_find_their_claimant",
 ];
 
 #[derive(clap::Args)]
@@ -43,7 +43,7 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     packages::install(packages::AARCH64)?;
     let (toolchain, arch) = (Toolchain::install()?, Arch::AARCH64);
-    let mut cargo = toolchain.cargo("test --locked --no-fail-fast", arch, CC);
+    let mut cargo = toolchain.cargo("test --locked --workspace --no-fail-fast", arch, CC);
     cargo.env(arch.setting("LINKER"), CC);
     if options.kernel {
         packages::install(packages::AARCH64_MACHINE)?;

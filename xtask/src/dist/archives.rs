@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::notices;
 use crate::toolchain::{Arch, GLIBC};
-use crate::tools;
+use crate::tools::{self, write};
 
 const DOCUMENTS: &str = "share/doc/softverbs";
 const MANUAL: &str = "share/man/man1";
@@ -77,10 +77,6 @@ impl Contents {
             version: version.into(),
             time: time.trim().into(),
         })
-    }
-
-    pub fn version(&self) -> &str {
-        &self.version
     }
 
     pub fn pack(&self, executable: &Path, arch: Arch, directory: &Path) -> Result<Archives> {
@@ -187,9 +183,4 @@ pub fn write_checksums(directory: &Path, all: [&Archives; 2]) -> Result<()> {
         &directory.join("SHA256SUMS"),
         tools::output(sha256sum.current_dir(directory))?,
     )
-}
-
-fn write(path: &Path, text: String) -> Result<()> {
-    fs::create_dir_all(path.parent().context("no directory")?)?;
-    Ok(fs::write(path, text)?)
 }

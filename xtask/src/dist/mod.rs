@@ -3,7 +3,7 @@
 mod archives;
 mod linkage;
 mod notices;
-mod trial;
+pub mod trial;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -17,7 +17,7 @@ use crate::{packages, tools};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Then try each way of installing, outside the checkout and as an ordinary user
+    /// Then install and run each of them, outside the checkout and as an ordinary user
     #[arg(long = "try")]
     tries: bool,
     /// Do not optimise: for work on the packaging itself
@@ -29,10 +29,7 @@ pub fn run(options: &Options) -> Result<()> {
     packages::install(packages::DIST)?;
     let toolchain = Toolchain::install()?;
     let directory = tools::target_directory()?.join("dist");
-    if directory.exists() {
-        fs::remove_dir_all(&directory)?;
-    }
-    fs::create_dir(&directory)?;
+    tools::empty_directory(&directory)?;
 
     let profile = if options.debug { "dev" } else { "release" };
     let native = build(&toolchain, Arch::X86_64, profile)?;
@@ -43,7 +40,6 @@ pub fn run(options: &Options) -> Result<()> {
     archives::write_checksums(&directory, [&x86_64, &aarch64])?;
     if options.tries {
         trial::prebuilt(&x86_64, &aarch64)?;
-        trial::from_source(contents.version())?;
     }
     println!("\nThese need glibc {GLIBC} or newer:");
     for Archives { tarball, deb } in [x86_64, aarch64] {
@@ -71,20 +67,17 @@ fn build(toolchain: &Toolchain, arch: Arch, profile: &str) -> Result<PathBuf> {
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     let messages = tools::output(cargo.env("CARGO_PROFILE_RELEASE_STRIP", "true"))?;
 
-    let messages = messages.lines().flat_map(serde_json::from_str::<Value>);
-    let is_ours = |id: &str| id.starts_with("path+");
-    let ours: Vec<Value> = messages
-        .filter(|message| message["package_id"].as_str().is_some_and(is_ours))
-        .collect();
-    let path = |key: &str| {
-        let found = ours.iter().find_map(|message| message[key].as_str());
-        found
-            .map(Path::new)
-            .with_context(|| format!("Cargo named no {key}"))
+    let messages = Vec::from_iter(messages.lines().flat_map(serde_json::from_str::<Value>));
+    let path = |key: &str, package: &str| {
+        let is_about = |id: &str| id.starts_with("path+") && id.contains(package);
+        (messages.iter())
+            .filter(|message| message["package_id"].as_str().is_some_and(is_about))
+            .find_map(|message| message[key].as_str().map(Path::new))
+            .with_context(|| format!("Cargo named no {key} for {package}"))
     };
-    let executable = path("executable")?;
+    let executable = path("executable", "softverbs")?;
     linkage::check(executable)?;
-    for file in fs::read_dir(path("out_dir")?)? {
+    for file in fs::read_dir(path("out_dir", "#softverbs-libraries@")?)? {
         let file = file?;
         if file.file_name().to_string_lossy().contains(".so") {
             linkage::check(&file.path())?;

@@ -1,4 +1,4 @@
-//! `cargo xtask dist --try`: each way of installing, and then the stock ping-pong.
+//! `--try` of `cargo xtask dist` and `registry`: installs in each way, and runs the stock ping-pong.
 //!
 //! All of it happens in a temporary directory, with an empty environment and a home that cannot be
 //! written. If we are root, it is done as `nobody`.
@@ -15,8 +15,7 @@ use tempfile::TempDir;
 
 use super::archives::Archives;
 use crate::toolchain::{Arch, GLIBC, RUST};
-use crate::tools::{self, cargo};
-use crate::{aarch64, conda, packages, pair};
+use crate::{aarch64, conda, packages, pair, registry, tools};
 
 const NOBODY: u32 = 65534;
 const SYSTEM_PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
@@ -40,10 +39,11 @@ pub fn prebuilt(x86_64: &Archives, aarch64: &Archives) -> Result<()> {
     })
 }
 
-pub fn from_source(version: &str) -> Result<()> {
+pub fn from_source(registry: &Path) -> Result<()> {
+    packages::install(packages::DEMO)?;
     let user = User::with_tools(&[format!("rust={RUST}")])?;
-    attempt("cargo install, from the packaged crate", || {
-        user.packaged_crate(version)
+    attempt("cargo install, from a local registry", || {
+        user.registry(registry)
     })?;
     attempt("cargo install --git, of the last commit", || user.git())
 }
@@ -175,14 +175,24 @@ impl User {
         })
     }
 
-    fn packaged_crate(&self, version: &str) -> Result<()> {
-        tools::run(&mut cargo(
-            "package --locked --package softverbs --no-verify --allow-dirty",
-        ))?;
-        let packaged =
-            tools::target_directory()?.join(format!("package/softverbs-{version}.crate"));
-        self.untar(&packaged, "crate")?;
-        self.cargo_install("from-crate", &["--path", "crate"])
+    fn registry(&self, registry: &Path) -> Result<()> {
+        let copy = self.path("given/registry");
+        tools::run(Command::new("cp").arg("-r").arg(registry).arg(&copy))?;
+        tools::run(Command::new("chmod").args(["-R", "a+rX"]).arg(&copy))?;
+        let home = self.own("from-registry/cargo");
+        tools::run(self.command("mkdir").arg("-p").arg(&home))?;
+        fs::write(home.join("config.toml"), registry::configuration(&copy))?;
+        self.cargo_install("from-registry", &["softverbs"])?;
+
+        // Cargo writes `.cargo-ok` last when it unpacks a crate.
+        let changed = "for crate in registry/src/*/softverbs*; do
+            find $crate -type f -newer $crate/.cargo-ok; done";
+        let changed = tools::output(self.command("sh").args(["-ec", changed]).current_dir(home))?;
+        ensure!(
+            changed.is_empty(),
+            "the build wrote to its sources:\n{changed}"
+        );
+        Ok(())
     }
 
     fn git(&self) -> Result<()> {
@@ -215,7 +225,7 @@ impl User {
         cargo
             .env("CARGO_PROFILE_DEV_DEBUG", "false")
             .env("CARGO_INCREMENTAL", "0");
-        cargo.env("CARGO_HOME", self.own("cargo"));
+        cargo.env("CARGO_HOME", self.own(root).join("cargo"));
         cargo.env("CARGO_TARGET_DIR", self.own("target"));
         // The way to the registry, on a network that has a proxy.
         let network = [
