@@ -11,7 +11,12 @@ const SHORT: &str = "1 6 300 20";
 fn survivors_are_unharmed() {
     let sources = [
         "-O2",
+        "tests/survival/soak/completions.c",
+        "tests/survival/soak/connections.c",
         "tests/survival/soak/director.c",
+        "tests/survival/soak/disruptions.c",
+        "tests/survival/soak/memory.c",
+        "tests/survival/soak/requests.c",
         "tests/survival/soak/worker.c",
         "tests/conformance/harness/check.c",
     ];

@@ -1,0 +1,120 @@
+/* RDMA atomics on a word that several regions, processes or the target's own stores also reach. */
+#include "../harness/warm.h"
+
+struct board {
+	/* Set to 1 to end the other side's loop. */
+	atomic_uint floods;
+	atomic_ulong additions[2];
+};
+
+/* Each side maps the same page at an address of its own, and at another offset of its region. */
+static uint64_t *share_a_word(struct end *e)
+{
+	size_t page = getpagesize();
+	int file = responder ? memfd_create("word", MFD_CLOEXEC) : hear_descriptor();
+
+	if (responder) {
+		OK(ftruncate(file, 2 * page));
+		tell_descriptor(file);
+	}
+	uint8_t *start = pages(16 * page) + side * 5 * page;
+	size_t size = responder ? 2 * page : page;
+	CHECK(mmap(start, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 2 * page - size) == start);
+	OK(close(file));
+	uint64_t *word = (uint64_t *)(start + size - page + 200);
+	tell(new_mr(start, size, FULL_ACCESS)->rkey);
+	tell((uintptr_t)word);
+	e->peer.rkey = hear();
+	e->peer.addr = hear();
+	return word;
+}
+
+static void add_one(struct end *e)
+{
+	static __thread uint64_t least;
+
+	POST(e, IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8, .compare_add = 1);
+	spin_until_success(e->cq, 0);
+	CHECK(*(uint64_t *)e->buf >= least);
+	least = *(uint64_t *)e->buf + 1;
+	board->additions[side]++;
+}
+
+/* An end whose requests go to this side's own mapping of the word. */
+static struct end *loop_back_to(uint64_t *word)
+{
+	struct end *from = END(), *to = END();
+
+	to->mr = new_mr(to->buf = (uint8_t *)word, 8, FULL_ACCESS);
+	join(from, to);
+	return from;
+}
+
+static void no_addition_is_lost(uint64_t *word)
+{
+	meet();
+	EQUAL(*word, board->additions[0] + board->additions[1]);
+}
+
+PAIR(atomics_through_two_regions_of_one_page_add_up)
+{
+	struct end *e = CONNECTED();
+	uint64_t *word = share_a_word(e);
+	struct end *own = loop_back_to(word);
+
+	meet();
+	FOR_ROUNDS(round, 100, 200000)
+		add_one(round % 4 ? e : own);
+	no_addition_is_lost(word);
+}
+
+/* The stopped side is a target, and may be in the middle of an atomic of its own. */
+PAIR(atomics_on_a_shared_page_add_up_while_one_owner_is_stopped, SHM, .processes = true)
+{
+	struct end *e = CONNECTED();
+	uint64_t *word = share_a_word(e);
+	struct end *own = loop_back_to(word);
+
+	meet();
+	if (requester) {
+		for (int round = 0; !board->floods; round++)
+			add_one(round % 2 ? e : own);
+	} else {
+		FOR_ROUNDS(round, 10, 300) {
+			uint64_t before = board->additions[1];
+			UNTIL(board->additions[1] != before);
+			stop_peer();
+			add_one(e);
+			add_one(own);
+			continue_peer();
+		}
+		board->floods = 1;
+	}
+	no_addition_is_lost(word);
+}
+
+/* The target counts in the word with its own stores, and none of them may be undone. */
+PAIR(an_atomic_that_changes_nothing_stores_nothing)
+{
+	struct end *e = CONNECTED();
+	volatile uint64_t *word = (uint64_t *)e->buf;
+	uint64_t count = 0;
+
+	if (responder) {
+		while (!board->floods) {
+			EQUAL(*word, count);
+			*word = ++count;
+		}
+		EQUAL(*word, count);
+		return;
+	}
+	FOR_ROUNDS(round, 30, 100000) {
+		struct op ops[] = {
+			OP(IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8),
+			OP(IBV_WR_ATOMIC_CMP_AND_SWP, .length = 8, .compare_add = -1, .swap = 1),
+			OP(IBV_WR_ATOMIC_CMP_AND_SWP, .length = 8, .compare_add = *word, .swap = *word),
+		};
+		perform(e, IBV_WC_SUCCESS, ops[round % COUNT(ops)]);
+	}
+	board->floods = 1;
+}
