@@ -12,7 +12,7 @@ use super::process::Run;
 /// Compiles and links one program, unless it is up to date, and returns its path.
 ///
 /// `arguments` are the compiler's: C files, relative to the package's root, and any flags. The
-/// program is rebuilt when they change, or a C file or header that lies beside one of the files.
+/// program is rebuilt when they change, or a C file or header in the directory of one of the files.
 #[track_caller]
 pub fn compile(name: &str, arguments: &[&str]) -> PathBuf {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));

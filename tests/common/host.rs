@@ -18,7 +18,7 @@ use tempfile::TempDir;
 
 use super::namespace::Namespaces;
 use super::process::{Run, wait_until};
-use super::verdict::Verdict;
+use super::report::CleanReport;
 
 /// The executable under test.
 pub const SOFTVERBS: &str = env!("CARGO_BIN_EXE_softverbs");
@@ -37,9 +37,9 @@ static CACHE: LazyLock<PathBuf> = LazyLock::new(|| {
     cache
 });
 
-/// A place to run programs. It must outlive them.
+/// A network, user and home directory in which a test runs programs. It must outlive them.
 pub struct Host {
-    verdict: Option<Verdict>,
+    report: Option<CleanReport>,
     variables: Vec<(&'static str, String)>,
     fabric: String,
     address: &'static str,
@@ -77,7 +77,7 @@ impl Host {
         let (fabric, root) = (new_fabric(), Namespaces::with_root());
         let hosts = ["192.0.2.1", "192.0.2.2"]
             .map(|address| Self::new(fabric.clone(), address, root.with_network()));
-        let there = hosts[1].namespaces.resident();
+        let there = hosts[1].namespaces.start_inside();
         hosts[0].ip(&format!(
             "link add veth0 type veth peer name veth0 netns {}",
             there.id()
@@ -100,7 +100,7 @@ impl Host {
 
     /// Turns the checker on for later programs. The test fails if it finds an error.
     pub fn checked(mut self) -> Self {
-        self.verdict = Some(Verdict(self.home().join("findings.jsonl")));
+        self.report = Some(CleanReport(self.home().join("findings.jsonl")));
         self
     }
 
@@ -142,7 +142,7 @@ impl Host {
             }
         }
         command.env_remove("LD_PRELOAD").env_remove("ASAN_OPTIONS");
-        if let Some(Verdict(report)) = &self.verdict {
+        if let Some(CleanReport(report)) = &self.report {
             command
                 .env("SOFTVERBS_CHECK", "1")
                 .env("SOFTVERBS_REPORT", report);
@@ -172,7 +172,7 @@ impl Host {
         command
     }
 
-    /// Runs iproute2's `ip`, which takes a host with namespaces and privileges.
+    /// Runs iproute2's `ip`, which needs a host with namespaces and privileges.
     #[track_caller]
     pub fn ip(&self, arguments: &str) {
         assert!(
@@ -188,7 +188,7 @@ impl Host {
         let home = TempDir::with_prefix("softverbs-test-").expect("a temporary directory");
         fs::set_permissions(home.path(), Permissions::from_mode(0o755)).expect("a home");
         Self {
-            verdict: None,
+            report: None,
             variables: Vec::new(),
             fabric,
             address,
@@ -222,16 +222,17 @@ impl Host {
         }
         let copy = self.home().join(program.file_name().expect("a file"));
         if !copy.exists() {
-            // Were we to write it ourselves, a child forked meanwhile would keep it busy.
+            // If this process wrote the copy, a child forked meanwhile would inherit the descriptor, and
+            // running the copy would fail with ETXTBSY.
             Command::new("install").arg(program).arg(&copy).succeeds();
         }
         copy
     }
 }
 
-/// Takes a TCP port whose UDP twin is free. It lies above those of the stock programs and below those
-/// that Linux hands out, so no socket comes by it later. They are taken in turn, as a killed process
-/// may hold its own for a while.
+/// Reserves a UDP port number by listening on the TCP port of the same number. The range is above the
+/// stock programs' ports and below Linux's ephemeral ones, so no other socket gets the number later.
+/// Numbers are used in turn, because a killed process may keep its port for a while.
 fn reserve_port() -> TcpListener {
     const PORTS: Range<u32> = 20_000..32_768;
     static COUNT: AtomicU32 = AtomicU32::new(0);

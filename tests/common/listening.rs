@@ -3,18 +3,18 @@
 use std::fs;
 use std::path::PathBuf;
 
-/// What the process's descriptors lead to.
-fn held_by(pid: u32) -> Vec<PathBuf> {
+/// The targets of the process's file descriptors.
+fn open_files(pid: u32) -> Vec<PathBuf> {
     let descriptors = fs::read_dir(format!("/proc/{pid}/fd"));
     (descriptors.into_iter().flatten().flatten())
         .filter_map(|descriptor| fs::read_link(descriptor.path()).ok())
         .collect()
 }
 
-/// Whether the process has called `rdma_listen`. It then holds a name that ends in
+/// Whether the process has called `rdma_listen`. It then has an abstract socket name that ends in
 /// `cm/SPACE/PORT/SCOPE/BLOCK`.
 pub fn listens_on_cm(pid: u32) -> bool {
-    let held = held_by(pid);
+    let held = open_files(pid);
     let sockets = fs::read(format!("/proc/{pid}/net/unix")).unwrap_or_default();
     String::from_utf8_lossy(&sockets).lines().any(|line| {
         let columns: Vec<&str> = line.split_whitespace().collect();
@@ -27,7 +27,7 @@ pub fn listens_on_cm(pid: u32) -> bool {
 /// Whether the process holds a listening TCP socket.
 pub fn listens_on_tcp(pid: u32) -> bool {
     const LISTEN: &str = "0A";
-    let held = held_by(pid);
+    let held = open_files(pid);
     ["tcp", "tcp6"].iter().any(|table| {
         let sockets = fs::read_to_string(format!("/proc/{pid}/net/{table}")).unwrap_or_default();
         sockets.lines().any(|line| {

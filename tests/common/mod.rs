@@ -8,8 +8,8 @@
 //! server.succeeds();
 //! ```
 //!
-//! [`Host::local`] and [`compile`] need only a C compiler. The other hosts need iproute2 and leave
-//! to make namespaces, so their tests belong to the `system-tests` feature.
+//! [`Host::local`] and [`compile`] need only a C compiler. The other hosts need iproute2 and permission
+//! to create namespaces, so their tests belong to the `system-tests` feature.
 
 #![allow(dead_code, unused_imports, reason = "each test crate uses a part")]
 
@@ -18,7 +18,7 @@ mod host;
 mod listening;
 mod namespace;
 mod process;
-mod verdict;
+mod report;
 
 pub use c::{compile, shared_object};
 pub use host::{Host, SOFTVERBS};

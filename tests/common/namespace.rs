@@ -45,7 +45,7 @@ impl Namespaces {
         self.0.is_empty()
     }
 
-    /// Makes the command start inside, in the working directory that it would have had outside.
+    /// Makes the command start in the namespaces, in the working directory that it would have had outside.
     pub fn enter(&self, command: &mut Command) {
         if self.is_empty() {
             return;
@@ -68,8 +68,8 @@ impl Namespaces {
         unsafe { command.pre_exec(enter) };
     }
 
-    /// Starts a process that stays inside, for tools that name a namespace by a process id.
-    pub fn resident(&self) -> Process {
+    /// Starts a process that stays in the namespaces, for tools that name a namespace by a process id.
+    pub fn start_inside(&self) -> Process {
         self.hold(&[], "true")
     }
 

@@ -13,10 +13,10 @@ fn survivors_are_unharmed() {
         "-O2",
         "tests/survival/soak/completions.c",
         "tests/survival/soak/connections.c",
-        "tests/survival/soak/director.c",
         "tests/survival/soak/disruptions.c",
         "tests/survival/soak/memory.c",
         "tests/survival/soak/requests.c",
+        "tests/survival/soak/supervisor.c",
         "tests/survival/soak/worker.c",
         "tests/conformance/harness/check.c",
     ];

@@ -3,10 +3,9 @@
 //!
 //! The releases are installed once, under `target/compat`. Delete that to get the latest.
 
-use std::path::{self, Path};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::tools::{self, cargo};
 use crate::{conda, packages};
@@ -23,33 +22,31 @@ const TESTS: [&str; 3] = [
 
 pub fn run() -> Result<()> {
     packages::install(packages::COMPAT)?;
-    let root = path::absolute("target/compat")?;
+    let root = tools::target_directory()?.join("compat");
     let (conda, wheel) = (root.join("conda"), root.join("wheel"));
     let (programs, mooncake) = (conda.join("bin"), wheel.join("mooncake"));
 
-    let mut micromamba = conda::create(&conda, &CONDA_FORGE);
-    let wanted = ["rping", "ucx_perftest", "mpirun"];
-    provide(&programs, &wanted, &mut micromamba).context("this task needs micromamba")?;
+    conda::provide(&conda, &CONDA_FORGE)?;
 
     let mut pip = Command::new("pip3");
     pip.args(["install", "--no-deps", "--only-binary=:all:", "--target"]);
     pip.arg(&wheel).arg(MOONCAKE);
-    provide(&mooncake, &["transfer_engine_bench"], &mut pip)?;
+    if !mooncake.exists() {
+        tools::run(&mut pip)?;
+    }
+    // If one of these were missing, the tests would silently use the system's older program.
+    let wanted = ["rping", "ucx_perftest", "mpirun"].map(|name| programs.join(name));
+    for program in wanted
+        .into_iter()
+        .chain([mooncake.join("transfer_engine_bench")])
+    {
+        ensure!(program.exists(), "{program:?} was not installed");
+    }
 
     let path = tools::path_with([programs, mooncake])?;
     for tests in TESTS {
         let mut command = cargo(&format!("test --locked --all-features {tests}"));
         tools::run(command.env("PATH", &path))?;
     }
-    Ok(())
-}
-
-/// Installs the programs unless they are there. Without them the tests would take the system's.
-fn provide(directory: &Path, programs: &[&str], install: &mut Command) -> Result<()> {
-    let are_there = || programs.iter().all(|name| directory.join(name).exists());
-    if !are_there() {
-        tools::run(install)?;
-    }
-    ensure!(are_there(), "{directory:?} lacks one of {programs:?}");
     Ok(())
 }

@@ -18,16 +18,10 @@ pub fn provide(prefix: &Path, packages: &[impl AsRef<str>]) -> Result<()> {
     if prefix.exists() {
         fs::remove_dir_all(prefix)?;
     }
-    tools::run(&mut create(prefix, &packages))
-        .context("cannot install from conda-forge, which takes micromamba")?;
-    Ok(fs::write(stamp, wanted)?)
-}
-
-/// The command that installs them.
-pub fn create(prefix: &Path, packages: &[&str]) -> Command {
     let mut micromamba = Command::new("micromamba");
     micromamba.args(["create", "--yes", "--quiet", "--override-channels"]);
     micromamba.args(["--channel", "conda-forge", "--prefix"]);
-    micromamba.arg(prefix).args(packages);
-    micromamba
+    tools::run(micromamba.arg(prefix).args(&packages))
+        .context("cannot install from conda-forge, which takes micromamba")?;
+    Ok(fs::write(stamp, wanted)?)
 }

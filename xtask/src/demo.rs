@@ -53,17 +53,14 @@ pub fn run() -> Result<()> {
 fn find_a_mistake(softverbs: &Path) -> Result<()> {
     const FOUND_ERRORS: i32 = 66;
     println!("\n# A mistake that no adapter reports");
-    let root = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
     let program = softverbs.with_file_name("stale");
-    let mut cc = Command::new("cc");
-    cc.current_dir(root).args(["-g", "examples/stale.c", "-o"]);
+    let mut cc = tools::cc();
+    cc.args(["-g", "examples/stale.c", "-o"]);
     tools::run(cc.arg(&program).arg("-libverbs"))?;
 
     let mut check = Command::new(softverbs);
-    check
-        .current_dir(root)
-        .args(["check", "--netdev", "lo", "--"])
-        .arg(&program);
+    check.args(["check", "--netdev", "lo", "--"]).arg(&program);
     println!("$ {}", command_line(&check));
     let status = check.status()?;
     ensure!(

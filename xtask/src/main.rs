@@ -36,7 +36,7 @@ enum Task {
     Compat,
     /// Build softverbs, and run stock RDMA programs on it
     Demo,
-    /// Measure perftest on softverbs, beside UCX and this machine's floors
+    /// Measure perftest on softverbs, beside UCX and this machine's lower bounds
     Bench(bench::Options),
     /// One end of the benchmark's UDP ping-pong
     #[command(hide = true)]

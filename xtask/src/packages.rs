@@ -90,7 +90,7 @@ pub const TEST: &[Package] = &[
     package("valgrind", "valgrind"),
 ];
 
-/// Installs those that are missing, and says so.
+/// Installs the packages that are missing.
 pub fn install(packages: &[Package]) -> Result<()> {
     let missing: Vec<&str> = (packages.iter())
         .filter(|package| !exists(package.provides))
@@ -107,10 +107,10 @@ pub fn install(packages: &[Package]) -> Result<()> {
     }
     run(apt_get()
         .args(["install", "--yes", "--no-install-recommends"])
-        // Slim images leave documentation out, and rdma-core's tests lie there.
+        // Slim images leave documentation out, and rdma-core's tests are installed there.
         .args(["-o", "DPkg::Options::=--path-include=/usr/share/doc/*"])
         .args(missing))
-    .with_context(|| format!("install these Debian packages, or their like: {names}"))
+    .with_context(|| format!("install these Debian packages, or their equivalents: {names}"))
 }
 
 /// Unpacks packages of another architecture in `directory`. The system's lists stay as they are.

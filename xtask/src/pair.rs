@@ -44,7 +44,7 @@ pub fn run(server: &mut Command, client: &mut Command) -> Result<String> {
         Ok(running.succeeded()? || listens_on_tcp(pid) || listens_on_cm(pid))
     })?;
 
-    // Look rarely: we share a core with one of the two.
+    // Poll rarely, because this process shares a core with the server or the client.
     let mut client = Running::start(client)?;
     let pause = Duration::from_millis(50);
     client.wait(pause, |client| server.succeeded().and(client.succeeded()))?;

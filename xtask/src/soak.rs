@@ -1,4 +1,4 @@
-//! `cargo xtask soak`: the soak of `tests/survival`, for as long as is asked.
+//! `cargo xtask soak`: the soak test of `tests/survival`, for longer than the test suite runs it.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -15,7 +15,7 @@ pub struct Options {
     /// End after this long, if that comes first
     #[arg(long, default_value_t = 900)]
     seconds: u32,
-    /// How many processes work at a time; from 5 on, some use only the wire
+    /// How many processes work at a time; from 5 on, some use only UDP
     #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u32).range(2..=64))]
     workers: u32,
     /// Fixes each process's choices, but not the schedule [default: a new one]

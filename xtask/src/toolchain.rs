@@ -49,7 +49,7 @@ impl Arch {
         format!("sysroot_{}={GLIBC}", self.conda)
     }
 
-    /// Where that package lies in an installation.
+    /// Where that package is installed under `prefix`.
     pub fn sysroot(self, prefix: &Path) -> PathBuf {
         prefix.join(format!("{}-conda-linux-gnu/sysroot", self.name))
     }
@@ -71,7 +71,7 @@ impl Toolchain {
         }
         conda::provide(&prefix, &packages)?;
 
-        // All that these files change is to put this directory into each program, as its RPATH.
+        // The only effect of these spec files is to give each program this directory as its RPATH.
         for target in fs::read_dir(prefix.join("lib/gcc"))? {
             for version in fs::read_dir(target?.path())? {
                 let specs = version?.path().join("specs");

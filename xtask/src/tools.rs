@@ -15,13 +15,18 @@ pub fn cargo(arguments: &str) -> Command {
     cargo
 }
 
+/// The C compiler.
+pub fn cc() -> Command {
+    Command::new(env::var_os("CC").unwrap_or("cc".into()))
+}
+
 /// Builds the optimised `softverbs`, and returns its path.
 pub fn build_release() -> Result<PathBuf> {
     run(&mut cargo("build --release"))?;
     Ok(target_directory()?.join("release/softverbs"))
 }
 
-/// Where Cargo builds.
+/// Cargo's target directory.
 pub fn target_directory() -> Result<PathBuf> {
     let xtask = env::current_exe()?;
     let target = xtask.ancestors().nth(2).context("no target directory")?;
@@ -58,7 +63,7 @@ pub fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-/// Does as [`run`], and returns what the command wrote to stdout.
+/// Like [`run`], but returns what the command wrote to stdout.
 pub fn output(command: &mut Command) -> Result<String> {
     let mut file = tempfile::tempfile()?;
     run(command.stdout(file.try_clone()?))?;

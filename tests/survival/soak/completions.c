@@ -13,21 +13,21 @@ static struct end *end_of(uint32_t qpn)
 	fail("a completion is for QP %#x, which does not exist", qpn);
 }
 
-bool is_doomed(uint32_t serial)
+bool is_going_away(uint32_t serial)
 {
-	struct card *c = card(serial);
-	return c->is_closing || c->life != board->seats[c->worker].life;
+	struct endpoint *c = endpoint(serial);
+	return c->is_closing || c->generation != board->states[c->worker].generation;
 }
 
 static void check_failure(struct end *e, struct ibv_wc wc)
 {
-	if (e->serial && !is_doomed(e->serial) && !(e->partner && is_doomed(e->partner)))
+	if (e->serial && !is_going_away(e->serial) && !(e->partner && is_going_away(e->partner)))
 		fail("request %#lx of QP %#x failed with \"%s\", though both ends are sound", wc.wr_id, wc.qp_num,
 		     ibv_wc_status_str(wc.status));
 	CHECK(e->serial || is_auditing);
-	/* A partner that dies falls silent. Only one that deregisters refuses a request. */
-	bool is_refused = wc.status == IBV_WC_REM_ACCESS_ERR && e->partner && card(e->partner)->is_closing;
-	is_refused |= wc.status == IBV_WC_LOC_ACCESS_ERR && e->serial && card(e->serial)->is_closing;
+	/* A partner that dies sends no answer. Only one that deregisters refuses a request. */
+	bool is_refused = wc.status == IBV_WC_REM_ACCESS_ERR && e->partner && endpoint(e->partner)->is_closing;
+	is_refused |= wc.status == IBV_WC_LOC_ACCESS_ERR && e->serial && endpoint(e->serial)->is_closing;
 	if (wc.status != IBV_WC_WR_FLUSH_ERR && !is_refused && (e->serial || wc.status != IBV_WC_RNR_RETRY_EXC_ERR))
 		fail("request %#lx of QP %#x failed with \"%s\"", wc.wr_id, wc.qp_num, ibv_wc_status_str(wc.status));
 	e->has_failed = true;
@@ -54,14 +54,14 @@ static void check_sent(struct end *e, struct ibv_wc wc)
 	if (r->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
 		EQUAL(*(uint64_t *)e->private->sent[slot], e->additions++);
 	if (takes_receive(r->opcode)) {
-		card(e->serial)->acknowledged++;
-		e->calm = r->calm;
+		endpoint(e->serial)->acknowledged++;
+		e->phase = r->phase;
 	}
-	e->calm_of_any = r->calm;
-	seat->successes++;
-	tally(OPERATIONS, 1);
-	tally(BYTES, r->payload.length);
-	tally(ON_WIRE, is_wired(side) || is_wired(e - ends));
+	e->phase_of_any = r->phase;
+	self->successes++;
+	add_to(OPERATIONS, 1);
+	add_to(BYTES, r->payload.length);
+	add_to(ON_WIRE, uses_udp(side) || uses_udp(e - ends));
 }
 
 static void check_received(struct end *e, struct ibv_wc wc, uint8_t *bytes)
@@ -74,7 +74,7 @@ static void check_received(struct end *e, struct ibv_wc wc, uint8_t *bytes)
 	if (!e->serial)
 		return;
 	struct payload payload = payload_of(e->partner, wc.imm_data);
-	CHECK(e->received <= card(e->partner)->posted);
+	CHECK(e->received <= endpoint(e->partner)->posted);
 	EQUAL(wc.byte_len, payload.length);
 	if (wc.opcode == IBV_WC_RECV)
 		holds(bytes, payload.length, payload.seed);
@@ -92,11 +92,11 @@ static void take(struct ibv_wc wc)
 		if (!e->has_failed)
 			post_own_receive(e);
 	} else {
-		CHECK(wc.wr_id < STOCK && is_posted[wc.wr_id]);
+		CHECK(wc.wr_id < SRQ_DEPTH && is_posted[wc.wr_id]);
 		is_posted[wc.wr_id] = false;
-		check_received(e, wc, stock[wc.wr_id]);
+		check_received(e, wc, srq_buffers[wc.wr_id]);
 		if (e != &auditors[1])
-			restock(wc.wr_id);
+			post_srq_receive(wc.wr_id);
 	}
 }
 
@@ -104,7 +104,7 @@ void drain(void)
 {
 	struct ibv_wc wcs[8];
 
-	for (int count; (count = ibv_poll_cq(cq, 1 + roll(COUNT(wcs)), wcs));) {
+	for (int count; (count = ibv_poll_cq(cq, 1 + random_below(COUNT(wcs)), wcs));) {
 		CHECK(count > 0);
 		for (int i = 0; i < count; i++)
 			take(wcs[i]);

@@ -1,19 +1,19 @@
 /* A worker's QPs: creating, connecting and destroying them. */
 #include "worker.h"
 
-void restock(int slot)
+void post_srq_receive(int slot)
 {
-	struct ibv_sge sge = { (uintptr_t)stock[slot], ROOM, stock_mr->lkey };
+	struct ibv_sge sge = { (uintptr_t)srq_buffers[slot], ROOM, srq_mr->lkey };
 	struct ibv_recv_wr *bad, wr = { .wr_id = slot, .sg_list = &sge, .num_sge = 1 };
 
 	OK(ibv_post_srq_recv(srq, &wr, &bad));
 	is_posted[slot] = true;
 }
 
-/* It is in two pieces, to take the other way through the responder. */
+/* The receive has two SGEs, so that it does not take the responder's single-SGE path. */
 void post_own_receive(struct end *e)
 {
-	uint32_t number = e->receives_posted++, cut = 1 + roll(100), key = e->private_mr->lkey;
+	uint32_t number = e->receives_posted++, cut = 1 + random_below(100), key = e->private_mr->lkey;
 	uintptr_t start = (uintptr_t)e->private->received[number % RECEIVES];
 	struct ibv_sge sges[] = { { start, cut, key }, { start + cut, ROOM - cut, key } };
 	struct ibv_recv_wr *bad, wr = { .wr_id = OWN_RECEIVE | (number & NUMBER), .sg_list = sges, .num_sge = 2 };
@@ -44,7 +44,7 @@ static uint32_t first_psn(uint32_t serial)
 	return ((serial << 14) - 16) & 0xffffff;
 }
 
-/* It waits for ever for an answer, since its peer may be stopped. */
+/* The QP has no ACK timeout, since its peer may be stopped. */
 void bring_up(struct end *e, uint32_t peer, int rnr_retry)
 {
 	struct ibv_qp *qp = e->qp;
@@ -69,7 +69,7 @@ static void open_end(struct end *e)
 	int remote = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 
 	*e = (struct end){
-		.serial = ++board->last_serial, .qp = new_qp(IBV_QPT_RC, roll(3)),
+		.serial = ++board->last_serial, .qp = new_qp(IBV_QPT_RC, random_below(3)),
 		.exposed = fresh(sizeof *e->exposed), .private = fresh(sizeof *e->private),
 	};
 	fill(e->exposed->constant, CONSTANT, e->serial);
@@ -77,10 +77,10 @@ static void open_end(struct end *e)
 	e->private_mr = MADE(ibv_reg_mr(pd, e->private, sizeof *e->private, IBV_ACCESS_LOCAL_WRITE));
 	for (int i = 0; i < RECEIVES && !e->qp->srq; i++)
 		post_own_receive(e);
-	*card(e->serial) = (struct card){
-		.worker = side, .life = life, .qpn = e->qp->qp_num, .rkey = e->exposed_mr->rkey, .addr = (uintptr_t)e->exposed,
+	*endpoint(e->serial) = (struct endpoint){
+		.worker = side, .generation = generation, .qpn = e->qp->qp_num, .rkey = e->exposed_mr->rkey, .addr = (uintptr_t)e->exposed,
 	};
-	seat->cards[e - ends] = e->serial;
+	self->endpoints[e - ends] = e->serial;
 }
 
 /* Fails the QP, and takes the completion of everything that was posted. */
@@ -95,7 +95,7 @@ void flush(struct end *e)
 
 void deregister(struct end *e)
 {
-	card(e->serial)->is_closing = true;
+	endpoint(e->serial)->is_closing = true;
 	OK(ibv_dereg_mr(e->exposed_mr));
 	e->exposed_mr = NULL;
 	if (!e->is_replaced)
@@ -105,10 +105,10 @@ void deregister(struct end *e)
 /* Destroying a QP discards its completions, and with them any receives of the SRQ. So that is never abrupt. */
 void close_end(struct end *e)
 {
-	card(e->serial)->is_closing = true;
-	if (e->qp->srq || roll(2)) {
+	endpoint(e->serial)->is_closing = true;
+	if (e->qp->srq || random_below(2)) {
 		flush(e);
-		CHECK(!e->partner || e->received >= card(e->partner)->acknowledged);
+		CHECK(!e->partner || e->received >= endpoint(e->partner)->acknowledged);
 	}
 	OK(ibv_destroy_qp(e->qp));
 	empty(e->private, sizeof *e->private);
@@ -127,27 +127,27 @@ void close_end(struct end *e)
 		empty(e->exposed, sizeof *e->exposed);
 		empty(e->private, sizeof *e->private);
 	}
-	bury(e->exposed, sizeof *e->exposed);
-	bury(e->private, sizeof *e->private);
+	put_in_quarantine(e->exposed, sizeof *e->exposed);
+	put_in_quarantine(e->private, sizeof *e->private);
 	*e = (struct end){ 0 };
 }
 
 /* Takes the connection to a worker one step further. Says whether requests can go. */
-bool tend(int other)
+bool advance_connection(int other)
 {
 	struct end *e = &ends[other];
-	uint32_t theirs = board->seats[other].cards[side];
+	uint32_t theirs = board->states[other].endpoints[side];
 
 	/* A worker that is to die is served until it has. */
-	if (e->qp && (e->has_failed || (e->partner && e->partner != theirs) || (!e->exposed_mr && !roll(8))))
+	if (e->qp && (e->has_failed || (e->partner && e->partner != theirs) || (!e->exposed_mr && !random_below(8))))
 		close_end(e);
 	if (!e->qp)
 		open_end(e);
-	if (!e->partner && theirs && card(theirs)->partner == (side < other ? 0 : e->serial)) {
+	if (!e->partner && theirs && endpoint(theirs)->partner == (side < other ? 0 : e->serial)) {
 		e->partner = theirs;
-		bring_up(e, card(theirs)->qpn, 7);
-		card(e->serial)->partner = theirs;
-		tally(CONNECTIONS, 1);
+		bring_up(e, endpoint(theirs)->qpn, 7);
+		endpoint(e->serial)->partner = theirs;
+		add_to(CONNECTIONS, 1);
 	}
-	return e->partner && card(e->partner)->partner == e->serial;
+	return e->partner && endpoint(e->partner)->partner == e->serial;
 }

@@ -7,17 +7,17 @@ static void fork_child(void)
 	pid_t child = fork();
 
 	CHECK(child >= 0);
-	tally(FORKS, !!child);
+	add_to(FORKS, !!child);
 	if (child)
 		return;
-	if (roll(2)) {
+	if (random_below(2)) {
 		ibv_destroy_qp(datagrams.qp);
-		ibv_dereg_mr(stock_mr);
+		ibv_dereg_mr(srq_mr);
 		ibv_close_device(context);
 	} else {
 		OK(ibv_close_device(MADE(ibv_open_device(MADE(ibv_get_device_list(NULL))[0]))));
 	}
-	usleep(roll(20000));
+	usleep(random_below(20000));
 	exit(0);
 }
 
@@ -25,7 +25,7 @@ static void fork_child(void)
 static void replace_pages(struct end *e)
 {
 	enum { MAP_OVER, UNMAP, MOVE, DISCARD, WAYS };
-	int way = roll(maps_memory() ? MOVE : WAYS), flags = MAP_PRIVATE | MAP_ANONYMOUS;
+	int way = random_below(maps_memory() ? MOVE : WAYS), flags = MAP_PRIVATE | MAP_ANONYMOUS;
 	size_t size = sizeof *e->exposed;
 
 	e->is_replaced = true;
@@ -49,47 +49,47 @@ static void replace_pages(struct end *e)
 /* The worker itself never touches what it exposes, and only reads what it receives. */
 static void protect_pages(struct end *e)
 {
-	int choice = roll(4);
+	int choice = random_below(4);
 
 	if (choice == 0)
-		OK(mprotect(stock, STOCK * ROOM, roll(4) ? PROT_READ | PROT_WRITE : PROT_READ));
+		OK(mprotect(srq_buffers, SRQ_DEPTH * ROOM, random_below(4) ? PROT_READ | PROT_WRITE : PROT_READ));
 	else if (choice == 1)
 		OK(mprotect(e->private->received, sizeof e->private->received, PROT_READ));
 	else
-		OK(mprotect(e->moved ?: e->exposed, sizeof *e->exposed, roll(2) ? PROT_READ : PROT_NONE));
+		OK(mprotect(e->moved ?: e->exposed, sizeof *e->exposed, random_below(2) ? PROT_READ : PROT_NONE));
 }
 
 int cq_size(void)
 {
-	return (board->workers + 3) * (WINDOW + RECEIVES) + STOCK + roll(200);
+	return (board->workers + 3) * (WINDOW + RECEIVES) + SRQ_DEPTH + random_below(200);
 }
 
-void do_mischief(void)
+void disrupt(void)
 {
-	struct end *e = &ends[roll(board->workers)];
-	int choice = roll(100);
+	struct end *e = &ends[random_below(board->workers)];
+	int choice = random_below(100);
 	bool is_in_flight = e->partner && e->exposed_mr;
 
 	if (choice == 0) {
 		fork_child();
 	} else if (choice == 1) {
 		OK(ibv_resize_cq(cq, cq_size()));
-		tally(RESIZES, 1);
+		add_to(RESIZES, 1);
 	} else if (choice == 2) {
-		OK(ibv_modify_srq(srq, &(struct ibv_srq_attr){ .max_wr = STOCK + roll(100) }, IBV_SRQ_MAX_WR));
-		tally(RESIZES, 1);
+		OK(ibv_modify_srq(srq, &(struct ibv_srq_attr){ .max_wr = SRQ_DEPTH + random_below(100) }, IBV_SRQ_MAX_WR));
+		add_to(RESIZES, 1);
 	} else if (choice < 6 && is_in_flight) {
 		close_end(e);
-		tally(DESTRUCTIONS, 1);
+		add_to(DESTRUCTIONS, 1);
 	} else if (choice < 9 && is_in_flight) {
 		deregister(e);
-		tally(DEREGISTRATIONS, 1);
+		add_to(DEREGISTRATIONS, 1);
 	} else if (choice < 12 && is_in_flight && !e->is_replaced) {
 		replace_pages(e);
-		tally(UNMAPPINGS, 1);
+		add_to(UNMAPPINGS, 1);
 	} else if (choice < 15 && is_in_flight) {
 		protect_pages(e);
-		tally(PROTECTIONS, 1);
+		add_to(PROTECTIONS, 1);
 	}
 }
 
@@ -102,13 +102,13 @@ static void signal_soon(int signal)
 	if (!exists[which])
 		OK(timer_create(CLOCK_MONOTONIC, &(struct sigevent){ .sigev_signo = signal }, &timers[which]));
 	exists[which] = true;
-	OK(timer_settime(timers[which], 0, &(struct itimerspec){ .it_value.tv_nsec = 1000 + roll(1000 << roll(10)) }, NULL));
+	OK(timer_settime(timers[which], 0, &(struct itimerspec){ .it_value.tv_nsec = 1000 + random_below(1000 << random_below(10)) }, NULL));
 }
 
-void obey(void)
+void act_on_order(void)
 {
-	enum order order = seat->order;
+	enum order order = self->order;
 
-	if ((order == DIE || order == STOP) && atomic_compare_exchange_strong(&seat->order, &order, NO_ORDER))
+	if ((order == DIE || order == STOP) && atomic_compare_exchange_strong(&self->order, &order, NO_ORDER))
 		signal_soon(order == DIE ? SIGKILL : SIGSTOP);
 }

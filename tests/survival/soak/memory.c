@@ -1,10 +1,10 @@
 /* Detects any access to memory that no request may reach any more. */
 #include "worker.h"
 
-static struct grave {
+static struct quarantined {
 	void *start;
 	size_t size;
-} graves[16];
+} quarantine[16];
 
 void *fresh(size_t size)
 {
@@ -31,22 +31,22 @@ void check_empty(void *start, size_t size)
 			fail("byte %zu of %zu was touched, though no request may reach it", at * page, size);
 }
 
-/* Takes memory that has been emptied, and checks what was buried longest ago. */
-void bury(void *start, size_t size)
+/* Keeps memory that has been emptied mapped for a while. Checks and unmaps the oldest such memory. */
+void put_in_quarantine(void *start, size_t size)
 {
 	static unsigned next;
-	struct grave *grave = &graves[next++ % COUNT(graves)];
+	struct quarantined *quarantined = &quarantine[next++ % COUNT(quarantine)];
 
-	if (grave->start) {
-		check_empty(grave->start, grave->size);
-		OK(munmap(grave->start, grave->size));
+	if (quarantined->start) {
+		check_empty(quarantined->start, quarantined->size);
+		OK(munmap(quarantined->start, quarantined->size));
 	}
-	*grave = (struct grave){ start, size };
+	*quarantined = (struct quarantined){ start, size };
 }
 
-/* Checks and unmaps all that is still buried. */
-void clear_graves(void)
+/* Checks and unmaps all that is still in quarantine. */
+void clear_quarantine(void)
 {
-	for (int i = 0; i < COUNT(graves); i++)
-		bury(NULL, 0);
+	for (int i = 0; i < COUNT(quarantine); i++)
+		put_in_quarantine(NULL, 0);
 }

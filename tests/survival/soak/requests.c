@@ -18,20 +18,20 @@ enum ibv_wr_opcode choose_opcode(int other)
 		IBV_WR_RDMA_WRITE,    IBV_WR_RDMA_READ,     IBV_WR_RDMA_READ,     IBV_WR_ATOMIC_FETCH_AND_ADD,
 		IBV_WR_SEND_WITH_IMM, IBV_WR_SEND_WITH_IMM, IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE_WITH_IMM,
 	};
-	return opcodes[roll(board->seats[other].freeze ? 4 : COUNT(opcodes))];
+	return opcodes[random_below(board->states[other].freeze ? 4 : COUNT(opcodes))];
 }
 
 void post_request(struct end *e, enum ibv_wr_opcode opcode)
 {
 	int slot = e->posted % WINDOW;
-	struct card *theirs = card(e->partner);
+	struct endpoint *theirs = endpoint(e->partner);
 	struct exposed *remote = (struct exposed *)theirs->addr;
 	struct ibv_send_wr wr = { .opcode = opcode, .wr.rdma = { (uintptr_t)remote->scratch[slot], theirs->rkey } };
 	struct payload payload = payload_of(~e->serial, e->posted);
 	uint8_t *bytes = e->private->sent[slot];
 
 	if (takes_receive(wr.opcode))
-		payload = payload_of(e->serial, wr.imm_data = card(e->serial)->posted++);
+		payload = payload_of(e->serial, wr.imm_data = endpoint(e->serial)->posted++);
 	if (wr.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
 		wr.wr.atomic = (typeof(wr.wr.atomic)){ (uintptr_t)&remote->counter, 1, 0, theirs->rkey };
 		payload.length = 8;
@@ -40,7 +40,7 @@ void post_request(struct end *e, enum ibv_wr_opcode opcode)
 		if (wr.opcode != IBV_WR_SEND_WITH_IMM)
 			e->written[slot] = payload;
 	} else {
-		if (e->written[slot].length && roll(4)) {
+		if (e->written[slot].length && random_below(4)) {
 			payload = e->written[slot];
 		} else {
 			payload = (struct payload){ e->partner, payload.length % CONSTANT };
@@ -48,15 +48,15 @@ void post_request(struct end *e, enum ibv_wr_opcode opcode)
 		}
 		memset(bytes, 0, payload.length);
 	}
-	e->requests[slot] = (struct request){ wr.opcode, payload, board->calm };
+	e->requests[slot] = (struct request){ wr.opcode, payload, board->phase };
 	post(e, wr, (struct ibv_sge){ (uintptr_t)bytes, payload.length, e->private_mr->lkey });
 }
 
 void post_datagram(uint32_t qpn)
 {
-	struct ibv_send_wr wr = { .opcode = IBV_WR_SEND_WITH_IMM, .imm_data = roll(~0u), .wr.ud = { ah, qpn, QKEY } };
-	uint32_t length = roll(1024);
+	struct ibv_send_wr wr = { .opcode = IBV_WR_SEND_WITH_IMM, .imm_data = random_below(~0u), .wr.ud = { ah, qpn, QKEY } };
+	uint32_t length = random_below(1024);
 
 	fill(datagram, length, wr.imm_data);
-	post(&datagrams, wr, (struct ibv_sge){ (uintptr_t)datagram, length, stock_mr->lkey });
+	post(&datagrams, wr, (struct ibv_sge){ (uintptr_t)datagram, length, srq_mr->lkey });
 }

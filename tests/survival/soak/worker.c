@@ -5,17 +5,17 @@
 #include <sys/prctl.h>
 
 struct end ends[MOST_WORKERS];
-struct seat *seat;
-uint32_t life;
+struct worker_state *self;
+uint32_t generation;
 struct ibv_context *context;
 struct ibv_pd *pd;
 struct ibv_comp_channel *channel;
 struct ibv_cq *cq;
 struct ibv_srq *srq;
 struct ibv_ah_attr route;
-struct ibv_mr *stock_mr;
-uint8_t (*stock)[ROOM];
-bool is_posted[STOCK], is_auditing;
+struct ibv_mr *srq_mr;
+uint8_t (*srq_buffers)[ROOM];
+bool is_posted[SRQ_DEPTH], is_auditing;
 
 struct end datagrams, auditors[2];
 struct ibv_ah *ah;
@@ -25,58 +25,58 @@ uint8_t *datagram;
 
 static void poll_for_a_while(void)
 {
-	seat->polls_until = now() + 0.001;
-	while (now() < seat->polls_until) {
-		obey();
+	self->polls_until = now() + 0.001;
+	while (now() < self->polls_until) {
+		act_on_order();
 		drain();
 	}
 }
 
 static void stream(int other)
 {
-	struct seat *theirs = &board->seats[other];
+	struct worker_state *theirs = &board->states[other];
 	struct end *e = &ends[other];
 	uint32_t first = e->posted;
 
 	while (now() < theirs->polls_until && !e->has_failed) {
 		/* A signal is to find the stream in full flow. */
 		if (e->posted - first > 64)
-			obey();
+			act_on_order();
 		if (e->posted - e->completed < WINDOW)
-			post_request(e, theirs->freeze || roll(2) ? IBV_WR_RDMA_WRITE : IBV_WR_SEND_WITH_IMM);
+			post_request(e, theirs->freeze || random_below(2) ? IBV_WR_RDMA_WRITE : IBV_WR_SEND_WITH_IMM);
 		else if (polls())
 			drain();
 		else
 			serve();
 	}
-	tally(IN_STREAMS, e->posted - first);
+	add_to(IN_STREAMS, e->posted - first);
 }
 
 /* Stopped peers */
 
 /* A stopped worker must serve a request over shared memory, and then its connection must be easy to get rid
- * of. Says whether both have happened in this calm. */
-static bool has_done_without(int other, bool is_connected, uint32_t calm)
+ * of. Says whether both have happened in this phase. */
+static bool has_coped_with_stopped(int other, bool is_connected, uint32_t phase)
 {
 	static uint32_t done_in[MOST_WORKERS];
 	struct end *e = &ends[other];
 
-	if (done_in[other] == calm)
+	if (done_in[other] == phase)
 		return true;
 	bool needs_receive = e->completed != e->posted && takes_receive(e->requests[e->completed % WINDOW].opcode);
-	if (e->calm_of_any == calm)
-		tally(SERVED_BY_FROZEN, 1);
-	else if (is_connected && !is_wired(side) && !is_wired(other) && !is_doomed(e->partner) && !needs_receive)
+	if (e->phase_of_any == phase)
+		add_to(SERVED_BY_FROZEN, 1);
+	else if (is_connected && !uses_udp(side) && !uses_udp(other) && !is_going_away(e->partner) && !needs_receive)
 		return false;
 	close_end(e);
-	tally(DROPPED_FROZEN, is_connected);
-	done_in[other] = calm;
+	add_to(DROPPED_FROZEN, is_connected);
+	done_in[other] = phase;
 	return true;
 }
 
-/* A life */
+/* Setup, main loop and teardown */
 
-static void open_shop(void)
+static void set_up(void)
 {
 	struct ibv_device **list = MADE(ibv_get_device_list(NULL));
 
@@ -89,19 +89,19 @@ static void open_shop(void)
 	cq = MADE(ibv_create_cq(context, cq_size(), NULL, channel, 0));
 	if (!polls())
 		OK(ibv_req_notify_cq(cq, 0));
-	srq = MADE(ibv_create_srq(pd, &(struct ibv_srq_init_attr){ .attr = { .max_wr = STOCK, .max_sge = 1 } }));
-	stock = fresh((STOCK + 1) * ROOM);
-	stock_mr = MADE(ibv_reg_mr(pd, stock, (STOCK + 1) * ROOM, IBV_ACCESS_LOCAL_WRITE));
-	for (int slot = 0; slot < STOCK; slot++)
-		restock(slot);
+	srq = MADE(ibv_create_srq(pd, &(struct ibv_srq_init_attr){ .attr = { .max_wr = SRQ_DEPTH, .max_sge = 1 } }));
+	srq_buffers = fresh((SRQ_DEPTH + 1) * ROOM);
+	srq_mr = MADE(ibv_reg_mr(pd, srq_buffers, (SRQ_DEPTH + 1) * ROOM, IBV_ACCESS_LOCAL_WRITE));
+	for (int slot = 0; slot < SRQ_DEPTH; slot++)
+		post_srq_receive(slot);
 
 	route = (struct ibv_ah_attr){ .port_num = 1, .is_global = 1, .grh = { .sgid_index = 1, .hop_limit = 1 } };
 	OK(ibv_query_gid(context, 1, 1, &route.grh.dgid));
 	ah = MADE(ibv_create_ah(pd, &route));
-	datagram = stock[STOCK];
+	datagram = srq_buffers[SRQ_DEPTH];
 	datagrams.qp = new_qp(IBV_QPT_UD, true);
 	bring_up(&datagrams, 0, 0);
-	seat->datagram_qpn = datagrams.qp->qp_num;
+	self->datagram_qpn = datagrams.qp->qp_num;
 }
 
 /* Every receive must still be in the SRQ, once. */
@@ -113,79 +113,79 @@ static void audit(void)
 		auditors[i].qp = new_qp(IBV_QPT_RC, true);
 	for (int i = 0; i < 2; i++)
 		bring_up(&auditors[i], auditors[!i].qp->qp_num, 0);
-	for (uint32_t i = 0; i <= STOCK; i++) {
+	for (uint32_t i = 0; i <= SRQ_DEPTH; i++) {
 		post(&auditors[0], (struct ibv_send_wr){ .opcode = IBV_WR_SEND_WITH_IMM, .imm_data = i }, (struct ibv_sge){ 0 });
 		UNTIL(serve() && auditors[0].completed > i);
 	}
 	drain();
-	EQUAL(auditors[1].received, STOCK);
+	EQUAL(auditors[1].received, SRQ_DEPTH);
 	CHECK(auditors[0].has_failed);
 }
 
-static void close_shop(void)
+static void tear_down(void)
 {
 	for (int other = 0; other < board->workers; other++)
 		if (ends[other].qp)
 			close_end(&ends[other]);
 	audit();
 	OK(ibv_destroy_qp(datagrams.qp) | ibv_destroy_qp(auditors[0].qp) | ibv_destroy_qp(auditors[1].qp));
-	OK(ibv_destroy_ah(ah) | ibv_destroy_srq(srq) | ibv_destroy_cq(cq) | ibv_dereg_mr(stock_mr));
+	OK(ibv_destroy_ah(ah) | ibv_destroy_srq(srq) | ibv_destroy_cq(cq) | ibv_dereg_mr(srq_mr));
 	OK(ibv_destroy_comp_channel(channel) | ibv_dealloc_pd(pd) | ibv_close_device(context));
 	/* Pages that came back while the library's thread was busy are a private mapping of its file. */
-	OK(munmap(stock, (STOCK + 1) * ROOM));
-	clear_graves();
+	OK(munmap(srq_buffers, (SRQ_DEPTH + 1) * ROOM));
+	clear_quarantine();
 }
 
-/* What it holds must be in proportion to the workers that live, not to those that have. */
-static bool has_let_go(void)
+/* Its mappings and descriptors must be in proportion to the workers that are alive, not to all that have existed. */
+static bool has_freed_dead_peers(void)
 {
 	return count_lines("/proc/self/maps", "memfd:softverbs") <= 16 * board->workers &&
 	       count_entries("/proc/self/fd") <= 32 + 8 * board->workers;
 }
 
-void work(int number, uint32_t its_life)
+void work(int number, uint32_t its_generation)
 {
 	int descriptors = count_entries("/proc/self/fd"), status;
 
 	OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
-	seat = &board->seats[side = number];
-	life = its_life;
-	seed_rolls(mix(board->seed) + ((uint64_t)life << 8) + side);
-	OK(setenv("SOFTVERBS_LINK", is_wired(side) ? "udp" : "auto", true));
+	self = &board->states[side = number];
+	generation = its_generation;
+	seed_random(mix(board->seed) + ((uint64_t)generation << 8) + side);
+	OK(setenv("SOFTVERBS_LINK", uses_udp(side) ? "udp" : "auto", true));
 	OK(setenv("SOFTVERBS_MAP_MEMORY", maps_memory() ? "1" : "0", true));
-	open_shop();
-	for (; seat->order != LEAVE; serve()) {
-		uint32_t calm = board->calm, reached = 0, qpn = board->seats[roll(board->workers)].datagram_qpn;
+	set_up();
+	for (; self->order != LEAVE; serve()) {
+		uint32_t phase = board->phase, reached = 0, qpn = board->states[random_below(board->workers)].datagram_qpn;
 
-		obey();
-		for (int i = 0, first = roll(board->workers); i < board->workers; i++) {
+		act_on_order();
+		for (int i = 0, first = random_below(board->workers); i < board->workers; i++) {
 			int other = (first + i) % board->workers;
 			struct end *e = &ends[other];
 			if (other == side)
 				continue;
-			bool is_connected = tend(other);
-			for (int burst = roll(WINDOW + 1); is_connected && burst-- && e->posted - e->completed < WINDOW;)
+			bool is_connected = advance_connection(other);
+			for (int burst = random_below(WINDOW + 1); is_connected && burst-- && e->posted - e->completed < WINDOW;)
 				post_request(e, choose_opcode(other));
-			if (is_connected && !is_wired(side) && !is_wired(other))
+			if (is_connected && !uses_udp(side) && !uses_udp(other))
 				stream(other);
-			if (calm % 2 && board->seats[other].freeze == calm)
-				reached += has_done_without(other, is_connected, calm);
+			if (phase % 2 && board->states[other].freeze == phase)
+				reached += has_coped_with_stopped(other, is_connected, phase);
 			else
-				reached += is_connected && e->calm == calm;
+				reached += is_connected && e->phase == phase;
 		}
-		if (polls() && !roll(24))
+		if (polls() && !random_below(24))
 			poll_for_a_while();
 		if (qpn && datagrams.posted == datagrams.completed)
 			post_datagram(qpn);
-		if (calm % 2 == 0)
-			do_mischief();
-		else if (reached == board->workers - 1u && seat->calm != calm && has_let_go())
-			seat->calm = calm;
+		if (phase % 2 == 0)
+			disrupt();
+		else if (reached == board->workers - 1u && self->phase != phase && has_freed_dead_peers())
+			self->phase = phase;
 		while (waitpid(-1, &status, WNOHANG) > 0)
 			EQUAL(status, 0);
-		usleep(roll(500));
+		usleep(random_below(500));
 	}
-	close_shop();
+	tear_down();
 	EQUAL(count_entries("/proc/self/fd"), descriptors);
 	EQUAL(count_lines("/proc/self/maps", "memfd:softverbs"), 0);
 	UNTIL(count_entries("/proc/self/task") == 1);

@@ -5,7 +5,7 @@
 enum {
 	WINDOW = 4,   /* requests in flight on a connection */
 	RECEIVES = 3, /* of a QP that has its own */
-	STOCK = 24,   /* of the SRQ */
+	SRQ_DEPTH = 24,   /* of the SRQ */
 	/* Longer than the chunks in which bytes move. */
 	ROOM = 1200 * KiB,
 	CONSTANT = 32 * KiB,
@@ -42,12 +42,12 @@ struct end {
 	void *moved;
 	uint32_t posted, completed, received, additions;
 	uint32_t receives_posted, receives_completed;
-	/* The calm in which a message that succeeded was posted, and in which any such request was. */
-	uint32_t calm, calm_of_any;
+	/* The phase in which its last successful message was posted, and its last successful request of any kind. */
+	uint32_t phase, phase_of_any;
 	struct request {
 		enum ibv_wr_opcode opcode;
 		struct payload payload;
-		uint32_t calm;
+		uint32_t phase;
 	} requests[WINDOW];
 	/* What the partner's scratch slots hold. */
 	struct payload written[WINDOW];
@@ -57,33 +57,33 @@ struct end {
 enum { SENT = 1 << 30, OWN_RECEIVE = 1 << 29, NUMBER = OWN_RECEIVE - 1 };
 
 extern struct end ends[MOST_WORKERS];
-extern struct seat *seat;
-extern uint32_t life;
+extern struct worker_state *self;
+extern uint32_t generation;
 extern struct ibv_context *context;
 extern struct ibv_pd *pd;
 extern struct ibv_comp_channel *channel;
 extern struct ibv_cq *cq;
 extern struct ibv_srq *srq;
 extern struct ibv_ah_attr route;
-extern struct ibv_mr *stock_mr;
-extern uint8_t (*stock)[ROOM];
-extern bool is_posted[STOCK], is_auditing;
+extern struct ibv_mr *srq_mr;
+extern uint8_t (*srq_buffers)[ROOM];
+extern bool is_posted[SRQ_DEPTH], is_auditing;
 
 extern struct end datagrams, auditors[2];
 extern struct ibv_ah *ah;
 extern uint8_t *datagram;
 
-static inline struct card *card(uint32_t serial)
+static inline struct endpoint *endpoint(uint32_t serial)
 {
-	return &board->cards[serial % CARDS];
+	return &board->endpoints[serial % ENDPOINTS];
 }
 
-static inline void tally(enum tally tally, uint64_t amount)
+static inline void add_to(enum counter counter, uint64_t amount)
 {
-	atomic_fetch_add_explicit(&board->tallies[tally], amount, memory_order_relaxed);
+	atomic_fetch_add_explicit(&board->counters[counter], amount, memory_order_relaxed);
 }
 
-/* Any process can work out message `number` of a card. The lengths straddle those at which the way changes. */
+/* Any process can work out message `number` of an endpoint. The lengths straddle those at which the data path changes. */
 static inline struct payload payload_of(uint32_t serial, uint32_t number)
 {
 	static const uint32_t scales[] = { 1, 17, 17, 65, 300, 2000, 9000, 20000 };
@@ -93,10 +93,10 @@ static inline struct payload payload_of(uint32_t serial, uint32_t number)
 	return (struct payload){ bits >> 32, length < ROOM ? length : ROOM };
 }
 
-/* Moving the pages of such large regions takes long, so few lives do it. */
+/* Moving the pages of such large regions takes long, so few processes do it. */
 static inline bool maps_memory(void)
 {
-	return life > 1 && mix(life * MOST_WORKERS + side) % 12 == 0;
+	return generation > 1 && mix(generation * MOST_WORKERS + side) % 12 == 0;
 }
 
 static inline bool polls(void)
@@ -108,24 +108,24 @@ static inline bool polls(void)
 void *fresh(size_t size);
 void empty(void *start, size_t size);
 void check_empty(void *start, size_t size);
-void bury(void *start, size_t size);
-void clear_graves(void);
+void put_in_quarantine(void *start, size_t size);
+void clear_quarantine(void);
 
 /* completions.c */
-bool is_doomed(uint32_t serial);
+bool is_going_away(uint32_t serial);
 bool takes_receive(enum ibv_wr_opcode opcode);
 void drain(void);
 bool serve(void);
 
 /* connections.c */
-void restock(int slot);
+void post_srq_receive(int slot);
 void post_own_receive(struct end *e);
 struct ibv_qp *new_qp(enum ibv_qp_type type, bool shares);
 void bring_up(struct end *e, uint32_t peer, int rnr_retry);
 void flush(struct end *e);
 void deregister(struct end *e);
 void close_end(struct end *e);
-bool tend(int other);
+bool advance_connection(int other);
 
 /* requests.c */
 void post(struct end *e, struct ibv_send_wr wr, struct ibv_sge sge);
@@ -135,5 +135,5 @@ void post_datagram(uint32_t qpn);
 
 /* disruptions.c */
 int cq_size(void);
-void do_mischief(void);
-void obey(void);
+void disrupt(void);
+void act_on_order(void);

@@ -11,7 +11,7 @@ use crate::{packages, tools};
 /// Runs an aarch64 program, and those that it starts.
 pub const EMULATE: &str = "xtask/src/aarch64/emulate.sh";
 
-/// Runs one on Debian's arm64 kernel.
+/// Runs an aarch64 program on Debian's arm64 kernel.
 const BOOT: &str = "xtask/src/aarch64/boot.sh";
 
 /// apt's pattern for the packages that the kernel's metapackage stands for.
@@ -20,7 +20,7 @@ const KERNEL: &str = "?reverse-depends(?exact-name(linux-image-arm64))";
 /// The tests' C programs need a newer glibc than the prebuilt files do.
 const CC: &str = "aarch64-linux-gnu-gcc";
 
-/// They test `process_vm_writev`, `madvise` and the steering of packets, which qemu does not pass on.
+/// These tests need `process_vm_writev`, `madvise` or packet steering, which qemu-user does not forward.
 const NEED_A_KERNEL: [&str; 6] = [
     "a_process_without_the_guard_page_is_not_written",
     "every_way_writes_the_same_bytes",
@@ -35,7 +35,7 @@ pub struct Options {
     /// Optimise, and run on a real kernel in an emulated machine: --kernel --test conformance
     #[arg(long)]
     kernel: bool,
-    /// For `cargo test`, to choose others than the unit tests: --test conformance founding
+    /// For `cargo test`, to run other tests than the unit tests: --test conformance founding
     #[arg(allow_hyphen_values = true, default_value = "--lib")]
     tests: Vec<String>,
 }
@@ -59,7 +59,7 @@ pub fn run(options: &Options) -> Result<()> {
     tools::run(&mut cargo)
 }
 
-/// Where the kernel and busybox lie. They are fetched once.
+/// The directory with the kernel and busybox. They are fetched once.
 fn guest() -> Result<PathBuf> {
     let target = tools::target_directory()?;
     let guest = target.join("aarch64-guest");

@@ -1,22 +1,24 @@
-//! Measures each row beside its peers, and judges the ratios.
+//! Measures each row and what it is compared with, and checks the ratios against the targets.
 
 use anyhow::{Result, ensure};
 
-use super::probe::{Probe, Rig};
+use super::benchmark::{Benchmark, Testbed};
 use super::report::{line, number, table, verdict};
 use super::rows::{Metric, Row};
 use super::{median, quantile, rounds};
 
-pub fn run(rig: &Rig, rows: &[&'static Row], count: u32) -> Result<()> {
-    let mut results: Vec<Results> = rows.iter().copied().map(Results::new).collect();
+pub fn run(testbed: &Testbed, rows: &[&'static Row], count: u32) -> Result<()> {
+    let mut results: Vec<RowResults> = rows.iter().copied().map(RowResults::new).collect();
     for _ in rounds("rows", count) {
-        results.iter_mut().for_each(|results| results.measure(rig));
+        results
+            .iter_mut()
+            .for_each(|results| results.measure(testbed));
     }
 
     println!("\nMedians of {count} rounds. A ratio is softverbs' figure over the other's,");
     println!("taken within each round, with its quartiles.\n");
     let mut lines = vec![line(["test", "softverbs", "beside it", "ratio", "target"])];
-    lines.extend(results.iter().flat_map(Results::lines));
+    lines.extend(results.iter().flat_map(RowResults::lines));
     print!("{}", table(&lines));
     let mut all =
         (results.iter()).flat_map(|results| results.beside.iter().chain([&results.subject]));
@@ -24,34 +26,34 @@ pub fn run(rig: &Rig, rows: &[&'static Row], count: u32) -> Result<()> {
     Ok(())
 }
 
-struct Results {
+struct RowResults {
     row: &'static Row,
     subject: Series,
     beside: Vec<Series>,
 }
 
-/// One probe's figures, a round each.
+/// The figures of one benchmark, one for each round.
 pub struct Series {
-    probe: Probe,
+    benchmark: Benchmark,
     figures: Vec<f64>,
     pub failed: bool,
 }
 
 impl Series {
-    pub fn new(probe: Probe) -> Self {
+    pub fn new(benchmark: Benchmark) -> Self {
         Self {
-            probe,
+            benchmark,
             figures: Vec::new(),
             failed: false,
         }
     }
 
     /// Adds a figure. After a failure it does nothing.
-    pub fn measure(&mut self, rig: &Rig, row: &Row) {
+    pub fn measure(&mut self, testbed: &Testbed, row: &Row) {
         if self.failed {
             return;
         }
-        match rig.measure(self.probe, row) {
+        match testbed.measure(self.benchmark, row) {
             Ok(seconds) => self.figures.push(row.figure(seconds)),
             Err(error) => {
                 eprintln!("{}: {error:#}", row.name());
@@ -65,20 +67,24 @@ impl Series {
     }
 }
 
-impl Results {
+impl RowResults {
     fn new(row: &'static Row) -> Self {
         Self {
             row,
             subject: Series::new(row.subject),
-            beside: Vec::from_iter(row.beside.iter().map(|&(probe, _)| Series::new(probe))),
+            beside: Vec::from_iter(
+                row.beside
+                    .iter()
+                    .map(|&(benchmark, _)| Series::new(benchmark)),
+            ),
         }
     }
 
     /// The subject goes last. After its traffic, perftest spins for some tenths of a second to
     /// learn the clock's frequency, and that must not come between two figures that are compared.
-    fn measure(&mut self, rig: &Rig) {
+    fn measure(&mut self, testbed: &Testbed) {
         for series in self.beside.iter_mut().rev().chain([&mut self.subject]) {
-            series.measure(rig, self.row);
+            series.measure(testbed, self.row);
         }
     }
 
@@ -92,7 +98,7 @@ impl Results {
         others.map(move |(other, &(_, target))| {
             let [name, ours] = first.take().unwrap_or_default();
             let [ratio, target] = self.compare(other, target).unwrap_or_default();
-            let theirs = format!("{}, {}", other.probe, show(other));
+            let theirs = format!("{}, {}", other.benchmark, show(other));
             vec![name, ours, theirs, ratio, target]
         })
     }
@@ -105,7 +111,7 @@ impl Results {
         let rounds = self.subject.figures.iter().zip(&other.figures);
         let adds = matches!(
             (self.row.subject, self.row.metric),
-            (Probe::Checked(_), Metric::Latency)
+            (Benchmark::Checked(_), Metric::Latency)
         );
         let (word, unit) = if adds { ("adds ", " µs") } else { ("", "") };
         let relate =
@@ -134,7 +140,8 @@ mod tests {
             (Metric::Latency, "at most 1: **missed**"),
             (Metric::Bandwidth, "at least 1"),
         ] {
-            let mut results = Results::new(ROWS.iter().find(|row| row.metric == metric).unwrap());
+            let mut results =
+                RowResults::new(ROWS.iter().find(|row| row.metric == metric).unwrap());
             results.subject.figures = vec![2.0, 6.0, 4.0];
             results.beside[0].figures = vec![1.0, 3.0, 8.0];
             let cells = results.compare(&results.beside[0], Some(1.0)).unwrap();

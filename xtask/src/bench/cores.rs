@@ -31,7 +31,7 @@ impl Cores {
         Ok(Self { server, client })
     }
 
-    /// Keeps a command to these two.
+    /// Restricts a command to these two cores.
     pub fn confine(self, command: &mut Command) {
         confine(command, &[self.server, self.client]);
     }

@@ -11,11 +11,11 @@ pub const INTERFACE: &str = "veth0";
 pub const SERVER: &str = "192.0.2.1";
 const CLIENT: &str = "192.0.2.2";
 
-/// The server's, and the client's.
+/// Returns the namespaces of the server and of the client.
 pub fn connect() -> Result<[Namespaces; 2]> {
     let root = Namespaces::with_root();
     let hosts = [root.with_network(), root.with_network()];
-    let there = hosts[1].resident();
+    let there = hosts[1].start_inside();
     let peer = format!("peer name {INTERFACE} netns {}", there.id());
     ip(&hosts[0], &format!("link add {INTERFACE} type veth {peer}"))?;
     for (host, address) in hosts.iter().zip([SERVER, CLIENT]) {
@@ -23,7 +23,7 @@ pub fn connect() -> Result<[Namespaces; 2]> {
         ip(host, &format!("address add {address}/24 dev {INTERFACE}"))?;
         ip(host, &format!("link set {INTERFACE} mtu 9000 up"))?;
     }
-    // UCX passes over an interface that has no carrier yet.
+    // UCX ignores an interface that has no carrier yet.
     for host in &hosts {
         wait_until("the veth pair is up", || {
             let mut cat = Command::new("cat");

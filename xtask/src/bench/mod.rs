@@ -1,16 +1,16 @@
 //! `cargo xtask bench`: many short, pinned, interleaved rounds, and the medians of their ratios.
 
+mod baselines;
+mod benchmark;
 mod compare;
 mod cores;
-mod floors;
 mod hosts;
-mod jobs;
 mod ping_pong;
 mod plot;
-mod probe;
 mod report;
 mod rows;
 mod scale;
+mod scale_program;
 mod sweep;
 pub mod udp;
 
@@ -20,11 +20,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use self::benchmark::Testbed;
 use self::cores::Cores;
-use self::jobs::Jobs;
-use self::probe::Rig;
 use self::rows::{Place, ROWS, Row};
 use self::scale::{JOBS, Job};
+use self::scale_program::ScaleProgram;
 use self::sweep::{CURVES, Curve};
 use crate::{packages, tools};
 
@@ -67,15 +67,15 @@ pub fn run(options: &Options) -> Result<()> {
     );
 
     packages::install(packages::BENCH)?;
-    let rig = Rig {
+    let testbed = Testbed {
         cores: Cores::choose()?,
         softverbs: tools::build_release()?,
-        jobs: Jobs::compile()?,
+        scale_program: ScaleProgram::compile()?,
         hosts: (rows.iter().any(|row| row.place == Place::TwoHosts))
             .then(hosts::connect)
             .transpose()?,
     };
-    let Cores { server, client } = rig.cores;
+    let Cores { server, client } = testbed.cores;
     println!(
         "{}, CPUs {} and {}. GB is 10^9 bytes.",
         processor(),
@@ -86,14 +86,14 @@ pub fn run(options: &Options) -> Result<()> {
     // Each part is printed as soon as it is measured, and a failure does not stop the others.
     let (rounds, fewer) = (options.rounds, options.rounds.div_ceil(3));
     let outcomes = [
-        (!rows.is_empty()).then(|| compare::run(&rig, &rows, rounds)),
-        (!curves.is_empty()).then(|| sweep::run(&rig, &curves, (fewer, rounds), &options.plot)),
-        (!jobs.is_empty()).then(|| scale::run(&rig, &jobs, fewer)),
+        (!rows.is_empty()).then(|| compare::run(&testbed, &rows, rounds)),
+        (!curves.is_empty()).then(|| sweep::run(&testbed, &curves, (fewer, rounds), &options.plot)),
+        (!jobs.is_empty()).then(|| scale::run(&testbed, &jobs, fewer)),
     ];
     outcomes.into_iter().flatten().collect()
 }
 
-/// Counts the rounds of a part, and shows them.
+/// Iterates over the rounds of one part of the benchmark, and prints the progress.
 fn rounds(part: &str, count: u32) -> impl Iterator<Item = u32> {
     let end = if stderr().is_terminal() { '\r' } else { '\n' };
     (1..=count).inspect(move |round| eprint!("{part}: round {round} of {count}{end}"))

@@ -1,8 +1,8 @@
-//! The ping-pong of the Rust API, and its equal in C. Both run under `softverbs run`, so the device
+//! The ping-pong of the Rust API, and the same program in C. Both run under `softverbs run`, so the device
 //! is the same code, and the API is all that differs.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
+
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
@@ -25,7 +25,7 @@ impl Language {
         }
     }
 
-    /// The mean seconds of one way.
+    /// The mean one-way latency, in seconds.
     pub fn measure(self, softverbs: &Path, cores: Cores, rounds: usize) -> Result<f64> {
         let (program, rounds) = (self.build(softverbs)?, rounds.to_string());
         let ends = [("server", cores.server), ("client", cores.client)];
@@ -42,7 +42,7 @@ impl Language {
         Ok(micros.with_context(|| format!("no result in the output:\n{output}"))? * 1e-6)
     }
 
-    /// Builds both at the first call, so that no build comes between two figures that are compared.
+    /// Builds both programs at the first call, so that no build comes between two figures that are compared.
     fn build(self, softverbs: &Path) -> Result<&'static Path> {
         static PROGRAMS: OnceLock<[PathBuf; 2]> = OnceLock::new();
         if PROGRAMS.get().is_none() {
@@ -51,7 +51,7 @@ impl Language {
             tools::run(&mut cargo(
                 "build --release --no-default-features --example ping_pong",
             ))?;
-            let mut cc = Command::new(std::env::var_os("CC").unwrap_or("cc".into()));
+            let mut cc = tools::cc();
             cc.args(["-O2", "xtask/src/bench/ping_pong.c", "-o"]);
             tools::run(cc.arg(&c).args(["-lrdmacm", "-libverbs"]))?;
             PROGRAMS.get_or_init(|| [rust, c]);

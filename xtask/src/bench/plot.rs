@@ -8,13 +8,13 @@ use plotters::coord::ranged1d::ValueFormatter;
 use plotters::prelude::*;
 
 use super::rows::{Metric, bytes};
-use super::sweep::{Measured, POWERS};
+use super::sweep::{MeasuredCurve, POWERS};
 
 const INK: RGBColor = RGBColor(0x7a, 0x82, 0x8c);
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
-pub fn draw(curves: &[Measured], path: &Path) -> Result<()> {
+pub fn draw(curves: &[MeasuredCurve], path: &Path) -> Result<()> {
     let picture = SVGBackend::new(path, (880, 330)).into_drawing_area();
     let (left, right) = picture.split_horizontally(440);
     let of = |metric| Vec::from_iter(curves.iter().filter(|it| it.curve.metric == metric));
@@ -30,12 +30,12 @@ pub fn draw(curves: &[Measured], path: &Path) -> Result<()> {
     Ok(picture.present()?)
 }
 
-fn extremes(curves: &[&Measured]) -> Option<(f64, f64)> {
+fn extremes(curves: &[&MeasuredCurve]) -> Option<(f64, f64)> {
     let figures = || curves.iter().flat_map(|curve| &curve.figures).copied();
     figures().reduce(f64::min).zip(figures().reduce(f64::max))
 }
 
-fn panel<Y>(area: &Area<'_>, title: &str, axis: Y, curves: &[&Measured]) -> Result<()>
+fn panel<Y>(area: &Area<'_>, title: &str, axis: Y, curves: &[&MeasuredCurve]) -> Result<()>
 where
     Y: Ranged<ValueType = f64> + ValueFormatter<f64>,
 {
@@ -59,8 +59,8 @@ where
         .x_label_formatter(&|power| bytes(1 << power))
         .y_label_formatter(&|value| (*value as f32).to_string())
         .draw()?;
-    for Measured { curve, figures } in curves {
-        let name = curve.probe.to_string().replace('`', "");
+    for MeasuredCurve { curve, figures } in curves {
+        let name = curve.benchmark.to_string().replace('`', "");
         let style = colour(&name).stroke_width(2);
         let points = POWERS.zip(figures.iter().copied());
         chart

@@ -1,10 +1,10 @@
 //! What the benchmark measures, and the targets.
 
-use super::floors::Floor::{CacheLine, Eventfd, Memcpy, ProcessVmWritev};
-use super::ping_pong::Language;
-use super::probe::Probe::{
-    self, Checked, Floor, Mapped, Perftest, PingPong, Threads, Uct, Ucx, UdpPingPong,
+use super::baselines::Baseline::{CacheLine, Eventfd, Memcpy, ProcessVmWritev};
+use super::benchmark::Benchmark::{
+    self, Baseline, Checked, Mapped, Perftest, PingPong, Threads, Uct, Ucx, UdpPingPong,
 };
+use super::ping_pong::Language;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -15,21 +15,24 @@ pub const ROWS: &[Row] = &[
         &[
             (Uct("am_lat"), Some(1.0)),
             (Ucx("tag_lat"), None),
-            (Floor(CacheLine), None),
+            (Baseline(CacheLine), None),
         ],
     ),
     latency(
         PingPong(Language::Rust),
         &[(PingPong(Language::C), Some(1.1))],
     ),
-    latency(Perftest("ib_send_lat -e"), &[(Floor(Eventfd), Some(1.3))]),
+    latency(
+        Perftest("ib_send_lat -e"),
+        &[(Baseline(Eventfd), Some(1.3))],
+    ),
     latency(
         Perftest("ib_write_lat"),
-        &[(Floor(ProcessVmWritev), Some(1.3))],
+        &[(Baseline(ProcessVmWritev), Some(1.3))],
     ),
     latency(
         Mapped("ib_write_lat"),
-        &[(Uct("put_lat"), Some(1.25)), (Floor(CacheLine), None)],
+        &[(Uct("put_lat"), Some(1.25)), (Baseline(CacheLine), None)],
     ),
     Row {
         metric: Metric::MessageRate,
@@ -53,7 +56,7 @@ pub const ROWS: &[Row] = &[
     bandwidth("ib_read_bw", MIB),
     Row {
         subject: Mapped("ib_write_bw"),
-        beside: &[(Floor(Memcpy), Some(0.9))],
+        beside: &[(Baseline(Memcpy), Some(0.9))],
         ..bandwidth("ib_write_bw", MIB)
     },
     latency(
@@ -84,9 +87,12 @@ pub const ROWS: &[Row] = &[
     },
 ];
 
-const AND_THE_SYSTEM_CALL: Beside = &[(Ucx("tag_bw"), Some(1.0)), (Floor(ProcessVmWritev), None)];
+const AND_THE_SYSTEM_CALL: Beside = &[
+    (Ucx("tag_bw"), Some(1.0)),
+    (Baseline(ProcessVmWritev), None),
+];
 
-const fn latency(subject: Probe, beside: Beside) -> Row {
+const fn latency(subject: Benchmark, beside: Beside) -> Row {
     Row {
         subject,
         size: 8,
@@ -115,17 +121,17 @@ pub fn bytes(size: usize) -> String {
     }
 }
 
-type Beside = &'static [(Probe, Option<f64>)];
+type Beside = &'static [(Benchmark, Option<f64>)];
 
 /// One figure of softverbs, and those that it is compared with.
 pub struct Row {
-    pub subject: Probe,
+    pub subject: Benchmark,
     /// Bytes in a message.
     pub size: usize,
     pub metric: Metric,
     pub place: Place,
-    /// Each with the worst ratio of ours to theirs that meets the target, if there is one. The
-    /// first is measured nearest in time to the subject. For the checker's latency, the target is
+    /// What the subject is compared with, each with the worst ratio that meets the target, if there is one.
+    /// The first is measured nearest in time to the subject. For the checker's latency, the target is
     /// the microseconds that it may add.
     pub beside: Beside,
 }
@@ -139,7 +145,7 @@ impl Row {
         }
     }
 
-    /// Enough for some tens of milliseconds. The distance between a virtual machine's cores can
+    /// Enough iterations for some tens of milliseconds. The distance between a virtual machine's cores can
     /// change every second, so a long run would measure a mixture.
     pub fn iterations(&self) -> usize {
         match self.metric {
@@ -170,7 +176,7 @@ pub enum Place {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Metric {
-    /// The median time of one way.
+    /// The median one-way latency.
     Latency,
     MessageRate,
     Bandwidth,

@@ -6,9 +6,9 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use self::Target::{AtMost, Flat, Shown};
-use super::jobs::Figures;
-use super::probe::Rig;
+use super::benchmark::Testbed;
 use super::report::{line, number, table, verdict};
+use super::scale_program::JobOutput;
 use super::{median, rounds};
 use crate::pair;
 
@@ -18,7 +18,7 @@ const GROWTH: f64 = 2.0;
 
 pub const JOBS: &[Job] = &[
     Job::new("20,000 connected QPs", "qps::many::processes", 20_000, QPS),
-    Job::new("20,000 connected QPs", "qps::many::processes", 20_000, QPS).on_the_wire(),
+    Job::new("20,000 connected QPs", "qps::many::processes", 20_000, QPS).over_udp(),
     Job::new(
         "100,000 regions of 64 B",
         "memory::small_regions",
@@ -41,7 +41,7 @@ pub const JOBS: &[Job] = &[
         ],
     ),
     MESSAGE,
-    MESSAGE.on_the_wire(),
+    MESSAGE.over_udp(),
     Job::new(
         "128 processes, all to all",
         "qps::all_to_all",
@@ -90,7 +90,7 @@ pub const JOBS: &[Job] = &[
         ],
     ),
     IDLE,
-    IDLE.on_the_wire(),
+    IDLE.over_udp(),
     Job {
         title: "starting `true`",
         work: Work::Start,
@@ -150,15 +150,15 @@ pub struct Job {
 enum Work {
     /// A case of the C program, and its full size.
     Case(&'static str, u32),
-    /// One that waits out timers, and has no noise to average.
+    /// A case that waits for timers to expire. It has no noise to average, so it runs once.
     Once(&'static str, u32),
-    /// `softverbs run` beside a bare start, which has no size.
+    /// The time that `softverbs run` adds to starting a program.
     Start,
 }
 
 struct Figure {
     title: &'static str,
-    /// As the job prints it.
+    /// The name under which the job prints it.
     name: &'static str,
     unit: Unit,
     target: Target,
@@ -206,7 +206,7 @@ impl Job {
         }
     }
 
-    const fn on_the_wire(self) -> Self {
+    const fn over_udp(self) -> Self {
         Self {
             link: "udp",
             ..self
@@ -222,7 +222,7 @@ impl Job {
         format!("scale {}", self.title())
     }
 
-    fn measure(&self, rig: &Rig, count: u32) -> Result<Vec<Vec<String>>> {
+    fn measure(&self, testbed: &Testbed, count: u32) -> Result<Vec<Vec<String>>> {
         let (mut tenths, mut wholes) = (Vec::new(), Vec::new());
         let count = if let Work::Once(..) = self.work {
             1
@@ -232,11 +232,18 @@ impl Job {
         for _ in rounds(&self.name(), count) {
             wholes.push(match self.work {
                 Work::Case(case, size) => {
-                    tenths.push(rig.jobs.run(rig, case, size.div_ceil(10), self.link)?);
-                    rig.jobs.run(rig, case, size, self.link)?
+                    tenths.push(testbed.scale_program.run(
+                        testbed,
+                        case,
+                        size.div_ceil(10),
+                        self.link,
+                    )?);
+                    testbed.scale_program.run(testbed, case, size, self.link)?
                 }
-                Work::Once(case, size) => rig.jobs.run(rig, case, size, self.link)?,
-                Work::Start => start(rig)?,
+                Work::Once(case, size) => {
+                    testbed.scale_program.run(testbed, case, size, self.link)?
+                }
+                Work::Start => start(testbed)?,
             });
         }
         let mut title = Some(self.title());
@@ -257,7 +264,7 @@ impl Job {
 }
 
 impl Figure {
-    fn median(&self, runs: &[Figures]) -> Result<Option<f64>> {
+    fn median(&self, runs: &[JobOutput]) -> Result<Option<f64>> {
         let values: Result<Vec<f64>> = runs.iter().map(|run| run.get(self.name)).collect();
         Ok(median(values?).map(|value| value / self.unit.1))
     }
@@ -271,11 +278,11 @@ impl Figure {
     }
 }
 
-pub fn run(rig: &Rig, jobs: &[&Job], count: u32) -> Result<()> {
+pub fn run(testbed: &Testbed, jobs: &[&Job], count: u32) -> Result<()> {
     let mut lines = vec![line(["job", "figure", "at a tenth", "in full", "target"])];
     let mut has_failed = false;
     for job in jobs {
-        lines.extend(job.measure(rig, count).unwrap_or_else(|error| {
+        lines.extend(job.measure(testbed, count).unwrap_or_else(|error| {
             eprintln!("{}: {error:#}", job.name());
             has_failed = true;
             vec![line([&job.title(), "failed", "", "", ""])]
@@ -289,7 +296,7 @@ pub fn run(rig: &Rig, jobs: &[&Job], count: u32) -> Result<()> {
     Ok(())
 }
 
-fn start(rig: &Rig) -> Result<Figures> {
+fn start(testbed: &Testbed) -> Result<JobOutput> {
     let time = |command: &mut Command| {
         let start = Instant::now();
         ensure!(command.status()?.success(), "`true` failed");
@@ -297,10 +304,10 @@ fn start(rig: &Rig) -> Result<Figures> {
     };
     let added = |_| {
         let bare = time(&mut Command::new("true"))?;
-        Ok(time(pair::softverbs_run(&rig.softverbs).arg("true"))? - bare)
+        Ok(time(pair::softverbs_run(&testbed.softverbs).arg("true"))? - bare)
     };
     let added = median((0..50).map(added).collect::<Result<Vec<_>>>()?);
-    Ok(Figures(format!("added {}", added.context("no rounds")?)))
+    Ok(JobOutput(format!("added {}", added.context("no rounds")?)))
 }
 
 #[cfg(test)]

@@ -4,15 +4,15 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+use super::benchmark::Benchmark::{self, Perftest, Ucx};
+use super::benchmark::Testbed;
 use super::compare::Series;
-use super::probe::Probe::{self, Perftest, Ucx};
-use super::probe::Rig;
 use super::report::{line, number, table, verdict};
 use super::rows::Metric::{self, Bandwidth, Latency};
 use super::rows::{Place, Row, bytes};
 use super::{median, plot, rounds};
 
-/// The logarithms of the sizes.
+/// The base-2 logarithms of the sizes.
 pub const POWERS: std::ops::RangeInclusive<u32> = 1..=23;
 /// A step is a dip if the larger size's figure is less than this part of the smaller one's.
 const DIP: f64 = 0.9;
@@ -28,27 +28,27 @@ pub const CURVES: &[Curve] = &[
     curve(Perftest("ib_read_bw"), Bandwidth),
 ];
 
-const fn curve(probe: Probe, metric: Metric) -> Curve {
-    Curve { probe, metric }
+const fn curve(benchmark: Benchmark, metric: Metric) -> Curve {
+    Curve { benchmark, metric }
 }
 
 pub struct Curve {
-    pub probe: Probe,
+    pub benchmark: Benchmark,
     pub metric: Metric,
 }
 
 impl Curve {
     pub fn name(&self) -> String {
-        format!("sweep {}", self.probe)
+        format!("sweep {}", self.benchmark)
     }
 
     fn is_ours(&self) -> bool {
-        matches!(self.probe, Perftest(_))
+        matches!(self.benchmark, Perftest(_))
     }
 
     fn at(&self, power: u32) -> Row {
         Row {
-            subject: self.probe,
+            subject: self.benchmark,
             size: 1 << power,
             metric: self.metric,
             place: Place::OneHost,
@@ -56,9 +56,9 @@ impl Curve {
         }
     }
 
-    /// The figure at a size over that at half the size, from the two measured in turns.
-    fn step(&self, rig: &Rig, power: u32, count: u32) -> Result<f64> {
-        let figure = |row: Row| anyhow::Ok(row.figure(rig.measure(self.probe, &row)?));
+    /// The figure at a size divided by that at half the size. The two are measured alternately.
+    fn step(&self, testbed: &Testbed, power: u32, count: u32) -> Result<f64> {
+        let figure = |row: Row| anyhow::Ok(row.figure(testbed.measure(self.benchmark, &row)?));
         let ratio = |_| Ok(figure(self.at(power))? / figure(self.at(power - 1))?);
         let ratios: Result<Vec<f64>> = (0..count).map(ratio).collect();
         median(ratios?).context("no rounds")
@@ -66,21 +66,21 @@ impl Curve {
 }
 
 /// A curve, with a median for each of [`POWERS`].
-pub struct Measured {
+pub struct MeasuredCurve {
     pub curve: &'static Curve,
     pub figures: Vec<f64>,
 }
 
 /// A step that looks like a dip after `count` rounds is measured again `again` times, and judged by that.
 pub fn run(
-    rig: &Rig,
+    testbed: &Testbed,
     curves: &[&'static Curve],
     (count, again): (u32, u32),
     picture: &Path,
 ) -> Result<()> {
-    let measured = measure(rig, curves, count)?;
+    let measured = measure(testbed, curves, count)?;
     println!("\nMedians of {count} rounds, in µs and GB/s.\n");
-    let head = curves.iter().map(|curve| curve.probe.to_string());
+    let head = curves.iter().map(|curve| curve.benchmark.to_string());
     let mut lines = vec![Vec::from_iter(["size".into()].into_iter().chain(head))];
     for (index, power) in POWERS.enumerate() {
         let figures = measured.iter().map(|curve| number(curve.figures[index]));
@@ -95,10 +95,10 @@ pub fn run(
         "steps that fall by a tenth or more",
         "target",
     ])];
-    for Measured { curve, figures } in measured.iter().filter(|it| it.curve.is_ours()) {
+    for MeasuredCurve { curve, figures } in measured.iter().filter(|it| it.curve.is_ours()) {
         let mut dips = Vec::new();
         for power in falls(figures) {
-            let ratio = curve.step(rig, power, again)?;
+            let ratio = curve.step(testbed, power, again)?;
             if ratio < DIP {
                 let [from, to] = [power - 1, power].map(|power| bytes(1 << power));
                 dips.push(format!("{from} to {to}, {ratio:.2}"));
@@ -107,7 +107,7 @@ pub fn run(
         let (is_met, list) = (dips.is_empty(), dips.join("; "));
         let list = if is_met { "none" } else { &list };
         lines.push(line([
-            &curve.probe.to_string(),
+            &curve.benchmark.to_string(),
             list,
             &verdict("none", is_met),
         ]));
@@ -116,18 +116,18 @@ pub fn run(
     Ok(())
 }
 
-fn measure(rig: &Rig, curves: &[&'static Curve], count: u32) -> Result<Vec<Measured>> {
-    let points = |curve: &&Curve| Vec::from_iter(POWERS.map(|_| Series::new(curve.probe)));
+fn measure(testbed: &Testbed, curves: &[&'static Curve], count: u32) -> Result<Vec<MeasuredCurve>> {
+    let points = |curve: &&Curve| Vec::from_iter(POWERS.map(|_| Series::new(curve.benchmark)));
     let mut all: Vec<Vec<Series>> = curves.iter().map(points).collect();
     for _ in rounds("sweep", count) {
         for (index, power) in POWERS.enumerate() {
             for (curve, points) in curves.iter().zip(&mut all) {
-                points[index].measure(rig, &curve.at(power));
+                points[index].measure(testbed, &curve.at(power));
                 ensure!(!points[index].failed, "a measurement of the sweep failed");
             }
         }
     }
-    let medians = |(&curve, points): (_, Vec<Series>)| Measured {
+    let medians = |(&curve, points): (_, Vec<Series>)| MeasuredCurve {
         curve,
         figures: points.iter().filter_map(Series::median).collect(),
     };

@@ -1,4 +1,4 @@
-//! A bare UDP ping-pong that spins on its socket: the floor under any protocol between hosts.
+//! A bare UDP ping-pong that spins on its socket: the lower bound for any protocol between hosts.
 //! It takes perftest's options, and prints its samples as perftest does.
 
 use std::io::{self, ErrorKind};
@@ -15,7 +15,7 @@ pub struct Options {
     iterations: usize,
     #[arg(short)]
     port: u16,
-    /// Without it, this is the server
+    /// The server's address. Without it, this process is the server
     server: Option<IpAddr>,
 }
 

@@ -21,7 +21,7 @@ const DESCRIPTION: &str = "\
 RDMA verbs stack in software
  softverbs runs unmodified libibverbs and librdmacm programs with no adapter,
  kernel module or root: over shared memory on one host, and RoCEv2 between
- hosts. It is as strict as an adapter, and says what a program did wrong.
+ hosts. It checks requests as an adapter does, and says what a program did wrong.
  .
  It leaves the system's RDMA libraries alone.";
 
@@ -30,7 +30,7 @@ pub struct Archives {
     pub deb: PathBuf,
 }
 
-/// All of the tree but the executable.
+/// The files that both archives hold, except the executable.
 pub struct Contents {
     tree: TempDir,
     version: String,

@@ -1,4 +1,4 @@
-//! What a prebuilt file asks of the system that loads it.
+//! Checks which libraries and symbol versions a prebuilt file needs.
 
 use std::fs;
 use std::path::Path;
@@ -11,7 +11,7 @@ use object::read::elf::ElfFile64;
 use crate::toolchain::GLIBC;
 
 /// The libraries that every system with glibc has, and our own.
-const AT_HAND: [&str; 10] = [
+const ALWAYS_PRESENT: [&str; 10] = [
     "ld-linux-aarch64.so.1",
     "ld-linux-x86-64.so.2",
     "libc.so.6",
@@ -44,7 +44,7 @@ pub fn check(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The symbol versions that it needs, if it needs nothing else but libraries that are at hand.
+/// The symbol versions that the file needs. Fails if it has an RPATH, or needs an unusual library.
 fn versions(bytes: &[u8]) -> Result<Vec<String>> {
     let file = ElfFile64::<Endianness>::parse(bytes)?;
     let (sections, endian) = (file.elf_section_table(), file.endian());
@@ -56,7 +56,7 @@ fn versions(bytes: &[u8]) -> Result<Vec<String>> {
         );
         if entry.tag == DT_NEEDED {
             let library = str::from_utf8(dynamic.string(entry)?)?;
-            ensure!(AT_HAND.contains(&library), "it needs {library}");
+            ensure!(ALWAYS_PRESENT.contains(&library), "it needs {library}");
         }
     }
     let mut versions = Vec::new();

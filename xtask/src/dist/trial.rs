@@ -60,7 +60,7 @@ struct User {
 }
 
 impl User {
-    /// One who has these packages of conda-forge.
+    /// A user who has these conda-forge packages.
     fn with_tools(tools: &[String]) -> Result<Self> {
         let user = Self {
             directory: TempDir::with_prefix("softverbs-try-")?,
@@ -86,13 +86,13 @@ impl User {
         self.directory.path().join(name)
     }
 
-    /// A place that the user can write to.
+    /// A path that the user can write to.
     fn own(&self, name: &str) -> PathBuf {
         self.path("own").join(name)
     }
 
-    /// A copy that the user can read.
-    fn receive(&self, file: &Path) -> Result<PathBuf> {
+    /// Copies a file to where the user can read it.
+    fn copy_in(&self, file: &Path) -> Result<PathBuf> {
         let copy = self
             .path("given")
             .join(file.file_name().context("no name")?);
@@ -117,7 +117,7 @@ impl User {
     fn untar(&self, archive: &Path, name: &str) -> Result<PathBuf> {
         tools::run(self.command("mkdir").arg(name))?;
         let mut tar = self.command("tar");
-        tar.arg("-xzf").arg(self.receive(archive)?);
+        tar.arg("-xzf").arg(self.copy_in(archive)?);
         tools::run(tar.args(["--strip-components=1", "-C", name]))?;
         Ok(self.own(name))
     }
@@ -131,7 +131,7 @@ impl User {
         let mut dpkg = self.command("dpkg");
         dpkg.arg(format!("--root={}", self.own("root").display()));
         dpkg.args(["--force-not-root", "--no-triggers", "--log=/dev/null", "-i"]);
-        tools::run(dpkg.arg(self.receive(deb)?))?;
+        tools::run(dpkg.arg(self.copy_in(deb)?))?;
         self.ping_pong_under(&self.own("root/usr/bin/softverbs"))
     }
 
@@ -164,7 +164,7 @@ impl User {
 
     fn emulated(&self, tarball: &Path) -> Result<()> {
         let softverbs = self.untar(tarball, "aarch64")?.join("bin/softverbs");
-        let emulate = self.receive(Path::new(aarch64::EMULATE))?;
+        let emulate = self.copy_in(Path::new(aarch64::EMULATE))?;
         let debian = self.path("given/arm64");
         packages::unpack_foreign(&["ibverbs-utils"], Arch::AARCH64.debian, &debian)?;
         ping_pong(|| {
@@ -217,7 +217,7 @@ impl User {
         self.cargo_install("from-git", &["--git", &url, "softverbs"])
     }
 
-    /// With the oldest Rust. Optimising would take far longer, and show no more.
+    /// Installs with the oldest supported Rust. An optimised build would take far longer, and test no more.
     fn cargo_install(&self, root: &str, source: &[&str]) -> Result<()> {
         let rust = self.path("tools/bin");
         let mut cargo = self.command(rust.join("cargo"));
@@ -227,7 +227,7 @@ impl User {
             .env("CARGO_INCREMENTAL", "0");
         cargo.env("CARGO_HOME", self.own(root).join("cargo"));
         cargo.env("CARGO_TARGET_DIR", self.own("target"));
-        // The way to the registry, on a network that has a proxy.
+        // Cargo needs these to reach crates.io through a proxy.
         let network = [
             "https_proxy",
             "HTTPS_PROXY",
@@ -254,7 +254,7 @@ impl User {
 
 const RUN: [&str; 4] = ["run", "--netdev", "lo", "--"];
 
-/// Runs the two ends that `program` gives. They check the bytes that they receive.
+/// Runs the two ends that `program` gives. They check the bytes that they copy_in.
 fn ping_pong(program: impl Fn() -> Command) -> Result<()> {
     let port = pair::free_port()?;
     let [mut server, mut client] = [(); 2].map(|()| {

@@ -1,24 +1,24 @@
 //! Builds and runs the C program in `tests/scale`.
 
 use std::path::PathBuf;
-use std::process::Command;
+
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use super::probe::Rig;
+use super::benchmark::Testbed;
 use crate::{pair, tools};
 
-pub struct Jobs(PathBuf);
+pub struct ScaleProgram(PathBuf);
 
 /// What a job printed: lines of a name and a number.
-pub struct Figures(pub String);
+pub struct JobOutput(pub String);
 
-impl Jobs {
-    /// It is linked with the system's libraries, as a stock program is.
+impl ScaleProgram {
+    /// The program is linked with the system's libraries, as a stock program is.
     pub fn compile() -> Result<Self> {
         let program = env::current_exe()?.with_file_name("jobs");
-        let mut cc = Command::new(env::var_os("CC").unwrap_or("cc".into()));
+        let mut cc = tools::cc();
         cc.args(["-O2", "-g", "-pthread", "-o"]).arg(&program);
         for folder in ["tests/scale", "tests/conformance/harness"] {
             let paths = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
@@ -28,12 +28,12 @@ impl Jobs {
         Ok(Self(program))
     }
 
-    pub fn run(&self, rig: &Rig, case: &str, size: u32, link: &str) -> Result<Figures> {
-        let mut command = pair::softverbs_run(&rig.softverbs);
+    pub fn run(&self, testbed: &Testbed, case: &str, size: u32, link: &str) -> Result<JobOutput> {
+        let mut command = pair::softverbs_run(&testbed.softverbs);
         command.arg(&self.0).arg(case).env("SIZE", size.to_string());
         command.env("SOFTVERBS_LINK", link);
         command.env("SOFTVERBS_UDP_PORT", pair::free_port()?);
-        rig.cores.confine(&mut command);
+        testbed.cores.confine(&mut command);
         let output = command.output()?;
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         ensure!(
@@ -41,11 +41,11 @@ impl Jobs {
             "{case} ended with {}:\n{text}",
             output.status
         );
-        Ok(Figures(text))
+        Ok(JobOutput(text))
     }
 }
 
-impl Figures {
+impl JobOutput {
     pub fn get(&self, name: &str) -> Result<f64> {
         (self.0.lines())
             .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())

@@ -1,4 +1,4 @@
-//! Takes one measurement. Every probe gives seconds per message, so that no tool's idea of a
+//! Takes one measurement. Every benchmark gives seconds per message, so that no tool's idea of a
 //! megabyte enters a ratio.
 
 use std::fmt;
@@ -7,17 +7,17 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use super::baselines::Baseline;
 use super::cores::Cores;
-use super::floors::Floor;
-use super::jobs::Jobs;
 use super::ping_pong::Language;
 use super::rows::{Metric, Place, Row};
+use super::scale_program::ScaleProgram;
 use super::{hosts, quantile};
 use crate::namespace::Namespaces;
 use crate::pair;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Probe {
+pub enum Benchmark {
     /// A perftest program and any further arguments, on softverbs.
     Perftest(&'static str),
     /// The same with the checker on.
@@ -28,15 +28,15 @@ pub enum Probe {
     Threads(u32),
     /// A test of `ucx_perftest` on UCP, its protocol layer.
     Ucx(&'static str),
-    /// One on UCT, the bare transport.
+    /// A test of `ucx_perftest` on UCT, its transport layer.
     Uct(&'static str),
-    Floor(Floor),
+    Baseline(Baseline),
     UdpPingPong,
-    /// The example of the Rust API, or its equal in C.
+    /// The example of the Rust API, or the same program in C.
     PingPong(Language),
 }
 
-impl fmt::Display for Probe {
+impl fmt::Display for Benchmark {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Perftest(line) => write!(f, "`{line}`"),
@@ -45,62 +45,66 @@ impl fmt::Display for Probe {
             Self::Threads(1) => f.write_str("one thread"),
             Self::Threads(count) => write!(f, "{count} threads"),
             Self::Ucx(test) | Self::Uct(test) => write!(f, "UCX `{test}`"),
-            Self::Floor(floor) => f.write_str(floor.name()),
+            Self::Baseline(baseline) => f.write_str(baseline.name()),
             Self::PingPong(language) => f.write_str(language.name()),
             Self::UdpPingPong => f.write_str("UDP ping-pong"),
         }
     }
 }
 
-/// What probes run on.
-pub struct Rig {
+/// The executable, cores and network namespaces that benchmarks run on.
+pub struct Testbed {
     pub softverbs: PathBuf,
     pub cores: Cores,
-    pub jobs: Jobs,
-    /// The server's and the client's, if a row needs them.
+    pub scale_program: ScaleProgram,
+    /// The namespaces of the server and of the client, if a row needs them.
     pub hosts: Option<[Namespaces; 2]>,
 }
 
-impl Rig {
-    pub fn measure(&self, probe: Probe, row: &Row) -> Result<f64> {
+impl Testbed {
+    pub fn measure(&self, benchmark: Benchmark, row: &Row) -> Result<f64> {
         let xtask = std::env::current_exe()?;
         let perftest_with = |line, variable| {
             let mut command = self.perftest(line, row);
             command.env(variable, "1");
             command
         };
-        let output = match probe {
-            Probe::Floor(floor) => return floor.measure(row.size, row.iterations(), self.cores),
-            Probe::PingPong(language) => {
+        let output = match benchmark {
+            Benchmark::Baseline(baseline) => {
+                return baseline.measure(row.size, row.iterations(), self.cores);
+            }
+            Benchmark::PingPong(language) => {
                 return language.measure(&self.softverbs, self.cores, row.iterations());
             }
-            Probe::Threads(count) => {
-                let figures = self.jobs.run(self, "qps::threads", count, "shm")?;
+            Benchmark::Threads(count) => {
+                let figures = self.scale_program.run(self, "qps::threads", count, "shm")?;
                 return figures.get("seconds");
             }
-            Probe::Perftest(line) => self.run_pair(row, || self.perftest(line, row)),
-            Probe::Checked(line) => self.run_pair(row, || perftest_with(line, "SOFTVERBS_CHECK")),
-            Probe::Mapped(line) => {
+            Benchmark::Perftest(line) => self.run_pair(row, || self.perftest(line, row)),
+            Benchmark::Checked(line) => {
+                self.run_pair(row, || perftest_with(line, "SOFTVERBS_CHECK"))
+            }
+            Benchmark::Mapped(line) => {
                 self.run_pair(row, || perftest_with(line, "SOFTVERBS_MAP_MEMORY"))
             }
-            Probe::UdpPingPong => self.run_pair(row, || {
+            Benchmark::UdpPingPong => self.run_pair(row, || {
                 let mut command = Command::new(&xtask);
                 command.arg("udp-ping-pong");
                 command
             }),
-            Probe::Ucx(test) => self.run_pair(row, || ucx_perftest(test, row)),
-            Probe::Uct(test) => self.run_pair(row, || {
+            Benchmark::Ucx(test) => self.run_pair(row, || ucx_perftest(test, row)),
+            Benchmark::Uct(test) => self.run_pair(row, || {
                 let mut command = ucx_perftest(test, row);
                 command.args(["-x", "posix", "-d", "memory"]);
                 command
             }),
         }?;
-        let seconds = match probe {
-            Probe::Ucx(_) | Probe::Uct(_) => read_ucx(&output, row.metric),
+        let seconds = match benchmark {
+            Benchmark::Ucx(_) | Benchmark::Uct(_) => read_ucx(&output, row.metric),
             _ => read_perftest(&output, row.metric),
         };
         (seconds.filter(|seconds| seconds.is_normal()))
-            .with_context(|| format!("no result in the output of {probe}:\n{output}"))
+            .with_context(|| format!("no result in the output of {benchmark}:\n{output}"))
     }
 
     fn perftest(&self, line: &str, row: &Row) -> Command {
@@ -110,15 +114,15 @@ impl Rig {
         };
         command.args(line.split(' ')).args(["-x", "1", "-F"]);
         match row.metric {
-            // Every sample: the median in its own table is rounded to 10 ns.
+            // Print every sample, because perftest rounds its own median to 10 ns.
             Metric::Latency => command.arg("--report-unsorted"),
-            // Its search for the peak takes quadratic time.
+            // perftest's search for the peak takes quadratic time.
             _ => command.args(["--noPeak", "--output=message_rate"]),
         };
         command
     }
 
-    /// All the tools spell these options alike.
+    /// Runs a server and a client. All the tools take the size, count and port as `-s`, `-n` and `-p`.
     fn run_pair(&self, row: &Row, command: impl Fn() -> Command) -> Result<String> {
         let port = pair::free_port()?;
         let (size, iterations) = (row.size.to_string(), row.iterations().to_string());

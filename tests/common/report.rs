@@ -1,4 +1,4 @@
-//! The checker's verdict on all that has run on a host.
+//! Requires that the checker found no error in any program that ran on a host.
 
 use std::fs;
 use std::path::PathBuf;
@@ -8,9 +8,9 @@ use super::host::SOFTVERBS;
 use super::process::Run;
 
 /// Fails the test when it is dropped, unless this report exists and has no error.
-pub(super) struct Verdict(pub PathBuf);
+pub(super) struct CleanReport(pub PathBuf);
 
-impl Drop for Verdict {
+impl Drop for CleanReport {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             assert!(fs::exists(&self.0).unwrap(), "no program was checked");

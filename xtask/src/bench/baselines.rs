@@ -1,4 +1,4 @@
-//! What the machine itself takes to move a message, with no protocol at all.
+//! Lower bounds: the time that the machine itself takes to move a message, with no protocol.
 
 use std::hint::black_box;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,7 +14,7 @@ use super::cores::{Core, Cores};
 use super::quantile;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Floor {
+pub enum Baseline {
     /// A store on one core, until a load on another sees it.
     CacheLine,
     Memcpy,
@@ -24,7 +24,7 @@ pub enum Floor {
     Eventfd,
 }
 
-impl Floor {
+impl Baseline {
     pub fn name(self) -> &'static str {
         match self {
             Self::CacheLine => "one cache line",
@@ -36,7 +36,7 @@ impl Floor {
 
     /// Seconds for one message.
     pub fn measure(self, size: usize, iterations: usize, cores: Cores) -> Result<f64> {
-        // In a thread of its own, so that this one stays unpinned.
+        // The measurement runs in its own thread, so that this one stays unpinned.
         let measure = move || {
             cores.client.pin_this_thread()?;
             match self {
@@ -50,7 +50,7 @@ impl Floor {
     }
 }
 
-/// The median of some batches, which leaves out the cold start and any preemption.
+/// The seconds per operation. It is the median of several batches, which leaves out the cold start and any preemption.
 fn time(iterations: usize, mut operation: impl FnMut() -> Result<()>) -> Result<f64> {
     const BATCHES: usize = 20;
     let count = iterations.div_ceil(BATCHES);
@@ -122,7 +122,7 @@ fn process_vm_writev(size: usize, iterations: usize) -> Result<f64> {
         iov_len: size,
     });
 
-    let child = Child::repeating(|| _ = rustix::event::poll(&mut [], None))?;
+    let child = ForkedChild::repeating(|| _ = rustix::event::poll(&mut [], None))?;
     time(iterations, || {
         // SAFETY: `local` covers `source`, and `remote` the child's unused copy of `destination`.
         let written = unsafe { libc::process_vm_writev(child.0, &local, 1, &remote, 1, 0) };
@@ -139,7 +139,7 @@ fn eventfd_ping_pong(iterations: usize, other: Core) -> Result<f64> {
     const ONE: [u8; 8] = 1u64.to_ne_bytes();
     let new = || eventfd(0, EventfdFlags::CLOEXEC);
     let (ping, pong) = (new()?, new()?);
-    let _echo = Child::repeating(|| {
+    let _echo = ForkedChild::repeating(|| {
         let _ = other.pin_this_thread();
         while read(&ping, &mut [0; 8]).and(write(&pong, &ONE)).is_ok() {}
     })?;
@@ -152,9 +152,9 @@ fn eventfd_ping_pong(iterations: usize, other: Core) -> Result<f64> {
 }
 
 /// A forked process, which is killed when this is dropped.
-struct Child(libc::pid_t);
+struct ForkedChild(libc::pid_t);
 
-impl Child {
+impl ForkedChild {
     /// `system_calls` must neither allocate nor lock.
     fn repeating(system_calls: impl Fn()) -> Result<Self> {
         // SAFETY: the child makes only system calls.
@@ -170,7 +170,7 @@ impl Child {
     }
 }
 
-impl Drop for Child {
+impl Drop for ForkedChild {
     fn drop(&mut self) {
         // SAFETY: the child is ours and unreaped, and `waitpid` accepts a null status.
         unsafe {
