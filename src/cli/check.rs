@@ -17,7 +17,7 @@ use softverbs_observe::check::options::{self, Options};
 use softverbs_observe::check::render::Style;
 use softverbs_observe::check::rule::Rule;
 
-/// Which findings count. Each flag takes the place of its variable.
+/// Which findings count. Each flag overrides its variable.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Checker options")]
 pub struct PolicyFlags {
@@ -123,7 +123,7 @@ pub fn run(run: &RunFlags, flags: &CheckFlags) -> Result<i32, Failure> {
     let finished = require::watch(&run.require, &mut child, &mut show)?;
     show();
 
-    // The counts have grown since the lines were shown.
+    // Read the reports again, since repeat counts have grown since the findings were printed.
     let all =
         fs::read(collector.path()).map_or(shown, |bytes| collected(&bytes).into_iter().collect());
     drop(collector);
@@ -136,7 +136,7 @@ pub fn run(run: &RunFlags, flags: &CheckFlags) -> Result<i32, Failure> {
     })
 }
 
-/// A process that is killed as it writes may leave half a line, which is passed over.
+/// A process that is killed as it writes may leave half a line, which is ignored.
 fn collected(bytes: &[u8]) -> Vec<Finding> {
     let text = String::from_utf8_lossy(bytes);
     findings::lines(&text).flat_map(|(_, line)| line).collect()

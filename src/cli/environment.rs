@@ -97,14 +97,14 @@ impl Environment {
     }
 }
 
-/// What was there stays before the verbs, where sanitizers and interposers need to be. Only other copies of
-/// our libraries go, as those of an outer `softverbs run`.
+/// The new `LD_PRELOAD`. Existing entries stay before libibverbs, where sanitizers and interposers
+/// need to be. Other copies of our libraries, such as those of an outer `softverbs run`, are removed.
 fn preload(inherited: &OsStr, ours: &[PathBuf]) -> OsString {
     let kept = (inherited.as_bytes().split(libraries::splits_preload))
         .filter(|entry| !entry.is_empty())
         .map(|entry| Path::new(OsStr::from_bytes(entry)))
         .filter(|entry| ours.iter().all(|our| our.file_name() != entry.file_name()));
-    // The hooks pass every call on, which an allocator with its own `mmap` does not.
+    // The hooks go first: they forward every call, and an allocator that defines `mmap` does not.
     let (hooks, others): (Vec<_>, Vec<_>) = ours
         .iter()
         .map(PathBuf::as_path)
@@ -117,7 +117,7 @@ fn preload(inherited: &OsStr, ours: &[PathBuf]) -> OsString {
     entries.collect::<Vec<_>>().join(":".as_ref())
 }
 
-/// `tools` comes first, and once.
+/// The new `PATH`, which has `tools` first and nowhere else.
 fn search_path(inherited: &OsStr, tools: &Path) -> OsString {
     let others = env::split_paths(inherited).filter(|entry| entry != tools);
     let entries = [tools.to_owned()].into_iter().chain(others);

@@ -1,4 +1,4 @@
-//! `softverbs explain`, which prints from the manual of the rules.
+//! `softverbs explain`, which prints sections of `docs/rules.md`.
 
 use softverbs_observe::check::rule::Rule;
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use super::libraries;
 
-/// Text that is not ours is shown escaped.
+/// An error that ends the command. Its message escapes any text that came from the user.
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     /// A bad option, variable or file.
@@ -33,7 +33,7 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// 2 as for the mistakes that clap finds, and the rest as `env` and `nice` do.
+    /// The exit status: 2 for a usage error, as in clap, and otherwise that of `env` and `nice`.
     pub fn status(&self) -> i32 {
         match self {
             Self::Input(_) => 2,

@@ -1,4 +1,4 @@
-//! Faults as the command takes them: several, and from files.
+//! Reads fault specs from the command line and from `@FILE` arguments.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -8,9 +8,9 @@ use super::Failure;
 use softverbs_model::injection::{BadSpec, Injections};
 use softverbs_model::text_file::{self, FileError};
 
-/// That of a file which names none, too.
+/// The version of the fault file format, which is also assumed for a file that names none.
 const VERSION: u64 = 1;
-/// The faults go into one variable, and the kernel lets that have little more.
+/// The faults go into one environment variable, and Linux limits each to 128 KiB (`MAX_ARG_STRLEN`).
 const LONGEST: u64 = 120_000;
 
 /// The faults of all `values`, each of which holds specs or is `@FILE`. `source` names them in errors.

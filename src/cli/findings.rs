@@ -24,7 +24,7 @@ pub struct Findings {
 }
 
 impl Findings {
-    /// Says whether it is new.
+    /// Adds a finding, and returns whether it is the first of its kind.
     pub fn add(&mut self, finding: Finding) -> bool {
         let (rule, message) = (finding.rule.clone(), finding.message.clone());
         match self

@@ -13,7 +13,7 @@ use softverbs_model::injection::{BadSpec, Injection};
 use softverbs_os::inspect;
 use softverbs_os::socket::Connection;
 
-/// How long a process that runs may take to answer, and how soon a stopped one is noticed.
+/// How long a running process may take to answer, and how often we check whether it is stopped.
 const PATIENCE: Duration = Duration::from_secs(10);
 const GLANCE: Duration = Duration::from_millis(100);
 
@@ -66,7 +66,7 @@ impl Process {
     }
 
     fn order(&self, device: &Found, order: Order, spec: &str) -> Result<(), Failure> {
-        // In another network namespace, the name is free or a stranger's.
+        // Abstract socket names are per network namespace, so in ours this one is unbound or unrelated.
         let call = Connection::to(&desk::name(device.block())).ok();
         let call = call.filter(|call| call.pid().cast_unsigned() == self.0);
         let call = call.ok_or_else(|| {

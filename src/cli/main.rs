@@ -1,7 +1,7 @@
 //! The `softverbs` command.
 //!
-//! A command must inherit exactly what we did. Rust's own start-up would ignore `SIGPIPE` and
-//! reopen closed standard descriptors, so this program goes without it.
+//! The user's program must inherit exactly what this process inherited. Rust's start-up code would
+//! ignore `SIGPIPE` and reopen closed standard descriptors, so this program is `no_main`.
 
 #![cfg_attr(not(test), no_main)]
 #![deny(unsafe_code)]
@@ -68,7 +68,7 @@ fn exec(command: &mut Command) -> io::Error {
     command.exec()
 }
 
-/// A line on stderr.
+/// Prints a line on stderr.
 fn say(text: impl Display) {
     let _ = io::stderr().write_all(format!("softverbs: {text}\n").as_bytes());
 }
@@ -77,7 +77,7 @@ fn print(text: impl AsRef<[u8]>) -> Result<(), Failure> {
     (io::stdout().write_all(text.as_ref())).map_err(Failure::Output)
 }
 
-/// Gives the exit status.
+/// Runs the subcommand, and returns the exit status.
 fn perform(action: Action) -> Result<i32, Failure> {
     let done = match action {
         Action::Run(flags) => return run::run(&flags),

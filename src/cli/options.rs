@@ -1,5 +1,5 @@
 //! The options that describe the device. Each is another way to set one of the library's
-//! variables, so the library's own parser judges them.
+//! variables, so the library's own parser validates them.
 
 use std::ffi::OsString;
 use std::fs;
@@ -15,7 +15,7 @@ use softverbs_model::{Profile, Seed};
 use softverbs_os::{netdev, random};
 
 struct DeviceOption {
-    /// The flag is named after it.
+    /// The environment variable. The flag's name is derived from it.
     variable: &'static str,
     value: &'static str,
     help: &'static str,
@@ -108,13 +108,13 @@ pub struct DeviceOptions(Vec<Given>);
 
 struct Given {
     option: &'static DeviceOption,
-    /// Only `--fault` can have several.
+    /// Only `--fault` can have several values.
     values: Vec<OsString>,
     as_flag: bool,
 }
 
 impl Given {
-    /// The value of its variable. Files of faults are read here, so that no other host needs them.
+    /// The value for the option's variable. Fault files are read here, so that no other host needs them.
     fn value(&self) -> Result<OsString, Failure> {
         if self.option.variable != settings::FAULT {
             return Ok(self.values[0].clone());
@@ -134,7 +134,7 @@ impl DeviceOptions {
         OPTIONS.iter().map(|option| option.variable)
     }
 
-    /// What the library will make of the options, and the variables that carry them.
+    /// The settings that the library will parse from the options, and the variables that carry them.
     pub fn resolve(&self) -> Result<(Settings, Variables), Failure> {
         let mut variables = Variables::default();
         for given in &self.0 {
@@ -150,7 +150,7 @@ impl DeviceOptions {
         if let Some(path) = self.profile_path(variables.get(settings::PROFILE))? {
             variables.set(settings::PROFILE, path);
         }
-        // Programs change directory.
+        // Paths are made absolute, since programs change directory.
         let capture = chosen
             .pcap
             .as_ref()

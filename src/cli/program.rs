@@ -60,7 +60,7 @@ impl Obstacle {
     }
 }
 
-/// Looks at the file that `exec` would load. What cannot be found or read is left for `exec` to judge.
+/// Inspects the file that `exec` would load. If it cannot be found or read, `exec` reports the error.
 pub fn unserved(program: &OsStr) -> Option<Unserved> {
     let files = iter::successors(find(program), |file| interpreter(file));
     let file = files.take(1 + INTERPRETERS).last()?;
@@ -77,7 +77,7 @@ fn find(program: &OsStr) -> Option<PathBuf> {
     files.find(|file| is_program(file))
 }
 
-/// Opening anything else, such as a pipe, could block.
+/// Only a regular file counts. Opening anything else, such as a pipe, could block.
 fn is_program(file: &Path) -> bool {
     file.is_file() && rustix::fs::access(file, Access::EXEC_OK).is_ok()
 }
@@ -148,6 +148,6 @@ fn format(file: &Path) -> Option<Obstacle> {
             .unwrap_or_default();
         is_library |= (entries.iter()).any(|entry| entry.tag(NativeEndian) == elf::DT_SONAME);
     }
-    // The loader itself can be run, and names no loader either.
+    // ld.so can be run as a program. Like a static executable, it has no `PT_INTERP`.
     (!is_library).then_some(Obstacle::Static)
 }

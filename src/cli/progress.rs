@@ -1,4 +1,4 @@
-//! A line that shows how far long work has come. Only a terminal gets it, and short work shows none.
+//! A progress line. It is shown only on a terminal, and only for work that takes long.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -10,7 +10,7 @@ const DELAY: Duration = Duration::from_millis(500);
 const PERIOD: Duration = Duration::from_millis(100);
 const CLEAR_LINE: &str = "\r\x1b[K";
 
-/// The line is taken away when this is dropped.
+/// The line is erased when this is dropped.
 pub struct Progress {
     due: Option<Instant>,
     is_shown: bool,

@@ -13,7 +13,7 @@ use softverbs_observe::check::options::Policy;
 use softverbs_observe::check::render::Style;
 use softverbs_observe::check::suppressions::Suppressions;
 
-/// Room for some 500,000 findings.
+/// The size limit of a report, which is enough for about 500,000 findings.
 const LONGEST_FILE: u64 = 1 << 30;
 /// How many bad lines of one file are named.
 const NAMED: usize = 3;

@@ -61,8 +61,8 @@ pub fn watch(
     Ok(Finished { status, unmet })
 }
 
-/// Opens the socket that the job's processes report to. It has a path, which unlike a name reaches
-/// across network namespaces.
+/// Opens the socket that the job's processes report to. It is bound to a path, since an abstract
+/// name cannot be reached from another network namespace.
 fn listen(command: &mut Command) -> io::Result<(Tally, TempDir)> {
     let listen_in = |place| -> io::Result<_> {
         let directory = TempDir::with_prefix_in("softverbs-job-", std::path::absolute(place)?)?;

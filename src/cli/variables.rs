@@ -9,7 +9,7 @@ use softverbs_model::spelling::hint_after;
 use softverbs_observe::check;
 
 const PREFIX: &str = "SOFTVERBS_";
-/// Of those that we set for our own use.
+/// The prefix of the variables that softverbs sets for its own use.
 const INTERNAL: &str = "SOFTVERBS_INTERNAL_";
 
 /// Names with their values, in the order in which they were first set.
@@ -45,7 +45,7 @@ pub fn flag(variable: &str) -> String {
     name.to_ascii_lowercase().replace('_', "-")
 }
 
-/// The library's message begins with the variable. This names the flag, if that is what was typed.
+/// Replaces the variable in the library's error message with the flag, if the user typed the flag.
 pub fn refuse(message: String, was_flag: impl FnOnce(&str) -> bool) -> Failure {
     Failure::Input(match message.split_once(' ') {
         Some((name, rest)) if was_flag(name) => format!("--{} {rest}", flag(name)),
@@ -57,7 +57,7 @@ fn known() -> impl Iterator<Item = &'static str> {
     DeviceOptions::names_of_variables().chain(check::options::VARIABLES)
 }
 
-/// A line for each that means nothing, and would otherwise be ignored in silence.
+/// A warning for each unknown `SOFTVERBS_` variable, which would otherwise be silently ignored.
 pub fn unknown() -> Vec<String> {
     let names = env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
     names.filter_map(|name| complaint(&name)).collect()
