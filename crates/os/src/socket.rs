@@ -31,8 +31,10 @@ pub struct Name(SocketAddrUnix);
 
 impl Name {
     pub fn new(name: fmt::Arguments<'_>) -> Self {
-        let name = format!("softverbs/{name}");
-        Self(SocketAddrUnix::new_abstract_name(name.as_bytes()).expect("our names are short"))
+        // Each CQ event builds a name, so this does not allocate. `sun_path` has room for 107 bytes.
+        let mut path = arrayvec::ArrayString::<107>::new();
+        fmt::write(&mut path, format_args!("softverbs/{name}")).expect("our names are short");
+        Self(SocketAddrUnix::new_abstract_name(path.as_bytes()).expect("the name fits"))
     }
 
     /// A path in the file system, which reaches into other network namespaces.
