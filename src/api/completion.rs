@@ -199,6 +199,14 @@ impl Completion {
         }
     }
 
+    pub(super) fn set_id(&mut self, id: u64) {
+        self.id = id;
+    }
+
+    pub(super) fn into_memory(self) -> Memory {
+        self.memory
+    }
+
     /// Returns the completion if it succeeded. Otherwise it drops the buffers, and returns
     /// [`Error::Failed`].
     #[inline(always)]

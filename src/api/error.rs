@@ -3,7 +3,7 @@
 use std::{fmt, io};
 
 use super::work::Memory;
-use super::{Buffer, Operation, Status};
+use super::{Buffer, Completion, EventKind, Operation, Status};
 
 /// The result of a call of this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -88,6 +88,21 @@ pub enum Error {
     /// One of the two ends has ended the connection.
     #[error("the connection has ended")]
     Disconnected,
+    /// The connection ended without being closed, so messages may have been lost. One end aborted
+    /// it, or the peer's process ended.
+    #[error("the connection was aborted, or the peer's process ended")]
+    Aborted,
+    /// An asynchronous event has put the queue pair in the error state, for example because the peer
+    /// violated a region's access rights.
+    #[error("the queue pair has failed with the event {event:?}")]
+    #[non_exhaustive]
+    QueuePairFailed {
+        /// The event.
+        event: EventKind,
+    },
+    /// The device has failed or been removed. Everything that was created on it is unusable.
+    #[error("the device has failed")]
+    DeviceFailed,
     /// Nobody listens at the address, or the peer rejected the connection.
     #[error("the connection was refused{}", rejection_text(*.reason))]
     #[non_exhaustive]
@@ -192,7 +207,10 @@ impl From<Error> for io::Error {
                 Self::from_raw_os_error(*errno).kind()
             }
             Error::QueueFull { .. } => Kind::WouldBlock,
-            Error::Failed { .. } => Kind::ConnectionAborted,
+            Error::Failed { .. } | Error::QueuePairFailed { .. } | Error::Aborted => {
+                Kind::ConnectionAborted
+            }
+            Error::DeviceFailed => Kind::NetworkDown,
             Error::TimedOut => Kind::TimedOut,
             Error::NotConnected => Kind::NotConnected,
             Error::Disconnected => Kind::ConnectionReset,
@@ -202,7 +220,7 @@ impl From<Error> for io::Error {
     }
 }
 
-/// A post that was refused, with the buffers that it was given.
+/// A post that was refused, or an awaited request that failed, with the buffers that it was given.
 ///
 /// `?` turns it into an [`Error`], and drops the buffers.
 #[derive(Debug)]
@@ -213,7 +231,8 @@ struct PostFailure {
     error: Error,
     posted: usize,
     refused: usize,
-    buffers: Vec<Buffer>,
+    /// Dropping memory can run the program's code, so none is dropped while the error is built.
+    memory: Vec<Memory>,
 }
 
 impl PostError {
@@ -224,18 +243,27 @@ impl PostError {
         posted: usize,
         memory: impl IntoIterator<Item = Memory>,
     ) -> Self {
-        let mut refused = 0;
-        let memory = memory.into_iter().inspect(|_| refused += 1);
-        let buffers = memory.flat_map(Memory::into_buffers).collect();
+        let memory = Vec::from_iter(memory);
         Self(Box::new(PostFailure {
             error,
             posted,
-            refused,
-            buffers,
+            refused: memory.len(),
+            memory,
         }))
     }
 
-    /// The reason for the refusal.
+    /// The error of a request that was posted. Without a completion, its buffers are still in flight.
+    #[cold]
+    pub(super) fn after_post(error: Error, completion: Option<Completion>) -> Self {
+        Self(Box::new(PostFailure {
+            error,
+            posted: 1,
+            refused: 0,
+            memory: Vec::from_iter(completion.map(Completion::into_memory)),
+        }))
+    }
+
+    /// The reason for the refusal or the failure.
     pub fn error(&self) -> &Error {
         &self.0.error
     }
@@ -251,9 +279,12 @@ impl PostError {
         self.0.refused
     }
 
-    /// The buffers of the requests that were refused, in the order in which they were given.
+    /// The buffers of the requests that were refused or failed, in the order in which they were
+    /// given. An awaited request that timed out, or whose device failed, may still be in flight, and
+    /// then returns none.
     pub fn into_buffers(self) -> Vec<Buffer> {
-        self.0.buffers
+        let memory = self.0.memory.into_iter();
+        memory.flat_map(Memory::into_buffers).collect()
     }
 }
 

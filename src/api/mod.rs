@@ -17,9 +17,12 @@ mod connection;
 mod cq;
 mod device;
 mod domain;
+mod driver;
 mod encoding;
 mod error;
 mod event;
+#[cfg(feature = "tokio")]
+mod handle;
 mod id;
 mod memory;
 mod monitor;
@@ -29,20 +32,27 @@ mod srq;
 mod sys;
 pub mod testing;
 pub mod transport;
+mod wait_list;
 mod watch;
 mod work;
 
 pub use cm::{ConnectRequest, Listener};
 pub use completion::{Completion, Operation, Status};
-pub use connection::{Connection, ConnectionOptions};
+#[cfg(feature = "tokio")]
+pub use connection::ConnectionStream;
+pub use connection::{Connection, ConnectionOptions, ReceiveHalf, SendHalf};
 pub use cq::{CompletionQueue, CompletionQueueBuilder};
 pub use device::{Backend, Device, Limits};
 pub use domain::ProtectionDomain;
 pub use error::{Error, PostError, Result};
 pub use event::{Event, EventKind, Events, Subject};
+#[cfg(feature = "tokio")]
+pub use handle::QueuePairHandle;
 pub use id::ObjectId;
 pub use memory::{Access, Buffer, Pool, RemoteRegion, SharedRegion, SharedSlice, Window};
 pub use port::{LinkLayer, Port};
 pub use qp::{Destination, Endpoint, Origin, QueuePair, QueuePairBuilder, QueuePairState};
 pub use srq::{SharedReceiveQueue, SharedReceiveQueueBuilder};
+#[cfg(feature = "tokio")]
+pub use work::LocalMemory;
 pub use work::{Request, Sink, Source};

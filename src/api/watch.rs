@@ -23,6 +23,11 @@ impl Deadline {
         )
     }
 
+    #[cfg(feature = "tokio")]
+    pub fn expiry(self) -> Option<Instant> {
+        self.0
+    }
+
     /// Returns the time that is left, or [`Error::TimedOut`] if the deadline has passed.
     pub fn left(self) -> Result<Option<Duration>> {
         match self
@@ -53,11 +58,11 @@ pub struct Watch<T> {
 }
 
 impl<T> Watch<T> {
-    pub fn new(value: T) -> Self {
+    pub const fn new(value: T) -> Self {
         Self {
             value: Mutex::new(value),
             changed: Condvar::new(),
-            wakers: Mutex::default(),
+            wakers: Mutex::new(Vec::new()),
         }
     }
 

@@ -81,3 +81,34 @@ fn a_connection_allocates_nothing() {
     });
     assert_eq!(count, 0);
 }
+
+/// Both ends and the runtime are on this thread. The monitor thread runs the same driver code.
+#[test]
+#[cfg(feature = "tokio")]
+fn a_future_allocates_nothing_once_the_queue_is_warm() {
+    let rig = Rig::on(TestDevice::new().unwrap());
+    let [client, server] = rig.connections(&ConnectionOptions::new().depth(1));
+    let (client, server, pool) = (client.handle(), server.handle(), rig.pd.pool(3, 8).unwrap());
+    let access = Access::READ | Access::WRITE | Access::ATOMIC;
+    let region = rig.pd.shared_region(8, access).unwrap();
+    let (remote, take) = (region.remote(), || pool.take().unwrap());
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap();
+    let count = allocations_of(|| {
+        // A debug build of `block_on` would box a future of this size.
+        runtime.block_on(std::pin::pin!(async {
+            // The receive has to wait for its message, with a timer, and the others for room.
+            tokio::try_join!(
+                biased;
+                server.receive(),
+                async { Ok(client.send(take()).await?) },
+                async { Ok(client.write(take(), remote).await?) },
+                async { Ok(client.read(take(), remote).await?) },
+                client.fetch_add(remote, 1),
+            )
+            .unwrap();
+        }));
+    });
+    assert_eq!(count, 0);
+}

@@ -73,6 +73,17 @@ fn async_echo() {
     server.wait_until_it_prints("has left after 100 messages");
 }
 
+/// The client's last send is still on its way when `main` returns.
+#[test]
+#[cfg(feature = "tokio")]
+fn a_process_that_exits_first_finishes_the_connections_that_it_dropped() {
+    let host = Host::local();
+    let server = serve(&host, "async_echo", &["server", ADDRESS]);
+    let mut client = example(&host, "async_echo", &["client", ADDRESS]);
+    client.env("SOFTVERBS_FAULT", "latency=10ms").succeeds();
+    server.wait_until_it_prints("has left after 100 messages");
+}
+
 #[test]
 #[cfg(feature = "tokio")]
 fn srq_server() {

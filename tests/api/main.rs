@@ -10,6 +10,7 @@ mod allocations;
 mod choosing;
 mod elsewhere;
 mod examples;
+mod failures;
 mod own_device;
 mod rig;
 mod verbs;

@@ -102,6 +102,17 @@ impl Rig {
         (listener, address)
     }
 
+    /// A client and its server, whose calls time out rather than hang.
+    pub fn connections(&self, options: &ConnectionOptions) -> [Connection; 2] {
+        let ((listener, address), options) = (self.listen(), options.clone().timeout(PATIENCE));
+        std::thread::scope(|scope| {
+            let client = scope.spawn(|| options.connect(&self.pd, address).unwrap());
+            let request = listener.next_request(PATIENCE).unwrap();
+            let server = options.accept(&self.pd, request).unwrap();
+            [client.join().unwrap(), server]
+        })
+    }
+
     /// The test has made a mistake on purpose. A checker must have found that, and no other error.
     #[track_caller]
     pub fn forgive(&self, rule: &str) {
@@ -169,4 +180,33 @@ pub fn blamed<T: std::fmt::Debug>(result: Result<T, impl Into<Error>>) -> &'stat
 /// Whether the device is known to refuse a feature: `API_TEST_LACKS` lists those.
 pub fn lacks(feature: &str) -> bool {
     env::var(LACKS).is_ok_and(|features| features.contains(feature))
+}
+
+/// Polls a future once.
+#[cfg(feature = "tokio")]
+pub fn poll_once<F: Future>(future: std::pin::Pin<&mut F>) -> std::task::Poll<F::Output> {
+    future.poll(&mut std::task::Context::from_waker(std::task::Waker::noop()))
+}
+
+/// Polls a future once, and drops it.
+#[cfg(feature = "tokio")]
+pub fn cancelled<F: Future>(future: F) -> std::task::Poll<F::Output> {
+    poll_once(std::pin::pin!(tokio::task::coop::unconstrained(future)))
+}
+
+/// Awaits a call that must succeed.
+#[cfg(feature = "tokio")]
+pub async fn soon<T, E: std::fmt::Debug>(future: impl Future<Output = Result<T, E>>) -> T {
+    ends(future).await.unwrap()
+}
+
+/// Awaits a future that must not hang.
+#[cfg(feature = "tokio")]
+pub async fn ends<F: Future>(future: F) -> F::Output {
+    // The timer is asked first, so that its wake-up cannot stand in for one that was lost.
+    tokio::select! {
+        biased;
+        () = tokio::time::sleep(PATIENCE) => panic!("the future hangs"),
+        output = future => output,
+    }
 }

@@ -59,6 +59,20 @@ impl CmChannel {
         unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().fd) }
     }
 
+    /// Tells the owner of every id that the device has failed. The CM itself tells only the ids that
+    /// are bound to the device, and only if the device is removed.
+    pub fn report_device_failure(&self) {
+        for handler in self.handlers.all() {
+            handler.handle(CmEvent {
+                kind: RDMA_CM_EVENT_DEVICE_REMOVAL,
+                status: 0,
+                private_data: Vec::new(),
+                read_depths: (0, 0),
+                child: None,
+            });
+        }
+    }
+
     /// Passes the next event to the owner of its id. Returns false if none could be read.
     pub fn take_event(self: &Arc<Self>) -> bool {
         let mut raw = null_mut();

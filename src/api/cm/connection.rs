@@ -62,6 +62,8 @@ impl CmConnection {
             ..ConnectionState::default()
         };
         let connection = Self::new(CmId::new(qp.pd().device().monitor().cm()?)?, peer, state);
+        // A failure from before the handler was set would otherwise go unnoticed.
+        qp.pd().device().monitor().check_device()?;
         let (cm, id) = (connection.id.cm(), connection.id.as_ptr());
         let (mut class, mut address) = (qp.options.traffic_class, sockaddr::to_c(peer));
         // SAFETY: the id is live, the TOS option is one byte, and `address` is a whole socket
@@ -137,6 +139,21 @@ impl CmConnection {
 
     pub fn has_ended(&self) -> bool {
         self.state.lock().end.is_some()
+    }
+
+    /// Returns whether the connection has been established, and why it has ended, if it has.
+    pub fn status(&self) -> (bool, Option<Error>) {
+        let state = self.state.lock();
+        (state.is_established, state.end.clone())
+    }
+
+    pub fn ended(&self, deadline: Deadline) -> Result<Error> {
+        self.state.wait(deadline, |state| state.end.clone())
+    }
+
+    #[cfg(feature = "tokio")]
+    pub async fn ended_async(&self) -> Error {
+        self.state.wait_async(|state| state.end.clone()).await
     }
 
     /// Waits until the connection is established, and returns the peer's private data.
@@ -244,9 +261,8 @@ impl CmConnection {
                 reason: event.status,
                 private_data: event.private_data,
             }),
-            (RDMA_CM_EVENT_DISCONNECTED | RDMA_CM_EVENT_DEVICE_REMOVAL, _) => {
-                Err(Error::Disconnected)
-            }
+            (RDMA_CM_EVENT_DISCONNECTED, _) => Err(Error::Disconnected),
+            (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => Err(Error::DeviceFailed),
             _ => Ok(()),
         }
     }
@@ -263,6 +279,7 @@ impl CmHandler for CmConnection {
                 // This end gave up before the reply arrived.
                 let _ = self.id.reject(&[]);
             }
+            state.qp.upgrade().inspect(|qp| qp.wake_driver());
         });
     }
 }

@@ -13,6 +13,7 @@ use crate::api::watch::{Deadline, Watch};
 use crate::api::{
     Connection, ConnectionOptions, Device, Error, ProtectionDomain, QueuePair, Result,
 };
+use softverbs_abi::RDMA_CM_EVENT_DEVICE_REMOVAL;
 use softverbs_capi::linked::sockaddr;
 
 /// How many connection requests may wait for the program. Further ones are rejected.
@@ -23,6 +24,8 @@ const BACKLOG: usize = 1024;
 /// [`accept`](Self::accept) returns a ready [`Connection`]. With
 /// [`next_request`](Self::next_request), you answer the request and supply the queue pair. The port
 /// numbers are separate from those of TCP.
+///
+/// If the device fails, every call that waits returns [`Error::DeviceFailed`].
 pub struct Listener {
     inner: Arc<ListenerInner>,
     address: SocketAddr,
@@ -31,7 +34,13 @@ pub struct Listener {
 
 struct ListenerInner {
     id: CmId,
-    requests: Watch<VecDeque<PendingRequest>>,
+    backlog: Watch<Backlog>,
+}
+
+#[derive(Default)]
+struct Backlog {
+    requests: VecDeque<PendingRequest>,
+    has_device_failed: bool,
 }
 
 struct PendingRequest {
@@ -47,10 +56,12 @@ impl Listener {
         each_address(address, |address| {
             let inner = Arc::new(ListenerInner {
                 id: CmId::new(pd.device().monitor().cm()?)?,
-                requests: Watch::default(),
+                backlog: Watch::default(),
             });
             let (id, mut raw) = (&inner.id, sockaddr::to_c(address));
             id.set_handler(Arc::downgrade(&inner) as _);
+            // A failure from before the handler was set would otherwise go unnoticed.
+            pd.device().monitor().check_device()?;
             // SAFETY: the id is live, and `raw` is a whole socket address.
             check_status("rdma_bind_addr", unsafe {
                 (id.cm().rdma_bind_addr)(id.as_ptr(), (&raw mut raw).cast())
@@ -80,8 +91,8 @@ impl Listener {
         loop {
             let request = self
                 .inner
-                .requests
-                .wait(deadline, |requests| self.take(requests))?;
+                .backlog
+                .wait(deadline, |backlog| self.take(backlog))??;
             if let Some(accepted) = self.try_accept(request) {
                 return accepted;
             }
@@ -101,26 +112,28 @@ impl Listener {
     /// Waits for a connection request.
     pub fn next_request(&self, timeout: impl Into<Option<Duration>>) -> Result<ConnectRequest> {
         self.inner
-            .requests
-            .wait(Deadline::after(timeout), |requests| self.take(requests))
+            .backlog
+            .wait(Deadline::after(timeout), |backlog| self.take(backlog))?
     }
 
     /// The async form of [`next_request`](Self::next_request). If it is cancelled, no request is
     /// lost.
     #[cfg(feature = "tokio")]
     pub async fn next_request_async(&self) -> Result<ConnectRequest> {
-        Ok(self
-            .inner
-            .requests
-            .wait_async(|requests| self.take(requests))
-            .await)
+        self.inner
+            .backlog
+            .wait_async(|backlog| self.take(backlog))
+            .await
     }
 
-    fn take(&self, requests: &mut VecDeque<PendingRequest>) -> Option<ConnectRequest> {
-        Some(ConnectRequest {
-            pending: requests.pop_front()?,
+    fn take(&self, backlog: &mut Backlog) -> Option<Result<ConnectRequest>> {
+        if backlog.has_device_failed {
+            return Some(Err(Error::DeviceFailed));
+        }
+        Some(Ok(ConnectRequest {
+            pending: backlog.requests.pop_front()?,
             device: self.pd.device().clone(),
-        })
+        }))
     }
 
     /// Accepts `request`. Returns `None` if the peer has already given up, which is no error of the
@@ -140,9 +153,14 @@ impl Listener {
 
 impl CmHandler for ListenerInner {
     fn handle(&self, event: CmEvent) {
+        if event.kind == RDMA_CM_EVENT_DEVICE_REMOVAL {
+            return self
+                .backlog
+                .update(|backlog| backlog.has_device_failed = true);
+        }
         let Some(id) = event.child else { return };
         let peer = id.addresses()[1].filter(|_| id.check_device().is_ok());
-        let Some(peer) = peer.filter(|_| self.requests.lock().len() < BACKLOG) else {
+        let Some(peer) = peer.filter(|_| self.backlog.lock().requests.len() < BACKLOG) else {
             return;
         };
         let pending = PendingRequest {
@@ -150,7 +168,8 @@ impl CmHandler for ListenerInner {
             private_data: event.private_data,
             read_depths: event.read_depths,
         };
-        self.requests.update(|requests| requests.push_back(pending));
+        self.backlog
+            .update(|backlog| backlog.requests.push_back(pending));
     }
 }
 

@@ -1,37 +1,44 @@
-//! A connection that copies, and so needs no buffers or completions of the program's. It is made of
-//! the rest of the API.
+//! A connection that is used like a socket. It is a thin layer over the driver (`driver/`).
 
 #![forbid(unsafe_code)]
 
+mod halves;
 mod options;
-mod queues;
+#[cfg(feature = "tokio")]
+mod stream;
 
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
+pub use self::halves::{ReceiveHalf, SendHalf};
 pub use self::options::ConnectionOptions;
-use self::queues::Queues;
-use super::watch::Deadline;
-use super::{ProtectionDomain, RemoteRegion, Result};
-
-/// How long dropping a connection waits for the peer to take what was sent.
-const LINGER: Duration = Duration::from_secs(1);
+#[cfg(feature = "tokio")]
+pub use self::stream::ConnectionStream;
+use super::driver::{Driver, Interest};
+use super::{Error, ProtectionDomain, RemoteRegion, Result};
 
 /// A reliable connection that is used like a `TcpStream`, but carries whole messages.
 ///
-/// It copies to and from buffers of its own. The peer may be a `Connection`, a
-/// [`QueuePair`](crate::QueuePair), or any `librdmacm` program: a message is one send, and there
-/// is no other protocol. A sender waits while the peer has no receive for it.
+/// Its own methods copy through internal buffers. With the `tokio` feature, `handle` takes
+/// registered memory and does not copy, and `into_stream` makes a byte stream.
 ///
-/// Dropping it waits up to a second for the peer to take what was sent, and then disconnects. To
-/// learn the outcome, or not to block a task, [flush](Self::flush) first.
+/// The peer may be a `Connection`, a [`QueuePair`](crate::QueuePair), or any `librdmacm` program: a
+/// message is one send. A sender waits while the peer has no receive for it.
+///
+/// # The end of a connection
+/// Dropping a connection never blocks. The device's thread delivers what was sent, for up to a
+/// minute, and then disconnects. A process that exits waits up to a second for that. To learn the
+/// outcome, call [`flush`](Self::flush) first, or await `close`.
+///
+/// A peer that is a `Connection` gets either every message and then `Ok(None)`, or an error: after
+/// an [`abort`](Self::abort) or the death of this process, that is [`Error::Aborted`]. Other peers
+/// send no end-of-stream marker, so each of their disconnections counts as a clean end.
 pub struct Connection {
-    queues: Queues,
+    // The receiver is dropped first, so that the sender's drop closes both directions at once.
+    receiver: ReceiveHalf,
+    sender: SendHalf,
     peer: SocketAddr,
-    timeout: Option<Duration>,
-    /// The peer has confirmed the connection, and so is ready for requests.
-    is_confirmed: bool,
 }
 
 impl Connection {
@@ -47,141 +54,152 @@ impl Connection {
 
     /// The most bytes that a message can have.
     pub fn max_message(&self) -> usize {
-        self.queues.max_message
+        self.sender.max_message
     }
 
-    /// Limits how long each blocking call waits. After [`Error::TimedOut`](crate::Error::TimedOut)
-    /// the connection is as after a cancelled call, and can be used on.
+    /// Limits how long each call takes, whether it is blocking or async. After [`Error::TimedOut`]
+    /// the connection is as after a cancelled call, and can still be used.
     pub fn set_timeout(&mut self, timeout: impl Into<Option<Duration>>) {
-        self.timeout = timeout.into();
+        self.driver().set_timeout(timeout.into());
     }
 
-    /// Sends one message. It returns once that is on its way, and waits only for room.
+    /// Sends one message. It returns once the message is posted, and waits only for a free buffer.
     pub fn send(&mut self, message: &[u8]) -> Result<()> {
-        self.request(|queues| queues.send(message))
+        self.sender.send(message)
     }
 
-    /// Waits for the next message, and copies it to the start of `room`. There is none once the
-    /// peer has disconnected. A message that does not fit is an error, and stays the next.
+    /// Waits for the next message, and copies it to the start of `room`. Returns `None` after the
+    /// peer's last message. A message that does not fit is an error, and remains the next one.
     pub fn receive<'a>(&mut self, room: &'a mut [u8]) -> Result<Option<&'a [u8]>> {
-        let len = self.block(Deadline::after(self.timeout), |queues| queues.receive(room))?;
-        Ok(len.map(|len| &room[..len]))
+        self.receiver.receive(room)
     }
 
-    /// Fills `into` from the start of the peer's memory `from`, without the peer's program.
+    /// Fills `into` from the start of the peer's memory `from`, with RDMA reads.
     pub fn read(&mut self, from: RemoteRegion, into: &mut [u8]) -> Result<()> {
-        let mut read = self.queues.begin_read(from, into.len())?;
-        self.request(|queues| queues.read(&mut read, into))
+        let (driver, deadline) = (self.driver(), self.driver().deadline());
+        let mut read = driver.with(|queues| queues.start_read(from, into.len()))?;
+        while read.copied < into.len() {
+            driver.block(Interest::Progress, deadline, |queues| {
+                queues.continue_read(&mut read, into)
+            })??;
+        }
+        Ok(())
     }
 
-    /// Writes `bytes` to the start of the peer's memory `to`, without the peer's program. They are
-    /// there before any later message is received, and once [`flush`](Self::flush) has returned.
+    /// Writes `bytes` to the start of the peer's memory `to`, with RDMA writes. They are there before
+    /// any later message is received, and once [`flush`](Self::flush) has returned.
     pub fn write(&mut self, to: RemoteRegion, bytes: &[u8]) -> Result<()> {
-        let mut written = 0;
-        self.request(|queues| queues.write(to, bytes, &mut written))
+        let (driver, deadline) = (self.driver(), self.driver().deadline());
+        for (to, piece) in self.pieces(to, bytes)? {
+            driver.block(Interest::Progress, deadline, |queues| {
+                queues.write(to, piece)
+            })??;
+        }
+        Ok(())
     }
 
-    /// Waits until the peer's device has taken all that was sent and written.
+    /// Waits until the peer's device has acknowledged all that was sent and written.
     pub fn flush(&mut self) -> Result<()> {
-        self.block(Deadline::after(self.timeout), Queues::flush)
+        self.sender.flush()
     }
 
-    fn request<R>(&mut self, step: impl FnMut(&mut Queues) -> Result<Option<R>>) -> Result<R> {
-        let deadline = Deadline::after(self.timeout);
-        if !self.is_confirmed {
-            self.queues.qp.cm_connection()?.established(deadline)?;
-            self.is_confirmed = true;
-        }
-        self.block(deadline, step)
+    /// Splits the connection, so that one thread or task can send while another receives.
+    pub fn split(self) -> (SendHalf, ReceiveHalf) {
+        (self.sender, self.receiver)
     }
 
-    /// Repeats `step`, with a completion between, until it has a result.
-    fn block<R>(
-        &mut self,
-        deadline: Deadline,
-        mut step: impl FnMut(&mut Queues) -> Result<Option<R>>,
-    ) -> Result<R> {
-        loop {
-            self.queues.catch_up()?;
-            if let Some(result) = step(&mut self.queues)? {
-                return Ok(result);
-            }
-            let completion = self.queues.cq.wait_until(deadline)?;
-            self.queues.absorb(completion);
-        }
+    /// Ends the connection at once. Messages in flight may be lost, and the peer gets
+    /// [`Error::Aborted`] after those that have arrived.
+    pub fn abort(self) {
+        self.sender.abort();
+    }
+
+    fn driver(&self) -> &Driver {
+        self.sender.driver()
+    }
+
+    /// Cuts a write into pieces that fit the internal buffers, each with its destination.
+    fn pieces<'a>(
+        &self,
+        to: RemoteRegion,
+        bytes: &'a [u8],
+    ) -> Result<impl Iterator<Item = (RemoteRegion, &'a [u8])> + use<'a>> {
+        Error::check("the length of the write", bytes.len(), to.len())?;
+        let offsets = (0..).step_by(self.max_message());
+        let targets = offsets.map_while(move |offset| to.slice(offset..).ok());
+        Ok(targets.zip(bytes.chunks(self.max_message())))
     }
 }
 
 #[cfg(feature = "tokio")]
 impl Connection {
-    /// As [`connect`](Self::connect). Cancelling it ends the attempt.
+    /// The async form of [`connect`](Self::connect). Cancelling it ends the attempt.
     pub async fn connect_async(pd: &ProtectionDomain, address: SocketAddr) -> Result<Self> {
         ConnectionOptions::new().connect_async(pd, address).await
     }
 
-    /// As [`send`](Self::send). If it is cancelled, nothing has been sent.
+    /// The connection's queue pair, for requests on registered memory from any number of tasks.
+    ///
+    /// A clone of the handle does not keep the connection open. Once the connection is closed or
+    /// dropped, requests that were posted complete, and new ones fail.
+    pub fn handle(&self) -> &super::QueuePairHandle {
+        self.sender.handle()
+    }
+
+    /// The async form of [`send`](Self::send). If it is cancelled, nothing has been sent.
     pub async fn send_async(&mut self, message: &[u8]) -> Result<()> {
-        self.request_async(|queues| queues.send(message)).await
+        self.sender.send_async(message).await
     }
 
-    /// As [`receive`](Self::receive). If it is cancelled, no message is lost.
+    /// The async form of [`receive`](Self::receive). If it is cancelled, no message is lost.
     pub async fn receive_async<'a>(&mut self, room: &'a mut [u8]) -> Result<Option<&'a [u8]>> {
-        let len = self.drive(|queues| queues.receive(room)).await?;
-        Ok(len.map(|len| &room[..len]))
+        self.receiver.receive_async(room).await
     }
 
-    /// As [`read`](Self::read). If it is cancelled, a part of `into` may have been filled, and no
-    /// more will be.
+    /// The async form of [`read`](Self::read). If it is cancelled, a part of `into` may have been
+    /// filled, and no more will be.
     pub async fn read_async(&mut self, from: RemoteRegion, into: &mut [u8]) -> Result<()> {
-        let mut read = self.queues.begin_read(from, into.len())?;
-        self.request_async(|queues| queues.read(&mut read, into))
-            .await
+        let (driver, deadline) = (self.driver(), self.driver().deadline());
+        let mut read = driver.with(|queues| queues.start_read(from, into.len()))?;
+        let bytes = into.len().min(self.max_message());
+        while read.copied < into.len() {
+            let step = driver.wait(Interest::Progress, deadline, bytes, |queues| {
+                queues.continue_read(&mut read, into)
+            });
+            step.await??;
+        }
+        Ok(())
     }
 
-    /// As [`write`](Self::write). If it is cancelled, some multiple of
+    /// The async form of [`write`](Self::write). If it is cancelled, some multiple of
     /// [`max_message`](Self::max_message) bytes is written, which for a shorter write is none.
     pub async fn write_async(&mut self, to: RemoteRegion, bytes: &[u8]) -> Result<()> {
-        let mut written = 0;
-        self.request_async(|queues| queues.write(to, bytes, &mut written))
-            .await
+        let (driver, deadline) = (self.driver(), self.driver().deadline());
+        for (to, piece) in self.pieces(to, bytes)? {
+            let step = driver.wait(Interest::Progress, deadline, piece.len(), |queues| {
+                queues.write(to, piece)
+            });
+            step.await??;
+        }
+        Ok(())
     }
 
-    /// As [`flush`](Self::flush). It can be cancelled.
+    /// The async form of [`flush`](Self::flush). It is safe to cancel.
     pub async fn flush_async(&mut self) -> Result<()> {
-        self.drive(Queues::flush).await
+        self.sender.flush_async().await
     }
 
-    async fn request_async<R>(
-        &mut self,
-        step: impl FnMut(&mut Queues) -> Result<Option<R>>,
-    ) -> Result<R> {
-        if !self.is_confirmed {
-            self.queues.qp.wait_connected_async().await?;
-            self.is_confirmed = true;
-        }
-        self.drive(step).await
+    /// Delivers all that was sent, and disconnects. Success means that the peer's device has every
+    /// message. Messages that have not been received here are discarded.
+    ///
+    /// Cancelling it is the same as dropping the connection.
+    pub async fn close(self) -> Result<()> {
+        self.sender.close_as(super::driver::Marker::Close).await
     }
 
-    /// As `block`.
-    async fn drive<R>(
-        &mut self,
-        mut step: impl FnMut(&mut Queues) -> Result<Option<R>>,
-    ) -> Result<R> {
-        tokio::task::coop::consume_budget().await;
-        loop {
-            self.queues.catch_up()?;
-            if let Some(result) = step(&mut self.queues)? {
-                return Ok(result);
-            }
-            let completion = self.queues.cq.wait_async().await?;
-            self.queues.absorb(completion);
-        }
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        let _ = self.block(Deadline::after(LINGER), Queues::flush);
+    /// Turns the connection into a byte stream that implements `AsyncRead` and `AsyncWrite`.
+    pub fn into_stream(self) -> ConnectionStream {
+        ConnectionStream::new(self)
     }
 }
 

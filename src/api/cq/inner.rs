@@ -220,6 +220,19 @@ impl CqInner {
         }
     }
 
+    /// Makes the CQ's descriptor readable.
+    pub fn wake(&self) {
+        self.wakeup.signal();
+    }
+
+    /// Whether the send queue of `qp` completes here, and nothing else but its own receive queue.
+    #[cfg(feature = "tokio")]
+    pub fn serves_only(&self, qp: &qp::QpInner) -> bool {
+        let [sends, receives] = qp.memberships().map(|member| member.cq.id == self.id);
+        let members = lock(&self.members);
+        sends && members.srqs.is_empty() && members.table.len() == 1 + usize::from(receives)
+    }
+
     pub(super) fn wakeup(&self) -> &Wakeup {
         &self.wakeup
     }

@@ -46,8 +46,9 @@ pub struct CompletionQueue {
     /// CQE.
     readers: Vec<Option<Reader>>,
     solicited_only: bool,
+    /// The descriptor's registration with the runtime that last waited on it.
     #[cfg(feature = "tokio")]
-    reactor: Option<tokio::io::unix::AsyncFd<Arc<CqInner>>>,
+    reactor: Option<(tokio::runtime::Id, tokio::io::unix::AsyncFd<Arc<CqInner>>)>,
 }
 
 /// The options of a [`CompletionQueue`].
@@ -180,6 +181,10 @@ impl CompletionQueue {
                 return Ok(Some(completion));
             }
         }
+    }
+
+    pub(super) fn notify_for_all_completions(&mut self) {
+        self.solicited_only = false;
     }
 
     pub(super) fn inner(&self) -> &Arc<CqInner> {

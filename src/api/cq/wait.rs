@@ -34,10 +34,7 @@ impl CompletionQueue {
 
     /// Sleeps until there is a completion.
     pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
-        self.wait_until(Deadline::after(timeout))
-    }
-
-    pub(in crate::api) fn wait_until(&mut self, deadline: Deadline) -> Result<Completion> {
+        let deadline = Deadline::after(timeout);
         loop {
             if let Some(completion) = self.poll_or_arm()? {
                 return Ok(completion);
@@ -69,8 +66,6 @@ impl CompletionQueue {
 
     /// Waits for a completion. If it is cancelled, no completion is lost.
     ///
-    /// The first wait ties the queue to the runtime that it is made on.
-    ///
     /// # Panics
     /// Outside a tokio runtime that has I/O enabled.
     #[cfg(feature = "tokio")]
@@ -82,14 +77,17 @@ impl CompletionQueue {
             if let Some(completion) = self.poll_or_arm()? {
                 return Ok(completion);
             }
-            let reactor = match &mut self.reactor {
-                Some(reactor) => reactor,
+            // A registration works only while its own runtime runs, so it moves with the waiter.
+            let runtime = tokio::runtime::Handle::current().id();
+            self.reactor.take_if(|(owner, _)| *owner != runtime);
+            let (_, reactor) = match &mut self.reactor {
+                Some(registered) => registered,
                 none => {
                     let inner = self.inner.clone();
                     // SAFETY: `CqInner` always returns the same descriptor, which is open for as
                     // long as it lives.
                     let new = unsafe { AsyncFd::register_with_interest(inner, Interest::READABLE) };
-                    none.insert(new.map_err(|error| Error::io("epoll", error))?)
+                    none.insert((runtime, new.map_err(|error| Error::io("epoll", error))?))
                 }
             };
             let ready = reactor.readable().await;

@@ -127,6 +127,19 @@ impl QueuePair<Rc> {
         self.cm_connection()?.established_async().await
     }
 
+    /// Waits until a connection by address has ended, and returns the reason. It needs no posted
+    /// receive. The reason is [`Error::Disconnected`] if either end disconnected or the peer's
+    /// process ended, and [`Error::DeviceFailed`] if the local device failed.
+    pub fn wait_disconnected(&self, timeout: impl Into<Option<Duration>>) -> Result<Error> {
+        self.cm_connection()?.ended(Deadline::after(timeout))
+    }
+
+    /// The async form of [`wait_disconnected`](Self::wait_disconnected). It is safe to cancel.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_disconnected_async(&self) -> Result<Error> {
+        Ok(self.cm_connection()?.ended_async().await)
+    }
+
     /// The peer's address, if the queue pair was connected by address.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
         let cm_connection = self

@@ -5,16 +5,17 @@ use std::ffi::c_int;
 use std::net::Ipv6Addr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::builder::QpOptions;
 use crate::api::cq::Membership;
 use crate::api::monitor::EventTarget;
 use crate::api::sys::{Owned, check_status};
 use crate::api::watch::{Deadline, Watch};
-use crate::api::{EventKind, ObjectId, Port, ProtectionDomain, Result, Subject, srq};
+use crate::api::{Error, EventKind, ObjectId, Port, ProtectionDomain, Result, Subject, srq};
 use softverbs_abi::*;
 use softverbs_model::{AttributeMask, QpState};
+use softverbs_os::lock;
 
 /// The state of a [`QueuePair`](crate::QueuePair).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,6 +49,15 @@ pub struct QpInner {
     /// Whether the QP has reached RTS or ERR, the states in which a send may be posted.
     accepts_requests: AtomicBool,
     last_wqe_reached: Watch<bool>,
+    events: Mutex<QpEvents>,
+}
+
+#[derive(Default)]
+struct QpEvents {
+    /// The first asynchronous event that reported the QP's failure.
+    failure: Option<EventKind>,
+    /// Whether a driver polls the send CQ, and must be woken for events.
+    is_driven: bool,
 }
 
 impl QpInner {
@@ -68,6 +78,7 @@ impl QpInner {
             gid: OnceLock::new(),
             accepts_requests: AtomicBool::new(false),
             last_wqe_reached: Watch::new(false),
+            events: Mutex::default(),
         });
         inner.pd().device().monitor().watch(inner.as_ptr(), &inner);
         inner
@@ -103,6 +114,25 @@ impl QpInner {
     pub fn wait_for_last_wqe(&self, deadline: Deadline) -> Result<()> {
         self.last_wqe_reached
             .wait(deadline, |has| has.then_some(()))
+    }
+
+    /// From now on, each event of the QP or its CM connection makes the send CQ readable.
+    pub fn set_driven(&self) {
+        lock(&self.events).is_driven = true;
+    }
+
+    pub fn wake_driver(&self) {
+        if lock(&self.events).is_driven {
+            self.raw.parents().sends.cq.wake();
+        }
+    }
+
+    /// The failure of the device or of the QP, if an asynchronous event has reported one.
+    pub fn failure(&self) -> Option<Error> {
+        let device = self.pd().device().monitor().check_device().err();
+        device.or(lock(&self.events)
+            .failure
+            .map(|event| Error::QueuePairFailed { event }))
     }
 
     /// Returns the index and the value of the source GID.
@@ -159,9 +189,17 @@ impl EventTarget for QpInner {
     }
 
     fn on_event(&self, kind: EventKind) {
-        if kind == EventKind::LastReceive {
-            self.last_wqe_reached.update(|has| *has = true);
-            self.raw.parents().receives.cq.wake_if_draining();
+        match kind {
+            EventKind::LastReceive => {
+                self.last_wqe_reached.update(|has| *has = true);
+                self.raw.parents().receives.cq.wake_if_draining();
+            }
+            EventKind::QueuePairFatal | EventKind::RequestError | EventKind::AccessError => {
+                lock(&self.events).failure.get_or_insert(kind);
+                self.wake_driver();
+            }
+            EventKind::DeviceFatal => self.wake_driver(),
+            _ => {}
         }
     }
 }

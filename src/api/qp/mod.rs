@@ -66,6 +66,10 @@ impl QueuePair<Ud> {
 }
 
 impl<T: Transport> QueuePair<T> {
+    pub(super) fn inner(&self) -> &QpInner {
+        &self.inner
+    }
+
     /// The identifier that completions and events use for this queue pair.
     pub fn id(&self) -> ObjectId {
         self.inner.id

@@ -9,6 +9,8 @@ mod wr_list;
 use std::any::Any;
 use std::sync::Arc;
 
+#[cfg(feature = "tokio")]
+pub use operand::LocalMemory;
 pub use operand::{Memory, Sink, Source};
 pub use request::{Action, Request};
 pub use ring::{Reader, Ring, Writer};

@@ -22,6 +22,14 @@ impl Memory {
         }
     }
 
+    /// The number of bytes that a send or a write of this memory carries.
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Shared(slice) => slice.len(),
+            _ => self.buffers().iter().map(|buffer| buffer.len()).sum(),
+        }
+    }
+
     pub fn into_buffers(self) -> Vec<Buffer> {
         match self {
             Self::One(buffer) => vec![buffer],
@@ -180,3 +188,34 @@ macro_rules! operands {
 }
 
 operands!(Buffer => One, Vec<Buffer> => Many, SharedSlice => Shared);
+
+/// Registered memory that a [`QueuePairHandle`](crate::QueuePairHandle) takes for a request, and
+/// returns afterwards.
+#[cfg(feature = "tokio")]
+#[expect(private_bounds, reason = "it seals the trait")]
+pub trait LocalMemory: FromCompletion + Into<Source<'static>> + Send {}
+
+#[cfg(feature = "tokio")]
+pub(in crate::api) trait FromCompletion {
+    /// Takes the memory out of the completion of a request that was built from a `Self`.
+    fn from_completion(completion: crate::api::Completion) -> Self;
+}
+
+macro_rules! local_memory {
+    ($($type:ty => $variant:ident),*) => {$(
+        #[cfg(feature = "tokio")]
+        impl LocalMemory for $type {}
+
+        #[cfg(feature = "tokio")]
+        impl FromCompletion for $type {
+            fn from_completion(completion: crate::api::Completion) -> Self {
+                match completion.into_memory() {
+                    Memory::$variant(memory) => memory,
+                    _ => unreachable!("a completion returns the memory of its request"),
+                }
+            }
+        }
+    )*};
+}
+
+local_memory!(Buffer => One, Vec<Buffer> => Many, SharedSlice => Shared);

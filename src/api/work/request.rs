@@ -138,6 +138,22 @@ impl<'a, T: Connected> Request<'a, T> {
     }
 }
 
+impl Request<'_, Rc> {
+    pub(in crate::api) fn signaled(mut self) -> Self {
+        self.flags.insert(SendFlags::SIGNALED);
+        self
+    }
+
+    /// The number of bytes that the request sends, writes or reads.
+    pub(in crate::api) fn byte_len(&self) -> usize {
+        match (&self.action, &self.data.memory) {
+            (Action::Read(from), _) => from.len() as usize,
+            (Action::Bind(..), _) => 0,
+            (_, memory) => memory.len() + self.data.inline.len(),
+        }
+    }
+}
+
 impl<'a> Request<'a, Rc> {
     /// A send that also invalidates the peer's window.
     pub fn send_with_invalidate(data: impl Into<Source<'a>>, window: RemoteRegion) -> Self {

@@ -6,17 +6,6 @@ use softverbs::*;
 
 use crate::rig::*;
 
-fn connected(rig: &Rig, options: &ConnectionOptions) -> [Connection; 2] {
-    let ((listener, address), options) = (rig.listen(), options.clone().timeout(PATIENCE));
-    thread::scope(|scope| {
-        let client = scope.spawn(|| options.connect(&rig.pd, address).unwrap());
-        let server = options
-            .accept(&rig.pd, listener.next_request(PATIENCE).unwrap())
-            .unwrap();
-        [client.join().unwrap(), server]
-    })
-}
-
 #[test]
 fn queue_pairs_exchange_private_data_and_a_hang_up_flushes_the_peer() {
     let rig = Rig::new();
@@ -147,7 +136,7 @@ fn a_port_has_one_listener() {
 fn messages_arrive_whole_and_in_order_and_then_the_end() {
     let rig = Rig::new();
     let [mut client, mut server] =
-        connected(&rig, &ConnectionOptions::new().depth(2).max_message(3000));
+        rig.connections(&ConnectionOptions::new().depth(2).max_message(3000));
     assert_eq!(blamed(client.send(&[0; 3001])), "max_message");
     let lengths = (0..=3000).step_by(100);
     thread::scope(|scope| {
@@ -180,7 +169,7 @@ fn messages_arrive_whole_and_in_order_and_then_the_end() {
 fn a_connection_reads_and_writes_more_than_its_buffers_hold() {
     let rig = Rig::new();
     let [mut client, mut server] =
-        connected(&rig, &ConnectionOptions::new().depth(3).max_message(1000));
+        rig.connections(&ConnectionOptions::new().depth(3).max_message(1000));
     let region = rig
         .pd
         .shared_region(10_500, Access::READ | Access::WRITE)
@@ -198,7 +187,7 @@ fn a_connection_reads_and_writes_more_than_its_buffers_hold() {
 #[test]
 fn a_connection_is_usable_after_a_time_out_and_keeps_the_cause_of_a_failure() {
     let rig = Rig::new();
-    let [mut client, mut server] = connected(&rig, &ConnectionOptions::new());
+    let [mut client, mut server] = rig.connections(&ConnectionOptions::new());
     server.set_timeout(MOMENT);
     assert_eq!(server.receive(&mut []), Err(Error::TimedOut));
     server.set_timeout(PATIENCE);

@@ -197,6 +197,9 @@ fn everything_can_move_between_threads() {
         ConnectRequest,
         Connection,
     )>();
+    shareable::<(SendHalf, ReceiveHalf)>();
+    #[cfg(feature = "tokio")]
+    shareable::<(QueuePairHandle, ConnectionStream)>();
     shareable::<(Buffer, Pool, SharedRegion, SharedSlice, Window, Destination)>();
     shareable::<(
         QueuePair,

@@ -2,11 +2,16 @@
 
 mod connections;
 mod datagrams;
+mod ending;
+#[cfg(feature = "tokio")]
+mod futures;
 mod lifetimes;
 mod memory;
 mod posting;
 mod refusals;
 mod shared_receives;
+#[cfg(feature = "tokio")]
+mod streams;
 #[cfg(feature = "tokio")]
 mod tasks;
 mod transfer;

@@ -1,21 +1,11 @@
 //! The async calls, and cancelling them.
 
 use std::pin::pin;
-use std::task::{Context, Poll, Waker};
 
 use softverbs::*;
 use tokio::time::timeout;
 
 use crate::rig::*;
-
-/// Polls a future once, and drops it.
-fn cancelled<T>(future: impl Future<Output = T>) -> Poll<T> {
-    pin!(future).poll(&mut Context::from_waker(Waker::noop()))
-}
-
-async fn soon<T>(future: impl Future<Output = Result<T>>) -> T {
-    timeout(PATIENCE, future).await.unwrap().unwrap()
-}
 
 async fn connected(rig: &Rig) -> (Connection, Connection) {
     let (listener, address) = rig.listen();
@@ -125,4 +115,96 @@ async fn an_event_wakes_a_task() {
         tokio::join!(soon(events.wait_async()), send).0.kind,
         EventKind::LimitReached
     );
+}
+
+/// The runtime has no timers, so the timeout is the connection's own.
+#[test]
+fn the_timeout_applies_to_every_async_call() {
+    let rig = Rig::new();
+    let [mut client, mut server] = rig.connections(&ConnectionOptions::new().depth(1));
+    let (_silent, address) = rig.listen();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap();
+    runtime.block_on(async {
+        let impatient = ConnectionOptions::new().timeout(MOMENT);
+        let attempt = impatient.connect_async(&rig.pd, address).await;
+        assert_eq!(attempt.unwrap_err(), Error::TimedOut);
+
+        // The server has one receive, so the second message stays in flight.
+        client.send_async(b"1").await.unwrap();
+        client.send_async(b"2").await.unwrap();
+        client.set_timeout(MOMENT);
+        let region = rig
+            .pd
+            .shared_region(1, Access::READ | Access::WRITE)
+            .unwrap();
+        let (remote, late) = (region.remote(), Err(Error::TimedOut));
+        assert_eq!(client.receive_async(&mut []).await.map(drop), late);
+        assert_eq!(client.send_async(b"3").await, late);
+        assert_eq!(client.flush_async().await, late);
+        assert_eq!(client.read_async(remote, &mut [0]).await, late);
+        assert_eq!(client.write_async(remote, &[0]).await, late);
+        let read = client.handle().read(rig.room(1), remote).await;
+        assert_eq!(read.map(drop).map_err(Error::from), late);
+        assert_eq!(client.close().await, late);
+
+        for message in [Some(&b"1"[..]), Some(b"2"), None] {
+            assert_eq!(server.receive_async(&mut [0]).await, Ok(message));
+        }
+    });
+}
+
+/// Awaits `future`, and returns how often it gave the thread back.
+async fn yields_of(future: impl Future<Output = Result<()>>) -> usize {
+    let (mut future, mut polls) = (pin!(future), 0);
+    soon(std::future::poll_fn(|task| {
+        polls += 1;
+        future.as_mut().poll(task)
+    }))
+    .await;
+    polls - 1
+}
+
+#[tokio::test]
+async fn a_long_transfer_lets_other_tasks_run() {
+    const MIB: usize = 1 << 20;
+    let rig = Rig::new();
+    let (mut client, _server) = connected(&rig).await;
+    let region = (rig.pd.shared_region(3 * MIB, Access::READ | Access::WRITE)).unwrap();
+    let (remote, mut bytes) = (region.remote(), vec![0; 3 * MIB]);
+    assert!(yields_of(client.write_async(remote, &bytes)).await >= 2);
+    assert!(yields_of(client.read_async(remote, &mut bytes)).await >= 2);
+    let reads = async {
+        let mut buffer = rig.room(3 * MIB);
+        for _ in 0..4 {
+            buffer = client.handle().read(buffer, remote).await?;
+        }
+        Ok(())
+    };
+    assert!(yields_of(reads).await >= 1);
+}
+
+#[test]
+fn a_wait_can_move_to_another_runtime() {
+    let rig = Rig::new();
+    let [mut client, mut server] = rig.connections(&ConnectionOptions::new());
+    let [mut a, mut b] = rig.pair();
+    // The earlier runtimes stay alive and idle, except for the one that is shut down.
+    let mut runtimes = Vec::new();
+    for round in 0..3 {
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        let runtime = builder.enable_all().build().unwrap();
+        runtime.block_on(async {
+            let (mut room, send) = ([0], async { client.send(&[round]).unwrap() });
+            let (message, ()) = tokio::join!(biased; soon(server.receive_async(&mut room)), send);
+            assert_eq!(message, Some(&[round][..]));
+
+            b.qp.post_receive(rig.room(1)).unwrap();
+            let send = async { a.qp.post(Request::send(&[round])).unwrap() };
+            let (message, ()) = tokio::join!(biased; soon(b.cq.wait_async()), send);
+            assert_eq!(message.bytes(), [round]);
+        });
+        runtimes.extend((round != 1).then_some(runtime));
+    }
 }
