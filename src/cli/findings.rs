@@ -27,10 +27,12 @@ impl Findings {
     /// Adds a finding, and returns whether it is the first of its kind.
     pub fn add(&mut self, finding: Finding) -> bool {
         let (rule, message) = (finding.rule.clone(), finding.message.clone());
-        match self
-            .places
-            .entry((rule, finding.severity, message, finding.culprit().into()))
-        {
+        match self.places.entry((
+            rule,
+            finding.severity,
+            message,
+            finding.blamed_frames().into(),
+        )) {
             Entry::Occupied(place) => {
                 let count = &mut self.all[*place.get()].count;
                 *count = count.saturating_add(finding.count);

@@ -1,4 +1,4 @@
-//! What reads the calls and completions of a verbs program.
+//! Consumers of the trace events that describe a verbs program's calls and completions.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,5 @@
-//! What a rule has found, before the peer is asked and the addresses become source lines.
+//! Drafts: findings as the rules produce them, before the peer is queried and before return
+//! addresses are resolved to source lines.
 
 use std::collections::{BTreeSet, HashMap};
 use std::hash::Hash;
@@ -9,6 +10,7 @@ use softverbs_model::AddressVector;
 use softverbs_os::log;
 use softverbs_os::stack::CallSite;
 
+/// An unfinished finding. Most fields become the fields of the same name in a `Finding`.
 #[derive(Debug)]
 pub struct Draft {
     pub rule: Rule,
@@ -18,8 +20,9 @@ pub struct Draft {
     pub stacks: Vec<(String, CallSite)>,
     pub hardware: String,
     pub help: String,
-    /// What to ask the process of a QP, if the address, where there is one, leads to this host.
-    pub question: Option<(PeerQuery, Option<AddressVector>)>,
+    /// A query for the process that owns a QP. If an address is given, the query is sent only when
+    /// that address belongs to this host.
+    pub query: Option<(PeerQuery, Option<AddressVector>)>,
 }
 
 impl Draft {
@@ -32,7 +35,7 @@ impl Draft {
             stacks: Vec::new(),
             hardware: String::new(),
             help: String::new(),
-            question: None,
+            query: None,
         }
     }
 
@@ -49,14 +52,15 @@ impl Draft {
         self
     }
 
-    /// Adds a call that is involved, if there is one.
+    /// Adds the stack of a related call, if `site` is given.
     pub fn at<'a>(mut self, label: impl ToString, site: impl Into<Option<&'a CallSite>>) -> Self {
         self.stacks
             .extend(site.into().map(|site| (label.to_string(), site.clone())));
         self
     }
 
-    /// Puts the call that is blamed, and the fact that says what it was about, first.
+    /// Puts the offending call before the other stacks, and the fact that describes it before the
+    /// other facts.
     pub fn blame(mut self, fact: impl ToString, label: &str, site: &CallSite) -> Self {
         self.facts.insert(0, fact.to_string());
         self.stacks.insert(0, (label.into(), site.clone()));
@@ -77,37 +81,41 @@ impl Draft {
         }
     }
 
-    pub fn ask(self, question: PeerQuery, address: Option<AddressVector>) -> Self {
+    pub fn ask(self, query: PeerQuery, address: Option<AddressVector>) -> Self {
         Self {
-            question: Some((question, address)),
+            query: Some((query, address)),
             ..self
         }
     }
 }
 
-/// Numbers the findings of a process, and counts their repeats.
+/// Numbers the findings of a process, and counts how often each repeats.
 #[derive(Default)]
 pub struct Drafts {
+    /// The number of each finding, by the hash of its identity.
     numbers: HashMap<u64, usize>,
+    /// How often each finding has occurred, by its number.
     counts: Vec<u64>,
-    fresh: Vec<(usize, Draft)>,
+    undelivered: Vec<(usize, Draft)>,
+    /// The numbers of the findings whose counts have changed since `take_counts` was last called.
     repeated: BTreeSet<usize>,
-    /// Whether anything has been raised, for the first time or again, since this was cleared.
+    /// Set whenever a finding is raised or repeated. The session clears it before each event.
     pub has_raised: bool,
 }
 
 impl Drafts {
-    /// Counts a finding that `identity` tells from the others, and drafts it only the first time.
+    /// Counts one occurrence of the finding that `identity` identifies. `draft` runs only for the
+    /// first occurrence, so a repeat costs no formatting.
     pub fn raise(&mut self, identity: impl Hash, draft: impl FnOnce() -> Draft) {
         if !self.repeat(&identity) {
             self.numbers.insert(log::kind(identity), self.counts.len());
-            self.fresh.push((self.counts.len(), draft()));
+            self.undelivered.push((self.counts.len(), draft()));
             self.counts.push(1);
             self.has_raised = true;
         }
     }
 
-    /// Counts a finding if it has been raised before, and says so.
+    /// Counts one more occurrence of a finding that was raised before. Returns false if it is new.
     pub fn repeat(&mut self, identity: impl Hash) -> bool {
         let Some(&number) = self.numbers.get(&log::kind(identity)) else {
             return false;
@@ -118,7 +126,8 @@ impl Drafts {
         true
     }
 
-    /// As [`Drafts::raise`], off the data path, where a draft's own words can tell it from others.
+    /// Like [`Drafts::raise`], for rules off the data path. The identity is made from the draft's
+    /// rule, severity, message and first stack.
     pub fn add(&mut self, draft: Draft) {
         let site = draft.stacks.first().map(|(_, site)| site.clone());
         self.raise(
@@ -127,15 +136,15 @@ impl Drafts {
         );
     }
 
-    pub fn take_fresh(&mut self) -> Vec<(usize, Draft)> {
-        std::mem::take(&mut self.fresh)
+    pub fn take_undelivered(&mut self) -> Vec<(usize, Draft)> {
+        std::mem::take(&mut self.undelivered)
     }
 
     pub fn count(&self, number: usize) -> u64 {
         self.counts[number]
     }
 
-    /// The counts that have changed since the last call.
+    /// Returns the number and the count of each finding that has repeated since the last call.
     pub fn take_counts(&mut self) -> Vec<(usize, u64)> {
         let repeated = std::mem::take(&mut self.repeated).into_iter();
         repeated

@@ -1,31 +1,33 @@
-//! A finding, which is one line of a report.
+//! The report format: each finding is one line of JSON.
 
 use serde::{Deserialize, Serialize};
 
 use super::rule::Severity;
 pub use softverbs_os::symbols::StackFrame;
 
-/// Changes only if a reader of the last version would misunderstand a line.
+/// The version of the report format. Raise it only if an older reader would misread a line.
 pub const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
     pub version: u32,
-    /// A later release may have rules that this one lacks.
+    /// The rule's name. It is a string because a later release may report rules that this one
+    /// lacks.
     pub rule: String,
     pub severity: Severity,
     pub message: String,
     pub pid: u32,
     #[serde(default)]
     pub facts: Vec<String>,
-    /// The first is the call that is blamed.
+    /// The calls involved, with the offending call first.
     pub stacks: Vec<Stack>,
-    /// What an adapter would do.
+    /// What a hardware adapter would do in this situation.
     #[serde(default)]
     pub hardware: String,
     #[serde(default)]
     pub help: String,
-    /// How often it happened. It comes last, where a report has room for it to grow.
+    /// How often the finding occurred. This field must stay last: the writer pads the line after
+    /// it, and updates it in place.
     #[serde(default = "once")]
     pub count: u64,
 }
@@ -36,15 +38,15 @@ fn once() -> u64 {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stack {
-    /// What happened there, such as "posted".
+    /// What happened at this call, such as "posted".
     pub label: String,
     pub pid: u32,
     pub frames: Vec<StackFrame>,
 }
 
 impl Finding {
-    /// The frames of the call that is blamed.
-    pub fn culprit(&self) -> &[StackFrame] {
+    /// The frames of the offending call.
+    pub fn blamed_frames(&self) -> &[StackFrame] {
         self.stacks.first().map_or(&[], |stack| &stack.frames)
     }
 }

@@ -1,10 +1,10 @@
-//! Which frames of a stack are the program's own, and what they are called.
+//! Trims a call stack to the program's own frames, and shortens their names for display.
 
 use super::finding::StackFrame;
 use super::options::HOOKS;
 
-/// Sources whose functions are compiled into the program. With line tables alone, an inlined call
-/// of the Rust API has no path in its name.
+/// Source files of verbs wrappers that are compiled into the program. They are recognised by path
+/// because, with only line tables, an inlined function's name lacks its module.
 const INLINED: [&str; 4] = [
     "infiniband/verbs.h",
     "rdma/rdma_verbs.h",
@@ -12,7 +12,7 @@ const INLINED: [&str; 4] = [
     "src/api/cq/",
 ];
 
-/// The part from the call of a verb to `main` or the thread's start.
+/// Keeps the frames from the caller of the verb up to `main` or the thread's start function.
 pub fn of_program(all: impl Iterator<Item = StackFrame>) -> Vec<StackFrame> {
     let mut frames: Vec<_> = all.take_while(|frame| !is_rust_runtime(frame)).collect();
     frames.drain(
@@ -48,14 +48,14 @@ fn is_main(frame: &StackFrame) -> bool {
     is_named(frame, |name| matches!(name, "main" | "__libc_start_main"))
 }
 
-/// Whether it is of this crate, which a Rust program has in its own file.
+/// Whether the frame is in the `softverbs` crate, which a Rust program links into its own binary.
 fn is_rust_api(frame: &StackFrame) -> bool {
     is_named(frame, |name| {
         name.trim_start_matches('<').starts_with("softverbs::")
     })
 }
 
-/// Whether it is where the standard library calls a `main`, a thread or a test.
+/// Whether the frame is where Rust's standard library calls `main`, a thread's closure or a test.
 fn is_rust_runtime(frame: &StackFrame) -> bool {
     is_named(frame, |name| name.contains("__rust_begin_short_backtrace"))
 }

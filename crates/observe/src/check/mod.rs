@@ -1,8 +1,8 @@
-//! The checker: it says what a verbs program did wrong, and on which line.
+//! The checker, which reports what a verbs program did wrong and on which line.
 //!
-//! The [`rules`] read a stream of calls and outcomes, keep what they need of it in a [`program`],
-//! and know nothing of the device. A [`CheckSession`] feeds them in a running process, asks checked peers
-//! for their side, and turns what the rules draft into a [`finding`] with source lines.
+//! The [`rules`] read the trace events and keep their state in a [`program`]. They know nothing of
+//! the device. A [`CheckSession`] runs them in a live process, queries checked peers for evidence,
+//! and turns each draft into a [`finding`] with source lines.
 
 mod draft;
 pub mod finding;

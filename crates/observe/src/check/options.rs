@@ -1,4 +1,4 @@
-//! What a user can choose of the checker. The command and the library both parse it here.
+//! The checker's options. The command and the library both parse them here.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -15,9 +15,9 @@ pub const ALLOW: &str = "SOFTVERBS_ALLOW";
 pub const DENY: &str = "SOFTVERBS_DENY";
 pub const SUPPRESSIONS: &str = "SOFTVERBS_SUPPRESSIONS";
 pub const ABORT: &str = "SOFTVERBS_ABORT";
-/// All that users set.
+/// The variables that users may set.
 pub const VARIABLES: [&str; 6] = [CHECK, ALLOW, DENY, ABORT, REPORT, SUPPRESSIONS];
-/// The report that `softverbs check` reads while its command runs. It is not for users.
+/// Names the internal report file that `softverbs check` reads while its command runs.
 pub const COLLECTOR: &str = "SOFTVERBS_INTERNAL_COLLECTOR";
 /// The library that has the allocator and `mmap` hooks.
 pub const HOOKS: &str = "libsoftverbs-hooks.so";
@@ -25,15 +25,16 @@ pub const HOOKS: &str = "libsoftverbs-hooks.so";
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub policy: Policy,
-    /// An absolute path, in which `%p` stands for the process id.
+    /// The report file: an absolute path, in which `%p` stands for the process id.
     pub report: Option<PathBuf>,
     pub collector: Option<PathBuf>,
+    /// Whether the process aborts at its first error.
     pub aborts: bool,
-    /// Findings are kept for a test to take, and not shown.
+    /// Whether findings are kept in memory for a Rust test to take, instead of being printed.
     pub keeps: bool,
 }
 
-/// Which findings count, and as what.
+/// Which findings are reported, and which are raised to errors.
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
     allowed: Vec<Rule>,
@@ -42,7 +43,8 @@ pub struct Policy {
 }
 
 impl Options {
-    /// Reads the variables through `lookup`, if they turn the checker on. An empty one is unset.
+    /// Reads the variables through `lookup`. Returns `None` if they leave the checker off. An empty
+    /// variable counts as unset.
     pub fn from_variables(
         lookup: impl Fn(&str) -> Option<OsString>,
     ) -> Result<Option<Self>, String> {
@@ -83,7 +85,7 @@ impl Options {
         }))
     }
 
-    /// The report of process `pid`.
+    /// The path of the report of process `pid`.
     pub fn report_of(&self, pid: u32) -> Option<PathBuf> {
         let (mut rest, mut path) = (self.report.as_ref()?.as_os_str().as_bytes(), Vec::new());
         while let Some(at) = rest.windows(2).position(|pair| pair == b"%p") {

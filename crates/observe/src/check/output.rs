@@ -1,8 +1,9 @@
-//! Where a process's findings go: to its report, and to `softverbs check` or else to stderr.
-//! Those of a Rust test's device are kept for the test.
+//! Writes a process's findings to its report file, and to `softverbs check` or else to stderr. The
+//! findings of a Rust test's device are kept in memory for the test.
 //!
-//! A finding is appended at once with one `write`, so it survives a crash, and processes can share a
-//! file. Its line ends with spaces, into which its count grows. No descriptor is kept.
+//! Each finding is appended at once with one `write`, so it survives a crash and processes can
+//! share a file. Its line is padded with spaces, so that its count can be updated in place. No file
+//! descriptor stays open.
 
 use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
@@ -14,13 +15,13 @@ use super::finding::Finding;
 use super::options::Options;
 use super::render::Style;
 
-/// The room for a count and the closing brace.
+/// The bytes reserved at the end of a line for the count and the closing brace.
 const TAIL: usize = 16;
 
 pub struct Output {
     report: Option<PathBuf>,
     collector: Option<PathBuf>,
-    /// The lines of each finding, by its number.
+    /// Where each finding has been written, by the finding's number.
     lines: HashMap<usize, Vec<Line>>,
     pub kept: Option<Vec<Finding>>,
 }
@@ -28,7 +29,7 @@ pub struct Output {
 struct Line {
     path: PathBuf,
     offset: u64,
-    /// All that comes before the count.
+    /// The bytes of the line before the count.
     head: Vec<u8>,
 }
 
@@ -38,7 +39,9 @@ impl Output {
         let report = options.report_of(std::process::id());
         if let Some(path) = &report {
             let created = OpenOptions::new().append(true).create(true).open(path);
-            created.err().inspect(|error| complain(path, error));
+            created
+                .err()
+                .inspect(|error| print_write_error(path, error));
         }
         Self {
             report,
@@ -52,10 +55,10 @@ impl Output {
         if let Some(kept) = &mut self.kept {
             return kept.push(finding.clone());
         }
-        // The report comes first: whoever sees the finding may kill the process.
+        // Write the report before printing, because whoever sees the finding may kill the process.
         let reported = self.report.as_ref().and_then(|path| {
             Line::append(path, finding, true)
-                .inspect_err(|error| complain(path, error))
+                .inspect_err(|error| print_write_error(path, error))
                 .ok()
         });
         let collected = self
@@ -63,7 +66,7 @@ impl Output {
             .as_ref()
             .and_then(|path| Line::append(path, finding, false).ok());
         if collected.is_none() {
-            say(&Style::of(&io::stderr()).finding(finding));
+            print_to_stderr(&Style::of(&io::stderr()).finding(finding));
         }
         self.lines
             .insert(number, collected.into_iter().chain(reported).collect());
@@ -98,7 +101,7 @@ impl Line {
         })
     }
 
-    /// Leaves a file alone that has been replaced or emptied.
+    /// Rewrites the count in place, unless the file has since been replaced or truncated.
     fn recount(&self, count: u64) -> io::Result<()> {
         let file = File::options().read(true).write(true).open(&self.path)?;
         let mut found = vec![0; self.head.len()];
@@ -115,14 +118,14 @@ fn tail(count: u64) -> String {
     format!("{:TAIL$}\n", format!("{}}}", count.min(most)))
 }
 
-fn complain(path: &Path, error: &io::Error) {
-    say(&format!(
+fn print_write_error(path: &Path, error: &io::Error) {
+    print_to_stderr(&format!(
         "softverbs[{}]: cannot write {path:?}: {error}\n",
         std::process::id()
     ));
 }
 
-/// One `write`, and no lock that a fork could have left held.
-fn say(text: &str) {
+/// Prints with one `write`, and takes no lock that a fork could have left held.
+fn print_to_stderr(text: &str) {
     softverbs_os::log::write_to_stderr(text);
 }

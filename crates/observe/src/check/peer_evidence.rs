@@ -1,4 +1,5 @@
-//! What a process can add to a finding about one of its QPs, whichever process has made that.
+//! The evidence that a process can add to a finding about one of its QPs. The finding may come from
+//! this process or from a peer.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,10 +7,11 @@ use super::draft::Draft;
 use super::program::{Program, Receive};
 use super::rule::{Rule, Severity};
 use super::rules::buffers::POLL_FIRST;
-use super::rules::queues::Limit;
+use super::rules::queues::SrqLimitState;
 use softverbs_model::{AttributeMask, CompletionError, DropReason, Key, KeyProblem, QpState, Qpn};
 use softverbs_os::stack::CallSite;
 
+/// A request for evidence about one QP, which is answered by the process that owns the QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PeerQuery {
     qpn: u32,
@@ -31,38 +33,40 @@ impl PeerQuery {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Topic {
-    /// How far has it come, or where did it end?
+    /// Which state has the QP reached, and where was it created, modified or destroyed?
     State,
-    /// Where was the attribute with this mask set?
+    /// Which call set the attribute with this `IBV_QP_*` mask?
     Attribute(u32),
-    /// What became of the region with this key?
+    /// Where was the MR with this key registered and deregistered? `is_unknown` is set if the
+    /// device did not recognise the key.
     Key { key: u32, is_unknown: bool },
-    /// Where did these bytes of a region lose their pages?
-    Hole { key: u32, address: u64, len: u32 },
-    /// Which receive has this key, and what became of its region?
+    /// Which call unmapped or freed these bytes of an MR?
+    StaleRange { key: u32, address: u64, len: u32 },
+    /// Which posted receive uses this lkey, and what happened to its MR?
     ReceiveKey { key: u32, is_unknown: bool },
-    /// Which receive has this many bytes?
+    /// Which posted receive has room for exactly this many bytes?
     ReceiveRoom(u64),
-    /// Why has it no receive?
+    /// Why does the QP have no receive posted?
     Receives,
-    /// Has an injected fault struck the process? A refusal on the wire does not say.
+    /// Has an injected fault affected the process? A NAK on the wire does not say why it was sent.
     Faults,
-    /// Can the process have told anyone, between these times, that a message had come?
-    Heard { since: u64, until: u64 },
+    /// Between these times, did the process poll a receive and post a request? If it did both, it
+    /// may have told the sender that the message had arrived.
+    PolledBetween { since: u64, until: u64 },
 }
 
 impl Topic {
-    /// What the responder can say of a fault.
-    pub fn of(fault: &CompletionError) -> Option<Self> {
+    /// The topic on which the responder can explain `error`, if there is one.
+    pub fn of(error: &CompletionError) -> Option<Self> {
         let attribute = |mask: AttributeMask| Self::Attribute(mask.bits());
-        Some(match *fault {
-            CompletionError::RemoteKey(fault) => Self::Key {
-                key: fault.key.0,
-                is_unknown: fault.problem == KeyProblem::Unknown,
+        Some(match *error {
+            CompletionError::RemoteKey(bad) => Self::Key {
+                key: bad.key.0,
+                is_unknown: bad.problem == KeyProblem::Unknown,
             },
-            CompletionError::ReceiveKey(fault) => Self::ReceiveKey {
-                key: fault.key.0,
-                is_unknown: fault.problem == KeyProblem::Unknown,
+            CompletionError::ReceiveKey(bad) => Self::ReceiveKey {
+                key: bad.key.0,
+                is_unknown: bad.problem == KeyProblem::Unknown,
             },
             CompletionError::ReceiveTooSmall { room, .. } => Self::ReceiveRoom(room),
             CompletionError::RnrRetryExceeded => Self::Receives,
@@ -79,7 +83,8 @@ impl Topic {
             CompletionError::RetryExceeded(DropReason::ConnectedElsewhere(..)) => {
                 attribute(AttributeMask::DEST_QPN)
             }
-            // Whoever has its block now is somebody else.
+            // The peer is gone or unusable, and its QP number block may now belong to another
+            // process.
             CompletionError::RetryExceeded(
                 DropReason::NoProcess(_) | DropReason::UnusablePeer(..),
             ) => return None,
@@ -89,7 +94,7 @@ impl Topic {
     }
 }
 
-/// An answer, with stacks of type `S`.
+/// The answer to a [`PeerQuery`]. `S` is the type of a stack, before or after symbol lookup.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PeerEvidence<S> {
     pub verdict: Verdict,
@@ -100,32 +105,34 @@ pub struct PeerEvidence<S> {
 impl<S> Default for PeerEvidence<S> {
     fn default() -> Self {
         Self {
-            verdict: Verdict::Stands,
+            verdict: Verdict::Unchanged,
             facts: Vec::new(),
             stacks: Vec::new(),
         }
     }
 }
 
-/// What an answer makes of the finding.
+/// How the evidence changes the finding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Verdict {
-    Stands,
-    /// The program may well be right.
-    Excused,
-    /// It cannot be right.
+    Unchanged,
+    /// The program may be correct, so the finding becomes a warning.
+    Uncertain,
+    /// The program is certainly wrong, so the finding becomes an error.
     Certain,
-    /// It is right.
+    /// The program is correct, so the finding is dropped.
     Dismissed,
+    /// The unknown key belonged to an MR that has been deregistered.
     Deregistered,
+    /// The key's MR was deregistered after the request was posted.
     DeregisteredInFlight,
 }
 
 impl Verdict {
     pub fn amend(self, draft: Draft) -> Draft {
         match self {
-            Self::Stands | Self::Dismissed => draft,
-            Self::Excused => Draft { severity: Severity::Warning, ..draft },
+            Self::Unchanged | Self::Dismissed => draft,
+            Self::Uncertain => Draft { severity: Severity::Warning, ..draft },
             Self::Certain => Draft { severity: Severity::Error, ..draft },
             Self::Deregistered => Draft {
                 message: draft.message.replace("that no region has", "that was deregistered"),
@@ -150,7 +157,7 @@ impl Answer {
 }
 
 /// The name of an attribute in `struct ibv_qp_attr`.
-pub fn member(attribute: AttributeMask) -> String {
+pub fn attribute_name(attribute: AttributeMask) -> String {
     match attribute {
         AttributeMask::ACCESS_FLAGS => "qp_access_flags".into(),
         AttributeMask::DEST_QPN => "dest_qp_num".into(),
@@ -161,54 +168,57 @@ pub fn member(attribute: AttributeMask) -> String {
 }
 
 impl Program {
-    pub fn evidence_for(&mut self, question: &PeerQuery) -> Answer {
-        let (qpn, mut answer) = (question.qpn(), Answer::default());
-        match question.topic {
-            Topic::State => self.tell_state(qpn, &mut answer),
+    pub fn evidence_for(&mut self, query: &PeerQuery) -> Answer {
+        let (qpn, mut answer) = (query.qpn(), Answer::default());
+        match query.topic {
+            Topic::State => self.add_state(qpn, &mut answer),
             Topic::Attribute(mask) => {
                 let attribute = AttributeMask::from_bits_retain(mask);
                 let site = self
                     .qps
                     .get(&qpn)
                     .and_then(|qp| qp.connection.set_at(attribute));
-                answer.at(format!("peer's {} set", member(attribute)), site);
+                answer.at(format!("peer's {} set", attribute_name(attribute)), site);
             }
-            Topic::Key { key, is_unknown } => self.tell_key(Key(key), is_unknown, &mut answer),
-            Topic::Hole { key, address, len } => {
-                self.tell_key(Key(key), false, &mut answer);
-                let hole = self.region(Key(key)).and_then(|(_, registration)| {
-                    registration.hole_in(&registration.locate(address, len.into())?)
+            Topic::Key { key, is_unknown } => {
+                self.add_key_history(Key(key), is_unknown, &mut answer)
+            }
+            Topic::StaleRange { key, address, len } => {
+                self.add_key_history(Key(key), false, &mut answer);
+                let range = self.region(Key(key)).and_then(|(_, registration)| {
+                    registration.stale_range_in(&registration.locate(address, len.into())?)
                 });
-                if let Some(hole) = hole {
-                    answer.at(hole.how.verb(), &hole.site);
+                if let Some(range) = range {
+                    answer.at(range.how.verb(), &range.site);
                 }
             }
             Topic::ReceiveKey { key, is_unknown } => {
                 let has_key =
-                    |receive: &Receive| receive.pieces.iter().any(|piece| piece.sge.lkey.0 == key);
-                let receive = self.tell_receive(qpn, has_key, &mut answer);
-                let mut pieces = receive.into_iter().flat_map(|receive| &receive.pieces);
-                let was_live =
-                    pieces.any(|piece| piece.sge.lkey.0 == key && piece.region.is_some());
-                self.tell_key(Key(key), is_unknown, &mut answer);
+                    |receive: &Receive| receive.sges.iter().any(|entry| entry.sge.lkey.0 == key);
+                let receive = self.add_failing_receive(qpn, has_key, &mut answer);
+                let mut sges = receive.into_iter().flat_map(|receive| &receive.sges);
+                let was_live = sges.any(|entry| entry.sge.lkey.0 == key && entry.region.is_some());
+                self.add_key_history(Key(key), is_unknown, &mut answer);
                 if is_unknown && was_live {
                     answer.verdict = Verdict::DeregisteredInFlight;
                 }
             }
             Topic::ReceiveRoom(room) => {
-                _ = self.tell_receive(qpn, |receive| receive.room() == room, &mut answer)
+                _ = self.add_failing_receive(qpn, |receive| receive.room() == room, &mut answer)
             }
-            Topic::Receives => self.tell_receives(qpn, &mut answer),
-            Topic::Faults if self.faults.have_struck => answer.verdict = Verdict::Dismissed,
+            Topic::Receives => self.add_receive_history(qpn, &mut answer),
+            Topic::Faults if self.faults.have_fired => answer.verdict = Verdict::Dismissed,
             Topic::Faults => {}
-            // The receiver has gone, and this process has its block.
-            Topic::Heard { since, .. } if since < self.block_since => {}
-            Topic::Heard { since, until } => {
-                answer.verdict = match (self.heard.any(since..until), self.spoke.any(since..until))
-                {
+            // The receiver has exited, and this process has taken over its QP number block since.
+            Topic::PolledBetween { since, .. } if since < self.block_since => {}
+            Topic::PolledBetween { since, until } => {
+                answer.verdict = match (
+                    self.receive_times.any(since..until),
+                    self.send_times.any(since..until),
+                ) {
                     (Some(false), _) => Verdict::Certain,
                     (_, Some(true)) => Verdict::Dismissed,
-                    _ => Verdict::Stands,
+                    _ => Verdict::Unchanged,
                 };
                 if answer.verdict == Verdict::Certain {
                     answer.facts.push(
@@ -220,7 +230,7 @@ impl Program {
         answer
     }
 
-    fn tell_state(&self, qpn: Qpn, answer: &mut Answer) {
+    fn add_state(&self, qpn: Qpn, answer: &mut Answer) {
         let Some((qp, object)) = self
             .qps
             .get(&qpn)
@@ -228,7 +238,7 @@ impl Program {
         else {
             return;
         };
-        if self.faults.have_struck && qp.connection.state >= Some(QpState::Rtr) {
+        if self.faults.have_fired && qp.connection.state >= Some(QpState::Rtr) {
             answer.verdict = Verdict::Dismissed;
             return;
         }
@@ -237,7 +247,7 @@ impl Program {
             (Some(site), state) => {
                 answer.at("peer destroyed", site);
                 if state >= Some(QpState::Rtr) {
-                    answer.verdict = Verdict::Excused;
+                    answer.verdict = Verdict::Uncertain;
                 }
             }
             (None, Some(state)) => answer.at(
@@ -250,7 +260,7 @@ impl Program {
         }
     }
 
-    fn tell_key(&self, key: Key, is_unknown: bool, answer: &mut Answer) {
+    fn add_key_history(&self, key: Key, is_unknown: bool, answer: &mut Answer) {
         match self.region(key) {
             Some((object, _)) => {
                 answer.at("registered", &object.created);
@@ -272,8 +282,8 @@ impl Program {
         }
     }
 
-    /// Names the receive that fails, which then needs no finding of its own.
-    fn tell_receive<'a>(
+    /// Adds the stack of the failing receive. Its error CQE then needs no finding of its own.
+    fn add_failing_receive<'a>(
         &'a mut self,
         qpn: Qpn,
         is_it: impl Fn(&Receive) -> bool,
@@ -292,7 +302,7 @@ impl Program {
         Some(receive)
     }
 
-    fn tell_receives(&self, qpn: Qpn, answer: &mut Answer) {
+    fn add_receive_history(&self, qpn: Qpn, answer: &mut Answer) {
         let Some((handle, queue)) = self
             .queue_of(qpn)
             .and_then(|handle| self.receives.get_key_value(&handle))
@@ -311,7 +321,7 @@ impl Program {
                 queue.posted.len()
             ));
         }
-        if let Limit::Fired { .. } = queue.limit {
+        if let SrqLimitState::Fired { .. } = queue.limit {
             answer
                 .facts
                 .push("its SRQ has raised the limit event, and has not been armed again".into());

@@ -1,7 +1,7 @@
-//! How checked processes of one host ask each other for their side of a finding.
+//! The socket protocol by which checked processes on one host ask each other for evidence.
 //!
-//! Each listens under the block of its QP numbers. A question is one message on a new connection, and
-//! so is its answer.
+//! Each process listens on a socket that is named after its QP number block. A query is one message
+//! on a new connection, and the answer is one message back.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -17,10 +17,11 @@ use softverbs_os::poller::Poller;
 use softverbs_os::socket::{Connection, Listener, Name};
 use softverbs_os::{inspect, lock};
 
-/// How long the other end may take. It may have much debug information to read.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// How soon it is noticed that the other end is stopped.
-const GLANCE: Duration = Duration::from_millis(20);
+/// How long to wait for the other process, which may have much debug information to read.
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// How often to check, while waiting, whether the other process has been stopped by a signal.
+const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(20);
+/// The longest message, in bytes.
 const MAX_LEN: usize = 128 << 10;
 
 fn name(block: QpnBlock) -> Name {
@@ -31,10 +32,11 @@ fn name(block: QpnBlock) -> Name {
     ))
 }
 
-/// Gives nothing if the process is not checked, is gone, or is stopped.
-pub fn ask(question: &PeerQuery) -> Option<PeerEvidence<Stack>> {
-    let connection = Connection::to(&name(question.qpn().block())).ok()?;
-    send(&connection, question)?;
+/// Sends a query and waits for the answer. Returns `None` if the QP's process is not being checked,
+/// has exited or is stopped.
+pub fn ask(query: &PeerQuery) -> Option<PeerEvidence<Stack>> {
+    let connection = Connection::to(&name(query.qpn().block())).ok()?;
+    send(&connection, query)?;
     receive(&connection)
 }
 
@@ -45,9 +47,9 @@ fn send(connection: &Connection, message: &impl Serialize) -> Option<()> {
 }
 
 fn receive<T: DeserializeOwned>(connection: &Connection) -> Option<T> {
-    let (deadline, mut buffer) = (Instant::now() + PATIENCE, vec![0; MAX_LEN]);
+    let (deadline, mut buffer) = (Instant::now() + TIMEOUT, vec![0; MAX_LEN]);
     loop {
-        connection.wait_until(Instant::now() + GLANCE);
+        connection.wait_until(Instant::now() + STOP_CHECK_INTERVAL);
         match connection.receive(&mut buffer) {
             Err(Errno::AGAIN)
                 if Instant::now() < deadline && !inspect::is_stopped(connection.pid()) => {}
@@ -56,30 +58,30 @@ fn receive<T: DeserializeOwned>(connection: &Connection) -> Option<T> {
     }
 }
 
-/// The place where this process takes questions, for each of its devices.
+/// The sockets on which this process accepts queries, one for each of its QP number blocks.
 #[derive(Default)]
 pub struct QueryListener(Mutex<Vec<(QpnBlock, Listener)>>);
 
 impl QueryListener {
     pub fn open(&self, block: QpnBlock, poller: &Poller) {
-        let mut desk = lock(&self.0);
-        if desk.iter().all(|(open, _)| *open != block) {
+        let mut listeners = lock(&self.0);
+        if listeners.iter().all(|(open, _)| *open != block) {
             let listener = Listener::bind(&name(block)).ok();
             let listener = listener.filter(|new| poller.add(new, 0).is_ok());
-            desk.extend(listener.map(|new| (block, new)));
+            listeners.extend(listener.map(|new| (block, new)));
         }
     }
 
-    /// The blocks may now go to other processes.
+    /// Closes the sockets, because other processes may now be given the same blocks.
     pub fn close(&self) {
         lock(&self.0).clear();
     }
 
-    /// Answers all who wait.
+    /// Answers every query that is waiting.
     pub fn serve(&self, answer: impl Fn(&PeerQuery) -> PeerEvidence<Stack>) {
         let next = || lock(&self.0).iter().find_map(|(_, at)| at.accept().ok()?);
         while let Some(connection) = next() {
-            receive(&connection).and_then(|question| send(&connection, &answer(&question)));
+            receive(&connection).and_then(|query| send(&connection, &answer(&query)));
         }
     }
 }

@@ -1,15 +1,16 @@
-//! What the rules remember of a program: its objects, and the work that it has not seen end.
+//! The state that the rules keep about a program: its objects, and the work requests whose
+//! completions it has not polled.
 //!
-//! All of it is bounded by the program's own objects and queue depths, not by its traffic.
+//! The state is bounded by the program's objects and queue depths, and does not grow with traffic.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ops::Range;
 
-use super::rules::buffers::{Landing, Moments, Watch};
-use super::rules::events::Sleeper;
-use super::rules::injected::Faults;
-use super::rules::queues::Limit;
-use super::rules::stale::Hole;
+use super::rules::buffers::{ScatterRanges, Snapshot, Timestamps};
+use super::rules::events::BlockedThread;
+use super::rules::injected::InjectedFaults;
+use super::rules::queues::SrqLimitState;
+use super::rules::stale::StaleRange;
 use softverbs_model::text::counted;
 use softverbs_model::trace::{Handle, ObjectKind, PendingWqe};
 use softverbs_model::transition::QpChange;
@@ -20,78 +21,84 @@ use softverbs_model::{
 use softverbs_os::stack::CallSite;
 
 /// How many destroyed objects are remembered.
-const GRAVES: usize = 4096;
+const MAX_DESTROYED: usize = 4096;
 
-/// The circumstances of an event.
+/// Where, on which thread and when an event happened.
 pub struct Call {
     pub site: CallSite,
     pub thread: u32,
     /// Nanoseconds on the host's clock.
     pub now: u64,
-    /// Orders the creation of objects, and changes of the memory map.
+    /// A sequence number that orders the creation of objects against changes of the memory map.
     pub epoch: u64,
 }
 
 #[derive(Default)]
 pub struct Program {
-    /// The live ones, and those in `graves`.
+    /// The live objects, and the recently destroyed ones.
     pub objects: HashMap<Handle, Object>,
-    graves: VecDeque<(Handle, u64)>,
+    /// The handle and epoch of each destroyed object that is still in `objects`, oldest first.
+    recently_destroyed: VecDeque<(Handle, u64)>,
+    /// How many device contexts are open.
     pub contexts: usize,
-    /// Where its QP numbers come from.
+    /// The block that the process's latest QP number came from.
     pub block: Option<QpnBlock>,
+    /// When the process took that block.
     pub block_since: u64,
     pub qps: HashMap<Qpn, Qp>,
-    /// By their QP or SRQ.
+    /// The receive queues, by the handle of their QP or SRQ.
     pub receives: HashMap<Handle, Receives>,
     /// The number and the CQ of each XRC SRQ.
     pub xrc_srqs: HashMap<Handle, (Qpn, Handle)>,
     pub regions: HashMap<Handle, Registration>,
     keys: HashMap<Key, Handle>,
-    /// The end of each live region of pages, by its start, and the greatest length there has been.
+    /// An index for finding the live MRs that overlap an address range. It holds the end of each MR
+    /// by its start and handle, and the length of the longest MR so far.
     extents: (BTreeMap<(u64, Handle), u64>, u64),
-    /// The object that each thread has named last.
-    pub subjects: HashMap<u32, Handle>,
-    pub sleepers: HashMap<u32, Sleeper>,
-    pub landing: Landing,
-    /// The QPs that have watches.
-    pub watching: BTreeSet<Qpn>,
-    /// When it learned that a message had come, and when it posted one.
-    pub heard: Moments,
-    pub spoke: Moments,
-    /// Counts the completions that may have brought word from a peer.
+    /// The object that each thread's latest call was made on, by thread id.
+    pub call_targets: HashMap<u32, Handle>,
+    pub blocked_threads: HashMap<u32, BlockedThread>,
+    pub scatter_ranges: ScatterRanges,
+    /// The QPs that have snapshots of send buffers.
+    pub qps_with_snapshots: BTreeSet<Qpn>,
+    /// When the process polled a receive or took a completion event.
+    pub receive_times: Timestamps,
+    /// When the process posted to a send queue.
+    pub send_times: Timestamps,
+    /// Counts the polled completions that may have carried a reply from a peer.
     pub replies: u64,
-    /// The SRQs that have no receives left, after their limit event.
-    pub dry: BTreeSet<Handle>,
-    /// The last fork that left the adapter on stale pages.
+    /// The SRQs that have run out of receives since their limit event.
+    pub empty_srqs: BTreeSet<Handle>,
+    /// The latest fork that left the adapter using stale pages.
     pub forked: Option<CallSite>,
-    pub faults: Faults,
+    pub faults: InjectedFaults,
 }
 
 pub struct Object {
     pub name: &'static str,
-    pub shape: ObjectKind,
+    pub kind: ObjectKind,
+    /// The objects that this one depends on. The last is its context.
     pub uses: Vec<Handle>,
     pub epoch: u64,
     pub created: CallSite,
     pub destroyed: Option<CallSite>,
-    /// The completion events and the asynchronous ones that it has yet to acknowledge.
+    /// How many completion events (index 0) and asynchronous events (index 1) are unacknowledged.
     pub unacknowledged: [u64; 2],
     pub last_event: Option<CallSite>,
 }
 
 impl Object {
-    /// Such as "QP 0x008000", or "CQ".
+    /// The object's name in a finding, such as "QP 0x008000" or "CQ".
     pub fn title(&self) -> String {
-        match self.shape {
+        match self.kind {
             ObjectKind::Qp { qpn, .. } => format!("QP {qpn}"),
             _ => self.name.into(),
         }
     }
 
-    /// The labels of its first and last calls.
-    pub fn verbs(&self) -> (&'static str, &'static str) {
-        match self.shape {
+    /// The stack labels of the calls that create and destroy this kind of object.
+    pub fn labels(&self) -> (&'static str, &'static str) {
+        match self.kind {
             ObjectKind::Region(_) => ("registered", "deregistered"),
             ObjectKind::Context => ("opened", "closed"),
             _ => ("created", "destroyed"),
@@ -102,13 +109,14 @@ impl Object {
 pub struct Registration {
     pub region: Region,
     pub is_live: bool,
-    pub holes: Vec<Hole>,
-    /// The QP and the number of the last request that named it.
+    pub stale_ranges: Vec<StaleRange>,
+    /// The QP and the sequence number of the latest request that used the MR.
     pub last_use: Option<(Qpn, u64)>,
 }
 
 impl Registration {
-    /// Where the bytes that a request names lie in this process, if they are pinned pages of the region.
+    /// Translates an address range of the MR to virtual addresses. Returns `None` if the range is
+    /// outside the MR, or if the MR has no pinned pages.
     pub fn locate(&self, address: u64, len: u64) -> Option<Range<u64>> {
         match self.region.locate(address, len)? {
             Backing::Pages(start) | Backing::Extents(start) | Backing::Moving(start) => {
@@ -129,31 +137,33 @@ pub struct Qp {
     pub signals_all: bool,
     pub srq: Option<Handle>,
     pub connection: Connection,
-    /// How many requests it has taken. Those in `requests` are the last of them.
+    /// How many requests have ever been posted, which is also the latest one's sequence number.
     pub posted: u64,
-    /// The thread that posted last, and how often that has changed.
+    /// The thread that posted last, and how often the posting thread has changed.
     pub poster: (u32, u64),
 }
 
-/// What a move to RESET forgets.
+/// The part of a QP's state that a move to RESET clears.
 #[derive(Default)]
 pub struct Connection {
-    /// The state that the program has asked for, or knows of.
+    /// The state that the program last moved the QP to, or knows it to be in.
     pub state: Option<QpState>,
     pub attributes: QpAttributes,
-    /// The calls whose attributes still hold, oldest first.
+    /// The `ibv_modify_qp` calls whose attributes are still in effect, oldest first.
     changes: Vec<(AttributeMask, CallSite)>,
+    /// The requests whose completions have not been polled, oldest first.
     pub requests: VecDeque<Request>,
-    pub watches: VecDeque<Watch>,
-    /// Whether any work has succeeded, which shows that it was set up rightly.
+    pub snapshots: VecDeque<Snapshot>,
+    /// Whether any work request has succeeded, which shows that the QP was connected correctly.
     pub has_worked: bool,
-    /// The request that waits for a receive, and since when.
-    pub starved: Option<(u64, u64)>,
-    /// Whether a finding covers the receive that has failed.
+    /// The sequence number of the request that is in RNR retry, and when its wait began.
+    pub rnr_wait: Option<(u64, u64)>,
+    /// Whether another finding already explains this QP's failed receive.
     pub is_explained: bool,
 }
 
 impl Connection {
+    /// The call that last set `attribute`.
     pub fn set_at(&self, attribute: AttributeMask) -> Option<&CallSite> {
         self.changes
             .iter()
@@ -171,7 +181,7 @@ impl Connection {
 }
 
 impl Qp {
-    /// The QP or XRC SRQ that a request is for, and its address.
+    /// The number and the address of the QP or XRC SRQ that a request is sent to.
     pub fn responder(&self, request: &SendRequest) -> (Qpn, Option<AddressVector>) {
         let attributes = &self.connection.attributes;
         match request.destination {
@@ -181,73 +191,76 @@ impl Qp {
         }
     }
 
-    /// Such as "RC QP 0x008000 to QP 0x008001, wr_id 0x7".
-    pub fn describe(&self, attempt: &PendingWqe<'_>) -> String {
-        let PendingWqe { qpn, request, .. } = attempt;
+    /// Describes a request, as in "RC QP 0x008000 to QP 0x008001, wr_id 0x7".
+    pub fn describe(&self, wqe: &PendingWqe<'_>) -> String {
+        let PendingWqe { qpn, request, .. } = wqe;
         let (qp_type, (peer, _)) = (self.qp_type, self.responder(request));
         format!("{qp_type} QP {qpn} to QP {peer}, wr_id {:#x}", request.id)
     }
 
-    /// The place in `requests` of one that the device is working on.
-    pub fn position(&self, attempt: &PendingWqe<'_>) -> Option<usize> {
+    /// The index in `requests` of a WQE that the device is executing.
+    pub fn position(&self, wqe: &PendingWqe<'_>) -> Option<usize> {
         let requests = &self.connection.requests;
         let is_it = |request: &Request| {
-            request.id == attempt.request.id && request.opcode == attempt.request.operation.opcode()
+            request.id == wqe.request.id && request.opcode == wqe.request.operation.opcode()
         };
-        let counted = requests.len().checked_sub(attempt.later + 1);
+        let counted = requests.len().checked_sub(wqe.later + 1);
         counted
             .filter(|at| is_it(&requests[*at]))
             .or_else(|| requests.iter().position(is_it))
     }
 }
 
+/// A send work request that has been posted.
 pub struct Request {
+    /// The request's sequence number on its QP, from 1.
     pub number: u64,
     pub id: u64,
     pub opcode: CompletionOpcode,
     pub site: CallSite,
-    pub pieces: Box<[Piece]>,
+    pub sges: Box<[PostedSge]>,
     /// The rkey and the address of a one-sided request.
     pub target: Option<(Key, u64)>,
     pub is_signaled: bool,
     pub has_failed: bool,
-    /// [`Program::replies`] when it was posted.
+    /// The value of [`Program::replies`] when the request was posted.
     pub replies: u64,
 }
 
+/// A QP's receive queue, or an SRQ.
 #[derive(Default)]
 pub struct Receives {
     pub posted: VecDeque<Receive>,
     pub depth: u32,
     pub last_post: Option<CallSite>,
-    pub limit: Limit,
+    pub limit: SrqLimitState,
 }
 
 pub struct Receive {
     pub id: u64,
     pub site: CallSite,
-    pub pieces: Box<[Piece]>,
+    pub sges: Box<[PostedSge]>,
 }
 
 impl Receive {
     pub fn room(&self) -> u64 {
-        self.pieces
+        self.sges
             .iter()
-            .map(|piece| u64::from(piece.sge.length))
+            .map(|entry| u64::from(entry.sge.length))
             .sum()
     }
 }
 
-/// One entry of a list, as it stood when it was posted.
-pub struct Piece {
+/// One SGE, with the MR and the virtual addresses that it referred to when it was posted.
+pub struct PostedSge {
     pub sge: Sge,
     pub region: Option<Handle>,
     pub addresses: Option<Range<u64>>,
-    /// Whether it has a share in [`Program::landing`].
-    pub is_landing: bool,
+    /// Whether the SGE is counted in [`Program::scatter_ranges`].
+    pub is_claimed: bool,
 }
 
-impl Piece {
+impl PostedSge {
     pub fn describe(&self) -> String {
         let Sge { addr, length, lkey } = self.sge;
         format!("{} at {addr:#x}, lkey {lkey}", counted(length, "byte"))
@@ -263,7 +276,7 @@ impl Program {
         &mut self,
         handle: Handle,
         name: &'static str,
-        shape: ObjectKind,
+        kind: ObjectKind,
         uses: &[Handle],
         call: &Call,
     ) {
@@ -272,7 +285,7 @@ impl Program {
             depth,
             ..Receives::default()
         };
-        match shape {
+        match kind {
             ObjectKind::Context => self.contexts += 1,
             ObjectKind::Qp {
                 qp_type: QpType::XrcReceive,
@@ -301,11 +314,11 @@ impl Program {
                     },
                 );
                 self.receives.insert(handle, queue(receives));
-                // With several devices it has several, and the latest counts.
+                // A process with several devices has several blocks. Only the latest is tracked.
                 let is_new = self.block.replace(qpn.block()) != Some(qpn.block());
                 if is_new
                     && self
-                        .live(|object| matches!(object.shape, ObjectKind::Qp { .. }))
+                        .live(|object| matches!(object.kind, ObjectKind::Qp { .. }))
                         .len()
                         <= 1
                 {
@@ -320,7 +333,7 @@ impl Program {
                 let registration = Registration {
                     region,
                     is_live: true,
-                    holes: Vec::new(),
+                    stale_ranges: Vec::new(),
                     last_use: None,
                 };
                 if let Some(Range { start, end }) = registration.addresses() {
@@ -338,7 +351,7 @@ impl Program {
         }
         let object = Object {
             name,
-            shape,
+            kind,
             uses: uses.into(),
             epoch: call.epoch,
             created: call.site.clone(),
@@ -354,20 +367,20 @@ impl Program {
             return;
         };
         object.destroyed = Some(site.clone());
-        self.graves.push_back((handle, object.epoch));
-        match object.shape {
+        self.recently_destroyed.push_back((handle, object.epoch));
+        match object.kind {
             ObjectKind::Context => self.contexts -= 1,
             ObjectKind::Qp { qpn, .. } => self.discard_work(qpn),
             _ => {}
         }
         self.end_registration(handle);
         for mut receive in self.receives.remove(&handle).unwrap_or_default().posted {
-            self.landing.release(&mut receive.pieces);
+            self.scatter_ranges.release(&mut receive.sges);
         }
         self.xrc_srqs.remove(&handle);
-        self.dry.remove(&handle);
-        if self.graves.len() > GRAVES
-            && let Some((oldest, epoch)) = self.graves.pop_front()
+        self.empty_srqs.remove(&handle);
+        if self.recently_destroyed.len() > MAX_DESTROYED
+            && let Some((oldest, epoch)) = self.recently_destroyed.pop_front()
             && self
                 .objects
                 .get(&oldest)
@@ -389,7 +402,7 @@ impl Program {
     fn forget(&mut self, handle: Handle) {
         self.end_registration(handle);
         self.regions.remove(&handle);
-        match self.objects.remove(&handle).map(|object| object.shape) {
+        match self.objects.remove(&handle).map(|object| object.kind) {
             Some(ObjectKind::Qp { qpn, .. })
                 if self.qps.get(&qpn).is_some_and(|qp| qp.handle == handle) =>
             {
@@ -406,26 +419,26 @@ impl Program {
         }
     }
 
-    /// A QP moves no more bytes, so its buffers are the program's again. Of an SRQ's, it is not known
-    /// which it has taken.
+    /// Notes that a QP will move no more data, so the program owns its buffers again. All of an
+    /// SRQ's buffers are released, because it is not known which of them the QP has taken.
     pub fn stop_work(&mut self, qpn: Qpn) {
         let Some(qp) = self.qps.get_mut(&qpn) else {
             return;
         };
-        qp.connection.watches.clear();
+        qp.connection.snapshots.clear();
         let queue = self.receives.get_mut(&qp.srq.unwrap_or(qp.handle));
         let receives = queue.into_iter().flat_map(|queue| &mut queue.posted);
         let requests = qp
             .connection
             .requests
             .iter_mut()
-            .map(|request| &mut request.pieces);
-        for pieces in requests.chain(receives.map(|receive| &mut receive.pieces)) {
-            self.landing.release(pieces);
+            .map(|request| &mut request.sges);
+        for sges in requests.chain(receives.map(|receive| &mut receive.sges)) {
+            self.scatter_ranges.release(sges);
         }
     }
 
-    /// A QP's work ends without completions.
+    /// Drops a QP's outstanding work requests, which will never complete.
     pub fn discard_work(&mut self, qpn: Qpn) {
         self.stop_work(qpn);
         if let Some(qp) = self.qps.get_mut(&qpn) {
@@ -444,7 +457,7 @@ impl Program {
     }
 
     pub fn qp_of(&self, handle: Handle) -> Option<&Qp> {
-        match self.objects.get(&handle)?.shape {
+        match self.objects.get(&handle)?.kind {
             ObjectKind::Qp { qpn, .. } => self.qps.get(&qpn),
             _ => None,
         }
@@ -484,29 +497,29 @@ impl Program {
             .map(|((_, handle), _)| *handle)
     }
 
-    /// The non-empty entries of a list.
-    pub fn pieces(&self, list: &[Sge]) -> Box<[Piece]> {
-        let piece = |sge: &Sge| {
+    /// Resolves the non-empty SGEs of a list.
+    pub fn resolve_sges(&self, list: &[Sge]) -> Box<[PostedSge]> {
+        let entry = |sge: &Sge| {
             let found = self
                 .keys
                 .get(&sge.lkey)
                 .and_then(|handle| self.regions.get_key_value(handle));
             let live = found.filter(|(_, registration)| registration.is_live);
-            Piece {
+            PostedSge {
                 sge: *sge,
                 region: live.map(|(handle, _)| *handle),
                 addresses: live
                     .and_then(|(_, registration)| registration.locate(sge.addr, sge.length.into())),
-                is_landing: false,
+                is_claimed: false,
             }
         };
         list.iter()
             .filter(|sge| sge.length > 0)
-            .map(piece)
+            .map(entry)
             .collect()
     }
 
-    /// The title of a live object, and where it was made.
+    /// The title of a live object, and the call that created it.
     pub fn origin(&self, handle: Handle) -> Option<(String, CallSite)> {
         let object = self
             .objects

@@ -10,15 +10,15 @@ use super::rule::Severity;
 use super::terminal::{Brush, Colour};
 use softverbs_model::text::{counted, plain};
 
-/// The most frames that are shown of a stack, in a note and in the other findings.
+/// The most frames shown of each stack: in a note, and in a warning or an error.
 const SHOWN: (usize, usize) = (2, 6);
-/// A longer function name does not widen the column.
+/// The widest that the column of function names grows. A longer name overflows it.
 const NAME_WIDTH: usize = 32;
 const LINE_WIDTH: usize = 100;
 
 pub struct Style {
     brush: Brush,
-    /// Source files under it are shown by their paths from there, and others by their names.
+    /// A source file under this directory is shown by its relative path, any other by its name.
     directory: PathBuf,
 }
 
@@ -55,7 +55,7 @@ impl Style {
         })
     }
 
-    /// The whole of a finding, with an empty line after it.
+    /// Renders a finding in full, followed by an empty line.
     pub fn finding(&self, finding: &Finding) -> String {
         let message = self
             .brush
@@ -89,8 +89,11 @@ impl Style {
             } else {
                 SHOWN.1
             };
-            // The callers that it shares with the first stack have been shown.
-            let shared = frames.iter().rev().zip(finding.culprit().iter().rev());
+            // Leave out the callers that this stack shares with the first, which has shown them.
+            let shared = frames
+                .iter()
+                .rev()
+                .zip(finding.blamed_frames().iter().rev());
             let shared = shared
                 .take_while(|(ours, first)| index > 0 && ours == first)
                 .count();
@@ -115,7 +118,7 @@ impl Style {
         rows.iter().map(line).collect()
     }
 
-    /// A line for each finding with its count, and the totals.
+    /// Renders the totals, and then one line for each finding with its count.
     pub fn summary(&self, findings: &[Finding]) -> String {
         let mut sorted: Vec<_> = findings.iter().collect();
         sorted.sort_by_key(|finding| finding.severity);
@@ -131,7 +134,7 @@ impl Style {
         ) + "\n";
         for finding in &sorted {
             text += &format!("  {}", self.title(finding));
-            if let Some(frame) = finding.culprit().first() {
+            if let Some(frame) = finding.blamed_frames().first() {
                 text += &format!(" in {} at {}", function(frame), self.place(frame));
             }
             if finding.count > 1 {

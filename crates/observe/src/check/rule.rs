@@ -79,7 +79,7 @@ impl fmt::Display for Rule {
     }
 }
 
-/// Only an error means that the program is wrong on hardware.
+/// How serious a finding is. Only an error means that the program is wrong on hardware.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {

@@ -1,7 +1,7 @@
-//! The checker in a running process: it feeds the rules, and delivers what they find.
+//! Runs the checker in a live process: passes events to the rules, and delivers their findings.
 //!
-//! Events come under the device's locks. So nothing that may wait for the device, the loader or a
-//! peer is done under the lock of the rules.
+//! Events arrive while the device's locks are held. Therefore nothing that may wait for the device,
+//! the dynamic loader or a peer is done under the `rules` lock.
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -28,58 +28,59 @@ use softverbs_os::stack::CallSite;
 use softverbs_os::symbols::Symbols;
 use softverbs_os::{self as os, inspect, lock};
 
-/// How often the rules look at threads that are asleep, and counts are written.
+/// How often blocked threads and empty SRQs are examined, and repeat counts are written.
 const TICK: Duration = Duration::from_millis(100);
 
-/// Grows with each object that is created.
+/// Counts the objects created, to order their creation against changes of the memory map.
 pub static EPOCH: AtomicU64 = AtomicU64::new(0);
 
-/// The little that the checker needs of a device, beyond the stream.
+/// What the checker needs from a device besides its trace events.
 pub trait DeviceInspector: Sync {
     fn cq_status(&self, cq: Handle) -> Option<CqStatus>;
-    /// Whether the address leads to this host.
+    /// Whether the address belongs to this host.
     fn is_local(&self, address: &AddressVector) -> bool;
 }
 
 pub struct CheckSession {
     options: &'static Options,
-    probe: &'static dyn DeviceInspector,
-    /// That of the process that forked this one. Its lock may be held for ever.
+    device: &'static dyn DeviceInspector,
+    /// The session of the process that forked this one. Another thread may have held its lock at
+    /// the fork, so that lock must only be tried.
     parent: Option<&'static Self>,
     rules: Mutex<(Program, Drafts)>,
     symbols: Mutex<Symbols>,
     output: Mutex<Output>,
-    /// Findings that the checker's thread is to deliver, and the lock that is held meanwhile.
+    /// The drafts left for the checker's thread to deliver, and a lock held during their delivery.
     deferred: (Mutex<Vec<(usize, Draft)>>, Mutex<()>),
-    desk: QueryListener,
+    listener: QueryListener,
     poller: OnceLock<Option<Poller>>,
     has_errors: AtomicBool,
 }
 
 thread_local! {
-    /// Whether the thread is in the checker.
+    /// Whether this thread is already inside the checker.
     static BUSY: Cell<bool> = const { Cell::new(false) };
-    /// The thread's id, with the process that it was asked in.
+    /// The address of a session and this thread's cached id. A fork changes both.
     static THREAD: Cell<(usize, u32)> = const { Cell::new((0, 0)) };
-    /// An answer that was fetched just before the peer learned of its error.
+    /// A peer's answer, fetched before the peer was told of its error and could exit.
     static PREFETCHED: RefCell<Option<(PeerQuery, Option<PeerEvidence<Stack>>)>> = const { RefCell::new(None) };
 }
 
 impl CheckSession {
     pub fn new(
         options: &'static Options,
-        probe: &'static dyn DeviceInspector,
+        device: &'static dyn DeviceInspector,
         parent: Option<&'static Self>,
     ) -> Self {
         Self {
             options,
-            probe,
+            device,
             parent,
             rules: Mutex::default(),
             symbols: Mutex::default(),
             output: Mutex::new(inspect::uncancelled(|| Output::new(options))),
             deferred: Default::default(),
-            desk: QueryListener::default(),
+            listener: QueryListener::default(),
             poller: OnceLock::new(),
             has_errors: AtomicBool::new(false),
         }
@@ -98,7 +99,7 @@ impl CheckSession {
         }
     }
 
-    /// Takes the next event. Says whether a finding explains it.
+    /// Runs the rules on one event. Returns whether it raised or repeated a finding.
     pub fn observe(&'static self, event: &TraceEvent<'_>) -> bool {
         let mut call = self.call(if rules::needs_site(event) {
             CallSite::capture()
@@ -111,13 +112,13 @@ impl CheckSession {
                 if let (ObjectKind::Qp { qpn, qp_type, .. }, Some(poller)) = (shape, self.start())
                     && qp_type != QpType::XrcReceive
                 {
-                    self.desk.open(qpn.block(), poller);
+                    self.listener.open(qpn.block(), poller);
                 }
             }
-            TraceEvent::ResponderFailing { qpn, error: fault } if !self.owns(qpn) => {
-                if let Some(question) = Topic::of(&fault).map(|topic| PeerQuery::new(qpn, topic)) {
-                    let answer = inspect::uncancelled(|| self.ask(&question));
-                    let _ = PREFETCHED.try_with(|slot| slot.replace(Some((question, answer))));
+            TraceEvent::ResponderFailing { qpn, error } if !self.owns(qpn) => {
+                if let Some(query) = Topic::of(&error).map(|topic| PeerQuery::new(qpn, topic)) {
+                    let answer = inspect::uncancelled(|| self.ask(&query));
+                    let _ = PREFETCHED.try_with(|slot| slot.replace(Some((query, answer))));
                 }
             }
             _ => {}
@@ -127,7 +128,8 @@ impl CheckSession {
             let mut ancestors = ancestors.clone();
             ancestors.find_map(|session| session.rules.try_lock().ok()?.0.origin(object))
         };
-        // These come on the device's thread, which a peer or the program is waiting for with a timer.
+        // These events come on the device's thread, for which a peer or the program is waiting with
+        // a timeout. Delivery is slow, so it is left to the checker's thread.
         let is_urgent = match *event {
             TraceEvent::Overrun { .. } | TraceEvent::ResponderFailing { .. } => true,
             TraceEvent::StaleAccess { qpn, .. } => self.owns(qpn),
@@ -137,22 +139,23 @@ impl CheckSession {
             drafts.has_raised = false;
             rules::observe(program, drafts, &call, event, &inherited);
             if let Some(Some(poller)) = self.poller.get().filter(|_| is_urgent) {
-                let fresh = drafts.take_fresh();
-                if !fresh.is_empty() {
-                    lock(&self.deferred.0).extend(fresh);
+                let undelivered = drafts.take_undelivered();
+                if !undelivered.is_empty() {
+                    lock(&self.deferred.0).extend(undelivered);
                     poller.set_alarm(Instant::now());
                 }
             }
             (drafts.has_raised, program.contexts == 0)
         });
         if is_closed && matches!(event, TraceEvent::Destroyed(_)) {
-            self.desk.close();
+            self.listener.close();
             self.write_counts();
         }
         is_explained
     }
 
-    /// Registered pages have left their addresses. Regions that came after `epoch` have the new ones.
+    /// Records that registered pages have been unmapped, moved or discarded. MRs that were
+    /// registered after `epoch` have the new pages, and are not affected.
     pub fn pages_departed(&self, all: &[DepartedPages], epoch: u64) {
         let call = Call {
             epoch,
@@ -160,17 +163,17 @@ impl CheckSession {
         };
         self.run(|program, _| {
             for it in all {
-                stale::departed(program, &call, &it.pages, it.how, it.was_shared);
+                stale::pages_departed(program, &call, &it.pages, it.how, it.was_shared);
             }
         });
     }
 
-    /// A shared mapping has brought a region's own pages back.
+    /// Records that a shared mapping has put an MR's own pages back at their addresses.
     pub fn pages_returned(&self, addresses: Range<u64>) {
-        self.run(|program, _| stale::returned(program, &addresses));
+        self.run(|program, _| stale::pages_returned(program, &addresses));
     }
 
-    /// The process is exiting. One that has met an error is not expected to tidy up.
+    /// Called when the process exits. Leaks are not reported if there has been an error.
     pub fn finish(&self) {
         self.deliver_deferred();
         if !self.has_errors.load(Relaxed) {
@@ -179,26 +182,26 @@ impl CheckSession {
         self.write_counts();
     }
 
-    /// The findings that have been kept since the last call.
+    /// Takes the findings that have been kept in memory since the last call.
     pub fn take_findings(&self) -> Vec<Finding> {
         self.deliver_deferred();
         let kept = lock(&self.output).kept.as_mut().map(std::mem::take);
         kept.unwrap_or_default()
     }
 
-    /// Forgets a device that has been closed, to serve another.
+    /// Clears all state after a device has been closed, so that the session can serve another.
     pub fn reset(&self) {
         self.take_findings();
         *lock(&self.rules) = Default::default();
     }
 
-    /// Runs rules, and then delivers what they have found.
+    /// Calls `rules` under the lock, and delivers the new findings after releasing it.
     fn run<T>(&self, rules: impl FnOnce(&mut Program, &mut Drafts) -> T) -> T {
-        let (result, fresh) = {
+        let (result, undelivered) = {
             let (program, drafts) = &mut *lock(&self.rules);
-            (rules(program, drafts), drafts.take_fresh())
+            (rules(program, drafts), drafts.take_undelivered())
         };
-        for (number, draft) in fresh {
+        for (number, draft) in undelivered {
             inspect::uncancelled(|| self.deliver(number, draft));
         }
         result
@@ -213,16 +216,15 @@ impl CheckSession {
     }
 
     fn deliver(&self, number: usize, mut draft: Draft) {
-        let question = draft.question.take();
+        let query = draft.query.take();
         let is_near =
-            |address: &Option<AddressVector>| address.is_none_or(|to| self.probe.is_local(&to));
-        let evidence =
-            question
-                .filter(|(_, address)| is_near(address))
-                .and_then(|(question, _)| match PREFETCHED.try_with(RefCell::take) {
-                    Ok(Some((asked, answer))) if asked == question => answer,
-                    _ => self.ask(&question),
-                });
+            |address: &Option<AddressVector>| address.is_none_or(|to| self.device.is_local(&to));
+        let evidence = query
+            .filter(|(_, address)| is_near(address))
+            .and_then(|(query, _)| match PREFETCHED.try_with(RefCell::take) {
+                Ok(Some((asked, answer))) if asked == query => answer,
+                _ => self.ask(&query),
+            });
         let PeerEvidence {
             verdict,
             facts,
@@ -267,20 +269,20 @@ impl CheckSession {
         program.block == Some(qpn.block()) || program.live_qp(qpn).is_some()
     }
 
-    fn ask(&self, question: &PeerQuery) -> Option<PeerEvidence<Stack>> {
-        if self.owns(question.qpn()) {
-            Some(self.answer(question))
+    fn ask(&self, query: &PeerQuery) -> Option<PeerEvidence<Stack>> {
+        if self.owns(query.qpn()) {
+            Some(self.answer(query))
         } else {
-            peer_query::ask(question)
+            peer_query::ask(query)
         }
     }
 
-    fn answer(&self, question: &PeerQuery) -> PeerEvidence<Stack> {
+    fn answer(&self, query: &PeerQuery) -> PeerEvidence<Stack> {
         let PeerEvidence {
             verdict,
             facts,
             stacks,
-        } = lock(&self.rules).0.evidence_for(question);
+        } = lock(&self.rules).0.evidence_for(query);
         PeerEvidence {
             verdict,
             facts,
@@ -307,7 +309,7 @@ impl CheckSession {
         }
     }
 
-    /// Starts the checker's thread, unless it runs.
+    /// Starts the checker's thread if it is not running yet.
     fn start(&'static self) -> Option<&'static Poller> {
         let start = || {
             let poller = Poller::new().ok()?;
@@ -315,7 +317,7 @@ impl CheckSession {
                 self.poller
                     .wait()
                     .as_ref()
-                    .map_or((), |poller| self.attend(poller))
+                    .map_or((), |poller| self.run_thread(poller))
             })
             .ok()?;
             Some(poller)
@@ -323,7 +325,8 @@ impl CheckSession {
         self.poller.get_or_init(start).as_ref()
     }
 
-    fn attend(&self, poller: &Poller) {
+    /// The body of the checker's thread.
+    fn run_thread(&self, poller: &Poller) {
         BUSY.set(true);
         let mut next = Instant::now();
         loop {
@@ -337,22 +340,22 @@ impl CheckSession {
             if poller.wait().is_err() {
                 return;
             }
-            self.desk.serve(|question| self.answer(question));
+            self.listener.serve(|query| self.answer(query));
         }
     }
 
     fn tick(&self) {
         let awaited = events::awaited_cqs(&lock(&self.rules).0);
-        let backlogs = awaited
+        let cq_statuses = awaited
             .into_iter()
-            .filter_map(|cq| Some((cq, self.probe.cq_status(cq)?)));
-        let backlogs = backlogs.collect();
-        self.run(|program, drafts| rules::tick(program, drafts, &backlogs));
+            .filter_map(|cq| Some((cq, self.device.cq_status(cq)?)));
+        let cq_statuses = cq_statuses.collect();
+        self.run(|program, drafts| rules::tick(program, drafts, &cq_statuses));
         self.write_counts();
     }
 
-    /// Runs `body`, unless this thread is in the checker already: as it is when the checker frees
-    /// memory, or a signal handler interrupts it.
+    /// Runs `body` unless this thread is already inside the checker. That happens when the checker
+    /// frees memory through the allocator hooks, or when a signal handler interrupts it.
     pub fn enter<T: Default>(body: impl FnOnce() -> T) -> T {
         if BUSY.replace(true) {
             return T::default();

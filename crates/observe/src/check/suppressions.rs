@@ -17,7 +17,7 @@ use softverbs_model::text_file::{self, FileError};
 const VERSION: u64 = 1;
 const LONGEST_FILE: u64 = 16 << 20;
 
-/// Each entry's rule, unless it is for all, and its pattern.
+/// The entries of a file. Each has a rule (`None` for any rule) and a pattern.
 #[derive(Clone, Debug, Default)]
 pub struct Suppressions(Vec<(Option<Rule>, String)>);
 
@@ -26,7 +26,7 @@ impl Suppressions {
         Self::parse(&text_file::read(path, LONGEST_FILE)?)
     }
 
-    /// Files may have been joined, so any line can give the version.
+    /// A version line is accepted anywhere, because several files may have been concatenated.
     fn parse(text: &str) -> Result<Self, FileError> {
         let (mut entries, mut has_version) = (Vec::new(), false);
         for (number, line) in text_file::lines(text) {
@@ -49,17 +49,17 @@ impl Suppressions {
         let frames = || finding.stacks.iter().flat_map(|stack| &stack.frames);
         self.0.iter().any(|(rule, pattern)| {
             rule.is_none_or(|rule| rule.name() == finding.rule)
-                && (pattern == "*" || frames().any(|frame| names(pattern, frame)))
+                && (pattern == "*" || frames().any(|frame| matches_frame(pattern, frame)))
         })
     }
 
-    /// The text of a file that covers `findings`.
+    /// Generates a suppressions file that covers `findings`.
     pub fn generate(findings: &[Finding]) -> String {
         let mut text = format!("version {VERSION}\n");
         let is_unfit = |c: char| c.is_control() || matches!(c, '#' | char::REPLACEMENT_CHARACTER);
         let literal = |name: &str| name.replace(is_unfit, "*");
         for finding in findings {
-            let name = finding.culprit().first().and_then(|frame| {
+            let name = finding.blamed_frames().first().and_then(|frame| {
                 let module = Some(file_name(&frame.module)).filter(|name| !name.is_empty());
                 frame.function.as_deref().map(without_parameters).or(module)
             });
@@ -91,7 +91,8 @@ fn entry(line: &str) -> Result<(Option<Rule>, String), String> {
     ))
 }
 
-/// A `#` inside a word is part of it, as in the names of C++ lambdas.
+/// Strips a comment. A `#` inside a word does not start one, because C++ lambdas have it in their
+/// names.
 fn without_comment(line: &str) -> &str {
     let begins_word = |at: &usize| {
         line[..*at]
@@ -103,20 +104,23 @@ fn without_comment(line: &str) -> &str {
     line[..comment.unwrap_or(line.len())].trim()
 }
 
-/// Whether the pattern names the frame, in any of the ways that a finding shows it.
-fn names(pattern: &str, frame: &StackFrame) -> bool {
+/// Whether the pattern matches the frame's function, source file, source line or module.
+fn matches_frame(pattern: &str, frame: &StackFrame) -> bool {
     let is_function = |name| matches(pattern, name) || matches(pattern, without_parameters(name));
     let is_source = |file: &str| match (pattern.rsplit_once(':'), frame.line) {
-        (Some((path, number)), Some(line)) if number.parse() == Ok(line) => names_path(path, file),
-        _ => names_path(pattern, file),
+        (Some((path, number)), Some(line)) if number.parse() == Ok(line) => {
+            matches_path(path, file)
+        }
+        _ => matches_path(pattern, file),
     };
     frame.function.as_deref().is_some_and(is_function)
         || frame.file.as_deref().is_some_and(is_source)
-        || names_path(pattern, &frame.module)
+        || matches_path(pattern, &frame.module)
 }
 
-/// Only a pattern with a `/` can begin at any directory: `pool_*` is not meant for `pool_tests/`.
-fn names_path(pattern: &str, path: &str) -> bool {
+/// A pattern with a `/` may start at any directory of the path. Any other is matched against the
+/// whole path or the file name, so that `pool_*` does not match `pool_tests/a.c`.
+fn matches_path(pattern: &str, path: &str) -> bool {
     let mut ends = path.match_indices('/').map(|(at, _)| &path[at + 1..]);
     matches(pattern, path)
         || match pattern.contains('/') {
@@ -125,7 +129,7 @@ fn names_path(pattern: &str, path: &str) -> bool {
         }
 }
 
-/// `*` stands for any text.
+/// Matches `text` against a pattern in which `*` stands for any text.
 fn matches(pattern: &str, text: &str) -> bool {
     let Some((first, rest)) = pattern.split_once('*') else {
         return pattern == text;
@@ -183,7 +187,7 @@ mod tests {
             ("rc/grow.cc", false),
             ("pool_*", false),
         ] {
-            assert_eq!(names(pattern, &frame), expected, "{pattern}");
+            assert_eq!(matches_frame(pattern, &frame), expected, "{pattern}");
         }
     }
 

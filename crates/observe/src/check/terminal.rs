@@ -8,12 +8,12 @@ fn variable(name: &str) -> Option<OsString> {
     env::var_os(name).filter(|value| !value.is_empty())
 }
 
-/// Whether it is a terminal that takes escape sequences.
+/// Whether the stream is a terminal that understands escape sequences.
 pub fn is_screen(stream: &impl IsTerminal) -> bool {
     stream.is_terminal() && variable("TERM").is_some_and(|kind| kind != "dumb")
 }
 
-/// All are bold. The numbers are those of the escape sequences.
+/// A foreground colour, by its ANSI code. Coloured text is also bold.
 #[derive(Clone, Copy)]
 pub enum Colour {
     Red = 31,
@@ -24,7 +24,8 @@ pub enum Colour {
     Usual = 39,
 }
 
-/// Colours text, if the stream and the user want that.
+/// Colours text if the stream is a terminal, subject to `NO_COLOR`, `CLICOLOR` and
+/// `CLICOLOR_FORCE`.
 pub struct Brush {
     has_colour: bool,
 }

@@ -1,14 +1,15 @@
 //! Buffers that are changed, shared or deregistered while the adapter still owns them.
 //!
-//! A send's bytes are copied at the post, and compared at the first moment at which the program can
-//! know that they have left: when it polls the completion, or anything that may be the peer's reply.
+//! A send's bytes are copied when it is posted. The copy is compared with the buffer at the first
+//! moment at which the program can know that the adapter has read it: when the program polls the
+//! send's completion, or any completion that may be the peer's reply.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use crate::check::draft::{Draft, Drafts};
 use crate::check::peer_evidence::{PeerQuery, Topic};
-use crate::check::program::{Call, Piece, Program};
+use crate::check::program::{Call, PostedSge, Program};
 use crate::check::rule::Rule;
 use softverbs_model::trace::{Handle, SHORT_MESSAGE};
 use softverbs_model::{
@@ -17,70 +18,73 @@ use softverbs_model::{
 use softverbs_os::inspect;
 use softverbs_os::stack::CallSite;
 
-/// A piece up to this long is always watched. Longer ones are watched while there is credit.
+/// An SGE up to this long always gets a snapshot. Longer ones share a budget.
 const SHORT: u64 = SHORT_MESSAGE;
-/// The most of one piece that is watched.
-const LONGEST: u64 = 1 << 20;
-/// The bytes of long pieces that are watched at first, and the share of them that is afterwards.
-const CREDIT: (u64, u64) = (16 << 20, 32);
-/// The most watches that a QP has.
-const WATCHES: usize = 64;
+/// The most bytes of one SGE that a snapshot holds.
+const MAX_SNAPSHOT_LEN: u64 = 1 << 20;
+/// The budget for snapshots of long SGEs, in bytes, and the divisor at which it refills: each long
+/// SGE earns back that fraction of its length.
+const BUDGET: (u64, u64) = (16 << 20, 32);
+/// The most snapshots kept for one QP.
+const MAX_SNAPSHOTS: usize = 64;
 
 pub const POLL_FIRST: &str =
     "poll the request's completion, or destroy its QP, before ibv_dereg_mr";
 
-/// The latest times at which something happened.
+/// The times at which something happened. Only the latest are kept.
 #[derive(Default)]
-pub struct Moments(VecDeque<u64>);
+pub struct Timestamps(VecDeque<u64>);
 
-impl Moments {
-    const KEPT: usize = 4096;
+impl Timestamps {
+    const CAPACITY: usize = 4096;
 
-    pub fn note(&mut self, now: u64) {
-        if self.0.len() == Self::KEPT {
+    pub fn record(&mut self, now: u64) {
+        if self.0.len() == Self::CAPACITY {
             self.0.pop_front();
         }
         self.0.push_back(now);
     }
 
-    /// Whether it happened during `span`, unless that is too long ago to tell.
+    /// Whether any time lies in `span`. Returns `None` if the span is too old to tell.
     pub fn any(&self, span: Range<u64>) -> Option<bool> {
-        let is_covered = self.0.len() < Self::KEPT || self.0[0] < span.start;
+        let is_covered = self.0.len() < Self::CAPACITY || self.0[0] < span.start;
         let found = self.0.iter().any(|time| span.contains(time));
         (found || is_covered).then_some(found)
     }
 }
 
-/// The memory that posted receives and reads will fill.
+/// The memory that outstanding receives, reads and atomics will write.
 #[derive(Default)]
-pub struct Landing {
-    /// Disjoint ranges by their starts: the end, the first post, and how many posts there are.
+pub struct ScatterRanges {
+    /// Disjoint ranges by their start. Each has its end, the first call that posted it, and the
+    /// number of outstanding SGEs that cover it.
     ranges: BTreeMap<u64, (u64, CallSite, u32)>,
-    /// Whether a piece has been left out, because it overlaps another in part.
+    /// Whether an SGE has been left out of `ranges` because it partly overlapped another.
     is_partial: bool,
-    /// The bytes of long pieces that have been watched, less the credit that posts have earned.
-    debt: u64,
+    /// How many bytes of the snapshot budget are used.
+    budget_used: u64,
 }
 
-impl Landing {
-    fn touches(&self, addresses: &Range<u64>) -> bool {
+impl ScatterRanges {
+    fn overlaps(&self, addresses: &Range<u64>) -> bool {
         self.ranges
             .range(..addresses.end)
             .next_back()
             .is_some_and(|(_, (end, ..))| addresses.start < *end)
     }
 
+    /// Adds the SGEs of a new work request, and warns if they overlap outstanding ones.
     pub(super) fn claim(
         &mut self,
         out: &mut Drafts,
         site: &CallSite,
         opcode: CompletionOpcode,
-        pieces: &mut [Piece],
+        sges: &mut [PostedSge],
     ) {
-        // UD receives often share one place for the GRH.
-        let has_scratch = pieces.len() > 1 && pieces[0].sge.length as usize <= grh::LEN;
-        for (index, piece) in pieces.iter_mut().enumerate() {
-            let Some(addresses) = piece.addresses.clone() else {
+        // UD receives often share one scratch buffer for the GRH, which is harmless.
+        let has_scratch = sges.len() > 1 && sges[0].sge.length as usize <= grh::LEN;
+        for (index, entry) in sges.iter_mut().enumerate() {
+            let Some(addresses) = entry.addresses.clone() else {
                 continue;
             };
             let before = self.ranges.range_mut(..addresses.end).next_back();
@@ -89,16 +93,16 @@ impl Landing {
             else {
                 self.ranges
                     .insert(addresses.start, (addresses.end, site.clone(), 1));
-                piece.is_landing = true;
+                entry.is_claimed = true;
                 continue;
             };
-            piece.is_landing = addresses == (*start..*end);
-            *posts += u32::from(piece.is_landing);
-            self.is_partial |= !piece.is_landing;
+            entry.is_claimed = addresses == (*start..*end);
+            *posts += u32::from(entry.is_claimed);
+            self.is_partial |= !entry.is_claimed;
             if index > 0 || !has_scratch {
                 out.raise((Rule::OverlappingBuffers, site), || {
                     Draft::warning(Rule::OverlappingBuffers, format!("{opcode} into memory that an earlier request has yet to fill"))
-                        .blame(piece.describe(), "posted", site)
+                        .blame(entry.describe(), "posted", site)
                         .at("earlier posted", &*other)
                         .hardware("An adapter reports success for both, and the later bytes replace the earlier.")
                         .help("give each outstanding receive and read a buffer of its own, unless the bytes do not matter")
@@ -107,12 +111,12 @@ impl Landing {
         }
     }
 
-    /// Ends the claims of pieces that are being dropped.
-    pub fn forget(&mut self, pieces: &[Piece]) {
-        for addresses in pieces
+    /// Removes the ranges of SGEs that the caller is about to drop.
+    pub fn forget(&mut self, sges: &[PostedSge]) {
+        for addresses in sges
             .iter()
-            .filter(|piece| piece.is_landing)
-            .flat_map(|piece| &piece.addresses)
+            .filter(|entry| entry.is_claimed)
+            .flat_map(|entry| &entry.addresses)
         {
             if let Some((_, _, posts)) = self.ranges.get_mut(&addresses.start) {
                 *posts -= 1;
@@ -123,25 +127,26 @@ impl Landing {
         }
     }
 
-    /// Ends the claims of pieces that are kept.
-    pub fn release(&mut self, pieces: &mut [Piece]) {
-        self.forget(pieces);
-        pieces.iter_mut().for_each(|piece| piece.is_landing = false);
+    /// Removes the ranges of SGEs that the caller keeps, and marks them as unclaimed.
+    pub fn release(&mut self, sges: &mut [PostedSge]) {
+        self.forget(sges);
+        sges.iter_mut().for_each(|entry| entry.is_claimed = false);
     }
 
-    /// How much of a piece of `len` bytes to watch.
-    fn afford(&mut self, len: u64) -> Option<usize> {
-        let part = len.min(LONGEST);
+    /// How many bytes of an SGE of `len` bytes to copy, or `None` if the budget is used up.
+    fn snapshot_len(&mut self, len: u64) -> Option<usize> {
+        let part = len.min(MAX_SNAPSHOT_LEN);
         if len > SHORT {
-            self.debt = self.debt.saturating_sub(len / CREDIT.1);
-            self.debt = Some(self.debt + part).filter(|debt| *debt <= CREDIT.0)?;
+            self.budget_used = self.budget_used.saturating_sub(len / BUDGET.1);
+            self.budget_used =
+                Some(self.budget_used + part).filter(|budget_used| *budget_used <= BUDGET.0)?;
         }
         Some(part as usize)
     }
 }
 
-/// The bytes of a send or write, as they were when it was posted.
-pub struct Watch {
+/// A copy of one SGE of a send or write, taken when it was posted.
+pub struct Snapshot {
     number: u64,
     opcode: CompletionOpcode,
     site: CallSite,
@@ -150,17 +155,19 @@ pub struct Watch {
     region: Option<Handle>,
     address: u64,
     bytes: Vec<u8>,
-    /// The receiver, if it can learn of the message only by polling.
-    witness: Option<(Qpn, Option<AddressVector>)>,
+    /// The receiving QP, if its process can learn of the message only by polling a CQ.
+    polling_receiver: Option<(Qpn, Option<AddressVector>)>,
 }
 
-pub(super) fn watch(
+/// Takes snapshots of a request's SGEs. `message` holds their bytes if the device has read them
+/// already, and is otherwise empty.
+pub(super) fn take_snapshots(
     program: &mut Program,
     out: &mut Drafts,
     call: &Call,
     qpn: Qpn,
     request: &SendRequest,
-    pieces: &[Piece],
+    sges: &[PostedSge],
     mut message: &[u8],
 ) {
     let opcode = request.operation.opcode();
@@ -169,25 +176,29 @@ pub(super) fn watch(
     };
     let is_send = opcode == CompletionOpcode::Send;
     if !is_send {
-        // A write shows in the peer's memory, and so tells it that all before has come.
+        // The peer can see a write in its memory without polling, and then knows that all earlier
+        // messages have arrived.
         qp.connection
-            .watches
+            .snapshots
             .iter_mut()
-            .for_each(|watch| watch.witness = None);
+            .for_each(|snapshot| snapshot.polling_receiver = None);
     }
-    let witness = (is_send && qp.qp_type != QpType::XrcSend).then(|| qp.responder(request));
-    let witness = witness.filter(|(peer, _)| *peer != Qpn::MULTICAST);
+    let polling_receiver =
+        (is_send && qp.qp_type != QpType::XrcSend).then(|| qp.responder(request));
+    let polling_receiver = polling_receiver.filter(|(peer, _)| *peer != Qpn::MULTICAST);
     let number = qp.posted;
-    for piece in pieces {
-        let given = message.split_off(..piece.sge.length as usize);
-        let Some(addresses) = piece
+    for entry in sges {
+        let given = message.split_off(..entry.sge.length as usize);
+        let Some(addresses) = entry
             .addresses
             .clone()
-            .filter(|addresses| !program.landing.touches(addresses))
+            .filter(|addresses| !program.scatter_ranges.overlaps(addresses))
         else {
             continue;
         };
-        let len = program.landing.afford(addresses.end - addresses.start);
+        let len = program
+            .scatter_ranges
+            .snapshot_len(addresses.end - addresses.start);
         let Some(bytes) = len.and_then(|len| {
             given
                 .map(Vec::from)
@@ -195,24 +206,24 @@ pub(super) fn watch(
         }) else {
             continue;
         };
-        let Some(watches) = program
+        let Some(snapshots) = program
             .qps
             .get_mut(&qpn)
-            .map(|qp| &mut qp.connection.watches)
+            .map(|qp| &mut qp.connection.snapshots)
         else {
             return;
         };
-        // A buffer that is posted again shows at once whether it has changed.
-        let earlier = watches
+        // When a buffer is posted again, the new snapshot shows whether it has changed.
+        let earlier = snapshots
             .iter()
-            .position(|watch| watch.address == addresses.start)
-            .and_then(|at| watches.remove(at));
-        if watches.len() == WATCHES {
-            watches.pop_front();
+            .position(|snapshot| snapshot.address == addresses.start)
+            .and_then(|at| snapshots.remove(at));
+        if snapshots.len() == MAX_SNAPSHOTS {
+            snapshots.pop_front();
         }
         let earlier = earlier.filter(|earlier| earlier.bytes != bytes);
-        let (site, since, sge, region) = (call.site.clone(), call.now, piece.sge, piece.region);
-        watches.push_back(Watch {
+        let (site, since, sge, region) = (call.site.clone(), call.now, entry.sge, entry.region);
+        snapshots.push_back(Snapshot {
             number,
             opcode,
             site,
@@ -221,63 +232,73 @@ pub(super) fn watch(
             region,
             address: addresses.start,
             bytes,
-            witness,
+            polling_receiver,
         });
-        program.watching.insert(qpn);
+        program.qps_with_snapshots.insert(qpn);
         earlier.inspect(|earlier| compare(program, out, call, qpn, earlier));
     }
 }
 
-/// The program has polled the completion of request `number`.
-pub(super) fn sent(program: &mut Program, out: &mut Drafts, call: &Call, qpn: Qpn, number: u64) {
+/// Compares the snapshots of the requests up to `number`, whose completion has been polled.
+pub(super) fn compare_up_to(
+    program: &mut Program,
+    out: &mut Drafts,
+    call: &Call,
+    qpn: Qpn,
+    number: u64,
+) {
     while let Some(qp) = program.qps.get_mut(&qpn)
-        && let Some(watch) = qp
+        && let Some(snapshot) = qp
             .connection
-            .watches
-            .pop_front_if(|watch| watch.number <= number)
+            .snapshots
+            .pop_front_if(|snapshot| snapshot.number <= number)
     {
-        compare(program, out, call, qpn, &watch);
+        compare(program, out, call, qpn, &snapshot);
     }
 }
 
-/// The program has polled something that may be a reply to any of its messages.
-pub(super) fn replied(program: &mut Program, out: &mut Drafts, call: &Call) {
+/// Compares all snapshots, because the program has polled what may be a reply to any message.
+pub(super) fn possible_reply(program: &mut Program, out: &mut Drafts, call: &Call) {
     program.replies += 1;
-    while let Some(qpn) = program.watching.pop_first() {
-        sent(program, out, call, qpn, u64::MAX);
+    while let Some(qpn) = program.qps_with_snapshots.pop_first() {
+        compare_up_to(program, out, call, qpn, u64::MAX);
     }
 }
 
-fn compare(program: &Program, out: &mut Drafts, call: &Call, qpn: Qpn, watch: &Watch) {
-    let Some(now) = inspect::read(call.thread, watch.address, watch.bytes.len())
-        .filter(|now| *now != watch.bytes)
+fn compare(program: &Program, out: &mut Drafts, call: &Call, qpn: Qpn, snapshot: &Snapshot) {
+    let Some(now) = inspect::read(call.thread, snapshot.address, snapshot.bytes.len())
+        .filter(|now| *now != snapshot.bytes)
     else {
         return;
     };
-    let addresses = watch.address..watch.address + watch.bytes.len() as u64;
-    let registration = watch.region.and_then(|region| program.regions.get(&region));
-    if program.landing.touches(&addresses)
-        || registration.is_none_or(|region| !region.is_live || region.hole_in(&addresses).is_some())
+    let addresses = snapshot.address..snapshot.address + snapshot.bytes.len() as u64;
+    let registration = snapshot
+        .region
+        .and_then(|region| program.regions.get(&region));
+    if program.scatter_ranges.overlaps(&addresses)
+        || registration
+            .is_none_or(|region| !region.is_live || region.stale_range_in(&addresses).is_some())
     {
         return;
     }
-    out.raise((Rule::ChangedInFlight, &watch.site), || {
-        let first = now.iter().zip(&watch.bytes).position(|(now, then)| now != then).unwrap_or(0);
-        let piece = Piece { sge: watch.sge, region: None, addresses: None, is_landing: false };
-        let mut draft = Draft::warning(Rule::ChangedInFlight, format!("the buffer of this {} changed before its completion was polled", watch.opcode))
-            .blame(format!("{}, QP {qpn}", piece.describe()), "posted", &watch.site)
-            .fact(format!("the first change is at byte {first}, from {:#04x} to {:#04x}", watch.bytes[first], now[first]))
+    out.raise((Rule::ChangedInFlight, &snapshot.site), || {
+        let first = now.iter().zip(&snapshot.bytes).position(|(now, then)| now != then).unwrap_or(0);
+        let entry = PostedSge { sge: snapshot.sge, region: None, addresses: None, is_claimed: false };
+        let mut draft = Draft::warning(Rule::ChangedInFlight, format!("the buffer of this {} changed before its completion was polled", snapshot.opcode))
+            .blame(format!("{}, QP {qpn}", entry.describe()), "posted", &snapshot.site)
+            .fact(format!("the first change is at byte {first}, from {:#04x} to {:#04x}", snapshot.bytes[first], now[first]))
             .at("noticed", &call.site)
             .hardware("An adapter reads the buffer some time after the post. It reports success, and now and then sends the new bytes.")
             .help("leave the buffer alone until the completion is polled or the peer has replied, or use IBV_SEND_INLINE");
-        if let Some((peer, address)) = watch.witness.filter(|_| !program.landing.is_partial) {
-            draft = draft.ask(PeerQuery::new(peer, Topic::Heard { since: watch.since, until: call.now }), address);
+        if let Some((peer, address)) = snapshot.polling_receiver.filter(|_| !program.scatter_ranges.is_partial) {
+            draft = draft.ask(PeerQuery::new(peer, Topic::PolledBetween { since: snapshot.since, until: call.now }), address);
         }
         draft
     });
 }
 
-/// A program that is shutting down does this with no harm, so it is an error only if the request fails.
+/// Warns if an MR is deregistered while a request that uses it is outstanding. Programs do this
+/// harmlessly when they shut down, so it becomes an error only if the request then fails.
 pub(super) fn deregistered(program: &Program, out: &mut Drafts, call: &Call, region: Handle) {
     let pending = program.regions.get(&region).and_then(|registration| {
         let (qpn, number) = registration.last_use?;

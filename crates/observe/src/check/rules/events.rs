@@ -1,7 +1,7 @@
 //! Mistakes in waiting for events, and in acknowledging them.
 //!
-//! A thread that sleeps where nothing will wake it may yet be helped by another. So such a finding
-//! waits for some ticks, and is an error only if the program has no other thread.
+//! A thread that blocks with nothing to wake it may still be woken by another thread's work. Such a
+//! finding is therefore delayed for some ticks, and is an error only in a single-threaded program.
 
 use std::collections::HashMap;
 
@@ -13,15 +13,15 @@ use softverbs_model::trace::{CqStatus, Handle};
 use softverbs_os::inspect;
 use softverbs_os::stack::CallSite;
 
-/// How many ticks in a row a sleep must look hopeless.
-const PATIENCE: u32 = 15;
+/// For how many consecutive ticks a thread must look stuck before it is reported.
+const STUCK_TICKS: u32 = 15;
 
-/// A thread that waits on a completion channel, or to destroy an object.
-pub struct Sleeper {
+/// A thread that waits on a completion channel, or in a destroy call for events to be acknowledged.
+pub struct BlockedThread {
     object: Handle,
     is_destroying: bool,
     site: CallSite,
-    hopeless_ticks: u32,
+    stuck_ticks: u32,
 }
 
 pub(super) fn sleeping(program: &mut Program, call: &Call, channel: Handle) {
@@ -36,16 +36,16 @@ pub(super) fn destroying(program: &mut Program, call: &Call, object: Handle) {
 }
 
 fn sleep(program: &mut Program, call: &Call, object: Handle, is_destroying: bool) {
-    let sleeper = Sleeper {
+    let blocked = BlockedThread {
         object,
         is_destroying,
         site: call.site.clone(),
-        hopeless_ticks: 0,
+        stuck_ticks: 0,
     };
-    program.sleepers.insert(call.thread, sleeper);
+    program.blocked_threads.insert(call.thread, blocked);
 }
 
-pub(super) fn handed(program: &mut Program, call: &Call, object: Handle, is_async: bool) {
+pub(super) fn event_taken(program: &mut Program, call: &Call, object: Handle, is_async: bool) {
     if let Some(object) = program.objects.get_mut(&object) {
         object.unacknowledged[usize::from(is_async)] += 1;
         object.last_event = Some(call.site.clone());
@@ -67,11 +67,11 @@ pub(super) fn acknowledged(
     else {
         return;
     };
-    let owed = object.unacknowledged[usize::from(are_async)];
-    object.unacknowledged[usize::from(are_async)] = owed.saturating_sub(events.into());
-    if u64::from(events) > owed {
+    let outstanding = object.unacknowledged[usize::from(are_async)];
+    object.unacknowledged[usize::from(are_async)] = outstanding.saturating_sub(events.into());
+    if u64::from(events) > outstanding {
         let about = format!(
-            "{} acknowledged on {}, with {owed} outstanding",
+            "{} acknowledged on {}, with {outstanding} outstanding",
             counted(events, "event"),
             object.title()
         );
@@ -83,8 +83,8 @@ pub(super) fn acknowledged(
     }
 }
 
-impl Sleeper {
-    /// The CQs of its channel, oldest first.
+impl BlockedThread {
+    /// The CQs that use the completion channel on which the thread waits, oldest first.
     fn cqs(&self, program: &Program) -> Vec<Handle> {
         let live = program
             .objects
@@ -95,41 +95,48 @@ impl Sleeper {
         cqs.into_iter().map(|(_, handle)| handle).collect()
     }
 
-    fn is_open(&self) -> bool {
-        self.hopeless_ticks < PATIENCE
+    fn is_undecided(&self) -> bool {
+        self.stuck_ticks < STUCK_TICKS
     }
 }
 
 /// The CQs whose state the next [`tick`] needs.
 pub fn awaited_cqs(program: &Program) -> Vec<Handle> {
-    let sleepers = program
-        .sleepers
+    let blocked_threads = program
+        .blocked_threads
         .values()
-        .filter(|sleeper| sleeper.is_open() && !sleeper.is_destroying);
-    sleepers.flat_map(|sleeper| sleeper.cqs(program)).collect()
+        .filter(|blocked| blocked.is_undecided() && !blocked.is_destroying);
+    blocked_threads
+        .flat_map(|blocked| blocked.cqs(program))
+        .collect()
 }
 
-pub(super) fn tick(program: &mut Program, out: &mut Drafts, backlogs: &HashMap<Handle, CqStatus>) {
-    let mut sleepers = std::mem::take(&mut program.sleepers);
-    sleepers.retain(|thread, sleeper| {
-        let draft = match sleeper.is_destroying {
-            _ if !sleeper.is_open() => return true,
-            true => unacknowledged(program, sleeper),
-            false => lost_wakeup(program, sleeper, backlogs),
+pub(super) fn tick(
+    program: &mut Program,
+    out: &mut Drafts,
+    cq_statuses: &HashMap<Handle, CqStatus>,
+) {
+    let mut blocked_threads = std::mem::take(&mut program.blocked_threads);
+    blocked_threads.retain(|thread, blocked| {
+        let draft = match blocked.is_destroying {
+            _ if !blocked.is_undecided() => return true,
+            true => unacknowledged(program, blocked),
+            false => lost_wakeup(program, blocked, cq_statuses),
         };
-        sleeper.hopeless_ticks = if draft.is_some() {
-            sleeper.hopeless_ticks + 1
+        blocked.stuck_ticks = if draft.is_some() {
+            blocked.stuck_ticks + 1
         } else {
             0
         };
-        let Some((draft, needs_solitude)) = draft.filter(|_| !sleeper.is_open()) else {
+        let Some((draft, only_if_single_threaded)) = draft.filter(|_| !blocked.is_undecided())
+        else {
             return true;
         };
         match inspect::program_threads() {
-            // It has been cancelled.
+            // The thread has been cancelled.
             Some(threads) if !threads.contains(thread) => return false,
             Some(threads) if threads.len() == 1 => out.add(draft),
-            _ if needs_solitude => {}
+            _ if only_if_single_threaded => {}
             _ => out.add(Draft {
                 severity: Severity::Warning,
                 ..draft.fact("another thread may yet see to it")
@@ -137,17 +144,18 @@ pub(super) fn tick(program: &mut Program, out: &mut Drafts, backlogs: &HashMap<H
         }
         true
     });
-    program.sleepers = sleepers;
+    program.blocked_threads = blocked_threads;
 }
 
-/// A draft, and whether it is worth nothing if there are other threads.
-type Suspicion = Option<(Draft, bool)>;
+/// A draft, and whether to drop it if the program has other threads.
+type Candidate = Option<(Draft, bool)>;
 
-fn unacknowledged(program: &Program, sleeper: &Sleeper) -> Suspicion {
-    let object = program.objects.get(&sleeper.object)?;
-    let owed = Some(object.unacknowledged.iter().sum::<u64>()).filter(|owed| *owed > 0)?;
+fn unacknowledged(program: &Program, blocked: &BlockedThread) -> Candidate {
+    let object = program.objects.get(&blocked.object)?;
+    let outstanding =
+        Some(object.unacknowledged.iter().sum::<u64>()).filter(|outstanding| *outstanding > 0)?;
     let draft = Draft::error(Rule::EventAcks, format!("destroying {} hangs, because its events were not acknowledged", one(object.name)))
-        .blame(format!("{} of {} outstanding", counted(owed, "event"), object.title()), "destroyed", &sleeper.site)
+        .blame(format!("{} of {} outstanding", counted(outstanding, "event"), object.title()), "destroyed", &blocked.site)
         .at("last event taken", object.last_event.as_ref())
         .hardware("libibverbs waits for them for ever, and says nothing.")
         .help("call ibv_ack_cq_events or ibv_ack_async_event for every event, before destroying its object");
@@ -156,40 +164,36 @@ fn unacknowledged(program: &Program, sleeper: &Sleeper) -> Suspicion {
 
 fn lost_wakeup(
     program: &Program,
-    sleeper: &Sleeper,
-    backlogs: &HashMap<Handle, CqStatus>,
-) -> Suspicion {
-    let cqs = sleeper
+    blocked: &BlockedThread,
+    cq_statuses: &HashMap<Handle, CqStatus>,
+) -> Candidate {
+    let cqs = blocked
         .cqs(program)
         .into_iter()
-        .map(|cq| Some((cq, *backlogs.get(&cq)?)));
+        .map(|cq| Some((cq, *cq_statuses.get(&cq)?)));
     let cqs: Vec<_> = cqs.collect::<Option<_>>()?;
-    // A CQ that is armed for solicited completions holds the others on purpose.
-    let is_missed = |backlog: &CqStatus| {
-        backlog.completions > 0 && backlog.is_armed == backlog.is_armed_for_all
-    };
+    // A CQ that is armed only for solicited completions holds the others on purpose.
+    let is_missed =
+        |status: &CqStatus| status.completions > 0 && status.is_armed == status.is_armed_for_all;
     let missed = cqs
         .iter()
-        .filter(|(_, backlog)| is_missed(backlog))
-        .max_by_key(|(_, backlog)| backlog.receives);
-    let is_deaf = cqs.iter().all(|(_, backlog)| !backlog.is_armed);
-    let (cq, backlog) = missed.or(cqs.first().filter(|_| is_deaf))?;
-    let draft = match backlog.is_armed {
-        false => Draft::new(Severity::error_if(is_deaf), Rule::LostWakeup, "a thread sleeps on a CQ that is not armed")
+        .filter(|(_, status)| is_missed(status))
+        .max_by_key(|(_, status)| status.receives);
+    let none_is_armed = cqs.iter().all(|(_, status)| !status.is_armed);
+    let (cq, status) = missed.or(cqs.first().filter(|_| none_is_armed))?;
+    let draft = match status.is_armed {
+        false => Draft::new(Severity::error_if(none_is_armed), Rule::LostWakeup, "a thread sleeps on a CQ that is not armed")
             .hardware("An adapter raises one event for each ibv_req_notify_cq, so this CQ will not wake the thread.")
             .help("call ibv_req_notify_cq before the first wait, and again after each event"),
-        // A program may leave the completions of its sends for later.
-        true => Draft::new(Severity::error_if(backlog.receives > 0), Rule::LostWakeup, "a thread sleeps on a CQ that holds unpolled completions")
+        // A program may leave send completions for later, so only a missed receive is an error.
+        true => Draft::new(Severity::error_if(status.receives > 0), Rule::LostWakeup, "a thread sleeps on a CQ that holds unpolled completions")
             .hardware("An adapter raises no event for what came before the CQ was armed: the thread sleeps until more comes.")
             .help("after ibv_req_notify_cq, poll until the CQ is empty, and only then wait"),
     };
-    let about = format!(
-        "the CQ holds {}",
-        counted(backlog.completions, "completion")
-    );
+    let about = format!("the CQ holds {}", counted(status.completions, "completion"));
     Some((
         draft
-            .blame(about, "asleep", &sleeper.site)
+            .blame(about, "asleep", &blocked.site)
             .at("CQ created", program.created(*cq)),
         missed.is_none(),
     ))

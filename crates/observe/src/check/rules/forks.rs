@@ -1,6 +1,6 @@
-//! What a parent does after a fork, on an adapter that needs `ibv_fork_init`.
+//! A parent's use of its queues and MRs after a fork, on an adapter that needs `ibv_fork_init`.
 
-use super::stale::Hole;
+use super::stale::StaleRange;
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Object, Program};
 use crate::check::rule::Rule;
@@ -16,8 +16,8 @@ pub(super) fn forked(program: &mut Program, call: &Call, regions: &[Handle]) {
         if let Some(registration) = program.regions.get_mut(region)
             && let Some(addresses) = registration.addresses()
         {
-            let hole = Hole::new(addresses, UnmapCause::Forked, &call.site);
-            registration.holes.push(hole);
+            let range = StaleRange::new(addresses, UnmapCause::Forked, &call.site);
+            registration.stale_ranges.push(range);
         }
     }
 }
@@ -35,8 +35,8 @@ pub(super) fn posted(program: &mut Program, out: &mut Drafts, call: &Call, queue
         .hardware("This adapter still reads the queue's pages from before the fork, so it never sees the request, inline or not.")
         .help(HELP)
     });
-    // The QP fails, so nothing more is to be said of this request.
-    if let Some(ObjectKind::Qp { qpn, .. }) = program.objects.get(&queue).map(|object| object.shape)
+    // The QP now goes to ERR, so the request must not produce further findings.
+    if let Some(ObjectKind::Qp { qpn, .. }) = program.objects.get(&queue).map(|object| object.kind)
     {
         program.stop_work(qpn);
         program

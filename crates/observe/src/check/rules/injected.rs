@@ -1,34 +1,34 @@
-//! What a program is not blamed for, because its user has asked for faults.
+//! Recognises the effects of injected faults, so that the program is not blamed for them.
 
 use softverbs_model::injection::FaultEffect;
 use softverbs_model::{CompletionError, DropReason, Error, QpState};
 
 /// What a process knows of injected faults.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Faults {
-    /// One is armed, here or in another process of the job.
+pub struct InjectedFaults {
+    /// A fault is armed in this process, or in another process of the same job.
     pub are_expected: bool,
-    /// One has fired here, or a request has met the consequences of one.
-    pub have_struck: bool,
-    /// One has failed a call that was meant to destroy something.
-    pub have_spoilt_teardown: bool,
+    /// A fault has fired in this process, or a request has failed because of one.
+    pub have_fired: bool,
+    /// A fault has made a destroy call fail.
+    pub have_failed_destroy: bool,
 }
 
-impl Faults {
+impl InjectedFaults {
     pub fn fired(&mut self, effect: FaultEffect) {
-        self.have_struck |= !matches!(effect, FaultEffect::Latency(_) | FaultEffect::Bandwidth(_));
-        self.have_spoilt_teardown |=
+        self.have_fired |= !matches!(effect, FaultEffect::Latency(_) | FaultEffect::Bandwidth(_));
+        self.have_failed_destroy |=
             matches!(effect, FaultEffect::Call { call, .. } if call.destroys());
     }
 
-    /// Whether a request's end is, or may well be, the work of an injected fault.
-    pub fn explain(&mut self, fault: CompletionError) -> bool {
-        let is_explained = match fault {
+    /// Whether an injected fault caused `error`, or may have.
+    pub fn explain(&mut self, error: CompletionError) -> bool {
+        let is_explained = match error {
             CompletionError::Injected(_)
             | CompletionError::InjectedReceive(_)
             | CompletionError::RetryExceeded(DropReason::PortDown) => true,
-            // The peer has failed, has given up, or has lost our packets. On the wire, its own
-            // checker names a real cause.
+            // These follow when a fault hits the peer or drops packets. If the cause of a NAK is a
+            // real mistake, the peer's own checker reports it.
             CompletionError::Nak(_)
             | CompletionError::RetryExceeded(
                 DropReason::State(_, QpState::Error)
@@ -36,18 +36,19 @@ impl Faults {
                 | DropReason::NoQp(_)
                 | DropReason::NoProcess(_)
                 | DropReason::NoAnswer(..),
-            ) => self.are_expected || self.have_struck,
+            ) => self.are_expected || self.have_fired,
             _ => false,
         };
-        self.have_struck |= is_explained;
+        self.have_fired |= is_explained;
         is_explained
     }
 
-    /// Whether a call may fail because a fault has failed its QP, or an earlier step of a teardown.
-    pub fn explain_refusal(self, error: &Error) -> bool {
+    /// Whether a call may have failed because a fault put its QP in ERR, or made an earlier destroy
+    /// call fail.
+    pub fn explain_failed_call(self, error: &Error) -> bool {
         match error {
-            Error::InUse(_) => self.have_spoilt_teardown,
-            Error::NoSuchTransition { from, .. } => *from == QpState::Error && self.have_struck,
+            Error::InUse(_) => self.have_failed_destroy,
+            Error::NoSuchTransition { from, .. } => *from == QpState::Error && self.have_fired,
             _ => false,
         }
     }

@@ -1,6 +1,6 @@
 //! Mistakes with keys, bounds and access.
 
-use super::Refusal;
+use super::FailedCall;
 use crate::check::draft::{Draft, Drafts};
 use crate::check::peer_evidence::{PeerQuery, Topic, Verdict};
 use crate::check::program::{Object, Program, Receive, Request};
@@ -11,15 +11,16 @@ use softverbs_model::{
     Status,
 };
 
-pub(super) fn refused(out: &mut Drafts, refusal: &Refusal<'_>) {
-    let draft = match *refusal.error {
+pub(super) fn call_failed(out: &mut Drafts, failed: &FailedCall<'_>) {
+    let draft = match *failed.error {
         Error::NoLocalWrite => Draft::error(
             Rule::MissingAccess,
             "a region asks for remote write or atomic access without local write",
         )
         .help("add IBV_ACCESS_LOCAL_WRITE"),
-        Error::BadMemory { problem, .. } if refusal.function.contains("reg_mr") => {
-            // Libraries ask for write access first, to learn whether they can have it.
+        Error::BadMemory { problem, .. } if failed.function.contains("reg_mr") => {
+            // Read-only memory is only a warning, since libraries ask for write access first to
+            // learn whether they can have it.
             let (severity, kind, help) = match problem {
                 MemoryProblem::ReadOnly => (
                     Severity::Warning,
@@ -33,18 +34,18 @@ pub(super) fn refused(out: &mut Drafts, refusal: &Refusal<'_>) {
                 ),
             };
             Draft::new(severity, Rule::BadMemory, format!("registration of {kind}"))
-                .fact(refusal.error)
+                .fact(failed.error)
                 .help(help)
         }
         _ => return,
     };
-    out.add(refusal.blame(draft, refusal.function));
+    out.add(failed.blame(draft, failed.function));
 }
 
-pub(super) fn fault(what: &str, fault: CompletionError) -> Option<Draft> {
-    Some(match fault {
-        CompletionError::LocalKey(fault) | CompletionError::RemoteKey(fault) => key(what, fault),
-        CompletionError::ReceiveKey(fault) => key("receive", fault),
+pub(super) fn completion_error(what: &str, error: CompletionError) -> Option<Draft> {
+    Some(match error {
+        CompletionError::LocalKey(error) | CompletionError::RemoteKey(error) => key(what, error),
+        CompletionError::ReceiveKey(error) => key("receive", error),
         CompletionError::QpAccess(flag) => Draft::error(Rule::MissingAccess, format!("{what} to a QP that lacks {flag}"))
             .help(format!("add {flag} to the responder's qp_access_flags: both the QP and the region must allow it")),
         CompletionError::Unaligned(address) => Draft::error(Rule::UnalignedAtomic, format!("{what} on an address that is not a multiple of 8"))
@@ -53,20 +54,20 @@ pub(super) fn fault(what: &str, fault: CompletionError) -> Option<Draft> {
         CompletionError::Nak(Status::RemoteAccess) => Draft::error(Rule::BadKey, format!("{what} that a responder on the network refuses access to"))
             .help("check the rkey, the bounds and the access flags; a checked responder says which is wrong"),
         CompletionError::RemoteInvalidate(_) => Draft::error(Rule::BadKey, format!("{what} that invalidates a key that it cannot"))
-            .fact(fault)
+            .fact(error)
             .help("invalidate only the rkey of a type 2 window that the receiving QP has bound"),
         _ => return None,
     })
 }
 
-fn key(what: &str, fault: KeyError) -> Draft {
+fn key(what: &str, key_error: KeyError) -> Draft {
     let KeyError {
         key,
         side,
         address,
         len,
         problem,
-    } = fault;
+    } = key_error;
     let (name, other, region) = match side {
         KeyKind::Local => ("lkey", "rkey", "its local region"),
         KeyKind::Remote => ("rkey", "lkey", "the remote region"),
@@ -145,71 +146,71 @@ fn key(what: &str, fault: KeyError) -> Draft {
     }
 }
 
-/// Adds the history of a key of this process.
+/// Adds to a draft what this process knows about the lkey that a request failed on.
 pub(super) fn local(
     program: &Program,
     draft: Draft,
     qpn: Qpn,
     request: &Request,
-    fault: KeyError,
+    key_error: KeyError,
 ) -> Draft {
     let was_live = request
-        .pieces
+        .sges
         .iter()
-        .any(|piece| piece.sge.lkey == fault.key && piece.region.is_some());
-    if let Some(region) = of_another_device(program, qpn, fault) {
+        .any(|entry| entry.sge.lkey == key_error.key && entry.region.is_some());
+    if let Some(region) = of_another_device(program, qpn, key_error) {
         let what = format!("{} with an lkey of another device", request.opcode);
         return Draft::error(Rule::WrongPd, what)
-            .fact(format!("lkey {}", fault.key))
+            .fact(format!("lkey {}", key_error.key))
             .at("registered", &region.created)
             .help("register the buffer once for each device, in the protection domain of its QP");
     }
-    with_history(draft, qpn, fault, was_live)
+    with_history(draft, qpn, key_error, was_live)
 }
 
-/// The live region of a key that the QP's device does not know. An object's last use is its context.
-fn of_another_device(program: &Program, qpn: Qpn, fault: KeyError) -> Option<&Object> {
-    let (region, registration) = program.region(fault.key)?;
+/// The live MR that has the unknown key, if it belongs to another device context than the QP.
+fn of_another_device(program: &Program, qpn: Qpn, key_error: KeyError) -> Option<&Object> {
+    let (region, registration) = program.region(key_error.key)?;
     let qp = program.objects.get(&program.qps.get(&qpn)?.handle)?;
     let is_foreign = registration.is_live && region.uses.last() != qp.uses.last();
-    (is_foreign && fault.problem == KeyProblem::Unknown).then_some(region)
+    (is_foreign && key_error.problem == KeyProblem::Unknown).then_some(region)
 }
 
-fn with_history(draft: Draft, qpn: Qpn, fault: KeyError, was_live: bool) -> Draft {
-    let is_unknown = fault.problem == KeyProblem::Unknown;
+fn with_history(draft: Draft, qpn: Qpn, key_error: KeyError, was_live: bool) -> Draft {
+    let is_unknown = key_error.problem == KeyProblem::Unknown;
     let topic = Topic::Key {
-        key: fault.key.0,
+        key: key_error.key.0,
         is_unknown: is_unknown && !was_live,
     };
     let verdict = if is_unknown && was_live {
         Verdict::DeregisteredInFlight
     } else {
-        Verdict::Stands
+        Verdict::Unchanged
     };
     verdict.amend(draft).ask(PeerQuery::new(qpn, topic), None)
 }
 
-/// Finds what is wrong with the list of a receive that has failed.
+/// Works out which SGE made a receive fail with a protection error, and why.
 pub(super) fn receive_failed(
     program: &Program,
     qpn: Qpn,
     receive: &Receive,
     status: Status,
 ) -> Option<Draft> {
-    let pieces = receive
-        .pieces
+    let sges = receive
+        .sges
         .iter()
         .filter(|_| status == Status::LocalProtection);
-    let faults = pieces.map(|piece| {
+    let checked = sges.map(|entry| {
         let live = program
-            .region(piece.sge.lkey)
+            .region(entry.sge.lkey)
             .filter(|(_, registration)| registration.is_live);
         let region = live.map(|(_, registration)| registration.region);
         let wanted = KeyUse {
-            key: piece.sge.lkey,
+            key: entry.sge.lkey,
             side: KeyKind::Local,
-            address: piece.sge.addr,
-            len: piece.sge.length,
+            address: entry.sge.addr,
+            len: entry.sge.length,
             needs: Access::LOCAL_WRITE,
             pd: region.map_or(0, |region| region.pd),
             qpn,
@@ -217,12 +218,17 @@ pub(super) fn receive_failed(
         let problem = region
             .map_or(Err(KeyProblem::Unknown), |region| region.check(&wanted))
             .err();
-        (piece, wanted, problem)
+        (entry, wanted, problem)
     });
-    // If nothing else is wrong, the domain is.
-    let (piece, wanted, problem) = faults.min_by_key(|(_, _, problem)| problem.is_none())?;
-    let fault = wanted.error(problem.unwrap_or(KeyProblem::OtherPd));
-    let draft = with_history(key("receive", fault), qpn, fault, piece.region.is_some());
+    // If every SGE passes the other checks, the cause must be the protection domain.
+    let (entry, wanted, problem) = checked.min_by_key(|(_, _, problem)| problem.is_none())?;
+    let key_error = wanted.error(problem.unwrap_or(KeyProblem::OtherPd));
+    let draft = with_history(
+        key("receive", key_error),
+        qpn,
+        key_error,
+        entry.region.is_some(),
+    );
     Some(
         draft
             .blame(

@@ -1,6 +1,6 @@
 //! Objects that are used too late, destroyed too early or never, or used by the wrong process.
 
-use super::{Inherited, Refusal};
+use super::{FailedCall, Inherited};
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Object, Program};
 use crate::check::rule::{Rule, Severity};
@@ -8,36 +8,36 @@ use softverbs_model::Error;
 use softverbs_model::text::{counted, one};
 use softverbs_model::trace::{Handle, ObjectKind};
 
-/// How many objects of a list are shown with their stacks.
+/// The most objects of a list whose stacks are shown.
 const SHOWN: usize = 3;
 
 const OPEN_AGAIN: &str =
     "open the device again in the child, and leave the parent's objects to the parent";
 
-pub(super) fn refused(
+pub(super) fn call_failed(
     program: &Program,
     out: &mut Drafts,
-    refusal: &Refusal<'_>,
+    failed: &FailedCall<'_>,
     inherited: Inherited<'_>,
 ) {
-    let Refusal {
+    let FailedCall {
         function,
         error,
-        subject,
+        target,
         ..
-    } = *refusal;
-    let object = program.objects.get(&subject);
+    } = *failed;
+    let object = program.objects.get(&target);
     let mut title = object.map(Object::title);
     let draft = match *error {
         Error::InUse(name) => {
-            let users = program.users(subject);
+            let users = program.users(target);
             let draft = Draft::error(
                 Rule::StillInUse,
                 format!("{} is destroyed or changed while it is in use", one(name)),
             )
             .fact(match users.is_empty() {
                 true => "it has a bound window, or is attached to a multicast group".into(),
-                false => format!("it is used by {}", census(&users)),
+                false => format!("it is used by {}", count_by_kind(&users)),
             })
             .help("destroy objects in the reverse order of their creation");
             with_origins(draft, &users)
@@ -47,10 +47,10 @@ pub(super) fn refused(
             let draft = match object {
                 Some(object) => Draft::error(
                     Rule::UseAfterDestroy,
-                    format!("{} is used after it was {}", one(name), object.verbs().1),
+                    format!("{} is used after it was {}", one(name), object.labels().1),
                 )
-                .at(object.verbs().1, object.destroyed.as_ref())
-                .at(object.verbs().0, &object.created),
+                .at(object.labels().1, object.destroyed.as_ref())
+                .at(object.labels().0, &object.created),
                 None => Draft::error(
                     Rule::UseAfterDestroy,
                     format!("a pointer is used that is not that of a live {name}"),
@@ -63,7 +63,7 @@ pub(super) fn refused(
                 .help("clear the pointer when the object is destroyed")
         }
         Error::Inherited => {
-            let origin = inherited(subject);
+            let origin = inherited(target);
             title = origin.as_ref().map(|(title, _)| title.clone());
             Draft::error(Rule::ForkHazard, "a forked child uses an object of its parent")
                 .at("created by the parent", origin.as_ref().map(|(_, site)| site))
@@ -75,9 +75,9 @@ pub(super) fn refused(
     let about = format!(
         "{function} on {} at {:#x}",
         title.as_deref().unwrap_or("the object"),
-        subject.0
+        target.0
     );
-    out.add(refusal.blame(draft, about));
+    out.add(failed.blame(draft, about));
 }
 
 pub(super) fn destroying(
@@ -89,21 +89,21 @@ pub(super) fn destroying(
 ) {
     match program.objects.get(&handle) {
         Some(Object {
-            shape: ObjectKind::Context,
+            kind: ObjectKind::Context,
             destroyed: None,
             ..
         }) => {
             let left = program.users(handle);
-            if !left.is_empty() && !program.faults.have_spoilt_teardown {
+            if !left.is_empty() && !program.faults.have_failed_destroy {
                 out.add(leak("a device is closed with objects left", &left).blame(
-                    census(&left),
+                    count_by_kind(&left),
                     "closed",
                     &call.site,
                 ));
             }
         }
         Some(_) => {}
-        // Exit handlers and destructors do this without being asked.
+        // This is only a warning, since exit handlers and destructors do it implicitly.
         None => {
             if let Some((title, site)) = inherited(handle) {
                 out.add(Draft::warning(Rule::ForkHazard, "a forked child destroys an object of its parent")
@@ -116,12 +116,12 @@ pub(super) fn destroying(
     }
 }
 
-/// Libraries keep a context and a domain for good, so those alone are no leak. A process that has met an
-/// injected fault is not expected to tidy up.
+/// Reports leaks at exit. Contexts and PDs are not counted, because libraries keep them for the
+/// life of the process. A process that met an injected fault is not expected to clean up.
 pub fn exiting(program: &Program, out: &mut Drafts) {
-    let left = program.live(|object| !matches!(object.shape, ObjectKind::Context | ObjectKind::Pd));
-    if !left.is_empty() && !program.faults.have_struck {
-        out.add(leak("the process exits with objects left", &left).fact(census(&left)));
+    let left = program.live(|object| !matches!(object.kind, ObjectKind::Context | ObjectKind::Pd));
+    if !left.is_empty() && !program.faults.have_fired {
+        out.add(leak("the process exits with objects left", &left).fact(count_by_kind(&left)));
     }
 }
 
@@ -132,20 +132,20 @@ fn leak(message: &str, left: &[&Object]) -> Draft {
     with_origins(draft, left)
 }
 
-/// Adds where the first of each kind was made.
+/// Adds the stack that created the first object of each kind.
 fn with_origins(draft: Draft, objects: &[&Object]) -> Draft {
     kinds(objects)
         .iter()
         .take(SHOWN)
         .fold(draft, |draft, (first, _)| {
             draft.at(
-                format!("{} {}", first.name, first.verbs().0),
+                format!("{} {}", first.name, first.labels().0),
                 &first.created,
             )
         })
 }
 
-/// The first object of each kind, and how many there are.
+/// The first object of each kind, with the number of objects of that kind.
 fn kinds<'a>(objects: &[&'a Object]) -> Vec<(&'a Object, u64)> {
     let mut kinds: Vec<(&Object, u64)> = Vec::new();
     for object in objects {
@@ -160,8 +160,8 @@ fn kinds<'a>(objects: &[&'a Object]) -> Vec<(&'a Object, u64)> {
     kinds
 }
 
-/// Such as "2 QPs, 1 region".
-fn census(objects: &[&Object]) -> String {
+/// Counts objects by kind, as in "2 QPs, 1 region".
+fn count_by_kind(objects: &[&Object]) -> String {
     let counts = kinds(objects)
         .into_iter()
         .map(|(first, count)| counted(count, first.name));

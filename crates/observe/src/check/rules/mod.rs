@@ -1,32 +1,32 @@
-//! The rules, a file for each family, and the order in which they see each event.
+//! The rules, with a file for each group. This module passes each event to them in order.
 
-mod advice;
 pub mod buffers;
-mod connecting;
+mod connection;
 pub mod events;
+mod failed_call;
 mod failures;
 mod forks;
 pub mod injected;
 mod keys;
 pub mod lifetimes;
+mod performance;
 pub mod queues;
-mod refusal;
 pub mod stale;
-mod work;
+mod work_requests;
 
 use std::collections::HashMap;
 
-use self::refusal::Refusal;
+use self::failed_call::FailedCall;
 use super::draft::Drafts;
 use super::program::{Call, Connection, Program};
 use softverbs_model::QpState;
 use softverbs_model::trace::{CqStatus, Handle, TraceEvent};
 use softverbs_os::stack::CallSite;
 
-/// Finds an object of an ancestor process: its title, and where it was made.
+/// Looks up an object of an ancestor process, and returns its title and the call that created it.
 pub type Inherited<'a> = &'a dyn Fn(Handle) -> Option<(String, CallSite)>;
 
-/// Whether the event is a call that a finding may have to point at.
+/// Whether a finding may need the event's call stack, which is costly to capture.
 pub fn needs_site(event: &TraceEvent<'_>) -> bool {
     !matches!(
         event,
@@ -50,16 +50,16 @@ pub fn observe(
     event: &TraceEvent<'_>,
     inherited: Inherited<'_>,
 ) {
-    if !program.sleepers.is_empty() && !matches!(event, TraceEvent::CallTarget(_)) {
-        program.sleepers.remove(&call.thread);
+    if !program.blocked_threads.is_empty() && !matches!(event, TraceEvent::CallTarget(_)) {
+        program.blocked_threads.remove(&call.thread);
     }
     match *event {
         TraceEvent::Created {
             object,
             name,
-            shape,
+            shape: kind,
             uses,
-        } => program.create(object, name, shape, uses, call),
+        } => program.create(object, name, kind, uses, call),
         TraceEvent::Destroying(object) => {
             lifetimes::destroying(program, out, call, object, inherited);
             events::destroying(program, call, object);
@@ -69,25 +69,28 @@ pub fn observe(
             program.destroy(object, &call.site);
         }
         TraceEvent::CallTarget(object) => {
-            // Threads come and go.
-            if program.subjects.len() > 1024 {
-                program.subjects.clear();
+            // Entries of threads that have exited are never removed, so bound the map.
+            if program.call_targets.len() > 1024 {
+                program.call_targets.clear();
             }
-            program.subjects.insert(call.thread, object);
+            program.call_targets.insert(call.thread, object);
         }
-        TraceEvent::CallFailed { error, .. } if program.faults.explain_refusal(error) => {}
+        TraceEvent::CallFailed { error, .. } if program.faults.explain_failed_call(error) => {}
         TraceEvent::CallFailed { function, error } => {
-            let subject = program.subjects.remove(&call.thread).unwrap_or_default();
-            let refusal = Refusal {
+            let target = program
+                .call_targets
+                .remove(&call.thread)
+                .unwrap_or_default();
+            let failed = FailedCall {
                 function,
                 error,
-                subject,
+                target,
                 site: &call.site,
             };
-            lifetimes::refused(program, out, &refusal, inherited);
-            connecting::refused(program, out, &refusal);
-            keys::refused(out, &refusal);
-            queues::refused(program, out, &refusal);
+            lifetimes::call_failed(program, out, &failed, inherited);
+            connection::call_failed(program, out, &failed);
+            keys::call_failed(out, &failed);
+            queues::call_failed(program, out, &failed);
         }
         TraceEvent::Modified { qpn, change, to } => {
             match to {
@@ -115,22 +118,21 @@ pub fn observe(
             request,
             list,
             bytes,
-        } => work::posted(program, out, call, qpn, request, list, bytes),
+        } => work_requests::posted(program, out, call, qpn, request, list, bytes),
         TraceEvent::ReceivePosted { queue, id, list } => {
-            work::receive_posted(program, out, call, queue, id, list)
+            work_requests::receive_posted(program, out, call, queue, id, list)
         }
         TraceEvent::Polled { cq, completion } if completion.opcode.is_receive() => {
-            work::received(program, out, call, cq, &completion);
+            work_requests::received(program, out, call, cq, &completion);
         }
-        TraceEvent::Polled { completion, .. } => work::completed(program, out, call, &completion),
-        TraceEvent::Failed {
-            request,
-            error: fault,
-        } => failures::failed(program, out, &request, fault),
-        TraceEvent::RnrRetry(request) => queues::starved(program, out, call, &request),
-        TraceEvent::ResponderFailing { error: fault, .. } if program.faults.explain(fault) => {}
-        TraceEvent::ResponderFailing { qpn, error: fault } => {
-            failures::refusing(program, out, qpn, fault)
+        TraceEvent::Polled { completion, .. } => {
+            work_requests::completed(program, out, call, &completion)
+        }
+        TraceEvent::Failed { request, error } => failures::failed(program, out, &request, error),
+        TraceEvent::RnrRetry(request) => queues::rnr_retry(program, out, call, &request),
+        TraceEvent::ResponderFailing { error, .. } if program.faults.explain(error) => {}
+        TraceEvent::ResponderFailing { qpn, error } => {
+            failures::responder_failing(program, out, qpn, error)
         }
         TraceEvent::StaleAccess {
             qpn,
@@ -138,19 +140,19 @@ pub fn observe(
             address,
             len,
             is_forked,
-        } => stale::reached(program, out, call, qpn, (rkey, address, len), is_forked),
+        } => stale::remote_access(program, out, call, qpn, (rkey, address, len), is_forked),
         TraceEvent::Overrun { cq, depth } => queues::overrun(program, out, cq, depth),
         TraceEvent::FaultArmed => program.faults.are_expected = true,
         TraceEvent::FaultFired(effect) => program.faults.fired(effect),
         TraceEvent::Sleeping(channel) => events::sleeping(program, call, channel),
         TraceEvent::Woken(None) => {}
         TraceEvent::Woken(Some(cq)) => {
-            program.heard.note(call.now);
-            buffers::replied(program, out, call);
-            events::handed(program, call, cq, false);
+            program.receive_times.record(call.now);
+            buffers::possible_reply(program, out, call);
+            events::event_taken(program, call, cq, false);
         }
         TraceEvent::AsyncEvent { object, kind } => {
-            events::handed(program, call, object, true);
+            events::event_taken(program, call, object, true);
             queues::async_event(program, call, object, kind);
         }
         TraceEvent::Acknowledged {
@@ -163,8 +165,8 @@ pub fn observe(
     }
 }
 
-/// Looks for what is wrong only if it lasts.
-pub fn tick(program: &mut Program, out: &mut Drafts, backlogs: &HashMap<Handle, CqStatus>) {
-    events::tick(program, out, backlogs);
+/// Runs the rules about conditions that are mistakes only if they persist.
+pub fn tick(program: &mut Program, out: &mut Drafts, cq_statuses: &HashMap<Handle, CqStatus>) {
+    events::tick(program, out, cq_statuses);
     queues::tick(program, out);
 }

@@ -1,6 +1,6 @@
-//! Mistakes with the sizes of queues, and with what is put in them.
+//! Mistakes with queue sizes, and invalid work requests.
 
-use super::Refusal;
+use super::FailedCall;
 use crate::check::draft::{Draft, Drafts};
 use crate::check::peer_evidence::{PeerQuery, Topic};
 use crate::check::program::{Call, Program, Qp, Receive};
@@ -10,10 +10,10 @@ use softverbs_model::trace::{Handle, PendingWqe};
 use softverbs_model::{AttributeMask, CompletionError, Error, EventKind, QpType, Qpn, Status, grh};
 use softverbs_os::stack::CallSite;
 
-/// The nanoseconds after which a wait for a receive is a stall.
+/// How long a request may stay in RNR retry before it is reported, in nanoseconds.
 const STALL: u64 = 2_000_000_000;
-/// The ticks for which an SRQ may stay empty and unarmed.
-const DRY_TICKS: u32 = 10;
+/// For how many ticks an SRQ may stay empty and unarmed before it is reported.
+const EMPTY_TICKS: u32 = 10;
 
 const POST_FIRST: &str = "post each receive before the peer can send its message";
 const OPERATIONS: &str =
@@ -23,35 +23,35 @@ const GRH_ROOM: &str =
 
 /// The state of an SRQ's limit event.
 #[derive(Default)]
-pub enum Limit {
+pub enum SrqLimitState {
     #[default]
     Unused,
     Armed(CallSite),
     Fired {
         armed: CallSite,
         taken: CallSite,
-        dry_ticks: u32,
+        empty_ticks: u32,
     },
 }
 
-pub(super) fn refused(program: &Program, out: &mut Drafts, refusal: &Refusal<'_>) {
-    let Refusal {
+pub(super) fn call_failed(program: &Program, out: &mut Drafts, failed: &FailedCall<'_>) {
+    let FailedCall {
         function,
         error,
-        subject,
+        target,
         site,
-    } = *refusal;
-    let object = program.objects.get(&subject);
+    } = *failed;
+    let object = program.objects.get(&target);
     let finish = |draft: Draft| {
         let about = object.map_or(function.into(), |object| {
             format!("{function} on {}", object.title())
         });
-        refusal.blame(draft.at("created", program.created(subject)), about)
+        failed.blame(draft.at("created", program.created(target)), about)
     };
     match *error {
         Error::QueueFull { queue, capacity } => {
             let requests = program
-                .qp_of(subject)
+                .qp_of(target)
                 .filter(|_| queue == "send")
                 .map(|qp| &qp.connection.requests);
             let is_stuck = requests.is_some_and(|requests| {
@@ -62,7 +62,7 @@ pub(super) fn refused(program: &Program, out: &mut Drafts, refusal: &Refusal<'_>
                 finish(full(queue, capacity, is_stuck))
             });
         }
-        Error::OutOfRange { what, .. } if refusal.is_post() => {
+        Error::OutOfRange { what, .. } if failed.is_post() => {
             out.add(finish(Draft::error(Rule::BadRequest, error).help(match what {
                 "num_sge" => "ask for more in max_send_sge, max_recv_sge or max_sge when the queue is created",
                 "the length of inline data" => "ask for more in max_inline_data, or send from registered memory",
@@ -73,7 +73,7 @@ pub(super) fn refused(program: &Program, out: &mut Drafts, refusal: &Refusal<'_>
             Draft::error(Rule::BadRequest, error).help(OPERATIONS),
         )),
         Error::Unknown { .. } | Error::Invalid(_) | Error::Null(_) | Error::BadAddress(_)
-            if refusal.is_post() =>
+            if failed.is_post() =>
         {
             out.add(finish(Draft::error(Rule::BadRequest, error).help(
                 "zero the request, and set every member that its opcode needs",
@@ -83,7 +83,8 @@ pub(super) fn refused(program: &Program, out: &mut Drafts, refusal: &Refusal<'_>
     }
 }
 
-/// Posting until `ENOMEM` is a way to fill a queue. Only one that can never drain is an error.
+/// Posting until `ENOMEM` is a legitimate way to fill a queue, so it is only a warning. It is an
+/// error if the queue can never drain.
 fn full(queue: &str, capacity: u32, is_stuck: bool) -> Draft {
     match is_stuck {
         true => Draft::error(
@@ -105,8 +106,8 @@ fn full(queue: &str, capacity: u32, is_stuck: bool) -> Draft {
     }
 }
 
-pub(super) fn fault(qp: &Qp, what: &str, fault: CompletionError) -> Option<Draft> {
-    Some(match fault {
+pub(super) fn completion_error(qp: &Qp, what: &str, error: CompletionError) -> Option<Draft> {
+    Some(match error {
         CompletionError::RnrRetryExceeded => {
             let draft = Draft::new(
                 Severity::error_if(qp.qp_type.is_reliable()),
@@ -150,11 +151,11 @@ pub(super) fn fault(qp: &Qp, what: &str, fault: CompletionError) -> Option<Draft
             Rule::BadRequest,
             format!("{what} longer than the QP can carry"),
         )
-        .fact(fault)
+        .fact(error)
         .help("split it: a datagram holds one MTU, and other messages the port's max_msg_sz"),
-        CompletionError::OneSidedDatagram => Draft::error(Rule::BadRequest, fault).help(OPERATIONS),
+        CompletionError::OneSidedDatagram => Draft::error(Rule::BadRequest, error).help(OPERATIONS),
         CompletionError::AtomicLength(_) => {
-            Draft::error(Rule::BadRequest, fault).help("give it one list entry of 8 bytes")
+            Draft::error(Rule::BadRequest, error).help("give it one list entry of 8 bytes")
         }
         CompletionError::Window(why) => Draft::error(
             Rule::BadRequest,
@@ -166,7 +167,7 @@ pub(super) fn fault(qp: &Qp, what: &str, fault: CompletionError) -> Option<Draft
         ),
         CompletionError::Nak(Status::RemoteInvalidRequest) => Draft::error(Rule::BadRequest, format!("{what} that a responder on the network finds invalid"))
             .help("check the length of its receive, its QP's access flags and read depth, and both path MTUs; a checked responder says which is wrong"),
-        CompletionError::NoSrq(_) => Draft::error(Rule::BadRequest, fault)
+        CompletionError::NoSrq(_) => Draft::error(Rule::BadRequest, error)
             .help("give the number from the peer's ibv_get_srq_num"),
         _ => return None,
     })
@@ -201,36 +202,36 @@ pub(super) fn receive_failed(
     )
 }
 
-pub(super) fn starved(
+pub(super) fn rnr_retry(
     program: &mut Program,
     out: &mut Drafts,
     call: &Call,
-    attempt: &PendingWqe<'_>,
+    wqe: &PendingWqe<'_>,
 ) {
     let Some((at, qp)) = program
         .qps
-        .get_mut(&attempt.qpn)
-        .and_then(|qp| Some((qp.position(attempt)?, qp)))
+        .get_mut(&wqe.qpn)
+        .and_then(|qp| Some((qp.position(wqe)?, qp)))
     else {
         return;
     };
     let request = &qp.connection.requests[at];
-    match qp.connection.starved {
+    match qp.connection.rnr_wait {
         Some((number, since)) if number == request.number => {
             if call.now.saturating_sub(since) < STALL {
                 return;
             }
             out.raise((Rule::NoReceive, &request.site), || {
-                let (peer, address) = qp.responder(attempt.request);
+                let (peer, address) = qp.responder(wqe.request);
                 Draft::warning(Rule::NoReceive, format!("{} has waited two seconds for the peer to post a receive", request.opcode))
-                    .blame(qp.describe(attempt), "posted", &request.site)
+                    .blame(qp.describe(wqe), "posted", &request.site)
                     .hardware("With rnr_retry 7 an adapter tries for ever, and all later requests of the QP wait.")
                     .help(POST_FIRST)
                     .ask(PeerQuery::new(peer, Topic::Receives), address)
             });
-            qp.connection.starved = Some((number, u64::MAX));
+            qp.connection.rnr_wait = Some((number, u64::MAX));
         }
-        _ => qp.connection.starved = Some((request.number, call.now)),
+        _ => qp.connection.rnr_wait = Some((request.number, call.now)),
     }
 }
 
@@ -283,9 +284,9 @@ pub(super) fn srq_modified(
     queue.depth = depth;
     let Some(limit) = limit else { return };
     queue.limit = if limit == 0 {
-        Limit::Unused
+        SrqLimitState::Unused
     } else {
-        Limit::Armed(call.site.clone())
+        SrqLimitState::Armed(call.site.clone())
     };
     let posted = queue.posted.len();
     if limit != 0 && !has_event {
@@ -312,42 +313,41 @@ pub(super) fn async_event(program: &mut Program, call: &Call, object: Handle, ki
         .receives
         .get_mut(&object)
         .filter(|_| kind == EventKind::SrqLimit)
-        && let Limit::Armed(armed) = &queue.limit
+        && let SrqLimitState::Armed(armed) = &queue.limit
     {
-        queue.limit = Limit::Fired {
+        queue.limit = SrqLimitState::Fired {
             armed: armed.clone(),
             taken: call.site.clone(),
-            dry_ticks: 0,
+            empty_ticks: 0,
         };
         consumed(program, object);
     }
 }
 
-/// A receive of this queue has been polled.
+/// Notes whether an SRQ whose limit event has fired is now empty.
 pub(super) fn consumed(program: &mut Program, queue: Handle) {
-    if program
-        .receives
-        .get(&queue)
-        .is_some_and(|queue| queue.posted.is_empty() && matches!(queue.limit, Limit::Fired { .. }))
-    {
-        program.dry.insert(queue);
+    if program.receives.get(&queue).is_some_and(|queue| {
+        queue.posted.is_empty() && matches!(queue.limit, SrqLimitState::Fired { .. })
+    }) {
+        program.empty_srqs.insert(queue);
     }
 }
 
-/// A burst may empty an SRQ before the program has handled the event, so it is given time.
+/// Reports SRQs that stay empty and unarmed. A burst may empty an SRQ before the program has
+/// handled the limit event, so the report is delayed.
 pub(super) fn tick(program: &mut Program, out: &mut Drafts) {
-    program.dry.retain(|srq| {
-        let Some(Limit::Fired { armed, taken, dry_ticks }) = program.receives.get_mut(srq).map(|queue| &mut queue.limit) else {
+    program.empty_srqs.retain(|srq| {
+        let Some(SrqLimitState::Fired { armed, taken, empty_ticks }) = program.receives.get_mut(srq).map(|queue| &mut queue.limit) else {
             return false;
         };
-        *dry_ticks += 1;
-        if *dry_ticks == DRY_TICKS {
+        *empty_ticks += 1;
+        if *empty_ticks == EMPTY_TICKS {
             out.add(Draft::warning(Rule::SrqLimit, "an SRQ ran out of receives, and was not armed again after its limit event")
                 .at("event taken", &*taken)
                 .at("armed", &*armed)
                 .hardware("The event comes once for each arming, so an adapter gives no more warning.")
                 .help("on each IBV_EVENT_SRQ_LIMIT_REACHED, post more receives, and then call ibv_modify_srq again"));
         }
-        *dry_ticks < DRY_TICKS
+        *empty_ticks < EMPTY_TICKS
     });
 }

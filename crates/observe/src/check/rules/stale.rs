@@ -1,6 +1,7 @@
-//! Registrations that outlive their pages.
+//! MRs whose pages are no longer mapped at the registered addresses.
 //!
-//! Giving the pages away is no finding, since caches do it on purpose. Using the region there is.
+//! Unmapping or freeing registered memory is not reported, because registration caches do it on
+//! purpose. Using the MR at those addresses afterwards is.
 
 use std::fmt::Display;
 use std::ops::Range;
@@ -8,28 +9,28 @@ use std::ops::Range;
 use super::forks;
 use crate::check::draft::{Draft, Drafts};
 use crate::check::peer_evidence::{PeerQuery, Topic};
-use crate::check::program::{Call, Piece, Program, Registration, overlap};
+use crate::check::program::{Call, PostedSge, Program, Registration, overlap};
 use crate::check::rule::Rule;
 use softverbs_model::text::counted;
 use softverbs_model::trace::{Handle, UnmapCause};
 use softverbs_model::{AttributeMask, CompletionOpcode, Key, QpType, Qpn};
 use softverbs_os::stack::CallSite;
 
-/// More holes than this in one region go unnoticed.
-const MOST_HOLES: usize = 63;
+/// The most stale ranges tracked for one MR. Any more are ignored.
+const MAX_STALE_RANGES: usize = 63;
 
 const HELP: &str = "deregister before the memory is given back, and register the new mapping";
 
-/// Addresses that no longer lead to the pages that were registered there.
-pub struct Hole {
+/// Addresses of an MR that no longer map the pages that were registered.
+pub struct StaleRange {
     addresses: Range<u64>,
     pub how: UnmapCause,
     pub site: CallSite,
-    /// The pages live on in their file, and may be mapped here again.
+    /// Whether the pages belong to a shared mapping, so that they can be mapped here again.
     was_shared: bool,
 }
 
-impl Hole {
+impl StaleRange {
     pub(super) fn new(addresses: Range<u64>, how: UnmapCause, site: &CallSite) -> Self {
         Self {
             addresses,
@@ -40,8 +41,7 @@ impl Hole {
     }
 }
 
-/// The rule and the cure.
-fn charge(is_forked: bool) -> (Rule, &'static str) {
+fn rule_and_help(is_forked: bool) -> (Rule, &'static str) {
     match is_forked {
         true => (Rule::ForkHazard, forks::HELP),
         false => (Rule::StaleRegistration, HELP),
@@ -49,14 +49,15 @@ fn charge(is_forked: bool) -> (Rule, &'static str) {
 }
 
 impl Registration {
-    pub fn hole_in(&self, addresses: &Range<u64>) -> Option<&Hole> {
-        self.holes
+    pub fn stale_range_in(&self, addresses: &Range<u64>) -> Option<&StaleRange> {
+        self.stale_ranges
             .iter()
-            .find(|hole| overlap(&hole.addresses, addresses))
+            .find(|range| overlap(&range.addresses, addresses))
     }
 }
 
-pub fn departed(
+/// Records a stale range in each older MR that overlaps `addresses`.
+pub fn pages_departed(
     program: &mut Program,
     call: &Call,
     addresses: &Range<u64>,
@@ -70,70 +71,71 @@ pub fn departed(
             .is_some_and(|object| object.epoch < call.epoch)
     };
     for region in Vec::from_iter(program.regions_in(addresses).filter(is_older)) {
-        let Some(Registration { holes, .. }) = program.regions.get_mut(&region) else {
+        let Some(Registration { stale_ranges, .. }) = program.regions.get_mut(&region) else {
             continue;
         };
-        let covers = |hole: &Hole| {
-            hole.addresses.start <= addresses.start && addresses.end <= hole.addresses.end
+        let covers = |range: &StaleRange| {
+            range.addresses.start <= addresses.start && addresses.end <= range.addresses.end
         };
-        if holes.len() < MOST_HOLES && !holes.iter().any(covers) {
-            holes.push(Hole {
+        if stale_ranges.len() < MAX_STALE_RANGES && !stale_ranges.iter().any(covers) {
+            stale_ranges.push(StaleRange {
                 was_shared,
-                ..Hole::new(addresses.clone(), how, &call.site)
+                ..StaleRange::new(addresses.clone(), how, &call.site)
             });
         }
     }
 }
 
-/// Shared pages have been mapped at their old addresses again.
-pub fn returned(program: &mut Program, addresses: &Range<u64>) {
+/// Forgets the stale ranges whose shared pages have been mapped at their old addresses again.
+pub fn pages_returned(program: &mut Program, addresses: &Range<u64>) {
     for region in Vec::from_iter(program.regions_in(addresses)) {
-        if let Some(Registration { holes, .. }) = program.regions.get_mut(&region) {
-            holes.retain(|hole| !(hole.was_shared && overlap(&hole.addresses, addresses)));
+        if let Some(Registration { stale_ranges, .. }) = program.regions.get_mut(&region) {
+            stale_ranges
+                .retain(|range| !(range.was_shared && overlap(&range.addresses, addresses)));
         }
     }
 }
 
 impl Program {
-    fn hole_under(&self, piece: &Piece) -> Option<&Hole> {
+    fn stale_range_under(&self, entry: &PostedSge) -> Option<&StaleRange> {
         self.regions
-            .get(&piece.region?)?
-            .hole_in(piece.addresses.as_ref()?)
+            .get(&entry.region?)?
+            .stale_range_in(entry.addresses.as_ref()?)
     }
 }
 
-/// A request of this process moves bytes to or from `pieces`.
-pub(super) fn used(
+/// Reports a local work request whose SGEs lie in a stale range.
+pub(super) fn local_access(
     program: &Program,
     out: &mut Drafts,
     site: &CallSite,
     opcode: CompletionOpcode,
     queue: impl Display,
-    pieces: &[Piece],
+    sges: &[PostedSge],
 ) {
-    let Some((piece, hole)) = pieces
+    let Some((entry, range)) = sges
         .iter()
-        .find_map(|piece| Some((piece, program.hole_under(piece)?)))
+        .find_map(|entry| Some((entry, program.stale_range_under(entry)?)))
     else {
         return;
     };
-    let (rule, help) = charge(hole.how == UnmapCause::Forked);
-    out.raise((rule, site, &hole.site), || {
+    let (rule, help) = rule_and_help(range.how == UnmapCause::Forked);
+    out.raise((rule, site, &range.site), || {
         let (way, effect) = match opcode {
             CompletionOpcode::Send | CompletionOpcode::Write => ("from", "carries their old bytes"),
             _ => ("into", "the buffer does not change"),
         };
-        let verb = hole.how.verb();
+        let verb = range.how.verb();
         Draft::error(
             rule,
             format!("{opcode} {way} memory that was {verb} after it was registered"),
         )
-        .blame(format!("{}, {queue}", piece.describe()), "posted", site)
+        .blame(format!("{}, {queue}", entry.describe()), "posted", site)
         .at(
             "registered",
-            piece.region.and_then(|region| program.created(region)),
+            entry.region.and_then(|region| program.created(region)),
         )
-        .at(verb, &hole.site)
+        .at(verb, &range.site)
         .hardware(format!(
             "An adapter keeps the old pages: this {opcode} reports success and {effect}."
         ))
@@ -141,8 +143,9 @@ pub(super) fn used(
     });
 }
 
-/// A request has reached a hole through an rkey of QP `qpn`'s process, which may be this one.
-pub(super) fn reached(
+/// Reports a one-sided request that has reached a stale range at the responder QP `qpn`. This
+/// process may be the requester, the responder or both.
+pub(super) fn remote_access(
     program: &Program,
     out: &mut Drafts,
     call: &Call,
@@ -173,13 +176,13 @@ pub(super) fn reached(
             connected().unwrap_or(&call.site),
         ),
     };
-    let (rule, help) = charge(is_forked);
-    let deed = if is_forked { "forked" } else { "gave back" };
+    let (rule, help) = rule_and_help(is_forked);
+    let action = if is_forked { "forked" } else { "gave back" };
     out.raise((rule, site), || {
-        Draft::error(rule, format!("{what} reaches memory that the responder {deed} after registering it"))
+        Draft::error(rule, format!("{what} reaches memory that the responder {action} after registering it"))
             .blame(format!("{} at {address:#x}, rkey {rkey}, responder QP {qpn}", counted(len, "byte")), label, site)
             .hardware("An adapter keeps the old pages: the request reports success, on bytes that the responder cannot see.")
             .help(help)
-            .ask(PeerQuery::new(qpn, Topic::Hole { key: rkey.0, address, len }), None)
+            .ask(PeerQuery::new(qpn, Topic::StaleRange { key: rkey.0, address, len }), None)
     });
 }

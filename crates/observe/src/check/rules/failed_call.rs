@@ -1,4 +1,4 @@
-//! What every finding about a refused call has in common.
+//! What the findings about failed verbs calls have in common.
 
 use crate::check::draft::Draft;
 use softverbs_model::Error;
@@ -6,20 +6,20 @@ use softverbs_model::trace::Handle;
 use softverbs_os::stack::CallSite;
 
 /// A call that has failed.
-pub struct Refusal<'a> {
+pub struct FailedCall<'a> {
     pub function: &'static str,
     pub error: &'a Error,
-    /// The last object that it named.
-    pub subject: Handle,
+    /// The object that the call was made on.
+    pub target: Handle,
     pub site: &'a CallSite,
 }
 
-impl Refusal<'_> {
+impl FailedCall<'_> {
     pub fn is_post(&self) -> bool {
         self.function.starts_with("ibv_post_") || self.function == "ibv_wr_complete"
     }
 
-    /// Completes a draft with the call, and what an adapter returns.
+    /// Adds the failed call's stack to a draft, and the errno that an adapter would return.
     pub fn blame(&self, draft: Draft, about: impl ToString) -> Draft {
         let errno = match self.error.errno() {
             libc::ENOMEM => "ENOMEM",

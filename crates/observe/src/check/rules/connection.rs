@@ -1,19 +1,19 @@
-//! Mistakes in bringing a QP up, and in agreeing with its peer.
+//! Mistakes in QP state transitions, and attributes on which two connected QPs disagree.
 
-use super::Refusal;
+use super::FailedCall;
 use crate::check::draft::{Draft, Drafts};
-use crate::check::peer_evidence::member;
+use crate::check::peer_evidence::attribute_name;
 use crate::check::program::{Program, Qp};
 use crate::check::rule::{Rule, Severity};
 use softverbs_model::{AttributeMask, CompletionError, DropReason, Error, QpState};
 
-pub(super) fn refused(program: &Program, out: &mut Drafts, refusal: &Refusal<'_>) {
-    let Refusal {
+pub(super) fn call_failed(program: &Program, out: &mut Drafts, failed: &FailedCall<'_>) {
+    let FailedCall {
         function,
         error,
-        subject,
+        target,
         ..
-    } = *refusal;
+    } = *failed;
     let is_modify = function == "ibv_modify_qp";
     let draft = match *error {
         Error::TransitionMask { from, to, missing, surplus, .. } => {
@@ -29,14 +29,14 @@ pub(super) fn refused(program: &Program, out: &mut Drafts, refusal: &Refusal<'_>
         }
         Error::NoSuchTransition { from: QpState::Reset, to: QpState::Error } => Draft::error(Rule::BadTransition, error)
             .help("a QP in RESET has no work to flush: leave it as it is, or destroy it"),
-        // A peer can fail a QP at any moment.
+        // Leaving ERR wrongly is only a warning, since a peer can put a QP in ERR at any moment.
         Error::NoSuchTransition { from, .. } => Draft::new(Severity::error_if(from != QpState::Error), Rule::BadTransition, error)
             .help("a QP goes from RESET to INIT, RTR and RTS in turn, and from ERR only to RESET"),
-        Error::BadAddress(why) if !refusal.is_post() => Draft::error(Rule::BadAddress, "the address cannot be used on this port")
+        Error::BadAddress(why) if !failed.is_post() => Draft::error(Rule::BadAddress, "the address cannot be used on this port")
             .fact(why)
             .help("under RoCE, set is_global, grh.dgid to the peer's GID, and grh.sgid_index to a GID of the same family"),
         Error::WrongState { work, state, needs } => {
-            // Some drivers take receives in RESET.
+            // Posting a receive in RESET is only a warning, since some drivers accept it.
             let severity = Severity::error_if(needs == QpState::Rts);
             Draft::new(severity, Rule::WrongState, format!("{work} are posted to a QP in {state}"))
                 .hardware("Some adapters fail the post with EINVAL. Others take it, and may never carry it out.")
@@ -50,7 +50,7 @@ pub(super) fn refused(program: &Program, out: &mut Drafts, refusal: &Refusal<'_>
         }
         _ => return,
     };
-    let (about, draft) = match (program.qp_of(subject), program.objects.get(&subject)) {
+    let (about, draft) = match (program.qp_of(target), program.objects.get(&target)) {
         (Some(qp), Some(object)) => {
             let moved = qp
                 .connection
@@ -67,11 +67,11 @@ pub(super) fn refused(program: &Program, out: &mut Drafts, refusal: &Refusal<'_>
         }
         _ => (function.into(), draft),
     };
-    out.add(refusal.blame(draft, about));
+    out.add(failed.blame(draft, about));
 }
 
-pub(super) fn fault(qp: &Qp, what: &str, fault: CompletionError) -> Option<Draft> {
-    let (draft, attribute) = match fault {
+pub(super) fn completion_error(qp: &Qp, what: &str, error: CompletionError) -> Option<Draft> {
+    let (draft, attribute) = match error {
         CompletionError::Mtu { requester, responder, .. } => (
             Draft::error(Rule::MtuMismatch, format!("{what} between QPs whose path MTUs differ"))
                 .fact(format!("path_mtu is {requester} at the requester and {responder} at the responder"))
@@ -90,22 +90,24 @@ pub(super) fn fault(qp: &Qp, what: &str, fault: CompletionError) -> Option<Draft
         ),
         CompletionError::ReadDepth { .. } => (
             Draft::error(Rule::ReadDepth, format!("{what} beyond what the responder allows at a time"))
-                .fact(fault)
+                .fact(error)
                 .help("keep max_rd_atomic at most the peer's max_dest_rd_atomic (initiator_depth and responder_resources with rdma_cm)"),
             AttributeMask::MAX_QP_RD_ATOMIC,
         ),
-        CompletionError::RetryExceeded(absence) => absent(qp, what, absence),
+        CompletionError::RetryExceeded(reason) => dropped(qp, what, reason),
         _ => return None,
     };
     Some(draft.at(
-        format!("{} set", member(attribute)),
+        format!("{} set", attribute_name(attribute)),
         qp.connection.set_at(attribute),
     ))
 }
 
-/// The draft, and the attribute of this QP that has a part in it.
-fn absent(qp: &Qp, what: &str, absence: DropReason) -> (Draft, AttributeMask) {
-    // A correct program outlives its peers, and expects unreliable messages to get lost.
+/// The draft for a request that the responder dropped, and the requester's attribute that is
+/// involved.
+fn dropped(qp: &Qp, what: &str, reason: DropReason) -> (Draft, AttributeMask) {
+    // Only the first request on a reliable QP shows a mistake for certain. A correct program can
+    // outlive its peer, and expects unreliable messages to be lost.
     let severity = Severity::error_if(qp.qp_type.is_reliable() && !qp.connection.has_worked);
     let not_ready = |severity, state, help| {
         let draft = Draft::new(
@@ -113,10 +115,10 @@ fn absent(qp: &Qp, what: &str, absence: DropReason) -> (Draft, AttributeMask) {
             Rule::PeerNotReady,
             format!("{what} to a QP that {state}"),
         );
-        (draft.fact(absence).help(help), AttributeMask::DEST_QPN)
+        (draft.fact(reason).help(help), AttributeMask::DEST_QPN)
     };
     let check_number = "check the QP number that was exchanged, and keep the peer alive until the work has completed";
-    match absence {
+    match reason {
         DropReason::Psn { sent, expected } => (
             Draft::new(
                 severity,
@@ -146,7 +148,7 @@ fn absent(qp: &Qp, what: &str, absence: DropReason) -> (Draft, AttributeMask) {
                 Rule::BadAddress,
                 format!("{what} to an address that leads nowhere"),
             )
-            .fact(absence)
+            .fact(reason)
             .help("use the GID or LID that the peer has read from its own port"),
             AttributeMask::AV,
         ),
@@ -168,7 +170,7 @@ fn absent(qp: &Qp, what: &str, absence: DropReason) -> (Draft, AttributeMask) {
         DropReason::Type(..) => {
             not_ready(severity, "has another type", "connect QPs of the same type")
         }
-        // A wrong number cannot be told from a peer that was killed.
+        // A wrong QP number cannot be distinguished from a peer that was killed.
         DropReason::NoProcess(_) => not_ready(Severity::Warning, "does not exist", check_number),
         DropReason::NoQp(_) => not_ready(severity, "does not exist", check_number),
         _ => not_ready(Severity::Warning, "cannot be reached", check_number),

@@ -1,11 +1,12 @@
-//! What is correct, and slower than it need be.
+//! Notes about usage that is correct but slow.
 
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Qp};
 use crate::check::rule::{Rule, Severity};
 use softverbs_model::Qpn;
 
-/// So many changes of thread, in a hundred times as many posts, are no mere hand-over.
+/// A QP is contended if its posting thread changes this often within 100 times as many posts. Fewer
+/// changes may only be a hand-over from one thread to another.
 const CHANGES: u64 = 256;
 
 pub(super) fn posted(out: &mut Drafts, call: &Call, qpn: Qpn, qp: &mut Qp) {

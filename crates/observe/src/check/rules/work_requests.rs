@@ -1,6 +1,6 @@
-//! Follows each request and receive from its post to its completion, and shows it to the families.
+//! Tracks each work request from its post to its completion, and passes it to the other rules.
 
-use super::{advice, buffers, keys, queues, stale};
+use super::{buffers, keys, performance, queues, stale};
 use crate::check::draft::Drafts;
 use crate::check::program::{Call, Program, Qp, Receive, Request};
 use softverbs_model::trace::Handle;
@@ -8,9 +8,9 @@ use softverbs_model::{
     Completion, CompletionOpcode, Operation, QpState, Qpn, SendFlags, SendRequest, Sge, Status,
 };
 
-/// The most requests that are remembered of one QP. A CQ that ignores overruns lets any number go
-/// unpolled.
-const MOST_REQUESTS: usize = 1 << 16;
+/// The most requests remembered for one QP. The send queue's depth is no bound, because a CQ that
+/// ignores overruns lets any number of completions go unpolled.
+const MAX_REQUESTS: usize = 1 << 16;
 
 pub(super) fn posted(
     program: &mut Program,
@@ -21,32 +21,34 @@ pub(super) fn posted(
     list: &[Sge],
     bytes: &[u8],
 ) {
-    let mut pieces = program.pieces(list);
+    let mut sges = program.resolve_sges(list);
     let Some(qp) = program.qps.get_mut(&qpn) else {
         return;
     };
     qp.posted += 1;
-    advice::posted(out, call, qpn, qp);
+    performance::posted(out, call, qpn, qp);
     let (number, opcode) = (qp.posted, request.operation.opcode());
     let is_signaled = qp.signals_all || request.flags.contains(SendFlags::SIGNALED);
     let is_flushed = qp.connection.state == Some(QpState::Error);
-    program.spoke.note(call.now);
+    program.send_times.record(call.now);
     if !is_flushed {
-        stale::used(
+        stale::local_access(
             program,
             out,
             &call.site,
             opcode,
             format_args!("QP {qpn}"),
-            &pieces,
+            &sges,
         );
         if request.operation.scatters() {
-            program.landing.claim(out, &call.site, opcode, &mut pieces);
+            program
+                .scatter_ranges
+                .claim(out, &call.site, opcode, &mut sges);
         } else {
-            buffers::watch(program, out, call, qpn, request, &pieces, bytes);
+            buffers::take_snapshots(program, out, call, qpn, request, &sges, bytes);
         }
     }
-    for region in pieces.iter().filter_map(|piece| piece.region) {
+    for region in sges.iter().filter_map(|entry| entry.region) {
         program
             .regions
             .entry(region)
@@ -70,16 +72,16 @@ pub(super) fn posted(
             id,
             opcode,
             site,
-            pieces,
+            sges,
             target,
             is_signaled,
             has_failed: false,
             replies,
         });
-        if requests.len() > MOST_REQUESTS {
+        if requests.len() > MAX_REQUESTS {
             requests
                 .pop_front()
-                .inspect(|lost| program.landing.forget(&lost.pieces));
+                .inspect(|lost| program.scatter_ranges.forget(&lost.sges));
         }
     }
 }
@@ -92,33 +94,33 @@ pub(super) fn receive_posted(
     id: u64,
     list: &[Sge],
 ) {
-    let mut pieces = program.pieces(list);
+    let mut sges = program.resolve_sges(list);
     if program
         .qp_of(queue)
         .is_none_or(|qp| qp.connection.state != Some(QpState::Error))
     {
         program
-            .landing
-            .claim(out, &call.site, CompletionOpcode::Receive, &mut pieces);
+            .scatter_ranges
+            .claim(out, &call.site, CompletionOpcode::Receive, &mut sges);
     }
     if let Some(receives) = program.receives.get_mut(&queue) {
         receives.last_post = Some(call.site.clone());
         receives.posted.push_back(Receive {
             id,
             site: call.site.clone(),
-            pieces,
+            sges,
         });
-        // The completions of a QP that is destroyed are never polled.
+        // An SRQ's receives are never polled if the QP that took them is destroyed.
         if receives.posted.len() > receives.depth as usize {
             receives
                 .posted
                 .pop_front()
-                .inspect(|lost| program.landing.forget(&lost.pieces));
+                .inspect(|lost| program.scatter_ranges.forget(&lost.sges));
         }
     }
 }
 
-/// The completion of a request ends the unsignaled ones before it too.
+/// Handles a send completion, which also completes the unsignaled requests before it.
 pub(super) fn completed(
     program: &mut Program,
     out: &mut Drafts,
@@ -145,19 +147,19 @@ pub(super) fn completed(
         CompletionOpcode::Read | CompletionOpcode::CompareSwap | CompletionOpcode::FetchAdd
     );
     if completion.status != Status::Success {
-        connection.watches.clear();
+        connection.snapshots.clear();
     } else {
         connection.has_worked = true;
-        buffers::sent(program, out, call, completion.qpn, number);
+        buffers::compare_up_to(program, out, call, completion.qpn, number);
         if is_reply {
-            buffers::replied(program, out, call);
+            buffers::possible_reply(program, out, call);
         }
     }
     if let Some(qp) = program.qps.get_mut(&completion.qpn) {
         qp.connection
             .requests
             .drain(..=last)
-            .for_each(|request| program.landing.forget(&request.pieces));
+            .for_each(|request| program.scatter_ranges.forget(&request.sges));
     }
 }
 
@@ -169,8 +171,8 @@ pub(super) fn received(
     completion: &Completion,
 ) {
     let qpn = completion.qpn;
-    program.heard.note(call.now);
-    buffers::replied(program, out, call);
+    program.receive_times.record(call.now);
+    buffers::possible_reply(program, out, call);
     let mut own = None;
     if let Some(qp) = program.qps.get_mut(&qpn) {
         qp.connection.has_worked |= completion.status == Status::Success;
@@ -195,17 +197,17 @@ pub(super) fn received(
     let Some((queue, receive)) = found else {
         return;
     };
-    program.landing.forget(&receive.pieces);
+    program.scatter_ranges.forget(&receive.sges);
     queues::consumed(program, queue);
     match completion.status {
         Status::Success if completion.opcode == CompletionOpcode::Receive => {
             let mut left = u64::from(completion.len);
-            let filled = receive.pieces.iter().take_while(|piece| {
-                let rest = left.saturating_sub(piece.sge.length.into());
+            let filled = receive.sges.iter().take_while(|entry| {
+                let rest = left.saturating_sub(entry.sge.length.into());
                 std::mem::replace(&mut left, rest) > 0
             });
-            let filled = &receive.pieces[..filled.count()];
-            stale::used(
+            let filled = &receive.sges[..filled.count()];
+            stale::local_access(
                 program,
                 out,
                 &receive.site,
@@ -215,8 +217,8 @@ pub(super) fn received(
             );
         }
         Status::Success | Status::Flushed => {}
-        _ if completion.immediate == Completion::INJECTED => program.faults.have_struck = true,
-        // Otherwise the sender is not checked, or is on another host.
+        _ if completion.immediate == Completion::INJECTED => program.faults.have_fired = true,
+        // A checked sender on this host has reported the failure already.
         _ if program
             .qps
             .get(&qpn)
