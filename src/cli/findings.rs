@@ -84,7 +84,9 @@ fn parse(line: &str) -> Result<Finding, String> {
     }
     let refuse = |error: serde_json::Error| {
         let text = error.to_string();
-        let cause = text.split(" at line ").next().unwrap_or_default();
+        // The parser sees one line at a time, so the position that it appends would mislead.
+        let position = format!(" at line {} column {}", error.line(), error.column());
+        let cause = text.strip_suffix(&position).unwrap_or(&text);
         format!("this is not a finding: {}", plain(cause))
     };
     let Versioned { version } = serde_json::from_str(line).map_err(refuse)?;

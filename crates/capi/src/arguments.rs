@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use softverbs_model::{Error, Result};
+use softverbs_model::{Error, Quantity, Result};
 
 /// What an argument points to.
 ///
@@ -55,7 +55,7 @@ pub unsafe fn array<'a, T>(
     pointer: *const T,
     count: impl Into<i64>,
     most: u32,
-    name: &'static str,
+    name: impl Into<Quantity>,
 ) -> Result<&'a [T]> {
     let count = count.into();
     Error::check_range(name, count, 0, most)?;

@@ -19,7 +19,7 @@ use softverbs_model::profile::WidestOperation;
 use softverbs_model::trace::Handle;
 use softverbs_model::{
     Access, Atomic, Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, Profile, QpType, Qpn,
-    RemoteAddress, Result, SendFlags, SendRequest, Sge,
+    Quantity, RemoteAddress, Result, SendFlags, SendRequest, Sge,
 };
 use softverbs_os::emergency_heap;
 use softverbs_os::span::Span;
@@ -73,7 +73,7 @@ impl Batch {
             .iter()
             .fold(0usize, |sum, buffer| sum.saturating_add(buffer.length));
         Error::check_range(
-            "the length of inline data",
+            Quantity::InlineLength,
             i64::try_from(len).unwrap_or(i64::MAX),
             0,
             qp.capacities.inline,
@@ -278,7 +278,7 @@ steps! {
     }
     fn wr_set_sge(lkey: u32, addr: u64, length: u32) { batch.set_list(&[Sge { addr, length, lkey: Key(lkey) }]) }
     fn wr_set_sge_list(count: usize, list: *const ibv_sge) {
-        batch.set_list(array(list, count as i64, MAX_SGE as u32, "num_sge")?)
+        batch.set_list(array(list, count as i64, MAX_SGE as u32, Quantity::NumSge)?)
     }
     fn wr_set_inline_data(addr: *mut c_void, length: usize) { batch.set_inline(qp, &[ibv_data_buf { addr, length }]) }
     fn wr_set_inline_data_list(count: usize, list: *const ibv_data_buf) {

@@ -15,8 +15,8 @@ use softverbs_device::{AddressHandle, Payload, Piece, Poster, Qp, ReceivePoster,
 use softverbs_model::injection::FaultableCall;
 use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{
-    Atomic, Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, QpType, Qpn, RemoteAddress,
-    Result, SendFlags, SendRequest, UdDestination,
+    Atomic, Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, QpType, Qpn, Quantity,
+    RemoteAddress, Result, SendFlags, SendRequest, UdDestination,
 };
 use softverbs_os::span::{GatherList, Span};
 use softverbs_os::trace;
@@ -185,7 +185,12 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
         } else {
             0
         };
-        let list = array((*wr).sg_list, count, qp.capacities.send_sges, "num_sge")?;
+        let list = array(
+            (*wr).sg_list,
+            count,
+            qp.capacities.send_sges,
+            Quantity::NumSge,
+        )?;
         qp.admit(&operation, list.len())?;
         let mut spans = ArrayVec::<_, MAX_SGE>::new();
         let is_inline = flags & IBV_SEND_INLINE != 0;
@@ -253,7 +258,7 @@ unsafe fn post_receives(
     // SAFETY: the caller's promise.
     while let Some(wr) = unsafe { at.as_ref() } {
         // SAFETY: as above.
-        let list = unsafe { array(wr.sg_list, wr.num_sge, MAX_SGE as u32, "num_sge") }?;
+        let list = unsafe { array(wr.sg_list, wr.num_sge, MAX_SGE as u32, Quantity::NumSge) }?;
         let id = wr.wr_id;
         poster.post(id, list, || {
             _ = trace::emit(|| TraceEvent::ReceivePosted { queue, id, list })

@@ -13,7 +13,7 @@ use super::objects::{self, Object, Rank, Verbs, find};
 use softverbs_abi::*;
 use softverbs_device::{Advice, Mr, Range};
 use softverbs_model::profile::require;
-use softverbs_model::{Access, Backing, Error, Result};
+use softverbs_model::{Access, Backing, Error, Quantity, Result};
 
 impl Verbs for Mr {
     type C = ibv_mr;
@@ -294,8 +294,8 @@ slots!(
         };
         Error::check_range("flags", flags, 0, IBV_ADVISE_MR_FLAG_FLUSH)?;
         // SAFETY: the program gave the list.
-        find_pd(pd)?
-            .0
-            .advise(advice, unsafe { array(list, count, u32::MAX, "num_sge") }?)
+        find_pd(pd)?.0.advise(advice, unsafe {
+            array(list, count, u32::MAX, Quantity::NumSge)
+        }?)
     }
 );

@@ -22,7 +22,7 @@ pub enum Error {
     Unknown { what: &'static str, value: u32 },
     #[error("{what} is {value}, and must be from {min} to {max}")]
     OutOfRange {
-        what: &'static str,
+        what: Quantity,
         value: i64,
         min: i64,
         max: i64,
@@ -32,7 +32,7 @@ pub enum Error {
     #[error("the limit of {limit} {what} is reached")]
     Exhausted { what: &'static str, limit: u64 },
     #[error("the {queue} queue is full: all {capacity} slots wait for a completion to be polled")]
-    QueueFull { queue: &'static str, capacity: u32 },
+    QueueFull { queue: QueueKind, capacity: u32 },
     #[error("the {0} is still used by another object, which must be destroyed first")]
     InUse(&'static str),
     #[error("a QP cannot go from {from} to {to}")]
@@ -110,9 +110,9 @@ impl Error {
             | Self::Unsupported(what)
             | Self::BadAddress(what)
             | Self::Unknown { what, .. }
-            | Self::OutOfRange { what, .. }
             | Self::Refused { why: what, .. }
             | Self::Os { doing: what, .. } => what,
+            Self::OutOfRange { what, .. } => what.name(),
             _ => "",
         };
         let transition = match self {
@@ -127,7 +127,7 @@ impl Error {
     /// Refuses a `value` outside `min..=max`.
     #[inline]
     pub fn check_range(
-        what: &'static str,
+        what: impl Into<Quantity>,
         value: impl Into<i64>,
         min: u32,
         max: u32,
@@ -137,12 +137,64 @@ impl Error {
             Ok(())
         } else {
             Err(Self::OutOfRange {
-                what,
+                what: what.into(),
                 value,
                 min,
                 max,
             })
         }
+    }
+}
+
+/// The value that an [`Error::OutOfRange`] is about. Those that the checker has advice for have a
+/// variant of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quantity {
+    NumSge,
+    InlineLength,
+    MaxRdAtomic,
+    MaxDestRdAtomic,
+    Other(&'static str),
+}
+
+impl Quantity {
+    fn name(self) -> &'static str {
+        match self {
+            Self::NumSge => "num_sge",
+            Self::InlineLength => "the length of inline data",
+            Self::MaxRdAtomic => "max_rd_atomic",
+            Self::MaxDestRdAtomic => "max_dest_rd_atomic",
+            Self::Other(name) => name,
+        }
+    }
+}
+
+impl From<&'static str> for Quantity {
+    #[inline]
+    fn from(name: &'static str) -> Self {
+        Self::Other(name)
+    }
+}
+
+impl fmt::Display for Quantity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// The work queue that an [`Error::QueueFull`] is about. An SRQ counts as a receive queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QueueKind {
+    Send,
+    Receive,
+}
+
+impl fmt::Display for QueueKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Send => "send",
+            Self::Receive => "receive",
+        })
     }
 }
 

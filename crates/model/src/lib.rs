@@ -65,7 +65,7 @@ pub mod transition;
 
 pub use completion::{Completion, CompletionFlags, CompletionOpcode, Status};
 pub use completion_error::{CompletionError, DeliveryError, DropReason};
-pub use error::{Error, MemoryProblem, Result};
+pub use error::{Error, MemoryProblem, Quantity, QueueKind, Result};
 pub use event::EventKind;
 pub use ids::{Gid, Key, Mtu, Psn, Qpn, QpnBlock};
 pub use limits::{Limits, MAX_SGE, ReadDepths};

@@ -4,7 +4,7 @@
 
 use super::QpState::{Error as Failed, Init, Reset, Rtr, Rts, Sqd, Sqe};
 use super::QpType::{Rc, Uc, Ud, XrcReceive, XrcSend};
-use super::{AttributeMask, Error, Limits, Port, QpAttributes, QpState, QpType, Result};
+use super::{AttributeMask, Error, Limits, Port, QpAttributes, QpState, QpType, Quantity, Result};
 
 /// A request to change a QP. Only what `mask` names has a meaning.
 #[derive(Clone, Copy, Debug)]
@@ -135,15 +135,15 @@ impl QpChange {
         if self.mask.contains(mask!(PORT)) {
             Port::check_number(given.port.into())?;
         }
-        let at_most = |flag, name, value: u16, max| match self.mask.contains(flag) {
+        let at_most = |flag, name: Quantity, value: u16, max| match self.mask.contains(flag) {
             true => Error::check_range(name, value, 0, max),
             false => Ok(()),
         };
-        at_most(mask!(PKEY_INDEX), "pkey_index", given.pkey_index, 0)?;
+        at_most(mask!(PKEY_INDEX), "pkey_index".into(), given.pkey_index, 0)?;
         #[rustfmt::skip]
         let bounded = [
-            (mask!(MAX_QP_RD_ATOMIC), "max_rd_atomic", given.max_rd_atomic, limits.max_qp_init_rd_atom),
-            (mask!(MAX_DEST_RD_ATOMIC), "max_dest_rd_atomic", given.max_dest_rd_atomic, limits.max_qp_rd_atom),
+            (mask!(MAX_QP_RD_ATOMIC), Quantity::MaxRdAtomic, given.max_rd_atomic, limits.max_qp_init_rd_atom),
+            (mask!(MAX_DEST_RD_ATOMIC), Quantity::MaxDestRdAtomic, given.max_dest_rd_atomic, limits.max_qp_rd_atom),
         ];
         for (flag, name, value, max) in bounded {
             at_most(flag, name, value.into(), max)?;

@@ -8,7 +8,7 @@ use crate::arena::receives::{Receives, Shape};
 use crate::arena::srq::SrqState;
 use crate::queues::cq::Retired;
 use crate::repair::QueueMemory;
-use softverbs_model::{Error, Result, Sge};
+use softverbs_model::{Error, Quantity, QueueKind, Result, Sge};
 use softverbs_os::arena::LineIndex;
 use softverbs_os::biased_mutex::{BiasedGuard, BiasedMutex};
 use softverbs_os::heap::{ArenaArc, HeapBlock};
@@ -187,12 +187,12 @@ impl ReceivePoster<'_> {
     pub fn post(&mut self, id: u64, list: &[Sge], accepted: impl FnOnce()) -> Result<()> {
         if self.outstanding() >= self.state.depth {
             return Err(Error::QueueFull {
-                queue: "receive",
+                queue: QueueKind::Receive,
                 capacity: self.state.depth,
             });
         }
         let state = &mut *self.state;
-        Error::check_range("num_sge", list.len() as i64, 0, state.shape.sges)?;
+        Error::check_range(Quantity::NumSge, list.len() as i64, 0, state.shape.sges)?;
         accepted();
         let ring = state.shape.over(state.ring.slice());
         match &self.queue.srq {

@@ -16,6 +16,8 @@ pub struct Draft {
     pub rule: Rule,
     pub severity: Severity,
     pub message: String,
+    /// Replaces `message` if the evidence shows that an unknown key is that of a deregistered MR.
+    pub message_if_deregistered: Option<String>,
     pub facts: Vec<String>,
     pub stacks: Vec<(String, CallSite)>,
     pub hardware: String,
@@ -31,6 +33,7 @@ impl Draft {
             rule,
             severity,
             message: message.to_string(),
+            message_if_deregistered: None,
             facts: Vec::new(),
             stacks: Vec::new(),
             hardware: String::new(),

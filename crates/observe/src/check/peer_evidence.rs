@@ -135,7 +135,7 @@ impl Verdict {
             Self::Uncertain => Draft { severity: Severity::Warning, ..draft },
             Self::Certain => Draft { severity: Severity::Error, ..draft },
             Self::Deregistered => Draft {
-                message: draft.message.replace("that no region has", "that was deregistered"),
+                message: (draft.message_if_deregistered.as_ref()).unwrap_or(&draft.message).clone(),
                 ..draft.help("keep the region registered until nobody can use its keys, and give out the new keys after registering again")
             },
             Self::DeregisteredInFlight => Draft {
@@ -163,7 +163,10 @@ pub fn attribute_name(attribute: AttributeMask) -> String {
         AttributeMask::DEST_QPN => "dest_qp_num".into(),
         AttributeMask::MAX_QP_RD_ATOMIC => "max_rd_atomic".into(),
         AttributeMask::AV => "ah_attr".into(),
-        _ => attribute.to_string().replace("IBV_QP_", "").to_lowercase(),
+        _ => attribute
+            .iter_names()
+            .map(|(name, _)| name.to_lowercase())
+            .collect(),
     }
 }
 

@@ -7,6 +7,7 @@
 //! * libvendor.so*
 //! ```
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use super::finding::{Finding, StackFrame};
@@ -58,6 +59,7 @@ impl Suppressions {
         let mut text = format!("version {VERSION}\n");
         let is_unfit = |c: char| c.is_control() || matches!(c, '#' | char::REPLACEMENT_CHARACTER);
         let literal = |name: &str| name.replace(is_unfit, "*");
+        let mut entries = HashSet::new();
         for finding in findings {
             let name = finding.blamed_frames().first().and_then(|frame| {
                 let module = Some(file_name(&frame.module)).filter(|name| !name.is_empty());
@@ -68,7 +70,7 @@ impl Suppressions {
                 literal(&finding.rule),
                 literal(name.unwrap_or("*"))
             );
-            if !text.contains(&entry) {
+            if entries.insert(entry.clone()) {
                 text += &format!("\n# {}{entry}", literal(&finding.message));
             }
         }

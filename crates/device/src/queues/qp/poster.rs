@@ -8,7 +8,7 @@ use super::send_queue::{BUDGET, SendQueue};
 use super::work::{Payload, Work};
 use crate::arena::qp_context::Sent;
 use crate::pacing;
-use softverbs_model::{Error, QpState, Result, SendFlags, SendRequest};
+use softverbs_model::{Error, QpState, Quantity, QueueKind, Result, SendFlags, SendRequest};
 use softverbs_os::biased_mutex::BiasedGuard;
 use softverbs_os::{emergency_heap, trace};
 
@@ -30,10 +30,10 @@ impl Poster<'_> {
         request.check(self.qp.qp_type, &self.qp.device.profile().quirks)?;
         match payload {
             Payload::Registered(list) => {
-                Error::check_range("num_sge", list.len() as i64, 0, capacities.send_sges)
+                Error::check_range(Quantity::NumSge, list.len() as i64, 0, capacities.send_sges)
             }
             Payload::Inline(bytes) => Error::check_range(
-                "the length of inline data",
+                Quantity::InlineLength,
                 bytes.len() as i64,
                 0,
                 capacities.inline,
@@ -54,7 +54,7 @@ impl Poster<'_> {
             })
         } else if used as usize + requests > capacity as usize {
             Err(Error::QueueFull {
-                queue: "send",
+                queue: QueueKind::Send,
                 capacity,
             })
         } else if self.sends.waiting.len() + requests > SHALLOW {

@@ -1,11 +1,11 @@
 //! Mistakes in QP state transitions, and attributes on which two connected QPs disagree.
 
-use super::FailedCall;
+use super::failed_call::{CallKind, FailedCall};
 use crate::check::draft::{Draft, Drafts};
 use crate::check::peer_evidence::attribute_name;
 use crate::check::program::{Program, Qp};
 use crate::check::rule::{Rule, Severity};
-use softverbs_model::{AttributeMask, CompletionError, DropReason, Error, QpState};
+use softverbs_model::{AttributeMask, CompletionError, DropReason, Error, QpState, Quantity};
 
 pub(super) fn call_failed(program: &Program, out: &mut Drafts, failed: &FailedCall<'_>) {
     let FailedCall {
@@ -14,7 +14,7 @@ pub(super) fn call_failed(program: &Program, out: &mut Drafts, failed: &FailedCa
         target,
         ..
     } = *failed;
-    let is_modify = function == "ibv_modify_qp";
+    let is_modify = failed.kind() == CallKind::ModifyQp;
     let draft = match *error {
         Error::TransitionMask { from, to, missing, surplus, .. } => {
             let mut draft = Draft::error(Rule::BadTransition, format!("the attribute mask is wrong for the move from {from} to {to}"));
@@ -42,7 +42,7 @@ pub(super) fn call_failed(program: &Program, out: &mut Drafts, failed: &FailedCa
                 .hardware("Some adapters fail the post with EINVAL. Others take it, and may never carry it out.")
                 .help(format!("move the QP to {needs} first"))
         }
-        Error::OutOfRange { what: "max_rd_atomic" | "max_dest_rd_atomic", .. } if is_modify => {
+        Error::OutOfRange { what: Quantity::MaxRdAtomic | Quantity::MaxDestRdAtomic, .. } if is_modify => {
             Draft::error(Rule::ReadDepth, error).help("keep within max_qp_init_rd_atom and max_qp_rd_atom of ibv_query_device")
         }
         Error::OutOfRange { .. } | Error::Unknown { .. } | Error::Invalid(_) if is_modify => {

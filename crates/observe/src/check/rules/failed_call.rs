@@ -14,9 +14,30 @@ pub struct FailedCall<'a> {
     pub site: &'a CallSite,
 }
 
+/// The groups of verbs that have rules of their own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CallKind {
+    Post,
+    ModifyQp,
+    RegisterMr,
+    Other,
+}
+
 impl FailedCall<'_> {
+    pub fn kind(&self) -> CallKind {
+        match self.function {
+            "ibv_post_send" | "ibv_post_recv" | "ibv_post_srq_recv" | "ibv_wr_complete" => {
+                CallKind::Post
+            }
+            "ibv_modify_qp" => CallKind::ModifyQp,
+            "ibv_reg_mr" | "ibv_reg_mr_iova" | "ibv_reg_mr_iova2" | "ibv_reg_mr_ex"
+            | "ibv_rereg_mr" => CallKind::RegisterMr,
+            _ => CallKind::Other,
+        }
+    }
+
     pub fn is_post(&self) -> bool {
-        self.function.starts_with("ibv_post_") || self.function == "ibv_wr_complete"
+        self.kind() == CallKind::Post
     }
 
     /// Adds the failed call's stack to a draft, and the errno that an adapter would return.

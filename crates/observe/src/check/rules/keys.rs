@@ -1,6 +1,6 @@
 //! Mistakes with keys, bounds and access.
 
-use super::FailedCall;
+use super::failed_call::{CallKind, FailedCall};
 use crate::check::draft::{Draft, Drafts};
 use crate::check::peer_evidence::{PeerQuery, Topic, Verdict};
 use crate::check::program::{Object, Program, Receive, Request};
@@ -18,7 +18,7 @@ pub(super) fn call_failed(out: &mut Drafts, failed: &FailedCall<'_>) {
             "a region asks for remote write or atomic access without local write",
         )
         .help("add IBV_ACCESS_LOCAL_WRITE"),
-        Error::BadMemory { problem, .. } if failed.function.contains("reg_mr") => {
+        Error::BadMemory { problem, .. } if failed.kind() == CallKind::RegisterMr => {
             // Read-only memory is only a warning, since libraries ask for write access first to
             // learn whether they can have it.
             let (severity, kind, help) = match problem {
@@ -79,10 +79,13 @@ fn key(what: &str, key_error: KeyError) -> Draft {
         ))
     };
     match problem {
-        KeyProblem::Unknown => draft(
-            Rule::BadKey,
-            format!("{what} with an {name} that no region has"),
-        )
+        KeyProblem::Unknown => Draft {
+            message_if_deregistered: Some(format!("{what} with an {name} that was deregistered")),
+            ..draft(
+                Rule::BadKey,
+                format!("{what} with an {name} that no region has"),
+            )
+        }
         .help(format!(
             "use the {name} of the ibv_mr that covers the buffer"
         )),

@@ -7,7 +7,9 @@ use crate::check::program::{Call, Program, Qp, Receive};
 use crate::check::rule::{Rule, Severity};
 use softverbs_model::text::counted;
 use softverbs_model::trace::{Handle, PendingWqe};
-use softverbs_model::{AttributeMask, CompletionError, Error, EventKind, QpType, Qpn, Status, grh};
+use softverbs_model::{
+    AttributeMask, CompletionError, Error, EventKind, QpType, Qpn, Quantity, QueueKind, Status, grh,
+};
 use softverbs_os::stack::CallSite;
 
 /// How long a request may stay in RNR retry before it is reported, in nanoseconds.
@@ -52,7 +54,7 @@ pub(super) fn call_failed(program: &Program, out: &mut Drafts, failed: &FailedCa
         Error::QueueFull { queue, capacity } => {
             let requests = program
                 .qp_of(target)
-                .filter(|_| queue == "send")
+                .filter(|_| queue == QueueKind::Send)
                 .map(|qp| &qp.connection.requests);
             let is_stuck = requests.is_some_and(|requests| {
                 requests.len() >= capacity.max(1) as usize
@@ -64,8 +66,8 @@ pub(super) fn call_failed(program: &Program, out: &mut Drafts, failed: &FailedCa
         }
         Error::OutOfRange { what, .. } if failed.is_post() => {
             out.add(finish(Draft::error(Rule::BadRequest, error).help(match what {
-                "num_sge" => "ask for more in max_send_sge, max_recv_sge or max_sge when the queue is created",
-                "the length of inline data" => "ask for more in max_inline_data, or send from registered memory",
+                Quantity::NumSge => "ask for more in max_send_sge, max_recv_sge or max_sge when the queue is created",
+                Quantity::InlineLength => "ask for more in max_inline_data, or send from registered memory",
                 _ => "give a value in that range",
             })));
         }
@@ -85,7 +87,7 @@ pub(super) fn call_failed(program: &Program, out: &mut Drafts, failed: &FailedCa
 
 /// Posting until `ENOMEM` is a legitimate way to fill a queue, so it is only a warning. It is an
 /// error if the queue can never drain.
-fn full(queue: &str, capacity: u32, is_stuck: bool) -> Draft {
+fn full(queue: QueueKind, capacity: u32, is_stuck: bool) -> Draft {
     match is_stuck {
         true => Draft::error(
             Rule::QueueFull,
