@@ -2,6 +2,9 @@
 //!
 //! Whoever can change a copy can run code as the user, so copies lie only where nobody else can
 //! write. Each build has its own directory, and a copy is compared with the original at every use.
+//!
+//! A program that may change its user gets copies that all users can read, so that its children load
+//! them too.
 
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, Metadata, Permissions};
@@ -13,6 +16,7 @@ use std::{env, fmt};
 
 use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
 use rustix::process::{Resource, geteuid, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 use softverbs_libraries::{BUILD, LIBRARIES};
 use tempfile::NamedTempFile;
 
@@ -57,13 +61,31 @@ pub fn splits_preload(byte: &u8) -> bool {
 /// Makes sure that the libraries are on disk.
 pub fn unpack() -> Result<Unpacked, NoPlace> {
     let mut refusals = Vec::new();
-    for place in places() {
+    let mut places = Vec::from_iter(places());
+    if may_change_user() {
+        places.sort_by_cached_key(|place| !is_open_to_all(place));
+    }
+    for place in places {
         match unpack_in(&place) {
             Ok(unpacked) => return Ok(unpacked),
             Err(why) => refusals.push((place, why)),
         }
     }
     Err(NoPlace(refusals))
+}
+
+fn may_change_user() -> bool {
+    capabilities(None).is_ok_and(|sets| sets.permitted.contains(CapabilitySet::SETUID))
+}
+
+/// Whether every user may pass through each directory on the way to the copies in `place`. Root's home
+/// is usually closed to them.
+fn is_open_to_all(place: &Path) -> bool {
+    let wanted = place.join(BUILD);
+    let existing = wanted.ancestors().find_map(|path| path.canonicalize().ok());
+    let is_open =
+        |path: &Path| fs::metadata(path).is_ok_and(|it| it.mode() & Mode::XOTH.bits() != 0);
+    existing.is_some_and(|existing| existing.ancestors().all(is_open))
 }
 
 /// The user's cache, then the temporary directories.
@@ -150,8 +172,14 @@ fn private_directory(place: &Path) -> io::Result<PathBuf> {
         directory.push(name);
         match DirBuilder::new().mode(0o755).create(&directory) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-            _ => check_guarded(&directory)?,
+            Err(_) => {}
+            // The umask must not keep out a child that has changed its user.
+            Ok(()) if may_change_user() => {
+                fs::set_permissions(&directory, Permissions::from_mode(0o755))?
+            }
+            Ok(()) => {}
         }
+        check_guarded(&directory)?;
     }
     if !is_ours_alone(&fs::symlink_metadata(&directory)?) {
         return Err(unguarded(&directory));
