@@ -20,6 +20,7 @@
 #include <stdbool.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 /* Makes the tree if need be, and stores its path. Returns the length, or a negative errno. */
@@ -42,9 +43,23 @@ static inline const char *after(const char *path, const char *name)
 	return path;
 }
 
+__attribute__((cold, noinline))
+static bool lacks_pci_bus(void)
+{
+	int saved = errno;
+	bool lacks = syscall(SYS_faccessat, AT_FDCWD, "/sys/bus/pci", F_OK) && errno == ENOENT;
+
+	errno = saved;
+	return lacks;
+}
+
+/* Where there is no PCI bus, as under gVisor, the tree has an empty one. libpci would end perftest. */
 static inline bool in_sys(const char *path)
 {
-	return after(after(after(path, "sys"), "class"), "infiniband");
+	const char *below = after(path, "sys"), *pci = after(after(below, "bus"), "pci");
+
+	return after(after(below, "class"), "infiniband") ||
+	       (pci && (*pci == '/' || *pci == '\0') && lacks_pci_bus());
 }
 
 static inline bool in_dev(const char *path)

@@ -30,6 +30,8 @@ impl Tree {
         tree.line("sys/class/infiniband_verbs", "abi_version", 6);
         // Programs check that the nodes are character devices, which they may read and write.
         tree.link("dev/infiniband", "rdma_cm", "/dev/null");
+        // It is shown only on a machine that has no PCI bus of its own.
+        tree.0.push(("sys/bus/pci/devices".into(), Node::Directory));
         for device in devices {
             tree.device(&device.adapter);
         }
