@@ -163,23 +163,22 @@ fn memory() -> Vec<Finding> {
         capability_probe::copy_by_file(),
     );
     let is_fatal = (by_pid.as_ref()).is_err_and(|error| error.kind() == ErrorKind::Interrupted);
-    let without = |has_other: bool| {
-        if has_other {
-            Verdict::Missing
-        } else {
-            Verdict::Broken
-        }
+    // Without the file a process shares no memory, and so never makes the call.
+    let without_call = match is_fatal && by_file.is_ok() {
+        true => Verdict::Broken,
+        false => Verdict::Missing,
     };
     vec![
-        without(by_file.is_ok() && !is_fatal).unless(
+        without_call.unless(
             "process_vm_writev, the faster way for large transfers",
             &by_pid,
             &how_to_copy_by_pid(is_fatal),
         ),
-        without(by_pid.is_ok()).unless(
+        Verdict::Slow.unless(
             "/proc/self/mem, for small transfers, and for all where the other way is refused",
             &by_file,
-            "mount /proc, and let programs write their own /proc/self/mem; --link udp needs neither way",
+            "mount /proc, and let programs write their own /proc/self/mem; until then peers exchange \
+             packets on a local socket",
         ),
     ]
 }

@@ -19,7 +19,7 @@ use libtest_mimic::{Arguments, Trial};
 const MAP_MEMORY: &str = "--map-memory";
 const SUITE: &str = "tests/conformance";
 /// The arrangements that differ from `processes` only in how a peer's memory is reached.
-const WAYS_TO_MEMORY: [&str; 2] = ["::seccomp", "::pid_namespaces"];
+const WAYS_TO_MEMORY: [&str; 3] = ["::seccomp", "::pid_namespaces", "::undumpable"];
 
 /// One run of a C program.
 #[derive(Clone)]
@@ -43,7 +43,9 @@ impl Test {
         };
         let on_wire = (!self.needs_shared_memory).then(|| twin("udp", "--link=udp"));
         let is_mapped = self.options.iter().any(|option| option == MAP_MEMORY);
-        let mapped = (!is_mapped).then(|| twin("mapped", MAP_MEMORY));
+        // No peer maps the pages of an undumpable process.
+        let is_unshared = self.name.ends_with("::undumpable");
+        let mapped = (!is_mapped && !is_unshared).then(|| twin("mapped", MAP_MEMORY));
         [Some(self), on_wire, mapped].into_iter().flatten()
     }
 

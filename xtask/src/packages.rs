@@ -79,6 +79,7 @@ pub const TEST: &[Package] = &[
     package("qperf", "qperf"),
     package("rdma-core", "/usr/share/doc/rdma-core/tests"),
     package("rdmacm-utils", "rping"),
+    package("runsc", "runsc"),
     package("shellcheck", "shellcheck"),
     package("tmux", "tmux"),
     package("tshark", "tshark"),

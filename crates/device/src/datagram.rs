@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Device;
 use super::arena::ProcessView;
 use super::engine::{Alarm, Task};
-use super::link::shm::{Message, Peer};
+use super::link::shm::{MAX_DATAGRAMS, Message, Peer};
 use super::link::udp::Part;
 use super::queues::responder::{Envelope, Responder, Segment};
 use softverbs_model::{DeliveryError, DropReason, Gid, ImmOrInv, QpType, Qpn, grh};
@@ -139,6 +139,14 @@ pub struct Carried {
 }
 
 impl Carried {
+    /// Whether a process of this host could have posted it. Programs answer to the address in the GRH,
+    /// so another user must not name a third host there.
+    pub fn is_plausible(&self, device: &Device) -> bool {
+        let is_local = |grh: grh::Grh| device.adapter.is_local(grh.source);
+        (self.bytes.first_chunk())
+            .is_some_and(|header| !self.has_grh || grh::Grh::decode(header).is_some_and(is_local))
+    }
+
     fn deliver(&self, host: ProcessView<'_>, qpn: Qpn) -> Result<(), DeliveryError> {
         let bytes = Span::from(&self.bytes[..]);
         let envelope = Envelope {
@@ -186,9 +194,15 @@ impl Inbox {
             Some(group) => device.host().header().groups.members(Gid(group)).collect(),
             None => vec![Qpn::new(carried.qpn)],
         };
-        lock(&self.state)
-            .datagrams
-            .push((carried, Arc::clone(from), recipients));
+        let mut state = lock(&self.state);
+        let waiting = state.datagrams.iter().filter(|it| Arc::ptr_eq(&it.1, from));
+        // Only a sender that ignores its limit gets this far.
+        if waiting.count() < MAX_DATAGRAMS as usize {
+            state
+                .datagrams
+                .push((carried, Arc::clone(from), recipients));
+        }
+        drop(state);
         self.run();
     }
 }

@@ -11,7 +11,7 @@ use std::time::Instant;
 use super::arena::Header;
 use softverbs_model::Result;
 use softverbs_os::arena::Arena;
-use softverbs_os::poller::Poller;
+use softverbs_os::poller::{INTERRUPTED, Poller};
 use softverbs_os::thread_state::ThreadId;
 use softverbs_os::{lock, thread};
 
@@ -100,6 +100,12 @@ impl Engine {
             key,
             core: Arc::clone(&self.core),
         })
+    }
+
+    /// Runs `task` when a signal wakes the thread. It blocks all but the one with which glibc has each
+    /// thread follow a `setuid`.
+    pub fn after_signals(&self, task: Weak<dyn Task>) {
+        lock(&self.core.agenda).watches.insert(INTERRUPTED, task);
     }
 
     /// Ends the thread, and waits for that.

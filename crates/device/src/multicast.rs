@@ -9,6 +9,7 @@ use std::sync::{Mutex, OnceLock};
 use super::Device;
 use softverbs_model::profile::require;
 use softverbs_model::{Error, Gid, Qpn, QpnBlock, Result};
+use softverbs_os::socket::Name;
 use softverbs_os::{Doing, Fd, lock};
 
 #[derive(Debug, Default)]
@@ -19,6 +20,17 @@ pub(super) struct Multicast {
 }
 
 impl Device {
+    fn multicast_name(&self, block: QpnBlock) -> Name {
+        self.fabric.name(format_args!("multicast/{}", block.0))
+    }
+
+    /// Whether the process that has `block` has joined or sent to any group.
+    pub(super) fn uses_multicast(&self, block: QpnBlock) -> bool {
+        self.identity
+            .probe()
+            .is_claimed(&self.multicast_name(block))
+    }
+
     /// Calls the other users of multicast. Each puts up its sign before it looks for theirs, so of any
     /// two at least one finds the other.
     pub(super) fn meet_multicast_users(&self) -> Result<()> {
@@ -27,13 +39,11 @@ impl Device {
         }
         let _changing = lock(&self.multicast.changing);
         if self.multicast.sign.get().is_none() {
-            let name = |block: QpnBlock| self.fabric.name(format_args!("multicast/{}", block.0));
-            let sign = name(self.block())
+            let sign = self
+                .multicast_name(self.block())
                 .claim()
                 .doing("join the users of multicast")?;
-            for block in
-                QpnBlock::all().filter(|block| self.identity.probe().is_claimed(&name(*block)))
-            {
+            for block in QpnBlock::all().filter(|block| self.uses_multicast(*block)) {
                 self.fabric.peer(block);
             }
             self.multicast.sign.get_or_init(|| sign);

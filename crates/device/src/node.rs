@@ -149,7 +149,7 @@ impl Device {
             }
         });
         device.announce_link()?;
-        device.fabric.listen(&device.engine, listener)?;
+        device.fabric.listen(&device, listener)?;
         device.adapter.note_start(&device)?;
         Ok(device)
     }
@@ -242,7 +242,12 @@ impl Device {
             }
             Message::TargetNews { qpn, news } => self.domains.report(Qpn::new(qpn), news),
             Message::Service(bytes) => self.with_service(|service| service.receive(from, &bytes)),
+            Message::XrcServer { index, target } => {
+                self.follow_xrc_server(from, index, Qpn::new(target));
+            }
             Message::Hello(_)
+            | Message::Unshared { .. }
+            | Message::Packets { .. }
             | Message::Grant { .. }
             | Message::GrantWanted
             | Message::OtherFabric

@@ -11,6 +11,7 @@ pub mod arena;
 pub mod biased_mutex;
 pub mod capability_probe;
 pub mod counter_file;
+pub mod credentials;
 pub mod dont_fork;
 pub mod emergency_heap;
 pub mod event_socket;

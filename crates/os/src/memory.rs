@@ -60,6 +60,12 @@ impl MemoryGrant {
         self.guard
     }
 
+    /// Whether a peer could write our memory through these files. gVisor opens them, and refuses that.
+    pub fn works(&self) -> bool {
+        let write = |(memory, _): &(Fd, _)| rustix::io::pwrite(memory, &[0], self.guard);
+        self.files.as_ref().map(write) == Some(Ok(1))
+    }
+
     /// Its `mem` and its `maps`, if it has `/proc`.
     pub fn files(&self) -> impl Iterator<Item = &Fd> {
         self.files

@@ -11,6 +11,8 @@ use super::{Doing, Fd, last_errno, thread};
 use softverbs_model::Result;
 
 const ALARM: u64 = u64::MAX;
+/// The key that [`Poller::wait`] gives when a signal has interrupted it.
+pub const INTERRUPTED: u64 = u64::MAX - 1;
 
 /// An epoll set with an alarm. Both are edge-triggered.
 #[derive(Debug)]
@@ -62,8 +64,11 @@ impl Poller {
         let mut keys = Vec::new();
         let mut timeout = -1;
         loop {
-            let ready = match thread::idle(|| self.collect(&mut events, timeout)) {
-                Err(Errno::INTR) => continue,
+            let ready = match thread::idle(|| epoll_wait(&self.set, &mut events, timeout)) {
+                Err(Errno::INTR) => {
+                    keys.push(INTERRUPTED);
+                    return Ok(keys);
+                }
                 other => other.doing("wait for events")?,
             };
             let found = events[..ready].iter().map(|event| event.u64);
@@ -74,23 +79,27 @@ impl Poller {
             timeout = 0;
         }
     }
+}
 
-    /// `epoll_pwait`. rustix leaves its last argument undefined, which valgrind reports.
-    fn collect(&self, events: &mut [libc::epoll_event], timeout: isize) -> Result<usize, Errno> {
-        let (set, no_mask) = (self.set.as_fd().as_raw_fd() as isize, 0usize);
-        let (room, len) = (events.as_mut_ptr(), events.len());
-        // SAFETY: the kernel writes at most `len` events.
-        let ready = unsafe {
-            libc::syscall(
-                libc::SYS_epoll_pwait,
-                set,
-                room,
-                len,
-                timeout,
-                no_mask,
-                0usize,
-            )
-        };
-        usize::try_from(ready).map_err(|_| last_errno())
-    }
+/// `epoll_pwait`. rustix leaves its last argument undefined, which valgrind reports.
+pub(crate) fn epoll_wait(
+    set: &Fd,
+    events: &mut [libc::epoll_event],
+    timeout: isize,
+) -> Result<usize, Errno> {
+    let (set, no_mask) = (set.as_fd().as_raw_fd() as isize, 0usize);
+    let (room, len) = (events.as_mut_ptr(), events.len());
+    // SAFETY: the kernel writes at most `len` events.
+    let ready = unsafe {
+        libc::syscall(
+            libc::SYS_epoll_pwait,
+            set,
+            room,
+            len,
+            timeout,
+            no_mask,
+            0usize,
+        )
+    };
+    usize::try_from(ready).map_err(|_| last_errno())
 }

@@ -1,11 +1,11 @@
 //! Abstract Unix sockets: names that the kernel frees when their owner dies, and connections that
-//! carry messages and descriptors between processes of one user.
+//! carry messages and descriptors between processes.
 
 use std::collections::BTreeSet;
 use std::fmt;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::time::Instant;
 
@@ -17,7 +17,8 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-use super::{Fd, last_errno, read_file};
+use super::credentials::Credentials;
+use super::{Fd, read_file};
 
 /// The most descriptors that one message carries.
 const MAX_FILES: usize = 4;
@@ -63,8 +64,11 @@ impl Name {
     pub fn claim(&self) -> Result<Fd> {
         let socket = Fd::open(datagram)?;
         rustix::net::bind(&socket, &self.0)?;
-        rustix::net::shutdown(&socket, rustix::net::Shutdown::Read)?;
-        Ok(socket)
+        // Nobody reads the socket, so it refuses datagrams. gVisor cannot shut an unconnected one down.
+        match rustix::net::shutdown(&socket, rustix::net::Shutdown::Read) {
+            Ok(()) | Err(Errno::NOTCONN) => Ok(socket),
+            Err(errno) => Err(errno),
+        }
     }
 }
 
@@ -106,15 +110,31 @@ impl Listener {
     pub fn bind(name: &Name) -> Result<Self> {
         let socket = sequenced()?;
         rustix::net::bind(&socket, &name.0)?;
-        rustix::net::listen(&socket, i32::MAX)?;
-        Ok(Self(socket))
+        let listener = Self(socket);
+        listener.renew_credentials()?;
+        Ok(listener)
+    }
+
+    /// Shows later callers the present user. The kernel records the credentials at each `listen`.
+    pub fn renew_credentials(&self) -> Result<()> {
+        rustix::net::listen(&self.0, i32::MAX)
     }
 
     /// The next waiting connection from this user, if there is one.
     pub fn accept(&self) -> Result<Option<Connection>> {
         loop {
+            match self.accept_any_user()? {
+                Some(connection) if connection.credentials.user != user() => {}
+                other => return Ok(other),
+            }
+        }
+    }
+
+    /// The next waiting connection, if there is one.
+    pub fn accept_any_user(&self) -> Result<Option<Connection>> {
+        loop {
             match Fd::open(|| rustix::net::accept_with(&self.0, FLAGS)).and_then(Connection::new) {
-                Err(Errno::ACCESS | Errno::CONNABORTED) => {}
+                Err(Errno::CONNABORTED) => {}
                 Err(Errno::AGAIN) => return Ok(None),
                 other => return other.map(Some),
             }
@@ -128,55 +148,46 @@ impl AsFd for Listener {
     }
 }
 
-/// One end of a connection between processes of the same user.
+/// One end of a connection that keeps message boundaries.
 #[derive(Debug)]
 pub struct Connection {
     socket: Fd,
-    pid: libc::pid_t,
+    credentials: Credentials,
 }
 
 impl Connection {
     /// Succeeds even if the listener is stopped. Fails with `ECONNREFUSED` if there is none, and
     /// with `EACCES` if it is another user's.
     pub fn to(name: &Name) -> Result<Self> {
+        let connection = Self::to_any_user(name)?;
+        match connection.credentials.user == user() {
+            true => Ok(connection),
+            false => Err(Errno::ACCESS),
+        }
+    }
+
+    /// As [`Connection::to`], whoever listens.
+    pub fn to_any_user(name: &Name) -> Result<Self> {
         let socket = sequenced()?;
         rustix::net::connect(&socket, &name.0)?;
         Self::new(socket)
     }
 
     fn new(socket: Fd) -> Result<Self> {
-        // rustix's type for this cannot hold the process id 0.
-        let mut peer = libc::ucred {
-            pid: 0,
-            uid: 0,
-            gid: 0,
-        };
-        let mut len = size_of_val(&peer) as libc::socklen_t;
-        // SAFETY: the kernel writes at most `len` bytes of a plain structure.
-        let failed = unsafe {
-            libc::getsockopt(
-                socket.as_raw_fd(),
-                libc::SOL_SOCKET,
-                libc::SO_PEERCRED,
-                (&raw mut peer).cast(),
-                &mut len,
-            )
-        };
-        if failed != 0 {
-            Err(last_errno())
-        } else if peer.uid == user() {
-            Ok(Self {
-                socket,
-                pid: peer.pid,
-            })
-        } else {
-            Err(Errno::ACCESS)
-        }
+        let credentials = Credentials::of_peer(&socket)?;
+        Ok(Self {
+            socket,
+            credentials,
+        })
+    }
+
+    pub fn credentials(&self) -> Credentials {
+        self.credentials
     }
 
     /// The other end's process id, or 0 if this PID namespace cannot see it.
     pub fn pid(&self) -> libc::pid_t {
-        self.pid
+        self.credentials.pid
     }
 
     pub fn has_hung_up(&self) -> bool {

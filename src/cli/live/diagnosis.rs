@@ -89,7 +89,7 @@ pub struct Case<'a> {
 
 impl<'a> Case<'a> {
     pub fn new(look: &'a Look, seen: &'a Seen, qp: &'a Qp) -> Self {
-        let is_near = matches!(qp.way, Way::SharedMemory | Way::Loopback);
+        let is_near = matches!(qp.way, Way::SharedMemory | Way::Loopback | Way::LocalSocket);
         let peer = qp.peer.filter(|_| is_near);
         Self {
             look,
@@ -215,7 +215,7 @@ impl<'a> Case<'a> {
         let Whereabouts::At(seen, peer) = self.peer else {
             return None;
         };
-        let (qp, is_wired) = (self.qp, self.qp.way == Way::Loopback);
+        let (qp, is_wired) = (self.qp, self.qp.way != Way::SharedMemory);
         // On the wire, a peer that has taken packets may be ahead of the acknowledgements.
         let is_psn_certain = !is_wired || peer.received[1] == 0;
         let (reason, what) = if !peer.state.responds() {

@@ -225,6 +225,7 @@ impl Change<'_> {
                 Way::None => None,
                 Way::SharedMemory => Some("shm"),
                 Way::Loopback | Way::Wire => Some("udp"),
+                Way::LocalSocket => Some("socket"),
             },
             peer: qp.peer.map(|qpn| Peer {
                 qpn: qpn.get(),

@@ -17,12 +17,14 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
-enum arrangement { THREADS, PROCESSES, SECCOMP, PID_NAMESPACES };
-static const char *const arrangements[] = { "::threads", "::processes", "::seccomp", "::pid_namespaces" };
+enum arrangement { THREADS, PROCESSES, SECCOMP, PID_NAMESPACES, UNDUMPABLE };
+static const char *const arrangements[] = {
+	"::threads", "::processes", "::seccomp", "::pid_namespaces", "::undumpable",
+};
 static const char *const apis[] = { "::post_send", "::wr_api" };
 
 int sides;
-bool use_wr_api;
+bool use_wr_api, has_local_socket;
 __thread int side, peer;
 
 static struct verbs_case *cases, *chosen;
@@ -246,6 +248,10 @@ static pid_t start_side(intptr_t number, enum arrangement arrangement)
 	close(orders[0]);
 	if (arrangement == SECCOMP)
 		refuse_process_vm_calls();
+	/* Then side 1 shares no memory, and exchanges packets with the others on a local socket. */
+	if (arrangement == UNDUMPABLE && number == 1)
+		OK(prctl(PR_SET_DUMPABLE, 0));
+	has_local_socket = arrangement == UNDUMPABLE;
 	play((void *)number);
 	EQUAL(write(orders[1], &(struct order){ number, 0 }, sizeof(struct order)), sizeof(struct order));
 	linger();
@@ -332,7 +338,8 @@ static void run(struct verbs_case *verbs_case, int api, enum arrangement arrange
 static void offer(struct verbs_case *c, const char *wanted)
 {
 	const char *topic = basename(c->file);
-	int first = c->processes ? PROCESSES : THREADS, last = c->sides > 1 ? PID_NAMESPACES : first;
+	int first = c->processes ? PROCESSES : THREADS;
+	int last = c->sides == 1 ? first : c->shared_memory ? PID_NAMESPACES : UNDUMPABLE;
 	char name[200];
 
 	for (int api = 0; api <= c->both_apis; api++)

@@ -38,6 +38,8 @@ void enrol(struct verbs_case *verbs_case);
 
 extern int sides;
 extern bool use_wr_api;
+/* Whether side 1 is reached by packets on a local socket. */
+extern bool has_local_socket;
 extern __thread int side;
 #define responder (side == 0)
 #define requester (side != 0)

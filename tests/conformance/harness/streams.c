@@ -56,7 +56,7 @@ void warm_up(struct end *end, unsigned count)
 	enum { BATCH = 32 };
 
 	/* The wire is slower, and has only one path. */
-	if (link && !strcmp(link, "udp"))
+	if (has_local_socket || (link && !strcmp(link, "udp")))
 		count = BATCH;
 	/* Every fourth request is a write. No send goes before its receive is there. */
 	for (unsigned done = 0; done < count; done += BATCH) {

@@ -2,6 +2,7 @@
 #include "../harness/faults.h"
 
 #include <limits.h>
+#include <sys/prctl.h>
 
 static struct ibv_xrcd *open_domain(int fd, int flags)
 {
@@ -266,6 +267,44 @@ CASE(processes_share_a_domain_by_its_file, .sides = 3)
 CASE(a_target_outlives_its_creators_context_while_another_has_it_open, .sides = 3)
 {
 	sharer_is_served(close_everything);
+}
+
+/* The process that takes a target's packets must be able to reach the memory of the SRQ's process. */
+CASE(an_srq_is_refused_if_its_process_shares_no_memory_with_the_targets, .sides = 3, .processes = true,
+     .unopened = true, .shared_memory = true)
+{
+	if (side == CREATOR)
+		OK(prctl(PR_SET_DUMPABLE, 0));
+	open_device();
+	if (side == SENDER) {
+		struct end *e = connect_initiator();
+		send_to(e, hear_address(), 8, IBV_WC_REM_INV_REQ_ERR);
+	} else if (side == SHARER) {
+		tell_address(new_inbox(share_a_domain()).address);
+	} else {
+		struct end *target = new_target(share_a_domain());
+		struct address address = hear_address();
+		peer = SENDER;
+		connect_to_peer(target);
+		tell_address(address);
+	}
+}
+
+/* The sender's process has not noticed its own change when the target's process offers it the domain. */
+PAIR(a_target_moves_to_packets_if_its_sender_has_become_undumpable, .processes = true, .shared_memory = true)
+{
+	if (requester) {
+		struct end *e = END(.type = IBV_QPT_XRC_SEND);
+		OK(prctl(PR_SET_DUMPABLE, 0));
+		connect_to_peer(e);
+		exercise(e, hear_address());
+	} else {
+		struct ibv_xrcd *domain = private_domain();
+		struct inbox in = new_inbox(domain);
+		connect_to_peer(new_target(domain));
+		tell_address(in.address);
+		was_exercised(&in);
+	}
 }
 
 static void die(struct end *target, struct ibv_xrcd *domain)

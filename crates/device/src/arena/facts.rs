@@ -71,6 +71,8 @@ pub enum Way {
     /// On the wire, to a process of this host.
     Loopback,
     Wire,
+    /// As packets on a Unix socket, to a process that shares no memory with this one.
+    LocalSocket,
 }
 
 /// Why a request was last refused.

@@ -80,7 +80,7 @@ impl Manager {
             _ if listener.qp_type == QpType::Ud => (Stage::Lookup(id), Offer::default()),
             _ => return Err(Denial::NoListener),
         };
-        if !peer.vouches_for(port, &call, &route) {
+        if !peer.vouches_for(&self.device.adapter, &call, &route) {
             return Err(Denial::Rejected(RejectReason::INVALID_GID));
         }
         if emergency_heap::check().is_err() {

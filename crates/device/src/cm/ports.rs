@@ -1,5 +1,5 @@
-//! Port spaces. Each process knows its own bindings, and shows them to the others of its fabric by
-//! holding abstract socket names, which the kernel frees when it dies:
+//! Port spaces. Each process knows its own bindings, and shows them to all others of its fabric,
+//! whatever their user, by holding abstract socket names, which the kernel frees when it dies:
 //!
 //! | name | held for |
 //! |---|---|

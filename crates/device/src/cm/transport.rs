@@ -8,11 +8,11 @@ use std::time::Instant;
 
 use super::route::{self, Route};
 use super::{Manager, State};
-use crate::Device;
 use crate::engine::Task;
 use crate::link::shm::{self, Message, Presence, Service};
 use crate::link::udp::{self, Bounce, DeathWatch};
-use softverbs_model::{Gid, Port, QpnBlock, Result};
+use crate::{Adapter, Device};
+use softverbs_model::{Gid, QpnBlock, Result};
 use softverbs_os::{exit, log};
 use softverbs_roce::cm::{CmOutput, IpCmHeader, Mad, ProbePolicy};
 
@@ -56,18 +56,18 @@ impl Peer {
     }
 
     /// Whether a request's addresses and path are really its sender's. Another host must not pass
-    /// for a local program, or aim our QP at a third host.
-    pub(super) fn vouches_for(self, port: &Port, call: &IpCmHeader, route: &Route) -> bool {
-        let Self::Host { local, remote } = self else {
-            return true;
-        };
+    /// for a local program, and neither it nor another user may aim our QP at a third host.
+    pub(super) fn vouches_for(self, adapter: &Adapter, call: &IpCmHeader, route: &Route) -> bool {
         let claimed = [
             call.destination.ip(),
             call.source.ip(),
             route.destination.destination.ip(),
         ];
+        let Self::Host { local, remote } = self else {
+            return (claimed.iter()).all(|ip| ip.is_loopback() || adapter.is_local((*ip).into()));
+        };
         if self.is_on_host() && local.ip().is_loopback() {
-            return claimed.iter().all(|ip| route::is_ours(port, *ip));
+            return claimed.iter().all(|ip| route::is_ours(&adapter.port, *ip));
         }
         let gid = |ip: IpAddr| {
             if ip.is_loopback() && self.is_on_host() {

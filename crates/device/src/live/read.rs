@@ -155,7 +155,13 @@ impl Reader<'_> {
         let [reported, ended, posted] = counts.map(Count::get);
         let used = posted.wrapping_sub(retired).min(send_capacity);
         let waiting = posted.wrapping_sub(ended).min(used);
-        let mut ways = [Way::SharedMemory, Way::Loopback, Way::Wire].into_iter();
+        let mut ways = [
+            Way::SharedMemory,
+            Way::Loopback,
+            Way::Wire,
+            Way::LocalSocket,
+        ]
+        .into_iter();
         let way = ways.find(|way| *way as u8 == facts.way.load(Relaxed));
         let halves = facts.peer_gid.each_ref().map(|half| half.load(Relaxed));
         let peer = Some(slot.dest_qpn()).filter(|qpn| qpn.get() != 0);

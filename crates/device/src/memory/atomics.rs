@@ -78,7 +78,7 @@ impl Device {
             || match self.fabric.peer(user.target).presence(&self.identity) {
                 Presence::Here(host) => host.dma_use(user.ticket).is_none_or(|it| it.ends(&host)),
                 Presence::Gone(None) => true,
-                Presence::Awaited | Presence::Gone(Some(_)) => false,
+                Presence::Awaited | Presence::Unshared | Presence::Gone(Some(_)) => false,
             }
     }
 

@@ -32,9 +32,13 @@ use super::{Context, Device};
 use softverbs_model::{Error, Qpn, QpnBlock, Result};
 use softverbs_os::arena::Arena;
 use softverbs_os::memory::AddressSpace;
-use softverbs_os::socket::{Connection, Listener, Name};
+use softverbs_os::socket::{self, Connection, Listener, Name};
 use softverbs_os::wait::Backoff;
 use softverbs_os::{Doing, Fd, lock, random};
+
+/// Why an XRC request cannot reach an SRQ whose process shares no memory with the one that serves it.
+pub(crate) const SRQ_UNSHARED: &str = "has the XRC SRQ, and shares no memory with the process that \
+    serves the request: one of them is not dumpable, or has changed its user";
 
 /// Whether opening the domain of a file may create it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +64,7 @@ struct Domain {
     /// Has the unfinished sends that its QPs are getting from the wire.
     spool: Arc<Spool>,
     /// Keeps the block claimed.
-    claim: Fd,
+    claim: Listener,
     rendezvous: Mutex<Option<Rendezvous>>,
     /// Keeps the file's inode number from being used again.
     _file: Option<Fd>,
@@ -70,6 +74,8 @@ struct Domain {
 #[derive(Debug)]
 struct Rendezvous {
     listener: Watched<Listener>,
+    /// The user who opened the domain.
+    user: u32,
     device: Weak<Device>,
     domain: Weak<Domain>,
     alarm: Alarm,
@@ -104,6 +110,16 @@ impl Domains {
             .collect();
         targets.retain(|target| target.qpn == qpn);
         targets
+    }
+
+    /// Moves the target QPs that lead to `block` to packets, because its process has refused our arena.
+    pub fn choose_links_again(&self, block: QpnBlock) {
+        let targets = Vec::from_iter(lock(&self.targets).iter().filter_map(Weak::upgrade));
+        for target in targets {
+            if target.query().attributes.dest_qpn.block() == block {
+                (target.context.device.engine).soon(Arc::downgrade(&target) as _);
+            }
+        }
     }
 
     /// Raises a target QP's events on each of our handles to it. Its route or openers may be new too.
@@ -173,7 +189,7 @@ impl Domain {
     }
 
     fn create(file: Option<Fd>) -> Result<Arc<Self>> {
-        let (block, Listener(claim)) = shm::claim_block()?;
+        let (block, claim) = shm::claim_block()?;
         let arena = Arc::new(Arena::create()?);
         arena.header::<Header>().version.store(VERSION, Release);
         let id = random() << 16 | u64::from(block.0);
@@ -193,8 +209,10 @@ impl Domain {
         };
         let inode = rustix::fs::fstat(file).doing("use the XRC domain's file")?;
         let name = device.fabric.name(format_args!(
-            "xrc{VERSION}/{:x}/{:x}",
-            inode.st_dev, inode.st_ino
+            "{}/xrc{VERSION}/{:x}/{:x}",
+            socket::user(),
+            inode.st_dev,
+            inode.st_ino
         ));
         let mut backoff = Backoff::default();
         loop {
@@ -220,6 +238,7 @@ impl Domain {
                     .watch(listener, Arc::downgrade(&domain) as _)?;
                 *lock(&domain.rendezvous) = Some(Rendezvous {
                     listener: watched,
+                    user: socket::user(),
                     device: Arc::downgrade(device),
                     domain: Arc::downgrade(&domain),
                     alarm: Alarm::default(),
@@ -265,7 +284,7 @@ impl Domain {
                         id,
                         arena,
                         spool: Arc::new(Spool(spool)),
-                        claim,
+                        claim: Listener(claim),
                         rendezvous: Mutex::default(),
                         _file: Some(file),
                     }),
@@ -282,12 +301,16 @@ impl Domain {
 /// Hands the domain to those who ask for it.
 impl Task for Domain {
     fn run(&self) {
+        let mut rendezvous = lock(&self.rendezvous);
+        // After a `setuid` the domain is not for our new user, and we may not give it to the old one.
+        rendezvous.take_if(|it| it.user != socket::user());
         let Some(Rendezvous {
             listener,
             device,
             domain,
             alarm,
-        }) = &mut *lock(&self.rendezvous)
+            ..
+        }) = &mut *rendezvous
         else {
             return;
         };

@@ -2,12 +2,14 @@
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
-use super::wired::WireRoute;
+use super::wired::{Carrier, WireRoute};
 use super::{Domain, Xrcd, host};
 use crate::arena::Header;
 use crate::arena::qp_context::{ContextId, QpContext, Resources};
+use crate::engine::Task;
 use crate::events::EventSource;
 use crate::life::Life;
 use crate::link::shm::{Enclosure, Message};
@@ -21,6 +23,8 @@ use softverbs_os::lock;
 use softverbs_os::robust_lock::RobustGuard;
 
 const OPENERS: usize = 256;
+/// How soon the engine tries again to take a domain's lock.
+const LOCK_AGAIN: Duration = Duration::from_millis(1);
 
 #[derive(zerocopy::FromBytes)]
 #[repr(C)]
@@ -111,6 +115,7 @@ pub struct Target {
     pub context: Arc<Context>,
     pub source: Arc<EventSource>,
     pub qpn: Qpn,
+    this: Weak<Self>,
     domain: Arc<Domain>,
     opener: usize,
     /// What was set through this handle. The slot has what the responder needs.
@@ -202,7 +207,8 @@ impl Target {
             limit: OPENERS as u64,
         })?;
         cells[opener].store(device.identity.tag().0, Release);
-        let target = Arc::new(Self {
+        let target = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
             context: Arc::clone(&xrcd.context),
             source: Arc::default(),
             qpn,
@@ -257,20 +263,20 @@ impl Target {
     }
 
     fn connect(&self, attributes: &QpAttributes) {
-        let link = self
-            .context
-            .device
-            .choose_link(&attributes.address, attributes.dest_qpn);
-        match link {
-            Ok(Some(_)) => self.publish_route(Some(attributes)),
+        let (device, sender) = (&self.context.device, attributes.dest_qpn);
+        match device.choose_link(&attributes.address, sender) {
+            Ok(Some(_)) => self.publish_route(Some((attributes, Carrier::Udp))),
+            Ok(None) if device.fabric.peer(sender.block()).is_unshared() => {
+                self.publish_route(Some((attributes, Carrier::LocalSocket)));
+            }
             Ok(None) => self.send_domain(attributes.dest_qpn),
             // The sender finds that nobody answers.
             Err(_) => {}
         }
     }
 
-    fn publish_route(&self, attributes: Option<&QpAttributes>) {
-        if self.domain.slot(self.qpn).route.publish(attributes) {
+    fn publish_route(&self, route: Option<(&QpAttributes, Carrier)>) {
+        if self.domain.slot(self.qpn).route.publish(route) {
             self.announce();
         }
     }
@@ -284,6 +290,8 @@ impl Target {
     /// Joins or leaves the wire, as the QP's route says.
     pub(super) fn follow_route(&self) {
         let (device, target) = (&self.context.device, self.domain.slot(self.qpn));
+        // A sender on a local socket connects to the domain's block only to learn whose it is.
+        while let Ok(Some(_)) = self.domain.claim.accept_any_user() {}
         let memory = (&self.domain.arena, &self.domain.spool);
         device.domains.duties.follow(device, memory, target);
     }
@@ -339,5 +347,22 @@ impl Target {
         }
         self.context.retire(&self.source, "QP");
         Ok(())
+    }
+}
+
+/// Chooses the link again, after the sender's process has refused to share memory.
+impl Task for Target {
+    fn run(&self) {
+        let (device, control) = (
+            &self.context.device,
+            &self.domain.arena.header::<Header>().control,
+        );
+        let Ok(_held) = control.take_as(&device.identity) else {
+            return (device.engine).at(Instant::now() + LOCK_AGAIN, self.this.clone());
+        };
+        let status = self.query();
+        if status.state.responds() && !self.domain.slot(self.qpn).route.is_published() {
+            self.connect(&status.attributes);
+        }
     }
 }

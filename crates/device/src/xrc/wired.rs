@@ -26,6 +26,13 @@ const BEAT: Duration = Duration::from_millis(20);
 /// A server that has missed this many beats is taken for stopped.
 const MISSED: u8 = 3;
 
+/// What carries the packets of a target QP.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Carrier {
+    Udp,
+    LocalSocket,
+}
+
 #[derive(zerocopy::FromBytes)]
 #[repr(C)]
 pub(super) struct WireRoute {
@@ -43,12 +50,12 @@ pub(super) struct WireRoute {
 
 impl WireRoute {
     /// Says whether that changes anything. The caller holds the domain's lock.
-    pub fn publish(&self, attributes: Option<&QpAttributes>) -> bool {
+    pub fn publish(&self, route: Option<(&QpAttributes, Carrier)>) -> bool {
         let was_on_wire = self.number.swap(0, Release) != 0;
-        let Some((attributes, route)) = attributes.and_then(|it| Some((it, it.address.global?)))
-        else {
+        let Some((attributes, carrier)) = route else {
             return was_on_wire;
         };
+        let route = attributes.address.global.unwrap_or_default();
         for (word, bytes) in self
             .destination
             .iter()
@@ -60,7 +67,7 @@ impl WireRoute {
             route.source_index,
             route.traffic_class,
             attributes.address.service_level,
-            0,
+            carrier as u8,
         ];
         self.details.store(u32::from_ne_bytes(details), Relaxed);
         self.flow_label.store(route.flow_label, Relaxed);
@@ -72,6 +79,10 @@ impl WireRoute {
 
     pub fn is_published(&self) -> bool {
         self.number.load(Acquire) != 0
+    }
+
+    fn is_local(&self) -> bool {
+        self.details.load(Relaxed).to_ne_bytes()[3] == Carrier::LocalSocket as u8
     }
 
     fn address(&self) -> AddressVector {
@@ -202,7 +213,13 @@ impl Duty {
             rq_psn: Psn::new(target.route.first_psn.load(Relaxed)),
             ..target.slot.attributes()
         };
-        let path = (device.choose_link(&attributes.address, attributes.dest_qpn)).ok()??;
+        let (address, sender) = (&attributes.address, attributes.dest_qpn);
+        let path = match target.route.is_local() {
+            true => device
+                .local_path(sender, address.global?.destination)
+                .ok()?,
+            false => device.choose_link(address, sender).ok()??,
+        };
         let (owner, qp_type) = (Owner::Domain(seat.clone()), QpType::XrcReceive);
         Some(Self {
             attachment: Attachment::new(device, owner, seat.qpn, qp_type, &attributes, path),

@@ -19,7 +19,7 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::roster::{MemberId, Names, Roster};
-use super::{Addressee, Inbox, Socket, steering};
+use super::{Addressee, Inbox, Receive, Socket, Transmit, steering};
 use crate::socket::{Connection, Listener};
 use crate::{Fd, random, stable_hash};
 use softverbs_model::{Gid, QpnBlock};

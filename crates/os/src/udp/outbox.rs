@@ -2,12 +2,12 @@
 
 use rustix::io::Errno;
 
-use super::{Batch, Socket};
+use super::{Batch, Transmit};
 use softverbs_roce::IpUdpHeader;
 
 /// The most that one UDP send takes over IPv4, and the most segments that every kernel takes.
 const MAX_LEN: usize = 65_507;
-const MAX_SEGMENTS: usize = 64;
+pub(super) const MAX_SEGMENTS: usize = 64;
 
 /// Datagrams for one destination, all of the same length but the last.
 #[derive(Debug)]
@@ -57,7 +57,11 @@ impl Outbox {
     }
 
     /// Seals and sends the run, showing `observe` what goes out, and is then empty.
-    pub fn flush(&mut self, socket: &Socket, mut observe: impl FnMut(Batch)) -> Result<(), Errno> {
+    pub fn flush(
+        &mut self,
+        socket: &dyn Transmit,
+        mut observe: impl FnMut(Batch),
+    ) -> Result<(), Errno> {
         let Some(envelope) = self.envelope.take() else {
             return Ok(());
         };
@@ -76,6 +80,7 @@ impl Outbox {
                 envelope,
                 bytes,
                 segment_len,
+                local_sender: None,
             });
             Ok(())
         };

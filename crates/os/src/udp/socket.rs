@@ -12,11 +12,13 @@ use rustix::net::addr::{SocketAddrArg, SocketAddrStorage};
 use rustix::net::{AddressFamily, SocketAddrAny, SocketFlags, SocketType, sockopt};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::{Receive, Transmit};
+use crate::credentials::Credentials;
 use crate::{Fd, last_errno};
 use softverbs_roce::IpUdpHeader;
 
 /// Asked for in each direction. The kernel grants at most `net.core.rmem_max` and `wmem_max`.
-const BUFFER_LEN: usize = 8 << 20;
+pub(super) const BUFFER_LEN: usize = 8 << 20;
 /// A full send buffer slows a sender down to the interface's pace, but never for longer than this.
 const SEND_PATIENCE: Duration = Duration::from_millis(10);
 
@@ -32,7 +34,7 @@ pub struct Socket {
 
 /// Room for the longest run that one call can receive.
 #[derive(Debug)]
-pub struct Inbox(Box<[u8]>);
+pub struct Inbox(pub(super) Box<[u8]>);
 
 impl Default for Inbox {
     fn default() -> Self {
@@ -46,6 +48,8 @@ pub struct Batch<'a> {
     pub envelope: IpUdpHeader,
     pub bytes: &'a [u8],
     pub segment_len: usize,
+    /// The process that sent them, if they came on a Unix socket.
+    pub local_sender: Option<Credentials>,
 }
 
 impl<'a> Batch<'a> {
@@ -233,17 +237,18 @@ impl Socket {
             SocketAddr::V6(_) => sockopt::set_ipv6_multicast_if(self, interface),
         }
     }
+}
 
-    pub(super) fn can_segment(&self) -> bool {
+impl Transmit for Socket {
+    fn can_segment(&self) -> bool {
         self.segments.load(Relaxed)
     }
 
-    pub(super) fn stop_segmenting(&self) {
+    fn stop_segmenting(&self) {
         self.segments.store(false, Relaxed);
     }
 
-    /// Sends `bytes` as datagrams of `segment_len`, and a last one of what remains.
-    pub fn send(&self, envelope: &IpUdpHeader, bytes: &[u8], segment_len: usize) -> Result<()> {
+    fn send(&self, envelope: &IpUdpHeader, bytes: &[u8], segment_len: usize) -> Result<()> {
         let mut controls = arrayvec::ArrayVec::<Control, 4>::new();
         if bytes.len() > segment_len {
             let len = (segment_len as u16).to_ne_bytes();
@@ -296,14 +301,16 @@ impl Socket {
             other => other.map(drop),
         }
     }
+}
 
-    /// The next run of datagrams, if one is waiting.
-    pub fn receive<'a>(&self, inbox: &'a mut Inbox) -> Option<Batch<'a>> {
+impl Receive for Socket {
+    fn receive<'a>(&self, inbox: &'a mut Inbox) -> Option<Batch<'a>> {
         let (len, source, controls) = self.read(&mut inbox.0, 0)?;
         let mut batch = Batch {
             envelope: IpUdpHeader::new(source?, self.local),
             bytes: &inbox.0[..len],
             segment_len: len,
+            local_sender: None,
         };
         // What the kernel did not fill in is zero, and matches nothing.
         for control in controls {
@@ -324,7 +331,9 @@ impl Socket {
         }
         Some(batch)
     }
+}
 
+impl Socket {
     /// The next datagram of ours that has found its port closed: where it went, and as much of it as
     /// the ICMP error quotes. Other errors are dropped.
     pub fn bounced<'a>(&self, buffer: &'a mut [u8]) -> Option<(SocketAddr, &'a [u8])> {

@@ -11,8 +11,15 @@ pub const MAX_LEN: usize = 8192;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Message {
-    /// Opens every connection, from both ends. It comes with the arena.
+    /// Opens a connection between processes that share memory, from both ends. It comes with the arena.
     Hello(Hello),
+    /// Opens or answers a connection on which no descriptors pass. `block` is the sender's, so it says.
+    Unshared { fabric: u64, block: u16 },
+    /// Opens a connection on which only RoCE packets follow.
+    Packets { fabric: u64 },
+    /// The sender serves the XRC target that the receiver's QP `index` is connected to, and takes its
+    /// requests as packets.
+    XrcServer { index: u32, target: u32 },
     /// The sender has connected a QP to the receiver. It comes with the page file, and with
     /// `/proc/self/mem` and `/proc/self/maps`. It comes again when the sender begins to share pages.
     Grant { shares_pages: bool },
@@ -26,7 +33,7 @@ pub enum Message {
     Attend(Attend),
     /// The cause of an error that the sender brought about in the receiver, for its log.
     Note { kind: u64, text: String },
-    /// A datagram for a process whose arena the sender does not have yet.
+    /// A datagram for a process whose arena the sender does not have.
     Datagram(Carried),
     /// The answer to each of those, so that later ones cannot overtake it through the arena.
     DatagramTaken,

@@ -1,34 +1,41 @@
 //! Finding the other processes of this host, with no daemon and no files.
 //!
 //! A process claims a block of QP numbers by listening on an abstract socket named after it. So a QP
-//! number says whom to call, and the name is free again the moment its process dies.
+//! number says whom to call, and the name is free again the moment its process dies. The names are
+//! those of the whole host, so the QP numbers of different users cannot collide.
 
+mod admission;
 mod assist;
 mod message;
 mod peer;
 mod room;
+mod sharing;
 pub mod staging;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::io::Errno;
 
 pub use assist::Assisting;
 pub use message::{Attend, Message};
-pub use peer::{Enclosure, Peer, Presence};
+pub use peer::{CANNOT_BE_CALLED, Enclosure, MAX_DATAGRAMS, Peer, Presence};
 
-use self::message::{Hello, MAX_LEN};
+use self::message::Hello;
+use self::sharing::Sharing;
 use crate::Device;
-use crate::engine::{Alarm, Engine, Task, Watched};
+use crate::engine::{Alarm, Watched};
 use softverbs_model::{Error, Gid, QpnBlock, Result};
+use softverbs_os::credentials::Credentials;
 use softverbs_os::identity::ProcessTag;
-use softverbs_os::socket::{self, Connection, Files, Listener, Name};
-use softverbs_os::{Doing, lock, log, random, stable_hash};
+use softverbs_os::socket::{Connection, Listener, Name};
+use softverbs_os::{Doing, lock, random, stable_hash};
 use softverbs_roce::cm::Mad;
 
 /// How soon to accept again after running out of descriptors.
@@ -79,10 +86,16 @@ pub struct Fabric {
 
 #[derive(Debug, Default)]
 struct State {
-    listener: Option<Watched<Listener>>,
-    /// Accepted connections that have not said hello yet.
-    strangers: Vec<Watched<Connection>>,
+    /// Present while the device runs.
+    listening: Option<(Watched<Listener>, Sharing)>,
+    /// Accepted connections whose first message has not come yet.
+    strangers: Vec<Watched<Arc<Connection>>>,
+    /// Accepted connections for packets, until the engine passes them to the UDP link.
+    packet_calls: Vec<Arc<Connection>>,
     peers: HashMap<QpnBlock, Arc<Peer>>,
+    /// Callers that we share nothing with. Nothing proves which block is theirs, so they get only
+    /// answers, and what else we have for that block goes on a call of our own.
+    callers: Vec<Arc<Peer>>,
     /// Peers whose block has a new owner, until their last messages have been read.
     departing: Vec<Arc<Peer>>,
     alarm: Alarm,
@@ -99,24 +112,28 @@ impl Fabric {
         })
     }
 
-    pub fn listen(self: &Arc<Self>, engine: &Engine, listener: Listener) -> Result<()> {
+    pub fn listen(self: &Arc<Self>, device: &Device, listener: Listener) -> Result<()> {
+        let (task, sharing) = (Arc::downgrade(self), Sharing::new(device)?);
         let mut state = lock(&self.state);
-        state.listener = Some(engine.watch(listener, Arc::downgrade(self) as _)?);
+        state.listening = Some((device.engine.watch(listener, task.clone())?, sharing));
+        device.engine.after_signals(task);
         Ok(())
     }
 
     /// Hangs up on everybody, and frees the block.
     pub fn leave(&self) {
         let state = std::mem::take(&mut *lock(&self.state));
-        state.peers.values().for_each(|peer| peer.hang_up());
+        let peers = state.peers.values().chain(&state.callers);
+        peers.for_each(|peer| peer.hang_up());
     }
 
-    /// A name that only this user's processes on this fabric use.
+    /// A name that only the processes of this fabric use, whatever their user.
     pub fn name(&self, name: fmt::Arguments<'_>) -> Name {
-        Name::new(format_args!("{}/{:016x}/{name}", socket::user(), self.id))
+        Name::new(format_args!("{:016x}/{name}", self.id))
     }
 
-    /// The process that has `block`. A new one is sent our arena; nothing waits for its answer.
+    /// The process that has `block`. A new one is sent our arena if we [share](sharing) with it. Nothing
+    /// waits for its answer.
     ///
     /// If there is none, or it cannot be called, the peer is [`Presence::Gone`] from the start.
     pub fn peer(&self, block: QpnBlock) -> Arc<Peer> {
@@ -127,11 +144,16 @@ impl Fabric {
         if let Some(peer) = state.known(block) {
             return peer;
         }
-        let peer = Peer::new(self.device.clone(), block);
-        if let Some(device) = self.device.upgrade()
-            && peer.call(&device, &block_name(block))
-        {
-            state.peers.insert(block, Arc::clone(&peer));
+        let Some(device) = self.device.upgrade() else {
+            return Peer::new(self.device.clone(), block);
+        };
+        let peer = state.call(&device, block, |sharing, callee| {
+            sharing.offers(&device, block, callee)
+        });
+        drop(state);
+        if peer.is_unshared() {
+            // If it has offered us its arena, our refusal must leave before our first packet.
+            device.fabric.run_admission();
         }
         peer
     }
@@ -139,12 +161,22 @@ impl Fabric {
     /// This process and every one that has called it or been called.
     pub fn peers(self: &Arc<Self>) -> Vec<Arc<Peer>> {
         self.run_admission();
-        lock(&self.state)
-            .peers
-            .values()
-            .chain([&self.own])
-            .cloned()
-            .collect()
+        let callers = Vec::from_iter(lock(&self.state).callers.iter().map(|it| it.block()));
+        callers.into_iter().for_each(|block| drop(self.peer(block)));
+        let state = lock(&self.state);
+        state.peers.values().chain([&self.own]).cloned().collect()
+    }
+
+    /// A new connection to the process that has `block`, which will read it for packets.
+    pub fn call_for_packets(&self, block: QpnBlock) -> Result<Connection, Errno> {
+        let connection = Connection::to_any_user(&block_name(block))?;
+        connection.send(&Message::Packets { fabric: self.id }.encode(), &[])?;
+        Ok(connection)
+    }
+
+    /// Who has claimed `block`, according to the kernel.
+    pub fn owner_of(&self, block: QpnBlock) -> Result<Credentials, Errno> {
+        Connection::to_any_user(&block_name(block)).map(|connection| connection.credentials())
     }
 
     /// Tells connected peers that a region may lie on shared pages from now on.
@@ -170,6 +202,7 @@ impl Fabric {
     fn forget(&self, peer: &Arc<Peer>) {
         let mut state = lock(&self.state);
         state.departing.retain(|other| !Arc::ptr_eq(other, peer));
+        state.callers.retain(|other| !Arc::ptr_eq(other, peer));
         if state
             .peers
             .get(&peer.block())
@@ -179,85 +212,19 @@ impl Fabric {
         }
     }
 
-    fn hello(&self, device: &Device) -> Message {
-        Message::Hello(Hello {
-            fabric: self.id,
-            holder: device.identity.tag().0,
-            guard: device.door.guard(),
-        })
-    }
-
-    /// Accepts connections and reads their hellos, and nothing after those. Any thread may do it.
-    fn run_admission(self: &Arc<Self>) {
-        let Some(device) = self.device.upgrade() else {
-            return;
-        };
-        let state = &mut *lock(&self.state);
-        while let Some(listener) = &state.listener {
-            let accepted = listener
-                .accept()
-                .doing("accept a peer")
-                .and_then(|connection| {
-                    connection
-                        .map(|connection| {
-                            device.engine.watch(connection, Arc::downgrade(self) as _)
-                        })
-                        .transpose()
-                });
-            match accepted {
-                Ok(Some(connection)) => state.strangers.push(connection),
-                Ok(None) => break,
-                Err(error) => {
-                    device.log().warn(log::kind(error.dedup_key()), error);
-                    state.alarm.set(
-                        &device.engine,
-                        Instant::now() + ACCEPT_AGAIN,
-                        Arc::downgrade(self) as _,
-                    );
-                    break;
-                }
-            }
+    /// Our first message on a connection.
+    fn greeting(&self, device: &Device, is_unshared: bool) -> Message {
+        match is_unshared {
+            true => Message::Unshared {
+                fabric: self.id,
+                block: device.block().0,
+            },
+            false => Message::Hello(Hello {
+                fabric: self.id,
+                holder: device.identity.tag().0,
+                guard: device.door.guard(),
+            }),
         }
-        for stranger in std::mem::take(&mut state.strangers) {
-            match stranger
-                .receive(&mut [0; MAX_LEN])
-                .map(|(bytes, files)| (Message::decode(bytes), files))
-            {
-                Ok((Some(Message::Hello(hello)), files)) if hello.fabric == self.id => {
-                    self.admit(&device, state, stranger, hello, files);
-                }
-                // Another version learns of that from the number in front of the answer.
-                Ok(_) => drop(stranger.send(&Message::OtherFabric.encode(), &[])),
-                Err(Errno::AGAIN) => state.strangers.push(stranger),
-                Err(Errno::PIPE) => {}
-                Err(errno) => device.log().warn(
-                    log::kind("greet"),
-                    format_args!("cannot greet a peer: {errno}"),
-                ),
-            }
-        }
-    }
-
-    fn admit(
-        &self,
-        device: &Device,
-        state: &mut State,
-        connection: Watched<Connection>,
-        hello: Hello,
-        files: Files,
-    ) {
-        let block = ProcessTag(hello.holder).block();
-        let peer = state
-            .known(block)
-            .filter(|peer| !peer.has_hung_up())
-            .unwrap_or_else(|| {
-                let peer = Peer::new(self.device.clone(), block);
-                state
-                    .departing
-                    .extend(state.peers.insert(block, Arc::clone(&peer)));
-                peer
-            });
-        peer.answer(device, connection, hello, files);
     }
 }
 
@@ -271,13 +238,27 @@ impl State {
         self.departing.extend(self.peers.remove(&block));
         None
     }
-}
 
-impl Task for Fabric {
-    fn run(&self) {
-        if let Some(device) = self.device.upgrade() {
-            lock(&self.state).alarm.rang();
-            device.fabric.run_admission();
+    /// The rules for sharing, as they apply to what this process is now.
+    fn sharing(&mut self) -> Option<&Sharing> {
+        let (listener, sharing) = self.listening.as_mut()?;
+        sharing.review(listener);
+        Some(sharing)
+    }
+
+    /// Calls a process that is not known yet, and sends it our arena if `offers` says so.
+    fn call(
+        &mut self,
+        device: &Device,
+        block: QpnBlock,
+        offers: impl FnOnce(&Sharing, Credentials) -> bool,
+    ) -> Arc<Peer> {
+        let peer = Peer::new(device.this.clone(), block);
+        // This is asked after the `connect`, so that it sees any `setuid` that the callee sees.
+        let offers = |callee| self.sharing().is_some_and(|it| offers(it, callee));
+        if peer.call(device, &block_name(block), offers) {
+            self.peers.insert(block, Arc::clone(&peer));
         }
+        peer
     }
 }

@@ -2,11 +2,14 @@
 //!
 //! Two processes may call each other at once. Then the call of the lower block is kept, and what came
 //! on the other is read first, so that messages stay in order.
+//!
+//! An [unshared](super::sharing) peer may be another user's process. It is sent no descriptor, and only
+//! datagrams and the messages of the connection manager and of XRC are taken from it.
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::AsFd;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -19,10 +22,11 @@ use crate::engine::{Alarm, Task, Watched};
 use crate::memory::key_table::KeyTable;
 use softverbs_model::{DropReason, Qpn, QpnBlock};
 use softverbs_os::arena::Arena;
+use softverbs_os::credentials::Credentials;
 use softverbs_os::identity::{ProcessIdentity, ProcessTag};
 use softverbs_os::memory::AddressSpace;
 use softverbs_os::sharing::PageFile;
-use softverbs_os::socket::{Connection, Files, Name};
+use softverbs_os::socket::{self, Connection, Files, Name};
 use softverbs_os::thread_state::ThreadId;
 use softverbs_os::wait::Backoff;
 use softverbs_os::{Fd, lock, log};
@@ -30,7 +34,13 @@ use softverbs_os::{Fd, lock, log};
 /// How long a datagram waits for a silent peer's arena before it goes on the socket.
 const PATIENCE: Duration = Duration::from_millis(50);
 /// How many datagrams may wait for a stopped peer. Further ones are dropped.
-const MAX_DATAGRAMS: u32 = 4096;
+pub const MAX_DATAGRAMS: u32 = 4096;
+/// How many datagrams of the greatest length fit in a socket buffer of Linux's default size.
+const DATAGRAM_WINDOW: u32 = 16;
+/// How many messages may wait for an unshared peer that does not read them. Further ones are dropped.
+const MAX_UNSENT: usize = 4 * MAX_DATAGRAMS as usize;
+/// How many messages of an unshared peer are read before the engine does other work.
+const MESSAGES_AT_ONCE: usize = 64;
 
 /// Whether a peer can be served.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +48,8 @@ pub enum Presence<'a> {
     Here(ProcessView<'a>),
     /// It has not sent its arena yet.
     Awaited,
+    /// It shares no memory with this process.
+    Unshared,
     /// It has died, or for the reason given was never one of ours.
     Gone(Option<&'static str>),
 }
@@ -48,7 +60,7 @@ impl<'a> Presence<'a> {
     pub fn host_of(self, qpn: Qpn) -> Result<ProcessView<'a>, DropReason> {
         match self {
             Self::Here(host) => Ok(host),
-            Self::Awaited => Err(DropReason::Silent(qpn)),
+            Self::Awaited | Self::Unshared => Err(DropReason::Silent(qpn)),
             Self::Gone(None) => Err(DropReason::NoProcess(qpn)),
             Self::Gone(Some(why)) => Err(DropReason::UnusablePeer(qpn, why)),
         }
@@ -62,6 +74,8 @@ pub struct Peer {
     block: QpnBlock,
     reach: OnceLock<Arc<Reach>>,
     gone: OnceLock<Option<&'static str>>,
+    /// It is set under the lock of `link`, and only while there is no `reach`.
+    is_unshared: AtomicBool,
     /// Datagrams on the socket that it has not taken yet.
     datagrams: AtomicU32,
     /// One more than the count of its engine's rounds, when that last failed to make a store for us.
@@ -89,9 +103,9 @@ pub enum Enclosure {
 
 #[derive(Debug)]
 struct Link {
-    connection: Option<Watched<Connection>>,
+    connection: Option<Watched<Arc<Connection>>>,
     /// Its own call, if that crossed ours and lost.
-    crossed: Option<Watched<Connection>>,
+    crossed: Option<Watched<Arc<Connection>>>,
     /// Whether `connection` is our call, and the hello that answers it is still to come.
     awaits_hello: bool,
     /// What the socket has not taken yet. For this process itself, what the engine has not.
@@ -127,6 +141,7 @@ impl Peer {
             block,
             reach: OnceLock::new(),
             gone: OnceLock::new(),
+            is_unshared: false.into(),
             datagrams: 0.into(),
             unanswered: 0.into(),
             link: Mutex::new(link),
@@ -216,15 +231,33 @@ impl Peer {
             .filter(|pid| *pid != 0)
     }
 
+    /// Whether it connected or listened as the user that this process now is.
+    pub(super) fn is_of_this_user(&self) -> bool {
+        let link = lock(&self.link);
+        (link.connection.as_ref()).is_some_and(|it| it.credentials().were_of(socket::user()))
+    }
+
     /// `me` is the acting process.
     #[inline]
     pub fn presence<'a>(&'a self, me: &'a ProcessIdentity) -> Presence<'a> {
         match (self.gone.get(), self.reach.get()) {
             (Some(why), _) => Presence::Gone(*why),
+            (None, None) if self.is_unshared() => Presence::Unshared,
             (None, None) => Presence::Awaited,
             (None, Some(reach)) if reach.has_died() => Presence::Gone(None),
             (None, Some(reach)) => Presence::Here(reach.host(self, me)),
         }
+    }
+
+    /// Whether it has been settled that the two processes share no memory.
+    #[inline]
+    pub fn is_unshared(&self) -> bool {
+        self.is_unshared.load(SeqCst)
+    }
+
+    /// Whether it has been offered our arena, and has not answered.
+    pub(super) fn is_awaited(&self) -> bool {
+        self.reach.get().is_none() && !self.is_unshared()
     }
 
     pub fn reach(&self) -> Option<&Arc<Reach>> {
@@ -267,6 +300,12 @@ impl Peer {
         self.datagrams.load(Relaxed) != 0
     }
 
+    /// Whether a datagram should wait until an unshared peer has taken earlier ones. One that seems to
+    /// be stopped is not waited for.
+    pub fn is_congested(&self) -> bool {
+        self.datagrams.load(Relaxed) >= DATAGRAM_WINDOW && Instant::now() < self.patience()
+    }
+
     /// Until when it is worth waiting for an answer.
     pub fn patience(&self) -> Instant {
         lock(&self.link).last_heard + PATIENCE
@@ -283,11 +322,14 @@ impl Peer {
             return;
         };
         let link = &mut *lock(&self.link);
+        if self.is_unshared() && link.outbox.len() >= MAX_UNSENT {
+            return;
+        }
         if let Message::Datagram(_) = message {
             if self.datagrams.load(Relaxed) >= MAX_DATAGRAMS {
                 return;
             }
-            if self.datagrams.fetch_add(1, Relaxed) == 0 && self.reach.get().is_some() {
+            if self.datagrams.fetch_add(1, Relaxed) == 0 && !self.is_awaited() {
                 link.last_heard = Instant::now();
             }
         }
@@ -305,6 +347,7 @@ impl Peer {
         };
         while let Some((message, enclosure)) = link.outbox.front() {
             let files = match (message, enclosure) {
+                _ if self.is_unshared() => Vec::new(),
                 (Message::Hello(_), _) => vec![device.arena.file()],
                 (Message::Grant { .. }, _) => [device.pages.file()]
                     .into_iter()
@@ -330,11 +373,20 @@ impl Peer {
         }
     }
 
-    /// Connects, and says hello. On failure the peer is gone.
-    pub(super) fn call(&self, device: &Device, name: &Name) -> bool {
-        let why = match Connection::to(name)
-            .map(|connection| device.engine.watch(connection, self.this.clone()))
-        {
+    /// Connects, and sends our arena if `offers` says so of the callee. On failure the peer is gone.
+    pub(super) fn call(
+        &self,
+        device: &Device,
+        name: &Name,
+        offers: impl FnOnce(Credentials) -> bool,
+    ) -> bool {
+        // The engine may read the connection as soon as it watches it, so the choice comes first.
+        let watch = |connection: Connection| {
+            let is_unshared = !offers(connection.credentials());
+            self.is_unshared.store(is_unshared, SeqCst);
+            device.engine.watch(Arc::new(connection), self.this.clone())
+        };
+        let why = match Connection::to_any_user(name).map(watch) {
             Ok(Ok(connection)) => {
                 let link = &mut *lock(&self.link);
                 link.awaits_hello = true;
@@ -342,8 +394,7 @@ impl Peer {
                 return true;
             }
             Err(Errno::CONNREFUSED) => None,
-            Err(Errno::ACCESS) => Some("belongs to another user"),
-            _ => Some("cannot be called: this process is out of descriptors or memory"),
+            _ => Some(CANNOT_BE_CALLED),
         };
         self.gone.get_or_init(|| why);
         false
@@ -353,7 +404,7 @@ impl Peer {
     pub(super) fn answer(
         &self,
         device: &Device,
-        connection: Watched<Connection>,
+        connection: Watched<Arc<Connection>>,
         hello: Hello,
         files: Files,
     ) {
@@ -370,14 +421,24 @@ impl Peer {
         device.engine.soon(self.this.clone());
     }
 
-    fn open(&self, device: &Device, link: &mut Link, connection: Watched<Connection>) {
+    /// Takes a call, and tells the caller that we share nothing with it.
+    pub(super) fn answer_unshared(&self, device: &Device, connection: Watched<Arc<Connection>>) {
+        let link = &mut *lock(&self.link);
+        self.is_unshared.store(true, SeqCst);
+        connection.hand_to(self.this.clone());
+        self.open(device, link, connection);
+        device.engine.soon(self.this.clone());
+    }
+
+    fn open(&self, device: &Device, link: &mut Link, connection: Watched<Arc<Connection>>) {
         link.connection = Some(connection);
-        link.outbox.push_front((device.fabric.hello(device), None));
+        let greeting = device.fabric.greeting(device, self.is_unshared());
+        link.outbox.push_front((greeting, None));
         self.flush(device, link);
     }
 
     fn greeted(&self, device: &Device, link: &mut Link, pid: i32, hello: Hello, files: Files) {
-        if self.reach.get().is_none() {
+        if self.is_awaited() {
             match files.into_iter().next().map(Arena::attach) {
                 Some(Ok(arena)) if arena.header::<Header>().version.load(Relaxed) == VERSION => {
                     let memory = AddressSpace::of_peer(pid, hello.guard);
@@ -435,10 +496,15 @@ impl Peer {
         self.device.upgrade().inspect(|device| link.heard(device));
     }
 
-    /// The next message for the device.
-    fn next(&self, device: &Device) -> Option<(Message, Files)> {
+    /// The next message for the device. An unshared peer's messages each take one from `budget`.
+    fn next(&self, device: &Device, budget: &mut usize) -> Option<(Message, Files)> {
         let buffer = &mut [0; MAX_LEN];
         loop {
+            if *budget == 0 {
+                device.engine.soon(self.this.clone());
+                return None;
+            }
+            *budget -= usize::from(self.is_unshared());
             let mut link = lock(&self.link);
             if self.block == device.block() {
                 return link
@@ -456,6 +522,20 @@ impl Peer {
                 Some(message) => message,
             };
             let why = match received {
+                Ok((Some(Message::Hello(_) | Message::Grant { .. }), _)) if self.is_unshared() => {
+                    continue;
+                }
+                Ok((Some(Message::Unshared { .. }), _)) => {
+                    let has_refused = self.is_awaited();
+                    self.is_unshared.fetch_or(has_refused, SeqCst);
+                    link.awaits_hello = false;
+                    link.heard(device);
+                    drop(link);
+                    if has_refused {
+                        device.stop_sharing_with(self.block);
+                    }
+                    continue;
+                }
                 Ok((Some(Message::Hello(hello)), files)) => {
                     let pid = link.connection.as_ref()?.pid();
                     link.awaits_hello = false;
@@ -496,6 +576,7 @@ impl Peer {
     }
 }
 
+pub const CANNOT_BE_CALLED: &str = "cannot be called: this process is out of descriptors or memory";
 const OTHER_VERSION: &str = "runs another version of softverbs";
 
 fn read(connection: &Connection, buffer: &mut [u8]) -> Result<(Option<Message>, Files), Errno> {
@@ -534,8 +615,12 @@ impl Task for Peer {
             return;
         };
         lock(&self.link).alarm.rang();
-        while let Some((message, files)) = self.next(&device) {
-            device.receive(&this, message, files);
+        let mut budget = MESSAGES_AT_ONCE;
+        while let Some((message, files)) = self.next(&device, &mut budget) {
+            match self.is_unshared() {
+                true => device.receive_unshared(&this, message),
+                false => device.receive(&this, message, files),
+            }
         }
         let mut link = lock(&self.link);
         if link.connection.is_none() {
@@ -547,6 +632,10 @@ impl Task for Peer {
         drop(link);
         self.hang_up();
         device.fabric.forget(&this);
+        if self.is_unshared() {
+            device.read_local_packets();
+            device.forget_dead_xrc_servers();
+        }
         device.peer_gone(&this, self.reach.get().map(|reach| reach.holder));
     }
 }

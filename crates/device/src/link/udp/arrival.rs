@@ -11,6 +11,7 @@ use super::connection::Connection;
 use super::endpoint::Endpoint;
 use crate::Device;
 use softverbs_model::{Port, QpType};
+use softverbs_os::credentials::Credentials;
 use softverbs_os::lock;
 use softverbs_os::udp::Batch;
 use softverbs_roce::IpUdpHeader;
@@ -34,6 +35,13 @@ pub struct Arrivals<'a> {
     /// Gets the connections that come to owe an acknowledgement.
     pub owing: &'a mut Vec<Arc<Connection>>,
     pub origin: Origin,
+    /// As [`Batch::local_sender`].
+    pub local_sender: Option<Credentials>,
+}
+
+fn is_connected(packet: &Packet<'_>) -> bool {
+    !matches!(packet.header.service, TransportService::Ud { .. })
+        && packet.header.operation != PacketOp::Congestion
 }
 
 impl Arrivals<'_> {
@@ -67,7 +75,12 @@ impl Arrivals<'_> {
         }
         let verified = envelope.verify_icrc(datagram);
         if let Some(capture) = &device.wire.capture {
-            capture.record_arrival(device, verified.unwrap_or(envelope), datagram);
+            capture.record_arrival(
+                device,
+                self.local_sender,
+                verified.unwrap_or(envelope),
+                datagram,
+            );
         }
         match &parsed {
             Err(flaw) => device.reject(Incident::Malformed, &envelope, flaw),
@@ -78,6 +91,10 @@ impl Arrivals<'_> {
             Ok(packet) if packet.header.pkey | FULL_MEMBER != Port::PKEY => {
                 let why = "it is not in the default partition";
                 device.reject(Incident::WrongKey, &envelope, why);
+            }
+            Ok(packet) if self.local_sender.is_some() && !is_connected(packet) => {
+                let why = "a local socket carries only RC, UC and XRC";
+                device.reject(Incident::Malformed, &envelope, why);
             }
             Ok(packet) if packet.header.operation == PacketOp::Congestion => {
                 self.slow_down(&envelope, packet);
@@ -93,7 +110,7 @@ impl Arrivals<'_> {
         device.count(Incident::Congestion, 1);
         let connection = lock(&device.wire.connections).get(&qpn).cloned();
         let mut is_paced = false;
-        match connection.filter(|connection| connection.is_with(envelope)) {
+        match connection.filter(|connection| connection.is_with(envelope, self.local_sender)) {
             Some(connection) if connection.qp_type.is_reliable() => {
                 connection.take_responses(&[*packet])
             }
@@ -131,10 +148,10 @@ impl Arrivals<'_> {
                     Incident::UnknownQp,
                     "has no connection of this type on the wire",
                 ),
-                Some(connection) if !connection.is_with(envelope) => {
+                Some(connection) if !connection.is_with(envelope, self.local_sender) => {
                     reject(
                         Incident::WrongSource,
-                        "is connected between other addresses",
+                        "is connected to another address or user",
                     );
                 }
                 Some(connection) => self.hand_over(connection, packets),

@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use super::Service;
 use crate::Device;
 use softverbs_model::{AddressVector, Error, Result};
+use softverbs_os::credentials::Credentials;
 use softverbs_os::log::{self, Log};
 use softverbs_os::{Fd, check_file_size, socket};
 use softverbs_roce::packet::Packet;
@@ -59,11 +60,21 @@ impl Capture {
         }
     }
 
-    /// A sender on this host has put its packet in a shared file already.
-    pub(super) fn record_arrival(&self, device: &Device, envelope: IpUdpHeader, datagram: &[u8]) {
+    /// A sender on this host has put its packet in a shared file already, unless it is another user.
+    pub(super) fn record_arrival(
+        &self,
+        device: &Device,
+        local_sender: Option<Credentials>,
+        envelope: IpUdpHeader,
+        datagram: &[u8],
+    ) {
         let addresses = &device.adapter.port.interface.addresses;
         let source = envelope.source.ip();
-        if !(self.is_shared && (source == Service::LOOPBACK || addresses.contains(&source))) {
+        let may_have_the_file = match local_sender {
+            Some(sender) => sender.user == socket::user(),
+            None => source == Service::LOOPBACK || addresses.contains(&source),
+        };
+        if !(self.is_shared && may_have_the_file) {
             self.record(device.log(), std::iter::once((envelope, datagram)));
         }
     }

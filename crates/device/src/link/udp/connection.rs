@@ -10,6 +10,7 @@ use crate::engine::Task;
 use crate::xrc::Seat;
 use crate::{Device, Qp};
 use softverbs_model::{QpAttributes, QpType, Qpn};
+use softverbs_os::credentials::Credentials;
 use softverbs_os::lock;
 use softverbs_os::udp::Addressee;
 use softverbs_roce::IpUdpHeader;
@@ -31,6 +32,7 @@ pub struct Connection {
     pub(super) owner: Owner,
     pub(super) qpn: Qpn,
     pub(super) qp_type: QpType,
+    peer_qpn: Qpn,
     pub(super) service_level: u8,
     path: Path,
     state: Mutex<State>,
@@ -73,6 +75,7 @@ impl Attachment {
             owner,
             qpn,
             qp_type,
+            peer_qpn: attributes.dest_qpn,
             service_level: attributes.address.service_level,
             path: Path {
                 qp: Some(qpn),
@@ -92,6 +95,9 @@ impl Attachment {
     /// Has the packets for these QPs come to this process, although they are not of its block.
     pub fn claim(device: &Device, attachments: &[&Self]) {
         Self::by_endpoint(attachments, |endpoint, qps| endpoint.claim(device, qps));
+        for Self(connection) in attachments.iter().filter(|it| it.0.path.local.is_some()) {
+            device.announce_xrc_server(connection.qpn, connection.peer_qpn);
+        }
     }
 
     pub fn release(attachments: &[&Self]) {
@@ -138,9 +144,16 @@ impl Connection {
     }
 
     /// Whether a datagram came along this connection's path.
-    pub(super) fn is_with(&self, arrived: &IpUdpHeader) -> bool {
+    pub(super) fn is_with(&self, arrived: &IpUdpHeader, local_sender: Option<Credentials>) -> bool {
         let ours = &self.path.envelope;
-        arrived.source.ip() == ours.destination.ip() && arrived.destination.ip() == ours.source.ip()
+        match (&self.path.local, local_sender) {
+            (None, None) => {
+                arrived.source.ip() == ours.destination.ip()
+                    && arrived.destination.ip() == ours.source.ip()
+            }
+            (Some(route), Some(sender)) => route.is_with(sender),
+            (Some(_), None) | (None, Some(_)) => false,
+        }
     }
 
     pub(super) fn take_responses(&self, packets: &[Packet<'_>]) {

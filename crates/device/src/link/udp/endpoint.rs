@@ -1,4 +1,5 @@
-//! The socket on one of the device's addresses, or on a multicast group, and who reads it.
+//! A socket that packets arrive on, and who reads it. There is one for each of the device's addresses
+//! and multicast groups, and one for all local peers.
 //!
 //! The engine reads it, unless threads keep polling a CQ. Then they get a lease: the engine stops
 //! watching, since waking it for each packet would cost more than the packet, and only looks now and
@@ -19,7 +20,7 @@ use super::restraint::Restraint;
 use super::share::Share;
 use crate::Device;
 use crate::engine::{Alarm, Task, Watched};
-use softverbs_os::udp::{Addressee, Batch, Inbox, Member, Outbox, Socket};
+use softverbs_os::udp::{Addressee, Batch, Inbox, Member, Outbox, Receive, Socket};
 use softverbs_os::{exit, lock};
 use softverbs_roce::IpUdpHeader;
 use softverbs_roce::transport::Pacer;
@@ -43,15 +44,23 @@ const ROUNDS: usize = 16;
 pub struct Endpoint {
     this: Weak<Self>,
     device: Weak<Device>,
-    pub(super) socket: Arc<Socket>,
+    socket: Arc<dyn Receive>,
+    /// The endpoint for local peers has none.
+    pub(super) udp: Option<UdpPort>,
     /// Those that no [`super::Sender`] is using.
     pub(super) outboxes: Mutex<Vec<Outbox>>,
-    pub(super) outlets: Arc<Outlets>,
     pub(super) pace: Mutex<Pacer>,
     pub(super) impaired: Arc<Impaired>,
     reader: Mutex<Reader>,
     /// Whether a thread of the program has come for the reader since the engine last looked.
     is_wanted: AtomicBool,
+}
+
+/// The part of an endpoint that only UDP has.
+#[derive(Debug)]
+pub(super) struct UdpPort {
+    pub socket: Arc<Socket>,
+    pub outlets: Arc<Outlets>,
     /// A multicast socket is not shared.
     share: Option<Arc<Share>>,
 }
@@ -60,7 +69,7 @@ pub struct Endpoint {
 struct Reader {
     inbox: Inbox,
     /// Empty during a lease.
-    watch: Option<Watched<Arc<Socket>>>,
+    watch: Option<Watched<Arc<dyn Receive>>>,
     /// The connections that owe an acknowledgement.
     owing: Vec<Arc<Connection>>,
     polls: u32,
@@ -89,13 +98,35 @@ impl Endpoint {
             member.socket().aim_multicast(interface)?;
             (Arc::clone(member.socket()), Some(member))
         };
+        let udp = |this: &Weak<Self>| {
+            Some(UdpPort {
+                socket: Arc::clone(&socket),
+                outlets: Outlets::new(device, local),
+                share: member.map(|member| Share::new(device, this.clone(), member)),
+            })
+        };
+        Ok(Self::start(
+            device,
+            Arc::clone(&socket) as _,
+            socket.room()?,
+            udp,
+        )?)
+    }
+
+    /// Starts to read `socket`. UC and UD packets are paced for a peer's buffer of `buffer_len` bytes.
+    pub(super) fn start(
+        device: &Device,
+        socket: Arc<dyn Receive>,
+        buffer_len: usize,
+        udp: impl FnOnce(&Weak<Self>) -> Option<UdpPort>,
+    ) -> softverbs_model::Result<Arc<Self>> {
         let now = Instant::now();
-        let pace = Mutex::new(Pacer::new(now, socket.room()?));
+        let pace = Mutex::new(Pacer::new(now, buffer_len));
         let endpoint = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             device: device.this.clone(),
             impaired: Impaired::new(device),
-            outlets: Outlets::new(device, local),
+            udp: udp(this),
             socket,
             outboxes: Mutex::default(),
             pace,
@@ -112,35 +143,45 @@ impl Endpoint {
                 is_closed: false,
             }),
             is_wanted: AtomicBool::new(false),
-            share: member.map(|member| Share::new(device, this.clone(), member)),
         });
         endpoint.watch(device, &mut lock(&endpoint.reader))?;
-        if let Some(share) = &endpoint.share {
+        if let Some(share) = endpoint.share() {
             share.watch(device)?;
         }
         exit::register(Arc::downgrade(&endpoint) as _);
         Ok(endpoint)
     }
 
-    pub(super) fn local(&self) -> SocketAddr {
-        self.socket.local()
+    fn share(&self) -> Option<&Share> {
+        self.udp.as_ref()?.share.as_deref()
+    }
+
+    /// As [`Socket::show_headers`].
+    pub(super) fn show_headers(&self) {
+        self.udp.as_ref().inspect(|udp| udp.socket.show_headers());
+    }
+
+    /// Reads what is waiting, even during a lease.
+    pub(super) fn read_now(&self, device: &Device) {
+        self.drain(device, &mut lock(&self.reader));
     }
 
     pub(super) fn claim(&self, device: &Device, addressees: &[Addressee]) {
-        if let Some(share) = &self.share {
+        if let Some(share) = self.share() {
             share.claim(device, addressees);
         }
     }
 
     pub(super) fn release(&self, addressees: &[Addressee]) {
-        if let Some(share) = &self.share {
+        if let Some(share) = self.share() {
             share.release(addressees);
         }
     }
 
     /// As [`Share::passes_on`].
     pub(super) fn passes_on(&self, envelope: &IpUdpHeader, datagram: &[u8]) -> bool {
-        (self.share.as_ref()).is_some_and(|share| share.passes_on(envelope, datagram))
+        self.share()
+            .is_some_and(|share| share.passes_on(envelope, datagram))
     }
 
     /// Takes the datagrams that other processes on the port got in our place.
@@ -151,9 +192,9 @@ impl Endpoint {
                 envelope: *envelope,
                 bytes,
                 segment_len: bytes.len(),
+                local_sender: None,
             };
-            self.arrivals(device, &mut reader.owing, Origin::Forwarded)
-                .take(batch);
+            self.dispatch(device, &mut reader.owing, Origin::Forwarded, batch);
         }
         reader.acknowledge(device);
     }
@@ -246,23 +287,25 @@ impl Endpoint {
         let Some(batch) = self.socket.receive(&mut reader.inbox) else {
             return false;
         };
-        self.arrivals(device, &mut reader.owing, Origin::Socket)
-            .take(batch);
+        self.dispatch(device, &mut reader.owing, Origin::Socket, batch);
         true
     }
 
-    fn arrivals<'a>(
-        &'a self,
-        device: &'a Device,
-        owing: &'a mut Vec<Arc<Connection>>,
+    fn dispatch(
+        &self,
+        device: &Device,
+        owing: &mut Vec<Arc<Connection>>,
         origin: Origin,
-    ) -> Arrivals<'a> {
-        Arrivals {
+        batch: Batch<'_>,
+    ) {
+        let arrivals = Arrivals {
             device,
             endpoint: self,
             owing,
             origin,
-        }
+            local_sender: batch.local_sender,
+        };
+        arrivals.take(batch);
     }
 
     /// Reads some batches and acknowledges them. Says how many there were.

@@ -13,7 +13,7 @@ use crate::engine::{Alarm, Task};
 use crate::fault::Subject;
 use softverbs_model::Qpn;
 use softverbs_os::lock;
-use softverbs_os::udp::Socket;
+use softverbs_os::udp::Transmit;
 use softverbs_roce::IpUdpHeader;
 
 /// How long a packet waits for another to change places with.
@@ -36,7 +36,7 @@ pub(super) struct Impaired {
 type Turn = (Instant, u64);
 
 /// A datagram, and the socket that it is to leave by.
-type Held = (IpUdpHeader, Vec<u8>, Arc<Socket>);
+type Held = (IpUdpHeader, Vec<u8>, Arc<dyn Transmit>);
 
 #[derive(Debug, Default)]
 struct State {
@@ -73,7 +73,7 @@ impl Impaired {
         &self,
         device: &Device,
         subject: &Subject,
-        socket: &Arc<Socket>,
+        socket: &Arc<dyn Transmit>,
         envelope: IpUdpHeader,
         mut datagram: Vec<u8>,
     ) {

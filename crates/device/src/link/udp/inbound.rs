@@ -213,6 +213,11 @@ impl<'a, 's> Inbound<'a, 's> {
                 let owner = match owner.presence(&device.identity) {
                     Presence::Here(host) => Some(host),
                     Presence::Awaited => return Err(DropReason::Silent(srq).into()),
+                    Presence::Unshared => {
+                        let why = DropReason::UnusablePeer(srq, xrc::SRQ_UNSHARED);
+                        device.log().warn(log::kind("unshared SRQ"), why);
+                        None
+                    }
                     Presence::Gone(_) => None,
                 };
                 responder.select_srq(owner, srq)?;

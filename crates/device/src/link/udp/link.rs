@@ -1,6 +1,7 @@
 //! The choice between shared memory and the wire, and the path to a peer on the wire.
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::sync::Arc;
 
 use super::Path;
 use crate::Device;
@@ -99,10 +100,14 @@ impl Device {
         let endpoint = self
             .endpoint(from)
             .ok_or(DropReason::NoSocket(destination))?;
+        let udp = endpoint.udp.as_ref().expect("it was opened on an address");
         Ok(Path {
-            envelope: IpUdpHeader::new(endpoint.local(), self.socket_address(to)),
+            envelope: IpUdpHeader::new(udp.socket.local(), self.socket_address(to)),
+            socket: Arc::clone(&udp.socket) as _,
             endpoint,
             outlet: None,
+            local: None,
+            peer: to.into(),
             qp: None,
         })
     }

@@ -1,4 +1,5 @@
-//! The link to other hosts: RoCEv2 on UDP sockets.
+//! The link to other hosts: RoCEv2 on UDP sockets. Processes of one host that share no memory
+//! exchange the same packets on Unix sockets ([`local`]).
 //!
 //! ```text
 //! send queue -> roce::Requester -> Sender ----+ its Outlets (one for each peer process)
@@ -19,6 +20,7 @@ mod impaired;
 mod inbound;
 mod incident;
 mod link;
+mod local;
 mod mapped;
 mod outlets;
 mod owed;
@@ -43,6 +45,7 @@ pub use sender::{Path, Sender};
 
 use self::connection::Connection;
 use self::endpoint::Endpoint;
+use self::local::LocalSockets;
 use self::owed::Owed;
 use self::patience::Patience;
 use self::ports::Endpoints;
@@ -56,6 +59,7 @@ use softverbs_os::{Fd, lock};
 pub struct Wire {
     pub capture: Option<Capture>,
     endpoints: Mutex<Endpoints>,
+    local: Mutex<LocalSockets>,
     /// Tells this host's other processes that we take nothing through shared memory.
     sign: Mutex<Option<Fd>>,
     connections: Mutex<BTreeMap<Qpn, Arc<Connection>>>,
@@ -73,6 +77,7 @@ impl Wire {
         Ok(Self {
             capture: settings.pcap.as_deref().map(Capture::open).transpose()?,
             endpoints: Mutex::default(),
+            local: Mutex::default(),
             sign: Mutex::default(),
             connections: Mutex::default(),
             busiest: Mutex::default(),
@@ -134,7 +139,8 @@ impl Wire {
     pub fn close(&self, device: &Device) {
         lock(&self.sign).take();
         let endpoints = lock(&self.endpoints).close();
-        for endpoint in endpoints {
+        let local = lock(&self.local).close();
+        for endpoint in endpoints.chain(local) {
             endpoint.impaired.finish(device);
         }
         drop(std::mem::take(&mut *lock(&self.connections)));

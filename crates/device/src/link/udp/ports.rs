@@ -93,7 +93,7 @@ impl Device {
         ) {
             Ok(endpoint) => {
                 if endpoints.shows_headers || self.wire.capture.is_some() {
-                    endpoint.socket.show_headers();
+                    endpoint.show_headers();
                 }
                 Some(Arc::clone(endpoints.open.entry(ip).or_insert(endpoint)))
             }
@@ -102,7 +102,7 @@ impl Device {
                 endpoints.refused.insert(ip, Instant::now());
                 let port = local.port();
                 let text = format_args!(
-                    "UDP port {port} of {ip} cannot be opened, so only shared memory works: {cause}; \
+                    "UDP port {port} of {ip} cannot be opened, so only peers on this host are reached: {cause}; \
                      give all hosts of the job another port with --udp-port, or use --link shm"
                 );
                 self.log().warn(log::kind("UDP port"), text);
@@ -131,7 +131,7 @@ impl Device {
     pub(crate) fn open_wire(&self) {
         let mut endpoints = lock(&self.wire.endpoints);
         if !std::mem::replace(&mut endpoints.shows_headers, true) {
-            (endpoints.open.values()).for_each(|endpoint| endpoint.socket.show_headers());
+            (endpoints.open.values()).for_each(|endpoint| endpoint.show_headers());
         }
         drop(endpoints);
         self.open_endpoints(None);

@@ -8,21 +8,26 @@ use rustix::io::Errno;
 
 use super::Incident;
 use super::endpoint::Endpoint;
+use super::local::LocalRoute;
 use super::outlets::Outlet;
 use crate::Device;
 use crate::fault::Subject;
-use softverbs_model::Qpn;
-use softverbs_os::udp::{Addressee, Outbox, Socket};
+use softverbs_model::{Gid, Qpn};
+use softverbs_os::udp::{Addressee, Outbox, Transmit};
 use softverbs_os::{lock, log};
 use softverbs_roce::IpUdpHeader;
 use softverbs_roce::packet::PacketHeader;
 
-/// The way to one address.
+/// The way to one address, or to one local peer.
 #[derive(Clone, Debug)]
 pub struct Path {
     pub(super) endpoint: Arc<Endpoint>,
-    /// Without one, packets leave by the endpoint's own socket.
+    /// What packets leave by: `outlet`, `local`, or else the endpoint's own socket.
+    pub(super) socket: Arc<dyn Transmit>,
     pub(super) outlet: Option<Arc<Outlet>>,
+    pub(super) local: Option<Arc<LocalRoute>>,
+    /// The address by which injected faults select the peer.
+    pub(super) peer: Gid,
     pub(super) envelope: IpUdpHeader,
     /// The QP that sends, if it is a program's.
     pub(super) qp: Option<Qpn>,
@@ -32,15 +37,15 @@ impl Path {
     /// Narrows the path to one process at that address, so that its packets leave by their own socket.
     /// Multicast is for every process, and keeps the endpoint's.
     pub(super) fn towards(mut self, device: &Device, addressee: Addressee) -> Self {
-        if !self.envelope.destination.ip().is_multicast() {
-            self.outlet = self.endpoint.outlets.get(device, addressee);
-            self.envelope.source = self.socket().local();
+        if !self.envelope.destination.ip().is_multicast()
+            && let Some(udp) = &self.endpoint.udp
+            && let Some(outlet) = udp.outlets.get(device, addressee)
+        {
+            self.envelope.source = outlet.socket.local();
+            self.socket = Arc::clone(&outlet.socket) as _;
+            self.outlet = Some(outlet);
         }
         self
-    }
-
-    fn socket(&self) -> &Arc<Socket> {
-        (self.outlet.as_ref()).map_or(&self.endpoint.socket, |outlet| &outlet.socket)
     }
 
     /// Lets a request packet leave now, or says when to ask again. A reliable QP has its window, and
@@ -135,13 +140,13 @@ impl<'a> Sender<'a> {
         } = self.path;
         let subject = Subject {
             qp: *qp,
-            peer: Some(envelope.destination.ip().into()),
+            peer: Some(self.path.peer),
             peer_qp: Some(header.destination),
         };
         (endpoint.impaired).send(
             self.device,
             &subject,
-            self.path.socket(),
+            &self.path.socket,
             *envelope,
             datagram,
         );
@@ -159,7 +164,7 @@ impl<'a> Sender<'a> {
         let (Some(outbox), device) = (&mut self.outbox, self.device) else {
             return;
         };
-        let sent = outbox.flush(self.path.socket(), |batch| {
+        let sent = outbox.flush(&*self.path.socket, |batch| {
             device.note_sent(batch.datagrams())
         });
         if let Err(errno) = sent {
@@ -185,10 +190,13 @@ impl Device {
         let text = format_args!("cannot send to {to}: {errno}{hint}");
         self.count(Incident::SendFailed, 1);
         match errno {
-            // A full queue, a firewall's drop and a closed port are ordinary loss.
-            Errno::AGAIN | Errno::NOBUFS | Errno::PERM | Errno::CONNREFUSED => {
-                self.log().debug(text)
-            }
+            // A full queue, a firewall's drop, a closed port and a dead local peer are ordinary loss.
+            Errno::AGAIN
+            | Errno::NOBUFS
+            | Errno::PERM
+            | Errno::CONNREFUSED
+            | Errno::PIPE
+            | Errno::CONNRESET => self.log().debug(text),
             _ => self.log().warn(log::kind(("send", errno)), text),
         }
     }

@@ -47,7 +47,10 @@ impl Qp {
     /// Chooses the route, and gives the peer a way to our memory, so that it can reach us while we are stopped.
     pub(super) fn connect(&self, sends: &mut SendQueue) {
         let (address, peer) = (sends.attributes.address, sends.attributes.dest_qpn);
-        let link = self.device.choose_link(&address, peer);
+        let link = match self.device.choose_link(&address, peer) {
+            Ok(None) => (self.device).choose_local_link(self.qpn, self.qp_type, &sends.attributes),
+            other => other,
+        };
         (sends.wired, sends.route.astray) = (None, link.as_ref().err().copied());
         match link {
             Ok(Some(path)) => self.attach_to_wire(sends, path),
@@ -62,6 +65,16 @@ impl Qp {
         }
         let subject = Subject::toward(self.qpn, &address, peer);
         (self.device.adapter).note_peer(subject, sends.wired.is_some());
+    }
+
+    /// Moves a connected QP to packets, if its peer turns out to share no memory with us.
+    pub(crate) fn choose_link_again(&self) {
+        let sends = &mut *self.sends.lock();
+        if self.qp_type != QpType::Ud && self.slot().state().responds() && sends.wired.is_none() {
+            self.connect(sends);
+            self.publish_route(sends);
+            self.advance(sends);
+        }
     }
 
     pub(crate) fn set_domain(&self, arena: Arc<Arena>) {
@@ -148,6 +161,9 @@ impl Qp {
             Presence::Here(host) => Some(host),
             // It need never have met us, and may be stopped. An adapter would not give up on it.
             Presence::Awaited => return Err(DeliveryError::Busy),
+            Presence::Unshared => {
+                return Err(DropReason::UnusablePeer(srq, xrc::SRQ_UNSHARED).into());
+            }
             Presence::Gone(_) if xrc::is_open(device, domain, qpn) => None,
             Presence::Gone(_) => return Err(DropReason::NoProcess(qpn).into()),
         };

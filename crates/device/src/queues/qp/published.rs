@@ -41,10 +41,12 @@ impl Qp {
     pub(super) fn publish_route(&self, sends: &SendQueue) {
         let (facts, address) = (self.facts(), &sends.attributes.address);
         let is_local = self.device.adapter.check_local(address).is_ok();
+        let peer = sends.attributes.dest_qpn;
         let way = match (sends.wired.is_some(), is_local) {
             (false, false) => Way::None,
             (false, true) => Way::SharedMemory,
-            (true, true) => Way::Loopback,
+            (true, true) if self.device.needs_wire_to(peer.block()) => Way::Loopback,
+            (true, true) => Way::LocalSocket,
             (true, false) => Way::Wire,
         };
         let gid = address.global.unwrap_or_default().destination;

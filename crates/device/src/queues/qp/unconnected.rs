@@ -175,6 +175,11 @@ impl Qp {
                     None => carry(head),
                 }
             }
+            Presence::Unshared if peer.is_congested() => Err(DeliveryError::Busy),
+            Presence::Unshared => {
+                peer.send(Message::Datagram(packet.carried(Recipient::Qp(qpn))));
+                Ok(())
+            }
             Presence::Here(_) | Presence::Awaited if head.is_overdue => carry(head),
             Presence::Here(_) | Presence::Awaited => silence,
             gone @ Presence::Gone(_) => {
@@ -218,6 +223,11 @@ impl Qp {
                     true
                 }
                 Presence::Here(_) | Presence::Awaited => false,
+                Presence::Unshared if peer.is_congested() => {
+                    outcome = Err(DeliveryError::Busy);
+                    true
+                }
+                Presence::Unshared => !device.uses_multicast(peer.block()),
                 Presence::Gone(_) => true,
             };
             // The socket takes it to all of a process's members, so none may have had it.

@@ -1,0 +1,109 @@
+//! Which processes this one shares its memory with.
+//!
+//! A process shares only while it is dumpable and acts as the user who opened the device, and only with
+//! that user's other processes that share too. With all others it exchanges no descriptor: RC, UC and
+//! XRC use [packets on a local socket](crate::link::udp), and datagrams and the connection manager use
+//! messages on the peer's connection.
+//!
+//! Each end decides without waiting for the other, from names and credentials that the kernel keeps.
+//! The two can disagree only if one has just changed its user or become undumpable. Then the one that
+//! has offered its arena gets [`Message::Unshared`] in answer, and moves its
+//! QPs to packets. No request has gone through memory by then, since that needs the other's arena.
+//! Either outcome lasts for as long as both processes do.
+
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use softverbs_model::{QpnBlock, Result};
+use softverbs_os::credentials::{self, Credentials};
+use softverbs_os::socket::{self, Files, Listener, Name};
+use softverbs_os::{Doing, Fd};
+
+use super::{Message, Peer};
+use crate::Device;
+
+#[derive(Debug)]
+pub(super) struct Sharing {
+    /// The user who opened the device.
+    user: u32,
+    /// The user whom callers see in the credentials of our listener.
+    listening_user: u32,
+    is_willing: bool,
+    /// The name that tells the user's other processes that this one is willing.
+    name: Option<Fd>,
+}
+
+fn name(user: u32, block: QpnBlock) -> Name {
+    Name::new(format_args!("shares/{user}/{}", block.0))
+}
+
+impl Sharing {
+    pub fn new(device: &Device) -> Result<Self> {
+        let user = socket::user();
+        let is_willing =
+            credentials::is_dumpable() && device.door.works() && Credentials::are_reported();
+        let name = match is_willing.then(|| name(user, device.block()).claim()) {
+            // The block's last owner may not have closed all its sockets yet.
+            Some(Err(Errno::ADDRINUSE)) | None => None,
+            Some(name) => Some(name.doing("announce the choice of link")?),
+        };
+        Ok(Self {
+            user,
+            listening_user: user,
+            is_willing,
+            name,
+        })
+    }
+
+    /// Stops sharing with new peers, for good, if the program has changed its user or become
+    /// undumpable.
+    pub fn review(&mut self, listener: &Listener) {
+        let user = socket::user();
+        if user != self.user || !credentials::is_dumpable() {
+            (self.is_willing, self.name) = (false, None);
+        }
+        if user != self.listening_user && listener.renew_credentials().is_ok() {
+            self.listening_user = user;
+        }
+    }
+
+    /// Whether the process with these credentials was of the user who opened the device.
+    pub fn is_own_user(&self, peer: Credentials) -> bool {
+        peer.were_of(self.user)
+    }
+
+    /// Whether to share with a new peer that has offered its arena.
+    pub fn accepts(&self, peer: Credentials) -> bool {
+        self.is_willing && self.is_own_user(peer) && !peer.are_outdated()
+    }
+
+    /// Whether to offer our arena to a new peer. Its name is only a hint, since anyone can claim one.
+    pub fn offers(&self, device: &Device, block: QpnBlock, peer: Credentials) -> bool {
+        self.accepts(peer) && device.identity.probe().is_claimed(&name(self.user, block))
+    }
+}
+
+impl Device {
+    /// Moves the QPs that lead to `block` to packets, because its process has refused our arena.
+    pub(super) fn stop_sharing_with(&self, block: QpnBlock) {
+        for qp in self.qps.all() {
+            if qp.query().attributes.dest_qpn.block() == block {
+                qp.choose_link_again();
+            }
+        }
+        self.domains.choose_links_again(block);
+    }
+
+    /// Acts on the few messages that are taken from any user, and drops all others.
+    pub(super) fn receive_unshared(&self, from: &Arc<Peer>, message: Message) {
+        match &message {
+            Message::Datagram(datagram) if datagram.is_plausible(self) => {}
+            Message::Service(_) => self.read_local_packets(),
+            // The openers of an XRC domain tell each other of its events, even if they are undumpable.
+            Message::TargetNews { .. } if from.is_of_this_user() => {}
+            Message::XrcServer { .. } => {}
+            _ => return,
+        }
+        self.receive(from, message, Files::new());
+    }
+}
