@@ -8,7 +8,7 @@ use std::process::Command;
 
 use super::options::DeviceOptions;
 use super::variables::Variables;
-use super::{Failure, check, libraries, program, say, valgrind};
+use super::{Failure, check, libraries, program, rdma_only, say, valgrind};
 use softverbs_model::settings::LogLevel;
 use softverbs_observe::check::options::{HOOKS, Options};
 
@@ -58,6 +58,7 @@ impl Environment {
         if let Some(path) = env::var_os("PATH") {
             variables.set("PATH", search_path(&path, &unpacked.tools));
         }
+        rdma_only::add(&mut variables)?;
         Ok(Self {
             variables,
             log: settings.log,

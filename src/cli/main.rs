@@ -22,6 +22,7 @@ mod options;
 mod profile;
 mod program;
 mod progress;
+mod rdma_only;
 mod report;
 mod require;
 mod run;

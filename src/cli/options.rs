@@ -9,7 +9,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use super::variables::{self, Variables};
-use super::{Failure, faults, say};
+use super::{Failure, faults, rdma_only, say};
 use softverbs_model::settings::{self, Settings};
 use softverbs_model::{Profile, Seed};
 use softverbs_os::{netdev, random};
@@ -80,6 +80,11 @@ const OPTIONS: &[DeviceOption] = &[
         value: "SPEC|@FILE",
         help: "Inject a fault, such as call=ibv_reg_mr,nth=3 or op=write,status=RETRY_EXC_ERR or \
                port=down,after=1s; repeatable",
+    },
+    DeviceOption {
+        variable: rdma_only::VARIABLE,
+        value: SWITCH,
+        help: "Make UCX, MPI, libfabric, NIXL and NCCL use the device, and not their own shared memory or TCP",
     },
     DeviceOption {
         variable: settings::MAP_MEMORY,

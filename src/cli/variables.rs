@@ -22,6 +22,10 @@ impl Variables {
         found.map(|(_, value)| value.clone())
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.0.iter().map(|(name, _)| *name)
+    }
+
     pub fn set(&mut self, name: &'static str, value: impl Into<OsString>) {
         match self.0.iter_mut().find(|(other, _)| *other == name) {
             Some((_, old)) => *old = value.into(),

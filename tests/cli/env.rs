@@ -72,3 +72,32 @@ fn output_that_cannot_be_written_is_a_failure() {
     assert_eq!(outcome.status.code(), Some(125), "{outcome}");
     assert!(outcome.stderr.contains("No space left"), "{outcome}");
 }
+
+#[test]
+fn rdma_only_adds_the_variables_that_the_user_has_not_set() {
+    let host = Host::local().with("UCX_TLS", "ud_v").with("NCCL_NET", "");
+    let printed = |arguments: &str| {
+        let mut softverbs = host.softverbs();
+        softverbs.args(arguments.split(' ')).succeeds().stdout
+    };
+    let inside = printed("run --rdma-only -- printenv UCX_TLS NCCL_NET FI_PROVIDER");
+    assert_eq!(inside, "ud_v\n\nverbs\n");
+
+    let shown = printed("env --rdma-only");
+    assert!(shown.contains("export OMPI_MCA_pml='ucx'\n"), "{shown}");
+    assert!(!shown.contains("export UCX_TLS"), "{shown}");
+    assert!(!printed("env").contains("OMPI_MCA"));
+}
+
+#[test]
+fn the_variable_of_rdma_only_is_a_switch() {
+    let env = |value| {
+        let host = Host::local().with("SOFTVERBS_RDMA_ONLY", value);
+        host.softverbs().arg("env").finish()
+    };
+    assert!(env("yes").stdout.contains("FI_PROVIDER"));
+    assert!(!env("off").stdout.contains("FI_PROVIDER"));
+    let refused = env("perhaps");
+    assert_eq!(refused.status.code(), Some(2), "{refused}");
+    assert!(refused.stderr.contains("must be 0 or 1"), "{refused}");
+}

@@ -7,8 +7,9 @@ const ITERATIONS: usize = 50;
 
 pub fn pingpong(host: Host, endpoint: &str, size: usize, qp_type: &str) {
     let start = |server: &str| {
-        let arguments = format!("-p verbs -e {endpoint} -c -I {ITERATIONS} -S {size} {server}");
-        logged(&host, "fi_pingpong", &arguments).start()
+        let arguments = format!("-e {endpoint} -c -I {ITERATIONS} -S {size} {server}");
+        let mut command = logged(&host, "fi_pingpong", &arguments);
+        command.env("SOFTVERBS_RDMA_ONLY", "1").start()
     };
     let server = start("");
     server.wait_until_listening();

@@ -3,20 +3,18 @@
 use std::fs;
 
 use crate::common::{Host, Run};
-use crate::{assert_moved, logged, source, ucx};
+use crate::{assert_moved, logged, source};
 
 const RANKS: usize = 4;
 /// Counted at both ends, what the largest messages need: one to each other rank, a put and a get.
 const BYTES: usize = 2 * RANKS * (RANKS - 1 + 2) * (1 << 20);
 
-/// Open MPI takes UCX only for Mellanox adapters, unless it is told otherwise.
-const OPTIONS: &str = "--allow-run-as-root --bind-to none --mca mpi_yield_when_idle 1 \
-    --mca pml ucx --mca osc ucx --mca btl self \
-    --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any";
+const OPTIONS: &str = "--allow-run-as-root --bind-to none --mca mpi_yield_when_idle 1 -x HOME";
 
-/// Stands for `ssh HOST COMMAND`. The other host needs a name of its own, or it counts as this one.
+/// Stands for `ssh HOST COMMAND`, which passes on no variable. The other host needs a name of its own,
+/// or it counts as this one.
 const REMOTE_SHELL: &str = r#"shift
-exec nsenter --target "$RESIDENT" --net --mount unshare --uts sh -c "hostname there; $*""#;
+exec nsenter --target "$RESIDENT" --net --mount unshare --uts env -i PATH="$PATH" sh -c "hostname there; $*""#;
 
 /// Runs the job from the first of one or two hosts, with an equal share of the ranks on each.
 pub fn run(hosts: &[Host], transport: &str, qp_type: &str) {
@@ -35,7 +33,10 @@ pub fn run(hosts: &[Host], transport: &str, qp_type: &str) {
     mpirun.arg(format!("sh {}", remote_shell.display()));
     mpirun.env("RESIDENT", resident.id().to_string());
     mpirun.env("UCX_TLS", format!("{transport},self"));
-    let outcome = mpirun.envs(ucx::SETTINGS).arg(program).succeeds();
+    let outcome = mpirun
+        .env("SOFTVERBS_RDMA_ONLY", "1")
+        .arg(program)
+        .succeeds();
     for rank in 0..RANKS {
         let verdict = format!("rank {rank} of {RANKS} is right");
         assert!(outcome.stdout.contains(&verdict), "{outcome}");

@@ -6,11 +6,6 @@ use crate::{assert_moved, logged};
 /// With two tests at once, each turn of a ping-pong may cost a time slice.
 const ITERATIONS: usize = 100;
 
-pub const SETTINGS: [(&str, &str); 1] = [
-    // The strong fence of UCX 1.22 reads through a key that it has only on Mellanox adapters.
-    ("UCX_FENCE_MODE", "weak"),
-];
-
 /// `rc_v` is `rc_verbs`, with `ud_verbs` only to set connections up.
 const RC: (&str, &str) = ("rc_v", "RC");
 const UD: (&str, &str) = ("ud_v", "UD");
@@ -19,7 +14,8 @@ pub fn perftest(host: Host, (transport, qp_type): (&str, &str), test: &str, size
     let start = |server: &str| {
         let arguments = format!("{server} -t {test} -s {size} -n {ITERATIONS} -w 1");
         let mut command = logged(&host, "ucx_perftest", &arguments);
-        command.envs(SETTINGS).env("UCX_TLS", transport).start()
+        command.env("SOFTVERBS_RDMA_ONLY", "1");
+        command.env("UCX_TLS", transport).start()
     };
     let server = start("");
     server.wait_until_listening();
