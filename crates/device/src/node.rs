@@ -217,7 +217,9 @@ impl Device {
                     .inspect(|it| _ = it.ends(&self.host()));
             }
             Message::Attend(Attend::Store) => self.assist_peers(),
-            Message::GrantWanted if self.xrc_connects(from.block()) => from.grant(),
+            Message::GrantWanted if self.xrc_connects(from.block()) && from.settle_on_memory() => {
+                from.grant()
+            }
             Message::Staging {
                 index,
                 from: qpn,
@@ -247,6 +249,7 @@ impl Device {
             }
             Message::Hello(_)
             | Message::Unshared { .. }
+            | Message::Withheld
             | Message::Packets { .. }
             | Message::Grant { .. }
             | Message::GrantWanted

@@ -158,6 +158,28 @@ PAIR(a_process_that_becomes_undumpable_talks, USERS)
 	talk(open_then_become_undumpable, open_device);
 }
 
+/* They have each other's arenas from a datagram, and would get the rest with their first connection. */
+PAIR(a_server_that_drops_root_after_a_datagram_gets_no_memory, USERS)
+{
+	if (responder)
+		prepare_to_change_user();
+	open_device();
+	exchange_messages(IBV_QPT_UD);
+	meet();
+	int ways = ways_to_memory();
+	if (responder)
+		change_user();
+	meet();
+	exchange_messages(IBV_QPT_UC);
+	exchange_messages(IBV_QPT_UD);
+	exchange_messages(IBV_QPT_RC);
+	use_each_others_memory();
+	/* Only /proc tells of the change, so it takes real root and one PID namespace. */
+	if (responder && !first_user && getppid() > 1)
+		EQUAL(ways_to_memory(), ways);
+	meet();
+}
+
 /* They have had each other's memory anyway. */
 PAIR(a_connection_outlasts_a_change_of_user, USERS)
 {

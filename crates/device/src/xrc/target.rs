@@ -266,7 +266,7 @@ impl Target {
         let (device, sender) = (&self.context.device, attributes.dest_qpn);
         match device.choose_link(&attributes.address, sender) {
             Ok(Some(_)) => self.publish_route(Some((attributes, Carrier::Udp))),
-            Ok(None) if device.fabric.peer(sender.block()).is_unshared() => {
+            Ok(None) if !device.fabric.peer(sender.block()).settle_on_memory() => {
                 self.publish_route(Some((attributes, Carrier::LocalSocket)));
             }
             Ok(None) => self.send_domain(attributes.dest_qpn),

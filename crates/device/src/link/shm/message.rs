@@ -15,6 +15,9 @@ pub enum Message {
     Hello(Hello),
     /// Opens or answers a connection on which no descriptors pass. `block` is the sender's, so it says.
     Unshared { fabric: u64, block: u16 },
+    /// Comes in place of the first grant if the receiver has changed its user since the hellos. From
+    /// then on the connection is as after [`Message::Unshared`].
+    Withheld,
     /// Opens a connection on which only RoCE packets follow.
     Packets { fabric: u64 },
     /// The sender serves the XRC target that the receiver's QP `index` is connected to, and takes its

@@ -74,7 +74,7 @@ pub struct Peer {
     block: QpnBlock,
     reach: OnceLock<Arc<Reach>>,
     gone: OnceLock<Option<&'static str>>,
-    /// It is set under the lock of `link`, and only while there is no `reach`.
+    /// It is set under the lock of `link`, and only before any request has gone through memory.
     is_unshared: AtomicBool,
     /// Datagrams on the socket that it has not taken yet.
     datagrams: AtomicU32,
@@ -110,6 +110,8 @@ struct Link {
     awaits_hello: bool,
     /// What the socket has not taken yet. For this process itself, what the engine has not.
     outbox: VecDeque<(Message, Option<Enclosure>)>,
+    /// Whether a QP or an XRC domain relies on the choice between memory and packets.
+    is_settled: bool,
     /// Whether it has been given a way to our memory.
     is_granted: bool,
     /// When we last asked it for one to its own.
@@ -128,6 +130,7 @@ impl Peer {
             crossed: None,
             awaits_hello: false,
             outbox: VecDeque::new(),
+            is_settled: false,
             is_granted: false,
             grant_wanted: None,
             backoff: Backoff::default(),
@@ -187,6 +190,28 @@ impl Peer {
         }
     }
 
+    /// Says whether connected QPs reach it through memory. The first call decides: a process that has
+    /// changed its user since we met gets no further descriptor.
+    pub fn settle_on_memory(&self) -> bool {
+        let link = &mut *lock(&self.link);
+        if !std::mem::replace(&mut link.is_settled, true)
+            && !self.is_unshared()
+            && (link.connection.as_ref()).is_some_and(|it| it.credentials().are_outdated())
+            && let Some(device) = self.device()
+        {
+            self.is_unshared.store(true, SeqCst);
+            link.outbox.push_back((Message::Withheld, None));
+            self.flush(&device, link);
+        }
+        !self.is_unshared()
+    }
+
+    /// Whether [`Message::Withheld`] may yet come in place of its grant, since we have changed our user.
+    #[inline]
+    pub fn may_withhold(&self) -> bool {
+        (self.reach.get()).is_some_and(|it| it.pages.get().is_none()) && !self.is_of_this_user()
+    }
+
     /// Sends the grant, if it has been given.
     pub(super) fn send_grant(&self) {
         if let Some(device) = self.device().filter(|_| lock(&self.link).is_granted) {
@@ -242,9 +267,9 @@ impl Peer {
     pub fn presence<'a>(&'a self, me: &'a ProcessIdentity) -> Presence<'a> {
         match (self.gone.get(), self.reach.get()) {
             (Some(why), _) => Presence::Gone(*why),
-            (None, None) if self.is_unshared() => Presence::Unshared,
-            (None, None) => Presence::Awaited,
             (None, Some(reach)) if reach.has_died() => Presence::Gone(None),
+            (None, _) if self.is_unshared() => Presence::Unshared,
+            (None, None) => Presence::Awaited,
             (None, Some(reach)) => Presence::Here(reach.host(self, me)),
         }
     }
@@ -525,8 +550,9 @@ impl Peer {
                 Ok((Some(Message::Hello(_) | Message::Grant { .. }), _)) if self.is_unshared() => {
                     continue;
                 }
-                Ok((Some(Message::Unshared { .. }), _)) => {
-                    let has_refused = self.is_awaited();
+                Ok((Some(refusal @ (Message::Unshared { .. } | Message::Withheld)), _)) => {
+                    let has_refused =
+                        self.is_awaited() || refusal == Message::Withheld && !self.is_unshared();
                     self.is_unshared.fetch_or(has_refused, SeqCst);
                     link.awaits_hello = false;
                     link.heard(device);
@@ -559,7 +585,10 @@ impl Peer {
                 Ok((Some(Message::OtherFabric), _)) => {
                     Some("is on another fabric (SOFTVERBS_FABRIC)")
                 }
-                Ok((Some(message), files)) => return Some((message, files)),
+                Ok((Some(message), files)) => {
+                    link.is_settled |= matches!(message, Message::Domain { .. });
+                    return Some((message, files));
+                }
                 Ok((None, _)) => Some(OTHER_VERSION),
                 Err(Errno::AGAIN) => return None,
                 // Its own call has brought the descriptors that this hello repeats.

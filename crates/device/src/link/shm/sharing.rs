@@ -9,7 +9,9 @@
 //! The two can disagree only if one has just changed its user or become undumpable. Then the one that
 //! has offered its arena gets [`Message::Unshared`] in answer, and moves its
 //! QPs to packets. No request has gone through memory by then, since that needs the other's arena.
-//! Either outcome lasts for as long as both processes do.
+//!
+//! Processes that have exchanged arenas look once more, when the first QP is connected
+//! ([`Peer::settle_on_memory`]). That outcome lasts for as long as both processes do.
 
 use std::sync::Arc;
 
@@ -102,6 +104,8 @@ impl Device {
             // The openers of an XRC domain tell each other of its events, even if they are undumpable.
             Message::TargetNews { .. } if from.is_of_this_user() => {}
             Message::XrcServer { .. } => {}
+            // It has worked on our arena before it changed its user.
+            Message::Attend(_) if from.reach().is_some() => {}
             _ => return,
         }
         self.receive(from, message, Files::new());

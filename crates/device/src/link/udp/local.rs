@@ -85,7 +85,7 @@ impl Device {
         let (address, peer) = (&attributes.address, attributes.dest_qpn);
         let gid = Subject::toward(qpn, address, peer).peer.unwrap_or_default();
         if qp_type != QpType::XrcSend {
-            let is_unshared = self.fabric.peer(peer.block()).is_unshared();
+            let is_unshared = !self.fabric.peer(peer.block()).settle_on_memory();
             return is_unshared.then(|| self.local_path(peer, gid)).transpose();
         }
         // An XRC target's number does not name a process, so the target's side chooses, and tells us.

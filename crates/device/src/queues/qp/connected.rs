@@ -130,6 +130,9 @@ impl Qp {
         let host = peer.presence(&self.device.identity).host_of(qpn)?;
         let responder = Responder::enter(host, qpn, self.qp_type)?;
         self.check_connection(&responder, attributes)?;
+        if peer.may_withhold() && responder.slot().dest_qpn() == self.qpn {
+            return Err(DeliveryError::Busy);
+        }
         self.transfer(&responder, attributes, work, len, offset)
     }
 
