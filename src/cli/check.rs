@@ -17,7 +17,7 @@ use softverbs_observe::check::options::{self, Options};
 use softverbs_observe::check::render::Style;
 use softverbs_observe::check::rule::Rule;
 
-/// Which findings count. Each flag overrides its variable.
+/// Which findings count, and how they are shown. Each flag overrides its variable.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Checker options")]
 pub struct PolicyFlags {
@@ -30,6 +30,10 @@ pub struct PolicyFlags {
     /// Drop the findings that this file names [env: SOFTVERBS_SUPPRESSIONS]
     #[arg(long, value_name = "FILE")]
     suppressions: Option<PathBuf>,
+    /// Show this many of the program's frames in each stack, or all frames, even those of libraries
+    /// [default: 6] [env: SOFTVERBS_STACK_DEPTH]
+    #[arg(long, value_name = "COUNT|all")]
+    stack_depth: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -58,6 +62,9 @@ impl PolicyFlags {
         }
         if let Some(path) = &self.suppressions {
             variables.set(options::SUPPRESSIONS, path);
+        }
+        if let Some(depth) = &self.stack_depth {
+            variables.set(options::STACK_DEPTH, depth);
         }
         variables
     }
@@ -95,18 +102,16 @@ pub fn resolve(flags: &Variables, all: &mut Variables) -> Result<Option<Options>
 
 pub fn run(run: &RunFlags, flags: &CheckFlags) -> Result<i32, Failure> {
     let environment = Environment::prepare(&run.device, &flags.variables(), None)?;
-    environment
-        .checker
-        .as_ref()
-        .map_or(Ok(()), prepare_report)?;
+    let chosen = environment.checker.clone().unwrap_or_default();
+    prepare_report(&chosen)?;
 
     let mut collector =
         NamedTempFile::with_prefix("softverbs-check-").map_err(Failure::Collector)?;
     let mut child = environment.command(&run.command);
     child.env(options::COLLECTOR, collector.path());
 
-    let (style, mut shown, mut unread) =
-        (Style::of(&io::stderr()), Findings::default(), Vec::new());
+    let style = Style::of(&io::stderr()).with_depth(chosen.stack_depth);
+    let (mut shown, mut unread) = (Findings::default(), Vec::new());
     let mut show = || {
         let _ = collector.read_to_end(&mut unread);
         let whole = unread

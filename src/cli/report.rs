@@ -32,8 +32,10 @@ pub struct Flags {
 
 pub fn run(flags: &Flags) -> Result<i32, Failure> {
     let options = resolve(&flags.policy.variables(), &mut Variables::default())?;
-    let (findings, problems) = read(&flags.files, &options.unwrap_or_default().policy);
-    let (style, all) = (Style::of(&io::stdout()), findings.as_slice());
+    let options = options.unwrap_or_default();
+    let (findings, problems) = read(&flags.files, &options.policy);
+    let style = Style::of(&io::stdout()).with_depth(options.stack_depth);
+    let all = findings.as_slice();
     if flags.generate_suppressions {
         print(Suppressions::generate(all))?;
     } else if !all.is_empty() || problems.is_empty() {

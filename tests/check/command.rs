@@ -176,6 +176,25 @@ tests! {
         }
     }
 
+    fn library_frames_are_folded_and_the_program_is_blamed(host) {
+        let library = compile("libucp.so.0", &["tests/check/layers.c", "-DLIBRARY", "-shared", "-fPIC"]);
+        let program = compile("check-layers", &["tests/check/layers.c", library.to_str().unwrap()]);
+        let outcome = check(host, &[], &program).finish();
+        // The program is C, so no C++ runtime is there to demangle the name.
+        assert_ends(&outcome, FOUND_ERRORS, "] in Pool::grow at layers.c:");
+        assert!(outcome.stderr.contains("41 frames of libucp.so.0\n") && outcome.stderr.contains(" main "), "{outcome}");
+
+        let shown = |depth| report(host, &["--stack-depth", depth, REPORT]).stdout;
+        assert!(shown("1").contains(" Pool::grow ") && !shown("1").contains(" main "), "{}", shown("1"));
+        assert_eq!(shown("all").matches(" descend ").count(), 41, "{}", shown("all"));
+        assert_ends(&report(host, &["--stack-depth", "0", REPORT]), 2, "--stack-depth is \"0\": it must be");
+
+        let generated = report(host, &["--generate-suppressions", REPORT]);
+        assert_ends(&generated, 0, " Pool::grow\n");
+        fs::write(host.home().join("known"), generated.stdout).unwrap();
+        assert_ends(&check(host, &["--suppressions", "known"], &program).finish(), 0, "0 errors");
+    }
+
     fn an_allocator_that_maps_under_its_lock_is_not_entered_again(host) {
         let allocator = compile("allocator.so", &["tests/check/allocator.c", "-shared", "-fPIC"]);
         let mut command = check(host, &[], &*CASES);

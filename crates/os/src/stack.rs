@@ -14,11 +14,9 @@ use std::sync::{Arc, OnceLock};
 use super::program::is_linked_in;
 use super::symbols::Module;
 
-/// The most frames of the program that are kept. When this library is linked in, its own frames
-/// cannot be told by their address, and are among them.
-fn depth() -> usize {
-    if is_linked_in() { 96 } else { 24 }
-}
+/// The most frames that are kept. That is enough to get through MPI, UCX or an async runtime to the
+/// program's own code, even when this library is linked in and its frames are among them.
+const DEPTH: usize = 128;
 
 /// How many stack pointers a thread remembers, and how many stacks for each.
 const CACHED: (usize, usize) = (1024, 32);
@@ -163,7 +161,7 @@ extern "C" fn step(context: *mut c_void, walker: *mut c_void) -> c_int {
         )
     };
     let frame = std::mem::replace(&mut walker.frame_start, frame_end)..frame_end;
-    if address == 0 || walker.addresses.len() == depth() {
+    if address == 0 || walker.addresses.len() == DEPTH {
         return STOP;
     }
     if frame_end > walker.anchor {

@@ -1,8 +1,7 @@
 //! Function names and source lines for this process's code addresses.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -208,25 +207,28 @@ fn section(file: &object::File<'static>, name: &str) -> Option<&'static [u8]> {
     }
 }
 
-fn demangle(name: &str) -> String {
-    match addr2line::demangle_auto(name.into(), None) {
-        Cow::Owned(rust) => rust,
-        Cow::Borrowed(_) => demangle_cpp(name).unwrap_or_else(|| name.into()),
+/// The readable form of a Rust or C++ symbol. Any other name is returned as it is.
+pub fn demangle(name: &str) -> String {
+    // The C++ grammar also reads bare types, and would turn a C function `f` into `float`.
+    match name.starts_with("_Z") || name.starts_with("_R") {
+        true => addr2line::demangle_auto(name.into(), None).into_owned(),
+        false => name.into(),
     }
 }
 
-/// A program that has C++ names has the C++ runtime too, which can read them.
-fn demangle_cpp(name: &str) -> Option<String> {
-    type Demangle =
-        unsafe extern "C" fn(*const c_char, *mut c_char, *mut usize, *mut c_int) -> *mut c_char;
-    let name = CString::new(name).ok().filter(|_| name.starts_with("_Z"))?;
-    // SAFETY: the C++ ABI gives the function this type. It returns null, or a string from `malloc`.
-    unsafe {
-        let function = libc::dlsym(libc::RTLD_DEFAULT, c"__cxa_demangle".as_ptr());
-        let function = std::mem::transmute::<*mut c_void, Option<Demangle>>(function)?;
-        let plain = function(name.as_ptr(), null_mut(), null_mut(), &mut 0);
-        let text = (!plain.is_null()).then(|| CStr::from_ptr(plain).to_string_lossy().into_owned());
-        libc::free(plain.cast());
-        text
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_rust_and_cpp_symbols_are_demangled() {
+        for (symbol, name) in [
+            ("_ZN4Pool4growEi", "Pool::grow(int)"),
+            ("_ZN4core3mem4drop17h0123456789abcdefE", "core::mem::drop"),
+            ("f", "f"),
+            ("_Zebra", "_Zebra"),
+        ] {
+            assert_eq!(demangle(symbol), name);
+        }
     }
 }

@@ -49,4 +49,9 @@ impl Finding {
     pub fn blamed_frames(&self) -> &[StackFrame] {
         self.stacks.first().map_or(&[], |stack| &stack.frames)
     }
+
+    /// The frame of that call at which the program's own code begins.
+    pub fn blamed_frame(&self) -> Option<&StackFrame> {
+        super::frames::blamed(self.blamed_frames())
+    }
 }

@@ -12,6 +12,41 @@ const INLINED: [&str; 4] = [
     "src/api/cq/",
 ];
 
+/// A shared library in one of these directories is not the program's own.
+const LIBRARY_DIRECTORIES: [&str; 5] = [
+    "/lib/",
+    "/lib64/",
+    "/usr/lib",
+    "/usr/local/lib",
+    "/nix/store/",
+];
+
+/// How the file names of RDMA middleware and language runtimes begin. Clusters install these anywhere.
+const MIDDLEWARE: [&str; 22] = [
+    "libc.so",
+    "libc++",
+    "libfabric",
+    "libffi",
+    "libgloo",
+    "libgomp",
+    "libhcoll",
+    "libmpi",
+    "libnccl",
+    "libnvshmem",
+    "libopen-pal",
+    "libpython",
+    "librccl",
+    "librdmacm",
+    "libstdc++",
+    "libtorch",
+    "libucc",
+    "libucm",
+    "libucp",
+    "libucs",
+    "libuct",
+    "mca_",
+];
+
 /// Keeps the frames from the caller of the verb up to `main` or the thread's start function.
 pub fn of_program(all: impl Iterator<Item = StackFrame>) -> Vec<StackFrame> {
     let mut frames: Vec<_> = all.take_while(|frame| !is_rust_runtime(frame)).collect();
@@ -60,6 +95,58 @@ fn is_rust_runtime(frame: &StackFrame) -> bool {
     is_named(frame, |name| name.contains("__rust_begin_short_backtrace"))
 }
 
+/// The frame that a finding blames: the innermost one of the program's own code, or else the
+/// innermost of all.
+pub fn blamed(frames: &[StackFrame]) -> Option<&StackFrame> {
+    let own = frames.iter().find(|frame| library(frame).is_none());
+    own.or(frames.first())
+}
+
+/// The name of the library or runtime that a frame belongs to, or `None` for the program's own code.
+pub fn library(frame: &StackFrame) -> Option<&str> {
+    let compiled_in = || match &frame.file {
+        Some(file) => library_of_source(file),
+        None => library_of_function(frame.function.as_deref()?),
+    };
+    library_of_module(&frame.module).or_else(compiled_in)
+}
+
+fn library_of_module(path: &str) -> Option<&str> {
+    let name = file_name(path);
+    let is_installed =
+        path.contains("-packages/") || LIBRARY_DIRECTORIES.iter().any(|it| path.starts_with(it));
+    let is_known = MIDDLEWARE.iter().any(|start| name.starts_with(start));
+    let is_python = name.strip_prefix("python").is_some_and(|version| {
+        version.is_empty() || version.starts_with(|c: char| c.is_ascii_digit())
+    });
+    (is_python || name.contains(".so") && (is_installed || is_known)).then_some(name)
+}
+
+/// Recognises code that is compiled into the program: Rust crates, and C and C++ headers.
+fn library_of_source(file: &str) -> Option<&str> {
+    if file.starts_with("/rustc/")
+        || file.contains("/rustlib/src/")
+        || file.contains("/include/c++/")
+    {
+        return Some("std");
+    }
+    // Cargo unpacks into `registry/src/INDEX/NAME-VERSION` and `git/checkouts/NAME-HASH`.
+    let directory = |marker, index| file.split_once(marker)?.1.split('/').nth(index);
+    if let Some(package) = directory("/registry/src/", 1).or(directory("/git/checkouts/", 0)) {
+        return Some(package);
+    }
+    file.strip_prefix("/usr/include/")?.split('/').next()
+}
+
+/// Recognises the usual runtimes in a program that has no debug information.
+fn library_of_function(function: &str) -> Option<&str> {
+    match function.trim_start_matches('<').split_once("::")?.0 {
+        "std" | "core" | "alloc" | "__gnu_cxx" => Some("std"),
+        name @ ("tokio" | "futures_util" | "futures_executor") => Some(name),
+        _ => None,
+    }
+}
+
 /// The last part of a path.
 pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
@@ -82,6 +169,69 @@ pub fn without_parameters(name: &str) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn libraries_and_runtimes_are_told_from_the_program() {
+        let registry = "/home/me/.cargo/registry/src/index-1949cf/tokio-1.55.0/src/task.rs";
+        for (module, file, function, expected) in [
+            (
+                "/opt/hpcx/ucx/lib/libucp.so.0",
+                None,
+                None,
+                Some("libucp.so.0"),
+            ),
+            (
+                "/usr/lib64/libpool.so.1",
+                Some("pool.c"),
+                None,
+                Some("libpool.so.1"),
+            ),
+            ("/v/site-packages/engine.so", None, None, Some("engine.so")),
+            ("/usr/bin/python3.11", None, None, Some("python3.11")),
+            (
+                "/app",
+                Some("/rustc/4a4e/library/core/src/ptr/mod.rs"),
+                None,
+                Some("std"),
+            ),
+            ("/app", Some(registry), None, Some("tokio-1.55.0")),
+            (
+                "/app",
+                Some("/usr/include/c++/12/bits/unique_ptr.h"),
+                None,
+                Some("std"),
+            ),
+            (
+                "/app",
+                None,
+                Some("core::ptr::drop_in_place<app::Pool>"),
+                Some("std"),
+            ),
+            (
+                "/app",
+                None,
+                Some("<app::Pool as core::ops::drop::Drop>::drop"),
+                None,
+            ),
+            (
+                "/app",
+                Some("/src/core/pool.cc"),
+                Some("core::Pool::grow()"),
+                None,
+            ),
+            ("/usr/bin/ib_send_lat", None, None, None),
+            ("/usr/src/app/libpool.so", None, None, None),
+            ("/build/python_bridge_test", None, None, None),
+        ] {
+            let frame = StackFrame {
+                module: module.into(),
+                file: file.map(String::from),
+                function: function.map(String::from),
+                ..StackFrame::default()
+            };
+            assert_eq!(library(&frame), expected, "{frame:?}");
+        }
+    }
 
     #[test]
     fn only_the_last_list_of_a_name_is_its_parameters() {

@@ -5,6 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
 use super::finding::Finding;
+use super::render::StackDepth;
 use super::rule::{Rule, Severity};
 use super::suppressions::Suppressions;
 use softverbs_model::settings;
@@ -15,8 +16,9 @@ pub const ALLOW: &str = "SOFTVERBS_ALLOW";
 pub const DENY: &str = "SOFTVERBS_DENY";
 pub const SUPPRESSIONS: &str = "SOFTVERBS_SUPPRESSIONS";
 pub const ABORT: &str = "SOFTVERBS_ABORT";
+pub const STACK_DEPTH: &str = "SOFTVERBS_STACK_DEPTH";
 /// The variables that users may set.
-pub const VARIABLES: [&str; 6] = [CHECK, ALLOW, DENY, ABORT, REPORT, SUPPRESSIONS];
+pub const VARIABLES: [&str; 7] = [CHECK, ALLOW, DENY, ABORT, REPORT, SUPPRESSIONS, STACK_DEPTH];
 /// Names the internal report file that `softverbs check` reads while its command runs.
 pub const COLLECTOR: &str = "SOFTVERBS_INTERNAL_COLLECTOR";
 /// The library that has the allocator and `mmap` hooks.
@@ -30,6 +32,7 @@ pub struct Options {
     pub collector: Option<PathBuf>,
     /// Whether the process aborts at its first error.
     pub aborts: bool,
+    pub stack_depth: StackDepth,
     /// Whether findings are kept in memory for a Rust test to take, instead of being printed.
     pub keeps: bool,
 }
@@ -71,6 +74,10 @@ impl Options {
             Suppressions::read(path.as_ref())
                 .map_err(|why| format!("{SUPPRESSIONS} is {path:?}: {why}"))
         });
+        let stack_depth = value(STACK_DEPTH).map(|depth| {
+            (depth.to_string_lossy().parse())
+                .map_err(|why| format!("{STACK_DEPTH} is {depth:?}: {why}"))
+        });
         let report = value(REPORT).map(std::path::absolute).transpose();
         Ok(Some(Self {
             policy: Policy {
@@ -81,6 +88,7 @@ impl Options {
             report: report.map_err(|error| format!("{REPORT} cannot be used: {error}"))?,
             collector: value(COLLECTOR).map(PathBuf::from),
             aborts: switch(ABORT)?,
+            stack_depth: stack_depth.transpose()?.unwrap_or_default(),
             keeps: false,
         }))
     }

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use super::finding::Finding;
 use super::options::Options;
-use super::render::Style;
+use super::render::{StackDepth, Style};
 
 /// The bytes reserved at the end of a line for the count and the closing brace.
 const TAIL: usize = 16;
@@ -21,6 +21,7 @@ const TAIL: usize = 16;
 pub struct Output {
     report: Option<PathBuf>,
     collector: Option<PathBuf>,
+    stack_depth: StackDepth,
     /// Where each finding has been written, by the finding's number.
     lines: HashMap<usize, Vec<Line>>,
     pub kept: Option<Vec<Finding>>,
@@ -46,6 +47,7 @@ impl Output {
         Self {
             report,
             collector: options.collector.clone(),
+            stack_depth: options.stack_depth,
             lines: HashMap::new(),
             kept: options.keeps.then(Vec::new),
         }
@@ -66,7 +68,8 @@ impl Output {
             .as_ref()
             .and_then(|path| Line::append(path, finding, false).ok());
         if collected.is_none() {
-            print_to_stderr(&Style::of(&io::stderr()).finding(finding));
+            let style = Style::of(&io::stderr()).with_depth(self.stack_depth);
+            print_to_stderr(&style.finding(finding));
         }
         self.lines
             .insert(number, collected.into_iter().chain(reported).collect());

@@ -2,21 +2,49 @@
 
 use std::env;
 use std::io::IsTerminal;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use super::finding::{Finding, Stack, StackFrame};
-use super::frames::{file_name, without_parameters};
+use super::frames::{file_name, library, without_parameters};
 use super::rule::Severity;
 use super::terminal::{Brush, Colour};
 use softverbs_model::text::{counted, plain};
 
-/// The most frames shown of each stack: in a note, and in a warning or an error.
-const SHOWN: (usize, usize) = (2, 6);
+/// How many of the program's frames a stack shows by default, in a note and in other findings.
+const NOTE_FRAMES: usize = 2;
+const FINDING_FRAMES: usize = 6;
 /// The widest that the column of function names grows. A longer name overflows it.
 const NAME_WIDTH: usize = 32;
 const LINE_WIDTH: usize = 100;
 
+/// How much of each stack is shown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum StackDepth {
+    #[default]
+    BySeverity,
+    /// This many frames of the program's own code. Library frames between them are folded.
+    Frames(NonZeroUsize),
+    /// Every frame, with none folded.
+    All,
+}
+
+impl FromStr for StackDepth {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim() {
+            all if all.eq_ignore_ascii_case("all") => Ok(Self::All),
+            count => {
+                (count.parse().map(Self::Frames)).or(Err("it must be a number from 1 up, or all"))
+            }
+        }
+    }
+}
+
 pub struct Style {
+    depth: StackDepth,
     brush: Brush,
     /// A source file under this directory is shown by its relative path, any other by its name.
     directory: PathBuf,
@@ -25,9 +53,19 @@ pub struct Style {
 impl Style {
     pub fn of(stream: &impl IsTerminal) -> Self {
         Self {
+            depth: StackDepth::default(),
             brush: Brush::of(stream),
             directory: env::current_dir().unwrap_or_default(),
         }
+    }
+
+    pub fn with_depth(self, depth: StackDepth) -> Self {
+        Self { depth, ..self }
+    }
+
+    /// Such as "in fetch_page at stale.c:45".
+    pub fn location(&self, frame: &StackFrame) -> String {
+        format!("in {} at {}", function(frame), self.place(frame))
     }
 
     fn title(&self, finding: &Finding) -> String {
@@ -84,11 +122,6 @@ impl Style {
     fn stacks(&self, finding: &Finding) -> Vec<String> {
         let mut rows = Vec::new();
         for (index, Stack { label, pid, frames }) in finding.stacks.iter().enumerate() {
-            let most = if finding.severity == Severity::Note {
-                SHOWN.0
-            } else {
-                SHOWN.1
-            };
             // Leave out the callers that this stack shares with the first, which has shown them.
             let shared = frames
                 .iter()
@@ -97,16 +130,16 @@ impl Style {
             let shared = shared
                 .take_while(|(ours, first)| index > 0 && ours == first)
                 .count();
-            let most = most.min(frames.len() - shared).max(1);
-            for (depth, frame) in frames.iter().take(most).enumerate() {
-                let (mut heading, mut place) = (String::new(), self.place(frame));
+            let shown = self.frame_rows(frames, shared, finding.severity);
+            for (depth, [name, mut place]) in shown.into_iter().enumerate() {
+                let mut heading = String::new();
                 if depth == 0 {
                     heading = format!("{} at", plain(label));
                 }
                 if depth == 0 && *pid != finding.pid {
                     place += &format!("  (process {pid})");
                 }
-                rows.push([heading, function(frame), place]);
+                rows.push([heading, name, place]);
             }
         }
         let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
@@ -116,6 +149,43 @@ impl Style {
             format!("  {label}  {name:names$}  {place}")
         };
         rows.iter().map(line).collect()
+    }
+
+    /// The function and the place of each row of one stack. The last `shared` frames are left out,
+    /// unless the blamed frame is among them.
+    fn frame_rows(
+        &self,
+        frames: &[StackFrame],
+        shared: usize,
+        severity: Severity,
+    ) -> Vec<[String; 2]> {
+        let row = |frame| [function(frame), self.place(frame)];
+        let most = match self.depth {
+            StackDepth::All => return frames.iter().map(row).collect(),
+            StackDepth::Frames(count) => count.get(),
+            StackDepth::BySeverity if severity == Severity::Note => NOTE_FRAMES,
+            StackDepth::BySeverity => FINDING_FRAMES,
+        };
+        let unshared = frames.len() - shared;
+        let own = (0..frames.len()).filter(|at| library(&frames[*at]).is_none());
+        let (mut rows, mut next) = (Vec::new(), 0);
+        for at in own.take(most) {
+            if at >= unshared && !rows.is_empty() {
+                break;
+            }
+            match &frames[next..at] {
+                [] => {}
+                [single] => rows.push(row(single)),
+                several => rows.push(["...".into(), folded(several)]),
+            }
+            rows.push(row(&frames[at]));
+            next = at + 1;
+        }
+        if rows.is_empty() {
+            // The stack has only library frames, so they are all that there is to show.
+            rows.extend(frames.iter().take(most.min(unshared).max(1)).map(row));
+        }
+        rows
     }
 
     /// Renders the totals, and then one line for each finding with its count.
@@ -134,8 +204,8 @@ impl Style {
         ) + "\n";
         for finding in &sorted {
             text += &format!("  {}", self.title(finding));
-            if let Some(frame) = finding.blamed_frames().first() {
-                text += &format!(" in {} at {}", function(frame), self.place(frame));
+            if let Some(frame) = finding.blamed_frame() {
+                text += &format!(" {}", self.location(frame));
             }
             if finding.count > 1 {
                 text += &format!(", {} times", finding.count);
@@ -157,6 +227,17 @@ impl Style {
 
 fn function(frame: &StackFrame) -> String {
     plain(without_parameters(frame.function.as_deref().unwrap_or("?")))
+}
+
+/// Such as "7 frames of libuct.so.0, libucp.so.0".
+fn folded(frames: &[StackFrame]) -> String {
+    let mut names = Vec::new();
+    for name in frames.iter().filter_map(library) {
+        if !names.contains(&name) {
+            names.push(name);
+        }
+    }
+    plain(&format!("{} frames of {}", frames.len(), names.join(", ")))
 }
 
 fn wrap(text: &str) -> String {

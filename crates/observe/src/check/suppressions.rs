@@ -14,6 +14,7 @@ use super::finding::{Finding, StackFrame};
 use super::frames::{file_name, without_parameters};
 use super::rule::Rule;
 use softverbs_model::text_file::{self, FileError};
+use softverbs_os::symbols::demangle;
 
 const VERSION: u64 = 1;
 const LONGEST_FILE: u64 = 16 << 20;
@@ -61,7 +62,7 @@ impl Suppressions {
         let literal = |name: &str| name.replace(is_unfit, "*");
         let mut entries = HashSet::new();
         for finding in findings {
-            let name = finding.blamed_frames().first().and_then(|frame| {
+            let name = finding.blamed_frame().and_then(|frame| {
                 let module = Some(file_name(&frame.module)).filter(|name| !name.is_empty());
                 frame.function.as_deref().map(without_parameters).or(module)
             });
@@ -108,7 +109,11 @@ fn without_comment(line: &str) -> &str {
 
 /// Whether the pattern matches the frame's function, source file, source line or module.
 fn matches_frame(pattern: &str, frame: &StackFrame) -> bool {
-    let is_function = |name| matches(pattern, name) || matches(pattern, without_parameters(name));
+    let is_function = |name| {
+        matches(pattern, name)
+            || matches(pattern, without_parameters(name))
+            || pattern.starts_with("_Z") && demangle(pattern) == name
+    };
     let is_source = |file: &str| match (pattern.rsplit_once(':'), frame.line) {
         (Some((path, number)), Some(line)) if number.parse() == Ok(line) => {
             matches_path(path, file)
@@ -179,6 +184,7 @@ mod tests {
         for (pattern, expected) in [
             ("Pool::grow", true),
             ("Pool::grow(int)", true),
+            ("_ZN4Pool4growEi", true),
             ("grow.cc", true),
             ("src/grow.cc", true),
             ("./src/*", true),
