@@ -9,7 +9,7 @@ use tempfile::NamedTempFile;
 use super::Failure;
 use super::environment::Environment;
 use super::findings::{self, FOUND_ERRORS, Findings};
-use super::require;
+use super::job::{self, Requirement};
 use super::run::RunFlags;
 use super::variables::{self, Variables};
 use softverbs_observe::check::finding::Finding;
@@ -125,7 +125,7 @@ pub fn run(run: &RunFlags, flags: &CheckFlags) -> Result<i32, Failure> {
             }
         }
     };
-    let finished = require::watch(&run.require, &mut child, &mut show)?;
+    let finished = job::watch(&run.job, Requirement::Device, &mut child, &mut show)?;
     show();
 
     // Read the reports again, since repeat counts have grown since the findings were printed.
@@ -135,7 +135,7 @@ pub fn run(run: &RunFlags, flags: &CheckFlags) -> Result<i32, Failure> {
     let _ = io::stderr().write_all(style.summary(all.as_slice()).as_bytes());
     finished.complain();
     Ok(if all.has_errors() {
-        FOUND_ERRORS
+        finished.end_with(FOUND_ERRORS)
     } else {
         finished.end()
     })

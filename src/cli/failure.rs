@@ -22,7 +22,7 @@ pub enum Failure {
     Write(PathBuf, io::Error),
     #[error("cannot make a temporary file for the findings: {0}")]
     Collector(io::Error),
-    #[error("cannot make a socket for --require: {0}")]
+    #[error("cannot watch the command's processes: {0}")]
     Watch(io::Error),
     #[error("cannot reach process {0}: {1}")]
     Inject(u32, String),

@@ -32,7 +32,7 @@ pub enum Action {
     #[command(after_help = "\
 softverbs becomes COMMAND, so the process id, signals and exit status are COMMAND's. If it cannot,
 the status is 2 for a bad option, 126 for a COMMAND that cannot run, 127 for one that is not found,
-and otherwise 125. With --require it stays, as COMMAND's parent.
+and otherwise 125. With --require or --timeout it stays, as COMMAND's parent.
 
 Example:
   softverbs run -- ib_send_lat -x 1 &
@@ -57,9 +57,9 @@ Examples:
     },
     /// Run a command as `run` does, and say what its verbs calls do wrong, and where
     #[command(after_help = "\
-The exit status is 66 if an error was found, and otherwise COMMAND's. Compile with -g to get source
-lines. Where something else starts the processes, set SOFTVERBS_CHECK=1 and SOFTVERBS_REPORT with
-`run` or `env`, and then use `report`.
+The exit status is 66 if an error was found, 67 if no process opened a device, and otherwise
+COMMAND's. Compile with -g to get source lines. Where something else starts the processes, set
+SOFTVERBS_CHECK=1 and SOFTVERBS_REPORT with `run` or `env`, and then use `report`.
 
 Examples:
   softverbs check -- ./my-test
@@ -106,7 +106,7 @@ Example:
     #[command(after_help = "\
 It also reads a process that is stopped in a debugger, and wakes none. A queue is stuck if it has
 work and has not moved between two looks, a quarter of a second apart. The exit status is 1 if a PID
-has no device that can be read.
+has no device that can be read, or with --stuck, if anything is stuck.
 
 Examples:
   softverbs ps

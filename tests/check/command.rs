@@ -54,10 +54,18 @@ tests! {
         assert_eq!(fs::read(host.home().join(REPORT)).unwrap(), b"");
     }
 
+    fn a_job_that_opens_no_device_does_not_pass(host) {
+        let outcome = check(host, &[], "true").finish();
+        assert_ends(&outcome, 67, "no process opened the device");
+        assert_ends(&outcome, 67, "`--require none`");
+        assert_ends(&check(host, &["--require", "none"], "true").finish(), 0, "0 errors");
+        assert_ends(&check(host, &["--require", "none,traffic"], "true").finish(), 2, "cannot be combined");
+    }
+
     fn the_command_inherits_the_signal_state(host) {
         let state = ["^Sig[BI]", "/proc/self/status"];
         let expected = host.command("grep").args(state).succeeds().stdout;
-        assert_eq!(check(host, &[], "grep").args(state).succeeds().stdout, expected);
+        assert_eq!(check(host, &["--require", "none"], "grep").args(state).succeeds().stdout, expected);
     }
 
     fn repeats_are_counted_across_children_whose_output_is_hidden(host) {
@@ -204,7 +212,7 @@ tests! {
 
     fn the_hooks_leave_the_loaders_error_to_the_program(host) {
         let program = compile("check-loader", &["tests/check/loader.c"]);
-        assert_ends(&check(host, &[], program).finish(), 0, "/no/such/library.so: cannot open");
+        assert_ends(&check(host, &["--require", "none"], program).finish(), 0, "/no/such/library.so: cannot open");
     }
 
     fn an_unchecked_peer_leaves_the_finding_to_the_checked_end(host) {

@@ -9,4 +9,5 @@ mod scene;
 mod stuck;
 #[cfg(feature = "system-tests")]
 mod terminal;
+mod timeout;
 mod top;

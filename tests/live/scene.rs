@@ -42,7 +42,10 @@ impl Scene {
 
     pub fn ps(&self, arguments: &[&str]) -> String {
         let mut ps = self.host.softverbs();
-        ps.arg("ps").args(arguments).succeeds().stdout
+        let outcome = ps.arg("ps").args(arguments).finish();
+        let found_stuck = arguments.contains(&"--stuck") && outcome.stdout.contains(" stuck: ");
+        assert_eq!(outcome.status.code(), Some(found_stuck.into()), "{outcome}");
+        outcome.stdout
     }
 
     /// Waits until `ps` says all of this at once. It cannot while a busy machine holds a process up,

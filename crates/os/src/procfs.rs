@@ -3,7 +3,7 @@
 //! Nothing here attaches to a process or makes it run. So it works on one that is stopped, and at
 //! every level of Yama, which guards only attaching.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -40,6 +40,30 @@ pub fn pids() -> io::Result<Vec<u32>> {
     let mut pids: Vec<_> = numbers("/proc".as_ref())?.collect();
     pids.sort_unstable();
     Ok(pids)
+}
+
+/// The living descendants of process `root`, parents first. The processes in `except` are left out, and
+/// so are their descendants.
+pub fn descendants(root: u32, except: &[u32]) -> Vec<u32> {
+    let mut children = HashMap::<u32, Vec<u32>>::new();
+    for pid in pids().unwrap_or_default() {
+        let status = text(format!("/proc/{pid}/status"));
+        let first = |name| field(&status, name).next();
+        // A process whose main thread has exited is shown as a zombie, with its other threads counted.
+        let is_dead = first("State") == Some("Z") && first("Threads") == Some("1");
+        if let Some(Ok(parent)) = first("PPid").map(str::parse)
+            && !is_dead
+            && !except.contains(&pid)
+        {
+            children.entry(parent).or_default().push(pid);
+        }
+    }
+    let (mut found, mut next) = (children.remove(&root).unwrap_or_default(), 0);
+    while let Some(pid) = found.get(next) {
+        found.extend(children.remove(pid).unwrap_or_default());
+        next += 1;
+    }
+    found
 }
 
 /// The words after `name` in the text of a `status` file.

@@ -9,7 +9,7 @@ use std::ptr::null_mut;
 use libc::{
     SIG_DFL, SIG_IGN, SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2,
 };
-use rustix::process::{self, Resource, Rlimit, Signal};
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 
 const TICK: libc::timespec = libc::timespec {
     tv_sec: 0,
@@ -42,10 +42,13 @@ pub fn supervise(command: &mut Command, mut tick: impl FnMut()) -> io::Result<Ex
         });
         taken
     };
-    let mut child = command.spawn()?;
+    let child = Pid::from_child(&command.spawn()?);
     loop {
-        if let Some(status) = child.try_wait()? {
-            return Ok(status);
+        // A subreaper also has the job's orphans to reap.
+        while let Some((pid, status)) = process::wait(WaitOptions::NOHANG)? {
+            if pid == child {
+                return Ok(ExitStatus::from_raw(status.as_raw()));
+            }
         }
         tick();
         // SAFETY: the kernel fills in the structure, and the child is not reaped, so its id is its own.
@@ -55,7 +58,7 @@ pub fn supervise(command: &mut Command, mut tick: impl FnMut()) -> io::Result<Ex
             // A key at the terminal signals the child too.
             let is_typed = info.si_code == libc::SI_KERNEL && matches!(signal, SIGINT | SIGQUIT);
             if signal > 0 && signal != SIGCHLD && !is_typed {
-                libc::kill(child.id() as libc::pid_t, signal);
+                libc::kill(child.as_raw_pid(), signal);
             }
         }
     }

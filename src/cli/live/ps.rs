@@ -16,7 +16,7 @@ pub(super) const STILL: Duration = Duration::from_millis(250);
 pub struct Flags {
     #[command(flatten)]
     filter: Filter,
-    /// Show only what is stuck
+    /// Show only what is stuck, and exit with 1 if anything is
     #[arg(long)]
     stuck: bool,
     /// Print one JSON object
@@ -26,11 +26,7 @@ pub struct Flags {
 
 pub fn run(flags: &Flags) -> Result<i32, Failure> {
     let filter = &flags.filter;
-    let before = Look::take(filter)?;
-    if !(before.seen.is_empty() && before.unreadable.is_empty()) {
-        std::thread::sleep(STILL);
-    }
-    let mut report = Report::new(filter, &before, &Look::take(filter)?);
+    let mut report = observe(filter)?;
     let is_listed = |pid: u32| report.processes.iter().any(|process| process.pid == pid);
     let missing: Vec<_> = filter.pids.iter().filter(|pid| !is_listed(**pid)).collect();
     let nothing = match report.processes.is_empty() {
@@ -43,11 +39,7 @@ pub fn run(flags: &Flags) -> Result<i32, Failure> {
     let output = if flags.json {
         serde_json::to_string(&report).expect("it has only text for keys") + "\n"
     } else {
-        let mut parts: Vec<_> = report.processes.iter().map(describe).collect();
-        let unreadable = report.unreadable.iter();
-        parts.extend(
-            unreadable.map(|it| format!("process {} cannot be read: {}\n", it.pid, it.text)),
-        );
+        let mut parts = paragraphs(&report);
         if parts.is_empty() && missing.is_empty() {
             parts.push(nothing + "\n");
         }
@@ -62,7 +54,41 @@ pub fn run(flags: &Flags) -> Result<i32, Failure> {
             ));
         }
     }
-    Ok((!missing.is_empty()).into())
+    let found_stuck = flags.stuck && !report.processes.is_empty();
+    Ok((found_stuck || !missing.is_empty()).into())
+}
+
+/// What `ps` would print for the processes of a job.
+pub fn of_job(pids: Vec<u32>) -> Result<String, Failure> {
+    let parts = match pids.is_empty() {
+        true => Vec::new(),
+        false => paragraphs(&observe(&Filter { pids, fabric: None })?),
+    };
+    Ok(match parts.is_empty() {
+        true => "None of its processes has a device open.\n".into(),
+        false => parts.join("\n"),
+    })
+}
+
+/// Compares two looks at the processes.
+fn observe(filter: &Filter) -> Result<Report, Failure> {
+    let before = Look::take(filter)?;
+    if !(before.seen.is_empty() && before.unreadable.is_empty()) {
+        std::thread::sleep(STILL);
+    }
+    Ok(Report::new(filter, &before, &Look::take(filter)?))
+}
+
+/// One paragraph for each process.
+fn paragraphs(report: &Report) -> Vec<String> {
+    let unreadable = (report.unreadable.iter())
+        .map(|it| format!("process {} cannot be read: {}\n", it.pid, it.text));
+    report
+        .processes
+        .iter()
+        .map(describe)
+        .chain(unreadable)
+        .collect()
 }
 
 fn describe(process: &Process) -> String {
