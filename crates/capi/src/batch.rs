@@ -15,11 +15,11 @@ use super::{post, window};
 use softverbs_abi::*;
 use softverbs_device::{Payload, Qp, WindowType};
 use softverbs_model::injection::FaultableCall;
-use softverbs_model::profile::WidestOperation;
+
 use softverbs_model::trace::Handle;
 use softverbs_model::{
-    Access, Atomic, Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, Profile, QpType, Qpn,
-    Quantity, RemoteAddress, Result, SendFlags, SendRequest, Sge,
+    Access, Atomic, Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, Qpn, RemoteAddress,
+    Result, SendFlags, SendRequest, Sge,
 };
 use softverbs_os::emergency_heap;
 use softverbs_os::span::Span;
@@ -72,12 +72,7 @@ impl Batch {
         let len = buffers
             .iter()
             .fold(0usize, |sum, buffer| sum.saturating_add(buffer.length));
-        Error::check_range(
-            Quantity::InlineLength,
-            i64::try_from(len).unwrap_or(i64::MAX),
-            0,
-            qp.capacities.inline,
-        )?;
+        qp.capacities.check_inline(len)?;
         let start = self.bytes.len();
         emergency_heap::reserved(self.bytes.try_reserve(len))?;
         for buffer in buffers {
@@ -332,64 +327,3 @@ slots!(
         unsafe { close(trust(c.cast())?, |_, _| Ok(())) }
     }
 );
-
-/// The `send_ops_flags` that a profile has no feature for.
-pub fn operations_beyond(profile: &Profile) -> u64 {
-    let features = &profile.features;
-    let needs = [
-        (
-            features.atomics,
-            IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
-        ),
-        (
-            features.invalidation,
-            IBV_QP_EX_WITH_SEND_WITH_INV | IBV_QP_EX_WITH_LOCAL_INV,
-        ),
-        (
-            features.type_2_windows && profile.limits.max_mw > 0,
-            IBV_QP_EX_WITH_BIND_MW,
-        ),
-        (features.flush, IBV_QP_EX_WITH_FLUSH),
-        (features.atomic_write, IBV_QP_EX_WITH_ATOMIC_WRITE),
-    ];
-    let lacking = needs.iter().filter(|(has, _)| !has);
-    lacking.fold(0, |all, (_, flags)| all | flags)
-}
-
-/// The `send_ops_flags` that a type of QP can have.
-pub fn operations_of(qp_type: QpType) -> u64 {
-    let datagram = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
-    let unreliable = datagram
-        | IBV_QP_EX_WITH_SEND_WITH_INV
-        | IBV_QP_EX_WITH_RDMA_WRITE
-        | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
-        | IBV_QP_EX_WITH_BIND_MW
-        | IBV_QP_EX_WITH_LOCAL_INV;
-    match qp_type {
-        QpType::Ud => datagram,
-        QpType::Uc => unreliable,
-        QpType::Rc | QpType::XrcSend | QpType::XrcReceive => {
-            unreliable
-                | IBV_QP_EX_WITH_RDMA_READ
-                | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
-                | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
-                | IBV_QP_EX_WITH_FLUSH
-                | IBV_QP_EX_WITH_ATOMIC_WRITE
-        }
-    }
-}
-
-/// The widest of the operations that `send_ops_flags` names.
-pub fn widest_of(flags: u64) -> WidestOperation {
-    let sends = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM | IBV_QP_EX_WITH_SEND_WITH_INV;
-    let atomics = IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
-    if flags & (IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV) != 0 {
-        WidestOperation::Bind
-    } else if flags & atomics != 0 {
-        WidestOperation::Atomic
-    } else if flags & !sends != 0 {
-        WidestOperation::Rdma
-    } else {
-        WidestOperation::Send
-    }
-}

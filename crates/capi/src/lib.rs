@@ -33,6 +33,7 @@ mod qp_state;
 mod query;
 mod rates;
 mod region;
+mod send_ops;
 mod srq;
 mod strings;
 mod sysfs;

@@ -4,12 +4,12 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::arguments::{argument, check_mask};
-use super::batch::{self, BatchCell};
+use super::batch::BatchCell;
 use super::cq::CompletionQueue;
 use super::domain::{find_pd, find_xrcd};
 use super::entry::{OrErrno, OrNull, exported, slots};
 use super::objects::{self, Rank, Verbs, find, find_optional, trust};
-use super::{context, fork};
+use super::{context, fork, send_ops};
 use softverbs_abi::*;
 use softverbs_device::events::EventSource;
 use softverbs_device::{Qp, QpOptions, Srq, Target};
@@ -134,7 +134,7 @@ fn create(
     )?;
     check_mask(
         operations.unwrap_or(0),
-        batch::operations_of(qp_type) & !batch::operations_beyond(profile),
+        send_ops::supported(qp_type, profile),
         "this set of send_ops_flags on this type of QP",
     )?;
     let (recv_cq, srq) = if qp_type == QpType::XrcSend {
@@ -158,7 +158,7 @@ fn create(
             receive_sges: init.cap.max_recv_sge,
             inline: init.cap.max_inline_data,
         },
-        widest: operations.map_or(WidestOperation::Bind, batch::widest_of),
+        widest: operations.map_or(WidestOperation::Bind, send_ops::widest),
         signals_all: init.sq_sig_all != 0,
         blocks_own_multicast: flags != 0,
     };

@@ -1,7 +1,9 @@
 //! Work requests, and what each type of QP accepts.
 
 use super::profile::Quirks;
-use super::{Access, AddressVector, CompletionOpcode, Error, Gid, Key, QpType, Qpn, Result};
+use super::{
+    Access, AddressVector, Capacities, CompletionOpcode, Error, Gid, Key, QpType, Qpn, Result,
+};
 
 /// One piece of a scatter/gather list, laid out as `struct ibv_sge`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::FromBytes)]
@@ -242,6 +244,15 @@ impl SendRequest {
                 "a UD request needs an address handle, an XRC request an SRQ number, and others neither",
             )),
         }
+    }
+}
+
+impl Capacities {
+    /// Checks the length of a request's inline data against the QP's `max_inline_data`.
+    #[inline(always)]
+    pub fn check_inline(&self, len: usize) -> Result<()> {
+        let len = i64::try_from(len).unwrap_or(i64::MAX);
+        Error::check_range("the length of inline data", len, 0, self.inline)
     }
 }
 
