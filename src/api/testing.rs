@@ -34,7 +34,7 @@ use std::sync::Arc;
 
 use super::sys::Context;
 use super::{Device, Error, Result};
-use softverbs_capi::linked::Private;
+use softverbs_capi::linked::PrivateDevice;
 use softverbs_device::Adapter;
 use softverbs_device::fault::FaultId;
 use softverbs_model::injection::BadSpec;
@@ -49,7 +49,7 @@ use softverbs_observe::check::rule::Severity;
 /// [taken](Self::take_findings). So declare it first, and it is dropped last.
 pub struct TestDevice {
     device: Device,
-    private: Arc<Private>,
+    private: Arc<PrivateDevice>,
     network: Arc<Network>,
 }
 
@@ -117,12 +117,12 @@ impl TestDeviceBuilder {
     /// Creates the device.
     pub fn build(&self) -> Result<TestDevice> {
         let network = self.network.clone().map_or_else(Network::new, Ok)?;
-        let private = Private::new(&self.settings(&network)?, self.is_checked);
+        let private = PrivateDevice::new(&self.settings(&network)?, self.is_checked);
         let private = private.map_err(Error::starting)?;
-        if let Some(bench) = &private.bench
+        if let Some(checker) = &private.checker
             && !private.adapter().settings.faults.0.is_empty()
         {
-            bench.expect_faults();
+            checker.expect_faults();
         }
         for spec in &self.faults {
             arm(&private, spec)?;
@@ -177,13 +177,13 @@ impl Network {
     }
 }
 
-fn arm(private: &Private, spec: &str) -> Result<FaultId> {
+fn arm(private: &PrivateDevice, spec: &str) -> Result<FaultId> {
     let refuse = |bad: BadSpec| Error::Setting {
         reason: bad.to_string(),
     };
     let injection = spec.parse().map_err(refuse)?;
-    if let Some(bench) = &private.bench {
-        bench.expect_faults();
+    if let Some(checker) = &private.checker {
+        checker.expect_faults();
     }
     Adapter::arm_on([private.adapter()], &injection).map_err(refuse)
 }
@@ -224,12 +224,12 @@ impl TestDevice {
     /// If it is not [checked](TestDeviceBuilder::checked), and so could find nothing.
     #[track_caller]
     pub fn take_findings(&self) -> Vec<Finding> {
-        let bench = self
+        let checker = self
             .private
-            .bench
+            .checker
             .as_ref()
             .expect("the test device is not checked");
-        bench.take_findings().into_iter().map(Finding).collect()
+        checker.take_findings().into_iter().map(Finding).collect()
     }
 }
 
@@ -243,7 +243,7 @@ impl Deref for TestDevice {
 
 impl Drop for TestDevice {
     fn drop(&mut self) {
-        if self.private.bench.is_some() {
+        if self.private.checker.is_some() {
             let findings = self.take_findings();
             findings.iter().for_each(|finding| eprint!("{finding}"));
             if let Some(error) = findings.iter().find(|finding| finding.is_error()) {
@@ -266,7 +266,7 @@ impl fmt::Debug for TestDevice {
 /// A fault that was [injected](TestDevice::inject). Dropping this leaves it armed.
 pub struct Fault {
     id: FaultId,
-    private: Arc<Private>,
+    private: Arc<PrivateDevice>,
 }
 
 impl Fault {

@@ -1,20 +1,20 @@
 //! Address vectors and address handles.
 
-use super::arguments::{argument, give};
+use super::arguments::{argument, store_result};
 use super::context;
 use super::domain::find_pd;
 use super::entry::{OrErrno, OrMinusOne, OrNull, exported};
-use super::objects::{self, Rank, Verbs};
+use super::objects::{self, DestroyOrder, VerbsObject};
 use softverbs_abi::*;
 use softverbs_device::AddressHandle;
 use softverbs_model::grh::{self, Grh};
 use softverbs_model::{AddressVector, Error, Gid, GlobalRoute, Port, Result};
 
-impl Verbs for AddressHandle {
+impl VerbsObject for AddressHandle {
     type C = ibv_ah;
     type Public = ibv_ah;
     const NAME: &str = "address handle";
-    const RANK: Rank = Rank::Resource;
+    const DESTROY_ORDER: DestroyOrder = DestroyOrder::Resource;
 
     fn handle(ah: &ibv_ah) -> Option<u32> {
         Some(ah.handle)
@@ -105,7 +105,7 @@ unsafe fn reply_address(
 
 fn create(pd: *mut ibv_pd, address: AddressVector) -> Result<*mut ibv_ah> {
     let (found, context) = find_pd(pd)?;
-    Ok(objects::register(
+    Ok(objects::insert(
         context,
         AddressHandle::new(&found, address)?,
         |_, handle| ibv_ah {
@@ -132,7 +132,7 @@ exported!(
     ) -> OrMinusOne {
         // SAFETY: the program gave the structures.
         unsafe {
-            give(
+            store_result(
                 attr,
                 "ah_attr",
                 to_c(&reply_address(context, port, wc, header)?),

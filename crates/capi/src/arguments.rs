@@ -18,16 +18,16 @@ pub unsafe fn argument<'a, T>(pointer: *const T, name: &'static str) -> Result<&
 ///
 /// # Safety
 /// `pointer` is null or can be written.
-pub unsafe fn give<T>(pointer: *mut T, name: &'static str, value: T) -> Result<()> {
+pub unsafe fn store_result<T>(pointer: *mut T, name: &'static str, value: T) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { give_sized(pointer, size_of::<T>(), name, value) }
+    unsafe { store_result_sized(pointer, size_of::<T>(), name, value) }
 }
 
 /// Stores a result in a structure of `size` bytes, which may be an older or a newer version of `T`.
 ///
 /// # Safety
 /// `pointer` is null, or `size` bytes can be written there.
-pub unsafe fn give_sized<T>(
+pub unsafe fn store_result_sized<T>(
     pointer: *mut T,
     size: usize,
     name: &'static str,
@@ -92,7 +92,7 @@ pub fn c_string<const N: usize>(text: &str) -> [c_char; N] {
 }
 
 /// A list that ends with a null pointer, and that `free` frees.
-pub fn null_ended<T>(items: &[*mut T]) -> Result<*mut *mut T> {
+pub fn null_terminated_list<T>(items: &[*mut T]) -> Result<*mut *mut T> {
     // SAFETY: the block has room for the items and one more, and is filled only if it was given.
     unsafe {
         let list = libc::calloc(items.len() + 1, size_of::<*mut T>()).cast::<*mut T>();

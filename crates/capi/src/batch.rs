@@ -7,10 +7,10 @@ use std::ffi::c_void;
 use std::ops::Range;
 
 use super::arguments::{argument, array};
-use super::entry::{OrErrno, Void, slots};
-use super::faults::admit;
-use super::objects::{Object, trust};
-use super::qp::QueuePair;
+use super::entry::{OrErrno, Void, ops_functions};
+use super::faults::data_path_object;
+use super::objects::{CObject, from_pointer};
+use super::qp::QpObject;
 use super::{post, window};
 use softverbs_abi::*;
 use softverbs_device::{Payload, Qp, WindowType};
@@ -25,28 +25,28 @@ use softverbs_os::emergency_heap;
 use softverbs_os::span::Span;
 
 #[derive(Default)]
-pub struct BatchCell(UnsafeCell<Batch>);
+pub struct WrBatchCell(UnsafeCell<WrBatch>);
 
 // SAFETY: it is used between `ibv_wr_start` and the batch's end, which hold the structure's mutex.
-unsafe impl Sync for BatchCell {}
+unsafe impl Sync for WrBatchCell {}
 
 /// The vectors keep their room, so that a batch like the last allocates nothing.
 #[derive(Default)]
-struct Batch {
-    requests: Vec<(SendRequest, Data)>,
+struct WrBatch {
+    requests: Vec<(SendRequest, BatchPayload)>,
     lists: Vec<Sge>,
     bytes: Vec<u8>,
     error: Option<Error>,
 }
 
 /// Where a request's payload lies in its batch.
-enum Data {
+enum BatchPayload {
     List(Range<usize>),
     Inline(Range<usize>),
 }
 
-impl Batch {
-    fn last(&mut self) -> Result<&mut (SendRequest, Data)> {
+impl WrBatch {
+    fn last(&mut self) -> Result<&mut (SendRequest, BatchPayload)> {
         self.requests.last_mut().ok_or(Error::Invalid(
             "an ibv_wr_set_* call came before any operation",
         ))
@@ -54,7 +54,7 @@ impl Batch {
 
     fn set_list(&mut self, list: &[Sge]) -> Result<()> {
         let start = self.lists.len();
-        self.last()?.1 = Data::List(start..start + list.len());
+        self.last()?.1 = BatchPayload::List(start..start + list.len());
         emergency_heap::reserved(self.lists.try_reserve(list.len()))?;
         self.lists.extend_from_slice(list);
         Ok(())
@@ -80,22 +80,25 @@ impl Batch {
             self.bytes.resize(at + buffer.length, 0);
             // SAFETY: the caller's promise.
             let from = unsafe {
-                post::inline(buffer.addr.expose_provenance() as u64, buffer.length as u32)
+                post::inline_data(buffer.addr.expose_provenance() as u64, buffer.length as u32)
             }?;
             from.bytes().copy_to(Span::from(&mut self.bytes[at..]));
         }
-        self.last()?.1 = Data::Inline(start..start + len);
+        self.last()?.1 = BatchPayload::Inline(start..start + len);
         Ok(())
     }
 
-    fn each(&self, mut visit: impl FnMut(&SendRequest, Payload<'_>) -> Result<()>) -> Result<()> {
+    fn for_each_request(
+        &self,
+        mut visit: impl FnMut(&SendRequest, Payload<'_>) -> Result<()>,
+    ) -> Result<()> {
         self.requests
             .iter()
             .try_for_each(|(request, data)| match data {
-                Data::List(range) => {
+                BatchPayload::List(range) => {
                     visit(request, Payload::Registered(&self.lists[range.clone()]))
                 }
-                Data::Inline(range) => visit(
+                BatchPayload::Inline(range) => visit(
                     request,
                     Payload::Inline(Span::from(&self.bytes[range.clone()]).bytes()),
                 ),
@@ -106,13 +109,13 @@ impl Batch {
         self.error.take().map_or(Ok(()), Err)?;
         let mut poster = qp.poster();
         poster.check_room(self.requests.len())?;
-        self.each(|request, payload| {
+        self.for_each_request(|request, payload| {
             if let Payload::Registered(list) = payload {
                 qp.admit(&request.operation, list.len())?;
             }
             poster.check(request, &payload)
         })?;
-        self.each(|request, payload| {
+        self.for_each_request(|request, payload| {
             let posted = payload
                 .piece()
                 .and_then(|piece| poster.post_fast(request, piece));
@@ -132,9 +135,9 @@ impl Batch {
 /// # Safety
 /// The inline caller has followed `qp`, and this thread has begun a batch on it.
 #[inline]
-unsafe fn open<'a>(qp: *mut ibv_qp_ex) -> Result<(&'a Qp, &'a mut Batch)> {
+unsafe fn current_batch<'a>(qp: *mut ibv_qp_ex) -> Result<(&'a Qp, &'a mut WrBatch)> {
     // SAFETY: the caller's promise.
-    unsafe { batch_of(trust(qp.cast())?) }
+    unsafe { batch_of(from_pointer(qp.cast())?) }
 }
 
 /// # Safety
@@ -144,32 +147,32 @@ unsafe fn open<'a>(qp: *mut ibv_qp_ex) -> Result<(&'a Qp, &'a mut Batch)> {
     clippy::mut_from_ref,
     reason = "the structure's mutex makes it exclusive"
 )]
-unsafe fn batch_of(object: &Object<QueuePair>) -> Result<(&Qp, &mut Batch)> {
+unsafe fn batch_of(object: &CObject<QpObject>) -> Result<(&Qp, &mut WrBatch)> {
     // SAFETY: the caller's promise.
     unsafe {
         let batch = object.batch.as_ref().ok_or(Error::Invalid(
             "the QP was made without IBV_QP_INIT_ATTR_SEND_OPS_FLAGS",
         ))?;
-        Ok((object.pair()?, &mut *batch.0.get()))
+        Ok((object.regular()?, &mut *batch.0.get()))
     }
 }
 
 /// Gives `?` a scope of its own.
 #[inline]
-fn attempt(step: impl FnOnce() -> Result<()>) -> Result<()> {
+fn try_block(step: impl FnOnce() -> Result<()>) -> Result<()> {
     step()
 }
 
 /// Defines the calls that change the batch. A body has `qp` and `batch`, and may use the program's pointers.
-macro_rules! steps {
+macro_rules! wr_builders {
     (|$c:ident, $qp:ident, $batch:ident| $(fn $name:ident($($arg:ident: $type:ty),*) $body:block)*) => {
-        slots!($(
+        ops_functions!($(
             #[allow(unused_variables, reason = "few steps need the QP")]
             fn $name($c: *mut ibv_qp_ex, $($arg: $type),*) -> Void {
                 // SAFETY: the program calls this inside a batch, with valid arguments.
                 unsafe {
-                    let ($qp, $batch) = open($c)?;
-                    if let Err(error) = attempt(|| $body) {
+                    let ($qp, $batch) = current_batch($c)?;
+                    if let Err(error) = try_block(|| $body) {
                         $batch.error.get_or_insert(error);
                     }
                 }
@@ -177,7 +180,7 @@ macro_rules! steps {
             }
         )*);
 
-        pub const FUNCTIONS: ibv_qp_ex = ibv_qp_ex {
+        pub const WR_OPS: ibv_qp_ex = ibv_qp_ex {
             $($name: Some($name),)*
             wr_start: Some(ibv_wr_start),
             wr_complete: Some(ibv_wr_complete),
@@ -192,7 +195,7 @@ macro_rules! steps {
 /// # Safety
 /// As for [`open`].
 #[inline]
-unsafe fn add(c: *mut ibv_qp_ex, batch: &mut Batch, operation: Operation) -> Result<()> {
+unsafe fn add_request(c: *mut ibv_qp_ex, batch: &mut WrBatch, operation: Operation) -> Result<()> {
     // SAFETY: the caller's promise.
     let (id, flags) = unsafe { ((*c).wr_id, SendFlags::from_bits_truncate((*c).wr_flags)) };
     emergency_heap::reserved(batch.requests.try_reserve(1))?;
@@ -203,12 +206,12 @@ unsafe fn add(c: *mut ibv_qp_ex, batch: &mut Batch, operation: Operation) -> Res
             flags,
             destination: Destination::Connected,
         },
-        Data::List(0..0),
+        BatchPayload::List(0..0),
     ));
     Ok(())
 }
 
-fn at(rkey: u32, address: u64) -> RemoteAddress {
+fn remote_address(rkey: u32, address: u64) -> RemoteAddress {
     RemoteAddress {
         address,
         rkey: Key(rkey),
@@ -233,38 +236,38 @@ fn flush(at: RemoteAddress, len: usize, placement: u8, level: u8) -> Result<Oper
     })
 }
 
-steps! {
+wr_builders! {
     |c, qp, batch|
-    fn wr_send() { add(c, batch, Operation::Send(ImmOrInv::None)) }
-    fn wr_send_imm(immediate: be32) { add(c, batch, Operation::Send(ImmOrInv::Immediate(immediate))) }
-    fn wr_send_inv(rkey: u32) { add(c, batch, Operation::Send(ImmOrInv::Invalidate(Key(rkey)))) }
+    fn wr_send() { add_request(c, batch, Operation::Send(ImmOrInv::None)) }
+    fn wr_send_imm(immediate: be32) { add_request(c, batch, Operation::Send(ImmOrInv::Immediate(immediate))) }
+    fn wr_send_inv(rkey: u32) { add_request(c, batch, Operation::Send(ImmOrInv::Invalidate(Key(rkey)))) }
     fn wr_send_tso(header: *mut c_void, len: u16, mss: u16) { Err(Error::Unsupported("segmentation offload")) }
-    fn wr_rdma_read(rkey: u32, address: u64) { add(c, batch, Operation::Read { from: at(rkey, address) }) }
+    fn wr_rdma_read(rkey: u32, address: u64) { add_request(c, batch, Operation::Read { from: remote_address(rkey, address) }) }
     fn wr_rdma_write(rkey: u32, address: u64) {
-        add(c, batch, Operation::Write { to: at(rkey, address), immediate: None })
+        add_request(c, batch, Operation::Write { to: remote_address(rkey, address), immediate: None })
     }
     fn wr_rdma_write_imm(rkey: u32, address: u64, immediate: be32) {
-        add(c, batch, Operation::Write { to: at(rkey, address), immediate: Some(immediate) })
+        add_request(c, batch, Operation::Write { to: remote_address(rkey, address), immediate: Some(immediate) })
     }
     fn wr_atomic_cmp_swp(rkey: u32, address: u64, compare: u64, swap: u64) {
-        add(c, batch, Operation::Atomic { at: at(rkey, address), atomic: Atomic::CompareSwap { compare, swap } })
+        add_request(c, batch, Operation::Atomic { at: remote_address(rkey, address), atomic: Atomic::CompareSwap { compare, swap } })
     }
     fn wr_atomic_fetch_add(rkey: u32, address: u64, addend: u64) {
-        add(c, batch, Operation::Atomic { at: at(rkey, address), atomic: Atomic::FetchAdd(addend) })
+        add_request(c, batch, Operation::Atomic { at: remote_address(rkey, address), atomic: Atomic::FetchAdd(addend) })
     }
     fn wr_atomic_write(rkey: u32, address: u64, word: *const c_void) {
         let bytes = *argument(word.cast(), "atomic_wr")?;
-        add(c, batch, Operation::AtomicWrite { to: at(rkey, address), bytes })
+        add_request(c, batch, Operation::AtomicWrite { to: remote_address(rkey, address), bytes })
     }
     fn wr_flush(rkey: u32, address: u64, len: usize, placement: u8, level: u8) {
-        add(c, batch, flush(at(rkey, address), len, placement, level)?)
+        add_request(c, batch, flush(remote_address(rkey, address), len, placement, level)?)
     }
     fn wr_bind_mw(mw: *mut ibv_mw, rkey: u32, info: *const ibv_mw_bind_info) {
-        add(c, batch, window::bind(mw, WindowType::Two, Key(rkey), argument(info, "bind_info")?)?)
+        add_request(c, batch, window::bind(mw, WindowType::Two, Key(rkey), argument(info, "bind_info")?)?)
     }
-    fn wr_local_inv(rkey: u32) { add(c, batch, Operation::LocalInvalidate(Key(rkey))) }
+    fn wr_local_inv(rkey: u32) { add_request(c, batch, Operation::LocalInvalidate(Key(rkey))) }
     fn wr_set_ud_addr(ah: *mut ibv_ah, qpn: u32, qkey: u32) {
-        batch.last()?.0.destination = post::datagram(ah, qpn, qkey)?;
+        batch.last()?.0.destination = post::ud_destination(ah, qpn, qkey)?;
         Ok(())
     }
     fn wr_set_xrc_srqn(number: u32) {
@@ -286,26 +289,26 @@ steps! {
 /// # Safety
 /// As for [`batch_of`].
 #[inline]
-unsafe fn close(
-    object: &Object<QueuePair>,
-    finish: impl FnOnce(&Qp, &mut Batch) -> Result<()>,
+unsafe fn end_batch(
+    object: &CObject<QpObject>,
+    finish: impl FnOnce(&Qp, &mut WrBatch) -> Result<()>,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
         let ((qp, batch), c) = (batch_of(object)?, object.c());
         let finished =
-            finish(qp, batch).inspect_err(|error| post::name_queue(Handle::of(c), error));
+            finish(qp, batch).inspect_err(|error| post::report_failed_queue(Handle::of(c), error));
         batch.clear();
         libc::pthread_mutex_unlock(&raw mut (*c).qp_base.mutex);
         finished
     }
 }
 
-slots!(
+ops_functions!(
     fn ibv_wr_start(c: *mut ibv_qp_ex) -> Void {
         // SAFETY: the inline caller has followed the pointer.
         unsafe {
-            if trust::<QueuePair>(c.cast())?.batch.is_some() {
+            if from_pointer::<QpObject>(c.cast())?.batch.is_some() {
                 libc::pthread_mutex_lock(&raw mut (*c).qp_base.mutex);
             }
         }
@@ -315,15 +318,18 @@ slots!(
     fn ibv_wr_complete(c: *mut ibv_qp_ex) -> OrErrno {
         // SAFETY: the program calls this to end a batch.
         unsafe {
-            match admit::<QueuePair>(c.cast(), const { FaultableCall::of("ibv_wr_complete") }) {
-                Ok(object) => close(object, |qp, batch| batch.post(qp)),
-                Err(error) => close(trust(c.cast())?, |_, _| Err(error)),
+            match data_path_object::<QpObject>(
+                c.cast(),
+                const { FaultableCall::of("ibv_wr_complete") },
+            ) {
+                Ok(object) => end_batch(object, |qp, batch| batch.post(qp)),
+                Err(error) => end_batch(from_pointer(c.cast())?, |_, _| Err(error)),
             }
         }
     }
 
     fn ibv_wr_abort(c: *mut ibv_qp_ex) -> Void {
         // SAFETY: the program calls this to end a batch.
-        unsafe { close(trust(c.cast())?, |_, _| Ok(())) }
+        unsafe { end_batch(from_pointer(c.cast())?, |_, _| Ok(())) }
     }
 );

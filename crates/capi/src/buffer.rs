@@ -6,33 +6,33 @@ use std::sync::{Arc, Weak};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
-use super::arguments::give;
+use super::arguments::store_result;
 use super::domain::find_pd;
 use super::entry::{OrNull, Void, exported};
-use super::objects::{self, Rank, Verbs, find};
+use super::objects::{self, DestroyOrder, VerbsObject, find};
 use super::region::register_range;
 use softverbs_abi::*;
 use softverbs_device::Pd;
 use softverbs_model::{Error, Result};
 
-struct Buffer {
+struct ProviderBuffer {
     pd: Weak<Pd>,
     address: usize,
     len: usize,
 }
 
-impl Verbs for Buffer {
+impl VerbsObject for ProviderBuffer {
     type C = ();
     type Public = c_void;
     const NAME: &str = "buffer";
-    const RANK: Rank = Rank::Resource;
+    const DESTROY_ORDER: DestroyOrder = DestroyOrder::Resource;
 
     fn destroy(&self) -> Result<()> {
         Ok(())
     }
 }
 
-impl Drop for Buffer {
+impl Drop for ProviderBuffer {
     fn drop(&mut self) {
         // SAFETY: `ibv_alloc_buf` mapped these pages, and the program has given them up.
         let _ = unsafe { munmap(with_exposed_provenance_mut(self.address), self.len) };
@@ -46,7 +46,7 @@ pub(crate) fn check(
     addr: *mut c_void,
     length: usize,
 ) -> Result<()> {
-    let buffer = find::<Buffer>(buf)?;
+    let buffer = find::<ProviderBuffer>(buf)?;
     if buffer.pd.as_ptr() != Arc::as_ptr(&find_pd(pd)?.0) {
         return Err(Error::Invalid("the buffer was allocated on another PD"));
     }
@@ -61,7 +61,7 @@ exported!(
     fn ibv_alloc_buf(pd: *mut ibv_pd, len: usize, buf: *mut *mut c_void) -> OrNull<*mut c_void> {
         let (found, context) = find_pd(pd)?;
         // SAFETY: the program gave room for the handle.
-        unsafe { give(buf, "buf", null_mut()) }?;
+        unsafe { store_result(buf, "buf", null_mut()) }?;
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses a place that is free.
         let mapped = unsafe { mmap_anonymous(null_mut(), len, protection, MapFlags::PRIVATE) };
@@ -69,14 +69,14 @@ exported!(
             doing: "allocate a buffer of this size",
             errno: errno.raw_os_error(),
         })?;
-        let buffer = Buffer {
+        let buffer = ProviderBuffer {
             pd: Arc::downgrade(&found),
             address: pages.expose_provenance(),
             len,
         };
-        let handle = objects::register(context, buffer, |_, _| ()).public();
+        let handle = objects::insert(context, buffer, |_, _| ()).public();
         // SAFETY: as for the first result.
-        unsafe { give(buf, "buf", handle) }?;
+        unsafe { store_result(buf, "buf", handle) }?;
         Ok(pages)
     }
 
@@ -92,6 +92,6 @@ exported!(
     }
 
     fn ibv_free_buf(buf: *mut c_void) -> Void {
-        objects::destroy::<Buffer>(buf)
+        objects::destroy::<ProviderBuffer>(buf)
     }
 );

@@ -7,12 +7,12 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, OnceLock};
 
-use super::context::Opened;
-use super::cq::CompletionQueue;
+use super::context::ContextObject;
+use super::cq::CqObject;
 use super::entry::set_errno;
-use super::objects::{Object, Verbs, find};
+use super::objects::{CObject, VerbsObject, find};
 use super::process::adapter;
-use super::qp::{Kind, QueuePair};
+use super::qp::{QpKind, QpObject};
 use softverbs_abi::ibv_context;
 use softverbs_device::{Mr, Pd, Srq};
 use softverbs_model::trace::{CqStatus, Handle, ObjectKind, TraceEvent};
@@ -79,7 +79,7 @@ fn session() -> Option<&'static CheckSession> {
         if existing().is_none() {
             let new = Box::new((
                 ForkGeneration::current(),
-                CheckSession::new(OPTIONS.get()?, &Objects, parent),
+                CheckSession::new(OPTIONS.get()?, &ProcessInspector, parent),
             ));
             // If another thread was first, this one stays unused.
             let _ = SESSION.compare_exchange(known, Box::leak(new), AcqRel, Acquire);
@@ -96,11 +96,11 @@ fn guarded<T: Default>(body: impl FnOnce() -> T) -> T {
     result
 }
 
-pub struct Objects;
+pub struct ProcessInspector;
 
-impl DeviceInspector for Objects {
+impl DeviceInspector for ProcessInspector {
     fn cq_status(&self, cq: Handle) -> Option<CqStatus> {
-        Some(find::<CompletionQueue>(cq.0 as _).ok()?.cq.backlog())
+        Some(find::<CqObject>(cq.0 as _).ok()?.cq.backlog())
     }
 
     fn is_local(&self, address: &AddressVector) -> bool {
@@ -109,7 +109,7 @@ impl DeviceInspector for Objects {
 }
 
 /// Tells the checker of an object that the program is about to get.
-pub fn created<T: Verbs>(object: &Object<T>, context: *mut ibv_context) {
+pub fn created<T: VerbsObject>(object: &CObject<T>, context: *mut ibv_context) {
     if trace::is_on() {
         let (shape, mut uses) = describe(object);
         uses.push(Handle::of(context));
@@ -126,16 +126,16 @@ pub fn created<T: Verbs>(object: &Object<T>, context: *mut ibv_context) {
 /// Its shape, and the objects that it uses.
 fn describe(object: &dyn Any) -> (ObjectKind, Vec<Handle>) {
     /// A copy of the structure that the program has not seen yet, or is not using.
-    fn public<T: Verbs>(object: &Object<T>) -> T::Public {
+    fn public<T: VerbsObject>(object: &CObject<T>) -> T::Public {
         // SAFETY: it is part of `object`, and plain C data.
         unsafe { object.public().read() }
     }
-    if let Some(object) = object.downcast_ref::<Object<QueuePair>>() {
+    if let Some(object) = object.downcast_ref::<CObject<QpObject>>() {
         let c = public(object);
         let srq = (!c.srq.is_null()).then(|| Handle::of(c.srq));
         let (qpn, qp_type, signals_all, receives) = match &object.kind {
-            Kind::Pair(qp) => (qp.qpn, qp.qp_type, qp.signals_all, qp.capacities.receives),
-            Kind::Target(target) => (target.qpn, QpType::XrcReceive, false, 0),
+            QpKind::Regular(qp) => (qp.qpn, qp.qp_type, qp.signals_all, qp.capacities.receives),
+            QpKind::XrcTarget(target) => (target.qpn, QpType::XrcReceive, false, 0),
         };
         let uses = vec![
             Handle::of(c.pd),
@@ -153,7 +153,7 @@ fn describe(object: &dyn Any) -> (ObjectKind, Vec<Handle>) {
             },
             uses,
         )
-    } else if let Some(srq) = object.downcast_ref::<Object<Arc<Srq>>>() {
+    } else if let Some(srq) = object.downcast_ref::<CObject<Arc<Srq>>>() {
         let cq = srq.cq().map(|cq| Handle(cq.source.tag()));
         let shape = ObjectKind::Srq {
             depth: srq.size().depth,
@@ -163,20 +163,20 @@ fn describe(object: &dyn Any) -> (ObjectKind, Vec<Handle>) {
             shape,
             cq.into_iter().chain([Handle::of(public(srq).pd)]).collect(),
         )
-    } else if let Some(mr) = object.downcast_ref::<Object<Mr>>() {
+    } else if let Some(mr) = object.downcast_ref::<CObject<Mr>>() {
         (
             mr.region().map_or(ObjectKind::Other, ObjectKind::Region),
             vec![Handle::of(public(mr).pd)],
         )
-    } else if let Some(cq) = object.downcast_ref::<Object<CompletionQueue>>() {
+    } else if let Some(cq) = object.downcast_ref::<CObject<CqObject>>() {
         (ObjectKind::Other, vec![Handle::of(public(cq).channel)])
-    } else if let Some(ah) = object.downcast_ref::<Object<softverbs_device::AddressHandle>>() {
+    } else if let Some(ah) = object.downcast_ref::<CObject<softverbs_device::AddressHandle>>() {
         (ObjectKind::Other, vec![Handle::of(public(ah).pd)])
-    } else if let Some(window) = object.downcast_ref::<Object<softverbs_device::Window>>() {
+    } else if let Some(window) = object.downcast_ref::<CObject<softverbs_device::Window>>() {
         (ObjectKind::Other, vec![Handle::of(public(window).pd)])
-    } else if object.is::<Object<Arc<Pd>>>() {
+    } else if object.is::<CObject<Arc<Pd>>>() {
         (ObjectKind::Pd, Vec::new())
-    } else if object.is::<Object<Opened>>() {
+    } else if object.is::<CObject<ContextObject>>() {
         (ObjectKind::Context, Vec::new())
     } else {
         (ObjectKind::Other, Vec::new())

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::arguments::{argument, give, null_ended};
-use super::entry::{OrMinusOne, OrNull, Plain, Void, exported};
-use super::listed::Listed;
-use super::objects::{self, Object, Rank, Verbs};
+use super::arguments::{argument, null_terminated_list, store_result};
+use super::entry::{OrMinusOne, OrNull, OrZero, Void, exported};
+use super::listed::VerbsDevice;
+use super::objects::{self, CObject, DestroyOrder, VerbsObject};
 use super::{
     cq, cq_ex, device_memory, domain, fork, post, process, qp, query, region, srq, window,
 };
@@ -18,18 +18,18 @@ use softverbs_abi::*;
 use softverbs_device::Context;
 use softverbs_model::{Error, Result};
 
-pub(crate) struct Opened {
+pub(crate) struct ContextObject {
     pub context: Arc<Context>,
     /// The address of its `ibv_context`, under which its objects are registered.
     address: AtomicUsize,
 }
 
-impl Verbs for Opened {
+impl VerbsObject for ContextObject {
     type C = verbs_context;
     type Public = ibv_context;
     const OFFSET: usize = offset_of!(verbs_context, context);
     const NAME: &str = "context";
-    const RANK: Rank = Rank::Context;
+    const DESTROY_ORDER: DestroyOrder = DestroyOrder::Context;
 
     fn destroy(&self) -> Result<()> {
         self.context
@@ -38,7 +38,7 @@ impl Verbs for Opened {
     }
 }
 
-pub(crate) fn find(context: *const ibv_context) -> Result<Arc<Object<Opened>>> {
+pub(crate) fn find(context: *const ibv_context) -> Result<Arc<CObject<ContextObject>>> {
     objects::find(context)
 }
 
@@ -48,7 +48,7 @@ pub(crate) fn check_same(context: *const ibv_context, owner: &Context) -> Result
 }
 
 /// The device that has taken the place of an inherited context's.
-pub(crate) fn device_of_inherited(context: *const ibv_context) -> Result<&'static Listed> {
+pub(crate) fn device_of_inherited(context: *const ibv_context) -> Result<&'static VerbsDevice> {
     // SAFETY: an ancestor's structures are never freed, and each is at least a pointer long.
     let device = unsafe { (*context).device };
     process::successor(device)
@@ -56,21 +56,21 @@ pub(crate) fn device_of_inherited(context: *const ibv_context) -> Result<&'stati
 
 /// As [`find`], for a call that makes an object. The kernel lets a forked child make objects on a
 /// context that it inherited, so such a context is opened again in place, with none in it.
-pub(crate) fn find_or_reopen(context: *mut ibv_context) -> Result<Arc<Object<Opened>>> {
+pub(crate) fn find_or_reopen(context: *mut ibv_context) -> Result<Arc<CObject<ContextObject>>> {
     match find(context) {
         Err(Error::Inherited) => {}
         found => return found,
     }
-    let listed = device_of_inherited(context)?;
-    let device = listed.to_c();
-    let opened = Opened {
-        context: listed.adapter.open()?,
+    let verbs_device = device_of_inherited(context)?;
+    let device = verbs_device.to_c();
+    let opened = ContextObject {
+        context: verbs_device.adapter.open()?,
         address: AtomicUsize::new(context.addr()),
     };
-    let opened = objects::register(null_mut(), opened, |opened, _| {
+    let opened = objects::insert(null_mut(), opened, |opened, _| {
         describe(device, &opened.context)
     });
-    if objects::take_place(&opened, context) {
+    if objects::move_to_inherited_address(&opened, context) {
         let fd = opened.context.events.fd();
         // SAFETY: it is this process's copy of a context, whose descriptors the fork closed.
         unsafe { ((*context).cmd_fd, (*context).async_fd) = (fd, fd) };
@@ -131,11 +131,11 @@ fn describe(device: *mut ibv_device, context: &Context) -> verbs_context {
 exported!(
     fn ibv_get_device_list(count: *mut c_int) -> OrNull<*mut *mut ibv_device> {
         // SAFETY: the count is optional, and the program's to give.
-        let set_count = |value| drop(unsafe { give(count, "num_devices", value) });
+        let set_count = |value| drop(unsafe { store_result(count, "num_devices", value) });
         set_count(0);
         let devices = process::devices()?;
         set_count(devices.len() as c_int);
-        null_ended(&devices.iter().map(Listed::to_c).collect::<Vec<_>>())
+        null_terminated_list(&devices.iter().map(VerbsDevice::to_c).collect::<Vec<_>>())
     }
 
     fn ibv_free_device_list(list: *mut *mut ibv_device) -> Void {
@@ -149,9 +149,12 @@ exported!(
         Ok(unsafe { argument(device, "device") }?.name.as_ptr())
     }
 
-    fn ibv_get_device_guid(device: *mut ibv_device) -> Plain<be64> {
+    fn ibv_get_device_guid(device: *mut ibv_device) -> OrZero<be64> {
         // SAFETY: the program gives a device of ours.
-        Ok(unsafe { Listed::from_c(device) }?.adapter.guid().to_be())
+        Ok(unsafe { VerbsDevice::from_c(device) }?
+            .adapter
+            .guid()
+            .to_be())
     }
 
     /// The kernel has no index for this device.
@@ -160,12 +163,12 @@ exported!(
     }
 
     fn ibv_open_device(device: *mut ibv_device) -> OrNull<*mut ibv_context> {
-        let opened = Opened {
+        let opened = ContextObject {
             // SAFETY: the program gives a device of ours.
-            context: unsafe { Listed::from_c(device) }?.adapter.open()?,
+            context: unsafe { VerbsDevice::from_c(device) }?.adapter.open()?,
             address: AtomicUsize::new(0),
         };
-        let opened = objects::register(null_mut(), opened, |opened, _| {
+        let opened = objects::insert(null_mut(), opened, |opened, _| {
             describe(device, &opened.context)
         });
         opened.address.store(opened.public().addr(), Relaxed);
@@ -173,6 +176,6 @@ exported!(
     }
 
     fn ibv_close_device(context: *mut ibv_context) -> OrMinusOne {
-        objects::destroy::<Opened>(context)
+        objects::destroy::<ContextObject>(context)
     }
 );

@@ -6,33 +6,33 @@ use std::sync::Arc;
 
 use super::arguments::unsigned;
 use super::context;
-use super::entry::{OrErrno, OrNegative, OrNull, exported, slots};
-use super::faults::admit;
-use super::objects::{self, Object, Rank, Verbs, find, find_optional};
+use super::entry::{OrErrno, OrNegative, OrNull, exported, ops_functions};
+use super::faults::data_path_object;
+use super::objects::{self, CObject, DestroyOrder, VerbsObject, find, find_optional};
 use softverbs_abi::*;
 use softverbs_device::{Channel, Cq, CqOptions};
 use softverbs_model::injection::FaultableCall;
 use softverbs_model::{Completion, Error, Result};
 
-pub(crate) struct CompletionQueue {
+pub(crate) struct CqObject {
     pub cq: Arc<Cq>,
     /// The source LID of every receive: the port's own, or 0.
     pub lid: u16,
     /// The completion that extended polling is at.
-    pub current: Current,
+    pub current: CurrentCqe,
 }
 
 #[derive(Default)]
-pub(crate) struct Current(pub Cell<Completion>);
+pub(crate) struct CurrentCqe(pub Cell<Completion>);
 
 // SAFETY: it is used between `ibv_start_poll` and `ibv_end_poll`, which hold the structure's mutex.
-unsafe impl Sync for Current {}
+unsafe impl Sync for CurrentCqe {}
 
-impl Verbs for CompletionQueue {
+impl VerbsObject for CqObject {
     type C = ibv_cq_ex;
     type Public = ibv_cq;
     const NAME: &str = "CQ";
-    const RANK: Rank = Rank::Resource;
+    const DESTROY_ORDER: DestroyOrder = DestroyOrder::Resource;
 
     fn handle(cq: &ibv_cq) -> Option<u32> {
         Some(cq.handle)
@@ -44,10 +44,7 @@ impl Verbs for CompletionQueue {
 }
 
 /// Creates a CQ. `base` has the program's context, channel and `cq_context`, and any extended functions.
-pub(crate) fn create(
-    base: ibv_cq_ex,
-    options: CqOptions<'_>,
-) -> Result<Arc<Object<CompletionQueue>>> {
+pub(crate) fn create(base: ibv_cq_ex, options: CqOptions<'_>) -> Result<Arc<CObject<CqObject>>> {
     let (opened, channel) = (
         context::find_or_reopen(base.context)?,
         find_optional::<Arc<Channel>>(base.channel)?,
@@ -59,12 +56,12 @@ pub(crate) fn create(
             ..options
         },
     )?;
-    let queue = CompletionQueue {
+    let queue = CqObject {
         cq,
         lid: opened.context.device.adapter.port.lid(),
-        current: Current::default(),
+        current: CurrentCqe::default(),
     };
-    let object = objects::register(base.context, queue, |_, handle| ibv_cq_ex {
+    let object = objects::insert(base.context, queue, |_, handle| ibv_cq_ex {
         handle,
         cqe: options.depth as c_int,
         ..base
@@ -102,7 +99,7 @@ exported!(
     }
 
     fn ibv_resize_cq(cq: *mut ibv_cq, depth: c_int) -> OrErrno {
-        let found = find::<CompletionQueue>(cq)?;
+        let found = find::<CqObject>(cq)?;
         found.cq.resize(unsigned(depth, "cqe")?)?;
         // SAFETY: it is part of `found`.
         unsafe { (*found.public()).cqe = depth };
@@ -110,15 +107,17 @@ exported!(
     }
 
     fn ibv_destroy_cq(cq: *mut ibv_cq) -> OrErrno {
-        objects::destroy::<CompletionQueue>(cq)
+        objects::destroy::<CqObject>(cq)
     }
 );
 
-slots!(
+ops_functions!(
     fn ibv_poll_cq(cq: *mut ibv_cq, room: c_int, entries: *mut ibv_wc) -> OrNegative<c_int> {
         // SAFETY: the inline caller has followed the pointer.
         let (queue, room) = (
-            unsafe { admit::<CompletionQueue>(cq, const { FaultableCall::of("ibv_poll_cq") }) }?,
+            unsafe {
+                data_path_object::<CqObject>(cq, const { FaultableCall::of("ibv_poll_cq") })
+            }?,
             unsigned(room, "num_entries")?,
         );
         if entries.is_null() && room > 0 {
@@ -146,9 +145,11 @@ slots!(
 
     fn ibv_req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> OrErrno {
         // SAFETY: the inline caller has followed the pointer.
-        unsafe { admit::<CompletionQueue>(cq, const { FaultableCall::of("ibv_req_notify_cq") }) }?
-            .cq
-            .arm(solicited_only != 0);
+        unsafe {
+            data_path_object::<CqObject>(cq, const { FaultableCall::of("ibv_req_notify_cq") })
+        }?
+        .cq
+        .arm(solicited_only != 0);
         Ok(())
     }
 );

@@ -4,11 +4,11 @@ use std::time::SystemTime;
 
 use super::arguments::{argument, check_mask};
 use super::context;
-use super::cq::{self, CompletionQueue};
+use super::cq::{self, CqObject};
 use super::domain::find_pd;
-use super::entry::{Convention, OrNull, Plain, Void, slots};
-use super::faults::admit;
-use super::objects::{Object, trust};
+use super::entry::{OrNull, OrZero, ReturnConvention, Void, ops_functions};
+use super::faults::data_path_object;
+use super::objects::{CObject, from_pointer};
 use softverbs_abi::*;
 use softverbs_device::CqOptions;
 use softverbs_model::injection::FaultableCall;
@@ -20,9 +20,9 @@ const TIMESTAMPS: u64 =
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
 
 /// Says with `ENOENT` that the queue is empty, which is no failure and leaves `errno` alone.
-pub struct OrEmpty;
+pub struct OrEnoent;
 
-impl Convention for OrEmpty {
+impl ReturnConvention for OrEnoent {
     type Value = bool;
     type C = std::ffi::c_int;
 
@@ -38,16 +38,16 @@ impl Convention for OrEmpty {
 /// # Safety
 /// `cq` is the pointer that the inline caller has just followed.
 #[inline]
-unsafe fn queue<'a>(cq: *mut ibv_cq_ex) -> Result<&'a Object<CompletionQueue>> {
+unsafe fn queue<'a>(cq: *mut ibv_cq_ex) -> Result<&'a CObject<CqObject>> {
     // SAFETY: the caller's promise.
-    unsafe { trust(cq.cast()) }
+    unsafe { from_pointer(cq.cast()) }
 }
 
 /// Moves to the next completion, if there is one.
 ///
 /// # Safety
 /// The caller holds the structure's mutex.
-unsafe fn advance(queue: &Object<CompletionQueue>) -> bool {
+unsafe fn advance(queue: &CObject<CqObject>) -> bool {
     let found = queue.cq.poll(1, |_, completion| {
         queue.current.0.set(*completion);
         // SAFETY: the mutex gives these members to this thread.
@@ -60,8 +60,8 @@ unsafe fn advance(queue: &Object<CompletionQueue>) -> bool {
 
 macro_rules! readers {
     ($($name:ident -> $type:ty = |$queue:pat_param, $completion:pat_param| $value:expr;)*) => {
-        slots!($(
-            fn $name(cq: *mut ibv_cq_ex) -> Plain<$type> {
+        ops_functions!($(
+            fn $name(cq: *mut ibv_cq_ex) -> OrZero<$type> {
                 // SAFETY: the inline caller has followed the pointer.
                 let queue = unsafe { queue(cq) }?;
                 let ($queue, $completion) = (queue, queue.current.0.get());
@@ -96,7 +96,7 @@ fn wall_clock(timestamp: u64) -> u64 {
     now.wrapping_sub(clock().wrapping_sub(timestamp))
 }
 
-slots!(
+ops_functions!(
     fn ibv_create_cq_ex(
         context: *mut ibv_context,
         attr: *mut ibv_cq_init_attr_ex,
@@ -157,10 +157,10 @@ slots!(
         Ok(cq::create(base, options)?.c())
     }
 
-    fn ibv_start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> OrEmpty {
+    fn ibv_start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> OrEnoent {
         // SAFETY: the inline caller has followed the pointer, and the program gave any attributes.
         unsafe {
-            let queue = admit(cq.cast(), const { FaultableCall::of("ibv_start_poll") })?;
+            let queue = data_path_object(cq.cast(), const { FaultableCall::of("ibv_start_poll") })?;
             Error::check_range(
                 "comp_mask",
                 attr.as_ref().map_or(0, |attr| attr.comp_mask),
@@ -176,10 +176,10 @@ slots!(
         }
     }
 
-    fn ibv_next_poll(cq: *mut ibv_cq_ex) -> OrEmpty {
+    fn ibv_next_poll(cq: *mut ibv_cq_ex) -> OrEnoent {
         // SAFETY: it may be called only after `ibv_start_poll` has succeeded.
         unsafe {
-            Ok(advance(admit(
+            Ok(advance(data_path_object(
                 cq.cast(),
                 const { FaultableCall::of("ibv_next_poll") },
             )?))

@@ -5,19 +5,19 @@ use std::ptr::null_mut;
 
 use super::arguments::{argument, check_mask};
 use super::domain::find_pd;
-use super::entry::{OrErrno, OrNull, slots};
-use super::objects::{self, Rank, Verbs, find};
+use super::entry::{OrErrno, OrNull, ops_functions};
+use super::objects::{self, DestroyOrder, VerbsObject, find};
 use super::{context, region};
 use softverbs_abi::*;
 use softverbs_device::DeviceMemory;
 use softverbs_model::{Access, Error, Result};
 use softverbs_os::span::Span;
 
-impl Verbs for DeviceMemory {
+impl VerbsObject for DeviceMemory {
     type C = ibv_dm;
     type Public = ibv_dm;
     const NAME: &str = "device memory";
-    const RANK: Rank = Rank::Resource;
+    const DESTROY_ORDER: DestroyOrder = DestroyOrder::Resource;
 
     fn handle(dm: &ibv_dm) -> Option<u32> {
         Some(dm.handle)
@@ -36,7 +36,7 @@ fn address(host: *const c_void) -> Result<u64> {
     }
 }
 
-slots!(
+ops_functions!(
     /// Its regions are zero-based, so it is as aligned as anyone could ask.
     fn ibv_alloc_dm(
         context: *mut ibv_context,
@@ -53,7 +53,7 @@ slots!(
             comp_mask: IBV_DM_MASK_HANDLE,
             handle,
         };
-        Ok(objects::register(context, memory, describe).public())
+        Ok(objects::insert(context, memory, describe).public())
     }
 
     fn ibv_memcpy_to_dm(

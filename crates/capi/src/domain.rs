@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use super::arguments::{argument, check_mask};
 use super::context;
-use super::entry::{OrErrno, OrNull, exported, slots};
-use super::objects::{self, Rank, Verbs, find, find_optional};
+use super::entry::{OrErrno, OrNull, exported, ops_functions};
+use super::objects::{self, DestroyOrder, VerbsObject, find, find_optional};
 use softverbs_abi::*;
 use softverbs_device::{Opening, Pd, ThreadDomain, Xrcd};
 use softverbs_model::profile::require;
 use softverbs_model::{Error, Result};
 
-impl Verbs for Arc<Pd> {
+impl VerbsObject for Arc<Pd> {
     type C = ibv_pd;
     type Public = ibv_pd;
     const NAME: &str = "PD";
-    const RANK: Rank = Rank::Domain;
+    const DESTROY_ORDER: DestroyOrder = DestroyOrder::Domain;
 
     fn handle(pd: &ibv_pd) -> Option<u32> {
         Some(pd.handle)
@@ -27,22 +27,22 @@ impl Verbs for Arc<Pd> {
     }
 }
 
-impl Verbs for ThreadDomain {
+impl VerbsObject for ThreadDomain {
     type C = ibv_td;
     type Public = ibv_td;
     const NAME: &str = "thread domain";
-    const RANK: Rank = Rank::Domain;
+    const DESTROY_ORDER: DestroyOrder = DestroyOrder::Domain;
 
     fn destroy(&self) -> Result<()> {
         self.destroy()
     }
 }
 
-impl Verbs for Arc<Xrcd> {
+impl VerbsObject for Arc<Xrcd> {
     type C = ibv_xrcd;
     type Public = ibv_xrcd;
     const NAME: &str = "XRC domain";
-    const RANK: Rank = Rank::Domain;
+    const DESTROY_ORDER: DestroyOrder = DestroyOrder::Domain;
 
     fn destroy(&self) -> Result<()> {
         self.close()
@@ -64,7 +64,7 @@ pub(crate) fn find_xrcd(context: *const ibv_context, xrcd: *const ibv_xrcd) -> R
 }
 
 fn register(context: *mut ibv_context, pd: Arc<Pd>) -> *mut ibv_pd {
-    objects::register(context, pd, |_, handle| ibv_pd { context, handle }).public()
+    objects::insert(context, pd, |_, handle| ibv_pd { context, handle }).public()
 }
 
 exported!(
@@ -80,7 +80,7 @@ exported!(
     }
 );
 
-slots!(
+ops_functions!(
     /// The allocators are never called: queues must lie in memory that peers can map.
     fn ibv_alloc_parent_domain(
         context: *mut ibv_context,
@@ -113,7 +113,7 @@ slots!(
         // SAFETY: the program gave the structure.
         let attr = unsafe { argument(attr, "init_attr") }?;
         Error::check_range("comp_mask", attr.comp_mask, 0, 0)?;
-        Ok(objects::register(context, ThreadDomain::new(), |_, _| ibv_td { context }).public())
+        Ok(objects::insert(context, ThreadDomain::new(), |_, _| ibv_td { context }).public())
     }
 
     fn ibv_dealloc_td(td: *mut ibv_td) -> OrErrno {
@@ -152,7 +152,7 @@ slots!(
         let opened = context::find_or_reopen(context)?;
         require!(opened.context.device.profile().features.xrc, "XRC")?;
         let xrcd = Xrcd::open(&opened.context, file, opening)?;
-        Ok(objects::register(context, xrcd, |_, _| ibv_xrcd { context }).public())
+        Ok(objects::insert(context, xrcd, |_, _| ibv_xrcd { context }).public())
     }
 
     fn ibv_close_xrcd(xrcd: *mut ibv_xrcd) -> OrErrno {

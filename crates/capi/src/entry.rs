@@ -8,7 +8,7 @@
 //! );
 //! ```
 //!
-//! The return type names the function's [`Convention`]. Every failure sets `errno`, and a panic is
+//! The return type names the function's [`ReturnConvention`]. Every failure sets `errno`, and a panic is
 //! the failure `EIO`. The unwinding of a cancelled thread would abort when it met the panic guard, so
 //! a cancellation waits until the call has returned. A function that has a row in
 //! `model/injection/calls.rs` can be made to fail before its body runs.
@@ -30,7 +30,7 @@ macro_rules! exported {
 }
 
 /// Defines functions that programs reach only through a function table.
-macro_rules! slots {
+macro_rules! ops_functions {
     ($($functions:tt)*) => {
         $crate::entry::c_functions!(pub(crate), false, $($functions)*);
     };
@@ -44,7 +44,7 @@ macro_rules! c_functions {
         $(#[$meta])*
         $visibility unsafe extern "C" fn $name(
             $($arg: $ty),*
-        ) -> <$convention as $crate::entry::Convention>::C {
+        ) -> <$convention as $crate::entry::ReturnConvention>::C {
             const IS_SLOW: bool = $is_exported || softverbs_model::injection::FaultableCall::outside_data_path(stringify!($name)).is_some();
             $crate::entry::enter::<$convention, IS_SLOW>(stringify!($name), move || {
                 $crate::faults::intercept!($name($($arg),*))?;
@@ -54,10 +54,10 @@ macro_rules! c_functions {
     )*};
 }
 
-pub(crate) use {c_functions, exported, slots};
+pub(crate) use {c_functions, exported, ops_functions};
 
 /// How a C function tells success from failure.
-pub trait Convention {
+pub trait ReturnConvention {
     /// What the body gives on success.
     type Value;
     /// What the C function returns.
@@ -74,11 +74,11 @@ pub struct OrNegative<T = ()>(PhantomData<T>);
 /// Fails with -1.
 pub struct OrMinusOne<T = ()>(PhantomData<T>);
 /// Has no way to fail, so gives zero.
-pub struct Plain<T>(PhantomData<T>);
+pub struct OrZero<T>(PhantomData<T>);
 /// Fails with a null `P`.
-pub type OrNull<P> = Plain<P>;
+pub type OrNull<P> = OrZero<P>;
 /// Returns nothing.
-pub type Void = Plain<()>;
+pub type Void = OrZero<()>;
 
 macro_rules! integer_conventions {
     ($($name:ident: $errno:pat => $failure:expr;)*) => {$(
@@ -87,7 +87,7 @@ macro_rules! integer_conventions {
         integer_conventions!($name<isize> as isize, value => value, $errno => $failure as isize);
     )*};
     ($name:ident<$value:ty> as $c:ty, $ok:pat => $success:expr, $errno:pat => $failure:expr) => {
-        impl Convention for $name<$value> {
+        impl ReturnConvention for $name<$value> {
             type Value = $value;
             type C = $c;
 
@@ -109,7 +109,7 @@ integer_conventions! {
     OrMinusOne: _ => -1;
 }
 
-impl<T: Zero> Convention for Plain<T> {
+impl<T: Zero> ReturnConvention for OrZero<T> {
     type Value = T;
     type C = T;
 
@@ -124,7 +124,7 @@ impl<T: Zero> Convention for Plain<T> {
 }
 
 /// Runs the body of the C function `name`.
-pub fn call<R: Convention>(
+pub fn call<R: ReturnConvention>(
     name: &'static str,
     body: impl FnOnce() -> Result<R::Value, Error>,
 ) -> R::C {
@@ -134,7 +134,7 @@ pub fn call<R: Convention>(
 /// As [`call`]. On the data path success costs nothing beyond the body, which must itself keep clear
 /// of libc's cancellation points.
 #[inline(always)]
-pub fn enter<R: Convention, const IS_SLOW: bool>(
+pub fn enter<R: ReturnConvention, const IS_SLOW: bool>(
     name: &'static str,
     body: impl FnOnce() -> Result<R::Value, Error>,
 ) -> R::C {
@@ -145,7 +145,7 @@ pub fn enter<R: Convention, const IS_SLOW: bool>(
 }
 
 #[inline(always)]
-fn guard<R: Convention>(
+fn guard<R: ReturnConvention>(
     name: &'static str,
     body: impl FnOnce() -> Result<R::Value, Error>,
 ) -> R::C {
@@ -194,7 +194,7 @@ mod tests {
         }
     }
 
-    slots!(
+    ops_functions!(
         fn or_errno(input: c_int) -> OrErrno {
             work(input).map(drop)
         }

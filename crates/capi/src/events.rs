@@ -4,24 +4,24 @@ use std::ffi::{c_int, c_void};
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
-use super::arguments::{argument, give};
+use super::arguments::{argument, store_result};
 use super::context;
-use super::cq::CompletionQueue;
+use super::cq::CqObject;
 use super::entry::{OrErrno, OrMinusOne, OrNull, Void, call, exported, recv};
 use super::faults::intercept;
-use super::objects::{self, Rank, Verbs, find};
-use super::qp::QueuePair;
+use super::objects::{self, DestroyOrder, VerbsObject, find};
+use super::qp::QpObject;
 use softverbs_abi::*;
 use softverbs_device::{Channel, Srq};
 use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{Error, EventKind, Port, Result};
 use softverbs_os::trace;
 
-impl Verbs for Arc<Channel> {
+impl VerbsObject for Arc<Channel> {
     type C = ibv_comp_channel;
     type Public = ibv_comp_channel;
     const NAME: &str = "completion channel";
-    const RANK: Rank = Rank::Resource;
+    const DESTROY_ORDER: DestroyOrder = DestroyOrder::Resource;
 
     fn destroy(&self) -> Result<()> {
         Channel::destroy(self)
@@ -32,7 +32,7 @@ exported!(
     fn ibv_create_comp_channel(context: *mut ibv_context) -> OrNull<*mut ibv_comp_channel> {
         let channel = Channel::new(&context::find_or_reopen(context)?.context)?;
         Ok(
-            objects::register(context, channel, |channel, _| ibv_comp_channel {
+            objects::insert(context, channel, |channel, _| ibv_comp_channel {
                 context,
                 fd: channel.fd(),
                 refcnt: 0,
@@ -46,7 +46,7 @@ exported!(
     }
 
     fn ibv_ack_cq_events(cq: *mut ibv_cq, events: u32) -> Void {
-        let found = find::<CompletionQueue>(cq)?;
+        let found = find::<CqObject>(cq)?;
         trace::emit(|| TraceEvent::Acknowledged {
             object: Handle::of(cq),
             events,
@@ -70,12 +70,9 @@ exported!(
             are_async: true,
         });
         match kind {
-            EventKind::CqError => find::<CompletionQueue>(element.cast())?
-                .cq
-                .source
-                .acknowledge(1),
+            EventKind::CqError => find::<CqObject>(element.cast())?.cq.source.acknowledge(1),
             EventKind::SrqLimit => find::<Arc<Srq>>(element.cast())?.source.acknowledge(1),
-            _ => find::<QueuePair>(element.cast())?.source().acknowledge(1),
+            _ => find::<QpObject>(element.cast())?.source().acknowledge(1),
         }
         Ok(())
     }
@@ -108,8 +105,8 @@ pub unsafe extern "C-unwind" fn ibv_get_cq_event(
         let fired: *mut ibv_cq = with_exposed_provenance_mut(tag);
         // SAFETY: the program gave room for both, and the CQ lasts until this event is acknowledged.
         unsafe {
-            give(cq, "cq", fired)?;
-            give(cq_context, "cq_context", (*fired).cq_context)?;
+            store_result(cq, "cq", fired)?;
+            store_result(cq_context, "cq_context", (*fired).cq_context)?;
         }
         Ok(true)
     });
@@ -150,7 +147,7 @@ pub unsafe extern "C-unwind" fn ibv_get_async_event(
         let event_type = kind as u32;
         // SAFETY: the program gave room for the result.
         unsafe {
-            give(
+            store_result(
                 event,
                 "event",
                 ibv_async_event {

@@ -5,12 +5,12 @@ use std::any::Any;
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::Arc;
 
-use super::arguments::{argument, give};
-use super::cm::{CmChannel, CmEvent, CmId};
+use super::arguments::{argument, store_result};
+use super::cm::{CmaChannel, CmaEvent, CmaId};
 use super::entry::{OrMinusOne, exported};
-use super::listed::Listed;
-use super::objects::{self, Object, Verbs};
-use super::qp::{Kind, QueuePair};
+use super::listed::VerbsDevice;
+use super::objects::{self, CObject, VerbsObject};
+use super::qp::{QpKind, QpObject};
 use super::{context, process};
 use softverbs_abi::*;
 use softverbs_device::fault::FaultId;
@@ -51,9 +51,9 @@ pub(crate) unsafe fn before(call: FaultableCall, arguments: &[&dyn Any]) -> Resu
             return (context.device.adapter).admit_call(call, Some(&context), qpn);
         }
         // SAFETY: the caller's promise.
-        let listed = |device: &*mut ibv_device| unsafe { Listed::from_c(*device) }.ok();
-        if let Some(listed) = argument.downcast_ref().and_then(listed) {
-            return listed.adapter.admit_call(call, None, None);
+        let verbs_device = |device: &*mut ibv_device| unsafe { VerbsDevice::from_c(*device) }.ok();
+        if let Some(verbs_device) = argument.downcast_ref().and_then(verbs_device) {
+            return verbs_device.adapter.admit_call(call, None, None);
         }
     }
     let Some(first) = devices.first() else {
@@ -65,7 +65,7 @@ pub(crate) unsafe fn before(call: FaultableCall, arguments: &[&dyn Any]) -> Resu
             && let Some(count) = count.downcast_ref::<*mut c_int>()
         {
             // SAFETY: the program gave room for the count, or does not want it.
-            let _ = unsafe { give(*count, "num_devices", 0) };
+            let _ = unsafe { store_result(*count, "num_devices", 0) };
         }
     })
 }
@@ -89,25 +89,25 @@ unsafe fn context_of(argument: &dyn Any) -> Option<Arc<Context>> {
         ibv_qp,
         ibv_ah
     );
-    let channel = (argument.downcast_ref()).and_then(|channel| CmChannel::find(*channel).ok());
+    let channel = (argument.downcast_ref()).and_then(|channel| CmaChannel::find(*channel).ok());
     // SAFETY: the caller's promise.
-    let library = unsafe {
+    let cma_device = unsafe {
         if let Some(id) = argument.downcast_ref() {
-            Some(&CmId::from_c(*id).ok()?.library)
+            Some(&CmaId::from_c(*id).ok()?.cma_device)
         } else if let Some(event) = argument.downcast_ref::<*mut rdma_cm_event>() {
-            Some(&event.cast::<CmEvent>().as_ref()?.library)
+            Some(&event.cast::<CmaEvent>().as_ref()?.cma_device)
         } else {
-            channel.as_ref().map(|channel| &channel.library)
+            channel.as_ref().map(|channel| &channel.cma_device)
         }
     };
     let context = (object.and_then(objects::context_of))
-        .or(library.map(|library| library.context))
+        .or(cma_device.map(|cma_device| cma_device.context))
         .or(argument.downcast_ref().copied())?;
     Some(Arc::clone(&context::find(context).ok()?.context))
 }
 
 /// An object of the data path.
-pub(crate) trait Target: Verbs {
+pub(crate) trait DataPathObject: VerbsObject {
     fn context(&self) -> &Context;
 
     fn qpn(&self) -> Option<Qpn> {
@@ -115,26 +115,26 @@ pub(crate) trait Target: Verbs {
     }
 }
 
-impl Target for QueuePair {
+impl DataPathObject for QpObject {
     fn context(&self) -> &Context {
         match &self.kind {
-            Kind::Pair(qp) => &qp.context,
-            Kind::Target(target) => &target.context,
+            QpKind::Regular(qp) => &qp.context,
+            QpKind::XrcTarget(target) => &target.context,
         }
     }
 
     fn qpn(&self) -> Option<Qpn> {
-        self.pair().ok().map(|qp| qp.qpn)
+        self.regular().ok().map(|qp| qp.qpn)
     }
 }
 
-impl Target for super::cq::CompletionQueue {
+impl DataPathObject for super::cq::CqObject {
     fn context(&self) -> &Context {
         &self.cq.context
     }
 }
 
-impl Target for Arc<softverbs_device::Srq> {
+impl DataPathObject for Arc<softverbs_device::Srq> {
     fn context(&self) -> &Context {
         &self.context
     }
@@ -145,15 +145,15 @@ impl Target for Arc<softverbs_device::Srq> {
 /// # Safety
 /// As for [`objects::trust`].
 #[inline(always)]
-pub(crate) unsafe fn admit<'a, T: Target>(
+pub(crate) unsafe fn data_path_object<'a, T: DataPathObject>(
     pointer: *const T::Public,
     call: FaultableCall,
-) -> Result<&'a Object<T>> {
+) -> Result<&'a CObject<T>> {
     // SAFETY: the caller's promise.
     unsafe {
-        let object = objects::follow::<T>(pointer)?;
-        if !object.is_unwatched() {
-            admit_slowly::<T>(pointer, call)?;
+        let object = objects::from_pointer_unchecked::<T>(pointer)?;
+        if !object.is_current_and_unarmed() {
+            check_fork_and_faults::<T>(pointer, call)?;
         }
         Ok(object)
     }
@@ -161,24 +161,29 @@ pub(crate) unsafe fn admit<'a, T: Target>(
 
 #[cold]
 #[inline(never)]
-unsafe fn admit_slowly<T: Target>(pointer: *const T::Public, call: FaultableCall) -> Result<()> {
+unsafe fn check_fork_and_faults<T: DataPathObject>(
+    pointer: *const T::Public,
+    call: FaultableCall,
+) -> Result<()> {
     // SAFETY: the promise of `admit`'s caller.
-    let object = unsafe { objects::trust::<T>(pointer) }?;
+    let object = unsafe { objects::from_pointer::<T>(pointer) }?;
     let context = object.context();
     (context.device.adapter).admit_call(call, Some(context), object.qpn())
 }
 
 fn adapters() -> Result<impl Iterator<Item = &'static Adapter> + Clone> {
-    Ok(process::devices()?.iter().map(|listed| &*listed.adapter))
+    Ok(process::devices()?
+        .iter()
+        .map(|verbs_device| &*verbs_device.adapter))
 }
 
 /// Whether a fault is the one that the program calls `id`. 0 stands for all.
-fn is(id: c_int) -> impl Fn(FaultId) -> bool + Copy {
+fn selects(id: c_int) -> impl Fn(FaultId) -> bool + Copy {
     move |fault| id == 0 || id.cast_unsigned() == fault.0
 }
 
 fn times_fired(id: c_int) -> Result<u64> {
-    let counts = adapters()?.filter_map(|adapter| adapter.times_fired(is(id)));
+    let counts = adapters()?.filter_map(|adapter| adapter.times_fired(selects(id)));
     let sum = counts.reduce(u64::saturating_add);
     sum.or((id == 0).then_some(0)).ok_or(Error::Refused {
         errno: libc::ENOENT,
@@ -205,7 +210,7 @@ exported!(
 
     fn softverbs_fault_clear(id: c_int) -> OrMinusOne {
         times_fired(id)?;
-        adapters()?.for_each(|adapter| adapter.disarm(is(id)));
+        adapters()?.for_each(|adapter| adapter.disarm(selects(id)));
         Ok(())
     }
 );

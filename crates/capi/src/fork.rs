@@ -10,10 +10,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use super::cq::CompletionQueue;
-use super::entry::{OrErrno, OrMinusOne, Plain, Void, exported, set_errno, slots};
-use super::objects::{self, Object, Verbs, trust};
-use super::qp::{Kind, QueuePair};
+use super::cq::CqObject;
+use super::entry::{OrErrno, OrMinusOne, OrZero, Void, exported, ops_functions, set_errno};
+use super::objects::{self, CObject, VerbsObject, from_pointer};
+use super::qp::{QpKind, QpObject};
 use super::{batch, post, process};
 use softverbs_abi::*;
 use softverbs_device::{Context, Mr, Srq};
@@ -70,25 +70,25 @@ pub(crate) fn watch(context: &Context, ops: ibv_context_ops) -> ibv_context_ops 
 }
 
 /// The `ibv_wr_*` functions for a new QP.
-pub(crate) fn batch_functions(kind: &Kind) -> ibv_qp_ex {
+pub(crate) fn batch_functions(kind: &QpKind) -> ibv_qp_ex {
     match kind {
-        Kind::Pair(qp) if has_quirk(&qp.context) => ibv_qp_ex {
+        QpKind::Regular(qp) if has_quirk(&qp.context) => ibv_qp_ex {
             wr_complete: Some(wr_complete),
-            ..batch::FUNCTIONS
+            ..batch::WR_OPS
         },
-        _ => batch::FUNCTIONS,
+        _ => batch::WR_OPS,
     }
 }
 
 /// The queues of one kind that are pinned, and not stale yet.
-fn pinned<T: Verbs>(context: impl Fn(&T) -> &Context) -> Vec<Arc<Object<T>>> {
+fn pinned<T: VerbsObject>(context: impl Fn(&T) -> &Context) -> Vec<Arc<CObject<T>>> {
     let mut all = objects::all::<T>();
     all.retain(|object| !is_stale(object.handle()) && has_quirk(context(object)));
     all
 }
 
 /// The same for regions, which `ibv_rereg_mr` makes fresh again.
-fn pinned_regions() -> Vec<Arc<Object<Mr>>> {
+fn pinned_regions() -> Vec<Arc<CObject<Mr>>> {
     let mut regions = objects::all::<Mr>();
     regions.retain(|mr| has_quirk(&mr.context) && mr.pinned_addresses().is_some());
     regions
@@ -96,7 +96,7 @@ fn pinned_regions() -> Vec<Arc<Object<Mr>>> {
 
 /// Every QP has a CQ, so these stand for all queues. Gives the context of one.
 fn any_pinned_queue() -> Option<Arc<Context>> {
-    let cq = pinned::<CompletionQueue>(|queue| &queue.cq.context).pop();
+    let cq = pinned::<CqObject>(|queue| &queue.cq.context).pop();
     let srq = || pinned::<Arc<Srq>>(|srq| &srq.context).pop();
     cq.map(|queue| Arc::clone(&queue.cq.context))
         .or_else(|| srq().map(|srq| Arc::clone(&srq.context)))
@@ -153,7 +153,7 @@ exported!(
         Ok(())
     }
 
-    fn ibv_is_fork_initialized() -> Plain<u32> {
+    fn ibv_is_fork_initialized() -> OrZero<u32> {
         Ok(match (is_needed(), is_initialized()) {
             (false, _) => IBV_FORK_UNNEEDED,
             (true, false) => IBV_FORK_DISABLED,
@@ -172,13 +172,13 @@ exported!(
 
 /// # Safety
 /// As for [`trust`].
-unsafe fn is_stale_queue<T: Verbs>(queue: *mut T::Public) -> bool {
+unsafe fn is_stale_queue<T: VerbsObject>(queue: *mut T::Public) -> bool {
     // SAFETY: the caller's promise.
     LAST_STALE.load(Acquire) != 0
-        && unsafe { trust::<T>(queue) }.is_ok_and(|queue| is_stale(queue.handle()))
+        && unsafe { from_pointer::<T>(queue) }.is_ok_and(|queue| is_stale(queue.handle()))
 }
 
-slots!(
+ops_functions!(
     fn before_fork() -> Void {
         if is_initialized() {
             let regions = pinned_regions();
@@ -196,10 +196,12 @@ slots!(
         }
         // SAFETY: the inline caller has followed `qp`, whose CQs live as long as it does.
         unsafe {
-            let pair = trust::<QueuePair>(qp).ok().and_then(|qp| qp.pair().ok());
+            let pair = from_pointer::<QpObject>(qp)
+                .ok()
+                .and_then(|qp| qp.regular().ok());
             if let Some(pair) = pair
-                && (is_stale_queue::<CompletionQueue>((*qp).send_cq)
-                    || !(*qp).recv_cq.is_null() && is_stale_queue::<CompletionQueue>((*qp).recv_cq))
+                && (is_stale_queue::<CqObject>((*qp).send_cq)
+                    || !(*qp).recv_cq.is_null() && is_stale_queue::<CqObject>((*qp).recv_cq))
             {
                 trace::emit(|| TraceEvent::PostedStale(Handle::of(qp)));
                 pair.fail_fatally("a fork has left the adapter on a stale copy of its CQ");
@@ -208,7 +210,7 @@ slots!(
         Ok(())
     }
 
-    fn misses_receives(srq: *mut ibv_srq) -> Plain<u32> {
+    fn misses_receives(srq: *mut ibv_srq) -> OrZero<u32> {
         // SAFETY: the inline caller has followed `srq`.
         let is_stale = unsafe { is_stale_queue::<Arc<Srq>>(srq) };
         if is_stale {

@@ -4,12 +4,12 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use super::cm::CmChannel;
+use super::cm::CmaChannel;
 pub use super::cm::sockaddr;
 use super::entry::{OrNull, call};
 pub use super::functions::*;
-use super::listed::Listed;
-pub use super::tested::Bench;
+use super::listed::VerbsDevice;
+pub use super::tested::DeviceChecker;
 use softverbs_abi::*;
 use softverbs_device::Adapter;
 use softverbs_model::{Error, Result, Settings};
@@ -17,12 +17,12 @@ use softverbs_os::program;
 
 thread_local! {
     /// The function that this thread saw fail last, and why.
-    static REFUSAL: Cell<Option<(&'static str, Error)>> = const { Cell::new(None) };
+    static LAST_FAILURE: Cell<Option<(&'static str, Error)>> = const { Cell::new(None) };
 }
 
 /// Keeps the cause of a failure for the caller, who would otherwise have only the errno.
-pub(super) fn note_refusal(function: &'static str, error: &Error) {
-    let _ = REFUSAL.try_with(|last| match error {
+pub(super) fn remember_failure(function: &'static str, error: &Error) {
+    let _ = LAST_FAILURE.try_with(|last| match error {
         // A function that was called on the way has said more.
         Error::Expected(_) => {}
         _ => last.set(Some((function, error.clone()))),
@@ -30,8 +30,8 @@ pub(super) fn note_refusal(function: &'static str, error: &Error) {
 }
 
 /// Why `function` has just failed on this thread.
-pub fn take_refusal(function: &str) -> Option<String> {
-    let (failed, error) = REFUSAL.try_with(Cell::take).ok()??;
+pub fn take_failure_reason(function: &str) -> Option<String> {
+    let (failed, error) = LAST_FAILURE.try_with(Cell::take).ok()??;
     (failed == function).then(|| error.to_string())
 }
 
@@ -42,34 +42,34 @@ pub fn first_device() -> Result<&'static str> {
 }
 
 /// A device that only its maker can open.
-pub struct Private {
-    listed: Listed,
+pub struct PrivateDevice {
+    verbs_device: VerbsDevice,
     /// Dropped last, so that it sees the connection manager's context close.
-    pub bench: Option<Bench>,
+    pub checker: Option<DeviceChecker>,
 }
 
-impl Private {
+impl PrivateDevice {
     pub fn new(settings: &Settings, is_checked: bool) -> Result<Arc<Self>> {
         program::set_linked_in();
         let adapter = Adapter::new(settings)?;
         Ok(Arc::new(Self {
-            bench: is_checked.then(|| Bench::new(&adapter)),
-            listed: Listed::new(adapter, 0),
+            checker: is_checked.then(|| DeviceChecker::new(&adapter)),
+            verbs_device: VerbsDevice::new(adapter, 0),
         }))
     }
 
     pub fn adapter(&self) -> &Adapter {
-        &self.listed.adapter
+        &self.verbs_device.adapter
     }
 
     pub fn to_c(&self) -> *mut ibv_device {
-        self.listed.to_c()
+        self.verbs_device.to_c()
     }
 }
 
 /// `rdma_create_event_channel`, for the ids of `device`.
-pub fn create_event_channel(device: &Private) -> *mut rdma_event_channel {
+pub fn create_event_channel(device: &PrivateDevice) -> *mut rdma_event_channel {
     call::<OrNull<_>>("rdma_create_event_channel", || {
-        Ok(CmChannel::open(device.listed.cm()?)?.to_c())
+        Ok(CmaChannel::open(device.verbs_device.cm()?)?.to_c())
     })
 }

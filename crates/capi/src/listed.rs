@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
 
 use super::arguments::{argument, c_string};
-use super::cm::Library;
+use super::cm::CmaDevice;
 use super::process;
 use softverbs_abi::*;
 use softverbs_device::Adapter;
@@ -14,22 +14,22 @@ use softverbs_os::{ForkGeneration, lock};
 /// It must outlive the contexts and the event channels that are opened on it. Those that the
 /// environment describes are never freed.
 #[repr(C)]
-pub struct Listed {
+pub struct VerbsDevice {
     device: ibv_device,
     /// `mlx5dv_is_supported` reads the pointer that follows the device.
     provider: *const c_void,
     generation: ForkGeneration,
-    cm: Mutex<Option<Arc<Library>>>,
+    cm: Mutex<Option<Arc<CmaDevice>>>,
     pub adapter: Arc<Adapter>,
 }
 
 // SAFETY: the pointers in it are null, and nothing writes them.
-unsafe impl Send for Listed {}
+unsafe impl Send for VerbsDevice {}
 // SAFETY: as above.
-unsafe impl Sync for Listed {}
+unsafe impl Sync for VerbsDevice {}
 
-impl Listed {
-    /// `place` is its place in its list. It must not move once [`Listed::to_c`] has been called.
+impl VerbsDevice {
+    /// `place` is its place in its list. It must not move once [`VerbsDevice::to_c`] has been called.
     pub fn new(adapter: Arc<Adapter>, place: usize) -> Self {
         let node = format!("uverbs{place}");
         Self {
@@ -59,19 +59,19 @@ impl Listed {
     /// `device` is null, or one of ours that outlives the result.
     pub unsafe fn from_c<'a>(device: *mut ibv_device) -> Result<&'a Self> {
         // SAFETY: the caller's promise; the public part comes first.
-        let listed = unsafe { argument(device.cast::<Self>(), "device") }?;
-        if listed.generation.is_current() {
-            return Ok(listed);
+        let verbs_device = unsafe { argument(device.cast::<Self>(), "device") }?;
+        if verbs_device.generation.is_current() {
+            return Ok(verbs_device);
         }
         process::successor(device)
     }
 
     /// Its connection manager, which is started at the first use.
-    pub fn cm(&self) -> Result<Arc<Library>> {
+    pub fn cm(&self) -> Result<Arc<CmaDevice>> {
         let mut current = lock(&self.cm);
         let library = match current.take() {
             Some(library) => library,
-            None => Arc::new(Library::open(self)?),
+            None => Arc::new(CmaDevice::open(self)?),
         };
         Ok(Arc::clone(current.insert(library)))
     }

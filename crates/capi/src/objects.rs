@@ -1,6 +1,6 @@
 //! The structures that programs hold, and the check that a pointer is one of them.
 //!
-//! Each C structure is the first member of an [`Object`]. Most calls look their pointers up, so that a
+//! Each C structure is the first member of an [`CObject`]. Most calls look their pointers up, so that a
 //! destroyed or made-up one is refused. The calls of the data path trust theirs: the inline half of
 //! `verbs.h` has followed it already.
 
@@ -17,9 +17,9 @@ use softverbs_os::{ForkGeneration, lock, trace};
 
 /// When a context is closed, its objects are destroyed in this order, the newest of a rank first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Rank {
-    QueuePair,
-    Window,
+pub enum DestroyOrder {
+    Qp,
+    Mw,
     /// Whatever is used only by the ranks above, or by newer objects of this one.
     Resource,
     Domain,
@@ -27,14 +27,14 @@ pub enum Rank {
 }
 
 /// What stands behind a C structure.
-pub trait Verbs: Send + Sync + 'static {
+pub trait VerbsObject: Send + Sync + 'static {
     /// The structure that we allocate.
     type C;
     /// The part of it that programs point to.
     type Public;
     const OFFSET: usize = 0;
     const NAME: &'static str;
-    const RANK: Rank;
+    const DESTROY_ORDER: DestroyOrder;
 
     /// The structure's `handle`, if it has one.
     fn handle(_: &Self::Public) -> Option<u32> {
@@ -43,12 +43,12 @@ pub trait Verbs: Send + Sync + 'static {
 
     fn destroy(&self) -> Result<()>;
 
-    /// Lets go of whatever would make [`Verbs::destroy`] fail, because the context is closing.
-    fn abandon(&self) {}
+    /// Lets go of whatever would make [`VerbsObject::destroy`] fail, because the context is closing.
+    fn release_references(&self) {}
 }
 
 #[repr(C)]
-pub struct Object<T: Verbs> {
+pub struct CObject<T: VerbsObject> {
     c: UnsafeCell<T::C>,
     generation: ForkGeneration,
     handle: u32,
@@ -56,18 +56,18 @@ pub struct Object<T: Verbs> {
 }
 
 // SAFETY: `c` belongs to the program, which shares it between threads by the rules of the verbs.
-unsafe impl<T: Verbs> Send for Object<T> {}
+unsafe impl<T: VerbsObject> Send for CObject<T> {}
 // SAFETY: as above.
-unsafe impl<T: Verbs> Sync for Object<T> {}
+unsafe impl<T: VerbsObject> Sync for CObject<T> {}
 
-impl<T: Verbs> Object<T> {
+impl<T: VerbsObject> CObject<T> {
     pub fn c(&self) -> *mut T::C {
         self.c.get()
     }
 
     /// Whether it is live, and no call is waiting to be failed.
     #[inline]
-    pub fn is_unwatched(&self) -> bool {
+    pub fn is_current_and_unarmed(&self) -> bool {
         self.generation.is_current_and_unarmed()
     }
 
@@ -81,14 +81,14 @@ impl<T: Verbs> Object<T> {
     }
 }
 
-impl<T: Verbs> Drop for Object<T> {
+impl<T: VerbsObject> Drop for CObject<T> {
     /// For [`trust`] to see, while the memory is in quarantine.
     fn drop(&mut self) {
         self.generation = ForkGeneration::NONE;
     }
 }
 
-impl<T: Verbs> std::ops::Deref for Object<T> {
+impl<T: VerbsObject> std::ops::Deref for CObject<T> {
     type Target = T;
 
     #[inline]
@@ -97,28 +97,28 @@ impl<T: Verbs> std::ops::Deref for Object<T> {
     }
 }
 
-trait Live: Any + Send + Sync {
-    fn force(&self);
+trait AnyObject: Any + Send + Sync {
+    fn force_destroy(&self);
 }
 
-impl<T: Verbs> Live for Object<T> {
-    fn force(&self) {
-        self.abandon();
+impl<T: VerbsObject> AnyObject for CObject<T> {
+    fn force_destroy(&self) {
+        self.release_references();
         let _ = self.destroy();
     }
 }
 
 /// The live objects, by the address that the program has. A tree never needs a large allocation.
 #[derive(Default)]
-pub struct Registry {
-    entries: BTreeMap<usize, Entry>,
+pub struct ObjectTable {
+    entries: BTreeMap<usize, ObjectEntry>,
     count: u64,
     /// Under the checker: the memory of the objects that were destroyed last, kept from reuse.
-    quarantine: VecDeque<Weak<dyn Live>>,
+    quarantine: VecDeque<Weak<dyn AnyObject>>,
 }
 
-impl Entry {
-    fn trace_end(&self, address: usize) {
+impl ObjectEntry {
+    fn report_destroyed(&self, address: usize) {
         const QUARANTINE: usize = 4096;
         if trace::is_on() {
             trace::emit(|| TraceEvent::Destroyed(Handle(address)));
@@ -129,46 +129,49 @@ impl Entry {
     }
 }
 
-struct Entry {
-    object: Arc<dyn Live>,
+struct ObjectEntry {
+    object: Arc<dyn AnyObject>,
     context: usize,
-    order: (Rank, std::cmp::Reverse<u64>),
+    order: (DestroyOrder, std::cmp::Reverse<u64>),
 }
 
 /// Hands a new object of `context` to the program. `describe` makes its structure from its handle.
-pub fn register<T: Verbs>(
+pub fn insert<T: VerbsObject>(
     context: *mut ibv_context,
     inner: T,
-    describe: impl FnOnce(&T, u32) -> T::C,
-) -> Arc<Object<T>> {
-    let mut registry = lock(&Process::current().objects);
-    registry.count += 1;
+    make_c: impl FnOnce(&T, u32) -> T::C,
+) -> Arc<CObject<T>> {
+    let mut table = lock(&Process::current().objects);
+    table.count += 1;
     let (order, handle) = (
-        (T::RANK, std::cmp::Reverse(registry.count)),
-        registry.count as u32,
+        (T::DESTROY_ORDER, std::cmp::Reverse(table.count)),
+        table.count as u32,
     );
-    let object = Arc::new(Object {
-        c: describe(&inner, handle).into(),
+    let object = Arc::new(CObject {
+        c: make_c(&inner, handle).into(),
         generation: ForkGeneration::current(),
         handle,
         inner,
     });
-    let entry = Entry {
+    let entry = ObjectEntry {
         object: Arc::clone(&object) as _,
         context: context.addr(),
         order,
     };
-    registry
+    table
         .entries
         .insert(object.public().expose_provenance(), entry);
-    drop(registry);
+    drop(table);
     super::checker::created(&object, context);
     object
 }
 
 /// Moves a new object's entry to the address of an inherited structure. If another thread's object
 /// has that place already, this one is forgotten, and the answer is false.
-pub fn take_place<T: Verbs>(object: &Object<T>, inherited: *const T::Public) -> bool {
+pub fn move_to_inherited_address<T: VerbsObject>(
+    object: &CObject<T>,
+    inherited: *const T::Public,
+) -> bool {
     let entries = &mut lock(&Process::current().objects).entries;
     let is_free = !entries.contains_key(&inherited.addr());
     let entry = entries.remove(&object.public().addr()).filter(|_| is_free);
@@ -177,7 +180,7 @@ pub fn take_place<T: Verbs>(object: &Object<T>, inherited: *const T::Public) -> 
 }
 
 /// The live object at `pointer`.
-pub fn find<T: Verbs>(pointer: *const T::Public) -> Result<Arc<Object<T>>> {
+pub fn find<T: VerbsObject>(pointer: *const T::Public) -> Result<Arc<CObject<T>>> {
     if pointer.is_null() {
         return Err(Error::Null(T::NAME));
     }
@@ -189,10 +192,10 @@ pub fn find<T: Verbs>(pointer: *const T::Public) -> Result<Arc<Object<T>>> {
         .map(|entry| Arc::clone(&entry.object));
     let Some(object) = found.and_then(|object| {
         (object as Arc<dyn Any + Send + Sync>)
-            .downcast::<Object<T>>()
+            .downcast::<CObject<T>>()
             .ok()
     }) else {
-        let has = |old: &Registry| old.entries.contains_key(&pointer.addr());
+        let has = |old: &ObjectTable| old.entries.contains_key(&pointer.addr());
         return Err(process.why_missing(T::NAME, |it| &it.objects, has));
     };
     // SAFETY: it is part of `object`, which we hold.
@@ -212,9 +215,9 @@ pub fn context_of(address: usize) -> Option<*mut ibv_context> {
 }
 
 /// The live objects of one kind.
-pub fn all<T: Verbs>() -> Vec<Arc<Object<T>>> {
-    let registry = lock(&Process::current().objects);
-    let objects = registry.entries.values();
+pub fn all<T: VerbsObject>() -> Vec<Arc<CObject<T>>> {
+    let table = lock(&Process::current().objects);
+    let objects = table.entries.values();
     let objects = objects.map(|entry| Arc::clone(&entry.object) as Arc<dyn Any + Send + Sync>);
     objects.flat_map(Arc::downcast).collect()
 }
@@ -224,7 +227,7 @@ pub fn latest_handle() -> u32 {
 }
 
 /// As [`find`], where a null pointer means none.
-pub fn find_optional<T: Verbs>(pointer: *const T::Public) -> Result<Option<Arc<Object<T>>>> {
+pub fn find_optional<T: VerbsObject>(pointer: *const T::Public) -> Result<Option<Arc<CObject<T>>>> {
     (!pointer.is_null()).then(|| find(pointer)).transpose()
 }
 
@@ -233,13 +236,19 @@ pub fn find_optional<T: Verbs>(pointer: *const T::Public) -> Result<Option<Arc<O
 /// # Safety
 /// `pointer` is null, or that of a `T` that is not destroyed during `'a`.
 #[inline]
-pub unsafe fn trust<'a, T: Verbs>(pointer: *const T::Public) -> Result<&'a Object<T>> {
+pub unsafe fn from_pointer<'a, T: VerbsObject>(
+    pointer: *const T::Public,
+) -> Result<&'a CObject<T>> {
     // SAFETY: the caller's promise.
-    let object = unsafe { follow::<T>(pointer) }?;
+    let object = unsafe { from_pointer_unchecked::<T>(pointer) }?;
     if object.generation.is_current() {
         Ok(object)
     } else {
-        Err(disowned(Handle::of(pointer), object.generation, T::NAME))
+        Err(stale_pointer_error(
+            Handle::of(pointer),
+            object.generation,
+            T::NAME,
+        ))
     }
 }
 
@@ -248,16 +257,18 @@ pub unsafe fn trust<'a, T: Verbs>(pointer: *const T::Public) -> Result<&'a Objec
 /// # Safety
 /// As for [`trust`].
 #[inline]
-pub unsafe fn follow<'a, T: Verbs>(pointer: *const T::Public) -> Result<&'a Object<T>> {
+pub unsafe fn from_pointer_unchecked<'a, T: VerbsObject>(
+    pointer: *const T::Public,
+) -> Result<&'a CObject<T>> {
     if pointer.is_null() {
         return Err(Error::Null(T::NAME));
     }
     // SAFETY: the caller's promise.
-    Ok(unsafe { &*pointer.byte_sub(T::OFFSET).cast::<Object<T>>() })
+    Ok(unsafe { &*pointer.byte_sub(T::OFFSET).cast::<CObject<T>>() })
 }
 
 #[cold]
-fn disowned(object: Handle, generation: ForkGeneration, name: &'static str) -> Error {
+fn stale_pointer_error(object: Handle, generation: ForkGeneration, name: &'static str) -> Error {
     trace::emit(|| TraceEvent::CallTarget(object));
     match generation {
         ForkGeneration::NONE => Error::NotLive(name),
@@ -266,7 +277,7 @@ fn disowned(object: Handle, generation: ForkGeneration, name: &'static str) -> E
 }
 
 /// Destroys the object and frees its structure. A forked child has disowned its parent's already.
-pub fn destroy<T: Verbs>(pointer: *const T::Public) -> Result<()> {
+pub fn destroy<T: VerbsObject>(pointer: *const T::Public) -> Result<()> {
     trace::emit(|| TraceEvent::Destroying(Handle::of(pointer)));
     match find::<T>(pointer) {
         Err(Error::Inherited) => return Ok(()),
@@ -275,7 +286,7 @@ pub fn destroy<T: Verbs>(pointer: *const T::Public) -> Result<()> {
     let entry = lock(&Process::current().objects)
         .entries
         .remove(&pointer.addr());
-    entry.inspect(|entry| entry.trace_end(pointer.addr()));
+    entry.inspect(|entry| entry.report_destroyed(pointer.addr()));
     Ok(())
 }
 
@@ -287,7 +298,7 @@ pub fn destroy_all_of(context: usize) {
         .collect();
     left.sort_by_key(|(_, entry)| entry.order);
     for (address, entry) in &left {
-        entry.object.force();
-        entry.trace_end(*address);
+        entry.object.force_destroy();
+        entry.report_destroyed(*address);
     }
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use super::arguments::array;
-use super::entry::{OrErrno, slots};
-use super::faults::admit;
-use super::objects::trust;
-use super::qp::QueuePair;
+use super::entry::{OrErrno, ops_functions};
+use super::faults::data_path_object;
+use super::objects::from_pointer;
+use super::qp::QpObject;
 use super::window;
 use softverbs_abi::*;
 use softverbs_device::{AddressHandle, Payload, Piece, Poster, Qp, ReceivePoster, Srq, WindowType};
@@ -26,9 +26,9 @@ use softverbs_os::trace;
 /// # Safety
 /// `ah` is null or a live address handle.
 #[inline]
-pub unsafe fn datagram(ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Destination> {
+pub unsafe fn ud_destination(ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Destination> {
     // SAFETY: the caller's promise.
-    let address = unsafe { trust::<AddressHandle>(ah) }?.address;
+    let address = unsafe { from_pointer::<AddressHandle>(ah) }?.address;
     Ok(Destination::Datagram(UdDestination {
         address,
         qpn: Qpn::new(qpn),
@@ -41,7 +41,7 @@ pub unsafe fn datagram(ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Destinati
 /// # Safety
 /// They can be read during `'a`, unless `address` is 0.
 #[inline]
-pub unsafe fn inline<'a>(address: u64, len: u32) -> Result<Span<'a, false>> {
+pub unsafe fn inline_data<'a>(address: u64, len: u32) -> Result<Span<'a, false>> {
     if address == 0 && len > 0 {
         return Err(Error::Null("the inline data"));
     }
@@ -54,24 +54,24 @@ pub unsafe fn inline<'a>(address: u64, len: u32) -> Result<Span<'a, false>> {
 /// # Safety
 /// As for [`post_send`].
 #[inline(always)]
-unsafe fn post_fast(
+unsafe fn try_post_fast(
     wr: *const ibv_send_wr,
     post: impl FnOnce(&SendRequest, Piece<'_>) -> Option<()>,
 ) -> Option<()> {
     // SAFETY: the caller's promise.
     unsafe {
         // A request that moves no bytes need not have a valid list.
-        let is_usual = matches!(
+        let is_send_or_write = matches!(
             (*wr).opcode,
             IBV_WR_SEND | IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM
         );
-        if !is_usual || (*wr).num_sge != 1 {
+        if !is_send_or_write || (*wr).num_sge != 1 {
             return None;
         }
         let (sge, flags) = (*(*wr).sg_list.as_ref()?, (*wr).send_flags);
         let piece = match flags & IBV_SEND_INLINE {
             0 => Piece::Registered(sge),
-            _ => Piece::Inline(inline(sge.addr, sge.length).ok()?),
+            _ => Piece::Inline(inline_data(sge.addr, sge.length).ok()?),
         };
         let request = |operation| SendRequest {
             id: (*wr).wr_id,
@@ -87,7 +87,7 @@ unsafe fn post_fast(
                 let immediate = (opcode != IBV_WR_RDMA_WRITE).then(|| (*wr).imm_data);
                 return post(
                     &request(Operation::Write {
-                        to: remote(wr),
+                        to: rdma_target(wr),
                         immediate,
                     }),
                     piece,
@@ -102,7 +102,7 @@ unsafe fn post_fast(
 /// # Safety
 /// `wr` is a read or a write.
 #[inline(always)]
-unsafe fn remote(wr: *const ibv_send_wr) -> RemoteAddress {
+unsafe fn rdma_target(wr: *const ibv_send_wr) -> RemoteAddress {
     // SAFETY: the caller's promise.
     let rdma = unsafe { (*wr).wr.rdma };
     RemoteAddress {
@@ -132,14 +132,16 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
             IBV_WR_SEND_WITH_IMM => Operation::Send(ImmOrInv::Immediate(immediate)),
             IBV_WR_SEND_WITH_INV => Operation::Send(ImmOrInv::Invalidate(Key(immediate))),
             IBV_WR_RDMA_WRITE => Operation::Write {
-                to: remote(wr),
+                to: rdma_target(wr),
                 immediate: None,
             },
             IBV_WR_RDMA_WRITE_WITH_IMM => Operation::Write {
-                to: remote(wr),
+                to: rdma_target(wr),
                 immediate: Some(immediate),
             },
-            IBV_WR_RDMA_READ => Operation::Read { from: remote(wr) },
+            IBV_WR_RDMA_READ => Operation::Read {
+                from: rdma_target(wr),
+            },
             IBV_WR_ATOMIC_CMP_AND_SWP => atomic(Atomic::CompareSwap {
                 compare: operands().compare_add,
                 swap: operands().swap,
@@ -166,7 +168,7 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
             }
         };
         let destination = match qp.qp_type {
-            QpType::Ud if operation.is_possible_on(QpType::Ud) => datagram(
+            QpType::Ud if operation.is_possible_on(QpType::Ud) => ud_destination(
                 (*wr).wr.ud.ah,
                 (*wr).wr.ud.remote_qpn,
                 (*wr).wr.ud.remote_qkey,
@@ -201,7 +203,7 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
         }
         let payload = if is_inline && operation.gathers() {
             for sge in list {
-                spans.push(inline(sge.addr, sge.length)?);
+                spans.push(inline_data(sge.addr, sge.length)?);
             }
             Payload::Inline(GatherList::new(&spans))
         } else {
@@ -214,10 +216,10 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
 /// # Safety
 /// As for [`post_send`].
 #[inline(always)]
-unsafe fn post_alone(qp: &Qp, wr: *const ibv_send_wr) -> Option<()> {
+unsafe fn post_single_fast(qp: &Qp, wr: *const ibv_send_wr) -> Option<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        post_fast(
+        try_post_fast(
             wr,
             #[inline(always)]
             |request, piece| qp.post_fast(request, piece),
@@ -230,16 +232,16 @@ unsafe fn post_alone(qp: &Qp, wr: *const ibv_send_wr) -> Option<()> {
 /// # Safety
 /// The list is valid.
 #[inline(never)]
-unsafe fn post_sends(qp: &Qp, at: &mut *mut ibv_send_wr) -> Result<()> {
+unsafe fn post_sends(qp: &Qp, cursor: &mut *mut ibv_send_wr) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        let (mut poster, is_list) = (qp.poster(), !(**at).next.is_null());
+        let (mut poster, is_list) = (qp.poster(), !(**cursor).next.is_null());
         while !at.is_null() {
-            let offer = |request: &_, piece: Piece<'_>| poster.post_fast(request, piece);
-            if !is_list || post_fast(*at, offer).is_none() {
-                post_send(qp, &mut poster, *at)?;
+            let try_fast_path = |request: &_, piece: Piece<'_>| poster.post_fast(request, piece);
+            if !is_list || try_post_fast(*cursor, try_fast_path).is_none() {
+                post_send(qp, &mut poster, *cursor)?;
             }
-            *at = (**at).next;
+            *cursor = (**cursor).next;
         }
     }
     Ok(())
@@ -253,24 +255,24 @@ unsafe fn post_sends(qp: &Qp, at: &mut *mut ibv_send_wr) -> Result<()> {
 unsafe fn post_receives(
     queue: Handle,
     poster: &mut ReceivePoster<'_>,
-    at: &mut *mut ibv_recv_wr,
+    cursor: &mut *mut ibv_recv_wr,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    while let Some(wr) = unsafe { at.as_ref() } {
+    while let Some(wr) = unsafe { cursor.as_ref() } {
         // SAFETY: as above.
         let list = unsafe { array(wr.sg_list, wr.num_sge, MAX_SGE as u32, Quantity::NumSge) }?;
         let id = wr.wr_id;
         poster.post(id, list, || {
             _ = trace::emit(|| TraceEvent::ReceivePosted { queue, id, list })
         })?;
-        *at = wr.next;
+        *cursor = wr.next;
     }
     Ok(())
 }
 
 /// Tells the checker which queue has refused a post, unless the fault is another object's.
 #[cold]
-pub fn name_queue(queue: Handle, error: &Error) {
+pub fn report_failed_queue(queue: Handle, error: &Error) {
     if !matches!(error, Error::NotLive(_) | Error::Inherited) {
         trace::emit(|| TraceEvent::CallTarget(queue));
     }
@@ -282,45 +284,54 @@ pub fn name_queue(queue: Handle, error: &Error) {
 /// # Safety
 /// `bad` is null or can be written.
 #[inline(always)]
-unsafe fn from_first<W>(
+unsafe fn post_list<W>(
     queue: Handle,
-    mut at: *mut W,
-    bad: *mut *mut W,
+    mut cursor: *mut W,
+    bad_wr: *mut *mut W,
     post: impl FnOnce(&mut *mut W) -> Result<()>,
 ) -> Result<()> {
-    if at.is_null() {
+    if cursor.is_null() {
         return Ok(());
     }
-    let posted = post(&mut at).inspect_err(|error| name_queue(queue, error));
-    if posted.is_err() && !bad.is_null() {
+    let posted = post(&mut cursor).inspect_err(|error| report_failed_queue(queue, error));
+    if posted.is_err() && !bad_wr.is_null() {
         // SAFETY: the caller's promise.
-        unsafe { bad.write(at) };
+        unsafe { bad_wr.write(cursor) };
     }
     posted
 }
 
-slots!(
-    fn ibv_post_send(qp: *mut ibv_qp, wr: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr) -> OrErrno {
+ops_functions!(
+    fn ibv_post_send(
+        qp: *mut ibv_qp,
+        wr: *mut ibv_send_wr,
+        bad_wr: *mut *mut ibv_send_wr,
+    ) -> OrErrno {
         // SAFETY: the inline caller has followed `qp`, and the program gave the rest.
         unsafe {
-            from_first(Handle::of(qp), wr, bad, |at| {
+            post_list(Handle::of(qp), wr, bad_wr, |cursor| {
                 let qp =
-                    admit::<QueuePair>(qp, const { FaultableCall::of("ibv_post_send") })?.pair()?;
-                if (**at).next.is_null() && post_alone(qp, *at).is_some() {
+                    data_path_object::<QpObject>(qp, const { FaultableCall::of("ibv_post_send") })?
+                        .regular()?;
+                if (**cursor).next.is_null() && post_single_fast(qp, *cursor).is_some() {
                     return Ok(());
                 }
-                post_sends(qp, at)
+                post_sends(qp, cursor)
             })
         }
     }
 
-    fn ibv_post_recv(qp: *mut ibv_qp, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> OrErrno {
+    fn ibv_post_recv(
+        qp: *mut ibv_qp,
+        wr: *mut ibv_recv_wr,
+        bad_wr: *mut *mut ibv_recv_wr,
+    ) -> OrErrno {
         // SAFETY: the inline caller has followed `qp`, and the program gave the rest.
         unsafe {
-            from_first(Handle::of(qp), wr, bad, |at| {
-                admit::<QueuePair>(qp, const { FaultableCall::of("ibv_post_recv") })?
-                    .pair()?
-                    .post_receives(|poster| post_receives(Handle::of(qp), poster, at))
+            post_list(Handle::of(qp), wr, bad_wr, |cursor| {
+                data_path_object::<QpObject>(qp, const { FaultableCall::of("ibv_post_recv") })?
+                    .regular()?
+                    .post_receives(|poster| post_receives(Handle::of(qp), poster, cursor))
             })
         }
     }
@@ -328,14 +339,16 @@ slots!(
     fn ibv_post_srq_recv(
         srq: *mut ibv_srq,
         wr: *mut ibv_recv_wr,
-        bad: *mut *mut ibv_recv_wr,
+        bad_wr: *mut *mut ibv_recv_wr,
     ) -> OrErrno {
         // SAFETY: the inline caller has followed `srq`, and the program gave the rest.
         unsafe {
-            from_first(Handle::of(srq), wr, bad, |at| {
-                let queue =
-                    admit::<Arc<Srq>>(srq, const { FaultableCall::of("ibv_post_srq_recv") })?;
-                post_receives(Handle::of(srq), &mut queue.poster(), at)
+            post_list(Handle::of(srq), wr, bad_wr, |cursor| {
+                let queue = data_path_object::<Arc<Srq>>(
+                    srq,
+                    const { FaultableCall::of("ibv_post_srq_recv") },
+                )?;
+                post_receives(Handle::of(srq), &mut queue.poster(), cursor)
             })
         }
     }

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::cm::Channels;
-use super::listed::Listed;
-use super::objects::Registry;
+use super::cm::ChannelTable;
+use super::listed::VerbsDevice;
+use super::objects::ObjectTable;
 use softverbs_abi::ibv_device;
 use softverbs_device::Adapter;
 use softverbs_model::settings::{FAULT, LOG};
@@ -23,9 +23,9 @@ static LISTED_BY: AtomicU32 = AtomicU32::new(0);
 pub struct Process {
     generation: ForkGeneration,
     parent: Option<&'static Process>,
-    pub objects: Mutex<Registry>,
-    pub cm_channels: Mutex<Channels>,
-    devices: OnceLock<Vec<Listed>>,
+    pub objects: Mutex<ObjectTable>,
+    pub cm_channels: Mutex<ChannelTable>,
+    devices: OnceLock<Vec<VerbsDevice>>,
     /// Held while the devices are made.
     starting: Mutex<()>,
     log: Log,
@@ -75,7 +75,7 @@ impl Process {
     pub fn report(&self, function: &'static str, error: &Error) {
         let is_linked_in = softverbs_os::program::is_linked_in();
         if is_linked_in {
-            super::linked::note_refusal(function, error);
+            super::linked::remember_failure(function, error);
         }
         if !matches!(error, Error::Expected(_))
             && !trace::emit(|| TraceEvent::CallFailed { function, error })
@@ -90,7 +90,7 @@ impl Process {
 }
 
 /// The devices that the environment describes. There is at least one.
-pub fn devices() -> Result<&'static [Listed]> {
+pub fn devices() -> Result<&'static [VerbsDevice]> {
     let process = Process::current();
     let _starting = lock(&process.starting);
     if let Some(devices) = process.devices.get() {
@@ -100,8 +100,8 @@ pub fn devices() -> Result<&'static [Listed]> {
     super::checker::start(&process.log)?;
     let settings =
         inspect::uncancelled(|| Settings::from_variables(|name| std::env::var_os(name)))?;
-    let listed = Adapter::all(&settings)?.into_iter().enumerate();
-    let listed = listed.map(|(place, adapter)| Listed::new(adapter, place));
+    let verbs_device = Adapter::all(&settings)?.into_iter().enumerate();
+    let verbs_device = verbs_device.map(|(place, adapter)| VerbsDevice::new(adapter, place));
     LISTED_BY.store(std::process::id(), Relaxed);
     // Not a `Once`, which a fork could catch half done.
     static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
@@ -109,11 +109,11 @@ pub fn devices() -> Result<&'static [Listed]> {
         // SAFETY: the handler is a function of this library, which is never unloaded.
         unsafe { libc::atexit(at_exit) };
     }
-    Ok(process.devices.get_or_init(|| listed.collect()))
+    Ok(process.devices.get_or_init(|| verbs_device.collect()))
 }
 
 /// The devices, as far as faults need them: they are not made early for nothing.
-pub fn devices_with_faults() -> &'static [Listed] {
+pub fn devices_with_faults() -> &'static [VerbsDevice] {
     match Process::current().devices.get() {
         Some(devices) => devices,
         None if std::env::var_os(FAULT).is_some() => devices().unwrap_or_default(),
@@ -123,10 +123,12 @@ pub fn devices_with_faults() -> &'static [Listed] {
 
 /// The device in the place of `device`, which an ancestor listed. The pointer is not followed: it
 /// may have been read from what is not a context.
-pub fn successor(device: *mut ibv_device) -> Result<&'static Listed> {
+pub fn successor(device: *mut ibv_device) -> Result<&'static VerbsDevice> {
     let place_in = |process: &Process| {
         let devices = process.devices.get()?;
-        devices.iter().position(|listed| listed.to_c() == device)
+        devices
+            .iter()
+            .position(|verbs_device| verbs_device.to_c() == device)
     };
     let mut line = std::iter::successors(Some(Process::current()), |process| process.parent);
     let place = line.find_map(place_in).ok_or(Error::Inherited)?;
@@ -144,8 +146,8 @@ extern "C" fn at_exit() {
     if LISTED_BY.load(Relaxed) != std::process::id() {
         return;
     }
-    for listed in Process::current().devices.get().into_iter().flatten() {
-        if let Some(device) = listed.adapter.device() {
+    for verbs_device in Process::current().devices.get().into_iter().flatten() {
+        if let Some(device) = verbs_device.adapter.device() {
             device.meter.enter();
         }
     }

@@ -4,11 +4,11 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::arguments::{argument, check_mask};
-use super::batch::BatchCell;
-use super::cq::CompletionQueue;
+use super::batch::WrBatchCell;
+use super::cq::CqObject;
 use super::domain::{find_pd, find_xrcd};
-use super::entry::{OrErrno, OrNull, exported, slots};
-use super::objects::{self, Rank, Verbs, find, find_optional, trust};
+use super::entry::{OrErrno, OrNull, exported, ops_functions};
+use super::objects::{self, DestroyOrder, VerbsObject, find, find_optional, from_pointer};
 use super::{context, fork, send_ops};
 use softverbs_abi::*;
 use softverbs_device::events::EventSource;
@@ -16,40 +16,40 @@ use softverbs_device::{Qp, QpOptions, Srq, Target};
 use softverbs_model::profile::{WidestOperation, require};
 use softverbs_model::{Capacities, Error, Gid, QpType, Qpn, Result};
 
-pub(crate) struct QueuePair {
-    pub kind: Kind,
+pub(crate) struct QpObject {
+    pub kind: QpKind,
     /// The batch that `ibv_wr_*` is building, if the QP was made for those calls.
-    pub batch: Option<BatchCell>,
+    pub batch: Option<WrBatchCell>,
 }
 
-pub(crate) enum Kind {
-    Pair(Arc<Qp>),
-    Target(Arc<Target>),
+pub(crate) enum QpKind {
+    Regular(Arc<Qp>),
+    XrcTarget(Arc<Target>),
 }
 
-impl QueuePair {
+impl QpObject {
     /// The QP, if it has queues.
     #[inline]
-    pub fn pair(&self) -> Result<&Qp> {
+    pub fn regular(&self) -> Result<&Qp> {
         match &self.kind {
-            Kind::Pair(qp) => Ok(qp),
-            Kind::Target(_) => Err(Error::Invalid("an XRC receive QP has no queues")),
+            QpKind::Regular(qp) => Ok(qp),
+            QpKind::XrcTarget(_) => Err(Error::Invalid("an XRC receive QP has no queues")),
         }
     }
 
     pub fn source(&self) -> &EventSource {
         match &self.kind {
-            Kind::Pair(qp) => &qp.source,
-            Kind::Target(target) => &target.source,
+            QpKind::Regular(qp) => &qp.source,
+            QpKind::XrcTarget(target) => &target.source,
         }
     }
 }
 
-impl Verbs for QueuePair {
+impl VerbsObject for QpObject {
     type C = ibv_qp_ex;
     type Public = ibv_qp;
     const NAME: &str = "QP";
-    const RANK: Rank = Rank::QueuePair;
+    const DESTROY_ORDER: DestroyOrder = DestroyOrder::Qp;
 
     fn handle(qp: &ibv_qp) -> Option<u32> {
         Some(qp.handle)
@@ -57,13 +57,13 @@ impl Verbs for QueuePair {
 
     fn destroy(&self) -> Result<()> {
         match &self.kind {
-            Kind::Pair(qp) => qp.destroy(),
-            Kind::Target(target) => target.destroy(),
+            QpKind::Regular(qp) => qp.destroy(),
+            QpKind::XrcTarget(target) => target.destroy(),
         }
     }
 
-    fn abandon(&self) {
-        if let Kind::Pair(qp) = &self.kind {
+    fn release_references(&self) {
+        if let QpKind::Regular(qp) = &self.kind {
             qp.detach_all();
         }
     }
@@ -79,13 +79,13 @@ pub(crate) fn capacities_to_c(capacities: &Capacities) -> ibv_qp_cap {
     }
 }
 
-fn register(base: ibv_qp, kind: Kind, batch: Option<BatchCell>) -> *mut ibv_qp {
+fn register(base: ibv_qp, kind: QpKind, batch: Option<WrBatchCell>) -> *mut ibv_qp {
     let (qpn, state) = match &kind {
-        Kind::Pair(qp) => (qp.qpn, qp.query().state),
-        Kind::Target(target) => (target.qpn, target.query().state),
+        QpKind::Regular(qp) => (qp.qpn, qp.query().state),
+        QpKind::XrcTarget(target) => (target.qpn, target.query().state),
     };
     let functions = fork::batch_functions(&kind);
-    let object = objects::register(base.context, QueuePair { kind, batch }, |_, handle| {
+    let object = objects::insert(base.context, QpObject { kind, batch }, |_, handle| {
         ibv_qp_ex {
             qp_base: ibv_qp {
                 handle,
@@ -143,12 +143,12 @@ fn create(
         (init.recv_cq, init.srq)
     };
     let (receive_cq, shared) = (
-        find_optional::<CompletionQueue>(recv_cq)?,
+        find_optional::<CqObject>(recv_cq)?,
         find_optional::<Arc<Srq>>(srq)?,
     );
     let options = QpOptions {
         qp_type,
-        send_cq: &find::<CompletionQueue>(init.send_cq)?.cq,
+        send_cq: &find::<CqObject>(init.send_cq)?.cq,
         receive_cq: receive_cq.as_ref().map(|queue| &queue.cq),
         srq: shared.as_ref().map(|srq| &srq.inner),
         capacities: Capacities {
@@ -176,8 +176,8 @@ fn create(
     };
     Ok(register(
         base,
-        Kind::Pair(qp),
-        operations.map(|_| BatchCell::default()),
+        QpKind::Regular(qp),
+        operations.map(|_| WrBatchCell::default()),
     ))
 }
 
@@ -193,7 +193,7 @@ fn register_target(
             qp_type: IBV_QPT_XRC_RECV,
             ..Zero::ZERO
         },
-        Kind::Target(target),
+        QpKind::XrcTarget(target),
         None,
     )
 }
@@ -210,13 +210,13 @@ exported!(
     }
 
     fn ibv_destroy_qp(qp: *mut ibv_qp) -> OrErrno {
-        objects::destroy::<QueuePair>(qp)
+        objects::destroy::<QpObject>(qp)
     }
 
     /// Some programs call this for every batch, and some to ask whether a QP is extended.
     fn ibv_qp_to_qp_ex(qp: *mut ibv_qp) -> OrNull<*mut ibv_qp_ex> {
         // SAFETY: the program gave a QP.
-        let object = unsafe { trust::<QueuePair>(qp) }?;
+        let object = unsafe { from_pointer::<QpObject>(qp) }?;
         object
             .batch
             .as_ref()
@@ -226,20 +226,20 @@ exported!(
 
     fn ibv_attach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, _lid: u16) -> OrErrno {
         // SAFETY: the program gave the GID.
-        find::<QueuePair>(qp)?
-            .pair()?
+        find::<QpObject>(qp)?
+            .regular()?
             .attach(Gid(*unsafe { argument(gid.cast(), "gid") }?))
     }
 
     fn ibv_detach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, _lid: u16) -> OrErrno {
         // SAFETY: the program gave the GID.
-        find::<QueuePair>(qp)?
-            .pair()?
+        find::<QpObject>(qp)?
+            .regular()?
             .detach(Gid(*unsafe { argument(gid.cast(), "gid") }?))
     }
 );
 
-slots!(
+ops_functions!(
     fn ibv_create_qp_ex(
         context: *mut ibv_context,
         init: *mut ibv_qp_init_attr_ex,

@@ -3,10 +3,10 @@
 use std::ffi::c_int;
 
 use super::address;
-use super::arguments::{argument, give, give_sized};
-use super::entry::{OrErrno, Plain, exported};
+use super::arguments::{argument, store_result, store_result_sized};
+use super::entry::{OrErrno, OrZero, exported};
 use super::objects::find;
-use super::qp::{Kind, QueuePair, capacities_to_c};
+use super::qp::{QpKind, QpObject, capacities_to_c};
 use softverbs_abi::*;
 use softverbs_device::QpStatus;
 use softverbs_model::transition::QpChange;
@@ -108,15 +108,15 @@ fn status_to_c(
 
 exported!(
     fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> OrErrno {
-        let found = find::<QueuePair>(qp)?;
+        let found = find::<QpObject>(qp)?;
         // SAFETY: the program gave the structure.
         let change = change(
             unsafe { argument(attr, "attr") }?,
             AttributeMask::from_bits_retain(mask as u32),
         )?;
         let state = match &found.kind {
-            Kind::Pair(qp) => qp.modify(&change.normalized(qp.qp_type)),
-            Kind::Target(target) => target.modify(&change.normalized(QpType::XrcReceive)),
+            QpKind::Regular(qp) => qp.modify(&change.normalized(qp.qp_type)),
+            QpKind::XrcTarget(target) => target.modify(&change.normalized(QpType::XrcReceive)),
         }?;
         // SAFETY: it is part of `found`.
         unsafe { (*found.public()).state = state as u32 };
@@ -130,10 +130,10 @@ exported!(
         _mask: c_int,
         init: *mut ibv_qp_init_attr,
     ) -> OrErrno {
-        let found = find::<QueuePair>(qp)?;
+        let found = find::<QpObject>(qp)?;
         let (status, cap, signals_all) = match &found.kind {
-            Kind::Pair(qp) => (qp.query(), capacities_to_c(&qp.capacities), qp.signals_all),
-            Kind::Target(target) => (target.query(), Zero::ZERO, false),
+            QpKind::Regular(qp) => (qp.query(), capacities_to_c(&qp.capacities), qp.signals_all),
+            QpKind::XrcTarget(target) => (target.query(), Zero::ZERO, false),
         };
         // SAFETY: `qp` is part of `found`, and the program gave room for the results.
         unsafe {
@@ -146,7 +146,7 @@ exported!(
                 qp_type,
                 ..
             } = *qp;
-            give(attr, "attr", status_to_c(status, cap))?;
+            store_result(attr, "attr", status_to_c(status, cap))?;
             // In the extended structure, which programs pass too, `comp_mask` lies in this one's padding.
             let size = std::mem::offset_of!(ibv_qp_init_attr_ex, comp_mask);
             let made = ibv_qp_init_attr {
@@ -158,12 +158,12 @@ exported!(
                 qp_type,
                 sq_sig_all: signals_all.into(),
             };
-            give_sized(init, size, "init_attr", made)
+            store_result_sized(init, size, "init_attr", made)
         }
     }
 
     /// Only a message's last word is certain to arrive last, which is less than this would promise.
-    fn ibv_query_qp_data_in_order(_qp: *mut ibv_qp, _opcode: u32, _flags: u32) -> Plain<c_int> {
+    fn ibv_query_qp_data_in_order(_qp: *mut ibv_qp, _opcode: u32, _flags: u32) -> OrZero<c_int> {
         Ok(0)
     }
 );

@@ -6,9 +6,9 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 use std::sync::Arc;
 
-use super::arguments::{argument, c_string, give, give_sized};
+use super::arguments::{argument, c_string, store_result, store_result_sized};
 use super::context;
-use super::entry::{OrErrno, OrMinusOne, OrNegative, exported, slots};
+use super::entry::{OrErrno, OrMinusOne, OrNegative, exported, ops_functions};
 use softverbs_abi::*;
 use softverbs_device::Adapter;
 use softverbs_model::profile::require;
@@ -202,7 +202,7 @@ fn check_gid_query(flags: u32, entry_size: usize) -> Result<()> {
 exported!(
     fn ibv_query_device(context: *mut ibv_context, attr: *mut ibv_device_attr) -> OrErrno {
         // SAFETY: the program gave room for the result.
-        unsafe { give(attr, "device_attr", device_attributes(&*adapter(context)?)) }
+        unsafe { store_result(attr, "device_attr", device_attributes(&*adapter(context)?)) }
     }
 
     /// Programs that call this and not the slot have the structure as it was before `flags`.
@@ -210,7 +210,7 @@ exported!(
         let attributes = port_attributes(&*adapter_of_port(context, port)?);
         // SAFETY: the program gave room for the result.
         unsafe {
-            give_sized(
+            store_result_sized(
                 attr,
                 offset_of!(ibv_port_attr, port_cap_flags2),
                 "port_attr",
@@ -223,7 +223,7 @@ exported!(
     fn ibv_query_port_speed(context: *mut ibv_context, port: u32, speed: *mut u64) -> OrErrno {
         let rate = adapter_of_port(context, port)?.profile().port.rate();
         // SAFETY: the program gave room for the result.
-        unsafe { give(speed, "port_speed", rate.into()) }
+        unsafe { store_result(speed, "port_speed", rate.into()) }
     }
 
     fn ibv_query_gid(
@@ -234,7 +234,7 @@ exported!(
     ) -> OrMinusOne {
         let entry = gid_entry_or_zeros(&adapter_of_port(context, port)?.port, index as u32)?;
         // SAFETY: the program gave room for the result.
-        unsafe { give(gid, "gid", entry.gid) }
+        unsafe { store_result(gid, "gid", entry.gid) }
     }
 
     /// A private function that the tools use. It gives 1 for RoCE v2, and otherwise 0.
@@ -247,7 +247,7 @@ exported!(
         let entry = gid_entry_or_zeros(&adapter_of_port(context, port)?.port, index)?;
         // SAFETY: the program gave room for the result.
         unsafe {
-            give(
+            store_result(
                 gid_type,
                 "type",
                 (entry.gid_type == IBV_GID_TYPE_ROCE_V2).into(),
@@ -266,7 +266,7 @@ exported!(
         check_gid_query(flags, entry_size)?;
         let found = gid_entry(&adapter_of_port(context, port)?.port, index)?;
         // SAFETY: the program gave room for the result.
-        unsafe { give_sized(entry, entry_size, "entry", found) }
+        unsafe { store_result_sized(entry, entry_size, "entry", found) }
     }
 
     fn _ibv_query_gid_table(
@@ -286,7 +286,9 @@ exported!(
         for index in 0..port.table.len() {
             let entry = entries.wrapping_byte_add(index * entry_size);
             // SAFETY: the program gave room for so many, and a null array fails at the first.
-            unsafe { give_sized(entry, entry_size, "entries", gid_entry(port, index as u32)?) }?;
+            unsafe {
+                store_result_sized(entry, entry_size, "entries", gid_entry(port, index as u32)?)
+            }?;
         }
         Ok(port.table.len() as isize)
     }
@@ -302,7 +304,7 @@ exported!(
             return Err(Error::Expected(libc::EINVAL));
         }
         // SAFETY: the program gave room for the result.
-        unsafe { give(pkey, "pkey", Port::PKEY.to_be()) }
+        unsafe { store_result(pkey, "pkey", Port::PKEY.to_be()) }
     }
 
     fn ibv_get_pkey_index(context: *mut ibv_context, port: u8, pkey: be16) -> OrMinusOne<c_int> {
@@ -313,7 +315,7 @@ exported!(
     }
 );
 
-slots!(
+ops_functions!(
     fn query_port(
         context: *mut ibv_context,
         port: u8,
@@ -322,7 +324,7 @@ slots!(
     ) -> OrErrno {
         // SAFETY: the program gave room for the result.
         unsafe {
-            give_sized(
+            store_result_sized(
                 attr,
                 size,
                 "port_attr",
@@ -338,7 +340,7 @@ slots!(
         size: usize,
     ) -> OrErrno {
         // SAFETY: the program gave room for the result.
-        unsafe { give_sized(attr, size, "attr", extended_attributes(&*adapter(context)?)) }
+        unsafe { store_result_sized(attr, size, "attr", extended_attributes(&*adapter(context)?)) }
     }
 
     fn ibv_query_rt_values_ex(context: *mut ibv_context, values: *mut ibv_values_ex) -> OrErrno {
@@ -359,7 +361,7 @@ slots!(
         };
         // SAFETY: as above.
         unsafe {
-            give(
+            store_result(
                 values,
                 "values",
                 ibv_values_ex {

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::entry::{Plain, exported};
+use super::entry::{OrZero, exported};
 use softverbs_abi::*;
 
 struct Rate {
@@ -59,19 +59,19 @@ fn code_where(matches: impl Fn(&&Rate) -> bool) -> u32 {
 }
 
 exported!(
-    fn ibv_rate_to_mult(code: u32) -> Plain<c_int> {
+    fn ibv_rate_to_mult(code: u32) -> OrZero<c_int> {
         Ok(by_code(code).and_then(|rate| rate.multiple).unwrap_or(-1))
     }
 
-    fn ibv_rate_to_mbps(code: u32) -> Plain<c_int> {
+    fn ibv_rate_to_mbps(code: u32) -> OrZero<c_int> {
         Ok(by_code(code).map_or(-1, |rate| rate.mbps))
     }
 
-    fn mult_to_ibv_rate(multiple: c_int) -> Plain<u32> {
+    fn mult_to_ibv_rate(multiple: c_int) -> OrZero<u32> {
         Ok(code_where(|rate| rate.multiple == Some(multiple)))
     }
 
-    fn mbps_to_ibv_rate(mbps: c_int) -> Plain<u32> {
+    fn mbps_to_ibv_rate(mbps: c_int) -> OrZero<u32> {
         Ok(code_where(|rate| rate.mbps == mbps))
     }
 );

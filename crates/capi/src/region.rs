@@ -8,18 +8,18 @@ use std::sync::Arc;
 use super::arguments::{argument, array, check_mask};
 use super::buffer;
 use super::domain::find_pd;
-use super::entry::{Convention, OrErrno, OrNull, call, exported, slots};
-use super::objects::{self, Object, Rank, Verbs, find};
+use super::entry::{OrErrno, OrNull, ReturnConvention, call, exported, ops_functions};
+use super::objects::{self, CObject, DestroyOrder, VerbsObject, find};
 use softverbs_abi::*;
 use softverbs_device::{Advice, Mr, Range};
 use softverbs_model::profile::require;
 use softverbs_model::{Access, Backing, Error, Quantity, Result};
 
-impl Verbs for Mr {
+impl VerbsObject for Mr {
     type C = ibv_mr;
     type Public = ibv_mr;
     const NAME: &str = "region";
-    const RANK: Rank = Rank::Resource;
+    const DESTROY_ORDER: DestroyOrder = DestroyOrder::Resource;
 
     fn handle(mr: &ibv_mr) -> Option<u32> {
         Some(mr.handle)
@@ -37,7 +37,7 @@ pub(crate) fn register(
     addr: *mut c_void,
     length: usize,
 ) -> *mut ibv_mr {
-    objects::register(context, mr, |mr, handle| ibv_mr {
+    objects::insert(context, mr, |mr, handle| ibv_mr {
         context,
         pd,
         addr,
@@ -89,9 +89,9 @@ pub(crate) fn register_range(
 }
 
 /// How `ibv_rereg_mr` fails: with `CODE`. The old region is still valid.
-pub struct OrCode<const CODE: c_int>;
+pub struct OrReregError<const CODE: c_int>;
 
-impl<const CODE: c_int> Convention for OrCode<CODE> {
+impl<const CODE: c_int> ReturnConvention for OrReregError<CODE> {
     type Value = c_int;
     type C = c_int;
 
@@ -115,7 +115,7 @@ fn check_rereg_input(
     let known =
         IBV_REREG_MR_CHANGE_TRANSLATION | IBV_REREG_MR_CHANGE_PD | IBV_REREG_MR_CHANGE_ACCESS;
     let is_null_region =
-        |mr: Arc<Object<Mr>>| (mr.region()).is_some_and(|region| region.backing == Backing::Null);
+        |mr: Arc<CObject<Mr>>| (mr.region()).is_some_and(|region| region.backing == Backing::Null);
     if mr.is_null() {
         Err(Error::Null(Mr::NAME))
     } else if find::<Mr>(mr).is_ok_and(is_null_region) {
@@ -224,9 +224,9 @@ exported!(
         addr: *mut c_void,
         length: usize,
         access: u32,
-    ) -> OrCode<IBV_REREG_MR_ERR_CMD> {
+    ) -> OrReregError<IBV_REREG_MR_ERR_CMD> {
         let check = || check_rereg_input(mr, flags, addr, length, access).map(|()| 0);
-        let verdict = call::<OrCode<IBV_REREG_MR_ERR_INPUT>>("ibv_rereg_mr", check);
+        let verdict = call::<OrReregError<IBV_REREG_MR_ERR_INPUT>>("ibv_rereg_mr", check);
         if verdict != 0 {
             return Ok(verdict);
         }
@@ -267,7 +267,7 @@ exported!(
     }
 );
 
-slots!(
+ops_functions!(
     fn ibv_alloc_null_mr(pd: *mut ibv_pd) -> OrNull<*mut ibv_mr> {
         let (found, context) = find_pd(pd)?;
         Ok(register(

@@ -3,23 +3,23 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use super::arguments::{argument, check_mask, give};
+use super::arguments::{argument, check_mask, store_result};
 use super::context;
-use super::cq::CompletionQueue;
+use super::cq::CqObject;
 use super::domain::find_pd;
-use super::entry::{OrErrno, OrNull, exported, slots};
-use super::objects::{self, Rank, Verbs, find};
+use super::entry::{OrErrno, OrNull, exported, ops_functions};
+use super::objects::{self, DestroyOrder, VerbsObject, find};
 use softverbs_abi::*;
 use softverbs_device::{Pd, Srq, SrqSize, Xrcd};
 use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{Error, Result};
 use softverbs_os::trace;
 
-impl Verbs for Arc<Srq> {
+impl VerbsObject for Arc<Srq> {
     type C = ibv_srq;
     type Public = ibv_srq;
     const NAME: &str = "SRQ";
-    const RANK: Rank = Rank::Resource;
+    const DESTROY_ORDER: DestroyOrder = DestroyOrder::Resource;
 
     fn handle(srq: &ibv_srq) -> Option<u32> {
         Some(srq.handle)
@@ -51,7 +51,7 @@ unsafe fn create(
         depth: attr.max_wr,
         sges: attr.max_sge,
     } = srq.size();
-    let object = objects::register(context, srq, |_, handle| ibv_srq {
+    let object = objects::insert(context, srq, |_, handle| ibv_srq {
         context,
         srq_context,
         pd,
@@ -101,7 +101,7 @@ exported!(
         let SrqSize { depth, sges } = srq.size();
         // SAFETY: the program gave room for the result.
         unsafe {
-            give(
+            store_result(
                 attr,
                 "srq_attr",
                 ibv_srq_attr {
@@ -118,7 +118,7 @@ exported!(
     }
 );
 
-slots!(
+ops_functions!(
     fn ibv_create_srq_ex(
         context: *mut ibv_context,
         init: *mut ibv_srq_init_attr_ex,
@@ -148,7 +148,7 @@ slots!(
                 pd,
                 size,
                 &find::<Arc<Xrcd>>(xrcd)?.inner,
-                &find::<CompletionQueue>(cq)?.cq,
+                &find::<CqObject>(cq)?.cq,
             ),
             IBV_SRQT_XRC => Err(Error::Invalid(
                 "the comp_mask of an XRC SRQ must name its PD, XRC domain and CQ",
@@ -168,6 +168,6 @@ slots!(
             .number()
             .ok_or(Error::Unsupported("the number of an SRQ that is not XRC"))?;
         // SAFETY: the program gave room for the result.
-        unsafe { give(number, "srq_num", found.get()) }
+        unsafe { store_result(number, "srq_num", found.get()) }
     }
 );

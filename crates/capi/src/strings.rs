@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 
-use super::entry::{Plain, exported};
+use super::entry::{OrZero, exported};
 
 const UNKNOWN: &CStr = c"unknown";
 
@@ -122,27 +122,27 @@ fn name(names: &[&'static CStr], value: u32, otherwise: &'static CStr) -> *const
 }
 
 exported!(
-    fn ibv_node_type_str(node_type: u32) -> Plain<*const c_char> {
+    fn ibv_node_type_str(node_type: u32) -> OrZero<*const c_char> {
         Ok(name(NODE_TYPES, node_type, UNKNOWN))
     }
 
-    fn ibv_port_state_str(state: u32) -> Plain<*const c_char> {
+    fn ibv_port_state_str(state: u32) -> OrZero<*const c_char> {
         Ok(name(PORT_STATES, state, UNKNOWN))
     }
 
-    fn ibv_event_type_str(event: u32) -> Plain<*const c_char> {
+    fn ibv_event_type_str(event: u32) -> OrZero<*const c_char> {
         Ok(name(ASYNC_EVENTS, event, UNKNOWN))
     }
 
-    fn ibv_wc_status_str(status: u32) -> Plain<*const c_char> {
+    fn ibv_wc_status_str(status: u32) -> OrZero<*const c_char> {
         Ok(name(COMPLETION_STATUSES, status, UNKNOWN))
     }
 
-    fn ibv_wr_opcode_str(opcode: u32) -> Plain<*const c_char> {
+    fn ibv_wr_opcode_str(opcode: u32) -> OrZero<*const c_char> {
         Ok(name(OPCODES, opcode, UNKNOWN))
     }
 
-    fn rdma_event_str(event: u32) -> Plain<*const c_char> {
+    fn rdma_event_str(event: u32) -> OrZero<*const c_char> {
         Ok(name(CM_EVENTS, event, c"UNKNOWN EVENT"))
     }
 );

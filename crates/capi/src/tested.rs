@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
 
-use super::checker::{self, Objects};
+use super::checker::{self, ProcessInspector};
 use super::context;
 use softverbs_device::Adapter;
 use softverbs_model::trace::{CqStatus, Handle, ObjectKind, TraceEvent};
@@ -23,42 +23,42 @@ static OPTIONS: LazyLock<Options> = LazyLock::new(|| Options {
     keeps: true,
     ..Options::default()
 });
-static ROUTES: LazyLock<Mutex<Routes>> = LazyLock::new(Mutex::default);
+static ROUTES: LazyLock<Mutex<EventRoutes>> = LazyLock::new(Mutex::default);
 
 thread_local! {
     /// Where this thread's last event went. One that names nothing belongs to the same call.
-    static LATEST: Cell<Option<&'static Station>> = const { Cell::new(None) };
+    static LAST_SLOT: Cell<Option<&'static CheckerSlot>> = const { Cell::new(None) };
 }
 
 #[derive(Default)]
-struct Routes {
-    busy: Vec<&'static Station>,
-    idle: Vec<&'static Station>,
-    objects: HashMap<Handle, &'static Station>,
-    blocks: HashMap<QpnBlock, &'static Station>,
+struct EventRoutes {
+    busy: Vec<&'static CheckerSlot>,
+    idle: Vec<&'static CheckerSlot>,
+    objects: HashMap<Handle, &'static CheckerSlot>,
+    blocks: HashMap<QpnBlock, &'static CheckerSlot>,
 }
 
 #[derive(Default)]
-struct Station {
+struct CheckerSlot {
     session: OnceLock<CheckSession>,
     adapter: Mutex<Weak<Adapter>>,
     has_faults: AtomicBool,
 }
 
 /// The checker of one adapter, until this is dropped.
-pub struct Bench(&'static Station);
+pub struct DeviceChecker(&'static CheckerSlot);
 
-impl Bench {
+impl DeviceChecker {
     pub(super) fn new(adapter: &Arc<Adapter>) -> Self {
         checker::listen();
         let mut routes = lock(&ROUTES);
-        let station = routes
+        let slot = routes
             .idle
             .pop()
             .unwrap_or_else(|| Box::leak(Box::default()));
-        *lock(&station.adapter) = Arc::downgrade(adapter);
-        routes.busy.push(station);
-        Self(station)
+        *lock(&slot.adapter) = Arc::downgrade(adapter);
+        routes.busy.push(slot);
+        Self(slot)
     }
 
     /// Tells the checker that the test has asked for a fault.
@@ -73,13 +73,13 @@ impl Bench {
     }
 }
 
-impl Drop for Bench {
+impl Drop for DeviceChecker {
     fn drop(&mut self) {
-        let is_other = |station: &&Station| !std::ptr::eq(*station, self.0);
+        let is_other = |slot: &&CheckerSlot| !std::ptr::eq(*slot, self.0);
         let mut routes = lock(&ROUTES);
         routes.busy.retain(is_other);
-        routes.objects.retain(|_, station| is_other(station));
-        routes.blocks.retain(|_, station| is_other(station));
+        routes.objects.retain(|_, slot| is_other(slot));
+        routes.blocks.retain(|_, slot| is_other(slot));
         drop(routes);
         CheckSession::enter(|| self.0.session().reset());
         self.0.has_faults.store(false, Relaxed);
@@ -87,16 +87,16 @@ impl Drop for Bench {
     }
 }
 
-impl Station {
+impl CheckerSlot {
     fn session(&'static self) -> &'static CheckSession {
         self.session
             .get_or_init(|| CheckSession::new(&OPTIONS, self, None))
     }
 }
 
-impl DeviceInspector for Station {
+impl DeviceInspector for CheckerSlot {
     fn cq_status(&self, cq: Handle) -> Option<CqStatus> {
-        Objects.cq_status(cq)
+        ProcessInspector.cq_status(cq)
     }
 
     fn is_local(&self, address: &AddressVector) -> bool {
@@ -109,20 +109,20 @@ impl DeviceInspector for Station {
 pub(super) fn observe(event: &TraceEvent<'_>) -> Option<bool> {
     if let TraceEvent::FaultFired(_) = event {
         let busy = lock(&ROUTES).busy.clone();
-        for station in busy
+        for slot in busy
             .into_iter()
-            .filter(|station| station.has_faults.load(Relaxed))
+            .filter(|slot| slot.has_faults.load(Relaxed))
         {
-            station.session().observe(event);
+            slot.session().observe(event);
         }
         return None;
     }
-    let station = route(event);
-    LATEST.set(station);
-    Some(station?.session().observe(event))
+    let slot = route(event);
+    LAST_SLOT.set(slot);
+    Some(slot?.session().observe(event))
 }
 
-fn route(event: &TraceEvent<'_>) -> Option<&'static Station> {
+fn route(event: &TraceEvent<'_>) -> Option<&'static CheckerSlot> {
     let by_block = |block| lock(&ROUTES).blocks.get(&block).copied();
     match *event {
         TraceEvent::Created {
@@ -130,7 +130,7 @@ fn route(event: &TraceEvent<'_>) -> Option<&'static Station> {
             shape,
             uses,
             ..
-        } => enrol(object, shape, uses),
+        } => route_new_object(object, shape, uses),
         TraceEvent::Destroyed(object) => lock(&ROUTES).objects.remove(&object),
         TraceEvent::Destroying(object)
         | TraceEvent::CallTarget(object)
@@ -150,27 +150,30 @@ fn route(event: &TraceEvent<'_>) -> Option<&'static Station> {
         TraceEvent::Failed { request, .. } | TraceEvent::RnrRetry(request) => {
             by_block(request.qpn.block())
         }
-        TraceEvent::CallFailed { .. } | TraceEvent::Woken(None) => LATEST.get(),
+        TraceEvent::CallFailed { .. } | TraceEvent::Woken(None) => LAST_SLOT.get(),
         _ => None,
     }
 }
 
 /// A context goes by its adapter, and any other object by what it uses.
-fn enrol(object: Handle, shape: ObjectKind, uses: &[Handle]) -> Option<&'static Station> {
+fn route_new_object(
+    object: Handle,
+    shape: ObjectKind,
+    uses: &[Handle],
+) -> Option<&'static CheckerSlot> {
     let opened = matches!(shape, ObjectKind::Context).then(|| context::find(object.0 as _).ok());
     let routes = &mut *lock(&ROUTES);
-    let station = match opened.flatten() {
+    let slot = match opened.flatten() {
         Some(opened) => {
             let device = &opened.context.device;
-            let is_its = |station: &&Station| {
-                lock(&station.adapter).as_ptr() == Arc::as_ptr(&device.adapter)
-            };
-            let station = routes.busy.iter().copied().find(is_its)?;
-            routes.blocks.insert(device.block(), station);
-            station
+            let has_this_adapter =
+                |slot: &&CheckerSlot| lock(&slot.adapter).as_ptr() == Arc::as_ptr(&device.adapter);
+            let slot = routes.busy.iter().copied().find(has_this_adapter)?;
+            routes.blocks.insert(device.block(), slot);
+            slot
         }
         None => *uses.iter().find_map(|used| routes.objects.get(used))?,
     };
-    routes.objects.insert(object, station);
-    Some(station)
+    routes.objects.insert(object, slot);
+    Some(slot)
 }

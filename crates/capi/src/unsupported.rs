@@ -7,7 +7,7 @@ use std::ffi::{c_int, c_void};
 use super::entry::{OrErrno, OrMinusOne, OrNegative, OrNull, Void, call, exported};
 use softverbs_model::Error;
 
-/// Defines functions that refuse, as `"what they are about": Convention { names }`.
+/// Defines functions that refuse, as `"what they are about": ReturnConvention { names }`.
 macro_rules! refused {
     ($($what:literal: $($convention:ty { $($name:ident)* })*;)*) => {$($(
         $crate::entry::exported!($(

@@ -2,20 +2,20 @@
 
 use super::arguments::argument;
 use super::domain::find_pd;
-use super::entry::{OrErrno, OrNull, slots};
-use super::objects::{self, Rank, Verbs, find};
-use super::qp::QueuePair;
+use super::entry::{OrErrno, OrNull, ops_functions};
+use super::objects::{self, DestroyOrder, VerbsObject, find};
+use super::qp::QpObject;
 use softverbs_abi::*;
 use softverbs_device::{Payload, Window, WindowType};
 use softverbs_model::{
     Access, Bind, Destination, Error, Key, Operation, Result, SendFlags, SendRequest,
 };
 
-impl Verbs for Window {
+impl VerbsObject for Window {
     type C = ibv_mw;
     type Public = ibv_mw;
     const NAME: &str = "window";
-    const RANK: Rank = Rank::Window;
+    const DESTROY_ORDER: DestroyOrder = DestroyOrder::Mw;
 
     fn handle(mw: &ibv_mw) -> Option<u32> {
         Some(mw.handle)
@@ -72,7 +72,7 @@ pub unsafe fn bind(
     }))
 }
 
-slots!(
+ops_functions!(
     fn ibv_alloc_mw(pd: *mut ibv_pd, type_: u32) -> OrNull<*mut ibv_mw> {
         let window_type = window_type(type_)?;
         let (found, context) = find_pd(pd)?;
@@ -83,7 +83,7 @@ slots!(
             handle,
             type_,
         };
-        Ok(objects::register(context, Window::new(&found, window_type)?, describe).public())
+        Ok(objects::insert(context, Window::new(&found, window_type)?, describe).public())
     }
 
     fn ibv_bind_mw(qp: *mut ibv_qp, mw: *mut ibv_mw, attr: *mut ibv_mw_bind) -> OrErrno {
@@ -101,8 +101,8 @@ slots!(
             flags: SendFlags::from_bits_truncate(attr.send_flags),
             destination: Destination::Connected,
         };
-        find::<QueuePair>(qp)?
-            .pair()?
+        find::<QpObject>(qp)?
+            .regular()?
             .poster()
             .post(&request, Payload::Registered(&[]))?;
         // SAFETY: the program gave the window.

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use super::{Owned, Verbs, check_ptr, check_status, text};
 use crate::api::{Error, Result};
 use softverbs_abi::*;
-use softverbs_capi::linked::{self, Private};
+use softverbs_capi::linked::{self, PrivateDevice};
 
 pub struct Context {
     pub verbs: &'static Verbs,
     pub name: String,
     pub attributes: ibv_device_attr,
     /// A test device is in no device list, so its context holds it.
-    raw: Owned<ibv_context, Option<Arc<Private>>>,
+    raw: Owned<ibv_context, Option<Arc<PrivateDevice>>>,
 }
 
 /// The result of `ibv_get_device_list`. Its devices can be opened until it is dropped.
@@ -83,7 +83,7 @@ impl Context {
         unsafe { Self::new(verbs, device, None) }
     }
 
-    pub fn open_private(device: Arc<Private>) -> Result<Self> {
+    pub fn open_private(device: Arc<PrivateDevice>) -> Result<Self> {
         // SAFETY: `device` is a built-in device, and the context holds it.
         unsafe { Self::new(Verbs::BUILT_IN, device.to_c(), Some(device)) }
     }
@@ -93,7 +93,7 @@ impl Context {
     unsafe fn new(
         verbs: &'static Verbs,
         device: *mut ibv_device,
-        private: Option<Arc<Private>>,
+        private: Option<Arc<PrivateDevice>>,
     ) -> Result<Self> {
         let mut attributes = ibv_device_attr::ZERO;
         // SAFETY: the caller guarantees the device, and `attributes` is writable.

@@ -195,7 +195,7 @@ fn failure(function: &'static str, result: c_int) -> Error {
         -1 => io::Error::last_os_error().raw_os_error().unwrap_or(0),
         _ => result.saturating_abs(),
     };
-    let reason = linked::take_refusal(function).unwrap_or_else(|| {
+    let reason = linked::take_failure_reason(function).unwrap_or_else(|| {
         let hint = match (function, errno) {
             ("ibv_reg_mr" | "ibv_create_cq" | "ibv_create_qp", libc::ENOMEM) => {
                 "; is the limit of locked memory (`ulimit -l`) too low?"

@@ -7,14 +7,14 @@ use std::ptr::{self, null_mut};
 use libc::{addrinfo, sockaddr, socklen_t};
 
 use super::blocking::without_cancellation;
-use super::object::CmId;
-use super::synchronous::finish_at_once;
+use super::object::CmaId;
+use super::synchronous::complete_without_waiting;
 use crate::entry::{OrMinusOne, Void, exported};
 use softverbs_abi::*;
 use softverbs_model::{Error, Result};
 
 /// A result that we own, or the code with which `getaddrinfo` failed.
-type Outcome = std::result::Result<AddrInfo, c_int>;
+type Resolution = std::result::Result<AddrInfo, c_int>;
 
 /// A list of results, which is freed when dropped.
 pub(crate) struct AddrInfo(*mut rdma_addrinfo);
@@ -61,7 +61,7 @@ unsafe fn duplicate<T>(source: *const T, len: usize) -> Result<*mut T> {
 }
 
 /// What to ask libc for.
-fn question(hints: &rdma_addrinfo) -> addrinfo {
+fn libc_hints(hints: &rdma_addrinfo) -> addrinfo {
     let flag = |ours, theirs| {
         if hints.ai_flags & ours != 0 {
             theirs
@@ -122,7 +122,7 @@ unsafe fn resolve(
     node: *const c_char,
     service: *const c_char,
     hints: *const rdma_addrinfo,
-) -> Result<Outcome> {
+) -> Result<Resolution> {
     if node.is_null() && service.is_null() && hints.is_null() {
         return Err(Error::Invalid("one of node, service and hints is needed"));
     }
@@ -139,16 +139,17 @@ unsafe fn resolve(
         return unsafe { result(&answer) }.map(Ok);
     }
 
-    let (question, mut list) = (question(&answer), ptr::null_mut());
+    let (libc_hints, mut list) = (libc_hints(&answer), ptr::null_mut());
     // SAFETY: the strings are the caller's, and the other two are ours.
-    let code =
-        without_cancellation(|| unsafe { libc::getaddrinfo(node, service, &question, &mut list) });
+    let code = without_cancellation(|| unsafe {
+        libc::getaddrinfo(node, service, &libc_hints, &mut list)
+    });
     if code != 0 {
         return Ok(Err(code));
     }
     // SAFETY: on success the list has a first entry.
     let found = unsafe { *list };
-    let (qp_type, space) = match question.ai_socktype {
+    let (qp_type, space) = match libc_hints.ai_socktype {
         libc::SOCK_DGRAM => (IBV_QPT_UD, RDMA_PS_UDP),
         _ => (IBV_QPT_RC, RDMA_PS_TCP),
     };
@@ -201,7 +202,7 @@ exported!(
         hints: *const rdma_addrinfo,
     ) -> OrMinusOne {
         // SAFETY: the arguments are the program's, as the manual describes them.
-        let (id, outcome) = unsafe { (CmId::from_c(id)?, resolve(node, service, hints)?) };
+        let (id, outcome) = unsafe { (CmaId::from_c(id)?, resolve(node, service, hints)?) };
         let resolved = outcome.map_err(|code| {
             Error::Expected(match code {
                 libc::EAI_AGAIN => libc::EAGAIN,
@@ -209,14 +210,19 @@ exported!(
                 _ => libc::EADDRNOTAVAIL,
             })
         })?;
-        id.private().resolved = Some(resolved);
-        finish_at_once(id, |id| id.post(RDMA_CM_EVENT_ADDRINFO_RESOLVED, 0, 0))
+        id.state().resolved = Some(resolved);
+        complete_without_waiting(id, |id| id.post(RDMA_CM_EVENT_ADDRINFO_RESOLVED, 0, 0))
     }
 
     fn rdma_query_addrinfo(id: *mut rdma_cm_id, info: *mut *mut rdma_addrinfo) -> OrMinusOne {
         // SAFETY: the arguments are the program's, as the manual describes them.
-        let (id, info) = unsafe { (CmId::from_c(id)?, info.as_mut().ok_or(Error::Null("info"))?) };
-        let resolved = id.private().resolved.take();
+        let (id, info) = unsafe {
+            (
+                CmaId::from_c(id)?,
+                info.as_mut().ok_or(Error::Null("info"))?,
+            )
+        };
+        let resolved = id.state().resolved.take();
         *info = resolved.ok_or(Error::Expected(libc::ENOENT))?.into_raw();
         Ok(())
     }

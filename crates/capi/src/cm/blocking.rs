@@ -4,8 +4,8 @@
 
 use std::ffi::c_int;
 
-use super::channel::{CmChannel, Ticket};
-use crate::entry::{Convention, recv, sem_wait, set_errno};
+use super::channel::{CmaChannel, WaitTarget};
+use crate::entry::{ReturnConvention, recv, sem_wait, set_errno};
 use softverbs_os::last_errno;
 
 unsafe extern "C" {
@@ -14,19 +14,19 @@ unsafe extern "C" {
 
 /// The outcome of an attempt that did not fail.
 #[derive(Clone, Copy)]
-pub enum Progress {
+pub enum CallProgress {
     Done,
     /// Try again when this channel has an event.
-    Waiting(Ticket),
+    Waiting(WaitTarget),
 }
 
-impl Progress {
-    pub fn waits_on(channel: &CmChannel) -> Self {
-        Self::Waiting(channel.ticket())
+impl CallProgress {
+    pub fn waits_on(channel: &CmaChannel) -> Self {
+        Self::Waiting(channel.wait_target())
     }
 }
 
-impl Convention for Progress {
+impl ReturnConvention for CallProgress {
     type Value = Self;
     type C = Option<Self>;
 
@@ -40,22 +40,22 @@ impl Convention for Progress {
 }
 
 /// Waits and tries `again` for as long as `progress` asks for it. Gives 0, or -1 with `errno` set.
-pub fn persist(
-    mut progress: Option<Progress>,
-    again: impl Fn() -> Option<Progress> + Copy,
+pub fn wait_and_retry(
+    mut progress: Option<CallProgress>,
+    again: impl Fn() -> Option<CallProgress> + Copy,
 ) -> c_int {
-    while let Some(Progress::Waiting(ticket)) = progress {
+    while let Some(CallProgress::Waiting(wait_target)) = progress {
         // The kernel sees to `O_NONBLOCK`, to signals and to `SA_RESTART`.
         // SAFETY: the buffer has the one byte.
         let is_woken =
-            unsafe { recv(ticket.fd, [0u8].as_mut_ptr().cast(), 1, libc::MSG_PEEK) } >= 0;
-        progress = (is_woken && ticket.is_open()).then(again).flatten();
+            unsafe { recv(wait_target.fd, [0u8].as_mut_ptr().cast(), 1, libc::MSG_PEEK) } >= 0;
+        progress = (is_woken && wait_target.is_open()).then(again).flatten();
         if progress.is_none() {
             let errno = last_errno().raw_os_error();
             let is_interrupted = !is_woken && errno == libc::EINTR;
-            match is_interrupted || ticket.is_open() {
+            match is_interrupted || wait_target.is_open() {
                 true => set_errno(errno),
-                false if ticket.may_block => return sleep_on(),
+                false if wait_target.may_block => return sleep_forever(),
                 false => set_errno(libc::EAGAIN),
             }
         }
@@ -65,7 +65,7 @@ pub fn persist(
 
 /// Linux lets a thread sleep on when its channel is destroyed, even if an event had just woken it.
 /// `rping` ends that way. Signals and cancellation work as they do in the wait itself.
-fn sleep_on() -> c_int {
+fn sleep_forever() -> c_int {
     let mut never = std::mem::MaybeUninit::uninit();
     // SAFETY: the semaphore is initialised first, and stays in its place.
     unsafe {
@@ -80,13 +80,13 @@ macro_rules! blocking {
     ($(fn $name:ident($($arg:ident: $ty:ty),* $(,)?) $first:block $(then $again:block)?)*) => {$(
         pub unsafe extern "C-unwind" fn $name($($arg: $ty),*) -> std::ffi::c_int {
             use $crate::entry::call;
-            let admit = || $crate::faults::intercept!($name($($arg),*)).map(|()| Progress::Done);
-            if call::<Progress>(stringify!($name), admit).is_none() {
+            let admit = || $crate::faults::intercept!($name($($arg),*)).map(|()| CallProgress::Done);
+            if call::<CallProgress>(stringify!($name), admit).is_none() {
                 return -1;
             }
-            let first = move || call::<Progress>(stringify!($name), move || $first);
-            let again = blocking!(@or first $(, move || call::<Progress>(stringify!($name), move || $again))?);
-            $crate::cm::blocking::persist(first(), again)
+            let first = move || call::<CallProgress>(stringify!($name), move || $first);
+            let again = blocking!(@or first $(, move || call::<CallProgress>(stringify!($name), move || $again))?);
+            $crate::cm::blocking::wait_and_retry(first(), again)
         }
     )*};
     (@or $first:expr) => { $first };

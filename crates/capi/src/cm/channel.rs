@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use super::library::Library;
+use super::library::CmaDevice;
 use crate::process::Process;
 use softverbs_abi::rdma_event_channel;
 use softverbs_device::cm::Channel;
@@ -16,30 +16,30 @@ use softverbs_os::{lock, trace};
 
 /// A process's open channels, by address.
 #[derive(Default)]
-pub struct Channels {
-    open: BTreeMap<usize, Arc<CmChannel>>,
+pub struct ChannelTable {
+    open: BTreeMap<usize, Arc<CmaChannel>>,
     count: u64,
 }
 
 #[repr(C)]
-pub struct CmChannel {
+pub struct CmaChannel {
     public: rdma_event_channel,
     pub channel: Channel,
-    pub library: Arc<Library>,
+    pub cma_device: Arc<CmaDevice>,
     /// Tells it from a later channel at the same address.
     serial: u64,
 }
 
-impl CmChannel {
+impl CmaChannel {
     /// Its ids are on the device of `library`. It lasts until it is [closed](Self::close).
-    pub fn open(library: Arc<Library>) -> Result<Arc<Self>> {
-        let channel = Channel::new(&library.manager)?;
+    pub fn open(cma_device: Arc<CmaDevice>) -> Result<Arc<Self>> {
+        let channel = Channel::new(&cma_device.manager)?;
         let channels = &mut *lock(&Process::current().cm_channels);
         channels.count += 1;
         let new = Arc::new(Self {
             public: rdma_event_channel { fd: channel.fd() },
             channel,
-            library,
+            cma_device,
             serial: channels.count,
         });
         channels.open.insert(new.to_c().addr(), Arc::clone(&new));
@@ -62,7 +62,7 @@ impl CmChannel {
             return Ok(Arc::clone(channel));
         }
         trace::emit(|| TraceEvent::CallTarget(Handle::of(pointer)));
-        let has = |old: &Channels| old.open.contains_key(&pointer.addr());
+        let has = |old: &ChannelTable| old.open.contains_key(&pointer.addr());
         Err(process.why_missing("event channel", |it| &it.cm_channels, has))
     }
 
@@ -77,8 +77,8 @@ impl CmChannel {
         std::ptr::from_ref(self).cast_mut().cast()
     }
 
-    pub fn ticket(&self) -> Ticket {
-        Ticket {
+    pub fn wait_target(&self) -> WaitTarget {
+        WaitTarget {
             fd: self.channel.fd(),
             may_block: self.channel.may_block(),
             address: self.to_c().addr(),
@@ -89,14 +89,14 @@ impl CmChannel {
 
 /// What a waiting thread knows of its channel. It holds nothing, so the thread can be cancelled.
 #[derive(Clone, Copy)]
-pub struct Ticket {
+pub struct WaitTarget {
     pub fd: RawFd,
     pub may_block: bool,
     address: usize,
     serial: u64,
 }
 
-impl Ticket {
+impl WaitTarget {
     pub fn is_open(self) -> bool {
         let channels = lock(&Process::current().cm_channels);
         (channels.open.get(&self.address)).is_some_and(|channel| channel.serial == self.serial)
@@ -104,23 +104,23 @@ impl Ticket {
 }
 
 /// The channel of a synchronous id, which is closed with it.
-pub struct OwnChannel(Arc<CmChannel>);
+pub struct SyncChannel(Arc<CmaChannel>);
 
-impl OwnChannel {
-    pub fn open(library: Arc<Library>) -> Result<Self> {
-        CmChannel::open(library).map(Self)
+impl SyncChannel {
+    pub fn open(cma_device: Arc<CmaDevice>) -> Result<Self> {
+        CmaChannel::open(cma_device).map(Self)
     }
 }
 
-impl std::ops::Deref for OwnChannel {
-    type Target = CmChannel;
+impl std::ops::Deref for SyncChannel {
+    type Target = CmaChannel;
 
-    fn deref(&self) -> &CmChannel {
+    fn deref(&self) -> &CmaChannel {
         &self.0
     }
 }
 
-impl Drop for OwnChannel {
+impl Drop for SyncChannel {
     fn drop(&mut self) {
         self.0.close();
     }

@@ -2,10 +2,10 @@
 
 use std::ffi::c_void;
 
-use super::blocking::{Progress, blocking};
-use super::object::CmId;
+use super::blocking::{CallProgress, blocking};
+use super::object::CmaId;
 use super::qp_state;
-use super::synchronous::{finish, start};
+use super::synchronous::{call_and_complete, complete};
 use crate::entry::{OrMinusOne, exported};
 use softverbs_abi::*;
 use softverbs_device::cm::{Id, Offer, VendorOptions};
@@ -26,7 +26,7 @@ unsafe fn private_data<'a>(data: *const c_void, len: u8) -> &'a [u8] {
 ///
 /// # Safety
 /// `param` is null, or as the manual describes it.
-unsafe fn offer(id: &CmId, param: *const rdma_conn_param, usual: (u8, u8)) -> Result<Offer> {
+unsafe fn offer(id: &CmaId, param: *const rdma_conn_param, usual: (u8, u8)) -> Result<Offer> {
     // SAFETY: the caller's promise, and an id's QP is null or live.
     let (param, qp) = unsafe { (param.as_ref(), id.qp().get().as_ref()) };
     if param.is_none() && qp.is_none() && id.ps().get() == RDMA_PS_TCP {
@@ -41,7 +41,7 @@ unsafe fn offer(id: &CmId, param: *const rdma_conn_param, usual: (u8, u8)) -> Re
         rnr_retry_count: 7,
         ..Zero::ZERO
     });
-    let most = id.library.max_depth;
+    let most = id.cma_device.max_depth;
     let depth = |what, asked: u8, usual, most: u8| match asked {
         _ if id.is_datagram() => Ok(0),
         RDMA_MAX_RESP_RES => Ok(usual),
@@ -65,7 +65,7 @@ unsafe fn offer(id: &CmId, param: *const rdma_conn_param, usual: (u8, u8)) -> Re
         retry_count: param.retry_count,
         rnr_retry_count: param.rnr_retry_count,
         srq: qp.map_or(param.srq != 0, |qp| !qp.srq.is_null()),
-        vendor: id.private().local_options,
+        vendor: id.state().local_options,
         // SAFETY: the caller's promise.
         data: unsafe { private_data(param.private_data, param.private_data_len) }.into(),
     })
@@ -74,52 +74,52 @@ unsafe fn offer(id: &CmId, param: *const rdma_conn_param, usual: (u8, u8)) -> Re
 blocking!(
     fn rdma_connect(id: *mut rdma_cm_id, conn_param: *mut rdma_conn_param) {
         // SAFETY: the program gives an id of ours.
-        let id = unsafe { CmId::from_c(id) }?;
-        let most = id.library.max_depth;
+        let id = unsafe { CmaId::from_c(id) }?;
+        let most = id.cma_device.max_depth;
         // SAFETY: the parameters are the program's, as the manual describes them.
         let offer = unsafe { offer(id, conn_param, (most.responder, most.initiator)) }?;
-        start(id, |id| id.connect(&offer))
+        call_and_complete(id, |id| id.connect(&offer))
     } then {
         // SAFETY: as before.
-        finish(unsafe { CmId::from_c(id) }?)
+        complete(unsafe { CmaId::from_c(id) }?)
     }
 
     fn rdma_accept(id: *mut rdma_cm_id, conn_param: *mut rdma_conn_param) {
         // SAFETY: the program gives an id of ours.
-        let id = unsafe { CmId::from_c(id) }?;
-        let requested = id.private().requested_depths;
+        let id = unsafe { CmaId::from_c(id) }?;
+        let requested = id.state().requested_depths;
         // SAFETY: the parameters are the program's, as the manual describes them.
         let offer = unsafe { offer(id, conn_param, requested) }?;
         if id.is_datagram() {
-            return id.id.accept(&offer).map(|()| Progress::Done);
+            return id.id.accept(&offer).map(|()| CallProgress::Done);
         }
-        qp_state::make_ready(id, Some(&offer))?;
-        start(id, |inner| inner.accept(&offer).inspect_err(|_| drop(qp_state::fail(id))))
+        qp_state::move_to_rts(id, Some(&offer))?;
+        call_and_complete(id, |inner| inner.accept(&offer).inspect_err(|_| drop(qp_state::move_to_error(id))))
     } then {
         // SAFETY: as before.
-        finish(unsafe { CmId::from_c(id) }?)
+        complete(unsafe { CmaId::from_c(id) }?)
     }
 
     fn rdma_disconnect(id: *mut rdma_cm_id) {
         // SAFETY: the program gives an id of ours.
-        let id = unsafe { CmId::from_c(id) }?;
+        let id = unsafe { CmaId::from_c(id) }?;
         // The peer is told even if the program has destroyed the QP behind our back.
-        let _ = qp_state::fail(id);
+        let _ = qp_state::move_to_error(id);
         // No event follows for these, so a synchronous id has nothing to wait for.
         if id.is_datagram() || id.id.is_listening() {
-            return id.id.disconnect().map(|()| Progress::Done);
+            return id.id.disconnect().map(|()| CallProgress::Done);
         }
-        start(id, Id::disconnect)
+        call_and_complete(id, Id::disconnect)
     } then {
         // SAFETY: as before.
-        finish(unsafe { CmId::from_c(id) }?)
+        complete(unsafe { CmaId::from_c(id) }?)
     }
 );
 
 exported!(
     fn rdma_establish(id: *mut rdma_cm_id) -> OrMinusOne {
         // SAFETY: the program gives an id of ours.
-        let id = unsafe { CmId::from_c(id) }?;
+        let id = unsafe { CmaId::from_c(id) }?;
         if !id.qp().get().is_null() {
             return Err(Error::Invalid(
                 "an id with a QP of its own is established by its event",
@@ -131,7 +131,7 @@ exported!(
     fn rdma_reject(id: *mut rdma_cm_id, data: *const c_void, len: u8) -> OrMinusOne {
         // SAFETY: the arguments are the program's, as the manual describes them.
         unsafe {
-            CmId::from_c(id)?
+            CmaId::from_c(id)?
                 .id
                 .reject(RejectReason::CONSUMER, private_data(data, len))
         }
@@ -140,7 +140,7 @@ exported!(
     fn rdma_reject_ece(id: *mut rdma_cm_id, data: *const c_void, len: u8) -> OrMinusOne {
         // SAFETY: the arguments are the program's, as the manual describes them.
         unsafe {
-            CmId::from_c(id)?
+            CmaId::from_c(id)?
                 .id
                 .reject(RejectReason::VENDOR_OPTION, private_data(data, len))
         }
@@ -153,18 +153,18 @@ exported!(
             ));
         }
         // SAFETY: the program gives an id of ours.
-        unsafe { CmId::from_c(id) }?.id.assume_established()
+        unsafe { CmaId::from_c(id) }?.id.assume_established()
     }
 
     fn rdma_set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> OrMinusOne {
         // SAFETY: the arguments are the program's, as the manual describes them.
-        let (id, ece) = unsafe { (CmId::from_c(id)?, ece.as_ref().ok_or(Error::Null("ece"))?) };
+        let (id, ece) = unsafe { (CmaId::from_c(id)?, ece.as_ref().ok_or(Error::Null("ece"))?) };
         if !id.qp().get().is_null() || ece.vendor_id == 0 || ece.comp_mask != 0 {
             return Err(Error::Invalid(
                 "options need a vendor, no comp_mask, and an id without a QP",
             ));
         }
-        id.private().local_options = VendorOptions {
+        id.state().local_options = VendorOptions {
             vendor: ece.vendor_id,
             options: ece.options,
         };
@@ -173,13 +173,13 @@ exported!(
 
     fn rdma_get_remote_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> OrMinusOne {
         // SAFETY: the arguments are the program's, as the manual describes them.
-        let (id, ece) = unsafe { (CmId::from_c(id)?, ece.as_mut().ok_or(Error::Null("ece"))?) };
+        let (id, ece) = unsafe { (CmaId::from_c(id)?, ece.as_mut().ok_or(Error::Null("ece"))?) };
         if !id.qp().get().is_null() {
             return Err(Error::Invalid(
                 "only an id without a QP shows the peer's options",
             ));
         }
-        let VendorOptions { vendor, options } = id.private().remote_options;
+        let VendorOptions { vendor, options } = id.state().remote_options;
         *ece = ibv_ece {
             vendor_id: vendor,
             options,

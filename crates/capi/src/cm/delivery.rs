@@ -5,9 +5,9 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::channel::CmChannel;
-use super::library::Library;
-use super::object::CmId;
+use super::channel::CmaChannel;
+use super::library::CmaDevice;
+use super::object::CmaId;
 use super::{multicast, qp_state};
 use crate::address;
 use softverbs_abi::*;
@@ -16,23 +16,23 @@ use softverbs_model::Result;
 use softverbs_roce::cm::RejectReason;
 
 #[repr(C)]
-pub struct CmEvent {
+pub struct CmaEvent {
     pub public: rdma_cm_event,
-    pub library: Arc<Library>,
+    pub cma_device: Arc<CmaDevice>,
     _data: Vec<u8>,
     _receipt: Receipt,
 }
 
 /// An event's type, status and parameters, and the private data that those point to.
 #[derive(Default)]
-struct Report {
+struct EventFields {
     kind: u32,
     status: c_int,
     param: rdma_cm_event_param,
     data: Vec<u8>,
 }
 
-impl Report {
+impl EventFields {
     fn plain(kind: u32, status: c_int) -> Self {
         Self {
             kind,
@@ -56,8 +56,8 @@ impl Report {
     }
 
     fn offer(kind: u32, offer: Offer) -> Self {
-        let mut report = Self::plain(kind, 0);
-        report.param.conn = rdma_conn_param {
+        let mut fields = Self::plain(kind, 0);
+        fields.param.conn = rdma_conn_param {
             private_data: offer.data.as_ptr().cast(),
             private_data_len: offer.data.len() as u8,
             responder_resources: offer.responder_resources,
@@ -70,49 +70,49 @@ impl Report {
         };
         Self {
             data: offer.data,
-            ..report
+            ..fields
         }
     }
 
     fn target(kind: u32, target: &Target, private_data: *const c_void, data: Vec<u8>) -> Self {
-        let mut report = Self::plain(kind, 0);
-        report.param.ud = rdma_ud_param {
+        let mut fields = Self::plain(kind, 0);
+        fields.param.ud = rdma_ud_param {
             private_data,
             private_data_len: data.len() as u8,
             ah_attr: address::to_c(&target.address),
             qp_num: target.qpn.get(),
             qkey: target.qkey,
         };
-        Self { data, ..report }
+        Self { data, ..fields }
     }
 }
 
 /// The peer has accepted: readies the QP and confirms, unless the program has its own QP.
-fn on_response(id: &CmId, offer: Offer) -> Report {
-    id.private().remote_options = offer.vendor;
+fn on_response(id: &CmaId, offer: Offer) -> EventFields {
+    id.state().remote_options = offer.vendor;
     if id.qp().get().is_null() {
-        return Report::offer(RDMA_CM_EVENT_CONNECT_RESPONSE, offer);
+        return EventFields::offer(RDMA_CM_EVENT_CONNECT_RESPONSE, offer);
     }
-    let Err(error) = qp_state::make_ready(id, None).and_then(|()| id.id.establish()) else {
-        return Report::offer(RDMA_CM_EVENT_ESTABLISHED, offer);
+    let Err(error) = qp_state::move_to_rts(id, None).and_then(|()| id.id.establish()) else {
+        return EventFields::offer(RDMA_CM_EVENT_ESTABLISHED, offer);
     };
-    id.private().failed = true;
+    id.state().failed = true;
     // These can only fail if the peer or the QP is gone already.
     let _ = (
         id.id.reject(RejectReason::CONSUMER, &[]),
-        qp_state::fail(id),
+        qp_state::move_to_error(id),
     );
-    Report {
+    EventFields {
         status: -error.errno(),
-        ..Report::offer(RDMA_CM_EVENT_CONNECT_ERROR, offer)
+        ..EventFields::offer(RDMA_CM_EVENT_CONNECT_ERROR, offer)
     }
 }
 
 /// Makes the program's side of an id that came with a request.
-fn adopt(
+fn new_request_id(
     child: Id,
-    listener: &CmId,
-    channel: &CmChannel,
+    listener: &CmaId,
+    channel: &CmaChannel,
     offer: &Offer,
 ) -> Result<*mut rdma_cm_id> {
     let (context, ps, qp_type) = (
@@ -120,20 +120,20 @@ fn adopt(
         listener.ps().get(),
         listener.qp_type().get(),
     );
-    let child = CmId::new(child, channel, context, ps, qp_type);
+    let child = CmaId::new(child, channel, context, ps, qp_type);
     if listener.is_synchronous() {
         child.migrate(None)?;
     }
     let ends = child.id.ends()?;
-    child.show_addresses(&ends);
-    child.show_path(&ends);
-    child.private().requested_depths = (offer.responder_resources, offer.initiator_depth);
-    child.private().remote_options = offer.vendor;
+    child.publish_addresses(&ends);
+    child.publish_path(&ends);
+    child.state().requested_depths = (offer.responder_resources, offer.initiator_depth);
+    child.state().remote_options = offer.vendor;
     Ok(Box::into_raw(child).cast())
 }
 
 /// Does what an event calls for. Gives nothing for one that the program should not see.
-fn handle(channel: &CmChannel, delivery: Delivery) -> Result<Option<Box<CmEvent>>> {
+fn process_event(channel: &CmaChannel, delivery: Delivery) -> Result<Option<Box<CmaEvent>>> {
     let Delivery {
         event,
         tag,
@@ -142,57 +142,60 @@ fn handle(channel: &CmChannel, delivery: Delivery) -> Result<Option<Box<CmEvent>
         receipt,
     } = delivery;
     // SAFETY: the tag is the address of the id, which cannot be freed while the receipt exists.
-    let id = unsafe { CmId::from_c(std::ptr::with_exposed_provenance_mut(tag))? };
+    let id = unsafe { CmaId::from_c(std::ptr::with_exposed_provenance_mut(tag))? };
     let (subject, listen_id) = match (child, &event) {
-        (Some(child), Event::Request(offer)) => (adopt(child, id, channel, offer)?, id.to_c()),
+        (Some(child), Event::Request(offer)) => {
+            (new_request_id(child, id, channel, offer)?, id.to_c())
+        }
         _ => (id.to_c(), null_mut()),
     };
-    let report = match event {
+    let fields = match event {
         Event::AddressResolved => {
-            id.show_addresses(&ends);
-            Report::plain(RDMA_CM_EVENT_ADDR_RESOLVED, 0)
+            id.publish_addresses(&ends);
+            EventFields::plain(RDMA_CM_EVENT_ADDR_RESOLVED, 0)
         }
-        Event::NoDevice => Report::plain(RDMA_CM_EVENT_ADDR_ERROR, -libc::ENODEV),
+        Event::NoDevice => EventFields::plain(RDMA_CM_EVENT_ADDR_ERROR, -libc::ENODEV),
         Event::RouteResolved => {
-            id.show_path(&ends);
-            Report::plain(RDMA_CM_EVENT_ROUTE_RESOLVED, 0)
+            id.publish_path(&ends);
+            EventFields::plain(RDMA_CM_EVENT_ROUTE_RESOLVED, 0)
         }
-        Event::Request(offer) => Report::offer(RDMA_CM_EVENT_CONNECT_REQUEST, offer),
+        Event::Request(offer) => EventFields::offer(RDMA_CM_EVENT_CONNECT_REQUEST, offer),
         Event::Response(offer) => on_response(id, offer),
-        Event::Established => Report::plain(RDMA_CM_EVENT_ESTABLISHED, 0),
-        Event::Rejected(..) | Event::Disconnected { .. } if id.private().failed => return Ok(None),
+        Event::Established => EventFields::plain(RDMA_CM_EVENT_ESTABLISHED, 0),
+        Event::Rejected(..) | Event::Disconnected { .. } if id.state().failed => return Ok(None),
         Event::Rejected(reason, data) => {
             // The event matters more than a QP that the program has spoilt.
-            let _ = qp_state::fail(id);
-            Report::with_data(RDMA_CM_EVENT_REJECTED, reason.0.into(), data)
+            let _ = qp_state::move_to_error(id);
+            EventFields::with_data(RDMA_CM_EVENT_REJECTED, reason.0.into(), data)
         }
-        Event::TimedOut => Report::plain(RDMA_CM_EVENT_UNREACHABLE, -libc::ETIMEDOUT),
-        Event::Disconnected { timed_out } => Report::plain(
+        Event::TimedOut => EventFields::plain(RDMA_CM_EVENT_UNREACHABLE, -libc::ETIMEDOUT),
+        Event::Disconnected { timed_out } => EventFields::plain(
             RDMA_CM_EVENT_DISCONNECTED,
             if timed_out { -libc::ETIMEDOUT } else { 0 },
         ),
-        Event::DeviceRemoved => Report::plain(RDMA_CM_EVENT_DEVICE_REMOVAL, 0),
-        Event::TimeWaitOver => Report::plain(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0),
-        Event::Found(target, data) => Report::target(
+        Event::DeviceRemoved => EventFields::plain(RDMA_CM_EVENT_DEVICE_REMOVAL, 0),
+        Event::TimeWaitOver => EventFields::plain(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0),
+        Event::Found(target, data) => EventFields::target(
             RDMA_CM_EVENT_ESTABLISHED,
             &target,
             data.as_ptr().cast(),
             data,
         ),
         Event::NotFound(status, data) => {
-            Report::with_data(RDMA_CM_EVENT_UNREACHABLE, status.0.into(), data)
+            EventFields::with_data(RDMA_CM_EVENT_UNREACHABLE, status.0.into(), data)
         }
         Event::Joined(group, target) => {
             let Some((context, attached)) = multicast::attach(id, group, &target) else {
                 return Ok(None);
             };
-            let report = Report::target(RDMA_CM_EVENT_MULTICAST_JOIN, &target, context, Vec::new());
+            let fields =
+                EventFields::target(RDMA_CM_EVENT_MULTICAST_JOIN, &target, context, Vec::new());
             match attached {
-                Ok(()) => report,
-                Err(error) => Report {
+                Ok(()) => fields,
+                Err(error) => EventFields {
                     kind: RDMA_CM_EVENT_MULTICAST_ERROR,
                     status: -error.errno(),
-                    ..report
+                    ..fields
                 },
             }
         }
@@ -201,18 +204,18 @@ fn handle(channel: &CmChannel, delivery: Delivery) -> Result<Option<Box<CmEvent>
             status,
             argument,
         } => {
-            let mut report = Report::plain(kind, status);
-            report.param.arg = argument;
-            report
+            let mut fields = EventFields::plain(kind, status);
+            fields.param.arg = argument;
+            fields
         }
     };
-    let Report {
+    let EventFields {
         kind,
         status,
         param,
         data,
-    } = report;
-    Ok(Some(Box::new(CmEvent {
+    } = fields;
+    Ok(Some(Box::new(CmaEvent {
         public: rdma_cm_event {
             id: subject,
             listen_id,
@@ -220,16 +223,16 @@ fn handle(channel: &CmChannel, delivery: Delivery) -> Result<Option<Box<CmEvent>
             status,
             param,
         },
-        library: Arc::clone(&channel.library),
+        cma_device: Arc::clone(&channel.cma_device),
         _data: data,
         _receipt: receipt,
     })))
 }
 
 /// The channel's next event, if one waits.
-pub fn take(channel: &CmChannel) -> Result<Option<Box<CmEvent>>> {
+pub fn next_event(channel: &CmaChannel) -> Result<Option<Box<CmaEvent>>> {
     while let Some(delivery) = channel.channel.take() {
-        if let Some(event) = handle(channel, delivery)? {
+        if let Some(event) = process_event(channel, delivery)? {
             return Ok(Some(event));
         }
     }

@@ -1,10 +1,10 @@
 //! Endpoints: synchronous ids that come with their addresses resolved and their QP made.
 
-use super::blocking::{Progress, blocking};
-use super::delivery::take;
+use super::blocking::{CallProgress, blocking};
+use super::delivery::next_event;
 use super::id::{create, rdma_destroy_id};
-use super::object::CmId;
-use super::synchronous::{channel_of, finish_at_once, hold};
+use super::object::CmaId;
+use super::synchronous::{channel_of, complete_without_waiting, replace_event};
 use super::{qp, sockaddr};
 use crate::entry::{OrMinusOne, Void, exported};
 use softverbs_abi::*;
@@ -14,7 +14,7 @@ use softverbs_model::{Error, Result};
 /// # Safety
 /// The arguments are as `rdma_create_ep` takes them.
 unsafe fn prepare(
-    id: &CmId,
+    id: &CmaId,
     info: &rdma_addrinfo,
     pd: *mut ibv_pd,
     attr: Option<&mut ibv_qp_init_attr>,
@@ -23,11 +23,11 @@ unsafe fn prepare(
     if info.ai_flags & RAI_PASSIVE != 0 {
         // SAFETY: the caller's promise.
         id.id.bind(unsafe { sockaddr::read(info.ai_src_addr) }?)?;
-        id.show_addresses(&id.id.ends()?);
+        id.publish_addresses(&id.id.ends()?);
         if !pd.is_null() {
             id.pd().set(pd);
         }
-        id.private().qp_template = attr.map(|attr| ibv_qp_init_attr { qp_type, ..*attr });
+        id.state().qp_template = attr.map(|attr| ibv_qp_init_attr { qp_type, ..*attr });
         return Ok(());
     }
     // SAFETY: the caller's promise.
@@ -37,8 +37,8 @@ unsafe fn prepare(
             sockaddr::read(info.ai_dst_addr)?,
         )
     };
-    finish_at_once(id, |id| id.resolve_address(source, destination))?;
-    finish_at_once(id, Id::resolve_route)?;
+    complete_without_waiting(id, |id| id.resolve_address(source, destination))?;
+    complete_without_waiting(id, Id::resolve_route)?;
     let Some(attr) = attr else { return Ok(()) };
     attr.qp_type = qp_type;
     // SAFETY: the caller's promise.
@@ -48,33 +48,37 @@ unsafe fn prepare(
 blocking!(
     fn rdma_get_request(listen: *mut rdma_cm_id, id: *mut *mut rdma_cm_id) {
         // SAFETY: the arguments are the program's, as the manual describes them.
-        let (listener, out) =
-            unsafe { (CmId::from_c(listen)?, id.as_mut().ok_or(Error::Null("id"))?) };
+        let (listener, out) = unsafe {
+            (
+                CmaId::from_c(listen)?,
+                id.as_mut().ok_or(Error::Null("id"))?,
+            )
+        };
         if !listener.is_synchronous() {
             return Err(Error::Invalid(
                 "the listener has an event channel, which gets its requests",
             ));
         }
-        hold(listener, None);
+        replace_event(listener, None);
         let channel = &channel_of(listener)?;
-        let Some(event) = take(channel)? else {
-            return Ok(Progress::waits_on(channel));
+        let Some(event) = next_event(channel)? else {
+            return Ok(CallProgress::waits_on(channel));
         };
         if event.public.event != RDMA_CM_EVENT_CONNECT_REQUEST {
-            hold(listener, Some(event));
+            replace_event(listener, Some(event));
             return Err(Error::Invalid("the listener's next event is not a request"));
         }
 
         // SAFETY: the id of a request is new, and nobody else has seen it.
-        let child = unsafe { Box::from_raw(event.public.id.cast::<CmId>()) };
-        let template = listener.private().qp_template;
+        let child = unsafe { Box::from_raw(event.public.id.cast::<CmaId>()) };
+        let template = listener.state().qp_template;
         if let Some(mut attr) = template {
             // SAFETY: the PD and the attributes are those that the program gave the listener.
             unsafe { qp::create(&child, listener.pd().get(), &mut attr) }?;
         }
-        hold(&child, Some(event));
+        replace_event(&child, Some(event));
         *out = Box::into_raw(child).cast();
-        Ok(Progress::Done)
+        Ok(CallProgress::Done)
     }
 );
 
@@ -105,7 +109,7 @@ exported!(
         )?;
         // SAFETY: as above.
         unsafe { prepare(&id, info, pd, qp_init_attr.as_mut()) }
-            .inspect_err(|_| hold(&id, None))?;
+            .inspect_err(|_| replace_event(&id, None))?;
         *out = Box::into_raw(id).cast();
         Ok(())
     }

@@ -2,36 +2,36 @@
 
 use std::ffi::c_int;
 
-use super::blocking::{Progress, blocking};
-use super::channel::CmChannel;
-use super::delivery::{CmEvent, take};
-use super::library::Library;
-use super::object::CmId;
-use super::synchronous::hold;
+use super::blocking::{CallProgress, blocking};
+use super::channel::CmaChannel;
+use super::delivery::{CmaEvent, next_event};
+use super::library::CmaDevice;
+use super::object::CmaId;
+use super::synchronous::replace_event;
 use crate::entry::{OrMinusOne, OrNull, Void, exported};
 use softverbs_abi::*;
 use softverbs_model::Error;
 
 blocking!(
     fn rdma_get_cm_event(channel: *mut rdma_event_channel, event: *mut *mut rdma_cm_event) {
-        let channel = &CmChannel::find(channel)?;
+        let channel = &CmaChannel::find(channel)?;
         // SAFETY: the program gave room for the result.
         let out = unsafe { event.as_mut() }.ok_or(Error::Null("event"))?;
-        let Some(event) = take(channel)? else {
-            return Ok(Progress::waits_on(channel));
+        let Some(event) = next_event(channel)? else {
+            return Ok(CallProgress::waits_on(channel));
         };
         *out = Box::into_raw(event).cast();
-        Ok(Progress::Done)
+        Ok(CallProgress::Done)
     }
 );
 
 exported!(
     fn rdma_create_event_channel() -> OrNull<*mut rdma_event_channel> {
-        Ok(CmChannel::open(Library::get()?)?.to_c())
+        Ok(CmaChannel::open(CmaDevice::get()?)?.to_c())
     }
 
     fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) -> Void {
-        match CmChannel::optional(channel) {
+        match CmaChannel::optional(channel) {
             Ok(None) | Err(Error::Inherited) => {}
             Ok(Some(channel)) => channel.close(),
             Err(error) => return Err(error),
@@ -40,14 +40,14 @@ exported!(
     }
 
     fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> OrMinusOne {
-        let event = event.cast::<CmEvent>();
+        let event = event.cast::<CmaEvent>();
         // SAFETY: the program gives up an event of ours. An inherited one is left alone.
         unsafe {
             if event
                 .as_ref()
                 .ok_or(Error::Null("the event"))?
-                .library
-                .check()
+                .cma_device
+                .check_not_inherited()
                 .is_ok()
             {
                 drop(Box::from_raw(event));
@@ -63,19 +63,19 @@ exported!(
             ));
         }
         // SAFETY: the program gives an id of ours.
-        unsafe { CmId::from_c(id) }?.id.post(event, status, arg)
+        unsafe { CmaId::from_c(id) }?.id.post(event, status, arg)
     }
 
     fn rdma_migrate_id(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> OrMinusOne {
         // SAFETY: the program gives an id of ours.
-        let id = unsafe { CmId::from_c(id) }?;
-        let channel = CmChannel::optional(channel)?;
+        let id = unsafe { CmaId::from_c(id) }?;
+        let channel = CmaChannel::optional(channel)?;
         let channel = channel.as_deref();
         if id.is_synchronous() {
             if channel.is_none_or(|channel| channel.to_c() == id.channel().get()) {
                 return Err(Error::Invalid("the id is synchronous already"));
             }
-            hold(id, None);
+            replace_event(id, None);
         }
         // Before the move, or events that the new channel delivers would be waited for too.
         id.id.await_acknowledgements();

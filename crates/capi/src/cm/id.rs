@@ -2,12 +2,12 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::channel::{CmChannel, OwnChannel};
-use super::library::Library;
-use super::object::CmId;
+use super::channel::{CmaChannel, SyncChannel};
+use super::library::CmaDevice;
+use super::object::CmaId;
 use super::sockaddr;
-use super::synchronous::{finish_at_once, hold};
-use crate::entry::{OrMinusOne, Plain, exported};
+use super::synchronous::{complete_without_waiting, replace_event};
+use crate::entry::{OrMinusOne, OrZero, exported};
 use softverbs_abi::*;
 use softverbs_device::cm::{Id, IdOption};
 use softverbs_model::{Error, Result};
@@ -15,11 +15,11 @@ use softverbs_roce::cm::PortSpace;
 
 /// A new id, which is synchronous if it has no `channel`. A `qp_type` of 0 is the space's usual one.
 pub(crate) fn create(
-    channel: Option<&CmChannel>,
+    channel: Option<&CmaChannel>,
     context: *mut c_void,
     ps: u32,
     qp_type: u32,
-) -> Result<Box<CmId>> {
+) -> Result<Box<CmaId>> {
     let space = PortSpace::from_number(ps.into()).ok_or(Error::Unknown {
         what: "port space",
         value: ps,
@@ -29,17 +29,17 @@ pub(crate) fn create(
         (0, PortSpace::Tcp | PortSpace::Ib) => IBV_QPT_RC,
         (chosen, _) => chosen,
     };
-    let own = || OwnChannel::open(Library::get()?);
+    let own = || SyncChannel::open(CmaDevice::get()?);
     let own = channel.is_none().then(own).transpose()?;
     let channel = channel.or(own.as_deref()).expect("it is one or the other");
-    let id = CmId::new(
+    let id = CmaId::new(
         Id::new(&channel.channel, space, qp_type)?,
         channel,
         context,
         ps,
         qp_type,
     );
-    id.private().channel = own;
+    id.state().channel = own;
     Ok(id)
 }
 
@@ -64,7 +64,7 @@ exported!(
         context: *mut c_void,
         ps: u32,
     ) -> OrMinusOne {
-        let channel = CmChannel::optional(channel)?;
+        let channel = CmaChannel::optional(channel)?;
         // SAFETY: the program gave room for the result.
         let out = unsafe { id.as_mut() }.ok_or(Error::Null("id"))?;
         *out = Box::into_raw(create(channel.as_deref(), context, ps, 0)?).cast();
@@ -74,20 +74,20 @@ exported!(
     fn rdma_destroy_id(id: *mut rdma_cm_id) -> OrMinusOne {
         // SAFETY: the program gives up an id of ours. An inherited one is left alone.
         unsafe {
-            match CmId::from_c(id) {
+            match CmaId::from_c(id) {
                 Err(Error::Inherited) => return Ok(()),
-                live => hold(live?, None),
+                live => replace_event(live?, None),
             }
-            drop(Box::from_raw(id.cast::<CmId>()));
+            drop(Box::from_raw(id.cast::<CmaId>()));
         }
         Ok(())
     }
 
     fn rdma_bind_addr(id: *mut rdma_cm_id, addr: *mut libc::sockaddr) -> OrMinusOne {
         // SAFETY: the arguments are the program's, as the manual describes them.
-        let (id, address) = unsafe { (CmId::from_c(id)?, sockaddr::read(addr)?) };
+        let (id, address) = unsafe { (CmaId::from_c(id)?, sockaddr::read(addr)?) };
         id.id.bind(address)?;
-        id.show_addresses(&id.id.ends()?);
+        id.publish_addresses(&id.id.ends()?);
         Ok(())
     }
 
@@ -100,7 +100,7 @@ exported!(
         // SAFETY: the arguments are the program's, as the manual describes them.
         let (id, source, destination) = unsafe {
             (
-                CmId::from_c(id)?,
+                CmaId::from_c(id)?,
                 sockaddr::read_optional(src_addr)?,
                 sockaddr::read(dst_addr)?,
             )
@@ -108,21 +108,21 @@ exported!(
         if id.id.ends()?.destination.is_none() {
             id.destination().set(sockaddr::to_c(destination));
         }
-        finish_at_once(id, |id| id.resolve_address(source, destination))
+        complete_without_waiting(id, |id| id.resolve_address(source, destination))
     }
 
     fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> OrMinusOne {
         // SAFETY: the program gives an id of ours.
-        finish_at_once(unsafe { CmId::from_c(id) }?, Id::resolve_route)
+        complete_without_waiting(unsafe { CmaId::from_c(id) }?, Id::resolve_route)
     }
 
     fn rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> OrMinusOne {
         // SAFETY: the program gives an id of ours.
-        let id = unsafe { CmId::from_c(id) }?;
+        let id = unsafe { CmaId::from_c(id) }?;
         if id.id.ends()?.source.is_none() {
             id.id.bind((std::net::Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
-        id.show_addresses(&id.id.ends()?);
+        id.publish_addresses(&id.id.ends()?);
         id.id.listen(backlog)
     }
 
@@ -136,7 +136,7 @@ exported!(
         // SAFETY: the arguments are the program's, as the manual describes them.
         let (id, byte, int) = unsafe {
             (
-                CmId::from_c(id)?,
+                CmaId::from_c(id)?,
                 option::<u8>(optval, optlen),
                 option::<c_int>(optval, optlen),
             )
@@ -160,15 +160,15 @@ exported!(
         })
     }
 
-    fn rdma_get_src_port(id: *mut rdma_cm_id) -> Plain<be16> {
+    fn rdma_get_src_port(id: *mut rdma_cm_id) -> OrZero<be16> {
         // SAFETY: the program gives an id of ours.
-        Ok(sockaddr::port(unsafe { CmId::from_c(id) }?.source().get()))
+        Ok(sockaddr::port(unsafe { CmaId::from_c(id) }?.source().get()))
     }
 
-    fn rdma_get_dst_port(id: *mut rdma_cm_id) -> Plain<be16> {
+    fn rdma_get_dst_port(id: *mut rdma_cm_id) -> OrZero<be16> {
         // SAFETY: the program gives an id of ours.
         Ok(sockaddr::port(
-            unsafe { CmId::from_c(id) }?.destination().get(),
+            unsafe { CmaId::from_c(id) }?.destination().get(),
         ))
     }
 );

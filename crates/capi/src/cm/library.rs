@@ -6,18 +6,18 @@ use std::net::IpAddr;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
-use super::verbs::{self, made};
-use crate::arguments::{give, null_ended};
+use super::verbs::{self, check_pointer};
+use crate::arguments::{null_terminated_list, store_result};
 use crate::context;
 use crate::entry::{OrNull, Void, exported};
-use crate::listed::Listed;
+use crate::listed::VerbsDevice;
 use crate::process;
 use softverbs_abi::*;
 use softverbs_device::cm::Manager;
 use softverbs_model::{Error, ReadDepths, Result};
 use softverbs_os::{ForkGeneration, lock};
 
-pub(crate) struct Library {
+pub(crate) struct CmaDevice {
     generation: ForkGeneration,
     pub manager: Arc<Manager>,
     pub context: *mut ibv_context,
@@ -30,22 +30,22 @@ pub(crate) struct Library {
 }
 
 // SAFETY: the pointers are verbs objects, which any thread may use.
-unsafe impl Send for Library {}
+unsafe impl Send for CmaDevice {}
 // SAFETY: as above.
-unsafe impl Sync for Library {}
+unsafe impl Sync for CmaDevice {}
 
-impl Library {
+impl CmaDevice {
     /// That of the first device that the environment describes.
     pub fn get() -> Result<Arc<Self>> {
         process::devices()?[0].cm()
     }
 
-    /// Only [`Listed::cm`] calls this, once.
-    pub fn open(device: &Listed) -> Result<Self> {
+    /// Only [`VerbsDevice::cm`] calls this, once.
+    pub fn open(device: &VerbsDevice) -> Result<Self> {
         // SAFETY: each object is used only while it is live.
         let (context, pd) = unsafe {
-            let context = made(verbs::ibv_open_device(device.to_c()))?;
-            let pd = made(verbs::ibv_alloc_pd(context));
+            let context = check_pointer(verbs::ibv_open_device(device.to_c()))?;
+            let pd = check_pointer(verbs::ibv_alloc_pd(context));
             (
                 context,
                 pd.inspect_err(|_| _ = verbs::ibv_close_device(context))?,
@@ -68,7 +68,7 @@ impl Library {
     ///
     /// A process's devices have the same addresses, and as in Linux the first takes them. So that
     /// the others can be reached, 127.0.0.2 stands for the second, and so on.
-    pub fn other_for(&self, source: IpAddr) -> Option<Arc<Self>> {
+    pub fn device_for_address(&self, source: IpAddr) -> Option<Arc<Self>> {
         let IpAddr::V4(source) = source else {
             return None;
         };
@@ -82,7 +82,7 @@ impl Library {
     }
 
     /// Refuses what a forked child has inherited.
-    pub fn check(&self) -> Result<()> {
+    pub fn check_not_inherited(&self) -> Result<()> {
         self.generation
             .is_current()
             .then_some(())
@@ -99,13 +99,13 @@ impl Library {
                 oflags: libc::O_CREAT,
             };
             // SAFETY: the context is never closed.
-            *xrcd = made(unsafe { verbs::ibv_open_xrcd(self.context, &mut attr) })?;
+            *xrcd = check_pointer(unsafe { verbs::ibv_open_xrcd(self.context, &mut attr) })?;
         }
         Ok(*xrcd)
     }
 }
 
-impl Drop for Library {
+impl Drop for CmaDevice {
     fn drop(&mut self) {
         // SAFETY: no id is left to use the context. Closing it destroys the domains too.
         unsafe { verbs::ibv_close_device(self.context) };
@@ -115,14 +115,14 @@ impl Drop for Library {
 exported!(
     fn rdma_get_devices(num_devices: *mut c_int) -> OrNull<*mut *mut ibv_context> {
         // SAFETY: the program gives room for the count, or does not want it.
-        let set_count = |value| drop(unsafe { give(num_devices, "num_devices", value) });
+        let set_count = |value| drop(unsafe { store_result(num_devices, "num_devices", value) });
         set_count(0);
         let contexts = process::devices()?
             .iter()
             .map(|device| Ok(device.cm()?.context));
         let contexts = contexts.collect::<Result<Vec<_>>>()?;
         set_count(contexts.len() as c_int);
-        null_ended(&contexts)
+        null_terminated_list(&contexts)
     }
 
     fn rdma_free_devices(list: *mut *mut ibv_context) -> Void {

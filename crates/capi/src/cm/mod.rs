@@ -19,10 +19,10 @@ pub mod sockaddr;
 mod synchronous;
 mod verbs;
 
-pub use channel::{Channels, CmChannel};
-pub use delivery::CmEvent;
-pub(crate) use library::Library;
-pub use object::CmId;
+pub use channel::{ChannelTable, CmaChannel};
+pub use delivery::CmaEvent;
+pub(crate) use library::CmaDevice;
+pub use object::CmaId;
 
 /// The C functions of this folder.
 pub mod functions {

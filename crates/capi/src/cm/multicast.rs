@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::net::IpAddr;
 
-use super::object::{CmId, Membership};
-use super::synchronous::finish_at_once;
+use super::object::{CmaId, CmaMulticast};
+use super::synchronous::complete_without_waiting;
 use super::{sockaddr, verbs};
 use crate::address;
 use crate::entry::{OrMinusOne, exported};
@@ -12,12 +12,12 @@ use softverbs_abi::*;
 use softverbs_device::cm::Target;
 use softverbs_model::{Error, Result};
 
-fn join(id: &CmId, group: IpAddr, receives: bool, context: *mut c_void) -> Result<()> {
-    finish_at_once(id, |inner| {
+fn join(id: &CmaId, group: IpAddr, receives: bool, context: *mut c_void) -> Result<()> {
+    complete_without_waiting(id, |inner| {
         // Held throughout, so that whoever takes the event finds the membership.
-        let mut private = id.private();
+        let mut state = id.state();
         inner.join(group)?;
-        private.memberships.push(Membership {
+        state.memberships.push(CmaMulticast {
             group,
             context,
             receives,
@@ -30,21 +30,22 @@ fn join(id: &CmId, group: IpAddr, receives: bool, context: *mut c_void) -> Resul
 /// Attaches the id's QP to a group that it has joined. Gives the join's context and the outcome,
 /// unless the group has been left again.
 pub(crate) fn attach(
-    id: &CmId,
+    id: &CmaId,
     group: IpAddr,
     target: &Target,
 ) -> Option<(*mut c_void, Result<()>)> {
-    let mut private = id.private();
-    let mut memberships = private.memberships.iter_mut();
+    let mut state = id.state();
+    let mut memberships = state.memberships.iter_mut();
     let membership =
         memberships.find(|joined| joined.group == group && joined.attached.is_none())?;
-    let (qp, way) = (id.qp().get(), address::to_c(&target.address));
+    let (qp, ah_attr) = (id.qp().get(), address::to_c(&target.address));
     if qp.is_null() || !membership.receives {
         return Some((membership.context, Ok(())));
     }
     // SAFETY: an id's QP is live.
-    let outcome = verbs::done(unsafe { verbs::ibv_attach_mcast(qp, &way.grh.dgid, way.dlid) });
-    membership.attached = outcome.is_ok().then_some((way.grh.dgid, way.dlid));
+    let outcome =
+        verbs::check_errno(unsafe { verbs::ibv_attach_mcast(qp, &ah_attr.grh.dgid, ah_attr.dlid) });
+    membership.attached = outcome.is_ok().then_some((ah_attr.grh.dgid, ah_attr.dlid));
     Some((membership.context, outcome))
 }
 
@@ -55,7 +56,7 @@ exported!(
         context: *mut c_void,
     ) -> OrMinusOne {
         // SAFETY: the arguments are the program's, as the manual describes them.
-        let (id, group) = unsafe { (CmId::from_c(id)?, sockaddr::read(addr)?) };
+        let (id, group) = unsafe { (CmaId::from_c(id)?, sockaddr::read(addr)?) };
         join(id, group.ip(), true, context)
     }
 
@@ -68,7 +69,7 @@ exported!(
         // SAFETY: the arguments are the program's, as the manual describes them.
         let (id, attr) = unsafe {
             (
-                CmId::from_c(id)?,
+                CmaId::from_c(id)?,
                 attr.as_ref().ok_or(Error::Null("mc_join_attr"))?,
             )
         };
@@ -103,9 +104,9 @@ exported!(
 
     fn rdma_leave_multicast(id: *mut rdma_cm_id, addr: *mut libc::sockaddr) -> OrMinusOne {
         // SAFETY: the arguments are the program's, as the manual describes them.
-        let (id, group) = unsafe { (CmId::from_c(id)?, sockaddr::read(addr)?.ip()) };
+        let (id, group) = unsafe { (CmaId::from_c(id)?, sockaddr::read(addr)?.ip()) };
         let left = id
-            .private()
+            .state()
             .memberships
             .extract_if(.., |joined| joined.group == group)
             .next();
@@ -119,6 +120,6 @@ exported!(
             return Ok(());
         };
         // SAFETY: an id's QP is live.
-        verbs::done(unsafe { verbs::ibv_detach_mcast(qp, &gid, lid) })
+        verbs::check_errno(unsafe { verbs::ibv_detach_mcast(qp, &gid, lid) })
     }
 );

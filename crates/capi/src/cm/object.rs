@@ -7,8 +7,8 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use super::addrinfo::AddrInfo;
-use super::channel::{CmChannel, OwnChannel};
-use super::library::Library;
+use super::channel::{CmaChannel, SyncChannel};
+use super::library::CmaDevice;
 use super::sockaddr;
 use softverbs_abi::*;
 use softverbs_device::cm::{Ends, Id, VendorOptions};
@@ -20,14 +20,14 @@ use softverbs_os::lock;
 /// after comes whether the id is synchronous, which an rsocket's always is. Setting every byte
 /// there spares us from knowing its offset in each version.
 #[repr(C)]
-struct ForRsockets {
+struct RsocketFields {
     device: usize,
     synchronous: [u8; 120],
 }
 
 /// A multicast group that an id has joined.
 #[derive(Clone, Copy)]
-pub struct Membership {
+pub struct CmaMulticast {
     pub group: IpAddr,
     pub context: *mut c_void,
     pub receives: bool,
@@ -37,9 +37,9 @@ pub struct Membership {
 
 /// What librdmacm, rather than the kernel, remembers about an id.
 #[derive(Default)]
-pub struct Private {
+pub struct CmaIdState {
     /// A synchronous id's own channel.
-    pub channel: Option<OwnChannel>,
+    pub channel: Option<SyncChannel>,
     /// The responder resources and the initiator depth that the peer's request suggests.
     pub requested_depths: (u8, u8),
     pub local_options: VendorOptions,
@@ -48,21 +48,21 @@ pub struct Private {
     pub failed: bool,
     /// A passive endpoint makes a QP like this for each request.
     pub qp_template: Option<ibv_qp_init_attr>,
-    pub memberships: Vec<Membership>,
+    pub memberships: Vec<CmaMulticast>,
     pub resolved: Option<AddrInfo>,
 }
 
 #[repr(C)]
-pub struct CmId {
+pub struct CmaId {
     public: UnsafeCell<rdma_cm_id>,
-    for_rsockets: ForRsockets,
+    rsocket_fields: RsocketFields,
     /// Dropped first, since that waits for other threads to finish with the rest.
     pub id: Id,
-    pub library: Arc<Library>,
+    pub cma_device: Arc<CmaDevice>,
     /// That of its device, if that is another than its channel's.
-    other: OnceLock<Arc<Library>>,
+    other_device: OnceLock<Arc<CmaDevice>>,
     path: Cell<ibv_sa_path_rec>,
-    private: Mutex<Private>,
+    state: Mutex<CmaIdState>,
 }
 
 /// Gives each public member as a cell, since programs change them too.
@@ -78,7 +78,7 @@ macro_rules! members {
     (@offset $name:ident $($path:ident).+) => { offset_of!(rdma_cm_id, $($path).+) };
 }
 
-impl CmId {
+impl CmaId {
     members! {
         verbs: *mut ibv_context,
         channel: *mut rdma_event_channel,
@@ -104,7 +104,7 @@ impl CmId {
     /// Wraps an id of `channel`.
     pub fn new(
         id: Id,
-        channel: &CmChannel,
+        channel: &CmaChannel,
         context: *mut c_void,
         ps: u32,
         qp_type: u32,
@@ -118,15 +118,15 @@ impl CmId {
         };
         let this = Box::new(Self {
             public: public.into(),
-            for_rsockets: ForRsockets {
+            rsocket_fields: RsocketFields {
                 device: 0,
                 synchronous: [1; _],
             },
             id,
-            library: Arc::clone(&channel.library),
-            other: OnceLock::new(),
+            cma_device: Arc::clone(&channel.cma_device),
+            other_device: OnceLock::new(),
             path: Cell::default(),
-            private: Mutex::default(),
+            state: Mutex::default(),
         });
         this.id.set_tag(this.to_c().expose_provenance());
         this
@@ -137,24 +137,24 @@ impl CmId {
     pub unsafe fn from_c<'a>(id: *mut rdma_cm_id) -> Result<&'a Self> {
         // SAFETY: the caller's promise; the public part comes first.
         let id = unsafe { id.cast::<Self>().as_ref() }.ok_or(Error::Null("the id"))?;
-        id.library.check().map(|()| id)
+        id.cma_device.check_not_inherited().map(|()| id)
     }
 
     pub fn to_c(&self) -> *mut rdma_cm_id {
         std::ptr::from_ref(self).cast_mut().cast()
     }
 
-    pub fn private(&self) -> MutexGuard<'_, Private> {
-        lock(&self.private)
+    pub fn state(&self) -> MutexGuard<'_, CmaIdState> {
+        lock(&self.state)
     }
 
     /// The library of the device that it is bound to.
-    pub fn device(&self) -> &Library {
-        self.other.get().unwrap_or(&self.library)
+    pub fn bound_device(&self) -> &CmaDevice {
+        self.other_device.get().unwrap_or(&self.cma_device)
     }
 
     pub fn is_synchronous(&self) -> bool {
-        self.private().channel.is_some()
+        self.state().channel.is_some()
     }
 
     pub fn is_datagram(&self) -> bool {
@@ -162,19 +162,19 @@ impl CmId {
     }
 
     /// Moves the id to `channel`, or to one of its own.
-    pub fn migrate(&self, channel: Option<&CmChannel>) -> Result<()> {
-        let own = || OwnChannel::open(Arc::clone(&self.library));
+    pub fn migrate(&self, channel: Option<&CmaChannel>) -> Result<()> {
+        let own = || SyncChannel::open(Arc::clone(&self.cma_device));
         let own = channel.is_none().then(own).transpose()?;
         let channel = channel.or(own.as_deref()).expect("it is one or the other");
         self.id.migrate(&channel.channel)?;
         self.channel().set(channel.to_c());
-        let previous = std::mem::replace(&mut self.private().channel, own);
+        let previous = std::mem::replace(&mut self.state().channel, own);
         drop(previous);
         Ok(())
     }
 
     /// Shows the program the id's addresses, and its device once it has one.
-    pub fn show_addresses(&self, ends: &Ends) {
+    pub fn publish_addresses(&self, ends: &Ends) {
         for (cell, address) in [
             (self.source(), ends.source),
             (self.destination(), ends.destination),
@@ -196,17 +196,20 @@ impl CmId {
             pkey: Port::PKEY.to_be(),
         });
         if self.verbs().get().is_null() {
-            if let Some(other) = ends.source.and_then(|at| self.library.other_for(at.ip())) {
-                self.other.get_or_init(|| other);
+            if let Some(other_device) = ends
+                .source
+                .and_then(|at| self.cma_device.device_for_address(at.ip()))
+            {
+                self.other_device.get_or_init(|| other_device);
             }
-            self.verbs().set(self.device().context);
-            self.pd().set(self.device().pd);
+            self.verbs().set(self.bound_device().context);
+            self.pd().set(self.bound_device().pd);
             self.port_num().set(Port::NUMBER);
         }
     }
 
     /// Shows the program the id's one path.
-    pub fn show_path(&self, ends: &Ends) {
+    pub fn publish_path(&self, ends: &Ends) {
         const EXACTLY: u8 = 2;
         let Some(route) = ends.route else { return };
         self.path.set(ibv_sa_path_rec {

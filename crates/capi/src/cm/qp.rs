@@ -4,44 +4,47 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use super::object::CmId;
-use super::qp_state::initialise;
-use super::verbs::{self, made};
+use super::object::CmaId;
+use super::qp_state::init_new_qp;
+use super::verbs::{self, check_pointer};
 use crate::entry::{OrMinusOne, Void, exported};
 use softverbs_abi::*;
 use softverbs_device::cm::NO_DEVICE;
 use softverbs_model::{Error, Result};
 
 /// One of an id's two completion queues, and its channel.
-type Completions<'a> = (&'a Cell<*mut ibv_cq>, &'a Cell<*mut ibv_comp_channel>);
+type CqAndChannel<'a> = (&'a Cell<*mut ibv_cq>, &'a Cell<*mut ibv_comp_channel>);
 
-fn sends(id: &CmId) -> Completions<'_> {
+fn send_side(id: &CmaId) -> CqAndChannel<'_> {
     (id.send_cq(), id.send_cq_channel())
 }
 
-fn receives(id: &CmId) -> Completions<'_> {
+fn receive_side(id: &CmaId) -> CqAndChannel<'_> {
     (id.recv_cq(), id.recv_cq_channel())
 }
 
 /// The CQ that the program `gave`, else the id's, which is made if there is work for it.
 fn completion_queue(
-    id: &CmId,
-    (cq, channel): Completions<'_>,
-    gave: *mut ibv_cq,
+    id: &CmaId,
+    (cq, channel): CqAndChannel<'_>,
+    given: *mut ibv_cq,
     size: u32,
 ) -> Result<*mut ibv_cq> {
-    if !gave.is_null() {
-        let agrees = cq.get().is_null() || cq.get() == gave;
+    if !given.is_null() {
+        let agrees = cq.get().is_null() || cq.get() == given;
         return agrees
-            .then_some(gave)
+            .then_some(given)
             .ok_or(Error::Invalid("the id already has another CQ"));
     }
     if cq.get().is_null() && size > 0 {
-        let (context, size) = (id.device().context, size.try_into().unwrap_or(c_int::MAX));
+        let (context, size) = (
+            id.bound_device().context,
+            size.try_into().unwrap_or(c_int::MAX),
+        );
         // SAFETY: the context is never closed, and the channel is new.
         unsafe {
-            channel.set(made(verbs::ibv_create_comp_channel(context))?);
-            cq.set(made(verbs::ibv_create_cq(
+            channel.set(check_pointer(verbs::ibv_create_comp_channel(context))?);
+            cq.set(check_pointer(verbs::ibv_create_cq(
                 context,
                 size,
                 id.to_c().cast(),
@@ -55,7 +58,7 @@ fn completion_queue(
 
 /// Destroys the id's CQs and channels, unless its QP or its XRC SRQ still uses them. A program may
 /// have put the same one in both places.
-fn release_completions(id: &CmId) {
+fn destroy_unused_cqs(id: &CmaId) {
     if !id.qp().get().is_null()
         || (id.qp_type().get() == IBV_QPT_XRC_RECV && !id.srq().get().is_null())
     {
@@ -86,24 +89,24 @@ fn release_completions(id: &CmId) {
 ///
 /// # Safety
 /// `gave` is null or live.
-unsafe fn protection_domain(id: &CmId, gave: *mut ibv_pd) -> Result<*mut ibv_pd> {
+unsafe fn protection_domain(id: &CmaId, given: *mut ibv_pd) -> Result<*mut ibv_pd> {
     // SAFETY: the caller's promise.
-    match (id.verbs().get(), unsafe { gave.as_ref() }) {
+    match (id.verbs().get(), unsafe { given.as_ref() }) {
         (verbs, _) if verbs.is_null() => Err(NO_DEVICE),
         (_, None) => Ok(id.pd().get()),
-        (verbs, Some(pd)) if pd.context == verbs => Ok(gave),
+        (verbs, Some(pd)) if pd.context == verbs => Ok(given),
         _ => Err(Error::Invalid("the PD must be allocated on id->verbs")),
     }
 }
 
 /// Members of an extended structure count only if its mask names them.
-fn given<T>(member: *mut T, mask: u32, flag: u32) -> *mut T {
+fn if_in_mask<T>(member: *mut T, mask: u32, flag: u32) -> *mut T {
     if mask & flag == 0 { null_mut() } else { member }
 }
 
 /// # Safety
 /// `attr` is as `rdma_create_qp_ex` takes it.
-unsafe fn create_extended(id: &CmId, attr: *mut ibv_qp_init_attr_ex) -> Result<()> {
+unsafe fn create_qp(id: &CmaId, attr: *mut ibv_qp_init_attr_ex) -> Result<()> {
     if !id.qp().get().is_null() {
         return Err(Error::Invalid("the id already has a QP"));
     }
@@ -112,24 +115,31 @@ unsafe fn create_extended(id: &CmId, attr: *mut ibv_qp_init_attr_ex) -> Result<(
     let create = || unsafe {
         (*attr).pd = protection_domain(
             id,
-            given((*attr).pd, (*attr).comp_mask, IBV_QP_INIT_ATTR_PD),
+            if_in_mask((*attr).pd, (*attr).comp_mask, IBV_QP_INIT_ATTR_PD),
         )?;
         (*attr).comp_mask |= IBV_QP_INIT_ATTR_PD;
-        let has_xrcd = !given((*attr).xrcd, (*attr).comp_mask, IBV_QP_INIT_ATTR_XRCD).is_null();
+        let has_xrcd =
+            !if_in_mask((*attr).xrcd, (*attr).comp_mask, IBV_QP_INIT_ATTR_XRCD).is_null();
         if id.qp_type().get() == IBV_QPT_XRC_RECV && !has_xrcd {
-            (*attr).xrcd = id.device().xrcd()?;
+            (*attr).xrcd = id.bound_device().xrcd()?;
             (*attr).comp_mask |= IBV_QP_INIT_ATTR_XRCD;
         }
         (*attr).send_cq =
-            completion_queue(id, sends(id), (*attr).send_cq, (*attr).cap.max_send_wr)?;
-        (*attr).recv_cq =
-            completion_queue(id, receives(id), (*attr).recv_cq, (*attr).cap.max_recv_wr)?;
+            completion_queue(id, send_side(id), (*attr).send_cq, (*attr).cap.max_send_wr)?;
+        (*attr).recv_cq = completion_queue(
+            id,
+            receive_side(id),
+            (*attr).recv_cq,
+            (*attr).cap.max_recv_wr,
+        )?;
         if (*attr).srq.is_null() {
             (*attr).srq = id.srq().get();
         }
-        id.qp()
-            .set(made(verbs::ibv_create_qp_ex(id.device().context, attr))?);
-        initialise(id)?;
+        id.qp().set(check_pointer(verbs::ibv_create_qp_ex(
+            id.bound_device().context,
+            attr,
+        ))?);
+        init_new_qp(id)?;
         id.pd().set((*attr).pd);
         Ok(())
     };
@@ -138,7 +148,11 @@ unsafe fn create_extended(id: &CmId, attr: *mut ibv_qp_init_attr_ex) -> Result<(
 
 /// # Safety
 /// The arguments are as `rdma_create_qp` takes them.
-pub(crate) unsafe fn create(id: &CmId, pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Result<()> {
+pub(crate) unsafe fn create(
+    id: &CmaId,
+    pd: *mut ibv_pd,
+    attr: &mut ibv_qp_init_attr,
+) -> Result<()> {
     let mut extended = ibv_qp_init_attr_ex {
         qp_context: attr.qp_context,
         send_cq: attr.send_cq,
@@ -152,45 +166,47 @@ pub(crate) unsafe fn create(id: &CmId, pd: *mut ibv_pd, attr: &mut ibv_qp_init_a
         ..Zero::ZERO
     };
     // SAFETY: the caller's promise.
-    unsafe { create_extended(id, &mut extended) }?;
+    unsafe { create_qp(id, &mut extended) }?;
     (attr.send_cq, attr.recv_cq) = (extended.send_cq, extended.recv_cq);
     (attr.srq, attr.cap) = (extended.srq, extended.cap);
     Ok(())
 }
 
-fn destroy(id: &CmId) {
+fn destroy(id: &CmaId) {
     let qp = id.qp().replace(null_mut());
     if !qp.is_null() {
         // SAFETY: it was the id's, which has let go of it.
         unsafe { verbs::ibv_destroy_qp(qp) };
     }
-    release_completions(id);
+    destroy_unused_cqs(id);
 }
 
 /// # Safety
 /// `attr` is as `rdma_create_srq_ex` takes it.
-unsafe fn create_shared(id: &CmId, attr: *mut ibv_srq_init_attr_ex) -> Result<()> {
+unsafe fn create_srq(id: &CmaId, attr: *mut ibv_srq_init_attr_ex) -> Result<()> {
     // SAFETY: as in `create_extended`.
     let create = || unsafe {
         let mask = (*attr).comp_mask;
         if mask & IBV_SRQ_INIT_ATTR_TYPE == 0 {
             return Err(Error::Invalid("comp_mask must have IBV_SRQ_INIT_ATTR_TYPE"));
         }
-        (*attr).pd = protection_domain(id, given((*attr).pd, mask, IBV_SRQ_INIT_ATTR_PD))?;
+        (*attr).pd = protection_domain(id, if_in_mask((*attr).pd, mask, IBV_SRQ_INIT_ATTR_PD))?;
         (*attr).comp_mask |= IBV_SRQ_INIT_ATTR_PD;
         if (*attr).srq_type == IBV_SRQT_XRC {
-            if given((*attr).xrcd, mask, IBV_SRQ_INIT_ATTR_XRCD).is_null() {
-                (*attr).xrcd = id.device().xrcd()?;
+            if if_in_mask((*attr).xrcd, mask, IBV_SRQ_INIT_ATTR_XRCD).is_null() {
+                (*attr).xrcd = id.bound_device().xrcd()?;
             }
-            let cq = given((*attr).cq, mask, IBV_SRQ_INIT_ATTR_CQ);
-            (*attr).cq = completion_queue(id, receives(id), cq, (*attr).attr.max_wr)?;
+            let cq = if_in_mask((*attr).cq, mask, IBV_SRQ_INIT_ATTR_CQ);
+            (*attr).cq = completion_queue(id, receive_side(id), cq, (*attr).attr.max_wr)?;
             (*attr).comp_mask |= IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
         }
-        id.srq()
-            .set(made(verbs::ibv_create_srq_ex(id.device().context, attr))?);
+        id.srq().set(check_pointer(verbs::ibv_create_srq_ex(
+            id.bound_device().context,
+            attr,
+        ))?);
         Ok(())
     };
-    create().inspect_err(|_| release_completions(id))
+    create().inspect_err(|_| destroy_unused_cqs(id))
 }
 
 exported!(
@@ -202,7 +218,7 @@ exported!(
         // SAFETY: the arguments are the program's, as the manual describes them.
         unsafe {
             create(
-                CmId::from_c(id)?,
+                CmaId::from_c(id)?,
                 pd,
                 attr.as_mut().ok_or(Error::Null("qp_init_attr"))?,
             )
@@ -214,12 +230,12 @@ exported!(
             return Err(Error::Null("qp_init_attr"));
         }
         // SAFETY: the arguments are the program's, as the manual describes them.
-        unsafe { create_extended(CmId::from_c(id)?, attr) }
+        unsafe { create_qp(CmaId::from_c(id)?, attr) }
     }
 
     fn rdma_destroy_qp(id: *mut rdma_cm_id) -> Void {
         // SAFETY: the program gives an id of ours. An inherited one is left alone.
-        if let Ok(id) = unsafe { CmId::from_c(id) }
+        if let Ok(id) = unsafe { CmaId::from_c(id) }
             && !id.qp().get().is_null()
         {
             destroy(id);
@@ -233,7 +249,12 @@ exported!(
         attr: *mut ibv_srq_init_attr,
     ) -> OrMinusOne {
         // SAFETY: the arguments are the program's, as the manual describes them.
-        let (id, attr) = unsafe { (CmId::from_c(id)?, attr.as_mut().ok_or(Error::Null("attr"))?) };
+        let (id, attr) = unsafe {
+            (
+                CmaId::from_c(id)?,
+                attr.as_mut().ok_or(Error::Null("attr"))?,
+            )
+        };
         let is_xrc = id.qp_type().get() == IBV_QPT_XRC_RECV;
         let mut extended = ibv_srq_init_attr_ex {
             srq_context: attr.srq_context,
@@ -244,7 +265,7 @@ exported!(
             ..Zero::ZERO
         };
         // SAFETY: as above.
-        unsafe { create_shared(id, &mut extended) }?;
+        unsafe { create_srq(id, &mut extended) }?;
         attr.attr = extended.attr;
         Ok(())
     }
@@ -254,18 +275,18 @@ exported!(
             return Err(Error::Null("attr"));
         }
         // SAFETY: the arguments are the program's, as the manual describes them.
-        unsafe { create_shared(CmId::from_c(id)?, attr) }
+        unsafe { create_srq(CmaId::from_c(id)?, attr) }
     }
 
     fn rdma_destroy_srq(id: *mut rdma_cm_id) -> Void {
         // SAFETY: the program gives an id of ours, which lets go of its SRQ. An inherited one is
         // left alone.
         unsafe {
-            if let Ok(id) = CmId::from_c(id)
+            if let Ok(id) = CmaId::from_c(id)
                 && !id.srq().get().is_null()
             {
                 verbs::ibv_destroy_srq(id.srq().replace(null_mut()));
-                release_completions(id);
+                destroy_unused_cqs(id);
             }
         }
         Ok(())

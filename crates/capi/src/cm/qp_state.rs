@@ -2,8 +2,8 @@
 
 use std::ffi::c_int;
 
-use super::object::CmId;
-use super::verbs::{self, done};
+use super::object::CmaId;
+use super::verbs::{self, check_errno};
 use crate::address;
 use crate::entry::{OrMinusOne, exported};
 use softverbs_abi::*;
@@ -45,15 +45,15 @@ fn to_c(
 }
 
 /// Changes the id's QP, if it has one.
-fn modify(id: &CmId, (mut attr, mask): (ibv_qp_attr, c_int)) -> Result<()> {
+fn modify(id: &CmaId, (mut attr, mask): (ibv_qp_attr, c_int)) -> Result<()> {
     match id.qp().get() {
         qp if qp.is_null() => Ok(()),
         // SAFETY: an id's QP is live.
-        qp => done(unsafe { verbs::ibv_modify_qp(qp, &mut attr, mask) }),
+        qp => check_errno(unsafe { verbs::ibv_modify_qp(qp, &mut attr, mask) }),
     }
 }
 
-fn enter(id: &CmId, state: QpState, also: AttributeMask) -> Result<()> {
+fn move_to(id: &CmaId, state: QpState, also: AttributeMask) -> Result<()> {
     let attr = ibv_qp_attr {
         qp_state: state as u32,
         ..Zero::ZERO
@@ -62,12 +62,12 @@ fn enter(id: &CmId, state: QpState, also: AttributeMask) -> Result<()> {
 }
 
 /// Moves the id's QP to ERR, which flushes it.
-pub(crate) fn fail(id: &CmId) -> Result<()> {
-    enter(id, QpState::Error, AttributeMask::empty())
+pub(crate) fn move_to_error(id: &CmaId) -> Result<()> {
+    move_to(id, QpState::Error, AttributeMask::empty())
 }
 
 /// Connects the id's QP. The passive end gives the offer that it is about to send.
-pub(crate) fn make_ready(id: &CmId, offer: Option<&Offer>) -> Result<()> {
+pub(crate) fn move_to_rts(id: &CmaId, offer: Option<&Offer>) -> Result<()> {
     for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
         let mut change = id.id.qp_change(state)?;
         if let Some(offer) = offer {
@@ -80,11 +80,11 @@ pub(crate) fn make_ready(id: &CmId, offer: Option<&Offer>) -> Result<()> {
 }
 
 /// A new QP can take receives at once, and a datagram QP sends too.
-pub(crate) fn initialise(id: &CmId) -> Result<()> {
+pub(crate) fn init_new_qp(id: &CmaId) -> Result<()> {
     modify(id, to_c(id.id.qp_change(QpState::Init)?))?;
     if id.is_datagram() {
-        enter(id, QpState::Rtr, AttributeMask::empty())?;
-        enter(id, QpState::Rts, AttributeMask::SQ_PSN)?;
+        move_to(id, QpState::Rtr, AttributeMask::empty())?;
+        move_to(id, QpState::Rts, AttributeMask::SQ_PSN)?;
     }
     Ok(())
 }
@@ -101,7 +101,7 @@ exported!(
         // SAFETY: the arguments are the program's. An older one's structure ends before `rate_limit`.
         unsafe {
             let (attr, mask) = to_c(
-                CmId::from_c(id)?
+                CmaId::from_c(id)?
                     .id
                     .qp_change((*qp_attr).qp_state.try_into()?)?,
             );

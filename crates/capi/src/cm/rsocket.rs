@@ -12,12 +12,12 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use libc::{off_t, socklen_t};
 
 use super::blocking::without_cancellation;
-use super::library::Library;
+use super::library::CmaDevice;
 use crate::entry::{OrNull, call};
 use softverbs_model::{Error, Result};
 
 /// Directories that usually come from `ld.so.conf`, which the loader does not tell.
-const ALSO: [&CStr; 2] = [c"/usr/local/lib", c"/usr/local/lib64"];
+const EXTRA_DIRECTORIES: [&CStr; 2] = [c"/usr/local/lib", c"/usr/local/lib64"];
 
 /// glibc's `Dl_serinfo`, which its `Dl_serpath` entries and their strings follow.
 #[derive(Clone, Copy, Default)]
@@ -57,7 +57,7 @@ fn directories() -> Vec<CString> {
             .map(|path| CStr::from_ptr(path.name).to_owned())
             .collect::<Vec<_>>()
     };
-    found.extend(ALSO.map(CStr::to_owned));
+    found.extend(EXTRA_DIRECTORIES.map(CStr::to_owned));
     found
 }
 
@@ -72,17 +72,17 @@ fn object_of(address: *const c_void) -> *mut c_void {
 }
 
 /// The system's library, once loaded. It is never unloaded.
-struct System(*mut c_void);
+struct SystemLibrdmacm(*mut c_void);
 
 // SAFETY: a handle of `dlopen` can be used from any thread.
-unsafe impl Send for System {}
+unsafe impl Send for SystemLibrdmacm {}
 // SAFETY: as above.
-unsafe impl Sync for System {}
+unsafe impl Sync for SystemLibrdmacm {}
 
-impl System {
+impl SystemLibrdmacm {
     fn load() -> Result<Self> {
         // Our own failure to start would otherwise look like a missing library.
-        Library::get()?;
+        CmaDevice::get()?;
         // By its bare name we would get our stand-in, so each directory is tried in turn.
         let open = |directory: CString| {
             let path = CString::new([directory.as_bytes(), b"/librdmacm.so.1"].concat()).ok()?;
@@ -93,7 +93,7 @@ impl System {
         directories()
             .into_iter()
             .filter_map(open)
-            .find(Self::runs_on_us)
+            .find(Self::calls_back_into_us)
             .ok_or(Error::Refused {
                 errno: libc::EOPNOTSUPP,
                 why: "rsockets need a librdmacm.so.1 that was linked without -Bsymbolic, such as \
@@ -103,7 +103,7 @@ impl System {
 
     /// Whether this is not our stand-in, and its calls of its own functions come to us. Then an
     /// rsocket is the descriptor of one of our channels, which unlike the kernel's is a socket.
-    fn runs_on_us(&self) -> bool {
+    fn calls_back_into_us(&self) -> bool {
         type Open = unsafe extern "C" fn(c_int, c_int, c_int) -> c_int;
         type Close = unsafe extern "C" fn(c_int) -> c_int;
         let (Some(open), Some(close)) = (self.symbol(c"rsocket"), self.symbol(c"rclose")) else {
@@ -131,14 +131,13 @@ impl System {
 #[cold]
 #[inline(never)]
 fn look_up(name: &'static CStr) -> *mut c_void {
-    static SYSTEM: OnceLock<System> = OnceLock::new();
+    static SYSTEM: OnceLock<SystemLibrdmacm> = OnceLock::new();
     call::<OrNull<*mut c_void>>(name.to_str().unwrap_or_default(), || {
         // Not `get_or_init`: loading may come back here, and a failure may not last.
         let system = match SYSTEM.get() {
             Some(system) => system,
-            None => {
-                without_cancellation(System::load).map(|system| SYSTEM.get_or_init(|| system))?
-            }
+            None => without_cancellation(SystemLibrdmacm::load)
+                .map(|system| SYSTEM.get_or_init(|| system))?,
         };
         system.symbol(name).ok_or(Error::Unsupported(
             "a call that is newer than the system's librdmacm",

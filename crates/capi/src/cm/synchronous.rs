@@ -4,64 +4,64 @@ use std::ptr::null_mut;
 
 use std::sync::Arc;
 
-use super::blocking::Progress;
-use super::channel::CmChannel;
-use super::delivery::{CmEvent, take};
-use super::object::CmId;
+use super::blocking::CallProgress;
+use super::channel::CmaChannel;
+use super::delivery::{CmaEvent, next_event};
+use super::object::CmaId;
 use softverbs_abi::*;
 use softverbs_device::cm::Id;
 use softverbs_model::{Error, Result};
 
 /// Acknowledges the event that a synchronous id holds, and has it hold `next` instead.
-pub fn hold(id: &CmId, next: Option<Box<CmEvent>>) {
+pub fn replace_event(id: &CmaId, next: Option<Box<CmaEvent>>) {
     let next = next.map_or(null_mut(), |event| Box::into_raw(event).cast());
     let held = id.event().replace(next);
     if !held.is_null() {
         // SAFETY: an id holds only events of ours, and owns them.
-        drop(unsafe { Box::from_raw(held.cast::<CmEvent>()) });
+        drop(unsafe { Box::from_raw(held.cast::<CmaEvent>()) });
     }
 }
 
 /// The channel that an id uses now.
-pub fn channel_of(id: &CmId) -> Result<Arc<CmChannel>> {
-    CmChannel::find(id.channel().get())
+pub fn channel_of(id: &CmaId) -> Result<Arc<CmaChannel>> {
+    CmaChannel::find(id.channel().get())
 }
 
 /// Ends a call on a synchronous id with the outcome of its next event, if that has come.
-pub fn finish(id: &CmId) -> Result<Progress> {
-    hold(id, None);
+pub fn complete(id: &CmaId) -> Result<CallProgress> {
+    replace_event(id, None);
     let channel = &channel_of(id)?;
-    let Some(event) = take(channel)? else {
-        return Ok(Progress::waits_on(channel));
+    let Some(event) = next_event(channel)? else {
+        return Ok(CallProgress::waits_on(channel));
     };
     let rdma_cm_event {
         event: kind,
         status,
         ..
     } = event.public;
-    hold(id, Some(event));
+    replace_event(id, Some(event));
     match (kind, status) {
-        (_, 0) => Ok(Progress::Done),
+        (_, 0) => Ok(CallProgress::Done),
         (RDMA_CM_EVENT_REJECTED, _) | (_, 1..) => Err(Error::Expected(libc::ECONNREFUSED)),
         (_, errno) => Err(Error::Expected(-errno)),
     }
 }
 
 /// Makes a call that causes an event. Another thread may then destroy an asynchronous id at once.
-pub fn start(id: &CmId, call: impl FnOnce(&Id) -> Result<()>) -> Result<Progress> {
+pub fn call_and_complete(id: &CmaId, call: impl FnOnce(&Id) -> Result<()>) -> Result<CallProgress> {
     let is_synchronous = id.is_synchronous();
     call(&id.id)?;
     if is_synchronous {
-        finish(id)
+        complete(id)
     } else {
-        Ok(Progress::Done)
+        Ok(CallProgress::Done)
     }
 }
 
 /// As [`start`], for a call whose event is queued before it returns.
-pub fn finish_at_once(id: &CmId, call: impl FnOnce(&Id) -> Result<()>) -> Result<()> {
-    match start(id, call)? {
-        Progress::Done => Ok(()),
-        Progress::Waiting(_) => Err(Error::Expected(libc::EAGAIN)),
+pub fn complete_without_waiting(id: &CmaId, call: impl FnOnce(&Id) -> Result<()>) -> Result<()> {
+    match call_and_complete(id, call)? {
+        CallProgress::Done => Ok(()),
+        CallProgress::Waiting(_) => Err(Error::Expected(libc::EAGAIN)),
     }
 }

@@ -12,7 +12,7 @@ pub(super) use crate::srq::{ibv_create_srq_ex, ibv_destroy_srq};
 use softverbs_model::{Error, Result};
 
 /// The outcome of a verb that returns an errno. The verb has logged the cause.
-pub fn done(errno: c_int) -> Result<()> {
+pub fn check_errno(errno: c_int) -> Result<()> {
     if errno == 0 {
         Ok(())
     } else {
@@ -21,7 +21,7 @@ pub fn done(errno: c_int) -> Result<()> {
 }
 
 /// The outcome of a verb that has just returned `object`, or null.
-pub fn made<T>(object: *mut T) -> Result<*mut T> {
+pub fn check_pointer<T>(object: *mut T) -> Result<*mut T> {
     if object.is_null() {
         let errno = std::io::Error::last_os_error().raw_os_error();
         return Err(Error::Expected(errno.unwrap_or(libc::EIO)));

@@ -11,7 +11,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use self::tree::Tree;
+use self::tree::SysfsTree;
 use super::entry::{OrNegative, Void, exported};
 use super::process::devices;
 use softverbs_device::meter::Scope;
@@ -21,12 +21,12 @@ use softverbs_os::runtime_dir;
 /// Does `work` on the tree's root, in the first place where that succeeds.
 fn with_tree<T>(work: impl Fn(&Path, PathBuf) -> io::Result<T>) -> Result<T> {
     let devices = devices()?;
-    let (tree, scope) = (Tree::of(devices), Scope::of(&devices[0].adapter));
+    let (tree, scope) = (SysfsTree::of(devices), Scope::of(&devices[0].adapter));
     let mut result = Err(io::ErrorKind::NotFound.into());
-    for place in runtime_dir::places() {
+    for directory in runtime_dir::places() {
         result = result.or_else(|_| {
-            runtime_dir::make(&place)?;
-            work(&place, store::root_of(&place, &tree, scope)?)
+            runtime_dir::make(&directory)?;
+            work(&directory, store::root_of(&directory, &tree, scope)?)
         });
     }
     result.map_err(|error| Error::Os {
@@ -51,10 +51,10 @@ exported!(
     /// Rewrites the counter files, one of which is about to be opened.
     fn softverbs_internal_sysfs_count() -> Void {
         let devices = devices()?;
-        with_tree(|place, root| {
+        with_tree(|directory, root| {
             devices.iter().try_for_each(|device| {
-                Scope::of(&device.adapter).read(place, |totals| {
-                    store::overwrite(&root, &Tree::of_counters(&device.adapter, totals))
+                Scope::of(&device.adapter).read(directory, |totals| {
+                    store::overwrite(&root, &SysfsTree::of_counters(&device.adapter, totals))
                 })?
             })
         })

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::ptr;
 
-use crate::entry::{OrMinusOne, Plain, exported};
+use crate::entry::{OrMinusOne, OrZero, exported};
 use softverbs_model::Error;
 
 /// The first `limit` bytes of a file. It is opened through libc, and so through the hooks.
@@ -20,7 +20,7 @@ fn read(directory: &CStr, file: &CStr, limit: usize) -> io::Result<Vec<u8>> {
 }
 
 exported!(
-    fn ibv_get_sysfs_path() -> Plain<*const c_char> {
+    fn ibv_get_sysfs_path() -> OrZero<*const c_char> {
         Ok(c"/sys".as_ptr())
     }
 

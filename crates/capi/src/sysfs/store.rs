@@ -11,7 +11,7 @@ use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::tree::{Node, Tree};
+use super::tree::{SysfsNode, SysfsTree};
 use softverbs_os::{check_file_size, random};
 
 /// A file whose time says when the tree was last found complete.
@@ -23,19 +23,19 @@ const UNUSED_AFTER: Duration = Duration::from_secs(300);
 const ALWAYS_KEPT: usize = 8;
 
 /// The root of `tree` in the directory `place`. Equal trees with different `scope`s are kept apart.
-pub fn root_of(place: &Path, tree: &Tree, scope: impl Hash) -> io::Result<PathBuf> {
+pub fn root_of(directory: &Path, tree: &SysfsTree, scope: impl Hash) -> io::Result<PathBuf> {
     let mut hasher = DefaultHasher::new();
     (tree, scope).hash(&mut hasher);
-    let root = place.join(format!("{:016x}", hasher.finish()));
+    let root = directory.join(format!("{:016x}", hasher.finish()));
     if age(&root.join(STAMP)).is_none_or(|age| age > TRUSTED_FOR) {
         complete(&root, tree)?;
-        drop_unused(place);
+        drop_unused(directory);
     }
     Ok(root)
 }
 
 /// Gives files under `root` the text that they have in `changes`.
-pub fn overwrite(root: &Path, changes: &Tree) -> io::Result<()> {
+pub fn overwrite(root: &Path, changes: &SysfsTree) -> io::Result<()> {
     changes
         .0
         .iter()
@@ -43,8 +43,8 @@ pub fn overwrite(root: &Path, changes: &Tree) -> io::Result<()> {
 }
 
 /// Drops trees and ledgers. A failure costs only space: another process may be doing the same.
-fn drop_unused(place: &Path) {
-    let paths = fs::read_dir(place)
+fn drop_unused(directory: &Path) {
+    let paths = fs::read_dir(directory)
         .into_iter()
         .flatten()
         .flatten()
@@ -60,7 +60,7 @@ fn drop_unused(place: &Path) {
     }
 }
 
-fn complete(root: &Path, tree: &Tree) -> io::Result<()> {
+fn complete(root: &Path, tree: &SysfsTree) -> io::Result<()> {
     for (path, node) in &tree.0 {
         let path = root.join(path);
         if fs::symlink_metadata(&path).is_err() {
@@ -70,13 +70,13 @@ fn complete(root: &Path, tree: &Tree) -> io::Result<()> {
     replace(root, &root.join(STAMP), "")
 }
 
-fn make(root: &Path, path: &Path, node: &Node) -> io::Result<()> {
+fn make(root: &Path, path: &Path, node: &SysfsNode) -> io::Result<()> {
     fs::create_dir_all(path.parent().unwrap_or(root))?;
     match node {
-        Node::Directory => fs::create_dir_all(path),
-        Node::Line(text) => replace(root, path, text),
+        SysfsNode::Directory => fs::create_dir_all(path),
+        SysfsNode::Line(text) => replace(root, path, text),
         // Absolute, because tools that follow links by hand would take `..` out of the tree.
-        Node::Link(target) => match symlink(root.join(target), path) {
+        SysfsNode::Link(target) => match symlink(root.join(target), path) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
             other => other,
         },
@@ -112,8 +112,8 @@ fn age(path: &Path) -> Option<Duration> {
 mod tests {
     use super::*;
 
-    fn tree() -> Tree {
-        Tree(vec![("a/b".into(), Node::Line("text".into()))])
+    fn tree() -> SysfsTree {
+        SysfsTree(vec![("a/b".into(), SysfsNode::Line("text".into()))])
     }
 
     fn leave_unused(root: &Path, time: Duration) {
@@ -127,28 +127,28 @@ mod tests {
 
     #[test]
     fn what_a_cleaner_removed_comes_back() {
-        let place = tempfile::tempdir().unwrap();
-        let root = root_of(place.path(), &tree(), ()).unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        let root = root_of(directory.path(), &tree(), ()).unwrap();
         fs::remove_file(root.join("a/b")).unwrap();
         leave_unused(&root, 2 * TRUSTED_FOR);
 
-        assert_eq!(root_of(place.path(), &tree(), ()).unwrap(), root);
+        assert_eq!(root_of(directory.path(), &tree(), ()).unwrap(), root);
         assert_eq!(fs::read_to_string(root.join("a/b")).unwrap(), "text\n");
     }
 
     #[test]
     fn only_long_unused_trees_are_dropped() {
-        let place = tempfile::tempdir().unwrap();
-        let count = || fs::read_dir(&place).unwrap().count();
+        let directory = tempfile::tempdir().unwrap();
+        let count = || fs::read_dir(&directory).unwrap().count();
         let roots: Vec<_> = (0..20)
-            .map(|scope| root_of(place.path(), &tree(), scope).unwrap())
+            .map(|scope| root_of(directory.path(), &tree(), scope).unwrap())
             .collect();
         assert_eq!(count(), 20);
 
         roots
             .iter()
             .for_each(|root| leave_unused(root, 2 * UNUSED_AFTER));
-        let used = root_of(place.path(), &tree(), 0).unwrap();
+        let used = root_of(directory.path(), &tree(), 0).unwrap();
         assert_eq!(count(), ALWAYS_KEPT);
         assert!(used.join("a/b").exists());
     }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::listed::Listed;
+use crate::listed::VerbsDevice;
 use crate::query::port_attributes;
 use softverbs_abi::IBV_PORT_ACTIVE;
 use softverbs_device::Adapter;
@@ -12,7 +12,7 @@ use softverbs_model::{GidType, LinkLayer, Port};
 const MELLANOX: u32 = 0x15b3;
 
 #[derive(Debug, Hash)]
-pub enum Node {
+pub enum SysfsNode {
     Directory,
     /// A file of one line.
     Line(String),
@@ -22,10 +22,10 @@ pub enum Node {
 
 /// Nodes by their path from the root. Directories above a node are implied.
 #[derive(Debug, Default, Hash)]
-pub struct Tree(pub Vec<(String, Node)>);
+pub struct SysfsTree(pub Vec<(String, SysfsNode)>);
 
-impl Tree {
-    pub fn of(devices: &[Listed]) -> Self {
+impl SysfsTree {
+    pub fn of(devices: &[VerbsDevice]) -> Self {
         let mut tree = Self::default();
         tree.line("sys/class/infiniband_verbs", "abi_version", 6);
         // Programs check that the nodes are character devices, which they may read and write.
@@ -41,7 +41,7 @@ impl Tree {
     fn device(&mut self, adapter: &Adapter) {
         let (name, interface) = (adapter.name(), &adapter.port.interface.name);
         let identity = &adapter.profile().identity;
-        let guid = in_groups(&adapter.guid().to_be_bytes());
+        let guid = hex_groups(&adapter.guid().to_be_bytes());
         self.0
             .extend(Self::of_counters(adapter, Counters::default()).0);
 
@@ -130,16 +130,16 @@ impl Tree {
         self.line(directory, "sm_sl", attributes.sm_sl);
         self.line(directory, "pkeys/0", format!("{:#x}", Port::PKEY));
         self.0
-            .push((format!("{directory}/gid_attrs/ndevs"), Node::Directory));
+            .push((format!("{directory}/gid_attrs/ndevs"), SysfsNode::Directory));
         for index in port.table.len()..port.gid_tbl_len {
-            self.line(directory, &format!("gids/{index}"), in_groups(&[0; 16]));
+            self.line(directory, &format!("gids/{index}"), hex_groups(&[0; 16]));
         }
         for (index, (gid, gid_type)) in port.table.iter().enumerate() {
             let gid_type = match gid_type {
                 GidType::RoceV2 => "RoCE v2",
                 GidType::RoceV1 | GidType::InfiniBand => "IB/RoCE v1",
             };
-            self.line(directory, &format!("gids/{index}"), in_groups(&gid.0));
+            self.line(directory, &format!("gids/{index}"), hex_groups(&gid.0));
             self.line(directory, &format!("gid_attrs/types/{index}"), gid_type);
             if port.link_layer == LinkLayer::Ethernet {
                 self.line(
@@ -152,13 +152,17 @@ impl Tree {
     }
 
     fn line(&mut self, directory: &str, name: &str, text: impl Display) {
-        self.0
-            .push((format!("{directory}/{name}"), Node::Line(text.to_string())));
+        self.0.push((
+            format!("{directory}/{name}"),
+            SysfsNode::Line(text.to_string()),
+        ));
     }
 
     fn link(&mut self, directory: &str, name: &str, target: impl Into<String>) {
-        self.0
-            .push((format!("{directory}/{name}"), Node::Link(target.into())));
+        self.0.push((
+            format!("{directory}/{name}"),
+            SysfsNode::Link(target.into()),
+        ));
     }
 }
 
@@ -177,7 +181,7 @@ fn port_directory(adapter: &Adapter) -> String {
 }
 
 /// `fe80:0000:...`, with no group shortened.
-fn in_groups(bytes: &[u8]) -> String {
+fn hex_groups(bytes: &[u8]) -> String {
     let groups = bytes
         .chunks(2)
         .map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]));
