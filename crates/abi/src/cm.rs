@@ -1,7 +1,5 @@
 //! The connection manager.
 
-use std::ffi::{c_char, c_int, c_void};
-
 use super::*;
 
 c_types! {

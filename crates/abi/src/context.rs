@@ -1,7 +1,5 @@
 //! An open device, and the function tables through which the inline half of `verbs.h` calls.
 
-use std::ffi::{c_int, c_void};
-
 use super::*;
 
 c_types! {

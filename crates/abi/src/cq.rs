@@ -1,7 +1,5 @@
 //! Completion queues, their channels and their entries.
 
-use std::ffi::{c_int, c_void};
-
 use super::*;
 
 c_types! {

@@ -1,7 +1,5 @@
 //! The device, its port and what they can do.
 
-use std::ffi::{c_char, c_int, c_void};
-
 use super::*;
 
 c_types! {

@@ -33,6 +33,9 @@ mod sa;
 mod tests;
 mod work;
 
+// Whoever uses the C structures needs C's basic types too.
+pub use std::ffi::{c_char, c_int, c_long, c_uint, c_void};
+
 pub use self::declare::Zero;
 pub use self::{cm::*, context::*, cq::*, device::*, kern::*, memory::*, qp::*, sa::*, work::*};
 

@@ -1,7 +1,5 @@
 //! Domains, regions, windows and device memory.
 
-use std::ffi::{c_int, c_void};
-
 use super::*;
 
 c_types! {

@@ -1,7 +1,5 @@
 //! Queue pairs and shared receive queues.
 
-use std::ffi::{c_int, c_void};
-
 use super::*;
 
 c_types! {

@@ -1,7 +1,5 @@
 //! Addresses and paths.
 
-use std::ffi::c_int;
-
 use super::*;
 
 c_types! {

@@ -1,7 +1,5 @@
 //! Work requests, for `ibv_post_send` and for `ibv_wr_*`.
 
-use std::ffi::{c_int, c_void};
-
 use super::*;
 
 pub use softverbs_model::Sge as ibv_sge;

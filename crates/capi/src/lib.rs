@@ -1,46 +1,41 @@
-//! The C functions. They translate arguments and results, and decide nothing.
+//! The C functions of libibverbs and librdmacm. They translate arguments and results, and leave the
+//! rules to the model and the device.
+//!
+//! Each module uses only those above it in this table.
+//!
+//! | module | its job |
+//! |---|---|
+//! | `support` | Arguments, return conventions, the panic guard, and state that is renewed after a fork. |
+//! | `objects` | What lies behind each pointer that a program holds, and the table of live objects. |
+//! | `process` | The device list, the libc hooks and the checker. |
+//! | `intercept` | The macros that wrap each function, and injected call faults. |
+//! | `verbs` | The functions of libibverbs. |
+//! | `cm` | The functions of librdmacm. |
+//! | `sysfs`, `fault_api` | The device's files, and the functions of `softverbs.h`. |
+//! | [`functions`], [`linked`] | What the shared object and the Rust API take from this crate. |
 
 #![allow(
     clippy::missing_safety_doc,
     reason = "the contract of each function is its man page"
 )]
 
-mod address;
-mod arguments;
-mod batch;
-mod buffer;
-mod checker;
 mod cm;
-mod context;
-mod cq;
-mod cq_ex;
-mod device_memory;
-mod domain;
-mod entry;
-mod events;
-mod faults;
-mod fork;
-pub mod functions;
-mod hooks;
-mod kern;
+mod fault_api;
+mod intercept;
 pub mod linked;
-mod listed;
 mod objects;
-mod post;
 mod process;
-mod qp;
-mod qp_state;
-mod query;
-mod rates;
-mod region;
-mod send_ops;
-mod srq;
-mod strings;
+mod support;
 mod sysfs;
-mod tested;
-mod unsupported;
-mod window;
+mod verbs;
 
-pub use checker::finish_checking;
+/// Every C function that has a symbol in libibverbs or librdmacm, or in `include/softverbs.h`.
+///
+/// They are ordinary Rust items with mangled names, so a Rust program can link them beside the system's
+/// libraries. The shared object gives each its C symbol.
+pub mod functions {
+    pub use crate::{cm::*, fault_api::*, sysfs::*, verbs::*};
+}
 
-pub use unsupported::refuse_provider_call;
+pub use process::checker::finish_checking;
+pub use verbs::refuse_provider_call;

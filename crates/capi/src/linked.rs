@@ -1,48 +1,34 @@
 //! What a Rust program gets of this layer when it is linked in: the functions under their C names,
 //! and devices that are in no list. No symbol is exported.
 
-use std::cell::Cell;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use super::cm::CmaChannel;
-pub use super::cm::sockaddr;
-use super::entry::{OrNull, call};
-pub use super::functions::*;
-use super::listed::VerbsDevice;
-pub use super::tested::DeviceChecker;
+use crate::cm::objects::channel::CmaChannel;
+use crate::cm::objects::device::CmaDevice;
+use crate::process::checker;
+use crate::process::devices::{VerbsDevice, devices};
+use crate::support::convention::OrNull;
+use crate::support::guard::call;
 use softverbs_abi::*;
 use softverbs_device::Adapter;
-use softverbs_model::{Error, Result, Settings};
-use softverbs_os::program;
+use softverbs_model::{Result, Settings};
+use softverbs_os::{lock, program};
 
-thread_local! {
-    /// The function that this thread saw fail last, and why.
-    static LAST_FAILURE: Cell<Option<(&'static str, Error)>> = const { Cell::new(None) };
-}
-
-/// Keeps the cause of a failure for the caller, who would otherwise have only the errno.
-pub(super) fn remember_failure(function: &'static str, error: &Error) {
-    let _ = LAST_FAILURE.try_with(|last| match error {
-        // A function that was called on the way has said more.
-        Error::Expected(_) => {}
-        _ => last.set(Some((function, error.clone()))),
-    });
-}
-
-/// Why `function` has just failed on this thread.
-pub fn take_failure_reason(function: &str) -> Option<String> {
-    let (failed, error) = LAST_FAILURE.try_with(Cell::take).ok()??;
-    (failed == function).then(|| error.to_string())
-}
+pub use crate::functions::*;
+pub use crate::process::device_checker::DeviceChecker;
+pub use crate::support::failures::take_failure_reason;
+pub use crate::support::sockaddr;
 
 /// The name of the first device that the environment describes.
 pub fn first_device() -> Result<&'static str> {
     program::set_linked_in();
-    Ok(super::process::devices()?[0].adapter.name())
+    Ok(devices()?[0].adapter.name())
 }
 
 /// A device that only its maker can open.
 pub struct PrivateDevice {
+    /// The connection manager's context, which is opened at the first use and closed first.
+    cma_device: Mutex<Option<Arc<CmaDevice>>>,
     verbs_device: VerbsDevice,
     /// Dropped last, so that it sees the connection manager's context close.
     pub checker: Option<DeviceChecker>,
@@ -53,9 +39,22 @@ impl PrivateDevice {
         program::set_linked_in();
         let adapter = Adapter::new(settings)?;
         Ok(Arc::new(Self {
-            checker: is_checked.then(|| DeviceChecker::new(&adapter)),
+            cma_device: Mutex::default(),
+            checker: is_checked.then(|| {
+                checker::listen();
+                DeviceChecker::new(&adapter)
+            }),
             verbs_device: VerbsDevice::new(adapter, 0),
         }))
+    }
+
+    fn cma_device(&self) -> Result<Arc<CmaDevice>> {
+        let mut open = lock(&self.cma_device);
+        let device = match open.take() {
+            Some(device) => device,
+            None => Arc::new(CmaDevice::open(&self.verbs_device)?),
+        };
+        Ok(Arc::clone(open.insert(device)))
     }
 
     pub fn adapter(&self) -> &Adapter {
@@ -70,6 +69,6 @@ impl PrivateDevice {
 /// `rdma_create_event_channel`, for the ids of `device`.
 pub fn create_event_channel(device: &PrivateDevice) -> *mut rdma_event_channel {
     call::<OrNull<_>>("rdma_create_event_channel", || {
-        Ok(CmaChannel::open(device.verbs_device.cm()?)?.to_c())
+        Ok(CmaChannel::open(device.cma_device()?)?.to_c())
     })
 }

@@ -2,7 +2,8 @@
 
 use super::profile::Quirks;
 use super::{
-    Access, AddressVector, Capacities, CompletionOpcode, Error, Gid, Key, QpType, Qpn, Result,
+    Access, AddressVector, Capacities, CompletionOpcode, Error, Gid, Key, QpType, Qpn, Quantity,
+    Result,
 };
 
 /// One piece of a scatter/gather list, laid out as `struct ibv_sge`.
@@ -252,7 +253,7 @@ impl Capacities {
     #[inline(always)]
     pub fn check_inline(&self, len: usize) -> Result<()> {
         let len = i64::try_from(len).unwrap_or(i64::MAX);
-        Error::check_range("the length of inline data", len, 0, self.inline)
+        Error::check_range(Quantity::InlineLength, len, 0, self.inline)
     }
 }
 

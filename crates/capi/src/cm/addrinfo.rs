@@ -1,64 +1,19 @@
-//! Name resolution. Results live in `malloc`'s memory, because programs (libfabric among them) add
-//! members of their own to a result, and free those with the rest.
+//! Name resolution.
 
-use std::ffi::{c_char, c_int};
 use std::ptr::{self, null_mut};
 
-use libc::{addrinfo, sockaddr, socklen_t};
+use libc::addrinfo;
 
-use super::blocking::without_cancellation;
-use super::object::CmaId;
+use super::entry::cm_exported;
+use super::objects::addrinfo::AddrInfo;
+use super::objects::id::CmaId;
 use super::synchronous::complete_without_waiting;
-use crate::entry::{OrMinusOne, Void, exported};
+use crate::support::convention::{OrMinusOne, Void};
 use softverbs_abi::*;
 use softverbs_model::{Error, Result};
 
 /// A result that we own, or the code with which `getaddrinfo` failed.
 type Resolution = std::result::Result<AddrInfo, c_int>;
-
-/// A list of results, which is freed when dropped.
-pub(crate) struct AddrInfo(*mut rdma_addrinfo);
-
-impl AddrInfo {
-    fn into_raw(self) -> *mut rdma_addrinfo {
-        std::mem::ManuallyDrop::new(self).0
-    }
-}
-
-impl Drop for AddrInfo {
-    fn drop(&mut self) {
-        // SAFETY: we own the list, and each of its pointers is null or from `malloc`.
-        unsafe {
-            while let Some(&info) = self.0.as_ref() {
-                libc::free(info.ai_src_addr.cast());
-                libc::free(info.ai_dst_addr.cast());
-                libc::free(info.ai_src_canonname.cast());
-                libc::free(info.ai_dst_canonname.cast());
-                libc::free(info.ai_route);
-                libc::free(info.ai_connect);
-                libc::free(std::mem::replace(&mut self.0, info.ai_next).cast());
-            }
-        }
-    }
-}
-
-/// Copies `len` bytes into `malloc`'s memory.
-///
-/// # Safety
-/// `source` is null, or points to that many bytes.
-unsafe fn duplicate<T>(source: *const T, len: usize) -> Result<*mut T> {
-    if source.is_null() || len == 0 {
-        return Ok(null_mut());
-    }
-    // SAFETY: the copy goes to a new allocation of the same length.
-    unsafe {
-        let copy = libc::malloc(len);
-        if copy.is_null() {
-            return Err(Error::Expected(libc::ENOMEM));
-        }
-        Ok(libc::memcpy(copy, source.cast(), len).cast())
-    }
-}
 
 /// What to ask libc for.
 fn libc_hints(hints: &rdma_addrinfo) -> addrinfo {
@@ -89,33 +44,6 @@ fn libc_hints(hints: &rdma_addrinfo) -> addrinfo {
     }
 }
 
-/// One result: `hints`, with its two addresses copied.
-///
-/// # Safety
-/// The addresses in `hints` are null, or as long as it says.
-unsafe fn result(hints: &rdma_addrinfo) -> Result<AddrInfo> {
-    let plain = rdma_addrinfo {
-        ai_flags: hints.ai_flags,
-        ai_family: hints.ai_family,
-        ai_qp_type: hints.ai_qp_type,
-        ai_port_space: hints.ai_port_space,
-        ..Zero::ZERO
-    };
-    let copy = |address: *mut sockaddr, len: socklen_t| -> Result<_> {
-        // SAFETY: the caller's promise.
-        let copy = unsafe { duplicate(address, len as usize)? };
-        Ok((copy, if copy.is_null() { 0 } else { len }))
-    };
-    // SAFETY: `plain` has the length given, and its copy is ours alone.
-    unsafe {
-        let list = AddrInfo(duplicate(&plain, size_of_val(&plain))?);
-        let info = &mut *list.0;
-        (info.ai_src_addr, info.ai_src_len) = copy(hints.ai_src_addr, hints.ai_src_len)?;
-        (info.ai_dst_addr, info.ai_dst_len) = copy(hints.ai_dst_addr, hints.ai_dst_len)?;
-        Ok(list)
-    }
-}
-
 /// # Safety
 /// The arguments are as `rdma_getaddrinfo` takes them.
 unsafe fn resolve(
@@ -136,14 +64,12 @@ unsafe fn resolve(
     }
     if node.is_null() && service.is_null() {
         // SAFETY: the addresses are the caller's.
-        return unsafe { result(&answer) }.map(Ok);
+        return unsafe { AddrInfo::copy_of(&answer) }.map(Ok);
     }
 
     let (libc_hints, mut list) = (libc_hints(&answer), ptr::null_mut());
     // SAFETY: the strings are the caller's, and the other two are ours.
-    let code = without_cancellation(|| unsafe {
-        libc::getaddrinfo(node, service, &libc_hints, &mut list)
-    });
+    let code = unsafe { libc::getaddrinfo(node, service, &libc_hints, &mut list) };
     if code != 0 {
         return Ok(Err(code));
     }
@@ -166,13 +92,13 @@ unsafe fn resolve(
     }
     // SAFETY: the addresses are the caller's or the list's, which is freed after they are copied.
     unsafe {
-        let copied = result(&answer);
+        let copied = AddrInfo::copy_of(&answer);
         libc::freeaddrinfo(list);
         copied.map(Ok)
     }
 }
 
-exported!(
+cm_exported!(
     /// Gives `getaddrinfo`'s own code when that fails.
     fn rdma_getaddrinfo(
         node: *const c_char,
@@ -190,7 +116,8 @@ exported!(
     }
 
     fn rdma_freeaddrinfo(res: *mut rdma_addrinfo) -> Void {
-        drop(AddrInfo(res));
+        // SAFETY: the program gives up a list that it got from this library.
+        drop(unsafe { AddrInfo::from_raw(res) });
         Ok(())
     }
 

@@ -4,13 +4,10 @@
 
 use std::ffi::c_int;
 
-use super::channel::{CmaChannel, WaitTarget};
-use crate::entry::{ReturnConvention, recv, sem_wait, set_errno};
+use super::objects::channel::{CmaChannel, WaitTarget};
+use crate::support::convention::ReturnConvention;
+use crate::support::guard::{recv, sem_wait, set_errno};
 use softverbs_os::last_errno;
-
-unsafe extern "C" {
-    fn pthread_setcancelstate(state: c_int, old_state: *mut c_int) -> c_int;
-}
 
 /// The outcome of an attempt that did not fail.
 #[derive(Clone, Copy)]
@@ -74,14 +71,14 @@ fn sleep_forever() -> c_int {
     }
 }
 
-/// Defines exported functions from a body that gives a [`Progress`]. After each wait the `then`
+/// Defines exported functions from a body that gives a [`CallProgress`]. After each wait the `then`
 /// block runs, or without one the body again.
 macro_rules! blocking {
     ($(fn $name:ident($($arg:ident: $ty:ty),* $(,)?) $first:block $(then $again:block)?)*) => {$(
         pub unsafe extern "C-unwind" fn $name($($arg: $ty),*) -> std::ffi::c_int {
-            use $crate::entry::call;
-            let admit = || $crate::faults::intercept!($name($($arg),*)).map(|()| CallProgress::Done);
-            if call::<CallProgress>(stringify!($name), admit).is_none() {
+            use $crate::{cm::entry::context_of, intercept::faults::intercept, support::guard::call};
+            let check_faults = || intercept!(context_of, $name($($arg),*)).map(|()| CallProgress::Done);
+            if call::<CallProgress>(stringify!($name), check_faults).is_none() {
                 return -1;
             }
             let first = move || call::<CallProgress>(stringify!($name), move || $first);
@@ -93,15 +90,3 @@ macro_rules! blocking {
     (@or $first:expr, $again:expr) => { $again };
 }
 pub(super) use blocking;
-
-/// Runs `work`, which calls libc functions that are cancellation points. A cancellation waits.
-pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
-    const DISABLE: c_int = 1;
-    let mut state = 0;
-    // SAFETY: it writes one integer.
-    unsafe { pthread_setcancelstate(DISABLE, &mut state) };
-    let result = work();
-    // SAFETY: as above.
-    unsafe { pthread_setcancelstate(state, &mut state) };
-    result
-}

@@ -1,12 +1,11 @@
 //! Connecting, accepting, rejecting and disconnecting.
 
-use std::ffi::c_void;
-
 use super::blocking::{CallProgress, blocking};
-use super::object::CmaId;
+use super::entry::cm_exported;
+use super::objects::id::CmaId;
 use super::qp_state;
 use super::synchronous::{call_and_complete, complete};
-use crate::entry::{OrMinusOne, exported};
+use crate::support::convention::OrMinusOne;
 use softverbs_abi::*;
 use softverbs_device::cm::{Id, Offer, VendorOptions};
 use softverbs_model::{Error, EventKind, Qpn, Result};
@@ -116,7 +115,7 @@ blocking!(
     }
 );
 
-exported!(
+cm_exported!(
     fn rdma_establish(id: *mut rdma_cm_id) -> OrMinusOne {
         // SAFETY: the program gives an id of ours.
         let id = unsafe { CmaId::from_c(id) }?;

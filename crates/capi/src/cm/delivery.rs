@@ -1,27 +1,20 @@
 //! From the device's events to the program's. As in librdmacm, taking an event is also what moves the
 //! id's QP.
 
-use std::ffi::{c_int, c_void};
+use std::net::IpAddr;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::channel::CmaChannel;
-use super::library::CmaDevice;
-use super::object::CmaId;
-use super::{multicast, qp_state};
-use crate::address;
+use super::objects::channel::CmaChannel;
+use super::objects::event::CmaEvent;
+use super::objects::id::CmaId;
+use super::qp_state;
+use crate::support::convention::check_errno;
+use crate::verbs::{self, ah};
 use softverbs_abi::*;
-use softverbs_device::cm::{Delivery, Event, Id, Offer, Receipt, Target};
+use softverbs_device::cm::{Delivery, Event, Id, Offer, Target};
 use softverbs_model::Result;
 use softverbs_roce::cm::RejectReason;
-
-#[repr(C)]
-pub struct CmaEvent {
-    pub public: rdma_cm_event,
-    pub cma_device: Arc<CmaDevice>,
-    _data: Vec<u8>,
-    _receipt: Receipt,
-}
 
 /// An event's type, status and parameters, and the private data that those point to.
 #[derive(Default)]
@@ -79,7 +72,7 @@ impl EventFields {
         fields.param.ud = rdma_ud_param {
             private_data,
             private_data_len: data.len() as u8,
-            ah_attr: address::to_c(&target.address),
+            ah_attr: ah::to_c(&target.address),
             qp_num: target.qpn.get(),
             qkey: target.qkey,
         };
@@ -130,6 +123,28 @@ fn new_request_id(
     child.state().requested_depths = (offer.responder_resources, offer.initiator_depth);
     child.state().remote_options = offer.vendor;
     Ok(Box::into_raw(child).cast())
+}
+
+/// Attaches the id's QP to a group that it has joined. Gives the join's context and the outcome,
+/// unless the group has been left again.
+fn attach_to_group(
+    id: &CmaId,
+    group: IpAddr,
+    target: &Target,
+) -> Option<(*mut c_void, Result<()>)> {
+    let mut state = id.state();
+    let mut memberships = state.memberships.iter_mut();
+    let membership =
+        memberships.find(|joined| joined.group == group && joined.attached.is_none())?;
+    let (qp, ah_attr) = (id.qp().get(), ah::to_c(&target.address));
+    if qp.is_null() || !membership.receives {
+        return Some((membership.context, Ok(())));
+    }
+    // SAFETY: an id's QP is live.
+    let outcome =
+        check_errno(unsafe { verbs::ibv_attach_mcast(qp, &ah_attr.grh.dgid, ah_attr.dlid) });
+    membership.attached = outcome.is_ok().then_some((ah_attr.grh.dgid, ah_attr.dlid));
+    Some((membership.context, outcome))
 }
 
 /// Does what an event calls for. Gives nothing for one that the program should not see.
@@ -185,7 +200,7 @@ fn process_event(channel: &CmaChannel, delivery: Delivery) -> Result<Option<Box<
             EventFields::with_data(RDMA_CM_EVENT_UNREACHABLE, status.0.into(), data)
         }
         Event::Joined(group, target) => {
-            let Some((context, attached)) = multicast::attach(id, group, &target) else {
+            let Some((context, attached)) = attach_to_group(id, group, &target) else {
                 return Ok(None);
             };
             let fields =

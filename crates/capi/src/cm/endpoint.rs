@@ -2,11 +2,13 @@
 
 use super::blocking::{CallProgress, blocking};
 use super::delivery::next_event;
+use super::entry::cm_exported;
 use super::id::{create, rdma_destroy_id};
-use super::object::CmaId;
+use super::objects::id::CmaId;
+use super::qp;
 use super::synchronous::{channel_of, complete_without_waiting, replace_event};
-use super::{qp, sockaddr};
-use crate::entry::{OrMinusOne, Void, exported};
+use crate::support::convention::{OrMinusOne, Void};
+use crate::support::sockaddr;
 use softverbs_abi::*;
 use softverbs_device::cm::Id;
 use softverbs_model::{Error, Result};
@@ -82,7 +84,7 @@ blocking!(
     }
 );
 
-exported!(
+cm_exported!(
     fn rdma_create_ep(
         id: *mut *mut rdma_cm_id,
         res: *mut rdma_addrinfo,

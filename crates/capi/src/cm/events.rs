@@ -1,14 +1,14 @@
 //! The calls on event channels and events.
 
-use std::ffi::c_int;
-
 use super::blocking::{CallProgress, blocking};
-use super::channel::CmaChannel;
-use super::delivery::{CmaEvent, next_event};
-use super::library::CmaDevice;
-use super::object::CmaId;
+use super::delivery::next_event;
+use super::entry::cm_exported;
+use super::objects::channel::CmaChannel;
+use super::objects::device::CmaDevice;
+use super::objects::event::CmaEvent;
+use super::objects::id::CmaId;
 use super::synchronous::replace_event;
-use crate::entry::{OrMinusOne, OrNull, Void, exported};
+use crate::support::convention::{OrMinusOne, OrNull, Void};
 use softverbs_abi::*;
 use softverbs_model::Error;
 
@@ -25,9 +25,9 @@ blocking!(
     }
 );
 
-exported!(
+cm_exported!(
     fn rdma_create_event_channel() -> OrNull<*mut rdma_event_channel> {
-        Ok(CmaChannel::open(CmaDevice::get()?)?.to_c())
+        Ok(CmaChannel::open(CmaDevice::first()?)?.to_c())
     }
 
     fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) -> Void {

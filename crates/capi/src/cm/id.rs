@@ -1,13 +1,12 @@
 //! Making and destroying ids, their addresses, and their options.
 
-use std::ffi::{c_int, c_void};
-
-use super::channel::{CmaChannel, SyncChannel};
-use super::library::CmaDevice;
-use super::object::CmaId;
-use super::sockaddr;
+use super::entry::cm_exported;
+use super::objects::channel::{CmaChannel, SyncChannel};
+use super::objects::device::CmaDevice;
+use super::objects::id::CmaId;
 use super::synchronous::{complete_without_waiting, replace_event};
-use crate::entry::{OrMinusOne, OrZero, exported};
+use crate::support::convention::{OrMinusOne, OrZero};
+use crate::support::sockaddr;
 use softverbs_abi::*;
 use softverbs_device::cm::{Id, IdOption};
 use softverbs_model::{Error, Result};
@@ -29,7 +28,7 @@ pub(crate) fn create(
         (0, PortSpace::Tcp | PortSpace::Ib) => IBV_QPT_RC,
         (chosen, _) => chosen,
     };
-    let own = || SyncChannel::open(CmaDevice::get()?);
+    let own = || SyncChannel::open(CmaDevice::first()?);
     let own = channel.is_none().then(own).transpose()?;
     let channel = channel.or(own.as_deref()).expect("it is one or the other");
     let id = CmaId::new(
@@ -57,7 +56,7 @@ unsafe fn option<T>(value: *const c_void, len: usize) -> Result<T> {
     Ok(unsafe { value.cast::<T>().read_unaligned() })
 }
 
-exported!(
+cm_exported!(
     fn rdma_create_id(
         channel: *mut rdma_event_channel,
         id: *mut *mut rdma_cm_id,

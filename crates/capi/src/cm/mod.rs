@@ -3,31 +3,21 @@
 
 mod addrinfo;
 mod blocking;
-mod channel;
 mod connect;
 mod delivery;
+mod devices;
 mod endpoint;
+mod entry;
 mod events;
 mod id;
-mod library;
 mod multicast;
-mod object;
+pub(crate) mod objects;
 mod qp;
 mod qp_state;
 mod rsocket;
-pub mod sockaddr;
 mod synchronous;
-mod verbs;
 
-pub use channel::{ChannelTable, CmaChannel};
-pub use delivery::CmaEvent;
-pub(crate) use library::CmaDevice;
-pub use object::CmaId;
-
-/// The C functions of this folder.
-pub mod functions {
-    pub use super::{
-        addrinfo::*, connect::*, endpoint::*, events::*, id::*, library::*, multicast::*, qp::*,
-        qp_state::*, rsocket::*,
-    };
-}
+pub use self::{
+    addrinfo::*, connect::*, devices::*, endpoint::*, events::*, id::*, multicast::*, qp::*,
+    qp_state::*, rsocket::*,
+};

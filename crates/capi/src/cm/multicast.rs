@@ -1,15 +1,14 @@
 //! Joining and leaving multicast groups.
 
-use std::ffi::c_void;
 use std::net::IpAddr;
 
-use super::object::{CmaId, CmaMulticast};
+use super::entry::cm_exported;
+use super::objects::id::{CmaId, CmaMulticast};
 use super::synchronous::complete_without_waiting;
-use super::{sockaddr, verbs};
-use crate::address;
-use crate::entry::{OrMinusOne, exported};
+use crate::support::convention::{OrMinusOne, check_errno};
+use crate::support::sockaddr;
+use crate::verbs;
 use softverbs_abi::*;
-use softverbs_device::cm::Target;
 use softverbs_model::{Error, Result};
 
 fn join(id: &CmaId, group: IpAddr, receives: bool, context: *mut c_void) -> Result<()> {
@@ -27,29 +26,7 @@ fn join(id: &CmaId, group: IpAddr, receives: bool, context: *mut c_void) -> Resu
     })
 }
 
-/// Attaches the id's QP to a group that it has joined. Gives the join's context and the outcome,
-/// unless the group has been left again.
-pub(crate) fn attach(
-    id: &CmaId,
-    group: IpAddr,
-    target: &Target,
-) -> Option<(*mut c_void, Result<()>)> {
-    let mut state = id.state();
-    let mut memberships = state.memberships.iter_mut();
-    let membership =
-        memberships.find(|joined| joined.group == group && joined.attached.is_none())?;
-    let (qp, ah_attr) = (id.qp().get(), address::to_c(&target.address));
-    if qp.is_null() || !membership.receives {
-        return Some((membership.context, Ok(())));
-    }
-    // SAFETY: an id's QP is live.
-    let outcome =
-        verbs::check_errno(unsafe { verbs::ibv_attach_mcast(qp, &ah_attr.grh.dgid, ah_attr.dlid) });
-    membership.attached = outcome.is_ok().then_some((ah_attr.grh.dgid, ah_attr.dlid));
-    Some((membership.context, outcome))
-}
-
-exported!(
+cm_exported!(
     fn rdma_join_multicast(
         id: *mut rdma_cm_id,
         addr: *mut libc::sockaddr,
@@ -120,6 +97,6 @@ exported!(
             return Ok(());
         };
         // SAFETY: an id's QP is live.
-        verbs::check_errno(unsafe { verbs::ibv_detach_mcast(qp, &gid, lid) })
+        check_errno(unsafe { verbs::ibv_detach_mcast(qp, &gid, lid) })
     }
 );

@@ -4,10 +4,11 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use super::object::CmaId;
+use super::entry::cm_exported;
+use super::objects::id::CmaId;
 use super::qp_state::init_new_qp;
-use super::verbs::{self, check_pointer};
-use crate::entry::{OrMinusOne, Void, exported};
+use crate::support::convention::{OrMinusOne, Void, check_pointer};
+use crate::verbs;
 use softverbs_abi::*;
 use softverbs_device::cm::NO_DEVICE;
 use softverbs_model::{Error, Result};
@@ -209,7 +210,7 @@ unsafe fn create_srq(id: &CmaId, attr: *mut ibv_srq_init_attr_ex) -> Result<()> 
     create().inspect_err(|_| destroy_unused_cqs(id))
 }
 
-exported!(
+cm_exported!(
     fn rdma_create_qp(
         id: *mut rdma_cm_id,
         pd: *mut ibv_pd,

@@ -1,11 +1,9 @@
 //! Moving an id's QP from state to state, or telling a program how to move its own.
 
-use std::ffi::c_int;
-
-use super::object::CmaId;
-use super::verbs::{self, check_errno};
-use crate::address;
-use crate::entry::{OrMinusOne, exported};
+use super::entry::cm_exported;
+use super::objects::id::CmaId;
+use crate::support::convention::{OrMinusOne, check_errno};
+use crate::verbs::{self, ah};
 use softverbs_abi::*;
 use softverbs_device::cm::Offer;
 use softverbs_model::transition::QpChange;
@@ -32,7 +30,7 @@ fn to_c(
         sq_psn: attributes.sq_psn.get(),
         dest_qp_num: attributes.dest_qpn.get(),
         qp_access_flags: attributes.access.bits(),
-        ah_attr: address::to_c(&attributes.address),
+        ah_attr: ah::to_c(&attributes.address),
         max_rd_atomic: attributes.max_rd_atomic,
         max_dest_rd_atomic: attributes.max_dest_rd_atomic,
         port_num: attributes.port,
@@ -89,7 +87,7 @@ pub(crate) fn init_new_qp(id: &CmaId) -> Result<()> {
     Ok(())
 }
 
-exported!(
+cm_exported!(
     fn rdma_init_qp_attr(
         id: *mut rdma_cm_id,
         qp_attr: *mut ibv_qp_attr,

@@ -11,9 +11,9 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use libc::{off_t, socklen_t};
 
-use super::blocking::without_cancellation;
-use super::library::CmaDevice;
-use crate::entry::{OrNull, call};
+use super::objects::device::CmaDevice;
+use crate::support::convention::OrNull;
+use crate::support::guard::call;
 use softverbs_model::{Error, Result};
 
 /// Directories that usually come from `ld.so.conf`, which the loader does not tell.
@@ -82,7 +82,7 @@ unsafe impl Sync for SystemLibrdmacm {}
 impl SystemLibrdmacm {
     fn load() -> Result<Self> {
         // Our own failure to start would otherwise look like a missing library.
-        CmaDevice::get()?;
+        CmaDevice::first()?;
         // By its bare name we would get our stand-in, so each directory is tried in turn.
         let open = |directory: CString| {
             let path = CString::new([directory.as_bytes(), b"/librdmacm.so.1"].concat()).ok()?;
@@ -136,8 +136,7 @@ fn look_up(name: &'static CStr) -> *mut c_void {
         // Not `get_or_init`: loading may come back here, and a failure may not last.
         let system = match SYSTEM.get() {
             Some(system) => system,
-            None => without_cancellation(SystemLibrdmacm::load)
-                .map(|system| SYSTEM.get_or_init(|| system))?,
+            None => SystemLibrdmacm::load().map(|system| SYSTEM.get_or_init(|| system))?,
         };
         system.symbol(name).ok_or(Error::Unsupported(
             "a call that is newer than the system's librdmacm",

@@ -1,13 +1,13 @@
 //! An id without a channel: each call waits for its own event, which the id holds until the next.
 
 use std::ptr::null_mut;
-
 use std::sync::Arc;
 
 use super::blocking::CallProgress;
-use super::channel::CmaChannel;
-use super::delivery::{CmaEvent, next_event};
-use super::object::CmaId;
+use super::delivery::next_event;
+use super::objects::channel::CmaChannel;
+use super::objects::event::CmaEvent;
+use super::objects::id::CmaId;
 use softverbs_abi::*;
 use softverbs_device::cm::Id;
 use softverbs_model::{Error, Result};
@@ -58,7 +58,7 @@ pub fn call_and_complete(id: &CmaId, call: impl FnOnce(&Id) -> Result<()>) -> Re
     }
 }
 
-/// As [`start`], for a call whose event is queued before it returns.
+/// As [`call_and_complete`], for a call whose event is queued before it returns.
 pub fn complete_without_waiting(id: &CmaId, call: impl FnOnce(&Id) -> Result<()>) -> Result<()> {
     match call_and_complete(id, call)? {
         CallProgress::Done => Ok(()),

@@ -2,7 +2,7 @@
 //!
 //! `hooks.c` leads those paths into a tree of ordinary files, which is made when first asked for.
 
-pub(crate) mod read;
+mod read;
 mod store;
 mod tree;
 
@@ -12,11 +12,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use self::tree::SysfsTree;
-use super::entry::{OrNegative, Void, exported};
-use super::process::devices;
+use crate::intercept::entry::exported;
+use crate::process::devices::devices;
+use crate::support::convention::{OrNegative, Void};
 use softverbs_device::meter::Scope;
 use softverbs_model::{Error, Result};
 use softverbs_os::runtime_dir;
+
+pub use self::read::*;
 
 /// Does `work` on the tree's root, in the first place where that succeeds.
 fn with_tree<T>(work: impl Fn(&Path, PathBuf) -> io::Result<T>) -> Result<T> {

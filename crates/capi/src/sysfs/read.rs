@@ -6,7 +6,8 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::ptr;
 
-use crate::entry::{OrMinusOne, OrZero, exported};
+use crate::intercept::entry::exported;
+use crate::support::convention::{OrMinusOne, OrZero};
 use softverbs_model::Error;
 
 /// The first `limit` bytes of a file. It is opened through libc, and so through the hooks.

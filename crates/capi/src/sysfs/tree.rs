@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use crate::listed::VerbsDevice;
-use crate::query::port_attributes;
+use crate::process::devices::VerbsDevice;
+use crate::verbs::port_attributes;
 use softverbs_abi::IBV_PORT_ACTIVE;
 use softverbs_device::Adapter;
 use softverbs_device::counters::Counters;
@@ -31,7 +31,8 @@ impl SysfsTree {
         // Programs check that the nodes are character devices, which they may read and write.
         tree.link("dev/infiniband", "rdma_cm", "/dev/null");
         // It is shown only on a machine that has no PCI bus of its own.
-        tree.0.push(("sys/bus/pci/devices".into(), Node::Directory));
+        tree.0
+            .push(("sys/bus/pci/devices".into(), SysfsNode::Directory));
         for device in devices {
             tree.device(&device.adapter);
         }

@@ -1,0 +1,46 @@
+//! What lies behind an `ibv_context`.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::table::{self, CObject, DestroyOrder, VerbsObject};
+use softverbs_abi::*;
+use softverbs_device::Context;
+use softverbs_model::Result;
+use softverbs_model::trace::{Handle, ObjectKind};
+
+pub struct ContextObject {
+    pub context: Arc<Context>,
+    /// The address of its `ibv_context`, under which its objects are registered.
+    pub address: AtomicUsize,
+}
+
+impl VerbsObject for ContextObject {
+    type C = verbs_context;
+    type Public = ibv_context;
+    const OFFSET: usize = offset_of!(verbs_context, context);
+    const NAME: &str = "context";
+    const DESTROY_ORDER: DestroyOrder = DestroyOrder::Context;
+
+    fn describe(&self, _: &ibv_context) -> (ObjectKind, Vec<Handle>) {
+        (ObjectKind::Context, Vec::new())
+    }
+
+    fn destroy(&self) -> Result<()> {
+        self.context
+            .close(|| table::destroy_all_of(self.address.load(Relaxed)));
+        Ok(())
+    }
+}
+
+/// The live context at `context`. The pointer is looked up, and not followed.
+pub fn find_context(context: *const ibv_context) -> Result<Arc<CObject<ContextObject>>> {
+    table::find(context)
+}
+
+/// For a call that is given a context, and an object of `owner`: they must be the same.
+pub fn check_same_context(context: *const ibv_context, owner: &Context) -> Result<()> {
+    find_context(context)?.context.check_same(owner)
+}

@@ -1,0 +1,7 @@
+//! What lies behind each pointer that a program holds: its C structure, and the device's object.
+
+pub mod batch;
+pub mod context;
+pub mod memory;
+pub mod queues;
+pub mod table;

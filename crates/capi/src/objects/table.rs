@@ -1,0 +1,324 @@
+//! The structures that programs hold, and the check that a pointer is one of them.
+//!
+//! Each C structure is the first member of a [`CObject`]. Most calls look their pointers up, so that a
+//! destroyed or made-up one is refused. The calls of the data path trust theirs: the inline half of
+//! `verbs.h` has followed it already.
+
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex, Weak};
+
+use crate::support::per_process::PerProcess;
+use softverbs_abi::ibv_context;
+use softverbs_model::trace::{Handle, ObjectKind, TraceEvent};
+use softverbs_model::{Error, Result};
+use softverbs_os::{ForkGeneration, trace};
+
+/// When a context is closed, its objects are destroyed in this order, the newest of a rank first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DestroyOrder {
+    Qp,
+    Mw,
+    /// Whatever is used only by the ranks above, or by newer objects of this one.
+    Resource,
+    Domain,
+    Context,
+}
+
+/// What stands behind a C structure.
+pub trait VerbsObject: Send + Sync + 'static {
+    /// The structure that we allocate.
+    type C;
+    /// The part of it that programs point to.
+    type Public;
+    const OFFSET: usize = 0;
+    const NAME: &'static str;
+    const DESTROY_ORDER: DestroyOrder;
+
+    /// The structure's `handle`, if it has one.
+    fn handle(_: &Self::Public) -> Option<u32> {
+        None
+    }
+
+    /// What the checker is told about the object: its kind, and the objects that it uses.
+    fn describe(&self, _: &Self::Public) -> (ObjectKind, Vec<Handle>) {
+        (ObjectKind::Other, Vec::new())
+    }
+
+    fn destroy(&self) -> Result<()>;
+
+    /// Lets go of whatever would make [`VerbsObject::destroy`] fail, because the context is closing.
+    fn release_references(&self) {}
+}
+
+#[repr(C)]
+pub struct CObject<T: VerbsObject> {
+    c: UnsafeCell<T::C>,
+    generation: ForkGeneration,
+    handle: u32,
+    pub inner: T,
+}
+
+// SAFETY: `c` belongs to the program, which shares it between threads by the rules of the verbs.
+unsafe impl<T: VerbsObject> Send for CObject<T> {}
+// SAFETY: as above.
+unsafe impl<T: VerbsObject> Sync for CObject<T> {}
+
+impl<T: VerbsObject> CObject<T> {
+    pub fn c(&self) -> *mut T::C {
+        self.c.get()
+    }
+
+    /// Whether it is live, and no call is waiting to be failed.
+    #[inline]
+    pub fn is_current_and_unarmed(&self) -> bool {
+        self.generation.is_current_and_unarmed()
+    }
+
+    /// Later objects have greater ones.
+    pub fn handle(&self) -> u32 {
+        self.handle
+    }
+
+    pub fn public(&self) -> *mut T::Public {
+        self.c().wrapping_byte_add(T::OFFSET).cast()
+    }
+}
+
+impl<T: VerbsObject> Drop for CObject<T> {
+    /// For [`from_pointer`] to see, while the memory is in quarantine.
+    fn drop(&mut self) {
+        self.generation = ForkGeneration::NONE;
+    }
+}
+
+impl<T: VerbsObject> std::ops::Deref for CObject<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.inner
+    }
+}
+
+trait AnyObject: Any + Send + Sync {
+    fn force_destroy(&self);
+}
+
+impl<T: VerbsObject> AnyObject for CObject<T> {
+    fn force_destroy(&self) {
+        self.release_references();
+        let _ = self.destroy();
+    }
+}
+
+static TABLE: PerProcess<Mutex<ObjectTable>> = PerProcess::new();
+
+/// The live objects, by the address that the program has. A tree never needs a large allocation.
+#[derive(Default)]
+struct ObjectTable {
+    entries: BTreeMap<usize, ObjectEntry>,
+    count: u64,
+    /// Under the checker: the memory of the objects that were destroyed last, kept from reuse.
+    quarantine: VecDeque<Weak<dyn AnyObject>>,
+}
+
+struct ObjectEntry {
+    object: Arc<dyn AnyObject>,
+    context: usize,
+    order: (DestroyOrder, std::cmp::Reverse<u64>),
+}
+
+impl ObjectEntry {
+    fn report_destroyed(&self, address: usize) {
+        const QUARANTINE: usize = 4096;
+        if trace::is_on() {
+            trace::emit(|| TraceEvent::Destroyed(Handle(address)));
+            let quarantine = &mut TABLE.lock().quarantine;
+            quarantine.truncate(QUARANTINE - 1);
+            quarantine.push_front(Arc::downgrade(&self.object));
+        }
+    }
+}
+
+/// Hands a new object of `context` to the program. `describe` makes its structure from its handle.
+pub fn insert<T: VerbsObject>(
+    context: *mut ibv_context,
+    inner: T,
+    make_c: impl FnOnce(&T, u32) -> T::C,
+) -> Arc<CObject<T>> {
+    let mut table = TABLE.lock();
+    table.count += 1;
+    let (order, handle) = (
+        (T::DESTROY_ORDER, std::cmp::Reverse(table.count)),
+        table.count as u32,
+    );
+    let object = Arc::new(CObject {
+        c: make_c(&inner, handle).into(),
+        generation: ForkGeneration::current(),
+        handle,
+        inner,
+    });
+    let entry = ObjectEntry {
+        object: Arc::clone(&object) as _,
+        context: context.addr(),
+        order,
+    };
+    table
+        .entries
+        .insert(object.public().expose_provenance(), entry);
+    drop(table);
+    report_created(&object, context);
+    object
+}
+
+/// Tells the checker of an object that the program is about to get.
+pub fn report_created<T: VerbsObject>(object: &CObject<T>, context: *mut ibv_context) {
+    if trace::is_on() {
+        // SAFETY: the structure is part of `object`, and the program is not using it during this call.
+        let (shape, mut uses) = object.describe(unsafe { &*object.public() });
+        uses.push(Handle::of(context));
+        let object = Handle::of(object.public());
+        trace::emit(|| TraceEvent::Created {
+            object,
+            name: T::NAME,
+            shape,
+            uses: &uses,
+        });
+    }
+}
+
+/// Moves a new object's entry to the address of an inherited structure. If another thread's object
+/// has that place already, this one is forgotten, and the answer is false.
+pub fn move_to_inherited_address<T: VerbsObject>(
+    object: &CObject<T>,
+    inherited: *const T::Public,
+) -> bool {
+    let entries = &mut TABLE.lock().entries;
+    let is_free = !entries.contains_key(&inherited.addr());
+    let entry = entries.remove(&object.public().addr()).filter(|_| is_free);
+    entries.extend(entry.map(|entry| (inherited.addr(), entry)));
+    is_free
+}
+
+/// The live object at `pointer`.
+pub fn find<T: VerbsObject>(pointer: *const T::Public) -> Result<Arc<CObject<T>>> {
+    if pointer.is_null() {
+        return Err(Error::Null(T::NAME));
+    }
+
+    trace::emit(|| TraceEvent::CallTarget(Handle::of(pointer)));
+    let found = TABLE
+        .lock()
+        .entries
+        .get(&pointer.addr())
+        .map(|entry| Arc::clone(&entry.object));
+    let Some(object) = found.and_then(|object| {
+        (object as Arc<dyn Any + Send + Sync>)
+            .downcast::<CObject<T>>()
+            .ok()
+    }) else {
+        let has = |old: &ObjectTable| old.entries.contains_key(&pointer.addr());
+        return Err(TABLE.why_missing(T::NAME, has));
+    };
+    // SAFETY: it is part of `object`, which we hold.
+    match T::handle(unsafe { &*object.public() }) {
+        Some(handle) if handle != object.handle => Err(Error::NotLive(T::NAME)),
+        _ => Ok(object),
+    }
+}
+
+/// The context of the live object at `address`.
+pub fn context_of(address: usize) -> Option<*mut ibv_context> {
+    let context = TABLE.lock().entries.get(&address)?.context;
+    Some(std::ptr::with_exposed_provenance_mut(context))
+}
+
+/// The live objects of one kind.
+pub fn all<T: VerbsObject>() -> Vec<Arc<CObject<T>>> {
+    let table = TABLE.lock();
+    let objects = table.entries.values();
+    let objects = objects.map(|entry| Arc::clone(&entry.object) as Arc<dyn Any + Send + Sync>);
+    objects.flat_map(Arc::downcast).collect()
+}
+
+pub fn latest_handle() -> u32 {
+    TABLE.lock().count as u32
+}
+
+/// As [`find`], where a null pointer means none.
+pub fn find_optional<T: VerbsObject>(pointer: *const T::Public) -> Result<Option<Arc<CObject<T>>>> {
+    (!pointer.is_null()).then(|| find(pointer)).transpose()
+}
+
+/// The object at `pointer`, with no look-up.
+///
+/// # Safety
+/// `pointer` is null, or that of a `T` that is not destroyed during `'a`.
+#[inline]
+pub unsafe fn from_pointer<'a, T: VerbsObject>(
+    pointer: *const T::Public,
+) -> Result<&'a CObject<T>> {
+    // SAFETY: the caller's promise.
+    let object = unsafe { from_pointer_unchecked::<T>(pointer) }?;
+    if object.generation.is_current() {
+        Ok(object)
+    } else {
+        Err(stale_pointer_error(
+            Handle::of(pointer),
+            object.generation,
+            T::NAME,
+        ))
+    }
+}
+
+/// As [`from_pointer`], but the object may be inherited.
+///
+/// # Safety
+/// As for [`from_pointer`].
+#[inline]
+pub unsafe fn from_pointer_unchecked<'a, T: VerbsObject>(
+    pointer: *const T::Public,
+) -> Result<&'a CObject<T>> {
+    if pointer.is_null() {
+        return Err(Error::Null(T::NAME));
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { &*pointer.byte_sub(T::OFFSET).cast::<CObject<T>>() })
+}
+
+#[cold]
+fn stale_pointer_error(object: Handle, generation: ForkGeneration, name: &'static str) -> Error {
+    trace::emit(|| TraceEvent::CallTarget(object));
+    match generation {
+        ForkGeneration::NONE => Error::NotLive(name),
+        _ => Error::Inherited,
+    }
+}
+
+/// Destroys the object and frees its structure. A forked child has disowned its parent's already.
+pub fn destroy<T: VerbsObject>(pointer: *const T::Public) -> Result<()> {
+    trace::emit(|| TraceEvent::Destroying(Handle::of(pointer)));
+    match find::<T>(pointer) {
+        Err(Error::Inherited) => return Ok(()),
+        found => found?.destroy()?,
+    }
+    let entry = TABLE.lock().entries.remove(&pointer.addr());
+    entry.inspect(|entry| entry.report_destroyed(pointer.addr()));
+    Ok(())
+}
+
+/// Destroys what is left of a context, as the kernel does when its descriptor is closed.
+pub fn destroy_all_of(context: usize) {
+    let mut left: Vec<_> = TABLE
+        .lock()
+        .entries
+        .extract_if(.., |_, entry| entry.context == context)
+        .collect();
+    left.sort_by_key(|(_, entry)| entry.order);
+    for (address, entry) in &left {
+        entry.object.force_destroy();
+        entry.report_destroyed(*address);
+    }
+}

@@ -1,0 +1,148 @@
+//! The library's half of `hooks.c`: it hands each call to the page map, and its result to the checker.
+
+use std::ffi::{c_int, c_void};
+use std::mem::transmute;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::checker;
+use crate::support::guard::preserving_errno;
+use softverbs_model::trace::UnmapCause;
+use softverbs_os::pagemap::{
+    self, CallOutcome, DeniedAccess, MappingChange, PageEffect, RegionWatcher,
+};
+use softverbs_os::{exit, inspect};
+
+/// `struct change`.
+#[derive(Default)]
+struct Call {
+    change: MappingChange,
+    /// The checker's, from before the call: another thread may register the same addresses after it.
+    epoch: u64,
+}
+
+type Pending = Option<Box<Call>>;
+
+/// `struct library`.
+#[repr(C)]
+struct Library {
+    give_up: unsafe extern "C" fn(Pending, u64, u64, PageEffect, UnmapCause) -> Pending,
+    hold: extern "C" fn(Pending, u64, u64, bool) -> Pending,
+    hold_heaps: extern "C" fn() -> Pending,
+    survey: extern "C" fn(Pending) -> Pending,
+    protect: extern "C" fn(u64, u64, c_int, bool) -> Pending,
+    finish: extern "C" fn(Box<Call>, &CallOutcome),
+    after_trim: extern "C" fn(UnmapCause),
+    refresh: extern "C" fn(u64, u64),
+    free_lazily: unsafe extern "C" fn(u64, u64) -> bool,
+    segment_end: extern "C" fn(u64) -> u64,
+    before_exit: extern "C" fn(),
+}
+
+static LIBRARY: Library = Library {
+    give_up,
+    hold,
+    hold_heaps,
+    survey,
+    protect,
+    finish,
+    after_trim,
+    refresh,
+    free_lazily,
+    segment_end,
+    before_exit: exit::wait_until_idle,
+};
+
+/// Says whether the hooks are loaded. They serve the shared object, and no copy that a Rust program
+/// has linked in.
+pub fn attach() -> bool {
+    type Attach = extern "C" fn(&'static Library, u64) -> RegionWatcher;
+    static IS_ATTACHED: AtomicBool = AtomicBool::new(false);
+    if !softverbs_os::program::is_linked_in() && !IS_ATTACHED.load(Acquire) {
+        // SAFETY: the hooks' library defines the function with this type, and is never unloaded.
+        let attach = unsafe {
+            let found = libc::dlsym(libc::RTLD_DEFAULT, c"softverbs_hooks_attach".as_ptr());
+            transmute::<*mut c_void, Option<Attach>>(found)
+        };
+        if let Some(attach) = attach {
+            pagemap::set_watcher(attach(&LIBRARY, pagemap::arena_heap()));
+            IS_ATTACHED.store(true, Release);
+        }
+    }
+    IS_ATTACHED.load(Acquire)
+}
+
+/// Leaves no trace in `errno`, and lets no panic into C.
+fn guarded<T: Default>(body: impl FnOnce() -> T) -> T {
+    preserving_errno(|| catch_unwind(AssertUnwindSafe(body))).unwrap_or_default()
+}
+
+fn extend(pending: Pending, step: impl FnOnce(&mut MappingChange)) -> Pending {
+    guarded(|| {
+        let fresh = || Call {
+            change: MappingChange::default(),
+            epoch: checker::epoch(),
+        };
+        let mut call = pending.map_or_else(fresh, |call| *call);
+        step(&mut call.change);
+        (!call.change.is_empty()).then(|| pagemap::boxed(call))
+    })
+}
+
+unsafe extern "C" fn give_up(
+    pending: Pending,
+    start: u64,
+    end: u64,
+    effect: PageEffect,
+    how: UnmapCause,
+) -> Pending {
+    // SAFETY: the hook goes on to make the call that has this effect.
+    extend(pending, |change| unsafe {
+        change.retain(start..end, effect, how)
+    })
+}
+
+extern "C" fn hold(pending: Pending, start: u64, end: u64, may_move: bool) -> Pending {
+    extend(pending, |change| change.hold(start..end, may_move))
+}
+
+extern "C" fn hold_heaps() -> Pending {
+    extend(None, MappingChange::hold_heaps)
+}
+
+extern "C" fn survey(pending: Pending) -> Pending {
+    extend(pending, MappingChange::record_populated)
+}
+
+extern "C" fn protect(start: u64, end: u64, protection: c_int, has_key: bool) -> Pending {
+    let allows = |flag| protection & flag != 0;
+    let mut denied = DeniedAccess::new(allows(libc::PROT_READ), allows(libc::PROT_WRITE));
+    denied.set(DeniedAccess::KEYED, has_key);
+    extend(None, |change| change.protect(start..end, denied))
+}
+
+extern "C" fn finish(call: Box<Call>, outcome: &CallOutcome) {
+    guarded(move || {
+        let Call { change, epoch } = *call;
+        checker::departed(change.finish(*outcome), epoch);
+    });
+}
+
+extern "C" fn after_trim(how: UnmapCause) {
+    let epoch = checker::epoch();
+    guarded(|| checker::departed(MappingChange::after_trim(how), epoch));
+}
+
+extern "C" fn refresh(start: u64, end: u64) {
+    guarded(|| (MappingChange::refresh(start..end).into_iter()).for_each(checker::returned));
+}
+
+unsafe extern "C" fn free_lazily(start: u64, end: u64) -> bool {
+    // SAFETY: the program has called `madvise` with `MADV_FREE` on these pages.
+    guarded(|| unsafe { MappingChange::free_lazily(start..end) })
+}
+
+extern "C" fn segment_end(start: u64) -> u64 {
+    guarded(|| inspect::segment_end(start)).unwrap_or(start)
+}
