@@ -3,10 +3,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::cm::objects::channel::CmaChannel;
-use crate::cm::objects::device::CmaDevice;
-use crate::process::checker;
-use crate::process::devices::{VerbsDevice, devices};
+use crate::readers::checker;
+use crate::soft::cm::objects::channel::CmaChannel;
+use crate::soft::cm::objects::device::CmaDevice;
+use crate::soft::devices::{VerbsDevice, devices};
 use crate::support::convention::OrNull;
 use crate::support::guard::call;
 use softverbs_abi::*;
@@ -15,7 +15,7 @@ use softverbs_model::{Result, Settings};
 use softverbs_os::{lock, program};
 
 pub use crate::functions::*;
-pub use crate::process::device_checker::DeviceChecker;
+pub use crate::soft::device_checker::DeviceChecker;
 pub use crate::support::failures::take_failure_reason;
 pub use crate::support::sockaddr;
 

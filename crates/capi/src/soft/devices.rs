@@ -1,0 +1,173 @@
+//! The process's devices. The first verbs call makes them from the environment, and starts the hooks
+//! and the checker. A forked child makes its own.
+
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use crate::readers::{checker, hooks};
+use crate::soft::objects::queues::cq_status;
+use crate::support::arguments::{argument, c_string};
+use crate::support::failures;
+use crate::support::per_process::PerProcess;
+use softverbs_abi::*;
+use softverbs_device::Adapter;
+use softverbs_model::settings::FAULT;
+use softverbs_model::trace::{CqStatus, Handle};
+use softverbs_model::{AddressVector, Error, Result, Settings};
+use softverbs_observe::check::DeviceInspector;
+use softverbs_os::{ForkGeneration, inspect, lock, log};
+
+/// The id of the last process that made its devices.
+static LISTED_BY: AtomicU32 = AtomicU32::new(0);
+
+static DEVICES: PerProcess<DeviceList> = PerProcess::new();
+
+#[derive(Default)]
+struct DeviceList {
+    devices: OnceLock<Vec<VerbsDevice>>,
+    /// Held while the devices are made.
+    starting: Mutex<()>,
+}
+
+/// It must outlive the contexts and the event channels that are opened on it. Those that the
+/// environment describes are never freed.
+#[repr(C)]
+pub struct VerbsDevice {
+    device: ibv_device,
+    /// `mlx5dv_is_supported` reads the pointer that follows the device.
+    provider: *const c_void,
+    generation: ForkGeneration,
+
+    pub adapter: Arc<Adapter>,
+}
+
+// SAFETY: the pointers in it are null, and nothing writes them.
+unsafe impl Send for VerbsDevice {}
+// SAFETY: as above.
+unsafe impl Sync for VerbsDevice {}
+
+impl VerbsDevice {
+    /// `place` is its place in its list. It must not move once [`VerbsDevice::to_c`] has been called.
+    pub fn new(adapter: Arc<Adapter>, place: usize) -> Self {
+        let node = format!("uverbs{place}");
+        Self {
+            device: ibv_device {
+                node_type: IBV_NODE_CA,
+                transport_type: IBV_TRANSPORT_IB,
+                name: c_string(adapter.name()),
+                dev_name: c_string(&node),
+                dev_path: c_string(&format!("/sys/class/infiniband_verbs/{node}")),
+                ibdev_path: c_string(&format!("/sys/class/infiniband/{}", adapter.name())),
+                ..ibv_device::ZERO
+            },
+            provider: std::ptr::null(),
+            generation: ForkGeneration::current(),
+
+            adapter,
+        }
+    }
+
+    pub fn to_c(&self) -> *mut ibv_device {
+        std::ptr::from_ref(self).cast_mut().cast()
+    }
+
+    /// The device at `device`. In a forked child, that is the one which has taken its place.
+    ///
+    /// # Safety
+    /// `device` is null, or one of ours that outlives the result.
+    pub unsafe fn from_c<'a>(device: *mut ibv_device) -> Result<&'a Self> {
+        // SAFETY: the caller's promise; the public part comes first.
+        let verbs_device = unsafe { argument(device.cast::<Self>(), "device") }?;
+        if verbs_device.generation.is_current() {
+            return Ok(verbs_device);
+        }
+        successor(device)
+    }
+}
+
+/// The devices that the environment describes. There is at least one.
+pub fn devices() -> Result<&'static [VerbsDevice]> {
+    let list = DEVICES.get_or_init(|_| DeviceList::default());
+    let _starting = lock(&list.starting);
+    if let Some(devices) = list.devices.get() {
+        return Ok(devices);
+    }
+    let (log, has_hooks) = (failures::logger(), hooks::attach());
+    if checker::start(&ProcessInspector)? && !has_hooks {
+        log.warn(
+            log::kind("no hooks"),
+            "stale-registration is off: libsoftverbs-hooks.so is not in LD_PRELOAD",
+        );
+    }
+    let settings =
+        inspect::uncancelled(|| Settings::from_variables(|name| std::env::var_os(name)))?;
+    let verbs_device = Adapter::all(&settings)?.into_iter().enumerate();
+    let verbs_device = verbs_device.map(|(place, adapter)| VerbsDevice::new(adapter, place));
+    LISTED_BY.store(std::process::id(), Relaxed);
+    // Not a `Once`, which a fork could catch half done.
+    static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+    if !IS_REGISTERED.swap(true, AcqRel) {
+        // SAFETY: the handler is a function of this library, which is never unloaded.
+        unsafe { libc::atexit(at_exit) };
+    }
+    Ok(list.devices.get_or_init(|| verbs_device.collect()))
+}
+
+fn existing_devices() -> Option<&'static Vec<VerbsDevice>> {
+    DEVICES.get()?.devices.get()
+}
+
+/// The devices, as far as faults need them: they are not made early for nothing.
+pub fn devices_with_faults() -> &'static [VerbsDevice] {
+    match existing_devices() {
+        Some(devices) => devices,
+        None if std::env::var_os(FAULT).is_some() => devices().unwrap_or_default(),
+        None => &[],
+    }
+}
+
+/// The device in the place of `device`, which an ancestor listed. The pointer is not followed: it
+/// may have been read from what is not a context.
+pub fn successor(device: *mut ibv_device) -> Result<&'static VerbsDevice> {
+    let mut lists = DEVICES.get().into_iter().chain(DEVICES.inherited());
+    let place = lists.find_map(|list| {
+        list.devices
+            .get()?
+            .iter()
+            .position(|it| it.to_c() == device)
+    });
+    let place = place.ok_or(Error::Inherited)?;
+    devices()?.get(place).ok_or(Error::Inherited)
+}
+
+/// The first device that the environment describes.
+pub fn first_adapter() -> Result<Arc<Adapter>> {
+    Ok(Arc::clone(&devices()?[0].adapter))
+}
+
+/// Counts the traffic of a program that does not close its devices.
+extern "C" fn at_exit() {
+    // A child may lack pages of its parent's heap, so one that has no devices reads none of it.
+    if LISTED_BY.load(Relaxed) != std::process::id() {
+        return;
+    }
+    for verbs_device in existing_devices().into_iter().flatten() {
+        if let Some(device) = verbs_device.adapter.device() {
+            device.meter.enter();
+        }
+    }
+}
+
+/// Answers the questions that the process's checker asks of the devices.
+struct ProcessInspector;
+
+impl DeviceInspector for ProcessInspector {
+    fn cq_status(&self, cq: Handle) -> Option<CqStatus> {
+        cq_status(cq)
+    }
+
+    fn is_local(&self, address: &AddressVector) -> bool {
+        first_adapter().is_ok_and(|adapter| adapter.check_local(address).is_ok())
+    }
+}

@@ -1,0 +1,343 @@
+//! Posting lists of work requests.
+
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+
+use super::mw;
+use crate::soft::entry::ops_functions;
+use crate::soft::faults::data_path_object;
+use crate::soft::objects::queues::QpObject;
+use crate::soft::objects::table::from_pointer;
+use crate::support::arguments::{array, inline_data};
+use crate::support::convention::OrErrno;
+use softverbs_abi::*;
+use softverbs_device::{AddressHandle, Payload, Piece, Poster, Qp, ReceivePoster, Srq, WindowType};
+use softverbs_model::injection::FaultableCall;
+use softverbs_model::trace::{Handle, TraceEvent};
+use softverbs_model::{
+    Atomic, Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, QpType, Qpn, Quantity,
+    RemoteAddress, Result, SendFlags, SendRequest, UdDestination,
+};
+use softverbs_os::span::GatherList;
+use softverbs_os::trace;
+
+/// Where a datagram goes.
+///
+/// # Safety
+/// `ah` is null or a live address handle.
+#[inline]
+pub unsafe fn ud_destination(ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Destination> {
+    // SAFETY: the caller's promise.
+    let address = unsafe { from_pointer::<AddressHandle>(ah) }?.address;
+    Ok(Destination::Datagram(UdDestination {
+        address,
+        qpn: Qpn::new(qpn),
+        qkey,
+    }))
+}
+
+/// Offers the commonest requests to `post`, which is [`Qp::post_fast`] or a poster's equal.
+///
+/// # Safety
+/// As for [`post_send`].
+#[inline(always)]
+unsafe fn try_post_fast(
+    wr: *const ibv_send_wr,
+    post: impl FnOnce(&SendRequest, Piece<'_>) -> Option<()>,
+) -> Option<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        // A request that moves no bytes need not have a valid list.
+        let is_send_or_write = matches!(
+            (*wr).opcode,
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM
+        );
+        if !is_send_or_write || (*wr).num_sge != 1 {
+            return None;
+        }
+        let (sge, flags) = (*(*wr).sg_list.as_ref()?, (*wr).send_flags);
+        let piece = match flags & IBV_SEND_INLINE {
+            0 => Piece::Registered(sge),
+            _ => Piece::Inline(inline_data(sge.addr, sge.length).ok()?),
+        };
+        let request = |operation| SendRequest {
+            id: (*wr).wr_id,
+            operation,
+            flags: SendFlags::from_bits_truncate(flags),
+            destination: Destination::Connected,
+        };
+        // Two calls, so that each is compiled for its operation.
+        let imm_or_inv = match (*wr).opcode {
+            IBV_WR_SEND => ImmOrInv::None,
+            IBV_WR_SEND_WITH_IMM => ImmOrInv::Immediate((*wr).imm_data),
+            opcode @ (IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM) => {
+                let immediate = (opcode != IBV_WR_RDMA_WRITE).then(|| (*wr).imm_data);
+                return post(
+                    &request(Operation::Write {
+                        to: rdma_target(wr),
+                        immediate,
+                    }),
+                    piece,
+                );
+            }
+            _ => return None,
+        };
+        post(&request(Operation::Send(imm_or_inv)), piece)
+    }
+}
+
+/// # Safety
+/// `wr` is a read or a write.
+#[inline(always)]
+unsafe fn rdma_target(wr: *const ibv_send_wr) -> RemoteAddress {
+    // SAFETY: the caller's promise.
+    let rdma = unsafe { (*wr).wr.rdma };
+    RemoteAddress {
+        address: rdma.remote_addr,
+        rkey: Key(rdma.rkey),
+    }
+}
+
+/// # Safety
+/// `wr` is a request, with the members that its opcode and the QP's type call for. An older program's
+/// structure ends before the others, so it is never borrowed whole.
+#[inline(never)]
+unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (immediate, flags) = ((*wr).imm_data, (*wr).send_flags);
+        let operands = || (*wr).wr.atomic;
+        let atomic = |atomic| Operation::Atomic {
+            at: RemoteAddress {
+                address: operands().remote_addr,
+                rkey: Key(operands().rkey),
+            },
+            atomic,
+        };
+        let operation = match (*wr).opcode {
+            IBV_WR_SEND => Operation::Send(ImmOrInv::None),
+            IBV_WR_SEND_WITH_IMM => Operation::Send(ImmOrInv::Immediate(immediate)),
+            IBV_WR_SEND_WITH_INV => Operation::Send(ImmOrInv::Invalidate(Key(immediate))),
+            IBV_WR_RDMA_WRITE => Operation::Write {
+                to: rdma_target(wr),
+                immediate: None,
+            },
+            IBV_WR_RDMA_WRITE_WITH_IMM => Operation::Write {
+                to: rdma_target(wr),
+                immediate: Some(immediate),
+            },
+            IBV_WR_RDMA_READ => Operation::Read {
+                from: rdma_target(wr),
+            },
+            IBV_WR_ATOMIC_CMP_AND_SWP => atomic(Atomic::CompareSwap {
+                compare: operands().compare_add,
+                swap: operands().swap,
+            }),
+            IBV_WR_ATOMIC_FETCH_AND_ADD => atomic(Atomic::FetchAdd(operands().compare_add)),
+            IBV_WR_LOCAL_INV => Operation::LocalInvalidate(Key(immediate)),
+            IBV_WR_BIND_MW => mw::bind(
+                (*wr).bind_mw.mw,
+                WindowType::Two,
+                Key((*wr).bind_mw.rkey),
+                &(*wr).bind_mw.bind_info,
+            )?,
+            IBV_WR_FLUSH | IBV_WR_ATOMIC_WRITE => {
+                return Err(Error::Unsupported(
+                    "a flush or an atomic write, except through ibv_wr_*,",
+                ));
+            }
+            IBV_WR_TSO => return Err(Error::Unsupported("segmentation offload")),
+            value => {
+                return Err(Error::Unknown {
+                    what: "opcode",
+                    value,
+                });
+            }
+        };
+        let destination = match qp.qp_type {
+            QpType::Ud if operation.is_possible_on(QpType::Ud) => ud_destination(
+                (*wr).wr.ud.ah,
+                (*wr).wr.ud.remote_qpn,
+                (*wr).wr.ud.remote_qkey,
+            )?,
+            QpType::XrcSend => Destination::Srq(Qpn::new((*wr).qp_type.xrc.remote_srqn)),
+            _ => Destination::Connected,
+        };
+        let request = SendRequest {
+            id: (*wr).wr_id,
+            operation,
+            flags: SendFlags::from_bits_truncate(flags),
+            destination,
+        };
+        let count = if operation.gathers() || operation.scatters() {
+            (*wr).num_sge
+        } else {
+            0
+        };
+        let list = array(
+            (*wr).sg_list,
+            count,
+            qp.capacities.send_sges,
+            Quantity::NumSge,
+        )?;
+        qp.admit(&operation, list.len())?;
+        let mut spans = ArrayVec::<_, MAX_SGE>::new();
+        let is_inline = flags & IBV_SEND_INLINE != 0;
+        if is_inline && operation.scatters() {
+            return Err(Error::Invalid(
+                "a read or an atomic cannot have IBV_SEND_INLINE",
+            ));
+        }
+        let payload = if is_inline && operation.gathers() {
+            for sge in list {
+                spans.push(inline_data(sge.addr, sge.length)?);
+            }
+            Payload::Inline(GatherList::new(&spans))
+        } else {
+            Payload::Registered(list)
+        };
+        poster.post(&request, payload)
+    }
+}
+
+/// # Safety
+/// As for [`post_send`].
+#[inline(always)]
+unsafe fn post_single_fast(qp: &Qp, wr: *const ibv_send_wr) -> Option<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        try_post_fast(
+            wr,
+            #[inline(always)]
+            |request, piece| qp.post_fast(request, piece),
+        )
+    }
+}
+
+/// Posts the list from `*at` on, and leaves `at` at the request that fails.
+///
+/// # Safety
+/// The list is valid.
+#[inline(never)]
+unsafe fn post_sends(qp: &Qp, cursor: &mut *mut ibv_send_wr) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (mut poster, is_list) = (qp.poster(), !(**cursor).next.is_null());
+        while !cursor.is_null() {
+            let try_fast_path = |request: &_, piece: Piece<'_>| poster.post_fast(request, piece);
+            if !is_list || try_post_fast(*cursor, try_fast_path).is_none() {
+                post_send(qp, &mut poster, *cursor)?;
+            }
+            *cursor = (**cursor).next;
+        }
+    }
+    Ok(())
+}
+
+/// As [`post_sends`].
+///
+/// # Safety
+/// The list is valid.
+#[inline(always)]
+unsafe fn post_receives(
+    queue: Handle,
+    poster: &mut ReceivePoster<'_>,
+    cursor: &mut *mut ibv_recv_wr,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    while let Some(wr) = unsafe { cursor.as_ref() } {
+        // SAFETY: as above.
+        let list = unsafe { array(wr.sg_list, wr.num_sge, MAX_SGE as u32, Quantity::NumSge) }?;
+        let id = wr.wr_id;
+        poster.post(id, list, || {
+            _ = trace::emit(|| TraceEvent::ReceivePosted { queue, id, list })
+        })?;
+        *cursor = wr.next;
+    }
+    Ok(())
+}
+
+/// Tells the checker which queue has refused a post, unless the fault is another object's.
+#[cold]
+pub fn report_failed_queue(queue: Handle, error: &Error) {
+    if !matches!(error, Error::NotLive(_) | Error::Inherited) {
+        trace::emit(|| TraceEvent::CallTarget(queue));
+    }
+}
+
+/// Runs `post` on a list that is not empty, and on an error leaves the request that it had come to
+/// in `bad`.
+///
+/// # Safety
+/// `bad` is null or can be written.
+#[inline(always)]
+unsafe fn post_list<W>(
+    queue: Handle,
+    mut cursor: *mut W,
+    bad_wr: *mut *mut W,
+    post: impl FnOnce(&mut *mut W) -> Result<()>,
+) -> Result<()> {
+    if cursor.is_null() {
+        return Ok(());
+    }
+    let posted = post(&mut cursor).inspect_err(|error| report_failed_queue(queue, error));
+    if posted.is_err() && !bad_wr.is_null() {
+        // SAFETY: the caller's promise.
+        unsafe { bad_wr.write(cursor) };
+    }
+    posted
+}
+
+ops_functions!(
+    fn ibv_post_send(
+        qp: *mut ibv_qp,
+        wr: *mut ibv_send_wr,
+        bad_wr: *mut *mut ibv_send_wr,
+    ) -> OrErrno {
+        // SAFETY: the inline caller has followed `qp`, and the program gave the rest.
+        unsafe {
+            post_list(Handle::of(qp), wr, bad_wr, |cursor| {
+                let qp =
+                    data_path_object::<QpObject>(qp, const { FaultableCall::of("ibv_post_send") })?
+                        .regular()?;
+                if (**cursor).next.is_null() && post_single_fast(qp, *cursor).is_some() {
+                    return Ok(());
+                }
+                post_sends(qp, cursor)
+            })
+        }
+    }
+
+    fn ibv_post_recv(
+        qp: *mut ibv_qp,
+        wr: *mut ibv_recv_wr,
+        bad_wr: *mut *mut ibv_recv_wr,
+    ) -> OrErrno {
+        // SAFETY: the inline caller has followed `qp`, and the program gave the rest.
+        unsafe {
+            post_list(Handle::of(qp), wr, bad_wr, |cursor| {
+                data_path_object::<QpObject>(qp, const { FaultableCall::of("ibv_post_recv") })?
+                    .regular()?
+                    .post_receives(|poster| post_receives(Handle::of(qp), poster, cursor))
+            })
+        }
+    }
+
+    fn ibv_post_srq_recv(
+        srq: *mut ibv_srq,
+        wr: *mut ibv_recv_wr,
+        bad_wr: *mut *mut ibv_recv_wr,
+    ) -> OrErrno {
+        // SAFETY: the inline caller has followed `srq`, and the program gave the rest.
+        unsafe {
+            post_list(Handle::of(srq), wr, bad_wr, |cursor| {
+                let queue = data_path_object::<Arc<Srq>>(
+                    srq,
+                    const { FaultableCall::of("ibv_post_srq_recv") },
+                )?;
+                post_receives(Handle::of(srq), &mut queue.poster(), cursor)
+            })
+        }
+    }
+);
