@@ -27,7 +27,7 @@ impl FromStr for DeviceCount {
     }
 }
 
-/// The port that packets are sent from and to.
+/// The UDP port that packets are sent from and to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct UdpPort(u16);
 
@@ -37,7 +37,7 @@ impl UdpPort {
     }
 }
 
-/// The one that is assigned to RoCEv2.
+/// The port that IANA has assigned to RoCEv2.
 impl Default for UdpPort {
     fn default() -> Self {
         Self(4791)

@@ -3,7 +3,7 @@
 use super::Qpn;
 
 numbered! {
-    /// How a work request ended.
+    /// The status of a work completion, as in `enum ibv_wc_status`.
     #[derive(Default)]
     pub enum Status {
         #[default]
@@ -25,7 +25,7 @@ numbered! {
 }
 
 numbered! {
-    /// What a completed work request did.
+    /// The operation that completed, as in `enum ibv_wc_opcode`.
     #[derive(Default)]
     pub enum CompletionOpcode {
         #[default]
@@ -50,7 +50,7 @@ impl CompletionOpcode {
 }
 
 bitflags::bitflags! {
-    /// Which optional parts a completion has.
+    /// Which optional parts a completion has, as in `enum ibv_wc_flags`.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct CompletionFlags: u8 {
         const GRH = 1;
@@ -59,7 +59,7 @@ bitflags::bitflags! {
     }
 }
 
-/// One entry of a completion queue.
+/// A CQE: the device's form of `struct ibv_wc`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Completion {
     pub id: u64,
@@ -71,13 +71,14 @@ pub struct Completion {
     /// The immediate data as the sender stored it, or the invalidated key.
     pub immediate: u32,
     pub qpn: Qpn,
-    /// The sender of a datagram.
+    /// The QP that sent a datagram.
     pub source: Qpn,
-    /// Nanoseconds of the device's clock, on a queue that asked for them.
+    /// The device's clock in nanoseconds, if the CQ was created with timestamps.
     pub timestamp: u64,
 }
 
 impl Completion {
-    /// The immediate data, which means nothing then, of a receive that an injected fault has failed.
+    /// Marks a receive that an injected fault has failed. It is stored in `immediate`, which is
+    /// undefined in an error CQE.
     pub const INJECTED: u32 = u32::MAX;
 }

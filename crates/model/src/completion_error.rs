@@ -1,17 +1,18 @@
-//! Why a posted request cannot be carried out. Both ends' statuses, the responder's event and the
-//! log line are all derived from one [`CompletionError`].
+//! Why a posted request fails. The CQE statuses at both ends, the responder's asynchronous event
+//! and the log line are all derived from one [`CompletionError`].
 
 use super::{Access, EventKind, Gid, Key, KeyError, Mtu, Psn, QpState, QpType, Qpn, Status};
 
-/// Why a request did not go through this time.
+/// Why one attempt to deliver a request did not succeed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-// With a whole word for the tag, a `Result` is moved in aligned pieces. Unaligned ones wait for every
-// earlier store, a completion's among them.
+// A word-sized tag makes the compiler move a `Result` in aligned words. Unaligned moves defeat
+// store forwarding, and so wait for all earlier stores, including those of a CQE.
 #[repr(u64)]
 pub enum DeliveryError {
-    /// Another thread or process holds something that it needs. Trying again costs no retry.
+    /// Another thread or process holds something that the request needs. Trying again does not
+    /// count as a retry.
     Busy,
-    /// An adapter would get no answer.
+    /// The responder would drop the packets, so an adapter would get no answer.
     Dropped(DropReason),
     /// No receive is posted. Holds the responder's `min_rnr_timer`.
     NoReceive(u8),
@@ -19,18 +20,18 @@ pub enum DeliveryError {
 }
 
 impl From<DropReason> for DeliveryError {
-    fn from(absence: DropReason) -> Self {
-        Self::Dropped(absence)
+    fn from(reason: DropReason) -> Self {
+        Self::Dropped(reason)
     }
 }
 
 impl From<CompletionError> for DeliveryError {
-    fn from(fault: CompletionError) -> Self {
-        Self::Failed(fault)
+    fn from(error: CompletionError) -> Self {
+        Self::Failed(error)
     }
 }
 
-/// Why a responder does not take a request's packets.
+/// Why a request's packets are dropped without an answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum DropReason {
     #[error("{0} is not an address of this host")]
@@ -69,7 +70,7 @@ pub enum DropReason {
     PortDown,
 }
 
-/// An error that ends a request.
+/// An error that completes a request with a status other than success.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CompletionError {
     #[error("local buffer: {0}")]
@@ -135,7 +136,8 @@ pub enum CompletionError {
 }
 
 impl CompletionError {
-    /// Tells it from faults that have another cause, whatever the numbers.
+    /// A key that is equal for errors with the same cause, whatever their numbers. It limits
+    /// repeats in the log and in the checker's findings.
     pub fn dedup_key(&self) -> impl std::hash::Hash + use<> {
         use std::mem::discriminant;
         let key = match self {
@@ -144,11 +146,11 @@ impl CompletionError {
             }
             _ => None,
         };
-        let absence = match self {
-            Self::RetryExceeded(absence) => Some(discriminant(absence)),
+        let reason = match self {
+            Self::RetryExceeded(reason) => Some(discriminant(reason)),
             _ => None,
         };
-        (discriminant(self), key, absence)
+        (discriminant(self), key, reason)
     }
 
     /// The status of the requester's completion.
@@ -179,7 +181,7 @@ impl CompletionError {
         }
     }
 
-    /// Whether the responder found it. A UC or UD requester never hears of those.
+    /// Whether the responder detects this error. A UC or UD requester is never told of such errors.
     pub fn is_remote(&self) -> bool {
         matches!(
             self.status(),
@@ -187,7 +189,7 @@ impl CompletionError {
         )
     }
 
-    /// The status of the receive that it ends, if it is a fault of that receive.
+    /// The status of the responder's receive CQE, if this error fails a receive.
     pub fn receive_status(&self) -> Option<Status> {
         match self {
             Self::ReceiveKey(_) => Some(Status::LocalProtection),
@@ -198,7 +200,7 @@ impl CompletionError {
         }
     }
 
-    /// The event that tells a reliable responder of it, where no receive does.
+    /// The asynchronous event that a reliable responder gets, if no receive CQE reports the error.
     pub fn event(&self) -> Option<EventKind> {
         match self {
             Self::RemoteKey(_) | Self::Unaligned(_) | Self::ReadDepth { .. } => {

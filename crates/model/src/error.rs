@@ -7,7 +7,7 @@ use super::{AttributeMask, QpState, QpType};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A refused call, with the facts.
+/// Why a verbs call failed, with the values involved.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("{0} is a null pointer")]
@@ -65,7 +65,7 @@ pub enum Error {
         address: u64,
         problem: MemoryProblem,
     },
-    /// A refusal for which Linux has an errno of its own.
+    /// An error for which Linux has a specific errno.
     #[error("{why}")]
     Refused { errno: i32, why: &'static str },
     /// A `SOFTVERBS_*` variable, or the interface that it names, cannot be used.
@@ -73,7 +73,7 @@ pub enum Error {
     Setting(String),
     #[error("cannot {doing}: {}", std::io::Error::from_raw_os_error(*.errno))]
     Os { doing: &'static str, errno: i32 },
-    /// An answer that programs expect in the normal course, such as `EAGAIN`. It is not logged.
+    /// An errno that programs expect in normal operation, such as `EAGAIN`. It is not logged.
     #[error("{}", std::io::Error::from_raw_os_error(*.0))]
     Expected(i32),
 }
@@ -102,7 +102,8 @@ impl Error {
         }
     }
 
-    /// Tells it from errors that have another cause, whatever the numbers.
+    /// A key that is equal for errors with the same cause, whatever their numbers. It limits
+    /// repeats in the log.
     pub fn dedup_key(&self) -> impl std::hash::Hash + use<> {
         let subject = match self {
             Self::Null(what)
@@ -124,7 +125,7 @@ impl Error {
         (std::mem::discriminant(self), subject, transition)
     }
 
-    /// Refuses a `value` outside `min..=max`.
+    /// Fails if `value` is outside `min..=max`.
     #[inline]
     pub fn check_range(
         what: impl Into<Quantity>,

@@ -18,7 +18,7 @@ numbered! {
 }
 
 impl EventKind {
-    /// Whether it is about a QP, a CQ or an SRQ, and not the device or its port.
+    /// Whether the event is about a QP, a CQ or an SRQ, rather than the device or its port.
     pub fn has_object(self) -> bool {
         !matches!(self, Self::DeviceFatal | Self::PortActive | Self::PortError)
     }

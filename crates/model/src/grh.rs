@@ -1,7 +1,7 @@
 //! The 40 bytes that precede a datagram in its receive buffer.
 //!
-//! They hold the packet's network header: a GRH on InfiniBand, an IPv6 header (the same layout) or,
-//! in the last 20 bytes, an IPv4 header on RoCE.
+//! They hold the packet's network header. On InfiniBand and RoCE v1 that is a GRH. On RoCEv2 it is
+//! an IPv6 header, which has the same layout, or an IPv4 header in the last 20 bytes.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -12,10 +12,10 @@ pub const LEN: usize = 40;
 const UDP: u8 = 17;
 const IB_TRANSPORT: u8 = 0x1b;
 
-/// The kind of RoCEv2 packet that [`Grh::encode`] made this header for, if it was one.
+/// The RoCEv2 packet type of a header from [`Grh::encode`], or `None` if it is not RoCEv2.
 ///
-/// RoCE has no service level on the wire, and ConnectX reports this in its place. UCX drops
-/// datagrams over IPv4 unless it is told so.
+/// RoCE has no service level on the wire, and ConnectX adapters report this type in the CQE's `sl`
+/// field instead. UCX drops IPv4 datagrams without it.
 #[inline]
 pub fn roce_packet_type(header: &[u8; LEN]) -> Option<u8> {
     const OVER_UDP: u8 = 8;
@@ -26,12 +26,12 @@ pub fn roce_packet_type(header: &[u8; LEN]) -> Option<u8> {
     }
 }
 
-/// Whether this is the header of InfiniBand or of RoCE v1, with no UDP behind it.
+/// Whether this is the GRH of InfiniBand or RoCE v1, whose next header is not UDP.
 pub fn is_infiniband(header: &[u8; LEN]) -> bool {
     (header[0] >> 4, header[6]) == (6, IB_TRANSPORT)
 }
 
-/// What the header says.
+/// The fields of a network header that the verbs expose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grh {
     pub source: Gid,
@@ -94,7 +94,7 @@ impl Grh {
         fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
             std::array::from_fn(|index| bytes[at + index])
         }
-        // The first half is undefined over IPv4, so its checksum decides.
+        // With IPv4 the first 20 bytes are undefined, so the IPv4 checksum tells the formats apart.
         if bytes[20] == 0x45 && checksum(&bytes[20..]) == 0 {
             return Some(Self {
                 source: IpAddr::from(field::<4>(bytes, 32)).into(),
@@ -115,7 +115,7 @@ impl Grh {
     }
 }
 
-/// The Internet checksum.
+/// The Internet checksum of RFC 1071.
 pub fn checksum(header: &[u8]) -> u16 {
     let words = header
         .as_chunks()

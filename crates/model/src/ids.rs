@@ -1,4 +1,4 @@
-//! The numbers that name things in the verbs, each a type of its own.
+//! Newtypes for the identifiers of the verbs: QP numbers, PSNs, keys, GIDs and MTUs.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
@@ -45,7 +45,7 @@ impl Qpn {
         QpnBlock((self.0 / QpnBlock::SIZE) as u16)
     }
 
-    /// Its place in its block.
+    /// The number's index within its block.
     pub const fn index(self) -> u32 {
         self.0 % QpnBlock::SIZE
     }
@@ -83,7 +83,7 @@ impl fmt::Display for Psn {
     }
 }
 
-/// An lkey or an rkey: 24 bits that name a region or window, and an 8-bit tag.
+/// An lkey or an rkey: a 24-bit index of an MR or MW, followed by an 8-bit tag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, zerocopy::FromBytes)]
 #[repr(transparent)]
 pub struct Key(pub u32);
@@ -97,7 +97,7 @@ impl Key {
         self.0 >> 8
     }
 
-    /// The same id with the following tag, as `ibv_inc_rkey` gives.
+    /// The key with the same index and the next tag, as `ibv_inc_rkey` returns.
     pub const fn next(self) -> Self {
         Self::new(self.id(), (self.0 as u8).wrapping_add(1))
     }

@@ -1,7 +1,7 @@
 //! The verbs rules as plain data and pure functions.
 //!
-//! Flags, states and statuses carry the numeric values that the verbs give them, so that the C
-//! layer converts with a cast.
+//! Flags, states and statuses have the same numeric values as in `verbs.h`, so the C layer converts
+//! them with a cast.
 
 #![forbid(unsafe_code)]
 

@@ -1,17 +1,17 @@
-//! What a device can hold. Each limit is reported, can be reached, and cannot be passed.
+//! A device's limits. A program can reach each limit that is reported, and cannot exceed it.
 
 use super::QpnBlock;
 
 /// The longest scatter/gather list of any device.
 pub const MAX_SGE: usize = 64;
 
-/// The limits of one device, for each process that opens it.
+/// The limits of one device. They apply separately to each process that opens it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub max_qp: u32,
     pub max_qp_wr: u32,
     pub max_sge: u32,
-    /// Here, and for `max_mr_size` and `max_ah`, 0 means that the adapter names no limit.
+    /// For this limit, `max_mr_size` and `max_ah`, 0 means that the adapter states none.
     pub max_sge_rd: u32,
     pub max_cq: u32,
     pub max_cqe: u32,
@@ -41,7 +41,7 @@ pub struct ReadDepths {
 
 impl Limits {
     pub const DEFAULT: Self = Self {
-        // The last number of the last block is the multicast QP's.
+        // The last number of the last block is reserved for multicast.
         max_qp: QpnBlock::SIZE - 1,
         max_qp_wr: 32_768,
         max_sge: 32,
@@ -56,7 +56,7 @@ impl Limits {
         max_srq: QpnBlock::SIZE - 1,
         max_srq_wr: 32_768,
         max_srq_sge: 32,
-        // As Soft-RoCE: perftest gives each end the depth of the other.
+        // These equal Soft-RoCE's, because perftest applies each end's depth to the other.
         max_qp_rd_atom: 128,
         max_qp_init_rd_atom: 128,
         max_mcast_grp: 256,
@@ -66,36 +66,36 @@ impl Limits {
         num_comp_vectors: 4,
     };
 
-    /// These, but no higher than one process can reach on softverbs.
+    /// Lowers these limits to what one process can reach on softverbs.
     pub fn clamped(&self) -> Self {
         const MILLION: u32 = 1 << 20;
-        // The arena's tables are sized for these.
-        let usual = &Self::DEFAULT;
+        // The arena's tables are sized for the default limits.
+        let default = &Self::DEFAULT;
         let max_sge = self.max_sge.min(MAX_SGE as u32);
         let attachments = self
             .max_total_mcast_qp_attach
-            .min(usual.max_total_mcast_qp_attach);
+            .min(default.max_total_mcast_qp_attach);
         Self {
-            max_qp: self.max_qp.min(usual.max_qp),
+            max_qp: self.max_qp.min(default.max_qp),
             max_qp_wr: self.max_qp_wr.min(MILLION),
             max_sge,
             max_sge_rd: self.max_sge_rd.min(max_sge),
-            max_cq: self.max_cq.min(usual.max_cq),
-            max_cqe: self.max_cqe.min(usual.max_cqe),
-            max_mr: self.max_mr.min(usual.max_mr),
-            max_mw: self.max_mw.min(usual.max_mw),
+            max_cq: self.max_cq.min(default.max_cq),
+            max_cqe: self.max_cqe.min(default.max_cqe),
+            max_mr: self.max_mr.min(default.max_mr),
+            max_mw: self.max_mw.min(default.max_mw),
             max_pd: self.max_pd.min(MILLION),
             max_ah: self.max_ah.min(MILLION),
-            max_srq: self.max_srq.min(usual.max_srq),
+            max_srq: self.max_srq.min(default.max_srq),
             max_srq_wr: self.max_srq_wr.min(MILLION),
             max_srq_sge: self.max_srq_sge.min(MAX_SGE as u32),
-            max_qp_rd_atom: self.max_qp_rd_atom.min(usual.max_qp_rd_atom),
-            max_qp_init_rd_atom: self.max_qp_init_rd_atom.min(usual.max_qp_init_rd_atom),
-            // Some attachments are left for a second member.
+            max_qp_rd_atom: self.max_qp_rd_atom.min(default.max_qp_rd_atom),
+            max_qp_init_rd_atom: self.max_qp_init_rd_atom.min(default.max_qp_init_rd_atom),
+            // Half of the attachments are reserved, so that each group can have a second member.
             max_mcast_grp: self
                 .max_mcast_grp
                 .min(attachments)
-                .min(usual.max_total_mcast_qp_attach / 2),
+                .min(default.max_total_mcast_qp_attach / 2),
             max_mcast_qp_attach: self.max_mcast_qp_attach.min(attachments),
             max_total_mcast_qp_attach: attachments,
             max_dm_size: self.max_dm_size.min(1 << 28),

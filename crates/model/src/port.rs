@@ -6,7 +6,7 @@ use super::grh::Grh;
 use super::profile::PortProfile;
 use super::{Error, Gid, Mtu, Result};
 
-/// What a port is plugged into.
+/// The link layer that a port reports.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LinkLayer {
     #[default]
@@ -27,7 +27,7 @@ pub struct Interface {
 }
 
 impl Interface {
-    /// The EUI-64 of its hardware address.
+    /// The modified EUI-64 of the interface's MAC address.
     pub fn guid(&self) -> u64 {
         let [a, b, c, d, e, f] = self.mac;
         u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
@@ -48,13 +48,13 @@ impl Interface {
         gids
     }
 
-    /// Whether packets to `gid` end here.
+    /// Whether `gid` is an address of this interface.
     pub fn owns(&self, gid: Gid) -> bool {
         self.is_loopback && gid.ip().is_loopback() || self.gids().contains(&gid)
     }
 }
 
-/// The part of an address that crosses subnets.
+/// The GRH fields of an address vector, as in `struct ibv_global_route`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct GlobalRoute {
     pub destination: Gid,
@@ -64,7 +64,7 @@ pub struct GlobalRoute {
     pub traffic_class: u8,
 }
 
-/// An address vector.
+/// The destination of an address handle or a connected QP, as in `struct ibv_ah_attr`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AddressVector {
     pub global: Option<GlobalRoute>,
@@ -75,7 +75,7 @@ pub struct AddressVector {
     pub port: u8,
 }
 
-/// What a GID's packets look like.
+/// The protocol of the packets that are sent from a GID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GidType {
     InfiniBand,
@@ -88,7 +88,8 @@ pub enum GidType {
 pub struct Port {
     pub link_layer: LinkLayer,
     pub interface: Interface,
-    /// Its addresses. On InfiniBand all but the first are IPoIB's, which only the CM takes.
+    /// The port's addresses. On InfiniBand, all but the first are IPoIB addresses, which only the
+    /// CM accepts.
     pub gids: Vec<Gid>,
     /// The entries of the GID table that are not empty.
     pub table: Vec<(Gid, GidType)>,
@@ -114,7 +115,7 @@ impl Port {
             let mut sizes = [Mtu::B4096, Mtu::B2048, Mtu::B1024, Mtu::B512].into_iter();
             sizes.find(|mtu| mtu.bytes() <= room).unwrap_or(Mtu::B256)
         };
-        // An address vector has eight bits for the index.
+        // An address vector has only eight bits for the GID index.
         let entries = match profile.gid_tbl_len {
             len @ 1..256 => len as usize,
             _ => 256,
@@ -143,7 +144,8 @@ impl Port {
         }
     }
 
-    /// Every InfiniBand port of a host has the same LID, as its processes share one adapter.
+    /// Every InfiniBand port of a host has LID 1, as if its processes shared one adapter. An
+    /// Ethernet port has LID 0.
     pub fn lid(&self) -> u16 {
         (self.link_layer == LinkLayer::InfiniBand).into()
     }
@@ -156,14 +158,14 @@ impl Port {
         self.table.get(index).map(|(gid, _)| *gid)
     }
 
-    /// The index of the GID that stands for `address`, which is one of [`Port::gids`]. Of two, it
-    /// is that of RoCE v2.
+    /// The GID index of `address`, which is one of [`Port::gids`]. If the table has it for both
+    /// RoCE versions, this is the RoCE v2 entry.
     pub fn index_of(&self, address: Gid) -> u8 {
         let last = self.table.iter().rposition(|(gid, _)| *gid == address);
         last.unwrap_or(0) as u8
     }
 
-    /// Whose headers the packets from GID `index` have. RoCE v1 has InfiniBand's.
+    /// Which network headers the packets from GID `index` have. RoCE v1 uses InfiniBand's GRH.
     #[inline]
     pub fn framing(&self, index: usize) -> LinkLayer {
         match self.table.get(index) {
@@ -174,8 +176,8 @@ impl Port {
 
     /// The route of a reply to a datagram that came with `header`.
     ///
-    /// It goes from the GID that was addressed, or, if that was a group's or another interface's,
-    /// from the first of its family.
+    /// The reply comes from the GID that the datagram was sent to. If that is a multicast group or
+    /// belongs to another interface, it comes from the first GID of the same address family.
     pub fn reply_route(&self, header: &Grh, is_roce_v2: bool) -> Result<GlobalRoute> {
         let is_ipv4 = header.source.ip().is_ipv4();
         let addressed = self.gids.iter().find(|gid| **gid == header.destination);
@@ -193,12 +195,12 @@ impl Port {
         })
     }
 
-    /// The checks that an address handle or a QP's path must pass.
+    /// Validates the address vector of an address handle or a QP.
     pub fn check_address(&self, address: &AddressVector) -> Result<()> {
         if address.port != Self::NUMBER {
             return Err(Error::BadAddress("ah_attr.port_num must be 1"));
         }
-        // `enum ibv_rate` has 0 for the port's own, and then runs from 2.5 Gb/s to 1,200.
+        // In `enum ibv_rate`, 0 is the port's full rate, and 2 to 24 are 2.5 to 1,200 Gb/s.
         if !matches!(address.rate, 0 | 2..=24) {
             return Err(Error::Unknown {
                 what: "static_rate",

@@ -41,7 +41,7 @@ impl QpState {
     }
 }
 
-/// The sizes of a QP's queues.
+/// The sizes of a QP's queues, as in `struct ibv_qp_cap`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Capacities {
     pub sends: u32,
@@ -52,7 +52,7 @@ pub struct Capacities {
 }
 
 bitflags::bitflags! {
-    /// Which attributes a change of a QP gives.
+    /// The `attr_mask` of `ibv_modify_qp`: which attributes the call sets.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct AttributeMask: u32 {
         const STATE = 1;
@@ -86,7 +86,7 @@ impl fmt::Display for AttributeMask {
     }
 }
 
-/// Writes flags as a C programmer would.
+/// Writes flags by their C names, joined with `|`.
 pub(super) fn write_flags<F>(f: &mut fmt::Formatter<'_>, prefix: &str, flags: &F) -> fmt::Result
 where
     F: bitflags::Flags<Bits = u32>,
@@ -124,7 +124,7 @@ pub struct QpAttributes {
 }
 
 impl QpAttributes {
-    /// Takes from `given` what `mask` names.
+    /// Copies the attributes that `mask` selects from `given`.
     pub fn update(&mut self, given: &Self, mask: AttributeMask) {
         macro_rules! take {
             ($($flag:ident => $field:ident),*) => {

@@ -1,15 +1,15 @@
-//! Randomness that a seed repeats. The generator is SplitMix64, spelled out so that a seed keeps its
-//! meaning whatever a dependency does.
+//! Reproducible random numbers. The generator is SplitMix64, and is written out here so that no
+//! update of a dependency can change what a user's seed means.
 
 use std::fmt;
 use std::str::FromStr;
 
-/// What every random choice of a device follows from.
+/// The seed from which all of a device's random choices derive.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Seed(pub u64);
 
 impl Seed {
-    /// The rng for one purpose. Their throws do not depend on those of any other `stream`.
+    /// A generator for one purpose. Its numbers are independent of those of any other `stream`.
     pub fn rng(self, stream: u64) -> Rng {
         Rng(Rng(self.0).next_u64() ^ Rng(!stream).next_u64().rotate_left(32))
     }
@@ -57,12 +57,12 @@ mod tests {
     #[test]
     fn the_generator_is_splitmix64() {
         let mut rng = Rng(0);
-        let throws = [rng.next_u64(), rng.next_u64()];
-        assert_eq!(throws, [0xe220_a839_7b1d_cdaf, 0x6e78_9e6a_a1b9_65f4]);
+        let numbers = [rng.next_u64(), rng.next_u64()];
+        assert_eq!(numbers, [0xe220_a839_7b1d_cdaf, 0x6e78_9e6a_a1b9_65f4]);
     }
 
     #[test]
-    fn seeds_and_streams_give_throws_of_their_own() {
+    fn each_seed_and_stream_gives_different_numbers() {
         let pairs = (0..32).flat_map(|seed| (0..32).map(move |stream| (seed, stream)));
         let firsts = pairs.map(|(seed, stream)| Seed(seed).rng(stream).next_u64());
         assert_eq!(firsts.collect::<std::collections::HashSet<_>>().len(), 1024);

@@ -1,11 +1,11 @@
-//! Memory regions and windows, and the one check that every use of a key goes through.
+//! Memory regions (MRs) and windows (MWs), and the check that every use of a key goes through.
 
 use std::fmt;
 
 use super::{Bind, CompletionError, Error, Key, Qpn, Result};
 
 bitflags::bitflags! {
-    /// What a region, a window or a QP permits.
+    /// The access flags of an MR, an MW or a QP.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Access: u32 {
         const LOCAL_WRITE = 1;
@@ -22,17 +22,17 @@ bitflags::bitflags! {
 }
 
 impl Access {
-    /// Bits that a device may ignore, such as relaxed ordering.
+    /// The range of bits that a device may ignore, such as `IBV_ACCESS_RELAXED_ORDERING`.
     const OPTIONAL: u32 = 0x3ff0_0000;
     const REMOTE_CHANGE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_ATOMIC);
 
-    /// Whether memory with this access can be opened to peers with `remote`. They may change only
-    /// what its owner may.
+    /// Whether memory with this access may be given `remote` access. Remote write and atomic access
+    /// need local write access, as in Linux's `ib_check_mr_access`.
     fn can_back(self, remote: Self) -> bool {
         self.contains(Self::LOCAL_WRITE) || !remote.intersects(Self::REMOTE_CHANGE)
     }
 
-    /// What the owner needs to read its memory, or if `write` to write it.
+    /// The access that a local SGE needs: local write if it is written, and none if it is read.
     #[inline(always)]
     pub const fn local(write: bool) -> Self {
         match write {
@@ -41,7 +41,7 @@ impl Access {
         }
     }
 
-    /// Reads the flags of a registration.
+    /// Validates the access flags of `ibv_reg_mr`.
     pub fn for_region(bits: u32) -> Result<Self> {
         let access = Self::from_bits(bits & !Self::OPTIONAL).ok_or(Error::Unknown {
             what: "set of access flags",
@@ -70,7 +70,7 @@ pub enum KeyKind {
     Remote,
 }
 
-/// One access to registered memory.
+/// An access to registered memory that is to be checked against its key.
 #[derive(Clone, Copy, Debug)]
 pub struct KeyUse {
     pub key: Key,
@@ -78,6 +78,7 @@ pub struct KeyUse {
     pub address: u64,
     pub len: u32,
     pub needs: Access,
+    /// The PD of the QP or SRQ that makes the access.
     pub pd: u32,
     pub qpn: Qpn,
 }
@@ -94,18 +95,18 @@ impl KeyUse {
     }
 }
 
-/// What lies behind a region.
+/// The memory behind an MR. Each address is a virtual address in the MR's process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backing {
-    /// Pages that are as they were registered, from this address on.
+    /// Pages that are still mapped as they were when they were registered.
     Pages(u64),
-    /// Pages that were registered from this address on. Some have been unmapped, moved or protected.
+    /// Pages of which some have been unmapped, moved or protected since they were registered.
     Extents(u64),
-    /// The same while that is happening, so that an access has to wait.
+    /// Pages that are being unmapped, moved or protected right now, so an access has to wait.
     Moving(u64),
-    /// Addresses that may be unmapped at any time.
+    /// On-demand paging: whatever is mapped at the address at the time of the access.
     OnDemand(u64),
-    /// Nothing: reads give zeros and writes are discarded.
+    /// A null MR: reads return zeros, and writes are discarded.
     Null,
 }
 
@@ -122,25 +123,25 @@ impl Backing {
     }
 }
 
-/// A registered region, or a bound window.
+/// A registered MR, or a bound MW.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Region {
-    /// A window has none.
+    /// `None` for an MW.
     pub lkey: Option<Key>,
-    /// A null region has none.
+    /// `None` for a null MR.
     pub rkey: Option<Key>,
     pub pd: u32,
     pub access: Access,
-    /// The address that requests give for its first byte.
+    /// The IOVA: the address by which requests refer to the first byte.
     pub start: u64,
     pub len: u64,
     pub backing: Backing,
-    /// The only QP that a type 2 window serves.
+    /// For a type 2 MW, the only QP that may use it.
     pub qpn: Option<Qpn>,
 }
 
 impl Region {
-    /// Checks an access, and says where its first byte is.
+    /// Checks an access, and returns the location of its first byte.
     #[inline(always)]
     pub fn check(&self, wanted: &KeyUse) -> Result<Backing, KeyProblem> {
         let (right, other) = match wanted.side {
@@ -171,14 +172,14 @@ impl Region {
             })
     }
 
-    /// Where the first of these bytes is, if all lie in the region.
+    /// Returns the location of `address`, if all `len` bytes from there are in the region.
     #[inline]
     pub fn locate(&self, address: u64, len: u64) -> Option<Backing> {
         let offset = address.checked_sub(self.start)?;
         (offset.checked_add(len)? <= self.len).then(|| self.backing.offset(offset))
     }
 
-    /// The window that `bind` opens on this region. `qpn` is set for a type 2 window.
+    /// Checks a bind to this MR, and returns the bound MW. `qpn` is set for a type 2 MW.
     pub fn window(&self, bind: &Bind, pd: u32, qpn: Option<Qpn>) -> Result<Self, CompletionError> {
         let refuse = |cause| Err(CompletionError::Window(cause));
         if self.pd != pd {
@@ -210,7 +211,7 @@ impl Region {
     }
 }
 
-/// A refused access.
+/// An access that failed the check of its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{len} bytes at {address:#x} with {} {key}: {problem}", if *.side == KeyKind::Local { "lkey" } else { "rkey" })]
 pub struct KeyError {
@@ -221,7 +222,7 @@ pub struct KeyError {
     pub problem: KeyProblem,
 }
 
-/// Why an access is refused.
+/// Why an access failed the check of its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum KeyProblem {
     #[error("no region has this key; it was never valid, or it was deregistered")]

@@ -1,23 +1,24 @@
-//! The liberties that an adapter may take, and how often `--shake` takes each.
+//! The random choices of `--shake`, which varies whatever the verbs leave to the adapter: timing,
+//! and the values of undefined fields.
 
 use std::time::Duration;
 
 use super::{Completion, CompletionFlags, CompletionOpcode, Qpn, Rng, Seed, Status, grh};
 
-/// The longest that one step is put off.
-const LONGEST: Duration = Duration::from_micros(1280);
+/// The longest delay of one step.
+const MAX_DELAY: Duration = Duration::from_micros(1280);
 
-/// The choices of one queue. They follow from the seed and the queue's number, so other queues and
-/// threads do not change them.
+/// Makes the random choices of one queue. They depend only on the seed and the queue's index, so
+/// other queues and threads do not affect them.
 #[derive(Clone, Debug)]
 pub struct Shaker {
     rng: Rng,
-    /// Of eight requests, how many start late and how many complete late. Each queue has its own
-    /// habits, since some races need one queue to be slow while another is fast.
-    lateness: [u64; 2],
+    /// The chance, in eighths, that a request starts late, and that it completes late. These differ
+    /// between queues, because some races need one queue to be slow while another is fast.
+    late_eighths: [u64; 2],
 }
 
-/// Whose choices they are, with its index in the device.
+/// A QP or a CQ, by its index in the device.
 #[derive(Clone, Copy, Debug)]
 pub enum ShakenQueue {
     Qp(u32),
@@ -31,29 +32,29 @@ impl Shaker {
             ShakenQueue::Qp(index) => STREAMS | u64::from(index),
             ShakenQueue::Cq(index) => STREAMS | 1 << 32 | u64::from(index),
         });
-        let lateness = [1 + rng.below(7), 1 + rng.below(7)];
-        Self { rng, lateness }
+        let late_eighths = [1 + rng.below(7), 1 + rng.below(7)];
+        Self { rng, late_eighths }
     }
 
-    /// From a post until the adapter reads the request and its buffers.
+    /// The delay between a post and the adapter's reading of the WQE and its buffers.
     pub fn start_delay(&mut self) -> Duration {
-        self.delay(self.lateness[0])
+        self.delay(self.late_eighths[0])
     }
 
-    /// From the end of a request until its completion can be polled.
+    /// The delay between the end of a request and the appearance of its CQE.
     pub fn completion_delay(&mut self) -> Duration {
-        self.delay(self.lateness[1])
+        self.delay(self.late_eighths[1])
     }
 
     fn delay(&mut self, eighths: u64) -> Duration {
         let (is_late, halvings) = (self.rng.below(8) < eighths, self.rng.below(8));
-        LONGEST * u32::from(is_late) / (1 << halvings)
+        MAX_DELAY * u32::from(is_late) / (1 << halvings)
     }
 
-    /// For how long an arming lets completions get ahead of it. It is time enough for a request
-    /// that is late at both ends.
+    /// The delay before `ibv_req_notify_cq` takes effect, in which completions can overtake it. It
+    /// is long enough for a request that both starts and completes late.
     pub fn arming_delay(&mut self) -> Duration {
-        LONGEST * 3 * u32::from(self.rng.below(4) == 0)
+        MAX_DELAY * 3 * u32::from(self.rng.below(4) == 0)
     }
 
     /// Overwrites the fields that `ibv_poll_cq` leaves undefined.
@@ -78,8 +79,8 @@ impl Shaker {
     }
 }
 
-/// Overwrites what a datagram's first 40 bytes leave undefined: all of them if there is no header,
-/// and the half before an IPv4 one.
+/// Overwrites the undefined part of a UD receive's first 40 bytes: all of them if there is no GRH,
+/// and the first 20 if there is an IPv4 header.
 pub fn scramble_grh(header: &mut [u8; grh::LEN], seed: Seed) {
     let undefined = match (header[0], header[grh::LEN / 2]) {
         (0, 0) => grh::LEN,
@@ -87,7 +88,7 @@ pub fn scramble_grh(header: &mut [u8; grh::LEN], seed: Seed) {
         _ => 0,
     };
     let mut rng = seed.rng(0);
-    // With its top bit set, no byte passes for the version of an IP header.
+    // Set the top bit, so that no byte can be mistaken for the version of an IP header.
     header[..undefined].fill_with(|| rng.next_u64() as u8 | 0x80);
 }
 

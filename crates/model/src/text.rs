@@ -1,11 +1,12 @@
-//! Text for people to read.
+//! Helpers for writing messages.
 
-/// Text from a program, a file or a peer, made unable to drive the terminal or to turn the line around.
+/// Escapes control characters and bidirectional overrides, so that text from a program, a file or a
+/// peer cannot control the terminal or reorder the line.
 pub fn plain(text: &str) -> String {
-    let turns = |c| matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_bidi_control = |c| matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut plain = String::with_capacity(text.len());
     for c in text.chars() {
-        match c.is_control() || turns(c) {
+        match c.is_control() || is_bidi_control(c) {
             true => plain.extend(c.escape_default()),
             false => plain.push(c),
         }
@@ -13,7 +14,7 @@ pub fn plain(text: &str) -> String {
     plain
 }
 
-/// "1 byte", "2 bytes".
+/// Writes a count with its noun, as in "1 byte" or "2 bytes".
 pub fn counted(count: impl Into<u64>, noun: &str) -> String {
     match count.into() {
         1 => format!("1 {noun}"),
@@ -21,7 +22,8 @@ pub fn counted(count: impl Into<u64>, noun: &str) -> String {
     }
 }
 
-/// "a region", "an SRQ", "a UD QP". A word in capitals is spoken letter by letter.
+/// Adds the indefinite article, as in "a region", "an SRQ" or "a UD QP". A word in capitals is
+/// taken to be spoken letter by letter.
 pub fn one(noun: impl ToString) -> String {
     let noun = noun.to_string();
     let begins_with_vowel = noun.starts_with(|c| "aeiouAEFHILMNORSX".contains(c));

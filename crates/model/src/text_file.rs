@@ -1,5 +1,5 @@
-//! What all files that people write have in common: any editor may have saved them, they have a
-//! version, and a mistake in them has a line.
+//! What the readers of profiles, fault files, suppressions and reports share: decoding, line
+//! numbers and the version check.
 
 use std::cmp::Ordering;
 use std::fs::File;
@@ -29,13 +29,13 @@ impl From<String> for FileError {
     }
 }
 
-/// The text of a file of at most `most` bytes.
+/// Reads a text file of at most `most` bytes.
 pub fn read(path: &Path, most: u64) -> Result<String, FileError> {
     read_from(File::open(path).map_err(unreadable)?, most)
 }
 
-/// It may be UTF-8, or UTF-16 as Windows saves it. Other bytes do no harm in a comment, so they are
-/// left for [`check_encoding`].
+/// Reads UTF-8, or UTF-16 with a byte order mark. Invalid bytes become U+FFFD: they do no harm in a
+/// comment, and [`check_encoding`] rejects them in a value.
 pub fn read_from(input: impl Read, most: u64) -> Result<String, FileError> {
     let mut bytes = Vec::new();
     let len = input.take(most + 1).read_to_end(&mut bytes);
@@ -49,7 +49,7 @@ fn unreadable(error: std::io::Error) -> FileError {
     format!("cannot read the file: {error}").into()
 }
 
-/// Refuses a value that has lost bytes in [`read`].
+/// Rejects a value in which [`read`] replaced invalid bytes.
 pub fn check_encoding(value: &str) -> Result<(), &'static str> {
     match value.contains(char::REPLACEMENT_CHARACTER) {
         true => Err("the file must be saved as UTF-8"),
@@ -57,13 +57,14 @@ pub fn check_encoding(value: &str) -> Result<(), &'static str> {
     }
 }
 
-/// The lines with their numbers, whatever ends them. Files that were joined may each have had a mark.
+/// Numbers the lines, which may end in LF, CRLF or CR. A byte order mark is stripped from each
+/// line, because several files may have been concatenated.
 pub fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
     let lines = text.lines().flat_map(|line| line.split('\r'));
     (1..).zip(lines.map(|line| line.trim_start_matches('\u{feff}')))
 }
 
-/// Refuses any version of a format but `ours`.
+/// Rejects any format version other than `ours`.
 pub fn check_version(found: Option<u64>, ours: u64) -> Result<(), String> {
     match found.map(|found| found.cmp(&ours)) {
         Some(Ordering::Equal) => Ok(()),
@@ -74,7 +75,8 @@ pub fn check_version(found: Option<u64>, ours: u64) -> Result<(), String> {
     }
 }
 
-/// Whether a line, without its comment, says `version N` or `version = N`. N must be `ours`.
+/// Whether a line, with its comment removed, is `version N` or `version = N`. Fails if N is not
+/// `ours`.
 pub fn is_version(line: &str, ours: u64) -> Result<bool, String> {
     let is_gap = |c: char| c.is_whitespace() || c == '=';
     match line.trim().split_once(is_gap) {

@@ -1,17 +1,18 @@
 //! The QP state machine: which transitions exist, and which attributes each needs and allows.
 //!
-//! The table gives the verdicts that Linux gives for every adapter.
+//! The table follows the one that Linux applies to every adapter: `qp_state_table`, which
+//! `ib_modify_qp_is_ok` checks, in drivers/infiniband/core/verbs.c.
 
 use super::QpState::{Error as Failed, Init, Reset, Rtr, Rts, Sqd, Sqe};
 use super::QpType::{Rc, Uc, Ud, XrcReceive, XrcSend};
 use super::{AttributeMask, Error, Limits, Port, QpAttributes, QpState, QpType, Quantity, Result};
 
-/// A request to change a QP. Only what `mask` names has a meaning.
+/// The arguments of `ibv_modify_qp`. Only the fields that `mask` selects are meaningful.
 #[derive(Clone, Copy, Debug)]
 pub struct QpChange {
     pub mask: AttributeMask,
     pub state: QpState,
-    /// The state that the program believes the QP to be in.
+    /// `cur_qp_state`: the state that the program believes the QP to be in.
     pub assumed_state: QpState,
     pub attributes: QpAttributes,
 }
@@ -22,7 +23,7 @@ macro_rules! mask {
 
 /// The required and the optional attributes of a transition, if it exists.
 fn rule(qp_type: QpType, from: QpState, to: QpState) -> Option<(AttributeMask, AttributeMask)> {
-    let guard = if qp_type == Ud {
+    let access_or_qkey = if qp_type == Ud {
         mask!(QKEY)
     } else {
         mask!(ACCESS_FLAGS)
@@ -31,27 +32,27 @@ fn rule(qp_type: QpType, from: QpState, to: QpState) -> Option<(AttributeMask, A
     let retries = mask!(TIMEOUT | RETRY_CNT | RNR_RETRY | MAX_QP_RD_ATOMIC);
     let migration = mask!(ALT_PATH | PATH_MIG_STATE);
     let running = match qp_type {
-        Ud => mask!(CUR_STATE) | guard,
-        Uc | XrcSend => mask!(CUR_STATE) | guard | migration,
-        Rc | XrcReceive => mask!(CUR_STATE | MIN_RNR_TIMER) | guard | migration,
+        Ud => mask!(CUR_STATE) | access_or_qkey,
+        Uc | XrcSend => mask!(CUR_STATE) | access_or_qkey | migration,
+        Rc | XrcReceive => mask!(CUR_STATE | MIN_RNR_TIMER) | access_or_qkey | migration,
     };
     Some(match (from, to, qp_type) {
         (Reset, Failed, _) => return None,
         (_, Reset | Failed, _) => (mask!(), mask!()),
-        (Reset, Init, _) => (mask!(PKEY_INDEX | PORT) | guard, mask!()),
-        (Init, Init, _) => (mask!(), mask!(PKEY_INDEX | PORT) | guard),
-        (Init, Rtr, Ud) => (mask!(), mask!(PKEY_INDEX) | guard),
-        (Init, Rtr, Uc | XrcSend) => (path, mask!(ALT_PATH | PKEY_INDEX) | guard),
+        (Reset, Init, _) => (mask!(PKEY_INDEX | PORT) | access_or_qkey, mask!()),
+        (Init, Init, _) => (mask!(), mask!(PKEY_INDEX | PORT) | access_or_qkey),
+        (Init, Rtr, Ud) => (mask!(), mask!(PKEY_INDEX) | access_or_qkey),
+        (Init, Rtr, Uc | XrcSend) => (path, mask!(ALT_PATH | PKEY_INDEX) | access_or_qkey),
         (Init, Rtr, Rc | XrcReceive) => (
             path | mask!(MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER),
-            mask!(ALT_PATH | PKEY_INDEX) | guard,
+            mask!(ALT_PATH | PKEY_INDEX) | access_or_qkey,
         ),
         (Rtr, Rts, Ud | Uc) => (mask!(SQ_PSN), running),
         (Rtr, Rts, Rc | XrcSend) => (mask!(SQ_PSN) | retries, running),
         (Rtr, Rts, XrcReceive) => (mask!(SQ_PSN | TIMEOUT), running),
         (Rts | Sqd, Rts, _) => (mask!(), running),
         (Rts, Sqd, _) => (mask!(), mask!(EN_SQD_ASYNC_NOTIFY)),
-        (Sqd, Sqd, Ud) => (mask!(), mask!(PKEY_INDEX) | guard),
+        (Sqd, Sqd, Ud) => (mask!(), mask!(PKEY_INDEX) | access_or_qkey),
         (Sqd, Sqd, _) => {
             let own = match qp_type {
                 Rc => mask!(PORT | MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER) | retries,
@@ -59,9 +60,12 @@ fn rule(qp_type: QpType, from: QpState, to: QpState) -> Option<(AttributeMask, A
                 XrcReceive => mask!(PORT | TIMEOUT | MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER),
                 Uc | Ud => mask!(),
             };
-            (mask!(), mask!(AV | PKEY_INDEX) | guard | migration | own)
+            (
+                mask!(),
+                mask!(AV | PKEY_INDEX) | access_or_qkey | migration | own,
+            )
         }
-        (Sqe, Rts, Ud | Uc) => (mask!(), mask!(CUR_STATE) | guard),
+        (Sqe, Rts, Ud | Uc) => (mask!(), mask!(CUR_STATE) | access_or_qkey),
         _ => return None,
     })
 }
@@ -84,7 +88,7 @@ impl QpChange {
         self
     }
 
-    /// Checks the whole change for a QP in state `from`, and gives the state that it leads to.
+    /// Validates the change for a QP in state `from`, and returns the new state.
     pub fn check(
         &self,
         qp_type: QpType,

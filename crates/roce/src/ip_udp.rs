@@ -1,8 +1,9 @@
 //! The IP and UDP headers around a packet, and the invariant CRC that covers parts of them.
 //!
-//! The ICRC covers the IPv4 identification, which a UDP socket neither sets nor shows. A sender
-//! predicts it: an unconnected socket that forbids fragments numbers each call's segments from 0.
-//! A receiver solves for it, which leaves a 16-bit check.
+//! The ICRC covers the IPv4 identification field, which a UDP socket can neither set nor read. The
+//! sender predicts it: on an unconnected socket with "don't fragment" set, Linux numbers the
+//! segments of each call from 0. The receiver solves the CRC for it, which leaves 16 bits to detect
+//! errors.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
@@ -17,7 +18,7 @@ const IPV6_LEN: usize = 40;
 const UDP_LEN: usize = 8;
 const PROTOCOL_UDP: u8 = 17;
 const DONT_FRAGMENT: u8 = 0x40;
-/// A packet up to this long is copied behind its headers, for one pass of the CRC instead of two.
+/// A packet up to this long is copied after the masked headers, so that the CRC takes one pass.
 const SHORT: usize = 72;
 
 /// An IP header and a UDP header.
@@ -30,9 +31,9 @@ pub struct IpUdpHeader {
     pub destination: SocketAddr,
     pub traffic_class: u8,
     pub hop_limit: u8,
-    /// IPv4 has none.
+    /// Used only with IPv6.
     pub flow_label: u32,
-    /// IPv6 has none.
+    /// Used only with IPv4.
     pub identification: u16,
 }
 
@@ -48,15 +49,15 @@ impl IpUdpHeader {
         }
     }
 
-    /// Writes the ICRC into the last four bytes of a datagram that has at least a BTH before them.
+    /// Writes the ICRC into the last four bytes of a datagram, which must also hold at least a BTH.
     pub fn write_icrc(&self, datagram: &mut [u8]) {
         let icrc = self.icrc(datagram);
         let end = datagram.len() - ICRC_LEN;
         datagram[end..].copy_from_slice(&icrc.to_le_bytes());
     }
 
-    /// Checks a datagram's ICRC, and returns the envelope with the identification that it implies.
-    /// Our own is a guess, and saves a little work when it is right.
+    /// Checks a datagram's ICRC, and returns this header with the identification that the ICRC
+    /// implies. `self.identification` is a guess, which saves a little work when it is right.
     pub fn verify_icrc(mut self, datagram: &[u8]) -> Option<Self> {
         let (covered, icrc) = datagram.split_last_chunk()?;
         if covered.len() < BTH_LEN || datagram.len() > usize::from(u16::MAX) - UDP_LEN {
@@ -69,8 +70,8 @@ impl IpUdpHeader {
         if self.source.is_ipv6() {
             return None;
         }
-        // The CRC is linear, so the difference is that of the two identifications alone, carried
-        // through all the bytes from that field on.
+        // The CRC is linear, so `difference` is the XOR of the two identifications, shifted through
+        // all the bytes from that field on. Undoing the shift must leave only 16 bits.
         let distance = IPV4_LEN - 4 + UDP_LEN + covered.len();
         let field = u16::try_from(crc::rewind(difference, distance)).ok()?;
         self.identification ^= field.swap_bytes();
@@ -120,8 +121,8 @@ impl IpUdpHeader {
         headers
     }
 
-    /// The CRC of the packet with ones for the absent local route header, and for each field that a
-    /// router may change.
+    /// Computes the ICRC as Linux's `rxe_icrc_hdr` does: the absent local route header, and each
+    /// field that a router may change, count as all ones.
     fn icrc(&self, datagram: &[u8]) -> u32 {
         const UDP: usize = LRH_LEN + IPV6_LEN;
         const BTH: usize = UDP + UDP_LEN;
@@ -180,17 +181,17 @@ fn to_ipv6(address: IpAddr) -> Ipv6Addr {
 mod crc {
     const POLYNOMIAL: u32 = 0xedb8_8320;
     const ONE: u32 = 1 << 31;
-    /// x⁻¹: the register that one step turns into [`ONE`].
+    /// x⁻¹: the register value that one step of the CRC turns into [`ONE`].
     const INVERSE_X: u32 = POLYNOMIAL << 1 | 1;
 
-    /// The factors that undo `i` bytes, and `256 × i` bytes.
+    /// The factors that undo a shift by `i` bytes, and by `256 × i` bytes.
     static BACK: [[u32; 257]; 2] = {
         let byte = powers(INVERSE_X)[8];
         let near = powers(byte);
         [near, powers(near[256])]
     };
 
-    /// The register that `bytes` zero bytes turn into `register`.
+    /// The register value that becomes `register` after `bytes` zero bytes are processed.
     pub fn rewind(register: u32, bytes: usize) -> u32 {
         let near = multiply(register, BACK[0][bytes % 256]);
         multiply(near, BACK[1][bytes / 256])
@@ -237,10 +238,10 @@ mod tests {
             guess: u16,
             mut datagram in vec(any::<u8>(), 16..4200),
         ) {
-            let envelope = between("10.0.0.1:49152", "10.0.0.2:4791");
-            let sent = IpUdpHeader { identification, ..envelope };
+            let ip_udp = between("10.0.0.1:49152", "10.0.0.2:4791");
+            let sent = IpUdpHeader { identification, ..ip_udp };
             sent.write_icrc(&mut datagram);
-            let guessed = IpUdpHeader { identification: guess, ..envelope };
+            let guessed = IpUdpHeader { identification: guess, ..ip_udp };
             prop_assert_eq!(guessed.verify_icrc(&datagram), Some(sent));
         }
 
@@ -250,13 +251,13 @@ mod tests {
             bit in 40..8 * 64_usize,
             mut datagram in vec(any::<u8>(), 64),
         ) {
-            let envelope = match ipv6 {
+            let ip_udp = match ipv6 {
                 true => between("[fd00::1]:4791", "[fd00::2]:4791"),
                 false => between("10.0.0.1:4791", "10.0.0.2:4791"),
             };
-            envelope.write_icrc(&mut datagram);
+            ip_udp.write_icrc(&mut datagram);
             datagram[bit / 8] ^= 1 << (bit % 8);
-            prop_assert_eq!(envelope.verify_icrc(&datagram), None);
+            prop_assert_eq!(ip_udp.verify_icrc(&datagram), None);
         }
     }
 
@@ -281,13 +282,9 @@ mod tests {
 
     #[test]
     fn datagrams_of_any_length_get_a_verdict() {
-        let envelope = between("10.0.0.1:4791", "10.0.0.2:4791");
+        let ip_udp = between("10.0.0.1:4791", "10.0.0.2:4791");
         for length in (0..20).chain(65_500..65_540) {
-            assert_eq!(
-                envelope.verify_icrc(&vec![1; length]),
-                None,
-                "{length} bytes"
-            );
+            assert_eq!(ip_udp.verify_icrc(&vec![1; length]), None, "{length} bytes");
         }
     }
 }

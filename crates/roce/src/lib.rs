@@ -1,4 +1,5 @@
-//! Packets and protocol state machines. Time and packets are arguments: nothing here does I/O.
+//! RoCEv2 packets, and the state machines of the transport and the connection manager. Nothing here
+//! does I/O: packets and the time are passed in as arguments.
 
 #![forbid(unsafe_code)]
 

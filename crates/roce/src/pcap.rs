@@ -19,8 +19,8 @@ pub fn file_header() -> Vec<u8> {
 }
 
 /// Appends the record of a datagram. `time` counts from the Unix epoch.
-pub fn append_record(file: &mut Vec<u8>, time: Duration, envelope: &IpUdpHeader, datagram: &[u8]) {
-    let headers = envelope.headers(datagram.len());
+pub fn append_record(file: &mut Vec<u8>, time: Duration, ip_udp: &IpUdpHeader, datagram: &[u8]) {
+    let headers = ip_udp.headers(datagram.len());
     let length = (headers.len() + datagram.len()) as u32;
     let fields = [time.as_secs() as u32, time.subsec_nanos(), length, length];
     file.extend(fields.map(u32::to_le_bytes).as_flattened());

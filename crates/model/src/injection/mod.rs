@@ -1,5 +1,5 @@
-//! Faults that a user asks for, as plain data: what happens ([`FaultEffect`]), and to whom and when
-//! ([`Selection`]). docs/faults.md has the grammar.
+//! Injected faults as plain data: what goes wrong ([`FaultEffect`]), and where and when
+//! ([`Selection`]). docs/faults.md has the grammar of a spec.
 
 mod calls;
 mod parse;
@@ -24,7 +24,7 @@ use super::{CompletionOpcode, LinkLayer, Profile, QpType, Settings, Status};
 pub struct Injection {
     pub effect: FaultEffect,
     pub selection: Selection,
-    /// The spec without its spaces. It names the fault in messages and between processes.
+    /// The spec with its spaces removed. It identifies the fault in messages and between processes.
     text: String,
 }
 
@@ -35,33 +35,33 @@ pub enum FaultEffect {
         call: FaultableCall,
         errno: i32,
     },
-    /// A request of a send queue ends with this status.
+    /// A send WQE completes with this status.
     Request {
         kind: RequestKind,
         status: Status,
     },
-    /// A receive that a message lands in ends with this status.
+    /// The receive WQE that a message consumes completes with this status.
     Receive(Status),
     Drop,
     Duplicate,
     Reorder,
     Corrupt,
-    /// A packet is held back, and later ones pass it.
+    /// A packet is delayed, so that later ones overtake it.
     Delay(Duration),
     Latency(Duration),
-    /// In bits a second.
+    /// Limits the bandwidth, in bits per second.
     Bandwidth(u64),
-    /// For so long, or until it is brought up.
+    /// The port goes down for this long, or else until a `PortUp` fault.
     PortDown(Option<Duration>),
     PortUp,
     Fatal,
-    /// With this reason.
+    /// A connection request is rejected with this reason code.
     Reject(u16),
     Timeout,
     Disconnect,
 }
 
-/// Which requests of a send queue are meant.
+/// The send WQEs that a fault applies to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RequestKind {
     Any,
@@ -88,7 +88,7 @@ impl RequestKind {
         }
     }
 
-    /// Whether the request stays within the requester's adapter.
+    /// Whether the request sends no packet.
     pub fn is_local(self) -> bool {
         matches!(self, Self::Bind | Self::Invalidate)
     }
@@ -103,7 +103,7 @@ impl RequestKind {
         }
     }
 
-    /// Whether an adapter can end such a request with `status`, on a QP of this type.
+    /// Whether an adapter can complete such a request with `status` on a QP of this type.
     pub fn can_end_with(self, status: Status, qp_type: QpType) -> bool {
         match status {
             Status::Success | Status::LocalAccess => false,
@@ -123,7 +123,7 @@ impl RequestKind {
 }
 
 impl FaultEffect {
-    /// Whether it acts on packets, which shared memory has none of.
+    /// Whether the fault acts on packets, which the shared memory link does not have.
     pub fn needs_wire(self) -> bool {
         matches!(
             self,
@@ -131,7 +131,8 @@ impl FaultEffect {
         )
     }
 
-    /// Whether it comes of itself, and is not the outcome of something that the program does.
+    /// Whether the fault is an event of the port, the device or a connection, rather than the
+    /// outcome of one call or request.
     pub fn is_port_or_device_fault(self) -> bool {
         matches!(
             self,
@@ -143,26 +144,26 @@ impl FaultEffect {
 impl Injection {
     /// The longest spec, in bytes.
     pub const MAX_LEN: usize = 1024;
-    /// How many faults of receives a device can have armed at a time.
+    /// The most receive faults that a device can have armed at once.
     pub const MAX_RECEIVE_FAULTS: usize = 8;
 
-    /// A number that is the same wherever this spec is read: the FNV-1a hash of its text.
+    /// Identifies the spec across processes: the FNV-1a hash of its text.
     pub fn fingerprint(&self) -> u64 {
         let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
         self.text.bytes().fold(0xcbf2_9ce4_8422_2325, mix)
     }
 
-    /// Whether the seed makes a difference to it.
+    /// Whether the fault depends on the seed.
     pub fn is_random(&self) -> bool {
         self.selection.schedule.is_random() || self.effect == FaultEffect::Corrupt
     }
 
-    /// Whether it is a mishap that the clock sets off, and not a request.
+    /// Whether this is a port or device fault that a timer triggers, rather than a request.
     pub fn is_timed(&self) -> bool {
         self.effect.is_port_or_device_fault() && !self.selection.is_counted
     }
 
-    /// Refuses a fault that cannot fire on a device with these settings.
+    /// Rejects a fault that cannot fire on a device with these settings.
     pub fn check(&self, settings: &Settings) -> Result<(), BadSpec> {
         let profile = &settings.profile;
         let why = match (settings.link, profile.port.link_layer) {
@@ -181,7 +182,7 @@ impl Injection {
         (self.selection.device.as_ref()).is_none_or(|meant| meant == name)
     }
 
-    /// Refuses a fault that is for none of the devices with these names.
+    /// Rejects a fault that applies to none of the named devices.
     pub fn check_device(&self, names: &[&str]) -> Result<(), BadSpec> {
         match names.iter().any(|name| self.is_for_device(name)) {
             true => Ok(()),
@@ -195,14 +196,14 @@ impl Injection {
         BadSpec::new(&self.text, why)
     }
 
-    /// The refusal of this fault, because it can never fire.
+    /// The error for a fault that can never fire.
     pub fn never_fires(&self, why: impl fmt::Display) -> BadSpec {
         BadSpec::new(&self.text, parse::never(why))
     }
 }
 
 impl Injections {
-    /// Refuses faults that cannot fire, if devices with these settings and `names` start with them.
+    /// Rejects faults that could never fire if they were armed at start-up on the devices `names`.
     pub fn check(&self, settings: &Settings, names: &[&str]) -> Result<(), BadSpec> {
         let those =
             |is_meant: fn(FaultEffect) -> bool| self.0.iter().filter(move |it| is_meant(it.effect));

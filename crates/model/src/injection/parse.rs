@@ -1,4 +1,4 @@
-//! From the text of specs to faults.
+//! The parser of fault specs.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,7 +7,7 @@ use super::{FaultEffect, FaultSchedule, FaultableCall, Injection, RequestKind, S
 use crate::spelling::hint;
 use crate::{QpType, Status, text_file};
 
-/// The keys that say what goes wrong. A spec has one.
+/// The keys that say what goes wrong. A spec has exactly one of them.
 const EFFECTS: &[&str] = &[
     "call",
     "op",
@@ -27,10 +27,10 @@ const OTHERS: &[&str] = &[
     "errno", "status", "reason", "after", "for", "program", "device", "qp", "peer",
 ];
 
-/// The reason that `rdma_reject` gives.
+/// The reason code that `rdma_reject` sends: consumer reject.
 const CONSUMER_REJECT: u16 = 28;
 
-/// A spec that is refused.
+/// An invalid fault spec, and what is wrong with it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{spec:?}: {why}")]
 pub struct BadSpec {
@@ -51,7 +51,7 @@ pub(super) fn never(why: impl fmt::Display) -> String {
     format!("it can never fire: {why}")
 }
 
-/// Specs that lines or semicolons separate. `#` begins a comment.
+/// A list of specs, separated by line ends or semicolons. `#` begins a comment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Injections(pub Vec<Injection>);
 
@@ -115,7 +115,7 @@ fn parse(spec: &str) -> Result<Injection, String> {
     Ok(injection)
 }
 
-/// The keys that have not been used yet, with their values.
+/// The keys of a spec that the parser has not consumed yet, with their values.
 struct Fields<'a>(Vec<(&'static str, Option<&'a str>)>);
 
 impl<'a> Fields<'a> {
@@ -168,7 +168,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// Uses a key up, if it is there, and gives its value.
+    /// Consumes `key` if it is present, and returns its value if it has one.
     fn remove(&mut self, key: &str) -> Option<Option<&'a str>> {
         let at = self.0.iter().position(|(other, _)| *other == key)?;
         Some(self.0.remove(at).1)
@@ -203,8 +203,8 @@ impl<'a> Fields<'a> {
                 });
             }
             _ => {
-                let effect = self.optional(kind, |value| named_effect(kind, value))?;
-                return self.refine(effect.expect("the key was found"));
+                let effect = self.optional(kind, |value| parse_effect(kind, value))?;
+                return self.apply_options(effect.expect("the key was found"));
             }
         };
         if self.0.contains(&(kind, None)) {
@@ -217,8 +217,8 @@ impl<'a> Fields<'a> {
         Ok(packet)
     }
 
-    /// Replaces the defaults of `effect`.
-    fn refine(&mut self, mut effect: FaultEffect) -> Result<FaultEffect, String> {
+    /// Overrides the defaults of `effect` from keys such as `errno` and `status`.
+    fn apply_options(&mut self, mut effect: FaultEffect) -> Result<FaultEffect, String> {
         match &mut effect {
             FaultEffect::Call { errno, .. } => self.set(errno, "errno", values::errno)?,
             FaultEffect::Request { kind, status } => self.set(status, "status", |text| {
@@ -233,7 +233,9 @@ impl<'a> Fields<'a> {
                     )
                 })
             })?,
-            FaultEffect::PortDown(during) => *during = self.optional("for", values::some_time)?,
+            FaultEffect::PortDown(during) => {
+                *during = self.optional("for", values::nonzero_time)?
+            }
             FaultEffect::Reject(reason) => self.set(reason, "reason", values::reason)?,
             _ => {}
         }
@@ -252,7 +254,7 @@ impl<'a> Fields<'a> {
         Ok(())
     }
 
-    /// Takes the selectors that make sense for `effect`.
+    /// Consumes the selector keys that apply to `effect`.
     fn select(&mut self, effect: FaultEffect, selection: &mut Selection) -> Result<(), String> {
         selection.program = self.optional("program", values::name)?;
         selection.device = self.optional("device", values::name)?;
@@ -265,7 +267,7 @@ impl<'a> Fields<'a> {
             self.count(&mut selection.schedule)?;
         }
         if !is_timed {
-            selection.during = self.optional("for", values::some_time)?;
+            selection.during = self.optional("for", values::nonzero_time)?;
         }
         let has_qp = match effect {
             FaultEffect::Call { call, .. } => call.takes_qp(),
@@ -308,7 +310,7 @@ impl fmt::Display for Fields<'_> {
 }
 
 /// The effect that `kind=value` names, with its defaults.
-fn named_effect(kind: &str, value: &str) -> Result<FaultEffect, String> {
+fn parse_effect(kind: &str, value: &str) -> Result<FaultEffect, String> {
     let request = |kind| FaultEffect::Request {
         kind,
         status: Status::General,
@@ -338,8 +340,8 @@ fn named_effect(kind: &str, value: &str) -> Result<FaultEffect, String> {
                 ("recv", FaultEffect::Receive(Status::General)),
             ],
         ),
-        "delay" => values::some_time(value).map(FaultEffect::Delay),
-        "latency" => values::some_time(value).map(FaultEffect::Latency),
+        "delay" => values::nonzero_time(value).map(FaultEffect::Delay),
+        "latency" => values::nonzero_time(value).map(FaultEffect::Latency),
         "bandwidth" => values::rate(value).map(FaultEffect::Bandwidth),
         "port" => values::word(
             value,

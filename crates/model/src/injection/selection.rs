@@ -1,4 +1,5 @@
-//! Which occasions a fault takes: whose they are, when they come, and which of them by count.
+//! Selects when a fault fires: by program, device, QP or peer, by time, and by count. An occasion
+//! is a call, request or packet that the fault could apply to.
 
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ pub struct Selection {
     pub peer: Option<PeerChoice>,
     /// How long after its arming the fault begins to count occasions.
     pub after: Duration,
-    /// How long after that it ends.
+    /// How long the fault stays active from then on.
     pub during: Option<Duration>,
     pub schedule: FaultSchedule,
     /// Whether the spec has a count or a probability.
@@ -21,7 +22,7 @@ pub struct Selection {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QpChoice {
-    /// Its place, from 1, among the QPs that the process has created on the device.
+    /// The nth QP that the process has created on the device, counted from 1.
     Created(u64),
     Numbered(Qpn),
 }
@@ -32,16 +33,16 @@ pub enum PeerChoice {
     Qp(Qpn),
 }
 
-/// Picks among occasions that are numbered from 1.
+/// Which occasions a fault fires on. Occasions are numbered from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::FromBytes, zerocopy::IntoBytes)]
 #[repr(C)]
 pub struct FaultSchedule {
     pub first: u64,
     pub last: u64,
     pub every: u64,
-    /// The most that are picked.
+    /// The most times that the fault fires.
     pub times: u64,
-    /// The probability for each, out of [`FaultSchedule::CERTAIN`].
+    /// The probability of firing on each occasion, out of [`FaultSchedule::CERTAIN`].
     pub probability: u64,
 }
 
@@ -64,8 +65,8 @@ impl FaultSchedule {
         self.probability < Self::CERTAIN
     }
 
-    /// Whether occasion `nth` is picked, after `fired` earlier ones were. Its luck depends on nothing
-    /// but `seed` and `nth`, so any process can work it out.
+    /// Whether the fault fires on occasion `nth`, given that it has fired `fired` times. The random
+    /// draw depends only on `seed` and `nth`, so every process gets the same answer.
     pub fn fires_on(&self, seed: Seed, nth: u64, fired: u64) -> bool {
         (self.first..=self.last).contains(&nth)
             && (nth - self.first).is_multiple_of(self.every)

@@ -1,4 +1,4 @@
-//! The values of a spec's keys. Each error completes "KEY is VALUE: ".
+//! Parsers for the values in a spec. Each error message completes "KEY is VALUE: ".
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -9,10 +9,10 @@ use crate::{Qpn, QpnBlock, Status};
 
 type Result<T> = std::result::Result<T, String>;
 
-/// A year. No sum of an instant and a few of these overflows.
-const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+/// The longest time, a year. Adding a few of these to an `Instant` cannot overflow.
+const MAX_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
 
-/// The meaning of one of a few words.
+/// Looks `text` up in a list of keywords, ignoring case.
 pub fn word<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T> {
     let found = words
         .iter()
@@ -47,7 +47,7 @@ pub fn counts(text: &str) -> Result<(u64, u64)> {
     range.ok_or_else(|| "it must be a count from 1 up, or a range such as 3..5 or 3..".into())
 }
 
-/// A number that is not negative, and what follows it.
+/// Splits a non-negative number from the unit that follows it.
 fn quantity(text: &str) -> Option<(f64, &str)> {
     let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
     let amount = text[..text.len() - unit.len()].parse().ok()?;
@@ -57,7 +57,7 @@ fn quantity(text: &str) -> Option<(f64, &str)> {
 pub fn probability(text: &str) -> Result<u64> {
     let share = match quantity(text) {
         Some((percent @ ..=100.0, "%")) => percent / 100.0,
-        // A bare 1 could be either all or a hundredth.
+        // A bare 1 is rejected, because it could mean either 100% or 1%.
         Some((share @ ..1.0, "")) => share,
         _ => return Err("it must be a percentage up to 100%, such as 5% or 0.1%".into()),
     };
@@ -79,15 +79,15 @@ pub fn time(text: &str) -> Result<Duration> {
     });
     let seconds = seconds.ok_or("it must be a time in ns, us, ms, s or min, such as 10ms")?;
     let time = Duration::try_from_secs_f64(seconds).ok();
-    (time.filter(|time| *time <= LONGEST)).ok_or_else(|| "it must be at most a year".into())
+    (time.filter(|time| *time <= MAX_TIME)).ok_or_else(|| "it must be at most a year".into())
 }
 
-pub fn some_time(text: &str) -> Result<Duration> {
+pub fn nonzero_time(text: &str) -> Result<Duration> {
     let time = Some(time(text)?).filter(|time| !time.is_zero());
     time.ok_or_else(|| "the fault could never fire".into())
 }
 
-/// In bits a second. Case tells `MB/s` from `Mb/s`.
+/// Parses a rate into bits per second. The case of the B distinguishes `MB/s` from `Mb/s`.
 pub fn rate(text: &str) -> Result<u64> {
     let bits = quantity(text).and_then(|(amount, unit)| {
         let (scale, unit) = match unit.split_at_checked(1)? {
@@ -134,7 +134,7 @@ fn short_name(status: Status) -> String {
     status.to_string().split_off("IBV_WC_".len())
 }
 
-/// One of the statuses that `is_possible`, by its name or number.
+/// Parses a status by its name or number, and accepts only those for which `is_possible` holds.
 pub fn status(text: &str, is_possible: impl Fn(Status) -> bool) -> Result<Status> {
     let all = (0..32).filter_map(|number| Status::try_from(number).ok());
     let possible: Vec<_> = all.filter(|status| is_possible(*status)).collect();
@@ -158,7 +158,7 @@ fn qpn(text: &str) -> Option<Qpn> {
     Some(Qpn::new(number as u32))
 }
 
-/// No QP of ours has a number in the first block, which leaves those for counting.
+/// No softverbs QP has a number in block 0, so such a number means the nth QP created.
 pub fn qp(text: &str) -> Result<QpChoice> {
     match qpn(text).filter(|qpn| qpn.get() > 0) {
         Some(qpn) if qpn.block() == QpnBlock(0) => Ok(QpChoice::Created(qpn.get().into())),

@@ -1,4 +1,4 @@
-//! Finding a profile by its name or path, and reading it with those that it extends.
+//! Finds a profile by its name or path, and loads it on top of the profiles that it extends.
 
 use std::fmt::Display;
 use std::ops::Range;
@@ -19,7 +19,7 @@ macro_rules! built_in {
     };
 }
 
-/// Each name, with its file.
+/// The name and the text of each built-in profile.
 pub const BUILT_IN: [(&str, &str); 7] = built_in![
     "mthca-memfull",
     "mthca-memfull-late",
@@ -33,7 +33,7 @@ const TOP_KEYS: [&str; 3] = ["version", "extends", "description"];
 const LONGEST_FILE: u64 = 1 << 20;
 const LONGEST_CHAIN: usize = 16;
 
-/// A built-in profile by its name, or a file by its path.
+/// Loads a built-in profile by its name, or a file by its path.
 impl FromStr for Profile {
     type Err = FileError;
 
@@ -43,18 +43,18 @@ impl FromStr for Profile {
 }
 
 impl Profile {
-    /// Whether this stands for a file, and not for a built-in profile.
+    /// Whether the argument is the path of a file, rather than the name of a built-in profile.
     pub fn is_path(name_or_path: &str) -> bool {
         name_or_path.contains(['/', '.'])
     }
 
-    /// Reads the text of a file. A path that it extends is taken from the working directory.
+    /// Loads a profile from text. A relative path in `extends` starts at the working directory.
     pub fn from_toml(text: &str) -> Result<Self, FileError> {
-        Source::parse(text)?.read(&[])
+        ProfileFile::parse(text)?.read(&[])
     }
 }
 
-/// `chain` has the files that extend it, the nearest last.
+/// Loads the profile `name`. `chain` lists the files that extend it, with the nearest last.
 fn find(name: &str, chain: &[PathBuf]) -> Result<Profile, FileError> {
     if Profile::is_path(name) {
         let beside = chain.last().and_then(|file| file.parent());
@@ -62,7 +62,7 @@ fn find(name: &str, chain: &[PathBuf]) -> Result<Profile, FileError> {
     }
     let names = BUILT_IN.map(|(name, _)| name);
     match BUILT_IN.iter().find(|(known, _)| *known == name) {
-        Some((_, text)) => Source::parse(text)?.read(&[]),
+        Some((_, text)) => ProfileFile::parse(text)?.read(&[]),
         None => Err(FileError::from(format!(
             "it must be one of {}, or a path with a '/' or a '.' in it{}",
             names.join(", "),
@@ -73,7 +73,7 @@ fn find(name: &str, chain: &[PathBuf]) -> Result<Profile, FileError> {
 
 fn open(path: &Path, chain: &[PathBuf]) -> Result<Profile, FileError> {
     let text = text_file::read(path, LONGEST_FILE)?;
-    // A pipe has no such path.
+    // A pipe has no canonical path.
     let path = path.canonicalize().unwrap_or_else(|_| path.into());
     if chain.contains(&path) {
         return Err("the profiles extend each other in a circle"
@@ -82,7 +82,7 @@ fn open(path: &Path, chain: &[PathBuf]) -> Result<Profile, FileError> {
     } else if chain.len() == LONGEST_CHAIN {
         return Err(format!("more than {LONGEST_CHAIN} files extend each other").into());
     }
-    Source::parse(&text)?.read(&[chain, &[path]].concat())
+    ProfileFile::parse(&text)?.read(&[chain, &[path]].concat())
 }
 
 fn line_of(text: &str, offset: usize) -> usize {
@@ -90,15 +90,15 @@ fn line_of(text: &str, offset: usize) -> usize {
     1 + before.filter(|byte| *byte == b'\n').count()
 }
 
-/// A file's text, and what it says as TOML.
-struct Source<'a> {
+/// The text of a profile, and its parsed TOML with the position of each key and value.
+struct ProfileFile<'a> {
     text: &'a str,
     top: DeTable<'a>,
 }
 
 type Value<'a> = Spanned<DeValue<'a>>;
 
-impl<'a> Source<'a> {
+impl<'a> ProfileFile<'a> {
     fn parse(text: &'a str) -> Result<Self, FileError> {
         let top = DeTable::parse(text).map_err(|error| {
             let line = error.span().map(|span| line_of(text, span.start));
@@ -122,9 +122,9 @@ impl<'a> Source<'a> {
         let mut profile = match self.top.get("extends") {
             Some(base) => {
                 let name = base.get_ref().as_str();
-                let name =
-                    name.ok_or_else(|| self.refuse("extends", base, "it must be text in quotes"))?;
-                find(name, chain).map_err(|why| self.refuse("extends", base, why))?
+                let name = name
+                    .ok_or_else(|| self.bad_value("extends", base, "it must be text in quotes"))?;
+                find(name, chain).map_err(|why| self.bad_value("extends", base, why))?
             }
             None => Profile::default(),
         };
@@ -132,11 +132,11 @@ impl<'a> Source<'a> {
             self.set("description", Field::Word(&mut profile.description), value)?;
         }
         self.read_tables(&mut profile)?;
-        self.fit_list(&mut profile)?;
+        self.fit_max_sge(&mut profile)?;
         Ok(profile)
     }
 
-    /// It comes first, since a newer file may have any keys.
+    /// Checks the version before anything else, because a newer file may have unknown keys.
     fn check_version(&self) -> Result<(), FileError> {
         let missing = format!("the file must begin with `version = {VERSION}`");
         let value = self
@@ -144,7 +144,7 @@ impl<'a> Source<'a> {
             .get("version")
             .ok_or_else(|| self.at(0..0, missing))?;
         text_file::check_version(keys::whole_number(value.get_ref()), VERSION)
-            .map_err(|why| self.refuse("version", value, why))
+            .map_err(|why| self.bad_value("version", value, why))
     }
 
     fn read_tables(&self, profile: &mut Profile) -> Result<(), FileError> {
@@ -157,14 +157,14 @@ impl<'a> Source<'a> {
                 let known = TOP_KEYS
                     .into_iter()
                     .chain(tables.iter().map(|(name, _)| *name));
-                return Err(self.unknown(name, known, &tables));
+                return Err(self.unknown_key(name, known, &tables));
             };
             let not_a_table =
                 || self.at(name.span(), format!("[{}] must be a table", name.get_ref()));
             for (key, value) in in_order(value.get_ref().as_table().ok_or_else(not_a_table)?) {
                 let keys = &tables[place].1;
                 let Some(at) = keys.iter().position(|(known, _)| known == key.get_ref()) else {
-                    return Err(self.unknown(key, keys.iter().map(|(key, _)| *key), &tables));
+                    return Err(self.unknown_key(key, keys.iter().map(|(key, _)| *key), &tables));
                 };
                 self.set(key.get_ref(), tables[place].1.remove(at).1, value)?;
             }
@@ -172,9 +172,9 @@ impl<'a> Source<'a> {
         Ok(())
     }
 
-    /// Makes sure that `max_sge` can be created. A file that sets the largest entry, and no
-    /// `max_sge`, gets what fits.
-    fn fit_list(&self, profile: &mut Profile) -> Result<(), FileError> {
+    /// Makes sure that a QP with `max_sge` SGEs can be created. If a file sets the largest WQE size
+    /// but not `max_sge`, then `max_sge` becomes as many as fit.
+    fn fit_max_sge(&self, profile: &mut Profile) -> Result<(), FileError> {
         let given = |table, key| self.top.get(table)?.get_ref().get(key);
         let (size, most) = (profile.wqe.max_size, profile.wqe.max_sges());
         let sges = &mut profile.limits.max_sge;
@@ -183,7 +183,7 @@ impl<'a> Source<'a> {
                 self.top.get("entry").map_or(0..0, Spanned::span),
                 format!("an entry of {size} bytes has no room for a list behind its headers"),
             )),
-            (Some(value), _) if *sges > most => Err(self.refuse(
+            (Some(value), _) if *sges > most => Err(self.bad_value(
                 "max_sge",
                 value,
                 format!("an entry of {size} bytes holds only {most}; raise max_size in [entry]"),
@@ -202,11 +202,11 @@ impl<'a> Source<'a> {
     fn set(&self, key: &str, field: Field<'_>, value: &Value<'_>) -> Result<(), FileError> {
         field
             .read(value.get_ref())
-            .map_err(|why| self.refuse(key, value, why))
+            .map_err(|why| self.bad_value(key, value, why))
     }
 
     /// Says where a stray key belongs, or which of the `known` ones may be meant.
-    fn unknown(
+    fn unknown_key(
         &self,
         key: &Spanned<impl AsRef<str>>,
         known: impl Iterator<Item = &'static str>,
@@ -222,7 +222,7 @@ impl<'a> Source<'a> {
         self.at(key.span(), cause)
     }
 
-    fn refuse(&self, key: &str, value: &Value<'_>, why: impl Display) -> FileError {
+    fn bad_value(&self, key: &str, value: &Value<'_>, why: impl Display) -> FileError {
         let written = match value.get_ref() {
             DeValue::String(text) => format!("{text:?}"),
             DeValue::Table(_) => "a table".into(),

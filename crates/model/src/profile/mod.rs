@@ -1,15 +1,17 @@
-//! Which adapter a device is: its ids, its port, its limits, its features and its quirks.
+//! Profiles. A profile describes the adapter that a device imitates: its ids, port, limits,
+//! features and quirks.
 //!
-//! [`keys`] is the file format, [`mod@file`] finds and reads files, and [`wqe`] derives a QP's
-//! capacities. The profiles in `built_in` are files like any other.
+//! The structures here also define the file format: each is a TOML table, and each field a key. A
+//! key that `ibv_devinfo -v` prints has the same name as there. The profiles in `built_in` are
+//! ordinary files in that format.
 
-mod entry;
 mod file;
 mod keys;
-mod words;
+mod text_values;
+mod wqe;
 
-pub use entry::{WidestOperation, WqeLayout};
-pub use words::{Label, Speed};
+pub use text_values::{Label, Speed};
+pub use wqe::{WidestOperation, WqeLayout};
 pub use {file::BUILT_IN, keys::quoted};
 
 use super::settings::DeviceName;
@@ -20,7 +22,7 @@ pub struct Profile {
     pub description: Label,
     pub identity: DeviceIdentity,
     pub port: PortProfile,
-    /// The adapter's own. A device has those of [`Limits::clamped`].
+    /// The limits of the real adapter. The device lowers them with [`Limits::clamped`].
     pub limits: Limits,
     pub wqe: WqeLayout,
     pub features: Features,
@@ -44,7 +46,7 @@ pub struct PortProfile {
     pub link_layer: LinkLayer,
     /// Whether each address of an Ethernet port has a RoCE v1 GID before its v2 one.
     pub roce_v1: bool,
-    /// 0 leaves one entry empty.
+    /// With 0, the table is one entry longer than the port needs.
     pub gid_tbl_len: u32,
     pub max_mtu: u32,
     pub max_msg_sz: u32,
@@ -80,8 +82,8 @@ pub struct Quirks {
     pub checks_ud_opcodes: bool,
 }
 
-/// Masks for the flags that the device reports. It reports a flag if it has the feature, and the
-/// mask has the flag.
+/// Masks for the capability flags. The device reports a flag only if it has the feature and the
+/// mask includes the flag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Advertised {
     pub device_cap_flags: u32,
@@ -104,7 +106,7 @@ impl Advertised {
 }
 
 impl PortProfile {
-    /// Each number of lanes, with its `active_width`.
+    /// The `active_width` code for each number of lanes.
     const WIDTHS: [(u32, u8); 5] = [(1, 1), (2, 16), (4, 2), (8, 4), (12, 8)];
 
     pub const DEFAULT: Self = Self {
@@ -122,16 +124,16 @@ impl PortProfile {
         found.map_or(0, |(_, width)| *width)
     }
 
-    /// In units of 100 Mb/s.
+    /// The port's data rate, in units of 100 Mb/s.
     pub fn rate(&self) -> u32 {
         self.lanes * self.speed.rate
     }
 }
 
-/// The device of softverbs itself, which has every feature and no quirk.
+/// The default profile, which has every feature and no quirk.
 impl Default for Profile {
     fn default() -> Self {
-        // A locally administered OUI, which no client takes for a vendor that it has special code for.
+        // A locally administered OUI, so that no client enables its code for a specific vendor.
         const VENDOR: u32 = 0x02_5356;
         Self {
             description: Label::of("softverbs itself: every feature, and no quirk"),
@@ -168,7 +170,7 @@ impl Default for Profile {
     }
 }
 
-/// Refuses a feature that the profile lacks.
+/// Fails with `EOPNOTSUPP` if the profile lacks a feature.
 #[macro_export]
 macro_rules! require {
     ($has:expr, $what:literal) => {
@@ -204,7 +206,7 @@ impl Profile {
         Error::check_range("max_send_wr", wanted.sends, 0, limits.max_qp_wr)?;
         Error::check_range("max_recv_wr", wanted.receives, 0, limits.max_qp_wr)?;
         Error::check_range("max_send_sge", wanted.send_sges, 0, limits.max_sge)?;
-        // Programs make their next QP from what the last was granted.
+        // Accept a rounded-up value, because programs create a QP from what the last was granted.
         let longest = wqe.granted_receive_sges(limits.max_sge);
         Error::check_range("max_recv_sge", wanted.receive_sges, 0, longest)?;
         let wanted = Capacities {
@@ -215,8 +217,8 @@ impl Profile {
         wqe.grant(qp_type, wanted, limits.max_qp_wr)
     }
 
-    /// Refuses a request, with a list of `sges` pieces, that the adapter cannot carry out. Where the
-    /// operation is a plain send or a write, this compiles to nothing.
+    /// Rejects an operation with `sges` SGEs that the adapter does not support. For a plain send or
+    /// a write, this compiles to nothing.
     #[inline(always)]
     pub fn check_operation(&self, operation: &Operation, sges: usize) -> Result<()> {
         let features = &self.features;

@@ -24,7 +24,7 @@ fn mistake(text: &str) -> String {
     Profile::from_toml(text).unwrap_err().to_string()
 }
 
-/// The built-in profiles, and files with any entry that loads.
+/// Generates the built-in profiles, and profiles with any valid WQE layout.
 fn profiles() -> impl Strategy<Value = Profile> {
     let sizes = (16..300u32, 16..=4096u32, 0..130u32);
     let headers = (0..200u32, 0..200u32, 0..20u32, 0..130u32);

@@ -5,7 +5,7 @@ use softverbs_model::{Gid, Psn, Qpn};
 
 /// Something that is laid out as a sequence of bit fields.
 pub(super) trait Layout {
-    /// Shows each field to `cursor`, in wire order.
+    /// Passes each field to `cursor`, in wire order.
     fn fields(&mut self, cursor: &mut Cursor<'_>);
 }
 
@@ -73,7 +73,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// The next `width` bits are `value`. Bits of the value above `width` are not written.
+    /// Reads or writes `value` as the next `width` bits. Higher bits of the value are not written.
     pub(super) fn field<T: Field>(&mut self, value: &mut T, width: usize) {
         let positions = self.bit..self.bit + width;
         match &mut self.bytes {
@@ -91,15 +91,15 @@ impl<'a> Cursor<'a> {
         self.bit += width;
     }
 
-    /// The next `width` bits are those of `value` from bit `shift` up: one piece of a field that
-    /// is scattered over a message.
-    pub(super) fn piece(&mut self, value: &mut u32, shift: usize, width: usize) {
-        let mut piece = *value >> shift;
-        self.field(&mut piece, width);
-        *value |= piece << shift;
+    /// Reads or writes bits `shift..shift + width` of `value`, for a field that is split over
+    /// several places in a message.
+    pub(super) fn split_field(&mut self, value: &mut u32, shift: usize, width: usize) {
+        let mut split_field = *value >> shift;
+        self.field(&mut split_field, width);
+        *value |= split_field << shift;
     }
 
-    /// The next bytes are `value`. The cursor must be at a byte boundary.
+    /// Reads or writes `value` as the next bytes. The cursor must be at a byte boundary.
     pub(super) fn bytes(&mut self, value: &mut [u8]) {
         let range = self.bit / 8..self.bit / 8 + value.len();
         match &mut self.bytes {
@@ -109,12 +109,12 @@ impl<'a> Cursor<'a> {
         self.bit += value.len() * 8;
     }
 
-    /// The next `width` bits are reserved or unused: sent as zero, and ignored on arrival.
+    /// Skips `width` reserved or unused bits, which are sent as zero and ignored on arrival.
     pub(super) fn skip(&mut self, width: usize) {
         self.bit += width;
     }
 
-    /// How many bits have been passed.
+    /// How many bits have been read or written.
     pub(super) fn position(&self) -> usize {
         self.bit
     }

@@ -1,4 +1,5 @@
-//! One end of one connection or service look-up: the states of the specification's chapter 12.
+//! The state machine of one end of a connection or a SIDR look-up (InfiniBand specification,
+//! chapter 12).
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -6,24 +7,24 @@ use std::time::{Duration, Instant};
 use super::liveness::Process;
 use super::mad::{CmMessage, Mad};
 use super::message::{
-    CmRep, CmTransportType, CommId, Confirmation, Disconnect, Ids, Padded, Receipt, Reject,
+    CmRep, CmTransportType, CommId, Confirmation, Disconnect, Ids, Mra, Padded, Reject,
     RejectReason, SidrRep, Subject,
 };
 use super::retry::{CmTimeouts, Retry, timeout};
 use super::{CmOutput, CmProtocolEvent, WrongState};
 use softverbs_model::Qpn;
 
-/// What we ask for in an MRA: 69 s, as Linux does.
+/// The service timeout in our MRAs: 69 s, which is Linux's `CMA_CM_MRA_SETTING`.
 const SERVICE_TIMEOUT: u8 = 24;
 
-/// How long packets of a closed connection may still be on their way: 2.1 s.
+/// How long packets of a closed connection may still be in flight: 2.1 s.
 const TIME_WAIT: u8 = 19;
 
-/// How long a final answer is kept, in case it was lost and the question is asked again.
+/// How long a REJ or SIDR_REP is kept, in case it is lost and the request is retransmitted.
 const LINGER: Duration = Duration::from_secs(20);
 
-/// How long a request waits to be sent again, after it has found the peer's port closed.
-const SECOND_CHANCE: Duration = Duration::from_millis(250);
+/// How long to wait before retransmitting a request that found the peer's UDP port closed.
+const BOUNCE_RETRY_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
@@ -37,13 +38,13 @@ pub(super) enum State {
     TimeWait,
     LookupSent,
     LookupReceived,
-    /// We refused a request or answered a look-up.
+    /// We rejected a REQ or answered a SIDR_REQ, and keep the answer for duplicates.
     Answered,
-    /// Nothing is left to do or to remember.
+    /// The connection can be forgotten.
     Closed,
 }
 
-/// The time of a step, and where its results go.
+/// The current time, and the queue for the outputs of one state transition.
 pub(super) struct Step<'a, A> {
     pub(super) now: Instant,
     pub(super) outputs: &'a mut VecDeque<CmOutput<A>>,
@@ -62,16 +63,16 @@ pub(super) struct Connection<A> {
     local_qpn: Qpn,
     guid: u64,
     transaction: u64,
-    patience: CmTimeouts,
-    /// Our latest message, to repeat on a time-out or for a duplicate.
+    timeouts: CmTimeouts,
+    /// Our latest message, which is retransmitted on a timeout or in answer to a duplicate.
     latest: Option<Box<Mad>>,
     retry: Option<Retry>,
-    /// Whether our request has found the peer's port closed.
+    /// Whether our request has already found the peer's UDP port closed once.
     has_bounced: bool,
 }
 
 impl<A: Copy> Connection<A> {
-    /// The transaction id of an exchange that we open.
+    /// The transaction id of an exchange that this end starts.
     fn own_transaction(id: CommId) -> u64 {
         id.0.into()
     }
@@ -88,15 +89,15 @@ impl<A: Copy> Connection<A> {
             local_qpn: Qpn::default(),
             guid,
             transaction: Self::own_transaction(ids.local),
-            patience: CmTimeouts::DEFAULT,
+            timeouts: CmTimeouts::DEFAULT,
             latest: None,
             retry: None,
             has_bounced: false,
         }
     }
 
-    /// The active end, which sends the REQ or SIDR_REQ `message`.
-    pub(super) fn call(
+    /// Creates the active end, and sends `message`, which is a REQ or SIDR_REQ.
+    pub(super) fn active(
         step: &mut Step<'_, A>,
         peer: A,
         guid: u64,
@@ -108,17 +109,17 @@ impl<A: Copy> Connection<A> {
             connection.state = State::RequestSent;
             connection.local_qpn = request.qpn;
             connection.transport = request.transport;
-            connection.patience = CmTimeouts {
+            connection.timeouts = CmTimeouts {
                 timeout: request.remote_response_timeout,
                 retries: request.max_retries,
             };
         }
-        connection.ask(step, connection.state, message, modifier);
+        connection.send_and_wait(step, connection.state, message, modifier);
         connection
     }
 
-    /// The passive end, which got the REQ or SIDR_REQ `mad`.
-    pub(super) fn called(id: CommId, peer: A, guid: u64, mad: &Mad) -> Self {
+    /// Creates the passive end for `mad`, which is a REQ or SIDR_REQ.
+    pub(super) fn passive(id: CommId, peer: A, guid: u64, mad: &Mad) -> Self {
         let ids = Ids {
             local: id,
             remote: mad.message.ids().local,
@@ -130,7 +131,7 @@ impl<A: Copy> Connection<A> {
             connection.remote_guid = Some(request.guid);
             connection.remote_qpn = Some(request.qpn);
             connection.transport = request.transport;
-            connection.patience = CmTimeouts {
+            connection.timeouts = CmTimeouts {
                 timeout: request.local_response_timeout,
                 retries: request.max_retries,
             };
@@ -138,7 +139,7 @@ impl<A: Copy> Connection<A> {
         connection
     }
 
-    /// The peer and its QP, while that belongs to this connection.
+    /// The peer and its QP number, in the states in which that QP belongs to this connection.
     pub(super) fn held_qp(&self) -> Option<(A, Qpn)> {
         use State::{Established, ReplyReceived, ReplySent, RequestReceived};
         let holds = matches!(
@@ -148,23 +149,24 @@ impl<A: Copy> Connection<A> {
         Some((self.peer, self.remote_qpn.filter(|_| holds)?))
     }
 
-    /// The peer's process, while its death would be news to the program.
+    /// The peer's process, in the states in which the program must be told if it dies.
     pub(super) fn awaited_process(&self) -> Option<Process<A>> {
         let awaits = self.held_qp().is_some() || self.state == State::DisconnectSent;
         Some((self.peer, self.remote_guid.filter(|_| awaits)?))
     }
 
-    /// Our REQ or SIDR_REQ has found the peer's port closed. A kernel's is always open, but a server
-    /// of ours opens it only when it listens, and may have told its port just before. So only the second
-    /// time counts as the refusal that a kernel would send.
+    /// Handles an ICMP "port unreachable" for our REQ or SIDR_REQ. A kernel's RoCE port is always
+    /// open, but a softverbs server opens it only when it listens, and may have published its
+    /// address just before that. So only the second such error counts as the REJ that a kernel
+    /// would send.
     pub(super) fn request_bounced(&mut self, step: &mut Step<'_, A>) {
         if !matches!(self.state, State::RequestSent | State::LookupSent) {
             return;
         }
         if !std::mem::replace(&mut self.has_bounced, true) {
-            self.deadline = Some(step.now + SECOND_CHANCE);
-        } else if let Some(refusal) = self.latest().and_then(Mad::rejection) {
-            self.receive(step, refusal);
+            self.deadline = Some(step.now + BOUNCE_RETRY_DELAY);
+        } else if let Some(rejection) = self.latest().and_then(Mad::rejection) {
+            self.receive(step, rejection);
         }
     }
 
@@ -181,14 +183,14 @@ impl<A: Copy> Connection<A> {
             guid: self.guid,
             ..reply
         };
-        self.ask(step, State::ReplySent, CmMessage::Rep(reply), modifier);
+        self.send_and_wait(step, State::ReplySent, CmMessage::Rep(reply), modifier);
         Ok(())
     }
 
     pub(super) fn confirm(&mut self, step: &mut Step<'_, A>) -> Result<(), WrongState> {
         self.require(State::ReplyReceived)?;
         self.enter(step, State::Established);
-        self.say(step, CmMessage::Rtu(self.confirmation()), 0);
+        self.send(step, CmMessage::Rtu(self.confirmation()), 0);
         Ok(())
     }
 
@@ -220,12 +222,12 @@ impl<A: Copy> Connection<A> {
             ..Default::default()
         };
         if reason == RejectReason::TIMEOUT {
-            // Linux finds the withdrawn request by this.
+            // Linux finds the withdrawn request by the GUID in the additional reject information.
             reject.info_length = 8;
             reject.info.0[..8].copy_from_slice(&self.guid.to_be_bytes());
         }
         self.enter(step, next);
-        self.say(step, CmMessage::Rej(reject), 0);
+        self.send(step, CmMessage::Rej(reject), 0);
         Ok(())
     }
 
@@ -240,7 +242,7 @@ impl<A: Copy> Connection<A> {
             request_id: self.ids.remote,
             ..reply
         };
-        self.say(step, CmMessage::SidrRep(reply), 0);
+        self.send(step, CmMessage::SidrRep(reply), 0);
         Ok(())
     }
 
@@ -253,18 +255,18 @@ impl<A: Copy> Connection<A> {
                     remote_qpn,
                     ..Default::default()
                 };
-                self.ask(step, State::DisconnectSent, CmMessage::Dreq(request), 0);
+                self.send_and_wait(step, State::DisconnectSent, CmMessage::Dreq(request), 0);
             }
             (State::DisconnectReceived, _) => {
                 self.enter(step, State::TimeWait);
-                self.say(step, CmMessage::Drep(self.confirmation()), 0);
+                self.send(step, CmMessage::Drep(self.confirmation()), 0);
             }
             _ => return Err(WrongState),
         }
         Ok(())
     }
 
-    /// The program has no more use for the connection: says whatever goodbye is due.
+    /// Sends the REJ, DREQ, DREP or SIDR_REP that ends the connection from its current state.
     pub(super) fn close(&mut self, step: &mut Step<'_, A>) -> Result<(), WrongState> {
         match self.state {
             State::RequestSent => self.reject(step, RejectReason::TIMEOUT, Padded::default()),
@@ -285,8 +287,8 @@ impl<A: Copy> Connection<A> {
         self.latest.as_deref()
     }
 
-    /// The peer is known to be dead: reports the goodbye that its kernel would have sent.
-    pub(super) fn orphan(&mut self, step: &mut Step<'_, A>) {
+    /// Handles the death of the peer, by reporting the message that its kernel would have sent.
+    pub(super) fn peer_died(&mut self, step: &mut Step<'_, A>) {
         let rejected = |reason| Some(CmProtocolEvent::Rejected(reason, Padded::default()));
         let (next, event) = match self.state {
             State::RequestSent | State::ReplySent | State::ReplyReceived => {
@@ -310,13 +312,13 @@ impl<A: Copy> Connection<A> {
         }
     }
 
-    /// The deadline has come.
+    /// Handles the deadline: retransmits, gives up, or ends the time-wait.
     pub(super) fn expire(&mut self, step: &mut Step<'_, A>) {
         if let Some(retry) = &mut self.retry
             && retry.again(step.now)
         {
             self.deadline = Some(step.now + retry.interval());
-            return self.repeat(step);
+            return self.retransmit(step);
         }
         let (next, event) = match self.state {
             State::DisconnectSent => (State::TimeWait, CmProtocolEvent::DisconnectTimedOut),
@@ -328,13 +330,13 @@ impl<A: Copy> Connection<A> {
         self.report(step, event);
     }
 
-    /// Takes a message that is addressed to this connection.
+    /// Processes a message that is addressed to this connection.
     pub(super) fn receive(&mut self, step: &mut Step<'_, A>, mad: Mad) {
         match (self.state, mad.message) {
-            (State::RequestReceived, CmMessage::Req(_)) => self.stall(step, Subject::Request),
-            (State::ReplyReceived, CmMessage::Rep(_)) => self.stall(step, Subject::Reply),
+            (State::RequestReceived, CmMessage::Req(_)) => self.send_mra(step, Subject::Request),
+            (State::ReplyReceived, CmMessage::Rep(_)) => self.send_mra(step, Subject::Reply),
             (State::ReplySent | State::Answered, CmMessage::Req(_) | CmMessage::SidrReq(_))
-            | (State::Established, CmMessage::Rep(_)) => self.repeat(step),
+            | (State::Established, CmMessage::Rep(_)) => self.retransmit(step),
             (State::RequestSent, CmMessage::Rep(reply)) => {
                 self.ids.remote = reply.ids.local;
                 self.remote_guid = Some(reply.guid);
@@ -342,9 +344,9 @@ impl<A: Copy> Connection<A> {
                 self.enter(step, State::ReplyReceived);
                 self.report(step, CmProtocolEvent::Accepted(reply, mad.modifier));
             }
-            (_, CmMessage::Mra(receipt)) if self.awaits_answer_to(receipt.subject) => {
+            (_, CmMessage::Mra(mra)) if self.awaits_answer_to(mra.subject) => {
                 if let Some(retry) = &mut self.retry {
-                    retry.extend(step.now, receipt.service_timeout);
+                    retry.extend(step.now, mra.service_timeout);
                 }
             }
             (State::ReplySent, CmMessage::Rtu(_)) => {
@@ -382,7 +384,7 @@ impl<A: Copy> Connection<A> {
                 self.enter(step, State::Closed);
                 self.report(step, CmProtocolEvent::LookupAnswered(reply));
             }
-            // A duplicate, or a message that was overtaken.
+            // Ignore a duplicate, or a message that a later one has overtaken.
             _ => {}
         }
     }
@@ -404,7 +406,7 @@ impl<A: Copy> Connection<A> {
                     self.report(step, CmProtocolEvent::Disconnected);
                 }
                 self.transaction = transaction;
-                self.say(step, CmMessage::Drep(self.confirmation()), 0);
+                self.send(step, CmMessage::Drep(self.confirmation()), 0);
             }
             _ => {}
         }
@@ -436,39 +438,45 @@ impl<A: Copy> Connection<A> {
         };
     }
 
-    /// Sends a message that needs an answer, and waits for that in `state`.
-    fn ask(&mut self, step: &mut Step<'_, A>, state: State, message: CmMessage, modifier: u32) {
+    /// Sends a message that needs an answer, and waits for the answer in `state`.
+    fn send_and_wait(
+        &mut self,
+        step: &mut Step<'_, A>,
+        state: State,
+        message: CmMessage,
+        modifier: u32,
+    ) {
         self.enter(step, state);
-        let retry = self.retry.insert(Retry::new(self.patience));
+        let retry = self.retry.insert(Retry::new(self.timeouts));
         self.deadline = Some(step.now + retry.interval());
-        self.say(step, message, modifier);
+        self.send(step, message, modifier);
     }
 
-    fn say(&mut self, step: &mut Step<'_, A>, message: CmMessage, modifier: u32) {
+    fn send(&mut self, step: &mut Step<'_, A>, message: CmMessage, modifier: u32) {
         self.latest = Some(Box::new(Mad {
             transaction: self.transaction,
             modifier,
             message,
         }));
-        self.repeat(step);
+        self.retransmit(step);
     }
 
-    fn repeat(&self, step: &mut Step<'_, A>) {
+    fn retransmit(&self, step: &mut Step<'_, A>) {
         if let Some(mad) = &self.latest {
             step.outputs
                 .push_back(CmOutput::Send(self.peer, Mad::clone(mad)));
         }
     }
 
-    /// Answers a duplicate of a message that the program is still thinking about.
-    fn stall(&mut self, step: &mut Step<'_, A>, subject: Subject) {
-        let receipt = Receipt {
+    /// Answers a duplicate REQ or REP with an MRA, because the program has not responded to it yet.
+    fn send_mra(&mut self, step: &mut Step<'_, A>, subject: Subject) {
+        let mra = Mra {
             ids: self.ids,
             subject,
             service_timeout: SERVICE_TIMEOUT,
             ..Default::default()
         };
-        self.say(step, CmMessage::Mra(receipt), 0);
+        self.send(step, CmMessage::Mra(mra), 0);
     }
 
     fn confirmation(&self) -> Confirmation {

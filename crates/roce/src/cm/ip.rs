@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use super::mad::CmMessage;
 use super::message::Padded;
 
-/// A set of port numbers, numbered as in `enum rdma_port_space`.
+/// A port space, numbered as in `enum rdma_port_space`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum PortSpace {
     /// Datagrams that mix with IP over InfiniBand.
@@ -31,23 +31,24 @@ impl PortSpace {
     }
 }
 
-/// What a request asks for: a port space and a port.
+/// A service id, which encodes a port space and a port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ServiceId(pub u64);
 
-/// Who calls whom. It travels in the service id and the first bytes of the private data.
+/// The source and destination of a request, as carried in its service id and the start of its
+/// private data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IpCmHeader {
     pub space: PortSpace,
     pub source: SocketAddr,
-    /// Of the same family as the source.
+    /// The destination has the same address family as the source.
     pub destination: SocketAddr,
 }
 
 impl IpCmHeader {
     const HEADER_SIZE: usize = 36;
 
-    /// Reads a REQ or SIDR_REQ. Returns the program's part of the private data too.
+    /// Parses the header of a REQ or SIDR_REQ. Also returns the program's part of the private data.
     pub fn parse(message: &CmMessage) -> Option<(Self, &[u8])> {
         let (service, private) = match message {
             CmMessage::Req(request) => (request.service, &request.private.0[..]),
@@ -62,20 +63,21 @@ impl IpCmHeader {
             (0, 6) => Some(IpAddr::from(*bytes)),
             _ => None,
         };
-        let call = Self {
+        let header = Self {
             space: PortSpace::from_number(service.0 >> 16)?,
             source: SocketAddr::new(address(source)?, u16::from_be_bytes(port)),
             destination: SocketAddr::new(address(destination)?, service.0 as u16),
         };
-        Some((call, data))
+        Some((header, data))
     }
 
-    /// The service that is called.
+    /// The service id of the destination.
     pub fn service(&self) -> ServiceId {
         self.space.service(self.destination.port())
     }
 
-    /// The private data of a request that carries the program's `data`, unless that is too long.
+    /// The private data of a request: this header and then `data`. Returns `None` if that is too
+    /// long.
     pub fn private_data<const N: usize>(&self, data: &[u8]) -> Option<Padded<N>> {
         let widen = |address: SocketAddr| match address.ip() {
             IpAddr::V4(ip) => Ipv6Addr::from_bits(ip.to_bits().into()).octets(),

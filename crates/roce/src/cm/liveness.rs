@@ -1,9 +1,10 @@
-//! When to ask whether a peer's process is still there.
+//! Schedules the probes that detect the death of a peer's process.
 //!
-//! A kernel ends the connections of a process that dies, but nobody does that for one of ours. So each
-//! peer process, which its GUID names, gets a [probe](super::Mad::probe) now and then. A living one
-//! does not answer, so silence means nothing. Only its host's word counts: a refusal by another process
-//! there, or an ICMP error if none has the port open.
+//! A kernel disconnects the connections of a process that dies, but nothing does that for a
+//! softverbs process. So each peer process, identified by its GUID, is sent a
+//! [probe](super::Mad::probe) periodically. A live process does not answer, so silence proves
+//! nothing. Only two things prove a death: a REJ from another process on that host, or an ICMP
+//! error because no process has the port open.
 
 use std::collections::BTreeSet;
 use std::ops::Bound::{Excluded, Unbounded};
@@ -11,10 +12,10 @@ use std::time::{Duration, Instant};
 
 use super::message::CommId;
 
-/// The time between probes. Linux sends a host one ICMP error each second, and this keeps out of step
-/// with whatever else uses them up.
+/// The time between probes. Linux sends each host one ICMP error per second, so this period is
+/// chosen not to stay in step with other traffic that uses up that allowance.
 const PERIOD: Duration = Duration::from_millis(700);
-/// How soon probes follow a suspicion, and how long they go on.
+/// How soon after a call of `suspect` probing starts, and how long it continues.
 const SUSPICION_DELAY: Duration = Duration::from_millis(50);
 const SUSPICION_LASTS: Duration = Duration::from_secs(4);
 
@@ -33,7 +34,7 @@ pub(super) type Process<A> = (A, u64);
 #[derive(Debug)]
 pub(super) struct Liveness<A> {
     policy: fn(A) -> ProbePolicy,
-    /// Those that wait for a process which may be probed.
+    /// The connections whose peer process may be probed.
     connections: BTreeSet<(Process<A>, CommId)>,
     /// The processes that the latest round probed.
     probed: Vec<Process<A>>,
@@ -79,7 +80,7 @@ impl<A: Copy + Ord> Liveness<A> {
         self.next_round
     }
 
-    /// If a round is due, gives one connection of each process that is to be probed.
+    /// If a round of probes is due, returns one connection for each process to be probed.
     pub fn round(&mut self, now: Instant) -> Vec<CommId> {
         if self.next_round.take_if(|next| *next <= now).is_none() {
             return Vec::new();

@@ -1,5 +1,5 @@
-//! All the connections of one process: finds the one that a message is for, spots duplicates and
-//! stale connections, and keeps the deadlines.
+//! All the CM connections of one process. This dispatches messages to them, detects duplicates and
+//! stale connections, and tracks their deadlines.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
@@ -12,12 +12,12 @@ use super::message::{CmRep, CmReq, CommId, Padded, RejectReason, SidrRep, SidrRe
 use super::{CmOutput, CmProtocolEvent, WrongState};
 use softverbs_model::Qpn;
 
-/// With more connections than this, final answers are not kept for duplicates. Otherwise a flood
-/// of refused requests would take memory without bound.
+/// Above this many connections, a REJ or SIDR_REP is not kept for duplicates. Otherwise a flood of
+/// rejected requests would use unbounded memory.
 const LINGER_LIMIT: usize = 1 << 14;
 
-/// The connection manager's protocol. `A` is a peer's address, which is only compared and
-/// handed back.
+/// The connection manager's protocol. `A` is the type of a peer's address, which is only compared
+/// and handed back.
 ///
 /// After each call, drain [`next_output`](Self::next_output), and arrange for
 /// [`expire`](Self::expire) to be called at the [`deadline`](Self::deadline).
@@ -27,7 +27,7 @@ pub struct CmStateMachine<A> {
     id_range: RangeInclusive<u32>,
     latest_id: u32,
     connections: BTreeMap<CommId, Connection<A>>,
-    /// The requests that we received, by their sender's name for them.
+    /// The requests that we received, by the peer and its communication id.
     by_request: BTreeMap<(A, CommId), CommId>,
     /// Which connection a peer's QP is part of.
     by_remote_qp: BTreeMap<(A, Qpn), CommId>,
@@ -37,8 +37,8 @@ pub struct CmStateMachine<A> {
 }
 
 impl<A: Copy + Ord> CmStateMachine<A> {
-    /// A machine whose communication ids lie in `id_range`. A random `seed` keeps them apart
-    /// from those of the range's previous owner.
+    /// Creates a machine whose communication ids lie in `id_range`. A random `seed` keeps them from
+    /// colliding with those of the range's previous owner.
     pub fn new(guid: u64, id_range: RangeInclusive<u32>, seed: u32) -> Self {
         let span = u64::from(id_range.end() - id_range.start()) + 1;
         Self {
@@ -54,7 +54,7 @@ impl<A: Copy + Ord> CmStateMachine<A> {
         }
     }
 
-    /// Has a new machine probe the peers whose death nobody would report.
+    /// Sets which peers are probed. Call it before any connection is made.
     pub fn with_probe_policy(self, policy: fn(A) -> ProbePolicy) -> Self {
         Self {
             liveness: Liveness::new(policy),
@@ -69,7 +69,7 @@ impl<A: Copy + Ord> CmStateMachine<A> {
             guid: self.guid,
             ..request
         };
-        self.call(now, peer, CmMessage::Req(request), modifier)
+        self.start(now, peer, CmMessage::Req(request), modifier)
     }
 
     /// Sends a SIDR_REQ, after filling in its id.
@@ -78,7 +78,7 @@ impl<A: Copy + Ord> CmStateMachine<A> {
             request_id: self.fresh_id(),
             ..lookup
         };
-        self.call(now, peer, CmMessage::SidrReq(lookup), 0)
+        self.start(now, peer, CmMessage::SidrReq(lookup), 0)
     }
 
     /// Answers a REQ with a REP, after filling in its ids and GUID.
@@ -134,11 +134,11 @@ impl<A: Copy + Ord> CmStateMachine<A> {
 
     /// Ends a connection in whatever way its state calls for. Events may still follow.
     pub fn close(&mut self, now: Instant, id: CommId) {
-        // It may have ended already.
+        // The only possible error is that the connection has ended already.
         let _ = self.update(now, id, Connection::close);
     }
 
-    /// Drops a connection without a word. A request that is dropped will be sent again.
+    /// Drops a connection without sending anything. The peer will retransmit a dropped request.
     pub fn forget(&mut self, now: Instant, id: CommId) {
         let _ = self.update(now, id, |connection, step| {
             connection.enter(step, State::Closed)
@@ -150,8 +150,8 @@ impl<A: Copy + Ord> CmStateMachine<A> {
         self.outputs.push_back(CmOutput::Send(peer, mad));
     }
 
-    /// Closes every connection for good, and gives the last message of each. Nobody will be there
-    /// to repeat them.
+    /// Closes every connection at shutdown, and returns the last message of each. The machine will
+    /// not retransmit them.
     pub fn close_all(&mut self, now: Instant) -> impl Iterator<Item = (A, &Mad)> {
         let ids: Vec<_> = self.connections.keys().copied().collect();
         for id in ids {
@@ -170,18 +170,18 @@ impl<A: Copy + Ord> CmStateMachine<A> {
             .filter(|(_, connection)| connection.peer == peer);
         let ids: Vec<CommId> = with_peer.map(|(&id, _)| id).collect();
         for id in ids {
-            let _ = self.update(now, id, Connection::orphan);
+            let _ = self.update(now, id, Connection::peer_died);
         }
-        // Its successor at that address starts afresh.
+        // A new process at that address may reuse the same communication ids.
         self.by_request.retain(|(sender, _), _| *sender != peer);
     }
 
-    /// A peer that is probed only on suspicion may have died.
+    /// Starts probing the peers with [`ProbePolicy::OnSuspicion`], because one may have died.
     pub fn suspect(&mut self, now: Instant) {
         self.liveness.suspect(now);
     }
 
-    /// A message of ours has come back, because no process at `peer` has the port open.
+    /// Handles an ICMP error for a message of ours: no process at `peer` has the UDP port open.
     pub fn message_bounced(&mut self, now: Instant, peer: A, mad: &Mad) {
         let id = mad.message.ids().local;
         let connection = self.connections.get(&id).filter(|it| it.peer == peer);
@@ -190,7 +190,7 @@ impl<A: Copy + Ord> CmStateMachine<A> {
             let _ = self.update(now, id, Connection::request_bounced);
         } else if let Some(process) = connection.awaited_process() {
             self.process_died(now, process);
-            // A host sends few errors, so one must do for all that were probed together.
+            // ICMP errors are rate-limited, so one stands for all the probes of its round.
             if mad.probes_for().is_some() {
                 for other in self.liveness.probed_at(peer) {
                     self.process_died(now, other);
@@ -199,7 +199,7 @@ impl<A: Copy + Ord> CmStateMachine<A> {
         }
     }
 
-    /// As [`message_bounced`](Self::message_bounced), for a packet to one of the peer's QPs.
+    /// Like [`message_bounced`](Self::message_bounced), for a packet to one of the peer's QPs.
     pub fn packet_bounced(&mut self, now: Instant, peer: A, qpn: Qpn) {
         let holder = self.by_remote_qp.get(&(peer, qpn));
         if let Some(process) = holder.and_then(|id| self.connections[id].awaited_process()) {
@@ -209,16 +209,16 @@ impl<A: Copy + Ord> CmStateMachine<A> {
 
     fn process_died(&mut self, now: Instant, process: Process<A>) {
         for id in self.liveness.connections_with(process) {
-            let _ = self.update(now, id, Connection::orphan);
+            let _ = self.update(now, id, Connection::peer_died);
         }
     }
 
-    /// Takes a message from `peer`. A probe is for the host to answer, and is ignored here.
+    /// Processes a message from `peer`. Probes are ignored, because the caller answers them.
     pub fn receive(&mut self, now: Instant, peer: A, mad: Mad) {
         if mad.probes_for().is_some() {
             return;
         }
-        let Some(id) = self.addressee(peer, &mad.message) else {
+        let Some(id) = self.connection_for(peer, &mad.message) else {
             return self.receive_unknown(now, peer, mad);
         };
         let connection = &self.connections[&id];
@@ -229,14 +229,17 @@ impl<A: Copy + Ord> CmStateMachine<A> {
             return self.process_died(now, (peer, guid));
         }
         let stale = match (&mad.message, connection.state) {
-            (CmMessage::Rep(reply), State::RequestSent) => {
-                self.evict(now, peer, reply.guid, reply.qpn_for(connection.transport))
-            }
+            (CmMessage::Rep(reply), State::RequestSent) => self.end_stale_connection(
+                now,
+                peer,
+                reply.guid,
+                reply.qpn_for(connection.transport),
+            ),
             _ => false,
         };
         let _ = self.update(now, id, |connection, step| {
             if stale {
-                // The program hears of the refusal, and not of the REP.
+                // Discard the REP's event, so that the program sees only the rejection.
                 connection.receive(
                     &mut Step {
                         now,
@@ -261,7 +264,7 @@ impl<A: Copy + Ord> CmStateMachine<A> {
         first.into_iter().chain(self.liveness.deadline()).min()
     }
 
-    /// Sends again, gives up on, forgets or probes whatever is due.
+    /// Handles every deadline that has passed, and sends the probes that are due.
     pub fn expire(&mut self, now: Instant) {
         while let Some(&(deadline, id)) = self.deadlines.first()
             && deadline <= now
@@ -291,21 +294,23 @@ impl<A: Copy + Ord> CmStateMachine<A> {
             && self.liveness.is_empty()
     }
 
-    /// The connection that a message is for. Only its own peer can address it.
-    fn addressee(&self, peer: A, message: &CmMessage) -> Option<CommId> {
+    /// The connection that a message is for, provided that it comes from that connection's peer.
+    fn connection_for(&self, peer: A, message: &CmMessage) -> Option<CommId> {
         let ids = message.ids().reversed();
         if ids.local == CommId::default() {
             return self.by_request.get(&(peer, ids.remote)).copied();
         }
         let connection = self.connections.get(&ids.local)?;
-        let introduced = !matches!(connection.state, State::RequestSent | State::LookupSent);
-        let named = !introduced || connection.ids == ids;
-        (connection.peer == peer && named).then_some(ids.local)
+        let knows_remote_id = !matches!(connection.state, State::RequestSent | State::LookupSent);
+        let ids_match = !knows_remote_id || connection.ids == ids;
+        (connection.peer == peer && ids_match).then_some(ids.local)
     }
 
     fn receive_unknown(&mut self, now: Instant, peer: A, mad: Mad) {
         let stale = match &mad.message {
-            CmMessage::Req(request) => self.evict(now, peer, request.guid, request.qpn),
+            CmMessage::Req(request) => {
+                self.end_stale_connection(now, peer, request.guid, request.qpn)
+            }
             CmMessage::SidrReq(_) => false,
             _ => {
                 return self
@@ -314,7 +319,7 @@ impl<A: Copy + Ord> CmStateMachine<A> {
             }
         };
         let id = self.fresh_id();
-        let mut connection = Connection::called(id, peer, self.guid, &mad);
+        let mut connection = Connection::passive(id, peer, self.guid, &mad);
         self.by_request.insert((peer, connection.ids.remote), id);
         if stale {
             let step = &mut Step {
@@ -328,29 +333,29 @@ impl<A: Copy + Ord> CmStateMachine<A> {
         self.store(now, connection);
     }
 
-    /// A peer offers its QP for a new connection. Ends the one that we think the QP is in, and says
-    /// whether the offer is to be refused as stale. With another GUID it is not: the QP's number has
-    /// passed from a dead process to a new one.
-    fn evict(&mut self, now: Instant, peer: A, guid: u64, qpn: Qpn) -> bool {
+    /// Handles a peer's offer of a QP that is already in one of our connections. Ends that
+    /// connection, and returns whether to reject the offer as stale. An offer with a different GUID
+    /// is not stale: the QP number has passed from a dead process to a new one.
+    fn end_stale_connection(&mut self, now: Instant, peer: A, guid: u64, qpn: Qpn) -> bool {
         let Some(&id) = self.by_remote_qp.get(&(peer, qpn)) else {
             return false;
         };
         let is_stale = self.connections[&id].remote_guid == Some(guid);
         if is_stale {
-            // One that is not established yet runs into its own time-out.
+            // A connection that is not established cannot be disconnected, and will time out.
             let _ = self.disconnect(now, id);
         } else {
-            let _ = self.update(now, id, Connection::orphan);
+            let _ = self.update(now, id, Connection::peer_died);
         }
         is_stale
     }
 
-    fn call(&mut self, now: Instant, peer: A, message: CmMessage, modifier: u32) -> CommId {
+    fn start(&mut self, now: Instant, peer: A, message: CmMessage, modifier: u32) -> CommId {
         let step = &mut Step {
             now,
             outputs: &mut self.outputs,
         };
-        let connection = Connection::call(step, peer, self.guid, message, modifier);
+        let connection = Connection::active(step, peer, self.guid, message, modifier);
         let id = connection.ids.local;
         self.store(now, connection);
         id
@@ -371,7 +376,7 @@ impl<A: Copy + Ord> CmStateMachine<A> {
         }
     }
 
-    /// Runs one step of a connection, and keeps the indexes true.
+    /// Applies `change` to a connection, and updates the indexes to match.
     fn update<T>(
         &mut self,
         now: Instant,

@@ -2,7 +2,7 @@
 
 use super::bits::{Cursor, Layout};
 use super::message::{
-    CmRep, CmReq, CommId, Confirmation, Disconnect, Ids, Receipt, Reject, RejectReason, SidrRep,
+    CmRep, CmReq, CommId, Confirmation, Disconnect, Ids, Mra, Reject, RejectReason, SidrRep,
     SidrReq, SidrStatus, Subject,
 };
 
@@ -12,7 +12,7 @@ const PREAMBLE: [u8; 4] = [1, 7, 2, 3];
 /// Declares [`CmMessage`] from the table of attribute ids.
 macro_rules! messages {
     ($($(#[$doc:meta])* $name:ident($body:ty) = $attribute:literal,)*) => {
-        /// What a management datagram says.
+        /// The CM message in a management datagram.
         #[derive(Clone, Debug, PartialEq, Eq)]
         pub enum CmMessage {
             $($(#[$doc])* $name($body),)*
@@ -37,7 +37,7 @@ macro_rules! messages {
 
 messages! {
     Req(CmReq) = 0x10,
-    Mra(Receipt) = 0x11,
+    Mra(Mra) = 0x11,
     Rej(Reject) = 0x12,
     Rep(CmRep) = 0x13,
     Rtu(Confirmation) = 0x14,
@@ -48,8 +48,8 @@ messages! {
 }
 
 impl CmMessage {
-    /// The sender's and the receiver's names for the connection. The receiver's is zero in a
-    /// request, and in the REJ that withdraws one.
+    /// The sender's and the receiver's communication ids. The receiver's is zero in a request, and
+    /// in the REJ that withdraws one.
     pub fn ids(&self) -> Ids {
         let unknown = CommId::default();
         match self {
@@ -65,7 +65,7 @@ impl CmMessage {
                 local: unknown,
                 remote: reply.request_id,
             },
-            Self::Mra(Receipt { ids, .. })
+            Self::Mra(Mra { ids, .. })
             | Self::Rej(Reject { ids, .. })
             | Self::Rep(CmRep { ids, .. })
             | Self::Rtu(Confirmation { ids, .. })
@@ -86,12 +86,13 @@ pub enum MadError {
     Attribute(u16),
 }
 
-/// A message with its header.
+/// A CM message with the fields of its MAD header.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mad {
-    /// Chosen by whoever opens an exchange, and repeated by the answers.
+    /// The transaction id, which is chosen by the end that starts an exchange and echoed in
+    /// answers.
     pub transaction: u64,
-    /// A vendor's connection options (ECE), in a REQ, REP or SIDR_REP.
+    /// The attribute modifier. In a REQ, REP or SIDR_REP it holds the vendor's ECE options.
     pub modifier: u32,
     pub message: CmMessage,
 }
@@ -167,12 +168,13 @@ impl Mad {
         bytes
     }
 
-    /// Asks whether the process with this GUID, which has the connection `ids`, is still there.
+    /// A probe, which asks whether the process with this GUID and the connection `ids` still
+    /// exists.
     ///
-    /// It is an MRA for a LAP, which we never send. Linux drops one that it does not wait for, in every
-    /// state of a connection (`cm_mra_handler`).
+    /// The probe is an MRA for a LAP, a message that we never send. Linux drops an MRA that it is
+    /// not waiting for, in every connection state (`cm_mra_handler`).
     pub(super) fn probe(ids: Ids, guid: u64) -> Self {
-        let receipt = Receipt {
+        let mra = Mra {
             ids,
             subject: Subject::Other,
             ..Default::default()
@@ -180,25 +182,25 @@ impl Mad {
         Self {
             transaction: guid,
             modifier: 0,
-            message: CmMessage::Mra(receipt),
+            message: CmMessage::Mra(mra),
         }
     }
 
-    /// The GUID that a probe asks for. Whoever knows that no process of the host has it sends the
-    /// [refusal](Self::refusal).
+    /// If this is a probe, the GUID that it asks about. A process that knows that nobody on its
+    /// host has that GUID answers with the [rejection](Self::rejection).
     pub fn probes_for(&self) -> Option<u64> {
-        matches!(&self.message, CmMessage::Mra(receipt) if receipt.subject == Subject::Other)
+        matches!(&self.message, CmMessage::Mra(mra) if mra.subject == Subject::Other)
             .then_some(self.transaction)
     }
 
-    /// The GUID that the refusal of a probe says is gone.
+    /// If this is the rejection of a probe, the GUID of the process that is gone.
     pub(super) fn reports_gone(&self) -> Option<u64> {
         matches!(&self.message, CmMessage::Rej(reject)
             if (reject.subject, reject.reason) == (Subject::Other, RejectReason::INVALID_COMM_ID))
         .then_some(self.transaction)
     }
 
-    /// What to answer when nobody here knows the service or the connection, if anything.
+    /// The answer, if one is due, to a message for an unknown service or connection.
     pub fn rejection(&self) -> Option<Self> {
         let ids = self.message.ids().reversed();
         let reject = |subject, reason| {

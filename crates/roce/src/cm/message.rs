@@ -1,11 +1,12 @@
-//! The connection manager's messages, field by field (InfiniBand specification, chapter 12).
-//! "Local" and "remote" are always from the sender's side.
+//! The fields of the connection manager's messages (InfiniBand specification, chapter 12, which
+//! Linux lays out in include/rdma/ibta_vol1_c12.h). "Local" and "remote" are from the sender's
+//! side.
 
 use super::bits::{Cursor, Layout, field};
 use super::ip::ServiceId;
 use softverbs_model::{Gid, Psn, Qpn};
 
-/// One end's name for a connection. Zero means "not known yet".
+/// A communication id: one end's identifier for a connection. Zero means "not known yet".
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct CommId(pub u32);
 
@@ -71,7 +72,7 @@ pub enum Subject {
     Request = 0,
     /// A REP.
     Reply = 1,
-    /// None in particular.
+    /// Neither a REQ nor a REP.
     Other = 2,
 }
 
@@ -85,7 +86,7 @@ field!(
     |subject| subject as u128
 );
 
-/// A field of `N` bytes that is padded with zeros. Its true length does not travel.
+/// A field of `N` bytes that is padded with zeros. The length of its data is not transmitted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Padded<const N: usize>(pub [u8; N]);
 
@@ -104,7 +105,7 @@ impl<const N: usize> Default for Padded<N> {
     }
 }
 
-/// The two ends' names for a connection, which open most messages.
+/// The two communication ids that most messages begin with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ids {
     pub local: CommId,
@@ -181,7 +182,7 @@ impl CmTransportType {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CmReq {
     pub local_id: CommId,
-    /// Whose options are in [`Mad::modifier`](super::Mad::modifier).
+    /// The vendor of the ECE options in [`Mad::modifier`](super::Mad::modifier).
     pub vendor: u32,
     pub service: ServiceId,
     pub guid: u64,
@@ -224,7 +225,7 @@ impl Layout for CmReq {
         cursor.field(&mut self.initiator_depth, 8);
         cursor.skip(24);
         cursor.field(&mut self.remote_response_timeout, 5);
-        cursor.piece(&mut self.transport.0, 0, 2);
+        cursor.split_field(&mut self.transport.0, 0, 2);
         cursor.field(&mut self.flow_control, 1);
         cursor.field(&mut self.starting_psn, 24);
         cursor.field(&mut self.local_response_timeout, 5);
@@ -235,7 +236,7 @@ impl Layout for CmReq {
         cursor.field(&mut self.rnr_retry_count, 3);
         cursor.field(&mut self.max_retries, 4);
         cursor.field(&mut self.srq, 1);
-        cursor.piece(&mut self.transport.0, 2, 3);
+        cursor.split_field(&mut self.transport.0, 2, 3);
         self.path.fields(cursor);
         self.alternate_path.fields(cursor);
         cursor.bytes(&mut self.private.0);
@@ -248,9 +249,9 @@ pub struct CmRep {
     pub ids: Ids,
     pub qkey: u32,
     pub qpn: Qpn,
-    /// Where the receiving end of an XRC connection puts its QP number instead.
+    /// The receiving end of an XRC connection puts its QP number here, instead of in `qpn`.
     pub xrc_qpn: Qpn,
-    /// Whose options are in [`Mad::modifier`](super::Mad::modifier).
+    /// The vendor of the ECE options in [`Mad::modifier`](super::Mad::modifier).
     pub vendor: u32,
     /// The first PSN that the sender expects to *receive*.
     pub starting_psn: Psn,
@@ -281,11 +282,11 @@ impl Layout for CmRep {
         self.ids.fields(cursor);
         cursor.field(&mut self.qkey, 32);
         cursor.field(&mut self.qpn, 24);
-        cursor.piece(&mut self.vendor, 16, 8);
+        cursor.split_field(&mut self.vendor, 16, 8);
         cursor.field(&mut self.xrc_qpn, 24);
-        cursor.piece(&mut self.vendor, 8, 8);
+        cursor.split_field(&mut self.vendor, 8, 8);
         cursor.field(&mut self.starting_psn, 24);
-        cursor.piece(&mut self.vendor, 0, 8);
+        cursor.split_field(&mut self.vendor, 0, 8);
         cursor.field(&mut self.responder_resources, 8);
         cursor.field(&mut self.initiator_depth, 8);
         cursor.field(&mut self.ack_delay, 5);
@@ -320,7 +321,7 @@ pub struct Reject {
     pub subject: Subject,
     pub reason: RejectReason,
     pub info_length: u8,
-    /// More about the reason. For a time-out, the sender's GUID.
+    /// Additional reject information. With the reason `TIMEOUT`, it is the sender's GUID.
     pub info: Padded<72>,
     pub private: Padded<148>,
 }
@@ -340,7 +341,7 @@ impl Layout for Reject {
 
 /// MRA: the message has arrived, and the answer will take a while.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Receipt {
+pub struct Mra {
     pub ids: Ids,
     pub subject: Subject,
     /// How much longer to wait, as a power of two times 4.096 µs.
@@ -348,7 +349,7 @@ pub struct Receipt {
     pub private: Padded<222>,
 }
 
-impl Layout for Receipt {
+impl Layout for Mra {
     fn fields(&mut self, cursor: &mut Cursor<'_>) {
         self.ids.fields(cursor);
         cursor.field(&mut self.subject, 2);
@@ -401,7 +402,7 @@ pub struct SidrRep {
     pub request_id: CommId,
     pub status: SidrStatus,
     pub info_length: u8,
-    /// Whose options are in [`Mad::modifier`](super::Mad::modifier).
+    /// The vendor of the ECE options in [`Mad::modifier`](super::Mad::modifier).
     pub vendor: u32,
     pub qpn: Qpn,
     pub service: ServiceId,
@@ -411,7 +412,7 @@ pub struct SidrRep {
 }
 
 impl SidrRep {
-    /// The answer of a program that refuses, or is no longer there.
+    /// The answer for a program that rejects the request, or has exited.
     pub fn rejection() -> Self {
         Self {
             status: SidrStatus::REJECTED,
@@ -425,9 +426,9 @@ impl Layout for SidrRep {
         cursor.field(&mut self.request_id, 32);
         cursor.field(&mut self.status, 8);
         cursor.field(&mut self.info_length, 8);
-        cursor.piece(&mut self.vendor, 8, 16);
+        cursor.split_field(&mut self.vendor, 8, 16);
         cursor.field(&mut self.qpn, 24);
-        cursor.piece(&mut self.vendor, 0, 8);
+        cursor.split_field(&mut self.vendor, 0, 8);
         cursor.field(&mut self.service.0, 64);
         cursor.field(&mut self.qkey, 32);
         cursor.bytes(&mut self.info.0);

@@ -1,5 +1,5 @@
 //! The InfiniBand connection manager's protocol: its messages, and a [`CmStateMachine`] that takes
-//! messages and the time, and gives messages, events and a deadline.
+//! messages and the time, and produces messages, events and a deadline.
 //!
 //! ```text
 //! connect:     REQ  ->   <- REP or REJ     RTU ->      (MRA answers a repeated REQ or REP)
@@ -32,7 +32,7 @@ pub use retry::CmTimeouts;
 /// Something for the machine's owner to do.
 #[derive(Debug, PartialEq, Eq)]
 pub enum CmOutput<A> {
-    /// Send this to that peer. It may get lost.
+    /// Send this message to this peer. Delivery need not be reliable.
     Send(A, Mad),
     /// A new REQ or SIDR_REQ has arrived from that peer. It waits under this id until it is
     /// accepted, answered, rejected or forgotten.
@@ -56,13 +56,13 @@ pub enum CmProtocolEvent {
     Disconnected,
     /// Our DREQ was never answered.
     DisconnectTimedOut,
-    /// No packet of the closed connection can arrive any more, so its QP may be used again.
+    /// No packet of the closed connection can still arrive, so its QP may be reused.
     TimeWaitOver,
     /// A SIDR_REP has arrived.
     LookupAnswered(SidrRep),
 }
 
-/// The connection has ended, or is in no state for what was asked.
+/// The connection has ended, or its state does not allow the operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the connection's state does not allow this")]
 pub struct WrongState;

@@ -7,32 +7,32 @@ pub(super) fn timeout(exponent: u8) -> Duration {
     Duration::from_nanos(4096 << exponent.min(31))
 }
 
-/// How patient to be with a peer, as a REQ states it.
+/// The response timeout and retry count that a REQ states.
 #[derive(Clone, Copy, Debug)]
 pub struct CmTimeouts {
     /// The time that the peer may take to answer, as a power of two times 4.096 µs.
     pub timeout: u8,
-    /// How often a message is sent again.
+    /// How many times a message is retransmitted.
     pub retries: u8,
 }
 
 impl CmTimeouts {
-    /// What Linux asks for: 4.3 s, and 15 retries.
+    /// Linux's `CMA_CM_RESPONSE_TIMEOUT` (4.3 s) and `CMA_MAX_CM_RETRIES`.
     pub const DEFAULT: Self = Self {
         timeout: 20,
         retries: 15,
     };
 
-    /// A peer chooses the time-out, so keep it between 1 ms and 17 s.
+    /// The timeout as a duration. A peer chooses it, so it is clamped to between 1 ms and 17 s.
     pub(super) fn interval(self) -> Duration {
         timeout(self.timeout.clamp(8, 22))
     }
 }
 
-/// The schedule of one unanswered message.
+/// The retransmission schedule of one unanswered message.
 #[derive(Debug)]
 pub(super) struct Retry {
-    patience: CmTimeouts,
+    timeouts: CmTimeouts,
     interval: Duration,
     used: u8,
     /// After an MRA, the time until which retries are not counted.
@@ -40,14 +40,14 @@ pub(super) struct Retry {
 }
 
 impl Retry {
-    /// The first retries come before the peer's time is up. Duplicates are harmless, and one lost
-    /// packet or a full backlog then costs half a second instead of four.
+    /// The first retransmissions come before the response timeout. Duplicates are harmless, and a
+    /// lost packet or a full backlog then costs half a second instead of four.
     const FIRST_INTERVAL: Duration = Duration::from_millis(500);
 
-    pub(super) fn new(patience: CmTimeouts) -> Self {
-        let interval = Self::FIRST_INTERVAL.min(patience.interval());
+    pub(super) fn new(timeouts: CmTimeouts) -> Self {
+        let interval = Self::FIRST_INTERVAL.min(timeouts.interval());
         Self {
-            patience,
+            timeouts,
             interval,
             used: 0,
             grace: None,
@@ -59,18 +59,18 @@ impl Retry {
         self.interval
     }
 
-    /// The wait is over. Returns whether to try again.
+    /// Called when an attempt has timed out. Returns whether to retransmit.
     pub(super) fn again(&mut self, now: Instant) -> bool {
-        self.interval = (self.interval * 2).min(self.patience.interval());
+        self.interval = (self.interval * 2).min(self.timeouts.interval());
         if self.grace.is_none_or(|end| now >= end) {
             self.used += 1;
         }
-        self.used <= self.patience.retries
+        self.used <= self.timeouts.retries
     }
 
-    /// The peer asked for more time. Like Linux, grant it once for each retry that is left.
+    /// Handles an MRA. As in Linux, its service timeout is granted once for each remaining retry.
     pub(super) fn extend(&mut self, now: Instant, service_timeout: u8) {
-        let left = self.patience.retries.saturating_sub(self.used).max(1);
+        let left = self.timeouts.retries.saturating_sub(self.used).max(1);
         self.grace
             .get_or_insert(now + timeout(service_timeout) * left.into());
     }

@@ -1,4 +1,4 @@
-//! From bytes to a [`Packet`].
+//! Parses a [`Packet`] from bytes.
 
 use super::opcode::*;
 use super::{
@@ -7,7 +7,7 @@ use super::{
 };
 use softverbs_model::{Access, Atomic, ImmOrInv, Key, Psn, Qpn, RemoteAddress};
 
-/// Why a datagram is not a packet.
+/// Why a datagram is not a valid packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
     #[error("it is shorter than its headers and padding")]
@@ -95,7 +95,7 @@ impl Reader<'_> {
         self.u32().map(Key)
     }
 
-    /// A byte, and the 24-bit number that follows it.
+    /// Reads a byte and the 24-bit number that follows it.
     fn tagged(&mut self) -> Result<(u8, u32), Malformed> {
         let word = self.u32()?;
         Ok(((word >> 24) as u8, word & 0xff_ffff))

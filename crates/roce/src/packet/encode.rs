@@ -1,4 +1,4 @@
-//! From a [`PacketHeader`] to bytes.
+//! Encodes a [`PacketHeader`] as bytes.
 
 use arrayvec::ArrayVec;
 
@@ -117,7 +117,7 @@ impl EncodedHeader {
     }
 
     /// Writes the headers and padding into `datagram`, which is [`Self::datagram_len`] long, and
-    /// returns the place of the payload.
+    /// returns the slice that the caller must copy the payload into.
     pub fn write_to<'a>(&self, datagram: &'a mut [u8]) -> &'a mut [u8] {
         let (headers, rest) = datagram.split_at_mut(self.headers.len());
         headers.copy_from_slice(&self.headers);
@@ -132,7 +132,7 @@ impl EncodedHeader {
             .expect("no opcode has longer headers");
     }
 
-    /// A byte, and a 24-bit number.
+    /// Writes a byte and a 24-bit number.
     fn tagged(&mut self, tag: u8, number: u32) {
         self.put((u32::from(tag) << 24 | number & 0xff_ffff).to_be_bytes());
     }

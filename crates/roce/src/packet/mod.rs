@@ -1,7 +1,8 @@
 //! The InfiniBand transport packet that a RoCEv2 datagram carries.
 //!
-//! A [`PacketHeader`] is a plain value that can hold only what an opcode can say. A [`Packet`] adds a view
-//! of the payload. The ICRC depends on the IP header, so it belongs to [`super::IpUdpHeader`].
+//! A [`PacketHeader`] is a plain value that can hold only the fields that its opcode has. A
+//! [`Packet`] adds a borrowed payload. The ICRC depends on the IP header, so [`super::IpUdpHeader`]
+//! computes it.
 
 mod decode;
 mod encode;
@@ -70,7 +71,8 @@ pub enum TransportService {
 }
 
 impl TransportService {
-    /// That of a connected QP, or of its responses. A datagram's fields come from its request.
+    /// The service of a QP type. The caller must fill in a UD request's DETH or an XRC request's
+    /// SRQ.
     pub fn of(qp_type: QpType) -> Self {
         match qp_type {
             QpType::Rc => Self::Rc,
@@ -89,7 +91,7 @@ impl TransportService {
     }
 }
 
-/// Where a packet stands in its message.
+/// The position of a packet in its message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Position {
     First,
@@ -117,10 +119,10 @@ impl Position {
     }
 }
 
-/// What a packet asks for, or answers.
+/// A packet's operation, with the extended headers that belong to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PacketOp {
-    /// Only the last packet of a message has a `imm_or_inv`.
+    /// Only the last packet of a message has an `imm_or_inv`.
     Send {
         first: bool,
         last: bool,
@@ -147,8 +149,8 @@ pub enum PacketOp {
         aeth: Aeth,
         original: u64,
     },
-    /// A congestion notification (CNP): the QP's packets have met a full queue. Its opcode names no
-    /// service, and it is read as RC's.
+    /// A congestion notification packet (CNP): the QP's packets have met a congested queue. Its
+    /// opcode names no transport service, so it is parsed as RC.
     Congestion,
     /// The low five bits of an opcode that the service does not define.
     Reserved(u8),
@@ -160,7 +162,7 @@ impl PacketOp {
         Self::ReadResponse { position, aeth }
     }
 
-    /// Whether this can complete a receive, with success or with an error.
+    /// Whether the packet can complete a receive WQE, successfully or not.
     pub fn takes_receive(&self) -> bool {
         matches!(
             self,
@@ -172,7 +174,7 @@ impl PacketOp {
         )
     }
 
-    /// Whether this goes from a responder to a requester.
+    /// Whether the packet goes from a responder to a requester.
     pub fn is_response(&self) -> bool {
         matches!(
             self,
@@ -181,7 +183,7 @@ impl PacketOp {
     }
 }
 
-/// The RDMA extended header: a range of the responder's memory.
+/// The RDMA extended transport header: a range of the responder's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reth {
     pub address: u64,
@@ -215,28 +217,28 @@ impl Reth {
     }
 }
 
-/// The atomic extended header.
+/// The atomic extended transport header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AtomicEth {
     pub word: RemoteAddress,
     pub operation: Atomic,
 }
 
-/// The flush extended header.
+/// The flush extended transport header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Feth {
-    /// The access that it needs: global visibility, persistence, or both.
+    /// The placement type as access flags: global visibility, persistence, or both.
     pub placement: Access,
     pub whole_region: bool,
 }
 
 impl Feth {
-    /// The placement's two bits are those of the access flags, moved down by this.
+    /// The two placement bits are the flush access flags, shifted right by this much.
     const PLACEMENT_SHIFT: u32 = Access::FLUSH_GLOBAL.bits().ilog2();
     const WHOLE_REGION: u32 = 1 << 4;
 }
 
-/// The acknowledgement extended header.
+/// The ACK extended transport header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Aeth {
     pub syndrome: Syndrome,
@@ -272,9 +274,9 @@ pub enum Nak {
 }
 
 impl Nak {
-    /// What tells a requester of a fault that the responder found.
-    pub fn of(fault: &CompletionError) -> Self {
-        match fault.status() {
+    /// The NAK that reports a responder's error to the requester.
+    pub fn of(error: &CompletionError) -> Self {
+        match error.status() {
             Status::RemoteInvalidRequest => Self::InvalidRequest,
             Status::RemoteAccess => Self::RemoteAccess,
             _ => Self::RemoteOperation,
@@ -290,7 +292,7 @@ impl Nak {
     }
 }
 
-/// The parts of an opcode: three bits of service, and five of operation.
+/// An opcode has three bits of transport service, followed by five bits of operation.
 mod opcode {
     pub const SERVICE: u8 = 0xe0;
     pub const RC: u8 = 0x00;

@@ -31,24 +31,24 @@ fn the_kernels_packets_are_rebuilt_byte_for_byte() {
             let octets: [u8; 4] = ip[at..at + 4].try_into().unwrap();
             SocketAddr::from((octets, u16::from_be_bytes([ip[port], ip[port + 1]])))
         };
-        // All that a UDP socket shows: the identification is not among it.
+        // Use only what a UDP socket reveals, which excludes the identification.
         let seen = IpUdpHeader {
             traffic_class: ip[1],
             hop_limit: ip[8],
             ..IpUdpHeader::new(address(12, 20), address(16, 22))
         };
-        let envelope = seen.verify_icrc(&ip[28..]).expect("the ICRC is right");
+        let ip_udp = seen.verify_icrc(&ip[28..]).expect("the ICRC is right");
         let packet = Packet::parse(&ip[28..]).unwrap();
         assert!(!matches!(packet.header.operation, PacketOp::Reserved(_)));
 
         let mut datagram = packet.to_vec();
-        envelope.write_icrc(&mut datagram);
-        let rebuilt = [&envelope.headers(datagram.len())[..], &datagram].concat();
+        ip_udp.write_icrc(&mut datagram);
+        let rebuilt = [&ip_udp.headers(datagram.len())[..], &datagram].concat();
         assert_eq!(rebuilt, ip, "{:?}", packet.header);
     }
 }
 
-/// The bytes between the BTH and the payload, for each opcode that has a meaning.
+/// The length of the extended headers of each defined opcode.
 fn extended_header_len(opcode: u8) -> Option<usize> {
     let rc = |code| match code {
         0 | 1 | 2 | 4 | 7 | 8 | 14 => Some(0),

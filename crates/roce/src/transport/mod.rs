@@ -1,8 +1,8 @@
-//! The two halves of a queue pair's transport, as state machines.
+//! The requester and the responder of a QP's transport, as state machines.
 //!
-//! The [`Requester`] turns a [`RequesterBackend`] into packets, and responses into completions. The
-//! [`Responder`] puts request packets in order and hands each, once, to an [`ResponderBackend`]. Neither reads
-//! a clock or allocates for a packet.
+//! The [`Requester`] turns the WQEs of a [`RequesterBackend`] into packets, and responses into
+//! completions. The [`Responder`] checks the order of request packets, and passes each one exactly
+//! once to a [`ResponderBackend`]. Neither reads a clock or allocates memory per packet.
 
 mod pace;
 mod request;
@@ -28,12 +28,12 @@ use softverbs_model::Psn;
 /// The longest message that the protocol allows.
 const MAX_MESSAGE_LEN: u32 = 1 << 31;
 
-/// A PSN that does not wrap, so that it can be compared and subtracted as a plain number.
+/// A PSN extended to 64 bits. It never wraps, so it can be compared and subtracted directly.
 type Sequence = u64;
 
 const PSN_SPACE: u64 = 1 << 24;
 
-/// The sequence number to start from. There is room below it for the PSNs of the past.
+/// The sequence number of a first PSN. It leaves room below for the PSNs of earlier packets.
 fn first_sequence(psn: Psn) -> Sequence {
     PSN_SPACE + u64::from(psn.get())
 }
@@ -53,7 +53,7 @@ fn packet_count(length: u32, mtu: u32) -> u64 {
     length.div_ceil(mtu).max(1).into()
 }
 
-/// The bytes of a message that `count` packets carry, from its packet number `index` on.
+/// The byte range of a message that `count` packets carry, starting with packet number `index`.
 fn byte_range(length: u32, mtu: u32, index: u64, count: u64) -> std::ops::Range<u32> {
     let boundary = |index: u64| (index * u64::from(mtu)).min(length.into()) as u32;
     boundary(index)..boundary(index + count)

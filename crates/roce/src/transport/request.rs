@@ -1,4 +1,4 @@
-//! A work request as the transport sees it, and how it is cut into packets.
+//! A send WQE as the transport sees it, and its segmentation into packets.
 
 use std::ops::Range;
 
@@ -6,12 +6,13 @@ use super::{byte_range, packet_count};
 use crate::packet::{AtomicEth, Feth, PacketHeader, PacketOp, Reth, TransportService};
 use softverbs_model::{self as model, ImmOrInv, Psn, Qpn};
 
-/// The most response packets that one read request asks for. A responder sends as fast as it can,
-/// so a longer read is asked for piece by piece, as the window allows. The pieces have fixed bounds,
-/// because a repeated request must lie within one that the responder has seen.
-const READ_PIECE: u64 = 32;
+/// The most response packets that one read request packet asks for. A responder sends as fast as it
+/// can, so a longer read is split into chunks that are requested as the window allows. The chunks
+/// have fixed boundaries, because a retransmitted request must lie within one that the responder
+/// has seen.
+const READ_CHUNK: u64 = 32;
 
-/// An entry of the send queue.
+/// A send WQE, without its local buffers.
 #[derive(Clone, Copy, Debug)]
 pub struct RequesterWqe {
     pub service: TransportService,
@@ -40,16 +41,16 @@ pub enum WqeOp {
 }
 
 /// One request packet.
-pub struct Piece {
+pub struct RequestPacket {
     pub header: PacketHeader,
-    /// Its payload, as a range of the request's local buffers.
+    /// The packet's payload, as a byte range of the WQE's local buffers.
     pub payload: Range<u32>,
-    /// The PSNs that it takes: more than one only for a read.
+    /// How many PSNs the packet consumes. Only a read consumes more than one.
     pub psns: u64,
 }
 
 impl WqeOp {
-    /// What a verbs operation does with local buffers of `length` bytes.
+    /// Converts a verbs operation whose local buffers have `length` bytes.
     pub fn new(operation: model::Operation, length: u32) -> Self {
         use model::Operation::*;
         match operation {
@@ -78,8 +79,8 @@ impl WqeOp {
         }
     }
 
-    /// Whether a mere acknowledgement cannot complete this. Such work counts against
-    /// `max_rd_atomic`.
+    /// Whether the operation needs a response of its own, rather than just an ACK. Such operations
+    /// count against `max_rd_atomic`.
     pub(super) fn needs_response(&self) -> bool {
         match self {
             Self::Read(_) | Self::Atomic(_) | Self::AtomicWrite(_) | Self::Flush(..) => true,
@@ -87,7 +88,7 @@ impl WqeOp {
         }
     }
 
-    /// How many PSNs this takes.
+    /// How many PSNs the operation consumes.
     pub(super) fn psns(&self, mtu: u32) -> u64 {
         match *self {
             Self::Send { length, .. } => packet_count(length, mtu),
@@ -97,15 +98,15 @@ impl WqeOp {
         }
     }
 
-    /// Whether the response with this number is the last that its request packet asked for.
+    /// Whether response number `index` is the last one that its request packet asked for.
     pub(super) fn ends_piece(&self, mtu: u32, index: u64) -> bool {
-        (index + 1).is_multiple_of(READ_PIECE) || index + 1 == self.psns(mtu)
+        (index + 1).is_multiple_of(READ_CHUNK) || index + 1 == self.psns(mtu)
     }
 }
 
 impl RequesterWqe {
-    /// All its packets, when its first PSN is `first`.
-    pub fn pieces(&self, mtu: u32, first: Psn) -> impl Iterator<Item = Piece> {
+    /// All the packets of the WQE, starting at PSN `first`.
+    pub fn pieces(&self, mtu: u32, first: Psn) -> impl Iterator<Item = RequestPacket> {
         let mut index = 0;
         std::iter::from_fn(move || {
             let psn = first.after(index as u32);
@@ -115,8 +116,8 @@ impl RequesterWqe {
         })
     }
 
-    /// The packet that takes this request's PSN number `index`, which is `psn`. Local work has none.
-    pub(super) fn piece(&self, mtu: u32, index: u64, psn: Psn) -> Option<Piece> {
+    /// The packet at the WQE's `index`th PSN, which is `psn`. A local operation has no packets.
+    pub(super) fn piece(&self, mtu: u32, index: u64, psn: Psn) -> Option<RequestPacket> {
         let total = self.work.psns(mtu);
         let (first, last) = (index == 0, index + 1 == total);
         let mut psns = 1;
@@ -145,7 +146,7 @@ impl RequesterWqe {
                 (operation, payload, immediate.is_some())
             }
             WqeOp::Read(source) => {
-                psns = (READ_PIECE - index % READ_PIECE).min(total - index);
+                psns = (READ_CHUNK - index % READ_CHUNK).min(total - index);
                 let bytes = byte_range(source.length, mtu, index, psns);
                 let source = source.slice(bytes.start, bytes.end - bytes.start);
                 (PacketOp::Read(source), 0..0, false)
@@ -160,7 +161,7 @@ impl RequesterWqe {
             ack_request: self.service.is_reliable() && (last || self.work.needs_response()),
             ..PacketHeader::new(self.service, operation, self.destination, psn)
         };
-        Some(Piece {
+        Some(RequestPacket {
             header,
             payload,
             psns,

@@ -1,6 +1,7 @@
-//! The responder's side of a connection: PSNs, duplicates, the order of opcodes, and what to answer.
+//! The responder of a connection. It checks PSNs and the order of opcodes, handles duplicates, and
+//! decides which responses to send.
 //!
-//! Keys, access rights and receives are the [`ResponderBackend`]'s business.
+//! The [`ResponderBackend`] checks keys and access rights, and consumes receive WQEs.
 
 use std::collections::VecDeque;
 
@@ -15,14 +16,14 @@ use softverbs_model::{ImmOrInv, Psn, Qpn};
 
 /// The most responses sent in one call, so that a long read does not hold up other work.
 const BURST: u32 = 64;
-/// The most reads and atomics that are remembered. `max_dest_rd_atomic` is never more.
+/// The most reads and atomics whose state is kept. `max_dest_rd_atomic` never exceeds it.
 pub const MAX_RESOURCES: usize = 128;
 
-/// What carries requests out, and the way back to the requester. Each request comes with its
+/// Executes requests, and transmits responses to the requester. Each request comes with its
 /// `service`, which for XRC names the SRQ.
 pub trait ResponderBackend {
-    /// Places a segment of a send. `imm_or_inv` comes with the last. An unreliable message may
-    /// never end, and then its receive serves the next one.
+    /// Places one packet of a send. `imm_or_inv` comes with the last packet. If an unreliable
+    /// message is never finished, its receive WQE is reused for the next message.
     fn send(
         &mut self,
         service: TransportService,
@@ -30,7 +31,7 @@ pub trait ResponderBackend {
         imm_or_inv: ImmOrInv,
     ) -> Result<(), ExecuteError>;
 
-    /// Places a segment of a write to `target`. `immediate` comes with the last.
+    /// Places one packet of a write to `target`. `immediate` comes with the last packet.
     fn write(
         &mut self,
         service: TransportService,
@@ -42,7 +43,7 @@ pub trait ResponderBackend {
     /// Checks that all of `source` may be read.
     fn admit_read(&mut self, service: TransportService, source: Reth) -> Result<(), ExecuteError>;
 
-    /// Returns the value that was there before.
+    /// Executes an atomic operation, and returns the original value.
     fn atomic(&mut self, service: TransportService, atomic: AtomicEth)
     -> Result<u64, ExecuteError>;
 
@@ -60,14 +61,15 @@ pub trait ResponderBackend {
         range: Reth,
     ) -> Result<(), ExecuteError>;
 
-    /// The requester broke the protocol, which ends a reliable connection.
+    /// Reports that the requester violated the protocol, which ends a reliable connection.
     fn violated(&mut self, violation: ProtocolViolation);
 
     /// Sends a response with no payload.
     fn transmit(&mut self, header: &PacketHeader);
 
-    /// Sends a response whose payload is the first `len` bytes of `rest`, which is what remains of a
-    /// read. A refusal here leaves the QP's state alone, because the request may be a stale duplicate.
+    /// Sends a read response whose payload is the first `len` bytes of `rest`, the part of the read
+    /// that is still unsent. A failure here must not change the QP's state, because the request may
+    /// be a stale duplicate.
     fn transmit_read(
         &mut self,
         service: TransportService,
@@ -86,12 +88,13 @@ pub struct PacketPayload<'a> {
     pub solicited: bool,
 }
 
-/// Why an adapter did not carry a request out.
+/// Why the back end did not execute a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ExecuteError {
-    /// Not now. The packet is as good as lost.
+    /// The packet cannot be executed now, and is dropped as if it had been lost.
     Later,
-    /// The same, but the request will be carried out in the end, however long that takes.
+    /// The packet is dropped too, but the requester is kept from timing out, because a
+    /// retransmission will eventually be executed.
     Busy,
     /// No receive is posted. `timer` is the QP's `min_rnr_timer`.
     NoReceive {
@@ -112,7 +115,7 @@ pub enum ProtocolViolation {
     MessageLength,
 }
 
-/// What became of a packet.
+/// What the responder did with a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Disposition {
     Accepted,
@@ -138,25 +141,27 @@ pub struct Responder {
     /// The message sequence number: how many messages are complete.
     msn: u32,
     message: Option<PartialMessage>,
-    /// The requester has been told to go back to `expected`, so later packets get no answer.
+    /// Set once the requester has been told to retransmit from `expected`. Later packets are then
+    /// dropped silently.
     rejected: bool,
     failed: bool,
-    /// Responses with data that are not sent yet, and the acknowledgement that follows them.
+    /// The read and atomic responses that are still to be sent.
     replies: VecDeque<Reply>,
+    /// The ACK or NAK to send after `replies`.
     acknowledgement: Option<Syndrome>,
-    /// The results of the latest atomics, for their duplicates.
+    /// The results of the latest atomics, with which their duplicates are answered.
     atomics: VecDeque<(Sequence, u64)>,
 }
 
-/// A message of which some packets have come.
+/// A message of which only some packets have arrived.
 #[derive(Clone, Copy, Debug)]
 pub struct PartialMessage {
-    /// A send has none.
+    /// The RETH of a write, or `None` for a send.
     pub target: Option<Reth>,
     pub offset: u32,
 }
 
-/// What another responder must know to go on in this one's place.
+/// The state that another responder needs to take over the connection.
 #[derive(Clone, Copy, Debug)]
 pub struct ResponderCheckpoint {
     pub expected: Psn,
@@ -176,13 +181,13 @@ struct Reply {
 enum Content {
     Read(Reth),
     Atomic(u64),
-    /// An atomic write and a flush are answered like a read of nothing.
+    /// An atomic write and a flush are answered with a zero-length read response.
     Empty,
 }
 
 impl From<ExecuteError> for Disposition {
-    fn from(refusal: ExecuteError) -> Self {
-        Self::Refused(refusal)
+    fn from(error: ExecuteError) -> Self {
+        Self::Refused(error)
     }
 }
 
@@ -207,18 +212,18 @@ impl Responder {
         }
     }
 
-    /// Takes a request packet. Its acknowledgement waits for [`Self::respond`], so that one serves
-    /// a whole batch.
-    pub fn receive(&mut self, packet: &Packet, adapter: &mut impl ResponderBackend) -> Disposition {
+    /// Processes a request packet. Its ACK is left for [`Self::respond`], so that one ACK covers a
+    /// whole batch.
+    pub fn receive(&mut self, packet: &Packet, backend: &mut impl ResponderBackend) -> Disposition {
         if self.failed {
             return ExecuteError::Later.into();
         }
         let sequence = sequence_of(packet.header.psn, self.expected);
         if !self.config.service.is_reliable() {
-            return self.receive_unreliable(sequence, packet, adapter);
+            return self.receive_unreliable(sequence, packet, backend);
         }
-        let verdict = match sequence.cmp(&self.expected) {
-            std::cmp::Ordering::Equal => self.receive_expected(packet, adapter),
+        let disposition = match sequence.cmp(&self.expected) {
+            std::cmp::Ordering::Equal => self.receive_expected(packet, backend),
             std::cmp::Ordering::Less => self.receive_duplicate(sequence, packet),
             std::cmp::Ordering::Greater => {
                 if !self.rejected {
@@ -227,19 +232,19 @@ impl Responder {
                 Disposition::OutOfSequence
             }
         };
-        // A read sees memory as it was before the requests that follow it.
-        self.send_replies(adapter);
-        verdict
+        // Send read responses now, so that a read does not see the effects of later requests.
+        self.send_replies(backend);
+        disposition
     }
 
-    /// Whether `packet` is of an unreliable service, and older than the last that was taken. Such a
-    /// service trusts the network with the order, and would deliver it all the same.
+    /// Whether `packet` is an unreliable one that a later packet has overtaken. [`Self::receive`]
+    /// would still deliver it, because unreliable services rely on the network to keep the order.
     pub fn is_overtaken(&self, packet: &Packet) -> bool {
         !self.config.service.is_reliable()
             && sequence_of(packet.header.psn, self.expected) < self.expected
     }
 
-    /// How far it has come.
+    /// The state from which another responder can [resume](Self::resume).
     pub fn progress(&self) -> ResponderCheckpoint {
         ResponderCheckpoint {
             expected: self.expected(),
@@ -248,7 +253,8 @@ impl Responder {
         }
     }
 
-    /// Takes over from another responder. `atomics` are the PSNs and results of its latest, in order.
+    /// Takes over from another responder. `atomics` are the PSNs and results of that responder's
+    /// latest atomics, oldest first.
     pub fn resume(
         &mut self,
         progress: ResponderCheckpoint,
@@ -266,14 +272,15 @@ impl Responder {
         self.atomics = past.take(MAX_RESOURCES).collect();
     }
 
-    /// Answers as a busy responder does, in place of another that has come as far as `expected`.
-    pub fn put_off(&self, expected: Psn, packet: &Packet, adapter: &mut impl ResponderBackend) {
+    /// Sends the duplicate ACK of a busy responder, on behalf of another responder whose next PSN
+    /// is `expected`.
+    pub fn put_off(&self, expected: Psn, packet: &Packet, backend: &mut impl ResponderBackend) {
         let expected = first_sequence(expected);
         let sequence = sequence_of(packet.header.psn, expected).min(expected);
-        adapter.transmit(&self.header(PacketOp::Ack(self.aeth(Syndrome::ACK)), sequence - 1));
+        backend.transmit(&self.header(PacketOp::Ack(self.aeth(Syndrome::ACK)), sequence - 1));
     }
 
-    /// Ends the connection, through no fault of the requester.
+    /// Ends the connection with a remote operational error, because of a local failure.
     pub fn give_up(&mut self) {
         self.reject(Syndrome::Fatal(Nak::RemoteOperation));
     }
@@ -288,59 +295,62 @@ impl Responder {
         self.acknowledgement.is_some() || !self.replies.is_empty()
     }
 
-    /// Whether all that is owed is a positive acknowledgement, which no one is stalled on yet.
+    /// Whether only a positive ACK is pending. The requester is not stalled on that yet, so it can
+    /// wait.
     pub fn owes_only_ack(&self) -> bool {
         self.acknowledgement == Some(Syndrome::ACK) && self.replies.is_empty()
     }
 
-    /// Sends what is owed, or a burst of it.
-    pub fn respond(&mut self, adapter: &mut impl ResponderBackend) {
-        self.send_replies(adapter);
+    /// Sends the pending responses, at most a burst of them.
+    pub fn respond(&mut self, backend: &mut impl ResponderBackend) {
+        self.send_replies(backend);
         if self.replies.is_empty()
             && let Some(syndrome) = self.acknowledgement.take()
         {
             let sequence = self.expected - u64::from(syndrome == Syndrome::ACK);
-            adapter.transmit(&self.header(PacketOp::Ack(self.aeth(syndrome)), sequence));
+            backend.transmit(&self.header(PacketOp::Ack(self.aeth(syndrome)), sequence));
         }
     }
 
     fn receive_expected(
         &mut self,
         packet: &Packet,
-        adapter: &mut impl ResponderBackend,
+        backend: &mut impl ResponderBackend,
     ) -> Disposition {
-        let Err(verdict) = self.execute(packet, adapter) else {
+        let Err(disposition) = self.execute(packet, backend) else {
             self.rejected = false;
-            // A NAK that is still owed is out of date, and a response is an acknowledgement too.
+            // A pending NAK is now obsolete, and a read or atomic response acts as an ACK too.
             let wanted = packet.header.ack_request || self.acknowledgement.is_some();
             let replied = (self.replies.back()).is_some_and(|last| self.end(last) == self.expected);
             self.acknowledgement = (wanted && !replied).then_some(Syndrome::ACK);
             return Disposition::Accepted;
         };
-        match verdict {
+        match disposition {
             Disposition::Refused(ExecuteError::NoReceive { timer }) => {
                 self.reject(Syndrome::ReceiverNotReady { timer });
             }
             Disposition::Refused(ExecuteError::Busy) => self.reject(Syndrome::ACK),
             Disposition::Refused(ExecuteError::Nak(nak)) => self.reject(Syndrome::Fatal(nak)),
             Disposition::Invalid(violation) => {
-                adapter.violated(violation);
+                backend.violated(violation);
                 self.reject(Syndrome::Fatal(Nak::InvalidRequest));
             }
             _ => {}
         }
-        verdict
+        disposition
     }
 
-    /// The protocol's word for "busy" is an RNR NAK, but that ends a requester whose `rnr_retry` is 0.
-    /// So a busy responder acknowledges again what came before, which harms no requester.
+    /// Queues `syndrome`, and drops packets until the requester retransmits from `expected`.
+    ///
+    /// The protocol's way to say "busy" is an RNR NAK, but that fails a requester whose `rnr_retry`
+    /// is 0. A busy responder therefore repeats its last ACK, which harms no requester.
     fn reject(&mut self, syndrome: Syndrome) {
         self.rejected = true;
         self.failed = matches!(syndrome, Syndrome::Fatal(_));
         self.acknowledgement = Some(syndrome);
     }
 
-    /// Answers a request again. Only a read is carried out again.
+    /// Answers a duplicate request. Only a read is executed again.
     fn receive_duplicate(&mut self, first: Sequence, packet: &Packet) -> Disposition {
         let content = match packet.header.operation {
             PacketOp::Read(source) => Some(Content::Read(source)),
@@ -360,7 +370,7 @@ impl Responder {
                 sent: 0,
                 content,
             };
-            // The requester has gone back, and will ask again for all that follows.
+            // The requester has gone back, and will retransmit every later request too.
             while (self.replies.back()).is_some_and(|last| self.end(last) > first) {
                 self.replies.pop_back();
             }
@@ -371,12 +381,13 @@ impl Responder {
         Disposition::Duplicate
     }
 
-    /// Any first packet starts afresh, and any flaw costs the message that it is in.
+    /// Processes a UC packet. A first packet always starts a new message, and any error drops the
+    /// current message.
     fn receive_unreliable(
         &mut self,
         sequence: Sequence,
         packet: &Packet,
-        adapter: &mut impl ResponderBackend,
+        backend: &mut impl ResponderBackend,
     ) -> Disposition {
         let first = matches!(
             packet.header.operation,
@@ -389,9 +400,9 @@ impl Responder {
         let outcome = if first {
             self.message = None;
             self.expected = first_sequence(packet.header.psn);
-            self.execute(packet, adapter)
+            self.execute(packet, backend)
         } else if sequence == self.expected {
-            self.execute(packet, adapter)
+            self.execute(packet, backend)
         } else {
             Err(Disposition::OutOfSequence)
         };
@@ -401,11 +412,11 @@ impl Responder {
         outcome.err().unwrap_or(Disposition::Accepted)
     }
 
-    /// Carries out the packet that is next in order, and moves past it.
+    /// Executes the packet that has the expected PSN, and advances that PSN.
     fn execute(
         &mut self,
         packet: &Packet,
-        adapter: &mut impl ResponderBackend,
+        backend: &mut impl ResponderBackend,
     ) -> Result<(), Disposition> {
         match packet.header.operation {
             PacketOp::Send {
@@ -419,8 +430,8 @@ impl Responder {
                     _ => return Err(ProtocolViolation::OpcodeOrder.into()),
                 };
                 let segment = self.segment(message, packet, Position::new(first, last))?;
-                adapter.send(packet.header.service, segment, imm_or_inv)?;
-                self.pass(message, segment);
+                backend.send(packet.header.service, segment, imm_or_inv)?;
+                self.advance(message, segment);
             }
             PacketOp::Write {
                 target,
@@ -435,15 +446,15 @@ impl Responder {
                 };
                 let target = message.target.ok_or(ProtocolViolation::OpcodeOrder)?;
                 let segment = self.segment(message, packet, position)?;
-                adapter.write(packet.header.service, target, segment, immediate)?;
-                self.pass(message, segment);
+                backend.write(packet.header.service, target, segment, immediate)?;
+                self.advance(message, segment);
             }
             _ => {
                 let reply = Reply {
                     service: packet.header.service,
                     first: self.expected,
                     sent: 0,
-                    content: self.execute_whole(packet, adapter)?,
+                    content: self.execute_with_response(packet, backend)?,
                 };
                 self.expected = self.end(&reply);
                 self.msn = self.msn.wrapping_add(1);
@@ -453,11 +464,11 @@ impl Responder {
         Ok(())
     }
 
-    /// Carries out a request that is one packet, and has a response of its own.
-    fn execute_whole(
+    /// Executes a single-packet request that has a response of its own.
+    fn execute_with_response(
         &mut self,
         packet: &Packet,
-        adapter: &mut impl ResponderBackend,
+        backend: &mut impl ResponderBackend,
     ) -> Result<Content, Disposition> {
         if self.message.is_some() {
             return Err(ProtocolViolation::OpcodeOrder.into());
@@ -467,11 +478,11 @@ impl Responder {
         }
         match (packet.header.operation, packet.payload) {
             (PacketOp::Read(source), []) if source.length <= MAX_MESSAGE_LEN => {
-                adapter.admit_read(packet.header.service, source)?;
+                backend.admit_read(packet.header.service, source)?;
                 Ok(Content::Read(source))
             }
             (PacketOp::Atomic(atomic), []) => {
-                let original = adapter.atomic(packet.header.service, atomic)?;
+                let original = backend.atomic(packet.header.service, atomic)?;
                 if self.atomics.len() == MAX_RESOURCES {
                     self.atomics.pop_front();
                 }
@@ -482,11 +493,11 @@ impl Responder {
                 let value = value
                     .try_into()
                     .map_err(|_| ProtocolViolation::MessageLength)?;
-                adapter.atomic_write(packet.header.service, target, value)?;
+                backend.atomic_write(packet.header.service, target, value)?;
                 Ok(Content::Empty)
             }
             (PacketOp::Flush(feth, range), []) => {
-                adapter.flush(packet.header.service, feth, range)?;
+                backend.flush(packet.header.service, feth, range)?;
                 Ok(Content::Empty)
             }
             (PacketOp::Reserved(_), _) => Err(ProtocolViolation::ReservedOpcode.into()),
@@ -494,7 +505,7 @@ impl Responder {
         }
     }
 
-    /// Checks a packet's length against the path MTU and against its message's.
+    /// Checks a packet's length against the path MTU and the length of its message.
     fn segment<'a>(
         &self,
         message: PartialMessage,
@@ -528,8 +539,8 @@ impl Responder {
         })
     }
 
-    /// Moves past a segment that the adapter has taken.
-    fn pass(&mut self, message: PartialMessage, segment: PacketPayload) {
+    /// Advances past a packet that the back end has placed.
+    fn advance(&mut self, message: PartialMessage, segment: PacketPayload) {
         let last = segment.position.is_last();
         let offset = segment.offset + segment.payload.len() as u32;
         self.expected += 1;
@@ -537,7 +548,7 @@ impl Responder {
         self.message = (!last).then_some(PartialMessage { offset, ..message });
     }
 
-    fn send_replies(&mut self, adapter: &mut impl ResponderBackend) {
+    fn send_replies(&mut self, backend: &mut impl ResponderBackend) {
         for _ in 0..BURST {
             let Some(mut reply) = self.replies.pop_front() else {
                 return;
@@ -547,16 +558,16 @@ impl Responder {
             let aeth = self.aeth(Syndrome::ACK);
             let data = PacketOp::read_response(position, aeth);
             match reply.content {
-                Content::Empty => adapter.transmit(&self.header(data, sequence)),
+                Content::Empty => backend.transmit(&self.header(data, sequence)),
                 Content::Atomic(original) => {
                     let operation = PacketOp::AtomicAck { aeth, original };
-                    adapter.transmit(&self.header(operation, sequence));
+                    backend.transmit(&self.header(operation, sequence));
                 }
                 Content::Read(source) => {
                     let bytes = byte_range(source.length, self.config.mtu, reply.sent, 1);
                     let rest = source.slice(bytes.start, source.length - bytes.start);
                     let (header, len) = (self.header(data, sequence), bytes.end - bytes.start);
-                    match adapter.transmit_read(reply.service, &header, rest, len) {
+                    match backend.transmit_read(reply.service, &header, rest, len) {
                         Ok(()) if position.is_last() => {}
                         Ok(()) => {
                             reply.sent += 1;
@@ -564,10 +575,10 @@ impl Responder {
                         }
                         Err(ExecuteError::Nak(nak)) => {
                             let nak = PacketOp::Ack(self.aeth(Syndrome::Fatal(nak)));
-                            adapter.transmit(&self.header(nak, sequence));
+                            backend.transmit(&self.header(nak, sequence));
                         }
                         Err(ExecuteError::Busy) => {
-                            adapter.transmit(&self.header(PacketOp::Ack(aeth), sequence - 1));
+                            backend.transmit(&self.header(PacketOp::Ack(aeth), sequence - 1));
                         }
                         Err(ExecuteError::Later | ExecuteError::NoReceive { .. }) => {}
                     }
@@ -576,7 +587,7 @@ impl Responder {
         }
     }
 
-    /// The PSN after a reply's last.
+    /// The sequence number after a reply's last packet.
     fn end(&self, reply: &Reply) -> Sequence {
         reply.first
             + match reply.content {

@@ -1,4 +1,4 @@
-//! A requester and a responder joined by an unkind network, on a virtual clock.
+//! A requester and a responder joined by a lossy network, on a virtual clock.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -15,7 +15,7 @@ use softverbs_model::{Atomic, ImmOrInv, Key, Qpn};
 pub const MTU: u32 = 16;
 pub const MEMORY_LEN: usize = 2048;
 pub const KEY: Key = Key(0x1234);
-/// Just short of the wrap, so that nearly every run crosses it.
+/// A PSN just before the wrap-around, so that nearly every run crosses it.
 pub const FIRST_PSN: Psn = Psn::new(0xff_fff0);
 const PEER: Qpn = Qpn::new(0x11);
 
@@ -77,7 +77,7 @@ impl RequesterBackend for Client {
     }
 }
 
-/// Something that the responder's program can see happen.
+/// An effect of a request that the responder's program can observe.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
     Received(Vec<u8>, ImmOrInv),
@@ -226,7 +226,7 @@ pub fn range(address: u64, length: u32) -> Reth {
 
 /// What the network does to each packet, in either direction.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Weather {
+pub struct Impairments {
     pub loss: f32,
     pub duplication: f32,
     /// The chance of a delay of up to 20 ms, in which later packets overtake.
@@ -236,7 +236,7 @@ pub struct Weather {
 pub struct Sim {
     pub start: Instant,
     pub now: Instant,
-    pub weather: Weather,
+    pub impairments: Impairments,
     pub requester: Requester,
     pub responder: Responder,
     pub client: Client,
@@ -271,7 +271,7 @@ impl Sim {
         Self {
             start,
             now: start,
-            weather: Weather::default(),
+            impairments: Impairments::default(),
             requester: Requester::new(config),
             responder: Responder::new(ResponderConfig {
                 service,
@@ -334,7 +334,7 @@ impl Sim {
         let mut sent = std::mem::take(&mut self.client.outbox);
         sent.append(&mut self.server.outbox);
         for datagram in sent {
-            if self.rng.f32() < self.weather.duplication {
+            if self.rng.f32() < self.impairments.duplication {
                 self.launch(datagram.clone());
             }
             self.launch(datagram);
@@ -368,10 +368,10 @@ impl Sim {
     }
 
     fn launch(&mut self, datagram: Vec<u8>) {
-        if self.rng.f32() < self.weather.loss {
+        if self.rng.f32() < self.impairments.loss {
             return;
         }
-        let delayed = self.rng.f32() < self.weather.delay;
+        let delayed = self.rng.f32() < self.impairments.delay;
         let microseconds = 50 + if delayed { self.rng.u64(..20_000) } else { 0 };
         let arrival = self.now + Duration::from_micros(microseconds);
         self.launched += 1;

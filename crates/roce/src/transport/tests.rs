@@ -69,7 +69,7 @@ fn random_work(rng: &mut Rng) -> (WqeOp, Vec<u8>) {
     (work, buffer)
 }
 
-/// Does at once what a request means, and returns what the responder's program sees of it.
+/// The reference model: executes a request directly, and returns its visible effect.
 fn perform(work: WqeOp, buffer: &mut [u8], memory: &mut [u8]) -> Option<Effect> {
     let bytes = |range: Reth| range.address as usize..range.address as usize + buffer.len();
     match work {
@@ -96,9 +96,9 @@ fn perform(work: WqeOp, buffer: &mut [u8], memory: &mut [u8]) -> Option<Effect> 
     }
 }
 
-fn random_weather(rng: &mut Rng) -> Weather {
+fn random_impairments(rng: &mut Rng) -> Impairments {
     let mut chance = || [0.0, 0.01, 0.05, 0.2][rng.usize(..4)];
-    Weather {
+    Impairments {
         loss: chance(),
         duplication: chance(),
         delay: chance(),
@@ -116,7 +116,7 @@ fn reliable_services_do_everything_once_and_in_order() {
             ..config()
         };
         let mut sim = Sim::new(service, config, seed);
-        sim.weather = random_weather(rng);
+        sim.impairments = random_impairments(rng);
         sim.server.no_receive = [0.0, 0.3][rng.usize(..2)];
         sim.server.busy = [0.0, 0.02][rng.usize(..2)];
 
@@ -151,7 +151,7 @@ fn a_responder_that_takes_over_does_nothing_twice() {
             ..config()
         };
         let mut sim = Sim::new(TransportService::Xrc { srq: 0 }, config, seed);
-        sim.weather.loss = 0.2;
+        sim.impairments.loss = 0.2;
         let mut memory = sim.server.memory.clone();
         let (mut effects, mut completions, mut atomics) = (Vec::new(), Vec::new(), Vec::new());
         let mut psn = FIRST_PSN;
@@ -184,7 +184,7 @@ fn an_unreliable_connection_delivers_whole_messages_or_nothing() {
     for seed in 0..500 {
         let rng = &mut Rng::with_seed(seed);
         let mut sim = Sim::new(TransportService::Uc, config(), seed);
-        sim.weather = random_weather(rng);
+        sim.impairments = random_impairments(rng);
         sim.server.no_receive = 0.1;
         let mut sent = Vec::new();
         for _ in 0..16 {
@@ -227,9 +227,9 @@ fn a_pause_in_a_nearly_full_window_causes_no_retransmission() {
     for buffer_packets in 10..100 {
         let mut sim = rc();
         sim.post(send(2 * MTU), vec![1; 2 * MTU as usize]);
-        sim.weather.loss = 1.0;
+        sim.impairments.loss = 1.0;
         sim.step();
-        sim.weather.loss = 0.0;
+        sim.impairments.loss = 0.0;
         sim.run();
 
         let before = sim.requests;
@@ -257,9 +257,9 @@ fn the_window_grows_in_calm_and_halves_on_loss() {
     sim.post(send(1 << 20), vec![0; 1 << 20]);
     let mut round_trip = |loss| {
         let before = sim.requests;
-        sim.weather.loss = loss;
+        sim.impairments.loss = loss;
         sim.step();
-        sim.weather.loss = 0.0;
+        sim.impairments.loss = 0.0;
         sim.step();
         sim.requests - before
     };
@@ -324,7 +324,7 @@ fn a_nearly_full_window_waits_for_room_for_a_batch() {
 #[test]
 fn silence_fails_the_head_after_its_timeouts_whatever_the_probes() {
     let mut sim = rc();
-    sim.weather.loss = 1.0;
+    sim.impairments.loss = 1.0;
     sim.post(send(0), vec![]);
     sim.post(send(0), vec![]);
     sim.run();
@@ -447,7 +447,7 @@ fn a_requester_with_another_mtu_gets_an_error() {
     }
 }
 
-/// Hands the responder these packets in sequence, and returns the last verdict.
+/// Passes these packets to the responder in order, and returns what it did with the last.
 fn feed(sim: &mut Sim, packets: &[(PacketOp, u32)]) -> Disposition {
     let mut verdict = Disposition::Accepted;
     for (psn, &(operation, length)) in (FIRST_PSN.get()..).zip(packets) {

@@ -1,25 +1,26 @@
-//! When a requester that hears nothing sends again.
+//! The requester's retransmission timer.
 //!
-//! The QP's timeout and retry count say when to give up. They are far too slow for a network that
-//! loses packets, so before each timeout the requester also probes, after a few round trips and then
-//! ever more rarely. Probes use up no retries.
+//! The QP's timeout and retry count decide when to give up. They are far too slow to recover from
+//! packet loss, so the requester also retransmits early, as a probe: first after a few round trips,
+//! and then with exponential back-off. Probes do not count as retries.
 
 use std::time::{Duration, Instant};
 
-const MIN_PATIENCE: Duration = Duration::from_millis(4);
-const MAX_PATIENCE: Duration = Duration::from_secs(1);
+const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(4);
+const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Timer {
     timeout: Option<Duration>,
-    /// How long a silence lasts before a probe: about four round trips.
-    patience: Duration,
+    /// How long to wait for an answer before probing: about four round trips.
+    probe_interval: Duration,
     running: Option<Running>,
 }
 
 #[derive(Debug)]
 struct Running {
-    /// When the wait began, unless a probe has made it unclear what an answer answers.
+    /// When the wait began. It is `None` after a retransmission, which makes the round trip
+    /// ambiguous (Karn's algorithm).
     since: Option<Instant>,
     probe_at: Instant,
     timeout_at: Option<Instant>,
@@ -34,7 +35,7 @@ impl Timer {
     pub fn new(timeout: Option<Duration>) -> Self {
         Self {
             timeout,
-            patience: MIN_PATIENCE,
+            probe_interval: MIN_PROBE_INTERVAL,
             running: None,
         }
     }
@@ -43,7 +44,7 @@ impl Timer {
     pub fn start(&mut self, now: Instant) {
         self.running.get_or_insert(Running {
             since: Some(now),
-            probe_at: now + self.patience,
+            probe_at: now + self.probe_interval,
             timeout_at: self.timeout.map(|timeout| now + timeout),
         });
     }
@@ -52,15 +53,17 @@ impl Timer {
     pub fn answered(&mut self, now: Instant) {
         if let Some(since) = self.running.take().and_then(|running| running.since) {
             let round_trip = now.duration_since(since);
-            self.patience = (self.patience / 2 + round_trip * 2).clamp(MIN_PATIENCE, MAX_PATIENCE);
+            self.probe_interval = (self.probe_interval / 2 + round_trip * 2)
+                .clamp(MIN_PROBE_INTERVAL, MAX_PROBE_INTERVAL);
         }
     }
 
-    /// Puts the timeout off, because the responder is there but busy. Probes must ask again before it.
+    /// Restarts the timeout, because the responder is alive but busy. The probe interval is
+    /// shortened, so that probes are sent before the new timeout.
     pub fn extend(&mut self, now: Instant) {
         if let (Some(running), Some(timeout)) = (&mut self.running, self.timeout) {
-            self.patience = self.patience.min(MIN_PATIENCE.max(timeout / 8));
-            running.probe_at = running.probe_at.min(now + self.patience);
+            self.probe_interval = self.probe_interval.min(MIN_PROBE_INTERVAL.max(timeout / 8));
+            running.probe_at = running.probe_at.min(now + self.probe_interval);
             running.timeout_at = Some(now + timeout);
         }
     }
@@ -74,15 +77,15 @@ impl Timer {
         )
     }
 
-    /// Says what has come due, if anything, and goes on to the next deadline.
+    /// Returns the expiry that is due, if any, and sets the next deadline.
     pub fn expire(&mut self, now: Instant) -> Option<Expiry> {
         if self.deadline()? > now {
             return None;
         }
         let running = self.running.as_mut()?;
-        self.patience = (self.patience * 2).min(MAX_PATIENCE);
+        self.probe_interval = (self.probe_interval * 2).min(MAX_PROBE_INTERVAL);
         running.since = None;
-        running.probe_at = now + self.patience;
+        running.probe_at = now + self.probe_interval;
         if running.timeout_at.is_some_and(|at| at <= now) {
             running.timeout_at = self.timeout.map(|timeout| now + timeout);
             return Some(Expiry::Timeout);

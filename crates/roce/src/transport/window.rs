@@ -1,12 +1,12 @@
-//! How many packets a requester may have in flight.
+//! The congestion window: how many packets a requester may have in flight.
 //!
-//! RoCE expects a network that pauses senders. A socket buffer drops instead, so the window halves
-//! at each loss or congestion notification, and grows back slowly.
+//! RoCE expects a lossless network that pauses senders, but a socket buffer drops packets instead.
+//! The window therefore halves at each loss or CNP, and grows back slowly.
 
-/// The window grows by one packet for each this many that are acknowledged.
+/// The window grows by one packet each time that this many are acknowledged.
 const GROWTH_PERIOD: u64 = 16;
 const MIN_PACKETS: u64 = 4;
-/// At first, no more than fits in a default socket buffer.
+/// The initial window fits in a socket buffer of the default size.
 const INITIAL_PACKETS: u64 = 32;
 const MAX_PACKETS: u64 = 256;
 
@@ -27,8 +27,8 @@ impl Window {
         self.scaled / GROWTH_PERIOD
     }
 
-    /// Whether it is worth starting to send. Filling each small gap that an acknowledgement leaves would
-    /// make batches small, and with them the next gaps.
+    /// Whether at least a quarter of the window is free. Filling each small gap that an ACK leaves
+    /// would make the batches small, and then the next gaps too.
     pub fn has_room_for_batch(&self, in_flight: u64) -> bool {
         in_flight <= self.packets() - self.packets() / 4
     }

@@ -1,4 +1,4 @@
-//! The messages, against those that Linux sent.
+//! Tests of the messages against captures of those that Linux sent.
 
 use std::fs::File;
 use std::time::Instant;

@@ -1,4 +1,4 @@
-//! Peers that die without a word, and hosts whose port is closed.
+//! Tests with peers that die without disconnecting, and hosts whose UDP port is closed.
 
 use std::time::Duration;
 

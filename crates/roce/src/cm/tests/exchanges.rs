@@ -1,4 +1,4 @@
-//! One story for each way that an exchange can go.
+//! A test for each way in which an exchange of messages can go.
 
 use std::time::Duration;
 

@@ -12,7 +12,7 @@ use crate::cm::*;
 const CONNECTIONS: u32 = 8;
 
 /// Each end accepts, confirms, and disconnects as soon as it can. Returns their events' names.
-fn stories(seed: u8) -> HashMap<(usize, CommId), Vec<&'static str>> {
+fn event_histories(seed: u8) -> HashMap<(usize, CommId), Vec<&'static str>> {
     let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
     let mut net = Network::new();
     net.weather = Box::new(move |_| {
@@ -25,7 +25,7 @@ fn stories(seed: u8) -> HashMap<(usize, CommId), Vec<&'static str>> {
         net.dial(qpn);
     }
 
-    let mut stories: HashMap<_, Vec<_>> = HashMap::new();
+    let mut event_histories: HashMap<_, Vec<_>> = HashMap::new();
     while let Some((end, output)) = net.next() {
         let (machine, now) = (&mut net.ends[end], net.now);
         let (id, name) = match output {
@@ -51,18 +51,22 @@ fn stories(seed: u8) -> HashMap<(usize, CommId), Vec<&'static str>> {
             CmOutput::Event(id, CmProtocolEvent::TimeWaitOver) => (id, "over"),
             other => panic!("seed {seed}: {other:?}"),
         };
-        stories.entry((end, id)).or_default().push(name);
+        event_histories.entry((end, id)).or_default().push(name);
     }
     net.assert_drains();
-    stories
+    event_histories
 }
 
 #[test]
 fn each_connection_is_made_and_ended_exactly_once() {
     for seed in 0..=u8::MAX {
-        let stories = stories(seed);
-        assert_eq!(stories.len(), 2 * CONNECTIONS as usize, "seed {seed}");
-        for ((end, _), story) in stories {
+        let event_histories = event_histories(seed);
+        assert_eq!(
+            event_histories.len(),
+            2 * CONNECTIONS as usize,
+            "seed {seed}"
+        );
+        for ((end, _), story) in event_histories {
             let expected: &[&str] = match end {
                 CLIENT => &["accepted", "disconnected", "over"],
                 _ => &["request", "established", "disconnected", "over"],

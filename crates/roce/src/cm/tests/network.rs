@@ -8,7 +8,7 @@ use softverbs_model::Qpn;
 pub const CLIENT: usize = 0;
 pub const SERVER: usize = 1;
 
-/// Decides a message's fate: it arrives once after each of the delays.
+/// Decides how a message is delivered: it arrives once after each of the returned delays.
 pub type Weather = Box<dyn FnMut(&CmMessage) -> Vec<Duration>>;
 
 pub struct Network {
@@ -25,7 +25,7 @@ pub fn machine(end: usize, seed: u32) -> CmStateMachine<usize> {
     CmStateMachine::new(0xa0 + end as u64, first..=first + 0xffff, seed)
 }
 
-/// The next process at an end's address, which has its ids but another GUID.
+/// A new process at an end's address, with the same communication ids but another GUID.
 pub fn successor(end: usize) -> CmStateMachine<usize> {
     let first = (end as u32) << 16;
     CmStateMachine::new(0xb0 + end as u64, first..=first + 0xffff, 500)
@@ -152,7 +152,7 @@ impl Network {
         self.sent.iter().filter(|message| kind(message)).count()
     }
 
-    /// Nothing but time-waits may remain, and after those nothing at all.
+    /// Asserts that only time-waits remain, and that nothing remains after they end.
     #[track_caller]
     pub fn assert_drains(&mut self) {
         while let Some((_, output)) = self.next() {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-/// Text that is safe in a file of sysfs or on a terminal.
+/// One line of text without control characters, which is safe in sysfs and on a terminal.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Label(String);
 
@@ -38,9 +38,9 @@ impl fmt::Display for Label {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Speed {
     name: &'static str,
-    /// As in `active_speed`.
+    /// The code that `ibv_query_port` reports in `active_speed`.
     pub code: u8,
-    /// In units of 100 Mb/s.
+    /// The lane's data rate, in units of 100 Mb/s.
     pub rate: u32,
 }
 

@@ -1,45 +1,45 @@
-//! The entries of a send queue. A QP's longest list and its inline data share one entry, behind the
-//! headers of its transport, so both follow from the entry's size.
+//! The sizes of WQEs. A QP's SGEs and its inline data share the space in a send WQE that the
+//! transport headers leave, so the limits of both follow from the WQE's size.
 
 use crate::{Capacities, Error, QpType, Result};
 
-/// The bytes of one piece of a list.
+/// The size of an SGE in a WQE, in bytes.
 const SGE: u32 = 16;
-/// The bytes of the segment that every entry begins with.
+/// The size of the control segment that every send WQE begins with.
 const CONTROL: u32 = 16;
-/// The bytes of the segment with a remote address, and of that with an atomic's operands.
+/// The size of the remote address segment, and of the atomic operand segment.
 const OPERANDS: u32 = 16;
 
-/// Of the operations that a QP is made for, the one with the longest headers.
+/// The operation with the longest WQE headers, among those that a QP is created for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WidestOperation {
     Send,
     /// A read or a write.
     Rdma,
     Atomic,
-    /// A bind or a local invalidation. A QP that names no operations has room for these.
+    /// A bind or a local invalidation. A QP that does not list its operations has room for these.
     Bind,
 }
 
-/// The sizes that entries come in, and what they spend on headers. All are in bytes.
+/// An adapter's WQE sizes and header sizes, in bytes. This is the `[entry]` table of a profile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WqeLayout {
     pub min_size: u32,
     pub max_size: u32,
-    /// From one size to the next. With 0 they double.
+    /// The increment from one WQE size to the next. With 0, the sizes double.
     pub step: u32,
     pub connected_header: u32,
     pub datagram_header: u32,
     /// What XRC adds to the connected header.
     pub xrc_header: u32,
-    /// Whether a QP that names its operations has only the headers of those.
+    /// Whether a QP that lists its operations reserves room only for their headers.
     pub header_follows_operations: bool,
     pub inline_header: u32,
     /// Inline data needs a new header at each multiple of this. With 0 it needs only one.
     pub inline_segment: u32,
-    /// Whether queues, and the entries of receive queues, grow to a power of two of bytes.
+    /// Whether queues and receive WQEs are rounded up to a power of two bytes.
     pub round_up_queues: bool,
-    /// Of a whole send queue. 0 sets no limit.
+    /// The largest size of a whole send queue. 0 sets no limit.
     pub max_queue_size: u32,
 }
 
@@ -58,7 +58,7 @@ impl WqeLayout {
         max_queue_size: 0,
     };
 
-    /// The entries of a QP that is made for nothing wider than `widest`.
+    /// The layout for a QP whose widest operation is `widest`.
     pub fn for_operations(self, widest: WidestOperation) -> Self {
         let needed = match widest {
             WidestOperation::Send => CONTROL,
@@ -75,18 +75,18 @@ impl WqeLayout {
         }
     }
 
-    /// The longest list that every type of QP can have.
+    /// The most SGEs that fit a WQE on every type of QP.
     pub fn max_sges(&self) -> u32 {
         let room = |qp_type| self.room(qp_type, self.max_size);
         room(QpType::XrcSend).min(room(QpType::Ud)) / SGE
     }
 
-    /// What a driver arrives at that forgets the transport's headers.
+    /// The `max_sge` that a driver reports if it overlooks the transport headers.
     pub fn max_sges_ignoring_headers(&self) -> u32 {
         self.max_size.saturating_sub(CONTROL) / SGE
     }
 
-    /// The size that holds a list of `sges` on every type of QP.
+    /// The WQE size that holds `sges` SGEs on every type of QP.
     pub fn size_for_sges(&self, sges: u32) -> u32 {
         let header = self.header(QpType::XrcSend).max(self.header(QpType::Ud));
         sges.saturating_mul(SGE).saturating_add(header)
@@ -96,7 +96,8 @@ impl WqeLayout {
         self.inline(qp_type, self.max_size)
     }
 
-    /// The size of the smallest entry that has room for either, or else of the largest.
+    /// The smallest WQE size that can hold `sges` SGEs or `inline` bytes, whichever needs more. If
+    /// none can, this is the largest size.
     fn size(&self, qp_type: QpType, sges: u32, inline: u32) -> u32 {
         let next = |size: &u32| Some(size + if self.step == 0 { *size } else { self.step });
         std::iter::successors(Some(self.min_size), next)
@@ -107,8 +108,9 @@ impl WqeLayout {
             .unwrap_or(self.max_size)
     }
 
-    /// The capacities of a QP that asks for `wanted`, whose lists fit and whose depths are at most
-    /// `deepest`. The rounding is that of `mlx5_calc_sq_size` and `mlx5_calc_rq_size` in rdma-core.
+    /// The capacities granted to a QP that asks for `wanted`. The caller has checked the SGE
+    /// counts, and that the depths are at most `deepest`. The rounding follows `mlx5_calc_sq_size`
+    /// and `mlx5_calc_rq_size` in rdma-core.
     pub fn grant(&self, qp_type: QpType, wanted: Capacities, deepest: u32) -> Result<Capacities> {
         let max_inline = self.max_inline(qp_type);
         Error::check_range("max_inline_data", wanted.inline, 0, max_inline)?;
@@ -134,7 +136,7 @@ impl WqeLayout {
         })
     }
 
-    /// The length that a receive's list gets when it needs `sges`.
+    /// The `max_recv_sge` that is granted when `sges` is requested.
     pub fn granted_receive_sges(&self, sges: u32) -> u32 {
         match self.round_up_queues && sges > 0 {
             true => sges.next_power_of_two(),
@@ -149,12 +151,12 @@ impl WqeLayout {
         }
     }
 
-    /// The bytes of a receive queue, whose entries are lists and nothing else.
+    /// The size in bytes of a receive queue, whose WQEs hold only SGEs.
     pub fn receive_bytes(depth: u32, sges: u32) -> u64 {
         u64::from(depth) * u64::from(sges.max(1).next_power_of_two() * SGE)
     }
 
-    /// The bytes of a QP's two queues.
+    /// The combined size in bytes of a QP's send and receive queues.
     pub fn queue_bytes(&self, qp_type: QpType, granted: &Capacities) -> u64 {
         let size = self.size(qp_type, granted.send_sges, granted.inline);
         u64::from(granted.sends) * u64::from(size)
@@ -173,7 +175,8 @@ impl WqeLayout {
         size.saturating_sub(self.header(qp_type))
     }
 
-    /// A segment that is too short for its header holds nothing.
+    /// How much inline data fits a WQE of `size` bytes. A segment that is too short for its inline
+    /// header holds none.
     fn inline(&self, qp_type: QpType, size: u32) -> u32 {
         let room = self.room(qp_type, size);
         let (whole, rest) = match self.inline_segment {
