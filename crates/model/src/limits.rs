@@ -1,33 +1,35 @@
 //! A device's limits. A program can reach each limit that is reported, and cannot exceed it.
 
+use serde::{Deserialize, Serialize};
+
 use super::QpnBlock;
 
 /// The longest scatter/gather list of any device.
 pub const MAX_SGE: usize = 64;
 
 /// The limits of one device. They apply separately to each process that opens it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
+    /// For this limit, `max_sge_rd` and `max_ah`, 0 means that the adapter states none.
+    pub max_mr_size: u64,
     pub max_qp: u32,
     pub max_qp_wr: u32,
     pub max_sge: u32,
-    /// For this limit, `max_mr_size` and `max_ah`, 0 means that the adapter states none.
     pub max_sge_rd: u32,
     pub max_cq: u32,
     pub max_cqe: u32,
     pub max_mr: u32,
-    pub max_mr_size: u64,
-    pub max_mw: u32,
     pub max_pd: u32,
+    pub max_qp_rd_atom: u32,
+    pub max_qp_init_rd_atom: u32,
+    pub max_mw: u32,
+    pub max_mcast_grp: u32,
+    pub max_mcast_qp_attach: u32,
+    pub max_total_mcast_qp_attach: u32,
     pub max_ah: u32,
     pub max_srq: u32,
     pub max_srq_wr: u32,
     pub max_srq_sge: u32,
-    pub max_qp_rd_atom: u32,
-    pub max_qp_init_rd_atom: u32,
-    pub max_mcast_grp: u32,
-    pub max_mcast_qp_attach: u32,
-    pub max_total_mcast_qp_attach: u32,
     pub max_dm_size: u32,
     pub num_comp_vectors: u32,
 }

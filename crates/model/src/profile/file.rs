@@ -5,11 +5,12 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use toml::Spanned;
-use toml::de::{DeTable, DeValue};
+use serde::Deserialize;
+use toml::de::{DeString, DeTable, DeValue, ValueDeserializer};
+use toml::{Spanned, Value};
 
 use super::Profile;
-use super::keys::{self, Field, Table, VERSION};
+use super::format::{self, VERSION};
 use crate::spelling::hint;
 use crate::text_file::{self, FileError};
 
@@ -96,7 +97,12 @@ struct ProfileFile<'a> {
     top: DeTable<'a>,
 }
 
-type Value<'a> = Spanned<DeValue<'a>>;
+type FileKey<'a> = Spanned<DeString<'a>>;
+type FileValue<'a> = Spanned<DeValue<'a>>;
+
+fn deserialize<'a, T: Deserialize<'a>>(value: &FileValue<'a>) -> Option<T> {
+    T::deserialize(ValueDeserializer::from(value.clone())).ok()
+}
 
 impl<'a> ProfileFile<'a> {
     fn parse(text: &'a str) -> Result<Self, FileError> {
@@ -119,7 +125,7 @@ impl<'a> ProfileFile<'a> {
 
     fn read(&self, chain: &[PathBuf]) -> Result<Profile, FileError> {
         self.check_version()?;
-        let mut profile = match self.top.get("extends") {
+        let base = match self.top.get("extends") {
             Some(base) => {
                 let name = base.get_ref().as_str();
                 let name = name
@@ -128,10 +134,7 @@ impl<'a> ProfileFile<'a> {
             }
             None => Profile::default(),
         };
-        if let Some(value) = self.top.get("description") {
-            self.set("description", Field::Word(&mut profile.description), value)?;
-        }
-        self.read_tables(&mut profile)?;
+        let mut profile = self.overlay(&base)?;
         self.fit_max_sge(&mut profile)?;
         Ok(profile)
     }
@@ -143,33 +146,25 @@ impl<'a> ProfileFile<'a> {
             .top
             .get("version")
             .ok_or_else(|| self.at(0..0, missing))?;
-        text_file::check_version(keys::whole_number(value.get_ref()), VERSION)
+        text_file::check_version(deserialize(value), VERSION)
             .map_err(|why| self.bad_value("version", value, why))
     }
 
-    fn read_tables(&self, profile: &mut Profile) -> Result<(), FileError> {
-        for (name, value) in in_order(&self.top) {
-            let mut tables = keys::tables(profile);
-            let Some(place) = tables.iter().position(|(table, _)| table == name.get_ref()) else {
-                if TOP_KEYS.contains(&&**name.get_ref()) {
-                    continue;
+    /// Serializes `base`, replaces the values that this file sets, and deserializes the result.
+    fn overlay(&self, base: &Profile) -> Result<Profile, FileError> {
+        let mut merged = format::to_value(base);
+        for (name, value) in &self.top {
+            let table = &**name.get_ref();
+            if merged.get(table).is_some_and(Value::is_table) {
+                let not_a_table = || self.at(name.span(), format!("[{table}] must be a table"));
+                for (key, value) in value.get_ref().as_table().ok_or_else(not_a_table)? {
+                    self.set(&mut merged, Some(table), key, value)?;
                 }
-                let known = TOP_KEYS
-                    .into_iter()
-                    .chain(tables.iter().map(|(name, _)| *name));
-                return Err(self.unknown_key(name, known, &tables));
-            };
-            let not_a_table =
-                || self.at(name.span(), format!("[{}] must be a table", name.get_ref()));
-            for (key, value) in in_order(value.get_ref().as_table().ok_or_else(not_a_table)?) {
-                let keys = &tables[place].1;
-                let Some(at) = keys.iter().position(|(known, _)| known == key.get_ref()) else {
-                    return Err(self.unknown_key(key, keys.iter().map(|(key, _)| *key), &tables));
-                };
-                self.set(key.get_ref(), tables[place].1.remove(at).1, value)?;
+            } else if !matches!(table, "version" | "extends") {
+                self.set(&mut merged, None, name, value)?;
             }
         }
-        Ok(())
+        Profile::deserialize(merged).map_err(|error| error.message().to_owned().into())
     }
 
     /// Makes sure that a QP with `max_sge` SGEs can be created. If a file sets the largest WQE size
@@ -199,30 +194,33 @@ impl<'a> ProfileFile<'a> {
         }
     }
 
-    fn set(&self, key: &str, field: Field<'_>, value: &Value<'_>) -> Result<(), FileError> {
-        field
-            .read(value.get_ref())
-            .map_err(|why| self.bad_value(key, value, why))
-    }
-
-    /// Says where a stray key belongs, or which of the `known` ones may be meant.
-    fn unknown_key(
+    /// Checks one value of this file, and stores it in `merged`.
+    fn set(
         &self,
-        key: &Spanned<impl AsRef<str>>,
-        known: impl Iterator<Item = &'static str>,
-        tables: &[Table<'_>],
-    ) -> FileError {
-        let name = key.get_ref().as_ref();
-        let has_it = |(_, keys): &&Table<'_>| keys.iter().any(|(key, _)| *key == name);
-        let cause = match tables.iter().find(has_it) {
-            Some((table, _)) => format!("{name} belongs in [{table}]"),
-            None if TOP_KEYS.contains(&name) => format!("{name} belongs above the first table"),
-            None => format!("{name:?} is not known{}", hint(name, known)),
+        merged: &mut Value,
+        table: Option<&str>,
+        key: &FileKey<'_>,
+        value: &FileValue<'_>,
+    ) -> Result<(), FileError> {
+        let name = &**key.get_ref();
+        let old = match table {
+            Some(table) => merged[table].get_mut(name),
+            None => merged.get_mut(name),
         };
-        self.at(key.span(), cause)
+        let Some(old) = old else {
+            return Err(self.at(key.span(), unknown_key(merged, table, name)));
+        };
+        *old = format::check(table.unwrap_or_default(), name, old, deserialize(value))
+            .map_err(|why| self.bad_value(name, value, why))?;
+        // Only a string's own type can validate it. Doing that now gives the error this line.
+        if old.is_str() {
+            Profile::deserialize(merged.clone())
+                .map_err(|error| self.bad_value(name, value, error.message()))?;
+        }
+        Ok(())
     }
 
-    fn bad_value(&self, key: &str, value: &Value<'_>, why: impl Display) -> FileError {
+    fn bad_value(&self, key: &str, value: &FileValue<'_>, why: impl Display) -> FileError {
         let written = match value.get_ref() {
             DeValue::String(text) => format!("{text:?}"),
             DeValue::Table(_) => "a table".into(),
@@ -237,11 +235,16 @@ impl<'a> ProfileFile<'a> {
     }
 }
 
-/// The order of the file, so that the first mistake is the one that is named.
-fn in_order<'t, 'a>(
-    table: &'t DeTable<'a>,
-) -> Vec<(&'t Spanned<std::borrow::Cow<'a, str>>, &'t Value<'a>)> {
-    let mut entries: Vec<_> = table.iter().collect();
-    entries.sort_by_key(|(key, _)| key.span().start);
-    entries
+/// Says which table a misplaced key belongs in, or suggests the spelling of a key of `table`.
+fn unknown_key(profile: &Value, table: Option<&str>, key: &str) -> String {
+    let tables = || format::tables(profile);
+    let siblings: Vec<_> = match tables().find(|(name, _)| Some(*name) == table) {
+        Some((_, keys)) => keys.keys().map(String::as_str).collect(),
+        None => (TOP_KEYS.into_iter().chain(tables().map(|(name, _)| name))).collect(),
+    };
+    match tables().find(|(_, keys)| keys.contains_key(key)) {
+        Some((home, _)) => format!("{key} belongs in [{home}]"),
+        None if TOP_KEYS.contains(&key) => format!("{key} belongs above the first table"),
+        None => format!("{key:?} is not known{}", hint(key, siblings)),
+    }
 }

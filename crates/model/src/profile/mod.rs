@@ -6,43 +6,52 @@
 //! ordinary files in that format.
 
 mod file;
-mod keys;
+mod format;
 mod text_values;
 mod wqe;
 
 pub use text_values::{Label, Speed};
 pub use wqe::{WidestOperation, WqeLayout};
-pub use {file::BUILT_IN, keys::quoted};
+pub use {file::BUILT_IN, format::quoted};
+
+use serde::{Deserialize, Serialize};
 
 use super::settings::DeviceName;
 use super::{Capacities, Error, ImmOrInv, Limits, LinkLayer, Operation, QpType, Result};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Profile {
+    #[serde(with = "format::text")]
     pub description: Label,
+    #[serde(rename = "device")]
     pub identity: DeviceIdentity,
     pub port: PortProfile,
     /// The limits of the real adapter. The device lowers them with [`Limits::clamped`].
     pub limits: Limits,
+    #[serde(rename = "entry")]
     pub wqe: WqeLayout,
     pub features: Features,
     pub quirks: Quirks,
     pub advertised: Advertised,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeviceIdentity {
+    #[serde(with = "format::text")]
     pub name: DeviceName,
     pub vendor_id: u32,
     pub vendor_part_id: u32,
     pub hw_ver: u32,
+    #[serde(with = "format::text")]
     pub fw_ver: Label,
+    #[serde(with = "format::text")]
     pub board_id: Label,
     pub pci_vendor_id: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PortProfile {
+    #[serde(with = "format::text")]
     pub link_layer: LinkLayer,
     /// Whether each address of an Ethernet port has a RoCE v1 GID before its v2 one.
     pub roce_v1: bool,
@@ -50,11 +59,13 @@ pub struct PortProfile {
     pub gid_tbl_len: u32,
     pub max_mtu: u32,
     pub max_msg_sz: u32,
+    #[serde(rename = "active_width")]
     pub lanes: u32,
+    #[serde(rename = "active_speed", with = "format::text")]
     pub speed: Speed,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Features {
     pub atomics: bool,
     pub xrc: bool,
@@ -72,7 +83,7 @@ pub struct Features {
     pub atomic_write: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Quirks {
     pub lkey_equals_rkey: bool,
     pub needs_fork_init: bool,
@@ -84,7 +95,7 @@ pub struct Quirks {
 
 /// Masks for the capability flags. The device reports a flag only if it has the feature and the
 /// mask includes the flag.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Advertised {
     pub device_cap_flags: u32,
     pub general_odp_caps: u32,

@@ -1,6 +1,8 @@
 //! The sizes of WQEs. A QP's SGEs and its inline data share the space in a send WQE that the
 //! transport headers leave, so the limits of both follow from the WQE's size.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Capacities, Error, QpType, Result};
 
 /// The size of an SGE in a WQE, in bytes.
@@ -22,7 +24,7 @@ pub enum WidestOperation {
 }
 
 /// An adapter's WQE sizes and header sizes, in bytes. This is the `[entry]` table of a profile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WqeLayout {
     pub min_size: u32,
     pub max_size: u32,
