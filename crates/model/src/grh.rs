@@ -9,7 +9,10 @@ use super::{Gid, LinkLayer};
 
 pub const LEN: usize = 40;
 
-const UDP: u8 = 17;
+/// The IP protocol number of UDP.
+pub const UDP: u8 = 17;
+/// The flag in byte 6 of an IPv4 header.
+pub const DONT_FRAGMENT: u8 = 0x40;
 const IB_TRANSPORT: u8 = 0x1b;
 
 /// The RoCEv2 packet type of a header from [`Grh::encode`], or `None` if it is not RoCEv2.
@@ -48,38 +51,31 @@ impl Grh {
         let transport = 12 + 8 + 4 * u16::from(has_immediate) + len.next_multiple_of(4) as u16 + 4;
         match (link_layer, self.source.ip(), self.destination.ip()) {
             (LinkLayer::Ethernet, IpAddr::V4(from), IpAddr::V4(to)) => {
-                self.ipv4(from, to, 8 + transport)
+                let mut bytes = [0; LEN];
+                bytes[20..].copy_from_slice(&self.ipv4(from, to, 0, 8 + transport));
+                bytes
             }
             (LinkLayer::Ethernet, ..) => self.ipv6(UDP, 8 + transport),
             (LinkLayer::InfiniBand, ..) => self.ipv6(IB_TRANSPORT, transport),
         }
     }
 
-    fn ipv4(&self, from: Ipv4Addr, to: Ipv4Addr, len: u16) -> [u8; LEN] {
-        let mut bytes = [0; LEN];
-        let header = &mut bytes[20..];
-        let [high, low] = (20 + len).to_be_bytes();
-        let dont_fragment = 0x40;
-        header[..10].copy_from_slice(&[
-            0x45,
-            self.traffic_class,
-            high,
-            low,
-            0,
-            0,
-            dont_fragment,
-            0,
-            self.hop_limit,
-            UDP,
-        ]);
+    /// An IPv4 header with "don't fragment" set, before `len` bytes of UDP.
+    pub fn ipv4(&self, from: Ipv4Addr, to: Ipv4Addr, identification: u16, len: u16) -> [u8; 20] {
+        let mut header = [0; 20];
+        header[..2].copy_from_slice(&[0x45, self.traffic_class]);
+        header[2..4].copy_from_slice(&len.wrapping_add(20).to_be_bytes());
+        header[4..6].copy_from_slice(&identification.to_be_bytes());
+        header[6..10].copy_from_slice(&[DONT_FRAGMENT, 0, self.hop_limit, UDP]);
         header[12..16].copy_from_slice(&from.octets());
         header[16..].copy_from_slice(&to.octets());
-        let sum = checksum(header);
+        let sum = checksum(&header);
         header[10..12].copy_from_slice(&sum.to_be_bytes());
-        bytes
+        header
     }
 
-    fn ipv6(&self, next_header: u8, len: u16) -> [u8; LEN] {
+    /// An IPv6 header or a GRH, before `len` bytes of the protocol `next_header`.
+    pub fn ipv6(&self, next_header: u8, len: u16) -> [u8; LEN] {
         let mut bytes = [0; LEN];
         let first = 6 << 28 | u32::from(self.traffic_class) << 20 | self.flow_label & 0xf_ffff;
         bytes[..4].copy_from_slice(&first.to_be_bytes());
@@ -116,7 +112,7 @@ impl Grh {
 }
 
 /// The Internet checksum of RFC 1071.
-pub fn checksum(header: &[u8]) -> u16 {
+fn checksum(header: &[u8]) -> u16 {
     let words = header
         .as_chunks()
         .0

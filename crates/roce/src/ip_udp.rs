@@ -5,19 +5,18 @@
 //! segments of each call from 0. The receiver solves the CRC for it, which leaves 16 bits to detect
 //! errors.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use arrayvec::ArrayVec;
 
 use super::packet::{BTH_LEN, ICRC_LEN};
-use softverbs_model::grh;
+use softverbs_model::Gid;
+use softverbs_model::grh::{self, DONT_FRAGMENT, Grh};
 
 const LRH_LEN: usize = 8;
 const IPV4_LEN: usize = 20;
 const IPV6_LEN: usize = 40;
 const UDP_LEN: usize = 8;
-const PROTOCOL_UDP: u8 = 17;
-const DONT_FRAGMENT: u8 = 0x40;
 /// A packet up to this long is copied after the masked headers, so that the CRC takes one pass.
 const SHORT: usize = 72;
 
@@ -80,44 +79,22 @@ impl IpUdpHeader {
 
     /// The headers as they are on the wire, with no UDP checksum.
     pub fn headers(&self, datagram_len: usize) -> Headers {
-        let mut headers = self.unsummed(datagram_len);
-        if headers.len() == IPV4_LEN + UDP_LEN {
-            let checksum = grh::checksum(&headers[..IPV4_LEN]);
-            headers[10..12].copy_from_slice(&checksum.to_be_bytes());
-        }
-        headers
-    }
-
-    fn unsummed(&self, datagram_len: usize) -> Headers {
         let udp_len = (UDP_LEN + datagram_len) as u16;
-        let mut headers = Headers::new();
-        let mut put = |bytes: &[u8]| {
-            headers
-                .try_extend_from_slice(bytes)
-                .expect("there is room for IPv6's");
+        let ip = Grh {
+            source: self.source.ip().into(),
+            destination: self.destination.ip().into(),
+            traffic_class: self.traffic_class,
+            flow_label: self.flow_label,
+            hop_limit: self.hop_limit,
         };
-        match (self.source.ip(), self.destination.ip()) {
-            (IpAddr::V4(source), IpAddr::V4(destination)) => {
-                put(&[0x45, self.traffic_class]);
-                put(&udp_len.wrapping_add(IPV4_LEN as u16).to_be_bytes());
-                put(&self.identification.to_be_bytes());
-                put(&[DONT_FRAGMENT, 0, self.hop_limit, PROTOCOL_UDP, 0, 0]);
-                put(&source.octets());
-                put(&destination.octets());
+        let mut headers = match (self.source.ip(), self.destination.ip()) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                Headers::from_iter(ip.ipv4(from, to, self.identification, udp_len))
             }
-            (source, destination) => {
-                let class = u32::from(self.traffic_class) << 20;
-                put(&(6 << 28 | class | self.flow_label).to_be_bytes());
-                put(&udp_len.to_be_bytes());
-                put(&[PROTOCOL_UDP, self.hop_limit]);
-                put(&to_ipv6(source).octets());
-                put(&to_ipv6(destination).octets());
-            }
-        }
-        put(&self.source.port().to_be_bytes());
-        put(&self.destination.port().to_be_bytes());
-        put(&udp_len.to_be_bytes());
-        put(&[0, 0]);
+            _ => Headers::from_iter(ip.ipv6(grh::UDP, udp_len)),
+        };
+        let udp = [self.source.port(), self.destination.port(), udp_len, 0];
+        headers.extend(udp.into_iter().flat_map(u16::to_be_bytes));
         headers
     }
 
@@ -135,7 +112,7 @@ impl IpUdpHeader {
                 put(IP, &[0x45]);
                 put(IP + 2, &udp_len.wrapping_add(IPV4_LEN as u16).to_be_bytes());
                 put(IP + 4, &self.identification.to_be_bytes());
-                put(IP + 6, &[DONT_FRAGMENT, 0, 0xff, PROTOCOL_UDP]);
+                put(IP + 6, &[DONT_FRAGMENT, 0, 0xff, grh::UDP]);
                 put(IP + 12, &source.octets());
                 put(IP + 16, &destination.octets());
                 IPV4_LEN
@@ -144,9 +121,9 @@ impl IpUdpHeader {
                 const IP: usize = UDP - IPV6_LEN;
                 put(IP, &[0x6f]);
                 put(IP + 4, &udp_len.to_be_bytes());
-                put(IP + 6, &[PROTOCOL_UDP]);
-                put(IP + 8, &to_ipv6(source).octets());
-                put(IP + 24, &to_ipv6(destination).octets());
+                put(IP + 6, &[grh::UDP]);
+                put(IP + 8, &Gid::from(source).0);
+                put(IP + 24, &Gid::from(destination).0);
                 IPV6_LEN
             }
         };
@@ -167,13 +144,6 @@ impl IpUdpHeader {
             crc.update(rest);
         }
         crc.finalize()
-    }
-}
-
-fn to_ipv6(address: IpAddr) -> Ipv6Addr {
-    match address {
-        IpAddr::V4(address) => address.to_ipv6_mapped(),
-        IpAddr::V6(address) => address,
     }
 }
 
