@@ -103,3 +103,47 @@ impl Queue {
         .map(|(_, kept)| &kept.completion)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use softverbs_os::arena::Arena;
+    use softverbs_os::heap::{ArenaArc, Heap};
+
+    use super::*;
+
+    #[test]
+    fn ending_every_qp_visits_each_unpolled_completion_at_most_twice() {
+        const QPS: u32 = 15_000;
+        const EACH: u32 = 4;
+        let heap = Heap::new::<u64>(Arc::new(Arena::create().unwrap()));
+        let retired = ArenaArc::zeroed(&heap).unwrap();
+        let mut queue = Queue::default();
+        let members =
+            Vec::from_iter((0..QPS).map(|_| queue.join(Member::new(None, &retired, false))));
+        for member in members.repeat(EACH as usize) {
+            queue.push(Kept {
+                completion: Completion::default(),
+                member,
+                slots: 1,
+            });
+        }
+        // A pass over the entries shows in their number, since it drops those of the QP that ends.
+        let mut visited = 0;
+        for member in members {
+            let before = queue.entries.len();
+            queue.discard(member);
+            visited += if queue.entries.len() < before {
+                before
+            } else {
+                0
+            };
+        }
+        assert_eq!((queue.len(), queue.entries.len()), (0, 0));
+        assert!(
+            visited <= (2 * QPS * EACH) as usize,
+            "{visited} entries were visited"
+        );
+    }
+}
