@@ -16,8 +16,8 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 const SHARED_OBJECT: &str = "libibverbs.so.1";
 /// Empty libraries that answer to the other names, and depend on the shared object.
 const SHIMS: [&str; 3] = ["librdmacm.so.1", "libibverbs.so", "librdmacm.so"];
-/// The allocator and `mmap` hooks, and their source.
-const HOOKS: (&str, &str) = ("libsoftverbs-hooks.so", "c/hooks.c");
+/// The hooks of memory and descriptors, and the folder of their sources.
+const HOOKS: (&str, &str) = ("libsoftverbs-hooks.so", "c/hooks");
 const VERSION_SCRIPT: &str = "c/exports.map";
 /// Set for the nested build, which runs this script too.
 const NESTED: &str = "SOFTVERBS_NESTED_BUILD";
@@ -172,7 +172,7 @@ fn link_shared_object(compiler: &cc::Tool, archive: &Path, out: &Path) -> Result
     // A thread can be cancelled in a libc function that the C files wrap, which unwinds their frames.
     cc.args(["-O2", "-fexceptions", "-fasynchronous-unwind-tables"]);
     let sources = c_sources(Path::new("c"))?;
-    cc.args(sources.iter().filter(|path| *path != Path::new(HOOKS.1)));
+    cc.args(sources.iter().filter(|path| !path.starts_with(HOOKS.1)));
     cc.arg("-Wl,--whole-archive").arg(archive);
     cc.arg("-Wl,--no-whole-archive");
     cc.arg(format!("-Wl,--version-script={VERSION_SCRIPT}"));
@@ -188,7 +188,8 @@ fn link_shared_object(compiler: &cc::Tool, archive: &Path, out: &Path) -> Result
 
 fn link_hooks(compiler: &cc::Tool, out: &Path) -> Result<()> {
     let mut cc = linker(compiler, HOOKS.0, out);
-    cc.args(["-O2", "-fasynchronous-unwind-tables", HOOKS.1]);
+    cc.args(["-O2", "-fasynchronous-unwind-tables"]);
+    cc.args(c_sources(Path::new(HOOKS.1))?);
     run(cc.args(["-Wl,-z,nodelete,-z,defs,-z,relro,-z,now", "-ldl"]))
 }
 

@@ -131,16 +131,16 @@ impl Drop for Engine {
 impl Core {
     /// Descriptors come before timers, so that no retry runs out while its answer waits unread.
     fn turn(&self) -> bool {
-        // This fails only if the program has closed our descriptors.
-        let Ok(keys) = self.poller.wait() else {
-            return false;
-        };
+        let keys = self.poller.wait();
         let now = Instant::now();
         let mut agenda = lock(&self.agenda);
-        let mut tasks: Vec<_> = keys
-            .iter()
-            .filter_map(|key| agenda.watches.get(key).cloned())
-            .collect();
+        let mut tasks: Vec<_> = match keys {
+            Some(keys) => keys
+                .iter()
+                .filter_map(|key| agenda.watches.get(key).cloned())
+                .collect(),
+            None => agenda.watches.values().cloned().collect(),
+        };
         while let Some(due) = agenda
             .timers
             .first_entry()

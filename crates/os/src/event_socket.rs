@@ -33,7 +33,8 @@ fn name(number: u64) -> Name {
 /// Sends `token` from `socket` to the bell `number`. Fails if either has too many unread.
 pub fn notify(socket: &Fd, number: u64, token: Token) -> bool {
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    rustix::net::sendto(socket, &token.to_ne_bytes(), flags, name(number).address()).is_ok()
+    let (token, name) = (token.to_ne_bytes(), name(number));
+    (socket.with_number(|fd| rustix::net::sendto(fd, &token, flags, name.address()))).is_ok()
 }
 
 /// A `struct sockaddr_un` in shared memory, so that a ring can be revoked while its thread is stopped.
@@ -56,20 +57,12 @@ impl RevocableAddress {
             word.store(u64::from_ne_bytes(bytes), Relaxed);
         }
         fence(SeqCst);
-        let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+        let (flags, len) = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL, 3 + path.len());
         // SAFETY: the kernel reads the token and the address, which have these lengths.
-        permit.is_valid()
-            && unsafe {
-                libc::syscall(
-                    libc::SYS_sendto,
-                    fd,
-                    &token,
-                    4usize,
-                    flags,
-                    self,
-                    3 + path.len(),
-                )
-            } == 4
+        let send = |fd: RawFd| unsafe {
+            libc::syscall(libc::SYS_sendto, fd, &token, 4usize, flags, self, len)
+        };
+        socket.with_number(|fd| permit.is_valid() && send(fd.as_raw_fd()) == 4)
     }
 
     /// Gives it a family that `sendto` refuses.
@@ -81,7 +74,7 @@ impl RevocableAddress {
 impl EventSocket {
     pub fn new() -> Result<Self> {
         let number = random() | 1;
-        let socket = Fd::open_low(socket::datagram).doing("open an event descriptor")?;
+        let socket = Fd::open_visible(socket::datagram).doing("open an event descriptor")?;
         rustix::net::bind(&socket, name(number).address()).doing("name an event descriptor")?;
         Ok(Self { socket, number })
     }

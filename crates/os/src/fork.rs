@@ -83,8 +83,8 @@ impl Drop for FaultsArmed {
 }
 
 /// State of the whole process, which is locked across a fork.
-pub(super) trait Guarded: Sized + 'static {
-    fn home() -> &'static ForkLock<Self>;
+pub(super) trait ForkLocked: Sized + 'static {
+    fn fork_lock() -> &'static ForkLock<Self>;
 
     /// Runs under the lock, perhaps twice.
     fn before_fork(&mut self) {}
@@ -98,31 +98,33 @@ pub(super) trait Guarded: Sized + 'static {
             Some(in_parent::<Self>),
             Some(in_child::<Self>),
         ];
-        register(&Self::home().is_watched, handlers);
+        register(&Self::fork_lock().is_watched, handlers);
     }
 
     /// Whether this thread has the lock for a fork, and so is in another library's fork handler.
     fn is_forking() -> bool {
         let state = held::<Self>();
         let is_forking = state.is_some();
-        Self::home().forking.with(|forking| forking.0.set(state));
+        Self::fork_lock()
+            .forking
+            .with(|forking| forking.0.set(state));
         is_forking
     }
 
     fn lock() -> MutexGuard<'static, Self> {
         Self::watch();
-        lock(&Self::home().state)
+        lock(&Self::fork_lock().state)
     }
 }
 
 pub(super) struct ForkLock<T: 'static> {
     state: Mutex<T>,
     is_watched: AtomicBool,
-    forking: &'static LocalKey<Forking<T>>,
+    forking: &'static LocalKey<ForkLockSlot<T>>,
 }
 
 impl<T> ForkLock<T> {
-    pub const fn new(state: T, forking: &'static LocalKey<Forking<T>>) -> Self {
+    pub const fn new(state: T, forking: &'static LocalKey<ForkLockSlot<T>>) -> Self {
         Self {
             state: Mutex::new(state),
             is_watched: AtomicBool::new(false),
@@ -133,29 +135,31 @@ impl<T> ForkLock<T> {
 
 /// Where a thread keeps the lock while it forks. It has no destructor, since glibc aborts if it cannot
 /// allocate the record of one.
-pub(super) struct Forking<T: 'static>(ManuallyDrop<Cell<Option<MutexGuard<'static, T>>>>);
+pub(super) struct ForkLockSlot<T: 'static>(ManuallyDrop<Cell<Option<MutexGuard<'static, T>>>>);
 
-impl<T> Forking<T> {
+impl<T> ForkLockSlot<T> {
     pub const fn new() -> Self {
         Self(ManuallyDrop::new(Cell::new(None)))
     }
 }
 
-fn held<T: Guarded>() -> Option<MutexGuard<'static, T>> {
-    T::home().forking.with(|forking| forking.0.take())
+fn held<T: ForkLocked>() -> Option<MutexGuard<'static, T>> {
+    T::fork_lock().forking.with(|forking| forking.0.take())
 }
 
-extern "C" fn before_fork<T: Guarded>() {
-    let mut state = held().unwrap_or_else(|| lock(&T::home().state));
+extern "C" fn before_fork<T: ForkLocked>() {
+    let mut state = held().unwrap_or_else(|| lock(&T::fork_lock().state));
     state.before_fork();
-    T::home().forking.with(|forking| forking.0.set(Some(state)));
+    T::fork_lock()
+        .forking
+        .with(|forking| forking.0.set(Some(state)));
 }
 
-extern "C" fn in_parent<T: Guarded>() {
+extern "C" fn in_parent<T: ForkLocked>() {
     drop(held::<T>());
 }
 
-extern "C" fn in_child<T: Guarded>() {
+extern "C" fn in_child<T: ForkLocked>() {
     if let Some(mut state) = held::<T>() {
         state.in_child();
     }

@@ -53,7 +53,7 @@ pub mod wait;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use fd::Fd;
+pub use fd::{Fd, hooks as fd_hooks};
 pub use fork::{FaultsArmed, ForkGeneration};
 
 use softverbs_model::{Error, Result};
@@ -116,7 +116,7 @@ pub fn check_file_size(len: u64) -> rustix::io::Result<()> {
 /// The whole of a small file, such as those under `/proc`. The hooks call this, so it takes no lock.
 fn read_file(path: &str) -> rustix::io::Result<Vec<u8>> {
     use rustix::fs::{Mode, OFlags};
-    let file = rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())?;
+    let file = Fd::open_without_lock(|| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty()))?;
     let mut bytes = Vec::new();
     loop {
         bytes.reserve(16 << 10);

@@ -1,7 +1,7 @@
 //! This process's mappings, as `/proc` gives them.
 
 use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -48,8 +48,7 @@ pub fn within(mappings: &[Mapping], range: Range<u64>) -> impl Iterator<Item = M
 
 /// As [`within`] on [`all`]. Since Linux 6.11, it takes no longer for the mappings elsewhere.
 pub fn of(range: Range<u64>) -> Option<Vec<Mapping>> {
-    // Not an `Fd`: a hook may be under an allocator's lock, which a fork takes after the list of those.
-    let mappings = open(PATH)
+    let mappings = Fd::open_without_lock(|| open(PATH))
         .and_then(|file| Index(file).ask(&range))
         .ok()
         .or_else(all)?;
@@ -78,7 +77,7 @@ struct Query {
 
 /// The list, open for questions. Kernels before 6.11 answer none.
 #[derive(Debug)]
-pub struct Index<F = Fd>(F);
+pub struct Index(Fd);
 
 fn open(path: &str) -> Result<OwnedFd, Errno> {
     rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())
@@ -121,9 +120,7 @@ impl Index {
             }
         }
     }
-}
 
-impl<F: AsFd> Index<F> {
     /// The mappings from the start of `range` to the first that reaches its end.
     fn ask(&self, range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
         let (mut mappings, mut address) = (Vec::new(), range.start);
@@ -183,7 +180,7 @@ pub fn populated(runs: &[Range<u64>]) -> Option<Vec<Range<u64>>> {
     if runs.is_empty() {
         return Some(found);
     }
-    let file = open("/proc/thread-self/pagemap").ok()?;
+    let file = Fd::open_without_lock(|| open("/proc/thread-self/pagemap")).ok()?;
     let (page, mut buffer) = (
         rustix::param::page_size() as u64,
         vec![0; 8 * BATCH as usize],

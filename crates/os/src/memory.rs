@@ -5,7 +5,7 @@
 //! in memory that the owner shares, so that it can revoke the copy of a thread that is stopped.
 
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
@@ -284,8 +284,8 @@ impl PeerProcess {
             local.set(span.base.expose_provenance() as u64, span.len);
             // SAFETY: the vector is a `Span`, as in `copy_by_pid`. Only connected peers can change it.
             let copy =
-                || unsafe { libc::syscall(call, file.as_raw_fd(), local, 1usize, address, 0usize) };
-            match if_permitted(permit, copy) {
+                |fd: RawFd| unsafe { libc::syscall(call, fd, local, 1usize, address, 0usize) };
+            match file.with_number(|fd| if_permitted(permit, || copy(fd.as_raw_fd()))) {
                 Ok(moved) if moved == span.len => address += moved as u64,
                 Err(Errno::INVAL) if address <= i64::MAX as u64 => return Err(CopyError::Revoked),
                 _ => return Err(self.why_short()),

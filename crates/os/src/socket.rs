@@ -181,6 +181,10 @@ impl Connection {
         })
     }
 
+    pub(crate) fn fd(&self) -> &Fd {
+        &self.socket
+    }
+
     pub fn credentials(&self) -> Credentials {
         self.credentials
     }
@@ -192,7 +196,7 @@ impl Connection {
 
     pub fn has_hung_up(&self) -> bool {
         self.poll(PollFlags::empty(), Some(&Timespec::default()))
-            .contains(PollFlags::HUP)
+            .intersects(PollFlags::HUP | PollFlags::NVAL)
     }
 
     /// Sleeps until there is a message or a hang-up. Only this call and the next block.

@@ -172,7 +172,7 @@ extern "C" fn step(context: *mut c_void, walker: *mut c_void) -> c_int {
     }
     let ours = || Module::at((step as *const ()).addr()).map_or(0..0, |module| module.addresses);
     // A child that was forked in the middle of this would find both it and the loader locked.
-    let unforked = || super::Fd::open_many(|_| OURS.get_or_init(ours));
+    let unforked = || super::fd::without_fork(|| OURS.get_or_init(ours));
     if is_linked_in() || !OURS.get().unwrap_or_else(unforked).contains(&address) {
         walker.addresses.push(address);
     }

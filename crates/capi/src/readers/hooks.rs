@@ -1,6 +1,6 @@
-//! The library's half of `hooks.c`: it hands each call to the page map, and its result to the checker.
+//! The library's half of `c/hooks`: it hands each call to the page map, and its result to the checker.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::mem::transmute;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
@@ -12,7 +12,7 @@ use softverbs_model::trace::UnmapCause;
 use softverbs_os::pagemap::{
     self, CallOutcome, DeniedAccess, MappingChange, PageEffect, RegionWatcher,
 };
-use softverbs_os::{exit, inspect};
+use softverbs_os::{exit, fd_hooks, inspect};
 
 /// `struct change`.
 #[derive(Default)]
@@ -54,18 +54,41 @@ static LIBRARY: Library = Library {
     before_exit: exit::wait_until_idle,
 };
 
+/// `struct descriptor_callbacks` in `hooks/descriptors.c`.
+#[repr(C)]
+struct DescriptorCallbacks {
+    enter: extern "C" fn(),
+    leave: extern "C" fn(),
+    first_hidden: extern "C" fn(c_int, c_int) -> c_int,
+    move_away: extern "C" fn(c_int) -> bool,
+}
+
+static DESCRIPTOR_CALLBACKS: DescriptorCallbacks = DescriptorCallbacks {
+    enter: fd_hooks::enter,
+    leave: fd_hooks::leave,
+    first_hidden: fd_hooks::first_hidden,
+    move_away: fd_hooks::move_away,
+};
+
 /// Says whether the hooks are loaded. They serve the shared object, and no copy that a Rust program
 /// has linked in.
 pub fn attach() -> bool {
     type Attach = extern "C" fn(&'static Library, u64) -> RegionWatcher;
+    type AttachDescriptors = extern "C" fn(&'static DescriptorCallbacks);
     static IS_ATTACHED: AtomicBool = AtomicBool::new(false);
     if !softverbs_os::program::is_linked_in() && !IS_ATTACHED.load(Acquire) {
-        // SAFETY: the hooks' library defines the function with this type, and is never unloaded.
-        let attach = unsafe {
-            let found = libc::dlsym(libc::RTLD_DEFAULT, c"softverbs_hooks_attach".as_ptr());
-            transmute::<*mut c_void, Option<Attach>>(found)
+        // SAFETY: the hooks' library defines the functions with these types, and is never unloaded.
+        let (attach, attach_descriptors) = unsafe {
+            let find = |name: &CStr| libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+            (
+                transmute::<*mut c_void, Option<Attach>>(find(c"softverbs_hooks_attach")),
+                transmute::<*mut c_void, Option<AttachDescriptors>>(find(
+                    c"softverbs_hooks_attach_descriptors",
+                )),
+            )
         };
-        if let Some(attach) = attach {
+        if let Some((attach, attach_descriptors)) = attach.zip(attach_descriptors) {
+            attach_descriptors(&DESCRIPTOR_CALLBACKS);
             pagemap::set_watcher(attach(&LIBRARY, pagemap::arena_heap()));
             IS_ATTACHED.store(true, Release);
         }

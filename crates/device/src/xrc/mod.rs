@@ -204,9 +204,7 @@ impl Domain {
     }
 
     fn of_file(device: &Arc<Device>, file: BorrowedFd<'_>, opening: Opening) -> Result<Arc<Self>> {
-        let keep = || {
-            Fd::open(|| rustix::io::fcntl_dupfd_cloexec(file, 0)).doing("use the XRC domain's file")
-        };
+        let keep = || Fd::duplicate_of(file).doing("use the XRC domain's file");
         let inode = rustix::fs::fstat(file).doing("use the XRC domain's file")?;
         let name = device.fabric.name(format_args!(
             "{}/xrc{VERSION}/{:x}/{:x}",

@@ -336,10 +336,7 @@ impl CheckSession {
             }
             poller.set_alarm(next);
             self.deliver_deferred();
-            // This fails only if the program has closed our descriptors.
-            if poller.wait().is_err() {
-                return;
-            }
+            poller.wait();
             self.listener.serve(|query| self.answer(query));
         }
     }

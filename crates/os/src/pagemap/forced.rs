@@ -43,7 +43,7 @@ impl ProcMem {
 
     /// As [`ProcMem::read`], for a hook, which must not wait for the list of descriptors.
     pub(super) fn read_once(address: u64, to: &mut [u8]) -> bool {
-        open().is_ok_and(|file| read(file, address, to))
+        Fd::open_without_lock(open).is_ok_and(|file| read(file, address, to))
     }
 
     /// Says whether it has written all of `from`.
@@ -51,6 +51,7 @@ impl ProcMem {
     /// # Safety
     /// No Rust reference covers the range.
     pub unsafe fn write(&self, address: u64, from: &[u8]) -> bool {
-        (self.file()).is_some_and(|file| rustix::io::pwrite(file, from, address) == Ok(from.len()))
+        let write = |file: &Fd| file.with_number(|fd| rustix::io::pwrite(fd, from, address));
+        self.file().map(write) == Some(Ok(from.len()))
     }
 }

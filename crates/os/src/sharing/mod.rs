@@ -19,8 +19,8 @@ use std::sync::{Arc, Weak};
 use self::book::Book;
 pub use self::file::{DMA_SLOTS, DmaDescriptor, PageFile};
 use self::moves::Spare;
-use super::fd::Open;
-use super::fork::{ForkLock, Forking, Guarded};
+use super::fd::FdLock;
+use super::fork::{ForkLock, ForkLockSlot, ForkLocked};
 use super::thread::without_signals;
 use super::{Doing, ForkGeneration};
 use softverbs_model::Result;
@@ -88,11 +88,20 @@ fn whole_pages(bytes: &Range<u64>) -> Range<u64> {
     start - start % page()..end - end % page()
 }
 
-/// A signal handler may call a hook, which needs the book too.
-fn with_book<T>(body: impl FnOnce(&mut Book) -> T) -> T {
-    // Before a fork the book may open a file, so it must be locked before the descriptors are.
+/// Registers the fork handlers that lock the leases, unless that has been done.
+///
+/// Handlers that are registered afterwards run while the leases are not locked: before these in the
+/// parent, and after them on both sides of the fork.
+pub fn register_fork_handlers() {
+    // Making pages private may open a file, so the leases must be locked before the descriptors are.
     ForkGeneration::current();
-    Open::watch();
+    FdLock::watch();
+    Book::watch();
+}
+
+/// Locks the leases with signals blocked, because a signal handler may call a hook that needs them.
+fn with_book<T>(body: impl FnOnce(&mut Book) -> T) -> T {
+    register_fork_handlers();
     without_signals(|| body(&mut Book::lock()))
 }
 
@@ -100,9 +109,9 @@ fn with_book<T>(body: impl FnOnce(&mut Book) -> T) -> T {
 ///
 /// A copy for the child would not do: the pages may hold part of the heap, which other handlers, libc
 /// and other threads write until the fork itself, and in the child before our handler runs.
-impl Guarded for Book {
-    fn home() -> &'static ForkLock<Self> {
-        thread_local!(static FORKING: Forking<Book> = const { Forking::new() });
+impl ForkLocked for Book {
+    fn fork_lock() -> &'static ForkLock<Self> {
+        thread_local!(static FORKING: ForkLockSlot<Book> = const { ForkLockSlot::new() });
         static BOOK: ForkLock<Book> = ForkLock::new(Book::new(), &FORKING);
         &BOOK
     }

@@ -163,6 +163,37 @@ fn schedule_freely() {
     }
 }
 
+/// Makes the system call in which one of our threads sleeps fail with `EINTR`. Does nothing for id 0.
+///
+/// Our threads block every signal but glibc's own. The handler of `SIGSETXID` returns at once unless
+/// `tgkill` has sent it, so that one is sent as `sigqueue` would.
+pub(super) fn interrupt(thread: u32) {
+    const SIGSETXID: usize = 33;
+    let (process, mut action) = (std::process::id() as usize, [0usize; 4]);
+    // SAFETY: the first call writes the kernel's `struct sigaction`, which has four words, the first of
+    // them the handler. The second only reads `info`, for which zeros are valid.
+    unsafe {
+        libc::syscall(
+            libc::SYS_rt_sigaction,
+            SIGSETXID,
+            0usize,
+            &mut action,
+            8usize,
+        );
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        (info.si_signo, info.si_code) = (SIGSETXID as i32, libc::SI_QUEUE);
+        if thread != 0 && action[0] != libc::SIG_DFL {
+            libc::syscall(
+                libc::SYS_rt_tgsigqueueinfo,
+                process,
+                thread as usize,
+                SIGSETXID,
+                &info,
+            );
+        }
+    }
+}
+
 pub(super) fn without_signals<T>(body: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: both sets are written before they are read.

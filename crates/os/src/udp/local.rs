@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::io::IoSlice;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -50,13 +50,9 @@ impl Transmit for Sender {
     fn send(&self, _: &IpUdpHeader, bytes: &[u8], segment_len: usize) -> Result<()> {
         let segment_len = (segment_len as u16).to_le_bytes();
         let parts = [IoSlice::new(&segment_len), IoSlice::new(bytes)];
-        rustix::net::sendmsg(
-            &self.0,
-            &parts,
-            &mut Default::default(),
-            SendFlags::NOSIGNAL,
-        )
-        .map(drop)
+        let (control, flags) = (&mut Default::default(), SendFlags::NOSIGNAL);
+        let sent = (self.0.fd()).with_number(|fd| rustix::net::sendmsg(fd, &parts, control, flags));
+        sent.map(drop)
     }
 }
 
@@ -64,7 +60,7 @@ impl Transmit for Sender {
 #[derive(Debug)]
 pub struct Receiver {
     epoll: Fd,
-    /// The key is the number of the descriptor.
+    /// The key is also that in the epoll set. It is not the descriptor's number, which can change.
     connections: Mutex<BTreeMap<u64, Arc<Connection>>>,
 }
 
@@ -78,8 +74,8 @@ impl Receiver {
 
     /// Reads `connection` from now on, until its sender hangs up.
     pub fn add(&self, connection: Arc<Connection>) -> Result<()> {
-        let key = connection.as_fd().as_raw_fd() as u64;
         let mut connections = lock(&self.connections);
+        let key = connections.last_key_value().map_or(0, |(key, _)| key + 1);
         epoll::add(
             &self.epoll,
             &connection,
@@ -105,7 +101,8 @@ impl Receiver {
             let key = events[..count].first()?.u64;
             let connection = connections.get(&key)?;
             // With no room for control messages, the kernel closes any descriptor that was sent.
-            match rustix::net::recv(connection, &mut *buffer, RecvFlags::DONTWAIT) {
+            let flags = RecvFlags::DONTWAIT;
+            match (connection.fd()).with_number(|fd| rustix::net::recv(fd, &mut *buffer, flags)) {
                 Ok((len @ 1.., _)) => return Some((len, connection.credentials())),
                 Err(Errno::AGAIN) => return None,
                 Ok(_) | Err(_) => {

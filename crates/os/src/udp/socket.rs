@@ -387,8 +387,9 @@ impl Socket {
     ) -> Result<usize> {
         loop {
             // SAFETY: the caller's promise.
-            let result =
-                unsafe { libc::syscall(number, self.fd.as_raw_fd(), &raw mut *message, flags) };
+            let result = self.fd.with_number(|fd| unsafe {
+                libc::syscall(number, fd.as_raw_fd(), &raw mut *message, flags)
+            });
             match usize::try_from(result).map_err(|_| last_errno()) {
                 Err(Errno::INTR) => {}
                 other => return other,

@@ -14,6 +14,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "next.h"
+
 /* The headers may be older than the kernel that we run on. */
 #ifndef MREMAP_DONTUNMAP
 #define MREMAP_DONTUNMAP 4
@@ -28,9 +30,6 @@
 #define MADV_DONTNEED_LOCKED 24
 #endif
 int pkey_mprotect(void *start, size_t length, int protection, int key);
-
-#define LOAD(variable) __atomic_load_n(&(variable), __ATOMIC_RELAXED)
-#define STORE(variable, value) __atomic_store_n(&(variable), value, __ATOMIC_RELAXED)
 
 /* `Departure`, `Effect` and `Outcome` of the library. */
 enum how { UNMAPPED, MAPPED_OVER, REMAPPED, DISCARDED, FREED, REALLOCATED };
@@ -78,26 +77,10 @@ static bool is_watching(void)
 	return __atomic_load_n(&has_regions, __ATOMIC_ACQUIRE);
 }
 
-/* The definitions that ours hide. dlsym may itself free or map, so a lookup must not recurse. */
-static __thread bool is_looking_up __attribute__((tls_model("initial-exec")));
-
-static void *look_up(void **next, const char *name)
-{
-	void *found = LOAD(*next);
-	if (!found && !is_looking_up) {
-		is_looking_up = true;
-		found = dlsym(RTLD_NEXT, name);
-		STORE(*next, found);
-		is_looking_up = false;
-	}
-	return found;
-}
-
 static struct {
 	void *_exit, *brk, *free, *madvise, *malloc_trim, *mmap, *mprotect, *mremap, *munmap, *realloc, *sbrk, *shmat, *shmdt;
-} hidden;
+} next;
 
-#define NEXT(name) ((__typeof__(name) *)look_up(&hidden.name, #name))
 #define CALL_NEXT(name, ...) ({ \
 	__typeof__(name) *next_##name = NEXT(name); \
 	next_##name ? next_##name(__VA_ARGS__) : (__typeof__(name(__VA_ARGS__)))syscall(SYS_##name, __VA_ARGS__); \
@@ -271,7 +254,7 @@ int shmdt(const void *start)
 /* A peer's bytes are in a region a moment before they are acknowledged. */
 void _exit(int status)
 {
-	void (*next_exit)(int) = look_up(&hidden._exit, "_exit");
+	void (*next_exit)(int) = look_up(&next._exit, "_exit");
 
 	if (is_watching())
 		library->before_exit();
@@ -364,8 +347,8 @@ static uintptr_t end_of(const struct heap *heap)
 /* Where the top chunk will begin once `chunk` is freed, or 0 if the two will not merge. */
 static inline uintptr_t top_after_free(const struct chunk *chunk)
 {
-	const struct chunk *next = (const struct chunk *)((uintptr_t)chunk + size_of(chunk));
-	if (end_of(heap_of(chunk)) - ((uintptr_t)next + size_of(next)) >= SMALLEST)
+	const struct chunk *following = (const struct chunk *)((uintptr_t)chunk + size_of(chunk));
+	if (end_of(heap_of(chunk)) - ((uintptr_t)following + size_of(following)) >= SMALLEST)
 		return 0;
 	return (uintptr_t)chunk - (LOAD(chunk->size_and_flags) & PREVIOUS_IN_USE ? 0 : LOAD(chunk->previous_size));
 }
@@ -406,7 +389,7 @@ static void after_trim(struct change *change, const struct heap *heap, enum how 
 	check_break(how);
 }
 
-#define GLIBC_FREE ((__typeof__(free) *)LOAD(hidden.free))
+#define GLIBC_FREE ((__typeof__(free) *)LOAD(next.free))
 
 __attribute__((noinline)) static void free_with_notice(void *block)
 {
