@@ -441,3 +441,40 @@ SOLO(a_fork_may_catch_another_thread_inside_the_library, .unopened = true)
 	enough = true;
 	join_thread(busy);
 }
+
+static void *keep_reregistering(void *region)
+{
+	struct ibv_mr *mr = region;
+
+	while (!enough)
+		OK(ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, FULL_ACCESS));
+	return NULL;
+}
+
+/* Under this profile the fork handlers look at every region, and with mapped memory they lock the pages. */
+static void forks_race_reregistration(void)
+{
+	open_device();
+	pthread_t busy = start_thread(keep_reregistering, new_mr(pages(64 * KiB), 64 * KiB, FULL_ACCESS));
+
+	alarm(2 * PATIENCE);
+	for (int i = 0; i < 100; i++) {
+		pid_t child = fork();
+		if (!child)
+			_exit(0);
+		exits_cleanly(child);
+	}
+	enough = true;
+	join_thread(busy);
+}
+
+SOLO(a_fork_may_race_a_reregistration, .unopened = true, .options = "--profile mlx4 --link-layer ethernet")
+{
+	forks_race_reregistration();
+}
+
+SOLO(a_fork_may_race_a_reregistration_after_fork_init, .unopened = true, .options = "--profile mlx4 --link-layer ethernet")
+{
+	OK(ibv_fork_init());
+	forks_race_reregistration();
+}

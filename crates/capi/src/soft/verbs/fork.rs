@@ -55,6 +55,9 @@ pub(crate) fn watch(context: &Context) {
             LAST_STALE.store(0, Release);
             dont_fork::unmap_in_child();
         }
+        // Our handlers lock regions, and `ibv_rereg_mr` takes a lease under such a lock. So they must
+        // run while the leases are not locked.
+        softverbs_os::sharing::register_fork_handlers();
         // SAFETY: the handlers are functions of this library, which is never unloaded.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     }
