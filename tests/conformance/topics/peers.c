@@ -1,6 +1,8 @@
 /* A peer that is stopped, as at a breakpoint, or dead, or has become another program. */
 #include "../harness/fixture.h"
 
+#include <sys/prctl.h>
+
 #define STOPPED .processes = true, .shared_memory = true
 
 /* The responder is stopped as soon as it has connected, so this is first contact too. */
@@ -52,9 +54,10 @@ PAIR(connecting_to_a_stopped_peer_does_not_wait_for_it, STOPPED)
 	}
 }
 
-PAIR(first_datagrams_reach_a_stopped_peer, STOPPED)
+enum { DATAGRAMS = 40 };
+
+static void send_first_datagrams(int while_stopped)
 {
-	enum { DATAGRAMS = 40 };
 	struct end *e = END(.type = IBV_QPT_UD);
 	struct card card = card_of(e);
 
@@ -74,9 +77,23 @@ PAIR(first_datagrams_reach_a_stopped_peer, STOPPED)
 		for (int i = 0; i < DATAGRAMS; i++) {
 			fill(e->buf, 200, i);
 			DO(e, IBV_WR_SEND, .length = 200);
+			if (i + 1 == while_stopped)
+				continue_peer();
 		}
-		continue_peer();
 	}
+}
+
+PAIR(first_datagrams_reach_a_stopped_peer, STOPPED)
+{
+	send_first_datagrams(DATAGRAMS);
+}
+
+/* The peer refuses our arena when it continues, with half of the datagrams on its socket. */
+PAIR(first_datagrams_reach_a_stopped_peer_that_has_become_undumpable, STOPPED)
+{
+	if (responder)
+		OK(prctl(PR_SET_DUMPABLE, 0));
+	send_first_datagrams(DATAGRAMS / 2);
 }
 
 /* An adapter would have sent it at once, and UCX counts on that when it connects. */

@@ -242,36 +242,6 @@ PAIR(the_link_is_agreed_with_a_stopped_peer_that_has_become_undumpable, USERS)
 	connect_while_stopped(become_undumpable);
 }
 
-PAIR(first_datagrams_reach_a_stopped_peer_that_has_become_undumpable, USERS)
-{
-	enum { DATAGRAMS = 40 };
-	open_device();
-	struct end *e = END(.type = IBV_QPT_UD);
-	struct card card = card_of(e);
-
-	bring_up(e);
-	if (responder) {
-		for (int i = 0; i < DATAGRAMS; i++)
-			receive(e, i, 1000 * i, 1000);
-		become_undumpable();
-		tell_bytes(&card, sizeof card);
-		for (int i = 0; i < DATAGRAMS; i++) {
-			succeeds(e->cq, i);
-			holds(e->buf + 1000 * i + GRH, 200, i);
-		}
-	} else {
-		hear_bytes(&card, sizeof card);
-		stop_peer();
-		aim(e, card);
-		for (int i = 0; i < DATAGRAMS; i++) {
-			if (i == DATAGRAMS / 2)
-				continue_peer();
-			fill(e->buf, 200, i);
-			DO(e, IBV_WR_SEND, .length = 200);
-		}
-	}
-}
-
 static struct ibv_xrcd *open_domain(int fd)
 {
 	struct ibv_xrcd_init_attr init = { IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, fd, O_CREAT };
