@@ -1,8 +1,9 @@
 //! The limit on locked memory. Nothing is really pinned, but what a driver would pin is counted, in
 //! whole pages: regions, each for itself even where they overlap, and the buffers of queues.
 
-use crate::life::{Claim, Quota};
 use softverbs_model::{Error, Result};
+
+use crate::runtime::life::{Claim, Quota};
 
 /// The devices of a process share one.
 #[derive(Debug)]

@@ -1,20 +1,23 @@
 //! What a device is before it is opened: a profile, and a port on this host.
 
 mod memlock;
+pub mod slow_path;
 
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use self::memlock::Memlock;
-use super::detours::Detours;
-use super::fault::Injector;
-use super::life::Claim;
-use super::{Context, Device};
 use softverbs_model::{
     AddressVector, DropReason, Gid, Interface, Limits, LinkLayer, Port, Profile, Result, Settings,
 };
 use softverbs_os::log::Log;
 use softverbs_os::{lock, netdev};
+
+use self::memlock::Memlock;
+use self::slow_path::Detours;
+use crate::fault::Injector;
+use crate::process::Device;
+use crate::process::context::Context;
+use crate::runtime::life::Claim;
 
 /// For how long the host's addresses are trusted when one is not among them.
 const ADDRESSES_STAY: Duration = Duration::from_millis(100);

@@ -6,12 +6,13 @@
 pub mod assist;
 pub mod atomics;
 pub mod completions;
+pub mod counters;
 pub mod dma;
+pub mod extents;
 pub mod facts;
 pub mod groups;
+pub mod key_table;
 pub mod keys;
-#[cfg(test)]
-mod models;
 pub mod pins;
 pub mod primitives;
 pub mod qp_context;
@@ -19,21 +20,14 @@ pub mod qp_guard;
 pub mod qp_lock;
 pub mod receives;
 pub mod srq;
+pub mod staging_ring;
 mod stall;
 pub mod traps;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use std::sync::Arc;
-
-use zerocopy::FromBytes;
-
-use self::qp_context::{ContextId, QpContext};
-
-use super::link::shm::{Attend, Message, Peer};
-use super::link::udp::Incident;
-use super::memory::key_table::KeyTable;
 use softverbs_model::{CompletionError, DeliveryError, Qpn, QpnBlock};
 use softverbs_os::arena::{Arena, CachePadded, LineIndex, Shareable};
 use softverbs_os::identity::ProcessIdentity;
@@ -42,6 +36,12 @@ use softverbs_os::memory::AddressSpace;
 use softverbs_os::robust_lock::RobustLock;
 use softverbs_os::rseq::Permit;
 use softverbs_os::sharing::PageFile;
+use zerocopy::FromBytes;
+
+use self::key_table::KeyTable;
+use self::qp_context::{ContextId, QpContext};
+use crate::link::shm::{Attend, Message, Peer};
+use crate::link::udp::Incident;
 
 /// Changes whenever the arena's layout or the messages do. Processes that differ refuse each other.
 pub const VERSION: u32 = 2;

@@ -2,6 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use softverbs_model::{Error, QpType, Qpn, Result};
+use softverbs_os::{lock, log, netdev};
+
 use super::events::{Event, Target};
 use super::id::{Id, Stage};
 use super::ports::Slot;
@@ -9,10 +12,8 @@ use super::route::{self, Route};
 use super::scope::Scope;
 use super::terms::QKEY;
 use super::{Key, State};
-use crate::Adapter;
+use crate::adapter::Adapter;
 use crate::link::udp::Service;
-use softverbs_model::{Error, QpType, Qpn, Result};
-use softverbs_os::{lock, log, netdev};
 
 /// The backlog of a listener that asks for none, or for more.
 const MAX_BACKLOG: u32 = 1024;

@@ -4,13 +4,14 @@ use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use super::id::{Ends, Entry, Id, Stage, Standing};
-use super::terms::Offer;
-use super::{Key, Manager};
-use crate::events::{EventQueue, EventSource};
 use softverbs_model::{AddressVector, Qpn, Result};
 use softverbs_os::lock;
 use softverbs_roce::cm::{RejectReason, SidrStatus};
+
+use super::id::{Ends, Entry, Id, Stage, Standing};
+use super::terms::Offer;
+use super::{Key, Manager};
+use crate::runtime::events::{EventQueue, EventSource};
 
 /// Where to send datagrams.
 #[derive(Clone, Copy, Debug)]

@@ -4,16 +4,17 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use softverbs_model::{Error, QpType, Qpn, Result};
+use softverbs_os::{emergency_heap, lock};
+use softverbs_roce::cm::{CommId, PortSpace};
+
 use super::events::{Channel, Event, Queue};
 use super::ports::Slot;
 use super::route::Route;
 use super::terms::Terms;
 use super::{Key, Manager, State};
-use crate::events::EventSource;
 use crate::link::udp::Offered;
-use softverbs_model::{Error, QpType, Qpn, Result};
-use softverbs_os::{emergency_heap, lock};
-use softverbs_roce::cm::{CommId, PortSpace};
+use crate::runtime::events::EventSource;
 
 pub const NO_DEVICE: Error =
     Error::Invalid("the id has no device yet: bind it to an address, or resolve one");

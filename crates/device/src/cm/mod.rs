@@ -21,18 +21,19 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
+use softverbs_os::{Fd, exit, lock, random};
+use softverbs_roce::cm::{CmStateMachine, CommId};
+
+use self::id::Entry;
+use self::ports::Ports;
+use self::transport::Peer;
+use crate::link::shm;
+use crate::process::Device;
+use crate::runtime::engine::Alarm;
+
 pub use events::{Channel, Delivery, Event, Receipt, Target};
 pub use id::{Ends, Id, IdOption, NO_DEVICE};
 pub use terms::{Offer, VendorOptions};
-
-use super::Device;
-use super::engine::Alarm;
-use super::link::shm;
-use id::Entry;
-use ports::Ports;
-use softverbs_os::{Fd, exit, lock, random};
-use softverbs_roce::cm::{CmStateMachine, CommId};
-use transport::Peer;
 
 /// Names an id. It is never used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

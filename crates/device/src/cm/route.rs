@@ -2,10 +2,11 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use crate::Adapter;
 use softverbs_model::{AddressVector, Error, Gid, GlobalRoute, LinkLayer, Mtu, Port, Result};
 use softverbs_os::netdev;
 use softverbs_roce::cm::CmPath;
+
+use crate::adapter::Adapter;
 
 /// Linux's choices for RoCE: a hop limit, and a QP `timeout` of 2.1 s.
 const HOP_LIMIT: u8 = 64;

@@ -6,15 +6,17 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::route::{self, Route};
-use super::{Manager, State};
-use crate::engine::Task;
-use crate::link::shm::{self, Message, Presence, Service};
-use crate::link::udp::{self, Bounce, DeathWatch};
-use crate::{Adapter, Device};
 use softverbs_model::{Gid, QpnBlock, Result};
 use softverbs_os::{exit, log};
 use softverbs_roce::cm::{CmOutput, IpCmHeader, Mad, ProbePolicy};
+
+use super::route::{self, Route};
+use super::{Manager, State};
+use crate::adapter::Adapter;
+use crate::link::shm::{self, Message, Presence, Service};
+use crate::link::udp::{self, Bounce, DeathWatch};
+use crate::process::Device;
+use crate::runtime::engine::Task;
 
 /// A communication id begins with its process's block number, so that an answer from another host
 /// can be passed to the right process.

@@ -2,11 +2,13 @@
 
 use std::sync::Weak;
 
-use super::{Occasions, Subject};
-use crate::{Adapter, Context};
 use softverbs_model::injection::{FaultEffect, FaultableCall};
 use softverbs_model::{Error, Qpn, Result};
 use softverbs_os::lock;
+
+use super::{Occasions, Subject};
+use crate::adapter::Adapter;
+use crate::process::context::Context;
 
 impl Adapter {
     /// Counts a call that is about to be made, on this context and QP, and fails if it must.

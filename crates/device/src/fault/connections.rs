@@ -1,10 +1,11 @@
 //! Connections that are refused or broken.
 
-use super::rule::{Pending, Rule};
-use super::{Occasions, State, Subject};
-use crate::Adapter;
 use softverbs_model::injection::FaultEffect;
 use softverbs_os::{clock, lock};
+
+use super::rule::{Pending, Rule};
+use super::{Occasions, State, Subject};
+use crate::adapter::Adapter;
 
 impl Adapter {
     /// Counts a request for a connection, and gives the fault that answers it.

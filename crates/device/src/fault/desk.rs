@@ -5,13 +5,14 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use rustix::io::Errno;
-
-use crate::engine::{Task, Watched};
-use crate::{Adapter, Device};
 use softverbs_model::injection::Injection;
 use softverbs_model::{QpnBlock, Result};
 use softverbs_os::socket::{Connection, Listener, Name};
 use softverbs_os::{Doing, lock};
+
+use crate::adapter::Adapter;
+use crate::process::Device;
+use crate::runtime::engine::{Task, Watched};
 
 /// An order's first byte. A spec follows the first two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

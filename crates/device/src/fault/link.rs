@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use softverbs_model::injection::{FaultEffect, Injection};
+
 use super::rule::Rule;
 use super::{Occasions, Subject};
-use crate::Adapter;
-use softverbs_model::injection::{FaultEffect, Injection};
+use crate::adapter::Adapter;
 
 /// What is to become of one packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

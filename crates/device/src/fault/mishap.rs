@@ -3,13 +3,14 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::rule::{Pending, Rule};
-use super::{FaultId, Occasions, State};
-use crate::Adapter;
-use crate::engine::Task;
 use softverbs_model::EventKind;
 use softverbs_model::injection::FaultEffect;
 use softverbs_os::{clock, lock};
+
+use super::rule::{Pending, Rule};
+use super::{FaultId, Occasions, State};
+use crate::adapter::Adapter;
+use crate::runtime::engine::Task;
 
 /// A port that is down.
 #[derive(Clone, Copy, Debug)]

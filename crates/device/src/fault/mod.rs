@@ -19,22 +19,25 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32};
 use std::sync::{Arc, Mutex, Weak};
 
-pub(super) use requests::Fate;
-pub use subject::Subject;
+use softverbs_model::Result;
+use softverbs_model::injection::{BadSpec, FaultEffect, Injection};
+use softverbs_model::trace::TraceEvent;
+use softverbs_os::{FaultsArmed, clock, lock, log, program, trace};
 
 use self::desk::Desk;
 use self::job::{Job, News};
 use self::mishap::Outage;
 use self::rule::Rule;
 use self::subject::Qps;
-use super::cm::Manager;
-use super::detours::Detour;
-use super::engine::Alarm;
-use super::{Adapter, Context, Device};
-use softverbs_model::Result;
-use softverbs_model::injection::{BadSpec, FaultEffect, Injection};
-use softverbs_model::trace::TraceEvent;
-use softverbs_os::{FaultsArmed, clock, lock, log, program, trace};
+use crate::adapter::Adapter;
+use crate::adapter::slow_path::Detour;
+use crate::cm::Manager;
+use crate::process::Device;
+use crate::process::context::Context;
+use crate::runtime::engine::Alarm;
+
+pub(super) use requests::Fate;
+pub use subject::Subject;
 
 /// Names a fault that was armed in this process, on one adapter or several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

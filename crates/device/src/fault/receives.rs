@@ -2,13 +2,14 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use softverbs_model::Qpn;
+use softverbs_model::injection::{BadSpec, FaultEffect};
+
 use super::rule::Rule;
 use super::subject::Known;
 use super::{Running, State};
-use crate::Adapter;
+use crate::adapter::Adapter;
 use crate::arena::traps::{TRAPS, Traps};
-use softverbs_model::Qpn;
-use softverbs_model::injection::{BadSpec, FaultEffect};
 
 impl Running {
     fn with_traps(&self, use_traps: impl FnOnce(&Traps)) {

@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
-use super::rule::Pending;
-use super::{Occasions, Subject};
-use crate::Adapter;
 use softverbs_model::injection::{FaultEffect, Injection, RequestKind};
 use softverbs_model::{QpType, Status};
 use softverbs_os::lock;
+
+use super::rule::Pending;
+use super::{Occasions, Subject};
+use crate::adapter::Adapter;
 
 /// What is to become of a request when its turn comes.
 #[derive(Clone, Copy, Debug, Default)]

@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
-use super::Found;
-use crate::arena::completions::{Arm, Completions};
-use crate::arena::facts::{self, Obstacle, Way};
-use crate::arena::qp_context::{Count, QpContext};
-use crate::arena::qp_guard;
-use crate::arena::{ProcessView, receives};
-use crate::counters::Counters;
-use crate::queues::cq::Retired;
 use softverbs_model::{CompletionOpcode, Gid, Psn, QpState, QpType, Qpn, QpnBlock};
 use softverbs_os::arena::LineIndex;
 use softverbs_os::clock;
 use softverbs_os::identity::{ProcessIdentity, ProcessTag};
 use softverbs_os::memory::AddressSpace;
+
+use super::Found;
+use crate::arena::completions::{Arm, Completions};
+use crate::arena::counters::Counters;
+use crate::arena::facts::{self, Obstacle, Way};
+use crate::arena::qp_context::{Count, QpContext};
+use crate::arena::{ProcessView, qp_guard, receives};
+use crate::queues::cq::Retired;
 
 /// One process's device at one moment.
 #[derive(Clone, Debug)]

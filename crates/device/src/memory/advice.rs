@@ -1,10 +1,11 @@
 //! `ibv_advise_mr`: checking and prefetching on-demand pages.
 
-use crate::Pd;
-use crate::memory::access::Scope;
 use softverbs_model::profile::require;
 use softverbs_model::{Access, Backing, Error, KeyProblem, MemoryProblem, Qpn, Result, Sge};
 use softverbs_os::pages;
+
+use super::access::Scope;
+use crate::process::context::Pd;
 
 /// What a program wants done with on-demand pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use crate::life::Life;
-use crate::{Context, Mr, Pd};
 use softverbs_model::profile::require;
 use softverbs_model::{Access, Backing, Error, MemoryProblem, Result};
 use softverbs_os::sharing::SharedAllocation;
 use softverbs_os::span::{Span, SpanList};
+
+use super::region::Mr;
+use crate::process::context::{Context, Pd};
+use crate::runtime::life::Life;
 
 /// Copies go in words of this size, as on ConnectX.
 const WORD: u64 = 4;

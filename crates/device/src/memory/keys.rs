@@ -4,15 +4,16 @@ use std::collections::LinkedList;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::extents::ExtentList;
-use super::key_table::Row;
-use crate::Device;
-use crate::arena::keys::{KeySlot, Placement};
-use crate::arena::pins::Use;
 use softverbs_model::{Access, Backing, Key, Region, Result};
 use softverbs_os::heap::HeapBlock;
 use softverbs_os::sharing::{LeaseHolder, PageLease};
 use softverbs_os::{lock, pagemap, random};
+
+use crate::arena::extents::ExtentList;
+use crate::arena::key_table::Row;
+use crate::arena::keys::{KeySlot, Placement};
+use crate::arena::pins::Use;
+use crate::process::Device;
 
 /// How long a signal handler waits for a pin of this process, which its own thread may have.
 const HANDLER_TIMEOUT: Duration = Duration::from_secs(1);

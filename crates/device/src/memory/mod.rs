@@ -2,12 +2,10 @@
 
 pub mod access;
 pub mod advice;
-pub mod atomics;
 pub mod device_memory;
 pub mod dma;
-pub mod extents;
-pub mod key_table;
 pub mod keys;
+pub mod mapped;
 pub mod mr_cache;
 pub mod region;
 mod scattered;

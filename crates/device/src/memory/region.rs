@@ -2,15 +2,17 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::life::{Claim, Life};
-use crate::memory::keys::KeyEntry;
-use crate::{Context, Device, Pd};
 use softverbs_model::profile::require;
 use softverbs_model::trace::UnmapCause;
 use softverbs_model::{Access, Backing, Error, Key, Region, Result};
 use softverbs_os::pagemap::{self, CallOutcome, MappingChange, PageEffect, PinnedPages};
 use softverbs_os::sharing::{LeaseKind, PageLease};
 use softverbs_os::{lock, pages, trace, valgrind};
+
+use super::keys::KeyEntry;
+use crate::process::Device;
+use crate::process::context::{Context, Pd};
+use crate::runtime::life::{Claim, Life};
 
 /// The memory of a region.
 #[derive(Clone, Copy, Debug)]

@@ -1,13 +1,14 @@
 //! The slow way to registered memory, for a region whose pages lie in [extents](super::extents).
 
-use super::access::{AccessError, CHUNK, Scope};
-use super::dma::DmaTarget;
-use super::extents::Located;
-use crate::arena::ProcessView;
-use crate::arena::pins::Pin;
 use softverbs_model::{Access, CompletionError, DeliveryError, KeyProblem, KeyUse, Sge};
 use softverbs_os::memory::{CopyError, Protection};
 use softverbs_os::span::{GatherList, ScatterList, Span, SpanList};
+
+use super::access::{AccessError, CHUNK, Scope};
+use super::dma::DmaTarget;
+use crate::arena::ProcessView;
+use crate::arena::extents::Located;
+use crate::arena::pins::Pin;
 
 impl ProcessView<'_> {
     /// Calls `copy` in order with each part of `bytes`, which are for `offset` and the address `home` of a pinned

@@ -3,13 +3,13 @@
 //! The request succeeds, as on an adapter, but the program does not see those bytes where it expects.
 
 use serde::{Deserialize, Serialize};
-
-use super::key_table::KeyTable;
-use crate::arena::ProcessView;
-use crate::link::shm::Message;
 use softverbs_model::trace::{TraceEvent, UnmapCause};
 use softverbs_model::{Key, KeyKind, KeyUse, Qpn};
 use softverbs_os::{log, trace};
+
+use crate::arena::ProcessView;
+use crate::arena::key_table::KeyTable;
+use crate::link::shm::Message;
 
 /// One such access. A peer tells the owner of its first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use crate::life::{Claim, Life};
-use crate::memory::access::Scope;
-use crate::memory::keys::KeyEntry;
-use crate::{Context, Device, Pd};
 use softverbs_model::profile::require;
 use softverbs_model::{Bind, CompletionError, DeliveryError, Key, Region, Result};
 use softverbs_os::lock;
+
+use super::access::Scope;
+use super::keys::KeyEntry;
+use crate::process::Device;
+use crate::process::context::{Context, Pd};
+use crate::runtime::life::{Claim, Life};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WindowType {

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::Device;
-use crate::arena::receives::{Receives, Shape};
-use crate::arena::srq::SrqState;
-use crate::queues::cq::Retired;
-use crate::repair::QueueMemory;
 use softverbs_model::{Error, Quantity, QueueKind, Result, Sge};
 use softverbs_os::arena::LineIndex;
 use softverbs_os::biased_mutex::{BiasedGuard, BiasedMutex};
 use softverbs_os::heap::{ArenaArc, HeapBlock};
+
+use super::cq::Retired;
+use crate::arena::receives::{Receives, Shape};
+use crate::arena::srq::SrqState;
+use crate::driver::repair::QueueMemory;
+use crate::process::Device;
 
 #[derive(Debug)]
 pub(crate) struct ReceiveQueue {

@@ -4,15 +4,17 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use crate::arena::qp_context::{ContextId, QpContext, Resources};
-use crate::events::EventSource;
-use crate::life::{Claim, Life};
-use crate::queues::cq::{Member, Membership};
-use crate::queues::receive_queue::ReceiveQueue;
-use crate::{Context, Cq, Pd, ReceivePoster, Xrcd};
 use softverbs_model::profile::{WqeLayout, require};
 use softverbs_model::{Error, EventKind, QpState, QpType, Qpn, Result};
 use softverbs_os::heap::HeapBlock;
+
+use super::cq::{Cq, Member, Membership};
+use super::receive_queue::{ReceivePoster, ReceiveQueue};
+use crate::arena::qp_context::{ContextId, QpContext, Resources};
+use crate::process::context::{Context, Pd};
+use crate::runtime::events::EventSource;
+use crate::runtime::life::{Claim, Life};
+use crate::xrc::Xrcd;
 
 #[derive(Clone, Copy, Debug)]
 pub struct SrqSize {

@@ -4,8 +4,6 @@
 //! has a block of QP numbers and an arena of its own, and each process that opens it holds both. They
 //! find each other by a socket named after the domain's file, on which any of them answers.
 
-mod checkpoint;
-mod spool;
 mod target;
 mod wired;
 
@@ -16,25 +14,25 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use rustix::io::Errno;
-
-pub(super) use checkpoint::Turn;
-pub use target::Target;
-pub(super) use target::{has_target, is_open, spread_news};
-pub(super) use wired::Seat;
-
-use self::spool::Spool;
-use super::arena::qp_context::News;
-use super::arena::{Header, ProcessView, VERSION};
-use super::engine::{Alarm, Task, Watched};
-use super::life::Life;
-use super::link::shm;
-use super::{Context, Device};
 use softverbs_model::{Error, Qpn, QpnBlock, Result};
 use softverbs_os::arena::Arena;
 use softverbs_os::memory::AddressSpace;
 use softverbs_os::socket::{self, Connection, Listener, Name};
 use softverbs_os::wait::Backoff;
 use softverbs_os::{Doing, Fd, lock, random};
+
+use crate::arena::qp_context::News;
+use crate::arena::{Header, ProcessView, VERSION};
+use crate::link::shm;
+use crate::link::xrc_target::spool::Spool;
+use crate::process::Device;
+use crate::process::context::Context;
+use crate::runtime::engine::{Alarm, Task, Watched};
+use crate::runtime::life::Life;
+
+pub use target::Target;
+pub(super) use target::{has_target, is_open, spread_news};
+pub(super) use wired::Seat;
 
 /// Why an XRC request cannot reach an SRQ whose process shares no memory with the one that serves it.
 pub(crate) const SRQ_UNSHARED: &str = "has the XRC SRQ, and shares no memory with the process that \

@@ -5,22 +5,24 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use super::wired::{Carrier, WireRoute};
-use super::{Domain, Xrcd, host};
-use crate::arena::Header;
-use crate::arena::qp_context::{ContextId, QpContext, Resources};
-use crate::engine::Task;
-use crate::events::EventSource;
-use crate::life::Life;
-use crate::link::shm::{Enclosure, Message};
-
-use crate::{Context, Device, QpStatus};
 use softverbs_model::transition::QpChange;
 use softverbs_model::{AttributeMask, Error, QpAttributes, QpState, QpType, Qpn, QpnBlock, Result};
 use softverbs_os::arena::{Arena, LINE, LineIndex};
 use softverbs_os::identity::ProcessTag;
 use softverbs_os::lock;
 use softverbs_os::robust_lock::RobustGuard;
+
+use super::wired::{Carrier, WireRoute};
+use super::{Domain, Xrcd, host};
+use crate::arena::Header;
+use crate::arena::qp_context::{ContextId, QpContext, Resources};
+use crate::link::shm::{Enclosure, Message};
+use crate::process::Device;
+use crate::process::context::Context;
+use crate::qp::QpStatus;
+use crate::runtime::engine::Task;
+use crate::runtime::events::EventSource;
+use crate::runtime::life::Life;
 
 const OPENERS: usize = 256;
 /// How soon the engine tries again to take a domain's lock.

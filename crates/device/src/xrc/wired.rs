@@ -10,16 +10,17 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use super::checkpoint::{Checkpoint, Turn};
-use super::spool::Spool;
-use super::target::{TargetSlot, find, tell_openers};
-use crate::Device;
-use crate::engine::{Alarm, Task};
-use crate::link::udp::{Attachment, Owner};
 use softverbs_model::{AddressVector, Gid, GlobalRoute, Psn, QpAttributes, QpType, Qpn};
 use softverbs_os::arena::Arena;
 use softverbs_os::identity::ProcessTag;
 use softverbs_os::{lock, random};
+
+use super::target::{TargetSlot, find, tell_openers};
+use crate::link::udp::{Attachment, Owner};
+use crate::link::xrc_target::checkpoint::{Checkpoint, Turn};
+use crate::link::xrc_target::spool::Spool;
+use crate::process::Device;
+use crate::runtime::engine::{Alarm, Task};
 
 /// How often the openers of a shared target count, or look at the count.
 const BEAT: Duration = Duration::from_millis(20);

@@ -6,12 +6,12 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::Errno;
-
-use crate::counters::Counters;
 use softverbs_model::injection::Injection;
 use softverbs_os::arena::Arena;
 use softverbs_os::socket::{Connection, Name};
 use softverbs_os::wait::Backoff;
+
+use crate::arena::counters::Counters;
 
 /// Holds the paths of the commands' sockets, as `PATH` would: one run may be inside another.
 pub const VARIABLE: &str = "SOFTVERBS_INTERNAL_JOB";

@@ -5,13 +5,13 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Acquire;
 
 use rustix::io::{Errno, Result};
-
-use super::News;
-use crate::arena::{Header, VERSION};
-use crate::counters::Counters;
 use softverbs_model::injection::Injection;
 use softverbs_os::arena::Arena;
 use softverbs_os::socket::{Connection, Listener, Name};
+
+use super::News;
+use crate::arena::counters::Counters;
+use crate::arena::{Header, VERSION};
 
 #[derive(Debug)]
 pub struct Tally {

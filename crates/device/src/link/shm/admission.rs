@@ -15,8 +15,8 @@ use softverbs_os::{Doing, lock, log};
 
 use super::message::{Hello, MAX_LEN};
 use super::{ACCEPT_AGAIN, Fabric, Message, Peer, State};
-use crate::Device;
-use crate::engine::{Task, Watched};
+use crate::process::Device;
+use crate::runtime::engine::{Task, Watched};
 
 /// How many connections of other users are turned away before the engine does other work.
 const REFUSALS_AT_ONCE: usize = 1024;

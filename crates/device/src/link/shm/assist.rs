@@ -4,15 +4,16 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::{Attend, Peer};
-use crate::Device;
-use crate::arena::ProcessView;
-use crate::arena::assist::{self, Progress};
 use softverbs_model::KeyUse;
 use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::GatherList;
 use softverbs_os::thread_state::ThreadId;
 use softverbs_os::wait::Backoff;
+
+use super::{Attend, Peer};
+use crate::arena::ProcessView;
+use crate::arena::assist::{self, Progress};
+use crate::process::Device;
 
 /// How long a requester spins for an engine that is listening, and yields to one that must wake.
 const SPIN: Duration = Duration::from_micros(5);

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::arena::VERSION;
-use crate::datagram::Carried;
+use crate::link::datagram::Carried;
 use crate::memory::stale::Touch;
 
 /// More than the longest message, which is a datagram.

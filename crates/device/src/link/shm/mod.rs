@@ -6,6 +6,7 @@
 
 mod admission;
 mod assist;
+pub mod atomics;
 mod message;
 mod peer;
 mod room;
@@ -22,21 +23,21 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use rustix::io::Errno;
-
-pub use assist::Assisting;
-pub use message::{Attend, Message};
-pub use peer::{CANNOT_BE_CALLED, Enclosure, MAX_DATAGRAMS, Peer, Presence};
-
-use self::message::Hello;
-use self::sharing::Sharing;
-use crate::Device;
-use crate::engine::{Alarm, Watched};
 use softverbs_model::{Error, Gid, QpnBlock, Result};
 use softverbs_os::credentials::Credentials;
 use softverbs_os::identity::ProcessTag;
 use softverbs_os::socket::{Connection, Listener, Name};
 use softverbs_os::{Doing, lock, random, stable_hash};
 use softverbs_roce::cm::Mad;
+
+use self::message::Hello;
+use self::sharing::Sharing;
+use crate::process::Device;
+use crate::runtime::engine::{Alarm, Watched};
+
+pub use assist::Assisting;
+pub use message::{Attend, Message};
+pub use peer::{CANNOT_BE_CALLED, Enclosure, MAX_DATAGRAMS, Peer, Presence};
 
 /// How soon to accept again after running out of descriptors.
 pub const ACCEPT_AGAIN: Duration = Duration::from_millis(50);

@@ -14,12 +14,6 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-
-use super::message::{Hello, MAX_LEN, Message};
-use crate::Device;
-use crate::arena::{Header, ProcessView, VERSION};
-use crate::engine::{Alarm, Task, Watched};
-use crate::memory::key_table::KeyTable;
 use softverbs_model::{DropReason, Qpn, QpnBlock};
 use softverbs_os::arena::Arena;
 use softverbs_os::credentials::Credentials;
@@ -30,6 +24,12 @@ use softverbs_os::socket::{self, Connection, Files, Name};
 use softverbs_os::thread_state::ThreadId;
 use softverbs_os::wait::Backoff;
 use softverbs_os::{Fd, lock, log};
+
+use super::message::{Hello, MAX_LEN, Message};
+use crate::arena::key_table::KeyTable;
+use crate::arena::{Header, ProcessView, VERSION};
+use crate::process::Device;
+use crate::runtime::engine::{Alarm, Task, Watched};
 
 /// How long a datagram waits for a silent peer's arena before it goes on the socket.
 const PATIENCE: Duration = Duration::from_millis(50);

@@ -1,11 +1,12 @@
 //! Whether this process can afford a peer. What a peer costs arrives later, when no call is there to
 //! fail, so the call that names it tries first.
 
-use super::{Fabric, Presence};
-use crate::Device;
 use softverbs_model::{AddressVector, DropReason, Qpn, QpnBlock, Result};
 use softverbs_os::arena::Arena;
 use softverbs_os::{Doing, lock};
+
+use super::{Fabric, Presence};
+use crate::process::Device;
 
 /// A peer's socket, its arena and the three files of its grant, and a socket and an arena for a call
 /// of its own that crosses ours.

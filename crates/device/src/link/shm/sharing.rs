@@ -22,7 +22,7 @@ use softverbs_os::socket::{self, Files, Listener, Name};
 use softverbs_os::{Doing, Fd};
 
 use super::{Message, Peer};
-use crate::Device;
+use crate::process::Device;
 
 #[derive(Debug)]
 pub(super) struct Sharing {

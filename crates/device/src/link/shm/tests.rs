@@ -11,7 +11,9 @@ use softverbs_os::socket::Connection;
 
 use super::message::{Hello, MAX_LEN};
 use super::{Attend, Message, block_name};
-use crate::{Adapter, Context, Device};
+use crate::adapter::Adapter;
+use crate::process::Device;
+use crate::process::context::Context;
 
 fn open() -> Arc<Context> {
     let settings = Settings {

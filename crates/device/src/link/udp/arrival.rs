@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arrayvec::ArrayVec;
-
-use super::Incident;
-use super::connection::Connection;
-use super::endpoint::Endpoint;
-use crate::Device;
 use softverbs_model::{Port, QpType};
 use softverbs_os::credentials::Credentials;
 use softverbs_os::lock;
 use softverbs_os::udp::Batch;
 use softverbs_roce::IpUdpHeader;
 use softverbs_roce::packet::{Packet, PacketOp, TransportService};
+
+use super::Incident;
+use super::connection::Connection;
+use super::endpoint::Endpoint;
+use crate::process::Device;
 
 /// The bit of a P_Key that makes a full member. Limited members may talk to us too.
 const FULL_MEMBER: u16 = 0x8000;

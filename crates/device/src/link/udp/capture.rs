@@ -5,15 +5,15 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{FileType, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
-
-use super::Service;
-use crate::Device;
 use softverbs_model::{AddressVector, Error, Result};
 use softverbs_os::credentials::Credentials;
 use softverbs_os::log::{self, Log};
 use softverbs_os::{Fd, check_file_size, socket};
 use softverbs_roce::packet::Packet;
 use softverbs_roce::{IpUdpHeader, pcap};
+
+use super::Service;
+use crate::process::Device;
 
 #[derive(Debug)]
 pub struct Capture {

@@ -2,13 +2,6 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use super::arrival::Origin;
-use super::endpoint::Endpoint;
-use super::inbound::Inbound;
-use super::{Incident, Path, Sender};
-use crate::engine::Task;
-use crate::xrc::Seat;
-use crate::{Device, Qp};
 use softverbs_model::{QpAttributes, QpType, Qpn};
 use softverbs_os::credentials::Credentials;
 use softverbs_os::lock;
@@ -16,6 +9,15 @@ use softverbs_os::udp::Addressee;
 use softverbs_roce::IpUdpHeader;
 use softverbs_roce::packet::{Packet, TransportService};
 use softverbs_roce::transport::{Responder, ResponderConfig};
+
+use super::arrival::Origin;
+use super::endpoint::Endpoint;
+use super::inbound::Inbound;
+use super::{Incident, Path, Sender};
+use crate::process::Device;
+use crate::qp::Qp;
+use crate::runtime::engine::Task;
+use crate::xrc::Seat;
 
 /// Whose connection it is.
 #[derive(Debug)]

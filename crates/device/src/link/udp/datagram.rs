@@ -3,9 +3,6 @@
 use std::convert::Infallible;
 use std::time::Instant;
 
-use super::{Incident, Sender};
-use crate::queues::responder::Envelope as Delivery;
-use crate::{Device, datagram};
 use softverbs_model::grh::Grh;
 use softverbs_model::{
     AddressVector, DeliveryError, DropReason, Gid, ImmOrInv, LinkLayer, Psn, Qpn,
@@ -16,6 +13,11 @@ use softverbs_os::udp::Addressee;
 use softverbs_roce::IpUdpHeader;
 use softverbs_roce::cm::Mad;
 use softverbs_roce::packet::{Packet, PacketHeader, PacketOp, TransportService};
+
+use super::{Incident, Sender};
+use crate::link::datagram;
+use crate::process::Device;
+use crate::queues::responder::Envelope as Delivery;
 
 /// The QP and the Q_Key of management datagrams.
 pub(super) const GENERAL_SERVICES: Qpn = Qpn::new(1);

@@ -2,13 +2,14 @@
 
 use std::sync::{Arc, Weak};
 
-use super::datagram::GENERAL_SERVICES;
-use crate::Device;
 use softverbs_model::{Gid, Qpn};
 use softverbs_os::Fd;
 use softverbs_os::socket::Name;
 use softverbs_roce::cm::Mad;
 use softverbs_roce::packet::Packet;
+
+use super::datagram::GENERAL_SERVICES;
+use crate::process::Device;
 
 /// What found the port closed.
 #[derive(Debug)]

@@ -12,18 +12,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::time::{Duration, Instant};
 
+use softverbs_os::udp::{Addressee, Batch, Inbox, Member, Outbox, Receive, Socket};
+use softverbs_os::{exit, lock};
+use softverbs_roce::IpUdpHeader;
+use softverbs_roce::transport::Pacer;
+
 use super::arrival::{Arrivals, Origin};
 use super::connection::Connection;
 use super::impaired::Impaired;
 use super::outlets::Outlets;
 use super::restraint::Restraint;
 use super::share::Share;
-use crate::Device;
-use crate::engine::{Alarm, Task, Watched};
-use softverbs_os::udp::{Addressee, Batch, Inbox, Member, Outbox, Receive, Socket};
-use softverbs_os::{exit, lock};
-use softverbs_roce::IpUdpHeader;
-use softverbs_roce::transport::Pacer;
+use crate::process::Device;
+use crate::runtime::engine::{Alarm, Task, Watched};
 
 /// Polls since a CQ was last armed that earn a lease.
 const POLLS_FOR_LEASE: u32 = 16;

@@ -8,13 +8,14 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use crate::Device;
-use crate::engine::{Alarm, Task};
-use crate::fault::Subject;
 use softverbs_model::Qpn;
 use softverbs_os::lock;
 use softverbs_os::udp::Transmit;
 use softverbs_roce::IpUdpHeader;
+
+use crate::fault::Subject;
+use crate::process::Device;
+use crate::runtime::engine::{Alarm, Task};
 
 /// How long a packet waits for another to change places with.
 const REORDER_WAIT: Duration = Duration::from_millis(1);

@@ -2,13 +2,6 @@
 
 use std::sync::Arc;
 
-use super::connection::{Connection, Owner};
-use super::{Incident, Part, Sender};
-use crate::arena::ProcessView;
-use crate::link::shm::{Peer, Presence};
-use crate::queues::responder::{self, Envelope, Responder};
-use crate::xrc::{Seat, Turn};
-use crate::{Device, xrc};
 use softverbs_model::{
     Access, CompletionError, DeliveryError, DropReason, ImmOrInv, QpType, Qpn, RemoteAddress,
 };
@@ -19,6 +12,16 @@ use softverbs_roce::packet::{AtomicEth, Feth, Nak, Packet, PacketHeader, Reth, T
 use softverbs_roce::transport::{
     self, Disposition, PacketPayload, ProtocolViolation, ResponderBackend,
 };
+
+use super::connection::{Connection, Owner};
+use super::{Incident, Sender};
+use crate::arena::ProcessView;
+use crate::link::shm::{Peer, Presence};
+use crate::link::xrc_target::checkpoint::Turn;
+use crate::memory::mapped::Part;
+use crate::process::Device;
+use crate::queues::responder::{self, Envelope, Responder};
+use crate::xrc::{self, Seat};
 
 pub struct Inbound<'a, 's> {
     device: &'a Device,

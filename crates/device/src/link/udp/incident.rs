@@ -3,9 +3,10 @@
 use std::fmt::Display;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::Device;
 use softverbs_os::log;
 use softverbs_roce::IpUdpHeader;
+
+use crate::process::Device;
 
 macro_rules! incidents {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {

@@ -3,8 +3,6 @@
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 
-use super::Path;
-use crate::Device;
 use softverbs_model::settings::LinkChoice;
 use softverbs_model::{
     AddressVector, DropReason, Gid, GlobalRoute, LinkLayer, Qpn, QpnBlock, Result,
@@ -12,6 +10,9 @@ use softverbs_model::{
 use softverbs_os::socket::Name;
 use softverbs_os::{Doing, lock};
 use softverbs_roce::IpUdpHeader;
+
+use super::Path;
+use crate::process::Device;
 
 /// Puts in the IP header what the program has chosen for it.
 pub(super) fn mark(envelope: &mut IpUdpHeader, route: &GlobalRoute) {

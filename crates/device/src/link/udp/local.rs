@@ -18,9 +18,9 @@ use softverbs_roce::IpUdpHeader;
 
 use super::Path;
 use super::endpoint::Endpoint;
-use crate::Device;
 use crate::fault::Subject;
 use crate::link::shm::{Message, Peer};
+use crate::process::Device;
 
 /// The local sockets of one device. None is opened before a peer needs it.
 #[derive(Debug, Default)]

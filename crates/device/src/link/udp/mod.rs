@@ -21,7 +21,6 @@ mod inbound;
 mod incident;
 mod link;
 mod local;
-mod mapped;
 mod outlets;
 mod owed;
 mod patience;
@@ -35,13 +34,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-pub use capture::Capture;
-pub use connection::{Attachment, Owner};
-pub use deaths::{Bounce, DeathWatch};
-pub use incident::Incident;
-pub use mapped::Part;
-pub use ports::{Offered, Service};
-pub use sender::{Path, Sender};
+use softverbs_model::{Qpn, Result, Settings};
+use softverbs_os::pages::{MappingLookup, MappingProbe};
+use softverbs_os::{Fd, lock};
 
 use self::connection::Connection;
 use self::endpoint::Endpoint;
@@ -49,10 +44,14 @@ use self::local::LocalSockets;
 use self::owed::Owed;
 use self::patience::Patience;
 use self::ports::Endpoints;
-use crate::Device;
-use softverbs_model::{Qpn, Result, Settings};
-use softverbs_os::pages::{MappingLookup, MappingProbe};
-use softverbs_os::{Fd, lock};
+use crate::process::Device;
+
+pub use capture::Capture;
+pub use connection::{Attachment, Owner};
+pub use deaths::{Bounce, DeathWatch};
+pub use incident::Incident;
+pub use ports::{Offered, Service};
+pub use sender::{Path, Sender};
 
 /// Making one opens no port.
 #[derive(Debug)]

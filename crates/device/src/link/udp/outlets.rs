@@ -10,10 +10,11 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use crate::Device;
-use crate::engine::{Alarm, Task, Watched};
 use softverbs_os::lock;
 use softverbs_os::udp::{Addressee, Socket};
+
+use crate::process::Device;
+use crate::runtime::engine::{Alarm, Task, Watched};
 
 /// A socket that no connection has stays open for at least this long, for the next datagram.
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);

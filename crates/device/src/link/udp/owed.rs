@@ -7,9 +7,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Mutex, Weak};
 
-use super::connection::Connection;
-use crate::Device;
 use softverbs_os::lock;
+
+use super::connection::Connection;
+use crate::process::Device;
 
 /// A connection joins before it completes a receive, and leaves after it has sent the acknowledgement.
 /// It does both under its own lock.

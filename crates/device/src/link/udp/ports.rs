@@ -5,11 +5,12 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::endpoint::Endpoint;
-use crate::Device;
 use softverbs_model::Gid;
 use softverbs_os::udp::Addressee;
 use softverbs_os::{lock, log};
+
+use super::endpoint::Endpoint;
+use crate::process::Device;
 
 /// An address that could not be opened is not tried again for this long.
 const REFUSAL_STAYS: Duration = Duration::from_secs(1);

@@ -5,18 +5,18 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::io::Errno;
-
-use super::Incident;
-use super::endpoint::Endpoint;
-use super::local::LocalRoute;
-use super::outlets::Outlet;
-use crate::Device;
-use crate::fault::Subject;
 use softverbs_model::{Gid, Qpn};
 use softverbs_os::udp::{Addressee, Outbox, Transmit};
 use softverbs_os::{lock, log};
 use softverbs_roce::IpUdpHeader;
 use softverbs_roce::packet::PacketHeader;
+
+use super::Incident;
+use super::endpoint::Endpoint;
+use super::local::LocalRoute;
+use super::outlets::Outlet;
+use crate::fault::Subject;
+use crate::process::Device;
 
 /// The way to one address, or to one local peer.
 #[derive(Clone, Debug)]

@@ -3,13 +3,14 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::endpoint::Endpoint;
-use crate::Device;
-use crate::engine::{Alarm, Task, Watched};
 use softverbs_model::Result;
 use softverbs_os::udp::{Addressee, Member};
 use softverbs_os::{Fd, lock, log};
 use softverbs_roce::IpUdpHeader;
+
+use super::endpoint::Endpoint;
+use crate::process::Device;
+use crate::runtime::engine::{Alarm, Task, Watched};
 
 #[derive(Debug)]
 pub struct Share {

@@ -7,6 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use softverbs_model::{Access, Completion, CompletionOpcode, KeyUse, Mtu, QpType, Qpn, Sge};
+use softverbs_os::heap::HeapBlock;
+use softverbs_os::rseq::RseqThread;
+use softverbs_os::span::Span;
+use softverbs_os::thread_state::ThreadId;
+
 use super::sink::{Later, Sink};
 use super::staged::Staged;
 use super::{Cq, Kept, Membership, State};
@@ -14,16 +20,12 @@ use crate::arena::completions::Arm;
 use crate::arena::qp_context::ContextId;
 use crate::arena::qp_guard::QpGuard;
 use crate::arena::receives::Wqe;
-use crate::link::shm::staging::{AHEAD, INLINE, Request, Ring, Rings};
+use crate::arena::staging_ring::{AHEAD, INLINE, Request, Ring};
 use crate::memory::access::Scope;
 use crate::memory::mr_cache::LocalMrCache;
-use crate::pacing::Turn;
 use crate::queues::responder::Envelope;
-use softverbs_model::{Access, Completion, CompletionOpcode, KeyUse, Mtu, QpType, Qpn, Sge};
-use softverbs_os::heap::HeapBlock;
-use softverbs_os::rseq::RseqThread;
-use softverbs_os::span::Span;
-use softverbs_os::thread_state::ThreadId;
+use crate::queues::staging::Rings;
+use crate::runtime::pacing::Turn;
 
 /// A CQ that was polled within this time is taken to be polled still.
 const LATELY: Duration = Duration::from_millis(5);

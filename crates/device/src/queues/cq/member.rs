@@ -4,12 +4,13 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Weak};
 
-use super::staged::Outbound;
-use super::{Cq, Kept};
-use crate::Qp;
 use softverbs_model::{Completion, Qpn};
 use softverbs_os::arena::CachePadded;
 use softverbs_os::heap::ArenaArc;
+
+use super::staged::Outbound;
+use super::{Cq, Kept};
+use crate::qp::Qp;
 
 /// How many of a work queue's slots have been given back by polling. It wraps around.
 pub type Retired = CachePadded<AtomicU32>;

@@ -18,17 +18,6 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Instant;
 
-pub(crate) use self::landing::Inbound;
-pub use self::member::Retired;
-pub(crate) use self::member::{Member, Membership};
-use self::queue::{Kept, Queue};
-use self::staged::Staged;
-use crate::arena::ProcessView;
-use crate::arena::completions::{Arm, Completions, Entry};
-use crate::events::EventSource;
-use crate::life::{Claim, Life};
-use crate::repair::QueueMemory;
-use crate::{Channel, Context, Device, Pd};
 use softverbs_model::shake::{ShakenQueue, Shaker};
 use softverbs_model::trace::{CqStatus, Handle, TraceEvent};
 use softverbs_model::{Error, EventKind, Qpn, Result, Status};
@@ -36,6 +25,21 @@ use softverbs_os::biased_mutex::BiasedMutex;
 use softverbs_os::heap::HeapBlock;
 use softverbs_os::wait::Backoff;
 use softverbs_os::{clock, emergency_heap, log, trace};
+
+use self::queue::{Kept, Queue};
+use self::staged::Staged;
+use super::channel::Channel;
+use crate::arena::ProcessView;
+use crate::arena::completions::{Arm, Completions, Entry};
+use crate::driver::repair::QueueMemory;
+use crate::process::Device;
+use crate::process::context::{Context, Pd};
+use crate::runtime::events::EventSource;
+use crate::runtime::life::{Claim, Life};
+
+pub(crate) use self::landing::Inbound;
+pub use self::member::Retired;
+pub(crate) use self::member::{Member, Membership};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CqOptions<'a> {

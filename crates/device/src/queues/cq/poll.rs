@@ -2,10 +2,11 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use softverbs_model::Completion;
+
 use super::Cq;
 use super::sink::Poll;
-use crate::pacing;
-use softverbs_model::Completion;
+use crate::runtime::pacing;
 
 impl Cq {
     /// Hands at most `most` completions to `take`, and says how many.

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use softverbs_model::Completion;
+
 use super::fifo::Fifo;
 use super::sink::{Later, Sink};
 use super::{Cq, Inbound, Kept, Membership, State};
 use crate::arena::completions::Arm;
-use crate::link::shm::staging::{Rings, is_after};
+use crate::arena::staging_ring::is_after;
 use crate::memory::mr_cache::LocalMrCache;
-
-use crate::{Device, Qp};
-use softverbs_model::Completion;
+use crate::process::Device;
+use crate::qp::Qp;
+use crate::queues::staging::Rings;
 
 /// So many polls take a microsecond or two. For that long a conversation waits for the answer to bring
 /// the acknowledgement, and each time that so many find none the requester looks at the clock.

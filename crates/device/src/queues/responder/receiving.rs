@@ -2,16 +2,17 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Envelope, Responder, Segment};
-use crate::arena::receives::Wqe;
-use crate::link::udp::Part;
-use crate::memory::access::Scope;
 use softverbs_model::{
     Access, Completion, CompletionError, CompletionFlags, CompletionOpcode, DeliveryError,
     DropReason, ImmOrInv, QpType, Sge, Status,
 };
 use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::GatherList;
+
+use super::{Envelope, Responder, Segment};
+use crate::arena::receives::Wqe;
+use crate::memory::access::Scope;
+use crate::memory::mapped::Part;
 
 impl Envelope {
     /// The CQE of a receive that this message has filled, but for its id and its QP.

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::ring::{AHEAD, ENTRIES, INLINE, PAYLOAD_ROOM};
-use super::stores::Stores;
-use super::{Request, Ring, Rings};
 use softverbs_model::{Destination, Psn, SendFlags, SendRequest};
 use softverbs_os::arena::LINE;
 use softverbs_os::span::GatherList;
+
+use super::stores::Stores;
+use crate::arena::staging_ring::{AHEAD, ENTRIES, INLINE, PAYLOAD_ROOM, Request, Ring};
+use crate::queues::staging::Rings;
 
 /// Positions compare only within half their range, so those that stand still are moved up this often.
 const RENEW_EVERY: u32 = 1 << 16;

@@ -5,10 +5,12 @@
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use super::Rings;
-use crate::engine::{Alarm, Task};
-use crate::{Device, Qp};
 use softverbs_os::lock;
+
+use crate::process::Device;
+use crate::qp::Qp;
+use crate::queues::staging::Rings;
+use crate::runtime::engine::{Alarm, Task};
 
 /// A request waits for at most two of these.
 const TICK: Duration = Duration::from_micros(750);

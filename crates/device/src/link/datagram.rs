@@ -1,0 +1,244 @@
+//! Delivering a datagram to a UD QP: through its arena, or carried on the socket while the sender
+//! does not have that or cannot reach its memory.
+
+use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use softverbs_model::{DeliveryError, DropReason, Gid, ImmOrInv, QpType, Qpn, grh};
+use softverbs_os::lock;
+use softverbs_os::pages::MappingProbe;
+use softverbs_os::span::{GatherList, Span};
+use softverbs_os::wait::Backoff;
+
+use super::shm::{MAX_DATAGRAMS, Message, Peer};
+use crate::arena::ProcessView;
+use crate::memory::mapped::Part;
+use crate::process::Device;
+use crate::queues::responder::{Envelope, Responder, Segment};
+use crate::runtime::engine::{Alarm, Task};
+
+/// A datagram on its way. Its bytes begin with the GRH.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Packet<'a> {
+    pub qkey: u32,
+    pub envelope: Envelope,
+    pub bytes: GatherList<'a>,
+}
+
+/// Whom a datagram is for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Recipient {
+    Qp(Qpn),
+    Group(Gid),
+}
+
+impl Packet<'_> {
+    /// Declines if the kernel keeps us from the receive buffer. A UD QP is connected to nobody, so its
+    /// process gives no way round that.
+    #[inline]
+    pub fn deliver_or_decline(
+        &self,
+        host: ProcessView<'_>,
+        qpn: Qpn,
+    ) -> Option<Result<(), DeliveryError>> {
+        let outcome = self.deliver_if(host, qpn, |_| Ok(()));
+        (outcome != Err(DropReason::Silent(qpn).into())).then_some(outcome)
+    }
+
+    /// For a datagram that has come to this process, whose receive buffer may be gone.
+    pub fn deliver_unasked(
+        &self,
+        host: ProcessView<'_>,
+        qpn: Qpn,
+        survey: &mut MappingProbe,
+    ) -> Result<(), DeliveryError> {
+        let part = Part {
+            offset: 0,
+            len: self.bytes.len() as u32,
+            goes_on: false,
+        };
+        self.deliver_if(host, qpn, |responder| responder.check_receive(survey, part))
+    }
+
+    #[inline]
+    fn deliver_if(
+        &self,
+        host: ProcessView<'_>,
+        qpn: Qpn,
+        check: impl FnOnce(&Responder<'_>) -> Result<(), DeliveryError>,
+    ) -> Result<(), DeliveryError> {
+        let responder = Responder::enter(host, qpn, QpType::Ud)?;
+        let expected = responder.slot().setup.qkey.load(Relaxed);
+        if self.qkey != expected {
+            return Err(DropReason::Qkey {
+                sent: self.qkey,
+                expected,
+            }
+            .into());
+        }
+        let (mut header, mut envelope) = ([0; grh::LEN], self.envelope);
+        let (first, _) = self.bytes.split(grh::LEN);
+        first.copy_to(Span::from(&mut header[..]));
+        if let Some(packet_type) = grh::roce_packet_type(&header) {
+            envelope.service_level = packet_type;
+        }
+        check(&responder)?;
+        responder.send(Segment::WHOLE, self.bytes, &envelope)?;
+        responder.count(self.bytes.len().saturating_sub(grh::LEN) as u32, 1);
+        Ok(())
+    }
+
+    pub fn carried(&self, to: Recipient) -> Carried {
+        let mut bytes = vec![0; self.bytes.len()];
+        self.bytes.copy_to(Span::from(&mut bytes[..]));
+        let Envelope {
+            imm_or_inv,
+            is_solicited,
+            service_level,
+            source,
+            has_grh,
+        } = self.envelope;
+        let (qpn, group) = match to {
+            Recipient::Qp(qpn) => (qpn.get(), None),
+            Recipient::Group(gid) => (Qpn::MULTICAST.get(), Some(gid.0)),
+        };
+        let immediate = if let ImmOrInv::Immediate(immediate) = imm_or_inv {
+            Some(immediate)
+        } else {
+            None
+        };
+        Carried {
+            qpn,
+            group,
+            qkey: self.qkey,
+            source: source.get(),
+            immediate,
+            is_solicited,
+            service_level,
+            has_grh,
+            bytes,
+        }
+    }
+}
+
+/// A [`Packet`] with its [`Recipient`], as a message.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Carried {
+    qpn: u32,
+    group: Option<[u8; 16]>,
+    qkey: u32,
+    source: u32,
+    immediate: Option<u32>,
+    is_solicited: bool,
+    service_level: u8,
+    has_grh: bool,
+    bytes: Vec<u8>,
+}
+
+impl Carried {
+    /// Whether a process of this host could have posted it. Programs answer to the address in the GRH,
+    /// so another user must not name a third host there.
+    pub fn is_plausible(&self, device: &Device) -> bool {
+        let is_local = |grh: grh::Grh| device.adapter.is_local(grh.source);
+        (self.bytes.first_chunk())
+            .is_some_and(|header| !self.has_grh || grh::Grh::decode(header).is_some_and(is_local))
+    }
+
+    fn deliver(&self, host: ProcessView<'_>, qpn: Qpn) -> Result<(), DeliveryError> {
+        let bytes = Span::from(&self.bytes[..]);
+        let envelope = Envelope {
+            imm_or_inv: self.immediate.map_or(ImmOrInv::None, ImmOrInv::Immediate),
+            is_solicited: self.is_solicited,
+            service_level: self.service_level,
+            source: Qpn::new(self.source),
+            has_grh: self.has_grh,
+        };
+        Packet {
+            qkey: self.qkey,
+            envelope,
+            bytes: bytes.bytes(),
+        }
+        .deliver_unasked(host, qpn, &mut MappingProbe::default())
+    }
+}
+
+/// Carried datagrams, until the QPs that they are for are free. A sender is answered only then, which
+/// bounds how many there are.
+#[derive(Debug)]
+pub(crate) struct Inbox {
+    device: Weak<Device>,
+    state: Mutex<Waiting>,
+}
+
+#[derive(Debug, Default)]
+struct Waiting {
+    /// Each with its sender, and the QPs that have not had it yet.
+    datagrams: Vec<(Carried, Arc<Peer>, Vec<Qpn>)>,
+    backoff: Backoff,
+    alarm: Alarm,
+}
+
+impl Inbox {
+    pub fn new(device: Weak<Device>) -> Arc<Self> {
+        Arc::new(Self {
+            device,
+            state: Mutex::default(),
+        })
+    }
+
+    pub fn add(&self, device: &Device, from: &Arc<Peer>, carried: Carried) {
+        let recipients = match carried.group {
+            Some(group) => device.host().header().groups.members(Gid(group)).collect(),
+            None => vec![Qpn::new(carried.qpn)],
+        };
+        let mut state = lock(&self.state);
+        let waiting = state.datagrams.iter().filter(|it| Arc::ptr_eq(&it.1, from));
+        // Only a sender that ignores its limit gets this far.
+        if waiting.count() < MAX_DATAGRAMS as usize {
+            state
+                .datagrams
+                .push((carried, Arc::clone(from), recipients));
+        }
+        drop(state);
+        self.run();
+    }
+}
+
+impl Task for Inbox {
+    fn run(&self) {
+        let Some(device) = self.device.upgrade() else {
+            return;
+        };
+        let Waiting {
+            datagrams,
+            backoff,
+            alarm,
+        } = &mut *lock(&self.state);
+        alarm.rang();
+        // Once one has to wait for a QP, so do the later ones.
+        let mut busy = HashSet::new();
+        datagrams.retain_mut(|(carried, sender, recipients)| {
+            recipients.retain(|qpn| {
+                busy.contains(qpn)
+                    || carried.deliver(device.host(), *qpn) == Err(DeliveryError::Busy)
+                        && busy.insert(*qpn)
+            });
+            if recipients.is_empty() {
+                sender.send(Message::DatagramTaken);
+            }
+            !recipients.is_empty()
+        });
+        if datagrams.is_empty() {
+            *backoff = Backoff::default();
+        } else {
+            alarm.set(
+                &device.engine,
+                Instant::now() + backoff.next_pause(),
+                Arc::downgrade(&device.inbox) as _,
+            );
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! The port's counters, summed over the processes of a host and fabric, past and present.
+//!
+//! The first reader makes a ledger. A process adds what it has carried since its last entry when a
+//! reader calls it, and when it ends. So the data path does nothing for this, the sums never go
+//! back, and no file is made for a program that nobody watches.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use softverbs_model::Result;
+use softverbs_os::arena::Arena;
+use softverbs_os::counter_file::{COUNTER_COUNT, CounterFile, CounterValues, network_id};
+use softverbs_os::socket::{self, Connection, Listener, Name};
+use softverbs_os::{Doing, lock, random, runtime_dir, stable_hash};
+
+use crate::adapter::Adapter;
+use crate::arena::counters::Counters;
+use crate::runtime::engine::{Engine, Task, Watched};
+
+/// How long a reader waits for answers. A stopped process is counted once it runs again.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+/// The processes that share a port: those of one user, network namespace and fabric, at one
+/// place in their list of devices.
+#[derive(Clone, Copy, Debug, Hash)]
+pub struct Scope(u64);
+
+impl Scope {
+    pub fn of(adapter: &Adapter) -> Self {
+        let (user, network) = (socket::user(), network_id());
+        let (place, fabric) = (adapter.place, &adapter.settings.fabric);
+        Self(stable_hash(format!("{user}/{network}/{place}/{fabric}")))
+    }
+
+    fn ledger_in(self, place: &Path) -> PathBuf {
+        place.join(format!("counters-{:016x}", self.0))
+    }
+
+    /// What the socket names of its meters begin with.
+    fn prefix(self) -> String {
+        format!("meter/{:016x}/", self.0)
+    }
+
+    /// Gives the totals to `show`. Readers take turns, so that none shows older ones than the last.
+    ///
+    /// `place` is the [`scratch`] directory.
+    pub fn read<T>(self, place: &Path, show: impl FnOnce(Counters) -> T) -> rustix::io::Result<T> {
+        let ledger = CounterFile::create(&self.ledger_in(place))?;
+        let prefix = self.prefix();
+        let call = |meter: &String| Connection::to(&Name::new(format_args!("{prefix}{meter}")));
+        let calls: Vec<_> = Name::all_under(&prefix).iter().flat_map(call).collect();
+        let deadline = Instant::now() + PATIENCE;
+        calls.iter().for_each(|call| call.wait_until(deadline));
+
+        ledger.lock_readers()?;
+        let sums = ledger.with_values(|sums| sums.each_ref().map(|sum| sum.load(Relaxed)))?;
+        Ok(show(zerocopy::transmute!(sums)))
+    }
+}
+
+/// One process's part.
+#[derive(Debug)]
+pub struct Meter {
+    scope: Scope,
+    arena: Arc<Arena>,
+    /// How much of its traffic is in the ledger.
+    entered: CounterValues,
+    listener: Mutex<Option<Watched<Listener>>>,
+}
+
+impl Meter {
+    pub(crate) fn start(
+        engine: &Engine,
+        arena: Arc<Arena>,
+        adapter: &Adapter,
+    ) -> Result<Arc<Self>> {
+        let scope = Scope::of(adapter);
+        let name = Name::new(format_args!("{}{:x}", scope.prefix(), random()));
+        let listener = Listener::bind(&name).doing("listen on a socket")?;
+        let meter = Arc::new(Self {
+            scope,
+            arena,
+            entered: CounterValues::default(),
+            listener: Mutex::default(),
+        });
+        let mut watched = lock(&meter.listener);
+        *watched = Some(engine.watch(listener, Arc::downgrade(&meter) as _)?);
+        drop(watched);
+        Ok(meter)
+    }
+
+    /// Brings the ledger up to date, if there is one.
+    pub fn enter(&self) {
+        let own = Counters::of(&self.arena);
+        if own == Counters::default() {
+            return;
+        }
+        let own: [u64; COUNTER_COUNT] = zerocopy::transmute!(own);
+        let add = |sums: &CounterValues| {
+            for ((sum, entered), own) in sums.iter().zip(&self.entered).zip(own) {
+                sum.fetch_add(own.saturating_sub(entered.fetch_max(own, Relaxed)), Relaxed);
+            }
+        };
+        let mut places = runtime_dir::places().filter(|place| runtime_dir::check(place).is_ok());
+        if let Some(ledger) =
+            places.find_map(|place| CounterFile::find(&self.scope.ledger_in(&place)).ok())
+        {
+            // If this fails, the next entry makes up for it.
+            let _ = ledger.with_values(add);
+        }
+    }
+
+    pub(crate) fn stop(&self) {
+        self.enter();
+        lock(&self.listener).take();
+    }
+}
+
+/// A reader's call is the question, and hanging up is the answer.
+impl Task for Meter {
+    fn run(&self) {
+        while let Some(Ok(Some(_call))) = lock(&self.listener)
+            .as_ref()
+            .map(|listener| listener.accept())
+        {
+            self.enter();
+        }
+    }
+}

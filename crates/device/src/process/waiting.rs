@@ -1,0 +1,70 @@
+//! Calls that have to wait for another process, and say which if that takes long.
+
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use softverbs_model::{DeliveryError, Qpn};
+use softverbs_os::identity::ProcessTag;
+use softverbs_os::log;
+use softverbs_os::wait::Backoff;
+
+use super::Device;
+use crate::arena::ProcessView;
+use crate::arena::qp_context::ContextId;
+use crate::arena::qp_guard::{self, Purpose, QpGuard};
+
+/// How long a call waits for another process before it says so.
+const LONG_WAIT: Duration = Duration::from_secs(1);
+
+impl Device {
+    /// Sleeps until `attempt` succeeds. If that takes long, says which process it waits for.
+    pub(crate) fn wait_for<T>(
+        &self,
+        what: impl Display,
+        mut attempt: impl FnMut() -> Result<T, Option<ProcessTag>>,
+    ) -> T {
+        let (mut backoff, since) = (Backoff::default(), Instant::now());
+        let holder = loop {
+            match attempt() {
+                Ok(done) => return done,
+                Err(Some(holder)) if since.elapsed() > LONG_WAIT => break holder,
+                Err(_) => backoff.sleep(),
+            }
+        };
+        let who = self.fabric.describe(holder);
+        let text = format_args!(
+            "{what} waits for {who}, which is in the middle of a request and not stopped; is it starved?"
+        );
+        self.blocked(log::kind(("wait", holder.0)), text, || {
+            loop {
+                match attempt() {
+                    Ok(done) => return done,
+                    Err(_) => backoff.sleep(),
+                }
+            }
+        })
+    }
+
+    /// Runs the rest of a long wait, and says why, in the log and to `softverbs ps`.
+    pub(crate) fn blocked<T>(&self, kind: u64, why: impl Display, wait: impl FnOnce() -> T) -> T {
+        self.log().warn(kind, &why);
+        self.host().header().about.while_blocked(why, wait)
+    }
+
+    /// Waits until no request is in progress on a context, or revokes one whose thread is stopped.
+    /// One that begins later sees the state that the caller has set.
+    pub(crate) fn lock_for_teardown<'a>(
+        &self,
+        host: ProcessView<'a>,
+        id: ContextId,
+        qpn: Qpn,
+    ) -> Option<QpGuard<'a>> {
+        let holder = || qp_guard::holder(&host, host.context(id)?, self.identity.tag());
+        self.wait_for(format_args!("QP {qpn}"), || {
+            match QpGuard::enter(host, id, Purpose::Teardown) {
+                Err(DeliveryError::Busy) => Err(holder()),
+                entered => Ok(entered.ok()),
+            }
+        })
+    }
+}

@@ -1,0 +1,158 @@
+//! Completion channels.
+//!
+//! Whoever fires a CQ counts that in the arena, and sends the CQ's index to the channel's bell. The
+//! count is the truth, so a token that is stale, doubled or lost with its sender does no harm.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::RawFd;
+use std::sync::{Arc, Mutex};
+
+use softverbs_model::Result;
+use softverbs_os::event_socket::{EventSocket, Token};
+use softverbs_os::heap::HeapBlock;
+use softverbs_os::lock;
+
+use super::cq::Cq;
+use crate::arena::completions::Completions;
+use crate::process::context::Context;
+use crate::runtime::events::EventSource;
+use crate::runtime::life::Life;
+
+#[derive(Debug)]
+pub struct Channel {
+    pub context: Arc<Context>,
+    pub(crate) bell: EventSocket,
+    pub(crate) life: Life,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    cqs: BTreeMap<Token, Subscriber>,
+    /// The tokens for which the bell had no room.
+    owed: VecDeque<Token>,
+}
+
+#[derive(Debug)]
+struct Subscriber {
+    shared: Arc<HeapBlock>,
+    source: Arc<EventSource>,
+    delivered: u32,
+}
+
+impl Subscriber {
+    fn undelivered(&self) -> u32 {
+        self.shared
+            .get::<Completions>()
+            .fired()
+            .wrapping_sub(self.delivered)
+    }
+}
+
+impl Channel {
+    pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
+        let life = Life::new("completion channel", Vec::new());
+        Ok(Arc::new(Self {
+            context: Arc::clone(context),
+            bell: EventSocket::new()?,
+            life,
+            state: Mutex::default(),
+        }))
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.bell.fd()
+    }
+
+    /// The tag of the CQ that a token received from the descriptor stands for, if it has an event.
+    pub fn take(&self, token: Token) -> Option<usize> {
+        let mut state = lock(&self.state);
+        self.pay(&mut state);
+        let cq = state
+            .cqs
+            .get_mut(&token)
+            .filter(|cq| cq.undelivered() > 0)?;
+        cq.delivered = cq.delivered.wrapping_add(1);
+        cq.source.hand_out().then(|| cq.source.tag())
+    }
+
+    pub fn destroy(&self) -> Result<()> {
+        self.life.end().map(drop)
+    }
+
+    pub(crate) fn subscribe(&self, token: Token, shared: Arc<HeapBlock>, source: Arc<EventSource>) {
+        lock(&self.state).cqs.insert(
+            token,
+            Subscriber {
+                shared,
+                source,
+                delivered: 0,
+            },
+        );
+    }
+
+    /// Forgets a CQ, with its unread events.
+    pub(crate) fn unsubscribe(&self, token: Token) {
+        let gone = lock(&self.state).cqs.remove(&token);
+        if gone.is_some_and(|cq| cq.undelivered() > 0) {
+            self.recount();
+        }
+    }
+
+    /// Sends a token that its sender could not.
+    pub(crate) fn ring(&self, token: Token) {
+        let mut state = lock(&self.state);
+        state.owed.push_back(token);
+        self.pay(&mut state);
+    }
+
+    fn pay(&self, state: &mut State) {
+        while state
+            .owed
+            .pop_front_if(|token| self.bell.notify(*token))
+            .is_some()
+        {}
+    }
+
+    /// Makes the tokens match the counts again, keeping their order.
+    pub(crate) fn recount(&self) {
+        let state = &mut *lock(&self.state);
+        let sent: Vec<_> = std::iter::from_fn(|| self.bell.take())
+            .chain(state.owed.drain(..))
+            .collect();
+        let mut due: BTreeMap<_, _> = state
+            .cqs
+            .iter()
+            .map(|(token, cq)| (*token, cq.undelivered()))
+            .collect();
+        for token in sent {
+            if let Some(count) = due.get_mut(&token).filter(|count| **count > 0) {
+                *count -= 1;
+                state.owed.push_back(token);
+            }
+        }
+        state.owed.extend(
+            due.into_iter()
+                .flat_map(|(token, count)| std::iter::repeat_n(token, count as usize)),
+        );
+        self.pay(state);
+    }
+}
+
+/// Restores the tokens of `cqs` that a peer died too soon to send.
+pub(crate) fn recount(cqs: &[Arc<Cq>]) {
+    let channels: BTreeMap<_, _> = cqs
+        .iter()
+        .filter_map(|cq| cq.channel())
+        .map(|channel| (channel.fd(), channel))
+        .collect();
+    for channel in channels.into_values() {
+        if lock(&channel.state)
+            .cqs
+            .values()
+            .any(|cq| cq.undelivered() > 0)
+        {
+            channel.recount();
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! Queues of events behind a descriptor, and the acknowledgements that destruction waits for.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use softverbs_model::text::one;
+use softverbs_model::{EventKind, Result};
+use softverbs_os::event_socket::EventSocket;
+use softverbs_os::{lock, log};
+
+use crate::process::Device;
+
+/// Events with a descriptor that is readable while there are any.
+///
+/// A reader receives one token from the descriptor, and then calls [`EventQueue::take`].
+#[derive(Debug)]
+pub struct EventQueue<T> {
+    bell: EventSocket,
+    state: Mutex<Queued<T>>,
+}
+
+#[derive(Debug)]
+struct Queued<T> {
+    /// By their turn, each with its owner.
+    events: BTreeMap<u64, (Owner, T)>,
+    /// The turns of each owner, so that the end of one object does not search the events of all.
+    turns: BTreeSet<(Owner, u64)>,
+    last_turn: u64,
+    /// The tokens for which the bell had no room.
+    owed: usize,
+}
+
+/// Stands for the object that an event ends with.
+pub type Owner = u64;
+
+impl<T> EventQueue<T> {
+    pub fn new() -> Result<Self> {
+        Ok(Self {
+            bell: EventSocket::new()?,
+            state: Mutex::new(Queued {
+                events: BTreeMap::new(),
+                turns: BTreeSet::new(),
+                last_turn: 0,
+                owed: 0,
+            }),
+        })
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.bell.fd()
+    }
+
+    pub fn may_block(&self) -> bool {
+        self.bell.may_block()
+    }
+
+    pub fn push(&self, owner: Owner, event: T) {
+        let state = &mut *lock(&self.state);
+        state.last_turn += 1;
+        state.events.insert(state.last_turn, (owner, event));
+        state.turns.insert((owner, state.last_turn));
+        state.owed += usize::from(!self.bell.notify(0));
+    }
+
+    /// The oldest event. There is none if it was purged after the token was received.
+    pub fn take(&self) -> Option<T> {
+        let mut state = lock(&self.state);
+        while state.owed > 0 && self.bell.notify(0) {
+            state.owed -= 1;
+        }
+        let (turn, (owner, event)) = state.events.pop_first()?;
+        state.turns.remove(&(owner, turn));
+        Some(event)
+    }
+
+    /// The oldest event and its token, for a reader that only peeks at the descriptor.
+    pub fn pop(&self) -> Option<T> {
+        self.bell.take();
+        self.take()
+    }
+
+    /// Removes those of an owner's events that `matches`, with their tokens.
+    pub fn purge(&self, owner: Owner, matches: impl Fn(&T) -> bool) -> Vec<T> {
+        let state = &mut *lock(&self.state);
+        let (events, its) = (&mut state.events, (owner, 0)..=(owner, u64::MAX));
+        let turns = (state.turns).extract_if(its, |(_, turn)| matches(&events[turn].1));
+        let purged: Vec<T> = (Vec::from_iter(turns).iter())
+            .filter_map(|(_, turn)| Some(events.remove(turn)?.1))
+            .collect();
+        let forgiven = purged.len().min(state.owed);
+        state.owed -= forgiven;
+        for _ in forgiven..purged.len() {
+            self.bell.take();
+        }
+        purged
+    }
+}
+
+/// An object that events refer to.
+#[derive(Debug, Default)]
+pub struct EventSource {
+    /// How the program knows the object.
+    tag: AtomicUsize,
+    state: Mutex<Owed>,
+    acknowledged: Condvar,
+}
+
+#[derive(Debug, Default)]
+struct Owed {
+    events: u64,
+    is_closed: bool,
+    is_awaited: bool,
+}
+
+impl EventSource {
+    pub fn set_tag(&self, tag: usize) {
+        self.tag.store(tag, Relaxed);
+    }
+
+    pub fn tag(&self) -> usize {
+        self.tag.load(Relaxed)
+    }
+
+    /// Counts an event that is handed to the program, unless the object is being destroyed.
+    #[must_use]
+    pub fn hand_out(&self) -> bool {
+        let mut state = lock(&self.state);
+        state.events += u64::from(!state.is_closed);
+        !state.is_closed
+    }
+
+    pub fn acknowledge(&self, events: u32) {
+        let mut state = lock(&self.state);
+        state.events = state.events.saturating_sub(events.into());
+        if state.is_awaited {
+            self.acknowledged.notify_all();
+        }
+    }
+
+    /// From now on no event is handed out.
+    pub fn close(&self) {
+        lock(&self.state).is_closed = true;
+    }
+
+    /// Waits until the program has acknowledged all that it was handed. Says so if that takes long.
+    pub fn wait_for_acknowledgements(&self, what: &str, device: &Device) {
+        let is_owed = |state: &mut Owed| {
+            state.is_awaited = state.events > 0;
+            state.is_awaited
+        };
+        let waited = self.acknowledged.wait_timeout_while(
+            lock(&self.state),
+            Duration::from_secs(1),
+            is_owed,
+        );
+        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        if state.events > 0 {
+            let text = format!(
+                "destroying {} waits for {} unacknowledged events",
+                one(what),
+                state.events
+            );
+            let wait = || drop(self.acknowledged.wait_while(state, is_owed));
+            device.blocked(log::kind(("acknowledge", what)), text, wait);
+        }
+    }
+}
+
+/// The asynchronous events of a context.
+#[derive(Debug)]
+pub struct AsyncEvents(EventQueue<(EventKind, Arc<EventSource>)>);
+
+impl AsyncEvents {
+    pub(crate) fn new() -> Result<Self> {
+        EventQueue::new().map(Self)
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.0.fd()
+    }
+
+    pub(crate) fn raise(&self, kind: EventKind, source: &Arc<EventSource>) {
+        let state = lock(&source.state);
+        if !state.is_closed {
+            self.0.push(owner(source), (kind, Arc::clone(source)));
+        }
+    }
+
+    /// The event for a token, with the tag of its object.
+    pub fn take(&self) -> Option<(EventKind, usize)> {
+        self.0
+            .take()
+            .filter(|(_, source)| source.hand_out())
+            .map(|(kind, source)| (kind, source.tag()))
+    }
+
+    /// Drops the unread events of an object that is being destroyed.
+    pub(crate) fn withdraw(&self, source: &Arc<EventSource>) {
+        source.close();
+        self.0.purge(owner(source), |_| true);
+    }
+}
+
+fn owner(source: &Arc<EventSource>) -> Owner {
+    Arc::as_ptr(source).addr() as Owner
+}
