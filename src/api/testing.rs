@@ -35,8 +35,8 @@ use std::sync::Arc;
 use super::sys::Context;
 use super::{Device, Error, Result};
 use softverbs_capi::linked::PrivateDevice;
-use softverbs_device::Adapter;
-use softverbs_device::fault::FaultId;
+
+use softverbs_device::fault::{FaultId, Injector};
 use softverbs_model::injection::BadSpec;
 use softverbs_model::{Settings, settings};
 use softverbs_observe::check::render::Style;
@@ -120,7 +120,7 @@ impl TestDeviceBuilder {
         let private = PrivateDevice::new(&self.settings(&network)?, self.is_checked);
         let private = private.map_err(Error::starting)?;
         if let Some(checker) = &private.checker
-            && !private.adapter().settings.faults.0.is_empty()
+            && !private.driver().adapter.settings.faults.0.is_empty()
         {
             checker.expect_faults();
         }
@@ -185,7 +185,7 @@ fn arm(private: &PrivateDevice, spec: &str) -> Result<FaultId> {
     if let Some(checker) = &private.checker {
         checker.expect_faults();
     }
-    Adapter::arm_on([private.adapter()], &injection).map_err(refuse)
+    Injector::arm_on([&*private.driver().faults], &injection).map_err(refuse)
 }
 
 impl TestDevice {
@@ -214,7 +214,11 @@ impl TestDevice {
 
     /// How often the device's faults have fired, in total.
     pub fn faults_fired(&self) -> u64 {
-        self.private.adapter().times_fired(|_| true).unwrap_or(0)
+        self.private
+            .driver()
+            .faults
+            .times_fired(|_| true)
+            .unwrap_or(0)
     }
 
     /// Returns what the checker has found since the last call. A mistake that is repeated at the
@@ -273,14 +277,15 @@ impl Fault {
     /// How often the fault has fired. The count remains after the fault is cleared.
     pub fn fired(&self) -> u64 {
         self.private
-            .adapter()
+            .driver()
+            .faults
             .times_fired(|id| id == self.id)
             .unwrap_or(0)
     }
 
     /// Disarms the fault. A port that it holds down comes up.
     pub fn clear(&self) {
-        self.private.adapter().disarm(|id| id == self.id);
+        self.private.driver().faults.disarm(|id| id == self.id);
     }
 }
 

@@ -4,13 +4,12 @@ use std::fmt::Display;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::Arc;
 
 use rustix::process::{Resource, getrlimit};
 
 use super::options::DeviceOptions;
 use super::{Failure, libraries, print};
-use softverbs_device::{Adapter, Context, Mr, Pd, Range, live};
+use softverbs_device::{Driver, Mr, Range, Session, live};
 use softverbs_model::settings::LinkChoice;
 use softverbs_model::{self as model, Access, Interface, LinkLayer, Mtu, Port, QpnBlock, Settings};
 use softverbs_observe::check::terminal::{Brush, Colour};
@@ -108,14 +107,14 @@ pub fn run(options: &DeviceOptions) -> Result<i32, Failure> {
 }
 
 /// One that meets no other, and opens no port.
-fn open_device() -> model::Result<Arc<Context>> {
+fn open_device() -> model::Result<Session> {
     let private = Settings {
         link: LinkChoice::Shm,
         fabric: format!("doctor-{:x}", random()),
         maps_memory: true,
         ..Settings::default()
     };
-    Adapter::new(&private)?.open()
+    Driver::new(&private)?.open()
 }
 
 fn running() -> Vec<Finding> {
@@ -196,7 +195,8 @@ fn mapping() -> Option<Finding> {
         iova: address,
         is_fresh: false,
     };
-    let pd = Pd::new(&open_device().ok()?).ok()?;
+    let session = open_device().ok()?;
+    let pd = session.alloc_pd().ok()?;
     let region = Mr::register(&pd, range, Access::LOCAL_WRITE | Access::REMOTE_WRITE).ok()?;
     let has_moved = inspect::is_shared(&(address..address + len));
     region.deregister().ok()?;

@@ -10,7 +10,7 @@ use crate::soft::devices::{VerbsDevice, devices};
 use crate::support::convention::OrNull;
 use crate::support::guard::call;
 use softverbs_abi::*;
-use softverbs_device::Adapter;
+use softverbs_device::Driver;
 use softverbs_model::{Result, Settings};
 use softverbs_os::{lock, program};
 
@@ -37,14 +37,14 @@ pub struct PrivateDevice {
 impl PrivateDevice {
     pub fn new(settings: &Settings, is_checked: bool) -> Result<Arc<Self>> {
         program::set_linked_in();
-        let adapter = Adapter::new(settings)?;
+        let driver = Driver::new(settings)?;
         Ok(Arc::new(Self {
             cma_device: Mutex::default(),
             checker: is_checked.then(|| {
                 checker::listen();
-                DeviceChecker::new(&adapter)
+                DeviceChecker::new(&driver.adapter)
             }),
-            verbs_device: VerbsDevice::new(adapter, 0),
+            verbs_device: VerbsDevice::new(driver, 0),
         }))
     }
 
@@ -57,8 +57,8 @@ impl PrivateDevice {
         Ok(Arc::clone(open.insert(device)))
     }
 
-    pub fn adapter(&self) -> &Adapter {
-        &self.verbs_device.adapter
+    pub fn driver(&self) -> &Driver {
+        &self.verbs_device.driver
     }
 
     pub fn to_c(&self) -> *mut ibv_device {

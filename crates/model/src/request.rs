@@ -2,8 +2,8 @@
 
 use super::profile::Quirks;
 use super::{
-    Access, AddressVector, Capacities, CompletionOpcode, Error, Gid, Key, QpType, Qpn, Quantity,
-    Result,
+    Access, AddressVector, Capacities, CompletionError, CompletionOpcode, Error, Gid, Key, QpType,
+    Qpn, Quantity, Result,
 };
 
 /// One piece of a scatter/gather list, laid out as `struct ibv_sge`.
@@ -170,9 +170,37 @@ impl Operation {
         matches!(self, Self::Write { .. }) || self.scatters()
     }
 
+    /// Checks the length of a request's list, as the adapter does when it starts the request. `max` is
+    /// the port's MTU for a datagram, and its `max_msg_sz` otherwise.
+    #[inline(always)]
+    pub fn check_length(
+        &self,
+        qp_type: QpType,
+        len: u64,
+        max: u32,
+    ) -> Result<u32, CompletionError> {
+        match self {
+            _ if qp_type == QpType::Ud && self.is_one_sided() => {
+                Err(CompletionError::OneSidedDatagram)
+            }
+            Self::Atomic { .. } if len != 8 => Err(CompletionError::AtomicLength(len)),
+            _ if len > max.into() => Err(CompletionError::TooLong { len, max }),
+            _ => Ok(len as u32),
+        }
+    }
+
+    /// Checks that a QP whose initiator depth is `max_rd_atomic` can start the request.
+    #[inline(always)]
+    pub fn check_initiator_depth(&self, max_rd_atomic: u8) -> Result<(), CompletionError> {
+        match self.scatters() && max_rd_atomic == 0 {
+            true => Err(CompletionError::NoInitiatorDepth),
+            false => Ok(()),
+        }
+    }
+
     /// Whether it involves no responder.
     #[inline]
-    fn stays_local(&self) -> bool {
+    pub fn stays_local(&self) -> bool {
         matches!(self, Self::Bind(_) | Self::LocalInvalidate(_))
     }
 

@@ -25,6 +25,8 @@ pub const FAULT: &str = "SOFTVERBS_FAULT";
 pub const MAP_MEMORY: &str = "SOFTVERBS_MAP_MEMORY";
 pub const SHAKE: &str = "SOFTVERBS_SHAKE";
 pub const SEED: &str = "SOFTVERBS_SEED";
+/// Lets the test suite show that the fast path changes no result.
+pub const NO_FAST_PATH: &str = "SOFTVERBS_INTERNAL_NO_FAST_PATH";
 
 /// The choices for one device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -49,6 +51,8 @@ pub struct Settings {
     pub maps_memory: bool,
     /// Whether the device takes the liberties that hardware may take.
     pub shakes: bool,
+    /// Whether every request takes the slow path, and none is staged.
+    pub has_no_fast_path: bool,
     /// The command picks one if none is given and [`Settings::is_random`].
     pub seed: Seed,
 }
@@ -79,6 +83,7 @@ impl Settings {
             .map_err(refuse_fault)?,
             maps_memory: switch(&lookup, MAP_MEMORY)?,
             shakes: switch(&lookup, SHAKE)?,
+            has_no_fast_path: switch(&lookup, NO_FAST_PATH)?,
             seed: variable(&lookup, SEED)?.unwrap_or_default(),
         };
         if (settings.link, settings.profile.port.link_layer)

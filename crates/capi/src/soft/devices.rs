@@ -11,7 +11,7 @@ use crate::support::arguments::{argument, c_string};
 use crate::support::failures;
 use crate::support::per_process::PerProcess;
 use softverbs_abi::*;
-use softverbs_device::Adapter;
+use softverbs_device::{Adapter, Driver};
 use softverbs_model::settings::FAULT;
 use softverbs_model::trace::{CqStatus, Handle};
 use softverbs_model::{AddressVector, Error, Result, Settings};
@@ -39,6 +39,7 @@ pub struct VerbsDevice {
     provider: *const c_void,
     generation: ForkGeneration,
 
+    pub driver: Driver,
     pub adapter: Arc<Adapter>,
 }
 
@@ -49,7 +50,8 @@ unsafe impl Sync for VerbsDevice {}
 
 impl VerbsDevice {
     /// `place` is its place in its list. It must not move once [`VerbsDevice::to_c`] has been called.
-    pub fn new(adapter: Arc<Adapter>, place: usize) -> Self {
+    pub fn new(driver: Driver, place: usize) -> Self {
+        let adapter = Arc::clone(&driver.adapter);
         let node = format!("uverbs{place}");
         Self {
             device: ibv_device {
@@ -63,7 +65,7 @@ impl VerbsDevice {
             },
             provider: std::ptr::null(),
             generation: ForkGeneration::current(),
-
+            driver,
             adapter,
         }
     }
@@ -102,8 +104,8 @@ pub fn devices() -> Result<&'static [VerbsDevice]> {
     }
     let settings =
         inspect::uncancelled(|| Settings::from_variables(|name| std::env::var_os(name)))?;
-    let verbs_device = Adapter::all(&settings)?.into_iter().enumerate();
-    let verbs_device = verbs_device.map(|(place, adapter)| VerbsDevice::new(adapter, place));
+    let verbs_device = Driver::all(&settings)?.into_iter().enumerate();
+    let verbs_device = verbs_device.map(|(place, driver)| VerbsDevice::new(driver, place));
     LISTED_BY.store(std::process::id(), Relaxed);
     // Not a `Once`, which a fork could catch half done.
     static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
@@ -153,7 +155,7 @@ extern "C" fn at_exit() {
         return;
     }
     for verbs_device in existing_devices().into_iter().flatten() {
-        if let Some(device) = verbs_device.adapter.device() {
+        if let Some(device) = verbs_device.driver.device() {
             device.meter.enter();
         }
     }

@@ -6,13 +6,14 @@ use crate::soft::devices::devices;
 use crate::soft::entry::exported;
 use crate::support::arguments::argument;
 use crate::support::convention::OrMinusOne;
-use softverbs_device::Adapter;
-use softverbs_device::fault::FaultId;
+use softverbs_device::fault::{FaultId, Injector};
 use softverbs_model::injection::{BadSpec, Injection};
 use softverbs_model::{Error, Result};
 
-fn adapters() -> Result<impl Iterator<Item = &'static Adapter> + Clone> {
-    Ok(devices()?.iter().map(|verbs_device| &*verbs_device.adapter))
+fn injectors() -> Result<impl Iterator<Item = &'static Injector> + Clone> {
+    Ok(devices()?
+        .iter()
+        .map(|verbs_device| &*verbs_device.driver.faults))
 }
 
 /// Whether a fault is the one that the program calls `id`. 0 stands for all.
@@ -21,7 +22,7 @@ fn selects(id: c_int) -> impl Fn(FaultId) -> bool + Copy {
 }
 
 fn times_fired(id: c_int) -> Result<u64> {
-    let counts = adapters()?.filter_map(|adapter| adapter.times_fired(selects(id)));
+    let counts = injectors()?.filter_map(|injector| injector.times_fired(selects(id)));
     let sum = counts.reduce(u64::saturating_add);
     sum.or((id == 0).then_some(0)).ok_or(Error::Refused {
         errno: libc::ENOENT,
@@ -38,7 +39,7 @@ exported!(
             .to_string_lossy()
             .parse::<Injection>()
             .map_err(refuse)?;
-        let id = Adapter::arm_on(adapters()?, &injection).map_err(refuse)?;
+        let id = Injector::arm_on(injectors()?, &injection).map_err(refuse)?;
         Ok(id.0 as c_int)
     }
 
@@ -48,7 +49,7 @@ exported!(
 
     fn softverbs_fault_clear(id: c_int) -> OrMinusOne {
         times_fired(id)?;
-        adapters()?.for_each(|adapter| adapter.disarm(selects(id)));
+        injectors()?.for_each(|injector| injector.disarm(selects(id)));
         Ok(())
     }
 );

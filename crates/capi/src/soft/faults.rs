@@ -51,26 +51,30 @@ pub(crate) unsafe fn check_call(
             let qp = argument.downcast_ref::<*mut ibv_qp>();
             // SAFETY: it has a context, so it is live.
             let qpn = qp.map(|qp| Qpn::new(unsafe { (**qp).qp_num }));
-            return (context.device.adapter).admit_call(call, Some(context), qpn);
+            return context.admit_call(call, qpn);
         }
         // SAFETY: the caller's promise.
         let verbs_device = |device: &*mut ibv_device| unsafe { VerbsDevice::from_c(*device) }.ok();
         if let Some(verbs_device) = argument.downcast_ref().and_then(verbs_device) {
-            return verbs_device.adapter.admit_call(call, None, None);
+            return verbs_device.driver.faults.admit_call(call, None, None);
         }
     }
     let Some(first) = devices.first() else {
         return Ok(());
     };
-    first.adapter.admit_call(call, None, None).inspect_err(|_| {
-        // A list of devices comes with its length, also when there is none.
-        if let [count] = arguments
-            && let Some(count) = count.downcast_ref::<*mut c_int>()
-        {
-            // SAFETY: the program gave room for the count, or does not want it.
-            let _ = unsafe { store_result(*count, "num_devices", 0) };
-        }
-    })
+    first
+        .driver
+        .faults
+        .admit_call(call, None, None)
+        .inspect_err(|_| {
+            // A list of devices comes with its length, also when there is none.
+            if let [count] = arguments
+                && let Some(count) = count.downcast_ref::<*mut c_int>()
+            {
+                // SAFETY: the program gave room for the count, or does not want it.
+                let _ = unsafe { store_result(*count, "num_devices", 0) };
+            }
+        })
 }
 
 /// The context that `argument` is, or that it belongs to if it is a live verbs object.
@@ -156,5 +160,5 @@ unsafe fn check_fork_and_faults<T: DataPathObject>(
     // SAFETY: the promise of `admit`'s caller.
     let object = unsafe { table::from_pointer::<T>(pointer) }?;
     let context = object.context();
-    (context.device.adapter).admit_call(call, Some(context), object.qpn())
+    context.admit_call(call, object.qpn())
 }

@@ -3,20 +3,19 @@
 mod memlock;
 pub mod slow_path;
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use softverbs_model::shake::{ShakenQueue, Shaker, scramble_grh};
 use softverbs_model::{
     AddressVector, DropReason, Gid, Interface, Limits, LinkLayer, Port, Profile, Result, Settings,
+    grh,
 };
 use softverbs_os::log::Log;
 use softverbs_os::{lock, netdev};
 
 use self::memlock::Memlock;
-use self::slow_path::Detours;
-use crate::fault::Injector;
-use crate::process::Device;
-use crate::process::context::Context;
+use self::slow_path::SlowPath;
 use crate::runtime::life::Claim;
 
 /// For how long the host's addresses are trusted when one is not among them.
@@ -32,31 +31,16 @@ pub struct Adapter {
     /// Those of the profile, as far as they can be reached.
     pub limits: Limits,
     pub log: Log,
-    pub(super) detours: Detours,
-    pub(super) injector: Injector,
+    pub(crate) slow_path: SlowPath,
+
     memlock: Option<Arc<Memlock>>,
-    session: Mutex<Weak<Session>>,
+
     interfaces: Mutex<Option<(Instant, Vec<Interface>)>>,
 }
 
-/// Keeps the device running. Each open context has a share in it.
-#[derive(Debug)]
-pub(super) struct Session(pub Arc<Device>);
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        self.0.shut_down();
-    }
-}
-
 impl Adapter {
-    /// The first device that `settings` describe.
-    pub fn new(settings: &Settings) -> Result<Arc<Self>> {
-        Ok(Self::all(settings)?.swap_remove(0))
-    }
-
-    /// All of them. They share an interface with its addresses, and the limit on locked memory.
-    pub fn all(settings: &Settings) -> Result<Vec<Arc<Self>>> {
+    /// The devices that `settings` describe. They share an interface with its addresses, and the limit on locked memory.
+    pub(crate) fn all(settings: &Settings) -> Result<Vec<Arc<Self>>> {
         let interface = netdev::choose(settings.netdev.as_deref())?;
         let port = Port::new(&settings.profile.port, interface);
         let memlock = settings.memlock.0.map(Memlock::new).map(Arc::new);
@@ -66,12 +50,7 @@ impl Adapter {
             settings.profile.identity.name = name;
             Self::one(&settings, place, port.clone(), memlock.clone())
         };
-        let all = names.map(each).collect::<Result<Vec<_>>>()?;
-        for fault in &settings.faults.0 {
-            // The settings were checked, so it can only be meant for another program.
-            let _ = Self::arm_on(all.iter().map(Arc::as_ref), fault);
-        }
-        Ok(all)
+        names.map(each).collect()
     }
 
     fn one(
@@ -86,10 +65,10 @@ impl Adapter {
             memlock,
             limits: settings.profile.limits.clamped(),
             log: Log::new(settings.log),
-            detours: Detours::new(settings),
-            injector: Injector::default(),
+            slow_path: SlowPath::new(settings),
+
             settings: settings.clone(),
-            session: Mutex::default(),
+
             interfaces: Mutex::default(),
         }))
     }
@@ -104,7 +83,7 @@ impl Adapter {
     }
 
     /// Counts memory that a driver would pin, if there is a limit on that.
-    pub(super) fn lock_memory(&self, address: u64, len: u64) -> Result<Option<Claim>> {
+    pub(crate) fn lock_memory(&self, address: u64, len: u64) -> Result<Option<Claim>> {
         let memlock = self.memlock.as_ref();
         memlock
             .map(|memlock| memlock.claim(address, len))
@@ -114,23 +93,6 @@ impl Adapter {
     /// The place changes the filler in the middle, which no other host's can have.
     pub fn guid(&self) -> u64 {
         self.port.interface.guid() ^ (self.place as u64) << 24
-    }
-
-    pub fn open(self: &Arc<Self>) -> Result<Arc<Context>> {
-        let mut current = lock(&self.session);
-        let session = match current.upgrade() {
-            Some(session) => session,
-            None => Arc::new(Session(Device::start(Arc::clone(self))?)),
-        };
-        *current = Arc::downgrade(&session);
-        Context::new(session).inspect(|context| self.note_context(context))
-    }
-
-    /// The running device, while a context is open.
-    pub fn device(&self) -> Option<Arc<Device>> {
-        lock(&self.session)
-            .upgrade()
-            .map(|session| Arc::clone(&session.0))
     }
 
     /// Checks that `address` leads to this host.
@@ -169,5 +131,23 @@ impl Adapter {
                     .1,
             ),
         }
+    }
+}
+
+/// What `--shake` changes.
+impl Adapter {
+    pub(crate) fn shaker(&self, queue: ShakenQueue) -> Option<Shaker> {
+        self.settings
+            .shakes
+            .then(|| Shaker::new(self.settings.seed, queue))
+    }
+
+    /// Puts junk in the half of an IPv4 GRH that is undefined.
+    #[inline]
+    pub(crate) fn shake_grh(&self, mut header: [u8; grh::LEN]) -> [u8; grh::LEN] {
+        if self.settings.shakes {
+            scramble_grh(&mut header, self.settings.seed);
+        }
+        header
     }
 }

@@ -8,7 +8,7 @@ use softverbs_model::Settings;
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Detour: u8 {
+    pub struct SlowPathReason: u8 {
         const SHAKE = 1;
         const FAULT = 1 << 1;
     }
@@ -16,24 +16,24 @@ bitflags::bitflags! {
 
 /// While there is any, each request joins its queue, and runs from there.
 #[derive(Debug, Default)]
-pub struct Detours(AtomicU8);
+pub struct SlowPath(AtomicU8);
 
-impl Detours {
+impl SlowPath {
     pub fn new(settings: &Settings) -> Self {
-        let detours = Self::default();
-        detours.set(Detour::SHAKE, settings.shakes);
-        detours
+        let slow_path = Self::default();
+        slow_path.set(SlowPathReason::SHAKE, settings.shakes);
+        slow_path
     }
 
     #[inline(always)]
-    pub fn get(&self) -> Detour {
-        Detour::from_bits_retain(self.0.load(Relaxed))
+    pub fn get(&self) -> SlowPathReason {
+        SlowPathReason::from_bits_retain(self.0.load(Relaxed))
     }
 
-    pub fn set(&self, detour: Detour, is_on: bool) {
+    pub fn set(&self, reason: SlowPathReason, is_on: bool) {
         match is_on {
-            true => self.0.fetch_or(detour.bits(), Relaxed),
-            false => self.0.fetch_and(!detour.bits(), Relaxed),
+            true => self.0.fetch_or(reason.bits(), Relaxed),
+            false => self.0.fetch_and(!reason.bits(), Relaxed),
         };
     }
 }

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use softverbs_os::arena::Arena;
 
 use super::Header;
+use super::incident::Incident;
 use super::qp_context::QpContext;
-use crate::link::udp::Incident;
 
 /// The totals of one process. Bytes are those of payloads. A ledger keeps them as an array.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::FromBytes, zerocopy::IntoBytes)]

@@ -8,15 +8,6 @@
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use zerocopy::FromBytes;
-
-use super::completions::PendingCqe;
-use super::primitives::word_of;
-
-use super::qp_context::ContextId;
-use super::stall::Stall;
-use super::{ProcessView, assist};
-use crate::link::shm::Attend;
 use softverbs_model::{DeliveryError, Key};
 use softverbs_os::arena::CachePadded;
 use softverbs_os::event_socket;
@@ -25,6 +16,14 @@ use softverbs_os::memory::SharedIovec;
 use softverbs_os::rseq::Permit;
 use softverbs_os::sharing::{DMA_SLOTS, DmaDescriptor};
 use softverbs_os::thread_state::ThreadId;
+use zerocopy::FromBytes;
+
+use super::completions::PendingCqe;
+use super::owner::Doorbell;
+use super::primitives::word_of;
+use super::qp_context::ContextId;
+use super::stall::Stall;
+use super::{ProcessView, assist};
 
 /// Threads begin to look for a slot among this many, so that there are few to scan.
 const USUAL: usize = if cfg!(test) { 2 } else { 32 };
@@ -370,7 +369,7 @@ impl DmaUse<'_> {
             && is_stopped()
             && change(Tenure::Revoking, Tenure::Revoked);
         if is_revoked && slot.is_ringing.load(SeqCst) != 0 {
-            host.ring(Attend::Stalled);
+            host.ring(Doorbell::Stalled);
         }
         is_revoked
     }
@@ -392,7 +391,7 @@ impl DmaUse<'_> {
             }
             None if host.me.is_dead(self.holder) => true,
             None => {
-                host.ring(Attend::Revoke(self.ticket().0));
+                host.ring(Doorbell::Revoke(self.ticket().0));
                 false
             }
         }

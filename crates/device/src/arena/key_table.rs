@@ -14,7 +14,6 @@ use zerocopy::FromZeros;
 
 use super::extents::ExtentList;
 use super::keys::{DIRECTORY_CELLS, KeySlot};
-use crate::adapter::Adapter;
 
 /// Both levels grow by so many entries at a time, and never move or shrink, so readers take no lock.
 const CELLS: usize = 1024;
@@ -30,7 +29,6 @@ pub struct KeyTable {
     extents: Box<[OnceLock<Box<[ListCell]>>]>,
     row_count: AtomicU32,
     pub(crate) forced: ProcMem,
-    pub(crate) adapter: Arc<Adapter>,
 }
 
 /// The private twin of one slot of the arena, for good.
@@ -53,7 +51,7 @@ impl Row {
 }
 
 impl KeyTable {
-    pub fn new(adapter: Arc<Adapter>) -> Self {
+    pub fn new() -> Self {
         fn empty<T>(count: usize) -> Box<[OnceLock<T>]> {
             (0..count).map(|_| OnceLock::new()).collect()
         }
@@ -63,7 +61,6 @@ impl KeyTable {
             extents: empty(DIRECTORY_CELLS / ROWS),
             row_count: AtomicU32::new(0),
             forced: ProcMem::default(),
-            adapter,
         }
     }
 

@@ -11,8 +11,10 @@ pub mod dma;
 pub mod extents;
 pub mod facts;
 pub mod groups;
+pub mod incident;
 pub mod key_table;
 pub mod keys;
+pub mod owner;
 pub mod pins;
 pub mod primitives;
 pub mod qp_context;
@@ -38,10 +40,10 @@ use softverbs_os::rseq::Permit;
 use softverbs_os::sharing::PageFile;
 use zerocopy::FromBytes;
 
+use self::incident::Incident;
 use self::key_table::KeyTable;
+use self::owner::{ArenaOwner, Doorbell};
 use self::qp_context::{ContextId, QpContext};
-use crate::link::shm::{Attend, Message, Peer};
-use crate::link::udp::Incident;
 
 /// Changes whenever the arena's layout or the messages do. Processes that differ refuse each other.
 pub const VERSION: u32 = 2;
@@ -93,7 +95,7 @@ pub struct ProcessView<'a> {
     /// The private key table, if the process is this one.
     pub keys: Option<&'a KeyTable>,
     /// Who is told of what needs attention. A domain has nobody.
-    pub owner: Option<&'a Peer>,
+    pub owner: Option<&'a dyn ArenaOwner>,
     /// The acting process.
     pub me: &'a ProcessIdentity,
     /// The acting thread's DMA slot in this arena, while it holds a QP's lock.
@@ -107,7 +109,7 @@ impl<'a> ProcessView<'a> {
     pub fn new(
         arena: &'a Arena,
         memory: &'a AddressSpace,
-        owner: Option<&'a Peer>,
+        owner: Option<&'a dyn ArenaOwner>,
         me: &'a ProcessIdentity,
     ) -> Self {
         Self {
@@ -124,7 +126,7 @@ impl<'a> ProcessView<'a> {
     /// The owner's shared pages, if it has connected a QP to the acting process.
     #[inline]
     pub fn page_file(&self) -> Option<&'a Arc<PageFile>> {
-        self.owner?.reach()?.pages.get()
+        self.owner?.page_file()
     }
 
     #[inline]
@@ -164,9 +166,9 @@ impl<'a> ProcessView<'a> {
 
     /// Rings the doorbell.
     #[cold]
-    pub fn ring(&self, object: Attend) {
+    pub fn ring(&self, object: Doorbell) {
         if let Some(owner) = self.owner {
-            owner.send(Message::Attend(object));
+            owner.ring(object);
         }
     }
 }

@@ -9,14 +9,14 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
+use softverbs_model::{CompletionError, DeliveryError, Sge};
+use softverbs_os::arena::LineIndex;
 use zerocopy::FromBytes;
 
+use super::owner::Doorbell;
 use super::qp_context::ContextId;
 use super::receives::{Receives, Ring, Shape, Wqe};
 use super::{ProcessView, pack, unpack};
-use crate::link::shm::Attend;
-use softverbs_model::{CompletionError, DeliveryError, Sge};
-use softverbs_os::arena::LineIndex;
 
 /// No ring has `2^ORDERS` entries.
 const ORDERS: u32 = 22;
@@ -282,7 +282,7 @@ impl<'a> Srq<'_, 'a> {
     fn check_limit(self) {
         if self.fire_if_short() {
             self.host
-                .ring(Attend::Srq(self.setup.srq.load(Relaxed).wrapping_sub(1)));
+                .ring(Doorbell::Srq(self.setup.srq.load(Relaxed).wrapping_sub(1)));
         }
     }
 

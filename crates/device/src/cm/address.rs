@@ -67,7 +67,7 @@ impl State {
 impl Id {
     /// Claims a port, or a free one if the address has port 0.
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
-        let adapter = &self.manager.device.adapter;
+        let adapter = &self.manager.links.device.adapter;
         lock(&self.manager.state).bind(self.key, adapter, route::canonical(address), Purpose::Any)
     }
 
@@ -77,7 +77,7 @@ impl Id {
         source: Option<SocketAddr>,
         destination: SocketAddr,
     ) -> Result<()> {
-        let port = &self.manager.device.adapter.port;
+        let port = &self.manager.links.device.adapter.port;
         let mut destination = route::canonical(destination);
         destination.set_ip(route::specific(destination.ip()));
         let routed = route::source_for(port, destination.ip());
@@ -98,7 +98,7 @@ impl Id {
             let wildcard = SocketAddr::new(route::wildcard_like(destination.ip()), 0);
             state.bind(
                 self.key,
-                &self.manager.device.adapter,
+                &self.manager.links.device.adapter,
                 given.unwrap_or(wildcard),
                 Purpose::Source,
             )?;
@@ -117,7 +117,11 @@ impl Id {
             let text = format_args!(
                 "{ip} is not reached through the device's interface, {interface}: see --netdev"
             );
-            self.manager.device.log().warn(log::kind("no route"), text);
+            self.manager
+                .links
+                .device
+                .log()
+                .warn(log::kind("no route"), text);
             entry.report(self.key, Event::NoDevice);
             return Ok(());
         };
@@ -146,7 +150,7 @@ impl Id {
 
     /// Takes requests, of which `backlog` may wait in the channel.
     pub fn listen(&self, backlog: i32) -> Result<()> {
-        let port = &self.manager.device.adapter.port;
+        let port = &self.manager.links.device.adapter.port;
         let mut state = lock(&self.manager.state);
         let entry = state.entry(self.key)?;
         let (Stage::Bound, Some(slot)) = (entry.stage, entry.slot) else {
@@ -156,7 +160,7 @@ impl Id {
         };
         let bound = entry.ends.source.map(|source| source.ip().to_canonical());
         let is_private = bound.is_some_and(|ip| ip.is_loopback());
-        let on_wire = self.manager.device.offer_service(Service {
+        let on_wire = self.manager.links.offer_service(Service {
             id: slot.space.service(slot.port).0,
             address: match is_private {
                 true => Some(Service::LOOPBACK),
@@ -175,7 +179,7 @@ impl Id {
 
     /// Reports how to reach a multicast group. Attaching a QP to it is what brings its datagrams.
     pub fn join(&self, group: IpAddr) -> Result<()> {
-        let port = &self.manager.device.adapter.port;
+        let port = &self.manager.links.device.adapter.port;
         self.with(|entry| {
             if entry.qp_type != QpType::Ud {
                 return Err(Error::Invalid("only a datagram id can join a group"));

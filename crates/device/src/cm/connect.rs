@@ -44,7 +44,7 @@ impl Id {
     fn await_listener(&self) -> Result<()> {
         let is_early = || -> Result<bool> {
             let mut state = lock(&self.manager.state);
-            let adapter = &self.manager.device.adapter;
+            let adapter = &self.manager.links.device.adapter;
             match state.entry(self.key)?.call() {
                 Some(call) if adapter.is_local(call.destination.ip().into()) => {
                     state.ports.is_only_bound(call.space, call.destination)

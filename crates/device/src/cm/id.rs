@@ -232,8 +232,7 @@ impl Id {
 
     /// Waits until every event that was delivered for this id has been acknowledged.
     pub fn await_acknowledgements(&self) {
-        self.source
-            .wait_for_acknowledgements("CM id", &self.manager.device);
+        (self.manager.links.device).wait_for_acknowledgements(&self.source, "CM id");
     }
 
     pub(super) fn with<T>(&self, work: impl FnOnce(&mut Entry) -> Result<T>) -> Result<T> {

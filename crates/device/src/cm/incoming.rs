@@ -33,7 +33,7 @@ impl Manager {
             (Denial::BacklogFull, _) => {
                 let text =
                     "a listener's backlog is full, so a connection request must wait for its retry";
-                self.device.log().warn(log::kind("backlog"), text);
+                self.links.device.log().warn(log::kind("backlog"), text);
             }
             (Denial::Rejected(reason), CmMessage::Req(_)) => {
                 let _ = machine.reject(now, id, reason, Padded::default());
@@ -59,7 +59,7 @@ impl Manager {
             return Err(Denial::NoListener);
         }
 
-        let port = &self.device.adapter.port;
+        let port = &self.links.device.adapter.port;
         let route = Route::new(port, call.destination.ip(), call.source.ip());
         let mut route = route.ok_or(Denial::NoListener)?;
         let (stage, offer) = match &mad.message {
@@ -80,7 +80,7 @@ impl Manager {
             _ if listener.qp_type == QpType::Ud => (Stage::Lookup(id), Offer::default()),
             _ => return Err(Denial::NoListener),
         };
-        if !peer.vouches_for(&self.device.adapter, &call, &route) {
+        if !peer.vouches_for(&self.links.device.adapter, &call, &route) {
             return Err(Denial::Rejected(RejectReason::INVALID_GID));
         }
         if emergency_heap::check().is_err() {
@@ -184,7 +184,7 @@ impl Manager {
     }
 
     fn max_depth(&self) -> ReadDepths {
-        self.device.limits().read_depths()
+        self.links.device.limits().read_depths()
     }
 }
 

@@ -27,8 +27,7 @@ use softverbs_roce::cm::{CmStateMachine, CommId};
 use self::id::Entry;
 use self::ports::Ports;
 use self::transport::Peer;
-use crate::link::shm;
-use crate::process::Device;
+use crate::link::{Links, shm};
 use crate::runtime::engine::Alarm;
 
 pub use events::{Channel, Delivery, Event, Receipt, Target};
@@ -42,7 +41,7 @@ struct Key(u64);
 /// A device's connection manager.
 pub struct Manager {
     this: Weak<Self>,
-    device: Arc<Device>,
+    links: Arc<Links>,
     state: Mutex<State>,
 }
 
@@ -62,10 +61,10 @@ struct State {
 
 impl Manager {
     /// Starts the one connection manager that a device can have.
-    pub fn start(device: &Arc<Device>) -> Arc<Self> {
+    pub(crate) fn start(links: &Arc<Links>) -> Arc<Self> {
         // Peers take a second offer of one GUID and QP number for a stale connection. A new process may
         // get a dead one's numbers, so each has a GUID of its own, which programs never see.
-        let (block, guid) = (device.block(), random());
+        let (block, guid) = (links.device.block(), random());
         let state = State {
             ids: BTreeMap::new(),
             latest_key: 0,
@@ -74,22 +73,22 @@ impl Manager {
                 .with_probe_policy(Peer::probing),
             guid,
             guid_claim: None,
-            ports: Ports::new(device.fabric.clone(), block),
+            ports: Ports::new(links.fabric.clone(), block),
             processes: BTreeMap::new(),
             alarm: Alarm::default(),
         };
         let manager = Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            device: device.clone(),
+            links: links.clone(),
             state: Mutex::new(state),
         });
         assert!(
-            device.service.set(manager.this.clone()).is_ok(),
+            links.service.set(manager.this.clone()).is_ok(),
             "it has one already"
         );
-        device.watch_deaths(manager.this.clone());
+        links.watch_deaths(manager.this.clone());
         exit::register(manager.this.clone());
-        device.adapter.note_manager(&manager);
+
         manager
     }
 

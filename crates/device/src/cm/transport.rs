@@ -10,12 +10,13 @@ use softverbs_model::{Gid, QpnBlock, Result};
 use softverbs_os::{exit, log};
 use softverbs_roce::cm::{CmOutput, IpCmHeader, Mad, ProbePolicy};
 
+use super::events::Event;
 use super::route::{self, Route};
 use super::{Manager, State};
 use crate::adapter::Adapter;
+use crate::link::Links;
 use crate::link::shm::{self, Message, Presence, Service};
 use crate::link::udp::{self, Bounce, DeathWatch};
-use crate::process::Device;
 use crate::runtime::engine::Task;
 
 /// A communication id begins with its process's block number, so that an answer from another host
@@ -94,11 +95,16 @@ impl Manager {
             local: route.source,
             remote: route.destination.destination,
         };
-        if !self.device.adapter.is_local(route.destination.destination) {
+        if !self
+            .links
+            .device
+            .adapter
+            .is_local(route.destination.destination)
+        {
             return Ok(on_wire);
         }
         let listener = state.ports.locate(call.space, call.destination)?;
-        match listener.filter(|listener| self.device.needs_wire_to(listener.block)) {
+        match listener.filter(|listener| self.links.needs_wire_to(listener.block)) {
             Some(listener) if listener.is_private => {
                 let (local, remote) =
                     (udp::Service::LOOPBACK.into(), udp::Service::LOOPBACK.into());
@@ -108,9 +114,9 @@ impl Manager {
             None => {}
         }
         let other = listener.map(|listener| listener.block);
-        let other = other.filter(|&block| block != self.device.block());
-        other.map_or(Ok(()), |block| self.device.fabric.check_room(block))?;
-        let process = other.map(|block| self.device.fabric.peer(block));
+        let other = other.filter(|&block| block != self.links.device.block());
+        other.map_or(Ok(()), |block| self.links.fabric.check_room(block))?;
+        let process = other.map(|block| self.links.fabric.peer(block));
         Ok(match process {
             Some(process) if process.is_gone() => {
                 self.explain_loss(&process);
@@ -123,9 +129,12 @@ impl Manager {
 
     /// The program will see a rejection or a disconnection. Says why, if the process did not die.
     fn explain_loss(&self, process: &shm::Peer) {
-        if let Presence::Gone(Some(why)) = process.presence(&self.device.identity) {
+        if let Presence::Gone(Some(why)) = process.presence(&self.links.device.identity) {
             let text = format_args!("the process at the other end of a CM connection {why}");
-            self.device.log().warn(log::kind(("CM peer", why)), text);
+            self.links
+                .device
+                .log()
+                .warn(log::kind(("CM peer", why)), text);
         }
     }
 
@@ -141,16 +150,16 @@ impl Manager {
         if let Some(deadline) = state.machine.deadline() {
             state
                 .alarm
-                .set(&self.device.engine, deadline, self.this.clone());
+                .set(&self.links.device.engine, deadline, self.this.clone());
         }
     }
 
     fn send(&self, state: &mut State, now: Instant, peer: Peer, mad: Mad) {
         if !matches!(peer, Peer::Host { .. }) {
-            self.device.capture_mad(&mad);
+            self.links.capture_mad(&mad);
         }
         match peer {
-            _ if self.device.adapter.is_cut_off() => {}
+            _ if self.links.device.faults.is_cut_off() => {}
             Peer::Own => state.machine.receive(now, peer, mad),
             Peer::Process(key) => {
                 if let Some(process) = state.processes.get(&key) {
@@ -159,11 +168,11 @@ impl Manager {
             }
             Peer::Host { local, remote } => {
                 if state.guid_claim.is_none() {
-                    state.guid_claim = Device::claim_guid(state.guid);
+                    state.guid_claim = Links::claim_guid(state.guid);
                 }
                 // Without the claim a probe would find us dead, so the message is lost until we have it.
                 if state.guid_claim.is_some() {
-                    self.device.send_mad(local, remote, &mad);
+                    self.links.send_mad(local, remote, &mad);
                 }
             }
         }
@@ -179,9 +188,18 @@ impl State {
 }
 
 impl Service for Manager {
+    fn apply_faults(&self, has_failed: bool) {
+        self.step(|state, _| {
+            let ids = state.ids.iter().filter(|_| has_failed);
+            for (key, entry) in ids.filter(|(_, entry)| entry.ends.route.is_some()) {
+                entry.report(*key, Event::DeviceRemoved);
+            }
+        });
+    }
+
     fn receive(&self, from: &Arc<shm::Peer>, bytes: &[u8]) {
         let Ok(mad) = Mad::parse(bytes) else { return };
-        if self.device.adapter.is_cut_off() {
+        if self.links.device.faults.is_cut_off() {
             return;
         }
         self.step(|state, now| {
@@ -231,7 +249,7 @@ impl exit::ExitHandler for Manager {
         };
         for (peer, mad) in state.machine.close_all(Instant::now()) {
             if let Peer::Host { local, remote } = peer {
-                (0..FAREWELL_COPIES).for_each(|_| self.device.send_mad(local, remote, mad));
+                (0..FAREWELL_COPIES).for_each(|_| self.links.send_mad(local, remote, mad));
             }
         }
         true

@@ -13,7 +13,7 @@ use softverbs_roce::cm::{self, RejectReason, SidrRep};
 impl Manager {
     /// The event with which a fault ends a request for a connection, before that has left.
     pub(super) fn thwart(&self, subject: &Subject, qp_type: QpType) -> Option<Event> {
-        Some(match self.device.adapter.judge_connection(subject)? {
+        Some(match self.links.device.faults.judge_connection(subject)? {
             FaultEffect::Reject(_) if qp_type == QpType::Ud => {
                 let reply = SidrRep::rejection();
                 Event::NotFound(reply.status, reply.private.0.into())
@@ -32,25 +32,18 @@ impl Manager {
                 _ => None,
             })
         };
-        self.device.adapter.break_connections(connections, |id| {
-            let was_established = machine.disconnect(now, id).is_ok();
-            broken.extend(was_established.then_some(id));
-            was_established
-        });
+        self.links
+            .device
+            .faults
+            .break_connections(connections, |id| {
+                let was_established = machine.disconnect(now, id).is_ok();
+                broken.extend(was_established.then_some(id));
+                was_established
+            });
         for id in broken {
             self.report(state, id, cm::CmProtocolEvent::Disconnected);
             self.drain(state, now);
         }
-    }
-
-    /// Acts on the faults that are due. If the device `has_failed`, each id on it hears so.
-    pub(crate) fn suffer(&self, has_failed: bool) {
-        self.step(|state, _| {
-            let ids = state.ids.iter().filter(|_| has_failed);
-            for (key, entry) in ids.filter(|(_, entry)| entry.ends.route.is_some()) {
-                entry.report(*key, Event::DeviceRemoved);
-            }
-        });
     }
 }
 

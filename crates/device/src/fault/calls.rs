@@ -6,19 +6,18 @@ use softverbs_model::injection::{FaultEffect, FaultableCall};
 use softverbs_model::{Error, Qpn, Result};
 use softverbs_os::lock;
 
-use super::{Occasions, Subject};
-use crate::adapter::Adapter;
-use crate::process::context::Context;
+use super::{Injector, Occasions, Subject};
+use crate::runtime::events::AsyncEvents;
 
-impl Adapter {
-    /// Counts a call that is about to be made, on this context and QP, and fails if it must.
+impl Injector {
+    /// Counts a call that is about to be made, and fails if a fault says so. A context is known by its event queue.
     pub fn admit_call(
         &self,
         call: FaultableCall,
-        context: Option<&Context>,
+        context: Option<&AsyncEvents>,
         qp: Option<Qpn>,
     ) -> Result<()> {
-        if !self.injector.awaits(Occasions::CALLS) {
+        if !self.awaits(Occasions::CALLS) {
             return Ok(());
         }
         if !call.works_after_fatal_error()
@@ -37,8 +36,8 @@ impl Adapter {
         }
     }
 
-    fn has_failed(&self, context: &Context) -> bool {
-        let failed = &lock(&self.injector.state).running.failed_contexts;
+    fn has_failed(&self, context: &AsyncEvents) -> bool {
+        let failed = &lock(&self.state).running.failed_contexts;
         (failed.iter().map(Weak::as_ptr)).any(|other| std::ptr::eq(other, context))
     }
 }

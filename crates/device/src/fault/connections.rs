@@ -4,10 +4,9 @@ use softverbs_model::injection::FaultEffect;
 use softverbs_os::{clock, lock};
 
 use super::rule::{Pending, Rule};
-use super::{Occasions, State, Subject};
-use crate::adapter::Adapter;
+use super::{Injector, Occasions, State, Subject};
 
-impl Adapter {
+impl Injector {
     /// Counts a request for a connection, and gives the fault that answers it.
     pub(crate) fn judge_connection(&self, subject: &Subject) -> Option<FaultEffect> {
         let concerns = |effect| matches!(effect, FaultEffect::Reject(_) | FaultEffect::Timeout);
@@ -21,10 +20,10 @@ impl Adapter {
         connections: impl Fn() -> I,
         mut cut: impl FnMut(T) -> bool,
     ) {
-        if !self.injector.awaits(Occasions::CONNECTIONS) {
+        if !self.awaits(Occasions::CONNECTIONS) {
             return;
         }
-        let (State { rules, running, .. }, now) = (&mut *lock(&self.injector.state), clock());
+        let (State { rules, running, .. }, now) = (&mut *lock(&self.state), clock());
         let is_due =
             |rule: &&mut Rule| rule.injection.effect == FaultEffect::Disconnect && rule.is_due(now);
         for rule in rules.iter_mut().filter(is_due) {
@@ -32,7 +31,7 @@ impl Adapter {
             for (subject, connection) in connections() {
                 let is_meant = match rule.pending {
                     Pending::Request(qpn) => subject.qp == Some(qpn),
-                    _ => rule.is_for(&running.qps.complete(&subject), &self.port),
+                    _ => rule.is_for(&running.qps.complete(&subject), &self.adapter.port),
                 };
                 has_fired |= is_meant && cut(connection);
             }

@@ -10,8 +10,7 @@ use softverbs_model::{QpnBlock, Result};
 use softverbs_os::socket::{Connection, Listener, Name};
 use softverbs_os::{Doing, lock};
 
-use crate::adapter::Adapter;
-use crate::process::Device;
+use super::{FaultTarget, Injector};
 use crate::runtime::engine::{Task, Watched};
 
 /// An order's first byte. A spec follows the first two.
@@ -32,42 +31,44 @@ pub fn name(block: QpnBlock) -> Name {
 #[derive(Debug)]
 pub(super) struct Desk {
     this: Weak<Self>,
-    device: Weak<Device>,
+    injector: Weak<Injector>,
+    device: Weak<dyn FaultTarget>,
     listener: Mutex<Option<Watched<Listener>>>,
     /// Those whose order has not come yet.
     calls: Mutex<Vec<Watched<Connection>>>,
 }
 
 impl Desk {
-    pub fn open(device: &Arc<Device>) -> Result<Arc<Self>> {
+    pub fn open(injector: Weak<Injector>, device: &Arc<dyn FaultTarget>) -> Result<Arc<Self>> {
         let desk = Arc::new_cyclic(|this| Self {
             this: this.clone(),
+            injector,
             device: Arc::downgrade(device),
             listener: Mutex::default(),
             calls: Mutex::default(),
         });
-        let listener = match Listener::bind(&name(device.block())) {
+        let listener = match Listener::bind(&name(device.host().me.tag().block())) {
             // The block's last owner is in the middle of dying. All but `inject` works without.
             Err(Errno::ADDRINUSE) => return Ok(desk),
             bound => bound.doing("listen on a socket")?,
         };
         let mut watched = lock(&desk.listener);
-        *watched = Some(device.engine.watch(listener, desk.this.clone())?);
+        *watched = Some(device.engine().watch(listener, desk.this.clone())?);
         drop(watched);
         Ok(desk)
     }
 }
 
-fn obey(adapter: &Adapter, order: u8, spec: &[u8]) -> String {
+fn obey(injector: &Injector, order: u8, spec: &[u8]) -> String {
     let fault = String::from_utf8_lossy(spec).parse();
     let outcome = match order {
         _ if order == Order::Clear as u8 => {
-            adapter.disarm(|_| true);
+            injector.disarm(|_| true);
             Ok(())
         }
-        _ if order == Order::Vet as u8 => fault.and_then(|fault| adapter.vet(&fault)),
+        _ if order == Order::Vet as u8 => fault.and_then(|fault| injector.vet(&fault)),
         _ if order == Order::Arm as u8 => {
-            fault.and_then(|fault| Adapter::arm_on([adapter], &fault).map(drop))
+            fault.and_then(|fault| Injector::arm_on([injector], &fault).map(drop))
         }
         _ => return "an order that this process's softverbs does not know".into(),
     };
@@ -76,19 +77,20 @@ fn obey(adapter: &Adapter, order: u8, spec: &[u8]) -> String {
 
 impl Task for Desk {
     fn run(&self) {
-        let Some(device) = self.device.upgrade() else {
+        let (Some(injector), Some(device)) = (self.injector.upgrade(), self.device.upgrade())
+        else {
             return;
         };
         let calls = &mut *lock(&self.calls);
         let next = || lock(&self.listener).as_ref()?.accept().ok()?;
-        let watch = |call| device.engine.watch(call, self.this.clone()).ok();
+        let watch = |call| device.engine().watch(call, self.this.clone()).ok();
         calls.extend(std::iter::from_fn(next).filter_map(watch));
         calls.retain(
             |call| match call.receive(&mut [0; 1 + Injection::MAX_LEN]) {
                 Err(Errno::AGAIN) => true,
                 // One who has given up on a stopped process has said that nothing was done.
                 Ok(([order, spec @ ..], _)) if !call.has_hung_up() => {
-                    let _ = call.send(obey(&device.adapter, *order, spec).as_bytes(), &[]);
+                    let _ = call.send(obey(&injector, *order, spec).as_bytes(), &[]);
                     false
                 }
                 _ => false,

@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 use softverbs_model::injection::{FaultEffect, Injection};
 
 use super::rule::Rule;
-use super::{Occasions, Subject};
-use crate::adapter::Adapter;
+use super::{Injector, Occasions, Subject};
 
 /// What is to become of one packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,11 +22,11 @@ pub struct Impairment {
     pub queueing: Duration,
 }
 
-impl Adapter {
-    /// Whether [`Adapter::impair`] has anything to say.
+impl Injector {
+    /// Whether [`Injector::impair`] has anything to say.
     #[inline]
     pub fn impairs_packets(&self) -> bool {
-        self.injector.awaits(Occasions::PACKETS)
+        self.awaits(Occasions::PACKETS)
     }
 
     /// Counts a packet of `len` bytes that is about to leave, and gives its fate.

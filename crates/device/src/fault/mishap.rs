@@ -8,8 +8,7 @@ use softverbs_model::injection::FaultEffect;
 use softverbs_os::{clock, lock};
 
 use super::rule::{Pending, Rule};
-use super::{FaultId, Occasions, State};
-use crate::adapter::Adapter;
+use super::{FaultId, Injector, Occasions, State};
 use crate::runtime::engine::Task;
 
 /// A port that is down.
@@ -22,8 +21,8 @@ pub(super) struct Outage {
 
 impl State {
     fn announce(&self, kind: EventKind) {
-        for context in self.running.contexts.iter().filter_map(Weak::upgrade) {
-            context.events.raise(kind, &Arc::default());
+        for events in self.running.contexts.iter().filter_map(Weak::upgrade) {
+            events.raise(kind, &Arc::default());
         }
     }
 
@@ -46,16 +45,14 @@ impl State {
 
     /// Ends the contexts that are open. One that is opened later finds the adapter reset.
     fn fail_device(&mut self) -> bool {
-        let Some(device) = self.running.device.upgrade() else {
+        let Some(device) = self.running.device() else {
             return false;
         };
         self.announce(EventKind::DeviceFatal);
         let contexts = std::mem::take(&mut self.running.contexts);
         let was_open = !contexts.is_empty();
         self.running.failed_contexts.extend(contexts);
-        for qp in device.qps.all() {
-            qp.fail_with_device();
-        }
+        device.fail_qps();
         was_open
     }
 
@@ -82,11 +79,11 @@ impl State {
     }
 }
 
-impl Adapter {
+impl Injector {
     /// Whether the port is down, for the data path.
     #[inline]
     pub(crate) fn is_cut_off(&self) -> bool {
-        self.injector.awaits(Occasions::PORT_DOWN)
+        self.awaits(Occasions::PORT_DOWN)
     }
 
     /// Whether the port is down. This holds even while no engine runs.
@@ -98,10 +95,10 @@ impl Adapter {
     /// Lets the mishaps happen that are due, in their order, and sets the timer for the next.
     pub(super) fn attend_to_faults(&self) {
         let mut has_failed = false;
-        if lock(&self.injector.state).rules.is_empty() {
+        if lock(&self.state).rules.is_empty() {
             return;
         }
-        let manager = self.change_faults(|state| {
+        let device = self.change_faults(|state| {
             let now = clock();
             loop {
                 let due = state.next_due(now);
@@ -112,16 +109,19 @@ impl Adapter {
                 let Some((moment, at)) = due else { break };
                 has_failed |= self.befall(state, at, moment) == Some(FaultEffect::Fatal);
             }
-            let device = state.running.device.upgrade()?;
+            let device = state.running.device()?;
             state.running.alarm.rang();
             if let Some(moment) = state.next_moment(now) {
                 let time = Instant::now() + Duration::from_nanos(moment.saturating_sub(now));
-                let task = Arc::downgrade(&device.adapter);
-                state.running.alarm.set(&device.engine, time, task);
+
+                state
+                    .running
+                    .alarm
+                    .set(device.engine(), time, self.this.clone());
             }
-            state.running.manager.upgrade()
+            Some(device)
         });
-        manager.inspect(|manager| manager.suffer(has_failed));
+        device.inspect(|device| device.apply_connection_faults(has_failed));
     }
 
     /// Carries out the mishap of rule `at`, and gives it if it has changed anything.
@@ -143,7 +143,7 @@ impl Adapter {
 }
 
 /// The timer of its mishaps.
-impl Task for Adapter {
+impl Task for Injector {
     fn run(&self) {
         self.attend_to_faults();
     }

@@ -30,13 +30,12 @@ use self::mishap::Outage;
 use self::rule::Rule;
 use self::subject::Qps;
 use crate::adapter::Adapter;
-use crate::adapter::slow_path::Detour;
-use crate::cm::Manager;
-use crate::process::Device;
-use crate::process::context::Context;
-use crate::runtime::engine::Alarm;
+use crate::adapter::slow_path::SlowPathReason;
+use crate::arena::ProcessView;
+use crate::runtime::engine::{Alarm, Engine};
+use crate::runtime::events::AsyncEvents;
 
-pub(super) use requests::Fate;
+pub(crate) use requests::RequestFault;
 pub use subject::Subject;
 
 /// Names a fault that was armed in this process, on one adapter or several.
@@ -63,8 +62,24 @@ bitflags::bitflags! {
     }
 }
 
-#[derive(Debug, Default)]
+/// The running device, as far as faults act on it.
+pub(crate) trait FaultTarget: Send + Sync {
+    fn host(&self) -> ProcessView<'_>;
+
+    fn engine(&self) -> &Engine;
+
+    /// Moves every QP to ERR, because the device has failed.
+    fn fail_qps(&self);
+
+    /// Has the connection manager apply the faults that are due, and tell its ids if the device `has_failed`.
+    fn apply_connection_faults(&self, has_failed: bool);
+}
+
+/// The faults of one adapter. They stay armed while its device is closed and opened again.
+#[derive(Debug)]
 pub struct Injector {
+    this: Weak<Self>,
+    pub adapter: Arc<Adapter>,
     state: Mutex<State>,
     awaited: AtomicU8,
     job: Job,
@@ -84,17 +99,32 @@ struct State {
 /// What is known while the device is open.
 #[derive(Debug, Default)]
 struct Running {
-    device: Weak<Device>,
-    manager: Weak<Manager>,
-    /// Those that no fatal error has ended.
-    contexts: Vec<Weak<Context>>,
-    failed_contexts: Vec<Weak<Context>>,
+    device: Option<Weak<dyn FaultTarget>>,
+    /// The event queues of the contexts that no fatal error has ended, and of those that one has.
+    contexts: Vec<Weak<AsyncEvents>>,
+    failed_contexts: Vec<Weak<AsyncEvents>>,
     qps: Qps,
     alarm: Alarm,
     _desk: Option<Arc<Desk>>,
 }
 
+impl Running {
+    fn device(&self) -> Option<Arc<dyn FaultTarget>> {
+        self.device.as_ref()?.upgrade()
+    }
+}
+
 impl Injector {
+    pub(crate) fn new(adapter: Arc<Adapter>) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            adapter,
+            state: Mutex::default(),
+            awaited: AtomicU8::default(),
+            job: Job::default(),
+        })
+    }
+
     #[inline]
     fn awaits(&self, occasions: Occasions) -> bool {
         self.awaited.load(Relaxed) & occasions.bits() != 0
@@ -102,20 +132,23 @@ impl Injector {
 }
 
 /// Arming and asking.
-impl Adapter {
-    /// Arms a fault on each of `adapters` that it is meant for. Its counts and its clock start now.
+impl Injector {
+    /// Arms a fault on each of `injectors` that it is meant for. Its counts and its clock start now.
     pub fn arm_on<'a>(
-        adapters: impl IntoIterator<Item = &'a Self>,
+        injectors: impl IntoIterator<Item = &'a Self>,
         injection: &Injection,
     ) -> Result<FaultId, BadSpec> {
         let id = FaultId::fresh();
         trace::emit(|| TraceEvent::FaultArmed);
-        let adapters: Vec<_> = adapters.into_iter().collect();
-        let names: Vec<_> = adapters.iter().map(|adapter| adapter.name()).collect();
+        let injectors: Vec<_> = injectors.into_iter().collect();
+        let names: Vec<_> = injectors
+            .iter()
+            .map(|injector| injector.adapter.name())
+            .collect();
         injection.check_device(&names)?;
-        let is_meant = |adapter: &&Self| injection.is_for_device(adapter.name());
-        for adapter in adapters.into_iter().filter(is_meant) {
-            adapter.arm(id, injection)?;
+        let is_meant = |injector: &&Self| injection.is_for_device(injector.adapter.name());
+        for injector in injectors.into_iter().filter(is_meant) {
+            injector.arm(id, injection)?;
         }
         Ok(id)
     }
@@ -126,17 +159,17 @@ impl Adapter {
             Some(name) => {
                 Err(injection.never_fires(format_args!("the program is not named {name:?}")))
             }
-            None => injection.check(&self.settings),
+            None => injection.check(&self.adapter.settings),
         }
     }
 
     fn arm(&self, id: FaultId, injection: &Injection) -> Result<(), BadSpec> {
         self.vet(injection)?;
         self.change_faults(|state| {
-            let mut rule = Rule::new(id, injection.clone(), self.settings.seed, clock());
+            let mut rule = Rule::new(id, injection.clone(), self.adapter.settings.seed, clock());
             state.give_trap(&mut rule)?;
             state.rules.push(rule);
-            self.injector.job.tell(News::Armed, injection);
+            self.job.tell(News::Armed, injection);
             Ok(())
         })?;
         self.attend_to_faults();
@@ -159,7 +192,7 @@ impl Adapter {
     /// How often the faults that `is_meant` have fired, if any was ever armed here.
     pub fn times_fired(&self, is_meant: impl Fn(FaultId) -> bool) -> Option<u64> {
         self.attend_to_faults();
-        let state = &mut *lock(&self.injector.state);
+        let state = &mut *lock(&self.state);
         self.empty_traps(&state.running, &mut state.rules);
         let armed = state.rules.iter().map(|rule| (rule.id, rule.fired));
         let all = armed.chain(state.past.iter().map(|(id, fired)| (*id, *fired)));
@@ -169,13 +202,13 @@ impl Adapter {
 }
 
 /// What the injector must know of the device.
-impl Adapter {
-    pub(super) fn note_start(&self, device: &Arc<Device>) -> Result<()> {
-        let desk = Desk::open(device)?;
-        self.injector.job.show(&device.arena);
+impl Injector {
+    pub(crate) fn note_start(&self, device: &Arc<dyn FaultTarget>) -> Result<()> {
+        let desk = Desk::open(self.this.clone(), device)?;
+        self.job.show(device.host().arena);
         self.change_faults(|state| {
             state.running = Running {
-                device: Arc::downgrade(device),
+                device: Some(Arc::downgrade(device)),
                 _desk: Some(desk),
                 ..Running::default()
             };
@@ -184,39 +217,37 @@ impl Adapter {
         Ok(())
     }
 
-    pub(super) fn note_stop(&self, device: &Device) {
-        self.injector.job.take_leave(&device.arena);
+    pub(crate) fn note_stop(&self, device: &dyn FaultTarget) {
+        self.job.take_leave(device.host().arena);
         self.change_faults(|state| {
             // Another thread may have opened it again already.
-            if std::ptr::eq(state.running.device.as_ptr(), device) {
+            if (state.running.device.as_ref())
+                .is_some_and(|it| std::ptr::addr_eq(it.as_ptr(), device))
+            {
                 self.empty_traps(&state.running, &mut state.rules);
                 state.running = Running::default();
             }
         });
     }
 
-    pub(super) fn note_context(&self, context: &Arc<Context>) {
+    pub(crate) fn note_context(&self, events: &Arc<AsyncEvents>) {
         self.change_faults(|State { running, .. }| {
             running.contexts.retain(|other| other.strong_count() > 0);
-            running.contexts.push(Arc::downgrade(context));
+            running.contexts.push(Arc::downgrade(events));
         });
         self.attend_to_faults();
     }
 
-    pub(super) fn note_manager(&self, manager: &Arc<Manager>) {
-        lock(&self.injector.state).running.manager = Arc::downgrade(manager);
-    }
-
     /// A QP has been created.
-    pub(super) fn note_qp(&self, subject: Subject) {
-        let state = &mut *lock(&self.injector.state);
+    pub(crate) fn note_qp(&self, subject: Subject) {
+        let state = &mut *lock(&self.state);
         state.running.qps.create(subject);
         self.mark_slots(state, subject.qp);
     }
 
     /// A QP has been given its peer.
-    pub(super) fn note_peer(&self, subject: Subject, is_wired: bool) {
-        let state = &mut *lock(&self.injector.state);
+    pub(crate) fn note_peer(&self, subject: Subject, is_wired: bool) {
+        let state = &mut *lock(&self.state);
         state.running.qps.connect(subject, is_wired);
         self.mark_slots(state, subject.qp);
         let mut faults = state.rules.iter().map(|rule| &rule.injection);
@@ -225,15 +256,15 @@ impl Adapter {
                 "the fault {fault} acts on packets, and a QP has reached its peer through shared \
                  memory, which has none; use --link udp"
             );
-            self.log.warn(log::kind("no packets"), text);
+            self.adapter.log.warn(log::kind("no packets"), text);
         }
     }
 }
 
-impl Adapter {
+impl Injector {
     /// Runs `change`, and then tells the rest of the device what to ask about.
     fn change_faults<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
-        let state = &mut *lock(&self.injector.state);
+        let state = &mut *lock(&self.state);
         let result = change(state);
         let mut awaited: Occasions = state.rules.iter().map(Rule::awaits).collect();
         if state.outage.is_some() {
@@ -242,8 +273,8 @@ impl Adapter {
         if !state.running.failed_contexts.is_empty() {
             awaited |= Occasions::CALLS;
         }
-        self.injector.awaited.store(awaited.bits(), Relaxed);
-        (self.detours).set(Detour::FAULT, awaited.contains(Occasions::REQUESTS));
+        self.awaited.store(awaited.bits(), Relaxed);
+        (self.adapter.slow_path).set(SlowPathReason::FAULT, awaited.contains(Occasions::REQUESTS));
         state.vigil = awaited.contains(Occasions::CALLS).then(FaultsArmed::begin);
         self.mark_slots(state, None);
         result
@@ -257,10 +288,10 @@ impl Adapter {
         concerns: impl Fn(&Injection) -> bool,
         mut strike: impl FnMut(&mut Rule) -> bool,
     ) {
-        let State { rules, running, .. } = &mut *lock(&self.injector.state);
+        let State { rules, running, .. } = &mut *lock(&self.state);
         let (now, whose) = (clock(), running.qps.complete(subject));
         for rule in rules.iter_mut().filter(|rule| concerns(&rule.injection)) {
-            if rule.is_for(&whose, &self.port) && rule.picks(now) && strike(rule) {
+            if rule.is_for(&whose, &self.adapter.port) && rule.picks(now) && strike(rule) {
                 self.count_firings(rule, 1);
             }
         }
@@ -286,16 +317,16 @@ impl Adapter {
         let fault = &rule.injection;
         let text = format_args!("the fault {fault} has fired");
         if rule.fired == 0 && more > 0 {
-            self.injector.job.tell(News::Fired, fault);
+            self.job.tell(News::Fired, fault);
             trace::emit(|| TraceEvent::FaultFired(fault.effect));
-            self.log.warn(log::kind(("fault", rule.id)), text);
+            self.adapter.log.warn(log::kind(("fault", rule.id)), text);
         } else if more > 0
             && !matches!(
                 fault.effect,
                 FaultEffect::Latency(_) | FaultEffect::Bandwidth(_)
             )
         {
-            self.log.debug(text);
+            self.adapter.log.debug(text);
         }
         rule.fired += more;
     }

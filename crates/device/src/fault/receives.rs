@@ -7,13 +7,12 @@ use softverbs_model::injection::{BadSpec, FaultEffect};
 
 use super::rule::Rule;
 use super::subject::Known;
-use super::{Running, State};
-use crate::adapter::Adapter;
+use super::{Injector, Running, State};
 use crate::arena::traps::{TRAPS, Traps};
 
 impl Running {
     fn with_traps(&self, use_traps: impl FnOnce(&Traps)) {
-        if let Some(device) = self.device.upgrade() {
+        if let Some(device) = self.device() {
             use_traps(&device.host().header().traps);
         }
     }
@@ -45,7 +44,7 @@ impl State {
     }
 }
 
-impl Adapter {
+impl Injector {
     /// Brings the rules' counts up to those of their traps.
     pub(super) fn empty_traps(&self, running: &Running, rules: &mut [Rule]) {
         running.with_traps(|traps| {
@@ -66,13 +65,13 @@ impl Adapter {
 
     /// Tells responders which traps are for a QP, or for each, and whether the port is down.
     pub(super) fn mark_slots(&self, state: &State, only: Option<Qpn>) {
-        let Some(device) = state.running.device.upgrade() else {
+        let Some(device) = state.running.device() else {
             return;
         };
         let (host, is_down) = (device.host(), state.outage.is_some());
         let traps_for = |known: &Known| {
             let rules = state.rules.iter();
-            let meant = rules.filter(|rule| rule.is_for(known, &self.port));
+            let meant = rules.filter(|rule| rule.is_for(known, &self.adapter.port));
             (meant.filter_map(|rule| rule.trap)).fold(0, |mask, at| mask | 1 << at)
         };
         let mark = |known: &Known| {

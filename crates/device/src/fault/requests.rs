@@ -7,21 +7,20 @@ use softverbs_model::{QpType, Status};
 use softverbs_os::lock;
 
 use super::rule::Pending;
-use super::{Occasions, Subject};
-use crate::adapter::Adapter;
+use super::{Injector, Occasions, Subject};
 
 /// What is to become of a request when its turn comes.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Fate {
+pub struct RequestFault {
     pub failure: Option<Status>,
     /// When it reaches a peer on this host.
     pub arrival: Option<Instant>,
 }
 
-impl Adapter {
+impl Injector {
     #[inline]
     pub(crate) fn troubles_requests(&self) -> bool {
-        self.injector.awaits(Occasions::REQUESTS)
+        self.awaits(Occasions::REQUESTS)
     }
 
     /// Counts a request that has been posted. `shared_len` is its length, unless it is known to
@@ -32,8 +31,8 @@ impl Adapter {
         qp_type: QpType,
         kind: RequestKind,
         shared_len: Option<u64>,
-    ) -> Fate {
-        let (mut fate, mut sets_off) = (Fate::default(), false);
+    ) -> RequestFault {
+        let (mut fate, mut sets_off) = (RequestFault::default(), false);
         let concerns = |injection: &Injection| match injection.effect {
             FaultEffect::Request {
                 kind: meant,
@@ -56,7 +55,7 @@ impl Adapter {
         if sets_off {
             self.attend_to_faults();
         }
-        let qp = (lock(&self.injector.state).running.qps).complete(subject);
+        let qp = (lock(&self.state).running.qps).complete(subject);
         if let Some(len) = shared_len.filter(|_| !qp.is_wired && !kind.is_local()) {
             let now = Instant::now();
             let time = self.transit_time(subject, len, now);

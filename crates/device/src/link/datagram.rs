@@ -7,24 +7,24 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use softverbs_model::{DeliveryError, DropReason, Gid, ImmOrInv, QpType, Qpn, grh};
+use softverbs_model::{DeliveryError, DropReason, Gid, ImmOrInv, MessageInfo, QpType, Qpn, grh};
 use softverbs_os::lock;
 use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::{GatherList, Span};
 use softverbs_os::wait::Backoff;
 
+use super::Links;
 use super::shm::{MAX_DATAGRAMS, Message, Peer};
 use crate::arena::ProcessView;
 use crate::memory::mapped::Part;
-use crate::process::Device;
-use crate::queues::responder::{Envelope, Responder, Segment};
+use crate::queues::responder::{Responder, Segment};
 use crate::runtime::engine::{Alarm, Task};
 
 /// A datagram on its way. Its bytes begin with the GRH.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Packet<'a> {
     pub qkey: u32,
-    pub envelope: Envelope,
+    pub info: MessageInfo,
     pub bytes: GatherList<'a>,
 }
 
@@ -79,14 +79,14 @@ impl Packet<'_> {
             }
             .into());
         }
-        let (mut header, mut envelope) = ([0; grh::LEN], self.envelope);
+        let (mut header, mut info) = ([0; grh::LEN], self.info);
         let (first, _) = self.bytes.split(grh::LEN);
         first.copy_to(Span::from(&mut header[..]));
         if let Some(packet_type) = grh::roce_packet_type(&header) {
-            envelope.service_level = packet_type;
+            info.service_level = packet_type;
         }
         check(&responder)?;
-        responder.send(Segment::WHOLE, self.bytes, &envelope)?;
+        responder.send(Segment::WHOLE, self.bytes, &info)?;
         responder.count(self.bytes.len().saturating_sub(grh::LEN) as u32, 1);
         Ok(())
     }
@@ -94,13 +94,13 @@ impl Packet<'_> {
     pub fn carried(&self, to: Recipient) -> Carried {
         let mut bytes = vec![0; self.bytes.len()];
         self.bytes.copy_to(Span::from(&mut bytes[..]));
-        let Envelope {
+        let MessageInfo {
             imm_or_inv,
             is_solicited,
             service_level,
             source,
             has_grh,
-        } = self.envelope;
+        } = self.info;
         let (qpn, group) = match to {
             Recipient::Qp(qpn) => (qpn.get(), None),
             Recipient::Group(gid) => (Qpn::MULTICAST.get(), Some(gid.0)),
@@ -141,15 +141,15 @@ pub struct Carried {
 impl Carried {
     /// Whether a process of this host could have posted it. Programs answer to the address in the GRH,
     /// so another user must not name a third host there.
-    pub fn is_plausible(&self, device: &Device) -> bool {
-        let is_local = |grh: grh::Grh| device.adapter.is_local(grh.source);
+    pub fn is_plausible(&self, links: &Links) -> bool {
+        let is_local = |grh: grh::Grh| links.device.adapter.is_local(grh.source);
         (self.bytes.first_chunk())
             .is_some_and(|header| !self.has_grh || grh::Grh::decode(header).is_some_and(is_local))
     }
 
     fn deliver(&self, host: ProcessView<'_>, qpn: Qpn) -> Result<(), DeliveryError> {
         let bytes = Span::from(&self.bytes[..]);
-        let envelope = Envelope {
+        let info = MessageInfo {
             imm_or_inv: self.immediate.map_or(ImmOrInv::None, ImmOrInv::Immediate),
             is_solicited: self.is_solicited,
             service_level: self.service_level,
@@ -158,7 +158,7 @@ impl Carried {
         };
         Packet {
             qkey: self.qkey,
-            envelope,
+            info,
             bytes: bytes.bytes(),
         }
         .deliver_unasked(host, qpn, &mut MappingProbe::default())
@@ -169,7 +169,7 @@ impl Carried {
 /// bounds how many there are.
 #[derive(Debug)]
 pub(crate) struct Inbox {
-    device: Weak<Device>,
+    links: Weak<Links>,
     state: Mutex<Waiting>,
 }
 
@@ -182,16 +182,22 @@ struct Waiting {
 }
 
 impl Inbox {
-    pub fn new(device: Weak<Device>) -> Arc<Self> {
+    pub fn new(links: Weak<Links>) -> Arc<Self> {
         Arc::new(Self {
-            device,
+            links,
             state: Mutex::default(),
         })
     }
 
-    pub fn add(&self, device: &Device, from: &Arc<Peer>, carried: Carried) {
+    pub fn add(&self, links: &Links, from: &Arc<Peer>, carried: Carried) {
         let recipients = match carried.group {
-            Some(group) => device.host().header().groups.members(Gid(group)).collect(),
+            Some(group) => links
+                .device
+                .host()
+                .header()
+                .groups
+                .members(Gid(group))
+                .collect(),
             None => vec![Qpn::new(carried.qpn)],
         };
         let mut state = lock(&self.state);
@@ -209,7 +215,7 @@ impl Inbox {
 
 impl Task for Inbox {
     fn run(&self) {
-        let Some(device) = self.device.upgrade() else {
+        let Some(links) = self.links.upgrade() else {
             return;
         };
         let Waiting {
@@ -223,7 +229,7 @@ impl Task for Inbox {
         datagrams.retain_mut(|(carried, sender, recipients)| {
             recipients.retain(|qpn| {
                 busy.contains(qpn)
-                    || carried.deliver(device.host(), *qpn) == Err(DeliveryError::Busy)
+                    || carried.deliver(links.device.host(), *qpn) == Err(DeliveryError::Busy)
                         && busy.insert(*qpn)
             });
             if recipients.is_empty() {
@@ -235,9 +241,9 @@ impl Task for Inbox {
             *backoff = Backoff::default();
         } else {
             alarm.set(
-                &device.engine,
+                &links.device.engine,
                 Instant::now() + backoff.next_pause(),
-                Arc::downgrade(&device.inbox) as _,
+                Arc::downgrade(&links.inbox) as _,
             );
         }
     }

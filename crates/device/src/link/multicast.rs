@@ -11,7 +11,7 @@ use softverbs_model::{Error, Gid, Qpn, QpnBlock, Result};
 use softverbs_os::socket::Name;
 use softverbs_os::{Doing, Fd, lock};
 
-use crate::process::Device;
+use super::Links;
 
 #[derive(Debug, Default)]
 pub(crate) struct Multicast {
@@ -20,14 +20,15 @@ pub(crate) struct Multicast {
     changing: Mutex<()>,
 }
 
-impl Device {
+impl Links {
     fn multicast_name(&self, block: QpnBlock) -> Name {
         self.fabric.name(format_args!("multicast/{}", block.0))
     }
 
     /// Whether the process that has `block` has joined or sent to any group.
     pub(crate) fn uses_multicast(&self, block: QpnBlock) -> bool {
-        self.identity
+        self.device
+            .identity
             .probe()
             .is_claimed(&self.multicast_name(block))
     }
@@ -41,7 +42,7 @@ impl Device {
         let _changing = lock(&self.multicast.changing);
         if self.multicast.sign.get().is_none() {
             let sign = self
-                .multicast_name(self.block())
+                .multicast_name(self.device.block())
                 .claim()
                 .doing("join the users of multicast")?;
             for block in QpnBlock::all().filter(|block| self.uses_multicast(*block)) {
@@ -53,12 +54,12 @@ impl Device {
     }
 
     pub(crate) fn attach(&self, group: Gid, qpn: Qpn) -> Result<()> {
-        require!(self.limits().max_mcast_grp > 0, "multicast")?;
+        require!(self.device.limits().max_mcast_grp > 0, "multicast")?;
         if !self.is_wire_only() {
             self.meet_multicast_users()?;
         }
         let _changing = lock(&self.multicast.changing);
-        let (groups, limits) = (&self.host().header().groups, self.limits());
+        let (groups, limits) = (&self.device.host().header().groups, self.device.limits());
         let others: HashSet<_> = groups
             .all()
             .map(|(gid, _)| gid)
@@ -91,7 +92,7 @@ impl Device {
 
     pub(crate) fn detach(&self, group: Gid, qpn: Qpn) {
         let _changing = lock(&self.multicast.changing);
-        let groups = &self.host().header().groups;
+        let groups = &self.device.host().header().groups;
         groups.detach(group, qpn);
         if groups.members(group).next().is_none() {
             self.leave_on_wire(group);

@@ -5,7 +5,7 @@ use softverbs_model::{Access, Backing, Error, KeyProblem, MemoryProblem, Qpn, Re
 use softverbs_os::pages;
 
 use super::access::Scope;
-use crate::process::context::Pd;
+use super::domain::Pd;
 
 /// What a program wants done with on-demand pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,8 +7,10 @@ use softverbs_model::{Access, Backing, Error, MemoryProblem, Result};
 use softverbs_os::sharing::SharedAllocation;
 use softverbs_os::span::{Span, SpanList};
 
+use super::Memory;
+use super::domain::Pd;
 use super::region::Mr;
-use crate::process::context::{Context, Pd};
+use crate::process::context::Context;
 use crate::runtime::life::Life;
 
 /// Copies go in words of this size, as on ConnectX.
@@ -17,29 +19,29 @@ const WORD: u64 = 4;
 #[derive(Debug)]
 pub struct DeviceMemory {
     pub context: Arc<Context>,
-    memory: SharedAllocation,
+    allocation: SharedAllocation,
     len: u64,
     life: Life,
 }
 
 impl DeviceMemory {
-    pub fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
-        let device = &context.device;
-        require!(device.limits().max_dm_size > 0, "device memory")?;
+    pub(crate) fn new(memory: &Arc<Memory>, context: &Arc<Context>, len: usize) -> Result<Self> {
+        require!(memory.device.limits().max_dm_size > 0, "device memory")?;
         Error::check_range(
             "the length",
             i64::try_from(len).unwrap_or(i64::MAX),
             1,
-            device.limits().max_dm_size,
+            memory.device.limits().max_dm_size,
         )?;
         let life = Life::new(
             "device memory",
-            vec![device.quotas.device_memory.claim(len as u32)?],
+            vec![memory.quotas.device_memory.claim(len as u32)?],
         );
-        device.fabric.begin_sharing();
+        memory.begin_sharing();
         Ok(Self {
             context: Arc::clone(context),
-            memory: SharedAllocation::new(device.this.clone(), &device.pages, len)?,
+
+            allocation: SharedAllocation::new(memory.this.clone(), &memory.device.pages, len)?,
             len: len as u64,
             life,
         })
@@ -69,7 +71,7 @@ impl DeviceMemory {
             ));
         }
         copy(
-            Span::of_words(self.memory.words())
+            Span::of_words(self.allocation.words())
                 .bytes()
                 .split(offset as usize)
                 .1
@@ -88,7 +90,7 @@ impl DeviceMemory {
         }
         self.check(offset, len)
             .map_err(|_| Error::Invalid("the region reaches outside the device memory"))?;
-        let address = self.memory.words().as_ptr().expose_provenance() as u64 + offset;
+        let address = self.allocation.words().as_ptr().expose_provenance() as u64 + offset;
         Mr::new(
             pd,
             access,
@@ -96,7 +98,7 @@ impl DeviceMemory {
             None,
             Some(self.life.claim()?),
         )
-        .inspect(|region| region.share(&self.memory.lease))
+        .inspect(|region| region.share(&self.allocation.lease))
     }
 
     pub fn destroy(&self) -> Result<()> {

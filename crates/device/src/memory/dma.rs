@@ -190,7 +190,7 @@ impl<'a> ProcessView<'a> {
             };
             match self
                 .owner
-                .is_some_and(|owner| owner.have_stored(self, &wanted, tail))
+                .is_some_and(|owner| owner.store(self, &wanted, tail))
             {
                 true => Ok(()),
                 false => self.rest_by_file(process, &end, tail, None),

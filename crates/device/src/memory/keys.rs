@@ -9,11 +9,11 @@ use softverbs_os::heap::HeapBlock;
 use softverbs_os::sharing::{LeaseHolder, PageLease};
 use softverbs_os::{lock, pagemap, random};
 
+use super::Memory;
 use crate::arena::extents::ExtentList;
 use crate::arena::key_table::Row;
 use crate::arena::keys::{KeySlot, Placement};
 use crate::arena::pins::Use;
-use crate::process::Device;
 
 /// How long a signal handler waits for a pin of this process, which its own thread may have.
 const HANDLER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -35,21 +35,26 @@ pub(crate) struct KeyEntry {
 
 impl KeyEntry {
     /// Ids are unpredictable, since on a network the key is all that guards a region.
-    pub fn new(device: &Device) -> Result<Self> {
-        let spare = lock(&device.keys.0).pop_back();
+    pub fn new(memory: &Memory) -> Result<Self> {
+        let spare = lock(&memory.keys.0).pop_back();
         let (extent, row) = match spare {
             Some(spare) => spare,
             None => {
-                let extent = device.heap.allocate(size_of::<KeySlot>())?;
-                let row = device.key_table.add_row(extent.line());
+                let extent = memory.device.heap.allocate(size_of::<KeySlot>())?;
+                let row = memory.device.key_table.add_row(extent.line());
                 (extent, row)
             }
         };
         loop {
             let key = Key(random() as u32);
             // Programs use all zeros and all ones for "no key".
-            if (1..0xff_ffff).contains(&key.id()) && device.key_table.insert(key.id(), row) {
-                device.host().header().keys.insert(key.id(), extent.line());
+            if (1..0xff_ffff).contains(&key.id()) && memory.device.key_table.insert(key.id(), row) {
+                memory
+                    .device
+                    .host()
+                    .header()
+                    .keys
+                    .insert(key.id(), extent.line());
                 return Ok(Self { key, extent, row });
             }
         }
@@ -59,50 +64,51 @@ impl KeyEntry {
         self.extent.get()
     }
 
-    pub fn publish(&self, device: &Device, region: &Region, lease: Option<&PageLease>) {
-        self.publish_with(device, region, None);
+    pub fn publish(&self, memory: &Memory, region: &Region, lease: Option<&PageLease>) {
+        self.publish_with(memory, region, None);
         lease.inspect(|lease| lease.announce(|sharing| self.slot().share(sharing)));
     }
 
     /// `extents` are those of a window's region.
-    pub fn publish_with(&self, device: &Device, region: &Region, extents: Option<Arc<ExtentList>>) {
-        if let Some((row, shared)) = device.slots(self.key.id()) {
+    pub fn publish_with(&self, memory: &Memory, region: &Region, extents: Option<Arc<ExtentList>>) {
+        if let Some((row, shared)) = memory.slots(self.key.id()) {
             let line = extents.as_ref().map_or(0, |list| list.line());
-            device.key_table.set_extents(self.key.id(), extents);
+            memory.device.key_table.set_extents(self.key.id(), extents);
             shared.publish_with(region, line);
             row.slot.publish_with(region, row.line());
         }
     }
 
     /// Makes the key invalid, and waits for the uses that had begun.
-    pub fn withdraw(&self, device: &Device) {
-        device.withdraw_key(self.key.id());
+    pub fn withdraw(&self, memory: &Memory) {
+        memory.withdraw_key(self.key.id());
     }
 
     /// Gives back the id of a key that has been withdrawn.
-    pub fn release(self, device: &Device) {
+    pub fn release(self, memory: &Memory) {
         let id = self.key.id();
-        device.key_table.set_extents(id, None);
-        device.host().header().keys.remove(id);
-        device.key_table.remove(id);
-        lock(&device.keys.0).push_back((self.extent, self.row));
+        memory.device.key_table.set_extents(id, None);
+        memory.device.host().header().keys.remove(id);
+        memory.device.key_table.remove(id);
+        lock(&memory.keys.0).push_back((self.extent, self.row));
     }
 }
 
-impl Device {
+impl Memory {
     /// Waits for each of `uses` to end.
     fn outlast<'a>(&self, what: &'static str, uses: impl Iterator<Item = Use<'a>>) {
         for begun in uses {
-            let holder = || begun.holder(&self.host());
-            self.wait_for(what, || holder().map_or(Ok(()), |holder| Err(Some(holder))));
+            let holder = || begun.holder(&self.device.host());
+            self.device
+                .wait_for(what, || holder().map_or(Ok(()), |holder| Err(Some(holder))));
         }
     }
 
     /// The private and the shared slot of a key. A cache looks at the generation of the shared one and
     /// then reads the private one, so what ends a key's use changes the private one first.
     fn slots(&self, id: u32) -> Option<(&Row, &KeySlot)> {
-        let row = self.key_table.find(id)?;
-        Some((row, self.arena.get(row.line())?))
+        let row = self.device.key_table.find(id)?;
+        Some((row, self.device.arena.get(row.line())?))
     }
 
     /// Refuses new uses of a key.
@@ -115,7 +121,10 @@ impl Device {
 
     pub(super) fn withdraw_key(&self, id: u32) {
         self.invalidate_key(id);
-        self.outlast("deregistration", self.host().header().pins.uses_of(id));
+        self.outlast(
+            "deregistration",
+            self.device.host().header().pins.uses_of(id),
+        );
     }
 
     /// Says where the pages of a region and of its windows are. Gives the ids of those keys.
@@ -132,7 +141,7 @@ impl Device {
             // The uses that have begun still read the old list.
             if placement != Placement::Moving {
                 shared.set_extents(extents.map_or(0, |list| list.line()));
-                self.key_table.set_extents(*id, extents.cloned());
+                self.device.key_table.set_extents(*id, extents.cloned());
             }
             row.slot.place(placement);
             shared.place(placement);
@@ -151,7 +160,7 @@ impl Device {
     /// Whether a use is this thread's own, which a signal handler has interrupted. Pins name no
     /// thread, so it is taken for that if it lasts.
     fn is_interrupted(&self, begun: &Use<'_>) -> bool {
-        let is_ours = || begun.holder(&self.host()) == Some(self.identity.tag());
+        let is_ours = || begun.holder(&self.device.host()) == Some(self.device.identity.tag());
         if !is_ours() || !pagemap::may_be_in_handler() {
             return false;
         }
@@ -183,10 +192,10 @@ impl Device {
     }
 }
 
-impl pagemap::RegionOwner for Device {
+impl pagemap::RegionOwner for Memory {
     fn hold(&self, region: &pagemap::RegionInfo) {
         for id in self.place(region, Placement::Moving, None) {
-            let uses = self.host().header().pins.uses_of(id);
+            let uses = self.device.host().header().pins.uses_of(id);
             let uses = uses.filter(|begun| !self.is_interrupted(begun));
             self.outlast("a change to registered memory", uses);
         }
@@ -197,18 +206,18 @@ impl pagemap::RegionOwner for Device {
     }
 
     fn resume(&self, region: &pagemap::RegionInfo, extents: Option<&[pagemap::Extent]>) {
-        match extents.map(|extents| Arc::new(ExtentList::new(&self.heap, extents))) {
+        match extents.map(|extents| Arc::new(ExtentList::new(&self.device.heap, extents))) {
             Some(list) => self.place(region, Placement::Extents, Some(&list)),
             None => self.place(region, Placement::AsRegistered, None),
         };
     }
 }
 
-impl LeaseHolder for Device {
+impl LeaseHolder for Memory {
     fn quiesce(&self, meanwhile: &mut dyn FnMut()) {
-        let host = self.host();
+        let host = self.device.host();
         let _pins: Vec<_> = (host.every_pin())
-            .map(|take| self.wait_for("fork", take))
+            .map(|take| self.device.wait_for("fork", take))
             .collect();
         let _pause = host.pause_responders();
         self.outlast("fork", host.header().pins.responders(|id| id != 0));

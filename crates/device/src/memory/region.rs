@@ -9,9 +9,10 @@ use softverbs_os::pagemap::{self, CallOutcome, MappingChange, PageEffect, Pinned
 use softverbs_os::sharing::{LeaseKind, PageLease};
 use softverbs_os::{lock, pages, trace, valgrind};
 
+use super::Memory;
+use super::domain::Pd;
 use super::keys::KeyEntry;
-use crate::process::Device;
-use crate::process::context::{Context, Pd};
+use crate::process::context::Context;
 use crate::runtime::life::{Claim, Life};
 
 /// The memory of a region.
@@ -27,14 +28,14 @@ pub struct Range {
 
 impl Range {
     /// Checks the memory, and gives the region's start and what lies behind it.
-    fn check(self, device: &Device, access: Access) -> Result<(u64, Backing)> {
+    fn check(self, memory: &Memory, access: Access) -> Result<(u64, Backing)> {
         let start = if access.contains(Access::ZERO_BASED) {
             0
         } else {
             self.iova
         };
         let is_on_demand = access.contains(Access::ON_DEMAND);
-        let features = device.profile().features;
+        let features = memory.device.profile().features;
         require!(
             features.on_demand_paging || !is_on_demand,
             "on-demand paging"
@@ -60,7 +61,7 @@ impl Range {
             Err(Error::Invalid(
                 "the region wraps around the end of the address space",
             ))
-        } else if self.len > device.limits().mr_size_limit() {
+        } else if self.len > memory.device.limits().mr_size_limit() {
             Err(Error::Invalid("the region is longer than max_mr_size"))
         } else if is_on_demand {
             Ok((start, Backing::OnDemand(self.address)))
@@ -74,26 +75,26 @@ impl Range {
     }
 
     /// Shares the pages with peers, if the device is to. The checker has to see them as they are.
-    fn lease(self, device: &Device, backing: Backing) -> Option<PageLease> {
+    fn lease(self, memory: &Memory, backing: Backing) -> Option<PageLease> {
         let terms = match backing {
             _ if trace::is_on() => return None,
             Backing::Pages(_) if self.is_fresh => LeaseKind::Fresh,
-            _ if !device.adapter.settings.maps_memory => return None,
+            _ if !memory.device.adapter.settings.maps_memory => return None,
             Backing::Pages(_) => LeaseKind::Move,
             _ => LeaseKind::InPlace,
         };
-        device.fabric.begin_sharing();
+        memory.begin_sharing();
         Some(PageLease::take(
-            device.this.clone(),
-            &device.pages,
+            memory.this.clone(),
+            &memory.device.pages,
             self.address..self.address + self.len,
             terms,
         ))
     }
 
-    fn lock(self, device: &Device, backing: Backing) -> Result<Option<Claim>> {
+    fn lock(self, memory: &Memory, backing: Backing) -> Result<Option<Claim>> {
         match backing {
-            Backing::Pages(_) => device.adapter.lock_memory(self.address, self.len),
+            Backing::Pages(_) => memory.device.adapter.lock_memory(self.address, self.len),
             _ => Ok(None),
         }
     }
@@ -102,6 +103,7 @@ impl Range {
 #[derive(Debug)]
 pub struct Mr {
     pub context: Arc<Context>,
+    memory: Arc<Memory>,
     pub lkey: Key,
     pub rkey: Key,
     /// Its users are the windows that are bound to it.
@@ -125,13 +127,13 @@ struct Registration {
 
 impl Mr {
     pub fn register(pd: &Pd, range: Range, access: Access) -> Result<Self> {
-        let (start, backing) = range.check(&pd.context.device, access)?;
+        let (start, backing) = range.check(&pd.memory, access)?;
         Self::new(pd, access, (start, range.len, backing), Some(range), None)
     }
 
     /// A region that reads as zeros and discards what is written, at any address. It has no rkey.
     pub fn null(pd: &Pd) -> Result<Self> {
-        let features = pd.context.device.profile().features;
+        let features = pd.memory.device.profile().features;
         require!(features.null_regions, "a null region")?;
         Self::new(
             pd,
@@ -147,18 +149,18 @@ impl Mr {
         access: Access,
         (start, len, backing): (u64, u64, Backing),
         range: Option<Range>,
-        memory: Option<Claim>,
+        allocation: Option<Claim>,
     ) -> Result<Self> {
-        let device = &pd.context.device;
-        let claims = memory
+        let memory = &pd.memory;
+        let claims = allocation
             .into_iter()
-            .chain([device.quotas.regions.claim(1)?])
+            .chain([memory.quotas.regions.claim(1)?])
             .collect();
         let (life, _pd) = (Arc::new(Life::new("region", claims)), pd.life.claim()?);
-        let locked = range.map_or(Ok(None), |range| range.lock(device, backing))?;
-        let entry = KeyEntry::new(device)?;
+        let locked = range.map_or(Ok(None), |range| range.lock(memory, backing))?;
+        let entry = KeyEntry::new(memory)?;
         // Where the two differ, a program that mixes them up fails here too.
-        let difference = u32::from(!device.profile().quirks.lkey_equals_rkey) << 7;
+        let difference = u32::from(!memory.device.profile().quirks.lkey_equals_rkey) << 7;
         let (lkey, rkey) = (
             entry.key,
             Some(Key(entry.key.0 ^ difference)).filter(|_| backing != Backing::Null),
@@ -173,10 +175,10 @@ impl Mr {
             backing,
             qpn: None,
         };
-        let lease = range.and_then(|range| range.lease(device, backing));
-        entry.publish(device, &region, lease.as_ref());
-        let pinning = range.and_then(|_| device.pin_pages(lkey, &region, lease.is_some()));
-        device
+        let lease = range.and_then(|range| range.lease(memory, backing));
+        entry.publish(memory, &region, lease.as_ref());
+        let pinning = range.and_then(|_| memory.pin_pages(lkey, &region, lease.is_some()));
+        memory
             .windows
             .set_bindable(lkey, access.contains(Access::MW_BIND).then_some(&life));
         let state = Mutex::new(Some(Registration {
@@ -191,6 +193,7 @@ impl Mr {
         }));
         Ok(Self {
             context: Arc::clone(&pd.context),
+            memory: Arc::clone(&pd.memory),
             lkey,
             rkey: rkey.unwrap_or(Key(u32::MAX)),
             life,
@@ -205,7 +208,7 @@ impl Mr {
         range: Option<Range>,
         access: Option<Access>,
     ) -> Result<()> {
-        let device = &self.context.device;
+        let memory = &self.memory;
         let mut state = lock(&self.state);
         let old = state.as_mut().ok_or(Error::NotLive("region"))?;
         let current = old.range.ok_or(Error::Invalid(
@@ -215,12 +218,12 @@ impl Mr {
             range.unwrap_or(current),
             access.unwrap_or(old.region.access),
         );
-        let (start, backing) = range.check(device, access)?;
-        device.windows.release_closed(device, &self.life);
+        let (start, backing) = range.check(memory, access)?;
+        memory.windows.release_closed(memory, &self.life);
         self.life.check_unused()?;
         // As in a driver, the new pages are pinned before the old ones are let go.
         let is_moved = (backing, range.len) != (old.region.backing, old.region.len);
-        let locked = is_moved.then(|| range.lock(device, backing)).transpose()?;
+        let locked = is_moved.then(|| range.lock(memory, backing)).transpose()?;
         if let Some(pd) = pd {
             self.context.check_same(&pd.context)?;
             old._pd = pd.life.claim()?;
@@ -235,14 +238,14 @@ impl Mr {
             backing,
             ..old.region
         };
-        old.entry.withdraw(device);
+        old.entry.withdraw(memory);
         old.pinning = None;
         // Pages that both ranges have stay where they are. The same range may have new pages, too.
-        old.lease = range.lease(device, backing);
-        old.entry.publish(device, &old.region, old.lease.as_ref());
-        old.pinning = device.pin_pages(self.lkey, &old.region, old.lease.is_some());
+        old.lease = range.lease(memory, backing);
+        old.entry.publish(memory, &old.region, old.lease.as_ref());
+        old.pinning = memory.pin_pages(self.lkey, &old.region, old.lease.is_some());
         old.is_forked = false;
-        device.windows.set_bindable(
+        memory.windows.set_bindable(
             self.lkey,
             access.contains(Access::MW_BIND).then_some(&self.life),
         );
@@ -295,15 +298,15 @@ impl Mr {
 
     /// When this returns, nobody touches the memory through this region again.
     pub fn deregister(&self) -> Result<()> {
-        let device = &self.context.device;
-        device.windows.release_closed(device, &self.life);
+        let memory = &self.memory;
+        memory.windows.release_closed(memory, &self.life);
         let _claims = self.life.end()?;
-        device.windows.set_bindable(self.lkey, None);
+        memory.windows.set_bindable(self.lkey, None);
         let registration = lock(&self.state).take();
         if let Some(registration) = registration {
-            registration.entry.withdraw(device);
+            registration.entry.withdraw(memory);
             drop(registration.pinning);
-            registration.entry.release(device);
+            registration.entry.release(memory);
         }
         Ok(())
     }

@@ -2,27 +2,15 @@
 //!
 //! The request succeeds, as on an adapter, but the program does not see those bytes where it expects.
 
-use serde::{Deserialize, Serialize};
 use softverbs_model::trace::{TraceEvent, UnmapCause};
 use softverbs_model::{Key, KeyKind, KeyUse, Qpn};
 use softverbs_os::{log, trace};
 
 use crate::arena::ProcessView;
-use crate::arena::key_table::KeyTable;
-use crate::link::shm::Message;
+use crate::arena::owner::StaleAccess;
+use crate::process::Device;
 
-/// One such access. A peer tells the owner of its first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Touch {
-    qpn: u32,
-    key: u32,
-    is_remote: bool,
-    address: u64,
-    len: u32,
-    how: u8,
-}
-
-impl Touch {
+impl StaleAccess {
     /// Says whether a checker has explained it. One finds the use of an lkey at the post.
     fn trace(self) -> bool {
         self.is_remote
@@ -36,16 +24,16 @@ impl Touch {
     }
 }
 
-impl KeyTable {
+impl Device {
     /// Reports an access to this process's memory.
-    pub(crate) fn report(&self, touch: Touch) {
+    pub(crate) fn report_stale(&self, touch: StaleAccess) {
         if touch.trace() || !touch.is_remote && trace::is_on() {
             return;
         }
         // The fork itself has been logged.
         let how = UnmapCause::from_number(touch.how).filter(|how| *how != UnmapCause::Forked);
         let Some(how) = how else { return };
-        let (Touch { address, len, .. }, verb) = (touch, how.verb());
+        let (StaleAccess { address, len, .. }, verb) = (touch, how.verb());
         let (qpn, key) = (Qpn::new(touch.qpn), Key(touch.key));
         let side = if touch.is_remote { "rkey" } else { "lkey" };
         self.adapter.log.warn(
@@ -62,7 +50,7 @@ impl KeyTable {
 impl ProcessView<'_> {
     #[cold]
     pub(super) fn report_stale(&self, wanted: &KeyUse, how: UnmapCause) {
-        let touch = Touch {
+        let touch = StaleAccess {
             qpn: wanted.qpn.get(),
             key: wanted.key.0,
             is_remote: wanted.side == KeyKind::Remote,
@@ -70,13 +58,9 @@ impl ProcessView<'_> {
             len: wanted.len,
             how: how as u8,
         };
-        if let Some(keys) = self.keys {
-            keys.report(touch);
-        } else if !touch.trace()
-            && (self.key_slot(wanted.key)).is_some_and(|slot| slot.is_first_report())
-        {
-            self.owner
-                .inspect(|owner| owner.send(Message::Stale(touch)));
+        let is_first = || (self.key_slot(wanted.key)).is_some_and(|slot| slot.is_first_report());
+        if self.keys.is_some() || !touch.trace() && is_first() {
+            self.owner.inspect(|owner| owner.report_stale(touch));
         }
     }
 }

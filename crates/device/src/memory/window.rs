@@ -7,10 +7,11 @@ use softverbs_model::profile::require;
 use softverbs_model::{Bind, CompletionError, DeliveryError, Key, Region, Result};
 use softverbs_os::lock;
 
+use super::Memory;
 use super::access::Scope;
+use super::domain::Pd;
 use super::keys::KeyEntry;
-use crate::process::Device;
-use crate::process::context::{Context, Pd};
+use crate::process::context::Context;
 use crate::runtime::life::{Claim, Life};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +25,7 @@ pub enum WindowType {
 #[derive(Debug)]
 pub struct Window {
     pub context: Arc<Context>,
+    memory: Arc<Memory>,
     /// Its key before the first bind.
     pub key: Key,
     life: Life,
@@ -31,17 +33,18 @@ pub struct Window {
 
 impl Window {
     pub fn new(pd: &Pd, window_type: WindowType) -> Result<Self> {
-        let device = &pd.context.device;
-        require!(device.limits().max_mw > 0, "a memory window")?;
-        let has_type = window_type == WindowType::One || device.profile().features.type_2_windows;
+        let memory = &pd.memory;
+        require!(memory.device.limits().max_mw > 0, "a memory window")?;
+        let has_type =
+            window_type == WindowType::One || memory.device.profile().features.type_2_windows;
         require!(has_type, "a type 2 window")?;
         let life = Life::new(
             "window",
-            vec![pd.life.claim()?, device.quotas.windows.claim(1)?],
+            vec![pd.life.claim()?, memory.quotas.windows.claim(1)?],
         );
-        let entry = KeyEntry::new(device)?;
+        let entry = KeyEntry::new(memory)?;
         let key = entry.key;
-        lock(&device.windows.0).windows.insert(
+        lock(&memory.windows.0).windows.insert(
             key.id(),
             State {
                 entry,
@@ -52,6 +55,7 @@ impl Window {
         );
         Ok(Self {
             context: Arc::clone(&pd.context),
+            memory: Arc::clone(&pd.memory),
             key,
             life,
         })
@@ -59,14 +63,14 @@ impl Window {
 
     pub fn destroy(&self) -> Result<()> {
         let _claims = self.life.end()?;
-        let device = &self.context.device;
+        let memory = &self.memory;
         // Until its users are done, a change to its region's pages must still find it.
-        device.withdraw_key(self.key.id());
-        let state = lock(&device.windows.0).windows.remove(&self.key.id());
+        memory.withdraw_key(self.key.id());
+        let state = lock(&memory.windows.0).windows.remove(&self.key.id());
         if let Some(state) = state {
             // A bind may have come in between.
-            state.entry.withdraw(device);
-            state.entry.release(device);
+            state.entry.withdraw(memory);
+            state.entry.release(memory);
         }
         Ok(())
     }
@@ -92,14 +96,14 @@ struct State {
 }
 
 impl State {
-    fn bound(&self, device: &Device) -> Option<Region> {
-        device.host().region(self.entry.key)
+    fn bound(&self, memory: &Memory) -> Option<Region> {
+        memory.device.host().region(self.entry.key)
     }
 
     /// Unbinds it. While a peer is in the middle of using it, that is not finished.
-    fn close(&mut self, device: &Device) -> Result<(), DeliveryError> {
-        let host = device.host();
-        device.invalidate_key(self.entry.key.id());
+    fn close(&mut self, memory: &Memory) -> Result<(), DeliveryError> {
+        let host = memory.device.host();
+        memory.invalidate_key(self.entry.key.id());
         if host
             .header()
             .pins
@@ -149,22 +153,22 @@ impl Windows {
     }
 
     /// A peer that invalidates a window cannot release its region. This does, if `region` is in use.
-    pub fn release_closed(&self, device: &Device, region: &Life) {
+    pub fn release_closed(&self, memory: &Memory, region: &Life) {
         if region.check_unused().is_err() {
             let mut tables = lock(&self.0);
             for window in tables.windows.values_mut() {
-                if window.region.is_some() && window.bound(device).is_none() {
-                    let _still_in_use = window.close(device);
+                if window.region.is_some() && window.bound(memory).is_none() {
+                    let _still_in_use = window.close(memory);
                 }
             }
         }
     }
 
-    pub fn bind(&self, device: &Device, bind: &Bind, scope: Scope) -> Result<(), DeliveryError> {
+    pub fn bind(&self, memory: &Memory, bind: &Bind, scope: Scope) -> Result<(), DeliveryError> {
         let Tables { windows, bindable } = &mut *lock(&self.0);
         let window = Tables::window(windows, bind.key, scope)?;
         let qpn = Some(scope.qpn).filter(|_| window.window_type == WindowType::Two);
-        if qpn.is_some() && window.bound(device).is_some() {
+        if qpn.is_some() && window.bound(memory).is_some() {
             return Err(CompletionError::Window(
                 "a type 2 window must be invalidated before it is bound again",
             )
@@ -172,7 +176,7 @@ impl Windows {
         }
         if bind.len == 0 {
             return if qpn.is_none() {
-                window.close(device)
+                window.close(memory)
             } else {
                 Err(CompletionError::Window("a type 2 window cannot be empty").into())
             };
@@ -180,20 +184,20 @@ impl Windows {
         let claim = bindable
             .get(&bind.region.id())
             .and_then(|life| life.claim().ok());
-        let region = device.host().region(bind.region);
+        let region = memory.device.host().region(bind.region);
         let region = region.filter(|region| region.lkey == Some(bind.region));
         let opened = region
             .ok_or(CompletionError::Window("the region is not registered"))?
             .window(bind, scope.pd, qpn)?;
         let claim = claim.ok_or(CompletionError::Window("the region is being deregistered"))?;
-        window.close(device)?;
+        window.close(memory)?;
         window.region = Some((bind.region.id(), claim));
-        let extents = device.key_table.extents(bind.region.id());
-        (window.entry).publish_with(device, &opened, extents);
+        let extents = memory.device.key_table.extents(bind.region.id());
+        (window.entry).publish_with(memory, &opened, extents);
         Ok(())
     }
 
-    pub fn invalidate(&self, device: &Device, key: Key, scope: Scope) -> Result<(), DeliveryError> {
+    pub fn invalidate(&self, memory: &Memory, key: Key, scope: Scope) -> Result<(), DeliveryError> {
         let windows = &mut lock(&self.0).windows;
         let window = Tables::window(windows, key, scope)?;
         if window.window_type == WindowType::One {
@@ -202,7 +206,7 @@ impl Windows {
             )
             .into());
         }
-        if let Some(bound) = window.bound(device) {
+        if let Some(bound) = window.bound(memory) {
             if bound.rkey != Some(key) {
                 return Err(CompletionError::Window("the window is bound with another key").into());
             }
@@ -210,6 +214,6 @@ impl Windows {
                 return Err(CompletionError::Window("the window is bound to another QP").into());
             }
         }
-        window.close(device)
+        window.close(memory)
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
+use softverbs_model::text::one;
 use softverbs_model::{DeliveryError, Qpn};
 use softverbs_os::identity::ProcessTag;
 use softverbs_os::log;
@@ -12,6 +13,7 @@ use super::Device;
 use crate::arena::ProcessView;
 use crate::arena::qp_context::ContextId;
 use crate::arena::qp_guard::{self, Purpose, QpGuard};
+use crate::runtime::events::EventSource;
 
 /// How long a call waits for another process before it says so.
 const LONG_WAIT: Duration = Duration::from_secs(1);
@@ -31,7 +33,8 @@ impl Device {
                 Err(_) => backoff.sleep(),
             }
         };
-        let who = self.fabric.describe(holder);
+        let links = self.link_hooks.services();
+        let who = links.map_or_else(|| "a peer".into(), |links| links.describe(holder));
         let text = format_args!(
             "{what} waits for {who}, which is in the middle of a request and not stopped; is it starved?"
         );
@@ -43,6 +46,19 @@ impl Device {
                 }
             }
         })
+    }
+
+    /// Waits until the program has acknowledged the events of an object, which is `what`.
+    pub(crate) fn wait_for_acknowledgements(&self, source: &EventSource, what: &str) {
+        let events = source.wait_until_acknowledged(LONG_WAIT);
+        if events > 0 {
+            let text = format!(
+                "destroying {} waits for {events} unacknowledged events",
+                one(what)
+            );
+            let wait = || source.wait_until_acknowledged(Duration::MAX);
+            self.blocked(log::kind(("acknowledge", what)), text, wait);
+        }
     }
 
     /// Runs the rest of a long wait, and says why, in the log and to `softverbs ps`.

@@ -11,8 +11,8 @@ use softverbs_os::heap::{ArenaArc, HeapBlock};
 use super::cq::Retired;
 use crate::arena::receives::{Receives, Shape};
 use crate::arena::srq::SrqState;
-use crate::driver::repair::QueueMemory;
 use crate::process::Device;
+use crate::process::reclaim::QueueMemory;
 
 #[derive(Debug)]
 pub(crate) struct ReceiveQueue {

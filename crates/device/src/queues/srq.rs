@@ -8,13 +8,14 @@ use softverbs_model::profile::{WqeLayout, require};
 use softverbs_model::{Error, EventKind, QpState, QpType, Qpn, Result};
 use softverbs_os::heap::HeapBlock;
 
+use super::Queues;
 use super::cq::{Cq, Member, Membership};
 use super::receive_queue::{ReceivePoster, ReceiveQueue};
 use crate::arena::qp_context::{ContextId, QpContext, Resources};
-use crate::process::context::{Context, Pd};
+use crate::memory::domain::Pd;
+use crate::process::context::Context;
 use crate::runtime::events::EventSource;
 use crate::runtime::life::{Claim, Life};
-use crate::xrc::Xrcd;
 
 #[derive(Clone, Copy, Debug)]
 pub struct SrqSize {
@@ -28,6 +29,7 @@ pub struct Srq {
     pub source: Arc<EventSource>,
     pub(crate) life: Life,
     pub(crate) queue: ReceiveQueue,
+    queues: Arc<Queues>,
     index: u32,
     /// The limit, on an adapter that takes one and never acts on it.
     idle_limit: AtomicU32,
@@ -44,11 +46,16 @@ struct Xrc {
 }
 
 impl Srq {
-    pub fn new(pd: &Pd, size: SrqSize) -> Result<Arc<Self>> {
-        Self::with_claims(pd, size, Vec::new())
+    pub(crate) fn new(queues: &Arc<Queues>, pd: &Pd, size: SrqSize) -> Result<Arc<Self>> {
+        Self::with_claims(queues, pd, size, Vec::new())
     }
 
-    fn with_claims(pd: &Pd, size: SrqSize, mut claims: Vec<Claim>) -> Result<Arc<Self>> {
+    fn with_claims(
+        queues: &Arc<Queues>,
+        pd: &Pd,
+        size: SrqSize,
+        mut claims: Vec<Claim>,
+    ) -> Result<Arc<Self>> {
         let device = &pd.context.device;
         require!(device.limits().max_srq > 0, "an SRQ")?;
         Error::check_range("max_wr", size.depth, 1, device.limits().max_srq_wr)?;
@@ -57,13 +64,14 @@ impl Srq {
         claims.extend(device.adapter.lock_memory(0, bytes)?);
         claims.push(pd.life.claim()?);
         let queue = ReceiveQueue::new_shared(device, pd.number, size.depth, size.sges.max(1))?;
-        device.srqs.insert(|index| {
+        queues.srqs.insert(|index| {
             queue.shared().srq.store(index + 1, Relaxed);
             Ok(Arc::new(Self {
                 context: Arc::clone(&pd.context),
                 source: Arc::default(),
                 life: Life::new("SRQ", claims),
                 queue,
+                queues: Arc::clone(queues),
                 index,
                 idle_limit: AtomicU32::new(0),
                 xrc: OnceLock::new(),
@@ -71,12 +79,19 @@ impl Srq {
         })
     }
 
-    pub fn new_xrc(pd: &Pd, size: SrqSize, xrcd: &Xrcd, cq: &Arc<Cq>) -> Result<Arc<Self>> {
+    /// `domain` is the id of its XRC domain, which `claim` keeps open.
+    pub(crate) fn new_xrc(
+        queues: &Arc<Queues>,
+        pd: &Pd,
+        size: SrqSize,
+        (domain, claim): (u64, Claim),
+        cq: &Arc<Cq>,
+    ) -> Result<Arc<Self>> {
         pd.context.check_same(&cq.context)?;
         let device = &pd.context.device;
-        let srq = Self::with_claims(pd, size, vec![xrcd.life.claim()?, cq.life.claim()?])?;
+        let srq = Self::with_claims(queues, pd, size, vec![claim, cq.life.claim()?])?;
         let entered =
-            device
+            queues
                 .xrc_srqs
                 .insert(&device.heap, &device.host().header().srqs, |index, slot| {
                     let cq = cq.join(Member::new(None, &srq.queue.retired, true));
@@ -87,14 +102,14 @@ impl Srq {
                         receives: srq.queue.line(),
                         cq: cq.line(),
                         member: cq.member,
-                        domain: xrcd.id(),
+                        domain,
                     };
                     slot.get::<QpContext>()
                         .occupy(number, QpType::XrcReceive, resources);
                     slot.get::<QpContext>().set_state(QpState::Rts);
                     srq.xrc.get_or_init(|| Xrc {
                         number,
-                        domain: xrcd.id(),
+                        domain,
                         slot,
                         cq,
                     });
@@ -181,9 +196,9 @@ impl Srq {
             );
             xrc.cq.discard();
             xrc.cq.leave();
-            device.xrc_srqs.remove(xrc.number.index());
+            self.queues.xrc_srqs.remove(xrc.number.index());
         }
-        device.srqs.remove(self.index);
+        self.queues.srqs.remove(self.index);
         self.context.retire(&self.source, "SRQ");
         Ok(())
     }

@@ -7,12 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use softverbs_model::text::one;
 use softverbs_model::{EventKind, Result};
 use softverbs_os::event_socket::EventSocket;
-use softverbs_os::{lock, log};
-
-use crate::process::Device;
+use softverbs_os::lock;
 
 /// Events with a descriptor that is readable while there are any.
 ///
@@ -146,27 +143,17 @@ impl EventSource {
         lock(&self.state).is_closed = true;
     }
 
-    /// Waits until the program has acknowledged all that it was handed. Says so if that takes long.
-    pub fn wait_for_acknowledgements(&self, what: &str, device: &Device) {
+    /// Waits until the program has acknowledged all the events that it was handed, or `timeout` has
+    /// passed. Returns how many are still unacknowledged.
+    pub fn wait_until_acknowledged(&self, timeout: Duration) -> u64 {
         let is_owed = |state: &mut Owed| {
             state.is_awaited = state.events > 0;
             state.is_awaited
         };
-        let waited = self.acknowledged.wait_timeout_while(
-            lock(&self.state),
-            Duration::from_secs(1),
-            is_owed,
-        );
-        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        if state.events > 0 {
-            let text = format!(
-                "destroying {} waits for {} unacknowledged events",
-                one(what),
-                state.events
-            );
-            let wait = || drop(self.acknowledged.wait_while(state, is_owed));
-            device.blocked(log::kind(("acknowledge", what)), text, wait);
-        }
+        let waited = self
+            .acknowledged
+            .wait_timeout_while(lock(&self.state), timeout, is_owed);
+        waited.unwrap_or_else(PoisonError::into_inner).0.events
     }
 }
 

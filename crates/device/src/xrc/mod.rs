@@ -16,27 +16,23 @@ use std::time::Instant;
 use rustix::io::Errno;
 use softverbs_model::{Error, Qpn, QpnBlock, Result};
 use softverbs_os::arena::Arena;
-use softverbs_os::memory::AddressSpace;
 use softverbs_os::socket::{self, Connection, Listener, Name};
 use softverbs_os::wait::Backoff;
 use softverbs_os::{Doing, Fd, lock, random};
 
 use crate::arena::qp_context::News;
-use crate::arena::{Header, ProcessView, VERSION};
-use crate::link::shm;
+use crate::arena::{Header, VERSION};
+use crate::link::xrc_target::connects;
 use crate::link::xrc_target::spool::Spool;
-use crate::process::Device;
+use crate::link::{Links, shm};
 use crate::process::context::Context;
+use crate::qp::Qp;
+use crate::queues::srq::Srq;
 use crate::runtime::engine::{Alarm, Task, Watched};
 use crate::runtime::life::Life;
+use crate::runtime::table::ContextTable;
 
 pub use target::Target;
-pub(super) use target::{has_target, is_open, spread_news};
-pub(super) use wired::Seat;
-
-/// Why an XRC request cannot reach an SRQ whose process shares no memory with the one that serves it.
-pub(crate) const SRQ_UNSHARED: &str = "has the XRC SRQ, and shares no memory with the process that \
-    serves the request: one of them is not dumpable, or has changed its user";
 
 /// Whether opening the domain of a file may create it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +46,8 @@ pub enum Opening {
 #[derive(Debug)]
 pub struct Xrcd {
     pub context: Arc<Context>,
-    pub(super) life: Life,
+    pub(crate) life: Life,
+    domains: Arc<Domains>,
     domain: Arc<Domain>,
 }
 
@@ -74,14 +71,16 @@ struct Rendezvous {
     listener: Watched<Listener>,
     /// The user who opened the domain.
     user: u32,
-    device: Weak<Device>,
+    links: Weak<Links>,
     domain: Weak<Domain>,
     alarm: Alarm,
 }
 
 /// What a device knows of domains.
-#[derive(Debug, Default)]
-pub(super) struct Domains {
+#[derive(Debug)]
+pub(crate) struct Domains {
+    links: Arc<Links>,
+    qps: Arc<ContextTable<Qp>>,
     /// Those that it has open or sends to, by id.
     arenas: Mutex<HashMap<u64, Weak<Arena>>>,
     targets: Mutex<Vec<Weak<Target>>>,
@@ -89,6 +88,25 @@ pub(super) struct Domains {
 }
 
 impl Domains {
+    pub fn new(links: &Arc<Links>, qps: &Arc<ContextTable<Qp>>) -> Self {
+        Self {
+            links: Arc::clone(links),
+            qps: Arc::clone(qps),
+            arenas: Mutex::default(),
+            targets: Mutex::default(),
+            duties: wired::Duties::new(),
+        }
+    }
+
+    /// Whether a domain that has one of `srqs` is connected to the process that has `block`.
+    pub fn connect_to(&self, srqs: &[Arc<Srq>], block: QpnBlock) -> bool {
+        let ids = BTreeSet::from_iter(srqs.iter().filter_map(|srq| srq.domain()));
+        let arena = |id| lock(&self.arenas).get(id)?.upgrade();
+        ids.iter()
+            .filter_map(arena)
+            .any(|arena| connects(&arena, block))
+    }
+
     /// Maps a domain's arena, unless that has been done.
     pub fn attach(&self, id: u64, file: Fd) -> Option<Arc<Arena>> {
         let mut arenas = lock(&self.arenas);
@@ -115,7 +133,7 @@ impl Domains {
         let targets = Vec::from_iter(lock(&self.targets).iter().filter_map(Weak::upgrade));
         for target in targets {
             if target.query().attributes.dest_qpn.block() == block {
-                (target.context.device.engine).soon(Arc::downgrade(&target) as _);
+                self.links.device.engine.soon(Arc::downgrade(&target) as _);
             }
         }
     }
@@ -131,40 +149,26 @@ impl Domains {
     }
 }
 
-/// A domain's arena, to lock its QPs in. It has no memory of its own.
-pub(super) fn host<'a>(device: &'a Device, arena: &'a Arena) -> ProcessView<'a> {
-    ProcessView::new(arena, &AddressSpace::Own, None, &device.identity)
-}
-
-impl Device {
-    /// Whether a domain in which this process has an SRQ is connected to the process that has `block`.
-    pub(super) fn xrc_connects(&self, block: QpnBlock) -> bool {
-        let ids = BTreeSet::from_iter(self.xrc_srqs.all().iter().filter_map(|srq| srq.domain()));
-        let arena = |id| lock(&self.domains.arenas).get(id)?.upgrade();
-        ids.iter()
-            .filter_map(arena)
-            .any(|arena| target::connects(&arena, block))
-    }
-}
-
 impl Xrcd {
     /// Opens the domain of `file`. Without a file it makes one that no other process can open.
-    pub fn open(
+    pub(crate) fn open(
+        domains: &Arc<Domains>,
         context: &Arc<Context>,
         file: Option<BorrowedFd<'_>>,
         opening: Opening,
     ) -> Result<Arc<Self>> {
         let domain = match file {
-            Some(file) => Domain::of_file(&context.device, file, opening)?,
+            Some(file) => Domain::of_file(domains, file, opening)?,
             None if opening == Opening::Existing => {
                 return Err(Error::Invalid("an XRC domain without a file needs O_CREAT"));
             }
             None => Domain::create(None)?,
         };
-        lock(&context.device.domains.arenas).insert(domain.id, Arc::downgrade(&domain.arena));
+        lock(&domains.arenas).insert(domain.id, Arc::downgrade(&domain.arena));
         Ok(Arc::new(Self {
             context: Arc::clone(context),
             life: Life::new("XRC domain", Vec::new()),
+            domains: Arc::clone(domains),
             domain,
         }))
     }
@@ -201,10 +205,11 @@ impl Domain {
         }))
     }
 
-    fn of_file(device: &Arc<Device>, file: BorrowedFd<'_>, opening: Opening) -> Result<Arc<Self>> {
+    fn of_file(domains: &Domains, file: BorrowedFd<'_>, opening: Opening) -> Result<Arc<Self>> {
+        let links = &domains.links;
         let keep = || Fd::duplicate_of(file).doing("use the XRC domain's file");
         let inode = rustix::fs::fstat(file).doing("use the XRC domain's file")?;
-        let name = device.fabric.name(format_args!(
+        let name = links.fabric.name(format_args!(
             "{}/xrc{VERSION}/{:x}/{:x}",
             socket::user(),
             inode.st_dev,
@@ -218,7 +223,7 @@ impl Domain {
                         "the file has an XRC domain, and O_EXCL was given",
                     ));
                 }
-                Ok(holder) => Self::ask(device, &holder, keep()?)?,
+                Ok(holder) => Self::ask(domains, &holder, keep()?)?,
                 Err(Errno::CONNREFUSED) if opening == Opening::Existing => {
                     return Err(Error::Os {
                         doing: "open an XRC domain that does not exist, without O_CREAT",
@@ -229,17 +234,18 @@ impl Domain {
                 Err(errno) => return Err(errno).doing("find the XRC domain"),
             };
             if let Some((domain, listener)) = found {
-                let watched = device
+                let watched = links
+                    .device
                     .engine
                     .watch(listener, Arc::downgrade(&domain) as _)?;
                 *lock(&domain.rendezvous) = Some(Rendezvous {
                     listener: watched,
                     user: socket::user(),
-                    device: Arc::downgrade(device),
+                    links: Arc::downgrade(links),
                     domain: Arc::downgrade(&domain),
                     alarm: Alarm::default(),
                 });
-                device.engine.soon(Arc::downgrade(&domain) as _);
+                links.device.engine.soon(Arc::downgrade(&domain) as _);
                 return Ok(domain);
             }
             backoff.sleep();
@@ -259,7 +265,7 @@ impl Domain {
 
     /// Gets the domain from one of its holders, unless they have all just gone.
     fn ask(
-        device: &Device,
+        domains: &Domains,
         holder: &Connection,
         file: Fd,
     ) -> Result<Option<(Arc<Self>, Listener)>> {
@@ -274,7 +280,7 @@ impl Domain {
             .into_inner()
             .ok()
             .and_then(|[arena, spool, claim, rendezvous]| {
-                let arena = device.domains.attach(id, arena)?;
+                let arena = domains.attach(id, arena)?;
                 Some((
                     Arc::new(Self {
                         id,
@@ -302,7 +308,7 @@ impl Task for Domain {
         rendezvous.take_if(|it| it.user != socket::user());
         let Some(Rendezvous {
             listener,
-            device,
+            links,
             domain,
             alarm,
             ..
@@ -320,9 +326,9 @@ impl Task for Domain {
         while let Some(accepted) = listener.accept().transpose() {
             let Ok(asker) = accepted else {
                 let again = Instant::now() + shm::ACCEPT_AGAIN;
-                device
+                links
                     .upgrade()
-                    .inspect(|device| alarm.set(&device.engine, again, domain.clone()));
+                    .inspect(|links| alarm.set(&links.device.engine, again, domain.clone()));
                 return;
             };
             let _ = asker.send(&self.id.to_ne_bytes(), &files);

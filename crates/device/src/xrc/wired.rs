@@ -5,21 +5,20 @@
 //! claims its packets and keeps a count going. The others take over when that count stands still.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use softverbs_model::{AddressVector, Gid, GlobalRoute, Psn, QpAttributes, QpType, Qpn};
+use softverbs_model::{Psn, QpAttributes, QpType, Qpn};
 use softverbs_os::arena::Arena;
 use softverbs_os::identity::ProcessTag;
-use softverbs_os::{lock, random};
+use softverbs_os::lock;
 
-use super::target::{TargetSlot, find, tell_openers};
+use crate::link::Links;
 use crate::link::udp::{Attachment, Owner};
-use crate::link::xrc_target::checkpoint::{Checkpoint, Turn};
+use crate::link::xrc_target::route::Seat;
 use crate::link::xrc_target::spool::Spool;
-use crate::process::Device;
+use crate::link::xrc_target::{TargetSlot, tell_openers};
 use crate::runtime::engine::{Alarm, Task};
 
 /// How often the openers of a shared target count, or look at the count.
@@ -27,132 +26,14 @@ const BEAT: Duration = Duration::from_millis(20);
 /// A server that has missed this many beats is taken for stopped.
 const MISSED: u8 = 3;
 
-/// What carries the packets of a target QP.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Carrier {
-    Udp,
-    LocalSocket,
-}
-
-#[derive(zerocopy::FromBytes)]
-#[repr(C)]
-pub(super) struct WireRoute {
-    /// Tells one connection from the next. It is 0 while there is none on the wire.
-    number: AtomicU64,
-    destination: [AtomicU64; 2],
-    details: AtomicU32,
-    flow_label: AtomicU32,
-    first_psn: AtomicU32,
-    /// A process, or 0.
-    server: AtomicU32,
-    beats: AtomicU32,
-    checkpoint: Checkpoint,
-}
-
-impl WireRoute {
-    /// Says whether that changes anything. The caller holds the domain's lock.
-    pub fn publish(&self, route: Option<(&QpAttributes, Carrier)>) -> bool {
-        let was_on_wire = self.number.swap(0, Release) != 0;
-        let Some((attributes, carrier)) = route else {
-            return was_on_wire;
-        };
-        let route = attributes.address.global.unwrap_or_default();
-        for (word, bytes) in self
-            .destination
-            .iter()
-            .zip(route.destination.0.as_chunks().0)
-        {
-            word.store(u64::from_ne_bytes(*bytes), Relaxed);
-        }
-        let details = [
-            route.source_index,
-            route.traffic_class,
-            attributes.address.service_level,
-            carrier as u8,
-        ];
-        self.details.store(u32::from_ne_bytes(details), Relaxed);
-        self.flow_label.store(route.flow_label, Relaxed);
-        self.first_psn.store(attributes.rq_psn.get(), Relaxed);
-        self.server.store(0, Relaxed);
-        self.number.store(random() | 1, Release);
-        true
-    }
-
-    pub fn is_published(&self) -> bool {
-        self.number.load(Acquire) != 0
-    }
-
-    fn is_local(&self) -> bool {
-        self.details.load(Relaxed).to_ne_bytes()[3] == Carrier::LocalSocket as u8
-    }
-
-    fn address(&self) -> AddressVector {
-        let [source_index, traffic_class, service_level, _] =
-            self.details.load(Relaxed).to_ne_bytes();
-        let halves = self
-            .destination
-            .each_ref()
-            .map(|word| word.load(Relaxed).to_ne_bytes());
-        let destination = Gid(zerocopy::transmute!(halves));
-        AddressVector {
-            global: Some(GlobalRoute {
-                destination,
-                source_index,
-                traffic_class,
-                flow_label: self.flow_label.load(Relaxed),
-                ..GlobalRoute::default()
-            }),
-            service_level,
-            ..AddressVector::default()
-        }
-    }
-
-    fn hand_over(&self, from: u32, to: u32) -> bool {
-        (self.server.compare_exchange(from, to, Relaxed, Relaxed)).is_ok()
-    }
-}
-
-/// One connection of a target QP, as one of its openers sees it.
-#[derive(Clone, Debug)]
-pub struct Seat {
-    pub arena: Arc<Arena>,
-    spool: Arc<Spool>,
-    qpn: Qpn,
-    route: u64,
-}
-
-impl Seat {
-    /// Gives nothing once the connection has ended.
-    fn target(&self) -> Option<&TargetSlot> {
-        find(&self.arena, self.qpn).filter(|target| target.route.number.load(Acquire) == self.route)
-    }
-
-    /// What waited in the socket of a process that has been relieved may be of any age.
-    pub fn is_server(&self, device: &Device) -> bool {
-        self.target()
-            .is_some_and(|target| target.route.server.load(Relaxed) == device.identity.tag().0)
-    }
-
-    /// Gives nothing while the last server is still in the middle of its turn.
-    pub fn take_turn(&self, device: &Device) -> Option<Turn<'_>> {
-        let checkpoint = &self.target()?.route.checkpoint;
-        checkpoint.take(&device.identity, &self.spool, self.qpn, self.route)
-    }
-
-    pub fn expected(&self) -> Option<Psn> {
-        let route = &self.target()?.route;
-        let first = Psn::new(route.first_psn.load(Relaxed));
-        Some(route.checkpoint.expected(self.route).unwrap_or(first))
-    }
-}
-
 /// The target QPs on the wire that this process has open.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Duties(Mutex<State>);
 
 #[derive(Debug, Default)]
 struct State {
-    device: Weak<Device>,
+    this: Weak<Duties>,
+    links: Weak<Links>,
     duties: HashMap<Qpn, Duty>,
     alarm: Alarm,
     next_beat: Option<Instant>,
@@ -168,10 +49,19 @@ struct Duty {
 }
 
 impl Duties {
+    pub fn new() -> Arc<Self> {
+        Arc::new_cyclic(|this| {
+            Self(Mutex::new(State {
+                this: this.clone(),
+                ..State::default()
+            }))
+        })
+    }
+
     /// Joins or leaves the wire, as the route of `target` says.
     pub fn follow(
-        self: &Arc<Self>,
-        device: &Device,
+        &self,
+        links: &Links,
         (arena, spool): (&Arc<Arena>, &Arc<Spool>),
         target: &TargetSlot,
     ) {
@@ -185,27 +75,27 @@ impl Duties {
                 qpn,
                 route,
             };
-            let duty = Duty::new(device, seat, target);
+            let duty = Duty::new(links, seat, target);
             state.duties.extend(duty.map(|duty| (qpn, duty)));
         }
-        state.device = device.this.clone();
-        state.attend(device, Arc::downgrade(self));
+        state.links = links.this.clone();
+        state.attend(links);
     }
 
-    pub fn leave(&self, device: &Device, qpn: Qpn) {
+    pub fn leave(&self, links: &Links, qpn: Qpn) {
         let Some(Duty { seat, .. }) = lock(&self.0).duties.remove(&qpn) else {
             return;
         };
         if let Some(target) = seat.target()
-            && target.route.hand_over(device.identity.tag().0, 0)
+            && target.route.hand_over(links.device.identity.tag().0, 0)
         {
-            tell_openers(device, target, 0);
+            tell_openers(links, target, 0);
         }
     }
 }
 
 impl Duty {
-    fn new(device: &Device, seat: Seat, target: &TargetSlot) -> Option<Self> {
+    fn new(links: &Links, seat: Seat, target: &TargetSlot) -> Option<Self> {
         if seat.route == 0 {
             return None;
         }
@@ -216,14 +106,12 @@ impl Duty {
         };
         let (address, sender) = (&attributes.address, attributes.dest_qpn);
         let path = match target.route.is_local() {
-            true => device
-                .local_path(sender, address.global?.destination)
-                .ok()?,
-            false => device.choose_link(address, sender).ok()??,
+            true => links.local_path(sender, address.global?.destination).ok()?,
+            false => links.choose_link(address, sender).ok()??,
         };
         let (owner, qp_type) = (Owner::Domain(seat.clone()), QpType::XrcReceive);
         Some(Self {
-            attachment: Attachment::new(device, owner, seat.qpn, qp_type, &attributes, path),
+            attachment: Attachment::new(links, owner, seat.qpn, qp_type, &attributes, path),
             seat,
             has_claim: false,
             seen: Default::default(),
@@ -233,12 +121,12 @@ impl Duty {
 
 impl State {
     /// Keeps the count going for the targets that we serve, and takes over those that nobody does.
-    fn attend(&mut self, device: &Device, task: Weak<Duties>) {
-        let (me, now) = (device.identity.tag(), Instant::now());
+    fn attend(&mut self, links: &Links) {
+        let (me, now) = (links.device.identity.tag(), Instant::now());
         let is_beat = self.next_beat.take_if(|time| *time <= now).is_some();
         let mut living = HashMap::from([(ProcessTag(0).0, false)]);
         let mut lives = |holder: ProcessTag| {
-            *(living.entry(holder.0)).or_insert_with(|| !device.identity.is_dead(holder))
+            *(living.entry(holder.0)).or_insert_with(|| !links.device.identity.is_dead(holder))
         };
         let (mut lost, mut won, mut is_any_shared) = (Vec::new(), Vec::new(), false);
         for duty in self.duties.values_mut() {
@@ -264,10 +152,11 @@ impl State {
             }
         }
         Attachment::release(&lost);
-        Attachment::claim(device, &won);
+        Attachment::claim(links, &won);
         if is_any_shared {
             let next = *self.next_beat.get_or_insert(now + BEAT);
-            self.alarm.set(&device.engine, next, task);
+            self.alarm
+                .set(&links.device.engine, next, self.this.clone());
         }
     }
 }
@@ -276,8 +165,8 @@ impl Task for Duties {
     fn run(&self) {
         let state = &mut *lock(&self.0);
         state.alarm.rang();
-        if let Some(device) = state.device.upgrade() {
-            state.attend(&device, Arc::downgrade(&device.domains.duties));
+        if let Some(links) = state.links.upgrade() {
+            state.attend(&links);
         }
     }
 }

@@ -12,7 +12,8 @@ use super::timer::{Expiry, Timer};
 use super::window::Window;
 use super::{Sequence, byte_range, first_sequence, psn_of, sequence_of};
 use crate::packet::{Nak, Packet, PacketHeader, PacketOp, Syndrome};
-use softverbs_model::{Psn, timers};
+use softverbs_model::Psn;
+use softverbs_model::retry::{Retries, RetryPolicy};
 
 /// A long message asks for an acknowledgement this often, so that the window keeps moving.
 const ACK_PERIOD: u64 = 16;
@@ -65,11 +66,7 @@ pub enum RequesterError<E> {
 pub struct RequesterConfig {
     pub first_psn: Psn,
     pub mtu: u32,
-    /// `None` waits for ever.
-    pub timeout: Option<Duration>,
-    pub retries: u8,
-    /// `None` retries for ever.
-    pub rnr_retries: Option<u8>,
+    pub retry: RetryPolicy,
     pub max_rd_atomic: u8,
 }
 
@@ -90,9 +87,7 @@ pub struct Requester {
     timer: Timer,
     /// When to go on with a packet that the queue did not admit.
     paused_until: Option<Instant>,
-    /// Timeouts and RNR NAKs since the last progress.
-    timeouts: u8,
-    rnr_naks: u8,
+    retries: Retries,
     retransmitted: u64,
 }
 
@@ -136,10 +131,9 @@ impl Requester {
             },
             window: Window::new(),
             slowed_from: first,
-            timer: Timer::new(config.timeout),
+            timer: Timer::new(config.retry.timeout),
             paused_until: None,
-            timeouts: 0,
-            rnr_naks: 0,
+            retries: Retries::default(),
             retransmitted: 0,
         }
     }
@@ -157,7 +151,7 @@ impl Requester {
 
     /// Whether the oldest request has had an RNR NAK.
     pub fn is_starved(&self) -> bool {
-        self.rnr_naks > 0
+        self.retries.has_had_rnr_nak()
     }
 
     /// Whether there has been progress since the last loss or RNR NAK.
@@ -187,7 +181,7 @@ impl Requester {
         let positive = matches!(packet.header.operation,
             PacketOp::Ack(aeth) if matches!(aeth.syndrome, Syndrome::Ack { .. }));
         if positive && sequence + 1 == self.unacknowledged {
-            self.timeouts = 0;
+            self.retries.clear_timeouts();
             return self.timer.extend(now);
         }
         if self.mode == Mode::Failed || !(self.unacknowledged..self.unsent).contains(&sequence) {
@@ -229,9 +223,7 @@ impl Requester {
                 match self.timer.expire(now) {
                     None => return Ok(()),
                     Some(Expiry::Probe) => {}
-                    Some(Expiry::Timeout) if self.timeouts < self.config.retries => {
-                        self.timeouts += 1;
-                    }
+                    Some(Expiry::Timeout) if self.retries.count_timeout(&self.config.retry) => {}
                     Some(Expiry::Timeout) => return Err(RequesterError::RetriesExceeded),
                 }
                 self.recover();
@@ -403,18 +395,10 @@ impl Requester {
             Syndrome::Fatal(nak) => return Err(RequesterError::Remote(nak)),
             Syndrome::OutOfSequence => self.recover(),
             Syndrome::ReceiverNotReady { timer } if !matches!(self.mode, Mode::Waiting(_)) => {
-                if self.config.rnr_retries == Some(self.rnr_naks) {
-                    return Err(RequesterError::RnrRetriesExceeded);
-                }
-                self.rnr_naks = self.rnr_naks.saturating_add(1);
-                self.timeouts = 0;
+                let delay = (self.retries.count_rnr_nak(&self.config.retry, timer))
+                    .ok_or(RequesterError::RnrRetriesExceeded)?;
                 self.timer.answered(now);
                 self.rewind();
-                let mut delay = timers::rnr_delay(timer);
-                if self.config.rnr_retries.is_none() {
-                    // An endless wait on a short timer must not keep a core busy.
-                    delay = delay.max(timers::rnr_delay(1) * u32::from(self.rnr_naks));
-                }
                 self.mode = Mode::Waiting(now + delay);
             }
             Syndrome::ReceiverNotReady { .. } | Syndrome::Ack { .. } => {}
@@ -424,7 +408,7 @@ impl Requester {
 
     fn progressed(&mut self, now: Instant, from: Sequence) {
         self.window.grow(self.unacknowledged - from);
-        (self.timeouts, self.rnr_naks) = (0, 0);
+        self.retries = Retries::default();
         self.mode = Mode::Sending;
         self.timer.answered(now);
     }

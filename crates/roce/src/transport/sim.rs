@@ -9,6 +9,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::packet::{AtomicEth, Feth, Nak, Packet, PacketHeader, Reth, TransportService};
+use softverbs_model::retry::RetryPolicy;
 use softverbs_model::{Atomic, ImmOrInv, Key, Qpn};
 
 /// Far below any real MTU, so that short messages have many packets.
@@ -255,9 +256,11 @@ pub fn config() -> RequesterConfig {
     RequesterConfig {
         first_psn: FIRST_PSN,
         mtu: MTU,
-        timeout: Some(Duration::from_millis(67)),
-        retries: 7,
-        rnr_retries: None,
+        retry: RetryPolicy {
+            timeout: Some(Duration::from_millis(67)),
+            retries: 7,
+            rnr_retries: None,
+        },
         max_rd_atomic: 4,
     }
 }

@@ -7,6 +7,7 @@ use super::*;
 use crate::packet::{
     AtomicEth, Feth, Nak, Packet, PacketHeader, PacketOp, Reth, Syndrome, TransportService,
 };
+use softverbs_model::retry::RetryPolicy;
 use softverbs_model::{Access, Atomic, ImmOrInv, Key, Qpn};
 
 fn rc() -> Sim {
@@ -112,7 +113,10 @@ fn reliable_services_do_everything_once_and_in_order() {
         let service = [TransportService::Rc, TransportService::Xrc { srq: 0 }][rng.usize(..2)];
         let config = RequesterConfig {
             max_rd_atomic: rng.u8(1..=16),
-            timeout: None,
+            retry: RetryPolicy {
+                timeout: None,
+                ..config().retry
+            },
             ..config()
         };
         let mut sim = Sim::new(service, config, seed);
@@ -147,7 +151,10 @@ fn a_responder_that_takes_over_does_nothing_twice() {
     for seed in 0..300 {
         let rng = &mut Rng::with_seed(seed);
         let config = RequesterConfig {
-            timeout: None,
+            retry: RetryPolicy {
+                timeout: None,
+                ..config().retry
+            },
             ..config()
         };
         let mut sim = Sim::new(TransportService::Xrc { srq: 0 }, config, seed);
@@ -332,14 +339,17 @@ fn silence_fails_the_head_after_its_timeouts_whatever_the_probes() {
         sim.client.completions,
         [Err(RequesterError::RetriesExceeded)]
     );
-    assert_eq!(sim.elapsed(), 8 * config().timeout.unwrap());
+    assert_eq!(sim.elapsed(), 8 * config().retry.timeout.unwrap());
 }
 
 #[test]
 fn a_busy_responder_uses_up_no_retry() {
     let config = RequesterConfig {
-        retries: 0,
-        rnr_retries: Some(0),
+        retry: RetryPolicy {
+            retries: 0,
+            rnr_retries: Some(0),
+            ..config().retry
+        },
         ..config()
     };
     for calm_steps in 0..3 {
@@ -379,7 +389,10 @@ fn a_wrong_first_psn_exceeds_the_retries() {
 #[test]
 fn rnr_retries_wait_for_the_responders_timer_and_run_out() {
     let config = RequesterConfig {
-        rnr_retries: Some(2),
+        retry: RetryPolicy {
+            rnr_retries: Some(2),
+            ..config().retry
+        },
         ..config()
     };
     let mut sim = Sim::new(TransportService::Rc, config, 0);

@@ -7,14 +7,26 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::table::{self, CObject, DestroyOrder, VerbsObject};
 use softverbs_abi::*;
-use softverbs_device::Context;
+use softverbs_device::{Context, Driver, Session};
 use softverbs_model::Result;
 use softverbs_model::trace::{Handle, ObjectKind};
 
 pub struct ContextObject {
+    pub session: Session,
     pub context: Arc<Context>,
     /// The address of its `ibv_context`, under which its objects are registered.
     pub address: AtomicUsize,
+}
+
+impl ContextObject {
+    pub fn open(driver: &Driver, address: usize) -> Result<Self> {
+        let session = driver.open()?;
+        Ok(Self {
+            context: Arc::clone(&session.context),
+            session,
+            address: address.into(),
+        })
+    }
 }
 
 impl VerbsObject for ContextObject {
@@ -29,7 +41,7 @@ impl VerbsObject for ContextObject {
     }
 
     fn destroy(&self) -> Result<()> {
-        self.context
+        self.session
             .close(|| table::destroy_all_of(self.address.load(Relaxed)));
         Ok(())
     }

@@ -35,6 +35,7 @@ impl SysfsTree {
             .push(("sys/bus/pci/devices".into(), SysfsNode::Directory));
         for device in devices {
             tree.device(&device.adapter);
+            tree.port(&device.adapter, device.driver.faults.is_port_down());
         }
         tree
     }
@@ -74,7 +75,6 @@ impl SysfsTree {
         self.line(device, "node_guid", &guid);
         self.line(device, "sys_image_guid", &guid);
         self.line(device, "uevent", format!("NAME={name}"));
-        self.port(adapter);
 
         // As in `ibv_device.dev_name`.
         let node = &format!("uverbs{}", adapter.place);
@@ -102,9 +102,9 @@ impl SysfsTree {
         tree
     }
 
-    fn port(&mut self, adapter: &Adapter) {
+    fn port(&mut self, adapter: &Adapter, is_down: bool) {
         let (directory, port) = (&port_directory(adapter), &adapter.port);
-        let attributes = port_attributes(adapter);
+        let attributes = port_attributes(adapter, is_down);
         let link_layer = match port.link_layer {
             LinkLayer::Ethernet => "Ethernet",
             LinkLayer::InfiniBand => "InfiniBand",

@@ -10,7 +10,7 @@ use crate::soft::objects::table::{self, CObject, find, find_optional};
 use crate::support::arguments::unsigned;
 use crate::support::convention::{OrErrno, OrNegative, OrNull};
 use softverbs_abi::*;
-use softverbs_device::{Channel, Cq, CqOptions};
+use softverbs_device::{Channel, CqOptions};
 use softverbs_model::injection::FaultableCall;
 use softverbs_model::{Error, Result};
 
@@ -20,13 +20,10 @@ pub(crate) fn create(base: ibv_cq_ex, options: CqOptions<'_>) -> Result<Arc<CObj
         find_or_reopen(base.context)?,
         find_optional::<Arc<Channel>>(base.channel)?,
     );
-    let cq = Cq::new(
-        &opened.context,
-        CqOptions {
-            channel: channel.as_deref().map(|channel| &channel.inner),
-            ..options
-        },
-    )?;
+    let cq = opened.session.create_cq(CqOptions {
+        channel: channel.as_deref().map(|channel| &channel.inner),
+        ..options
+    })?;
     let queue = CqObject {
         cq,
         lid: opened.context.device.adapter.port.lid(),

@@ -1,7 +1,7 @@
 //! Listing, opening and closing the device.
 
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicUsize;
+
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{cq, cq_ex, dm, domain, fork, mr, mw, post, post_after_fork, qp, query, srq};
@@ -98,11 +98,8 @@ exported!(
     }
 
     fn ibv_open_device(device: *mut ibv_device) -> OrNull<*mut ibv_context> {
-        let opened = ContextObject {
-            // SAFETY: the program gives a device of ours.
-            context: unsafe { VerbsDevice::from_c(device) }?.adapter.open()?,
-            address: AtomicUsize::new(0),
-        };
+        // SAFETY: the program gives a device of ours.
+        let opened = ContextObject::open(&unsafe { VerbsDevice::from_c(device) }?.driver, 0)?;
         fork::watch(&opened.context);
         let opened = table::insert(null_mut(), opened, |opened, _| {
             make_verbs_context(device, &opened.context)

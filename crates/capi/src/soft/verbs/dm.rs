@@ -31,7 +31,9 @@ ops_functions!(
         // SAFETY: the program gave the structure.
         let attr = unsafe { argument(attr, "attr") }?;
         check_mask(attr.comp_mask, 0u32, "this comp_mask")?;
-        let memory = DeviceMemory::new(&find_or_reopen(context)?.context, attr.length)?;
+        let memory = find_or_reopen(context)?
+            .session
+            .alloc_device_memory(attr.length)?;
         let describe = |_: &_, handle| ibv_dm {
             context,
             memcpy_to_dm: Some(ibv_memcpy_to_dm),

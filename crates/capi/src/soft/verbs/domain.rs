@@ -23,7 +23,7 @@ exported!(
     fn ibv_alloc_pd(context: *mut ibv_context) -> OrNull<*mut ibv_pd> {
         Ok(register(
             context,
-            Pd::new(&find_or_reopen(context)?.context)?,
+            find_or_reopen(context)?.session.alloc_pd()?,
         ))
     }
 
@@ -99,7 +99,7 @@ ops_functions!(
         };
         let opened = find_or_reopen(context)?;
         require!(opened.context.device.profile().features.xrc, "XRC")?;
-        let xrcd = Xrcd::open(&opened.context, file, opening)?;
+        let xrcd = opened.session.open_xrcd(file, opening)?;
         Ok(table::insert(context, xrcd, |_, _| ibv_xrcd { context }).public())
     }
 

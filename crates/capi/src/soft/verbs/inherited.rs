@@ -2,7 +2,6 @@
 
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use super::fork;
 use crate::soft::devices::{VerbsDevice, successor};
@@ -27,10 +26,7 @@ pub fn find_or_reopen(context: *mut ibv_context) -> Result<Arc<CObject<ContextOb
     }
     let verbs_device = device_of_inherited(context)?;
 
-    let opened = ContextObject {
-        context: verbs_device.adapter.open()?,
-        address: AtomicUsize::new(context.addr()),
-    };
+    let opened = ContextObject::open(&verbs_device.driver, context.addr())?;
     fork::watch(&opened.context);
     // The program goes on using the inherited structure, and never sees the new one.
     let opened = table::insert(null_mut(), opened, |_, _| Zero::ZERO);
@@ -39,7 +35,7 @@ pub fn find_or_reopen(context: *mut ibv_context) -> Result<Arc<CObject<ContextOb
         // SAFETY: it is this process's copy of a context, whose descriptors the fork closed.
         unsafe { ((*context).cmd_fd, (*context).async_fd) = (fd, fd) };
     } else {
-        opened.context.close(|| {});
+        opened.session.close(|| {});
     }
     find_context(context)
 }

@@ -64,7 +64,7 @@ ops_functions!(
                     || !(*qp).recv_cq.is_null() && is_stale_queue::<CqObject>((*qp).recv_cq))
             {
                 trace::emit(|| TraceEvent::PostedStale(Handle::of(qp)));
-                pair.fail_fatally("a fork has left the adapter on a stale copy of its CQ");
+                pair.fail("a fork has left the adapter on a stale copy of its CQ");
             }
         }
         Ok(())

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use super::{post_after_fork, send_ops};
 use crate::soft::entry::{exported, ops_functions};
 use crate::soft::objects::batch::WrBatchCell;
-use crate::soft::objects::context::check_same_context;
+use crate::soft::objects::context::{check_same_context, find_context};
 use crate::soft::objects::memory::{find_pd, find_xrcd};
 use crate::soft::objects::queues::{CqObject, QpKind, QpObject};
 use crate::soft::objects::table::{self, find, find_optional, from_pointer};
 use crate::support::arguments::{argument, check_mask};
 use crate::support::convention::{OrErrno, OrNull};
 use softverbs_abi::*;
-use softverbs_device::{Qp, QpOptions, Srq, Target};
+use softverbs_device::{QpOptions, Srq, Target};
 use softverbs_model::profile::{WidestOperation, require};
 use softverbs_model::{Capacities, Error, Gid, QpType, Qpn, Result};
 
@@ -110,7 +110,7 @@ fn create(
         signals_all: init.sq_sig_all != 0,
         blocks_own_multicast: flags != 0,
     };
-    let qp = Qp::new(&found, options)?;
+    let qp = find_context(context)?.session.create_qp(&found, options)?;
     init.cap = capacities_to_c(&qp.capacities);
     let base = ibv_qp {
         context,

@@ -12,16 +12,28 @@ use crate::support::arguments::{argument, c_string, store_result, store_result_s
 use crate::support::convention::{OrErrno, OrMinusOne, OrNegative};
 use softverbs_abi::*;
 use softverbs_device::Adapter;
+use softverbs_device::fault::Injector;
 use softverbs_model::profile::require;
 use softverbs_model::{Error, GidType, LinkLayer, Port, Profile, Result};
 use softverbs_os::clock;
 
-fn adapter(context: *const ibv_context) -> Result<Arc<Adapter>> {
+/// The faults of a context's adapter. An inherited context can still be queried.
+fn injector(context: *const ibv_context) -> Result<Arc<Injector>> {
     match find_context(context) {
-        Ok(opened) => Ok(Arc::clone(&opened.context.device.adapter)),
-        Err(Error::Inherited) => Ok(Arc::clone(&device_of_inherited(context)?.adapter)),
+        Ok(opened) => Ok(Arc::clone(&opened.context.device.faults)),
+        Err(Error::Inherited) => Ok(Arc::clone(&device_of_inherited(context)?.driver.faults)),
         Err(error) => Err(error),
     }
+}
+
+fn adapter(context: *const ibv_context) -> Result<Arc<Adapter>> {
+    Ok(Arc::clone(&injector(context)?.adapter))
+}
+
+fn attributes_of_port(context: *const ibv_context, port: impl Into<u32>) -> Result<ibv_port_attr> {
+    Port::check_number(port.into())?;
+    let faults = injector(context)?;
+    Ok(port_attributes(&faults.adapter, faults.is_port_down()))
 }
 
 fn adapter_of_port(context: *const ibv_context, port: impl Into<u32>) -> Result<Arc<Adapter>> {
@@ -125,11 +137,11 @@ fn extended_attributes(adapter: &Adapter) -> ibv_device_attr_ex {
     }
 }
 
-pub(crate) fn port_attributes(adapter: &Adapter) -> ibv_port_attr {
+pub(crate) fn port_attributes(adapter: &Adapter, is_down: bool) -> ibv_port_attr {
     let (port, link) = (&adapter.port, &adapter.profile().port);
     const POLLING: u8 = 2;
     const LINK_UP: u8 = 5;
-    let (state, phys_state) = match adapter.is_port_down() {
+    let (state, phys_state) = match is_down {
         true => (IBV_PORT_DOWN, POLLING),
         false => (IBV_PORT_ACTIVE, LINK_UP),
     };
@@ -208,7 +220,7 @@ exported!(
 
     /// Programs that call this and not the slot have the structure as it was before `flags`.
     fn ibv_query_port(context: *mut ibv_context, port: u8, attr: *mut ibv_port_attr) -> OrErrno {
-        let attributes = port_attributes(&*adapter_of_port(context, port)?);
+        let attributes = attributes_of_port(context, port)?;
         // SAFETY: the program gave room for the result.
         unsafe {
             store_result_sized(
@@ -324,14 +336,7 @@ ops_functions!(
         size: usize,
     ) -> OrErrno {
         // SAFETY: the program gave room for the result.
-        unsafe {
-            store_result_sized(
-                attr,
-                size,
-                "port_attr",
-                port_attributes(&*adapter_of_port(context, port)?),
-            )
-        }
+        unsafe { store_result_sized(attr, size, "port_attr", attributes_of_port(context, port)?) }
     }
 
     fn ibv_query_device_ex(

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use crate::soft::entry::{exported, ops_functions};
-use crate::soft::objects::context::check_same_context;
+use crate::soft::objects::context::{check_same_context, find_context};
 use crate::soft::objects::memory::find_pd;
 use crate::soft::objects::queues::CqObject;
 use crate::soft::objects::table::{self, find};
 use crate::support::arguments::{argument, check_mask, store_result};
 use crate::support::convention::{OrErrno, OrNull};
 use softverbs_abi::*;
-use softverbs_device::{Pd, Srq, SrqSize, Xrcd};
+use softverbs_device::{Pd, Session, Srq, SrqSize, Xrcd};
 use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{Error, Result};
 use softverbs_os::trace;
@@ -21,11 +21,12 @@ unsafe fn create(
     pd: *mut ibv_pd,
     srq_context: *mut c_void,
     attr: *mut ibv_srq_attr,
-    make: impl FnOnce(&Pd, SrqSize) -> Result<Arc<Srq>>,
+    make: impl FnOnce(&Session, &Pd, SrqSize) -> Result<Arc<Srq>>,
 ) -> Result<*mut ibv_srq> {
     // SAFETY: the caller's promise.
     let (attr, (found, context)) = (unsafe { &mut *attr }, find_pd(pd)?);
     let srq = make(
+        &find_context(context)?.session,
         &found,
         SrqSize {
             depth: attr.max_wr,
@@ -55,7 +56,7 @@ exported!(
                 pd,
                 argument(init, "srq_init_attr")?.srq_context,
                 &raw mut (*init).attr,
-                Srq::new,
+                Session::create_srq,
             )
         }
     }
@@ -127,9 +128,9 @@ ops_functions!(
             0 => IBV_SRQT_BASIC,
             _ => srq_type,
         };
-        let make = |pd: &Pd, size| match srq_type {
-            IBV_SRQT_BASIC => Srq::new(pd, size),
-            IBV_SRQT_XRC if comp_mask == xrc => Srq::new_xrc(
+        let make = |session: &Session, pd: &Pd, size| match srq_type {
+            IBV_SRQT_BASIC => session.create_srq(pd, size),
+            IBV_SRQT_XRC if comp_mask == xrc => session.create_xrc_srq(
                 pd,
                 size,
                 &find::<Arc<Xrcd>>(xrcd)?.inner,

@@ -3,10 +3,11 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
-use super::Completions;
-use crate::arena::{ProcessView, pack, unpack};
-use crate::link::shm::Attend;
 use softverbs_os::event_socket;
+
+use super::Completions;
+use crate::arena::owner::Doorbell;
+use crate::arena::{ProcessView, pack, unpack};
 
 /// What makes an armed CQ fire. The greater includes the lesser.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +92,7 @@ impl Completions {
             self.raise(host, bell, least);
         } else if found.0 & Arming::UNSENT != 0 {
             // The owner sleeps until that token comes, and its sender may be stopped.
-            host.ring(Attend::Stalled);
+            host.ring(Doorbell::Stalled);
             self.mark_sent(found);
         }
     }
@@ -116,7 +117,7 @@ impl Completions {
         };
         let Some((slot, permit)) = revocable else {
             if disarm().is_some() && !event_socket::notify(socket, bell, index) {
-                host.ring(Attend::CqEvent(index));
+                host.ring(Doorbell::CqEvent(index));
             }
             return;
         };
@@ -128,8 +129,8 @@ impl Completions {
         match (slot.is_ringing.swap(0, SeqCst), is_sent) {
             (_, true) => {}
             // The owner has counted the tokens, but perhaps before this event.
-            (0, false) => host.ring(Attend::Recount(index)),
-            (_, false) => host.ring(Attend::CqEvent(index)),
+            (0, false) => host.ring(Doorbell::Recount(index)),
+            (_, false) => host.ring(Doorbell::CqEvent(index)),
         }
         self.mark_sent(fired);
     }

@@ -13,15 +13,16 @@ mod cqe;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, fence};
 
-use zerocopy::FromBytes;
-
-pub use self::arming::Arm;
-pub use self::cqe::{Entry, PendingCqe};
-use super::{ProcessView, pack, unpack};
-use crate::link::shm::Attend;
 use softverbs_model::{Completion, CompletionError, DeliveryError};
 use softverbs_os::arena::{CachePadded, LineIndex};
 use softverbs_os::clock;
+use zerocopy::FromBytes;
+
+use super::owner::Doorbell;
+use super::{ProcessView, pack, unpack};
+
+pub use self::arming::Arm;
+pub use self::cqe::{Entry, PendingCqe};
 
 /// Each lost race for the producer's word is another responder's success. So many mean damage.
 const ATTEMPTS: usize = 1 << 16;
@@ -225,7 +226,7 @@ impl Completions {
             return CompletionError::CqOverrun.into();
         }
         // The owner makes room, by dropping the oldest.
-        host.ring(Attend::Cq(self.setup.index.load(Relaxed)));
+        host.ring(Doorbell::Cq(self.setup.index.load(Relaxed)));
         DeliveryError::Busy
     }
 
@@ -287,7 +288,7 @@ impl Completions {
     #[cold]
     pub fn overrun(&self, host: &ProcessView<'_>) {
         if self.setup.has_overrun.swap(1, Release) == 0 {
-            host.ring(Attend::Cq(self.setup.index.load(Relaxed)));
+            host.ring(Doorbell::Cq(self.setup.index.load(Relaxed)));
         }
     }
 }

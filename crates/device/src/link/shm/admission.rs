@@ -15,7 +15,7 @@ use softverbs_os::{Doing, lock, log};
 
 use super::message::{Hello, MAX_LEN};
 use super::{ACCEPT_AGAIN, Fabric, Message, Peer, State};
-use crate::process::Device;
+use crate::link::Links;
 use crate::runtime::engine::{Task, Watched};
 
 /// How many connections of other users are turned away before the engine does other work.
@@ -31,33 +31,33 @@ fn most_foreign_connections() -> usize {
 impl Fabric {
     /// Accepts connections and reads their first messages, and nothing after those. Any thread may do it.
     pub(super) fn run_admission(self: &Arc<Self>) {
-        let Some(device) = self.device.upgrade() else {
+        let Some(links) = self.links.upgrade() else {
             return;
         };
         let state = &mut *lock(&self.state);
-        if !self.accept_all(&device, state) {
+        if !self.accept_all(&links, state) {
             let again = Instant::now() + ACCEPT_AGAIN;
-            (state.alarm).set(&device.engine, again, Arc::downgrade(self) as _);
+            (state.alarm).set(&links.device.engine, again, Arc::downgrade(self) as _);
         }
         for stranger in std::mem::take(&mut state.strangers) {
             let first = (stranger.receive(&mut [0; MAX_LEN]))
                 .map(|(bytes, files)| (Message::decode(bytes), files));
             match first {
                 Ok((Some(Message::Hello(hello)), files)) if hello.fabric == self.id => {
-                    state.take_offer(&device, stranger, hello, files);
+                    state.take_offer(&links, stranger, hello, files);
                 }
                 Ok((Some(Message::Unshared { fabric, block }), _)) if fabric == self.id => {
-                    state.add_caller(&device, stranger, QpnBlock(block));
+                    state.add_caller(&links, stranger, QpnBlock(block));
                 }
                 Ok((Some(Message::Packets { fabric }), _)) if fabric == self.id => {
                     state.packet_calls.push(Arc::clone(&stranger));
-                    device.engine.soon(Arc::downgrade(self) as _);
+                    links.device.engine.soon(Arc::downgrade(self) as _);
                 }
                 // Another version learns of that from the number in front of the answer.
                 Ok(_) => drop(stranger.send(&Message::OtherFabric.encode(), &[])),
                 Err(Errno::AGAIN) => state.strangers.push(stranger),
                 Err(Errno::PIPE) => {}
-                Err(errno) => device.log().warn(
+                Err(errno) => links.device.log().warn(
                     log::kind("greet"),
                     format_args!("cannot greet a peer: {errno}"),
                 ),
@@ -66,12 +66,12 @@ impl Fabric {
     }
 
     /// Says whether the listener's backlog is now empty.
-    fn accept_all(self: &Arc<Self>, device: &Device, state: &mut State) -> bool {
+    fn accept_all(self: &Arc<Self>, links: &Links, state: &mut State) -> bool {
         let Some((listener, sharing)) = &state.listening else {
             return true;
         };
         let warn = |error: softverbs_model::Error| {
-            device.log().warn(log::kind(error.dedup_key()), error);
+            links.device.log().warn(log::kind(error.dedup_key()), error);
             false
         };
         let mut refusals = 0;
@@ -83,16 +83,19 @@ impl Fabric {
             };
             let waiting = state.strangers.len() + state.packet_calls.len();
             if !sharing.is_own_user(connection.credentials())
-                && waiting + state.callers.len() + device.packet_connections()
+                && waiting + state.callers.len() + links.packet_connections()
                     >= most_foreign_connections()
             {
                 let text = "a process of another user is turned away: such peers may take only a \
                             quarter of the descriptors that `ulimit -n` allows";
-                device.log().warn(log::kind("foreign connections"), text);
+                links
+                    .device
+                    .log()
+                    .warn(log::kind("foreign connections"), text);
                 refusals += 1;
                 continue;
             }
-            match (device.engine).watch(Arc::new(connection), Arc::downgrade(self) as _) {
+            match (links.device.engine).watch(Arc::new(connection), Arc::downgrade(self) as _) {
                 Ok(watched) => state.strangers.push(watched),
                 Err(error) => return warn(error),
             }
@@ -105,7 +108,7 @@ impl State {
     /// Takes a call that has brought the caller's arena.
     fn take_offer(
         &mut self,
-        device: &Device,
+        links: &Links,
         connection: Watched<Arc<Connection>>,
         hello: Hello,
         files: Files,
@@ -119,34 +122,29 @@ impl State {
         match known {
             // The two calls have crossed, and we stand by our own offer.
             Some(peer) if is_own_user && !peer.is_unshared() => {
-                peer.answer(device, connection, hello, files);
+                peer.answer(links, connection, hello, files);
             }
             None if sharing.accepts(caller) => {
-                let peer = Peer::new(device.this.clone(), block);
+                let peer = Peer::new(links.this.clone(), block);
                 let replaced = self.peers.insert(block, Arc::clone(&peer));
                 self.departing.extend(replaced);
-                peer.answer(device, connection, hello, files);
+                peer.answer(links, connection, hello, files);
             }
             _ => {
-                self.add_caller(device, connection, block);
+                self.add_caller(links, connection, block);
                 // A caller that changes back to our user must not get an offer after this refusal.
-                if is_own_user && block != device.block() && self.known(block).is_none() {
-                    self.call(device, block, |_, _| false);
+                if is_own_user && block != links.device.block() && self.known(block).is_none() {
+                    self.call(links, block, |_, _| false);
                 }
             }
         }
     }
 
     /// Takes a call on which no descriptors will pass. The caller says that it has `block`.
-    fn add_caller(
-        &mut self,
-        device: &Device,
-        connection: Watched<Arc<Connection>>,
-        block: QpnBlock,
-    ) {
-        if block != device.block() && (1..=QpnBlock::COUNT).contains(&block.0) {
-            let caller = Peer::new(device.this.clone(), block);
-            caller.answer_unshared(device, connection);
+    fn add_caller(&mut self, links: &Links, connection: Watched<Arc<Connection>>, block: QpnBlock) {
+        if block != links.device.block() && (1..=QpnBlock::COUNT).contains(&block.0) {
+            let caller = Peer::new(links.this.clone(), block);
+            caller.answer_unshared(links, connection);
             self.callers.push(caller);
         }
     }
@@ -155,14 +153,14 @@ impl State {
 /// Runs when the listener or a new connection has input, and after a `setuid`.
 impl Task for Fabric {
     fn run(&self) {
-        let Some(device) = self.device.upgrade() else {
+        let Some(links) = self.links.upgrade() else {
             return;
         };
         let mut state = lock(&self.state);
         state.alarm.rang();
         state.sharing();
         drop(state);
-        device.fabric.run_admission();
+        links.fabric.run_admission();
 
         let mut state = lock(&self.state);
         let calls = std::mem::take(&mut state.packet_calls);
@@ -174,6 +172,6 @@ impl Task for Fabric {
         let undecided = Vec::from_iter(undecided.cloned());
         drop(state);
         undecided.iter().for_each(|peer| peer.run());
-        (calls.into_iter()).for_each(|connection| device.receive_packets_from(connection));
+        (calls.into_iter()).for_each(|connection| links.receive_packets_from(connection));
     }
 }

@@ -10,10 +10,11 @@ use softverbs_os::span::GatherList;
 use softverbs_os::thread_state::ThreadId;
 use softverbs_os::wait::Backoff;
 
-use super::{Attend, Peer};
+use super::Peer;
 use crate::arena::ProcessView;
 use crate::arena::assist::{self, Progress};
-use crate::process::Device;
+use crate::arena::owner::Doorbell;
+use crate::link::Links;
 
 /// How long a requester spins for an engine that is listening, and yields to one that must wake.
 const SPIN: Duration = Duration::from_micros(5);
@@ -39,7 +40,7 @@ impl Peer {
         wanted: &KeyUse,
         bytes: GatherList<'_>,
     ) -> bool {
-        let Some((descriptor, device)) = host.dma_descriptor().zip(self.device()) else {
+        let Some((descriptor, links)) = host.dma_descriptor().zip(self.links()) else {
             return false;
         };
         let (assistant, engine) = (
@@ -52,7 +53,7 @@ impl Peer {
         }
         assist::ask(descriptor, wanted, bytes);
         if assistant.is_listening.load(SeqCst) == 0 {
-            host.ring(Attend::Store);
+            host.ring(Doorbell::Store);
         }
         let (start, mut backoff) = (Instant::now(), Backoff::default());
         loop {
@@ -63,13 +64,13 @@ impl Peer {
                 Progress::Asked | Progress::Claimed => {}
             }
             // The two engines may be asking each other.
-            device.make_stores();
+            links.make_stores();
             match start.elapsed() {
                 waited if waited < SPIN => std::hint::spin_loop(),
                 waited if waited < YIELD => rustix::thread::sched_yield(),
                 waited if engine.is_stopped(waited) => {
                     if self.unanswered.swap(round, Relaxed) != round {
-                        host.ring(Attend::Store);
+                        host.ring(Doorbell::Store);
                     }
                     if !assist::withdraw(descriptor) {
                         assist::revoke(descriptor, waited);
@@ -81,10 +82,10 @@ impl Peer {
     }
 }
 
-impl Device {
+impl Links {
     /// Answers the doorbell, on the engine's thread.
     pub(crate) fn assist_peers(&self) {
-        let (assistant, in_vain) = (&self.host().header().assistant, &self.assisting.0);
+        let (assistant, in_vain) = (&self.device.host().header().assistant, &self.assisting.0);
         assistant.rounds.fetch_add(1, Relaxed);
         self.make_stores();
         if in_vain.fetch_add(1, Relaxed) % RETRY >= 2 {
@@ -105,8 +106,8 @@ impl Device {
 
     /// Says whether any was asked for.
     fn make_stores(&self) -> bool {
-        let (host, mut were_any) = (self.host(), false);
-        for (index, descriptor) in self.pages.descriptors[..host.dma_slots_used()]
+        let (host, mut were_any) = (self.device.host(), false);
+        for (index, descriptor) in self.device.pages.descriptors[..host.dma_slots_used()]
             .iter()
             .enumerate()
         {

@@ -9,14 +9,14 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use softverbs_model::{Access, DeliveryError, Key};
+use softverbs_model::{Access, DeliveryError, Key, QpnBlock};
 use softverbs_os::host_file::HostFile;
 use softverbs_os::log;
 
 use super::Presence;
 use crate::arena::ProcessView;
 use crate::arena::atomics::{AtomicLock, AtomicUser};
-use crate::process::Device;
+use crate::link::Links;
 
 /// No page is smaller.
 const PAGE: u64 = 4096;
@@ -39,44 +39,47 @@ impl Default for HostAtomics {
     }
 }
 
-impl ProcessView<'_> {
-    /// Runs `change` while no other atomic operation touches the word at `address` of this process,
-    /// which the pinned `key` covers.
-    pub fn with_word_locked<T>(
+impl Links {
+    /// Runs `change` while no other atomic operation can touch the word at `address` of `host`, which is
+    /// the process that has the block `target`. The pinned `key` covers the word.
+    pub(super) fn with_word_locked(
         &self,
+        host: &ProcessView<'_>,
+        target: QpnBlock,
         key: Key,
         address: u64,
-        change: impl FnOnce() -> T,
-    ) -> Result<T, DeliveryError> {
-        let (owner, ticket) = self.owner.zip(self.ticket).expect("a responder has both");
-        let device = owner.device().ok_or(DeliveryError::Busy)?;
+        change: impl FnOnce(),
+    ) -> Result<(), DeliveryError> {
         let me = AtomicUser {
-            holder: self.me.tag(),
-            target: owner.block(),
-            ticket,
+            holder: host.me.tag(),
+            target,
+            ticket: host.ticket.expect("a responder has a DMA slot"),
         };
         let take = |lock| {
-            AtomicLock::take(lock, me, |user| device.has_ended(user)).ok_or(DeliveryError::Busy)
+            AtomicLock::take(lock, me, |user| self.has_ended(user)).ok_or(DeliveryError::Busy)
         };
-        let locks = &self.header().atomics;
+        let locks = &host.header().atomics;
         let _in_process = take(&locks[(address / 8) as usize % locks.len()])?;
-        let host_locks = device
-            .may_be_shared(self, me, key, address)
-            .then(|| device.host_locks());
+        let host_locks = self
+            .may_be_shared(host, me, key, address)
+            .then(|| self.host_locks());
         let _on_host = (host_locks
             .flatten()
             .map(|locks| take(&locks[(address % PAGE / 8) as usize])))
         .transpose()?;
-        Ok(change())
+        change();
+        Ok(())
     }
-}
 
-impl Device {
     /// Whether the holder of a lock can change its word no more. One that is stopped is revoked.
     #[cold]
     fn has_ended(&self, user: AtomicUser) -> bool {
-        self.identity.is_dead(user.holder)
-            || match self.fabric.peer(user.target).presence(&self.identity) {
+        self.device.identity.is_dead(user.holder)
+            || match self
+                .fabric
+                .peer(user.target)
+                .presence(&self.device.identity)
+            {
                 Presence::Here(host) => host.dma_use(user.ticket).is_none_or(|it| it.ends(&host)),
                 Presence::Gone(None) => true,
                 Presence::Awaited | Presence::Unshared | Presence::Gone(Some(_)) => false,
@@ -117,7 +120,7 @@ impl Device {
             let text = format_args!(
                 "atomics on a shared mapping exclude only those through the same process: cannot make a file in /dev/shm or /tmp: {errno}"
             );
-            self.log().warn(log::kind("host atomics"), text);
+            self.device.log().warn(log::kind("host atomics"), text);
         };
         let file = self
             .host_atomics

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::arena::VERSION;
+use crate::arena::owner::{Doorbell, StaleAccess};
 use crate::link::datagram::Carried;
-use crate::memory::stale::Touch;
 
 /// More than the longest message, which is a datagram.
 pub const MAX_LEN: usize = 8192;
@@ -33,7 +33,7 @@ pub enum Message {
     /// The answer to a process of another fabric.
     OtherFabric,
     /// The doorbell.
-    Attend(Attend),
+    Doorbell(Doorbell),
     /// The cause of an error that the sender brought about in the receiver, for its log.
     Note { kind: u64, text: String },
     /// A datagram for a process whose arena the sender does not have.
@@ -45,7 +45,7 @@ pub enum Message {
     /// The events of an XRC target QP that the receiver has open.
     TargetNews { qpn: u32, news: u32 },
     /// The sender has used memory that the receiver unmapped after registering it.
-    Stale(Touch),
+    Stale(StaleAccess),
     /// For the connection manager.
     Service(Vec<u8>),
 }
@@ -55,24 +55,6 @@ pub struct Hello {
     pub fabric: u64,
     pub holder: u32,
     pub guard: u64,
-}
-
-/// An object that needs its owner, by its index.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Attend {
-    Qp(u32),
-    Srq(u32),
-    Cq(u32),
-    /// The CQ has fired, and its channel's bell was full.
-    CqEvent(u32),
-    /// The CQ has fired, and its token may or may not have been sent.
-    Recount(u32),
-    /// A completion event waits for a peer that may be stopped.
-    Stalled,
-    /// The DMA slot with this ticket is in the way of a process that cannot revoke it.
-    Revoke(u32),
-    /// A DMA descriptor asks for a store.
-    Store,
 }
 
 impl Message {
@@ -93,7 +75,7 @@ mod tests {
 
     #[test]
     fn a_message_of_another_version_is_not_understood() {
-        let message = Message::Attend(Attend::Qp(3));
+        let message = Message::Doorbell(Doorbell::Qp(3));
         let mut bytes = message.encode();
         assert_eq!(Message::decode(&bytes), Some(message));
         bytes[0] += 1;

@@ -8,7 +8,9 @@ mod admission;
 mod assist;
 pub mod atomics;
 mod message;
+mod owner;
 mod peer;
+pub mod requester;
 mod room;
 mod sharing;
 pub mod staging;
@@ -32,11 +34,11 @@ use softverbs_roce::cm::Mad;
 
 use self::message::Hello;
 use self::sharing::Sharing;
-use crate::process::Device;
+use super::Links;
 use crate::runtime::engine::{Alarm, Watched};
 
 pub use assist::Assisting;
-pub use message::{Attend, Message};
+pub use message::Message;
 pub use peer::{CANNOT_BE_CALLED, Enclosure, MAX_DATAGRAMS, Peer, Presence};
 
 /// How soon to accept again after running out of descriptors.
@@ -49,6 +51,9 @@ pub trait Service: Send + Sync {
     fn peer_gone(&self, peer: &Arc<Peer>);
     /// Takes a management datagram that came to QP 1 on the wire.
     fn receive_from_host(&self, local: Gid, remote: Gid, mad: Mad);
+
+    /// Applies the injected faults that are due. If the device `has_failed`, each id on it is told.
+    fn apply_faults(&self, has_failed: bool);
 }
 
 fn block_name(block: QpnBlock) -> Name {
@@ -76,7 +81,7 @@ pub fn claim_block() -> Result<(QpnBlock, Listener)> {
 /// This process's connections to the others.
 #[derive(Debug)]
 pub struct Fabric {
-    device: Weak<Device>,
+    links: Weak<Links>,
     /// A hash of the fabric's name.
     id: u64,
     own: Arc<Peer>,
@@ -103,9 +108,9 @@ struct State {
 }
 
 impl Fabric {
-    pub fn new(device: Weak<Device>, name: &str, own: Arc<Peer>) -> Arc<Self> {
+    pub fn new(links: Weak<Links>, name: &str, own: Arc<Peer>) -> Arc<Self> {
         Arc::new(Self {
-            device,
+            links,
             id: stable_hash(name),
             own,
             shares_pages: false.into(),
@@ -113,11 +118,11 @@ impl Fabric {
         })
     }
 
-    pub fn listen(self: &Arc<Self>, device: &Device, listener: Listener) -> Result<()> {
-        let (task, sharing) = (Arc::downgrade(self), Sharing::new(device)?);
+    pub fn listen(self: &Arc<Self>, links: &Links, listener: Listener) -> Result<()> {
+        let (task, sharing) = (Arc::downgrade(self), Sharing::new(links)?);
         let mut state = lock(&self.state);
-        state.listening = Some((device.engine.watch(listener, task.clone())?, sharing));
-        device.engine.after_signals(task);
+        state.listening = Some((links.device.engine.watch(listener, task.clone())?, sharing));
+        links.device.engine.after_signals(task);
         Ok(())
     }
 
@@ -145,16 +150,16 @@ impl Fabric {
         if let Some(peer) = state.known(block) {
             return peer;
         }
-        let Some(device) = self.device.upgrade() else {
-            return Peer::new(self.device.clone(), block);
+        let Some(links) = self.links.upgrade() else {
+            return Peer::new(self.links.clone(), block);
         };
-        let peer = state.call(&device, block, |sharing, callee| {
-            sharing.offers(&device, block, callee)
+        let peer = state.call(&links, block, |sharing, callee| {
+            sharing.offers(&links, block, callee)
         });
         drop(state);
         if peer.is_unshared() {
             // If it has offered us its arena, our refusal must leave before our first packet.
-            device.fabric.run_admission();
+            links.fabric.run_admission();
         }
         peer
     }
@@ -214,16 +219,16 @@ impl Fabric {
     }
 
     /// Our first message on a connection.
-    fn greeting(&self, device: &Device, is_unshared: bool) -> Message {
+    fn greeting(&self, links: &Links, is_unshared: bool) -> Message {
         match is_unshared {
             true => Message::Unshared {
                 fabric: self.id,
-                block: device.block().0,
+                block: links.device.block().0,
             },
             false => Message::Hello(Hello {
                 fabric: self.id,
-                holder: device.identity.tag().0,
-                guard: device.door.guard(),
+                holder: links.device.identity.tag().0,
+                guard: links.device.memory_grant.guard(),
             }),
         }
     }
@@ -250,14 +255,14 @@ impl State {
     /// Calls a process that is not known yet, and sends it our arena if `offers` says so.
     fn call(
         &mut self,
-        device: &Device,
+        links: &Links,
         block: QpnBlock,
         offers: impl FnOnce(&Sharing, Credentials) -> bool,
     ) -> Arc<Peer> {
-        let peer = Peer::new(device.this.clone(), block);
+        let peer = Peer::new(links.this.clone(), block);
         // This is asked after the `connect`, so that it sees any `setuid` that the callee sees.
         let offers = |callee| self.sharing().is_some_and(|it| offers(it, callee));
-        if peer.call(device, &block_name(block), offers) {
+        if peer.call(links, &block_name(block), offers) {
             self.peers.insert(block, Arc::clone(&peer));
         }
         peer

@@ -28,6 +28,7 @@ use softverbs_os::{Fd, lock, log};
 use super::message::{Hello, MAX_LEN, Message};
 use crate::arena::key_table::KeyTable;
 use crate::arena::{Header, ProcessView, VERSION};
+use crate::link::Links;
 use crate::process::Device;
 use crate::runtime::engine::{Alarm, Task, Watched};
 
@@ -70,17 +71,17 @@ impl<'a> Presence<'a> {
 #[derive(Debug)]
 pub struct Peer {
     this: Weak<Self>,
-    device: Weak<Device>,
+    links: Weak<Links>,
     block: QpnBlock,
     reach: OnceLock<Arc<Reach>>,
     gone: OnceLock<Option<&'static str>>,
-    /// It is set under the lock of `link`, and only before any request has gone through memory.
+    /// It is set under the lock of `state`, and only before any request has gone through memory.
     is_unshared: AtomicBool,
     /// Datagrams on the socket that it has not taken yet.
     datagrams: AtomicU32,
     /// One more than the count of its engine's rounds, when that last failed to make a store for us.
     pub(super) unanswered: AtomicU32,
-    link: Mutex<Link>,
+    state: Mutex<State>,
 }
 
 /// What a peer has sent so that it can be served.
@@ -102,7 +103,7 @@ pub enum Enclosure {
 }
 
 #[derive(Debug)]
-struct Link {
+struct State {
     connection: Option<Watched<Arc<Connection>>>,
     /// Its own call, if that crossed ours and lost.
     crossed: Option<Watched<Arc<Connection>>>,
@@ -124,8 +125,8 @@ struct Link {
 }
 
 impl Peer {
-    pub(super) fn new(device: Weak<Device>, block: QpnBlock) -> Arc<Self> {
-        let link = Link {
+    pub(super) fn new(links: Weak<Links>, block: QpnBlock) -> Arc<Self> {
+        let state = State {
             connection: None,
             crossed: None,
             awaits_hello: false,
@@ -140,33 +141,27 @@ impl Peer {
         };
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            device,
+            links,
             block,
             reach: OnceLock::new(),
             gone: OnceLock::new(),
             is_unshared: false.into(),
             datagrams: 0.into(),
             unanswered: 0.into(),
-            link: Mutex::new(link),
+            state: Mutex::new(state),
         })
     }
 
     /// This process as its own peer.
-    pub fn own(
-        device: Weak<Device>,
-        arena: Arc<Arena>,
-        pages: Arc<PageFile>,
-        keys: Option<Arc<KeyTable>>,
-        holder: ProcessTag,
-    ) -> Arc<Self> {
-        let peer = Self::new(device, holder.block());
+    pub fn own(links: Weak<Links>, device: &Device) -> Arc<Self> {
+        let peer = Self::new(links, device.block());
         peer.reach.get_or_init(|| {
             Arc::new(Reach {
-                arena,
-                pages: pages.into(),
+                arena: Arc::clone(&device.arena),
+                pages: Arc::clone(&device.pages).into(),
                 memory: AddressSpace::Own,
-                keys,
-                holder,
+                keys: Some(Arc::clone(&device.key_table)),
+                holder: device.identity.tag(),
             })
         });
         peer
@@ -177,15 +172,15 @@ impl Peer {
         self.block
     }
 
-    /// This process's device, while it runs.
-    pub fn device(&self) -> Option<Arc<Device>> {
-        self.device.upgrade()
+    /// This process's links, while its device runs.
+    pub fn links(&self) -> Option<Arc<Links>> {
+        self.links.upgrade()
     }
 
     /// Gives it a way to our memory. The program has connected a QP to it.
     pub fn grant(&self) {
         let is_other = self.reach.get().is_none_or(|reach| !reach.memory.is_own());
-        if is_other && !std::mem::replace(&mut lock(&self.link).is_granted, true) {
+        if is_other && !std::mem::replace(&mut lock(&self.state).is_granted, true) {
             self.send_grant();
         }
     }
@@ -193,15 +188,15 @@ impl Peer {
     /// Says whether connected QPs reach it through memory. The first call decides: a process that has
     /// changed its user since we met gets no further descriptor.
     pub fn settle_on_memory(&self) -> bool {
-        let link = &mut *lock(&self.link);
-        if !std::mem::replace(&mut link.is_settled, true)
+        let state = &mut *lock(&self.state);
+        if !std::mem::replace(&mut state.is_settled, true)
             && !self.is_unshared()
-            && (link.connection.as_ref()).is_some_and(|it| it.credentials().are_outdated())
-            && let Some(device) = self.device()
+            && (state.connection.as_ref()).is_some_and(|it| it.credentials().are_outdated())
+            && let Some(links) = self.links()
         {
             self.is_unshared.store(true, SeqCst);
-            link.outbox.push_back((Message::Withheld, None));
-            self.flush(&device, link);
+            state.outbox.push_back((Message::Withheld, None));
+            self.flush(&links, state);
         }
         !self.is_unshared()
     }
@@ -214,27 +209,27 @@ impl Peer {
 
     /// Sends the grant, if it has been given.
     pub(super) fn send_grant(&self) {
-        if let Some(device) = self.device().filter(|_| lock(&self.link).is_granted) {
-            let shares_pages = device.fabric.shares_pages.load(SeqCst);
+        if let Some(links) = self.links().filter(|_| lock(&self.state).is_granted) {
+            let shares_pages = links.fabric.shares_pages.load(SeqCst);
             self.send(Message::Grant { shares_pages });
         }
     }
 
     /// Asks for its grant, which the owner of an XRC SRQ has no connection of its own to give with.
     #[inline]
-    pub fn request_access(&self) {
+    pub(super) fn request_grant(&self) {
         if self
             .reach
             .get()
             .is_some_and(|reach| reach.pages.get().is_none())
         {
-            let mut link = lock(&self.link);
-            if link
+            let mut state = lock(&self.state);
+            if state
                 .grant_wanted
                 .is_none_or(|time| time.elapsed() > PATIENCE)
             {
-                link.grant_wanted = Some(Instant::now());
-                drop(link);
+                state.grant_wanted = Some(Instant::now());
+                drop(state);
                 self.send(Message::GrantWanted);
             }
         }
@@ -249,7 +244,7 @@ impl Peer {
     }
 
     pub fn pid(&self) -> Option<i32> {
-        lock(&self.link)
+        lock(&self.state)
             .connection
             .as_ref()
             .map(|connection| connection.pid())
@@ -258,8 +253,8 @@ impl Peer {
 
     /// Whether it connected or listened as the user that this process now is.
     pub(super) fn is_of_this_user(&self) -> bool {
-        let link = lock(&self.link);
-        (link.connection.as_ref()).is_some_and(|it| it.credentials().were_of(socket::user()))
+        let state = lock(&self.state);
+        (state.connection.as_ref()).is_some_and(|it| it.credentials().were_of(socket::user()))
     }
 
     /// `me` is the acting process.
@@ -301,7 +296,7 @@ impl Peer {
     }
 
     pub(super) fn has_hung_up(&self) -> bool {
-        lock(&self.link)
+        lock(&self.state)
             .connection
             .as_ref()
             .is_some_and(|connection| connection.has_hung_up())
@@ -309,13 +304,13 @@ impl Peer {
 
     /// Runs `task` when the peer next says something or is gone, or at once if `has_answered`.
     pub fn when_heard(&self, task: Weak<dyn Task>, has_answered: impl FnOnce() -> bool) {
-        let mut link = lock(&self.link);
+        let mut state = lock(&self.state);
         if self.gone.get().is_some() || has_answered() {
-            self.device
+            self.links
                 .upgrade()
-                .inspect(|device| device.engine.soon(task));
+                .inspect(|links| links.device.engine.soon(task));
         } else {
-            link.waiters.insert(task.as_ptr().addr(), task);
+            state.waiters.insert(task.as_ptr().addr(), task);
         }
     }
 
@@ -333,7 +328,7 @@ impl Peer {
 
     /// Until when it is worth waiting for an answer.
     pub fn patience(&self) -> Instant {
-        lock(&self.link).last_heard + PATIENCE
+        lock(&self.state).last_heard + PATIENCE
     }
 
     /// Sends in order, and never blocks. A message to a dead peer is lost.
@@ -343,11 +338,11 @@ impl Peer {
 
     /// As [`Peer::send`], with a descriptor.
     pub fn send_with(&self, message: Message, enclosure: Option<Enclosure>) {
-        let Some(device) = self.device.upgrade() else {
+        let Some(links) = self.links.upgrade() else {
             return;
         };
-        let link = &mut *lock(&self.link);
-        if self.is_unshared() && link.outbox.len() >= MAX_UNSENT {
+        let state = &mut *lock(&self.state);
+        if self.is_unshared() && state.outbox.len() >= MAX_UNSENT {
             return;
         }
         if let Message::Datagram(_) = message {
@@ -355,28 +350,28 @@ impl Peer {
                 return;
             }
             if self.datagrams.fetch_add(1, Relaxed) == 0 && !self.is_awaited() {
-                link.last_heard = Instant::now();
+                state.last_heard = Instant::now();
             }
         }
         if self.gone.get().is_none() {
-            link.outbox.push_back((message, enclosure));
-            self.flush(&device, link);
+            state.outbox.push_back((message, enclosure));
+            self.flush(&links, state);
         }
     }
 
-    fn flush(&self, device: &Device, link: &mut Link) {
-        let Some(connection) = &link.connection else {
-            return link
+    fn flush(&self, links: &Links, state: &mut State) {
+        let Some(connection) = &state.connection else {
+            return state
                 .alarm
-                .set(&device.engine, Instant::now(), self.this.clone());
+                .set(&links.device.engine, Instant::now(), self.this.clone());
         };
-        while let Some((message, enclosure)) = link.outbox.front() {
+        while let Some((message, enclosure)) = state.outbox.front() {
             let files = match (message, enclosure) {
                 _ if self.is_unshared() => Vec::new(),
-                (Message::Hello(_), _) => vec![device.arena.file()],
-                (Message::Grant { .. }, _) => [device.pages.file()]
+                (Message::Hello(_), _) => vec![links.device.arena.file()],
+                (Message::Grant { .. }, _) => [links.device.pages.file()]
                     .into_iter()
-                    .chain(device.door.files())
+                    .chain(links.device.memory_grant.files())
                     .collect(),
                 (_, Some(Enclosure::Arena(arena))) => vec![arena.file()],
                 (_, Some(Enclosure::File(file))) => vec![file],
@@ -385,23 +380,23 @@ impl Peer {
             let files: Vec<_> = files.into_iter().map(AsFd::as_fd).collect();
             match connection.send(&message.encode(), &files) {
                 Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::NOBUFS | Errno::NOMEM) => {
-                    return link.alarm.set(
-                        &device.engine,
-                        Instant::now() + link.backoff.next_pause(),
+                    return state.alarm.set(
+                        &links.device.engine,
+                        Instant::now() + state.backoff.next_pause(),
                         self.this.clone(),
                     );
                 }
                 // After any other error the hang-up follows.
-                _ => link.outbox.pop_front(),
+                _ => state.outbox.pop_front(),
             };
-            link.backoff = Backoff::default();
+            state.backoff = Backoff::default();
         }
     }
 
     /// Connects, and sends our arena if `offers` says so of the callee. On failure the peer is gone.
     pub(super) fn call(
         &self,
-        device: &Device,
+        links: &Links,
         name: &Name,
         offers: impl FnOnce(Credentials) -> bool,
     ) -> bool {
@@ -409,13 +404,16 @@ impl Peer {
         let watch = |connection: Connection| {
             let is_unshared = !offers(connection.credentials());
             self.is_unshared.store(is_unshared, SeqCst);
-            device.engine.watch(Arc::new(connection), self.this.clone())
+            links
+                .device
+                .engine
+                .watch(Arc::new(connection), self.this.clone())
         };
         let why = match Connection::to_any_user(name).map(watch) {
             Ok(Ok(connection)) => {
-                let link = &mut *lock(&self.link);
-                link.awaits_hello = true;
-                self.open(device, link, connection);
+                let state = &mut *lock(&self.state);
+                state.awaits_hello = true;
+                self.open(links, state, connection);
                 return true;
             }
             Err(Errno::CONNREFUSED) => None,
@@ -428,41 +426,41 @@ impl Peer {
     /// Takes a call that began with `hello`.
     pub(super) fn answer(
         &self,
-        device: &Device,
+        links: &Links,
         connection: Watched<Arc<Connection>>,
         hello: Hello,
         files: Files,
     ) {
-        let link = &mut *lock(&self.link);
+        let state = &mut *lock(&self.state);
         connection.hand_to(self.this.clone());
-        self.greeted(device, link, connection.pid(), hello, files);
-        if link.connection.is_some() && device.block() < self.block {
-            link.crossed = Some(connection);
+        self.greeted(links, state, connection.pid(), hello, files);
+        if state.connection.is_some() && links.device.block() < self.block {
+            state.crossed = Some(connection);
         } else {
-            link.awaits_hello = false;
-            self.open(device, link, connection);
+            state.awaits_hello = false;
+            self.open(links, state, connection);
         }
         // More may have come with the hello.
-        device.engine.soon(self.this.clone());
+        links.device.engine.soon(self.this.clone());
     }
 
     /// Takes a call, and tells the caller that we share nothing with it.
-    pub(super) fn answer_unshared(&self, device: &Device, connection: Watched<Arc<Connection>>) {
-        let link = &mut *lock(&self.link);
+    pub(super) fn answer_unshared(&self, links: &Links, connection: Watched<Arc<Connection>>) {
+        let state = &mut *lock(&self.state);
         self.is_unshared.store(true, SeqCst);
         connection.hand_to(self.this.clone());
-        self.open(device, link, connection);
-        device.engine.soon(self.this.clone());
+        self.open(links, state, connection);
+        links.device.engine.soon(self.this.clone());
     }
 
-    fn open(&self, device: &Device, link: &mut Link, connection: Watched<Arc<Connection>>) {
-        link.connection = Some(connection);
-        let greeting = device.fabric.greeting(device, self.is_unshared());
-        link.outbox.push_front((greeting, None));
-        self.flush(device, link);
+    fn open(&self, links: &Links, state: &mut State, connection: Watched<Arc<Connection>>) {
+        state.connection = Some(connection);
+        let greeting = links.fabric.greeting(links, self.is_unshared());
+        state.outbox.push_front((greeting, None));
+        self.flush(links, state);
     }
 
-    fn greeted(&self, device: &Device, link: &mut Link, pid: i32, hello: Hello, files: Files) {
+    fn greeted(&self, links: &Links, state: &mut State, pid: i32, hello: Hello, files: Files) {
         if self.is_awaited() {
             match files.into_iter().next().map(Arena::attach) {
                 Some(Ok(arena)) if arena.header::<Header>().version.load(Relaxed) == VERSION => {
@@ -476,22 +474,22 @@ impl Peer {
                             holder: ProcessTag(hello.holder),
                         })
                     });
-                    device.log().debug(format_args!(
+                    links.device.log().debug(format_args!(
                         "met process {pid}, which has QPs from {}",
                         self.block.qpn(0)
                     ));
                 }
                 Some(Err(error)) => {
-                    device.log().warn(log::kind(error.dedup_key()), error);
+                    links.device.log().warn(log::kind(error.dedup_key()), error);
                     self.gone.get_or_init(|| Some("cannot be mapped"));
                 }
                 _ => drop(self.gone.set(Some(OTHER_VERSION))),
             }
         }
-        link.heard(device);
+        state.heard(links);
     }
 
-    fn granted(&self, device: &Device, link: &mut Link, shares_pages: bool, files: Files) {
+    fn granted(&self, links: &Links, state: &mut State, shares_pages: bool, files: Files) {
         let mut files = files.into_iter();
         let page_file = files.next().map(|file| (PageFile::attach(&file), file));
         match (self.reach.get(), page_file) {
@@ -504,44 +502,44 @@ impl Peer {
                 reach.memory.grant(files, ThreadId(engine));
             }
             (_, Some((Err(error), _))) => {
-                device.log().warn(log::kind(error.dedup_key()), error);
+                links.device.log().warn(log::kind(error.dedup_key()), error);
                 self.gone.get_or_init(|| Some("cannot be mapped"));
             }
             _ => {}
         }
-        link.heard(device);
+        state.heard(links);
     }
 
     /// Closes the socket, and tells those who wait.
     pub(super) fn hang_up(&self) {
         self.gone.get_or_init(|| None);
-        let link = &mut *lock(&self.link);
-        (link.connection, link.crossed) = (None, None);
-        link.outbox.clear();
-        self.device.upgrade().inspect(|device| link.heard(device));
+        let state = &mut *lock(&self.state);
+        (state.connection, state.crossed) = (None, None);
+        state.outbox.clear();
+        self.links.upgrade().inspect(|links| state.heard(links));
     }
 
     /// The next message for the device. An unshared peer's messages each take one from `budget`.
-    fn next(&self, device: &Device, budget: &mut usize) -> Option<(Message, Files)> {
+    fn next(&self, links: &Links, budget: &mut usize) -> Option<(Message, Files)> {
         let buffer = &mut [0; MAX_LEN];
         loop {
             if *budget == 0 {
-                device.engine.soon(self.this.clone());
+                links.device.engine.soon(self.this.clone());
                 return None;
             }
             *budget -= usize::from(self.is_unshared());
-            let mut link = lock(&self.link);
-            if self.block == device.block() {
-                return link
+            let mut state = lock(&self.state);
+            if self.block == links.device.block() {
+                return state
                     .outbox
                     .pop_front()
                     .map(|(message, _)| (message, Files::new()));
             }
-            let crossed = link.crossed.as_ref().map(|crossed| read(crossed, buffer));
+            let crossed = state.crossed.as_ref().map(|crossed| read(crossed, buffer));
             let received = match crossed {
-                Some(Err(Errno::AGAIN)) | None => read(link.connection.as_ref()?, buffer),
+                Some(Err(Errno::AGAIN)) | None => read(state.connection.as_ref()?, buffer),
                 Some(Err(_)) => {
-                    link.crossed = None;
+                    state.crossed = None;
                     continue;
                 }
                 Some(message) => message,
@@ -554,46 +552,46 @@ impl Peer {
                     let has_refused =
                         self.is_awaited() || refusal == Message::Withheld && !self.is_unshared();
                     self.is_unshared.fetch_or(has_refused, SeqCst);
-                    link.awaits_hello = false;
-                    link.heard(device);
-                    drop(link);
+                    state.awaits_hello = false;
+                    state.heard(links);
+                    drop(state);
                     if has_refused {
-                        device.stop_sharing_with(self.block);
+                        links.with_handler(|handler| handler.stop_sharing_with(self.block));
                     }
                     continue;
                 }
                 Ok((Some(Message::Hello(hello)), files)) => {
-                    let pid = link.connection.as_ref()?.pid();
-                    link.awaits_hello = false;
-                    self.greeted(device, &mut link, pid, hello, files);
-                    drop(link);
+                    let pid = state.connection.as_ref()?.pid();
+                    state.awaits_hello = false;
+                    self.greeted(links, &mut state, pid, hello, files);
+                    drop(state);
                     // If our calls crossed, its own is complete by now, and must be read first.
-                    device.fabric.run_admission();
+                    links.fabric.run_admission();
                     continue;
                 }
                 Ok((Some(Message::Grant { shares_pages }), files)) => {
-                    self.granted(device, &mut link, shares_pages, files);
+                    self.granted(links, &mut state, shares_pages, files);
                     continue;
                 }
                 Ok((Some(Message::DatagramTaken), _)) => {
                     let _ = self
                         .datagrams
                         .fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
-                    link.heard(device);
+                    state.heard(links);
                     continue;
                 }
                 Ok((Some(Message::OtherFabric), _)) => {
                     Some("is on another fabric (SOFTVERBS_FABRIC)")
                 }
                 Ok((Some(message), files)) => {
-                    link.is_settled |= matches!(message, Message::Domain { .. });
+                    state.is_settled |= matches!(message, Message::Domain { .. });
                     return Some((message, files));
                 }
                 Ok((None, _)) => Some(OTHER_VERSION),
                 Err(Errno::AGAIN) => return None,
                 // Its own call has brought the descriptors that this hello repeats.
-                Err(Errno::MFILE) if link.awaits_hello && self.reach.get().is_some() => {
-                    link.awaits_hello = false;
+                Err(Errno::MFILE) if state.awaits_hello && self.reach.get().is_some() => {
+                    state.awaits_hello = false;
                     continue;
                 }
                 Err(Errno::MFILE) => Some("cannot be mapped: this process is out of descriptors"),
@@ -629,42 +627,42 @@ impl Reach {
     }
 }
 
-impl Link {
-    fn heard(&mut self, device: &Device) {
+impl State {
+    fn heard(&mut self, links: &Links) {
         self.last_heard = Instant::now();
         self.waiters
             .drain()
-            .for_each(|(_, task)| device.engine.soon(task));
+            .for_each(|(_, task)| links.device.engine.soon(task));
     }
 }
 
 impl Task for Peer {
     fn run(&self) {
-        let (Some(device), Some(this)) = (self.device.upgrade(), self.this.upgrade()) else {
+        let (Some(links), Some(this)) = (self.links.upgrade(), self.this.upgrade()) else {
             return;
         };
-        lock(&self.link).alarm.rang();
+        lock(&self.state).alarm.rang();
         let mut budget = MESSAGES_AT_ONCE;
-        while let Some((message, files)) = self.next(&device, &mut budget) {
+        while let Some((message, files)) = self.next(&links, &mut budget) {
             match self.is_unshared() {
-                true => device.receive_unshared(&this, message),
-                false => device.receive(&this, message, files),
+                true => links.receive_unshared(&this, message),
+                false => links.with_handler(|handler| handler.receive(&this, message, files)),
             }
         }
-        let mut link = lock(&self.link);
-        if link.connection.is_none() {
+        let mut state = lock(&self.state);
+        if state.connection.is_none() {
             return;
         }
         if self.gone.get().is_none() {
-            return self.flush(&device, &mut link);
+            return self.flush(&links, &mut state);
         }
-        drop(link);
+        drop(state);
         self.hang_up();
-        device.fabric.forget(&this);
+        links.fabric.forget(&this);
         if self.is_unshared() {
-            device.read_local_packets();
-            device.forget_dead_xrc_servers();
+            links.read_local_packets();
+            links.forget_dead_xrc_servers();
         }
-        device.peer_gone(&this, self.reach.get().map(|reach| reach.holder));
+        links.peer_gone(&this, self.reach.get().map(|reach| reach.holder));
     }
 }

@@ -6,7 +6,7 @@ use softverbs_os::arena::Arena;
 use softverbs_os::{Doing, lock};
 
 use super::{Fabric, Presence};
-use crate::process::Device;
+use crate::link::Links;
 
 /// A peer's socket, its arena and the three files of its grant, and a socket and an arena for a call
 /// of its own that crosses ours.
@@ -15,20 +15,21 @@ const DESCRIPTORS: usize = 7;
 impl Fabric {
     /// Fails if there are no descriptors or address space for the process that has `block`.
     pub fn check_room(&self, block: QpnBlock) -> Result<()> {
-        let Some(device) = self.device.upgrade().filter(|_| block != self.own.block()) else {
+        let Some(links) = self.links.upgrade().filter(|_| block != self.own.block()) else {
             return Ok(());
         };
         let known = lock(&self.state).known(block);
-        match known.as_ref().map(|peer| peer.presence(&device.identity)) {
+        match known
+            .as_ref()
+            .map(|peer| peer.presence(&links.device.identity))
+        {
             Some(Presence::Here(host)) => host.arena.map_all(),
-            _ => device
-                .check_descriptors()
-                .and_then(|()| Arena::check_room()),
+            _ => links.check_descriptors().and_then(|()| Arena::check_room()),
         }
     }
 }
 
-impl Device {
+impl Links {
     /// As [`Fabric::check_room`], for a QP on either link.
     pub(crate) fn check_room(&self, address: &AddressVector, qpn: Qpn) -> Result<()> {
         match self.choose_link(address, qpn) {
@@ -39,7 +40,7 @@ impl Device {
     }
 
     fn check_descriptors(&self) -> Result<()> {
-        let copies = (0..DESCRIPTORS).map(|_| self.arena.file().duplicate());
+        let copies = (0..DESCRIPTORS).map(|_| self.device.arena.file().duplicate());
         let all: rustix::io::Result<Vec<_>> = copies.collect();
         all.map(drop).doing("open the descriptors for a peer")
     }

@@ -22,7 +22,7 @@ use softverbs_os::socket::{self, Files, Listener, Name};
 use softverbs_os::{Doing, Fd};
 
 use super::{Message, Peer};
-use crate::process::Device;
+use crate::link::Links;
 
 #[derive(Debug)]
 pub(super) struct Sharing {
@@ -40,11 +40,12 @@ fn name(user: u32, block: QpnBlock) -> Name {
 }
 
 impl Sharing {
-    pub fn new(device: &Device) -> Result<Self> {
+    pub fn new(links: &Links) -> Result<Self> {
         let user = socket::user();
-        let is_willing =
-            credentials::is_dumpable() && device.door.works() && Credentials::are_reported();
-        let name = match is_willing.then(|| name(user, device.block()).claim()) {
+        let is_willing = credentials::is_dumpable()
+            && links.device.memory_grant.works()
+            && Credentials::are_reported();
+        let name = match is_willing.then(|| name(user, links.device.block()).claim()) {
             // The block's last owner may not have closed all its sockets yet.
             Some(Err(Errno::ADDRINUSE)) | None => None,
             Some(name) => Some(name.doing("announce the choice of link")?),
@@ -80,22 +81,17 @@ impl Sharing {
     }
 
     /// Whether to offer our arena to a new peer. Its name is only a hint, since anyone can claim one.
-    pub fn offers(&self, device: &Device, block: QpnBlock, peer: Credentials) -> bool {
-        self.accepts(peer) && device.identity.probe().is_claimed(&name(self.user, block))
+    pub fn offers(&self, links: &Links, block: QpnBlock, peer: Credentials) -> bool {
+        self.accepts(peer)
+            && links
+                .device
+                .identity
+                .probe()
+                .is_claimed(&name(self.user, block))
     }
 }
 
-impl Device {
-    /// Moves the QPs that lead to `block` to packets, because its process has refused our arena.
-    pub(super) fn stop_sharing_with(&self, block: QpnBlock) {
-        for qp in self.qps.all() {
-            if qp.query().attributes.dest_qpn.block() == block {
-                qp.choose_link_again();
-            }
-        }
-        self.domains.choose_links_again(block);
-    }
-
+impl Links {
     /// Acts on the few messages that are taken from any user, and drops all others.
     pub(super) fn receive_unshared(&self, from: &Arc<Peer>, message: Message) {
         match &message {
@@ -105,9 +101,9 @@ impl Device {
             Message::TargetNews { .. } if from.is_of_this_user() => {}
             Message::XrcServer { .. } => {}
             // It has worked on our arena before it changed its user.
-            Message::Attend(_) if from.reach().is_some() => {}
+            Message::Doorbell(_) if from.reach().is_some() => {}
             _ => return,
         }
-        self.receive(from, message, Files::new());
+        self.with_handler(|handler| handler.receive(from, message, Files::new()));
     }
 }

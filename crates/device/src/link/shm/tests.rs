@@ -1,6 +1,5 @@
 //! What a device does with callers that it shares nothing with, whatever they send.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -10,24 +9,24 @@ use softverbs_os::random;
 use softverbs_os::socket::Connection;
 
 use super::message::{Hello, MAX_LEN};
-use super::{Attend, Message, block_name};
-use crate::adapter::Adapter;
-use crate::process::Device;
-use crate::process::context::Context;
+use super::{Message, block_name};
+use crate::arena::owner::Doorbell;
+use crate::driver::{Driver, Session};
+use crate::link::Links;
 
-fn open() -> Arc<Context> {
+fn open() -> Session {
     let settings = Settings {
         link: LinkChoice::Shm,
         fabric: format!("test-{:x}", random()),
         ..Settings::default()
     };
-    Adapter::new(&settings).unwrap().open().unwrap()
+    Driver::new(&settings).unwrap().open().unwrap()
 }
 
 /// Calls the device, and says that `block` is ours.
-fn call(device: &Device, block: QpnBlock) -> Connection {
-    let connection = Connection::to(&block_name(device.block())).unwrap();
-    let (fabric, block) = (device.fabric.id, block.0);
+fn call(links: &Links, block: QpnBlock) -> Connection {
+    let connection = Connection::to(&block_name(links.device.block())).unwrap();
+    let (fabric, block) = (links.fabric.id, block.0);
     let greeting = Message::Unshared { fabric, block };
     connection.send(&greeting.encode(), &[]).unwrap();
     connection
@@ -60,26 +59,26 @@ fn datagram(has_grh: bool, bytes: &[u8]) -> Message {
 
 #[test]
 fn a_caller_that_claims_a_peers_block_gets_nothing_of_that_peers() {
-    let context = open();
-    let second = Adapter::new(&context.device.adapter.settings).unwrap();
-    let (device, second) = (&context.device, second.open().unwrap());
-    let peer = device.fabric.peer(second.device.block());
-    let caller = call(device, peer.block());
+    let session = open();
+    let second = Driver::new(&session.context.device.adapter.settings).unwrap();
+    let (links, second) = (session.links(), second.open().unwrap());
+    let peer = links.fabric.peer(second.links().device.block());
+    let caller = call(links, peer.block());
     assert!(matches!(answer(&caller), Ok(Message::Unshared { .. })));
 
     peer.grant();
     let mut grh_of_a_third_host = [0xfd; 48];
     grh_of_a_third_host[0] = 0x60;
     let hello = Hello {
-        fabric: device.fabric.id,
-        holder: second.device.identity.tag().0,
+        fabric: links.fabric.id,
+        holder: second.links().device.identity.tag().0,
         guard: 0,
     };
     for message in [
         Message::Hello(hello),
         Message::GrantWanted,
         Message::Grant { shares_pages: true },
-        Message::Attend(Attend::Revoke(u32::MAX)),
+        Message::Doorbell(Doorbell::Revoke(u32::MAX)),
         Message::XrcServer {
             index: u32::MAX,
             target: u32::MAX,
@@ -100,8 +99,12 @@ fn a_caller_that_claims_a_peers_block_gets_nothing_of_that_peers() {
 
 #[test]
 fn a_caller_that_claims_our_block_or_none_is_hung_up_on() {
-    let context = open();
-    for block in [context.device.block(), QpnBlock(0), QpnBlock(u16::MAX)] {
-        assert_eq!(answer(&call(&context.device, block)), Err(Errno::PIPE));
+    let session = open();
+    for block in [
+        session.links().device.block(),
+        QpnBlock(0),
+        QpnBlock(u16::MAX),
+    ] {
+        assert_eq!(answer(&call(session.links(), block)), Err(Errno::PIPE));
     }
 }

@@ -12,10 +12,10 @@ use softverbs_os::udp::Batch;
 use softverbs_roce::IpUdpHeader;
 use softverbs_roce::packet::{Packet, PacketOp, TransportService};
 
-use super::Incident;
 use super::connection::Connection;
 use super::endpoint::Endpoint;
-use crate::process::Device;
+use crate::arena::incident::Incident;
+use crate::link::Links;
 
 /// The bit of a P_Key that makes a full member. Limited members may talk to us too.
 const FULL_MEMBER: u16 = 0x8000;
@@ -30,7 +30,7 @@ pub enum Origin {
 }
 
 pub struct Arrivals<'a> {
-    pub device: &'a Device,
+    pub links: &'a Links,
     pub endpoint: &'a Endpoint,
     /// Gets the connections that come to owe an acknowledgement.
     pub owing: &'a mut Vec<Arc<Connection>>,
@@ -64,37 +64,38 @@ impl Arrivals<'_> {
         datagram: &'p [u8],
         packets: &mut ArrayVec<Packet<'p>, AT_ONCE>,
     ) {
-        let (device, parsed) = (self.device, Packet::parse(datagram));
-        let is_ours = matches!(&parsed, Ok(it) if it.header.destination.block() == device.block());
+        let (links, parsed) = (self.links, Packet::parse(datagram));
+        let is_ours =
+            matches!(&parsed, Ok(it) if it.header.destination.block() == links.device.block());
         if !is_ours && self.origin == Origin::Socket && self.endpoint.passes_on(&envelope, datagram)
         {
             return;
         }
-        if device.adapter.is_cut_off() {
+        if links.device.faults.is_cut_off() {
             return;
         }
         let verified = envelope.verify_icrc(datagram);
-        if let Some(capture) = &device.wire.capture {
+        if let Some(capture) = &links.wire.capture {
             capture.record_arrival(
-                device,
+                links,
                 self.local_sender,
                 verified.unwrap_or(envelope),
                 datagram,
             );
         }
         match &parsed {
-            Err(flaw) => device.reject(Incident::Malformed, &envelope, flaw),
+            Err(flaw) => links.reject(Incident::Malformed, &envelope, flaw),
             Ok(_) if verified.is_none() => {
                 let why = "its ICRC is wrong, which address translation also causes";
-                device.reject(Incident::WrongIcrc, &envelope, why);
+                links.reject(Incident::WrongIcrc, &envelope, why);
             }
             Ok(packet) if packet.header.pkey | FULL_MEMBER != Port::PKEY => {
                 let why = "it is not in the default partition";
-                device.reject(Incident::WrongKey, &envelope, why);
+                links.reject(Incident::WrongKey, &envelope, why);
             }
             Ok(packet) if self.local_sender.is_some() && !is_connected(packet) => {
                 let why = "a local socket carries only RC, UC and XRC";
-                device.reject(Incident::Malformed, &envelope, why);
+                links.reject(Incident::Malformed, &envelope, why);
             }
             Ok(packet) if packet.header.operation == PacketOp::Congestion => {
                 self.slow_down(&envelope, packet);
@@ -106,19 +107,18 @@ impl Arrivals<'_> {
     /// Takes a congestion notification. A reliable QP has its window, and the others share a pace.
     #[cold]
     fn slow_down(&self, envelope: &IpUdpHeader, packet: &Packet<'_>) {
-        let (device, qpn) = (self.device, packet.header.destination);
-        device.count(Incident::Congestion, 1);
-        let connection = lock(&device.wire.connections).get(&qpn).cloned();
+        let (links, qpn) = (self.links, packet.header.destination);
+        links.count(Incident::Congestion, 1);
+        let connection = lock(&links.wire.connections).get(&qpn).cloned();
         let mut is_paced = false;
         match connection.filter(|connection| connection.is_with(envelope, self.local_sender)) {
             Some(connection) if connection.qp_type.is_reliable() => {
                 connection.take_responses(&[*packet])
             }
             Some(_) => is_paced = true,
-            None if qpn.block() == device.block() => {
-                device
-                    .qps
-                    .with(qpn.index(), |qp| is_paced = qp.qp_type == QpType::Ud);
+            None if qpn.block() == links.device.block() => {
+                let context = links.device.host().qp_slot(qpn);
+                is_paced = context.is_some_and(|it| it.qp_type() == Some(QpType::Ud));
             }
             None => {}
         }
@@ -129,20 +129,20 @@ impl Arrivals<'_> {
 
     /// Most batches are for one QP, and are one run: packets that go the same way.
     fn dispatch(&mut self, envelope: &IpUdpHeader, packets: &[Packet<'_>]) {
-        let device = self.device;
+        let links = self.links;
         let target = |it: &Packet| (it.header.destination, discriminant(&it.header.service));
         for packets in packets.chunk_by(|a, b| target(a) == target(b)) {
             let (qpn, service) = (packets[0].header.destination, packets[0].header.service);
             if let TransportService::Ud { .. } = service {
-                let survey = &mut device.wire.survey();
-                (packets.iter()).for_each(|packet| device.take_datagram(survey, envelope, packet));
+                let survey = &mut links.wire.survey();
+                (packets.iter()).for_each(|packet| links.take_datagram(survey, envelope, packet));
                 continue;
             }
             let reject = |incident, why| {
                 let why = format_args!("QP {qpn} {why}");
-                (packets.iter()).for_each(|_| device.reject(incident, envelope, why));
+                (packets.iter()).for_each(|_| links.reject(incident, envelope, why));
             };
-            let connection = lock(&device.wire.connections).get(&qpn).cloned();
+            let connection = lock(&links.wire.connections).get(&qpn).cloned();
             match connection.filter(|it| it.speaks(service)) {
                 None => reject(
                     Incident::UnknownQp,
@@ -165,7 +165,7 @@ impl Arrivals<'_> {
         for run in packets.chunk_by(|a, b| is_response(a) == is_response(b)) {
             match is_response(&run[0]) {
                 true => connection.take_responses(run),
-                false => owes |= connection.take_requests(self.device, self.origin, run),
+                false => owes |= connection.take_requests(self.links, self.origin, run),
             }
         }
         self.owing.extend(owes.then_some(connection));

@@ -13,7 +13,7 @@ use softverbs_roce::packet::Packet;
 use softverbs_roce::{IpUdpHeader, pcap};
 
 use super::Service;
-use crate::process::Device;
+use crate::link::Links;
 
 #[derive(Debug)]
 pub struct Capture {
@@ -63,27 +63,30 @@ impl Capture {
     /// A sender on this host has put its packet in a shared file already, unless it is another user.
     pub(super) fn record_arrival(
         &self,
-        device: &Device,
+        links: &Links,
         local_sender: Option<Credentials>,
         envelope: IpUdpHeader,
         datagram: &[u8],
     ) {
-        let addresses = &device.adapter.port.interface.addresses;
+        let addresses = &links.device.adapter.port.interface.addresses;
         let source = envelope.source.ip();
         let may_have_the_file = match local_sender {
             Some(sender) => sender.user == socket::user(),
             None => source == Service::LOOPBACK || addresses.contains(&source),
         };
         if !(self.is_shared && may_have_the_file) {
-            self.record(device.log(), std::iter::once((envelope, datagram)));
+            self.record(links.device.log(), std::iter::once((envelope, datagram)));
         }
     }
 
     /// Records a packet that stands for traffic through shared memory.
-    pub fn record_local(&self, device: &Device, envelope: &IpUdpHeader, packet: Packet<'_>) {
+    pub fn record_local(&self, links: &Links, envelope: &IpUdpHeader, packet: Packet<'_>) {
         let mut datagram = packet.to_vec();
         envelope.write_icrc(&mut datagram);
-        self.record(device.log(), std::iter::once((*envelope, &datagram[..])));
+        self.record(
+            links.device.log(),
+            std::iter::once((*envelope, &datagram[..])),
+        );
     }
 }
 
@@ -137,11 +140,11 @@ fn append(file: &Fd, mut bytes: &[u8]) -> Result<(), Errno> {
     Ok(())
 }
 
-impl Device {
+impl Links {
     /// The headers that packets to `address` would have. Without a GID, they stay on loopback.
     pub(crate) fn local_envelope(&self, address: &AddressVector) -> IpUdpHeader {
         let ends = address.global.and_then(|route| {
-            let source = self.adapter.port.gid(route.source_index.into())?;
+            let source = self.device.adapter.port.gid(route.source_index.into())?;
             Some([source.ip(), route.destination.ip()])
         });
         let ends = ends.unwrap_or([IpAddr::from(Ipv4Addr::LOCALHOST); 2]);

@@ -13,16 +13,17 @@ use softverbs_roce::transport::{Responder, ResponderConfig};
 use super::arrival::Origin;
 use super::endpoint::Endpoint;
 use super::inbound::Inbound;
-use super::{Incident, Path, Sender};
-use crate::process::Device;
-use crate::qp::Qp;
+use super::{Path, Sender};
+use crate::arena::incident::Incident;
+use crate::link::Links;
+use crate::link::xrc_target::route::Seat;
+use crate::queues::callbacks::QpCallbacks;
 use crate::runtime::engine::Task;
-use crate::xrc::Seat;
 
 /// Whose connection it is.
 #[derive(Debug)]
 pub enum Owner {
-    Qp(Weak<Qp>),
+    Qp(Weak<dyn QpCallbacks>),
     /// An XRC target QP, which lives in its domain's arena.
     Domain(Seat),
 }
@@ -30,7 +31,7 @@ pub enum Owner {
 #[derive(Debug)]
 pub struct Connection {
     this: Weak<Self>,
-    device: Weak<Device>,
+    links: Weak<Links>,
     pub(super) owner: Owner,
     pub(super) qpn: Qpn,
     pub(super) qp_type: QpType,
@@ -58,7 +59,7 @@ pub struct Attachment(Arc<Connection>);
 
 impl Attachment {
     pub fn new(
-        device: &Device,
+        links: &Links,
         owner: Owner,
         qpn: Qpn,
         qp_type: QpType,
@@ -73,7 +74,7 @@ impl Attachment {
         });
         let connection = Arc::new_cyclic(|this| Connection {
             this: this.clone(),
-            device: device.this.clone(),
+            links: links.this.clone(),
             owner,
             qpn,
             qp_type,
@@ -81,7 +82,7 @@ impl Attachment {
             service_level: attributes.address.service_level,
             path: Path {
                 qp: Some(qpn),
-                ..path.towards(device, Addressee::block(attributes.dest_qpn.block()))
+                ..path.towards(links, Addressee::block(attributes.dest_qpn.block()))
             },
             state: Mutex::new(State {
                 responder: Some(responder),
@@ -90,15 +91,15 @@ impl Attachment {
                 origin: None,
             }),
         });
-        lock(&device.wire.connections).insert(qpn, Arc::clone(&connection));
+        lock(&links.wire.connections).insert(qpn, Arc::clone(&connection));
         Self(connection)
     }
 
     /// Has the packets for these QPs come to this process, although they are not of its block.
-    pub fn claim(device: &Device, attachments: &[&Self]) {
-        Self::by_endpoint(attachments, |endpoint, qps| endpoint.claim(device, qps));
+    pub fn claim(links: &Links, attachments: &[&Self]) {
+        Self::by_endpoint(attachments, |endpoint, qps| endpoint.claim(links, qps));
         for Self(connection) in attachments.iter().filter(|it| it.0.path.local.is_some()) {
-            device.announce_xrc_server(connection.qpn, connection.peer_qpn);
+            links.announce_xrc_server(connection.qpn, connection.peer_qpn);
         }
     }
 
@@ -115,24 +116,24 @@ impl Attachment {
     }
 
     /// Runs `send`, whose last packets leave when it returns.
-    pub fn with_sender(&self, device: &Device, send: impl FnOnce(&mut Sender<'_>)) {
-        send(&mut Sender::new(device, &self.0.path));
+    pub fn with_sender(&self, links: &Links, send: impl FnOnce(&mut Sender<'_>)) {
+        send(&mut Sender::new(links, &self.0.path));
     }
 }
 
 impl Drop for Attachment {
     fn drop(&mut self) {
         let connection = &self.0;
-        let Some(device) = connection.device.upgrade() else {
+        let Some(links) = connection.links.upgrade() else {
             return;
         };
         {
             let state = &mut *lock(&connection.state);
-            connection.respond(&device, state, Sender::new(&device, &connection.path));
+            connection.respond(&links, state, Sender::new(&links, &connection.path));
             state.responder = None;
-            connection.note_settled(&device, state);
+            connection.note_settled(&links, state);
         }
-        lock(&device.wire.connections).remove(&connection.qpn);
+        lock(&links.wire.connections).remove(&connection.qpn);
         if let Owner::Domain(_) = connection.owner {
             Self::release(&[self]);
         }
@@ -167,7 +168,7 @@ impl Connection {
     /// Says whether an acknowledgement is left for [`Connection::settle`].
     pub(super) fn take_requests(
         &self,
-        device: &Device,
+        links: &Links,
         origin: Origin,
         packets: &[Packet<'_>],
     ) -> bool {
@@ -179,7 +180,7 @@ impl Connection {
         let is_other_way = state.origin.is_some_and(|last| last != origin);
         let is_late = |packet: &&Packet| is_other_way && responder.is_overtaken(packet);
         let (late, packets) = packets.split_at(packets.iter().take_while(is_late).count());
-        device.count(Incident::OutOfSequence, late.len() as u64);
+        links.count(Incident::OutOfSequence, late.len() as u64);
         if packets.is_empty() {
             return false;
         }
@@ -187,67 +188,67 @@ impl Connection {
         let takes_receive = |packet: &Packet| packet.header.operation.takes_receive();
         if !state.is_owed && self.qp_type.is_reliable() && packets.iter().any(takes_receive) {
             state.is_owed = true;
-            device.wire.owed.add(&self.this);
+            links.wire.owed.add(links, &self.this);
         }
-        let mut sender = Sender::new(device, &self.path);
-        Inbound::new(device, self, &mut state.message, &mut sender).take_all(responder, packets);
+        let mut sender = Sender::new(links, &self.path);
+        Inbound::new(links, self, &mut state.message, &mut sender).take_all(responder, packets);
         let can_wait = responder.owes_only_ack();
         if !can_wait {
-            self.respond(device, state, sender);
+            self.respond(links, state, sender);
         }
         can_wait
     }
 
     /// Sends what is owed.
-    pub(super) fn settle(&self, device: &Device) {
+    pub(super) fn settle(&self, links: &Links) {
         let state = &mut *lock(&self.state);
         if state
             .responder
             .as_ref()
             .is_some_and(Responder::owes_response)
         {
-            self.respond(device, state, Sender::new(device, &self.path));
+            self.respond(links, state, Sender::new(links, &self.path));
         }
     }
 
     /// Sends the acknowledgement of the receives that are complete, and the responses before it.
-    pub(super) fn acknowledge_receives(&self, device: &Device) {
+    pub(super) fn acknowledge_receives(&self, links: &Links) {
         let state = &mut *lock(&self.state);
         while state.is_owed {
-            self.respond(device, state, Sender::new(device, &self.path));
+            self.respond(links, state, Sender::new(links, &self.path));
         }
     }
 
     /// As [`Connection::settle`], unless that would mean waiting. Says whether it did.
-    pub(super) fn try_settle(&self, device: &Device) -> bool {
+    pub(super) fn try_settle(&self, links: &Links) -> bool {
         let respond = |mut state: MutexGuard<State>| {
-            self.respond(device, &mut state, Sender::new(device, &self.path))
+            self.respond(links, &mut state, Sender::new(links, &self.path))
         };
         self.state.try_lock().map(respond).is_ok()
     }
 
     /// The packets leave before the lock is given up, and so in order.
-    fn respond(&self, device: &Device, state: &mut State, mut sender: Sender<'_>) {
+    fn respond(&self, links: &Links, state: &mut State, mut sender: Sender<'_>) {
         let Some(responder) = &mut state.responder else {
-            return self.note_settled(device, state);
+            return self.note_settled(links, state);
         };
         responder.respond(&mut Inbound::new(
-            device,
+            links,
             self,
             &mut state.message,
             &mut sender,
         ));
         drop(sender);
         if responder.owes_response() {
-            device.engine.soon(self.this.clone());
+            links.device.engine.soon(self.this.clone());
         } else {
-            self.note_settled(device, state);
+            self.note_settled(links, state);
         }
     }
 
-    fn note_settled(&self, device: &Device, state: &mut State) {
+    fn note_settled(&self, links: &Links, state: &mut State) {
         if std::mem::take(&mut state.is_owed) {
-            device.wire.owed.remove(&self.this);
+            links.wire.owed.remove(links, &self.this);
         }
     }
 }
@@ -255,6 +256,6 @@ impl Connection {
 /// Goes on with a long read.
 impl Task for Connection {
     fn run(&self) {
-        self.device.upgrade().inspect(|device| self.settle(device));
+        self.links.upgrade().inspect(|links| self.settle(links));
     }
 }

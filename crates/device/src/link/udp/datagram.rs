@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use softverbs_model::grh::Grh;
 use softverbs_model::{
-    AddressVector, DeliveryError, DropReason, Gid, ImmOrInv, LinkLayer, Psn, Qpn,
+    AddressVector, DeliveryError, DropReason, Gid, ImmOrInv, LinkLayer, MessageInfo, Psn, Qpn,
 };
 use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::{GatherList, Span};
@@ -14,10 +14,9 @@ use softverbs_roce::IpUdpHeader;
 use softverbs_roce::cm::Mad;
 use softverbs_roce::packet::{Packet, PacketHeader, PacketOp, TransportService};
 
-use super::{Incident, Sender};
-use crate::link::datagram;
-use crate::process::Device;
-use crate::queues::responder::Envelope as Delivery;
+use super::Sender;
+use crate::arena::incident::Incident;
+use crate::link::{Links, datagram};
 
 /// The QP and the Q_Key of management datagrams.
 pub(super) const GENERAL_SERVICES: Qpn = Qpn::new(1);
@@ -36,7 +35,7 @@ fn mad_header() -> PacketHeader {
     PacketHeader::new(service, operation, GENERAL_SERVICES, Psn::default())
 }
 
-impl Device {
+impl Links {
     /// Says whether a datagram of `len` bytes may leave QP `from` now, and if so counts it.
     pub(crate) fn has_room_for_datagram(&self, from: Qpn, to: &AddressVector, len: u32) -> bool {
         // One that has no path is lost when it is sent.
@@ -107,7 +106,7 @@ impl Device {
             Gid::from(envelope.destination.ip()),
         );
         let qpn = packet.header.destination;
-        if packet.payload.len() > self.adapter.port.mtu.bytes() as usize {
+        if packet.payload.len() > self.device.adapter.port.mtu.bytes() as usize {
             return self.reject(
                 Incident::Malformed,
                 envelope,
@@ -129,12 +128,15 @@ impl Device {
             hop_limit: envelope.hop_limit,
         };
         let len = packet.payload.len() as u32;
-        let grh =
-            self.shake_grh(grh.encode(LinkLayer::Ethernet, len, imm_or_inv != ImmOrInv::None));
+        let grh = self.device.adapter.shake_grh(grh.encode(
+            LinkLayer::Ethernet,
+            len,
+            imm_or_inv != ImmOrInv::None,
+        ));
         let spans = [Span::from(&grh[..]), Span::from(packet.payload)];
         let datagram = datagram::Packet {
             qkey,
-            envelope: Delivery {
+            info: MessageInfo {
                 imm_or_inv,
                 is_solicited: packet.header.solicited,
                 service_level: 0,
@@ -145,7 +147,7 @@ impl Device {
         };
         if qpn == Qpn::MULTICAST && to.is_multicast() {
             self.deliver_to_group(survey, envelope, &datagram);
-        } else if qpn.block() == self.block() && !to.is_multicast() {
+        } else if qpn.block() == self.device.block() && !to.is_multicast() {
             self.deliver(survey, envelope, &datagram, qpn);
         } else {
             self.reject(Incident::UnknownQp, envelope, DropReason::NoProcess(qpn));
@@ -171,8 +173,9 @@ impl Device {
         envelope: &IpUdpHeader,
         datagram: &datagram::Packet<'_>,
     ) {
-        let sender = datagram.envelope.source;
+        let sender = datagram.info.source;
         let is_echo = self
+            .device
             .adapter
             .port
             .interface
@@ -183,16 +186,15 @@ impl Device {
             return;
         }
         for qpn in self
+            .device
             .host()
             .header()
             .groups
             .members(envelope.destination.ip().into())
         {
-            let mut is_blocked = false;
-            if is_echo && qpn == sender {
-                self.qps
-                    .with(qpn.index(), |qp| is_blocked = qp.blocks_own_multicast);
-            }
+            let is_blocked = is_echo
+                && qpn == sender
+                && self.with_handler(|handler| handler.blocks_own_multicast(qpn));
             if !is_blocked {
                 self.deliver(survey, envelope, datagram, qpn);
             }
@@ -207,7 +209,7 @@ impl Device {
         qpn: Qpn,
     ) {
         let reject = |incident, why: &dyn std::fmt::Display| self.reject(incident, envelope, why);
-        let deliver = || datagram.deliver_unasked(self.host(), qpn, survey);
+        let deliver = || datagram.deliver_unasked(self.device.host(), qpn, survey);
         match self.wire.patience.with(qpn, deliver) {
             Ok(()) => {}
             Err(DeliveryError::Busy) => reject(Incident::Busy, &format_args!("QP {qpn} is busy")),

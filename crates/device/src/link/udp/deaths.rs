@@ -9,7 +9,7 @@ use softverbs_roce::cm::Mad;
 use softverbs_roce::packet::Packet;
 
 use super::datagram::GENERAL_SERVICES;
-use crate::process::Device;
+use crate::link::Links;
 
 /// What found the port closed.
 #[derive(Debug)]
@@ -31,7 +31,7 @@ fn name_of(guid: u64) -> Name {
     Name::new(format_args!("guid/{guid:x}"))
 }
 
-impl Device {
+impl Links {
     pub(crate) fn watch_deaths(&self, watch: Weak<dyn DeathWatch>) {
         self.wire.death_watch.get_or_init(|| watch);
     }
@@ -44,7 +44,7 @@ impl Device {
 
     /// Any process on the port may get a probe, and speaks for one that is gone.
     pub(super) fn answer_probe(&self, local: Gid, remote: Gid, probe: &Mad, guid: u64) {
-        if !self.identity.probe().is_claimed(&name_of(guid))
+        if !self.device.identity.probe().is_claimed(&name_of(guid))
             && let Some(refusal) = probe.rejection()
         {
             self.send_mad(local, remote, &refusal);

@@ -23,7 +23,7 @@ use super::impaired::Impaired;
 use super::outlets::Outlets;
 use super::restraint::Restraint;
 use super::share::Share;
-use crate::process::Device;
+use crate::link::Links;
 use crate::runtime::engine::{Alarm, Task, Watched};
 
 /// Polls since a CQ was last armed that earn a lease.
@@ -44,7 +44,7 @@ const ROUNDS: usize = 16;
 #[derive(Debug)]
 pub struct Endpoint {
     this: Weak<Self>,
-    device: Weak<Device>,
+    links: Weak<Links>,
     socket: Arc<dyn Receive>,
     /// The endpoint for local peers has none.
     pub(super) udp: Option<UdpPort>,
@@ -87,27 +87,27 @@ struct Reader {
 
 impl Endpoint {
     pub(super) fn open(
-        device: &Device,
+        links: &Links,
         local: SocketAddr,
         claims: impl Iterator<Item = Addressee>,
     ) -> Result<Arc<Self>, Box<dyn std::error::Error>> {
-        let interface = device.adapter.port.interface.index;
+        let interface = links.device.adapter.port.interface.index;
         let (socket, member) = if local.ip().is_multicast() {
             (Arc::new(Socket::multicast(local, interface)?), None)
         } else {
-            let member = Member::join(local, &device.adapter.settings.fabric, claims)?;
+            let member = Member::join(local, &links.device.adapter.settings.fabric, claims)?;
             member.socket().aim_multicast(interface)?;
             (Arc::clone(member.socket()), Some(member))
         };
         let udp = |this: &Weak<Self>| {
             Some(UdpPort {
                 socket: Arc::clone(&socket),
-                outlets: Outlets::new(device, local),
-                share: member.map(|member| Share::new(device, this.clone(), member)),
+                outlets: Outlets::new(links, local),
+                share: member.map(|member| Share::new(links, this.clone(), member)),
             })
         };
         Ok(Self::start(
-            device,
+            links,
             Arc::clone(&socket) as _,
             socket.room()?,
             udp,
@@ -116,7 +116,7 @@ impl Endpoint {
 
     /// Starts to read `socket`. UC and UD packets are paced for a peer's buffer of `buffer_len` bytes.
     pub(super) fn start(
-        device: &Device,
+        links: &Links,
         socket: Arc<dyn Receive>,
         buffer_len: usize,
         udp: impl FnOnce(&Weak<Self>) -> Option<UdpPort>,
@@ -125,8 +125,8 @@ impl Endpoint {
         let pace = Mutex::new(Pacer::new(now, buffer_len));
         let endpoint = Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            device: device.this.clone(),
-            impaired: Impaired::new(device),
+            links: links.this.clone(),
+            impaired: Impaired::new(links),
             udp: udp(this),
             socket,
             outboxes: Mutex::default(),
@@ -145,9 +145,9 @@ impl Endpoint {
             }),
             is_wanted: AtomicBool::new(false),
         });
-        endpoint.watch(device, &mut lock(&endpoint.reader))?;
+        endpoint.watch(links, &mut lock(&endpoint.reader))?;
         if let Some(share) = endpoint.share() {
-            share.watch(device)?;
+            share.watch(links)?;
         }
         exit::register(Arc::downgrade(&endpoint) as _);
         Ok(endpoint)
@@ -163,13 +163,13 @@ impl Endpoint {
     }
 
     /// Reads what is waiting, even during a lease.
-    pub(super) fn read_now(&self, device: &Device) {
-        self.drain(device, &mut lock(&self.reader));
+    pub(super) fn read_now(&self, links: &Links) {
+        self.drain(links, &mut lock(&self.reader));
     }
 
-    pub(super) fn claim(&self, device: &Device, addressees: &[Addressee]) {
+    pub(super) fn claim(&self, links: &Links, addressees: &[Addressee]) {
         if let Some(share) = self.share() {
-            share.claim(device, addressees);
+            share.claim(links, addressees);
         }
     }
 
@@ -186,7 +186,7 @@ impl Endpoint {
     }
 
     /// Takes the datagrams that other processes on the port got in our place.
-    pub(super) fn take_forwarded(&self, device: &Device, forwarded: &[(IpUdpHeader, Vec<u8>)]) {
+    pub(super) fn take_forwarded(&self, links: &Links, forwarded: &[(IpUdpHeader, Vec<u8>)]) {
         let mut reader = lock(&self.reader);
         for (envelope, bytes) in forwarded {
             let batch = Batch {
@@ -195,9 +195,9 @@ impl Endpoint {
                 segment_len: bytes.len(),
                 local_sender: None,
             };
-            self.dispatch(device, &mut reader.owing, Origin::Forwarded, batch);
+            self.dispatch(links, &mut reader.owing, Origin::Forwarded, batch);
         }
-        reader.acknowledge(device);
+        reader.acknowledge(links);
     }
 
     /// Keeps the engine from lingering with the reader.
@@ -217,7 +217,7 @@ impl Endpoint {
     }
 
     /// Reads on behalf of a thread whose CQ is empty. Says whether anything came.
-    pub(super) fn poll(&self, device: &Device) -> bool {
+    pub(super) fn poll(&self, links: &Links) -> bool {
         let Some(mut reader) = self.try_reader() else {
             return false;
         };
@@ -230,50 +230,51 @@ impl Endpoint {
             reader.leases.begin();
             reader
                 .alarm
-                .set(&device.engine, now + LEASE, self.this.clone());
+                .set(&links.device.engine, now + LEASE, self.this.clone());
         }
-        if !self.read_batch(device, reader) {
+        if !self.read_batch(links, reader) {
             if now > reader.last_packet + QUIET {
-                self.leave_pollers(device, reader);
+                self.leave_pollers(links, reader);
             }
             return false;
         }
         reader.last_packet = now;
         reader.leases.serve();
-        (1..BATCHES).all(|_| self.read_batch(device, reader));
-        reader.acknowledge(device);
+        (1..BATCHES).all(|_| self.read_batch(links, reader));
+        reader.acknowledge(links);
         true
     }
 
-    pub(super) fn end_lease(&self, device: &Device) {
+    pub(super) fn end_lease(&self, links: &Links) {
         self.want_reader();
-        self.take_back(device, &mut lock(&self.reader));
+        self.take_back(links, &mut lock(&self.reader));
     }
 
     /// Stops reading for good, although pollers or the engine may still have it in hand.
-    pub(super) fn close(&self, device: &Device) {
+    pub(super) fn close(&self, links: &Links) {
         let reader = &mut *lock(&self.reader);
         reader.is_closed = true;
-        self.leave_pollers(device, reader);
+        self.leave_pollers(links, reader);
     }
 
-    fn leave_pollers(&self, device: &Device, reader: &mut Reader) {
-        self.take_back(device, reader);
-        device.wire.set_busiest(|busiest| {
+    fn leave_pollers(&self, links: &Links, reader: &mut Reader) {
+        self.take_back(links, reader);
+        links.wire.set_busiest(links, |busiest| {
             busiest.take_if(|busiest| std::ptr::eq(&**busiest, self));
         });
     }
 
-    fn take_back(&self, device: &Device, reader: &mut Reader) {
+    fn take_back(&self, links: &Links, reader: &mut Reader) {
         reader.polls = 0;
         // If this fails the lease's timer goes on, and reads.
-        let _ = self.watch(device, reader);
+        let _ = self.watch(links, reader);
     }
 
-    fn watch(&self, device: &Device, reader: &mut Reader) -> softverbs_model::Result<()> {
+    fn watch(&self, links: &Links, reader: &mut Reader) -> softverbs_model::Result<()> {
         if reader.watch.is_none() {
             reader.watch = Some(
-                device
+                links
+                    .device
                     .engine
                     .watch(Arc::clone(&self.socket), self.this.clone())?,
             );
@@ -281,26 +282,26 @@ impl Endpoint {
         Ok(())
     }
 
-    fn read_batch(&self, device: &Device, reader: &mut Reader) -> bool {
+    fn read_batch(&self, links: &Links, reader: &mut Reader) -> bool {
         if reader.is_closed {
             return false;
         }
         let Some(batch) = self.socket.receive(&mut reader.inbox) else {
             return false;
         };
-        self.dispatch(device, &mut reader.owing, Origin::Socket, batch);
+        self.dispatch(links, &mut reader.owing, Origin::Socket, batch);
         true
     }
 
     fn dispatch(
         &self,
-        device: &Device,
+        links: &Links,
         owing: &mut Vec<Arc<Connection>>,
         origin: Origin,
         batch: Batch<'_>,
     ) {
         let arrivals = Arrivals {
-            device,
+            links,
             endpoint: self,
             owing,
             origin,
@@ -310,33 +311,33 @@ impl Endpoint {
     }
 
     /// Reads some batches and acknowledges them. Says how many there were.
-    fn read_round(&self, device: &Device, reader: &mut Reader) -> usize {
+    fn read_round(&self, links: &Links, reader: &mut Reader) -> usize {
         let count = (0..BATCHES)
-            .take_while(|_| self.read_batch(device, reader))
+            .take_while(|_| self.read_batch(links, reader))
             .count();
-        reader.acknowledge(device);
+        reader.acknowledge(links);
         count
     }
 
     /// Reads until the socket is empty, or it is others' turn. Says whether anything came.
-    fn drain(&self, device: &Device, reader: &mut Reader) -> bool {
+    fn drain(&self, links: &Links, reader: &mut Reader) -> bool {
         for round in 0..ROUNDS {
-            let count = self.read_round(device, reader);
+            let count = self.read_round(links, reader);
             if count < BATCHES {
                 return round > 0 || count > 0;
             }
         }
-        device.engine.soon(self.this.clone());
+        links.device.engine.soon(self.this.clone());
         true
     }
 
     /// Goes on reading while packets keep coming. What comes later wakes the engine again.
-    fn linger(&self, device: &Device, reader: &mut Reader) {
+    fn linger(&self, links: &Links, reader: &mut Reader) {
         let mut now = Instant::now();
         let end = now + LINGER_IN_ALL;
         reader.last_packet = now;
         while now < end && !self.is_wanted.load(Relaxed) {
-            let has_read = self.read_round(device, reader) > 0;
+            let has_read = self.read_round(links, reader) > 0;
             now = Instant::now();
             if has_read {
                 reader.last_packet = now;
@@ -349,9 +350,9 @@ impl Endpoint {
 }
 
 impl Reader {
-    fn acknowledge(&mut self, device: &Device) {
+    fn acknowledge(&mut self, links: &Links) {
         for connection in self.owing.drain(..) {
-            connection.settle(device);
+            connection.settle(links);
         }
     }
 }
@@ -359,7 +360,7 @@ impl Reader {
 /// Runs when the socket has input, and during a lease by its timer.
 impl Task for Endpoint {
     fn run(&self) {
-        let Some(device) = self.device.upgrade() else {
+        let Some(links) = self.links.upgrade() else {
             return;
         };
         let now = Instant::now();
@@ -368,26 +369,26 @@ impl Task for Endpoint {
         let is_leased = reader.watch.is_none();
         if !is_leased || now > reader.last_poll + RECENT {
             if is_leased {
-                self.take_back(&device, reader);
+                self.take_back(&links, reader);
             }
-            if self.drain(&device, reader) {
+            if self.drain(&links, reader) {
                 let is_stream = now < std::mem::replace(&mut reader.last_packet, now) + RECENT;
                 if is_leased {
                     reader.leases.penalise(now);
                 }
-                device
+                links
                     .wire
-                    .set_busiest(|busiest| *busiest = self.this.upgrade());
+                    .set_busiest(&links, |busiest| *busiest = self.this.upgrade());
                 let is_alone = !self.is_wanted.swap(false, Relaxed);
                 if is_stream && is_alone && reader.lingering.allows(now) {
-                    self.linger(&device, reader);
+                    self.linger(&links, reader);
                 }
             }
         }
         if reader.watch.is_none() {
             reader
                 .alarm
-                .set(&device.engine, now + LEASE, self.this.clone());
+                .set(&links.device.engine, now + LEASE, self.this.clone());
         }
     }
 }
@@ -400,13 +401,13 @@ impl exit::ExitHandler for Endpoint {
     }
 
     fn try_run(&self) -> bool {
-        let (Some(device), Some(reader)) = (self.device.upgrade(), self.try_reader()) else {
+        let (Some(links), Some(reader)) = (self.links.upgrade(), self.try_reader()) else {
             return false;
         };
         reader
             .owing
             .iter()
-            .all(|connection| connection.try_settle(&device))
-            && self.impaired.finish(&device)
+            .all(|connection| connection.try_settle(&links))
+            && self.impaired.finish(&links)
     }
 }

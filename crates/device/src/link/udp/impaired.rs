@@ -14,7 +14,7 @@ use softverbs_os::udp::Transmit;
 use softverbs_roce::IpUdpHeader;
 
 use crate::fault::Subject;
-use crate::process::Device;
+use crate::link::Links;
 use crate::runtime::engine::{Alarm, Task};
 
 /// How long a packet waits for another to change places with.
@@ -29,7 +29,7 @@ const LINGER: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub(super) struct Impaired {
     this: Weak<Self>,
-    device: Weak<Device>,
+    links: Weak<Links>,
     state: Mutex<State>,
 }
 
@@ -53,10 +53,10 @@ struct State {
 }
 
 impl Impaired {
-    pub fn new(device: &Device) -> Arc<Self> {
+    pub fn new(links: &Links) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            device: device.this.clone(),
+            links: links.this.clone(),
             state: Mutex::default(),
         })
     }
@@ -72,7 +72,7 @@ impl Impaired {
     /// Takes a datagram whose ICRC is still to be written.
     pub fn send(
         &self,
-        device: &Device,
+        links: &Links,
         subject: &Subject,
         socket: &Arc<dyn Transmit>,
         envelope: IpUdpHeader,
@@ -80,7 +80,7 @@ impl Impaired {
     ) {
         let state = &mut *lock(&self.state);
         let now = Instant::now();
-        let fate = device.adapter.impair(subject, datagram.len(), now);
+        let fate = links.device.faults.impair(subject, datagram.len(), now);
         if fate.queueing > BACKLOG {
             let way = (subject.qp, envelope.destination.ip());
             state.busy_until.retain(|_, time| *time > now);
@@ -109,25 +109,27 @@ impl Impaired {
             }
             None => _ = state.hold(due, packet),
         }
-        self.release(device, state, now);
+        self.release(links, state, now);
     }
 
-    fn release(&self, device: &Device, state: &mut State, now: Instant) {
+    fn release(&self, links: &Links, state: &mut State, now: Instant) {
         while let Some(&turn) = state.held.keys().next() {
             if turn.0 > now && !state.is_ending {
-                return state.alarm.set(&device.engine, turn.0, self.this.clone());
+                return state
+                    .alarm
+                    .set(&links.device.engine, turn.0, self.this.clone());
             }
             let (envelope, datagram, socket) = state.remove(turn).expect("it was just found");
             match socket.send(&envelope, &datagram, datagram.len()) {
-                Ok(()) => device.note_sent(std::iter::once((envelope, &datagram[..]))),
-                Err(errno) => device.note_unsent(&envelope, errno),
+                Ok(()) => links.note_sent(std::iter::once((envelope, &datagram[..]))),
+                Err(errno) => links.note_unsent(&envelope, errno),
             }
         }
     }
 
     /// Lets what has left the port arrive, although the process or its device ends. Says whether that
     /// could be done without waiting for another thread.
-    pub fn finish(&self, device: &Device) -> bool {
+    pub fn finish(&self, links: &Links) -> bool {
         let Ok(mut state) = self.state.try_lock() else {
             return false;
         };
@@ -135,10 +137,10 @@ impl Impaired {
         while let Some(&(due, _)) = state.held.keys().next().filter(|(due, _)| *due < end) {
             let pause = due.saturating_duration_since(Instant::now());
             let _ = rustix::thread::nanosleep(&pause.try_into().expect("it is a second at most"));
-            self.release(device, &mut state, Instant::now());
+            self.release(links, &mut state, Instant::now());
         }
         state.is_ending = true;
-        self.release(device, &mut state, end);
+        self.release(links, &mut state, end);
         true
     }
 }
@@ -158,10 +160,10 @@ impl State {
 
 impl Task for Impaired {
     fn run(&self) {
-        if let Some(device) = self.device.upgrade() {
+        if let Some(links) = self.links.upgrade() {
             let state = &mut *lock(&self.state);
             state.alarm.rang();
-            self.release(&device, state, Instant::now());
+            self.release(&links, state, Instant::now());
         }
     }
 }

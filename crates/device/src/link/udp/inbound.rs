@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use softverbs_model::{
-    Access, CompletionError, DeliveryError, DropReason, ImmOrInv, QpType, Qpn, RemoteAddress,
+    Access, CompletionError, DeliveryError, DropReason, ImmOrInv, MessageInfo, QpType, Qpn,
+    RemoteAddress,
 };
 use softverbs_os::log;
 use softverbs_os::pages::MappingProbe;
@@ -13,18 +14,19 @@ use softverbs_roce::transport::{
     self, Disposition, PacketPayload, ProtocolViolation, ResponderBackend,
 };
 
+use super::Sender;
 use super::connection::{Connection, Owner};
-use super::{Incident, Sender};
 use crate::arena::ProcessView;
+use crate::arena::incident::Incident;
 use crate::link::shm::{Peer, Presence};
 use crate::link::xrc_target::checkpoint::Turn;
+use crate::link::xrc_target::route::Seat;
+use crate::link::{Links, xrc_target};
 use crate::memory::mapped::Part;
-use crate::process::Device;
-use crate::queues::responder::{self, Envelope, Responder};
-use crate::xrc::{self, Seat};
+use crate::queues::responder::{self, Responder};
 
 pub struct Inbound<'a, 's> {
-    device: &'a Device,
+    links: &'a Links,
     connection: &'a Connection,
     /// The process of the last XRC SRQ that was named.
     srq_owner: Option<Arc<Peer>>,
@@ -53,7 +55,7 @@ impl Means<'_, '_> {
         responder: &Responder<'_>,
         place: responder::Segment,
         payload: &[u8],
-        envelope: &Envelope,
+        info: &MessageInfo,
     ) -> Result<(), DeliveryError> {
         let room = responder.room()?;
         self.message.truncate(place.offset as usize);
@@ -68,11 +70,11 @@ impl Means<'_, '_> {
                 offset: 0,
                 is_last: false,
             };
-            receive(responder, &mut self.survey, front, self.message, envelope)?;
+            receive(responder, &mut self.survey, front, self.message, info)?;
         }
         responder.check_receive(&mut self.survey, part(place, payload))?;
         self.do_once();
-        responder.send(place, Span::from(payload).bytes(), envelope)?;
+        responder.send(place, Span::from(payload).bytes(), info)?;
         *self.message = Vec::new();
         Ok(())
     }
@@ -80,18 +82,18 @@ impl Means<'_, '_> {
 
 impl<'a, 's> Inbound<'a, 's> {
     pub fn new(
-        device: &'a Device,
+        links: &'a Links,
         connection: &'a Connection,
         message: &'a mut Vec<u8>,
         sender: &'a mut Sender<'s>,
     ) -> Self {
         Self {
-            device,
+            links,
             connection,
             srq_owner: None,
             means: Means {
                 sender,
-                survey: device.wire.survey(),
+                survey: links.wire.survey(),
                 message,
                 turn: None,
             },
@@ -114,42 +116,42 @@ impl<'a, 's> Inbound<'a, 's> {
         transport: &mut transport::Responder,
         packets: &[Packet<'_>],
     ) {
-        let (device, qpn) = (self.device, self.connection.qpn);
-        if !seat.is_server(device) {
+        let (links, qpn) = (self.links, self.connection.qpn);
+        if !seat.is_server(links) {
             return;
         }
-        let take_turn = || seat.take_turn(device).ok_or(DeliveryError::Busy);
-        let Ok(turn) = device.wire.patience.with(qpn, take_turn) else {
+        let take_turn = || seat.take_turn(links).ok_or(DeliveryError::Busy);
+        let Ok(turn) = links.wire.patience.with(qpn, take_turn) else {
             if let Some(expected) = seat.expected() {
                 transport.put_off(expected, &packets[0], self);
             }
-            return device.count(Incident::Busy, packets.len() as u64);
+            return links.count(Incident::Busy, packets.len() as u64);
         };
         if turn.catch_up(transport, self.means.message).is_err() {
             let text = format_args!(
                 "QP {qpn} fails: the process that served it died, and may have carried out the request"
             );
-            device.log().warn(log::kind("XRC server died"), text);
+            links.device.log().warn(log::kind("XRC server died"), text);
             transport.give_up();
             self.fail(CompletionError::Protocol);
         }
         self.means.turn = Some(turn);
-        for packet in packets.iter().take_while(|_| seat.is_server(device)) {
+        for packet in packets.iter().take_while(|_| seat.is_server(links)) {
             self.take(transport, packet);
             (self.means.turn.as_ref()).inspect(|turn| turn.note(transport.progress()));
         }
         if let Some(turn) = self.means.turn.take() {
             turn.end(transport.progress(), self.means.message);
         }
-        xrc::spread_news(device, &seat.arena, qpn);
+        xrc_target::spread_news(links, &seat.arena, qpn);
     }
 
     fn take(&mut self, transport: &mut transport::Responder, packet: &Packet) {
-        let (device, Connection { qpn, qp_type, .. }) = (self.device, self.connection);
+        let (links, Connection { qpn, qp_type, .. }) = (self.links, self.connection);
         let slot = self.host().qp_slot(*qpn);
         let Some(slot) = slot.filter(|slot| slot.state().responds() && *qp_type != QpType::XrcSend)
         else {
-            return device.count(Incident::UnknownQp, 1);
+            return links.count(Incident::UnknownQp, 1);
         };
         let incident = match transport.receive(packet, self) {
             Disposition::Accepted => {
@@ -165,34 +167,38 @@ impl<'a, 's> Inbound<'a, 's> {
                 if !qp_type.is_reliable() {
                     let text =
                         format_args!("QP {qpn}: a UC message was lost: no receive is posted");
-                    device.log().warn(log::kind("UC without a receive"), text);
+                    links
+                        .device
+                        .log()
+                        .warn(log::kind("UC without a receive"), text);
                 }
                 Some(Incident::NoReceive)
             }
             Disposition::Refused(transport::ExecuteError::Nak(_)) => Some(Incident::Refused),
             Disposition::Invalid(violation) => {
                 let text = format_args!("QP {qpn} refused a request from the wire: {violation}");
-                device
+                links
+                    .device
                     .log()
                     .warn(log::kind(std::mem::discriminant(&violation)), text);
                 Some(Incident::Refused)
             }
         };
-        incident.inspect(|incident| device.count(*incident, 1));
+        incident.inspect(|incident| links.count(*incident, 1));
     }
 
     fn fail(&self, fault: CompletionError) {
         let Connection { qpn, qp_type, .. } = *self.connection;
         let enter = || Responder::enter(self.host(), qpn, qp_type);
-        if let Ok(responder) = self.device.wire.patience.with(qpn, enter) {
+        if let Ok(responder) = self.links.wire.patience.with(qpn, enter) {
             responder.fail(fault);
         }
     }
 
     fn host(&self) -> ProcessView<'a> {
         match &self.connection.owner {
-            Owner::Qp(_) => self.device.host(),
-            Owner::Domain(seat) => xrc::host(self.device, &seat.arena),
+            Owner::Qp(_) => self.links.device.host(),
+            Owner::Domain(seat) => xrc_target::host(self.links, &seat.arena),
         }
     }
 
@@ -202,9 +208,9 @@ impl<'a, 's> Inbound<'a, 's> {
         service: TransportService,
         mut step: impl FnMut(&Responder<'_>, &mut Means<'a, 's>) -> Result<T, DeliveryError>,
     ) -> Result<T, transport::ExecuteError> {
-        let (device, host) = (self.device, self.host());
+        let (links, host) = (self.links, self.host());
         let Connection { qpn, qp_type, .. } = *self.connection;
-        let outcome = device.wire.patience.with(qpn, || {
+        let outcome = links.wire.patience.with(qpn, || {
             let mut responder = Responder::enter(host, qpn, qp_type)?;
             responder.heard();
             if let TransportService::Xrc { srq } = service {
@@ -212,13 +218,13 @@ impl<'a, 's> Inbound<'a, 's> {
                 self.srq_owner.take_if(|peer| peer.block() != srq.block());
                 let owner = self
                     .srq_owner
-                    .get_or_insert_with(|| device.fabric.peer(srq.block()));
-                let owner = match owner.presence(&device.identity) {
+                    .get_or_insert_with(|| links.fabric.peer(srq.block()));
+                let owner = match owner.presence(&links.device.identity) {
                     Presence::Here(host) => Some(host),
                     Presence::Awaited => return Err(DropReason::Silent(srq).into()),
                     Presence::Unshared => {
-                        let why = DropReason::UnusablePeer(srq, xrc::SRQ_UNSHARED);
-                        device.log().warn(log::kind("unshared SRQ"), why);
+                        let why = DropReason::UnusablePeer(srq, xrc_target::SRQ_UNSHARED);
+                        links.device.log().warn(log::kind("unshared SRQ"), why);
                         None
                     }
                     Presence::Gone(_) => None,
@@ -237,7 +243,8 @@ impl<'a, 's> Inbound<'a, 's> {
             DeliveryError::NoReceive(timer) => transport::ExecuteError::NoReceive { timer },
             DeliveryError::Failed(fault) => {
                 let text = format_args!("QP {qpn} refused a request from the wire: {fault}");
-                device
+                links
+                    .device
                     .log()
                     .warn(log::kind(("wire", fault.dedup_key())), text);
                 transport::ExecuteError::Nak(Nak::of(&fault))
@@ -245,23 +252,23 @@ impl<'a, 's> Inbound<'a, 's> {
         })
     }
 
-    fn envelope(
+    fn segment(
         &self,
         segment: &PacketPayload,
         imm_or_inv: ImmOrInv,
-    ) -> (responder::Segment, Envelope) {
+    ) -> (responder::Segment, MessageInfo) {
         let place = responder::Segment {
             offset: segment.offset,
             is_last: segment.position.is_last(),
         };
-        let envelope = Envelope {
+        let info = MessageInfo {
             imm_or_inv,
             is_solicited: segment.solicited,
             service_level: self.connection.service_level,
             source: Qpn::default(),
             has_grh: false,
         };
-        (place, envelope)
+        (place, info)
     }
 }
 
@@ -272,18 +279,12 @@ impl ResponderBackend for Inbound<'_, '_> {
         segment: PacketPayload,
         imm_or_inv: ImmOrInv,
     ) -> Result<(), transport::ExecuteError> {
-        let (place, envelope) = self.envelope(&segment, imm_or_inv);
+        let (place, info) = self.segment(&segment, imm_or_inv);
         self.serve(service, |responder, means| {
             if let TransportService::Xrc { .. } = service {
-                means.send_to_srq(responder, place, segment.payload, &envelope)?;
+                means.send_to_srq(responder, place, segment.payload, &info)?;
             } else {
-                receive(
-                    responder,
-                    &mut means.survey,
-                    place,
-                    segment.payload,
-                    &envelope,
-                )?;
+                receive(responder, &mut means.survey, place, segment.payload, &info)?;
             }
             responder.count(segment.payload.len() as u32, 1);
             Ok(())
@@ -297,7 +298,7 @@ impl ResponderBackend for Inbound<'_, '_> {
         segment: PacketPayload,
         immediate: Option<u32>,
     ) -> Result<(), transport::ExecuteError> {
-        let (place, envelope) = self.envelope(
+        let (place, info) = self.segment(
             &segment,
             immediate.map_or(ImmOrInv::None, ImmOrInv::Immediate),
         );
@@ -306,15 +307,9 @@ impl ResponderBackend for Inbound<'_, '_> {
             let part = segment.offset..segment.offset + segment.payload.len() as u32;
             let whole = (target.start(), target.length);
             (responder.check_pages(&mut means.survey, whole, part, Access::REMOTE_WRITE))
-                .map_err(|fault| responder.fail_write(fault, target.length, &envelope))?;
+                .map_err(|fault| responder.fail_write(fault, target.length, &info))?;
             immediate.inspect(|_| means.do_once());
-            responder.write(
-                target.start(),
-                target.length,
-                place,
-                bytes.bytes(),
-                &envelope,
-            )?;
+            responder.write(target.start(), target.length, place, bytes.bytes(), &info)?;
             responder.count(segment.payload.len() as u32, 1);
             Ok(())
         })
@@ -431,10 +426,10 @@ fn receive(
     survey: &mut MappingProbe,
     place: responder::Segment,
     bytes: &[u8],
-    envelope: &Envelope,
+    info: &MessageInfo,
 ) -> Result<(), DeliveryError> {
     responder.check_receive(survey, part(place, bytes))?;
-    responder.send(place, Span::from(bytes).bytes(), envelope)
+    responder.send(place, Span::from(bytes).bytes(), info)
 }
 
 /// Fails the request unless all its bytes are still mapped.

@@ -12,7 +12,7 @@ use softverbs_os::{Doing, lock};
 use softverbs_roce::IpUdpHeader;
 
 use super::Path;
-use crate::process::Device;
+use crate::link::Links;
 
 /// Puts in the IP header what the program has chosen for it.
 pub(super) fn mark(envelope: &mut IpUdpHeader, route: &GlobalRoute) {
@@ -25,21 +25,21 @@ pub(super) fn mark(envelope: &mut IpUdpHeader, route: &GlobalRoute) {
     }
 }
 
-impl Device {
+impl Links {
     /// Whether this device may use the wire at all. An InfiniBand port has no IP addresses.
     pub(crate) fn has_wire(&self) -> bool {
-        let adapter = &self.adapter;
+        let adapter = &self.device.adapter;
         adapter.settings.link != LinkChoice::Shm && adapter.port.link_layer == LinkLayer::Ethernet
     }
 
     /// No other host reaches loopback, so there a second copy of each datagram is not worth its cost.
     pub(crate) fn multicasts_on_wire(&self) -> bool {
-        self.has_wire() && (self.is_wire_only() || !self.adapter.port.interface.is_loopback)
+        self.has_wire() && (self.is_wire_only() || !self.device.adapter.port.interface.is_loopback)
     }
 
     #[inline]
     pub(crate) fn is_wire_only(&self) -> bool {
-        self.adapter.settings.link == LinkChoice::Udp
+        self.device.adapter.settings.link == LinkChoice::Udp
     }
 
     fn wire_only_name(&self, block: QpnBlock) -> Name {
@@ -48,7 +48,7 @@ impl Device {
 
     pub(crate) fn announce_link(&self) -> Result<()> {
         if self.is_wire_only() {
-            let sign = self.wire_only_name(self.block()).claim();
+            let sign = self.wire_only_name(self.device.block()).claim();
             *lock(&self.wire.sign) = Some(sign.doing("announce the choice of link")?);
         }
         Ok(())
@@ -57,11 +57,12 @@ impl Device {
     /// Whether the wire is the way to a process of this host.
     pub fn needs_wire_to(&self, block: QpnBlock) -> bool {
         let is_wire_only = || {
-            self.identity
+            self.device
+                .identity
                 .probe()
                 .is_claimed(&self.wire_only_name(block))
         };
-        self.has_wire() && (self.is_wire_only() || block != self.block() && is_wire_only())
+        self.has_wire() && (self.is_wire_only() || block != self.device.block() && is_wire_only())
     }
 
     /// The path to a QP, or nothing if shared memory is the way to it.
@@ -70,7 +71,7 @@ impl Device {
         address: &AddressVector,
         qpn: Qpn,
     ) -> Result<Option<Path>, DropReason> {
-        match self.adapter.check_local(address) {
+        match self.device.adapter.check_local(address) {
             Ok(()) if !self.needs_wire_to(qpn.block()) => Ok(None),
             Err(absence) if !self.has_wire() => Err(absence),
             _ => self.path_to(address).map(Some),
@@ -79,14 +80,14 @@ impl Device {
 
     pub(super) fn path_to(&self, address: &AddressVector) -> Result<Path, DropReason> {
         let route = address.global.unwrap_or_default();
-        let source = self.adapter.port.gid(route.source_index.into());
+        let source = self.device.adapter.port.gid(route.source_index.into());
         let mut path = self.path(source.unwrap_or_default(), route.destination)?;
         mark(&mut path.envelope, &route);
         Ok(path)
     }
 
     pub(super) fn path(&self, source: Gid, destination: Gid) -> Result<Path, DropReason> {
-        let addresses = &self.adapter.port.interface.addresses;
+        let addresses = &self.device.adapter.port.interface.addresses;
         let (mut from, mut to) = (source.ip(), destination.ip());
         let is_ours = from.is_loopback() || addresses.contains(&from);
         if to.is_multicast() && from.is_ipv4() != to.is_ipv4() || !is_ours {
@@ -115,8 +116,8 @@ impl Device {
 
     pub(super) fn socket_address(&self, ip: IpAddr) -> SocketAddr {
         let (port, interface) = (
-            self.adapter.settings.udp_port.get(),
-            &self.adapter.port.interface,
+            self.device.adapter.settings.udp_port.get(),
+            &self.device.adapter.port.interface,
         );
         match ip {
             IpAddr::V4(_) => (ip, port).into(),

@@ -19,8 +19,8 @@ use softverbs_roce::IpUdpHeader;
 use super::Path;
 use super::endpoint::Endpoint;
 use crate::fault::Subject;
+use crate::link::Links;
 use crate::link::shm::{Message, Peer};
-use crate::process::Device;
 
 /// The local sockets of one device. None is opened before a peer needs it.
 #[derive(Debug, Default)]
@@ -74,7 +74,7 @@ impl Transmit for LocalRoute {
     }
 }
 
-impl Device {
+impl Links {
     /// The path from our QP `qpn` to its peer on this host, or nothing if shared memory is the way.
     pub(crate) fn choose_local_link(
         &self,
@@ -150,7 +150,7 @@ impl Device {
             receiver.add(connection).doing("watch a descriptor")
         };
         if let Err(error) = self.local_endpoint().and_then(add) {
-            self.log().warn(log::kind(error.dedup_key()), error);
+            self.device.log().warn(log::kind(error.dedup_key()), error);
         }
     }
 
@@ -175,28 +175,22 @@ impl Device {
         });
     }
 
-    /// Sends the packets of our XRC send QP `index` to `server`, which says that it serves `target`.
-    /// Only the user who owns the target's domain is believed.
-    pub(crate) fn follow_xrc_server(&self, server: &Peer, index: u32, target: Qpn) {
-        self.qps.with(index, |qp| {
-            if qp.qp_type != QpType::XrcSend {
-                return;
-            }
-            let Ok(sender) = self.local_sender(server.block()) else {
-                return;
-            };
-            let owner = self.fabric.owner_of(target.block());
-            if !owner.is_ok_and(|owner| owner.is_same_party(sender.0.credentials())) {
-                return;
-            }
-            let mut sockets = lock(&self.wire.local);
-            match sockets.xrc_routes.get(&qp.qpn) {
-                Some((known, route)) if *known == target => *lock(&route.0) = sender,
-                _ => _ = (sockets.xrc_routes).insert(qp.qpn, (target, LocalRoute::new(sender))),
-            }
-            drop(sockets);
-            qp.choose_link_again();
-        });
+    /// Routes the packets of our XRC send QP `qpn` to `server`, which says that it serves `target`. Only
+    /// the user who owns the target's domain is believed. Says whether the route was changed.
+    pub(crate) fn follow_xrc_server(&self, server: &Peer, qpn: Qpn, target: Qpn) -> bool {
+        let Ok(sender) = self.local_sender(server.block()) else {
+            return false;
+        };
+        let owner = self.fabric.owner_of(target.block());
+        if !owner.is_ok_and(|owner| owner.is_same_party(sender.0.credentials())) {
+            return false;
+        }
+        let routes = &mut lock(&self.wire.local).xrc_routes;
+        match routes.get(&qpn) {
+            Some((known, route)) if *known == target => *lock(&route.0) = sender,
+            _ => _ = routes.insert(qpn, (target, LocalRoute::new(sender))),
+        }
+        true
     }
 
     /// Forgets the XRC routes whose server has hung up and that no QP uses.

@@ -25,12 +25,12 @@ mod outlets;
 mod owed;
 mod patience;
 mod ports;
+pub mod requester;
 mod restraint;
 mod sender;
 mod share;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
@@ -44,12 +44,12 @@ use self::local::LocalSockets;
 use self::owed::Owed;
 use self::patience::Patience;
 use self::ports::Endpoints;
-use crate::process::Device;
+use super::Links;
 
 pub use capture::Capture;
 pub use connection::{Attachment, Owner};
 pub use deaths::{Bounce, DeathWatch};
-pub use incident::Incident;
+
 pub use ports::{Offered, Service};
 pub use sender::{Path, Sender};
 
@@ -64,7 +64,7 @@ pub struct Wire {
     connections: Mutex<BTreeMap<Qpn, Arc<Connection>>>,
     /// Where packets came lately, which threads that poll a CQ read too.
     busiest: Mutex<Option<Arc<Endpoint>>>,
-    is_busy: AtomicBool,
+
     death_watch: OnceLock<Weak<dyn DeathWatch>>,
     owed: Owed,
     patience: Patience,
@@ -80,7 +80,7 @@ impl Wire {
             sign: Mutex::default(),
             connections: Mutex::default(),
             busiest: Mutex::default(),
-            is_busy: AtomicBool::new(false),
+
             death_watch: OnceLock::new(),
             owed: Owed::default(),
             patience: Patience::default(),
@@ -88,35 +88,18 @@ impl Wire {
         })
     }
 
-    /// Lets a thread that has found a CQ empty read the socket, which saves waking the engine.
-    /// Says whether anything came.
-    #[inline]
-    pub fn poll(&self, device: &Device) -> bool {
-        self.is_polled() && self.busiest().is_some_and(|endpoint| endpoint.poll(device))
+    /// Reads the busiest socket for a thread that has found a CQ empty. Says whether anything came.
+    pub fn poll(&self, links: &Links) -> bool {
+        self.busiest().is_some_and(|endpoint| endpoint.poll(links))
     }
 
-    /// Whether [`Wire::poll`] reads a socket.
-    #[inline]
-    pub fn is_polled(&self) -> bool {
-        self.is_busy.load(Relaxed)
+    pub fn send_owed_acks(&self, links: &Links) {
+        self.owed.send(links);
     }
 
-    /// Makes sure that the senders of the messages that a poll has just taken get to know. The
-    /// caller must hold no queue's lock.
-    #[inline]
-    pub fn acknowledge_polled(&self, device: &Device) {
-        if self.owed.is_any() {
-            self.owed.send(device);
-        }
-    }
-
-    /// A thread that arms a CQ is about to sleep, so the engine must read for it.
-    #[inline]
-    pub fn polling_ends(&self, device: &Device) {
-        if self.is_polled() {
-            self.busiest()
-                .inspect(|endpoint| endpoint.end_lease(device));
-        }
+    /// Gives the busiest socket back to the engine.
+    pub fn end_polling(&self, links: &Links) {
+        self.busiest().inspect(|endpoint| endpoint.end_lease(links));
     }
 
     pub(crate) fn survey(&self) -> MappingProbe<'_> {
@@ -128,21 +111,25 @@ impl Wire {
     }
 
     /// Changes the endpoint that pollers read, if `change` says so.
-    fn set_busiest(&self, change: impl FnOnce(&mut Option<Arc<Endpoint>>)) {
+    fn set_busiest(&self, links: &Links, change: impl FnOnce(&mut Option<Arc<Endpoint>>)) {
         let mut busiest = lock(&self.busiest);
         change(&mut busiest);
-        self.is_busy.store(busiest.is_some(), Relaxed);
+        links
+            .device
+            .link_hooks
+            .is_wire_busy
+            .store(busiest.is_some(), Relaxed);
     }
 
     /// Gives the port up.
-    pub fn close(&self, device: &Device) {
+    pub fn close(&self, links: &Links) {
         lock(&self.sign).take();
         let endpoints = lock(&self.endpoints).close();
         let local = lock(&self.local).close();
         for endpoint in endpoints.chain(local) {
-            endpoint.impaired.finish(device);
+            endpoint.impaired.finish(links);
         }
         drop(std::mem::take(&mut *lock(&self.connections)));
-        self.set_busiest(|busiest| *busiest = None);
+        self.set_busiest(links, |busiest| *busiest = None);
     }
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use softverbs_os::lock;
 use softverbs_os::udp::{Addressee, Socket};
 
-use crate::process::Device;
+use crate::link::Links;
 use crate::runtime::engine::{Alarm, Task, Watched};
 
 /// A socket that no connection has stays open for at least this long, for the next datagram.
@@ -23,7 +23,7 @@ const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub(super) struct Outlets {
     this: Weak<Self>,
-    device: Weak<Device>,
+    links: Weak<Links>,
     local: SocketAddr,
     state: Mutex<State>,
 }
@@ -40,44 +40,46 @@ struct State {
 #[derive(Debug)]
 pub(super) struct Outlet {
     pub socket: Arc<Socket>,
-    device: Weak<Device>,
+    links: Weak<Links>,
     watch: OnceLock<Watched<Arc<Socket>>>,
 }
 
 impl Outlets {
-    pub fn new(device: &Device, local: SocketAddr) -> Arc<Self> {
+    pub fn new(links: &Links, local: SocketAddr) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            device: device.this.clone(),
+            links: links.this.clone(),
             local,
             state: Mutex::default(),
         })
     }
 
     /// The one for packets to `addressee`, unless the process can open no more sockets.
-    pub fn get(&self, device: &Device, addressee: Addressee) -> Option<Arc<Outlet>> {
+    pub fn get(&self, links: &Links, addressee: Addressee) -> Option<Arc<Outlet>> {
         let state = &mut *lock(&self.state);
         if let Some(outlet) = state.recent.get(&addressee) {
             return Some(Arc::clone(outlet));
         }
         let open = state.open.get(&addressee).and_then(Weak::upgrade);
-        let outlet = open.or_else(|| Outlet::open(device, self.local))?;
+        let outlet = open.or_else(|| Outlet::open(links, self.local))?;
         state.open.insert(addressee, Arc::downgrade(&outlet));
         state.recent.insert(addressee, Arc::clone(&outlet));
-        self.sweep_later(device, state);
+        self.sweep_later(links, state);
         Some(outlet)
     }
 
-    fn sweep_later(&self, device: &Device, state: &mut State) {
+    fn sweep_later(&self, links: &Links, state: &mut State) {
         let deadline = Instant::now() + SWEEP_PERIOD;
-        state.alarm.set(&device.engine, deadline, self.this.clone());
+        state
+            .alarm
+            .set(&links.device.engine, deadline, self.this.clone());
     }
 }
 
 /// Lets go of those that have not been asked for lately.
 impl Task for Outlets {
     fn run(&self) {
-        let Some(device) = self.device.upgrade() else {
+        let Some(links) = self.links.upgrade() else {
             return;
         };
         let state = &mut *lock(&self.state);
@@ -85,20 +87,20 @@ impl Task for Outlets {
         state.earlier = std::mem::take(&mut state.recent);
         state.open.retain(|_, outlet| outlet.strong_count() > 0);
         if !state.earlier.is_empty() {
-            self.sweep_later(&device, state);
+            self.sweep_later(&links, state);
         }
     }
 }
 
 impl Outlet {
-    fn open(device: &Device, local: SocketAddr) -> Option<Arc<Self>> {
+    fn open(links: &Links, local: SocketAddr) -> Option<Arc<Self>> {
         let outlet = Arc::new(Self {
             socket: Arc::new(Socket::for_sending(local).ok()?),
-            device: device.this.clone(),
+            links: links.this.clone(),
             watch: OnceLock::new(),
         });
         let (socket, task) = (Arc::clone(&outlet.socket), Arc::downgrade(&outlet));
-        let watch = device.engine.watch(socket, task).ok()?;
+        let watch = links.device.engine.watch(socket, task).ok()?;
         outlet.watch.get_or_init(|| watch);
         Some(outlet)
     }
@@ -107,13 +109,13 @@ impl Outlet {
 /// Reads the ICMP errors.
 impl Task for Outlet {
     fn run(&self) {
-        let Some(device) = self.device.upgrade() else {
+        let Some(links) = self.links.upgrade() else {
             return;
         };
         // This holds a whole management datagram, and the headers of any other packet.
         let mut buffer = [0; 512];
         while let Some((to, quoted)) = self.socket.bounced(&mut buffer) {
-            device.report_bounce(self.socket.local().ip().into(), to.ip().into(), quoted);
+            links.report_bounce(self.socket.local().ip().into(), to.ip().into(), quoted);
         }
     }
 }

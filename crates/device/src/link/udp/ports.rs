@@ -10,7 +10,7 @@ use softverbs_os::udp::Addressee;
 use softverbs_os::{lock, log};
 
 use super::endpoint::Endpoint;
-use crate::process::Device;
+use crate::link::Links;
 
 /// An address that could not be opened is not tried again for this long.
 const REFUSAL_STAYS: Duration = Duration::from_secs(1);
@@ -54,19 +54,19 @@ impl Service {
 /// A service whose requests come to this process, until this is dropped.
 #[derive(Debug)]
 pub struct Offered {
-    device: Weak<Device>,
+    links: Weak<Links>,
     service: Service,
 }
 
 impl Drop for Offered {
     fn drop(&mut self) {
-        self.device
+        self.links
             .upgrade()
-            .inspect(|device| device.withdraw_service(self.service));
+            .inspect(|links| links.withdraw_service(self.service));
     }
 }
 
-impl Device {
+impl Links {
     /// Opens the port on `ip`, or says on stderr why that cannot be done.
     pub(super) fn endpoint(&self, ip: IpAddr) -> Option<Arc<Endpoint>> {
         self.try_endpoint(ip, false)
@@ -90,7 +90,7 @@ impl Device {
         match Endpoint::open(
             self,
             local,
-            services.chain([Addressee::block(self.block())]),
+            services.chain([Addressee::block(self.device.block())]),
         ) {
             Ok(endpoint) => {
                 if endpoints.shows_headers || self.wire.capture.is_some() {
@@ -106,7 +106,7 @@ impl Device {
                     "UDP port {port} of {ip} cannot be opened, so only peers on this host are reached: {cause}; \
                      give all hosts of the job another port with --udp-port, or use --link shm"
                 );
-                self.log().warn(log::kind("UDP port"), text);
+                self.device.log().warn(log::kind("UDP port"), text);
                 None
             }
         }
@@ -116,7 +116,7 @@ impl Device {
     /// loopback those can only be local processes with `--link udp`, which say themselves if the port is
     /// taken.
     fn open_endpoints(&self, address: Option<IpAddr>) {
-        let interface = &self.adapter.port.interface;
+        let interface = &self.device.adapter.port.interface;
         let addresses = address
             .as_ref()
             .map_or(&interface.addresses[..], std::slice::from_ref);
@@ -148,7 +148,7 @@ impl Device {
         drop(endpoints);
         self.open_endpoints(service.address);
         Offered {
-            device: self.this.clone(),
+            links: self.this.clone(),
             service,
         }
     }

@@ -11,12 +11,12 @@ use softverbs_os::{lock, log};
 use softverbs_roce::IpUdpHeader;
 use softverbs_roce::packet::PacketHeader;
 
-use super::Incident;
 use super::endpoint::Endpoint;
 use super::local::LocalRoute;
 use super::outlets::Outlet;
+use crate::arena::incident::Incident;
 use crate::fault::Subject;
-use crate::process::Device;
+use crate::link::Links;
 
 /// The way to one address, or to one local peer.
 #[derive(Clone, Debug)]
@@ -36,10 +36,10 @@ pub struct Path {
 impl Path {
     /// Narrows the path to one process at that address, so that its packets leave by their own socket.
     /// Multicast is for every process, and keeps the endpoint's.
-    pub(super) fn towards(mut self, device: &Device, addressee: Addressee) -> Self {
+    pub(super) fn towards(mut self, links: &Links, addressee: Addressee) -> Self {
         if !self.envelope.destination.ip().is_multicast()
             && let Some(udp) = &self.endpoint.udp
-            && let Some(outlet) = udp.outlets.get(device, addressee)
+            && let Some(outlet) = udp.outlets.get(links, addressee)
         {
             self.envelope.source = outlet.socket.local();
             self.socket = Arc::clone(&outlet.socket) as _;
@@ -52,12 +52,12 @@ impl Path {
     /// all the others of a process share one pace.
     pub(super) fn admit(
         &self,
-        device: &Device,
+        links: &Links,
         now: Instant,
         len: u32,
         is_reliable: bool,
     ) -> Result<(), Instant> {
-        if device.adapter.impairs_packets() {
+        if links.device.faults.impairs_packets() {
             (self.endpoint.impaired).admit(self.qp, self.envelope.destination.ip(), now)?;
         }
         match is_reliable {
@@ -69,16 +69,16 @@ impl Path {
 
 /// Gathers packets for one path. The last of them leave when it is dropped.
 pub struct Sender<'a> {
-    device: &'a Device,
+    links: &'a Links,
     path: &'a Path,
     /// Borrowed from the endpoint for the first packet.
     outbox: Option<Outbox>,
 }
 
 impl<'a> Sender<'a> {
-    pub fn new(device: &'a Device, path: &'a Path) -> Self {
+    pub fn new(links: &'a Links, path: &'a Path) -> Self {
         Self {
-            device,
+            links,
             path,
             outbox: None,
         }
@@ -86,7 +86,7 @@ impl<'a> Sender<'a> {
 
     /// As [`Path::admit`].
     pub fn admit(&self, now: Instant, len: u32, is_reliable: bool) -> Result<(), Instant> {
-        self.path.admit(self.device, now, len, is_reliable)
+        self.path.admit(self.links, now, len, is_reliable)
     }
 
     /// Adds a packet, unless `fill` fails to write its `len` bytes of payload.
@@ -107,7 +107,7 @@ impl<'a> Sender<'a> {
         }
         let borrow = || lock(&endpoint.outboxes).pop().unwrap_or_default();
         let outbox = self.outbox.get_or_insert_with(borrow);
-        if self.device.adapter.impairs_packets() {
+        if self.links.device.faults.impairs_packets() {
             return self.push_impaired(header, len, fill);
         }
         outbox.push(envelope, frame.datagram_len(), |datagram| {
@@ -143,13 +143,7 @@ impl<'a> Sender<'a> {
             peer: Some(self.path.peer),
             peer_qp: Some(header.destination),
         };
-        (endpoint.impaired).send(
-            self.device,
-            &subject,
-            &self.path.socket,
-            *envelope,
-            datagram,
-        );
+        (endpoint.impaired).send(self.links, &subject, &self.path.socket, *envelope, datagram);
         Ok(())
     }
 
@@ -161,22 +155,22 @@ impl<'a> Sender<'a> {
     }
 
     fn flush(&mut self) {
-        let (Some(outbox), device) = (&mut self.outbox, self.device) else {
+        let (Some(outbox), links) = (&mut self.outbox, self.links) else {
             return;
         };
         let sent = outbox.flush(&*self.path.socket, |batch| {
-            device.note_sent(batch.datagrams())
+            links.note_sent(batch.datagrams())
         });
         if let Err(errno) = sent {
-            device.note_unsent(&self.path.envelope, errno);
+            links.note_unsent(&self.path.envelope, errno);
         }
     }
 }
 
-impl Device {
+impl Links {
     pub(super) fn note_sent<'a>(&self, datagrams: impl Iterator<Item = (IpUdpHeader, &'a [u8])>) {
         if let Some(capture) = &self.wire.capture {
-            capture.record(self.log(), datagrams);
+            capture.record(self.device.log(), datagrams);
         }
     }
 
@@ -196,8 +190,8 @@ impl Device {
             | Errno::PERM
             | Errno::CONNREFUSED
             | Errno::PIPE
-            | Errno::CONNRESET => self.log().debug(text),
-            _ => self.log().warn(log::kind(("send", errno)), text),
+            | Errno::CONNRESET => self.device.log().debug(text),
+            _ => self.device.log().warn(log::kind(("send", errno)), text),
         }
     }
 }

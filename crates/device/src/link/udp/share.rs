@@ -9,13 +9,13 @@ use softverbs_os::{Fd, lock, log};
 use softverbs_roce::IpUdpHeader;
 
 use super::endpoint::Endpoint;
-use crate::process::Device;
+use crate::link::Links;
 use crate::runtime::engine::{Alarm, Task, Watched};
 
 #[derive(Debug)]
 pub struct Share {
     this: Weak<Self>,
-    device: Weak<Device>,
+    links: Weak<Links>,
     endpoint: Weak<Endpoint>,
     local: SocketAddr,
     member: Mutex<(Member, Alarm)>,
@@ -23,10 +23,10 @@ pub struct Share {
 }
 
 impl Share {
-    pub fn new(device: &Device, endpoint: Weak<Endpoint>, member: Member) -> Arc<Self> {
+    pub fn new(links: &Links, endpoint: Weak<Endpoint>, member: Member) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            device: device.this.clone(),
+            links: links.this.clone(),
             endpoint,
             local: member.socket().local(),
             member: Mutex::new((member, Alarm::default())),
@@ -35,18 +35,18 @@ impl Share {
     }
 
     /// Has the engine attend to the other members from now on.
-    pub fn watch(&self, device: &Device) -> Result<()> {
+    pub fn watch(&self, links: &Links) -> Result<()> {
         let events = Arc::clone(lock(&self.member).0.events());
-        let watch = device.engine.watch(events, self.this.clone())?;
+        let watch = links.device.engine.watch(events, self.this.clone())?;
         self.watch.get_or_init(|| watch);
-        device.engine.soon(self.this.clone());
+        links.device.engine.soon(self.this.clone());
         Ok(())
     }
 
-    pub fn claim(&self, device: &Device, addressees: &[Addressee]) {
+    pub fn claim(&self, links: &Links, addressees: &[Addressee]) {
         if let Err(errno) = lock(&self.member).0.claim(addressees) {
             let text = format_args!("cannot claim packets on {}: {errno}", self.local);
-            device.log().warn(log::kind("claim packets"), text);
+            links.device.log().warn(log::kind("claim packets"), text);
         }
     }
 
@@ -62,8 +62,7 @@ impl Share {
 
 impl Task for Share {
     fn run(&self) {
-        let (Some(endpoint), Some(device)) = (self.endpoint.upgrade(), self.device.upgrade())
-        else {
+        let (Some(endpoint), Some(links)) = (self.endpoint.upgrade(), self.links.upgrade()) else {
             return;
         };
         let (forwarded, has_departure) = {
@@ -71,13 +70,13 @@ impl Task for Share {
             alarm.rang();
             let forwarded = member.attend();
             if let Some(deadline) = member.deadline() {
-                alarm.set(&device.engine, deadline, self.this.clone());
+                alarm.set(&links.device.engine, deadline, self.this.clone());
             }
             (forwarded, member.take_departure())
         };
-        endpoint.take_forwarded(&device, &forwarded);
+        endpoint.take_forwarded(&links, &forwarded);
         if has_departure {
-            device.report_departure();
+            links.report_departure();
         }
     }
 }

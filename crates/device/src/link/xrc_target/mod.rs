@@ -1,4 +1,113 @@
 //! What an XRC domain's arena holds of each target QP.
 
 pub mod checkpoint;
+pub mod route;
 pub mod spool;
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Acquire;
+
+use softverbs_model::{Qpn, QpnBlock};
+use softverbs_os::arena::{Arena, LineIndex};
+use softverbs_os::identity::ProcessTag;
+use softverbs_os::memory::AddressSpace;
+
+use self::route::WireRoute;
+use super::Links;
+use super::shm::Message;
+use crate::arena::qp_context::QpContext;
+use crate::arena::{Header, ProcessView};
+
+pub const OPENERS: usize = 256;
+
+#[derive(zerocopy::FromBytes)]
+#[repr(C)]
+pub struct TargetSlot {
+    pub slot: QpContext,
+    /// The process of each handle, or 0.
+    pub openers: [AtomicU32; OPENERS],
+    pub route: WireRoute,
+}
+
+/// No process's heap can serve them all, so each index has a fixed place.
+pub fn place(index: u32) -> usize {
+    let size = size_of::<TargetSlot>().next_power_of_two();
+    size_of::<Header>().next_multiple_of(size) + index as usize * size
+}
+
+pub fn line(arena: &Arena, qpn: Qpn) -> LineIndex {
+    arena.header::<Header>().qps[qpn.index() as usize].load(Acquire)
+}
+
+pub fn find(arena: &Arena, qpn: Qpn) -> Option<&TargetSlot> {
+    arena
+        .get::<TargetSlot>(line(arena, qpn))
+        .filter(|target| target.slot.qp_type().is_some() && target.slot.qpn() == qpn)
+}
+
+impl TargetSlot {
+    pub fn openers(&self) -> impl Iterator<Item = ProcessTag> {
+        self.openers
+            .iter()
+            .map(|cell| ProcessTag(cell.load(Acquire)))
+            .filter(|holder| holder.0 != 0)
+    }
+
+    pub fn is_open(&self, links: &Links) -> bool {
+        self.openers()
+            .any(|holder| !links.device.identity.is_dead(holder))
+    }
+}
+
+pub fn has_target(arena: &Arena, qpn: Qpn) -> bool {
+    find(arena, qpn).is_some()
+}
+
+/// Whether a living process has the target QP open.
+pub fn is_open(links: &Links, arena: &Arena, qpn: Qpn) -> bool {
+    find(arena, qpn).is_some_and(|target| target.is_open(links))
+}
+
+/// Whether a target QP of the domain is connected to the process that has `block`, or is served by it.
+pub fn connects(arena: &Arena, block: QpnBlock) -> bool {
+    let lines = arena.header::<Header>().slots();
+    lines
+        .filter_map(|line| arena.get::<TargetSlot>(line))
+        .any(|target| {
+            let is_party = match target.route.is_published() {
+                true => target.openers().any(|opener| opener.block() == block),
+                false => target.slot.dest_qpn().block() == block,
+            };
+            target.slot.state().responds() && is_party
+        })
+}
+
+/// Passes the events that a request has caused to each process that has the target QP open.
+pub fn spread_news(links: &Links, arena: &Arena, qpn: Qpn) {
+    let Some(target) = find(arena, qpn).filter(|target| target.slot.has_news()) else {
+        return;
+    };
+    tell_openers(links, target, target.slot.take_news().0);
+}
+
+pub fn tell_openers(links: &Links, target: &TargetSlot, news: u32) {
+    let qpn = target.slot.qpn();
+    let mut blocks: Vec<_> = target.openers().map(ProcessTag::block).collect();
+    blocks.sort_unstable();
+    blocks.dedup();
+    for block in blocks {
+        links.fabric.peer(block).send(Message::TargetNews {
+            qpn: qpn.get(),
+            news,
+        });
+    }
+}
+
+/// A domain's arena, to lock its QPs in. It has no memory of its own.
+pub fn host<'a>(links: &'a Links, arena: &'a Arena) -> ProcessView<'a> {
+    ProcessView::new(arena, &AddressSpace::Own, None, &links.device.identity)
+}
+
+/// Why an XRC request cannot reach an SRQ whose process shares no memory with the one that serves it.
+pub(crate) const SRQ_UNSHARED: &str = "has the XRC SRQ, and shares no memory with the process that \
+    serves the request: one of them is not dumpable, or has changed its user";

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use softverbs_model::{Access, Completion, CompletionOpcode, KeyUse, Mtu, QpType, Qpn, Sge};
+use softverbs_model::{
+    Access, Completion, CompletionOpcode, KeyUse, MessageInfo, Mtu, QpType, Qpn, Sge,
+};
 use softverbs_os::heap::HeapBlock;
 use softverbs_os::rseq::RseqThread;
 use softverbs_os::span::Span;
@@ -23,7 +25,6 @@ use crate::arena::receives::Wqe;
 use crate::arena::staging_ring::{AHEAD, INLINE, Request, Ring};
 use crate::memory::access::Scope;
 use crate::memory::mr_cache::LocalMrCache;
-use crate::queues::responder::Envelope;
 use crate::queues::staging::Rings;
 use crate::runtime::pacing::Turn;
 
@@ -69,7 +70,7 @@ impl Inbound {
 /// The CQE of a request that takes a receive, but for its id and its QP.
 #[inline(always)]
 fn completion(request: &Request, len: u32) -> Completion {
-    let envelope = Envelope {
+    let info = MessageInfo {
         imm_or_inv: request.imm_or_inv(),
         is_solicited: request.is_solicited,
         service_level: request.service_level,
@@ -77,8 +78,8 @@ fn completion(request: &Request, len: u32) -> Completion {
         has_grh: false,
     };
     match request.to {
-        Some(_) => envelope.completion(CompletionOpcode::ReceiveWrite, len),
-        None => envelope.completion(CompletionOpcode::Receive, len),
+        Some(_) => info.completion(CompletionOpcode::ReceiveWrite, len),
+        None => info.completion(CompletionOpcode::Receive, len),
     }
 }
 

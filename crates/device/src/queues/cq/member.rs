@@ -10,7 +10,7 @@ use softverbs_os::heap::ArenaArc;
 
 use super::staged::Outbound;
 use super::{Cq, Kept};
-use crate::qp::Qp;
+use crate::queues::callbacks::QpCallbacks;
 
 /// How many of a work queue's slots have been given back by polling. It wraps around.
 pub type Retired = CachePadded<AtomicU32>;
@@ -18,7 +18,7 @@ pub type Retired = CachePadded<AtomicU32>;
 /// A work queue that completes here.
 pub(crate) struct Member {
     /// An XRC SRQ has none.
-    pub(super) qp: Option<(Qpn, Weak<Qp>)>,
+    pub(super) qp: Option<(Qpn, Weak<dyn QpCallbacks>)>,
     retired: ArenaArc<Retired>,
     /// Whether it is an SRQ, whose slots come back from elsewhere too.
     is_shared: bool,
@@ -31,7 +31,11 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    pub fn new(qp: Option<(Qpn, Weak<Qp>)>, retired: &ArenaArc<Retired>, is_shared: bool) -> Self {
+    pub fn new(
+        qp: Option<(Qpn, Weak<dyn QpCallbacks>)>,
+        retired: &ArenaArc<Retired>,
+        is_shared: bool,
+    ) -> Self {
         Self {
             qp,
             retired: retired.clone(),

@@ -28,12 +28,14 @@ use softverbs_os::{clock, emergency_heap, log, trace};
 
 use self::queue::{Kept, Queue};
 use self::staged::Staged;
+use super::Queues;
 use super::channel::Channel;
 use crate::arena::ProcessView;
 use crate::arena::completions::{Arm, Completions, Entry};
-use crate::driver::repair::QueueMemory;
+use crate::memory::domain::Pd;
 use crate::process::Device;
-use crate::process::context::{Context, Pd};
+use crate::process::context::Context;
+use crate::process::reclaim::QueueMemory;
 use crate::runtime::events::EventSource;
 use crate::runtime::life::{Claim, Life};
 
@@ -59,6 +61,7 @@ pub struct Cq {
     pub(crate) life: Life,
     pub(crate) memory: Arc<QueueMemory>,
     device: Arc<Device>,
+    queues: Arc<Queues>,
     channel: Option<Arc<Channel>>,
     index: u32,
     has_timestamps: bool,
@@ -97,7 +100,11 @@ fn allocate_ring(device: &Device, depth: u32) -> Result<Arc<HeapBlock>> {
 }
 
 impl Cq {
-    pub fn new(context: &Arc<Context>, options: CqOptions<'_>) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        queues: &Arc<Queues>,
+        context: &Arc<Context>,
+        options: CqOptions<'_>,
+    ) -> Result<Arc<Self>> {
         let (device, depth) = (&context.device, options.depth);
         Error::check_range(
             "comp_vector",
@@ -123,7 +130,7 @@ impl Cq {
             .setup
             .has_timestamps
             .store(options.has_timestamps.into(), Relaxed);
-        device.cqs.insert(|index| {
+        queues.cqs.insert(|index| {
             let source = Arc::<EventSource>::default();
             shared.setup.index.store(index, Relaxed);
             if let Some(channel) = options.channel {
@@ -139,6 +146,7 @@ impl Cq {
                 life: Life::new("CQ", claims),
                 memory: QueueMemory::of([&extent, &ring]),
                 device: Arc::clone(device),
+                queues: Arc::clone(queues),
                 channel: options.channel.cloned(),
                 index,
                 has_timestamps: options.has_timestamps,
@@ -152,7 +160,7 @@ impl Cq {
                     depth,
                     staged: Staged::new(device),
                     has_reported_overrun: false,
-                    shaker: device.shaker(ShakenQueue::Cq(index)),
+                    shaker: device.adapter.shaker(ShakenQueue::Cq(index)),
                     locked,
                 }),
             }))
@@ -295,7 +303,7 @@ impl Cq {
 
     /// Asks for an event at the next completion, or the next solicited or failed one.
     pub fn arm(&self, solicited_only: bool) {
-        self.device.wire.polling_ends(&self.device);
+        self.device.link_hooks.polling_ends();
         if self.device.adapter.settings.shakes {
             self.let_completion_overtake();
         }
@@ -370,7 +378,7 @@ impl Cq {
         self.channel
             .as_ref()
             .inspect(|channel| channel.unsubscribe(self.index));
-        self.device.cqs.remove(self.index);
+        self.queues.cqs.remove(self.index);
         self.context.retire(&self.source, "CQ");
         Ok(())
     }

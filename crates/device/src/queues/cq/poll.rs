@@ -18,7 +18,7 @@ impl Cq {
                 if !self.was_polled.load(Relaxed) {
                     self.was_polled.store(true, Relaxed);
                 }
-                let wire = &self.device.wire;
+                let wire = &self.device.link_hooks;
                 if self.shared().has_any()
                     || wire.is_polled() && self.read_wire()
                     || self.is_staging.load(Relaxed)
@@ -33,7 +33,8 @@ impl Cq {
 
     #[inline(never)]
     fn read_wire(&self) -> bool {
-        self.device.wire.poll(&self.device) && self.shared().has_any()
+        (self.device.link_hooks.services()).is_some_and(|links| links.read_packets())
+            && self.shared().has_any()
     }
 
     #[inline(never)]
@@ -66,10 +67,10 @@ impl Cq {
             self.publish(state);
             turn.found(arrivals, is_drained);
         } else {
-            turn.found_nothing(self.device.wire.is_polled());
+            turn.found_nothing(self.device.link_hooks.is_polled());
         }
         drop(guard);
-        self.device.wire.acknowledge_polled(&self.device);
+        self.device.link_hooks.acknowledge_polled();
         if let Some(qp) = late {
             qp.hasten_staged();
         }

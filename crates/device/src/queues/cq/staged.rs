@@ -14,7 +14,7 @@ use crate::arena::completions::Arm;
 use crate::arena::staging_ring::is_after;
 use crate::memory::mr_cache::LocalMrCache;
 use crate::process::Device;
-use crate::qp::Qp;
+use crate::queues::callbacks::QpCallbacks;
 use crate::queues::staging::Rings;
 
 /// So many polls take a microsecond or two. For that long a conversation waits for the answer to bring
@@ -88,7 +88,7 @@ impl State {
             .as_deref_mut()
     }
 
-    fn qp(&self, member: u32) -> Option<Arc<Qp>> {
+    fn qp(&self, member: u32) -> Option<Arc<dyn QpCallbacks>> {
         self.queue
             .members
             .get(member as usize)?
@@ -106,7 +106,7 @@ impl Cq {
         &self,
         state: &mut State,
         sink: &mut impl Sink,
-    ) -> Option<Arc<Qp>> {
+    ) -> Option<Arc<dyn QpCallbacks>> {
         let mut late = None;
         for index in (0..state.staged.waiting.len()).rev() {
             let member = state.staged.waiting[index];

@@ -8,19 +8,20 @@ mod receiving;
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::arena::ProcessView;
-use crate::arena::qp_context::{ContextId, QpContext, QpStatusWord};
-use crate::arena::qp_guard::{Purpose, QpGuard};
-use crate::arena::receives::Wqe;
-use crate::link::shm::{Attend, Message};
-use crate::memory::access::AccessError;
 use softverbs_model::trace::TraceEvent;
 use softverbs_model::{
-    Completion, CompletionError, CompletionOpcode, DeliveryError, DropReason, ImmOrInv, KeyError,
-    Psn, QpState, QpType, Qpn, Status,
+    Completion, CompletionError, CompletionOpcode, DeliveryError, DropReason, KeyError, Psn,
+    QpState, QpType, Qpn, Status,
 };
 use softverbs_os::memory::CopyError;
 use softverbs_os::{log, trace};
+
+use crate::arena::ProcessView;
+use crate::arena::owner::Doorbell;
+use crate::arena::qp_context::{ContextId, QpContext, QpStatusWord};
+use crate::arena::qp_guard::{Purpose, QpGuard};
+use crate::arena::receives::Wqe;
+use crate::memory::access::AccessError;
 
 /// The place of some bytes in their message.
 #[derive(Clone, Copy, Debug)]
@@ -34,17 +35,6 @@ impl Segment {
         offset: 0,
         is_last: true,
     };
-}
-
-/// What a message tells its receiver, beside the bytes.
-#[derive(Clone, Copy, Debug)]
-pub struct Envelope {
-    pub imm_or_inv: ImmOrInv,
-    pub is_solicited: bool,
-    pub service_level: u8,
-    /// For a datagram: the sender, and whether the bytes begin with a valid GRH.
-    pub source: Qpn,
-    pub has_grh: bool,
 }
 
 /// A QP that is ready for a request, with its lock held.
@@ -123,7 +113,7 @@ impl<'a> Responder<'a> {
     #[inline]
     pub fn heard(&self) {
         if self.entered.state() == QpState::Rtr && self.slot().establish(self.entered) {
-            self.qp.host.ring(Attend::Qp(self.qpn.index()));
+            self.qp.host.ring(Doorbell::Qp(self.qpn.index()));
         }
     }
 
@@ -210,7 +200,7 @@ impl<'a> Responder<'a> {
         } else {
             return fault.into();
         }
-        self.qp.host.ring(Attend::Qp(self.qpn.index()));
+        self.qp.host.ring(Doorbell::Qp(self.qpn.index()));
         fault.into()
     }
 
@@ -220,10 +210,7 @@ impl<'a> Responder<'a> {
         let host = self.resources().host;
         if let Some(owner) = host.owner.filter(|_| !host.memory.is_own()) {
             let text = format!("QP {}: {what}: {fault}", self.qpn);
-            owner.send(Message::Note {
-                kind: log::kind(fault.dedup_key()),
-                text,
-            });
+            owner.log_error(log::kind(fault.dedup_key()), text);
         }
     }
 }

@@ -3,15 +3,16 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Envelope, Responder, Segment};
-use crate::memory::access::{AccessError, Pinned, Scope};
 use softverbs_model::injection::remote_error;
 use softverbs_model::{
     Access, Atomic, CompletionError, CompletionOpcode, DeliveryError, ImmOrInv, KeyUse,
-    RemoteAddress, Status,
+    MessageInfo, RemoteAddress, Status,
 };
 use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::{GatherList, ScatterList, Span};
+
+use super::{Responder, Segment};
+use crate::memory::access::{AccessError, Pinned, Scope};
 
 impl<'a> Responder<'a> {
     /// Takes a segment of a write of `len` bytes. The last one may come with immediate data.
@@ -22,11 +23,11 @@ impl<'a> Responder<'a> {
         len: u32,
         segment: Segment,
         bytes: GatherList<'_>,
-        envelope: &Envelope,
+        info: &MessageInfo,
     ) -> Result<(), DeliveryError> {
         let write = || {
             let buffer = self.open(to, len, Access::REMOTE_WRITE)?;
-            let has_immediate = segment.is_last && envelope.imm_or_inv != ImmOrInv::None;
+            let has_immediate = segment.is_last && info.imm_or_inv != ImmOrInv::None;
             let wqe = has_immediate.then(|| self.receive()).transpose()?;
             if let Some(buffer) = buffer {
                 buffer
@@ -34,10 +35,10 @@ impl<'a> Responder<'a> {
                     .map_err(|error| self.explain(error, CompletionError::RemoteKey))?;
             }
             let Some(wqe) = wqe else { return Ok(()) };
-            self.complete(wqe, CompletionOpcode::ReceiveWrite, len, envelope)
+            self.complete(wqe, CompletionOpcode::ReceiveWrite, len, info)
         };
         write().map_err(|refusal| match refusal {
-            DeliveryError::Failed(fault) => self.fail_write(fault, len, envelope),
+            DeliveryError::Failed(fault) => self.fail_write(fault, len, info),
             other => other,
         })
     }
@@ -49,10 +50,10 @@ impl<'a> Responder<'a> {
         &self,
         fault: CompletionError,
         len: u32,
-        envelope: &Envelope,
+        info: &MessageInfo,
     ) -> DeliveryError {
         let takes_receive = matches!(fault, CompletionError::RemoteKey(_))
-            && envelope.imm_or_inv != ImmOrInv::None
+            && info.imm_or_inv != ImmOrInv::None
             && self.qp_type.is_reliable()
             && len <= self.slot().mtu().bytes();
         match takes_receive.then(|| self.receive()) {
@@ -129,16 +130,19 @@ impl<'a> Responder<'a> {
         &self,
         at: RemoteAddress,
         needs: Access,
-        change: impl FnOnce(&Pinned<'_>) -> Result<(), AccessError>,
+        mut change: impl FnMut(&Pinned<'_>) -> Result<(), AccessError>,
     ) -> Result<(), DeliveryError> {
         let host = self.resources().host;
-        let run = || {
+        let mut run = || {
             if !at.address.is_multiple_of(8) {
                 return Err(CompletionError::Unaligned(at.address).into());
             }
             let word = self.open(at, 8, needs)?.ok_or(CompletionError::Damaged)?;
-            (host.with_word_locked(at.rkey, word.identity(), || change(&word))?)
-                .map_err(|error| self.explain(error, CompletionError::RemoteKey))
+            let (owner, mut outcome) = (host.owner.expect("only a process has memory"), Ok(()));
+            owner.with_word_locked(&host, at.rkey, word.identity(), &mut || {
+                outcome = change(&word)
+            })?;
+            outcome.map_err(|error| self.explain(error, CompletionError::RemoteKey))
         };
         run().map_err(|refusal| self.refuse(refusal))
     }

@@ -3,38 +3,16 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use softverbs_model::{
-    Access, Completion, CompletionError, CompletionFlags, CompletionOpcode, DeliveryError,
-    DropReason, ImmOrInv, QpType, Sge, Status,
+    Access, Completion, CompletionError, CompletionOpcode, DeliveryError, DropReason, ImmOrInv,
+    MessageInfo, QpType, Sge, Status,
 };
 use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::GatherList;
 
-use super::{Envelope, Responder, Segment};
+use super::{Responder, Segment};
 use crate::arena::receives::Wqe;
 use crate::memory::access::Scope;
 use crate::memory::mapped::Part;
-
-impl Envelope {
-    /// The CQE of a receive that this message has filled, but for its id and its QP.
-    #[inline(always)]
-    pub fn completion(&self, opcode: CompletionOpcode, len: u32) -> Completion {
-        let (mut flags, immediate) = match self.imm_or_inv {
-            ImmOrInv::None => (CompletionFlags::empty(), 0),
-            ImmOrInv::Immediate(immediate) => (CompletionFlags::IMMEDIATE, immediate),
-            ImmOrInv::Invalidate(key) => (CompletionFlags::INVALIDATED, key.0),
-        };
-        flags.set(CompletionFlags::GRH, self.has_grh);
-        Completion {
-            opcode,
-            flags,
-            len,
-            immediate,
-            service_level: self.service_level & 0xf,
-            source: self.source,
-            ..Completion::default()
-        }
-    }
-}
 
 impl<'a> Responder<'a> {
     /// Takes a segment of a send. A datagram's bytes begin with the 40 of its GRH.
@@ -43,9 +21,9 @@ impl<'a> Responder<'a> {
         &self,
         segment: Segment,
         bytes: GatherList<'_>,
-        envelope: &Envelope,
+        info: &MessageInfo,
     ) -> Result<(), DeliveryError> {
-        self.try_send(segment, bytes, envelope)
+        self.try_send(segment, bytes, info)
             .map_err(|refusal| self.refuse(refusal))
     }
 
@@ -54,7 +32,7 @@ impl<'a> Responder<'a> {
         &self,
         segment: Segment,
         mut bytes: GatherList<'_>,
-        envelope: &Envelope,
+        info: &MessageInfo,
     ) -> Result<(), DeliveryError> {
         let guard = self.resources();
         let filled = &guard.slot.work.filled;
@@ -78,7 +56,7 @@ impl<'a> Responder<'a> {
             bytes = later;
         }
         if segment.is_last {
-            return self.complete(wqe, CompletionOpcode::Receive, len as u32, envelope);
+            return self.complete(wqe, CompletionOpcode::Receive, len as u32, info);
         }
         filled.store(len as u32, Relaxed);
         Ok(())
@@ -153,9 +131,9 @@ impl<'a> Responder<'a> {
         wqe: Wqe<'_>,
         opcode: CompletionOpcode,
         len: u32,
-        envelope: &Envelope,
+        info: &MessageInfo,
     ) -> Result<(), DeliveryError> {
-        if let ImmOrInv::Invalidate(key) = envelope.imm_or_inv {
+        if let ImmOrInv::Invalidate(key) = info.imm_or_inv {
             // Only this QP can use the window, and we hold its lock: there is nobody to wait for.
             let window = self.resources().host.key_slot(key).filter(|slot| {
                 (slot.region())
@@ -169,9 +147,8 @@ impl<'a> Responder<'a> {
         let completion = Completion {
             id,
             qpn,
-            ..envelope.completion(opcode, len)
+            ..info.completion(opcode, len)
         };
-        self.resources()
-            .complete(&completion, envelope.is_solicited)
+        self.resources().complete(&completion, info.is_solicited)
     }
 }

@@ -60,14 +60,14 @@ impl CmaDevice {
                 pd.inspect_err(|_| _ = verbs::ibv_close_device(context))?,
             )
         };
-        let device = &find_context(context)?.context.device;
-        let adapter = &device.adapter;
+        let opened = find_context(context)?;
+        let adapter = &opened.context.device.adapter;
         Ok(Self {
             generation: ForkGeneration::current(),
-            manager: Manager::start(device),
+            manager: opened.session.start_cm(),
             context,
             pd,
-            max_depth: device.limits().read_depths(),
+            max_depth: adapter.limits.read_depths(),
             is_first_of_several: adapter.place == 0 && adapter.settings.devices.get() > 1,
             xrcd: Mutex::new(null_mut()),
         })

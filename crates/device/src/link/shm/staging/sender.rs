@@ -214,8 +214,8 @@ impl Sender {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::life::Quota;
-    use crate::link::shm::staging::is_after;
+    use crate::arena::staging_ring::is_after;
+    use crate::runtime::life::Quota;
     use softverbs_model::{ImmOrInv, Operation};
     use softverbs_os::mapped_file::MappedFile;
 

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use softverbs_os::lock;
 
-use crate::process::Device;
-use crate::qp::Qp;
+use crate::link::Links;
+use crate::queues::callbacks::QpCallbacks;
 use crate::queues::staging::Rings;
 use crate::runtime::engine::{Alarm, Task};
 
@@ -25,12 +25,12 @@ pub enum Direction {
 }
 
 pub struct Timer {
-    device: Weak<Device>,
+    links: Weak<Links>,
     state: Mutex<(Vec<Watch>, Alarm)>,
 }
 
 struct Watch {
-    qp: Weak<Qp>,
+    qp: Weak<dyn QpCallbacks>,
     rings: Arc<Rings>,
     direction: Direction,
     /// How far the target had come at the last tick, and for how many it has stayed there.
@@ -39,15 +39,20 @@ struct Watch {
 }
 
 impl Timer {
-    pub fn new(device: Weak<Device>) -> Arc<Self> {
+    pub fn new(links: Weak<Links>) -> Arc<Self> {
         Arc::new(Self {
-            device,
+            links,
             state: Mutex::default(),
         })
     }
 
     /// Looks at one of a QP's rings until the QP says that it need not.
-    pub fn watch(self: &Arc<Self>, qp: Weak<Qp>, rings: Arc<Rings>, direction: Direction) {
+    pub fn watch(
+        self: &Arc<Self>,
+        qp: Weak<dyn QpCallbacks>,
+        rings: Arc<Rings>,
+        direction: Direction,
+    ) {
         self.resume(vec![Watch {
             qp,
             rings,
@@ -60,9 +65,9 @@ impl Timer {
     fn resume(self: &Arc<Self>, more: Vec<Watch>) {
         let (watches, alarm) = &mut *lock(&self.state);
         watches.extend(more);
-        if let Some(device) = self.device.upgrade().filter(|_| !watches.is_empty()) {
+        if let Some(links) = self.links.upgrade().filter(|_| !watches.is_empty()) {
             alarm.set(
-                &device.engine,
+                &links.device.engine,
                 Instant::now() + TICK,
                 Arc::downgrade(self) as _,
             );
@@ -98,8 +103,8 @@ impl Task for Timer {
             std::mem::take(watches)
         };
         watches.retain_mut(Watch::tick);
-        self.device
+        self.links
             .upgrade()
-            .inspect(|device| device.staging.resume(watches));
+            .inspect(|links| links.staging_timer.resume(watches));
     }
 }

@@ -1,0 +1,437 @@
+//! A QP's part in [staging](crate::queues::staging): when it stages requests, how it waits for the target
+//! to land them, and how it takes them back. The end of the file has its part as a target.
+
+use std::fmt;
+use std::sync::Arc;
+
+use softverbs_model::{
+    DeliveryError, Destination, EventKind, ImmOrInv, Operation, QpAttributes, Qpn, SendFlags,
+    SendRequest, Status,
+};
+use softverbs_os::Fd;
+use softverbs_os::mapped_file::MappedFile;
+use softverbs_os::span::GatherList;
+
+use super::Requester;
+use crate::arena::qp_context::ContextId;
+use crate::arena::qp_guard::{Purpose, QpGuard};
+use crate::arena::staging_ring::{LONGEST, Request};
+use crate::link::shm::staging::{Direction, Sender};
+use crate::link::shm::{Enclosure, Message, Peer, Presence};
+use crate::memory::access::Scope;
+use crate::queues::cq::Inbound;
+use crate::queues::qp_core::QpCore;
+use crate::queues::send::SendQueue;
+use crate::queues::send::stage::Stage;
+use crate::queues::send::wqe::{Payload, SendWr};
+use crate::queues::staging::Rings;
+
+/// The bounds on how many requests a QP executes itself before it tries staging again. The number grows
+/// with each run that fails, until the failures cost little beside those requests: a wait for the target
+/// costs as much as twenty requests, and a wait for the timer as much as a thousand.
+const LEAST_PAUSE: u32 = 24;
+const MOST_PAUSE_AFTER_A_WAIT: u32 = 384;
+const MOST_PAUSE: u32 = 1 << 16;
+/// A run of staged requests has succeeded if the target has landed this many.
+const GOOD_RUN: u32 = 64;
+
+#[derive(Default)]
+pub(super) struct Staging {
+    rings: Option<Arc<Rings>>,
+    sender: Option<Box<Sender>>,
+    /// While requests are being staged: the ring position of the first of this run.
+    run: Option<u32>,
+    /// Whether a staged request may not have landed, or its CQE may not have been written.
+    is_unsettled: bool,
+    /// Whether the staging timer looks at the outbound ring.
+    is_watched: bool,
+    /// How many requests remain until the next run is tried.
+    until_try: u32,
+    /// How many requests there have been since the target was last asked to poll the ring.
+    since_asked: u32,
+    /// How many requests lie between two tries.
+    pause: u32,
+}
+
+impl fmt::Debug for Staging {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Staging").finish_non_exhaustive()
+    }
+}
+
+impl Staging {
+    #[inline(always)]
+    pub fn is_settled(&self) -> bool {
+        !self.is_unsettled
+    }
+
+    /// The target is probably polling the next entry's cache line. Fetching it now lets that wait pass
+    /// while the request is checked.
+    #[inline(always)]
+    pub fn prefetch_next_entry(&self) {
+        if let (Some(sender), Some(_)) = (&self.sender, self.run) {
+            sender.ring().prefetch_to_write(sender.tail());
+        }
+    }
+
+    /// Copies a request to the ring, if that is in use and has room. [`Staging::count_staged`] must follow.
+    #[inline(always)]
+    pub fn stage(
+        &mut self,
+        qp: &QpCore,
+        attributes: &QpAttributes,
+        request: &SendRequest,
+        bytes: GatherList<'_>,
+    ) -> Option<()> {
+        let sender = self.run.and(self.sender.as_deref_mut())?;
+        let (to, immediate) = Request::parts(request.operation)?;
+        // A CQE that waits for a poll raises no event, so a CQ that is armed rules staging out.
+        if !sender.ring().is_polled() || qp.is_signaled(request) && qp.send_cq.is_armed() {
+            return None;
+        }
+        let staged = Request {
+            to,
+            immediate,
+            is_solicited: request.flags.contains(SendFlags::SOLICITED),
+            is_signaled: qp.is_signaled(request),
+            service_level: attributes.address.service_level,
+            psn: attributes.sq_psn,
+            ack: sender.rings.landed(),
+        };
+        let next_psn = staged
+            .psn
+            .after(attributes.path_mtu.packets(bytes.len() as u32));
+        sender.stage(request, &staged, next_psn, bytes)
+    }
+
+    /// Counts the request that has just been staged, and leaves its CQE to wait for the target. Says
+    /// whether the link must be advanced, because either end has just stopped polling and may not have
+    /// seen the request.
+    #[inline(always)]
+    pub fn count_staged(
+        &mut self,
+        qp: &QpCore,
+        sends: &mut SendQueue,
+        request: &SendRequest,
+        len: u32,
+    ) -> bool {
+        sends.count_sent(qp, len);
+        self.is_unsettled = true;
+        let sender = self.sender.as_deref().expect("it has staged");
+        let mut must_advance = !sender.ring().is_polled();
+        if let Some((completion, wqes)) = qp.end_request(request, Status::Success, len) {
+            qp.send_cq
+                .complete_when_landed(sender.tail().wrapping_sub(1), completion, wqes);
+            must_advance |= qp.send_cq.is_armed();
+        }
+        must_advance
+    }
+
+    /// Spins until `is_enough` holds or the target is overdue. Says whether `is_enough` holds.
+    fn await_target(&mut self, qp: &QpCore, is_enough: impl Fn(&Sender) -> bool) -> bool {
+        let Some(sender) = self
+            .sender
+            .as_deref_mut()
+            .filter(|sender| !is_enough(sender))
+        else {
+            return true;
+        };
+        loop {
+            sender.refresh();
+            if is_enough(sender) || sender.is_overdue() {
+                return is_enough(sender);
+            }
+            // The target may be waiting for us in the same way.
+            land_inbound(qp, &sender.rings);
+        }
+    }
+
+    /// Stops staging, and sets the pause before the next try, which is at most `most_pause`.
+    fn end_run(&mut self, most_pause: u32) {
+        if let Some((first, sender)) = self.run.take().zip(self.sender.as_ref()) {
+            self.pause = match sender.head().wrapping_sub(first) >= GOOD_RUN {
+                true => LEAST_PAUSE,
+                false => (self.pause * 4).clamp(LEAST_PAUSE, most_pause),
+            };
+            (self.until_try, self.since_asked) = (self.pause, self.pause);
+        }
+    }
+}
+
+/// The QP as a requester.
+impl Requester {
+    /// Whether no staged request stands before a request that starts now.
+    #[inline(always)]
+    pub fn is_settled(&self) -> bool {
+        self.staging.is_settled()
+    }
+
+    /// Counts a send or a write that the QP has executed itself, and starts to stage if it is time.
+    pub(super) fn consider_staging(&mut self, qp: &QpCore, sends: &SendQueue) {
+        let staging = &mut self.staging;
+        if staging.until_try > 0 || !Stage::is_bypassed(qp) {
+            staging.until_try = staging.until_try.saturating_sub(1);
+            return;
+        }
+        match staging
+            .sender
+            .as_deref()
+            .filter(|sender| sender.ring().is_polled())
+        {
+            Some(_) if staging.run.is_some() => {}
+            Some(sender) => {
+                staging.run = Some(sender.tail());
+                if !std::mem::replace(&mut staging.is_watched, true) {
+                    (self.links.staging_timer).watch(
+                        qp.this.clone(),
+                        Arc::clone(&sender.rings),
+                        Direction::Outbound,
+                    );
+                }
+            }
+            None if staging.run.is_some() => staging.end_run(MOST_PAUSE),
+            None if staging.since_asked < staging.pause.max(LEAST_PAUSE) => {
+                staging.since_asked += 1
+            }
+            None => {
+                staging.since_asked = 0;
+                staging.pause = (staging.pause * 2).clamp(LEAST_PAUSE, MOST_PAUSE);
+                self.offer_staging(qp, &sends.attributes);
+            }
+        }
+    }
+
+    /// The connection's rings, unless too many QPs of the process have some.
+    fn rings(&mut self) -> Option<Arc<Rings>> {
+        if self.staging.rings.is_none() {
+            self.staging.rings = Some(Arc::new(Rings::new(
+                self.links.staging_quota.claim(1).ok()?,
+            )));
+        }
+        self.staging.rings.clone()
+    }
+
+    /// Asks the target to poll our ring. If there is no memory for a ring, the QP goes on without.
+    #[cold]
+    fn offer_staging(&mut self, qp: &QpCore, attributes: &QpAttributes) -> Option<()> {
+        let mut enclosure = None;
+        if self.staging.sender.is_none() {
+            let rings = self.rings()?;
+            let (ring, file) = MappedFile::create("softverbs-staging").ok()?;
+            rings.outbound.get_or_init(|| ring);
+            qp.send_cq.open_outbound(&rings);
+            self.staging.sender = Some(Box::new(Sender::new(rings)));
+            enclosure = Some(Enclosure::File(file));
+        }
+        let offer = Message::Staging {
+            index: attributes.dest_qpn.index(),
+            from: qp.qpn.get(),
+            mtu: attributes.path_mtu.bytes(),
+        };
+        self.route
+            .peer()
+            .map(|peer| peer.send_with(offer, enclosure))
+    }
+
+    /// Stages a request that the fast path has declined, after waiting for room in the ring. Returns what
+    /// [`Staging::count_staged`] says, or `None` if the request was not staged.
+    pub(super) fn try_staging(
+        &mut self,
+        qp: &QpCore,
+        sends: &mut SendQueue,
+        wr: &SendWr<'_>,
+    ) -> Option<bool> {
+        let staging = &mut self.staging;
+        staging.run.and(Request::parts(wr.request.operation))?;
+        let len = wr.check_length(qp).ok().filter(|len| *len <= LONGEST)?;
+        staging.await_target(qp, |sender| sender.has_room(len));
+        qp.send_cq.catch_up();
+        let stage =
+            |bytes: GatherList<'_>| Ok(staging.stage(qp, &sends.attributes, wr.request, bytes));
+        wr.gather(qp, 0, len, stage).ok().flatten()?;
+        Some(staging.count_staged(qp, sends, wr.request, len))
+    }
+
+    /// Completes the staged requests, and puts those that the target does not land in time back at the
+    /// head of the queue. Returns `false` if the target's lock is taken; the engine will then try again.
+    #[inline(always)]
+    pub fn settle(&mut self, qp: &QpCore, sends: &mut SendQueue) -> bool {
+        self.is_settled() || self.settle_now(qp, sends, MOST_PAUSE_AFTER_A_WAIT)
+    }
+
+    #[inline(never)]
+    fn settle_now(&mut self, qp: &QpCore, sends: &mut SendQueue, most_pause: u32) -> bool {
+        if self
+            .staging
+            .await_target(qp, |sender| sender.in_flight() == 0)
+        {
+            let sender = self.staging.sender.as_deref().expect("it has staged");
+            qp.send_cq.settle_outbound(sender.head(), false);
+        } else if self.take_back(qp, sends, most_pause).is_err() {
+            sends.wait_for_lock(qp);
+            return false;
+        }
+        (self.staging.is_unsettled, sends.lock_backoff) = Default::default();
+        true
+    }
+
+    #[cold]
+    fn take_back(
+        &mut self,
+        qp: &QpCore,
+        sends: &mut SendQueue,
+        most_pause: u32,
+    ) -> Result<(), DeliveryError> {
+        let (peer, me) = (self.route.peer(), &qp.device.identity);
+        let id = ContextId::of_qp(sends.attributes.dest_qpn);
+        let guard = match peer.map(|peer| peer.presence(me)) {
+            Some(Presence::Here(host)) => match QpGuard::enter(host, id, Purpose::Request) {
+                Err(DeliveryError::Busy) => return Err(DeliveryError::Busy),
+                entered => entered.ok(),
+            },
+            _ => None,
+        };
+        let sender = self.staging.sender.as_deref_mut().expect("it has staged");
+        // A target that has died lands no more, and its arena still says how far it came.
+        let last_psn = || Some(peer?.reach()?.host(peer?, me).context(id)?.psn());
+        sender.stop(guard.as_ref().map(QpGuard::psn).or_else(last_psn));
+        // The CQEs are withdrawn under the lock, since the target then acknowledges what it skips.
+        let (requests, wqes) = (
+            sender.in_flight(),
+            qp.send_cq.settle_outbound(sender.head(), true),
+        );
+        drop(guard);
+        let most_pause = if sender.ring().is_polled() {
+            most_pause
+        } else {
+            MOST_PAUSE
+        };
+        self.staging.end_run(most_pause);
+
+        let sender = self.staging.sender.as_deref_mut().expect("it has staged");
+        let (mut bytes, mut packets) = (0, 0);
+        sender.take_back(|id, flags, staged| {
+            let (request, psn, payload) = staged.unwrap_or_else(|| {
+                // The QP fails, and an empty send stands in for the request, to be flushed.
+                if qp.qp_context().fail() {
+                    qp.facts()
+                        .error
+                        .set("its peer has damaged its staged requests");
+                    qp.raise(EventKind::QpFatal);
+                }
+                let (operation, destination) =
+                    (Operation::Send(ImmOrInv::None), Destination::Connected);
+                (
+                    SendRequest {
+                        id,
+                        operation,
+                        flags,
+                        destination,
+                    },
+                    sends.attributes.sq_psn,
+                    GatherList::new(&[]),
+                )
+            });
+            sends.attributes.sq_psn = psn;
+            bytes += payload.len() as u64;
+            packets += u64::from(sends.attributes.path_mtu.packets(payload.len() as u32));
+            let wr = SendWr {
+                request: &request,
+                payload: Payload::Inline(payload),
+                outstanding: 0,
+            };
+            sends.wqes.push_front(wr.to_wqe());
+        });
+        qp.qp_context()
+            .sent
+            .take_back(requests, wqes, bytes, packets);
+        Ok(())
+    }
+
+    /// Whether staged requests have waited for longer than this QP would need to execute them.
+    pub fn is_target_overdue(&mut self, qp: &QpCore) -> bool {
+        self.staging.sender.as_deref_mut().is_some_and(|sender| {
+            land_inbound(qp, &sender.rings);
+            sender.refresh();
+            sender.in_flight() > 0 && sender.is_overdue()
+        })
+    }
+
+    /// Whether the staging timer must go on looking at `rings`.
+    pub fn is_watching(&self, rings: &Arc<Rings>) -> bool {
+        self.staging.is_watched
+            && (self.staging.rings.as_ref()).is_some_and(|ours| Arc::ptr_eq(ours, rings))
+    }
+
+    /// Settles the requests that nobody is waiting for, or stops staging if the ring `is_idle`. Says
+    /// whether the link must be advanced.
+    pub fn tick(&mut self, qp: &QpCore, sends: &mut SendQueue, is_idle: bool) -> bool {
+        if !self.is_settled() {
+            return self.settle_now(qp, sends, MOST_PAUSE);
+        }
+        if is_idle {
+            (self.staging.run, self.staging.is_watched) = (None, false);
+        }
+        false
+    }
+}
+
+/// The QP as a target.
+impl Requester {
+    /// Answers the QP `from` of `peer`, which offers to stage its requests: in the ring that `file` holds,
+    /// or in the one that it has sent before.
+    pub fn accept_staging(
+        &mut self,
+        qp: &QpCore,
+        attributes: &QpAttributes,
+        (peer, from): (&Arc<Peer>, Qpn),
+        mtu: u32,
+        file: Option<Fd>,
+    ) -> Option<()> {
+        let is_connected = self
+            .route
+            .peer()
+            .is_some_and(|ours| Arc::ptr_eq(ours, peer))
+            && (attributes.dest_qpn, attributes.path_mtu.bytes()) == (from, mtu)
+            && qp.qp_context().state().responds();
+        let side = qp.receive_side.as_ref().filter(|_| is_connected)?;
+        let rings = self.rings()?;
+        if let Some(Ok(ring)) = file.map(|file| MappedFile::attach(&file)) {
+            rings.inbound.get_or_init(|| ring);
+        }
+        rings.inbound.get()?;
+        let inbound = Inbound {
+            rings: Arc::clone(&rings),
+            context: Arc::clone(&qp.context_block),
+            qp_type: qp.qp_type,
+            mtu: attributes.path_mtu,
+            scope: qp.scope(),
+            receive_scope: Scope {
+                pd: side.source.queue().pd,
+                ..qp.scope()
+            },
+            member: side.cq.member,
+            send_member: Arc::ptr_eq(&qp.send_cq.cq, &side.cq.cq).then_some(qp.send_cq.member),
+        };
+        let is_new = side.cq.open_inbound(inbound);
+        is_new.then(|| {
+            self.links
+                .staging_timer
+                .watch(qp.this.clone(), rings, Direction::Inbound)
+        })
+    }
+
+    /// Lands what the peer has staged, and takes no more, because the QP is leaving this connection.
+    pub fn close_inbound(&self, qp: &QpCore) {
+        if let (Some(rings), Some(side)) = (&self.staging.rings, &qp.receive_side) {
+            while side.cq.attend_inbound(rings, true) {}
+            rings.inbound.get().inspect(|ring| ring.detach());
+        }
+    }
+}
+
+fn land_inbound(qp: &QpCore, rings: &Arc<Rings>) {
+    qp.receive_side
+        .as_ref()
+        .inspect(|side| side.cq.land_inbound(rings));
+}

@@ -1,0 +1,30 @@
+//! What CQs and links ask of the QP that they serve.
+
+use std::sync::Arc;
+
+use softverbs_roce::packet::Packet;
+
+use super::staging::Rings;
+use crate::runtime::engine::Task;
+
+/// Each call takes the QP's send queue lock. Running the QP as a [`Task`] does whatever is due.
+pub trait QpCallbacks: Task {
+    /// Moves the QP to ERR for a cause that lies in no request, such as a CQ that has overrun.
+    fn fail_fatally(&self, cause: &str);
+
+    /// Takes the ACKs, NAKs and read responses that have arrived on the wire.
+    fn take_responses(&self, packets: &[Packet<'_>]);
+
+    /// Takes back the staged requests if the target is overdue. A poll calls this after a long wait.
+    fn hasten_staged(&self);
+
+    /// Completes the staged requests, because the program is about to sleep on the send CQ.
+    fn finish_staged(&self);
+
+    /// Completes the staged requests when the target has acknowledged none for a tick of the staging
+    /// timer, and stops staging if the ring `is_idle`. Says whether the timer must look again.
+    fn attend_outbound(&self, rings: &Arc<Rings>, is_idle: bool) -> bool;
+
+    /// The same for the peer's staged requests, when no poll has landed any for a tick.
+    fn attend_inbound(&self, rings: &Arc<Rings>, is_idle: bool) -> bool;
+}
