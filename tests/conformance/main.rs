@@ -2,8 +2,8 @@
 //!
 //! `topics/` has the cases, and `harness/stage.h` says how one case becomes several tests, named
 //! `topic::case[::api][::arrangement]`. `samples/` has programs with known answers, correct ones and
-//! typical mistakes. Each test runs again as `mapped::NAME` with `--map-memory`, and as `udp::NAME` if
-//! it holds on the wire too.
+//! typical mistakes. Each test runs again as `mapped::NAME` with `--map-memory`, as `udp::NAME` if it
+//! holds on the wire too, and as `slow_path::NAME` with the fast path off if it may take that.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -31,6 +31,7 @@ struct Test {
     options: Vec<String>,
     /// Whether it holds only on the shared-memory link.
     needs_shared_memory: bool,
+    has_fast_path: bool,
 }
 
 impl Test {
@@ -46,13 +47,26 @@ impl Test {
         // No peer maps the pages of an undumpable process.
         let is_unshared = self.name.ends_with("::undumpable");
         let mapped = (!is_mapped && !is_unshared).then(|| twin("mapped", MAP_MEMORY));
-        [Some(self), on_wire, mapped].into_iter().flatten()
+        // The fast path leads only to another process, and not by one way to its memory more than another.
+        let has_twin = !["::threads"]
+            .iter()
+            .chain(&WAYS_TO_MEMORY)
+            .any(|way| self.name.ends_with(way));
+        let slow = has_twin.then(|| Self {
+            name: format!("slow_path::{}", self.name),
+            has_fast_path: false,
+            ..self.clone()
+        });
+        [Some(self), on_wire, mapped, slow].into_iter().flatten()
     }
 
     fn into_trial(self) -> Trial {
         Trial::test(self.name, move || {
             let host = Host::local();
             let mut command = host.softverbs();
+            if !self.has_fast_path {
+                command.env("SOFTVERBS_INTERNAL_NO_FAST_PATH", "1");
+            }
             command.arg("run").args(self.options).arg("--");
             let outcome = command.arg(self.program).arg(self.argument).finish();
             // The library turns a panic into an error, which a case may take for the one that it expects.
@@ -90,6 +104,7 @@ fn samples(file: &str) -> Vec<Test> {
             argument: case.into(),
             options: Vec::new(),
             needs_shared_memory: false,
+            has_fast_path: true,
         }
     };
     list(&program).lines().map(test).collect()
@@ -110,6 +125,7 @@ fn topics() -> Vec<Test> {
             needs_shared_memory: link == "shm"
                 || options.contains("infiniband")
                 || WAYS_TO_MEMORY.iter().any(|way| name.ends_with(way)),
+            has_fast_path: true,
             program: program.clone(),
             argument: name.into(),
             options: options.split_whitespace().map(String::from).collect(),

@@ -45,6 +45,8 @@ fn check(host: &Host, file: &Path) {
         .collect();
     let expected = [0, 1, 3, 5, 6, 7, 8, 10, 12, 13, 14, 15, 16, 17, 18, 20, 100];
     assert_eq!(opcodes, expected.into());
+    let numbered = tshark(host, file, "infiniband.aeth.msn > 1", "infiniband.aeth.msn");
+    assert!(!numbered.is_empty(), "no response counts the messages");
     let requests = tshark(
         host,
         file,

@@ -136,6 +136,19 @@ pub enum CompletionError {
 }
 
 impl CompletionError {
+    /// Checks that a responder whose `max_dest_rd_atomic` is `allowed` can have `outstanding` reads and
+    /// atomics in flight.
+    #[inline]
+    pub fn check_read_depth(outstanding: u8, allowed: u8) -> Result<(), Self> {
+        match outstanding > allowed {
+            true => Err(Self::ReadDepth {
+                outstanding,
+                allowed,
+            }),
+            false => Ok(()),
+        }
+    }
+
     /// A key that is equal for errors with the same cause, whatever their numbers. It limits
     /// repeats in the log and in the checker's findings.
     pub fn dedup_key(&self) -> impl std::hash::Hash + use<> {

@@ -116,6 +116,38 @@ PAIR(a_responder_without_read_resources_finds_reads_and_atomics_invalid)
 	}
 }
 
+PAIR(a_list_with_more_reads_than_the_responder_allows_is_invalid)
+{
+	struct end *e = END();
+
+	e->attr.max_rd_atomic = 4;
+	e->attr.max_dest_rd_atomic = 1;
+	connect_to_peer(e);
+	if (requester) {
+		/* One read is one request, however long it is. */
+		DO(e, IBV_WR_RDMA_READ, .length = SIZE);
+
+		struct ibv_sge sge = { (uintptr_t)e->buf, 8, e->mr->lkey };
+		struct ibv_send_wr reads[2], *bad;
+		for (int i = 0; i < COUNT(reads); i++)
+			reads[i] = (struct ibv_send_wr){
+				.wr_id = i,
+				.next = i == 0 ? &reads[1] : NULL,
+				.sg_list = &sge,
+				.num_sge = 1,
+				.opcode = IBV_WR_RDMA_READ,
+				.send_flags = IBV_SEND_SIGNALED,
+				.wr.rdma = { e->peer.addr, e->peer.rkey },
+			};
+		OK(ibv_post_send(e->qp, reads, &bad));
+		succeeds(e->cq, 0);
+		completes(e->cq, 1, IBV_WC_REM_INV_REQ_ERR);
+	} else {
+		raises(IBV_EVENT_QP_ACCESS_ERR, e->qp);
+	}
+	meet();
+}
+
 PAIR(an_unaligned_atomic_is_invalid)
 {
 	is_rejected(CONNECTED(), OP(IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8, .remote = 4, .compare_add = 1),

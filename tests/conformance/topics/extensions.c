@@ -80,6 +80,26 @@ PAIR(a_flush_follows_the_writes_before_it)
 	holds(e->buf, 5000, 1);
 }
 
+PAIR(an_atomic_write_and_a_flush_each_count_as_a_received_packet)
+{
+	struct end *flushable = connect_flushable();
+	struct end *e = CONNECTED(.more_ops = IBV_QP_EX_WITH_ATOMIC_WRITE);
+
+	if (requester) {
+		write_atomically(e, 8, 1, IBV_WC_SUCCESS);
+		flush(flushable, 8, GLOBAL, RANGE, IBV_WC_SUCCESS);
+	}
+	meet();
+	if (responder) {
+		FILE *counter = MADE(fopen("/sys/class/infiniband/softverbs0/ports/1/counters/port_rcv_packets", "r"));
+		int packets = 0;
+		EQUAL(fscanf(counter, "%d", &packets), 1);
+		EQUAL(packets, 2);
+		fclose(counter);
+	}
+	meet();
+}
+
 PAIR(a_flush_needs_its_right_and_its_range)
 {
 	struct end *first = connect_flushable(), *second = connect_flushable();

@@ -86,9 +86,7 @@ impl Packet<'_> {
             info.service_level = packet_type;
         }
         check(&responder)?;
-        responder.send(Segment::WHOLE, self.bytes, &info)?;
-        responder.count(self.bytes.len().saturating_sub(grh::LEN) as u32, 1);
-        Ok(())
+        responder.send(Segment::WHOLE, self.bytes, &info)
     }
 
     pub fn carried(&self, to: Recipient) -> Carried {

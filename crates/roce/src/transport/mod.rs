@@ -16,7 +16,7 @@ mod timer;
 mod window;
 
 pub use pace::Pacer;
-pub use request::{RequesterWqe, WqeOp};
+pub use request::{ReadCount, RequesterWqe, WqeOp};
 pub use requester::{Requester, RequesterBackend, RequesterConfig, RequesterError};
 pub use responder::{
     Disposition, ExecuteError, MAX_RESOURCES, PacketPayload, PartialMessage, ProtocolViolation,

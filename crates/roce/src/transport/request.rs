@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{byte_range, packet_count};
 use crate::packet::{AtomicEth, Feth, PacketHeader, PacketOp, Reth, TransportService};
-use softverbs_model::{self as model, ImmOrInv, Psn, Qpn};
+use softverbs_model::{self as model, ImmOrInv, Key, Psn, Qpn};
 
 /// The most response packets that one read request packet asks for. A responder sends as fast as it
 /// can, so a longer read is split into chunks that are requested as the window allows. The chunks
@@ -166,5 +166,33 @@ impl RequesterWqe {
             payload,
             psns,
         })
+    }
+}
+
+/// Counts the reads and atomics of one batch of request packets, for a responder. All of a batch have
+/// arrived before any is answered, so the requester has them in flight together.
+#[derive(Debug, Default)]
+pub struct ReadCount {
+    count: u8,
+    /// The key and the address with which the last read would go on, if it may have been one piece of a
+    /// longer one. The pieces of a read count once, since an adapter sends one request for them all.
+    next_piece: Option<(Key, u64)>,
+}
+
+impl ReadCount {
+    /// Returns how many are in flight with this read.
+    pub fn count_read(&mut self, source: Reth, mtu: u32) -> u8 {
+        let is_new = self.next_piece != Some((source.key, source.address));
+        let length = u64::from(source.length);
+        self.next_piece = (length == READ_CHUNK * u64::from(mtu))
+            .then(|| (source.key, source.address.wrapping_add(length)));
+        self.count = self.count.saturating_add(is_new.into());
+        self.count
+    }
+
+    /// Returns how many are in flight with this atomic.
+    pub fn count_atomic(&mut self) -> u8 {
+        (self.count, self.next_piece) = (self.count.saturating_add(1), None);
+        self.count
     }
 }

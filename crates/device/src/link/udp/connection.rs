@@ -37,6 +37,8 @@ pub struct Connection {
     pub(super) qp_type: QpType,
     peer_qpn: Qpn,
     pub(super) service_level: u8,
+    /// The path MTU, in bytes.
+    pub(super) mtu: u32,
     path: Path,
     state: Mutex<State>,
 }
@@ -80,6 +82,7 @@ impl Attachment {
             qp_type,
             peer_qpn: attributes.dest_qpn,
             service_level: attributes.address.service_level,
+            mtu: attributes.path_mtu.bytes(),
             path: Path {
                 qp: Some(qpn),
                 ..path.towards(links, Addressee::block(attributes.dest_qpn.block()))

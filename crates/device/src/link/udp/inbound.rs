@@ -11,7 +11,7 @@ use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::{ScatterList, Span};
 use softverbs_roce::packet::{AtomicEth, Feth, Nak, Packet, PacketHeader, Reth, TransportService};
 use softverbs_roce::transport::{
-    self, Disposition, PacketPayload, ProtocolViolation, ResponderBackend,
+    self, Disposition, PacketPayload, ProtocolViolation, ReadCount, ResponderBackend,
 };
 
 use super::Sender;
@@ -30,6 +30,7 @@ pub struct Inbound<'a, 's> {
     connection: &'a Connection,
     /// The process of the last XRC SRQ that was named.
     srq_owner: Option<Arc<Peer>>,
+    reads: ReadCount,
     means: Means<'a, 's>,
 }
 
@@ -91,6 +92,7 @@ impl<'a, 's> Inbound<'a, 's> {
             links,
             connection,
             srq_owner: None,
+            reads: ReadCount::default(),
             means: Means {
                 sender,
                 survey: links.wire.survey(),
@@ -286,7 +288,7 @@ impl ResponderBackend for Inbound<'_, '_> {
             } else {
                 receive(responder, &mut means.survey, place, segment.payload, &info)?;
             }
-            responder.count(segment.payload.len() as u32, 1);
+
             Ok(())
         })
     }
@@ -310,7 +312,7 @@ impl ResponderBackend for Inbound<'_, '_> {
                 .map_err(|fault| responder.fail_write(fault, target.length, &info))?;
             immediate.inspect(|_| means.do_once());
             responder.write(target.start(), target.length, place, bytes.bytes(), &info)?;
-            responder.count(segment.payload.len() as u32, 1);
+
             Ok(())
         })
     }
@@ -320,8 +322,9 @@ impl ResponderBackend for Inbound<'_, '_> {
         service: TransportService,
         source: Reth,
     ) -> Result<(), transport::ExecuteError> {
+        let outstanding = self.reads.count_read(source, self.connection.mtu);
         self.serve(service, |responder, means| {
-            responder.check_depth(1)?;
+            responder.check_depth(outstanding)?;
             responder.read(source.start(), source.length, 0, ScatterList::new(&[]))?;
             check_all(
                 responder,
@@ -330,7 +333,7 @@ impl ResponderBackend for Inbound<'_, '_> {
                 source.length,
                 Access::REMOTE_READ,
             )?;
-            responder.count(source.length, responder.slot().mtu().packets(source.length));
+
             Ok(())
         })
     }
@@ -340,8 +343,9 @@ impl ResponderBackend for Inbound<'_, '_> {
         service: TransportService,
         atomic: AtomicEth,
     ) -> Result<u64, transport::ExecuteError> {
+        let outstanding = self.reads.count_atomic();
         self.serve(service, |responder, means| {
-            responder.check_depth(1)?;
+            responder.check_depth(outstanding)?;
             check_all(
                 responder,
                 &mut means.survey,
@@ -352,7 +356,7 @@ impl ResponderBackend for Inbound<'_, '_> {
             means.do_once();
             let original = responder.atomic(atomic.word, atomic.operation)?;
             (means.turn.as_ref()).inspect(|turn| turn.note_atomic(original));
-            responder.count(8, 1);
+
             Ok(original)
         })
     }

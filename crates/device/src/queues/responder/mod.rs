@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use softverbs_model::trace::TraceEvent;
 use softverbs_model::{
     Completion, CompletionError, CompletionOpcode, DeliveryError, DropReason, KeyError, Psn,
-    QpState, QpType, Qpn, Status,
+    QpState, QpType, Qpn, Status, grh,
 };
 use softverbs_os::memory::CopyError;
 use softverbs_os::{log, trace};
@@ -138,9 +138,13 @@ impl<'a> Responder<'a> {
         }
     }
 
-    /// Adds to the port's counters.
+    /// Adds `len` bytes of a message that has been executed to the port's counters.
     #[inline]
-    pub fn count(&self, bytes: u32, packets: u32) {
+    fn count(&self, len: u32) {
+        let (bytes, packets) = match self.qp_type {
+            QpType::Ud => (len.saturating_sub(grh::LEN as u32), 1),
+            _ => (len, self.slot().mtu().packets(len)),
+        };
         self.resources().slot.work.received.add(bytes, packets);
     }
 

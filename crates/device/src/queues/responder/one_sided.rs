@@ -37,10 +37,12 @@ impl<'a> Responder<'a> {
             let Some(wqe) = wqe else { return Ok(()) };
             self.complete(wqe, CompletionOpcode::ReceiveWrite, len, info)
         };
-        write().map_err(|refusal| match refusal {
-            DeliveryError::Failed(fault) => self.fail_write(fault, len, info),
-            other => other,
-        })
+        write()
+            .map(|()| self.count(bytes.len() as u32))
+            .map_err(|refusal| match refusal {
+                DeliveryError::Failed(fault) => self.fail_write(fault, len, info),
+                other => other,
+            })
     }
 
     /// Fails a write of `len` bytes. A packet that has both the rkey and immediate data takes its
@@ -73,7 +75,11 @@ impl<'a> Responder<'a> {
         to: ScatterList<'_>,
     ) -> Result<(), DeliveryError> {
         self.peek(from, len, offset, to)
-            .map_err(|refusal| self.refuse(refusal))
+            .map_err(|refusal| self.refuse(refusal))?;
+        if offset == 0 {
+            self.count(len);
+        }
+        Ok(())
     }
 
     /// As [`Responder::read`], but a fault leaves the QP as it is.
@@ -117,6 +123,7 @@ impl<'a> Responder<'a> {
                 None => Ok(()),
             }
         })?;
+        self.count(8);
         Ok(u64::from_ne_bytes(old))
     }
 
@@ -124,6 +131,7 @@ impl<'a> Responder<'a> {
         self.on_word(to, Access::REMOTE_WRITE, |word| {
             word.write(0, Span::from(&bytes[..]).bytes())
         })
+        .map(|()| self.count(0))
     }
 
     fn on_word(
@@ -163,7 +171,7 @@ impl<'a> Responder<'a> {
         };
         let wanted = self.key_use(RemoteAddress { address, ..at }, len.unwrap_or(0), placement);
         host.check_key(&wanted)
-            .map(drop)
+            .map(|_| self.count(0))
             .map_err(|fault| self.fail(CompletionError::RemoteKey(fault)))
     }
 
@@ -171,14 +179,7 @@ impl<'a> Responder<'a> {
     #[inline]
     pub fn check_depth(&self, outstanding: u8) -> Result<(), DeliveryError> {
         let allowed = self.slot().setup.max_dest_rd_atomic.load(Relaxed);
-        if outstanding > allowed {
-            Err(self.fail(CompletionError::ReadDepth {
-                outstanding,
-                allowed,
-            }))
-        } else {
-            Ok(())
-        }
+        CompletionError::check_read_depth(outstanding, allowed).map_err(|error| self.fail(error))
     }
 
     /// Pins the target of a one-sided request. An empty one has no key to check.

@@ -24,6 +24,7 @@ impl<'a> Responder<'a> {
         info: &MessageInfo,
     ) -> Result<(), DeliveryError> {
         self.try_send(segment, bytes, info)
+            .map(|()| self.count(bytes.len() as u32))
             .map_err(|refusal| self.refuse(refusal))
     }
 

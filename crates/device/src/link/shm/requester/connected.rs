@@ -214,9 +214,7 @@ impl Attempt<'_> {
         if !segment.is_last {
             return Ok(Step::Partway);
         }
-        let packets = ours.packets(total);
-        responder.set_psn(attributes.sq_psn.after(packets));
-        responder.count(total, packets);
+        responder.set_psn(attributes.sq_psn.after(ours.packets(total)));
         Ok(Step::Done)
     }
 }
