@@ -5,8 +5,9 @@
 //! | module | its job |
 //! |---|---|
 //! | `support` | Arguments, return conventions, the panic guard, and state that is renewed after a fork. |
+//! | `intercept` | Turns each call into events, and passes it to a back end through a table. |
 //! | `readers` | The checker and the libc hooks, as parts of the process. |
-//! | `soft` | The functions as our own device carries them out. |
+//! | `soft` | The back end that is our own device. |
 //! | [`functions`], [`linked`] | What the shared object and the Rust API take from this crate. |
 
 #![allow(
@@ -14,6 +15,7 @@
     reason = "the contract of each function is its man page"
 )]
 
+mod intercept;
 pub mod linked;
 mod readers;
 mod soft;
@@ -24,7 +26,7 @@ mod support;
 /// They are ordinary Rust items with mangled names, so a Rust program can link them beside the system's
 /// libraries. The shared object gives each its C symbol.
 pub mod functions {
-    pub use crate::soft::{cm::*, fault_api::*, sysfs::*, verbs::*};
+    pub use crate::soft::exports::*;
 }
 
 pub use readers::checker::finish_checking;

@@ -14,6 +14,13 @@ pub const SHORT_MESSAGE: u64 = 4096;
 pub struct Handle(pub usize);
 
 impl Handle {
+    pub const NULL: Self = Self(0);
+
+    #[inline]
+    pub fn non_null(self) -> Option<Self> {
+        (self != Self::NULL).then_some(self)
+    }
+
     #[inline]
     pub fn of<T>(pointer: *const T) -> Self {
         Self(pointer.addr())

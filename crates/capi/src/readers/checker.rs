@@ -17,11 +17,8 @@ use softverbs_os::{inspect, trace};
 static SETUP: OnceLock<(Options, &'static dyn DeviceInspector)> = OnceLock::new();
 static SESSION: PerProcess<CheckSession> = PerProcess::new();
 
-/// Turns the checker on if the environment asks for it. Returns whether this call has done so.
+/// Turns the checker on if the environment asks for it, and returns whether it does.
 pub fn start(inspector: &'static dyn DeviceInspector) -> Result<bool> {
-    if SETUP.get().is_some() {
-        return Ok(false);
-    }
     let read = || Options::from_variables(|name| std::env::var_os(name));
     let Some(options) = inspect::uncancelled(read).map_err(Error::Setting)? else {
         return Ok(false);

@@ -1,4 +1,35 @@
-//! Connects what watches a program to its process: to the calls, the libc hooks and the exit.
+//! Connects the readers of events to their process: to its environment, the libc hooks and the exit.
 
 pub mod checker;
-pub mod hooks;
+mod hooks;
+
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use crate::support::failures::logger;
+use crate::support::per_process::PerProcess;
+use softverbs_model::Result;
+use softverbs_observe::check::DeviceInspector;
+use softverbs_os::log;
+
+/// Attaches the libc hooks, and subscribes the readers that the environment asks for. Returns whether there
+/// are any. Once there are, later calls do nothing, also in a forked child.
+pub fn start(inspector: &'static dyn DeviceInspector) -> Result<bool> {
+    static STARTING: PerProcess<Mutex<()>> = PerProcess::new();
+    static HAS_READERS: AtomicBool = AtomicBool::new(false);
+    let _starting = STARTING.lock();
+    if HAS_READERS.load(Acquire) {
+        return Ok(true);
+    }
+    let has_hooks = hooks::attach();
+    let is_checked = checker::start(inspector)?;
+    if is_checked && !has_hooks {
+        logger().warn(
+            log::kind("no hooks"),
+            "stale-registration is off: libsoftverbs-hooks.so is not in LD_PRELOAD",
+        );
+    }
+    HAS_READERS.store(is_checked, Release);
+    Ok(is_checked)
+}

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::readers::{checker, hooks};
+use crate::readers;
 use crate::soft::objects::queues::cq_status;
 use crate::support::arguments::{argument, c_string};
-use crate::support::failures;
+
 use crate::support::per_process::PerProcess;
 use softverbs_abi::*;
 use softverbs_device::{Adapter, Driver};
@@ -16,7 +16,7 @@ use softverbs_model::settings::FAULT;
 use softverbs_model::trace::{CqStatus, Handle};
 use softverbs_model::{AddressVector, Error, Result, Settings};
 use softverbs_observe::check::DeviceInspector;
-use softverbs_os::{ForkGeneration, inspect, lock, log};
+use softverbs_os::{ForkGeneration, inspect, lock};
 
 /// The id of the last process that made its devices.
 static LISTED_BY: AtomicU32 = AtomicU32::new(0);
@@ -95,13 +95,7 @@ pub fn devices() -> Result<&'static [VerbsDevice]> {
     if let Some(devices) = list.devices.get() {
         return Ok(devices);
     }
-    let (log, has_hooks) = (failures::logger(), hooks::attach());
-    if checker::start(&ProcessInspector)? && !has_hooks {
-        log.warn(
-            log::kind("no hooks"),
-            "stale-registration is off: libsoftverbs-hooks.so is not in LD_PRELOAD",
-        );
-    }
+    start_readers()?;
     let settings =
         inspect::uncancelled(|| Settings::from_variables(|name| std::env::var_os(name)))?;
     let verbs_device = Driver::all(&settings)?.into_iter().enumerate();
@@ -114,6 +108,12 @@ pub fn devices() -> Result<&'static [VerbsDevice]> {
         unsafe { libc::atexit(at_exit) };
     }
     Ok(list.devices.get_or_init(|| verbs_device.collect()))
+}
+
+/// Attaches the libc hooks, and starts the readers that the environment asks for. Returns whether there
+/// are any.
+pub fn start_readers() -> Result<bool> {
+    readers::start(&ProcessInspector)
 }
 
 fn existing_devices() -> Option<&'static Vec<VerbsDevice>> {

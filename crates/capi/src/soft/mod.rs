@@ -11,11 +11,13 @@
 //! | `verbs` | The functions of libibverbs. |
 //! | `cm` | The functions of librdmacm. |
 //! | `sysfs`, `fault_api` | The device's files, and the functions of `softverbs.h`. |
+//! | `exports` | The functions as programs call them, observed or not. |
 
 pub mod cm;
 pub mod device_checker;
 pub mod devices;
 mod entry;
+pub mod exports;
 pub mod fault_api;
 mod faults;
 mod objects;

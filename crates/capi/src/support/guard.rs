@@ -59,8 +59,15 @@ unsafe extern "C-unwind" {
     pub fn sem_wait(semaphore: *mut libc::sem_t) -> c_int;
 }
 
+/// The calling thread's `errno`.
+#[inline]
+pub fn errno() -> c_int {
+    // SAFETY: the location is this thread's own, and lives as long as the thread.
+    unsafe { *libc::__errno_location() }
+}
+
 /// Sets the calling thread's `errno`.
-#[cold]
+#[inline]
 pub fn set_errno(errno: c_int) {
     // SAFETY: the location is this thread's own, and lives as long as the thread.
     unsafe { *libc::__errno_location() = errno };
@@ -68,8 +75,8 @@ pub fn set_errno(errno: c_int) {
 
 /// Runs `body`, and restores the `errno` that the program had before.
 pub fn preserving_errno<T>(body: impl FnOnce() -> T) -> T {
-    let errno = std::io::Error::last_os_error().raw_os_error();
+    let before = errno();
     let result = body();
-    set_errno(errno.unwrap_or(0));
+    set_errno(before);
     result
 }

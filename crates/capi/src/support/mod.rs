@@ -2,6 +2,7 @@
 
 pub mod arguments;
 pub mod convention;
+pub mod decode;
 pub mod failures;
 pub mod guard;
 pub mod per_process;

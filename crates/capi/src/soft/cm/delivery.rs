@@ -141,8 +141,9 @@ fn attach_to_group(
         return Some((membership.context, Ok(())));
     }
     // SAFETY: an id's QP is live.
-    let outcome =
-        check_errno(unsafe { verbs::ibv_attach_mcast(qp, &ah_attr.grh.dgid, ah_attr.dlid) });
+    let outcome = check_errno(unsafe {
+        (verbs::table().ibv_attach_mcast)(qp, &ah_attr.grh.dgid, ah_attr.dlid)
+    });
     membership.attached = outcome.is_ok().then_some((ah_attr.grh.dgid, ah_attr.dlid));
     Some((membership.context, outcome))
 }

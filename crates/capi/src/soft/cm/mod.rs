@@ -17,7 +17,12 @@ mod qp_state;
 mod rsocket;
 mod synchronous;
 
+use crate::intercept::cm::with_cm;
+use crate::intercept::{Cm, table_of};
+
 pub use self::{
     addrinfo::*, connect::*, devices::*, endpoint::*, events::*, id::*, multicast::*, qp::*,
     qp_state::*, rsocket::*,
 };
+
+pub(super) static TABLE: Cm = with_cm!(table_of!(Cm));

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use super::entry::cm_exported;
 use super::objects::id::CmaId;
 use super::qp_state::init_new_qp;
-use crate::soft::verbs;
+use crate::soft::verbs::{self, extended};
 use crate::support::convention::{OrMinusOne, Void, check_pointer};
 use softverbs_abi::*;
 use softverbs_device::cm::NO_DEVICE;
@@ -44,8 +44,10 @@ fn completion_queue(
         );
         // SAFETY: the context is never closed, and the channel is new.
         unsafe {
-            channel.set(check_pointer(verbs::ibv_create_comp_channel(context))?);
-            cq.set(check_pointer(verbs::ibv_create_cq(
+            channel.set(check_pointer((verbs::table().ibv_create_comp_channel)(
+                context,
+            ))?);
+            cq.set(check_pointer((verbs::table().ibv_create_cq)(
                 context,
                 size,
                 id.to_c().cast(),
@@ -78,10 +80,10 @@ fn destroy_unused_cqs(id: &CmaId) {
     // SAFETY: they were the id's, and it has let go of them.
     unsafe {
         for cq in cqs.into_iter().filter(|cq| !cq.is_null()) {
-            verbs::ibv_destroy_cq(cq);
+            (verbs::table().ibv_destroy_cq)(cq);
         }
         for channel in channels.into_iter().filter(|channel| !channel.is_null()) {
-            verbs::ibv_destroy_comp_channel(channel);
+            (verbs::table().ibv_destroy_comp_channel)(channel);
         }
     }
 }
@@ -136,7 +138,7 @@ unsafe fn create_qp(id: &CmaId, attr: *mut ibv_qp_init_attr_ex) -> Result<()> {
         if (*attr).srq.is_null() {
             (*attr).srq = id.srq().get();
         }
-        id.qp().set(check_pointer(verbs::ibv_create_qp_ex(
+        id.qp().set(check_pointer(extended::create_qp_ex(
             id.bound_device().context,
             attr,
         ))?);
@@ -177,7 +179,7 @@ fn destroy(id: &CmaId) {
     let qp = id.qp().replace(null_mut());
     if !qp.is_null() {
         // SAFETY: it was the id's, which has let go of it.
-        unsafe { verbs::ibv_destroy_qp(qp) };
+        unsafe { (verbs::table().ibv_destroy_qp)(qp) };
     }
     destroy_unused_cqs(id);
 }
@@ -201,7 +203,7 @@ unsafe fn create_srq(id: &CmaId, attr: *mut ibv_srq_init_attr_ex) -> Result<()> 
             (*attr).cq = completion_queue(id, receive_side(id), cq, (*attr).attr.max_wr)?;
             (*attr).comp_mask |= IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
         }
-        id.srq().set(check_pointer(verbs::ibv_create_srq_ex(
+        id.srq().set(check_pointer(extended::create_srq_ex(
             id.bound_device().context,
             attr,
         ))?);
@@ -286,7 +288,7 @@ cm_exported!(
             if let Ok(id) = CmaId::from_c(id)
                 && !id.srq().get().is_null()
             {
-                verbs::ibv_destroy_srq(id.srq().replace(null_mut()));
+                (verbs::table().ibv_destroy_srq)(id.srq().replace(null_mut()));
                 destroy_unused_cqs(id);
             }
         }

@@ -6,28 +6,11 @@ use crate::soft::objects::memory::find_pd;
 use crate::soft::objects::table;
 use crate::support::arguments::{argument, store_result};
 use crate::support::convention::{OrErrno, OrMinusOne, OrNull};
+use crate::support::decode;
 use softverbs_abi::*;
 use softverbs_device::AddressHandle;
 use softverbs_model::grh::{self, Grh};
-use softverbs_model::{AddressVector, Error, Gid, GlobalRoute, Port, Result};
-
-pub(crate) fn from_c(attr: &ibv_ah_attr) -> AddressVector {
-    let route = GlobalRoute {
-        destination: Gid(attr.grh.dgid.raw),
-        flow_label: attr.grh.flow_label,
-        source_index: attr.grh.sgid_index,
-        hop_limit: attr.grh.hop_limit,
-        traffic_class: attr.grh.traffic_class,
-    };
-    AddressVector {
-        global: (attr.is_global != 0).then_some(route),
-        lid: attr.dlid,
-        service_level: attr.sl,
-        path_bits: attr.src_path_bits,
-        rate: attr.static_rate,
-        port: attr.port_num,
-    }
-}
+use softverbs_model::{AddressVector, Error, Port, Result};
 
 pub(crate) fn to_c(address: &AddressVector) -> ibv_ah_attr {
     let route = address.global.unwrap_or_default();
@@ -106,7 +89,10 @@ fn create(pd: *mut ibv_pd, address: AddressVector) -> Result<*mut ibv_ah> {
 exported!(
     fn ibv_create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> OrNull<*mut ibv_ah> {
         // SAFETY: the program gave the structure.
-        create(pd, from_c(unsafe { argument(attr, "attr") }?))
+        create(
+            pd,
+            decode::address_vector(unsafe { argument(attr, "attr") }?),
+        )
     }
 
     fn ibv_init_ah_from_wc(

@@ -8,6 +8,7 @@ mod device;
 mod dm;
 mod domain;
 mod events;
+pub(super) mod extended;
 mod fork;
 mod inherited;
 mod kern;
@@ -25,7 +26,21 @@ mod srq;
 mod strings;
 mod unsupported;
 
+use crate::intercept::verbs::with_verbs;
+use crate::intercept::{Verbs, table_of};
+
 pub use self::{
     ah::*, buffer::*, cq::*, device::*, domain::*, events::*, fork::*, kern::*, mr::*, qp::*,
     qp_state::*, query::*, rates::*, srq::*, strings::*, unsupported::*,
 };
+
+pub(super) static TABLE: Verbs = with_verbs!(table_of!(Verbs));
+
+/// The verbs as programs reach them. librdmacm's functions call these, so that their calls are observed.
+pub(super) fn table() -> &'static Verbs {
+    if crate::intercept::is_observing() {
+        &Verbs::OBSERVED
+    } else {
+        &TABLE
+    }
+}

@@ -36,8 +36,8 @@ pub(crate) fn register(
 }
 
 thread_local! {
-    /// Set while this thread is in [`softverbs_reg_fresh_mr`].
-    static IS_FRESH: Cell<bool> = const { Cell::new(false) };
+    /// Set while this thread is in `softverbs_reg_fresh_mr`.
+    pub(crate) static IS_FRESH: Cell<bool> = const { Cell::new(false) };
 }
 
 pub(crate) fn register_range(
@@ -116,22 +116,6 @@ exported!(
         access: u32,
     ) -> OrNull<*mut ibv_mr> {
         register_range(pd, addr, length, addr.addr() as u64, access)
-    }
-
-    /// For the Rust API, also that of another release: `ibv_reg_mr` of a mapping that holds zeros and
-    /// is used only while it is registered, so that it can be shared. To faults and to the checker it
-    /// is that call.
-    fn softverbs_reg_fresh_mr(
-        pd: *mut ibv_pd,
-        addr: *mut c_void,
-        length: usize,
-        access: u32,
-    ) -> OrNull<*mut ibv_mr> {
-        IS_FRESH.set(true);
-        // SAFETY: the arguments are the caller's.
-        let mr = unsafe { ibv_reg_mr(pd, addr, length, access) };
-        IS_FRESH.set(false);
-        Ok(mr)
     }
 
     fn ibv_reg_mr_iova(

@@ -6,11 +6,10 @@ use crate::soft::objects::queues::QpObject;
 use crate::soft::objects::table::{self, find};
 use crate::support::arguments::argument;
 use crate::support::convention::{OrErrno, OrNull};
+use crate::support::decode;
 use softverbs_abi::*;
 use softverbs_device::{Payload, Window, WindowType};
-use softverbs_model::{
-    Access, Bind, Destination, Error, Key, Operation, Result, SendFlags, SendRequest,
-};
+use softverbs_model::{Destination, Error, Key, Result, SendFlags, SendRequest};
 
 fn window_type(number: u32) -> Result<WindowType> {
     match number {
@@ -21,41 +20,6 @@ fn window_type(number: u32) -> Result<WindowType> {
             value,
         }),
     }
-}
-
-/// The operation that binds a window of type `wanted`, with the tag of `rkey`. As in a WQE, the
-/// window and the region are named by their keys, so a bad one comes as a completion.
-///
-/// # Safety
-/// `mw` and the region of `info` are null or can be read.
-pub unsafe fn bind(
-    mw: *mut ibv_mw,
-    wanted: WindowType,
-    rkey: Key,
-    info: &ibv_mw_bind_info,
-) -> Result<Operation> {
-    // SAFETY: the caller's promise.
-    let window = unsafe { argument(mw, "mw") }?;
-    if window_type(window.type_)? != wanted {
-        return Err(Error::Invalid(
-            "a type 1 window is bound by ibv_bind_mw, and a type 2 window by a work request",
-        ));
-    }
-    let region = if info.length == 0 {
-        Key::default()
-    } else {
-        // SAFETY: the caller's promise.
-        Key(unsafe { argument(info.mr, "bind_info.mr") }?.lkey)
-    };
-    let allowed =
-        Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC | Access::ZERO_BASED;
-    Ok(Operation::Bind(Bind {
-        key: Key::new(Key(window.rkey).id(), rkey.0 as u8),
-        region,
-        address: info.addr,
-        len: info.length,
-        access: Access::from_bits_truncate(info.mw_access_flags) & allowed,
-    }))
 }
 
 ops_functions!(
@@ -83,7 +47,7 @@ ops_functions!(
         let request = SendRequest {
             id: attr.wr_id,
             // SAFETY: the program gave the window and the region.
-            operation: unsafe { bind(mw, WindowType::One, rkey, &attr.bind_info) }?,
+            operation: unsafe { decode::bind(mw, IBV_MW_TYPE_1, rkey, &attr.bind_info) }?,
             flags: SendFlags::from_bits_truncate(attr.send_flags),
             destination: Destination::Connected,
         };

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use crate::support::decode;
 use arrayvec::ArrayVec;
 
-use super::mw;
 use crate::soft::entry::ops_functions;
 use crate::soft::faults::data_path_object;
 use crate::soft::objects::queues::QpObject;
@@ -12,12 +12,12 @@ use crate::soft::objects::table::from_pointer;
 use crate::support::arguments::{array, inline_data};
 use crate::support::convention::OrErrno;
 use softverbs_abi::*;
-use softverbs_device::{AddressHandle, Payload, Piece, Poster, Qp, ReceivePoster, Srq, WindowType};
+use softverbs_device::{AddressHandle, Payload, Piece, Poster, Qp, ReceivePoster, Srq};
 use softverbs_model::injection::FaultableCall;
 use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{
-    Atomic, Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, QpType, Qpn, Quantity,
-    RemoteAddress, Result, SendFlags, SendRequest, UdDestination,
+    Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, QpType, Qpn, Quantity, RemoteAddress,
+    Result, SendFlags, SendRequest, UdDestination,
 };
 use softverbs_os::span::GatherList;
 use softverbs_os::trace;
@@ -106,55 +106,7 @@ unsafe fn rdma_target(wr: *const ibv_send_wr) -> RemoteAddress {
 unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        let (immediate, flags) = ((*wr).imm_data, (*wr).send_flags);
-        let operands = || (*wr).wr.atomic;
-        let atomic = |atomic| Operation::Atomic {
-            at: RemoteAddress {
-                address: operands().remote_addr,
-                rkey: Key(operands().rkey),
-            },
-            atomic,
-        };
-        let operation = match (*wr).opcode {
-            IBV_WR_SEND => Operation::Send(ImmOrInv::None),
-            IBV_WR_SEND_WITH_IMM => Operation::Send(ImmOrInv::Immediate(immediate)),
-            IBV_WR_SEND_WITH_INV => Operation::Send(ImmOrInv::Invalidate(Key(immediate))),
-            IBV_WR_RDMA_WRITE => Operation::Write {
-                to: rdma_target(wr),
-                immediate: None,
-            },
-            IBV_WR_RDMA_WRITE_WITH_IMM => Operation::Write {
-                to: rdma_target(wr),
-                immediate: Some(immediate),
-            },
-            IBV_WR_RDMA_READ => Operation::Read {
-                from: rdma_target(wr),
-            },
-            IBV_WR_ATOMIC_CMP_AND_SWP => atomic(Atomic::CompareSwap {
-                compare: operands().compare_add,
-                swap: operands().swap,
-            }),
-            IBV_WR_ATOMIC_FETCH_AND_ADD => atomic(Atomic::FetchAdd(operands().compare_add)),
-            IBV_WR_LOCAL_INV => Operation::LocalInvalidate(Key(immediate)),
-            IBV_WR_BIND_MW => mw::bind(
-                (*wr).bind_mw.mw,
-                WindowType::Two,
-                Key((*wr).bind_mw.rkey),
-                &(*wr).bind_mw.bind_info,
-            )?,
-            IBV_WR_FLUSH | IBV_WR_ATOMIC_WRITE => {
-                return Err(Error::Unsupported(
-                    "a flush or an atomic write, except through ibv_wr_*,",
-                ));
-            }
-            IBV_WR_TSO => return Err(Error::Unsupported("segmentation offload")),
-            value => {
-                return Err(Error::Unknown {
-                    what: "opcode",
-                    value,
-                });
-            }
-        };
+        let (operation, flags) = (decode::operation(wr)?, (*wr).send_flags);
         let destination = match qp.qp_type {
             QpType::Ud if operation.is_possible_on(QpType::Ud) => ud_destination(
                 (*wr).wr.ud.ah,

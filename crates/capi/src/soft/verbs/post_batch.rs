@@ -2,7 +2,7 @@
 //!
 //! Only `ibv_wr_complete` can fail, so the first error is kept for it.
 
-use super::{mw, post};
+use super::post;
 use crate::soft::entry::ops_functions;
 use crate::soft::faults::data_path_object;
 use crate::soft::objects::batch::WrBatch;
@@ -10,13 +10,14 @@ use crate::soft::objects::queues::QpObject;
 use crate::soft::objects::table::{CObject, from_pointer};
 use crate::support::arguments::{argument, array};
 use crate::support::convention::{OrErrno, Void};
+use crate::support::decode::{bind, flush, remote_address};
 use softverbs_abi::*;
-use softverbs_device::{Qp, WindowType};
+use softverbs_device::Qp;
 use softverbs_model::injection::FaultableCall;
 use softverbs_model::trace::Handle;
 use softverbs_model::{
-    Access, Atomic, Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, Qpn, Quantity,
-    RemoteAddress, Result, SendFlags, SendRequest, Sge,
+    Atomic, Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, Qpn, Quantity, Result,
+    SendFlags, SendRequest, Sge,
 };
 
 /// # Safety
@@ -93,31 +94,6 @@ unsafe fn add_request(c: *mut ibv_qp_ex, batch: &mut WrBatch, operation: Operati
     })
 }
 
-fn remote_address(rkey: u32, address: u64) -> RemoteAddress {
-    RemoteAddress {
-        address,
-        rkey: Key(rkey),
-    }
-}
-
-fn flush(at: RemoteAddress, len: usize, placement: u8, level: u8) -> Result<Operation> {
-    Error::check_range(
-        "the flush type",
-        placement,
-        1,
-        (IBV_FLUSH_GLOBAL | IBV_FLUSH_PERSISTENT).into(),
-    )?;
-    Error::check_range("the flush level", level, 0, IBV_FLUSH_MR.into())?;
-    let len = u32::try_from(len)
-        .map_err(|_| Error::Invalid("a flush covers less than 4 GiB, or the whole region"));
-    let placement = Access::from_bits_truncate(u32::from(placement) * Access::FLUSH_GLOBAL.bits());
-    Ok(Operation::Flush {
-        at,
-        len: (level == IBV_FLUSH_RANGE).then_some(len).transpose()?,
-        placement,
-    })
-}
-
 wr_builders! {
     |c, qp, batch|
     fn wr_send() { add_request(c, batch, Operation::Send(ImmOrInv::None)) }
@@ -145,7 +121,7 @@ wr_builders! {
         add_request(c, batch, flush(remote_address(rkey, address), len, placement, level)?)
     }
     fn wr_bind_mw(mw: *mut ibv_mw, rkey: u32, info: *const ibv_mw_bind_info) {
-        add_request(c, batch, mw::bind(mw, WindowType::Two, Key(rkey), argument(info, "bind_info")?)?)
+        add_request(c, batch, bind(mw, IBV_MW_TYPE_2, Key(rkey), argument(info, "bind_info")?)?)
     }
     fn wr_local_inv(rkey: u32) { add_request(c, batch, Operation::LocalInvalidate(Key(rkey))) }
     fn wr_set_ud_addr(ah: *mut ibv_ah, qpn: u32, qkey: u32) { batch.set_destination(post::ud_destination(ah, qpn, qkey)?) }

@@ -12,6 +12,7 @@ use crate::soft::objects::queues::{CqObject, QpKind, QpObject};
 use crate::soft::objects::table::{self, find, find_optional, from_pointer};
 use crate::support::arguments::{argument, check_mask};
 use crate::support::convention::{OrErrno, OrNull};
+use crate::support::decode;
 use softverbs_abi::*;
 use softverbs_device::{QpOptions, Srq, Target};
 use softverbs_model::profile::{WidestOperation, require};
@@ -99,13 +100,7 @@ fn create(
         send_cq: &find::<CqObject>(init.send_cq)?.cq,
         receive_cq: receive_cq.as_ref().map(|queue| &queue.cq),
         srq: shared.as_ref().map(|srq| &srq.inner),
-        capacities: Capacities {
-            sends: init.cap.max_send_wr,
-            receives: init.cap.max_recv_wr,
-            send_sges: init.cap.max_send_sge,
-            receive_sges: init.cap.max_recv_sge,
-            inline: init.cap.max_inline_data,
-        },
+        capacities: decode::capacities(&init.cap),
         widest: operations.map_or(WidestOperation::Bind, send_ops::widest),
         signals_all: init.sq_sig_all != 0,
         blocks_own_multicast: flags != 0,

@@ -7,71 +7,10 @@ use crate::soft::objects::queues::{QpKind, QpObject};
 use crate::soft::objects::table::find;
 use crate::support::arguments::{argument, store_result, store_result_sized};
 use crate::support::convention::{OrErrno, OrZero};
+use crate::support::decode;
 use softverbs_abi::*;
 use softverbs_device::QpStatus;
-use softverbs_model::transition::QpChange;
-use softverbs_model::{
-    Access, AttributeMask, Error, Mtu, Psn, QpAttributes, QpState, QpType, Qpn, Result,
-};
-
-/// A member that the mask does not name may hold anything.
-fn change(attr: &ibv_qp_attr, mask: AttributeMask) -> Result<QpChange> {
-    let given = |flag, value, otherwise| {
-        if mask.contains(flag) {
-            value
-        } else {
-            otherwise
-        }
-    };
-    if given(
-        AttributeMask::PATH_MIG_STATE,
-        attr.path_mig_state,
-        IBV_MIG_MIGRATED,
-    ) != IBV_MIG_MIGRATED
-    {
-        return Err(Error::Unsupported("path migration"));
-    }
-    let attributes = QpAttributes {
-        notify_drained: attr.en_sqd_async_notify != 0,
-        access: Access::from_bits_truncate(attr.qp_access_flags),
-        pkey_index: attr.pkey_index,
-        port: attr.port_num,
-        qkey: attr.qkey,
-        address: ah::from_c(&attr.ah_attr),
-        path_mtu: given(
-            AttributeMask::PATH_MTU,
-            attr.path_mtu,
-            Mtu::default() as u32,
-        )
-        .try_into()?,
-        timeout: attr.timeout,
-        retry_count: attr.retry_cnt,
-        rnr_retry: attr.rnr_retry,
-        rq_psn: Psn::new(attr.rq_psn),
-        max_rd_atomic: attr.max_rd_atomic,
-        min_rnr_timer: attr.min_rnr_timer,
-        sq_psn: Psn::new(attr.sq_psn),
-        max_dest_rd_atomic: attr.max_dest_rd_atomic,
-        dest_qpn: Qpn::new(attr.dest_qp_num),
-    };
-    Error::check_range(
-        "dest_qp_num",
-        given(AttributeMask::DEST_QPN, attr.dest_qp_num, 0),
-        0,
-        Qpn::MULTICAST.get(),
-    )?;
-    let state = |flag, value| QpState::try_from(given(flag, value, QpState::Reset as u32));
-    let (state, assumed_state) = (
-        state(AttributeMask::STATE, attr.qp_state)?,
-        state(AttributeMask::CUR_STATE, attr.cur_qp_state)?,
-    );
-    Ok(QpChange {
-        mask,
-        state,
-        assumed_state,
-        attributes,
-    })
-}
+use softverbs_model::{AttributeMask, Error, QpType};
 
 fn status_to_c(
     QpStatus {
@@ -110,10 +49,12 @@ exported!(
     fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> OrErrno {
         let found = find::<QpObject>(qp)?;
         // SAFETY: the program gave the structure.
-        let change = change(
-            unsafe { argument(attr, "attr") }?,
-            AttributeMask::from_bits_retain(mask as u32),
-        )?;
+        let attr = unsafe { argument(attr, "attr") }?;
+        let migrates = mask as u32 & AttributeMask::PATH_MIG_STATE.bits() != 0;
+        if migrates && attr.path_mig_state != IBV_MIG_MIGRATED {
+            return Err(Error::Unsupported("path migration"));
+        }
+        let change = decode::qp_change(attr, mask)?;
         let state = match &found.kind {
             QpKind::Regular(qp) => qp.modify(&change.normalized(qp.qp_type)),
             QpKind::XrcTarget(target) => target.modify(&change.normalized(QpType::XrcReceive)),

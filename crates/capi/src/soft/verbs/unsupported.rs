@@ -7,6 +7,7 @@ use std::ffi::{c_int, c_void};
 use crate::soft::entry::exported;
 use crate::support::convention::{OrErrno, OrMinusOne, OrNegative, OrNull, Void};
 use crate::support::guard::call;
+use softverbs_abi::{ibv_mr, ibv_pd};
 use softverbs_model::Error;
 
 /// Defines functions that refuse, as `"what they are about": ReturnConvention { names }`.
@@ -54,12 +55,13 @@ exported!(
     }
 
     fn ibv_reg_dmabuf_mr(
-        _pd: *mut c_void,
+        _pd: *mut ibv_pd,
         _offset: u64,
         _length: usize,
         _iova: u64,
         fd: c_int,
-    ) -> OrNull<*mut c_void> {
+        _access: u32,
+    ) -> OrNull<*mut ibv_mr> {
         Err(match fd {
             -1 => Error::Expected(libc::EOPNOTSUPP),
             _ => Error::Unsupported("dma-buf"),

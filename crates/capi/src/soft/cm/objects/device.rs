@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::soft::devices::{VerbsDevice, devices};
 use crate::soft::objects::context::find_context;
-use crate::soft::verbs;
+use crate::soft::verbs::{self, extended};
 use crate::support::convention::check_pointer;
 use crate::support::per_process::PerProcess;
 use softverbs_abi::*;
@@ -53,11 +53,11 @@ impl CmaDevice {
     pub fn open(device: &VerbsDevice) -> Result<Self> {
         // SAFETY: each object is used only while it is live.
         let (context, pd) = unsafe {
-            let context = check_pointer(verbs::ibv_open_device(device.to_c()))?;
-            let pd = check_pointer(verbs::ibv_alloc_pd(context));
+            let context = check_pointer((verbs::table().ibv_open_device)(device.to_c()))?;
+            let pd = check_pointer((verbs::table().ibv_alloc_pd)(context));
             (
                 context,
-                pd.inspect_err(|_| _ = verbs::ibv_close_device(context))?,
+                pd.inspect_err(|_| _ = (verbs::table().ibv_close_device)(context))?,
             )
         };
         let opened = find_context(context)?;
@@ -106,7 +106,7 @@ impl CmaDevice {
                 oflags: libc::O_CREAT,
             };
             // SAFETY: the context is never closed.
-            *xrcd = check_pointer(unsafe { verbs::ibv_open_xrcd(self.context, &mut attr) })?;
+            *xrcd = check_pointer(unsafe { extended::open_xrcd(self.context, &mut attr) })?;
         }
         Ok(*xrcd)
     }
@@ -115,6 +115,6 @@ impl CmaDevice {
 impl Drop for CmaDevice {
     fn drop(&mut self) {
         // SAFETY: no id is left to use the context. Closing it destroys the domains too.
-        unsafe { verbs::ibv_close_device(self.context) };
+        unsafe { (verbs::table().ibv_close_device)(self.context) };
     }
 }

@@ -1,0 +1,48 @@
+//! The structures of the connection manager, as events carry them.
+
+use std::net::SocketAddr;
+
+use super::Handle;
+use softverbs_model::Qpn;
+
+/// The public members of an `rdma_cm_id`.
+#[derive(Clone, Copy, Debug)]
+pub struct CmId {
+    pub id: Handle,
+    /// A synchronous id has a channel that the program did not create.
+    pub channel: Handle,
+    /// The context, once the id is bound to a device.
+    pub context: Option<Handle>,
+    pub pd: Option<Handle>,
+    pub qp: Option<Handle>,
+    /// The value of `enum rdma_port_space`.
+    pub port_space: u32,
+    pub source: Option<SocketAddr>,
+    pub destination: Option<SocketAddr>,
+}
+
+/// An `rdma_conn_param`, without the private data itself.
+#[derive(Clone, Copy, Debug)]
+pub struct ConnectionParameters {
+    pub private_data_len: u8,
+    pub responder_resources: u8,
+    pub initiator_depth: u8,
+    pub retry_count: u8,
+    pub rnr_retry_count: u8,
+    pub qpn: Qpn,
+}
+
+/// An `rdma_cm_event`.
+#[derive(Clone, Copy, Debug)]
+pub struct CmEvent {
+    /// The pointer that the program must give to `rdma_ack_cm_event`.
+    pub event: Handle,
+    /// The value of `enum rdma_cm_event_type`.
+    pub kind: u32,
+    pub status: i32,
+    /// For a connection request this is the new id.
+    pub id: CmId,
+    pub listener: Option<Handle>,
+    /// What the peer offers, if the id is for connections and not for datagrams.
+    pub parameters: Option<ConnectionParameters>,
+}
