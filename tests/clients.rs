@@ -6,10 +6,7 @@ mod common;
 
 use std::process::{Command, ExitCode};
 
-use common::{
-    Host, Outcome, Process, Run, listens_on_cm, listens_on_tcp, perftest_lost_its_own_race,
-    rping_outlived_its_channel,
-};
+use common::{Host, Outcome, Process, Run, listens_on_cm, listens_on_tcp};
 use libtest_mimic::{Arguments, Trial};
 
 /// The parts that run. A part that is not here needs features that the device lacks.
@@ -206,6 +203,7 @@ fn run_pair(part: &Part, adapter: &Adapter, hosts: &[Host], server: &str, client
         command
             .args(words)
             .env("SOFTVERBS_PROFILE", adapter.profile);
+        host.remove_own_race(&mut command, &line, here);
         if line.starts_with("qperf") {
             // It frees its PD before its region, and ignores the EBUSY.
             command.env("SOFTVERBS_ALLOW", "still-in-use");
@@ -213,27 +211,12 @@ fn run_pair(part: &Part, adapter: &Adapter, hosts: &[Host], server: &str, client
         command
     };
 
-    for attempts_left in (0..10).rev() {
-        let serving = command(here, server).start();
-        serving.wait_until("it is ready", || {
-            (part.is_ready)(&serving) || serving.has_exited()
-        });
-        let outcome = command(there, &client).finish();
-        let may_retry = |line, outcome| attempts_left > 0 && has_lost_its_own_race(line, outcome);
-        if may_retry(&client, &outcome) {
-            continue;
-        }
-        check_output(adapter, &client, &outcome);
-        let served = serving.finish();
-        if !may_retry(server, &served) {
-            return check_output(adapter, server, &served);
-        }
-    }
-}
-
-fn has_lost_its_own_race(line: &str, outcome: &Outcome) -> bool {
-    line.contains(" -R") && perftest_lost_its_own_race(outcome)
-        || line.starts_with("rping") && rping_outlived_its_channel(outcome)
+    let serving = command(here, server).start();
+    serving.wait_until("it is ready", || {
+        (part.is_ready)(&serving) || serving.has_exited()
+    });
+    check_output(adapter, &client, &command(there, &client).finish());
+    check_output(adapter, server, &serving.finish());
 }
 
 /// These programs exit with 0 after some failures too.

@@ -9,7 +9,7 @@ mod common;
 use std::collections::BTreeSet;
 use std::process::{Command, ExitCode};
 
-use common::{Host, Outcome, Run, listens_on_cm, listens_on_tcp, perftest_lost_its_own_race};
+use common::{Host, Outcome, Run, listens_on_cm, listens_on_tcp};
 use libtest_mimic::{Arguments, Trial};
 
 use self::{Connection::*, Extra::*, Verb::*};
@@ -126,7 +126,7 @@ impl Case {
         format!("{link}::{program}::{connection:?}::[{}]", extras.join(","))
     }
 
-    fn command(&self, host: &Host) -> Command {
+    fn command(&self, host: &Host, server: &Host) -> Command {
         let mut command = host.run(self.program());
         let connection = format!("{:?}", self.connection).to_uppercase();
         command.args(["-F", "-n", "32", "-c", &connection]);
@@ -145,7 +145,9 @@ impl Case {
         if !self.has(WrApi) {
             command.arg("--use_old_post_send");
         }
-        if !self.has(Cm) {
+        if self.has(Cm) {
+            host.remove_own_race(&mut command, &(self.program() + " -R"), server);
+        } else {
             // `mlx5` has each address twice, the second time for RoCE v2.
             let address = if self.has(Ipv6) { 2 } else { 1 };
             let index = if is_mlx5 { 2 * address + 1 } else { address };
@@ -179,17 +181,12 @@ impl Case {
             ));
         }
         let (here, there) = (&hosts[0], &hosts[hosts.len() - 1]);
-        for attempts_left in (0..50).rev() {
-            let server = self.command(here).start();
-            server.wait_until("it listens", || {
-                listens_on_tcp(server.id()) || listens_on_cm(server.id())
-            });
-            let client = self.command(there).arg(here.address()).finish();
-            if attempts_left == 0 || !perftest_lost_its_own_race(&client) {
-                self.check(&client);
-                return self.check(&server.finish());
-            }
-        }
+        let server = self.command(here, here).start();
+        server.wait_until("it listens", || {
+            listens_on_tcp(server.id()) || listens_on_cm(server.id())
+        });
+        self.check(&self.command(there, here).arg(here.address()).finish());
+        self.check(&server.finish());
     }
 
     fn check(&self, outcome: &Outcome) {

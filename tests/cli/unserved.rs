@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::fs::{StatVfsMountFlags, statvfs};
-use rustix::process::geteuid;
 
 use crate::common::{Host, Run};
 
@@ -122,32 +121,35 @@ fn a_file_that_is_no_program_is_left_for_the_system_to_judge() {
     }
 }
 
-/// The message comes exactly when the loader drops `LD_PRELOAD`.
-#[test]
-fn a_program_that_changes_its_user_or_group_is_named() {
-    const NOBODY: u32 = 65534;
+/// Makes a setuid and then a setgid copy of `printenv` for `owner`, and passes each to `check`.
+fn with_set_id_programs(owner: Option<u32>, check: impl Fn(&mut Command, &Path, &str)) {
     let host = Host::local();
     let program = write_program(&host, "printenv", &fs::read("/usr/bin/printenv").unwrap());
-    let is_nosuid = statvfs(&program)
-        .unwrap()
-        .f_flag
-        .contains(StatVfsMountFlags::NOSUID);
-    let is_inert = is_nosuid || rustix::thread::no_new_privs().unwrap();
-    // Only root can give a file away.
-    for owner in [None]
-        .into_iter()
-        .chain(geteuid().is_root().then_some(Some(NOBODY)))
-    {
-        for (mode, reason) in [(0o4750, "is setuid"), (0o2750, "is setgid")] {
-            chown(&program, owner, owner).unwrap();
-            fs::set_permissions(&program, Permissions::from_mode(mode)).unwrap();
-            let mut command = host.run(&program);
-            command.arg("LD_PRELOAD");
-            if owner.is_some() && !is_inert {
-                assert_eq!(assert_named(&mut command, &program, reason), Some(1));
-            } else {
-                assert_eq!(command.succeeds().stderr, "");
-            }
-        }
+    for (mode, reason) in [(0o4750, "is setuid"), (0o2750, "is setgid")] {
+        chown(&program, owner, owner).unwrap();
+        fs::set_permissions(&program, Permissions::from_mode(mode)).unwrap();
+        check(host.run(&program).arg("LD_PRELOAD"), &program, reason);
     }
+}
+
+#[test]
+fn a_set_id_program_that_changes_neither_user_nor_group_is_served() {
+    with_set_id_programs(None, |command, _, _| {
+        assert_eq!(command.succeeds().stderr, "");
+    });
+}
+
+/// The message comes exactly when the loader drops `LD_PRELOAD`.
+#[test]
+#[ignore = "only root can give a file away"]
+fn as_root_a_program_that_changes_its_user_or_group_is_named() {
+    const NOBODY: u32 = 65534;
+    with_set_id_programs(Some(NOBODY), |command, program, reason| {
+        let flags = statvfs(program).unwrap().f_flag;
+        if flags.contains(StatVfsMountFlags::NOSUID) || rustix::thread::no_new_privs().unwrap() {
+            assert_eq!(command.succeeds().stderr, "");
+        } else {
+            assert_eq!(assert_named(command, program, reason), Some(1));
+        }
+    });
 }

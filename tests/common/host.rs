@@ -214,7 +214,7 @@ impl Host {
     }
 
     /// `nobody` may be unable to reach the checkout, and so gets copies of what was built there.
-    fn reachable(&self, program: impl AsRef<OsStr>) -> PathBuf {
+    pub(super) fn reachable(&self, program: impl AsRef<OsStr>) -> PathBuf {
         let program = Path::new(&program);
         let built = program == SOFTVERBS || program.starts_with(env!("CARGO_TARGET_TMPDIR"));
         if !(self.drops_root && built) {

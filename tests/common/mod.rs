@@ -18,6 +18,7 @@ mod host;
 mod listening;
 mod namespace;
 mod process;
+mod races;
 mod report;
 
 pub use c::{compile, shared_object};
@@ -31,19 +32,4 @@ pub fn pingpong_seconds(outcome: &Outcome) -> f64 {
     let (_, rest) = outcome.stdout.split_once(" iters in ").unwrap_or_default();
     let seconds = rest.split(' ').next().and_then(|word| word.parse().ok());
     seconds.unwrap_or_else(|| panic!("{outcome}"))
-}
-
-/// `rping` destroys its event channel without stopping the thread that reads it. If that thread is
-/// preempted between two events, its next call names a channel that is gone, and is rightly refused.
-pub fn rping_outlived_its_channel(outcome: &Outcome) -> bool {
-    let complaint = "rdma_get_cm_event: No such file or directory";
-    outcome.stderr.contains(complaint)
-}
-
-/// With `-R`, perftest's server listens for the second connection only after both ends have set out.
-/// If it is preempted there, the client is rightly told that nobody listens.
-pub fn perftest_lost_its_own_race(client: &Outcome) -> bool {
-    // The second is for UD.
-    let answers = ["REJECTED; error: 8.", "UNREACHABLE; error: 1."];
-    answers.iter().any(|answer| client.stderr.contains(answer)) && !client.status.success()
 }

@@ -14,9 +14,11 @@ use std::process::ExitCode;
 use std::thread;
 
 use common::{Host, Run, compile};
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::{Arguments, Completion, Trial};
 
 const MAP_MEMORY: &str = "--map-memory";
+/// The exit status of `cannot_run` in `harness/check.h`.
+const CANNOT_RUN: i32 = 77;
 const SUITE: &str = "tests/conformance";
 /// The arrangements that differ from `processes` only in how a peer's memory is reached.
 const WAYS_TO_MEMORY: [&str; 3] = ["::seccomp", "::pid_namespaces", "::undumpable"];
@@ -61,7 +63,7 @@ impl Test {
     }
 
     fn into_trial(self) -> Trial {
-        Trial::test(self.name, move || {
+        Trial::ignorable_test(self.name, move || {
             let host = Host::local();
             let mut command = host.softverbs();
             if !self.has_fast_path {
@@ -71,7 +73,10 @@ impl Test {
             let outcome = command.arg(self.program).arg(self.argument).finish();
             // The library turns a panic into an error, which a case may take for the one that it expects.
             if outcome.status.success() && !outcome.stderr.contains("panicked") {
-                Ok(())
+                Ok(Completion::Completed)
+            } else if outcome.status.code() == Some(CANNOT_RUN) {
+                let reason = outcome.stdout.lines().last().unwrap_or_default();
+                Ok(Completion::ignored_with(reason))
             } else {
                 Err(outcome.into())
             }

@@ -1,8 +1,6 @@
 //! Debian's programs, unmodified, see each fault. Those of packets are in `wire/impairments.rs`.
 
-use crate::common::{
-    Host, Outcome, Run, listens_on_cm, listens_on_tcp, pingpong_seconds, rping_outlived_its_channel,
-};
+use crate::common::{Host, Outcome, Run, listens_on_cm, listens_on_tcp, pingpong_seconds};
 use crate::softverbs;
 
 const PINGPONG: (&str, &str) = (
@@ -21,12 +19,10 @@ fn client(link: &str, spec: &str, (server, client): (&str, &str)) -> Outcome {
     // They post one buffer many times, with or without faults.
     let check = "check --allow overlapping-buffers --require faults";
     let words = format!("{check} --fault {spec} -- {client}");
-    let outcome = softverbs(&host, &words).finish();
-    let blame = match rping_outlived_its_channel(&outcome) {
-        true => outcome.stderr.replace("error[use-after-destroy]", ""),
-        false => outcome.stderr.clone(),
-    };
-    let is_blamed = ["error[", "warning[", "--require"].map(|it| blame.contains(it));
+    let mut command = softverbs(&host, &words);
+    host.remove_own_race(&mut command, client, &host);
+    let outcome = command.finish();
+    let is_blamed = ["error[", "warning[", "--require"].map(|it| outcome.stderr.contains(it));
     assert_eq!(is_blamed, [false; 3], "{outcome}");
     outcome
 }

@@ -84,14 +84,13 @@ fn a_process_that_cannot_answer_is_named() {
 
 #[cfg(feature = "system-tests")]
 #[test]
-fn another_users_process_is_out_of_reach() {
-    if rustix::process::geteuid().is_root() {
-        let (host, other) = (Host::local(), Host::local().unprivileged());
-        let mut command = other.run(&*crate::PROGRAM);
-        let writer = command.arg("subjects::writes_until_that_fails").start();
-        writer.wait_until_it_prints("ready");
-        ends_with(inject(&host, &writer, "fatal"), 1, "cannot reach");
-        ends_with(inject(&other, &writer, "op=any"), 0, "");
-        assert_eq!(writer.succeeds().stdout, "ready\ngeneral error\n");
-    }
+#[ignore = "only root can run programs as two users"]
+fn as_root_another_users_process_is_out_of_reach() {
+    let (host, other) = (Host::local(), Host::local().unprivileged());
+    let mut command = other.run(&*crate::PROGRAM);
+    let writer = command.arg("subjects::writes_until_that_fails").start();
+    writer.wait_until_it_prints("ready");
+    ends_with(inject(&host, &writer, "fatal"), 1, "cannot reach");
+    ends_with(inject(&other, &writer, "op=any"), 0, "");
+    assert_eq!(writer.succeeds().stdout, "ready\ngeneral error\n");
 }

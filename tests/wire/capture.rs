@@ -138,10 +138,8 @@ fn a_capture_is_private_whether_it_is_new_empty_or_appended_to() {
 }
 
 #[test]
-fn another_users_file_is_refused() {
-    if !rustix::process::geteuid().is_root() {
-        return eprintln!("skipped: only root can give a file away");
-    }
+#[ignore = "only root can give a file away"]
+fn as_root_another_users_file_is_refused() {
     let host = Host::local();
     let file = host.home().join("theirs.pcap");
     fs::write(&file, "").unwrap();

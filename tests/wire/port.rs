@@ -183,10 +183,8 @@ fn a_port_that_another_fabric_holds_is_named_and_local_traffic_goes_on() {
 }
 
 #[test]
-fn a_port_that_another_user_holds_is_named_and_stays_theirs() {
-    if !rustix::process::geteuid().is_root() {
-        return eprintln!("skipped: only root can run programs as two users");
-    }
+#[ignore = "only root can run programs as two users"]
+fn as_root_a_port_that_another_user_holds_is_named_and_stays_theirs() {
     let [here, there] = Host::pair();
     let holder = listen(&here, "", 7001, 1);
     let here = here.unprivileged();

@@ -30,7 +30,14 @@ pub fn run() -> Result<()> {
     ] {
         tools::run(cargo(arguments).env("RUSTDOCFLAGS", "--deny warnings"))?;
     }
-    Ok(())
+    if !rustix::process::geteuid().is_root() {
+        eprintln!(
+            "The tests named `as_root_*` need two users, and have not run. Root runs them too."
+        );
+        return Ok(());
+    }
+    let as_root = "test --locked --workspace --all-features --tests --quiet -- --ignored as_root_";
+    tools::run(&mut cargo(as_root))
 }
 
 /// The directory that has `cargo-deny`. conda-forge's takes seconds, and building it takes minutes.

@@ -64,6 +64,12 @@ void fail(const char *format, ...)
 	_exit(1);
 }
 
+void cannot_run(const char *reason)
+{
+	dprintf(STDOUT_FILENO, "%s\n", reason);
+	_exit(CANNOT_RUN);
+}
+
 double now(void)
 {
 	struct timespec time;

@@ -28,6 +28,10 @@
 #define QUIET_MS 25
 
 _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* Ends a case for which this machine lacks something. It is reported as ignored, not as passed. */
+_Noreturn void cannot_run(const char *reason);
+/* The exit status of such a case, as in Automake. */
+#define CANNOT_RUN 77
 /* Says where this thread is in a case of many rounds, for a failure to print. */
 void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 

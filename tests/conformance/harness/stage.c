@@ -265,7 +265,7 @@ static void end_if_a_side_has_died(const pid_t *pids)
 			continue;
 		if (WIFSIGNALED(status))
 			printf("side %d: %s\n", i, strsignal(WTERMSIG(status)));
-		exit(1);
+		exit(WIFEXITED(status) && WEXITSTATUS(status) == CANNOT_RUN ? CANNOT_RUN : 1);
 	}
 }
 

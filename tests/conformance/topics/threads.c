@@ -210,9 +210,8 @@ SOLO(the_devices_thread_keeps_off_the_cpu_of_a_real_time_opener, .unopened = tru
 	cpu_set_t before;
 
 	OK(sched_getaffinity(0, sizeof before, &before));
-	/* It takes a privilege. */
 	if (sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){ 1 }))
-		return;
+		cannot_run("it needs permission to use SCHED_FIFO");
 	cpu_set_t its = opened_on(cpu);
 	CHECK(CPU_COUNT(&before) == 1 || !CPU_ISSET(cpu, &its));
 }
@@ -249,7 +248,7 @@ PAIR(mlockall_leaves_room_under_the_usual_limit, .processes = true, .unopened = 
 	limit.rlim_cur = 8 * MiB;
 	/* Before Linux 5.16 the usual limit has no room for any thread's stack. */
 	if (limit.rlim_max < limit.rlim_cur)
-		return;
+		cannot_run("it needs a hard RLIMIT_MEMLOCK of 8 MiB");
 	OK(setrlimit(RLIMIT_MEMLOCK, &limit));
 	lose_the_privilege_to_lock();
 	OK(mlockall(MCL_FUTURE));

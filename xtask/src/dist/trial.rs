@@ -254,7 +254,7 @@ impl User {
 
 const RUN: [&str; 4] = ["run", "--netdev", "lo", "--"];
 
-/// Runs the two ends that `program` gives. They check the bytes that they copy_in.
+/// Runs the two ends that `program` gives. They check the bytes that they receive.
 fn ping_pong(program: impl Fn() -> Command) -> Result<()> {
     let port = pair::free_port()?;
     let [mut server, mut client] = [(); 2].map(|()| {
