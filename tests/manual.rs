@@ -43,7 +43,7 @@ fn the_readmes_commands_succeed() {
         let mut servers = Vec::new();
         for line in block {
             let command = line.split(" #").next().unwrap().trim_end();
-            // We are `cargo xtask test`, and wait for a server more surely than `sleep` does.
+            // Building is tested elsewhere, and waiting until a server listens replaces `sleep`.
             if command.starts_with("cargo ") || command.starts_with("sleep ") {
                 continue;
             }

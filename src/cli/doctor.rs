@@ -1,4 +1,4 @@
-//! `softverbs doctor`: which ways to memory and to the network work here, and how to get better ones.
+//! `softverbs doctor`: probes how the device can reach peers' memory and the network, and suggests fixes.
 
 use std::fmt::Display;
 use std::fs;
@@ -15,7 +15,7 @@ use softverbs_model::{self as model, Access, Interface, LinkLayer, Mtu, Port, Qp
 use softverbs_observe::check::terminal::{Brush, Colour};
 use softverbs_os::{capability_probe, inspect, netdev, procfs, random};
 
-/// A receive buffer in which a full window of the longest packets has room.
+/// The size of a socket receive buffer that holds a full window of the largest packets.
 const AMPLE_BUFFER: usize = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,9 +44,9 @@ impl Verdict {
         }
     }
 
-    /// This verdict if the trial failed.
-    fn unless(self, what: &str, trial: &Result<impl Sized, impl Display>, help: &str) -> Finding {
-        match trial {
+    /// A finding with this verdict if the probe failed, and with `Works` otherwise.
+    fn unless(self, what: &str, probe: &Result<impl Sized, impl Display>, help: &str) -> Finding {
+        match probe {
             Ok(_) => Self::Works.of(what),
             Err(error) => self.of(format_args!("{what}: {error}")).help(help),
         }
@@ -79,7 +79,7 @@ impl Finding {
 
 pub fn run(options: &DeviceOptions) -> Result<i32, Failure> {
     let (settings, _) = options.resolve()?;
-    // Its children are forked before any thread is started.
+    // The memory probes fork, so they run before any thread is started.
     let mut memory = memory();
     memory.extend(mapping());
     let parts = [
@@ -106,7 +106,7 @@ pub fn run(options: &DeviceOptions) -> Result<i32, Failure> {
     Ok(is_broken.into())
 }
 
-/// One that meets no other, and opens no port.
+/// Opens a device on a private fabric, which reaches no other process and opens no UDP port.
 fn open_device() -> model::Result<Session> {
     let private = Settings {
         link: LinkChoice::Shm,
@@ -296,7 +296,7 @@ fn interface(settings: &Settings, interface: Interface) -> Finding {
     }
 }
 
-/// This is read from the kernel's tables. Binding the port could take a running job's packets.
+/// Finds the UDP port's owner in `/proc/net`. Binding the port could take a running job's packets.
 fn port(port: u16) -> Finding {
     let tables = ["udp", "udp6"].map(|table| fs::read_to_string(format!("/proc/self/net/{table}")));
     if let [Err(error), _] = &tables {

@@ -13,7 +13,7 @@ pub enum Failure {
     #[error("{0}")]
     Input(String),
     #[error(transparent)]
-    Unpack(#[from] libraries::NoPlace),
+    Unpack(#[from] libraries::UnpackError),
     #[error("{0} holds a line break, which an env file cannot")]
     LineBreak(&'static str),
     #[error("cannot write the output: {0}")]

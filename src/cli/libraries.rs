@@ -37,9 +37,9 @@ pub struct Unpacked {
 
 /// Each place that was tried, and what is wrong with it.
 #[derive(Debug, thiserror::Error)]
-pub struct NoPlace(Vec<(PathBuf, io::Error)>);
+pub struct UnpackError(Vec<(PathBuf, io::Error)>);
 
-impl fmt::Display for NoPlace {
+impl fmt::Display for UnpackError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             f,
@@ -53,13 +53,13 @@ impl fmt::Display for NoPlace {
     }
 }
 
-/// Whether the loader takes this byte of `LD_PRELOAD` as a separator. It knows no escapes.
+/// Whether the loader takes this byte of `LD_PRELOAD` as a separator. There is no way to escape one.
 pub fn splits_preload(byte: &u8) -> bool {
     b" :".contains(byte)
 }
 
 /// Makes sure that the libraries are on disk.
-pub fn unpack() -> Result<Unpacked, NoPlace> {
+pub fn unpack() -> Result<Unpacked, UnpackError> {
     let mut refusals = Vec::new();
     let mut places = Vec::from_iter(places());
     if may_change_user() {
@@ -71,7 +71,7 @@ pub fn unpack() -> Result<Unpacked, NoPlace> {
             Err(why) => refusals.push((place, why)),
         }
     }
-    Err(NoPlace(refusals))
+    Err(UnpackError(refusals))
 }
 
 fn may_change_user() -> bool {
@@ -154,7 +154,7 @@ fn copy_all(directory: PathBuf, is_trusted: fn(&Metadata) -> bool) -> io::Result
 
 /// This build's directory in `place`, made if need be, by a path without symbolic links.
 fn private_directory(place: &Path) -> io::Result<PathBuf> {
-    // In a temporary directory, a stranger may have taken the name first, perhaps with a link.
+    // In a temporary directory, another user may have taken the name first, perhaps with a link.
     if fs::symlink_metadata(place).is_ok_and(|metadata| metadata.uid() != geteuid().as_raw()) {
         return Err(io::Error::other("it belongs to another user"));
     }
@@ -167,7 +167,9 @@ fn private_directory(place: &Path) -> io::Result<PathBuf> {
     let missing = wanted.iter().skip(existing.iter().count());
 
     check_fits_preload(directory.iter().chain(missing.clone()))?;
-    directory.ancestors().try_for_each(check_guarded)?;
+    directory
+        .ancestors()
+        .try_for_each(check_not_writable_by_others)?;
     for name in missing {
         directory.push(name);
         match DirBuilder::new().mode(0o755).create(&directory) {
@@ -179,16 +181,16 @@ fn private_directory(place: &Path) -> io::Result<PathBuf> {
             }
             Ok(()) => {}
         }
-        check_guarded(&directory)?;
+        check_not_writable_by_others(&directory)?;
     }
     if !is_ours_alone(&fs::symlink_metadata(&directory)?) {
-        return Err(unguarded(&directory));
+        return Err(writable_by_others(&directory));
     }
     Ok(directory)
 }
 
 fn check_fits_preload<'a>(mut names: impl Iterator<Item = &'a OsStr>) -> io::Result<()> {
-    // The loader also expands `$LIB` and its like, and `env` prints lines.
+    // The loader also expands tokens such as `$LIB`, and `softverbs env` prints one variable per line.
     let unfit = |byte: &u8| splits_preload(byte) || *byte == b'$' || byte.is_ascii_control();
     match names.any(|name| name.as_bytes().iter().any(unfit)) {
         true => Err(io::Error::other("LD_PRELOAD cannot hold this path")),
@@ -197,7 +199,7 @@ fn check_fits_preload<'a>(mut names: impl Iterator<Item = &'a OsStr>) -> io::Res
 }
 
 /// Fails if another user could replace an entry of ours in this directory.
-fn check_guarded(directory: &Path) -> io::Result<()> {
+fn check_not_writable_by_others(directory: &Path) -> io::Result<()> {
     let metadata = fs::symlink_metadata(directory)?;
     if !metadata.is_dir() {
         return Err(ErrorKind::NotADirectory.into());
@@ -209,7 +211,7 @@ fn check_guarded(directory: &Path) -> io::Result<()> {
     if closed && trusted.contains(&metadata.uid()) {
         Ok(())
     } else {
-        Err(unguarded(directory))
+        Err(writable_by_others(directory))
     }
 }
 
@@ -218,7 +220,7 @@ fn is_ours_alone(metadata: &Metadata) -> bool {
     metadata.uid() == geteuid().as_raw() && !mode.intersects(OTHERS_WRITE)
 }
 
-fn unguarded(directory: &Path) -> io::Error {
+fn writable_by_others(directory: &Path) -> io::Error {
     io::Error::other(format!("another user can write to {directory:?}"))
 }
 
@@ -230,7 +232,7 @@ fn is_intact(path: &Path, bytes: &[u8], is_trusted: fn(&Metadata) -> bool) -> bo
         && fs::File::open(path).is_ok_and(|file| begins_with(file, bytes))
 }
 
-/// It reuses one small buffer. Fresh pages for a whole library would be most of the time of a start.
+/// Compares through one small buffer. Faulting in pages for a whole library would dominate start-up time.
 fn begins_with(mut file: impl Read, bytes: &[u8]) -> bool {
     let mut buffer = [0; 32 << 10];
     bytes.chunks(buffer.len()).all(|expected| {

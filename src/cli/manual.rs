@@ -18,13 +18,18 @@ const NAME: &str = env!("CARGO_PKG_NAME");
 
 pub fn completions(shell: Shell) -> Vec<u8> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut with_words(Cli::command()), NAME, &mut script);
+    clap_complete::generate(
+        shell,
+        &mut with_possible_values(Cli::command()),
+        NAME,
+        &mut script,
+    );
     script
 }
 
-/// Tells the shell of the words that clap does not know, because our own parsers judge them.
-fn with_words(command: Command) -> Command {
-    let teach = |argument: Arg| {
+/// Adds the possible values that clap does not know, because our own parsers validate them.
+fn with_possible_values(command: Command) -> Command {
+    let add_values = |argument: Arg| {
         let value = argument.get_value_names().and_then(|names| names.first());
         let words: Vec<String> = match value.map_or("", |value| value.as_str()) {
             "RULE" => Rule::ALL.iter().map(Rule::to_string).collect(),
@@ -37,7 +42,9 @@ fn with_words(command: Command) -> Command {
         };
         argument.value_parser(PossibleValuesParser::new(words))
     };
-    command.mut_args(teach).mut_subcommands(with_words)
+    command
+        .mut_args(add_values)
+        .mut_subcommands(with_possible_values)
 }
 
 /// Writes `softverbs.1`, and a page for each subcommand.

@@ -18,7 +18,7 @@ use libtest_mimic::{Arguments, Trial};
 use serde_json::Value;
 
 const FOUND_ERRORS: i32 = 66;
-/// In the host's home.
+/// The name of the report, in the host's home.
 const REPORT: &str = "report.jsonl";
 
 static CASES: LazyLock<PathBuf> =
@@ -31,7 +31,7 @@ fn sample(name: &str) -> PathBuf {
 
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
-    // Tests mostly wait.
+    // The tests mostly wait, so more of them run at once than there are cores.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     arguments.test_threads.get_or_insert(cores + 2);
     let trials = [samples::trials(), rules::trials(), command::trials()];
@@ -64,7 +64,7 @@ fn findings(host: &Host, name: &str) -> Vec<Value> {
         .collect()
 }
 
-/// Such as "error[bad-key]".
+/// A finding's severity and rule, such as "error[bad-key]".
 fn titles(findings: &[Value]) -> Vec<String> {
     let text = |finding: &Value, member| finding[member].as_str().unwrap().to_owned();
     let title = |finding| format!("{}[{}]", text(finding, "severity"), text(finding, "rule"));

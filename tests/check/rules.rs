@@ -35,7 +35,7 @@ impl Case {
         self.title.split(['[', ']']).nth(1).expect("a rule")
     }
 
-    /// Few cases tidy up.
+    /// Most cases do not destroy their objects, so leaks are allowed.
     fn options(&self) -> &[&str] {
         if self.rule() == "leak" {
             &[]

@@ -1,4 +1,4 @@
-//! `softverbs env --prefix` lays down all that a container image needs.
+//! `softverbs env --prefix` installs all that a container image needs.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

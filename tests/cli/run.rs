@@ -1,4 +1,4 @@
-//! `softverbs run` becomes its command, and changes nothing but the variables that it must.
+//! `softverbs run` execs its command, and changes nothing but the variables that it must.
 
 use std::ffi::OsStr;
 use std::fs;

@@ -1,4 +1,4 @@
-//! Files of version 1 open whole, for good, and those of a later version are refused.
+//! Files of version 1 always load with nothing lost, and those of a later version are refused.
 //!
 //! The files in `data/version-1` never change. The profile there is read by the model's own tests.
 

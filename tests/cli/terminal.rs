@@ -35,7 +35,7 @@ fn on_terminal(mut command: Command, meanwhile: impl FnOnce(&mut Child)) -> Stri
     drop(command);
     meanwhile(&mut child);
     let mut text = Vec::new();
-    // It ends with EIO, when the other side is closed.
+    // The read ends with EIO when the terminal's other side is closed.
     let _ = File::from(ours).read_to_end(&mut text);
     assert!(child.wait().unwrap().success());
     String::from_utf8(text).unwrap()

@@ -31,7 +31,7 @@ fn shared_object(outcome: Outcome) -> PathBuf {
     path
 }
 
-/// The first step from the host's home to the shared object.
+/// The first component of the shared object's path, relative to the host's home.
 #[track_caller]
 fn place(host: &Host, command: &mut Command) -> String {
     let path = shared_object(command.succeeds());

@@ -22,7 +22,7 @@ fn build(host: &Host, name: &str, flags: &[&str]) -> PathBuf {
     program
 }
 
-/// Another process writes it: a child that we forked meanwhile would keep it busy.
+/// Another process writes the file. A child that we forked meanwhile would cause ETXTBSY.
 fn write_program(host: &Host, name: &str, bytes: &[u8]) -> PathBuf {
     let (draft, program) = (host.home().join("draft"), host.home().join(name));
     fs::write(&draft, bytes).unwrap();

@@ -6,7 +6,7 @@
 #include <semaphore.h>
 #include <sys/socket.h>
 
-/* The library waits in `recv`. Holding the waiter there stands for its being preempted. */
+/* The library waits in `recv`. Holding the waiter there simulates a preemption. */
 static __thread enum hold { NEVER, BEFORE_THE_WAIT, AFTER_THE_WAIT } hold;
 static sem_t is_held, may_go;
 
@@ -35,7 +35,7 @@ struct waiter {
     enum hold hold;
 };
 
-/* Gives the errno. */
+/* Returns the errno of the wait. */
 static void *wait_for_event(void *argument)
 {
     struct waiter *waiter = argument;

@@ -144,7 +144,7 @@ CASE(a_synchronous_connection_is_refused)
     FAILS(rdma_getaddrinfo(NULL, NULL, NULL, &info), EINVAL);
 }
 
-/* Accepts one request, and sits on the next. */
+/* Accepts one request, and leaves the next unanswered. */
 static void accept_one(void)
 {
     struct rdma_cm_id *listener = listen_on(RDMA_PS_TCP, here, 2);

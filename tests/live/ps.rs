@@ -106,7 +106,7 @@ fn looking_wakes_no_thread_of_the_program() {
         let lines = text.lines().filter(|line| line.contains("ctxt_switches"));
         lines.map(String::from).collect::<Vec<_>>()
     };
-    // Its threads may not have fallen asleep yet, but a look that woke them would do so each time.
+    // Its threads may not have fallen asleep yet, but if `ps` woke them it would do so each time.
     scene.process.wait_until("a look goes unnoticed", || {
         let before = switches();
         scene.ps(&[]);

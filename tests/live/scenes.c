@@ -1,4 +1,4 @@
-/* Programs to look at. Each side takes its role's name, gets into some state, says so, and stays. */
+/* Programs for `ps` to inspect. Each side names itself after its role, gets into some state, says so, and waits. */
 #include "../conformance/harness/fixture.h"
 
 #include <sys/prctl.h>
@@ -68,7 +68,7 @@ SCENE(healthy)
 	stay();
 }
 
-/* SIGUSR1 makes the responder put it right. */
+/* SIGUSR1 makes the responder remove the cause. */
 SCENE(no_receive)
 {
 	struct end *e = connected((struct shape){ .srq = responder ? new_srq(8) : NULL });

@@ -1,4 +1,4 @@
-//! Each way to be stuck, and the words that `ps` has for it.
+//! Each way to be stuck, and how `ps` explains it.
 
 use rustix::process::Signal;
 use serde_json::json;

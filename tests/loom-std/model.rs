@@ -16,7 +16,7 @@ const STACK: usize = 1 << 16;
 /// One execution. All of loom's threads take turns on one real thread.
 struct Execution {
     memory: Range<usize>,
-    /// They are all made before any thread starts, since loom takes the making for a store.
+    /// They are all made before any thread starts, since loom counts creating one as a store.
     cells: Vec<Rc<AtomicU64>>,
     addresses: Vec<usize>,
     /// The threads with a sequentially consistent store that no such load has followed yet.
@@ -128,7 +128,7 @@ impl Cell {
     }
 }
 
-/// Says whether this thread was.
+/// Returns whether this thread was in the set.
 fn set_unfenced(is_unfenced: bool) -> bool {
     let me = thread::current().id();
     with(|it| {

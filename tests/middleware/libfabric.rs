@@ -16,7 +16,7 @@ pub fn pingpong(host: Host, endpoint: &str, size: usize, qp_type: &str) {
     let mut sides = vec![start(host.address()), server];
     if endpoint == "rdm" {
         // rxm drops unpolled completions when its peer disconnects, so the slower side may miss the
-        // last word. The faster one succeeds only after both have checked all their data.
+        // last message. The faster one succeeds only after both have checked all their data.
         wait_until("one side exits", || sides.iter().any(Process::has_exited));
         sides.retain(Process::has_exited);
     }

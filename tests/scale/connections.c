@@ -69,7 +69,7 @@ static struct rdma_cm_id *establish(void)
 	return serve_until(RDMA_CM_EVENT_ESTABLISHED);
 }
 
-/* Makes `count` connections, and then closes them. Gives the address that the client's last one had. */
+/* Makes `count` connections, and then closes them. Returns the address that the client's last one had. */
 static struct sockaddr_in make_and_close(long count)
 {
 	struct rdma_cm_id **ids = MADE(calloc(count, sizeof *ids));
@@ -117,7 +117,7 @@ static long wake_ups(void)
 	return all.ru_nvcsw + all.ru_nivcsw - mine.ru_nvcsw - mine.ru_nivcsw;
 }
 
-/* Waits until the process's other threads have slept for `ms` on end. Gives the time of their last stir. */
+/* Waits until the process's other threads have slept for `ms` without a break. Returns when they last woke. */
 static double come_to_rest(int ms)
 {
 	double start = now(), stirred = start;
@@ -135,7 +135,7 @@ static double come_to_rest(int ms)
 /* SIZE connections, each closed before the next is made. */
 PAIR(in_turn, .processes = true)
 {
-	/* Freed QP numbers wait their turn, so the tables grow at first. */
+	/* Freed QP numbers are not reused at once, so the tables grow at first. */
 	enum { WARM_UP = 300 };
 	/* A closed connection is remembered for less than this. */
 	enum { TIME_WAIT_MS = 2500 };

@@ -20,7 +20,7 @@ fn program(name: &str, sources: &[&str]) -> PathBuf {
     )
 }
 
-/// Runs a job, and gives its figures by name.
+/// Runs a job, and returns its figures by name.
 #[track_caller]
 fn job(name: &str, size: u32, link: &str) -> impl Fn(&str) -> f64 {
     let jobs = program(
@@ -49,7 +49,7 @@ fn an_unused_qp_takes_at_most_8_kib() {
 fn processes_talk_all_to_all_with_three_descriptors_for_each_peer() {
     let descriptors = |count| job("qps::all_to_all", count, "shm")("descriptors");
     let added = descriptors(24) - descriptors(4);
-    // A call that crossed ours may not have been closed yet.
+    // If two processes connected to each other at once, the spare socket may not be closed yet.
     assert!(added <= 4.0 * 20.0, "{added}");
 }
 
@@ -93,7 +93,7 @@ mod exhaustion {
 
     #[track_caller]
     fn passes(host: &Host, case: &str, arrangement: &str) {
-        // With the hooks, which come first, the library does not use the `malloc` that these ration.
+        // With the hooks, which come first, the library does not use the `malloc` that these cases make fail.
         let is_rationed = case.starts_with("malloc_") || case.starts_with("without_memory_a_deep");
         let script = match is_rationed {
             true => r#"LD_PRELOAD=${LD_PRELOAD#*:} exec "$0" "$@""#,

@@ -86,7 +86,7 @@ static void until_stopped(pid_t worker)
 	CHECK(WIFSTOPPED(status));
 }
 
-/* Gives the number of steps that the target took, which is less than `most` if its poll was over. */
+/* Returns the number of steps that the target took, which is less than `most` if its poll was over. */
 static int play_round(pid_t target, pid_t sender, int most)
 {
 	int steps = 0;

@@ -11,11 +11,11 @@
 #include <sys/syscall.h>
 #include <ucontext.h>
 
-enum { STOCK = 4, SLOT = 132 * KiB, MOST_VICTIMS = 2, STEADY = MOST_VICTIMS, TRAP_FLAG = 0x100, NEVER = INT_MAX };
+enum { SRQ_DEPTH = 4, SLOT = 132 * KiB, MOST_VICTIMS = 2, STEADY = MOST_VICTIMS, TRAP_FLAG = 0x100, NEVER = INT_MAX };
 /* The responder's buffer has a slot for each receive, one for writes, a word for atomics, and spare bytes. */
-enum { WRITTEN = STOCK * SLOT, COUNTER = WRITTEN + SLOT, SIZE = COUNTER + 4 * KiB };
+enum { WRITTEN = SRQ_DEPTH * SLOT, COUNTER = WRITTEN + SLOT, SIZE = COUNTER + 4 * KiB };
 
-/* A connection's first request looks up what later ones have at hand. On a warm one the sender may
+/* A connection's first request looks up what later ones find cached. On a warm one the sender may
  * leave the copy to the responder. */
 enum history { FIRST, LATER, WARMED };
 
@@ -242,7 +242,7 @@ static void send_steadily(struct round round)
 	DO(steady, IBV_WR_SEND, .length = round.length);
 }
 
-/* It goes for the word that the victim is at, too. */
+/* It also uses the word that the victim's atomic is for. */
 static void get_past_the_victim(struct round round)
 {
 	if (is_atomic(round))
@@ -267,7 +267,7 @@ static bool play_round(struct round round, const int *points)
 	tell_bytes(&round, sizeof round);
 	tell(points[0]);
 	for (uint32_t i = 0; i < round.victims; i++) {
-		/* A connection cools while it waits. */
+		/* An idle connection leaves the fast path. */
 		bool goes_at_once = round.owner_runs && round.history == WARMED;
 
 		board->victims[i] = (struct victim){ .fatal_point = points[i], .signal = signal, .may_go = goes_at_once };
@@ -296,7 +296,7 @@ static bool play_round(struct round round, const int *points)
 		go_on(pids[0]);
 	tell(0);
 	meet();
-	for (int i = 0; i < STOCK; i++)
+	for (int i = 0; i < SRQ_DEPTH; i++)
 		send_steadily(round);
 	return status;
 }
@@ -306,14 +306,14 @@ static bool play_round(struct round round, const int *points)
 static struct shape shared;
 static struct end *ends[MOST_VICTIMS + 1];
 static uint8_t *buffer;
-static bool is_posted[STOCK];
+static bool is_posted[SRQ_DEPTH];
 static int limit_events;
 /* In this round, by sender. */
 static int completions[STEADY + 1], deliveries[STEADY + 1];
 
 static void restock(void)
 {
-	for (int slot = 0; slot < STOCK; slot++) {
+	for (int slot = 0; slot < SRQ_DEPTH; slot++) {
 		if (is_posted[slot])
 			continue;
 		memset(buffer + slot * SLOT, 0, SLOT);
@@ -328,7 +328,7 @@ static void account_for(struct ibv_wc wc, uint32_t length)
 
 	while (!ends[sender] || ends[sender]->qp->qp_num != wc.qp_num)
 		CHECK(++sender <= STEADY);
-	CHECK(wc.wr_id < STOCK && is_posted[wc.wr_id]);
+	CHECK(wc.wr_id < SRQ_DEPTH && is_posted[wc.wr_id]);
 	is_posted[wc.wr_id] = false;
 	completions[sender]++;
 	if (sender == STEADY || wc.status != IBV_WC_WR_FLUSH_ERR) {
@@ -380,7 +380,7 @@ static void begin_round(struct round round)
 		if (round.history == WARMED)
 			warm_up(ends[i], WARM_AGAIN);
 		restock();
-		OK(ibv_modify_srq(shared.srq, &(struct ibv_srq_attr){ .srq_limit = STOCK }, IBV_SRQ_LIMIT));
+		OK(ibv_modify_srq(shared.srq, &(struct ibv_srq_attr){ .srq_limit = SRQ_DEPTH }, IBV_SRQ_LIMIT));
 		if (round.history == WARMED) {
 			meet_polling(shared.cq);
 		} else {
@@ -470,7 +470,7 @@ static void serve_round(struct round round)
 	if (!is_armed)
 		OK(ibv_req_notify_cq(shared.cq, 0));
 	meet();
-	for (int i = 0; i < STOCK; i++)
+	for (int i = 0; i < SRQ_DEPTH; i++)
 		account_for(next_completion(shared.cq), round.length);
 	if (!was_woken)
 		CHECK(takes_event(shared.cq, PATIENCE * 1000));

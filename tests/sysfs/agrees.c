@@ -25,7 +25,7 @@ static const char *file(const char *directory, const char *format, ...)
 	return text;
 }
 
-/* Prints what has no exact twin in the verbs. */
+/* Prints the attributes that have no exact equivalent in the verbs. */
 static void compare(struct ibv_device *device)
 {
 	struct ibv_context *context = ibv_open_device(device);

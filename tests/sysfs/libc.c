@@ -106,7 +106,7 @@ static void listing(void)
 
 static void *wait_in_open(void *fifo)
 {
-	/* With a cancellation pending, the way into the tree must not act on it. */
+	/* With a cancellation pending, redirecting the path must not act on it. */
 	pthread_cancel(pthread_self());
 	access(STATE, R_OK);
 	open(fifo, O_RDONLY);

@@ -120,7 +120,7 @@ SOLO(a_bandwidth_limit_spares_other_qps)
 
 enum { CLASS = 0x68, LABEL = 0x54321, HOPS = 9, ROUTE_HOPS = 64 };
 
-/* Gives the GRH with which a datagram arrives. */
+/* Returns the GRH with which a datagram arrives. */
 static const uint8_t *marked(int index, const char *group)
 {
 	gid_index = index;

@@ -6,7 +6,7 @@ use crate::{case, checked, command, converse, counter, serve};
 
 const ROUNDS: u64 = 10;
 
-/// Runs checked transfers with a fault at both ends, and gives how far a counter of each has moved.
+/// Runs checked transfers with a fault at both ends, and returns how far a counter of each has moved.
 fn transfer(spec: &str, name: &str) -> [u64; 2] {
     let (hosts, options) = (Host::pair(), format!("--seed 1 --fault {spec}"));
     let [here, there] = &hosts;
@@ -47,7 +47,7 @@ fn steps(options: &str) -> Vec<u32> {
 #[test]
 fn dropped_packets_leave_gaps_and_are_sent_again() {
     assert!(gaps_after("drop") > 0);
-    // The seed fixes the fate of the nth packet, and the client sends hundreds.
+    // The seed fixes what happens to the nth packet, and the client sends hundreds.
     assert!(transfer("drop=5%", "port_xmit_retransmissions")[1] > 0);
 }
 

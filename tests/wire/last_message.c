@@ -75,7 +75,7 @@ static void send_all(int echoes)
 		spin_until(IBV_WC_SEND);
 }
 
-/* Runs `side` in a child, and gives its process id. */
+/* Runs `side` in a child, and returns its process id. */
 static pid_t start(void (*side)(int), int echoes, int socket)
 {
 	pid_t pid = fork();

@@ -137,7 +137,7 @@ static void dropped(void)
 	bad = good, bad.bytes[0] |= 0x20, emit(peer, sealed(bad, 2));
 	bad = good, bad.bytes[3] = 1, emit(peer, sealed(bad, 2));
 	emit(socket_on(3), sealed(good, 3));
-	/* Packets are taken in order, so this answer comes after all of those were judged. */
+	/* Packets are taken in order, so this answer comes after all of those were handled. */
 	MUST(answer(rdma(WRITE_ONLY, 5, 0, 8, 8)) == OUT_OF_SEQUENCE);
 	is_zero(target->addr, PAGE);
 	MUST(answer(good) == ACKED && !memcmp(target->addr, "xxxxxxxx", 9));
@@ -187,7 +187,7 @@ static void unmapped(void)
 	MUST(answer(read) == ACCESS_ERROR);
 }
 
-/* A new QP's window is 32 packets. A silence halves it, and a congestion notification does so again. */
+/* A new QP's window is 32 packets. A timeout halves it, and a congestion notification does so again. */
 static void congested(void)
 {
 	struct packet notification = request(CNP, 0), p;

@@ -158,7 +158,7 @@ fn a_loopback_listener_hears_local_callers_on_either_link() {
     }
 }
 
-/// Checks that two local programs get on without the port, and that each says why in one line.
+/// Checks that two local programs communicate without the UDP port, and that each says why in one line.
 fn goes_on_without_the_port(host: &Host, cause: &str) {
     for outcome in converse([host, host], "", "ibv_ud_pingpong -g 1 -n 20") {
         let lines: Vec<_> = outcome.stderr.lines().collect();

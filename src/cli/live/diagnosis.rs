@@ -1,15 +1,15 @@
-//! Why a queue does not move, if it does not. One look cannot tell that: a busy queue is often full.
+//! Finds what would block a queue. The caller decides whether it is stuck, since a busy queue is often full.
 
 use serde::Serialize;
 
-use super::look::{Look, Seen, Whereabouts};
+use super::snapshot::{OpenDevice, QpLookup, Snapshot};
 use super::text::span;
 use softverbs_device::live::{Cq, Obstacle, Qp, Wait, Way};
 use softverbs_model::text::counted;
 use softverbs_model::{QpState, Qpn};
 use softverbs_os::procfs::RunState;
 
-/// Its name in JSON is for scripts to rely on.
+/// Why something is stuck. Scripts rely on these names in the JSON output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Reason {
@@ -44,20 +44,20 @@ impl Reason {
     }
 }
 
-/// A process, for the middle of a sentence.
-fn who(seen: &Seen) -> String {
-    format!("process {} ({})", seen.pid, seen.name)
+/// Names a process, for use in a sentence.
+fn who(opened: &OpenDevice) -> String {
+    format!("process {} ({})", opened.pid, opened.name)
 }
 
-fn how_stopped(seen: &Seen) -> &'static str {
-    match seen.activity {
+fn how_stopped(opened: &OpenDevice) -> &'static str {
+    match opened.activity {
         RunState::Traced => "stopped in a debugger",
         _ => "stopped",
     }
 }
 
-pub fn of_device(seen: &Seen) -> Option<Cause> {
-    let call = seen.device.blocked.as_ref()?;
+pub fn of_device(opened: &OpenDevice) -> Option<Cause> {
+    let call = opened.device.blocked.as_ref()?;
     Some(Reason::CallBlocked.because(call.text.clone()))
 }
 
@@ -80,57 +80,57 @@ pub fn of_cq(cq: &Cq) -> Option<Cause> {
 }
 
 /// One QP, and what is known of its peer.
-pub struct Case<'a> {
-    look: &'a Look,
-    seen: &'a Seen,
+pub struct QpDiagnosis<'a> {
+    snapshot: &'a Snapshot,
+    opened: &'a OpenDevice,
     qp: &'a Qp,
-    peer: Whereabouts<'a>,
+    peer: QpLookup<'a>,
 }
 
-impl<'a> Case<'a> {
-    pub fn new(look: &'a Look, seen: &'a Seen, qp: &'a Qp) -> Self {
+impl<'a> QpDiagnosis<'a> {
+    pub fn new(snapshot: &'a Snapshot, opened: &'a OpenDevice, qp: &'a Qp) -> Self {
         let is_near = matches!(qp.way, Way::SharedMemory | Way::Loopback | Way::LocalSocket);
         let peer = qp.peer.filter(|_| is_near);
         Self {
-            look,
-            seen,
+            snapshot,
+            opened,
             qp,
-            peer: peer.map_or(Whereabouts::Unknown, |qpn| look.find(seen, qpn)),
+            peer: peer.map_or(QpLookup::Unknown, |qpn| snapshot.find(opened, qpn)),
         }
     }
 
     pub fn peer_pid(&self) -> Option<u32> {
         match self.peer {
-            Whereabouts::At(seen, _) | Whereabouts::NoQp(seen) => Some(seen.pid),
-            Whereabouts::Unknown | Whereabouts::NoProcess => None,
+            QpLookup::At(opened, _) | QpLookup::NoQp(opened) => Some(opened.pid),
+            QpLookup::Unknown | QpLookup::NoProcess => None,
         }
     }
 
-    /// Why its oldest request does not end, or if there is none, why nothing can arrive.
-    pub fn progress(&self) -> Vec<Cause> {
+    /// Why the oldest WQE does not complete or, if there is none, why nothing can be received.
+    pub fn no_progress(&self) -> Vec<Cause> {
         let qp = self.qp;
         if !qp.state.responds() {
             return Vec::new();
         }
         if qp.waiting == 0 {
-            return Vec::from_iter(self.waits_in_vain());
+            return Vec::from_iter(self.receives_without_peer());
         }
-        let mut causes = Vec::from_iter(qp.wait.as_ref().and_then(|wait| self.refusal(wait)));
+        let mut causes = Vec::from_iter(qp.wait.as_ref().and_then(|wait| self.blocked_wqe(wait)));
         let waiting = counted(qp.waiting, "request");
         if qp.state == QpState::Sqd && qp.wait.is_none() {
             let text = format!("the QP is in SQD, and holds {waiting} until it is moved to RTS");
             causes.push(Reason::SendQueueDrained.because(text));
-        } else if self.seen.is_stopped() {
+        } else if self.opened.is_stopped() {
             causes.push(Reason::ProcessStopped.because(format!(
                 "its process is {}, and only that can go on with its {waiting}",
-                how_stopped(self.seen)
+                how_stopped(self.opened)
             )));
         }
         causes
     }
 
-    /// Why it takes no more posts, unless that is because of requests that wait.
-    pub fn room(&self) -> Option<Cause> {
+    /// Why the send queue is full, unless the cause is only WQEs that have not completed.
+    pub fn full_send_queue(&self) -> Option<Cause> {
         let qp = self.qp;
         if qp.used == 0 || qp.used < qp.send_capacity {
             return None;
@@ -154,19 +154,19 @@ impl<'a> Case<'a> {
         (ended > 0).then(|| Reason::SendQueueUnpolled.because(text))
     }
 
-    fn waits_in_vain(&self) -> Option<Cause> {
+    fn receives_without_peer(&self) -> Option<Cause> {
         let is_expecting = self.qp.receives.is_some_and(|queue| queue.available > 0);
         let Cause { reason, text } = self.lost_peer().filter(|_| is_expecting)?;
         Some(reason.because(format!("receives are posted, but nothing can come: {text}")))
     }
 
-    fn refusal(&self, wait: &Wait) -> Option<Cause> {
+    fn blocked_wqe(&self, wait: &Wait) -> Option<Cause> {
         let cause = match wait.obstacle {
             Obstacle::Lock => Some(self.lock()),
             Obstacle::NoReceive => self.lost_peer().or_else(|| self.no_receive()),
             Obstacle::Absence | Obstacle::Unacknowledged => (self.lost_peer())
-                .or_else(|| self.unfit_peer(wait))
-                .or_else(|| self.silence(wait)),
+                .or_else(|| self.mismatched_peer(wait))
+                .or_else(|| self.no_answer(wait)),
         }?;
         let behind = match self.qp.waiting - 1 {
             0 => String::new(),
@@ -187,7 +187,7 @@ impl<'a> Case<'a> {
     fn the_peer(&self) -> String {
         let qpn = self.peer_qpn();
         match (&self.peer, self.qp.peer_gid) {
-            (Whereabouts::At(seen, _), _) => format!("the peer, QP {qpn} of {},", who(seen)),
+            (QpLookup::At(opened, _), _) => format!("the peer, QP {qpn} of {},", who(opened)),
             (_, Some(gid)) => format!("the peer, QP {qpn} at {},", gid.ip()),
             (_, None) => "the peer".into(),
         }
@@ -196,27 +196,27 @@ impl<'a> Case<'a> {
     fn lost_peer(&self) -> Option<Cause> {
         let qpn = self.peer_qpn();
         Some(match self.peer {
-            Whereabouts::NoProcess => Reason::PeerGone.because(format!(
+            QpLookup::NoProcess => Reason::PeerGone.because(format!(
                 "no process has the peer's QP {qpn}: it has ended or closed the device, \
                  or dest_qp_num is wrong"
             )),
-            Whereabouts::NoQp(seen) => Reason::PeerGone.because(format!(
+            QpLookup::NoQp(opened) => Reason::PeerGone.because(format!(
                 "{} has no QP {qpn}: it was destroyed, or dest_qp_num is wrong",
-                who(seen)
+                who(opened)
             )),
-            Whereabouts::At(_, peer) if peer.state == QpState::Error => {
+            QpLookup::At(_, peer) if peer.state == QpState::Error => {
                 Reason::PeerFailed.because(format!("{} is in ERR", self.the_peer()))
             }
-            Whereabouts::At(..) | Whereabouts::Unknown => return None,
+            QpLookup::At(..) | QpLookup::Unknown => return None,
         })
     }
 
-    fn unfit_peer(&self, wait: &Wait) -> Option<Cause> {
-        let Whereabouts::At(seen, peer) = self.peer else {
+    fn mismatched_peer(&self, wait: &Wait) -> Option<Cause> {
+        let QpLookup::At(opened, peer) = self.peer else {
             return None;
         };
         let (qp, is_wired) = (self.qp, self.qp.way != Way::SharedMemory);
-        // On the wire, a peer that has taken packets may be ahead of the acknowledgements.
+        // On the wire, a peer that has received packets may be ahead of the acknowledgements.
         let is_psn_certain = !is_wired || peer.received[1] == 0;
         let (reason, what) = if !peer.state.responds() {
             let what = format!("is in {}, and answers only from RTR on", peer.state);
@@ -231,8 +231,8 @@ impl<'a> Case<'a> {
                 peer.expected_psn, wait.psn
             );
             (Reason::PsnMismatch, what)
-        } else if is_wired && seen.is_stopped() {
-            let what = format!("is {}, and on the wire cannot answer", how_stopped(seen));
+        } else if is_wired && opened.is_stopped() {
+            let what = format!("is {}, and on the wire cannot answer", how_stopped(opened));
             (Reason::PeerStopped, what)
         } else {
             return None;
@@ -240,7 +240,7 @@ impl<'a> Case<'a> {
         Some(reason.because(format!("{} {what}", self.the_peer())))
     }
 
-    fn silence(&self, wait: &Wait) -> Option<Cause> {
+    fn no_answer(&self, wait: &Wait) -> Option<Cause> {
         if wait.obstacle == Obstacle::Unacknowledged {
             return Some(Reason::Unacknowledged.because(format!(
                 "{} does not acknowledge packets from PSN {} on: it is gone, stopped, not in RTR \
@@ -249,19 +249,19 @@ impl<'a> Case<'a> {
                 wait.psn
             )));
         }
-        // What a stopped process last found may have been put right since.
-        let is_outdated = self.seen.is_stopped() && matches!(self.peer, Whereabouts::At(..));
+        // A stopped process does not retry, so the failure that it last recorded may be out of date.
+        let is_outdated = self.opened.is_stopped() && matches!(self.peer, QpLookup::At(..));
         let absence = wait.absence.clone().filter(|_| !is_outdated)?;
         Some(Reason::PeerUnreachable.because(absence))
     }
 
     fn no_receive(&self) -> Option<Cause> {
         let detail = match self.peer {
-            Whereabouts::At(seen, peer) => {
+            QpLookup::At(opened, peer) => {
                 let queue = peer.receives.filter(|queue| queue.available == 0)?;
                 let srq = queue.srq.map(|index| format!(" on SRQ {index}"));
                 let stopped =
-                    (seen.is_stopped()).then(|| format!(", and is {}", how_stopped(seen)));
+                    (opened.is_stopped()).then(|| format!(", and is {}", how_stopped(opened)));
                 srq.unwrap_or_default() + &stopped.unwrap_or_default()
             }
             _ => String::new(),
@@ -272,25 +272,26 @@ impl<'a> Case<'a> {
 
     fn lock(&self) -> Cause {
         let holders: Vec<_> = match self.peer {
-            Whereabouts::At(seen, peer) => {
-                [&peer.holders[..], &seen.device.atomic_holders].concat()
+            QpLookup::At(opened, peer) => {
+                [&peer.holders[..], &opened.device.atomic_holders].concat()
             }
             // A datagram or an XRC request may be for any QP.
-            _ => (self.look.seen.iter())
-                .flat_map(|seen| &seen.device.qps)
+            _ => (self.snapshot.devices.iter())
+                .flat_map(|opened| &opened.device.qps)
                 .flat_map(|qp| qp.holders.iter().copied())
                 .collect(),
         };
-        let holders = (holders.iter()).filter_map(|holder| self.look.holder(self.seen, *holder));
-        Reason::LockHeld.because(match holders.max_by_key(|seen| seen.is_stopped()) {
-            Some(seen) if !seen.is_stopped() => format!(
+        let holders =
+            (holders.iter()).filter_map(|holder| self.snapshot.holder(self.opened, *holder));
+        Reason::LockHeld.because(match holders.max_by_key(|opened| opened.is_stopped()) {
+            Some(opened) if !opened.is_stopped() => format!(
                 "{} is in the middle of a request, and holds a lock that this QP needs",
-                who(seen)
+                who(opened)
             ),
-            Some(seen) => format!(
+            Some(opened) => format!(
                 "{} is {} while it holds a lock that this QP needs; let it go on, or kill it",
-                who(seen),
-                how_stopped(seen)
+                who(opened),
+                how_stopped(opened)
             ),
             None => "another process must first give up a lock, or answer; is one stopped?".into(),
         })

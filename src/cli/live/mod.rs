@@ -1,12 +1,12 @@
 //! `softverbs ps` and `softverbs top`.
 //!
-//! A [`look`] copies what the processes' arenas say, [`diagnosis`] finds what could be stuck in it,
-//! and a [`report`] compares two looks: only what has not moved between them is stuck.
+//! A [`snapshot`] copies the state of the processes' arenas, [`diagnosis`] finds what could be stuck in
+//! it, and a [`report`] compares two snapshots: only what has not moved between them is stuck.
 
 mod diagnosis;
-mod look;
 pub mod ps;
 mod report;
+mod snapshot;
 mod text;
 pub mod top;
 
@@ -28,7 +28,7 @@ impl Filter {
         self.fabric.as_deref().filter(|name| !name.is_empty())
     }
 
-    fn takes(&self, pid: u32) -> bool {
+    fn matches(&self, pid: u32) -> bool {
         self.pids.is_empty() || self.pids.contains(&pid)
     }
 
@@ -37,8 +37,8 @@ impl Filter {
         on.unwrap_or_default()
     }
 
-    /// What to say in place of an empty list.
-    fn nothing(&self) -> String {
+    /// The message to print if no process matches.
+    fn no_match_message(&self) -> String {
         let which = match self.pids.is_empty() {
             true => "No process of yours",
             false => "None of these processes",

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use super::Filter;
-use super::look::Look;
 use super::report::{Process, Qp, Report};
+use super::snapshot::Snapshot;
 use super::text::{self, QP_COLUMNS, scaled};
 use crate::{Failure, print, say};
 use softverbs_model::text::plain;
 
 /// For how long a queue must stand still to count as stuck.
-pub(super) const STILL: Duration = Duration::from_millis(250);
+pub(super) const STUCK_AFTER: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -30,7 +30,7 @@ pub fn run(flags: &Flags) -> Result<i32, Failure> {
     let is_listed = |pid: u32| report.processes.iter().any(|process| process.pid == pid);
     let missing: Vec<_> = filter.pids.iter().filter(|pid| !is_listed(**pid)).collect();
     let nothing = match report.processes.is_empty() {
-        true => filter.nothing(),
+        true => filter.no_match_message(),
         false => "Nothing is stuck.".into(),
     };
     if flags.stuck {
@@ -70,13 +70,13 @@ pub fn of_job(pids: Vec<u32>) -> Result<String, Failure> {
     })
 }
 
-/// Compares two looks at the processes.
+/// Compares two snapshots of the processes.
 fn observe(filter: &Filter) -> Result<Report, Failure> {
-    let before = Look::take(filter)?;
-    if !(before.seen.is_empty() && before.unreadable.is_empty()) {
-        std::thread::sleep(STILL);
+    let before = Snapshot::take(filter)?;
+    if !(before.devices.is_empty() && before.unreadable.is_empty()) {
+        std::thread::sleep(STUCK_AFTER);
     }
-    Ok(Report::new(filter, &before, &Look::take(filter)?))
+    Ok(Report::new(filter, &before, &Snapshot::take(filter)?))
 }
 
 /// One paragraph for each process.

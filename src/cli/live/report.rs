@@ -1,4 +1,4 @@
-//! What two looks show. These types are the JSON format too: within a version, fields are only added.
+//! Compares two snapshots. These types are the JSON format too: within a version, fields are only added.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use serde::Serialize;
 
 use super::Filter;
-use super::diagnosis::{self, Case, Cause};
-use super::look::{Look, Seen};
+use super::diagnosis::{self, Cause, QpDiagnosis};
+use super::snapshot::{OpenDevice, Snapshot};
 use softverbs_device::live::{self, Way};
 use softverbs_os::procfs::RunState;
 
@@ -108,20 +108,23 @@ pub struct Cq {
 }
 
 impl Report {
-    pub fn new(filter: &Filter, before: &Look, now: &Look) -> Self {
-        let chosen = now.seen.iter().filter(|seen| filter.takes(seen.pid));
-        let processes = chosen.map(|seen| {
+    pub fn new(filter: &Filter, before: &Snapshot, now: &Snapshot) -> Self {
+        let chosen = now
+            .devices
+            .iter()
+            .filter(|opened| filter.matches(opened.pid));
+        let processes = chosen.map(|opened| {
             let change = Change {
-                look: now,
-                seen,
-                earlier: before.holder(seen, seen.device.holder),
+                snapshot: now,
+                opened,
+                earlier: before.holder(opened, opened.device.holder),
                 seconds: (now.time - before.time).as_secs_f64().max(1e-9),
             };
             change.process()
         });
-        // One that is ending looks unreadable for a moment.
+        // A process that is exiting is unreadable for a moment, so it must be so in both snapshots.
         let unreadable = (now.unreadable.iter())
-            .filter(|found| filter.takes(found.0) && before.unreadable.contains(found))
+            .filter(|found| filter.matches(found.0) && before.unreadable.contains(found))
             .map(|(pid, why)| Unreadable {
                 pid: *pid,
                 text: why.to_string(),
@@ -133,7 +136,7 @@ impl Report {
         }
     }
 
-    /// Leaves out all that is not stuck.
+    /// Removes the processes, QPs and CQs that are not stuck.
     pub fn keep_stuck(&mut self) {
         self.processes.retain_mut(|process| {
             process.qps.retain(|qp| !qp.stuck.is_empty());
@@ -152,11 +155,11 @@ impl Process {
     }
 }
 
-/// A device in the later look, and in the earlier one if it was there.
+/// A device in the later snapshot, and in the earlier one if it was there.
 struct Change<'a> {
-    look: &'a Look,
-    seen: &'a Seen,
-    earlier: Option<&'a Seen>,
+    snapshot: &'a Snapshot,
+    opened: &'a OpenDevice,
+    earlier: Option<&'a OpenDevice>,
     seconds: f64,
 }
 
@@ -171,20 +174,20 @@ impl Change<'_> {
     }
 
     fn process(&self) -> Process {
-        let (seen, device) = (self.seen, &self.seen.device);
-        let totals = |seen: &Seen| {
-            let all = &seen.device.counters;
+        let (opened, device) = (self.opened, &self.opened.device);
+        let totals = |opened: &OpenDevice| {
+            let all = &opened.device.counters;
             [
                 [all.sent_bytes, all.sent_packets],
                 [all.received_bytes, all.received_packets],
             ]
         };
         let total =
-            |at: usize| self.traffic(totals(seen)[at], self.earlier.map(|it| totals(it)[at]));
+            |at: usize| self.traffic(totals(opened)[at], self.earlier.map(|it| totals(it)[at]));
         Process {
-            pid: seen.pid,
-            name: seen.name.clone(),
-            state: match seen.activity {
+            pid: opened.pid,
+            name: opened.name.clone(),
+            state: match opened.activity {
                 RunState::Running => "running",
                 RunState::Stopped => "stopped",
                 RunState::Traced => "traced",
@@ -194,7 +197,7 @@ impl Change<'_> {
             sent: total(0),
             received: total(1),
             wire_counters: device.counters.incidents().collect(),
-            stuck: Vec::from_iter(diagnosis::of_device(seen)),
+            stuck: Vec::from_iter(diagnosis::of_device(opened)),
             qps: device.qps.iter().map(|qp| self.qp(qp)).collect(),
             cqs: device
                 .cqs
@@ -205,16 +208,16 @@ impl Change<'_> {
     }
 
     fn qp(&self, qp: &live::Qp) -> Qp {
-        let before = self.earlier.and_then(|seen| seen.qp(qp.qpn));
-        let case = Case::new(self.look, self.seen, qp);
+        let before = self.earlier.and_then(|opened| opened.qp(qp.qpn));
+        let diagnosed = QpDiagnosis::new(self.snapshot, self.opened, qp);
         let mut stuck = Vec::new();
-        // The oldest request is the same, and had been posted before.
+        // The send queue has made no progress if its oldest WQE is the same in both snapshots.
         let head = |qp: &live::Qp| (qp.posted.wrapping_sub(qp.waiting), qp.waiting > 0, qp.state);
         if before.is_some_and(|before| head(before) == head(qp)) {
-            stuck.extend(case.progress());
+            stuck.extend(diagnosed.no_progress());
         }
         if before.is_some_and(|before| (before.posted, before.used) == (qp.posted, qp.used)) {
-            stuck.extend(case.room());
+            stuck.extend(diagnosed.full_send_queue());
         }
         let posts = before.map_or(0, |before| qp.posted.wrapping_sub(before.posted));
         Qp {
@@ -230,7 +233,7 @@ impl Change<'_> {
             peer: qp.peer.map(|qpn| Peer {
                 qpn: qpn.get(),
                 address: qp.peer_gid.map(|gid| gid.ip()),
-                pid: case.peer_pid(),
+                pid: diagnosed.peer_pid(),
             }),
             send_queue: SendQueue {
                 used: qp.used,
@@ -259,7 +262,9 @@ impl Change<'_> {
     }
 
     fn cq(&self, index: u32, cq: &live::Cq) -> Cq {
-        let before = self.earlier.and_then(|seen| seen.device.cqs.get(&index));
+        let before = self
+            .earlier
+            .and_then(|opened| opened.device.cqs.get(&index));
         let is_still = before.is_some_and(|before| {
             before.polled == cq.polled && (before.completions > 0 || before.has_overrun)
         });

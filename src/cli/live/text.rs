@@ -87,7 +87,7 @@ impl Qp {
         ]
     }
 
-    /// What is wrong with it, a sentence each.
+    /// One sentence for each cause of being stuck, and one for the last error.
     pub fn remarks(&self) -> Vec<String> {
         let stuck = (self.stuck.iter()).map(|cause| format!("stuck: {}", plain(&cause.text)));
         let error = self.last_error.iter().map(|error| {

@@ -5,39 +5,43 @@ use softverbs_model::text_file;
 
 /// One `key: value`.
 #[derive(Clone, Debug)]
-pub struct Fact {
+pub struct Field {
     pub line: usize,
     pub key: String,
     pub value: String,
 }
 
-/// The facts of a device or of a port, in order. A line with no colon is a key with no value.
+/// The fields of a device or of a port, in order. A line with no colon is a key with no value.
 #[derive(Debug, Default)]
-pub struct Facts(pub Vec<Fact>);
+pub struct Fields(pub Vec<Field>);
 
 #[derive(Debug)]
 pub struct Device {
     /// Its `hca_id`.
-    pub name: Fact,
-    pub facts: Facts,
-    pub ports: Vec<Facts>,
+    pub name: Field,
+    pub fields: Fields,
+    pub ports: Vec<Fields>,
 }
 
-impl Facts {
-    pub fn get(&self, key: &str) -> Option<&Fact> {
-        self.0.iter().find(|fact| fact.key == key)
+impl Fields {
+    pub fn get(&self, key: &str) -> Option<&Field> {
+        self.0.iter().find(|field| field.key == key)
     }
 
     /// The flags that are listed under `heading`, each as the bit of its place in `names`.
     pub fn flags(&self, heading: &str, names: &[&str]) -> u32 {
-        let under = self.0.iter().skip_while(|fact| fact.key != heading).skip(1);
-        let listed = under.take_while(|fact| !fact.key.ends_with("_caps"));
-        let bits = listed.filter_map(|fact| names.iter().position(|name| *name == fact.key));
+        let under = self
+            .0
+            .iter()
+            .skip_while(|field| field.key != heading)
+            .skip(1);
+        let listed = under.take_while(|field| !field.key.ends_with("_caps"));
+        let bits = listed.filter_map(|field| names.iter().position(|name| *name == field.key));
         bits.fold(0, |mask, bit| mask | 1 << bit)
     }
 }
 
-impl Fact {
+impl Field {
     /// The first word of the value, in decimal or hexadecimal, with or without one of its units.
     pub fn number(&self) -> Option<u64> {
         let word = self.value.split_whitespace().next()?.to_ascii_lowercase();
@@ -58,8 +62,8 @@ impl Fact {
 }
 
 impl Device {
-    pub fn active_port(&self) -> Option<&Facts> {
-        let is_active = |port: &&Facts| port.get("state").and_then(Fact::code) == Some(4);
+    pub fn active_port(&self) -> Option<&Fields> {
+        let is_active = |port: &&Fields| port.get("state").and_then(Field::code) == Some(4);
         self.ports.iter().find(is_active)
     }
 }
@@ -72,26 +76,26 @@ pub fn devices(text: &str) -> Vec<Device> {
         if let Some(at) = line.find("hca_id:") {
             margin = &line[..at];
             devices.push(Device {
-                name: fact(number, &line[at..]),
-                facts: Facts::default(),
+                name: field(number, &line[at..]),
+                fields: Fields::default(),
                 ports: Vec::new(),
             });
         } else if let Some(device) = devices.last_mut() {
-            let fact = fact(number, line.strip_prefix(margin).unwrap_or(line));
-            if fact.key == "port" {
-                device.ports.push(Facts::default());
+            let field = field(number, line.strip_prefix(margin).unwrap_or(line));
+            if field.key == "port" {
+                device.ports.push(Fields::default());
             }
-            let facts = device.ports.last_mut().unwrap_or(&mut device.facts);
-            facts.0.push(fact);
+            let fields = device.ports.last_mut().unwrap_or(&mut device.fields);
+            fields.0.push(field);
         }
     }
     devices
 }
 
-fn fact(line: usize, text: &str) -> Fact {
+fn field(line: usize, text: &str) -> Field {
     let text = text.trim_start_matches(|c: char| c.is_whitespace() || c == '>');
     let (key, value) = text.split_once(':').unwrap_or((text, ""));
-    Fact {
+    Field {
         line,
         key: key.split_whitespace().collect::<Vec<_>>().join(" "),
         value: value.trim().into(),

@@ -1,16 +1,16 @@
 //! Writes the profile of a device that `ibv_devinfo -v` has described.
 //!
-//! What that does not show, such as entry sizes and quirks, comes from the built-in profile of the
+//! What that does not show, such as WQE sizes and quirks, comes from the built-in profile of the
 //! same driver.
 
 use std::fmt::Display;
 
-use super::devinfo::{self, Device, Fact, Facts};
+use super::devinfo::{self, Device, Field, Fields};
 use softverbs_model::profile::{Profile, Speed, quoted};
 use softverbs_model::spelling::hint;
 use softverbs_model::text_file::FileError;
 
-/// The limits that have the same name in both, and that every version prints.
+/// The limits that every version of `ibv_devinfo` prints, under the same name as in a profile.
 const LIMITS: [&str; 17] = [
     "max_qp",
     "max_qp_wr",
@@ -54,7 +54,7 @@ const TRANSPORT_PAGING: &[&str] = &[
     "SUPPORT_ATOMIC_WRITE",
 ];
 
-/// Amazon's, as its EFA adapters report it.
+/// Amazon's vendor id, as its EFA adapters report it.
 const EFA_VENDOR: u64 = 0x1d0f;
 
 pub struct Imported {
@@ -78,7 +78,7 @@ pub fn import(text: &str, wanted: Option<&str>) -> Result<Imported, FileError> {
     }
     import.write()?;
     let file: String = (import.lines.iter().flat_map(|(text, _)| [text, "\n"])).collect();
-    // Whatever is printed can be loaded. A mistake is given the line of the paste that it came from.
+    // Check that the profile loads. An error names the line of the input that the value came from.
     Profile::from_toml(&file).map_err(|FileError { line, cause }| FileError {
         line: line.and_then(|line| import.lines.get(line - 1)?.1),
         cause,
@@ -95,7 +95,7 @@ fn choose<'a>(devices: &'a [Device], wanted: Option<&str>) -> Result<&'a Device,
     let is_wanted = |device: &&Device| wanted.is_none_or(|name| device.name.value == name);
     // A report may have the short output before the long one.
     let lacks = |device: &&Device| {
-        let is_short = device.facts.get("max_qp").is_none();
+        let is_short = device.fields.get("max_qp").is_none();
         (is_short, device.active_port().is_none())
     };
     let chosen = devices.iter().filter(is_wanted).min_by_key(lacks);
@@ -132,38 +132,38 @@ fn base(name: &str, vendor: u64, part: u64, firmware: &str) -> &'static str {
 
 struct Import<'a> {
     device: &'a Device,
-    /// Each line of the profile, with the line of the paste that it comes from.
+    /// Each line of the profile, with the line of the input that it comes from.
     lines: Vec<(String, Option<usize>)>,
     notes: Vec<String>,
 }
 
-fn refuse(fact: &Fact, why: &str) -> FileError {
+fn refuse(field: &Field, why: &str) -> FileError {
     FileError::at(
-        fact.line,
-        format!("{} is {:?}: {why}", fact.key, fact.value),
+        field.line,
+        format!("{} is {:?}: {why}", field.key, field.value),
     )
 }
 
-fn number(fact: &Fact) -> Result<u64, FileError> {
-    let why = || refuse(fact, "it must be a number");
-    fact.number().ok_or_else(why)
+fn number(field: &Field) -> Result<u64, FileError> {
+    let why = || refuse(field, "it must be a number");
+    field.number().ok_or_else(why)
 }
 
 /// Refuses an adapter that is neither InfiniBand nor RoCE. Old versions print no transport.
 fn check_transport(device: &Device) -> Result<(), FileError> {
-    let vendor = device.facts.get("vendor_id").and_then(Fact::number);
-    let transport = device.facts.get("transport");
+    let vendor = device.fields.get("vendor_id").and_then(Field::number);
+    let transport = device.fields.get("transport");
     let (line, kind) = match transport {
         _ if vendor == Some(EFA_VENDOR) => (
             device.name.line,
             "an AWS EFA adapter, which has SRD in place of RC".into(),
         ),
-        Some(fact) if fact.value.starts_with("iWARP") => {
-            (fact.line, "an iWARP adapter, which runs over TCP".into())
+        Some(field) if field.value.starts_with("iWARP") => {
+            (field.line, "an iWARP adapter, which runs over TCP".into())
         }
-        Some(fact) if !fact.value.starts_with("InfiniBand") && fact.code() != Some(0) => (
-            fact.line,
-            format!("an adapter with the transport {:?}", fact.value),
+        Some(field) if !field.value.starts_with("InfiniBand") && field.code() != Some(0) => (
+            field.line,
+            format!("an adapter with the transport {:?}", field.value),
         ),
         _ => return Ok(()),
     };
@@ -178,7 +178,7 @@ impl<'a> Import<'a> {
         let name = &device.name.value;
         check_transport(device)?;
         let [vendor, part, firmware] =
-            ["vendor_id", "vendor_part_id", "fw_ver"].map(|key| self.need(key));
+            ["vendor_id", "vendor_part_id", "fw_ver"].map(|key| self.required(key));
         let (vendor, part, firmware) = (vendor?, part?, firmware?);
         let base = base(name, number(vendor)?, number(part)?, &firmware.value);
         if base == "default" {
@@ -186,29 +186,29 @@ impl<'a> Import<'a> {
                 "no built-in profile has the driver of {name:?}: its inline limit and quirks are the default's"
             ));
         }
-        self.plain("# From `ibv_devinfo -v`. What that does not show is taken from the profile that this extends.");
-        self.plain("version = 1");
-        self.plain(format_args!("extends = {}", quoted(base)));
+        self.put_text("# From `ibv_devinfo -v`. What that does not show is taken from the profile that this extends.");
+        self.put_text("version = 1");
+        self.put_text(format_args!("extends = {}", quoted(base)));
         self.put(
             "description",
             quoted(format!("{name}, imported")),
             &device.name,
         );
 
-        self.plain("\n[device]");
+        self.put_text("\n[device]");
         self.put("name", quoted(name), &device.name);
         self.put("vendor_id", format_args!("{:#x}", number(vendor)?), vendor);
         self.put("vendor_part_id", number(part)?, part);
-        let hardware = self.need("hw_ver")?;
+        let hardware = self.required("hw_ver")?;
         self.put("hw_ver", format_args!("{:#x}", number(hardware)?), hardware);
         self.put("fw_ver", quoted(&firmware.value), firmware);
-        match device.facts.get("board_id") {
+        match device.fields.get("board_id") {
             Some(board) => self.put("board_id", quoted(&board.value), board),
-            None => self.plain("board_id = \"\""),
+            None => self.put_text("board_id = \"\""),
         }
         self.port()?;
         self.limits()?;
-        self.list(base)?;
+        self.max_sge(base)?;
         self.features(base)?;
         self.advertised()
     }
@@ -218,39 +218,39 @@ impl<'a> Import<'a> {
         let Some(port) = device.active_port().or(device.ports.first()) else {
             return Err(self.lacks("port"));
         };
-        self.plain("\n[port]");
+        self.put_text("\n[port]");
         // Versions from before RoCE do not print it.
         match port.get("link_layer") {
-            Some(fact) if ["IB", "Unspecified"].contains(&&*fact.value) => {
-                self.put("link_layer", quoted("infiniband"), fact)
+            Some(field) if ["IB", "Unspecified"].contains(&&*field.value) => {
+                self.put("link_layer", quoted("infiniband"), field)
             }
-            Some(fact) => self.put("link_layer", quoted(fact.value.to_lowercase()), fact),
-            None => self.plain("link_layer = \"infiniband\""),
+            Some(field) => self.put("link_layer", quoted(field.value.to_lowercase()), field),
+            None => self.put_text("link_layer = \"infiniband\""),
         }
         // Nor do older ones print the types of GIDs.
-        let typed = |gid_type| port.0.iter().find(|fact| fact.value.ends_with(gid_type));
-        if let Some(fact) = typed("RoCE v1").or(typed("RoCE v2")) {
-            self.put("roce_v1", typed("RoCE v1").is_some(), fact);
+        let typed = |gid_type| port.0.iter().find(|field| field.value.ends_with(gid_type));
+        if let Some(field) = typed("RoCE v1").or(typed("RoCE v2")) {
+            self.put("roce_v1", typed("RoCE v1").is_some(), field);
         }
         for key in ["gid_tbl_len", "max_mtu", "max_msg_sz"] {
-            let fact = port.get(key).ok_or_else(|| self.lacks(key))?;
-            self.put(key, number(fact)?, fact);
+            let field = port.get(key).ok_or_else(|| self.lacks(key))?;
+            self.put(key, number(field)?, field);
         }
         self.rate(port);
         Ok(())
     }
 
-    /// A port that is down may have none, and a new adapter one that is not known here.
-    fn rate(&mut self, port: &Facts) {
-        let is_width = |fact: &&Fact| matches!(fact.number(), Some(1 | 2 | 4 | 8 | 12));
+    /// Writes the width and speed. A port that is down may have none, and a new adapter an unknown one.
+    fn rate(&mut self, port: &Fields) {
+        let is_width = |field: &&Field| matches!(field.number(), Some(1 | 2 | 4 | 8 | 12));
         let width = port.get("active_width").filter(is_width);
-        let speed = port.get("active_speed").and_then(|fact| {
-            let is_it = |speed: &Speed| fact.code() == Some(speed.code.into());
-            Some((Speed::ALL.into_iter().find(is_it)?, fact))
+        let speed = port.get("active_speed").and_then(|field| {
+            let is_it = |speed: &Speed| field.code() == Some(speed.code.into());
+            Some((Speed::ALL.into_iter().find(is_it)?, field))
         });
-        if let Some((width, (speed, fact))) = width.zip(speed) {
+        if let Some((width, (speed, field))) = width.zip(speed) {
             self.put("active_width", width.number().unwrap_or(0), width);
-            self.put("active_speed", quoted(speed), fact);
+            self.put("active_speed", quoted(speed), field);
         } else {
             let note = "the port's width or speed is missing or not known, and is left out";
             self.notes.push(note.into());
@@ -258,85 +258,85 @@ impl<'a> Import<'a> {
     }
 
     fn limits(&mut self) -> Result<(), FileError> {
-        let facts = &self.device.facts;
-        self.plain("\n[limits]");
-        let fact = self.need("max_mr_size")?;
+        let fields = &self.device.fields;
+        self.put_text("\n[limits]");
+        let field = self.required("max_mr_size")?;
         self.put(
             "max_mr_size",
-            i64::try_from(number(fact)?).unwrap_or(0),
-            fact,
+            i64::try_from(number(field)?).unwrap_or(0),
+            field,
         );
         for key in LIMITS {
-            match facts.get(key) {
+            match fields.get(key) {
                 // These two are printed only where there are SRQs.
-                None if key.starts_with("max_srq_") && number(self.need("max_srq")?)? == 0 => {}
-                Some(fact)
+                None if key.starts_with("max_srq_") && number(self.required("max_srq")?)? == 0 => {}
+                Some(field)
                     if key == "max_mw"
-                        && number(self.need("device_cap_flags")?)? & WINDOWS == 0 =>
+                        && number(self.required("device_cap_flags")?)? & WINDOWS == 0 =>
                 {
-                    self.put(key, 0, fact)
+                    self.put(key, 0, field)
                 }
                 _ => {
-                    let fact = self.need(key)?;
-                    self.put(key, number(fact)?, fact);
+                    let field = self.required(key)?;
+                    self.put(key, number(field)?, field);
                 }
             }
         }
-        match facts.get("maximum available device memory") {
-            Some(fact) => self.put("max_dm_size", number(fact)?, fact),
-            None => self.plain("max_dm_size = 0"),
+        match fields.get("maximum available device memory") {
+            Some(field) => self.put("max_dm_size", number(field)?, field),
+            None => self.put_text("max_dm_size = 0"),
         }
-        if let Some(fact) = facts.get("num_comp_vectors") {
-            self.put("num_comp_vectors", number(fact)?, fact);
+        if let Some(field) = fields.get("num_comp_vectors") {
+            self.put("num_comp_vectors", number(field)?, field);
         }
         Ok(())
     }
 
-    /// Ends `[limits]` with `max_sge`. If that does not fit the entry of `base`, either the driver is
-    /// an old mthca, which overstated it, or the entry is larger.
-    fn list(&mut self, base: &str) -> Result<(), FileError> {
-        let (fact, entry) = (self.need("max_sge")?, base.parse::<Profile>()?.wqe);
-        let sges = u32::try_from(number(fact)?).unwrap_or(u32::MAX);
+    /// Ends `[limits]` with `max_sge`. If that does not fit the WQE of `base`, either the driver is
+    /// an old mthca, which overstated it, or the WQE is larger.
+    fn max_sge(&mut self, base: &str) -> Result<(), FileError> {
+        let (field, entry) = (self.required("max_sge")?, base.parse::<Profile>()?.wqe);
+        let sges = u32::try_from(number(field)?).unwrap_or(u32::MAX);
         if base.starts_with("mthca") && sges == entry.max_sges_ignoring_headers() {
-            self.plain("\n[quirks]");
-            self.put("overstated_max_sge", true, fact);
+            self.put_text("\n[quirks]");
+            self.put("overstated_max_sge", true, field);
             return Ok(());
         }
-        self.put("max_sge", sges, fact);
+        self.put("max_sge", sges, field);
         if sges > entry.max_sges() {
-            self.plain("\n[entry]");
+            self.put_text("\n[entry]");
             let size = entry.size_for_sges(sges);
             self.put(
                 "max_size",
                 format_args!("{size} # assumed, to hold max_sge"),
-                fact,
+                field,
             );
         }
         Ok(())
     }
 
     fn features(&mut self, base: &str) -> Result<(), FileError> {
-        let facts = &self.device.facts;
-        self.plain("\n[features]");
-        let atomics = self.need("atomic_cap")?;
+        let fields = &self.device.fields;
+        self.put_text("\n[features]");
+        let atomics = self.required("atomic_cap")?;
         self.put(
             "atomics",
             !atomics.value.starts_with("ATOMIC_NONE"),
             atomics,
         );
-        let flags = self.need("device_cap_flags")?;
+        let flags = self.required("device_cap_flags")?;
         for (key, bits) in CAPABILITIES {
             self.put(key, number(flags)? & bits != 0, flags);
         }
-        let has = |keys: [&str; 2]| keys.iter().any(|key| facts.get(key).is_some());
+        let has = |keys: [&str; 2]| keys.iter().any(|key| fields.get(key).is_some());
         let paging = has(["ODP_SUPPORT", "ODP_SUPPORT_IMPLICIT"]);
-        self.plain(format_args!("on_demand_paging = {paging}"));
+        self.put_text(format_args!("on_demand_paging = {paging}"));
         let timestamps = has(["completion timestamp_mask", "hca_core_clock"]);
-        self.plain(format_args!("timestamps = {timestamps}"));
+        self.put_text(format_args!("timestamps = {timestamps}"));
         if base == "default" {
-            self.plain("# The output does not show these, and the driver is not known.");
+            self.put_text("# The output does not show these, and the driver is not known.");
             // Timestamps are read through the extended calls.
-            self.plain(format_args!("extended_polling = {timestamps}"));
+            self.put_text(format_args!("extended_polling = {timestamps}"));
             for key in [
                 "extended_posting",
                 "parent_domains",
@@ -344,7 +344,7 @@ impl<'a> Import<'a> {
                 "flush",
                 "atomic_write",
             ] {
-                self.plain(format_args!("{key} = false"));
+                self.put_text(format_args!("{key} = false"));
             }
         }
         Ok(())
@@ -352,38 +352,38 @@ impl<'a> Import<'a> {
 
     /// Keeps the device from reporting a flag that the adapter did not.
     fn advertised(&mut self) -> Result<(), FileError> {
-        let facts = &self.device.facts;
-        self.plain("\n[advertised]");
-        let flags = self.need("device_cap_flags")?;
+        let fields = &self.device.fields;
+        self.put_text("\n[advertised]");
+        let flags = self.required("device_cap_flags")?;
         let low = number(flags)? as u32;
         self.put("device_cap_flags", format_args!("{low:#x}"), flags);
-        let general = facts.flags("general_odp_caps", GENERAL_PAGING);
+        let general = fields.flags("general_odp_caps", GENERAL_PAGING);
         if general != 0 {
-            self.plain(format_args!("general_odp_caps = {general:#x}"));
+            self.put_text(format_args!("general_odp_caps = {general:#x}"));
             for key in ["rc_odp_caps", "uc_odp_caps", "ud_odp_caps", "xrc_odp_caps"] {
-                let mask = facts.flags(key, TRANSPORT_PAGING);
-                self.plain(format_args!("{key} = {mask:#x}"));
+                let mask = fields.flags(key, TRANSPORT_PAGING);
+                self.put_text(format_args!("{key} = {mask:#x}"));
             }
         }
         Ok(())
     }
 
-    fn need(&self, key: &str) -> Result<&'a Fact, FileError> {
-        self.device.facts.get(key).ok_or_else(|| self.lacks(key))
+    fn required(&self, key: &str) -> Result<&'a Field, FileError> {
+        self.device.fields.get(key).ok_or_else(|| self.lacks(key))
     }
 
     fn lacks(&self, key: &str) -> FileError {
-        let Fact { line, value, .. } = &self.device.name;
+        let Field { line, value, .. } = &self.device.name;
         let help = "it takes the whole output of ibv_devinfo -v, with the -v";
         FileError::at(*line, format!("{value:?} has no {key}: {help}"))
     }
 
-    fn put(&mut self, key: &str, value: impl Display, from: &Fact) {
+    fn put(&mut self, key: &str, value: impl Display, from: &Field) {
         self.lines
             .push((format!("{key} = {value}"), Some(from.line)));
     }
 
-    fn plain(&mut self, text: impl Display) {
+    fn put_text(&mut self, text: impl Display) {
         let text = text.to_string();
         self.lines
             .extend(text.split('\n').map(|line| (line.into(), None)));

@@ -11,8 +11,8 @@ use super::{Failure, say};
 use softverbs_model::profile::{BUILT_IN, Profile};
 use softverbs_model::text_file::{self, FileError};
 
-/// Far more than `ibv_devinfo -v` prints for a host full of adapters.
-const LONGEST_PASTE: u64 = 64 << 20;
+/// The size limit of the input, which is far more than `ibv_devinfo -v` prints for a host full of adapters.
+const LONGEST_INPUT: u64 = 64 << 20;
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -48,7 +48,7 @@ Example:
     },
 }
 
-/// Gives what is to be printed.
+/// Runs the subcommand, and returns its output.
 pub fn perform(action: Action) -> Result<String, Failure> {
     match action {
         Action::List => list(),
@@ -89,10 +89,10 @@ fn show(name: &str, with_sources: bool) -> Result<String, Failure> {
 
 fn read(path: &Path) -> Result<String, FileError> {
     if path != Path::new("-") {
-        return text_file::read(path, LONGEST_PASTE);
+        return text_file::read(path, LONGEST_INPUT);
     }
     if io::stdin().is_terminal() {
         say("paste the output of `ibv_devinfo -v`, and then press Ctrl-D");
     }
-    text_file::read_from(io::stdin(), LONGEST_PASTE)
+    text_file::read_from(io::stdin(), LONGEST_INPUT)
 }

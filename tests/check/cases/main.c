@@ -21,7 +21,7 @@ int main(int argc, char **argv)
 			c->run();
 			if (line >= 0)
 				meet();
-			/* An unchecked requester's word reaches the responder's checker in the background. */
+			/* An unchecked requester's report of a failure reaches the responder's checker asynchronously. */
 			for (struct stat report = { 0 }; getenv("UNCHECKED_REQUESTER") && !report.st_size; usleep(1000))
 				stat(getenv("UNCHECKED_REQUESTER"), &report);
 			if (responder_pid)

@@ -1,4 +1,4 @@
-/* Mistakes that only some adapters punish, or that take two. */
+/* Mistakes that fail only on some adapters, or that need two devices. */
 #include "cases.h"
 
 static void with_quirk(const char *quirk)

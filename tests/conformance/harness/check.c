@@ -119,7 +119,7 @@ static bool device_sleeps(void)
 
 void until_the_device_sleeps(void)
 {
-	/* It also naps in the middle of its work. */
+	/* The thread also sleeps briefly in the middle of its work. */
 	int looks = 0;
 	UNTIL((pause_ms(3), looks = device_sleeps() ? looks + 1 : 0) == 10);
 }

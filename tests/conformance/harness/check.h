@@ -64,7 +64,7 @@ void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 		fail("%s was not refused with %s (errno: %s)", #call, #code, strerror(errno)); \
 })
 
-/* Waits for a condition: hotly at first, then leaving the CPU to whoever will make it true. */
+/* Waits for a condition: spins at first, and then sleeps between checks. */
 #define UNTIL(condition) ({ \
 	double deadline_ = now() + PATIENCE; \
 	for (int tries_ = 0; !(condition); tries_++) { \
@@ -99,5 +99,5 @@ void untouched(const void *buffer, size_t length);
 uint8_t peek(const uint8_t *byte);
 
 /* From now on, when this thread is about to write to a peer's memory, it calls `busy` instead, and
- * leaves the request to be tried again. It has the request's locks meanwhile. */
+ * the request is retried later. The thread holds the request's locks meanwhile. */
 void instead_of_copying(void (*busy)(void));

@@ -1,4 +1,4 @@
-/* Arming faults in few words. */
+/* Shorthands for arming faults. */
 #pragma once
 #include "fixture.h"
 

@@ -1,4 +1,4 @@
-/* Queue pairs, requests and completions in few words, on the public verbs API alone. */
+/* Shorthands for QPs, work requests and completions. They use only the public verbs API. */
 #pragma once
 #include "check.h"
 #include "stage.h"
@@ -73,7 +73,7 @@ struct ibv_ah_attr route_to(struct card card);
 void aim(struct end *end, struct card card);
 /* Swaps cards with the peer, and aims. */
 void introduce(struct end *end);
-/* The attributes that the way up to `state` requires. */
+/* The attribute mask that the transition to `state` requires. */
 int required(enum ibv_qp_type type, enum ibv_qp_state state);
 void move(struct end *end, enum ibv_qp_state state);
 /* From RESET to RTS. */

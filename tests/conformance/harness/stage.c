@@ -3,7 +3,7 @@
  *     conformance --list                              a line for each test: its name, link and options
  *     conformance TOPIC::CASE[::API][::ARRANGEMENT]   runs one
  *
- * Between processes, the first one only directs: it starts the sides, delivers the signals that they
+ * Between processes, the first one is the supervisor: it starts the sides, delivers the signals that they
  * ask for, and ends the case when one fails. */
 #include "stage.h"
 #include "fixture.h"
@@ -28,16 +28,16 @@ bool use_wr_api, has_local_socket;
 __thread int side, peer;
 
 static struct verbs_case *cases, *chosen;
-static int lines[MAX_SIDES][2]; /* by requester: the responder's end, then its own */
-static int orders[2];           /* the director's end, then the end that the sides share */
-static int curtain[2];          /* a pipe that the director closes when the case is over */
+static int sockets[MAX_SIDES][2]; /* by requester: the responder's end, then its own */
+static int orders[2];           /* the supervisor's end, then the end that the sides share */
+static int case_over[2];          /* a pipe that the supervisor closes when the case is over */
 
 struct order {
 	int side;
 	int signal; /* 0 says that the side has finished */
 };
 
-void enrol(struct verbs_case *verbs_case)
+void register_case(struct verbs_case *verbs_case)
 {
 	struct verbs_case **last = &cases;
 	while (*last)
@@ -47,22 +47,22 @@ void enrol(struct verbs_case *verbs_case)
 
 /* What a side may call */
 
-static int line(void)
+static int socket_to_peer(void)
 {
-	return responder ? lines[peer][0] : lines[side][1];
+	return responder ? sockets[peer][0] : sockets[side][1];
 }
 
 void tell_bytes(const void *bytes, size_t length)
 {
-	EQUAL(write(line(), bytes, length), length);
+	EQUAL(write(socket_to_peer(), bytes, length), length);
 }
 
 void hear_bytes(void *bytes, size_t length)
 {
 	/* Longer than any other wait, so that the side that is stuck reports first. */
-	if (!readable(line(), 2 * PATIENCE * 1000))
+	if (!readable(socket_to_peer(), 2 * PATIENCE * 1000))
 		fail("side %d says nothing", peer);
-	EQUAL(recv(line(), bytes, length, MSG_TRUNC), length);
+	EQUAL(recv(socket_to_peer(), bytes, length, MSG_TRUNC), length);
 }
 
 void tell(uint64_t value)
@@ -88,7 +88,7 @@ static int pass_descriptor(int fd)
 	struct msghdr message = { .msg_iov = &byte, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control };
 
 	memcpy(CMSG_DATA(&control.header), &fd, sizeof fd);
-	EQUAL(fd < 0 ? recvmsg(line(), &message, MSG_CMSG_CLOEXEC) : sendmsg(line(), &message, 0), 1);
+	EQUAL(fd < 0 ? recvmsg(socket_to_peer(), &message, MSG_CMSG_CLOEXEC) : sendmsg(socket_to_peer(), &message, 0), 1);
 	memcpy(&fd, CMSG_DATA(&control.header), sizeof fd);
 	CHECK(fd >= 0);
 	return fd;
@@ -106,7 +106,7 @@ int hear_descriptor(void)
 
 bool peer_has_spoken(void)
 {
-	return readable(line(), 0);
+	return readable(socket_to_peer(), 0);
 }
 
 void meet(void)
@@ -152,7 +152,7 @@ void kill_peer(void)
 
 void linger(void)
 {
-	EQUAL(TEMP_FAILURE_RETRY(read(curtain[0], &(char){ 0 }, 1)), 0);
+	EQUAL(TEMP_FAILURE_RETRY(read(case_over[0], &(char){ 0 }, 1)), 0);
 }
 
 pid_t fork_worker(void)
@@ -166,7 +166,7 @@ pid_t fork_worker(void)
 
 /* Arrangements */
 
-static void *play(void *number)
+static void *run_side(void *number)
 {
 	side = (intptr_t)number;
 	peer = responder ? 1 : 0;
@@ -180,8 +180,8 @@ static void run_in_threads(void)
 {
 	pthread_t threads[MAX_SIDES];
 	for (intptr_t i = 1; i < sides; i++)
-		threads[i] = start_thread(play, (void *)i);
-	play(0);
+		threads[i] = start_thread(run_side, (void *)i);
+	run_side(0);
 	for (int i = 1; i < sides; i++)
 		join_thread(threads[i]);
 }
@@ -211,23 +211,23 @@ static void unshare_pids(void)
 	OK(fclose(map));
 }
 
-/* Like fork, but the child is process 2 of a new PID namespace. A go-between makes the namespace and
- * exits, which leaves the child to the director. */
+/* Like fork, but the child is process 2 of a new PID namespace. An intermediate process makes the namespace and
+ * exits, which leaves the child to the supervisor. */
 static pid_t fork_into_namespace(void)
 {
 	int answer[2]; /* not `orders`, on which earlier sides may be talking already */
 	OK(pipe2(answer, O_CLOEXEC));
-	pid_t child, go_between = fork();
-	if (go_between) {
-		exits_cleanly(go_between);
+	pid_t child, intermediate = fork();
+	if (intermediate) {
+		exits_cleanly(intermediate);
 		EQUAL(read(answer[0], &child, sizeof child), sizeof child);
 		close(answer[0]), close(answer[1]);
 		return child;
 	}
-	close(curtain[1]);
+	close(case_over[1]);
 	unshare_pids();
 	if (!fork()) {
-		/* Process 1 takes the namespace with it, so it stays for as long as the director. */
+		/* The namespace ends with its process 1, which therefore stays for as long as the supervisor. */
 		close(orders[0]);
 		poll(&(struct pollfd){ .fd = orders[1] }, 1, -1);
 		_exit(0);
@@ -244,7 +244,7 @@ static pid_t start_side(intptr_t number, enum arrangement arrangement)
 	if (child)
 		return child;
 	if (arrangement != PID_NAMESPACES)
-		close(curtain[1]);
+		close(case_over[1]);
 	close(orders[0]);
 	if (arrangement == SECCOMP)
 		refuse_process_vm_calls();
@@ -252,7 +252,7 @@ static pid_t start_side(intptr_t number, enum arrangement arrangement)
 	if (arrangement == UNDUMPABLE && number == 1)
 		OK(prctl(PR_SET_DUMPABLE, 0));
 	has_local_socket = arrangement == UNDUMPABLE;
-	play((void *)number);
+	run_side((void *)number);
 	EQUAL(write(orders[1], &(struct order){ number, 0 }, sizeof(struct order)), sizeof(struct order));
 	linger();
 	exit(0);
@@ -277,7 +277,7 @@ static void run_in_processes(enum arrangement arrangement)
 
 	OK(prctl(PR_SET_CHILD_SUBREAPER, 1));
 	OK(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, orders));
-	OK(pipe2(curtain, O_CLOEXEC));
+	OK(pipe2(case_over, O_CLOEXEC));
 	for (int i = 0; i < sides; i++)
 		pids[i] = start_side(i, arrangement);
 
@@ -285,7 +285,7 @@ static void run_in_processes(enum arrangement arrangement)
 	sigaddset(&deaths, SIGCHLD);
 	OK(sigprocmask(SIG_BLOCK, &deaths, NULL));
 	struct pollfd news[] = { { orders[0], POLLIN, 0 }, { signalfd(-1, &deaths, 0), POLLIN, 0 } };
-	for (int playing = sides; playing;) {
+	for (int running = sides; running;) {
 		struct signalfd_siginfo death;
 		struct order order;
 
@@ -309,10 +309,10 @@ static void run_in_processes(enum arrangement arrangement)
 			pids[order.side] = 0;
 		if ((!order.signal || order.signal == SIGKILL) && !finished[order.side]) {
 			finished[order.side] = true;
-			playing--;
+			running--;
 		}
 	}
-	close(curtain[1]);
+	close(case_over[1]);
 	for (int i = 0; i < sides; i++)
 		if (pids[i])
 			exits_cleanly(pids[i]);
@@ -326,7 +326,7 @@ static void run(struct verbs_case *verbs_case, int api, enum arrangement arrange
 	alarm(3 * PATIENCE); /* for a verb that never returns */
 	CHECK(sides <= MAX_SIDES);
 	for (int i = 1; i < sides; i++)
-		OK(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, lines[i]));
+		OK(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, sockets[i]));
 	if (arrangement == THREADS)
 		run_in_threads();
 	else
@@ -335,7 +335,7 @@ static void run(struct verbs_case *verbs_case, int api, enum arrangement arrange
 }
 
 /* Lists the tests of a case, or runs the one that is wanted. */
-static void offer(struct verbs_case *c, const char *wanted)
+static void list_or_run(struct verbs_case *c, const char *wanted)
 {
 	const char *topic = basename(c->file);
 	int first = c->processes ? PROCESSES : THREADS;
@@ -358,7 +358,7 @@ int main(int argc, char **argv)
 	bool listing = argc == 2 && !strcmp(argv[1], "--list");
 
 	for (struct verbs_case *c = cases; c && argc == 2; c = c->next)
-		offer(c, listing ? NULL : argv[1]);
+		list_or_run(c, listing ? NULL : argv[1]);
 	if (listing)
 		return 0;
 	fprintf(stderr, "usage: %s --list | TEST\n", argv[0]);

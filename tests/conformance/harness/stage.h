@@ -1,5 +1,5 @@
 /* Cases and their sides. Every side runs the body of the case, with a context of its own. Side 0 is the
- * responder and the others are requesters; each requester has an out-of-band line to the responder.
+ * responder and the others are requesters; each requester has an out-of-band socket to the responder.
  * The sides are threads or processes, as the command line says: see stage.c. */
 #pragma once
 #include "check.h"
@@ -23,14 +23,14 @@ struct verbs_case {
 	struct verbs_case *next;
 };
 
-void enrol(struct verbs_case *verbs_case);
+void register_case(struct verbs_case *verbs_case);
 
 #define CASE(title, ...) \
 	static void title(void); \
-	__attribute__((constructor)) static void enrol_##title(void) \
+	__attribute__((constructor)) static void register_case_##title(void) \
 	{ \
 		static struct verbs_case it = { .file = __FILE__, .name = #title, .run = title, __VA_ARGS__ }; \
-		enrol(&it); \
+		register_case(&it); \
 	} \
 	static void title(void)
 #define SOLO(title, ...) CASE(title, .sides = 1, __VA_ARGS__)
@@ -67,5 +67,5 @@ void continue_peer(void);
 void kill_peer(void);
 /* Blocks until the case is over, or this side is killed. */
 void linger(void);
-/* Forks a process that dies with this one, and may use this side's line. */
+/* Forks a process that dies with this one, and may use this side's socket. */
 pid_t fork_worker(void);

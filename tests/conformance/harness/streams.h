@@ -24,7 +24,7 @@ extern struct board *board;
 #define FOR_ROUNDS(round, least, most) \
 	for (long round = 0, end_ = now() * 1000 + 200; round < (least) || (round < (most) && now() * 1000 < end_); round++)
 
-/* Makes a call that might block, and fails the case if it has not returned 0 in good time. */
+/* Makes a call that might block, and fails the case if it has not returned 0 within the deadline. */
 #define RETURNS(call) ({ \
 	start_watchdog(#call); \
 	OK(call); \
@@ -49,7 +49,7 @@ bool takes_event(struct ibv_cq *cq, int ms);
 
 /* Has a timer stop this process within some microseconds, so that the signal finds it at work. */
 void stop_self_soon(void);
-/* Whether that has happened to the peer. continue_peer() lets it go on. */
+/* Whether the peer's timer has stopped it. continue_peer() resumes it. */
 bool peer_has_stopped(void);
 
 /* The next number below `limit` of the sequence that `state` stands for (SplitMix64). */

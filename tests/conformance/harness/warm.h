@@ -32,7 +32,7 @@ static inline struct end *warmed(struct end *e, unsigned count)
 
 #define READY(...) warmed(CONNECTED(__VA_ARGS__), WARM)
 
-/* Follows the responder's receives. From here on it does not poll, unless the case does. */
+/* Call this after the responder has posted its receives. It then polls only where the case does. */
 static inline void start(struct end *e)
 {
 	if (is_warm)

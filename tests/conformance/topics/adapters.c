@@ -47,7 +47,7 @@ SOLO(mlx5_rounds_queues_up_and_all_of_them_can_be_used, AS("mlx5"))
 {
 	struct end *a = END(.depth = 100, .sges = 3), *b = END();
 
-	/* Entries of 320 bytes, in 32 KiB. */
+	/* WQEs of 320 bytes, in 32 KiB. */
 	CHECK(a->cap.max_send_wr == 102 && a->cap.max_send_sge == 3);
 	CHECK(a->cap.max_recv_wr == 128 && a->cap.max_recv_sge == 4);
 	EQUAL(granted(CAP(1, 1, 1, 1), 0).max_recv_wr, 4);
@@ -84,7 +84,7 @@ static void arms_with_a_completion_waiting(bool raises_event)
 	receive(b, 3, 0, 8);
 	DO(a, IBV_WR_SEND, .length = 8);
 	OK(ibv_get_cq_event(channel, &cq, &(void *){ NULL }));
-	/* Nor does one that has been polled raise any. */
+	/* A completion that has been polled raises no event. */
 	DO(a, IBV_WR_SEND, .length = 8);
 	for (int id = 1; id <= 3; id++)
 		succeeds(b->cq, id);

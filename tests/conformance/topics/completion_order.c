@@ -92,7 +92,7 @@ COLD_AND_WARM(a_target_that_goes_to_sleep_is_woken)
 	}
 }
 
-/* The answer acknowledges the request, and cannot land itself. Nobody polls when it comes. */
+/* The answer acknowledges the request, but cannot be delivered itself. Nobody polls when it comes. */
 PAIR(a_send_completes_though_its_answer_has_no_receive_yet, SHM)
 {
 	enum { ROUNDS = 8, EXCHANGES = 1024 };

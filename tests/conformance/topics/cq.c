@@ -200,7 +200,7 @@ SOLO(destroying_a_qp_leaves_the_entries_of_others)
 	stays_empty(cq);
 }
 
-/* UCX ends so. An adapter holds the pages, and no harm comes of it. */
+/* UCX shuts down in this order. It is harmless on an adapter, which has pinned the pages. */
 PAIR(a_qp_with_unpolled_receives_can_be_destroyed_after_their_buffers_are_unmapped)
 {
 	struct end *e = CONNECTED();

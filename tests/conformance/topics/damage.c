@@ -74,7 +74,7 @@ static void restore(void)
 		*used[i] = saved[i];
 }
 
-/* The requester does the damage itself, to a stopped peer, so that only its own conduct is on trial. */
+/* The requester does the damage itself, to a stopped peer, so that only the requester's code is tested. */
 PAIR(garbage_in_a_peers_queues_fails_requests_and_nothing_else, .processes = true, .shared_memory = true)
 {
 	struct arena own = find_arena(0);

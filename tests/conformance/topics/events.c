@@ -143,7 +143,7 @@ PAIR(many_cqs_share_a_channel)
 	channel_is_quiet();
 }
 
-/* Each side sleeps unless a poll after arming finds the ball, so the two race in every round. */
+/* Each side sleeps unless a poll after arming finds the other's message, so the two race in every round. */
 PAIR(no_wake_up_is_lost)
 {
 	struct ibv_cq *cq = cq_on_channel(), *woken;
@@ -255,7 +255,7 @@ static void *wait_for_async_event(void *its_context)
 	return ibv_get_async_event(its_context, &event) ? (void *)(intptr_t)errno : NULL;
 }
 
-/* Fires a CQ on the channel. */
+/* Raises a completion event on the channel. */
 static struct end *fire(void)
 {
 	struct end *e = END(.cq = cq_on_channel());

@@ -26,7 +26,7 @@ COUNTED(int, posix_memalign, (void **new, size_t alignment, size_t size), new, a
 
 static __thread int copies;
 
-/* The library makes its copies by the kernel through this function. */
+/* The library calls this function for each copy that the kernel makes for it. */
 long syscall(long number, ...)
 {
 	static long (*next)(long, ...);
@@ -51,7 +51,7 @@ static void note_the_call(int signal, siginfo_t *info, void *unused)
 	syscall(SYS_exit, 0);
 }
 
-/* Leaves this thread its exit, and the clock for machines whose vDSO lacks it. */
+/* Forbids this thread every system call but exit, and the clock for machines whose vDSO lacks it. */
 static void forbid_system_calls(void)
 {
 #define ALLOW(call) BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_##call, 0, 1), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)
@@ -123,7 +123,7 @@ PAIR(small_sends_cost_nothing, .both_apis = true, .shared_memory = true)
 	if (responder)
 		costs_nothing(e, post_one_receive);
 	meet();
-	/* The high bits of a QP's number tell its process. */
+	/* The high bits of a QP number identify its process. */
 	if (requester && e->peer.qpn >> 15 == e->qp->qp_num >> 15)
 		costs_nothing(e, send_one);
 	else for (int i = 0; requester && i < MESSAGES; i++)

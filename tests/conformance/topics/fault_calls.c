@@ -3,10 +3,10 @@
 
 #include <rdma/rdma_verbs.h>
 
-/* No call fails with this of its own accord. */
+/* No call fails with this errno unless a fault is injected. */
 #define CODE ENOLINK
 
-/* Arms a fault for the call's first use, sees `failure` come back, and gives the next result. */
+/* Arms a fault for the call's first use, sees `failure` come back, and returns the next result. */
 #define TWICE(name, failure, ...) ({ \
 	int fault_ = arm("call=" #name ",errno=ENOLINK,nth=1"); \
 	errno = 0; \

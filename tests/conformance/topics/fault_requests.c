@@ -83,7 +83,7 @@ BOTH(a_remote_status_fails_the_peer_too)
 	};
 	for (int i = 0; i < COUNT(faults); i++) {
 		struct end *e = END();
-		/* The fault needs no right to write. */
+		/* The fault fires even without remote write access. */
 		e->attr.qp_access_flags = i == 1 ? 0 : REMOTE_ACCESS;
 		peers_can_talk(connect_to_peer(e));
 		if (responder)

@@ -1,4 +1,4 @@
-/* Which occasions a fault takes, and the functions of softverbs.h. */
+/* Which calls and requests a fault selects, and the functions of softverbs.h. */
 #include "../harness/faults.h"
 
 /* A bit for each of the next 60 queries that fails. */

@@ -1,4 +1,4 @@
-/* The library as a guest in someone else's process: fork, threads, descriptors, signals and CPU time. */
+/* The library must not disturb the process that loads it: fork, threads, descriptors, signals and CPU time. */
 #include "../harness/fixture.h"
 
 #include <dirent.h>

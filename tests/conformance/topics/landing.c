@@ -1,9 +1,9 @@
-/* A request that has completed has landed: once, in order, and whatever its target is doing. */
+/* When a request completes, its data is in the target's memory: once, in order, and whatever the target is doing. */
 #include "../harness/warm.h"
 
 static const uint32_t lengths[] = { 1, 8, 33, 65, 1000, 8 * KiB + 1, 128 * KiB, 128 * KiB + 1 };
 
-/* Landed before completed */
+/* The data is placed before the completion */
 
 static void is_there_at_completion(struct end *e, enum ibv_wr_opcode opcode)
 {
@@ -139,7 +139,7 @@ static void exit_now(void)
 	_exit(0);
 }
 
-/* The requester's part is played by a worker, which `then` stops or ends. */
+/* A forked worker acts as the requester, which `then` stops or ends. */
 static void arrives_without_the_sender(void (*then)(void))
 {
 	for (int i = 0; i < COUNT(unaided); i++) {
@@ -177,7 +177,7 @@ COLD_AND_WARM(what_was_posted_arrives_though_the_sender_has_exited, SHM, .proces
 
 enum { STREAM = 200 };
 
-/* Posts a stream until it ends or the responder speaks, and gives the number of its successes. */
+/* Posts a stream until it ends or the responder speaks, and returns the number of its successes. */
 static int stream_sends(struct end *e)
 {
 	int posted = 0, completed = 0, successes = 0;

@@ -1,4 +1,4 @@
-/* A process gets a way to our memory only when the program has connected a QP to it. */
+/* A process gets access to our memory only when the program has connected a QP to it. */
 #include "../harness/streams.h"
 
 #include <glob.h>
@@ -106,7 +106,7 @@ static struct owner hide_secret(void)
 
 static void secret_is_safe(struct owner owner)
 {
-	/* Whatever the one device had to say, the other has now heard. */
+	/* Each device has now handled all messages from the other. */
 	meet();
 	until_the_device_sleeps();
 	meet();
@@ -145,7 +145,7 @@ PAIR(datagrams_give_no_way_to_their_targets_memory, STRANGERS)
 	struct owner owner = hide_secret();
 	struct end *e = CONNECTED(.type = IBV_QPT_UD);
 
-	/* The first ones may take another path than the rest. A reply gives no way either. */
+	/* The first ones may take another path than the rest. A reply grants no access either. */
 	for (int i = 0; i < 20; i++) {
 		bool sends = i % 4 == 3 ? responder : requester;
 

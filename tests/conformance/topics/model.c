@@ -122,7 +122,7 @@ static void carry_out(struct model *m, const struct request *r)
 		*word = r->swap;
 }
 
-/* Making up a round */
+/* Generating a round */
 
 /* Most lengths lie close to one at which a device may change its method. */
 static uint32_t choose_length(struct model *m, uint32_t longest)
@@ -348,7 +348,7 @@ static bool take_completions(struct model *m)
 
 /* The requester */
 
-/* Posts a request and those that are chained to it, and gives their number. */
+/* Posts a request and those that are chained to it, and returns their number. */
 static int post_list(struct model *m, int first)
 {
 	struct end *e = m->end;

@@ -310,7 +310,7 @@ PAIR(the_device_can_be_closed_and_opened_again)
 	for (int life = 0; life < 10; life++) {
 		struct end *e = CONNECTED();
 		peers_can_talk(e);
-		/* The requester outlives several of the responder's lives. */
+		/* The requester stays while the responder starts afresh several times. */
 		if (responder || life % 4 == 3) {
 			OK(ibv_close_device(context));
 			open_device();

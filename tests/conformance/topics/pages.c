@@ -76,7 +76,7 @@ static void responder_is_served(struct end *e)
 	meet();
 }
 
-/* The same for the requester's own buffer, by a list whose pieces lie across the seams. */
+/* The same for the requester's own buffer, with SGEs that cross the bounds of the replaced pages. */
 static void requester_is_served(struct end *e)
 {
 	struct ibv_sge list[] = { part(e->mr, 0, 100), part(e->mr, 100, START), part(e->mr, START + 100, SIZE - START - 100) };
@@ -392,7 +392,7 @@ PAIR(the_owner_names_the_mistake_once, .processes = true)
 	dup2(old, STDERR_FILENO);
 }
 
-/* Peers can write the key slots, where the owner says what a key leads to. */
+/* Peers can write the key slots, in which the owner publishes each key's range. */
 PAIR(a_peer_that_scribbles_on_key_slots_cannot_redirect_the_owner, .processes = true, .shared_memory = true)
 {
 	uint8_t *memory = pages(2 * SIZE), *bystander = memory + SIZE;

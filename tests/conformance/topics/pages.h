@@ -6,7 +6,7 @@
 #define READ_WRITE (PROT_READ | PROT_WRITE)
 #define ANONYMOUS (MAP_PRIVATE | MAP_ANONYMOUS)
 
-/* The middle of a buffer is given away. Its bounds are those of pages of any size. */
+/* The middle of a buffer is unmapped or replaced. It is aligned for any page size. */
 enum { SIZE = 256 * KiB, START = 64 * KiB, LENGTH = 128 * KiB };
 
 static inline uint8_t *map_at(void *start, size_t length, int flags, int file)

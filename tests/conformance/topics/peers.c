@@ -1,11 +1,11 @@
-/* A peer that is stopped, as at a breakpoint, or dead, or has become another program. */
+/* A peer that is stopped, as at a breakpoint, or dead, or has called exec. */
 #include "../harness/fixture.h"
 
 #include <sys/prctl.h>
 
 #define STOPPED .processes = true, .shared_memory = true
 
-/* The responder is stopped as soon as it has connected, so this is first contact too. */
+/* The responder is stopped as soon as it has connected, so this is also the connection's first request. */
 PAIR(a_stopped_peer_is_served, STOPPED)
 {
 	struct end *e = CONNECTED(.size = 8 * MiB);
@@ -305,7 +305,7 @@ PAIR(the_program_that_a_peer_has_become_is_not_touched, .processes = true)
 		execl("/proc/self/exe", "stranger", NULL);
 		fail("exec: %s", strerror(errno));
 	}
-	/* One QP writes right through the exec, and the other when the stranger has its memory. */
+	/* One QP writes right through the exec, and the other once the new program has mapped its memory. */
 	struct ibv_wc wc;
 	do {
 		POST(ends[0], IBV_WR_RDMA_WRITE, .length = 5000);

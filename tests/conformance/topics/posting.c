@@ -10,7 +10,7 @@ static void join_pair(struct shape shape)
 	join(a, b);
 }
 
-/* Providers differ in which of the two they give. */
+/* Providers differ in which of the two errors they return. */
 static bool is_too_big(int result)
 {
 	return result == EINVAL || result == ENOMEM;

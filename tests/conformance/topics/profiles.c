@@ -36,7 +36,7 @@ static struct ibv_srq *try_srq(uint32_t depth, uint32_t sges)
 
 /* Limits */
 
-/* As programs find it: by trying. */
+/* Programs find this limit by trial, and so does this. */
 static uint32_t most_inline(enum ibv_qp_type type, struct ibv_cq *cq)
 {
 	uint32_t most = 0;
@@ -343,7 +343,7 @@ static void posts_after(void (*spawn)(void), bool works)
 	completes(b->cq, 1, IBV_WC_WR_FLUSH_ERR);
 	raises(IBV_EVENT_QP_FATAL, b->qp);
 
-	/* What is made after it is sound. */
+	/* A region that is registered after the fork works. */
 	join(a = END(), b = END());
 	carries_a_send(a, b);
 }

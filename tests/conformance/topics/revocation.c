@@ -231,7 +231,7 @@ static void deregister_under_a_stopped_writer(void (*then)(void))
 	}
 	UNTIL(peek(e->buf));
 	stop_peer();
-	/* Other memory is not the writer's business. */
+	/* The stopped writer must not delay calls on other memory. */
 	OK(ibv_dereg_mr(new_mr(e->buf, 8, FULL_ACCESS)));
 	pthread_t thread = start_thread(deregister_and_wipe, e);
 	pause_ms(QUIET_MS);
@@ -254,7 +254,7 @@ PAIR(deregistration_does_not_wait_for_a_dead_writer, .processes = true)
 	deregister_under_a_stopped_writer(kill_peer);
 }
 
-/* A queue that has used one key so often takes the cheapest way to it. */
+/* A queue that has used one key so often caches it, and takes the fast path. */
 enum { BUSY = 1000 };
 
 struct stream {
@@ -286,7 +286,7 @@ static void *receive_until_refused(void *stream)
 	return NULL;
 }
 
-/* The thread would crash on the page, if it still had leave to use it. */
+/* The thread would crash on the page, if it still had access to it. */
 static void take_the_buffer_from(struct end *e, void *(*work)(void *))
 {
 	struct stream s = { .end = e, .sge = part(e->mr, 0, 64) };

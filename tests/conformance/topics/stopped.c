@@ -8,10 +8,10 @@ enum { SERVER, FLOODER, BYSTANDER };
 
 enum {
 	WINDOW = 16, /* requests that a client has in flight, and messages that the server has not yet seen */
-	STOCK = 4 * WINDOW,
+	SRQ_DEPTH = 4 * WINDOW,
 	SLOT = 33 * KiB,
 	/* A buffer has a slot for each receive, or for each read in flight. Then come these. */
-	WRITTEN = STOCK * SLOT, /* a slot for each client */
+	WRITTEN = SRQ_DEPTH * SLOT, /* a slot for each client */
 	PATTERN = WRITTEN + 2 * SLOT,
 	COUNTER = PATTERN + SLOT,
 	SIZE = COUNTER + 4 * KiB,
@@ -21,7 +21,7 @@ struct board {
 	struct client {
 		atomic_uint completed, received;
 	} clients[3];
-	/* Orders for the side that stops itself. */
+	/* Commands for the side that stops itself. */
 	atomic_bool must_stop, must_end;
 };
 
@@ -141,7 +141,7 @@ struct server {
 	struct end *ends[3];
 	uint8_t *buf;
 	struct ibv_mr *mr;
-	bool is_posted[STOCK];
+	bool is_posted[SRQ_DEPTH];
 };
 
 static void post_slot(struct server *s, int slot, int client)
@@ -167,7 +167,7 @@ static struct end *new_server_end(struct server *s, struct ibv_xrcd *domain)
 /* Connects the clients up to `last`. Each is then waiting to hear its rkey. */
 static struct server open_server(struct plan plan, int last)
 {
-	struct server s = { plan, .cq = new_cq_with_channel(2 * STOCK), .buf = pages(SIZE) };
+	struct server s = { plan, .cq = new_cq_with_channel(2 * SRQ_DEPTH), .buf = pages(SIZE) };
 	struct ibv_xrcd *domain = NULL;
 
 	s.mr = new_mr(s.buf, SIZE, FULL_ACCESS | IBV_ACCESS_MW_BIND);
@@ -176,19 +176,19 @@ static struct server open_server(struct plan plan, int last)
 		struct ibv_xrcd_init_attr init = { IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1, O_CREAT };
 		domain = MADE(ibv_open_xrcd(context, &init));
 		s.srq = MADE(ibv_create_srq_ex(context, &(struct ibv_srq_init_attr_ex){
-			.attr = { STOCK, 1, 0 }, .srq_type = IBV_SRQT_XRC, .pd = pd, .xrcd = domain, .cq = s.cq,
+			.attr = { SRQ_DEPTH, 1, 0 }, .srq_type = IBV_SRQT_XRC, .pd = pd, .xrcd = domain, .cq = s.cq,
 			.comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ,
 		}));
 		OK(ibv_get_srq_num(s.srq, &s.srqn));
 	} else if (plan.has_srq) {
-		s.srq = new_srq(STOCK);
+		s.srq = new_srq(SRQ_DEPTH);
 	}
 	for (peer = FLOODER; peer <= last; peer++) {
 		board->clients[peer].completed = board->clients[peer].received = 0;
 		s.ends[peer] = connect_to_peer(new_server_end(&s, domain));
 		tell(s.srqn);
 	}
-	for (int slot = 0; slot < STOCK; slot++)
+	for (int slot = 0; slot < SRQ_DEPTH; slot++)
 		post_slot(&s, slot, FLOODER + slot % last);
 	return s;
 }
@@ -200,7 +200,7 @@ static void take_message(struct server *s, struct ibv_wc wc)
 	uint32_t number = board->clients[client].received, header = s->plan.type == IBV_QPT_UD ? GRH : 0;
 
 	EQUAL(wc.status, IBV_WC_SUCCESS);
-	CHECK(wc.wr_id < STOCK && s->is_posted[wc.wr_id]);
+	CHECK(wc.wr_id < SRQ_DEPTH && s->is_posted[wc.wr_id]);
 	s->is_posted[wc.wr_id] = false;
 	/* If the plan is for one-sided requests, a message comes only after one of those. */
 	if (!takes_receive(s->plan.opcode))
@@ -218,7 +218,7 @@ static void drain(struct server *s)
 	struct ibv_wc wc;
 
 	/* The CQ holds fewer than these, and a flood might keep it from ever being empty. */
-	for (int i = 0; i < 2 * STOCK && ibv_poll_cq(s->cq, 1, &wc); i++)
+	for (int i = 0; i < 2 * SRQ_DEPTH && ibv_poll_cq(s->cq, 1, &wc); i++)
 		take_message(s, wc);
 }
 
@@ -352,8 +352,8 @@ TRIO(a_stopped_xrc_sender_does_not_hold_up_its_srq)
 
 static void resize(struct server *s, long round)
 {
-	RETURNS(ibv_resize_cq(s->cq, round % 2 ? 2 * STOCK : 8 * STOCK));
-	RETURNS(ibv_modify_srq(s->srq, &(struct ibv_srq_attr){ .max_wr = round % 2 ? STOCK : 4 * STOCK }, IBV_SRQ_MAX_WR));
+	RETURNS(ibv_resize_cq(s->cq, round % 2 ? 2 * SRQ_DEPTH : 8 * SRQ_DEPTH));
+	RETURNS(ibv_modify_srq(s->srq, &(struct ibv_srq_attr){ .max_wr = round % 2 ? SRQ_DEPTH : 4 * SRQ_DEPTH }, IBV_SRQ_MAX_WR));
 }
 
 TRIO(queues_are_resized_under_a_stopped_sender)
@@ -379,7 +379,7 @@ TRIO(a_stopped_datagram_does_not_hold_up_its_qp)
 		(side == FLOODER ? flood : stand_by)(&s);
 		return;
 	}
-	for (int slot = 0; slot < STOCK; slot++)
+	for (int slot = 0; slot < SRQ_DEPTH; slot++)
 		receive(e, slot, slot * SLOT, SLOT);
 	FOR_EACH_REQUESTER {
 		uint32_t qpn = hear();
@@ -432,7 +432,7 @@ static void be_dropped(struct plan plan)
 	meet();
 }
 
-/* Gives the window, whose key the flooder is to use. */
+/* Returns the window, whose key the flooder is to use. */
 static struct ibv_mw *open_window(struct server *s)
 {
 	struct ibv_mw *mw = MADE(ibv_alloc_mw(pd, IBV_MW_TYPE_2));

@@ -177,7 +177,7 @@ static pid_t the_devices_thread(void)
 	return MADE(found);
 }
 
-/* Gives the CPUs of the device's thread, after an open by a thread that is pinned to `cpu`. */
+/* Returns the CPUs of the device's thread, after an open by a thread that is pinned to `cpu`. */
 static cpu_set_t opened_on(int cpu)
 {
 	int policy = sched_getscheduler(0);

@@ -1,4 +1,4 @@
-/* UC and UD: what they carry, and what they drop without a word. */
+/* UC and UD: what they carry, and what they drop silently. */
 #include "../harness/fixture.h"
 
 static uint32_t mtu(void)

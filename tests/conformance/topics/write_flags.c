@@ -26,7 +26,7 @@ struct watch {
 	uint32_t count, flood;
 };
 
-/* Takes each flag away as it comes, as the reader of a mailbox does. */
+/* Clears each flag as it arrives, as the reader of a mailbox does. */
 static bool watch_flag(struct watch *w)
 {
 	bool is_over = board->floods == w->flood;

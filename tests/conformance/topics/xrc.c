@@ -400,7 +400,7 @@ CASE(a_target_answers_while_its_creator_is_stopped, .sides = 3, .processes = tru
 	}
 }
 
-/* The creator is stopped at any instruction, for long enough to be relieved. Meanwhile the sender must
+/* The creator is stopped at any instruction, for long enough that the sharer takes over. Meanwhile the sender must
  * not run out of retries, and in the end each request has been carried out once. */
 CASE(openers_that_relieve_each_other_do_everything_once, .sides = 3, .processes = true)
 {

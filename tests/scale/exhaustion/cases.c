@@ -41,7 +41,7 @@ static long address_space(void)
 	return atol(text) * getpagesize();
 }
 
-/* Leaves no address space, and takes all that malloc has. Gives a list of the blocks. */
+/* Leaves no address space, and takes all that malloc has. Returns a list of the blocks. */
 static void **hoard(void)
 {
 	void **last = NULL, **block;
@@ -70,7 +70,7 @@ static void works(void)
 	carries_a_send(a, b);
 }
 
-/* A process pays for a peer when that answers, which may be after RTR. A request waits for it. */
+/* A peer's resources are allocated when it answers, which may be after RTR. A request waits for that. */
 static struct end *acquainted(struct end *e)
 {
 	DO(e, IBV_WR_RDMA_WRITE);
@@ -338,7 +338,7 @@ SOLO(the_limit_on_file_sizes_raises_no_signal, .unopened = true)
 	new_cq(device.max_cqe);
 }
 
-/* Root has no such limit. */
+/* RLIMIT_NPROC does not apply to root, so this runs as an ordinary user. */
 SOLO(without_a_thread_the_device_does_not_open, .unopened = true)
 {
 	opens_in_the_end(RLIMIT_NPROC, 0, INT32_MAX, EAGAIN, EAGAIN);

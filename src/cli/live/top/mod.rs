@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use self::terminal::{Input, Screen};
 use self::view::View;
 use super::Filter;
-use super::look::Look;
-use super::ps::STILL;
+use super::ps::STUCK_AFTER;
 use super::report::Report;
+use super::snapshot::Snapshot;
 use crate::Failure;
 use softverbs_observe::check::terminal::is_screen;
 
@@ -36,7 +36,7 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 
 struct Watch<'a> {
     flags: &'a Flags,
-    last: Look,
+    last: Snapshot,
 }
 
 impl Watch<'_> {
@@ -46,7 +46,7 @@ impl Watch<'_> {
 
     fn update(&mut self) -> Result<Report, Failure> {
         let filter = &self.flags.filter;
-        let before = std::mem::replace(&mut self.last, Look::take(filter)?);
+        let before = std::mem::replace(&mut self.last, Snapshot::take(filter)?);
         Ok(Report::new(filter, &before, &self.last))
     }
 }
@@ -54,7 +54,7 @@ impl Watch<'_> {
 pub fn run(flags: &Flags) -> Result<i32, Failure> {
     let watch = Watch {
         flags,
-        last: Look::take(&flags.filter)?,
+        last: Snapshot::take(&flags.filter)?,
     };
     let has_terminal = io::stdin().is_terminal() && is_screen(&io::stdout());
     match flags.count {
@@ -75,7 +75,7 @@ fn print(mut watch: Watch<'_>, count: u64) -> Result<i32, Failure> {
 
 fn show(mut watch: Watch<'_>) -> Result<i32, Failure> {
     let filter = &watch.flags.filter;
-    std::thread::sleep(STILL);
+    std::thread::sleep(STUCK_AFTER);
     let mut view = View::new(watch.update()?, filter);
     let mut screen = Screen::enter().map_err(Failure::Output)?;
     let mut due = watch.due();
@@ -86,7 +86,7 @@ fn show(mut watch: Watch<'_>) -> Result<i32, Failure> {
         match screen.wait(due).map_err(Failure::Output)? {
             Input::Timeout => {
                 view.update(watch.update()?);
-                // However long a look takes, keys get their turn.
+                // Leave time to read keys, however long a snapshot takes.
                 due = watch.due().max(Instant::now() + watch.flags.interval / 2);
             }
             Input::Move(rows) => view.select(rows),

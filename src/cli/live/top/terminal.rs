@@ -1,4 +1,4 @@
-//! The terminal while `top` has it. It is given back on every way out, signals and panics included.
+//! Puts the terminal in raw mode for `top`, and restores it on exit, also after a signal or a panic.
 
 use std::io;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ const LONGEST_WAIT: Duration = Duration::from_millis(500);
 
 pub enum Input {
     Timeout,
-    /// The selection goes down by so many rows, or up.
+    /// Moves the selection down by this many rows, or up if it is negative.
     Move(isize),
     Redraw,
     Quit,
@@ -44,7 +44,7 @@ impl Screen {
 
     fn leave(&mut self) {
         if let Some(mut terminal) = self.terminal.take() {
-            // Its own `drop` would try again, and complain to a terminal that has gone.
+            // ratatui's `drop` would try this again, and print an error if the terminal has hung up.
             let _ = terminal.show_cursor();
             std::mem::forget(terminal);
         }
@@ -59,7 +59,7 @@ impl Screen {
     pub fn wait(&mut self, until: Instant) -> io::Result<Input> {
         let mut sleep = Duration::ZERO;
         loop {
-            // crossterm's own wait goes on through signals, and spins on a terminal that has gone.
+            // crossterm's own wait is not interrupted by signals, and spins if the terminal has hung up.
             let stdin = io::stdin();
             let mut polled = [PollFd::new(&stdin, PollFlags::IN)];
             let _ = rustix::event::poll(&mut polled, sleep.try_into().ok().as_ref());
@@ -68,7 +68,7 @@ impl Screen {
             }
             match self.signal.swap(0, Relaxed) {
                 0 => {}
-                signal => return self.suffer(signal as i32),
+                signal => return self.handle_signal(signal as i32),
             }
             if event::poll(Duration::ZERO)? {
                 return match event::read()? {
@@ -87,7 +87,7 @@ impl Screen {
         let has_control = key.modifiers.contains(KeyModifiers::CONTROL);
         Ok(match key.code {
             KeyCode::Char('c') if has_control => Input::Quit,
-            KeyCode::Char('z') if has_control => return self.suffer(SIGTSTP),
+            KeyCode::Char('z') if has_control => return self.handle_signal(SIGTSTP),
             KeyCode::Char('q') | KeyCode::Esc => Input::Quit,
             KeyCode::Char('k') | KeyCode::Up => Input::Move(-1),
             KeyCode::Char('j') | KeyCode::Down => Input::Move(1),
@@ -99,8 +99,8 @@ impl Screen {
         })
     }
 
-    /// Lets a signal end or suspend the process, with the terminal as it was.
-    fn suffer(&mut self, signal: i32) -> io::Result<Input> {
+    /// Restores the terminal, and lets the signal end or suspend the process.
+    fn handle_signal(&mut self, signal: i32) -> io::Result<Input> {
         self.leave();
         emulate_default_handler(signal)?;
         self.terminal = Some(ratatui::try_init()?);

@@ -14,12 +14,12 @@ use crate::live::text::{self, QP_COLUMNS, scaled};
 use softverbs_model::Qpn;
 use softverbs_model::text::{counted, plain};
 
-/// More totals than any terminal has columns.
+/// How many totals the graph keeps, which is more than any terminal has columns.
 const HISTORY: usize = 1024;
 /// The most remarks that are prepared for the screen.
 const REMARKS: usize = 16;
 
-/// A table's titles, and the order in which a narrow window gives its columns up.
+/// A table's titles, and the order in which columns are dropped from a narrow window.
 struct Columns(&'static [&'static str], &'static [&'static str]);
 
 const PROCESSES: Columns = Columns(
@@ -103,7 +103,7 @@ fn summary(report: &Report) -> String {
 /// One update, for a pipe or a file.
 pub fn lines(report: &Report, filter: &Filter) -> Vec<String> {
     match report.processes.is_empty() {
-        true => vec![filter.nothing()],
+        true => vec![filter.no_match_message()],
         false => [vec![summary(report)], text::table(&process_rows(report))].concat(),
     }
 }
@@ -178,7 +178,7 @@ impl<'a> View<'a> {
         frame.render_widget(graph_of_totals.cyan(), graph);
         frame.render_widget("↑ ↓ choose a process   q quit".dim(), keys);
         let Some(process) = self.selected() else {
-            return frame.render_widget(self.filter.nothing(), processes);
+            return frame.render_widget(self.filter.no_match_message(), processes);
         };
         draw_qps(frame, qps, process);
         let troubled = self.report.processes.iter().map(|it| it.stuck_count() > 0);
@@ -193,10 +193,10 @@ impl<'a> View<'a> {
     }
 }
 
-/// Those that are stuck come first, then the busiest.
+/// Draws the stuck QPs first, and then the busiest.
 fn draw_qps(frame: &mut Frame<'_>, area: Rect, process: &Process) {
     let mut qps: Vec<&Qp> = process.qps.iter().collect();
-    // By the power of two, so that equals do not swap places at each update.
+    // Rates are rounded to a power of two, so that similar QPs do not swap places at each update.
     let pace = |qp: &Qp| ((qp.sent.rates[0] + qp.received.rates[0]) as u64).leading_zeros();
     qps.sort_by_key(|qp| (qp.stuck.is_empty(), qp.last_error.is_none(), pace(qp)));
     let of_qps = qps.iter().flat_map(|qp| {

@@ -1,4 +1,4 @@
-//! One look at the devices of this user's processes.
+//! The state of the devices of this user's processes, at one moment.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Instant;
@@ -11,48 +11,48 @@ use softverbs_os::identity::{ProcessIdentity, ProcessTag};
 use softverbs_os::procfs::{self, RunState};
 
 /// A device, and the process that has it open.
-pub struct Seen {
+pub struct OpenDevice {
     pub pid: u32,
     pub name: String,
     pub activity: RunState,
     pub device: Device,
-    /// Its network namespace, in which its QP numbers mean something.
+    /// The process's network namespace. QP numbers are unique only within one.
     network: u64,
 }
 
-pub struct Look {
+pub struct Snapshot {
     pub time: Instant,
-    /// Those that the filter takes, and all that could be their peers.
-    pub seen: Vec<Seen>,
+    /// The devices that match the filter, and all that could be their peers.
+    pub devices: Vec<OpenDevice>,
     pub unreadable: Vec<(u32, Unreadable)>,
     by_block: HashMap<(u64, QpnBlock), usize>,
-    /// The blocks that are claimed in each network namespace, by anyone.
+    /// The blocks of QP numbers that any user's process has claimed, in each network namespace.
     claimed: HashMap<u64, HashSet<String>>,
 }
 
-/// What has become of a QP number of this host.
-pub enum Whereabouts<'a> {
-    /// Its process is out of sight, or it belongs to an XRC domain.
+/// The result of looking up a QP number on this host.
+pub enum QpLookup<'a> {
+    /// The QP's process cannot be inspected, or the QP belongs to an XRC domain.
     Unknown,
     NoProcess,
-    NoQp(&'a Seen),
-    At(&'a Seen, &'a Qp),
+    NoQp(&'a OpenDevice),
+    At(&'a OpenDevice, &'a Qp),
 }
 
-impl Look {
+impl Snapshot {
     pub fn take(filter: &Filter) -> Result<Self, Failure> {
         let cannot = |why: &dyn std::fmt::Display| Failure::Look(why.to_string());
         let me = ProcessIdentity::new(QpnBlock(0)).map_err(|error| cannot(&error))?;
-        let mut look = Self {
+        let mut snapshot = Self {
             time: Instant::now(),
-            seen: Vec::new(),
+            devices: Vec::new(),
             unreadable: Vec::new(),
             by_block: HashMap::new(),
             claimed: HashMap::new(),
         };
         for pid in procfs::pids().map_err(|error| cannot(&format!("/proc: {error}")))? {
             let devices = live::devices_of(pid).unwrap_or_else(|why| {
-                look.unreadable.push((pid, why));
+                snapshot.unreadable.push((pid, why));
                 Vec::new()
             });
             for found in devices {
@@ -60,13 +60,13 @@ impl Look {
                     continue;
                 }
                 let (task, network) = (&found.task, found.task.namespace("net"));
-                let claimed = look.claimed.entry(network).or_default();
-                // A table that lacks its own block was read too early, or through a dying process.
+                let claimed = snapshot.claimed.entry(network).or_default();
+                // If the set lacks this device's block, it was read too early or through a dying process.
                 if !claimed.contains(&found.block().0.to_string()) {
                     claimed.extend(task.socket_names("block/"));
                 }
-                (look.by_block).insert((network, found.block()), look.seen.len());
-                look.seen.push(Seen {
+                (snapshot.by_block).insert((network, found.block()), snapshot.devices.len());
+                snapshot.devices.push(OpenDevice {
                     pid,
                     name: task.name(),
                     activity: task.activity(),
@@ -75,33 +75,33 @@ impl Look {
                 });
             }
         }
-        Ok(look)
+        Ok(snapshot)
     }
 
     /// Finds a QP of the host that `from` is on.
-    pub fn find(&self, from: &Seen, qpn: Qpn) -> Whereabouts<'_> {
-        let Some(seen) = self.by_block(from, qpn.block()) else {
+    pub fn find(&self, from: &OpenDevice, qpn: Qpn) -> QpLookup<'_> {
+        let Some(opened) = self.by_block(from, qpn.block()) else {
             let is_claimed =
                 |block: QpnBlock| self.claimed[&from.network].contains(&block.0.to_string());
             return match is_claimed(from.device.holder.block()) && !is_claimed(qpn.block()) {
-                true => Whereabouts::NoProcess,
-                false => Whereabouts::Unknown,
+                true => QpLookup::NoProcess,
+                false => QpLookup::Unknown,
             };
         };
-        (seen.qp(qpn)).map_or(Whereabouts::NoQp(seen), |qp| Whereabouts::At(seen, qp))
+        (opened.qp(qpn)).map_or(QpLookup::NoQp(opened), |qp| QpLookup::At(opened, qp))
     }
 
     /// Finds a device of the host that `from` is on.
-    pub fn holder(&self, from: &Seen, holder: ProcessTag) -> Option<&Seen> {
-        (self.by_block(from, holder.block())).filter(|seen| seen.device.holder == holder)
+    pub fn holder(&self, from: &OpenDevice, holder: ProcessTag) -> Option<&OpenDevice> {
+        (self.by_block(from, holder.block())).filter(|opened| opened.device.holder == holder)
     }
 
-    fn by_block(&self, from: &Seen, block: QpnBlock) -> Option<&Seen> {
-        Some(&self.seen[*self.by_block.get(&(from.network, block))?])
+    fn by_block(&self, from: &OpenDevice, block: QpnBlock) -> Option<&OpenDevice> {
+        Some(&self.devices[*self.by_block.get(&(from.network, block))?])
     }
 }
 
-impl Seen {
+impl OpenDevice {
     pub fn qp(&self, qpn: Qpn) -> Option<&Qp> {
         let qps = &self.device.qps;
         Some(&qps[qps.binary_search_by_key(&qpn, |qp| qp.qpn).ok()?])
