@@ -45,7 +45,7 @@ impl Scope {
 
     /// Gives the totals to `show`. Readers take turns, so that none shows older ones than the last.
     ///
-    /// `place` is the [`scratch`] directory.
+    /// `place` is the scratch directory.
     pub fn read<T>(self, place: &Path, show: impl FnOnce(Counters) -> T) -> rustix::io::Result<T> {
         let ledger = CounterFile::create(&self.ledger_in(place))?;
         let prefix = self.prefix();
