@@ -200,15 +200,26 @@ static void refuse_process_vm_calls(void)
 	CHECK(syscall(SYS_process_vm_writev, getpid(), NULL, 0, NULL, 0, 0) == -1 && errno == EPERM);
 }
 
+static void map_to_itself(const char *path, unsigned id)
+{
+	FILE *map = MADE(fopen(path, "w"));
+	fprintf(map, "%u %u 1", id, id);
+	OK(fclose(map));
+}
+
 static void unshare_pids(void)
 {
 	uid_t user = geteuid();
+	gid_t group = getegid();
 	if (!unshare(CLONE_NEWPID))
 		return;
 	OK(unshare(CLONE_NEWUSER | CLONE_NEWPID));
-	FILE *map = MADE(fopen("/proc/self/uid_map", "w"));
-	fprintf(map, "%u %u 1", user, user);
-	OK(fclose(map));
+	map_to_itself("/proc/self/uid_map", user);
+	/* A case can make a user namespace of its own only if its group is mapped too. */
+	FILE *setgroups = MADE(fopen("/proc/self/setgroups", "w"));
+	fputs("deny", setgroups);
+	OK(fclose(setgroups));
+	map_to_itself("/proc/self/gid_map", group);
 }
 
 /* Like fork, but the child is process 2 of a new PID namespace. An intermediate process makes the namespace and
