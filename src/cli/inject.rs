@@ -7,7 +7,7 @@ use rustix::io::Errno;
 
 use super::progress::Progress;
 use super::{Failure, faults};
-use softverbs_device::fault::desk::{self, DONE, Order};
+use softverbs_device::fault::control_socket::{self, DONE, Order};
 use softverbs_device::live::{Found, devices_of};
 use softverbs_model::injection::{BadSpec, Injection};
 use softverbs_os::inspect;
@@ -67,7 +67,7 @@ impl Process {
 
     fn order(&self, device: &Found, order: Order, spec: &str) -> Result<(), Failure> {
         // Abstract socket names are per network namespace, so in ours this one is unbound or unrelated.
-        let call = Connection::to(&desk::name(device.block())).ok();
+        let call = Connection::to(&control_socket::name(device.block())).ok();
         let call = call.filter(|call| call.pid().cast_unsigned() == self.0);
         let call = call.ok_or_else(|| {
             self.unreachable("it is another user's, or in another network namespace (see nsenter)")

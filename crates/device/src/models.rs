@@ -20,15 +20,15 @@ use softverbs_os::memory::AddressSpace;
 use softverbs_os::span::GatherList;
 use softverbs_os::thread_state::ThreadId;
 
-use crate::arena::completions::{Arm, Completions, Entry};
+use crate::arena::completions::{Arm, SharedCq, SharedCqe};
 use crate::arena::keys::KeySlot;
 use crate::arena::qp_context::{ContextId, QpContext, Resources};
 use crate::arena::qp_guard::{Purpose, QpGuard};
-use crate::arena::receives::{Receives, Shape};
+use crate::arena::receives::{RingShape, SharedReceives};
 use crate::arena::srq::SrqState;
-use crate::arena::staging_ring::{Request, Ring};
+use crate::arena::staging_ring::{StagedRequest, StagingRing};
 use crate::arena::{Header, ProcessView};
-use crate::memory::access::Scope;
+use crate::memory::access::KeyScope;
 use crate::memory::mr_cache::LocalMrCache;
 
 const KEY: Key = Key::new(5, 0);
@@ -38,12 +38,12 @@ const OWNER: usize = 2;
 const FREED: u32 = 2;
 
 /// The SRQ's rings. They have no entries to spare, so that positions soon come round.
-const SHAPES: [Shape; 2] = [
-    Shape {
+const SHAPES: [RingShape; 2] = [
+    RingShape {
         entries: 2,
         sges: 1,
     },
-    Shape {
+    RingShape {
         entries: 4,
         sges: 1,
     },
@@ -77,8 +77,8 @@ fn buffer(id: u64) -> Sge {
     }
 }
 
-fn staged(psn: u32) -> Request {
-    Request {
+fn staged(psn: u32) -> StagedRequest {
+    StagedRequest {
         to: None,
         immediate: Some(psn + 7),
         is_solicited: false,
@@ -100,22 +100,23 @@ impl Rig {
             processes: [1, 2, 3].map(|block| ProcessIdentity::new(QpnBlock(block)).unwrap()),
             remote: AddressSpace::of_peer(0, 0),
             contexts: [(); 2].map(|()| allocate(size_of::<QpContext>())),
-            srq: allocate(size_of::<Receives>()),
+            srq: allocate(size_of::<SharedReceives>()),
             srq_state: allocate(size_of::<SrqState>()),
             srq_rings: SHAPES.map(|shape| allocate(shape.words() * 8)),
-            cq: allocate(size_of::<Completions>()),
-            cq_rings: [1, 2].map(|times| allocate(times * entries as usize * size_of::<Entry>())),
+            cq: allocate(size_of::<SharedCq>()),
+            cq_rings: [1, 2]
+                .map(|times| allocate(times * entries as usize * size_of::<SharedCqe>())),
             key: allocate(size_of::<KeySlot>()),
             word: allocate(4),
-            staging: allocate(size_of::<Ring>()),
+            staging: allocate(size_of::<StagingRing>()),
         };
-        let srq: &Receives = rig.srq.get();
+        let srq: &SharedReceives = rig.srq.get();
         srq.ring.store(rig.srq_state.line(), Relaxed);
         srq.sges.store(1, Relaxed);
         srq.srq.store(1, Relaxed);
         rig.srq_state().add_ring(rig.srq_rings[0].line(), SHAPES[0]);
         rig.cq()
-            .add_ring(&rig.host(OWNER), rig.cq_rings[0].line(), entries);
+            .add_ring(&rig.view(OWNER), rig.cq_rings[0].line(), entries);
         rig.cq().setup.depth.store(entries, Relaxed);
         let header: &Header = rig.arena.header();
         for (member, context) in (0..).zip(&rig.contexts) {
@@ -157,7 +158,7 @@ impl Rig {
         model::spawn(move || body(&rig))
     }
 
-    fn host(&self, process: usize) -> ProcessView<'_> {
+    fn view(&self, process: usize) -> ProcessView<'_> {
         let memory = if process == OWNER {
             &AddressSpace::Own
         } else {
@@ -172,13 +173,13 @@ impl Rig {
 
     fn remaining(&self) -> u32 {
         self.srq
-            .get::<Receives>()
-            .as_srq(&self.host(OWNER))
+            .get::<SharedReceives>()
+            .as_srq(&self.view(OWNER))
             .unwrap()
             .remaining()
     }
 
-    fn cq(&self) -> &Completions {
+    fn cq(&self) -> &SharedCq {
         self.cq.get()
     }
 
@@ -189,7 +190,7 @@ impl Rig {
     fn post_to(&self, ring: usize, id: u64) {
         let (shape, words) = (SHAPES[ring], self.srq_rings[ring].slice::<AtomicU64>());
         self.srq_state().post(
-            &self.host(OWNER),
+            &self.view(OWNER),
             shape,
             shape.over(words),
             id,
@@ -210,10 +211,10 @@ impl Rig {
         qp: usize,
         purpose: Purpose,
     ) -> Result<QpGuard<'_>, DeliveryError> {
-        QpGuard::enter(self.host(process), ContextId(qp as u16), purpose)
+        QpGuard::enter(self.view(process), ContextId(qp as u16), purpose)
     }
 
-    /// One attempt at a send, as the responder makes it. Gives the id of the receive.
+    /// One attempt at a send, as the responder makes it. Returns the id of the receive.
     fn send(&self, sender: usize) -> Result<u64, DeliveryError> {
         let guard = self.enter(sender, sender, Purpose::Request)?;
         let wqe = guard.hold()?.ok_or(DeliveryError::NoReceive(0))?;
@@ -239,10 +240,10 @@ impl Rig {
 
     /// The owner's side of a deregistration.
     fn deregister(&self) {
-        let host = self.host(OWNER);
+        let view = self.view(OWNER);
         self.key.get::<KeySlot>().withdraw();
-        for begun in host.header().pins.uses_of(KEY.id()) {
-            while begun.holder(&host).is_some() {
+        for begun in view.header().pins.uses_of(KEY.id()) {
+            while begun.holder(&view).is_some() {
                 yield_now();
             }
         }
@@ -258,7 +259,7 @@ impl Rig {
         (self.cq().arrivals(position) > 0).then_some(())?;
         let read = self
             .cq()
-            .read(&self.host(OWNER), self.cq_rings[ring].slice(), position);
+            .read(&self.view(OWNER), self.cq_rings[ring].slice(), position);
         let (member, Completion { id, len, .. }) = read.expect("what is committed can be read");
         assert_eq!(u64::from(len), 8 * id);
         self.cq().set_consumed(position + 1, 0);
@@ -378,7 +379,7 @@ fn a_cq_that_grows_under_a_sender_has_its_completion_in_one_ring() {
         let sender = rig.spawn(|rig| rig.send(0));
         let first = rig
             .cq()
-            .add_ring(&rig.host(OWNER), rig.cq_rings[1].line(), 2);
+            .add_ring(&rig.view(OWNER), rig.cq_rings[1].line(), 2);
         let in_old_ring = (first == 1).then(|| rig.poll_from(0, 0));
         assert_eq!(sender.join(), Ok(1));
         assert_eq!(
@@ -393,7 +394,7 @@ fn one_who_arms_and_finds_nothing_is_woken() {
     let rig = Rig::new(4);
     rig.post(1);
     // Nobody listens to this bell. The count of events is the truth.
-    rig.cq().setup.bell.store(2, Relaxed);
+    rig.cq().setup.event_socket_id.store(2, Relaxed);
     rig.explore(3, |rig| {
         let sender = rig.spawn(|rig| rig.send(0));
         rig.cq().arm(Arm::Any);
@@ -410,8 +411,8 @@ fn a_limit_that_is_armed_while_a_receive_is_taken_fires_once() {
     rig.explore(3, |rig| {
         let sender = rig.spawn(|rig| rig.send(0));
         rig.srq
-            .get::<Receives>()
-            .as_srq(&rig.host(OWNER))
+            .get::<SharedReceives>()
+            .as_srq(&rig.view(OWNER))
             .unwrap()
             .arm(1);
         sender.join().unwrap();
@@ -427,12 +428,12 @@ fn the_lock_of_a_dead_sender_is_taken_over_once() {
     let rig = Rig::new(4);
     (1..=2).for_each(|id| rig.post(id));
     let victim = ProcessIdentity::new(QpnBlock(4)).unwrap();
-    let host = ProcessView {
+    let view = ProcessView {
         me: &victim,
-        ..rig.host(0)
+        ..rig.view(0)
     };
     // It dies with a WQE and the lock of its QP.
-    let guard = QpGuard::enter(host, ContextId(0), Purpose::Request).unwrap();
+    let guard = QpGuard::enter(view, ContextId(0), Purpose::Request).unwrap();
     guard.hold().unwrap();
     std::mem::forget(guard);
     let holder = victim.tag();
@@ -487,12 +488,12 @@ fn a_staged_request_crosses_whole() {
     Rig::new(4).explore(3, |rig| {
         let sender = rig.spawn(|rig| {
             rig.staging
-                .get::<Ring>()
+                .get::<StagingRing>()
                 .stage(0, &staged(5), GatherList::new(&[]), 0, false)
         });
         let read = || {
             rig.staging
-                .get::<Ring>()
+                .get::<StagingRing>()
                 .read(0)
                 .map(|(request, _)| request)
         };
@@ -502,21 +503,21 @@ fn a_staged_request_crosses_whole() {
     });
 }
 
-/// The target's lander and the requester that takes its request back, as each uses the ring and the lock.
+/// The target's landing thread and the requester that takes its request back, as each uses the ring and the lock.
 #[test]
 fn a_staged_request_takes_one_receive_whoever_lands_it() {
     let rig = Rig::new(4);
     (1..=2).for_each(|id| rig.post(id));
     rig.staging
-        .get::<Ring>()
+        .get::<StagingRing>()
         .stage(0, &staged(0), GatherList::new(&[]), 0, false);
     rig.explore(2, |rig| {
         let lander = rig.spawn(|rig| {
-            let (host, ring) = (rig.host(OWNER), rig.staging.get::<Ring>());
+            let (view, ring) = (rig.view(OWNER), rig.staging.get::<StagingRing>());
             let guard = QpGuard::enter_to_land(
-                host,
+                view,
                 ContextId(0),
-                host.context(ContextId(0))?,
+                view.context(ContextId(0))?,
                 ThreadId::current(),
             )?;
             let (request, _) = ring.read(ring.resume(0))?;
@@ -531,7 +532,7 @@ fn a_staged_request_takes_one_receive_whoever_lands_it() {
                 Err(_) => yield_now(),
             }
         };
-        rig.staging.get::<Ring>().restart_at(1);
+        rig.staging.get::<StagingRing>().restart_at(1);
         let has_landed = guard.psn() == Psn::new(1);
         drop(guard);
         let landed = lander.join();
@@ -545,7 +546,7 @@ fn a_staged_request_takes_one_receive_whoever_lands_it() {
 fn nobody_touches_memory_after_its_deregistration() {
     Rig::new(4).explore(3, |rig| {
         let user = rig.spawn(|rig| {
-            let _pin = rig.host(OWNER).pin(KEY.id()).unwrap();
+            let _pin = rig.view(OWNER).pin(KEY.id()).unwrap();
             rig.key.get::<KeySlot>().region().inspect(|_| rig.touch());
         });
         rig.deregister();
@@ -559,11 +560,11 @@ fn a_responder_has_lost_its_permit_once_a_deregistration_returns() {
     Rig::new(4).explore(3, |rig| {
         let user = rig.spawn(|rig| {
             let guard = rig.enter(0, 0, Purpose::Request).unwrap();
-            let _pin = guard.host.pin(KEY.id()).unwrap();
+            let _pin = guard.view.pin(KEY.id()).unwrap();
             let is_registered = rig.key.get::<KeySlot>().region().is_some();
             let is_freed = rig.word.get::<AtomicU32>().fetch_add(0, SeqCst) == FREED;
             fence(SeqCst);
-            assert!(!(is_registered && is_freed && guard.host.is_permitted()));
+            assert!(!(is_registered && is_freed && guard.view.is_permitted()));
         });
         rig.deregister();
         user.join();
@@ -574,9 +575,9 @@ fn a_responder_has_lost_its_permit_once_a_deregistration_returns() {
 fn a_check_that_was_kept_does_not_outlast_a_deregistration() {
     Rig::new(4).explore(3, |rig| {
         let user = rig.spawn(|rig| {
-            let mut cache = LocalMrCache::<false>::new(rig.host(OWNER), &rig.arena);
+            let mut cache = LocalMrCache::<false>::new(rig.view(OWNER), &rig.arena);
             let wanted = || {
-                Scope {
+                KeyScope {
                     pd: 0,
                     qpn: Qpn::default(),
                 }
@@ -584,7 +585,7 @@ fn a_check_that_was_kept_does_not_outlast_a_deregistration() {
             };
             for _ in 0..2 {
                 cache
-                    .open(|| rig.host(OWNER), wanted)
+                    .open(|| rig.view(OWNER), wanted)
                     .inspect(|_| rig.touch());
             }
         });

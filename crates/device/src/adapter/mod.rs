@@ -21,14 +21,14 @@ use crate::runtime::life::Claim;
 /// For how long the host's addresses are trusted when one is not among them.
 const ADDRESSES_STAY: Duration = Duration::from_millis(100);
 
-/// Making one starts nothing.
+/// An adapter's settings, port and limits. Making one starts nothing.
 #[derive(Debug)]
 pub struct Adapter {
     pub settings: Settings,
     /// Its place among the devices that were made together.
     pub place: usize,
     pub port: Port,
-    /// Those of the profile, as far as they can be reached.
+    /// The profile's limits, cut down to what can be reached.
     pub limits: Limits,
     pub log: Log,
     pub(crate) slow_path: SlowPath,
@@ -90,7 +90,8 @@ impl Adapter {
             .transpose()
     }
 
-    /// The place changes the filler in the middle, which no other host's can have.
+    /// The node GUID. The device's place changes the `ff:fe` in the middle of the EUI-64, which no other
+    /// host's GUID can then equal.
     pub fn guid(&self) -> u64 {
         self.port.interface.guid() ^ (self.place as u64) << 24
     }

@@ -1,5 +1,5 @@
-//! The reasons why a device's requests cannot take the shortest way. They share one word, so that a
-//! post pays one load for them all.
+//! The reasons why a device's requests must take the slow path. They share one word, so that a post pays
+//! one load for them all.
 
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,7 +14,8 @@ bitflags::bitflags! {
     }
 }
 
-/// While there is any, each request joins its queue, and runs from there.
+/// While there is any reason, each request goes through its send queue's stage, and none runs inside its
+/// post.
 #[derive(Debug, Default)]
 pub struct SlowPath(AtomicU8);
 

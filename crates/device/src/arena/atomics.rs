@@ -17,7 +17,7 @@ use softverbs_os::identity::ProcessTag;
 #[repr(transparent)]
 pub struct AtomicLock(AtomicU64);
 
-/// A responder: its process, the process that has the word, and its DMA slot there.
+/// The holder of an atomic lock: its process, the process that has the word, and its DMA slot there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AtomicUser {
     pub holder: ProcessTag,
@@ -47,8 +47,8 @@ impl AtomicUser {
 pub struct AtomicGuard<'a>(&'a AtomicLock, u64);
 
 impl AtomicLock {
-    /// Takes the lock, also from a user that `has_ended`. That one has changed the word whole or not
-    /// at all, so there is nothing to repair.
+    /// Takes the lock, if need be from a holder that `has_ended`. Such a holder has changed the word
+    /// entirely or not at all, so there is nothing to repair.
     pub fn take(
         &self,
         me: AtomicUser,

@@ -1,14 +1,14 @@
-//! What the port has carried. Each slot counts for itself, so that no line is shared between QPs.
+//! The port's traffic counters. Each QP context has its own, so that QPs share no cache line.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use softverbs_os::arena::Arena;
 
 use super::Header;
-use super::incident::Incident;
 use super::qp_context::QpContext;
+use super::wire_counter::WireCounter;
 
-/// The totals of one process. Bytes are those of payloads. A ledger keeps them as an array.
+/// The totals of one process. Bytes are those of payloads. The counter file keeps them as an array.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::FromBytes, zerocopy::IntoBytes)]
 #[repr(C)]
 pub struct Counters {
@@ -16,32 +16,32 @@ pub struct Counters {
     pub sent_packets: u64,
     pub received_bytes: u64,
     pub received_packets: u64,
-    incidents: [u64; Incident::ALL.len()],
+    wire_counters: [u64; WireCounter::ALL.len()],
 }
 
 impl Counters {
     /// What has gone wrong on the wire: each counter's name and value.
     pub fn incidents(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        Incident::ALL
+        WireCounter::ALL
             .iter()
             .map(|(_, name)| *name)
-            .zip(self.incidents)
+            .zip(self.wire_counters)
     }
 
     pub fn has_carried(&self) -> bool {
         self.sent_packets > 0 || self.received_packets > 0
     }
 
-    /// Those of the process whose arena this is.
+    /// The counters of the process whose arena this is.
     pub fn of(arena: &Arena) -> Self {
-        let incidents = &arena.header::<Header>().incidents;
+        let wire_counters = &arena.header::<Header>().wire_counters;
         let mut sum = Self {
-            incidents: incidents.each_ref().map(|count| count.load(Relaxed)),
+            wire_counters: wire_counters.each_ref().map(|count| count.load(Relaxed)),
             ..Self::default()
         };
-        for slot in arena
+        for context in arena
             .header::<Header>()
-            .slots()
+            .contexts()
             .filter_map(|line| arena.get::<QpContext>(line))
         {
             let sums = [
@@ -50,7 +50,7 @@ impl Counters {
                 &mut sum.received_bytes,
                 &mut sum.received_packets,
             ];
-            for (sum, more) in sums.into_iter().zip(slot.traffic()) {
+            for (sum, more) in sums.into_iter().zip(context.traffic()) {
                 *sum = sum.wrapping_add(more);
             }
         }

@@ -22,16 +22,16 @@ use super::completions::PendingCqe;
 use super::owner::Doorbell;
 use super::primitives::word_of;
 use super::qp_context::ContextId;
-use super::stall::Stall;
-use super::{ProcessView, assist};
+use super::stall::StallDetector;
+use super::{ProcessView, remote_store};
 
-/// Threads begin to look for a slot among this many, so that there are few to scan.
+/// A thread first tries one of this many slots, so that the owner has few to scan.
 const USUAL: usize = if cfg!(test) { 2 } else { 32 };
 
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct DmaSlots {
-    /// No slot from here on has ever been used.
+    /// The number of slots that have ever been used.
     used: AtomicU32,
     /// Set while the owner moves pages, and no slot may pin a key.
     pub is_paused: AtomicU32,
@@ -41,24 +41,25 @@ pub struct DmaSlots {
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct DmaSlot {
-    /// A [`Claim`].
+    /// A [`SlotWord`].
     word: AtomicU64,
-    /// The id of the key that it has pinned, or 0.
+    /// The id of the key that the thread has pinned, or 0.
     pub(super) key: AtomicU32,
     /// Set while a completion event waits for this thread to send its token.
     pub(super) is_ringing: AtomicU32,
-    stall: Stall,
-    /// The remote side of a copy by process id.
+    stall: StallDetector,
+    /// The remote `iovec`s of a `process_vm_readv` or `process_vm_writev`. Revoking the slot makes them
+    /// invalid.
     pub vectors: [SharedIovec; 2],
-    pub(super) bell: event_socket::RevocableAddress,
+    pub(super) event_address: event_socket::RevocableAddress,
     pub(super) cqe: PendingCqe,
 }
 
-/// Whether a claim can be revoked, and how far that has come.
+/// Whether the use of a slot can be revoked, and how far its revocation has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tenure {
+pub enum Revocability {
     Revocable,
-    /// The owner's own work, which it does with plain stores.
+    /// It cannot be revoked, because the thread uses plain stores.
     Fixed,
     /// The permit is void, but the thread may have passed its test and be copying.
     Revoking,
@@ -66,11 +67,12 @@ pub enum Tenure {
     Revoked,
 }
 
-/// One use of a slot: the holder (0 while it is free), the context, a count of uses, the [`Tenure`].
+/// One use of a slot: the holder's process (0 while it is free), the QP context, a count of uses, and the
+/// [`Revocability`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Claim(u64);
+struct SlotWord(u64);
 
-impl Claim {
+impl SlotWord {
     const TURN: u64 = 0x3fff << 2;
 
     fn holder(self) -> Option<ProcessTag> {
@@ -81,19 +83,19 @@ impl Claim {
         ContextId((self.0 >> 16) as u16)
     }
 
-    fn tenure(self) -> Tenure {
-        use Tenure::*;
+    fn revocability(self) -> Revocability {
+        use Revocability::*;
         [Revocable, Fixed, Revoking, Revoked][self.0 as usize & 3]
     }
 
-    fn with(self, tenure: Tenure) -> Self {
-        Self(self.0 & !3 | tenure as u64)
+    fn with(self, revocability: Revocability) -> Self {
+        Self(self.0 & !3 | revocability as u64)
     }
 
     #[inline(always)]
-    fn next(self, holder: ProcessTag, context: ContextId, tenure: Tenure) -> Self {
+    fn next(self, holder: ProcessTag, context: ContextId, revocability: Revocability) -> Self {
         let turn = self.0.wrapping_add(4) & Self::TURN;
-        Self(u64::from(holder.0) << 32 | u64::from(context.0) << 16 | turn).with(tenure)
+        Self(u64::from(holder.0) << 32 | u64::from(context.0) << 16 | turn).with(revocability)
     }
 
     fn freed(self) -> Self {
@@ -101,7 +103,8 @@ impl Claim {
     }
 }
 
-/// Names one use of a slot in few bits: its index, and above that the low bits of its turn.
+/// Names one use of a DMA slot in few bits: the slot's index, and above that the low bits of its count of
+/// uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket(pub u32);
 
@@ -109,7 +112,7 @@ impl Ticket {
     pub const BITS: u32 = 17;
 
     #[inline(always)]
-    fn new(index: usize, claim: Claim) -> Self {
+    fn new(index: usize, claim: SlotWord) -> Self {
         Self((claim.0 as u32 >> 2 & 0x7f) << DMA_SLOTS.ilog2() | index as u32)
     }
 
@@ -122,12 +125,12 @@ impl Ticket {
 /// A slot that this thread has claimed.
 pub struct Dma<'a> {
     slot: &'a DmaSlot,
-    claim: Claim,
+    claim: SlotWord,
     pub ticket: Ticket,
 }
 
 impl<'a> Dma<'a> {
-    /// Pins `key` until the slot is let go. On x86 the compare-and-swap that follows is a full fence.
+    /// Pins `key` until the slot is released. On x86 the compare-and-swap that follows is a full fence.
     #[inline(always)]
     pub(super) fn pin_before_locking(&self, key: Key) {
         let order = if cfg!(target_arch = "x86_64") {
@@ -158,30 +161,30 @@ impl Drop for Dma<'_> {
 }
 
 impl<'a> ProcessView<'a> {
-    /// Announces that this thread is about to look at a context. The owner changes the context's
-    /// state and then looks at the slots, so one of the two sees the other.
+    /// Claims a DMA slot, before this thread looks at a QP context. The owner changes a context's state
+    /// and then looks at the slots, so one of the two sees the other.
     #[inline(always)]
     pub(super) fn claim_dma(
         &self,
         context: ContextId,
-        tenure: Tenure,
+        revocability: Revocability,
     ) -> Result<Dma<'a>, DeliveryError> {
         let me = ThreadId::current();
-        let dma = match self.try_claim(self.usual_slot(me), context, tenure) {
+        let dma = match self.try_claim(self.usual_slot(me), context, revocability) {
             Some(dma) => dma,
             None => self
-                .claim_another(self.usual_slot(me), context, tenure)
+                .claim_another(self.usual_slot(me), context, revocability)
                 .ok_or(DeliveryError::Busy)?,
         };
         dma.slot.stall.enter(me);
         Ok(dma)
     }
 
-    /// The same for the fast path, which gives up if another thread has the usual slot.
+    /// Claims a DMA slot for the fast path, which gives up if another thread has the usual one.
     #[inline(always)]
     pub(super) fn try_claim_dma(&self, context: ContextId) -> Option<Dma<'a>> {
         let me = ThreadId::current();
-        let dma = self.try_claim(self.usual_slot(me), context, Tenure::Revocable)?;
+        let dma = self.try_claim(self.usual_slot(me), context, Revocability::Revocable)?;
         dma.slot.stall.enter(me);
         Some(dma)
     }
@@ -192,14 +195,19 @@ impl<'a> ProcessView<'a> {
     }
 
     #[inline(always)]
-    fn try_claim(&self, index: usize, context: ContextId, tenure: Tenure) -> Option<Dma<'a>> {
+    fn try_claim(
+        &self,
+        index: usize,
+        context: ContextId,
+        revocability: Revocability,
+    ) -> Option<Dma<'a>> {
         let slots = &self.header().pins.dma;
         if slots.used.load(SeqCst) <= index as u32 {
             slots.used.fetch_max(index as u32 + 1, SeqCst);
         }
         let slot = &*slots.slots[index];
-        let free = Some(Claim(slot.word.load(Relaxed))).filter(|it| it.holder().is_none())?;
-        let claim = free.next(self.me.tag(), context, tenure);
+        let free = Some(SlotWord(slot.word.load(Relaxed))).filter(|it| it.holder().is_none())?;
+        let claim = free.next(self.me.tag(), context, revocability);
         slot.word
             .compare_exchange(free.0, claim.0, SeqCst, Relaxed)
             .ok()?;
@@ -211,10 +219,15 @@ impl<'a> ProcessView<'a> {
     }
 
     #[inline(never)]
-    fn claim_another(&self, usual: usize, context: ContextId, tenure: Tenure) -> Option<Dma<'a>> {
+    fn claim_another(
+        &self,
+        usual: usize,
+        context: ContextId,
+        revocability: Revocability,
+    ) -> Option<Dma<'a>> {
         let claim = || {
             (1..=DMA_SLOTS)
-                .find_map(|step| self.try_claim((usual + step) % DMA_SLOTS, context, tenure))
+                .find_map(|step| self.try_claim((usual + step) % DMA_SLOTS, context, revocability))
         };
         claim().or_else(|| {
             self.dma_uses().for_each(|it| _ = it.reap(self));
@@ -233,7 +246,7 @@ impl<'a> ProcessView<'a> {
         &self.header().pins.dma.slots[index % DMA_SLOTS]
     }
 
-    /// The rest of that slot, if the owner has connected a QP to this process.
+    /// The part of that slot that lies in the page file, which only connected peers can map.
     pub fn dma_descriptor(&self) -> Option<&'a DmaDescriptor> {
         Some(&self.page_file()?.descriptors[self.ticket?.index()])
     }
@@ -252,7 +265,7 @@ impl<'a> ProcessView<'a> {
             return self.is_permitted().then(store);
         };
         let (word, expected) = (word_of(permit), permit.expected);
-        let fixed = Claim(expected).with(Tenure::Fixed).0;
+        let fixed = SlotWord(expected).with(Revocability::Fixed).0;
         word.compare_exchange(expected, fixed, SeqCst, Relaxed)
             .ok()?;
         store();
@@ -262,13 +275,13 @@ impl<'a> ProcessView<'a> {
 
     /// Whether slot `index` is claimed, and nobody has begun to revoke it.
     pub fn is_dma_live(&self, index: usize) -> bool {
-        let tenure = self
+        let revocability = self
             .header()
             .pins
             .dma
             .use_at(index)
-            .and_then(|it| it.tenure());
-        tenure == Some(Tenure::Revocable)
+            .and_then(|it| it.revocability());
+        revocability == Some(Revocability::Revocable)
     }
 
     /// How many slots have ever been used.
@@ -281,7 +294,7 @@ impl<'a> ProcessView<'a> {
         self.header().pins.dma.uses()
     }
 
-    /// The use that `ticket` names, unless it has ended.
+    /// The use of a slot that `ticket` names, unless it has ended.
     pub fn dma_use(&self, ticket: Ticket) -> Option<DmaUse<'a>> {
         (self.header().pins.dma.use_at(ticket.index())).filter(|it| it.ticket() == ticket)
     }
@@ -294,12 +307,12 @@ impl DmaSlots {
 
     fn use_at(&self, index: usize) -> Option<DmaUse<'_>> {
         let slot = &*self.slots[index];
-        let claim = Claim(slot.word.load(SeqCst));
+        let claim = SlotWord(slot.word.load(SeqCst));
         Some(DmaUse {
             slot,
             index,
             holder: claim.holder()?,
-            claim: claim.with(Tenure::Revocable),
+            claim: claim.with(Revocability::Revocable),
         })
     }
 }
@@ -310,7 +323,7 @@ pub struct DmaUse<'a> {
     pub(super) slot: &'a DmaSlot,
     pub holder: ProcessTag,
     index: usize,
-    claim: Claim,
+    claim: SlotWord,
 }
 
 impl DmaUse<'_> {
@@ -322,76 +335,76 @@ impl DmaUse<'_> {
         self.claim.context()
     }
 
-    /// Gives nothing once the thread has let the slot go.
-    fn tenure(&self) -> Option<Tenure> {
-        let claim = Claim(self.slot.word.load(SeqCst));
-        (claim.with(Tenure::Revocable) == self.claim).then(|| claim.tenure())
+    /// Returns `None` once the thread has released the slot.
+    fn revocability(&self) -> Option<Revocability> {
+        let claim = SlotWord(self.slot.word.load(SeqCst));
+        (claim.with(Revocability::Revocable) == self.claim).then(|| claim.revocability())
     }
 
     pub fn is_revoked(&self) -> bool {
-        self.tenure() == Some(Tenure::Revoked)
+        self.revocability() == Some(Revocability::Revoked)
     }
 
     /// Whether the thread can do no more: it has finished, died, or is stopped and has been revoked.
     /// A thread of this process is always waited for.
-    pub fn ends(&self, host: &ProcessView<'_>) -> bool {
-        match self.tenure() {
+    pub fn ends(&self, view: &ProcessView<'_>) -> bool {
+        match self.revocability() {
             None => true,
-            Some(_) if self.holder == host.me.tag() => false,
-            Some(Tenure::Revoked) => true,
-            Some(_) if self.has_died(host) => true,
-            Some(Tenure::Fixed) => false,
-            Some(Tenure::Revocable | Tenure::Revoking) => self.revoke(host),
+            Some(_) if self.holder == view.me.tag() => false,
+            Some(Revocability::Revoked) => true,
+            Some(_) if self.has_died(view) => true,
+            Some(Revocability::Fixed) => false,
+            Some(Revocability::Revocable | Revocability::Revoking) => self.revoke(view),
         }
     }
 
-    /// Whether its process is dead, and the owner makes no store for it any more.
-    pub fn has_died(&self, host: &ProcessView<'_>) -> bool {
-        host.me.is_dead(self.holder) && self.withdraw_descriptor(host)
+    /// Whether the thread's process is dead, and the owner's engine makes no store for it any more.
+    pub fn has_died(&self, view: &ProcessView<'_>) -> bool {
+        view.me.is_dead(self.holder) && self.withdraw_descriptor(view)
     }
 
     #[cold]
-    fn revoke(&self, host: &ProcessView<'_>) -> bool {
+    fn revoke(&self, view: &ProcessView<'_>) -> bool {
         let slot = self.slot;
         let is_stopped = || slot.stall.is_stopped(self.claim.0);
         let change = |from, to| {
-            let [from, to] = [from, to].map(|tenure| self.claim.with(tenure).0);
+            let [from, to] = [from, to].map(|revocability| self.claim.with(revocability).0);
             let changed = slot.word.compare_exchange(from, to, SeqCst, SeqCst);
             changed.is_ok() || changed == Err(to)
         };
-        if !(is_stopped() && change(Tenure::Revocable, Tenure::Revoking)) {
+        if !(is_stopped() && change(Revocability::Revocable, Revocability::Revoking)) {
             return false;
         }
         slot.vectors[0].revoke();
-        slot.bell.revoke();
-        // It may have run in between. If it is stopped now, it is before a copy or after it.
-        let is_revoked = self.withdraw_descriptor(host)
+        slot.event_address.revoke();
+        // The thread may have run in between. If it is stopped now, it is before a copy or after it.
+        let is_revoked = self.withdraw_descriptor(view)
             && is_stopped()
-            && change(Tenure::Revoking, Tenure::Revoked);
+            && change(Revocability::Revoking, Revocability::Revoked);
         if is_revoked && slot.is_ringing.load(SeqCst) != 0 {
-            host.ring(Doorbell::Stalled);
+            view.ring(Doorbell::Stalled);
         }
         is_revoked
     }
 
     /// Revokes what the slot's descriptor describes. Only the owner and its connected peers can.
-    fn withdraw_descriptor(&self, host: &ProcessView<'_>) -> bool {
-        match host.page_file() {
-            Some(file) if self.tenure().is_some() => {
+    fn withdraw_descriptor(&self, view: &ProcessView<'_>) -> bool {
+        match view.page_file() {
+            Some(file) if self.revocability().is_some() => {
                 file.descriptors[self.index].vector.revoke();
-                assist::withdraw(&file.descriptors[self.index])
+                remote_store::withdraw(&file.descriptors[self.index])
             }
             Some(_) => true,
             // A domain has no memory, and the owner's own threads and dead ones use no descriptor.
-            None if host
+            None if view
                 .owner
                 .is_none_or(|owner| owner.block() == self.holder.block()) =>
             {
                 true
             }
-            None if host.me.is_dead(self.holder) => true,
+            None if view.me.is_dead(self.holder) => true,
             None => {
-                host.ring(Doorbell::Revoke(self.ticket().0));
+                view.ring(Doorbell::Revoke(self.ticket().0));
                 false
             }
         }
@@ -407,17 +420,18 @@ impl DmaUse<'_> {
     }
 
     /// Frees the slot of a dead thread, unless a QP's lock still needs what it says.
-    pub fn reap(&self, host: &ProcessView<'_>) -> bool {
+    pub fn reap(&self, view: &ProcessView<'_>) -> bool {
         let is_needed = || {
-            let context = host.context(self.context());
+            let context = view.context(self.context());
             context.is_some_and(|context| context.lock().ticket() == Some(self.ticket()))
         };
-        let claim = Claim(self.slot.word.load(SeqCst));
-        if claim.with(Tenure::Revocable) != self.claim || !self.has_died(host) || is_needed() {
+        let claim = SlotWord(self.slot.word.load(SeqCst));
+        if claim.with(Revocability::Revocable) != self.claim || !self.has_died(view) || is_needed()
+        {
             return false;
         }
-        // The slot is ours while it is cleared, so that nothing of its next user's is.
-        let ours = claim.next(host.me.tag(), claim.context(), Tenure::Revocable);
+        // The slot is claimed while it is cleared, so that nothing of its next user's is cleared.
+        let ours = claim.next(view.me.tag(), claim.context(), Revocability::Revocable);
         if self
             .slot
             .word

@@ -22,7 +22,7 @@ const LEFT_SHIFT: u32 = 8;
 
 pub struct ExtentList {
     words: Box<[AtomicU64]>,
-    /// Without room in the arena, peers find the region unmapped.
+    /// The copy for peers. If the arena has no room for it, they find the region unmapped.
     shared: Option<heap::HeapBlock>,
 }
 

@@ -10,7 +10,7 @@ use softverbs_model::{Gid, Limits, Qpn};
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Groups {
-    /// No attachment from here on has ever been used.
+    /// The number of entries that have ever been used.
     used: AtomicU32,
     attachments: [Attachment; Limits::DEFAULT.max_total_mcast_qp_attach as usize],
 }
@@ -18,7 +18,7 @@ pub struct Groups {
 #[derive(FromBytes)]
 #[repr(C)]
 struct Attachment {
-    /// 0 while it is free.
+    /// The attached QP, or 0 while the entry is free.
     qpn: AtomicU32,
     group: [AtomicU64; 2],
 }

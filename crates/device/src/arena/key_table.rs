@@ -25,13 +25,13 @@ pub struct KeyTable {
     /// The number of each key's row plus 1, by the low bits of its id.
     cells: Box<[OnceLock<Box<[AtomicU32]>>]>,
     rows: Box<[OnceLock<Box<[Row]>>]>,
-    /// By row. Few regions ever have any.
+    /// The lists of extents, by row. Few regions ever have one.
     extents: Box<[OnceLock<Box<[ListCell]>>]>,
     row_count: AtomicU32,
     pub(crate) forced: ProcMem,
 }
 
-/// The private twin of one slot of the arena, for good.
+/// The private copy of one key slot of the arena. The two stay paired for good.
 pub struct Row {
     pub slot: KeySlot,
 }
@@ -43,7 +43,8 @@ impl std::fmt::Debug for KeyTable {
 }
 
 impl Row {
-    /// That of the shared slot. It is kept where that has the line of its extents.
+    /// The arena line of the shared slot. It is kept in the field where that slot has the line of its
+    /// extents.
     #[inline]
     pub fn line(&self) -> LineIndex {
         self.slot.extents()
@@ -64,7 +65,7 @@ impl KeyTable {
         }
     }
 
-    /// Makes the row for a new slot, and gives its number. There are fewer slots than cells.
+    /// Makes the row for a new slot, and returns its number. There are fewer slots than cells.
     pub(crate) fn add_row(&self, line: LineIndex) -> u32 {
         let number = self.row_count.fetch_add(1, Relaxed);
         let new = |_| Row {

@@ -24,7 +24,7 @@ impl Directory {
         &self.0[id as usize % self.0.len()]
     }
 
-    /// Enters `line` under `id`. Says whether its cell was free.
+    /// Enters `line` under `id`. Returns whether its cell was free.
     pub fn insert(&self, id: u32, line: LineIndex) -> bool {
         self.cell(id).swap(line, Release) == 0
     }
@@ -49,7 +49,7 @@ const NULL: u32 = 2;
 const EXTENTS: u32 = 3;
 const MOVING: u32 = 4;
 
-/// One region or window. Its memory is never used for anything else.
+/// The key table's entry for one MR or memory window. Its memory is never used for anything else.
 #[derive(FromBytes)]
 #[repr(C, align(64))]
 pub struct KeySlot {
@@ -64,7 +64,7 @@ pub struct KeySlot {
     qpn: AtomicU32,
     /// The line of its list of extents, or 0.
     extents: AtomicU32,
-    /// Counts the times that what was published has ceased to hold.
+    /// Goes up whenever the entry changes, which invalidates the MR caches that hold it.
     generation: AtomicU32,
     sharing: AtomicU32,
     /// Whether a peer has told the owner that the registration is stale.
@@ -111,7 +111,7 @@ impl KeySlot {
         self.sharing.store(sharing as u32, Release);
     }
 
-    /// Nobody may be using it.
+    /// Stops peers from mapping the region. Nobody may be using it.
     pub fn unshare(&self) {
         self.share(Sharing::None);
         self.generation.fetch_add(1, SeqCst);
@@ -129,13 +129,13 @@ impl KeySlot {
         sharing.of(address..address.saturating_add(self.len.load(Relaxed)))
     }
 
-    /// For a region of pages. Unless they are as registered, it leaves the fast paths.
+    /// Says where an MR's pages are. Unless they are as registered, no fast path uses the MR.
     pub fn place(&self, placement: Placement) {
         self.backing.store(placement as u32, SeqCst);
         self.generation.fetch_add(1, SeqCst);
     }
 
-    /// The pages are [`Placement::Moving`], and nobody uses them.
+    /// Sets the list of extents, while the pages are [`Placement::Moving`] and nobody uses them.
     pub fn set_extents(&self, line: LineIndex) {
         self.extents.store(line, Release);
     }
@@ -148,7 +148,8 @@ impl KeySlot {
         self.is_reported.swap(1, Relaxed) == 0
     }
 
-    /// For a responder, which may be stopped until the slot is another window's.
+    /// Invalidates a window for a responder. That may be stopped until the slot holds another window, so
+    /// the rkey is compared.
     pub fn withdraw_window(&self, rkey: Key) {
         let _ = self
             .keys
@@ -210,8 +211,8 @@ impl<'a> ProcessView<'a> {
         cells.filter_map(move |cell| self.arena.get(cell.load(Acquire)))
     }
 
-    /// What has the id of `key`. The owner believes only its private table, but for a peer's remote
-    /// invalidation of a type 2 window.
+    /// The MR or window that has the id of `key`. The owner trusts only its private table, except that a
+    /// peer may have invalidated a type 2 window in the arena.
     #[inline(always)]
     pub fn region(&self, key: Key) -> Option<Region> {
         let Some(own) = self.keys else {

@@ -3,15 +3,13 @@
 //! Any process may be killed between two instructions, and any may be stopped for good. So every
 //! change is committed by one store, and what is read here is checked before it is followed.
 
-pub mod assist;
 pub mod atomics;
 pub mod completions;
 pub mod counters;
+pub mod diagnostics;
 pub mod dma;
 pub mod extents;
-pub mod facts;
 pub mod groups;
-pub mod incident;
 pub mod key_table;
 pub mod keys;
 pub mod owner;
@@ -20,11 +18,13 @@ pub mod primitives;
 pub mod qp_context;
 pub mod qp_guard;
 pub mod qp_lock;
+pub mod receive_faults;
 pub mod receives;
+pub mod remote_store;
 pub mod srq;
 pub mod staging_ring;
 mod stall;
-pub mod traps;
+pub mod wire_counter;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
@@ -40,10 +40,10 @@ use softverbs_os::rseq::Permit;
 use softverbs_os::sharing::PageFile;
 use zerocopy::FromBytes;
 
-use self::incident::Incident;
 use self::key_table::KeyTable;
 use self::owner::{ArenaOwner, Doorbell};
 use self::qp_context::{ContextId, QpContext};
+use self::wire_counter::WireCounter;
 
 /// Changes whenever the arena's layout or the messages do. Processes that differ refuse each other.
 pub const VERSION: u32 = 2;
@@ -53,30 +53,31 @@ pub const VERSION: u32 = 2;
 #[repr(C)]
 pub struct Header {
     pub version: AtomicU32,
-    pub pulse: LivenessFutex,
+    pub liveness: LivenessFutex,
     pub pins: pins::Pins,
     /// Every atomic operation takes the lock that its address picks.
     pub atomics: [CachePadded<atomics::AtomicLock>; 64],
-    pub assistant: CachePadded<assist::Assistant>,
+    pub store_server: CachePadded<remote_store::StoreServer>,
     /// The [`ThreadId`](softverbs_os::thread_state::ThreadId) of the owner's engine.
     pub engine: AtomicU64,
     /// In an XRC domain: held while one of its QPs is made, opened, changed or closed.
     pub control: RobustLock,
     pub groups: groups::Groups,
     /// What has gone wrong on the wire, by kind.
-    pub incidents: CachePadded<[AtomicU64; Incident::ALL.len()]>,
-    /// The slots of QPs, by index. An index keeps its slot for good, and indexes are used from 0 up.
+    pub wire_counters: CachePadded<[AtomicU64; WireCounter::ALL.len()]>,
+    /// The lines of the QP contexts, by index. An index keeps its context for good, and indexes are used
+    /// from 0 up.
     pub qps: [AtomicU32; QpnBlock::SIZE as usize],
     /// The same for XRC SRQs.
     pub srqs: [AtomicU32; QpnBlock::SIZE as usize],
     pub keys: keys::Directory,
-    pub about: facts::About,
-    pub traps: traps::Traps,
+    pub about: diagnostics::DeviceInfo,
+    pub receive_faults: receive_faults::ReceiveFaults,
 }
 
 impl Header {
-    /// The lines of the slots that exist, of QPs and of XRC SRQs.
-    pub fn slots(&self) -> impl Iterator<Item = LineIndex> {
+    /// The lines of all the contexts that exist, of QPs and of XRC SRQs.
+    pub fn contexts(&self) -> impl Iterator<Item = LineIndex> {
         let lines = [&self.qps, &self.srqs].into_iter().flat_map(|directory| {
             directory
                 .iter()
@@ -94,13 +95,13 @@ pub struct ProcessView<'a> {
     pub memory: &'a AddressSpace,
     /// The private key table, if the process is this one.
     pub keys: Option<&'a KeyTable>,
-    /// Who is told of what needs attention. A domain has nobody.
+    /// The process to ring for what needs its attention. An XRC domain has none.
     pub owner: Option<&'a dyn ArenaOwner>,
     /// The acting process.
     pub me: &'a ProcessIdentity,
     /// The acting thread's DMA slot in this arena, while it holds a QP's lock.
     pub ticket: Option<dma::Ticket>,
-    /// What its stores to registered memory depend on, if they can be revoked.
+    /// The permit that the thread's stores to registered memory test, if they can be revoked.
     pub permit: Option<Permit<'a>>,
 }
 
@@ -148,7 +149,7 @@ impl<'a> ProcessView<'a> {
             .ok_or(DeliveryError::Failed(CompletionError::Damaged))
     }
 
-    /// The context that has, or last had, an index.
+    /// The QP context at an index. It may be vacant.
     #[inline(always)]
     pub fn context(&self, id: ContextId) -> Option<&'a QpContext> {
         let directory = if id.is_xrc_srq() {
@@ -160,7 +161,7 @@ impl<'a> ProcessView<'a> {
     }
 
     #[inline(always)]
-    pub fn qp_slot(&self, qpn: Qpn) -> Option<&'a QpContext> {
+    pub fn qp_context(&self, qpn: Qpn) -> Option<&'a QpContext> {
         self.context(ContextId::of_qp(qpn))
     }
 

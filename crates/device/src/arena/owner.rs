@@ -30,28 +30,28 @@ pub trait ArenaOwner: Debug + Send + Sync {
 
     fn report_stale(&self, access: StaleAccess);
 
-    /// Has the owner's engine store `bytes`, at most a cache line, and says whether it did. It does not
+    /// Has the owner's engine store `bytes`, at most a cache line, and returns whether it did. It does not
     /// if it is stopped, or finds the access invalid.
-    fn store(&self, host: &ProcessView<'_>, wanted: &KeyUse, bytes: GatherList<'_>) -> bool;
+    fn store(&self, view: &ProcessView<'_>, wanted: &KeyUse, bytes: GatherList<'_>) -> bool;
 
     /// Runs `change` while no other atomic operation can touch the owner's word at `address`, which the
     /// pinned `key` covers.
     fn with_word_locked(
         &self,
-        host: &ProcessView<'_>,
+        view: &ProcessView<'_>,
         key: Key,
         address: u64,
         change: &mut dyn FnMut(),
     ) -> Result<(), DeliveryError>;
 }
 
-/// An object that needs its owner, by its index.
+/// Why a peer wakes an arena's owner. The numbers are the indexes of the owner's objects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Doorbell {
     Qp(u32),
     Srq(u32),
     Cq(u32),
-    /// The CQ has fired, and its channel's bell was full.
+    /// The CQ has fired, and its channel's socket was full.
     CqEvent(u32),
     /// The CQ has fired, and its token may or may not have been sent.
     Recount(u32),
@@ -59,7 +59,7 @@ pub enum Doorbell {
     Stalled,
     /// The DMA slot with this ticket is in the way of a process that cannot revoke it.
     Revoke(u32),
-    /// A DMA descriptor asks for a store.
+    /// A DMA descriptor asks the engine for a [store](super::remote_store).
     Store,
 }
 

@@ -1,10 +1,9 @@
 //! The pins by which a deregistration waits for those who use a key.
 //!
-//! A user pins the key, then looks it up. The owner withdraws the key, then looks at the pins. Both
-//! are sequentially consistent, so one of them sees the other. A responder pins in its
-//! [DMA slot](super::dma), and the owner's other work in the cells here. A busy queue of the owner's
-//! has a [`Lease`], which pins by a plain store and leaves the cost of that order to the
-//! deregistration.
+//! A user pins the key, then looks it up. The owner withdraws the key, then looks at the pins. Both are
+//! sequentially consistent, so one of them sees the other. A responder pins in its [DMA slot](super::dma),
+//! and the owner's other threads in the cells here. A busy queue has a [`QueuePin`], which pins with a
+//! plain store; the deregistration then calls `membarrier`.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -28,15 +27,15 @@ const CELLS: usize = 64;
 #[repr(C)]
 pub struct Pins {
     cells: [CachePadded<PinCell>; CELLS],
-    leased: [CachePadded<PinCell>; u32::BITS as usize],
-    /// A bit for each of those that is taken.
-    leases: CachePadded<AtomicU32>,
+    queue_cells: [CachePadded<PinCell>; u32::BITS as usize],
+    /// A bit for each of `queue_cells` that is taken.
+    queue_cells_taken: CachePadded<AtomicU32>,
     pub dma: DmaSlots,
 }
 
 impl<'a> ProcessView<'a> {
-    /// For each cell, an attempt to pin in it. Whoever has them all, and a [`Pause`], has every
-    /// region to itself, once it has voided the MR caches and seen the other uses end.
+    /// Returns, for each cell, an attempt to pin all keys in it. Whoever holds them all, and a [`Pause`],
+    /// has every region to itself once it has invalidated the MR caches and seen the other uses end.
     pub fn every_pin(
         self,
     ) -> impl Iterator<Item = impl FnMut() -> Result<Pin<'a>, Option<ProcessTag>>> {
@@ -86,9 +85,9 @@ fn usual_cell() -> usize {
 }
 
 /// The cell in which one of the owner's threads usually pins, looked up once.
-pub struct Peg(ArenaRef<PinCell>);
+pub struct ThreadPin(ArenaRef<PinCell>);
 
-impl Peg {
+impl ThreadPin {
     pub fn new(arena: &Arc<Arena>) -> Self {
         Self(ArenaRef::new(arena, |arena| {
             &*arena.header::<Header>().pins.cells[usual_cell()]
@@ -103,12 +102,12 @@ impl Peg {
 }
 
 /// A cell that one queue of the arena's owner has to itself.
-pub struct Lease {
+pub struct QueuePin {
     cell: ArenaRef<PinCell>,
     number: u32,
 }
 
-impl Lease {
+impl QueuePin {
     /// Takes a cell of this process's arena, if one is free.
     #[cold]
     pub fn new(arena: &Arc<Arena>) -> Option<Self> {
@@ -117,31 +116,32 @@ impl Lease {
         let before = arena
             .header::<Header>()
             .pins
-            .leases
+            .queue_cells_taken
             .fetch_update(SeqCst, Relaxed, take);
         let number = before.ok()?.trailing_ones();
         Some(Self {
             cell: ArenaRef::new(arena, |arena| {
-                &*arena.header::<Header>().pins.leased[number as usize]
+                &*arena.header::<Header>().pins.queue_cells[number as usize]
             }),
             number,
         })
     }
 
-    /// Pins every key, for a check that was made under an ordinary pin and has been kept.
+    /// Pins every key, for an access whose check was made under an ordinary pin and has been cached.
     #[inline(always)]
     pub fn pin(&mut self) -> Pin<'_> {
         self.cell.key.store(ALL_KEYS, Relaxed);
-        // Pairs with the fence in `leased_uses`.
+        // Pairs with the fence in `queue_uses`.
         fence::light();
         self.cell.pinned()
     }
 }
 
-impl Drop for Lease {
+impl Drop for QueuePin {
     fn drop(&mut self) {
         let pins = &self.cell.arena().header::<Header>().pins;
-        pins.leases.fetch_and(!(1 << self.number), Release);
+        pins.queue_cells_taken
+            .fetch_and(!(1 << self.number), Release);
     }
 }
 
@@ -172,29 +172,29 @@ impl PinCell {
             .map(|_| self.pinned())
     }
 
-    fn current_use(&self, matches: impl Fn(u32) -> bool) -> Option<Use<'_>> {
+    fn current_use(&self, matches: impl Fn(u32) -> bool) -> Option<KeyUser<'_>> {
         let (key, turns) = (self.key.load(SeqCst), self.turns.load(Acquire));
-        (key != 0 && matches(key)).then_some(Use::Cell(self, turns))
+        (key != 0 && matches(key)).then_some(KeyUser::Cell(self, turns))
     }
 }
 
 /// A use of a key that began before it was withdrawn.
-pub enum Use<'a> {
-    /// With its count of releases.
+pub enum KeyUser<'a> {
+    /// A pin cell, with its count of releases when the use was seen.
     Cell(&'a PinCell, u64),
     Dma(DmaUse<'a>),
 }
 
-impl Use<'_> {
-    /// The process that it still waits for. That of a stopped peer is revoked.
-    pub fn holder(&self, host: &ProcessView<'_>) -> Option<ProcessTag> {
+impl KeyUser<'_> {
+    /// The process that is still using the key, if any. A peer that is stopped is revoked instead.
+    pub fn holder(&self, view: &ProcessView<'_>) -> Option<ProcessTag> {
         match self {
             Self::Cell(cell, turns) => {
                 let goes_on = cell.key.load(Acquire) != 0 && cell.turns.load(Acquire) == *turns;
-                goes_on.then(|| host.me.tag())
+                goes_on.then(|| view.me.tag())
             }
             Self::Dma(dma) => {
-                (dma.slot.key.load(Acquire) != 0 && !dma.ends(host)).then_some(dma.holder)
+                (dma.slot.key.load(Acquire) != 0 && !dma.ends(view)).then_some(dma.holder)
             }
         }
     }
@@ -207,8 +207,8 @@ impl Pins {
         after.iter().chain(before).find_map(|cell| cell.claim(id))
     }
 
-    /// The current pins whose id `matches`, but for leased ones.
-    pub fn uses(&self, matches: impl Fn(u32) -> bool + Copy) -> impl Iterator<Item = Use<'_>> {
+    /// The current pins whose id `matches`, without those of [`QueuePin`]s.
+    pub fn uses(&self, matches: impl Fn(u32) -> bool + Copy) -> impl Iterator<Item = KeyUser<'_>> {
         let cells = self
             .cells
             .iter()
@@ -216,35 +216,35 @@ impl Pins {
         cells.chain(self.responders(matches))
     }
 
-    /// Those of them that are in DMA slots.
-    pub fn responders(&self, matches: impl Fn(u32) -> bool) -> impl Iterator<Item = Use<'_>> {
+    /// The current pins in DMA slots whose id `matches`.
+    pub fn responders(&self, matches: impl Fn(u32) -> bool) -> impl Iterator<Item = KeyUser<'_>> {
         (self
             .dma
             .uses()
             .filter(move |it| matches(it.slot.key.load(SeqCst))))
-        .map(Use::Dma)
+        .map(KeyUser::Dma)
     }
 
-    /// The current pins of leases, each of which may be using any region.
-    pub fn leased_uses(&self) -> impl Iterator<Item = Use<'_>> {
-        let leases = self.leases.load(SeqCst);
-        if leases != 0 {
+    /// The current pins of [`QueuePin`]s, each of which may be for any region.
+    pub fn queue_uses(&self) -> impl Iterator<Item = KeyUser<'_>> {
+        let queue_cells_taken = self.queue_cells_taken.load(SeqCst);
+        if queue_cells_taken != 0 {
             fence::heavy();
         }
-        let cells = &self.leased[..(u32::BITS - leases.leading_zeros()) as usize];
+        let cells = &self.queue_cells[..(u32::BITS - queue_cells_taken.leading_zeros()) as usize];
         cells.iter().filter_map(|cell| cell.current_use(|_| true))
     }
 
-    /// All that may be using the key `id`.
-    pub fn uses_of(&self, id: u32) -> impl Iterator<Item = Use<'_>> {
-        (self.uses(move |pinned| pinned == id || pinned == ALL_KEYS)).chain(self.leased_uses())
+    /// Every pin that may be for the key `id`.
+    pub fn uses_of(&self, id: u32) -> impl Iterator<Item = KeyUser<'_>> {
+        (self.uses(move |pinned| pinned == id || pinned == ALL_KEYS)).chain(self.queue_uses())
     }
 }
 
 /// Keeps a key's memory registered.
 pub struct Pin<'a> {
     key: &'a AtomicU32,
-    /// A DMA slot counts its own uses.
+    /// The cell's count of releases. A DMA slot has none, since it counts its own uses.
     turns: Option<&'a AtomicU64>,
 }
 

@@ -1,13 +1,13 @@
-//! The responder's half of a QP.
+//! The QP context: the part of a QP that lies in the arena, where peers run its responder.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use zerocopy::FromBytes;
 
-use super::facts::Facts;
-use super::qp_lock::{QpLock, User};
-use super::stall::Stall;
+use super::diagnostics::QpDiagnostics;
+use super::qp_lock::{LockHolder, QpLock};
+use super::stall::StallDetector;
 use softverbs_model::{Access, EventKind, Mtu, Psn, QpAttributes, QpState, QpType, Qpn};
 use softverbs_os::arena::{CachePadded, LineIndex};
 
@@ -47,8 +47,8 @@ pub struct QpStatusWord(u64);
 impl QpStatusWord {
     const STATE: u64 = 0x7f;
     const ESTABLISHED: u64 = 0x80;
-    const NEWS_SHIFT: u32 = 8;
-    const NEWS: u64 = 0xff_ffff << Self::NEWS_SHIFT;
+    const EVENTS_SHIFT: u32 = 8;
+    const EVENTS: u64 = 0xff_ffff << Self::EVENTS_SHIFT;
     const RESET: u64 = 1 << 32;
 
     #[inline(always)]
@@ -68,8 +68,8 @@ impl QpStatusWord {
         Self(self.0 & !Self::STATE | state as u64)
     }
 
-    fn with_news(self, kind: Option<EventKind>) -> Self {
-        Self(self.0 | kind.map_or(0, |kind| 1 << Self::NEWS_SHIFT << kind as u8))
+    fn with_event(self, kind: Option<EventKind>) -> Self {
+        Self(self.0 | kind.map_or(0, |kind| 1 << Self::EVENTS_SHIFT << kind as u8))
     }
 
     fn has_been_reset_since(self, earlier: Self) -> bool {
@@ -79,35 +79,34 @@ impl QpStatusWord {
 
 /// A QP as its peers see it. An XRC SRQ has one too, to receive through.
 ///
-/// A slot's memory is never used for anything else, so a peer that is late finds at worst another
-/// QP.
+/// A context's memory is never used for anything else, so a peer that is late finds at worst another QP.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct QpContext {
-    pub setup: CachePadded<Setup>,
-    pub sent: CachePadded<Sent>,
-    pub work: CachePadded<Work>,
-    pub facts: CachePadded<Facts>,
+    pub setup: CachePadded<QpSetup>,
+    pub sent: CachePadded<SendCounts>,
+    pub responder: CachePadded<ResponderState>,
+    pub diagnostics: CachePadded<QpDiagnostics>,
 }
 
 /// Hides a QP's type from responders while the port is down.
 const CUT_OFF: u8 = 0x80;
 
-/// Written seldom, and mostly by the owner.
+/// The attributes of the QP. They are written seldom, and mostly by the owner.
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Setup {
+pub struct QpSetup {
     /// A [`QpStatusWord`].
     status: AtomicU64,
-    /// 0 while the slot is free. [`CUT_OFF`] may be added.
+    /// The QP type, or 0 while the context is free. [`CUT_OFF`] may be added.
     qp_type: AtomicU8,
     mtu: AtomicU8,
     pub min_rnr_timer: AtomicU8,
     pub max_dest_rd_atomic: AtomicU8,
 
-    /// Which of the arena's traps its receives meet.
-    traps: AtomicU8,
-    /// Goes up after each change to what a fast path relies on, but for the state.
+    /// A mask of the arena's injected receive faults that apply to this QP.
+    receive_faults: AtomicU8,
+    /// Goes up after each change to what a peer's fast path has cached, except a change of state.
     generation: AtomicU32,
     qpn: AtomicU32,
     dest_qpn: AtomicU32,
@@ -122,48 +121,49 @@ pub struct Setup {
     pub domain: AtomicU64,
 }
 
-/// Written by whoever holds its lock.
+/// The responder's state, which is written by whoever holds its lock.
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Work {
+pub struct ResponderState {
     /// A [`QpLock`].
     pub(super) lock: AtomicU64,
     pub received: Traffic,
     /// How many bytes of the current message the receive WQE has.
     pub filled: AtomicU32,
     /// One more than the status that injected faults have given that WQE, or 0 before they are asked.
-    pub verdict: AtomicU8,
-    pub(super) lander: Stall,
+    pub injected_status: AtomicU8,
+    pub(super) lander: StallDetector,
 }
 
 /// The send queue's counts. Only the owner uses them, but `softverbs ps` can see them here.
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Sent {
+pub struct SendCounts {
     traffic: Traffic,
-    /// Each request is counted in these in turn, and last among the slots that polls give back.
+    /// A request is counted as posted, then ended, then reported, and last among the WQEs that polling
+    /// frees.
     pub posted: Count,
     pub ended: Count,
-    /// Those that have a completion, or come before one that has.
+    /// The requests that have a CQE, or come before one that has.
     pub reported: Count,
 }
 
-impl Sent {
+impl SendCounts {
     #[inline]
     pub fn add(&self, bytes: u32, packets: u32) {
         self.traffic.add(bytes, packets);
     }
 
-    /// Undoes the counts of staged `requests` that have been taken back, whose completions would have
-    /// given `slots` back.
-    pub fn take_back(&self, requests: u32, slots: u32, bytes: u64, packets: u64) {
+    /// Undoes the counts of staged `requests` that have been taken back, whose CQEs would have freed
+    /// `wqes` WQEs.
+    pub fn take_back(&self, requests: u32, wqes: u32, bytes: u64, packets: u64) {
         self.ended.set(self.ended.get().wrapping_sub(requests));
-        self.reported.set(self.reported.get().wrapping_sub(slots));
+        self.reported.set(self.reported.get().wrapping_sub(wqes));
         self.traffic.bytes.fetch_sub(bytes, Relaxed);
         self.traffic.packets.fetch_sub(packets, Relaxed);
     }
 
-    /// How many slots a completion that is made now gives back.
+    /// Counts all ended requests as reported, and returns how many WQEs the CQE that reports them frees.
     #[inline(always)]
     pub fn report(&self) -> u32 {
         let (ended, reported) = (self.ended.get(), self.reported.get());
@@ -194,7 +194,8 @@ impl Count {
     }
 }
 
-/// What has gone through a slot in one direction, under all its QPs. It has one writer at a time.
+/// What has gone through a QP context in one direction, for all the QPs that have used it. It has one
+/// writer at a time.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Traffic {
@@ -211,11 +212,11 @@ impl Traffic {
     }
 }
 
-/// Where a slot's messages go.
+/// The objects that a QP context refers to.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Resources {
     pub pd: u32,
-    /// That of the receive buffers, which an SRQ may have in another.
+    /// The PD of the receive buffers. An SRQ's may differ from the QP's.
     pub receive_pd: u32,
     pub receives: LineIndex,
     pub cq: LineIndex,
@@ -226,7 +227,7 @@ pub struct Resources {
 }
 
 impl QpContext {
-    /// Puts a new QP, in RESET, in a free slot.
+    /// Puts a new QP, in RESET, in a free context.
     pub fn occupy(&self, qpn: Qpn, qp_type: QpType, resources: Resources) {
         let setup = &self.setup;
         setup.qpn.store(qpn.get(), Relaxed);
@@ -240,14 +241,14 @@ impl QpContext {
         self.revise();
     }
 
-    /// The payload of its own requests, and of its peers'.
+    /// The payload bytes that it has sent as a requester, and taken as a responder.
     pub fn bytes_moved(&self) -> [u64; 2] {
         [self.traffic()[0], self.traffic()[2]]
     }
 
     /// The bytes and packets of its own requests, and then those of its peers'.
     pub fn traffic(&self) -> [u64; 4] {
-        let (sent, received) = (&self.sent.traffic, &self.work.received);
+        let (sent, received) = (&self.sent.traffic, &self.responder.received);
         [
             &sent.bytes,
             &sent.packets,
@@ -265,7 +266,7 @@ impl QpContext {
         )
     }
 
-    /// Frees the slot of a QP in RESET.
+    /// Frees the context of a QP in RESET.
     pub fn vacate(&self) {
         self.setup.qp_type.store(0, SeqCst);
         self.revise();
@@ -289,7 +290,7 @@ impl QpContext {
         self.setup.generation.fetch_add(1, Release);
     }
 
-    /// While this stays the same and the QP is connected, so does what it accepts.
+    /// While this stays the same and the QP is connected, it accepts the same requests.
     #[inline(always)]
     pub fn generation(&self) -> u32 {
         self.setup.generation.load(Acquire)
@@ -340,8 +341,8 @@ impl QpContext {
                 (status.0 | (QpStatusWord::RESET - 1)).wrapping_add(1),
             ))
         });
-        self.work.filled.store(0, Relaxed);
-        self.work.verdict.store(0, Relaxed);
+        self.responder.filled.store(0, Relaxed);
+        self.responder.injected_status.store(0, Relaxed);
     }
 
     #[inline]
@@ -359,45 +360,46 @@ impl QpContext {
             .is_some()
     }
 
-    /// Moves to ERR, unless the QP is in RESET or there already. Says whether it did.
+    /// Moves to ERR, unless the QP is in RESET or there already. Returns whether it did.
     pub fn fail(&self) -> bool {
         self.fail_with(self.status(), None)
     }
 
-    /// The same, with an event, for a responder that found the QP at `entered`.
+    /// Moves to ERR and notes `event`, unless the QP has been reset since a responder saw the status
+    /// `entered`.
     pub fn fail_with(&self, entered: QpStatusWord, event: Option<EventKind>) -> bool {
         let before = self.change_status(|status| {
             let is_live = status.state() != QpState::Reset && !status.has_been_reset_since(entered);
-            is_live.then(|| status.with_state(QpState::Error).with_news(event))
+            is_live.then(|| status.with_state(QpState::Error).with_event(event))
         });
         before.is_some_and(|before| before.state() != QpState::Error)
     }
 
-    /// Notes the event of a connection's first packet. Says whether this is that packet.
+    /// Notes the event of a connection's first packet. Returns whether this is that packet.
     pub fn establish(&self, entered: QpStatusWord) -> bool {
         let establish = |status: QpStatusWord| {
             let is_first =
                 status.0 & QpStatusWord::ESTABLISHED == 0 && !status.has_been_reset_since(entered);
             is_first.then(|| {
                 QpStatusWord(status.0 | QpStatusWord::ESTABLISHED)
-                    .with_news(Some(EventKind::Established))
+                    .with_event(Some(EventKind::Established))
             })
         };
         self.change_status(establish).is_some()
     }
 
     #[inline]
-    pub fn has_news(&self) -> bool {
-        self.status().0 & QpStatusWord::NEWS != 0
+    pub fn has_pending_events(&self) -> bool {
+        self.status().0 & QpStatusWord::EVENTS != 0
     }
 
     #[inline]
-    pub fn take_news(&self) -> News {
-        let word = match self.has_news() {
-            true => self.setup.status.fetch_and(!QpStatusWord::NEWS, Acquire),
+    pub fn take_pending_events(&self) -> PendingEvents {
+        let word = match self.has_pending_events() {
+            true => self.setup.status.fetch_and(!QpStatusWord::EVENTS, Acquire),
             false => 0,
         };
-        News(word as u32 >> QpStatusWord::NEWS_SHIFT)
+        PendingEvents(word as u32 >> QpStatusWord::EVENTS_SHIFT)
     }
 
     #[inline]
@@ -411,20 +413,20 @@ impl QpContext {
         self.setup.qp_type.load(Acquire) == qp_type as u8
     }
 
-    pub fn set_cut_off(&self, is_cut_off: bool) {
-        let (qp_type, wanted) = (&self.setup.qp_type, u8::from(is_cut_off) * CUT_OFF);
+    pub fn set_cut_off(&self, drops_traffic: bool) {
+        let (qp_type, wanted) = (&self.setup.qp_type, u8::from(drops_traffic) * CUT_OFF);
         let change = |old: u8| (old & CUT_OFF != wanted).then_some(old ^ CUT_OFF);
         let _ = qp_type.fetch_update(AcqRel, Acquire, change);
         self.revise();
     }
 
     #[inline]
-    pub fn traps(&self) -> u8 {
-        self.setup.traps.load(Acquire)
+    pub fn receive_faults(&self) -> u8 {
+        self.setup.receive_faults.load(Acquire)
     }
 
-    pub fn set_traps(&self, mask: u8) {
-        self.setup.traps.store(mask, Release);
+    pub fn set_receive_faults(&self, mask: u8) {
+        self.setup.receive_faults.store(mask, Release);
         self.revise();
     }
 
@@ -459,25 +461,25 @@ impl QpContext {
         self.lock().psn()
     }
 
-    /// For the owner, which need not hold the lock.
+    /// Sets the expected PSN. The owner may do this without the lock.
     #[inline]
     pub fn set_psn(&self, psn: Psn) {
         let _ = self
-            .work
+            .responder
             .lock
             .fetch_update(SeqCst, Relaxed, |word| Some(QpLock(word).with_psn(psn).0));
     }
 
     #[inline(always)]
     pub fn lock(&self) -> QpLock {
-        QpLock(self.work.lock.load(SeqCst))
+        QpLock(self.responder.lock.load(SeqCst))
     }
 
     #[inline(always)]
-    pub(super) fn try_lock(&self, user: User) -> Option<QpLock> {
-        let free = Some(self.lock()).filter(|lock| lock.user() == User::Nobody)?;
+    pub(super) fn try_lock(&self, user: LockHolder) -> Option<QpLock> {
+        let free = Some(self.lock()).filter(|lock| lock.user() == LockHolder::Nobody)?;
         let taken = free.with_user(user);
-        self.work
+        self.responder
             .lock
             .compare_exchange(free.0, taken.0, SeqCst, Relaxed)
             .ok()
@@ -485,12 +487,12 @@ impl QpContext {
     }
 }
 
-/// A set of events.
+/// The asynchronous events that a responder has caused, and that the owner has yet to raise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct News(pub u32);
+pub struct PendingEvents(pub u32);
 
-impl News {
-    /// The first packet comes before any error, so higher numbers go first.
+impl PendingEvents {
+    /// The events in the order in which they happen: the first packet comes before any error.
     pub fn kinds(self) -> impl Iterator<Item = EventKind> {
         (0..u32::BITS - self.0.leading_zeros())
             .rev()

@@ -8,13 +8,13 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use super::ProcessView;
-use super::completions::Completions;
-use super::dma::{Dma, DmaUse, Tenure};
+use super::completions::SharedCq;
+use super::dma::{Dma, DmaUse, Revocability};
 use super::primitives::spin_briefly;
 use super::qp_context::{ContextId, QpContext};
-use super::qp_lock::{QpLock, User};
-use super::receives::{Receives, Wqe};
-use super::srq::Place;
+use super::qp_lock::{LockHolder, QpLock};
+use super::receives::{ReceiveWqe, SharedReceives};
+use super::srq::WqePlace;
 use softverbs_model::{Completion, CompletionError, DeliveryError, Key, Psn, QpType, Status};
 use softverbs_os::identity::ProcessTag;
 use softverbs_os::rseq::{Permit, RseqThread};
@@ -30,13 +30,13 @@ pub enum Purpose {
 
 /// A QP context whose lock this thread holds.
 pub struct QpGuard<'a> {
-    /// With this thread's DMA slot and permit.
-    pub host: ProcessView<'a>,
-    pub slot: &'a QpContext,
+    /// The owner's process, with this thread's DMA slot and permit.
+    pub view: ProcessView<'a>,
+    pub context: &'a QpContext,
     id: ContextId,
-    /// As this thread has last stored it.
+    /// The lock word, as this thread has last stored it.
     lock: Cell<QpLock>,
-    /// With the changes that the next [`QpGuard::commit`] stores.
+    /// The lock word with the changes that the next [`QpGuard::commit`] stores.
     next: Cell<QpLock>,
     _dma: Option<Dma<'a>>,
 }
@@ -44,27 +44,27 @@ pub struct QpGuard<'a> {
 impl<'a> QpGuard<'a> {
     #[inline(always)]
     pub fn enter(
-        host: ProcessView<'a>,
+        view: ProcessView<'a>,
         id: ContextId,
         purpose: Purpose,
     ) -> Result<Self, DeliveryError> {
-        let slot = host.context(id).ok_or(CompletionError::Damaged)?;
-        let tenure = match purpose {
-            Purpose::Request => Tenure::Revocable,
-            Purpose::Teardown => Tenure::Fixed,
+        let context = view.context(id).ok_or(CompletionError::Damaged)?;
+        let revocability = match purpose {
+            Purpose::Request => Revocability::Revocable,
+            Purpose::Teardown => Revocability::Fixed,
         };
-        let dma = host.claim_dma(id, tenure)?;
-        let host = ProcessView {
+        let dma = view.claim_dma(id, revocability)?;
+        let view = ProcessView {
             ticket: Some(dma.ticket),
             permit: Some(dma.permit()),
-            ..host
+            ..view
         };
-        let user = User::Dma(dma.ticket);
-        let lock = match slot.try_lock(user) {
+        let user = LockHolder::Dma(dma.ticket);
+        let lock = match context.try_lock(user) {
             Some(lock) => lock,
             None => Takeover {
-                host,
-                slot,
+                view,
+                context,
                 id,
                 purpose,
             }
@@ -72,59 +72,59 @@ impl<'a> QpGuard<'a> {
             .ok_or(DeliveryError::Busy)?,
         };
         let guard = Self {
-            host,
-            slot,
+            view,
+            context,
             id,
             lock: lock.into(),
             next: lock.into(),
             _dma: Some(dma),
         };
-        host.is_permitted()
+        view.is_permitted()
             .then_some(guard)
             .ok_or(DeliveryError::Busy)
     }
 
-    /// For the fast path, which waits for nobody: runs `write` under the lock, with `key` pinned. It is
-    /// given the expected PSN and its permit, and gives the next PSN. The QP must be connected.
+    /// Runs `write` under the lock with `key` pinned, for the fast path, which waits for nobody. `write`
+    /// is given the expected PSN and its permit, and returns the next PSN. The QP must be connected.
     #[inline(always)]
     pub fn write_under_lock(
-        host: &ProcessView<'a>,
-        (id, slot): (ContextId, &QpContext),
+        view: &ProcessView<'a>,
+        (id, context): (ContextId, &QpContext),
         key: Key,
         sequences: RseqThread,
         write: impl FnOnce(Psn, Permit<'_>) -> Option<Psn>,
     ) -> Option<()> {
-        let dma = host.try_claim_dma(id)?;
+        let dma = view.try_claim_dma(id)?;
         dma.pin_before_locking(key);
-        let lock = slot.try_lock(User::Dma(dma.ticket))?;
-        let written = match host.header().pins.dma.is_paused.load(SeqCst) {
+        let lock = context.try_lock(LockHolder::Dma(dma.ticket))?;
+        let written = match view.header().pins.dma.is_paused.load(SeqCst) {
             0 => write(lock.psn(), dma.permit()),
             _ => None,
         };
         let next = lock
             .with_psn(written.unwrap_or(lock.psn()))
-            .with_user(User::Nobody);
-        if written.is_none() || !sequences.store(dma.permit(), &slot.work.lock, next.0) {
+            .with_user(LockHolder::Nobody);
+        if written.is_none() || !sequences.store(dma.permit(), &context.responder.lock, next.0) {
             // Only a teardown takes the lock away, and the bytes have landed before that.
-            Self::commit_changed(slot, lock, next, false);
+            Self::commit_changed(context, lock, next, false);
         }
         written.map(drop)
     }
 
-    /// For a thread of the owner's that lands staged requests. It has no DMA slot: the caller keeps
-    /// the owner's other landers and its teardown away.
+    /// Takes the lock for a thread of the owner's that lands staged requests. It has no DMA slot, so the
+    /// caller must keep the owner's other landing threads and its teardown away.
     #[inline(always)]
     pub fn enter_to_land(
-        host: ProcessView<'a>,
+        view: ProcessView<'a>,
         id: ContextId,
-        slot: &'a QpContext,
+        context: &'a QpContext,
         me: ThreadId,
     ) -> Option<Self> {
-        slot.work.lander.enter(me);
-        let lock = slot.try_lock(User::Lander)?;
+        context.responder.lander.enter(me);
+        let lock = context.try_lock(LockHolder::Lander)?;
         Some(Self {
-            host,
-            slot,
+            view,
+            context,
             id,
             lock: lock.into(),
             next: lock.into(),
@@ -132,12 +132,12 @@ impl<'a> QpGuard<'a> {
         })
     }
 
-    /// A lander's right to store, until its next commit.
+    /// The permit of a thread that lands staged requests, which holds until its next commit.
     #[inline(always)]
     pub fn lander_permit(&self) -> Permit<'a> {
         Permit {
-            word: &self.slot.work.lock,
-            expected: self.lock.get().with_user(User::Lander).0,
+            word: &self.context.responder.lock,
+            expected: self.lock.get().with_user(LockHolder::Lander).0,
         }
     }
 
@@ -151,42 +151,43 @@ impl<'a> QpGuard<'a> {
         self.next.update(|next| next.with_psn(psn));
     }
 
-    /// Stores the changes, and lets the lock go unless `keeps`. Fails if the lock has been taken away.
+    /// Stores the changes, and releases the lock unless `keeps`. Fails if the lock has been taken away.
     #[inline(always)]
     pub fn commit(&self, keeps: bool) -> Result<(), DeliveryError> {
         let (lock, next) = (self.lock.get(), self.next.get());
         let next = if keeps {
             next
         } else {
-            next.with_user(User::Nobody)
+            next.with_user(LockHolder::Nobody)
         };
         let stored = match self
-            .slot
-            .work
+            .context
+            .responder
             .lock
             .compare_exchange(lock.0, next.0, SeqCst, Relaxed)
         {
             Ok(_) => Some(next),
-            Err(_) => Self::commit_changed(self.slot, lock, self.next.get(), keeps),
+            Err(_) => Self::commit_changed(self.context, lock, self.next.get(), keeps),
         };
-        let now = stored.unwrap_or(next.with_user(User::Nobody));
+        let now = stored.unwrap_or(next.with_user(LockHolder::Nobody));
         self.lock.set(now);
         self.next.set(now);
         stored.map(drop).ok_or(DeliveryError::Busy)
     }
 
-    /// The same for a lander, without an atomic operation. The QP is connected, so its owner sets no PSN.
-    /// Nobody else changes the lock before the permit has been revoked.
+    /// Commits for a landing thread, with a restartable sequence in place of an atomic operation. The QP
+    /// is connected, so its owner sets no PSN, and nobody else changes the lock before the permit has been
+    /// revoked.
     #[inline(always)]
     pub fn commit_in(&self, sequences: RseqThread, keeps: bool) -> Result<(), DeliveryError> {
         let (permit, next) = (self.lander_permit(), self.next.get());
         let next = if keeps {
             next
         } else {
-            next.with_user(User::Nobody)
+            next.with_user(LockHolder::Nobody)
         };
-        if self.lock.get().user() == User::Nobody
-            || !sequences.store(permit, &self.slot.work.lock, next.0)
+        if self.lock.get().user() == LockHolder::Nobody
+            || !sequences.store(permit, &self.context.responder.lock, next.0)
         {
             return self.commit(keeps);
         }
@@ -195,59 +196,72 @@ impl<'a> QpGuard<'a> {
         Ok(())
     }
 
-    /// The owner may have set the PSN meanwhile, and a requester may have revoked a lander.
+    /// Commits although the lock word has changed: the owner may have set the PSN, and a requester may
+    /// have revoked a landing thread.
     #[cold]
-    fn commit_changed(slot: &QpContext, lock: QpLock, next: QpLock, keeps: bool) -> Option<QpLock> {
+    fn commit_changed(
+        context: &QpContext,
+        lock: QpLock,
+        next: QpLock,
+        keeps: bool,
+    ) -> Option<QpLock> {
         let change = |found: QpLock| {
-            let is_ours = found.user() == lock.user() && lock.user() != User::Nobody
-                || (lock.user(), found.user()) == (User::Lander, User::RevokedLander);
+            let is_ours = found.user() == lock.user() && lock.user() != LockHolder::Nobody
+                || (lock.user(), found.user()) == (LockHolder::Lander, LockHolder::RevokedLander);
             let psn = if next.psn() == lock.psn() {
                 found.psn()
             } else {
                 next.psn()
             };
-            let user = if keeps { found.user() } else { User::Nobody };
+            let user = if keeps {
+                found.user()
+            } else {
+                LockHolder::Nobody
+            };
             is_ours.then(|| next.with_psn(psn).with_user(user))
         };
-        let word = &slot.work.lock;
+        let word = &context.responder.lock;
         let before = word.fetch_update(SeqCst, SeqCst, |found| Some(change(QpLock(found))?.0));
         change(QpLock(before.ok()?))
     }
 
     #[inline(always)]
-    fn receives(&self) -> Result<&'a Receives, DeliveryError> {
-        self.host.get(self.slot.setup.receives.load(Relaxed))
+    fn receives(&self) -> Result<&'a SharedReceives, DeliveryError> {
+        self.view.get(self.context.setup.receives.load(Relaxed))
     }
 
     /// The WQE that the next message fills, if that needs nothing to be taken from an SRQ.
     #[inline(always)]
-    pub fn held(&self) -> Option<Wqe<'a>> {
+    pub fn held(&self) -> Option<ReceiveWqe<'a>> {
         let (receives, receive) = (self.receives().ok()?, self.next.get().receive());
         match receives.is_shared() {
             true => receives
-                .as_srq(&self.host)
+                .as_srq(&self.view)
                 .ok()?
-                .held(Place(receive), self.id),
-            false => receives.own_ring(&self.host).ok()?.posted(receive),
+                .held(WqePlace(receive), self.id),
+            false => receives.own_ring(&self.view).ok()?.posted(receive),
         }
     }
 
     /// The WQE that the next message fills, if one is posted.
     #[inline(always)]
-    pub fn hold(&self) -> Result<Option<Wqe<'a>>, DeliveryError> {
+    pub fn hold(&self) -> Result<Option<ReceiveWqe<'a>>, DeliveryError> {
         let receives = self.receives()?;
         match receives.is_shared() {
             true => self.hold_from_srq(receives),
             false => Ok(receives
-                .own_ring(&self.host)?
+                .own_ring(&self.view)?
                 .posted(self.next.get().receive())),
         }
     }
 
     #[inline(never)]
-    fn hold_from_srq(&self, receives: &'a Receives) -> Result<Option<Wqe<'a>>, DeliveryError> {
-        let srq = receives.as_srq(&self.host)?;
-        if let Some(wqe) = srq.held(Place(self.next.get().receive()), self.id) {
+    fn hold_from_srq(
+        &self,
+        receives: &'a SharedReceives,
+    ) -> Result<Option<ReceiveWqe<'a>>, DeliveryError> {
+        let srq = receives.as_srq(&self.view)?;
+        if let Some(wqe) = srq.held(WqePlace(self.next.get().receive()), self.id) {
             return Ok(Some(wqe));
         }
         let taken = srq.take(self.id, |place| {
@@ -270,22 +284,22 @@ impl<'a> QpGuard<'a> {
     #[inline(always)]
     pub fn consume(&self) {
         self.consume_whole();
-        self.slot.work.filled.store(0, Relaxed);
-        self.slot.work.verdict.store(0, Relaxed);
+        self.context.responder.filled.store(0, Relaxed);
+        self.context.responder.injected_status.store(0, Relaxed);
     }
 
     /// Whether no part of a message has come without the rest.
     #[inline(always)]
     pub fn is_between_messages(&self) -> bool {
-        let work = &self.slot.work;
-        work.filled.load(Relaxed) == 0 && work.verdict.load(Relaxed) == 0
+        let responder = &self.context.responder;
+        responder.filled.load(Relaxed) == 0 && responder.injected_status.load(Relaxed) == 0
     }
 
-    /// Consumes a WQE that was filled in one step. It stores nothing in the arena, so a lander that has
+    /// Consumes a WQE that was filled in one step. It stores nothing in the arena, so a landing thread that has
     /// lost the lock may call it.
     #[inline(always)]
     pub fn consume_whole(&self) {
-        let is_shared = self.receives().is_ok_and(Receives::is_shared);
+        let is_shared = self.receives().is_ok_and(SharedReceives::is_shared);
         self.next.update(|next| consumed(next, is_shared));
     }
 
@@ -296,11 +310,15 @@ impl<'a> QpGuard<'a> {
         completion: &Completion,
         is_solicited: bool,
     ) -> Result<(), DeliveryError> {
-        let cq: &Completions = self.host.get(self.slot.setup.cq.load(Relaxed))?;
-        cq.publish(&self.host, self.slot.setup.member.load(Relaxed), completion)?;
+        let cq: &SharedCq = self.view.get(self.context.setup.cq.load(Relaxed))?;
+        cq.publish(
+            &self.view,
+            self.context.setup.member.load(Relaxed),
+            completion,
+        )?;
         self.consume();
         cq.notify(
-            &self.host,
+            &self.view,
             is_solicited || completion.status != Status::Success,
         );
         Ok(())
@@ -311,7 +329,7 @@ impl Drop for QpGuard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         // Whoever has taken the lock away has also accounted for the WQE.
-        if self.lock.get().user() != User::Nobody {
+        if self.lock.get().user() != LockHolder::Nobody {
             let _ = self.commit(false);
         }
     }
@@ -328,22 +346,22 @@ fn consumed(lock: QpLock, is_shared: bool) -> QpLock {
 
 /// An attempt to get a lock that another thread holds.
 struct Takeover<'a> {
-    host: ProcessView<'a>,
-    slot: &'a QpContext,
+    view: ProcessView<'a>,
+    context: &'a QpContext,
     id: ContextId,
     purpose: Purpose,
 }
 
 impl Takeover<'_> {
     #[cold]
-    fn lock(&self, me: User) -> Option<QpLock> {
+    fn lock(&self, me: LockHolder) -> Option<QpLock> {
         // A running holder is gone in less time than it takes to schedule another attempt.
-        if let Some(lock) = spin_briefly(Duration::ZERO, || self.slot.try_lock(me)) {
+        if let Some(lock) = spin_briefly(Duration::ZERO, || self.context.try_lock(me)) {
             return Some(lock);
         }
-        let (found, holder) = match self.slot.lock() {
-            found if found.user() == User::Nobody => return self.slot.try_lock(me),
-            found => match found.ticket().map(|ticket| self.host.dma_use(ticket)) {
+        let (found, holder) = match self.context.lock() {
+            found if found.user() == LockHolder::Nobody => return self.context.try_lock(me),
+            found => match found.ticket().map(|ticket| self.view.dma_use(ticket)) {
                 None => (self.revoke_lander(found)?, None),
                 Some(Some(holder)) if !self.may_replace(&holder) => return None,
                 // A lock that names no use has just been released, or is damaged.
@@ -351,65 +369,70 @@ impl Takeover<'_> {
             },
         };
         let repaired = self.repair(found, holder.as_ref()).with_user(me);
-        let word = &self.slot.work.lock;
+        let word = &self.context.responder.lock;
         word.compare_exchange(found.0, repaired.0, SeqCst, Relaxed)
             .ok()?;
-        holder.inspect(|holder| _ = holder.reap(&self.host));
+        holder.inspect(|holder| _ = holder.reap(&self.view));
         Some(repaired)
     }
 
     /// A connection's requester keeps its lock while it is stopped, since only it can use the QP.
     fn may_replace(&self, holder: &DmaUse<'_>) -> bool {
-        let has_many_senders = self.id.is_xrc_srq() || self.slot.qp_type() == Some(QpType::Ud);
+        let has_many_senders = self.id.is_xrc_srq() || self.context.qp_type() == Some(QpType::Ud);
         match self.purpose == Purpose::Teardown || has_many_senders {
-            true => holder.ends(&self.host),
-            false => holder.has_died(&self.host),
+            true => holder.ends(&self.view),
+            false => holder.has_died(&self.view),
         }
     }
 
-    /// Gives the lock as it is once a stopped lander can store no more.
+    /// Returns the lock as it is once a stopped landing thread can store no more.
     fn revoke_lander(&self, found: QpLock) -> Option<QpLock> {
-        let (work, revoked) = (&self.slot.work, found.with_user(User::RevokedLander));
-        let is_stopped = || work.lander.is_stopped(revoked.0);
-        (!self.host.memory.is_own() && is_stopped()).then_some(())?;
-        work.lock
+        let (responder, revoked) = (
+            &self.context.responder,
+            found.with_user(LockHolder::RevokedLander),
+        );
+        let is_stopped = || responder.lander.is_stopped(revoked.0);
+        (!self.view.memory.is_own() && is_stopped()).then_some(())?;
+        responder
+            .lock
             .compare_exchange(found.0, revoked.0, SeqCst, Relaxed)
             .ok()?;
-        // It may have run in between.
+        // The thread may have run in between.
         is_stopped().then_some(revoked)
     }
 
-    /// Finishes or prevents what the holder may have begun, and gives the lock as it should then be.
+    /// Finishes or prevents what the holder may have begun, and returns the lock as it should then be.
     /// Each step can be repeated, since this thread may die too.
     fn repair(&self, found: QpLock, holder: Option<&DmaUse<'_>>) -> QpLock {
-        let (host, setup) = (&self.host, &self.slot.setup);
-        let queues = self.slot.qp_type().and_then(|_| {
-            let receives: &Receives = host.get(setup.receives.load(Relaxed)).ok()?;
-            Some((
-                receives,
-                host.get::<Completions>(setup.cq.load(Relaxed)).ok()?,
-            ))
+        let (view, setup) = (&self.view, &self.context.setup);
+        let queues = self.context.qp_type().and_then(|_| {
+            let receives: &SharedReceives = view.get(setup.receives.load(Relaxed)).ok()?;
+            Some((receives, view.get::<SharedCq>(setup.cq.load(Relaxed)).ok()?))
         });
         let Some((receives, cq)) = queues else {
             return found;
         };
-        cq.settle(host);
+        cq.settle(view);
         if holder.is_some_and(|holder| holder.slot.cqe.is_published(holder.ticket())) {
-            cq.notify(host, true);
+            cq.notify(view, true);
             return consumed(found, receives.is_shared());
         }
-        if let Some(Ok(srq)) = receives.is_shared().then(|| receives.as_srq(host)) {
-            srq.finish_taking(Place(found.receive()), self.id);
+        if let Some(Ok(srq)) = receives.is_shared().then(|| receives.as_srq(view)) {
+            srq.finish_taking(WqePlace(found.receive()), self.id);
         }
         found
     }
 }
 
-/// The peer that holds a QP's lock, or `owner` for one of its landers.
-pub fn holder(host: &ProcessView<'_>, slot: &QpContext, owner: ProcessTag) -> Option<ProcessTag> {
-    match slot.lock().user() {
-        User::Nobody => None,
-        User::Lander | User::RevokedLander => Some(owner),
-        User::Dma(ticket) => Some(host.dma_use(ticket)?.holder),
+/// The process that holds a QP's lock. That is `owner` for a thread that lands staged requests.
+pub fn holder(
+    view: &ProcessView<'_>,
+    context: &QpContext,
+    owner: ProcessTag,
+) -> Option<ProcessTag> {
+    match context.lock().user() {
+        LockHolder::Nobody => None,
+        LockHolder::Lander | LockHolder::RevokedLander => Some(owner),
+        LockHolder::Dma(ticket) => Some(view.dma_use(ticket)?.holder),
     }
 }

@@ -1,7 +1,7 @@
-//! The word that says who is a QP's responder, and how far the QP has come.
+//! The lock of a QP context: one word with its holder, the expected PSN and the current receive WQE.
 //!
-//! The expected PSN and the receive WQE lie in the lock's own word. So one compare-and-swap commits a
-//! message, and it fails for a thread from which the lock has been taken.
+//! One compare-and-swap on this word commits a message, and it fails for a thread from which the lock has
+//! been taken.
 
 use super::dma::Ticket;
 use softverbs_model::Psn;
@@ -15,7 +15,7 @@ const HAS_TICKET: u32 = 1 << Ticket::BITS;
 
 /// Who holds a [`QpLock`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum User {
+pub enum LockHolder {
     Nobody,
     /// One of the owner's threads, which lands staged requests. The lock's word is its permit.
     Lander,
@@ -29,29 +29,29 @@ pub struct QpLock(pub u64);
 
 impl QpLock {
     #[inline(always)]
-    pub fn user(self) -> User {
+    pub fn user(self) -> LockHolder {
         match (self.0 >> USER_SHIFT) as u32 {
-            0 => User::Nobody,
-            1 => User::Lander,
-            2 => User::RevokedLander,
-            other => User::Dma(Ticket(other & !HAS_TICKET)),
+            0 => LockHolder::Nobody,
+            1 => LockHolder::Lander,
+            2 => LockHolder::RevokedLander,
+            other => LockHolder::Dma(Ticket(other & !HAS_TICKET)),
         }
     }
 
     pub fn ticket(self) -> Option<Ticket> {
         match self.user() {
-            User::Dma(ticket) => Some(ticket),
+            LockHolder::Dma(ticket) => Some(ticket),
             _ => None,
         }
     }
 
     #[inline(always)]
-    pub fn with_user(self, user: User) -> Self {
+    pub fn with_user(self, user: LockHolder) -> Self {
         let bits = match user {
-            User::Nobody => 0,
-            User::Lander => 1,
-            User::RevokedLander => 2,
-            User::Dma(ticket) => HAS_TICKET | ticket.0,
+            LockHolder::Nobody => 0,
+            LockHolder::Lander => 1,
+            LockHolder::RevokedLander => 2,
+            LockHolder::Dma(ticket) => HAS_TICKET | ticket.0,
         };
         Self(self.0 & (PSN | RECEIVE) | u64::from(bits) << USER_SHIFT)
     }
@@ -67,8 +67,8 @@ impl QpLock {
         Self(self.0 & !PSN | u64::from(psn.get()) << RECEIVE_BITS)
     }
 
-    /// The WQE that the next message fills: the low bits of its position in the QP's own queue, or
-    /// the [`Place`](super::srq::Place) of the one that the QP may have taken from its SRQ, or 0.
+    /// The WQE that the next message fills: the low bits of its position in the QP's own queue, or the
+    /// [`WqePlace`](super::srq::WqePlace) of the one that the QP may have taken from its SRQ, or 0.
     #[inline(always)]
     pub fn receive(self) -> u32 {
         (self.0 & RECEIVE) as u32

@@ -19,28 +19,28 @@ const AHEAD: u32 = 8;
 /// A QP's own receive queue, or an SRQ.
 #[derive(FromBytes)]
 #[repr(C, align(64))]
-pub struct Receives {
+pub struct SharedReceives {
     /// The line of the ring, or of an SRQ's [`SrqState`](super::srq::SrqState).
     pub ring: AtomicU32,
-    /// Those of a QP's own ring.
+    /// The number of entries of a QP's own ring.
     pub entries: AtomicU32,
     pub sges: AtomicU32,
     /// The index of an SRQ plus one, or 0 for a QP's own queue.
     pub srq: AtomicU32,
-    /// For `softverbs ps`: how many it holds, and the line of the count of slots given back.
+    /// For `softverbs ps`: the queue's depth, and the line of the count of WQEs that polling has freed.
     pub depth: AtomicU32,
     pub retired: AtomicU32,
 }
 
-/// The shape of a [`Ring`].
+/// The shape of a [`ReceiveRing`].
 #[derive(Clone, Copy, Debug)]
-pub struct Shape {
+pub struct RingShape {
     /// A power of two.
     pub entries: u32,
     pub sges: u32,
 }
 
-impl Shape {
+impl RingShape {
     pub fn new(depth: u32, sges: u32) -> Self {
         Self {
             entries: (depth + AHEAD).next_power_of_two(),
@@ -59,8 +59,8 @@ impl Shape {
     }
 
     #[inline(always)]
-    pub fn over(self, words: &[AtomicU64]) -> Ring<'_> {
-        Ring {
+    pub fn over(self, words: &[AtomicU64]) -> ReceiveRing<'_> {
+        ReceiveRing {
             words,
             mask: self.entries as usize - 1,
             stride: self.stride(),
@@ -71,32 +71,32 @@ impl Shape {
     #[inline(always)]
     pub(super) fn at<'a>(
         self,
-        host: &ProcessView<'a>,
+        view: &ProcessView<'a>,
         line: LineIndex,
-    ) -> Result<Ring<'a>, DeliveryError> {
+    ) -> Result<ReceiveRing<'a>, DeliveryError> {
         if self.entries == 0 || self.sges as usize > MAX_SGE {
             return Err(CompletionError::Damaged.into());
         }
-        Ok(self.over(host.slice(line, self.words())?))
+        Ok(self.over(view.slice(line, self.words())?))
     }
 }
 
 /// The entries of a queue. Each is a word that says whether it is posted, the request's id, and the
 /// list. That word is written last.
 #[derive(Clone, Copy)]
-pub struct Ring<'a> {
+pub struct ReceiveRing<'a> {
     words: &'a [AtomicU64],
     mask: usize,
     stride: usize,
 }
 
-impl<'a> Ring<'a> {
+impl<'a> ReceiveRing<'a> {
     #[inline(always)]
     pub(super) fn entry(&self, position: u32) -> &'a [AtomicU64] {
         &self.words[(position as usize & self.mask) * self.stride..][..self.stride]
     }
 
-    /// Writes all but the first word of an entry, and gives that.
+    /// Writes all but the first word of an entry, and returns that.
     #[inline(always)]
     pub(super) fn fill(&self, position: u32, id: u64, list: &[Sge]) -> &'a AtomicU64 {
         let entry = self.entry(position);
@@ -117,12 +117,12 @@ impl<'a> Ring<'a> {
 
     /// The WQE at `position` of a QP's own queue, if it has been posted.
     #[inline(always)]
-    pub fn posted(&self, position: u32) -> Option<Wqe<'a>> {
+    pub fn posted(&self, position: u32) -> Option<ReceiveWqe<'a>> {
         let entry = self.entry(position);
         let (sges, next) = unpack(entry[0].load(Acquire) ^ POSTED);
         let ahead = (position.wrapping_add(AHEAD) as usize & self.mask) * self.stride;
         prefetch(self.words.as_ptr().wrapping_add(ahead));
-        Wqe::new(entry, sges).filter(|_| next == QpLock::after(position))
+        ReceiveWqe::new(entry, sges).filter(|_| next == QpLock::after(position))
     }
 
     /// How many are posted from `head` on.
@@ -139,31 +139,31 @@ impl<'a> Ring<'a> {
     }
 }
 
-/// Tells a posted entry from the zeros of a new ring.
+/// The bit that tells a posted entry from the zeros of a new ring.
 const POSTED: u64 = 1 << 63;
 
-impl Receives {
+impl SharedReceives {
     #[inline(always)]
     pub fn is_shared(&self) -> bool {
         self.srq.load(Relaxed) != 0
     }
 
-    /// That of a QP's own queue.
+    /// The ring of a QP's own queue.
     #[inline(always)]
-    pub fn own_ring<'a>(&self, host: &ProcessView<'a>) -> Result<Ring<'a>, DeliveryError> {
-        let shape = Shape {
+    pub fn own_ring<'a>(&self, view: &ProcessView<'a>) -> Result<ReceiveRing<'a>, DeliveryError> {
+        let shape = RingShape {
             entries: self.entries.load(Relaxed),
             sges: self.sges.load(Relaxed),
         };
-        shape.at(host, self.ring.load(Relaxed))
+        shape.at(view, self.ring.load(Relaxed))
     }
 
     /// How many receives wait for a QP whose lock is `lock`. This is only a hint.
-    pub fn available(&self, host: &ProcessView<'_>, lock: QpLock) -> u32 {
+    pub fn available(&self, view: &ProcessView<'_>, lock: QpLock) -> u32 {
         match self.is_shared() {
-            true => self.as_srq(host).map_or(0, |srq| srq.remaining()),
+            true => self.as_srq(view).map_or(0, |srq| srq.remaining()),
             false => self
-                .own_ring(host)
+                .own_ring(view)
                 .map_or(0, |ring| ring.available(lock.receive())),
         }
     }
@@ -171,12 +171,12 @@ impl Receives {
 
 /// A receive WQE in its ring.
 #[derive(Clone, Copy)]
-pub struct Wqe<'a> {
+pub struct ReceiveWqe<'a> {
     id: &'a AtomicU64,
     list: &'a [[AtomicU64; 2]],
 }
 
-impl<'a> Wqe<'a> {
+impl<'a> ReceiveWqe<'a> {
     #[inline(always)]
     pub(super) fn new(entry: &'a [AtomicU64], sges: u32) -> Option<Self> {
         let ([_, id], list) = entry.split_first_chunk()?;

@@ -15,7 +15,7 @@ use zerocopy::FromBytes;
 
 use super::owner::Doorbell;
 use super::qp_context::ContextId;
-use super::receives::{Receives, Ring, Shape, Wqe};
+use super::receives::{ReceiveRing, ReceiveWqe, RingShape, SharedReceives};
 use super::{ProcessView, pack, unpack};
 
 /// No ring has `2^ORDERS` entries.
@@ -28,7 +28,7 @@ pub struct SrqState {
     limit: AtomicU64,
     /// A bit for each ring that exists.
     orders: AtomicU32,
-    /// By the logarithm of their size.
+    /// The rings, indexed by the logarithm of their size.
     rings: [RingState; ORDERS as usize],
 }
 
@@ -45,13 +45,13 @@ struct RingState {
 
 /// A WQE's place: the size of its ring, plus its index there. It is never 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place(pub u32);
+pub struct WqePlace(pub u32);
 
 /// The first word of an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct State(u64);
+struct EntryWord(u64);
 
-impl State {
+impl EntryWord {
     const POSTED: u32 = 1 << 8;
     const TAKEN: u32 = 1 << 9;
 
@@ -82,29 +82,29 @@ impl State {
 
 /// An SRQ, as one thread sees it.
 #[derive(Clone, Copy)]
-pub struct Srq<'h, 'a> {
-    host: &'h ProcessView<'a>,
-    setup: &'a Receives,
+pub struct SrqView<'h, 'a> {
+    view: &'h ProcessView<'a>,
+    setup: &'a SharedReceives,
     state: &'a SrqState,
 }
 
-impl Receives {
+impl SharedReceives {
     #[inline]
     pub fn as_srq<'h, 'a>(
         &'a self,
-        host: &'h ProcessView<'a>,
-    ) -> Result<Srq<'h, 'a>, DeliveryError> {
-        Ok(Srq {
-            host,
+        view: &'h ProcessView<'a>,
+    ) -> Result<SrqView<'h, 'a>, DeliveryError> {
+        Ok(SrqView {
+            view,
             setup: self,
-            state: host.get(self.ring.load(Relaxed))?,
+            state: view.get(self.ring.load(Relaxed))?,
         })
     }
 }
 
 impl SrqState {
     /// Adds a ring that is larger than all before it. Nothing is posted to those from now on.
-    pub fn add_ring(&self, line: LineIndex, shape: Shape) {
+    pub fn add_ring(&self, line: LineIndex, shape: RingShape) {
         self.rings[shape.entries.ilog2() as usize]
             .line
             .store(line, Relaxed);
@@ -115,16 +115,16 @@ impl SrqState {
     #[inline]
     pub fn post(
         &self,
-        host: &ProcessView<'_>,
-        shape: Shape,
-        ring: Ring<'_>,
+        view: &ProcessView<'_>,
+        shape: RingShape,
+        ring: ReceiveRing<'_>,
         id: u64,
         list: &[Sge],
     ) {
         let state = &self.rings[shape.entries.ilog2() as usize];
         let is_in_use = |position: u32| {
-            let found = State(ring.entry(position)[0].load(Acquire));
-            let taker = found.taker().and_then(|taker| host.context(taker));
+            let found = EntryWord(ring.entry(position)[0].load(Acquire));
+            let taker = found.taker().and_then(|taker| view.context(taker));
             let place = shape.entries | position & (shape.entries - 1);
             found.is_posted() || taker.is_some_and(|taker| taker.lock().receive() == place)
         };
@@ -137,7 +137,7 @@ impl SrqState {
             state.passed.store(position, Relaxed);
         }
         ring.fill(position, id, list)
-            .store(State::posted(position, list.len()).0, Release);
+            .store(EntryWord::posted(position, list.len()).0, Release);
         state.tail.store(position.wrapping_add(1), Release);
     }
 
@@ -156,7 +156,7 @@ fn distance(from: u32, to: u32) -> u32 {
     (to.wrapping_sub(from) as i32).max(0) as u32
 }
 
-impl<'a> Srq<'_, 'a> {
+impl<'a> SrqView<'_, 'a> {
     /// The logarithms of the rings' sizes, from the smallest up, with any that is added meanwhile.
     #[inline]
     fn orders(self) -> impl Iterator<Item = u32> {
@@ -169,25 +169,25 @@ impl<'a> Srq<'_, 'a> {
     }
 
     #[inline]
-    fn ring(self, order: u32) -> Result<(&'a RingState, Ring<'a>), DeliveryError> {
+    fn ring(self, order: u32) -> Result<(&'a RingState, ReceiveRing<'a>), DeliveryError> {
         let state = self
             .state
             .rings
             .get(order as usize)
             .ok_or(CompletionError::Damaged)?;
-        let shape = Shape {
+        let shape = RingShape {
             entries: 1 << order,
             sges: self.setup.sges.load(Relaxed),
         };
-        Ok((state, shape.at(self.host, state.line.load(Relaxed))?))
+        Ok((state, shape.at(self.view, state.line.load(Relaxed))?))
     }
 
     /// The WQE at `place`, if `taker` has it.
     #[inline]
-    pub fn held(self, place: Place, taker: ContextId) -> Option<Wqe<'a>> {
+    pub fn held(self, place: WqePlace, taker: ContextId) -> Option<ReceiveWqe<'a>> {
         let entry = self.ring(place.0.checked_ilog2()?).ok()?.1.entry(place.0);
-        let state = State(entry[0].load(Acquire));
-        Wqe::new(entry, state.sges()).filter(|_| state.taker() == Some(taker))
+        let state = EntryWord(entry[0].load(Acquire));
+        ReceiveWqe::new(entry, state.sges()).filter(|_| state.taker() == Some(taker))
     }
 
     /// Takes the oldest WQE for `taker`, if there is one. `note` records each attempt beforehand.
@@ -195,8 +195,8 @@ impl<'a> Srq<'_, 'a> {
     pub fn take(
         self,
         taker: ContextId,
-        note: impl Fn(Place) -> Result<(), DeliveryError>,
-    ) -> Result<Option<Wqe<'a>>, DeliveryError> {
+        note: impl Fn(WqePlace) -> Result<(), DeliveryError>,
+    ) -> Result<Option<ReceiveWqe<'a>>, DeliveryError> {
         'rings: for order in self.orders() {
             let (state, ring) = self.ring(order)?;
             // More steps than this mean that others keep winning, or that the ring is damaged.
@@ -204,13 +204,13 @@ impl<'a> Srq<'_, 'a> {
                 let head = state.head.load(Acquire);
                 let is_passed = distance(head, state.tail.load(Acquire)) > 0;
                 let entry = ring.entry(head);
-                let found = State(entry[0].load(Acquire));
+                let found = EntryWord(entry[0].load(Acquire));
                 if found.is_posted_at(head) {
-                    note(Place(1 << order | head & ((1 << order) - 1)))?;
+                    note(WqePlace(1 << order | head & ((1 << order) - 1)))?;
                     if Self::claim(state, entry, found, taker) {
                         self.check_limit();
                         return Ok(Some(
-                            Wqe::new(entry, found.sges()).ok_or(CompletionError::Damaged)?,
+                            ReceiveWqe::new(entry, found.sges()).ok_or(CompletionError::Damaged)?,
                         ));
                     }
                 } else if is_passed {
@@ -229,7 +229,7 @@ impl<'a> Srq<'_, 'a> {
     }
 
     #[inline]
-    fn claim(state: &RingState, entry: &[AtomicU64], found: State, taker: ContextId) -> bool {
+    fn claim(state: &RingState, entry: &[AtomicU64], found: EntryWord, taker: ContextId) -> bool {
         let is_ours = entry[0]
             .compare_exchange(found.0, found.taken(taker).0, AcqRel, Relaxed)
             .is_ok();
@@ -240,11 +240,11 @@ impl<'a> Srq<'_, 'a> {
         is_ours
     }
 
-    /// Finishes a [`Srq::take`] whose thread has died or is stopped, so that it cannot happen later.
-    pub(super) fn finish_taking(self, place: Place, taker: ContextId) {
+    /// Finishes a [`SrqView::take`] whose thread has died or is stopped, so that it cannot happen later.
+    pub(super) fn finish_taking(self, place: WqePlace, taker: ContextId) {
         if let Some(Ok((state, ring))) = place.0.checked_ilog2().map(|order| self.ring(order)) {
             let entry = ring.entry(place.0);
-            let found = State(entry[0].load(Acquire));
+            let found = EntryWord(entry[0].load(Acquire));
             if found.is_posted_at(state.head.load(Acquire)) {
                 Self::claim(state, entry, found, taker);
             }
@@ -254,12 +254,12 @@ impl<'a> Srq<'_, 'a> {
 
     /// How many WQEs are posted and not taken.
     pub fn remaining(self) -> u32 {
-        let in_ring = |(state, ring): (&RingState, Ring<'_>), most: u32| {
+        let in_ring = |(state, ring): (&RingState, ReceiveRing<'_>), most: u32| {
             let head = state.head.load(Acquire);
             let span = distance(head, state.tail.load(Acquire)).min(most);
             let is_posted = |step: &u32| {
                 let position = head.wrapping_add(*step);
-                State(ring.entry(position)[0].load(Acquire)).is_posted_at(position)
+                EntryWord(ring.entry(position)[0].load(Acquire)).is_posted_at(position)
             };
             // Only the first may have been taken, and only those before `passed` passed over.
             let doubtful = distance(head, state.passed.load(Relaxed)).max(1).min(span);
@@ -277,16 +277,16 @@ impl<'a> Srq<'_, 'a> {
         self.fire_if_short();
     }
 
-    /// A responder that fired the limit may be stopped before it has rung, so each rings until the
-    /// owner has heard.
+    /// Rings the doorbell if the SRQ limit has fired. The responder that fired it may be stopped before it
+    /// has rung, so each one rings until the owner has raised the event.
     fn check_limit(self) {
         if self.fire_if_short() {
-            self.host
+            self.view
                 .ring(Doorbell::Srq(self.setup.srq.load(Relaxed).wrapping_sub(1)));
         }
     }
 
-    /// Says whether the limit has fired unreported.
+    /// Returns whether the limit has fired unreported.
     fn fire_if_short(self) -> bool {
         // A responder sees the new limit, or the owner sees that the WQE is taken.
         fence(SeqCst);

@@ -20,7 +20,7 @@ pub const ENTRIES: u32 = 256;
 /// The room for payloads that do not fit in their entries, in bytes.
 pub const PAYLOAD_ROOM: u32 = 512 << 10;
 
-/// The longest payload that does.
+/// The longest payload that fits in its entry.
 pub const INLINE: u32 = 32;
 
 /// How far ahead each side fetches entries while requests stream.
@@ -28,11 +28,11 @@ pub const AHEAD: u32 = 4;
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Ring {
+pub struct StagingRing {
     control: CachePadded<Control>,
     /// The position of the next request that the target will land.
     acknowledged: CachePadded<AtomicU32>,
-    entries: [Entry; ENTRIES as usize],
+    entries: [RingEntry; ENTRIES as usize],
     payloads: [AtomicU64; PAYLOAD_ROOM as usize / 8],
 }
 
@@ -50,7 +50,7 @@ struct Control {
 /// One request, in one cache line with the smallest payloads.
 #[derive(FromBytes)]
 #[repr(C, align(64))]
-struct Entry {
+struct RingEntry {
     /// The position plus one, and above it the length, the flags and the service level. Stored last.
     head: AtomicU64,
     ack_and_immediate: AtomicU64,
@@ -69,8 +69,8 @@ const SERVICE_LEVEL_SHIFT: u32 = 24;
 
 /// A staged send or write, without its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Request {
-    /// A send has none.
+pub struct StagedRequest {
+    /// Where a write goes. A send has no address.
     pub to: Option<RemoteAddress>,
     pub immediate: Option<u32>,
     pub is_solicited: bool,
@@ -78,11 +78,11 @@ pub struct Request {
     pub is_signaled: bool,
     pub service_level: u8,
     pub psn: Psn,
-    /// How far the requester has landed the target's own ring, so that the target need not ask.
+    /// The piggybacked acknowledgement: how far the requester has landed the ring of the other direction.
     pub ack: u32,
 }
 
-impl Request {
+impl StagedRequest {
     /// The `to` and the `immediate` of an operation that can be staged.
     #[inline(always)]
     pub fn parts(operation: Operation) -> Option<(Option<RemoteAddress>, Option<u32>)> {
@@ -116,9 +116,9 @@ pub fn is_after(later: u32, earlier: u32) -> bool {
     later.wrapping_sub(earlier) as i32 > 0
 }
 
-impl Ring {
+impl StagingRing {
     #[inline(always)]
-    fn entry(&self, position: u32) -> &Entry {
+    fn entry(&self, position: u32) -> &RingEntry {
         &self.entries[(position % ENTRIES) as usize]
     }
 
@@ -144,7 +144,7 @@ impl Ring {
     pub fn stage(
         &self,
         position: u32,
-        request: &Request,
+        request: &StagedRequest,
         bytes: GatherList<'_>,
         offset: u32,
         passes_cache: bool,
@@ -172,7 +172,7 @@ impl Ring {
             .rkey_and_psn
             .store(pack(to.rkey.0, request.psn.get()), Relaxed);
         let flag = |bit, is_set: bool| if is_set { bit } else { 0 };
-        let facts = len
+        let diagnostics = len
             | flag(WRITE, request.to.is_some())
             | flag(IMMEDIATE, request.immediate.is_some())
             | flag(SOLICITED, request.is_solicited)
@@ -180,7 +180,7 @@ impl Ring {
             | u32::from(request.service_level) << SERVICE_LEVEL_SHIFT;
         entry
             .head
-            .store(pack(position.wrapping_add(1), facts), Release);
+            .store(pack(position.wrapping_add(1), diagnostics), Release);
     }
 
     #[inline(always)]
@@ -190,29 +190,29 @@ impl Ring {
 
     /// The request at `position`, if it is there and not damaged.
     #[inline(always)]
-    pub fn read(&self, position: u32) -> Option<(Request, Span<'_, false>)> {
+    pub fn read(&self, position: u32) -> Option<(StagedRequest, Span<'_, false>)> {
         let entry = self.entry(position);
-        let (next, facts) = unpack(entry.head.load(Acquire));
+        let (next, diagnostics) = unpack(entry.head.load(Acquire));
         (next == position.wrapping_add(1)).then_some(())?;
-        let words = match facts & LEN {
+        let words = match diagnostics & LEN {
             ..=INLINE => &entry.inline,
             len => self.payload(entry.inline[0].load(Relaxed) as u32, len)?,
         };
         let (ack, immediate) = unpack(entry.ack_and_immediate.load(Relaxed));
         let (rkey, psn) = unpack(entry.rkey_and_psn.load(Relaxed));
-        let request = Request {
-            to: (facts & WRITE != 0).then(|| RemoteAddress {
+        let request = StagedRequest {
+            to: (diagnostics & WRITE != 0).then(|| RemoteAddress {
                 address: entry.address.load(Relaxed),
                 rkey: Key(rkey),
             }),
-            immediate: (facts & IMMEDIATE != 0).then_some(immediate),
-            is_solicited: facts & SOLICITED != 0,
-            is_signaled: facts & SIGNALED != 0,
-            service_level: (facts >> SERVICE_LEVEL_SHIFT) as u8,
+            immediate: (diagnostics & IMMEDIATE != 0).then_some(immediate),
+            is_solicited: diagnostics & SOLICITED != 0,
+            is_signaled: diagnostics & SIGNALED != 0,
+            service_level: (diagnostics >> SERVICE_LEVEL_SHIFT) as u8,
             psn: Psn::new(psn),
             ack,
         };
-        Some((request, span_of(words).first((facts & LEN) as usize)))
+        Some((request, span_of(words).first((diagnostics & LEN) as usize)))
     }
 
     #[inline(always)]
@@ -242,7 +242,7 @@ impl Ring {
         self.control.is_detached.store(1, SeqCst);
     }
 
-    /// Where a target that has come to `next` goes on.
+    /// The position at which a target that has landed all before `next` goes on.
     #[inline(always)]
     pub fn resume(&self, next: u32) -> u32 {
         Some(self.control.restart.load(Acquire))

@@ -1,4 +1,4 @@
-//! Deciding that a thread which is in somebody's way has been stopped.
+//! Deciding whether a thread that holds a lock or a DMA slot has been stopped.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -9,21 +9,21 @@ use zerocopy::FromBytes;
 use softverbs_os::clock;
 use softverbs_os::thread_state::ThreadId;
 
-/// A thread that runs is out of the way sooner than `/proc` can be asked about it.
+/// How long to wait before asking `/proc`. A thread that runs finishes sooner than that.
 const GRACE: Duration = Duration::from_micros(if cfg!(test) { 0 } else { 200 });
 
 /// The thread that holds something, and since when others have been waiting for it.
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Stall {
-    /// A [`ThreadId`], or 0 while it has done nothing yet, or nothing any more.
+pub struct StallDetector {
+    /// The holder's [`ThreadId`], or 0 before its first store and after its last.
     thread: AtomicU64,
     /// The word that the waiters saw, which changes with each step of the holder.
     seen: AtomicU64,
     since: AtomicU64,
 }
 
-impl Stall {
+impl StallDetector {
     /// The holder calls this before it first looks at its permit.
     #[inline(always)]
     pub fn enter(&self, me: ThreadId) {

@@ -6,37 +6,37 @@ use softverbs_model::{Error, QpType, Qpn, Result};
 use softverbs_os::{lock, log, netdev};
 
 use super::events::{Event, Target};
-use super::id::{Id, Stage};
-use super::ports::Slot;
+use super::id::{Id, IdStage};
+use super::ports::CmPort;
 use super::route::{self, Route};
-use super::scope::Scope;
+use super::scope::BindScope;
 use super::terms::QKEY;
-use super::{Key, State};
+use super::{IdKey, State};
 use crate::adapter::Adapter;
-use crate::link::udp::Service;
+use crate::link::udp::CmListener;
 
 /// The backlog of a listener that asks for none, or for more.
 const MAX_BACKLOG: u32 = 1024;
 
 /// What a binding is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Purpose {
+enum BindPurpose {
     /// The program may yet listen on it.
     Any,
-    /// It is only the source of a call.
+    /// It is only the source address of a connection request.
     Source,
 }
 
 impl State {
     fn bind(
         &mut self,
-        key: Key,
+        key: IdKey,
         adapter: &Adapter,
         mut address: SocketAddr,
-        purpose: Purpose,
+        purpose: BindPurpose,
     ) -> Result<()> {
         let entry = self.entry(key)?;
-        if !matches!(entry.stage, Stage::Idle) {
+        if !matches!(entry.stage, IdStage::Idle) {
             return Err(Error::Invalid("the id is already bound"));
         }
         let (ip, space, options) = (address.ip(), entry.space, entry.options);
@@ -45,18 +45,18 @@ impl State {
         let one_family = options
             .one_family
             .unwrap_or_else(|| ip.is_ipv4() || netdev::binds_ipv6_only());
-        let scope = Scope::new(ip, one_family);
-        let slot = if address.port() == 0 && purpose == Purpose::Source {
+        let scope = BindScope::new(ip, one_family);
+        let slot = if address.port() == 0 && purpose == BindPurpose::Source {
             self.ports.bind_source(key, space, scope)?
         } else {
-            let slot = Slot::at(space, address);
+            let slot = CmPort::at(space, address);
             self.ports
                 .bind(key, slot, scope, options.reuse_address, &port.gids)?
         };
         address.set_port(slot.port);
 
         let entry = self.entry(key)?;
-        entry.stage = Stage::Bound;
+        entry.stage = IdStage::Bound;
         entry.slot = Some(slot);
         entry.ends.source = Some(address);
         entry.ends.route = Route::new(port, ip, ip);
@@ -68,7 +68,12 @@ impl Id {
     /// Claims a port, or a free one if the address has port 0.
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
         let adapter = &self.manager.links.device.adapter;
-        lock(&self.manager.state).bind(self.key, adapter, route::canonical(address), Purpose::Any)
+        lock(&self.manager.state).bind(
+            self.key,
+            adapter,
+            route::canonical(address),
+            BindPurpose::Any,
+        )
     }
 
     /// Finds the address from which `destination` is reached. `source` binds an unbound id.
@@ -85,8 +90,8 @@ impl Id {
         let mut state = lock(&self.manager.state);
         let entry = state.entry(self.key)?;
         let given = match entry.stage {
-            Stage::Idle => source.map(route::canonical),
-            Stage::Bound => entry.ends.source,
+            IdStage::Idle => source.map(route::canonical),
+            IdStage::Bound => entry.ends.source,
             _ => return Err(Error::Invalid("the id is past resolving an address")),
         };
         if given.is_some_and(|given| given.is_ipv4() != destination.is_ipv4()) {
@@ -94,13 +99,13 @@ impl Id {
                 "the source and the destination are of different families",
             ));
         }
-        if matches!(entry.stage, Stage::Idle) {
+        if matches!(entry.stage, IdStage::Idle) {
             let wildcard = SocketAddr::new(route::wildcard_like(destination.ip()), 0);
             state.bind(
                 self.key,
                 &self.manager.links.device.adapter,
                 given.unwrap_or(wildcard),
-                Purpose::Source,
+                BindPurpose::Source,
             )?;
         }
 
@@ -125,7 +130,7 @@ impl Id {
             entry.report(self.key, Event::NoDevice);
             return Ok(());
         };
-        entry.stage = Stage::AddressResolved;
+        entry.stage = IdStage::AddressResolved;
         entry.ends.source = Some(route::scoped(port, source));
         entry.ends.destination = Some(destination);
         entry.ends.route = Some(route);
@@ -133,16 +138,17 @@ impl Id {
         Ok(())
     }
 
-    /// Settles the path. There is only one, so this takes no time.
+    /// Resolves the route. There is only one, so this takes no time.
     pub fn resolve_route(&self) -> Result<()> {
         self.with(|entry| {
-            let (Stage::AddressResolved, Some(route)) = (entry.stage, &mut entry.ends.route) else {
+            let (IdStage::AddressResolved, Some(route)) = (entry.stage, &mut entry.ends.route)
+            else {
                 return Err(Error::Invalid(
                     "a route is resolved once, after the address",
                 ));
             };
             route.destination.traffic_class = entry.options.traffic_class;
-            entry.stage = Stage::RouteResolved;
+            entry.stage = IdStage::RouteResolved;
             entry.report(self.key, Event::RouteResolved);
             Ok(())
         })
@@ -153,17 +159,17 @@ impl Id {
         let port = &self.manager.links.device.adapter.port;
         let mut state = lock(&self.manager.state);
         let entry = state.entry(self.key)?;
-        let (Stage::Bound, Some(slot)) = (entry.stage, entry.slot) else {
+        let (IdStage::Bound, Some(slot)) = (entry.stage, entry.slot) else {
             return Err(Error::Invalid(
                 "only a bound id that has no destination can listen, and only once",
             ));
         };
         let bound = entry.ends.source.map(|source| source.ip().to_canonical());
         let is_private = bound.is_some_and(|ip| ip.is_loopback());
-        let on_wire = self.manager.links.offer_service(Service {
+        let on_wire = self.manager.links.offer_service(CmListener {
             id: slot.space.service(slot.port).0,
             address: match is_private {
-                true => Some(Service::LOOPBACK),
+                true => Some(CmListener::LOOPBACK),
                 false => bound.filter(|ip| !ip.is_unspecified()),
             },
         });
@@ -172,7 +178,7 @@ impl Id {
             .ok()
             .filter(|asked| (1..MAX_BACKLOG).contains(asked));
         let entry = state.entry(self.key)?;
-        entry.stage = Stage::Listening(backlog.unwrap_or(MAX_BACKLOG));
+        entry.stage = IdStage::Listening(backlog.unwrap_or(MAX_BACKLOG));
         entry.on_wire = Some(on_wire);
         Ok(())
     }
@@ -188,7 +194,7 @@ impl Id {
                 return Err(Error::Invalid("the address is not a multicast one"));
             }
             let source = entry.route()?.source.ip();
-            let (Stage::Bound | Stage::AddressResolved, Some(mut route)) =
+            let (IdStage::Bound | IdStage::AddressResolved, Some(mut route)) =
                 (entry.stage, Route::new(port, source, group.to_canonical()))
             else {
                 return Err(Error::Invalid(

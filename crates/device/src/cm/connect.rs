@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::id::{Entry, Id, Stage, Standing};
-use super::terms::{self, Offer, QKEY, TOO_LONG, Terms};
+use super::id::{Id, IdStage, IdState, Ownership};
+use super::terms::{self, Negotiated, Offer, QKEY, TOO_LONG};
 use softverbs_model::transition::QpChange;
 use softverbs_model::{Error, Port, QpState, Result};
 use softverbs_os::lock;
@@ -15,8 +15,8 @@ use softverbs_roce::cm::{
 /// How long another process may take from binding a port to listening on it.
 const LISTEN_GRACE: Duration = Duration::from_secs(1);
 
-impl Entry {
-    /// The call that this id makes, or the reverse of the one that it got.
+impl IdState {
+    /// The IP CM header of this id's connection request, or the reverse of the one that it received.
     fn call(&self) -> Option<IpCmHeader> {
         Some(IpCmHeader {
             space: self.space,
@@ -64,28 +64,28 @@ impl Id {
         self.await_listener()?;
         self.manager.step(|state, now| {
             let entry = state.entry(self.key)?;
-            let (Stage::RouteResolved, Some(call)) = (entry.stage, entry.call()) else {
+            let (IdStage::RouteResolved, Some(call)) = (entry.stage, entry.call()) else {
                 return Err(Error::Invalid(
                     "an id connects once, after its route is resolved",
                 ));
             };
             let (route, qp_type, service) = (entry.route()?, entry.qp_type, call.service());
             entry.qpn = Some(offer.qpn);
-            if let Some(event) = self.manager.thwart(&entry.subject(), qp_type) {
-                entry.stage = Stage::Ended;
+            if let Some(event) = self.manager.injected_refusal(&entry.subject(), qp_type) {
+                entry.stage = IdStage::Ended;
                 entry.report(self.key, event);
                 return Ok(());
             }
             let peer = self.manager.peer_for(state, &call, &route)?;
             let stage = if let Some(transport) = terms::transport(qp_type) {
-                let (terms, request) = Terms::propose(offer, transport, &route);
+                let (terms, request) = Negotiated::propose(offer, transport, &route);
                 let private = call.private_data(&offer.data).ok_or(TOO_LONG)?;
                 let request = CmReq {
                     service,
                     private,
                     ..request
                 };
-                Stage::Connection(
+                IdStage::Connection(
                     state
                         .machine
                         .connect(now, peer, request, offer.vendor.options),
@@ -99,7 +99,7 @@ impl Id {
                     pkey: Port::PKEY,
                     ..SidrReq::default()
                 };
-                Stage::Lookup(state.machine.send_sidr_req(now, peer, lookup))
+                IdStage::Lookup(state.machine.send_sidr_req(now, peer, lookup))
             };
             state.entry(self.key)?.stage = stage;
             state
@@ -109,7 +109,7 @@ impl Id {
         })
     }
 
-    /// Grants the request that this id came with. As in Linux, a failure to do so rejects it.
+    /// Accepts the request that this id came with. As in Linux, a failure to do so rejects it.
     pub fn accept(&self, offer: &Offer) -> Result<()> {
         self.grant(offer)
             .inspect_err(|_| drop(self.reject(RejectReason::CONSUMER, &[])))
@@ -119,13 +119,13 @@ impl Id {
         self.manager.step(|state, now| {
             let entry = state.entry(self.key)?;
             let stage = match entry.stage {
-                Stage::Connection(id, mut terms) => {
+                IdStage::Connection(id, mut terms) => {
                     state
                         .machine
                         .accept(now, id, terms.grant(offer)?, offer.vendor.options)?;
-                    Stage::Connection(id, terms)
+                    IdStage::Connection(id, terms)
                 }
-                Stage::Lookup(id) => {
+                IdStage::Lookup(id) => {
                     let reply = entry.lookup_reply(SidrStatus::FOUND, &offer.data)?;
                     state.machine.send_sidr_rep(
                         now,
@@ -137,12 +137,12 @@ impl Id {
                         },
                     )?;
                     state.by_connection.remove(&id);
-                    Stage::Ended
+                    IdStage::Ended
                 }
                 _ => return Err(WrongState.into()),
             };
             let entry = state.entry(self.key)?;
-            (entry.stage, entry.standing, entry.qpn) = (stage, Standing::Owned, Some(offer.qpn));
+            (entry.stage, entry.ownership, entry.qpn) = (stage, Ownership::Owned, Some(offer.qpn));
             Ok(())
         })
     }
@@ -152,7 +152,7 @@ impl Id {
         self.manager.step(|state, now| {
             let entry = state.entry(self.key)?;
             let id = entry.stage.connection().ok_or(WrongState)?;
-            if let Stage::Lookup(_) = entry.stage {
+            if let IdStage::Lookup(_) = entry.stage {
                 let reply = entry.lookup_reply(SidrStatus::REJECTED, data)?;
                 state.machine.send_sidr_rep(now, id, reply)?;
             } else {
@@ -161,7 +161,7 @@ impl Id {
                     .reject(now, id, reason, Padded::new(data).ok_or(TOO_LONG)?)?;
             }
             state.by_connection.remove(&id);
-            state.entry(self.key)?.stage = Stage::Ended;
+            state.entry(self.key)?.stage = IdStage::Ended;
             Ok(())
         })
     }
@@ -181,7 +181,7 @@ impl Id {
     /// The QP has received a packet, so the peer's confirmation need not be waited for.
     pub fn assume_established(&self) -> Result<()> {
         self.manager.step(|state, now| {
-            let Stage::Connection(id, _) = state.entry(self.key)?.stage else {
+            let IdStage::Connection(id, _) = state.entry(self.key)?.stage else {
                 return Err(Error::Invalid("the id has no connection"));
             };
             let done = state.machine.assume_established(now, id);
@@ -195,27 +195,27 @@ impl Id {
         self.manager.step(|state, now| {
             let entry = state.entry(self.key)?;
             match entry.stage {
-                Stage::Connection(id, _) | Stage::Disconnected(id) => {
+                IdStage::Connection(id, _) | IdStage::Disconnected(id) => {
                     let _ = state.machine.disconnect(now, id);
                     Ok(())
                 }
-                Stage::Listening(_) => entry.route().map(drop),
-                Stage::Lookup(_) | Stage::Ended => Ok(()),
+                IdStage::Listening(_) => entry.route().map(drop),
+                IdStage::Lookup(_) | IdStage::Ended => Ok(()),
                 _ => Err(Error::Invalid("the id was never connected")),
             }
         })
     }
 
     pub fn is_listening(&self) -> bool {
-        self.with(|entry| Ok(matches!(entry.stage, Stage::Listening(_))))
+        self.with(|entry| Ok(matches!(entry.stage, IdStage::Listening(_))))
             .unwrap_or(false)
     }
 
     /// How to take the id's QP to `state`.
     pub fn qp_change(&self, state: QpState) -> Result<QpChange> {
         self.with(|entry| match (entry.route()?, entry.stage) {
-            (route, Stage::Connection(_, terms)) => terms.change(entry.qp_type, state, &route),
-            (_, Stage::Disconnected(_) | Stage::Ended)
+            (route, IdStage::Connection(_, terms)) => terms.change(entry.qp_type, state, &route),
+            (_, IdStage::Disconnected(_) | IdStage::Ended)
                 if terms::transport(entry.qp_type).is_some() =>
             {
                 Err(Error::Invalid("the connection has ended"))

@@ -8,9 +8,9 @@ use softverbs_model::{AddressVector, Qpn, Result};
 use softverbs_os::lock;
 use softverbs_roce::cm::{RejectReason, SidrStatus};
 
-use super::id::{Ends, Entry, Id, Stage, Standing};
+use super::id::{Ends, Id, IdStage, IdState, Ownership};
 use super::terms::Offer;
-use super::{Key, Manager};
+use super::{IdKey, Manager};
 use crate::runtime::events::{EventQueue, EventSource};
 
 /// Where to send datagrams.
@@ -51,18 +51,18 @@ pub enum Event {
 }
 
 pub(super) struct Queued {
-    pub(super) owner: Key,
+    pub(super) owner: IdKey,
     /// The id that came with a request.
-    pub(super) child: Option<Key>,
+    pub(super) child: Option<IdKey>,
     pub(super) event: Event,
 }
 
 pub(super) type Queue = EventQueue<Queued>;
 
-impl Entry {
+impl IdState {
     /// Queues an event for this entry, whose key is `key`.
-    pub(super) fn report(&self, key: Key, event: Event) {
-        if self.standing == Standing::Owned {
+    pub(super) fn report(&self, key: IdKey, event: Event) {
+        if self.ownership == Ownership::Owned {
             self.queue.push(
                 key.0,
                 Queued {
@@ -137,13 +137,13 @@ impl Channel {
             .source
             .hand_out()
             .then(|| Receipt(entry.source.clone()))?;
-        if let (Some(_), Stage::Listening(room)) = (child, &mut entry.stage) {
+        if let (Some(_), IdStage::Listening(room)) = (child, &mut entry.stage) {
             *room += 1;
         }
         let (tag, ends) = (entry.source.tag(), entry.ends());
         let child = child.and_then(|key| {
             let entry = state.ids.get_mut(&key)?;
-            entry.standing = Standing::Offered;
+            entry.ownership = Ownership::Offered;
             Some(Id {
                 manager: self.manager.clone(),
                 key,
@@ -170,7 +170,7 @@ impl Drop for Channel {
                 .ids
                 .iter()
                 .filter(|(_, entry)| Arc::ptr_eq(&entry.queue, &self.queue));
-            let keys: Vec<Key> = users.map(|(&key, _)| key).collect();
+            let keys: Vec<IdKey> = users.map(|(&key, _)| key).collect();
             for key in keys {
                 state.close(key, now);
             }

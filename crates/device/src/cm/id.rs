@@ -9,11 +9,11 @@ use softverbs_os::{emergency_heap, lock};
 use softverbs_roce::cm::{CommId, PortSpace};
 
 use super::events::{Channel, Event, Queue};
-use super::ports::Slot;
+use super::ports::CmPort;
 use super::route::Route;
-use super::terms::Terms;
-use super::{Key, Manager, State};
-use crate::link::udp::Offered;
+use super::terms::Negotiated;
+use super::{IdKey, Manager, State};
+use crate::link::udp::ServiceClaim;
 use crate::runtime::events::EventSource;
 
 pub const NO_DEVICE: Error =
@@ -21,15 +21,15 @@ pub const NO_DEVICE: Error =
 
 /// How far an id has got.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Stage {
+pub(super) enum IdStage {
     Idle,
     Bound,
     AddressResolved,
     RouteResolved,
-    /// Holds how many more requests may wait for the program.
+    /// The number is how many more requests the backlog has room for.
     Listening(u32),
     /// A connection is being made, or is up.
-    Connection(CommId, Terms),
+    Connection(CommId, Negotiated),
     /// The connection is being taken down.
     Disconnected(CommId),
     /// A datagram service is being looked up, by us or at us.
@@ -37,7 +37,7 @@ pub(super) enum Stage {
     Ended,
 }
 
-impl Stage {
+impl IdStage {
     pub(super) fn connection(self) -> Option<CommId> {
         match self {
             Self::Connection(id, _) | Self::Disconnected(id) | Self::Lookup(id) => Some(id),
@@ -48,9 +48,9 @@ impl Stage {
 
 /// Whether the program knows an id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum Ownership {
     /// It came with a request, which still waits in this listener's channel.
-    Waiting(Key),
+    Waiting(IdKey),
     /// The request was delivered. As in Linux, the id has no events until it is accepted.
     Offered,
     Owned,
@@ -82,31 +82,31 @@ pub struct Ends {
     pub route: Option<Route>,
 }
 
-pub(super) struct Entry {
+pub(super) struct IdState {
     pub(super) source: Arc<EventSource>,
     pub(super) queue: Arc<Queue>,
     pub(super) space: PortSpace,
     pub(super) qp_type: QpType,
-    pub(super) stage: Stage,
-    pub(super) standing: Standing,
+    pub(super) stage: IdStage,
+    pub(super) ownership: Ownership,
     pub(super) options: Options,
     pub(super) ends: Ends,
     /// The QP that it has offered to its peer.
     pub(super) qpn: Option<Qpn>,
-    pub(super) slot: Option<Slot>,
-    /// Brings a listener the requests of other hosts.
-    pub(super) on_wire: Option<Offered>,
+    pub(super) slot: Option<CmPort>,
+    /// For a listener: has the requests of other hosts steered to this process.
+    pub(super) on_wire: Option<ServiceClaim>,
 }
 
-impl Entry {
+impl IdState {
     pub(super) fn new(queue: Arc<Queue>, space: PortSpace, qp_type: QpType) -> Self {
         Self {
             source: Arc::default(),
             queue,
             space,
             qp_type,
-            stage: Stage::Idle,
-            standing: Standing::Owned,
+            stage: IdStage::Idle,
+            ownership: Ownership::Owned,
             options: Options::default(),
             ends: Ends::default(),
             qpn: None,
@@ -126,8 +126,8 @@ impl Entry {
         let options = &mut self.options;
         match (option, self.stage) {
             (IdOption::TrafficClass(class), _) => options.traffic_class = class,
-            (IdOption::ReuseAddress(reuse), Stage::Idle) => options.reuse_address = reuse,
-            (IdOption::OneFamily(only), Stage::Idle | Stage::Bound) => {
+            (IdOption::ReuseAddress(reuse), IdStage::Idle) => options.reuse_address = reuse,
+            (IdOption::OneFamily(only), IdStage::Idle | IdStage::Bound) => {
                 options.one_family = Some(only);
             }
             (IdOption::AckTimeout(timeout), _) if self.qp_type.is_reliable() => {
@@ -139,7 +139,7 @@ impl Entry {
                     "only a reliable connection has an ACK timeout",
                 ));
             }
-            (IdOption::ReuseAddress(_), Stage::Listening(_))
+            (IdOption::ReuseAddress(_), IdStage::Listening(_))
             | (IdOption::ReuseAddress(false) | IdOption::OneFamily(_), _) => {
                 return Err(Error::Invalid(
                     "the option must be set before the id is bound",
@@ -160,10 +160,10 @@ impl Entry {
 
 /// One end of a connection, a listener, or a member of multicast groups.
 ///
-/// Dropping it says goodbye to the peer, and waits until its events have been acknowledged.
+/// Dropping it disconnects or rejects, and waits until its events have been acknowledged.
 pub struct Id {
     pub(super) manager: Arc<Manager>,
-    pub(super) key: Key,
+    pub(super) key: IdKey,
     pub(super) source: Arc<EventSource>,
 }
 
@@ -177,7 +177,7 @@ impl Id {
         };
         emergency_heap::check()?;
         let manager = channel.manager.clone();
-        let entry = Entry::new(channel.queue.clone(), space, qp_type);
+        let entry = IdState::new(channel.queue.clone(), space, qp_type);
         let source = entry.source.clone();
         let key = lock(&manager.state).insert(entry);
         Ok(Self {
@@ -235,7 +235,7 @@ impl Id {
         (self.manager.links.device).wait_for_acknowledgements(&self.source, "CM id");
     }
 
-    pub(super) fn with<T>(&self, work: impl FnOnce(&mut Entry) -> Result<T>) -> Result<T> {
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut IdState) -> Result<T>) -> Result<T> {
         work(lock(&self.manager.state).entry(self.key)?)
     }
 }
@@ -248,13 +248,13 @@ impl Drop for Id {
 }
 
 impl State {
-    pub(super) fn entry(&mut self, key: Key) -> Result<&mut Entry> {
+    pub(super) fn entry(&mut self, key: IdKey) -> Result<&mut IdState> {
         self.ids.get_mut(&key).ok_or(Error::NotLive("id"))
     }
 
     /// Ends an id's connection, frees its port, and drops its undelivered events. A listener's
     /// waiting requests are rejected.
-    pub(super) fn close(&mut self, key: Key, now: Instant) {
+    pub(super) fn close(&mut self, key: IdKey, now: Instant) {
         let Some(entry) = self.ids.remove(&key) else {
             return;
         };

@@ -2,20 +2,21 @@
 
 use std::time::Instant;
 
-use super::events::{Event, Queued, Target};
-use super::id::{Ends, Entry, Stage, Standing};
-use super::route::{self, Route};
-use super::terms::{self, Offer, Terms};
-use super::transport::Peer;
-use super::{Key, Manager, State};
 use softverbs_model::{Mtu, QpType, ReadDepths};
 use softverbs_os::{emergency_heap, log};
 use softverbs_roce::cm::{
     self, CmMessage, CommId, IpCmHeader, Mad, Padded, RejectReason, SidrStatus,
 };
 
+use super::events::{Event, Queued, Target};
+use super::id::{Ends, IdStage, IdState, Ownership};
+use super::route::{self, Route};
+use super::terms::{self, Negotiated, Offer};
+use super::transport::CmPeer;
+use super::{IdKey, Manager, State};
+
 /// Why a request does not reach a program.
-enum Denial {
+enum NotDelivered {
     NoListener,
     Rejected(RejectReason),
     /// As in Linux, the request is dropped, so that one of its retries gets in.
@@ -24,84 +25,97 @@ enum Denial {
 
 impl Manager {
     /// Hands a new request to its listener, or turns it away.
-    pub(super) fn admit(&self, state: &mut State, now: Instant, id: CommId, peer: Peer, mad: &Mad) {
+    pub(super) fn admit(
+        &self,
+        state: &mut State,
+        now: Instant,
+        id: CommId,
+        peer: CmPeer,
+        mad: &Mad,
+    ) {
         let Err(denial) = self.enqueue(state, id, peer, mad) else {
             return;
         };
         let machine = &mut state.machine;
         match (denial, &mad.message) {
-            (Denial::BacklogFull, _) => {
+            (NotDelivered::BacklogFull, _) => {
                 let text =
                     "a listener's backlog is full, so a connection request must wait for its retry";
                 self.links.device.log().warn(log::kind("backlog"), text);
             }
-            (Denial::Rejected(reason), CmMessage::Req(_)) => {
+            (NotDelivered::Rejected(reason), CmMessage::Req(_)) => {
                 let _ = machine.reject(now, id, reason, Padded::default());
             }
             _ => machine.send(peer, mad.rejection().expect("a request can be refused")),
         }
-        // A refusal that took no program is repeated just as well without memory.
+        // A retry of a request that no program has seen can be refused again with no state kept.
         machine.forget(now, id);
     }
 
-    fn enqueue(&self, state: &mut State, id: CommId, peer: Peer, mad: &Mad) -> Result<(), Denial> {
-        let (call, data) = IpCmHeader::parse(&mad.message).ok_or(Denial::NoListener)?;
+    fn enqueue(
+        &self,
+        state: &mut State,
+        id: CommId,
+        peer: CmPeer,
+        mad: &Mad,
+    ) -> Result<(), NotDelivered> {
+        let (call, data) = IpCmHeader::parse(&mad.message).ok_or(NotDelivered::NoListener)?;
         let key = state
             .ports
             .listener(call.space, call.destination)
-            .ok_or(Denial::NoListener)?;
-        let listener = state.entry(key).map_err(|_| Denial::NoListener)?;
+            .ok_or(NotDelivered::NoListener)?;
+        let listener = state.entry(key).map_err(|_| NotDelivered::NoListener)?;
         let is_private = listener
             .ends
             .source
             .is_some_and(|source| source.ip().is_loopback());
         if is_private && !peer.is_on_host() {
-            return Err(Denial::NoListener);
+            return Err(NotDelivered::NoListener);
         }
 
         let port = &self.links.device.adapter.port;
         let route = Route::new(port, call.destination.ip(), call.source.ip());
-        let mut route = route.ok_or(Denial::NoListener)?;
+        let mut route = route.ok_or(NotDelivered::NoListener)?;
         let (stage, offer) = match &mad.message {
             CmMessage::Req(request) => {
                 let takes = terms::transport(listener.qp_type) == Some(request.transport);
                 if !takes || listener.qp_type == QpType::XrcSend {
-                    return Err(Denial::Rejected(RejectReason::INVALID_TRANSPORT));
+                    return Err(NotDelivered::Rejected(RejectReason::INVALID_TRANSPORT));
                 }
                 let mtu = Mtu::try_from(u32::from(request.mtu)).ok();
                 let mtu = mtu.filter(|&mtu| mtu <= port.mtu || peer.is_on_host());
                 route.follow(
                     &request.path,
-                    mtu.ok_or(Denial::Rejected(RejectReason::INVALID_MTU))?,
+                    mtu.ok_or(NotDelivered::Rejected(RejectReason::INVALID_MTU))?,
                 );
-                let (terms, offer) = Terms::consider(request, mad.modifier, self.max_depth());
-                (Stage::Connection(id, terms), offer)
+                let (terms, offer) = Negotiated::consider(request, mad.modifier, self.max_depth());
+                (IdStage::Connection(id, terms), offer)
             }
-            _ if listener.qp_type == QpType::Ud => (Stage::Lookup(id), Offer::default()),
-            _ => return Err(Denial::NoListener),
+            _ if listener.qp_type == QpType::Ud => (IdStage::Lookup(id), Offer::default()),
+            _ => return Err(NotDelivered::NoListener),
         };
-        if !peer.vouches_for(&self.links.device.adapter, &call, &route) {
-            return Err(Denial::Rejected(RejectReason::INVALID_GID));
+        if !peer.may_claim(&self.links.device.adapter, &call, &route) {
+            return Err(NotDelivered::Rejected(RejectReason::INVALID_GID));
         }
         if emergency_heap::check().is_err() {
-            return Err(Denial::Rejected(RejectReason::NO_RESOURCES));
+            return Err(NotDelivered::Rejected(RejectReason::NO_RESOURCES));
         }
         match &mut listener.stage {
-            Stage::Listening(room @ 1..) => *room -= 1,
-            _ => return Err(Denial::BacklogFull),
+            IdStage::Listening(room @ 1..) => *room -= 1,
+            _ => return Err(NotDelivered::BacklogFull),
         }
 
         let queue = listener.queue.clone();
-        let child = Entry {
+        let child = IdState {
             stage,
-            standing: Standing::Waiting(key),
+            ownership: Ownership::Waiting(key),
             options: listener.options,
             ends: Ends {
                 source: Some(route::scoped(port, call.destination)),
                 destination: Some(route::scoped(port, call.source)),
                 route: Some(route),
             },
-            ..Entry::new(queue.clone(), listener.space, listener.qp_type)
+            ..IdState::new(queue.clone(), listener.space, listener.qp_type)
         };
         let child = state.insert(child);
         state.by_connection.insert(id, child);
@@ -127,32 +141,32 @@ impl Manager {
         };
         let Ok(entry) = state.entry(key) else { return };
         let (stage, event) = match (happened, entry.stage) {
-            (cm::CmProtocolEvent::Accepted(reply, options), Stage::Connection(_, mut terms)) => {
+            (cm::CmProtocolEvent::Accepted(reply, options), IdStage::Connection(_, mut terms)) => {
                 let offer = terms.settle(&reply, options, self.max_depth());
-                (Stage::Connection(id, terms), Event::Response(offer))
+                (IdStage::Connection(id, terms), Event::Response(offer))
             }
             (cm::CmProtocolEvent::Accepted(..), _) => return,
             (cm::CmProtocolEvent::Established, stage) => (stage, Event::Established),
             (cm::CmProtocolEvent::Rejected(reason, data), _) => {
-                (Stage::Ended, Event::Rejected(reason, data.0.into()))
+                (IdStage::Ended, Event::Rejected(reason, data.0.into()))
             }
-            (cm::CmProtocolEvent::TimedOut, _) => (Stage::Ended, Event::TimedOut),
+            (cm::CmProtocolEvent::TimedOut, _) => (IdStage::Ended, Event::TimedOut),
             // A fault has broken it, and the program has been told.
             (
                 cm::CmProtocolEvent::Disconnected | cm::CmProtocolEvent::DisconnectTimedOut,
-                Stage::Disconnected(_),
+                IdStage::Disconnected(_),
             ) => {
                 return;
             }
             (cm::CmProtocolEvent::Disconnected, _) => (
-                Stage::Disconnected(id),
+                IdStage::Disconnected(id),
                 Event::Disconnected { timed_out: false },
             ),
             (cm::CmProtocolEvent::DisconnectTimedOut, _) => (
-                Stage::Disconnected(id),
+                IdStage::Disconnected(id),
                 Event::Disconnected { timed_out: true },
             ),
-            (cm::CmProtocolEvent::TimeWaitOver, _) => (Stage::Ended, Event::TimeWaitOver),
+            (cm::CmProtocolEvent::TimeWaitOver, _) => (IdStage::Ended, Event::TimeWaitOver),
             (cm::CmProtocolEvent::LookupAnswered(reply), _) => {
                 let data = reply.private.0.into();
                 let event = match entry
@@ -170,13 +184,13 @@ impl Manager {
                     }
                     None => Event::NotFound(reply.status, data),
                 };
-                (Stage::Ended, event)
+                (IdStage::Ended, event)
             }
         };
         entry.stage = stage;
         entry.report(key, event);
-        if let Stage::Ended = stage {
-            if let Standing::Waiting(listener) = entry.standing {
+        if let IdStage::Ended = stage {
+            if let Ownership::Waiting(listener) = entry.ownership {
                 state.withdraw(listener, key);
             }
             state.by_connection.remove(&id);
@@ -190,10 +204,10 @@ impl Manager {
 
 impl State {
     /// Takes back a request that its sender gave up on before the program saw it.
-    fn withdraw(&mut self, listener: Key, child: Key) {
+    fn withdraw(&mut self, listener: IdKey, child: IdKey) {
         self.ids.remove(&child);
-        if let Ok(Entry {
-            stage: Stage::Listening(room),
+        if let Ok(IdState {
+            stage: IdStage::Listening(room),
             queue,
             ..
         }) = self.entry(listener)

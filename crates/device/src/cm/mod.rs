@@ -2,12 +2,13 @@
 //! [`softverbs_roce::cm`].
 //!
 //! All of a process's ids live in one [`State`] under one lock. Calls on an [`Id`], messages from
-//! peers and the timer each take the lock, step the protocol, and then carry out what it asks for.
+//! peers and the timer each take the lock, step the protocol, and then execute what it asks for.
 //! Like the kernel, this layer never touches a QP: it says which attributes the QP should get.
 
 mod address;
 mod connect;
 mod events;
+mod faults;
 mod id;
 mod incoming;
 mod ports;
@@ -15,7 +16,6 @@ mod route;
 mod scope;
 mod terms;
 mod transport;
-mod troubled;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -24,9 +24,9 @@ use std::time::Instant;
 use softverbs_os::{Fd, exit, lock, random};
 use softverbs_roce::cm::{CmStateMachine, CommId};
 
-use self::id::Entry;
+use self::id::IdState;
 use self::ports::Ports;
-use self::transport::Peer;
+use self::transport::CmPeer;
 use crate::link::{Links, shm};
 use crate::runtime::engine::Alarm;
 
@@ -36,7 +36,7 @@ pub use terms::{Offer, VendorOptions};
 
 /// Names an id. It is never used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Key(u64);
+struct IdKey(u64);
 
 /// A device's connection manager.
 pub struct Manager {
@@ -46,12 +46,13 @@ pub struct Manager {
 }
 
 struct State {
-    ids: BTreeMap<Key, Entry>,
+    ids: BTreeMap<IdKey, IdState>,
     latest_key: u64,
-    by_connection: BTreeMap<CommId, Key>,
-    machine: CmStateMachine<Peer>,
+    by_connection: BTreeMap<CommId, IdKey>,
+    machine: CmStateMachine<CmPeer>,
     guid: u64,
-    /// Says that we live, from before any peer on the wire knows our GUID.
+    /// A socket name that shows this process to be alive. It is claimed before any peer on the wire knows
+    /// our GUID.
     guid_claim: Option<Fd>,
     ports: Ports,
     /// The other processes that we have exchanged messages with.
@@ -70,7 +71,7 @@ impl Manager {
             latest_key: 0,
             by_connection: BTreeMap::new(),
             machine: CmStateMachine::new(guid, transport::id_range(block), random() as u32)
-                .with_probe_policy(Peer::probing),
+                .with_probe_policy(CmPeer::probing),
             guid,
             guid_claim: None,
             ports: Ports::new(links.fabric.clone(), block),
@@ -86,7 +87,7 @@ impl Manager {
             links.service.set(manager.this.clone()).is_ok(),
             "it has one already"
         );
-        links.watch_deaths(manager.this.clone());
+        links.set_death_handler(manager.this.clone());
         exit::register(manager.this.clone());
 
         manager
@@ -103,9 +104,9 @@ impl Manager {
 }
 
 impl State {
-    fn insert(&mut self, entry: Entry) -> Key {
+    fn insert(&mut self, entry: IdState) -> IdKey {
         self.latest_key += 1;
-        self.ids.insert(Key(self.latest_key), entry);
-        Key(self.latest_key)
+        self.ids.insert(IdKey(self.latest_key), entry);
+        IdKey(self.latest_key)
     }
 }

@@ -17,8 +17,8 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::Key;
-use super::scope::Scope;
+use super::IdKey;
+use super::scope::BindScope;
 use crate::link::shm::Fabric;
 use softverbs_model::{Error, Gid, QpnBlock, Result};
 use softverbs_os::socket::{Name, Probe};
@@ -36,12 +36,12 @@ const NO_FREE_PORT: Error = Error::Refused {
 
 /// A port of one space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Slot {
+pub(super) struct CmPort {
     pub(super) space: PortSpace,
     pub(super) port: u16,
 }
 
-impl Slot {
+impl CmPort {
     pub(super) fn at(space: PortSpace, address: SocketAddr) -> Self {
         let port = address.port();
         Self { space, port }
@@ -50,8 +50,8 @@ impl Slot {
 
 #[derive(Debug)]
 struct Binding {
-    id: Key,
-    scope: Scope,
+    id: IdKey,
+    scope: BindScope,
     /// The name that keeps others off the port. Until it listens, a source port has none, nor has
     /// one that `RDMA_OPTION_ID_REUSEADDR` shares.
     name: Option<Fd>,
@@ -65,14 +65,14 @@ struct Binding {
 
 /// A listener of this host.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Located {
+pub(super) struct FoundListener {
     pub(super) block: QpnBlock,
     /// Whether it is bound to a loopback address.
     pub(super) is_private: bool,
 }
 
 impl Binding {
-    fn new(id: Key, scope: Scope, name: Option<Fd>) -> Self {
+    fn new(id: IdKey, scope: BindScope, name: Option<Fd>) -> Self {
         Self {
             id,
             scope,
@@ -98,7 +98,7 @@ struct Run {
 pub(super) struct Ports {
     fabric: Arc<Fabric>,
     block: QpnBlock,
-    bindings: BTreeMap<Slot, Vec<Binding>>,
+    bindings: BTreeMap<CmPort, Vec<Binding>>,
     /// By their first port.
     runs: BTreeMap<u16, Run>,
     /// Where a listener was last found, and probably still is.
@@ -131,12 +131,12 @@ impl Ports {
     /// have bound.
     pub(super) fn bind(
         &mut self,
-        id: Key,
-        slot: Slot,
-        scope: Scope,
+        id: IdKey,
+        slot: CmPort,
+        scope: BindScope,
         shared: bool,
         gids: &[Gid],
-    ) -> Result<Slot> {
+    ) -> Result<CmPort> {
         let probe = probe()?;
         if slot.port == 0 {
             return self.bind_any(id, slot.space, scope, &probe, gids);
@@ -153,14 +153,14 @@ impl Ports {
 
     fn bind_any(
         &mut self,
-        id: Key,
+        id: IdKey,
         space: PortSpace,
-        scope: Scope,
+        scope: BindScope,
         probe: &Probe,
         gids: &[Gid],
-    ) -> Result<Slot> {
+    ) -> Result<CmPort> {
         for run in runs() {
-            let slot = Slot {
+            let slot = CmPort {
                 space,
                 port: run + random() as u16 % RUN,
             };
@@ -177,9 +177,14 @@ impl Ports {
     }
 
     /// Gives a client a source port that no other client of the fabric has.
-    pub(super) fn bind_source(&mut self, id: Key, space: PortSpace, scope: Scope) -> Result<Slot> {
+    pub(super) fn bind_source(
+        &mut self,
+        id: IdKey,
+        space: PortSpace,
+        scope: BindScope,
+    ) -> Result<CmPort> {
         let free_in = |first: u16| {
-            let mut slots = (first..first + RUN).map(|port| Slot { space, port });
+            let mut slots = (first..first + RUN).map(|port| CmPort { space, port });
             slots.find(|slot| !self.bindings.contains_key(slot))
         };
         let mut roomy = self.runs.iter().filter(|(_, run)| run.users < RUN);
@@ -209,8 +214,8 @@ impl Ports {
     /// Makes `id`'s binding exclusive, and has requests for it come to this process.
     pub(super) fn listen(
         &mut self,
-        id: Key,
-        slot: Slot,
+        id: IdKey,
+        slot: CmPort,
         is_private: bool,
         gids: &[Gid],
     ) -> Result<()> {
@@ -223,7 +228,7 @@ impl Ports {
     fn advertise(
         &self,
         binding: &mut Binding,
-        slot: Slot,
+        slot: CmPort,
         is_private: bool,
         gids: &[Gid],
     ) -> Result<()> {
@@ -239,7 +244,7 @@ impl Ports {
         Ok(())
     }
 
-    pub(super) fn release(&mut self, id: Key, slot: Slot) {
+    pub(super) fn release(&mut self, id: IdKey, slot: CmPort) {
         let first = slot.port / RUN * RUN;
         if self.take(id, slot).is_some_and(|binding| binding.is_source)
             && let Some(run) = self.runs.get_mut(&first)
@@ -252,9 +257,9 @@ impl Ports {
     }
 
     /// The id of this process that listens at `address`.
-    pub(super) fn listener(&self, space: PortSpace, address: SocketAddr) -> Option<Key> {
-        let scopes = Scope::around(address.ip());
-        let mut bindings = self.bindings.get(&Slot::at(space, address))?.iter();
+    pub(super) fn listener(&self, space: PortSpace, address: SocketAddr) -> Option<IdKey> {
+        let scopes = BindScope::around(address.ip());
+        let mut bindings = self.bindings.get(&CmPort::at(space, address))?.iter();
         let listens =
             |binding: &&Binding| binding.listening.is_some() && scopes.contains(&binding.scope);
         bindings.find(listens).map(|binding| binding.id)
@@ -265,17 +270,17 @@ impl Ports {
         &mut self,
         space: PortSpace,
         address: SocketAddr,
-    ) -> Result<Option<Located>> {
-        let (probe, slot) = (probe()?, Slot::at(space, address));
-        let is_bound = |scope: &Scope| probe.is_claimed(&self.port_name(slot, *scope));
-        let found = Scope::around(address.ip())
+    ) -> Result<Option<FoundListener>> {
+        let (probe, slot) = (probe()?, CmPort::at(space, address));
+        let is_bound = |scope: &BindScope| probe.is_claimed(&self.port_name(slot, *scope));
+        let found = BindScope::around(address.ip())
             .into_iter()
             .filter(is_bound)
             .find_map(|scope| {
                 let mut blocks = [self.latest_listener].into_iter().chain(QpnBlock::all());
                 let listens =
                     |&block: &QpnBlock| probe.is_claimed(&self.listener_name(slot, scope, block));
-                Some(Located {
+                Some(FoundListener {
                     block: blocks.find(listens)?,
                     is_private: probe.is_claimed(&self.private_name(slot, scope)),
                 })
@@ -286,14 +291,14 @@ impl Ports {
 
     /// Whether another process has bound `address`, and does not listen there.
     pub(super) fn is_only_bound(&mut self, space: PortSpace, address: SocketAddr) -> Result<bool> {
-        let (probe, slot) = (probe()?, Slot::at(space, address));
+        let (probe, slot) = (probe()?, CmPort::at(space, address));
         let is_bound = |scope| probe.is_claimed(&self.port_name(slot, scope));
         Ok(!self.bindings.contains_key(&slot)
-            && Scope::around(address.ip()).into_iter().any(is_bound)
+            && BindScope::around(address.ip()).into_iter().any(is_bound)
             && self.locate(space, address)?.is_none())
     }
 
-    fn check_own(&self, slot: Slot, scope: Scope, shared: bool) -> Result<()> {
+    fn check_own(&self, slot: CmPort, scope: BindScope, shared: bool) -> Result<()> {
         let mut others = self.bindings.get(&slot).into_iter().flatten();
         let collides =
             |other: &&Binding| other.scope.overlaps(scope) && !(shared && other.is_shared());
@@ -306,14 +311,14 @@ impl Ports {
     fn check_others(
         &self,
         probe: &Probe,
-        slot: Slot,
-        scope: Scope,
+        slot: CmPort,
+        scope: BindScope,
         gids: &[Gid],
-        ours: Option<Scope>,
+        ours: Option<BindScope>,
     ) -> Result<()> {
-        let addresses = gids.iter().map(|gid| Scope::Address(gid.ip()));
-        let mut all = addresses.chain([Scope::Ipv4, Scope::Ipv6, Scope::Both]);
-        let collides = |&other: &Scope| {
+        let addresses = gids.iter().map(|gid| BindScope::Address(gid.ip()));
+        let mut all = addresses.chain([BindScope::Ipv4, BindScope::Ipv6, BindScope::Both]);
+        let collides = |&other: &BindScope| {
             Some(other) != ours
                 && other.overlaps(scope)
                 && probe.is_claimed(&self.port_name(slot, other))
@@ -323,7 +328,7 @@ impl Ports {
     }
 
     /// Takes the name first and looks afterwards, so that two rivals cannot both succeed.
-    fn claim(&self, probe: &Probe, slot: Slot, scope: Scope, gids: &[Gid]) -> Result<Fd> {
+    fn claim(&self, probe: &Probe, slot: CmPort, scope: BindScope, gids: &[Gid]) -> Result<Fd> {
         let name = match self.port_name(slot, scope).claim() {
             Err(Errno::ADDRINUSE) => return Err(scope.collision(scope)),
             name => name.doing("claim a port")?,
@@ -332,12 +337,12 @@ impl Ports {
         Ok(name)
     }
 
-    fn record(&mut self, slot: Slot, binding: Binding) -> Slot {
+    fn record(&mut self, slot: CmPort, binding: Binding) -> CmPort {
         self.bindings.entry(slot).or_default().push(binding);
         slot
     }
 
-    fn take(&mut self, id: Key, slot: Slot) -> Option<Binding> {
+    fn take(&mut self, id: IdKey, slot: CmPort) -> Option<Binding> {
         let bindings = self.bindings.get_mut(&slot)?;
         let binding = bindings.swap_remove(bindings.iter().position(|binding| binding.id == id)?);
         if bindings.is_empty() {
@@ -346,17 +351,22 @@ impl Ports {
         Some(binding)
     }
 
-    fn port_name(&self, Slot { space, port }: Slot, scope: Scope) -> Name {
+    fn port_name(&self, CmPort { space, port }: CmPort, scope: BindScope) -> Name {
         self.fabric
             .name(format_args!("cm/{space:?}/{port}/{scope}"))
     }
 
-    fn listener_name(&self, Slot { space, port }: Slot, scope: Scope, block: QpnBlock) -> Name {
+    fn listener_name(
+        &self,
+        CmPort { space, port }: CmPort,
+        scope: BindScope,
+        block: QpnBlock,
+    ) -> Name {
         self.fabric
             .name(format_args!("cm/{space:?}/{port}/{scope}/{}", block.0))
     }
 
-    fn private_name(&self, Slot { space, port }: Slot, scope: Scope) -> Name {
+    fn private_name(&self, CmPort { space, port }: CmPort, scope: BindScope) -> Name {
         self.fabric
             .name(format_args!("cm-loopback/{space:?}/{port}/{scope}"))
     }

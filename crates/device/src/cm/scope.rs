@@ -6,14 +6,14 @@ use std::net::IpAddr;
 use softverbs_model::Error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Scope {
+pub(super) enum BindScope {
     Address(IpAddr),
     Ipv4,
     Ipv6,
     Both,
 }
 
-impl Scope {
+impl BindScope {
     /// As in Linux, a loopback address occupies its port as a wildcard does.
     pub(super) fn new(ip: IpAddr, one_family: bool) -> Self {
         match ip {
@@ -54,7 +54,7 @@ impl Scope {
     }
 }
 
-impl fmt::Display for Scope {
+impl fmt::Display for BindScope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Address(ip) => ip.fmt(f),

@@ -1,4 +1,4 @@
-//! What two ends offer each other, and the QP attributes that follow from that.
+//! The connection parameters of the two ends, and the QP attributes that follow from them.
 
 use super::route::Route;
 use softverbs_model::transition::QpChange;
@@ -18,7 +18,7 @@ pub struct VendorOptions {
     pub options: u32,
 }
 
-/// One end's side of a connection. Depths are always from the view of whoever holds the value.
+/// One end's `rdma_conn_param`. The read depths are always from the view of whoever holds the value.
 #[derive(Clone, Debug, Default)]
 pub struct Offer {
     pub qpn: Qpn,
@@ -49,20 +49,20 @@ pub(super) fn transport(qp_type: QpType) -> Option<CmTransportType> {
 
 /// What has been agreed so far.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Terms {
+pub(super) struct Negotiated {
     transport: CmTransportType,
     responder_resources: u8,
     initiator_depth: u8,
     retry_count: u8,
-    /// The peer's choice, since it is the peer that may lack a receive.
+    /// The peer chooses this, since it is the peer that may lack a receive.
     rnr_retry: u8,
     receive_psn: Psn,
     /// The peer's QP, and the first PSN that it expects.
     remote: Option<(Qpn, Psn)>,
 }
 
-impl Terms {
-    /// The active end's opening. The request still lacks its service and its private data.
+impl Negotiated {
+    /// Makes the active end's REQ, without its service id and its private data.
     pub(super) fn propose(
         offer: &Offer,
         transport: CmTransportType,
@@ -104,7 +104,7 @@ impl Terms {
         (terms, request)
     }
 
-    /// The passive end's reading of a request, within the device's `max_depth`.
+    /// Takes a REQ at the passive end, and cuts its read depths to the device's `max_depth`.
     pub(super) fn consider(request: &CmReq, options: u32, max_depth: ReadDepths) -> (Self, Offer) {
         let terms = Self {
             transport: request.transport,
@@ -132,7 +132,7 @@ impl Terms {
         (terms, offer)
     }
 
-    /// The passive end's answer, which has the last word on the depths.
+    /// Makes the passive end's REP, whose read depths are final.
     pub(super) fn grant(&mut self, offer: &Offer) -> Result<CmRep> {
         let mut reply = CmRep {
             vendor: offer.vendor.vendor,
@@ -156,7 +156,7 @@ impl Terms {
         Ok(reply)
     }
 
-    /// The active end's reading of the answer, within the device's `max_depth`.
+    /// Takes a REP at the active end, and cuts its read depths to the device's `max_depth`.
     pub(super) fn settle(&mut self, reply: &CmRep, options: u32, max_depth: ReadDepths) -> Offer {
         let qpn = reply.qpn_for(self.transport);
         self.responder_resources = reply.initiator_depth.min(max_depth.responder);

@@ -15,8 +15,8 @@ use super::route::{self, Route};
 use super::{Manager, State};
 use crate::adapter::Adapter;
 use crate::link::Links;
-use crate::link::shm::{self, Message, Presence, Service};
-use crate::link::udp::{self, Bounce, DeathWatch};
+use crate::link::shm::{self, CmService, Message, PeerState};
+use crate::link::udp::{self, Bounce, PeerDeathHandler};
 use crate::runtime::engine::Task;
 
 /// A communication id begins with its process's block number, so that an answer from another host
@@ -24,7 +24,7 @@ use crate::runtime::engine::Task;
 const BLOCK_SHIFT: u32 = 23;
 
 /// How often a last message is sent, in place of the retries that cannot follow.
-const FAREWELL_COPIES: usize = 2;
+const FINAL_COPIES: usize = 2;
 
 pub(super) fn id_range(block: QpnBlock) -> RangeInclusive<u32> {
     let first = u32::from(block.0) << BLOCK_SHIFT;
@@ -33,7 +33,7 @@ pub(super) fn id_range(block: QpnBlock) -> RangeInclusive<u32> {
 
 /// Where another connection manager is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Peer {
+pub(super) enum CmPeer {
     /// This very process.
     Own,
     /// Another process of this host, by its key in [`State::processes`]. Its block would not do:
@@ -43,7 +43,7 @@ pub(super) enum Peer {
     Host { local: Gid, remote: Gid },
 }
 
-impl Peer {
+impl CmPeer {
     pub(super) fn is_on_host(self) -> bool {
         !matches!(self, Self::Host { local, remote } if local != remote)
     }
@@ -60,7 +60,7 @@ impl Peer {
 
     /// Whether a request's addresses and path are really its sender's. Another host must not pass
     /// for a local program, and neither it nor another user may aim our QP at a third host.
-    pub(super) fn vouches_for(self, adapter: &Adapter, call: &IpCmHeader, route: &Route) -> bool {
+    pub(super) fn may_claim(self, adapter: &Adapter, call: &IpCmHeader, route: &Route) -> bool {
         let claimed = [
             call.destination.ip(),
             call.source.ip(),
@@ -90,8 +90,8 @@ impl Manager {
         state: &mut State,
         call: &IpCmHeader,
         route: &Route,
-    ) -> Result<Peer> {
-        let on_wire = Peer::Host {
+    ) -> Result<CmPeer> {
+        let on_wire = CmPeer::Host {
             local: route.source,
             remote: route.destination.destination,
         };
@@ -106,9 +106,11 @@ impl Manager {
         let listener = state.ports.locate(call.space, call.destination)?;
         match listener.filter(|listener| self.links.needs_wire_to(listener.block)) {
             Some(listener) if listener.is_private => {
-                let (local, remote) =
-                    (udp::Service::LOOPBACK.into(), udp::Service::LOOPBACK.into());
-                return Ok(Peer::Host { local, remote });
+                let (local, remote) = (
+                    udp::CmListener::LOOPBACK.into(),
+                    udp::CmListener::LOOPBACK.into(),
+                );
+                return Ok(CmPeer::Host { local, remote });
             }
             Some(_) => return Ok(on_wire),
             None => {}
@@ -120,16 +122,16 @@ impl Manager {
         Ok(match process {
             Some(process) if process.is_gone() => {
                 self.explain_loss(&process);
-                Peer::Own
+                CmPeer::Own
             }
             Some(process) => state.meet(&process),
-            None => Peer::Own,
+            None => CmPeer::Own,
         })
     }
 
-    /// The program will see a rejection or a disconnection. Says why, if the process did not die.
+    /// Logs why a peer is gone, if it did not die. The program will see a rejection or a disconnection.
     fn explain_loss(&self, process: &shm::Peer) {
-        if let Presence::Gone(Some(why)) = process.presence(&self.links.device.identity) {
+        if let PeerState::Gone(Some(why)) = process.state_for(&self.links.device.identity) {
             let text = format_args!("the process at the other end of a CM connection {why}");
             self.links
                 .device
@@ -154,19 +156,19 @@ impl Manager {
         }
     }
 
-    fn send(&self, state: &mut State, now: Instant, peer: Peer, mad: Mad) {
-        if !matches!(peer, Peer::Host { .. }) {
+    fn send(&self, state: &mut State, now: Instant, peer: CmPeer, mad: Mad) {
+        if !matches!(peer, CmPeer::Host { .. }) {
             self.links.capture_mad(&mad);
         }
         match peer {
-            _ if self.links.device.faults.is_cut_off() => {}
-            Peer::Own => state.machine.receive(now, peer, mad),
-            Peer::Process(key) => {
+            _ if self.links.device.faults.drops_traffic() => {}
+            CmPeer::Own => state.machine.receive(now, peer, mad),
+            CmPeer::Process(key) => {
                 if let Some(process) = state.processes.get(&key) {
                     process.send(Message::Service(mad.encode().into()));
                 }
             }
-            Peer::Host { local, remote } => {
+            CmPeer::Host { local, remote } => {
                 if state.guid_claim.is_none() {
                     state.guid_claim = Links::claim_guid(state.guid);
                 }
@@ -180,14 +182,14 @@ impl Manager {
 }
 
 impl State {
-    fn meet(&mut self, process: &Arc<shm::Peer>) -> Peer {
+    fn meet(&mut self, process: &Arc<shm::Peer>) -> CmPeer {
         let key = Arc::as_ptr(process).addr();
         self.processes.entry(key).or_insert_with(|| process.clone());
-        Peer::Process(key)
+        CmPeer::Process(key)
     }
 }
 
-impl Service for Manager {
+impl CmService for Manager {
     fn apply_faults(&self, has_failed: bool) {
         self.step(|state, _| {
             let ids = state.ids.iter().filter(|_| has_failed);
@@ -199,7 +201,7 @@ impl Service for Manager {
 
     fn receive(&self, from: &Arc<shm::Peer>, bytes: &[u8]) {
         let Ok(mad) = Mad::parse(bytes) else { return };
-        if self.links.device.faults.is_cut_off() {
+        if self.links.device.faults.drops_traffic() {
             return;
         }
         self.step(|state, now| {
@@ -212,7 +214,7 @@ impl Service for Manager {
         self.step(|state, now| {
             state
                 .machine
-                .receive(now, Peer::Host { local, remote }, mad)
+                .receive(now, CmPeer::Host { local, remote }, mad)
         });
     }
 
@@ -221,15 +223,15 @@ impl Service for Manager {
         self.step(|state, now| {
             if state.processes.remove(&key).is_some() {
                 self.explain_loss(process);
-                state.machine.peer_died(now, Peer::Process(key));
+                state.machine.peer_died(now, CmPeer::Process(key));
             }
         });
     }
 }
 
-impl DeathWatch for Manager {
+impl PeerDeathHandler for Manager {
     fn bounced(&self, local: Gid, remote: Gid, bounce: Bounce<'_>) {
-        let peer = Peer::Host { local, remote };
+        let peer = CmPeer::Host { local, remote };
         self.step(|state, now| match bounce {
             Bounce::Message(mad) => state.machine.message_bounced(now, peer, mad),
             Bounce::Packet(qpn) => state.machine.packet_bounced(now, peer, qpn),
@@ -248,8 +250,8 @@ impl exit::ExitHandler for Manager {
             return false;
         };
         for (peer, mad) in state.machine.close_all(Instant::now()) {
-            if let Peer::Host { local, remote } = peer {
-                (0..FAREWELL_COPIES).for_each(|_| self.links.send_mad(local, remote, mad));
+            if let CmPeer::Host { local, remote } = peer {
+                (0..FINAL_COPIES).for_each(|_| self.links.send_mad(local, remote, mad));
             }
         }
         true

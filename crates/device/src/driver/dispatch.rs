@@ -49,7 +49,7 @@ impl Handler for Stack {
                     self.qps.with(index, |qp| qp.set_xrc_domain(arena));
                 }
             }
-            Message::TargetNews { qpn, news } => self.domains.report(Qpn::new(qpn), news),
+            Message::TargetEvents { qpn, news } => self.domains.report(Qpn::new(qpn), news),
             Message::Service(bytes) => self
                 .links
                 .with_service(|service| service.receive(from, &bytes)),
@@ -94,7 +94,7 @@ impl Handler for Stack {
 
 impl Stack {
     fn answer(&self, doorbell: Doorbell) {
-        let (cqs, host) = (&self.queues.cqs, self.device.host());
+        let (cqs, view) = (&self.queues.cqs, self.device.view());
         match doorbell {
             Doorbell::Qp(index) => self.qps.with(index, Qp::run),
             Doorbell::Srq(index) => self.queues.srqs.with(index, Srq::attend),
@@ -104,15 +104,15 @@ impl Stack {
                 _ = cq.channel().inspect(|channel| channel.recount())
             }),
             Doorbell::Stalled => self.note_stall(),
-            Doorbell::Revoke(ticket) => _ = host.dma_use(Ticket(ticket)).map(|it| it.ends(&host)),
-            Doorbell::Store => self.links.assist_peers(),
+            Doorbell::Revoke(ticket) => _ = view.dma_use(Ticket(ticket)).map(|it| it.ends(&view)),
+            Doorbell::Store => self.links.serve_stores(),
         }
     }
 }
 
 impl FaultTarget for Stack {
-    fn host(&self) -> ProcessView<'_> {
-        self.device.host()
+    fn view(&self) -> ProcessView<'_> {
+        self.device.view()
     }
 
     fn engine(&self) -> &Engine {

@@ -14,7 +14,7 @@ use crate::runtime::engine::Task;
 
 #[derive(Debug, Default)]
 pub(crate) struct Repairs {
-    /// Peers that have hung up, and may have left a lock or a doorbell behind.
+    /// The peers that have hung up, and may have left a lock taken or a doorbell unrung.
     departed: Vec<ProcessTag>,
     /// Whether a completion event waits for a peer.
     is_stalled: bool,
@@ -37,17 +37,17 @@ impl Stack {
         self.device.engine.soon(self.this.clone());
     }
 
-    /// Frees the locks and the DMA slots of `departed`. Gives those that still have some: a hang-up can
-    /// come a moment before the death is certain.
+    /// Frees the locks and the DMA slots of `departed`. Returns the peers that still hold some: a hang-up
+    /// can come a moment before the death is certain.
     fn recover_from(&self, departed: &[ProcessTag]) -> Vec<ProcessTag> {
-        let host = self.device.host();
+        let view = self.device.view();
         let mut left = Vec::new();
-        for begun in host
+        for begun in view
             .dma_uses()
             .filter(|begun| departed.contains(&begun.holder))
         {
-            if !begun.reap(&host) {
-                drop(QpGuard::enter(host, begun.context(), Purpose::Request));
+            if !begun.reap(&view) {
+                drop(QpGuard::enter(view, begun.context(), Purpose::Request));
                 left.push(begun.holder);
             }
         }
@@ -59,11 +59,11 @@ impl Stack {
         left
     }
 
-    /// Sends the tokens that stopped peers have not. Says whether one that runs has yet to send its own.
+    /// Sends the tokens that stopped peers have not. Returns whether one that runs has yet to send its own.
     fn send_stalled_tokens(&self) -> bool {
-        let (host, mut is_stalled) = (self.device.host(), false);
-        for ringing in host.dma_uses().filter(|it| it.is_ringing()) {
-            if !ringing.ends(&host) {
+        let (view, mut is_stalled) = (self.device.view(), false);
+        for ringing in view.dma_uses().filter(|it| it.is_ringing()) {
+            if !ringing.ends(&view) {
                 is_stalled = true;
             } else if ringing.is_revoked() && ringing.take_unsent_token() {
                 channel::recount(&self.queues.cqs.all());

@@ -6,7 +6,7 @@ use softverbs_model::injection::{FaultEffect, FaultableCall};
 use softverbs_model::{Error, Qpn, Result};
 use softverbs_os::lock;
 
-use super::{Injector, Occasions, Subject};
+use super::{FaultPoints, Injector, Subject};
 use crate::runtime::events::AsyncEvents;
 
 impl Injector {
@@ -17,7 +17,7 @@ impl Injector {
         context: Option<&AsyncEvents>,
         qp: Option<Qpn>,
     ) -> Result<()> {
-        if !self.awaits(Occasions::CALLS) {
+        if !self.awaits(FaultPoints::CALLS) {
             return Ok(());
         }
         if !call.works_after_fatal_error()

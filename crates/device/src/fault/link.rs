@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use softverbs_model::injection::{FaultEffect, Injection};
 
-use super::rule::Rule;
-use super::{Injector, Occasions, Subject};
+use super::rule::ArmedFault;
+use super::{FaultPoints, Injector, Subject};
 
-/// What is to become of one packet.
+/// What injected faults do to one packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Impairment {
     pub is_dropped: bool,
@@ -18,27 +18,27 @@ pub struct Impairment {
     pub corruption: Option<u64>,
     /// How long to hold it back. A latency and a bandwidth limit keep packets in order.
     pub delay: Duration,
-    /// The part of that for which a bandwidth limit is busy with it and with those before it.
+    /// The part of the delay that a bandwidth limit causes, by this packet and those before it.
     pub queueing: Duration,
 }
 
 impl Injector {
-    /// Whether [`Injector::impair`] has anything to say.
+    /// Whether any armed fault acts on packets.
     #[inline]
     pub fn impairs_packets(&self) -> bool {
-        self.awaits(Occasions::PACKETS)
+        self.awaits(FaultPoints::PACKETS)
     }
 
-    /// Counts a packet of `len` bytes that is about to leave, and gives its fate.
+    /// Counts a packet of `len` bytes that is about to leave, and returns what the faults do to it.
     pub fn impair(&self, subject: &Subject, len: usize, now: Instant) -> Impairment {
-        if self.is_cut_off() {
+        if self.drops_traffic() {
             return Impairment {
                 is_dropped: true,
                 ..Impairment::default()
             };
         }
         let [queueing, latency] = self.transit(subject, len as u64, now);
-        let mut fate = Impairment {
+        let mut outcome = Impairment {
             delay: queueing + latency,
             queueing,
             ..Impairment::default()
@@ -46,18 +46,18 @@ impl Injector {
         let concerns = |injection: &Injection| injection.effect.needs_wire();
         self.offer(subject, concerns, |rule| {
             match rule.injection.effect {
-                FaultEffect::Drop => fate.is_dropped = true,
-                FaultEffect::Duplicate => fate.is_duplicated = true,
-                FaultEffect::Reorder => fate.is_reordered = true,
+                FaultEffect::Drop => outcome.is_dropped = true,
+                FaultEffect::Duplicate => outcome.is_duplicated = true,
+                FaultEffect::Reorder => outcome.is_reordered = true,
                 FaultEffect::Corrupt => {
-                    fate.corruption = Some(rule.seed.rng(!rule.seen).next_u64())
+                    outcome.corruption = Some(rule.seed.rng(!rule.seen).next_u64())
                 }
-                FaultEffect::Delay(time) => fate.delay += time,
+                FaultEffect::Delay(time) => outcome.delay += time,
                 _ => return false,
             }
             true
         });
-        fate
+        outcome
     }
 
     /// How long `len` bytes take to arrive, behind those that the link was given before.
@@ -65,7 +65,7 @@ impl Injector {
         self.transit(subject, len, now).into_iter().sum()
     }
 
-    /// The parts of that: until the link has carried them, and the latency.
+    /// The two parts of the transit time: the wait for the bandwidth limit, and the latency.
     fn transit(&self, subject: &Subject, len: u64, now: Instant) -> [Duration; 2] {
         let (mut latency, mut queueing) = (Duration::ZERO, Duration::ZERO);
         let concerns = |injection: &Injection| {
@@ -86,7 +86,7 @@ impl Injector {
     }
 }
 
-impl Rule {
+impl ArmedFault {
     /// Takes up the link for `len` bytes at `rate` bits a second, and says how soon they are through.
     fn carry(&mut self, len: u64, rate: u64, now: Instant) -> Duration {
         let start = self.busy_until.map_or(now, |busy| busy.max(now));

@@ -1,14 +1,15 @@
-//! The faults that are armed on one adapter, and the choice of the occasions on which they fire.
+//! The injected faults that are armed on one adapter, and the choice of the calls, requests and packets on
+//! which they fire.
 //!
-//! The rest of the device asks at each kind of occasion, after a test of one word. The lock here
-//! comes after a send queue's and the connection manager's, and before those of events.
+//! The rest of the device asks at each point where a fault can fire, after testing one word. The lock here
+//! is taken after a send queue's and the connection manager's, and before those of event queues.
 
 mod calls;
 mod connections;
-pub mod desk;
+pub mod control_socket;
 pub mod job;
 pub mod link;
-mod mishap;
+mod port_and_device;
 mod receives;
 mod requests;
 mod rule;
@@ -24,10 +25,10 @@ use softverbs_model::injection::{BadSpec, FaultEffect, Injection};
 use softverbs_model::trace::TraceEvent;
 use softverbs_os::{FaultsArmed, clock, lock, log, program, trace};
 
-use self::desk::Desk;
+use self::control_socket::ControlSocket;
 use self::job::{Job, News};
-use self::mishap::Outage;
-use self::rule::Rule;
+use self::port_and_device::Outage;
+use self::rule::ArmedFault;
 use self::subject::Qps;
 use crate::adapter::Adapter;
 use crate::adapter::slow_path::SlowPathReason;
@@ -43,7 +44,7 @@ pub use subject::Subject;
 pub struct FaultId(pub u32);
 
 impl FaultId {
-    /// One that has not been used. It is never 0.
+    /// An id that has not been used. It is never 0.
     pub fn fresh() -> Self {
         static LAST: AtomicU32 = AtomicU32::new(0);
         Self(LAST.fetch_add(1, Relaxed) + 1)
@@ -51,9 +52,9 @@ impl FaultId {
 }
 
 bitflags::bitflags! {
-    /// What the device must ask about.
+    /// The points at which an armed fault may fire.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    struct Occasions: u8 {
+    struct FaultPoints: u8 {
         const CALLS = 1;
         const REQUESTS = 1 << 1;
         const PACKETS = 1 << 2;
@@ -64,7 +65,7 @@ bitflags::bitflags! {
 
 /// The running device, as far as faults act on it.
 pub(crate) trait FaultTarget: Send + Sync {
-    fn host(&self) -> ProcessView<'_>;
+    fn view(&self) -> ProcessView<'_>;
 
     fn engine(&self) -> &Engine;
 
@@ -87,28 +88,28 @@ pub struct Injector {
 
 #[derive(Debug, Default)]
 struct State {
-    rules: Vec<Rule>,
+    rules: Vec<ArmedFault>,
     /// How often the faults that are no longer armed have fired.
     past: HashMap<FaultId, u64>,
     outage: Option<Outage>,
-    /// Sends the calls of the data path our way.
-    vigil: Option<FaultsArmed>,
-    running: Running,
+    /// While this is held, posts and polls check for call faults.
+    faults_armed: Option<FaultsArmed>,
+    running: OpenDevice,
 }
 
-/// What is known while the device is open.
+/// The state that exists only while the device is open.
 #[derive(Debug, Default)]
-struct Running {
+struct OpenDevice {
     device: Option<Weak<dyn FaultTarget>>,
     /// The event queues of the contexts that no fatal error has ended, and of those that one has.
     contexts: Vec<Weak<AsyncEvents>>,
     failed_contexts: Vec<Weak<AsyncEvents>>,
     qps: Qps,
     alarm: Alarm,
-    _desk: Option<Arc<Desk>>,
+    _control_socket: Option<Arc<ControlSocket>>,
 }
 
-impl Running {
+impl OpenDevice {
     fn device(&self) -> Option<Arc<dyn FaultTarget>> {
         self.device.as_ref()?.upgrade()
     }
@@ -126,12 +127,12 @@ impl Injector {
     }
 
     #[inline]
-    fn awaits(&self, occasions: Occasions) -> bool {
+    fn awaits(&self, occasions: FaultPoints) -> bool {
         self.awaited.load(Relaxed) & occasions.bits() != 0
     }
 }
 
-/// Arming and asking.
+/// Arming faults, and asking how often they have fired.
 impl Injector {
     /// Arms a fault on each of `injectors` that it is meant for. Its counts and its clock start now.
     pub fn arm_on<'a>(
@@ -166,8 +167,9 @@ impl Injector {
     fn arm(&self, id: FaultId, injection: &Injection) -> Result<(), BadSpec> {
         self.vet(injection)?;
         self.change_faults(|state| {
-            let mut rule = Rule::new(id, injection.clone(), self.adapter.settings.seed, clock());
-            state.give_trap(&mut rule)?;
+            let mut rule =
+                ArmedFault::new(id, injection.clone(), self.adapter.settings.seed, clock());
+            state.allocate_in_arena(&mut rule)?;
             state.rules.push(rule);
             self.job.tell(News::Armed, injection);
             Ok(())
@@ -184,7 +186,7 @@ impl Injector {
             }
             let meant = state.rules.extract_if(.., |rule| is_meant(rule.id));
             let mut gone: Vec<_> = meant.collect();
-            self.remove_traps(state, &mut gone);
+            self.remove_from_arena(state, &mut gone);
             (state.past).extend(gone.iter().map(|rule| (rule.id, rule.fired)));
         });
     }
@@ -193,7 +195,7 @@ impl Injector {
     pub fn times_fired(&self, is_meant: impl Fn(FaultId) -> bool) -> Option<u64> {
         self.attend_to_faults();
         let state = &mut *lock(&self.state);
-        self.empty_traps(&state.running, &mut state.rules);
+        self.collect_receive_counts(&state.running, &mut state.rules);
         let armed = state.rules.iter().map(|rule| (rule.id, rule.fired));
         let all = armed.chain(state.past.iter().map(|(id, fired)| (*id, *fired)));
         let meant = all.filter(|(id, _)| is_meant(*id));
@@ -204,28 +206,28 @@ impl Injector {
 /// What the injector must know of the device.
 impl Injector {
     pub(crate) fn note_start(&self, device: &Arc<dyn FaultTarget>) -> Result<()> {
-        let desk = Desk::open(self.this.clone(), device)?;
-        self.job.show(device.host().arena);
+        let control_socket = ControlSocket::open(self.this.clone(), device)?;
+        self.job.show(device.view().arena);
         self.change_faults(|state| {
-            state.running = Running {
+            state.running = OpenDevice {
                 device: Some(Arc::downgrade(device)),
-                _desk: Some(desk),
-                ..Running::default()
+                _control_socket: Some(control_socket),
+                ..OpenDevice::default()
             };
-            state.lay_all_traps();
+            state.arm_all_in_arena();
         });
         Ok(())
     }
 
     pub(crate) fn note_stop(&self, device: &dyn FaultTarget) {
-        self.job.take_leave(device.host().arena);
+        self.job.report_close(device.view().arena);
         self.change_faults(|state| {
             // Another thread may have opened it again already.
             if (state.running.device.as_ref())
                 .is_some_and(|it| std::ptr::addr_eq(it.as_ptr(), device))
             {
-                self.empty_traps(&state.running, &mut state.rules);
-                state.running = Running::default();
+                self.collect_receive_counts(&state.running, &mut state.rules);
+                state.running = OpenDevice::default();
             }
         });
     }
@@ -242,14 +244,14 @@ impl Injector {
     pub(crate) fn note_qp(&self, subject: Subject) {
         let state = &mut *lock(&self.state);
         state.running.qps.create(subject);
-        self.mark_slots(state, subject.qp);
+        self.mark_contexts(state, subject.qp);
     }
 
     /// A QP has been given its peer.
     pub(crate) fn note_peer(&self, subject: Subject, is_wired: bool) {
         let state = &mut *lock(&self.state);
         state.running.qps.connect(subject, is_wired);
-        self.mark_slots(state, subject.qp);
+        self.mark_contexts(state, subject.qp);
         let mut faults = state.rules.iter().map(|rule| &rule.injection);
         if let Some(fault) = faults.find(|fault| !is_wired && fault.effect.needs_wire()) {
             let text = format_args!(
@@ -262,42 +264,47 @@ impl Injector {
 }
 
 impl Injector {
-    /// Runs `change`, and then tells the rest of the device what to ask about.
+    /// Runs `change`, and then publishes the points at which the armed faults may fire.
     fn change_faults<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let state = &mut *lock(&self.state);
         let result = change(state);
-        let mut awaited: Occasions = state.rules.iter().map(Rule::awaits).collect();
+        let mut awaited: FaultPoints = state.rules.iter().map(ArmedFault::awaits).collect();
         if state.outage.is_some() {
-            awaited |= Occasions::PORT_DOWN | Occasions::REQUESTS | Occasions::PACKETS;
+            awaited |= FaultPoints::PORT_DOWN | FaultPoints::REQUESTS | FaultPoints::PACKETS;
         }
         if !state.running.failed_contexts.is_empty() {
-            awaited |= Occasions::CALLS;
+            awaited |= FaultPoints::CALLS;
         }
         self.awaited.store(awaited.bits(), Relaxed);
-        (self.adapter.slow_path).set(SlowPathReason::FAULT, awaited.contains(Occasions::REQUESTS));
-        state.vigil = awaited.contains(Occasions::CALLS).then(FaultsArmed::begin);
-        self.mark_slots(state, None);
+        (self.adapter.slow_path).set(
+            SlowPathReason::FAULT,
+            awaited.contains(FaultPoints::REQUESTS),
+        );
+        state.faults_armed = awaited
+            .contains(FaultPoints::CALLS)
+            .then(FaultsArmed::begin);
+        self.mark_contexts(state, None);
         result
     }
 
-    /// Shows an occasion to each fault that `concerns` it. One that picks it is given to `strike`,
-    /// and has fired if that says so.
+    /// Counts a call, request or packet for each fault that `concerns` it. A fault whose schedule picks it
+    /// is given to `apply`, and has fired if that returns `true`.
     fn offer(
         &self,
         subject: &Subject,
         concerns: impl Fn(&Injection) -> bool,
-        mut strike: impl FnMut(&mut Rule) -> bool,
+        mut apply: impl FnMut(&mut ArmedFault) -> bool,
     ) {
         let State { rules, running, .. } = &mut *lock(&self.state);
         let (now, whose) = (clock(), running.qps.complete(subject));
         for rule in rules.iter_mut().filter(|rule| concerns(&rule.injection)) {
-            if rule.is_for(&whose, &self.adapter.port) && rule.picks(now) && strike(rule) {
+            if rule.is_for(&whose, &self.adapter.port) && rule.picks(now) && apply(rule) {
                 self.count_firings(rule, 1);
             }
         }
     }
 
-    /// As [`Self::offer`], where only one fault can have its way. Gives that of the first.
+    /// As [`Self::offer`], where only one fault can take effect. Returns the effect of the first.
     fn offer_to_first(
         &self,
         subject: &Subject,
@@ -313,7 +320,7 @@ impl Injector {
         first
     }
 
-    fn count_firings(&self, rule: &mut Rule, more: u64) {
+    fn count_firings(&self, rule: &mut ArmedFault, more: u64) {
         let fault = &rule.injection;
         let text = format_args!("the fault {fault} has fired");
         if rule.fired == 0 && more > 0 {

@@ -7,9 +7,9 @@ use softverbs_model::{QpType, Status};
 use softverbs_os::lock;
 
 use super::rule::Pending;
-use super::{Injector, Occasions, Subject};
+use super::{FaultPoints, Injector, Subject};
 
-/// What is to become of a request when its turn comes.
+/// What injected faults do to a request when it reaches the head of its send queue.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RequestFault {
     pub failure: Option<Status>,
@@ -19,20 +19,20 @@ pub struct RequestFault {
 
 impl Injector {
     #[inline]
-    pub(crate) fn troubles_requests(&self) -> bool {
-        self.awaits(Occasions::REQUESTS)
+    pub(crate) fn has_request_faults(&self) -> bool {
+        self.awaits(FaultPoints::REQUESTS)
     }
 
     /// Counts a request that has been posted. `shared_len` is its length, unless it is known to
     /// leave as packets, which are delayed one by one.
-    pub(crate) fn judge_request(
+    pub(crate) fn choose_request_fault(
         &self,
         subject: &Subject,
         qp_type: QpType,
         kind: RequestKind,
         shared_len: Option<u64>,
     ) -> RequestFault {
-        let (mut fate, mut sets_off) = (RequestFault::default(), false);
+        let (mut outcome, mut sets_off) = (RequestFault::default(), false);
         let concerns = |injection: &Injection| match injection.effect {
             FaultEffect::Request {
                 kind: meant,
@@ -42,8 +42,8 @@ impl Injector {
         };
         self.offer(subject, concerns, |rule| match rule.injection.effect {
             FaultEffect::Request { status, .. } => {
-                let is_first = fate.failure.is_none();
-                fate.failure.get_or_insert(status);
+                let is_first = outcome.failure.is_none();
+                outcome.failure.get_or_insert(status);
                 is_first
             }
             _ => {
@@ -59,8 +59,8 @@ impl Injector {
         if let Some(len) = shared_len.filter(|_| !qp.is_wired && !kind.is_local()) {
             let now = Instant::now();
             let time = self.transit_time(subject, len, now);
-            fate.arrival = (!time.is_zero()).then_some(now + time);
+            outcome.arrival = (!time.is_zero()).then_some(now + time);
         }
-        fate
+        outcome
     }
 }

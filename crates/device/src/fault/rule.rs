@@ -1,17 +1,17 @@
-//! One armed fault, and what it has seen.
+//! One armed fault, with its counts.
 
 use std::time::{Duration, Instant};
 
-use super::subject::Known;
-use super::{FaultId, Occasions};
+use super::subject::KnownSubject;
+use super::{FaultId, FaultPoints};
 use softverbs_model::injection::{FaultEffect, Injection, PeerChoice, QpChoice};
 use softverbs_model::{Gid, Port, Qpn, Seed};
 
 #[derive(Debug)]
-pub(super) struct Rule {
+pub(super) struct ArmedFault {
     pub id: FaultId,
     pub injection: Injection,
-    /// Its own, so that no other fault changes its luck.
+    /// The fault's own seed, so that arming another does not change its random choices.
     pub seed: Seed,
     /// The times of [`softverbs_os::clock`] at which it begins and ends.
     pub window: (u64, u64),
@@ -19,22 +19,22 @@ pub(super) struct Rule {
     pub fired: u64,
     /// For a bandwidth limit: when the link has carried all that it was given.
     pub busy_until: Option<Instant>,
-    /// For a fault of receives: its place among the arena's traps.
-    pub trap: Option<usize>,
-    /// For a mishap: what it still has to befall.
+    /// For a fault of receives: its index among those in the arena.
+    pub receive_fault: Option<usize>,
+    /// For a port, device or disconnect fault: what it is waiting to act on.
     pub pending: Pending,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pending {
     Nothing,
-    /// Whatever there is when its window begins, or else the first that comes later.
+    /// It acts when its time window begins, or as soon after as there is something to act on.
     Time,
     /// A request of this QP has set it off.
     Request(Qpn),
 }
 
-impl Rule {
+impl ArmedFault {
     pub fn new(id: FaultId, injection: Injection, seed: Seed, now: u64) -> Self {
         let nanoseconds = |time: Duration| time.as_nanos() as u64;
         let selection = &injection.selection;
@@ -47,7 +47,7 @@ impl Rule {
             seen: 0,
             fired: 0,
             busy_until: None,
-            trap: None,
+            receive_fault: None,
             pending: match injection.is_timed() {
                 true => Pending::Time,
                 false => Pending::Nothing,
@@ -56,31 +56,31 @@ impl Rule {
         }
     }
 
-    pub fn awaits(&self) -> Occasions {
+    pub fn awaits(&self) -> FaultPoints {
         match self.injection.effect {
-            FaultEffect::Call { .. } => Occasions::CALLS,
-            FaultEffect::Request { .. } => Occasions::REQUESTS,
-            FaultEffect::Receive(_) => Occasions::empty(),
+            FaultEffect::Call { .. } => FaultPoints::CALLS,
+            FaultEffect::Request { .. } => FaultPoints::REQUESTS,
+            FaultEffect::Receive(_) => FaultPoints::empty(),
             FaultEffect::Drop
             | FaultEffect::Duplicate
             | FaultEffect::Reorder
             | FaultEffect::Corrupt
-            | FaultEffect::Delay(_) => Occasions::PACKETS,
+            | FaultEffect::Delay(_) => FaultPoints::PACKETS,
             FaultEffect::Latency(_) | FaultEffect::Bandwidth(_) => {
-                Occasions::PACKETS | Occasions::REQUESTS
+                FaultPoints::PACKETS | FaultPoints::REQUESTS
             }
-            FaultEffect::Reject(_) | FaultEffect::Timeout => Occasions::CONNECTIONS,
-            FaultEffect::Disconnect if self.injection.is_timed() => Occasions::CONNECTIONS,
-            FaultEffect::Disconnect => Occasions::CONNECTIONS | Occasions::REQUESTS,
-            _ if self.injection.is_timed() => Occasions::empty(),
+            FaultEffect::Reject(_) | FaultEffect::Timeout => FaultPoints::CONNECTIONS,
+            FaultEffect::Disconnect if self.injection.is_timed() => FaultPoints::CONNECTIONS,
+            FaultEffect::Disconnect => FaultPoints::CONNECTIONS | FaultPoints::REQUESTS,
+            _ if self.injection.is_timed() => FaultPoints::empty(),
             FaultEffect::PortDown(_) | FaultEffect::PortUp | FaultEffect::Fatal => {
-                Occasions::REQUESTS
+                FaultPoints::REQUESTS
             }
         }
     }
 
-    /// Whether its `qp` and `peer` fit.
-    pub fn is_for(&self, known: &Known, port: &Port) -> bool {
+    /// Whether the fault's `qp` and `peer` selectors match.
+    pub fn is_for(&self, known: &KnownSubject, port: &Port) -> bool {
         let (selection, subject) = (&self.injection.selection, &known.subject);
         // The connection manager lets a loopback address stand for the port's own.
         let is_here = |gid: Gid| gid.ip().is_loopback() || port.gids.contains(&gid);
@@ -95,12 +95,12 @@ impl Rule {
         })
     }
 
-    /// Whether it is a mishap whose moment has come.
+    /// Whether it is waiting to act, and its time has come.
     pub fn is_due(&self, now: u64) -> bool {
         self.pending != Pending::Nothing && now >= self.window.0
     }
 
-    /// Counts an occasion, and says whether to take it.
+    /// Counts a call, request or packet, and returns whether the schedule fires on it.
     pub fn picks(&mut self, now: u64) -> bool {
         if !(self.window.0..self.window.1).contains(&now) {
             return false;

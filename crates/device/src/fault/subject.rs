@@ -1,11 +1,11 @@
-//! The QP and the peer that an occasion concerns, by which a fault can select it.
+//! The QP and the peer of a call, request or packet, by which a fault can select it.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
 
 use softverbs_model::{AddressVector, Gid, Qpn};
 
-/// Whose occasion it is. A fault that selects by something that is missing here passes it by.
+/// A fault that selects by a field that is `None` here does not fire.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Subject {
     /// Our own QP. The rest need not be given for a connected one.
@@ -35,9 +35,9 @@ impl Subject {
 
 /// A subject, with all that is known of it.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Known {
+pub(super) struct KnownSubject {
     pub subject: Subject,
-    /// Of its QP, in the order of creation.
+    /// The QP's place in the order of creation.
     pub place: Option<u64>,
     pub is_wired: bool,
 }
@@ -45,14 +45,14 @@ pub(super) struct Known {
 /// The QPs of a device. One that is destroyed stays until its number is used again.
 #[derive(Debug, Default)]
 pub(super) struct Qps {
-    pub known: HashMap<Option<Qpn>, Known>,
+    pub known: HashMap<Option<Qpn>, KnownSubject>,
     created: u64,
 }
 
 impl Qps {
     pub fn create(&mut self, subject: Subject) {
         self.created += 1;
-        let known = Known {
+        let known = KnownSubject {
             subject,
             place: Some(self.created),
             is_wired: false,
@@ -66,13 +66,13 @@ impl Qps {
         }
     }
 
-    pub fn complete(&self, given: &Subject) -> Known {
+    pub fn complete(&self, given: &Subject) -> KnownSubject {
         let known = self.known.get(&given.qp).copied().unwrap_or_default();
         let subject = Subject {
             qp: given.qp,
             peer: given.peer.or(known.subject.peer),
             peer_qp: given.peer_qp.or(known.subject.peer_qp),
         };
-        Known { subject, ..known }
+        KnownSubject { subject, ..known }
     }
 }

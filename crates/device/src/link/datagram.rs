@@ -1,5 +1,5 @@
-//! Delivering a datagram to a UD QP: through its arena, or carried on the socket while the sender
-//! does not have that or cannot reach its memory.
+//! Delivering a datagram to a UD QP: through its arena, or as a message on its process's socket while the
+//! sender does not have that arena or cannot reach its memory.
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,13 +16,13 @@ use softverbs_os::wait::Backoff;
 use super::Links;
 use super::shm::{MAX_DATAGRAMS, Message, Peer};
 use crate::arena::ProcessView;
-use crate::memory::mapped::Part;
+use crate::memory::mapped::MessagePart;
 use crate::queues::responder::{Responder, Segment};
 use crate::runtime::engine::{Alarm, Task};
 
 /// A datagram on its way. Its bytes begin with the GRH.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Packet<'a> {
+pub(crate) struct Datagram<'a> {
     pub qkey: u32,
     pub info: MessageInfo,
     pub bytes: GatherList<'a>,
@@ -35,43 +35,44 @@ pub(crate) enum Recipient {
     Group(Gid),
 }
 
-impl Packet<'_> {
-    /// Declines if the kernel keeps us from the receive buffer. A UD QP is connected to nobody, so its
-    /// process gives no way round that.
+impl Datagram<'_> {
+    /// Delivers the datagram, or returns `None` if the kernel refuses us the receive buffer. A UD QP is
+    /// connected to nobody, so its process has granted us no other way to it.
     #[inline]
     pub fn deliver_or_decline(
         &self,
-        host: ProcessView<'_>,
+        view: ProcessView<'_>,
         qpn: Qpn,
     ) -> Option<Result<(), DeliveryError>> {
-        let outcome = self.deliver_if(host, qpn, |_| Ok(()));
+        let outcome = self.deliver_if(view, qpn, |_| Ok(()));
         (outcome != Err(DropReason::Silent(qpn).into())).then_some(outcome)
     }
 
-    /// For a datagram that has come to this process, whose receive buffer may be gone.
+    /// Delivers a datagram that has come to this process, after checking that the receive buffer is still
+    /// mapped.
     pub fn deliver_unasked(
         &self,
-        host: ProcessView<'_>,
+        view: ProcessView<'_>,
         qpn: Qpn,
-        survey: &mut MappingProbe,
+        probe: &mut MappingProbe,
     ) -> Result<(), DeliveryError> {
-        let part = Part {
+        let part = MessagePart {
             offset: 0,
             len: self.bytes.len() as u32,
             goes_on: false,
         };
-        self.deliver_if(host, qpn, |responder| responder.check_receive(survey, part))
+        self.deliver_if(view, qpn, |responder| responder.check_receive(probe, part))
     }
 
     #[inline]
     fn deliver_if(
         &self,
-        host: ProcessView<'_>,
+        view: ProcessView<'_>,
         qpn: Qpn,
         check: impl FnOnce(&Responder<'_>) -> Result<(), DeliveryError>,
     ) -> Result<(), DeliveryError> {
-        let responder = Responder::enter(host, qpn, QpType::Ud)?;
-        let expected = responder.slot().setup.qkey.load(Relaxed);
+        let responder = Responder::enter(view, qpn, QpType::Ud)?;
+        let expected = responder.context().setup.qkey.load(Relaxed);
         if self.qkey != expected {
             return Err(DropReason::Qkey {
                 sent: self.qkey,
@@ -89,7 +90,7 @@ impl Packet<'_> {
         responder.send(Segment::WHOLE, self.bytes, &info)
     }
 
-    pub fn carried(&self, to: Recipient) -> Carried {
+    pub fn carried(&self, to: Recipient) -> SocketDatagram {
         let mut bytes = vec![0; self.bytes.len()];
         self.bytes.copy_to(Span::from(&mut bytes[..]));
         let MessageInfo {
@@ -108,7 +109,7 @@ impl Packet<'_> {
         } else {
             None
         };
-        Carried {
+        SocketDatagram {
             qpn,
             group,
             qkey: self.qkey,
@@ -122,9 +123,9 @@ impl Packet<'_> {
     }
 }
 
-/// A [`Packet`] with its [`Recipient`], as a message.
+/// A [`Datagram`] with its [`Recipient`], as a message.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Carried {
+pub struct SocketDatagram {
     qpn: u32,
     group: Option<[u8; 16]>,
     qkey: u32,
@@ -136,7 +137,7 @@ pub struct Carried {
     bytes: Vec<u8>,
 }
 
-impl Carried {
+impl SocketDatagram {
     /// Whether a process of this host could have posted it. Programs answer to the address in the GRH,
     /// so another user must not name a third host there.
     pub fn is_plausible(&self, links: &Links) -> bool {
@@ -145,7 +146,7 @@ impl Carried {
             .is_some_and(|header| !self.has_grh || grh::Grh::decode(header).is_some_and(is_local))
     }
 
-    fn deliver(&self, host: ProcessView<'_>, qpn: Qpn) -> Result<(), DeliveryError> {
+    fn deliver(&self, view: ProcessView<'_>, qpn: Qpn) -> Result<(), DeliveryError> {
         let bytes = Span::from(&self.bytes[..]);
         let info = MessageInfo {
             imm_or_inv: self.immediate.map_or(ImmOrInv::None, ImmOrInv::Immediate),
@@ -154,32 +155,32 @@ impl Carried {
             source: Qpn::new(self.source),
             has_grh: self.has_grh,
         };
-        Packet {
+        Datagram {
             qkey: self.qkey,
             info,
             bytes: bytes.bytes(),
         }
-        .deliver_unasked(host, qpn, &mut MappingProbe::default())
+        .deliver_unasked(view, qpn, &mut MappingProbe::default())
     }
 }
 
-/// Carried datagrams, until the QPs that they are for are free. A sender is answered only then, which
-/// bounds how many there are.
+/// The datagrams that have come on sockets, until the locks of their QPs are free. A sender is answered
+/// only then, which bounds how many there are.
 #[derive(Debug)]
-pub(crate) struct Inbox {
+pub(crate) struct DatagramInbox {
     links: Weak<Links>,
     state: Mutex<Waiting>,
 }
 
 #[derive(Debug, Default)]
 struct Waiting {
-    /// Each with its sender, and the QPs that have not had it yet.
-    datagrams: Vec<(Carried, Arc<Peer>, Vec<Qpn>)>,
+    /// Each datagram with its sender, and the QPs that have not had it yet.
+    datagrams: Vec<(SocketDatagram, Arc<Peer>, Vec<Qpn>)>,
     backoff: Backoff,
     alarm: Alarm,
 }
 
-impl Inbox {
+impl DatagramInbox {
     pub fn new(links: Weak<Links>) -> Arc<Self> {
         Arc::new(Self {
             links,
@@ -187,11 +188,11 @@ impl Inbox {
         })
     }
 
-    pub fn add(&self, links: &Links, from: &Arc<Peer>, carried: Carried) {
+    pub fn add(&self, links: &Links, from: &Arc<Peer>, carried: SocketDatagram) {
         let recipients = match carried.group {
             Some(group) => links
                 .device
-                .host()
+                .view()
                 .header()
                 .groups
                 .members(Gid(group))
@@ -211,7 +212,7 @@ impl Inbox {
     }
 }
 
-impl Task for Inbox {
+impl Task for DatagramInbox {
     fn run(&self) {
         let Some(links) = self.links.upgrade() else {
             return;
@@ -227,7 +228,7 @@ impl Task for Inbox {
         datagrams.retain_mut(|(carried, sender, recipients)| {
             recipients.retain(|qpn| {
                 busy.contains(qpn)
-                    || carried.deliver(links.device.host(), *qpn) == Err(DeliveryError::Busy)
+                    || carried.deliver(links.device.view(), *qpn) == Err(DeliveryError::Busy)
                         && busy.insert(*qpn)
             });
             if recipients.is_empty() {

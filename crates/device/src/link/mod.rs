@@ -15,10 +15,10 @@ use softverbs_model::{Qpn, QpnBlock, Result};
 use softverbs_os::identity::ProcessTag;
 use softverbs_os::socket::{Files, Listener};
 
-use self::datagram::Inbox;
+use self::datagram::DatagramInbox;
 use self::multicast::Multicast;
 use self::shm::atomics::HostAtomics;
-use self::shm::{Assisting, Fabric, Message, Peer, Service, staging};
+use self::shm::{CmService, Fabric, Message, Peer, StorePolling, staging};
 use self::udp::Wire;
 use crate::process::Device;
 use crate::process::link_hooks::LinkServices;
@@ -45,15 +45,15 @@ pub struct Links {
     pub device: Arc<Device>,
     pub fabric: Arc<Fabric>,
     /// The connection manager, once it has been started.
-    pub service: OnceLock<Weak<dyn Service>>,
+    pub service: OnceLock<Weak<dyn CmService>>,
     pub this: Weak<Self>,
-    pub inbox: Arc<Inbox>,
+    pub inbox: Arc<DatagramInbox>,
     wire: Wire,
     handler: Weak<dyn Handler>,
     multicast: Multicast,
     host_atomics: HostAtomics,
-    assisting: Assisting,
-    staging_timer: Arc<staging::Timer>,
+    store_polling: StorePolling,
+    staging_timer: Arc<staging::StagingTimer>,
     staging_quota: Quota,
 }
 
@@ -74,13 +74,13 @@ impl Links {
                 device: Arc::new(device),
                 service: OnceLock::new(),
                 this: this.clone(),
-                inbox: Inbox::new(this.clone()),
+                inbox: DatagramInbox::new(this.clone()),
                 wire,
                 handler,
                 multicast: Multicast::default(),
                 host_atomics: HostAtomics::default(),
-                assisting: Assisting::default(),
-                staging_timer: staging::Timer::new(this.clone()),
+                store_polling: StorePolling::default(),
+                staging_timer: staging::StagingTimer::new(this.clone()),
                 staging_quota: Quota::new("staging connections", MOST_CONNECTIONS),
             }
         })
@@ -98,7 +98,7 @@ impl Links {
         self.wire.close(self);
     }
 
-    pub fn with_service(&self, call: impl FnOnce(&dyn Service)) {
+    pub fn with_service(&self, call: impl FnOnce(&dyn CmService)) {
         if let Some(service) = self.service.get().and_then(Weak::upgrade) {
             call(&*service);
         }

@@ -15,8 +15,8 @@ use super::Links;
 
 #[derive(Debug, Default)]
 pub(crate) struct Multicast {
-    /// Tells later users of multicast to call this process.
-    sign: OnceLock<Fd>,
+    /// An abstract socket name, which tells later users of multicast to connect to this process.
+    marker: OnceLock<Fd>,
     changing: Mutex<()>,
 }
 
@@ -33,22 +33,22 @@ impl Links {
             .is_claimed(&self.multicast_name(block))
     }
 
-    /// Calls the other users of multicast. Each puts up its sign before it looks for theirs, so of any
-    /// two at least one finds the other.
+    /// Connects to the other users of multicast. Each claims its name before it looks for theirs, so of
+    /// any two at least one finds the other.
     pub(crate) fn meet_multicast_users(&self) -> Result<()> {
-        if self.multicast.sign.get().is_some() {
+        if self.multicast.marker.get().is_some() {
             return Ok(());
         }
         let _changing = lock(&self.multicast.changing);
-        if self.multicast.sign.get().is_none() {
-            let sign = self
+        if self.multicast.marker.get().is_none() {
+            let marker = self
                 .multicast_name(self.device.block())
                 .claim()
                 .doing("join the users of multicast")?;
             for block in QpnBlock::all().filter(|block| self.uses_multicast(*block)) {
                 self.fabric.peer(block);
             }
-            self.multicast.sign.get_or_init(|| sign);
+            self.multicast.marker.get_or_init(|| marker);
         }
         Ok(())
     }
@@ -59,7 +59,7 @@ impl Links {
             self.meet_multicast_users()?;
         }
         let _changing = lock(&self.multicast.changing);
-        let (groups, limits) = (&self.device.host().header().groups, self.device.limits());
+        let (groups, limits) = (&self.device.view().header().groups, self.device.limits());
         let others: HashSet<_> = groups
             .all()
             .map(|(gid, _)| gid)
@@ -92,7 +92,7 @@ impl Links {
 
     pub(crate) fn detach(&self, group: Gid, qpn: Qpn) {
         let _changing = lock(&self.multicast.changing);
-        let groups = &self.device.host().header().groups;
+        let groups = &self.device.view().header().groups;
         groups.detach(group, qpn);
         if groups.members(group).next().is_none() {
             self.leave_on_wire(group);

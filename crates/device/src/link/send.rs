@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use softverbs_model::{QpState, QpType};
 
 use super::{Links, shm, udp};
-use crate::arena::facts::Way;
+use crate::arena::diagnostics::Way;
 use crate::fault::Subject;
 use crate::queues::qp_core::QpCore;
 use crate::queues::send::SendQueue;
@@ -55,7 +55,7 @@ impl Link {
 
     /// Tells `softverbs ps` how the QP reaches its peer.
     fn publish_route(&self, links: &Links, qp: &QpCore, sends: &SendQueue) {
-        let (facts, attributes) = (qp.facts(), &sends.attributes);
+        let (diagnostics, attributes) = (qp.diagnostics(), &sends.attributes);
         let is_local = qp.device.adapter.check_local(&attributes.address).is_ok();
         let way = match (self, is_local) {
             (Self::Shm(_), false) => Way::None,
@@ -67,10 +67,10 @@ impl Link {
             (Self::Udp(_), false) => Way::Wire,
         };
         let gid = attributes.address.global.unwrap_or_default().destination;
-        for (word, half) in facts.peer_gid.iter().zip(gid.0.as_chunks().0) {
+        for (word, half) in diagnostics.peer_gid.iter().zip(gid.0.as_chunks().0) {
             word.store(u64::from_ne_bytes(*half), Relaxed);
         }
-        facts.way.store(way as u8, Relaxed);
+        diagnostics.way.store(way as u8, Relaxed);
     }
 
     #[inline(always)]
@@ -98,7 +98,7 @@ impl Link {
     }
 
     /// Takes a request that has passed the checks of its post, and executes it at once if it can, with
-    /// up to `budget` bytes. Says whether [`Link::advance`] must follow.
+    /// up to `budget` bytes. Returns whether [`Link::advance`] must follow.
     #[inline]
     pub fn post(
         &mut self,

@@ -6,7 +6,7 @@
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use crate::arena::facts::About;
+use crate::arena::diagnostics::DeviceInfo;
 use crate::arena::{Header, VERSION};
 use softverbs_model::QpnBlock;
 use softverbs_os::arena::Arena;
@@ -54,7 +54,7 @@ pub fn devices_of(pid: u32) -> Result<Vec<Found>, Unreadable> {
         }
         let is_own = header.about.pid.load(Acquire) == own_pid
             && [0, namespace].contains(&header.about.pid_namespace.load(Relaxed))
-            && !header.pulse.is_dead();
+            && !header.liveness.is_dead();
         let task = task.clone();
         let device = Found { task, arena };
         if is_own && found.iter().all(|other| other.block() != device.block()) {
@@ -69,7 +69,7 @@ pub fn devices_of(pid: u32) -> Result<Vec<Found>, Unreadable> {
 }
 
 impl Found {
-    pub(super) fn about(&self) -> &About {
+    pub(super) fn about(&self) -> &DeviceInfo {
         &self.arena.header::<Header>().about
     }
 
@@ -89,7 +89,7 @@ impl Found {
         ProcessTag(self.about().holder.load(Relaxed))
     }
 
-    /// Where its QP numbers come from, and so the socket on which it is called.
+    /// The block of its QP numbers, which also names its listening socket.
     pub fn block(&self) -> QpnBlock {
         self.holder().block()
     }

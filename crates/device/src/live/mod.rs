@@ -9,4 +9,4 @@ mod read;
 pub use find::{Found, Unreadable, devices_of};
 pub use read::{Cq, Device, Qp, Wait};
 
-pub use super::arena::facts::{Obstacle, Way};
+pub use super::arena::diagnostics::{Obstacle, Way};

@@ -11,9 +11,9 @@ use softverbs_os::identity::{ProcessIdentity, ProcessTag};
 use softverbs_os::memory::AddressSpace;
 
 use super::Found;
-use crate::arena::completions::{Arm, Completions};
+use crate::arena::completions::{Arm, SharedCq};
 use crate::arena::counters::Counters;
-use crate::arena::facts::{self, Obstacle, Way};
+use crate::arena::diagnostics::{self, Obstacle, Way};
 use crate::arena::qp_context::{Count, QpContext};
 use crate::arena::{ProcessView, qp_guard, receives};
 use crate::queues::cq::Retired;
@@ -27,9 +27,9 @@ pub struct Device {
     /// A verbs call that has been blocked for long.
     pub blocked: Option<Remark>,
     pub counters: Counters,
-    /// In the order of their numbers.
+    /// The QPs, in the order of their numbers.
     pub qps: Vec<Qp>,
-    /// Those that some QP uses, by their index.
+    /// The CQs that some QP uses, by their index.
     pub cqs: BTreeMap<u32, Cq>,
     /// Who is in the middle of an atomic operation on its memory.
     pub atomic_holders: Vec<ProcessTag>,
@@ -55,8 +55,8 @@ pub struct Qp {
     pub send_capacity: u32,
     /// Counts posts, and wraps around.
     pub posted: u32,
-    /// The slots that are taken. Of those, some have not ended and some have ended without a
-    /// completion. A poll would free the rest.
+    /// How many send WQEs are in use. Of those, `waiting` have not ended and `unsignaled` have ended
+    /// without a CQE. Polling would free the rest.
     pub used: u32,
     pub waiting: u32,
     pub unsignaled: u32,
@@ -84,7 +84,7 @@ pub struct Wait {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Receives {
-    /// Those that no message has taken.
+    /// How many receives are posted and not yet taken by a message.
     pub available: u32,
     pub capacity: u32,
     pub srq: Option<u32>,
@@ -102,18 +102,18 @@ pub struct Cq {
 }
 
 impl Found {
-    /// `me` only stands in for an acting process.
+    /// Reads the device's state. `me` is the reading process.
     pub fn read(&self, me: &ProcessIdentity) -> Device {
-        let host = ProcessView::new(&self.arena, &AddressSpace::Own, None, me);
-        let mut reader = Reader {
-            host,
+        let view = ProcessView::new(&self.arena, &AddressSpace::Own, None, me);
+        let mut reader = ArenaReader {
+            view,
             owner: self.holder(),
             cqs: BTreeMap::new(),
         };
-        let header = host.header();
+        let header = view.header();
         let lines = header.qps.iter().map(|line| line.load(Acquire));
-        let slots = (0..).zip(lines.map_while(|line| self.arena.get::<QpContext>(line)));
-        let qps = slots.filter_map(|(index, slot)| reader.qp(self.block(), index, slot));
+        let contexts = (0..).zip(lines.map_while(|line| self.arena.get::<QpContext>(line)));
+        let qps = contexts.filter_map(|(index, context)| reader.qp(self.block(), index, context));
         Device {
             holder: self.holder(),
             name: self.name(),
@@ -133,25 +133,29 @@ fn age(time: u64) -> Duration {
     Duration::from_nanos(clock().saturating_sub(time))
 }
 
-fn remark<const WORDS: usize>(remark: &facts::Remark<WORDS>) -> Option<Remark> {
+fn remark<const WORDS: usize>(remark: &diagnostics::Remark<WORDS>) -> Option<Remark> {
     Some(Remark {
         text: remark.text.get()?,
         age: age(remark.time.load(Relaxed)),
     })
 }
 
-struct Reader<'a> {
-    host: ProcessView<'a>,
+struct ArenaReader<'a> {
+    view: ProcessView<'a>,
     owner: ProcessTag,
     cqs: BTreeMap<u32, Cq>,
 }
 
-impl Reader<'_> {
-    fn qp(&mut self, block: QpnBlock, index: u32, slot: &QpContext) -> Option<Qp> {
-        let (qp_type, facts) = (slot.qp_type()?, &slot.facts);
-        let send_capacity = facts.send_capacity.load(Relaxed);
-        let retired = self.retired(facts.retired.load(Relaxed));
-        let counts = [&slot.sent.reported, &slot.sent.ended, &slot.sent.posted];
+impl ArenaReader<'_> {
+    fn qp(&mut self, block: QpnBlock, index: u32, context: &QpContext) -> Option<Qp> {
+        let (qp_type, diagnostics) = (context.qp_type()?, &context.diagnostics);
+        let send_capacity = diagnostics.send_capacity.load(Relaxed);
+        let retired = self.retired(diagnostics.retired.load(Relaxed));
+        let counts = [
+            &context.sent.reported,
+            &context.sent.ended,
+            &context.sent.posted,
+        ];
         let [reported, ended, posted] = counts.map(Count::get);
         let used = posted.wrapping_sub(retired).min(send_capacity);
         let waiting = posted.wrapping_sub(ended).min(used);
@@ -162,56 +166,60 @@ impl Reader<'_> {
             Way::LocalSocket,
         ]
         .into_iter();
-        let way = ways.find(|way| *way as u8 == facts.way.load(Relaxed));
-        let halves = facts.peer_gid.each_ref().map(|half| half.load(Relaxed));
-        let peer = Some(slot.dest_qpn()).filter(|qpn| qpn.get() != 0);
-        let traffic = slot.traffic();
-        let moved = |at: usize| traffic[at].wrapping_sub(facts.traffic_before[at].load(Relaxed));
+        let way = ways.find(|way| *way as u8 == diagnostics.way.load(Relaxed));
+        let halves = diagnostics
+            .peer_gid
+            .each_ref()
+            .map(|half| half.load(Relaxed));
+        let peer = Some(context.dest_qpn()).filter(|qpn| qpn.get() != 0);
+        let traffic = context.traffic();
+        let moved =
+            |at: usize| traffic[at].wrapping_sub(diagnostics.traffic_before[at].load(Relaxed));
         Some(Qp {
             qpn: block.qpn(index),
             qp_type,
-            state: slot.state(),
+            state: context.state(),
             way: way.unwrap_or(Way::None),
             peer,
             peer_gid: peer
                 .and(Some(Gid(zerocopy::transmute!(halves))).filter(|_| halves != [0; 2])),
-            expected_psn: slot.psn(),
-            send_cq: self.cq(facts.send_cq.load(Relaxed), retired),
+            expected_psn: context.psn(),
+            send_cq: self.cq(diagnostics.send_cq.load(Relaxed), retired),
             send_capacity,
             posted,
             used,
             waiting,
             unsignaled: ended.wrapping_sub(reported).min(used - waiting),
-            wait: wait(&facts.wait, ended).filter(|_| waiting > 0),
-            receives: self.receives(slot),
+            wait: wait(&diagnostics.wait, ended).filter(|_| waiting > 0),
+            receives: self.receives(context),
             sent: [0, 1].map(moved),
             received: [2, 3].map(moved),
-            retransmissions: facts.retransmissions.load(Relaxed),
-            error: remark(&facts.error),
-            holders: Vec::from_iter(qp_guard::holder(&self.host, slot, self.owner)),
+            retransmissions: diagnostics.retransmissions.load(Relaxed),
+            error: remark(&diagnostics.error),
+            holders: Vec::from_iter(qp_guard::holder(&self.view, context, self.owner)),
         })
     }
 
     fn retired(&self, line: LineIndex) -> u32 {
-        let retired = self.host.arena.get::<Retired>(line);
+        let retired = self.view.arena.get::<Retired>(line);
         retired.map_or(0, |retired| retired.load(Acquire))
     }
 
-    fn receives(&mut self, slot: &QpContext) -> Option<Receives> {
-        let (queue, cq) = slot.receive_lines();
-        let queue: &receives::Receives = self.host.arena.get(queue)?;
+    fn receives(&mut self, context: &QpContext) -> Option<Receives> {
+        let (queue, cq) = context.receive_lines();
+        let queue: &receives::SharedReceives = self.view.arena.get(queue)?;
         let retired = self.retired(queue.retired.load(Relaxed));
         Some(Receives {
-            available: queue.available(&self.host, slot.lock()),
+            available: queue.available(&self.view, context.lock()),
             capacity: queue.depth.load(Relaxed),
             srq: queue.srq.load(Relaxed).checked_sub(1),
             cq: self.cq(cq, retired),
         })
     }
 
-    /// Notes a CQ, and how many slots its polls have given back to one of its queues.
+    /// Notes a CQ, and how many WQEs of one of its work queues its polls have freed.
     fn cq(&mut self, line: LineIndex, retired: u32) -> Option<u32> {
-        let shared: &Completions = self.host.arena.get(line)?;
+        let shared: &SharedCq = self.view.arena.get(line)?;
         let index = shared.setup.index.load(Relaxed);
         let cq = self.cqs.entry(index).or_insert_with(|| {
             let (completions, capacity) = shared.fill();
@@ -228,7 +236,7 @@ impl Reader<'_> {
     }
 }
 
-fn wait(wait: &facts::Wait, oldest: u32) -> Option<Wait> {
+fn wait(wait: &diagnostics::Wait, oldest: u32) -> Option<Wait> {
     Some(Wait {
         obstacle: wait.of(oldest)?,
         absence: wait.absence.get(),

@@ -26,14 +26,14 @@ static ZEROS: [AtomicU64; CHUNK as usize / 8] = [const { AtomicU64::new(0) }; _]
 /// Where writes to a null region go.
 static DRAIN: [AtomicU64; CHUNK as usize / 8] = [const { AtomicU64::new(0) }; _];
 
-/// Whose keys a list has.
+/// The PD and the QP that the keys of a request are checked against.
 #[derive(Clone, Copy, Debug)]
-pub struct Scope {
+pub struct KeyScope {
     pub pd: u32,
     pub qpn: Qpn,
 }
 
-impl Scope {
+impl KeyScope {
     #[inline]
     pub fn local(self, sge: Sge, needs: Access) -> KeyUse {
         KeyUse {
@@ -69,14 +69,14 @@ pub enum AccessError {
     Copy(CopyError),
 }
 
-/// A checked range of a host's memory. It holds for as long as its key stays pinned.
+/// A checked range of a process's memory. The check holds for as long as its key stays pinned.
 pub(super) struct Checked<'a> {
-    host: ProcessView<'a>,
+    view: ProcessView<'a>,
     wanted: KeyUse,
     backing: Backing,
 }
 
-/// A checked range of a host's memory, whose key is pinned.
+/// A checked range of a process's memory, whose key is pinned.
 pub struct Pinned<'a> {
     range: Checked<'a>,
     _pin: Pin<'a>,
@@ -97,7 +97,7 @@ impl<'a> ProcessView<'a> {
         match self.check_key(&wanted).map_err(AccessError::Key)? {
             Backing::Moving(_) => Err(AccessError::Busy),
             backing => Ok(Checked {
-                host: self,
+                view: self,
                 wanted,
                 backing,
             }),
@@ -109,7 +109,7 @@ impl<'a> ProcessView<'a> {
     #[inline]
     pub fn with_list<const W: bool, T>(
         self,
-        scope: Scope,
+        scope: KeyScope,
         mut list: impl Iterator<Item = Sge>,
         use_bytes: impl FnOnce(SpanList<'_, W>) -> Result<T, DeliveryError>,
     ) -> Result<T, DeliveryError> {
@@ -132,7 +132,7 @@ impl<'a> ProcessView<'a> {
     #[inline(always)]
     pub fn with_piece<const W: bool, T>(
         self,
-        scope: Scope,
+        scope: KeyScope,
         sge: Sge,
         use_bytes: impl FnOnce(SpanList<'_, W>) -> Result<T, DeliveryError>,
     ) -> Result<T, DeliveryError> {
@@ -144,14 +144,14 @@ impl<'a> ProcessView<'a> {
         }
     }
 
-    /// There is none if the region's pages are not as they were registered.
+    /// The bytes of `sge`, or `None` if the region's pages are not where they were registered.
     ///
     /// # Safety
     /// The key stays pinned for as long as the span is used.
     #[inline(always)]
     unsafe fn span<const W: bool>(
         self,
-        scope: Scope,
+        scope: KeyScope,
         sge: Sge,
     ) -> Result<Option<Span<'a, W>>, CompletionError> {
         assert!(self.memory.is_own());
@@ -185,16 +185,17 @@ impl<'a> ProcessView<'a> {
 }
 
 impl Pinned<'_> {
-    /// The address in the host of the first byte, which tells one word from another.
+    /// The address of the first byte in the owner's process. It identifies the word of an atomic
+    /// operation.
     pub fn identity(&self) -> u64 {
         let Checked {
-            host,
+            view,
             wanted,
             backing,
         } = &self.range;
         match *backing {
             Backing::Pages(address) | Backing::OnDemand(address) => address,
-            Backing::Extents(home) | Backing::Moving(home) => (host.extents(wanted.key))
+            Backing::Extents(home) | Backing::Moving(home) => (view.extents(wanted.key))
                 .and_then(|extents| extents.locate(home..home.wrapping_add(1)))
                 .map_or(0, |located| located.address),
             Backing::Null => 0,
@@ -232,10 +233,10 @@ impl Checked<'_> {
         let copied = unsafe {
             match self.backing {
                 Backing::Extents(_) => {
-                    self.host
+                    self.view
                         .write_extents(&self.wanted, (offset, address), from)
                 }
-                _ => self.host.dma_write(&self.target(offset, address), from),
+                _ => self.view.dma_write(&self.target(offset, address), from),
             }
         };
         copied.map_err(|error| self.failed(error))
@@ -251,8 +252,8 @@ impl Checked<'_> {
         // SAFETY: `address` has checked that the bytes lie in the pinned range.
         let copied = unsafe {
             match self.backing {
-                Backing::Extents(_) => self.host.read_extents(&self.wanted, (offset, address), to),
-                _ => self.host.dma_read(&self.target(offset, address), to),
+                Backing::Extents(_) => self.view.read_extents(&self.wanted, (offset, address), to),
+                _ => self.view.dma_read(&self.target(offset, address), to),
             }
         };
         copied.map_err(|error| self.failed(error))
@@ -276,7 +277,7 @@ impl Checked<'_> {
         match self.backing.offset(offset.into()) {
             Backing::Pages(address) | Backing::Extents(address) => Ok(Some(address)),
             Backing::OnDemand(address) => {
-                let checked = self.host.fault_in(&self.wanted, address, len as u64, write);
+                let checked = self.view.fault_in(&self.wanted, address, len as u64, write);
                 checked.map(|()| Some(address)).map_err(AccessError::Key)
             }
             Backing::Moving(_) => Err(AccessError::Busy),

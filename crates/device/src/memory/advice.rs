@@ -4,7 +4,7 @@ use softverbs_model::profile::require;
 use softverbs_model::{Access, Backing, Error, KeyProblem, MemoryProblem, Qpn, Result, Sge};
 use softverbs_os::pages;
 
-use super::access::Scope;
+use super::access::KeyScope;
 use super::domain::Pd;
 
 /// What a program wants done with on-demand pages.
@@ -27,7 +27,7 @@ impl Pd {
         } else {
             Access::empty()
         };
-        let scope = Scope {
+        let scope = KeyScope {
             pd: self.number,
             qpn: Qpn::default(),
         };
@@ -35,7 +35,7 @@ impl Pd {
             match self
                 .context
                 .device
-                .host()
+                .view()
                 .check_key(&scope.local(*sge, needs))
                 .map_err(|fault| fault.problem)
             {

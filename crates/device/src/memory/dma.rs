@@ -12,7 +12,8 @@ use softverbs_os::memory::{AddressSpace, CopyError, PeerProcess, Protection};
 use softverbs_os::rseq::{Permit, RseqThread};
 use softverbs_os::span::{GatherList, Interrupted, ScatterList, Span, SpanList};
 
-/// A copy through a view saves more than another system call costs, if it is this long.
+/// From this length on, a copy through our mapping of shared pages saves more than a second system call
+/// costs.
 const WORTH_A_CALL: u64 = 32 << 10;
 
 /// Up to this length, `/proc/self/mem` is the faster way, since it needs no guard page.

@@ -13,14 +13,14 @@ use super::Memory;
 use crate::arena::extents::ExtentList;
 use crate::arena::key_table::Row;
 use crate::arena::keys::{KeySlot, Placement};
-use crate::arena::pins::Use;
+use crate::arena::pins::KeyUser;
 
 /// How long a signal handler waits for a pin of this process, which its own thread may have.
 const HANDLER_TIMEOUT: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_micros(500);
 
 /// The key slots that are not in use, each with its private row. They never return to the heap, since a
-/// late peer may read them. With a list, deregistration needs no large allocation.
+/// late peer may read them. They are kept in a list, so that deregistration needs no large allocation.
 #[derive(Debug, Default)]
 pub(crate) struct KeyPool(Mutex<LinkedList<(HeapBlock, u32)>>);
 
@@ -51,7 +51,7 @@ impl KeyEntry {
             if (1..0xff_ffff).contains(&key.id()) && memory.device.key_table.insert(key.id(), row) {
                 memory
                     .device
-                    .host()
+                    .view()
                     .header()
                     .keys
                     .insert(key.id(), extent.line());
@@ -88,7 +88,7 @@ impl KeyEntry {
     pub fn release(self, memory: &Memory) {
         let id = self.key.id();
         memory.device.key_table.set_extents(id, None);
-        memory.device.host().header().keys.remove(id);
+        memory.device.view().header().keys.remove(id);
         memory.device.key_table.remove(id);
         lock(&memory.keys.0).push_back((self.extent, self.row));
     }
@@ -96,9 +96,9 @@ impl KeyEntry {
 
 impl Memory {
     /// Waits for each of `uses` to end.
-    fn outlast<'a>(&self, what: &'static str, uses: impl Iterator<Item = Use<'a>>) {
+    fn wait_for_users<'a>(&self, what: &'static str, uses: impl Iterator<Item = KeyUser<'a>>) {
         for begun in uses {
-            let holder = || begun.holder(&self.device.host());
+            let holder = || begun.holder(&self.device.view());
             self.device
                 .wait_for(what, || holder().map_or(Ok(()), |holder| Err(Some(holder))));
         }
@@ -121,13 +121,13 @@ impl Memory {
 
     pub(super) fn withdraw_key(&self, id: u32) {
         self.invalidate_key(id);
-        self.outlast(
+        self.wait_for_users(
             "deregistration",
-            self.device.host().header().pins.uses_of(id),
+            self.device.view().header().pins.uses_of(id),
         );
     }
 
-    /// Says where the pages of a region and of its windows are. Gives the ids of those keys.
+    /// Says where the pages of a region and of its windows are. Returns the ids of those keys.
     fn place(
         &self,
         region: &pagemap::RegionInfo,
@@ -159,12 +159,12 @@ impl Memory {
 
     /// Whether a use is this thread's own, which a signal handler has interrupted. Pins name no
     /// thread, so it is taken for that if it lasts.
-    fn is_interrupted(&self, begun: &Use<'_>) -> bool {
-        let is_ours = || begun.holder(&self.device.host()) == Some(self.device.identity.tag());
+    fn is_interrupted(&self, begun: &KeyUser<'_>) -> bool {
+        let is_ours = || begun.holder(&self.device.view()) == Some(self.device.identity.tag());
         if !is_ours() || !pagemap::may_be_in_handler() {
             return false;
         }
-        // Naps are counted, since a clock runs on while the process is stopped.
+        // The sleeps are counted, since a clock runs on while the process is stopped.
         (0..HANDLER_TIMEOUT.div_duration_f32(NAP) as u32).all(|_| {
             std::thread::sleep(NAP);
             is_ours()
@@ -195,9 +195,9 @@ impl Memory {
 impl pagemap::RegionOwner for Memory {
     fn hold(&self, region: &pagemap::RegionInfo) {
         for id in self.place(region, Placement::Moving, None) {
-            let uses = self.device.host().header().pins.uses_of(id);
+            let uses = self.device.view().header().pins.uses_of(id);
             let uses = uses.filter(|begun| !self.is_interrupted(begun));
-            self.outlast("a change to registered memory", uses);
+            self.wait_for_users("a change to registered memory", uses);
         }
     }
 
@@ -215,14 +215,14 @@ impl pagemap::RegionOwner for Memory {
 
 impl LeaseHolder for Memory {
     fn quiesce(&self, meanwhile: &mut dyn FnMut()) {
-        let host = self.device.host();
-        let _pins: Vec<_> = (host.every_pin())
+        let view = self.device.view();
+        let _pins: Vec<_> = (view.every_pin())
             .map(|take| self.device.wait_for("fork", take))
             .collect();
-        let _pause = host.pause_responders();
-        self.outlast("fork", host.header().pins.responders(|id| id != 0));
-        host.key_slots().for_each(KeySlot::unshare);
-        self.outlast("fork", host.header().pins.leased_uses());
+        let _pause = view.pause_responders();
+        self.wait_for_users("fork", view.header().pins.responders(|id| id != 0));
+        view.key_slots().for_each(KeySlot::unshare);
+        self.wait_for_users("fork", view.header().pins.queue_uses());
         meanwhile();
     }
 }

@@ -1,16 +1,16 @@
 //! Finding registered memory of this process that has been unmapped or protected since, by a call
 //! that no hook saw.
 //!
-//! The kernel does that as it copies to another process, but our own copy would crash. So what is done
-//! for the wire, at a time that the program does not choose, looks first. A wrong key is left for the
-//! copy to find.
+//! The kernel checks the pages as it copies to another process, but our own copy would crash. So a copy
+//! for the wire, which happens at a time that the program does not choose, checks them first. A wrong key
+//! is left for the copy to find.
 
 use std::ops::Range;
 
 use softverbs_model::{Access, Backing, KeyError, KeyProblem, KeyUse, Sge};
 use softverbs_os::pages::MappingProbe;
 
-use super::access::Scope;
+use super::access::KeyScope;
 use crate::arena::ProcessView;
 
 /// As many bytes as a batch of packets carries.
@@ -18,7 +18,7 @@ const AHEAD: u32 = 1 << 16;
 
 /// Some bytes of a message.
 #[derive(Clone, Copy, Debug)]
-pub struct Part {
+pub struct MessagePart {
     pub offset: u32,
     pub len: u32,
     /// Whether more may follow.
@@ -29,14 +29,14 @@ impl ProcessView<'_> {
     /// Checks `part` of an access.
     pub(crate) fn check_pages(
         &self,
-        survey: &mut MappingProbe,
+        probe: &mut MappingProbe,
         wanted: &KeyUse,
         part: Range<u32>,
     ) -> Result<(), KeyError> {
         if !self.memory.is_own() {
             return Ok(());
         }
-        // A look may fault a page in, so a deregistration must wait for it. Only our own threads can
+        // The check may fault a page in, so a deregistration must wait for it. Only our own threads can
         // hold the pins that we need.
         let _pin = loop {
             match self.pin(wanted.key.id()) {
@@ -52,7 +52,7 @@ impl ProcessView<'_> {
             start + u64::from(part.start),
             AHEAD.min(wanted.len - part.end),
         );
-        (survey.is_usable(address, part.end - part.start, ahead, write))
+        (probe.is_usable(address, part.end - part.start, ahead, write))
             .then_some(())
             .ok_or_else(|| wanted.error(KeyProblem::Unmapped))
     }
@@ -60,10 +60,10 @@ impl ProcessView<'_> {
     /// Checks `part` of a work request's list.
     pub(crate) fn check_list_pages(
         &self,
-        survey: &mut MappingProbe,
-        scope: Scope,
+        probe: &mut MappingProbe,
+        scope: KeyScope,
         list: impl Iterator<Item = Sge> + Clone,
-        part: Part,
+        part: MessagePart,
         needs: Access,
     ) -> Result<(), KeyError> {
         // A buffer that is to be filled is undefined until its completion.
@@ -72,7 +72,7 @@ impl ProcessView<'_> {
             && self.memory.is_own()
             && let Some(piece) = Sge::slice(list.clone(), part.offset, part.len).next()
             && piece.length == part.len
-            && self.with_piece(scope, piece, |buffer| Ok(survey.can_overwrite(buffer))) == Ok(true)
+            && self.with_piece(scope, piece, |buffer| Ok(probe.can_overwrite(buffer))) == Ok(true)
         {
             return Ok(());
         }
@@ -83,7 +83,7 @@ impl ProcessView<'_> {
                 break;
             }
             let len = left.min(piece.length);
-            self.check_pages(survey, &scope.local(piece, needs), 0..len)?;
+            self.check_pages(probe, &scope.local(piece, needs), 0..len)?;
             left -= len;
         }
         Ok(())

@@ -5,17 +5,17 @@
 
 use std::sync::Arc;
 
-use super::access::Scope;
+use super::access::KeyScope;
 use crate::arena::ProcessView;
 use crate::arena::keys::KeySlot;
-use crate::arena::pins::{ALL_KEYS, Lease, Peg, Pin};
+use crate::arena::pins::{ALL_KEYS, Pin, QueuePin, ThreadPin};
 use softverbs_model::{Access, Backing, Key, KeyUse, RemoteAddress};
 use softverbs_os::arena::{Arena, ArenaRef, prefetch_to_write};
 
 use softverbs_os::rseq::{Permit, RseqThread};
 use softverbs_os::span::Span;
 
-/// Good for one kind of access to one region of pages, or if `IN_VIEW` to those of them that this
+/// The cached check of one kind of access to one MR, or if `IN_VIEW` to those of its pages that this
 /// process maps.
 pub struct MrCache<const IN_VIEW: bool = false> {
     slot: ArenaRef<KeySlot>,
@@ -24,12 +24,12 @@ pub struct MrCache<const IN_VIEW: bool = false> {
     pd: u32,
     start: u64,
     len: u64,
-    /// Where `start` is in the host's memory, or in our view of it.
+    /// The address of `start` in the owner's memory, or in our mapping of it.
     address: u64,
 }
 
 impl<const IN_VIEW: bool> MrCache<IN_VIEW> {
-    /// One that admits nothing yet.
+    /// An empty cache.
     pub fn new(arena: &Arc<Arena>) -> Self {
         Self {
             slot: ArenaRef::new(arena, Arena::header),
@@ -47,11 +47,11 @@ impl<const IN_VIEW: bool> MrCache<IN_VIEW> {
     #[inline(always)]
     pub fn admit<'a>(
         &mut self,
-        host: impl FnOnce() -> ProcessView<'a>,
+        view: impl FnOnce() -> ProcessView<'a>,
         wanted: impl Fn() -> KeyUse,
     ) -> Option<u64> {
         if !self.is_for(&wanted()) {
-            self.renew(host(), wanted())?;
+            self.renew(view(), wanted())?;
         }
         self.locate(&wanted())
     }
@@ -70,14 +70,14 @@ impl<const IN_VIEW: bool> MrCache<IN_VIEW> {
 
     #[cold]
     #[inline(never)]
-    fn renew(&mut self, host: ProcessView<'_>, wanted: KeyUse) -> Option<()> {
+    fn renew(&mut self, view: ProcessView<'_>, wanted: KeyUse) -> Option<()> {
         self.len = 0;
         self.key = Key::default();
-        let line = host.key_line(wanted.key);
+        let line = view.key_line(wanted.key);
         self.slot.move_to(|arena| arena.get(line))?;
-        // Read first: what changes after this has a later generation.
+        // The generation is read first, so that any change after this read invalidates the cache.
         self.generation = self.slot.generation();
-        let region = host.region(wanted.key)?;
+        let region = view.region(wanted.key)?;
         let (Backing::Pages(first), Ok(Backing::Pages(asked))) =
             (region.backing, region.check(&wanted))
         else {
@@ -86,7 +86,7 @@ impl<const IN_VIEW: bool> MrCache<IN_VIEW> {
         // An invalidation waits only for those who have pinned its window by its id.
         (IN_VIEW || region.lkey.is_some()).then_some(())?;
         let (pages, address) = match IN_VIEW {
-            true => host.page_file()?.view(self.slot.shared(), asked)?,
+            true => view.page_file()?.view(self.slot.shared(), asked)?,
             false => (first..first.checked_add(region.len)?, first),
         };
         (self.key, self.pd, self.address) = (wanted.key, wanted.pd, address);
@@ -96,26 +96,27 @@ impl<const IN_VIEW: bool> MrCache<IN_VIEW> {
     }
 }
 
-/// For this process's own buffers: to read them, or if `W` to write them.
+/// The MR cache for this process's own buffers: to read them, or if `W` to write them.
 pub struct LocalMrCache<const W: bool> {
-    lease: Option<Lease>,
-    pass: MrCache,
-    peg: Peg,
-    /// How often the peg has been used.
+    queue_pin: Option<QueuePin>,
+    cache: MrCache,
+    thread_pin: ThreadPin,
+    /// How often `thread_pin` has been used.
     uses: u32,
 }
 
 impl<const W: bool> LocalMrCache<W> {
-    /// It asks for a lease after so many uses. Leases are few, and make each deregistration dearer.
+    /// It asks for a [`QueuePin`] after this many uses. Those are few, and make each deregistration
+    /// slower.
     const BUSY: u32 = if cfg!(test) { 1 } else { 256 };
 
-    /// `host` is this process, and `arena` its arena.
-    pub fn new(host: ProcessView<'_>, arena: &Arc<Arena>) -> Self {
-        assert!(host.memory.is_own() && std::ptr::eq(host.arena, &**arena));
+    /// `view` is this process, and `arena` its arena.
+    pub fn new(view: ProcessView<'_>, arena: &Arc<Arena>) -> Self {
+        assert!(view.memory.is_own() && std::ptr::eq(view.arena, &**arena));
         Self {
-            lease: None,
-            pass: MrCache::new(arena),
-            peg: Peg::new(arena),
+            queue_pin: None,
+            cache: MrCache::new(arena),
+            thread_pin: ThreadPin::new(arena),
             uses: 0,
         }
     }
@@ -124,24 +125,27 @@ impl<const W: bool> LocalMrCache<W> {
     #[inline(always)]
     pub fn open<'a>(
         &mut self,
-        host: impl Fn() -> ProcessView<'a>,
+        view: impl Fn() -> ProcessView<'a>,
         wanted: impl Fn() -> KeyUse,
     ) -> Option<Buffer<'_, W>> {
-        if self.lease.is_none() {
+        if self.queue_pin.is_none() {
             self.uses = self.uses.wrapping_add(1);
             if self.uses.is_multiple_of(Self::BUSY) {
-                self.lease = Lease::new(self.pass.slot.arena());
+                self.queue_pin = QueuePin::new(self.cache.slot.arena());
             }
         }
         assert_eq!(W, !wanted().needs.is_empty());
         let (pin, address) = 'pinned: {
-            if let Some(lease) = &mut self.lease {
-                let pin = lease.pin();
-                if self.pass.is_for(&wanted()) {
-                    break 'pinned (pin, self.pass.locate(&wanted())?);
+            if let Some(queue_pin) = &mut self.queue_pin {
+                let pin = queue_pin.pin();
+                if self.cache.is_for(&wanted()) {
+                    break 'pinned (pin, self.cache.locate(&wanted())?);
                 }
             }
-            (self.peg.pin(ALL_KEYS)?, self.pass.admit(host, &wanted)?)
+            (
+                self.thread_pin.pin(ALL_KEYS)?,
+                self.cache.admit(view, &wanted)?,
+            )
         };
         Some(Buffer {
             // SAFETY: the key was checked in our own arena for this range and this direction, and the
@@ -152,26 +156,26 @@ impl<const W: bool> LocalMrCache<W> {
     }
 }
 
-/// For writes to pages that a peer shares.
+/// The MR cache for writes to pages that a peer shares.
 pub struct RemoteMrCache {
-    pass: MrCache<true>,
+    cache: MrCache<true>,
 }
 
 impl RemoteMrCache {
     /// `arena` is the peer's.
     pub fn new(arena: &Arc<Arena>) -> Self {
         Self {
-            pass: MrCache::new(arena),
+            cache: MrCache::new(arena),
         }
     }
 
-    /// Starts to take the line that a write to `to` will change, if its key is the last one.
+    /// Prefetches the cache line that a write to `to` will change, if its key is the cached one.
     #[inline(always)]
     pub fn prepare(&self, to: RemoteAddress) {
         let ours = self
-            .pass
+            .cache
             .address
-            .wrapping_add(to.address.wrapping_sub(self.pass.start));
+            .wrapping_add(to.address.wrapping_sub(self.cache.start));
         prefetch_to_write(std::ptr::without_provenance::<u8>(ours as usize));
     }
 
@@ -179,13 +183,13 @@ impl RemoteMrCache {
     #[inline(always)]
     pub fn locate<'a>(
         &mut self,
-        host: impl FnOnce() -> ProcessView<'a>,
-        scope: Scope,
+        view: impl FnOnce() -> ProcessView<'a>,
+        scope: KeyScope,
         to: RemoteAddress,
         len: u32,
     ) -> Option<u64> {
-        self.pass.admit(
-            host,
+        self.cache.admit(
+            view,
             #[inline(always)]
             || scope.remote(to, len, Access::REMOTE_WRITE),
         )
@@ -198,15 +202,15 @@ impl RemoteMrCache {
         &self,
         permit: Permit<'_>,
         sequences: RseqThread,
-        scope: Scope,
+        scope: KeyScope,
         to: RemoteAddress,
         bytes: Span<'_, false>,
     ) -> Option<()> {
         let wanted = scope.remote(to, bytes.len() as u32, Access::REMOTE_WRITE);
         let address = self
-            .pass
+            .cache
             .locate(&wanted)
-            .filter(|_| self.pass.is_for(&wanted))?;
+            .filter(|_| self.cache.is_for(&wanted))?;
         // SAFETY: the range lies in a view, which stays mapped for as long as the peer is borrowed.
         let to = unsafe { Span::new(address, wanted.len) };
         bytes.land_revocably(to, sequences, permit).ok()

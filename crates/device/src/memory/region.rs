@@ -27,7 +27,7 @@ pub struct Range {
 }
 
 impl Range {
-    /// Checks the memory, and gives the region's start and what lies behind it.
+    /// Checks the memory, and returns the region's start and what lies behind it.
     fn check(self, memory: &Memory, access: Access) -> Result<(u64, Backing)> {
         let start = if access.contains(Access::ZERO_BASED) {
             0
@@ -106,7 +106,7 @@ pub struct Mr {
     memory: Arc<Memory>,
     pub lkey: Key,
     pub rkey: Key,
-    /// Its users are the windows that are bound to it.
+    /// The MR's reference count. Its users are the windows that are bound to it.
     life: Arc<Life>,
     state: Mutex<Option<Registration>>,
 }
@@ -118,7 +118,7 @@ struct Registration {
     /// What `ibv_rereg_mr` can change. Memory of the device's own has none.
     range: Option<Range>,
     pinning: Option<PinnedPages>,
-    /// Whether a fork has parted the program from the pages.
+    /// Whether a fork has given the program other pages than the registered ones.
     is_forked: bool,
     locked: Option<Claim>,
     lease: Option<PageLease>,
@@ -252,7 +252,7 @@ impl Mr {
         Ok(())
     }
 
-    /// For memory that has a lease of its own.
+    /// Lets peers map a region of device memory, whose pages `lease` shares.
     pub(crate) fn share(&self, lease: &PageLease) {
         if let Some(state) = &*lock(&self.state) {
             lease.announce(|sharing| state.entry.slot().share(sharing));
@@ -263,7 +263,8 @@ impl Mr {
         lock(&self.state).as_ref().map(|state| state.region)
     }
 
-    /// The program's memory that an adapter would have pinned for it, until a fork parts them.
+    /// The addresses that an adapter would have pinned, unless a fork has given the program other pages
+    /// there.
     pub fn pinned_addresses(&self) -> Option<std::ops::Range<u64>> {
         let state = lock(&self.state);
         let Registration {
@@ -276,7 +277,8 @@ impl Mr {
         Some(range.address..range.address + range.len)
     }
 
-    /// Parts the program from the registered pages, as a fork does on an old kernel.
+    /// Gives the program copies of the registered pages, as copy-on-write after a fork does on an old
+    /// kernel.
     pub fn set_forked(&self) {
         let Some(bytes) = self.pinned_addresses() else {
             return;

@@ -4,7 +4,7 @@ use softverbs_model::{Access, CompletionError, DeliveryError, KeyProblem, KeyUse
 use softverbs_os::memory::{CopyError, Protection};
 use softverbs_os::span::{GatherList, ScatterList, Span, SpanList};
 
-use super::access::{AccessError, CHUNK, Scope};
+use super::access::{AccessError, CHUNK, KeyScope};
 use super::dma::DmaTarget;
 use crate::arena::ProcessView;
 use crate::arena::extents::Located;
@@ -84,7 +84,7 @@ impl ProcessView<'_> {
     pub(super) fn with_bounce_buffer<const W: bool, T>(
         self,
         _all_keys: Pin<'_>,
-        scope: Scope,
+        scope: KeyScope,
         list: &[Sge],
         use_bytes: impl FnOnce(SpanList<'_, W>) -> Result<T, DeliveryError>,
     ) -> Result<T, DeliveryError> {

@@ -11,7 +11,8 @@ use crate::arena::owner::StaleAccess;
 use crate::process::Device;
 
 impl StaleAccess {
-    /// Says whether a checker has explained it. One finds the use of an lkey at the post.
+    /// Tells the checker of a remote access, and returns whether it has reported it. It finds the use of
+    /// an lkey at the post.
     fn trace(self) -> bool {
         self.is_remote
             && trace::emit(|| TraceEvent::StaleAccess {

@@ -8,7 +8,7 @@ use softverbs_model::{Bind, CompletionError, DeliveryError, Key, Region, Result}
 use softverbs_os::lock;
 
 use super::Memory;
-use super::access::Scope;
+use super::access::KeyScope;
 use super::domain::Pd;
 use super::keys::KeyEntry;
 use crate::process::context::Context;
@@ -97,18 +97,18 @@ struct State {
 
 impl State {
     fn bound(&self, memory: &Memory) -> Option<Region> {
-        memory.device.host().region(self.entry.key)
+        memory.device.view().region(self.entry.key)
     }
 
-    /// Unbinds it. While a peer is in the middle of using it, that is not finished.
+    /// Unbinds the window. Returns `Busy` while a peer is in the middle of using it.
     fn close(&mut self, memory: &Memory) -> Result<(), DeliveryError> {
-        let host = memory.device.host();
+        let view = memory.device.view();
         memory.invalidate_key(self.entry.key.id());
-        if host
+        if view
             .header()
             .pins
             .uses(|id| id == self.entry.key.id())
-            .any(|begun| begun.holder(&host).is_some())
+            .any(|begun| begun.holder(&view).is_some())
         {
             return Err(DeliveryError::Busy);
         }
@@ -121,7 +121,7 @@ impl Tables {
     fn window(
         windows: &mut BTreeMap<u32, State>,
         key: Key,
-        scope: Scope,
+        scope: KeyScope,
     ) -> Result<&mut State, CompletionError> {
         let window = windows
             .get_mut(&key.id())
@@ -152,7 +152,8 @@ impl Windows {
         visit(bound.map(|(id, _)| *id).collect())
     }
 
-    /// A peer that invalidates a window cannot release its region. This does, if `region` is in use.
+    /// Releases the regions of the windows that peers have invalidated, if `region` is in use. A peer
+    /// cannot do that itself.
     pub fn release_closed(&self, memory: &Memory, region: &Life) {
         if region.check_unused().is_err() {
             let mut tables = lock(&self.0);
@@ -164,7 +165,7 @@ impl Windows {
         }
     }
 
-    pub fn bind(&self, memory: &Memory, bind: &Bind, scope: Scope) -> Result<(), DeliveryError> {
+    pub fn bind(&self, memory: &Memory, bind: &Bind, scope: KeyScope) -> Result<(), DeliveryError> {
         let Tables { windows, bindable } = &mut *lock(&self.0);
         let window = Tables::window(windows, bind.key, scope)?;
         let qpn = Some(scope.qpn).filter(|_| window.window_type == WindowType::Two);
@@ -184,7 +185,7 @@ impl Windows {
         let claim = bindable
             .get(&bind.region.id())
             .and_then(|life| life.claim().ok());
-        let region = memory.device.host().region(bind.region);
+        let region = memory.device.view().region(bind.region);
         let region = region.filter(|region| region.lkey == Some(bind.region));
         let opened = region
             .ok_or(CompletionError::Window("the region is not registered"))?
@@ -197,7 +198,12 @@ impl Windows {
         Ok(())
     }
 
-    pub fn invalidate(&self, memory: &Memory, key: Key, scope: Scope) -> Result<(), DeliveryError> {
+    pub fn invalidate(
+        &self,
+        memory: &Memory,
+        key: Key,
+        scope: KeyScope,
+    ) -> Result<(), DeliveryError> {
         let windows = &mut lock(&self.0).windows;
         let window = Tables::window(windows, key, scope)?;
         if window.window_type == WindowType::One {

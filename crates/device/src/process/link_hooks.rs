@@ -14,7 +14,7 @@ pub trait LinkServices: Send + Sync {
     /// Tells connected peers that a region may lie on shared pages from now on.
     fn begin_sharing(&self);
 
-    /// Reads the socket on which packets arrived last, and says whether any came.
+    /// Reads the socket on which packets arrived last, and returns whether any came.
     fn read_packets(&self) -> bool;
 
     /// Gives that socket back to the engine.

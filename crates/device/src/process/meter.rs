@@ -1,8 +1,8 @@
 //! The port's counters, summed over the processes of a host and fabric, past and present.
 //!
-//! The first reader makes a ledger. A process adds what it has carried since its last entry when a
-//! reader calls it, and when it ends. So the data path does nothing for this, the sums never go
-//! back, and no file is made for a program that nobody watches.
+//! The first reader creates a counter file. A process adds what it has carried since its last report when
+//! a reader calls it, and when it ends. So the data path does nothing for this, the sums never go back,
+//! and no file is made for a program that nobody watches.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,7 +20,7 @@ use crate::arena::counters::Counters;
 use crate::runtime::engine::{Engine, Task, Watched};
 
 /// How long a reader waits for answers. A stopped process is counted once it runs again.
-const PATIENCE: Duration = Duration::from_millis(500);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The processes that share a port: those of one user, network namespace and fabric, at one
 /// place in their list of devices.
@@ -34,7 +34,7 @@ impl Scope {
         Self(stable_hash(format!("{user}/{network}/{place}/{fabric}")))
     }
 
-    fn ledger_in(self, place: &Path) -> PathBuf {
+    fn counter_file_in(self, place: &Path) -> PathBuf {
         place.join(format!("counters-{:016x}", self.0))
     }
 
@@ -45,28 +45,28 @@ impl Scope {
 
     /// Gives the totals to `show`. Readers take turns, so that none shows older ones than the last.
     ///
-    /// `place` is the scratch directory.
+    /// `place` is the runtime directory.
     pub fn read<T>(self, place: &Path, show: impl FnOnce(Counters) -> T) -> rustix::io::Result<T> {
-        let ledger = CounterFile::create(&self.ledger_in(place))?;
+        let counter_file = CounterFile::create(&self.counter_file_in(place))?;
         let prefix = self.prefix();
         let call = |meter: &String| Connection::to(&Name::new(format_args!("{prefix}{meter}")));
         let calls: Vec<_> = Name::all_under(&prefix).iter().flat_map(call).collect();
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + ANSWER_TIMEOUT;
         calls.iter().for_each(|call| call.wait_until(deadline));
 
-        ledger.lock_readers()?;
-        let sums = ledger.with_values(|sums| sums.each_ref().map(|sum| sum.load(Relaxed)))?;
+        counter_file.lock_readers()?;
+        let sums = counter_file.with_values(|sums| sums.each_ref().map(|sum| sum.load(Relaxed)))?;
         Ok(show(zerocopy::transmute!(sums)))
     }
 }
 
-/// One process's part.
+/// Reports one process's traffic to the counter file.
 #[derive(Debug)]
 pub struct Meter {
     scope: Scope,
     arena: Arc<Arena>,
-    /// How much of its traffic is in the ledger.
-    entered: CounterValues,
+    /// How much of its traffic is in the counter file.
+    reported: CounterValues,
     listener: Mutex<Option<Watched<Listener>>>,
 }
 
@@ -82,7 +82,7 @@ impl Meter {
         let meter = Arc::new(Self {
             scope,
             arena,
-            entered: CounterValues::default(),
+            reported: CounterValues::default(),
             listener: Mutex::default(),
         });
         let mut watched = lock(&meter.listener);
@@ -91,7 +91,7 @@ impl Meter {
         Ok(meter)
     }
 
-    /// Brings the ledger up to date, if there is one.
+    /// Brings the counter file up to date, if there is one.
     pub fn enter(&self) {
         let own = Counters::of(&self.arena);
         if own == Counters::default() {
@@ -99,16 +99,19 @@ impl Meter {
         }
         let own: [u64; COUNTER_COUNT] = zerocopy::transmute!(own);
         let add = |sums: &CounterValues| {
-            for ((sum, entered), own) in sums.iter().zip(&self.entered).zip(own) {
-                sum.fetch_add(own.saturating_sub(entered.fetch_max(own, Relaxed)), Relaxed);
+            for ((sum, reported), own) in sums.iter().zip(&self.reported).zip(own) {
+                sum.fetch_add(
+                    own.saturating_sub(reported.fetch_max(own, Relaxed)),
+                    Relaxed,
+                );
             }
         };
         let mut places = runtime_dir::places().filter(|place| runtime_dir::check(place).is_ok());
-        if let Some(ledger) =
-            places.find_map(|place| CounterFile::find(&self.scope.ledger_in(&place)).ok())
+        if let Some(counter_file) =
+            places.find_map(|place| CounterFile::find(&self.scope.counter_file_in(&place)).ok())
         {
-            // If this fails, the next entry makes up for it.
-            let _ = ledger.with_values(add);
+            // If this fails, the next report makes up for it.
+            let _ = counter_file.with_values(add);
         }
     }
 
@@ -118,7 +121,7 @@ impl Meter {
     }
 }
 
-/// A reader's call is the question, and hanging up is the answer.
+/// A reader connects to ask for a report. Closing the connection tells it that the report has been made.
 impl Task for Meter {
     fn run(&self) {
         while let Some(Ok(Some(_call))) = lock(&self.listener)

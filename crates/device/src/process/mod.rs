@@ -111,7 +111,7 @@ impl Device {
 
     /// This process's own arena and memory, as its threads see them.
     #[inline]
-    pub(crate) fn host(&self) -> ProcessView<'_> {
+    pub(crate) fn view(&self) -> ProcessView<'_> {
         ProcessView {
             keys: Some(&self.key_table),
             ..ProcessView::new(

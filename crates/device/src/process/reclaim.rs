@@ -32,10 +32,10 @@ impl Device {
     /// Waits until no responder can touch the `queues` of a context that has been vacated, or else
     /// keeps them from being used again.
     pub(crate) fn leave_context(&self, id: ContextId, queues: &[&Arc<QueueMemory>]) {
-        let host = self.host();
-        for begun in host.dma_uses().filter(|begun| begun.context() == id) {
+        let view = self.view();
+        for begun in view.dma_uses().filter(|begun| begun.context() == id) {
             self.wait_for("destroying a QP", || {
-                begun.ends(&host).then_some(()).ok_or(Some(begun.holder))
+                begun.ends(&view).then_some(()).ok_or(Some(begun.holder))
             });
             if begun.is_revoked() {
                 let kept = queues
@@ -50,7 +50,7 @@ impl Device {
     /// Frees the queues whose revoked threads have continued or died.
     pub(crate) fn free_retired_queues(&self) {
         let is_needed = |(ticket, _): &(Ticket, _)| {
-            self.host()
+            self.view()
                 .dma_use(*ticket)
                 .is_some_and(|it| it.is_revoked())
         };

@@ -64,20 +64,20 @@ impl Device {
     /// Runs the rest of a long wait, and says why, in the log and to `softverbs ps`.
     pub(crate) fn blocked<T>(&self, kind: u64, why: impl Display, wait: impl FnOnce() -> T) -> T {
         self.log().warn(kind, &why);
-        self.host().header().about.while_blocked(why, wait)
+        self.view().header().about.while_blocked(why, wait)
     }
 
     /// Waits until no request is in progress on a context, or revokes one whose thread is stopped.
     /// One that begins later sees the state that the caller has set.
     pub(crate) fn lock_for_teardown<'a>(
         &self,
-        host: ProcessView<'a>,
+        view: ProcessView<'a>,
         id: ContextId,
         qpn: Qpn,
     ) -> Option<QpGuard<'a>> {
-        let holder = || qp_guard::holder(&host, host.context(id)?, self.identity.tag());
+        let holder = || qp_guard::holder(&view, view.context(id)?, self.identity.tag());
         self.wait_for(format_args!("QP {qpn}"), || {
-            match QpGuard::enter(host, id, Purpose::Teardown) {
+            match QpGuard::enter(view, id, Purpose::Teardown) {
                 Err(DeliveryError::Busy) => Err(holder()),
                 entered => Ok(entered.ok()),
             }

@@ -133,7 +133,7 @@ impl Qp {
 
         let qp = table.insert(
             &device.heap,
-            &device.host().header().qps,
+            &device.view().header().qps,
             |index, context_block| {
                 let qpn = device.block().qpn(index);
                 let qp = Arc::new_cyclic(|this: &Weak<Self>| {
@@ -226,7 +226,7 @@ impl Qp {
         drop(side);
         self.reset(|guard| {
             guard.set_receive(0);
-            guard.slot.vacate();
+            guard.context.vacate();
         });
         let queues = (self.receive_side.iter()).flat_map(|side| {
             side.source

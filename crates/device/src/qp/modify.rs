@@ -137,7 +137,7 @@ impl Qp {
     }
 
     fn lock_for_teardown(&self) -> Option<QpGuard<'_>> {
-        (self.device).lock_for_teardown(self.device.host(), self.context_id(), self.qpn)
+        (self.device).lock_for_teardown(self.device.view(), self.context_id(), self.qpn)
     }
 
     pub fn query(&self) -> QpStatus {

@@ -89,7 +89,7 @@ impl Qp {
     pub fn fail(&self, cause: &str) {
         let mut side = self.send_side.lock();
         if !side.queue.is_destroyed && self.qp_context().fail() {
-            self.facts().error.set(cause);
+            self.diagnostics().error.set(cause);
             self.raise(EventKind::QpFatal);
             side.advance(self);
         }
@@ -97,13 +97,13 @@ impl Qp {
 
     /// Whether a peer may have left it events to raise or queues to flush.
     pub(crate) fn needs_attention(&self) -> bool {
-        self.qp_context().has_news() || self.qp_context().state() == QpState::Error
+        self.qp_context().has_pending_events() || self.qp_context().state() == QpState::Error
     }
 
     /// Moves the QP to ERR because its device has failed. The engine flushes its queues.
     pub(crate) fn fail_with_device(&self) {
         if self.qp_context().fail() {
-            self.facts().error.set("its device has failed");
+            self.diagnostics().error.set("its device has failed");
             self.device.engine.soon(self.this.clone());
         }
     }

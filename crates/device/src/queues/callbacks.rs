@@ -22,7 +22,7 @@ pub trait QpCallbacks: Task {
     fn finish_staged(&self);
 
     /// Completes the staged requests when the target has acknowledged none for a tick of the staging
-    /// timer, and stops staging if the ring `is_idle`. Says whether the timer must look again.
+    /// timer, and stops staging if the ring `is_idle`. Returns whether the timer must look again.
     fn attend_outbound(&self, rings: &Arc<Rings>, is_idle: bool) -> bool;
 
     /// The same for the peer's staged requests, when no poll has landed any for a tick.

@@ -1,7 +1,8 @@
 //! Completion channels.
 //!
-//! Whoever fires a CQ counts that in the arena, and sends the CQ's index to the channel's bell. The
-//! count is the truth, so a token that is stale, doubled or lost with its sender does no harm.
+//! Whoever raises a CQ's event counts it in the arena, and sends the CQ's index as a token to the
+//! channel's socket. The count decides, so a token that is stale, doubled or lost with its sender does no
+//! harm.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::RawFd;
@@ -13,7 +14,7 @@ use softverbs_os::heap::HeapBlock;
 use softverbs_os::lock;
 
 use super::cq::Cq;
-use crate::arena::completions::Completions;
+use crate::arena::completions::SharedCq;
 use crate::process::context::Context;
 use crate::runtime::events::EventSource;
 use crate::runtime::life::Life;
@@ -21,7 +22,7 @@ use crate::runtime::life::Life;
 #[derive(Debug)]
 pub struct Channel {
     pub context: Arc<Context>,
-    pub(crate) bell: EventSocket,
+    pub(crate) socket: EventSocket,
     pub(crate) life: Life,
     state: Mutex<State>,
 }
@@ -29,7 +30,7 @@ pub struct Channel {
 #[derive(Debug, Default)]
 struct State {
     cqs: BTreeMap<Token, Subscriber>,
-    /// The tokens for which the bell had no room.
+    /// The tokens that have not been sent, because the socket was full.
     owed: VecDeque<Token>,
 }
 
@@ -43,7 +44,7 @@ struct Subscriber {
 impl Subscriber {
     fn undelivered(&self) -> u32 {
         self.shared
-            .get::<Completions>()
+            .get::<SharedCq>()
             .fired()
             .wrapping_sub(self.delivered)
     }
@@ -54,20 +55,20 @@ impl Channel {
         let life = Life::new("completion channel", Vec::new());
         Ok(Arc::new(Self {
             context: Arc::clone(context),
-            bell: EventSocket::new()?,
+            socket: EventSocket::new()?,
             life,
             state: Mutex::default(),
         }))
     }
 
     pub fn fd(&self) -> RawFd {
-        self.bell.fd()
+        self.socket.fd()
     }
 
     /// The tag of the CQ that a token received from the descriptor stands for, if it has an event.
     pub fn take(&self, token: Token) -> Option<usize> {
         let mut state = lock(&self.state);
-        self.pay(&mut state);
+        self.send_owed(&mut state);
         let cq = state
             .cqs
             .get_mut(&token)
@@ -103,13 +104,13 @@ impl Channel {
     pub(crate) fn ring(&self, token: Token) {
         let mut state = lock(&self.state);
         state.owed.push_back(token);
-        self.pay(&mut state);
+        self.send_owed(&mut state);
     }
 
-    fn pay(&self, state: &mut State) {
+    fn send_owed(&self, state: &mut State) {
         while state
             .owed
-            .pop_front_if(|token| self.bell.notify(*token))
+            .pop_front_if(|token| self.socket.notify(*token))
             .is_some()
         {}
     }
@@ -117,7 +118,7 @@ impl Channel {
     /// Makes the tokens match the counts again, keeping their order.
     pub(crate) fn recount(&self) {
         let state = &mut *lock(&self.state);
-        let sent: Vec<_> = std::iter::from_fn(|| self.bell.take())
+        let sent: Vec<_> = std::iter::from_fn(|| self.socket.take())
             .chain(state.owed.drain(..))
             .collect();
         let mut due: BTreeMap<_, _> = state
@@ -135,7 +136,7 @@ impl Channel {
             due.into_iter()
                 .flat_map(|(token, count)| std::iter::repeat_n(token, count as usize)),
         );
-        self.pay(state);
+        self.send_owed(state);
     }
 }
 

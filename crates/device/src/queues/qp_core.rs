@@ -13,11 +13,11 @@ use super::callbacks::QpCallbacks;
 use super::cq::{Membership, Retired};
 use super::receive_queue::ReceiveQueue;
 use super::srq::Srq;
-use crate::arena::facts::{Facts, Way};
+use crate::arena::diagnostics::{QpDiagnostics, Way};
 use crate::arena::qp_context::{ContextId, QpContext, Resources};
 use crate::arena::qp_guard::{Purpose, QpGuard};
 use crate::memory::Memory;
-use crate::memory::access::Scope;
+use crate::memory::access::KeyScope;
 use crate::process::Device;
 use crate::process::context::Context;
 use crate::runtime::events::EventSource;
@@ -85,8 +85,8 @@ impl QpCore {
 
     /// The PD and the QP number that the keys of a request are checked against.
     #[inline]
-    pub(crate) fn scope(&self) -> Scope {
-        Scope {
+    pub(crate) fn scope(&self) -> KeyScope {
+        KeyScope {
             pd: self.pd,
             qpn: self.qpn,
         }
@@ -137,7 +137,7 @@ impl QpCore {
         let Some(ReceiveSide { cq, source }) = &self.receive_side else {
             return Ok(());
         };
-        let guard = QpGuard::enter(self.device.host(), self.context_id(), Purpose::Teardown)?;
+        let guard = QpGuard::enter(self.device.view(), self.context_id(), Purpose::Teardown)?;
         // A post that has not seen the ERR state finishes first, so that its receives are flushed too.
         drop(source.queue().poster());
         let next = || match source {
@@ -160,21 +160,25 @@ impl QpCore {
 
     /// What `softverbs ps` shows of the QP. A request that goes through at once does not write there.
     #[inline]
-    pub(crate) fn facts(&self) -> &Facts {
-        &self.qp_context().facts
+    pub(crate) fn diagnostics(&self) -> &QpDiagnostics {
+        &self.qp_context().diagnostics
     }
 
     /// Fills the QP context, which an earlier QP may have used, and lets peers find it.
     pub(crate) fn occupy_context(&self) {
-        let (context, facts) = (self.qp_context(), self.facts());
-        facts.send_capacity.store(self.capacities.sends, Relaxed);
-        facts.send_cq.store(self.send_cq.line(), Relaxed);
-        facts.retired.store(self.sends_retired.line(), Relaxed);
-        for (before, now) in facts.traffic_before.iter().zip(context.traffic()) {
+        let (context, diagnostics) = (self.qp_context(), self.diagnostics());
+        diagnostics
+            .send_capacity
+            .store(self.capacities.sends, Relaxed);
+        diagnostics.send_cq.store(self.send_cq.line(), Relaxed);
+        diagnostics
+            .retired
+            .store(self.sends_retired.line(), Relaxed);
+        for (before, now) in diagnostics.traffic_before.iter().zip(context.traffic()) {
             before.store(now, Relaxed);
         }
-        facts.retransmissions.store(0, Relaxed);
-        facts.error.text.clear();
+        diagnostics.retransmissions.store(0, Relaxed);
+        diagnostics.error.text.clear();
         self.empty_send_queue();
 
         let mut resources = Resources {
@@ -190,11 +194,11 @@ impl QpCore {
 
     /// Marks every send WQE as free. The QP is new, or its CQEs have been discarded.
     pub(crate) fn empty_send_queue(&self) {
-        let (sent, facts) = (&self.qp_context().sent, self.facts());
+        let (sent, diagnostics) = (&self.qp_context().sent, self.diagnostics());
         for count in [&sent.posted, &sent.ended, &sent.reported] {
             count.set(self.sends_retired.load(Acquire));
         }
-        facts.wait.clear();
-        facts.way.store(Way::None as u8, Relaxed);
+        diagnostics.wait.clear();
+        diagnostics.way.store(Way::None as u8, Relaxed);
     }
 }

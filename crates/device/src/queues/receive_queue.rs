@@ -9,7 +9,7 @@ use softverbs_os::biased_mutex::{BiasedGuard, BiasedMutex};
 use softverbs_os::heap::{ArenaArc, HeapBlock};
 
 use super::cq::Retired;
-use crate::arena::receives::{Receives, Shape};
+use crate::arena::receives::{RingShape, SharedReceives};
 use crate::arena::srq::SrqState;
 use crate::process::Device;
 use crate::process::reclaim::QueueMemory;
@@ -34,22 +34,22 @@ struct SrqParts {
 #[derive(Debug)]
 struct State {
     ring: Arc<HeapBlock>,
-    shape: Shape,
+    shape: RingShape,
     depth: u32,
     /// How many receives have been posted. It wraps around.
     tail: u32,
 }
 
 impl ReceiveQueue {
-    /// A QP's own.
+    /// Creates a QP's own receive queue.
     pub fn new(device: &Device, pd: u32, depth: u32, sges: u32) -> Result<Self> {
-        let shape = Shape::new(depth, sges);
+        let shape = RingShape::new(depth, sges);
         let ring = Arc::new(device.heap.allocate(shape.words() * 8)?);
         let (shared, retired) = (
-            Arc::new(device.heap.allocate(size_of::<Receives>())?),
+            Arc::new(device.heap.allocate(size_of::<SharedReceives>())?),
             ArenaArc::<Retired>::zeroed(&device.heap)?,
         );
-        let setup: &Receives = shared.get();
+        let setup: &SharedReceives = shared.get();
         setup.ring.store(ring.line(), Relaxed);
         setup.entries.store(shape.entries, Relaxed);
         setup.sges.store(sges, Relaxed);
@@ -89,7 +89,7 @@ impl ReceiveQueue {
         Ok(Self { srq, ..queue })
     }
 
-    pub fn shared(&self) -> &Receives {
+    pub fn shared(&self) -> &SharedReceives {
         self.shared.get()
     }
 
@@ -101,7 +101,7 @@ impl ReceiveQueue {
         self.srq.as_ref().expect("it is an SRQ")
     }
 
-    /// That of an SRQ.
+    /// The shared state of an SRQ.
     pub fn srq_state(&self) -> &SrqState {
         self.srq().state.get()
     }
@@ -127,12 +127,12 @@ impl ReceiveQueue {
 
     /// Sets an SRQ's limit.
     pub fn arm(&self, limit: u32) {
-        if let Ok(srq) = self.shared().as_srq(&self.srq().device.host()) {
+        if let Ok(srq) = self.shared().as_srq(&self.srq().device.view()) {
             srq.arm(limit);
         }
     }
 
-    /// Drops every receive of a QP whose completions have been discarded. Gives the next position.
+    /// Drops every receive of a QP whose completions have been discarded. Returns the next position.
     pub fn clear(&self) -> u32 {
         let tail = self.state.lock().tail;
         self.retired.store(tail, Release);
@@ -155,7 +155,7 @@ impl ReceiveQueue {
             ));
         }
         let state = &mut *poster.state;
-        let shape = Shape::new(depth, state.shape.sges);
+        let shape = RingShape::new(depth, state.shape.sges);
         if shape.entries > state.shape.entries {
             let ring = Arc::new(self.srq().device.heap.allocate(shape.words() * 8)?);
             self.srq().memory.add(&ring);
@@ -175,7 +175,7 @@ pub struct ReceivePoster<'a> {
 }
 
 impl ReceivePoster<'_> {
-    /// A slot is free once its completion has been polled.
+    /// How many WQEs are in use. One is free once its CQE has been polled.
     #[inline]
     fn outstanding(&self) -> u32 {
         self.state
@@ -199,7 +199,7 @@ impl ReceivePoster<'_> {
         match &self.queue.srq {
             None => ring.post(state.tail, id, list),
             Some(srq) => {
-                (srq.state.get::<SrqState>()).post(&srq.device.host(), state.shape, ring, id, list)
+                (srq.state.get::<SrqState>()).post(&srq.device.view(), state.shape, ring, id, list)
             }
         }
         state.tail = state.tail.wrapping_add(1);

@@ -31,7 +31,7 @@ pub struct Srq {
     pub(crate) queue: ReceiveQueue,
     queues: Arc<Queues>,
     index: u32,
-    /// The limit, on an adapter that takes one and never acts on it.
+    /// The SRQ limit, under a profile whose adapter accepts one and never raises its event.
     idle_limit: AtomicU32,
     xrc: OnceLock<Xrc>,
 }
@@ -41,7 +41,7 @@ pub struct Srq {
 struct Xrc {
     number: Qpn,
     domain: u64,
-    slot: Arc<HeapBlock>,
+    context: Arc<HeapBlock>,
     cq: Membership,
 }
 
@@ -90,31 +90,33 @@ impl Srq {
         pd.context.check_same(&cq.context)?;
         let device = &pd.context.device;
         let srq = Self::with_claims(queues, pd, size, vec![claim, cq.life.claim()?])?;
-        let entered =
-            queues
-                .xrc_srqs
-                .insert(&device.heap, &device.host().header().srqs, |index, slot| {
-                    let cq = cq.join(Member::new(None, &srq.queue.retired, true));
-                    let number = device.block().qpn(index);
-                    let resources = Resources {
-                        pd: pd.number,
-                        receive_pd: pd.number,
-                        receives: srq.queue.line(),
-                        cq: cq.line(),
-                        member: cq.member,
-                        domain,
-                    };
-                    slot.get::<QpContext>()
-                        .occupy(number, QpType::XrcReceive, resources);
-                    slot.get::<QpContext>().set_state(QpState::Rts);
-                    srq.xrc.get_or_init(|| Xrc {
-                        number,
-                        domain,
-                        slot,
-                        cq,
-                    });
-                    Ok(Arc::clone(&srq))
+        let entered = queues.xrc_srqs.insert(
+            &device.heap,
+            &device.view().header().srqs,
+            |index, context| {
+                let cq = cq.join(Member::new(None, &srq.queue.retired, true));
+                let number = device.block().qpn(index);
+                let resources = Resources {
+                    pd: pd.number,
+                    receive_pd: pd.number,
+                    receives: srq.queue.line(),
+                    cq: cq.line(),
+                    member: cq.member,
+                    domain,
+                };
+                context
+                    .get::<QpContext>()
+                    .occupy(number, QpType::XrcReceive, resources);
+                context.get::<QpContext>().set_state(QpState::Rts);
+                srq.xrc.get_or_init(|| Xrc {
+                    number,
+                    domain,
+                    context,
+                    cq,
                 });
+                Ok(Arc::clone(&srq))
+            },
+        );
         entered.inspect_err(|_| drop(srq.destroy()))
     }
 
@@ -183,12 +185,12 @@ impl Srq {
         let _claims = self.life.end()?;
         let device = &self.context.device;
         if let Some(xrc) = self.xrc.get() {
-            let slot: &QpContext = xrc.slot.get();
-            slot.set_state(QpState::Reset);
+            let context: &QpContext = xrc.context.get();
+            context.set_state(QpState::Reset);
             let id = ContextId::of_xrc_srq(xrc.number);
-            if let Some(guard) = device.lock_for_teardown(device.host(), id, xrc.number) {
+            if let Some(guard) = device.lock_for_teardown(device.view(), id, xrc.number) {
                 guard.set_receive(0);
-                slot.vacate();
+                context.vacate();
             }
             device.leave_context(
                 id,

@@ -1,8 +1,8 @@
-//! Staging: the way of sends and writes to a target that is polling, with no system call.
+//! Staging: how sends and writes reach a target that is polling, with no system call.
 //!
-//! The requester copies a request to a [`Ring`] of its own. A poll of the target's lands it, and
+//! The requester copies a request to a [`StagingRing`] of its own. A poll of the target's lands it, and
 //! acknowledges it, and only then does it complete. Staging is only ever a faster way: what the target
-//! does not land in time, the requester takes back and carries out itself.
+//! does not land in time, the requester takes back and executes itself.
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use softverbs_os::mapped_file::MappedFile;
 
-use crate::arena::staging_ring::Ring;
+use crate::arena::staging_ring::StagingRing;
 use crate::runtime::life::Claim;
 
 /// How many QPs of a process can stage at a time. Each takes up to 1 MiB, and time in each poll.
@@ -18,9 +18,9 @@ pub const MOST_CONNECTIONS: u32 = 256;
 
 /// The two rings of a connection, as one end has them until its QP is reset.
 pub struct Rings {
-    pub inbound: OnceLock<MappedFile<Ring>>,
-    pub outbound: OnceLock<MappedFile<Ring>>,
-    /// The next position of `inbound`.
+    pub inbound: OnceLock<MappedFile<StagingRing>>,
+    pub outbound: OnceLock<MappedFile<StagingRing>>,
+    /// The position of the next request to land from `inbound`.
     landed: AtomicU32,
     /// The acknowledgement of `outbound` that the last inbound request carried.
     heard: AtomicU32,
@@ -77,7 +77,8 @@ impl Rings {
         waiting.map_or_else(|| self.heard(), |(request, _)| request.ack)
     }
 
-    /// What the target says itself. Reading that takes a cache line from it.
+    /// The acknowledgement that the target has written in the ring. Reading it takes a cache line from the
+    /// target.
     #[inline(always)]
     pub fn acknowledged(&self) -> u32 {
         self.outbound.get().map_or(0, |ring| ring.acknowledged())

@@ -30,18 +30,18 @@ pub struct Engine {
 #[derive(Debug)]
 struct Core {
     poller: Poller,
-    agenda: Mutex<Agenda>,
+    schedule: Mutex<Schedule>,
 }
 
 #[derive(Debug, Default)]
-struct Agenda {
+struct Schedule {
     timers: BTreeMap<(Instant, u64), Weak<dyn Task>>,
     watches: HashMap<u64, Weak<dyn Task>>,
     last_key: u64,
     is_stopping: bool,
 }
 
-impl Agenda {
+impl Schedule {
     fn new_key(&mut self) -> u64 {
         self.last_key += 1;
         self.last_key
@@ -49,18 +49,18 @@ impl Agenda {
 }
 
 impl Engine {
-    /// Starts the thread, which keeps the pulse of `arena` beating.
+    /// Starts the thread. It holds the liveness futex of `arena`, which the kernel marks when it dies.
     pub fn start(arena: Arc<Arena>) -> Result<Self> {
         let core = Arc::new(Core {
             poller: Poller::new()?,
-            agenda: Mutex::default(),
+            schedule: Mutex::default(),
         });
         let started = Arc::new(Barrier::new(2));
         let (running, has_started) = (Arc::clone(&core), Arc::clone(&started));
         let thread = thread::spawn(move || {
             let header = arena.header::<Header>();
             header.engine.store(ThreadId::current().0, Relaxed);
-            header.pulse.hold_during(|| {
+            header.liveness.hold_during(|| {
                 started.wait();
                 while running.turn() {}
             });
@@ -74,16 +74,16 @@ impl Engine {
 
     /// Runs `task` once, at `deadline` or soon after.
     pub fn at(&self, deadline: Instant, task: Weak<dyn Task>) {
-        let mut agenda = lock(&self.core.agenda);
-        if agenda
+        let mut schedule = lock(&self.core.schedule);
+        if schedule
             .timers
             .first_key_value()
             .is_none_or(|((first, _), _)| deadline < *first)
         {
             self.core.poller.set_alarm(deadline);
         }
-        let key = agenda.new_key();
-        agenda.timers.insert((deadline, key), task);
+        let key = schedule.new_key();
+        schedule.timers.insert((deadline, key), task);
     }
 
     pub fn soon(&self, task: Weak<dyn Task>) {
@@ -92,10 +92,10 @@ impl Engine {
 
     /// Runs `task` each time that `fd` gets input or hangs up. The task must read all that is there.
     pub fn watch<T: AsFd>(&self, fd: T, task: Weak<dyn Task>) -> Result<Watched<T>> {
-        let mut agenda = lock(&self.core.agenda);
-        let key = agenda.new_key();
+        let mut schedule = lock(&self.core.schedule);
+        let key = schedule.new_key();
         self.core.poller.add(&fd, key)?;
-        agenda.watches.insert(key, task);
+        schedule.watches.insert(key, task);
         Ok(Watched {
             fd,
             key,
@@ -106,14 +106,14 @@ impl Engine {
     /// Runs `task` when a signal wakes the thread. It blocks all but the one with which glibc has each
     /// thread follow a `setuid`.
     pub fn after_signals(&self, task: Weak<dyn Task>) {
-        lock(&self.core.agenda).watches.insert(INTERRUPTED, task);
+        lock(&self.core.schedule).watches.insert(INTERRUPTED, task);
     }
 
     /// Ends the thread, and waits for that.
     pub fn stop(&self) {
         {
-            let mut agenda = lock(&self.core.agenda);
-            agenda.is_stopping = true;
+            let mut schedule = lock(&self.core.schedule);
+            schedule.is_stopping = true;
             self.core.poller.set_alarm(Instant::now());
         }
         let thread = lock(&self.thread).take();
@@ -134,28 +134,28 @@ impl Core {
     fn turn(&self) -> bool {
         let keys = self.poller.wait();
         let now = Instant::now();
-        let mut agenda = lock(&self.agenda);
+        let mut schedule = lock(&self.schedule);
         let mut tasks: Vec<_> = match keys {
             Some(keys) => keys
                 .iter()
-                .filter_map(|key| agenda.watches.get(key).cloned())
+                .filter_map(|key| schedule.watches.get(key).cloned())
                 .collect(),
-            None => agenda.watches.values().cloned().collect(),
+            None => schedule.watches.values().cloned().collect(),
         };
-        while let Some(due) = agenda
+        while let Some(due) = schedule
             .timers
             .first_entry()
             .filter(|timer| timer.key().0 <= now)
         {
             tasks.push(due.remove());
         }
-        if agenda.is_stopping {
+        if schedule.is_stopping {
             return false;
         }
-        if let Some(((next, _), _)) = agenda.timers.first_key_value() {
+        if let Some(((next, _), _)) = schedule.timers.first_key_value() {
             self.poller.set_alarm(*next);
         }
-        drop(agenda);
+        drop(schedule);
         for task in tasks.iter().filter_map(Weak::upgrade) {
             let _ = catch_unwind(AssertUnwindSafe(|| task.run()));
         }
@@ -172,9 +172,9 @@ pub struct Watched<T: AsFd> {
 }
 
 impl<T: AsFd> Watched<T> {
-    /// Lets another task serve it from now on.
+    /// Has the engine run another task for it from now on.
     pub fn hand_to(&self, task: Weak<dyn Task>) {
-        lock(&self.core.agenda).watches.insert(self.key, task);
+        lock(&self.core.schedule).watches.insert(self.key, task);
     }
 }
 
@@ -189,7 +189,7 @@ impl<T: AsFd> std::ops::Deref for Watched<T> {
 impl<T: AsFd> Drop for Watched<T> {
     fn drop(&mut self) {
         self.core.poller.remove(&self.fd);
-        lock(&self.core.agenda).watches.remove(&self.key);
+        lock(&self.core.schedule).watches.remove(&self.key);
     }
 }
 
@@ -205,7 +205,7 @@ impl Alarm {
         }
     }
 
-    /// The task calls this when it runs.
+    /// Clears the alarm if its time has come. The task calls this when it runs.
     pub fn rang(&mut self) {
         self.0.take_if(|set| *set <= Instant::now());
     }

@@ -16,29 +16,30 @@ use softverbs_os::lock;
 /// A reader receives one token from the descriptor, and then calls [`EventQueue::take`].
 #[derive(Debug)]
 pub struct EventQueue<T> {
-    bell: EventSocket,
-    state: Mutex<Queued<T>>,
+    socket: EventSocket,
+    state: Mutex<QueueState<T>>,
 }
 
 #[derive(Debug)]
-struct Queued<T> {
-    /// By their turn, each with its owner.
+struct QueueState<T> {
+    /// The events by their sequence number, each with its object.
     events: BTreeMap<u64, (Owner, T)>,
-    /// The turns of each owner, so that the end of one object does not search the events of all.
+    /// The sequence numbers of each object's events, so that destroying one object does not search those
+    /// of all.
     turns: BTreeSet<(Owner, u64)>,
     last_turn: u64,
-    /// The tokens for which the bell had no room.
+    /// How many tokens have not been sent, because the socket was full.
     owed: usize,
 }
 
-/// Stands for the object that an event ends with.
+/// Identifies the object whose destruction drops an event.
 pub type Owner = u64;
 
 impl<T> EventQueue<T> {
     pub fn new() -> Result<Self> {
         Ok(Self {
-            bell: EventSocket::new()?,
-            state: Mutex::new(Queued {
+            socket: EventSocket::new()?,
+            state: Mutex::new(QueueState {
                 events: BTreeMap::new(),
                 turns: BTreeSet::new(),
                 last_turn: 0,
@@ -48,11 +49,11 @@ impl<T> EventQueue<T> {
     }
 
     pub fn fd(&self) -> RawFd {
-        self.bell.fd()
+        self.socket.fd()
     }
 
     pub fn may_block(&self) -> bool {
-        self.bell.may_block()
+        self.socket.may_block()
     }
 
     pub fn push(&self, owner: Owner, event: T) {
@@ -60,13 +61,13 @@ impl<T> EventQueue<T> {
         state.last_turn += 1;
         state.events.insert(state.last_turn, (owner, event));
         state.turns.insert((owner, state.last_turn));
-        state.owed += usize::from(!self.bell.notify(0));
+        state.owed += usize::from(!self.socket.notify(0));
     }
 
     /// The oldest event. There is none if it was purged after the token was received.
     pub fn take(&self) -> Option<T> {
         let mut state = lock(&self.state);
-        while state.owed > 0 && self.bell.notify(0) {
+        while state.owed > 0 && self.socket.notify(0) {
             state.owed -= 1;
         }
         let (turn, (owner, event)) = state.events.pop_first()?;
@@ -76,7 +77,7 @@ impl<T> EventQueue<T> {
 
     /// The oldest event and its token, for a reader that only peeks at the descriptor.
     pub fn pop(&self) -> Option<T> {
-        self.bell.take();
+        self.socket.take();
         self.take()
     }
 
@@ -91,7 +92,7 @@ impl<T> EventQueue<T> {
         let forgiven = purged.len().min(state.owed);
         state.owed -= forgiven;
         for _ in forgiven..purged.len() {
-            self.bell.take();
+            self.socket.take();
         }
         purged
     }
@@ -100,14 +101,14 @@ impl<T> EventQueue<T> {
 /// An object that events refer to.
 #[derive(Debug, Default)]
 pub struct EventSource {
-    /// How the program knows the object.
+    /// The address of the C structure by which the program knows the object.
     tag: AtomicUsize,
-    state: Mutex<Owed>,
+    state: Mutex<Unacknowledged>,
     acknowledged: Condvar,
 }
 
 #[derive(Debug, Default)]
-struct Owed {
+struct Unacknowledged {
     events: u64,
     is_closed: bool,
     is_awaited: bool,
@@ -146,7 +147,7 @@ impl EventSource {
     /// Waits until the program has acknowledged all the events that it was handed, or `timeout` has
     /// passed. Returns how many are still unacknowledged.
     pub fn wait_until_acknowledged(&self, timeout: Duration) -> u64 {
-        let is_owed = |state: &mut Owed| {
+        let is_owed = |state: &mut Unacknowledged| {
             state.is_awaited = state.events > 0;
             state.is_awaited
         };

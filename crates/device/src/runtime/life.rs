@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use softverbs_model::{Error, Result};
 use softverbs_os::{emergency_heap, lock};
 
-/// The count of a destroyed object's users.
+/// The value of the user count of an object that has been destroyed.
 const ENDED: u32 = u32::MAX;
 
 /// A share of a count, given back when it is dropped.
@@ -60,7 +60,7 @@ impl Quota {
     }
 }
 
-/// An object's users, and its own claims on others.
+/// An object's reference count, and its own references to other objects and limits.
 #[derive(Debug)]
 pub struct Life {
     what: &'static str,
@@ -87,7 +87,7 @@ impl Life {
         self.verdict(self.users.load(Acquire))
     }
 
-    /// Begins its destruction, and gives the claims to drop when that is done.
+    /// Begins its destruction, and returns the claims to drop when that is done.
     pub fn end(&self) -> Result<Vec<Claim>> {
         self.verdict(
             self.users

@@ -13,65 +13,66 @@ use softverbs_os::thread_state::{CachedThreadId, ThreadId};
 use softverbs_os::wait;
 
 /// Empty polls before a thread that has its core to itself offers it to others.
-const PATIENT: u32 = 2048;
-/// The same for a thread whose last offer was taken up.
-const CROWDED: u32 = 64;
-/// As how many empty polls one counts that reads the socket.
+const POLLS_ALONE: u32 = 2048;
+/// The same for a thread whose last yield let another thread run.
+const POLLS_WHEN_CROWDED: u32 = 64;
+/// How many empty polls one that reads the socket counts as.
 const SOCKET_READ: u32 = 32;
 /// A yield that takes longer than this has let another thread run.
 const SWITCH: Duration = Duration::from_micros(3);
-/// So many receives without a send are a stream, not a conversation.
+/// This many receives without a send count as a one-way stream, as opposed to a ping-pong.
 const STREAM: u32 = 32;
 /// How long a thread lets a stream run on before it looks again.
 const LAG: Duration = Duration::from_micros(3);
 
-/// Whether any thread has received. Until then a sender need not look for its thread's pace.
+/// Whether any thread has polled a receive. Until then a post need not touch its thread's state.
 static HAS_RECEIVED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static PACE: Pace = const {
-        Pace { empty_polls: Cell::new(0), patience: Cell::new(PATIENT), receives: Cell::new(0), not_before: Cell::new(None), thread: CachedThreadId::new() }
+        Pace { empty_polls: Cell::new(0), polls_before_yield: Cell::new(POLLS_ALONE), receives: Cell::new(0), not_before: Cell::new(None), thread: CachedThreadId::new() }
     };
 }
 
 struct Pace {
-    /// In a row.
+    /// How many polls in a row have found nothing.
     empty_polls: Cell<u32>,
-    patience: Cell<u32>,
-    /// Since the last send, or the last lull.
+    polls_before_yield: Cell<u32>,
+    /// How many receives have been polled since the last send or yield.
     receives: Cell<u32>,
     not_before: Cell<Option<Instant>>,
-    /// It lies here since each thread-local of a shared object costs a call.
+    /// The thread's id is cached here, since each thread-local of a shared object costs a call.
     thread: CachedThreadId,
 }
 
 /// One poll, at its thread's pace.
-pub struct Turn<'a> {
+pub struct PacedPoll<'a> {
     pace: &'a Pace,
     has_lagged: bool,
 }
 
 /// Runs one poll.
 #[inline(always)]
-pub fn poll<T>(poll: impl FnOnce(Turn<'_>) -> T) -> T {
+pub fn poll<T>(poll: impl FnOnce(PacedPoll<'_>) -> T) -> T {
     PACE.with(
         #[inline(always)]
         |pace| {
-            // Before the look, not after it: "empty" must not be a time slice old when it is returned.
-            if pace.empty_polls.get() >= pace.patience.get() {
-                pace.give_way();
+            // The yield comes before the poll, so that "empty" is not a time slice old when it is
+            // returned.
+            if pace.empty_polls.get() >= pace.polls_before_yield.get() {
+                pace.yield_cpu();
             }
             let has_lagged = pace
                 .not_before
                 .get()
                 .inspect(|time| pace.lag(*time))
                 .is_some();
-            poll(Turn { pace, has_lagged })
+            poll(PacedPoll { pace, has_lagged })
         },
     )
 }
 
-impl Turn<'_> {
+impl PacedPoll<'_> {
     #[inline(always)]
     pub fn thread(&self) -> ThreadId {
         self.pace.thread.get()
@@ -126,13 +127,13 @@ impl Pace {
     }
 
     #[cold]
-    fn give_way(&self) {
+    fn yield_cpu(&self) {
         let start = Instant::now();
         rustix::thread::sched_yield();
-        self.patience.set(if start.elapsed() > SWITCH {
-            CROWDED
+        self.polls_before_yield.set(if start.elapsed() > SWITCH {
+            POLLS_WHEN_CROWDED
         } else {
-            (self.patience.get() * 2).min(PATIENT)
+            (self.polls_before_yield.get() * 2).min(POLLS_ALONE)
         });
         self.empty_polls.set(0);
         self.receives.set(0);

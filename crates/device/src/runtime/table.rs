@@ -82,22 +82,22 @@ impl<T> Table<T> {
     }
 }
 
-/// A table whose every index has a [`QpContext`], for good.
+/// A table in which each index keeps one [`QpContext`] for good.
 #[derive(Debug)]
 pub struct ContextTable<T> {
     table: Table<T>,
-    slots: Mutex<Vec<Arc<HeapBlock>>>,
+    contexts: Mutex<Vec<Arc<HeapBlock>>>,
 }
 
 impl<T> ContextTable<T> {
     pub fn new(what: &'static str, limit: u32) -> Self {
         Self {
             table: Table::new(what, limit),
-            slots: Mutex::default(),
+            contexts: Mutex::default(),
         }
     }
 
-    /// As [`Table::insert`]. A new slot is entered in `directory`.
+    /// As [`Table::insert`]. A new context is entered in `directory`, where peers find it.
     pub fn insert(
         &self,
         heap: &Arc<Heap>,
@@ -105,13 +105,13 @@ impl<T> ContextTable<T> {
         make: impl FnOnce(u32, Arc<HeapBlock>) -> Result<Arc<T>>,
     ) -> Result<Arc<T>> {
         self.table.insert(|index| {
-            let mut slots = lock(&self.slots);
-            if slots.len() == index as usize {
-                let slot = heap.allocate(size_of::<QpContext>())?;
-                directory[index as usize].store(slot.line(), Release);
-                slots.push(Arc::new(slot));
+            let mut contexts = lock(&self.contexts);
+            if contexts.len() == index as usize {
+                let context = heap.allocate(size_of::<QpContext>())?;
+                directory[index as usize].store(context.line(), Release);
+                contexts.push(Arc::new(context));
             }
-            make(index, Arc::clone(&slots[index as usize]))
+            make(index, Arc::clone(&contexts[index as usize]))
         })
     }
 }

@@ -20,10 +20,10 @@ use softverbs_os::socket::{self, Connection, Listener, Name};
 use softverbs_os::wait::Backoff;
 use softverbs_os::{Doing, Fd, lock, random};
 
-use crate::arena::qp_context::News;
+use crate::arena::qp_context::PendingEvents;
 use crate::arena::{Header, VERSION};
 use crate::link::xrc_target::connects;
-use crate::link::xrc_target::spool::Spool;
+use crate::link::xrc_target::reassembly::ReassemblyBuffer;
 use crate::link::{Links, shm};
 use crate::process::context::Context;
 use crate::qp::Qp;
@@ -56,8 +56,8 @@ struct Domain {
     /// A random number, with the block in its low bits.
     id: u64,
     arena: Arc<Arena>,
-    /// Has the unfinished sends that its QPs are getting from the wire.
-    spool: Arc<Spool>,
+    /// Holds the unfinished sends that its QPs are receiving from the wire.
+    reassembly: Arc<ReassemblyBuffer>,
     /// Keeps the block claimed.
     claim: Listener,
     rendezvous: Mutex<Option<Rendezvous>>,
@@ -81,10 +81,10 @@ struct Rendezvous {
 pub(crate) struct Domains {
     links: Arc<Links>,
     qps: Arc<ContextTable<Qp>>,
-    /// Those that it has open or sends to, by id.
+    /// The arenas of the domains that it has open or sends to, by id.
     arenas: Mutex<HashMap<u64, Weak<Arena>>>,
     targets: Mutex<Vec<Weak<Target>>>,
-    duties: Arc<wired::Duties>,
+    servers: Arc<wired::TargetServers>,
 }
 
 impl Domains {
@@ -94,7 +94,7 @@ impl Domains {
             qps: Arc::clone(qps),
             arenas: Mutex::default(),
             targets: Mutex::default(),
-            duties: wired::Duties::new(),
+            servers: wired::TargetServers::new(),
         }
     }
 
@@ -142,7 +142,7 @@ impl Domains {
     pub fn report(&self, qpn: Qpn, news: u32) {
         for target in self.handles(qpn) {
             target.follow_route();
-            News(news)
+            PendingEvents(news)
                 .kinds()
                 .for_each(|kind| target.context.events.raise(kind, &target.source));
         }
@@ -198,7 +198,7 @@ impl Domain {
         Ok(Arc::new(Self {
             id,
             arena,
-            spool: Arc::new(Spool::create()?),
+            reassembly: Arc::new(ReassemblyBuffer::create()?),
             claim,
             rendezvous: Mutex::default(),
             _file: file,
@@ -279,13 +279,13 @@ impl Domain {
         let joined = files
             .into_inner()
             .ok()
-            .and_then(|[arena, spool, claim, rendezvous]| {
+            .and_then(|[arena, reassembly, claim, rendezvous]| {
                 let arena = domains.attach(id, arena)?;
                 Some((
                     Arc::new(Self {
                         id,
                         arena,
-                        spool: Arc::new(Spool(spool)),
+                        reassembly: Arc::new(ReassemblyBuffer(reassembly)),
                         claim: Listener(claim),
                         rendezvous: Mutex::default(),
                         _file: Some(file),
@@ -319,7 +319,7 @@ impl Task for Domain {
         alarm.rang();
         let files = [
             self.arena.file().as_fd(),
-            self.spool.0.as_fd(),
+            self.reassembly.0.as_fd(),
             self.claim.as_fd(),
             listener.as_fd(),
         ];

@@ -16,10 +16,10 @@ use super::{Domain, Domains, Xrcd};
 use crate::arena::Header;
 use crate::arena::qp_context::{ContextId, Resources};
 use crate::link::Links;
-use crate::link::shm::{Enclosure, Message};
+use crate::link::shm::{Message, PassedFd};
 use crate::link::xrc_target::route::Carrier;
 use crate::link::xrc_target::{
-    OPENERS, TargetSlot, has_target, host, is_open, line, place, tell_openers,
+    OPENERS, TargetContext, has_target, is_open, line, place, tell_openers, view,
 };
 use crate::process::context::Context;
 use crate::qp::QpStatus;
@@ -40,7 +40,8 @@ pub struct Target {
     domains: Arc<Domains>,
     domain: Arc<Domain>,
     opener: usize,
-    /// What was set through this handle. The slot has what the responder needs.
+    /// The attributes that were set through this handle. The QP context has those that the responder
+    /// needs.
     attributes: Mutex<QpAttributes>,
     life: Life,
 }
@@ -73,7 +74,7 @@ impl Domain {
         Ok(qpn)
     }
 
-    fn slot(&self, qpn: Qpn) -> &TargetSlot {
+    fn target(&self, qpn: Qpn) -> &TargetContext {
         self.arena
             .get(line(&self.arena, qpn))
             .expect("it was mapped when the QP was made or opened")
@@ -81,14 +82,14 @@ impl Domain {
 
     /// Sets `state`, and waits for a request in progress.
     fn halt(&self, links: &Links, qpn: Qpn, state: QpState) {
-        let slot = &self.slot(qpn).slot;
-        slot.set_state(state);
+        let context = &self.target(qpn).context;
+        context.set_state(state);
         let _guard =
             links
                 .device
-                .lock_for_teardown(host(links, &self.arena), ContextId::of_qp(qpn), qpn);
+                .lock_for_teardown(view(links, &self.arena), ContextId::of_qp(qpn), qpn);
         if state == QpState::Reset {
-            slot.clear();
+            context.clear();
         }
     }
 }
@@ -98,9 +99,9 @@ impl Target {
         let (links, domain) = (&xrcd.domains.links, &xrcd.domain);
         let _held = domain.lock(links);
         let qpn = domain.free_number(links)?;
-        domain.slot(qpn).route.publish(None);
+        domain.target(qpn).route.publish(None);
         domain.halt(links, qpn, QpState::Reset);
-        domain.slot(qpn).slot.occupy(
+        domain.target(qpn).context.occupy(
             qpn,
             QpType::XrcReceive,
             Resources {
@@ -121,7 +122,7 @@ impl Target {
     }
 
     fn add_handle(xrcd: &Xrcd, qpn: Qpn) -> Result<Arc<Self>> {
-        let (links, cells) = (&xrcd.domains.links, &xrcd.domain.slot(qpn).openers);
+        let (links, cells) = (&xrcd.domains.links, &xrcd.domain.target(qpn).openers);
         let life = Life::new("QP", vec![xrcd.life.claim()?]);
         let is_free = |cell: &AtomicU32| {
             cell.load(Relaxed) == 0
@@ -148,7 +149,7 @@ impl Target {
             life,
         });
         lock(&xrcd.domains.targets).push(Arc::downgrade(&target));
-        if xrcd.domain.slot(qpn).route.is_published() {
+        if xrcd.domain.target(qpn).route.is_published() {
             target.announce();
         }
         Ok(target)
@@ -179,12 +180,12 @@ impl Target {
             domain.halt(links, self.qpn, to);
             return Ok(to);
         }
-        let slot = &domain.slot(self.qpn).slot;
-        slot.configure(&attributes);
+        let context = &domain.target(self.qpn).context;
+        context.configure(&attributes);
         if change.mask.contains(AttributeMask::RQ_PSN) {
-            slot.set_psn(attributes.rq_psn);
+            context.set_psn(attributes.rq_psn);
         }
-        slot.change_state(from, to);
+        context.change_state(from, to);
         if change.mask.contains(AttributeMask::DEST_QPN) {
             self.connect(&attributes);
         }
@@ -205,7 +206,7 @@ impl Target {
     }
 
     fn publish_route(&self, route: Option<(&QpAttributes, Carrier)>) {
-        if self.domain.slot(self.qpn).route.publish(route) {
+        if self.domain.target(self.qpn).route.publish(route) {
             self.announce();
         }
     }
@@ -213,16 +214,16 @@ impl Target {
     /// Has each opener look at the route, and at who else is there.
     fn announce(&self) {
         self.follow_route();
-        tell_openers(&self.domains.links, self.domain.slot(self.qpn), 0);
+        tell_openers(&self.domains.links, self.domain.target(self.qpn), 0);
     }
 
     /// Joins or leaves the wire, as the QP's route says.
     pub(super) fn follow_route(&self) {
-        let (links, target) = (&self.domains.links, self.domain.slot(self.qpn));
+        let (links, target) = (&self.domains.links, self.domain.target(self.qpn));
         // A sender on a local socket connects to the domain's block only to learn whose it is.
         while let Ok(Some(_)) = self.domain.claim.accept_any_user() {}
-        let memory = (&self.domain.arena, &self.domain.spool);
-        self.domains.duties.follow(links, memory, target);
+        let memory = (&self.domain.arena, &self.domain.reassembly);
+        self.domains.servers.follow(links, memory, target);
     }
 
     fn send_domain(&self, sender: Qpn) {
@@ -239,12 +240,12 @@ impl Target {
             links
                 .fabric
                 .peer(sender.block())
-                .send_with(message, Some(Enclosure::Arena(arena)));
+                .send_with(message, Some(PassedFd::Arena(arena)));
         }
     }
 
     pub fn query(&self) -> QpStatus {
-        let slot = &self.domain.slot(self.qpn).slot;
+        let context = &self.domain.target(self.qpn).context;
         let mut attributes = *lock(&self.attributes);
         let shared = AttributeMask::PATH_MTU
             | AttributeMask::MIN_RNR_TIMER
@@ -252,9 +253,9 @@ impl Target {
             | AttributeMask::DEST_QPN
             | AttributeMask::ACCESS_FLAGS
             | AttributeMask::RQ_PSN;
-        attributes.update(&slot.attributes(), shared);
+        attributes.update(&context.attributes(), shared);
         QpStatus {
-            state: slot.state(),
+            state: context.state(),
             attributes,
             is_draining: false,
         }
@@ -263,17 +264,17 @@ impl Target {
     /// Closes this handle. The last one destroys the QP.
     pub fn destroy(&self) -> Result<()> {
         let _claims = self.life.end()?;
-        let (links, target) = (&self.domains.links, self.domain.slot(self.qpn));
+        let (links, target) = (&self.domains.links, self.domain.target(self.qpn));
         lock(&self.domains.targets).retain(|other| !std::ptr::eq(other.as_ptr(), self));
         if self.domains.handles(self.qpn).is_empty() {
-            self.domains.duties.leave(links, self.qpn);
+            self.domains.servers.leave(links, self.qpn);
         }
         {
             let _held = self.domain.lock(links);
             target.openers[self.opener].store(0, Release);
             if !target.is_open(links) {
                 self.domain.halt(links, self.qpn, QpState::Reset);
-                target.slot.vacate();
+                target.context.vacate();
             }
         }
         self.context.retire(&self.source, "QP");
@@ -292,7 +293,7 @@ impl Task for Target {
             return (links.device.engine).at(Instant::now() + LOCK_AGAIN, self.this.clone());
         };
         let status = self.query();
-        if status.state.responds() && !self.domain.slot(self.qpn).route.is_published() {
+        if status.state.responds() && !self.domain.target(self.qpn).route.is_published() {
             self.connect(&status.attributes);
         }
     }

@@ -2,7 +2,8 @@
 //!
 //! A target must outlive the process that connected it, and must not stop with it. So its address is
 //! published in its domain, and each process that has it open can serve it. One of them, the server,
-//! claims its packets and keeps a count going. The others take over when that count stands still.
+//! claims its packets and increments a heartbeat counter. Another takes over when that counter stands
+//! still.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -15,40 +16,40 @@ use softverbs_os::identity::ProcessTag;
 use softverbs_os::lock;
 
 use crate::link::Links;
-use crate::link::udp::{Attachment, Owner};
-use crate::link::xrc_target::route::Seat;
-use crate::link::xrc_target::spool::Spool;
-use crate::link::xrc_target::{TargetSlot, tell_openers};
+use crate::link::udp::{ConnectionGuard, ConnectionOwner};
+use crate::link::xrc_target::reassembly::ReassemblyBuffer;
+use crate::link::xrc_target::route::TargetConnection;
+use crate::link::xrc_target::{TargetContext, tell_openers};
 use crate::runtime::engine::{Alarm, Task};
 
-/// How often the openers of a shared target count, or look at the count.
-const BEAT: Duration = Duration::from_millis(20);
-/// A server that has missed this many beats is taken for stopped.
+/// How often the server of a shared target increments the heartbeat, and the other openers check it.
+const HEARTBEAT: Duration = Duration::from_millis(20);
+/// A server that has missed this many heartbeats counts as stopped.
 const MISSED: u8 = 3;
 
 /// The target QPs on the wire that this process has open.
 #[derive(Debug)]
-pub(super) struct Duties(Mutex<State>);
+pub(super) struct TargetServers(Mutex<State>);
 
 #[derive(Debug, Default)]
 struct State {
-    this: Weak<Duties>,
+    this: Weak<TargetServers>,
     links: Weak<Links>,
-    duties: HashMap<Qpn, Duty>,
+    servers: HashMap<Qpn, TargetServer>,
     alarm: Alarm,
-    next_beat: Option<Instant>,
+    next_heartbeat: Option<Instant>,
 }
 
 #[derive(Debug)]
-struct Duty {
-    seat: Seat,
-    attachment: Attachment,
+struct TargetServer {
+    target_connection: TargetConnection,
+    attachment: ConnectionGuard,
     has_claim: bool,
-    /// The server and its count, and for how many beats they have been the same.
+    /// The server and its heartbeat counter, and for how many checks they have been the same.
     seen: ((u32, u32), u8),
 }
 
-impl Duties {
+impl TargetServers {
     pub fn new() -> Arc<Self> {
         Arc::new_cyclic(|this| {
             Self(Mutex::new(State {
@@ -62,31 +63,41 @@ impl Duties {
     pub fn follow(
         &self,
         links: &Links,
-        (arena, spool): (&Arc<Arena>, &Arc<Spool>),
-        target: &TargetSlot,
+        (arena, reassembly): (&Arc<Arena>, &Arc<ReassemblyBuffer>),
+        target: &TargetContext,
     ) {
-        let (qpn, state) = (target.slot.qpn(), &mut *lock(&self.0));
+        let (qpn, state) = (target.context.qpn(), &mut *lock(&self.0));
         let route = target.route.number.load(Acquire);
-        if state.duties.get(&qpn).map_or(0, |duty| duty.seat.route) != route {
-            state.duties.remove(&qpn);
-            let seat = Seat {
+        if state
+            .servers
+            .get(&qpn)
+            .map_or(0, |candidate| candidate.target_connection.route)
+            != route
+        {
+            state.servers.remove(&qpn);
+            let target_connection = TargetConnection {
                 arena: Arc::clone(arena),
-                spool: Arc::clone(spool),
+                reassembly: Arc::clone(reassembly),
                 qpn,
                 route,
             };
-            let duty = Duty::new(links, seat, target);
-            state.duties.extend(duty.map(|duty| (qpn, duty)));
+            let candidate = TargetServer::new(links, target_connection, target);
+            state
+                .servers
+                .extend(candidate.map(|candidate| (qpn, candidate)));
         }
         state.links = links.this.clone();
         state.attend(links);
     }
 
     pub fn leave(&self, links: &Links, qpn: Qpn) {
-        let Some(Duty { seat, .. }) = lock(&self.0).duties.remove(&qpn) else {
+        let Some(TargetServer {
+            target_connection, ..
+        }) = lock(&self.0).servers.remove(&qpn)
+        else {
             return;
         };
-        if let Some(target) = seat.target()
+        if let Some(target) = target_connection.target()
             && target.route.hand_over(links.device.identity.tag().0, 0)
         {
             tell_openers(links, target, 0);
@@ -94,25 +105,39 @@ impl Duties {
     }
 }
 
-impl Duty {
-    fn new(links: &Links, seat: Seat, target: &TargetSlot) -> Option<Self> {
-        if seat.route == 0 {
+impl TargetServer {
+    fn new(
+        links: &Links,
+        target_connection: TargetConnection,
+        target: &TargetContext,
+    ) -> Option<Self> {
+        if target_connection.route == 0 {
             return None;
         }
         let attributes = QpAttributes {
             address: target.route.address(),
             rq_psn: Psn::new(target.route.first_psn.load(Relaxed)),
-            ..target.slot.attributes()
+            ..target.context.attributes()
         };
         let (address, sender) = (&attributes.address, attributes.dest_qpn);
         let path = match target.route.is_local() {
             true => links.local_path(sender, address.global?.destination).ok()?,
             false => links.choose_link(address, sender).ok()??,
         };
-        let (owner, qp_type) = (Owner::Domain(seat.clone()), QpType::XrcReceive);
+        let (owner, qp_type) = (
+            ConnectionOwner::Domain(target_connection.clone()),
+            QpType::XrcReceive,
+        );
         Some(Self {
-            attachment: Attachment::new(links, owner, seat.qpn, qp_type, &attributes, path),
-            seat,
+            attachment: ConnectionGuard::new(
+                links,
+                owner,
+                target_connection.qpn,
+                qp_type,
+                &attributes,
+                path,
+            ),
+            target_connection,
             has_claim: false,
             seen: Default::default(),
         })
@@ -120,48 +145,49 @@ impl Duty {
 }
 
 impl State {
-    /// Keeps the count going for the targets that we serve, and takes over those that nobody does.
+    /// Increments the heartbeats of the targets that we serve, and takes over those that nobody serves.
     fn attend(&mut self, links: &Links) {
         let (me, now) = (links.device.identity.tag(), Instant::now());
-        let is_beat = self.next_beat.take_if(|time| *time <= now).is_some();
+        let is_heartbeat = self.next_heartbeat.take_if(|time| *time <= now).is_some();
         let mut living = HashMap::from([(ProcessTag(0).0, false)]);
         let mut lives = |holder: ProcessTag| {
             *(living.entry(holder.0)).or_insert_with(|| !links.device.identity.is_dead(holder))
         };
         let (mut lost, mut won, mut is_any_shared) = (Vec::new(), Vec::new(), false);
-        for duty in self.duties.values_mut() {
-            let Some(target) = duty.seat.target() else {
+        for candidate in self.servers.values_mut() {
+            let Some(target) = candidate.target_connection.target() else {
                 continue;
             };
             let route = &target.route;
             is_any_shared = is_any_shared || target.openers().any(|it| it != me && lives(it));
             let server = route.server.load(Relaxed);
             if server == me.0 {
-                route.beats.fetch_add(1, Relaxed);
+                route.heartbeats.fetch_add(1, Relaxed);
                 continue;
             }
-            if std::mem::take(&mut duty.has_claim) {
-                lost.push(&duty.attachment);
+            if std::mem::take(&mut candidate.has_claim) {
+                lost.push(&candidate.attachment);
             }
-            let (pulse, (last, missed)) = ((server, route.beats.load(Relaxed)), duty.seen);
-            let missed = u8::from(pulse == last) * missed.saturating_add(is_beat.into());
-            duty.seen = (pulse, missed);
+            let (liveness, (last, missed)) =
+                ((server, route.heartbeats.load(Relaxed)), candidate.seen);
+            let missed = u8::from(liveness == last) * missed.saturating_add(is_heartbeat.into());
+            candidate.seen = (liveness, missed);
             if (missed >= MISSED || !lives(ProcessTag(server))) && route.hand_over(server, me.0) {
-                (duty.has_claim, duty.seen) = (true, Default::default());
-                won.push(&duty.attachment);
+                (candidate.has_claim, candidate.seen) = (true, Default::default());
+                won.push(&candidate.attachment);
             }
         }
-        Attachment::release(&lost);
-        Attachment::claim(links, &won);
+        ConnectionGuard::release(&lost);
+        ConnectionGuard::claim(links, &won);
         if is_any_shared {
-            let next = *self.next_beat.get_or_insert(now + BEAT);
+            let next = *self.next_heartbeat.get_or_insert(now + HEARTBEAT);
             self.alarm
                 .set(&links.device.engine, next, self.this.clone());
         }
     }
 }
 
-impl Task for Duties {
+impl Task for TargetServers {
     fn run(&self) {
         let state = &mut *lock(&self.0);
         state.alarm.rang();

@@ -5,11 +5,11 @@ use std::sync::atomic::fence;
 
 use softverbs_os::event_socket;
 
-use super::Completions;
+use super::SharedCq;
 use crate::arena::owner::Doorbell;
 use crate::arena::{ProcessView, pack, unpack};
 
-/// What makes an armed CQ fire. The greater includes the lesser.
+/// Which CQEs raise an armed CQ's event. The greater value includes the lesser.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arm {
     Solicited = 1,
@@ -24,7 +24,7 @@ pub(super) struct Arming(u64);
 impl Arming {
     const ARMED: u64 = 3;
     const UNSENT: u64 = 4;
-    /// Whether the owner wants [`Arming::MISSED`] kept.
+    /// Whether the owner's profile needs [`Arming::MISSED`] to be kept.
     const NOTES_MISSED: u64 = 8;
     /// Whether a completion has come since the last event, and raised none.
     const MISSED: u64 = 16;
@@ -43,7 +43,7 @@ impl Arming {
     }
 }
 
-impl Completions {
+impl SharedCq {
     pub fn arm(&self, arm: Arm) {
         let widen =
             |word: u64| Some(word & !Arming::ARMED | (word & Arming::ARMED).max(arm as u64));
@@ -52,7 +52,7 @@ impl Completions {
         fence(SeqCst);
     }
 
-    /// Makes [`Completions::has_missed`] work from now on.
+    /// Makes [`SharedCq::has_missed`] work from now on.
     pub fn note_missed(&self) {
         self.arm.fetch_or(Arming::NOTES_MISSED, Relaxed);
     }
@@ -64,12 +64,12 @@ impl Completions {
 
     /// Raises the completion event, if the CQ is armed for a completion that has just been added.
     #[inline(always)]
-    pub fn notify(&self, host: &ProcessView<'_>, is_solicited: bool) {
-        let bell = self.setup.bell.load(Relaxed);
-        if bell != 0 {
+    pub fn notify(&self, view: &ProcessView<'_>, is_solicited: bool) {
+        let event_socket_id = self.setup.event_socket_id.load(Relaxed);
+        if event_socket_id != 0 {
             self.fire(
-                host,
-                bell,
+                view,
+                event_socket_id,
                 if is_solicited {
                     Arm::Solicited
                 } else {
@@ -80,7 +80,7 @@ impl Completions {
     }
 
     #[inline(never)]
-    fn fire(&self, host: &ProcessView<'_>, bell: u64, least: Arm) {
+    fn fire(&self, view: &ProcessView<'_>, event_socket_id: u64, least: Arm) {
         fence(SeqCst);
         let mut found = Arming(self.arm.load(Relaxed));
         let notes = found.0 & (Arming::NOTES_MISSED | Arming::MISSED);
@@ -89,20 +89,20 @@ impl Completions {
             found = Arming(self.arm.fetch_or(Arming::MISSED, SeqCst));
         }
         if found.is_armed_for(least) {
-            self.raise(host, bell, least);
+            self.raise(view, event_socket_id, least);
         } else if found.0 & Arming::UNSENT != 0 {
             // The owner sleeps until that token comes, and its sender may be stopped.
-            host.ring(Doorbell::Stalled);
+            view.ring(Doorbell::Stalled);
             self.mark_sent(found);
         }
     }
 
-    fn raise(&self, host: &ProcessView<'_>, bell: u64, least: Arm) {
-        let (socket, index) = (host.me.sender(), self.setup.index.load(Relaxed));
-        let revocable = host
+    fn raise(&self, view: &ProcessView<'_>, event_socket_id: u64, least: Arm) {
+        let (socket, index) = (view.me.sender(), self.setup.index.load(Relaxed));
+        let revocable = view
             .dma_slot()
-            .zip(host.permit)
-            .filter(|_| !host.memory.is_own());
+            .zip(view.permit)
+            .filter(|_| !view.memory.is_own());
         let fire = |word| {
             Arming(word)
                 .is_armed_for(least)
@@ -116,8 +116,8 @@ impl Completions {
             )
         };
         let Some((slot, permit)) = revocable else {
-            if disarm().is_some() && !event_socket::notify(socket, bell, index) {
-                host.ring(Doorbell::CqEvent(index));
+            if disarm().is_some() && !event_socket::notify(socket, event_socket_id, index) {
+                view.ring(Doorbell::CqEvent(index));
             }
             return;
         };
@@ -125,17 +125,19 @@ impl Completions {
         let Some(fired) = disarm() else {
             return slot.is_ringing.store(0, SeqCst);
         };
-        let is_sent = slot.bell.notify(socket, bell, index, permit);
+        let is_sent = slot
+            .event_address
+            .notify(socket, event_socket_id, index, permit);
         match (slot.is_ringing.swap(0, SeqCst), is_sent) {
             (_, true) => {}
-            // The owner has counted the tokens, but perhaps before this event.
-            (0, false) => host.ring(Doorbell::Recount(index)),
-            (_, false) => host.ring(Doorbell::CqEvent(index)),
+            // The owner has recounted the events, but perhaps before this one.
+            (0, false) => view.ring(Doorbell::Recount(index)),
+            (_, false) => view.ring(Doorbell::CqEvent(index)),
         }
         self.mark_sent(fired);
     }
 
-    /// Clears the mark of the event that `seen` has counted last.
+    /// Clears the `UNSENT` bit, unless the CQ has fired again since `seen`.
     fn mark_sent(&self, seen: Arming) {
         let clear = |word| (unpack(word).1 == unpack(seen.0).1).then_some(word & !Arming::UNSENT);
         let _ = self.arm.fetch_update(Relaxed, Relaxed, clear);

@@ -11,20 +11,20 @@ use softverbs_model::{Completion, CompletionFlags, CompletionOpcode, Qpn, Status
 
 const WORDS: usize = 8;
 
-/// The member with the status, opcode, flags and service level; the id; the length; the immediate
-/// data; a QP number; the timestamp.
+/// A CQE as eight words: the work queue with the status, opcode, flags and service level; the `wr_id`; the
+/// length; the immediate data; a QP number; the timestamp.
 type Words = [u32; WORDS];
 
 /// Of the two QP numbers only the one that the owner cannot know is kept: `source`, or for XRC `qpn`.
 #[inline]
 fn encode(member: u32, completion: &Completion) -> Words {
-    let facts = completion.status as u32
+    let diagnostics = completion.status as u32
         | u32::from(completion.opcode == CompletionOpcode::ReceiveWrite) << 5
         | u32::from(completion.flags.bits() | completion.service_level << 4) << 6;
     let (id, time) = (unpack(completion.id), unpack(completion.timestamp));
     let qpn = completion.source.max(completion.qpn).get();
     [
-        member << 14 | facts,
+        member << 14 | diagnostics,
         id.0,
         id.1,
         completion.len,
@@ -38,7 +38,7 @@ fn encode(member: u32, completion: &Completion) -> Words {
 #[inline]
 fn decode(
     [
-        facts,
+        diagnostics,
         id_low,
         id_high,
         len,
@@ -48,11 +48,11 @@ fn decode(
         time_high,
     ]: Words,
 ) -> (u32, Completion) {
-    let flags = (facts >> 6) as u8;
+    let flags = (diagnostics >> 6) as u8;
     let completion = Completion {
         id: pack(id_low, id_high),
-        status: Status::try_from(facts & 0x1f).unwrap_or(Status::General),
-        opcode: match facts >> 5 & 1 {
+        status: Status::try_from(diagnostics & 0x1f).unwrap_or(Status::General),
+        opcode: match diagnostics >> 5 & 1 {
             0 => CompletionOpcode::Receive,
             _ => CompletionOpcode::ReceiveWrite,
         },
@@ -64,7 +64,7 @@ fn decode(
         source: Qpn::new(qpn),
         timestamp: pack(time_low, time_high),
     };
-    (facts >> 14, completion)
+    (diagnostics >> 14, completion)
 }
 
 /// The CQE that a responder is about to commit. It stays as it is until its entry is visible.
@@ -95,7 +95,7 @@ impl PendingCqe {
         self.state.store(ticket.0 << 1 | 1, Release);
     }
 
-    /// For a slot that is let go: its ticket will come round again.
+    /// Forgets the CQE when its DMA slot is released, since the slot's ticket will be used again.
     #[inline(always)]
     pub fn clear(&self) {
         self.state.store(0, Release);
@@ -111,9 +111,9 @@ impl PendingCqe {
 /// last changed. The first always changes, and is stored last.
 #[derive(FromBytes)]
 #[repr(C, align(64))]
-pub struct Entry([AtomicU64; WORDS]);
+pub struct SharedCqe([AtomicU64; WORDS]);
 
-impl Entry {
+impl SharedCqe {
     #[inline]
     pub(super) fn load(&self) -> [u64; WORDS] {
         self.0.each_ref().map(|word| word.load(Acquire))

@@ -22,32 +22,33 @@ use super::owner::Doorbell;
 use super::{ProcessView, pack, unpack};
 
 pub use self::arming::Arm;
-pub use self::cqe::{Entry, PendingCqe};
+pub use self::cqe::{PendingCqe, SharedCqe};
 
-/// Each lost race for the producer's word is another responder's success. So many mean damage.
+/// How often a responder tries to commit a CQE. Each failure is another responder's success, so this many
+/// mean that the arena is damaged.
 const ATTEMPTS: usize = 1 << 16;
 
 /// A completion queue as responders see it.
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Completions {
-    pub setup: CachePadded<Setup>,
+pub struct SharedCq {
+    pub setup: CachePadded<CqSetup>,
     /// An [`arming::Arming`].
     arm: CachePadded<AtomicU64>,
     /// A [`Producer`].
     producer: CachePadded<AtomicU64>,
-    /// The head, and above it the number of completions that the owner keeps privately.
+    /// The ring's head, and above it the number of CQEs in the owner's private queue.
     consumer: CachePadded<AtomicU64>,
 }
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Setup {
-    /// The bell of its channel, or 0.
-    pub bell: AtomicU64,
-    /// How many completions it holds, counting those that the owner keeps privately.
+pub struct CqSetup {
+    /// The address of its completion channel's socket, or 0.
+    pub event_socket_id: AtomicU64,
+    /// The CQ's depth, which counts the CQEs in the owner's private queue too.
     pub depth: AtomicU32,
-    /// The owner's number for it, and its token on the bell.
+    /// The CQ's index in the owner's table, which is also the token that its events send to the channel.
     pub index: AtomicU32,
     pub ignores_overrun: AtomicU8,
     pub has_timestamps: AtomicU8,
@@ -70,7 +71,7 @@ impl Producer {
         self.0 as u32
     }
 
-    /// Gives nothing if the last CQE is known to be in the ring.
+    /// The DMA slot that holds the last CQE, or `None` if that is known to be in the ring.
     fn slot(self) -> Option<usize> {
         (((self.0 & Self::SLOT) >> 32) as usize).checked_sub(1)
     }
@@ -84,7 +85,8 @@ impl Producer {
         Self(rest | pack(self.tail().wrapping_add(1), slot as u32 + 1))
     }
 
-    /// What no responder that has read the word before can replace.
+    /// A word with a new version, so that the compare-and-swap of a responder that has read the old one
+    /// fails.
     fn settled(self, order: u32) -> Self {
         Self(
             (self.0 & !(Self::SLOT | Self::ORDER) | u64::from(order) << 43)
@@ -93,7 +95,7 @@ impl Producer {
     }
 }
 
-impl Completions {
+impl SharedCq {
     #[inline(always)]
     fn producer(&self) -> Producer {
         Producer(self.producer.load(SeqCst))
@@ -101,42 +103,43 @@ impl Completions {
 
     fn entry<'a>(
         &self,
-        host: &ProcessView<'a>,
+        view: &ProcessView<'a>,
         order: u32,
         position: u32,
-    ) -> Result<&'a Entry, DeliveryError> {
+    ) -> Result<&'a SharedCqe, DeliveryError> {
         let line = self
             .setup
             .rings
             .get(order as usize)
             .ok_or(CompletionError::Damaged)?;
-        let ring: &[Entry] = host.slice(line.load(Relaxed), 1 << order)?;
+        let ring: &[SharedCqe] = view.slice(line.load(Relaxed), 1 << order)?;
         Ok(&ring[position as usize & (ring.len() - 1)])
     }
 
     /// Sends later CQEs to a new ring of `entries`, a power of two above those of the last. Gives the
     /// position of the first. All before it are then in the last ring.
-    pub fn add_ring(&self, host: &ProcessView<'_>, line: LineIndex, entries: u32) -> u32 {
+    pub fn add_ring(&self, view: &ProcessView<'_>, line: LineIndex, entries: u32) -> u32 {
         self.setup.rings[entries.ilog2() as usize].store(line, Relaxed);
         loop {
-            if let Some(tail) = self.try_settle(host, Some(entries.ilog2())) {
+            if let Some(tail) = self.try_settle(view, Some(entries.ilog2())) {
                 return tail;
             }
         }
     }
 
     /// Makes the last CQE visible, and keeps revoked responders from committing one.
-    pub(super) fn settle(&self, host: &ProcessView<'_>) {
-        // If the word has changed, that has done as well. But the change may be the revoked commit.
-        if self.try_settle(host, None).is_none() {
-            let _ = self.finish(host, self.producer());
+    pub(super) fn settle(&self, view: &ProcessView<'_>) {
+        // If the word has changed, a revoked responder's commit fails too. But the change may be that very
+        // commit.
+        if self.try_settle(view, None).is_none() {
+            let _ = self.finish(view, self.producer());
         }
     }
 
-    fn try_settle(&self, host: &ProcessView<'_>, order: Option<u32>) -> Option<u32> {
+    fn try_settle(&self, view: &ProcessView<'_>, order: Option<u32>) -> Option<u32> {
         let found = self.producer();
         // A damaged ring has nothing to make visible.
-        let _ = self.finish(host, found);
+        let _ = self.finish(view, found);
         let settled = found.settled(order.unwrap_or(found.order()));
         self.producer
             .compare_exchange(found.0, settled.0, SeqCst, Relaxed)
@@ -146,11 +149,11 @@ impl Completions {
 
     /// Copies the last CQE of `producer` to the ring, unless that has been done.
     #[inline]
-    fn finish(&self, host: &ProcessView<'_>, producer: Producer) -> Result<(), DeliveryError> {
+    fn finish(&self, view: &ProcessView<'_>, producer: Producer) -> Result<(), DeliveryError> {
         if let Some(slot) = producer.slot() {
             let position = producer.tail().wrapping_sub(1);
-            let entry = self.entry(host, producer.order(), position)?;
-            entry.copy_from(&host.dma_slot_at(slot).cqe, position, || {
+            let entry = self.entry(view, producer.order(), position)?;
+            entry.copy_from(&view.dma_slot_at(slot).cqe, position, || {
                 self.producer() == producer
             });
         }
@@ -161,12 +164,12 @@ impl Completions {
     #[inline]
     pub(super) fn publish(
         &self,
-        host: &ProcessView<'_>,
+        view: &ProcessView<'_>,
         member: u32,
         completion: &Completion,
     ) -> Result<(), DeliveryError> {
-        let ticket = host.ticket.expect("a responder has a DMA slot");
-        let pending = &host.dma_slot_at(ticket.index()).cqe;
+        let ticket = view.ticket.expect("a responder has a DMA slot");
+        let pending = &view.dma_slot_at(ticket.index()).cqe;
         let timestamp = if self.setup.has_timestamps.load(Relaxed) == 0 {
             0
         } else {
@@ -182,16 +185,16 @@ impl Completions {
         );
         for _ in 0..ATTEMPTS {
             let found = self.producer();
-            self.finish(host, found)?;
-            let entry = self.entry(host, found.order(), found.tail())?;
+            self.finish(view, found)?;
+            let entry = self.entry(view, found.order(), found.tail())?;
             let has_room = self.has_room(found.tail());
             // Whoever revokes this thread changes the word afterwards.
-            host.is_permitted()
+            view.is_permitted()
                 .then_some(())
                 .ok_or(DeliveryError::Busy)?;
             if !has_room {
                 if self.producer() == found {
-                    return Err(self.refuse(host));
+                    return Err(self.refuse(view));
                 }
                 continue;
             }
@@ -218,15 +221,15 @@ impl Completions {
         held < self.setup.depth.load(Acquire) && !self.has_overrun()
     }
 
-    /// There is no room.
+    /// Handles a CQE for which there is no room.
     #[cold]
-    fn refuse(&self, host: &ProcessView<'_>) -> DeliveryError {
+    fn refuse(&self, view: &ProcessView<'_>) -> DeliveryError {
         if self.setup.ignores_overrun.load(Relaxed) == 0 {
-            self.overrun(host);
+            self.overrun(view);
             return CompletionError::CqOverrun.into();
         }
         // The owner makes room, by dropping the oldest.
-        host.ring(Doorbell::Cq(self.setup.index.load(Relaxed)));
+        view.ring(Doorbell::Cq(self.setup.index.load(Relaxed)));
         DeliveryError::Busy
     }
 
@@ -258,17 +261,18 @@ impl Completions {
         (kept.saturating_add(self.arrivals(head)).min(depth), depth)
     }
 
-    /// For the owner: the member and the CQE at `position` of `ring`, which has been committed.
+    /// Reads the committed CQE at `position` of `ring`, with its work queue's number. Only the owner does
+    /// this.
     #[inline]
     pub fn read(
         &self,
-        host: &ProcessView<'_>,
-        ring: &[Entry],
+        view: &ProcessView<'_>,
+        ring: &[SharedCqe],
         position: u32,
     ) -> Option<(u32, Completion)> {
         let entry = &ring[position as usize & (ring.len() - 1)];
         entry.read(position).or_else(|| {
-            self.finish(host, self.producer()).ok()?;
+            self.finish(view, self.producer()).ok()?;
             fence(Acquire);
             entry.read(position)
         })
@@ -286,9 +290,9 @@ impl Completions {
     }
 
     #[cold]
-    pub fn overrun(&self, host: &ProcessView<'_>) {
+    pub fn overrun(&self, view: &ProcessView<'_>) {
         if self.setup.has_overrun.swap(1, Release) == 0 {
-            host.ring(Doorbell::Cq(self.setup.index.load(Relaxed)));
+            view.ring(Doorbell::Cq(self.setup.index.load(Relaxed)));
         }
     }
 }

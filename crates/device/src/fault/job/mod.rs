@@ -49,7 +49,7 @@ impl Job {
     }
 
     /// Closing a device wipes its counters, perhaps before the command has looked at them.
-    pub fn take_leave(&self, arena: &Arena) {
+    pub fn report_close(&self, arena: &Arena) {
         if !self.0.is_empty() && Counters::of(arena).has_carried() {
             self.send(News::Carried, "", &[]);
         }

@@ -88,9 +88,10 @@ impl Tally {
         if header.version.load(Acquire) != VERSION {
             return;
         }
-        let is_final = header.pulse.is_dead();
+        let is_final = header.liveness.is_dead();
         std::sync::atomic::fence(Acquire);
-        self.fired.extend(header.traps.sprung());
+        self.fired
+            .extend(header.receive_faults.fired_fingerprints());
         self.has_carried = self.has_carried || Counters::of(&arena).has_carried();
         if !is_final {
             self.arenas.push(arena);

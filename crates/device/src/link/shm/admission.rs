@@ -65,7 +65,7 @@ impl Fabric {
         }
     }
 
-    /// Says whether the listener's backlog is now empty.
+    /// Returns whether the listener's backlog is now empty.
     fn accept_all(self: &Arc<Self>, links: &Links, state: &mut State) -> bool {
         let Some((listener, sharing)) = &state.listening else {
             return true;

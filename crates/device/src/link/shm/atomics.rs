@@ -13,7 +13,7 @@ use softverbs_model::{Access, DeliveryError, Key, QpnBlock};
 use softverbs_os::host_file::HostFile;
 use softverbs_os::log;
 
-use super::Presence;
+use super::PeerState;
 use crate::arena::ProcessView;
 use crate::arena::atomics::{AtomicLock, AtomicUser};
 use crate::link::Links;
@@ -40,28 +40,28 @@ impl Default for HostAtomics {
 }
 
 impl Links {
-    /// Runs `change` while no other atomic operation can touch the word at `address` of `host`, which is
+    /// Runs `change` while no other atomic operation can touch the word at `address` of `view`, which is
     /// the process that has the block `target`. The pinned `key` covers the word.
     pub(super) fn with_word_locked(
         &self,
-        host: &ProcessView<'_>,
+        view: &ProcessView<'_>,
         target: QpnBlock,
         key: Key,
         address: u64,
         change: impl FnOnce(),
     ) -> Result<(), DeliveryError> {
         let me = AtomicUser {
-            holder: host.me.tag(),
+            holder: view.me.tag(),
             target,
-            ticket: host.ticket.expect("a responder has a DMA slot"),
+            ticket: view.ticket.expect("a responder has a DMA slot"),
         };
         let take = |lock| {
             AtomicLock::take(lock, me, |user| self.has_ended(user)).ok_or(DeliveryError::Busy)
         };
-        let locks = &host.header().atomics;
+        let locks = &view.header().atomics;
         let _in_process = take(&locks[(address / 8) as usize % locks.len()])?;
         let host_locks = self
-            .may_be_shared(host, me, key, address)
+            .may_be_shared(view, me, key, address)
             .then(|| self.host_locks());
         let _on_host = (host_locks
             .flatten()
@@ -78,22 +78,22 @@ impl Links {
             || match self
                 .fabric
                 .peer(user.target)
-                .presence(&self.device.identity)
+                .state_for(&self.device.identity)
             {
-                Presence::Here(host) => host.dma_use(user.ticket).is_none_or(|it| it.ends(&host)),
-                Presence::Gone(None) => true,
-                Presence::Awaited | Presence::Unshared | Presence::Gone(Some(_)) => false,
+                PeerState::Here(view) => view.dma_use(user.ticket).is_none_or(|it| it.ends(&view)),
+                PeerState::Gone(None) => true,
+                PeerState::Awaited | PeerState::Unshared | PeerState::Gone(Some(_)) => false,
             }
     }
 
     fn may_be_shared(
         &self,
-        host: &ProcessView<'_>,
+        view: &ProcessView<'_>,
         me: AtomicUser,
         key: Key,
         address: u64,
     ) -> bool {
-        let Some((slot, region)) = host
+        let Some((slot, region)) = view
             .key_slot(key)
             .and_then(|slot| Some((slot, slot.region()?)))
         else {
@@ -110,7 +110,7 @@ impl Links {
         if cached & !1 == hash && !region.access.contains(Access::ON_DEMAND) {
             return cached & 1 == 1;
         }
-        let is_shared = host.memory.is_shared(address);
+        let is_shared = view.memory.is_shared(address);
         is_shared.inspect(|is_shared| known.store(hash | u64::from(*is_shared), Relaxed));
         is_shared.unwrap_or(true)
     }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::arena::VERSION;
 use crate::arena::owner::{Doorbell, StaleAccess};
-use crate::link::datagram::Carried;
+use crate::link::datagram::SocketDatagram;
 
 /// More than the longest message, which is a datagram.
 pub const MAX_LEN: usize = 8192;
@@ -37,13 +37,13 @@ pub enum Message {
     /// The cause of an error that the sender brought about in the receiver, for its log.
     Note { kind: u64, text: String },
     /// A datagram for a process whose arena the sender does not have.
-    Datagram(Carried),
+    Datagram(SocketDatagram),
     /// The answer to each of those, so that later ones cannot overtake it through the arena.
     DatagramTaken,
     /// Comes with the arena of the XRC domain that the receiver's QP `index` is connected to.
     Domain { index: u32, id: u64 },
     /// The events of an XRC target QP that the receiver has open.
-    TargetNews { qpn: u32, news: u32 },
+    TargetEvents { qpn: u32, news: u32 },
     /// The sender has used memory that the receiver unmapped after registering it.
     Stale(StaleAccess),
     /// For the connection manager.
@@ -63,7 +63,7 @@ impl Message {
         postcard::to_extend(self, VERSION.to_le_bytes().to_vec()).expect("a vector has room")
     }
 
-    /// Gives nothing for a message of another version.
+    /// Returns `None` for a message of another version.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         postcard::from_bytes(bytes.strip_prefix(&VERSION.to_le_bytes())?).ok()
     }

@@ -5,11 +5,11 @@
 //! those of the whole host, so the QP numbers of different users cannot collide.
 
 mod admission;
-mod assist;
 pub mod atomics;
 mod message;
 mod owner;
 mod peer;
+mod remote_store;
 pub mod requester;
 mod room;
 mod sharing;
@@ -37,15 +37,15 @@ use self::sharing::Sharing;
 use super::Links;
 use crate::runtime::engine::{Alarm, Watched};
 
-pub use assist::Assisting;
 pub use message::Message;
-pub use peer::{CANNOT_BE_CALLED, Enclosure, MAX_DATAGRAMS, Peer, Presence};
+pub use peer::{CANNOT_BE_CALLED, MAX_DATAGRAMS, PassedFd, Peer, PeerState};
+pub use remote_store::StorePolling;
 
 /// How soon to accept again after running out of descriptors.
 pub const ACCEPT_AGAIN: Duration = Duration::from_millis(50);
 
-/// Something that takes [`Message::Service`], on the engine's thread.
-pub trait Service: Send + Sync {
+/// The connection manager, which takes [`Message::Service`] on the engine's thread.
+pub trait CmService: Send + Sync {
     fn receive(&self, from: &Arc<Peer>, bytes: &[u8]);
     /// The peer has died or closed the device. All its messages have been received.
     fn peer_gone(&self, peer: &Arc<Peer>);
@@ -92,7 +92,7 @@ pub struct Fabric {
 
 #[derive(Debug, Default)]
 struct State {
-    /// Present while the device runs.
+    /// The listening socket and the rules for sharing, while the device runs.
     listening: Option<(Watched<Listener>, Sharing)>,
     /// Accepted connections whose first message has not come yet.
     strangers: Vec<Watched<Arc<Connection>>>,
@@ -141,7 +141,7 @@ impl Fabric {
     /// The process that has `block`. A new one is sent our arena if we [share](sharing) with it. Nothing
     /// waits for its answer.
     ///
-    /// If there is none, or it cannot be called, the peer is [`Presence::Gone`] from the start.
+    /// If there is none, or it cannot be called, the peer is [`PeerState::Gone`] from the start.
     pub fn peer(&self, block: QpnBlock) -> Arc<Peer> {
         if block == self.own.block() {
             return Arc::clone(&self.own);

@@ -41,18 +41,18 @@ impl ArenaOwner for Peer {
         }
     }
 
-    fn store(&self, host: &ProcessView<'_>, wanted: &KeyUse, bytes: GatherList<'_>) -> bool {
-        self.have_stored(host, wanted, bytes)
+    fn store(&self, view: &ProcessView<'_>, wanted: &KeyUse, bytes: GatherList<'_>) -> bool {
+        self.request_store(view, wanted, bytes)
     }
 
     fn with_word_locked(
         &self,
-        host: &ProcessView<'_>,
+        view: &ProcessView<'_>,
         key: Key,
         address: u64,
         change: &mut dyn FnMut(),
     ) -> Result<(), DeliveryError> {
         let links = self.links().ok_or(DeliveryError::Busy)?;
-        links.with_word_locked(host, self.block(), key, address, change)
+        links.with_word_locked(view, self.block(), key, address, change)
     }
 }

@@ -1,7 +1,7 @@
 //! One other process: the socket to it, its arena, and its memory.
 //!
-//! Two processes may call each other at once. Then the call of the lower block is kept, and what came
-//! on the other is read first, so that messages stay in order.
+//! Two processes may connect to each other at once. Then the connection made by the lower block is kept,
+//! and what came on the other is read first, so that messages stay in order.
 //!
 //! An [unshared](super::sharing) peer may be another user's process. It is sent no descriptor, and only
 //! datagrams and the messages of the connection manager and of XRC are taken from it.
@@ -33,7 +33,7 @@ use crate::process::Device;
 use crate::runtime::engine::{Alarm, Task, Watched};
 
 /// How long a datagram waits for a silent peer's arena before it goes on the socket.
-const PATIENCE: Duration = Duration::from_millis(50);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(50);
 /// How many datagrams may wait for a stopped peer. Further ones are dropped.
 pub const MAX_DATAGRAMS: u32 = 4096;
 /// How many datagrams of the greatest length fit in a socket buffer of Linux's default size.
@@ -43,24 +43,24 @@ const MAX_UNSENT: usize = 4 * MAX_DATAGRAMS as usize;
 /// How many messages of an unshared peer are read before the engine does other work.
 const MESSAGES_AT_ONCE: usize = 64;
 
-/// Whether a peer can be served.
+/// Whether a peer's responder can be run.
 #[derive(Clone, Copy, Debug)]
-pub enum Presence<'a> {
+pub enum PeerState<'a> {
     Here(ProcessView<'a>),
     /// It has not sent its arena yet.
     Awaited,
     /// It shares no memory with this process.
     Unshared,
-    /// It has died, or for the reason given was never one of ours.
+    /// It has died, or cannot be used for the reason given.
     Gone(Option<&'static str>),
 }
 
-impl<'a> Presence<'a> {
-    /// The host of `qpn`, or why a request for it gets no answer.
+impl<'a> PeerState<'a> {
+    /// The process that has `qpn`, or why a request for it gets no answer.
     #[inline]
-    pub fn host_of(self, qpn: Qpn) -> Result<ProcessView<'a>, DropReason> {
+    pub fn view_of(self, qpn: Qpn) -> Result<ProcessView<'a>, DropReason> {
         match self {
-            Self::Here(host) => Ok(host),
+            Self::Here(view) => Ok(view),
             Self::Awaited | Self::Unshared => Err(DropReason::Silent(qpn)),
             Self::Gone(None) => Err(DropReason::NoProcess(qpn)),
             Self::Gone(Some(why)) => Err(DropReason::UnusablePeer(qpn, why)),
@@ -73,22 +73,23 @@ pub struct Peer {
     this: Weak<Self>,
     links: Weak<Links>,
     block: QpnBlock,
-    reach: OnceLock<Arc<Reach>>,
+    reach: OnceLock<Arc<PeerAccess>>,
     gone: OnceLock<Option<&'static str>>,
     /// It is set under the lock of `state`, and only before any request has gone through memory.
     is_unshared: AtomicBool,
     /// Datagrams on the socket that it has not taken yet.
     datagrams: AtomicU32,
-    /// One more than the count of its engine's rounds, when that last failed to make a store for us.
+    /// One more than its engine's count of answered doorbells, when that engine last failed to make a
+    /// store for us.
     pub(super) unanswered: AtomicU32,
     state: Mutex<State>,
 }
 
-/// What a peer has sent so that it can be served.
+/// What a peer has sent so that we can run its responder.
 #[derive(Debug)]
-pub struct Reach {
+pub struct PeerAccess {
     pub arena: Arc<Arena>,
-    /// Comes with its grant.
+    /// Its page file, which comes with its grant.
     pub pages: OnceLock<Arc<PageFile>>,
     memory: AddressSpace,
     keys: Option<Arc<KeyTable>>,
@@ -97,7 +98,7 @@ pub struct Reach {
 
 /// The descriptor that a message comes with.
 #[derive(Debug)]
-pub enum Enclosure {
+pub enum PassedFd {
     Arena(Arc<Arena>),
     File(Fd),
 }
@@ -105,21 +106,23 @@ pub enum Enclosure {
 #[derive(Debug)]
 struct State {
     connection: Option<Watched<Arc<Connection>>>,
-    /// Its own call, if that crossed ours and lost.
+    /// The connection that the peer made, if both connected at once and ours was kept.
     crossed: Option<Watched<Arc<Connection>>>,
-    /// Whether `connection` is our call, and the hello that answers it is still to come.
+    /// Whether we made `connection`, and the hello that answers ours is still to come.
     awaits_hello: bool,
-    /// What the socket has not taken yet. For this process itself, what the engine has not.
-    outbox: VecDeque<(Message, Option<Enclosure>)>,
+    /// The messages that the socket has not taken yet. For this process itself, those that the engine has
+    /// not.
+    outbox: VecDeque<(Message, Option<PassedFd>)>,
     /// Whether a QP or an XRC domain relies on the choice between memory and packets.
     is_settled: bool,
     /// Whether it has been given a way to our memory.
     is_granted: bool,
-    /// When we last asked it for one to its own.
+    /// When we last asked it for access to its memory.
     grant_wanted: Option<Instant>,
     backoff: Backoff,
     alarm: Alarm,
-    /// To be run when the peer next says something, or is gone; each once, by its address.
+    /// The tasks to run when the peer next says something or is gone. The key is a task's address, so that
+    /// each runs once.
     waiters: HashMap<usize, Weak<dyn Task>>,
     last_heard: Instant,
 }
@@ -156,7 +159,7 @@ impl Peer {
     pub fn own(links: Weak<Links>, device: &Device) -> Arc<Self> {
         let peer = Self::new(links, device.block());
         peer.reach.get_or_init(|| {
-            Arc::new(Reach {
+            Arc::new(PeerAccess {
                 arena: Arc::clone(&device.arena),
                 pages: Arc::clone(&device.pages).into(),
                 memory: AddressSpace::Own,
@@ -185,7 +188,7 @@ impl Peer {
         }
     }
 
-    /// Says whether connected QPs reach it through memory. The first call decides: a process that has
+    /// Returns whether connected QPs reach it through memory. The first call decides: a process that has
     /// changed its user since we met gets no further descriptor.
     pub fn settle_on_memory(&self) -> bool {
         let state = &mut *lock(&self.state);
@@ -226,7 +229,7 @@ impl Peer {
             let mut state = lock(&self.state);
             if state
                 .grant_wanted
-                .is_none_or(|time| time.elapsed() > PATIENCE)
+                .is_none_or(|time| time.elapsed() > ANSWER_TIMEOUT)
             {
                 state.grant_wanted = Some(Instant::now());
                 drop(state);
@@ -259,13 +262,13 @@ impl Peer {
 
     /// `me` is the acting process.
     #[inline]
-    pub fn presence<'a>(&'a self, me: &'a ProcessIdentity) -> Presence<'a> {
+    pub fn state_for<'a>(&'a self, me: &'a ProcessIdentity) -> PeerState<'a> {
         match (self.gone.get(), self.reach.get()) {
-            (Some(why), _) => Presence::Gone(*why),
-            (None, Some(reach)) if reach.has_died() => Presence::Gone(None),
-            (None, _) if self.is_unshared() => Presence::Unshared,
-            (None, None) => Presence::Awaited,
-            (None, Some(reach)) => Presence::Here(reach.host(self, me)),
+            (Some(why), _) => PeerState::Gone(*why),
+            (None, Some(reach)) if reach.has_died() => PeerState::Gone(None),
+            (None, _) if self.is_unshared() => PeerState::Unshared,
+            (None, None) => PeerState::Awaited,
+            (None, Some(reach)) => PeerState::Here(reach.view(self, me)),
         }
     }
 
@@ -280,11 +283,11 @@ impl Peer {
         self.reach.get().is_none() && !self.is_unshared()
     }
 
-    pub fn reach(&self) -> Option<&Arc<Reach>> {
+    pub fn reach(&self) -> Option<&Arc<PeerAccess>> {
         self.reach.get()
     }
 
-    /// Whether the engine knows it to be gone. Its pulse may tell that sooner.
+    /// Whether the engine knows it to be gone. Its liveness futex may show that sooner.
     #[inline(always)]
     pub fn has_left(&self) -> bool {
         self.gone.get().is_some()
@@ -323,12 +326,12 @@ impl Peer {
     /// Whether a datagram should wait until an unshared peer has taken earlier ones. One that seems to
     /// be stopped is not waited for.
     pub fn is_congested(&self) -> bool {
-        self.datagrams.load(Relaxed) >= DATAGRAM_WINDOW && Instant::now() < self.patience()
+        self.datagrams.load(Relaxed) >= DATAGRAM_WINDOW && Instant::now() < self.answer_deadline()
     }
 
     /// Until when it is worth waiting for an answer.
-    pub fn patience(&self) -> Instant {
-        lock(&self.state).last_heard + PATIENCE
+    pub fn answer_deadline(&self) -> Instant {
+        lock(&self.state).last_heard + ANSWER_TIMEOUT
     }
 
     /// Sends in order, and never blocks. A message to a dead peer is lost.
@@ -337,7 +340,7 @@ impl Peer {
     }
 
     /// As [`Peer::send`], with a descriptor.
-    pub fn send_with(&self, message: Message, enclosure: Option<Enclosure>) {
+    pub fn send_with(&self, message: Message, passed_fd: Option<PassedFd>) {
         let Some(links) = self.links.upgrade() else {
             return;
         };
@@ -354,7 +357,7 @@ impl Peer {
             }
         }
         if self.gone.get().is_none() {
-            state.outbox.push_back((message, enclosure));
+            state.outbox.push_back((message, passed_fd));
             self.flush(&links, state);
         }
     }
@@ -365,16 +368,16 @@ impl Peer {
                 .alarm
                 .set(&links.device.engine, Instant::now(), self.this.clone());
         };
-        while let Some((message, enclosure)) = state.outbox.front() {
-            let files = match (message, enclosure) {
+        while let Some((message, passed_fd)) = state.outbox.front() {
+            let files = match (message, passed_fd) {
                 _ if self.is_unshared() => Vec::new(),
                 (Message::Hello(_), _) => vec![links.device.arena.file()],
                 (Message::Grant { .. }, _) => [links.device.pages.file()]
                     .into_iter()
                     .chain(links.device.memory_grant.files())
                     .collect(),
-                (_, Some(Enclosure::Arena(arena))) => vec![arena.file()],
-                (_, Some(Enclosure::File(file))) => vec![file],
+                (_, Some(PassedFd::Arena(arena))) => vec![arena.file()],
+                (_, Some(PassedFd::File(file))) => vec![file],
                 (_, None) => Vec::new(),
             };
             let files: Vec<_> = files.into_iter().map(AsFd::as_fd).collect();
@@ -466,7 +469,7 @@ impl Peer {
                 Some(Ok(arena)) if arena.header::<Header>().version.load(Relaxed) == VERSION => {
                     let memory = AddressSpace::of_peer(pid, hello.guard);
                     self.reach.get_or_init(|| {
-                        Arc::new(Reach {
+                        Arc::new(PeerAccess {
                             arena: Arc::new(arena),
                             pages: OnceLock::new(),
                             memory,
@@ -589,7 +592,7 @@ impl Peer {
                 }
                 Ok((None, _)) => Some(OTHER_VERSION),
                 Err(Errno::AGAIN) => return None,
-                // Its own call has brought the descriptors that this hello repeats.
+                // The peer's own connection has brought the descriptors that this hello repeats.
                 Err(Errno::MFILE) if state.awaits_hello && self.reach.get().is_some() => {
                     state.awaits_hello = false;
                     continue;
@@ -612,9 +615,9 @@ fn read(connection: &Connection, buffer: &mut [u8]) -> Result<(Option<Message>, 
         .map(|(bytes, files)| (Message::decode(bytes), files))
 }
 
-impl Reach {
+impl PeerAccess {
     #[inline(always)]
-    pub fn host<'a>(&'a self, owner: &'a Peer, me: &'a ProcessIdentity) -> ProcessView<'a> {
+    pub fn view<'a>(&'a self, owner: &'a Peer, me: &'a ProcessIdentity) -> ProcessView<'a> {
         ProcessView {
             keys: self.keys.as_deref(),
             ..ProcessView::new(&self.arena, &self.memory, Some(owner), me)
@@ -623,7 +626,7 @@ impl Reach {
 
     #[inline]
     fn has_died(&self) -> bool {
-        self.arena.header::<Header>().pulse.is_dead()
+        self.arena.header::<Header>().liveness.is_dead()
     }
 }
 

@@ -1,11 +1,11 @@
-//! Whether this process can afford a peer. What a peer costs arrives later, when no call is there to
-//! fail, so the call that names it tries first.
+//! Whether this process has the descriptors and the address space for another peer. Those are needed
+//! later, when there is no call to fail, so the call that names the peer checks first.
 
 use softverbs_model::{AddressVector, DropReason, Qpn, QpnBlock, Result};
 use softverbs_os::arena::Arena;
 use softverbs_os::{Doing, lock};
 
-use super::{Fabric, Presence};
+use super::{Fabric, PeerState};
 use crate::link::Links;
 
 /// A peer's socket, its arena and the three files of its grant, and a socket and an arena for a call
@@ -21,9 +21,9 @@ impl Fabric {
         let known = lock(&self.state).known(block);
         match known
             .as_ref()
-            .map(|peer| peer.presence(&links.device.identity))
+            .map(|peer| peer.state_for(&links.device.identity))
         {
-            Some(Presence::Here(host)) => host.arena.map_all(),
+            Some(PeerState::Here(view)) => view.arena.map_all(),
             _ => links.check_descriptors().and_then(|()| Arena::check_room()),
         }
     }

@@ -98,7 +98,7 @@ impl Links {
             Message::Datagram(datagram) if datagram.is_plausible(self) => {}
             Message::Service(_) => self.read_local_packets(),
             // The openers of an XRC domain tell each other of its events, even if they are undumpable.
-            Message::TargetNews { .. } if from.is_of_this_user() => {}
+            Message::TargetEvents { .. } if from.is_of_this_user() => {}
             Message::XrcServer { .. } => {}
             // It has worked on our arena before it changed its user.
             Message::Doorbell(_) if from.reach().is_some() => {}

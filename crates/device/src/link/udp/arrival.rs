@@ -14,12 +14,12 @@ use softverbs_roce::packet::{Packet, PacketOp, TransportService};
 
 use super::connection::Connection;
 use super::endpoint::Endpoint;
-use crate::arena::incident::Incident;
+use crate::arena::wire_counter::WireCounter;
 use crate::link::Links;
 
 /// The bit of a P_Key that makes a full member. Limited members may talk to us too.
 const FULL_MEMBER: u16 = 0x8000;
-/// How many packets are checked before any is carried out. Their bytes stay in the cache meanwhile.
+/// How many packets are checked before any is executed. Their bytes stay in the cache meanwhile.
 const AT_ONCE: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +32,7 @@ pub enum Origin {
 pub struct Arrivals<'a> {
     pub links: &'a Links,
     pub endpoint: &'a Endpoint,
-    /// Gets the connections that come to owe an acknowledgement.
+    /// Collects the connections that have an ACK pending.
     pub owing: &'a mut Vec<Arc<Connection>>,
     pub origin: Origin,
     /// As [`Batch::local_sender`].
@@ -71,7 +71,7 @@ impl Arrivals<'_> {
         {
             return;
         }
-        if links.device.faults.is_cut_off() {
+        if links.device.faults.drops_traffic() {
             return;
         }
         let verified = envelope.verify_icrc(datagram);
@@ -84,18 +84,18 @@ impl Arrivals<'_> {
             );
         }
         match &parsed {
-            Err(flaw) => links.reject(Incident::Malformed, &envelope, flaw),
+            Err(flaw) => links.reject(WireCounter::Malformed, &envelope, flaw),
             Ok(_) if verified.is_none() => {
                 let why = "its ICRC is wrong, which address translation also causes";
-                links.reject(Incident::WrongIcrc, &envelope, why);
+                links.reject(WireCounter::WrongIcrc, &envelope, why);
             }
             Ok(packet) if packet.header.pkey | FULL_MEMBER != Port::PKEY => {
                 let why = "it is not in the default partition";
-                links.reject(Incident::WrongKey, &envelope, why);
+                links.reject(WireCounter::WrongKey, &envelope, why);
             }
             Ok(packet) if self.local_sender.is_some() && !is_connected(packet) => {
                 let why = "a local socket carries only RC, UC and XRC";
-                links.reject(Incident::Malformed, &envelope, why);
+                links.reject(WireCounter::Malformed, &envelope, why);
             }
             Ok(packet) if packet.header.operation == PacketOp::Congestion => {
                 self.slow_down(&envelope, packet);
@@ -108,7 +108,7 @@ impl Arrivals<'_> {
     #[cold]
     fn slow_down(&self, envelope: &IpUdpHeader, packet: &Packet<'_>) {
         let (links, qpn) = (self.links, packet.header.destination);
-        links.count(Incident::Congestion, 1);
+        links.count(WireCounter::Congestion, 1);
         let connection = lock(&links.wire.connections).get(&qpn).cloned();
         let mut is_paced = false;
         match connection.filter(|connection| connection.is_with(envelope, self.local_sender)) {
@@ -117,7 +117,7 @@ impl Arrivals<'_> {
             }
             Some(_) => is_paced = true,
             None if qpn.block() == links.device.block() => {
-                let context = links.device.host().qp_slot(qpn);
+                let context = links.device.view().qp_context(qpn);
                 is_paced = context.is_some_and(|it| it.qp_type() == Some(QpType::Ud));
             }
             None => {}
@@ -134,23 +134,23 @@ impl Arrivals<'_> {
         for packets in packets.chunk_by(|a, b| target(a) == target(b)) {
             let (qpn, service) = (packets[0].header.destination, packets[0].header.service);
             if let TransportService::Ud { .. } = service {
-                let survey = &mut links.wire.survey();
-                (packets.iter()).for_each(|packet| links.take_datagram(survey, envelope, packet));
+                let probe = &mut links.wire.probe();
+                (packets.iter()).for_each(|packet| links.take_datagram(probe, envelope, packet));
                 continue;
             }
-            let reject = |incident, why| {
+            let reject = |wire_counter, why| {
                 let why = format_args!("QP {qpn} {why}");
-                (packets.iter()).for_each(|_| links.reject(incident, envelope, why));
+                (packets.iter()).for_each(|_| links.reject(wire_counter, envelope, why));
             };
             let connection = lock(&links.wire.connections).get(&qpn).cloned();
             match connection.filter(|it| it.speaks(service)) {
                 None => reject(
-                    Incident::UnknownQp,
+                    WireCounter::UnknownQp,
                     "has no connection of this type on the wire",
                 ),
                 Some(connection) if !connection.is_with(envelope, self.local_sender) => {
                     reject(
-                        Incident::WrongSource,
+                        WireCounter::WrongSource,
                         "is connected to another address or user",
                     );
                 }

@@ -12,7 +12,7 @@ use softverbs_os::{Fd, check_file_size, socket};
 use softverbs_roce::packet::Packet;
 use softverbs_roce::{IpUdpHeader, pcap};
 
-use super::Service;
+use super::CmListener;
 use crate::link::Links;
 
 #[derive(Debug)]
@@ -72,7 +72,7 @@ impl Capture {
         let source = envelope.source.ip();
         let may_have_the_file = match local_sender {
             Some(sender) => sender.user == socket::user(),
-            None => source == Service::LOOPBACK || addresses.contains(&source),
+            None => source == CmListener::LOOPBACK || addresses.contains(&source),
         };
         if !(self.is_shared && may_have_the_file) {
             self.record(links.device.log(), std::iter::once((envelope, datagram)));

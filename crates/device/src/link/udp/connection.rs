@@ -1,4 +1,4 @@
-//! A connected QP's presence on the wire: its path, and the responder's side of its transport.
+//! A connected QP on the wire: its path, and the responder's side of its transport.
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
@@ -12,27 +12,27 @@ use softverbs_roce::transport::{Responder, ResponderConfig};
 
 use super::arrival::Origin;
 use super::endpoint::Endpoint;
-use super::inbound::Inbound;
-use super::{Path, Sender};
-use crate::arena::incident::Incident;
+use super::inbound::RequestExecutor;
+use super::{PacketSender, Path};
+use crate::arena::wire_counter::WireCounter;
 use crate::link::Links;
-use crate::link::xrc_target::route::Seat;
+use crate::link::xrc_target::route::TargetConnection;
 use crate::queues::callbacks::QpCallbacks;
 use crate::runtime::engine::Task;
 
-/// Whose connection it is.
+/// The QP that a connection belongs to.
 #[derive(Debug)]
-pub enum Owner {
+pub enum ConnectionOwner {
     Qp(Weak<dyn QpCallbacks>),
     /// An XRC target QP, which lives in its domain's arena.
-    Domain(Seat),
+    Domain(TargetConnection),
 }
 
 #[derive(Debug)]
 pub struct Connection {
     this: Weak<Self>,
     links: Weak<Links>,
-    pub(super) owner: Owner,
+    pub(super) owner: ConnectionOwner,
     pub(super) qpn: Qpn,
     pub(super) qp_type: QpType,
     peer_qpn: Qpn,
@@ -45,24 +45,24 @@ pub struct Connection {
 
 #[derive(Debug)]
 struct State {
-    /// Gone once the QP has left the connection.
+    /// The transport's responder, until the QP has left the connection.
     responder: Option<Responder>,
     /// The part of an XRC send that has come.
     message: Vec<u8>,
     /// Whether the connection is among the wire's [`Owed`](super::owed::Owed).
     is_owed: bool,
-    /// The way that the last request came.
+    /// Whether the last request came on our socket, or was forwarded by another process.
     origin: Option<Origin>,
 }
 
 /// Keeps a QP on the wire until it is dropped.
 #[derive(Debug)]
-pub struct Attachment(Arc<Connection>);
+pub struct ConnectionGuard(Arc<Connection>);
 
-impl Attachment {
+impl ConnectionGuard {
     pub fn new(
         links: &Links,
-        owner: Owner,
+        owner: ConnectionOwner,
         qpn: Qpn,
         qp_type: QpType,
         attributes: &QpAttributes,
@@ -119,12 +119,12 @@ impl Attachment {
     }
 
     /// Runs `send`, whose last packets leave when it returns.
-    pub fn with_sender(&self, links: &Links, send: impl FnOnce(&mut Sender<'_>)) {
-        send(&mut Sender::new(links, &self.0.path));
+    pub fn with_sender(&self, links: &Links, send: impl FnOnce(&mut PacketSender<'_>)) {
+        send(&mut PacketSender::new(links, &self.0.path));
     }
 }
 
-impl Drop for Attachment {
+impl Drop for ConnectionGuard {
     fn drop(&mut self) {
         let connection = &self.0;
         let Some(links) = connection.links.upgrade() else {
@@ -132,12 +132,12 @@ impl Drop for Attachment {
         };
         {
             let state = &mut *lock(&connection.state);
-            connection.respond(&links, state, Sender::new(&links, &connection.path));
+            connection.respond(&links, state, PacketSender::new(&links, &connection.path));
             state.responder = None;
             connection.note_settled(&links, state);
         }
         lock(&links.wire.connections).remove(&connection.qpn);
-        if let Owner::Domain(_) = connection.owner {
+        if let ConnectionOwner::Domain(_) = connection.owner {
             Self::release(&[self]);
         }
     }
@@ -163,12 +163,12 @@ impl Connection {
     }
 
     pub(super) fn take_responses(&self, packets: &[Packet<'_>]) {
-        if let Owner::Qp(qp) = &self.owner {
+        if let ConnectionOwner::Qp(qp) = &self.owner {
             qp.upgrade().inspect(|qp| qp.take_responses(packets));
         }
     }
 
-    /// Says whether an acknowledgement is left for [`Connection::settle`].
+    /// Executes request packets. Returns whether an ACK is left for [`Connection::settle`] to send.
     pub(super) fn take_requests(
         &self,
         links: &Links,
@@ -183,7 +183,7 @@ impl Connection {
         let is_other_way = state.origin.is_some_and(|last| last != origin);
         let is_late = |packet: &&Packet| is_other_way && responder.is_overtaken(packet);
         let (late, packets) = packets.split_at(packets.iter().take_while(is_late).count());
-        links.count(Incident::OutOfSequence, late.len() as u64);
+        links.count(WireCounter::OutOfSequence, late.len() as u64);
         if packets.is_empty() {
             return false;
         }
@@ -193,8 +193,9 @@ impl Connection {
             state.is_owed = true;
             links.wire.owed.add(links, &self.this);
         }
-        let mut sender = Sender::new(links, &self.path);
-        Inbound::new(links, self, &mut state.message, &mut sender).take_all(responder, packets);
+        let mut sender = PacketSender::new(links, &self.path);
+        RequestExecutor::new(links, self, &mut state.message, &mut sender)
+            .take_all(responder, packets);
         let can_wait = responder.owes_only_ack();
         if !can_wait {
             self.respond(links, state, sender);
@@ -202,7 +203,7 @@ impl Connection {
         can_wait
     }
 
-    /// Sends what is owed.
+    /// Sends the ACK and the responses that are pending.
     pub(super) fn settle(&self, links: &Links) {
         let state = &mut *lock(&self.state);
         if state
@@ -210,7 +211,7 @@ impl Connection {
             .as_ref()
             .is_some_and(Responder::owes_response)
         {
-            self.respond(links, state, Sender::new(links, &self.path));
+            self.respond(links, state, PacketSender::new(links, &self.path));
         }
     }
 
@@ -218,24 +219,24 @@ impl Connection {
     pub(super) fn acknowledge_receives(&self, links: &Links) {
         let state = &mut *lock(&self.state);
         while state.is_owed {
-            self.respond(links, state, Sender::new(links, &self.path));
+            self.respond(links, state, PacketSender::new(links, &self.path));
         }
     }
 
-    /// As [`Connection::settle`], unless that would mean waiting. Says whether it did.
+    /// As [`Connection::settle`], unless that would mean waiting. Returns whether it did.
     pub(super) fn try_settle(&self, links: &Links) -> bool {
         let respond = |mut state: MutexGuard<State>| {
-            self.respond(links, &mut state, Sender::new(links, &self.path))
+            self.respond(links, &mut state, PacketSender::new(links, &self.path))
         };
         self.state.try_lock().map(respond).is_ok()
     }
 
-    /// The packets leave before the lock is given up, and so in order.
-    fn respond(&self, links: &Links, state: &mut State, mut sender: Sender<'_>) {
+    /// Sends the pending responses. They leave before the lock is released, and so in order.
+    fn respond(&self, links: &Links, state: &mut State, mut sender: PacketSender<'_>) {
         let Some(responder) = &mut state.responder else {
             return self.note_settled(links, state);
         };
-        responder.respond(&mut Inbound::new(
+        responder.respond(&mut RequestExecutor::new(
             links,
             self,
             &mut state.message,

@@ -14,8 +14,8 @@ use softverbs_roce::IpUdpHeader;
 use softverbs_roce::cm::Mad;
 use softverbs_roce::packet::{Packet, PacketHeader, PacketOp, TransportService};
 
-use super::Sender;
-use crate::arena::incident::Incident;
+use super::PacketSender;
+use crate::arena::wire_counter::WireCounter;
 use crate::link::{Links, datagram};
 
 /// The QP and the Q_Key of management datagrams.
@@ -36,7 +36,7 @@ fn mad_header() -> PacketHeader {
 }
 
 impl Links {
-    /// Says whether a datagram of `len` bytes may leave QP `from` now, and if so counts it.
+    /// Returns whether a datagram of `len` bytes may leave QP `from` now, and if so counts it.
     pub(crate) fn has_room_for_datagram(&self, from: Qpn, to: &AddressVector, len: u32) -> bool {
         // One that has no path is lost when it is sent.
         self.path_to(to).ok().is_none_or(|mut path| {
@@ -56,7 +56,7 @@ impl Links {
         if let TransportService::Ud { source, .. } = header.service {
             path.qp = Some(source);
         }
-        let Ok(()) = Sender::new(self, &path).push(header, payload.len(), |place| {
+        let Ok(()) = PacketSender::new(self, &path).push(header, payload.len(), |place| {
             payload.copy_to(Span::from(place));
             Ok::<_, Infallible>(())
         });
@@ -71,7 +71,7 @@ impl Links {
             let (header, payload) = (mad_header(), &mad.encode());
             let [addressee, _] = Addressee::of(&Packet { header, payload }.to_vec())
                 .expect("a management datagram has all the fields");
-            Sender::new(self, &path.towards(self, addressee)).push_bytes(&header, payload);
+            PacketSender::new(self, &path.towards(self, addressee)).push_bytes(&header, payload);
         }
     }
 
@@ -92,14 +92,14 @@ impl Links {
 
     pub(super) fn take_datagram(
         &self,
-        survey: &mut MappingProbe,
+        probe: &mut MappingProbe,
         envelope: &IpUdpHeader,
         packet: &Packet,
     ) {
         let (TransportService::Ud { qkey, source }, PacketOp::Send { imm_or_inv, .. }) =
             (packet.header.service, packet.header.operation)
         else {
-            return self.reject(Incident::Malformed, envelope, "its opcode is reserved");
+            return self.reject(WireCounter::Malformed, envelope, "its opcode is reserved");
         };
         let (from, to) = (
             Gid::from(envelope.source.ip()),
@@ -108,7 +108,7 @@ impl Links {
         let qpn = packet.header.destination;
         if packet.payload.len() > self.device.adapter.port.mtu.bytes() as usize {
             return self.reject(
-                Incident::Malformed,
+                WireCounter::Malformed,
                 envelope,
                 "it is longer than the port's MTU",
             );
@@ -116,8 +116,8 @@ impl Links {
         if qpn == GENERAL_SERVICES && !to.is_multicast() {
             return match Mad::parse(packet.payload) {
                 Ok(mad) if qkey == GENERAL_QKEY => self.take_mad(to, from, mad),
-                Ok(_) => self.reject(Incident::WrongKey, envelope, "its Q_Key is not QP 1's"),
-                Err(flaw) => self.reject(Incident::Malformed, envelope, flaw),
+                Ok(_) => self.reject(WireCounter::WrongKey, envelope, "its Q_Key is not QP 1's"),
+                Err(flaw) => self.reject(WireCounter::Malformed, envelope, flaw),
             };
         }
         let grh = Grh {
@@ -134,7 +134,7 @@ impl Links {
             imm_or_inv != ImmOrInv::None,
         ));
         let spans = [Span::from(&grh[..]), Span::from(packet.payload)];
-        let datagram = datagram::Packet {
+        let datagram = datagram::Datagram {
             qkey,
             info: MessageInfo {
                 imm_or_inv,
@@ -146,11 +146,11 @@ impl Links {
             bytes: GatherList::new(&spans),
         };
         if qpn == Qpn::MULTICAST && to.is_multicast() {
-            self.deliver_to_group(survey, envelope, &datagram);
+            self.deliver_to_group(probe, envelope, &datagram);
         } else if qpn.block() == self.device.block() && !to.is_multicast() {
-            self.deliver(survey, envelope, &datagram, qpn);
+            self.deliver(probe, envelope, &datagram, qpn);
         } else {
-            self.reject(Incident::UnknownQp, envelope, DropReason::NoProcess(qpn));
+            self.reject(WireCounter::UnknownQp, envelope, DropReason::NoProcess(qpn));
         }
     }
 
@@ -169,9 +169,9 @@ impl Links {
 
     fn deliver_to_group(
         &self,
-        survey: &mut MappingProbe,
+        probe: &mut MappingProbe,
         envelope: &IpUdpHeader,
-        datagram: &datagram::Packet<'_>,
+        datagram: &datagram::Datagram<'_>,
     ) {
         let sender = datagram.info.source;
         let is_echo = self
@@ -187,7 +187,7 @@ impl Links {
         }
         for qpn in self
             .device
-            .host()
+            .view()
             .header()
             .groups
             .members(envelope.destination.ip().into())
@@ -196,34 +196,37 @@ impl Links {
                 && qpn == sender
                 && self.with_handler(|handler| handler.blocks_own_multicast(qpn));
             if !is_blocked {
-                self.deliver(survey, envelope, datagram, qpn);
+                self.deliver(probe, envelope, datagram, qpn);
             }
         }
     }
 
     fn deliver(
         &self,
-        survey: &mut MappingProbe,
+        probe: &mut MappingProbe,
         envelope: &IpUdpHeader,
-        datagram: &datagram::Packet<'_>,
+        datagram: &datagram::Datagram<'_>,
         qpn: Qpn,
     ) {
-        let reject = |incident, why: &dyn std::fmt::Display| self.reject(incident, envelope, why);
-        let deliver = || datagram.deliver_unasked(self.device.host(), qpn, survey);
-        match self.wire.patience.with(qpn, deliver) {
+        let reject =
+            |wire_counter, why: &dyn std::fmt::Display| self.reject(wire_counter, envelope, why);
+        let deliver = || datagram.deliver_unasked(self.device.view(), qpn, probe);
+        match self.wire.busy_retry.with(qpn, deliver) {
             Ok(()) => {}
-            Err(DeliveryError::Busy) => reject(Incident::Busy, &format_args!("QP {qpn} is busy")),
+            Err(DeliveryError::Busy) => {
+                reject(WireCounter::Busy, &format_args!("QP {qpn} is busy"))
+            }
             Err(DeliveryError::NoReceive(_)) => {
                 reject(
-                    Incident::NoReceive,
+                    WireCounter::NoReceive,
                     &format_args!("QP {qpn} has no receive posted"),
                 );
             }
             Err(DeliveryError::Dropped(why @ DropReason::Qkey { .. })) => {
-                reject(Incident::WrongKey, &why)
+                reject(WireCounter::WrongKey, &why)
             }
-            Err(DeliveryError::Dropped(why)) => reject(Incident::UnknownQp, &why),
-            Err(DeliveryError::Failed(why)) => reject(Incident::Refused, &why),
+            Err(DeliveryError::Dropped(why)) => reject(WireCounter::UnknownQp, &why),
+            Err(DeliveryError::Failed(why)) => reject(WireCounter::Refused, &why),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Signs that a process on the wire has died: those that we get, and the one that we give for others.
+//! Finding out that a process on the wire has died, and answering probes for one of this host that has.
 
 use std::sync::{Arc, Weak};
 
@@ -11,7 +11,7 @@ use softverbs_roce::packet::Packet;
 use super::datagram::GENERAL_SERVICES;
 use crate::link::Links;
 
-/// What found the port closed.
+/// What an ICMP "port unreachable" error was about.
 #[derive(Debug)]
 pub enum Bounce<'a> {
     Message(&'a Mad),
@@ -19,8 +19,8 @@ pub enum Bounce<'a> {
     Packet(Qpn),
 }
 
-/// Takes the signs, on the engine's thread. It is the connection manager.
-pub trait DeathWatch: Send + Sync {
+/// The connection manager, which is told of possible deaths on the engine's thread.
+pub trait PeerDeathHandler: Send + Sync {
     /// No process at `remote` has the port open.
     fn bounced(&self, local: Gid, remote: Gid, bounce: Bounce<'_>);
     /// A process of this host has left a port that we share.
@@ -32,8 +32,8 @@ fn name_of(guid: u64) -> Name {
 }
 
 impl Links {
-    pub(crate) fn watch_deaths(&self, watch: Weak<dyn DeathWatch>) {
-        self.wire.death_watch.get_or_init(|| watch);
+    pub(crate) fn set_death_handler(&self, watch: Weak<dyn PeerDeathHandler>) {
+        self.wire.death_handler.get_or_init(|| watch);
     }
 
     /// Shows this host's processes that the connection manager with this GUID lives, even while it is
@@ -42,7 +42,7 @@ impl Links {
         name_of(guid).claim().ok()
     }
 
-    /// Any process on the port may get a probe, and speaks for one that is gone.
+    /// Rejects a probe for a connection manager that is gone. Any process on the port may get the probe.
     pub(super) fn answer_probe(&self, local: Gid, remote: Gid, probe: &Mad, guid: u64) {
         if !self.device.identity.probe().is_claimed(&name_of(guid))
             && let Some(refusal) = probe.rejection()
@@ -52,10 +52,10 @@ impl Links {
     }
 
     /// Takes the start of a datagram that an ICMP error has brought back.
-    pub(super) fn report_bounce(&self, local: Gid, remote: Gid, quoted: &[u8]) {
+    pub(super) fn report_icmp_error(&self, local: Gid, remote: Gid, quoted: &[u8]) {
         // The quote may end anywhere, and a packet ends on a word.
         let quoted = &quoted[..quoted.len() / 4 * 4];
-        let (Some(watch), Ok(packet)) = (self.death_watch(), Packet::parse(quoted)) else {
+        let (Some(watch), Ok(packet)) = (self.death_handler(), Packet::parse(quoted)) else {
             return;
         };
         if packet.header.destination != GENERAL_SERVICES {
@@ -66,10 +66,10 @@ impl Links {
     }
 
     pub(super) fn report_departure(&self) {
-        self.death_watch().inspect(|watch| watch.departed());
+        self.death_handler().inspect(|watch| watch.departed());
     }
 
-    fn death_watch(&self) -> Option<Arc<dyn DeathWatch>> {
-        self.wire.death_watch.get()?.upgrade()
+    fn death_handler(&self) -> Option<Arc<dyn PeerDeathHandler>> {
+        self.wire.death_handler.get()?.upgrade()
     }
 }

@@ -19,10 +19,10 @@ use softverbs_roce::transport::Pacer;
 
 use super::arrival::{Arrivals, Origin};
 use super::connection::Connection;
-use super::impaired::Impaired;
-use super::outlets::Outlets;
-use super::restraint::Restraint;
-use super::share::Share;
+use super::impaired::ImpairedNetwork;
+use super::polling_backoff::PollingBackoff;
+use super::send_sockets::SendSockets;
+use super::share::PortShare;
 use crate::link::Links;
 use crate::runtime::engine::{Alarm, Task, Watched};
 
@@ -48,10 +48,10 @@ pub struct Endpoint {
     socket: Arc<dyn Receive>,
     /// The endpoint for local peers has none.
     pub(super) udp: Option<UdpPort>,
-    /// Those that no [`super::Sender`] is using.
+    /// The buffers that no [`super::PacketSender`] is using.
     pub(super) outboxes: Mutex<Vec<Outbox>>,
     pub(super) pace: Mutex<Pacer>,
-    pub(super) impaired: Arc<Impaired>,
+    pub(super) impaired: Arc<ImpairedNetwork>,
     reader: Mutex<Reader>,
     /// Whether a thread of the program has come for the reader since the engine last looked.
     is_wanted: AtomicBool,
@@ -61,15 +61,15 @@ pub struct Endpoint {
 #[derive(Debug)]
 pub(super) struct UdpPort {
     pub socket: Arc<Socket>,
-    pub outlets: Arc<Outlets>,
+    pub send_sockets: Arc<SendSockets>,
     /// A multicast socket is not shared.
-    share: Option<Arc<Share>>,
+    share: Option<Arc<PortShare>>,
 }
 
 #[derive(Debug)]
 struct Reader {
     inbox: Inbox,
-    /// Empty during a lease.
+    /// The engine's watch on the socket. It is `None` during a lease.
     watch: Option<Watched<Arc<dyn Receive>>>,
     /// The connections that owe an acknowledgement.
     owing: Vec<Arc<Connection>>,
@@ -78,9 +78,9 @@ struct Reader {
     last_packet: Instant,
     /// A lease fails if packets have to wait for its end. That happens to a program that polls a CQ at
     /// times, and at others its own memory.
-    leases: Restraint,
+    leases: PollingBackoff,
     /// Lingering fails if no packet comes, as when the sender needs the engine's core.
-    lingering: Restraint,
+    lingering: PollingBackoff,
     alarm: Alarm,
     is_closed: bool,
 }
@@ -102,8 +102,8 @@ impl Endpoint {
         let udp = |this: &Weak<Self>| {
             Some(UdpPort {
                 socket: Arc::clone(&socket),
-                outlets: Outlets::new(links, local),
-                share: member.map(|member| Share::new(links, this.clone(), member)),
+                send_sockets: SendSockets::new(links, local),
+                share: member.map(|member| PortShare::new(links, this.clone(), member)),
             })
         };
         Ok(Self::start(
@@ -126,7 +126,7 @@ impl Endpoint {
         let endpoint = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             links: links.this.clone(),
-            impaired: Impaired::new(links),
+            impaired: ImpairedNetwork::new(links),
             udp: udp(this),
             socket,
             outboxes: Mutex::default(),
@@ -138,8 +138,8 @@ impl Endpoint {
                 polls: 0,
                 last_poll: now,
                 last_packet: now,
-                leases: Restraint::new(now),
-                lingering: Restraint::new(now),
+                leases: PollingBackoff::new(now),
+                lingering: PollingBackoff::new(now),
                 alarm: Alarm::default(),
                 is_closed: false,
             }),
@@ -153,7 +153,7 @@ impl Endpoint {
         Ok(endpoint)
     }
 
-    fn share(&self) -> Option<&Share> {
+    fn share(&self) -> Option<&PortShare> {
         self.udp.as_ref()?.share.as_deref()
     }
 
@@ -179,7 +179,7 @@ impl Endpoint {
         }
     }
 
-    /// As [`Share::passes_on`].
+    /// As [`PortShare::passes_on`].
     pub(super) fn passes_on(&self, envelope: &IpUdpHeader, datagram: &[u8]) -> bool {
         self.share()
             .is_some_and(|share| share.passes_on(envelope, datagram))
@@ -216,7 +216,7 @@ impl Endpoint {
         }
     }
 
-    /// Reads on behalf of a thread whose CQ is empty. Says whether anything came.
+    /// Reads on behalf of a thread whose CQ is empty. Returns whether anything came.
     pub(super) fn poll(&self, links: &Links) -> bool {
         let Some(mut reader) = self.try_reader() else {
             return false;
@@ -250,7 +250,7 @@ impl Endpoint {
         self.take_back(links, &mut lock(&self.reader));
     }
 
-    /// Stops reading for good, although pollers or the engine may still have it in hand.
+    /// Stops reading for good, although polling threads or the engine may still hold a reference.
     pub(super) fn close(&self, links: &Links) {
         let reader = &mut *lock(&self.reader);
         reader.is_closed = true;
@@ -310,7 +310,7 @@ impl Endpoint {
         arrivals.take(batch);
     }
 
-    /// Reads some batches and acknowledges them. Says how many there were.
+    /// Reads some batches and acknowledges them. Returns how many there were.
     fn read_round(&self, links: &Links, reader: &mut Reader) -> usize {
         let count = (0..BATCHES)
             .take_while(|_| self.read_batch(links, reader))
@@ -319,7 +319,7 @@ impl Endpoint {
         count
     }
 
-    /// Reads until the socket is empty, or it is others' turn. Says whether anything came.
+    /// Reads until the socket is empty, or the engine must do other work. Returns whether anything came.
     fn drain(&self, links: &Links, reader: &mut Reader) -> bool {
         for round in 0..ROUNDS {
             let count = self.read_round(links, reader);

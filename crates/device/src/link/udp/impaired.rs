@@ -27,32 +27,32 @@ const CAPACITY: usize = 64 << 20;
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
-pub(super) struct Impaired {
+pub(super) struct ImpairedNetwork {
     this: Weak<Self>,
     links: Weak<Links>,
     state: Mutex<State>,
 }
 
 /// When a packet is due, and a number that keeps those of one instant in order.
-type Turn = (Instant, u64);
+type DueTime = (Instant, u64);
 
 /// A datagram, and the socket that it is to leave by.
 type Held = (IpUdpHeader, Vec<u8>, Arc<dyn Transmit>);
 
 #[derive(Debug, Default)]
 struct State {
-    held: BTreeMap<Turn, Held>,
+    held: BTreeMap<DueTime, Held>,
     held_bytes: usize,
     count: u64,
     /// The packet that is to follow the next.
-    yielding: Option<Turn>,
+    yielding: Option<DueTime>,
     /// For each QP and peer that a bandwidth limit holds back: when its last packet is through.
     busy_until: HashMap<(Option<Qpn>, IpAddr), Instant>,
     alarm: Alarm,
     is_ending: bool,
 }
 
-impl Impaired {
+impl ImpairedNetwork {
     pub fn new(links: &Links) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
@@ -80,22 +80,22 @@ impl Impaired {
     ) {
         let state = &mut *lock(&self.state);
         let now = Instant::now();
-        let fate = links.device.faults.impair(subject, datagram.len(), now);
-        if fate.queueing > BACKLOG {
+        let outcome = links.device.faults.impair(subject, datagram.len(), now);
+        if outcome.queueing > BACKLOG {
             let way = (subject.qp, envelope.destination.ip());
             state.busy_until.retain(|_, time| *time > now);
-            state.busy_until.insert(way, now + fate.queueing);
+            state.busy_until.insert(way, now + outcome.queueing);
         }
-        if fate.is_dropped || state.held_bytes > CAPACITY {
+        if outcome.is_dropped || state.held_bytes > CAPACITY {
             return;
         }
         envelope.write_icrc(&mut datagram);
-        if let Some(number) = fate.corruption {
+        if let Some(number) = outcome.corruption {
             corrupt(&envelope, &mut datagram, number);
         }
-        let due = now + fate.delay;
+        let due = now + outcome.delay;
         let packet = (envelope, datagram, Arc::clone(socket));
-        if fate.is_duplicated {
+        if outcome.is_duplicated {
             state.hold(due, packet.clone());
         }
         let yielding = state.yielding.take();
@@ -104,7 +104,7 @@ impl Impaired {
                 state.hold(due, packet);
                 state.hold(due.max(latest - REORDER_WAIT), earlier);
             }
-            None if fate.is_reordered => {
+            None if outcome.is_reordered => {
                 state.yielding = Some(state.hold(due + REORDER_WAIT, packet));
             }
             None => _ = state.hold(due, packet),
@@ -127,7 +127,7 @@ impl Impaired {
         }
     }
 
-    /// Lets what has left the port arrive, although the process or its device ends. Says whether that
+    /// Lets what has left the port arrive, although the process or its device ends. Returns whether that
     /// could be done without waiting for another thread.
     pub fn finish(&self, links: &Links) -> bool {
         let Ok(mut state) = self.state.try_lock() else {
@@ -146,19 +146,19 @@ impl Impaired {
 }
 
 impl State {
-    fn hold(&mut self, due: Instant, packet: Held) -> Turn {
+    fn hold(&mut self, due: Instant, packet: Held) -> DueTime {
         self.count += 1;
         self.held_bytes += packet.1.len();
         self.held.insert((due, self.count), packet);
         (due, self.count)
     }
 
-    fn remove(&mut self, turn: Turn) -> Option<Held> {
+    fn remove(&mut self, turn: DueTime) -> Option<Held> {
         (self.held.remove(&turn)).inspect(|(_, datagram, _)| self.held_bytes -= datagram.len())
     }
 }
 
-impl Task for Impaired {
+impl Task for ImpairedNetwork {
     fn run(&self) {
         if let Some(links) = self.links.upgrade() {
             let state = &mut *lock(&self.state);

@@ -1,4 +1,4 @@
-//! Carries out the requests that the transport has put in order, with the one responder.
+//! Executes the requests that the transport has put in order, with the responder that both links use.
 
 use std::sync::Arc;
 
@@ -14,43 +14,44 @@ use softverbs_roce::transport::{
     self, Disposition, PacketPayload, ProtocolViolation, ReadCount, ResponderBackend,
 };
 
-use super::Sender;
-use super::connection::{Connection, Owner};
+use super::PacketSender;
+use super::connection::{Connection, ConnectionOwner};
 use crate::arena::ProcessView;
-use crate::arena::incident::Incident;
-use crate::link::shm::{Peer, Presence};
-use crate::link::xrc_target::checkpoint::Turn;
-use crate::link::xrc_target::route::Seat;
+use crate::arena::wire_counter::WireCounter;
+use crate::link::shm::{Peer, PeerState};
+use crate::link::xrc_target::checkpoint::CheckpointGuard;
+use crate::link::xrc_target::route::TargetConnection;
 use crate::link::{Links, xrc_target};
-use crate::memory::mapped::Part;
+use crate::memory::mapped::MessagePart;
 use crate::queues::responder::{self, Responder};
 
-pub struct Inbound<'a, 's> {
+pub struct RequestExecutor<'a, 's> {
     links: &'a Links,
     connection: &'a Connection,
     /// The process of the last XRC SRQ that was named.
     srq_owner: Option<Arc<Peer>>,
     reads: ReadCount,
-    means: Means<'a, 's>,
+    means: ExecutorState<'a, 's>,
 }
 
-/// What a request is carried out with, beside the responder.
-struct Means<'a, 's> {
-    sender: &'a mut Sender<'s>,
-    survey: MappingProbe<'a>,
-    /// For an XRC target: the part of a send that has come, and its turn while it takes packets.
+/// What executing a request needs, beside the responder.
+struct ExecutorState<'a, 's> {
+    sender: &'a mut PacketSender<'s>,
+    probe: MappingProbe<'a>,
+    /// For an XRC target: the part of a send that has come, and the checkpoint's lock while it takes
+    /// packets.
     message: &'a mut Vec<u8>,
-    turn: Option<Turn<'a>>,
+    turn: Option<CheckpointGuard<'a>>,
 }
 
-impl Means<'_, '_> {
-    /// Comes right before what another opener of an XRC target must not do again.
+impl ExecutorState<'_, '_> {
+    /// Marks the checkpoint, right before a step that another opener of an XRC target must not repeat.
     fn do_once(&self) {
-        self.turn.as_ref().inspect(|turn| turn.doubt());
+        self.turn.as_ref().inspect(|turn| turn.mark_in_doubt());
     }
 
-    /// An SRQ has one record for all its senders, so it takes only whole messages. One that outgrows
-    /// the next receive is handed over early, to be refused.
+    /// An SRQ has one current receive WQE for all its senders, so it takes only whole messages. One that
+    /// outgrows the next receive is handed over early, to be refused.
     fn send_to_srq(
         &mut self,
         responder: &Responder<'_>,
@@ -71,9 +72,9 @@ impl Means<'_, '_> {
                 offset: 0,
                 is_last: false,
             };
-            receive(responder, &mut self.survey, front, self.message, info)?;
+            receive(responder, &mut self.probe, front, self.message, info)?;
         }
-        responder.check_receive(&mut self.survey, part(place, payload))?;
+        responder.check_receive(&mut self.probe, part(place, payload))?;
         self.do_once();
         responder.send(place, Span::from(payload).bytes(), info)?;
         *self.message = Vec::new();
@@ -81,21 +82,21 @@ impl Means<'_, '_> {
     }
 }
 
-impl<'a, 's> Inbound<'a, 's> {
+impl<'a, 's> RequestExecutor<'a, 's> {
     pub fn new(
         links: &'a Links,
         connection: &'a Connection,
         message: &'a mut Vec<u8>,
-        sender: &'a mut Sender<'s>,
+        sender: &'a mut PacketSender<'s>,
     ) -> Self {
         Self {
             links,
             connection,
             srq_owner: None,
             reads: ReadCount::default(),
-            means: Means {
+            means: ExecutorState {
                 sender,
-                survey: links.wire.survey(),
+                probe: links.wire.probe(),
                 message,
                 turn: None,
             },
@@ -104,30 +105,36 @@ impl<'a, 's> Inbound<'a, 's> {
 
     pub fn take_all(mut self, transport: &mut transport::Responder, packets: &[Packet<'_>]) {
         match &self.connection.owner {
-            Owner::Qp(_) => packets
+            ConnectionOwner::Qp(_) => packets
                 .iter()
                 .for_each(|packet| self.take(transport, packet)),
-            Owner::Domain(seat) => self.take_for_domain(seat, transport, packets),
+            ConnectionOwner::Domain(target_connection) => {
+                self.take_for_domain(target_connection, transport, packets)
+            }
         }
     }
 
     /// Goes on from where the target's last server left off, and leaves the same for the next.
     fn take_for_domain(
         &mut self,
-        seat: &'a Seat,
+        target_connection: &'a TargetConnection,
         transport: &mut transport::Responder,
         packets: &[Packet<'_>],
     ) {
         let (links, qpn) = (self.links, self.connection.qpn);
-        if !seat.is_server(links) {
+        if !target_connection.is_server(links) {
             return;
         }
-        let take_turn = || seat.take_turn(links).ok_or(DeliveryError::Busy);
-        let Ok(turn) = links.wire.patience.with(qpn, take_turn) else {
-            if let Some(expected) = seat.expected() {
+        let lock_checkpoint = || {
+            target_connection
+                .lock_checkpoint(links)
+                .ok_or(DeliveryError::Busy)
+        };
+        let Ok(turn) = links.wire.busy_retry.with(qpn, lock_checkpoint) else {
+            if let Some(expected) = target_connection.expected() {
                 transport.put_off(expected, &packets[0], self);
             }
-            return links.count(Incident::Busy, packets.len() as u64);
+            return links.count(WireCounter::Busy, packets.len() as u64);
         };
         if turn.catch_up(transport, self.means.message).is_err() {
             let text = format_args!(
@@ -138,33 +145,37 @@ impl<'a, 's> Inbound<'a, 's> {
             self.fail(CompletionError::Protocol);
         }
         self.means.turn = Some(turn);
-        for packet in packets.iter().take_while(|_| seat.is_server(links)) {
+        for packet in packets
+            .iter()
+            .take_while(|_| target_connection.is_server(links))
+        {
             self.take(transport, packet);
             (self.means.turn.as_ref()).inspect(|turn| turn.note(transport.progress()));
         }
         if let Some(turn) = self.means.turn.take() {
             turn.end(transport.progress(), self.means.message);
         }
-        xrc_target::spread_news(links, &seat.arena, qpn);
+        xrc_target::report_events(links, &target_connection.arena, qpn);
     }
 
     fn take(&mut self, transport: &mut transport::Responder, packet: &Packet) {
         let (links, Connection { qpn, qp_type, .. }) = (self.links, self.connection);
-        let slot = self.host().qp_slot(*qpn);
-        let Some(slot) = slot.filter(|slot| slot.state().responds() && *qp_type != QpType::XrcSend)
+        let context = self.view().qp_context(*qpn);
+        let Some(context) =
+            context.filter(|context| context.state().responds() && *qp_type != QpType::XrcSend)
         else {
-            return links.count(Incident::UnknownQp, 1);
+            return links.count(WireCounter::UnknownQp, 1);
         };
-        let incident = match transport.receive(packet, self) {
+        let wire_counter = match transport.receive(packet, self) {
             Disposition::Accepted => {
-                slot.set_psn(transport.expected());
+                context.set_psn(transport.expected());
                 None
             }
-            Disposition::Duplicate => Some(Incident::Duplicate),
-            Disposition::OutOfSequence => Some(Incident::OutOfSequence),
+            Disposition::Duplicate => Some(WireCounter::Duplicate),
+            Disposition::OutOfSequence => Some(WireCounter::OutOfSequence),
             Disposition::Refused(
                 transport::ExecuteError::Later | transport::ExecuteError::Busy,
-            ) => Some(Incident::Busy),
+            ) => Some(WireCounter::Busy),
             Disposition::Refused(transport::ExecuteError::NoReceive { .. }) => {
                 if !qp_type.is_reliable() {
                     let text =
@@ -174,33 +185,35 @@ impl<'a, 's> Inbound<'a, 's> {
                         .log()
                         .warn(log::kind("UC without a receive"), text);
                 }
-                Some(Incident::NoReceive)
+                Some(WireCounter::NoReceive)
             }
-            Disposition::Refused(transport::ExecuteError::Nak(_)) => Some(Incident::Refused),
+            Disposition::Refused(transport::ExecuteError::Nak(_)) => Some(WireCounter::Refused),
             Disposition::Invalid(violation) => {
                 let text = format_args!("QP {qpn} refused a request from the wire: {violation}");
                 links
                     .device
                     .log()
                     .warn(log::kind(std::mem::discriminant(&violation)), text);
-                Some(Incident::Refused)
+                Some(WireCounter::Refused)
             }
         };
-        incident.inspect(|incident| links.count(*incident, 1));
+        wire_counter.inspect(|wire_counter| links.count(*wire_counter, 1));
     }
 
     fn fail(&self, fault: CompletionError) {
         let Connection { qpn, qp_type, .. } = *self.connection;
-        let enter = || Responder::enter(self.host(), qpn, qp_type);
-        if let Ok(responder) = self.links.wire.patience.with(qpn, enter) {
+        let enter = || Responder::enter(self.view(), qpn, qp_type);
+        if let Ok(responder) = self.links.wire.busy_retry.with(qpn, enter) {
             responder.fail(fault);
         }
     }
 
-    fn host(&self) -> ProcessView<'a> {
+    fn view(&self) -> ProcessView<'a> {
         match &self.connection.owner {
-            Owner::Qp(_) => self.links.device.host(),
-            Owner::Domain(seat) => xrc_target::host(self.links, &seat.arena),
+            ConnectionOwner::Qp(_) => self.links.device.view(),
+            ConnectionOwner::Domain(target_connection) => {
+                xrc_target::view(self.links, &target_connection.arena)
+            }
         }
     }
 
@@ -208,12 +221,12 @@ impl<'a, 's> Inbound<'a, 's> {
     fn serve<T>(
         &mut self,
         service: TransportService,
-        mut step: impl FnMut(&Responder<'_>, &mut Means<'a, 's>) -> Result<T, DeliveryError>,
+        mut step: impl FnMut(&Responder<'_>, &mut ExecutorState<'a, 's>) -> Result<T, DeliveryError>,
     ) -> Result<T, transport::ExecuteError> {
-        let (links, host) = (self.links, self.host());
+        let (links, view) = (self.links, self.view());
         let Connection { qpn, qp_type, .. } = *self.connection;
-        let outcome = links.wire.patience.with(qpn, || {
-            let mut responder = Responder::enter(host, qpn, qp_type)?;
+        let outcome = links.wire.busy_retry.with(qpn, || {
+            let mut responder = Responder::enter(view, qpn, qp_type)?;
             responder.heard();
             if let TransportService::Xrc { srq } = service {
                 let srq = Qpn::new(srq);
@@ -221,15 +234,15 @@ impl<'a, 's> Inbound<'a, 's> {
                 let owner = self
                     .srq_owner
                     .get_or_insert_with(|| links.fabric.peer(srq.block()));
-                let owner = match owner.presence(&links.device.identity) {
-                    Presence::Here(host) => Some(host),
-                    Presence::Awaited => return Err(DropReason::Silent(srq).into()),
-                    Presence::Unshared => {
+                let owner = match owner.state_for(&links.device.identity) {
+                    PeerState::Here(view) => Some(view),
+                    PeerState::Awaited => return Err(DropReason::Silent(srq).into()),
+                    PeerState::Unshared => {
                         let why = DropReason::UnusablePeer(srq, xrc_target::SRQ_UNSHARED);
                         links.device.log().warn(log::kind("unshared SRQ"), why);
                         None
                     }
-                    Presence::Gone(_) => None,
+                    PeerState::Gone(_) => None,
                 };
                 responder.select_srq(owner, srq)?;
                 return step(&responder, &mut self.means);
@@ -274,7 +287,7 @@ impl<'a, 's> Inbound<'a, 's> {
     }
 }
 
-impl ResponderBackend for Inbound<'_, '_> {
+impl ResponderBackend for RequestExecutor<'_, '_> {
     fn send(
         &mut self,
         service: TransportService,
@@ -286,7 +299,7 @@ impl ResponderBackend for Inbound<'_, '_> {
             if let TransportService::Xrc { .. } = service {
                 means.send_to_srq(responder, place, segment.payload, &info)?;
             } else {
-                receive(responder, &mut means.survey, place, segment.payload, &info)?;
+                receive(responder, &mut means.probe, place, segment.payload, &info)?;
             }
 
             Ok(())
@@ -308,7 +321,7 @@ impl ResponderBackend for Inbound<'_, '_> {
         self.serve(service, |responder, means| {
             let part = segment.offset..segment.offset + segment.payload.len() as u32;
             let whole = (target.start(), target.length);
-            (responder.check_pages(&mut means.survey, whole, part, Access::REMOTE_WRITE))
+            (responder.check_pages(&mut means.probe, whole, part, Access::REMOTE_WRITE))
                 .map_err(|fault| responder.fail_write(fault, target.length, &info))?;
             immediate.inspect(|_| means.do_once());
             responder.write(target.start(), target.length, place, bytes.bytes(), &info)?;
@@ -328,7 +341,7 @@ impl ResponderBackend for Inbound<'_, '_> {
             responder.read(source.start(), source.length, 0, ScatterList::new(&[]))?;
             check_all(
                 responder,
-                &mut means.survey,
+                &mut means.probe,
                 source.start(),
                 source.length,
                 Access::REMOTE_READ,
@@ -348,7 +361,7 @@ impl ResponderBackend for Inbound<'_, '_> {
             responder.check_depth(outstanding)?;
             check_all(
                 responder,
-                &mut means.survey,
+                &mut means.probe,
                 atomic.word,
                 8,
                 Access::REMOTE_ATOMIC,
@@ -370,7 +383,7 @@ impl ResponderBackend for Inbound<'_, '_> {
         self.serve(service, |responder, means| {
             check_all(
                 responder,
-                &mut means.survey,
+                &mut means.probe,
                 target.start(),
                 8,
                 Access::REMOTE_WRITE,
@@ -408,7 +421,7 @@ impl ResponderBackend for Inbound<'_, '_> {
     ) -> Result<(), transport::ExecuteError> {
         self.serve(service, |responder, means| {
             let whole = (rest.start(), rest.length);
-            responder.check_pages(&mut means.survey, whole, 0..len, Access::REMOTE_READ)?;
+            responder.check_pages(&mut means.probe, whole, 0..len, Access::REMOTE_READ)?;
             means.sender.push(header, len as usize, |payload| {
                 responder.peek(rest.start(), len, 0, Span::from(payload).bytes())
             })
@@ -416,8 +429,8 @@ impl ResponderBackend for Inbound<'_, '_> {
     }
 }
 
-fn part(place: responder::Segment, bytes: &[u8]) -> Part {
-    Part {
+fn part(place: responder::Segment, bytes: &[u8]) -> MessagePart {
+    MessagePart {
         offset: place.offset,
         len: bytes.len() as u32,
         goes_on: !place.is_last,
@@ -427,22 +440,22 @@ fn part(place: responder::Segment, bytes: &[u8]) -> Part {
 /// Puts a segment of a send in its receive buffer, if that is still mapped.
 fn receive(
     responder: &Responder<'_>,
-    survey: &mut MappingProbe,
+    probe: &mut MappingProbe,
     place: responder::Segment,
     bytes: &[u8],
     info: &MessageInfo,
 ) -> Result<(), DeliveryError> {
-    responder.check_receive(survey, part(place, bytes))?;
+    responder.check_receive(probe, part(place, bytes))?;
     responder.send(place, Span::from(bytes).bytes(), info)
 }
 
 /// Fails the request unless all its bytes are still mapped.
 fn check_all(
     responder: &Responder<'_>,
-    survey: &mut MappingProbe,
+    probe: &mut MappingProbe,
     at: RemoteAddress,
     len: u32,
     needs: Access,
 ) -> Result<(), DeliveryError> {
-    (responder.check_pages(survey, (at, len), 0..len, needs)).map_err(|fault| responder.fail(fault))
+    (responder.check_pages(probe, (at, len), 0..len, needs)).map_err(|fault| responder.fail(fault))
 }

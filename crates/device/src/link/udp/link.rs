@@ -48,8 +48,8 @@ impl Links {
 
     pub(crate) fn announce_link(&self) -> Result<()> {
         if self.is_wire_only() {
-            let sign = self.wire_only_name(self.device.block()).claim();
-            *lock(&self.wire.sign) = Some(sign.doing("announce the choice of link")?);
+            let marker = self.wire_only_name(self.device.block()).claim();
+            *lock(&self.wire.marker) = Some(marker.doing("announce the choice of link")?);
         }
         Ok(())
     }
@@ -107,7 +107,7 @@ impl Links {
             envelope: IpUdpHeader::new(udp.socket.local(), self.socket_address(to)),
             socket: Arc::clone(&udp.socket) as _,
             endpoint,
-            outlet: None,
+            send_socket: None,
             local: None,
             peer: to.into(),
             qp: None,

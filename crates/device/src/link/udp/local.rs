@@ -34,7 +34,7 @@ pub(super) struct LocalSockets {
 }
 
 impl LocalSockets {
-    /// Hangs up on all peers, and gives the endpoint if there was one.
+    /// Hangs up on all peers, and returns the endpoint if there was one.
     pub fn close(&mut self) -> Option<Arc<Endpoint>> {
         let closed = Self {
             is_closed: true,
@@ -110,7 +110,7 @@ impl Links {
         Ok(Path {
             endpoint: self.local_endpoint()?.0,
             socket: Arc::clone(&route) as _,
-            outlet: None,
+            send_socket: None,
             local: Some(route),
             envelope: local::envelope(),
             peer,
@@ -176,7 +176,7 @@ impl Links {
     }
 
     /// Routes the packets of our XRC send QP `qpn` to `server`, which says that it serves `target`. Only
-    /// the user who owns the target's domain is believed. Says whether the route was changed.
+    /// the user who owns the target's domain is believed. Returns whether the route was changed.
     pub(crate) fn follow_xrc_server(&self, server: &Peer, qpn: Qpn, target: Qpn) -> bool {
         let Ok(sender) = self.local_sender(server.block()) else {
             return false;

@@ -11,6 +11,7 @@
 //! manager, a [`Connection`], and last the tables here.
 
 mod arrival;
+mod busy_retry;
 mod capture;
 mod connection;
 mod datagram;
@@ -18,17 +19,16 @@ mod deaths;
 mod endpoint;
 mod impaired;
 mod inbound;
-mod incident;
 mod link;
 mod local;
-mod outlets;
 mod owed;
-mod patience;
+mod polling_backoff;
 mod ports;
 pub mod requester;
-mod restraint;
+mod send_sockets;
 mod sender;
 mod share;
+mod wire_counter;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -38,36 +38,37 @@ use softverbs_model::{Qpn, Result, Settings};
 use softverbs_os::pages::{MappingLookup, MappingProbe};
 use softverbs_os::{Fd, lock};
 
+use self::busy_retry::BusyRetry;
 use self::connection::Connection;
 use self::endpoint::Endpoint;
 use self::local::LocalSockets;
-use self::owed::Owed;
-use self::patience::Patience;
+use self::owed::PendingAcks;
 use self::ports::Endpoints;
 use super::Links;
 
 pub use capture::Capture;
-pub use connection::{Attachment, Owner};
-pub use deaths::{Bounce, DeathWatch};
+pub use connection::{ConnectionGuard, ConnectionOwner};
+pub use deaths::{Bounce, PeerDeathHandler};
 
-pub use ports::{Offered, Service};
-pub use sender::{Path, Sender};
+pub use ports::{CmListener, ServiceClaim};
+pub use sender::{PacketSender, Path};
 
-/// Making one opens no port.
+/// A device's UDP sockets and its connections on them. Making one opens no port.
 #[derive(Debug)]
 pub struct Wire {
     pub capture: Option<Capture>,
     endpoints: Mutex<Endpoints>,
     local: Mutex<LocalSockets>,
-    /// Tells this host's other processes that we take nothing through shared memory.
-    sign: Mutex<Option<Fd>>,
+    /// An abstract socket name, which tells this host's other processes that we take nothing through
+    /// shared memory.
+    marker: Mutex<Option<Fd>>,
     connections: Mutex<BTreeMap<Qpn, Arc<Connection>>>,
-    /// Where packets came lately, which threads that poll a CQ read too.
+    /// The endpoint on which packets came last. Threads that poll a CQ read it too.
     busiest: Mutex<Option<Arc<Endpoint>>>,
 
-    death_watch: OnceLock<Weak<dyn DeathWatch>>,
-    owed: Owed,
-    patience: Patience,
+    death_handler: OnceLock<Weak<dyn PeerDeathHandler>>,
+    owed: PendingAcks,
+    busy_retry: BusyRetry,
     mappings: MappingLookup,
 }
 
@@ -77,18 +78,18 @@ impl Wire {
             capture: settings.pcap.as_deref().map(Capture::open).transpose()?,
             endpoints: Mutex::default(),
             local: Mutex::default(),
-            sign: Mutex::default(),
+            marker: Mutex::default(),
             connections: Mutex::default(),
             busiest: Mutex::default(),
 
-            death_watch: OnceLock::new(),
-            owed: Owed::default(),
-            patience: Patience::default(),
+            death_handler: OnceLock::new(),
+            owed: PendingAcks::default(),
+            busy_retry: BusyRetry::default(),
             mappings: MappingLookup::default(),
         })
     }
 
-    /// Reads the busiest socket for a thread that has found a CQ empty. Says whether anything came.
+    /// Reads the busiest socket for a thread that has found a CQ empty. Returns whether anything came.
     pub fn poll(&self, links: &Links) -> bool {
         self.busiest().is_some_and(|endpoint| endpoint.poll(links))
     }
@@ -102,7 +103,7 @@ impl Wire {
         self.busiest().inspect(|endpoint| endpoint.end_lease(links));
     }
 
-    pub(crate) fn survey(&self) -> MappingProbe<'_> {
+    pub(crate) fn probe(&self) -> MappingProbe<'_> {
         MappingProbe::new(&self.mappings)
     }
 
@@ -123,7 +124,7 @@ impl Wire {
 
     /// Gives the port up.
     pub fn close(&self, links: &Links) {
-        lock(&self.sign).take();
+        lock(&self.marker).take();
         let endpoints = lock(&self.endpoints).close();
         let local = lock(&self.local).close();
         for endpoint in endpoints.chain(local) {

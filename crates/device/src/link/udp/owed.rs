@@ -14,11 +14,11 @@ use crate::link::Links;
 /// A connection joins before it completes a receive, and leaves after it has sent the acknowledgement.
 /// It does both under its own lock.
 #[derive(Debug, Default)]
-pub(super) struct Owed {
+pub(super) struct PendingAcks {
     connections: Mutex<Vec<Weak<Connection>>>,
 }
 
-impl Owed {
+impl PendingAcks {
     pub fn add(&self, links: &Links, connection: &Weak<Connection>) {
         let mut connections = lock(&self.connections);
         connections.push(connection.clone());

@@ -20,14 +20,14 @@ pub(super) struct Endpoints {
     open: HashMap<IpAddr, Arc<Endpoint>>,
     refused: HashMap<IpAddr, Instant>,
     /// The connection manager's listeners, each as often as it listens.
-    services: Vec<Service>,
+    services: Vec<CmListener>,
     /// Whether anyone needs the IP headers of what arrives, which cost each packet time.
     shows_headers: bool,
     is_closed: bool,
 }
 
 impl Endpoints {
-    /// Gives those that are open, and lets no more be opened.
+    /// Returns the endpoints that are open, and lets no more be opened.
     pub fn close(&mut self) -> impl Iterator<Item = Arc<Endpoint>> + use<> {
         self.is_closed = true;
         std::mem::take(&mut self.open).into_values()
@@ -36,13 +36,13 @@ impl Endpoints {
 
 /// What a listener of the connection manager takes requests for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Service {
+pub struct CmListener {
     pub id: u64,
     /// A wildcard listener has none.
     pub address: Option<IpAddr>,
 }
 
-impl Service {
+impl CmListener {
     /// Where a listener on any loopback address takes the requests of callers that use the wire.
     pub const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
@@ -53,12 +53,12 @@ impl Service {
 
 /// A service whose requests come to this process, until this is dropped.
 #[derive(Debug)]
-pub struct Offered {
+pub struct ServiceClaim {
     links: Weak<Links>,
-    service: Service,
+    service: CmListener,
 }
 
-impl Drop for Offered {
+impl Drop for ServiceClaim {
     fn drop(&mut self) {
         self.links
             .upgrade()
@@ -139,7 +139,7 @@ impl Links {
     }
 
     /// Has the requests for a connection manager's service come to this process.
-    pub(crate) fn offer_service(&self, service: Service) -> Offered {
+    pub(crate) fn offer_service(&self, service: CmListener) -> ServiceClaim {
         let mut endpoints = lock(&self.wire.endpoints);
         endpoints.services.push(service);
         for (_, endpoint) in endpoints.open.iter().filter(|(ip, _)| service.is_on(**ip)) {
@@ -147,13 +147,13 @@ impl Links {
         }
         drop(endpoints);
         self.open_endpoints(service.address);
-        Offered {
+        ServiceClaim {
             links: self.this.clone(),
             service,
         }
     }
 
-    fn withdraw_service(&self, service: Service) {
+    fn withdraw_service(&self, service: CmListener) {
         let Endpoints { open, services, .. } = &mut *lock(&self.wire.endpoints);
         if let Some(at) = services.iter().position(|other| *other == service) {
             services.swap_remove(at);

@@ -18,11 +18,11 @@ use softverbs_os::trace;
 use softverbs_roce::packet::{Packet, PacketHeader, TransportService};
 use softverbs_roce::transport::{self, RequesterConfig, RequesterError, RequesterWqe};
 
-use super::{Attachment, Owner, Path, Sender};
-use crate::arena::facts::Obstacle;
-use crate::arena::incident::Incident;
+use super::{ConnectionGuard, ConnectionOwner, PacketSender, Path};
+use crate::arena::diagnostics::Obstacle;
+use crate::arena::wire_counter::WireCounter;
 use crate::link::Links;
-use crate::memory::mapped::Part;
+use crate::memory::mapped::MessagePart;
 use crate::queues::qp_core::QpCore;
 use crate::queues::send::SendQueue;
 use crate::queues::send::wqe::SendWr;
@@ -30,7 +30,7 @@ use crate::queues::send::wqe::SendWr;
 #[derive(Debug)]
 pub struct Requester {
     links: Arc<Links>,
-    attachment: Attachment,
+    attachment: ConnectionGuard,
     /// Made for the first request, from the attributes that the QP has then.
     transport: Option<transport::Requester>,
     /// How many WQEs the last run left in the queue. Any behind them are being posted now.
@@ -46,10 +46,10 @@ impl Requester {
             rq_psn: qp.qp_context().psn(),
             ..sends.attributes
         };
-        let owner = Owner::Qp(qp.this.clone());
+        let owner = ConnectionOwner::Qp(qp.this.clone());
         Self {
             links: Arc::clone(links),
-            attachment: Attachment::new(links, owner, qp.qpn, qp.qp_type, &attributes, path),
+            attachment: ConnectionGuard::new(links, owner, qp.qpn, qp.qp_type, &attributes, path),
             transport: None,
             known: 0,
             is_held_up: false,
@@ -82,7 +82,7 @@ impl Requester {
                 being_posted: sends.wqes.len().saturating_sub(self.known),
                 sends,
                 sender,
-                probe: self.links.wire.survey(),
+                probe: self.links.wire.probe(),
             };
             (responses.iter()).for_each(|packet| transport.receive(now, packet, backend));
             transport.advance(now, backend);
@@ -91,8 +91,10 @@ impl Requester {
 
         let retransmitted = transport.take_retransmitted();
         if retransmitted > 0 || transport.is_starved() || self.is_held_up {
-            self.links.count(Incident::Retransmitted, retransmitted);
-            qp.facts().retransmissions.fetch_add(retransmitted, Relaxed);
+            self.links.count(WireCounter::Retransmitted, retransmitted);
+            qp.diagnostics()
+                .retransmissions
+                .fetch_add(retransmitted, Relaxed);
             self.is_held_up = publish_obstacle(qp, sends, transport);
         }
         if let Some(deadline) = transport.deadline() {
@@ -101,12 +103,12 @@ impl Requester {
     }
 }
 
-/// Tells `softverbs ps` and the checker of an RNR NAK or a retransmission. Says whether the oldest request
+/// Tells `softverbs ps` and the checker of an RNR NAK or a retransmission. Returns whether the oldest request
 /// is still held up.
 #[cold]
 fn publish_obstacle(qp: &QpCore, sends: &SendQueue, transport: &transport::Requester) -> bool {
     let Some(oldest) = sends.wqes.front().filter(|_| !transport.is_unhindered()) else {
-        qp.facts().wait.clear();
+        qp.diagnostics().wait.clear();
         return false;
     };
     let request = &oldest.request;
@@ -153,7 +155,7 @@ pub fn transport_wqe(qp: &QpCore, wr: &SendWr<'_>, attributes: &QpAttributes) ->
 struct Backend<'a, 's> {
     qp: &'a QpCore,
     sends: &'a mut SendQueue,
-    sender: &'a mut Sender<'s>,
+    sender: &'a mut PacketSender<'s>,
     /// How many WQEs at the tail belong to the post that is in progress.
     being_posted: usize,
     probe: MappingProbe<'a>,
@@ -170,15 +172,15 @@ impl Backend<'_, '_> {
         if index + self.being_posted >= self.sends.wqes.len() && needs.is_empty() {
             return Ok(());
         }
-        let (host, scope) = (self.qp.device.host(), self.qp.scope());
+        let (view, scope) = (self.qp.device.view(), self.qp.scope());
         self.sends.wqes[index].with_sent(|wr| {
-            let part = Part {
+            let part = MessagePart {
                 offset: bytes.start,
                 len: bytes.end - bytes.start,
                 goes_on: wr.payload.len() > bytes.end.into(),
             };
             let list = wr.list().iter().copied();
-            (host.check_list_pages(&mut self.probe, scope, list, part, needs))
+            (view.check_list_pages(&mut self.probe, scope, list, part, needs))
                 .map_err(CompletionError::LocalKey)
         })
     }

@@ -13,8 +13,8 @@ use softverbs_roce::packet::PacketHeader;
 
 use super::endpoint::Endpoint;
 use super::local::LocalRoute;
-use super::outlets::Outlet;
-use crate::arena::incident::Incident;
+use super::send_sockets::SendSocket;
+use crate::arena::wire_counter::WireCounter;
 use crate::fault::Subject;
 use crate::link::Links;
 
@@ -22,9 +22,9 @@ use crate::link::Links;
 #[derive(Clone, Debug)]
 pub struct Path {
     pub(super) endpoint: Arc<Endpoint>,
-    /// What packets leave by: `outlet`, `local`, or else the endpoint's own socket.
+    /// What packets leave by: `send_socket`, `local`, or else the endpoint's own socket.
     pub(super) socket: Arc<dyn Transmit>,
-    pub(super) outlet: Option<Arc<Outlet>>,
+    pub(super) send_socket: Option<Arc<SendSocket>>,
     pub(super) local: Option<Arc<LocalRoute>>,
     /// The address by which injected faults select the peer.
     pub(super) peer: Gid,
@@ -39,11 +39,11 @@ impl Path {
     pub(super) fn towards(mut self, links: &Links, addressee: Addressee) -> Self {
         if !self.envelope.destination.ip().is_multicast()
             && let Some(udp) = &self.endpoint.udp
-            && let Some(outlet) = udp.outlets.get(links, addressee)
+            && let Some(send_socket) = udp.send_sockets.get(links, addressee)
         {
-            self.envelope.source = outlet.socket.local();
-            self.socket = Arc::clone(&outlet.socket) as _;
-            self.outlet = Some(outlet);
+            self.envelope.source = send_socket.socket.local();
+            self.socket = Arc::clone(&send_socket.socket) as _;
+            self.send_socket = Some(send_socket);
         }
         self
     }
@@ -68,14 +68,14 @@ impl Path {
 }
 
 /// Gathers packets for one path. The last of them leave when it is dropped.
-pub struct Sender<'a> {
+pub struct PacketSender<'a> {
     links: &'a Links,
     path: &'a Path,
-    /// Borrowed from the endpoint for the first packet.
+    /// The buffer, which is borrowed from the endpoint for the first packet.
     outbox: Option<Outbox>,
 }
 
-impl<'a> Sender<'a> {
+impl<'a> PacketSender<'a> {
     pub fn new(links: &'a Links, path: &'a Path) -> Self {
         Self {
             links,
@@ -182,7 +182,7 @@ impl Links {
             _ => "",
         };
         let text = format_args!("cannot send to {to}: {errno}{hint}");
-        self.count(Incident::SendFailed, 1);
+        self.count(WireCounter::SendFailed, 1);
         match errno {
             // A full queue, a firewall's drop, a closed port and a dead local peer are ordinary loss.
             Errno::AGAIN
@@ -196,7 +196,7 @@ impl Links {
     }
 }
 
-impl Drop for Sender<'_> {
+impl Drop for PacketSender<'_> {
     fn drop(&mut self) {
         self.flush();
         if let Some(outbox) = self.outbox.take() {

@@ -13,7 +13,7 @@ use crate::link::Links;
 use crate::runtime::engine::{Alarm, Task, Watched};
 
 #[derive(Debug)]
-pub struct Share {
+pub struct PortShare {
     this: Weak<Self>,
     links: Weak<Links>,
     endpoint: Weak<Endpoint>,
@@ -22,7 +22,7 @@ pub struct Share {
     watch: OnceLock<Watched<Arc<Fd>>>,
 }
 
-impl Share {
+impl PortShare {
     pub fn new(links: &Links, endpoint: Weak<Endpoint>, member: Member) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
@@ -60,7 +60,7 @@ impl Share {
     }
 }
 
-impl Task for Share {
+impl Task for PortShare {
     fn run(&self) {
         let (Some(endpoint), Some(links)) = (self.endpoint.upgrade(), self.links.upgrade()) else {
             return;

@@ -1,7 +1,7 @@
 //! How far a target QP on the wire has come, kept in its domain so that any opener can go on from there.
 //!
-//! Nothing is acknowledged before it is here. That includes the bytes of an unfinished send, which an
-//! SRQ takes only whole: they are in the domain's spool.
+//! Nothing is acknowledged before it is recorded here. That includes the bytes of an unfinished send,
+//! which an SRQ takes only whole: they are in the domain's reassembly buffer.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -12,7 +12,7 @@ use softverbs_os::robust_lock::{RobustGuard, RobustLock};
 use softverbs_roce::packet::Reth;
 use softverbs_roce::transport::{MAX_RESOURCES, PartialMessage, Responder, ResponderCheckpoint};
 
-use super::spool::Spool;
+use super::reassembly::ReassemblyBuffer;
 
 const BETWEEN_MESSAGES: u64 = 0;
 const IN_SEND: u64 = 1;
@@ -24,7 +24,7 @@ pub(crate) struct Checkpoint {
     lock: RobustLock,
     /// The process that last had the lock. Any other has to catch up.
     writer: AtomicU32,
-    /// The number of the route that the rest is about.
+    /// The number of the connection that the other fields describe.
     route: AtomicU64,
     /// The PSN, the kind of message and the offset in it. Storing this commits the rest.
     place: AtomicU64,
@@ -41,10 +41,10 @@ pub(crate) struct Checkpoint {
 #[derive(Debug)]
 pub struct Lost;
 
-/// The right to serve a target QP, for one run of packets.
-pub struct Turn<'a> {
+/// The checkpoint's lock, which is held for one run of packets.
+pub struct CheckpointGuard<'a> {
     checkpoint: &'a Checkpoint,
-    spool: &'a Spool,
+    reassembly: &'a ReassemblyBuffer,
     qpn: Qpn,
     me: u32,
     route: u64,
@@ -55,21 +55,21 @@ impl Checkpoint {
     pub fn take<'a>(
         &'a self,
         me: &ProcessIdentity,
-        spool: &'a Spool,
+        reassembly: &'a ReassemblyBuffer,
         qpn: Qpn,
         route: u64,
-    ) -> Option<Turn<'a>> {
-        Some(Turn {
+    ) -> Option<CheckpointGuard<'a>> {
+        Some(CheckpointGuard {
             _held: self.lock.take_as(me).ok()?.0,
             checkpoint: self,
-            spool,
+            reassembly,
             qpn,
             me: me.tag().0,
             route,
         })
     }
 
-    /// The next PSN of `route`, once it has had a packet. This needs no turn.
+    /// The next PSN of `route`, once it has had a packet. This needs no lock.
     pub fn expected(&self, route: u64) -> Option<Psn> {
         (self.route.load(Acquire) == route).then(|| self.progress().expected)
     }
@@ -108,7 +108,7 @@ fn unfinished(progress: ResponderCheckpoint) -> Option<usize> {
     send.map(|send| send.offset as usize)
 }
 
-impl Turn<'_> {
+impl CheckpointGuard<'_> {
     /// Brings `responder` and the unfinished send in `bytes` up to date.
     pub fn catch_up(&self, responder: &mut Responder, bytes: &mut Vec<u8>) -> Result<(), Lost> {
         let checkpoint = self.checkpoint;
@@ -128,12 +128,13 @@ impl Turn<'_> {
             return Err(Lost);
         }
         let len = unfinished(progress).unwrap_or(0);
-        *bytes = self.spool.read(self.qpn.index(), len).ok_or(Lost)?;
+        *bytes = self.reassembly.read(self.qpn.index(), len).ok_or(Lost)?;
         Ok(())
     }
 
-    /// Comes before a completion or an atomic, and lasts until the next note.
-    pub fn doubt(&self) {
+    /// Marks the checkpoint as possibly behind, before a CQE or an atomic. The next commit clears the
+    /// mark.
+    pub fn mark_in_doubt(&self) {
         self.checkpoint.is_in_doubt.store(1, SeqCst);
     }
 
@@ -146,31 +147,32 @@ impl Turn<'_> {
         checkpoint.atomics.store(count + 1, Release);
     }
 
-    /// Follows each packet. The packets of an unfinished send wait for [`Turn::end`].
+    /// Records the progress after a packet. That of an unfinished send waits for [`CheckpointGuard::end`].
     pub fn note(&self, progress: ResponderCheckpoint) {
         if unfinished(progress).is_none() {
             self.commit(progress);
         }
     }
 
-    /// Spools what is new in `bytes`, which are those of the unfinished send, if there is one.
+    /// Stores the new part of `bytes`, which are those of the unfinished send if there is one, and
+    /// unlocks.
     pub fn end(self, progress: ResponderCheckpoint, bytes: &[u8]) {
         let Some(len) = unfinished(progress) else {
             return;
         };
-        let spooled = unfinished(self.checkpoint.progress()).unwrap_or(0);
-        let is_kept = (bytes.get(spooled..len))
-            .is_some_and(|new| self.spool.write(self.qpn.index(), spooled, new));
+        let stored = unfinished(self.checkpoint.progress()).unwrap_or(0);
+        let is_kept = (bytes.get(stored..len))
+            .is_some_and(|new| self.reassembly.write(self.qpn.index(), stored, new));
         // Otherwise we can still finish it, but nobody else can.
         match is_kept {
             true => self.commit(progress),
-            false => self.doubt(),
+            false => self.mark_in_doubt(),
         }
     }
 
     fn commit(&self, progress: ResponderCheckpoint) {
         let checkpoint = self.checkpoint;
-        let was_spooling = unfinished(checkpoint.progress()).is_some();
+        let was_reassembling = unfinished(checkpoint.progress()).is_some();
         let (kind, offset) = match progress.message {
             None => (BETWEEN_MESSAGES, 0),
             Some(PartialMessage { target, offset }) => {
@@ -186,8 +188,8 @@ impl Turn<'_> {
         let place = u64::from(offset) << 32 | kind << 24 | u64::from(progress.expected.get());
         checkpoint.place.store(place, Release);
         checkpoint.is_in_doubt.store(0, Release);
-        if was_spooling && kind != IN_SEND {
-            self.spool.clear(self.qpn.index());
+        if was_reassembling && kind != IN_SEND {
+            self.reassembly.clear(self.qpn.index());
         }
     }
 }

@@ -1,8 +1,8 @@
 //! What an XRC domain's arena holds of each target QP.
 
 pub mod checkpoint;
+pub mod reassembly;
 pub mod route;
-pub mod spool;
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Acquire;
@@ -22,16 +22,17 @@ pub const OPENERS: usize = 256;
 
 #[derive(zerocopy::FromBytes)]
 #[repr(C)]
-pub struct TargetSlot {
-    pub slot: QpContext,
+pub struct TargetContext {
+    pub context: QpContext,
     /// The process of each handle, or 0.
     pub openers: [AtomicU32; OPENERS],
     pub route: WireRoute,
 }
 
-/// No process's heap can serve them all, so each index has a fixed place.
+/// The offset of a target QP in its domain's arena. No one process's heap can serve all openers, so each
+/// index has a fixed place.
 pub fn place(index: u32) -> usize {
-    let size = size_of::<TargetSlot>().next_power_of_two();
+    let size = size_of::<TargetContext>().next_power_of_two();
     size_of::<Header>().next_multiple_of(size) + index as usize * size
 }
 
@@ -39,13 +40,13 @@ pub fn line(arena: &Arena, qpn: Qpn) -> LineIndex {
     arena.header::<Header>().qps[qpn.index() as usize].load(Acquire)
 }
 
-pub fn find(arena: &Arena, qpn: Qpn) -> Option<&TargetSlot> {
+pub fn find(arena: &Arena, qpn: Qpn) -> Option<&TargetContext> {
     arena
-        .get::<TargetSlot>(line(arena, qpn))
-        .filter(|target| target.slot.qp_type().is_some() && target.slot.qpn() == qpn)
+        .get::<TargetContext>(line(arena, qpn))
+        .filter(|target| target.context.qp_type().is_some() && target.context.qpn() == qpn)
 }
 
-impl TargetSlot {
+impl TargetContext {
     pub fn openers(&self) -> impl Iterator<Item = ProcessTag> {
         self.openers
             .iter()
@@ -70,33 +71,33 @@ pub fn is_open(links: &Links, arena: &Arena, qpn: Qpn) -> bool {
 
 /// Whether a target QP of the domain is connected to the process that has `block`, or is served by it.
 pub fn connects(arena: &Arena, block: QpnBlock) -> bool {
-    let lines = arena.header::<Header>().slots();
+    let lines = arena.header::<Header>().contexts();
     lines
-        .filter_map(|line| arena.get::<TargetSlot>(line))
+        .filter_map(|line| arena.get::<TargetContext>(line))
         .any(|target| {
             let is_party = match target.route.is_published() {
                 true => target.openers().any(|opener| opener.block() == block),
-                false => target.slot.dest_qpn().block() == block,
+                false => target.context.dest_qpn().block() == block,
             };
-            target.slot.state().responds() && is_party
+            target.context.state().responds() && is_party
         })
 }
 
 /// Passes the events that a request has caused to each process that has the target QP open.
-pub fn spread_news(links: &Links, arena: &Arena, qpn: Qpn) {
-    let Some(target) = find(arena, qpn).filter(|target| target.slot.has_news()) else {
+pub fn report_events(links: &Links, arena: &Arena, qpn: Qpn) {
+    let Some(target) = find(arena, qpn).filter(|target| target.context.has_pending_events()) else {
         return;
     };
-    tell_openers(links, target, target.slot.take_news().0);
+    tell_openers(links, target, target.context.take_pending_events().0);
 }
 
-pub fn tell_openers(links: &Links, target: &TargetSlot, news: u32) {
-    let qpn = target.slot.qpn();
+pub fn tell_openers(links: &Links, target: &TargetContext, news: u32) {
+    let qpn = target.context.qpn();
     let mut blocks: Vec<_> = target.openers().map(ProcessTag::block).collect();
     blocks.sort_unstable();
     blocks.dedup();
     for block in blocks {
-        links.fabric.peer(block).send(Message::TargetNews {
+        links.fabric.peer(block).send(Message::TargetEvents {
             qpn: qpn.get(),
             news,
         });
@@ -104,7 +105,7 @@ pub fn tell_openers(links: &Links, target: &TargetSlot, news: u32) {
 }
 
 /// A domain's arena, to lock its QPs in. It has no memory of its own.
-pub fn host<'a>(links: &'a Links, arena: &'a Arena) -> ProcessView<'a> {
+pub fn view<'a>(links: &'a Links, arena: &'a Arena) -> ProcessView<'a> {
     ProcessView::new(arena, &AddressSpace::Own, None, &links.device.identity)
 }
 

@@ -8,9 +8,9 @@ use softverbs_model::{AddressVector, Gid, GlobalRoute, Psn, QpAttributes, Qpn};
 use softverbs_os::arena::Arena;
 use softverbs_os::random;
 
-use super::checkpoint::{Checkpoint, Turn};
-use super::spool::Spool;
-use super::{TargetSlot, find};
+use super::checkpoint::{Checkpoint, CheckpointGuard};
+use super::reassembly::ReassemblyBuffer;
+use super::{TargetContext, find};
 use crate::link::Links;
 
 /// What carries the packets of a target QP.
@@ -29,14 +29,15 @@ pub struct WireRoute {
     details: AtomicU32,
     flow_label: AtomicU32,
     pub first_psn: AtomicU32,
-    /// A process, or 0.
+    /// The process that serves the target, or 0.
     pub server: AtomicU32,
-    pub beats: AtomicU32,
+    pub heartbeats: AtomicU32,
     checkpoint: Checkpoint,
 }
 
 impl WireRoute {
-    /// Says whether that changes anything. The caller holds the domain's lock.
+    /// Sets or clears the route, and returns whether there is or was one. The caller holds the domain's
+    /// lock.
     pub fn publish(&self, route: Option<(&QpAttributes, Carrier)>) -> bool {
         let was_on_wire = self.number.swap(0, Release) != 0;
         let Some((attributes, carrier)) = route else {
@@ -100,30 +101,36 @@ impl WireRoute {
 
 /// One connection of a target QP, as one of its openers sees it.
 #[derive(Clone, Debug)]
-pub struct Seat {
+pub struct TargetConnection {
     pub arena: Arc<Arena>,
-    pub spool: Arc<Spool>,
+    pub reassembly: Arc<ReassemblyBuffer>,
     pub qpn: Qpn,
     pub route: u64,
 }
 
-impl Seat {
-    /// Gives nothing once the connection has ended.
-    pub fn target(&self) -> Option<&TargetSlot> {
+impl TargetConnection {
+    /// Returns `None` once the connection has ended.
+    pub fn target(&self) -> Option<&TargetContext> {
         find(&self.arena, self.qpn).filter(|target| target.route.number.load(Acquire) == self.route)
     }
 
-    /// What waited in the socket of a process that has been relieved may be of any age.
+    /// Whether this process serves the target. One that has been replaced must drop its packets, which may
+    /// be of any age.
     pub fn is_server(&self, links: &Links) -> bool {
         self.target().is_some_and(|target| {
             target.route.server.load(Relaxed) == links.device.identity.tag().0
         })
     }
 
-    /// Gives nothing while the last server is still in the middle of its turn.
-    pub fn take_turn(&self, links: &Links) -> Option<Turn<'_>> {
+    /// Returns `None` while the last server still holds the lock.
+    pub fn lock_checkpoint(&self, links: &Links) -> Option<CheckpointGuard<'_>> {
         let checkpoint = &self.target()?.route.checkpoint;
-        checkpoint.take(&links.device.identity, &self.spool, self.qpn, self.route)
+        checkpoint.take(
+            &links.device.identity,
+            &self.reassembly,
+            self.qpn,
+            self.route,
+        )
     }
 
     pub fn expected(&self) -> Option<Psn> {

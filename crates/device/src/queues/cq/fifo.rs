@@ -23,7 +23,7 @@ impl<T: Copy + Default> Fifo<T> {
         self.head.wrapping_add(place) & self.slots.len().wrapping_sub(1)
     }
 
-    /// Makes room for one more, and says whether there was memory for that.
+    /// Makes room for one more, and returns whether there was memory for that.
     #[inline(always)]
     pub fn reserve(&mut self) -> bool {
         self.len < self.slots.len() || self.try_grow()

@@ -1,7 +1,8 @@
 //! Landing the requests that peers have staged for the QPs that receive on a CQ.
 //!
-//! A lander decides nothing. It carries out what the responder would accept, and leaves all else to
-//! the requester, which takes the request back and gets the responder's verdict.
+//! To land a request is to copy its bytes to their destination and write its CQE. A landing thread reports
+//! no error. It executes what the responder would accept, and leaves all else to the requester, which
+//! takes the request back and runs the responder.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,18 +16,18 @@ use softverbs_os::rseq::RseqThread;
 use softverbs_os::span::Span;
 use softverbs_os::thread_state::ThreadId;
 
-use super::sink::{Later, Sink};
+use super::sink::{PrivateQueue, Sink};
 use super::staged::Staged;
-use super::{Cq, Kept, Membership, State};
+use super::{Cq, Membership, PrivateCqe, State};
 use crate::arena::completions::Arm;
 use crate::arena::qp_context::ContextId;
 use crate::arena::qp_guard::QpGuard;
-use crate::arena::receives::Wqe;
-use crate::arena::staging_ring::{AHEAD, INLINE, Request, Ring};
-use crate::memory::access::Scope;
+use crate::arena::receives::ReceiveWqe;
+use crate::arena::staging_ring::{AHEAD, INLINE, StagedRequest, StagingRing};
+use crate::memory::access::KeyScope;
 use crate::memory::mr_cache::LocalMrCache;
 use crate::queues::staging::Rings;
-use crate::runtime::pacing::Turn;
+use crate::runtime::pacing::PacedPoll;
 
 /// A CQ that was polled within this time is taken to be polled still.
 const LATELY: Duration = Duration::from_millis(5);
@@ -39,37 +40,37 @@ const PER_REQUEST: u32 = 512;
 const ACK_EVERY: u32 = 64;
 
 /// A QP whose peer stages its requests.
-pub(crate) struct Inbound {
+pub(crate) struct InboundRing {
     pub rings: Arc<Rings>,
     pub context: Arc<HeapBlock>,
     pub qp_type: QpType,
     pub mtu: Mtu,
-    /// Whose keys a write has, and whose a receive.
-    pub scope: Scope,
-    pub receive_scope: Scope,
-    /// How the CQ knows its receive queue, and its send queue if that completes here too.
+    /// What the rkey of a write is checked against, and what the lkeys of a receive are.
+    pub scope: KeyScope,
+    pub receive_scope: KeyScope,
+    /// The CQ's numbers for the QP's receive queue, and for its send queue if that completes here too.
     pub member: u32,
     pub send_member: Option<u32>,
 }
 
 /// Why a request has not landed.
-enum Obstacle {
-    /// The program may post a receive before the requester loses patience.
+enum NotLanded {
+    /// No receive is posted. The program may post one before the requester takes the request back.
     NotYet,
-    /// It is for the requester to carry out.
+    /// The request needs the full responder, so the requester must execute it.
     Unusual,
 }
 
-impl Inbound {
+impl InboundRing {
     #[inline(always)]
-    fn ring(&self) -> &Ring {
+    fn ring(&self) -> &StagingRing {
         self.rings.inbound.get().expect("it has been mapped")
     }
 }
 
 /// The CQE of a request that takes a receive, but for its id and its QP.
 #[inline(always)]
-fn completion(request: &Request, len: u32) -> Completion {
+fn completion(request: &StagedRequest, len: u32) -> Completion {
     let info = MessageInfo {
         imm_or_inv: request.imm_or_inv(),
         is_solicited: request.is_solicited,
@@ -87,28 +88,28 @@ fn completion(request: &Request, len: u32) -> Completion {
 #[derive(Clone, Copy)]
 struct Lander<'a> {
     cq: &'a Cq,
-    inbound: &'a Inbound,
+    inbound: &'a InboundRing,
     guard: &'a QpGuard<'a>,
     sequences: RseqThread,
 }
 
 impl Lander<'_> {
-    /// Copies a request's bytes, and notes its effects in the guard. Gives the id of its receive, or 0.
+    /// Copies a request's bytes, and notes its effects in the guard. Returns the id of its receive, or 0.
     #[inline(always)]
     fn land(
         self,
         staged: &mut Staged,
-        request: &Request,
+        request: &StagedRequest,
         bytes: Span<'_, false>,
         takes_receive: bool,
-    ) -> Result<u64, Obstacle> {
+    ) -> Result<u64, NotLanded> {
         let (Self { inbound, guard, .. }, len) = (self, bytes.len() as u32);
         let is_allowed = (guard.psn() == request.psn || !inbound.qp_type.is_reliable())
             && guard.is_between_messages()
-            && (request.to.is_none() || guard.slot.access().contains(Access::REMOTE_WRITE));
-        is_allowed.then_some(()).ok_or(Obstacle::Unusual)?;
+            && (request.to.is_none() || guard.context.access().contains(Access::REMOTE_WRITE));
+        is_allowed.then_some(()).ok_or(NotLanded::Unusual)?;
         let wqe = match takes_receive {
-            true => Some(guard.hold().ok().flatten().ok_or(Obstacle::NotYet)?),
+            true => Some(guard.hold().ok().flatten().ok_or(NotLanded::NotYet)?),
             false => None,
         };
         match (request.to, wqe) {
@@ -133,7 +134,7 @@ impl Lander<'_> {
         }
         guard.set_psn(request.psn.after(inbound.mtu.packets(len)));
         // Once it is consumed and committed, the WQE's place may be used again.
-        let id = wqe.map_or(0, Wqe::id);
+        let id = wqe.map_or(0, ReceiveWqe::id);
         if takes_receive {
             guard.consume_whole();
         }
@@ -144,12 +145,12 @@ impl Lander<'_> {
     fn scatter(
         self,
         staged: &mut Staged,
-        wqe: Wqe<'_>,
+        wqe: ReceiveWqe<'_>,
         mut bytes: Span<'_, false>,
-    ) -> Result<(), Obstacle> {
+    ) -> Result<(), NotLanded> {
         (wqe.room() >= bytes.len() as u64)
             .then_some(())
-            .ok_or(Obstacle::Unusual)?;
+            .ok_or(NotLanded::Unusual)?;
         for piece in Sge::slice(wqe.list(), 0, bytes.len() as u32) {
             self.fill(staged, piece, bytes)?;
             bytes = bytes.after(piece.length as usize);
@@ -158,7 +159,12 @@ impl Lander<'_> {
     }
 
     #[inline(always)]
-    fn fill(self, staged: &mut Staged, piece: Sge, bytes: Span<'_, false>) -> Result<(), Obstacle> {
+    fn fill(
+        self,
+        staged: &mut Staged,
+        piece: Sge,
+        bytes: Span<'_, false>,
+    ) -> Result<(), NotLanded> {
         self.copy(
             &mut staged.received,
             self.inbound.receive_scope.local(piece, Access::LOCAL_WRITE),
@@ -172,28 +178,28 @@ impl Lander<'_> {
         cache: &mut LocalMrCache<true>,
         to: KeyUse,
         bytes: Span<'_, false>,
-    ) -> Result<(), Obstacle> {
+    ) -> Result<(), NotLanded> {
         let Some(buffer) = cache.open(
-            || self.cq.host(),
+            || self.cq.view(),
             #[inline(always)]
             || to,
         ) else {
-            return Err(Obstacle::Unusual);
+            return Err(NotLanded::Unusual);
         };
         bytes
             .land_revocably(buffer.span(), self.sequences, self.guard.lander_permit())
-            .map_err(|_| Obstacle::Unusual)
+            .map_err(|_| NotLanded::Unusual)
     }
 }
 
 impl Cq {
-    /// Serves the rings in turn. Gives how many requests it has landed.
+    /// Serves the rings in turn. Returns how many requests it has landed.
     #[inline(always)]
     pub(super) fn land_for_poll(
         &self,
         state: &mut State,
         poll: &mut impl Sink,
-        turn: &Turn<'_>,
+        turn: &PacedPoll<'_>,
     ) -> u32 {
         let (all, mut landed) = (std::mem::take(&mut state.staged.inbound), 0);
         let (last, first) = all.split_at(state.staged.first.min(all.len()));
@@ -207,13 +213,13 @@ impl Cq {
         landed
     }
 
-    /// Lands requests for as long as `sink` has room for their completions. Gives how many.
+    /// Lands requests for as long as `sink` has room for their completions. Returns how many.
     #[inline(always)]
     fn land(
         &self,
         state: &mut State,
         sink: &mut impl Sink,
-        inbound: &Inbound,
+        inbound: &InboundRing,
         me: ThreadId,
         is_stream: bool,
     ) -> u32 {
@@ -222,13 +228,13 @@ impl Cq {
             ring.set_polled(false);
             return 0;
         };
-        let Some(guard) = QpGuard::enter_to_land(self.host(), id, inbound.context.get(), me) else {
+        let Some(guard) = QpGuard::enter_to_land(self.view(), id, inbound.context.get(), me) else {
             return 0;
         };
-        let context = guard.slot;
+        let context = guard.context;
         if !(context.status().is_connected()
             && context.is_reached_as(inbound.qp_type)
-            && context.traps() == 0)
+            && context.receive_faults() == 0)
         {
             ring.set_polled(false);
             return 0;
@@ -246,7 +252,7 @@ impl Cq {
             if is_stream {
                 ring.prefetch(next.wrapping_add(AHEAD));
             }
-            // What a requester has carried out itself before it staged this comes first.
+            // What a requester has executed itself before it staged this comes first.
             if self.shared().arrivals(state.head) != 0 {
                 self.absorb(state);
             }
@@ -266,7 +272,7 @@ impl Cq {
             let id = match lander.land(&mut state.staged, &request, bytes, takes_receive) {
                 Ok(id) => id,
                 Err(obstacle) => {
-                    if let Obstacle::Unusual = obstacle {
+                    if let NotLanded::Unusual = obstacle {
                         ring.set_polled(false);
                     }
                     is_awaited = true;
@@ -278,7 +284,10 @@ impl Cq {
                 break;
             }
             let len = bytes.len() as u32;
-            context.work.received.add(len, inbound.mtu.packets(len));
+            context
+                .responder
+                .received
+                .add(len, inbound.mtu.packets(len));
             next = next.wrapping_add(1);
             if takes_receive {
                 let completion = Completion {
@@ -289,17 +298,17 @@ impl Cq {
                 sink.add(
                     self,
                     state,
-                    Kept {
+                    PrivateCqe {
                         completion,
                         member: inbound.member,
-                        slots: 1,
+                        wqes: 1,
                     },
                 );
                 is_solicited |= request.is_solicited;
             }
             budget = budget.saturating_sub(len + PER_REQUEST);
             is_awaited |= request.is_signaled || len > INLINE;
-            // A look at the next entry would cost a conversation a cache miss before its answer.
+            // Looking at the next entry would cost a ping-pong a cache miss before its answer.
             if budget == 0 || takes_receive && sink.is_satisfied() {
                 break;
             }
@@ -320,7 +329,13 @@ impl Cq {
     fn land_all(&self, state: &mut State, index: usize) {
         let inbound = Arc::clone(&state.staged.inbound[index]);
         while inbound.rings.has_inbound()
-            && self.land(state, &mut Later, &inbound, ThreadId::current(), false) > 0
+            && self.land(
+                state,
+                &mut PrivateQueue,
+                &inbound,
+                ThreadId::current(),
+                false,
+            ) > 0
         {}
         // A stream leaves some acknowledgements for later.
         inbound.ring().acknowledge(inbound.rings.landed());
@@ -338,8 +353,8 @@ impl Cq {
 }
 
 impl Membership {
-    /// Lets the peer stage, if the program is polling the CQ. Says whether the ring is new to it.
-    pub fn open_inbound(&self, inbound: Inbound) -> bool {
+    /// Lets the peer stage, if the program is polling the CQ. Returns whether the ring is new to it.
+    pub fn open_inbound(&self, inbound: InboundRing) -> bool {
         let (cq, now) = (&*self.cq, Instant::now());
         let staged = &mut cq.state.lock().staged;
         if cq.was_polled.swap(false, Relaxed) {
@@ -366,9 +381,9 @@ impl Membership {
         }
     }
 
-    /// For a ring that no poll has moved for a while: lands what waits, and then tells the peer to
-    /// stage no more. The ring is forgotten at the next call, since a request may have been on its way.
-    /// Says whether there must be one.
+    /// Lands what waits in a ring that no poll has served for a while, and tells the peer to stage no
+    /// more. The ring is dropped only at the next call, since a request may have been on its way. Returns
+    /// whether that call is needed.
     pub fn attend_inbound(&self, rings: &Arc<Rings>, closes: bool) -> bool {
         let was_polled = rings.inbound.get().is_some_and(|ring| ring.is_polled());
         if was_polled && !closes && !rings.has_inbound() {

@@ -8,26 +8,26 @@ use softverbs_model::{Completion, Qpn};
 use softverbs_os::arena::CachePadded;
 use softverbs_os::heap::ArenaArc;
 
-use super::staged::Outbound;
-use super::{Cq, Kept};
+use super::staged::OutboundCqes;
+use super::{Cq, PrivateCqe};
 use crate::queues::callbacks::QpCallbacks;
 
-/// How many of a work queue's slots have been given back by polling. It wraps around.
+/// How many of a work queue's WQEs have been freed by polling their CQEs. It wraps around.
 pub type Retired = CachePadded<AtomicU32>;
 
 /// A work queue that completes here.
 pub(crate) struct Member {
-    /// An XRC SRQ has none.
+    /// The queue's QP. An XRC SRQ has none.
     pub(super) qp: Option<(Qpn, Weak<dyn QpCallbacks>)>,
     retired: ArenaArc<Retired>,
-    /// Whether it is an SRQ, whose slots come back from elsewhere too.
+    /// Whether it is an SRQ, whose WQEs other CQs free too.
     is_shared: bool,
-    /// Its completions that the CQ keeps, and the slots that they give back.
+    /// How many of its CQEs are in the private queue, and how many WQEs they free.
     pub(super) unpolled: (u32, u32),
-    /// The number of the first of the CQ's completions that can be its own and is not discarded.
+    /// The sequence number before which its CQEs have been discarded.
     pub(super) first: u64,
-    /// For a send queue that stages.
-    pub(super) outbound: Option<Box<Outbound>>,
+    /// The CQEs of its staged requests, if it is a send queue that stages.
+    pub(super) outbound: Option<Box<OutboundCqes>>,
 }
 
 impl Member {
@@ -47,12 +47,12 @@ impl Member {
     }
 
     #[inline(always)]
-    pub(super) fn retire(&self, slots: u32) {
+    pub(super) fn retire(&self, wqes: u32) {
         if self.is_shared {
-            self.retired.fetch_add(slots, Release);
+            self.retired.fetch_add(wqes, Release);
         } else {
             let before = self.retired.load(Relaxed);
-            self.retired.store(before.wrapping_add(slots), Release);
+            self.retired.store(before.wrapping_add(wqes), Release);
         }
     }
 }
@@ -83,13 +83,13 @@ impl Membership {
         self.cq.catch_up();
     }
 
-    /// Adds a completion that gives `slots` of the work queue back when it is polled.
+    /// Adds a CQE that frees `wqes` WQEs when it is polled.
     #[inline(always)]
-    pub fn complete(&self, completion: Completion, slots: u32) {
-        self.cq.push(Kept {
+    pub fn complete(&self, completion: Completion, wqes: u32) {
+        self.cq.push(PrivateCqe {
             completion,
             member: self.member,
-            slots,
+            wqes,
         });
     }
 
@@ -102,7 +102,7 @@ impl Membership {
         self.cq.publish(state);
     }
 
-    /// Ends it, after a [`Membership::discard`].
+    /// Removes the work queue from the CQ, after a [`Membership::discard`].
     pub fn leave(&self) {
         self.cq
             .state

@@ -26,12 +26,12 @@ use softverbs_os::heap::HeapBlock;
 use softverbs_os::wait::Backoff;
 use softverbs_os::{clock, emergency_heap, log, trace};
 
-use self::queue::{Kept, Queue};
+use self::queue::{CqeQueue, PrivateCqe};
 use self::staged::Staged;
 use super::Queues;
 use super::channel::Channel;
 use crate::arena::ProcessView;
-use crate::arena::completions::{Arm, Completions, Entry};
+use crate::arena::completions::{Arm, SharedCq, SharedCqe};
 use crate::memory::domain::Pd;
 use crate::process::Device;
 use crate::process::context::Context;
@@ -39,7 +39,7 @@ use crate::process::reclaim::QueueMemory;
 use crate::runtime::events::EventSource;
 use crate::runtime::life::{Claim, Life};
 
-pub(crate) use self::landing::Inbound;
+pub(crate) use self::landing::InboundRing;
 pub use self::member::Retired;
 pub(crate) use self::member::{Member, Membership};
 
@@ -67,14 +67,14 @@ pub struct Cq {
     has_timestamps: bool,
     /// Whether a poll must look at staging rings.
     is_staging: AtomicBool,
-    /// Set by each poll, and cleared by the engine to find out whether there are any.
+    /// Set by each poll. The engine clears it to find out whether the program is polling.
     was_polled: AtomicBool,
     shared: Arc<HeapBlock>,
     state: BiasedMutex<State>,
 }
 
 struct State {
-    queue: Queue,
+    queue: CqeQueue,
     /// The shared ring, and the next position in it.
     ring: Arc<HeapBlock>,
     head: u32,
@@ -95,7 +95,7 @@ fn admit_depth(device: &Device, depth: u32) -> Result<Option<Claim>> {
 fn allocate_ring(device: &Device, depth: u32) -> Result<Arc<HeapBlock>> {
     device
         .heap
-        .allocate(depth as usize * size_of::<Entry>())
+        .allocate(depth as usize * size_of::<SharedCqe>())
         .map(Arc::new)
 }
 
@@ -118,9 +118,9 @@ impl Cq {
             context.check_same(&channel.context)?;
             claims.push(channel.life.claim()?);
         }
-        let extent = Arc::new(device.heap.allocate(size_of::<Completions>())?);
-        let shared: &Completions = extent.get();
-        shared.add_ring(&device.host(), ring.line(), depth.next_power_of_two());
+        let extent = Arc::new(device.heap.allocate(size_of::<SharedCq>())?);
+        let shared: &SharedCq = extent.get();
+        shared.add_ring(&device.view(), ring.line(), depth.next_power_of_two());
         shared.setup.depth.store(depth, Relaxed);
         shared
             .setup
@@ -137,7 +137,10 @@ impl Cq {
                 if device.profile().quirks.event_on_arming {
                     shared.note_missed();
                 }
-                shared.setup.bell.store(channel.bell.number(), Relaxed);
+                shared
+                    .setup
+                    .event_socket_id
+                    .store(channel.socket.number(), Relaxed);
                 channel.subscribe(index, Arc::clone(&extent), Arc::clone(&source));
             }
             Ok(Arc::new(Self {
@@ -154,7 +157,7 @@ impl Cq {
                 was_polled: false.into(),
                 shared: Arc::clone(&extent),
                 state: BiasedMutex::new(State {
-                    queue: Queue::default(),
+                    queue: CqeQueue::default(),
                     ring,
                     head: 0,
                     depth,
@@ -168,13 +171,13 @@ impl Cq {
     }
 
     #[inline(always)]
-    fn shared(&self) -> &Completions {
+    fn shared(&self) -> &SharedCq {
         self.shared.get()
     }
 
     #[inline(always)]
-    fn host(&self) -> ProcessView<'_> {
-        self.device.host()
+    fn view(&self) -> ProcessView<'_> {
+        self.device.view()
     }
 
     pub(crate) fn channel(&self) -> Option<&Arc<Channel>> {
@@ -191,7 +194,7 @@ impl Cq {
     fn absorb_next(&self, state: &mut State) -> Option<()> {
         let (member, mut completion) =
             self.shared()
-                .read(&self.host(), state.ring.slice(), state.head)?;
+                .read(&self.view(), state.ring.slice(), state.head)?;
         self.collect_all(state);
         state.head = state.head.wrapping_add(1);
         match state
@@ -203,10 +206,10 @@ impl Cq {
             Some((qpn, _)) => completion.qpn = *qpn,
             None => completion.source = Qpn::default(),
         }
-        state.queue.push(Kept {
+        state.queue.push(PrivateCqe {
             completion,
             member,
-            slots: 1,
+            wqes: 1,
         });
         Some(())
     }
@@ -230,22 +233,23 @@ impl Cq {
         self.shared().setup.ignores_overrun.load(Relaxed) != 0
     }
 
-    /// Ends a change of `state`.
+    /// Tells responders how much room there is, after a change of `state`.
     #[inline(always)]
     fn publish(&self, state: &State) {
         self.shared().set_consumed(state.head, state.queue.len());
     }
 
-    /// Ends one that has added completions.
+    /// The same after CQEs have been added, which raises the event if the CQ is armed.
     #[inline(always)]
     fn announce(&self, state: &State, is_solicited: bool) {
         self.publish(state);
         if self.channel.is_some() {
-            self.shared().notify(&self.host(), is_solicited);
+            self.shared().notify(&self.view(), is_solicited);
         }
     }
 
-    /// Puts what has arrived ahead of the completion of a request that starts now.
+    /// Moves the CQEs of the shared ring to the private queue, ahead of the CQE of a request that starts
+    /// now.
     #[inline(always)]
     fn catch_up(&self) {
         if self.shared().has_arrivals() {
@@ -266,7 +270,7 @@ impl Cq {
     }
 
     #[inline(always)]
-    fn keep(&self, state: &mut State, mut kept: Kept) {
+    fn keep(&self, state: &mut State, mut kept: PrivateCqe) {
         if self.has_timestamps {
             kept.completion.timestamp = clock();
         }
@@ -274,19 +278,19 @@ impl Cq {
         self.trim(state);
     }
 
-    /// Says whether there was room.
+    /// Adds a CQE to the private queue, or overruns the CQ. Returns whether there was room.
     #[inline(always)]
-    fn keep_or_overrun(&self, state: &mut State, kept: Kept) -> bool {
+    fn keep_or_overrun(&self, state: &mut State, kept: PrivateCqe) -> bool {
         let has_room = self.has_room(state);
         match has_room {
             true => self.keep(state, kept),
-            false => self.shared().overrun(&self.host()),
+            false => self.shared().overrun(&self.view()),
         }
         has_room
     }
 
     #[inline(always)]
-    fn push(&self, kept: Kept) {
+    fn push(&self, kept: PrivateCqe) {
         let is_error = kept.completion.status != Status::Success;
         let mut state = self.state.lock();
         if is_error {
@@ -296,7 +300,7 @@ impl Cq {
             self.publish(&state);
             drop(state);
             if self.channel.is_some() {
-                self.shared().notify(&self.host(), is_error);
+                self.shared().notify(&self.view(), is_error);
             }
         }
     }
@@ -313,14 +317,14 @@ impl Cq {
             Arm::Any
         });
         if self.shared().has_missed() && self.shared().has_any() {
-            self.shared().notify(&self.host(), false);
+            self.shared().notify(&self.view(), false);
         }
         if self.is_staging.load(Relaxed) {
             self.end_staging();
         }
     }
 
-    /// Sometimes holds an arming back until a completion has come, which then raises no event.
+    /// Under `--shake`, sometimes delays the arming until a CQE has come, which then raises no event.
     #[cold]
     fn let_completion_overtake(&self) {
         let delay = self.state.lock().shaker.as_mut().map(Shaker::arming_delay);
@@ -359,11 +363,11 @@ impl Cq {
                 "the CQ holds more completions than the new size",
             ));
         }
-        if depth as usize > state.ring.slice::<Entry>().len() {
+        if depth as usize > state.ring.slice::<SharedCqe>().len() {
             emergency_heap::check()?;
             let ring = allocate_ring(&self.device, depth)?;
             self.memory.add(&ring);
-            let first = shared.add_ring(&self.host(), ring.line(), depth.next_power_of_two());
+            let first = shared.add_ring(&self.view(), ring.line(), depth.next_power_of_two());
             while state.head != first && self.absorb_one(state).is_some() {}
             state.ring = ring;
             self.publish(state);

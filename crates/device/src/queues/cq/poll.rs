@@ -9,7 +9,7 @@ use super::sink::Poll;
 use crate::runtime::pacing;
 
 impl Cq {
-    /// Hands at most `most` completions to `take`, and says how many.
+    /// Hands at most `most` completions to `take`, and returns how many.
     #[inline(always)]
     pub fn poll(&self, most: usize, take: impl FnMut(usize, &Completion)) -> usize {
         pacing::poll(
@@ -41,7 +41,7 @@ impl Cq {
     fn poll_some(
         &self,
         most: usize,
-        turn: pacing::Turn<'_>,
+        turn: pacing::PacedPoll<'_>,
         take: impl FnMut(usize, &Completion),
     ) -> usize {
         let mut guard = self.state.lock();

@@ -7,32 +7,32 @@ use super::fifo::Fifo;
 use softverbs_model::Completion;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Kept {
+pub(super) struct PrivateCqe {
     pub completion: Completion,
     pub member: u32,
-    /// The slots of the work queue that polling it gives back.
-    pub slots: u32,
+    /// How many WQEs polling it frees.
+    pub wqes: u32,
 }
 
 /// Discarded completions stay until they are reached, or outnumber the others. So ending a QP takes
 /// no longer for the completions of other QPs.
 #[derive(Default)]
-pub(super) struct Queue {
+pub(super) struct CqeQueue {
     pub members: Slab<Member>,
-    /// Each with its number.
-    entries: Fifo<(u64, Kept)>,
+    /// The CQEs, each with its sequence number.
+    entries: Fifo<(u64, PrivateCqe)>,
     next_number: u64,
-    /// Those that have not been discarded.
+    /// How many CQEs have not been discarded.
     len: u32,
 }
 
-fn is_live(members: &Slab<Member>, (number, kept): &(u64, Kept)) -> bool {
+fn is_live(members: &Slab<Member>, (number, kept): &(u64, PrivateCqe)) -> bool {
     members
         .get(kept.member as usize)
         .is_some_and(|member| *number >= member.first)
 }
 
-impl Queue {
+impl CqeQueue {
     pub fn join(&mut self, mut member: Member) -> u32 {
         member.first = self.next_number;
         self.members.insert(member) as u32
@@ -43,26 +43,26 @@ impl Queue {
         self.len
     }
 
-    /// Says whether there is memory for one more.
+    /// Returns whether there is memory for one more.
     #[inline(always)]
     pub fn reserve(&mut self) -> bool {
         self.entries.reserve()
     }
 
-    /// One for a member that does not exist, which only a damaged arena has, is dropped.
+    /// Adds a CQE. One for a work queue that does not exist, which only a damaged arena has, is dropped.
     #[inline(always)]
-    pub fn push(&mut self, kept: Kept) {
+    pub fn push(&mut self, kept: PrivateCqe) {
         if let Some(member) = self.members.get_mut(kept.member as usize) {
             member.unpolled = (
                 member.unpolled.0 + 1,
-                member.unpolled.1.wrapping_add(kept.slots),
+                member.unpolled.1.wrapping_add(kept.wqes),
             );
             self.entries.push((self.next_number, kept));
             (self.next_number, self.len) = (self.next_number + 1, self.len + 1);
         }
     }
 
-    /// Takes the oldest, and gives its slots back.
+    /// Takes the oldest CQE, and frees its WQEs.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Completion> {
         loop {
@@ -74,20 +74,20 @@ impl Queue {
             {
                 member.unpolled = (
                     member.unpolled.0 - 1,
-                    member.unpolled.1.wrapping_sub(kept.slots),
+                    member.unpolled.1.wrapping_sub(kept.wqes),
                 );
-                member.retire(kept.slots);
+                member.retire(kept.wqes);
                 self.len -= 1;
                 return Some(kept.completion);
             }
         }
     }
 
-    /// Discards those of one member, and gives their slots back.
+    /// Discards the CQEs of one work queue, and frees their WQEs.
     pub fn discard(&mut self, member: u32) {
         let member = &mut self.members[member as usize];
-        let (count, slots) = std::mem::take(&mut member.unpolled);
-        member.retire(slots);
+        let (count, wqes) = std::mem::take(&mut member.unpolled);
+        member.retire(wqes);
         member.first = self.next_number;
         self.len -= count;
         if self.entries.len() > 2 * self.len as usize {
@@ -119,14 +119,14 @@ mod tests {
         const EACH: u32 = 4;
         let heap = Heap::new::<u64>(Arc::new(Arena::create().unwrap()));
         let retired = ArenaArc::zeroed(&heap).unwrap();
-        let mut queue = Queue::default();
+        let mut queue = CqeQueue::default();
         let members =
             Vec::from_iter((0..QPS).map(|_| queue.join(Member::new(None, &retired, false))));
         for member in members.repeat(EACH as usize) {
-            queue.push(Kept {
+            queue.push(PrivateCqe {
                 completion: Completion::default(),
                 member,
-                slots: 1,
+                wqes: 1,
             });
         }
         // A pass over the entries shows in their number, since it drops those of the QP that ends.

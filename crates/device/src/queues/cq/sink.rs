@@ -1,7 +1,7 @@
 //! Where a completion goes once it is due: straight to a poll that has room for it, or else to the
 //! private queue.
 
-use super::{Cq, Kept, State};
+use super::{Cq, PrivateCqe, State};
 use softverbs_model::Completion;
 use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_os::{clock, trace};
@@ -11,21 +11,21 @@ pub(super) trait Sink {
     fn has_room(&mut self, cq: &Cq, state: &mut State) -> bool;
 
     /// Adds one, for which there is room.
-    fn add(&mut self, cq: &Cq, state: &mut State, kept: Kept);
+    fn add(&mut self, cq: &Cq, state: &mut State, kept: PrivateCqe);
 
-    /// Whether it has all that it came for.
+    /// Whether it takes no more CQEs.
     fn is_satisfied(&self) -> bool;
 }
 
 /// The private queue.
-pub(super) struct Later;
+pub(super) struct PrivateQueue;
 
-impl Sink for Later {
+impl Sink for PrivateQueue {
     fn has_room(&mut self, cq: &Cq, state: &mut State) -> bool {
         cq.has_room(state)
     }
 
-    fn add(&mut self, cq: &Cq, state: &mut State, kept: Kept) {
+    fn add(&mut self, cq: &Cq, state: &mut State, kept: PrivateCqe) {
         cq.keep(state, kept);
     }
 
@@ -63,7 +63,7 @@ impl<F: FnMut(usize, &Completion)> Poll<F> {
 }
 
 impl<F: FnMut(usize, &Completion)> Sink for Poll<F> {
-    /// What the private queue has must go first, and is left to the next poll.
+    /// The CQEs of the private queue must go first, and are left to the next poll.
     #[inline(always)]
     fn has_room(&mut self, cq: &Cq, state: &mut State) -> bool {
         self.count < self.most && state.queue.len() == 0 && !cq.shared().has_overrun()
@@ -74,13 +74,13 @@ impl<F: FnMut(usize, &Completion)> Sink for Poll<F> {
         &mut self,
         cq: &Cq,
         state: &mut State,
-        Kept {
+        PrivateCqe {
             completion,
             member,
-            slots,
-        }: Kept,
+            wqes,
+        }: PrivateCqe,
     ) {
-        state.queue.members[member as usize].retire(slots);
+        state.queue.members[member as usize].retire(wqes);
         let timestamp = if cq.has_timestamps { clock() } else { 0 };
         self.hand_out(
             cq,

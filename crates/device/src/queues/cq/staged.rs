@@ -8,8 +8,8 @@ use std::time::Instant;
 use softverbs_model::Completion;
 
 use super::fifo::Fifo;
-use super::sink::{Later, Sink};
-use super::{Cq, Inbound, Kept, Membership, State};
+use super::sink::{PrivateQueue, Sink};
+use super::{Cq, InboundRing, Membership, PrivateCqe, State};
 use crate::arena::completions::Arm;
 use crate::arena::staging_ring::is_after;
 use crate::memory::mr_cache::LocalMrCache;
@@ -17,36 +17,37 @@ use crate::process::Device;
 use crate::queues::callbacks::QpCallbacks;
 use crate::queues::staging::Rings;
 
-/// So many polls take a microsecond or two. For that long a conversation waits for the answer to bring
-/// the acknowledgement, and each time that so many find none the requester looks at the clock.
+/// This many polls take a microsecond or two. A ping-pong waits that long for the answer to bring the
+/// acknowledgement, before it reads the target's cache line. Each time that this many find none, the
+/// requester checks whether the target is overdue.
 const POLLS: u32 = 96;
 
 pub(super) struct Staged {
-    pub inbound: Vec<Arc<Inbound>>,
-    /// Which of them the next poll begins with.
+    pub inbound: Vec<Arc<InboundRing>>,
+    /// The index of the ring that the next poll begins with.
     pub first: usize,
-    /// The members whose [`Outbound`] has CQEs.
+    /// The members whose [`OutboundCqes`] has CQEs.
     waiting: Vec<u32>,
-    /// For the buffers of receives, and for the targets of writes.
+    /// The MR caches for receive buffers, and for the targets of writes.
     pub received: LocalMrCache<true>,
     pub written: LocalMrCache<true>,
     pub last_polled: Option<Instant>,
 }
 
 /// The CQEs of one send queue's staged requests.
-pub(super) struct Outbound {
+pub(super) struct OutboundCqes {
     rings: Arc<Rings>,
-    /// Each with the position of its request.
-    cqes: Fifo<(u32, Kept)>,
+    /// The CQEs, each with the ring position of its request.
+    cqes: Fifo<(u32, PrivateCqe)>,
     /// Whether the peer's last request acknowledged all before the newest of these.
     is_conversation: bool,
-    /// Those since the last acknowledgement.
+    /// How many polls there have been since the last acknowledgement.
     polls: u32,
 }
 
 impl Staged {
     pub fn new(device: &Device) -> Self {
-        let cache = || LocalMrCache::new(device.host(), &device.arena);
+        let cache = || LocalMrCache::new(device.view(), &device.arena);
         Self {
             inbound: Vec::new(),
             first: 0,
@@ -80,7 +81,7 @@ impl Staged {
 
 impl State {
     #[inline(always)]
-    fn outbound(&mut self, member: u32) -> Option<&mut Outbound> {
+    fn outbound(&mut self, member: u32) -> Option<&mut OutboundCqes> {
         self.queue
             .members
             .get_mut(member as usize)?
@@ -100,7 +101,8 @@ impl State {
 }
 
 impl Cq {
-    /// Completes the staged requests that have been acknowledged. Gives a QP whose own are late.
+    /// Completes the staged requests that have been acknowledged. Returns a QP whose acknowledgements are
+    /// late.
     #[inline(always)]
     pub(super) fn await_acknowledgements(
         &self,
@@ -132,7 +134,7 @@ impl Cq {
     /// Completes a member's requests that come before position `ack`.
     #[inline(always)]
     pub(super) fn collect(&self, state: &mut State, sink: &mut impl Sink, member: u32, ack: u32) {
-        let is_landed = |(position, _): &(u32, Kept)| is_after(ack, *position);
+        let is_landed = |(position, _): &(u32, PrivateCqe)| is_after(ack, *position);
         while let Some(outbound) = state.outbound(member)
             && outbound.cqes.front().is_some_and(is_landed)
             && let Some((_, kept)) = outbound.cqes.pop()
@@ -143,13 +145,13 @@ impl Cq {
             }
             match sink.has_room(self, state) {
                 true => sink.add(self, state, kept),
-                false => self.keep_for_later(state, kept),
+                false => self.keep_privately(state, kept),
             }
         }
     }
 
     #[inline(never)]
-    fn keep_for_later(&self, state: &mut State, kept: Kept) {
+    fn keep_privately(&self, state: &mut State, kept: PrivateCqe) {
         if self.keep_or_overrun(state, kept) {
             self.announce(state, false);
         }
@@ -164,7 +166,7 @@ impl Cq {
                 .outbound(member)
                 .map(|outbound| outbound.rings.acknowledged())
             {
-                self.collect(state, &mut Later, member, ack);
+                self.collect(state, &mut PrivateQueue, member, ack);
             }
         }
     }
@@ -185,7 +187,7 @@ impl Cq {
         self.is_staging.store(is_staging, Relaxed);
     }
 
-    /// Leaves nothing to the polls of a program that is about to sleep.
+    /// Finishes all staging on this CQ, because the program has armed it and is about to stop polling.
     #[cold]
     pub(super) fn end_staging(&self) {
         let mut state = self.state.lock();
@@ -206,7 +208,7 @@ impl Cq {
 impl Membership {
     /// Gets the send queue ready to stage.
     pub fn open_outbound(&self, rings: &Arc<Rings>) {
-        let outbound = Outbound {
+        let outbound = OutboundCqes {
             rings: Arc::clone(rings),
             cqes: Fifo::default(),
             is_conversation: false,
@@ -224,15 +226,15 @@ impl Membership {
 
     /// As [`Membership::complete`], once the request at `position` has been acknowledged.
     #[inline(always)]
-    pub fn complete_when_landed(&self, position: u32, completion: Completion, slots: u32) {
+    pub fn complete_when_landed(&self, position: u32, completion: Completion, wqes: u32) {
         let state = &mut *self.cq.state.lock();
         let outbound = state.outbound(self.member).expect("it has been opened");
         outbound.cqes.push((
             position,
-            Kept {
+            PrivateCqe {
                 completion,
                 member: self.member,
-                slots,
+                wqes,
             },
         ));
         outbound.is_conversation = outbound.rings.heard() == position;
@@ -244,16 +246,16 @@ impl Membership {
         }
     }
 
-    /// Completes the staged requests before `ack`, and if `withdraws` forgets the others. Gives the
-    /// slots that those would have given back.
+    /// Completes the staged requests before `ack`, and if `withdraws` drops the CQEs of the others.
+    /// Returns how many WQEs those would have freed.
     pub fn settle_outbound(&self, ack: u32, withdraws: bool) -> u32 {
         let state = &mut *self.cq.state.lock();
         let before = state.queue.len();
-        self.cq.collect(state, &mut Later, self.member, ack);
-        let mut slots = 0;
+        self.cq.collect(state, &mut PrivateQueue, self.member, ack);
+        let mut wqes = 0;
         if let Some(outbound) = state.outbound(self.member).filter(|_| withdraws) {
-            slots = std::iter::from_fn(|| outbound.cqes.pop())
-                .map(|(_, kept)| kept.slots)
+            wqes = std::iter::from_fn(|| outbound.cqes.pop())
+                .map(|(_, kept)| kept.wqes)
                 .sum();
             outbound.polls = 0;
             state.staged.stop_waiting(self.member);
@@ -262,6 +264,6 @@ impl Membership {
             self.cq.announce(state, false);
         }
         self.cq.note_staging(state);
-        slots
+        wqes
     }
 }

@@ -1,4 +1,5 @@
-//! The one responder. Whoever has a request in hand runs it, on the arena of the QP it is for.
+//! The responder of both links. The thread that has a request runs it, on the arena of the QP that the
+//! request is for.
 //!
 //! A message comes in segments. A segment either takes effect whole, or is refused and may be tried
 //! again.
@@ -20,7 +21,7 @@ use crate::arena::ProcessView;
 use crate::arena::owner::Doorbell;
 use crate::arena::qp_context::{ContextId, QpContext, QpStatusWord};
 use crate::arena::qp_guard::{Purpose, QpGuard};
-use crate::arena::receives::Wqe;
+use crate::arena::receives::ReceiveWqe;
 use crate::memory::access::AccessError;
 
 /// The place of some bytes in their message.
@@ -48,15 +49,15 @@ pub struct Responder<'a> {
 }
 
 impl<'a> Responder<'a> {
-    /// Locks QP `qpn` of `host`, which must be of `qp_type` and able to respond.
+    /// Locks QP `qpn` of `view`, which must be of `qp_type` and able to respond.
     #[inline(always)]
-    pub fn enter(host: ProcessView<'a>, qpn: Qpn, qp_type: QpType) -> Result<Self, DeliveryError> {
-        host.qp_slot(qpn).ok_or(DropReason::NoQp(qpn))?;
-        let qp = QpGuard::enter(host, ContextId::of_qp(qpn), Purpose::Request)?;
-        let entered = qp.slot.status();
+    pub fn enter(view: ProcessView<'a>, qpn: Qpn, qp_type: QpType) -> Result<Self, DeliveryError> {
+        view.qp_context(qpn).ok_or(DropReason::NoQp(qpn))?;
+        let qp = QpGuard::enter(view, ContextId::of_qp(qpn), Purpose::Request)?;
+        let entered = qp.context.status();
         let state = entered.state();
-        if !qp.slot.is_reached_as(qp_type) {
-            return Err(DeliveryError::Dropped(match qp.slot.qp_type() {
+        if !qp.context.is_reached_as(qp_type) {
+            return Err(DeliveryError::Dropped(match qp.context.qp_type() {
                 None => DropReason::NoQp(qpn),
                 Some(other) if other != qp_type => DropReason::Type(qpn, other),
                 Some(_) => DropReason::PortDown,
@@ -74,24 +75,24 @@ impl<'a> Responder<'a> {
         })
     }
 
-    /// Directs an XRC request to SRQ `number`, whose process is `host` if it has one.
+    /// Directs an XRC request to SRQ `number`, whose process is `view` if it has one.
     pub fn select_srq(
         &mut self,
-        host: Option<ProcessView<'a>>,
+        view: Option<ProcessView<'a>>,
         number: Qpn,
     ) -> Result<(), DeliveryError> {
         let id = ContextId::of_xrc_srq(number);
-        let host = host.filter(|host| host.context(id).is_some());
-        let srq = host
-            .map(|host| QpGuard::enter(host, id, Purpose::Request))
+        let view = view.filter(|view| view.context(id).is_some());
+        let srq = view
+            .map(|view| QpGuard::enter(view, id, Purpose::Request))
             .transpose()?;
         if let Some(srq) = &srq {
-            srq.host.owner.inspect(|owner| owner.request_access());
-            srq.host.header().traps.mark_xrc(srq.slot)?;
+            srq.view.owner.inspect(|owner| owner.request_access());
+            srq.view.header().receive_faults.mark_xrc(srq.context)?;
         }
-        let domain = self.qp.slot.setup.domain.load(Relaxed);
+        let domain = self.qp.context.setup.domain.load(Relaxed);
         self.srq = srq.filter(|srq| {
-            srq.slot.state().responds() && srq.slot.setup.domain.load(Relaxed) == domain
+            srq.context.state().responds() && srq.context.setup.domain.load(Relaxed) == domain
         });
         self.srq
             .as_ref()
@@ -100,8 +101,8 @@ impl<'a> Responder<'a> {
     }
 
     #[inline]
-    pub fn slot(&self) -> &'a QpContext {
-        self.qp.slot
+    pub fn context(&self) -> &'a QpContext {
+        self.qp.context
     }
 
     #[inline]
@@ -109,23 +110,23 @@ impl<'a> Responder<'a> {
         self.srq.as_ref().unwrap_or(&self.qp)
     }
 
-    /// Notes that a packet of the connection has come.
+    /// Notes that a packet of the connection has arrived, which in RTR raises `COMM_EST`.
     #[inline]
     pub fn heard(&self) {
-        if self.entered.state() == QpState::Rtr && self.slot().establish(self.entered) {
-            self.qp.host.ring(Doorbell::Qp(self.qpn.index()));
+        if self.entered.state() == QpState::Rtr && self.context().establish(self.entered) {
+            self.qp.view.ring(Doorbell::Qp(self.qpn.index()));
         }
     }
 
-    /// Expects `psn` next, from when the lock is let go.
+    /// Expects `psn` next, from when the lock is released.
     #[inline]
     pub fn set_psn(&self, psn: Psn) {
         self.qp.set_psn(psn);
     }
 
-    /// The CQE of `wqe`, but for what the message says.
+    /// The CQE of `wqe`, without the fields that come from the message.
     #[inline(always)]
-    fn completion(&self, wqe: Wqe<'_>) -> Completion {
+    fn completion(&self, wqe: ReceiveWqe<'_>) -> Completion {
         Completion {
             id: wqe.id(),
             opcode: CompletionOpcode::Receive,
@@ -143,9 +144,13 @@ impl<'a> Responder<'a> {
     fn count(&self, len: u32) {
         let (bytes, packets) = match self.qp_type {
             QpType::Ud => (len.saturating_sub(grh::LEN as u32), 1),
-            _ => (len, self.slot().mtu().packets(len)),
+            _ => (len, self.context().mtu().packets(len)),
         };
-        self.resources().slot.work.received.add(bytes, packets);
+        self.resources()
+            .context
+            .responder
+            .received
+            .add(bytes, packets);
     }
 
     #[cold]
@@ -178,13 +183,13 @@ impl<'a> Responder<'a> {
     fn fail_with(&self, fault: CompletionError, status: Option<Status>) -> DeliveryError {
         let (guard, qpn) = (self.resources(), self.qpn);
         // What a thread has read after it was revoked may be another QP's.
-        if !(guard.host.is_permitted() && self.qp.host.is_permitted()) {
+        if !(guard.view.is_permitted() && self.qp.view.is_permitted()) {
             return DeliveryError::Busy;
         }
         trace::emit(|| TraceEvent::ResponderFailing { qpn, error: fault });
         if let Some((status, wqe)) = status.and_then(|status| Some((status, guard.held()?))) {
             self.tell_owner(&fault, format_args!("a receive failed with {status}"));
-            self.slot().fail_with(self.entered, None);
+            self.context().fail_with(self.entered, None);
             let immediate = match fault {
                 CompletionError::InjectedReceive(_) => Completion::INJECTED,
                 _ => 0,
@@ -200,19 +205,20 @@ impl<'a> Responder<'a> {
             );
         } else if let Some(event) = fault.event().filter(|_| self.qp_type.is_reliable()) {
             self.tell_owner(&fault, format_args!("a peer's request raised {event}"));
-            self.slot().fail_with(self.entered, Some(event));
+            self.context().fail_with(self.entered, Some(event));
         } else {
             return fault.into();
         }
-        self.qp.host.ring(Doorbell::Qp(self.qpn.index()));
+        self.qp.view.ring(Doorbell::Qp(self.qpn.index()));
         fault.into()
     }
 
-    /// A requester in the owner's own process logs the cause itself.
+    /// Puts the cause of an error in `softverbs ps` and in the owner's log. A requester in the owner's own
+    /// process logs the cause itself.
     fn tell_owner(&self, fault: &CompletionError, what: std::fmt::Arguments<'_>) {
-        (self.slot().facts.error).set(format_args!("{what}: {fault}"));
-        let host = self.resources().host;
-        if let Some(owner) = host.owner.filter(|_| !host.memory.is_own()) {
+        (self.context().diagnostics.error).set(format_args!("{what}: {fault}"));
+        let view = self.resources().view;
+        if let Some(owner) = view.owner.filter(|_| !view.memory.is_own()) {
             let text = format!("QP {}: {what}: {fault}", self.qpn);
             owner.log_error(log::kind(fault.dedup_key()), text);
         }

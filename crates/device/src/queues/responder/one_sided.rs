@@ -12,7 +12,7 @@ use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::{GatherList, ScatterList, Span};
 
 use super::{Responder, Segment};
-use crate::memory::access::{AccessError, Pinned, Scope};
+use crate::memory::access::{AccessError, KeyScope, Pinned};
 
 impl<'a> Responder<'a> {
     /// Takes a segment of a write of `len` bytes. The last one may come with immediate data.
@@ -57,7 +57,7 @@ impl<'a> Responder<'a> {
         let takes_receive = matches!(fault, CompletionError::RemoteKey(_))
             && info.imm_or_inv != ImmOrInv::None
             && self.qp_type.is_reliable()
-            && len <= self.slot().mtu().bytes();
+            && len <= self.context().mtu().bytes();
         match takes_receive.then(|| self.receive()) {
             Some(Ok(_)) => self.fail_with(fault, Some(Status::LocalAccess)),
             Some(Err(DeliveryError::Busy)) => DeliveryError::Busy,
@@ -65,7 +65,7 @@ impl<'a> Responder<'a> {
         }
     }
 
-    /// Gives the bytes at `offset` of a read of `len` bytes.
+    /// Executes the part at `offset` of a read of `len` bytes.
     #[inline(never)]
     pub fn read(
         &self,
@@ -102,16 +102,16 @@ impl<'a> Responder<'a> {
     /// Checks that `part` of a request's `len` bytes are still mapped. A fault leaves the QP as it is.
     pub fn check_pages(
         &self,
-        survey: &mut MappingProbe,
+        probe: &mut MappingProbe,
         (at, len): (RemoteAddress, u32),
         part: Range<u32>,
         needs: Access,
     ) -> Result<(), CompletionError> {
-        let (host, wanted) = (self.resources().host, self.key_use(at, len, needs));
-        (host.check_pages(survey, &wanted, part)).map_err(CompletionError::RemoteKey)
+        let (view, wanted) = (self.resources().view, self.key_use(at, len, needs));
+        (view.check_pages(probe, &wanted, part)).map_err(CompletionError::RemoteKey)
     }
 
-    /// Gives the word as it was before.
+    /// Executes an atomic operation, and returns the word as it was before.
     pub fn atomic(&self, at: RemoteAddress, atomic: Atomic) -> Result<u64, DeliveryError> {
         let mut old = [0; 8];
         self.on_word(at, Access::REMOTE_ATOMIC, |word| {
@@ -140,14 +140,14 @@ impl<'a> Responder<'a> {
         needs: Access,
         mut change: impl FnMut(&Pinned<'_>) -> Result<(), AccessError>,
     ) -> Result<(), DeliveryError> {
-        let host = self.resources().host;
+        let view = self.resources().view;
         let mut run = || {
             if !at.address.is_multiple_of(8) {
                 return Err(CompletionError::Unaligned(at.address).into());
             }
             let word = self.open(at, 8, needs)?.ok_or(CompletionError::Damaged)?;
-            let (owner, mut outcome) = (host.owner.expect("only a process has memory"), Ok(()));
-            owner.with_word_locked(&host, at.rkey, word.identity(), &mut || {
+            let (owner, mut outcome) = (view.owner.expect("only a process has memory"), Ok(()));
+            owner.with_word_locked(&view, at.rkey, word.identity(), &mut || {
                 outcome = change(&word)
             })?;
             outcome.map_err(|error| self.explain(error, CompletionError::RemoteKey))
@@ -162,15 +162,15 @@ impl<'a> Responder<'a> {
         len: Option<u32>,
         placement: Access,
     ) -> Result<(), DeliveryError> {
-        let host = self.resources().host;
-        let start = || Some(host.key_slot(at.rkey)?.region()?.start);
+        let view = self.resources().view;
+        let start = || Some(view.key_slot(at.rkey)?.region()?.start);
         let address = if len.is_some() {
             at.address
         } else {
             start().unwrap_or(0)
         };
         let wanted = self.key_use(RemoteAddress { address, ..at }, len.unwrap_or(0), placement);
-        host.check_key(&wanted)
+        view.check_key(&wanted)
             .map(|_| self.count(0))
             .map_err(|fault| self.fail(CompletionError::RemoteKey(fault)))
     }
@@ -178,7 +178,7 @@ impl<'a> Responder<'a> {
     /// Checks that `outstanding` reads and atomics, this one included, are allowed at a time.
     #[inline]
     pub fn check_depth(&self, outstanding: u8) -> Result<(), DeliveryError> {
-        let allowed = self.slot().setup.max_dest_rd_atomic.load(Relaxed);
+        let allowed = self.context().setup.max_dest_rd_atomic.load(Relaxed);
         CompletionError::check_read_depth(outstanding, allowed).map_err(|error| self.fail(error))
     }
 
@@ -190,13 +190,13 @@ impl<'a> Responder<'a> {
         len: u32,
         needs: Access,
     ) -> Result<Option<Pinned<'a>>, DeliveryError> {
-        if !self.slot().access().contains(needs) {
+        if !self.context().access().contains(needs) {
             return Err(remote_error::decode(
                 remote,
                 CompletionError::QpAccess(needs).into(),
             ));
         }
-        let open = || self.resources().host.open(self.key_use(remote, len, needs));
+        let open = || self.resources().view.open(self.key_use(remote, len, needs));
         (len > 0).then(open).transpose().map_err(|error| {
             remote_error::decode(remote, self.explain(error, CompletionError::RemoteKey))
         })
@@ -204,7 +204,7 @@ impl<'a> Responder<'a> {
 
     #[inline]
     fn key_use(&self, remote: RemoteAddress, len: u32, needs: Access) -> KeyUse {
-        let pd = self.resources().slot.setup.pd.load(Relaxed);
-        Scope { pd, qpn: self.qpn }.remote(remote, len, needs)
+        let pd = self.resources().context.setup.pd.load(Relaxed);
+        KeyScope { pd, qpn: self.qpn }.remote(remote, len, needs)
     }
 }

@@ -10,9 +10,9 @@ use softverbs_os::pages::MappingProbe;
 use softverbs_os::span::GatherList;
 
 use super::{Responder, Segment};
-use crate::arena::receives::Wqe;
-use crate::memory::access::Scope;
-use crate::memory::mapped::Part;
+use crate::arena::receives::ReceiveWqe;
+use crate::memory::access::KeyScope;
+use crate::memory::mapped::MessagePart;
 
 impl<'a> Responder<'a> {
     /// Takes a segment of a send. A datagram's bytes begin with the 40 of its GRH.
@@ -36,7 +36,7 @@ impl<'a> Responder<'a> {
         info: &MessageInfo,
     ) -> Result<(), DeliveryError> {
         let guard = self.resources();
-        let filled = &guard.slot.work.filled;
+        let filled = &guard.context.responder.filled;
         let wqe = match segment.offset {
             0 => self.receive()?,
             offset => (guard.held().filter(|_| filled.load(Relaxed) == offset))
@@ -50,7 +50,7 @@ impl<'a> Responder<'a> {
         for piece in Sge::slice(wqe.list(), segment.offset, bytes.len() as u32) {
             let (these, later) = bytes.split(piece.length as usize);
             (guard
-                .host
+                .view
                 .open(self.receive_scope().local(piece, Access::LOCAL_WRITE)))
             .and_then(|buffer| buffer.write(0, these))
             .map_err(|error| self.explain(error, CompletionError::ReceiveKey))?;
@@ -64,18 +64,18 @@ impl<'a> Responder<'a> {
     }
 
     #[inline(always)]
-    fn receive_scope(&self) -> Scope {
-        Scope {
-            pd: self.resources().slot.setup.receive_pd.load(Relaxed),
+    fn receive_scope(&self) -> KeyScope {
+        KeyScope {
+            pd: self.resources().context.setup.receive_pd.load(Relaxed),
             qpn: self.qpn,
         }
     }
 
     #[inline(always)]
-    pub(super) fn receive(&self) -> Result<Wqe<'a>, DeliveryError> {
-        let none = || DeliveryError::NoReceive(self.slot().setup.min_rnr_timer.load(Relaxed));
+    pub(super) fn receive(&self) -> Result<ReceiveWqe<'a>, DeliveryError> {
+        let none = || DeliveryError::NoReceive(self.context().setup.min_rnr_timer.load(Relaxed));
         let wqe = self.resources().hold()?.ok_or_else(none)?;
-        if self.resources().slot.traps() != 0 {
+        if self.resources().context.receive_faults() != 0 {
             self.apply_injected_fault()?;
         }
         Ok(wqe)
@@ -86,12 +86,16 @@ impl<'a> Responder<'a> {
     #[inline(never)]
     fn apply_injected_fault(&self) -> Result<(), CompletionError> {
         let guard = self.resources();
-        let verdict = &guard.slot.work.verdict;
-        if verdict.load(Relaxed) == 0 {
-            let status = guard.host.header().traps.spring(guard.slot.traps());
-            verdict.store(status.unwrap_or_default() as u8 + 1, Relaxed);
+        let injected_status = &guard.context.responder.injected_status;
+        if injected_status.load(Relaxed) == 0 {
+            let status = guard
+                .view
+                .header()
+                .receive_faults
+                .fire(guard.context.receive_faults());
+            injected_status.store(status.unwrap_or_default() as u8 + 1, Relaxed);
         }
-        match u32::from(verdict.load(Relaxed).wrapping_sub(1)).try_into() {
+        match u32::from(injected_status.load(Relaxed).wrapping_sub(1)).try_into() {
             Ok(Status::Success) | Err(_) => Ok(()),
             Ok(status) => Err(CompletionError::InjectedReceive(status)),
         }
@@ -100,28 +104,22 @@ impl<'a> Responder<'a> {
     /// How many bytes the next receive has room for.
     pub fn room(&self) -> Result<u64, DeliveryError> {
         self.receive()
-            .map(Wqe::room)
+            .map(ReceiveWqe::room)
             .map_err(|refusal| self.refuse(refusal))
     }
 
     /// Checks that `part` of the buffer that the current or next send goes to is still mapped.
     pub fn check_receive(
         &self,
-        survey: &mut MappingProbe,
-        part: Part,
+        probe: &mut MappingProbe,
+        part: MessagePart,
     ) -> Result<(), DeliveryError> {
         let list = self
             .receive()
             .map_err(|refusal| self.refuse(refusal))?
             .list();
-        (self.resources().host)
-            .check_list_pages(
-                survey,
-                self.receive_scope(),
-                list,
-                part,
-                Access::LOCAL_WRITE,
-            )
+        (self.resources().view)
+            .check_list_pages(probe, self.receive_scope(), list, part, Access::LOCAL_WRITE)
             .map_err(|fault| self.fail(CompletionError::ReceiveKey(fault)))
     }
 
@@ -129,14 +127,14 @@ impl<'a> Responder<'a> {
     #[inline]
     pub(super) fn complete(
         &self,
-        wqe: Wqe<'_>,
+        wqe: ReceiveWqe<'_>,
         opcode: CompletionOpcode,
         len: u32,
         info: &MessageInfo,
     ) -> Result<(), DeliveryError> {
         if let ImmOrInv::Invalidate(key) = info.imm_or_inv {
             // Only this QP can use the window, and we hold its lock: there is nobody to wait for.
-            let window = self.resources().host.key_slot(key).filter(|slot| {
+            let window = self.resources().view.key_slot(key).filter(|slot| {
                 (slot.region())
                     .is_some_and(|window| window.rkey == Some(key) && window.qpn == Some(self.qpn))
             });

@@ -23,7 +23,7 @@ use softverbs_os::{log, trace};
 use self::stage::Stage;
 use self::wqe::{SendWqe, SendWr};
 use super::qp_core::{QpCore, ReceiveSource};
-use crate::arena::facts::Obstacle;
+use crate::arena::diagnostics::Obstacle;
 use crate::runtime::engine::Alarm;
 
 #[derive(Debug, Default)]
@@ -216,7 +216,7 @@ impl SendQueue {
         kind: u64,
         what: std::fmt::Arguments<'_>,
     ) {
-        qp.facts().error.set(what);
+        qp.diagnostics().error.set(what);
         let request = PendingWqe {
             qpn: qp.qpn,
             request,
@@ -238,7 +238,7 @@ impl SendQueue {
 
     /// Tells `softverbs ps` why `oldest`, the request at the head, is waiting.
     pub fn publish_obstacle(&self, qp: &QpCore, oldest: &SendRequest, obstacle: Obstacle) {
-        let wait = &qp.facts().wait;
+        let wait = &qp.diagnostics().wait;
         wait.id.store(oldest.id, Relaxed);
         wait.opcode.store(oldest.operation.opcode() as u8, Relaxed);
         wait.psn.store(self.attributes.sq_psn.get(), Relaxed);
@@ -250,7 +250,7 @@ impl SendQueue {
         let state = qp.qp_context().state();
         self.release_completions(qp);
         qp.qp_context()
-            .take_news()
+            .take_pending_events()
             .kinds()
             .for_each(|kind| qp.raise(kind));
         match state {

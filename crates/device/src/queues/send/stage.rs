@@ -89,7 +89,7 @@ impl Stage {
         wr: &SendWr<'_>,
         leaves_as_packets: impl FnOnce() -> bool,
     ) -> Option<SendWqe> {
-        let as_packets = qp.device.faults.troubles_requests() && leaves_as_packets();
+        let as_packets = qp.device.faults.has_request_faults() && leaves_as_packets();
         let Some(delays) = &mut self.0 else {
             return Some(init_send_wqe(qp, wr, as_packets));
         };
@@ -187,7 +187,7 @@ fn init_send_wqe(qp: &QpCore, wr: &SendWr<'_>, as_packets: bool) -> SendWqe {
 /// Counts the request against the armed faults, and returns what they do to it.
 fn choose_fault(qp: &QpCore, wr: &SendWr<'_>, as_packets: bool) -> RequestFault {
     let will_run = matches!(qp.qp_context().state(), QpState::Rts | QpState::Sqd);
-    if !qp.device.faults.troubles_requests() || !will_run {
+    if !qp.device.faults.has_request_faults() || !will_run {
         return RequestFault::default();
     }
     let subject = match &wr.request.destination {
@@ -199,5 +199,5 @@ fn choose_fault(qp: &QpCore, wr: &SendWr<'_>, as_packets: bool) -> RequestFault 
     let delayed_len = (!as_packets).then(|| wr.check_length(qp).unwrap_or(0).into());
     qp.device
         .faults
-        .judge_request(&subject, qp.qp_type, kind, delayed_len)
+        .choose_request_fault(&subject, qp.qp_type, kind, delayed_len)
 }

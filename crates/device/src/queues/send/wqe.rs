@@ -152,7 +152,7 @@ impl SendWr<'_> {
         for sge in self.list().iter().filter(|sge| sge.length > 0) {
             let wanted = qp.scope().local(*sge, Access::empty());
             qp.device
-                .host()
+                .view()
                 .check_key(&wanted)
                 .map_err(CompletionError::LocalKey)?;
         }
@@ -171,11 +171,11 @@ impl SendWr<'_> {
         match self.payload {
             Payload::Inline(bytes) => send(bytes.split(offset as usize).1.split(len as usize).0),
             Payload::Registered(&[whole]) if whole.length == len && len > 0 => {
-                qp.device.host().with_piece(qp.scope(), whole, send)
+                qp.device.view().with_piece(qp.scope(), whole, send)
             }
             Payload::Registered(list) => {
                 let part = Sge::slice(list.iter().copied(), offset, len.min(CHUNK));
-                qp.device.host().with_list(qp.scope(), part, send)
+                qp.device.view().with_list(qp.scope(), part, send)
             }
         }
     }
@@ -191,7 +191,7 @@ impl SendWr<'_> {
         fill: impl FnOnce(ScatterList<'_>) -> Result<T, DeliveryError>,
     ) -> Result<T, DeliveryError> {
         let part = Sge::slice(self.list().iter().copied(), offset, len.min(CHUNK));
-        qp.device.host().with_list(qp.scope(), part, fill)
+        qp.device.view().with_list(qp.scope(), part, fill)
     }
 
     /// Copies the bytes at `offset` of what the request sends, or of what it has brought back.

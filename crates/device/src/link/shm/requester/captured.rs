@@ -10,7 +10,7 @@ use softverbs_roce::transport::{
 };
 
 use super::retry::Head;
-use super::{Attempt, Route, Step};
+use super::{Attempt, ShmRoute, Step};
 use crate::link::udp::requester::transport_wqe;
 
 #[derive(Debug, Default)]
@@ -24,7 +24,7 @@ impl Captured {
     #[cold]
     pub fn send(
         &mut self,
-        route: &mut Route,
+        route: &mut ShmRoute,
         attempt: &Attempt<'_>,
         head: &mut Head,
     ) -> Result<Step, DeliveryError> {

@@ -11,7 +11,7 @@ use softverbs_model::{
 use softverbs_os::span::{ScatterList, Span};
 
 use super::{Attempt, Step};
-use crate::link::shm::{Peer, Presence};
+use crate::link::shm::{Peer, PeerState};
 use crate::link::{Links, xrc_target};
 use crate::memory::access::CHUNK;
 use crate::queues::qp_core::QpCore;
@@ -69,11 +69,11 @@ impl ConnectedRoute {
         let peer = self
             .peer
             .get_or_insert_with(|| attempt.links.fabric.peer(qpn.block()));
-        let host = peer.presence(&qp.device.identity).host_of(qpn)?;
-        let responder = Responder::enter(host, qpn, qp.qp_type)?;
+        let view = peer.state_for(&qp.device.identity).view_of(qpn)?;
+        let responder = Responder::enter(view, qpn, qp.qp_type)?;
         attempt.check_connection(&responder)?;
         // The peer's process has not said yet whether it shares its memory with our new user.
-        if peer.may_withhold() && responder.slot().dest_qpn() == qp.qpn {
+        if peer.may_withhold() && responder.context().dest_qpn() == qp.qpn {
             return Err(DeliveryError::Busy);
         }
         attempt.transfer(&responder, offset)
@@ -95,17 +95,17 @@ impl ConnectedRoute {
         let peer = self
             .peer
             .get_or_insert_with(|| links.fabric.peer(srq.block()));
-        let owner = match peer.presence(&links.device.identity) {
-            Presence::Here(host) => Some(host),
+        let owner = match peer.state_for(&links.device.identity) {
+            PeerState::Here(view) => Some(view),
             // The SRQ's process may never have met us, and may be stopped. An adapter would still serve it.
-            Presence::Awaited => return Err(DeliveryError::Busy),
-            Presence::Unshared => {
+            PeerState::Awaited => return Err(DeliveryError::Busy),
+            PeerState::Unshared => {
                 return Err(DropReason::UnusablePeer(srq, xrc_target::SRQ_UNSHARED).into());
             }
-            Presence::Gone(_) if xrc_target::is_open(links, domain, qpn) => None,
-            Presence::Gone(_) => return Err(DropReason::NoProcess(qpn).into()),
+            PeerState::Gone(_) if xrc_target::is_open(links, domain, qpn) => None,
+            PeerState::Gone(_) => return Err(DropReason::NoProcess(qpn).into()),
         };
-        let outcome = Responder::enter(xrc_target::host(links, domain), qpn, QpType::XrcReceive)
+        let outcome = Responder::enter(xrc_target::view(links, domain), qpn, QpType::XrcReceive)
             .and_then(|mut responder| {
                 attempt.check_connection(&responder)?;
                 responder.select_srq(owner, srq)?;
@@ -113,7 +113,7 @@ impl ConnectedRoute {
                 while attempt.transfer(&responder, &mut offset)? == Step::Partway {}
                 Ok(Step::Done)
             });
-        xrc_target::spread_news(links, domain, qpn);
+        xrc_target::report_events(links, domain, qpn);
         outcome
     }
 }
@@ -123,7 +123,7 @@ impl Attempt<'_> {
     /// or expects another PSN.
     #[inline(always)]
     fn check_connection(&self, responder: &Responder<'_>) -> Result<(), DropReason> {
-        let (context, sent) = (responder.slot(), self.attributes.sq_psn);
+        let (context, sent) = (responder.context(), self.attributes.sq_psn);
         if self.qp.qp_type.is_reliable() {
             if context.dest_qpn() != self.qp.qpn {
                 return Err(DropReason::ConnectedElsewhere(
@@ -172,7 +172,7 @@ impl Attempt<'_> {
             ..
         } = *self;
         let operation = wr.request.operation;
-        let (ours, theirs) = (attributes.path_mtu, responder.slot().mtu());
+        let (ours, theirs) = (attributes.path_mtu, responder.context().mtu());
         if ours != theirs && total > ours.min(theirs).bytes() {
             return Err(responder.fail(CompletionError::Mtu {
                 requester: ours,

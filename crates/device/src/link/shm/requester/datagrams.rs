@@ -16,8 +16,8 @@ use softverbs_os::span::{GatherList, Span};
 use super::Attempt;
 use super::retry::Head;
 use crate::link::Links;
-use crate::link::datagram::{Packet, Recipient};
-use crate::link::shm::{Fabric, Message, Peer, Presence};
+use crate::link::datagram::{Datagram, Recipient};
+use crate::link::shm::{Fabric, Message, Peer, PeerState};
 use crate::link::udp::requester::transport_wqe;
 
 /// The processes that a UD QP has sent to. Finding one here needs no lock of the fabric.
@@ -93,7 +93,7 @@ impl DatagramRoutes {
             let mut spans = ArrayVec::<_, { MAX_SGE + 1 }>::new();
             spans.push(Span::from(&grh[..]));
             spans.extend(payload.spans());
-            let packet = Packet {
+            let packet = Datagram {
                 qkey: to.qkey(attributes.qkey),
                 info,
                 bytes: GatherList::new(&spans),
@@ -126,7 +126,7 @@ impl DatagramRoutes {
         &mut self,
         links: &Links,
         head: &mut Head,
-        packet: &Packet<'_>,
+        packet: &Datagram<'_>,
         qpn: Qpn,
     ) -> Result<(), DeliveryError> {
         let peer = self.peer(&links.fabric, qpn.block());
@@ -136,26 +136,26 @@ impl DatagramRoutes {
             head.is_on_socket = true;
             if head.is_overdue { Ok(()) } else { no_answer }
         };
-        match peer.presence(&links.device.identity) {
+        match peer.state_for(&links.device.identity) {
             // A datagram on the socket completes once it has been taken, unless its receiver seems stopped.
             _ if head.is_on_socket && peer.has_datagrams() && !head.is_overdue => no_answer,
             _ if head.is_on_socket => Ok(()),
-            Presence::Here(host) if !peer.has_datagrams() => {
-                match packet.deliver_or_decline(host, qpn) {
+            PeerState::Here(view) if !peer.has_datagrams() => {
+                match packet.deliver_or_decline(view, qpn) {
                     Some(Err(DeliveryError::Busy)) if head.is_held_up() => send_on_socket(head),
                     Some(outcome) => outcome,
                     None => send_on_socket(head),
                 }
             }
-            Presence::Unshared if peer.is_congested() => Err(DeliveryError::Busy),
-            Presence::Unshared => {
+            PeerState::Unshared if peer.is_congested() => Err(DeliveryError::Busy),
+            PeerState::Unshared => {
                 peer.send(Message::Datagram(packet.carried(Recipient::Qp(qpn))));
                 Ok(())
             }
-            Presence::Here(_) | Presence::Awaited if head.is_overdue => send_on_socket(head),
-            Presence::Here(_) | Presence::Awaited => no_answer,
-            gone @ Presence::Gone(_) => {
-                let refusal = gone.host_of(qpn).map(drop);
+            PeerState::Here(_) | PeerState::Awaited if head.is_overdue => send_on_socket(head),
+            PeerState::Here(_) | PeerState::Awaited => no_answer,
+            gone @ PeerState::Gone(_) => {
+                let refusal = gone.view_of(qpn).map(drop);
                 self.last = None;
                 Ok(refusal?)
             }
@@ -167,7 +167,7 @@ impl DatagramRoutes {
     fn multicast(
         &mut self,
         attempt: &Attempt<'_>,
-        packet: &Packet<'_>,
+        packet: &Datagram<'_>,
         group: Gid,
     ) -> Result<(), DeliveryError> {
         let (links, qp) = (attempt.links, attempt.qp);
@@ -177,14 +177,14 @@ impl DatagramRoutes {
         let (qps, processes) = &mut self.served;
         let mut outcome = Ok(());
         for peer in links.fabric.peers() {
-            let is_served = match peer.presence(&qp.device.identity) {
+            let is_served = match peer.state_for(&qp.device.identity) {
                 _ if processes.contains(&peer.block()) => true,
-                Presence::Here(host) if !peer.has_datagrams() => {
-                    for qpn in host.header().groups.members(group) {
+                PeerState::Here(view) if !peer.has_datagrams() => {
+                    for qpn in view.header().groups.members(group) {
                         if qps.contains(&qpn) || qpn == qp.qpn && qp.blocks_own_multicast {
                             continue;
                         }
-                        match packet.deliver_or_decline(host, qpn) {
+                        match packet.deliver_or_decline(view, qpn) {
                             Some(Err(DeliveryError::Busy)) => outcome = Err(DeliveryError::Busy),
                             Some(_) => qps.push(qpn),
                             None => {
@@ -195,13 +195,13 @@ impl DatagramRoutes {
                     }
                     true
                 }
-                Presence::Here(_) | Presence::Awaited => false,
-                Presence::Unshared if peer.is_congested() => {
+                PeerState::Here(_) | PeerState::Awaited => false,
+                PeerState::Unshared if peer.is_congested() => {
                     outcome = Err(DeliveryError::Busy);
                     true
                 }
-                Presence::Unshared => !links.uses_multicast(peer.block()),
-                Presence::Gone(_) => true,
+                PeerState::Unshared => !links.uses_multicast(peer.block()),
+                PeerState::Gone(_) => true,
             };
             // A datagram on the socket goes to all of a process's members, so none of them may have had it.
             if !is_served && !qps.iter().any(|qpn| qpn.block() == peer.block()) {

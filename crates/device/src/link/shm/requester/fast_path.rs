@@ -22,7 +22,7 @@ use crate::arena::qp_context::{ContextId, QpContext};
 use crate::arena::qp_guard::QpGuard;
 use crate::arena::staging_ring::LONGEST;
 use crate::link::shm::Peer;
-use crate::memory::access::Scope;
+use crate::memory::access::KeyScope;
 use crate::memory::mr_cache::{Buffer, LocalMrCache, RemoteMrCache};
 use crate::queues::qp_core::QpCore;
 use crate::queues::send::SendQueue;
@@ -43,7 +43,7 @@ struct PeerCache {
     context: ArenaRef<QpContext>,
     /// The cache is valid while the QP context has this generation.
     generation: u32,
-    scope: Scope,
+    scope: KeyScope,
     target: RemoteMrCache,
 }
 
@@ -74,7 +74,7 @@ impl Requester {
         }
         let fast = self.fast_path.get_or_insert_with(|| {
             Box::new(FastPath {
-                source: LocalMrCache::new(device.host(), &device.arena),
+                source: LocalMrCache::new(device.view(), &device.arena),
                 longest: device.profile().port.max_msg_sz.min(LONGEST),
                 peer: None,
             })
@@ -89,7 +89,7 @@ impl Requester {
         self.fast_path = None;
     }
 
-    /// Posts a request, or returns `None` and does nothing. Says whether the link must be advanced.
+    /// Posts a request, or returns `None` and does nothing. Returns whether the link must be advanced.
     #[inline(always)]
     pub fn post_fast(
         &mut self,
@@ -132,7 +132,7 @@ impl Requester {
             }
             Piece::Inline(_) => return None,
             Piece::Registered(sge) => source.open(
-                || qp.device.host(),
+                || qp.device.view(),
                 || qp.scope().local(sge, Access::empty()),
             )?,
         };
@@ -170,7 +170,7 @@ impl PeerCache {
         is_ready.then(|| Self {
             peer: Arc::clone(peer),
             generation,
-            scope: Scope {
+            scope: KeyScope {
                 pd: context.pd(),
                 qpn,
             },
@@ -191,15 +191,15 @@ fn write_in_place(
 ) -> Option<()> {
     let (cache, len) = (known.as_mut()?, bytes.len() as u32);
     let reach = cache.peer.reach().filter(|_| !cache.peer.is_gone())?;
-    let host = || reach.host(&cache.peer, &qp.device.identity);
-    cache.target.locate(host, cache.scope, to, len)?;
+    let view = || reach.view(&cache.peer, &qp.device.identity);
+    cache.target.locate(view, cache.scope, to, len)?;
     let (id, rseq) = (
         ContextId::of_qp(cache.scope.qpn),
         RseqThread::of_this_thread()?,
     );
     let (context, packets) = (&*cache.context, attributes.path_mtu.packets(len));
     let written = QpGuard::write_under_lock(
-        &host(),
+        &view(),
         (id, context),
         to.rkey,
         rseq,
@@ -209,7 +209,7 @@ fn write_in_place(
                 context.generation() == cache.generation && context.status().is_connected();
             (is_ready && psn == attributes.sq_psn).then_some(())?;
             cache.target.write(permit, rseq, cache.scope, to, bytes)?;
-            context.work.received.add(len, packets);
+            context.responder.received.add(len, packets);
             Some(psn.after(packets))
         },
     );

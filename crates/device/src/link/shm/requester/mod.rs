@@ -34,7 +34,7 @@ use self::datagrams::DatagramRoutes;
 use self::fast_path::FastPath;
 use self::retry::{Head, Verdict};
 use self::staged::Staging;
-use crate::arena::facts::Obstacle;
+use crate::arena::diagnostics::Obstacle;
 use crate::arena::qp_guard::{Purpose, QpGuard};
 use crate::link::Links;
 use crate::link::shm::Peer;
@@ -52,7 +52,7 @@ const RECEIVE_PAUSE: Duration = Duration::from_micros(4);
 #[derive(Debug)]
 pub struct Requester {
     links: Arc<Links>,
-    route: Route,
+    route: ShmRoute,
     capture: Option<Captured>,
     head: Head,
     /// Whether the last message found no receive.
@@ -63,7 +63,7 @@ pub struct Requester {
 
 /// Where a QP's requests go.
 #[derive(Debug)]
-enum Route {
+enum ShmRoute {
     Connected(ConnectedRoute),
     Datagram(Box<DatagramRoutes>),
 }
@@ -87,7 +87,7 @@ enum Step {
     Partway,
 }
 
-impl Route {
+impl ShmRoute {
     #[inline(always)]
     fn send(&mut self, attempt: &Attempt<'_>, head: &mut Head) -> Result<Step, DeliveryError> {
         match self {
@@ -119,8 +119,8 @@ impl Requester {
         Self {
             links: Arc::clone(links),
             route: match qp_type {
-                QpType::Ud => Route::Datagram(Box::default()),
-                _ => Route::Connected(ConnectedRoute::default()),
+                QpType::Ud => ShmRoute::Datagram(Box::default()),
+                _ => ShmRoute::Connected(ConnectedRoute::default()),
             },
             capture: links.wire.capture.is_some().then(Captured::default),
             head: Head::default(),
@@ -132,7 +132,7 @@ impl Requester {
 
     /// Aims a connected QP at the QP `peer`, or notes why its address leads nowhere.
     pub fn connect(&mut self, qp: &QpCore, peer: Result<Qpn, DropReason>) {
-        if let Route::Connected(route) = &mut self.route {
+        if let ShmRoute::Connected(route) = &mut self.route {
             route.connect(&self.links, qp, peer);
         }
     }
@@ -141,7 +141,7 @@ impl Requester {
         self.route.takes_wire(&self.links, wr)
     }
 
-    /// Stages or executes a request inside its post, or else queues it. The QP is in RTS. Says whether
+    /// Stages or executes a request inside its post, or else queues it. The QP is in RTS. Returns whether
     /// the link must be advanced.
     #[inline]
     pub fn post(
@@ -172,7 +172,7 @@ impl Requester {
         // QP's own lock keeps the peer's answer out until the CQE has been written.
         let is_own_peer = qp.qp_type == QpType::Ud || sends.attributes.dest_qpn == qp.qpn;
         let own_lock = (stage::has_ordered_events(qp) && !is_own_peer && !sends.wqes.is_empty())
-            .then(|| QpGuard::enter(qp.device.host(), qp.context_id(), Purpose::Request));
+            .then(|| QpGuard::enter(qp.device.view(), qp.context_id(), Purpose::Request));
         if let Some(Err(DeliveryError::Busy)) = own_lock {
             return sends.wait_for_lock(qp);
         }
@@ -193,7 +193,7 @@ impl Requester {
         }
     }
 
-    /// Executes the oldest WQE when its time has come, or applies its injected fault. Says whether it has
+    /// Executes the oldest WQE when its time has come, or applies its injected fault. Returns whether it has
     /// ended.
     fn execute_wqe(
         &mut self,
@@ -209,7 +209,7 @@ impl Requester {
         }
         let refusal = match (wqe.injected_local_error(), wqe.fault.failure) {
             (Some(error), _) => return wqe.with(|wr| self.fail(qp, sends, wr, error)),
-            _ if qp.device.faults.is_cut_off() && !wqe.request.operation.stays_local() => {
+            _ if qp.device.faults.drops_traffic() && !wqe.request.operation.stays_local() => {
                 DropReason::PortDown.into()
             }
             (None, None) => return wqe.with(|wr| self.execute(qp, sends, wr, budget)),
@@ -224,7 +224,7 @@ impl Requester {
         wqe.with(|wr| self.refused(qp, sends, wr, wr.check_length(qp).unwrap_or(0), refusal))
     }
 
-    /// Works on the oldest request, and takes what it moves from `budget`. Says whether the request has
+    /// Works on the oldest request, and takes what it moves from `budget`. Returns whether the request has
     /// ended. If not, the engine has been scheduled to go on with it.
     #[inline]
     fn execute(
@@ -256,7 +256,7 @@ impl Requester {
                 }
                 Ok(Step::Partway) => {
                     self.head.made_progress();
-                    qp.facts().wait.clear();
+                    qp.diagnostics().wait.clear();
                 }
                 Err(refusal) => return self.refused(qp, sends, wr, len, refusal),
             }
@@ -323,7 +323,7 @@ impl Requester {
         true
     }
 
-    /// Ends a request that was refused, or schedules its next attempt. Says whether it has ended.
+    /// Ends a request that was refused, or schedules its next attempt. Returns whether it has ended.
     #[cold]
     fn refused(
         &mut self,
@@ -365,7 +365,7 @@ impl Requester {
         let obstacle = match refusal {
             DeliveryError::NoReceive(_) => Obstacle::NoReceive,
             DeliveryError::Dropped(reason) => {
-                qp.facts().wait.absence.set(reason);
+                qp.diagnostics().wait.absence.set(reason);
                 Obstacle::Absence
             }
             DeliveryError::Busy | DeliveryError::Failed(_) => Obstacle::Lock,

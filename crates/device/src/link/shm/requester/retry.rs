@@ -37,7 +37,7 @@ pub(super) enum Verdict {
 }
 
 impl Head {
-    /// Gives the next chunk all the retries, since one has moved.
+    /// Returns the next chunk all the retries, since one has moved.
     pub fn made_progress(&mut self) {
         *self = Self {
             offset: self.offset,
@@ -70,7 +70,7 @@ impl Head {
             }
             // It is not lost before the engine has had a turn to read what the peer has sent.
             DeliveryError::Dropped(DropReason::Silent(_)) if !self.is_overdue => {
-                let deadline = peer.map_or(now, Peer::patience);
+                let deadline = peer.map_or(now, Peer::answer_deadline);
                 self.is_overdue = now >= deadline;
                 Ok(Some(deadline))
             }

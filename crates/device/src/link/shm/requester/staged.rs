@@ -15,11 +15,11 @@ use softverbs_os::span::GatherList;
 use super::Requester;
 use crate::arena::qp_context::ContextId;
 use crate::arena::qp_guard::{Purpose, QpGuard};
-use crate::arena::staging_ring::{LONGEST, Request};
-use crate::link::shm::staging::{Direction, Sender};
-use crate::link::shm::{Enclosure, Message, Peer, Presence};
-use crate::memory::access::Scope;
-use crate::queues::cq::Inbound;
+use crate::arena::staging_ring::{LONGEST, StagedRequest};
+use crate::link::shm::staging::{Direction, RingWriter};
+use crate::link::shm::{Message, PassedFd, Peer, PeerState};
+use crate::memory::access::KeyScope;
+use crate::queues::cq::InboundRing;
 use crate::queues::qp_core::QpCore;
 use crate::queues::send::SendQueue;
 use crate::queues::send::stage::Stage;
@@ -38,7 +38,7 @@ const GOOD_RUN: u32 = 64;
 #[derive(Default)]
 pub(super) struct Staging {
     rings: Option<Arc<Rings>>,
-    sender: Option<Box<Sender>>,
+    sender: Option<Box<RingWriter>>,
     /// While requests are being staged: the ring position of the first of this run.
     run: Option<u32>,
     /// Whether a staged request may not have landed, or its CQE may not have been written.
@@ -84,12 +84,12 @@ impl Staging {
         bytes: GatherList<'_>,
     ) -> Option<()> {
         let sender = self.run.and(self.sender.as_deref_mut())?;
-        let (to, immediate) = Request::parts(request.operation)?;
+        let (to, immediate) = StagedRequest::parts(request.operation)?;
         // A CQE that waits for a poll raises no event, so a CQ that is armed rules staging out.
         if !sender.ring().is_polled() || qp.is_signaled(request) && qp.send_cq.is_armed() {
             return None;
         }
-        let staged = Request {
+        let staged = StagedRequest {
             to,
             immediate,
             is_solicited: request.flags.contains(SendFlags::SOLICITED),
@@ -127,8 +127,8 @@ impl Staging {
         must_advance
     }
 
-    /// Spins until `is_enough` holds or the target is overdue. Says whether `is_enough` holds.
-    fn await_target(&mut self, qp: &QpCore, is_enough: impl Fn(&Sender) -> bool) -> bool {
+    /// Spins until `is_enough` holds or the target is overdue. Returns whether `is_enough` holds.
+    fn await_target(&mut self, qp: &QpCore, is_enough: impl Fn(&RingWriter) -> bool) -> bool {
         let Some(sender) = self
             .sender
             .as_deref_mut()
@@ -214,14 +214,14 @@ impl Requester {
     /// Asks the target to poll our ring. If there is no memory for a ring, the QP goes on without.
     #[cold]
     fn offer_staging(&mut self, qp: &QpCore, attributes: &QpAttributes) -> Option<()> {
-        let mut enclosure = None;
+        let mut passed_fd = None;
         if self.staging.sender.is_none() {
             let rings = self.rings()?;
             let (ring, file) = MappedFile::create("softverbs-staging").ok()?;
             rings.outbound.get_or_init(|| ring);
             qp.send_cq.open_outbound(&rings);
-            self.staging.sender = Some(Box::new(Sender::new(rings)));
-            enclosure = Some(Enclosure::File(file));
+            self.staging.sender = Some(Box::new(RingWriter::new(rings)));
+            passed_fd = Some(PassedFd::File(file));
         }
         let offer = Message::Staging {
             index: attributes.dest_qpn.index(),
@@ -230,7 +230,7 @@ impl Requester {
         };
         self.route
             .peer()
-            .map(|peer| peer.send_with(offer, enclosure))
+            .map(|peer| peer.send_with(offer, passed_fd))
     }
 
     /// Stages a request that the fast path has declined, after waiting for room in the ring. Returns what
@@ -242,7 +242,9 @@ impl Requester {
         wr: &SendWr<'_>,
     ) -> Option<bool> {
         let staging = &mut self.staging;
-        staging.run.and(Request::parts(wr.request.operation))?;
+        staging
+            .run
+            .and(StagedRequest::parts(wr.request.operation))?;
         let len = wr.check_length(qp).ok().filter(|len| *len <= LONGEST)?;
         staging.await_target(qp, |sender| sender.has_room(len));
         qp.send_cq.catch_up();
@@ -284,8 +286,8 @@ impl Requester {
     ) -> Result<(), DeliveryError> {
         let (peer, me) = (self.route.peer(), &qp.device.identity);
         let id = ContextId::of_qp(sends.attributes.dest_qpn);
-        let guard = match peer.map(|peer| peer.presence(me)) {
-            Some(Presence::Here(host)) => match QpGuard::enter(host, id, Purpose::Request) {
+        let guard = match peer.map(|peer| peer.state_for(me)) {
+            Some(PeerState::Here(view)) => match QpGuard::enter(view, id, Purpose::Request) {
                 Err(DeliveryError::Busy) => return Err(DeliveryError::Busy),
                 entered => entered.ok(),
             },
@@ -293,7 +295,7 @@ impl Requester {
         };
         let sender = self.staging.sender.as_deref_mut().expect("it has staged");
         // A target that has died lands no more, and its arena still says how far it came.
-        let last_psn = || Some(peer?.reach()?.host(peer?, me).context(id)?.psn());
+        let last_psn = || Some(peer?.reach()?.view(peer?, me).context(id)?.psn());
         sender.stop(guard.as_ref().map(QpGuard::psn).or_else(last_psn));
         // The CQEs are withdrawn under the lock, since the target then acknowledges what it skips.
         let (requests, wqes) = (
@@ -314,7 +316,7 @@ impl Requester {
             let (request, psn, payload) = staged.unwrap_or_else(|| {
                 // The QP fails, and an empty send stands in for the request, to be flushed.
                 if qp.qp_context().fail() {
-                    qp.facts()
+                    qp.diagnostics()
                         .error
                         .set("its peer has damaged its staged requests");
                     qp.raise(EventKind::QpFatal);
@@ -400,13 +402,13 @@ impl Requester {
             rings.inbound.get_or_init(|| ring);
         }
         rings.inbound.get()?;
-        let inbound = Inbound {
+        let inbound = InboundRing {
             rings: Arc::clone(&rings),
             context: Arc::clone(&qp.context_block),
             qp_type: qp.qp_type,
             mtu: attributes.path_mtu,
             scope: qp.scope(),
-            receive_scope: Scope {
+            receive_scope: KeyScope {
                 pd: side.source.queue().pd,
                 ..qp.scope()
             },

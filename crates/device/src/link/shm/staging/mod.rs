@@ -4,5 +4,5 @@ mod sender;
 mod stores;
 mod timer;
 
-pub use self::sender::Sender;
-pub use self::timer::{Direction, Timer};
+pub use self::sender::RingWriter;
+pub use self::timer::{Direction, StagingTimer};

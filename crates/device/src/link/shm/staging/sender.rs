@@ -1,4 +1,4 @@
-//! The requester's account of its ring: what has not landed yet, and where there is room.
+//! The requester's private state of its staging ring: what has not landed yet, and where there is room.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,16 +7,18 @@ use softverbs_model::{Destination, Psn, SendFlags, SendRequest};
 use softverbs_os::arena::LINE;
 use softverbs_os::span::GatherList;
 
-use super::stores::Stores;
-use crate::arena::staging_ring::{AHEAD, ENTRIES, INLINE, PAYLOAD_ROOM, Request, Ring};
+use super::stores::StoreMethod;
+use crate::arena::staging_ring::{
+    AHEAD, ENTRIES, INLINE, PAYLOAD_ROOM, StagedRequest, StagingRing,
+};
 use crate::queues::staging::Rings;
 
 /// Positions compare only within half their range, so those that stand still are moved up this often.
 const RENEW_EVERY: u32 = 1 << 16;
 
-/// What the requester keeps of a staged request, to carry it out itself if need be.
+/// What the requester keeps of a staged request, to execute it itself if need be.
 #[derive(Clone, Copy, Default)]
-struct Wqe {
+struct StagedWqe {
     id: u64,
     flags: SendFlags,
     next_psn: Psn,
@@ -24,7 +26,7 @@ struct Wqe {
     payload_start: u32,
 }
 
-pub struct Sender {
+pub struct RingWriter {
     pub rings: Arc<Rings>,
     /// The position of the oldest request that is not known to have landed, and that of the next.
     head: u32,
@@ -32,12 +34,12 @@ pub struct Sender {
     payload_tail: u32,
     /// Since when `head` has been seen to stand still.
     stalled: Option<Instant>,
-    stores: Stores,
-    wqes: [Wqe; ENTRIES as usize],
+    stores: StoreMethod,
+    wqes: [StagedWqe; ENTRIES as usize],
 }
 
-impl Sender {
-    /// `rings` has an outbound one.
+impl RingWriter {
+    /// `rings` must have an outbound ring.
     pub fn new(rings: Arc<Rings>) -> Self {
         Self {
             rings,
@@ -45,13 +47,13 @@ impl Sender {
             tail: 0,
             payload_tail: 0,
             stalled: None,
-            stores: Stores::default(),
-            wqes: [Wqe::default(); _],
+            stores: StoreMethod::default(),
+            wqes: [StagedWqe::default(); _],
         }
     }
 
     #[inline(always)]
-    pub fn ring(&self) -> &Ring {
+    pub fn ring(&self) -> &StagingRing {
         self.rings.outbound.get().expect("a sender has a ring")
     }
 
@@ -70,7 +72,7 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn wqe(&self, position: u32) -> &Wqe {
+    fn wqe(&self, position: u32) -> &StagedWqe {
         &self.wqes[(position % ENTRIES) as usize]
     }
 
@@ -124,7 +126,7 @@ impl Sender {
     pub fn stage(
         &mut self,
         request: &SendRequest,
-        staged: &Request,
+        staged: &StagedRequest,
         next_psn: Psn,
         bytes: GatherList<'_>,
     ) -> Option<()> {
@@ -140,7 +142,7 @@ impl Sender {
         self.ring()
             .stage(self.tail, staged, bytes, start % PAYLOAD_ROOM, passes_cache);
         self.ring().prefetch_to_write(self.tail.wrapping_add(AHEAD));
-        self.wqes[(self.tail % ENTRIES) as usize] = Wqe {
+        self.wqes[(self.tail % ENTRIES) as usize] = StagedWqe {
             id: request.id,
             flags: request.flags,
             next_psn,
@@ -153,8 +155,9 @@ impl Sender {
         Some(())
     }
 
-    /// A connection may go on for ever with no answer and nothing taken back. Neither word says anything
-    /// new here: the CQEs of requests this old have long been collected.
+    /// Moves up the restart position and the piggybacked acknowledgement, which may stand still for ever
+    /// and would then compare as new. Neither says anything new here: the CQEs of requests this old have
+    /// long been collected.
     #[cold]
     fn renew(&self) {
         self.ring().restart_at(self.head);
@@ -174,7 +177,7 @@ impl Sender {
     pub fn stop(&mut self, psn: Option<Psn>) {
         self.refresh();
         self.ring().restart_at(self.tail);
-        // A lander that was stopped has committed more than it has acknowledged.
+        // A landing thread that was stopped may have committed more than it has acknowledged.
         let psn = psn.filter(|_| !self.ring().is_detached());
         let mut positions = (0..self.in_flight()).map(|step| self.head.wrapping_add(step));
         if let Some(last) = positions.find(|position| Some(self.wqe(*position).next_psn) == psn) {
@@ -182,7 +185,7 @@ impl Sender {
         }
     }
 
-    /// After a [`Sender::stop`]: hands each request that has not landed to `take`, the last first, with
+    /// After a [`RingWriter::stop`]: hands each request that has not landed to `take`, the last first, with
     /// its PSN and its bytes, or with nothing if the target has damaged the ring.
     pub fn take_back(
         &mut self,
@@ -192,9 +195,10 @@ impl Sender {
             .rev()
             .map(|step| self.head.wrapping_add(step))
         {
-            let (Wqe { id, flags, .. }, read) = (*self.wqe(position), self.ring().read(position));
+            let (StagedWqe { id, flags, .. }, read) =
+                (*self.wqe(position), self.ring().read(position));
             let destination = Destination::Connected;
-            let describe = |staged: &Request| SendRequest {
+            let describe = |staged: &StagedRequest| SendRequest {
                 id,
                 flags,
                 operation: staged.operation(),
@@ -223,14 +227,14 @@ mod tests {
     fn a_long_stream_is_never_taken_for_acknowledged_or_taken_back() {
         let rings = Arc::new(Rings::new(Quota::new("rings", 1).claim(1).unwrap()));
         (rings.outbound).get_or_init(|| MappedFile::create("ring").unwrap().0);
-        let mut sender = Sender::new(Arc::clone(&rings));
+        let mut sender = RingWriter::new(Arc::clone(&rings));
         let request = SendRequest {
             id: 0,
             flags: SendFlags::empty(),
             operation: Operation::Send(ImmOrInv::None),
             destination: Destination::Connected,
         };
-        let staged = Request {
+        let staged = StagedRequest {
             to: None,
             immediate: None,
             is_solicited: false,

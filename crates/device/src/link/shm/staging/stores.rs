@@ -9,24 +9,24 @@ use std::time::{Duration, Instant};
 /// Up to this length, the latency of memory outweighs what the way past the cache gains.
 const SHORT: u32 = 8 << 10;
 
-/// The bytes over which a way is timed. They go round the ring several times.
+/// The bytes over which one method is timed. They go round the ring several times.
 const EPOCH: u32 = 2 << 20;
 
-/// The slower way gets one epoch in this many.
+/// The slower method gets one epoch in this many.
 const TRIAL: u32 = 16;
 
 #[derive(Default)]
-pub struct Stores {
+pub struct StoreMethod {
     passes_cache: bool,
     bytes: u32,
     epochs: u32,
     start: Option<Instant>,
-    /// Of the last epoch through the cache, and of the last past it.
+    /// How long the last epoch through the cache took, and the last one past it.
     times: [Duration; 2],
 }
 
-impl Stores {
-    /// Counts a payload, and says whether it goes past the cache.
+impl StoreMethod {
+    /// Counts a payload, and returns whether it goes past the cache.
     #[inline(always)]
     pub fn passes_cache(&mut self, len: u32) -> bool {
         if len <= SHORT {
@@ -55,7 +55,7 @@ mod tests {
 
     #[test]
     fn the_faster_way_gets_most_epochs_also_after_a_change() {
-        let (mut stores, mut now) = (Stores::default(), Instant::now());
+        let (mut stores, mut now) = (StoreMethod::default(), Instant::now());
         let mut epochs_past_cache = |microseconds: [u64; 2]| {
             let epoch = |_: &u32| {
                 now += Duration::from_micros(microseconds[usize::from(stores.passes_cache)]);

@@ -1,4 +1,4 @@
-//! The engine's look at staging rings, which lands what nobody is waiting for.
+//! The engine's timer for staging rings, which completes the requests that nobody is waiting for.
 //!
 //! It runs only while a ring is in use, and takes no lock of a ring that is moving.
 
@@ -12,10 +12,10 @@ use crate::queues::callbacks::QpCallbacks;
 use crate::queues::staging::Rings;
 use crate::runtime::engine::{Alarm, Task};
 
-/// A request waits for at most two of these.
+/// The timer's period. A request waits for at most two.
 const TICK: Duration = Duration::from_micros(750);
 
-/// A ring that has stood still for this many is no longer used.
+/// A ring that has stood still for this many ticks is no longer used.
 const IDLE_TICKS: u32 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub enum Direction {
     Outbound,
 }
 
-pub struct Timer {
+pub struct StagingTimer {
     links: Weak<Links>,
     state: Mutex<(Vec<Watch>, Alarm)>,
 }
@@ -38,7 +38,7 @@ struct Watch {
     still: u32,
 }
 
-impl Timer {
+impl StagingTimer {
     pub fn new(links: Weak<Links>) -> Arc<Self> {
         Arc::new(Self {
             links,
@@ -76,7 +76,7 @@ impl Timer {
 }
 
 impl Watch {
-    /// Says whether to look again.
+    /// Returns whether to look again.
     fn tick(&mut self) -> bool {
         let position = match self.direction {
             Direction::Inbound => self.rings.landed(),
@@ -95,7 +95,7 @@ impl Watch {
     }
 }
 
-impl Task for Timer {
+impl Task for StagingTimer {
     fn run(&self) {
         let mut watches = {
             let (watches, alarm) = &mut *lock(&self.state);

@@ -1,20 +1,20 @@
 //! What can go wrong with a packet. Each kind has a counter in the arena.
 
-macro_rules! incidents {
+macro_rules! wire_counters {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        pub enum Incident {
+        pub enum WireCounter {
             $($(#[$doc])* $variant,)*
         }
 
-        impl Incident {
+        impl WireCounter {
             /// Each with its counter's name, in the order of the counters.
             pub const ALL: &[(Self, &str)] = &[$((Self::$variant, $name),)*];
         }
     };
 }
 
-incidents! {
+wire_counters! {
     Malformed = "port_rcv_malformed",
     WrongIcrc = "port_rcv_wrong_icrc",
     /// No such QP is connected, or it is of another type or in no state to respond.

@@ -18,38 +18,38 @@ use softverbs_os::sharing::DmaDescriptor;
 use softverbs_os::span::{GatherList, Span};
 use softverbs_os::thread_state::ThreadId;
 
-/// How the owner's engine attends to requests for a store.
+/// The state of the owner's engine as a server of these stores.
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Assistant {
-    /// Set while it looks at the descriptors without being rung.
+pub struct StoreServer {
+    /// Set while the engine polls the descriptors, so that a requester need not ring the doorbell.
     pub is_listening: AtomicU32,
-    /// Counts the times that it has begun to.
+    /// Counts the doorbells that the engine has answered.
     pub rounds: AtomicU32,
 }
 
-/// The low bits of a descriptor's state. Above them the requests are counted.
+/// The low two bits of a DMA descriptor's state word. The bits above count its requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress {
-    /// The request has been withdrawn, or the owner has found a fault in it.
+pub enum StoreProgress {
+    /// The request has been withdrawn, or the owner has found it invalid.
     Unserved,
     Asked,
     Claimed,
     Done,
 }
 
-impl Progress {
+impl StoreProgress {
     fn of(state: u64) -> Self {
         [Self::Unserved, Self::Asked, Self::Claimed, Self::Done][state as usize & 3]
     }
 }
 
-pub fn progress(descriptor: &DmaDescriptor) -> Progress {
-    Progress::of(descriptor.state.load(SeqCst))
+pub fn progress(descriptor: &DmaDescriptor) -> StoreProgress {
+    StoreProgress::of(descriptor.state.load(SeqCst))
 }
 
-/// Moves the request whose state is `state` on.
-fn advance(descriptor: &DmaDescriptor, state: u64, to: Progress) -> Option<u64> {
+/// Changes the progress of the request, unless its state word is no longer `state`.
+fn advance(descriptor: &DmaDescriptor, state: u64, to: StoreProgress) -> Option<u64> {
     let next = state & !3 | to as u64;
     descriptor
         .state
@@ -58,7 +58,7 @@ fn advance(descriptor: &DmaDescriptor, state: u64, to: Progress) -> Option<u64> 
         .map(|_| next)
 }
 
-/// Describes the store of `bytes`, at most a cache line, which is all of `wanted`.
+/// Asks for the store of `bytes`, at most a cache line, at the place that `wanted` names.
 pub fn ask(descriptor: &DmaDescriptor, wanted: &KeyUse, bytes: GatherList<'_>) {
     descriptor.address.store(wanted.address, Relaxed);
     descriptor
@@ -71,39 +71,39 @@ pub fn ask(descriptor: &DmaDescriptor, wanted: &KeyUse, bytes: GatherList<'_>) {
     let next = (descriptor.state.load(Relaxed) | 3).wrapping_add(1);
     descriptor
         .state
-        .store(next | Progress::Asked as u64, SeqCst);
+        .store(next | StoreProgress::Asked as u64, SeqCst);
 }
 
-/// Withdraws a request that the owner has not begun. Says whether the owner will store nothing more.
+/// Withdraws a request that the owner has not begun. Returns whether the owner will store nothing more.
 pub fn withdraw(descriptor: &DmaDescriptor) -> bool {
     let state = descriptor.state.load(SeqCst);
-    match Progress::of(state) {
-        Progress::Asked => advance(descriptor, state, Progress::Unserved).is_some(),
-        other => other != Progress::Claimed,
+    match StoreProgress::of(state) {
+        StoreProgress::Asked => advance(descriptor, state, StoreProgress::Unserved).is_some(),
+        other => other != StoreProgress::Claimed,
     }
 }
 
 /// Withdraws a request from a thread that has been stopped in the middle of it.
 pub fn revoke(descriptor: &DmaDescriptor, stalled: Duration) {
     let state = descriptor.state.load(SeqCst);
-    if Progress::of(state) == Progress::Claimed
+    if StoreProgress::of(state) == StoreProgress::Claimed
         && ThreadId(descriptor.server.load(SeqCst)).is_stopped(stalled)
     {
-        advance(descriptor, state, Progress::Unserved);
+        advance(descriptor, state, StoreProgress::Unserved);
     }
 }
 
-/// Lets `store` carry out the descriptor's request, if it has one. Says whether it had.
+/// Lets `store` execute the descriptor's request, if it has one. Returns whether it had.
 pub fn serve(
     descriptor: &DmaDescriptor,
     store: impl FnOnce(KeyUse, GatherList<'_>, Permit<'_>) -> bool,
 ) -> bool {
     let state = descriptor.state.load(SeqCst);
-    if Progress::of(state) != Progress::Asked {
+    if StoreProgress::of(state) != StoreProgress::Asked {
         return false;
     }
     descriptor.server.store(ThreadId::current().0, Relaxed);
-    let Some(claimed) = advance(descriptor, state, Progress::Claimed) else {
+    let Some(claimed) = advance(descriptor, state, StoreProgress::Claimed) else {
         return false;
     };
     let (key, len) = unpack(descriptor.key_and_len.load(Relaxed));
@@ -129,9 +129,9 @@ pub fn serve(
         descriptor,
         claimed,
         if is_stored {
-            Progress::Done
+            StoreProgress::Done
         } else {
-            Progress::Unserved
+            StoreProgress::Unserved
         },
     );
     true

@@ -1,4 +1,4 @@
-//! Asking a peer's engine for a [store](crate::arena::assist), and making those of peers.
+//! Asking a peer's engine for a [store](crate::arena::remote_store), and making those of peers.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -12,8 +12,8 @@ use softverbs_os::wait::Backoff;
 
 use super::Peer;
 use crate::arena::ProcessView;
-use crate::arena::assist::{self, Progress};
 use crate::arena::owner::Doorbell;
+use crate::arena::remote_store::{self, StoreProgress};
 use crate::link::Links;
 
 /// How long a requester spins for an engine that is listening, and yields to one that must wake.
@@ -24,44 +24,45 @@ const YIELD: Duration = Duration::from_micros(300);
 const LINGER: Duration = Duration::from_micros(30);
 const TURN: Duration = Duration::from_millis(1);
 
-/// Counts the engine's waits in a row that no request ended. Where it has no core of its own, waiting
-/// only keeps the requester or the program from running, so it then waits once in [`RETRY`] times.
+/// Counts how often in a row the engine has polled for a further request in vain. Where it has no core of
+/// its own, polling only keeps the requester or the program from running, so it then polls once in
+/// [`RETRY`] times.
 #[derive(Debug, Default)]
-pub struct Assisting(AtomicU32);
+pub struct StorePolling(AtomicU32);
 
 const RETRY: u32 = 64;
 
 impl Peer {
-    /// Has the peer, which `host` shows, store `bytes`, at most a cache line. Says whether it did. It
-    /// does not if it is stopped, or finds a fault.
-    pub fn have_stored(
+    /// Has the peer's engine store `bytes`, at most a cache line. Returns whether it did. It does not if
+    /// it is stopped, or finds the access invalid.
+    pub fn request_store(
         &self,
-        host: &ProcessView<'_>,
+        view: &ProcessView<'_>,
         wanted: &KeyUse,
         bytes: GatherList<'_>,
     ) -> bool {
-        let Some((descriptor, links)) = host.dma_descriptor().zip(self.links()) else {
+        let Some((descriptor, links)) = view.dma_descriptor().zip(self.links()) else {
             return false;
         };
-        let (assistant, engine) = (
-            &host.header().assistant,
-            ThreadId(host.header().engine.load(Relaxed)),
+        let (store_server, engine) = (
+            &view.header().store_server,
+            ThreadId(view.header().engine.load(Relaxed)),
         );
-        let round = assistant.rounds.load(Relaxed).wrapping_add(1);
+        let round = store_server.rounds.load(Relaxed).wrapping_add(1);
         if self.unanswered.load(Relaxed) == round && engine.is_stopped(Duration::MAX) {
             return false;
         }
-        assist::ask(descriptor, wanted, bytes);
-        if assistant.is_listening.load(SeqCst) == 0 {
-            host.ring(Doorbell::Store);
+        remote_store::ask(descriptor, wanted, bytes);
+        if store_server.is_listening.load(SeqCst) == 0 {
+            view.ring(Doorbell::Store);
         }
         let (start, mut backoff) = (Instant::now(), Backoff::default());
         loop {
-            match assist::progress(descriptor) {
-                Progress::Done => return true,
-                Progress::Unserved => return false,
-                Progress::Asked | Progress::Claimed if self.is_gone() => return false,
-                Progress::Asked | Progress::Claimed => {}
+            match remote_store::progress(descriptor) {
+                StoreProgress::Done => return true,
+                StoreProgress::Unserved => return false,
+                StoreProgress::Asked | StoreProgress::Claimed if self.is_gone() => return false,
+                StoreProgress::Asked | StoreProgress::Claimed => {}
             }
             // The two engines may be asking each other.
             links.make_stores();
@@ -70,10 +71,10 @@ impl Peer {
                 waited if waited < YIELD => rustix::thread::sched_yield(),
                 waited if engine.is_stopped(waited) => {
                     if self.unanswered.swap(round, Relaxed) != round {
-                        host.ring(Doorbell::Store);
+                        view.ring(Doorbell::Store);
                     }
-                    if !assist::withdraw(descriptor) {
-                        assist::revoke(descriptor, waited);
+                    if !remote_store::withdraw(descriptor) {
+                        remote_store::revoke(descriptor, waited);
                     }
                 }
                 _ => backoff.sleep(),
@@ -84,43 +85,46 @@ impl Peer {
 
 impl Links {
     /// Answers the doorbell, on the engine's thread.
-    pub(crate) fn assist_peers(&self) {
-        let (assistant, in_vain) = (&self.device.host().header().assistant, &self.assisting.0);
-        assistant.rounds.fetch_add(1, Relaxed);
+    pub(crate) fn serve_stores(&self) {
+        let (store_server, idle_waits) = (
+            &self.device.view().header().store_server,
+            &self.store_polling.0,
+        );
+        store_server.rounds.fetch_add(1, Relaxed);
         self.make_stores();
-        if in_vain.fetch_add(1, Relaxed) % RETRY >= 2 {
+        if idle_waits.fetch_add(1, Relaxed) % RETRY >= 2 {
             return;
         }
-        assistant.is_listening.store(1, SeqCst);
+        store_server.is_listening.store(1, SeqCst);
         let start = Instant::now();
         let mut last = start;
         while last.elapsed() < LINGER && last - start < TURN {
             if self.make_stores() {
-                in_vain.store(0, Relaxed);
+                idle_waits.store(0, Relaxed);
                 last = Instant::now();
             }
         }
-        assistant.is_listening.store(0, SeqCst);
+        store_server.is_listening.store(0, SeqCst);
         self.make_stores();
     }
 
-    /// Says whether any was asked for.
+    /// Makes the stores that peers have asked for. Returns whether there were any.
     fn make_stores(&self) -> bool {
-        let (host, mut were_any) = (self.device.host(), false);
-        for (index, descriptor) in self.device.pages.descriptors[..host.dma_slots_used()]
+        let (view, mut were_any) = (self.device.view(), false);
+        for (index, descriptor) in self.device.pages.descriptors[..view.dma_slots_used()]
             .iter()
             .enumerate()
         {
-            were_any |= assist::serve(descriptor, |wanted, bytes, permit| {
-                let host = ProcessView {
+            were_any |= remote_store::serve(descriptor, |wanted, bytes, permit| {
+                let view = ProcessView {
                     permit: Some(permit),
-                    ..host
+                    ..view
                 };
-                host.is_dma_live(index)
-                    && host
+                view.is_dma_live(index)
+                    && view
                         .check_pages(&mut MappingProbe::default(), &wanted, 0..wanted.len)
                         .is_ok()
-                    && host
+                    && view
                         .open(wanted)
                         .and_then(|buffer| buffer.write(0, bytes))
                         .is_ok()

@@ -19,9 +19,10 @@ use crate::runtime::engine::{Alarm, Task, Watched};
 /// A socket that no connection has stays open for at least this long, for the next datagram.
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
-/// Those of one address. Hosts share them, since their datagrams differ in the destination anyway.
+/// The sending sockets of one local address. All remote hosts share them, since their datagrams differ in
+/// the destination anyway.
 #[derive(Debug)]
-pub(super) struct Outlets {
+pub(super) struct SendSockets {
     this: Weak<Self>,
     links: Weak<Links>,
     local: SocketAddr,
@@ -30,21 +31,21 @@ pub(super) struct Outlets {
 
 #[derive(Debug, Default)]
 struct State {
-    open: BTreeMap<Addressee, Weak<Outlet>>,
-    /// Those that were asked for since the last sweep, and between the last two.
-    recent: BTreeMap<Addressee, Arc<Outlet>>,
-    earlier: BTreeMap<Addressee, Arc<Outlet>>,
+    open: BTreeMap<Addressee, Weak<SendSocket>>,
+    /// The sockets that were asked for since the last sweep, and between the last two.
+    recent: BTreeMap<Addressee, Arc<SendSocket>>,
+    earlier: BTreeMap<Addressee, Arc<SendSocket>>,
     alarm: Alarm,
 }
 
 #[derive(Debug)]
-pub(super) struct Outlet {
+pub(super) struct SendSocket {
     pub socket: Arc<Socket>,
     links: Weak<Links>,
     watch: OnceLock<Watched<Arc<Socket>>>,
 }
 
-impl Outlets {
+impl SendSockets {
     pub fn new(links: &Links, local: SocketAddr) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
@@ -54,18 +55,18 @@ impl Outlets {
         })
     }
 
-    /// The one for packets to `addressee`, unless the process can open no more sockets.
-    pub fn get(&self, links: &Links, addressee: Addressee) -> Option<Arc<Outlet>> {
+    /// The socket for packets to `addressee`, unless the process can open no more.
+    pub fn get(&self, links: &Links, addressee: Addressee) -> Option<Arc<SendSocket>> {
         let state = &mut *lock(&self.state);
-        if let Some(outlet) = state.recent.get(&addressee) {
-            return Some(Arc::clone(outlet));
+        if let Some(send_socket) = state.recent.get(&addressee) {
+            return Some(Arc::clone(send_socket));
         }
         let open = state.open.get(&addressee).and_then(Weak::upgrade);
-        let outlet = open.or_else(|| Outlet::open(links, self.local))?;
-        state.open.insert(addressee, Arc::downgrade(&outlet));
-        state.recent.insert(addressee, Arc::clone(&outlet));
+        let send_socket = open.or_else(|| SendSocket::open(links, self.local))?;
+        state.open.insert(addressee, Arc::downgrade(&send_socket));
+        state.recent.insert(addressee, Arc::clone(&send_socket));
         self.sweep_later(links, state);
-        Some(outlet)
+        Some(send_socket)
     }
 
     fn sweep_later(&self, links: &Links, state: &mut State) {
@@ -76,8 +77,8 @@ impl Outlets {
     }
 }
 
-/// Lets go of those that have not been asked for lately.
-impl Task for Outlets {
+/// Closes the sockets that have not been asked for lately.
+impl Task for SendSockets {
     fn run(&self) {
         let Some(links) = self.links.upgrade() else {
             return;
@@ -85,29 +86,34 @@ impl Task for Outlets {
         let state = &mut *lock(&self.state);
         state.alarm.rang();
         state.earlier = std::mem::take(&mut state.recent);
-        state.open.retain(|_, outlet| outlet.strong_count() > 0);
+        state
+            .open
+            .retain(|_, send_socket| send_socket.strong_count() > 0);
         if !state.earlier.is_empty() {
             self.sweep_later(&links, state);
         }
     }
 }
 
-impl Outlet {
+impl SendSocket {
     fn open(links: &Links, local: SocketAddr) -> Option<Arc<Self>> {
-        let outlet = Arc::new(Self {
+        let send_socket = Arc::new(Self {
             socket: Arc::new(Socket::for_sending(local).ok()?),
             links: links.this.clone(),
             watch: OnceLock::new(),
         });
-        let (socket, task) = (Arc::clone(&outlet.socket), Arc::downgrade(&outlet));
+        let (socket, task) = (
+            Arc::clone(&send_socket.socket),
+            Arc::downgrade(&send_socket),
+        );
         let watch = links.device.engine.watch(socket, task).ok()?;
-        outlet.watch.get_or_init(|| watch);
-        Some(outlet)
+        send_socket.watch.get_or_init(|| watch);
+        Some(send_socket)
     }
 }
 
 /// Reads the ICMP errors.
-impl Task for Outlet {
+impl Task for SendSocket {
     fn run(&self) {
         let Some(links) = self.links.upgrade() else {
             return;
@@ -115,7 +121,7 @@ impl Task for Outlet {
         // This holds a whole management datagram, and the headers of any other packet.
         let mut buffer = [0; 512];
         while let Some((to, quoted)) = self.socket.bounced(&mut buffer) {
-            links.report_bounce(self.socket.local().ip().into(), to.ip().into(), quoted);
+            links.report_icmp_error(self.socket.local().ip().into(), to.ip().into(), quoted);
         }
     }
 }

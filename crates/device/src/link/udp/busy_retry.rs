@@ -11,9 +11,9 @@ const TRIES: usize = 6;
 /// Remembers the QP for which waiting was last in vain. Its holder may be stopped, and the socket has
 /// packets for other QPs too.
 #[derive(Debug, Default)]
-pub struct Patience(AtomicU32);
+pub struct BusyRetry(AtomicU32);
 
-impl Patience {
+impl BusyRetry {
     /// Repeats `attempt` for about a millisecond, while it is refused as busy.
     pub fn with<T>(
         &self,

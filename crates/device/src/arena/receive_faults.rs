@@ -1,4 +1,5 @@
-//! Injected faults of receives, in a form that any responder can judge.
+//! Injected faults of receives. They lie in the arena, so that a peer that runs our responder can apply
+//! them.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
@@ -10,21 +11,21 @@ use softverbs_model::injection::{FaultSchedule, Injection};
 use softverbs_model::{DropReason, Seed, Status};
 use softverbs_os::clock;
 
-/// A slot has a bit for each.
-pub const TRAPS: usize = Injection::MAX_RECEIVE_FAULTS;
+/// How many can be armed at a time. A QP context has a bit for each.
+pub const RECEIVE_FAULTS: usize = Injection::MAX_RECEIVE_FAULTS;
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Traps {
-    pub all: [Trap; TRAPS],
-    /// What a QP's slot says, for XRC, whose QPs are in no process's arena.
+pub struct ReceiveFaults {
+    pub all: [ReceiveFault; RECEIVE_FAULTS],
+    /// The mask of the faults that apply to XRC, whose target QPs are in no process's arena.
     pub for_all: AtomicU8,
     pub is_port_down: AtomicU8,
 }
 
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Trap {
+pub struct ReceiveFault {
     schedule: [AtomicU64; size_of::<FaultSchedule>() / 8],
     window: [AtomicU64; 2],
     seed: AtomicU64,
@@ -34,37 +35,43 @@ pub struct Trap {
     status: AtomicU8,
 }
 
-impl Traps {
-    /// Counts a message that has taken a receive, and gives the status that this must end with.
-    pub fn spring(&self, mask: u8) -> Option<Status> {
-        let laid = (0..TRAPS).filter(|at| mask >> at & 1 == 1);
+impl ReceiveFaults {
+    /// Counts a message that has taken a receive, and returns the status that this must end with.
+    pub fn fire(&self, mask: u8) -> Option<Status> {
+        let laid = (0..RECEIVE_FAULTS).filter(|at| mask >> at & 1 == 1);
         laid.fold(None, |status, at| {
-            let own = self.all[at].spring(status.is_none());
+            let own = self.all[at].fire(status.is_none());
             status.or(own)
         })
     }
 
-    /// Does for the slot of an XRC SRQ, as a request enters it, what its owner does for a QP's.
-    pub fn mark_xrc(&self, slot: &QpContext) -> Result<(), DropReason> {
+    /// Gives the context of an XRC SRQ its mask of faults, as a request enters it. Fails if the port is
+    /// down.
+    pub fn mark_xrc(&self, context: &QpContext) -> Result<(), DropReason> {
         let mask = self.for_all.load(Relaxed);
-        if slot.traps() != mask {
-            slot.set_traps(mask);
+        if context.receive_faults() != mask {
+            context.set_receive_faults(mask);
         }
         let is_up = self.is_port_down.load(Relaxed) == 0;
         is_up.then_some(()).ok_or(DropReason::PortDown)
     }
 
     /// The fingerprints of the faults that have fired.
-    pub fn sprung(&self) -> impl Iterator<Item = u64> {
-        let read = |trap: &Trap| (trap.fingerprint.load(Acquire), trap.counts().1);
-        let sprung = self.all.iter().map(read).filter(|(_, fired)| *fired > 0);
-        sprung.map(|(fingerprint, _)| fingerprint)
+    pub fn fired_fingerprints(&self) -> impl Iterator<Item = u64> {
+        let read = |receive_fault: &ReceiveFault| {
+            (
+                receive_fault.fingerprint.load(Acquire),
+                receive_fault.counts().1,
+            )
+        };
+        let fired_fingerprints = self.all.iter().map(read).filter(|(_, fired)| *fired > 0);
+        fired_fingerprints.map(|(fingerprint, _)| fingerprint)
     }
 }
 
-impl Trap {
-    /// No slot may name it yet.
-    pub fn lay(
+impl ReceiveFault {
+    /// Arms the fault. No QP context may have its bit yet.
+    pub fn arm(
         &self,
         injection: &Injection,
         status: Status,
@@ -86,12 +93,12 @@ impl Trap {
         self.fingerprint.store(fingerprint, Release);
     }
 
-    /// The occasions that it has seen, and those that it has taken.
+    /// How many receives it has seen, and how many it has failed.
     pub fn counts(&self) -> (u64, u64) {
         (self.seen.load(Relaxed), self.fired.load(Acquire))
     }
 
-    fn spring(&self, may_fire: bool) -> Option<Status> {
+    fn fire(&self, may_fire: bool) -> Option<Status> {
         let [begin, end] = self.window.each_ref().map(|time| time.load(Relaxed));
         if !(begin..end).contains(&clock()) {
             return None;

@@ -1,4 +1,4 @@
-//! Faults that come of themselves: a port that goes down, and a device that fails.
+//! Port and device faults: a port that goes down, and a device that fails.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -7,15 +7,15 @@ use softverbs_model::EventKind;
 use softverbs_model::injection::FaultEffect;
 use softverbs_os::{clock, lock};
 
-use super::rule::{Pending, Rule};
-use super::{FaultId, Injector, Occasions, State};
+use super::rule::{ArmedFault, Pending};
+use super::{FaultId, FaultPoints, Injector, State};
 use crate::runtime::engine::Task;
 
 /// A port that is down.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Outage {
     pub cause: FaultId,
-    /// On [`clock`].
+    /// When the port comes up again, on [`clock`].
     end: Option<u64>,
 }
 
@@ -56,13 +56,13 @@ impl State {
         was_open
     }
 
-    /// The rule whose mishap is due first, and when that was.
+    /// The port or device fault that is due first: when it was due, and its index.
     fn next_due(&self, now: u64) -> Option<(u64, usize)> {
-        let can_happen = |rule: &Rule| match rule.injection.effect {
+        let can_happen = |rule: &ArmedFault| match rule.injection.effect {
             FaultEffect::Fatal => !self.running.contexts.is_empty(),
             effect => effect != FaultEffect::Disconnect,
         };
-        let moment = |rule: &Rule| match rule.pending {
+        let moment = |rule: &ArmedFault| match rule.pending {
             Pending::Time => rule.window.0,
             _ => now,
         };
@@ -71,7 +71,7 @@ impl State {
         due.map(|(at, rule)| (moment(rule), at)).min()
     }
 
-    /// When there will be something to do.
+    /// When the next timed fault is due, or the outage ends.
     fn next_moment(&self, now: u64) -> Option<u64> {
         let timed = (self.rules.iter()).filter(|rule| rule.pending == Pending::Time);
         let moments = timed.map(|rule| rule.window.0).filter(|time| *time > now);
@@ -82,17 +82,17 @@ impl State {
 impl Injector {
     /// Whether the port is down, for the data path.
     #[inline]
-    pub(crate) fn is_cut_off(&self) -> bool {
-        self.awaits(Occasions::PORT_DOWN)
+    pub(crate) fn drops_traffic(&self) -> bool {
+        self.awaits(FaultPoints::PORT_DOWN)
     }
 
     /// Whether the port is down. This holds even while no engine runs.
     pub fn is_port_down(&self) -> bool {
         self.attend_to_faults();
-        self.is_cut_off()
+        self.drops_traffic()
     }
 
-    /// Lets the mishaps happen that are due, in their order, and sets the timer for the next.
+    /// Applies the port and device faults that are due, in their order, and sets the timer for the next.
     pub(super) fn attend_to_faults(&self) {
         let mut has_failed = false;
         if lock(&self.state).rules.is_empty() {
@@ -107,7 +107,8 @@ impl Injector {
                     state.bring_port_up();
                 }
                 let Some((moment, at)) = due else { break };
-                has_failed |= self.befall(state, at, moment) == Some(FaultEffect::Fatal);
+                has_failed |=
+                    self.apply_port_or_device_fault(state, at, moment) == Some(FaultEffect::Fatal);
             }
             let device = state.running.device()?;
             state.running.alarm.rang();
@@ -124,8 +125,13 @@ impl Injector {
         device.inspect(|device| device.apply_connection_faults(has_failed));
     }
 
-    /// Carries out the mishap of rule `at`, and gives it if it has changed anything.
-    fn befall(&self, state: &mut State, at: usize, moment: u64) -> Option<FaultEffect> {
+    /// Applies the fault at index `at`, and returns its effect if it has changed anything.
+    fn apply_port_or_device_fault(
+        &self,
+        state: &mut State,
+        at: usize,
+        moment: u64,
+    ) -> Option<FaultEffect> {
         let rule = &mut state.rules[at];
         let (cause, effect) = (rule.id, rule.injection.effect);
         rule.pending = Pending::Nothing;
@@ -142,7 +148,7 @@ impl Injector {
     }
 }
 
-/// The timer of its mishaps.
+/// Runs when a timed fault is due.
 impl Task for Injector {
     fn run(&self) {
         self.attend_to_faults();

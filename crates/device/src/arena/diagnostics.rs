@@ -16,8 +16,8 @@ use softverbs_os::{clock, namespace};
 /// A device, and the process that has it open.
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct About {
-    /// As its own PID namespace knows it. It is written last, and an XRC domain has none.
+pub struct DeviceInfo {
+    /// The process id, as its own PID namespace knows it. It is written last, and an XRC domain has none.
     pub pid: AtomicU32,
     pub holder: AtomicU32,
     pub pid_namespace: AtomicU64,
@@ -27,7 +27,7 @@ pub struct About {
     pub blocked: Remark<32>,
 }
 
-impl About {
+impl DeviceInfo {
     pub fn publish(&self, holder: ProcessTag, device: &str, fabric: &str) {
         self.holder.store(holder.0, Relaxed);
         self.pid_namespace.store(namespace("pid"), Relaxed);
@@ -45,15 +45,15 @@ impl About {
     }
 }
 
-/// One QP.
+/// What `softverbs ps` shows of one QP.
 #[derive(FromBytes)]
 #[repr(C)]
-pub struct Facts {
+pub struct QpDiagnostics {
     pub send_capacity: AtomicU32,
-    /// The lines of the send CQ, and of the count of send slots that polls have given back.
+    /// The arena lines of the send CQ, and of the count of send WQEs that polling has freed.
     pub send_cq: AtomicU32,
     pub retired: AtomicU32,
-    /// The slot's traffic before this QP had it.
+    /// The QP context's traffic counters when this QP was created.
     pub traffic_before: [AtomicU64; 4],
     pub retransmissions: AtomicU64,
     /// A [`Way`].
@@ -99,7 +99,7 @@ pub struct Wait {
 }
 
 impl Wait {
-    /// Says that request `number` has met `obstacle`.
+    /// Notes that request `number` is held up by `obstacle`.
     pub fn set(&self, number: u32, obstacle: Obstacle) {
         let (earlier, of) = unpack(self.request.load(Relaxed));
         if earlier == 0 || of != number {
@@ -108,12 +108,12 @@ impl Wait {
         self.request.store(pack(obstacle as u32, number), Release);
     }
 
-    /// The request has moved on.
+    /// Notes that the request is no longer held up.
     pub fn clear(&self) {
         self.request.store(0, Relaxed);
     }
 
-    /// What request `number` has met, if anything.
+    /// What holds up request `number`, if anything.
     pub fn of(&self, number: u32) -> Option<Obstacle> {
         use Obstacle::*;
         let word = self.request.load(Acquire);
@@ -138,8 +138,8 @@ impl<const WORDS: usize> Remark<WORDS> {
     }
 }
 
-/// A few words. Writers take no lock, and may be stopped or killed halfway, so a checksum tells
-/// whether the text is whole.
+/// A short text. Writers take no lock, and may be stopped or killed halfway, so a checksum tells whether
+/// it is complete.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Text<const WORDS: usize> {
@@ -169,7 +169,7 @@ impl<const WORDS: usize> Text<WORDS> {
         self.len_and_checksum.store(0, Relaxed);
     }
 
-    /// Gives nothing if it is empty or not whole.
+    /// Returns `None` if the text is empty or incomplete.
     pub fn get(&self) -> Option<String> {
         let (len, checksum) = unpack(self.len_and_checksum.load(Acquire));
         let words = self.words.iter().map(|word| word.load(Relaxed));

@@ -1,21 +1,21 @@
-//! Holds back a way of reading the socket that has not paid for itself, for longer each time.
+//! Stops a way of polling the socket that has wasted time, for longer each time.
 
 use std::time::{Duration, Instant};
 
 const MIN_PENALTY: Duration = Duration::from_millis(1);
 const MAX_PENALTY: Duration = Duration::from_millis(500);
-/// A spell in which this many batches were read has paid for itself, however it ends.
+/// A period of polling in which this many batches were read was worthwhile, however it ends.
 const WORTHWHILE: u32 = 32;
 
 #[derive(Debug)]
-pub struct Restraint {
+pub struct PollingBackoff {
     not_before: Instant,
     penalty: Duration,
-    /// The batches that the latest spell has read.
+    /// How many batches the latest period of polling has read.
     served: u32,
 }
 
-impl Restraint {
+impl PollingBackoff {
     pub fn new(now: Instant) -> Self {
         Self {
             not_before: now,
@@ -28,17 +28,17 @@ impl Restraint {
         now >= self.not_before
     }
 
-    /// A spell begins.
+    /// Notes that a period of polling begins.
     pub fn begin(&mut self) {
         self.served = 0;
     }
 
-    /// It has read a batch.
+    /// Notes that a batch has been read.
     pub fn serve(&mut self) {
         self.served = self.served.saturating_add(1);
     }
 
-    /// It has ended in a loss of time.
+    /// Notes that the period has ended with time wasted, and sets the pause before the next.
     pub fn penalise(&mut self, now: Instant) {
         self.penalty = match std::mem::take(&mut self.served) {
             ..WORTHWHILE => (self.penalty * 4).clamp(MIN_PENALTY, MAX_PENALTY),
@@ -55,11 +55,11 @@ mod tests {
     #[test]
     fn the_penalty_grows_until_a_spell_pays_for_itself() {
         let now = Instant::now();
-        let mut restraint = Restraint::new(now);
+        let mut polling_backoff = PollingBackoff::new(now);
         let penalties = [0, 0, 31, 0, 0, 0, 32, 0].map(|batches| {
-            (0..batches).for_each(|_| restraint.serve());
-            restraint.penalise(now);
-            (0..).find(|wait| restraint.allows(now + Duration::from_millis(*wait)))
+            (0..batches).for_each(|_| polling_backoff.serve());
+            polling_backoff.penalise(now);
+            (0..).find(|wait| polling_backoff.allows(now + Duration::from_millis(*wait)))
         });
         assert_eq!(penalties, [1, 4, 16, 64, 256, 500, 0, 1].map(Some));
     }

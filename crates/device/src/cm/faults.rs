@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::events::Event;
-use super::id::{Entry, Stage};
+use super::id::{IdStage, IdState};
 use super::{Manager, State};
 use crate::fault::Subject;
 use softverbs_model::QpType;
@@ -12,15 +12,17 @@ use softverbs_roce::cm::{self, RejectReason, SidrRep};
 
 impl Manager {
     /// The event with which a fault ends a request for a connection, before that has left.
-    pub(super) fn thwart(&self, subject: &Subject, qp_type: QpType) -> Option<Event> {
-        Some(match self.links.device.faults.judge_connection(subject)? {
-            FaultEffect::Reject(_) if qp_type == QpType::Ud => {
-                let reply = SidrRep::rejection();
-                Event::NotFound(reply.status, reply.private.0.into())
-            }
-            FaultEffect::Reject(reason) => Event::Rejected(RejectReason(reason), vec![0; 148]),
-            _ => Event::TimedOut,
-        })
+    pub(super) fn injected_refusal(&self, subject: &Subject, qp_type: QpType) -> Option<Event> {
+        Some(
+            match self.links.device.faults.choose_connection_fault(subject)? {
+                FaultEffect::Reject(_) if qp_type == QpType::Ud => {
+                    let reply = SidrRep::rejection();
+                    Event::NotFound(reply.status, reply.private.0.into())
+                }
+                FaultEffect::Reject(reason) => Event::Rejected(RejectReason(reason), vec![0; 148]),
+                _ => Event::TimedOut,
+            },
+        )
     }
 
     /// Breaks the connections that a fault is due for. Each end is told as if by the other.
@@ -28,7 +30,7 @@ impl Manager {
         let (State { ids, machine, .. }, mut broken) = (&mut *state, Vec::new());
         let connections = || {
             ids.values().filter_map(|entry| match entry.stage {
-                Stage::Connection(id, _) => Some((entry.subject(), id)),
+                IdStage::Connection(id, _) => Some((entry.subject(), id)),
                 _ => None,
             })
         };
@@ -47,8 +49,8 @@ impl Manager {
     }
 }
 
-impl Entry {
-    /// Whose its connection is.
+impl IdState {
+    /// The QP and the peer by which a fault selects this id.
     pub(super) fn subject(&self) -> Subject {
         let route = self.ends.route;
         Subject {

@@ -1,4 +1,4 @@
-//! Where a running device takes the orders of `softverbs inject`, from its own user only.
+//! The socket on which a running device takes the orders of `softverbs inject`, from its own user only.
 //!
 //! An order is one message on a new connection. The answer is [`DONE`], or the reason for a refusal.
 
@@ -29,37 +29,41 @@ pub fn name(block: QpnBlock) -> Name {
 }
 
 #[derive(Debug)]
-pub(super) struct Desk {
+pub(super) struct ControlSocket {
     this: Weak<Self>,
     injector: Weak<Injector>,
     device: Weak<dyn FaultTarget>,
     listener: Mutex<Option<Watched<Listener>>>,
-    /// Those whose order has not come yet.
+    /// The connections whose order has not arrived yet.
     calls: Mutex<Vec<Watched<Connection>>>,
 }
 
-impl Desk {
+impl ControlSocket {
     pub fn open(injector: Weak<Injector>, device: &Arc<dyn FaultTarget>) -> Result<Arc<Self>> {
-        let desk = Arc::new_cyclic(|this| Self {
+        let control_socket = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             injector,
             device: Arc::downgrade(device),
             listener: Mutex::default(),
             calls: Mutex::default(),
         });
-        let listener = match Listener::bind(&name(device.host().me.tag().block())) {
+        let listener = match Listener::bind(&name(device.view().me.tag().block())) {
             // The block's last owner is in the middle of dying. All but `inject` works without.
-            Err(Errno::ADDRINUSE) => return Ok(desk),
+            Err(Errno::ADDRINUSE) => return Ok(control_socket),
             bound => bound.doing("listen on a socket")?,
         };
-        let mut watched = lock(&desk.listener);
-        *watched = Some(device.engine().watch(listener, desk.this.clone())?);
+        let mut watched = lock(&control_socket.listener);
+        *watched = Some(
+            device
+                .engine()
+                .watch(listener, control_socket.this.clone())?,
+        );
         drop(watched);
-        Ok(desk)
+        Ok(control_socket)
     }
 }
 
-fn obey(injector: &Injector, order: u8, spec: &[u8]) -> String {
+fn execute_order(injector: &Injector, order: u8, spec: &[u8]) -> String {
     let fault = String::from_utf8_lossy(spec).parse();
     let outcome = match order {
         _ if order == Order::Clear as u8 => {
@@ -75,7 +79,7 @@ fn obey(injector: &Injector, order: u8, spec: &[u8]) -> String {
     outcome.map_or_else(|refusal| refusal.to_string(), |()| DONE.into())
 }
 
-impl Task for Desk {
+impl Task for ControlSocket {
     fn run(&self) {
         let (Some(injector), Some(device)) = (self.injector.upgrade(), self.device.upgrade())
         else {
@@ -88,9 +92,10 @@ impl Task for Desk {
         calls.retain(
             |call| match call.receive(&mut [0; 1 + Injection::MAX_LEN]) {
                 Err(Errno::AGAIN) => true,
-                // One who has given up on a stopped process has said that nothing was done.
+                // A command that has given up on a stopped process has told its user that nothing was
+                // done.
                 Ok(([order, spec @ ..], _)) if !call.has_hung_up() => {
-                    let _ = call.send(obey(&injector, *order, spec).as_bytes(), &[]);
+                    let _ = call.send(execute_order(&injector, *order, spec).as_bytes(), &[]);
                     false
                 }
                 _ => false,
