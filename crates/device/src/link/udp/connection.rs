@@ -1,6 +1,6 @@
 //! A connected QP on the wire: its path, and the responder's side of its transport.
 
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use softverbs_model::{QpAttributes, QpType, Qpn};
 use softverbs_os::credentials::Credentials;
@@ -221,14 +221,6 @@ impl Connection {
         while state.is_owed {
             self.respond(links, state, PacketSender::new(links, &self.path));
         }
-    }
-
-    /// As [`Connection::settle`], unless that would mean waiting. Returns whether it did.
-    pub(super) fn try_settle(&self, links: &Links) -> bool {
-        let respond = |mut state: MutexGuard<State>| {
-            self.respond(links, &mut state, PacketSender::new(links, &self.path))
-        };
-        self.state.try_lock().map(respond).is_ok()
     }
 
     /// Sends the pending responses. They leave before the lock is released, and so in order.

@@ -400,14 +400,11 @@ impl exit::ExitHandler for Endpoint {
         self.try_reader().is_none()
     }
 
+    /// Whoever reads the socket sends its ACKs before it releases the reader, so only delayed packets remain.
     fn try_run(&self) -> bool {
-        let (Some(links), Some(reader)) = (self.links.upgrade(), self.try_reader()) else {
+        let (Some(links), Some(_reader)) = (self.links.upgrade(), self.try_reader()) else {
             return false;
         };
-        reader
-            .owing
-            .iter()
-            .all(|connection| connection.try_settle(&links))
-            && self.impaired.finish(&links)
+        self.impaired.finish(&links)
     }
 }
