@@ -147,3 +147,17 @@ fn every_link_leads_somewhere_and_the_readme_lists_every_page() {
         }
     }
 }
+
+#[test]
+fn the_architecture_page_names_only_files_that_exist() {
+    let page = fs::read_to_string(root().join("docs/architecture.md")).unwrap();
+    let quoted = page.split('`').skip(1).step_by(2);
+    let paths = Vec::from_iter(quoted.filter_map(|text| {
+        let (first, rest) = text.split_once('/')?;
+        let source = root().join("crates").join(first).join("src");
+        (!first.is_empty() && source.exists()).then(|| source.join(rest))
+    }));
+    assert!(paths.len() > 50, "{paths:?}");
+    let missing = Vec::from_iter(paths.iter().filter(|path| !path.exists()));
+    assert!(missing.is_empty(), "{missing:?}");
+}

@@ -1,4 +1,4 @@
-//! The protocols of this folder, and the staging ring, under loom. It tries the ways in which threads
+//! The protocols of the arena, and the MR caches, under loom. It tries the ways in which threads
 //! can interleave, and the values that a weakly ordered machine may give their loads. Each thread stands
 //! for a process, and counts as stopped whenever another runs.
 //!
