@@ -307,3 +307,48 @@ impl From<PostError> for io::Error {
         refused.0.error.into()
     }
 }
+
+/// A registration that failed, with the value that owns the memory.
+///
+/// `?` turns it into an [`Error`], and drops that value.
+#[derive(thiserror::Error)]
+#[error("{error}")]
+pub struct RegisterError<T> {
+    error: Error,
+    owner: T,
+}
+
+impl<T> RegisterError<T> {
+    pub(super) fn new(error: Error, owner: T) -> Self {
+        Self { error, owner }
+    }
+
+    /// The reason for the failure.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The value that was to be registered, unchanged.
+    pub fn into_owner(self) -> T {
+        self.owner
+    }
+}
+
+/// Leaves out the owner, which may have gigabytes to show.
+impl<T> fmt::Debug for RegisterError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RegisterError").field(&self.error).finish()
+    }
+}
+
+impl<T> From<RegisterError<T>> for Error {
+    fn from(failed: RegisterError<T>) -> Self {
+        failed.error
+    }
+}
+
+impl<T> From<RegisterError<T>> for io::Error {
+    fn from(failed: RegisterError<T>) -> Self {
+        failed.error.into()
+    }
+}

@@ -88,23 +88,26 @@ fn a_connection_allocates_nothing() {
 fn a_future_allocates_nothing_once_the_queue_is_warm() {
     let rig = Rig::on(TestDevice::new().unwrap());
     let [client, server] = rig.connections(&ConnectionOptions::new().depth(1));
-    let (client, server, pool) = (client.handle(), server.handle(), rig.pd.pool(3, 8).unwrap());
+    let (client, server, pool) = (client.handle(), server.handle(), rig.pd.pool(2, 8).unwrap());
     let access = Access::READ | Access::WRITE | Access::ATOMIC;
     let region = rig.pd.shared_region(8, access).unwrap();
     let (remote, take) = (region.remote(), || pool.take().unwrap());
+    let frozen = rig.buffer(b"frozen").freeze();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .build()
         .unwrap();
     let count = allocations_of(|| {
         // A debug build of `block_on` would box a future of this size.
         runtime.block_on(std::pin::pin!(async {
-            // The receive has to wait for its message, with a timer, and the others for room.
+            // The receive has to wait for its message, with a timer, the others for room, and one
+            // for a buffer too.
             tokio::try_join!(
                 biased;
                 server.receive(),
-                async { Ok(client.send(take()).await?) },
-                async { Ok(client.write(take(), remote).await?) },
+                async { Ok(client.send(take()).await.map(drop)?) },
+                async { Ok(client.write(frozen.clone(), remote).await?) },
                 async { Ok(client.read(take(), remote).await?) },
+                async { Ok(client.read(pool.take_async().await, remote).await?) },
                 client.fetch_add(remote, 1),
             )
             .unwrap();

@@ -243,6 +243,17 @@ fn devices_meet_only_if_they_are_put_beside_each_other() {
 }
 
 #[test]
+fn the_owner_comes_back_only_from_memory_that_is_not_registered() {
+    let rig = rig(TestDevice::builder().fault("call=ibv_reg_mr,nth=1"));
+    let owner = rig.pd.register(vec![7]).unwrap_err().into_owner();
+    let region = rig.pd.register_shared(owner, Access::WRITE).unwrap();
+    (own(&rig).inject("call=ibv_dereg_mr,errno=EBUSY,nth=1")).unwrap();
+    let region = region.into_owner::<Vec<u8>>().unwrap_err();
+    assert_eq!(contents(&region), [7]);
+    assert_eq!(region.into_owner::<Vec<u8>>().unwrap(), [7]);
+}
+
+#[test]
 fn a_bad_setting_is_named() {
     for (builder, cause) in [
         (TestDevice::builder().profile("mlx6"), "mlx6"),

@@ -1,108 +1,11 @@
-//! Buffers, and the pools that they come from.
+//! Buffers: registered bytes that have one owner at a time.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, Weak};
 use std::{fmt, io};
 
-use super::Registration;
-use crate::api::{Error, ProtectionDomain, Result};
+use super::{FrozenBuffer, Pool, Registration};
+use crate::api::{Error, ProtectionDomain, RegisterError, Result};
 use softverbs_model::Access;
-use softverbs_os::lock;
-
-/// A pool's buffers start on cache line boundaries, so that no two share a line.
-const ALIGNMENT: usize = 64;
-
-/// Buffers of one size, in one registration. A buffer that is dropped comes back to it.
-///
-/// A clone refers to the same pool. The memory is freed when the pool and all its buffers are gone.
-#[derive(Clone)]
-pub struct Pool(Arc<PoolInner>);
-
-struct PoolInner {
-    registration: Registration,
-    capacity: usize,
-    free: Mutex<FreeList>,
-}
-
-struct FreeList {
-    offsets: Vec<usize>,
-    waiting: Vec<Weak<dyn PoolWaiter>>,
-}
-
-/// An object that wants to know when an empty pool has a buffer again.
-pub trait PoolWaiter: Send + Sync {
-    /// Called once, with no lock held, after a buffer has returned to the pool.
-    fn on_buffer_returned(self: Arc<Self>);
-}
-
-impl Pool {
-    pub(in crate::api) fn new(
-        pd: &ProtectionDomain,
-        count: usize,
-        capacity: usize,
-    ) -> Result<Self> {
-        Error::check_positive("capacity", capacity, 1u32 << 31)?;
-        let stride = capacity.next_multiple_of(ALIGNMENT);
-        Error::check_positive("count", count, isize::MAX as usize / stride)?;
-        Ok(Self(Arc::new(PoolInner {
-            registration: Registration::new(pd, count * stride, Access::empty())?,
-            capacity,
-            free: Mutex::new(FreeList {
-                offsets: (0..count).rev().map(|index| index * stride).collect(),
-                waiting: Vec::new(),
-            }),
-        })))
-    }
-
-    /// Takes an empty buffer, unless all are in use.
-    #[must_use = "a buffer that is dropped goes back at once"]
-    pub fn take(&self) -> Option<Buffer> {
-        let offset = lock(&self.0.free).offsets.pop()?;
-        Some(self.buffer_at(offset))
-    }
-
-    /// Takes buffers until there are none.
-    pub fn drain(&self) -> impl Iterator<Item = Buffer> + use<> {
-        let pool = self.clone();
-        std::iter::from_fn(move || pool.take()).fuse()
-    }
-
-    /// How many buffers are not in use.
-    pub fn available(&self) -> usize {
-        lock(&self.0.free).offsets.len()
-    }
-
-    /// Like [`Pool::take`]. If the pool is empty, `waiter` is called once when a buffer returns.
-    pub(in crate::api) fn take_or_wait(&self, waiter: &Weak<dyn PoolWaiter>) -> Option<Buffer> {
-        let mut free = lock(&self.0.free);
-        let offset = free.offsets.pop();
-        if offset.is_none() && !free.waiting.iter().any(|other| other.ptr_eq(waiter)) {
-            free.waiting.push(waiter.clone());
-        }
-        offset.map(|offset| self.buffer_at(offset))
-    }
-
-    pub(in crate::api) fn pd(&self) -> &ProtectionDomain {
-        self.0.registration.pd()
-    }
-
-    fn buffer_at(&self, offset: usize) -> Buffer {
-        Buffer {
-            pool: Arc::clone(&self.0),
-            offset,
-            len: 0,
-        }
-    }
-}
-
-impl fmt::Debug for Pool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pool")
-            .field("capacity", &self.0.capacity)
-            .field("available", &self.available())
-            .finish()
-    }
-}
 
 /// Registered bytes that no peer can reach. Posting takes the buffer, and the completion gives it
 /// back.
@@ -111,18 +14,37 @@ impl fmt::Debug for Pool {
 /// A send or a write carries that slice. A receive or a read may fill the capacity, and sets the
 /// length.
 pub struct Buffer {
-    pool: Arc<PoolInner>,
+    pool: Pool,
     /// The offset in the MR. No other buffer has these bytes, and they are not on the free list.
     offset: usize,
     /// The length, which is at most the capacity.
     len: usize,
+    capacity: usize,
 }
 
 impl Buffer {
+    /// Returns an empty buffer. `pool` has just taken these bytes off its free list.
+    #[inline]
+    pub(super) fn new(pool: Pool, offset: usize, capacity: usize) -> Self {
+        Self {
+            pool,
+            offset,
+            len: 0,
+            capacity,
+        }
+    }
+
+    pub(in crate::api) fn register<T: AsMut<[u8]> + Send + 'static>(
+        pd: &ProtectionDomain,
+        owner: T,
+    ) -> Result<Self, RegisterError<T>> {
+        Registration::writable(pd, owner, Access::empty()).map(Pool::one_buffer)
+    }
+
     /// How many bytes the buffer can hold.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.pool.capacity
+        self.capacity
     }
 
     /// Changes the length, and writes nothing. Bytes that this uncovers are zeros, or what the
@@ -160,14 +82,77 @@ impl Buffer {
         Ok(())
     }
 
+    /// Splits the buffer in two, with no copy, so that the parts can be in flight separately. This
+    /// one keeps the capacity up to `at`, and the result has the rest, each with its share of the
+    /// contents. A pool gets its buffer back when all the parts have been dropped.
+    ///
+    /// # Panics
+    /// If `at` is more than the capacity.
+    #[must_use = "use `set_len` to shorten the contents"]
+    #[track_caller]
+    pub fn split_off(&mut self, at: usize) -> Self {
+        assert!(
+            at <= self.capacity,
+            "the split is beyond the buffer's capacity"
+        );
+        let rest = Self {
+            pool: self.pool.clone(),
+            offset: self.offset + at,
+            len: self.len.saturating_sub(at),
+            capacity: self.capacity - at,
+        };
+        (self.len, self.capacity) = (self.len.min(at), at);
+        rest
+    }
+
+    /// Undoes [`split_off`](Self::split_off). It returns `rest` instead if that is not the part that
+    /// follows this one, or if there would be a gap between their contents.
+    pub fn unsplit(&mut self, mut rest: Self) -> Result<(), Self> {
+        if self.capacity == 0 {
+            std::mem::swap(self, &mut rest);
+        }
+        let follows = self.offset + self.capacity == rest.offset
+            && self.pool.whole_buffer_at(self.offset) == rest.pool.whole_buffer_at(rest.offset);
+        let has_gap = self.len < self.capacity && rest.len > 0;
+        if rest.capacity > 0 && (has_gap || !follows) {
+            return Err(rest);
+        }
+        self.len += std::mem::take(&mut rest.len);
+        self.capacity += std::mem::take(&mut rest.capacity);
+        Ok(())
+    }
+
+    /// Makes the contents read-only, so that many sends and writes can use them at once.
+    pub fn freeze(self) -> FrozenBuffer {
+        FrozenBuffer::new(self)
+    }
+
+    /// Deregisters the memory, and returns the value that was
+    /// [registered](ProtectionDomain::register), whole and whatever this buffer's length is.
+    ///
+    /// It returns the buffer instead while another part of that memory or its [`Pool`] exists, if
+    /// that value is no `T`, or if the device refuses to deregister.
+    pub fn into_owner<T: 'static>(mut self) -> Result<T, Self> {
+        // Without a capacity, `self` gives nothing back to the pool when it is dropped.
+        let capacity = std::mem::take(&mut self.capacity);
+        let (pool, offset, len) = (self.pool.clone(), self.offset, self.len);
+        drop(self);
+        pool.into_owner().map_err(|pool| Self {
+            pool,
+            offset,
+            len,
+            capacity,
+        })
+    }
+
     #[inline]
     pub(in crate::api) fn location(&self) -> (&Registration, usize) {
-        (&self.pool.registration, self.offset)
+        (self.pool.registration(), self.offset)
     }
 
     #[inline]
     fn bytes(&self) -> *mut [u8] {
-        let start = self.pool.registration.start().as_ptr();
+        let start = self.pool.registration().start();
         std::ptr::slice_from_raw_parts_mut(start.wrapping_add(self.offset), self.len)
     }
 }
@@ -177,7 +162,7 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are initialised, and no other buffer has them. The device accesses them
+        // SAFETY: the bytes are initialised, and no other buffer has them. The device writes them
         // only while a queue owns the buffer, and a queue never dereferences it.
         unsafe { &*self.bytes() }
     }
@@ -186,7 +171,8 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as for `deref`.
+        // SAFETY: as for `deref`. A buffer that the device may be reading, or whose memory is
+        // read-only, is in a queue or a `FrozenBuffer`, and neither lends it mutably.
         unsafe { &mut *self.bytes() }
     }
 }
@@ -216,20 +202,29 @@ impl io::Write for Buffer {
     }
 }
 
+/// Appends, until the buffer is full.
+#[cfg(feature = "bytes")]
+// SAFETY: `chunk_mut` returns the spare capacity, whose length `remaining_mut` reports.
+unsafe impl bytes::BufMut for Buffer {
+    fn remaining_mut(&self) -> usize {
+        self.capacity - self.len
+    }
+
+    unsafe fn advance_mut(&mut self, count: usize) {
+        self.set_len(self.len.saturating_add(count));
+    }
+
+    fn chunk_mut(&mut self) -> &mut bytes::buf::UninitSlice {
+        let spare = self.bytes().cast::<u8>().wrapping_add(self.len);
+        // SAFETY: the spare capacity belongs to this buffer, as in `deref_mut`. Safe code can write
+        // only initialised bytes through an `UninitSlice`.
+        unsafe { bytes::buf::UninitSlice::from_raw_parts_mut(spare, self.remaining_mut()) }
+    }
+}
+
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let mut free = lock(&self.pool.free);
-        free.offsets.push(self.offset);
-        // A waiter may leave the buffer in the pool, and then the next waiter is called.
-        while !free.offsets.is_empty()
-            && let Some(waiter) = free.waiting.pop()
-        {
-            drop(free);
-            if let Some(waiter) = waiter.upgrade() {
-                waiter.on_buffer_returned();
-            }
-            free = lock(&self.pool.free);
-        }
+        self.pool.give_back(self.offset, self.capacity);
     }
 }
 

@@ -109,6 +109,7 @@ tables! {
         "C" fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
         "C" fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
         "C" fn softverbs_reg_fresh_mr(*mut ibv_pd, *mut c_void, usize, u32) -> *mut ibv_mr | ibv_reg_mr;
+        "C" fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, u32) -> *mut ibv_mr;
         "C" fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
         "C" fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
         "C" fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
@@ -151,6 +152,8 @@ tables! {
     }
 }
 
+type RegDmabufMr = unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, u32) -> *mut ibv_mr;
+
 impl Verbs {
     /// Loads the system's `libibverbs`. Under `softverbs run`, that name leads to softverbs' own.
     pub fn system() -> Result<&'static Self> {
@@ -162,6 +165,19 @@ impl Verbs {
     /// Whether the program runs under `softverbs run`. This loads no library.
     pub fn is_preloaded() -> bool {
         Library::open(LIBIBVERBS, libc::RTLD_NOLOAD).is_ok_and(|library| library.is_ours())
+    }
+
+    /// Looks up `ibv_reg_dmabuf_mr`. It is not in the table, because it came only with rdma-core 34.
+    pub fn ibv_reg_dmabuf_mr(&self) -> Result<RegDmabufMr> {
+        if self.backend == Backend::BuiltIn {
+            return Err(Error::Call {
+                function: "ibv_reg_dmabuf_mr",
+                errno: libc::EOPNOTSUPP,
+                reason: "the software device cannot register a dma-buf".into(),
+            });
+        }
+        // SAFETY: the signature is that of the C header.
+        unsafe { Library::open(LIBIBVERBS, 0)?.function(c"ibv_reg_dmabuf_mr") }
     }
 
     /// Returns the `librdmacm` functions that belong with these verbs.

@@ -1,13 +1,15 @@
-//! The boundary to C: the function tables, and the ownership of C objects and mapped pages.
+//! The boundary to C: the function tables, and the ownership of C objects and of memory.
 
 mod context;
 mod library;
 mod owned;
+mod owner;
 mod pages;
 
 pub use context::Context;
 pub use library::{Cm, Verbs, check_ptr, check_status};
 pub use owned::Owned;
+pub use owner::Owner;
 pub use pages::Pages;
 
 /// Converts a NUL-terminated character array, which may lack the NUL if it is full.

@@ -44,11 +44,23 @@ impl<T, P> Owned<T, P> {
     pub fn parents(&self) -> &P {
         &self.parents
     }
+
+    /// Destroys the C object and returns its parents, or returns `self` if the object stays.
+    pub fn into_parents(self) -> Result<P, Self> {
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: the object is live. If this call destroys it, `drop` never runs.
+        unsafe {
+            match (this.destroy)(this.object.as_ptr()) {
+                0 => Ok(ManuallyDrop::take(&mut this.parents)),
+                _ => Err(ManuallyDrop::into_inner(this)),
+            }
+        }
+    }
 }
 
 impl<T, P> Drop for Owned<T, P> {
     fn drop(&mut self) {
-        // SAFETY: `new` was given a live object that only this call destroys. The parents are not
+        // SAFETY: `new` was given a live object that only `self` destroys. The parents are not
         // used after they are dropped.
         unsafe {
             if (self.destroy)(self.object.as_ptr()) == 0 {

@@ -1,7 +1,7 @@
 //! The local memory of a request.
 
-use crate::api::memory::Registration;
-use crate::api::{Buffer, Error, ProtectionDomain, Result, SharedSlice};
+use crate::api::memory::{MAX_SGE_LEN, Registration};
+use crate::api::{Buffer, Error, FrozenBuffer, ProtectionDomain, Result, SharedSlice};
 use softverbs_abi::ibv_sge;
 
 #[derive(Debug)]
@@ -9,6 +9,8 @@ pub enum Memory {
     None,
     One(Buffer),
     Many(Vec<Buffer>),
+    /// The device only reads this memory, because no `Sink` is made from it.
+    Frozen(FrozenBuffer),
     Shared(SharedSlice),
 }
 
@@ -18,13 +20,14 @@ impl Memory {
         match self {
             Self::One(buffer) => std::slice::from_ref(buffer),
             Self::Many(buffers) => buffers,
-            Self::None | Self::Shared(_) => &[],
+            Self::None | Self::Frozen(_) | Self::Shared(_) => &[],
         }
     }
 
     /// The number of bytes that a send or a write of this memory carries.
     pub fn len(&self) -> usize {
         match self {
+            Self::Frozen(frozen) => frozen.len(),
             Self::Shared(slice) => slice.len(),
             _ => self.buffers().iter().map(|buffer| buffer.len()).sum(),
         }
@@ -34,7 +37,7 @@ impl Memory {
         match self {
             Self::One(buffer) => vec![buffer],
             Self::Many(buffers) => buffers,
-            Self::None | Self::Shared(_) => Vec::new(),
+            Self::None | Self::Frozen(_) | Self::Shared(_) => Vec::new(),
         }
     }
 
@@ -49,12 +52,12 @@ impl Memory {
         match self {
             Self::One(buffer) => fill(buffer),
             Self::Many(buffers) => buffers.iter_mut().for_each(fill),
-            Self::None | Self::Shared(_) => {}
+            Self::None | Self::Frozen(_) | Self::Shared(_) => {}
         }
     }
 
     /// The fast path's SGE: returns it only if the memory is one buffer of `pd`, and `len_of` that
-    /// buffer is not 0.
+    /// buffer is a valid length for an SGE.
     #[inline(always)]
     pub fn single_sge(
         &self,
@@ -63,7 +66,8 @@ impl Memory {
     ) -> Option<ibv_sge> {
         let Self::One(buffer) = self else { return None };
         let ((registration, offset), len) = (buffer.location(), len_of(buffer));
-        (pd.is(registration.pd()) && len > 0).then(|| registration.sge(offset, len as u32))
+        let is_valid = pd.is(registration.pd()) && (1..=MAX_SGE_LEN).contains(&len);
+        is_valid.then(|| registration.sge(offset, len as u32))
     }
 
     /// Appends the SGEs for the contents of the memory, and returns their total length.
@@ -97,7 +101,7 @@ impl Memory {
             let len = (most - total).min(len as u64);
             // Some adapters take an SGE of length 0 to mean 2 GiB.
             if len > 0 {
-                Error::check("the length of the slice", len, 1u32 << 31)?;
+                Error::check("the length of the slice", len, MAX_SGE_LEN)?;
                 sges.push(registration.sge(offset, len as u32));
             }
             Ok(total + len)
@@ -108,6 +112,7 @@ impl Memory {
             Self::Many(buffers) => (buffers.iter()).try_fold(0, |total, buffer| {
                 add(buffer.location(), len_of(buffer), total)
             }),
+            Self::Frozen(frozen) => add(frozen.location(), frozen.len(), 0),
             Self::Shared(slice) => add(slice.location(), slice.len(), 0),
         }
     }
@@ -120,6 +125,7 @@ impl Memory {
 /// | [`Buffer`] | It is taken, and its completion gives it back. |
 /// | `Vec<Buffer>` | The same, for up to [`segments`](crate::QueuePairBuilder::segments) buffers. |
 /// | `&[u8]` | Inline data, which is copied during the post. It may have up to [`max_inline`](crate::QueuePair::max_inline) bytes. |
+/// | [`FrozenBuffer`] | The queue keeps it until the completion, and its clones stay usable. |
 /// | [`SharedSlice`] | The device reads it at some time before the completion. |
 #[derive(Debug)]
 pub struct Source<'a> {
@@ -141,6 +147,16 @@ impl<'a, const N: usize> From<&'a [u8; N]> for Source<'a> {
     #[inline]
     fn from(inline: &'a [u8; N]) -> Self {
         inline.as_slice().into()
+    }
+}
+
+impl From<FrozenBuffer> for Source<'_> {
+    #[inline]
+    fn from(frozen: FrozenBuffer) -> Self {
+        Self {
+            memory: Memory::Frozen(frozen),
+            inline: &[],
+        }
     }
 }
 
@@ -218,4 +234,4 @@ macro_rules! local_memory {
     )*};
 }
 
-local_memory!(Buffer => One, Vec<Buffer> => Many, SharedSlice => Shared);
+local_memory!(Buffer => One, Vec<Buffer> => Many, FrozenBuffer => Frozen, SharedSlice => Shared);

@@ -197,7 +197,7 @@ fn everything_can_move_between_threads() {
         ConnectRequest,
         Connection,
     )>();
-    shareable::<(SendHalf, ReceiveHalf)>();
+    shareable::<(SendHalf, ReceiveHalf, FrozenBuffer)>();
     #[cfg(feature = "tokio")]
     shareable::<(QueuePairHandle, ConnectionStream)>();
     shareable::<(Buffer, Pool, SharedRegion, SharedSlice, Window, Destination)>();

@@ -7,6 +7,7 @@ mod ending;
 mod futures;
 mod lifetimes;
 mod memory;
+mod own_memory;
 mod posting;
 mod refusals;
 mod shared_receives;
