@@ -1,24 +1,13 @@
 //! The examples, each in processes of its own, with the built-in device.
 
-use std::path::PathBuf;
 use std::process::Command;
 
-use crate::common::{Host, Process, Run, listens_on_cm};
+use crate::common::{Host, Process, Run, example_path, listens_on_cm};
 
-const ADDRESS: &str = "127.0.0.1:7471";
+pub const ADDRESS: &str = "127.0.0.1:7471";
 
-/// A whole `cargo test` builds the examples, beside the folder of the tests.
-fn example(host: &Host, name: &str, arguments: &[&str]) -> Command {
-    let tests = std::env::current_exe().unwrap();
-    let path = PathBuf::from_iter([
-        tests.parent().unwrap(),
-        "../examples".as_ref(),
-        name.as_ref(),
-    ]);
-    assert!(
-        path.exists(),
-        "run `cargo build --examples --all-features` first"
-    );
+pub fn example(host: &Host, name: &str, arguments: &[&str]) -> Command {
+    let path = example_path(name);
     // A machine that has an adapter would otherwise use it.
     let has_adapter = softverbs::Device::list().is_ok_and(|names| !names.is_empty());
     let mut command = if has_adapter {
@@ -50,17 +39,13 @@ fn ping_pong() {
 }
 
 #[test]
-fn key_value() {
+#[cfg(feature = "tokio")]
+fn read_bandwidth() {
     let host = Host::local();
-    let _server = serve(&host, "key_value", &[ADDRESS, "serve"]);
-    let client = |words: &[&str]| example(&host, "key_value", &[&[ADDRESS], words].concat());
-    for (key, value) in [("colour", "red"), ("shape", "round"), ("colour", "blue")] {
-        client(&["put", key, value]).succeeds();
-    }
-    assert_eq!(client(&["get", "colour"]).succeeds().stdout, "blue\n");
-    assert_eq!(client(&["get", "shape"]).succeeds().stdout, "round\n");
-    let missing = client(&["get", "size"]).finish();
-    assert!(!missing.status.success() && missing.stderr.contains("no such key"));
+    let server = serve(&host, "read_bandwidth", &["server", ADDRESS]);
+    let client = example(&host, "read_bandwidth", &["client", ADDRESS, "20"]).succeeds();
+    assert!(client.stdout.contains("µs each read"), "{client}");
+    assert_eq!(server.succeeds().stdout, "the connection has ended\n");
 }
 
 #[test]

@@ -11,6 +11,8 @@ mod choosing;
 mod elsewhere;
 mod examples;
 mod failures;
+#[cfg(feature = "tokio")]
+mod kv_cache;
 mod own_device;
 mod rig;
 mod verbs;

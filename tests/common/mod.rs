@@ -26,6 +26,18 @@ pub use host::{Host, SOFTVERBS};
 pub use listening::{listens_on_cm, listens_on_tcp};
 pub use process::{Outcome, Process, Run, wait_until};
 
+/// The path of one of the crate's examples. A whole `cargo test` builds them beside the tests.
+#[track_caller]
+pub fn example_path(name: &str) -> std::path::PathBuf {
+    let test = std::env::current_exe().expect("the test's path");
+    let path = test.with_file_name("../examples").join(name);
+    assert!(
+        path.exists(),
+        "run `cargo build --all-features --example {name}` first"
+    );
+    path
+}
+
 /// How long an `ibv_*_pingpong` says that it took. perftest's figures will not do for a test: they
 /// rest on a guess at the clock's rate, which fails on a busy machine.
 pub fn pingpong_seconds(outcome: &Outcome) -> f64 {

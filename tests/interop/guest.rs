@@ -1,6 +1,6 @@
 //! A virtual machine with the kernel's Soft-RoCE, on the same link as a host of ours.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use crate::common::{Host, Process, Run};
@@ -55,6 +55,11 @@ impl Guest {
         let set_up = format!("ip address add {IPV6}/64 dev eth0; ip route add default dev eth0");
         guest.start(&set_up, false).succeeds();
         guest
+    }
+
+    /// The guest's working directory, which the host can read and write too.
+    pub fn home(&self) -> &Path {
+        self.switch.home()
     }
 
     /// Starts a shell command. For a server, this returns once it listens.

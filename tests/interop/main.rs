@@ -1,8 +1,10 @@
-//! Stock programs run between softverbs and the kernel's Soft-RoCE, with each as the server.
+//! Stock programs and a Rust example run between softverbs and the kernel's Soft-RoCE, with each as the server.
 
 #[path = "../common/mod.rs"]
 mod common;
 mod guest;
+#[cfg(feature = "tokio")]
+mod kv_cache;
 
 use std::process::{Command, ExitCode};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -60,6 +62,20 @@ fn main() -> ExitCode {
                 Ok(())
             }));
         }
+    }
+    #[cfg(feature = "tokio")]
+    for (role, run) in [
+        ("server", kv_cache::serve as fn(&_, &mut _)),
+        ("client", kv_cache::call),
+    ] {
+        let (host, guest) = (host.clone(), guest.clone());
+        trials.push(Trial::test(format!("as_{role}::kv_cache"), move || {
+            run(
+                &host,
+                &mut guest.lock().unwrap_or_else(PoisonError::into_inner),
+            );
+            Ok(())
+        }));
     }
     // There is one guest, with one set of ports.
     let arguments = Arguments {

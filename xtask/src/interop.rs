@@ -19,6 +19,9 @@ pub fn run(filter: Option<String>) -> Result<()> {
     tools::run(Command::new("tests/interop/rxe-vm").arg("--fetch"))?;
     let is_for_api = filter.as_ref().map(|word| word.starts_with(API_TESTS));
     if is_for_api != Some(true) {
+        tools::run(&mut cargo(
+            "build --locked --all-features --example kv_cache",
+        ))?;
         tools::run(cargo("test --locked --all-features --test interop --").args(&filter))?;
     }
     if is_for_api != Some(false) {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use super::baselines::Baseline;
 use super::cores::Cores;
-use super::ping_pong::Language;
+use super::examples::Example;
 use super::rows::{Metric, Place, Row};
 use super::scale_program::ScaleProgram;
 use super::{hosts, quantile};
@@ -32,8 +32,7 @@ pub enum Benchmark {
     Uct(&'static str),
     Baseline(Baseline),
     UdpPingPong,
-    /// The example of the Rust API, or the same program in C.
-    PingPong(Language),
+    Example(Example),
 }
 
 impl fmt::Display for Benchmark {
@@ -46,7 +45,7 @@ impl fmt::Display for Benchmark {
             Self::Threads(count) => write!(f, "{count} threads"),
             Self::Ucx(test) | Self::Uct(test) => write!(f, "UCX `{test}`"),
             Self::Baseline(baseline) => f.write_str(baseline.name()),
-            Self::PingPong(language) => f.write_str(language.name()),
+            Self::Example(example) => f.write_str(example.name()),
             Self::UdpPingPong => f.write_str("UDP ping-pong"),
         }
     }
@@ -73,8 +72,8 @@ impl Testbed {
             Benchmark::Baseline(baseline) => {
                 return baseline.measure(row.size, row.iterations(), self.cores);
             }
-            Benchmark::PingPong(language) => {
-                return language.measure(&self.softverbs, self.cores, row.iterations());
+            Benchmark::Example(example) => {
+                return example.measure(&self.softverbs, self.cores, row.iterations());
             }
             Benchmark::Threads(count) => {
                 let figures = self.scale_program.run(self, "qps::threads", count, "shm")?;

@@ -2,9 +2,9 @@
 
 use super::baselines::Baseline::{CacheLine, Eventfd, Memcpy, ProcessVmWritev};
 use super::benchmark::Benchmark::{
-    self, Baseline, Checked, Mapped, Perftest, PingPong, Threads, Uct, Ucx, UdpPingPong,
+    self, Baseline, Checked, Example, Mapped, Perftest, Threads, Uct, Ucx, UdpPingPong,
 };
-use super::ping_pong::Language;
+use super::examples::Example::{PingPong, PingPongInC, ReadBandwidth};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -18,10 +18,7 @@ pub const ROWS: &[Row] = &[
             (Baseline(CacheLine), None),
         ],
     ),
-    latency(
-        PingPong(Language::Rust),
-        &[(PingPong(Language::C), Some(1.1))],
-    ),
+    latency(Example(PingPong), &[(Example(PingPongInC), Some(1.1))]),
     latency(
         Perftest("ib_send_lat -e"),
         &[(Baseline(Eventfd), Some(1.3))],
@@ -54,6 +51,11 @@ pub const ROWS: &[Row] = &[
     },
     bandwidth("ib_read_bw", 64 * KIB),
     bandwidth("ib_read_bw", MIB),
+    Row {
+        subject: Example(ReadBandwidth),
+        beside: &[(Perftest("ib_read_bw"), Some(0.9))],
+        ..bandwidth("ib_read_bw", MIB)
+    },
     Row {
         subject: Mapped("ib_write_bw"),
         beside: &[(Baseline(Memcpy), Some(0.9))],
