@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use memmap2::{Mmap, MmapMut};
+use memmap2::{Mmap, MmapMut, MmapOptions};
 use softverbs::*;
 
 use crate::rig::*;
@@ -82,8 +82,9 @@ fn a_read_only_map_is_sent_in_slices_and_read_by_the_peer() {
     let (rig, mut file) = (Rig::new(), tempfile::tempfile().unwrap());
     let [mut a, mut b] = rig.pair();
     file.write_all(&pattern(9000)).unwrap();
+    // The map is private, because a kernel before 6.2 cannot pin a read-only shared one.
     // SAFETY: the file has no name, and this test does not change it again.
-    let map = unsafe { Mmap::map(&file) }.unwrap();
+    let map = unsafe { MmapOptions::new().map_copy_read_only(&file) }.unwrap();
     let whole = rig.pd.register_read_only(map, Access::READ).unwrap();
     let part = whole.slice(4000..).slice(90..100);
     b.qp.post_receives([rig.room(10), rig.room(9000)]).unwrap();
