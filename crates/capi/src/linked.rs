@@ -3,10 +3,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::readers::checker;
 use crate::soft::cm::objects::channel::CmaChannel;
 use crate::soft::cm::objects::device::CmaDevice;
 use crate::soft::devices::{VerbsDevice, devices};
+use crate::soft::exports::observe;
 use crate::support::convention::OrNull;
 use crate::support::guard::call;
 use softverbs_abi::*;
@@ -41,7 +41,7 @@ impl PrivateDevice {
         Ok(Arc::new(Self {
             cma_device: Mutex::default(),
             checker: is_checked.then(|| {
-                checker::listen();
+                observe();
                 DeviceChecker::new(&driver.adapter)
             }),
             verbs_device: VerbsDevice::new(driver, 0),

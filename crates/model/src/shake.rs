@@ -63,7 +63,9 @@ impl Shaker {
         let mut junk = || self.rng.next_u64() as u32;
         let is_failed = completion.status != Status::Success;
         let has_word = CompletionFlags::IMMEDIATE | CompletionFlags::INVALIDATED;
-        if is_failed || !completion.flags.intersects(has_word) {
+        // The checker reads the mark of an injected fault from the completion that the program gets.
+        let is_marked = is_failed && completion.immediate == Completion::INJECTED;
+        if !is_marked && (is_failed || !completion.flags.intersects(has_word)) {
             completion.immediate = junk();
         }
         if is_failed || completion.source == Qpn::default() {

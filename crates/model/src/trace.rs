@@ -1,13 +1,10 @@
-//! A program's calls and their outcomes, as a stream that says nothing of how the device works.
+//! Hints: what only our own device knows about a program's work, and can tell the checker.
+//!
+//! The checker works without them, from the events at the C boundary alone. A hint gives it a cause
+//! exactly and at once, where it would otherwise wait for a completion and work the cause out.
 
 use super::injection::FaultEffect;
-use super::transition::QpChange;
-use super::{
-    Completion, CompletionError, Error, EventKind, Key, QpState, QpType, Qpn, Region, SendRequest,
-    Sge,
-};
-
-pub const SHORT_MESSAGE: u64 = 4096;
+use super::{CompletionError, Key, Qpn, SendRequest};
 
 /// An object, by the address that the program has for it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -25,27 +22,6 @@ impl Handle {
     pub fn of<T>(pointer: *const T) -> Self {
         Self(pointer.addr())
     }
-}
-
-/// What an object was made as.
-#[derive(Clone, Copy, Debug)]
-pub enum ObjectKind {
-    Context,
-    Pd,
-    Qp {
-        qpn: Qpn,
-        qp_type: QpType,
-        signals_all: bool,
-        receives: u32,
-        srq: Option<Handle>,
-    },
-    Srq {
-        depth: u32,
-        /// The number and the CQ of an XRC SRQ.
-        xrc: Option<(Qpn, Handle)>,
-    },
-    Region(Region),
-    Other,
 }
 
 /// How pages left their addresses.
@@ -90,62 +66,8 @@ impl UnmapCause {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum TraceEvent<'a> {
-    /// A region that is registered again is created again.
-    Created {
-        object: Handle,
-        name: &'static str,
-        shape: ObjectKind,
-        /// The objects that it keeps from being destroyed, and its context.
-        uses: &'a [Handle],
-    },
-    /// A call that may wait for acknowledgements begins.
-    Destroying(Handle),
-    Destroyed(Handle),
-    /// The call in progress is about this object.
-    CallTarget(Handle),
-    /// A call fails.
-    CallFailed {
-        function: &'static str,
-        error: &'a Error,
-    },
-    Modified {
-        qpn: Qpn,
-        change: &'a QpChange,
-        to: QpState,
-    },
-    SrqModified {
-        srq: Handle,
-        depth: u32,
-        limit: Option<u32>,
-        /// Whether the adapter raises the limit's event.
-        has_event: bool,
-    },
-    /// A fork has left the adapter on stale copies of these regions, and of all queues.
-    Forked {
-        regions: &'a [Handle],
-    },
-    /// A post to a QP or an SRQ that a fork has left stale begins.
-    PostedStale(Handle),
-    /// A send queue has taken a request, and not begun it. Inline data has no list.
-    Posted {
-        qpn: Qpn,
-        request: &'a SendRequest,
-        list: &'a [Sge],
-        /// What the list holds, if that is sent and at most [`SHORT_MESSAGE`] long. Otherwise empty.
-        bytes: &'a [u8],
-    },
-    /// A QP or an SRQ has taken a receive.
-    ReceivePosted {
-        queue: Handle,
-        id: u64,
-        list: &'a [Sge],
-    },
-    Polled {
-        cq: Handle,
-        completion: Completion,
-    },
-    /// A request ends with an error, or, on a UC or UD QP, is lost without one.
+pub enum Hint<'a> {
+    /// A request ends with an error or, on a UC or UD QP, is lost without one.
     Failed {
         request: PendingWqe<'a>,
         error: CompletionError,
@@ -153,10 +75,7 @@ pub enum TraceEvent<'a> {
     /// A request has found no receive, and will be sent again.
     RnrRetry(PendingWqe<'a>),
     /// A responder is about to fail, so its program may soon be gone.
-    ResponderFailing {
-        qpn: Qpn,
-        error: CompletionError,
-    },
+    ResponderFailing { qpn: Qpn, error: CompletionError },
     /// A peer's request has reached memory that left QP `qpn`'s region after it was registered.
     StaleAccess {
         qpn: Qpn,
@@ -165,28 +84,14 @@ pub enum TraceEvent<'a> {
         len: u32,
         is_forked: bool,
     },
-    Overrun {
-        cq: Handle,
-        depth: u32,
-    },
+    /// More completions have come than a CQ holds.
+    Overrun { cq: Handle, depth: u32 },
+    /// A fork has left the adapter on stale copies of these regions, and of all queues.
+    Forked { regions: &'a [Handle] },
     /// The user has asked for a fault, in this process or in another of the job.
     FaultArmed,
     /// A fault fires for the first time.
     FaultFired(FaultEffect),
-    /// The thread blocks on a completion channel, until its next event of any kind.
-    Sleeping(Handle),
-    /// It wakes with an event of this CQ, or with none.
-    Woken(Option<Handle>),
-    /// The program takes an asynchronous event.
-    AsyncEvent {
-        object: Handle,
-        kind: EventKind,
-    },
-    Acknowledged {
-        object: Handle,
-        events: u32,
-        are_async: bool,
-    },
 }
 
 /// One of the requests that a QP has not ended.

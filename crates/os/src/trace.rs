@@ -1,15 +1,15 @@
-//! The tap by which the checker sees what happens. With no listener, it costs one branch.
+//! The way by which the device gives [`Hint`]s to the checker. With no checker, each costs one branch.
 
 use std::sync::OnceLock;
 
-use softverbs_model::trace::TraceEvent;
+use softverbs_model::trace::Hint;
 
-/// Takes an event, perhaps under the device's locks. Says whether it has explained it to the user.
-pub type TraceListener = fn(&TraceEvent<'_>) -> bool;
+/// Takes a hint, perhaps under the device's locks. Returns whether it has explained it to the user.
+pub type HintListener = fn(&Hint<'_>) -> bool;
 
-static LISTENER: OnceLock<TraceListener> = OnceLock::new();
+static LISTENER: OnceLock<HintListener> = OnceLock::new();
 
-pub fn listen(listener: TraceListener) {
+pub fn listen(listener: HintListener) {
     LISTENER.get_or_init(|| listener);
 }
 
@@ -18,14 +18,14 @@ pub fn is_on() -> bool {
     LISTENER.get().is_some()
 }
 
-/// Says whether the event has been explained, and so need not be logged.
+/// Returns whether the checker has explained the hint to the user, so that it need not be logged.
 #[inline(always)]
-pub fn emit<'a>(event: impl FnOnce() -> TraceEvent<'a>) -> bool {
-    is_on() && deliver(&event())
+pub fn emit<'a>(hint: impl FnOnce() -> Hint<'a>) -> bool {
+    is_on() && deliver(&hint())
 }
 
 #[cold]
 #[inline(never)]
-fn deliver(event: &TraceEvent<'_>) -> bool {
-    LISTENER.get().is_some_and(|listener| listener(event))
+fn deliver(hint: &Hint<'_>) -> bool {
+    LISTENER.get().is_some_and(|listener| listener(hint))
 }

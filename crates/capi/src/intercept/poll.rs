@@ -43,6 +43,7 @@ fn emit_completion<Q>(scope: &Scope<'_>, cq: *mut Q, wc: &ibv_wc) {
         },
         status: wc.status,
         vendor_error: wc.vendor_err,
+        is_injected: wc.status != Status::Success as u32 && wc.imm_data == Completion::INJECTED,
     };
     let cq = Handle::of(cq);
     scope.emit(EventData::Polled { cq, cqe });
@@ -65,7 +66,8 @@ unsafe fn advanced(scope: &Scope<'_>, result: c_int, cq: *mut ibv_cq_ex) {
         return;
     }
     // SAFETY: the CQ is at a completion, and a provider fills the slots of only those readers that may be
-    // called. Most of them are undefined after an error.
+    // called. Most values are undefined after an error, but our device marks an injected one in the
+    // immediate data.
     let wc = unsafe {
         let read = |slot: Option<unsafe extern "C" fn(_) -> u32>| slot.map_or(0, |read| read(cq));
         let mut wc = ibv_wc {
@@ -83,6 +85,7 @@ unsafe fn advanced(scope: &Scope<'_>, result: c_int, cq: *mut ibv_cq_ex) {
             }
         } else {
             wc.vendor_err = read((*cq).read_vendor_err);
+            wc.imm_data = read((*cq).read_imm_data);
         }
         wc
     };

@@ -1,38 +1,52 @@
-//! Joins the checker to this process: to the tap, the objects, the hooks, and the exit.
+//! Connects the checker to this process: to the events, the device's hints, the libc hooks and the exit.
 
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Acquire;
 
-use crate::soft::device_checker;
 use crate::support::guard::preserving_errno;
 use crate::support::per_process::PerProcess;
+use softverbs_model::trace::Hint;
 use softverbs_model::{Error, Result};
 use softverbs_observe::check::options::Options;
 use softverbs_observe::check::{CheckSession, DeviceInspector, EPOCH};
+use softverbs_observe::events::{self, Event, Reader};
 use softverbs_os::pagemap::DepartedPages;
 use softverbs_os::{inspect, trace};
 
-/// The options of the process's checker, and how it asks about devices. They are set if it is on.
-static SETUP: OnceLock<(Options, &'static dyn DeviceInspector)> = OnceLock::new();
+/// Finds the session of a device that has a checker of its own.
+pub trait Router: Sync {
+    fn route(&self, event: &Event<'_>) -> Option<&'static CheckSession>;
+    fn route_hint(&self, hint: &Hint<'_>) -> Option<&'static CheckSession>;
+}
+
+/// The options of the process's checker, and our device if that is the back end. They are set if it is on.
+static SETUP: OnceLock<(Options, Option<&'static dyn DeviceInspector>)> = OnceLock::new();
 static SESSION: PerProcess<CheckSession> = PerProcess::new();
+static ROUTER: OnceLock<&'static dyn Router> = OnceLock::new();
 
 /// Turns the checker on if the environment asks for it, and returns whether it does.
-pub fn start(inspector: &'static dyn DeviceInspector) -> Result<bool> {
+pub fn start(device: Option<&'static dyn DeviceInspector>) -> Result<bool> {
     let read = || Options::from_variables(|name| std::env::var_os(name));
     let Some(options) = inspect::uncancelled(read).map_err(Error::Setting)? else {
         return Ok(false);
     };
-    SETUP.get_or_init(|| (options, inspector));
+    SETUP.get_or_init(|| (options, device));
     enter_checker(|| _ = session());
-    listen();
+    subscribe();
     Ok(true)
+}
+
+/// Offers each event and hint to `router` before the process's checker gets it.
+pub fn route_through(router: &'static dyn Router) {
+    ROUTER.get_or_init(|| router);
+    subscribe();
 }
 
 /// This process's session, if the checker is on. A forked child makes its own at its first verbs call.
 fn session() -> Option<&'static CheckSession> {
-    let (options, inspector) = SETUP.get()?;
-    Some(SESSION.get_or_init(|parent| CheckSession::new(options, *inspector, parent)))
+    let (options, device) = SETUP.get()?;
+    Some(SESSION.get_or_init(|parent| CheckSession::new(options, *device, parent)))
 }
 
 /// Runs `body` as a part of the checker, which must not change the program's `errno`.
@@ -40,30 +54,44 @@ fn enter_checker<T: Default>(body: impl FnOnce() -> T) -> T {
     preserving_errno(|| CheckSession::enter(body))
 }
 
-/// Sends each event to the checker of its device, or else to the process's.
-pub fn listen() {
-    trace::listen(|event| {
+struct Checker;
+
+impl Reader for Checker {
+    fn read(&self, event: &Event<'_>) {
+        if CheckSession::wants(event) {
+            CheckSession::enter(|| {
+                let routed = ROUTER.get().and_then(|router| router.route(event));
+                (routed.or_else(session)).inspect(|session| session.read(event));
+            });
+        }
+    }
+}
+
+fn subscribe() {
+    static SUBSCRIBED: OnceLock<()> = OnceLock::new();
+    SUBSCRIBED.get_or_init(|| events::subscribe(&Checker));
+    trace::listen(|hint| {
         enter_checker(|| {
-            if let Some(is_explained) = device_checker::observe(event) {
-                return is_explained;
-            }
-            session().is_some_and(|session| session.observe(event))
+            let routed = ROUTER.get().and_then(|router| router.route_hint(hint));
+            (routed.or_else(session)).is_some_and(|session| session.take_hint(hint))
         })
     });
 }
 
-/// Grows with each object that the checker hears of.
+/// Counts the objects that the checker has seen created.
 pub fn epoch() -> u64 {
     EPOCH.load(Acquire)
 }
 
-pub fn departed(all: Vec<DepartedPages>, epoch: u64) {
+/// Registered pages have left their addresses, in a libc call that began at `epoch`.
+pub fn pages_departed(all: Vec<DepartedPages>, epoch: u64) {
     if let Some(session) = SESSION.get().filter(|_| !all.is_empty()) {
         enter_checker(|| session.pages_departed(&all, epoch));
     }
 }
 
-pub fn returned(pages: Range<u64>) {
+/// A shared mapping has put registered pages back at their addresses.
+pub fn pages_returned(pages: Range<u64>) {
     if let Some(session) = SESSION.get() {
         enter_checker(|| session.pages_returned(pages));
     }

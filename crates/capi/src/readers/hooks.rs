@@ -148,17 +148,17 @@ extern "C" fn protect(start: u64, end: u64, protection: c_int, has_key: bool) ->
 extern "C" fn finish(call: Box<Call>, outcome: &CallOutcome) {
     guarded(move || {
         let Call { change, epoch } = *call;
-        checker::departed(change.finish(*outcome), epoch);
+        checker::pages_departed(change.finish(*outcome), epoch);
     });
 }
 
 extern "C" fn after_trim(how: UnmapCause) {
     let epoch = checker::epoch();
-    guarded(|| checker::departed(MappingChange::after_trim(how), epoch));
+    guarded(|| checker::pages_departed(MappingChange::after_trim(how), epoch));
 }
 
 extern "C" fn refresh(start: u64, end: u64) {
-    guarded(|| (MappingChange::refresh(start..end).into_iter()).for_each(checker::returned));
+    guarded(|| (MappingChange::refresh(start..end).into_iter()).for_each(checker::pages_returned));
 }
 
 unsafe extern "C" fn free_lazily(start: u64, end: u64) -> bool {

@@ -15,7 +15,7 @@ use softverbs_os::log;
 
 /// Attaches the libc hooks, and subscribes the readers that the environment asks for. Returns whether there
 /// are any. Once there are, later calls do nothing, also in a forked child.
-pub fn start(inspector: &'static dyn DeviceInspector) -> Result<bool> {
+pub fn start(device: Option<&'static dyn DeviceInspector>) -> Result<bool> {
     static STARTING: PerProcess<Mutex<()>> = PerProcess::new();
     static HAS_READERS: AtomicBool = AtomicBool::new(false);
     let _starting = STARTING.lock();
@@ -23,7 +23,7 @@ pub fn start(inspector: &'static dyn DeviceInspector) -> Result<bool> {
         return Ok(true);
     }
     let has_hooks = hooks::attach();
-    let is_checked = checker::start(inspector)?;
+    let is_checked = checker::start(device)?;
     if is_checked && !has_hooks {
         logger().warn(
             log::kind("no hooks"),

@@ -1,22 +1,23 @@
 //! A checker for one device alone, which a Rust test has to itself.
 //!
-//! The tap is the process's, so each event is routed here by the object or the QP that it names.
-//! A session and its thread last for ever, so one that a test is done with serves the next.
+//! Events and hints belong to the whole process, so each is routed here by the object or the QP that it
+//! names. A session and its thread are never freed, so one that a test has finished with serves the next.
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, Weak};
 
+use crate::readers::checker::{self, Router};
 use crate::soft::objects::context::find_context;
 use crate::soft::objects::queues::cq_status;
 use softverbs_device::Adapter;
-use softverbs_model::trace::{CqStatus, Handle, ObjectKind, TraceEvent};
+use softverbs_model::trace::{CqStatus, Handle, Hint};
 use softverbs_model::{AddressVector, QpnBlock};
 use softverbs_observe::check::finding::Finding;
 use softverbs_observe::check::options::Options;
 use softverbs_observe::check::{CheckSession, DeviceInspector};
+use softverbs_observe::events::{Event, EventData, ObjectKind};
 use softverbs_os::lock;
 
 static OPTIONS: LazyLock<Options> = LazyLock::new(|| Options {
@@ -24,11 +25,6 @@ static OPTIONS: LazyLock<Options> = LazyLock::new(|| Options {
     ..Options::default()
 });
 static ROUTES: LazyLock<Mutex<EventRoutes>> = LazyLock::new(Mutex::default);
-
-thread_local! {
-    /// Where this thread's last event went. One that names nothing belongs to the same call.
-    static LAST_SLOT: Cell<Option<&'static CheckerSlot>> = const { Cell::new(None) };
-}
 
 #[derive(Default)]
 struct EventRoutes {
@@ -50,6 +46,7 @@ pub struct DeviceChecker(&'static CheckerSlot);
 
 impl DeviceChecker {
     pub(crate) fn new(adapter: &Arc<Adapter>) -> Self {
+        checker::route_through(&ByDevice);
         let mut routes = lock(&ROUTES);
         let slot = routes
             .idle
@@ -63,7 +60,7 @@ impl DeviceChecker {
     /// Tells the checker that the test has asked for a fault.
     pub fn expect_faults(&self) {
         self.0.has_faults.store(true, Relaxed);
-        CheckSession::enter(|| self.0.session().observe(&TraceEvent::FaultArmed));
+        CheckSession::enter(|| self.0.session().take_hint(&Hint::FaultArmed));
     }
 
     /// The findings that have come since the last call.
@@ -89,7 +86,7 @@ impl Drop for DeviceChecker {
 impl CheckerSlot {
     fn session(&'static self) -> &'static CheckSession {
         self.session
-            .get_or_init(|| CheckSession::new(&OPTIONS, self, None))
+            .get_or_init(|| CheckSession::new(&OPTIONS, Some(self), None))
     }
 }
 
@@ -104,64 +101,60 @@ impl DeviceInspector for CheckerSlot {
     }
 }
 
-/// Gives `event` to the checker of its device, if that has one, and says what it said.
-pub(crate) fn observe(event: &TraceEvent<'_>) -> Option<bool> {
-    if let TraceEvent::FaultFired(_) = event {
-        let busy = lock(&ROUTES).busy.clone();
-        for slot in busy
-            .into_iter()
-            .filter(|slot| slot.has_faults.load(Relaxed))
-        {
-            slot.session().observe(event);
-        }
-        return None;
-    }
-    let slot = route(event);
-    LAST_SLOT.set(slot);
-    Some(slot?.session().observe(event))
-}
+struct ByDevice;
 
-fn route(event: &TraceEvent<'_>) -> Option<&'static CheckerSlot> {
-    let by_block = |block| lock(&ROUTES).blocks.get(&block).copied();
-    match *event {
-        TraceEvent::Created {
-            object,
-            shape,
-            uses,
-            ..
-        } => route_new_object(object, shape, uses),
-        TraceEvent::Destroyed(object) => lock(&ROUTES).objects.remove(&object),
-        TraceEvent::Destroying(object)
-        | TraceEvent::CallTarget(object)
-        | TraceEvent::PostedStale(object)
-        | TraceEvent::Sleeping(object)
-        | TraceEvent::Woken(Some(object))
-        | TraceEvent::SrqModified { srq: object, .. }
-        | TraceEvent::ReceivePosted { queue: object, .. }
-        | TraceEvent::Polled { cq: object, .. }
-        | TraceEvent::Overrun { cq: object, .. }
-        | TraceEvent::AsyncEvent { object, .. }
-        | TraceEvent::Acknowledged { object, .. } => lock(&ROUTES).objects.get(&object).copied(),
-        TraceEvent::Modified { qpn, .. }
-        | TraceEvent::Posted { qpn, .. }
-        | TraceEvent::ResponderFailing { qpn, .. }
-        | TraceEvent::StaleAccess { qpn, .. } => by_block(qpn.block()),
-        TraceEvent::Failed { request, .. } | TraceEvent::RnrRetry(request) => {
-            by_block(request.qpn.block())
-        }
-        TraceEvent::CallFailed { .. } | TraceEvent::Woken(None) => LAST_SLOT.get(),
-        _ => None,
+impl Router for ByDevice {
+    fn route(&self, event: &Event<'_>) -> Option<&'static CheckSession> {
+        let owner = |object| lock(&ROUTES).objects.get(&object).copied();
+        let slot = match event.data {
+            EventData::Created { object, kind, uses } => route_new_object(object, kind, uses),
+            EventData::Destroyed(object) => lock(&ROUTES).objects.remove(&object),
+            EventData::Opened {
+                context: object, ..
+            }
+            | EventData::Acknowledging { object, .. } => owner(object),
+            _ => event.call.objects().find_map(owner),
+        };
+        slot.map(CheckerSlot::session)
+    }
+
+    fn route_hint(&self, hint: &Hint<'_>) -> Option<&'static CheckSession> {
+        let qpn = match *hint {
+            Hint::ResponderFailing { qpn, .. } | Hint::StaleAccess { qpn, .. } => qpn,
+            Hint::Failed { request, .. } | Hint::RnrRetry(request) => request.qpn,
+            Hint::Overrun { cq, .. } => {
+                let slot = lock(&ROUTES).objects.get(&cq).copied();
+                return slot.map(CheckerSlot::session);
+            }
+            // The hint does not say on which device the fault has fired.
+            Hint::FaultFired(_) => {
+                let busy = lock(&ROUTES).busy.clone();
+                for slot in busy
+                    .into_iter()
+                    .filter(|slot| slot.has_faults.load(Relaxed))
+                {
+                    slot.session().take_hint(hint);
+                }
+                return None;
+            }
+            Hint::Forked { .. } | Hint::FaultArmed => return None,
+        };
+        let slot = lock(&ROUTES).blocks.get(&qpn.block()).copied();
+        slot.map(CheckerSlot::session)
     }
 }
 
-/// A context goes by its adapter, and any other object by what it uses.
+/// A context belongs to the checker of its adapter, and any other object to that of what it uses.
 fn route_new_object(
     object: Handle,
-    shape: ObjectKind,
+    kind: ObjectKind,
     uses: &[Handle],
 ) -> Option<&'static CheckerSlot> {
-    let opened = matches!(shape, ObjectKind::Context).then(|| find_context(object.0 as _).ok());
+    let opened =
+        matches!(kind, ObjectKind::Context { .. }).then(|| find_context(object.0 as _).ok());
     let routes = &mut *lock(&ROUTES);
+    // An object that went with its context may have had this address.
+    routes.objects.remove(&object);
     let slot = match opened.flatten() {
         Some(opened) => {
             let device = &opened.context.device;

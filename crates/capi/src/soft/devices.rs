@@ -113,7 +113,7 @@ pub fn devices() -> Result<&'static [VerbsDevice]> {
 /// Attaches the libc hooks, and starts the readers that the environment asks for. Returns whether there
 /// are any.
 pub fn start_readers() -> Result<bool> {
-    readers::start(&ProcessInspector)
+    readers::start(Some(&ProcessInspector))
 }
 
 fn existing_devices() -> Option<&'static Vec<VerbsDevice>> {

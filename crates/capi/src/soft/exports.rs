@@ -44,12 +44,17 @@ impl Backend for Soft {
 /// opened later.
 pub fn subscribe(reader: &'static dyn Reader) {
     events::subscribe(reader);
+    observe();
+}
+
+/// Emits events for every call from now on.
+pub(crate) fn observe() {
     intercept::observe(&Soft);
 }
 
 fn start() -> Result<()> {
     if devices::start_readers()? {
-        intercept::observe(&Soft);
+        observe();
     }
     Ok(())
 }

@@ -5,10 +5,9 @@ use std::cell::Cell;
 use super::per_process::PerProcess;
 use softverbs_model::Error;
 use softverbs_model::settings::LOG;
-use softverbs_model::trace::TraceEvent;
+
 use softverbs_os::log::{self, Log};
 use softverbs_os::program::is_linked_in;
-use softverbs_os::trace;
 
 thread_local! {
     /// The function that this thread saw fail last, and why.
@@ -35,9 +34,6 @@ pub fn report(function: &'static str, error: &Error) {
         remember_failure(function, error);
     }
     let is_expected = matches!(error, Error::Expected(_));
-    if !is_expected && trace::emit(|| TraceEvent::CallFailed { function, error }) {
-        return;
-    }
     if !IS_DEFERRING.get() {
         log(function, error);
     } else if !(is_expected && HAS_DEFERRED.get()) {

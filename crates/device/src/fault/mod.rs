@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use softverbs_model::Result;
 use softverbs_model::injection::{BadSpec, FaultEffect, Injection};
-use softverbs_model::trace::TraceEvent;
+use softverbs_model::trace::Hint;
 use softverbs_os::{FaultsArmed, clock, lock, log, program, trace};
 
 use self::control_socket::ControlSocket;
@@ -140,7 +140,7 @@ impl Injector {
         injection: &Injection,
     ) -> Result<FaultId, BadSpec> {
         let id = FaultId::fresh();
-        trace::emit(|| TraceEvent::FaultArmed);
+        trace::emit(|| Hint::FaultArmed);
         let injectors: Vec<_> = injectors.into_iter().collect();
         let names: Vec<_> = injectors
             .iter()
@@ -325,7 +325,7 @@ impl Injector {
         let text = format_args!("the fault {fault} has fired");
         if rule.fired == 0 && more > 0 {
             self.job.tell(News::Fired, fault);
-            trace::emit(|| TraceEvent::FaultFired(fault.effect));
+            trace::emit(|| Hint::FaultFired(fault.effect));
             self.adapter.log.warn(log::kind(("fault", rule.id)), text);
         } else if more > 0
             && !matches!(

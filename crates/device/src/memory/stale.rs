@@ -2,7 +2,7 @@
 //!
 //! The request succeeds, as on an adapter, but the program does not see those bytes where it expects.
 
-use softverbs_model::trace::{TraceEvent, UnmapCause};
+use softverbs_model::trace::{Hint, UnmapCause};
 use softverbs_model::{Key, KeyKind, KeyUse, Qpn};
 use softverbs_os::{log, trace};
 
@@ -15,7 +15,7 @@ impl StaleAccess {
     /// an lkey at the post.
     fn trace(self) -> bool {
         self.is_remote
-            && trace::emit(|| TraceEvent::StaleAccess {
+            && trace::emit(|| Hint::StaleAccess {
                 qpn: Qpn::new(self.qpn),
                 rkey: Key(self.key),
                 address: self.address,

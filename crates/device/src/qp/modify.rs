@@ -1,9 +1,8 @@
 //! Changing and querying the state of a QP.
 
-use softverbs_model::trace::TraceEvent;
 use softverbs_model::transition::QpChange;
 use softverbs_model::{AttributeMask, Error, QpAttributes, QpState, QpType, Result};
-use softverbs_os::{lock, trace};
+use softverbs_os::lock;
 
 use super::{Qp, SendSide};
 use crate::arena::qp_guard::QpGuard;
@@ -42,7 +41,7 @@ impl Qp {
             self.links.check_room(&wanted.address, wanted.dest_qpn)?;
         }
         adapter.log.debug(format_args!("QP {qpn}: {from} to {to}"));
-        trace::emit(|| TraceEvent::Modified { qpn, change, to });
+
         match to {
             QpState::Reset => {
                 drop(side);

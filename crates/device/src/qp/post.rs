@@ -2,7 +2,7 @@
 
 use softverbs_model::{Error, QpState, QueueKind, Result, SendRequest};
 use softverbs_os::biased_mutex::BiasedGuard;
-use softverbs_os::{emergency_heap, trace};
+use softverbs_os::emergency_heap;
 
 use super::{Qp, SendSide};
 use crate::link::shm::requester::BUDGET;
@@ -151,9 +151,7 @@ impl Poster<'_> {
             payload,
             outstanding: side.queue.count_read(qp, request),
         };
-        if trace::is_on() {
-            wr.trace_post(qp);
-        }
+
         if side.link.post(qp, &mut side.queue, &wr, &mut self.budget) {
             side.advance(qp);
         }

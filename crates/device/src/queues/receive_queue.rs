@@ -143,7 +143,7 @@ impl ReceiveQueue {
     pub fn give_back(&self, id: u64, list: &[Sge]) {
         let mut poster = self.poster();
         self.retired.fetch_add(1, Release);
-        let _ = poster.post(id, list, || {});
+        let _ = poster.post(id, list);
     }
 
     /// Changes an SRQ's depth.
@@ -183,9 +183,8 @@ impl ReceivePoster<'_> {
             .wrapping_sub(self.queue.retired.load(Acquire))
     }
 
-    /// `accepted` runs before any responder can take the receive.
     #[inline(always)]
-    pub fn post(&mut self, id: u64, list: &[Sge], accepted: impl FnOnce()) -> Result<()> {
+    pub fn post(&mut self, id: u64, list: &[Sge]) -> Result<()> {
         if self.outstanding() >= self.state.depth {
             return Err(Error::QueueFull {
                 queue: QueueKind::Receive,
@@ -194,7 +193,7 @@ impl ReceivePoster<'_> {
         }
         let state = &mut *self.state;
         Error::check_range(Quantity::NumSge, list.len() as i64, 0, state.shape.sges)?;
-        accepted();
+
         let ring = state.shape.over(state.ring.slice());
         match &self.queue.srq {
             None => ring.post(state.tail, id, list),

@@ -1,8 +1,9 @@
 //! The checker, which reports what a verbs program did wrong and on which line.
 //!
-//! The [`rules`] read the trace events and keep their state in a [`program`]. They know nothing of
-//! the device. A [`CheckSession`] runs them in a live process, queries checked peers for evidence,
-//! and turns each draft into a [`finding`] with source lines.
+//! The [`rules`] read the events at the C boundary, and keep their own copy of the verbs' state in a
+//! [`program`]. When a call or a request fails, they find the cause by running the model's checks on that
+//! copy, unless our own device has given a hint. A [`CheckSession`] runs the rules in a live process,
+//! queries checked peers for evidence, and turns each draft into a [`finding`] with source lines.
 
 mod draft;
 pub mod finding;
@@ -13,6 +14,7 @@ mod peer_evidence;
 mod peer_query;
 mod program;
 pub mod render;
+mod responder;
 pub mod rule;
 mod rules;
 mod session;

@@ -4,25 +4,52 @@
 use serde::{Deserialize, Serialize};
 
 use super::draft::Draft;
-use super::program::{Program, Receive};
+use super::program::{DeviceId, Program, QpId, Receive};
+use super::responder::Responder;
 use super::rule::{Rule, Severity};
 use super::rules::buffers::POLL_FIRST;
 use super::rules::queues::SrqLimitState;
-use softverbs_model::{AttributeMask, CompletionError, DropReason, Key, KeyProblem, QpState, Qpn};
+use softverbs_model::{
+    AddressVector, AttributeMask, CompletionError, DropReason, Gid, GlobalRoute, Key, KeyProblem,
+    QpState, Qpn,
+};
 use softverbs_os::stack::CallSite;
 
 /// A request for evidence about one QP, which is answered by the process that owns the QP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PeerQuery {
     qpn: u32,
-    topic: Topic,
+    /// The GID and the LID of the QP's port. Our own device needs neither to find a QP.
+    address: Option<(Option<[u8; 16]>, u16)>,
+    /// The device, if the QP is known to be one of this process's.
+    #[serde(skip)]
+    device: Option<DeviceId>,
+    pub topic: Topic,
 }
 
 impl PeerQuery {
     pub fn new(qpn: Qpn, topic: Topic) -> Self {
         Self {
             qpn: qpn.get(),
+            address: None,
+            device: None,
             topic,
+        }
+    }
+
+    /// A query about a QP of this process.
+    pub fn own(qpn: QpId, topic: Topic) -> Self {
+        Self {
+            device: Some(qpn.device),
+            ..Self::new(qpn.number, topic)
+        }
+    }
+
+    pub fn at(self, address: Option<AddressVector>) -> Self {
+        let gid = |address: AddressVector| address.global.map(|route| route.destination.0);
+        Self {
+            address: address.map(|address| (gid(address), address.lid)),
+            ..self
         }
     }
 
@@ -53,6 +80,8 @@ pub enum Topic {
     /// Between these times, did the process poll a receive and post a request? If it did both, it
     /// may have told the sender that the message had arrived.
     PolledBetween { since: u64, until: u64 },
+    /// What does the QP make of a request with this rkey, or of a message of this length?
+    Responder { rkey: Option<u32>, len: Option<u64> },
 }
 
 impl Topic {
@@ -100,6 +129,7 @@ pub struct PeerEvidence<S> {
     pub verdict: Verdict,
     pub facts: Vec<String>,
     pub stacks: Vec<S>,
+    pub responder: Option<Responder>,
 }
 
 impl<S> Default for PeerEvidence<S> {
@@ -108,6 +138,7 @@ impl<S> Default for PeerEvidence<S> {
             verdict: Verdict::Unchanged,
             facts: Vec::new(),
             stacks: Vec::new(),
+            responder: None,
         }
     }
 }
@@ -171,9 +202,32 @@ pub fn attribute_name(attribute: AttributeMask) -> String {
 }
 
 impl Program {
-    pub fn evidence_for(&mut self, query: &PeerQuery) -> Answer {
-        let (qpn, mut answer) = (query.qpn(), Answer::default());
-        match query.topic {
+    /// The QP of this process that a query is about, live or destroyed.
+    pub fn subject_of(&self, query: &PeerQuery) -> Option<QpId> {
+        let number = query.qpn();
+        if self.has_hints {
+            return Some(QpId::hinted(number));
+        }
+        let address = query.address.map(|(gid, lid)| AddressVector {
+            global: gid.map(|gid| GlobalRoute {
+                destination: Gid(gid),
+                ..GlobalRoute::default()
+            }),
+            lid,
+            ..AddressVector::default()
+        });
+        let addressed = address.iter().flat_map(|address| self.devices_at(address));
+        let mut qps =
+            (query.device.into_iter().chain(addressed)).map(|device| QpId { device, number });
+        qps.find(|qpn| self.qps.contains_key(qpn))
+    }
+
+    pub fn evidence_for(&mut self, qpn: QpId, topic: Topic) -> Answer {
+        let mut answer = Answer::default();
+        match topic {
+            Topic::Responder { rkey, len } => {
+                answer.responder = Responder::of(self, qpn, rkey.map(Key), len)
+            }
             Topic::State => self.add_state(qpn, &mut answer),
             Topic::Attribute(mask) => {
                 let attribute = AttributeMask::from_bits_retain(mask);
@@ -184,13 +238,15 @@ impl Program {
                 answer.at(format!("peer's {} set", attribute_name(attribute)), site);
             }
             Topic::Key { key, is_unknown } => {
-                self.add_key_history(Key(key), is_unknown, &mut answer)
+                self.add_key_history(qpn.device, Key(key), is_unknown, &mut answer)
             }
             Topic::StaleRange { key, address, len } => {
-                self.add_key_history(Key(key), false, &mut answer);
-                let range = self.region(Key(key)).and_then(|(_, registration)| {
-                    registration.stale_range_in(&registration.locate(address, len.into())?)
-                });
+                self.add_key_history(qpn.device, Key(key), false, &mut answer);
+                let range = self
+                    .region(qpn.device, Key(key))
+                    .and_then(|(_, registration)| {
+                        registration.stale_range_in(&registration.locate(address, len.into())?)
+                    });
                 if let Some(range) = range {
                     answer.at(range.how.verb(), &range.site);
                 }
@@ -201,7 +257,7 @@ impl Program {
                 let receive = self.add_failing_receive(qpn, has_key, &mut answer);
                 let mut sges = receive.into_iter().flat_map(|receive| &receive.sges);
                 let was_live = sges.any(|entry| entry.sge.lkey.0 == key && entry.region.is_some());
-                self.add_key_history(Key(key), is_unknown, &mut answer);
+                self.add_key_history(qpn.device, Key(key), is_unknown, &mut answer);
                 if is_unknown && was_live {
                     answer.verdict = Verdict::DeregisteredInFlight;
                 }
@@ -233,7 +289,7 @@ impl Program {
         answer
     }
 
-    fn add_state(&self, qpn: Qpn, answer: &mut Answer) {
+    fn add_state(&self, qpn: QpId, answer: &mut Answer) {
         let Some((qp, object)) = self
             .qps
             .get(&qpn)
@@ -263,8 +319,8 @@ impl Program {
         }
     }
 
-    fn add_key_history(&self, key: Key, is_unknown: bool, answer: &mut Answer) {
-        match self.region(key) {
+    fn add_key_history(&self, device: DeviceId, key: Key, is_unknown: bool, answer: &mut Answer) {
+        match self.region(device, key) {
             Some((object, _)) => {
                 answer.at("registered", &object.created);
                 answer.at("deregistered", object.destroyed.as_ref());
@@ -272,7 +328,7 @@ impl Program {
                     answer.verdict = Verdict::Deregistered;
                 }
             }
-            None if is_unknown && self.region(Key(key.0.swap_bytes())).is_some() => {
+            None if is_unknown && self.region(device, Key(key.0.swap_bytes())).is_some() => {
                 answer.facts.push(format!(
                     "a region has the key {:#x}: the byte order is wrong",
                     key.0.swap_bytes()
@@ -288,7 +344,7 @@ impl Program {
     /// Adds the stack of the failing receive. Its error CQE then needs no finding of its own.
     fn add_failing_receive<'a>(
         &'a mut self,
-        qpn: Qpn,
+        qpn: QpId,
         is_it: impl Fn(&Receive) -> bool,
         answer: &mut Answer,
     ) -> Option<&'a Receive> {
@@ -305,7 +361,7 @@ impl Program {
         Some(receive)
     }
 
-    fn add_receive_history(&self, qpn: Qpn, answer: &mut Answer) {
+    fn add_receive_history(&self, qpn: QpId, answer: &mut Answer) {
         let Some((handle, queue)) = self
             .queue_of(qpn)
             .and_then(|handle| self.receives.get_key_value(&handle))

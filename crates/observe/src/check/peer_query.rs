@@ -1,7 +1,8 @@
 //! The socket protocol by which checked processes on one host ask each other for evidence.
 //!
-//! Each process listens on a socket that is named after its QP number block. A query is one message
-//! on a new connection, and the answer is one message back.
+//! On our device a QP number says which process has the QP, and each process listens under its blocks of
+//! numbers. On the system's adapters it does not, so each listens under a name of its own and all are asked.
+//! A query is one message on a new connection, and the answer is one message back.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -24,20 +25,39 @@ const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 /// The longest message, in bytes.
 const MAX_LEN: usize = 128 << 10;
 
-fn name(block: QpnBlock) -> Name {
-    Name::new(format_args!(
-        "check/{}/{}",
-        env!("CARGO_PKG_VERSION"),
-        block.0
-    ))
+/// Where a process takes queries.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Block(QpnBlock),
+    System,
 }
 
-/// Sends a query and waits for the answer. Returns `None` if the QP's process is not being checked,
-/// has exited or is stopped.
-pub fn ask(query: &PeerQuery) -> Option<PeerEvidence<Stack>> {
-    let connection = Connection::to(&name(query.qpn().block())).ok()?;
+const PREFIX: &str = concat!("check/", env!("CARGO_PKG_VERSION"), "/");
+
+/// The evidence, if the process has or had the QP, and whether the QP is live.
+pub type Reply = Option<(PeerEvidence<Stack>, bool)>;
+
+fn ask_at(name: &Name, query: &PeerQuery) -> Reply {
+    let connection = Connection::to(name).ok()?;
     send(&connection, query)?;
-    receive(&connection)
+    receive(&connection)?
+}
+
+/// Asks the process that has the QP's block. There is no reply if that is not being checked, has exited or
+/// is stopped.
+pub fn ask_block(query: &PeerQuery) -> Reply {
+    ask_at(
+        &Name::new(format_args!("{PREFIX}{}", query.qpn().block().0)),
+        query,
+    )
+}
+
+/// Asks the other processes that are checked on the system's adapters, one at a time.
+pub fn ask_system(query: &PeerQuery, listener: &QueryListener) -> impl Iterator<Item = Reply> {
+    let own = listener.tag.to_string();
+    let tags = Name::all_under(&format!("{PREFIX}system/")).into_iter();
+    let others = tags.filter(move |tag| *tag != own);
+    others.map(|tag| ask_at(&Name::new(format_args!("{PREFIX}system/{tag}")), query))
 }
 
 fn send(connection: &Connection, message: &impl Serialize) -> Option<()> {
@@ -58,28 +78,46 @@ fn receive<T: DeserializeOwned>(connection: &Connection) -> Option<T> {
     }
 }
 
-/// The sockets on which this process accepts queries, one for each of its QP number blocks.
-#[derive(Default)]
-pub struct QueryListener(Mutex<Vec<(QpnBlock, Listener)>>);
+/// The sockets on which this process accepts queries.
+pub struct QueryListener {
+    listeners: Mutex<Vec<(Place, Listener)>>,
+    /// Names this process on the system's adapters. Its id would not, since containers share a network.
+    tag: u64,
+}
 
 impl QueryListener {
-    pub fn open(&self, block: QpnBlock, poller: &Poller) {
-        let mut listeners = lock(&self.0);
-        if listeners.iter().all(|(open, _)| *open != block) {
-            let listener = Listener::bind(&name(block)).ok();
-            let listener = listener.filter(|new| poller.add(new, 0).is_ok());
-            listeners.extend(listener.map(|new| (block, new)));
+    pub fn new() -> Self {
+        Self {
+            listeners: Mutex::default(),
+            tag: softverbs_os::random(),
         }
     }
 
-    /// Closes the sockets, because other processes may now be given the same blocks.
+    pub fn open(&self, place: Place, poller: &Poller) {
+        let mut listeners = lock(&self.listeners);
+        if listeners.iter().all(|(open, _)| *open != place) {
+            let name = match place {
+                Place::Block(block) => Name::new(format_args!("{PREFIX}{}", block.0)),
+                Place::System => Name::new(format_args!("{PREFIX}system/{}", self.tag)),
+            };
+            let listener = Listener::bind(&name).ok();
+            let listener = listener.filter(|new| poller.add(new, 0).is_ok());
+            listeners.extend(listener.map(|new| (place, new)));
+        }
+    }
+
+    /// Closes the sockets, because other processes may now be given the same QP numbers.
     pub fn close(&self) {
-        lock(&self.0).clear();
+        lock(&self.listeners).clear();
     }
 
     /// Answers every query that is waiting.
-    pub fn serve(&self, answer: impl Fn(&PeerQuery) -> PeerEvidence<Stack>) {
-        let next = || lock(&self.0).iter().find_map(|(_, at)| at.accept().ok()?);
+    pub fn serve(&self, answer: impl Fn(&PeerQuery) -> Reply) {
+        let next = || {
+            lock(&self.listeners)
+                .iter()
+                .find_map(|(_, at)| at.accept().ok()?)
+        };
         while let Some(connection) = next() {
             receive(&connection).and_then(|query| send(&connection, &answer(&query)));
         }

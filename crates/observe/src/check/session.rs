@@ -1,6 +1,6 @@
 //! Runs the checker in a live process: passes events to the rules, and delivers their findings.
 //!
-//! Events arrive while the device's locks are held. Therefore nothing that may wait for the device,
+//! Hints arrive while the device's locks are held. Therefore nothing that may wait for the device,
 //! the dynamic loader or a peer is done under the `rules` lock.
 
 use std::cell::{Cell, RefCell};
@@ -16,12 +16,14 @@ use super::frames;
 use super::options::Options;
 use super::output::Output;
 use super::peer_evidence::{PeerEvidence, PeerQuery, Topic, Verdict};
-use super::peer_query::{self, QueryListener};
+use super::peer_query::{self, Place, QueryListener, Reply};
 use super::program::{Call, Program};
+use super::responder::Responder;
 use super::rule::Severity;
-use super::rules::{self, events, lifetimes, stale};
-use softverbs_model::trace::{CqStatus, Handle, ObjectKind, TraceEvent};
-use softverbs_model::{AddressVector, QpType, Qpn};
+use super::rules::{self, causes, events, lifetimes, stale, unseen};
+use crate::events::{Event, EventData, ObjectKind};
+use softverbs_model::trace::{CqStatus, Handle, Hint};
+use softverbs_model::{AddressVector, QpType};
 use softverbs_os::pagemap::DepartedPages;
 use softverbs_os::poller::Poller;
 use softverbs_os::stack::CallSite;
@@ -34,7 +36,7 @@ const TICK: Duration = Duration::from_millis(100);
 /// Counts the objects created, to order their creation against changes of the memory map.
 pub static EPOCH: AtomicU64 = AtomicU64::new(0);
 
-/// What the checker needs from a device besides its trace events.
+/// What the checker can ask our own device.
 pub trait DeviceInspector: Sync {
     fn cq_status(&self, cq: Handle) -> Option<CqStatus>;
     /// Whether the address belongs to this host.
@@ -43,7 +45,8 @@ pub trait DeviceInspector: Sync {
 
 pub struct CheckSession {
     options: &'static Options,
-    device: &'static dyn DeviceInspector,
+    /// There is none when the calls go to the system's libraries.
+    device: Option<&'static dyn DeviceInspector>,
     /// The session of the process that forked this one. Another thread may have held its lock at
     /// the fork, so that lock must only be tried.
     parent: Option<&'static Self>,
@@ -60,8 +63,6 @@ pub struct CheckSession {
 thread_local! {
     /// Whether this thread is already inside the checker.
     static BUSY: Cell<bool> = const { Cell::new(false) };
-    /// The address of a session and this thread's cached id. A fork changes both.
-    static THREAD: Cell<(usize, u32)> = const { Cell::new((0, 0)) };
     /// A peer's answer, fetched before the peer was told of its error and could exit.
     static PREFETCHED: RefCell<Option<(PeerQuery, Option<PeerEvidence<Stack>>)>> = const { RefCell::new(None) };
 }
@@ -69,75 +70,150 @@ thread_local! {
 impl CheckSession {
     pub fn new(
         options: &'static Options,
-        device: &'static dyn DeviceInspector,
+        device: Option<&'static dyn DeviceInspector>,
         parent: Option<&'static Self>,
     ) -> Self {
         Self {
             options,
             device,
             parent,
-            rules: Mutex::default(),
+            rules: Mutex::new((Program::new(device.is_some()), Drafts::default())),
             symbols: Mutex::default(),
             output: Mutex::new(inspect::uncancelled(|| Output::new(options))),
             deferred: Default::default(),
-            listener: QueryListener::default(),
+            listener: QueryListener::new(),
             poller: OnceLock::new(),
             has_errors: AtomicBool::new(false),
         }
     }
 
-    fn call(&self, site: CallSite) -> Call {
-        let process = std::ptr::from_ref(self).addr();
-        if THREAD.get().0 != process {
-            THREAD.set((process, inspect::thread()));
-        }
-        Call {
-            site,
-            thread: THREAD.get().1,
-            now: os::clock(),
-            epoch: 0,
-        }
+    /// Whether [`CheckSession::read`] has any use for an event. Most of the data path's need no lock.
+    #[inline]
+    pub fn wants(event: &Event<'_>) -> bool {
+        rules::wants(event)
     }
 
-    /// Runs the rules on one event. Returns whether it raised or repeated a finding.
-    pub fn observe(&'static self, event: &TraceEvent<'_>) -> bool {
-        let mut call = self.call(if rules::needs_site(event) {
-            CallSite::capture()
-        } else {
-            CallSite::default()
-        });
-        match *event {
-            TraceEvent::Created { shape, .. } => {
-                call.epoch = EPOCH.fetch_add(1, AcqRel);
-                if let (ObjectKind::Qp { qpn, qp_type, .. }, Some(poller)) = (shape, self.start())
-                    && qp_type != QpType::XrcReceive
-                {
-                    self.listener.open(qpn.block(), poller);
+    /// Runs the rules on one event.
+    pub fn read(&'static self, event: &Event<'_>) {
+        let has_hints = self.device.is_some();
+        let needs_site = match event.data {
+            EventData::Enter if !events::is_cq_wait(event.call) => {
+                if has_hints || !self.enter_needs_rules(event) {
+                    return;
                 }
+                true
             }
-            TraceEvent::ResponderFailing { qpn, error } if !self.owns(qpn) => {
-                if let Some(query) = Topic::of(&error).map(|topic| PeerQuery::new(qpn, topic)) {
-                    let answer = inspect::uncancelled(|| self.ask(&query));
-                    let _ = PREFETCHED.try_with(|slot| slot.replace(Some((query, answer))));
-                }
+            EventData::Polled { .. } | EventData::Arming { .. } | EventData::Withdrawn { .. } => {
+                false
+            }
+            EventData::Return { failure, .. } => failure.is_some(),
+            _ => true,
+        };
+        let mut call = Call {
+            site: if needs_site {
+                CallSite::capture()
+            } else {
+                CallSite::default()
+            },
+            thread: event.call.thread,
+            now: event.time,
+            epoch: 0,
+        };
+        match event.data {
+            EventData::Created { kind, .. } => {
+                call.epoch = EPOCH.fetch_add(1, AcqRel);
+                self.listen_for(kind);
+            }
+            EventData::Reregistered { .. } => call.epoch = EPOCH.fetch_add(1, AcqRel),
+            _ => {}
+        }
+        let responder = (!has_hints && causes::may_need_responder(event)).then(|| {
+            let (query, address) = causes::query_for(&mut lock(&self.rules).0, &call, event)?;
+            self.ask(&query, address)?.responder
+        });
+        let (is_explained, is_closed) = self.run(|program, drafts| {
+            drafts.has_raised = false;
+            let inherited = &|object| self.inherited(object);
+            rules::read(
+                program,
+                drafts,
+                &call,
+                event,
+                inherited,
+                responder.flatten(),
+            );
+            (drafts.has_raised, program.contexts == 0)
+        });
+        match event.data {
+            EventData::Return {
+                failure: Some(failure),
+                ..
+            } if is_explained => failure.is_explained.set(true),
+            EventData::Destroyed(_) if is_closed => {
+                self.listener.close();
+                self.write_counts();
             }
             _ => {}
         }
-        let ancestors = std::iter::successors(self.parent, |session| session.parent);
-        let inherited = |object| {
-            let mut ancestors = ancestors.clone();
-            ancestors.find_map(|session| session.rules.try_lock().ok()?.0.origin(object))
+    }
+
+    /// Whether a call is made on an object that is not a live one of this process.
+    fn enter_needs_rules(&self, event: &Event<'_>) -> bool {
+        let program = &lock(&self.rules).0;
+        let is_known =
+            |handle| program.live_object(handle).is_some() || program.unwatched.contains(&handle);
+        !event.call.objects().all(is_known)
+    }
+
+    /// Looks an object up in the processes that this one was forked from.
+    fn inherited(&self, object: Handle) -> Option<(String, CallSite)> {
+        let mut ancestors = std::iter::successors(self.parent, |session| session.parent);
+        ancestors.find_map(|session| session.rules.try_lock().ok()?.0.origin(object))
+    }
+
+    /// Starts the checker's thread, and lets peers ask about a new QP.
+    fn listen_for(&'static self, kind: ObjectKind) {
+        if let (ObjectKind::Qp(qp), Some(poller)) = (kind, self.start())
+            && qp.qp_type != Some(QpType::XrcReceive)
+        {
+            let place = self
+                .device
+                .map_or(Place::System, |_| Place::Block(qp.qpn.block()));
+            self.listener.open(place, poller);
+        }
+    }
+
+    /// Runs the rules on a hint of our device. Returns whether it raised or repeated a finding.
+    pub fn take_hint(&'static self, hint: &Hint<'_>) -> bool {
+        let is_fork = matches!(hint, Hint::Forked { .. });
+        let call = Call {
+            site: if is_fork {
+                CallSite::capture()
+            } else {
+                CallSite::default()
+            },
+            thread: 0,
+            now: os::clock(),
+            epoch: EPOCH.load(Relaxed),
         };
-        // These events come on the device's thread, for which a peer or the program is waiting with
+        let owns = |qpn| self.owns(&PeerQuery::new(qpn, Topic::State));
+        if let Hint::ResponderFailing { qpn, error } = *hint
+            && !owns(qpn)
+            && let Some(query) = Topic::of(&error).map(|topic| PeerQuery::new(qpn, topic))
+        {
+            let answer = inspect::uncancelled(|| self.ask(&query, None));
+            let _ = PREFETCHED.try_with(|slot| slot.replace(Some((query, answer))));
+        }
+        // These hints come on the device's thread, for which a peer or the program is waiting with
         // a timeout. Delivery is slow, so it is left to the checker's thread.
-        let is_urgent = match *event {
-            TraceEvent::Overrun { .. } | TraceEvent::ResponderFailing { .. } => true,
-            TraceEvent::StaleAccess { qpn, .. } => self.owns(qpn),
+        let is_urgent = match *hint {
+            Hint::Overrun { .. } | Hint::ResponderFailing { .. } => true,
+            Hint::StaleAccess { qpn, .. } => owns(qpn),
             _ => false,
         };
-        let (is_explained, is_closed) = self.run(|program, drafts| {
+        self.run(|program, drafts| {
             drafts.has_raised = false;
-            rules::observe(program, drafts, &call, event, &inherited);
+            rules::take_hint(program, drafts, &call, hint);
             if let Some(Some(poller)) = self.poller.get().filter(|_| is_urgent) {
                 let undelivered = drafts.take_undelivered();
                 if !undelivered.is_empty() {
@@ -145,21 +221,18 @@ impl CheckSession {
                     poller.set_alarm(Instant::now());
                 }
             }
-            (drafts.has_raised, program.contexts == 0)
-        });
-        if is_closed && matches!(event, TraceEvent::Destroyed(_)) {
-            self.listener.close();
-            self.write_counts();
-        }
-        is_explained
+            drafts.has_raised
+        })
     }
 
     /// Records that registered pages have been unmapped, moved or discarded. MRs that were
     /// registered after `epoch` have the new pages, and are not affected.
     pub fn pages_departed(&self, all: &[DepartedPages], epoch: u64) {
         let call = Call {
+            site: CallSite::capture_slowly(),
+            thread: 0,
+            now: os::clock(),
             epoch,
-            ..self.call(CallSite::capture_slowly())
         };
         self.run(|program, _| {
             for it in all {
@@ -192,7 +265,7 @@ impl CheckSession {
     /// Clears all state after a device has been closed, so that the session can serve another.
     pub fn reset(&self) {
         self.take_findings();
-        *lock(&self.rules) = Default::default();
+        *lock(&self.rules) = (Program::new(self.device.is_some()), Drafts::default());
     }
 
     /// Calls `rules` under the lock, and delivers the new findings after releasing it.
@@ -216,19 +289,17 @@ impl CheckSession {
     }
 
     fn deliver(&self, number: usize, mut draft: Draft) {
-        let query = draft.query.take();
-        let is_near =
-            |address: &Option<AddressVector>| address.is_none_or(|to| self.device.is_local(&to));
-        let evidence = query
-            .filter(|(_, address)| is_near(address))
-            .and_then(|(query, _)| match PREFETCHED.try_with(RefCell::take) {
+        let evidence = draft.query.take().and_then(|(query, address)| {
+            match PREFETCHED.try_with(RefCell::take) {
                 Ok(Some((asked, answer))) if asked == query => answer,
-                _ => self.ask(&query),
-            });
+                _ => self.ask(&query, address),
+            }
+        });
         let PeerEvidence {
             verdict,
             facts,
             stacks,
+            ..
         } = evidence.unwrap_or_default();
         if verdict == Verdict::Dismissed {
             return;
@@ -264,30 +335,62 @@ impl CheckSession {
         }
     }
 
-    fn owns(&self, qpn: Qpn) -> bool {
+    /// Whether a query on our device is about this process.
+    fn owns(&self, query: &PeerQuery) -> bool {
         let program = &lock(&self.rules).0;
-        program.block == Some(qpn.block()) || program.live_qp(qpn).is_some()
+        let is_live = |qpn| program.live_qp(qpn).is_some();
+        program.block == Some(query.qpn().block()) || program.subject_of(query).is_some_and(is_live)
     }
 
-    fn ask(&self, query: &PeerQuery) -> Option<PeerEvidence<Stack>> {
-        if self.owns(query.qpn()) {
-            Some(self.answer(query))
-        } else {
-            peer_query::ask(query)
-        }
+    /// Asks the process of this host that has the QP at `address`, which may be this one.
+    fn ask(
+        &self,
+        query: &PeerQuery,
+        address: Option<AddressVector>,
+    ) -> Option<PeerEvidence<Stack>> {
+        let reply = match self.device {
+            Some(device) if address.is_some_and(|to| !device.is_local(&to)) => None,
+            Some(_) if self.owns(query) => self.answer(query),
+            Some(_) => peer_query::ask_block(query),
+            None => self.ask_system(&query.at(address), address.is_some()),
+        };
+        reply.map(|(evidence, _)| evidence)
     }
 
-    fn answer(&self, query: &PeerQuery) -> PeerEvidence<Stack> {
-        let PeerEvidence {
-            verdict,
-            facts,
-            stacks,
-        } = lock(&self.rules).0.evidence_for(query);
-        PeerEvidence {
-            verdict,
-            facts,
-            stacks: stacks.into_iter().map(|call| self.stack(call)).collect(),
+    /// Several processes may have had a QP of this number. The one whose QP is live is preferred.
+    fn ask_system(&self, query: &PeerQuery, may_be_elsewhere: bool) -> Reply {
+        let others = may_be_elsewhere.then_some(()).into_iter();
+        let others = others.flat_map(|()| peer_query::ask_system(query, &self.listener));
+        let mut destroyed = None;
+        for reply in std::iter::once(self.answer(query)).chain(others) {
+            match reply {
+                Some((_, true)) => return reply,
+                _ => destroyed = destroyed.or(reply),
+            }
         }
+        destroyed
+    }
+
+    fn answer(&self, query: &PeerQuery) -> Reply {
+        let (evidence, is_live) = {
+            let program = &mut lock(&self.rules).0;
+            let qpn = program.subject_of(query)?;
+            (
+                program.evidence_for(qpn, query.topic),
+                program.live_qp(qpn).is_some(),
+            )
+        };
+        let evidence = PeerEvidence {
+            verdict: evidence.verdict,
+            facts: evidence.facts,
+            stacks: evidence
+                .stacks
+                .into_iter()
+                .map(|call| self.stack(call))
+                .collect(),
+            responder: evidence.responder,
+        };
+        Some((evidence, is_live))
     }
 
     fn stack(&self, (label, site): (String, CallSite)) -> Stack {
@@ -342,13 +445,35 @@ impl CheckSession {
     }
 
     fn tick(&self) {
+        if self.device.is_none() {
+            self.ask_about_waits();
+        }
         let awaited = events::awaited_cqs(&lock(&self.rules).0);
+        let status = |cq| match self.device {
+            Some(device) => device.cq_status(cq),
+            None => unseen::cq_status(&lock(&self.rules).0, cq),
+        };
         let cq_statuses = awaited
             .into_iter()
-            .filter_map(|cq| Some((cq, self.device.cq_status(cq)?)));
-        let cq_statuses = cq_statuses.collect();
+            .filter_map(|cq| Some((cq, status(cq)?)))
+            .collect();
         self.run(|program, drafts| rules::tick(program, drafts, &cq_statuses));
         self.write_counts();
+    }
+
+    /// Asks the peers of the QPs that have been waiting for long what has reached them.
+    fn ask_about_waits(&self) {
+        let waiting = unseen::waiting_qps(&mut lock(&self.rules).0, os::clock());
+        for (qpn, query, address) in waiting {
+            let responder: Option<Responder> =
+                self.ask(&query, Some(address)).and_then(|it| it.responder);
+            self.listener.serve(|query| self.answer(query));
+            if let Some(responder) = responder {
+                self.run(|program, drafts| {
+                    unseen::peer_described(program, drafts, qpn, &responder)
+                });
+            }
+        }
     }
 
     /// Runs `body` unless this thread is already inside the checker. That happens when the checker

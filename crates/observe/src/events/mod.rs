@@ -157,4 +157,6 @@ pub struct Cqe {
     /// The value of `enum ibv_wc_status`.
     pub status: u32,
     pub vendor_error: u32,
+    /// Whether an injected fault has made the request or the receive fail.
+    pub is_injected: bool,
 }

@@ -9,7 +9,6 @@ use super::table::{self, CObject, DestroyOrder, VerbsObject};
 use softverbs_abi::*;
 use softverbs_device::{Context, Driver, Session};
 use softverbs_model::Result;
-use softverbs_model::trace::{Handle, ObjectKind};
 
 pub struct ContextObject {
     pub session: Session,
@@ -35,10 +34,6 @@ impl VerbsObject for ContextObject {
     const OFFSET: usize = offset_of!(verbs_context, context);
     const NAME: &str = "context";
     const DESTROY_ORDER: DestroyOrder = DestroyOrder::Context;
-
-    fn describe(&self, _: &ibv_context) -> (ObjectKind, Vec<Handle>) {
-        (ObjectKind::Context, Vec::new())
-    }
 
     fn destroy(&self) -> Result<()> {
         self.session

@@ -7,7 +7,6 @@ use super::table::{DestroyOrder, VerbsObject, find};
 use softverbs_abi::*;
 use softverbs_device::{AddressHandle, DeviceMemory, Mr, Pd, ThreadDomain, Window, Xrcd};
 use softverbs_model::Result;
-use softverbs_model::trace::{Handle, ObjectKind};
 
 impl VerbsObject for Arc<Pd> {
     type C = ibv_pd;
@@ -17,10 +16,6 @@ impl VerbsObject for Arc<Pd> {
 
     fn handle(pd: &ibv_pd) -> Option<u32> {
         Some(pd.handle)
-    }
-
-    fn describe(&self, _: &ibv_pd) -> (ObjectKind, Vec<Handle>) {
-        (ObjectKind::Pd, Vec::new())
     }
 
     fn destroy(&self) -> Result<()> {
@@ -60,13 +55,6 @@ impl VerbsObject for Mr {
         Some(mr.handle)
     }
 
-    fn describe(&self, mr: &ibv_mr) -> (ObjectKind, Vec<Handle>) {
-        (
-            self.region().map_or(ObjectKind::Other, ObjectKind::Region),
-            vec![Handle::of(mr.pd)],
-        )
-    }
-
     fn destroy(&self) -> Result<()> {
         self.deregister()
     }
@@ -80,10 +68,6 @@ impl VerbsObject for Window {
 
     fn handle(mw: &ibv_mw) -> Option<u32> {
         Some(mw.handle)
-    }
-
-    fn describe(&self, mw: &ibv_mw) -> (ObjectKind, Vec<Handle>) {
-        (ObjectKind::Other, vec![Handle::of(mw.pd)])
     }
 
     fn destroy(&self) -> Result<()> {
@@ -114,10 +98,6 @@ impl VerbsObject for AddressHandle {
 
     fn handle(ah: &ibv_ah) -> Option<u32> {
         Some(ah.handle)
-    }
-
-    fn describe(&self, ah: &ibv_ah) -> (ObjectKind, Vec<Handle>) {
-        (ObjectKind::Other, vec![Handle::of(ah.pd)])
     }
 
     fn destroy(&self) -> Result<()> {

@@ -8,8 +8,8 @@ use super::table::{DestroyOrder, VerbsObject, find};
 use softverbs_abi::*;
 use softverbs_device::events::EventSource;
 use softverbs_device::{Channel, Cq, Qp, Srq, Target};
-use softverbs_model::trace::{CqStatus, Handle, ObjectKind};
-use softverbs_model::{Completion, Error, QpType, Result};
+use softverbs_model::trace::{CqStatus, Handle};
+use softverbs_model::{Completion, Error, Result};
 
 pub struct QpObject {
     pub kind: QpKind,
@@ -50,30 +50,6 @@ impl VerbsObject for QpObject {
         Some(qp.handle)
     }
 
-    fn describe(&self, qp: &ibv_qp) -> (ObjectKind, Vec<Handle>) {
-        let srq = (!qp.srq.is_null()).then(|| Handle::of(qp.srq));
-        let (qpn, qp_type, signals_all, receives) = match &self.kind {
-            QpKind::Regular(qp) => (qp.qpn, qp.qp_type, qp.signals_all, qp.capacities.receives),
-            QpKind::XrcTarget(target) => (target.qpn, QpType::XrcReceive, false, 0),
-        };
-        let uses = vec![
-            Handle::of(qp.pd),
-            Handle::of(qp.send_cq),
-            Handle::of(qp.recv_cq),
-            Handle::of(qp.srq),
-        ];
-        (
-            ObjectKind::Qp {
-                qpn,
-                qp_type,
-                signals_all,
-                receives,
-                srq,
-            },
-            uses,
-        )
-    }
-
     fn destroy(&self) -> Result<()> {
         match &self.kind {
             QpKind::Regular(qp) => qp.destroy(),
@@ -96,15 +72,6 @@ impl VerbsObject for Arc<Srq> {
 
     fn handle(srq: &ibv_srq) -> Option<u32> {
         Some(srq.handle)
-    }
-
-    fn describe(&self, srq: &ibv_srq) -> (ObjectKind, Vec<Handle>) {
-        let cq = self.cq().map(|cq| Handle(cq.source.tag()));
-        let shape = ObjectKind::Srq {
-            depth: self.size().depth,
-            xrc: self.number().zip(cq),
-        };
-        (shape, cq.into_iter().chain([Handle::of(srq.pd)]).collect())
     }
 
     fn destroy(&self) -> Result<()> {
@@ -134,10 +101,6 @@ impl VerbsObject for CqObject {
 
     fn handle(cq: &ibv_cq) -> Option<u32> {
         Some(cq.handle)
-    }
-
-    fn describe(&self, cq: &ibv_cq) -> (ObjectKind, Vec<Handle>) {
-        (ObjectKind::Other, vec![Handle::of(cq.channel)])
     }
 
     fn destroy(&self) -> Result<()> {

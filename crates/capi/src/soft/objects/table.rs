@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use crate::support::per_process::PerProcess;
 use softverbs_abi::ibv_context;
-use softverbs_model::trace::{Handle, ObjectKind, TraceEvent};
+
 use softverbs_model::{Error, Result};
 use softverbs_os::{ForkGeneration, trace};
 
@@ -39,11 +39,6 @@ pub trait VerbsObject: Send + Sync + 'static {
     /// The structure's `handle`, if it has one.
     fn handle(_: &Self::Public) -> Option<u32> {
         None
-    }
-
-    /// What the checker is told about the object: its kind, and the objects that it uses.
-    fn describe(&self, _: &Self::Public) -> (ObjectKind, Vec<Handle>) {
-        (ObjectKind::Other, Vec::new())
     }
 
     fn destroy(&self) -> Result<()>;
@@ -131,10 +126,10 @@ struct ObjectEntry {
 }
 
 impl ObjectEntry {
-    fn report_destroyed(&self, address: usize) {
+    /// Under the checker, keeps the object's memory from reuse, so that a later use of it can be named.
+    fn quarantine(&self) {
         const QUARANTINE: usize = 4096;
         if trace::is_on() {
-            trace::emit(|| TraceEvent::Destroyed(Handle(address)));
             let quarantine = &mut TABLE.lock().quarantine;
             quarantine.truncate(QUARANTINE - 1);
             quarantine.push_front(Arc::downgrade(&self.object));
@@ -168,25 +163,8 @@ pub fn insert<T: VerbsObject>(
     table
         .entries
         .insert(object.public().expose_provenance(), entry);
-    drop(table);
-    report_created(&object, context);
-    object
-}
 
-/// Tells the checker of an object that the program is about to get.
-pub fn report_created<T: VerbsObject>(object: &CObject<T>, context: *mut ibv_context) {
-    if trace::is_on() {
-        // SAFETY: the structure is part of `object`, and the program is not using it during this call.
-        let (shape, mut uses) = object.describe(unsafe { &*object.public() });
-        uses.push(Handle::of(context));
-        let object = Handle::of(object.public());
-        trace::emit(|| TraceEvent::Created {
-            object,
-            name: T::NAME,
-            shape,
-            uses: &uses,
-        });
-    }
+    object
 }
 
 /// Moves a new object's entry to the address of an inherited structure. If another thread's object
@@ -208,7 +186,6 @@ pub fn find<T: VerbsObject>(pointer: *const T::Public) -> Result<Arc<CObject<T>>
         return Err(Error::Null(T::NAME));
     }
 
-    trace::emit(|| TraceEvent::CallTarget(Handle::of(pointer)));
     let found = TABLE
         .lock()
         .entries
@@ -265,11 +242,7 @@ pub unsafe fn from_pointer<'a, T: VerbsObject>(
     if object.generation.is_current() {
         Ok(object)
     } else {
-        Err(stale_pointer_error(
-            Handle::of(pointer),
-            object.generation,
-            T::NAME,
-        ))
+        Err(stale_pointer_error(object.generation, T::NAME))
     }
 }
 
@@ -289,8 +262,7 @@ pub unsafe fn from_pointer_unchecked<'a, T: VerbsObject>(
 }
 
 #[cold]
-fn stale_pointer_error(object: Handle, generation: ForkGeneration, name: &'static str) -> Error {
-    trace::emit(|| TraceEvent::CallTarget(object));
+fn stale_pointer_error(generation: ForkGeneration, name: &'static str) -> Error {
     match generation {
         ForkGeneration::NONE => Error::NotLive(name),
         _ => Error::Inherited,
@@ -299,13 +271,12 @@ fn stale_pointer_error(object: Handle, generation: ForkGeneration, name: &'stati
 
 /// Destroys the object and frees its structure. A forked child has disowned its parent's already.
 pub fn destroy<T: VerbsObject>(pointer: *const T::Public) -> Result<()> {
-    trace::emit(|| TraceEvent::Destroying(Handle::of(pointer)));
     match find::<T>(pointer) {
         Err(Error::Inherited) => return Ok(()),
         found => found?.destroy()?,
     }
     let entry = TABLE.lock().entries.remove(&pointer.addr());
-    entry.inspect(|entry| entry.report_destroyed(pointer.addr()));
+    entry.inspect(ObjectEntry::quarantine);
     Ok(())
 }
 
@@ -317,8 +288,8 @@ pub fn destroy_all_of(context: usize) {
         .extract_if(.., |_, entry| entry.context == context)
         .collect();
     left.sort_by_key(|(_, entry)| entry.order);
-    for (address, entry) in &left {
+    for (_, entry) in &left {
         entry.object.force_destroy();
-        entry.report_destroyed(*address);
+        entry.quarantine();
     }
 }

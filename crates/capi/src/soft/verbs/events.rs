@@ -15,9 +15,7 @@ use crate::support::convention::{OrErrno, OrMinusOne, OrNull, Void};
 use crate::support::guard::{call, recv};
 use softverbs_abi::*;
 use softverbs_device::{Channel, Srq};
-use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{Error, EventKind, Port, Result};
-use softverbs_os::trace;
 
 exported!(
     fn ibv_create_comp_channel(context: *mut ibv_context) -> OrNull<*mut ibv_comp_channel> {
@@ -38,11 +36,6 @@ exported!(
 
     fn ibv_ack_cq_events(cq: *mut ibv_cq, events: u32) -> Void {
         let found = find::<CqObject>(cq)?;
-        trace::emit(|| TraceEvent::Acknowledged {
-            object: Handle::of(cq),
-            events,
-            are_async: false,
-        });
         found.cq.source.acknowledge(events);
         Ok(())
     }
@@ -55,11 +48,6 @@ exported!(
         if !kind.has_object() {
             return Ok(());
         }
-        trace::emit(|| TraceEvent::Acknowledged {
-            object: Handle::of(element),
-            events: 1,
-            are_async: true,
-        });
         match kind {
             EventKind::CqError => find::<CqObject>(element.cast())?.cq.source.acknowledge(1),
             EventKind::SrqLimit => find::<Arc<Srq>>(element.cast())?.source.acknowledge(1),
@@ -84,15 +72,12 @@ pub unsafe extern "C-unwind" fn ibv_get_cq_event(
         if cq.is_null() || cq_context.is_null() {
             return Err(Error::Null("cq or cq_context"));
         }
-        let fd = find::<Arc<Channel>>(channel)?.fd();
-        trace::emit(|| TraceEvent::Sleeping(Handle::of(channel)));
-        Ok(fd)
+        Ok(find::<Arc<Channel>>(channel)?.fd())
     });
-    let result = wait_for_event(NAME, fd, move |token| {
+    wait_for_event(NAME, fd, move |token| {
         let Some(tag) = find::<Arc<Channel>>(channel)?.take(token) else {
             return Ok(false);
         };
-        trace::emit(|| TraceEvent::Woken(Some(Handle(tag))));
         let fired: *mut ibv_cq = with_exposed_provenance_mut(tag);
         // SAFETY: the program gave room for both, and the CQ lasts until this event is acknowledged.
         unsafe {
@@ -100,14 +85,7 @@ pub unsafe extern "C-unwind" fn ibv_get_cq_event(
             store_result(cq_context, "cq_context", (*fired).cq_context)?;
         }
         Ok(true)
-    });
-    if result < 0 {
-        guarded_step(NAME, || {
-            trace::emit(|| TraceEvent::Woken(None));
-            Ok(0)
-        });
-    }
-    result
+    })
 }
 
 pub unsafe extern "C-unwind" fn ibv_get_async_event(
@@ -129,10 +107,7 @@ pub unsafe extern "C-unwind" fn ibv_get_async_event(
         let mut element = ibv_async_event_element {
             wq: with_exposed_provenance_mut(tag),
         };
-        if kind.has_object() {
-            let object = Handle(tag);
-            trace::emit(|| TraceEvent::AsyncEvent { object, kind });
-        } else if kind != EventKind::DeviceFatal {
+        if !kind.has_object() && kind != EventKind::DeviceFatal {
             element.port_num = Port::NUMBER.into();
         }
         let event_type = kind as u32;

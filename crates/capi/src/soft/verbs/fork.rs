@@ -18,7 +18,7 @@ use crate::support::guard::preserving_errno;
 use softverbs_abi::*;
 use softverbs_device::{Context, Mr, Srq};
 use softverbs_model::Error;
-use softverbs_model::trace::{Handle, TraceEvent};
+use softverbs_model::trace::{Handle, Hint};
 use softverbs_os::{dont_fork, inspect, log, trace};
 
 /// Whether a device with the quirk has been opened.
@@ -107,7 +107,7 @@ fn leave_stale() {
     LAST_STALE.fetch_max(table::latest_handle(), AcqRel);
     regions.iter().for_each(|mr| mr.set_forked());
     let regions = Vec::from_iter(regions.iter().map(|mr| Handle::of(mr.public())));
-    trace::emit(|| TraceEvent::Forked { regions: &regions });
+    trace::emit(|| Hint::Forked { regions: &regions });
     if !trace::is_on() {
         context.device.log().warn(
             log::kind("fork"),

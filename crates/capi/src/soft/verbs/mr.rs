@@ -222,8 +222,7 @@ exported!(
         if new_pd.is_some() {
             mr.pd = pd;
         }
-        let context = mr.context;
-        table::report_created(&found, context);
+
         Ok(0)
     }
 

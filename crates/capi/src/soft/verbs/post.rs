@@ -14,13 +14,11 @@ use crate::support::convention::OrErrno;
 use softverbs_abi::*;
 use softverbs_device::{AddressHandle, Payload, Piece, Poster, Qp, ReceivePoster, Srq};
 use softverbs_model::injection::FaultableCall;
-use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{
     Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, QpType, Qpn, Quantity, RemoteAddress,
     Result, SendFlags, SendRequest, UdDestination,
 };
 use softverbs_os::span::GatherList;
-use softverbs_os::trace;
 
 /// Where a datagram goes.
 ///
@@ -193,7 +191,6 @@ unsafe fn post_sends(qp: &Qp, cursor: &mut *mut ibv_send_wr) -> Result<()> {
 /// The list is valid.
 #[inline(always)]
 unsafe fn post_receives(
-    queue: Handle,
     poster: &mut ReceivePoster<'_>,
     cursor: &mut *mut ibv_recv_wr,
 ) -> Result<()> {
@@ -201,21 +198,10 @@ unsafe fn post_receives(
     while let Some(wr) = unsafe { cursor.as_ref() } {
         // SAFETY: as above.
         let list = unsafe { array(wr.sg_list, wr.num_sge, MAX_SGE as u32, Quantity::NumSge) }?;
-        let id = wr.wr_id;
-        poster.post(id, list, || {
-            _ = trace::emit(|| TraceEvent::ReceivePosted { queue, id, list })
-        })?;
+        poster.post(wr.wr_id, list)?;
         *cursor = wr.next;
     }
     Ok(())
-}
-
-/// Tells the checker which queue has refused a post, unless the fault is another object's.
-#[cold]
-pub fn report_failed_queue(queue: Handle, error: &Error) {
-    if !matches!(error, Error::NotLive(_) | Error::Inherited) {
-        trace::emit(|| TraceEvent::CallTarget(queue));
-    }
 }
 
 /// Runs `post` on a list that is not empty, and on an error leaves the request that it had come to
@@ -225,7 +211,6 @@ pub fn report_failed_queue(queue: Handle, error: &Error) {
 /// `bad` is null or can be written.
 #[inline(always)]
 unsafe fn post_list<W>(
-    queue: Handle,
     mut cursor: *mut W,
     bad_wr: *mut *mut W,
     post: impl FnOnce(&mut *mut W) -> Result<()>,
@@ -233,7 +218,7 @@ unsafe fn post_list<W>(
     if cursor.is_null() {
         return Ok(());
     }
-    let posted = post(&mut cursor).inspect_err(|error| report_failed_queue(queue, error));
+    let posted = post(&mut cursor);
     if posted.is_err() && !bad_wr.is_null() {
         // SAFETY: the caller's promise.
         unsafe { bad_wr.write(cursor) };
@@ -249,7 +234,7 @@ ops_functions!(
     ) -> OrErrno {
         // SAFETY: the inline caller has followed `qp`, and the program gave the rest.
         unsafe {
-            post_list(Handle::of(qp), wr, bad_wr, |cursor| {
+            post_list(wr, bad_wr, |cursor| {
                 let qp =
                     data_path_object::<QpObject>(qp, const { FaultableCall::of("ibv_post_send") })?
                         .regular()?;
@@ -268,10 +253,10 @@ ops_functions!(
     ) -> OrErrno {
         // SAFETY: the inline caller has followed `qp`, and the program gave the rest.
         unsafe {
-            post_list(Handle::of(qp), wr, bad_wr, |cursor| {
+            post_list(wr, bad_wr, |cursor| {
                 data_path_object::<QpObject>(qp, const { FaultableCall::of("ibv_post_recv") })?
                     .regular()?
-                    .post_receives(|poster| post_receives(Handle::of(qp), poster, cursor))
+                    .post_receives(|poster| post_receives(poster, cursor))
             })
         }
     }
@@ -283,12 +268,12 @@ ops_functions!(
     ) -> OrErrno {
         // SAFETY: the inline caller has followed `srq`, and the program gave the rest.
         unsafe {
-            post_list(Handle::of(srq), wr, bad_wr, |cursor| {
+            post_list(wr, bad_wr, |cursor| {
                 let queue = data_path_object::<Arc<Srq>>(
                     srq,
                     const { FaultableCall::of("ibv_post_srq_recv") },
                 )?;
-                post_receives(Handle::of(srq), &mut queue.poster(), cursor)
+                post_receives(&mut queue.poster(), cursor)
             })
         }
     }

@@ -12,8 +12,6 @@ use crate::support::convention::{OrZero, Void};
 use softverbs_abi::*;
 use softverbs_device::{Context, Srq};
 use softverbs_model::Result;
-use softverbs_model::trace::{Handle, TraceEvent};
-use softverbs_os::trace;
 
 /// The function table for a new context: `ops`, or `ops` with the posting functions of this file.
 pub fn context_ops(context: &Context, ops: ibv_context_ops) -> ibv_context_ops {
@@ -63,7 +61,6 @@ ops_functions!(
                 && (is_stale_queue::<CqObject>((*qp).send_cq)
                     || !(*qp).recv_cq.is_null() && is_stale_queue::<CqObject>((*qp).recv_cq))
             {
-                trace::emit(|| TraceEvent::PostedStale(Handle::of(qp)));
                 pair.fail("a fork has left the adapter on a stale copy of its CQ");
             }
         }
@@ -73,9 +70,7 @@ ops_functions!(
     fn misses_receives(srq: *mut ibv_srq) -> OrZero<u32> {
         // SAFETY: the inline caller has followed `srq`.
         let is_stale = unsafe { is_stale_queue::<Arc<Srq>>(srq) };
-        if is_stale {
-            trace::emit(|| TraceEvent::PostedStale(Handle::of(srq)));
-        }
+
         Result::Ok(is_stale.into())
     }
 );

@@ -14,7 +14,7 @@ use crate::support::decode::{bind, flush, remote_address};
 use softverbs_abi::*;
 use softverbs_device::Qp;
 use softverbs_model::injection::FaultableCall;
-use softverbs_model::trace::Handle;
+
 use softverbs_model::{
     Atomic, Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, Qpn, Quantity, Result,
     SendFlags, SendRequest, Sge,
@@ -148,8 +148,7 @@ unsafe fn end_batch(
     // SAFETY: the caller's promise.
     unsafe {
         let ((qp, batch), c) = (batch_of(object)?, object.c());
-        let finished =
-            finish(qp, batch).inspect_err(|error| post::report_failed_queue(Handle::of(c), error));
+        let finished = finish(qp, batch);
         batch.clear();
         libc::pthread_mutex_unlock(&raw mut (*c).qp_base.mutex);
         finished

@@ -11,9 +11,7 @@ use crate::support::arguments::{argument, check_mask, store_result};
 use crate::support::convention::{OrErrno, OrNull};
 use softverbs_abi::*;
 use softverbs_device::{Pd, Session, Srq, SrqSize, Xrcd};
-use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{Error, Result};
-use softverbs_os::trace;
 
 /// # Safety
 /// `attr` can be read and written.
@@ -73,12 +71,6 @@ exported!(
         let given = |flag, value| (mask & flag != 0).then_some(value);
         let (found, limit) = (find::<Arc<Srq>>(srq)?, given(IBV_SRQ_LIMIT, attr.srq_limit));
         found.modify(given(IBV_SRQ_MAX_WR, attr.max_wr), limit)?;
-        trace::emit(|| TraceEvent::SrqModified {
-            srq: Handle::of(srq),
-            depth: found.size().depth,
-            limit,
-            has_event: !found.context.device.profile().quirks.no_srq_limit_event,
-        });
         Ok(())
     }
 

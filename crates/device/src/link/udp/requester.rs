@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::Instant;
 
 use softverbs_model::retry::RetryPolicy;
-use softverbs_model::trace::{PendingWqe, TraceEvent};
+use softverbs_model::trace::{Hint, PendingWqe};
 use softverbs_model::{
     Access, CompletionError, DeliveryError, Destination, DropReason, QpAttributes, QpState,
     SendFlags,
@@ -116,7 +116,7 @@ fn publish_obstacle(qp: &QpCore, sends: &SendQueue, transport: &transport::Reque
         sends.publish_obstacle(qp, request, Obstacle::NoReceive);
         let later = sends.wqes.len() - 1;
         trace::emit(|| {
-            TraceEvent::RnrRetry(PendingWqe {
+            Hint::RnrRetry(PendingWqe {
                 qpn: qp.qpn,
                 request,
                 later,

@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Instant;
 
 use softverbs_model::shake::{ShakenQueue, Shaker};
-use softverbs_model::trace::{CqStatus, Handle, TraceEvent};
+use softverbs_model::trace::{CqStatus, Handle, Hint};
 use softverbs_model::{Error, EventKind, Qpn, Result, Status};
 use softverbs_os::biased_mutex::BiasedMutex;
 use softverbs_os::heap::HeapBlock;
@@ -413,7 +413,7 @@ impl Cq {
             "a CQ overran: it holds {depth} completions, and more came before they were polled"
         );
         let cq = Handle(self.source.tag());
-        if !trace::emit(|| TraceEvent::Overrun { cq, depth }) {
+        if !trace::emit(|| Hint::Overrun { cq, depth }) {
             self.device.log().warn(log::kind("overrun"), text);
         }
         self.context.events.raise(EventKind::CqError, &self.source);

@@ -3,8 +3,8 @@
 
 use super::{Cq, PrivateCqe, State};
 use softverbs_model::Completion;
-use softverbs_model::trace::{Handle, TraceEvent};
-use softverbs_os::{clock, trace};
+use softverbs_model::shake::Shaker;
+use softverbs_os::clock;
 
 pub(super) trait Sink {
     /// Whether one more can be added now.
@@ -47,16 +47,16 @@ impl<F: FnMut(usize, &Completion)> Poll<F> {
     pub fn take_waiting(&mut self, cq: &Cq, state: &mut State) {
         while self.count < self.most && (state.queue.len() > 0 || cq.absorb_one(state).is_some()) {
             if let Some(completion) = state.queue.pop() {
-                self.hand_out(cq, state, completion);
+                self.hand_out(state, completion);
             }
         }
     }
 
     #[inline(always)]
-    fn hand_out(&mut self, cq: &Cq, state: &mut State, completion: Completion) {
-        match state.shaker.is_none() && !trace::is_on() {
-            true => (self.take)(self.count, &completion),
-            false => (self.take)(self.count, &cq.observe(state, completion)),
+    fn hand_out(&mut self, state: &mut State, completion: Completion) {
+        match &mut state.shaker {
+            None => (self.take)(self.count, &completion),
+            Some(shaker) => (self.take)(self.count, &scrambled(shaker, completion)),
         }
         self.count += 1;
     }
@@ -83,7 +83,6 @@ impl<F: FnMut(usize, &Completion)> Sink for Poll<F> {
         state.queue.members[member as usize].retire(wqes);
         let timestamp = if cq.has_timestamps { clock() } else { 0 };
         self.hand_out(
-            cq,
             state,
             Completion {
                 timestamp,
@@ -98,17 +97,9 @@ impl<F: FnMut(usize, &Completion)> Sink for Poll<F> {
     }
 }
 
-impl Cq {
-    /// Shows a completion to the checker, and to `--shake`, on its way to the program.
-    #[inline(never)]
-    fn observe(&self, state: &mut State, mut completion: Completion) -> Completion {
-        trace::emit(|| TraceEvent::Polled {
-            cq: Handle(self.source.tag()),
-            completion,
-        });
-        if let Some(shaker) = &mut state.shaker {
-            shaker.scramble(&mut completion);
-        }
-        completion
-    }
+/// A completion as `--shake` shows it to the program.
+#[inline(never)]
+fn scrambled(shaker: &mut Shaker, mut completion: Completion) -> Completion {
+    shaker.scramble(&mut completion);
+    completion
 }

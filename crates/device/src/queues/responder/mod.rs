@@ -9,7 +9,7 @@ mod receiving;
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use softverbs_model::trace::TraceEvent;
+use softverbs_model::trace::Hint;
 use softverbs_model::{
     Completion, CompletionError, CompletionOpcode, DeliveryError, DropReason, KeyError, Psn,
     QpState, QpType, Qpn, Status, grh,
@@ -186,7 +186,7 @@ impl<'a> Responder<'a> {
         if !(guard.view.is_permitted() && self.qp.view.is_permitted()) {
             return DeliveryError::Busy;
         }
-        trace::emit(|| TraceEvent::ResponderFailing { qpn, error: fault });
+        trace::emit(|| Hint::ResponderFailing { qpn, error: fault });
         if let Some((status, wqe)) = status.and_then(|status| Some((status, guard.held()?))) {
             self.tell_owner(&fault, format_args!("a receive failed with {status}"));
             self.context().fail_with(self.entered, None);

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Instant;
 
-use softverbs_model::trace::{PendingWqe, TraceEvent};
+use softverbs_model::trace::{Hint, PendingWqe};
 use softverbs_model::{
     CompletionError, DeliveryError, EventKind, QpAttributes, QpState, QpType, SendFlags,
     SendRequest, Status,
@@ -222,7 +222,7 @@ impl SendQueue {
             request,
             later: self.wqes.len(),
         };
-        if !trace::emit(|| TraceEvent::Failed { request, error }) {
+        if !trace::emit(|| Hint::Failed { request, error }) {
             qp.device
                 .log()
                 .warn(kind, format_args!("QP {}: {what}", qp.qpn));

@@ -2,13 +2,12 @@
 //! [`SendWqe`] while it waits in the send queue.
 
 use softverbs_model::injection::remote_error;
-use softverbs_model::trace::{SHORT_MESSAGE, TraceEvent};
+
 use softverbs_model::{
     Access, CompletionError, DeliveryError, ImmOrInv, MessageInfo, Operation, QpType, Qpn,
     SendFlags, SendRequest, Sge,
 };
 use softverbs_os::span::{GatherList, ScatterList, Span};
-use softverbs_os::trace;
 
 use crate::fault::RequestFault;
 use crate::memory::access::CHUNK;
@@ -226,27 +225,6 @@ impl SendWr<'_> {
             Operation::LocalInvalidate(key) => memory.windows.invalidate(memory, *key, scope),
             _ => unreachable!("every other operation goes to a responder"),
         }
-    }
-
-    /// Tells the checker of the post. A short message comes with its bytes, which saves it a system call.
-    #[cold]
-    pub fn trace_post(&self, qp: &QpCore) {
-        let (request, list) = (self.request, self.list());
-        let (len, mut bytes) = (Sge::total(list), Vec::new());
-        if request.operation.gathers() && (1..=SHORT_MESSAGE).contains(&len) {
-            bytes.resize(len as usize, 0);
-            let copied = self.gather(qp, 0, len as u32, |from| {
-                from.copy_to(Span::from(&mut bytes[..]));
-                Ok(())
-            });
-            bytes.truncate(copied.map_or(0, |()| len as usize));
-        }
-        trace::emit(|| TraceEvent::Posted {
-            qpn: qp.qpn,
-            request,
-            list,
-            bytes: &bytes,
-        });
     }
 }
 

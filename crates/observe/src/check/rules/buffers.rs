@@ -9,9 +9,9 @@ use std::ops::Range;
 
 use crate::check::draft::{Draft, Drafts};
 use crate::check::peer_evidence::{PeerQuery, Topic};
-use crate::check::program::{Call, PostedSge, Program};
+use crate::check::program::{Call, PostedSge, Program, QpId};
 use crate::check::rule::Rule;
-use softverbs_model::trace::{Handle, SHORT_MESSAGE};
+use softverbs_model::trace::Handle;
 use softverbs_model::{
     AddressVector, CompletionOpcode, QpState, QpType, Qpn, SendRequest, Sge, grh,
 };
@@ -19,7 +19,7 @@ use softverbs_os::inspect;
 use softverbs_os::stack::CallSite;
 
 /// An SGE up to this long always gets a snapshot. Longer ones share a budget.
-const SHORT: u64 = SHORT_MESSAGE;
+const SHORT: u64 = 4096;
 /// The most bytes of one SGE that a snapshot holds.
 const MAX_SNAPSHOT_LEN: u64 = 1 << 20;
 /// The budget for snapshots of long SGEs, in bytes, and the divisor at which it refills: each long
@@ -147,7 +147,8 @@ impl ScatterRanges {
 
 /// A copy of one SGE of a send or write, taken when it was posted.
 pub struct Snapshot {
-    number: u64,
+    /// The sequence number of its request.
+    pub number: u64,
     opcode: CompletionOpcode,
     site: CallSite,
     since: u64,
@@ -159,16 +160,14 @@ pub struct Snapshot {
     polling_receiver: Option<(Qpn, Option<AddressVector>)>,
 }
 
-/// Takes snapshots of a request's SGEs. `message` holds their bytes if the device has read them
-/// already, and is otherwise empty.
+/// Takes snapshots of a request's SGEs.
 pub(super) fn take_snapshots(
     program: &mut Program,
     out: &mut Drafts,
     call: &Call,
-    qpn: Qpn,
+    qpn: QpId,
     request: &SendRequest,
     sges: &[PostedSge],
-    mut message: &[u8],
 ) {
     let opcode = request.operation.opcode();
     let Some(qp) = program.qps.get_mut(&qpn) else {
@@ -188,7 +187,6 @@ pub(super) fn take_snapshots(
     let polling_receiver = polling_receiver.filter(|(peer, _)| *peer != Qpn::MULTICAST);
     let number = qp.posted;
     for entry in sges {
-        let given = message.split_off(..entry.sge.length as usize);
         let Some(addresses) = entry
             .addresses
             .clone()
@@ -199,11 +197,8 @@ pub(super) fn take_snapshots(
         let len = program
             .scatter_ranges
             .snapshot_len(addresses.end - addresses.start);
-        let Some(bytes) = len.and_then(|len| {
-            given
-                .map(Vec::from)
-                .or_else(|| inspect::read(call.thread, addresses.start, len))
-        }) else {
+        let Some(bytes) = len.and_then(|len| inspect::read(call.thread, addresses.start, len))
+        else {
             continue;
         };
         let Some(snapshots) = program
@@ -244,7 +239,7 @@ pub(super) fn compare_up_to(
     program: &mut Program,
     out: &mut Drafts,
     call: &Call,
-    qpn: Qpn,
+    qpn: QpId,
     number: u64,
 ) {
     while let Some(qp) = program.qps.get_mut(&qpn)
@@ -265,7 +260,7 @@ pub(super) fn possible_reply(program: &mut Program, out: &mut Drafts, call: &Cal
     }
 }
 
-fn compare(program: &Program, out: &mut Drafts, call: &Call, qpn: Qpn, snapshot: &Snapshot) {
+fn compare(program: &Program, out: &mut Drafts, call: &Call, qpn: QpId, snapshot: &Snapshot) {
     let Some(now) = inspect::read(call.thread, snapshot.address, snapshot.bytes.len())
         .filter(|now| *now != snapshot.bytes)
     else {
@@ -317,7 +312,7 @@ pub(super) fn deregistered(program: &Program, out: &mut Drafts, call: &Call, reg
     });
     if let Some((qpn, request)) = pending {
         out.add(Draft::warning(Rule::DeregisteredInFlight, format!("a region is deregistered before the completion of its {} is polled", request.opcode))
-            .blame(format!("QP {qpn}, wr_id {:#x}", request.id), "deregistered", &call.site)
+            .blame(format!("QP {qpn}, wr_id {:#x}", request.wr.id), "deregistered", &call.site)
             .at("posted", &request.site)
             .at("registered", program.created(region))
             .hardware("If an adapter has not finished by then, it fails the request with IBV_WC_LOC_PROT_ERR.")

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Program};
 use crate::check::rule::{Rule, Severity};
+use crate::events;
 use softverbs_model::text::{counted, one};
 use softverbs_model::trace::{CqStatus, Handle};
 use softverbs_os::inspect;
@@ -21,7 +22,19 @@ pub struct BlockedThread {
     object: Handle,
     is_destroying: bool,
     site: CallSite,
+    /// For how many ticks it has been blocked, and for how many of the latest it has looked stuck.
+    ticks: u32,
     stuck_ticks: u32,
+}
+
+pub fn is_cq_wait(call: &events::Call<'_>) -> bool {
+    call.kind == events::CallKind::Wait && call.function == "ibv_get_cq_event"
+}
+
+pub(super) fn arming(program: &mut Program, cq: Handle, solicited_only: bool) {
+    if let Some(cq) = program.objects.get_mut(&cq) {
+        (cq.armings, cq.solicited_only) = (cq.armings + 1, Some(solicited_only));
+    }
 }
 
 pub(super) fn sleeping(program: &mut Program, call: &Call, channel: Handle) {
@@ -40,6 +53,7 @@ fn sleep(program: &mut Program, call: &Call, object: Handle, is_destroying: bool
         object,
         is_destroying,
         site: call.site.clone(),
+        ticks: 0,
         stuck_ticks: 0,
     };
     program.blocked_threads.insert(call.thread, blocked);
@@ -49,6 +63,7 @@ pub(super) fn event_taken(program: &mut Program, call: &Call, object: Handle, is
     if let Some(object) = program.objects.get_mut(&object) {
         object.unacknowledged[usize::from(is_async)] += 1;
         object.last_event = Some(call.site.clone());
+        object.armings = object.armings.saturating_sub((!is_async).into());
     }
 }
 
@@ -111,6 +126,14 @@ pub fn awaited_cqs(program: &Program) -> Vec<Handle> {
         .collect()
 }
 
+/// The CQs on which a thread has now slept for long enough to ask peers what they have sent.
+pub(super) fn newly_awaited_cqs(program: &Program) -> Vec<Handle> {
+    const TICKS: u32 = 3;
+    let sleepers = program.blocked_threads.values();
+    let sleepers = sleepers.filter(|blocked| blocked.ticks == TICKS && !blocked.is_destroying);
+    sleepers.flat_map(|blocked| blocked.cqs(program)).collect()
+}
+
 pub(super) fn tick(
     program: &mut Program,
     out: &mut Drafts,
@@ -118,6 +141,7 @@ pub(super) fn tick(
 ) {
     let mut blocked_threads = std::mem::take(&mut program.blocked_threads);
     blocked_threads.retain(|thread, blocked| {
+        blocked.ticks = blocked.ticks.saturating_add(1);
         let draft = match blocked.is_destroying {
             _ if !blocked.is_undecided() => return true,
             true => unacknowledged(program, blocked),
@@ -154,7 +178,7 @@ fn unacknowledged(program: &Program, blocked: &BlockedThread) -> Candidate {
     let object = program.objects.get(&blocked.object)?;
     let outstanding =
         Some(object.unacknowledged.iter().sum::<u64>()).filter(|outstanding| *outstanding > 0)?;
-    let draft = Draft::error(Rule::EventAcks, format!("destroying {} hangs, because its events were not acknowledged", one(object.name)))
+    let draft = Draft::error(Rule::EventAcks, format!("destroying {} hangs, because its events were not acknowledged", one(object.kind.name())))
         .blame(format!("{} of {} outstanding", counted(outstanding, "event"), object.title()), "destroyed", &blocked.site)
         .at("last event taken", object.last_event.as_ref())
         .hardware("libibverbs waits for them for ever, and says nothing.")

@@ -3,9 +3,9 @@
 use super::{connection, keys, queues};
 use crate::check::draft::{Draft, Drafts};
 use crate::check::peer_evidence::{PeerQuery, Topic};
-use crate::check::program::{Program, Qp};
-use softverbs_model::trace::PendingWqe;
-use softverbs_model::{AttributeMask, CompletionError, QpType, Qpn};
+use crate::check::program::{Program, Qp, QpId};
+
+use softverbs_model::{AttributeMask, CompletionError, QpType};
 
 /// Asks each group of rules for a draft about `error`. `what` names the request, such as "send".
 fn diagnose(qp: &Qp, what: &str, error: CompletionError) -> Option<Draft> {
@@ -14,33 +14,52 @@ fn diagnose(qp: &Qp, what: &str, error: CompletionError) -> Option<Draft> {
     draft.or_else(|| queues::completion_error(qp, what, error))
 }
 
-pub(super) fn failed(
-    program: &mut Program,
-    out: &mut Drafts,
-    wqe: &PendingWqe<'_>,
-    error: CompletionError,
-) {
-    let Some((at, qp)) = program
-        .qps
-        .get(&wqe.qpn)
-        .and_then(|qp| Some((qp.position(wqe)?, qp)))
-    else {
-        return;
-    };
-    let request = &qp.connection.requests[at];
+/// Whether the requester of an unreliable QP is not told of `error`.
+fn is_lost(qp: &Qp, error: CompletionError) -> bool {
     let is_silent = matches!(
         error,
         CompletionError::RetryExceeded(_) | CompletionError::RnrRetryExceeded
     );
-    let is_lost = !qp.qp_type.is_reliable() && (is_silent || error.is_remote());
+    !qp.qp_type.is_reliable() && (is_silent || error.is_remote())
+}
+
+/// Reports the failure of the request at index `at` of QP `qpn`, and notes that the QP has stopped.
+pub(super) fn failed(
+    program: &mut Program,
+    out: &mut Drafts,
+    qpn: QpId,
+    at: usize,
+    error: CompletionError,
+) {
+    // Without hints, a misaligned atomic has been reported when it was posted.
+    if program.has_hints || !matches!(error, CompletionError::Unaligned(_)) {
+        report(program, out, qpn, at, error);
+    }
+    if let Some(qp) = program.qps.get_mut(&qpn).filter(|qp| !is_lost(qp, error)) {
+        qp.connection.requests[at].has_failed = true;
+        program.stop_work(qpn);
+    }
+}
+
+pub(super) fn report(
+    program: &mut Program,
+    out: &mut Drafts,
+    qpn: QpId,
+    at: usize,
+    error: CompletionError,
+) {
+    let Some(qp) = program.qps.get(&qpn) else {
+        return;
+    };
+    let (request, is_lost) = (&qp.connection.requests[at], is_lost(qp, error));
     let identity = (&request.site, error.dedup_key());
     if !program.faults.explain(error)
         && !out.repeat(&identity)
         && let Some(mut draft) = diagnose(qp, &request.opcode.to_string(), error)
     {
-        let (peer, address) = qp.responder(wqe.request);
+        let (peer, address) = qp.responder(&request.wr);
         if let CompletionError::LocalKey(error) = error {
-            draft = keys::local(program, draft, wqe.qpn, request, error);
+            draft = keys::local(program, draft, qpn, request, error);
         } else if let Some(topic) = Topic::of(&error) {
             draft = draft.ask(PeerQuery::new(peer, topic), address);
         }
@@ -55,13 +74,9 @@ pub(super) fn failed(
         };
         out.raise(identity, || {
             draft
-                .blame(qp.describe(wqe), "posted", &request.site)
+                .blame(qp.describe(qpn, &request.wr), "posted", &request.site)
                 .hardware(hardware)
         });
-    }
-    if let Some(qp) = program.qps.get_mut(&wqe.qpn).filter(|_| !is_lost) {
-        qp.connection.requests[at].has_failed = true;
-        program.stop_work(wqe.qpn);
     }
 }
 
@@ -70,7 +85,7 @@ pub(super) fn failed(
 pub(super) fn responder_failing(
     program: &mut Program,
     out: &mut Drafts,
-    qpn: Qpn,
+    qpn: QpId,
     error: CompletionError,
 ) {
     let Some(qp) = program.live_qp(qpn).filter(|qp| qp.qp_type != QpType::Ud) else {
@@ -78,8 +93,8 @@ pub(super) fn responder_failing(
     };
     let (peer, connection) = (qp.connection.attributes.dest_qpn, &qp.connection);
     if program
-        .live_qp(peer)
-        .is_some_and(|peer| peer.connection.attributes.dest_qpn == qpn)
+        .live_qp(QpId::hinted(peer))
+        .is_some_and(|peer| peer.connection.attributes.dest_qpn == qpn.number)
     {
         return;
     }
@@ -94,7 +109,7 @@ pub(super) fn responder_failing(
         // Collect the evidence now, because the program may have polled the receive by the time the
         // finding is delivered.
         if let Some(topic) = Topic::of(&error) {
-            let evidence = program.evidence_for(&PeerQuery::new(qpn, topic));
+            let evidence = program.evidence_for(qpn, topic);
             draft = evidence.verdict.amend(draft);
             draft.facts.extend(evidence.facts);
             draft.stacks.extend(evidence.stacks);

@@ -5,13 +5,13 @@ use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Object, Program};
 use crate::check::rule::Rule;
 use softverbs_model::QpState;
-use softverbs_model::trace::{Handle, ObjectKind, UnmapCause};
+use softverbs_model::trace::{Handle, UnmapCause};
 
 pub(super) const HELP: &str =
     "call ibv_fork_init before any other verbs call, or set RDMAV_FORK_SAFE=1";
 
 pub(super) fn forked(program: &mut Program, call: &Call, regions: &[Handle]) {
-    program.forked = Some(call.site.clone());
+    program.forked = Some((call.site.clone(), call.epoch));
     for region in regions {
         if let Some(registration) = program.regions.get_mut(region)
             && let Some(addresses) = registration.addresses()
@@ -22,7 +22,21 @@ pub(super) fn forked(program: &mut Program, call: &Call, regions: &[Handle]) {
     }
 }
 
+/// Reports a post to a queue that a fork has left stale: an older SRQ, or a QP that has an older CQ.
 pub(super) fn posted(program: &mut Program, out: &mut Drafts, call: &Call, queue: Handle) {
+    let Some((forked, epoch)) = &program.forked else {
+        return;
+    };
+    let pinned = program
+        .qp_of(queue)
+        .map_or([queue; 2], |qp| [qp.send_cq, qp.receive_cq]);
+    if !pinned
+        .iter()
+        .filter_map(|it| program.objects.get(it))
+        .any(|it| it.epoch < *epoch)
+    {
+        return;
+    }
     out.raise((Rule::ForkHazard, &call.site), || {
         let title = program.objects.get(&queue).map(Object::title);
         Draft::error(
@@ -30,14 +44,13 @@ pub(super) fn posted(program: &mut Program, out: &mut Drafts, call: &Call, queue
             "a request is posted after a fork, without ibv_fork_init",
         )
         .blame(title.unwrap_or_default(), "posted", &call.site)
-        .at("forked", program.forked.as_ref())
+        .at("forked", forked)
         .at("created", program.created(queue))
         .hardware("This adapter still reads the queue's pages from before the fork, so it never sees the request, inline or not.")
         .help(HELP)
     });
     // The QP now goes to ERR, so the request must not produce further findings.
-    if let Some(ObjectKind::Qp { qpn, .. }) = program.objects.get(&queue).map(|object| object.kind)
-    {
+    if let Some(qpn) = program.qp_id_of(queue) {
         program.stop_work(qpn);
         program
             .qps

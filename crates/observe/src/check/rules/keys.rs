@@ -1,14 +1,15 @@
 //! Mistakes with keys, bounds and access.
 
+use super::causes;
 use super::failed_call::{CallKind, FailedCall};
 use crate::check::draft::{Draft, Drafts};
 use crate::check::peer_evidence::{PeerQuery, Topic, Verdict};
-use crate::check::program::{Object, Program, Receive, Request};
+use crate::check::program::{Object, PostedSge, Program, QpId, Receive, Request};
 use crate::check::rule::{Rule, Severity};
+use crate::events::Handle;
 use softverbs_model::text::counted;
 use softverbs_model::{
-    Access, CompletionError, Error, KeyError, KeyKind, KeyProblem, KeyUse, MemoryProblem, Qpn,
-    Status,
+    Access, CompletionError, Error, KeyError, KeyKind, KeyProblem, MemoryProblem, Status,
 };
 
 pub(super) fn call_failed(out: &mut Drafts, failed: &FailedCall<'_>) {
@@ -153,7 +154,7 @@ fn key(what: &str, key_error: KeyError) -> Draft {
 pub(super) fn local(
     program: &Program,
     draft: Draft,
-    qpn: Qpn,
+    qpn: QpId,
     request: &Request,
     key_error: KeyError,
 ) -> Draft {
@@ -172,14 +173,16 @@ pub(super) fn local(
 }
 
 /// The live MR that has the unknown key, if it belongs to another device context than the QP.
-fn of_another_device(program: &Program, qpn: Qpn, key_error: KeyError) -> Option<&Object> {
-    let (region, registration) = program.region(key_error.key)?;
+fn of_another_device(program: &Program, qpn: QpId, key_error: KeyError) -> Option<&Object> {
+    let of_device = |device| program.region(device, key_error.key);
+    let (region, registration) =
+        of_device(qpn.device).or_else(|| program.device_ids().find_map(of_device))?;
     let qp = program.objects.get(&program.qps.get(&qpn)?.handle)?;
     let is_foreign = registration.is_live && region.uses.last() != qp.uses.last();
     (is_foreign && key_error.problem == KeyProblem::Unknown).then_some(region)
 }
 
-fn with_history(draft: Draft, qpn: Qpn, key_error: KeyError, was_live: bool) -> Draft {
+fn with_history(draft: Draft, qpn: QpId, key_error: KeyError, was_live: bool) -> Draft {
     let is_unknown = key_error.problem == KeyProblem::Unknown;
     let topic = Topic::Key {
         key: key_error.key.0,
@@ -190,47 +193,27 @@ fn with_history(draft: Draft, qpn: Qpn, key_error: KeyError, was_live: bool) -> 
     } else {
         Verdict::Unchanged
     };
-    verdict.amend(draft).ask(PeerQuery::new(qpn, topic), None)
+    verdict.amend(draft).ask(PeerQuery::own(qpn, topic), None)
 }
 
-/// Works out which SGE made a receive fail with a protection error, and why.
+/// Works out which SGE made a receive of `queue` fail, if one did.
 pub(super) fn receive_failed(
     program: &Program,
-    qpn: Qpn,
+    qpn: QpId,
+    queue: Handle,
     receive: &Receive,
     status: Status,
 ) -> Option<Draft> {
-    let sges = receive
-        .sges
-        .iter()
-        .filter(|_| status == Status::LocalProtection);
-    let checked = sges.map(|entry| {
-        let live = program
-            .region(entry.sge.lkey)
-            .filter(|(_, registration)| registration.is_live);
-        let region = live.map(|(_, registration)| registration.region);
-        let wanted = KeyUse {
-            key: entry.sge.lkey,
-            side: KeyKind::Local,
-            address: entry.sge.addr,
-            len: entry.sge.length,
-            needs: Access::LOCAL_WRITE,
-            pd: region.map_or(0, |region| region.pd),
-            qpn,
-        };
-        let problem = region
-            .map_or(Err(KeyProblem::Unknown), |region| region.check(&wanted))
-            .err();
-        (entry, wanted, problem)
-    });
-    // If every SGE passes the other checks, the cause must be the protection domain.
-    let (entry, wanted, problem) = checked.min_by_key(|(_, _, problem)| problem.is_none())?;
-    let key_error = wanted.error(problem.unwrap_or(KeyProblem::OtherPd));
+    matches!(status, Status::LocalProtection | Status::LocalQpOperation).then_some(())?;
+    let domain = program.objects.get(&queue)?.domain;
+    let key_error =
+        causes::check_local_keys(program, (qpn, domain), &receive.sges, Access::LOCAL_WRITE)?;
+    let was_live = |entry: &PostedSge| entry.sge.lkey == key_error.key && entry.region.is_some();
     let draft = with_history(
         key("receive", key_error),
         qpn,
         key_error,
-        entry.region.is_some(),
+        receive.sges.iter().any(was_live),
     );
     Some(
         draft

@@ -4,9 +4,10 @@ use super::{FailedCall, Inherited};
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Object, Program};
 use crate::check::rule::{Rule, Severity};
+use crate::events::{self, CallKind, Handle, ObjectKind};
 use softverbs_model::Error;
 use softverbs_model::text::{counted, one};
-use softverbs_model::trace::{Handle, ObjectKind};
+use softverbs_os::inspect;
 
 /// The most objects of a list whose stacks are shown.
 const SHOWN: usize = 3;
@@ -80,6 +81,58 @@ pub(super) fn call_failed(
     out.add(failed.blame(draft, about));
 }
 
+/// The most unwatched objects that are told apart.
+const MAX_UNWATCHED: usize = 1 << 16;
+
+/// Checks the objects of a call before the system's library follows their pointers, and perhaps crashes.
+pub(super) fn entering(
+    program: &mut Program,
+    out: &mut Drafts,
+    call: &Call,
+    entered: &events::Call<'_>,
+    inherited: Inherited<'_>,
+) {
+    // librdmacm has ids and channels of its own, which it does not show.
+    if entered.function.starts_with("rdma_") {
+        return;
+    }
+    for target in entered.objects() {
+        let error = match program.objects.get(&target) {
+            Some(object) if object.destroyed.is_some() && looks_freed(call, target) => {
+                Error::NotLive(object.kind.name())
+            }
+            Some(_) => continue,
+            None if inherited(target).is_some() && entered.kind == CallKind::Post => {
+                Error::Inherited
+            }
+            None if inherited(target).is_some() || program.unwatched.len() == MAX_UNWATCHED => {
+                continue;
+            }
+            None => {
+                program.unwatched.insert(target);
+                continue;
+            }
+        };
+        let failed = FailedCall {
+            function: entered.function,
+            error: &error,
+            target,
+            site: &call.site,
+        };
+        call_failed(program, out, &failed, inherited);
+    }
+}
+
+/// Whether the structure at the address of a destroyed object is none of a newer one that a vendor's call
+/// has made. Each verbs structure begins with a pointer, which `free` overwrites.
+fn looks_freed(call: &Call, object: Handle) -> bool {
+    let word = |address| {
+        let bytes = inspect::read(call.thread, address, size_of::<u64>())?;
+        Some(u64::from_ne_bytes(bytes.try_into().ok()?))
+    };
+    word(object.0 as u64).and_then(word).is_none()
+}
+
 pub(super) fn destroying(
     program: &Program,
     out: &mut Drafts,
@@ -89,7 +142,7 @@ pub(super) fn destroying(
 ) {
     match program.objects.get(&handle) {
         Some(Object {
-            kind: ObjectKind::Context,
+            kind: ObjectKind::Context { .. },
             destroyed: None,
             ..
         }) => {
@@ -119,7 +172,14 @@ pub(super) fn destroying(
 /// Reports leaks at exit. Contexts and PDs are not counted, because libraries keep them for the
 /// life of the process. A process that met an injected fault is not expected to clean up.
 pub fn exiting(program: &Program, out: &mut Drafts) {
-    let left = program.live(|object| !matches!(object.kind, ObjectKind::Context | ObjectKind::Pd));
+    use ObjectKind::{CmChannel, CmId, Context, ParentDomain, Pd};
+    let is_kept = |kind| {
+        matches!(
+            kind,
+            Context { .. } | Pd | ParentDomain { .. } | CmChannel { .. } | CmId
+        )
+    };
+    let left = program.live(|object| !is_kept(object.kind));
     if !left.is_empty() && !program.faults.have_fired {
         out.add(leak("the process exits with objects left", &left).fact(count_by_kind(&left)));
     }
@@ -139,7 +199,7 @@ fn with_origins(draft: Draft, objects: &[&Object]) -> Draft {
         .take(SHOWN)
         .fold(draft, |draft, (first, _)| {
             draft.at(
-                format!("{} {}", first.name, first.labels().0),
+                format!("{} {}", first.kind.name(), first.labels().0),
                 &first.created,
             )
         })
@@ -151,7 +211,7 @@ fn kinds<'a>(objects: &[&'a Object]) -> Vec<(&'a Object, u64)> {
     for object in objects {
         match kinds
             .iter_mut()
-            .find(|(first, _)| first.name == object.name)
+            .find(|(first, _)| first.kind.name() == object.kind.name())
         {
             Some((_, count)) => *count += 1,
             None => kinds.push((object, 1)),
@@ -164,6 +224,6 @@ fn kinds<'a>(objects: &[&'a Object]) -> Vec<(&'a Object, u64)> {
 fn count_by_kind(objects: &[&Object]) -> String {
     let counts = kinds(objects)
         .into_iter()
-        .map(|(first, count)| counted(count, first.name));
+        .map(|(first, count)| counted(count, first.kind.name()));
     counts.collect::<Vec<_>>().join(", ")
 }

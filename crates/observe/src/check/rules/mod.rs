@@ -1,9 +1,10 @@
-//! The rules, with a file for each group. This module passes each event to them in order.
+//! The rules, with a file for each group. This module passes each event and hint to them in order.
 
 pub mod buffers;
+pub mod causes;
 mod connection;
 pub mod events;
-mod failed_call;
+pub mod failed_call;
 mod failures;
 mod forks;
 pub mod injected;
@@ -12,156 +13,190 @@ pub mod lifetimes;
 mod performance;
 pub mod queues;
 pub mod stale;
+pub mod unseen;
 mod work_requests;
 
 use std::collections::HashMap;
 
-use self::failed_call::FailedCall;
+use self::failed_call::{Attempted, FailedCall};
 use super::draft::Drafts;
-use super::program::{Call, Connection, Program};
-use softverbs_model::QpState;
-use softverbs_model::trace::{CqStatus, Handle, TraceEvent};
+use super::program::{Call, Connection, Program, QpId};
+use super::responder::Responder;
+use crate::events::{CallKind, Event, EventData, Failure, Handle, ObjectKind};
+use softverbs_model::trace::{CqStatus, Hint};
+use softverbs_model::transition::QpChange;
+use softverbs_model::{Access, AttributeMask, Backing, EventKind, Key, QpState, Region};
 use softverbs_os::stack::CallSite;
 
 /// Looks up an object of an ancestor process, and returns its title and the call that created it.
 pub type Inherited<'a> = &'a dyn Fn(Handle) -> Option<(String, CallSite)>;
 
-/// Whether a finding may need the event's call stack, which is costly to capture.
-pub fn needs_site(event: &TraceEvent<'_>) -> bool {
-    !matches!(
-        event,
-        TraceEvent::CallTarget(_)
-            | TraceEvent::Polled { .. }
-            | TraceEvent::Failed { .. }
-            | TraceEvent::RnrRetry(_)
-            | TraceEvent::ResponderFailing { .. }
-            | TraceEvent::StaleAccess { .. }
-            | TraceEvent::Overrun { .. }
-            | TraceEvent::FaultArmed
-            | TraceEvent::FaultFired(_)
-            | TraceEvent::Woken(None)
-    )
+/// Whether [`read`] has any use for an event.
+#[inline]
+pub fn wants(event: &Event<'_>) -> bool {
+    let kind = event.call.kind;
+    match event.data {
+        EventData::Enter => matches!(kind, CallKind::Control | CallKind::Post | CallKind::Wait),
+        EventData::Return { failure, .. } => failure.is_some() || kind == CallKind::Wait,
+        EventData::Addresses { .. }
+        | EventData::Offering(_)
+        | EventData::CmId(_)
+        | EventData::CmEvent(_) => false,
+        _ => true,
+    }
 }
 
-pub fn observe(
+/// Runs the rules on an event. `responder` is the peer's answer to [`causes::query_for`].
+pub fn read(
     program: &mut Program,
     out: &mut Drafts,
     call: &Call,
-    event: &TraceEvent<'_>,
+    event: &Event<'_>,
     inherited: Inherited<'_>,
+    responder: Option<Responder>,
 ) {
-    if !program.blocked_threads.is_empty() && !matches!(event, TraceEvent::CallTarget(_)) {
+    if !program.blocked_threads.is_empty() {
         program.blocked_threads.remove(&call.thread);
     }
-    match *event {
-        TraceEvent::Created {
-            object,
-            name,
-            shape: kind,
-            uses,
-        } => program.create(object, name, kind, uses, call),
-        TraceEvent::Destroying(object) => {
+    match event.data {
+        EventData::Enter => {
+            if !program.has_hints {
+                lifetimes::entering(program, out, call, event.call, inherited);
+            }
+            if let Some(channel) = event
+                .call
+                .object()
+                .filter(|_| events::is_cq_wait(event.call))
+            {
+                events::sleeping(program, call, channel);
+            }
+        }
+        EventData::Return {
+            failure: Some(failure),
+            ..
+        } => {
+            call_failed(program, out, call, event, failure, inherited);
+        }
+        EventData::Undecoded(error) => program.attempt(event, Attempted::Undecoded(error.clone())),
+
+        EventData::Creating(kind) => program.attempt(event, Attempted::Create(kind)),
+        EventData::Created { object, kind, uses } => program.create(object, kind, uses, call),
+        EventData::Opened { context, device } => program.open(context, device),
+        EventData::Reregistered {
+            mr,
+            pd,
+            keys,
+            pages,
+            access,
+        } => {
+            reregistered(program, call, mr, pd, keys, pages, access);
+        }
+        EventData::Destroying(object) => {
+            let epoch = program.objects.get(&object).map(|object| object.epoch);
+            program.attempt(event, Attempted::Destroy(object, epoch));
             lifetimes::destroying(program, out, call, object, inherited);
             events::destroying(program, call, object);
         }
-        TraceEvent::Destroyed(object) => {
-            buffers::deregistered(program, out, call, object);
-            program.destroy(object, &call.site);
-        }
-        TraceEvent::CallTarget(object) => {
-            // Entries of threads that have exited are never removed, so bound the map.
-            if program.call_targets.len() > 1024 {
-                program.call_targets.clear();
-            }
-            program.call_targets.insert(call.thread, object);
-        }
-        TraceEvent::CallFailed { error, .. } if program.faults.explain_failed_call(error) => {}
-        TraceEvent::CallFailed { function, error } => {
-            let target = program
-                .call_targets
-                .remove(&call.thread)
-                .unwrap_or_default();
-            let failed = FailedCall {
-                function,
-                error,
-                target,
-                site: &call.site,
-            };
-            lifetimes::call_failed(program, out, &failed, inherited);
-            connection::call_failed(program, out, &failed);
-            keys::call_failed(out, &failed);
-            queues::call_failed(program, out, &failed);
-        }
-        TraceEvent::Modified { qpn, change, to } => {
-            match to {
-                QpState::Reset => program.discard_work(qpn),
-                QpState::Error => program.stop_work(qpn),
-                _ => {}
-            }
-            if let Some(qp) = program.qps.get_mut(&qpn) {
-                if to == QpState::Reset {
-                    qp.connection = Connection::default();
-                }
-                qp.connection.change(change, to, &call.site);
+        EventData::Destroyed(object) => {
+            // Another thread may have created an object at the same address meanwhile.
+            let epoch = program.objects.get(&object).map(|object| object.epoch);
+            if !matches!(program.take_attempt(event), Some(Attempted::Destroy(_, old)) if old != epoch)
+            {
+                buffers::deregistered(program, out, call, object);
+                program.destroy(object, &call.site);
             }
         }
-        TraceEvent::SrqModified {
-            srq,
-            depth,
-            limit,
-            has_event,
-        } => queues::srq_modified(program, out, call, srq, depth, limit, has_event),
-        TraceEvent::Forked { regions } => forks::forked(program, call, regions),
-        TraceEvent::PostedStale(queue) => forks::posted(program, out, call, queue),
-        TraceEvent::Posted {
-            qpn,
-            request,
-            list,
-            bytes,
-        } => work_requests::posted(program, out, call, qpn, request, list, bytes),
-        TraceEvent::ReceivePosted { queue, id, list } => {
-            work_requests::receive_posted(program, out, call, queue, id, list)
+
+        EventData::Modifying { change, .. } => program.attempt(event, Attempted::Modify(*change)),
+        EventData::Modified { qp, change, .. } => modified(program, call, qp, change),
+        EventData::SrqModified { srq, depth, limit } => {
+            queues::srq_modified(program, out, call, srq, depth, limit)
         }
-        TraceEvent::Polled { cq, completion } if completion.opcode.is_receive() => {
-            work_requests::received(program, out, call, cq, &completion);
+        EventData::SrqNumber { srq, number } => {
+            program.xrc_srqs.entry(srq).and_modify(|xrc| xrc.0 = number);
         }
-        TraceEvent::Polled { completion, .. } => {
-            work_requests::completed(program, out, call, &completion)
+
+        EventData::Send(wqe) => {
+            work_requests::posted(program, out, call, event.call.function, wqe, responder)
         }
-        TraceEvent::Failed { request, error } => failures::failed(program, out, &request, error),
-        TraceEvent::RnrRetry(request) => queues::rnr_retry(program, out, call, &request),
-        TraceEvent::ResponderFailing { error, .. } if program.faults.explain(error) => {}
-        TraceEvent::ResponderFailing { qpn, error } => {
-            failures::responder_failing(program, out, qpn, error)
+        EventData::Receive {
+            queue, id, list, ..
+        } => {
+            work_requests::receive_posted(program, out, call, queue, id, list);
         }
-        TraceEvent::StaleAccess {
+        EventData::Withdrawn { queue, count } => {
+            work_requests::withdrawn(program, event, queue, count)
+        }
+        EventData::Polled { cq, cqe } => {
+            work_requests::polled(program, out, call, cq, cqe, responder)
+        }
+
+        EventData::Arming { cq, solicited_only } => events::arming(program, cq, solicited_only),
+        EventData::CqEvent(cq) => {
+            program.receive_times.record(call.now);
+            buffers::possible_reply(program, out, call);
+            events::event_taken(program, call, cq, false);
+        }
+        EventData::AsyncEvent {
+            object: Some(object),
+            kind,
+            ..
+        } => {
+            events::event_taken(program, call, object, true);
+            kind.inspect(|kind| async_event(program, out, call, object, *kind));
+        }
+        EventData::Acknowledging {
+            object,
+            events,
+            are_async,
+        } => {
+            if program.live_object(object).is_none() {
+                program.attempt(event, Attempted::Use(object));
+            }
+            events::acknowledged(program, out, call, object, events, are_async);
+        }
+
+        EventData::Return { failure: None, .. }
+        | EventData::AsyncEvent { object: None, .. }
+        | EventData::Addresses { .. }
+        | EventData::Offering(_)
+        | EventData::CmId(_)
+        | EventData::CmEvent(_) => {}
+    }
+}
+
+/// Runs the rules on a hint of our device.
+pub fn take_hint(program: &mut Program, out: &mut Drafts, call: &Call, hint: &Hint<'_>) {
+    let find = |program: &Program, wqe: &softverbs_model::trace::PendingWqe<'_>| {
+        let qpn = QpId::hinted(wqe.qpn);
+        Some((qpn, program.qps.get(&qpn)?.position(wqe)?))
+    };
+    match *hint {
+        Hint::Failed { request, error } => {
+            find(program, &request)
+                .inspect(|&(qpn, at)| failures::failed(program, out, qpn, at, error));
+        }
+        Hint::RnrRetry(request) => {
+            find(program, &request)
+                .inspect(|&(qpn, at)| queues::rnr_retry(program, out, call, qpn, at));
+        }
+        Hint::ResponderFailing { error, .. } if program.faults.explain(error) => {}
+        Hint::ResponderFailing { qpn, error } => {
+            failures::responder_failing(program, out, QpId::hinted(qpn), error)
+        }
+        Hint::StaleAccess {
             qpn,
             rkey,
             address,
             len,
             is_forked,
-        } => stale::remote_access(program, out, call, qpn, (rkey, address, len), is_forked),
-        TraceEvent::Overrun { cq, depth } => queues::overrun(program, out, cq, depth),
-        TraceEvent::FaultArmed => program.faults.are_expected = true,
-        TraceEvent::FaultFired(effect) => program.faults.fired(effect),
-        TraceEvent::Sleeping(channel) => events::sleeping(program, call, channel),
-        TraceEvent::Woken(None) => {}
-        TraceEvent::Woken(Some(cq)) => {
-            program.receive_times.record(call.now);
-            buffers::possible_reply(program, out, call);
-            events::event_taken(program, call, cq, false);
-        }
-        TraceEvent::AsyncEvent { object, kind } => {
-            events::event_taken(program, call, object, true);
-            queues::async_event(program, call, object, kind);
-        }
-        TraceEvent::Acknowledged {
-            object,
-            events,
-            are_async,
         } => {
-            events::acknowledged(program, out, call, object, events, are_async);
+            stale::remote_access(program, out, call, qpn, (rkey, address, len), is_forked);
         }
+        Hint::Overrun { cq, depth } => queues::overrun(program, out, cq, depth),
+        Hint::Forked { regions } => forks::forked(program, call, regions),
+        Hint::FaultArmed => program.faults.are_expected = true,
+        Hint::FaultFired(effect) => program.faults.fired(effect),
     }
 }
 
@@ -169,4 +204,114 @@ pub fn observe(
 pub fn tick(program: &mut Program, out: &mut Drafts, cq_statuses: &HashMap<Handle, CqStatus>) {
     events::tick(program, out, cq_statuses);
     queues::tick(program, out);
+}
+
+fn call_failed(
+    program: &mut Program,
+    out: &mut Drafts,
+    call: &Call,
+    event: &Event<'_>,
+    failure: &Failure<'_>,
+    inherited: Inherited<'_>,
+) {
+    let attempted = program.take_attempt(event);
+    let found = (failure.cause.is_none() && !program.has_hints)
+        .then(|| causes::of_failed_call(program, event.call, attempted.as_ref(), failure.errno));
+    let found = found.flatten();
+    let Some(error) = failure.cause.or(found.as_ref()) else {
+        return;
+    };
+    if program.faults.explain_failed_call(error) {
+        return;
+    }
+    let failed = FailedCall {
+        function: event.call.function,
+        error,
+        target: program.target_of(event.call, attempted.as_ref(), error),
+        site: &call.site,
+    };
+    lifetimes::call_failed(program, out, &failed, inherited);
+    connection::call_failed(program, out, &failed);
+    keys::call_failed(out, &failed);
+    queues::call_failed(program, out, &failed);
+}
+
+fn modified(program: &mut Program, call: &Call, handle: Handle, change: &QpChange) {
+    let Some(qpn) = program
+        .qp_id_of(handle)
+        .filter(|qpn| program.live_qp(*qpn).is_some())
+    else {
+        return;
+    };
+    let asked = change
+        .mask
+        .contains(AttributeMask::STATE)
+        .then_some(change.state);
+    match asked {
+        Some(QpState::Reset) => program.discard_work(qpn),
+        Some(QpState::Error) => program.stop_work(qpn),
+        _ => {}
+    }
+    if let Some(qp) = program.qps.get_mut(&qpn) {
+        match asked {
+            Some(QpState::Reset) => qp.connection = Connection::default(),
+            Some(QpState::Rtr) => qp.connection.ready_since = call.now,
+            _ => {}
+        }
+        let to = asked.or(qp.connection.state).unwrap_or(QpState::Reset);
+        qp.connection
+            .change(&change.normalized(qp.qp_type), to, &call.site);
+    }
+}
+
+/// A region that is registered again counts as created again, with what the call has changed.
+fn reregistered(
+    program: &mut Program,
+    call: &Call,
+    mr: Handle,
+    pd: Handle,
+    (lkey, rkey): (Key, Key),
+    pages: Option<(u64, u64)>,
+    access: Option<Access>,
+) {
+    let Some((object, old)) = program.live_object(mr).zip(program.regions.get(&mr)) else {
+        return;
+    };
+    let mut region = Region {
+        lkey: Some(lkey),
+        rkey: Some(rkey),
+        access: access.unwrap_or(old.region.access),
+        ..old.region
+    };
+    if let Some((start, len)) = pages {
+        (region.start, region.len) = (start, len);
+        region.backing = match region.access.contains(Access::ON_DEMAND) {
+            true => Backing::OnDemand(start),
+            false => Backing::Pages(start),
+        };
+    }
+    let uses = [pd, object.uses.last().copied().unwrap_or_default()];
+    program.create(mr, ObjectKind::Region(region), &uses, call);
+}
+
+fn async_event(
+    program: &mut Program,
+    out: &mut Drafts,
+    call: &Call,
+    object: Handle,
+    kind: EventKind,
+) {
+    match (kind, program.objects.get(&object).map(|object| object.kind)) {
+        (EventKind::CqError, Some(ObjectKind::Cq(cq))) if !program.has_hints => {
+            queues::overrun(program, out, object, cq.depth);
+        }
+        (EventKind::QpFatal | EventKind::QpAccessError | EventKind::QpRequestError, _) => {
+            let qp = program
+                .qp_id_of(object)
+                .and_then(|qpn| program.qps.get_mut(&qpn));
+            qp.into_iter()
+                .for_each(|qp| qp.connection.has_failed = true);
+        }
+        _ => queues::async_event(program, call, object, kind),
+    }
 }

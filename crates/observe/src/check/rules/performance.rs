@@ -1,15 +1,14 @@
 //! Notes about usage that is correct but slow.
 
 use crate::check::draft::{Draft, Drafts};
-use crate::check::program::{Call, Qp};
+use crate::check::program::{Call, Qp, QpId};
 use crate::check::rule::{Rule, Severity};
-use softverbs_model::Qpn;
 
 /// A QP is contended if its posting thread changes this often within 100 times as many posts. Fewer
 /// changes may only be a hand-over from one thread to another.
 const CHANGES: u64 = 256;
 
-pub(super) fn posted(out: &mut Drafts, call: &Call, qpn: Qpn, qp: &mut Qp) {
+pub(super) fn posted(out: &mut Drafts, call: &Call, qpn: QpId, qp: &mut Qp) {
     let (thread, changes) = &mut qp.poster;
     if qp.posted.is_multiple_of(100 * CHANGES) && *changes < CHANGES {
         *changes = 0;

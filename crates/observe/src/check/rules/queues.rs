@@ -3,17 +3,17 @@
 use super::FailedCall;
 use crate::check::draft::{Draft, Drafts};
 use crate::check::peer_evidence::{PeerQuery, Topic};
-use crate::check::program::{Call, Program, Qp, Receive};
+use crate::check::program::{Call, Program, Qp, QpId, Receive, Request};
 use crate::check::rule::{Rule, Severity};
 use softverbs_model::text::counted;
-use softverbs_model::trace::{Handle, PendingWqe};
+use softverbs_model::trace::Handle;
 use softverbs_model::{
-    AttributeMask, CompletionError, Error, EventKind, QpType, Qpn, Quantity, QueueKind, Status, grh,
+    AttributeMask, CompletionError, Error, EventKind, QpType, Quantity, QueueKind, Status, grh,
 };
 use softverbs_os::stack::CallSite;
 
 /// How long a request may stay in RNR retry before it is reported, in nanoseconds.
-const STALL: u64 = 2_000_000_000;
+pub const STALL: u64 = 2_000_000_000;
 /// For how many ticks an SRQ may stay empty and unarmed before it is reported.
 const EMPTY_TICKS: u32 = 10;
 
@@ -182,11 +182,13 @@ fn too_long(what: &str) -> Draft {
 
 pub(super) fn receive_failed(
     program: &Program,
-    qpn: Qpn,
+    qpn: QpId,
     receive: &Receive,
     status: Status,
 ) -> Option<Draft> {
-    let draft = (status == Status::LocalLength).then(|| too_long("message"))?;
+    // Soft-RoCE gives the second status.
+    let is_too_long = matches!(status, Status::LocalLength | Status::LocalQpOperation);
+    let draft = is_too_long.then(|| too_long("message"))?;
     let is_datagram = program.qps.get(&qpn)?.qp_type == QpType::Ud;
     let about = format!(
         "room for {}, QP {qpn}, wr_id {:#x}",
@@ -204,37 +206,47 @@ pub(super) fn receive_failed(
     )
 }
 
+/// Notes that the request at index `at` of QP `qpn` has found no receive, and reports a long wait.
 pub(super) fn rnr_retry(
     program: &mut Program,
     out: &mut Drafts,
     call: &Call,
-    wqe: &PendingWqe<'_>,
+    qpn: QpId,
+    at: usize,
 ) {
-    let Some((at, qp)) = program
-        .qps
-        .get_mut(&wqe.qpn)
-        .and_then(|qp| Some((qp.position(wqe)?, qp)))
-    else {
+    let Some(qp) = program.qps.get_mut(&qpn) else {
         return;
     };
     let request = &qp.connection.requests[at];
     match qp.connection.rnr_wait {
         Some((number, since)) if number == request.number => {
-            if call.now.saturating_sub(since) < STALL {
-                return;
+            if call.now.saturating_sub(since) >= STALL {
+                stalled(out, qpn, qp, request);
+                qp.connection.rnr_wait = Some((number, u64::MAX));
             }
-            out.raise((Rule::NoReceive, &request.site), || {
-                let (peer, address) = qp.responder(wqe.request);
-                Draft::warning(Rule::NoReceive, format!("{} has waited two seconds for the peer to post a receive", request.opcode))
-                    .blame(qp.describe(wqe), "posted", &request.site)
-                    .hardware("With rnr_retry 7 an adapter tries for ever, and all later requests of the QP wait.")
-                    .help(POST_FIRST)
-                    .ask(PeerQuery::new(peer, Topic::Receives), address)
-            });
-            qp.connection.rnr_wait = Some((number, u64::MAX));
         }
         _ => qp.connection.rnr_wait = Some((request.number, call.now)),
     }
+}
+
+/// Reports a request that has waited for [`STALL`] for the peer to post a receive.
+pub(super) fn stalled(out: &mut Drafts, qpn: QpId, qp: &Qp, request: &Request) {
+    out.raise((Rule::NoReceive, &request.site), || {
+        let (peer, address) = qp.responder(&request.wr);
+        Draft::warning(
+            Rule::NoReceive,
+            format!(
+                "{} has waited two seconds for the peer to post a receive",
+                request.opcode
+            ),
+        )
+        .blame(qp.describe(qpn, &request.wr), "posted", &request.site)
+        .hardware(
+            "With rnr_retry 7 an adapter tries for ever, and all later requests of the QP wait.",
+        )
+        .help(POST_FIRST)
+        .ask(PeerQuery::new(peer, Topic::Receives), address)
+    });
 }
 
 pub(super) fn overrun(program: &Program, out: &mut Drafts, cq: Handle, depth: u32) {
@@ -276,14 +288,18 @@ pub(super) fn srq_modified(
     out: &mut Drafts,
     call: &Call,
     srq: Handle,
-    depth: u32,
+    depth: Option<u32>,
     limit: Option<u32>,
-    has_event: bool,
 ) {
+    let device = program
+        .objects
+        .get(&srq)
+        .and_then(|srq| program.device(srq.device));
+    let has_event = device.is_none_or(|device| !device.quirks.no_srq_limit_event);
     let Some(queue) = program.receives.get_mut(&srq) else {
         return;
     };
-    queue.depth = depth;
+    queue.depth = depth.unwrap_or(queue.depth);
     let Some(limit) = limit else { return };
     queue.limit = if limit == 0 {
         SrqLimitState::Unused

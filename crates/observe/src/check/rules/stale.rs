@@ -6,10 +6,10 @@
 use std::fmt::Display;
 use std::ops::Range;
 
-use super::forks;
+use super::{causes, forks};
 use crate::check::draft::{Draft, Drafts};
 use crate::check::peer_evidence::{PeerQuery, Topic};
-use crate::check::program::{Call, PostedSge, Program, Registration, overlap};
+use crate::check::program::{Call, PostedSge, Program, QpId, Registration, overlap};
 use crate::check::rule::Rule;
 use softverbs_model::text::counted;
 use softverbs_model::trace::{Handle, UnmapCause};
@@ -159,12 +159,15 @@ pub(super) fn remote_access(
         .filter(|qp| qp.connection.attributes.dest_qpn == qpn || qp.qp_type == QpType::XrcSend);
     let requests = toward.flat_map(|qp| &qp.connection.requests);
     let request = requests
-        .filter(|request| request.target == Some((rkey, address)))
+        .filter(|request| {
+            causes::remote_access(&request.wr.operation)
+                .is_some_and(|(at, _)| (at.rkey, at.address) == (rkey, address))
+        })
         .last();
     let connected = || {
         program
             .qps
-            .get(&qpn)?
+            .get(&QpId::hinted(qpn))?
             .connection
             .set_at(AttributeMask::DEST_QPN)
     };

@@ -1,35 +1,72 @@
 //! Tracks each work request from its post to its completion, and passes it to the other rules.
 
-use super::{buffers, keys, performance, queues, stale};
+use super::failed_call::Attempted;
+use super::{buffers, causes, failures, forks, keys, performance, queues, stale, unseen};
 use crate::check::draft::Drafts;
-use crate::check::program::{Call, Program, Qp, Receive, Request};
-use softverbs_model::trace::Handle;
+use crate::check::program::{Call, Program, QpId, Receive, Request};
+use crate::check::responder::Responder;
+use crate::events::{Cqe, Event, Handle, SendWqe};
 use softverbs_model::{
-    Completion, CompletionOpcode, Operation, QpState, Qpn, SendFlags, SendRequest, Sge, Status,
+    Completion, CompletionOpcode, Destination, Operation, QpState, SendFlags, Sge, Status,
 };
 
 /// The most requests remembered for one QP. The send queue's depth is no bound, because a CQ that
 /// ignores overruns lets any number of completions go unpolled.
 const MAX_REQUESTS: usize = 1 << 16;
 
+/// Whether an operation takes a receive at its responder.
+fn is_message(operation: &Operation) -> bool {
+    matches!(
+        operation,
+        Operation::Send(_)
+            | Operation::Write {
+                immediate: Some(_),
+                ..
+            }
+    )
+}
+
 pub(super) fn posted(
     program: &mut Program,
     out: &mut Drafts,
     call: &Call,
-    qpn: Qpn,
-    request: &SendRequest,
-    list: &[Sge],
-    bytes: &[u8],
+    function: &'static str,
+    wqe: &SendWqe<'_>,
+    responder: Option<Responder>,
 ) {
-    let mut sges = program.resolve_sges(list);
+    forks::posted(program, out, call, wqe.qp);
+    let mut wr = wqe.request;
+    if let (Destination::Datagram(to), Some(address)) =
+        (&mut wr.destination, program.address_of(wqe.ah))
+    {
+        to.address = address;
+    }
+    let Some(qpn) = program
+        .live_object(wqe.qp)
+        .and_then(|object| object.qp_id())
+    else {
+        return;
+    };
     let Some(qp) = program.qps.get_mut(&qpn) else {
         return;
     };
     qp.posted += 1;
     performance::posted(out, call, qpn, qp);
-    let (number, opcode) = (qp.posted, request.operation.opcode());
-    let is_signaled = qp.signals_all || request.flags.contains(SendFlags::SIGNALED);
-    let is_flushed = qp.connection.state == Some(QpState::Error);
+    let (number, opcode, connection) = (qp.posted, wr.operation.opcode(), &mut qp.connection);
+    let is_signaled = qp.signals_all || wr.flags.contains(SendFlags::SIGNALED);
+    connection.unsignaled = if is_signaled {
+        0
+    } else {
+        connection.unsignaled.saturating_add(1)
+    };
+    connection.counts.sent += u64::from(is_message(&wr.operation));
+    let (messages, is_flushed) = (
+        connection.counts.sent,
+        connection.state == Some(QpState::Error),
+    );
+    // A list that is too long is refused, and its array may well be shorter than the count.
+    let has_sges = !wqe.is_inline && wqe.list.len() <= qp.capacities.send_sges as usize;
+    let mut sges = program.resolve_sges(qpn.device, if has_sges { wqe.list } else { &[] });
     program.send_times.record(call.now);
     if !is_flushed {
         stale::local_access(
@@ -40,49 +77,43 @@ pub(super) fn posted(
             format_args!("QP {qpn}"),
             &sges,
         );
-        if request.operation.scatters() {
-            program
-                .scatter_ranges
-                .claim(out, &call.site, opcode, &mut sges);
+        if wr.operation.scatters() {
+            (program.scatter_ranges).claim(out, &call.site, opcode, &mut sges);
         } else {
-            buffers::take_snapshots(program, out, call, qpn, request, &sges, bytes);
+            buffers::take_snapshots(program, out, call, qpn, &wr, &sges);
         }
     }
     for region in sges.iter().filter_map(|entry| entry.region) {
-        program
-            .regions
-            .entry(region)
-            .and_modify(|region| region.last_use = Some((qpn, number)));
+        (program.regions.entry(region)).and_modify(|region| region.last_use = Some((qpn, number)));
     }
-    let target = match request.operation {
-        Operation::Write { to: at, .. }
-        | Operation::Read { from: at }
-        | Operation::Atomic { at, .. }
-        | Operation::AtomicWrite { to: at, .. } => Some((at.rkey, at.address)),
-        _ => None,
+    let request = Request {
+        number,
+        wr,
+        opcode,
+        ah: wqe.ah,
+        size: (wqe.list.len(), Sge::total(wqe.list)),
+        is_inline: wqe.is_inline,
+        time: call.now,
+        thread: call.thread,
+        messages,
+        site: call.site.clone(),
+        sges,
+        is_signaled,
+        has_failed: false,
+        replies: program.replies,
     };
-    let (id, site, replies) = (request.id, call.site.clone(), program.replies);
     if let Some(requests) = program
         .qps
         .get_mut(&qpn)
         .map(|qp| &mut qp.connection.requests)
     {
-        requests.push_back(Request {
-            number,
-            id,
-            opcode,
-            site,
-            sges,
-            target,
-            is_signaled,
-            has_failed: false,
-            replies,
-        });
+        requests.push_back(request);
         if requests.len() > MAX_REQUESTS {
-            requests
-                .pop_front()
-                .inspect(|lost| program.scatter_ranges.forget(&lost.sges));
+            (requests.pop_front()).inspect(|lost| program.scatter_ranges.forget(&lost.sges));
         }
+    }
+    if !program.has_hints {
+        unseen::posted(program, out, call, function, qpn, responder);
     }
 }
 
@@ -94,90 +125,237 @@ pub(super) fn receive_posted(
     id: u64,
     list: &[Sge],
 ) {
-    let mut sges = program.resolve_sges(list);
-    if program
-        .qp_of(queue)
-        .is_none_or(|qp| qp.connection.state != Some(QpState::Error))
-    {
-        program
-            .scatter_ranges
-            .claim(out, &call.site, CompletionOpcode::Receive, &mut sges);
+    forks::posted(program, out, call, queue);
+    let Some((object, receives)) = program
+        .objects
+        .get(&queue)
+        .zip(program.receives.get(&queue))
+    else {
+        return;
+    };
+    let has_sges = list.len() <= receives.max_sges as usize;
+    let mut sges = program.resolve_sges(object.device, if has_sges { list } else { &[] });
+    let qp = object.qp_id().and_then(|qpn| program.qps.get_mut(&qpn));
+    let mut is_flushed = false;
+    if let Some(connection) = qp.map(|qp| &mut qp.connection) {
+        connection.counts.receives_posted += 1;
+        is_flushed = connection.state == Some(QpState::Error);
+    }
+    if !is_flushed {
+        (program.scatter_ranges).claim(out, &call.site, CompletionOpcode::Receive, &mut sges);
     }
     if let Some(receives) = program.receives.get_mut(&queue) {
         receives.last_post = Some(call.site.clone());
         receives.posted.push_back(Receive {
             id,
+            thread: call.thread,
+            list_len: list.len(),
             site: call.site.clone(),
             sges,
         });
-        // An SRQ's receives are never polled if the QP that took them is destroyed.
-        if receives.posted.len() > receives.depth as usize {
-            receives
-                .posted
-                .pop_front()
-                .inspect(|lost| program.scatter_ranges.forget(&lost.sges));
+        // An SRQ's receives are never polled if the QP that took them is destroyed. The margin is for those
+        // that have been announced and will be refused.
+        if receives.posted.len() > 2 * receives.depth as usize + 64 {
+            (receives.posted.pop_front()).inspect(|lost| program.scatter_ranges.forget(&lost.sges));
         }
     }
 }
 
-/// Handles a send completion, which also completes the unsignaled requests before it.
-pub(super) fn completed(
-    program: &mut Program,
-    out: &mut Drafts,
-    call: &Call,
-    completion: &Completion,
-) {
-    let Some(Qp { connection, .. }) = program.qps.get_mut(&completion.qpn) else {
-        return;
-    };
-    let is_it = |request: &Request| {
-        request.id == completion.id
-            && match completion.status {
-                Status::Success => request.is_signaled,
-                Status::Flushed => true,
-                _ => request.has_failed,
-            }
-    };
-    let Some(last) = connection.requests.iter().position(is_it) else {
-        return;
-    };
-    let number = connection.requests[last].number;
-    let is_reply = matches!(
-        completion.opcode,
-        CompletionOpcode::Read | CompletionOpcode::CompareSwap | CompletionOpcode::FetchAdd
-    );
-    if completion.status != Status::Success {
-        connection.snapshots.clear();
+/// Takes back the last `count` requests or receives that the event's thread has announced on `queue`.
+pub(super) fn withdrawn(program: &mut Program, event: &Event<'_>, queue: Handle, count: usize) {
+    let thread = event.call.thread;
+    let mut connection =
+        (program.qp_id_of(queue)).and_then(|qpn| Some(&mut program.qps.get_mut(&qpn)?.connection));
+    let attempted = if matches!(event.call.function, "ibv_post_recv" | "ibv_post_srq_recv") {
+        let Some(posted) = program
+            .receives
+            .get_mut(&queue)
+            .map(|queue| &mut queue.posted)
+        else {
+            return;
+        };
+        let take = |_| {
+            posted.remove(
+                posted
+                    .iter()
+                    .rposition(|receive| receive.thread == thread)?,
+            )
+        };
+        let refused = (0..count).map_while(take).inspect(|receive| {
+            program.scatter_ranges.forget(&receive.sges);
+            (connection.iter_mut()).for_each(|it| {
+                it.counts.receives_posted = it.counts.receives_posted.saturating_sub(1)
+            });
+        });
+        refused.last().map(Attempted::Receive)
     } else {
-        connection.has_worked = true;
-        buffers::compare_up_to(program, out, call, completion.qpn, number);
-        if is_reply {
-            buffers::possible_reply(program, out, call);
-        }
-    }
-    if let Some(qp) = program.qps.get_mut(&completion.qpn) {
-        qp.connection
-            .requests
-            .drain(..=last)
-            .for_each(|request| program.scatter_ranges.forget(&request.sges));
-    }
+        connection.map(|connection| {
+            let requests = &mut connection.requests;
+            let take = |_| {
+                requests.remove(
+                    requests
+                        .iter()
+                        .rposition(|request| request.thread == thread)?,
+                )
+            };
+            let mut refused = Vec::from_iter((0..count).map_while(take));
+            refused.reverse();
+            for request in &refused {
+                program.scatter_ranges.forget(&request.sges);
+                connection.counts.sent -= u64::from(is_message(&request.wr.operation));
+                (connection.snapshots).retain(|snapshot| snapshot.number != request.number);
+            }
+            connection.unsignaled = connection.unsignaled.saturating_sub(refused.len() as u32);
+            Attempted::Send(refused)
+        })
+    };
+    attempted
+        .into_iter()
+        .for_each(|attempted| program.attempt(event, attempted));
 }
 
-pub(super) fn received(
+pub(super) fn polled(
     program: &mut Program,
     out: &mut Drafts,
     call: &Call,
     cq: Handle,
-    completion: &Completion,
+    cqe: &Cqe,
+    responder: Option<Responder>,
 ) {
-    let qpn = completion.qpn;
+    let completion = &cqe.completion;
+    let Some(qpn) = program.qp_on(cq, completion.qpn) else {
+        return;
+    };
+    let is_success = completion.status == Status::Success;
+    program.faults.have_fired |= cqe.is_injected;
+    if is_success && completion.opcode.is_receive()
+        || !is_success && is_failed_receive(program, qpn, cq, completion)
+    {
+        received(program, out, call, cq, qpn, cqe);
+    } else if let Some(at) = position(program, qpn, completion) {
+        let is_news = !(is_success
+            || completion.status == Status::Flushed
+            || program.has_hints
+            || cqe.is_injected);
+        if is_news
+            && let Some(error) =
+                causes::of_failed_request(program, qpn, at, completion.status, responder)
+        {
+            failures::failed(program, out, qpn, at, error);
+        }
+        completed(program, out, call, qpn, at, is_success);
+    }
+    if let Some(qp) = program
+        .qps
+        .get_mut(&qpn)
+        .filter(|qp| !is_success && qp.qp_type.is_reliable())
+    {
+        qp.connection.has_failed = true;
+    }
+}
+
+/// The opcode of a failed completion is undefined, so its queue is told from its CQ, status and id.
+fn is_failed_receive(program: &Program, qpn: QpId, cq: Handle, completion: &Completion) -> bool {
+    let Some(qp) = program.qps.get(&qpn).filter(|qp| qp.send_cq == cq) else {
+        return true;
+    };
+    let queue = program
+        .receives
+        .get(&qp.srq.unwrap_or(qp.handle))
+        .filter(|_| qp.receive_cq == cq);
+    let mut receives = queue
+        .iter()
+        .flat_map(|queue| &queue.posted)
+        .map(|receive| receive.id);
+    let request = || Some(&qp.connection.requests[position(program, qpn, completion)?]);
+    let is_bad = |request: &Request| {
+        request.has_failed || causes::local_problem(program, qpn, qp, request).is_some()
+    };
+    match completion.status {
+        Status::Flushed => {
+            let oldest = qp.connection.requests.front().map(|request| request.wr.id);
+            oldest != Some(completion.id)
+                && (receives.next() == Some(completion.id) || request().is_none())
+        }
+        Status::LocalLength
+        | Status::LocalProtection
+        | Status::LocalQpOperation
+        | Status::LocalAccess
+        | Status::General => {
+            !request().is_some_and(is_bad) && receives.any(|id| id == completion.id)
+        }
+        _ => false,
+    }
+}
+
+/// The index of the request that a send completion is for. Several may have its id.
+pub(super) fn position(program: &Program, qpn: QpId, completion: &Completion) -> Option<usize> {
+    let qp = program.qps.get(&qpn)?;
+    let first = |test: &dyn Fn(&Request) -> bool| {
+        (qp.connection.requests.iter())
+            .position(|request| request.wr.id == completion.id && test(request))
+    };
+    match completion.status {
+        Status::Success => first(&|request| request.is_signaled),
+        Status::Flushed => first(&|_| true),
+        _ if program.has_hints => first(&|request| request.has_failed),
+        // The requests before the failed one have succeeded, and their completions have been polled.
+        _ => first(&|request| {
+            request.is_signaled || causes::local_problem(program, qpn, qp, request).is_some()
+        })
+        .or_else(|| first(&|_| true)),
+    }
+}
+
+/// Ends the request at index `at`, and the unsignaled ones before it.
+fn completed(
+    program: &mut Program,
+    out: &mut Drafts,
+    call: &Call,
+    qpn: QpId,
+    at: usize,
+    is_success: bool,
+) {
+    let Some(connection) = program.qps.get_mut(&qpn).map(|qp| &mut qp.connection) else {
+        return;
+    };
+    let Request {
+        number,
+        messages,
+        wr,
+        ..
+    } = connection.requests[at];
+    if is_success {
+        (connection.has_worked, connection.counts.delivered) = (true, messages);
+        buffers::compare_up_to(program, out, call, qpn, number);
+        if wr.operation.scatters() {
+            buffers::possible_reply(program, out, call);
+        }
+    } else {
+        connection.snapshots.clear();
+    }
+    if let Some(qp) = program.qps.get_mut(&qpn) {
+        let ended = qp.connection.requests.drain(..=at);
+        ended.for_each(|request| program.scatter_ranges.forget(&request.sges));
+    }
+}
+
+fn received(
+    program: &mut Program,
+    out: &mut Drafts,
+    call: &Call,
+    cq: Handle,
+    qpn: QpId,
+    cqe: &Cqe,
+) {
+    let completion = &cqe.completion;
     program.receive_times.record(call.now);
     buffers::possible_reply(program, out, call);
-    let mut own = None;
-    if let Some(qp) = program.qps.get_mut(&qpn) {
+    let own = program.qps.get_mut(&qpn).map(|qp| {
         qp.connection.has_worked |= completion.status == Status::Success;
-        own = Some(qp.srq.unwrap_or(qp.handle));
-    }
+        qp.connection.counts.receives_polled += 1;
+        qp.srq.unwrap_or(qp.handle)
+    });
     let xrc = program
         .xrc_srqs
         .iter()
@@ -185,14 +363,10 @@ pub(super) fn received(
         .map(|(srq, _)| *srq);
     let found = own.into_iter().chain(xrc).find_map(|queue| {
         let posted = &mut program.receives.get_mut(&queue)?.posted;
-        Some((
-            queue,
-            posted.remove(
-                posted
-                    .iter()
-                    .position(|receive| receive.id == completion.id)?,
-            )?,
-        ))
+        let at = posted
+            .iter()
+            .position(|receive| receive.id == completion.id)?;
+        Some((queue, posted.remove(at)?))
     });
     let Some((queue, receive)) = found else {
         return;
@@ -206,27 +380,37 @@ pub(super) fn received(
                 let rest = left.saturating_sub(entry.sge.length.into());
                 std::mem::replace(&mut left, rest) > 0
             });
-            let filled = &receive.sges[..filled.count()];
+            let (filled, opcode) = (&receive.sges[..filled.count()], completion.opcode);
             stale::local_access(
                 program,
                 out,
                 &receive.site,
-                completion.opcode,
+                opcode,
                 format_args!("QP {qpn}"),
                 filled,
             );
         }
         Status::Success | Status::Flushed => {}
-        _ if completion.immediate == Completion::INJECTED => program.faults.have_fired = true,
-        // A checked sender on this host has reported the failure already.
-        _ if program
-            .qps
-            .get(&qpn)
-            .is_none_or(|qp| qp.connection.is_explained) => {}
+        // A checked sender on this host may have reported the failure already.
+        _ if cqe.is_injected
+            || program
+                .qps
+                .get(&qpn)
+                .is_none_or(|qp| qp.connection.is_explained) => {}
         status => {
-            let draft = queues::receive_failed(program, qpn, &receive, status);
-            let draft = draft.or_else(|| keys::receive_failed(program, qpn, &receive, status));
-            draft.into_iter().for_each(|draft| out.add(draft));
+            let draft = keys::receive_failed(program, qpn, queue, &receive, status);
+            if let Some(draft) =
+                draft.or_else(|| queues::receive_failed(program, qpn, &receive, status))
+            {
+                out.add(draft);
+                // Without hints the sender has yet to poll its own error, and then asks for the cause.
+                let qp = program
+                    .qps
+                    .get_mut(&qpn)
+                    .filter(|qp| qp.qp_type.is_reliable());
+                qp.into_iter()
+                    .for_each(|qp| qp.connection.is_explained = true);
+            }
         }
     }
 }

@@ -10,9 +10,7 @@ use super::device::CmaDevice;
 use crate::support::per_process::PerProcess;
 use softverbs_abi::rdma_event_channel;
 use softverbs_device::cm::Channel;
-use softverbs_model::trace::{Handle, TraceEvent};
 use softverbs_model::{Error, Result};
-use softverbs_os::trace;
 
 static CHANNELS: PerProcess<Mutex<ChannelTable>> = PerProcess::new();
 
@@ -61,7 +59,6 @@ impl CmaChannel {
         if let Some(channel) = CHANNELS.lock().open.get(&pointer.addr()) {
             return Ok(Arc::clone(channel));
         }
-        trace::emit(|| TraceEvent::CallTarget(Handle::of(pointer)));
         let has = |old: &ChannelTable| old.open.contains_key(&pointer.addr());
         Err(CHANNELS.why_missing("event channel", has))
     }

@@ -14,7 +14,6 @@ use softverbs_model::{
 use softverbs_os::arena::ArenaRef;
 use softverbs_os::rseq::RseqThread;
 use softverbs_os::span::Span;
-use softverbs_os::trace;
 
 use super::Requester;
 use crate::arena::Header;
@@ -123,8 +122,7 @@ impl Requester {
             && sends.wqes.is_empty()
             && qp.sends_outstanding() < qp.capacities.sends
             && !request.flags.contains(SendFlags::FENCE)
-            && Stage::is_bypassed(qp)
-            && !trace::is_on();
+            && Stage::is_bypassed(qp);
         is_plain.then_some(())?;
         let buffer = match piece {
             Piece::Inline(bytes) if qp.capacities.check_inline(bytes.len()).is_ok() => {

@@ -20,7 +20,7 @@ mod staged;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use softverbs_model::trace::{PendingWqe, TraceEvent};
+use softverbs_model::trace::{Hint, PendingWqe};
 use softverbs_model::{
     CompletionError, DeliveryError, Destination, DropReason, QpAttributes, QpState, QpType, Qpn,
 };
@@ -339,7 +339,7 @@ impl Requester {
             DeliveryError::NoReceive(_) if qp.qp_type.is_reliable() => {
                 let later = sends.wqes.len();
                 trace::emit(|| {
-                    TraceEvent::RnrRetry(PendingWqe {
+                    Hint::RnrRetry(PendingWqe {
                         qpn: qp.qpn,
                         request,
                         later,
