@@ -1,5 +1,6 @@
 //! Running a command as a child, so that whoever started us can hardly tell.
 
+use std::ffi::c_int;
 use std::io;
 use std::mem::zeroed;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -16,12 +17,18 @@ const TICK: libc::timespec = libc::timespec {
     tv_nsec: 50_000_000,
 };
 
-/// Runs `command` to its end, and calls `tick` often meanwhile. The child inherits what we did, gets
-/// the signals that are sent to us, and dies with us. This process must have one thread.
-pub fn supervise(command: &mut Command, mut tick: impl FnMut()) -> io::Result<ExitStatus> {
-    // SAFETY: sets of zeros are valid, this process has no handlers to lose, and the closure makes
-    // only system calls.
-    let taken = unsafe {
+/// The signal mask and the dispositions that this process had before [`block_signals`].
+#[derive(Clone, Copy)]
+pub struct Inherited {
+    mask: libc::sigset_t,
+    dispositions: [(c_int, libc::sighandler_t); 2],
+}
+
+/// Blocks the signals that a supervisor waits for, and gives their set. `SIGPIPE` is then ignored. This
+/// process must have one thread, and no signal handlers.
+pub fn block_signals() -> (libc::sigset_t, Inherited) {
+    // SAFETY: sets of zeros are valid, and no handler is installed.
+    unsafe {
         let (mut taken, mut mask) = (zeroed(), zeroed());
         for signal in [
             SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM,
@@ -29,19 +36,42 @@ pub fn supervise(command: &mut Command, mut tick: impl FnMut()) -> io::Result<Ex
             libc::sigaddset(&mut taken, signal);
         }
         libc::sigprocmask(libc::SIG_BLOCK, &taken, &mut mask);
-        let inherited = [(SIGPIPE, SIG_IGN), (SIGCHLD, SIG_DFL)]
+        let dispositions = [(SIGPIPE, SIG_IGN), (SIGCHLD, SIG_DFL)]
             .map(|(signal, ours)| (signal, libc::signal(signal, ours)));
-        command.pre_exec(move || {
-            for (signal, disposition) in inherited {
-                libc::signal(signal, disposition);
-            }
-            libc::sigprocmask(libc::SIG_SETMASK, &mask, null_mut());
-            Ok(process::set_parent_process_death_signal(Some(
-                Signal::KILL,
-            ))?)
-        });
-        taken
-    };
+        (taken, Inherited { mask, dispositions })
+    }
+}
+
+impl Inherited {
+    /// Makes `command` start with them, and die with this process.
+    pub fn restore_in(self, command: &mut Command) {
+        // SAFETY: the closure makes only system calls.
+        unsafe {
+            command.pre_exec(move || {
+                for (signal, disposition) in self.dispositions {
+                    libc::signal(signal, disposition);
+                }
+                libc::sigprocmask(libc::SIG_SETMASK, &self.mask, null_mut());
+                Ok(process::set_parent_process_death_signal(Some(
+                    Signal::KILL,
+                ))?)
+            });
+        }
+    }
+}
+
+/// Whether a supervisor passes on a signal with this `si_code`. A key at the terminal has signalled the
+/// child too.
+pub fn is_for_child(signal: c_int, code: c_int) -> bool {
+    let is_typed = code == libc::SI_KERNEL && matches!(signal, SIGINT | SIGQUIT);
+    signal != SIGCHLD && !is_typed
+}
+
+/// Runs `command` to its end, and calls `tick` often meanwhile. The child inherits what we did, gets
+/// the signals that are sent to us, and dies with us. This process must have one thread.
+pub fn supervise(command: &mut Command, mut tick: impl FnMut()) -> io::Result<ExitStatus> {
+    let (taken, inherited) = block_signals();
+    inherited.restore_in(command);
     let child = Pid::from_child(&command.spawn()?);
     loop {
         // A subreaper also has the job's orphans to reap.
@@ -55,9 +85,7 @@ pub fn supervise(command: &mut Command, mut tick: impl FnMut()) -> io::Result<Ex
         unsafe {
             let mut info: libc::siginfo_t = zeroed();
             let signal = libc::sigtimedwait(&taken, &mut info, &TICK);
-            // A key at the terminal signals the child too.
-            let is_typed = info.si_code == libc::SI_KERNEL && matches!(signal, SIGINT | SIGQUIT);
-            if signal > 0 && signal != SIGCHLD && !is_typed {
+            if signal > 0 && is_for_child(signal, info.si_code) {
                 libc::kill(child.as_raw_pid(), signal);
             }
         }
