@@ -119,7 +119,7 @@ fn preload(inherited: &OsStr, ours: &[PathBuf]) -> OsString {
 }
 
 /// The new `PATH`, which has `tools` first and nowhere else.
-fn search_path(inherited: &OsStr, tools: &Path) -> OsString {
+pub fn search_path(inherited: &OsStr, tools: &Path) -> OsString {
     let others = env::split_paths(inherited).filter(|entry| entry != tools);
     let entries = [tools.to_owned()].into_iter().chain(others);
     entries

@@ -24,6 +24,9 @@ pub enum Failure {
     Collector(io::Error),
     #[error("cannot watch the command's processes: {0}")]
     Watch(io::Error),
+    /// The step that failed, and why.
+    #[error("the cluster cannot {0}: {1}")]
+    Cluster(&'static str, io::Error),
     #[error("cannot reach process {0}: {1}")]
     Inject(u32, String),
     #[error("cannot look at the processes: {0}")]
@@ -44,6 +47,7 @@ impl Failure {
             | Self::Write(..)
             | Self::Collector(_)
             | Self::Watch(_)
+            | Self::Cluster(..)
             | Self::Look(_) => 125,
             Self::Exec(_, error) if error.kind() == ErrorKind::NotFound => 127,
             Self::Exec(..) => 126,

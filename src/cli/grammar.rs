@@ -7,7 +7,7 @@ use clap::{Parser, Subcommand, ValueHint};
 use super::environment::Format;
 use super::options::DeviceOptions;
 use super::run::RunFlags;
-use super::{check, inject, live, profile, report};
+use super::{check, cluster, inject, live, profile, report};
 use softverbs_observe::check::rule::Rule;
 
 #[derive(Parser)]
@@ -71,6 +71,17 @@ Examples:
         #[command(flatten)]
         flags: check::CheckFlags,
     },
+    /// Make several hosts on this machine, without root, and run a command on the first
+    #[command(after_help = "\
+The hosts are host1, host2 and so on, at 192.0.2.1 and up. They talk RoCEv2 over a private bridge
+with no route out. `ssh` reaches them, and MPI launchers find them. When COMMAND ends, so does the
+cluster. The exit status is COMMAND's, or that of `run` or `check`.
+
+Examples:
+  softverbs cluster --hosts 4 --rdma-only -- mpirun -n 4 ./solver
+  softverbs cluster --hosts 4 --each --check -- python3 train.py
+  softverbs cluster --fault cut=host2,after=5s,for=1s -- sh -c 'ssh host2 ./server & ./client host2'")]
+    Cluster(cluster::Flags),
     /// Print the findings in the checker's reports, and give the verdict
     #[command(after_help = "\
 The exit status is 66 if there is an error, 2 if a file cannot be read whole, and otherwise 0.
@@ -95,7 +106,8 @@ The exit status is 2 if a fault is refused, and 1 if the process cannot be reach
 Examples:
   softverbs inject 4242 port=down,for=2s
   softverbs inject 4242 op=write,status=REM_ACCESS_ERR,nth=1
-  softverbs inject --clear 4242")]
+  softverbs inject --clear 4242
+  softverbs inject 4242 cut=host2,for=2s")]
     Inject(inject::Flags),
     /// Print softverbs.h, with which a test in C or C++ arms faults itself
     #[command(after_help = "\

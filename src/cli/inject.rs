@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 use super::progress::Progress;
-use super::{Failure, faults};
+use super::{Failure, cluster, faults};
 use softverbs_device::fault::control_socket::{self, DONE, Order};
 use softverbs_device::live::{Found, devices_of};
-use softverbs_model::injection::{BadSpec, Injection};
+use softverbs_model::injection::{BadSpec, Injection, Injections};
 use softverbs_os::inspect;
 use softverbs_os::socket::Connection;
 
@@ -19,7 +19,8 @@ const GLANCE: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// A process of yours that has a device open: see `softverbs ps`
+    /// A process of yours that has a device open: see `softverbs ps`. For a host fault, a `softverbs
+    /// cluster` or any process in it
     pid: u32,
     /// Faults, as for --fault. Their counts and their clocks start now
     #[arg(value_name = "SPEC|@FILE", required_unless_present = "clear")]
@@ -34,11 +35,27 @@ pub fn run(flags: &Flags) -> Result<i32, Failure> {
     if faults.is_empty() && !flags.clear {
         return Err(Failure::Input("inject has no fault to arm".into()));
     }
+    let (for_hosts, for_process): (Vec<_>, Vec<_>) =
+        (faults.into_iter()).partition(|fault| fault.host_fault().is_some());
+    let mut status = 0;
+    if flags.clear || !for_process.is_empty() {
+        status = arm_in_process(flags, &for_process)?;
+    }
+    if status == 0 && !for_hosts.is_empty() {
+        cluster::inject_into_hosts(flags.pid, &Injections(for_hosts))?;
+    }
+    Ok(status)
+}
+
+fn arm_in_process(flags: &Flags, faults: &[Injection]) -> Result<i32, Failure> {
     let process = Process(flags.pid);
     let devices = devices_of(flags.pid).map_err(|why| process.unreachable(why))?;
     if devices.is_empty() {
         let why = "no process of yours with this id has a softverbs device open";
         return Err(process.unreachable(why));
+    }
+    if let Some(result) = cluster::inject_into_process(&devices[0].task, faults, flags.clear) {
+        return result;
     }
     let names: Vec<_> = devices.iter().map(Found::name).collect();
     let names: Vec<_> = names.iter().map(String::as_str).collect();

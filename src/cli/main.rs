@@ -7,6 +7,7 @@
 #![deny(unsafe_code)]
 
 mod check;
+mod cluster;
 mod doctor;
 mod environment;
 mod explain;
@@ -46,9 +47,15 @@ use self::variables::Variables;
 #[allow(unsafe_code)]
 #[cfg_attr(not(test), unsafe(no_mangle))]
 extern "C" fn main() -> c_int {
-    let action = Cli::parse().action;
-    variables::unknown().into_iter().for_each(say);
-    process::exit(perform(action).unwrap_or_else(|failure| {
+    let result = cluster::run_by_name().unwrap_or_else(|| {
+        let action = Cli::parse().action;
+        // A cluster runs its command line twice.
+        if !cluster::is_init() {
+            variables::unknown().into_iter().for_each(say);
+        }
+        perform(action)
+    });
+    process::exit(result.unwrap_or_else(|failure| {
         say(&failure);
         failure.status()
     }))
@@ -83,6 +90,7 @@ fn perform(action: Action) -> Result<i32, Failure> {
     let done = match action {
         Action::Run(flags) => return run::run(&flags),
         Action::Check { run, flags } => return check::run(&run, &flags),
+        Action::Cluster(flags) => return cluster::run(flags),
         Action::Report(flags) => return report::run(&flags),
         Action::Inject(flags) => return inject::run(&flags),
         Action::Ps(flags) => return live::ps::run(&flags),

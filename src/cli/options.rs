@@ -9,7 +9,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use super::variables::{self, Variables};
-use super::{Failure, faults, rdma_only, say};
+use super::{Failure, cluster, faults, rdma_only, say};
 use softverbs_model::settings::{self, Settings};
 use softverbs_model::{Profile, Seed};
 use softverbs_os::{netdev, random};
@@ -109,7 +109,11 @@ const OPTIONS: &[DeviceOption] = &[
 ];
 
 /// The options that were given, as flags or as variables.
-pub struct DeviceOptions(Vec<Given>);
+pub struct DeviceOptions {
+    given: Vec<Given>,
+    /// How many hosts there are, if the options are a cluster's.
+    hosts: Option<u8>,
+}
 
 struct Given {
     option: &'static DeviceOption,
@@ -139,14 +143,36 @@ impl DeviceOptions {
         OPTIONS.iter().map(|option| option.variable)
     }
 
+    /// Makes these the options of a cluster. Its hosts have one interface, and none of this machine's.
+    pub fn use_on_cluster(&mut self, hosts: u8) -> Result<(), Failure> {
+        self.hosts = Some(hosts);
+        let is_netdev = |given: &mut Given| given.option.variable == settings::NETDEV;
+        let netdev = self.given.extract_if(.., is_netdev).next();
+        match netdev.filter(|given| given.as_flag && given.values[0] != cluster::INTERFACE) {
+            Some(given) => Err(Failure::Input(format!(
+                "--netdev is {:?}: the hosts of a cluster are joined by {}",
+                given.values[0],
+                cluster::INTERFACE
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// The settings that the library will parse from the options, and the variables that carry them.
     pub fn resolve(&self) -> Result<(Settings, Variables), Failure> {
         let mut variables = Variables::default();
-        for given in &self.0 {
+        for given in &self.given {
             variables.set(given.option.variable, given.value()?);
         }
         let chosen = Settings::from_variables(|name| variables.get(name));
         let chosen = chosen.map_err(|error| self.refuse(error.to_string()))?;
+        // On a cluster's host, the variable holds the faults that the cluster carries out.
+        let is_inherited =
+            |given: &Given| given.option.variable == settings::FAULT && !given.as_flag;
+        if self.hosts.is_some() || !(self.given.iter().any(is_inherited) && cluster::is_inside()) {
+            let refuse = |bad| self.refuse(format!("{} has {bad}", settings::FAULT));
+            cluster::check_faults(&chosen.faults, self.hosts).map_err(refuse)?;
+        }
         if let Some(name) = &chosen.netdev {
             let refuse =
                 |error| self.refuse(format!("{} cannot be used: {error}", settings::NETDEV));
@@ -190,7 +216,7 @@ impl DeviceOptions {
     }
 
     fn refuse(&self, message: String) -> Failure {
-        let mut flags = self.0.iter().filter(|given| given.as_flag);
+        let mut flags = self.given.iter().filter(|given| given.as_flag);
         variables::refuse(message, |name| {
             flags.any(|given| given.option.variable == name)
         })
@@ -232,7 +258,10 @@ impl FromArgMatches for DeviceOptions {
                 as_flag: matches.value_source(option.variable)? == ValueSource::CommandLine,
             })
         });
-        Ok(Self(given.collect()))
+        Ok(Self {
+            given: given.collect(),
+            hosts: None,
+        })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

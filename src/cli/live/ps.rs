@@ -92,8 +92,9 @@ fn paragraphs(report: &Report) -> Vec<String> {
 }
 
 fn describe(process: &Process) -> String {
+    let on_host = (process.host.as_ref()).map_or(String::new(), |host| format!(" on {host}"));
     let mut title = format!(
-        "process {} ({}): {}",
+        "process {} ({}){on_host}: {}",
         process.pid, process.name, process.device
     );
     if !process.fabric.is_empty() {

@@ -29,6 +29,8 @@ pub struct Unreadable {
 pub struct Process {
     pub pid: u32,
     pub name: String,
+    /// Its host, if it runs in a cluster.
+    pub host: Option<String>,
     pub state: &'static str,
     pub device: String,
     pub fabric: String,
@@ -187,6 +189,7 @@ impl Change<'_> {
         Process {
             pid: opened.pid,
             name: opened.name.clone(),
+            host: crate::cluster::host_of(opened.pid).map(|host| host.to_string()),
             state: match opened.activity {
                 RunState::Running => "running",
                 RunState::Stopped => "stopped",

@@ -60,7 +60,7 @@ impl ArmedFault {
         match self.injection.effect {
             FaultEffect::Call { .. } => FaultPoints::CALLS,
             FaultEffect::Request { .. } => FaultPoints::REQUESTS,
-            FaultEffect::Receive(_) => FaultPoints::empty(),
+            FaultEffect::Receive(_) | FaultEffect::Host(..) => FaultPoints::empty(),
             FaultEffect::Drop
             | FaultEffect::Duplicate
             | FaultEffect::Reorder

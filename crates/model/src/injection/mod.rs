@@ -2,6 +2,7 @@
 //! ([`Selection`]). docs/faults.md has the grammar of a spec.
 
 mod calls;
+mod host;
 mod parse;
 pub mod remote_error;
 mod selection;
@@ -13,6 +14,7 @@ use std::fmt;
 use std::time::Duration;
 
 pub use calls::FaultableCall;
+pub use host::{HostAction, HostId};
 pub use parse::{BadSpec, Injections};
 pub use selection::{FaultSchedule, PeerChoice, QpChoice, Selection};
 
@@ -59,6 +61,8 @@ pub enum FaultEffect {
     Reject(u16),
     Timeout,
     Disconnect,
+    /// A cluster carries this out. No device arms it.
+    Host(HostId, HostAction),
 }
 
 /// The send WQEs that a fault applies to.
@@ -167,6 +171,7 @@ impl Injection {
     pub fn check(&self, settings: &Settings) -> Result<(), BadSpec> {
         let profile = &settings.profile;
         let why = match (settings.link, profile.port.link_layer) {
+            _ if self.host_fault().is_some() => return Err(self.needs_cluster()),
             _ if matches!(self.effect, FaultEffect::Request { kind, .. } if !kind.exists_in(profile)) => {
                 "the profile has no such operation"
             }
@@ -176,6 +181,19 @@ impl Injection {
             _ => return Ok(()),
         };
         Err(self.never_fires(why))
+    }
+
+    /// The host and what happens to it, if this is a host fault.
+    pub fn host_fault(&self) -> Option<(HostId, HostAction)> {
+        match self.effect {
+            FaultEffect::Host(host, action) => Some((host, action)),
+            _ => None,
+        }
+    }
+
+    /// The refusal of a host fault that was given to anything but a cluster.
+    pub fn needs_cluster(&self) -> BadSpec {
+        self.never_fires("only `softverbs cluster` has hosts; give it to that, or to `inject`")
     }
 
     pub fn is_for_device(&self, name: &str) -> bool {
@@ -207,7 +225,8 @@ impl Injections {
     pub fn check(&self, settings: &Settings, names: &[&str]) -> Result<(), BadSpec> {
         let those =
             |is_meant: fn(FaultEffect) -> bool| self.0.iter().filter(move |it| is_meant(it.effect));
-        for fault in &self.0 {
+        // A cluster's processes are given its host faults, so that their checkers expect failures.
+        for fault in those(|effect| !matches!(effect, FaultEffect::Host(..))) {
             fault.check(settings).and(fault.check_device(names))?;
         }
         let goes_down = those(|effect| matches!(effect, FaultEffect::PortDown(_))).count() > 0;

@@ -3,7 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{FaultEffect, FaultSchedule, FaultableCall, Injection, RequestKind, Selection, values};
+use super::{
+    FaultEffect, FaultSchedule, FaultableCall, HostAction, Injection, RequestKind, Selection,
+    values,
+};
 use crate::spelling::hint;
 use crate::{QpType, Status, text_file};
 
@@ -21,6 +24,9 @@ const EFFECTS: &[&str] = &[
     "port",
     "fatal",
     "cm",
+    "cut",
+    "heal",
+    "kill",
 ];
 const COUNTS: &[&str] = &["nth", "every", "times", "probability"];
 const OTHERS: &[&str] = &[
@@ -233,8 +239,8 @@ impl<'a> Fields<'a> {
                     )
                 })
             })?,
-            FaultEffect::PortDown(during) => {
-                *during = self.optional("for", values::nonzero_time)?
+            FaultEffect::PortDown(during) | FaultEffect::Host(_, HostAction::Cut(during)) => {
+                *during = self.optional("for", values::nonzero_time)?;
             }
             FaultEffect::Reject(reason) => self.set(reason, "reason", values::reason)?,
             _ => {}
@@ -256,9 +262,12 @@ impl<'a> Fields<'a> {
 
     /// Consumes the selector keys that apply to `effect`.
     fn select(&mut self, effect: FaultEffect, selection: &mut Selection) -> Result<(), String> {
+        self.set(&mut selection.after, "after", values::time)?;
+        if let FaultEffect::Host(..) = effect {
+            return Ok(());
+        }
         selection.program = self.optional("program", values::name)?;
         selection.device = self.optional("device", values::name)?;
-        self.set(&mut selection.after, "after", values::time)?;
         selection.is_counted = ["nth", "every", "probability"]
             .iter()
             .any(|key| self.has(key));
@@ -343,6 +352,9 @@ fn parse_effect(kind: &str, value: &str) -> Result<FaultEffect, String> {
         "delay" => values::nonzero_time(value).map(FaultEffect::Delay),
         "latency" => values::nonzero_time(value).map(FaultEffect::Latency),
         "bandwidth" => values::rate(value).map(FaultEffect::Bandwidth),
+        "cut" => Ok(FaultEffect::Host(value.parse()?, HostAction::Cut(None))),
+        "heal" => Ok(FaultEffect::Host(value.parse()?, HostAction::Heal)),
+        "kill" => Ok(FaultEffect::Host(value.parse()?, HostAction::Kill)),
         "port" => values::word(
             value,
             &[

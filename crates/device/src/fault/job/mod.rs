@@ -29,7 +29,7 @@ pub enum News {
 }
 
 #[derive(Debug)]
-pub(super) struct Job(Vec<Name>);
+pub struct Job(Vec<Name>);
 
 impl Default for Job {
     fn default() -> Self {
