@@ -176,9 +176,7 @@ impl Case {
             false => vec![Host::isolated()],
         };
         for (host, number) in hosts.iter().zip(1..).filter(|_| self.has(Ipv6)) {
-            host.ip(&format!(
-                "address add 2001:db8::{number}/64 dev veth0 nodad"
-            ));
+            host.ip(&format!("address add 2001:db8::{number}/64 dev eth0 nodad"));
         }
         let (here, there) = (&hosts[0], &hosts[hosts.len() - 1]);
         let server = self.command(here, here).start();

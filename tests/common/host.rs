@@ -67,24 +67,35 @@ impl Host {
         );
         host.ip("link add veth0 type veth peer name veth1");
         host.ip("link set veth1 up");
-        host.bring_up();
+        host.ip("link set lo up");
+        host.bring_up_veth(host.address);
         host.wait_for_carrier();
         host
     }
 
-    /// Two network namespaces on one fabric, each with a `veth0` that leads to the other.
+    /// The networks of a `softverbs cluster` of two hosts, in which programs are root. Each has an `eth0`
+    /// with Ethernet's usual MTU.
     pub fn pair() -> [Self; 2] {
-        let (fabric, root) = (new_fabric(), Namespaces::with_root());
-        let hosts = ["192.0.2.1", "192.0.2.2"]
-            .map(|address| Self::new(fabric.clone(), address, root.with_network()));
-        let there = hosts[1].namespaces.start_inside();
-        hosts[0].ip(&format!(
-            "link add veth0 type veth peer name veth0 netns {}",
-            there.id()
-        ));
-        hosts.iter().for_each(Self::bring_up);
-        hosts.iter().for_each(Self::wait_for_carrier);
-        hosts
+        let mut softverbs = Command::new(SOFTVERBS);
+        softverbs.env_clear().env("XDG_CACHE_HOME", &*CACHE);
+        softverbs.stdin(Stdio::null());
+        let [first, second] = Namespaces::with_root().with_cluster(softverbs);
+        let fabric = new_fabric();
+        [("192.0.2.1", first), ("192.0.2.2", second)].map(|(address, namespaces)| {
+            let host = Self::new(fabric.clone(), address, namespaces);
+            host.ip("link set eth0 mtu 1500");
+            host
+        })
+    }
+
+    /// Joins a pair directly too, with a `veth0` on each. It has the default route, so devices take it.
+    pub fn bypass_bridge(pair: &[Self; 2]) {
+        let there = pair[1].namespaces.start_inside();
+        let peer = format!("peer name veth0 netns {}", there.id());
+        pair[0].ip(&format!("link add veth0 type veth {peer}"));
+        pair[0].bring_up_veth("198.51.100.1");
+        pair[1].bring_up_veth("198.51.100.2");
+        pair.iter().for_each(Self::wait_for_carrier);
     }
 
     /// Makes later programs run as an ordinary user, whoever runs the tests.
@@ -199,9 +210,8 @@ impl Host {
         }
     }
 
-    fn bring_up(&self) {
-        self.ip("link set lo up");
-        self.ip(&format!("address add {}/24 dev veth0", self.address));
+    fn bring_up_veth(&self, address: &str) {
+        self.ip(&format!("address add {address}/24 dev veth0"));
         self.ip("link set veth0 up");
         self.ip("route add default dev veth0");
     }

@@ -15,7 +15,11 @@ use super::process::{Process, Run};
 
 /// Namespaces to enter, in order. They last as long as a clone of this, or a process in them.
 #[derive(Clone, Default)]
-pub struct Namespaces(Vec<Arc<File>>);
+pub struct Namespaces {
+    files: Vec<Arc<File>>,
+    /// The `softverbs cluster` whose bridge joins this network to others.
+    _cluster: Option<Arc<Process>>,
+}
 
 impl Namespaces {
     /// Namespaces in which we are root: none, if we are root already.
@@ -35,6 +39,29 @@ impl Namespaces {
         self.nest(&["--net", "--mount"], set_up, &["net", "mnt"])
     }
 
+    /// Starts a cluster of two hosts, and adds the network of each with a `/sys` that shows it.
+    /// `softverbs` is that command, with no arguments yet. The cluster ends with the calling thread.
+    pub fn with_cluster(&self, mut softverbs: Command) -> [Self; 2] {
+        self.enter(&mut softverbs);
+        softverbs.args(["cluster", "--hosts=2", "--each", "--", "sh", "-c"]);
+        let cluster = softverbs.arg("echo $$; exec sleep infinity").start();
+        cluster.wait_until("both hosts are up", || {
+            cluster.stdout().matches('\n').count() == 2
+        });
+        let (printed, cluster) = (cluster.stdout(), Arc::new(cluster));
+        ["[host1] ", "[host2] "].map(|label| {
+            let pid = printed.lines().find_map(|line| line.strip_prefix(label));
+            // That id has a meaning only in the cluster's own `/proc`.
+            let process = format!("/proc/{}/root/proc/{}", cluster.id(), pid.expect("an id"));
+            let network = File::open(process + "/ns/net").expect("a namespace");
+            let host = Self {
+                files: [&self.files[..], &[Arc::new(network)]].concat(),
+                _cluster: Some(cluster.clone()),
+            };
+            host.nest(&["--mount"], "mount -t sysfs sysfs /sys", &["mnt"])
+        })
+    }
+
     /// Adds a user namespace in which we have this user and group id, and no privileges.
     pub fn with_user(&self, id: u32) -> Self {
         let (user, group) = (format!("--map-user={id}"), format!("--map-group={id}"));
@@ -42,7 +69,7 @@ impl Namespaces {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.files.is_empty()
     }
 
     /// Makes the command start in the namespaces, in the working directory that it would have had outside.
@@ -50,7 +77,7 @@ impl Namespaces {
         if self.is_empty() {
             return;
         }
-        let namespaces = self.0.clone();
+        let namespaces = self.files.clone();
         let enter = move || {
             // Entering a mount namespace moves a process to its root directory.
             let mut directory = [0; libc::PATH_MAX as usize];
@@ -78,7 +105,7 @@ impl Namespaces {
         let mut nested = self.clone();
         for kind in kinds {
             let file = File::open(format!("/proc/{}/ns/{kind}", holder.id()));
-            nested.0.push(Arc::new(file.expect("a namespace")));
+            nested.files.push(Arc::new(file.expect("a namespace")));
         }
         nested
     }

@@ -10,7 +10,7 @@ pub const IPV6: &str = "2001:db8::2";
 
 pub struct Guest {
     machine: Process,
-    /// The namespace in which the machine's tap device is bridged to our host's veth.
+    /// The namespace in which the machine's tap device is bridged to the cluster's network.
     switch: Host,
     jobs: usize,
 }
@@ -26,10 +26,10 @@ impl Guest {
     /// Takes the place of `switch`, the second of a pair of hosts.
     pub fn boot(switch: Host) -> Self {
         for step in [
-            "address flush dev veth0",
+            "address flush dev eth0",
             "tuntap add tap0 mode tap",
             "link add bridge0 type bridge mcast_snooping 0",
-            "link set veth0 master bridge0",
+            "link set eth0 master bridge0",
             "link set tap0 master bridge0 up",
             "link set bridge0 up",
         ] {

@@ -46,7 +46,9 @@ const PAIRS: &[(&str, &str)] = &[
 
 fn main() -> ExitCode {
     let [host, switch] = Host::pair();
-    host.ip(&format!("address add {OUR_IPV6}/64 dev veth0 nodad"));
+    // The guest takes the second host's address, with a MAC address of its own.
+    host.ip("neighbour flush dev eth0 nud permanent");
+    host.ip(&format!("address add {OUR_IPV6}/64 dev eth0 nodad"));
     let (host, guest) = (Arc::new(host), Arc::new(Mutex::new(Guest::boot(switch))));
 
     let mut trials = Vec::new();

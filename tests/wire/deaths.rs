@@ -72,9 +72,7 @@ fn a_client_with_a_dead_ones_qp_number_is_not_refused_as_stale() {
 fn pair_with_ipv6() -> [Host; 2] {
     let hosts = Host::pair();
     for (host, number) in hosts.iter().zip(1..) {
-        host.ip(&format!(
-            "address add 2001:db8::{number}/64 dev veth0 nodad"
-        ));
+        host.ip(&format!("address add 2001:db8::{number}/64 dev eth0 nodad"));
     }
     hosts
 }

@@ -17,10 +17,8 @@ fn make_lossy(host: &Host, interface: &str) {
 fn lossy_pair() -> [Host; 2] {
     let hosts = Host::pair();
     for (host, number) in hosts.iter().zip(1..) {
-        host.ip(&format!(
-            "address add 2001:db8::{number}/64 dev veth0 nodad"
-        ));
-        make_lossy(host, "veth0");
+        host.ip(&format!("address add 2001:db8::{number}/64 dev eth0 nodad"));
+        make_lossy(host, "eth0");
     }
     hosts
 }

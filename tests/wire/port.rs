@@ -58,7 +58,10 @@ fn a_process_is_reached_while_others_on_its_port_stop_or_die() {
 
 #[test]
 fn with_gro_a_stopped_process_swallows_no_packet_of_another() {
-    let [here, there] = Host::pair();
+    let hosts = Host::pair();
+    // A veth merges packets only if its own peer has no offloads.
+    Host::bypass_bridge(&hosts);
+    let [here, there] = hosts;
     let program = compile("merging", &["tests/wire/merging.c"]);
     let run = |host, words: &str| command(host, "", &format!("{} {words}", program.display()));
     for host in [&here, &there] {

@@ -67,13 +67,13 @@ pub fn run(options: &Options) -> Result<()> {
     );
 
     packages::install(packages::BENCH)?;
+    let (cores, softverbs) = (Cores::choose()?, tools::build_release()?);
     let testbed = Testbed {
-        cores: Cores::choose()?,
-        softverbs: tools::build_release()?,
+        cores,
         scale_program: ScaleProgram::compile()?,
         hosts: (rows.iter().any(|row| row.place == Place::TwoHosts))
-            .then(hosts::connect)
-            .transpose()?,
+            .then(|| hosts::start(&softverbs)),
+        softverbs,
     };
     let Cores { server, client } = testbed.cores;
     println!(

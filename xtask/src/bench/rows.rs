@@ -172,7 +172,7 @@ impl Row {
 pub enum Place {
     /// Softverbs and UCX both use shared memory.
     OneHost,
-    /// Across a veth pair with an MTU of 9000. Softverbs uses UDP, and UCX uses TCP.
+    /// Between the two hosts of a cluster. Softverbs uses UDP, and UCX uses TCP.
     TwoHosts,
 }
 
