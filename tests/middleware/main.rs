@@ -6,11 +6,13 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod ceph;
 mod fio;
 mod gloo;
 mod libfabric;
 mod mooncake;
 mod mpi;
+mod nixl;
 mod profiles;
 mod pyverbs;
 mod ucx;
@@ -26,6 +28,14 @@ fn logged(host: &Host, program: impl AsRef<OsStr>, arguments: &str) -> Command {
     let mut command = host.run(program);
     command.args(arguments.split_whitespace());
     command.env("SOFTVERBS_LOG", "debug");
+    command
+}
+
+/// `softverbs cluster --rdma-only --check`, with the same log. It fails if the checker finds an error.
+fn checked_cluster(machine: &Host, arguments: &str) -> Command {
+    let mut command = machine.softverbs();
+    command.args("cluster --rdma-only --check --log debug".split(' '));
+    command.args(arguments.split_whitespace());
     command
 }
 

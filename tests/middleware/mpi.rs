@@ -1,65 +1,101 @@
-//! Four ranks of `mpi.c` under Open MPI, over UCX.
+//! Four ranks of `mpi.c` under Open MPI and MPICH, with no flag but `--rdma-only`.
 
 use std::fs;
+use std::process::Command;
 
-use crate::common::{Host, Run};
-use crate::{assert_moved, logged, source};
+use crate::common::{Host, Outcome, Run};
+use crate::{assert_moved, checked_cluster, logged};
 
 const RANKS: usize = 4;
 /// Counted at both ends, what the largest messages need: one to each other rank, a put and a get.
 const BYTES: usize = 2 * RANKS * (RANKS - 1 + 2) * (1 << 20);
 
-const OPTIONS: &str = "--allow-run-as-root --bind-to none --mca mpi_yield_when_idle 1 -x HOME";
+/// Builds `./mpi` in the host's home.
+fn compile(host: &Host, compiler: &str) {
+    fs::write(host.home().join("mpi.c"), include_str!("mpi.c")).expect("the source");
+    let mut compiler = host.command(compiler);
+    compiler.env("OMPI_CC", "cc");
+    compiler.args(["mpi.c", "-o", "mpi"]).succeeds();
+}
 
-/// Stands for `ssh HOST COMMAND`, which passes on no variable. The other host needs a name of its own,
-/// or it counts as this one.
-const REMOTE_SHELL: &str = r#"shift
-exec nsenter --target "$RESIDENT" --net --mount unshare --uts env -i PATH="$PATH" sh -c "hostname there; $*""#;
-
-/// Runs the job from the first of one or two hosts, with an equal share of the ranks on each.
-pub fn run(hosts: &[Host], transport: &str, qp_type: &str) {
-    let (here, there) = (&hosts[0], &hosts[hosts.len() - 1]);
-    let [program, remote_shell] = ["mpi", "remote-shell"].map(|name| here.home().join(name));
-    let mut compiler = here.command("mpicc");
-    compiler.env("OMPI_CC", "cc").arg(source("mpi.c"));
-    compiler.arg("-o").arg(&program).succeeds();
-    fs::write(&remote_shell, REMOTE_SHELL).expect("a script");
-    let resident = there.command("sleep").arg("infinity").start();
-
-    let slots = |host: &Host| format!("{}:{}", host.address(), RANKS / hosts.len());
-    let places = hosts.iter().map(slots).collect::<Vec<_>>().join(",");
-    let arguments = format!("{OPTIONS} -n {RANKS} --host {places} --mca plm_rsh_agent");
-    let mut mpirun = logged(here, "mpirun", &arguments);
-    mpirun.arg(format!("sh {}", remote_shell.display()));
-    mpirun.env("RESIDENT", resident.id().to_string());
-    mpirun.env("UCX_TLS", format!("{transport},self"));
-    let outcome = mpirun
-        .env("SOFTVERBS_RDMA_ONLY", "1")
-        .arg(program)
-        .succeeds();
+#[track_caller]
+fn assert_right(job: &mut Command, qp_type: &str) -> Outcome {
+    let outcome = job.succeeds();
     for rank in 0..RANKS {
         let verdict = format!("rank {rank} of {RANKS} is right");
         assert!(outcome.stdout.contains(&verdict), "{outcome}");
     }
     assert_moved(&outcome, qp_type, BYTES);
+    outcome
+}
+
+/// Runs the job under Open MPI on one host, with this transport of UCX.
+pub fn run(host: &Host, transport: &str, qp_type: &str) {
+    compile(host, "mpicc");
+    let arguments = format!("--allow-run-as-root --oversubscribe --bind-to none -n {RANKS} ./mpi");
+    let mut mpirun = logged(host, "mpirun", &arguments);
+    mpirun.env("SOFTVERBS_RDMA_ONLY", "1");
+    mpirun.env("UCX_TLS", format!("{transport},self"));
+    assert_right(mpirun.env("OMPI_MCA_mpi_yield_when_idle", "1"), qp_type);
+}
+
+/// Runs the job on a cluster, on which the launcher must put ranks on every host.
+fn run_on_cluster(compiler: &str, launcher: &str, hosts: usize) {
+    let machine = Host::local();
+    compile(&machine, compiler);
+    let launch = format!("{launcher} -n {RANKS} sh -c");
+    let mut cluster = checked_cluster(&machine, &format!("--hosts {hosts} -- {launch}"));
+    let outcome = assert_right(cluster.arg("hostname; exec ./mpi"), "RC");
+    for host in 1..=hosts {
+        let ranks = outcome.stdout.matches(&format!("host{host}\n")).count();
+        assert_eq!(ranks, RANKS / hosts, "{outcome}");
+    }
 }
 
 #[test]
 fn rc_verbs() {
-    run(&[Host::isolated()], "rc_v", "RC");
+    run(&Host::isolated(), "rc_v", "RC");
 }
 
 #[test]
 fn ud_verbs() {
-    run(&[Host::isolated()], "ud_v", "UD");
-}
-
-#[test]
-fn rc_verbs_between_two_hosts() {
-    run(&Host::pair(), "rc_v", "RC");
+    run(&Host::isolated(), "ud_v", "UD");
 }
 
 #[test]
 fn the_checker_finds_no_error() {
-    run(&[Host::isolated().checked()], "rc_v", "RC");
+    run(&Host::isolated().checked(), "rc_v", "RC");
+}
+
+#[test]
+fn on_four_hosts() {
+    run_on_cluster("mpicc", "mpirun --allow-run-as-root", 4);
+}
+
+/// A real `ssh` passes on no variable, so the launcher must. The user's own `-x` still works.
+#[test]
+fn the_launcher_passes_our_settings_to_another_host() {
+    let machine = Host::local();
+    let bare_ssh = r#"host=$1; shift; exec ssh "$host" "env -i PATH=\"\$PATH\" TMPDIR=\$TMPDIR sh" <<END
+$*
+END"#;
+    fs::write(machine.home().join("bare-ssh"), bare_ssh).expect("a script");
+    compile(&machine, "mpicc");
+    let launch = format!("mpirun --allow-run-as-root -x HOME -n {RANKS} --mca plm_rsh_agent");
+    let mut cluster = machine.softverbs();
+    cluster.args("cluster --rdma-only --log debug --".split(' '));
+    cluster.args(launch.split(' '));
+    assert_right(cluster.args(["sh ./bare-ssh", "./mpi"]), "RC");
+}
+
+#[test]
+#[ignore = "`cargo xtask compat` installs the program, and runs this"]
+fn mpich_on_one_host() {
+    run_on_cluster("mpicc.mpich", "mpirun.mpich", 1);
+}
+
+#[test]
+#[ignore = "`cargo xtask compat` installs the program, and runs this"]
+fn mpich_on_four_hosts() {
+    run_on_cluster("mpicc.mpich", "mpirun.mpich", 4);
 }

@@ -32,7 +32,7 @@ macro_rules! on_each {
             #[test]
             $(#[$rarely])*
             fn mpi() {
-                mpi::run(&[host()], "ib", "RC");
+                mpi::run(&host(), "ib", "RC");
             }
         }
     )*};

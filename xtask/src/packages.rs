@@ -59,7 +59,16 @@ pub const AARCH64_MACHINE: &[Package] = &[
     XZ_UTILS,
     package("qemu-system-arm", "qemu-system-aarch64"),
 ];
-pub const COMPAT: &[Package] = &[package("iproute2", "ip"), package("python3-pip", "pip3")];
+pub const COMPAT: &[Package] = &[
+    package("ceph-common", "rados"),
+    package("ceph-mon", "ceph-mon"),
+    package("ceph-osd", "ceph-osd"),
+    package("iproute2", "ip"),
+    // Where both are installed, Debian gives the names `mpirun` and `mpicc` to Open MPI.
+    package("libmpich-dev", "/usr/share/doc/libmpich-dev"),
+    package("mpich", "mpirun.mpich"),
+    package("python3-pip", "pip3"),
+];
 pub const TEST: &[Package] = &[
     IBVERBS_UTILS,
     LIBIBVERBS_DEV,
