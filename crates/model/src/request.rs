@@ -1,4 +1,4 @@
-//! Work requests, and what each type of QP accepts.
+//! Send work requests, and which of them each type of QP accepts.
 
 use super::profile::Quirks;
 use super::{
@@ -6,7 +6,7 @@ use super::{
     Qpn, Quantity, Result,
 };
 
-/// One piece of a scatter/gather list, laid out as `struct ibv_sge`.
+/// An SGE: one entry of a scatter/gather list, laid out as `struct ibv_sge`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::FromBytes)]
 #[repr(C)]
 pub struct Sge {
@@ -56,18 +56,18 @@ bitflags::bitflags! {
     }
 }
 
-/// A place in the responder's memory.
+/// An address in the responder's memory, with its rkey.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteAddress {
     pub address: u64,
     pub rkey: Key,
 }
 
-/// What a send tells its receiver beside the bytes.
+/// The immediate data or the rkey to invalidate that a send carries, if any.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ImmOrInv {
     None,
-    /// In network byte order, as the program stored it.
+    /// Immediate data in network byte order, as the program stored it.
     Immediate(u32),
     Invalidate(Key),
 }
@@ -89,7 +89,7 @@ impl Atomic {
     }
 }
 
-/// The binding of a memory window. A length of 0 closes a type 1 window.
+/// The arguments of a memory window bind. A length of 0 unbinds a type 1 window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bind {
     /// The window's id with its new tag.
@@ -120,7 +120,7 @@ pub enum Operation {
         to: RemoteAddress,
         bytes: [u8; 8],
     },
-    /// `placement` is the access that it needs. Without a length it covers the whole region.
+    /// `placement` holds the flush access flags. Without a `len`, the whole MR is flushed.
     Flush {
         at: RemoteAddress,
         len: Option<u32>,
@@ -152,19 +152,20 @@ impl Operation {
         }
     }
 
-    /// Whether its list is the source of bytes, which may then be inline.
+    /// Whether the SGEs are the source of the data, which may then be inline.
     #[inline]
     pub fn gathers(&self) -> bool {
         matches!(self, Self::Send(_) | Self::Write { .. })
     }
 
-    /// Whether its list takes bytes from the responder. Those count against `max_rd_atomic`.
+    /// Whether the SGEs receive data from the responder. Such operations count against
+    /// `max_rd_atomic`.
     #[inline]
     pub fn scatters(&self) -> bool {
         matches!(self, Self::Read { .. } | Self::Atomic { .. })
     }
 
-    /// Whether it is a write, a read or an atomic.
+    /// Whether the operation is an RDMA write, an RDMA read or an atomic.
     #[inline]
     pub fn is_one_sided(&self) -> bool {
         matches!(self, Self::Write { .. }) || self.scatters()
@@ -198,7 +199,7 @@ impl Operation {
         }
     }
 
-    /// Whether it involves no responder.
+    /// Whether the operation sends no packet.
     #[inline]
     pub fn stays_local(&self) -> bool {
         matches!(self, Self::Bind(_) | Self::LocalInvalidate(_))
@@ -224,20 +225,20 @@ pub struct UdDestination {
 }
 
 impl UdDestination {
-    /// The multicast group that it is for, if any.
+    /// The multicast group that the datagram is addressed to, if any.
     #[inline]
     pub fn group(&self) -> Option<Gid> {
         let gid = self.address.global?.destination;
         (self.qpn == Qpn::MULTICAST && gid.is_multicast()).then_some(gid)
     }
 
-    /// The Q_Key that is sent: one with its top bit set stands for the sender's own.
+    /// The Q_Key to send. A request's Q_Key with its top bit set means the sending QP's `own`.
     pub fn qkey(&self, own: u32) -> u32 {
         if self.qkey >> 31 == 1 { own } else { self.qkey }
     }
 }
 
-/// What a request says of its responder.
+/// How a request identifies its responder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Destination {
     Connected,
@@ -246,7 +247,7 @@ pub enum Destination {
     Srq(Qpn),
 }
 
-/// A request for a send queue, without its scatter/gather list.
+/// A send work request, without its scatter/gather list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SendRequest {
     pub id: u64,
@@ -256,7 +257,7 @@ pub struct SendRequest {
 }
 
 impl SendRequest {
-    /// The checks that fail the post itself. Everything else comes as a completion.
+    /// Makes the checks that fail the post call itself. Other errors are reported in a CQE.
     #[inline(always)]
     pub fn check(&self, qp_type: QpType, quirks: &Quirks) -> Result<()> {
         match (qp_type, &self.destination) {

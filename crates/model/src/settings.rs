@@ -1,4 +1,4 @@
-//! What a user can choose. The command's options and the library's environment variables are parsed
+//! The device's settings. The command's options and the library's environment variables are parsed
 //! by the same code.
 
 use std::ffi::OsString;
@@ -28,14 +28,14 @@ pub const SEED: &str = "SOFTVERBS_SEED";
 /// Lets the test suite show that the fast path changes no result.
 pub const NO_FAST_PATH: &str = "SOFTVERBS_INTERNAL_NO_FAST_PATH";
 
-/// The choices for one device.
+/// The settings of one device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
-    /// The interface; by default the best one is chosen.
+    /// The network interface. By default the best one is chosen.
     pub netdev: Option<String>,
-    /// With the name and the link layer that were chosen over its own.
+    /// The profile, with any overrides of its device name and link layer applied.
     pub profile: Profile,
-    /// How many there are like it.
+    /// How many such devices the process has.
     pub devices: DeviceCount,
     pub memlock: LockLimit,
     /// Only processes with the same fabric reach each other.
@@ -45,15 +45,15 @@ pub struct Settings {
     pub udp_port: UdpPort,
     /// The file that packets are appended to. `%p` stands for the process id.
     pub pcap: Option<String>,
-    /// Armed from the start.
+    /// The faults that are armed at start-up.
     pub faults: Injections,
-    /// Whether a program's own registered pages are moved onto memory that peers map.
+    /// Whether registered pages are moved to shared memory that peers can map.
     pub maps_memory: bool,
-    /// Whether the device takes the liberties that hardware may take.
+    /// Whether the device randomizes what the verbs leave unspecified. See [`crate::shake`].
     pub shakes: bool,
     /// Whether every request takes the slow path, and none is staged.
     pub has_no_fast_path: bool,
-    /// The command picks one if none is given and [`Settings::is_random`].
+    /// The random seed. If none is given and [`Settings::is_random`], the command picks one.
     pub seed: Seed,
 }
 
@@ -99,7 +99,7 @@ impl Settings {
         Ok(settings)
     }
 
-    /// The names of the devices. The number at the end of the first counts up.
+    /// The names of the devices, made by counting up the number at the end of the first.
     pub fn device_names(&self) -> Result<Vec<DeviceName>> {
         let first = &self.profile.identity.name;
         let stem = first.0.trim_end_matches(|c: char| c.is_ascii_digit());
@@ -116,7 +116,7 @@ impl Settings {
         [Ok(first.clone())].into_iter().chain(later).collect()
     }
 
-    /// Whether the seed makes a difference.
+    /// Whether any behaviour depends on the seed.
     pub fn is_random(&self) -> bool {
         self.shakes || self.faults.0.iter().any(|fault| fault.is_random())
     }
@@ -143,7 +143,7 @@ pub fn switch(lookup: &impl Fn(&str) -> Option<OsString>, name: &str) -> Result<
     Ok(variable(lookup, name)?.is_some_and(|Switch(is_on)| is_on))
 }
 
-/// It takes the words that the YAML of a CI job has for yes and no, too.
+/// A boolean setting. It also accepts YAML's words for yes and no, which CI jobs tend to use.
 struct Switch(bool);
 
 impl FromStr for Switch {
@@ -158,7 +158,7 @@ impl FromStr for Switch {
     }
 }
 
-/// How much the library says on stderr.
+/// How much the library logs on stderr.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LogLevel {
     Off,
@@ -172,14 +172,14 @@ pub enum LogLevel {
 /// How peers are reached.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LinkChoice {
-    /// Through shared memory where that can be, and else on the wire.
+    /// Shared memory where that is possible, and otherwise UDP.
     #[default]
     Auto,
     Shm,
     Udp,
 }
 
-/// Spells the values of a setting, in both directions.
+/// Implements `FromStr` and `Display` for a setting whose values are keywords.
 macro_rules! words {
     ($type:ty, $rule:literal, $($word:literal => $variant:ident),*) => {
         impl FromStr for $type {

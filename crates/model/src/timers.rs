@@ -1,12 +1,12 @@
-//! What the encoded timers of a reliable QP mean.
+//! Decodes the `timeout` and `min_rnr_timer` attributes of a reliable QP.
 
 use std::time::Duration;
 
-/// The `rnr_retry` that never runs out.
+/// The value of `rnr_retry` that means "retry for ever".
 pub const RNR_RETRY_FOR_EVER: u8 = 7;
 
-/// A responder is a thread that must be scheduled, so a shorter `timeout` counts as this one, 67 ms.
-/// ConnectX adapters have such a floor too.
+/// The least `timeout` that takes effect, 67 ms, because a responder here is a thread that must
+/// first be scheduled. ConnectX adapters have such a floor too.
 const LEAST_TIMEOUT: u8 = 14;
 
 /// How long a requester on either link waits for an answer before it uses up a retry.
@@ -14,12 +14,13 @@ pub fn retry_timeout(timeout: u8) -> Option<Duration> {
     ack_timeout(timeout).and(ack_timeout(timeout.max(LEAST_TIMEOUT)))
 }
 
-/// The time that a `timeout` encodes. 0 is for ever.
+/// The time that a `timeout` encodes: 4.096 µs times 2 to that power. 0 means no timeout.
 pub fn ack_timeout(timeout: u8) -> Option<Duration> {
     (timeout != 0).then(|| Duration::from_nanos(4096 << timeout.min(31)))
 }
 
-/// How long a requester waits after the responder had no receive.
+/// How long a requester waits after an RNR NAK. The values are those of Linux's `enum
+/// ib_rnr_timeout`.
 pub fn rnr_delay(min_rnr_timer: u8) -> Duration {
     // In units of 10 µs the scale runs 1, 2, 3, 4, 6, 8, 12, ..., and 0 is its last step.
     let units: u64 = match min_rnr_timer & 31 {

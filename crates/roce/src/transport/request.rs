@@ -99,7 +99,7 @@ impl WqeOp {
     }
 
     /// Whether response number `index` is the last one that its request packet asked for.
-    pub(super) fn ends_piece(&self, mtu: u32, index: u64) -> bool {
+    pub(super) fn ends_chunk(&self, mtu: u32, index: u64) -> bool {
         (index + 1).is_multiple_of(READ_CHUNK) || index + 1 == self.psns(mtu)
     }
 }

@@ -1,7 +1,7 @@
-//! The requester: sends the queue's requests in order, and goes back to the first packet that is
-//! not acknowledged when one is lost.
+//! The requester of a connection. It sends the send queue's WQEs in order, and after a loss
+//! retransmits from the first unacknowledged packet (go-back-N).
 //!
-//! It stores nothing for each request. It knows the PSN of the queue's head, and derives the rest.
+//! It keeps no state for each WQE: it knows the PSN of the queue's head, and derives the others.
 
 use std::ops::Range;
 use std::task::Poll;
@@ -15,25 +15,25 @@ use crate::packet::{Nak, Packet, PacketHeader, PacketOp, Syndrome};
 use softverbs_model::Psn;
 use softverbs_model::retry::{Retries, RetryPolicy};
 
-/// A long message asks for an acknowledgement this often, so that the window keeps moving.
+/// A long message requests an ACK once in this many packets, so that the window keeps moving.
 const ACK_PERIOD: u64 = 16;
-/// With no window to stop it, an unreliable service yields after this many packets.
+/// An unreliable service has no window, so it yields after this many packets.
 const BURST: u32 = 256;
-/// How soon local work that could not be done is tried again.
+/// How soon a bind or a local invalidation that had to wait is tried again.
 const LOCAL_PAUSE: Duration = Duration::from_millis(1);
 
-/// The send queue that a requester works on, and its way to the network.
+/// The send queue that a requester works on, and the means to transmit its packets.
 pub trait RequesterBackend {
-    /// A fault on our own side, such as a bad local key.
+    /// An error on the requester's own side, such as a bad lkey.
     type Error;
 
-    /// The request `index` places behind the head, if it is there and may be sent.
+    /// The WQE that is `index` places behind the head, if there is one and it may be sent.
     fn request(&mut self, index: usize) -> Option<RequesterWqe>;
 
-    /// Lets a packet with `len` bytes of payload leave now, or says when to ask again.
+    /// Allows a packet with `len` bytes of payload to be sent now, or returns when to ask again.
     fn admit(&mut self, now: Instant, len: u32) -> Result<(), Instant>;
 
-    /// Sends a packet whose payload is these bytes of a request's buffers.
+    /// Sends a packet whose payload is this byte range of the buffers of WQE `index`.
     fn transmit(
         &mut self,
         index: usize,
@@ -44,14 +44,14 @@ pub trait RequesterBackend {
     /// Stores response data in the head request's buffers.
     fn scatter(&mut self, offset: u32, bytes: &[u8]) -> Result<(), Self::Error>;
 
-    /// Carries out the head request, which is [`WqeOp::Local`].
+    /// Executes the head request, which is a [`WqeOp::Local`].
     fn run_local(&mut self) -> Poll<Result<(), Self::Error>>;
 
     /// Completes and removes the head request.
     fn complete(&mut self, outcome: Result<(), RequesterError<Self::Error>>);
 }
 
-/// Why a request failed. The requester does nothing more after that.
+/// Why a request failed. The requester stops after any of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RequesterError<E> {
     Local(E),
@@ -82,10 +82,10 @@ pub struct Requester {
     unsent: Sequence,
     cursor: Cursor,
     window: Window,
-    /// The first PSN that was sent after congestion last halved the window.
+    /// The first PSN sent since a CNP last halved the window.
     slowed_from: Sequence,
     timer: Timer,
-    /// When to go on with a packet that the queue did not admit.
+    /// When to retry a packet that the back end did not admit.
     paused_until: Option<Instant>,
     retries: Retries,
     retransmitted: u64,
@@ -94,22 +94,23 @@ pub struct Requester {
 /// The next packet to send.
 #[derive(Clone, Copy, Debug)]
 struct Cursor {
-    /// Its request's place in the queue, and that request's first PSN.
+    /// The index of the packet's WQE in the send queue. `first` is that WQE's first PSN.
     index: usize,
     first: Sequence,
     next: Sequence,
-    /// How many requests before it await a response with data.
+    /// How many earlier read or atomic request packets still await their responses.
     awaited: u8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Mode {
     Sending,
-    /// Went back after a sign of loss. Until there is progress, more such signs are old news.
+    /// Retransmitting after a loss. Until there is progress, further signs of loss are taken to be
+    /// about the same one.
     Recovering,
-    /// Sends one packet at a time until there is progress.
+    /// Sending one packet at a time until there is progress.
     Probing,
-    /// Sends nothing until then: the responder had no receive, or we yield.
+    /// Sending nothing until this time, after an RNR NAK or to let other work run.
     Waiting(Instant),
     Failed,
 }
@@ -159,20 +160,21 @@ impl Requester {
         self.mode == Mode::Sending && !self.is_starved()
     }
 
-    /// How many packets were sent again since this was last asked.
+    /// How many packets have been retransmitted since the last call.
     pub fn take_retransmitted(&mut self) -> u64 {
         std::mem::take(&mut self.retransmitted)
     }
 
-    /// Acts on the timers, and sends what may be sent. Call it after posting, after a batch of
-    /// responses, and at the deadline.
+    /// Handles expired timers, and sends what the window allows. Call it after posting, after a
+    /// batch of responses, and at the deadline.
     pub fn advance<Q: RequesterBackend>(&mut self, now: Instant, queue: &mut Q) {
         let outcome = self.expire(now).and_then(|()| self.send(now, queue));
-        self.settle(outcome, queue);
+        self.fail_on_error(outcome, queue);
     }
 
-    /// Takes a packet from the responder. One for a PSN that is not in flight is ignored, unless it
-    /// shows that the responder lives and expects our oldest packet: then that has all its retries again.
+    /// Processes a packet from the responder. A packet whose PSN is not in flight is ignored,
+    /// except for a repeat of the last ACK. That shows that the responder is alive but busy, so it
+    /// resets the retry count.
     pub fn receive<Q: RequesterBackend>(&mut self, now: Instant, packet: &Packet, queue: &mut Q) {
         if packet.header.operation == PacketOp::Congestion {
             return self.slow_down();
@@ -195,15 +197,15 @@ impl Requester {
             self.progressed(now, before);
         }
         if self.unacknowledged < end {
-            // The responder has got past a read or an atomic whose response we have not seen.
+            // The responder has moved past a read or an atomic whose response was lost.
             self.recover();
         } else if !positive {
-            let outcome = self.take_response(now, packet, queue);
-            self.settle(outcome, queue);
+            let outcome = self.handle_response(now, packet, queue);
+            self.fail_on_error(outcome, queue);
         }
     }
 
-    fn settle<Q: RequesterBackend>(
+    fn fail_on_error<Q: RequesterBackend>(
         &mut self,
         outcome: Result<(), RequesterError<Q::Error>>,
         queue: &mut Q,
@@ -245,7 +247,7 @@ impl Requester {
             Mode::Waiting(_) | Mode::Failed => return Ok(()),
         };
         let mut burst = 0;
-        // A batch that was paused must go on, since it may not have asked for an acknowledgement yet.
+        // A paused batch must continue, because it may not have requested an ACK yet.
         let is_open = self.paused_until.take().is_some()
             || (self.window).has_room_for_batch(self.cursor.next - self.unacknowledged);
         let mut unfinished = None;
@@ -256,7 +258,8 @@ impl Requester {
                 index, first, next, ..
             } = self.cursor;
             let Some(mut piece) = request.piece(self.config.mtu, next - first, psn_of(next)) else {
-                // Local work may take away a key that earlier requests need in order to be resent.
+                // A local operation waits for earlier WQEs, because it may invalidate a key that
+                // their retransmission needs.
                 if index > 0 {
                     break;
                 }
@@ -273,7 +276,9 @@ impl Requester {
             };
             let end = next + piece.psns;
             let in_flight = end - self.unacknowledged;
-            if (in_flight > window && next > self.unacknowledged) || self.is_held(&request) {
+            if (in_flight > window && next > self.unacknowledged)
+                || self.must_wait_for_responses(&request)
+            {
                 break;
             }
             self.paused_until = queue.admit(now, piece.payload.len() as u32).err();
@@ -285,7 +290,7 @@ impl Requester {
                 reliable && (in_flight >= window || (end - first).is_multiple_of(ACK_PERIOD));
             match queue.transmit(index, &piece.header, piece.payload) {
                 Ok(()) => self.step_cursor(&request.work, end),
-                // Completions come in order: this one fails again when it is the head.
+                // Completions must be in order, so leave this WQE to fail again at the head.
                 Err(_) if index > 0 => break,
                 Err(error) => return Err(RequesterError::Local(error)),
             }
@@ -306,7 +311,7 @@ impl Requester {
     }
 
     /// Whether the request at the cursor must wait for responses to earlier ones.
-    fn is_held(&self, request: &RequesterWqe) -> bool {
+    fn must_wait_for_responses(&self, request: &RequesterWqe) -> bool {
         let Cursor {
             first,
             next,
@@ -329,7 +334,7 @@ impl Requester {
         }
     }
 
-    /// Acknowledges the PSNs before `end`, but stops at work that needs a response of its own.
+    /// Acknowledges the PSNs before `end`, but stops at a WQE that needs a response of its own.
     fn acknowledge(&mut self, end: Sequence, queue: &mut impl RequesterBackend) {
         while self.unacknowledged < end
             && let Some(RequesterWqe { work, .. }) = queue.request(0)
@@ -348,14 +353,14 @@ impl Requester {
             self.head = head_end;
             self.cursor.index = self.cursor.index.saturating_sub(1);
         }
-        // What we went back for had arrived after all.
+        // The packets that were to be retransmitted have arrived after all, so skip them.
         if self.cursor.next <= self.unacknowledged {
             self.rewind();
         }
     }
 
-    /// Takes a NAK or a response with data, for the first PSN that is not acknowledged.
-    fn take_response<Q: RequesterBackend>(
+    /// Processes a NAK, a read response or an atomic ACK for the first unacknowledged PSN.
+    fn handle_response<Q: RequesterBackend>(
         &mut self,
         now: Instant,
         packet: &Packet,
@@ -367,7 +372,7 @@ impl Requester {
         let (sequence, mtu) = (self.unacknowledged, self.config.mtu);
         let index = sequence - self.head;
         match (packet.header.operation, work) {
-            (PacketOp::Ack(aeth), _) => return self.take_nak(now, aeth.syndrome),
+            (PacketOp::Ack(aeth), _) => return self.handle_nak(now, aeth.syndrome),
             (PacketOp::ReadResponse { .. }, WqeOp::Read(source)) => {
                 let bytes = byte_range(source.length, mtu, index, 1);
                 if packet.payload.len() != bytes.len() {
@@ -382,7 +387,7 @@ impl Requester {
             _ => return Err(RequesterError::BadResponse),
         }
         .map_err(RequesterError::Local)?;
-        if work.ends_piece(mtu, index) {
+        if work.ends_chunk(mtu, index) {
             self.cursor.awaited = self.cursor.awaited.saturating_sub(1);
         }
         self.retire(&work, sequence + 1, queue);
@@ -390,7 +395,7 @@ impl Requester {
         Ok(())
     }
 
-    fn take_nak<E>(&mut self, now: Instant, syndrome: Syndrome) -> Result<(), RequesterError<E>> {
+    fn handle_nak<E>(&mut self, now: Instant, syndrome: Syndrome) -> Result<(), RequesterError<E>> {
         match syndrome {
             Syndrome::Fatal(nak) => return Err(RequesterError::Remote(nak)),
             Syndrome::OutOfSequence => self.recover(),
@@ -421,7 +426,7 @@ impl Requester {
         }
     }
 
-    /// Goes back to the first packet that is not acknowledged, once for each loss.
+    /// Starts retransmitting from the first unacknowledged packet, once for each loss.
     fn recover(&mut self) {
         if self.mode == Mode::Sending {
             self.window.shrink();

@@ -15,7 +15,7 @@ const CONNECTIONS: u32 = 8;
 fn event_histories(seed: u8) -> HashMap<(usize, CommId), Vec<&'static str>> {
     let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
     let mut net = Network::new();
-    net.weather = Box::new(move |_| {
+    net.impairment = Box::new(move |_| {
         let copies = [0, 0, 1, 1, 1, 1, 1, 1, 1, 2][random.next_u32() as usize % 10];
         (0..copies)
             .map(|_| Duration::from_millis(random.next_u64() % 900))

@@ -9,12 +9,12 @@ pub const CLIENT: usize = 0;
 pub const SERVER: usize = 1;
 
 /// Decides how a message is delivered: it arrives once after each of the returned delays.
-pub type Weather = Box<dyn FnMut(&CmMessage) -> Vec<Duration>>;
+pub type Impairment = Box<dyn FnMut(&CmMessage) -> Vec<Duration>>;
 
 pub struct Network {
     pub now: Instant,
     pub ends: [CmStateMachine<usize>; 2],
-    pub weather: Weather,
+    pub impairment: Impairment,
     /// Every message that was sent, whether it arrived or not.
     pub sent: Vec<CmMessage>,
     in_flight: Vec<(Instant, usize, [u8; Mad::SIZE])>,
@@ -53,7 +53,7 @@ impl Network {
         Self {
             now: Instant::now(),
             ends: [machine(CLIENT, 0), machine(SERVER, 0)],
-            weather: Box::new(|_| vec![Duration::ZERO]),
+            impairment: Box::new(|_| vec![Duration::ZERO]),
             sent: Vec::new(),
             in_flight: Vec::new(),
         }
@@ -61,7 +61,7 @@ impl Network {
 
     /// Loses the next `count` messages of a kind.
     pub fn lose(&mut self, mut count: usize, kind: fn(&CmMessage) -> bool) {
-        self.weather = Box::new(move |message| {
+        self.impairment = Box::new(move |message| {
             if count > 0 && kind(message) {
                 count -= 1;
                 return vec![];
@@ -79,7 +79,7 @@ impl Network {
                     let CmOutput::Send(to, mad) = output else {
                         return Some((end, output));
                     };
-                    for delay in (self.weather)(&mad.message) {
+                    for delay in (self.impairment)(&mad.message) {
                         self.in_flight.push((self.now + delay, to, mad.encode()));
                     }
                     self.sent.push(mad.message);
