@@ -33,6 +33,8 @@ struct Test {
     options: Vec<String>,
     /// Whether it holds only on the shared-memory link.
     needs_shared_memory: bool,
+    /// Whether it holds with the fast path off too, and whether this run has it on.
+    holds_on_slow_path: bool,
     has_fast_path: bool,
 }
 
@@ -50,10 +52,11 @@ impl Test {
         let is_unshared = self.name.ends_with("::undumpable");
         let mapped = (!is_mapped && !is_unshared).then(|| twin("mapped", MAP_MEMORY));
         // The fast path leads only to another process, and not by one way to its memory more than another.
-        let has_twin = !["::threads"]
-            .iter()
-            .chain(&WAYS_TO_MEMORY)
-            .any(|way| self.name.ends_with(way));
+        let has_twin = self.holds_on_slow_path
+            && !["::threads"]
+                .iter()
+                .chain(&WAYS_TO_MEMORY)
+                .any(|way| self.name.ends_with(way));
         let slow = has_twin.then(|| Self {
             name: format!("slow_path::{}", self.name),
             has_fast_path: false,
@@ -109,6 +112,7 @@ fn samples(file: &str) -> Vec<Test> {
             argument: case.into(),
             options: Vec::new(),
             needs_shared_memory: false,
+            holds_on_slow_path: true,
             has_fast_path: true,
         }
     };
@@ -127,7 +131,8 @@ fn topics() -> Vec<Test> {
         };
         Test {
             name: name.into(),
-            needs_shared_memory: link == "shm"
+            holds_on_slow_path: link != "fast",
+            needs_shared_memory: link != "any"
                 || options.contains("infiniband")
                 || WAYS_TO_MEMORY.iter().any(|way| name.ends_with(way)),
             has_fast_path: true,

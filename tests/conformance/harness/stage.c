@@ -358,7 +358,8 @@ static void list_or_run(struct verbs_case *c, const char *wanted)
 			snprintf(name, sizeof name, "%.*s::%s%s%s", (int)strcspn(topic, "."), topic, c->name,
 				 c->both_apis ? apis[api] : "", c->sides > 1 ? arrangements[arrangement] : "");
 			if (!wanted)
-				printf("%s\t%s\t%s\n", name, c->shared_memory ? "shm" : "any", c->options ?: "");
+				printf("%s\t%s\t%s\n", name,
+				       c->fast_path ? "fast" : c->shared_memory ? "shm" : "any", c->options ?: "");
 			else if (!strcmp(name, wanted))
 				run(c, api, arrangement);
 		}

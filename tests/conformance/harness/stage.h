@@ -16,6 +16,8 @@ struct verbs_case {
 	bool processes;
 	/* Holds on the shared-memory link only: a stopped peer must be served, say. */
 	bool shared_memory;
+	/* Tests what only the fast path does, so it does not run with that off. */
+	bool fast_path;
 	/* The body calls open_device() itself. */
 	bool unopened;
 	/* Options for `softverbs run`. */

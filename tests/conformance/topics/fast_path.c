@@ -164,12 +164,14 @@ static void a_burst_costs_nothing(enum ibv_wr_opcode opcode)
 	}
 }
 
-PAIR(sends_to_a_polling_target_need_no_copy_by_the_kernel, .both_apis = true, .processes = true, .shared_memory = true)
+PAIR(sends_to_a_polling_target_need_no_copy_by_the_kernel, .both_apis = true, .processes = true, .shared_memory = true,
+     .fast_path = true)
 {
 	a_burst_costs_nothing(IBV_WR_SEND);
 }
 
-PAIR(writes_to_a_polling_target_need_no_copy_by_the_kernel, .processes = true, .shared_memory = true)
+PAIR(writes_to_a_polling_target_need_no_copy_by_the_kernel, .processes = true, .shared_memory = true,
+     .fast_path = true)
 {
 	a_burst_costs_nothing(IBV_WR_RDMA_WRITE_WITH_IMM);
 }
