@@ -139,3 +139,9 @@ fn bad_options_are_refused_before_anything_runs() {
         assert_eq!(outcome.stdout, "");
     }
 }
+
+#[test]
+fn a_cluster_is_refused_inside_another() {
+    let outcome = cluster(&machine(), "", "softverbs cluster -- true").finish();
+    assert_ends(&outcome, 2, "cannot run inside another cluster");
+}

@@ -108,7 +108,7 @@ pub fn inject_into_process(
     if thread.namespace("net") == softverbs_os::namespace("net") {
         return None;
     }
-    let mut command: Vec<OsString> = vec![files::bin().join("softverbs").into(), "inject".into()];
+    let mut command: Vec<OsString> = vec![files::softverbs().into(), "inject".into()];
     command.extend(clear.then(|| "--clear".into()));
     command.push(thread.own_pid().to_string().into());
     command.extend(faults.iter().map(|fault| fault.to_string().into()));

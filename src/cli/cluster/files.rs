@@ -30,6 +30,10 @@ pub fn bin() -> PathBuf {
     shared("bin")
 }
 
+pub fn softverbs() -> PathBuf {
+    bin().join("softverbs")
+}
+
 pub fn manager() -> PathBuf {
     shared(MANAGER)
 }
@@ -59,7 +63,7 @@ pub fn seen_by(pid: u32, path: &Path) -> PathBuf {
 
 /// Whether this process runs in a cluster.
 pub fn is_inside() -> bool {
-    control_socket().exists()
+    Path::new(SHARED).exists()
 }
 
 /// The host that process `pid` runs on, if it is in a cluster.
@@ -91,7 +95,7 @@ fn fill(hosts: u8, executable: &Path) -> io::Result<()> {
     make_directory(SHARED.as_ref(), 0o755)?;
     make_directory(&bin(), 0o755)?;
     make_directory(&temporary(), 0o1777)?;
-    for link in [manager(), bin().join(SSH), bin().join("softverbs")] {
+    for link in [manager(), bin().join(SSH), softverbs()] {
         symlink(executable, link)?;
     }
     let lines = |line: fn(HostId) -> String| HostId::all(hosts).map(line).collect::<String>();

@@ -104,6 +104,11 @@ pub fn run(mut flags: Flags) -> Result<i32, Failure> {
 
 /// Makes the sandbox, and runs our own command line in it.
 fn start(shape: Shape) -> Result<i32, Failure> {
+    if is_inside() {
+        return Err(Failure::Input(
+            "a cluster cannot run inside another cluster".into(),
+        ));
+    }
     let executable = env::current_exe().step("find the softverbs executable")?;
     files::check_visible(&executable)?;
     files::check_visible(&env::current_dir().step("find the working directory")?)?;
