@@ -72,16 +72,15 @@ fn on_four_hosts() {
     run_on_cluster("mpicc", "mpirun --allow-run-as-root", 4);
 }
 
-/// A real `ssh` passes on no variable, so the launcher must. The user's own `-x` still works.
+/// A real `ssh` passes on none of our variables, so the launcher must. The user's own `-x` still works.
 #[test]
 fn the_launcher_passes_our_settings_to_another_host() {
     let machine = Host::local();
-    let bare_ssh = r#"host=$1; shift; exec ssh "$host" "env -i PATH=\"\$PATH\" TMPDIR=\$TMPDIR sh" <<END
-$*
-END"#;
+    let bare_ssh = r#"host=$1; shift
+        echo "$*" | ssh "$host" 'env -i HOME="$HOME" PATH="$PATH" TMPDIR="$TMPDIR" sh'"#;
     fs::write(machine.home().join("bare-ssh"), bare_ssh).expect("a script");
     compile(&machine, "mpicc");
-    let launch = format!("mpirun --allow-run-as-root -x HOME -n {RANKS} --mca plm_rsh_agent");
+    let launch = format!("mpirun --allow-run-as-root -x LC_ALL -n {RANKS} --mca plm_rsh_agent");
     let mut cluster = machine.softverbs();
     cluster.args("cluster --rdma-only --log debug --".split(' '));
     cluster.args(launch.split(' '));
