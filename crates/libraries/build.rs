@@ -12,9 +12,9 @@ use std::{env, fs};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-/// Holds all code and state.
+/// The library that holds all code and state.
 const SHARED_OBJECT: &str = "libibverbs.so.1";
-/// Empty libraries that answer to the other names, and depend on the shared object.
+/// Empty libraries that provide the other SONAMEs, and depend on the shared object.
 const SHIMS: [&str; 3] = ["librdmacm.so.1", "libibverbs.so", "librdmacm.so"];
 /// The hooks of memory and descriptors, and the folder of their sources.
 const HOOKS: (&str, &str) = ("libsoftverbs-hooks.so", "c/hooks");
@@ -29,7 +29,7 @@ fn main() {
     }
 }
 
-/// Builds them all, and gives the crate their hash as `SOFTVERBS_LIBRARIES_HASH`.
+/// Builds the libraries, and passes their hash to the crate as `SOFTVERBS_LIBRARIES_HASH`.
 fn build() -> Result<()> {
     if env::var("CARGO_CFG_TARGET_OS")? != "linux" {
         return Err("the softverbs command runs only on Linux".into());
@@ -40,8 +40,8 @@ fn build() -> Result<()> {
     println!("cargo::rerun-if-changed={VERSION_SCRIPT}");
     fs::write(out.join("versioned.rs"), versioned_exports()?)?;
 
-    // Clippy makes no executable, and its own copy of this script has its own `OUT_DIR`.
-    // `cargo check` shares both with `cargo build`, so it cannot be spared in this way.
+    // Under Clippy, empty files will do: it makes no executable, and has its own `OUT_DIR`. `cargo
+    // check` shares its `OUT_DIR` with `cargo build`, so it has to build the real libraries.
     println!("cargo::rerun-if-changed=build.rs");
     if cfg!(clippy) || env::var_os(NESTED).is_some() {
         for name in files.clone() {
@@ -67,7 +67,7 @@ fn build() -> Result<()> {
     Ok(())
 }
 
-/// A call of the `export!` macro with each global symbol of the version script.
+/// The source of an `export!` call that lists each global symbol of the version script.
 fn versioned_exports() -> Result<String> {
     let script = fs::read_to_string(VERSION_SCRIPT)?;
     let names = script.split("\nglobal:\n").skip(1).flat_map(|node| {
@@ -154,7 +154,7 @@ fn mirror_package(out: &Path) -> Result<PathBuf> {
     Ok(mirror.join("Cargo.toml"))
 }
 
-/// Has this script run again when a source of the libraries changes, in any crate.
+/// Tells Cargo to run this script again when a source of the libraries changes, in any crate.
 fn watch_sources(archive: &Path, out: &Path) -> Result<()> {
     // Cargo has listed them in a Makefile rule, in which a space in a path follows a backslash.
     let rule = fs::read_to_string(archive.with_extension("d"))?.replace("\\ ", "\0");
@@ -198,8 +198,8 @@ fn link_shim(compiler: &cc::Tool, name: &str, out: &Path) -> Result<()> {
     cc.args(["-nostdlib", "-Wl,--no-as-needed"]);
     cc.arg(out.join(SHARED_OBJECT));
     if name == "librdmacm.so.1" {
-        // The loader looks for a version in the file that a program was linked with, and then for
-        // the symbol in any file.
+        // The loader checks that a version exists in the file that a program was linked with, but then
+        // accepts the symbol from any file. So the shim needs the versions and no symbols.
         let script = out.join("librdmacm.map");
         fs::write(&script, empty_rdmacm_versions()?)?;
         cc.args(["-Xlinker", "--version-script", "-Xlinker"]);

@@ -1,4 +1,5 @@
-/* `system` and `popen` count as forks, but run no fork handlers. The other half is in fork.rs. */
+/* `system` and `popen` count as forks under a profile that needs ibv_fork_init, but run no fork
+ * handlers. These wrappers report them to softverbs_internal_forked in the capi crate. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -7,7 +8,7 @@
 
 void softverbs_internal_forked(void);
 
-/* The definition that ours hides. libc comes before us if we were not preloaded. */
+/* Finds libc's definition. If we were not preloaded, libc comes before us in the search order. */
 static void *find_next(const char *name)
 {
 	void *next = dlsym(RTLD_NEXT, name);

@@ -19,7 +19,7 @@ __attribute__((constructor)) static void anchor_profile(void)
 	while (entry && *entry && strncmp(*entry, NAME, name))
 		entry++;
 	const char *path = entry && *entry ? *entry + name : "";
-	/* As `Profile::is_path`. */
+	/* A value is a path if it has a slash or a dot, as in `Profile::is_path`. */
 	if (*path == '/' || !strpbrk(path, "/."))
 		return;
 	memcpy(anchored, NAME, name);

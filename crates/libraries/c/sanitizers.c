@@ -1,4 +1,4 @@
-/* What the sanitizers ask a program for when they start. A program's own definitions come before these. */
+/* Default options and suppressions for the sanitizers. A program's own definitions take precedence. */
 
 /* ThreadSanitizer sees our calls of memcpy and malloc, but not the atomics that order them. An adapter's
  * copies are invisible to it too. */
@@ -13,7 +13,7 @@ const char *__tsan_default_options(void)
 	return "die_after_fork=0";
 }
 
-/* A forked child has what our thread had allocated, but not the thread. */
+/* A forked child inherits our thread's allocations but not the thread, so they would look leaked. */
 const char *__lsan_default_suppressions(void)
 {
 	return "leak:libibverbs.so.1\nleak:__cxa_thread_atexit_impl\n";

@@ -23,7 +23,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* Makes the tree if need be, and stores its path. Returns the length, or a negative errno. */
+/* Creates the tree if it is missing, and stores its path. Returns the length, or a negative errno. */
 ssize_t softverbs_internal_sysfs_root(char *buffer, size_t size);
 /* Brings the tree's counter files up to date. */
 void softverbs_internal_sysfs_count(void);
@@ -74,7 +74,8 @@ static inline bool is_ours(const char *path)
 	return __builtin_expect(in_sys(path) || in_dev(path), 0);
 }
 
-/* Goes by the last component alone, since a program may already be inside the tree. */
+/* Whether `path` names a port counter. Only the last component is compared, because the path may be
+ * relative to a directory in the tree. */
 static inline bool is_counter(const char *path)
 {
 	const char *slash = path ? strrchr(path, '/') : NULL;
@@ -84,11 +85,12 @@ static inline bool is_counter(const char *path)
 	       (!strncmp(name, "port_xmit_", 10) || !strncmp(name, "port_rcv_", 9));
 }
 
-/* The way into the tree */
+/* Redirecting paths */
 
 static __thread bool inside;
 
-/* Rust's own paths come through the hooks too, and its frames must not be cancelled. */
+/* Begins a call into the Rust code, and disables cancellation, which must not unwind Rust frames.
+ * Returns false if the thread is in that code already, whose own file accesses also pass these hooks. */
 static bool enter(int *cancel)
 {
 	if (inside)
@@ -103,7 +105,8 @@ static void leave(int cancel)
 	pthread_setcancelstate(cancel, NULL);
 }
 
-/* Returns the place of `path` in the tree, in `buffer`, or null with errno set. */
+/* Writes the location of `path` in the tree to `buffer` and returns that, or returns null with errno
+ * set. */
 __attribute__((cold, noinline))
 static const char *redirect(const char *path, bool writes, char buffer[PATH_MAX])
 {
@@ -153,7 +156,8 @@ static void *find_next(const char *name)
 		errno = saved;
 		return next;
 	}
-	/* Before glibc 2.36 that finds the oldest version, and the oldest `realpath` cannot allocate. */
+	/* Before glibc 2.36, RTLD_NEXT finds a symbol's oldest version, and the oldest `realpath` cannot
+	 * allocate its result. */
 	if (next && next == dlvsym(RTLD_NEXT, name, "GLIBC_2.2.5"))
 		next = dlvsym(RTLD_NEXT, name, "GLIBC_2.3") ?: next;
 	if (!next) {
@@ -164,8 +168,9 @@ static void *find_next(const char *name)
 		for (int i = 0; libc && !next && i < 3; i++)
 			next = dlvsym(libc, name, first_versions[i]);
 	}
-	/* Our misses are not for the program to find, and a hit clears them. `dlerror` would too, but it
-	 * allocates, and corrupts the heap if the program's wrapper of `realloc` then calls `dlsym`. */
+	/* A successful look-up clears the error that our failed ones would leave for the program.
+	 * `dlerror` would too, but it allocates, and corrupts the heap if the program's wrapper of
+	 * `realloc` then calls `dlsym`. */
 	(void)!dlsym(RTLD_DEFAULT, "getpid");
 	errno = saved;
 	return next;
@@ -276,7 +281,7 @@ BOTH(HOOK_FOPEN, void *, NULL, fopen, (const char *path, const char *mode), (pat
 BOTH(HOOK_FOPEN, void *, NULL, freopen, (const char *path, const char *mode, void *file),
      (path, mode, file))
 
-/* Looking */
+/* Querying */
 
 BOTH(HOOK, int, -1, __xstat, (int abi, const char *path, void *out), (abi, path, out))
 BOTH(HOOK, int, -1, __lxstat, (int abi, const char *path, void *out), (abi, path, out))

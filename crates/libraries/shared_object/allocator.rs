@@ -1,9 +1,10 @@
-//! Where the shared object's own memory comes from: glibc's own allocator, or without the hooks
-//! `malloc`. If that fails, it comes from the [`spare`] blocks.
+//! The shared object's global allocator. With the hooks loaded it calls glibc's allocator directly, and
+//! otherwise `malloc`. If that fails, it uses the [`emergency_heap`].
 //!
-//! An allocator such as tcmalloc calls `madvise` with its locks held, and the hooks then enter the page
-//! map, which allocates. And a `free` of ours, made under the device's locks, must not enter it.
-//! The page map itself has a [`pool`].
+//! `malloc` and `free` must be avoided for two reasons. An allocator such as tcmalloc calls `madvise`
+//! with its locks held, and the hooks then enter the page map, which allocates. And the hook of `free`
+//! may enter the page map, which we must not do under the device's locks. While a thread holds the lock
+//! of the page map, it allocates from the [`pool`].
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ffi::{CStr, c_void};
@@ -31,7 +32,7 @@ struct Glibc {
 }
 
 impl Glibc {
-    /// The answer never changes.
+    /// glibc's functions, if the hooks are loaded. The answer is the same throughout a process's life.
     #[inline]
     fn if_hooked() -> Option<&'static Self> {
         static FOUND: OnceLock<Option<Glibc>> = OnceLock::new();
@@ -45,7 +46,8 @@ impl Glibc {
         })?
     }
 
-    /// Other allocators define the `__libc_` names too, so only libc's own handle leads there.
+    /// Looks the functions up in libc's own handle, because other allocators define the `__libc_` names
+    /// too.
     fn find() -> Option<Self> {
         // SAFETY: libc is never unloaded, and its functions have these types.
         unsafe {
@@ -65,8 +67,8 @@ struct Allocator;
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
-// SAFETY: both are allocators, and a process uses only one of them. Spare blocks and those of the
-// pool are told by their address.
+// SAFETY: each block goes back to the allocator that it came from. A process always uses the same one
+// of glibc and `System`, and blocks of the emergency heap and the pool are recognised by address.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promise.
@@ -98,7 +100,7 @@ unsafe impl GlobalAlloc for Allocator {
         }
     }
 
-    /// `calloc` leaves fresh pages untouched.
+    /// Uses `calloc` where it can, because that does not touch fresh pages.
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promise, and a block that is not null has the layout's size.
         unsafe {

@@ -1,5 +1,5 @@
-//! The root of `libibverbs.so.1`: the C functions of `softverbs-capi`, and what a shared object may
-//! decide for itself but a Rust library may not.
+//! The root of `libibverbs.so.1`. It exports the C functions of `softverbs-capi`, and defines what a
+//! Rust library must leave to the final binary, such as the global allocator.
 
 #[cfg(target_env = "gnu")]
 mod allocator;
@@ -11,8 +11,8 @@ mod provider;
 #[unsafe(link_section = ".fini_array")]
 static FINISH: extern "C" fn() = softverbs_capi::finish_checking;
 
-/// The standard library seeds each thread's first hash table through this, and that can be on the data
-/// path. libc's is a cancellation point. `exports.map` keeps this one inside the shared object.
+/// Replaces libc's `getrandom`, which is a cancellation point. The standard library calls it to seed
+/// each thread's first hash table, possibly on the data path. `exports.map` keeps this symbol local.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn getrandom(buffer: *mut u8, len: usize, flags: u32) -> isize {
     // SAFETY: the caller gives room for `len` bytes.

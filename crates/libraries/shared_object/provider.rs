@@ -1,4 +1,4 @@
-//! What libibverbs exports to its providers alone.
+//! The private symbols that libibverbs exports to its providers.
 //!
 //! perftest, UCX, libfabric and pyverbs link `libmlx5` and `libefa`, which bind these symbols as
 //! they load. No provider ever gets a device, so only their constructors call in. The symbols have
@@ -82,7 +82,8 @@ refused! {
         ibv_cmd_rereg_mr ibv_cmd_resize_cq ibv_cmd_set_comp_cntr ibv_cmd_set_err_comp_cntr;
 }
 
-/// Sizes a command buffer on the provider's stack. No buffer is ever linked to another here.
+/// Returns the number of attributes for a provider's ioctl buffer. libibverbs adds those of linked
+/// buffers, and there are none here.
 #[unsafe(no_mangle)]
 extern "C" fn __ioctl_final_num_attrs(attributes: u32) -> u32 {
     attributes

@@ -1,4 +1,4 @@
-//! The libraries that the `softverbs` command carries inside it, as bytes. `build.rs` makes them.
+//! The libraries that are embedded in the `softverbs` command. `build.rs` builds them.
 
 #![forbid(unsafe_code)]
 

@@ -1,7 +1,11 @@
 //! Shared memory that grows by segments that never move.
 //!
-//! An arena is a memfd. Each segment is as large as all before it, and is mapped on first use.
-//! Places in it are [`LineIndex`] numbers, never pointers, and every one is checked before it is followed.
+//! An arena is a memfd. Each segment is as large as all before it together, and is mapped on first use.
+//! Positions in an arena are [`LineIndex`] numbers, never pointers, and each is checked before it is
+//! used.
+//!
+//! A forked child does not inherit the mappings (`MADV_DONTFORK`), so it must not access an inherited
+//! arena. The C API and the Rust API refuse calls on inherited objects.
 
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
@@ -23,7 +27,7 @@ const FIRST: u32 = 24;
 const SEGMENTS: usize = 15;
 const MAP_A_PEER: &str = "map a peer's shared memory";
 
-/// A place in an arena. The header is at 0, so elsewhere 0 can stand for nothing.
+/// A position in an arena, in cache lines. The header is at 0, so in a link 0 means "none".
 pub type LineIndex = u32;
 
 /// A type that can live in an arena.
@@ -34,7 +38,7 @@ pub trait Shareable: zerocopy::FromBytes + Sync {}
 
 impl<T: zerocopy::FromBytes + Sync> Shareable for T {}
 
-/// Starts to fetch the line of `value`, which another core has probably written.
+/// Starts to fetch the cache line of `value`, which another core has probably written.
 #[inline]
 pub fn prefetch<T>(value: *const T) {
     // SAFETY: a prefetch changes nothing that a program can observe.
@@ -49,7 +53,7 @@ pub fn prefetch<T>(value: *const T) {
 /// As [`prefetch`], for a line that this core is going to write.
 #[inline]
 pub fn prefetch_to_write<T>(value: *const T) {
-    // SAFETY: as in `prefetch`.
+    // SAFETY: a prefetch changes nothing that a program can observe.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         std::arch::asm!("prefetchw [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
@@ -58,7 +62,7 @@ pub fn prefetch_to_write<T>(value: *const T) {
     }
 }
 
-/// Keeps `T` on lines of its own, apart also from the neighbour that CPUs fetch along with a line.
+/// Aligns `T` to 128 bytes to avoid false sharing. CPUs prefetch cache lines in adjacent pairs.
 #[derive(Debug, Default, zerocopy::FromBytes)]
 #[repr(C, align(128))]
 pub struct CachePadded<T>(T);
@@ -100,7 +104,8 @@ impl Arena {
         Ok(arena)
     }
 
-    /// Maps an arena that a peer sent. Only its seal keeps us safe from `SIGBUS`.
+    /// Maps an arena that a peer sent. The file must be sealed against shrinking, or the peer could
+    /// make our accesses raise `SIGBUS`.
     pub fn attach(file: Fd) -> Result<Self> {
         let sealed =
             rustix::fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
@@ -126,7 +131,7 @@ impl Arena {
         &self.file
     }
 
-    /// Makes the segment that holds byte `offset` exist, and maps it.
+    /// Extends the file to include the segment that holds byte `offset`, and maps that segment.
     pub fn extend_over(&self, offset: usize) -> Result<()> {
         let (index, start, len) = segment_of(offset);
         let end = (start + len) as u64;
@@ -135,7 +140,7 @@ impl Arena {
                 return Err(Errno::NOMEM);
             }
             if self.segments[index].load(Acquire).is_null() {
-                // The seal refuses this if the file is longer already, and `map` checks the result.
+                // The seal makes this fail if the file is longer already. `map` checks the length.
                 let _ = rustix::fs::ftruncate(&self.file, end);
                 self.map(offset)?;
             }
@@ -144,7 +149,7 @@ impl Arena {
         extend().doing("grow shared memory")
     }
 
-    /// Maps the segments that its owner has added.
+    /// Maps the segments that the arena's owner has added since it was attached.
     pub fn map_all(&self) -> Result<()> {
         let size = rustix::fs::fstat(&self.file).map_or(0, |file| file.st_size as usize);
         for (index, segment) in self.segments.iter().enumerate().skip(1) {
@@ -232,7 +237,7 @@ impl Arena {
             .filter(|_| bytes <= start + len - offset)
     }
 
-    /// The value at `line`, which must not be 0.
+    /// The value at `line`. There is none at line 0 or outside the arena.
     #[inline(always)]
     pub fn get<T: Shareable>(&self, line: LineIndex) -> Option<&T> {
         if line == 0 {
@@ -268,15 +273,15 @@ impl Drop for Arena {
     }
 }
 
-/// A place in an arena that has been checked once. It keeps the arena mapped.
+/// A reference into an arena, whose bounds have been checked once. It keeps the arena mapped.
 pub struct ArenaRef<T: ?Sized> {
     value: NonNull<T>,
     arena: Arc<Arena>,
 }
 
-// SAFETY: it stands for a `&T` and an `Arc`.
+// SAFETY: an `ArenaRef` is equivalent to a `&T` and an `Arc<Arena>`, which are `Send` if `T` is `Sync`.
 unsafe impl<T: ?Sized + Sync> Send for ArenaRef<T> {}
-// SAFETY: as above.
+// SAFETY: a shared `ArenaRef` gives only `&T` and `&Arc<Arena>`.
 unsafe impl<T: ?Sized + Sync> Sync for ArenaRef<T> {}
 
 impl<T: ?Sized> ArenaRef<T> {
@@ -298,7 +303,7 @@ impl<T: ?Sized> ArenaRef<T> {
         &self.arena
     }
 
-    /// Takes another place in the same arena, if there is one.
+    /// Points this at another value in the same arena, if `find` returns one.
     pub fn move_to(&mut self, find: impl FnOnce(&Arena) -> Option<&T>) -> Option<()> {
         find(&self.arena).map(|value| self.value = value.into())
     }
@@ -309,7 +314,8 @@ impl<T: ?Sized> std::ops::Deref for ArenaRef<T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: the reference was good for any borrow of the arena, which is still here.
+        // SAFETY: `find` returned a reference that lives as long as the arena, which `self` keeps
+        // alive.
         unsafe { self.value.as_ref() }
     }
 }

@@ -1,5 +1,5 @@
-//! Trials of what the kernel allows, for `softverbs doctor`. Each uses only a child of this process,
-//! or sockets of its own on loopback.
+//! Probes of what the kernel allows, for `softverbs doctor`. Each uses only a child of this process, or
+//! its own sockets on loopback.
 
 use std::ffi::c_int;
 use std::fs::File;
@@ -14,19 +14,19 @@ use std::time::Duration;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
-/// Only a datagram that a filter has dropped takes this long on loopback.
+/// How long a probe waits for a datagram on loopback before it concludes that a filter has dropped it.
 const PATIENCE: Duration = Duration::from_secs(2);
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-/// The last byte of a child's status, if its trial failed without an errno.
+/// The exit code of a child whose probe failed without an errno.
 const NO_ERRNO: i32 = 255;
 
-/// Has a child write a word of this process. Yama lets a process reach its own descendants, so this
-/// is the direction in which the two are strangers, as peers are.
+/// Has a child write a word of this process. Yama lets a process access its descendants but not its
+/// parent, so this direction is restricted as it is between peers.
 fn written_by_child(write: impl FnOnce(u64, &[u8; 8]) -> io::Result<()>) -> io::Result<()> {
     let (word, bytes) = (AtomicU64::new(0), *b"a stamp.");
     let address = word.as_ptr().expose_provenance() as u64;
-    // SAFETY: the command has one thread and no handlers. If `SIGCHLD` were ignored, there would be
-    // no status to wait for. The child makes a few system calls, and ends without any cleanup.
+    // SAFETY: the child makes only system calls, and ends with `_exit`. `SIGCHLD` gets its default
+    // action, because an ignored one would leave no status to wait for.
     let child = unsafe {
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
         match libc::fork() {
@@ -50,7 +50,8 @@ fn written_by_child(write: impl FnOnce(u64, &[u8; 8]) -> io::Result<()>) -> io::
     }
 }
 
-/// `process_vm_writev`. If a seccomp filter kills for it, the error is [`ErrorKind::Interrupted`].
+/// Probes `process_vm_writev`. If a seccomp filter kills the caller, the error is
+/// [`ErrorKind::Interrupted`].
 pub fn copy_by_pid() -> io::Result<()> {
     let parent = std::process::id() as libc::pid_t;
     written_by_child(|address, bytes| {
@@ -70,7 +71,7 @@ pub fn copy_by_pid() -> io::Result<()> {
     })
 }
 
-/// A write to the `/proc/self/mem` that another process has opened.
+/// Probes a write through a `/proc/self/mem` descriptor that another process has opened.
 pub fn copy_by_file() -> io::Result<()> {
     let file = File::options().write(true).open("/proc/thread-self/mem")?;
     written_by_child(|address, bytes| file.write_all_at(bytes, address))
@@ -85,7 +86,7 @@ fn set<T>(socket: &UdpSocket, level: c_int, name: c_int, value: &T) -> io::Resul
     }
 }
 
-/// The length of the datagram, or of the batch, that comes next.
+/// Receives the next datagram or GRO batch, and returns its length.
 fn receive(socket: &UdpSocket) -> io::Result<usize> {
     socket.set_read_timeout(Some(PATIENCE))?;
     (socket.recv(&mut [0; 4096])).map_err(|error| match error.kind() {
@@ -94,7 +95,7 @@ fn receive(socket: &UdpSocket) -> io::Result<usize> {
     })
 }
 
-/// Sends `len` bytes from a new socket on `ip` to itself, and gives the length of what comes first.
+/// Sends `len` bytes from a new socket on `ip` to itself, and returns the length of the first read.
 fn echo(
     ip: IpAddr,
     len: usize,
@@ -110,12 +111,12 @@ fn expect(is_so: bool) -> io::Result<()> {
     (is_so.then_some(())).ok_or_else(|| io::Error::other("the option has no effect"))
 }
 
-/// `loopback` is that of either family.
+/// Probes UDP on `loopback`, which is the IPv4 or the IPv6 loopback address.
 pub fn udp(loopback: IpAddr) -> io::Result<()> {
     echo(loopback, 1, |_| Ok(())).map(drop)
 }
 
-/// One call sends three datagrams, and one receives them.
+/// Probes `UDP_SEGMENT` and `UDP_GRO`: one call sends three datagrams, and one call receives them.
 pub fn udp_batches() -> io::Result<()> {
     let segment = |socket: &UdpSocket| set(socket, libc::SOL_UDP, libc::UDP_SEGMENT, &100);
     expect(echo(LOOPBACK, 300, segment)? == 100)?;
@@ -124,9 +125,9 @@ pub fn udp_batches() -> io::Result<()> {
     expect(echo(LOOPBACK, 300, both)? == 300)
 }
 
-/// Two sockets share a port, and a program picks each in turn.
+/// Probes `SO_ATTACH_REUSEPORT_CBPF`: two sockets share a port, and a BPF program selects each in turn.
 pub fn udp_steering() -> io::Result<()> {
-    // A port that is picked without `SO_REUSEPORT` is nobody else's.
+    // Binding without `SO_REUSEPORT` finds a port that no other socket has.
     let first = UdpSocket::bind((LOOPBACK, 0))?;
     let address = first.local_addr()?;
     drop(first);
@@ -161,7 +162,7 @@ pub fn udp_steering() -> io::Result<()> {
     Ok(())
 }
 
-/// How much of a receive buffer of `wanted` bytes a socket gets.
+/// The size of the receive buffer that a socket gets when it asks for `wanted` bytes.
 pub fn udp_buffer(wanted: usize) -> io::Result<usize> {
     let socket = UdpSocket::bind((LOOPBACK, 0))?;
     sockopt::set_socket_recv_buffer_size(&socket, wanted)?;

@@ -1,4 +1,5 @@
-//! Sums that outlive the processes that add to them: a small file, mapped and added to atomically.
+//! Port counters that outlive the processes that add to them. They are kept in a small file, which each
+//! process maps and updates atomically.
 
 use std::os::fd::AsRawFd;
 use std::path::Path;
@@ -11,15 +12,16 @@ use rustix::mm::{MapFlags, ProtFlags};
 
 use super::{Fd, check_file_size, namespace, read_file, socket, stable_hash};
 
-/// How many numbers a ledger holds.
+/// How many counters a file holds.
 pub const COUNTER_COUNT: usize = 17;
 
 pub type CounterValues = [AtomicU64; COUNTER_COUNT];
 
 const LEN: usize = size_of::<CounterValues>();
 
-/// Tells this thread's network namespace from every other that has left a ledger, in this boot or an
-/// earlier one. Before Linux 5.14 it has only its inode number, which the kernel reuses.
+/// Identifies this thread's network namespace among all that may have left a counter file, in this boot
+/// or an earlier one. Before Linux 5.14 there is no `SO_NETNS_COOKIE`, and the inode number has to
+/// serve, although the kernel reuses it.
 pub fn network_id() -> u64 {
     let network = network_cookie().unwrap_or_else(|| namespace("net"));
     let boot = read_file("/proc/sys/kernel/random/boot_id").unwrap_or_default();
@@ -41,18 +43,18 @@ fn network_cookie() -> Option<u64> {
 pub struct CounterFile(Fd);
 
 impl CounterFile {
-    /// Opens the file to add to it, if a reader has made it.
+    /// Opens the file in order to add to it. Fails with `ENOENT` unless a reader has created it.
     pub fn find(path: &Path) -> Result<Self> {
         let ledger = Self::open(path, OFlags::empty())?;
         let is_ready = rustix::fs::fstat(&ledger.0)?.st_size >= LEN as i64;
         is_ready.then_some(ledger).ok_or(Errno::NOENT)
     }
 
-    /// Opens or makes the file, and marks it as in use.
+    /// Opens or creates the file, and updates its timestamps to mark it as in use.
     pub fn create(path: &Path) -> Result<Self> {
         check_file_size(LEN as u64)?;
         let ledger = Self::open(path, OFlags::CREATE)?;
-        // With its space taken now, a full disk cannot raise `SIGBUS` later.
+        // Allocating the blocks now means that a full disk cannot raise `SIGBUS` later.
         match rustix::fs::fallocate(&ledger.0, FallocateFlags::empty(), 0, LEN as u64) {
             Err(Errno::OPNOTSUPP) => rustix::fs::ftruncate(&ledger.0, LEN as u64)?,
             other => other?,
@@ -76,7 +78,8 @@ impl CounterFile {
         Fd::open_low(|| rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR)).map(Self)
     }
 
-    /// Shuts out other readers until this is dropped. Those who add never wait.
+    /// Excludes other readers until this is dropped. Processes that only add to the counters never
+    /// wait.
     pub fn lock_readers(&self) -> Result<()> {
         retry_on_intr(|| rustix::fs::flock(&self.0, FlockOperation::LockExclusive))
     }
@@ -95,7 +98,8 @@ impl CounterFile {
 }
 
 impl Drop for CounterFile {
-    /// A child forked during [`CounterFile::with_values`] has the mapping, which would keep the turn alive.
+    /// Unlocks explicitly. A child that was forked during [`CounterFile::with_values`] has a mapping of
+    /// the file, which would keep the lock held after the descriptor is closed.
     fn drop(&mut self) {
         let _ = rustix::fs::flock(&self.0, FlockOperation::Unlock);
     }

@@ -1,7 +1,8 @@
 //! Pages that a forked child must not have, as if they had `MADV_DONTFORK`.
 //!
-//! The child unmaps them in a fork handler. With the advice itself it would lack them from its first
-//! instruction, and our earlier handlers would crash on whatever of ours shares a heap page with them.
+//! The child unmaps them in a fork handler. With the real advice they would be missing from its first
+//! instruction, and our earlier fork handlers would crash on any of our data that shares a heap page
+//! with them.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -11,15 +12,18 @@ use std::ptr::{NonNull, null_mut, without_provenance_mut};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 thread_local! {
-    /// The ranges for this thread's fork. They lie in a mapping of their own, since the heap may be
-    /// among them.
+    /// The ranges for this thread's fork. The list has a mapping of its own, because the ranges may
+    /// include the heap.
     static LIST: Cell<Option<NonNull<[Range<u64>]>>> = const { Cell::new(None) };
 }
 
-/// Before a fork: the child is to lack every page that one of `ranges` touches.
+/// Before a fork, records that the child is to unmap every page that one of `ranges` touches.
+///
+/// # Safety
+/// The program has asked, with `ibv_fork_init`, that its children lack these pages.
 pub fn record(ranges: &[Range<u64>]) {
     let (len, protection) = (size_of_val(ranges), ProtFlags::READ | ProtFlags::WRITE);
-    // SAFETY: the mapping is new, and has room for the copy. An empty one is refused.
+    // SAFETY: the mapping is new, and has room for the copy. For an empty list `mmap` fails.
     unsafe {
         if let Ok(start) = mmap_anonymous(null_mut(), len, protection, MapFlags::PRIVATE) {
             let start = start.cast::<Range<u64>>();
@@ -32,18 +36,18 @@ pub fn record(ranges: &[Range<u64>]) {
     }
 }
 
-/// In the parent, after the fork.
+/// Frees the list in the parent, after the fork.
 pub fn discard() {
     take(|_| {});
 }
 
-/// In the child.
+/// Unmaps the recorded pages in the child, and frees the list.
 pub fn unmap_in_child() {
     let page = rustix::param::page_size() as u64;
     take(|range| {
         let start = range.start - range.start % page;
         let first = without_provenance_mut(start as usize);
-        // SAFETY: the program has asked, by `ibv_fork_init`, for its children to lack these pages.
+        // SAFETY: the caller of `record` has promised that the child may lack these pages.
         let _ = unsafe { munmap(first, (range.end - start) as usize) };
     });
 }

@@ -1,8 +1,9 @@
-//! Spare memory, for when `malloc` fails. Rust would abort the program.
+//! Reserve memory for when `malloc` fails, since Rust would then abort the program.
 //!
-//! The shared object's allocator falls back on these blocks, so a call that has begun can end, and
-//! objects that exist keep working. Calls that would keep more memory ask [`check`] first. The blocks
-//! are not resident until they are used, and take no lock that a fork could catch.
+//! The shared object's allocator falls back on these blocks, so that a call in progress can finish and
+//! existing objects keep working. Calls that would hold on to more memory call [`check`] first. The
+//! blocks are not resident until they are used, and are managed without a lock that a fork could leave
+//! held.
 
 use std::alloc::Layout;
 use std::cell::UnsafeCell;
@@ -20,7 +21,8 @@ const OUT_OF_MEMORY: Error = Error::Os {
 const KIB: usize = 1 << 10;
 /// Every block is aligned to this.
 const UNIT: usize = 128;
-/// The size and the number of each kind of block. The largest takes the table of a CQ's queues.
+/// The size and the number of the blocks of each class. The largest fits the table of a CQ's work
+/// queues.
 const KINDS: [(usize, usize); 6] = [
     (UNIT, 2048),
     (KIB, 256),
@@ -41,7 +43,7 @@ const BYTES: usize = {
 #[repr(C, align(128))]
 struct Store {
     bytes: UnsafeCell<[u8; BYTES]>,
-    /// By the unit at which a block begins.
+    /// One flag for each [`UNIT`] of `bytes`. A block uses the flag of its first unit.
     is_taken: [AtomicBool; BYTES / UNIT],
 }
 
@@ -53,7 +55,8 @@ static STORE: Store = Store {
     is_taken: [const { AtomicBool::new(false) }; BYTES / UNIT],
 };
 
-/// The largest request that has been served from here, or 0 once `malloc` has given as much again.
+/// The size of the largest request that the reserve has served. It is reset to 0 once `malloc` can
+/// provide that size again.
 static SHORTFALL: AtomicUsize = AtomicUsize::new(0);
 
 /// The offset and the size of each block, smallest first.
@@ -66,7 +69,7 @@ fn blocks() -> impl Iterator<Item = (usize, usize)> {
     })
 }
 
-/// A block, whose contents are undefined, or null.
+/// Returns an uninitialised block, or null if none fits.
 #[cold]
 pub fn allocate(layout: Layout) -> *mut u8 {
     let suits = |&(_, size): &(usize, usize)| size >= layout.size() && layout.align() <= UNIT;
@@ -83,10 +86,10 @@ fn offset_of(block: *const u8) -> Option<usize> {
     Some(block.addr().wrapping_sub(STORE.bytes.get().addr())).filter(|offset| *offset < BYTES)
 }
 
-/// Frees `block`, if it came from [`allocate`].
+/// Frees `block` if it came from [`allocate`], and returns whether it did.
 ///
 /// # Safety
-/// It is not used again.
+/// `block` is not used again if this returns true.
 #[inline]
 pub unsafe fn deallocate(block: *mut u8) -> bool {
     let flag = offset_of(block).map(|offset| &STORE.is_taken[offset / UNIT]);
@@ -113,7 +116,7 @@ fn try_again(shortfall: usize) -> Result<()> {
     Ok(())
 }
 
-/// The outcome of a `try_reserve`, for a collection that can outgrow the largest block.
+/// Turns a failed `try_reserve` into `ENOMEM`. Collections that can outgrow the largest block use this.
 #[inline]
 pub fn reserved(outcome: Result<(), TryReserveError>) -> Result<()> {
     outcome.map_err(|_| OUT_OF_MEMORY)
@@ -129,7 +132,7 @@ mod tests {
         let taken = [(); 4].map(|()| of(100 * KIB));
         let offsets = taken.map(|block| offset_of(block).map(|offset| offset / KIB));
         assert_eq!(offsets, [Some(1536), Some(2048), Some(2560), None]);
-        // SAFETY: neither is used.
+        // SAFETY: neither block is used afterwards.
         let freed = unsafe { [deallocate(taken[1]), deallocate(&mut 0)] };
         assert_eq!(freed, [true, false]);
         assert_eq!(of(512 * KIB), taken[1]);

@@ -1,8 +1,8 @@
 //! The descriptor behind an event channel: a datagram socket that holds one token for each event.
 //!
-//! It works with `poll` and `epoll`, obeys the program's `O_NONBLOCK`, and is interrupted by signals,
-//! as a kernel's event file is. And since it has a name, a peer wakes a sleeper with one system call,
-//! no descriptor of its own, and no help from our threads.
+//! Like the kernel's event files, it works with `poll` and `epoll`, obeys the program's `O_NONBLOCK`,
+//! and can be interrupted by signals. It has an abstract name, so a peer can wake a sleeping program
+//! with one system call, without a descriptor for the channel and without our threads.
 
 use std::os::fd::{AsRawFd, RawFd};
 
@@ -17,7 +17,7 @@ use super::socket::{self, Name};
 use super::{Doing, Fd, random};
 use softverbs_model::Result;
 
-/// Says where to look. It is only a hint: anyone can send one.
+/// The index of the queue that has an event. It is only a hint, because any process can send a token.
 pub type Token = u32;
 
 #[derive(Debug)]
@@ -30,14 +30,16 @@ fn name(number: u64) -> Name {
     Name::new(format_args!("bell/{number:016x}"))
 }
 
-/// Sends `token` from `socket` to the bell `number`. Fails if either has too many unread.
+/// Sends `token` from `socket` to the event socket with this `number`. Fails if the sender's or the
+/// receiver's queue is full.
 pub fn notify(socket: &Fd, number: u64, token: Token) -> bool {
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
     let (token, name) = (token.to_ne_bytes(), name(number));
     (socket.with_number(|fd| rustix::net::sendto(fd, &token, flags, name.address()))).is_ok()
 }
 
-/// A `struct sockaddr_un` in shared memory, so that a ring can be revoked while its thread is stopped.
+/// A `struct sockaddr_un` in shared memory. Another process can overwrite it, to cancel the
+/// notification of a thread that was stopped just before its `sendto`.
 #[derive(zerocopy::FromBytes)]
 #[repr(C)]
 pub struct RevocableAddress([AtomicU64; 5]);
@@ -65,7 +67,7 @@ impl RevocableAddress {
         socket.with_number(|fd| permit.is_valid() && send(fd.as_raw_fd()) == 4)
     }
 
-    /// Gives it a family that `sendto` refuses.
+    /// Sets an address family that `sendto` refuses.
     pub fn revoke(&self) {
         self.0[0].store(u64::MAX, SeqCst);
     }
@@ -79,7 +81,7 @@ impl EventSocket {
         Ok(Self { socket, number })
     }
 
-    /// What a peer needs to [`notify`] it. It is never 0.
+    /// The number by which a peer can [`notify`] this socket. It is never 0.
     pub fn number(&self) -> u64 {
         self.number
     }
@@ -93,7 +95,7 @@ impl EventSocket {
         rustix::fs::fcntl_getfl(&self.socket).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
     }
 
-    /// Adds a token, unless some hundreds are unread.
+    /// Adds a token. Fails if the socket's queue, which holds some hundreds, is full.
     #[must_use]
     pub fn notify(&self, token: Token) -> bool {
         notify(&self.socket, self.number, token)

@@ -1,7 +1,7 @@
-//! A pair of fences that order as two sequentially consistent ones do, at a lopsided price.
+//! Asymmetric fences: a [`light`] and a [`heavy`] one order memory as two `SeqCst` fences do.
 //!
-//! The light one is no instruction at all. The heavy one has the kernel interrupt each running thread
-//! of this process, which takes microseconds. So the light side must be very much the commoner.
+//! The light fence is only a compiler barrier. The heavy one calls `membarrier(2)`, which interrupts
+//! each running thread of this process and takes microseconds. So it must be very much the rarer.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence, fence};
@@ -11,7 +11,7 @@ use rustix::thread::{MembarrierCommand, membarrier};
 
 static IS_AVAILABLE: AtomicBool = AtomicBool::new(false);
 
-/// Asks the kernel for heavy fences. That is quick only while the process has one thread.
+/// Registers the process for `membarrier`. That is quick only while the process has one thread.
 pub fn prepare() {
     let asked = membarrier(MembarrierCommand::RegisterPrivateExpedited);
     IS_AVAILABLE.store(asked.is_ok(), Relaxed);
@@ -22,7 +22,7 @@ pub fn is_available() -> bool {
     cfg!(test) || IS_AVAILABLE.load(Relaxed)
 }
 
-/// Pairs with [`heavy`]. loom knows only ordinary fences.
+/// Pairs with [`heavy`]. Unit tests use an ordinary fence, because loom models no other.
 #[inline(always)]
 pub fn light() {
     match cfg!(test) {
@@ -35,7 +35,8 @@ pub fn light() {
 pub fn heavy() {
     fence(SeqCst);
     if !cfg!(test) && membarrier(MembarrierCommand::PrivateExpedited).is_err() {
-        // The program has since forbidden the call. No CPU holds a store back for this long.
+        // The program has since installed a seccomp filter. Sleeping has the same effect, because no
+        // CPU keeps a store in its buffer for this long.
         IS_AVAILABLE.store(false, Relaxed);
         std::thread::sleep(Duration::from_millis(10));
     }

@@ -1,5 +1,5 @@
-//! What a forked child inherits from us: objects that it can tell from its own, and locks that no
-//! other thread held at that moment.
+//! Fork handling. A child can tell inherited objects from its own, and inherits no lock of ours that
+//! another thread held during the fork.
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
@@ -11,13 +11,15 @@ use std::thread::LocalKey;
 use super::lock;
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
-/// The generation, plus the number of [`FaultsArmed`]s. So no object has it while there is one.
+/// The generation plus the number of [`FaultsArmed`] guards. While a guard exists, this matches no
+/// object's generation.
 static UNWATCHED: AtomicU32 = AtomicU32::new(0);
 
 type Handler = Option<unsafe extern "C" fn()>;
 
-/// Not a `Once`: a child that was forked while another thread was in that would wait for ever. So the
-/// handlers may be registered twice, which must do no harm.
+/// Registers fork handlers unless `is_done`. This is not a `Once`, because a child that was forked
+/// while another thread ran the `Once` would wait for ever. So handlers may be registered twice, and
+/// must tolerate that.
 fn register(is_done: &AtomicBool, [before, in_parent, in_child]: [Handler; 3]) {
     if !is_done.load(Acquire) {
         // SAFETY: the handlers are functions of this library, which is never unloaded.
@@ -26,12 +28,12 @@ fn register(is_done: &AtomicBool, [before, in_parent, in_child]: [Handler; 3]) {
     }
 }
 
-/// Tells a process from the ancestors whose memory it inherited.
+/// Counts the forks that led to this process. An object that has another generation was inherited.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ForkGeneration(u32);
 
 impl ForkGeneration {
-    /// That of no process.
+    /// A generation that no process has.
     pub const NONE: Self = Self(u32::MAX);
 
     pub fn current() -> Self {
@@ -52,15 +54,15 @@ impl ForkGeneration {
         self.0 == GENERATION.load(Relaxed)
     }
 
-    /// Whether it is current, and there is no [`FaultsArmed`].
+    /// Whether this is the current generation and no [`FaultsArmed`] exists, in one comparison.
     #[inline]
     pub fn is_current_and_unarmed(self) -> bool {
         self.0 == UNWATCHED.load(Relaxed)
     }
 }
 
-/// While there is one, the test that an object is not inherited fails, so that calls on the data path
-/// take a second look.
+/// Marks that call faults are armed. While one exists, [`ForkGeneration::is_current_and_unarmed`] is
+/// false, which sends calls on the data path to their slow path at no extra cost to the fast one.
 #[derive(Debug)]
 pub struct FaultsArmed(ForkGeneration);
 
@@ -82,16 +84,17 @@ impl Drop for FaultsArmed {
     }
 }
 
-/// State of the whole process, which is locked across a fork.
+/// Process-wide state whose lock is held across every fork.
 pub(super) trait ForkLocked: Sized + 'static {
     fn fork_lock() -> &'static ForkLock<Self>;
 
-    /// Runs under the lock, perhaps twice.
+    /// Runs under the lock before each fork, twice if the handlers were registered twice.
     fn before_fork(&mut self) {}
 
+    /// Runs under the lock in the child.
     fn in_child(&mut self);
 
-    /// Registers the fork handlers. Those of a later call lock first.
+    /// Registers the fork handlers. `fork` takes the locks in the reverse order of their registration.
     fn watch() {
         let handlers: [Handler; 3] = [
             Some(before_fork::<Self>),
@@ -101,7 +104,8 @@ pub(super) trait ForkLocked: Sized + 'static {
         register(&Self::fork_lock().is_watched, handlers);
     }
 
-    /// Whether this thread has the lock for a fork, and so is in another library's fork handler.
+    /// Whether this thread holds the lock for a fork, which means that the caller runs in a fork
+    /// handler.
     fn is_forking() -> bool {
         let state = held::<Self>();
         let is_forking = state.is_some();
@@ -133,8 +137,8 @@ impl<T> ForkLock<T> {
     }
 }
 
-/// Where a thread keeps the lock while it forks. It has no destructor, since glibc aborts if it cannot
-/// allocate the record of one.
+/// Where a thread keeps the lock's guard while it forks. It has no destructor, because glibc aborts if
+/// it cannot allocate the record of a thread-local destructor.
 pub(super) struct ForkLockSlot<T: 'static>(ManuallyDrop<Cell<Option<MutexGuard<'static, T>>>>);
 
 impl<T> ForkLockSlot<T> {

@@ -1,4 +1,5 @@
-//! The owner's allocator for its arena. Its books are private, so no peer can damage them.
+//! The allocator with which a process divides its own arena. The free lists are in private memory, so
+//! no peer can damage them.
 
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -8,11 +9,11 @@ use super::arena::{Arena, LINE, LineIndex, Shareable};
 use super::{emergency_heap, lock};
 use softverbs_model::Result;
 
-/// Smaller extents are cut from runs of this size, which is a whole number of pages everywhere.
+/// Smaller blocks are cut from runs of this size, which is a multiple of every supported page size.
 const RUN: usize = 64 << 10;
 
-/// Hands out zeroed extents whose size is a power of two. Each is aligned to its size, so none
-/// crosses a segment.
+/// Allocates zeroed blocks whose size is a power of two. Each is aligned to its size, so none crosses a
+/// segment boundary.
 #[derive(Debug)]
 pub struct Heap {
     arena: Arc<Arena>,
@@ -21,11 +22,12 @@ pub struct Heap {
 
 #[derive(Debug)]
 struct Books {
-    /// No byte from here on has been handed out.
+    /// The offset from which the arena is still unused.
     end: usize,
-    /// The free extents, by the logarithm of their size.
+    /// The free blocks, by the logarithm of their size.
     free: [Vec<LineIndex>; usize::BITS as usize],
-    /// How many there are of each size. `free` has room for all, so that freeing allocates nothing.
+    /// How many blocks of each size exist. `free` has capacity for all, so that freeing allocates
+    /// nothing.
     made: [usize; usize::BITS as usize],
 }
 
@@ -78,7 +80,8 @@ impl Heap {
     }
 }
 
-/// A value in the arena that several owners share. It is as quick to reach as one in an [`Arc`].
+/// A reference-counted value in the arena. The count is private to this process, and an access costs no
+/// more than with an [`Arc`].
 #[derive(Debug)]
 pub struct ArenaArc<T> {
     extent: Arc<HeapBlock>,
@@ -115,16 +118,16 @@ impl<T> std::ops::Deref for ArenaArc<T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: it is the address of a reference into `extent`, which is still ours.
+        // SAFETY: `address` came from a reference into `block`, which `self` keeps allocated.
         unsafe { &*std::ptr::with_exposed_provenance(self.address) }
     }
 }
 
-/// A part of the arena, which is given back when this is dropped.
+/// An allocated part of the arena, which is zeroed and freed when this is dropped.
 #[derive(Debug)]
 pub struct HeapBlock {
     heap: Arc<Heap>,
-    /// The address in this process.
+    /// The block's address in this process.
     base: usize,
     line: LineIndex,
     size: usize,
@@ -136,13 +139,13 @@ impl HeapBlock {
         self.line
     }
 
-    /// As many values as fit.
+    /// The block as a slice of as many values as fit.
     #[inline]
     pub fn slice<T: Shareable>(&self) -> &[T] {
         const { assert!(size_of::<T>() > 0) };
         let base = std::ptr::with_exposed_provenance(self.base);
-        // SAFETY: `heap` keeps it mapped. It is aligned to its size or a page, which is enough for a
-        // type that fits, and `Shareable` types are valid whatever the bytes are.
+        // SAFETY: `heap` keeps the block mapped, the assertions cover its alignment, and `Shareable`
+        // types are valid whatever the bytes are.
         unsafe { std::slice::from_raw_parts(base, self.size / size_of::<T>()) }
     }
 

@@ -1,4 +1,5 @@
-//! A value that all of a user's processes in one network namespace share, also those that never meet.
+//! A value that all of a user's processes in one network namespace share, even if they are not
+//! connected.
 //!
 //! It lies in a file with a fixed name, which the last process to close it removes.
 
@@ -17,7 +18,7 @@ const TRIES: usize = 8;
 #[derive(Debug)]
 pub struct HostFile<T> {
     pub value: MappedFile<T>,
-    /// Holds a shared `flock`.
+    /// Every user of the file holds a shared `flock` on it, so the last one can get an exclusive one.
     file: Fd,
     path: String,
     generation: ForkGeneration,
@@ -41,7 +42,7 @@ impl<T: Shareable> HostFile<T> {
                 return Err(Errno::ACCESS);
             }
             if is_locked && found.st_nlink > 0 {
-                // With its space taken now, a full disk cannot raise `SIGBUS` later.
+                // Allocating the blocks now means that a full disk cannot raise `SIGBUS` later.
                 rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len)?;
                 let (value, generation) = (MappedFile::map(&file)?, ForkGeneration::current());
                 return Ok(Self {

@@ -1,14 +1,15 @@
-//! Locks that survive their holder.
+//! Tags that identify processes, and a way to ask whether the process with a tag is alive.
 //!
-//! A lock in shared memory holds the number of the process that has it. Each process binds an
-//! abstract socket named after its number, which the kernel frees when the process dies or execs.
-//! So anyone can ask whether a holder lives, with no help from it or from the lock's owner.
+//! A [robust lock](crate::robust_lock) holds the tag of the process that has it. Each process binds an
+//! abstract socket named after its tag, which the kernel frees when the process dies or execs. So
+//! anyone can ask whether a holder is alive, without help from any other process.
 
 use super::socket::{Name, Probe};
 use super::{Doing, Fd, random};
 use softverbs_model::{QpnBlock, Result};
 
-/// Names a process: its block, and a random number that tells it from the block's earlier owners.
+/// Identifies a process. The upper 9 bits are its block of QP numbers, and the rest are random, to tell
+/// it from earlier owners of that block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ProcessTag(pub u32);
 
@@ -22,7 +23,7 @@ impl ProcessTag {
     }
 }
 
-/// This process as a holder.
+/// This process's tag, and the socket that shows others that it is alive.
 #[derive(Debug)]
 pub struct ProcessIdentity {
     holder: ProcessTag,
@@ -46,7 +47,7 @@ impl ProcessIdentity {
         self.holder
     }
 
-    /// A socket that can send a datagram to any name.
+    /// An unconnected datagram socket, from which the process can send to any name.
     pub fn sender(&self) -> &Fd {
         &self.sign
     }

@@ -1,4 +1,4 @@
-//! What the checker and the hooks ask the kernel about the program that it is in.
+//! Questions that the checker and the hooks ask the kernel about this process and its threads.
 
 use std::ffi::c_int;
 use std::fs;
@@ -10,7 +10,8 @@ pub fn thread() -> u32 {
     rustix::thread::gettid().as_raw_nonzero().get() as u32
 }
 
-/// Copies from the memory of this process, of which `thread` is one. Fails if it is not mapped.
+/// Copies from this process's memory, and returns `None` instead of faulting if it is not mapped.
+/// `thread` is the id of any live thread of this process.
 pub fn read(thread: u32, address: u64, len: usize) -> Option<Vec<u8>> {
     let mut bytes = Vec::<u8>::with_capacity(len);
     let vector = |iov_base| libc::iovec {
@@ -18,7 +19,8 @@ pub fn read(thread: u32, address: u64, len: usize) -> Option<Vec<u8>> {
         iov_len: len,
     };
     let (to, from) = (vector(bytes.as_mut_ptr().cast()), vector(address as *mut _));
-    // SAFETY: the kernel checks the source, and the vector is as long as what it has filled.
+    // SAFETY: the kernel checks the source. `bytes` has capacity for `len` bytes, and gets that length
+    // only if the kernel has filled them.
     unsafe {
         let moved = libc::syscall(
             libc::SYS_process_vm_readv,
@@ -34,7 +36,7 @@ pub fn read(thread: u32, address: u64, len: usize) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-/// The ids of the threads that are the program's own, if that can be told.
+/// The ids of the program's threads, without ours. Returns `None` without `/proc`.
 pub fn program_threads() -> Option<Vec<u32>> {
     let tasks = fs::read_dir("/proc/self/task").ok()?.flatten();
     let theirs = tasks
@@ -67,14 +69,15 @@ pub fn segment_end(start: u64) -> Option<u64> {
     Some(last.unwrap_or(first).range.end)
 }
 
-/// Runs `body`, which may call libc's cancellation points, where a cancellation cannot unwind.
+/// Runs `body` with thread cancellation disabled, so that a cancellation point of libc cannot unwind
+/// through Rust frames.
 pub fn uncancelled<T>(body: impl FnOnce() -> T) -> T {
     const DISABLE: c_int = 1;
     unsafe extern "C" {
         fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
     }
     let swap = |mut state| {
-        // SAFETY: it stores one integer.
+        // SAFETY: the call stores the old state in `state`.
         unsafe { pthread_setcancelstate(state, &mut state) };
         state
     };

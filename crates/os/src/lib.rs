@@ -1,7 +1,8 @@
 //! What the device needs from Linux, behind safe interfaces.
 //!
-//! System calls go through `rustix`, which calls the kernel directly. So they are not cancellation
-//! points, and no preloaded library (this one included) sees them.
+//! System calls go to the kernel through `rustix` or libc's `syscall`, so they are not cancellation
+//! points and the memory hooks do not see them. In this crate, "the program" is the application that
+//! has loaded the library, and "the hooks" are the libc wrappers in `crates/libraries/c/hooks`.
 
 // In the unit tests, loom can take over the atomics.
 #[cfg(test)]
@@ -58,7 +59,7 @@ pub use fork::{FaultsArmed, ForkGeneration};
 
 use softverbs_model::{Error, Result};
 
-/// Says what a failed system call was for.
+/// Turns an errno into an [`Error`] that says what the failed system call was for.
 pub trait Doing<T> {
     fn doing(self, doing: &'static str) -> Result<T>;
 }
@@ -72,7 +73,8 @@ impl<T> Doing<T> for rustix::io::Result<T> {
     }
 }
 
-/// Locks `mutex`. A panic has already failed its own call, and need not fail every later one.
+/// Locks `mutex` and ignores poisoning. A panic has already failed its own call, and need not fail
+/// every later one.
 #[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -88,18 +90,18 @@ pub fn random() -> u64 {
     }
 }
 
-/// Nanoseconds on a clock that every process of the host shares.
+/// `CLOCK_MONOTONIC` in nanoseconds, which can be compared between processes.
 pub fn clock() -> u64 {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
 
-/// Tells this thread's namespace of one `kind` from others. Without `/proc` it is 0.
+/// The inode number of this thread's namespace of this `kind`, such as "net". Without `/proc` it is 0.
 pub fn namespace(kind: &str) -> u64 {
     rustix::fs::stat(format!("/proc/thread-self/ns/{kind}")).map_or(0, |found| found.st_ino)
 }
 
-/// A number for some bytes. It is FNV-1a, which unlike the standard hasher is the same in every build.
+/// The 64-bit FNV-1a hash, which unlike the standard hasher is the same in every build.
 pub fn stable_hash(bytes: impl AsRef<[u8]>) -> u64 {
     let add = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
     bytes.as_ref().iter().fold(0xcbf2_9ce4_8422_2325, add)
@@ -113,7 +115,7 @@ pub fn check_file_size(len: u64) -> rustix::io::Result<()> {
     }
 }
 
-/// The whole of a small file, such as those under `/proc`. The hooks call this, so it takes no lock.
+/// Reads a small file, such as those under `/proc`. The memory hooks call this, so it takes no lock.
 fn read_file(path: &str) -> rustix::io::Result<Vec<u8>> {
     use rustix::fs::{Mode, OFlags};
     let file = Fd::open_without_lock(|| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty()))?;

@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// A word of shared memory that says whether its process still runs.
 ///
-/// It is a robust futex. The kernel marks it before anyone can learn of the death or `exec` in
-/// another way, and reading it costs a sender nothing. A socket's hang-up comes a moment too late:
-/// a send posted right after `waitpid` would still succeed.
+/// It is a robust futex (`set_robust_list(2)`). The kernel marks it before anyone can learn of the
+/// death or `exec` in another way, and a sender reads it without a system call. A socket's hang-up
+/// would come too late: a send that is posted right after `waitpid` would still succeed.
 #[derive(Debug, zerocopy::FromBytes)]
 #[repr(transparent)]
 pub struct LivenessFutex(AtomicU32);
 
+/// The kernel's `FUTEX_OWNER_DIED`.
 const OWNER_DIED: u32 = 1 << 30;
 
 /// The kernel's `struct robust_list_head`, followed by its only entry.
@@ -29,16 +30,16 @@ impl LivenessFutex {
         self.0.load(Relaxed) & OWNER_DIED != 0
     }
 
-    /// Runs `body`. The pulse stops when it returns, or when the thread dies in it.
+    /// Runs `body`. The futex is marked dead when `body` returns, or when the thread dies in it.
     ///
-    /// This takes the place of the thread's own list of robust mutexes, so it is for our thread only.
+    /// This replaces glibc's list of the thread's robust mutexes, so only our own threads may call it.
     pub fn hold_during(&self, body: impl FnOnce()) {
         struct Registered<'a>(&'a LivenessFutex, *mut RobustList);
 
         impl Drop for Registered<'_> {
             fn drop(&mut self) {
                 self.0.0.store(OWNER_DIED, Relaxed);
-                // SAFETY: once the kernel has forgotten the list, nothing refers to it.
+                // SAFETY: the first call unregisters the list, and nothing else refers to it.
                 unsafe {
                     libc::syscall(libc::SYS_set_robust_list, 0usize, size_of::<[usize; 3]>());
                     drop(Box::from_raw(self.1));
@@ -57,8 +58,8 @@ impl LivenessFutex {
             rustix::thread::gettid().as_raw_nonzero().get() as u32,
             Relaxed,
         );
-        // SAFETY: the list and the word both outlive `_registered`. Where the call is refused, the
-        // hang-up alone reports a death.
+        // SAFETY: the list and the word stay valid until `_registered` unregisters the list. Where the
+        // call is refused, only the socket's hang-up reports a death.
         unsafe {
             let entry = (&raw mut (*list).entry).expose_provenance();
             (*list).first = entry;

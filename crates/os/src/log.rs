@@ -13,7 +13,8 @@ use super::lock;
 use super::thread::without_signals;
 use softverbs_model::settings::LogLevel;
 
-/// More kinds than there are, so that a confused peer cannot make the set grow for ever.
+/// The limit on distinct kinds of failure, so that a faulty peer cannot make the set grow without
+/// bound.
 const MAX_KINDS: usize = 4096;
 
 #[derive(Debug, Default)]
@@ -22,7 +23,7 @@ pub struct Log {
     reported: Mutex<HashSet<u64>>,
 }
 
-/// A number for a kind of failure. It is the same in every process that runs this library.
+/// A key that identifies a kind of failure. It is the same in every process that runs the same build.
 pub fn kind(of: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     of.hash(&mut hasher);
@@ -55,7 +56,8 @@ impl Log {
     }
 }
 
-/// One `write`, so that the lines of several processes do not mix.
+/// Writes a line with one `write`, so that the lines of several processes do not mix. Control
+/// characters are escaped.
 fn write_line(text: impl Display) {
     let mut line = format!("softverbs[{}]: ", std::process::id());
     for c in text.to_string().chars() {
@@ -69,12 +71,12 @@ fn write_line(text: impl Display) {
     write_to_stderr(&line);
 }
 
-/// One `write`, which takes no lock. It raises no signal if stderr is a pipe that nobody reads, or a
-/// file at its size limit.
+/// Writes `text` with one `write`, and takes no lock. If stderr is a pipe that nobody reads, or a file
+/// at its size limit, the resulting signal is discarded.
 pub fn write_to_stderr(text: &str) {
     without_signals(|| {
         let mut pending = MaybeUninit::uninit();
-        // SAFETY: it writes the set.
+        // SAFETY: `sigpending` only writes the set.
         unsafe { libc::sigpending(pending.as_mut_ptr()) };
         let signal = match rustix::io::write(std::io::stderr(), text.as_bytes()) {
             Err(Errno::PIPE) => libc::SIGPIPE,
@@ -84,7 +86,7 @@ pub fn write_to_stderr(text: &str) {
         // SAFETY: the set has been written, and the kernel only reads the mask and the time. libc's
         // own `sigtimedwait` is a cancellation point.
         unsafe {
-            // A signal that was pending already is the program's.
+            // A signal that was pending before the write belongs to the program, and must stay.
             if libc::sigismember(pending.as_ptr(), signal) == 0 {
                 let (mask, at_once) = (1u64 << (signal - 1), Timespec::default());
                 let call = libc::SYS_rt_sigtimedwait;

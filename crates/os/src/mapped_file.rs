@@ -1,4 +1,5 @@
-//! One value at the start of a file that several processes map.
+//! One value at the start of a file that several processes map. As with an [arena](crate::arena), a
+//! forked child does not inherit the mapping.
 
 use std::ptr::{NonNull, null_mut};
 
@@ -15,13 +16,13 @@ pub struct MappedFile<T> {
     generation: ForkGeneration,
 }
 
-// SAFETY: it gives only shared references, and any thread may remove the mapping.
+// SAFETY: a `MappedFile` gives only `&T`, never drops the value, and can be unmapped by any thread.
 unsafe impl<T: Sync> Send for MappedFile<T> {}
-// SAFETY: as above.
+// SAFETY: a shared `MappedFile` gives only `&T`.
 unsafe impl<T: Sync> Sync for MappedFile<T> {}
 
 impl<T: Shareable> MappedFile<T> {
-    /// A value of zeros in a new memfd, which takes memory only where it is used.
+    /// Creates a zeroed value in a new memfd, which takes memory only for the pages that are touched.
     pub fn create(name: &str) -> Result<(Self, Fd)> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         check_file_size(size_of::<T>() as u64)?;
@@ -31,7 +32,8 @@ impl<T: Shareable> MappedFile<T> {
         Ok((Self::map(&file)?, file))
     }
 
-    /// Maps a memfd that a peer sent. Only its seal keeps us safe from `SIGBUS`.
+    /// Maps a memfd that a peer sent. It must be sealed against shrinking, or the peer could make our
+    /// accesses raise `SIGBUS`.
     pub fn attach(file: &Fd) -> Result<Self> {
         match rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
             true => Self::map(file),
@@ -65,8 +67,8 @@ impl<T> std::ops::Deref for MappedFile<T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: it is mapped until `self` is dropped, and `Shareable` types are valid whatever the
-        // bytes are.
+        // SAFETY: the value is mapped until `self` is dropped. Every constructor requires `Shareable`,
+        // so any bytes are a valid `T`.
         unsafe { self.value.as_ref() }
     }
 }

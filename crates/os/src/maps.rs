@@ -1,4 +1,4 @@
-//! This process's mappings, as `/proc` gives them.
+//! A process's memory mappings, from `/proc/PID/maps`. See proc(5).
 
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -19,14 +19,14 @@ pub struct Mapping {
     pub is_writable: bool,
     pub is_executable: bool,
     pub is_shared: bool,
-    /// 0 if there is no file.
+    /// The inode of the mapped file, or 0 for anonymous memory.
     pub inode: u64,
-    /// Of `range.start`, in the file.
+    /// The file offset of `range.start`.
     pub offset: u64,
     pub is_main_stack: bool,
 }
 
-/// All of them, in order, if `/proc` is there.
+/// All mappings of this process in address order, if `/proc` is mounted.
 pub fn all() -> Option<Vec<Mapping>> {
     Some(parse(&read_file(PATH).ok()?))
 }
@@ -46,7 +46,8 @@ pub fn within(mappings: &[Mapping], range: Range<u64>) -> impl Iterator<Item = M
     })
 }
 
-/// As [`within`] on [`all`]. Since Linux 6.11, it takes no longer for the mappings elsewhere.
+/// The parts of this process's mappings that lie in `range`. From Linux 6.11, the time does not depend
+/// on the number of other mappings.
 pub fn of(range: Range<u64>) -> Option<Vec<Mapping>> {
     let mappings = Fd::open_without_lock(|| open(PATH))
         .and_then(|file| Index(file).ask(&range))
@@ -75,7 +76,8 @@ struct Query {
     build_id: u64,
 }
 
-/// The list, open for questions. Kernels before 6.11 answer none.
+/// An open `maps` file. From Linux 6.11 the `PROCMAP_QUERY` ioctl finds a single mapping in it. On
+/// older kernels the whole text has to be read.
 #[derive(Debug)]
 pub struct Index(Fd);
 
@@ -88,13 +90,13 @@ impl Index {
         Fd::open(|| open(PATH)).map(Self)
     }
 
-    /// The list of another process, if `/proc` lets this one open it.
+    /// The file of another process, if this one is allowed to open it.
     pub fn of_thread(thread: ThreadId) -> Option<Self> {
         let path = thread.path("maps")?;
         Fd::open_low(|| open(&path)).map(Self).ok()
     }
 
-    /// A list that another process has opened.
+    /// A file that another process has opened and sent.
     pub fn of_peer(file: Fd) -> Self {
         Self(file)
     }
@@ -109,7 +111,7 @@ impl Index {
         Some(within(&mappings, range).collect())
     }
 
-    /// The whole list. Other processes share the file's offset, so that is not used.
+    /// Reads all mappings. It uses `pread`, because other processes share the file's offset.
     fn read(&self) -> Result<Vec<Mapping>, Errno> {
         let mut text = Vec::new();
         loop {
@@ -135,7 +137,8 @@ impl Index {
         Ok(mappings)
     }
 
-    /// The mapping at `address`, or else the next. It is taken for no stack unless `name` has room.
+    /// The mapping at `address`, or else the next one. `name` is a buffer for the mapping's name. If it
+    /// is empty, `is_main_stack` is always false.
     pub fn find(&self, address: u64, name: &mut [u8]) -> Result<Mapping, Errno> {
         const PROCMAP_QUERY: Opcode = opcode::read_write::<Query>(b'f', 17);
         const COVERING_OR_NEXT: u64 = 0x10;
@@ -150,7 +153,8 @@ impl Index {
             },
             ..Query::default()
         };
-        // SAFETY: this is the request's structure, and it gives the true size of its one buffer.
+        // SAFETY: `query` is the structure that this ioctl takes, and has the true size of the name
+        // buffer.
         unsafe { ioctl(&self.0, Updater::<PROCMAP_QUERY, _>::new(&mut query)) }?;
         Ok(Mapping {
             range: query.start..query.end,
@@ -172,7 +176,8 @@ fn parse(list: &[u8]) -> Vec<Mapping> {
         .collect()
 }
 
-/// Those pages of `runs` that are in memory or in swap, in order and merged.
+/// The pages of `runs` that are in memory or in swap, in order and merged. See `/proc/PID/pagemap` in
+/// proc(5).
 pub fn populated(runs: &[Range<u64>]) -> Option<Vec<Range<u64>>> {
     const PRESENT_OR_SWAPPED: u64 = 3 << 62;
     const BATCH: u64 = 4096;
@@ -203,7 +208,7 @@ pub fn populated(runs: &[Range<u64>]) -> Option<Vec<Range<u64>>> {
 }
 
 impl Mapping {
-    /// Private memory that can be read and written.
+    /// A private anonymous mapping that can be read and written.
     pub fn plain(range: Range<u64>) -> Self {
         Self {
             range,

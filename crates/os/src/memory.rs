@@ -1,8 +1,9 @@
 //! Reaching the private memory of another process.
 //!
-//! That is `process_vm_writev` and `process_vm_readv`, or, where Yama, seccomp or a PID namespace
-//! refuses those, the `/proc/self/mem` that the owner opened and sent. One `iovec` of each call lies
-//! in memory that the owner shares, so that it can revoke the copy of a thread that is stopped.
+//! Copies use `process_vm_writev` and `process_vm_readv`. Where Yama, seccomp or a PID namespace
+//! refuses those, they use a `/proc/self/mem` descriptor that the memory's owner has opened and sent.
+//! One `iovec` of each call lies in shared memory, so that the owner can revoke the copy of a thread
+//! that is stopped.
 
 use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
@@ -25,8 +26,9 @@ use softverbs_model::{MAX_SGE, Result};
 /// What a process gives its peers so that they can reach its memory.
 #[derive(Debug)]
 pub struct MemoryGrant {
-    /// A page at a random address. A process id can come to name a stranger, after an `exec` or a
-    /// death, so each copy by id begins with this page, and fails whole if it is absent.
+    /// The address of a guard page, chosen at random. After an `exec` or a death, a process id can name
+    /// an unrelated program. So each copy by process id begins with this page, and copies nothing if
+    /// the page is not mapped.
     guard: u64,
     files: Option<(Fd, Index)>,
     generation: ForkGeneration,
@@ -34,7 +36,7 @@ pub struct MemoryGrant {
 
 impl MemoryGrant {
     pub fn open() -> Result<Self> {
-        // Heaps, stacks, libraries and sanitizers all keep away from this range.
+        // Heaps, stacks, libraries and sanitizers do not use this range.
         let hint = (0x2000_0000_0000 + random() % 0x3000_0000_0000) & !0xffff;
         let hint = std::ptr::without_provenance_mut(hint as usize);
         // SAFETY: without MAP_FIXED this replaces nothing, and the advice is for the new page.
@@ -46,7 +48,7 @@ impl MemoryGrant {
             page
         };
         let flags = OFlags::RDWR | OFlags::CLOEXEC;
-        // `self` would be the main thread, which may have exited.
+        // `/proc/self` is the main thread's directory, and that thread may have exited.
         let file =
             Fd::open(|| rustix::fs::open("/proc/thread-self/mem", flags, Mode::empty())).ok();
         Ok(Self {
@@ -66,7 +68,7 @@ impl MemoryGrant {
         self.files.as_ref().map(write) == Some(Ok(1))
     }
 
-    /// Its `mem` and its `maps`, if it has `/proc`.
+    /// This process's `mem` and `maps` files, if it has `/proc`.
     pub fn files(&self) -> impl Iterator<Item = &Fd> {
         self.files
             .iter()
@@ -88,7 +90,7 @@ impl Drop for MemoryGrant {
     }
 }
 
-/// Why bytes did not move.
+/// Why a copy failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CopyError {
     /// The process has ended, or runs another program.
@@ -97,7 +99,7 @@ pub enum CopyError {
     Unmapped,
     /// The kernel refuses a copy by process id, and the process has not sent its files.
     NotGranted,
-    /// It has, but could not open its `/proc/self/mem`.
+    /// The process has connected to us, but could not open its `/proc/self/mem`.
     Refused,
     /// This thread was stopped, and has lost the right to copy. The request may be tried again.
     Revoked,
@@ -106,7 +108,7 @@ pub enum CopyError {
 /// Whether a copy has to fail on a page that another process has protected since registering it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protection {
-    /// As for pages that an adapter has pinned.
+    /// The copy succeeds, as it does on pages that an adapter has pinned.
     Ignored,
     Obeyed,
 }
@@ -125,8 +127,9 @@ impl SharedIovec {
         self.len.store(len as u64, Relaxed);
     }
 
-    /// Makes a call that has not yet read it fail whole, with `EINVAL`. The caller has revoked the
-    /// call's permit, so a thread that sets the vector later makes no call.
+    /// Makes a system call that has not yet read this vector fail with `EINVAL` and copy nothing. The
+    /// caller must first revoke the call's permit, so that a thread that sets the vector later makes no
+    /// call.
     pub fn revoke(&self) {
         self.len.store(u64::MAX, SeqCst);
     }
@@ -139,22 +142,24 @@ pub enum AddressSpace {
     Other(PeerProcess),
 }
 
-/// Another process, as its [`MemoryGrant`] shows it.
+/// Another process, whose memory is reached through what its [`MemoryGrant`] provides.
 #[derive(Debug)]
 pub struct PeerProcess {
     pid: libc::pid_t,
     guard: u64,
-    /// Its `mem` and its mappings, once it has connected a QP to this process, if it has `/proc`.
+    /// The process's `mem` file and its mappings. They are set once it has connected a QP to this
+    /// process, and are `None` if it has no `/proc`.
     files: OnceLock<Option<(Fd, Maps)>>,
     /// Cleared the first time that a copy by process id is refused.
     by_pid: AtomicBool,
 }
 
-/// The way to a peer's list of mappings.
+/// How to read a peer's mappings.
 #[derive(Debug)]
 enum Maps {
-    /// By one of its threads, which costs no descriptor.
+    /// Open the `maps` of one of its threads each time, so that no descriptor is held.
     Opened(ThreadId),
+    /// Use the descriptor that the peer sent.
     Sent(Index),
 }
 
@@ -174,7 +179,8 @@ impl AddressSpace {
         matches!(self, Self::Own)
     }
 
-    /// Takes what [`MemoryGrant::files`] gave. `thread` is one that lasts as long as the door.
+    /// Takes the descriptors from the peer's [`MemoryGrant::files`]. `thread` is a thread of the peer
+    /// that lives as long as its grant.
     pub fn grant(&self, mut files: impl Iterator<Item = Fd>, thread: ThreadId) {
         let maps = |sent| match Index::of_thread(thread) {
             Some(_) => Maps::Opened(thread),
@@ -185,7 +191,7 @@ impl AddressSpace {
         }
     }
 
-    /// Whether a copy is worth trying.
+    /// Whether some way of copying is available, as far as is known.
     #[inline]
     pub fn is_reachable(&self) -> bool {
         match self {
@@ -205,9 +211,9 @@ impl AddressSpace {
 }
 
 impl PeerProcess {
-    /// Moves bytes between `parts`, one after the other, and `address`: into the parts if they are
-    /// writable. Gives how many moved: none if the kernel refuses the call, and too few if it met a
-    /// page that is unmapped or protected.
+    /// Copies between `parts` and the peer's `address`: into the parts if `W`, and otherwise out of
+    /// them. Returns `None` if the kernel refuses copies by process id, and otherwise the number of
+    /// bytes copied. That is short if a page is unmapped or protected.
     pub fn copy_by_pid<const W: bool>(
         &self,
         address: u64,
@@ -218,7 +224,8 @@ impl PeerProcess {
         if !self.by_pid.load(Relaxed) {
             return Ok(None);
         }
-        // The guard, a GRH, and a list with one cut for the last word.
+        // The local vectors are the guard word, a GRH, and the SGEs, one of which is split at the last
+        // word.
         let (scratch, mut local) = ([0.into()], ArrayVec::<_, { MAX_SGE + 3 }>::new());
         local.push(Span::of_words(&scratch));
         local.extend(parts.iter().flat_map(|part| part.spans()));
@@ -245,7 +252,7 @@ impl PeerProcess {
         match if_permitted(permit, copy) {
             Ok(moved) => Ok(Some(moved.saturating_sub(8))),
             Err(Errno::INVAL) => Err(CopyError::Revoked),
-            // That includes a process whose main thread has exited, which cannot be named yet lives.
+            // The kernel also refuses a live process whose main thread has exited.
             Err(_) => {
                 self.by_pid.store(false, Relaxed);
                 Ok(None)
@@ -265,8 +272,8 @@ impl PeerProcess {
         }
     }
 
-    /// As [`PeerProcess::copy_by_pid`], whatever the pages' protection. The kernel's `memcpy` may store a
-    /// word twice here.
+    /// As [`PeerProcess::copy_by_pid`], through `/proc/self/mem`, which ignores the pages' protection.
+    /// The kernel's `memcpy` may store a word twice here.
     pub fn copy_by_file<const W: bool>(
         &self,
         mut address: u64,
@@ -282,7 +289,8 @@ impl PeerProcess {
         };
         for span in bytes.spans() {
             local.set(span.base.expose_provenance() as u64, span.len);
-            // SAFETY: the vector is a `Span`, as in `copy_by_pid`. Only connected peers can change it.
+            // SAFETY: the vector describes `span`, which is writable if `W`. It lies in memory that
+            // only connected peers share, and those can write all of our memory anyway.
             let copy =
                 |fd: RawFd| unsafe { libc::syscall(call, fd, local, 1usize, address, 0usize) };
             match file.with_number(|fd| if_permitted(permit, || copy(fd.as_raw_fd()))) {
@@ -294,7 +302,7 @@ impl PeerProcess {
         Ok(())
     }
 
-    /// The process can die in the middle of a copy. Then its file gives no bytes at all.
+    /// Finds why a copy was short. If the process has died, reading its `mem` returns no bytes at all.
     #[cold]
     pub fn why_short(&self) -> CopyError {
         match self
@@ -325,8 +333,8 @@ impl PeerProcess {
     }
 }
 
-/// Makes a system call whose vectors have just been set. Without the permit it fails as it would
-/// with a revoked vector.
+/// Makes a system call whose vectors have just been set. If the permit is no longer valid, it fails
+/// with `EINVAL`, as it would with a revoked vector.
 fn if_permitted(permit: Permit<'_>, call: impl FnOnce() -> libc::c_long) -> Result<usize, Errno> {
     fence(SeqCst);
     permit.is_valid().then_some(()).ok_or(Errno::INVAL)?;
@@ -355,7 +363,7 @@ mod tests {
         process
     }
 
-    /// Writes [`TEXT`] by process id and by file. Gives each outcome, and whether the text arrived.
+    /// Writes [`TEXT`] by process id and by file. Returns each outcome, and whether the text arrived.
     fn write(process: &PeerProcess, is_revoked: bool) -> [(Result<bool, CopyError>, bool); 2] {
         let permit = Permit {
             word: &AtomicU64::new(0),

@@ -9,8 +9,8 @@ use super::{Doing, Fd, last_errno, read_file};
 use softverbs_model::spelling::hint;
 use softverbs_model::{Error, Interface, Result};
 
-/// The interface called `name`. Without a name: that of the default route, else the first other
-/// one with an IPv4 address, else loopback.
+/// The interface called `name`. Without a name it is the interface of the default route, or else the
+/// first one that is up and has an IPv4 address, or else loopback.
 pub fn choose(name: Option<&str>) -> Result<Interface> {
     let all = interfaces()?;
     let chosen = match name {
@@ -75,7 +75,8 @@ pub fn source_for(destination: SocketAddr) -> Result<IpAddr> {
     Ok(source.doing("find a route to the address")?.ip())
 }
 
-/// Whether the IPv6 wildcard leaves out IPv4, unless a program says otherwise.
+/// Whether a socket that is bound to the IPv6 wildcard excludes IPv4 by default. See `IPV6_V6ONLY` in
+/// ipv6(7).
 pub fn binds_ipv6_only() -> bool {
     read_file("/proc/sys/net/ipv6/bindv6only").is_ok_and(|text| text.starts_with(b"1"))
 }
@@ -83,7 +84,7 @@ pub fn binds_ipv6_only() -> bool {
 /// Every interface, in the kernel's order.
 pub fn interfaces() -> Result<Vec<Interface>> {
     let mut list = std::ptr::null_mut();
-    // SAFETY: it stores a list, which is freed below.
+    // SAFETY: `getifaddrs` stores a pointer in `list`, which is freed below.
     if unsafe { libc::getifaddrs(&mut list) } != 0 {
         return Err(last_errno()).doing("list the network interfaces");
     }
@@ -118,7 +119,8 @@ fn describe(name: &str, flags: u32) -> Interface {
         mtu: socket.and_then(|socket| mtu(socket, name)).unwrap_or(1500),
         is_up: flags & libc::IFF_UP as u32 != 0,
         is_loopback,
-        // In a new namespace loopback has no address until it is up, and shared memory needs none.
+        // In a new network namespace, loopback has no address until it is up. The shared-memory link
+        // works regardless, so the device still gets a GID.
         addresses: if is_loopback {
             vec![Ipv4Addr::LOCALHOST.into()]
         } else {

@@ -1,7 +1,7 @@
 //! Mappings that `mlockall(MCL_FUTURE)` leaves alone.
 //!
-//! Ours are large and sparse. Locked, each would be made resident whole, and would count against the
-//! program's limit on locked memory, which is usually smaller than one of them.
+//! The library's mappings are large and sparse. If one were locked, all of it would become resident,
+//! and would count against `RLIMIT_MEMLOCK`, which is usually smaller.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -9,31 +9,32 @@ use std::ptr::null_mut;
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, MremapFlags, MsyncFlags};
 
-/// A mapping of `len` bytes, at an address of the kernel's choice.
+/// Makes a mapping of `len` bytes that is not locked. If new mappings are locked, it maps one page,
+/// unlocks that, and grows it with `mremap`.
 ///
 /// # Safety
-/// `map` makes a new mapping of the length that it is given, and keeps no pointer to it. If that is
-/// shared, it is of a file.
+/// `map` makes a new mapping of the length that it is given, and keeps no pointer to it. A shared
+/// mapping must be of a file, because an anonymous one cannot grow.
 pub unsafe fn map(len: usize, map: impl Fn(usize) -> Result<*mut c_void>) -> Result<*mut c_void> {
     let page = rustix::param::page_size();
     let first = map(page)?;
-    // SAFETY: the page is ours alone.
+    // SAFETY: `map` has just made this page, and nothing else refers to it.
     unsafe {
-        // Only a locked page gives this error.
+        // `msync(2)` gives `EBUSY` only for a locked page.
         if mm::msync(first, page, MsyncFlags::INVALIDATE) != Err(Errno::BUSY) {
             mm::munmap(first, page)?;
             return map(len);
         }
-        // A mapping that grows keeps its flags.
+        // A mapping that is unlocked stays so when it grows.
         mm::munlock(first, page)
             .and_then(|()| mm::mremap(first, page, len, MremapFlags::MAYMOVE))
             .inspect_err(|_| _ = mm::munmap(first, page))
     }
 }
 
-/// Fails unless there are `len` bytes of address space.
+/// Fails unless `len` bytes of address space are free.
 pub fn check_room(len: usize) -> Result<()> {
-    // valgrind would report a look at pages that cannot be read.
+    // The pages are readable because valgrind would report `msync` on inaccessible ones.
     let (read, private) = (mm::ProtFlags::READ, mm::MapFlags::PRIVATE);
     // SAFETY: the mapping is new, and is removed unused.
     unsafe {

@@ -1,4 +1,4 @@
-//! Sleeping until a descriptor changes or a time comes.
+//! Sleeping until a descriptor becomes ready or a deadline passes.
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicU32;
@@ -23,7 +23,7 @@ const FALLBACK_PERIOD: Timespec = Timespec {
     tv_nsec: 5_000_000,
 };
 
-/// An epoll set with an alarm. Both are edge-triggered.
+/// An edge-triggered epoll set that includes a timerfd for the next deadline.
 #[derive(Debug)]
 pub struct Poller {
     set: Fd,

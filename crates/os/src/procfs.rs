@@ -1,7 +1,7 @@
-//! What `/proc` says of this user's processes.
+//! Reading `/proc` to find and describe this user's processes. See proc(5).
 //!
-//! Nothing here attaches to a process or makes it run. So it works on one that is stopped, and at
-//! every level of Yama, which guards only attaching.
+//! Nothing here attaches to a process or needs it to run. So it works on a stopped process, and at
+//! every level of Yama, which restricts only attaching.
 
 use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +12,8 @@ use rustix::fs::{Mode, OFlags};
 
 use super::{Fd, socket};
 
-/// A process, seen through one of its threads: its main thread may have exited.
+/// A process, which is read through the directory of one thread because its main thread may have
+/// exited.
 #[derive(Clone, Debug)]
 pub struct ProcThread {
     pub pid: u32,
@@ -28,7 +29,7 @@ pub enum RunState {
     Traced,
 }
 
-/// The numbered entries of a directory.
+/// The entries of a directory whose names are numbers.
 fn numbers(directory: &Path) -> io::Result<impl Iterator<Item = u32> + use<>> {
     let entries = fs::read_dir(directory)?.flatten();
     Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()))
@@ -77,13 +78,14 @@ fn text(path: impl AsRef<Path>) -> String {
     String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 
-/// A number of this process's own `status` file.
+/// A numeric field of this process's `status` file.
 pub fn own_status(name: &str) -> Option<u32> {
     field(&text("/proc/self/status"), name).next()?.parse().ok()
 }
 
 impl ProcThread {
-    /// The threads of process `pid` that have this name, if it is ours. The main thread is left out.
+    /// The threads of process `pid` that have this name, if the process is this user's. The main thread
+    /// is left out.
     pub fn named(pid: u32, name: &str) -> Vec<Self> {
         let threads = numbers(format!("/proc/{pid}/task").as_ref())
             .into_iter()
@@ -104,18 +106,18 @@ impl ProcThread {
         field(&self.text("status"), "Uid").nth(1) == Some(&socket::user().to_string())
     }
 
-    /// The id by which the process knows itself.
+    /// The process's id in its own PID namespace.
     pub fn own_pid(&self) -> u32 {
         let innermost = field(&self.text("status"), "NStgid").last().map(str::parse);
         innermost.and_then(Result::ok).unwrap_or(self.pid)
     }
 
-    /// Tells its namespace of this `kind` from others.
+    /// The inode number of the thread's namespace of this `kind`, or 0 if that cannot be read.
     pub fn namespace(&self, kind: &str) -> u64 {
         fs::metadata(self.directory.join("ns").join(kind)).map_or(0, |found| found.ino())
     }
 
-    /// That of its main thread, or if that has exited, of this one.
+    /// The state of the main thread, or of this thread if the main one has exited.
     pub fn activity(&self) -> RunState {
         let statuses = [
             text(format!("/proc/{}/status", self.pid)),
@@ -138,14 +140,14 @@ impl ProcThread {
         name.strip_suffix('\n').unwrap_or(&name).into()
     }
 
-    /// Opens, one by one, the memfds with this name that it has open.
+    /// Opens each memfd with this name that the process has open.
     pub fn memfds(&self, name: &str) -> io::Result<impl Iterator<Item = Fd> + use<>> {
         let (directory, wanted) = (
             self.directory.join("fd"),
             format!("/memfd:{name} (deleted)"),
         );
         let paths = numbers(&directory)?.map(move |number| directory.join(number.to_string()));
-        // The number may have come to mean another file, and opening that must have no effect.
+        // The descriptor may name another file by now, so opening it must have no side effects.
         let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
         Ok(paths
             .filter(move |path| fs::read_link(path).is_ok_and(|to| to == Path::new(&wanted)))
@@ -154,14 +156,14 @@ impl ProcThread {
             }))
     }
 
-    /// As [`socket_names`], in its network namespace.
+    /// As [`socket_names`], in the thread's network namespace.
     pub fn socket_names(&self, prefix: &str) -> HashSet<String> {
         socket_names(&self.directory, prefix)
     }
 }
 
-/// What follows `prefix` in the names of our abstract sockets, as the process with this directory
-/// sees them.
+/// The rest of each name of our abstract sockets that begins with `prefix`, in the network namespace of
+/// the process whose `/proc` directory is `process`.
 pub fn socket_names(process: &Path, prefix: &str) -> HashSet<String> {
     let (table, prefix) = (
         text(process.join("net/unix")),

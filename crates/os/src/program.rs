@@ -1,4 +1,5 @@
-//! The program that we are a guest in: its name, and how it has loaded us.
+//! The program that has loaded this library: its name, and whether it has linked the library
+//! statically.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -20,14 +21,14 @@ pub fn set_linked_in() {
     IS_LINKED_IN.store(true, Relaxed);
 }
 
-/// Whether `name` is that of the executable, the one that it was started by, or, for a script that
-/// was started by its own name, the script's.
+/// Whether the program is called `name`. That is compared with the executable, with `argv[0]`, and, for
+/// a script that was started through its `#!` line, with the script.
 pub fn is_named(name: &str) -> bool {
     let ends_in_name = |path: &[u8]| Path::new(OsStr::from_bytes(path)).ends_with(name);
     let executable = rustix::fs::readlink("/proc/self/exe", Vec::new()).unwrap_or_default();
     let arguments = read_file("/proc/self/cmdline").unwrap_or_default();
     let mut arguments = arguments.split(|byte| *byte == 0);
-    // The kernel keeps only the start of a script's name, but gives its path to the interpreter.
+    // `comm` holds only the first 15 bytes of a script's name. Its full path is among the arguments.
     let task = read_file("/proc/self/comm").unwrap_or_default();
     let task = task.strip_suffix(b"\n").unwrap_or(&task);
     ends_in_name(executable.as_bytes())

@@ -7,7 +7,8 @@ use std::time::Duration;
 use super::identity::{ProcessIdentity, ProcessTag};
 use super::wait;
 
-/// A lock whose word names its holder. Nobody sleeps on it: whoever cannot have it comes back later.
+/// A lock whose word identifies its holder. Nobody sleeps on it: a caller that cannot take it retries
+/// later.
 #[derive(Debug, Default, zerocopy::FromBytes)]
 #[repr(transparent)]
 pub struct RobustLock(AtomicU32);
@@ -19,13 +20,14 @@ pub struct RobustGuard<'a> {
 }
 
 impl RobustLock {
-    /// Takes the lock for `name`, which is not 0, or gives the name that has it.
+    /// Takes the lock for `name`, which must not be 0. On failure, returns the name of the holder.
     #[inline]
     pub fn take(&self, name: u32) -> Result<RobustGuard<'_>, u32> {
         self.replace(0, name).or_else(|_| self.take_contended(name))
     }
 
-    /// A running holder is gone in less time than it takes to schedule another attempt.
+    /// Spins briefly, because a running holder releases the lock sooner than a retry could be
+    /// scheduled.
     #[cold]
     fn take_contended(&self, name: u32) -> Result<RobustGuard<'_>, u32> {
         let held = wait::spin_briefly(Duration::ZERO, || {
@@ -44,7 +46,7 @@ impl RobustLock {
             .map(|_| RobustGuard { lock: self })
     }
 
-    /// Takes the lock for this process, from a dead holder if need be. Says whether it did that.
+    /// Takes the lock for this process. The flag says whether it was taken from a holder that had died.
     #[inline]
     pub fn take_as(&self, me: &ProcessIdentity) -> Result<(RobustGuard<'_>, bool), ProcessTag> {
         match self.take(me.tag().0) {

@@ -1,8 +1,8 @@
 //! Copies that another process can revoke while the copying thread is stopped.
 //!
 //! Each store is made in a restartable sequence (`rseq(2)`) that first compares a word of shared
-//! memory. The kernel aborts a sequence whose thread leaves its CPU. So a thread that was stopped
-//! when the word changed stores nothing more when it goes on.
+//! memory. The kernel aborts a sequence whose thread is preempted, stopped or signalled. So a thread
+//! that was stopped when the word changed stores nothing more when it continues.
 
 use std::arch::asm;
 use std::cell::UnsafeCell;
@@ -11,17 +11,17 @@ use std::sync::atomic::{AtomicIsize, AtomicU64, fence};
 
 use super::biased_mutex::thread_pointer;
 
-/// Aborts in a row, with no progress, after which a copy gives up. A debugger that steps through a
+/// How many consecutive aborts without progress make a copy give up. A debugger that steps through a
 /// sequence aborts it every time.
 const ABORTS: u32 = 4;
 
-/// What glibc registers, and what precedes each abort handler.
+/// glibc's `RSEQ_SIG`. The kernel checks that this value precedes each abort handler.
 #[cfg(target_arch = "x86_64")]
 const SIGNATURE: u32 = 0x5305_3053;
 #[cfg(target_arch = "aarch64")]
 const SIGNATURE: u32 = 0xd428_bc00;
 
-/// Where glibc keeps a thread's area, from its thread pointer, or 0.
+/// glibc's `__rseq_offset`, from the thread pointer to the thread's area. It is 0 if glibc has none.
 static GLIBC_OFFSET: AtomicIsize = AtomicIsize::new(0);
 
 /// The right to store, for as long as `word` holds `expected`.
@@ -38,7 +38,7 @@ impl Permit<'_> {
     }
 }
 
-/// Finds the areas that glibc has registered, which it does from version 2.35.
+/// Looks up where glibc keeps each thread's rseq area. glibc registers them from version 2.35.
 pub fn prepare() {
     // SAFETY: glibc defines both as constants of these types. The last call clears the error that a
     // miss leaves for the program.
@@ -66,11 +66,12 @@ struct Area {
 const UNREGISTERED: i32 = -1;
 const REFUSED: i32 = -2;
 
-/// This thread's ability to run sequences.
+/// The registered rseq area of the current thread. It is not `Send`.
 #[derive(Clone, Copy)]
 pub struct RseqThread(*mut Area);
 
-/// Runs `$body` as a sequence, if the permit holds. `$committed` runs only if it ran to its end.
+/// Runs `$body` as a sequence, if the permit is valid. `$committed` runs only if `$body` was not
+/// aborted. The data at label 2 is the kernel's `struct rseq_cs`.
 #[cfg(target_arch = "x86_64")]
 macro_rules! sequence {
     ($area:expr, $permit:expr, [$($body:literal),*], [$($committed:literal),*], $($operands:tt)*) => {
@@ -133,7 +134,7 @@ macro_rules! sequence {
 }
 
 impl RseqThread {
-    /// There are none under valgrind, before Linux 4.18, or where a filter refuses the call.
+    /// Returns `None` under valgrind, before Linux 4.18, or where a seccomp filter refuses `rseq`.
     #[inline(always)]
     pub fn of_this_thread() -> Option<Self> {
         let area = match GLIBC_OFFSET.load(Relaxed) {
@@ -146,7 +147,7 @@ impl RseqThread {
         (unsafe { (&raw const (*area).cpu_id).read_volatile() } >= 0).then_some(Self(area))
     }
 
-    /// Stores each byte once, and gives how many it has stored. Those are fewer than `len` if the
+    /// Stores each byte once, and returns how many it has stored. Those are fewer than `len` if the
     /// permit has been revoked, or if the sequence is always aborted.
     ///
     /// # Safety
@@ -168,11 +169,12 @@ impl RseqThread {
         }
     }
 
-    /// Stores `value` in `word`, with release order, and says whether it has.
+    /// Stores `value` in `word` with release ordering, and returns whether it has.
     #[inline(always)]
     pub fn store(self, permit: Permit<'_>, word: &AtomicU64, value: u64) -> bool {
         fence(Release);
-        // SAFETY: both are words, and an atomic may be written.
+        // SAFETY: `value` and `word` have eight bytes, and an atomic may be written through a shared
+        // reference.
         unsafe { self.attempt(permit, (&raw const value).cast(), word.as_ptr().cast(), 8) == 8 }
     }
 
@@ -197,7 +199,7 @@ impl RseqThread {
         done
     }
 
-    /// Runs one sequence, and gives how many bytes it has stored.
+    /// Runs one sequence, and returns how many bytes it has stored.
     ///
     /// # Safety
     /// As for [`RseqThread::copy`].
@@ -250,7 +252,7 @@ impl RseqThread {
     }
 }
 
-/// The area of a thread for which glibc has registered none.
+/// Registers an area for a thread that has none from glibc, on first use.
 #[inline(never)]
 fn own_area() -> *mut Area {
     thread_local! {
@@ -277,7 +279,7 @@ mod tests {
 
     fn copy(sequences: RseqThread, permit: Permit<'_>, from: &[u8]) -> (usize, Vec<u8>) {
         let mut to = vec![0; from.len()];
-        // SAFETY: both are as long.
+        // SAFETY: `from` and `to` have the same length.
         let done = unsafe { sequences.copy(permit, from.as_ptr(), to.as_mut_ptr(), from.len()) };
         (done, to)
     }

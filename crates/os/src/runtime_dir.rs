@@ -1,4 +1,4 @@
-//! A directory for the few files that sysfs needs, which only this user can enter.
+//! A directory for the files of the emulated sysfs, which only this user can enter.
 //!
 //! It does not exist until a program looks at sysfs, and may be deleted at any time.
 
@@ -10,7 +10,7 @@ use rustix::io::{Errno, Result};
 
 use super::socket::user;
 
-/// Where the directory may be, best first.
+/// The paths that the directory may have, in order of preference.
 pub fn places() -> impl Iterator<Item = PathBuf> {
     let variable = |name| {
         env::var_os(name)
@@ -31,7 +31,7 @@ pub fn places() -> impl Iterator<Item = PathBuf> {
         .map(move |parent| parent.join(&name))
 }
 
-/// Makes the directory at `place`, unless it is there.
+/// Creates the directory at `place` if it is missing, and [checks](check) it.
 pub fn make(place: &Path) -> Result<()> {
     match rustix::fs::mkdir(place, Mode::RWXU) {
         Ok(()) | Err(Errno::EXIST) => check(place),
@@ -39,7 +39,7 @@ pub fn make(place: &Path) -> Result<()> {
     }
 }
 
-/// Fails unless the directory is there, and nobody else can have filled it.
+/// Fails unless `place` is a directory that belongs to this user and that nobody else can access.
 pub fn check(place: &Path) -> Result<()> {
     let found = rustix::fs::lstat(place)?;
     let is_private = found.st_uid == user() && found.st_mode & 0o077 == 0;

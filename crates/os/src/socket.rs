@@ -20,13 +20,13 @@ use rustix::net::{
 use super::credentials::Credentials;
 use super::{Fd, read_file};
 
-/// The most descriptors that one message carries.
+/// The maximum number of descriptors in one message.
 const MAX_FILES: usize = 4;
 
 /// The descriptors that came with a message.
 pub type Files = ArrayVec<Fd, MAX_FILES>;
 
-/// A name in this network namespace.
+/// The address of a Unix socket, normally an abstract name in this network namespace. See unix(7).
 #[derive(Clone, Debug)]
 pub struct Name(SocketAddrUnix);
 
@@ -38,13 +38,13 @@ impl Name {
         Self(SocketAddrUnix::new_abstract_name(path.as_bytes()).expect("the name fits"))
     }
 
-    /// A path in the file system, which reaches into other network namespaces.
+    /// A path in the file system, which can also be reached from other network namespaces.
     pub fn at(path: &Path) -> Result<Self> {
         SocketAddrUnix::new(path).map(Self)
     }
 
-    /// What follows `prefix`, which must hold no space, in each name that is in use. Without `/proc`
-    /// there seem to be none.
+    /// The rest of each name in use that begins with `prefix`, which must contain no space. Without
+    /// `/proc` the result is empty.
     pub fn all_under(prefix: &str) -> BTreeSet<String> {
         let table = read_file("/proc/thread-self/net/unix").unwrap_or_default();
         let prefix = format!("@softverbs/{prefix}");
@@ -72,7 +72,7 @@ impl Name {
     }
 }
 
-/// Asks whether names are claimed, without disturbing their holders.
+/// A socket that tests whether names are claimed, without waking their holders.
 #[derive(Debug)]
 pub struct Probe(Fd);
 
@@ -101,7 +101,7 @@ fn sequenced() -> Result<Fd> {
     Fd::open(|| rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))
 }
 
-/// A name that takes connections.
+/// A listening `SOCK_SEQPACKET` socket.
 #[derive(Debug)]
 pub struct Listener(pub Fd);
 
@@ -199,7 +199,7 @@ impl Connection {
             .intersects(PollFlags::HUP | PollFlags::NVAL)
     }
 
-    /// Sleeps until there is a message or a hang-up. Only this call and the next block.
+    /// Sleeps until there is a message or a hang-up. Only this and [`Connection::wait_until`] block.
     pub fn wait(&self) {
         self.poll(PollFlags::IN, None);
     }
@@ -249,7 +249,7 @@ impl Connection {
                     &mut control,
                     RecvFlags::CMSG_CLOEXEC,
                 ) {
-                    // The other end left something unread. What it sent is still to come.
+                    // The other end closed with messages unread. Those that it sent can still be read.
                     Err(Errno::CONNRESET) => {}
                     other => break other,
                 }
@@ -276,7 +276,7 @@ impl AsFd for Connection {
     }
 }
 
-/// The user that this process acts as.
+/// This process's effective user id.
 pub fn user() -> u32 {
     rustix::process::geteuid().as_raw()
 }

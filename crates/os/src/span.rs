@@ -1,6 +1,7 @@
-//! Lists of byte ranges in this process that others may change while we copy them.
+//! Scatter/gather lists of memory in this process, which others may change while we copy it.
 //!
-//! Registered memory is never a Rust slice: the program, and its peers, use it at any time.
+//! Registered memory is never a Rust slice, because the program and its peers may access it at any
+//! time.
 
 use std::arch::asm;
 use std::marker::PhantomData;
@@ -56,7 +57,7 @@ impl<'a, const W: bool> Span<'a, W> {
         Self::at(self.base, len.min(self.len))
     }
 
-    /// As [`GatherList::land_revocably`], which it is quicker than within a cache line.
+    /// As [`GatherList::write_revocably`], but faster for a write within one cache line.
     #[inline(always)]
     pub fn land_revocably(
         self,
@@ -68,7 +69,7 @@ impl<'a, const W: bool> Span<'a, W> {
         if to.base.addr() % LINE + from.len > LINE {
             return from.land_long(to, sequences, permit);
         }
-        // SAFETY: both are valid spans.
+        // SAFETY: both are valid spans, and `from` is no longer than `to`.
         let done = unsafe { sequences.copy(permit, from.base, to.base, from.len) };
         (done == from.len).then_some(()).ok_or(Interrupted(done))
     }
@@ -83,8 +84,8 @@ impl<'a, const W: bool> Span<'a, W> {
         (Span::<false>::at(self.base, self.len).bytes()).land_revocably(to, sequences, permit)
     }
 
-    /// Cuts a long span that goes to `address` so that its middle part is whole cache lines there.
-    /// `rep movsb` is much faster for those.
+    /// Splits a long span that will be copied to `address` into a head, whole cache lines of the
+    /// destination, and a tail. `rep movsb` is much faster for whole lines.
     #[inline(always)]
     fn in_lines(self, address: usize) -> impl Iterator<Item = Self> {
         let head = if self.len < 2048 {
@@ -99,7 +100,7 @@ impl<'a, const W: bool> Span<'a, W> {
             .filter(|part| part.len > 0)
     }
 
-    /// The rest.
+    /// What follows its first `len` bytes.
     #[inline(always)]
     pub fn after(self, len: usize) -> Self {
         let len = len.min(self.len);
@@ -130,7 +131,7 @@ impl<'a> From<&'a mut [u8]> for Span<'a, true> {
     }
 }
 
-/// A run of bytes that lies in several spans.
+/// A sequence of `len` bytes that begins `skip` bytes into a list of spans.
 #[derive(Clone, Copy, Debug)]
 pub struct SpanList<'a, const W: bool> {
     spans: &'a [Span<'a, W>],
@@ -210,7 +211,7 @@ impl GatherList<'_> {
         }
     }
 
-    /// As [`GatherList::copy_to`], past the caches.
+    /// As [`GatherList::copy_to`], with non-temporal stores, which bypass the caches.
     #[inline(never)]
     pub fn stream_to(self, to: Span<'_, true>) {
         let mut at = to.base;
@@ -222,13 +223,15 @@ impl GatherList<'_> {
     }
 }
 
-/// How far a write has come when its permit is revoked, or its sequences are always aborted.
+/// The number of bytes that a write had stored when its permit was revoked, or when it gave up because
+/// its rseq sequence was always aborted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Interrupted(pub usize);
 
 impl GatherList<'_> {
-    /// Cuts a write to `address` into a body, and a tail that must become visible after it, since
-    /// programs poll that. The tail is all of a write within one cache line, or else the last word.
+    /// Splits a write to `address` into a body and a tail. Programs poll the end of a buffer, so the
+    /// tail must become visible last. The tail is the whole write if that lies in one cache line, and
+    /// otherwise the last word.
     #[inline(always)]
     pub fn split_tail(self, address: u64) -> (Self, Self) {
         let last = address.wrapping_add(self.len as u64).wrapping_sub(1);
@@ -238,7 +241,8 @@ impl GatherList<'_> {
         }
     }
 
-    /// Calls `use_bytes` with a tail in one span, so that it moves in one copy.
+    /// Calls `use_bytes` with the bytes in a single span, so that they are moved in one copy. The list
+    /// must be no longer than a cache line.
     #[inline(always)]
     pub fn joined<T>(self, use_bytes: impl FnOnce(Span<'_, false>) -> T) -> T {
         if let [one] = self.spans {
@@ -260,7 +264,7 @@ impl GatherList<'_> {
         debug_assert!(landed.is_ok());
     }
 
-    /// As [`GatherList::land`], for as long as `permit` holds.
+    /// As [`GatherList::write_ordered`], for as long as `permit` is valid.
     #[inline(always)]
     pub fn land_revocably(
         self,
@@ -276,7 +280,7 @@ impl GatherList<'_> {
         )
     }
 
-    /// `copy` gives how many bytes it has stored.
+    /// Calls `copy` for each part in order. `copy` returns how many bytes it has stored.
     #[inline(always)]
     fn land_with(
         self,
@@ -304,7 +308,7 @@ impl GatherList<'_> {
 }
 
 impl ScatterList<'_> {
-    /// Takes as many bytes as there is room for.
+    /// Copies as many bytes of `from` as this list has room for.
     #[inline(always)]
     pub fn copy_from(self, from: Span<'_, false>) {
         if let [to] = self.spans {
@@ -326,11 +330,11 @@ impl ScatterList<'_> {
     }
 }
 
-/// `memmove`, but a word moves as one: programs poll words.
+/// As `memmove`, but eight bytes are moved in one store, because programs poll words.
 ///
-/// A Rust program that links us in may see the same bytes as atomics, with which an access of the
-/// compiler's would be a data race. So each is made in assembly, as another process or an adapter
-/// would make it: to Rust it is so many relaxed loads and stores.
+/// A Rust program that links this crate may access the same bytes as atomics, and an ordinary access
+/// would then be a data race. So each access is made in assembly, which to Rust is equivalent to
+/// relaxed atomic loads and stores of bytes.
 ///
 /// # Safety
 /// `from` is readable, and `to` writable, for `len` bytes.
@@ -375,7 +379,7 @@ unsafe fn copy_once(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// Copies past the caches. Later stores are still seen later.
+/// Copies with non-temporal stores. The final `sfence` orders them before any later store.
 ///
 /// # Safety
 /// As for [`copy`], and the ranges do not overlap.
@@ -407,7 +411,7 @@ unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-// These cores notice a long copy, and stream it by themselves.
+// AArch64 cores detect a long copy, and bypass their caches by themselves.
 #[cfg(target_arch = "aarch64")]
 use copy as stream;
 
@@ -439,15 +443,15 @@ unsafe fn store(to: *mut u8, word: u64) {
     }
 }
 
-/// The C library's `memmove`, in a call that the compiler does not know for one.
+/// Calls libc's `memmove` from assembly, so that the compiler cannot treat the call as a plain copy.
 ///
 /// # Safety
 /// As for [`copy`].
 #[inline(always)]
 unsafe fn move_bytes(from: *const u8, to: *mut u8, len: usize) {
     let memmove = libc::memmove as *const ();
-    // SAFETY: the caller's promise. The arguments are in the C convention's registers, all that it
-    // lets a function change is given up, and without `nostack` the stack is fit for a call.
+    // SAFETY: the caller's promise. The arguments are in the registers of the C ABI, `clobber_abi`
+    // covers what the callee may change, and without `nostack` the stack is aligned for a call.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         asm!("call rax", in("rax") memmove, in("rdi") to, in("rsi") from, in("rdx") len, clobber_abi("C"));

@@ -1,8 +1,9 @@
-//! Where in the program a call came from, at the cost of a few loads for a place seen before.
+//! Capturing the program's call stack, at the cost of a few loads for a stack that has been seen
+//! before.
 //!
-//! The first capture at a place runs the C++ unwinder, and notes where on the stack each return
-//! address lies. If the stack pointer is the same later, and those words still hold those
-//! addresses, the stack is the same.
+//! The first capture of a stack runs the unwinder (`_Unwind_Backtrace` of the Itanium C++ ABI), and
+//! records where on the stack each return address is stored. If a later capture has the same stack
+//! pointer, and those words still hold the same addresses, the stack is the same.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -18,10 +19,10 @@ use super::symbols::Module;
 /// program's own code, even when this library is linked in and its frames are among them.
 const DEPTH: usize = 128;
 
-/// How many stack pointers a thread remembers, and how many stacks for each.
+/// How many stack pointers a thread's cache holds, and how many stacks for each.
 const CACHED: (usize, usize) = (1024, 32);
 
-/// A call stack, without this library's frames. The default is an unknown place.
+/// A call stack without this library's frames, and its hash. The default is an unknown stack.
 #[derive(Clone, Debug, Default)]
 pub struct CallSite(Option<Arc<(u64, Box<[usize]>)>>);
 
@@ -31,7 +32,7 @@ impl CallSite {
         self.0.as_ref().map_or(&[], |site| &site.1)
     }
 
-    /// Does without the thread's cache, which libc allocates for at its first use.
+    /// Captures the stack without the thread's cache, whose first use makes libc allocate memory.
     pub fn capture_slowly() -> Self {
         Walk::new(usize::MAX).site
     }
@@ -72,9 +73,10 @@ impl Hash for CallSite {
 #[derive(Default)]
 struct Walk {
     site: CallSite,
-    /// Where each return address above the anchor lies, and its value, innermost first.
+    /// The location and the value of each return address, innermost first, from the frame of `capture`
+    /// up.
     slots: Vec<(usize, usize)>,
-    /// Whether every one was found. That of a signal's frame is not.
+    /// Whether every return address was located. That fails for a signal frame.
     is_complete: bool,
 }
 
@@ -107,7 +109,7 @@ impl Walk {
             anchor,
             frame_start: 0,
         };
-        // SAFETY: `step` takes its argument for a `Walker`, which outlives the call.
+        // SAFETY: `step` casts its argument to a `Walker`, and this one outlives the call.
         unsafe { _Unwind_Backtrace(step, (&raw mut walker).cast()) };
         let mut hasher = DefaultHasher::new();
         walker.addresses.hash(&mut hasher);
@@ -133,8 +135,8 @@ unsafe fn word(at: usize) -> usize {
     unsafe { std::ptr::with_exposed_provenance::<usize>(at).read_volatile() }
 }
 
-/// The return address `address` lies in the callee's frame: at its top on x86-64, and near its
-/// bottom on AArch64, where it may be signed.
+/// Finds where the return address `address` is stored in the callee's frame. That is at the top on
+/// x86-64, and near the bottom on AArch64, where its upper bits may hold a pointer authentication code.
 fn find_slot(frame: Range<usize>, address: usize) -> Option<(usize, usize)> {
     const ADDRESS_BITS: usize = (1 << 48) - 1;
     let first = if cfg!(target_arch = "x86_64") {
@@ -171,7 +173,7 @@ extern "C" fn step(context: *mut c_void, walker: *mut c_void) -> c_int {
         }
     }
     let ours = || Module::at((step as *const ()).addr()).map_or(0..0, |module| module.addresses);
-    // A child that was forked in the middle of this would find both it and the loader locked.
+    // A child that was forked during the look-up would find both `OURS` and the loader locked.
     let unforked = || super::fd::without_fork(|| OURS.get_or_init(ours));
     if is_linked_in() || !OURS.get().unwrap_or_else(unforked).contains(&address) {
         walker.addresses.push(address);

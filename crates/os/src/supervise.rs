@@ -1,4 +1,4 @@
-//! Running a command as a child, so that whoever started us can hardly tell.
+//! Running a command as a child, so that to our parent it behaves as if we had executed it directly.
 
 use std::ffi::c_int;
 use std::io;
@@ -27,7 +27,7 @@ pub struct Inherited {
 /// Blocks the signals that a supervisor waits for, and gives their set. `SIGPIPE` is then ignored. This
 /// process must have one thread, and no signal handlers.
 pub fn block_signals() -> (libc::sigset_t, Inherited) {
-    // SAFETY: sets of zeros are valid, and no handler is installed.
+    // SAFETY: zeros are a valid signal set, and no handler is installed.
     unsafe {
         let (mut taken, mut mask) = (zeroed(), zeroed());
         for signal in [
@@ -43,9 +43,9 @@ pub fn block_signals() -> (libc::sigset_t, Inherited) {
 }
 
 impl Inherited {
-    /// Makes `command` start with them, and die with this process.
+    /// Makes `command` start with this mask and these dispositions, and be killed if this process dies.
     pub fn restore_in(self, command: &mut Command) {
-        // SAFETY: the closure makes only system calls.
+        // SAFETY: the closure makes only async-signal-safe calls.
         unsafe {
             command.pre_exec(move || {
                 for (signal, disposition) in self.dispositions {
@@ -60,15 +60,16 @@ impl Inherited {
     }
 }
 
-/// Whether a supervisor passes on a signal with this `si_code`. A key at the terminal has signalled the
-/// child too.
+/// Whether a supervisor forwards a signal with this `si_code`. The terminal sends `SIGINT` and
+/// `SIGQUIT` to the child as well, so those are not forwarded.
 pub fn is_for_child(signal: c_int, code: c_int) -> bool {
     let is_typed = code == libc::SI_KERNEL && matches!(signal, SIGINT | SIGQUIT);
     signal != SIGCHLD && !is_typed
 }
 
-/// Runs `command` to its end, and calls `tick` often meanwhile. The child inherits what we did, gets
-/// the signals that are sent to us, and dies with us. This process must have one thread.
+/// Runs `command` to its end, and calls `tick` at least every 50 ms meanwhile. The child gets the
+/// signal mask and dispositions that we inherited, receives the signals that are sent to us, and is
+/// killed if we die. Signals are forwarded reliably only if this process has one thread.
 pub fn supervise(command: &mut Command, mut tick: impl FnMut()) -> io::Result<ExitStatus> {
     let (taken, inherited) = block_signals();
     inherited.restore_in(command);
@@ -81,7 +82,8 @@ pub fn supervise(command: &mut Command, mut tick: impl FnMut()) -> io::Result<Ex
             }
         }
         tick();
-        // SAFETY: the kernel fills in the structure, and the child is not reaped, so its id is its own.
+        // SAFETY: zeros are a valid `siginfo_t`. The child has not been reaped, so its id is not
+        // reused.
         unsafe {
             let mut info: libc::siginfo_t = zeroed();
             let signal = libc::sigtimedwait(&taken, &mut info, &TICK);
@@ -92,7 +94,8 @@ pub fn supervise(command: &mut Command, mut tick: impl FnMut()) -> io::Result<Ex
     }
 }
 
-/// Dies of the signal that ended a child, if one did. Otherwise gives the status to exit with.
+/// If a signal killed the child, kills this process with the same signal. Otherwise returns the child's
+/// exit code.
 pub fn end_like(status: ExitStatus) -> i32 {
     let Some(signal) = status.signal() else {
         return status.code().unwrap_or(1);

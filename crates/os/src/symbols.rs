@@ -13,7 +13,7 @@ use object::{CompressionFormat, Object, ObjectSection, ObjectSymbol};
 use rustix::mm::{MapFlags, ProtFlags};
 use serde::{Deserialize, Serialize};
 
-/// One call, which the compiler may have inlined.
+/// One frame of a stack trace. It may stand for a call that the compiler has inlined.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StackFrame {
@@ -27,8 +27,9 @@ pub struct StackFrame {
 
 /// A loaded executable or library.
 pub(super) struct Module {
-    /// Empty for the executable.
+    /// The path is empty for the executable.
     path: PathBuf,
+    /// The difference between its addresses in memory and those in the file.
     bias: usize,
     pub addresses: Range<usize>,
 }
@@ -64,25 +65,25 @@ impl Module {
             found.is_some().into()
         }
         let mut query = (address, None);
-        // SAFETY: `visit` takes its argument for this pair, which outlives the call.
+        // SAFETY: `visit` casts its argument to this pair, which outlives the call.
         unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut query).cast()) };
         query.1
     }
 }
 
-/// Reads each module's tables once, when they are first needed.
+/// A symbolizer, which reads each module's debug information once, when it is first needed.
 #[derive(Default)]
 pub struct Symbols(HashMap<PathBuf, Tables>);
 
 #[derive(Default)]
 struct Tables {
-    /// The module, after its separate debug information if that is installed.
+    /// The module's separate debug file, if that is installed, and then the module itself.
     files: Vec<object::File<'static>>,
     lines: Option<addr2line::Context<EndianSlice<'static, NativeEndian>>>,
 }
 
 impl Symbols {
-    /// The calls that a return address stands for, innermost first.
+    /// The frames for one return address, innermost first. There are several if calls were inlined.
     pub fn frames(&mut self, return_address: usize) -> Vec<StackFrame> {
         let address = return_address - 1;
         let Some(module) = Module::at(address) else {
@@ -121,7 +122,7 @@ impl Tables {
         let Some(module) = open(path) else {
             return Self::default();
         };
-        // libc's is large, and its lines are of no interest.
+        // libc's debug file is large, and its source lines are of no interest.
         let is_libc = path
             .file_name()
             .is_some_and(|name| name.as_bytes().starts_with(b"libc.so"));
@@ -174,7 +175,7 @@ impl Tables {
     }
 }
 
-/// Maps a file for good.
+/// Maps an object file, and never unmaps it.
 fn open(path: &Path) -> Option<object::File<'static>> {
     let file = File::open(path).ok()?;
     let len = file.metadata().ok()?.len() as usize;

@@ -1,22 +1,24 @@
 //! Whether a thread of another process is stopped: by a signal, a debugger or the cgroup freezer.
 //!
-//! A thread stops only in user mode or at the edge of a system call, never inside a copy.
+//! A thread stops only in user mode or on entry to or return from a system call, never in the middle of
+//! a copy that the kernel makes for it.
 
 use std::cell::Cell;
 use std::time::Duration;
 
 use super::{ForkGeneration, read_file};
 
-/// A thread that makes no progress for this long counts as stopped, unless `/proc` shows that it
-/// waits for a CPU or a disk. That covers one in another container, and one that a signal handler
-/// has put to sleep.
+/// A thread that makes no progress for this long counts as stopped, unless `/proc` shows that it waits
+/// for a CPU or a disk. That covers a thread in another container, and one that sleeps in a signal
+/// handler.
 const UNSEEN_STOP: Duration = Duration::from_millis(400);
 
-/// A thread: the device number of its `/proc`, and its id there. It is never 0.
+/// Identifies a thread across processes. The upper half is the device number of its `/proc` mount, and
+/// the lower half is its id in that mount. It is never 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ThreadId(pub u64);
 
-/// A thread's own id, looked up again only after a fork.
+/// Caches the id of the thread that uses it. The id is looked up again after a fork.
 pub struct CachedThreadId(Cell<(ForkGeneration, ThreadId)>);
 
 impl CachedThreadId {
@@ -42,7 +44,7 @@ impl CachedThreadId {
 }
 
 impl ThreadId {
-    /// That of a thread without `/proc`.
+    /// The id of a thread that has no `/proc`.
     const UNKNOWN: Self = Self(u64::MAX);
 
     #[inline]
@@ -60,7 +62,7 @@ impl ThreadId {
         ))
     }
 
-    /// Whether it is stopped, given for how long it has been seen to make no progress.
+    /// Whether the thread is stopped. `stalled` is how long the caller has seen it make no progress.
     #[cold]
     pub fn is_stopped(self, stalled: Duration) -> bool {
         let is_frozen = || {
@@ -79,7 +81,7 @@ impl ThreadId {
         }
     }
 
-    /// The path of one of its files, if it is in the same `/proc` as this thread.
+    /// The path of one of the thread's files in `/proc`, if it uses the same mount as the caller.
     pub(super) fn path(self, file: &str) -> Option<String> {
         let is_visible = self != Self::UNKNOWN && self.0 >> 32 == Self::current().0 >> 32;
         is_visible.then(|| format!("/proc/{}/{file}", self.0 as u32))

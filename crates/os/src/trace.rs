@@ -1,4 +1,4 @@
-//! The way by which the device gives [`Hint`]s to the checker. With no checker, each costs one branch.
+//! Delivers the [`Hint`]s of the device to the checker. With no checker, each costs one branch.
 
 use std::sync::OnceLock;
 

@@ -1,13 +1,14 @@
-//! Telling valgrind what it cannot see. Without valgrind, a request is a few idle instructions.
+//! Client requests for valgrind, as in `valgrind.h`. Without valgrind, a request is a few instructions
+//! that have no effect.
 
 /// Memcheck's `MAKE_MEM_DEFINED_IF_ADDRESSABLE`.
 const DEFINE_IF_ADDRESSABLE: u64 = 0x4d43_000b;
 
-/// Declares that the bytes of a range are initialised: another process may write them at any time.
+/// Marks a range as initialised, because Memcheck cannot see another process write it.
 pub fn define(address: u64, len: u64) {
     let request = [DEFINE_IF_ADDRESSABLE, address, len, 0, 0, 0];
-    // SAFETY: the rotations add up to whole turns, and the last instruction does nothing. valgrind
-    // knows the sequence, reads the request, and answers in the register that is given up here.
+    // SAFETY: the rotations add up to a multiple of 64 bits, and the last instruction does nothing.
+    // valgrind recognises the sequence, reads the request, and answers in the clobbered register.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         std::arch::asm!(

@@ -1,11 +1,13 @@
-//! Ways to wait for another process without a wake-up from it.
+//! Spinning and back-off, for waits that no wake-up ends.
 
 use std::time::{Duration, Instant};
 
-/// How long a running peer may take over a small step. loom needs steps that no clock decides.
+/// How long a running peer may need for a small step. It is 0 in unit tests, because loom needs an
+/// execution that does not depend on a clock.
 const BRIEF: Duration = Duration::from_micros(if cfg!(test) { 0 } else { 10 });
 
-/// Spins until `attempt` succeeds, with `pause` before each, for a few microseconds at most.
+/// Calls `attempt` until it succeeds, for a few microseconds at most. It spins for `pause` before each
+/// call.
 pub fn spin_briefly<T>(pause: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
     let deadline = Instant::now() + BRIEF;
     loop {
@@ -17,7 +19,8 @@ pub fn spin_briefly<T>(pause: Duration, mut attempt: impl FnMut() -> Option<T>) 
     }
 }
 
-/// Pauses that grow, so that a short wait ends soon and a long one costs no CPU.
+/// Exponential back-off from 20 µs to 20 ms, so that a short wait ends soon and a long one costs no
+/// CPU.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Backoff {
     steps: u8,

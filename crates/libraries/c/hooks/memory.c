@@ -1,5 +1,6 @@
-/* Sees the calls that take pages from their addresses, so that regions can keep them. It is an object
- * of its own, which comes before any allocator in LD_PRELOAD. The other half is in hooks.rs. */
+/* Hooks for the calls that unmap, move, discard or protect pages, so that regions can keep theirs. The
+ * hooks are a library of their own, which comes before any allocator in LD_PRELOAD. They call the page
+ * map of the os crate, through hooks.rs in the capi crate. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -31,7 +32,7 @@
 #endif
 int pkey_mprotect(void *start, size_t length, int protection, int key);
 
-/* `Departure`, `Effect` and `Outcome` of the library. */
+/* These mirror `UnmapCause`, `PageEffect` and `CallOutcome` in Rust. */
 enum how { UNMAPPED, MAPPED_OVER, REMAPPED, DISCARDED, FREED, REALLOCATED };
 enum effect { UNMAP, DISCARD, REMOVE };
 struct outcome {
@@ -41,10 +42,10 @@ struct outcome {
 };
 #define NOTHING_LOST UINTPTR_MAX
 
-/* What the library has done ahead of one call. It is null as long as that concerns no region. */
+/* The page map's record of one call, a `MappingChange`. It is null while the call affects no region. */
 struct change;
 
-/* Each function keeps errno, and takes whole pages. */
+/* The library's callbacks. Each preserves errno, and takes page-aligned addresses. */
 struct library {
 	struct change *(*give_up)(struct change *, uintptr_t start, uintptr_t end, enum effect, enum how);
 	struct change *(*hold)(struct change *, uintptr_t start, uintptr_t end, bool may_move);
@@ -62,14 +63,14 @@ struct library {
 static const struct library *library;
 static uintptr_t page_size;
 static bool is_glibc_allocator;
-/* Of the heaps of glibc's other arenas. */
+/* The alignment of the heaps of glibc's secondary arenas. */
 static uintptr_t heap_alignment;
 static bool has_regions;
-/* Both of those. */
+/* Whether `free` must inspect chunks: the allocator is glibc's, and there are regions. */
 static bool watches_chunks;
 /* No region in the brk heap reaches past this. It is 0 if there is none. */
 static uintptr_t heap_end;
-/* glibc's copy of the break. */
+/* glibc's cached copy of the program break. */
 extern void *__curbrk;
 
 static bool is_watching(void)
@@ -86,8 +87,8 @@ static struct {
 	next_##name ? next_##name(__VA_ARGS__) : (__typeof__(name(__VA_ARGS__)))syscall(SYS_##name, __VA_ARGS__); \
 })
 
-/* A later look-up would clear the program's `dlerror`, or free its message while that is being made.
- * Another library's constructor may still come first. */
+/* Looks up all next definitions at load. A later look-up would clear the program's `dlerror`, or free
+ * its message while that is being built. Another library's constructor may still call a hook first. */
 __attribute__((constructor)) static void look_up_all(void)
 {
 	(void)NEXT(free), (void)NEXT(realloc), (void)NEXT(malloc_trim), (void)NEXT(brk), (void)NEXT(sbrk);
@@ -101,8 +102,8 @@ static uintptr_t page_end(uintptr_t address)
 	return (address + page - 1) & -page;
 }
 
-/* The end of the pages that a call names, or 0 if they need no look: there is no region, or the kernel
- * will refuse the range. */
+/* The page-aligned end of a call's range. It is 0 if the range needs no check, because there is no
+ * region or the kernel will refuse the range. */
 static uintptr_t watched_end(const void *pointer, size_t length)
 {
 	uintptr_t start = (uintptr_t)pointer, end;
@@ -163,7 +164,7 @@ void *mmap(void *wanted, size_t length, int protection, int flags, int fd, off_t
 
 void *mmap64(void *, size_t, int, int, int, off64_t) __attribute__((alias("mmap")));
 
-/* The pages past the new length are given up, and the others may move. */
+/* Before a resize: the pages past the new length will be unmapped, and the others may move. */
 static struct change *before_resize(char *old, size_t length, size_t new_length, bool may_move, enum how how)
 {
 	size_t stays = page_end(new_length < length ? new_length : length);
@@ -251,7 +252,8 @@ int shmdt(const void *start)
 	return failed;
 }
 
-/* A peer's bytes are in a region a moment before they are acknowledged. */
+/* A peer's data is placed in a region shortly before it is acknowledged. A program that exits as soon as
+ * it sees the data must let our thread send that acknowledgement. */
 void _exit(int status)
 {
 	void (*next_exit)(int) = look_up(&next._exit, "_exit");
@@ -274,7 +276,8 @@ static uintptr_t current_break(void)
 	return (uintptr_t)LOAD(__curbrk);
 }
 
-/* The kernel ignores a break below the start of the heap, and glibc calls that a success. */
+/* Retains the pages that lowering the break would unmap. The callers compare the break afterwards,
+ * because the kernel ignores one below the start of the heap and glibc reports that as a success. */
 static struct change *before_break(uintptr_t wanted)
 {
 	uintptr_t start = page_end(wanted), end = page_end(current_break());
@@ -298,16 +301,18 @@ void *sbrk(intptr_t increment)
 	return old;
 }
 
-/* glibc's allocator makes its system calls where no hook sees them, so they are foreseen from its
- * chunks, as malloc/malloc.c and malloc/arena.c lay them out. Other allocators call the functions above. */
+/* glibc's allocator makes its system calls where no hook sees them, so the hooks below predict them from
+ * its chunk headers, as malloc/malloc.c and malloc/arena.c lay those out. Other allocators call the
+ * functions above. */
 
 struct chunk {
-	/* Of the chunk before, if that is free. A mapped chunk has its offset in the mapping here. */
+	/* The size of the previous chunk, if that is free. For a chunk from mmap, its offset in the
+	 * mapping. */
 	size_t previous_size;
 	size_t size_and_flags;
 };
 
-/* The start of each heap of an arena other than the main one. */
+/* The first fields of `heap_info`, with which each heap of a secondary arena begins. */
 struct heap {
 	void *arena;
 	const struct heap *previous;
@@ -316,11 +321,12 @@ struct heap {
 
 enum { PREVIOUS_IN_USE = 1, IS_MAPPED = 2, IN_OTHER_ARENA = 4, FLAGS = 7 };
 enum {
-	/* A chunk up to this size goes to a fast bin, and one up to the next mostly to the thread's cache. */
+	/* Chunks up to the first size go to a fast bin, and those up to the second mostly to the
+	 * tcache. */
 	LARGEST_FAST = 128,
 	LARGEST_CACHED = 1040,
 	SMALLEST = 32,
-	/* A free that leaves a smaller free chunk trims nothing. */
+	/* FASTBIN_CONSOLIDATION_THRESHOLD: a free that leaves a smaller free chunk never trims. */
 	TRIMS_FROM = 64 << 10,
 };
 
@@ -371,7 +377,8 @@ static struct change *before_trim(const struct chunk *chunk)
 	return change && heap->previous ? library->survey(change) : change;
 }
 
-/* A small chunk can join a large free one to the top, and so can the fast bins. */
+/* Notices afterwards that the main heap was trimmed. That cannot be predicted when a small chunk, or the
+ * consolidation of the fast bins, joins a large free chunk to the top. */
 static inline void check_break(enum how how)
 {
 	if (__builtin_expect(current_break() + page_size <= LOAD(heap_end), 0))
@@ -430,7 +437,7 @@ __attribute__((noinline)) static void free_large(void *block)
 		free_with_notice(block);
 }
 
-/* The allocator's own function. */
+/* The next definition of `free`, which is looked up on the first call. */
 static void first_free(void *block);
 static void (*next_free)(void *) = first_free;
 
@@ -455,7 +462,8 @@ void free(void *block)
 		GLIBC_FREE(block);
 }
 
-/* glibc resizes such a block with mremap. If that fails, it copies the block and unmaps it. */
+/* Resizes a block that has its own mapping. glibc uses mremap, and if that fails, it copies the block
+ * and unmaps it. */
 static void *realloc_mapped(void *block, size_t size)
 {
 	struct chunk *chunk = chunk_of(block);
@@ -467,7 +475,7 @@ static void *realloc_mapped(void *block, size_t size)
 	if (change) {
 		bool is_remapped = result && chunk_of(result)->size_and_flags & IS_MAPPED && chunk_of(result)->previous_size == offset;
 		uintptr_t moved_by = is_remapped ? (uintptr_t)chunk_of(result) - (uintptr_t)chunk : 0;
-		/* A block that keeps its length has given nothing up. */
+		/* If neither the address nor the length has changed, no pages were lost. */
 		bool is_same = is_remapped && !moved_by && offset + size_of(chunk_of(result)) == length;
 		finish_as(change, (struct outcome){ !result || is_same, REALLOCATED, moved_by, is_remapped ? NOTHING_LOST : 0 });
 	}
@@ -503,9 +511,9 @@ int malloc_trim(size_t pad)
 	return released;
 }
 
-/* The library frees its own blocks under locks, where it cannot wait for the users of a region. So one
- * that would let glibc trim registered pages stays allocated, until another lies above it. Gives the
- * block to free now, if any. */
+/* The library frees its own blocks under locks, where it cannot wait for the users of a region. So a
+ * block whose free could make glibc trim registered pages is kept, until another such block replaces it.
+ * Returns the block that may be freed now, or null. */
 void *softverbs_hooks_own_block_to_free(void *block)
 {
 	static void *topmost;
@@ -527,7 +535,8 @@ static void watch(bool any, uintptr_t end)
 	}
 }
 
-/* Gives the function by which the library says whether there are regions, and what `heap_end` is. */
+/* Connects the hooks to the library. Returns the function with which the library updates `has_regions`
+ * and `heap_end`. */
 __typeof__(watch) *softverbs_hooks_attach(const struct library *attached, uintptr_t alignment)
 {
 	Dl_info allocator;

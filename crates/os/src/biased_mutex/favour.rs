@@ -1,31 +1,33 @@
-//! Letting the one thread that keeps taking a latch do so with no atomic operation.
+//! Biased locking: a thread that keeps taking a mutex may do so without atomic read-modify-writes.
 //!
-//! The favourite marks its seat, then looks whether it is still favoured. Any other thread takes the
-//! ordinary lock, ends the favour, then looks at the seat. [Fences](fence) make one see the other.
+//! The thread that has the bias sets its flag, and then checks that it still has the bias. Any other
+//! thread takes the ordinary lock, revokes the bias, and then waits for that flag to clear. This is
+//! Dekker's protocol with [asymmetric fences](fence), so at least one of the two sees the other.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::fence;
 
-/// So many threads can ever be favoured. A former favourite may still be about to mark its seat, so no
-/// seat goes to a second thread.
+/// How many different threads can get the bias in a mutex's lifetime. A thread that has lost it may
+/// still be about to set its flag, so no flag is ever given to a second thread.
 const SEATS: usize = 4;
-/// Turns in a row that earn the favour. Ending it costs about as much as it saves in so many, so each
-/// end doubles them, [`DOUBLINGS`] times at most.
+/// How many consecutive acquisitions earn a thread the bias. A revocation costs about what the bias
+/// saves in that many, so each revocation doubles the number, at most [`DOUBLINGS`] times.
 const STREAK: u32 = 256;
 const DOUBLINGS: u32 = 8;
 
-/// Tells the living threads apart. It is a multiple of [`SEATS`], and not 0.
+/// Identifies a live thread. The value is a multiple of [`FLAGS`], and is not 0.
 #[derive(Clone, Copy)]
 pub(super) struct Thread(pub u64);
 
 impl Thread {
-    /// The address of its control block: in a shared object, a thread-local would cost a call.
+    /// Reads the address of the thread's control block. In a shared object, a thread-local variable
+    /// would cost a function call.
     #[inline(always)]
     pub fn current() -> Self {
         let pointer;
-        // SAFETY: the ABI keeps the thread pointer there, and it never changes.
+        // SAFETY: the ELF TLS ABI keeps the thread pointer there, and it is constant for a thread.
         unsafe {
             #[cfg(target_arch = "x86_64")]
             std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nomem, nostack, preserves_flags));
@@ -36,23 +38,25 @@ impl Thread {
     }
 }
 
-/// What came of trying a seat.
+/// The result of trying to lock through the bias.
 pub(super) enum Entry<'a> {
-    /// The latch is held until this is cleared.
+    /// The caller holds the mutex until it clears this flag.
     Seated(&'a AtomicU32),
-    /// The favour has just ended, and this must be cleared for the thread that ended it.
+    /// The bias has just been revoked. The caller must clear this flag, for which the revoker may wait.
     Late(&'a AtomicU32),
     Unfavoured,
 }
 
-/// All but the seats change only under the ordinary lock.
+/// Every field but `flags` changes only under the ordinary lock.
 #[derive(Default)]
 pub(super) struct Favour {
-    /// The favourite plus the number of its seat, or 0.
+    /// The pointer of the thread that has the bias plus the index of its flag, or 0.
     favourite: AtomicU64,
-    /// 1 while its thread holds the latch.
+    /// Each flag is 1 while its thread holds the mutex.
     seats: [AtomicU32; SEATS],
+    /// The thread to which each flag belongs, or 0.
     owners: [AtomicU64; SEATS],
+    /// The last thread to take the ordinary lock, which has taken it `streak` times in a row.
     last: AtomicU64,
     streak: AtomicU32,
     doublings: AtomicU32,
@@ -63,7 +67,8 @@ impl Favour {
     pub fn enter(&self, me: Thread) -> Entry<'_> {
         let favourite = self.favourite.load(Relaxed);
         let seat = self.seats.get((favourite ^ me.0) as usize);
-        // A thread that holds the latch already must not get it again.
+        // The XOR gives a valid index only for the thread that has the bias. If its flag is set, it
+        // holds the mutex already and must not get it again.
         let Some(seat) = seat.filter(|seat| seat.load(Relaxed) == 0) else {
             return Entry::Unfavoured;
         };
@@ -75,7 +80,8 @@ impl Favour {
         }
     }
 
-    /// Ends any favour, and gives the seat that must be clear before the latch is the caller's.
+    /// Revokes the bias, if a thread has it, and returns that thread's flag. The caller holds the mutex
+    /// only once the flag is clear.
     #[inline]
     pub fn end(&self) -> Option<&AtomicU32> {
         let favourite = Some(self.favourite.load(Relaxed)).filter(|word| *word != 0)?;
@@ -87,7 +93,8 @@ impl Favour {
         Some(&self.seats[favourite as usize % SEATS])
     }
 
-    /// Counts a turn. If that earns the favour, the caller is in the seat that this gives.
+    /// Counts an acquisition of the ordinary lock. If that earns the bias, the caller also holds the
+    /// mutex through the flag that is returned.
     #[inline]
     pub fn count(&self, me: Thread) -> Option<&AtomicU32> {
         let streak = match self.last.load(Relaxed) == me.0 {
@@ -124,7 +131,7 @@ mod tests {
     const FIRST: Thread = Thread(64);
     const SECOND: Thread = Thread(128);
 
-    /// How many turns `thread` needs to be favoured.
+    /// How many acquisitions `thread` needs to get the bias.
     fn earn(favour: &Favour, thread: Thread) -> Option<u32> {
         favour.end();
         let leave = |seat: &AtomicU32| seat.store(0, Release);

@@ -1,10 +1,11 @@
 //! A mutex for the fast path, between the threads of one process.
 //!
-//! It is released by a plain store, where the standard one exchanges. That saves an atomic operation,
-//! and above all the wait for earlier stores to lines that another core is polling. A thread that
-//! has it to itself wins its [favour], and then takes it by a plain store too.
+//! It is released by a plain store, where the standard mutex uses an atomic exchange. That saves the
+//! exchange, and above all the wait for earlier stores to cache lines that another core is polling. A
+//! thread that is the only user gets the [bias], and then also locks with a plain store.
 //!
-//! Whoever comes first has it, until a waiter starves. Then each release stands back for that one.
+//! The mutex is unfair until a waiter starves. Then each release yields the CPU until that waiter has
+//! it.
 
 mod favour;
 
@@ -26,19 +27,20 @@ pub(super) fn thread_pointer() -> u64 {
     Thread::current().0
 }
 
-/// Looks at a taken latch before its waiter sleeps.
+/// How often a waiter checks a locked mutex before it sleeps.
 const SPINS: u32 = 100;
-/// A release may read `sleepers` before its own store is visible, and so miss one that has just come.
-/// That is all but impossible, since falling asleep takes far longer, and it costs no more than this.
+/// The timeout of each futex wait. A release may read `sleepers` before its own store is visible, and
+/// so miss a thread that is just going to sleep. That is very rare, and delays the sleeper by at most
+/// this.
 const LONGEST_SLEEP: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 10_000_000,
 };
 
-/// A waiter starves after this long, and a release stands back for no longer.
+/// A waiter counts as starving after this long, and a release yields to it for no longer than this.
 const PATIENCE: Duration = Duration::from_micros(500);
 
-/// As [`super::lock`], it knows no poisoning.
+/// A mutex without poisoning, like [`super::lock`].
 #[derive(Default)]
 pub struct BiasedMutex<T> {
     gate: Gate,
@@ -48,21 +50,21 @@ pub struct BiasedMutex<T> {
 #[derive(Default)]
 struct Gate {
     favour: Favour,
-    /// The ordinary lock.
+    /// The ordinary lock, which threads without the bias take.
     is_taken: AtomicU32,
     sleepers: AtomicU32,
-    /// Those of the sleepers whose patience is over.
+    /// How many of the sleepers have waited for longer than [`STARVATION`].
     starving: AtomicU32,
 }
 
-// SAFETY: only the one guard reaches the value.
+// SAFETY: the value is reached only through a guard, and at most one guard exists at a time.
 unsafe impl<T: Send> Sync for BiasedMutex<T> {}
 
 pub struct BiasedGuard<'a, T> {
     latch: &'a BiasedMutex<T>,
-    /// The word that is cleared to release it.
+    /// The word that is cleared to release the mutex: the ordinary lock, or the thread's flag.
     held: &'a AtomicU32,
-    /// A seat is its own thread's, so the guard is not `Send`.
+    /// A flag belongs to one thread, so the guard is not `Send`.
     value: PhantomData<*mut T>,
 }
 
@@ -169,7 +171,7 @@ impl<T> Deref for BiasedGuard<'_, T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: this guard holds the latch.
+        // SAFETY: this guard holds the mutex.
         unsafe { &*self.latch.value.get() }
     }
 }
@@ -177,7 +179,7 @@ impl<T> Deref for BiasedGuard<'_, T> {
 impl<T> DerefMut for BiasedGuard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: this guard holds the latch.
+        // SAFETY: this guard holds the mutex.
         unsafe { &mut *self.latch.value.get() }
     }
 }

@@ -16,21 +16,21 @@ use softverbs_model::trace::UnmapCause;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub enum PageEffect {
-    /// All leave their addresses.
+    /// All pages are unmapped.
     Unmap,
-    /// Private ones are dropped, as by `MADV_DONTNEED`.
+    /// Private pages are dropped, as by `MADV_DONTNEED`.
     Discard,
-    /// Shared ones are dropped from their file, as by `MADV_REMOVE`.
+    /// Shared pages are dropped from their file, as by `MADV_REMOVE`.
     Remove,
-    /// The program goes on with copies of the private ones, as after a fork.
+    /// The program continues with copies of the private pages, as after a fork.
     Copy,
 }
 
-/// How a call ended.
+/// How a call ended. This is `struct outcome` in `hooks/memory.c`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct CallOutcome {
-    /// Whether it changed nothing.
+    /// Whether the call failed and changed nothing.
     pub has_failed: bool,
     pub how: UnmapCause,
     /// How far the [held](MappingChange::hold) pages have moved, modulo 2^64.
@@ -58,19 +58,21 @@ pub struct DepartedPages {
     pub was_shared: bool,
 }
 
-/// One call of the program's. It allocates nothing unless the call concerns a region.
+/// Tracks one call of the program's that changes its mappings. It allocates nothing unless the call
+/// affects a region.
 #[derive(Default)]
 pub struct MappingChange {
-    /// The parts that were given up, as they were.
+    /// The parts that have been retained, in their earlier state, which is restored if the call fails.
     given_up: Vec<Part>,
-    /// Where those are now, each with the pages in it that regions have.
+    /// The mappings that retain those parts, each with the ranges of it that regions cover.
     kept: Vec<(Arc<Kept>, Vec<Range<u64>>)>,
-    /// The parts whose fate only the call will tell, and their regions.
+    /// The parts that the call may move or drop. Their regions, in `held`, are blocked until it ends.
     in_call: Vec<Part>,
     held: Vec<Id>,
-    /// The pages at which other threads wait for this call.
+    /// The ranges on which other threads' changes wait for this call.
     begun: Vec<Range<u64>>,
-    /// After a [survey](MappingChange::record_populated): those of their pages that were in use.
+    /// The pages of `in_call` that were resident or swapped, if [that was
+    /// recorded](Self::record_populated).
     populated: Option<Vec<Range<u64>>>,
     is_protecting: bool,
     departed: Vec<DepartedPages>,
@@ -90,13 +92,13 @@ fn runs(parts: &[Part]) -> Vec<Range<u64>> {
     runs
 }
 
-/// From the first page of `parts` to the last.
+/// The smallest range that contains all of `parts`.
 fn hull(parts: &[Part]) -> Option<Range<u64>> {
     let pages = parts.iter().map(|part| part.pages.clone());
     pages.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
 }
 
-/// Those of `runs` that are not among `others`. Both are in order.
+/// The ranges of `runs` minus those of `others`. Both lists are in order.
 fn difference(runs: &[Range<u64>], others: &[Range<u64>]) -> Vec<Range<u64>> {
     let mut left = Vec::new();
     for run in runs {
@@ -124,7 +126,8 @@ fn dropped(parts: &[Part], populated: &[Range<u64>]) -> Vec<Range<u64>> {
     difference(&runs, &difference(&staying, &holes.unwrap_or_default()))
 }
 
-/// Each mapping in `pages` that has `wanted` parts, cut to their hull, with those parts.
+/// Each mapping in `pages` that contains `wanted` parts, clipped to the range of those parts, together
+/// with the parts.
 fn by_mapping(
     table: &Table,
     pages: &Range<u64>,
@@ -145,7 +148,7 @@ impl Part {
         self.extent.kept.is_none() || self.extent.left.is_none()
     }
 
-    /// Its extent, once the pages are in `kept`.
+    /// The part's new extent, once its pages are in `retained`.
     fn kept_in(&self, kept: Option<&Arc<Kept>>, how: Option<UnmapCause>) -> Extent {
         let denied = kept.map_or(DeniedAccess::empty(), |kept| kept.denied);
         Extent {
@@ -163,10 +166,11 @@ impl MappingChange {
         self.given_up.is_empty() && self.held.is_empty() && !self.is_protecting
     }
 
-    /// Gives the regions in `pages` a mapping of ours for them.
+    /// Moves or copies the registered pages among `pages` to a mapping of ours, where their regions
+    /// keep them.
     ///
     /// # Safety
-    /// The program is about to have `effect` on the pages.
+    /// The program is about to make a call that has `effect` on the pages.
     pub unsafe fn retain(&mut self, pages: Range<u64>, effect: PageEffect, how: UnmapCause) {
         let Some(table) = &mut PageMap::lock_for(&pages) else {
             return;
@@ -200,7 +204,7 @@ impl MappingChange {
         table.release(&held);
     }
 
-    /// Stops all use of the regions in `pages` until the call has shown what becomes of them.
+    /// Blocks the regions in `pages` until [`MappingChange::finish`] learns what the call did to them.
     pub fn hold(&mut self, pages: Range<u64>, may_move: bool) {
         if let Some(table) = &mut PageMap::lock_for(&pages) {
             self.hold_in(table, &pages, may_move);
@@ -245,7 +249,8 @@ impl MappingChange {
         self.note_populated();
     }
 
-    /// For a call that does not say which of the held pages it drops: they are compared afterwards.
+    /// Records which of the held pages are populated. For a call that does not report which pages it
+    /// drops, they are compared afterwards.
     pub fn record_populated(&mut self) {
         if let Some(_table) = PageMap::existing().and_then(PageMap::lock) {
             self.note_populated();
@@ -256,7 +261,8 @@ impl MappingChange {
         self.populated = Some(maps::populated(&runs(&self.in_call)).unwrap_or_default());
     }
 
-    /// Finds regions another way to `pages`, which are about to be protected.
+    /// Prepares for `pages` to be protected: their regions will use a second mapping or
+    /// `/proc/self/mem`.
     pub fn protect(&mut self, pages: Range<u64>, denied: DeniedAccess) {
         let Some(table) = &mut PageMap::lock_for(&pages) else {
             return;
@@ -289,7 +295,11 @@ impl MappingChange {
         table.release(&held);
     }
 
-    /// Ends the change, and says which registered pages have left their addresses.
+    /// Ends the change, and returns the registered pages that have left their addresses.
+    ///
+    /// # Safety
+    /// `outcome` says what the call has really done. Requests will use the addresses that follow from
+    /// it.
     pub fn finish(mut self, outcome: CallOutcome) -> Vec<DepartedPages> {
         let map = PageMap::existing().filter(|_| !self.is_empty());
         let Some(table) = &mut map.and_then(PageMap::lock) else {
@@ -358,7 +368,7 @@ impl MappingChange {
         self.lose(table, &Vec::from_iter(parts.iter().flat_map(cut)), how);
     }
 
-    /// Gives fresh pages to held parts whose own are gone.
+    /// Gives zeroed pages to held parts whose own pages the call has freed.
     fn lose(&mut self, table: &mut Table, parts: &[Part], how: UnmapCause) {
         let runs = runs(parts);
         let fresh = |run: &Range<u64>| Kept::fresh(&Mapping::plain(run.clone())).map(Arc::new);
@@ -378,7 +388,8 @@ impl MappingChange {
         }));
     }
 
-    /// For a break that has come down with no notice: gives fresh pages to the regions above it.
+    /// Handles a `brk` heap that has shrunk without a hook seeing it: the regions above the new break
+    /// get zeroed pages.
     pub fn after_trim(how: UnmapCause) -> Vec<DepartedPages> {
         let mut change = Self::default();
         if let Some(table) = &mut PageMap::lock_for(&(0..u64::MAX)) {
@@ -391,8 +402,8 @@ impl MappingChange {
         change.departed
     }
 
-    /// After `mprotect`, or a new shared mapping: lets regions use `pages` directly again where they
-    /// can. Gives the pages that have come back to their addresses.
+    /// After `mprotect` or a new shared mapping, lets regions use `pages` directly again where they
+    /// can. Returns the pages that are back at their registered addresses.
     pub fn refresh(pages: Range<u64>) -> Vec<Range<u64>> {
         let is_indirect =
             |part: &Part| part.extent.kept.is_some() || !part.extent.denied.is_empty();
@@ -430,8 +441,8 @@ impl MappingChange {
         returned
     }
 
-    /// If regions have some of `pages`, applies `MADV_FREE` to the others alone, and says so. The
-    /// kernel does not reclaim a page that an adapter has pinned.
+    /// If regions cover some of `pages`, applies `MADV_FREE` only to the others and returns true. The
+    /// kernel would not reclaim a page that an adapter has pinned.
     ///
     /// # Safety
     /// The program has asked for that advice.

@@ -1,4 +1,4 @@
-//! A run of a region's pages that lie together and are reached in the same way.
+//! Extents: runs of a region's pages that are contiguous and are accessed in the same way.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ bitflags::bitflags! {
     pub struct DeniedAccess: u8 {
         const READ = 1;
         const WRITE = 1 << 1;
-        /// They have a protection key, so it depends on the thread.
+        /// The pages have a protection key (pkeys(7)), so access depends on the thread.
         const KEYED = 1 << 2;
     }
 }
@@ -41,14 +41,14 @@ impl DeniedAccess {
 pub struct Extent {
     /// The addresses at which the pages were registered.
     pub home: Range<u64>,
-    /// Where the first is now, or 0 if there was no memory to keep them in.
+    /// The current address of the first page, or 0 if there was no memory to retain the pages in.
     pub address: u64,
     pub denied: DeniedAccess,
-    /// Why the program no longer has them at `home`.
+    /// Why the program no longer has the pages at `home`, if it does not.
     pub left: Option<UnmapCause>,
     /// The mapping of ours that `address` lies in.
     pub(super) kept: Option<Arc<Kept>>,
-    /// Whether a call is in progress that may move them, so that `address` is not to be trusted.
+    /// Whether a call that may move the pages is in progress, so that `address` may be out of date.
     pub(super) is_in_call: bool,
 }
 
@@ -68,7 +68,8 @@ impl Extent {
         self.home.end - self.home.start
     }
 
-    /// The program's addresses whose changes concern it. Shared pages can come back to their home.
+    /// The program's addresses at which a change of mappings affects this extent. For retained shared
+    /// pages that is `home`, because the program may map the same pages there again.
     pub(super) fn watched(&self) -> Option<Range<u64>> {
         match &self.kept {
             _ if self.is_in_call || self.address == 0 => None,
@@ -77,11 +78,13 @@ impl Extent {
         }
     }
 
+    /// Whether the pages are still at their registered addresses, with the access that the region
+    /// needs.
     pub(super) fn is_plain(&self, is_writable: bool) -> bool {
         self.address == self.home.start && self.left.is_none() && self.denied.allows(is_writable)
     }
 
-    /// The part that was registered within `home`.
+    /// The part of this extent that was registered within `home`.
     pub(super) fn cut(&self, home: &Range<u64>) -> Option<Self> {
         let home = intersection(&self.home, home);
         (!home.is_empty()).then(|| Self {
@@ -94,7 +97,8 @@ impl Extent {
         })
     }
 
-    /// The part that is [watched](Self::watched) within `pages`, with those addresses.
+    /// The part of this extent that is [watched](Self::watched) within `pages`, and its watched
+    /// addresses.
     pub(super) fn cut_watched(&self, pages: &Range<u64>) -> Option<(Range<u64>, Self)> {
         let watched = self.watched()?;
         let part = Some(intersection(&watched, pages)).filter(|part| !part.is_empty())?;
@@ -103,7 +107,8 @@ impl Extent {
         Some((part, extent))
     }
 
-    /// Takes in the extent that follows it, if the two differ in nothing.
+    /// Extends this extent over `next`, if that continues it and has the same state. Returns whether it
+    /// has.
     pub(super) fn absorb(&mut self, next: &Self) -> bool {
         let traits = |it: &Self| {
             let kept = it.kept.as_ref().map(Arc::as_ptr);

@@ -8,7 +8,7 @@ use rustix::fs::{Mode, OFlags};
 
 use crate::Fd;
 
-/// The file, which is opened on first use.
+/// This process's `/proc/self/mem`, which is opened on first use.
 #[derive(Debug, Default)]
 pub struct ProcMem(OnceLock<Fd>);
 
@@ -36,17 +36,18 @@ impl ProcMem {
         })
     }
 
-    /// Says whether it has filled `to`.
+    /// Reads from `address`, and returns whether it has filled `to`.
     pub fn read(&self, address: u64, to: &mut [u8]) -> bool {
         self.file().is_some_and(|file| read(file, address, to))
     }
 
-    /// As [`ProcMem::read`], for a hook, which must not wait for the list of descriptors.
+    /// As [`ProcMem::read`], for a memory hook, which must not take the lock that opening an [`Fd`]
+    /// takes.
     pub(super) fn read_once(address: u64, to: &mut [u8]) -> bool {
         Fd::open_without_lock(open).is_ok_and(|file| read(file, address, to))
     }
 
-    /// Says whether it has written all of `from`.
+    /// Writes to `address`, and returns whether it has written all of `from`.
     ///
     /// # Safety
     /// No Rust reference covers the range.

@@ -1,16 +1,17 @@
-//! The size of the heaps of glibc's arenas, other than the main one.
+//! The size of the heaps of glibc's secondary malloc arenas: `heap_max_size` in `malloc/arena.c`.
 
 use std::ffi::CStr;
 use std::path::Path;
 use std::sync::OnceLock;
 
-/// The most that such a heap grows to, which is also its alignment. The first call allocates.
+/// The maximum size of such a heap, which is also its alignment. The first call allocates.
 pub fn arena_heap() -> u64 {
     static SIZE: OnceLock<u64> = OnceLock::new();
     *SIZE.get_or_init(|| huge_page().map_or(64 << 20, |page| 4 * page))
 }
 
-/// The page size that `glibc.malloc.hugetlb` has chosen: 2 asks for the default one, more for that size.
+/// The huge page size that the tunable `glibc.malloc.hugetlb` selects, from glibc 2.35. The value 2
+/// means the system's default size, and a larger value is a size in bytes.
 fn huge_page() -> Option<u64> {
     let tunables = std::env::var("GLIBC_TUNABLES").ok()?;
     let value = (tunables.rsplit(':')).find_map(|it| it.strip_prefix("glibc.malloc.hugetlb="))?;
@@ -33,7 +34,7 @@ fn huge_page() -> Option<u64> {
 }
 
 fn minor_version() -> Option<u32> {
-    // SAFETY: it gives a constant string, such as "2.36".
+    // SAFETY: the function returns a static C string, such as "2.36".
     let version = unsafe { CStr::from_ptr(libc::gnu_get_libc_version()) };
     version.to_str().ok()?.split('.').nth(1)?.parse().ok()
 }

@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::slots::Id;
 
-/// An extent: its region, and the address at which it was registered.
+/// Identifies an extent by its region and the address at which it was registered.
 pub type Name = (Id, u64);
 
-/// Counts the extents in each 64 MiB of addresses, modulo its length. It is read with no lock.
+/// A counting filter that rules most ranges out without a lock. It counts the extents in each 64 MiB of
+/// addresses, and ranges that are 64 GiB apart share a count.
 pub struct Filter([AtomicU32; 1024]);
 
 impl Default for Filter {
@@ -40,8 +41,8 @@ impl Filter {
     }
 }
 
-/// Ranges by size class and start. One of class `n` is at most `2^n` bytes long, so a search looks
-/// back no further than that.
+/// An interval index, ordered by size class and then by start. A range of class `n` is at most `2^n`
+/// bytes long, so a search in that class looks back no further than that.
 pub struct Index {
     ends: BTreeMap<(u64, Name), u64>,
     filter: &'static Filter,
@@ -51,7 +52,7 @@ fn class(pages: &Range<u64>) -> u32 {
     (pages.end - pages.start).next_power_of_two().ilog2()
 }
 
-/// No address of a process has these bits, which hold the class.
+/// User addresses have at most 57 bits, so the bits above hold the class.
 const CLASS_SHIFT: u32 = 57;
 const ADDRESS: u64 = (1 << CLASS_SHIFT) - 1;
 
@@ -96,7 +97,7 @@ impl Index {
         })
     }
 
-    /// An address that no range reaches past which begins below `limit`.
+    /// An upper bound on the ends of the ranges that begin below `limit`.
     pub fn bound_below(&self, limit: u64) -> u64 {
         let last = |class: u32| {
             let below = key(class, 0, (0, 0))..key(class, limit, (0, 0));

@@ -1,4 +1,4 @@
-//! Mappings of our own, for registered pages that the program gives away.
+//! Mappings of ours that retain the registered pages which the program gives up.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -11,16 +11,18 @@ use super::{DeniedAccess, ProcMem, page};
 use crate::maps::Mapping;
 use crate::random;
 
-/// The kernel would choose a hole that the program has just made, and may mean to fill again. Heaps,
-/// stacks, libraries and sanitizers all keep away from this range.
+/// The addresses at which we map retained pages. Left to itself, the kernel would choose a hole that
+/// the program has just made and may mean to fill again. Heaps, stacks, libraries and sanitizers do not
+/// use this range.
 const ZONE: Range<u64> = 0x2000_0000_0000..0x4000_0000_0000;
-/// What one page of a page table maps. `mremap` moves such tables whole if both sides are aligned.
+/// The range that one page table covers. `mremap` moves whole tables if both addresses are aligned
+/// alike.
 const TABLE: u64 = 2 << 20;
 
 #[derive(Debug)]
 pub struct Kept {
     start: u64,
-    /// The program's mapping that it was made from.
+    /// The program's mapping from which this one was made.
     source: Mapping,
     way: Way,
     pub denied: DeniedAccess,
@@ -29,13 +31,13 @@ pub struct Kept {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Way {
-    /// The pages themselves, which the source no longer has.
+    /// The source's own pages, moved here.
     Moved,
     /// A second mapping of shared pages.
     Duplicate,
-    /// The same, where the source will not be usable again.
+    /// A second mapping of shared pages, whose source will not become usable again.
     Detached,
-    /// Other pages.
+    /// Newly allocated pages.
     New,
 }
 
@@ -44,7 +46,7 @@ fn place(pages: &Range<u64>) -> (*mut c_void, usize) {
     (start, (pages.end - pages.start) as usize)
 }
 
-/// Where to ask for a mapping that stands in for `pages`.
+/// The address hint for a mapping that is to replace `pages`.
 pub fn hint(pages: &Range<u64>) -> *mut c_void {
     static USED: AtomicU64 = AtomicU64::new(0);
     let len = pages.end - pages.start;
@@ -56,7 +58,7 @@ pub fn hint(pages: &Range<u64>) -> *mut c_void {
 }
 
 impl Kept {
-    /// Zeros, as many as `source` has bytes.
+    /// A zeroed mapping of the same length as `source`.
     pub fn fresh(source: &Mapping) -> Option<Self> {
         Self::map(source, ProtFlags::READ | ProtFlags::WRITE)
     }
@@ -74,7 +76,8 @@ impl Kept {
         })
     }
 
-    /// Takes private pages, and leaves their addresses mapped and empty (Linux 5.7).
+    /// Moves private pages here, and leaves their old addresses mapped but empty. This needs
+    /// `MREMAP_DONTUNMAP`, which came with Linux 5.7.
     ///
     /// # Safety
     /// The program is giving their contents up.
@@ -84,7 +87,8 @@ impl Kept {
         unsafe { Self::remap(source, place(&source.range).1, flags, Way::Moved) }
     }
 
-    /// Maps shared pages a second time. If `may_return`, the source can come to serve again.
+    /// Maps shared pages a second time. `may_return` says whether regions may go back to using the
+    /// source's addresses later.
     pub fn duplicate(source: &Mapping, may_return: bool) -> Option<Self> {
         let way = match may_return {
             true => Way::Duplicate,
@@ -108,7 +112,8 @@ impl Kept {
         unsafe {
             mm::mremap_fixed(from, old_len, len, flags, to).ok()?;
             let protect = |flags| mm::mprotect(to, len, flags).is_ok();
-            // A file that was opened for reading backs no writable region.
+            // This fails for a file that was opened read-only, but no writable region lies in such a
+            // file.
             let is_writable = protect(MprotectFlags::READ | MprotectFlags::WRITE);
             kept.denied =
                 DeniedAccess::new(is_writable || protect(MprotectFlags::READ), is_writable);
@@ -117,14 +122,15 @@ impl Kept {
         Some(kept)
     }
 
-    /// Other pages with the same bytes. Zeros are skipped, so unused pages still take no memory.
+    /// Copies the source to new pages.
     ///
     /// # Safety
-    /// The source stays mapped as it says.
+    /// The source stays mapped, with the protection that `source` states.
     pub unsafe fn copy(source: &Mapping) -> Option<Self> {
         let kept = Self::fresh(source)?;
         let ((from, len), to) = (place(&source.range), place(&kept.pages()).0);
-        // A file may have shrunk under its mapping, which only the kernel's copy survives.
+        // A file may have shrunk under its mapping. A copy by the kernel then fails, where ours would
+        // raise `SIGBUS`.
         if !source.is_readable || source.inode != 0 {
             // SAFETY: the new mapping is ours alone.
             let bytes = unsafe { std::slice::from_raw_parts_mut(to.cast(), len) };
@@ -149,7 +155,7 @@ impl Kept {
         self.start..self.address_of(self.source.range.end)
     }
 
-    /// Our address for one of the source's.
+    /// Translates an address in the source to the address in this mapping.
     pub fn address_of(&self, address: u64) -> u64 {
         self.start + (address - self.source.range.start)
     }
@@ -158,7 +164,8 @@ impl Kept {
         self.way == Way::Duplicate
     }
 
-    /// Whether `mapping` has at `theirs` the page that this has at `ours`.
+    /// Whether address `theirs` in `mapping` and address `ours` in this mapping are the same page of a
+    /// file.
     pub fn is_same_page(&self, ours: u64, mapping: &Mapping, theirs: u64) -> bool {
         let offset = self.source.offset + (ours - self.start);
         mapping.is_shared
@@ -166,20 +173,22 @@ impl Kept {
             && mapping.offset + (theirs - mapping.range.start) == offset
     }
 
-    /// Frees the private pages that came along from between the `wanted` ones, which are in order.
+    /// Frees the private pages that lie between the `wanted` ranges, and were moved only because they
+    /// share a mapping with those. The ranges are in order.
     pub fn trim(&self, wanted: &[Range<u64>]) {
         for pair in wanted.windows(2).filter(|_| !self.source.is_shared) {
             let gap = self.address_of(pair[0].end)..self.address_of(pair[1].start);
             let (start, len) = place(&gap);
-            // SAFETY: no region has these pages of our own mapping.
+            // SAFETY: the pages lie in our own mapping, to which no Rust reference points.
             let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontNeed) };
         }
     }
 
-    /// Gives the source its pages back, if it lost them.
+    /// Moves the pages back to the source, if they were moved from there.
     ///
     /// # Safety
-    /// The source's addresses have not been given up after all, and nothing uses ours again.
+    /// The program still has the source's addresses because its call failed, and nothing uses ours
+    /// again.
     pub unsafe fn put_back(&self) {
         if self.way != Way::Moved {
             return;
@@ -202,7 +211,8 @@ impl Drop for Kept {
     fn drop(&mut self) {
         if self.is_mapped.load(Relaxed) {
             let (start, len) = place(&self.pages());
-            // SAFETY: it is our own mapping, and no extent lies in it any more.
+            // SAFETY: `self` owns the mapping. Each extent in it holds a reference to `self`, so none
+            // is left.
             let _ = unsafe { mm::munmap(start, len) };
         }
     }

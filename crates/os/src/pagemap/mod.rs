@@ -1,7 +1,8 @@
 //! The page map: where the pages of each region of this process are now.
 //!
-//! An adapter pins pages, so a region keeps them whatever the program does to their addresses. Here a
-//! region is a list of [`Extent`]s, and each call that would take pages away is first a [`MappingChange`].
+//! An adapter's driver pins pages, so a region keeps them whatever the program does to their addresses.
+//! Here a region is a list of [`Extent`]s. The hooks wrap each call that would take pages away in a
+//! [`MappingChange`], which moves the pages to a mapping of ours first.
 
 mod change;
 mod extent;
@@ -30,26 +31,27 @@ use super::{ForkGeneration, lock};
 
 /// A device that has regions. Its methods are called under the lock of the page map.
 pub trait RegionOwner: Send + Sync {
-    /// Refuses new uses of a region for now, and waits for those that have begun.
+    /// Blocks new accesses to a region, and waits for those in progress.
     fn hold(&self, region: &RegionInfo);
     /// Stops peers from mapping a region that is held.
     fn unshare(&self, region: &RegionInfo);
-    /// Lets a region be used again. There are no extents if its pages are as they were registered.
+    /// Unblocks a region. `extents` is `None` if its pages are still as they were registered.
     fn resume(&self, region: &RegionInfo, extents: Option<&[Extent]>);
 }
 
 /// What the page map knows of a region, besides its pages.
 #[derive(Clone, Copy, Debug)]
 pub struct RegionInfo {
-    /// The owner's name for it.
+    /// The key by which the owner knows the region.
     pub key: u32,
     pub is_writable: bool,
     pub has_windows: bool,
-    /// Whether its pages may have been [moved to the arena's file](super::sharing).
+    /// Whether its pages may have been [moved to the page file](super::sharing).
     pub is_leased: bool,
 }
 
-/// Hears whether the process has regions, and the address that none in the `brk` heap reaches past.
+/// A callback that tells the hooks whether the process has regions, and an upper bound on the addresses
+/// of those in the `brk` heap.
 pub type RegionWatcher = extern "C" fn(bool, u64);
 
 static WATCHER: OnceLock<RegionWatcher> = OnceLock::new();
@@ -58,14 +60,15 @@ pub fn set_watcher(watcher: RegionWatcher) {
     WATCHER.get_or_init(|| watcher);
 }
 
-/// It is not locked across a fork, since allocators enter it under locks that their own fork handlers
-/// take. A child makes another.
+/// The page map of one process. It is not locked across a fork, because allocators call into it under
+/// locks that their own fork handlers take. A forked child makes a new one instead.
 struct PageMap {
     generation: ForkGeneration,
-    /// A child of the bare system call runs no fork handler, and differs only in this.
+    /// A child of a direct `fork` system call runs no fork handler, so only its process id differs.
     pid: rustix::process::Pid,
     filter: &'static Filter,
-    /// The thread that has the lock, so that a signal handler on that thread does not wait for it.
+    /// The thread that holds the lock, or 0. A signal handler on that thread must not wait for the
+    /// lock.
     holder: AtomicUsize,
     table: Mutex<Table>,
 }
@@ -74,7 +77,7 @@ static CURRENT: AtomicPtr<PageMap> = AtomicPtr::new(std::ptr::null_mut());
 
 impl PageMap {
     fn existing() -> Option<&'static Self> {
-        // SAFETY: it is null, or was leaked in `current`.
+        // SAFETY: the pointer is null, or comes from a box that `current` has leaked.
         unsafe { CURRENT.load(Acquire).as_ref() }.filter(|map| map.generation.is_current())
     }
 
@@ -97,7 +100,8 @@ impl PageMap {
         }
     }
 
-    /// The table, if a region has any of these pages. Finding that none has allocates nothing.
+    /// Locks the table if a region covers any of `pages`, after waiting for other threads' calls on
+    /// them. If no region does, nothing is allocated.
     fn lock_for(pages: &Range<u64>) -> Option<Locked> {
         let map = Self::existing().filter(|map| map.filter.may_have(pages))?;
         let mut backoff = Backoff::default();
@@ -118,7 +122,7 @@ impl PageMap {
         self.holder.load(Relaxed) == this_thread()
     }
 
-    /// Fails in a signal handler that has interrupted the holder.
+    /// Locks the table. Returns `None` in a signal handler that has interrupted the lock's holder.
     fn lock(&'static self) -> Option<Locked> {
         const YIELDS: usize = 100;
         let me = this_thread();
@@ -139,7 +143,7 @@ impl PageMap {
 }
 
 fn this_thread() -> usize {
-    // SAFETY: it only reads the thread pointer.
+    // SAFETY: `pthread_self` has no preconditions.
     unsafe { libc::pthread_self() as usize }
 }
 
@@ -154,6 +158,7 @@ struct Locked {
     _turn: Turn,
 }
 
+/// Clears [`PageMap::holder`] when it is dropped, which is after the table's mutex is released.
 struct Turn(&'static AtomicUsize);
 
 impl Drop for Turn {
@@ -176,7 +181,8 @@ impl DerefMut for Locked {
     }
 }
 
-/// Keeps a region in the page map. Pages that the program has given away go with their last one.
+/// Keeps a region in the page map until this is dropped. Pages that the program has given up are freed
+/// with the last region that covers them.
 #[derive(Debug)]
 pub struct PinnedPages {
     id: Id,
@@ -184,7 +190,7 @@ pub struct PinnedPages {
 }
 
 impl PinnedPages {
-    /// There is none in a signal handler that has interrupted the page map.
+    /// Returns `None` in a signal handler that has interrupted the page map.
     pub fn new(owner: Arc<dyn RegionOwner>, region: RegionInfo, bytes: Range<u64>) -> Option<Self> {
         let map = PageMap::current();
         Some(Self {
@@ -197,7 +203,7 @@ impl PinnedPages {
 impl Drop for PinnedPages {
     fn drop(&mut self) {
         if self.generation.is_current() {
-            // The entry may be the last to keep its device, so it is dropped after the lock.
+            // The entry may hold the last reference to its device, so it is dropped after the lock.
             let entry = PageMap::current()
                 .lock()
                 .map(|mut table| table.remove(self.id));
@@ -221,11 +227,12 @@ fn intersection(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
 
 /// The end of the last page of the `brk` heap.
 fn heap_limit() -> u64 {
-    // SAFETY: the kernel refuses this break, and answers with the current one.
+    // SAFETY: the kernel refuses a break of 0, changes nothing, and returns the current break.
     (unsafe { libc::syscall(libc::SYS_brk, 0usize) } as u64).next_multiple_of(page())
 }
 
-/// Whether the thread may be in a signal handler, which blocks its own signal by default.
+/// Whether the thread may be in a signal handler. A handler blocks its own signal by default, so this
+/// checks whether any signal is blocked.
 pub fn may_be_in_handler() -> bool {
     let mut blocked = std::mem::MaybeUninit::<libc::sigset_t>::zeroed();
     // SAFETY: the first call changes no mask and fills the set, which the others read.

@@ -1,7 +1,7 @@
-//! Memory for what is allocated under the lock of the page map.
+//! The allocator that serves a thread while it holds the lock of the page map.
 //!
 //! A signal handler may call `mprotect` or `munmap` while its thread is in `malloc`, so the hooks
-//! cannot use that. Only the holder of the lock takes blocks, and any thread gives them back.
+//! cannot use `malloc`. Only the holder of the lock allocates blocks, but any thread may free them.
 
 use std::alloc::Layout;
 use std::ptr::null_mut;
@@ -20,9 +20,10 @@ const SMALL: usize = 1024;
 
 /// The address of each chunk, or 0.
 static CHUNKS: [AtomicUsize; 24] = [const { AtomicUsize::new(0) }; _];
-/// How much of each has been handed out.
+/// How many bytes of each chunk have been allocated.
 static USED: [AtomicUsize; 24] = [const { AtomicUsize::new(0) }; _];
-/// The free blocks of each size, linked by their first words. One taker at a time rules out ABA.
+/// A lock-free stack of free blocks for each size, linked by their first words. Only one thread pops at
+/// a time, which rules out the ABA problem.
 static FREE: [AtomicPtr<u8>; SMALL / ALIGNMENT + 64] = [const { AtomicPtr::new(null_mut()) }; _];
 
 /// The size of the block for `layout`, and the list of such blocks.
@@ -45,7 +46,7 @@ pub fn is_in_use() -> bool {
     PageMap::existing().is_some_and(PageMap::is_held_here)
 }
 
-/// A block whose contents are undefined, or null unless the pool [is in use](is_in_use).
+/// Returns an uninitialised block, or null unless the pool [is in use](is_in_use) by this thread.
 #[inline]
 pub fn allocate(layout: Layout) -> *mut u8 {
     if layout.align() > ALIGNMENT || !is_in_use() {
@@ -76,10 +77,10 @@ fn cut(size: usize) -> Option<*mut u8> {
     Some(std::ptr::with_exposed_provenance_mut(address))
 }
 
-/// Frees `block`, if it came from [`allocate`].
+/// Frees `block` if it came from [`allocate`], and returns whether it did.
 ///
 /// # Safety
-/// It was allocated with `layout`, and is not used again.
+/// `block` was allocated with `layout`, and is not used again if this returns true.
 #[inline]
 pub unsafe fn deallocate(block: *mut u8, layout: Layout) -> bool {
     let starts = CHUNKS.iter().map(|chunk| chunk.load(Acquire));

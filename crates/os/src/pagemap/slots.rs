@@ -1,6 +1,8 @@
-//! Values by id, packed more tightly than in a tree, and with no allocation that grows with them.
+//! A slab with generational keys. It grows in small chunks, so that the page map's pool is never asked
+//! for one large block.
 
-/// The place of a value, below a serial number that tells it from the others that have had the place.
+/// A value's index in the lower half, and in the upper half a serial number that tells it from earlier
+/// values at that index.
 pub type Id = u64;
 
 const CHUNK: usize = 256;
@@ -36,7 +38,7 @@ impl<T> Slots<T> {
     }
 
     pub fn insert(&mut self, value: T) -> Id {
-        // With no free slot, all that exist are in use.
+        // If no entry is free, all `len` entries are in use, and the new one goes at the end.
         let place = self.first_free.unwrap_or(self.len as u32);
         if self.first_free.is_none() {
             if self.len.is_multiple_of(CHUNK) {

@@ -11,9 +11,9 @@ use crate::sharing;
 pub struct Entry {
     owner: Arc<dyn RegionOwner>,
     region: RegionInfo,
-    /// In the order of their homes, with no gap.
+    /// The extents in the order of their registered addresses, without gaps.
     extents: Vec<Extent>,
-    /// The changes that keep its keys from being used.
+    /// How many changes in progress block the region.
     holds: u32,
 }
 
@@ -22,7 +22,7 @@ pub struct Entry {
 pub struct Part {
     pub id: Id,
     pub is_writable: bool,
-    /// The program's addresses of them.
+    /// The program's addresses of these pages.
     pub pages: Range<u64>,
     pub extent: Extent,
 }
@@ -31,11 +31,12 @@ pub struct Table {
     entries: Slots<Entry>,
     index: Index,
     filter: &'static Filter,
-    /// The pages that are out of the index until a call has shown what becomes of them, by its thread.
+    /// The ranges that are out of the index until a call on them ends, each with the calling thread.
     in_call: Vec<(usize, Range<u64>)>,
-    /// No extent in the `brk` heap reaches past this. It is kept only for a watcher.
+    /// An upper bound on the ends of the extents in the `brk` heap. It is maintained only for the
+    /// hooks.
     heap_end: u64,
-    /// Calls of `mprotect` that are marked in the extents, and may not have been made yet.
+    /// How many `mprotect` calls are recorded in the extents, but may not have been made yet.
     pub protecting: u32,
 }
 
@@ -101,7 +102,8 @@ impl Table {
         }
     }
 
-    /// The pages that the `brk` heap has given back since the last call, and that regions may have.
+    /// The range by which the `brk` heap has shrunk since the last call, as far as regions may cover
+    /// it.
     pub fn take_trimmed(&mut self) -> Range<u64> {
         let trimmed = heap_limit()..self.heap_end;
         self.heap_end = self.heap_end.min(trimmed.start);
@@ -113,7 +115,7 @@ impl Table {
         self.index.overlapping(pages).next().is_some()
     }
 
-    /// What regions have at these addresses of the program's.
+    /// The parts of regions that lie at these addresses of the program's.
     pub fn parts(&self, pages: &Range<u64>) -> impl Iterator<Item = Part> {
         self.index.overlapping(pages).filter_map(|(id, home)| {
             let entry = self.entries.get(id)?;
@@ -128,7 +130,8 @@ impl Table {
         })
     }
 
-    /// Gives a region `new` in place of what it has at that home. The region is held, or gone.
+    /// Replaces what a region has at `new.home` with `new`. The caller holds the region. If it has been
+    /// deregistered meanwhile, this does nothing.
     pub fn replace(&mut self, id: Id, new: Extent) {
         let Some(Entry { extents, .. }) = self.entries.get_mut(id) else {
             return;
@@ -144,7 +147,7 @@ impl Table {
             .collect();
         fresh.dedup_by(|next, extent| extent.absorb(next));
         let old: Vec<_> = extents.splice(first..last, fresh.clone()).collect();
-        // The filter is read with no lock, and must not lack for a moment what stays.
+        // The filter is read without a lock, so the ranges that stay must be counted throughout.
         let (filter, staying) = (self.filter, || fresh.iter().filter_map(Extent::watched));
         staying().for_each(|pages| filter.add(&pages));
         old.iter().for_each(|it| self.unwatch(id, it));
@@ -166,15 +169,15 @@ impl Table {
         }
     }
 
-    /// Whether this thread has to wait for another's call. One that is in a call itself never does, so
-    /// no two wait for each other.
+    /// Whether this thread has to wait for another thread's call on `pages`. A thread that is in a call
+    /// itself never waits, which rules out a deadlock.
     pub fn must_wait(&self, pages: &Range<u64>) -> bool {
         let calls = || self.in_call.iter();
         calls().any(|(_, held)| !intersection(held, pages).is_empty())
             && calls().all(|(thread, _)| *thread != this_thread())
     }
 
-    /// Stops all use of the regions of `parts`, and gives them for [`Table::release`].
+    /// Blocks the regions of `parts`, and returns their keys for [`Table::release`].
     pub fn hold<'a>(&mut self, parts: impl IntoIterator<Item = &'a Part>) -> Vec<Id> {
         let mut ids = Vec::from_iter(parts.into_iter().map(|part| part.id));
         ids.sort_unstable();
@@ -206,8 +209,8 @@ impl Table {
         self.tell_watcher();
     }
 
-    /// Makes those of `pages` private again that were moved for peers to map, so that the program's
-    /// call does to them what it expects. `held` are the regions that have any of them.
+    /// Makes any of `pages` that were shared for peers private again, so that the program's call has
+    /// its usual effect on them. `held` are the regions that cover any of the pages.
     pub fn unshare(&self, held: &[Id], pages: &Range<u64>) {
         let entries = || held.iter().filter_map(|id| self.entries.get(*id));
         if entries().any(|entry| entry.region.is_leased) {

@@ -1,4 +1,4 @@
-//! Whether a range of this process's memory can be registered, and whether it is still there.
+//! Checking that a range of this process's memory is mapped and accessible, without faulting.
 
 mod probe;
 
@@ -10,8 +10,8 @@ pub use probe::{MappingLookup, MappingProbe};
 use super::maps;
 use softverbs_model::{Error, MemoryProblem, Result};
 
-/// A range up to this size is simply faulted in, as an adapter's driver would. A larger one is
-/// looked up, so that its pages are not touched.
+/// A range up to this size is faulted in, as an adapter's driver would do. A larger one is looked up in
+/// the list of mappings, so that its pages are not touched.
 const SMALL: u64 = 1 << 20;
 
 /// Checks that the CPU can read the range, and write it if `write`.
@@ -68,13 +68,13 @@ fn populate(address: u64, len: u64, write: bool) -> Result<(), Errno> {
     unsafe { rustix::mm::madvise(start, len, advice) }
 }
 
-/// Kernels before 5.14 answer `EINVAL`.
+/// Whether the kernel has `MADV_POPULATE_READ`, which came with Linux 5.14.
 fn can_populate() -> bool {
     let stack = 0u8;
     populate(&raw const stack as u64, 1, false).is_ok()
 }
 
-/// Whether a page of a file mapping exists, as far as the kernel can tell.
+/// Whether a page of a file mapping lies within its file. Before Linux 5.14 that is assumed.
 fn is_backed(address: u64) -> bool {
     populate(address, 1, false).is_ok() || !can_populate()
 }

@@ -1,4 +1,5 @@
-//! Whether memory of this process is still there, in the cheapest way that the kernel offers.
+//! Checking on the data path that memory is still accessible, in the cheapest way that the kernel
+//! offers.
 //!
 //! We install no signal handler, so only a system call can tell.
 
@@ -11,16 +12,17 @@ use crate::maps::Index;
 use crate::pages;
 use crate::span::ScatterList;
 
-/// No page is smaller, and asking libc costs more than this loses.
+/// The smallest page size. With larger pages it causes a few more checks, which cost less than looking
+/// the size up.
 const PAGE: u64 = 4096;
 
-/// This process's mappings, on kernels from 6.11, which look one up in constant time.
+/// Looks up single mappings of this process with `PROCMAP_QUERY`. Before Linux 6.11 it finds none.
 #[derive(Debug, Default)]
 pub struct MappingLookup(OnceLock<Option<Index>>);
 
 impl MappingLookup {
-    /// The readable mapping around `address`, and whether it is writable. That of a file is not given,
-    /// since it may reach past the file's end.
+    /// The readable anonymous mapping around `address`, and whether it is writable. A file mapping is
+    /// not returned, since it may reach past the end of its file.
     fn find(&self, address: u64) -> Option<(Range<u64>, bool)> {
         let index = self.0.get_or_init(|| {
             Index::open()
@@ -33,12 +35,12 @@ impl MappingLookup {
     }
 }
 
-/// The pages that were found usable during one short piece of work, so that the kernel is asked once
-/// for a batch of packets.
+/// Caches the pages that were found accessible during one short piece of work, so that the kernel is
+/// asked once for a whole batch of packets.
 #[derive(Debug, Default)]
 pub struct MappingProbe<'a> {
     mappings: Option<&'a MappingLookup>,
-    /// Each with whether it is known to be writable.
+    /// Readable ranges, each with whether it is also known to be writable.
     known: ArrayVec<(Range<u64>, bool), 4>,
 }
 
@@ -66,7 +68,8 @@ impl<'a> MappingProbe<'a> {
             || self.visit(address, len, write)
     }
 
-    /// A quicker look at a small buffer whose contents do not matter. If it says no, ask again.
+    /// A faster check that a small buffer is writable, which overwrites its first four bytes. False
+    /// means only "unknown", and the caller then uses [`MappingProbe::is_usable`].
     pub fn can_overwrite(&mut self, buffer: ScatterList<'_>) -> bool {
         let Some(span) = buffer
             .spans()
@@ -79,8 +82,8 @@ impl<'a> MappingProbe<'a> {
         if self.knows(address, len, true) {
             return true;
         }
-        // Of all the calls that store through a pointer, this one does least besides.
-        // SAFETY: it stores four bytes, which lie in the span.
+        // `getcpu` is the cheapest system call that stores through a pointer.
+        // SAFETY: the call stores four bytes, and is made only if the span has that many.
         let store = || unsafe { libc::syscall(libc::SYS_getcpu, span.base, 0usize, 0usize) };
         let is_writable = len >= 4 && address % PAGE + len <= PAGE && store() == 0;
         if is_writable {
@@ -102,7 +105,7 @@ impl<'a> MappingProbe<'a> {
         self.known.push(found);
     }
 
-    /// Has the kernel look at each page.
+    /// Has the kernel check each page of the range, and caches a positive answer.
     fn visit(&mut self, address: u64, len: u64, write: bool) -> bool {
         let is_usable = match (len <= pages::SMALL).then(|| pages::populate(address, len, write)) {
             Some(Ok(())) => true,

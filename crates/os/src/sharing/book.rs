@@ -1,4 +1,4 @@
-//! Which pages leases touch, and where those of them lie that are shared.
+//! The lease table: how many leases cover each page, and which page file backs the shared pages.
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};
@@ -9,29 +9,31 @@ use super::PageFile;
 use super::{LIMIT, LeaseHolder, moves};
 use crate::{maps, thread};
 
-/// A longer region is left alone: moving it would take seconds.
+/// A longer region is not moved, because that would take seconds.
 const LONGEST: u64 = 1 << 30;
-/// Each run may cost three of the 65,530 mappings that a process usually gets.
+/// Each run may cost three mappings, of the 65,530 that `vm.max_map_count` allows by default.
 const MOST_RUNS: usize = 8192;
 
 pub struct Book {
     runs: RangeMap<u64, Run>,
     tenants: Vec<Weak<dyn LeaseHolder>>,
-    /// How often all of the program's pages have been given back.
+    /// How often all of the program's pages have been made private again.
     pub epoch: u32,
 }
 
+/// The state of a run of adjacent pages.
 #[derive(Clone, Default, PartialEq, Eq)]
 struct Run {
     leases: u32,
     home: Option<Home>,
 }
 
-/// Where shared pages lie.
+/// The file that backs some shared pages.
 #[derive(Clone)]
 struct Home {
     page_file: Arc<PageFile>,
-    /// Whether they hold a program's own data, which must outlast the lease and reach its children.
+    /// Whether the pages hold the program's data, which must outlast the lease and be inherited by
+    /// children.
     is_borrowed: bool,
 }
 
@@ -78,7 +80,7 @@ impl Book {
         self.tenants.push(tenant);
     }
 
-    /// The runs in `pages`, cut to them.
+    /// The runs that overlap `pages`, clipped to that range.
     fn parts(&self, pages: &Range<u64>) -> Vec<(Range<u64>, Run)> {
         let cut = |range: &Range<u64>| range.start.max(pages.start)..range.end.min(pages.end);
         let runs = self.runs.overlapping(pages);
@@ -94,7 +96,8 @@ impl Book {
         }
     }
 
-    /// Fresh pages are unmapped after their lease, whatever else touches their addresses.
+    /// Ends one lease on `pages`, and unshares those that no other lease covers. Fresh pages are always
+    /// unshared, because their owner unmaps them next.
     pub fn release(&mut self, pages: &Range<u64>, are_fresh: bool) {
         for (part, mut run) in self.parts(pages) {
             run.leases -= 1;
@@ -108,7 +111,8 @@ impl Book {
         }
     }
 
-    /// Whether all of `pages` lie in `page_file`. A program may have unmapped its own since they were moved.
+    /// Whether all of `pages` are backed by `page_file`. The program may have unmapped its pages since
+    /// they were moved, so those are checked with the kernel.
     pub fn is_shared(&self, page_file: &Arc<PageFile>, pages: &Range<u64>) -> bool {
         let runs = || self.runs.overlapping(pages).map(|(_, run)| run);
         self.runs.gaps(pages).next().is_none()
@@ -116,7 +120,12 @@ impl Book {
             && (!runs().any(Run::is_borrowed) || moves::are_in_place(page_file, pages))
     }
 
-    /// Shares those of `pages` that no lease touches, unless the rest will stay private anyway.
+    /// Shares those of `pages` that no lease covers. Does nothing if the others are not in `page_file`,
+    /// because the region could then not be mapped anyway.
+    ///
+    /// # Safety
+    /// As for [`PageLease::take`](super::PageLease::take): with `Move` if `has_program_data`, and
+    /// otherwise with `Fresh`.
     pub fn share(&mut self, page_file: &Arc<PageFile>, pages: &Range<u64>, is_borrowed: bool) {
         let gaps: Vec<_> = self.runs.gaps(pages).collect();
         let fits = pages.end <= LIMIT && self.runs.len() < MOST_RUNS;
@@ -151,6 +160,7 @@ impl Book {
         }
     }
 
+    /// As [`super::make_private`].
     pub fn give_back_some(&mut self, pages: &Range<u64>, before: impl FnOnce()) {
         let mut borrowed = self.parts(pages);
         borrowed.retain(|(_, run)| run.is_borrowed());
@@ -163,7 +173,8 @@ impl Book {
         }
     }
 
-    /// Makes all of the program's pages private again. Their regions go on as if they had been left alone.
+    /// Makes all of the program's pages private again. Their regions then work as if they had never
+    /// been shared.
     pub fn give_back(&mut self) {
         let mut borrowed = self.parts(&(0..u64::MAX));
         borrowed.retain(|(_, run)| run.is_borrowed());

@@ -1,4 +1,5 @@
-//! The file that holds a process's shared pages. Only peers that it has connected a QP to get it.
+//! The file that holds a process's shared pages. The process sends it only to peers to which it has
+//! connected a QP.
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -13,16 +14,17 @@ use crate::memory::SharedIovec;
 use crate::{Doing, Fd};
 use softverbs_model::Result;
 
-/// How many threads can act on one process at a time.
+/// How many threads of peers can access one process's memory at a time.
 pub const DMA_SLOTS: usize = 1024;
 
-/// The part of a DMA slot that leads to memory, and so is kept from unconnected processes.
+/// The part of a DMA slot that contains addresses. It is not in the arena, because processes that are
+/// not connected can write that.
 #[derive(Debug, FromBytes)]
 #[repr(C, align(64))]
 pub struct DmaDescriptor {
-    /// The requester's own side of a copy through `/proc/self/mem`.
+    /// The requester's local `iovec` for a copy through `/proc/self/mem`.
     pub vector: SharedIovec,
-    /// The rest describes a store that the owner is asked to make.
+    /// This field and the following ones describe a store that the requester asks the owner to make.
     pub state: AtomicU64,
     pub server: AtomicU64,
     pub address: AtomicU64,
@@ -33,7 +35,7 @@ pub struct DmaDescriptor {
 
 #[derive(Debug)]
 pub struct PageFile {
-    /// A peer keeps it only once the owner shares pages.
+    /// The owner always has the descriptor. A peer keeps it only once the owner shares pages.
     file: OnceLock<Fd>,
     views: Views,
     pub descriptors: MappedFile<[DmaDescriptor; DMA_SLOTS]>,
@@ -54,7 +56,7 @@ impl PageFile {
         })
     }
 
-    /// Maps the descriptors of a peer's.
+    /// Maps the DMA descriptors of a peer's page file.
     pub fn attach(file: &Fd) -> Result<Self> {
         let descriptors = MappedFile::attach(file).doing("map a peer's shared memory")?;
         Ok(Self {
@@ -64,17 +66,18 @@ impl PageFile {
         })
     }
 
-    /// Keeps the file that a peer's was attached from, to map its pages.
+    /// Keeps the descriptor of a peer's page file, so that its pages can be mapped.
     pub fn keep(&self, file: Fd) {
         self.file.get_or_init(|| file);
     }
 
-    /// That of this process.
+    /// The descriptor of this process's own page file.
     pub fn file(&self) -> &Fd {
         self.file.get().expect("its creator keeps it")
     }
 
-    /// As [`Views::find`].
+    /// Maps a peer's shared `pages` around `address`. Returns the range of the peer's addresses that is
+    /// mapped contiguously, and our address of its start.
     #[inline]
     pub fn view(&self, pages: Range<u64>, address: u64) -> Option<(Range<u64>, u64)> {
         self.views.find(self.file.get()?, pages, address)

@@ -1,11 +1,11 @@
 //! Registered pages that peers map.
 //!
-//! A page is *shared* by putting a page of the [`PageFile`] in its place. That file has room for the
-//! whole address space, and a page lies in it at its own address. So regions that overlap agree on
-//! where their pages are, and a peer's views never go out of date.
+//! A page is *shared* by mapping a page of the [`PageFile`] in its place. That sparse file is as large
+//! as the address space, and a page's offset in it follows from the page's address. So overlapping
+//! regions agree on where their pages are, and a peer's mappings of the file never go out of date.
 //!
-//! A page moves in or out only while no other region touches it, since peers and our own thread write
-//! to regions at any time.
+//! Each region holds a [`PageLease`] on its pages. A page moves in or out only while no other lease
+//! covers it, since peers and our own thread write to regions at any time.
 
 mod book;
 mod file;
@@ -25,26 +25,27 @@ use super::thread::without_signals;
 use super::{Doing, ForkGeneration};
 use softverbs_model::Result;
 
-/// Where address 0 lies in the file, past its DMA descriptors.
+/// The file offset of address 0. The DMA descriptors lie before it.
 const BASE: u64 = 1 << 40;
 /// The end of the addresses that the file has room for.
 const LIMIT: u64 = 1 << 48;
 
-/// A device that has regions.
+/// A device whose regions hold leases.
 pub trait LeaseHolder: Send + Sync {
-    /// Takes back what it has told its peers of [`Sharing`], and runs `meanwhile` while nobody touches
-    /// any of its regions.
+    /// Withdraws the [`Sharing`] that the device has published to its peers, and runs `meanwhile` while
+    /// nobody accesses any of its regions.
     fn quiesce(&self, meanwhile: &mut dyn FnMut());
 }
 
 /// What may be done with the pages of a lease.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LeaseKind {
-    /// They stay where they are.
+    /// The pages are not moved. The lease only keeps other regions from moving them.
     InPlace,
-    /// The whole ones among them may be moved, with their contents.
+    /// The pages that lie wholly in the range may be moved to the page file, with their contents.
     Move,
-    /// They are a mapping of their own, which nothing has used yet, and nothing uses after the lease.
+    /// The pages are an unused mapping of their own. They are replaced without a copy, and their
+    /// contents are discarded when the lease ends.
     Fresh,
 }
 
@@ -57,6 +58,7 @@ pub enum Sharing {
 }
 
 impl Sharing {
+    /// The part of a region's `bytes` that is shared.
     #[inline]
     pub fn of(self, bytes: Range<u64>) -> Range<u64> {
         match self {
@@ -67,13 +69,13 @@ impl Sharing {
     }
 }
 
-/// Says that a region touches some pages.
+/// Records that a region covers some pages, until this is dropped.
 #[derive(Debug)]
 pub struct PageLease {
     pages: Range<u64>,
     terms: LeaseKind,
     sharing: Sharing,
-    /// That of the book, for which `sharing` holds.
+    /// The lease table's epoch when the lease was taken. `sharing` is true only in that epoch.
     epoch: u32,
     generation: ForkGeneration,
 }
@@ -105,10 +107,11 @@ fn with_book<T>(body: impl FnOnce(&mut Book) -> T) -> T {
     without_signals(|| body(&mut Book::lock()))
 }
 
-/// Keeps `fork` private, by giving the program's pages back before it.
+/// Makes the program's pages private again before a fork, so that the child does not share them.
 ///
-/// A copy for the child would not do: the pages may hold part of the heap, which other handlers, libc
-/// and other threads write until the fork itself, and in the child before our handler runs.
+/// Copying them for the child would not do. The pages may hold part of the heap, which other fork
+/// handlers, libc and other threads write until the fork itself, and in the child before our handler
+/// runs.
 impl ForkLocked for Book {
     fn fork_lock() -> &'static ForkLock<Self> {
         thread_local!(static FORKING: ForkLockSlot<Book> = const { ForkLockSlot::new() });
@@ -125,17 +128,22 @@ impl ForkLocked for Book {
     }
 }
 
-/// Makes those of the program's `pages` private again that are shared, after `before` has told peers.
-/// Nobody touches them through a region meanwhile.
+/// Makes the shared ones among the program's `pages` private again. If there are any, `before` is
+/// called first to tell peers. The caller keeps requests away from the pages meanwhile.
 pub fn give_back(pages: &Range<u64>, before: impl FnOnce()) {
-    // A fork has given all of them back.
+    // During a fork this thread holds the lock, and all pages are private already.
     if !Book::is_forking() {
         with_book(|book| book.give_back_some(pages, before));
     }
 }
 
 impl PageLease {
-    /// Shares the pages of `bytes` through `page_file`, as far as `terms` allow and as it is safe.
+    /// Leases the pages of `bytes`, and shares them through `page_file` as far as `kind` allows.
+    ///
+    /// # Safety
+    /// With [`LeaseKind::Fresh`], the pages are a zeroed mapping that nothing has used, and whose
+    /// contents nothing needs after the lease. With [`LeaseKind::Move`], the program has registered
+    /// them and has allowed registered memory to be remapped.
     pub fn take(
         tenant: Weak<dyn LeaseHolder>,
         page_file: &Arc<PageFile>,
@@ -172,7 +180,8 @@ impl PageLease {
         }
     }
 
-    /// Lets `publish` tell peers what they may map. No eviction comes between the two.
+    /// Calls `publish` with what peers may map, unless a fork has made the pages private since the
+    /// lease was taken. No fork can do so during the call.
     pub fn announce(&self, publish: impl FnOnce(Sharing)) {
         with_book(|book| {
             if book.epoch == self.epoch {

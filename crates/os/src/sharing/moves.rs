@@ -1,4 +1,4 @@
-//! Putting pages of the page file in the place of this process's own, and back.
+//! Replacing this process's private pages with pages of the page file, and back.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -19,13 +19,13 @@ fn place(pages: &Range<u64>) -> (*mut c_void, usize) {
     (start, (pages.end - pages.start) as usize)
 }
 
-/// Extends the file, which costs nothing until pages are used.
+/// Extends the sparse file to its full length, which takes no memory.
 pub fn make_room(page_file: &PageFile) -> bool {
     check_file_size(BASE + LIMIT).is_ok()
         && rustix::fs::ftruncate(page_file.file(), BASE + LIMIT).is_ok()
 }
 
-/// Whether `pages` are plain private memory, and no stack that is in use.
+/// Whether `pages` are private anonymous read-write memory, and not part of a stack that is in use.
 pub fn is_movable(mappings: &[Mapping], pages: &Range<u64>) -> bool {
     let frame = &raw const pages as u64;
     let own_stack = mappings
@@ -44,6 +44,7 @@ pub fn is_movable(mappings: &[Mapping], pages: &Range<u64>) -> bool {
     )
 }
 
+/// Whether all of `pages` still map their own offsets in the file.
 pub fn are_in_place(page_file: &PageFile, pages: &Range<u64>) -> bool {
     let found = in_file(
         &maps::of(pages.clone()).unwrap_or_default(),
@@ -60,15 +61,15 @@ fn covers(parts: impl Iterator<Item = Mapping>, pages: &Range<u64>) -> bool {
         == pages.end - pages.start
 }
 
-/// Makes `pages` two mappings, so that `mremap` cannot grow them. What follows in the file belongs to
-/// other addresses. `realloc` then copies.
+/// Splits `pages` into two mappings, by giving the last page other advice, so that `mremap` cannot grow
+/// them. The following part of the file belongs to other addresses. `realloc` then copies instead.
 fn forbid_growth(pages: &Range<u64>) {
     let (last, len) = place(&(pages.end - page()..pages.end));
     // SAFETY: this advice changes no contents.
     let _ = unsafe { mm::madvise(last, len, Advice::Random) };
 }
 
-/// The parts of `pages` that still map their place in the file.
+/// The parts of `pages` that still map their own offsets in the file.
 fn in_file(mappings: &[Mapping], page_file: &PageFile, pages: Range<u64>) -> Vec<Mapping> {
     let inode = rustix::fs::fstat(page_file.file()).map(|stat| stat.st_ino);
     let is_ours = |part: &Mapping| {
@@ -77,10 +78,13 @@ fn in_file(mappings: &[Mapping], page_file: &PageFile, pages: Range<u64>) -> Vec
     maps::within(mappings, pages).filter(is_ours).collect()
 }
 
-/// Shares pages whose contents do not matter. Children do not get them.
+/// Shares pages without copying them. A forked child does not inherit them.
+///
+/// # Safety
+/// The pages hold zeros, and nothing uses them yet.
 pub fn replace(page_file: &PageFile, pages: &Range<u64>) -> bool {
     let (start, len) = place(pages);
-    // SAFETY: the lease's terms say that nothing uses these pages yet. They read as zeros, as before.
+    // SAFETY: the caller's promise. The new pages read as zeros, as the old ones did.
     unsafe {
         let is_replaced =
             Spare::of_file(page_file, pages).is_some_and(|copy| copy.take_place_of(pages));
@@ -89,9 +93,14 @@ pub fn replace(page_file: &PageFile, pages: &Range<u64>) -> bool {
     }
 }
 
-/// Shares pages with their contents. The caller is [`thread::alone`], and has found them movable.
+/// Shares pages with their contents.
+///
+/// # Safety
+/// The caller runs in [`thread::alone`], the pages are [movable](is_movable), and no region covers
+/// them.
 pub fn move_in(page_file: &PageFile, pages: &Range<u64>) -> bool {
-    // SAFETY: the pages can be read, nothing writes them meanwhile, and what replaces them is the same.
+    // SAFETY: by the caller's promise the pages are readable and nothing writes them meanwhile. They
+    // are replaced with a copy.
     let is_moved = Spare::of_file(page_file, pages)
         .is_some_and(|copy| unsafe { copy.fill(pages).take_place_of(pages) });
     match is_moved {
@@ -101,18 +110,20 @@ pub fn move_in(page_file: &PageFile, pages: &Range<u64>) -> bool {
     is_moved
 }
 
-/// Undoes [`move_in`], for those of the pages that the program has not unmapped.
+/// Undoes [`move_in`] for those of the pages that the program has not unmapped. The caller keeps
+/// requests away from them meanwhile, or a peer's write would be lost.
 pub fn restore(page_file: &PageFile, pages: Range<u64>) {
     let Some(mappings) = maps::all() else { return };
     let is_restored = |part: &Mapping| {
-        // SAFETY: nothing writes the pages meanwhile, and what replaces them is the same.
+        // SAFETY: this runs in `thread::alone`, so no thread of this process writes the pages, and they
+        // are replaced with a copy.
         let anonymous = || unsafe {
             Spare::of(page_file, part).is_some_and(|copy| copy.take_place_of(&part.range))
         };
         thread::alone(anonymous) == Some(true) || make_private(page_file, part)
     };
     let parts = in_file(&mappings, page_file, pages.clone());
-    // A mapping that has been moved elsewhere, by `realloc` say, still lives on these pages.
+    // A mapping that `mremap` has moved to another address, as in `realloc`, still uses these offsets.
     let offsets = BASE + pages.start..BASE + pages.end;
     let inode = rustix::fs::fstat(page_file.file()).map(|stat| stat.st_ino);
     let is_astray = |mapping: &Mapping| {
@@ -135,8 +146,9 @@ pub fn restore(page_file: &PageFile, pages: Range<u64>) {
     }
 }
 
-/// With other threads about, only the kernel can copy a page and lose no write: the file is mapped
-/// again as private, and each page is then copied as if it had been written to.
+/// Makes shared pages private while other threads may write them. Only the kernel can do that without
+/// losing a write: the file is mapped again with `MAP_PRIVATE`, and `MADV_POPULATE_WRITE` then forces
+/// the copy-on-write of each page.
 fn make_private(page_file: &PageFile, part: &Mapping) -> bool {
     let (start, len) = place(&part.range);
     let flags = MapFlags::PRIVATE | MapFlags::FIXED;
@@ -165,11 +177,13 @@ fn protection(part: &Mapping) -> ProtFlags {
     flags
 }
 
+/// Frees the part of the file that belongs to `pages`.
 pub fn discard(page_file: &PageFile, pages: &Range<u64>) {
     page_file.discard((BASE + pages.start) as usize, place(pages).1);
 }
 
-/// A mapping of our own that is made ready, and then takes the place of others in one step.
+/// A mapping that is unmapped when this is dropped. It can be filled first, and then replace other
+/// pages atomically.
 #[derive(Debug)]
 pub struct Spare {
     start: usize,
@@ -177,7 +191,7 @@ pub struct Spare {
 }
 
 impl Spare {
-    /// The place of `pages` in the file, emptied.
+    /// Zeroes the part of the file that belongs to `pages`, and maps it.
     fn of_file(page_file: &PageFile, pages: &Range<u64>) -> Option<Self> {
         discard(page_file, pages);
         Self::map(page_file, BASE + pages.start, place(pages).1)
@@ -201,10 +215,10 @@ impl Spare {
         })
     }
 
-    /// Private memory with the contents and the protection of `part`, which maps the file.
+    /// Makes an anonymous copy of `part`, which maps the file, with the same protection.
     fn of(page_file: &PageFile, part: &Mapping) -> Option<Self> {
         let len = place(&part.range).1;
-        // The program may have protected its own mapping.
+        // The copy reads a second mapping, because the program may have made its own unreadable.
         let source = Self::map(page_file, part.offset, len)?;
         // SAFETY: the new mapping is ours alone, and `source` can be read.
         unsafe {
@@ -228,13 +242,14 @@ impl Spare {
         self.start as u64..(self.start + self.len) as u64
     }
 
-    /// Of one that [`Spare::zeroed`] made.
+    /// The contents of a mapping from [`OwnedMapping::zeroed`].
     pub fn words(&self) -> &[AtomicU64] {
-        // SAFETY: it is mapped for as long as `self` lives, and atomics may change under a reference.
+        // SAFETY: the pages are mapped for as long as `self` lives. Outside this file, only `zeroed`
+        // makes one, and that is readable and writable.
         unsafe { std::slice::from_raw_parts(place(&self.pages()).0.cast(), self.len / 8) }
     }
 
-    /// Zeros are skipped, so pages that were never used still take no memory.
+    /// Copies `pages` into this mapping.
     ///
     /// # Safety
     /// `pages` can be read, and are as long as this mapping, which holds zeros.
@@ -257,7 +272,7 @@ impl Spare {
     }
 
     /// # Safety
-    /// `pages` are as long as this mapping, and whatever uses them is content with its bytes.
+    /// `pages` are as long as this mapping, and their contents are the same or are not needed.
     unsafe fn take_place_of(self, pages: &Range<u64>) -> bool {
         let (from, len) = place(&self.pages());
         // SAFETY: the caller's promise.
@@ -269,7 +284,7 @@ impl Spare {
 
 impl Drop for Spare {
     fn drop(&mut self) {
-        // SAFETY: it is our own mapping, and nothing refers to it.
+        // SAFETY: `self` owns the mapping, and every reference into it borrowed `self`.
         let _ = unsafe { mm::munmap(place(&self.pages()).0, self.len) };
     }
 }

@@ -9,24 +9,26 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use super::{BASE, LIMIT};
 use crate::{Fd, ForkGeneration};
 
-/// The addresses that one view shows. Only those that are used take memory.
+/// The size of one view. Only the pages that are touched take memory.
 const SIZE: u64 = 1 << 30;
 
-/// Views are made on first use, and stay. Pages that none can show are reached as private ones are.
+/// The views of one peer, each made on first use and then kept. Once all are taken, other pages are
+/// reached with system calls, as private ones are.
 #[derive(Debug, Default)]
 pub struct Views([OnceLock<View>; 32]);
 
+/// Our mapping of an aligned [`SIZE`] bytes of a peer's address space.
 #[derive(Debug)]
 struct View {
-    /// The peer's address of its first byte.
+    /// The peer's address of the view's first byte.
     first: u64,
-    /// Our own, unless it could not be mapped.
+    /// Our address of that byte, or `None` if the mapping failed.
     start: Option<usize>,
     generation: ForkGeneration,
 }
 
 impl Views {
-    /// The most of `pages` around `address` that one view shows, and our address of the first.
+    /// The part of `pages` that lies in the same view as `address`, and our address of its first byte.
     #[inline]
     pub fn find(&self, file: &Fd, pages: Range<u64>, address: u64) -> Option<(Range<u64>, u64)> {
         if !pages.contains(&address) || address >= LIMIT {
@@ -44,7 +46,8 @@ impl Views {
 }
 
 impl View {
-    /// The file is sealed against shrinking.
+    /// Maps a view if the file has its full length. It is sealed against shrinking, so the view cannot
+    /// raise `SIGBUS`.
     #[cold]
     fn map(file: &Fd, first: u64) -> Self {
         let is_there =
@@ -78,7 +81,8 @@ impl View {
 impl Drop for View {
     fn drop(&mut self) {
         if let Some(start) = self.start.filter(|_| self.generation.is_current()) {
-            // SAFETY: `map` made it, and whoever uses it keeps the page file that has these views.
+            // SAFETY: `map` made this mapping. Whoever uses an address from `find` keeps the page file
+            // alive meanwhile, and that owns the views.
             let _ =
                 unsafe { mm::munmap(std::ptr::with_exposed_provenance_mut(start), SIZE as usize) };
         }

@@ -1,8 +1,8 @@
 //! Ending the process when only our threads are left, as after a `pthread_exit` in `main`.
 //!
-//! glibc calls `exit(0)` when the last thread ends, and it counts ours. No event tells that a process
-//! is down to certain threads, so a watcher has to look. But there is nothing to look for while the
-//! thread that started one of ours lives, and the watcher starts only when that ends.
+//! glibc calls `exit(0)` when the last thread ends, but it counts our threads too. No event reports
+//! that only certain threads are left, so a watcher thread polls for that. The watcher starts only when
+//! a thread that started one of ours ends, since until then the program has a thread.
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
@@ -14,26 +14,27 @@ use rustix::time::Timespec;
 use super::{Census, OURS, STARTED, idle, start};
 use crate::read_file;
 
-/// The pause between two looks.
+/// The watcher's polling interval.
 const PAUSE: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 200_000_000,
 };
-/// The program's exit handlers run on the watcher, so it has the stack of a usual thread.
+/// The program's exit handlers run on the watcher, so it gets a stack of the usual size.
 const STACK: usize = 8 << 20;
 
-/// The ends of watched threads that the watcher has yet to answer for. It runs while there are any.
+/// How many watched threads have ended since the watcher last stopped. It runs while this is not 0.
 static ENDS: Census = Census::new();
 
-/// Has the watcher started when the calling thread ends.
+/// Arranges for the watcher to start when the calling thread ends.
 pub(super) fn watch_caller() {
     if let Some(key) = key() {
-        // SAFETY: the key exists, and the value is never followed.
+        // SAFETY: the key exists, and the value is never dereferenced.
         unsafe { libc::pthread_setspecific(key, NonNull::dangling().as_ptr()) };
     }
 }
 
-/// Not a `OnceLock`, which a fork could catch half done.
+/// The key whose destructor starts the watcher. It is not in a `OnceLock`, which a fork could leave
+/// half initialised.
 fn key() -> Option<libc::pthread_key_t> {
     const NONE: u32 = u32::MAX;
     static KEY: AtomicU32 = AtomicU32::new(NONE);
@@ -59,7 +60,8 @@ extern "C" fn caller_ends(_: *mut c_void) {
     }
 }
 
-/// Runs until it is the only thread of ours. From then on glibc's own count is right.
+/// Polls until the program has no threads, or until the watcher is our only one. In the second case
+/// glibc's own count is right once the watcher returns.
 fn watch() {
     loop {
         let ends = ENDS.get();
@@ -79,7 +81,8 @@ fn watch() {
     }
 }
 
-/// A main thread that has ended stays as a zombie, and the kernel still counts it.
+/// Whether all of the program's threads have ended. The main thread then remains as a zombie, which the
+/// kernel still counts.
 fn only_ours_are_left() -> bool {
     let census = || (STARTED.get(), OURS.get());
     let before = census();

@@ -1,4 +1,4 @@
-//! Threads that a program does not notice.
+//! The library's own threads, which must not disturb the program.
 
 mod last;
 
@@ -14,21 +14,22 @@ use super::ForkGeneration;
 use super::wait::Backoff;
 use softverbs_model::{Error, Result};
 
+/// How many of our threads are running.
 static OURS: Census = Census::new();
-/// How many of ours have ever started.
+/// How many of our threads have ever started.
 static STARTED: Census = Census::new();
-/// Those of ours that are in [`idle`].
+/// How many of our threads are in [`idle`].
 static IDLE: Census = Census::new();
-/// Has one while a thread wants to be [`alone`].
+/// How many threads are in [`alone`].
 static SOLOISTS: Census = Census::new();
 
-/// The stack of our threads, beside the program's thread-local data.
+/// The stack size of our threads, not counting the program's thread-local data.
 const STACK: usize = 1 << 20;
 
-/// How long our threads are given to finish what they are doing.
+/// How long [`alone`] waits for our threads to become idle.
 const PATIENCE: Duration = Duration::from_millis(200);
 
-/// A count of threads, which in a forked child starts again from 0.
+/// A count that starts again from 0 in a forked child. The word's upper half is the fork generation.
 struct Census(AtomicU64);
 
 impl Census {
@@ -47,7 +48,7 @@ impl Census {
         Self::of(self.0.load(SeqCst))
     }
 
-    /// Gives the new count.
+    /// Returns the new count.
     fn add(&self, more: i32) -> u32 {
         let generation = u64::from(ForkGeneration::current().number()) << 32;
         let sum = |word| Self::of(word).wrapping_add_signed(more);
@@ -57,14 +58,14 @@ impl Census {
     }
 }
 
-/// A thread, which goes on by itself if this is dropped.
+/// A thread of ours, which is detached if this is dropped.
 #[derive(Debug)]
 pub struct ThreadHandle(libc::pthread_t);
 
 impl ThreadHandle {
-    /// Waits for its end, unless it is the caller.
+    /// Waits for the thread to end, unless it is the caller.
     pub fn join(self) {
-        // SAFETY: it has been neither joined nor detached.
+        // SAFETY: the thread has been neither joined nor detached.
         unsafe {
             if self.0 != libc::pthread_self() {
                 libc::pthread_join(ManuallyDrop::new(self).0, std::ptr::null_mut());
@@ -75,7 +76,7 @@ impl ThreadHandle {
 
 impl Drop for ThreadHandle {
     fn drop(&mut self) {
-        // SAFETY: it has been neither joined nor detached.
+        // SAFETY: the thread has been neither joined nor detached.
         unsafe { libc::pthread_detach(self.0) };
     }
 }
@@ -91,10 +92,11 @@ pub fn spawn(body: impl FnOnce() + Send + 'static) -> Result<ThreadHandle> {
     Ok(thread)
 }
 
-/// Returns when the thread has left the caller's CPU pin and policy behind.
+/// Starts a thread, and returns once that has dropped the CPU affinity and the scheduling policy that
+/// it inherited.
 fn start<F: FnOnce() + Send + 'static>(stack: usize, body: F) -> Result<ThreadHandle> {
     extern "C" fn run<F: FnOnce()>(launch: *mut c_void) -> *mut c_void {
-        // SAFETY: `start` has given the box up.
+        // SAFETY: `start` passes a box of this type, and does not use it again.
         let (started, body) = *unsafe { Box::from_raw(launch.cast::<(Arc<Barrier>, F)>()) };
         let _ = rustix::thread::set_name(c"softverbs");
         schedule_freely();
@@ -109,8 +111,8 @@ fn start<F: FnOnce() + Send + 'static>(stack: usize, body: F) -> Result<ThreadHa
     let started = Arc::new(Barrier::new(2));
     let launch = Box::into_raw(Box::new((Arc::clone(&started), body)));
     let (mut thread, mut attributes) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: the attributes are initialised first. If the thread starts, it has the box, and its id
-    // has been written.
+    // SAFETY: the attributes are initialised before they are used. If `pthread_create` succeeds, it has
+    // written `thread` and the new thread owns the box. Otherwise we still own the box.
     let thread = without_signals(|| unsafe {
         let attributes = attributes.as_mut_ptr();
         libc::pthread_attr_init(attributes);
@@ -128,7 +130,8 @@ fn start<F: FnOnce() + Send + 'static>(stack: usize, body: F) -> Result<ThreadHa
     Ok(thread)
 }
 
-/// What glibc takes out of a thread's stack, which includes all of the program's thread-local data.
+/// How much of a thread's stack glibc uses for itself, including all of the program's thread-local
+/// data.
 ///
 /// # Safety
 /// The attributes are initialised.
@@ -142,10 +145,12 @@ unsafe fn stack_overhead(attributes: *const libc::pthread_attr_t) -> usize {
     }
 }
 
-/// An adapter works while a real-time thread spins on its CPU, so this thread must go elsewhere. On a
-/// busy machine the scheduler would leave it waiting there for long, so it is kept off such a
-/// creator's CPUs altogether. The kernel keeps it within its cpuset, and refuses a mask that leaves
-/// nothing of that.
+/// Gives the calling thread the normal scheduling policy and a wide CPU affinity.
+///
+/// An adapter keeps working while a real-time thread spins, so our thread must be able to run
+/// elsewhere. On a busy machine the scheduler would leave it waiting behind the spinner for long, so it
+/// avoids the CPUs of a real-time creator altogether. The kernel keeps the mask within the cpuset, and
+/// refuses a mask that leaves no CPU.
 fn schedule_freely() {
     type Cpus = [u64; 128];
     let (mut inherited, len): (Cpus, _) = ([0; _], size_of::<Cpus>());
@@ -206,13 +211,15 @@ pub(super) fn without_signals<T>(body: impl FnOnce() -> T) -> T {
     }
 }
 
-/// For a thread of ours: runs `sleep`, which writes to nothing but its stack.
+/// Runs `sleep` on one of our threads, which counts as idle meanwhile. `sleep` may write only to its
+/// stack. This does not return while another thread is in [`alone`].
 pub fn idle<T>(sleep: impl FnOnce() -> T) -> T {
     IDLE.add(1);
     let result = sleep();
     let mut backoff = Backoff::default();
     loop {
-        // We count ourselves out and then look; a soloist counts itself in and then looks.
+        // This thread updates `IDLE` and then reads `EXCLUSIVE`, and `alone` does the reverse, so at
+        // least one sees the other.
         IDLE.add(-1);
         if SOLOISTS.get() == 0 {
             return result;
@@ -222,10 +229,10 @@ pub fn idle<T>(sleep: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Runs `body` while no other thread and no signal handler can write to this process's memory. That
-/// is impossible if the program has threads of its own.
+/// Runs `body` while no other thread and no signal handler can write to this process's memory. Returns
+/// `None` if the program has other threads, or if ours do not become idle in time.
 pub fn alone<T>(body: impl FnOnce() -> T) -> Option<T> {
-    // A directory has a link for each of its subdirectories, and two more.
+    // A directory has a link for each subdirectory and two more, so this counts the other threads.
     let others = || {
         rustix::fs::stat("/proc/self/task")
             .ok()?

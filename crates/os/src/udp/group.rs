@@ -1,13 +1,14 @@
 //! One UDP port for many processes, any of which may stop or die.
 //!
-//! Each has its own `SO_REUSEPORT` socket, and a BPF program gives each datagram to the socket of
-//! the process that claims it. So no process works for another, and a stopped one fills only its own
-//! buffer. Any member can rebuild the program from the [roster](super::roster).
+//! Each process, or *member*, has its own `SO_REUSEPORT` socket, and a BPF program steers each datagram
+//! to the member that claims it. So no member receives for another, and a stopped one fills only its
+//! own buffer. Any member can rebuild the program from the [member table](super::member_table).
 //!
-//! The program names sockets by their index in the kernel's array. No call tells that index, and
-//! when a socket closes, the last one moves into its place. So a member finds its own by sending a
-//! probe to each index, and does so again when a connection to another member hangs up. The few
-//! datagrams that go astray meanwhile are forwarded over those connections.
+//! The BPF program selects a socket by its index in the kernel's array (`SO_ATTACH_REUSEPORT_CBPF` in
+//! socket(7)). No call reports that index, and when a socket closes, the last one takes its index. So a
+//! member finds its own by sending a probe to each index, and probes again when its connection to
+//! another member hangs up. The few datagrams that reach the wrong member meanwhile are forwarded over
+//! those connections.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -25,7 +26,7 @@ use crate::{Fd, random, stable_hash};
 use softverbs_model::{Gid, QpnBlock};
 use softverbs_roce::IpUdpHeader;
 
-/// After a change, a member looks at once, and again after each of these pauses: a dying process's
+/// After a change, a member probes at once, and again after each of these delays. A dying process's
 /// connections may close before its UDP socket does, and probes can be lost.
 const SECOND_LOOKS: [Duration; 4] = [
     Duration::from_millis(1),
@@ -33,9 +34,9 @@ const SECOND_LOOKS: [Duration; 4] = [
     Duration::from_millis(100),
     Duration::from_millis(1000),
 ];
-/// A datagram that seems to be nobody's has the roster read again, but not more often than this.
+/// An unclaimed datagram makes a member read the member table again, but not more often than this.
 const ROSTER_PERIOD: Duration = Duration::from_millis(10);
-/// More than the longest RoCE packet.
+/// The buffer size for a forwarded datagram, which exceeds the longest RoCE packet.
 const MAX_FORWARDED: usize = 4352;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,23 +49,23 @@ pub enum JoinError {
     Os(#[from] Errno),
 }
 
-/// This process's share in a port.
+/// This process as a member of a shared UDP port.
 #[derive(Debug)]
 pub struct Member {
     socket: Arc<Socket>,
     id: MemberId,
     names: Names,
     listener: Listener,
-    /// Readable when [`Member::attend`] has work.
+    /// An epoll set that is readable when [`PortMember::process_events`] has work.
     events: Arc<Fd>,
     peers: Vec<Peer>,
     roster: Roster,
-    /// When the roster was read, unless someone has joined since.
+    /// When the member table was read, or `None` if another member has joined since.
     roster_read: Option<Instant>,
     /// The index of our socket, and the name that publishes it.
     index: Option<(u32, Fd)>,
     claims: BTreeMap<Addressee, Fd>,
-    /// When to probe again, and how many of the second looks are past.
+    /// When to probe again, and how many of the [`REPROBE_DELAYS`] have passed.
     next_look: Option<(Instant, usize)>,
     has_lost_peer: bool,
 }
@@ -72,11 +73,11 @@ pub struct Member {
 #[derive(Debug)]
 struct Peer {
     connection: Connection,
-    /// One who connects to us says it in its first message.
+    /// A member that connects to us sends its id as its first message.
     id: Option<MemberId>,
 }
 
-/// What precedes a forwarded datagram.
+/// The header of a forwarded datagram, which carries the fields of its IP and UDP headers.
 #[derive(FromBytes, Immutable, IntoBytes, KnownLayout)]
 #[repr(C)]
 struct Forwarded {
@@ -88,8 +89,8 @@ struct Forwarded {
 }
 
 impl Member {
-    /// Binds `local`, alone or beside this user's other processes of the same fabric. From then on,
-    /// show each datagram of the socket to [`Member::heed`].
+    /// Binds `local`, which this user's other processes of the same fabric may have bound too. The
+    /// caller must pass each received datagram that it cannot use to [`PortMember::intercept`].
     pub fn join(
         local: SocketAddr,
         fabric: &str,
@@ -97,7 +98,7 @@ impl Member {
     ) -> Result<Self, JoinError> {
         let id = stable_hash(fabric) << 32 | random() >> 32;
         let names = Names::new(local);
-        // The name comes before the socket, so that of two who join at once, one sees the other.
+        // The name is bound before the table is read, so that if two join at once, one sees the other.
         let listener = Listener::bind(&names.member(id))?;
         let roster = names.read();
         if roster.members.iter().any(|other| other >> 32 != id >> 32) {
@@ -131,7 +132,8 @@ impl Member {
         }
         member.steer();
         member.look(0);
-        // On loopback the probes have come by now, so we can be found before anyone hears of us.
+        // On loopback the probes have arrived by now, so steering works before any peer learns our QP
+        // numbers.
         let (socket, mut inbox) = (Arc::clone(&member.socket), Inbox::default());
         while member.index.is_none()
             && let Some(batch) = socket.receive(&mut inbox)
@@ -147,7 +149,8 @@ impl Member {
         &self.socket
     }
 
-    /// Call [`Member::attend`] when this gets input, and at the [deadline](Member::deadline).
+    /// The caller must call [`PortMember::process_events`] when this descriptor is readable, and at the
+    /// [deadline](PortMember::deadline).
     pub fn events(&self) -> &Arc<Fd> {
         &self.events
     }
@@ -156,7 +159,7 @@ impl Member {
         self.next_look.map(|(at, _)| at)
     }
 
-    /// Has the datagrams for `addressees` come to our socket, even if another member has claimed them.
+    /// Steers the datagrams for `addressees` to our socket, even if another member has claimed them.
     pub fn claim(&mut self, addressees: &[Addressee]) -> Result<(), Errno> {
         let before = self.claims.len();
         let outcome = addressees.iter().try_for_each(|it| self.add_claim(*it));
@@ -180,7 +183,8 @@ impl Member {
         }
     }
 
-    /// Takes a datagram that we have no use for, if it is a probe or another member's.
+    /// Handles a datagram if it is a probe, or forwards it if another member claims it. Returns whether
+    /// it did either.
     pub fn heed(&mut self, envelope: &IpUdpHeader, datagram: &[u8]) -> bool {
         if let Some((index, member)) = steering::parse_probe(datagram) {
             if member == self.id {
@@ -215,12 +219,13 @@ impl Member {
             hop_limit: envelope.hop_limit,
             flow_label: envelope.flow_label.to_ne_bytes(),
         };
-        // A member with no room for it loses it, as it would from its own socket.
+        // If the member's buffer is full, the datagram is lost, as it would be on its UDP socket.
         let _ = (peer.connection).send(&[header.as_bytes(), datagram].concat(), &[]);
         true
     }
 
-    /// Meets new members, notices those who left, and returns what others have forwarded.
+    /// Accepts new members, handles those that have left, and returns the datagrams that others have
+    /// forwarded.
     pub fn attend(&mut self) -> Vec<(IpUdpHeader, Vec<u8>)> {
         self.accept();
         let mut forwarded = Vec::new();
@@ -236,14 +241,14 @@ impl Member {
                 self.look(past);
             }
         } else if !forwarded.is_empty() {
-            // Perhaps the program has the wrong index for us.
+            // Forwarded datagrams suggest that the BPF program has the wrong index for us.
             self.steer();
             self.look(SECOND_LOOKS.len() - 1);
         }
         forwarded
     }
 
-    /// Whether [`Member::attend`] has seen a member leave since this was last asked.
+    /// Whether a member has left since the last call.
     pub fn take_departure(&mut self) -> bool {
         std::mem::take(&mut self.has_lost_peer)
     }
@@ -276,7 +281,8 @@ impl Member {
         add(&self.events, fd, EventData::new_u64(0), EventFlags::IN)
     }
 
-    /// Sends a probe to each index that could be ours.
+    /// Sends a probe to each index that could be ours, and schedules the next round. `past` counts the
+    /// rounds since the last change.
     fn look(&mut self, past: usize) {
         let below = match self.index {
             Some((index, _)) => index,
@@ -293,8 +299,9 @@ impl Member {
         self.next_look = pause.map(|pause| (Instant::now() + *pause, past + 1));
     }
 
-    /// A probe for an index past the array's end goes to any socket. So ours is the lowest that
-    /// has come, and since sockets only move down, that holds over all time.
+    /// Records that the probe for `index` has reached us. The kernel gives a probe for an index past
+    /// the end of its array to any socket, so our index is the lowest that arrives. Indexes only ever
+    /// fall, so a late probe cannot mislead.
     fn probe_arrived(&mut self, index: u32) {
         if self.index.as_ref().is_none_or(|(known, _)| index < *known)
             && let Ok(name) = self.names.index(self.id, index).claim()
@@ -304,15 +311,15 @@ impl Member {
         }
     }
 
-    /// Installs the program that the roster calls for. Another member may do the same at the same
-    /// time, so whoever finds afterwards that the roster has changed does it again.
+    /// Installs the BPF program for the current member table. Another member may do the same
+    /// concurrently, so a member that finds afterwards that the table has changed installs it again.
     fn steer(&mut self) {
         const ATTEMPTS: usize = 16;
         let default = self.index.as_ref().map_or(0, |(index, _)| *index);
         self.roster = self.names.read();
         for _ in 0..ATTEMPTS {
             let members = self.roster.members.len() as u32;
-            // Without a program the kernel spreads datagrams by their source, and we forward.
+            // If this fails, the kernel spreads datagrams by their source, and members forward them.
             let _ = steering::install(&self.socket, &self.roster.table(), default, members);
             let installed = std::mem::replace(&mut self.roster, self.names.read());
             if installed == self.roster {
@@ -324,7 +331,7 @@ impl Member {
 }
 
 impl Peer {
-    /// Takes its messages, and says whether it is still there.
+    /// Reads this member's messages, and returns whether it is still connected.
     fn read(&mut self, local: SocketAddr, forwarded: &mut Vec<(IpUdpHeader, Vec<u8>)>) -> bool {
         let mut buffer = [0; MAX_FORWARDED];
         loop {

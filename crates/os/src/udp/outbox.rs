@@ -1,12 +1,13 @@
-//! Gathers datagrams into a run that one system call sends.
+//! Collects datagrams into a batch that one system call sends, with UDP segmentation offload (GSO).
 
 use rustix::io::Errno;
 
 use super::{Batch, Transmit};
 use softverbs_roce::IpUdpHeader;
 
-/// The most that one UDP send takes over IPv4, and the most segments that every kernel takes.
+/// The largest UDP payload over IPv4.
 const MAX_LEN: usize = 65_507;
+/// The number of segments in one send that every kernel accepts (`UDP_MAX_SEGMENTS`).
 pub(super) const MAX_SEGMENTS: usize = 64;
 
 /// Datagrams for one destination, all of the same length but the last.
@@ -30,7 +31,7 @@ impl Default for Outbox {
 }
 
 impl Outbox {
-    /// Whether such a datagram can join the run. An empty outbox takes any.
+    /// Whether such a datagram can be added to the batch. An empty batch takes any.
     pub fn takes(&self, envelope: &IpUdpHeader, len: usize) -> bool {
         self.envelope.is_none_or(|current| {
             current == *envelope
@@ -40,8 +41,8 @@ impl Outbox {
         })
     }
 
-    /// Adds a datagram that the outbox [takes](Self::takes), unless `fill` fails to write it. Its
-    /// ICRC is left for later.
+    /// Adds a datagram that the batch [takes](Self::takes), unless `fill` fails to write it. The ICRC
+    /// is computed by [`Self::flush`].
     pub fn push<E>(
         &mut self,
         envelope: &IpUdpHeader,
@@ -56,7 +57,7 @@ impl Outbox {
         Ok(())
     }
 
-    /// Seals and sends the run, showing `observe` what goes out, and is then empty.
+    /// Computes the ICRCs, sends the datagrams, and empties the batch. `observe` sees what was sent.
     pub fn flush(
         &mut self,
         socket: &dyn Transmit,
@@ -88,7 +89,8 @@ impl Outbox {
             return bytes.chunks_mut(segment_len).try_for_each(send);
         }
         match send(bytes) {
-            // The route cannot segment, or the datagrams are too long for it: one by one tells.
+            // Either the route cannot segment, or the datagrams exceed its MTU. If they can be sent one
+            // by one, it was the first.
             Err(Errno::IO | Errno::INVAL) => {
                 bytes.chunks_mut(segment_len).try_for_each(send)?;
                 socket.stop_segmenting();

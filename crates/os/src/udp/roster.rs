@@ -1,7 +1,7 @@
-//! Who shares a port, where each one's socket is, and what each claims.
+//! The member table of a shared UDP port: its members, their socket indexes, and their claims.
 //!
-//! All of it is written in the names of abstract sockets. The kernel lists those for anyone, also
-//! while their owner is stopped, and removes them when it dies.
+//! The table is stored in the names of abstract sockets. The kernel lists those to anyone, even while
+//! their owner is stopped, and removes them when it dies.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -10,10 +10,10 @@ use super::Addressee;
 use crate::clock;
 use crate::socket::Name;
 
-/// One process's name for itself on one port. Its upper half is its fabric's.
+/// Identifies a member. The upper half is a hash of its fabric's name, and the lower half is random.
 pub type MemberId = u64;
 
-/// The names that belong to one address and port.
+/// Makes and lists the socket names for one address and port.
 #[derive(Debug)]
 pub struct Names(String);
 
@@ -22,16 +22,18 @@ impl Names {
         Self(format!("udp/{}/{}/", local.ip(), local.port()))
     }
 
-    /// Where a member takes connections.
+    /// The name on which a member listens for the others.
     pub fn member(&self, id: MemberId) -> Name {
         Name::new(format_args!("{}{id:x}", self.0))
     }
 
+    /// The name that publishes the index of a member's UDP socket.
     pub fn index(&self, id: MemberId, index: u32) -> Name {
         Name::new(format_args!("{}{id:x}/at/{index:x}", self.0))
     }
 
-    /// It says when it was made: of several claims to one addressee, the newest counts.
+    /// The name that publishes a claim. It includes the time, because the newest claim to an addressee
+    /// wins.
     pub fn claim(&self, id: MemberId, addressee: Addressee) -> Name {
         Name::new(format_args!(
             "{}{id:x}/has/{:x}/{:x}",
@@ -64,7 +66,7 @@ impl Roster {
         self.members.insert(id);
         let (kind, number) = (parts.next()?, u32::from_str_radix(parts.next()?, 16).ok()?);
         match kind {
-            // An index only falls, so of an old name and a new one the lower is true.
+            // An index only falls, so if an old and a new name both exist, the lower index is current.
             "at" => {
                 let index = self.indexes.entry(id).or_insert(number);
                 *index = number.min(*index);
@@ -83,7 +85,7 @@ impl Roster {
         self.claims.get(&addressee).map(|(_, id)| *id)
     }
 
-    /// The index of the socket that each claim leads to.
+    /// The socket index for each claimed addressee.
     pub fn table(&self) -> BTreeMap<Addressee, u32> {
         (self.claims.iter())
             .filter_map(|(addressee, (_, id))| Some((*addressee, *self.indexes.get(id)?)))

@@ -1,4 +1,5 @@
-//! An unconnected UDP socket that sends and receives runs of datagrams in one call.
+//! An unconnected UDP socket that sends and receives batches of datagrams, with GSO and GRO. See
+//! udp(7).
 
 use std::mem::{offset_of, size_of};
 use std::net::{IpAddr, SocketAddr};
@@ -17,9 +18,10 @@ use crate::credentials::Credentials;
 use crate::{Fd, last_errno};
 use softverbs_roce::IpUdpHeader;
 
-/// Asked for in each direction. The kernel grants at most `net.core.rmem_max` and `wmem_max`.
+/// The buffer size that is requested in each direction. The kernel grants at most `net.core.rmem_max`
+/// and `wmem_max`.
 pub(super) const BUFFER_LEN: usize = 8 << 20;
-/// A full send buffer slows a sender down to the interface's pace, but never for longer than this.
+/// How long a send blocks on a full buffer. Blocking slows a sender down to the interface's rate.
 const SEND_PATIENCE: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
@@ -28,11 +30,11 @@ pub struct Socket {
     local: SocketAddr,
     /// Whether the kernel and the interface take `UDP_SEGMENT`.
     segments: AtomicBool,
-    /// Whether the kernel queues ICMP errors for it.
+    /// Whether the kernel queues ICMP errors for this socket.
     gets_errors: bool,
 }
 
-/// Room for the longest run that one call can receive.
+/// A buffer for the longest batch that one call can receive.
 #[derive(Debug)]
 pub struct Inbox(pub(super) Box<[u8]>);
 
@@ -53,7 +55,8 @@ pub struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    /// Each datagram, with the identification that it most likely had.
+    /// Each datagram, with the IPv4 identification that it most likely had. The ICRC covers that field,
+    /// but a UDP socket does not report it.
     pub fn datagrams(self) -> impl Iterator<Item = (IpUdpHeader, &'a [u8])> {
         let segments = self.bytes.chunks(self.segment_len.max(1));
         let empty = self.bytes.is_empty().then_some(self.bytes);
@@ -107,8 +110,8 @@ impl Socket {
         Ok(socket)
     }
 
-    /// Sends from a free port of `local`'s address, and takes no datagrams. It gets the ICMP errors
-    /// for what it sends, which on a shared port could go to any member.
+    /// A socket that sends from a free port of `local`'s address, and receives no datagrams. It gets
+    /// the ICMP errors for what it sends, which on a shared port could go to any member.
     pub fn for_sending(mut local: SocketAddr) -> Result<Self> {
         local.set_port(0);
         let mut socket = Self::new(local)?;
@@ -122,7 +125,7 @@ impl Socket {
             len: 1,
             filter: &raw mut drop_all,
         };
-        // Where this is refused, they fill a buffer that nobody reads.
+        // Where the filter is refused, incoming datagrams fill a buffer that nobody reads.
         let _ = socket.set(libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program);
         let (level, name) = match local {
             SocketAddr::V4(_) => (libc::SOL_IP, libc::IP_RECVERR),
@@ -150,13 +153,14 @@ impl Socket {
 
     fn new(local: SocketAddr) -> Result<Self> {
         let (family, required): (_, &[_]) = match local {
-            // Forbidding fragments is what makes the identification predictable.
+            // With "don't fragment" set, the kernel's IP identification is predictable, as the ICRC
+            // needs.
             SocketAddr::V4(_) => (
                 AddressFamily::INET,
                 &[(libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)],
             ),
-            // RoCE has its own CRC, and other implementations send no UDP checksum. An address that
-            // is still being checked for duplicates can be bound only freely.
+            // RoCE has its own CRC, and other implementations send no UDP checksum. `IP_FREEBIND`
+            // allows an address that is still in duplicate address detection.
             SocketAddr::V6(_) => (
                 AddressFamily::INET6,
                 &[
@@ -208,7 +212,7 @@ impl Socket {
         self.local
     }
 
-    /// Has each batch come with its traffic class, hop limit and flow label from now on.
+    /// Makes the kernel report the traffic class, hop limit and flow label of each received batch.
     pub fn show_headers(&self) {
         let (level, names): (_, &[_]) = match self.local {
             SocketAddr::V4(_) => (libc::SOL_IP, &[libc::IP_RECVTOS, libc::IP_RECVTTL]),
@@ -225,12 +229,12 @@ impl Socket {
         names.iter().for_each(|name| _ = self.set(level, *name, &1));
     }
 
-    /// How much of the kernel's memory the datagrams that wait for us may take.
+    /// The size of the receive buffer, in bytes of kernel memory.
     pub fn room(&self) -> Result<usize> {
         sockopt::socket_recv_buffer_size(self)
     }
 
-    /// Sends multicast through `interface`. Over IPv4 the source address says that already.
+    /// Sends multicast through `interface`. Over IPv4 the source address already selects it.
     pub fn aim_multicast(&self, interface: u32) -> Result<()> {
         match self.local {
             SocketAddr::V4(_) => Ok(()),
@@ -334,8 +338,8 @@ impl Receive for Socket {
 }
 
 impl Socket {
-    /// The next datagram of ours that has found its port closed: where it went, and as much of it as
-    /// the ICMP error quotes. Other errors are dropped.
+    /// Reads the next ICMP "port unreachable" from the error queue. Returns the destination of the
+    /// datagram that caused it, and as much of that as the error quotes. Other errors are dropped.
     pub fn bounced<'a>(&self, buffer: &'a mut [u8]) -> Option<(SocketAddr, &'a [u8])> {
         if !self.gets_errors {
             return None;
@@ -349,7 +353,8 @@ impl Socket {
         }
     }
 
-    /// Fills `buffer` without waiting. Gives the length, the other end and the control messages.
+    /// Receives into `buffer` without waiting. Returns the length, the remote address and the control
+    /// messages.
     fn read(
         &self,
         buffer: &mut [u8],
@@ -374,8 +379,8 @@ impl Socket {
         Some((len, address.and_then(|it| it.try_into().ok()), controls))
     }
 
-    /// `sendmsg` or `recvmsg`. rustix has none of our control messages, and libc's functions are
-    /// cancellation points.
+    /// Calls `sendmsg` or `recvmsg` directly. rustix lacks our control messages, and libc's functions
+    /// are cancellation points.
     ///
     /// # Safety
     /// `message` must be valid for that call.

@@ -1,5 +1,5 @@
-//! Which process a datagram is for, decided twice over: by a program that the kernel runs, and by
-//! a process that got one of another's.
+//! Deciding which process a datagram is for. The rule exists twice: as a BPF program for the kernel,
+//! and in [`Addressee::of`] for a process that has received another's datagram.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,8 @@ use rustix::io::Result;
 use super::Socket;
 use softverbs_model::{Qpn, QpnBlock};
 
-/// Offsets in a datagram. A management datagram follows the BTH and the DETH.
+/// Offsets in the UDP payload. A management datagram (MAD) follows the 12-byte BTH and the 8-byte DETH,
+/// and has a 24-byte header. See chapters 9, 12 and 13 of the InfiniBand specification.
 const DESTINATION_QP: u32 = 4;
 const PSN: u32 = 8;
 const MAD_ATTRIBUTE: u32 = 20 + 16;
@@ -18,6 +19,7 @@ const FIRST_ID: u32 = 20 + 24;
 const SECOND_ID: u32 = FIRST_ID + 4;
 const SERVICE_LOW: u32 = FIRST_ID + 12;
 
+/// The attribute ids of the CM messages that do not carry the receiver's communication id second.
 const REQ: u32 = 0x10;
 const SIDR_REQ: u32 = 0x17;
 const SIDR_REP: u32 = 0x18;
@@ -30,7 +32,7 @@ const ID_BLOCK_SHIFT: u32 = QP_BLOCK_SHIFT + 8;
 const SERVICE_TAG: u32 = 1 << 24;
 const QP_TAG: u32 = 2 << 24;
 
-/// Something that a process can claim the datagrams for.
+/// A destination whose datagrams a process can claim: a block of QP numbers, one QP, or a CM service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Addressee(pub(super) u32);
 
@@ -50,7 +52,7 @@ impl Addressee {
         Self(SERVICE_TAG | id as u32 & LOW_24)
     }
 
-    /// The claims that could cover a datagram, the better first.
+    /// The addressees that could match a datagram, the more specific one first.
     pub fn of(datagram: &[u8]) -> Option<[Self; 2]> {
         let word = |at: u32| {
             Some(u32::from_be_bytes(
@@ -71,8 +73,8 @@ impl Addressee {
     }
 }
 
-/// A datagram that the program gives to the socket at `index`, if there is one. RoCE has no QP 0,
-/// and the opcode is one that manufacturers may define.
+/// A datagram that the BPF program steers to the socket at `index`, if there is one. It cannot be
+/// mistaken for traffic: RoCE has no QP 0, and opcode 0xff is manufacturer-specific.
 pub fn probe(index: u32, member: u64) -> Vec<u8> {
     let bth = [0xff00_ffff, 0, index].map(u32::to_be_bytes);
     [bth.as_flattened(), &member.to_be_bytes()].concat()
@@ -86,12 +88,12 @@ pub fn parse_probe(datagram: &[u8]) -> Option<(u32, u64)> {
     Some((u32::from_be_bytes(*index), u64::from_be_bytes(member)))
 }
 
-/// Makes the kernel choose among all the sockets on this one's port by `table`, which gives their
-/// indexes.
+/// Attaches a BPF program that steers datagrams among all sockets on this port. `table` has the socket
+/// index for each addressee.
 ///
-/// A management datagram that nobody claims needs a refusal. It goes to any of the `members` by chance,
-/// so that its retries get past those that are stopped. Other such packets need no answer, and go to
-/// `default`, in order.
+/// An unclaimed management datagram needs a rejection. It goes to one of the `members` at random, so
+/// that a retry can reach a member that is not stopped. Other unclaimed packets need no answer, and all
+/// go to the socket at index `default`, which keeps them in order.
 pub fn install(
     socket: &Socket,
     table: &BTreeMap<Addressee, u32>,
@@ -112,7 +114,7 @@ pub fn install(
         jf: count,
         ..op(BPF_JMP | BPF_JEQ, k)
     };
-    // Claims past the kernel's limit on a program's length are served by forwarding.
+    // A BPF program has at most 4,096 instructions. Claims that do not fit are served by forwarding.
     let look_up = |qps: bool| -> Vec<_> {
         (table.iter())
             .filter(|(addressee, _)| (addressee.0 >= QP_TAG) == qps)
@@ -121,7 +123,7 @@ pub fn install(
             .collect()
     };
 
-    // Each of these two leaves an addressee in the accumulator.
+    // `for_qp` and `for_mad` each leave an addressee in the accumulator.
     let mut for_qp = vec![op(BPF_MISC | BPF_TAX, 0), alu(BPF_OR, QP_TAG)];
     for_qp.extend(look_up(true));
     for_qp.extend([op(BPF_MISC | BPF_TXA, 0), alu(BPF_RSH, QP_BLOCK_SHIFT)]);

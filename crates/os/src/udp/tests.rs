@@ -1,4 +1,5 @@
-//! Several members in one process, on loopback. One that is not served is as good as stopped.
+//! Tests with several members in one process, on loopback. A member that is not served behaves as if
+//! its process were stopped.
 
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
@@ -56,7 +57,7 @@ impl Process {
         }
     }
 
-    /// Sends `datagram` until it comes straight to this process, while no other is served.
+    /// Sends `datagram` until it reaches this process directly, while no other is served.
     fn gets(&mut self, datagram: &[u8]) {
         self.direct.clear();
         let address = self.member.socket().local();
@@ -71,7 +72,8 @@ impl Process {
         self.gets_each(&to_qp(QpnBlock(self.block).qpn(5)));
     }
 
-    /// From many source ports, so that luck cannot pass for steering.
+    /// Checks that `datagram` reaches this process from many source ports, so that the kernel's hashing
+    /// cannot pass for steering.
     fn gets_each(&mut self, datagram: &[u8]) {
         self.direct.clear();
         (0..20).for_each(|_| send(self.member.socket().local(), datagram));
