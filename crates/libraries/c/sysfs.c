@@ -132,7 +132,7 @@ static const char *redirect(const char *path, bool writes, char buffer[PATH_MAX]
 }
 
 __attribute__((cold, noinline))
-static void count(void)
+static void update_counters(void)
 {
 	int saved = errno, cancel;
 
@@ -215,7 +215,7 @@ static void *find_next(const char *name)
 
 #define BEFORE_OPEN(writes, failure)                                                    \
 	if (is_counter(path) && !(writes))                                              \
-		count();                                                                \
+		update_counters();                                                                \
 	REDIRECT(writes, failure)
 
 #define HOOK(type, failure, name, parameters, arguments)                                \

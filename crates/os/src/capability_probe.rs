@@ -15,7 +15,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 /// How long a probe waits for a datagram on loopback before it concludes that a filter has dropped it.
-const PATIENCE: Duration = Duration::from_secs(2);
+const RECEIVE_TIMEOUT: Duration = Duration::from_secs(2);
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 /// The exit code of a child whose probe failed without an errno.
 const NO_ERRNO: i32 = 255;
@@ -88,7 +88,7 @@ fn set<T>(socket: &UdpSocket, level: c_int, name: c_int, value: &T) -> io::Resul
 
 /// Receives the next datagram or GRO batch, and returns its length.
 fn receive(socket: &UdpSocket) -> io::Result<usize> {
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(RECEIVE_TIMEOUT))?;
     (socket.recv(&mut [0; 4096])).map_err(|error| match error.kind() {
         ErrorKind::WouldBlock => io::Error::other("a datagram was lost"),
         _ => error,

@@ -45,18 +45,18 @@ pub struct CounterFile(Fd);
 impl CounterFile {
     /// Opens the file in order to add to it. Fails with `ENOENT` unless a reader has created it.
     pub fn find(path: &Path) -> Result<Self> {
-        let ledger = Self::open(path, OFlags::empty())?;
-        let is_ready = rustix::fs::fstat(&ledger.0)?.st_size >= LEN as i64;
-        is_ready.then_some(ledger).ok_or(Errno::NOENT)
+        let file = Self::open(path, OFlags::empty())?;
+        let is_ready = rustix::fs::fstat(&file.0)?.st_size >= LEN as i64;
+        is_ready.then_some(file).ok_or(Errno::NOENT)
     }
 
     /// Opens or creates the file, and updates its timestamps to mark it as in use.
     pub fn create(path: &Path) -> Result<Self> {
         check_file_size(LEN as u64)?;
-        let ledger = Self::open(path, OFlags::CREATE)?;
+        let file = Self::open(path, OFlags::CREATE)?;
         // Allocating the blocks now means that a full disk cannot raise `SIGBUS` later.
-        match rustix::fs::fallocate(&ledger.0, FallocateFlags::empty(), 0, LEN as u64) {
-            Err(Errno::OPNOTSUPP) => rustix::fs::ftruncate(&ledger.0, LEN as u64)?,
+        match rustix::fs::fallocate(&file.0, FallocateFlags::empty(), 0, LEN as u64) {
+            Err(Errno::OPNOTSUPP) => rustix::fs::ftruncate(&file.0, LEN as u64)?,
             other => other?,
         }
         let now = Timespec {
@@ -64,13 +64,13 @@ impl CounterFile {
             tv_nsec: UTIME_NOW,
         };
         rustix::fs::futimens(
-            &ledger.0,
+            &file.0,
             &Timestamps {
                 last_access: now,
                 last_modification: now,
             },
         )?;
-        Ok(ledger)
+        Ok(file)
     }
 
     fn open(path: &Path, flags: OFlags) -> Result<Self> {
@@ -84,14 +84,15 @@ impl CounterFile {
         retry_on_intr(|| rustix::fs::flock(&self.0, FlockOperation::LockExclusive))
     }
 
-    pub fn with_values<T>(&self, use_sums: impl FnOnce(&CounterValues) -> T) -> Result<T> {
+    pub fn with_values<T>(&self, use_values: impl FnOnce(&CounterValues) -> T) -> Result<T> {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: this is a new mapping of a file that is long enough, and that only this user can
         // reach. Any bytes are valid sums, and the reference ends before the mapping does.
         unsafe {
-            let sums = rustix::mm::mmap(null_mut(), LEN, protection, MapFlags::SHARED, &self.0, 0)?;
-            let result = use_sums(&*sums.cast());
-            rustix::mm::munmap(sums, LEN)?;
+            let values =
+                rustix::mm::mmap(null_mut(), LEN, protection, MapFlags::SHARED, &self.0, 0)?;
+            let result = use_values(&*values.cast());
+            rustix::mm::munmap(values, LEN)?;
             Ok(result)
         }
     }

@@ -23,7 +23,7 @@ const KIB: usize = 1 << 10;
 const UNIT: usize = 128;
 /// The size and the number of the blocks of each class. The largest fits the table of a CQ's work
 /// queues.
-const KINDS: [(usize, usize); 6] = [
+const CLASSES: [(usize, usize); 6] = [
     (UNIT, 2048),
     (KIB, 256),
     (8 * KIB, 64),
@@ -32,25 +32,25 @@ const KINDS: [(usize, usize); 6] = [
     (2560 * KIB, 1),
 ];
 const BYTES: usize = {
-    let (mut sum, mut kind) = (0, 0);
-    while kind < KINDS.len() {
-        sum += KINDS[kind].0 * KINDS[kind].1;
-        kind += 1;
+    let (mut sum, mut class) = (0, 0);
+    while class < CLASSES.len() {
+        sum += CLASSES[class].0 * CLASSES[class].1;
+        class += 1;
     }
     sum
 };
 
 #[repr(C, align(128))]
-struct Store {
+struct Reserve {
     bytes: UnsafeCell<[u8; BYTES]>,
     /// One flag for each [`UNIT`] of `bytes`. A block uses the flag of its first unit.
     is_taken: [AtomicBool; BYTES / UNIT],
 }
 
 // SAFETY: a block's bytes belong to whoever has set its flag.
-unsafe impl Sync for Store {}
+unsafe impl Sync for Reserve {}
 
-static STORE: Store = Store {
+static RESERVE: Reserve = Reserve {
     bytes: UnsafeCell::new([0; BYTES]),
     is_taken: [const { AtomicBool::new(false) }; BYTES / UNIT],
 };
@@ -61,7 +61,7 @@ static SHORTFALL: AtomicUsize = AtomicUsize::new(0);
 
 /// The offset and the size of each block, smallest first.
 fn blocks() -> impl Iterator<Item = (usize, usize)> {
-    let sizes = KINDS
+    let sizes = CLASSES
         .into_iter()
         .flat_map(|(size, count)| std::iter::repeat_n(size, count));
     sizes.scan(0, |end, size| {
@@ -72,18 +72,19 @@ fn blocks() -> impl Iterator<Item = (usize, usize)> {
 /// Returns an uninitialised block, or null if none fits.
 #[cold]
 pub fn allocate(layout: Layout) -> *mut u8 {
-    let suits = |&(_, size): &(usize, usize)| size >= layout.size() && layout.align() <= UNIT;
-    let is_won = |&(offset, _): &(usize, usize)| !STORE.is_taken[offset / UNIT].swap(true, Acquire);
-    let Some((offset, _)) = blocks().filter(suits).find(is_won) else {
+    let fits = |&(_, size): &(usize, usize)| size >= layout.size() && layout.align() <= UNIT;
+    let try_take =
+        |&(offset, _): &(usize, usize)| !RESERVE.is_taken[offset / UNIT].swap(true, Acquire);
+    let Some((offset, _)) = blocks().filter(fits).find(try_take) else {
         return std::ptr::null_mut();
     };
     SHORTFALL.fetch_max(layout.size(), Relaxed);
-    STORE.bytes.get().cast::<u8>().wrapping_add(offset)
+    RESERVE.bytes.get().cast::<u8>().wrapping_add(offset)
 }
 
 #[inline]
 fn offset_of(block: *const u8) -> Option<usize> {
-    Some(block.addr().wrapping_sub(STORE.bytes.get().addr())).filter(|offset| *offset < BYTES)
+    Some(block.addr().wrapping_sub(RESERVE.bytes.get().addr())).filter(|offset| *offset < BYTES)
 }
 
 /// Frees `block` if it came from [`allocate`], and returns whether it did.
@@ -92,7 +93,7 @@ fn offset_of(block: *const u8) -> Option<usize> {
 /// `block` is not used again if this returns true.
 #[inline]
 pub unsafe fn deallocate(block: *mut u8) -> bool {
-    let flag = offset_of(block).map(|offset| &STORE.is_taken[offset / UNIT]);
+    let flag = offset_of(block).map(|offset| &RESERVE.is_taken[offset / UNIT]);
     flag.inspect(|flag| flag.store(false, Release)).is_some()
 }
 
@@ -107,9 +108,9 @@ pub fn check() -> Result<()> {
 
 #[cold]
 fn try_again(shortfall: usize) -> Result<()> {
-    let mut trial = Vec::<u8>::new();
-    reserved(trial.try_reserve_exact(shortfall.max(8 * KIB)))?;
-    if offset_of(std::hint::black_box(trial.as_ptr())).is_some() {
+    let mut probe = Vec::<u8>::new();
+    reserved(probe.try_reserve_exact(shortfall.max(8 * KIB)))?;
+    if offset_of(std::hint::black_box(probe.as_ptr())).is_some() {
         return Err(OUT_OF_MEMORY);
     }
     let _ = SHORTFALL.compare_exchange(shortfall, 0, Relaxed, Relaxed);

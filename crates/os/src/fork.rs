@@ -13,7 +13,7 @@ use super::lock;
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 /// The generation plus the number of [`FaultsArmed`] guards. While a guard exists, this matches no
 /// object's generation.
-static UNWATCHED: AtomicU32 = AtomicU32::new(0);
+static GENERATION_IF_UNARMED: AtomicU32 = AtomicU32::new(0);
 
 type Handler = Option<unsafe extern "C" fn()>;
 
@@ -38,10 +38,10 @@ impl ForkGeneration {
 
     pub fn current() -> Self {
         extern "C" fn begin() {
-            UNWATCHED.store(GENERATION.fetch_add(1, Relaxed) + 1, Relaxed);
+            GENERATION_IF_UNARMED.store(GENERATION.fetch_add(1, Relaxed) + 1, Relaxed);
         }
-        static IS_WATCHED: AtomicBool = AtomicBool::new(false);
-        register(&IS_WATCHED, [None, None, Some(begin)]);
+        static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+        register(&IS_REGISTERED, [None, None, Some(begin)]);
         Self(GENERATION.load(Relaxed))
     }
 
@@ -57,7 +57,7 @@ impl ForkGeneration {
     /// Whether this is the current generation and no [`FaultsArmed`] exists, in one comparison.
     #[inline]
     pub fn is_current_and_unarmed(self) -> bool {
-        self.0 == UNWATCHED.load(Relaxed)
+        self.0 == GENERATION_IF_UNARMED.load(Relaxed)
     }
 }
 
@@ -69,7 +69,7 @@ pub struct FaultsArmed(ForkGeneration);
 impl FaultsArmed {
     pub fn begin() -> Self {
         let generation = ForkGeneration::current();
-        UNWATCHED.fetch_add(1, Relaxed);
+        GENERATION_IF_UNARMED.fetch_add(1, Relaxed);
         Self(generation)
     }
 
@@ -80,7 +80,7 @@ impl FaultsArmed {
 
 impl Drop for FaultsArmed {
     fn drop(&mut self) {
-        UNWATCHED.fetch_sub(self.0.is_current().into(), Relaxed);
+        GENERATION_IF_UNARMED.fetch_sub(self.0.is_current().into(), Relaxed);
     }
 }
 
@@ -95,13 +95,13 @@ pub(super) trait ForkLocked: Sized + 'static {
     fn in_child(&mut self);
 
     /// Registers the fork handlers. `fork` takes the locks in the reverse order of their registration.
-    fn watch() {
+    fn register_handlers() {
         let handlers: [Handler; 3] = [
             Some(before_fork::<Self>),
             Some(in_parent::<Self>),
             Some(in_child::<Self>),
         ];
-        register(&Self::fork_lock().is_watched, handlers);
+        register(&Self::fork_lock().is_registered, handlers);
     }
 
     /// Whether this thread holds the lock for a fork, which means that the caller runs in a fork
@@ -116,14 +116,14 @@ pub(super) trait ForkLocked: Sized + 'static {
     }
 
     fn lock() -> MutexGuard<'static, Self> {
-        Self::watch();
+        Self::register_handlers();
         lock(&Self::fork_lock().state)
     }
 }
 
 pub(super) struct ForkLock<T: 'static> {
     state: Mutex<T>,
-    is_watched: AtomicBool,
+    is_registered: AtomicBool,
     forking: &'static LocalKey<ForkLockSlot<T>>,
 }
 
@@ -131,7 +131,7 @@ impl<T> ForkLock<T> {
     pub const fn new(state: T, forking: &'static LocalKey<ForkLockSlot<T>>) -> Self {
         Self {
             state: Mutex::new(state),
-            is_watched: AtomicBool::new(false),
+            is_registered: AtomicBool::new(false),
             forking,
         }
     }

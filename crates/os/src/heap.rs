@@ -17,48 +17,48 @@ const RUN: usize = 64 << 10;
 #[derive(Debug)]
 pub struct Heap {
     arena: Arc<Arena>,
-    books: Mutex<Books>,
+    lists: Mutex<FreeLists>,
 }
 
 #[derive(Debug)]
-struct Books {
+struct FreeLists {
     /// The offset from which the arena is still unused.
     end: usize,
     /// The free blocks, by the logarithm of their size.
     free: [Vec<LineIndex>; usize::BITS as usize],
     /// How many blocks of each size exist. `free` has capacity for all, so that freeing allocates
     /// nothing.
-    made: [usize; usize::BITS as usize],
+    total: [usize; usize::BITS as usize],
 }
 
 impl Heap {
     /// Manages `arena`, apart from a header of type `H`.
     pub fn new<H>(arena: Arc<Arena>) -> Arc<Self> {
-        let books = Books {
+        let lists = FreeLists {
             end: size_of::<H>(),
             free: std::array::from_fn(|_| Vec::new()),
-            made: [0; _],
+            total: [0; _],
         };
         Arc::new(Self {
             arena,
-            books: Mutex::new(books),
+            lists: Mutex::new(lists),
         })
     }
 
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<HeapBlock> {
         let size = bytes.max(LINE).next_power_of_two();
-        let books = &mut *lock(&self.books);
+        let lists = &mut *lock(&self.lists);
         let class = size.ilog2() as usize;
-        let (free, made) = (&mut books.free[class], &mut books.made[class]);
+        let (free, total) = (&mut lists.free[class], &mut lists.total[class]);
         let line = match free.pop() {
             Some(line) => line,
             None => {
                 let run = size.max(RUN);
-                let start = books.end.next_multiple_of(run);
-                emergency_heap::reserved(free.try_reserve(*made + run / size))?;
+                let start = lists.end.next_multiple_of(run);
+                emergency_heap::reserved(free.try_reserve(*total + run / size))?;
                 self.arena.extend_over(start)?;
-                *made += run / size;
-                books.end = start + run;
+                *total += run / size;
+                lists.end = start + run;
                 free.extend(
                     (1..run / size)
                         .rev()
@@ -84,30 +84,30 @@ impl Heap {
 /// more than with an [`Arc`].
 #[derive(Debug)]
 pub struct ArenaArc<T> {
-    extent: Arc<HeapBlock>,
+    block: Arc<HeapBlock>,
     address: usize,
     value: PhantomData<T>,
 }
 
 impl<T: Shareable> ArenaArc<T> {
     pub fn zeroed(heap: &Arc<Heap>) -> Result<Self> {
-        let extent = heap.allocate(size_of::<T>())?;
+        let block = heap.allocate(size_of::<T>())?;
         Ok(Self {
-            address: std::ptr::from_ref(extent.get::<T>()).expose_provenance(),
-            extent: Arc::new(extent),
+            address: std::ptr::from_ref(block.get::<T>()).expose_provenance(),
+            block: Arc::new(block),
             value: PhantomData,
         })
     }
 
     pub fn line(&self) -> LineIndex {
-        self.extent.line()
+        self.block.line()
     }
 }
 
 impl<T> Clone for ArenaArc<T> {
     fn clone(&self) -> Self {
         Self {
-            extent: Arc::clone(&self.extent),
+            block: Arc::clone(&self.block),
             ..*self
         }
     }
@@ -168,7 +168,7 @@ impl Drop for HeapBlock {
                 .iter()
                 .for_each(|word| word.store(0, Relaxed));
         }
-        lock(&self.heap.books).free[self.size.ilog2() as usize].push(self.line);
+        lock(&self.heap.lists).free[self.size.ilog2() as usize].push(self.line);
     }
 }
 
@@ -177,7 +177,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_freed_extent_comes_back_zeroed() {
+    fn a_freed_block_comes_back_zeroed() {
         let heap = Heap::new::<u64>(Arc::new(Arena::create().unwrap()));
         for bytes in [64, 3000, 1 << 20, 9 << 20] {
             let first = heap.allocate(bytes).unwrap();

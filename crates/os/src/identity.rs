@@ -26,35 +26,35 @@ impl ProcessTag {
 /// This process's tag, and the socket that shows others that it is alive.
 #[derive(Debug)]
 pub struct ProcessIdentity {
-    holder: ProcessTag,
-    sign: Fd,
+    tag: ProcessTag,
+    bound_socket: Fd,
     probe: Probe,
 }
 
 impl ProcessIdentity {
     pub fn new(block: QpnBlock) -> Result<Self> {
-        let holder = ProcessTag(u32::from(block.0) << 23 | random() as u32 >> 9);
-        let sign = holder.name().claim().doing("open a socket")?;
+        let tag = ProcessTag(u32::from(block.0) << 23 | random() as u32 >> 9);
+        let bound_socket = tag.name().claim().doing("open a socket")?;
         Ok(Self {
-            holder,
-            sign,
+            tag,
+            bound_socket,
             probe: Probe::new().doing("open a socket")?,
         })
     }
 
     #[inline]
     pub fn tag(&self) -> ProcessTag {
-        self.holder
+        self.tag
     }
 
     /// An unconnected datagram socket, from which the process can send to any name.
     pub fn sender(&self) -> &Fd {
-        &self.sign
+        &self.bound_socket
     }
 
-    /// Whether `holder` can never run another instruction. A stopped process is not dead.
-    pub fn is_dead(&self, holder: ProcessTag) -> bool {
-        holder != self.holder && !self.probe.is_claimed(&holder.name())
+    /// Whether `tag` can never run another instruction. A stopped process is not dead.
+    pub fn is_dead(&self, tag: ProcessTag) -> bool {
+        tag != self.tag && !self.probe.is_claimed(&tag.name())
     }
 
     pub fn probe(&self) -> &Probe {

@@ -50,7 +50,7 @@ pub fn within(mappings: &[Mapping], range: Range<u64>) -> impl Iterator<Item = M
 /// on the number of other mappings.
 pub fn of(range: Range<u64>) -> Option<Vec<Mapping>> {
     let mappings = Fd::open_without_lock(|| open(PATH))
-        .and_then(|file| Index(file).ask(&range))
+        .and_then(|file| MapsFile(file).query(&range))
         .ok()
         .or_else(all)?;
     Some(within(&mappings, range).collect())
@@ -59,7 +59,7 @@ pub fn of(range: Range<u64>) -> Option<Vec<Mapping>> {
 /// The kernel's `struct procmap_query`.
 #[derive(Default)]
 #[repr(C)]
-struct Query {
+struct ProcmapQuery {
     size: u64,
     query_flags: u64,
     address: u64,
@@ -79,13 +79,13 @@ struct Query {
 /// An open `maps` file. From Linux 6.11 the `PROCMAP_QUERY` ioctl finds a single mapping in it. On
 /// older kernels the whole text has to be read.
 #[derive(Debug)]
-pub struct Index(Fd);
+pub struct MapsFile(Fd);
 
 fn open(path: &str) -> Result<OwnedFd, Errno> {
     rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())
 }
 
-impl Index {
+impl MapsFile {
     pub fn open() -> Result<Self, Errno> {
         Fd::open(|| open(PATH)).map(Self)
     }
@@ -107,7 +107,7 @@ impl Index {
 
     /// The parts of its process's mappings that lie in `range`.
     pub fn within(&self, range: Range<u64>) -> Option<Vec<Mapping>> {
-        let mappings = self.ask(&range).or_else(|_| self.read()).ok()?;
+        let mappings = self.query(&range).or_else(|_| self.read()).ok()?;
         Some(within(&mappings, range).collect())
     }
 
@@ -124,7 +124,7 @@ impl Index {
     }
 
     /// The mappings from the start of `range` to the first that reaches its end.
-    fn ask(&self, range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
+    fn query(&self, range: &Range<u64>) -> Result<Vec<Mapping>, Errno> {
         let (mut mappings, mut address) = (Vec::new(), range.start);
         while address < range.end {
             let mapping = match self.find(address, &mut [0; 256]) {
@@ -140,10 +140,10 @@ impl Index {
     /// The mapping at `address`, or else the next one. `name` is a buffer for the mapping's name. If it
     /// is empty, `is_main_stack` is always false.
     pub fn find(&self, address: u64, name: &mut [u8]) -> Result<Mapping, Errno> {
-        const PROCMAP_QUERY: Opcode = opcode::read_write::<Query>(b'f', 17);
+        const PROCMAP_QUERY: Opcode = opcode::read_write::<ProcmapQuery>(b'f', 17);
         const COVERING_OR_NEXT: u64 = 0x10;
-        let mut query = Query {
-            size: size_of::<Query>() as u64,
+        let mut query = ProcmapQuery {
+            size: size_of::<ProcmapQuery>() as u64,
             query_flags: COVERING_OR_NEXT,
             address,
             name_size: name.len() as u32,
@@ -151,7 +151,7 @@ impl Index {
                 [] => 0,
                 _ => name.as_mut_ptr().expose_provenance() as u64,
             },
-            ..Query::default()
+            ..ProcmapQuery::default()
         };
         // SAFETY: `query` is the structure that this ioctl takes, and has the true size of the name
         // buffer.

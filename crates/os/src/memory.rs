@@ -16,7 +16,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
-use super::maps::{self, Index, Mapping};
+use super::maps::{self, Mapping, MapsFile};
 use super::rseq::Permit;
 use super::span::{Span, SpanList};
 use super::thread_state::ThreadId;
@@ -30,7 +30,7 @@ pub struct MemoryGrant {
     /// an unrelated program. So each copy by process id begins with this page, and copies nothing if
     /// the page is not mapped.
     guard: u64,
-    files: Option<(Fd, Index)>,
+    files: Option<(Fd, MapsFile)>,
     generation: ForkGeneration,
 }
 
@@ -53,7 +53,7 @@ impl MemoryGrant {
             Fd::open(|| rustix::fs::open("/proc/thread-self/mem", flags, Mode::empty())).ok();
         Ok(Self {
             guard: page.expose_provenance() as u64,
-            files: file.zip(Index::open().ok()),
+            files: file.zip(MapsFile::open().ok()),
             generation: ForkGeneration::current(),
         })
     }
@@ -149,18 +149,18 @@ pub struct PeerProcess {
     guard: u64,
     /// The process's `mem` file and its mappings. They are set once it has connected a QP to this
     /// process, and are `None` if it has no `/proc`.
-    files: OnceLock<Option<(Fd, Maps)>>,
+    files: OnceLock<Option<(Fd, PeerMaps)>>,
     /// Cleared the first time that a copy by process id is refused.
     by_pid: AtomicBool,
 }
 
 /// How to read a peer's mappings.
 #[derive(Debug)]
-enum Maps {
+enum PeerMaps {
     /// Open the `maps` of one of its threads each time, so that no descriptor is held.
     Opened(ThreadId),
     /// Use the descriptor that the peer sent.
-    Sent(Index),
+    Sent(MapsFile),
 }
 
 impl AddressSpace {
@@ -182,9 +182,9 @@ impl AddressSpace {
     /// Takes the descriptors from the peer's [`MemoryGrant::files`]. `thread` is a thread of the peer
     /// that lives as long as its grant.
     pub fn grant(&self, mut files: impl Iterator<Item = Fd>, thread: ThreadId) {
-        let maps = |sent| match Index::of_thread(thread) {
-            Some(_) => Maps::Opened(thread),
-            None => Maps::Sent(Index::of_peer(sent)),
+        let maps = |sent| match MapsFile::of_thread(thread) {
+            Some(_) => PeerMaps::Opened(thread),
+            None => PeerMaps::Sent(MapsFile::of_peer(sent)),
         };
         if let Self::Other(process) = self {
             (process.files).get_or_init(|| files.next().zip(files.next().map(maps)));
@@ -327,8 +327,8 @@ impl PeerProcess {
 
     fn mappings(&self, range: Range<u64>) -> Option<Vec<Mapping>> {
         match &self.files.get()?.as_ref()?.1 {
-            Maps::Opened(thread) => Index::of_thread(*thread)?.within(range),
-            Maps::Sent(index) => index.within(range),
+            PeerMaps::Opened(thread) => MapsFile::of_thread(*thread)?.within(range),
+            PeerMaps::Sent(maps_file) => maps_file.within(range),
         }
     }
 }
@@ -349,11 +349,11 @@ mod tests {
 
     const TEXT: &[u8] = b"twelve bytes";
 
-    fn this_process(guard: u64, door: Option<&MemoryGrant>) -> PeerProcess {
+    fn this_process(guard: u64, grant: Option<&MemoryGrant>) -> PeerProcess {
         let memory = AddressSpace::of_peer(std::process::id() as libc::pid_t, guard);
-        door.inspect(|door| {
+        grant.inspect(|grant| {
             memory.grant(
-                door.files().map(|file| file.duplicate().unwrap()),
+                grant.files().map(|file| file.duplicate().unwrap()),
                 ThreadId::current(),
             )
         });
@@ -386,8 +386,8 @@ mod tests {
 
     #[test]
     fn both_ways_write_the_same_bytes_unless_they_are_revoked() {
-        let door = MemoryGrant::open().unwrap();
-        let process = this_process(door.guard(), Some(&door));
+        let grant = MemoryGrant::open().unwrap();
+        let process = this_process(grant.guard(), Some(&grant));
         assert_eq!(write(&process, true), [(Err(CopyError::Revoked), false); 2]);
         assert_eq!(write(&process, false), [(Ok(true), true); 2]);
     }

@@ -55,7 +55,7 @@ pub fn prepare() {
 
 /// The kernel's `struct rseq`.
 #[repr(C, align(32))]
-struct Area {
+struct RseqArea {
     cpu_id_start: u32,
     /// Negative until the area is registered.
     cpu_id: i32,
@@ -68,7 +68,7 @@ const REFUSED: i32 = -2;
 
 /// The registered rseq area of the current thread. It is not `Send`.
 #[derive(Clone, Copy)]
-pub struct RseqThread(*mut Area);
+pub struct RseqThread(*mut RseqArea);
 
 /// Runs `$body` as a sequence, if the permit is valid. `$committed` runs only if `$body` was not
 /// aborted. The data at label 2 is the kernel's `struct rseq_cs`.
@@ -254,10 +254,10 @@ impl RseqThread {
 
 /// Registers an area for a thread that has none from glibc, on first use.
 #[inline(never)]
-fn own_area() -> *mut Area {
+fn own_area() -> *mut RseqArea {
     thread_local! {
-        static AREA: UnsafeCell<Area> = const {
-            UnsafeCell::new(Area { cpu_id_start: 0, cpu_id: UNREGISTERED, descriptor: 0, rest: [0; 2] })
+        static AREA: UnsafeCell<RseqArea> = const {
+            UnsafeCell::new(RseqArea { cpu_id_start: 0, cpu_id: UNREGISTERED, descriptor: 0, rest: [0; 2] })
         };
     }
     let area = AREA.with(UnsafeCell::get);
@@ -265,7 +265,13 @@ fn own_area() -> *mut Area {
     unsafe {
         let cpu_id = &raw mut (*area).cpu_id;
         if cpu_id.read_volatile() == UNREGISTERED
-            && libc::syscall(libc::SYS_rseq, area, size_of::<Area>(), 0usize, SIGNATURE) != 0
+            && libc::syscall(
+                libc::SYS_rseq,
+                area,
+                size_of::<RseqArea>(),
+                0usize,
+                SIGNATURE,
+            ) != 0
         {
             cpu_id.write_volatile(REFUSED);
         }
@@ -277,25 +283,25 @@ fn own_area() -> *mut Area {
 mod tests {
     use super::*;
 
-    fn copy(sequences: RseqThread, permit: Permit<'_>, from: &[u8]) -> (usize, Vec<u8>) {
+    fn copy(rseq: RseqThread, permit: Permit<'_>, from: &[u8]) -> (usize, Vec<u8>) {
         let mut to = vec![0; from.len()];
         // SAFETY: `from` and `to` have the same length.
-        let done = unsafe { sequences.copy(permit, from.as_ptr(), to.as_mut_ptr(), from.len()) };
+        let done = unsafe { rseq.copy(permit, from.as_ptr(), to.as_mut_ptr(), from.len()) };
         (done, to)
     }
 
     #[test]
     fn a_copy_stores_only_while_its_permit_holds() {
         prepare();
-        let sequences = RseqThread::of_this_thread().expect("the kernel has rseq");
+        let rseq = RseqThread::of_this_thread().expect("the kernel has rseq");
         let (word, bytes) = (&AtomicU64::new(7), Vec::from_iter(1..=200));
         for len in [0, 1, 8, 9, 31, 200] {
             let [valid, revoked] = [7, 8].map(|expected| Permit { word, expected });
             assert_eq!(
-                copy(sequences, valid, &bytes[..len]),
+                copy(rseq, valid, &bytes[..len]),
                 (len, bytes[..len].to_vec())
             );
-            assert_eq!(copy(sequences, revoked, &bytes[..len]), (0, vec![0; len]));
+            assert_eq!(copy(rseq, revoked, &bytes[..len]), (0, vec![0; len]));
         }
     }
 
@@ -303,13 +309,13 @@ mod tests {
     #[test]
     fn an_aborted_copy_goes_on_where_it_was() {
         prepare();
-        let sequences = RseqThread::of_this_thread().expect("the kernel has rseq");
+        let rseq = RseqThread::of_this_thread().expect("the kernel has rseq");
         let bytes = Vec::from_iter(1..=251).repeat(200_000);
         let permit = Permit {
             word: &AtomicU64::new(0),
             expected: 0,
         };
-        let (done, copied) = copy(sequences, permit, &bytes);
+        let (done, copied) = copy(rseq, permit, &bytes);
         assert!(done == bytes.len() && copied == bytes);
     }
 }

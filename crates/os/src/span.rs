@@ -62,32 +62,32 @@ impl<'a, const W: bool> Span<'a, W> {
     pub fn land_revocably(
         self,
         to: Span<'_, true>,
-        sequences: RseqThread,
+        rseq: RseqThread,
         permit: Permit<'_>,
     ) -> Result<(), Interrupted> {
         let from = Span::<false>::at(self.base, self.len.min(to.len));
         if to.base.addr() % LINE + from.len > LINE {
-            return from.land_long(to, sequences, permit);
+            return from.write_long(to, rseq, permit);
         }
         // SAFETY: both are valid spans, and `from` is no longer than `to`.
-        let done = unsafe { sequences.copy(permit, from.base, to.base, from.len) };
+        let done = unsafe { rseq.copy(permit, from.base, to.base, from.len) };
         (done == from.len).then_some(()).ok_or(Interrupted(done))
     }
 
     #[inline(never)]
-    fn land_long(
+    fn write_long(
         self,
         to: Span<'_, true>,
-        sequences: RseqThread,
+        rseq: RseqThread,
         permit: Permit<'_>,
     ) -> Result<(), Interrupted> {
-        (Span::<false>::at(self.base, self.len).bytes()).land_revocably(to, sequences, permit)
+        (Span::<false>::at(self.base, self.len).bytes()).land_revocably(to, rseq, permit)
     }
 
     /// Splits a long span that will be copied to `address` into a head, whole cache lines of the
     /// destination, and a tail. `rep movsb` is much faster for whole lines.
     #[inline(always)]
-    fn in_lines(self, address: usize) -> impl Iterator<Item = Self> {
+    fn split_at_lines(self, address: usize) -> impl Iterator<Item = Self> {
         let head = if self.len < 2048 {
             self.len
         } else {
@@ -256,12 +256,12 @@ impl GatherList<'_> {
     /// Writes registered memory as an adapter does: each byte once, and the tail last.
     #[inline(always)]
     pub fn land(self, to: Span<'_, true>) {
-        let landed = self.land_with(to, |from, to, len| {
-            // SAFETY: `land_with` gives parts of the two spans.
+        let written = self.write_with(to, |from, to, len| {
+            // SAFETY: `write_with` gives parts of the two spans.
             unsafe { copy_once(from, to, len) };
             len
         });
-        debug_assert!(landed.is_ok());
+        debug_assert!(written.is_ok());
     }
 
     /// As [`GatherList::write_ordered`], for as long as `permit` is valid.
@@ -269,20 +269,20 @@ impl GatherList<'_> {
     pub fn land_revocably(
         self,
         to: Span<'_, true>,
-        sequences: RseqThread,
+        rseq: RseqThread,
         permit: Permit<'_>,
     ) -> Result<(), Interrupted> {
-        // SAFETY: `land_with` gives parts of the two spans.
-        self.land_with(
+        // SAFETY: `write_with` gives parts of the two spans.
+        self.write_with(
             to,
             #[inline(always)]
-            |from, to, len| unsafe { sequences.copy(permit, from, to, len) },
+            |from, to, len| unsafe { rseq.copy(permit, from, to, len) },
         )
     }
 
     /// Calls `copy` for each part in order. `copy` returns how many bytes it has stored.
     #[inline(always)]
-    fn land_with(
+    fn write_with(
         self,
         to: Span<'_, true>,
         copy: impl Fn(*const u8, *mut u8, usize) -> usize,
@@ -297,7 +297,7 @@ impl GatherList<'_> {
         if body.len > 0 {
             let mut span_start = 0;
             for span in body.spans() {
-                span.in_lines(to.base.addr() + span_start)
+                span.split_at_lines(to.base.addr() + span_start)
                     .try_for_each(&mut append)?;
                 span_start += span.len;
             }

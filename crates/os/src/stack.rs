@@ -174,8 +174,8 @@ extern "C" fn step(context: *mut c_void, walker: *mut c_void) -> c_int {
     }
     let ours = || Module::at((step as *const ()).addr()).map_or(0..0, |module| module.addresses);
     // A child that was forked during the look-up would find both `OURS` and the loader locked.
-    let unforked = || super::fd::without_fork(|| OURS.get_or_init(ours));
-    if is_linked_in() || !OURS.get().unwrap_or_else(unforked).contains(&address) {
+    let look_up = || super::fd::without_fork(|| OURS.get_or_init(ours));
+    if is_linked_in() || !OURS.get().unwrap_or_else(look_up).contains(&address) {
         walker.addresses.push(address);
     }
     GO_ON

@@ -73,10 +73,10 @@ impl Module {
 
 /// A symbolizer, which reads each module's debug information once, when it is first needed.
 #[derive(Default)]
-pub struct Symbols(HashMap<PathBuf, Tables>);
+pub struct Symbols(HashMap<PathBuf, DebugInfo>);
 
 #[derive(Default)]
-struct Tables {
+struct DebugInfo {
     /// The module's separate debug file, if that is installed, and then the module itself.
     files: Vec<object::File<'static>>,
     lines: Option<addr2line::Context<EndianSlice<'static, NativeEndian>>>,
@@ -97,27 +97,27 @@ impl Symbols {
             path = "/proc/self/exe".into();
             name = fs::read_link(&path).unwrap_or_default();
         }
-        let tables = self
+        let info = self
             .0
             .entry(path)
-            .or_insert_with_key(|path| Tables::read(path));
+            .or_insert_with_key(|path| DebugInfo::read(path));
         let bare = StackFrame {
             module: name.display().to_string(),
             offset: address.wrapping_sub(module.bias) as u64,
             ..StackFrame::default()
         };
-        let mut frames = tables.inlined(&bare).unwrap_or_default();
+        let mut frames = info.inlined(&bare).unwrap_or_default();
         if frames.is_empty() {
             frames.push(bare);
         }
         if let Some(outermost) = frames.last_mut().filter(|frame| frame.function.is_none()) {
-            outermost.function = tables.symbol(outermost.offset).map(demangle);
+            outermost.function = info.symbol(outermost.offset).map(demangle);
         }
         frames
     }
 }
 
-impl Tables {
+impl DebugInfo {
     fn read(path: &Path) -> Self {
         let Some(module) = open(path) else {
             return Self::default();

@@ -46,11 +46,11 @@ struct outcome {
 struct change;
 
 /* The library's callbacks. Each preserves errno, and takes page-aligned addresses. */
-struct library {
-	struct change *(*give_up)(struct change *, uintptr_t start, uintptr_t end, enum effect, enum how);
+struct memory_callbacks {
+	struct change *(*retain)(struct change *, uintptr_t start, uintptr_t end, enum effect, enum how);
 	struct change *(*hold)(struct change *, uintptr_t start, uintptr_t end, bool may_move);
 	struct change *(*hold_heaps)(void);
-	struct change *(*survey)(struct change *);
+	struct change *(*record_populated)(struct change *);
 	struct change *(*protect)(uintptr_t start, uintptr_t end, int protection, bool has_key);
 	void (*finish)(struct change *, const struct outcome *);
 	void (*after_trim)(enum how);
@@ -60,7 +60,7 @@ struct library {
 	void (*before_exit)(void);
 };
 
-static const struct library *library;
+static const struct memory_callbacks *library;
 static uintptr_t page_size;
 static bool is_glibc_allocator;
 /* The alignment of the heaps of glibc's secondary arenas. */
@@ -113,10 +113,10 @@ static uintptr_t watched_end(const void *pointer, size_t length)
 	return end > start ? end : 0;
 }
 
-static struct change *give_up(struct change *change, const void *start, size_t length, enum effect effect, enum how how)
+static struct change *retain(struct change *change, const void *start, size_t length, enum effect effect, enum how how)
 {
 	uintptr_t end = watched_end(start, length);
-	return end ? library->give_up(change, (uintptr_t)start, end, effect, how) : change;
+	return end ? library->retain(change, (uintptr_t)start, end, effect, how) : change;
 }
 
 static struct change *hold(struct change *change, const void *start, size_t length, bool may_move)
@@ -145,7 +145,7 @@ static void refresh(const void *start, size_t length)
 
 int munmap(void *start, size_t length)
 {
-	struct change *change = give_up(NULL, start, length, UNMAP, UNMAPPED);
+	struct change *change = retain(NULL, start, length, UNMAP, UNMAPPED);
 	int failed = CALL_NEXT(munmap, start, length);
 	finish(change, failed);
 	return failed;
@@ -154,7 +154,7 @@ int munmap(void *start, size_t length)
 void *mmap(void *wanted, size_t length, int protection, int flags, int fd, off_t offset)
 {
 	bool replaces = (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED;
-	struct change *change = replaces ? give_up(NULL, wanted, length, UNMAP, MAPPED_OVER) : NULL;
+	struct change *change = replaces ? retain(NULL, wanted, length, UNMAP, MAPPED_OVER) : NULL;
 	void *mapped = CALL_NEXT(mmap, wanted, length, protection, flags, fd, offset);
 	finish(change, mapped == MAP_FAILED);
 	if (mapped != MAP_FAILED && flags & MAP_SHARED)
@@ -168,7 +168,7 @@ void *mmap64(void *, size_t, int, int, int, off64_t) __attribute__((alias("mmap"
 static struct change *before_resize(char *old, size_t length, size_t new_length, bool may_move, enum how how)
 {
 	size_t stays = page_end(new_length < length ? new_length : length);
-	struct change *change = stays < length ? give_up(NULL, old + stays, length - stays, UNMAP, how) : NULL;
+	struct change *change = stays < length ? retain(NULL, old + stays, length - stays, UNMAP, how) : NULL;
 	return may_move ? hold(change, old, stays, true) : change;
 }
 
@@ -181,7 +181,7 @@ void *mremap(void *old, size_t length, size_t new_length, int flags, ...)
 	bool may_move = flags & (MREMAP_FIXED | MREMAP_DONTUNMAP) || new_length > length;
 	struct change *change = before_resize(old, length, new_length, may_move, REMAPPED);
 	if (flags & MREMAP_FIXED)
-		change = give_up(change, wanted, new_length, UNMAP, MAPPED_OVER);
+		change = retain(change, wanted, new_length, UNMAP, MAPPED_OVER);
 	void *mapped = CALL_NEXT(mremap, old, length, new_length, flags, wanted);
 	finish_as(change, (struct outcome){ mapped == MAP_FAILED, REMAPPED, (uintptr_t)mapped - (uintptr_t)old, NOTHING_LOST });
 	return mapped;
@@ -193,9 +193,9 @@ int madvise(void *start, size_t length, int advice)
 	uintptr_t end;
 
 	if (advice == MADV_DONTNEED || advice == MADV_DONTNEED_LOCKED)
-		change = give_up(NULL, start, length, DISCARD, DISCARDED);
+		change = retain(NULL, start, length, DISCARD, DISCARDED);
 	else if (advice == MADV_REMOVE)
-		change = give_up(NULL, start, length, REMOVE, DISCARDED);
+		change = retain(NULL, start, length, REMOVE, DISCARDED);
 	else if (advice == MADV_FREE && (end = watched_end(start, length)) && library->free_lazily((uintptr_t)start, end))
 		return 0;
 	int failed = CALL_NEXT(madvise, start, length, advice);
@@ -235,7 +235,7 @@ void *shmat(int id, const void *wanted, int flags)
 	const void *start = flags & SHM_RND ? (void *)((uintptr_t)wanted & -(uintptr_t)SHMLBA) : wanted;
 
 	errno = error;
-	struct change *change = flags & SHM_REMAP ? give_up(NULL, start, length, UNMAP, MAPPED_OVER) : NULL;
+	struct change *change = flags & SHM_REMAP ? retain(NULL, start, length, UNMAP, MAPPED_OVER) : NULL;
 	void *mapped = CALL_NEXT(shmat, id, wanted, flags);
 	finish(change, mapped == MAP_FAILED);
 	if (mapped != MAP_FAILED)
@@ -246,7 +246,7 @@ void *shmat(int id, const void *wanted, int flags)
 int shmdt(const void *start)
 {
 	size_t length = is_watching() ? library->segment_end((uintptr_t)start) - (uintptr_t)start : 0;
-	struct change *change = give_up(NULL, start, length, UNMAP, UNMAPPED);
+	struct change *change = retain(NULL, start, length, UNMAP, UNMAPPED);
 	int failed = CALL_NEXT(shmdt, start);
 	finish(change, failed);
 	return failed;
@@ -281,7 +281,7 @@ static uintptr_t current_break(void)
 static struct change *before_break(uintptr_t wanted)
 {
 	uintptr_t start = page_end(wanted), end = page_end(current_break());
-	return wanted && start < end ? give_up(NULL, (void *)start, end - start, UNMAP, UNMAPPED) : NULL;
+	return wanted && start < end ? retain(NULL, (void *)start, end - start, UNMAP, UNMAPPED) : NULL;
 }
 
 int brk(void *wanted)
@@ -374,7 +374,7 @@ static struct change *before_trim(const struct chunk *chunk)
 	struct change *change = NULL;
 	for (const struct heap *each = heap; each; each = each->previous)
 		change = hold(change, each, LOAD(each->size), false);
-	return change && heap->previous ? library->survey(change) : change;
+	return change && heap->previous ? library->record_populated(change) : change;
 }
 
 /* Notices afterwards that the main heap was trimmed. That cannot be predicted when a small chunk, or the
@@ -398,13 +398,13 @@ static void after_trim(struct change *change, const struct heap *heap, enum how 
 
 #define GLIBC_FREE ((__typeof__(free) *)LOAD(next.free))
 
-__attribute__((noinline)) static void free_with_notice(void *block)
+__attribute__((noinline)) static void free_and_retain(void *block)
 {
 	struct chunk *chunk = chunk_of(block), header = *chunk;
 
 	if (header.size_and_flags & IS_MAPPED) {
 		char *start = (char *)chunk - header.previous_size;
-		struct change *change = give_up(NULL, start, header.previous_size + size_of(chunk), UNMAP, FREED);
+		struct change *change = retain(NULL, start, header.previous_size + size_of(chunk), UNMAP, FREED);
 		if (change)
 			*chunk = header; /* It has left with its page, and glibc has yet to read it. */
 		GLIBC_FREE(block);
@@ -434,7 +434,7 @@ __attribute__((noinline)) static void free_large(void *block)
 	else if (is_in_main_heap && !top_after_free(chunk))
 		free_and_check(block);
 	else
-		free_with_notice(block);
+		free_and_retain(block);
 }
 
 /* The next definition of `free`, which is looked up on the first call. */
@@ -537,7 +537,7 @@ static void watch(bool any, uintptr_t end)
 
 /* Connects the hooks to the library. Returns the function with which the library updates `has_regions`
  * and `heap_end`. */
-__typeof__(watch) *softverbs_hooks_attach(const struct library *attached, uintptr_t alignment)
+__typeof__(watch) *softverbs_hooks_attach(const struct memory_callbacks *attached, uintptr_t alignment)
 {
 	Dl_info allocator;
 	const char *preloaded = getenv("LD_PRELOAD");

@@ -7,7 +7,7 @@
 //! The mutex is unfair until a waiter starves. Then each release yields the CPU until that waiter has
 //! it.
 
-mod favour;
+mod bias;
 
 use std::cell::UnsafeCell;
 use std::fmt;
@@ -19,12 +19,12 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::futex::{self, Flags, Timespec};
 
-use self::favour::{Entry, Favour, Thread};
+use self::bias::{Bias, BiasAttempt, ThreadPointer};
 
 /// The address of this thread's control block.
 #[inline(always)]
 pub(super) fn thread_pointer() -> u64 {
-    Thread::current().0
+    ThreadPointer::current().0
 }
 
 /// How often a waiter checks a locked mutex before it sleeps.
@@ -38,18 +38,18 @@ const LONGEST_SLEEP: Timespec = Timespec {
 };
 
 /// A waiter counts as starving after this long, and a release yields to it for no longer than this.
-const PATIENCE: Duration = Duration::from_micros(500);
+const STARVATION: Duration = Duration::from_micros(500);
 
 /// A mutex without poisoning, like [`super::lock`].
 #[derive(Default)]
 pub struct BiasedMutex<T> {
-    gate: Gate,
+    raw: RawMutex,
     value: UnsafeCell<T>,
 }
 
 #[derive(Default)]
-struct Gate {
-    favour: Favour,
+struct RawMutex {
+    bias: Bias,
     /// The ordinary lock, which threads without the bias take.
     is_taken: AtomicU32,
     sleepers: AtomicU32,
@@ -61,7 +61,7 @@ struct Gate {
 unsafe impl<T: Send> Sync for BiasedMutex<T> {}
 
 pub struct BiasedGuard<'a, T> {
-    latch: &'a BiasedMutex<T>,
+    mutex: &'a BiasedMutex<T>,
     /// The word that is cleared to release the mutex: the ordinary lock, or the thread's flag.
     held: &'a AtomicU32,
     /// A flag belongs to one thread, so the guard is not `Send`.
@@ -71,46 +71,46 @@ pub struct BiasedGuard<'a, T> {
 impl<T> BiasedMutex<T> {
     pub fn new(value: T) -> Self {
         Self {
-            gate: Gate::default(),
+            raw: RawMutex::default(),
             value: value.into(),
         }
     }
 
     #[inline(always)]
     pub fn lock(&self) -> BiasedGuard<'_, T> {
-        let held = match self.gate.favour.enter(Thread::current()) {
-            Entry::Seated(seat) => seat,
-            Entry::Late(seat) => self.gate.give_up(seat),
-            Entry::Unfavoured => self.gate.take_in_turn(),
+        let held = match self.raw.bias.try_lock(ThreadPointer::current()) {
+            BiasAttempt::Locked(flag) => flag,
+            BiasAttempt::Revoked(flag) => self.raw.lock_after_revocation(flag),
+            BiasAttempt::NotBiased => self.raw.lock_unbiased(),
         };
         BiasedGuard {
-            latch: self,
+            mutex: self,
             held,
             value: PhantomData,
         }
     }
 }
 
-impl Gate {
+impl RawMutex {
     #[cold]
-    fn give_up(&self, seat: &AtomicU32) -> &AtomicU32 {
-        self.release(seat);
-        self.take_in_turn()
+    fn lock_after_revocation(&self, flag: &AtomicU32) -> &AtomicU32 {
+        self.release(flag);
+        self.lock_unbiased()
     }
 
     #[inline(never)]
-    fn take_in_turn(&self) -> &AtomicU32 {
+    fn lock_unbiased(&self) -> &AtomicU32 {
         let take = || self.is_taken.swap(1, Acquire) == 0;
         if !take() {
             self.wait(&self.is_taken, &take);
         }
-        if let Some(seat) = self.favour.end() {
-            self.wait(seat, &|| seat.load(Acquire) == 0);
+        if let Some(flag) = self.bias.revoke() {
+            self.wait(flag, &|| flag.load(Acquire) == 0);
         }
-        match self.favour.count(Thread::current()) {
-            Some(seat) => {
+        match self.bias.count(ThreadPointer::current()) {
+            Some(flag) => {
                 self.release(&self.is_taken);
-                seat
+                flag
             }
             None => &self.is_taken,
         }
@@ -128,7 +128,7 @@ impl Gate {
         self.sleepers.fetch_add(1, SeqCst);
         let (start, mut is_starving) = (Instant::now(), false);
         while !attempt() {
-            if !is_starving && start.elapsed() > PATIENCE {
+            if !is_starving && start.elapsed() > STARVATION {
                 is_starving = true;
                 self.starving.fetch_add(1, Relaxed);
             }
@@ -152,7 +152,7 @@ impl Gate {
         let start = Instant::now();
         while self.starving.load(Relaxed) != 0
             && self.is_taken.load(Relaxed) == 0
-            && start.elapsed() < PATIENCE
+            && start.elapsed() < STARVATION
         {
             rustix::thread::sched_yield();
         }
@@ -162,7 +162,7 @@ impl Gate {
 impl<T> Drop for BiasedGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.latch.gate.release(self.held);
+        self.mutex.raw.release(self.held);
     }
 }
 
@@ -172,7 +172,7 @@ impl<T> Deref for BiasedGuard<'_, T> {
     #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: this guard holds the mutex.
-        unsafe { &*self.latch.value.get() }
+        unsafe { &*self.mutex.value.get() }
     }
 }
 
@@ -180,13 +180,13 @@ impl<T> DerefMut for BiasedGuard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: this guard holds the mutex.
-        unsafe { &mut *self.latch.value.get() }
+        unsafe { &mut *self.mutex.value.get() }
     }
 }
 
 impl<T> fmt::Debug for BiasedMutex<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Latch").finish_non_exhaustive()
+        f.debug_struct("BiasedMutex").finish_non_exhaustive()
     }
 }
 
@@ -213,7 +213,7 @@ mod tests {
     }
 
     #[test]
-    fn a_favourite_takes_turns_with_a_visitor() {
+    fn a_biased_thread_takes_turns_with_another() {
         let count = BiasedMutex::new(0);
         let add = || {
             let mut count = count.lock();

@@ -5,9 +5,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::kept::{self, Kept};
-use super::slots::Id;
-use super::table::{Part, Table};
+use super::retained::{self, RetainedMapping};
+use super::slab::SlabKey;
+use super::table::{RegionPart, RegionTable};
 use super::{DeniedAccess, Extent, PageMap, arena_heap, heap_limit};
 use crate::maps::{self, Mapping};
 use softverbs_model::trace::UnmapCause;
@@ -63,12 +63,12 @@ pub struct DepartedPages {
 #[derive(Default)]
 pub struct MappingChange {
     /// The parts that have been retained, in their earlier state, which is restored if the call fails.
-    given_up: Vec<Part>,
+    retained_parts: Vec<RegionPart>,
     /// The mappings that retain those parts, each with the ranges of it that regions cover.
-    kept: Vec<(Arc<Kept>, Vec<Range<u64>>)>,
+    retained: Vec<(Arc<RetainedMapping>, Vec<Range<u64>>)>,
     /// The parts that the call may move or drop. Their regions, in `held`, are blocked until it ends.
-    in_call: Vec<Part>,
-    held: Vec<Id>,
+    in_call: Vec<RegionPart>,
+    held: Vec<SlabKey>,
     /// The ranges on which other threads' changes wait for this call.
     begun: Vec<Range<u64>>,
     /// The pages of `in_call` that were resident or swapped, if [that was
@@ -79,7 +79,7 @@ pub struct MappingChange {
 }
 
 /// The pages of `parts`, in order and merged.
-fn runs(parts: &[Part]) -> Vec<Range<u64>> {
+fn runs(parts: &[RegionPart]) -> Vec<Range<u64>> {
     let mut runs = Vec::from_iter(parts.iter().map(|part| part.pages.clone()));
     runs.sort_unstable_by_key(|run| run.start);
     runs.dedup_by(|next, run| {
@@ -93,7 +93,7 @@ fn runs(parts: &[Part]) -> Vec<Range<u64>> {
 }
 
 /// The smallest range that contains all of `parts`.
-fn hull(parts: &[Part]) -> Option<Range<u64>> {
+fn bounding_range(parts: &[RegionPart]) -> Option<Range<u64>> {
     let pages = parts.iter().map(|part| part.pages.clone());
     pages.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
 }
@@ -115,10 +115,10 @@ fn difference(runs: &[Range<u64>], others: &[Range<u64>]) -> Vec<Range<u64>> {
 }
 
 /// The pages of `parts` that are no longer mapped, or that were `populated` and no longer are.
-fn dropped(parts: &[Part], populated: &[Range<u64>]) -> Vec<Range<u64>> {
+fn dropped(parts: &[RegionPart], populated: &[Range<u64>]) -> Vec<Range<u64>> {
     let runs = runs(parts);
     let emptied = maps::populated(populated).map(|still| difference(populated, &still));
-    let holes = hull(parts).and_then(maps::of).map(|mappings| {
+    let holes = bounding_range(parts).and_then(maps::of).map(|mappings| {
         let mapped = Vec::from_iter(mappings.into_iter().map(|it| it.range));
         difference(&runs, &mapped)
     });
@@ -129,33 +129,37 @@ fn dropped(parts: &[Part], populated: &[Range<u64>]) -> Vec<Range<u64>> {
 /// Each mapping in `pages` that contains `wanted` parts, clipped to the range of those parts, together
 /// with the parts.
 fn by_mapping(
-    table: &Table,
+    table: &RegionTable,
     pages: &Range<u64>,
-    wanted: impl Fn(&Part) -> bool,
-) -> Vec<(Mapping, Vec<Part>)> {
+    wanted: impl Fn(&RegionPart) -> bool,
+) -> Vec<(Mapping, Vec<RegionPart>)> {
     let mappings = maps::of(pages.clone()).unwrap_or_else(|| vec![Mapping::plain(pages.clone())]);
     let with_parts = |mapping: &Mapping| {
         let parts = Vec::from_iter(table.parts(&mapping.range).filter(&wanted));
-        let cut = maps::within(std::slice::from_ref(mapping), hull(&parts)?).next()?;
+        let cut = maps::within(std::slice::from_ref(mapping), bounding_range(&parts)?).next()?;
         Some((cut, parts))
     };
     mappings.iter().filter_map(with_parts).collect()
 }
 
-impl Part {
-    /// Whether the program still has these pages at [`Part::pages`].
+impl RegionPart {
+    /// Whether the program still has these pages at [`RegionPart::pages`].
     fn is_the_programs(&self) -> bool {
-        self.extent.kept.is_none() || self.extent.left.is_none()
+        self.extent.retained.is_none() || self.extent.left.is_none()
     }
 
     /// The part's new extent, once its pages are in `retained`.
-    fn kept_in(&self, kept: Option<&Arc<Kept>>, how: Option<UnmapCause>) -> Extent {
-        let denied = kept.map_or(DeniedAccess::empty(), |kept| kept.denied);
+    fn retained_in(
+        &self,
+        retained: Option<&Arc<RetainedMapping>>,
+        how: Option<UnmapCause>,
+    ) -> Extent {
+        let denied = retained.map_or(DeniedAccess::empty(), |retained| retained.denied);
         Extent {
-            address: kept.map_or(0, |kept| kept.address_of(self.pages.start)),
+            address: retained.map_or(0, |retained| retained.address_of(self.pages.start)),
             denied: denied | self.extent.denied & DeniedAccess::KEYED,
             left: self.extent.left.or(how),
-            kept: kept.cloned(),
+            retained: retained.cloned(),
             ..self.extent.clone()
         }
     }
@@ -163,7 +167,7 @@ impl Part {
 
 impl MappingChange {
     pub fn is_empty(&self) -> bool {
-        self.given_up.is_empty() && self.held.is_empty() && !self.is_protecting
+        self.retained_parts.is_empty() && self.held.is_empty() && !self.is_protecting
     }
 
     /// Moves or copies the registered pages among `pages` to a mapping of ours, where their regions
@@ -175,31 +179,36 @@ impl MappingChange {
         let Some(table) = &mut PageMap::lock_for(&pages) else {
             return;
         };
-        let parts = Vec::from_iter(table.parts(&pages).filter(Part::is_the_programs));
-        let Some(pages) = hull(&parts) else { return };
+        let parts = Vec::from_iter(table.parts(&pages).filter(RegionPart::is_the_programs));
+        let Some(pages) = bounding_range(&parts) else {
+            return;
+        };
         let held = table.hold(&parts);
         table.unshare(&held, &pages);
-        for (mapping, parts) in by_mapping(table, &pages, Part::is_the_programs) {
+        for (mapping, parts) in by_mapping(table, &pages, RegionPart::is_the_programs) {
             // SAFETY: the caller's promise. Other calls on these pages wait for our lock.
-            let kept = unsafe {
-                let copy = || Kept::copy(&mapping);
+            let retained = unsafe {
+                let copy = || RetainedMapping::copy(&mapping);
                 match (effect, mapping.is_shared) {
                     (PageEffect::Discard | PageEffect::Copy, true)
                     | (PageEffect::Remove, false) => continue,
                     (PageEffect::Remove | PageEffect::Copy, _) => copy(),
-                    (PageEffect::Unmap, true) => Kept::duplicate(&mapping, true).or_else(copy),
+                    (PageEffect::Unmap, true) => {
+                        RetainedMapping::duplicate(&mapping, true).or_else(copy)
+                    }
                     (PageEffect::Unmap | PageEffect::Discard, false) => {
-                        Kept::moved(&mapping).or_else(copy)
+                        RetainedMapping::moved(&mapping).or_else(copy)
                     }
                 }
             };
-            let (kept, runs) = (kept.map(Arc::new), runs(&parts));
+            let (retained, runs) = (retained.map(Arc::new), runs(&parts));
             for part in &parts {
-                table.replace(part.id, part.kept_in(kept.as_ref(), Some(how)));
+                table.replace(part.id, part.retained_in(retained.as_ref(), Some(how)));
             }
-            self.note(&runs, how, mapping.is_shared);
-            self.kept.extend(kept.map(|kept| (kept, runs)));
-            self.given_up.extend(parts);
+            self.report_departed(&runs, how, mapping.is_shared);
+            self.retained
+                .extend(retained.map(|retained| (retained, runs)));
+            self.retained_parts.extend(parts);
         }
         table.release(&held);
     }
@@ -211,13 +220,13 @@ impl MappingChange {
         }
     }
 
-    fn hold_in(&mut self, table: &mut Table, pages: &Range<u64>, may_move: bool) {
-        let parts = Vec::from_iter(table.parts(pages).filter(Part::is_the_programs));
+    fn hold_in(&mut self, table: &mut RegionTable, pages: &Range<u64>, may_move: bool) {
+        let parts = Vec::from_iter(table.parts(pages).filter(RegionPart::is_the_programs));
         let held = table.hold(&parts);
         if may_move {
             table.unshare(&held, pages);
         }
-        if let Some(pages) = hull(&parts) {
+        if let Some(pages) = bounding_range(&parts) {
             table.begin_call(pages.clone());
             self.begun.push(pages);
         }
@@ -246,18 +255,18 @@ impl MappingChange {
                 self.hold_in(table, &(start..range.end), false);
             }
         }
-        self.note_populated();
+        self.read_populated();
     }
 
     /// Records which of the held pages are populated. For a call that does not report which pages it
     /// drops, they are compared afterwards.
     pub fn record_populated(&mut self) {
         if let Some(_table) = PageMap::existing().and_then(PageMap::lock) {
-            self.note_populated();
+            self.read_populated();
         }
     }
 
-    fn note_populated(&mut self) {
+    fn read_populated(&mut self) {
         self.populated = Some(maps::populated(&runs(&self.in_call)).unwrap_or_default());
     }
 
@@ -269,21 +278,25 @@ impl MappingChange {
         };
         self.is_protecting = true;
         table.protecting += 1;
-        let is_news =
-            |part: &Part| part.extent.kept.is_none() && !part.extent.denied.contains(denied);
-        let parts = Vec::from_iter(table.parts(&pages).filter(is_news));
-        let Some(pages) = hull(&parts) else { return };
+        let is_newly_denied = |part: &RegionPart| {
+            part.extent.retained.is_none() && !part.extent.denied.contains(denied)
+        };
+        let parts = Vec::from_iter(table.parts(&pages).filter(is_newly_denied));
+        let Some(pages) = bounding_range(&parts) else {
+            return;
+        };
         let held = table.hold(&parts);
         table.unshare(&held, &pages);
-        for (mapping, parts) in by_mapping(table, &pages, is_news) {
+        for (mapping, parts) in by_mapping(table, &pages, is_newly_denied) {
             // `/proc/self/mem` does not write to a shared mapping that is read-only.
-            let is_hit = |part: &Part| mapping.is_shared && !denied.allows(part.is_writable);
-            let duplicate = || Kept::duplicate(&mapping, !denied.contains(DeniedAccess::KEYED));
-            let kept = parts.iter().any(is_hit).then(duplicate).flatten();
-            let kept = kept.map(Arc::new);
+            let is_hit = |part: &RegionPart| mapping.is_shared && !denied.allows(part.is_writable);
+            let duplicate =
+                || RetainedMapping::duplicate(&mapping, !denied.contains(DeniedAccess::KEYED));
+            let retained = parts.iter().any(is_hit).then(duplicate).flatten();
+            let retained = retained.map(Arc::new);
             for part in &parts {
-                let extent = match &kept {
-                    Some(kept) if is_hit(part) => part.kept_in(Some(kept), None),
+                let extent = match &retained {
+                    Some(retained) if is_hit(part) => part.retained_in(Some(retained), None),
                     _ => Extent {
                         denied: part.extent.denied | denied,
                         ..part.extent.clone()
@@ -313,7 +326,9 @@ impl MappingChange {
         if outcome.has_failed {
             self.undo(table);
         } else {
-            self.kept.iter().for_each(|(kept, runs)| kept.trim(runs));
+            self.retained
+                .iter()
+                .for_each(|(retained, runs)| retained.trim(runs));
             self.follow(table, &in_call, outcome);
         }
         self.begun.drain(..).for_each(|pages| table.end_call(pages));
@@ -321,13 +336,13 @@ impl MappingChange {
         self.departed
     }
 
-    fn undo(&mut self, table: &mut Table) {
-        let held = table.hold(&self.given_up);
-        for (kept, _) in &self.kept {
-            // SAFETY: the call has failed, and the regions are held until they have left `kept`.
-            unsafe { kept.put_back() };
+    fn undo(&mut self, table: &mut RegionTable) {
+        let held = table.hold(&self.retained_parts);
+        for (retained, _) in &self.retained {
+            // SAFETY: the call has failed, and the regions are held until they have left `retained`.
+            unsafe { retained.put_back() };
         }
-        for part in self.given_up.drain(..) {
+        for part in self.retained_parts.drain(..) {
             table.replace(part.id, part.extent);
         }
         table.release(&held);
@@ -335,11 +350,11 @@ impl MappingChange {
     }
 
     /// Brings the parts that were held up to date with what the call has done.
-    fn follow(&mut self, table: &mut Table, parts: &[Part], outcome: CallOutcome) {
+    fn follow(&mut self, table: &mut RegionTable, parts: &[RegionPart], outcome: CallOutcome) {
         let CallOutcome { how, moved_by, .. } = outcome;
         for part in parts.iter().filter(|_| moved_by != 0) {
             let mut extent = part.extent.clone();
-            if extent.kept.is_none() {
+            if extent.retained.is_none() {
                 extent.address = extent.address.wrapping_add(moved_by);
             }
             let is_home = extent.address == extent.home.start;
@@ -347,17 +362,17 @@ impl MappingChange {
             table.replace(part.id, extent);
         }
         if moved_by != 0 {
-            return self.note(&runs(parts), how, false);
+            return self.report_departed(&runs(parts), how, false);
         }
         let lost = match &self.populated {
             Some(populated) => dropped(parts, populated),
             None => Vec::from_iter(Some(outcome.lost_from..u64::MAX)),
         };
-        let cut = |part: &Part| {
+        let cut = |part: &RegionPart| {
             let first = lost.partition_point(|pages| pages.end <= part.pages.start);
             let cuts = lost[first..].iter().map_while(|pages| {
                 let (pages, extent) = part.extent.cut_watched(pages)?;
-                Some(Part {
+                Some(RegionPart {
                     pages,
                     extent,
                     ..*part
@@ -365,22 +380,23 @@ impl MappingChange {
             });
             Vec::from_iter(cuts)
         };
-        self.lose(table, &Vec::from_iter(parts.iter().flat_map(cut)), how);
+        self.replace_lost(table, &Vec::from_iter(parts.iter().flat_map(cut)), how);
     }
 
     /// Gives zeroed pages to held parts whose own pages the call has freed.
-    fn lose(&mut self, table: &mut Table, parts: &[Part], how: UnmapCause) {
+    fn replace_lost(&mut self, table: &mut RegionTable, parts: &[RegionPart], how: UnmapCause) {
         let runs = runs(parts);
-        let fresh = |run: &Range<u64>| Kept::fresh(&Mapping::plain(run.clone())).map(Arc::new);
-        let kept = Vec::from_iter(runs.iter().map(fresh));
+        let fresh =
+            |run: &Range<u64>| RetainedMapping::fresh(&Mapping::plain(run.clone())).map(Arc::new);
+        let retained = Vec::from_iter(runs.iter().map(fresh));
         for part in parts {
-            let kept = &kept[runs.partition_point(|run| run.end <= part.pages.start)];
-            table.replace(part.id, part.kept_in(kept.as_ref(), Some(how)));
+            let retained = &retained[runs.partition_point(|run| run.end <= part.pages.start)];
+            table.replace(part.id, part.retained_in(retained.as_ref(), Some(how)));
         }
-        self.note(&runs, how, false);
+        self.report_departed(&runs, how, false);
     }
 
-    fn note(&mut self, runs: &[Range<u64>], how: UnmapCause, was_shared: bool) {
+    fn report_departed(&mut self, runs: &[Range<u64>], how: UnmapCause, was_shared: bool) {
         self.departed.extend(runs.iter().map(|pages| DepartedPages {
             pages: pages.clone(),
             how,
@@ -394,9 +410,9 @@ impl MappingChange {
         let mut change = Self::default();
         if let Some(table) = &mut PageMap::lock_for(&(0..u64::MAX)) {
             let trimmed = table.take_trimmed();
-            let parts = Vec::from_iter(table.parts(&trimmed).filter(Part::is_the_programs));
+            let parts = Vec::from_iter(table.parts(&trimmed).filter(RegionPart::is_the_programs));
             let held = table.hold(&parts);
-            change.lose(table, &parts, how);
+            change.replace_lost(table, &parts, how);
             table.release(&held);
         }
         change.departed
@@ -406,7 +422,7 @@ impl MappingChange {
     /// can. Returns the pages that are back at their registered addresses.
     pub fn refresh(pages: Range<u64>) -> Vec<Range<u64>> {
         let is_indirect =
-            |part: &Part| part.extent.kept.is_some() || !part.extent.denied.is_empty();
+            |part: &RegionPart| part.extent.retained.is_some() || !part.extent.denied.is_empty();
         let table = PageMap::lock_for(&pages);
         let Some(table) = &mut table.filter(|it| it.parts(&pages).any(|part| is_indirect(&part)))
         else {
@@ -417,11 +433,13 @@ impl MappingChange {
         for mapping in maps::of(pages).unwrap_or_default() {
             for mut part in table.parts(&mapping.range).filter(is_indirect) {
                 let (denied, old) = (DeniedAccess::of(&mapping), part.extent.clone());
-                match &old.kept {
+                match &old.retained {
                     None if is_settled => {
                         part.extent.denied = denied | old.denied & DeniedAccess::KEYED
                     }
-                    Some(kept) if kept.is_same_page(old.address, &mapping, part.pages.start) => {
+                    Some(retained)
+                        if retained.is_same_page(old.address, &mapping, part.pages.start) =>
+                    {
                         returned.extend(old.left.map(|_| part.pages.clone()));
                         part.extent.left = None;
                         if is_settled && denied.allows(part.is_writable) {
@@ -450,10 +468,10 @@ impl MappingChange {
         let Some(table) = PageMap::lock_for(&pages) else {
             return false;
         };
-        let parts = Vec::from_iter(table.parts(&pages).filter(Part::is_the_programs));
+        let parts = Vec::from_iter(table.parts(&pages).filter(RegionPart::is_the_programs));
         for gap in difference(std::slice::from_ref(&pages), &runs(&parts)) {
             // SAFETY: the caller's promise.
-            unsafe { kept::free_lazily(&gap) };
+            unsafe { retained::free_lazily(&gap) };
         }
         true
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::intersection;
-use super::kept::Kept;
+use super::retained::RetainedMapping;
 use crate::maps::Mapping;
 use softverbs_model::trace::UnmapCause;
 
@@ -47,7 +47,7 @@ pub struct Extent {
     /// Why the program no longer has the pages at `home`, if it does not.
     pub left: Option<UnmapCause>,
     /// The mapping of ours that `address` lies in.
-    pub(super) kept: Option<Arc<Kept>>,
+    pub(super) retained: Option<Arc<RetainedMapping>>,
     /// Whether a call that may move the pages is in progress, so that `address` may be out of date.
     pub(super) is_in_call: bool,
 }
@@ -59,7 +59,7 @@ impl Extent {
             home,
             denied: DeniedAccess::empty(),
             left: None,
-            kept: None,
+            retained: None,
             is_in_call: false,
         }
     }
@@ -71,10 +71,10 @@ impl Extent {
     /// The program's addresses at which a change of mappings affects this extent. For retained shared
     /// pages that is `home`, because the program may map the same pages there again.
     pub(super) fn watched(&self) -> Option<Range<u64>> {
-        match &self.kept {
+        match &self.retained {
             _ if self.is_in_call || self.address == 0 => None,
             None => Some(self.address..self.address + self.len()),
-            Some(kept) => kept.is_duplicate().then(|| self.home.clone()),
+            Some(retained) => retained.is_duplicate().then(|| self.home.clone()),
         }
     }
 
@@ -109,15 +109,15 @@ impl Extent {
 
     /// Extends this extent over `next`, if that continues it and has the same state. Returns whether it
     /// has.
-    pub(super) fn absorb(&mut self, next: &Self) -> bool {
-        let traits = |it: &Self| {
-            let kept = it.kept.as_ref().map(Arc::as_ptr);
-            (it.denied, it.left, kept, it.is_in_call)
+    pub(super) fn try_merge(&mut self, next: &Self) -> bool {
+        let state = |it: &Self| {
+            let retained = it.retained.as_ref().map(Arc::as_ptr);
+            (it.denied, it.left, retained, it.is_in_call)
         };
-        let goes_on = traits(self) == traits(next) && self.address + self.len() == next.address;
-        if goes_on {
+        let continues = state(self) == state(next) && self.address + self.len() == next.address;
+        if continues {
             self.home.end = next.home.end;
         }
-        goes_on
+        continues
     }
 }

@@ -5,22 +5,22 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::slots::Id;
+use super::slab::SlabKey;
 
 /// Identifies an extent by its region and the address at which it was registered.
-pub type Name = (Id, u64);
+pub type ExtentKey = (SlabKey, u64);
 
 /// A counting filter that rules most ranges out without a lock. It counts the extents in each 64 MiB of
 /// addresses, and ranges that are 64 GiB apart share a count.
-pub struct Filter([AtomicU32; 1024]);
+pub struct AddressFilter([AtomicU32; 1024]);
 
-impl Default for Filter {
+impl Default for AddressFilter {
     fn default() -> Self {
         Self([const { AtomicU32::new(0) }; _])
     }
 }
 
-impl Filter {
+impl AddressFilter {
     fn counts(&self, pages: &Range<u64>) -> impl Iterator<Item = &AtomicU32> {
         let granules = (pages.start >> 26..=(pages.end - 1) >> 26).take(self.0.len());
         granules.map(|granule| &self.0[granule as usize % self.0.len()])
@@ -43,9 +43,9 @@ impl Filter {
 
 /// An interval index, ordered by size class and then by start. A range of class `n` is at most `2^n`
 /// bytes long, so a search in that class looks back no further than that.
-pub struct Index {
-    ends: BTreeMap<(u64, Name), u64>,
-    filter: &'static Filter,
+pub struct ExtentIndex {
+    ends: BTreeMap<(u64, ExtentKey), u64>,
+    filter: &'static AddressFilter,
 }
 
 fn class(pages: &Range<u64>) -> u32 {
@@ -56,25 +56,28 @@ fn class(pages: &Range<u64>) -> u32 {
 const CLASS_SHIFT: u32 = 57;
 const ADDRESS: u64 = (1 << CLASS_SHIFT) - 1;
 
-fn key(class: u32, address: u64, name: Name) -> (u64, Name) {
-    (u64::from(class) << CLASS_SHIFT | address.min(ADDRESS), name)
+fn key(class: u32, address: u64, extent: ExtentKey) -> (u64, ExtentKey) {
+    (
+        u64::from(class) << CLASS_SHIFT | address.min(ADDRESS),
+        extent,
+    )
 }
 
-impl Index {
-    pub fn new(filter: &'static Filter) -> Self {
+impl ExtentIndex {
+    pub fn new(filter: &'static AddressFilter) -> Self {
         Self {
             ends: BTreeMap::new(),
             filter,
         }
     }
 
-    pub fn insert(&mut self, pages: &Range<u64>, name: Name) {
-        (self.ends).insert(key(class(pages), pages.start, name), pages.end);
+    pub fn insert(&mut self, pages: &Range<u64>, extent: ExtentKey) {
+        (self.ends).insert(key(class(pages), pages.start, extent), pages.end);
         self.filter.add(pages);
     }
 
-    pub fn remove(&mut self, pages: &Range<u64>, name: Name) {
-        self.ends.remove(&key(class(pages), pages.start, name));
+    pub fn remove(&mut self, pages: &Range<u64>, extent: ExtentKey) {
+        self.ends.remove(&key(class(pages), pages.start, extent));
         self.filter.remove(pages);
     }
 
@@ -86,14 +89,14 @@ impl Index {
         std::iter::successors(from(0), move |class| from(class + 1))
     }
 
-    pub fn overlapping(&self, pages: &Range<u64>) -> impl Iterator<Item = Name> {
+    pub fn overlapping(&self, pages: &Range<u64>) -> impl Iterator<Item = ExtentKey> {
         let Range { start, end } = *pages;
         self.classes().flat_map(move |class| {
             let key = |address| key(class, address, (0, 0));
             let near = key(start.saturating_sub(1 << class))..key(end.max(start));
             (self.ends.range(near))
                 .filter(move |(_, end)| start < **end)
-                .map(|((_, name), _)| *name)
+                .map(|((_, extent), _)| *extent)
         })
     }
 
@@ -114,7 +117,7 @@ mod tests {
     #[test]
     fn a_search_finds_what_a_scan_finds() {
         let filter = &*Box::leak(Box::default());
-        let mut index = Index::new(filter);
+        let mut index = ExtentIndex::new(filter);
         let range = |n: u64| n * 7919 % 1000..n * 7919 % 1000 + 1 + n * n % 300;
         (0..400).for_each(|n| index.insert(&range(n), (n, 0)));
         (200..400).for_each(|n| index.remove(&range(n), (n, 0)));

@@ -6,12 +6,12 @@
 
 mod change;
 mod extent;
-mod forced;
 mod glibc;
 mod index;
-mod kept;
 pub mod pool;
-mod slots;
+mod proc_mem;
+mod retained;
+mod slab;
 mod table;
 
 use std::ops::{Deref, DerefMut, Range};
@@ -21,11 +21,11 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 pub use self::change::{CallOutcome, DepartedPages, MappingChange, PageEffect};
 pub use self::extent::{DeniedAccess, Extent};
-pub use self::forced::ProcMem;
 pub use self::glibc::arena_heap;
-use self::index::Filter;
-use self::slots::Id;
-use self::table::Table;
+use self::index::AddressFilter;
+pub use self::proc_mem::ProcMem;
+use self::slab::SlabKey;
+use self::table::RegionTable;
 use super::wait::Backoff;
 use super::{ForkGeneration, lock};
 
@@ -66,11 +66,11 @@ struct PageMap {
     generation: ForkGeneration,
     /// A child of a direct `fork` system call runs no fork handler, so only its process id differs.
     pid: rustix::process::Pid,
-    filter: &'static Filter,
+    filter: &'static AddressFilter,
     /// The thread that holds the lock, or 0. A signal handler on that thread must not wait for the
     /// lock.
     holder: AtomicUsize,
-    table: Mutex<Table>,
+    table: Mutex<RegionTable>,
 }
 
 static CURRENT: AtomicPtr<PageMap> = AtomicPtr::new(std::ptr::null_mut());
@@ -93,7 +93,7 @@ impl PageMap {
                 pid: rustix::process::getpid(),
                 filter,
                 holder: AtomicUsize::new(0),
-                table: Mutex::new(Table::new(filter)),
+                table: Mutex::new(RegionTable::new(filter)),
             }));
             // If another thread was first, this one stays unused.
             let _ = CURRENT.compare_exchange(known, new, AcqRel, Acquire);
@@ -102,7 +102,7 @@ impl PageMap {
 
     /// Locks the table if a region covers any of `pages`, after waiting for other threads' calls on
     /// them. If no region does, nothing is allocated.
-    fn lock_for(pages: &Range<u64>) -> Option<Locked> {
+    fn lock_for(pages: &Range<u64>) -> Option<TableGuard> {
         let map = Self::existing().filter(|map| map.filter.may_have(pages))?;
         let mut backoff = Backoff::default();
         loop {
@@ -123,7 +123,7 @@ impl PageMap {
     }
 
     /// Locks the table. Returns `None` in a signal handler that has interrupted the lock's holder.
-    fn lock(&'static self) -> Option<Locked> {
+    fn lock(&'static self) -> Option<TableGuard> {
         const YIELDS: usize = 100;
         let me = this_thread();
         let mut backoff = Backoff::default();
@@ -135,9 +135,9 @@ impl PageMap {
                 Err(_) => backoff.sleep(),
             }
         }
-        Some(Locked {
+        Some(TableGuard {
             table: lock(&self.table),
-            _turn: Turn(&self.holder),
+            _holder: HolderGuard(&self.holder),
         })
     }
 }
@@ -153,30 +153,30 @@ pub fn boxed<T>(value: T) -> Box<T> {
     Box::new(value)
 }
 
-struct Locked {
-    table: MutexGuard<'static, Table>,
-    _turn: Turn,
+struct TableGuard {
+    table: MutexGuard<'static, RegionTable>,
+    _holder: HolderGuard,
 }
 
 /// Clears [`PageMap::holder`] when it is dropped, which is after the table's mutex is released.
-struct Turn(&'static AtomicUsize);
+struct HolderGuard(&'static AtomicUsize);
 
-impl Drop for Turn {
+impl Drop for HolderGuard {
     fn drop(&mut self) {
         self.0.store(0, Release);
     }
 }
 
-impl Deref for Locked {
-    type Target = Table;
+impl Deref for TableGuard {
+    type Target = RegionTable;
 
-    fn deref(&self) -> &Table {
+    fn deref(&self) -> &RegionTable {
         &self.table
     }
 }
 
-impl DerefMut for Locked {
-    fn deref_mut(&mut self) -> &mut Table {
+impl DerefMut for TableGuard {
+    fn deref_mut(&mut self) -> &mut RegionTable {
         &mut self.table
     }
 }
@@ -185,7 +185,7 @@ impl DerefMut for Locked {
 /// with the last region that covers them.
 #[derive(Debug)]
 pub struct PinnedPages {
-    id: Id,
+    id: SlabKey,
     generation: ForkGeneration,
 }
 

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
-use super::{PageMap, kept};
+use super::{PageMap, retained};
 
 /// Each chunk is twice as long as the one before it.
 const FIRST_CHUNK: usize = 256 << 10;
@@ -67,7 +67,7 @@ fn cut(size: usize) -> Option<*mut u8> {
     for (number, chunk) in CHUNKS.iter().enumerate().take(at + 1) {
         if chunk.load(Relaxed) == 0 {
             let (len, protection) = (FIRST_CHUNK << number, ProtFlags::READ | ProtFlags::WRITE);
-            let hint = kept::hint(&(0..len as u64));
+            let hint = retained::hint(&(0..len as u64));
             // SAFETY: without MAP_FIXED this replaces nothing.
             let start = unsafe { mmap_anonymous(hint, len, protection, MapFlags::PRIVATE) };
             chunk.store(start.ok()?.expose_provenance(), Release);

@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::index::{Filter, Index};
-use super::slots::{Id, Slots};
+use super::index::{AddressFilter, ExtentIndex};
+use super::slab::{ChunkedSlab, SlabKey};
 use super::{Extent, RegionInfo, RegionOwner, WATCHER, heap_limit, intersection, this_thread};
 use crate::sharing;
 
-pub struct Entry {
+pub struct RegionEntry {
     owner: Arc<dyn RegionOwner>,
     region: RegionInfo,
     /// The extents in the order of their registered addresses, without gaps.
@@ -19,18 +19,18 @@ pub struct Entry {
 
 /// Some pages of one region.
 #[derive(Clone)]
-pub struct Part {
-    pub id: Id,
+pub struct RegionPart {
+    pub id: SlabKey,
     pub is_writable: bool,
     /// The program's addresses of these pages.
     pub pages: Range<u64>,
     pub extent: Extent,
 }
 
-pub struct Table {
-    entries: Slots<Entry>,
-    index: Index,
-    filter: &'static Filter,
+pub struct RegionTable {
+    entries: ChunkedSlab<RegionEntry>,
+    index: ExtentIndex,
+    filter: &'static AddressFilter,
     /// The ranges that are out of the index until a call on them ends, each with the calling thread.
     in_call: Vec<(usize, Range<u64>)>,
     /// An upper bound on the ends of the extents in the `brk` heap. It is maintained only for the
@@ -40,11 +40,11 @@ pub struct Table {
     pub protecting: u32,
 }
 
-impl Table {
-    pub fn new(filter: &'static Filter) -> Self {
+impl RegionTable {
+    pub fn new(filter: &'static AddressFilter) -> Self {
         Self {
-            entries: Slots::new(),
-            index: Index::new(filter),
+            entries: ChunkedSlab::new(),
+            index: ExtentIndex::new(filter),
             filter,
             in_call: Vec::new(),
             heap_end: 0,
@@ -57,9 +57,9 @@ impl Table {
         owner: Arc<dyn RegionOwner>,
         region: RegionInfo,
         pages: Range<u64>,
-    ) -> Id {
+    ) -> SlabKey {
         let extent = Extent::new(pages);
-        let entry = Entry {
+        let entry = RegionEntry {
             owner,
             region,
             extents: vec![extent.clone()],
@@ -71,14 +71,14 @@ impl Table {
         id
     }
 
-    pub fn remove(&mut self, id: Id) -> Option<Entry> {
+    pub fn remove(&mut self, id: SlabKey) -> Option<RegionEntry> {
         let entry = self.entries.remove(id)?;
         entry.extents.iter().for_each(|it| self.unwatch(id, it));
         self.tell_watcher();
         Some(entry)
     }
 
-    fn watch(&mut self, id: Id, extent: &Extent) {
+    fn watch(&mut self, id: SlabKey, extent: &Extent) {
         if let Some(pages) = extent.watched() {
             self.index.insert(&pages, (id, extent.home.start));
             if WATCHER.get().is_some() && pages.end > self.heap_end && pages.end <= heap_limit() {
@@ -87,7 +87,7 @@ impl Table {
         }
     }
 
-    fn unwatch(&mut self, id: Id, extent: &Extent) {
+    fn unwatch(&mut self, id: SlabKey, extent: &Extent) {
         if let Some(pages) = extent.watched() {
             self.index.remove(&pages, (id, extent.home.start));
         }
@@ -116,12 +116,12 @@ impl Table {
     }
 
     /// The parts of regions that lie at these addresses of the program's.
-    pub fn parts(&self, pages: &Range<u64>) -> impl Iterator<Item = Part> {
+    pub fn parts(&self, pages: &Range<u64>) -> impl Iterator<Item = RegionPart> {
         self.index.overlapping(pages).filter_map(|(id, home)| {
             let entry = self.entries.get(id)?;
             let at = entry.extents.partition_point(|it| it.home.start < home);
             let (pages, extent) = entry.extents.get(at)?.cut_watched(pages)?;
-            Some(Part {
+            Some(RegionPart {
                 id,
                 is_writable: entry.region.is_writable,
                 pages,
@@ -132,8 +132,8 @@ impl Table {
 
     /// Replaces what a region has at `new.home` with `new`. The caller holds the region. If it has been
     /// deregistered meanwhile, this does nothing.
-    pub fn replace(&mut self, id: Id, new: Extent) {
-        let Some(Entry { extents, .. }) = self.entries.get_mut(id) else {
+    pub fn replace(&mut self, id: SlabKey, new: Extent) {
+        let Some(RegionEntry { extents, .. }) = self.entries.get_mut(id) else {
             return;
         };
         // The neighbours are included, since they may merge with it.
@@ -145,7 +145,7 @@ impl Table {
             .chain([new])
             .chain(near().filter_map(|it| it.cut(&above)))
             .collect();
-        fresh.dedup_by(|next, extent| extent.absorb(next));
+        fresh.dedup_by(|next, extent| extent.try_merge(next));
         let old: Vec<_> = extents.splice(first..last, fresh.clone()).collect();
         // The filter is read without a lock, so the ranges that stay must be counted throughout.
         let (filter, staying) = (self.filter, || fresh.iter().filter_map(Extent::watched));
@@ -155,7 +155,7 @@ impl Table {
         staying().for_each(|pages| filter.remove(&pages));
     }
 
-    /// Makes other threads' changes to `pages` wait for [`Table::end_call`].
+    /// Makes other threads' changes to `pages` wait for [`RegionTable::end_call`].
     pub fn begin_call(&mut self, pages: Range<u64>) {
         self.filter.add(&pages);
         self.in_call.push((this_thread(), pages));
@@ -177,8 +177,8 @@ impl Table {
             && calls().all(|(thread, _)| *thread != this_thread())
     }
 
-    /// Blocks the regions of `parts`, and returns their keys for [`Table::release`].
-    pub fn hold<'a>(&mut self, parts: impl IntoIterator<Item = &'a Part>) -> Vec<Id> {
+    /// Blocks the regions of `parts`, and returns their keys for [`RegionTable::release`].
+    pub fn hold<'a>(&mut self, parts: impl IntoIterator<Item = &'a RegionPart>) -> Vec<SlabKey> {
         let mut ids = Vec::from_iter(parts.into_iter().map(|part| part.id));
         ids.sort_unstable();
         ids.dedup();
@@ -193,12 +193,12 @@ impl Table {
         ids
     }
 
-    pub fn release(&mut self, ids: &[Id]) {
+    pub fn release(&mut self, ids: &[SlabKey]) {
         for id in ids {
             if let Some(entry) = self.entries.get_mut(*id) {
                 entry.holds -= 1;
                 if entry.holds == 0 {
-                    let Entry {
+                    let RegionEntry {
                         region, extents, ..
                     } = &*entry;
                     let is_plain = extents.iter().all(|it| it.is_plain(region.is_writable));
@@ -211,10 +211,10 @@ impl Table {
 
     /// Makes any of `pages` that were shared for peers private again, so that the program's call has
     /// its usual effect on them. `held` are the regions that cover any of the pages.
-    pub fn unshare(&self, held: &[Id], pages: &Range<u64>) {
+    pub fn unshare(&self, held: &[SlabKey], pages: &Range<u64>) {
         let entries = || held.iter().filter_map(|id| self.entries.get(*id));
         if entries().any(|entry| entry.region.is_leased) {
-            sharing::give_back(pages, || {
+            sharing::make_private(pages, || {
                 entries().for_each(|entry| entry.owner.unshare(&entry.region));
             });
         }

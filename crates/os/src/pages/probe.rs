@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 
 use arrayvec::ArrayVec;
 
-use crate::maps::Index;
+use crate::maps::MapsFile;
 use crate::pages;
 use crate::span::ScatterList;
 
@@ -18,18 +18,18 @@ const PAGE: u64 = 4096;
 
 /// Looks up single mappings of this process with `PROCMAP_QUERY`. Before Linux 6.11 it finds none.
 #[derive(Debug, Default)]
-pub struct MappingLookup(OnceLock<Option<Index>>);
+pub struct MappingLookup(OnceLock<Option<MapsFile>>);
 
 impl MappingLookup {
     /// The readable anonymous mapping around `address`, and whether it is writable. A file mapping is
     /// not returned, since it may reach past the end of its file.
     fn find(&self, address: u64) -> Option<(Range<u64>, bool)> {
-        let index = self.0.get_or_init(|| {
-            Index::open()
+        let maps_file = self.0.get_or_init(|| {
+            MapsFile::open()
                 .ok()
-                .filter(|index| index.find(0, &mut []).is_ok())
+                .filter(|maps_file| maps_file.find(0, &mut []).is_ok())
         });
-        let found = index.as_ref()?.find(address, &mut []).ok()?;
+        let found = maps_file.as_ref()?.find(address, &mut []).ok()?;
         (found.range.contains(&address) && found.is_readable && found.inode == 0)
             .then_some((found.range, found.is_writable))
     }
@@ -56,16 +56,16 @@ impl<'a> MappingProbe<'a> {
     /// after them are likely to be asked for next.
     pub fn is_usable(&mut self, address: u64, len: u32, ahead: u32, write: bool) -> bool {
         let (len, with_next) = (u64::from(len), u64::from(len) + u64::from(ahead));
-        if len == 0 || self.knows(address, len, write) {
+        if len == 0 || self.is_known(address, len, write) {
             return true;
         }
         let mappings = self.mappings.filter(|_| with_next > PAGE);
         if let Some(mapping) = mappings.and_then(|mappings| mappings.find(address)) {
-            self.learn(mapping);
+            self.remember(mapping);
         }
-        self.knows(address, len, write)
-            || ahead > 0 && self.visit(address, with_next, write)
-            || self.visit(address, len, write)
+        self.is_known(address, len, write)
+            || ahead > 0 && self.check_with_kernel(address, with_next, write)
+            || self.check_with_kernel(address, len, write)
     }
 
     /// A faster check that a small buffer is writable, which overwrites its first four bytes. False
@@ -79,7 +79,7 @@ impl<'a> MappingProbe<'a> {
             return false;
         };
         let (address, len) = (span.base.addr() as u64, span.len as u64);
-        if self.knows(address, len, true) {
+        if self.is_known(address, len, true) {
             return true;
         }
         // `getcpu` is the cheapest system call that stores through a pointer.
@@ -87,18 +87,18 @@ impl<'a> MappingProbe<'a> {
         let store = || unsafe { libc::syscall(libc::SYS_getcpu, span.base, 0usize, 0usize) };
         let is_writable = len >= 4 && address % PAGE + len <= PAGE && store() == 0;
         if is_writable {
-            self.learn((whole_pages(address, len), true));
+            self.remember((touched_pages(address, len), true));
         }
         is_writable
     }
 
-    fn knows(&self, address: u64, len: u64, write: bool) -> bool {
+    fn is_known(&self, address: u64, len: u64, write: bool) -> bool {
         self.known.iter().any(|(known, is_writable)| {
             known.start <= address && address + len <= known.end && *is_writable >= write
         })
     }
 
-    fn learn(&mut self, found: (Range<u64>, bool)) {
+    fn remember(&mut self, found: (Range<u64>, bool)) {
         if self.known.is_full() {
             self.known.remove(0);
         }
@@ -106,7 +106,7 @@ impl<'a> MappingProbe<'a> {
     }
 
     /// Has the kernel check each page of the range, and caches a positive answer.
-    fn visit(&mut self, address: u64, len: u64, write: bool) -> bool {
+    fn check_with_kernel(&mut self, address: u64, len: u64, write: bool) -> bool {
         let is_usable = match (len <= pages::SMALL).then(|| pages::populate(address, len, write)) {
             Some(Ok(())) => true,
             // Reading the list of mappings for each batch would be too slow.
@@ -114,13 +114,13 @@ impl<'a> MappingProbe<'a> {
             _ => pages::check(address, len, write).is_ok(),
         };
         if is_usable {
-            self.learn((whole_pages(address, len), write));
+            self.remember((touched_pages(address, len), write));
         }
         is_usable
     }
 }
 
-fn whole_pages(address: u64, len: u64) -> Range<u64> {
+fn touched_pages(address: u64, len: u64) -> Range<u64> {
     address - address % PAGE..(address + len).next_multiple_of(PAGE)
 }
 
@@ -145,15 +145,15 @@ mod tests {
         };
         let (mappings, page) = (MappingLookup::default(), page as u32);
         let at = |number: u32| start + u64::from(number * page);
-        for mut survey in [MappingProbe::new(&mappings), MappingProbe::default()] {
-            assert!(survey.is_usable(at(0), page, 7 * page, true));
-            assert!(survey.is_usable(at(0), 6 * page, 0, false));
-            assert!(!survey.is_usable(at(0), 6 * page, 0, true));
-            assert!(!survey.is_usable(at(4), 4 * page, 0, false));
+        for mut probe in [MappingProbe::new(&mappings), MappingProbe::default()] {
+            assert!(probe.is_usable(at(0), page, 7 * page, true));
+            assert!(probe.is_usable(at(0), 6 * page, 0, false));
+            assert!(!probe.is_usable(at(0), 6 * page, 0, true));
+            assert!(!probe.is_usable(at(4), 4 * page, 0, false));
             for (address, verdict) in [(at(7), true), (at(3), false), (at(6) - 4, false)] {
                 // SAFETY: only the kernel touches the span.
                 let span = unsafe { Span::new(address, 8) };
-                assert_eq!(survey.can_overwrite(span.bytes()), verdict);
+                assert_eq!(probe.can_overwrite(span.bytes()), verdict);
             }
         }
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use rustix::fs::FallocateFlags;
 use zerocopy::FromBytes;
 
-use super::views::Views;
+use super::views::PageViews;
 use crate::mapped_file::MappedFile;
 use crate::memory::SharedIovec;
 use crate::{Doing, Fd};
@@ -37,7 +37,7 @@ pub struct DmaDescriptor {
 pub struct PageFile {
     /// The owner always has the descriptor. A peer keeps it only once the owner shares pages.
     file: OnceLock<Fd>,
-    views: Views,
+    views: PageViews,
     pub descriptors: MappedFile<[DmaDescriptor; DMA_SLOTS]>,
 }
 
@@ -51,7 +51,7 @@ impl PageFile {
             .doing("create shared memory")?;
         Ok(Self {
             file: file.into(),
-            views: Views::default(),
+            views: PageViews::default(),
             descriptors,
         })
     }
@@ -61,7 +61,7 @@ impl PageFile {
         let descriptors = MappedFile::attach(file).doing("map a peer's shared memory")?;
         Ok(Self {
             file: OnceLock::new(),
-            views: Views::default(),
+            views: PageViews::default(),
             descriptors,
         })
     }

@@ -7,8 +7,8 @@
 //! Each region holds a [`PageLease`] on its pages. A page moves in or out only while no other lease
 //! covers it, since peers and our own thread write to regions at any time.
 
-mod book;
 mod file;
+mod leases;
 mod moves;
 mod views;
 
@@ -16,9 +16,9 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
-use self::book::Book;
 pub use self::file::{DMA_SLOTS, DmaDescriptor, PageFile};
-use self::moves::Spare;
+use self::leases::LeaseTable;
+use self::moves::OwnedMapping;
 use super::fd::FdLock;
 use super::fork::{ForkLock, ForkLockSlot, ForkLocked};
 use super::thread::without_signals;
@@ -73,7 +73,7 @@ impl Sharing {
 #[derive(Debug)]
 pub struct PageLease {
     pages: Range<u64>,
-    terms: LeaseKind,
+    kind: LeaseKind,
     sharing: Sharing,
     /// The lease table's epoch when the lease was taken. `sharing` is true only in that epoch.
     epoch: u32,
@@ -97,14 +97,14 @@ fn whole_pages(bytes: &Range<u64>) -> Range<u64> {
 pub fn register_fork_handlers() {
     // Making pages private may open a file, so the leases must be locked before the descriptors are.
     ForkGeneration::current();
-    FdLock::watch();
-    Book::watch();
+    FdLock::register_handlers();
+    LeaseTable::register_handlers();
 }
 
 /// Locks the leases with signals blocked, because a signal handler may call a hook that needs them.
-fn with_book<T>(body: impl FnOnce(&mut Book) -> T) -> T {
+fn with_leases<T>(body: impl FnOnce(&mut LeaseTable) -> T) -> T {
     register_fork_handlers();
-    without_signals(|| body(&mut Book::lock()))
+    without_signals(|| body(&mut LeaseTable::lock()))
 }
 
 /// Makes the program's pages private again before a fork, so that the child does not share them.
@@ -112,28 +112,28 @@ fn with_book<T>(body: impl FnOnce(&mut Book) -> T) -> T {
 /// Copying them for the child would not do. The pages may hold part of the heap, which other fork
 /// handlers, libc and other threads write until the fork itself, and in the child before our handler
 /// runs.
-impl ForkLocked for Book {
+impl ForkLocked for LeaseTable {
     fn fork_lock() -> &'static ForkLock<Self> {
-        thread_local!(static FORKING: ForkLockSlot<Book> = const { ForkLockSlot::new() });
-        static BOOK: ForkLock<Book> = ForkLock::new(Book::new(), &FORKING);
-        &BOOK
+        thread_local!(static HELD: ForkLockSlot<LeaseTable> = const { ForkLockSlot::new() });
+        static LEASES: ForkLock<LeaseTable> = ForkLock::new(LeaseTable::new(), &HELD);
+        &LEASES
     }
 
     fn before_fork(&mut self) {
-        self.give_back();
+        self.make_all_private();
     }
 
     fn in_child(&mut self) {
-        std::mem::forget(std::mem::replace(self, Book::new()));
+        std::mem::forget(std::mem::replace(self, LeaseTable::new()));
     }
 }
 
 /// Makes the shared ones among the program's `pages` private again. If there are any, `before` is
 /// called first to tell peers. The caller keeps requests away from the pages meanwhile.
-pub fn give_back(pages: &Range<u64>, before: impl FnOnce()) {
+pub fn make_private(pages: &Range<u64>, before: impl FnOnce()) {
     // During a fork this thread holds the lock, and all pages are private already.
-    if !Book::is_forking() {
-        with_book(|book| book.give_back_some(pages, before));
+    if !LeaseTable::is_forking() {
+        with_leases(|leases| leases.make_private(pages, before));
     }
 }
 
@@ -145,35 +145,36 @@ impl PageLease {
     /// contents nothing needs after the lease. With [`LeaseKind::Move`], the program has registered
     /// them and has allowed registered memory to be remapped.
     pub fn take(
-        tenant: Weak<dyn LeaseHolder>,
+        holder: Weak<dyn LeaseHolder>,
         page_file: &Arc<PageFile>,
         bytes: Range<u64>,
-        terms: LeaseKind,
+        kind: LeaseKind,
     ) -> Self {
         let end = bytes.end.checked_next_multiple_of(page());
         let pages = bytes.start - bytes.start % page()..end.unwrap_or(u64::MAX);
-        let wanted = match terms {
+        let wanted = match kind {
             LeaseKind::Fresh => pages.clone(),
             LeaseKind::InPlace | LeaseKind::Move => whole_pages(&bytes),
         };
-        let (sharing, epoch) = with_book(|book| {
-            book.enrol(tenant);
-            if terms != LeaseKind::InPlace && !wanted.is_empty() {
-                book.share(page_file, &wanted, terms == LeaseKind::Move);
+        let (sharing, epoch) = with_leases(|leases| {
+            leases.add_holder(holder);
+            if kind != LeaseKind::InPlace && !wanted.is_empty() {
+                leases.share(page_file, &wanted, kind == LeaseKind::Move);
             }
-            let sharing = if book.is_shared(page_file, &pages) {
+            let sharing = if leases.is_shared(page_file, &pages) {
                 Sharing::All
-            } else if !wanted.is_empty() && wanted != pages && book.is_shared(page_file, &wanted) {
+            } else if !wanted.is_empty() && wanted != pages && leases.is_shared(page_file, &wanted)
+            {
                 Sharing::WholePages
             } else {
                 Sharing::None
             };
-            book.lease(&pages);
-            (sharing, book.epoch)
+            leases.lease(&pages);
+            (sharing, leases.epoch)
         });
         Self {
             pages,
-            terms,
+            kind,
             sharing,
             epoch,
             generation: ForkGeneration::current(),
@@ -183,8 +184,8 @@ impl PageLease {
     /// Calls `publish` with what peers may map, unless a fork has made the pages private since the
     /// lease was taken. No fork can do so during the call.
     pub fn announce(&self, publish: impl FnOnce(Sharing)) {
-        with_book(|book| {
-            if book.epoch == self.epoch {
+        with_leases(|leases| {
+            if leases.epoch == self.epoch {
                 publish(self.sharing);
             }
         });
@@ -195,18 +196,18 @@ impl PageLease {
 #[derive(Debug)]
 pub struct SharedAllocation {
     pub lease: PageLease,
-    pages: Spare,
+    pages: OwnedMapping,
 }
 
 impl SharedAllocation {
     pub fn new(
-        tenant: Weak<dyn LeaseHolder>,
+        holder: Weak<dyn LeaseHolder>,
         page_file: &Arc<PageFile>,
         len: usize,
     ) -> Result<Self> {
-        let pages = Spare::zeroed(len).doing("map memory")?;
+        let pages = OwnedMapping::zeroed(len).doing("map memory")?;
         Ok(Self {
-            lease: PageLease::take(tenant, page_file, pages.pages(), LeaseKind::Fresh),
+            lease: PageLease::take(holder, page_file, pages.pages(), LeaseKind::Fresh),
             pages,
         })
     }
@@ -219,7 +220,7 @@ impl SharedAllocation {
 impl Drop for PageLease {
     fn drop(&mut self) {
         if self.generation.is_current() {
-            with_book(|book| book.release(&self.pages, self.terms == LeaseKind::Fresh));
+            with_leases(|leases| leases.release(&self.pages, self.kind == LeaseKind::Fresh));
         }
     }
 }

@@ -20,7 +20,7 @@ fn place(pages: &Range<u64>) -> (*mut c_void, usize) {
 }
 
 /// Extends the sparse file to its full length, which takes no memory.
-pub fn make_room(page_file: &PageFile) -> bool {
+pub fn extend_file(page_file: &PageFile) -> bool {
     check_file_size(BASE + LIMIT).is_ok()
         && rustix::fs::ftruncate(page_file.file(), BASE + LIMIT).is_ok()
 }
@@ -87,7 +87,7 @@ pub fn replace(page_file: &PageFile, pages: &Range<u64>) -> bool {
     // SAFETY: the caller's promise. The new pages read as zeros, as the old ones did.
     unsafe {
         let is_replaced =
-            Spare::of_file(page_file, pages).is_some_and(|copy| copy.take_place_of(pages));
+            OwnedMapping::of_file(page_file, pages).is_some_and(|copy| copy.replace(pages));
         let _ = mm::madvise(start, len, Advice::LinuxDontFork);
         is_replaced
     }
@@ -101,8 +101,8 @@ pub fn replace(page_file: &PageFile, pages: &Range<u64>) -> bool {
 pub fn move_in(page_file: &PageFile, pages: &Range<u64>) -> bool {
     // SAFETY: by the caller's promise the pages are readable and nothing writes them meanwhile. They
     // are replaced with a copy.
-    let is_moved = Spare::of_file(page_file, pages)
-        .is_some_and(|copy| unsafe { copy.fill(pages).take_place_of(pages) });
+    let is_moved = OwnedMapping::of_file(page_file, pages)
+        .is_some_and(|copy| unsafe { copy.fill(pages).replace(pages) });
     match is_moved {
         true => forbid_growth(pages),
         false => discard(page_file, pages),
@@ -118,15 +118,15 @@ pub fn restore(page_file: &PageFile, pages: Range<u64>) {
         // SAFETY: this runs in `thread::alone`, so no thread of this process writes the pages, and they
         // are replaced with a copy.
         let anonymous = || unsafe {
-            Spare::of(page_file, part).is_some_and(|copy| copy.take_place_of(&part.range))
+            OwnedMapping::of(page_file, part).is_some_and(|copy| copy.replace(&part.range))
         };
-        thread::alone(anonymous) == Some(true) || make_private(page_file, part)
+        thread::alone(anonymous) == Some(true) || remap_private(page_file, part)
     };
     let parts = in_file(&mappings, page_file, pages.clone());
     // A mapping that `mremap` has moved to another address, as in `realloc`, still uses these offsets.
     let offsets = BASE + pages.start..BASE + pages.end;
     let inode = rustix::fs::fstat(page_file.file()).map(|stat| stat.st_ino);
-    let is_astray = |mapping: &Mapping| {
+    let is_relocated = |mapping: &Mapping| {
         let len = mapping.range.end - mapping.range.start;
         Ok(mapping.inode) == inode
             && mapping.is_shared
@@ -137,7 +137,7 @@ pub fn restore(page_file: &PageFile, pages: Range<u64>) {
     let mut is_free = true;
     for part in parts
         .iter()
-        .chain(mappings.iter().filter(|mapping| is_astray(mapping)))
+        .chain(mappings.iter().filter(|mapping| is_relocated(mapping)))
     {
         is_free &= is_restored(part);
     }
@@ -149,7 +149,7 @@ pub fn restore(page_file: &PageFile, pages: Range<u64>) {
 /// Makes shared pages private while other threads may write them. Only the kernel can do that without
 /// losing a write: the file is mapped again with `MAP_PRIVATE`, and `MADV_POPULATE_WRITE` then forces
 /// the copy-on-write of each page.
-fn make_private(page_file: &PageFile, part: &Mapping) -> bool {
+fn remap_private(page_file: &PageFile, part: &Mapping) -> bool {
     let (start, len) = place(&part.range);
     let flags = MapFlags::PRIVATE | MapFlags::FIXED;
     // SAFETY: the new mapping shows the same pages, and the advice changes no contents.
@@ -185,12 +185,12 @@ pub fn discard(page_file: &PageFile, pages: &Range<u64>) {
 /// A mapping that is unmapped when this is dropped. It can be filled first, and then replace other
 /// pages atomically.
 #[derive(Debug)]
-pub struct Spare {
+pub struct OwnedMapping {
     start: usize,
     len: usize,
 }
 
-impl Spare {
+impl OwnedMapping {
     /// Zeroes the part of the file that belongs to `pages`, and maps it.
     fn of_file(page_file: &PageFile, pages: &Range<u64>) -> Option<Self> {
         discard(page_file, pages);
@@ -273,7 +273,7 @@ impl Spare {
 
     /// # Safety
     /// `pages` are as long as this mapping, and their contents are the same or are not needed.
-    unsafe fn take_place_of(self, pages: &Range<u64>) -> bool {
+    unsafe fn replace(self, pages: &Range<u64>) -> bool {
         let (from, len) = place(&self.pages());
         // SAFETY: the caller's promise.
         let moved =
@@ -282,7 +282,7 @@ impl Spare {
     }
 }
 
-impl Drop for Spare {
+impl Drop for OwnedMapping {
     fn drop(&mut self) {
         // SAFETY: `self` owns the mapping, and every reference into it borrowed `self`.
         let _ = unsafe { mm::munmap(place(&self.pages()).0, self.len) };

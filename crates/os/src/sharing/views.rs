@@ -15,11 +15,11 @@ const SIZE: u64 = 1 << 30;
 /// The views of one peer, each made on first use and then kept. Once all are taken, other pages are
 /// reached with system calls, as private ones are.
 #[derive(Debug, Default)]
-pub struct Views([OnceLock<View>; 32]);
+pub struct PageViews([OnceLock<PageView>; 32]);
 
 /// Our mapping of an aligned [`SIZE`] bytes of a peer's address space.
 #[derive(Debug)]
-struct View {
+struct PageView {
     /// The peer's address of the view's first byte.
     first: u64,
     /// Our address of that byte, or `None` if the mapping failed.
@@ -27,7 +27,7 @@ struct View {
     generation: ForkGeneration,
 }
 
-impl Views {
+impl PageViews {
     /// The part of `pages` that lies in the same view as `address`, and our address of its first byte.
     #[inline]
     pub fn find(&self, file: &Fd, pages: Range<u64>, address: u64) -> Option<(Range<u64>, u64)> {
@@ -38,14 +38,14 @@ impl Views {
         let mut views = self
             .0
             .iter()
-            .map(|view| view.get_or_init(|| View::map(file, first)));
+            .map(|view| view.get_or_init(|| PageView::map(file, first)));
         let start = views.find(|view| view.first == first)?.start?;
         let shown = pages.start.max(first)..pages.end.min(first + SIZE);
         Some((shown.clone(), start as u64 + (shown.start - first)))
     }
 }
 
-impl View {
+impl PageView {
     /// Maps a view if the file has its full length. It is sealed against shrinking, so the view cannot
     /// raise `SIGBUS`.
     #[cold]
@@ -78,7 +78,7 @@ impl View {
     }
 }
 
-impl Drop for View {
+impl Drop for PageView {
     fn drop(&mut self) {
         if let Some(start) = self.start.filter(|_| self.generation.is_current()) {
             // SAFETY: `map` made this mapping. Whoever uses an address from `find` keeps the page file

@@ -1,6 +1,6 @@
 //! The library's own threads, which must not disturb the program.
 
-mod last;
+mod exit_watcher;
 
 use std::ffi::c_void;
 use std::mem::{ManuallyDrop, MaybeUninit};
@@ -15,24 +15,24 @@ use super::wait::Backoff;
 use softverbs_model::{Error, Result};
 
 /// How many of our threads are running.
-static OURS: Census = Census::new();
+static OURS: ThreadCount = ThreadCount::new();
 /// How many of our threads have ever started.
-static STARTED: Census = Census::new();
+static STARTED: ThreadCount = ThreadCount::new();
 /// How many of our threads are in [`idle`].
-static IDLE: Census = Census::new();
+static IDLE: ThreadCount = ThreadCount::new();
 /// How many threads are in [`alone`].
-static SOLOISTS: Census = Census::new();
+static EXCLUSIVE: ThreadCount = ThreadCount::new();
 
 /// The stack size of our threads, not counting the program's thread-local data.
 const STACK: usize = 1 << 20;
 
 /// How long [`alone`] waits for our threads to become idle.
-const PATIENCE: Duration = Duration::from_millis(200);
+const IDLE_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// A count that starts again from 0 in a forked child. The word's upper half is the fork generation.
-struct Census(AtomicU64);
+struct ThreadCount(AtomicU64);
 
-impl Census {
+impl ThreadCount {
     const fn new() -> Self {
         Self(AtomicU64::new(0))
     }
@@ -88,7 +88,7 @@ impl Drop for ThreadHandle {
 /// The standard library's threads would abort the program if `malloc` failed.
 pub fn spawn(body: impl FnOnce() + Send + 'static) -> Result<ThreadHandle> {
     let thread = start(STACK, body)?;
-    last::watch_caller();
+    exit_watcher::watch_caller();
     Ok(thread)
 }
 
@@ -99,7 +99,7 @@ fn start<F: FnOnce() + Send + 'static>(stack: usize, body: F) -> Result<ThreadHa
         // SAFETY: `start` passes a box of this type, and does not use it again.
         let (started, body) = *unsafe { Box::from_raw(launch.cast::<(Arc<Barrier>, F)>()) };
         let _ = rustix::thread::set_name(c"softverbs");
-        schedule_freely();
+        reset_scheduling();
         STARTED.add(1);
         OURS.add(1);
         started.wait();
@@ -151,7 +151,7 @@ unsafe fn stack_overhead(attributes: *const libc::pthread_attr_t) -> usize {
 /// elsewhere. On a busy machine the scheduler would leave it waiting behind the spinner for long, so it
 /// avoids the CPUs of a real-time creator altogether. The kernel keeps the mask within the cpuset, and
 /// refuses a mask that leaves no CPU.
-fn schedule_freely() {
+fn reset_scheduling() {
     type Cpus = [u64; 128];
     let (mut inherited, len): (Cpus, _) = ([0; _], size_of::<Cpus>());
     // SAFETY: each call reads or writes only the value that it is given.
@@ -221,7 +221,7 @@ pub fn idle<T>(sleep: impl FnOnce() -> T) -> T {
         // This thread updates `IDLE` and then reads `EXCLUSIVE`, and `alone` does the reverse, so at
         // least one sees the other.
         IDLE.add(-1);
-        if SOLOISTS.get() == 0 {
+        if EXCLUSIVE.get() == 0 {
             return result;
         }
         IDLE.add(1);
@@ -240,8 +240,8 @@ pub fn alone<T>(body: impl FnOnce() -> T) -> Option<T> {
             .checked_sub(3)
     };
     without_signals(|| {
-        SOLOISTS.add(1);
-        let (deadline, mut backoff) = (Instant::now() + PATIENCE, Backoff::default());
+        EXCLUSIVE.add(1);
+        let (deadline, mut backoff) = (Instant::now() + IDLE_TIMEOUT, Backoff::default());
         let is_alone = loop {
             match (IDLE.get(), others().map(|count| count as u32)) {
                 (idle, Some(others)) if idle == others => break true,
@@ -252,7 +252,7 @@ pub fn alone<T>(body: impl FnOnce() -> T) -> Option<T> {
             }
         };
         let result = is_alone.then(body);
-        SOLOISTS.add(-1);
+        EXCLUSIVE.add(-1);
         result
     })
 }

@@ -1,10 +1,10 @@
 //! UDP sockets that move datagrams in batches, a port that many processes share, and Unix sockets that
 //! take their place within a host.
 
-mod group;
 pub mod local;
+mod member;
+mod member_table;
 mod outbox;
-mod roster;
 mod socket;
 mod steering;
 #[cfg(test)]
@@ -13,7 +13,7 @@ mod tests;
 use std::fmt::Debug;
 use std::os::fd::AsFd;
 
-pub use group::Member;
+pub use member::Member;
 pub use outbox::Outbox;
 pub use socket::{Batch, Inbox, Socket};
 use softverbs_roce::IpUdpHeader;

@@ -22,7 +22,7 @@ use softverbs_roce::IpUdpHeader;
 /// and `wmem_max`.
 pub(super) const BUFFER_LEN: usize = 8 << 20;
 /// How long a send blocks on a full buffer. Blocking slows a sender down to the interface's rate.
-const SEND_PATIENCE: Duration = Duration::from_millis(10);
+const SEND_TIMEOUT: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 pub struct Socket {
@@ -75,16 +75,16 @@ impl<'a> Batch<'a> {
 /// A `cmsghdr` with a value of up to eight bytes, which is all that we send or ask for.
 #[derive(Clone, Copy, Default, FromBytes, Immutable, IntoBytes, KnownLayout)]
 #[repr(C)]
-struct Control {
+struct ControlMessage {
     len: usize,
     level: c_int,
     kind: c_int,
     value: [u8; 8],
 }
 
-const _: () = assert!(offset_of!(Control, value) == size_of::<libc::cmsghdr>());
+const _: () = assert!(offset_of!(ControlMessage, value) == size_of::<libc::cmsghdr>());
 
-impl Control {
+impl ControlMessage {
     fn new(level: c_int, kind: c_int, value: &[u8]) -> Self {
         let mut control = Self {
             len: offset_of!(Self, value) + value.len(),
@@ -184,7 +184,7 @@ impl Socket {
         }
         sockopt::set_socket_recv_buffer_size(&socket, BUFFER_LEN)?;
         sockopt::set_socket_send_buffer_size(&socket, BUFFER_LEN)?;
-        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(SEND_PATIENCE))?;
+        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(SEND_TIMEOUT))?;
         // Where these are refused, each call moves one datagram.
         let _ = socket.set(libc::SOL_UDP, libc::UDP_GRO, &1);
         let segments = socket.set(libc::SOL_UDP, libc::UDP_SEGMENT, &0).is_ok();
@@ -253,29 +253,35 @@ impl Transmit for Socket {
     }
 
     fn send(&self, envelope: &IpUdpHeader, bytes: &[u8], segment_len: usize) -> Result<()> {
-        let mut controls = arrayvec::ArrayVec::<Control, 4>::new();
+        let mut controls = arrayvec::ArrayVec::<ControlMessage, 4>::new();
         if bytes.len() > segment_len {
             let len = (segment_len as u16).to_ne_bytes();
-            controls.push(Control::new(libc::SOL_UDP, libc::UDP_SEGMENT, &len));
+            controls.push(ControlMessage::new(libc::SOL_UDP, libc::UDP_SEGMENT, &len));
         }
         if envelope.traffic_class != 0 {
             let class = c_int::from(envelope.traffic_class).to_ne_bytes();
             controls.push(match self.local {
-                SocketAddr::V4(_) => Control::new(libc::SOL_IP, libc::IP_TOS, &class),
-                SocketAddr::V6(_) => Control::new(libc::SOL_IPV6, libc::IPV6_TCLASS, &class),
+                SocketAddr::V4(_) => ControlMessage::new(libc::SOL_IP, libc::IP_TOS, &class),
+                SocketAddr::V6(_) => ControlMessage::new(libc::SOL_IPV6, libc::IPV6_TCLASS, &class),
             });
         }
         // For unicast the route's hop limit counts, as it does in the kernel's RoCE.
         if envelope.destination.ip().is_multicast() {
             let hops = c_int::from(envelope.hop_limit).to_ne_bytes();
             controls.push(match self.local {
-                SocketAddr::V4(_) => Control::new(libc::SOL_IP, libc::IP_TTL, &hops),
-                SocketAddr::V6(_) => Control::new(libc::SOL_IPV6, libc::IPV6_HOPLIMIT, &hops),
+                SocketAddr::V4(_) => ControlMessage::new(libc::SOL_IP, libc::IP_TTL, &hops),
+                SocketAddr::V6(_) => {
+                    ControlMessage::new(libc::SOL_IPV6, libc::IPV6_HOPLIMIT, &hops)
+                }
             });
         }
         if envelope.flow_label != 0 {
             let label = envelope.flow_label.to_be_bytes();
-            controls.push(Control::new(libc::SOL_IPV6, libc::IPV6_FLOWINFO, &label));
+            controls.push(ControlMessage::new(
+                libc::SOL_IPV6,
+                libc::IPV6_FLOWINFO,
+                &label,
+            ));
         }
         let destination = envelope.destination.as_any();
         let mut data = libc::iovec {
@@ -359,8 +365,8 @@ impl Socket {
         &self,
         buffer: &mut [u8],
         flags: c_int,
-    ) -> Option<(usize, Option<SocketAddr>, [Control; 4])> {
-        let mut controls = [Control::default(); 4];
+    ) -> Option<(usize, Option<SocketAddr>, [ControlMessage; 4])> {
+        let mut controls = [ControlMessage::default(); 4];
         let mut address = std::mem::MaybeUninit::<SocketAddrStorage>::uninit();
         let mut data = libc::iovec {
             iov_base: buffer.as_mut_ptr().cast(),
@@ -403,7 +409,7 @@ impl Socket {
     }
 }
 
-fn message(data: &mut libc::iovec, controls: &mut [Control]) -> libc::msghdr {
+fn message(data: &mut libc::iovec, controls: &mut [ControlMessage]) -> libc::msghdr {
     // SAFETY: zeros are a valid, empty message.
     let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
     message.msg_iov = data;

@@ -4,7 +4,7 @@
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
-use super::group::JoinError;
+use super::member::JoinError;
 use super::*;
 use softverbs_model::{Qpn, QpnBlock};
 use softverbs_roce::IpUdpHeader;
@@ -15,14 +15,14 @@ fn address() -> SocketAddr {
     (ip, 14_791).into()
 }
 
-struct Process {
+struct TestMember {
     member: Member,
     block: u16,
     direct: Vec<Vec<u8>>,
     forwarded: Vec<Vec<u8>>,
 }
 
-impl Process {
+impl TestMember {
     fn join(address: SocketAddr, block: u16) -> Self {
         let mut process = Self {
             member: Member::join(address, "test", [Addressee::block(QpnBlock(block))]).unwrap(),
@@ -102,13 +102,13 @@ fn mad(attribute: u8, at: usize, word: u32) -> Vec<u8> {
 #[test]
 fn a_member_is_served_while_all_others_stop_or_leave() {
     let address = address();
-    let [first, mut stopped, mut last] = [7, 8, 9].map(|block| Process::join(address, block));
+    let [first, mut stopped, mut last] = [7, 8, 9].map(|block| TestMember::join(address, block));
     last.gets_its_block();
     // The last socket moves into the first one's place.
     drop(first);
     last.serve();
     last.gets_its_block();
-    Process::join(address, 10).gets_its_block();
+    TestMember::join(address, 10).gets_its_block();
 
     let held = to_qp(QpnBlock(8).qpn(0));
     send(address, &held);
@@ -119,7 +119,7 @@ fn a_member_is_served_while_all_others_stop_or_leave() {
 #[test]
 fn management_datagrams_and_single_qps_find_their_claimant() {
     let address = address();
-    let [mut owner, mut other] = [300, 301].map(|block| Process::join(address, block));
+    let [mut owner, mut other] = [300, 301].map(|block| TestMember::join(address, block));
     let foreign = QpnBlock(301).qpn(9);
     other.member.claim(&[Addressee::qp(foreign)]).unwrap();
     let claims = [Addressee::service(0x0106_1234), Addressee::qp(foreign)];
@@ -143,7 +143,7 @@ fn management_datagrams_and_single_qps_find_their_claimant() {
 fn a_request_that_nobody_claims_gets_past_stopped_members() {
     let address = address();
     for process in [1, 2, 3]
-        .map(|block| Process::join(address, block))
+        .map(|block| TestMember::join(address, block))
         .iter_mut()
     {
         process.gets(&mad(0x10, 12, 0x0106_9999));
@@ -153,7 +153,7 @@ fn a_request_that_nobody_claims_gets_past_stopped_members() {
 #[test]
 fn a_stray_datagram_is_forwarded() {
     let address = address();
-    let [mut first, mut second] = [1, 2].map(|block| Process::join(address, block));
+    let [mut first, mut second] = [1, 2].map(|block| TestMember::join(address, block));
     let stray = to_qp(QpnBlock(1).qpn(0));
     assert!(
         second
@@ -176,7 +176,7 @@ fn a_port_that_others_hold_is_refused_with_the_cause() {
 }
 
 #[test]
-fn runs_arrive_sealed_with_or_without_segmentation() {
+fn batches_arrive_with_their_icrcs_with_or_without_segmentation() {
     for segmenting in [true, false] {
         let [from, to] = [(); 2].map(|()| Socket::unicast(address()).unwrap());
         to.show_headers();

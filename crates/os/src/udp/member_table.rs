@@ -15,9 +15,9 @@ pub type MemberId = u64;
 
 /// Makes and lists the socket names for one address and port.
 #[derive(Debug)]
-pub struct Names(String);
+pub struct PortNames(String);
 
-impl Names {
+impl PortNames {
     pub fn new(local: SocketAddr) -> Self {
         Self(format!("udp/{}/{}/", local.ip(), local.port()))
     }
@@ -43,23 +43,23 @@ impl Names {
         ))
     }
 
-    pub fn read(&self) -> Roster {
-        let mut roster = Roster::default();
+    pub fn read(&self) -> MemberTable {
+        let mut member_table = MemberTable::default();
         for name in Name::all_under(&self.0) {
-            roster.enter(&name);
+            member_table.enter(&name);
         }
-        roster
+        member_table
     }
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Roster {
+pub struct MemberTable {
     pub members: BTreeSet<MemberId>,
     indexes: BTreeMap<MemberId, u32>,
     claims: BTreeMap<Addressee, (u64, MemberId)>,
 }
 
-impl Roster {
+impl MemberTable {
     fn enter(&mut self, name: &str) -> Option<()> {
         let mut parts = name.split('/');
         let id = MemberId::from_str_radix(parts.next()?, 16).ok()?;

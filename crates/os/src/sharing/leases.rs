@@ -10,78 +10,81 @@ use super::{LIMIT, LeaseHolder, moves};
 use crate::{maps, thread};
 
 /// A longer region is not moved, because that would take seconds.
-const LONGEST: u64 = 1 << 30;
+const MAX_MOVED_LEN: u64 = 1 << 30;
 /// Each run may cost three mappings, of the 65,530 that `vm.max_map_count` allows by default.
-const MOST_RUNS: usize = 8192;
+const MAX_RUNS: usize = 8192;
 
-pub struct Book {
-    runs: RangeMap<u64, Run>,
-    tenants: Vec<Weak<dyn LeaseHolder>>,
+pub struct LeaseTable {
+    runs: RangeMap<u64, LeaseRun>,
+    holders: Vec<Weak<dyn LeaseHolder>>,
     /// How often all of the program's pages have been made private again.
     pub epoch: u32,
 }
 
 /// The state of a run of adjacent pages.
 #[derive(Clone, Default, PartialEq, Eq)]
-struct Run {
+struct LeaseRun {
     leases: u32,
-    home: Option<Home>,
+    backing: Option<SharedBacking>,
 }
 
 /// The file that backs some shared pages.
 #[derive(Clone)]
-struct Home {
+struct SharedBacking {
     page_file: Arc<PageFile>,
     /// Whether the pages hold the program's data, which must outlast the lease and be inherited by
     /// children.
-    is_borrowed: bool,
+    has_program_data: bool,
 }
 
-impl PartialEq for Home {
+impl PartialEq for SharedBacking {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.page_file, &other.page_file) && self.is_borrowed == other.is_borrowed
+        Arc::ptr_eq(&self.page_file, &other.page_file)
+            && self.has_program_data == other.has_program_data
     }
 }
 
-impl Eq for Home {}
+impl Eq for SharedBacking {}
 
-impl Run {
+impl LeaseRun {
     fn is_in(&self, page_file: &Arc<PageFile>) -> bool {
-        self.home
+        self.backing
             .as_ref()
-            .is_some_and(|home| Arc::ptr_eq(&home.page_file, page_file))
+            .is_some_and(|backing| Arc::ptr_eq(&backing.page_file, page_file))
     }
 
-    fn is_borrowed(&self) -> bool {
-        self.home.as_ref().is_some_and(|home| home.is_borrowed)
+    fn has_program_data(&self) -> bool {
+        self.backing
+            .as_ref()
+            .is_some_and(|backing| backing.has_program_data)
     }
 
     fn unshare(&mut self, pages: Range<u64>) {
-        match self.home.take() {
-            Some(home) if home.is_borrowed => moves::restore(&home.page_file, pages),
-            Some(home) => moves::discard(&home.page_file, &pages),
+        match self.backing.take() {
+            Some(backing) if backing.has_program_data => moves::restore(&backing.page_file, pages),
+            Some(backing) => moves::discard(&backing.page_file, &pages),
             None => {}
         }
     }
 }
 
-impl Book {
+impl LeaseTable {
     pub const fn new() -> Self {
         Self {
             runs: RangeMap::new(),
-            tenants: Vec::new(),
+            holders: Vec::new(),
             epoch: 0,
         }
     }
 
-    pub fn enrol(&mut self, tenant: Weak<dyn LeaseHolder>) {
-        self.tenants
-            .retain(|known| known.strong_count() > 0 && !known.ptr_eq(&tenant));
-        self.tenants.push(tenant);
+    pub fn add_holder(&mut self, holder: Weak<dyn LeaseHolder>) {
+        self.holders
+            .retain(|known| known.strong_count() > 0 && !known.ptr_eq(&holder));
+        self.holders.push(holder);
     }
 
     /// The runs that overlap `pages`, clipped to that range.
-    fn parts(&self, pages: &Range<u64>) -> Vec<(Range<u64>, Run)> {
+    fn parts(&self, pages: &Range<u64>) -> Vec<(Range<u64>, LeaseRun)> {
         let cut = |range: &Range<u64>| range.start.max(pages.start)..range.end.min(pages.end);
         let runs = self.runs.overlapping(pages);
         runs.map(|(range, run)| (cut(range), run.clone())).collect()
@@ -89,7 +92,7 @@ impl Book {
 
     pub fn lease(&mut self, pages: &Range<u64>) {
         let mut parts = self.parts(pages);
-        parts.extend(self.runs.gaps(pages).map(|gap| (gap, Run::default())));
+        parts.extend(self.runs.gaps(pages).map(|gap| (gap, LeaseRun::default())));
         for (part, mut run) in parts {
             run.leases += 1;
             self.runs.insert(part, run);
@@ -101,7 +104,7 @@ impl Book {
     pub fn release(&mut self, pages: &Range<u64>, are_fresh: bool) {
         for (part, mut run) in self.parts(pages) {
             run.leases -= 1;
-            if run.leases == 0 || are_fresh && !run.is_borrowed() {
+            if run.leases == 0 || are_fresh && !run.has_program_data() {
                 run.unshare(part.clone());
             }
             match run.leases {
@@ -117,7 +120,7 @@ impl Book {
         let runs = || self.runs.overlapping(pages).map(|(_, run)| run);
         self.runs.gaps(pages).next().is_none()
             && runs().all(|run| run.is_in(page_file))
-            && (!runs().any(Run::is_borrowed) || moves::are_in_place(page_file, pages))
+            && (!runs().any(LeaseRun::has_program_data) || moves::are_in_place(page_file, pages))
     }
 
     /// Shares those of `pages` that no lease covers. Does nothing if the others are not in `page_file`,
@@ -126,29 +129,30 @@ impl Book {
     /// # Safety
     /// As for [`PageLease::take`](super::PageLease::take): with `Move` if `has_program_data`, and
     /// otherwise with `Fresh`.
-    pub fn share(&mut self, page_file: &Arc<PageFile>, pages: &Range<u64>, is_borrowed: bool) {
+    pub fn share(&mut self, page_file: &Arc<PageFile>, pages: &Range<u64>, has_program_data: bool) {
         let gaps: Vec<_> = self.runs.gaps(pages).collect();
-        let fits = pages.end <= LIMIT && self.runs.len() < MOST_RUNS;
-        let has_one_home = self
+        let fits = pages.end <= LIMIT && self.runs.len() < MAX_RUNS;
+        let has_one_file = self
             .runs
             .overlapping(pages)
             .all(|(_, run)| run.is_in(page_file));
-        if gaps.is_empty() || !(fits && has_one_home && moves::make_room(page_file)) {
+        if gaps.is_empty() || !(fits && has_one_file && moves::extend_file(page_file)) {
             return;
         }
         let enter = |gap: &Range<u64>| {
             let page_file = Arc::clone(page_file);
-            let home = Some(Home {
+            let backing = Some(SharedBacking {
                 page_file,
-                is_borrowed,
+                has_program_data,
             });
-            self.runs.insert(gap.clone(), Run { leases: 0, home });
+            self.runs
+                .insert(gap.clone(), LeaseRun { leases: 0, backing });
         };
-        if !is_borrowed {
+        if !has_program_data {
             gaps.iter()
                 .filter(|gap| moves::replace(page_file, gap))
                 .for_each(enter);
-        } else if pages.end - pages.start <= LONGEST {
+        } else if pages.end - pages.start <= MAX_MOVED_LEN {
             thread::alone(|| {
                 let mappings = maps::all().unwrap_or_default();
                 if gaps.iter().all(|gap| moves::is_movable(&mappings, gap)) {
@@ -161,13 +165,13 @@ impl Book {
     }
 
     /// As [`super::make_private`].
-    pub fn give_back_some(&mut self, pages: &Range<u64>, before: impl FnOnce()) {
-        let mut borrowed = self.parts(pages);
-        borrowed.retain(|(_, run)| run.is_borrowed());
-        if !borrowed.is_empty() {
+    pub fn make_private(&mut self, pages: &Range<u64>, before: impl FnOnce()) {
+        let mut program_runs = self.parts(pages);
+        program_runs.retain(|(_, run)| run.has_program_data());
+        if !program_runs.is_empty() {
             before();
         }
-        for (part, mut run) in borrowed {
+        for (part, mut run) in program_runs {
             run.unshare(part.clone());
             self.runs.insert(part, run);
         }
@@ -175,16 +179,16 @@ impl Book {
 
     /// Makes all of the program's pages private again. Their regions then work as if they had never
     /// been shared.
-    pub fn give_back(&mut self) {
-        let mut borrowed = self.parts(&(0..u64::MAX));
-        borrowed.retain(|(_, run)| run.is_borrowed());
-        if borrowed.is_empty() {
+    pub fn make_all_private(&mut self) {
+        let mut program_runs = self.parts(&(0..u64::MAX));
+        program_runs.retain(|(_, run)| run.has_program_data());
+        if program_runs.is_empty() {
             return;
         }
         self.epoch += 1;
-        let tenants: Vec<_> = self.tenants.iter().filter_map(Weak::upgrade).collect();
-        quiesce(&tenants, &mut || {
-            for (part, mut run) in borrowed.drain(..) {
+        let holders: Vec<_> = self.holders.iter().filter_map(Weak::upgrade).collect();
+        quiesce(&holders, &mut || {
+            for (part, mut run) in program_runs.drain(..) {
                 run.unshare(part.clone());
                 self.runs.insert(part, run);
             }
@@ -192,8 +196,8 @@ impl Book {
     }
 }
 
-fn quiesce(tenants: &[Arc<dyn LeaseHolder>], meanwhile: &mut dyn FnMut()) {
-    match tenants {
+fn quiesce(holders: &[Arc<dyn LeaseHolder>], meanwhile: &mut dyn FnMut()) {
+    match holders {
         [] => meanwhile(),
         [first, rest @ ..] => first.quiesce(&mut || quiesce(rest, meanwhile)),
     }

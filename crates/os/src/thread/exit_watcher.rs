@@ -11,11 +11,11 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use rustix::time::Timespec;
 
-use super::{Census, OURS, STARTED, idle, start};
+use super::{OURS, STARTED, ThreadCount, idle, start};
 use crate::read_file;
 
 /// The watcher's polling interval.
-const PAUSE: Timespec = Timespec {
+const POLL_INTERVAL: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 200_000_000,
 };
@@ -23,7 +23,7 @@ const PAUSE: Timespec = Timespec {
 const STACK: usize = 8 << 20;
 
 /// How many watched threads have ended since the watcher last stopped. It runs while this is not 0.
-static ENDS: Census = Census::new();
+static ENDS: ThreadCount = ThreadCount::new();
 
 /// Arranges for the watcher to start when the calling thread ends.
 pub(super) fn watch_caller() {
@@ -77,20 +77,20 @@ fn watch() {
                 libc::exit(0);
             }
         }
-        let _ = idle(|| rustix::thread::nanosleep(&PAUSE));
+        let _ = idle(|| rustix::thread::nanosleep(&POLL_INTERVAL));
     }
 }
 
 /// Whether all of the program's threads have ended. The main thread then remains as a zombie, which the
 /// kernel still counts.
 fn only_ours_are_left() -> bool {
-    let census = || (STARTED.get(), OURS.get());
-    let before = census();
+    let counts = || (STARTED.get(), OURS.get());
+    let before = counts();
     let stat = read_file("/proc/self/stat").unwrap_or_default();
     let after_name = stat.rsplit(|byte| *byte == b')').next().unwrap_or_default();
     let mut fields = str::from_utf8(after_name).unwrap_or_default().split(' ');
     let (state, threads) = (fields.nth(1), fields.nth(16));
     state == Some("Z")
         && threads.and_then(|count| count.parse().ok()) == Some(before.1 + 1)
-        && census() == before
+        && counts() == before
 }

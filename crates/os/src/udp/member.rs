@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::roster::{MemberId, Names, Roster};
+use super::member_table::{MemberId, MemberTable, PortNames};
 use super::{Addressee, Inbox, Receive, Socket, Transmit, steering};
 use crate::socket::{Connection, Listener};
 use crate::{Fd, random, stable_hash};
@@ -28,14 +28,14 @@ use softverbs_roce::IpUdpHeader;
 
 /// After a change, a member probes at once, and again after each of these delays. A dying process's
 /// connections may close before its UDP socket does, and probes can be lost.
-const SECOND_LOOKS: [Duration; 4] = [
+const REPROBE_DELAYS: [Duration; 4] = [
     Duration::from_millis(1),
     Duration::from_millis(10),
     Duration::from_millis(100),
     Duration::from_millis(1000),
 ];
 /// An unclaimed datagram makes a member read the member table again, but not more often than this.
-const ROSTER_PERIOD: Duration = Duration::from_millis(10);
+const TABLE_REREAD_PERIOD: Duration = Duration::from_millis(10);
 /// The buffer size for a forwarded datagram, which exceeds the longest RoCE packet.
 const MAX_FORWARDED: usize = 4352;
 
@@ -54,24 +54,24 @@ pub enum JoinError {
 pub struct Member {
     socket: Arc<Socket>,
     id: MemberId,
-    names: Names,
+    names: PortNames,
     listener: Listener,
     /// An epoll set that is readable when [`PortMember::process_events`] has work.
     events: Arc<Fd>,
-    peers: Vec<Peer>,
-    roster: Roster,
+    peers: Vec<OtherMember>,
+    member_table: MemberTable,
     /// When the member table was read, or `None` if another member has joined since.
-    roster_read: Option<Instant>,
+    table_read_at: Option<Instant>,
     /// The index of our socket, and the name that publishes it.
     index: Option<(u32, Fd)>,
     claims: BTreeMap<Addressee, Fd>,
     /// When to probe again, and how many of the [`REPROBE_DELAYS`] have passed.
-    next_look: Option<(Instant, usize)>,
+    next_probe: Option<(Instant, usize)>,
     has_lost_peer: bool,
 }
 
 #[derive(Debug)]
-struct Peer {
+struct OtherMember {
     connection: Connection,
     /// A member that connects to us sends its id as its first message.
     id: Option<MemberId>,
@@ -80,7 +80,7 @@ struct Peer {
 /// The header of a forwarded datagram, which carries the fields of its IP and UDP headers.
 #[derive(FromBytes, Immutable, IntoBytes, KnownLayout)]
 #[repr(C)]
-struct Forwarded {
+struct ForwardHeader {
     source: [u8; 16],
     port: [u8; 2],
     traffic_class: u8,
@@ -97,11 +97,15 @@ impl Member {
         claims: impl IntoIterator<Item = Addressee>,
     ) -> Result<Self, JoinError> {
         let id = stable_hash(fabric) << 32 | random() >> 32;
-        let names = Names::new(local);
+        let names = PortNames::new(local);
         // The name is bound before the table is read, so that if two join at once, one sees the other.
         let listener = Listener::bind(&names.member(id))?;
-        let roster = names.read();
-        if roster.members.iter().any(|other| other >> 32 != id >> 32) {
+        let member_table = names.read();
+        if member_table
+            .members
+            .iter()
+            .any(|other| other >> 32 != id >> 32)
+        {
             return Err(JoinError::OtherFabric);
         }
         let socket = Socket::unicast(local).map_err(|errno| match errno {
@@ -116,22 +120,22 @@ impl Member {
             listener,
             events: Arc::new(Fd::open(create)?),
             peers: Vec::new(),
-            roster,
-            roster_read: None,
+            member_table,
+            table_read_at: None,
             index: None,
             claims: BTreeMap::new(),
-            next_look: None,
+            next_probe: None,
             has_lost_peer: false,
         };
         member.watch(&member.listener.0)?;
-        for other in member.roster.members.clone() {
-            member.call(other);
+        for other in member.member_table.members.clone() {
+            member.connect_to(other);
         }
         for addressee in claims {
             member.add_claim(addressee)?;
         }
         member.steer();
-        member.look(0);
+        member.send_probes(0);
         // On loopback the probes have arrived by now, so steering works before any peer learns our QP
         // numbers.
         let (socket, mut inbox) = (Arc::clone(&member.socket), Inbox::default());
@@ -156,7 +160,7 @@ impl Member {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.next_look.map(|(at, _)| at)
+        self.next_probe.map(|(at, _)| at)
     }
 
     /// Steers the datagrams for `addressees` to our socket, even if another member has claimed them.
@@ -203,16 +207,18 @@ impl Member {
             return false;
         }
         if self
-            .roster_read
-            .is_none_or(|read| read.elapsed() > ROSTER_PERIOD)
+            .table_read_at
+            .is_none_or(|read| read.elapsed() > TABLE_REREAD_PERIOD)
         {
             self.steer();
         }
-        let owner = addressees.iter().find_map(|it| self.roster.owner(*it));
-        let Some(peer) = owner.and_then(|owner| self.call(owner)) else {
+        let owner = addressees
+            .iter()
+            .find_map(|it| self.member_table.owner(*it));
+        let Some(peer) = owner.and_then(|owner| self.connect_to(owner)) else {
             return false;
         };
-        let header = Forwarded {
+        let header = ForwardHeader {
             source: Gid::from(envelope.source.ip()).0,
             port: envelope.source.port().to_ne_bytes(),
             traffic_class: envelope.traffic_class,
@@ -235,15 +241,15 @@ impl Member {
         if self.peers.len() < before {
             self.has_lost_peer = true;
             self.steer();
-            self.look(0);
-        } else if let Some((at, past)) = self.next_look {
+            self.send_probes(0);
+        } else if let Some((at, past)) = self.next_probe {
             if at <= Instant::now() {
-                self.look(past);
+                self.send_probes(past);
             }
         } else if !forwarded.is_empty() {
             // Forwarded datagrams suggest that the BPF program has the wrong index for us.
             self.steer();
-            self.look(SECOND_LOOKS.len() - 1);
+            self.send_probes(REPROBE_DELAYS.len() - 1);
         }
         forwarded
     }
@@ -256,12 +262,12 @@ impl Member {
     fn accept(&mut self) {
         while let Ok(Some(connection)) = self.listener.accept() {
             self.add_peer(connection, None);
-            self.roster_read = None;
+            self.table_read_at = None;
         }
     }
 
     /// The connection to another member, which is made if there is none.
-    fn call(&mut self, id: MemberId) -> Option<&Peer> {
+    fn connect_to(&mut self, id: MemberId) -> Option<&OtherMember> {
         if id != self.id && self.peers.iter().all(|peer| peer.id != Some(id)) {
             let connection = Connection::to(&self.names.member(id)).ok()?;
             let _ = connection.send(self.id.as_bytes(), &[]);
@@ -272,7 +278,7 @@ impl Member {
 
     fn add_peer(&mut self, connection: Connection, id: Option<MemberId>) {
         if self.watch(&connection).is_ok() {
-            self.peers.push(Peer { connection, id });
+            self.peers.push(OtherMember { connection, id });
         }
     }
 
@@ -283,11 +289,11 @@ impl Member {
 
     /// Sends a probe to each index that could be ours, and schedules the next round. `past` counts the
     /// rounds since the last change.
-    fn look(&mut self, past: usize) {
+    fn send_probes(&mut self, past: usize) {
         let below = match self.index {
             Some((index, _)) => index,
             // Sockets can outlive their names for a moment.
-            None if past == 0 => self.roster.members.len() as u32 + 4,
+            None if past == 0 => self.member_table.members.len() as u32 + 4,
             None => QpnBlock::COUNT.into(),
         };
         let envelope = IpUdpHeader::new(self.socket.local(), self.socket.local());
@@ -295,8 +301,8 @@ impl Member {
             let probe = steering::probe(index, self.id);
             let _ = self.socket.send(&envelope, &probe, probe.len());
         }
-        let pause = SECOND_LOOKS.get(past).filter(|_| below > 0);
-        self.next_look = pause.map(|pause| (Instant::now() + *pause, past + 1));
+        let pause = REPROBE_DELAYS.get(past).filter(|_| below > 0);
+        self.next_probe = pause.map(|pause| (Instant::now() + *pause, past + 1));
     }
 
     /// Records that the probe for `index` has reached us. The kernel gives a probe for an index past
@@ -316,21 +322,21 @@ impl Member {
     fn steer(&mut self) {
         const ATTEMPTS: usize = 16;
         let default = self.index.as_ref().map_or(0, |(index, _)| *index);
-        self.roster = self.names.read();
+        self.member_table = self.names.read();
         for _ in 0..ATTEMPTS {
-            let members = self.roster.members.len() as u32;
+            let members = self.member_table.members.len() as u32;
             // If this fails, the kernel spreads datagrams by their source, and members forward them.
-            let _ = steering::install(&self.socket, &self.roster.table(), default, members);
-            let installed = std::mem::replace(&mut self.roster, self.names.read());
-            if installed == self.roster {
+            let _ = steering::install(&self.socket, &self.member_table.table(), default, members);
+            let installed = std::mem::replace(&mut self.member_table, self.names.read());
+            if installed == self.member_table {
                 break;
             }
         }
-        self.roster_read = Some(Instant::now());
+        self.table_read_at = Some(Instant::now());
     }
 }
 
-impl Peer {
+impl OtherMember {
     /// Reads this member's messages, and returns whether it is still connected.
     fn read(&mut self, local: SocketAddr, forwarded: &mut Vec<(IpUdpHeader, Vec<u8>)>) -> bool {
         let mut buffer = [0; MAX_FORWARDED];
@@ -339,7 +345,7 @@ impl Peer {
                 Ok((message, _)) => message,
                 Err(errno) => return errno == Errno::AGAIN,
             };
-            match Forwarded::ref_from_prefix(message) {
+            match ForwardHeader::ref_from_prefix(message) {
                 Ok((header, datagram)) => {
                     let ip = IpAddr::from(Ipv6Addr::from(header.source)).to_canonical();
                     let source = SocketAddr::new(ip, u16::from_ne_bytes(header.port));

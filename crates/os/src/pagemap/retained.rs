@@ -17,20 +17,20 @@ use crate::random;
 const ZONE: Range<u64> = 0x2000_0000_0000..0x4000_0000_0000;
 /// The range that one page table covers. `mremap` moves whole tables if both addresses are aligned
 /// alike.
-const TABLE: u64 = 2 << 20;
+const PAGE_TABLE_SPAN: u64 = 2 << 20;
 
 #[derive(Debug)]
-pub struct Kept {
+pub struct RetainedMapping {
     start: u64,
     /// The program's mapping from which this one was made.
     source: Mapping,
-    way: Way,
+    origin: Origin,
     pub denied: DeniedAccess,
     is_mapped: AtomicBool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Way {
+enum Origin {
     /// The source's own pages, moved here.
     Moved,
     /// A second mapping of shared pages.
@@ -50,14 +50,18 @@ fn place(pages: &Range<u64>) -> (*mut c_void, usize) {
 pub fn hint(pages: &Range<u64>) -> *mut c_void {
     static USED: AtomicU64 = AtomicU64::new(0);
     let len = pages.end - pages.start;
-    let alignment = if len >= TABLE { TABLE } else { page() };
+    let alignment = if len >= PAGE_TABLE_SPAN {
+        PAGE_TABLE_SPAN
+    } else {
+        page()
+    };
     let _ = USED.fetch_update(Relaxed, Relaxed, |used| (used == 0).then(|| random() >> 1));
     let offset = USED.fetch_add(len + 2 * alignment, Relaxed);
     let start = (ZONE.start + offset % (ZONE.end - ZONE.start)).next_multiple_of(alignment);
     std::ptr::without_provenance_mut((start + pages.start % alignment) as usize)
 }
 
-impl Kept {
+impl RetainedMapping {
     /// A zeroed mapping of the same length as `source`.
     pub fn fresh(source: &Mapping) -> Option<Self> {
         Self::map(source, ProtFlags::READ | ProtFlags::WRITE)
@@ -70,7 +74,7 @@ impl Kept {
         Some(Self {
             start: start.ok()?.expose_provenance() as u64,
             source: source.clone(),
-            way: Way::New,
+            origin: Origin::New,
             denied: DeniedAccess::empty(),
             is_mapped: AtomicBool::new(true),
         })
@@ -84,18 +88,18 @@ impl Kept {
     pub unsafe fn moved(source: &Mapping) -> Option<Self> {
         let flags = MremapFlags::MAYMOVE | MremapFlags::DONTUNMAP;
         // SAFETY: the caller's promise.
-        unsafe { Self::remap(source, place(&source.range).1, flags, Way::Moved) }
+        unsafe { Self::remap(source, place(&source.range).1, flags, Origin::Moved) }
     }
 
     /// Maps shared pages a second time. `may_return` says whether regions may go back to using the
     /// source's addresses later.
     pub fn duplicate(source: &Mapping, may_return: bool) -> Option<Self> {
-        let way = match may_return {
-            true => Way::Duplicate,
-            false => Way::Detached,
+        let origin = match may_return {
+            true => Origin::Duplicate,
+            false => Origin::Detached,
         };
         // SAFETY: with an old size of 0 the source stays as it is.
-        unsafe { Self::remap(source, 0, MremapFlags::MAYMOVE, way) }
+        unsafe { Self::remap(source, 0, MremapFlags::MAYMOVE, origin) }
     }
 
     /// # Safety
@@ -104,10 +108,10 @@ impl Kept {
         source: &Mapping,
         old_len: usize,
         flags: MremapFlags,
-        way: Way,
+        origin: Origin,
     ) -> Option<Self> {
-        let mut kept = Self::map(source, ProtFlags::empty())?;
-        let ((from, len), to) = (place(&source.range), place(&kept.pages()).0);
+        let mut retained = Self::map(source, ProtFlags::empty())?;
+        let ((from, len), to) = (place(&source.range), place(&retained.pages()).0);
         // SAFETY: the caller's promise, and the mapping that is replaced and changed is our own.
         unsafe {
             mm::mremap_fixed(from, old_len, len, flags, to).ok()?;
@@ -115,11 +119,11 @@ impl Kept {
             // This fails for a file that was opened read-only, but no writable region lies in such a
             // file.
             let is_writable = protect(MprotectFlags::READ | MprotectFlags::WRITE);
-            kept.denied =
+            retained.denied =
                 DeniedAccess::new(is_writable || protect(MprotectFlags::READ), is_writable);
         }
-        kept.way = way;
-        Some(kept)
+        retained.origin = origin;
+        Some(retained)
     }
 
     /// Copies the source to new pages.
@@ -127,15 +131,15 @@ impl Kept {
     /// # Safety
     /// The source stays mapped, with the protection that `source` states.
     pub unsafe fn copy(source: &Mapping) -> Option<Self> {
-        let kept = Self::fresh(source)?;
-        let ((from, len), to) = (place(&source.range), place(&kept.pages()).0);
+        let retained = Self::fresh(source)?;
+        let ((from, len), to) = (place(&source.range), place(&retained.pages()).0);
         // A file may have shrunk under its mapping. A copy by the kernel then fails, where ours would
         // raise `SIGBUS`.
         if !source.is_readable || source.inode != 0 {
             // SAFETY: the new mapping is ours alone.
             let bytes = unsafe { std::slice::from_raw_parts_mut(to.cast(), len) };
             if ProcMem::read_once(source.range.start, bytes) || !source.is_readable {
-                return Some(kept);
+                return Some(retained);
             }
         }
         for at in 0..len / 8 {
@@ -148,7 +152,7 @@ impl Kept {
                 }
             }
         }
-        Some(kept)
+        Some(retained)
     }
 
     fn pages(&self) -> Range<u64> {
@@ -161,7 +165,7 @@ impl Kept {
     }
 
     pub fn is_duplicate(&self) -> bool {
-        self.way == Way::Duplicate
+        self.origin == Origin::Duplicate
     }
 
     /// Whether address `theirs` in `mapping` and address `ours` in this mapping are the same page of a
@@ -190,7 +194,7 @@ impl Kept {
     /// The program still has the source's addresses because its call failed, and nothing uses ours
     /// again.
     pub unsafe fn put_back(&self) {
-        if self.way != Way::Moved {
+        if self.origin != Origin::Moved {
             return;
         }
         let ((from, len), to) = (place(&self.pages()), place(&self.source.range).0);
@@ -207,7 +211,7 @@ impl Kept {
     }
 }
 
-impl Drop for Kept {
+impl Drop for RetainedMapping {
     fn drop(&mut self) {
         if self.is_mapped.load(Relaxed) {
             let (start, len) = place(&self.pages());
