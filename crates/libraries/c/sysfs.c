@@ -1,5 +1,6 @@
 /*
- * libc's path functions, which lead /sys/class/infiniband* and /dev/infiniband into our tree.
+ * Hooks for libc's path functions. They redirect /sys/class/infiniband* and /dev/infiniband to a tree
+ * of ordinary files, which the capi crate creates.
  *
  * Every process under `softverbs run` comes through here. For any other path a hook looks at the
  * string and jumps to the next definition: it takes no lock, allocates nothing, and leaves no

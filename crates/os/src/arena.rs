@@ -14,7 +14,6 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::mm::{Advice, MapFlags, ProtFlags};
 
 use super::{Doing, Fd, ForkGeneration, check_file_size, no_mlock};
 use softverbs_model::Result;
@@ -178,37 +177,14 @@ impl Arena {
         if (rustix::fs::fstat(&self.file)?.st_size as usize) < start + len {
             return Err(Errno::NOMEM);
         }
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: this is a new mapping at an address of the kernel's choice. Nothing refers to it
-        // before it is published, so it can be advised, and removed if another thread was first.
-        unsafe {
-            let new = no_mlock::map(len, |len| {
-                let shared = MapFlags::SHARED;
-                rustix::mm::mmap(
-                    null_mut(),
-                    len,
-                    protection,
-                    shared,
-                    &self.file,
-                    start as u64,
-                )
-            })?;
-            let _ = rustix::mm::madvise(new, len, Advice::LinuxDontFork);
-            let _ = rustix::mm::madvise(new, len, Advice::LinuxDontDump);
-            let base = match self.segments[index].compare_exchange(
-                null_mut(),
-                new.cast(),
-                AcqRel,
-                Acquire,
-            ) {
-                Ok(_) => new.cast(),
-                Err(first) => {
-                    let _ = rustix::mm::munmap(new, len);
-                    first
-                }
-            };
-            NonNull::new(base).ok_or(Errno::NOMEM)
+        let new = no_mlock::map_shared(&self.file, start as u64, len)?;
+        let published =
+            self.segments[index].compare_exchange(null_mut(), new.cast(), AcqRel, Acquire);
+        if published.is_err() {
+            // SAFETY: another thread has published its mapping first, so nothing refers to ours.
+            let _ = unsafe { rustix::mm::munmap(new, len) };
         }
+        NonNull::new(published.err().unwrap_or(new.cast())).ok_or(Errno::NOMEM)
     }
 
     /// The `count` values from `line` on, if they lie in one segment of the arena.

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -78,12 +78,7 @@ pub fn copy_by_file() -> io::Result<()> {
 }
 
 fn set<T>(socket: &UdpSocket, level: c_int, name: c_int, value: &T) -> io::Result<()> {
-    let (fd, len) = (socket.as_raw_fd(), size_of::<T>() as libc::socklen_t);
-    // SAFETY: the kernel reads `len` bytes, and checks any pointer that it finds in them.
-    match unsafe { libc::setsockopt(fd, level, name, std::ptr::from_ref(value).cast(), len) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    Ok(crate::socket::set_option(socket, level, name, value)?)
 }
 
 /// Receives the next datagram or GRO batch, and returns its length.

@@ -1,7 +1,6 @@
 //! Port counters that outlive the processes that add to them. They are kept in a small file, which each
 //! process maps and updates atomically.
 
-use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicU64;
@@ -31,12 +30,7 @@ pub fn network_id() -> u64 {
 fn network_cookie() -> Option<u64> {
     const SO_NETNS_COOKIE: libc::c_int = 71;
     let socket = Fd::open_low(socket::datagram).ok()?;
-    let (mut cookie, mut len) = (0u64, size_of::<u64>() as libc::socklen_t);
-    let (fd, value) = (socket.as_raw_fd(), (&raw mut cookie).cast());
-    // SAFETY: the kernel writes at most `len` bytes, which is the size of `cookie`.
-    let result =
-        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, SO_NETNS_COOKIE, value, &mut len) };
-    (result == 0).then_some(cookie)
+    socket::get_option(socket, SO_NETNS_COOKIE).ok()
 }
 
 #[derive(Debug)]
@@ -87,7 +81,7 @@ impl CounterFile {
     pub fn with_values<T>(&self, use_values: impl FnOnce(&CounterValues) -> T) -> Result<T> {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: this is a new mapping of a file that is long enough, and that only this user can
-        // reach. Any bytes are valid sums, and the reference ends before the mapping does.
+        // reach. Any bytes are valid counters, and the reference ends before the mapping does.
         unsafe {
             let values =
                 rustix::mm::mmap(null_mut(), LEN, protection, MapFlags::SHARED, &self.0, 0)?;

@@ -1,11 +1,11 @@
 //! Who is at the other end of a Unix socket, and whether this process may show its memory to others.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 
 use rustix::io::Result;
 use rustix::process::{DumpableBehavior, Pid};
 
-use crate::{Fd, last_errno, read_file, socket};
+use crate::{Fd, read_file, socket};
 
 /// The id that stands for every user whom this user namespace does not map. See user_namespaces(7).
 const OVERFLOW_USER: u32 = 65534;
@@ -21,23 +21,10 @@ pub struct Credentials {
 
 impl Credentials {
     pub(crate) fn of_peer(socket: impl AsFd) -> Result<Self> {
-        // rustix's type for this cannot hold the process id 0.
-        let mut peer = libc::ucred {
-            pid: 0,
-            uid: 0,
-            gid: 0,
-        };
-        let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as _);
-        let value = (&raw mut peer).cast();
-        // SAFETY: the kernel writes at most `len` bytes, which is the size of `peer`.
-        match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) }
-        {
-            0 => Ok(Self {
-                pid: peer.pid,
-                user: peer.uid,
-            }),
-            _ => Err(last_errno()),
-        }
+        // The value is a `struct ucred`. rustix's type for it cannot hold the process id 0.
+        let [pid, user, _group]: [u32; 3] = socket::get_option(socket, libc::SO_PEERCRED)?;
+        let pid = pid as libc::pid_t;
+        Ok(Self { pid, user })
     }
 
     /// Whether the kernel reports the peer's credentials at all. gVisor reports the caller's own, even

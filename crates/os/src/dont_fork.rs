@@ -21,7 +21,7 @@ thread_local! {
 ///
 /// # Safety
 /// The program has asked, with `ibv_fork_init`, that its children lack these pages.
-pub fn record(ranges: &[Range<u64>]) {
+pub unsafe fn record(ranges: &[Range<u64>]) {
     let (len, protection) = (size_of_val(ranges), ProtFlags::READ | ProtFlags::WRITE);
     // SAFETY: the mapping is new, and has room for the copy. For an empty list `mmap` fails.
     unsafe {

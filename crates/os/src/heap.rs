@@ -142,7 +142,9 @@ impl HeapBlock {
     /// The block as a slice of as many values as fit.
     #[inline]
     pub fn slice<T: Shareable>(&self) -> &[T] {
-        const { assert!(size_of::<T>() > 0) };
+        const { assert!(size_of::<T>() > 0 && align_of::<T>() <= 4096) };
+        // A block is aligned to its size or to a page, and is at least a line long.
+        assert!(align_of::<T>() <= LINE || align_of::<T>() <= self.size);
         let base = std::ptr::with_exposed_provenance(self.base);
         // SAFETY: `heap` keeps the block mapped, the assertions cover its alignment, and `Shareable`
         // types are valid whatever the bytes are.

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::fs;
 
-use super::{maps, read_file};
+use super::{maps, procfs, read_file};
 
 /// The calling thread's id. It takes a system call.
 pub fn thread() -> u32 {
@@ -49,8 +49,7 @@ pub fn program_threads() -> Option<Vec<u32>> {
 /// Whether a signal or a debugger has stopped a process.
 pub fn is_stopped(pid: libc::pid_t) -> bool {
     let stat = read_file(&format!("/proc/{pid}/stat")).unwrap_or_default();
-    let after_name = stat.rsplit(|byte| *byte == b')').next();
-    matches!(after_name, Some([b' ', b'T' | b't', ..]))
+    matches!(procfs::stat_fields(&stat).next(), Some("T" | "t"))
 }
 
 /// Whether any of the range is mapped shared, so that its pages outlive the mapping.

@@ -54,10 +54,7 @@ impl LivenessFutex {
             entry: 0,
         }));
         let _registered = Registered(self, list);
-        self.0.store(
-            rustix::thread::gettid().as_raw_nonzero().get() as u32,
-            Relaxed,
-        );
+        self.0.store(crate::inspect::thread(), Relaxed);
         // SAFETY: the list and the word stay valid until `_registered` unregisters the list. Where the
         // call is refused, only the socket's hang-up reports a death.
         unsafe {

@@ -1,11 +1,11 @@
 //! One value at the start of a file that several processes map. As with an [arena](crate::arena), a
 //! forked child does not inherit the mapping.
 
-use std::ptr::{NonNull, null_mut};
+use std::ptr::NonNull;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm;
 
 use super::arena::Shareable;
 use super::{Fd, ForkGeneration, check_file_size, no_mlock};
@@ -43,18 +43,11 @@ impl<T: Shareable> MappedFile<T> {
 
     /// Maps a file that nobody will shorten.
     pub(super) fn map(file: &Fd) -> Result<Self> {
-        let (len, protection) = (size_of::<T>(), ProtFlags::READ | ProtFlags::WRITE);
+        let len = size_of::<T>();
         if (rustix::fs::fstat(file)?.st_size as u64) < len as u64 {
             return Err(Errno::BADF);
         }
-        // SAFETY: a new mapping at an address of the kernel's choice. The advice changes no contents.
-        let start = unsafe {
-            let map = |len| mm::mmap(null_mut(), len, protection, MapFlags::SHARED, file, 0);
-            let start = no_mlock::map(len, map)?;
-            let _ = mm::madvise(start, len, Advice::LinuxDontFork);
-            let _ = mm::madvise(start, len, Advice::LinuxDontDump);
-            start
-        };
+        let start = no_mlock::map_shared(file, 0, len)?;
         Ok(Self {
             value: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?,
             generation: ForkGeneration::current(),

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
+use rustix::mm::ProtFlags;
 
 use super::thread_state::ThreadId;
 use super::{Fd, read_file};
@@ -220,6 +221,14 @@ impl Mapping {
             offset: 0,
             is_main_stack: false,
         }
+    }
+
+    pub fn protection(&self) -> ProtFlags {
+        let mut flags = ProtFlags::empty();
+        flags.set(ProtFlags::READ, self.is_readable);
+        flags.set(ProtFlags::WRITE, self.is_writable);
+        flags.set(ProtFlags::EXEC, self.is_executable);
+        flags
     }
 
     fn parse(line: &str) -> Option<Self> {

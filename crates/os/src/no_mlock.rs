@@ -7,7 +7,9 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use rustix::io::{Errno, Result};
-use rustix::mm::{self, MremapFlags, MsyncFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, MsyncFlags, ProtFlags};
+
+use crate::Fd;
 
 /// Makes a mapping of `len` bytes that is not locked. If new mappings are locked, it maps one page,
 /// unlocks that, and grows it with `mremap`.
@@ -15,7 +17,7 @@ use rustix::mm::{self, MremapFlags, MsyncFlags};
 /// # Safety
 /// `map` makes a new mapping of the length that it is given, and keeps no pointer to it. A shared
 /// mapping must be of a file, because an anonymous one cannot grow.
-pub unsafe fn map(len: usize, map: impl Fn(usize) -> Result<*mut c_void>) -> Result<*mut c_void> {
+unsafe fn map(len: usize, map: impl Fn(usize) -> Result<*mut c_void>) -> Result<*mut c_void> {
     let page = rustix::param::page_size();
     let first = map(page)?;
     // SAFETY: `map` has just made this page, and nothing else refers to it.
@@ -32,10 +34,25 @@ pub unsafe fn map(len: usize, map: impl Fn(usize) -> Result<*mut c_void>) -> Res
     }
 }
 
+/// Maps a part of `file` as shared memory that is not locked, and that neither a forked child nor a core
+/// dump gets.
+pub fn map_shared(file: &Fd, offset: u64, len: usize) -> Result<*mut c_void> {
+    let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED);
+    // SAFETY: the mapping is new, is of a file, and replaces nothing. The advice changes no contents.
+    unsafe {
+        let start = map(len, |len| {
+            mm::mmap(null_mut(), len, protection, flags, file, offset)
+        })?;
+        let _ = mm::madvise(start, len, Advice::LinuxDontFork);
+        let _ = mm::madvise(start, len, Advice::LinuxDontDump);
+        Ok(start)
+    }
+}
+
 /// Fails unless `len` bytes of address space are free.
 pub fn check_room(len: usize) -> Result<()> {
     // The pages are readable because valgrind would report `msync` on inaccessible ones.
-    let (read, private) = (mm::ProtFlags::READ, mm::MapFlags::PRIVATE);
+    let (read, private) = (ProtFlags::READ, MapFlags::PRIVATE);
     // SAFETY: the mapping is new, and is removed unused.
     unsafe {
         let start = map(len, |len| {

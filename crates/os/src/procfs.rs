@@ -74,6 +74,12 @@ fn field<'a>(status: &'a str, name: &str) -> impl Iterator<Item = &'a str> {
     line.unwrap_or_default().split_whitespace()
 }
 
+/// The fields of a `stat` file from the third, the state, on. The name before them may contain anything.
+pub(crate) fn stat_fields(stat: &[u8]) -> impl Iterator<Item = &str> {
+    let after_name = stat.rsplit(|byte| *byte == b')').next().unwrap_or_default();
+    (str::from_utf8(after_name).unwrap_or_default()).split_whitespace()
+}
+
 fn text(path: impl AsRef<Path>) -> String {
     String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
@@ -165,11 +171,5 @@ impl ProcThread {
 /// The rest of each name of our abstract sockets that begins with `prefix`, in the network namespace of
 /// the process whose `/proc` directory is `process`.
 pub fn socket_names(process: &Path, prefix: &str) -> HashSet<String> {
-    let (table, prefix) = (
-        text(process.join("net/unix")),
-        format!("@softverbs/{prefix}"),
-    );
-    let names = table.split_whitespace();
-    let names = names.filter_map(|name| name.strip_prefix(&prefix));
-    names.map(String::from).collect()
+    socket::names_in(&text(process.join("net/unix")), prefix).collect()
 }

@@ -2,10 +2,11 @@
 //! carry messages and descriptors between processes.
 
 use std::collections::BTreeSet;
+use std::ffi::c_int;
 use std::fmt;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::time::Instant;
 
@@ -18,7 +19,7 @@ use rustix::net::{
 };
 
 use super::credentials::Credentials;
-use super::{Fd, read_file};
+use super::{Fd, last_errno, read_file};
 
 /// The maximum number of descriptors in one message.
 const MAX_FILES: usize = 4;
@@ -47,13 +48,7 @@ impl Name {
     /// `/proc` the result is empty.
     pub fn all_under(prefix: &str) -> BTreeSet<String> {
         let table = read_file("/proc/thread-self/net/unix").unwrap_or_default();
-        let prefix = format!("@softverbs/{prefix}");
-        // Each accepted connection is listed too, under its listener's name.
-        (String::from_utf8_lossy(&table).split_whitespace())
-            .filter_map(|word| word.strip_prefix(&prefix))
-            .filter(|rest| rest.is_ascii())
-            .map(String::from)
-            .collect()
+        names_in(&String::from_utf8_lossy(&table), prefix).collect()
     }
 
     pub(super) fn address(&self) -> &SocketAddrUnix {
@@ -93,6 +88,40 @@ pub(super) fn datagram() -> Result<OwnedFd> {
         SocketFlags::CLOEXEC,
         None,
     )
+}
+
+/// Sets a socket option for which rustix has no function.
+pub(crate) fn set_option<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> Result<()> {
+    let (fd, len) = (
+        socket.as_fd().as_raw_fd(),
+        size_of::<T>() as libc::socklen_t,
+    );
+    // SAFETY: the kernel reads `len` bytes, and checks any pointer that it finds in them.
+    match unsafe { libc::setsockopt(fd, level, name, std::ptr::from_ref(value).cast(), len) } {
+        0 => Ok(()),
+        _ => Err(last_errno()),
+    }
+}
+
+/// Reads an option at level `SOL_SOCKET` for which rustix has no suitable function.
+pub(crate) fn get_option<T: zerocopy::FromBytes>(socket: impl AsFd, name: c_int) -> Result<T> {
+    let (mut value, mut len) = (T::new_zeroed(), size_of::<T>() as libc::socklen_t);
+    let (fd, buffer) = (socket.as_fd().as_raw_fd(), (&raw mut value).cast());
+    // SAFETY: the kernel writes at most `len` bytes, and any bytes are a valid `T`.
+    match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, name, buffer, &mut len) } {
+        0 => Ok(value),
+        _ => Err(last_errno()),
+    }
+}
+
+/// The rest of each of our abstract names that begins with `prefix`, from the text of `/proc/net/unix`.
+/// A name appears once more for each connection that its listener has accepted.
+pub(crate) fn names_in(table: &str, prefix: &str) -> impl Iterator<Item = String> {
+    let prefix = format!("@softverbs/{prefix}");
+    (table.split_whitespace())
+        .filter_map(move |word| word.strip_prefix(&prefix))
+        .filter(|rest| rest.is_ascii())
+        .map(String::from)
 }
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use super::{ForkGeneration, read_file};
+use super::{ForkGeneration, procfs, read_file};
 
 /// A thread that makes no progress for this long counts as stopped, unless `/proc` shows that it waits
 /// for a CPU or a disk. That covers a thread in another container, and one that sleeps in a signal
@@ -70,13 +70,10 @@ impl ThreadId {
             place.contains("freezer") || place.contains("refrigerator")
         };
         let stat = self.read("stat").unwrap_or_default();
-        match stat
-            .rsplit_once(") ")
-            .and_then(|(_, rest)| rest.chars().next())
-        {
-            Some('T' | 't') => true,
-            Some('R') => false,
-            Some('D') => is_frozen(),
+        match procfs::stat_fields(stat.as_bytes()).next() {
+            Some("T" | "t") => true,
+            Some("R") => false,
+            Some("D") => is_frozen(),
             _ => stalled >= UNSEEN_STOP || is_frozen(),
         }
     }

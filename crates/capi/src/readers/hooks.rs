@@ -24,15 +24,15 @@ struct Call {
 
 type Pending = Option<Box<Call>>;
 
-/// `struct library`.
+/// `struct memory_callbacks` in `hooks/memory.c`.
 #[repr(C)]
-struct Library {
-    give_up: unsafe extern "C" fn(Pending, u64, u64, PageEffect, UnmapCause) -> Pending,
+struct MemoryCallbacks {
+    retain: unsafe extern "C" fn(Pending, u64, u64, PageEffect, UnmapCause) -> Pending,
     hold: extern "C" fn(Pending, u64, u64, bool) -> Pending,
     hold_heaps: extern "C" fn() -> Pending,
-    survey: extern "C" fn(Pending) -> Pending,
+    record_populated: extern "C" fn(Pending) -> Pending,
     protect: extern "C" fn(u64, u64, c_int, bool) -> Pending,
-    finish: extern "C" fn(Box<Call>, &CallOutcome),
+    finish: unsafe extern "C" fn(Box<Call>, &CallOutcome),
     after_trim: extern "C" fn(UnmapCause),
     refresh: extern "C" fn(u64, u64),
     free_lazily: unsafe extern "C" fn(u64, u64) -> bool,
@@ -40,11 +40,11 @@ struct Library {
     before_exit: extern "C" fn(),
 }
 
-static LIBRARY: Library = Library {
-    give_up,
+static MEMORY_CALLBACKS: MemoryCallbacks = MemoryCallbacks {
+    retain,
     hold,
     hold_heaps,
-    survey,
+    record_populated,
     protect,
     finish,
     after_trim,
@@ -73,7 +73,7 @@ static DESCRIPTOR_CALLBACKS: DescriptorCallbacks = DescriptorCallbacks {
 /// Says whether the hooks are loaded. They serve the shared object, and no copy that a Rust program
 /// has linked in.
 pub fn attach() -> bool {
-    type Attach = extern "C" fn(&'static Library, u64) -> RegionWatcher;
+    type Attach = extern "C" fn(&'static MemoryCallbacks, u64) -> RegionWatcher;
     type AttachDescriptors = extern "C" fn(&'static DescriptorCallbacks);
     static IS_ATTACHED: AtomicBool = AtomicBool::new(false);
     if !softverbs_os::program::is_linked_in() && !IS_ATTACHED.load(Acquire) {
@@ -89,7 +89,7 @@ pub fn attach() -> bool {
         };
         if let Some((attach, attach_descriptors)) = attach.zip(attach_descriptors) {
             attach_descriptors(&DESCRIPTOR_CALLBACKS);
-            pagemap::set_watcher(attach(&LIBRARY, pagemap::arena_heap()));
+            pagemap::set_watcher(attach(&MEMORY_CALLBACKS, pagemap::arena_heap()));
             IS_ATTACHED.store(true, Release);
         }
     }
@@ -113,7 +113,7 @@ fn extend(pending: Pending, step: impl FnOnce(&mut MappingChange)) -> Pending {
     })
 }
 
-unsafe extern "C" fn give_up(
+unsafe extern "C" fn retain(
     pending: Pending,
     start: u64,
     end: u64,
@@ -134,7 +134,7 @@ extern "C" fn hold_heaps() -> Pending {
     extend(None, MappingChange::hold_heaps)
 }
 
-extern "C" fn survey(pending: Pending) -> Pending {
+extern "C" fn record_populated(pending: Pending) -> Pending {
     extend(pending, MappingChange::record_populated)
 }
 
@@ -145,10 +145,11 @@ extern "C" fn protect(start: u64, end: u64, protection: c_int, has_key: bool) ->
     extend(None, |change| change.protect(start..end, denied))
 }
 
-extern "C" fn finish(call: Box<Call>, outcome: &CallOutcome) {
+unsafe extern "C" fn finish(call: Box<Call>, outcome: &CallOutcome) {
     guarded(move || {
         let Call { change, epoch } = *call;
-        checker::pages_departed(change.finish(*outcome), epoch);
+        // SAFETY: the hook reports what its call has done.
+        checker::pages_departed(unsafe { change.finish(*outcome) }, epoch);
     });
 }
 

@@ -84,12 +84,10 @@ impl Range {
             _ => LeaseKind::InPlace,
         };
         memory.begin_sharing();
-        Some(PageLease::take(
-            memory.this.clone(),
-            &memory.device.pages,
-            self.address..self.address + self.len,
-            terms,
-        ))
+        let bytes = self.address..self.address + self.len;
+        // SAFETY: only `softverbs_reg_fresh_mr` makes a fresh range, and its caller promises an unused
+        // mapping. Other pages are moved only if the user has asked for that with `--map-memory`.
+        Some(unsafe { PageLease::take(memory.this.clone(), &memory.device.pages, bytes, terms) })
     }
 
     fn lock(self, memory: &Memory, backing: Backing) -> Result<Option<Claim>> {
@@ -292,7 +290,8 @@ impl Mr {
                 UnmapCause::Forked,
             )
         };
-        change.finish(CallOutcome::success(UnmapCause::Forked));
+        // SAFETY: no call was made, so no page has moved or been lost.
+        unsafe { change.finish(CallOutcome::success(UnmapCause::Forked)) };
         if let Some(state) = &mut *lock(&self.state) {
             state.is_forked = true;
         }

@@ -313,7 +313,7 @@ impl MappingChange {
     /// # Safety
     /// `outcome` says what the call has really done. Requests will use the addresses that follow from
     /// it.
-    pub fn finish(mut self, outcome: CallOutcome) -> Vec<DepartedPages> {
+    pub unsafe fn finish(mut self, outcome: CallOutcome) -> Vec<DepartedPages> {
         let map = PageMap::existing().filter(|_| !self.is_empty());
         let Some(table) = &mut map.and_then(PageMap::lock) else {
             return Vec::new();

@@ -26,6 +26,7 @@ use self::index::AddressFilter;
 pub use self::proc_mem::ProcMem;
 use self::slab::SlabKey;
 use self::table::RegionTable;
+use super::pages::raw::page_size;
 use super::wait::Backoff;
 use super::{ForkGeneration, lock};
 
@@ -212,13 +213,9 @@ impl Drop for PinnedPages {
     }
 }
 
-fn page() -> u64 {
-    rustix::param::page_size() as u64
-}
-
 /// The pages that `bytes` touch.
 pub fn pages_of(bytes: Range<u64>) -> Range<u64> {
-    bytes.start - bytes.start % page()..bytes.end.next_multiple_of(page())
+    bytes.start - bytes.start % page_size()..bytes.end.next_multiple_of(page_size())
 }
 
 fn intersection(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
@@ -228,7 +225,7 @@ fn intersection(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
 /// The end of the last page of the `brk` heap.
 fn heap_limit() -> u64 {
     // SAFETY: the kernel refuses a break of 0, changes nothing, and returns the current break.
-    (unsafe { libc::syscall(libc::SYS_brk, 0usize) } as u64).next_multiple_of(page())
+    (unsafe { libc::syscall(libc::SYS_brk, 0usize) } as u64).next_multiple_of(page_size())
 }
 
 /// Whether the thread may be in a signal handler. A handler blocks its own signal by default, so this

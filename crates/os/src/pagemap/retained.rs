@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
-use super::{DeniedAccess, ProcMem, page};
+use super::{DeniedAccess, ProcMem};
 use crate::maps::Mapping;
+use crate::pages::raw::{copy_sparsely, page_size, pointer_and_len};
 use crate::random;
 
 /// The addresses at which we map retained pages. Left to itself, the kernel would choose a hole that
@@ -41,11 +42,6 @@ enum Origin {
     New,
 }
 
-fn place(pages: &Range<u64>) -> (*mut c_void, usize) {
-    let start = std::ptr::with_exposed_provenance_mut(pages.start as usize);
-    (start, (pages.end - pages.start) as usize)
-}
-
 /// The address hint for a mapping that is to replace `pages`.
 pub fn hint(pages: &Range<u64>) -> *mut c_void {
     static USED: AtomicU64 = AtomicU64::new(0);
@@ -53,7 +49,7 @@ pub fn hint(pages: &Range<u64>) -> *mut c_void {
     let alignment = if len >= PAGE_TABLE_SPAN {
         PAGE_TABLE_SPAN
     } else {
-        page()
+        page_size()
     };
     let _ = USED.fetch_update(Relaxed, Relaxed, |used| (used == 0).then(|| random() >> 1));
     let offset = USED.fetch_add(len + 2 * alignment, Relaxed);
@@ -70,7 +66,8 @@ impl RetainedMapping {
     fn map(source: &Mapping, protection: ProtFlags) -> Option<Self> {
         let (pages, flags) = (&source.range, MapFlags::PRIVATE | MapFlags::NORESERVE);
         // SAFETY: without MAP_FIXED this replaces nothing.
-        let start = unsafe { mm::mmap_anonymous(hint(pages), place(pages).1, protection, flags) };
+        let start =
+            unsafe { mm::mmap_anonymous(hint(pages), pointer_and_len(pages).1, protection, flags) };
         Some(Self {
             start: start.ok()?.expose_provenance() as u64,
             source: source.clone(),
@@ -88,7 +85,14 @@ impl RetainedMapping {
     pub unsafe fn moved(source: &Mapping) -> Option<Self> {
         let flags = MremapFlags::MAYMOVE | MremapFlags::DONTUNMAP;
         // SAFETY: the caller's promise.
-        unsafe { Self::remap(source, place(&source.range).1, flags, Origin::Moved) }
+        unsafe {
+            Self::remap(
+                source,
+                pointer_and_len(&source.range).1,
+                flags,
+                Origin::Moved,
+            )
+        }
     }
 
     /// Maps shared pages a second time. `may_return` says whether regions may go back to using the
@@ -111,7 +115,10 @@ impl RetainedMapping {
         origin: Origin,
     ) -> Option<Self> {
         let mut retained = Self::map(source, ProtFlags::empty())?;
-        let ((from, len), to) = (place(&source.range), place(&retained.pages()).0);
+        let ((from, len), to) = (
+            pointer_and_len(&source.range),
+            pointer_and_len(&retained.pages()).0,
+        );
         // SAFETY: the caller's promise, and the mapping that is replaced and changed is our own.
         unsafe {
             mm::mremap_fixed(from, old_len, len, flags, to).ok()?;
@@ -132,7 +139,7 @@ impl RetainedMapping {
     /// The source stays mapped, with the protection that `source` states.
     pub unsafe fn copy(source: &Mapping) -> Option<Self> {
         let retained = Self::fresh(source)?;
-        let ((from, len), to) = (place(&source.range), place(&retained.pages()).0);
+        let (to, len) = pointer_and_len(&retained.pages());
         // A file may have shrunk under its mapping. A copy by the kernel then fails, where ours would
         // raise `SIGBUS`.
         if !source.is_readable || source.inode != 0 {
@@ -142,16 +149,9 @@ impl RetainedMapping {
                 return Some(retained);
             }
         }
-        for at in 0..len / 8 {
-            // SAFETY: the source can be read, and the new mapping is as long and ours alone.
-            unsafe {
-                // Not `memcpy`: a sanitizer's would object to the red zones in a page of the heap.
-                let word = from.cast::<u64>().add(at).read_volatile();
-                if word != 0 {
-                    to.cast::<u64>().add(at).write(word);
-                }
-            }
-        }
+        // SAFETY: the source is readable, and the new mapping is as long, zeroed and ours alone. A failed
+        // read above has stored only bytes of the source.
+        unsafe { copy_sparsely(&source.range, &retained.pages()) };
         Some(retained)
     }
 
@@ -182,7 +182,7 @@ impl RetainedMapping {
     pub fn trim(&self, wanted: &[Range<u64>]) {
         for pair in wanted.windows(2).filter(|_| !self.source.is_shared) {
             let gap = self.address_of(pair[0].end)..self.address_of(pair[1].start);
-            let (start, len) = place(&gap);
+            let (start, len) = pointer_and_len(&gap);
             // SAFETY: the pages lie in our own mapping, to which no Rust reference points.
             let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontNeed) };
         }
@@ -197,11 +197,11 @@ impl RetainedMapping {
         if self.origin != Origin::Moved {
             return;
         }
-        let ((from, len), to) = (place(&self.pages()), place(&self.source.range).0);
-        let mut protection = MprotectFlags::empty();
-        protection.set(MprotectFlags::READ, self.source.is_readable);
-        protection.set(MprotectFlags::WRITE, self.source.is_writable);
-        protection.set(MprotectFlags::EXEC, self.source.is_executable);
+        let ((from, len), to) = (
+            pointer_and_len(&self.pages()),
+            pointer_and_len(&self.source.range).0,
+        );
+        let protection = MprotectFlags::from_bits_retain(self.source.protection().bits());
         // SAFETY: the caller's promise.
         unsafe {
             let _ = mm::mprotect(from, len, protection);
@@ -214,7 +214,7 @@ impl RetainedMapping {
 impl Drop for RetainedMapping {
     fn drop(&mut self) {
         if self.is_mapped.load(Relaxed) {
-            let (start, len) = place(&self.pages());
+            let (start, len) = pointer_and_len(&self.pages());
             // SAFETY: `self` owns the mapping. Each extent in it holds a reference to `self`, so none
             // is left.
             let _ = unsafe { mm::munmap(start, len) };
@@ -227,7 +227,7 @@ impl Drop for RetainedMapping {
 /// # Safety
 /// The program has asked for that.
 pub unsafe fn free_lazily(pages: &Range<u64>) {
-    let (start, len) = place(pages);
+    let (start, len) = pointer_and_len(pages);
     // SAFETY: the caller's promise.
     let _ = unsafe { mm::madvise(start, len, Advice::LinuxFree) };
 }

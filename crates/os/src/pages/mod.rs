@@ -1,6 +1,7 @@
 //! Checking that a range of this process's memory is mapped and accessible, without faulting.
 
 mod probe;
+pub(crate) mod raw;
 
 use rustix::io::Errno;
 use rustix::mm::{Advice, MsyncFlags};

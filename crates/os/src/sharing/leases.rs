@@ -129,7 +129,12 @@ impl LeaseTable {
     /// # Safety
     /// As for [`PageLease::take`](super::PageLease::take): with `Move` if `has_program_data`, and
     /// otherwise with `Fresh`.
-    pub fn share(&mut self, page_file: &Arc<PageFile>, pages: &Range<u64>, has_program_data: bool) {
+    pub unsafe fn share(
+        &mut self,
+        page_file: &Arc<PageFile>,
+        pages: &Range<u64>,
+        has_program_data: bool,
+    ) {
         let gaps: Vec<_> = self.runs.gaps(pages).collect();
         let fits = pages.end <= LIMIT && self.runs.len() < MAX_RUNS;
         let has_one_file = self
@@ -150,14 +155,16 @@ impl LeaseTable {
         };
         if !has_program_data {
             gaps.iter()
-                .filter(|gap| moves::replace(page_file, gap))
+                // SAFETY: the caller's promise.
+                .filter(|gap| unsafe { moves::replace(page_file, gap) })
                 .for_each(enter);
         } else if pages.end - pages.start <= MAX_MOVED_LEN {
             thread::alone(|| {
                 let mappings = maps::all().unwrap_or_default();
                 if gaps.iter().all(|gap| moves::is_movable(&mappings, gap)) {
                     gaps.iter()
-                        .filter(|gap| moves::move_in(page_file, gap))
+                        // SAFETY: this thread is alone, the gaps are movable, and no lease covers them.
+                        .filter(|gap| unsafe { moves::move_in(page_file, gap) })
                         .for_each(enter);
                 }
             });

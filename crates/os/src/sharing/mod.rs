@@ -21,6 +21,7 @@ use self::leases::LeaseTable;
 use self::moves::OwnedMapping;
 use super::fd::FdLock;
 use super::fork::{ForkLock, ForkLockSlot, ForkLocked};
+use super::pages::raw::page_size;
 use super::thread::without_signals;
 use super::{Doing, ForkGeneration};
 use softverbs_model::Result;
@@ -80,14 +81,10 @@ pub struct PageLease {
     generation: ForkGeneration,
 }
 
-fn page() -> u64 {
-    rustix::param::page_size() as u64
-}
-
 /// The pages that lie wholly in `bytes`.
 fn whole_pages(bytes: &Range<u64>) -> Range<u64> {
-    let (start, end) = (bytes.start.saturating_add(page() - 1), bytes.end);
-    start - start % page()..end - end % page()
+    let (start, end) = (bytes.start.saturating_add(page_size() - 1), bytes.end);
+    start - start % page_size()..end - end % page_size()
 }
 
 /// Registers the fork handlers that lock the leases, unless that has been done.
@@ -144,14 +141,14 @@ impl PageLease {
     /// With [`LeaseKind::Fresh`], the pages are a zeroed mapping that nothing has used, and whose
     /// contents nothing needs after the lease. With [`LeaseKind::Move`], the program has registered
     /// them and has allowed registered memory to be remapped.
-    pub fn take(
+    pub unsafe fn take(
         holder: Weak<dyn LeaseHolder>,
         page_file: &Arc<PageFile>,
         bytes: Range<u64>,
         kind: LeaseKind,
     ) -> Self {
-        let end = bytes.end.checked_next_multiple_of(page());
-        let pages = bytes.start - bytes.start % page()..end.unwrap_or(u64::MAX);
+        let end = bytes.end.checked_next_multiple_of(page_size());
+        let pages = bytes.start - bytes.start % page_size()..end.unwrap_or(u64::MAX);
         let wanted = match kind {
             LeaseKind::Fresh => pages.clone(),
             LeaseKind::InPlace | LeaseKind::Move => whole_pages(&bytes),
@@ -159,7 +156,8 @@ impl PageLease {
         let (sharing, epoch) = with_leases(|leases| {
             leases.add_holder(holder);
             if kind != LeaseKind::InPlace && !wanted.is_empty() {
-                leases.share(page_file, &wanted, kind == LeaseKind::Move);
+                // SAFETY: the caller's promise.
+                unsafe { leases.share(page_file, &wanted, kind == LeaseKind::Move) };
             }
             let sharing = if leases.is_shared(page_file, &pages) {
                 Sharing::All
@@ -206,10 +204,9 @@ impl SharedAllocation {
         len: usize,
     ) -> Result<Self> {
         let pages = OwnedMapping::zeroed(len).doing("map memory")?;
-        Ok(Self {
-            lease: PageLease::take(holder, page_file, pages.pages(), LeaseKind::Fresh),
-            pages,
-        })
+        // SAFETY: the mapping is new, and is unmapped right after the lease is dropped.
+        let lease = unsafe { PageLease::take(holder, page_file, pages.pages(), LeaseKind::Fresh) };
+        Ok(Self { lease, pages })
     }
 
     pub fn words(&self) -> &[AtomicU64] {

@@ -1,6 +1,5 @@
 //! Replacing this process's private pages with pages of the page file, and back.
 
-use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicU64;
@@ -8,16 +7,12 @@ use std::sync::atomic::AtomicU64;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 
 use super::PageFile;
-use super::{BASE, LIMIT, page};
+use super::{BASE, LIMIT};
 use crate::maps::{self, Mapping};
+use crate::pages::raw::{copy_sparsely, page_size, pointer_and_len};
 use crate::{check_file_size, thread};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
-
-fn place(pages: &Range<u64>) -> (*mut c_void, usize) {
-    let start = std::ptr::with_exposed_provenance_mut(pages.start as usize);
-    (start, (pages.end - pages.start) as usize)
-}
 
 /// Extends the sparse file to its full length, which takes no memory.
 pub fn extend_file(page_file: &PageFile) -> bool {
@@ -64,7 +59,7 @@ fn covers(parts: impl Iterator<Item = Mapping>, pages: &Range<u64>) -> bool {
 /// Splits `pages` into two mappings, by giving the last page other advice, so that `mremap` cannot grow
 /// them. The following part of the file belongs to other addresses. `realloc` then copies instead.
 fn forbid_growth(pages: &Range<u64>) {
-    let (last, len) = place(&(pages.end - page()..pages.end));
+    let (last, len) = pointer_and_len(&(pages.end - page_size()..pages.end));
     // SAFETY: this advice changes no contents.
     let _ = unsafe { mm::madvise(last, len, Advice::Random) };
 }
@@ -82,8 +77,8 @@ fn in_file(mappings: &[Mapping], page_file: &PageFile, pages: Range<u64>) -> Vec
 ///
 /// # Safety
 /// The pages hold zeros, and nothing uses them yet.
-pub fn replace(page_file: &PageFile, pages: &Range<u64>) -> bool {
-    let (start, len) = place(pages);
+pub unsafe fn replace(page_file: &PageFile, pages: &Range<u64>) -> bool {
+    let (start, len) = pointer_and_len(pages);
     // SAFETY: the caller's promise. The new pages read as zeros, as the old ones did.
     unsafe {
         let is_replaced =
@@ -98,7 +93,7 @@ pub fn replace(page_file: &PageFile, pages: &Range<u64>) -> bool {
 /// # Safety
 /// The caller runs in [`thread::alone`], the pages are [movable](is_movable), and no region covers
 /// them.
-pub fn move_in(page_file: &PageFile, pages: &Range<u64>) -> bool {
+pub unsafe fn move_in(page_file: &PageFile, pages: &Range<u64>) -> bool {
     // SAFETY: by the caller's promise the pages are readable and nothing writes them meanwhile. They
     // are replaced with a copy.
     let is_moved = OwnedMapping::of_file(page_file, pages)
@@ -150,14 +145,14 @@ pub fn restore(page_file: &PageFile, pages: Range<u64>) {
 /// losing a write: the file is mapped again with `MAP_PRIVATE`, and `MADV_POPULATE_WRITE` then forces
 /// the copy-on-write of each page.
 fn remap_private(page_file: &PageFile, part: &Mapping) -> bool {
-    let (start, len) = place(&part.range);
+    let (start, len) = pointer_and_len(&part.range);
     let flags = MapFlags::PRIVATE | MapFlags::FIXED;
     // SAFETY: the new mapping shows the same pages, and the advice changes no contents.
     let is_private = unsafe {
         mm::mmap(
             start,
             len,
-            protection(part),
+            part.protection(),
             flags,
             page_file.file(),
             part.offset,
@@ -169,17 +164,9 @@ fn remap_private(page_file: &PageFile, part: &Mapping) -> bool {
     is_private
 }
 
-fn protection(part: &Mapping) -> ProtFlags {
-    let mut flags = ProtFlags::empty();
-    flags.set(ProtFlags::READ, part.is_readable);
-    flags.set(ProtFlags::WRITE, part.is_writable);
-    flags.set(ProtFlags::EXEC, part.is_executable);
-    flags
-}
-
 /// Frees the part of the file that belongs to `pages`.
 pub fn discard(page_file: &PageFile, pages: &Range<u64>) {
-    page_file.discard((BASE + pages.start) as usize, place(pages).1);
+    page_file.discard((BASE + pages.start) as usize, pointer_and_len(pages).1);
 }
 
 /// A mapping that is unmapped when this is dropped. It can be filled first, and then replace other
@@ -194,7 +181,7 @@ impl OwnedMapping {
     /// Zeroes the part of the file that belongs to `pages`, and maps it.
     fn of_file(page_file: &PageFile, pages: &Range<u64>) -> Option<Self> {
         discard(page_file, pages);
-        Self::map(page_file, BASE + pages.start, place(pages).1)
+        Self::map(page_file, BASE + pages.start, pointer_and_len(pages).1)
     }
 
     fn map(page_file: &PageFile, offset: u64, len: usize) -> Option<Self> {
@@ -217,14 +204,14 @@ impl OwnedMapping {
 
     /// Makes an anonymous copy of `part`, which maps the file, with the same protection.
     fn of(page_file: &PageFile, part: &Mapping) -> Option<Self> {
-        let len = place(&part.range).1;
+        let len = pointer_and_len(&part.range).1;
         // The copy reads a second mapping, because the program may have made its own unreadable.
         let source = Self::map(page_file, part.offset, len)?;
         // SAFETY: the new mapping is ours alone, and `source` can be read.
         unsafe {
             let copy = Self::zeroed(len).ok()?.fill(&source.pages());
-            let protection = MprotectFlags::from_bits_retain(protection(part).bits());
-            mm::mprotect(place(&copy.pages()).0, len, protection).ok()?;
+            let protection = MprotectFlags::from_bits_retain(part.protection().bits());
+            mm::mprotect(pointer_and_len(&copy.pages()).0, len, protection).ok()?;
             Some(copy)
         }
     }
@@ -234,7 +221,7 @@ impl OwnedMapping {
         let start = unsafe { mm::mmap_anonymous(null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
         Ok(Self {
             start: start.expose_provenance(),
-            len: len.next_multiple_of(page() as usize),
+            len: len.next_multiple_of(page_size() as usize),
         })
     }
 
@@ -246,7 +233,7 @@ impl OwnedMapping {
     pub fn words(&self) -> &[AtomicU64] {
         // SAFETY: the pages are mapped for as long as `self` lives. Outside this file, only `zeroed`
         // makes one, and that is readable and writable.
-        unsafe { std::slice::from_raw_parts(place(&self.pages()).0.cast(), self.len / 8) }
+        unsafe { std::slice::from_raw_parts(pointer_and_len(&self.pages()).0.cast(), self.len / 8) }
     }
 
     /// Copies `pages` into this mapping.
@@ -254,30 +241,25 @@ impl OwnedMapping {
     /// # Safety
     /// `pages` can be read, and are as long as this mapping, which holds zeros.
     unsafe fn fill(self, pages: &Range<u64>) -> Self {
-        let (from, to) = (
-            place(pages).0.cast::<u64>(),
-            place(&self.pages()).0.cast::<u64>(),
-        );
-        for at in 0..self.len / 8 {
-            // SAFETY: the caller's promise.
-            unsafe {
-                // Not `memcpy`: a sanitizer's would object to the red zones in a page of the heap.
-                let word = from.add(at).read_volatile();
-                if word != 0 {
-                    to.add(at).write(word);
-                }
-            }
-        }
+        // SAFETY: the caller's promise. This mapping is writable, and nothing else uses it yet.
+        unsafe { copy_sparsely(pages, &self.pages()) };
         self
     }
 
     /// # Safety
     /// `pages` are as long as this mapping, and their contents are the same or are not needed.
     unsafe fn replace(self, pages: &Range<u64>) -> bool {
-        let (from, len) = place(&self.pages());
+        let (from, len) = pointer_and_len(&self.pages());
         // SAFETY: the caller's promise.
-        let moved =
-            unsafe { mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, place(pages).0) };
+        let moved = unsafe {
+            mm::mremap_fixed(
+                from,
+                len,
+                len,
+                MremapFlags::MAYMOVE,
+                pointer_and_len(pages).0,
+            )
+        };
         moved.map(|_| std::mem::forget(self)).is_ok()
     }
 }
@@ -285,6 +267,6 @@ impl OwnedMapping {
 impl Drop for OwnedMapping {
     fn drop(&mut self) {
         // SAFETY: `self` owns the mapping, and every reference into it borrowed `self`.
-        let _ = unsafe { mm::munmap(place(&self.pages()).0, self.len) };
+        let _ = unsafe { mm::munmap(pointer_and_len(&self.pages()).0, self.len) };
     }
 }

@@ -1,13 +1,12 @@
 //! A peer's shared pages, as this process maps them.
 
 use std::ops::Range;
-use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm;
 
 use super::{BASE, LIMIT};
-use crate::{Fd, ForkGeneration};
+use crate::{Fd, ForkGeneration, no_mlock};
 
 /// The size of one view. Only the pages that are touched take memory.
 const SIZE: u64 = 1 << 30;
@@ -52,27 +51,10 @@ impl PageView {
     fn map(file: &Fd, first: u64) -> Self {
         let is_there =
             rustix::fs::fstat(file).is_ok_and(|stat| stat.st_size as u64 >= BASE + LIMIT);
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping at an address of the kernel's choice, which nothing refers to yet.
-        let map = || unsafe {
-            let start = crate::no_mlock::map(SIZE as usize, |len| {
-                mm::mmap(
-                    null_mut(),
-                    len,
-                    protection,
-                    MapFlags::SHARED,
-                    file,
-                    BASE + first,
-                )
-            })
-            .ok()?;
-            let _ = mm::madvise(start, SIZE as usize, Advice::LinuxDontFork);
-            let _ = mm::madvise(start, SIZE as usize, Advice::LinuxDontDump);
-            Some(start.expose_provenance())
-        };
+        let map = || no_mlock::map_shared(file, BASE + first, SIZE as usize).ok();
         Self {
             first,
-            start: is_there.then(map).flatten(),
+            start: (is_there.then(map).flatten()).map(|start| start.expose_provenance()),
             generation: ForkGeneration::current(),
         }
     }

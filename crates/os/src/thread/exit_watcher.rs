@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use rustix::time::Timespec;
 
 use super::{OURS, STARTED, ThreadCount, idle, start};
-use crate::read_file;
+use crate::{procfs, read_file};
 
 /// The watcher's polling interval.
 const POLL_INTERVAL: Timespec = Timespec {
@@ -87,9 +87,8 @@ fn only_ours_are_left() -> bool {
     let counts = || (STARTED.get(), OURS.get());
     let before = counts();
     let stat = read_file("/proc/self/stat").unwrap_or_default();
-    let after_name = stat.rsplit(|byte| *byte == b')').next().unwrap_or_default();
-    let mut fields = str::from_utf8(after_name).unwrap_or_default().split(' ');
-    let (state, threads) = (fields.nth(1), fields.nth(16));
+    let mut fields = procfs::stat_fields(&stat);
+    let (state, threads) = (fields.next(), fields.nth(16));
     state == Some("Z")
         && threads.and_then(|count| count.parse().ok()) == Some(before.1 + 1)
         && counts() == before

@@ -200,12 +200,7 @@ impl Socket {
     }
 
     pub(super) fn set<T>(&self, level: c_int, name: c_int, value: &T) -> Result<()> {
-        let (fd, len) = (self.fd.as_raw_fd(), size_of::<T>() as libc::socklen_t);
-        // SAFETY: the kernel reads `len` bytes, and checks any pointer that it finds in them.
-        match unsafe { libc::setsockopt(fd, level, name, std::ptr::from_ref(value).cast(), len) } {
-            0 => Ok(()),
-            _ => Err(last_errno()),
-        }
+        crate::socket::set_option(&self.fd, level, name, value)
     }
 
     pub fn local(&self) -> SocketAddr {

@@ -160,7 +160,9 @@ ops_functions!(
         if is_initialized() {
             let regions = pinned_regions();
             let ranges = regions.iter().filter_map(|mr| mr.pinned_addresses());
-            dont_fork::record(&Vec::from_iter(ranges));
+            let ranges = Vec::from_iter(ranges);
+            // SAFETY: the program has called `ibv_fork_init`, or set a variable that stands for it.
+            unsafe { dont_fork::record(&ranges) };
         }
         Ok(())
     }
