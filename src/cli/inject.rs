@@ -11,7 +11,7 @@ use softverbs_device::fault::control_socket::{self, DONE, Order};
 use softverbs_device::live::{Found, devices_of};
 use softverbs_model::injection::{BadSpec, Injection, Injections};
 use softverbs_os::inspect;
-use softverbs_os::socket::Connection;
+use softverbs_os::socket::LocalConnection;
 
 /// How long a running process may take to answer, and how often we check whether it is stopped.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -84,7 +84,7 @@ impl Process {
 
     fn order(&self, device: &Found, order: Order, spec: &str) -> Result<(), Failure> {
         // Abstract socket names are per network namespace, so in ours this one is unbound or unrelated.
-        let call = Connection::to(&control_socket::name(device.block())).ok();
+        let call = LocalConnection::to(&control_socket::name(device.block())).ok();
         let call = call.filter(|call| call.pid().cast_unsigned() == self.0);
         let call = call.ok_or_else(|| {
             self.unreachable("it is another user's, or in another network namespace (see nsenter)")

@@ -216,7 +216,7 @@ static void *find_next(const char *name)
 
 #define BEFORE_OPEN(writes, failure)                                                    \
 	if (is_counter(path) && !(writes))                                              \
-		update_counters();                                                                \
+		update_counters();                                                      \
 	REDIRECT(writes, failure)
 
 #define HOOK(type, failure, name, parameters, arguments)                                \

@@ -13,7 +13,7 @@ use rustix::fs::OFlags;
 use rustix::net::{RecvFlags, SendFlags};
 
 use super::rseq::Permit;
-use super::socket::{self, Name};
+use super::socket::{self, SocketName};
 use super::{Doing, Fd, random};
 use softverbs_model::Result;
 
@@ -26,8 +26,8 @@ pub struct EventSocket {
     number: u64,
 }
 
-fn name(number: u64) -> Name {
-    Name::new(format_args!("bell/{number:016x}"))
+fn name(number: u64) -> SocketName {
+    SocketName::new(format_args!("bell/{number:016x}"))
 }
 
 /// Sends `token` from `socket` to the event socket with this `number`. Fails if the sender's or the
@@ -51,7 +51,7 @@ impl RevocableAddress {
         let path = name
             .address()
             .abstract_name()
-            .expect("a bell's name is abstract");
+            .expect("an event socket's name is abstract");
         let flat = bytes.as_flattened_mut();
         flat[..2].copy_from_slice(&(libc::AF_UNIX as u16).to_ne_bytes());
         flat[3..][..path.len()].copy_from_slice(path);

@@ -4,7 +4,7 @@
 //! abstract socket named after its tag, which the kernel frees when the process dies or execs. So
 //! anyone can ask whether a holder is alive, without help from any other process.
 
-use super::socket::{Name, Probe};
+use super::socket::{NameProbe, SocketName};
 use super::{Doing, Fd, random};
 use softverbs_model::{QpnBlock, Result};
 
@@ -18,8 +18,8 @@ impl ProcessTag {
         QpnBlock((self.0 >> 23) as u16)
     }
 
-    fn name(self) -> Name {
-        Name::new(format_args!("alive/{:08x}", self.0))
+    fn name(self) -> SocketName {
+        SocketName::new(format_args!("alive/{:08x}", self.0))
     }
 }
 
@@ -28,7 +28,7 @@ impl ProcessTag {
 pub struct ProcessIdentity {
     tag: ProcessTag,
     bound_socket: Fd,
-    probe: Probe,
+    probe: NameProbe,
 }
 
 impl ProcessIdentity {
@@ -38,7 +38,7 @@ impl ProcessIdentity {
         Ok(Self {
             tag,
             bound_socket,
-            probe: Probe::new().doing("open a socket")?,
+            probe: NameProbe::new().doing("open a socket")?,
         })
     }
 
@@ -52,12 +52,12 @@ impl ProcessIdentity {
         &self.bound_socket
     }
 
-    /// Whether `tag` can never run another instruction. A stopped process is not dead.
+    /// Whether the process with this tag has died or called `exec`. A stopped process is not dead.
     pub fn is_dead(&self, tag: ProcessTag) -> bool {
         tag != self.tag && !self.probe.is_claimed(&tag.name())
     }
 
-    pub fn probe(&self) -> &Probe {
+    pub fn probe(&self) -> &NameProbe {
         &self.probe
     }
 }

@@ -129,7 +129,7 @@ impl Poller {
     }
 }
 
-/// `epoll_pwait`. rustix leaves its last argument undefined, which valgrind reports.
+/// Calls `epoll_pwait`. rustix leaves its last argument undefined, which valgrind reports.
 pub(crate) fn epoll_wait(
     set: &Fd,
     events: &mut [libc::epoll_event],

@@ -29,9 +29,9 @@ pub type Files = ArrayVec<Fd, MAX_FILES>;
 
 /// The address of a Unix socket, normally an abstract name in this network namespace. See unix(7).
 #[derive(Clone, Debug)]
-pub struct Name(SocketAddrUnix);
+pub struct SocketName(SocketAddrUnix);
 
-impl Name {
+impl SocketName {
     pub fn new(name: fmt::Arguments<'_>) -> Self {
         // Each CQ event builds a name, so this does not allocate. `sun_path` has room for 107 bytes.
         let mut path = arrayvec::ArrayString::<107>::new();
@@ -69,14 +69,14 @@ impl Name {
 
 /// A socket that tests whether names are claimed, without waking their holders.
 #[derive(Debug)]
-pub struct Probe(Fd);
+pub struct NameProbe(Fd);
 
-impl Probe {
+impl NameProbe {
     pub fn new() -> Result<Self> {
         Fd::open(datagram).map(Self)
     }
 
-    pub fn is_claimed(&self, name: &Name) -> bool {
+    pub fn is_claimed(&self, name: &SocketName) -> bool {
         rustix::net::connect(&self.0, &name.0) != Err(Errno::CONNREFUSED)
     }
 }
@@ -132,11 +132,11 @@ fn sequenced() -> Result<Fd> {
 
 /// A listening `SOCK_SEQPACKET` socket.
 #[derive(Debug)]
-pub struct Listener(pub Fd);
+pub struct LocalListener(pub Fd);
 
-impl Listener {
+impl LocalListener {
     /// Fails with `EADDRINUSE` if the name is taken.
-    pub fn bind(name: &Name) -> Result<Self> {
+    pub fn bind(name: &SocketName) -> Result<Self> {
         let socket = sequenced()?;
         rustix::net::bind(&socket, &name.0)?;
         let listener = Self(socket);
@@ -150,7 +150,7 @@ impl Listener {
     }
 
     /// The next waiting connection from this user, if there is one.
-    pub fn accept(&self) -> Result<Option<Connection>> {
+    pub fn accept(&self) -> Result<Option<LocalConnection>> {
         loop {
             match self.accept_any_user()? {
                 Some(connection) if connection.credentials.user != user() => {}
@@ -160,9 +160,11 @@ impl Listener {
     }
 
     /// The next waiting connection, if there is one.
-    pub fn accept_any_user(&self) -> Result<Option<Connection>> {
+    pub fn accept_any_user(&self) -> Result<Option<LocalConnection>> {
         loop {
-            match Fd::open(|| rustix::net::accept_with(&self.0, FLAGS)).and_then(Connection::new) {
+            match Fd::open(|| rustix::net::accept_with(&self.0, FLAGS))
+                .and_then(LocalConnection::new)
+            {
                 Err(Errno::CONNABORTED) => {}
                 Err(Errno::AGAIN) => return Ok(None),
                 other => return other.map(Some),
@@ -171,7 +173,7 @@ impl Listener {
     }
 }
 
-impl AsFd for Listener {
+impl AsFd for LocalListener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -179,15 +181,15 @@ impl AsFd for Listener {
 
 /// One end of a connection that keeps message boundaries.
 #[derive(Debug)]
-pub struct Connection {
+pub struct LocalConnection {
     socket: Fd,
     credentials: Credentials,
 }
 
-impl Connection {
+impl LocalConnection {
     /// Succeeds even if the listener is stopped. Fails with `ECONNREFUSED` if there is none, and
     /// with `EACCES` if it is another user's.
-    pub fn to(name: &Name) -> Result<Self> {
+    pub fn to(name: &SocketName) -> Result<Self> {
         let connection = Self::to_any_user(name)?;
         match connection.credentials.user == user() {
             true => Ok(connection),
@@ -195,8 +197,8 @@ impl Connection {
         }
     }
 
-    /// As [`Connection::to`], whoever listens.
-    pub fn to_any_user(name: &Name) -> Result<Self> {
+    /// As [`LocalConnection::to`], whoever listens.
+    pub fn to_any_user(name: &SocketName) -> Result<Self> {
         let socket = sequenced()?;
         rustix::net::connect(&socket, &name.0)?;
         Self::new(socket)
@@ -228,12 +230,12 @@ impl Connection {
             .intersects(PollFlags::HUP | PollFlags::NVAL)
     }
 
-    /// Sleeps until there is a message or a hang-up. Only this and [`Connection::wait_until`] block.
+    /// Sleeps until there is a message or a hang-up. Only this and [`LocalConnection::wait_until`] block.
     pub fn wait(&self) {
         self.poll(PollFlags::IN, None);
     }
 
-    /// As [`Connection::wait`], but no longer than until `deadline`.
+    /// As [`LocalConnection::wait`], but no longer than until `deadline`.
     pub fn wait_until(&self, deadline: Instant) {
         while let Some(left) = deadline.checked_duration_since(Instant::now())
             && self
@@ -299,7 +301,7 @@ impl Connection {
     }
 }
 
-impl AsFd for Connection {
+impl AsFd for LocalConnection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }

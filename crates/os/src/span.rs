@@ -59,7 +59,7 @@ impl<'a, const W: bool> Span<'a, W> {
 
     /// As [`GatherList::write_revocably`], but faster for a write within one cache line.
     #[inline(always)]
-    pub fn land_revocably(
+    pub fn write_revocably(
         self,
         to: Span<'_, true>,
         rseq: RseqThread,
@@ -81,7 +81,7 @@ impl<'a, const W: bool> Span<'a, W> {
         rseq: RseqThread,
         permit: Permit<'_>,
     ) -> Result<(), Interrupted> {
-        (Span::<false>::at(self.base, self.len).bytes()).land_revocably(to, rseq, permit)
+        (Span::<false>::at(self.base, self.len).bytes()).write_revocably(to, rseq, permit)
     }
 
     /// Splits a long span that will be copied to `address` into a head, whole cache lines of the
@@ -255,7 +255,7 @@ impl GatherList<'_> {
 
     /// Writes registered memory as an adapter does: each byte once, and the tail last.
     #[inline(always)]
-    pub fn land(self, to: Span<'_, true>) {
+    pub fn write_ordered(self, to: Span<'_, true>) {
         let written = self.write_with(to, |from, to, len| {
             // SAFETY: `write_with` gives parts of the two spans.
             unsafe { copy_once(from, to, len) };
@@ -266,7 +266,7 @@ impl GatherList<'_> {
 
     /// As [`GatherList::write_ordered`], for as long as `permit` is valid.
     #[inline(always)]
-    pub fn land_revocably(
+    pub fn write_revocably(
         self,
         to: Span<'_, true>,
         rseq: RseqThread,

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use softverbs_os::socket::{Connection, Files, Name};
+use softverbs_os::socket::{Files, LocalConnection, SocketName};
 
 /// More than a socket's default buffer, which limits a message.
 const MAX_MESSAGE: usize = 256 << 10;
@@ -41,7 +41,7 @@ pub type Reply = Result<i32, String>;
 
 /// Sends a request to the manager that listens at `socket`, and waits for the reply.
 pub fn ask(socket: &Path, request: &Request, files: &[BorrowedFd<'_>]) -> io::Result<Reply> {
-    let connection = Connection::to(&Name::at(socket)?)?;
+    let connection = LocalConnection::to(&SocketName::at(socket)?)?;
     send(&connection, request, files)?;
     loop {
         connection.wait();
@@ -58,13 +58,17 @@ pub fn run(socket: &Path, run: Run, stdin: impl AsFd) -> io::Result<Reply> {
     ask(socket, &Request::Run(run), &files)
 }
 
-pub fn send(to: &Connection, message: &impl Serialize, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+pub fn send(
+    to: &LocalConnection,
+    message: &impl Serialize,
+    files: &[BorrowedFd<'_>],
+) -> io::Result<()> {
     let bytes = postcard::to_stdvec(message).map_err(io::Error::other)?;
     Ok(to.send(&bytes, files)?)
 }
 
 /// The next message, if one has come. It fails once the other end has hung up.
-pub fn receive<T: DeserializeOwned>(from: &Connection) -> io::Result<Option<(T, Files)>> {
+pub fn receive<T: DeserializeOwned>(from: &LocalConnection) -> io::Result<Option<(T, Files)>> {
     let mut buffer = vec![0; MAX_MESSAGE];
     let (bytes, files) = match from.receive(&mut buffer) {
         Err(Errno::AGAIN) => return Ok(None),

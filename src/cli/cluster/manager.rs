@@ -23,7 +23,7 @@ use crate::{Failure, program, say};
 use softverbs_model::injection::{HostAction, HostId, Injections};
 use softverbs_model::settings::{LogLevel, Settings};
 use softverbs_os::procfs;
-use softverbs_os::socket::{Connection, Files, Listener, Name};
+use softverbs_os::socket::{Files, LocalConnection, LocalListener, SocketName};
 
 #[derive(Parser)]
 struct Arguments {
@@ -45,14 +45,14 @@ pub fn command_line(shape: Shape, command: Vec<OsString>) -> Vec<OsString> {
 
 /// A connection to the control socket, and the command that it has started, if any.
 struct Session {
-    connection: Connection,
+    connection: LocalConnection,
     child: Option<(Pid, HostId)>,
 }
 
 struct Manager {
     hosts: Hosts,
     signals: Signals,
-    listener: Listener,
+    listener: LocalListener,
     sessions: Vec<Session>,
     ranks: Ranks,
     schedule: Schedule,
@@ -72,7 +72,8 @@ pub fn run() -> Result<i32, Failure> {
     sandbox::set_inheritable(CapabilitySet::empty()).step("drop capabilities")?;
     process::set_child_subreaper(Some(process::getpid())).step("adopt orphans")?;
 
-    let listener = Name::at(&files::control_socket()).and_then(|name| Listener::bind(&name));
+    let listener =
+        SocketName::at(&files::control_socket()).and_then(|name| LocalListener::bind(&name));
     let mut manager = Manager {
         hosts: Hosts::create(shape.hosts).map_err(sandbox::explain)?,
         signals: Signals::take().step("take signals")?,

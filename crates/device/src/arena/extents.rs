@@ -29,9 +29,13 @@ pub struct ExtentList {
 impl ExtentList {
     pub fn new(heap: &Arc<Heap>, extents: &[Extent]) -> Self {
         let encode = |extent: &Extent| {
-            let left = extent.left.map_or(0, |how| how as u64 + 1);
+            let left = extent.unmap_cause.map_or(0, |how| how as u64 + 1);
             let flags = u64::from(extent.denied.bits()) | left << LEFT_SHIFT;
-            [extent.home.start, extent.home.end, extent.address | flags]
+            [
+                extent.registered.start,
+                extent.registered.end,
+                extent.address | flags,
+            ]
         };
         let count = [extents.len() as u64].into_iter();
         let words = count.chain(extents.iter().flat_map(encode));

@@ -21,7 +21,7 @@ use super::IdKey;
 use super::scope::BindScope;
 use crate::link::shm::Fabric;
 use softverbs_model::{Error, Gid, QpnBlock, Result};
-use softverbs_os::socket::{Name, Probe};
+use softverbs_os::socket::{NameProbe, SocketName};
 use softverbs_os::{Doing, Fd, random};
 use softverbs_roce::cm::PortSpace;
 
@@ -112,8 +112,8 @@ fn runs() -> impl Iterator<Item = u16> {
     all.cycle().skip(random() as usize % count).take(count)
 }
 
-fn probe() -> Result<Probe> {
-    Probe::new().doing("look for ports in use")
+fn probe() -> Result<NameProbe> {
+    NameProbe::new().doing("look for ports in use")
 }
 
 impl Ports {
@@ -156,7 +156,7 @@ impl Ports {
         id: IdKey,
         space: PortSpace,
         scope: BindScope,
-        probe: &Probe,
+        probe: &NameProbe,
         gids: &[Gid],
     ) -> Result<CmPort> {
         for run in runs() {
@@ -310,7 +310,7 @@ impl Ports {
     /// Looks for names that overlap `scope`, apart from the one that we have just taken.
     fn check_others(
         &self,
-        probe: &Probe,
+        probe: &NameProbe,
         slot: CmPort,
         scope: BindScope,
         gids: &[Gid],
@@ -328,7 +328,7 @@ impl Ports {
     }
 
     /// Takes the name first and looks afterwards, so that two rivals cannot both succeed.
-    fn claim(&self, probe: &Probe, slot: CmPort, scope: BindScope, gids: &[Gid]) -> Result<Fd> {
+    fn claim(&self, probe: &NameProbe, slot: CmPort, scope: BindScope, gids: &[Gid]) -> Result<Fd> {
         let name = match self.port_name(slot, scope).claim() {
             Err(Errno::ADDRINUSE) => return Err(scope.collision(scope)),
             name => name.doing("claim a port")?,
@@ -351,7 +351,7 @@ impl Ports {
         Some(binding)
     }
 
-    fn port_name(&self, CmPort { space, port }: CmPort, scope: BindScope) -> Name {
+    fn port_name(&self, CmPort { space, port }: CmPort, scope: BindScope) -> SocketName {
         self.fabric
             .name(format_args!("cm/{space:?}/{port}/{scope}"))
     }
@@ -361,17 +361,17 @@ impl Ports {
         CmPort { space, port }: CmPort,
         scope: BindScope,
         block: QpnBlock,
-    ) -> Name {
+    ) -> SocketName {
         self.fabric
             .name(format_args!("cm/{space:?}/{port}/{scope}/{}", block.0))
     }
 
-    fn private_name(&self, CmPort { space, port }: CmPort, scope: BindScope) -> Name {
+    fn private_name(&self, CmPort { space, port }: CmPort, scope: BindScope) -> SocketName {
         self.fabric
             .name(format_args!("cm-loopback/{space:?}/{port}/{scope}"))
     }
 
-    fn run_name(&self, first: u16) -> Name {
+    fn run_name(&self, first: u16) -> SocketName {
         self.fabric.name(format_args!("cm/from/{first}"))
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use rustix::io::Errno;
 use softverbs_model::injection::Injection;
 use softverbs_model::{QpnBlock, Result};
-use softverbs_os::socket::{Connection, Listener, Name};
+use softverbs_os::socket::{LocalConnection, LocalListener, SocketName};
 use softverbs_os::{Doing, lock};
 
 use super::{FaultTarget, Injector};
@@ -24,8 +24,8 @@ pub enum Order {
 
 pub const DONE: &str = "done";
 
-pub fn name(block: QpnBlock) -> Name {
-    Name::new(format_args!("faults/{}", block.0))
+pub fn name(block: QpnBlock) -> SocketName {
+    SocketName::new(format_args!("faults/{}", block.0))
 }
 
 #[derive(Debug)]
@@ -33,9 +33,9 @@ pub(super) struct ControlSocket {
     this: Weak<Self>,
     injector: Weak<Injector>,
     device: Weak<dyn FaultTarget>,
-    listener: Mutex<Option<Watched<Listener>>>,
+    listener: Mutex<Option<Watched<LocalListener>>>,
     /// The connections whose order has not arrived yet.
-    calls: Mutex<Vec<Watched<Connection>>>,
+    calls: Mutex<Vec<Watched<LocalConnection>>>,
 }
 
 impl ControlSocket {
@@ -47,7 +47,7 @@ impl ControlSocket {
             listener: Mutex::default(),
             calls: Mutex::default(),
         });
-        let listener = match Listener::bind(&name(device.view().me.tag().block())) {
+        let listener = match LocalListener::bind(&name(device.view().me.tag().block())) {
             // The block's last owner is in the middle of dying. All but `inject` works without.
             Err(Errno::ADDRINUSE) => return Ok(control_socket),
             bound => bound.doing("listen on a socket")?,

@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use softverbs_model::{Qpn, QpnBlock, Result};
 use softverbs_os::identity::ProcessTag;
-use softverbs_os::socket::{Files, Listener};
+use softverbs_os::socket::{Files, LocalListener};
 
 use self::datagram::DatagramInbox;
 use self::multicast::Multicast;
@@ -87,7 +87,7 @@ impl Links {
     }
 
     /// Starts to accept peers on `listener`, the socket that claims the device's block.
-    pub fn open(&self, listener: Listener) -> Result<()> {
+    pub fn open(&self, listener: LocalListener) -> Result<()> {
         self.announce_link()?;
         self.fabric.listen(self, listener)
     }

@@ -8,7 +8,7 @@ use std::sync::{Mutex, OnceLock};
 
 use softverbs_model::profile::require;
 use softverbs_model::{Error, Gid, Qpn, QpnBlock, Result};
-use softverbs_os::socket::Name;
+use softverbs_os::socket::SocketName;
 use softverbs_os::{Doing, Fd, lock};
 
 use super::Links;
@@ -21,7 +21,7 @@ pub(crate) struct Multicast {
 }
 
 impl Links {
-    fn multicast_name(&self, block: QpnBlock) -> Name {
+    fn multicast_name(&self, block: QpnBlock) -> SocketName {
         self.fabric.name(format_args!("multicast/{}", block.0))
     }
 

@@ -58,7 +58,7 @@ impl<'a> ProcessView<'a> {
                 return Ok(());
             };
             let (rest, to) = (from.split(done).1, to.after(done));
-            return (self.irrevocably(|| rest.land(place(to.address, rest.len()))))
+            return (self.irrevocably(|| rest.write_ordered(place(to.address, rest.len()))))
                 .ok_or(CopyError::Revoked);
         };
         self.in_parts(
@@ -105,10 +105,10 @@ impl<'a> ProcessView<'a> {
     #[inline(always)]
     pub fn land(&self, from: GatherList<'_>, to: Span<'_, true>) -> Result<(), Interrupted> {
         let Some(permit) = self.permit else {
-            from.land(to);
+            from.write_ordered(to);
             return Ok(());
         };
-        from.land_revocably(
+        from.write_revocably(
             to,
             RseqThread::of_this_thread().ok_or(Interrupted(0))?,
             permit,

@@ -213,7 +213,7 @@ impl RemoteMrCache {
             .filter(|_| self.cache.is_for(&wanted))?;
         // SAFETY: the range lies in a view, which stays mapped for as long as the peer is borrowed.
         let to = unsafe { Span::new(address, wanted.len) };
-        bytes.land_revocably(to, sequences, permit).ok()
+        bytes.write_revocably(to, sequences, permit).ok()
     }
 }
 

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use softverbs_model::Result;
 use softverbs_os::arena::Arena;
 use softverbs_os::counter_file::{COUNTER_COUNT, CounterFile, CounterValues, network_id};
-use softverbs_os::socket::{self, Connection, Listener, Name};
+use softverbs_os::socket::{self, LocalConnection, LocalListener, SocketName};
 use softverbs_os::{Doing, lock, random, runtime_dir, stable_hash};
 
 use crate::adapter::Adapter;
@@ -49,8 +49,12 @@ impl Scope {
     pub fn read<T>(self, place: &Path, show: impl FnOnce(Counters) -> T) -> rustix::io::Result<T> {
         let counter_file = CounterFile::create(&self.counter_file_in(place))?;
         let prefix = self.prefix();
-        let call = |meter: &String| Connection::to(&Name::new(format_args!("{prefix}{meter}")));
-        let calls: Vec<_> = Name::all_under(&prefix).iter().flat_map(call).collect();
+        let call =
+            |meter: &String| LocalConnection::to(&SocketName::new(format_args!("{prefix}{meter}")));
+        let calls: Vec<_> = SocketName::all_under(&prefix)
+            .iter()
+            .flat_map(call)
+            .collect();
         let deadline = Instant::now() + ANSWER_TIMEOUT;
         calls.iter().for_each(|call| call.wait_until(deadline));
 
@@ -67,7 +71,7 @@ pub struct Meter {
     arena: Arc<Arena>,
     /// How much of its traffic is in the counter file.
     reported: CounterValues,
-    listener: Mutex<Option<Watched<Listener>>>,
+    listener: Mutex<Option<Watched<LocalListener>>>,
 }
 
 impl Meter {
@@ -77,8 +81,8 @@ impl Meter {
         adapter: &Adapter,
     ) -> Result<Arc<Self>> {
         let scope = Scope::of(adapter);
-        let name = Name::new(format_args!("{}{:x}", scope.prefix(), random()));
-        let listener = Listener::bind(&name).doing("listen on a socket")?;
+        let name = SocketName::new(format_args!("{}{:x}", scope.prefix(), random()));
+        let listener = LocalListener::bind(&name).doing("listen on a socket")?;
         let meter = Arc::new(Self {
             scope,
             arena,

@@ -16,7 +16,7 @@ use std::time::Instant;
 use rustix::io::Errno;
 use softverbs_model::{Error, Qpn, QpnBlock, Result};
 use softverbs_os::arena::Arena;
-use softverbs_os::socket::{self, Connection, Listener, Name};
+use softverbs_os::socket::{self, LocalConnection, LocalListener, SocketName};
 use softverbs_os::wait::Backoff;
 use softverbs_os::{Doing, Fd, lock, random};
 
@@ -59,7 +59,7 @@ struct Domain {
     /// Holds the unfinished sends that its QPs are receiving from the wire.
     reassembly: Arc<ReassemblyBuffer>,
     /// Keeps the block claimed.
-    claim: Listener,
+    claim: LocalListener,
     rendezvous: Mutex<Option<Rendezvous>>,
     /// Keeps the file's inode number from being used again.
     _file: Option<Fd>,
@@ -68,7 +68,7 @@ struct Domain {
 /// The socket on which a domain is asked for.
 #[derive(Debug)]
 struct Rendezvous {
-    listener: Watched<Listener>,
+    listener: Watched<LocalListener>,
     /// The user who opened the domain.
     user: u32,
     links: Weak<Links>,
@@ -217,7 +217,7 @@ impl Domain {
         ));
         let mut backoff = Backoff::default();
         loop {
-            let found = match Connection::to(&name) {
+            let found = match LocalConnection::to(&name) {
                 Ok(_) if opening == Opening::New => {
                     return Err(Error::Invalid(
                         "the file has an XRC domain, and O_EXCL was given",
@@ -253,8 +253,8 @@ impl Domain {
     }
 
     /// Creates the domain of a file, unless another process has just done so.
-    fn found(name: &Name, file: Fd) -> Result<Option<(Arc<Self>, Listener)>> {
-        match Listener::bind(name) {
+    fn found(name: &SocketName, file: Fd) -> Result<Option<(Arc<Self>, LocalListener)>> {
+        match LocalListener::bind(name) {
             Err(Errno::ADDRINUSE) => Ok(None),
             listener => Ok(Some((
                 Self::create(Some(file))?,
@@ -266,9 +266,9 @@ impl Domain {
     /// Gets the domain from one of its holders, unless they have all just gone.
     fn ask(
         domains: &Domains,
-        holder: &Connection,
+        holder: &LocalConnection,
         file: Fd,
-    ) -> Result<Option<(Arc<Self>, Listener)>> {
+    ) -> Result<Option<(Arc<Self>, LocalListener)>> {
         holder.wait();
         let mut id = [0; 8];
         let files = match holder.receive(&mut id) {
@@ -286,11 +286,11 @@ impl Domain {
                         id,
                         arena,
                         reassembly: Arc::new(ReassemblyBuffer(reassembly)),
-                        claim: Listener(claim),
+                        claim: LocalListener(claim),
                         rendezvous: Mutex::default(),
                         _file: Some(file),
                     }),
-                    Listener(rendezvous),
+                    LocalListener(rendezvous),
                 ))
             });
         joined

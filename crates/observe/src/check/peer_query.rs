@@ -15,7 +15,7 @@ use super::finding::Stack;
 use super::peer_evidence::{PeerEvidence, PeerQuery};
 use softverbs_model::QpnBlock;
 use softverbs_os::poller::Poller;
-use softverbs_os::socket::{Connection, Listener, Name};
+use softverbs_os::socket::{LocalConnection, LocalListener, SocketName};
 use softverbs_os::{inspect, lock};
 
 /// How long to wait for the other process, which may have much debug information to read.
@@ -37,8 +37,8 @@ const PREFIX: &str = concat!("check/", env!("CARGO_PKG_VERSION"), "/");
 /// The evidence, if the process has or had the QP, and whether the QP is live.
 pub type Reply = Option<(PeerEvidence<Stack>, bool)>;
 
-fn ask_at(name: &Name, query: &PeerQuery) -> Reply {
-    let connection = Connection::to(name).ok()?;
+fn ask_at(name: &SocketName, query: &PeerQuery) -> Reply {
+    let connection = LocalConnection::to(name).ok()?;
     send(&connection, query)?;
     receive(&connection)?
 }
@@ -47,7 +47,7 @@ fn ask_at(name: &Name, query: &PeerQuery) -> Reply {
 /// is stopped.
 pub fn ask_block(query: &PeerQuery) -> Reply {
     ask_at(
-        &Name::new(format_args!("{PREFIX}{}", query.qpn().block().0)),
+        &SocketName::new(format_args!("{PREFIX}{}", query.qpn().block().0)),
         query,
     )
 }
@@ -55,18 +55,23 @@ pub fn ask_block(query: &PeerQuery) -> Reply {
 /// Asks the other processes that are checked on the system's adapters, one at a time.
 pub fn ask_system(query: &PeerQuery, listener: &QueryListener) -> impl Iterator<Item = Reply> {
     let own = listener.tag.to_string();
-    let tags = Name::all_under(&format!("{PREFIX}system/")).into_iter();
+    let tags = SocketName::all_under(&format!("{PREFIX}system/")).into_iter();
     let others = tags.filter(move |tag| *tag != own);
-    others.map(|tag| ask_at(&Name::new(format_args!("{PREFIX}system/{tag}")), query))
+    others.map(|tag| {
+        ask_at(
+            &SocketName::new(format_args!("{PREFIX}system/{tag}")),
+            query,
+        )
+    })
 }
 
-fn send(connection: &Connection, message: &impl Serialize) -> Option<()> {
+fn send(connection: &LocalConnection, message: &impl Serialize) -> Option<()> {
     connection
         .send(&postcard::to_stdvec(message).ok()?, &[])
         .ok()
 }
 
-fn receive<T: DeserializeOwned>(connection: &Connection) -> Option<T> {
+fn receive<T: DeserializeOwned>(connection: &LocalConnection) -> Option<T> {
     let (deadline, mut buffer) = (Instant::now() + TIMEOUT, vec![0; MAX_LEN]);
     loop {
         connection.wait_until(Instant::now() + STOP_CHECK_INTERVAL);
@@ -80,7 +85,7 @@ fn receive<T: DeserializeOwned>(connection: &Connection) -> Option<T> {
 
 /// The sockets on which this process accepts queries.
 pub struct QueryListener {
-    listeners: Mutex<Vec<(Place, Listener)>>,
+    listeners: Mutex<Vec<(Place, LocalListener)>>,
     /// Names this process on the system's adapters. Its id would not, since containers share a network.
     tag: u64,
 }
@@ -97,10 +102,10 @@ impl QueryListener {
         let mut listeners = lock(&self.listeners);
         if listeners.iter().all(|(open, _)| *open != place) {
             let name = match place {
-                Place::Block(block) => Name::new(format_args!("{PREFIX}{}", block.0)),
-                Place::System => Name::new(format_args!("{PREFIX}system/{}", self.tag)),
+                Place::Block(block) => SocketName::new(format_args!("{PREFIX}{}", block.0)),
+                Place::System => SocketName::new(format_args!("{PREFIX}system/{}", self.tag)),
             };
-            let listener = Listener::bind(&name).ok();
+            let listener = LocalListener::bind(&name).ok();
             let listener = listener.filter(|new| poller.add(new, 0).is_ok());
             listeners.extend(listener.map(|new| (place, new)));
         }

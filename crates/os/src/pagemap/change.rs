@@ -145,7 +145,7 @@ fn by_mapping(
 impl RegionPart {
     /// Whether the program still has these pages at [`RegionPart::pages`].
     fn is_the_programs(&self) -> bool {
-        self.extent.retained.is_none() || self.extent.left.is_none()
+        self.extent.retained.is_none() || self.extent.unmap_cause.is_none()
     }
 
     /// The part's new extent, once its pages are in `retained`.
@@ -158,7 +158,7 @@ impl RegionPart {
         Extent {
             address: retained.map_or(0, |retained| retained.address_of(self.pages.start)),
             denied: denied | self.extent.denied & DeniedAccess::KEYED,
-            left: self.extent.left.or(how),
+            unmap_cause: self.extent.unmap_cause.or(how),
             retained: retained.cloned(),
             ..self.extent.clone()
         }
@@ -357,8 +357,8 @@ impl MappingChange {
             if extent.retained.is_none() {
                 extent.address = extent.address.wrapping_add(moved_by);
             }
-            let is_home = extent.address == extent.home.start;
-            extent.left = extent.left.or(Some(how)).filter(|_| !is_home);
+            let is_back = extent.address == extent.registered.start;
+            extent.unmap_cause = extent.unmap_cause.or(Some(how)).filter(|_| !is_back);
             table.replace(part.id, extent);
         }
         if moved_by != 0 {
@@ -440,16 +440,16 @@ impl MappingChange {
                     Some(retained)
                         if retained.is_same_page(old.address, &mapping, part.pages.start) =>
                     {
-                        returned.extend(old.left.map(|_| part.pages.clone()));
-                        part.extent.left = None;
+                        returned.extend(old.unmap_cause.map(|_| part.pages.clone()));
+                        part.extent.unmap_cause = None;
                         if is_settled && denied.allows(part.is_writable) {
-                            part.extent = Extent::new(old.home.clone());
+                            part.extent = Extent::new(old.registered.clone());
                             part.extent.denied = denied;
                         }
                     }
                     _ => {}
                 }
-                let state = |it: &Extent| (it.address, it.denied, it.left);
+                let state = |it: &Extent| (it.address, it.denied, it.unmap_cause);
                 changed.extend((state(&part.extent) != state(&old)).then_some(part));
             }
         }

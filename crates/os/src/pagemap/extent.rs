@@ -40,12 +40,12 @@ impl DeniedAccess {
 #[derive(Clone, Debug)]
 pub struct Extent {
     /// The addresses at which the pages were registered.
-    pub home: Range<u64>,
+    pub registered: Range<u64>,
     /// The current address of the first page, or 0 if there was no memory to retain the pages in.
     pub address: u64,
     pub denied: DeniedAccess,
-    /// Why the program no longer has the pages at `home`, if it does not.
-    pub left: Option<UnmapCause>,
+    /// Why the program no longer has the pages at `registered`, if it does not.
+    pub unmap_cause: Option<UnmapCause>,
     /// The mapping of ours that `address` lies in.
     pub(super) retained: Option<Arc<RetainedMapping>>,
     /// Whether a call that may move the pages is in progress, so that `address` may be out of date.
@@ -53,46 +53,48 @@ pub struct Extent {
 }
 
 impl Extent {
-    pub(super) fn new(home: Range<u64>) -> Self {
+    pub(super) fn new(registered: Range<u64>) -> Self {
         Self {
-            address: home.start,
-            home,
+            address: registered.start,
+            registered,
             denied: DeniedAccess::empty(),
-            left: None,
+            unmap_cause: None,
             retained: None,
             is_in_call: false,
         }
     }
 
     fn len(&self) -> u64 {
-        self.home.end - self.home.start
+        self.registered.end - self.registered.start
     }
 
     /// The program's addresses at which a change of mappings affects this extent. For retained shared
-    /// pages that is `home`, because the program may map the same pages there again.
+    /// pages that is `registered`, because the program may map the same pages there again.
     pub(super) fn watched(&self) -> Option<Range<u64>> {
         match &self.retained {
             _ if self.is_in_call || self.address == 0 => None,
             None => Some(self.address..self.address + self.len()),
-            Some(retained) => retained.is_duplicate().then(|| self.home.clone()),
+            Some(retained) => retained.is_duplicate().then(|| self.registered.clone()),
         }
     }
 
     /// Whether the pages are still at their registered addresses, with the access that the region
     /// needs.
     pub(super) fn is_plain(&self, is_writable: bool) -> bool {
-        self.address == self.home.start && self.left.is_none() && self.denied.allows(is_writable)
+        self.address == self.registered.start
+            && self.unmap_cause.is_none()
+            && self.denied.allows(is_writable)
     }
 
-    /// The part of this extent that was registered within `home`.
-    pub(super) fn cut(&self, home: &Range<u64>) -> Option<Self> {
-        let home = intersection(&self.home, home);
-        (!home.is_empty()).then(|| Self {
+    /// The part of this extent that was registered within `registered`.
+    pub(super) fn cut(&self, registered: &Range<u64>) -> Option<Self> {
+        let registered = intersection(&self.registered, registered);
+        (!registered.is_empty()).then(|| Self {
             address: match self.address {
                 0 => 0,
-                address => address + (home.start - self.home.start),
+                address => address + (registered.start - self.registered.start),
             },
-            home,
+            registered,
             ..self.clone()
         })
     }
@@ -102,8 +104,8 @@ impl Extent {
     pub(super) fn cut_watched(&self, pages: &Range<u64>) -> Option<(Range<u64>, Self)> {
         let watched = self.watched()?;
         let part = Some(intersection(&watched, pages)).filter(|part| !part.is_empty())?;
-        let home = |address| self.home.start + (address - watched.start);
-        let extent = self.cut(&(home(part.start)..home(part.end)))?;
+        let registered = |address| self.registered.start + (address - watched.start);
+        let extent = self.cut(&(registered(part.start)..registered(part.end)))?;
         Some((part, extent))
     }
 
@@ -112,11 +114,11 @@ impl Extent {
     pub(super) fn try_merge(&mut self, next: &Self) -> bool {
         let state = |it: &Self| {
             let retained = it.retained.as_ref().map(Arc::as_ptr);
-            (it.denied, it.left, retained, it.is_in_call)
+            (it.denied, it.unmap_cause, retained, it.is_in_call)
         };
         let continues = state(self) == state(next) && self.address + self.len() == next.address;
         if continues {
-            self.home.end = next.home.end;
+            self.registered.end = next.registered.end;
         }
         continues
     }

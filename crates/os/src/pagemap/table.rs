@@ -80,7 +80,7 @@ impl RegionTable {
 
     fn watch(&mut self, id: SlabKey, extent: &Extent) {
         if let Some(pages) = extent.watched() {
-            self.index.insert(&pages, (id, extent.home.start));
+            self.index.insert(&pages, (id, extent.registered.start));
             if WATCHER.get().is_some() && pages.end > self.heap_end && pages.end <= heap_limit() {
                 self.heap_end = pages.end;
             }
@@ -89,7 +89,7 @@ impl RegionTable {
 
     fn unwatch(&mut self, id: SlabKey, extent: &Extent) {
         if let Some(pages) = extent.watched() {
-            self.index.remove(&pages, (id, extent.home.start));
+            self.index.remove(&pages, (id, extent.registered.start));
         }
     }
 
@@ -117,29 +117,33 @@ impl RegionTable {
 
     /// The parts of regions that lie at these addresses of the program's.
     pub fn parts(&self, pages: &Range<u64>) -> impl Iterator<Item = RegionPart> {
-        self.index.overlapping(pages).filter_map(|(id, home)| {
-            let entry = self.entries.get(id)?;
-            let at = entry.extents.partition_point(|it| it.home.start < home);
-            let (pages, extent) = entry.extents.get(at)?.cut_watched(pages)?;
-            Some(RegionPart {
-                id,
-                is_writable: entry.region.is_writable,
-                pages,
-                extent,
+        self.index
+            .overlapping(pages)
+            .filter_map(|(id, registered)| {
+                let entry = self.entries.get(id)?;
+                let at = entry
+                    .extents
+                    .partition_point(|it| it.registered.start < registered);
+                let (pages, extent) = entry.extents.get(at)?.cut_watched(pages)?;
+                Some(RegionPart {
+                    id,
+                    is_writable: entry.region.is_writable,
+                    pages,
+                    extent,
+                })
             })
-        })
     }
 
-    /// Replaces what a region has at `new.home` with `new`. The caller holds the region. If it has been
+    /// Replaces what a region has at `new.registered` with `new`. The caller holds the region. If it has been
     /// deregistered meanwhile, this does nothing.
     pub fn replace(&mut self, id: SlabKey, new: Extent) {
         let Some(RegionEntry { extents, .. }) = self.entries.get_mut(id) else {
             return;
         };
         // The neighbours are included, since they may merge with it.
-        let first = extents.partition_point(|it| it.home.end < new.home.start);
-        let last = extents.partition_point(|it| it.home.start <= new.home.end);
-        let (below, above) = (0..new.home.start, new.home.end..u64::MAX);
+        let first = extents.partition_point(|it| it.registered.end < new.registered.start);
+        let last = extents.partition_point(|it| it.registered.start <= new.registered.end);
+        let (below, above) = (0..new.registered.start, new.registered.end..u64::MAX);
         let near = || extents[first..last].iter();
         let mut fresh: Vec<_> = (near().filter_map(|it| it.cut(&below)))
             .chain([new])

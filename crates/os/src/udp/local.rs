@@ -14,11 +14,11 @@ use rustix::io::{Errno, Result};
 use rustix::net::{RecvFlags, SendFlags, sockopt};
 use softverbs_roce::IpUdpHeader;
 
-use super::outbox::MAX_SEGMENTS;
+use super::send_batch::MAX_SEGMENTS;
 use super::socket::BUFFER_LEN;
-use super::{Batch, Inbox, Receive, Transmit};
+use super::{DatagramBatch, Receive, ReceiveBuffer, Transmit};
 use crate::credentials::Credentials;
-use crate::socket::{self, Connection};
+use crate::socket::{self, LocalConnection};
 use crate::{Fd, lock, poller};
 
 /// The headers that every packet counts as having, for its ICRC and in captures. They do not depend on
@@ -37,10 +37,10 @@ pub fn buffer_len() -> Result<usize> {
 
 /// The sending end of a connection. It never blocks: a batch that does not fit is lost.
 #[derive(Debug)]
-pub struct Sender(pub Connection);
+pub struct Sender(pub LocalConnection);
 
 impl Sender {
-    pub fn new(connection: Connection) -> Result<Self> {
+    pub fn new(connection: LocalConnection) -> Result<Self> {
         sockopt::set_socket_send_buffer_size(&connection, BUFFER_LEN)?;
         Ok(Self(connection))
     }
@@ -61,7 +61,7 @@ impl Transmit for Sender {
 pub struct Receiver {
     epoll: Fd,
     /// The key is also that in the epoll set. It is not the descriptor's number, which can change.
-    connections: Mutex<BTreeMap<u64, Arc<Connection>>>,
+    connections: Mutex<BTreeMap<u64, Arc<LocalConnection>>>,
 }
 
 impl Receiver {
@@ -73,7 +73,7 @@ impl Receiver {
     }
 
     /// Reads `connection` from now on, until its sender hangs up.
-    pub fn add(&self, connection: Arc<Connection>) -> Result<()> {
+    pub fn add(&self, connection: Arc<LocalConnection>) -> Result<()> {
         let mut connections = lock(&self.connections);
         let key = connections.last_key_value().map_or(0, |(key, _)| key + 1);
         epoll::add(
@@ -115,13 +115,15 @@ impl Receiver {
 }
 
 impl Receive for Receiver {
-    fn receive<'a>(&self, inbox: &'a mut Inbox) -> Option<Batch<'a>> {
-        let (len, sender) = self.read(&mut inbox.0)?;
-        let (segment_len, bytes) = inbox.0[..len].split_first_chunk().unwrap_or((&[0; 2], &[]));
+    fn receive<'a>(&self, buffer: &'a mut ReceiveBuffer) -> Option<DatagramBatch<'a>> {
+        let (len, sender) = self.read(&mut buffer.0)?;
+        let (segment_len, bytes) = buffer.0[..len]
+            .split_first_chunk()
+            .unwrap_or((&[0; 2], &[]));
         let segment_len = usize::from(u16::from_le_bytes(*segment_len));
         // A message that claims more datagrams than a batch can have counts as one malformed datagram.
         let is_batch = bytes.len() <= segment_len * MAX_SEGMENTS;
-        Some(Batch {
+        Some(DatagramBatch {
             envelope: envelope(),
             bytes,
             segment_len: if is_batch { segment_len } else { bytes.len() },
@@ -140,12 +142,12 @@ impl AsFd for Receiver {
 mod tests {
     use super::*;
     use crate::random;
-    use crate::socket::{Listener, Name};
+    use crate::socket::{LocalListener, SocketName};
 
     fn connect(receiver: &Receiver) -> Sender {
-        let name = Name::new(format_args!("test/{:x}", random()));
-        let listener = Listener::bind(&name).unwrap();
-        let sender = Sender::new(Connection::to(&name).unwrap()).unwrap();
+        let name = SocketName::new(format_args!("test/{:x}", random()));
+        let listener = LocalListener::bind(&name).unwrap();
+        let sender = Sender::new(LocalConnection::to(&name).unwrap()).unwrap();
         let accepted = listener.accept().unwrap().unwrap();
         receiver.add(Arc::new(accepted)).unwrap();
         sender
@@ -153,8 +155,8 @@ mod tests {
 
     /// The lengths of the datagrams in the next batch.
     fn next(receiver: &Receiver) -> Option<Vec<usize>> {
-        let inbox = &mut Inbox::default();
-        let datagrams = receiver.receive(inbox)?.datagrams();
+        let buffer = &mut ReceiveBuffer::default();
+        let datagrams = receiver.receive(buffer)?.datagrams();
         Some(datagrams.map(|(_, datagram)| datagram.len()).collect())
     }
 

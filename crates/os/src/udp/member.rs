@@ -20,8 +20,8 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::member_table::{MemberId, MemberTable, PortNames};
-use super::{Addressee, Inbox, Receive, Socket, Transmit, steering};
-use crate::socket::{Connection, Listener};
+use super::{Addressee, Receive, ReceiveBuffer, Socket, Transmit, steering};
+use crate::socket::{LocalConnection, LocalListener};
 use crate::{Fd, random, stable_hash};
 use softverbs_model::{Gid, QpnBlock};
 use softverbs_roce::IpUdpHeader;
@@ -51,11 +51,11 @@ pub enum JoinError {
 
 /// This process as a member of a shared UDP port.
 #[derive(Debug)]
-pub struct Member {
+pub struct PortMember {
     socket: Arc<Socket>,
     id: MemberId,
     names: PortNames,
-    listener: Listener,
+    listener: LocalListener,
     /// An epoll set that is readable when [`PortMember::process_events`] has work.
     events: Arc<Fd>,
     peers: Vec<OtherMember>,
@@ -72,7 +72,7 @@ pub struct Member {
 
 #[derive(Debug)]
 struct OtherMember {
-    connection: Connection,
+    connection: LocalConnection,
     /// A member that connects to us sends its id as its first message.
     id: Option<MemberId>,
 }
@@ -88,7 +88,7 @@ struct ForwardHeader {
     flow_label: [u8; 4],
 }
 
-impl Member {
+impl PortMember {
     /// Binds `local`, which this user's other processes of the same fabric may have bound too. The
     /// caller must pass each received datagram that it cannot use to [`PortMember::intercept`].
     pub fn join(
@@ -99,7 +99,7 @@ impl Member {
         let id = stable_hash(fabric) << 32 | random() >> 32;
         let names = PortNames::new(local);
         // The name is bound before the table is read, so that if two join at once, one sees the other.
-        let listener = Listener::bind(&names.member(id))?;
+        let listener = LocalListener::bind(&names.member(id))?;
         let member_table = names.read();
         if member_table
             .members
@@ -138,12 +138,12 @@ impl Member {
         member.send_probes(0);
         // On loopback the probes have arrived by now, so steering works before any peer learns our QP
         // numbers.
-        let (socket, mut inbox) = (Arc::clone(&member.socket), Inbox::default());
+        let (socket, mut receive_buffer) = (Arc::clone(&member.socket), ReceiveBuffer::default());
         while member.index.is_none()
-            && let Some(batch) = socket.receive(&mut inbox)
+            && let Some(batch) = socket.receive(&mut receive_buffer)
         {
             for (envelope, datagram) in batch.datagrams() {
-                member.heed(&envelope, datagram);
+                member.intercept(&envelope, datagram);
             }
         }
         Ok(member)
@@ -189,7 +189,7 @@ impl Member {
 
     /// Handles a datagram if it is a probe, or forwards it if another member claims it. Returns whether
     /// it did either.
-    pub fn heed(&mut self, envelope: &IpUdpHeader, datagram: &[u8]) -> bool {
+    pub fn intercept(&mut self, envelope: &IpUdpHeader, datagram: &[u8]) -> bool {
         if let Some((index, member)) = steering::parse_probe(datagram) {
             if member == self.id {
                 self.probe_arrived(index);
@@ -232,7 +232,7 @@ impl Member {
 
     /// Accepts new members, handles those that have left, and returns the datagrams that others have
     /// forwarded.
-    pub fn attend(&mut self) -> Vec<(IpUdpHeader, Vec<u8>)> {
+    pub fn process_events(&mut self) -> Vec<(IpUdpHeader, Vec<u8>)> {
         self.accept();
         let mut forwarded = Vec::new();
         let (before, local) = (self.peers.len(), self.socket.local());
@@ -269,14 +269,14 @@ impl Member {
     /// The connection to another member, which is made if there is none.
     fn connect_to(&mut self, id: MemberId) -> Option<&OtherMember> {
         if id != self.id && self.peers.iter().all(|peer| peer.id != Some(id)) {
-            let connection = Connection::to(&self.names.member(id)).ok()?;
+            let connection = LocalConnection::to(&self.names.member(id)).ok()?;
             let _ = connection.send(self.id.as_bytes(), &[]);
             self.add_peer(connection, Some(id));
         }
         self.peers.iter().find(|peer| peer.id == Some(id))
     }
 
-    fn add_peer(&mut self, connection: Connection, id: Option<MemberId>) {
+    fn add_peer(&mut self, connection: LocalConnection, id: Option<MemberId>) {
         if self.watch(&connection).is_ok() {
             self.peers.push(OtherMember { connection, id });
         }

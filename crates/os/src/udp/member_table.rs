@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 
 use super::Addressee;
 use crate::clock;
-use crate::socket::Name;
+use crate::socket::SocketName;
 
 /// Identifies a member. The upper half is a hash of its fabric's name, and the lower half is random.
 pub type MemberId = u64;
@@ -23,19 +23,19 @@ impl PortNames {
     }
 
     /// The name on which a member listens for the others.
-    pub fn member(&self, id: MemberId) -> Name {
-        Name::new(format_args!("{}{id:x}", self.0))
+    pub fn member(&self, id: MemberId) -> SocketName {
+        SocketName::new(format_args!("{}{id:x}", self.0))
     }
 
     /// The name that publishes the index of a member's UDP socket.
-    pub fn index(&self, id: MemberId, index: u32) -> Name {
-        Name::new(format_args!("{}{id:x}/at/{index:x}", self.0))
+    pub fn index(&self, id: MemberId, index: u32) -> SocketName {
+        SocketName::new(format_args!("{}{id:x}/at/{index:x}", self.0))
     }
 
     /// The name that publishes a claim. It includes the time, because the newest claim to an addressee
     /// wins.
-    pub fn claim(&self, id: MemberId, addressee: Addressee) -> Name {
-        Name::new(format_args!(
+    pub fn claim(&self, id: MemberId, addressee: Addressee) -> SocketName {
+        SocketName::new(format_args!(
             "{}{id:x}/has/{:x}/{:x}",
             self.0,
             addressee.0,
@@ -45,7 +45,7 @@ impl PortNames {
 
     pub fn read(&self) -> MemberTable {
         let mut member_table = MemberTable::default();
-        for name in Name::all_under(&self.0) {
+        for name in SocketName::all_under(&self.0) {
             member_table.enter(&name);
         }
         member_table

@@ -4,7 +4,7 @@
 pub mod local;
 mod member;
 mod member_table;
-mod outbox;
+mod send_batch;
 mod socket;
 mod steering;
 #[cfg(test)]
@@ -13,9 +13,9 @@ mod tests;
 use std::fmt::Debug;
 use std::os::fd::AsFd;
 
-pub use member::Member;
-pub use outbox::Outbox;
-pub use socket::{Batch, Inbox, Socket};
+pub use member::PortMember;
+pub use send_batch::SendBatch;
+pub use socket::{DatagramBatch, ReceiveBuffer, Socket};
 use softverbs_roce::IpUdpHeader;
 pub use steering::Addressee;
 
@@ -41,5 +41,5 @@ pub trait Transmit: Debug + Send + Sync {
 /// A socket that receives batches of datagrams.
 pub trait Receive: AsFd + Debug + Send + Sync {
     /// The next batch, if one is waiting.
-    fn receive<'a>(&self, inbox: &'a mut Inbox) -> Option<Batch<'a>>;
+    fn receive<'a>(&self, receive_buffer: &'a mut ReceiveBuffer) -> Option<DatagramBatch<'a>>;
 }

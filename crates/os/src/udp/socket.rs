@@ -36,9 +36,9 @@ pub struct Socket {
 
 /// A buffer for the longest batch that one call can receive.
 #[derive(Debug)]
-pub struct Inbox(pub(super) Box<[u8]>);
+pub struct ReceiveBuffer(pub(super) Box<[u8]>);
 
-impl Default for Inbox {
+impl Default for ReceiveBuffer {
     fn default() -> Self {
         Self(vec![0; 1 << 16].into())
     }
@@ -46,7 +46,7 @@ impl Default for Inbox {
 
 /// Datagrams from one source, all of the same length but the last.
 #[derive(Clone, Copy, Debug)]
-pub struct Batch<'a> {
+pub struct DatagramBatch<'a> {
     pub envelope: IpUdpHeader,
     pub bytes: &'a [u8],
     pub segment_len: usize,
@@ -54,7 +54,7 @@ pub struct Batch<'a> {
     pub local_sender: Option<Credentials>,
 }
 
-impl<'a> Batch<'a> {
+impl<'a> DatagramBatch<'a> {
     /// Each datagram, with the IPv4 identification that it most likely had. The ICRC covers that field,
     /// but a UDP socket does not report it.
     pub fn datagrams(self) -> impl Iterator<Item = (IpUdpHeader, &'a [u8])> {
@@ -309,11 +309,11 @@ impl Transmit for Socket {
 }
 
 impl Receive for Socket {
-    fn receive<'a>(&self, inbox: &'a mut Inbox) -> Option<Batch<'a>> {
-        let (len, source, controls) = self.read(&mut inbox.0, 0)?;
-        let mut batch = Batch {
+    fn receive<'a>(&self, receive_buffer: &'a mut ReceiveBuffer) -> Option<DatagramBatch<'a>> {
+        let (len, source, controls) = self.read(&mut receive_buffer.0, 0)?;
+        let mut batch = DatagramBatch {
             envelope: IpUdpHeader::new(source?, self.local),
-            bytes: &inbox.0[..len],
+            bytes: &receive_buffer.0[..len],
             segment_len: len,
             local_sender: None,
         };

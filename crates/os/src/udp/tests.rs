@@ -16,7 +16,7 @@ fn address() -> SocketAddr {
 }
 
 struct TestMember {
-    member: Member,
+    member: PortMember,
     block: u16,
     direct: Vec<Vec<u8>>,
     forwarded: Vec<Vec<u8>>,
@@ -25,7 +25,7 @@ struct TestMember {
 impl TestMember {
     fn join(address: SocketAddr, block: u16) -> Self {
         let mut process = Self {
-            member: Member::join(address, "test", [Addressee::block(QpnBlock(block))]).unwrap(),
+            member: PortMember::join(address, "test", [Addressee::block(QpnBlock(block))]).unwrap(),
             block,
             direct: Vec::new(),
             forwarded: Vec::new(),
@@ -36,12 +36,12 @@ impl TestMember {
     }
 
     fn serve(&mut self) {
-        let forwarded = self.member.attend().into_iter();
+        let forwarded = self.member.process_events().into_iter();
         self.forwarded.extend(forwarded.map(|(_, bytes)| bytes));
-        let (socket, mut inbox) = (self.member.socket().clone(), Inbox::default());
-        while let Some(batch) = socket.receive(&mut inbox) {
+        let (socket, mut receive_buffer) = (self.member.socket().clone(), ReceiveBuffer::default());
+        while let Some(batch) = socket.receive(&mut receive_buffer) {
             for (envelope, datagram) in batch.datagrams() {
-                if !self.member.heed(&envelope, datagram) {
+                if !self.member.intercept(&envelope, datagram) {
                     self.direct.push(datagram.to_vec());
                 }
             }
@@ -158,7 +158,7 @@ fn a_stray_datagram_is_forwarded() {
     assert!(
         second
             .member
-            .heed(&IpUdpHeader::new(address, address), &stray)
+            .intercept(&IpUdpHeader::new(address, address), &stray)
     );
     first.serve();
     assert_eq!(first.forwarded, [stray]);
@@ -167,12 +167,15 @@ fn a_stray_datagram_is_forwarded() {
 #[test]
 fn a_port_that_others_hold_is_refused_with_the_cause() {
     let (shared, private) = (address(), address());
-    let _held = (Member::join(shared, "a", []), UdpSocket::bind(private));
+    let _held = (PortMember::join(shared, "a", []), UdpSocket::bind(private));
     assert_eq!(
-        Member::join(shared, "b", []).err(),
+        PortMember::join(shared, "b", []).err(),
         Some(JoinError::OtherFabric)
     );
-    assert_eq!(Member::join(private, "a", []).err(), Some(JoinError::Taken));
+    assert_eq!(
+        PortMember::join(private, "a", []).err(),
+        Some(JoinError::Taken)
+    );
 }
 
 #[test]
@@ -188,23 +191,25 @@ fn batches_arrive_with_their_icrcs_with_or_without_segmentation() {
             ..IpUdpHeader::new(from.local(), to.local())
         };
         let lengths = [1000, 1000, 1000, 40, 1000, 2000, 20];
-        let (mut outbox, mut calls) = (Outbox::default(), 0);
+        let (mut send_batch, mut calls) = (SendBatch::default(), 0);
         for len in lengths {
-            if !outbox.takes(&envelope, len) {
-                outbox.flush(&from, |_| calls += 1).unwrap();
+            if !send_batch.takes(&envelope, len) {
+                send_batch.flush(&from, |_| calls += 1).unwrap();
             }
-            outbox.push(&envelope, len, |_| Ok::<_, ()>(())).unwrap();
+            send_batch
+                .push(&envelope, len, |_| Ok::<_, ()>(()))
+                .unwrap();
         }
-        outbox.flush(&from, |_| calls += 1).unwrap();
+        send_batch.flush(&from, |_| calls += 1).unwrap();
         assert_eq!(calls, if segmenting { 3 } else { 7 });
 
-        let (mut inbox, mut received) = (Inbox::default(), Vec::new());
+        let (mut receive_buffer, mut received) = (ReceiveBuffer::default(), Vec::new());
         let deadline = Instant::now() + Duration::from_secs(20);
         while received.len() < lengths.len() && Instant::now() < deadline {
             for (seen, datagram) in to
-                .receive(&mut inbox)
+                .receive(&mut receive_buffer)
                 .into_iter()
-                .flat_map(Batch::datagrams)
+                .flat_map(DatagramBatch::datagrams)
             {
                 assert_eq!(
                     seen.verify_icrc(datagram).map(|it| it.traffic_class),

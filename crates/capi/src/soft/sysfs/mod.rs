@@ -1,6 +1,6 @@
 //! What programs read outside the API: `/sys/class/infiniband*` and `/dev/infiniband`.
 //!
-//! `hooks.c` leads those paths into a tree of ordinary files, which is made when first asked for.
+//! `sysfs.c` leads those paths into a tree of ordinary files, which is made when first asked for.
 
 mod read;
 mod store;

@@ -86,7 +86,7 @@ impl SysfsTree {
         self.link("dev/infiniband", node, "/dev/null");
     }
 
-    /// Just the counter files. `hooks.c` knows them by how their names begin.
+    /// Just the counter files. `sysfs.c` knows them by how their names begin.
     pub fn of_counters(adapter: &Adapter, totals: Counters) -> Self {
         let directory = &format!("{}/counters", port_directory(adapter));
         let mut tree = Self::default();

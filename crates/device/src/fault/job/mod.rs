@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::io::Errno;
 use softverbs_model::injection::Injection;
 use softverbs_os::arena::Arena;
-use softverbs_os::socket::{Connection, Name};
+use softverbs_os::socket::{LocalConnection, SocketName};
 use softverbs_os::wait::Backoff;
 
 use crate::arena::counters::Counters;
@@ -29,13 +29,17 @@ pub enum News {
 }
 
 #[derive(Debug)]
-pub struct Job(Vec<Name>);
+pub struct Job(Vec<SocketName>);
 
 impl Default for Job {
     fn default() -> Self {
         let paths = std::env::var_os(VARIABLE);
         let paths = paths.iter().flat_map(std::env::split_paths);
-        Self(paths.filter_map(|path| Name::at(&path).ok()).collect())
+        Self(
+            paths
+                .filter_map(|path| SocketName::at(&path).ok())
+                .collect(),
+        )
     }
 }
 
@@ -60,7 +64,7 @@ impl Job {
         for name in &self.0 {
             let message = [&[news as u8], text.as_bytes()].concat();
             let mut backoff = Backoff::default();
-            let attempt = || Connection::to(name)?.send(&message, files);
+            let attempt = || LocalConnection::to(name)?.send(&message, files);
             (0..TRIES)
                 .take_while(|_| matches!(attempt(), Err(Errno::AGAIN | Errno::TOOMANYREFS)))
                 .for_each(|_| backoff.sleep());

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Acquire;
 use rustix::io::{Errno, Result};
 use softverbs_model::injection::Injection;
 use softverbs_os::arena::Arena;
-use softverbs_os::socket::{Connection, Listener, Name};
+use softverbs_os::socket::{LocalConnection, LocalListener, SocketName};
 
 use super::News;
 use crate::arena::counters::Counters;
@@ -15,9 +15,9 @@ use crate::arena::{Header, VERSION};
 
 #[derive(Debug)]
 pub struct Tally {
-    listener: Listener,
+    listener: LocalListener,
     /// Those whose message has not come yet.
-    calls: Vec<Connection>,
+    calls: Vec<LocalConnection>,
     /// Those of the devices that are open.
     arenas: Vec<Arena>,
     pub has_opened: bool,
@@ -29,7 +29,7 @@ pub struct Tally {
 impl Tally {
     pub fn listen(path: &Path) -> Result<Self> {
         Ok(Self {
-            listener: Listener::bind(&Name::at(path)?)?,
+            listener: LocalListener::bind(&SocketName::at(path)?)?,
             calls: Vec::new(),
             arenas: Vec::new(),
             has_opened: false,
@@ -62,7 +62,7 @@ impl Tally {
         }
     }
 
-    fn hear(&mut self, call: Connection) {
+    fn hear(&mut self, call: LocalConnection) {
         let mut buffer = [0; 1 + Injection::MAX_LEN];
         match call.receive(&mut buffer) {
             Err(Errno::AGAIN) => self.calls.push(call),

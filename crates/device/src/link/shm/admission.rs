@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use softverbs_model::QpnBlock;
 use softverbs_os::identity::ProcessTag;
-use softverbs_os::socket::{Connection, Files};
+use softverbs_os::socket::{Files, LocalConnection};
 use softverbs_os::{Doing, lock, log};
 
 use super::message::{Hello, MAX_LEN};
@@ -109,7 +109,7 @@ impl State {
     fn take_offer(
         &mut self,
         links: &Links,
-        connection: Watched<Arc<Connection>>,
+        connection: Watched<Arc<LocalConnection>>,
         hello: Hello,
         files: Files,
     ) {
@@ -141,7 +141,12 @@ impl State {
     }
 
     /// Takes a call on which no descriptors will pass. The caller says that it has `block`.
-    fn add_caller(&mut self, links: &Links, connection: Watched<Arc<Connection>>, block: QpnBlock) {
+    fn add_caller(
+        &mut self,
+        links: &Links,
+        connection: Watched<Arc<LocalConnection>>,
+        block: QpnBlock,
+    ) {
         if block != links.device.block() && (1..=QpnBlock::COUNT).contains(&block.0) {
             let caller = Peer::new(links.this.clone(), block);
             caller.answer_unshared(links, connection);

@@ -28,7 +28,7 @@ use rustix::io::Errno;
 use softverbs_model::{Error, Gid, QpnBlock, Result};
 use softverbs_os::credentials::Credentials;
 use softverbs_os::identity::ProcessTag;
-use softverbs_os::socket::{Connection, Listener, Name};
+use softverbs_os::socket::{LocalConnection, LocalListener, SocketName};
 use softverbs_os::{Doing, lock, random, stable_hash};
 use softverbs_roce::cm::Mad;
 
@@ -56,18 +56,18 @@ pub trait CmService: Send + Sync {
     fn apply_faults(&self, has_failed: bool);
 }
 
-fn block_name(block: QpnBlock) -> Name {
-    Name::new(format_args!("block/{}", block.0))
+fn block_name(block: QpnBlock) -> SocketName {
+    SocketName::new(format_args!("block/{}", block.0))
 }
 
 /// Claims a free block. It is a random one, so that a dead process's QP numbers stay dead for long.
-pub fn claim_block() -> Result<(QpnBlock, Listener)> {
+pub fn claim_block() -> Result<(QpnBlock, LocalListener)> {
     let first = random() as usize % usize::from(QpnBlock::COUNT);
     for block in QpnBlock::all()
         .skip(first)
         .chain(QpnBlock::all().take(first))
     {
-        match Listener::bind(&block_name(block)) {
+        match LocalListener::bind(&block_name(block)) {
             Err(Errno::ADDRINUSE) => {}
             other => return Ok((block, other.doing("listen on a socket")?)),
         }
@@ -93,11 +93,11 @@ pub struct Fabric {
 #[derive(Debug, Default)]
 struct State {
     /// The listening socket and the rules for sharing, while the device runs.
-    listening: Option<(Watched<Listener>, Sharing)>,
+    listening: Option<(Watched<LocalListener>, Sharing)>,
     /// Accepted connections whose first message has not come yet.
-    strangers: Vec<Watched<Arc<Connection>>>,
+    strangers: Vec<Watched<Arc<LocalConnection>>>,
     /// Accepted connections for packets, until the engine passes them to the UDP link.
-    packet_calls: Vec<Arc<Connection>>,
+    packet_calls: Vec<Arc<LocalConnection>>,
     peers: HashMap<QpnBlock, Arc<Peer>>,
     /// Callers that we share nothing with. Nothing proves which block is theirs, so they get only
     /// answers, and what else we have for that block goes on a call of our own.
@@ -118,7 +118,7 @@ impl Fabric {
         })
     }
 
-    pub fn listen(self: &Arc<Self>, links: &Links, listener: Listener) -> Result<()> {
+    pub fn listen(self: &Arc<Self>, links: &Links, listener: LocalListener) -> Result<()> {
         let (task, sharing) = (Arc::downgrade(self), Sharing::new(links)?);
         let mut state = lock(&self.state);
         state.listening = Some((links.device.engine.watch(listener, task.clone())?, sharing));
@@ -134,8 +134,8 @@ impl Fabric {
     }
 
     /// A name that only the processes of this fabric use, whatever their user.
-    pub fn name(&self, name: fmt::Arguments<'_>) -> Name {
-        Name::new(format_args!("{:016x}/{name}", self.id))
+    pub fn name(&self, name: fmt::Arguments<'_>) -> SocketName {
+        SocketName::new(format_args!("{:016x}/{name}", self.id))
     }
 
     /// The process that has `block`. A new one is sent our arena if we [share](sharing) with it. Nothing
@@ -174,15 +174,15 @@ impl Fabric {
     }
 
     /// A new connection to the process that has `block`, which will read it for packets.
-    pub fn call_for_packets(&self, block: QpnBlock) -> Result<Connection, Errno> {
-        let connection = Connection::to_any_user(&block_name(block))?;
+    pub fn call_for_packets(&self, block: QpnBlock) -> Result<LocalConnection, Errno> {
+        let connection = LocalConnection::to_any_user(&block_name(block))?;
         connection.send(&Message::Packets { fabric: self.id }.encode(), &[])?;
         Ok(connection)
     }
 
     /// Who has claimed `block`, according to the kernel.
     pub fn owner_of(&self, block: QpnBlock) -> Result<Credentials, Errno> {
-        Connection::to_any_user(&block_name(block)).map(|connection| connection.credentials())
+        LocalConnection::to_any_user(&block_name(block)).map(|connection| connection.credentials())
     }
 
     /// Tells connected peers that a region may lie on shared pages from now on.

@@ -20,7 +20,7 @@ use softverbs_os::credentials::Credentials;
 use softverbs_os::identity::{ProcessIdentity, ProcessTag};
 use softverbs_os::memory::AddressSpace;
 use softverbs_os::sharing::PageFile;
-use softverbs_os::socket::{self, Connection, Files, Name};
+use softverbs_os::socket::{self, Files, LocalConnection, SocketName};
 use softverbs_os::thread_state::ThreadId;
 use softverbs_os::wait::Backoff;
 use softverbs_os::{Fd, lock, log};
@@ -105,9 +105,9 @@ pub enum PassedFd {
 
 #[derive(Debug)]
 struct State {
-    connection: Option<Watched<Arc<Connection>>>,
+    connection: Option<Watched<Arc<LocalConnection>>>,
     /// The connection that the peer made, if both connected at once and ours was kept.
-    crossed: Option<Watched<Arc<Connection>>>,
+    crossed: Option<Watched<Arc<LocalConnection>>>,
     /// Whether we made `connection`, and the hello that answers ours is still to come.
     awaits_hello: bool,
     /// The messages that the socket has not taken yet. For this process itself, those that the engine has
@@ -400,11 +400,11 @@ impl Peer {
     pub(super) fn call(
         &self,
         links: &Links,
-        name: &Name,
+        name: &SocketName,
         offers: impl FnOnce(Credentials) -> bool,
     ) -> bool {
         // The engine may read the connection as soon as it watches it, so the choice comes first.
-        let watch = |connection: Connection| {
+        let watch = |connection: LocalConnection| {
             let is_unshared = !offers(connection.credentials());
             self.is_unshared.store(is_unshared, SeqCst);
             links
@@ -412,7 +412,7 @@ impl Peer {
                 .engine
                 .watch(Arc::new(connection), self.this.clone())
         };
-        let why = match Connection::to_any_user(name).map(watch) {
+        let why = match LocalConnection::to_any_user(name).map(watch) {
             Ok(Ok(connection)) => {
                 let state = &mut *lock(&self.state);
                 state.awaits_hello = true;
@@ -430,7 +430,7 @@ impl Peer {
     pub(super) fn answer(
         &self,
         links: &Links,
-        connection: Watched<Arc<Connection>>,
+        connection: Watched<Arc<LocalConnection>>,
         hello: Hello,
         files: Files,
     ) {
@@ -448,7 +448,7 @@ impl Peer {
     }
 
     /// Takes a call, and tells the caller that we share nothing with it.
-    pub(super) fn answer_unshared(&self, links: &Links, connection: Watched<Arc<Connection>>) {
+    pub(super) fn answer_unshared(&self, links: &Links, connection: Watched<Arc<LocalConnection>>) {
         let state = &mut *lock(&self.state);
         self.is_unshared.store(true, SeqCst);
         connection.hand_to(self.this.clone());
@@ -456,7 +456,7 @@ impl Peer {
         links.device.engine.soon(self.this.clone());
     }
 
-    fn open(&self, links: &Links, state: &mut State, connection: Watched<Arc<Connection>>) {
+    fn open(&self, links: &Links, state: &mut State, connection: Watched<Arc<LocalConnection>>) {
         state.connection = Some(connection);
         let greeting = links.fabric.greeting(links, self.is_unshared());
         state.outbox.push_front((greeting, None));
@@ -609,7 +609,10 @@ impl Peer {
 pub const CANNOT_BE_CALLED: &str = "cannot be called: this process is out of descriptors or memory";
 const OTHER_VERSION: &str = "runs another version of softverbs";
 
-fn read(connection: &Connection, buffer: &mut [u8]) -> Result<(Option<Message>, Files), Errno> {
+fn read(
+    connection: &LocalConnection,
+    buffer: &mut [u8],
+) -> Result<(Option<Message>, Files), Errno> {
     connection
         .receive(buffer)
         .map(|(bytes, files)| (Message::decode(bytes), files))

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use softverbs_model::{QpnBlock, Result};
 use softverbs_os::credentials::{self, Credentials};
-use softverbs_os::socket::{self, Files, Listener, Name};
+use softverbs_os::socket::{self, Files, LocalListener, SocketName};
 use softverbs_os::{Doing, Fd};
 
 use super::{Message, Peer};
@@ -35,8 +35,8 @@ pub(super) struct Sharing {
     name: Option<Fd>,
 }
 
-fn name(user: u32, block: QpnBlock) -> Name {
-    Name::new(format_args!("shares/{user}/{}", block.0))
+fn name(user: u32, block: QpnBlock) -> SocketName {
+    SocketName::new(format_args!("shares/{user}/{}", block.0))
 }
 
 impl Sharing {
@@ -60,7 +60,7 @@ impl Sharing {
 
     /// Stops sharing with new peers, for good, if the program has changed its user or become
     /// undumpable.
-    pub fn review(&mut self, listener: &Listener) {
+    pub fn review(&mut self, listener: &LocalListener) {
         let user = socket::user();
         if user != self.user || !credentials::is_dumpable() {
             (self.is_willing, self.name) = (false, None);

@@ -6,7 +6,7 @@ use rustix::io::Errno;
 use softverbs_model::settings::LinkChoice;
 use softverbs_model::{QpnBlock, Settings};
 use softverbs_os::random;
-use softverbs_os::socket::Connection;
+use softverbs_os::socket::LocalConnection;
 
 use super::message::{Hello, MAX_LEN};
 use super::{Message, block_name};
@@ -24,8 +24,8 @@ fn open() -> Session {
 }
 
 /// Calls the device, and says that `block` is ours.
-fn call(links: &Links, block: QpnBlock) -> Connection {
-    let connection = Connection::to(&block_name(links.device.block())).unwrap();
+fn call(links: &Links, block: QpnBlock) -> LocalConnection {
+    let connection = LocalConnection::to(&block_name(links.device.block())).unwrap();
     let (fabric, block) = (links.fabric.id, block.0);
     let greeting = Message::Unshared { fabric, block };
     connection.send(&greeting.encode(), &[]).unwrap();
@@ -33,7 +33,7 @@ fn call(links: &Links, block: QpnBlock) -> Connection {
 }
 
 /// The next answer, which must come with no descriptor.
-fn answer(connection: &Connection) -> Result<Message, Errno> {
+fn answer(connection: &LocalConnection) -> Result<Message, Errno> {
     connection.wait_until(Instant::now() + Duration::from_secs(60));
     let buffer = &mut [0; MAX_LEN];
     let (bytes, files) = connection.receive(buffer)?;

@@ -8,7 +8,7 @@ use arrayvec::ArrayVec;
 use softverbs_model::{Port, QpType};
 use softverbs_os::credentials::Credentials;
 use softverbs_os::lock;
-use softverbs_os::udp::Batch;
+use softverbs_os::udp::DatagramBatch;
 use softverbs_roce::IpUdpHeader;
 use softverbs_roce::packet::{Packet, PacketOp, TransportService};
 
@@ -35,7 +35,7 @@ pub struct Arrivals<'a> {
     /// Collects the connections that have an ACK pending.
     pub owing: &'a mut Vec<Arc<Connection>>,
     pub origin: Origin,
-    /// As [`Batch::local_sender`].
+    /// As [`DatagramBatch::local_sender`].
     pub local_sender: Option<Credentials>,
 }
 
@@ -45,7 +45,7 @@ fn is_connected(packet: &Packet<'_>) -> bool {
 }
 
 impl Arrivals<'_> {
-    pub fn take(mut self, batch: Batch<'_>) {
+    pub fn take(mut self, batch: DatagramBatch<'_>) {
         let mut packets = ArrayVec::<_, AT_ONCE>::new();
         for (envelope, datagram) in batch.datagrams() {
             self.admit(envelope, datagram, &mut packets);

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use softverbs_model::{Gid, Qpn};
 use softverbs_os::Fd;
-use softverbs_os::socket::Name;
+use softverbs_os::socket::SocketName;
 use softverbs_roce::cm::Mad;
 use softverbs_roce::packet::Packet;
 
@@ -27,8 +27,8 @@ pub trait PeerDeathHandler: Send + Sync {
     fn departed(&self);
 }
 
-fn name_of(guid: u64) -> Name {
-    Name::new(format_args!("guid/{guid:x}"))
+fn name_of(guid: u64) -> SocketName {
+    SocketName::new(format_args!("guid/{guid:x}"))
 }
 
 impl Links {

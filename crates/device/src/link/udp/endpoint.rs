@@ -12,7 +12,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError, Weak};
 use std::time::{Duration, Instant};
 
-use softverbs_os::udp::{Addressee, Batch, Inbox, Member, Outbox, Receive, Socket};
+use softverbs_os::udp::{
+    Addressee, DatagramBatch, PortMember, Receive, ReceiveBuffer, SendBatch, Socket,
+};
 use softverbs_os::{exit, lock};
 use softverbs_roce::IpUdpHeader;
 use softverbs_roce::transport::Pacer;
@@ -49,7 +51,7 @@ pub struct Endpoint {
     /// The endpoint for local peers has none.
     pub(super) udp: Option<UdpPort>,
     /// The buffers that no [`super::PacketSender`] is using.
-    pub(super) outboxes: Mutex<Vec<Outbox>>,
+    pub(super) outboxes: Mutex<Vec<SendBatch>>,
     pub(super) pace: Mutex<Pacer>,
     pub(super) impaired: Arc<ImpairedNetwork>,
     reader: Mutex<Reader>,
@@ -68,7 +70,7 @@ pub(super) struct UdpPort {
 
 #[derive(Debug)]
 struct Reader {
-    inbox: Inbox,
+    inbox: ReceiveBuffer,
     /// The engine's watch on the socket. It is `None` during a lease.
     watch: Option<Watched<Arc<dyn Receive>>>,
     /// The connections that owe an acknowledgement.
@@ -95,7 +97,7 @@ impl Endpoint {
         let (socket, member) = if local.ip().is_multicast() {
             (Arc::new(Socket::multicast(local, interface)?), None)
         } else {
-            let member = Member::join(local, &links.device.adapter.settings.fabric, claims)?;
+            let member = PortMember::join(local, &links.device.adapter.settings.fabric, claims)?;
             member.socket().aim_multicast(interface)?;
             (Arc::clone(member.socket()), Some(member))
         };
@@ -132,7 +134,7 @@ impl Endpoint {
             outboxes: Mutex::default(),
             pace,
             reader: Mutex::new(Reader {
-                inbox: Inbox::default(),
+                inbox: ReceiveBuffer::default(),
                 watch: None,
                 owing: Vec::new(),
                 polls: 0,
@@ -189,7 +191,7 @@ impl Endpoint {
     pub(super) fn take_forwarded(&self, links: &Links, forwarded: &[(IpUdpHeader, Vec<u8>)]) {
         let mut reader = lock(&self.reader);
         for (envelope, bytes) in forwarded {
-            let batch = Batch {
+            let batch = DatagramBatch {
                 envelope: *envelope,
                 bytes,
                 segment_len: bytes.len(),
@@ -298,7 +300,7 @@ impl Endpoint {
         links: &Links,
         owing: &mut Vec<Arc<Connection>>,
         origin: Origin,
-        batch: Batch<'_>,
+        batch: DatagramBatch<'_>,
     ) {
         let arrivals = Arrivals {
             links,

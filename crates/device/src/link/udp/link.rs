@@ -7,7 +7,7 @@ use softverbs_model::settings::LinkChoice;
 use softverbs_model::{
     AddressVector, DropReason, Gid, GlobalRoute, LinkLayer, Qpn, QpnBlock, Result,
 };
-use softverbs_os::socket::Name;
+use softverbs_os::socket::SocketName;
 use softverbs_os::{Doing, lock};
 use softverbs_roce::IpUdpHeader;
 
@@ -42,7 +42,7 @@ impl Links {
         self.device.adapter.settings.link == LinkChoice::Udp
     }
 
-    fn wire_only_name(&self, block: QpnBlock) -> Name {
+    fn wire_only_name(&self, block: QpnBlock) -> SocketName {
         self.fabric.name(format_args!("udp-only/{}", block.0))
     }
 

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, Weak};
 use rustix::io::Errno;
 use softverbs_model::{DropReason, Gid, QpAttributes, QpType, Qpn, QpnBlock, Result};
 use softverbs_os::credentials::Credentials;
-use softverbs_os::socket::Connection;
+use softverbs_os::socket::LocalConnection;
 use softverbs_os::udp::{Transmit, local};
 use softverbs_os::{Doing, lock, log};
 use softverbs_roce::IpUdpHeader;
@@ -145,7 +145,7 @@ impl Links {
     }
 
     /// Takes the packets that come on a connection to our listener.
-    pub(crate) fn receive_packets_from(&self, connection: Arc<Connection>) {
+    pub(crate) fn receive_packets_from(&self, connection: Arc<LocalConnection>) {
         let add = |(_, receiver): (_, Arc<local::Receiver>)| {
             receiver.add(connection).doing("watch a descriptor")
         };

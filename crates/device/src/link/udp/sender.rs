@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use rustix::io::Errno;
 use softverbs_model::{Gid, Qpn};
-use softverbs_os::udp::{Addressee, Outbox, Transmit};
+use softverbs_os::udp::{Addressee, SendBatch, Transmit};
 use softverbs_os::{lock, log};
 use softverbs_roce::IpUdpHeader;
 use softverbs_roce::packet::PacketHeader;
@@ -72,7 +72,7 @@ pub struct PacketSender<'a> {
     links: &'a Links,
     path: &'a Path,
     /// The buffer, which is borrowed from the endpoint for the first packet.
-    outbox: Option<Outbox>,
+    outbox: Option<SendBatch>,
 }
 
 impl<'a> PacketSender<'a> {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use softverbs_model::Result;
-use softverbs_os::udp::{Addressee, Member};
+use softverbs_os::udp::{Addressee, PortMember};
 use softverbs_os::{Fd, lock, log};
 use softverbs_roce::IpUdpHeader;
 
@@ -18,12 +18,12 @@ pub struct PortShare {
     links: Weak<Links>,
     endpoint: Weak<Endpoint>,
     local: SocketAddr,
-    member: Mutex<(Member, Alarm)>,
+    member: Mutex<(PortMember, Alarm)>,
     watch: OnceLock<Watched<Arc<Fd>>>,
 }
 
 impl PortShare {
-    pub fn new(links: &Links, endpoint: Weak<Endpoint>, member: Member) -> Arc<Self> {
+    pub fn new(links: &Links, endpoint: Weak<Endpoint>, member: PortMember) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             links: links.this.clone(),
@@ -56,7 +56,7 @@ impl PortShare {
 
     /// Passes a datagram on, if it concerns the sharing of the port or is another process's.
     pub fn passes_on(&self, envelope: &IpUdpHeader, datagram: &[u8]) -> bool {
-        lock(&self.member).0.heed(envelope, datagram)
+        lock(&self.member).0.intercept(envelope, datagram)
     }
 }
 
@@ -68,7 +68,7 @@ impl Task for PortShare {
         let (forwarded, has_departure) = {
             let (member, alarm) = &mut *lock(&self.member);
             alarm.rang();
-            let forwarded = member.attend();
+            let forwarded = member.process_events();
             if let Some(deadline) = member.deadline() {
                 alarm.set(&links.device.engine, deadline, self.this.clone());
             }

@@ -187,7 +187,7 @@ impl Lander<'_> {
             return Err(NotLanded::Unusual);
         };
         bytes
-            .land_revocably(buffer.span(), self.sequences, self.guard.lander_permit())
+            .write_revocably(buffer.span(), self.sequences, self.guard.lander_permit())
             .map_err(|_| NotLanded::Unusual)
     }
 }

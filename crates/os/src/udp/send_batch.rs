@@ -2,7 +2,7 @@
 
 use rustix::io::Errno;
 
-use super::{Batch, Transmit};
+use super::{DatagramBatch, Transmit};
 use softverbs_roce::IpUdpHeader;
 
 /// The largest UDP payload over IPv4.
@@ -12,14 +12,14 @@ pub(super) const MAX_SEGMENTS: usize = 64;
 
 /// Datagrams for one destination, all of the same length but the last.
 #[derive(Debug)]
-pub struct Outbox {
+pub struct SendBatch {
     bytes: Box<[u8]>,
     len: usize,
     segment_len: usize,
     envelope: Option<IpUdpHeader>,
 }
 
-impl Default for Outbox {
+impl Default for SendBatch {
     fn default() -> Self {
         Self {
             bytes: vec![0; MAX_LEN].into(),
@@ -30,7 +30,7 @@ impl Default for Outbox {
     }
 }
 
-impl Outbox {
+impl SendBatch {
     /// Whether such a datagram can be added to the batch. An empty batch takes any.
     pub fn takes(&self, envelope: &IpUdpHeader, len: usize) -> bool {
         self.envelope.is_none_or(|current| {
@@ -61,7 +61,7 @@ impl Outbox {
     pub fn flush(
         &mut self,
         socket: &dyn Transmit,
-        mut observe: impl FnMut(Batch),
+        mut observe: impl FnMut(DatagramBatch),
     ) -> Result<(), Errno> {
         let Some(envelope) = self.envelope.take() else {
             return Ok(());
@@ -77,7 +77,7 @@ impl Outbox {
                 envelope.write_icrc(datagram);
             }
             socket.send(&envelope, bytes, segment_len)?;
-            observe(Batch {
+            observe(DatagramBatch {
                 envelope,
                 bytes,
                 segment_len,
