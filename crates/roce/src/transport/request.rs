@@ -171,7 +171,7 @@ impl RequesterWqe {
 
 /// Counts the reads and atomics of one batch of request packets, for a responder. All of a batch have
 /// arrived before any is answered, so the requester has them in flight together.
-#[derive(Debug, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct ReadCount {
     count: u8,
     /// The key and the address with which the last read would go on, if it may have been one piece of a

@@ -335,7 +335,9 @@ impl ResponderBackend for RequestExecutor<'_, '_> {
         service: TransportService,
         source: Reth,
     ) -> Result<(), transport::ExecuteError> {
-        let outstanding = self.reads.count_read(source, self.connection.mtu);
+        // A request that is refused may come again in the same batch, so it counts only if it is accepted.
+        let mut reads = self.reads;
+        let outstanding = reads.count_read(source, self.connection.mtu);
         self.serve(service, |responder, means| {
             responder.check_depth(outstanding)?;
             responder.read(source.start(), source.length, 0, ScatterList::new(&[]))?;
@@ -349,6 +351,7 @@ impl ResponderBackend for RequestExecutor<'_, '_> {
 
             Ok(())
         })
+        .inspect(|_| self.reads = reads)
     }
 
     fn atomic(
@@ -356,7 +359,8 @@ impl ResponderBackend for RequestExecutor<'_, '_> {
         service: TransportService,
         atomic: AtomicEth,
     ) -> Result<u64, transport::ExecuteError> {
-        let outstanding = self.reads.count_atomic();
+        let mut reads = self.reads;
+        let outstanding = reads.count_atomic();
         self.serve(service, |responder, means| {
             responder.check_depth(outstanding)?;
             check_all(
@@ -372,6 +376,7 @@ impl ResponderBackend for RequestExecutor<'_, '_> {
 
             Ok(original)
         })
+        .inspect(|_| self.reads = reads)
     }
 
     fn atomic_write(

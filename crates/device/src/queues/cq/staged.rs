@@ -215,7 +215,8 @@ impl Membership {
             polls: 0,
         };
         let member = &mut self.cq.state.lock().queue.members[self.member as usize];
-        member.outbound.get_or_insert_with(|| Box::new(outbound));
+        // Rings that the QP had before a change of link are settled, and are replaced.
+        member.outbound = Some(Box::new(outbound));
     }
 
     /// Whether a completion must raise an event, which one that waits for a poll does not.
