@@ -7,9 +7,9 @@
 
 use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::{Arc, OnceLock};
 
 use arrayvec::ArrayVec;
 use rustix::fs::{Mode, OFlags};
@@ -17,6 +17,7 @@ use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
 use super::maps::{self, Mapping, MapsFile};
+use super::pagemap::ProcMem;
 use super::rseq::Permit;
 use super::span::{Span, SpanList};
 use super::thread_state::ThreadId;
@@ -30,7 +31,7 @@ pub struct MemoryGrant {
     /// an unrelated program. So each copy by process id begins with this page, and copies nothing if
     /// the page is not mapped.
     guard: u64,
-    files: Option<(Fd, MapsFile)>,
+    files: Option<(Arc<Fd>, MapsFile)>,
     generation: ForkGeneration,
 }
 
@@ -53,7 +54,7 @@ impl MemoryGrant {
             Fd::open(|| rustix::fs::open("/proc/thread-self/mem", flags, Mode::empty())).ok();
         Ok(Self {
             guard: page.expose_provenance() as u64,
-            files: file.zip(MapsFile::open().ok()),
+            files: file.map(Arc::new).zip(MapsFile::open().ok()),
             generation: ForkGeneration::current(),
         })
     }
@@ -64,15 +65,20 @@ impl MemoryGrant {
 
     /// Whether a peer could write our memory through these files. gVisor opens them, and refuses that.
     pub fn works(&self) -> bool {
-        let write = |(memory, _): &(Fd, _)| rustix::io::pwrite(memory, &[0], self.guard);
+        let write = |(memory, _): &(Arc<Fd>, _)| rustix::io::pwrite(memory, &[0], self.guard);
         self.files.as_ref().map(write) == Some(Ok(1))
+    }
+
+    /// This process's own way to its protected pages. The file cannot be opened after a change of user.
+    pub fn proc_mem(&self) -> ProcMem {
+        ProcMem(self.files.as_ref().map(|(memory, _)| Arc::clone(memory)))
     }
 
     /// This process's `mem` and `maps` files, if it has `/proc`.
     pub fn files(&self) -> impl Iterator<Item = &Fd> {
         self.files
             .iter()
-            .flat_map(|(memory, maps)| [memory, maps.file()])
+            .flat_map(|(memory, maps)| [&**memory, maps.file()])
     }
 }
 
@@ -317,7 +323,11 @@ impl PeerProcess {
     /// Checks that the process itself could read `range`, and write it if `write`.
     pub fn check_protection(&self, range: Range<u64>, write: bool) -> Result<(), CopyError> {
         self.file()?;
-        let mappings = self.mappings(range.clone()).unwrap_or_default();
+        // After a change of user the peer's mappings may be closed to us. The copy itself still finds a page
+        // that is not mapped.
+        let Some(mappings) = self.mappings(range.clone()) else {
+            return Ok(());
+        };
         let usable = (mappings.iter()).filter(|it| it.is_readable && it.is_writable >= write);
         match usable.map(|it| it.range.end - it.range.start).sum::<u64>() {
             len if len == range.end - range.start => Ok(()),

@@ -336,3 +336,58 @@ PAIR(a_server_that_has_dropped_root_is_sent_no_descriptor, USERS)
 {
 	no_descriptor_comes(true);
 }
+
+PAIR(uc_between_two_users_loses_nothing_while_receives_are_posted, USERS)
+{
+	enum { MESSAGES = 8, LENGTH = 2 * MiB };
+
+	(responder ? open_as_another_user : open_device)();
+	struct end *e = CONNECTED(.type = IBV_QPT_UC, .size = LENGTH);
+	for (int i = 0; responder && i < MESSAGES; i++)
+		receive(e, i, 0, LENGTH);
+	meet();
+	if (requester) {
+		/* Far more than the socket holds is posted while nobody reads it. */
+		stop_peer();
+		for (int i = 0; i < MESSAGES; i++)
+			POST(e, IBV_WR_SEND, .id = i, .length = LENGTH);
+		usleep(100000);
+		continue_peer();
+	}
+	for (int i = 0; i < MESSAGES; i++)
+		succeeds(e->cq, i);
+	meet();
+}
+
+PAIR(a_server_that_has_dropped_root_keeps_its_protected_pages_registered, USERS)
+{
+	(responder ? open_then_change_user : open_device)();
+	struct end *e = CONNECTED();
+	if (responder)
+		OK(mprotect(e->buf, 4096, PROT_READ));
+	meet();
+	if (requester) {
+		fill(e->buf, 100, 1);
+		DO(e, IBV_WR_RDMA_WRITE, .length = 100);
+	}
+	meet();
+	holds(e->buf, 100, 1);
+}
+
+PAIR(on_demand_pages_are_read_after_the_requester_has_dropped_root, USERS)
+{
+	if (requester)
+		prepare_to_change_user();
+	open_device();
+	struct end *e = CONNECTED(.access = FULL_ACCESS | IBV_ACCESS_ON_DEMAND);
+	if (responder)
+		fill(e->buf, 10000, 1);
+	meet();
+	if (requester) {
+		DO(e, IBV_WR_RDMA_READ, .length = 8);
+		change_user();
+		DO(e, IBV_WR_RDMA_READ, .length = 10000);
+	}
+	holds(e->buf, 10000, 1);
+	meet();
+}

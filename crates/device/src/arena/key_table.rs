@@ -52,7 +52,7 @@ impl Row {
 }
 
 impl KeyTable {
-    pub fn new() -> Self {
+    pub fn new(forced: ProcMem) -> Self {
         fn empty<T>(count: usize) -> Box<[OnceLock<T>]> {
             (0..count).map(|_| OnceLock::new()).collect()
         }
@@ -61,7 +61,7 @@ impl KeyTable {
             rows: empty(DIRECTORY_CELLS / ROWS),
             extents: empty(DIRECTORY_CELLS / ROWS),
             row_count: AtomicU32::new(0),
-            forced: ProcMem::default(),
+            forced,
         }
     }
 

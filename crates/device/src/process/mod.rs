@@ -76,7 +76,7 @@ impl Device {
             meter: Meter::start(&engine, Arc::clone(&arena), &adapter)?,
             heap: Heap::new::<Header>(Arc::clone(&arena)),
             faults: Arc::clone(faults),
-            key_table: Arc::new(KeyTable::new()),
+            key_table: Arc::new(KeyTable::new(memory_grant.proc_mem())),
             link_hooks: LinkHooks::default(),
             owner: None,
             retired_queues: RetiredQueues::default(),

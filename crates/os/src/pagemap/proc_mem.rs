@@ -2,15 +2,15 @@
 //! protections and protection keys.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::OnceLock;
+use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags};
 
 use crate::Fd;
 
-/// This process's `/proc/self/mem`, which is opened on first use.
-#[derive(Debug, Default)]
-pub struct ProcMem(OnceLock<Fd>);
+/// This process's `/proc/self/mem`, if it could be opened with the device.
+#[derive(Debug)]
+pub struct ProcMem(pub(crate) Option<Arc<Fd>>);
 
 fn open() -> rustix::io::Result<OwnedFd> {
     let flags = OFlags::RDWR | OFlags::CLOEXEC;
@@ -30,10 +30,7 @@ fn read(file: impl AsFd, address: u64, to: &mut [u8]) -> bool {
 
 impl ProcMem {
     fn file(&self) -> Option<&Fd> {
-        self.0.get().or_else(|| {
-            let file = Fd::open(open).ok()?;
-            Some(self.0.get_or_init(|| file))
-        })
+        self.0.as_deref()
     }
 
     /// Reads from `address`, and returns whether it has filled `to`.

@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, Result};
 use rustix::net::{RecvFlags, SendFlags, sockopt};
 use softverbs_roce::IpUdpHeader;
@@ -43,6 +44,15 @@ impl Sender {
     pub fn new(connection: LocalConnection) -> Result<Self> {
         sockopt::set_socket_send_buffer_size(&connection, BUFFER_LEN)?;
         Ok(Self(connection))
+    }
+
+    /// Whether several batches would still fit. The kernel says so while a quarter of the buffer at most
+    /// is in use, and also once the peer has hung up.
+    pub fn has_room(&self) -> bool {
+        self.0.fd().with_number(|fd| {
+            let mut polled = [PollFd::from_borrowed_fd(fd, PollFlags::OUT)];
+            rustix::event::poll(&mut polled, Some(&Timespec::default())) != Ok(0)
+        })
     }
 }
 

@@ -55,6 +55,10 @@ impl LocalRoute {
         Arc::new(Self(Mutex::new(sender)))
     }
 
+    pub fn has_room(&self) -> bool {
+        lock(&self.0).has_room()
+    }
+
     fn has_hung_up(&self) -> bool {
         lock(&self.0).0.has_hung_up()
     }

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use softverbs_model::{Gid, Qpn};
@@ -17,6 +17,9 @@ use super::send_sockets::SendSocket;
 use crate::arena::wire_counter::WireCounter;
 use crate::fault::Subject;
 use crate::link::Links;
+
+/// How long a UC packet waits when its local socket is full.
+const FULL_SOCKET_PAUSE: Duration = Duration::from_micros(500);
 
 /// The way to one address, or to one local peer.
 #[derive(Clone, Debug)]
@@ -48,8 +51,8 @@ impl Path {
         self
     }
 
-    /// Lets a request packet leave now, or says when to ask again. A reliable QP has its window, and
-    /// all the others of a process share one pace.
+    /// Lets a request packet leave now, or says when to ask again. A reliable QP has its window. UC on a
+    /// local socket waits for room there, so that nothing is lost. On UDP all others share one pace.
     pub(super) fn admit(
         &self,
         links: &Links,
@@ -60,9 +63,13 @@ impl Path {
         if links.device.faults.impairs_packets() {
             (self.endpoint.impaired).admit(self.qp, self.envelope.destination.ip(), now)?;
         }
-        match is_reliable {
-            true => Ok(()),
-            false => lock(&self.endpoint.pace).admit(now, len),
+        match &self.local {
+            _ if is_reliable => Ok(()),
+            Some(route) => route
+                .has_room()
+                .then_some(())
+                .ok_or(now + FULL_SOCKET_PAUSE),
+            None => lock(&self.endpoint.pace).admit(now, len),
         }
     }
 }
