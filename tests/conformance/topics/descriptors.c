@@ -2,6 +2,7 @@
  * that the API shows. */
 #include "../harness/fixture.h"
 
+#include <sched.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -357,4 +358,20 @@ SOLO(a_retry_timer_that_is_running_survives_a_bare_close, .unopened = true)
 	take_unseen(-1);
 	completes(a->cq, 1, IBV_WC_RETRY_EXC_ERR);
 	OK(ibv_close_device(context));
+}
+
+SOLO(unsharing_the_descriptor_table_does_nothing_in_a_program_with_one_thread)
+{
+	int ends[2];
+	char byte;
+
+	OK(pipe2(ends, O_NONBLOCK));
+	OK(close_range(ends[1], ends[1], 1 << 1 /* CLOSE_RANGE_UNSHARE */));
+	EQUAL(read(ends[0], &byte, 1), 0);
+	OK(close(ends[0]));
+
+	OK(pipe2(ends, O_NONBLOCK));
+	OK(unshare(CLONE_FILES));
+	OK(close(ends[1]));
+	EQUAL(read(ends[0], &byte, 1), 0);
 }

@@ -2,6 +2,7 @@
 #include "../harness/fixture.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
 #include <linux/capability.h>
 #include <sched.h>
 #include <sys/resource.h>
@@ -296,4 +297,34 @@ SOLO(the_log_raises_no_sigxfsz)
 	EQUAL(lseek(file, 64 * MiB, SEEK_SET), 64 * MiB);
 	OK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 64 * MiB, 64 * MiB }));
 	refused_and_logged();
+}
+
+SOLO(main_may_call_pthread_exit_with_no_descriptor_free, .unopened = true)
+{
+	pid_t worker = fork_worker();
+	if (!worker) {
+		open_device();
+		/* pthread_exit loads the unwinder, which needs a descriptor. */
+		MADE(dlopen("libgcc_s.so.1", RTLD_NOW));
+		OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 0, 0 }));
+		pthread_exit(NULL);
+	}
+	exits_cleanly(worker);
+}
+
+SOLO(the_devices_thread_drops_the_capabilities_that_the_program_drops, .unopened = true)
+{
+	struct __user_cap_header_struct header = { _LINUX_CAPABILITY_VERSION_3, 0 };
+	struct __user_cap_data_struct none[2] = { 0 }, its[2];
+
+	/* A new user namespace gives any user all capabilities. */
+	if (geteuid())
+		OK(unshare(CLONE_NEWUSER));
+	open_device();
+	OK(syscall(SYS_capset, &header, none));
+	header.pid = the_devices_thread();
+	OK(syscall(SYS_capget, &header, its));
+	EQUAL(its[0].permitted | its[1].permitted, 0);
+	/* glibc aborts unless this fails in every thread. */
+	EQUAL(setuid(12345), -1);
 }

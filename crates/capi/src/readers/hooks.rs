@@ -61,6 +61,8 @@ struct DescriptorCallbacks {
     leave: extern "C" fn(),
     first_hidden: extern "C" fn(c_int, c_int) -> c_int,
     move_away: extern "C" fn(c_int) -> bool,
+    shares_only_with_us: extern "C" fn() -> bool,
+    spread_capabilities: extern "C" fn(),
 }
 
 static DESCRIPTOR_CALLBACKS: DescriptorCallbacks = DescriptorCallbacks {
@@ -68,6 +70,8 @@ static DESCRIPTOR_CALLBACKS: DescriptorCallbacks = DescriptorCallbacks {
     leave: fd_hooks::leave,
     first_hidden: fd_hooks::first_hidden,
     move_away: fd_hooks::move_away,
+    shares_only_with_us: fd_hooks::shares_only_with_us,
+    spread_capabilities: softverbs_os::thread::capabilities::spread,
 };
 
 /// Says whether the hooks are loaded. They serve the shared object, and no copy that a Rust program

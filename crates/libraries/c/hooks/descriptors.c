@@ -2,12 +2,15 @@
  * library's hidden ones away. The other half is fd/hooks.rs in the os crate.
  *
  * Closing a hidden descriptor succeeds and does nothing, as a program that has found it in
- * /proc/self/fd expects. Every hook is async-signal-safe, and can run in the child of a vfork. */
+ * /proc/self/fd expects. The hooks of capset and prctl are here too, since `syscall` can reach them all.
+ * Every hook is async-signal-safe, and can run in the child of a vfork. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/prctl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -27,13 +30,15 @@ struct descriptor_callbacks {
 	void (*leave)(void);
 	int (*first_hidden)(int first, int last);
 	bool (*move_away)(int fd);
+	bool (*shares_only_with_us)(void);
+	void (*spread_capabilities)(void);
 };
 
 /* Null until the program's first verbs call. */
 static const struct descriptor_callbacks *library;
 
 static struct {
-	void *close, *close_range, *closefrom, *dup2, *dup3, *syscall;
+	void *close, *close_range, *closefrom, *dup2, *dup3, *prctl, *syscall;
 } next;
 
 /* A signal handler cannot call dlsym, so all are looked up as the program loads. */
@@ -42,6 +47,7 @@ __attribute__((constructor)) static void look_up_all(void)
 	/* An old libc lacks the first two. The later hits clear the error that a miss leaves for `dlerror`. */
 	(void)NEXT(close_range), (void)NEXT(closefrom);
 	(void)NEXT(close), (void)NEXT(dup2), (void)NEXT(dup3), (void)NEXT(syscall);
+	look_up(&next.prctl, "prctl");
 }
 
 typedef long syscall_function(long, long, long, long, long, long, long);
@@ -127,6 +133,25 @@ static bool is_open(int fd)
 	return is_open;
 }
 
+/* Whether the caller's descriptor table must stay shared, because only the library's threads share it. */
+static bool keeps_sharing(void)
+{
+	int error = errno;
+	bool keeps = LOAD(library) && library->shares_only_with_us();
+	errno = error;
+	return keeps;
+}
+
+/* Ends a call that may have changed the caller's capabilities, which the library's threads must follow. */
+static long after_capabilities_change(long result)
+{
+	int error = errno;
+	if (result == 0 && LOAD(library))
+		library->spread_capabilities();
+	errno = error;
+	return result;
+}
+
 static int close_unless_hidden(int fd, int (*go_on)(int))
 {
 	int result = 0, cancel_state;
@@ -153,6 +178,8 @@ static int close_range_but_hidden(unsigned first, unsigned last, int flags, int 
 	/* Any other flag sets FD_CLOEXEC, which the hidden descriptors have, or is refused. */
 	if (first > last || flags & ~RANGE_UNSHARE || !enter())
 		return go_on(first, last, flags);
+	if (flags && keeps_sharing())
+		flags = 0;
 	/* An empty range still unshares, and shows whether the kernel has the call. */
 	int failed = go_on(UINT_MAX, UINT_MAX, flags);
 	for (int hidden; !failed && (hidden = first_hidden(first, last)) >= 0; first = hidden + 1)
@@ -242,9 +269,35 @@ long hook_syscall(long number, long a, long b, long c, long d, long e, long f)
 #endif
 	case SYS_dup3:
 		return replace(a, b, c, dup3_by_syscall);
-	default:
-		return next_syscall()(number, a, b, c, d, e, f);
+	case SYS_unshare:
+		return SYSCALL(unshare, a & CLONE_FILES && keeps_sharing() ? a & ~CLONE_FILES : a, 0, 0);
+	case SYS_capset:
+		return after_capabilities_change(SYSCALL(capset, a, b, 0));
+	case SYS_prctl:
+		if ((int)a == PR_SET_KEEPCAPS || (int)a == PR_SET_SECUREBITS)
+			return after_capabilities_change(next_syscall()(number, a, b, c, d, e, 0));
+		break;
 	}
+	return next_syscall()(number, a, b, c, d, e, f);
+}
+
+int unshare(int flags)
+{
+	return hook_syscall(SYS_unshare, flags, 0, 0, 0, 0, 0);
+}
+
+int capset(void *header, const void *data)
+{
+	return hook_syscall(SYS_capset, (long)header, (long)data, 0, 0, 0, 0);
+}
+
+int hook_prctl(int option, long b, long c, long d, long e) __asm__("prctl");
+
+int hook_prctl(int option, long b, long c, long d, long e)
+{
+	if (option == PR_SET_KEEPCAPS || option == PR_SET_SECUREBITS || !LOAD(next.prctl))
+		return hook_syscall(SYS_prctl, option, b, c, d, e, 0);
+	return ((int (*)(int, ...))LOAD(next.prctl))(option, b, c, d, e);
 }
 
 void softverbs_hooks_attach_descriptors(const struct descriptor_callbacks *callbacks)

@@ -45,6 +45,12 @@ pub extern "C" fn first_hidden(first: RawFd, last: RawFd) -> RawFd {
     hidden(first, last).map_or(-1, |(number, _)| number)
 }
 
+/// Whether only our threads share the caller's descriptor table. Unsharing it would then do nothing on
+/// an adapter, and here would part the program from our threads.
+pub extern "C" fn shares_only_with_us() -> bool {
+    table::is_of_this_process() && thread::is_programs_only()
+}
+
 /// If `number` is hidden, gives its `Fd` another number, and leaves a duplicate at `number` for the
 /// caller to replace or close. Returns false if no number is free.
 pub extern "C" fn move_away(number: RawFd) -> bool {

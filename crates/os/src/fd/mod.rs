@@ -22,6 +22,8 @@ use rustix::io::{Errno, Result, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, getrlimit};
 use softverbs_model::settings::{LOG, LogLevel};
 
+pub(crate) use self::table::is_of_this_process;
+
 use self::table::Visibility::{Hidden, Visible};
 use self::table::{FileMark, Serial, Visibility};
 use super::fork::{ForkLock, ForkLockSlot, ForkLocked};

@@ -81,15 +81,28 @@ fn watch() {
     }
 }
 
-/// Whether all of the program's threads have ended. The main thread then remains as a zombie, which the
-/// kernel still counts.
+/// Whether all of the program's threads have ended.
 fn only_ours_are_left() -> bool {
     let counts = || (STARTED.get(), OURS.get());
     let before = counts();
+    living_threads() == Some(before.1) && counts() == before
+}
+
+/// How many threads have not ended. `None` may also mean that the main thread is among them.
+fn living_threads() -> Option<u32> {
+    // glibc's own count needs no `/proc` and no free descriptor. It is exported from version 2.34 on.
+    // SAFETY: where the symbol exists, it is an `unsigned int` that glibc changes atomically.
+    let count = unsafe {
+        libc::dlsym(libc::RTLD_DEFAULT, c"__nptl_nthreads".as_ptr())
+            .cast::<AtomicU32>()
+            .as_ref()
+    };
+    if let Some(count) = count {
+        return Some(count.load(Acquire));
+    }
+    // A main thread that has ended remains as a zombie, which the kernel still counts.
     let stat = read_file("/proc/self/stat").unwrap_or_default();
     let mut fields = procfs::stat_fields(&stat);
-    let (state, threads) = (fields.next(), fields.nth(16));
-    state == Some("Z")
-        && threads.and_then(|count| count.parse().ok()) == Some(before.1 + 1)
-        && counts() == before
+    fields.next().filter(|state| *state == "Z")?;
+    fields.nth(16)?.parse::<u32>().ok()?.checked_sub(1)
 }

@@ -1,5 +1,6 @@
 //! The library's own threads, which must not disturb the program.
 
+pub mod capabilities;
 mod exit_watcher;
 
 use std::ffi::c_void;
@@ -102,8 +103,10 @@ fn start<F: FnOnce() + Send + 'static>(stack: usize, body: F) -> Result<ThreadHa
         reset_scheduling();
         STARTED.add(1);
         OURS.add(1);
+        capabilities::register();
         started.wait();
         let _ = catch_unwind(AssertUnwindSafe(body));
+        capabilities::unregister();
         OURS.add(-1);
         std::ptr::null_mut()
     }
@@ -216,6 +219,7 @@ pub(super) fn without_signals<T>(body: impl FnOnce() -> T) -> T {
 pub fn idle<T>(sleep: impl FnOnce() -> T) -> T {
     IDLE.add(1);
     let result = sleep();
+    capabilities::follow();
     let mut backoff = Backoff::default();
     loop {
         // This thread updates `IDLE` and then reads `EXCLUSIVE`, and `alone` does the reverse, so at
@@ -229,21 +233,26 @@ pub fn idle<T>(sleep: impl FnOnce() -> T) -> T {
     }
 }
 
+/// How many threads the process has beside the caller.
+fn other_threads() -> Option<u32> {
+    // A directory has a link for each subdirectory and two more.
+    let links = rustix::fs::stat("/proc/self/task").ok()?.st_nlink;
+    (links as u32).checked_sub(3)
+}
+
+/// Whether the caller is the program's only thread, and all others are ours.
+pub(super) fn is_programs_only() -> bool {
+    other_threads() == Some(OURS.get())
+}
+
 /// Runs `body` while no other thread and no signal handler can write to this process's memory. Returns
 /// `None` if the program has other threads, or if ours do not become idle in time.
 pub fn alone<T>(body: impl FnOnce() -> T) -> Option<T> {
-    // A directory has a link for each subdirectory and two more, so this counts the other threads.
-    let others = || {
-        rustix::fs::stat("/proc/self/task")
-            .ok()?
-            .st_nlink
-            .checked_sub(3)
-    };
     without_signals(|| {
         EXCLUSIVE.add(1);
         let (deadline, mut backoff) = (Instant::now() + IDLE_TIMEOUT, Backoff::default());
         let is_alone = loop {
-            match (IDLE.get(), others().map(|count| count as u32)) {
+            match (IDLE.get(), other_threads()) {
                 (idle, Some(others)) if idle == others => break true,
                 (_, Some(others)) if others <= OURS.get() && Instant::now() < deadline => {
                     backoff.sleep()
