@@ -315,3 +315,32 @@ COLD_AND_WARM(a_peer_obeys_the_protections_of_an_on_demand_region)
 		meets_protection(ops[i / 2], i % 2 ? PROT_READ : PROT_NONE);
 	}
 }
+
+PAIR(a_send_waits_for_its_receive_after_the_link_has_changed_and_changed_back, .processes = true, SHM)
+{
+	struct end *e = CONNECTED();
+	struct ibv_qp_attr drained = { .qp_state = IBV_QPS_SQD }, ready = { .qp_state = IBV_QPS_RTS };
+	struct ibv_qp_attr here = { .qp_state = IBV_QPS_SQD, .ah_attr = e->attr.ah_attr }, elsewhere = here;
+
+	/* Nothing is sent to this address. */
+	memcpy(elsewhere.ah_attr.grh.dgid.raw, (uint8_t[16]){ [10] = 0xff, 0xff, 198, 51, 100, 1 }, 16);
+	warm_up(e, WARM);
+	meet();
+	OK(ibv_modify_qp(e->qp, &drained, IBV_QP_STATE));
+	OK(ibv_modify_qp(e->qp, &elsewhere, IBV_QP_STATE | IBV_QP_AV));
+	OK(ibv_modify_qp(e->qp, &here, IBV_QP_STATE | IBV_QP_AV));
+	OK(ibv_modify_qp(e->qp, &ready, IBV_QP_STATE));
+	meet();
+	for (int round = 0; round < 3; round++) {
+		warm_up(e, WARM_AGAIN);
+		meet_polling(e->cq);
+		if (requester) {
+			POST(e, IBV_WR_SEND, .id = 1, .length = 8);
+			stays_empty(e->cq);
+		}
+		meet();
+		if (responder)
+			receive(e, 1, 0, 8);
+		succeeds(e->cq, 1);
+	}
+}
