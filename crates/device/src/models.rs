@@ -217,7 +217,7 @@ impl Rig {
     /// One attempt at a send, as the responder makes it. Returns the id of the receive.
     fn send(&self, sender: usize) -> Result<u64, DeliveryError> {
         let guard = self.enter(sender, sender, Purpose::Request)?;
-        let wqe = guard.hold()?.ok_or(DeliveryError::NoReceive(0))?;
+        let wqe = guard.take_receive()?.ok_or(DeliveryError::NoReceive(0))?;
         let (id, list) = (wqe.id(), Vec::from_iter(wqe.list()));
         let opcode = CompletionOpcode::Receive;
         guard.complete(
@@ -343,7 +343,10 @@ fn a_stopped_sender_holds_up_no_other_and_harms_nothing_later() {
 fn the_poster_passes_over_a_wqe_that_a_qp_still_holds() {
     let rig = Rig::new(4);
     rig.post(1);
-    rig.enter(0, 0, Purpose::Request).unwrap().hold().unwrap();
+    rig.enter(0, 0, Purpose::Request)
+        .unwrap()
+        .take_receive()
+        .unwrap();
     rig.post(2);
     rig.send(1).unwrap();
     rig.explore(3, |rig| {
@@ -434,7 +437,7 @@ fn the_lock_of_a_dead_sender_is_taken_over_once() {
     };
     // It dies with a WQE and the lock of its QP.
     let guard = QpGuard::enter(view, ContextId(0), Purpose::Request).unwrap();
-    guard.hold().unwrap();
+    guard.take_receive().unwrap();
     std::mem::forget(guard);
     let holder = victim.tag();
     drop(victim);
@@ -470,7 +473,7 @@ fn a_teardown_takes_the_lock_from_a_stopped_sender_and_loses_no_wqe() {
         let places = || {
             [
                 rig.cq().arrivals(0),
-                guard.held().is_some().into(),
+                guard.current_receive().is_some().into(),
                 rig.remaining(),
             ]
         };
@@ -521,7 +524,7 @@ fn a_staged_request_takes_one_receive_whoever_lands_it() {
                 ThreadId::current(),
             )?;
             let (request, _) = ring.read(ring.resume(0))?;
-            let id = guard.hold().ok()??.id();
+            let id = guard.take_receive().ok()??.id();
             guard.set_psn(request.psn.after(1));
             guard.consume();
             guard.commit(false).ok().map(|()| id)

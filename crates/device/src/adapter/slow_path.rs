@@ -14,7 +14,7 @@ bitflags::bitflags! {
     }
 }
 
-/// While there is any reason, each request goes through its send queue's stage, and none runs inside its
+/// While there is any reason, each request goes through its send queue's intake, and none runs inside its
 /// post.
 #[derive(Debug, Default)]
 pub struct SlowPath(AtomicU8);

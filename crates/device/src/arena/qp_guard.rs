@@ -91,7 +91,7 @@ impl<'a> QpGuard<'a> {
         view: &ProcessView<'a>,
         (id, context): (ContextId, &QpContext),
         key: Key,
-        sequences: RseqThread,
+        rseq: RseqThread,
         write: impl FnOnce(Psn, Permit<'_>) -> Option<Psn>,
     ) -> Option<()> {
         let dma = view.try_claim_dma(id)?;
@@ -104,7 +104,7 @@ impl<'a> QpGuard<'a> {
         let next = lock
             .with_psn(written.unwrap_or(lock.psn()))
             .with_user(LockHolder::Nobody);
-        if written.is_none() || !sequences.store(dma.permit(), &context.responder.lock, next.0) {
+        if written.is_none() || !rseq.store(dma.permit(), &context.responder.lock, next.0) {
             // Only a teardown takes the lock away, and the bytes have landed before that.
             Self::commit_changed(context, lock, next, false);
         }
@@ -179,7 +179,7 @@ impl<'a> QpGuard<'a> {
     /// is connected, so its owner sets no PSN, and nobody else changes the lock before the permit has been
     /// revoked.
     #[inline(always)]
-    pub fn commit_in(&self, sequences: RseqThread, keeps: bool) -> Result<(), DeliveryError> {
+    pub fn commit_with_rseq(&self, rseq: RseqThread, keeps: bool) -> Result<(), DeliveryError> {
         let (permit, next) = (self.lander_permit(), self.next.get());
         let next = if keeps {
             next
@@ -187,7 +187,7 @@ impl<'a> QpGuard<'a> {
             next.with_user(LockHolder::Nobody)
         };
         if self.lock.get().user() == LockHolder::Nobody
-            || !sequences.store(permit, &self.context.responder.lock, next.0)
+            || !rseq.store(permit, &self.context.responder.lock, next.0)
         {
             return self.commit(keeps);
         }
@@ -232,7 +232,7 @@ impl<'a> QpGuard<'a> {
 
     /// The WQE that the next message fills, if that needs nothing to be taken from an SRQ.
     #[inline(always)]
-    pub fn held(&self) -> Option<ReceiveWqe<'a>> {
+    pub fn current_receive(&self) -> Option<ReceiveWqe<'a>> {
         let (receives, receive) = (self.receives().ok()?, self.next.get().receive());
         match receives.is_shared() {
             true => receives
@@ -245,7 +245,7 @@ impl<'a> QpGuard<'a> {
 
     /// The WQE that the next message fills, if one is posted.
     #[inline(always)]
-    pub fn hold(&self) -> Result<Option<ReceiveWqe<'a>>, DeliveryError> {
+    pub fn take_receive(&self) -> Result<Option<ReceiveWqe<'a>>, DeliveryError> {
         let receives = self.receives()?;
         match receives.is_shared() {
             true => self.hold_from_srq(receives),

@@ -13,7 +13,7 @@ use super::{pack, unpack};
 
 /// The longest request that is staged. Above it, one copy by the kernel is faster than two by us,
 /// unless the cores share a cache.
-pub const LONGEST: u32 = 128 << 10;
+pub const MAX_STAGED_LEN: u32 = 128 << 10;
 
 pub const ENTRIES: u32 = 256;
 
@@ -147,14 +147,14 @@ impl StagingRing {
         request: &StagedRequest,
         bytes: GatherList<'_>,
         offset: u32,
-        passes_cache: bool,
+        bypasses_cache: bool,
     ) {
         let (entry, len) = (self.entry(position), bytes.len() as u32);
         if len <= INLINE {
             bytes.copy_to(span_of(&entry.inline));
         } else {
             let room = span_of(self.payload(offset, len).expect("the caller has made room"));
-            match passes_cache {
+            match bypasses_cache {
                 true => bytes.stream_to(room),
                 false => bytes.copy_to(room),
             }

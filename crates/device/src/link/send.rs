@@ -10,7 +10,7 @@ use crate::arena::diagnostics::Way;
 use crate::fault::Subject;
 use crate::queues::qp_core::QpCore;
 use crate::queues::send::SendQueue;
-use crate::queues::send::stage::Stage;
+use crate::queues::send::intake::Intake;
 use crate::queues::send::wqe::SendWr;
 
 /// The requester that executes a send queue's WQEs.
@@ -107,7 +107,7 @@ impl Link {
         wr: &SendWr<'_>,
         budget: &mut i64,
     ) -> bool {
-        let is_direct = Stage::is_bypassed(qp) && qp.qp_context().state() == QpState::Rts;
+        let is_direct = Intake::is_bypassed(qp) && qp.qp_context().state() == QpState::Rts;
         match self {
             Self::Shm(requester) if is_direct => return requester.post(qp, sends, wr, budget),
             Self::Shm(requester) => sends.enqueue(qp, wr, || requester.leaves_as_packets(wr)),
@@ -131,6 +131,6 @@ impl Link {
             Self::Shm(requester) => requester.run(qp, sends),
             Self::Udp(requester) => requester.run(qp, sends, &[]),
         }
-        sends.report(qp);
+        sends.raise_events_and_flush(qp);
     }
 }

@@ -201,7 +201,7 @@ impl RemoteMrCache {
     pub fn write(
         &self,
         permit: Permit<'_>,
-        sequences: RseqThread,
+        rseq: RseqThread,
         scope: KeyScope,
         to: RemoteAddress,
         bytes: Span<'_, false>,
@@ -213,7 +213,7 @@ impl RemoteMrCache {
             .filter(|_| self.cache.is_for(&wanted))?;
         // SAFETY: the range lies in a view, which stays mapped for as long as the peer is borrowed.
         let to = unsafe { Span::new(address, wanted.len) };
-        bytes.write_revocably(to, sequences, permit).ok()
+        bytes.write_revocably(to, rseq, permit).ok()
     }
 }
 

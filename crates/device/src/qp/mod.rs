@@ -26,7 +26,7 @@ use crate::queues::cq::{Cq, Member, Retired};
 use crate::queues::qp_core::{QpCore, ReceiveSide, ReceiveSource};
 use crate::queues::receive_queue::ReceiveQueue;
 use crate::queues::send::SendQueue;
-use crate::queues::send::stage::Stage;
+use crate::queues::send::intake::Intake;
 use crate::queues::srq::Srq;
 use crate::runtime::life::{Claim, Life};
 use crate::runtime::table::ContextTable;
@@ -164,7 +164,7 @@ impl Qp {
                             this,
                         },
                         send_side: BiasedMutex::new(SendSide {
-                            queue: SendQueue::new(Stage::new(
+                            queue: SendQueue::new(Intake::new(
                                 device.adapter.shaker(ShakenQueue::Qp(index)),
                             )),
                             link: Link::new(links, qp_type),

@@ -87,7 +87,7 @@ impl Qp {
     /// adapter, such a call takes long enough for the posted requests to start.
     pub(super) fn start_posted_requests(&self, side: &mut SendSide) {
         let SendSide { queue, link } = side;
-        let mut must_advance = queue.stage.is_shaken();
+        let mut must_advance = queue.intake.is_shaken();
         if let Some(requester) = link.as_shm().filter(|requester| !requester.is_settled()) {
             let settle = || requester.settle(self, queue).then_some(()).ok_or(None);
             self.device
@@ -123,7 +123,7 @@ impl Qp {
             let next = match &side.source {
                 ReceiveSource::Own(queue) => queue.clear(),
                 ReceiveSource::Srq(srq) => {
-                    guard.held().inspect(|held| {
+                    guard.current_receive().inspect(|held| {
                         srq.queue.give_back(held.id(), &Vec::from_iter(held.list()))
                     });
                     0

@@ -5,7 +5,7 @@ use softverbs_os::biased_mutex::BiasedGuard;
 use softverbs_os::emergency_heap;
 
 use super::{Qp, SendSide};
-use crate::link::shm::requester::BUDGET;
+use crate::link::shm::requester::BYTES_PER_CALL;
 use crate::queues::qp_core::{QpCore, ReceiveSide, ReceiveSource};
 use crate::queues::receive_queue::ReceivePoster;
 use crate::queues::send::wqe::{Payload, Piece, SendWr};
@@ -13,7 +13,7 @@ use crate::runtime::engine::Task;
 use crate::runtime::pacing;
 
 /// How many WQEs may wait in a send queue even while `malloc` fails.
-const SHALLOW: usize = 64;
+const WQES_WITHOUT_MALLOC: usize = 64;
 
 /// Holds a send queue's lock for one list or batch of requests.
 pub struct Poster<'a> {
@@ -29,7 +29,7 @@ impl Qp {
         Poster {
             qp: self,
             side: self.send_side.lock(),
-            budget: BUDGET,
+            budget: BYTES_PER_CALL,
         }
     }
 
@@ -116,7 +116,7 @@ impl Poster<'_> {
                 queue: QueueKind::Send,
                 capacity,
             })
-        } else if wqes.len() + requests > SHALLOW {
+        } else if wqes.len() + requests > WQES_WITHOUT_MALLOC {
             emergency_heap::check()?;
             emergency_heap::reserved(wqes.try_reserve(requests))
         } else {
@@ -149,7 +149,7 @@ impl Poster<'_> {
         let wr = SendWr {
             request,
             payload,
-            outstanding: side.queue.count_read(qp, request),
+            reads_in_flight: side.queue.count_read(qp, request),
         };
 
         if side.link.post(qp, &mut side.queue, &wr, &mut self.budget) {

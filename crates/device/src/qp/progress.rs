@@ -37,11 +37,11 @@ impl QpCallbacks for Qp {
         } = &mut *self.send_side.lock()
         {
             requester.run(self, queue, packets);
-            queue.report(self);
+            queue.raise_events_and_flush(self);
         }
     }
 
-    fn hasten_staged(&self) {
+    fn take_back_if_overdue(&self) {
         let mut side = self.send_side.lock();
         if side
             .link
@@ -63,7 +63,7 @@ impl QpCallbacks for Qp {
         }
     }
 
-    fn attend_outbound(&self, rings: &Arc<Rings>, is_idle: bool) -> bool {
+    fn on_outbound_stalled(&self, rings: &Arc<Rings>, is_idle: bool) -> bool {
         let SendSide { queue, link } = &mut *self.send_side.lock();
         let Some(requester) = link
             .as_shm()
@@ -79,8 +79,8 @@ impl QpCallbacks for Qp {
         is_watching
     }
 
-    fn attend_inbound(&self, rings: &Arc<Rings>, is_idle: bool) -> bool {
-        (self.receive_side.as_ref()).is_some_and(|side| side.cq.attend_inbound(rings, is_idle))
+    fn on_inbound_stalled(&self, rings: &Arc<Rings>, is_idle: bool) -> bool {
+        (self.receive_side.as_ref()).is_some_and(|side| side.cq.on_inbound_stalled(rings, is_idle))
     }
 }
 

@@ -16,15 +16,15 @@ pub trait QpCallbacks: Task {
     fn take_responses(&self, packets: &[Packet<'_>]);
 
     /// Takes back the staged requests if the target is overdue. A poll calls this after a long wait.
-    fn hasten_staged(&self);
+    fn take_back_if_overdue(&self);
 
     /// Completes the staged requests, because the program is about to sleep on the send CQ.
     fn finish_staged(&self);
 
     /// Completes the staged requests when the target has acknowledged none for a tick of the staging
     /// timer, and stops staging if the ring `is_idle`. Returns whether the timer must look again.
-    fn attend_outbound(&self, rings: &Arc<Rings>, is_idle: bool) -> bool;
+    fn on_outbound_stalled(&self, rings: &Arc<Rings>, is_idle: bool) -> bool;
 
     /// The same for the peer's staged requests, when no poll has landed any for a tick.
-    fn attend_inbound(&self, rings: &Arc<Rings>, is_idle: bool) -> bool;
+    fn on_inbound_stalled(&self, rings: &Arc<Rings>, is_idle: bool) -> bool;
 }

@@ -141,8 +141,8 @@ impl QpCore {
         // A post that has not seen the ERR state finishes first, so that its receives are flushed too.
         drop(source.queue().poster());
         let next = || match source {
-            ReceiveSource::Own(_) => guard.hold(),
-            ReceiveSource::Srq(_) => Ok(guard.held()),
+            ReceiveSource::Own(_) => guard.take_receive(),
+            ReceiveSource::Srq(_) => Ok(guard.current_receive()),
         };
         while let Some(wqe) = next()? {
             let completion = Completion {

@@ -23,7 +23,7 @@ pub struct Rings {
     /// The position of the next request to land from `inbound`.
     landed: AtomicU32,
     /// The acknowledgement of `outbound` that the last inbound request carried.
-    heard: AtomicU32,
+    last_piggybacked: AtomicU32,
     _claim: Claim,
 }
 
@@ -33,7 +33,7 @@ impl Rings {
             inbound: OnceLock::new(),
             outbound: OnceLock::new(),
             landed: 0.into(),
-            heard: 0.into(),
+            last_piggybacked: 0.into(),
             _claim: claim,
         }
     }
@@ -49,13 +49,13 @@ impl Rings {
     }
 
     #[inline(always)]
-    pub fn heard(&self) -> u32 {
-        self.heard.load(Acquire)
+    pub fn last_piggybacked(&self) -> u32 {
+        self.last_piggybacked.load(Acquire)
     }
 
     #[inline(always)]
-    pub fn hear(&self, ack: u32) {
-        self.heard.store(ack, Release);
+    pub fn set_last_piggybacked(&self, ack: u32) {
+        self.last_piggybacked.store(ack, Release);
     }
 
     /// Whether `inbound` has a request to land, or some to pass over.
@@ -74,7 +74,7 @@ impl Rings {
             .inbound
             .get()
             .and_then(|ring| ring.read(self.landed.load(Relaxed)));
-        waiting.map_or_else(|| self.heard(), |(request, _)| request.ack)
+        waiting.map_or_else(|| self.last_piggybacked(), |(request, _)| request.ack)
     }
 
     /// The acknowledgement that the target has written in the ring. Reading it takes a cache line from the

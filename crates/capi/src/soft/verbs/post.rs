@@ -35,7 +35,7 @@ pub unsafe fn ud_destination(ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Des
     }))
 }
 
-/// Offers the commonest requests to `post`, which is [`Qp::post_fast`] or a poster's equal.
+/// If `wr` is a send or a write with one SGE, passes it to `post`, which is the fast path.
 ///
 /// # Safety
 /// As for [`post_send`].
@@ -165,7 +165,7 @@ unsafe fn post_single_fast(qp: &Qp, wr: *const ibv_send_wr) -> Option<()> {
     }
 }
 
-/// Posts the list from `*at` on, and leaves `at` at the request that fails.
+/// Posts the list from `*cursor` on, and leaves `cursor` at the request that fails.
 ///
 /// # Safety
 /// The list is valid.
@@ -205,10 +205,10 @@ unsafe fn post_receives(
 }
 
 /// Runs `post` on a list that is not empty, and on an error leaves the request that it had come to
-/// in `bad`.
+/// in `bad_wr`.
 ///
 /// # Safety
-/// `bad` is null or can be written.
+/// `bad_wr` is null or can be written.
 #[inline(always)]
 unsafe fn post_list<W>(
     mut cursor: *mut W,

@@ -52,17 +52,17 @@ impl Tally {
     /// Takes in all that has happened so far.
     pub fn update(&mut self) {
         for call in std::mem::take(&mut self.calls) {
-            self.hear(call);
+            self.set_last_piggybacked(call);
         }
         while let Ok(Some(call)) = self.listener.accept() {
-            self.hear(call);
+            self.set_last_piggybacked(call);
         }
         for arena in std::mem::take(&mut self.arenas) {
             self.read(arena);
         }
     }
 
-    fn hear(&mut self, call: LocalConnection) {
+    fn set_last_piggybacked(&mut self, call: LocalConnection) {
         let mut buffer = [0; 1 + Injection::MAX_LEN];
         match call.receive(&mut buffer) {
             Err(Errno::AGAIN) => self.calls.push(call),

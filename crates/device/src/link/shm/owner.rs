@@ -16,7 +16,7 @@ impl ArenaOwner for Peer {
     }
 
     fn page_file(&self) -> Option<&Arc<PageFile>> {
-        self.reach()?.pages.get()
+        self.access()?.pages.get()
     }
 
     fn ring(&self, doorbell: Doorbell) {

@@ -73,7 +73,7 @@ pub struct Peer {
     this: Weak<Self>,
     links: Weak<Links>,
     block: QpnBlock,
-    reach: OnceLock<Arc<PeerAccess>>,
+    access: OnceLock<Arc<PeerAccess>>,
     gone: OnceLock<Option<&'static str>>,
     /// It is set under the lock of `state`, and only before any request has gone through memory.
     is_unshared: AtomicBool,
@@ -146,7 +146,7 @@ impl Peer {
             this: this.clone(),
             links,
             block,
-            reach: OnceLock::new(),
+            access: OnceLock::new(),
             gone: OnceLock::new(),
             is_unshared: false.into(),
             datagrams: 0.into(),
@@ -158,7 +158,7 @@ impl Peer {
     /// This process as its own peer.
     pub fn own(links: Weak<Links>, device: &Device) -> Arc<Self> {
         let peer = Self::new(links, device.block());
-        peer.reach.get_or_init(|| {
+        peer.access.get_or_init(|| {
             Arc::new(PeerAccess {
                 arena: Arc::clone(&device.arena),
                 pages: Arc::clone(&device.pages).into(),
@@ -182,7 +182,10 @@ impl Peer {
 
     /// Gives it a way to our memory. The program has connected a QP to it.
     pub fn grant(&self) {
-        let is_other = self.reach.get().is_none_or(|reach| !reach.memory.is_own());
+        let is_other = self
+            .access
+            .get()
+            .is_none_or(|access| !access.memory.is_own());
         if is_other && !std::mem::replace(&mut lock(&self.state).is_granted, true) {
             self.send_grant();
         }
@@ -207,7 +210,7 @@ impl Peer {
     /// Whether [`Message::Withheld`] may yet come in place of its grant, since we have changed our user.
     #[inline]
     pub fn may_withhold(&self) -> bool {
-        (self.reach.get()).is_some_and(|it| it.pages.get().is_none()) && !self.is_of_this_user()
+        (self.access.get()).is_some_and(|it| it.pages.get().is_none()) && !self.is_of_this_user()
     }
 
     /// Sends the grant, if it has been given.
@@ -222,9 +225,9 @@ impl Peer {
     #[inline]
     pub(super) fn request_grant(&self) {
         if self
-            .reach
+            .access
             .get()
-            .is_some_and(|reach| reach.pages.get().is_none())
+            .is_some_and(|access| access.pages.get().is_none())
         {
             let mut state = lock(&self.state);
             if state
@@ -241,9 +244,9 @@ impl Peer {
     /// Whether a copy to its memory is worth trying.
     #[inline]
     pub fn is_reachable(&self) -> bool {
-        self.reach
+        self.access
             .get()
-            .is_some_and(|reach| reach.memory.is_reachable())
+            .is_some_and(|access| access.memory.is_reachable())
     }
 
     pub fn pid(&self) -> Option<i32> {
@@ -263,12 +266,12 @@ impl Peer {
     /// `me` is the acting process.
     #[inline]
     pub fn state_for<'a>(&'a self, me: &'a ProcessIdentity) -> PeerState<'a> {
-        match (self.gone.get(), self.reach.get()) {
+        match (self.gone.get(), self.access.get()) {
             (Some(why), _) => PeerState::Gone(*why),
-            (None, Some(reach)) if reach.has_died() => PeerState::Gone(None),
+            (None, Some(access)) if access.has_died() => PeerState::Gone(None),
             (None, _) if self.is_unshared() => PeerState::Unshared,
             (None, None) => PeerState::Awaited,
-            (None, Some(reach)) => PeerState::Here(reach.view(self, me)),
+            (None, Some(access)) => PeerState::Here(access.view(self, me)),
         }
     }
 
@@ -280,11 +283,11 @@ impl Peer {
 
     /// Whether it has been offered our arena, and has not answered.
     pub(super) fn is_awaited(&self) -> bool {
-        self.reach.get().is_none() && !self.is_unshared()
+        self.access.get().is_none() && !self.is_unshared()
     }
 
-    pub fn reach(&self) -> Option<&Arc<PeerAccess>> {
-        self.reach.get()
+    pub fn access(&self) -> Option<&Arc<PeerAccess>> {
+        self.access.get()
     }
 
     /// Whether the engine knows it to be gone. Its liveness futex may show that sooner.
@@ -295,7 +298,7 @@ impl Peer {
 
     #[inline]
     pub fn is_gone(&self) -> bool {
-        self.has_left() || self.reach.get().is_some_and(|reach| reach.has_died())
+        self.has_left() || self.access.get().is_some_and(|access| access.has_died())
     }
 
     pub(super) fn has_hung_up(&self) -> bool {
@@ -468,7 +471,7 @@ impl Peer {
             match files.into_iter().next().map(Arena::attach) {
                 Some(Ok(arena)) if arena.header::<Header>().version.load(Relaxed) == VERSION => {
                     let memory = AddressSpace::of_peer(pid, hello.guard);
-                    self.reach.get_or_init(|| {
+                    self.access.get_or_init(|| {
                         Arc::new(PeerAccess {
                             arena: Arc::new(arena),
                             pages: OnceLock::new(),
@@ -495,14 +498,14 @@ impl Peer {
     fn granted(&self, links: &Links, state: &mut State, shares_pages: bool, files: Files) {
         let mut files = files.into_iter();
         let page_file = files.next().map(|file| (PageFile::attach(&file), file));
-        match (self.reach.get(), page_file) {
-            (Some(reach), Some((Ok(pages), file))) => {
-                let pages = reach.pages.get_or_init(|| Arc::new(pages));
+        match (self.access.get(), page_file) {
+            (Some(access), Some((Ok(pages), file))) => {
+                let pages = access.pages.get_or_init(|| Arc::new(pages));
                 if shares_pages {
                     pages.keep(file);
                 }
-                let engine = reach.arena.header::<Header>().engine.load(Relaxed);
-                reach.memory.grant(files, ThreadId(engine));
+                let engine = access.arena.header::<Header>().engine.load(Relaxed);
+                access.memory.grant(files, ThreadId(engine));
             }
             (_, Some((Err(error), _))) => {
                 links.device.log().warn(log::kind(error.dedup_key()), error);
@@ -593,7 +596,7 @@ impl Peer {
                 Ok((None, _)) => Some(OTHER_VERSION),
                 Err(Errno::AGAIN) => return None,
                 // The peer's own connection has brought the descriptors that this hello repeats.
-                Err(Errno::MFILE) if state.awaits_hello && self.reach.get().is_some() => {
+                Err(Errno::MFILE) if state.awaits_hello && self.access.get().is_some() => {
                     state.awaits_hello = false;
                     continue;
                 }
@@ -669,6 +672,6 @@ impl Task for Peer {
             links.read_local_packets();
             links.forget_dead_xrc_servers();
         }
-        links.peer_gone(&this, self.reach.get().map(|reach| reach.holder));
+        links.peer_gone(&this, self.access.get().map(|access| access.holder));
     }
 }

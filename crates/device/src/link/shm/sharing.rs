@@ -101,7 +101,7 @@ impl Links {
             Message::TargetEvents { .. } if from.is_of_this_user() => {}
             Message::XrcServer { .. } => {}
             // It has worked on our arena before it changed its user.
-            Message::Doorbell(_) if from.reach().is_some() => {}
+            Message::Doorbell(_) if from.access().is_some() => {}
             _ => return,
         }
         self.with_handler(|handler| handler.receive(from, message, Files::new()));

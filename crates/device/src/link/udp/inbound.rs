@@ -227,7 +227,7 @@ impl<'a, 's> RequestExecutor<'a, 's> {
         let Connection { qpn, qp_type, .. } = *self.connection;
         let outcome = links.wire.busy_retry.with(qpn, || {
             let mut responder = Responder::enter(view, qpn, qp_type)?;
-            responder.heard();
+            responder.note_first_packet();
             if let TransportService::Xrc { srq } = service {
                 let srq = Qpn::new(srq);
                 self.srq_owner.take_if(|peer| peer.block() != srq.block());

@@ -173,7 +173,7 @@ impl Backend<'_, '_> {
             return Ok(());
         }
         let (view, scope) = (self.qp.device.view(), self.qp.scope());
-        self.sends.wqes[index].with_sent(|wr| {
+        self.sends.wqes[index].as_transmitted(|wr| {
             let part = MessagePart {
                 offset: bytes.start,
                 len: bytes.end - bytes.start,
@@ -194,7 +194,7 @@ impl transport::RequesterBackend for Backend<'_, '_> {
         let may_go =
             self.qp.qp_context().state() != QpState::Sqd || self.sends.may_send(self.qp, index);
         let wqe = self.sends.wqes.get(index).filter(|_| may_go)?;
-        Some(wqe.with_sent(|wr| transport_wqe(self.qp, wr, &self.sends.attributes)))
+        Some(wqe.as_transmitted(|wr| transport_wqe(self.qp, wr, &self.sends.attributes)))
     }
 
     fn admit(&mut self, now: Instant, len: u32) -> Result<(), Instant> {
@@ -210,7 +210,7 @@ impl transport::RequesterBackend for Backend<'_, '_> {
         self.check_pages(index, bytes.clone(), Access::empty())?;
         let (qp, wqe) = (self.qp, &self.sends.wqes[index]);
         wqe.injected_local_error().map_or(Ok(()), Err)?;
-        wqe.with_sent(|wr| {
+        wqe.as_transmitted(|wr| {
             if bytes.start == 0 {
                 let len = wr.check_length(qp)?;
                 (wr.request.operation)
@@ -227,7 +227,7 @@ impl transport::RequesterBackend for Backend<'_, '_> {
 
     fn scatter(&mut self, offset: u32, bytes: &[u8]) -> Result<(), CompletionError> {
         self.check_pages(0, offset..offset + bytes.len() as u32, Access::LOCAL_WRITE)?;
-        self.sends.wqes[0].with(|wr| wr.copy_in(self.qp, offset, bytes))
+        self.sends.wqes[0].as_posted(|wr| wr.copy_in(self.qp, offset, bytes))
     }
 
     fn run_local(&mut self) -> Poll<Result<(), CompletionError>> {
@@ -235,7 +235,7 @@ impl transport::RequesterBackend for Backend<'_, '_> {
         if let Some(error) = wqe.injected_local_error() {
             return Poll::Ready(Err(error));
         }
-        match wqe.with(|wr| wr.execute_locally(self.qp)) {
+        match wqe.as_posted(|wr| wr.execute_locally(self.qp)) {
             Ok(()) => Poll::Ready(Ok(())),
             Err(DeliveryError::Failed(error)) => Poll::Ready(Err(error)),
             Err(_) => Poll::Pending,
@@ -248,10 +248,14 @@ impl transport::RequesterBackend for Backend<'_, '_> {
             return;
         };
         sends.count_drained();
-        qp.send_cq.catch_up();
+        qp.send_cq.drain_shared_ring();
         let error = match outcome {
             Ok(()) => {
-                return sends.finish(qp, &wqe.request, wqe.with(|wr| wr.payload.len() as u32));
+                return sends.finish(
+                    qp,
+                    &wqe.request,
+                    wqe.as_posted(|wr| wr.payload.len() as u32),
+                );
             }
             Err(RequesterError::Local(error)) => error,
             Err(RequesterError::Remote(nak)) if wqe.fault.failure.is_some() => {

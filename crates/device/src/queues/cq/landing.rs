@@ -32,7 +32,7 @@ use crate::runtime::pacing::PacedPoll;
 /// A CQ that was polled within this time is taken to be polled still.
 const LATELY: Duration = Duration::from_millis(5);
 
-/// The bytes that one poll lands for one QP, counting each request as a few more.
+/// How many bytes one poll lands for one QP. Each request counts as [`PER_REQUEST`] more.
 const BATCH: u32 = 64 << 10;
 const PER_REQUEST: u32 = 512;
 
@@ -58,7 +58,7 @@ enum NotLanded {
     /// No receive is posted. The program may post one before the requester takes the request back.
     NotYet,
     /// The request needs the full responder, so the requester must execute it.
-    Unusual,
+    NeedsResponder,
 }
 
 impl InboundRing {
@@ -90,7 +90,7 @@ struct Lander<'a> {
     cq: &'a Cq,
     inbound: &'a InboundRing,
     guard: &'a QpGuard<'a>,
-    sequences: RseqThread,
+    rseq: RseqThread,
 }
 
 impl Lander<'_> {
@@ -107,9 +107,15 @@ impl Lander<'_> {
         let is_allowed = (guard.psn() == request.psn || !inbound.qp_type.is_reliable())
             && guard.is_between_messages()
             && (request.to.is_none() || guard.context.access().contains(Access::REMOTE_WRITE));
-        is_allowed.then_some(()).ok_or(NotLanded::Unusual)?;
+        is_allowed.then_some(()).ok_or(NotLanded::NeedsResponder)?;
         let wqe = match takes_receive {
-            true => Some(guard.hold().ok().flatten().ok_or(NotLanded::NotYet)?),
+            true => Some(
+                guard
+                    .take_receive()
+                    .ok()
+                    .flatten()
+                    .ok_or(NotLanded::NotYet)?,
+            ),
             false => None,
         };
         match (request.to, wqe) {
@@ -150,7 +156,7 @@ impl Lander<'_> {
     ) -> Result<(), NotLanded> {
         (wqe.room() >= bytes.len() as u64)
             .then_some(())
-            .ok_or(NotLanded::Unusual)?;
+            .ok_or(NotLanded::NeedsResponder)?;
         for piece in Sge::slice(wqe.list(), 0, bytes.len() as u32) {
             self.fill(staged, piece, bytes)?;
             bytes = bytes.after(piece.length as usize);
@@ -184,11 +190,11 @@ impl Lander<'_> {
             #[inline(always)]
             || to,
         ) else {
-            return Err(NotLanded::Unusual);
+            return Err(NotLanded::NeedsResponder);
         };
         bytes
-            .write_revocably(buffer.span(), self.sequences, self.guard.lander_permit())
-            .map_err(|_| NotLanded::Unusual)
+            .write_revocably(buffer.span(), self.rseq, self.guard.lander_permit())
+            .map_err(|_| NotLanded::NeedsResponder)
     }
 }
 
@@ -199,13 +205,13 @@ impl Cq {
         &self,
         state: &mut State,
         poll: &mut impl Sink,
-        turn: &PacedPoll<'_>,
+        pacer: &PacedPoll<'_>,
     ) -> u32 {
         let (all, mut landed) = (std::mem::take(&mut state.staged.inbound), 0);
         let (last, first) = all.split_at(state.staged.first.min(all.len()));
         for inbound in first.iter().chain(last) {
             if inbound.rings.has_inbound() {
-                landed += self.land(state, poll, inbound, turn.thread(), turn.is_stream());
+                landed += self.land(state, poll, inbound, pacer.thread(), pacer.is_stream());
             }
         }
         state.staged.first = if first.len() > 1 { last.len() + 1 } else { 0 };
@@ -224,7 +230,7 @@ impl Cq {
         is_stream: bool,
     ) -> u32 {
         let (ring, id) = (inbound.ring(), ContextId::of_qp(inbound.scope.qpn));
-        let Some(sequences) = RseqThread::of_this_thread() else {
+        let Some(rseq) = RseqThread::of_this_thread() else {
             ring.set_polled(false);
             return 0;
         };
@@ -243,26 +249,27 @@ impl Cq {
             cq: self,
             inbound,
             guard: &guard,
-            sequences,
+            rseq,
         };
         let first = ring.resume(inbound.rings.landed());
         let (mut next, mut budget) = (first, BATCH);
-        let (mut is_awaited, mut is_solicited, mut has_kept) = (!is_stream, false, false);
+        let (mut is_awaited, mut is_solicited, mut has_queued_privately) =
+            (!is_stream, false, false);
         while let Some((request, bytes)) = ring.read(next) {
             if is_stream {
                 ring.prefetch(next.wrapping_add(AHEAD));
             }
-            // What a requester has executed itself before it staged this comes first.
+            // The CQEs of the shared ring go first, since they belong to earlier requests.
             if self.shared().arrivals(state.head) != 0 {
-                self.absorb(state);
+                self.drain_ring(state);
             }
-            // An adapter acknowledges a request before the peer's program can answer it.
-            if request.ack != inbound.rings.heard() {
-                inbound.rings.hear(request.ack);
+            // The sends that this request acknowledges complete before its receive, as on an adapter.
+            if request.ack != inbound.rings.last_piggybacked() {
+                inbound.rings.set_last_piggybacked(request.ack);
                 if let Some(member) = inbound.send_member {
                     let before = state.queue.len();
                     self.collect(state, sink, member, request.ack);
-                    has_kept |= state.queue.len() != before;
+                    has_queued_privately |= state.queue.len() != before;
                 }
             }
             let takes_receive = request.to.is_none() || request.immediate.is_some();
@@ -272,15 +279,15 @@ impl Cq {
             let id = match lander.land(&mut state.staged, &request, bytes, takes_receive) {
                 Ok(id) => id,
                 Err(obstacle) => {
-                    if let NotLanded::Unusual = obstacle {
+                    if let NotLanded::NeedsResponder = obstacle {
                         ring.set_polled(false);
                     }
                     is_awaited = true;
                     break;
                 }
             };
-            // If the lock is gone, this thread was stopped, and the requester has done it again.
-            if guard.commit_in(sequences, true).is_err() {
+            // If the commit fails, the requester has revoked our lock and executed the request itself.
+            if guard.commit_with_rseq(rseq, true).is_err() {
                 break;
             }
             let len = bytes.len() as u32;
@@ -313,14 +320,14 @@ impl Cq {
                 break;
             }
         }
-        let _ = guard.commit_in(sequences, false);
+        let _ = guard.commit_with_rseq(rseq, false);
         inbound.rings.set_landed(next);
         // In a stream, each acknowledgement takes a cache line from a requester that is waiting for it.
         if is_awaited || first / ACK_EVERY != next / ACK_EVERY || !ring.has(next) {
             ring.acknowledge(next);
         }
-        if has_kept || state.queue.len() > 0 && next != first {
-            self.announce(state, is_solicited);
+        if has_queued_privately || state.queue.len() > 0 && next != first {
+            self.publish_and_notify(state, is_solicited);
         }
         next.wrapping_sub(first)
     }
@@ -384,7 +391,7 @@ impl Membership {
     /// Lands what waits in a ring that no poll has served for a while, and tells the peer to stage no
     /// more. The ring is dropped only at the next call, since a request may have been on its way. Returns
     /// whether that call is needed.
-    pub fn attend_inbound(&self, rings: &Arc<Rings>, closes: bool) -> bool {
+    pub fn on_inbound_stalled(&self, rings: &Arc<Rings>, closes: bool) -> bool {
         let was_polled = rings.inbound.get().is_some_and(|ring| ring.is_polled());
         if was_polled && !closes && !rings.has_inbound() {
             return true;

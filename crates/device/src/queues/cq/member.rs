@@ -79,8 +79,8 @@ impl Membership {
     }
 
     #[inline(always)]
-    pub fn catch_up(&self) {
-        self.cq.catch_up();
+    pub fn drain_shared_ring(&self) {
+        self.cq.drain_shared_ring();
     }
 
     /// Adds a CQE that frees `wqes` WQEs when it is polled.
@@ -96,7 +96,7 @@ impl Membership {
     /// Discards the queue's unpolled completions. Nobody may be adding any.
     pub fn discard(&self) {
         let state = &mut *self.cq.state.lock();
-        self.cq.absorb(state);
+        self.cq.drain_ring(state);
         self.cq.forget_outbound(state, self.member);
         state.queue.discard(self.member);
         self.cq.publish(state);

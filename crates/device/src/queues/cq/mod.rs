@@ -186,12 +186,12 @@ impl Cq {
 
     /// Moves the next entry of the shared ring to the private queue.
     #[inline(always)]
-    fn absorb_one(&self, state: &mut State) -> Option<()> {
-        (self.shared().arrivals(state.head) != 0).then(|| self.absorb_next(state))?
+    fn drain_one(&self, state: &mut State) -> Option<()> {
+        (self.shared().arrivals(state.head) != 0).then(|| self.drain_next(state))?
     }
 
     #[inline(never)]
-    fn absorb_next(&self, state: &mut State) -> Option<()> {
+    fn drain_next(&self, state: &mut State) -> Option<()> {
         let (member, mut completion) =
             self.shared()
                 .read(&self.view(), state.ring.slice(), state.head)?;
@@ -216,8 +216,8 @@ impl Cq {
 
     /// Moves all that the shared ring has to the private queue.
     #[inline(never)]
-    fn absorb(&self, state: &mut State) {
-        while self.absorb_one(state).is_some() {}
+    fn drain_ring(&self, state: &mut State) {
+        while self.drain_one(state).is_some() {}
         self.trim(state);
         self.publish(state);
     }
@@ -241,7 +241,7 @@ impl Cq {
 
     /// The same after CQEs have been added, which raises the event if the CQ is armed.
     #[inline(always)]
-    fn announce(&self, state: &State, is_solicited: bool) {
+    fn publish_and_notify(&self, state: &State, is_solicited: bool) {
         self.publish(state);
         if self.channel.is_some() {
             self.shared().notify(&self.view(), is_solicited);
@@ -251,9 +251,9 @@ impl Cq {
     /// Moves the CQEs of the shared ring to the private queue, ahead of the CQE of a request that starts
     /// now.
     #[inline(always)]
-    fn catch_up(&self) {
+    fn drain_shared_ring(&self) {
         if self.shared().has_arrivals() {
-            self.absorb(&mut self.state.lock());
+            self.drain_ring(&mut self.state.lock());
         }
     }
 
@@ -270,33 +270,33 @@ impl Cq {
     }
 
     #[inline(always)]
-    fn keep(&self, state: &mut State, mut kept: PrivateCqe) {
+    fn keep(&self, state: &mut State, mut cqe: PrivateCqe) {
         if self.has_timestamps {
-            kept.completion.timestamp = clock();
+            cqe.completion.timestamp = clock();
         }
-        state.queue.push(kept);
+        state.queue.push(cqe);
         self.trim(state);
     }
 
     /// Adds a CQE to the private queue, or overruns the CQ. Returns whether there was room.
     #[inline(always)]
-    fn keep_or_overrun(&self, state: &mut State, kept: PrivateCqe) -> bool {
+    fn keep_or_overrun(&self, state: &mut State, cqe: PrivateCqe) -> bool {
         let has_room = self.has_room(state);
         match has_room {
-            true => self.keep(state, kept),
+            true => self.keep(state, cqe),
             false => self.shared().overrun(&self.view()),
         }
         has_room
     }
 
     #[inline(always)]
-    fn push(&self, kept: PrivateCqe) {
-        let is_error = kept.completion.status != Status::Success;
+    fn push(&self, cqe: PrivateCqe) {
+        let is_error = cqe.completion.status != Status::Success;
         let mut state = self.state.lock();
         if is_error {
-            self.absorb(&mut state);
+            self.drain_ring(&mut state);
         }
-        if self.keep_or_overrun(&mut state, kept) {
+        if self.keep_or_overrun(&mut state, cqe) {
             self.publish(&state);
             drop(state);
             if self.channel.is_some() {
@@ -341,7 +341,7 @@ impl Cq {
     pub fn backlog(&self) -> CqStatus {
         let state = self.state.lock();
         let arrivals = self.shared().arrivals(state.head);
-        let receives = state.queue.iter().filter(|kept| kept.opcode.is_receive());
+        let receives = state.queue.iter().filter(|cqe| cqe.opcode.is_receive());
         CqStatus {
             completions: arrivals + state.queue.len(),
             receives: arrivals + receives.count() as u32,
@@ -368,7 +368,7 @@ impl Cq {
             let ring = allocate_ring(&self.device, depth)?;
             self.memory.add(&ring);
             let first = shared.add_ring(&self.view(), ring.line(), depth.next_power_of_two());
-            while state.head != first && self.absorb_one(state).is_some() {}
+            while state.head != first && self.drain_one(state).is_some() {}
             state.ring = ring;
             self.publish(state);
         }
@@ -396,7 +396,7 @@ impl Cq {
     /// Answers the doorbell: makes room, or fails every QP after an overrun.
     pub(crate) fn attend(&self) {
         if self.ignores_overrun() {
-            return self.catch_up();
+            return self.drain_shared_ring();
         }
         let mut state = self.state.lock();
         if !self.shared().has_overrun() || std::mem::replace(&mut state.has_reported_overrun, true)

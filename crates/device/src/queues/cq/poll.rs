@@ -14,7 +14,7 @@ impl Cq {
     pub fn poll(&self, most: usize, take: impl FnMut(usize, &Completion)) -> usize {
         pacing::poll(
             #[inline(always)]
-            |turn| {
+            |pacer| {
                 if !self.was_polled.load(Relaxed) {
                     self.was_polled.store(true, Relaxed);
                 }
@@ -23,9 +23,9 @@ impl Cq {
                     || wire.is_polled() && self.read_wire()
                     || self.is_staging.load(Relaxed)
                 {
-                    return self.poll_some(most, turn, take);
+                    return self.poll_some(most, pacer, take);
                 }
-                turn.found_nothing(wire.is_polled());
+                pacer.found_nothing(wire.is_polled());
                 0
             },
         )
@@ -41,7 +41,7 @@ impl Cq {
     fn poll_some(
         &self,
         most: usize,
-        turn: pacing::PacedPoll<'_>,
+        pacer: pacing::PacedPoll<'_>,
         take: impl FnMut(usize, &Completion),
     ) -> usize {
         let mut guard = self.state.lock();
@@ -58,21 +58,21 @@ impl Cq {
         let late = self.await_acknowledgements(state, poll);
         let (mut landed, mut is_drained) = (0, false);
         if state.staged.has_inbound() {
-            landed = self.land_for_poll(state, poll, &turn);
-            is_drained = turn.is_stream() && landed > 0 && !state.staged.has_inbound();
+            landed = self.land_for_poll(state, poll, &pacer);
+            is_drained = pacer.is_stream() && landed > 0 && !state.staged.has_inbound();
             poll.take_waiting(self, state);
         }
         let arrivals = landed + state.head.wrapping_sub(head);
         if poll.count > 0 || arrivals > 0 {
             self.publish(state);
-            turn.found(arrivals, is_drained);
+            pacer.found(arrivals, is_drained);
         } else {
-            turn.found_nothing(self.device.link_hooks.is_polled());
+            pacer.found_nothing(self.device.link_hooks.is_polled());
         }
         drop(guard);
         self.device.link_hooks.acknowledge_polled();
         if let Some(qp) = late {
-            qp.hasten_staged();
+            qp.take_back_if_overdue();
         }
         poll.count
     }

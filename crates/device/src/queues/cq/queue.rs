@@ -26,9 +26,9 @@ pub(super) struct CqeQueue {
     len: u32,
 }
 
-fn is_live(members: &Slab<Member>, (number, kept): &(u64, PrivateCqe)) -> bool {
+fn is_live(members: &Slab<Member>, (number, cqe): &(u64, PrivateCqe)) -> bool {
     members
-        .get(kept.member as usize)
+        .get(cqe.member as usize)
         .is_some_and(|member| *number >= member.first)
 }
 
@@ -51,13 +51,13 @@ impl CqeQueue {
 
     /// Adds a CQE. One for a work queue that does not exist, which only a damaged arena has, is dropped.
     #[inline(always)]
-    pub fn push(&mut self, kept: PrivateCqe) {
-        if let Some(member) = self.members.get_mut(kept.member as usize) {
+    pub fn push(&mut self, cqe: PrivateCqe) {
+        if let Some(member) = self.members.get_mut(cqe.member as usize) {
             member.unpolled = (
                 member.unpolled.0 + 1,
-                member.unpolled.1.wrapping_add(kept.wqes),
+                member.unpolled.1.wrapping_add(cqe.wqes),
             );
-            self.entries.push((self.next_number, kept));
+            self.entries.push((self.next_number, cqe));
             (self.next_number, self.len) = (self.next_number + 1, self.len + 1);
         }
     }
@@ -66,19 +66,19 @@ impl CqeQueue {
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Completion> {
         loop {
-            let (number, kept) = self.entries.pop()?;
+            let (number, cqe) = self.entries.pop()?;
             if let Some(member) = self
                 .members
-                .get_mut(kept.member as usize)
+                .get_mut(cqe.member as usize)
                 .filter(|it| number >= it.first)
             {
                 member.unpolled = (
                     member.unpolled.0 - 1,
-                    member.unpolled.1.wrapping_sub(kept.wqes),
+                    member.unpolled.1.wrapping_sub(cqe.wqes),
                 );
-                member.retire(kept.wqes);
+                member.retire(cqe.wqes);
                 self.len -= 1;
-                return Some(kept.completion);
+                return Some(cqe.completion);
             }
         }
     }
@@ -100,7 +100,7 @@ impl CqeQueue {
             .entries
             .iter()
             .filter(|entry| is_live(&self.members, entry)))
-        .map(|(_, kept)| &kept.completion)
+        .map(|(_, cqe)| &cqe.completion)
     }
 }
 

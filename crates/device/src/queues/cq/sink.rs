@@ -11,7 +11,7 @@ pub(super) trait Sink {
     fn has_room(&mut self, cq: &Cq, state: &mut State) -> bool;
 
     /// Adds one, for which there is room.
-    fn add(&mut self, cq: &Cq, state: &mut State, kept: PrivateCqe);
+    fn add(&mut self, cq: &Cq, state: &mut State, cqe: PrivateCqe);
 
     /// Whether it takes no more CQEs.
     fn is_satisfied(&self) -> bool;
@@ -25,8 +25,8 @@ impl Sink for PrivateQueue {
         cq.has_room(state)
     }
 
-    fn add(&mut self, cq: &Cq, state: &mut State, kept: PrivateCqe) {
-        cq.keep(state, kept);
+    fn add(&mut self, cq: &Cq, state: &mut State, cqe: PrivateCqe) {
+        cq.keep(state, cqe);
     }
 
     fn is_satisfied(&self) -> bool {
@@ -45,7 +45,7 @@ impl<F: FnMut(usize, &Completion)> Poll<F> {
     /// Takes what waits in the private queue and in the shared ring, as far as there is room.
     #[inline(always)]
     pub fn take_waiting(&mut self, cq: &Cq, state: &mut State) {
-        while self.count < self.most && (state.queue.len() > 0 || cq.absorb_one(state).is_some()) {
+        while self.count < self.most && (state.queue.len() > 0 || cq.drain_one(state).is_some()) {
             if let Some(completion) = state.queue.pop() {
                 self.hand_out(state, completion);
             }

@@ -40,7 +40,7 @@ pub(super) struct OutboundCqes {
     /// The CQEs, each with the ring position of its request.
     cqes: Fifo<(u32, PrivateCqe)>,
     /// Whether the peer's last request acknowledged all before the newest of these.
-    is_conversation: bool,
+    is_ping_pong: bool,
     /// How many polls there have been since the last acknowledgement.
     polls: u32,
 }
@@ -116,7 +116,7 @@ impl Cq {
             let oldest = outbound.cqes.front()?.0;
             outbound.polls += 1;
             let (mut ack, polls) = (outbound.rings.piggybacked(), outbound.polls);
-            if !is_after(ack, oldest) && (!outbound.is_conversation || polls >= POLLS) {
+            if !is_after(ack, oldest) && (!outbound.is_ping_pong || polls >= POLLS) {
                 ack = outbound.rings.acknowledged();
             }
             if is_after(ack, oldest) {
@@ -137,27 +137,27 @@ impl Cq {
         let is_landed = |(position, _): &(u32, PrivateCqe)| is_after(ack, *position);
         while let Some(outbound) = state.outbound(member)
             && outbound.cqes.front().is_some_and(is_landed)
-            && let Some((_, kept)) = outbound.cqes.pop()
+            && let Some((_, cqe)) = outbound.cqes.pop()
         {
             outbound.polls = 0;
             if outbound.cqes.len() == 0 {
                 state.staged.stop_waiting(member);
             }
             match sink.has_room(self, state) {
-                true => sink.add(self, state, kept),
-                false => self.keep_privately(state, kept),
+                true => sink.add(self, state, cqe),
+                false => self.keep_privately(state, cqe),
             }
         }
     }
 
     #[inline(never)]
-    fn keep_privately(&self, state: &mut State, kept: PrivateCqe) {
-        if self.keep_or_overrun(state, kept) {
-            self.announce(state, false);
+    fn keep_privately(&self, state: &mut State, cqe: PrivateCqe) {
+        if self.keep_or_overrun(state, cqe) {
+            self.publish_and_notify(state, false);
         }
     }
 
-    /// Completes all that targets have acknowledged, since what has arrived may be an answer to it.
+    /// Completes the acknowledged sends, since the CQE that is arriving may be a reply to one of them.
     #[inline(always)]
     pub(super) fn collect_all(&self, state: &mut State) {
         for index in (0..state.staged.waiting.len()).rev() {
@@ -211,7 +211,7 @@ impl Membership {
         let outbound = OutboundCqes {
             rings: Arc::clone(rings),
             cqes: Fifo::default(),
-            is_conversation: false,
+            is_ping_pong: false,
             polls: 0,
         };
         let member = &mut self.cq.state.lock().queue.members[self.member as usize];
@@ -219,7 +219,8 @@ impl Membership {
         member.outbound = Some(Box::new(outbound));
     }
 
-    /// Whether a completion must raise an event, which one that waits for a poll does not.
+    /// Whether the CQ is armed. A staged request's CQE raises no event, so signaled requests are then not
+    /// staged.
     #[inline(always)]
     pub fn is_armed(&self) -> bool {
         self.cq.shared().is_armed_for(Arm::Solicited)
@@ -238,7 +239,7 @@ impl Membership {
                 wqes,
             },
         ));
-        outbound.is_conversation = outbound.rings.heard() == position;
+        outbound.is_ping_pong = outbound.rings.last_piggybacked() == position;
         if outbound.cqes.len() == 1 {
             state.staged.waiting.push(self.member);
             if !self.cq.is_staging.load(Relaxed) {
@@ -256,13 +257,13 @@ impl Membership {
         let mut wqes = 0;
         if let Some(outbound) = state.outbound(self.member).filter(|_| withdraws) {
             wqes = std::iter::from_fn(|| outbound.cqes.pop())
-                .map(|(_, kept)| kept.wqes)
+                .map(|(_, cqe)| cqe.wqes)
                 .sum();
             outbound.polls = 0;
             state.staged.stop_waiting(self.member);
         }
         if state.queue.len() != before {
-            self.cq.announce(state, false);
+            self.cq.publish_and_notify(state, false);
         }
         self.cq.note_staging(state);
         wqes

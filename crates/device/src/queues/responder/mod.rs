@@ -112,7 +112,7 @@ impl<'a> Responder<'a> {
 
     /// Notes that a packet of the connection has arrived, which in RTR raises `COMM_EST`.
     #[inline]
-    pub fn heard(&self) {
+    pub fn note_first_packet(&self) {
         if self.entered.state() == QpState::Rtr && self.context().establish(self.entered) {
             self.qp.view.ring(Doorbell::Qp(self.qpn.index()));
         }
@@ -187,7 +187,9 @@ impl<'a> Responder<'a> {
             return DeliveryError::Busy;
         }
         trace::emit(|| Hint::ResponderFailing { qpn, error: fault });
-        if let Some((status, wqe)) = status.and_then(|status| Some((status, guard.held()?))) {
+        if let Some((status, wqe)) =
+            status.and_then(|status| Some((status, guard.current_receive()?)))
+        {
             self.tell_owner(&fault, format_args!("a receive failed with {status}"));
             self.context().fail_with(self.entered, None);
             let immediate = match fault {

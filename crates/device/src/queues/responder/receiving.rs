@@ -39,8 +39,10 @@ impl<'a> Responder<'a> {
         let filled = &guard.context.responder.filled;
         let wqe = match segment.offset {
             0 => self.receive()?,
-            offset => (guard.held().filter(|_| filled.load(Relaxed) == offset))
-                .ok_or(DropReason::Interrupted)?,
+            offset => (guard
+                .current_receive()
+                .filter(|_| filled.load(Relaxed) == offset))
+            .ok_or(DropReason::Interrupted)?,
         };
         let (len, room) = (u64::from(segment.offset) + bytes.len() as u64, wqe.room());
         if len > room {
@@ -74,7 +76,7 @@ impl<'a> Responder<'a> {
     #[inline(always)]
     pub(super) fn receive(&self) -> Result<ReceiveWqe<'a>, DeliveryError> {
         let none = || DeliveryError::NoReceive(self.context().setup.min_rnr_timer.load(Relaxed));
-        let wqe = self.resources().hold()?.ok_or_else(none)?;
+        let wqe = self.resources().take_receive()?.ok_or_else(none)?;
         if self.resources().context.receive_faults() != 0 {
             self.apply_injected_fault()?;
         }

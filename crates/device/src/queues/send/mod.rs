@@ -3,7 +3,7 @@
 //! The queue is the same for both links. A link takes WQEs from the head, and reports each with
 //! [`SendQueue::finish`] or [`SendQueue::fail`].
 
-pub mod stage;
+pub mod intake;
 pub mod wqe;
 
 use std::collections::VecDeque;
@@ -20,7 +20,7 @@ use softverbs_os::arena::Arena;
 use softverbs_os::wait::Backoff;
 use softverbs_os::{log, trace};
 
-use self::stage::Stage;
+use self::intake::Intake;
 use self::wqe::{SendWqe, SendWr};
 use super::qp_core::{QpCore, ReceiveSource};
 use crate::arena::diagnostics::Obstacle;
@@ -30,8 +30,8 @@ use crate::runtime::engine::Alarm;
 pub struct SendQueue {
     /// The QP's attributes. `sq_psn` is that of the next request.
     pub attributes: QpAttributes,
-    pub stage: Stage,
-    /// The requests that have left the stage and have not ended, oldest first.
+    pub intake: Intake,
+    /// The requests that have left the intake and have not ended, oldest first.
     pub wqes: VecDeque<SendWqe>,
     /// In SQD: how many of those must end before the queue has drained.
     pub draining: Option<usize>,
@@ -48,9 +48,9 @@ pub struct SendQueue {
 }
 
 impl SendQueue {
-    pub fn new(stage: Stage) -> Self {
+    pub fn new(intake: Intake) -> Self {
         Self {
-            stage,
+            intake,
             ..Self::default()
         }
     }
@@ -60,11 +60,11 @@ impl SendQueue {
         *self = Self {
             is_destroyed: self.is_destroyed,
             xrc_domain: self.xrc_domain.take(),
-            ..Self::new(self.stage.after_reset())
+            ..Self::new(self.intake.after_reset())
         };
     }
 
-    /// Counts a posted request, and returns its [`SendWr::outstanding`].
+    /// Counts a posted request, and returns its [`SendWr::reads_in_flight`].
     ///
     /// A read through shared memory ends inside its post. An adapter's is still in flight when the next
     /// is posted, unless the program has polled or fenced in between.
@@ -86,7 +86,7 @@ impl SendQueue {
         self.attributes.max_rd_atomic.min(*count)
     }
 
-    /// Passes a request through the stage, to the tail of the queue.
+    /// Passes a request through the intake, to the tail of the queue.
     #[inline]
     pub fn enqueue(
         &mut self,
@@ -94,7 +94,7 @@ impl SendQueue {
         wr: &SendWr<'_>,
         leaves_as_packets: impl FnOnce() -> bool,
     ) {
-        if let Some(wqe) = self.stage.admit(qp, wr, leaves_as_packets) {
+        if let Some(wqe) = self.intake.admit(qp, wr, leaves_as_packets) {
             self.wqes.push_back(wqe);
         }
     }
@@ -102,27 +102,27 @@ impl SendQueue {
     /// Lets the delayed requests that are due join the queue.
     #[inline]
     pub fn release_due(&mut self, qp: &QpCore) {
-        if self.stage.is_shaken() {
-            self.stage
-                .release_requests(qp, stage::clock(qp), &mut self.wqes);
+        if self.intake.is_shaken() {
+            self.intake
+                .release_requests(qp, intake::clock(qp), &mut self.wqes);
         }
     }
 
     /// Lets all delayed requests join the queue.
     pub fn release_all(&mut self, qp: &QpCore) {
-        self.stage.release_requests(qp, None, &mut self.wqes);
+        self.intake.release_requests(qp, None, &mut self.wqes);
     }
 
     /// Writes the delayed CQEs that are due, and sets the timer for whatever is still delayed.
     pub fn release_completions(&mut self, qp: &QpCore) {
-        if !self.stage.is_shaken() {
+        if !self.intake.is_shaken() {
             return;
         }
-        let now = stage::clock(qp);
+        let now = intake::clock(qp);
         if now.is_none() {
             self.release_all(qp);
         }
-        if let Some(due) = self.stage.release_completions(qp, now) {
+        if let Some(due) = self.intake.release_completions(qp, now) {
             self.wake_at(qp, due);
         }
     }
@@ -172,7 +172,7 @@ impl SendQueue {
         self.complete(qp, request, Status::Success, len);
     }
 
-    /// Ends a request with an error, and moves the QP to ERR or SQE. [`SendQueue::report`] flushes the rest.
+    /// Ends a request with an error, and moves the QP to ERR or SQE. [`SendQueue::raise_events_and_flush`] flushes the rest.
     #[cold]
     pub fn fail(&mut self, qp: &QpCore, request: &SendRequest, error: CompletionError) {
         let (opcode, status) = (request.operation.opcode(), error.status());
@@ -232,7 +232,7 @@ impl SendQueue {
     #[inline(always)]
     fn complete(&mut self, qp: &QpCore, request: &SendRequest, status: Status, len: u32) {
         if let Some((completion, wqes)) = qp.end_request(request, status, len) {
-            self.stage.complete(qp, completion, wqes);
+            self.intake.complete(qp, completion, wqes);
         }
     }
 
@@ -246,7 +246,7 @@ impl SendQueue {
     }
 
     /// Raises the events and flushes the queues that the QP's state calls for.
-    pub fn report(&mut self, qp: &QpCore) {
+    pub fn raise_events_and_flush(&mut self, qp: &QpCore) {
         let state = qp.qp_context().state();
         self.release_completions(qp);
         qp.qp_context()

@@ -66,7 +66,7 @@ pub(crate) struct SendWr<'a> {
     pub request: &'a SendRequest,
     pub payload: Payload<'a>,
     /// For a read or an atomic: how many of those an adapter would have in flight, counting this one.
-    pub outstanding: u8,
+    pub reads_in_flight: u8,
 }
 
 #[derive(Debug)]
@@ -74,7 +74,7 @@ pub(crate) struct SendWqe {
     pub request: SendRequest,
     pub fault: RequestFault,
     payload: OwnedPayload,
-    outstanding: u8,
+    reads_in_flight: u8,
 }
 
 #[derive(Debug)]
@@ -98,7 +98,7 @@ impl SendWr<'_> {
             request: *self.request,
             fault: RequestFault::default(),
             payload,
-            outstanding: self.outstanding,
+            reads_in_flight: self.reads_in_flight,
         }
     }
 
@@ -244,7 +244,7 @@ fn retry_while_busy(
 
 impl SendWqe {
     /// Calls `use_wr` with the request as it was posted.
-    pub fn with<T>(&self, use_wr: impl FnOnce(&SendWr<'_>) -> T) -> T {
+    pub fn as_posted<T>(&self, use_wr: impl FnOnce(&SendWr<'_>) -> T) -> T {
         let inline;
         let payload = match &self.payload {
             OwnedPayload::Registered(list) => Payload::Registered(list),
@@ -256,15 +256,15 @@ impl SendWqe {
         use_wr(&SendWr {
             request: &self.request,
             payload,
-            outstanding: self.outstanding,
+            reads_in_flight: self.reads_in_flight,
         })
     }
 
     /// Calls `use_wr` with the request as the peer gets it. An injected remote error must fail the peer's
     /// QP too, so such a request goes as a one-byte write that the peer refuses with that status.
-    pub fn with_sent<T>(&self, use_wr: impl FnOnce(&SendWr<'_>) -> T) -> T {
+    pub fn as_transmitted<T>(&self, use_wr: impl FnOnce(&SendWr<'_>) -> T) -> T {
         let Some(status) = self.fault.failure else {
-            return self.with(use_wr);
+            return self.as_posted(use_wr);
         };
         let operation = Operation::Write {
             to: remote_error::address_for(status),
@@ -280,7 +280,7 @@ impl SendWqe {
         use_wr(&SendWr {
             request: &request,
             payload: Payload::Inline(byte.bytes()),
-            outstanding: 0,
+            reads_in_flight: 0,
         })
     }
 

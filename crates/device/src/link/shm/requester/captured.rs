@@ -9,7 +9,7 @@ use softverbs_roce::transport::{
     ResponderCheckpoint, ResponderConfig,
 };
 
-use super::retry::Head;
+use super::retry::HeadProgress;
 use super::{Attempt, ShmRoute, Step};
 use crate::link::udp::requester::transport_wqe;
 
@@ -26,7 +26,7 @@ impl Captured {
         &mut self,
         route: &mut ShmRoute,
         attempt: &Attempt<'_>,
-        head: &mut Head,
+        head: &mut HeadProgress,
     ) -> Result<Step, DeliveryError> {
         let address = match attempt.wr.request.destination {
             Destination::Datagram(to) => to.address,

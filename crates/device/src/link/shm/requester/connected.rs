@@ -72,7 +72,8 @@ impl ConnectedRoute {
         let view = peer.state_for(&qp.device.identity).view_of(qpn)?;
         let responder = Responder::enter(view, qpn, qp.qp_type)?;
         attempt.check_connection(&responder)?;
-        // The peer's process has not said yet whether it shares its memory with our new user.
+        // We have changed our user. The request waits until the peer says whether it still shares memory
+        // with us.
         if peer.may_withhold() && responder.context().dest_qpn() == qp.qpn {
             return Err(DeliveryError::Busy);
         }
@@ -138,7 +139,7 @@ impl Attempt<'_> {
                 });
             }
         }
-        responder.heard();
+        responder.note_first_packet();
         Ok(())
     }
 
@@ -181,7 +182,7 @@ impl Attempt<'_> {
             }));
         }
         if operation.scatters() {
-            responder.check_depth(wr.outstanding)?;
+            responder.check_depth(wr.reads_in_flight)?;
         }
         let (at, len) = (*offset, CHUNK.min(total - *offset));
         let segment = Segment {

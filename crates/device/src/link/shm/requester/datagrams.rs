@@ -14,7 +14,7 @@ use softverbs_os::log;
 use softverbs_os::span::{GatherList, Span};
 
 use super::Attempt;
-use super::retry::Head;
+use super::retry::HeadProgress;
 use crate::link::Links;
 use crate::link::datagram::{Datagram, Recipient};
 use crate::link::shm::{Fabric, Message, Peer, PeerState};
@@ -65,7 +65,11 @@ impl DatagramRoutes {
     }
 
     #[inline(never)]
-    pub fn send(&mut self, attempt: &Attempt<'_>, head: &mut Head) -> Result<(), DeliveryError> {
+    pub fn send(
+        &mut self,
+        attempt: &Attempt<'_>,
+        head: &mut HeadProgress,
+    ) -> Result<(), DeliveryError> {
         let Attempt {
             links,
             qp,
@@ -125,13 +129,13 @@ impl DatagramRoutes {
     fn unicast(
         &mut self,
         links: &Links,
-        head: &mut Head,
+        head: &mut HeadProgress,
         packet: &Datagram<'_>,
         qpn: Qpn,
     ) -> Result<(), DeliveryError> {
         let peer = self.peer(&links.fabric, qpn.block());
         let no_answer = Err(DropReason::Silent(qpn).into());
-        let send_on_socket = |head: &mut Head| {
+        let send_on_socket = |head: &mut HeadProgress| {
             peer.send(Message::Datagram(packet.carried(Recipient::Qp(qpn))));
             head.is_on_socket = true;
             if head.is_overdue { Ok(()) } else { no_answer }

@@ -19,13 +19,13 @@ use super::Requester;
 use crate::arena::Header;
 use crate::arena::qp_context::{ContextId, QpContext};
 use crate::arena::qp_guard::QpGuard;
-use crate::arena::staging_ring::LONGEST;
+use crate::arena::staging_ring::MAX_STAGED_LEN;
 use crate::link::shm::Peer;
 use crate::memory::access::KeyScope;
 use crate::memory::mr_cache::{Buffer, LocalMrCache, RemoteMrCache};
 use crate::queues::qp_core::QpCore;
 use crate::queues::send::SendQueue;
-use crate::queues::send::stage::Stage;
+use crate::queues::send::intake::Intake;
 use crate::queues::send::wqe::Piece;
 
 pub(super) struct FastPath {
@@ -74,7 +74,7 @@ impl Requester {
         let fast = self.fast_path.get_or_insert_with(|| {
             Box::new(FastPath {
                 source: LocalMrCache::new(device.view(), &device.arena),
-                longest: device.profile().port.max_msg_sz.min(LONGEST),
+                longest: device.profile().port.max_msg_sz.min(MAX_STAGED_LEN),
                 peer: None,
             })
         });
@@ -88,7 +88,8 @@ impl Requester {
         self.fast_path = None;
     }
 
-    /// Posts a request, or returns `None` and does nothing. Returns whether the link must be advanced.
+    /// Returns `None` if it has not posted the request. Otherwise it returns whether the caller must call
+    /// `Link::advance`.
     #[inline(always)]
     pub fn post_fast(
         &mut self,
@@ -122,7 +123,7 @@ impl Requester {
             && sends.wqes.is_empty()
             && qp.sends_outstanding() < qp.capacities.sends
             && !request.flags.contains(SendFlags::FENCE)
-            && Stage::is_bypassed(qp);
+            && Intake::is_bypassed(qp);
         is_plain.then_some(())?;
         let buffer = match piece {
             Piece::Inline(bytes) if qp.capacities.check_inline(bytes.len()).is_ok() => {
@@ -135,7 +136,7 @@ impl Requester {
             )?,
         };
         if qp.is_signaled(request) {
-            qp.send_cq.catch_up();
+            qp.send_cq.drain_shared_ring();
         }
         if let Some(to) = in_place
             && write_in_place(qp, peer, &sends.attributes, to, buffer.span()).is_some()
@@ -156,7 +157,7 @@ impl Requester {
 impl PeerCache {
     #[cold]
     fn look_up(qp: &QpCore, peer: &Arc<Peer>, attributes: &QpAttributes) -> Option<Self> {
-        let (reach, qpn) = (peer.reach()?, attributes.dest_qpn);
+        let (reach, qpn) = (peer.access()?, attributes.dest_qpn);
         let line = reach.arena.header::<Header>().qps[qpn.index() as usize].load(Acquire);
         let context = ArenaRef::<QpContext>::find(&reach.arena, |arena| arena.get(line))?;
         // The generation is read first, so that any change after this read invalidates the cache.
@@ -188,7 +189,7 @@ fn write_in_place(
     bytes: Span<'_, false>,
 ) -> Option<()> {
     let (cache, len) = (known.as_mut()?, bytes.len() as u32);
-    let reach = cache.peer.reach().filter(|_| !cache.peer.is_gone())?;
+    let reach = cache.peer.access().filter(|_| !cache.peer.is_gone())?;
     let view = || reach.view(&cache.peer, &qp.device.identity);
     cache.target.locate(view, cache.scope, to, len)?;
     let (id, rseq) = (

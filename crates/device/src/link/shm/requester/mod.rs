@@ -32,7 +32,7 @@ use self::captured::Captured;
 use self::connected::ConnectedRoute;
 use self::datagrams::DatagramRoutes;
 use self::fast_path::FastPath;
-use self::retry::{Head, Verdict};
+use self::retry::{HeadProgress, Verdict};
 use self::staged::Staging;
 use crate::arena::diagnostics::Obstacle;
 use crate::arena::qp_guard::{Purpose, QpGuard};
@@ -41,12 +41,13 @@ use crate::link::shm::Peer;
 use crate::memory::access::CHUNK;
 use crate::queues::qp_core::QpCore;
 use crate::queues::send::wqe::{SendWqe, SendWr};
-use crate::queues::send::{SendQueue, stage};
+use crate::queues::send::{SendQueue, intake};
 
 /// How many bytes one post moves before it leaves the rest to the engine, and the engine before it turns
 /// to other work.
-pub const BUDGET: i64 = 8 * CHUNK as i64;
-/// The pause between two looks at an empty receive queue. Its owner refills it faster undisturbed.
+pub const BYTES_PER_CALL: i64 = 8 * CHUNK as i64;
+/// The pause between two checks for a receive, so that they do not take the cache line from the thread
+/// that posts it.
 const RECEIVE_PAUSE: Duration = Duration::from_micros(4);
 
 #[derive(Debug)]
@@ -54,7 +55,7 @@ pub struct Requester {
     links: Arc<Links>,
     route: ShmRoute,
     capture: Option<Captured>,
-    head: Head,
+    head: HeadProgress,
     /// Whether the last message found no receive.
     had_no_receive: bool,
     fast_path: Option<Box<FastPath>>,
@@ -89,7 +90,11 @@ enum Step {
 
 impl ShmRoute {
     #[inline(always)]
-    fn send(&mut self, attempt: &Attempt<'_>, head: &mut Head) -> Result<Step, DeliveryError> {
+    fn send(
+        &mut self,
+        attempt: &Attempt<'_>,
+        head: &mut HeadProgress,
+    ) -> Result<Step, DeliveryError> {
         match self {
             Self::Connected(route) => route.send(attempt, &mut head.offset),
             Self::Datagram(routes) => routes.send(attempt, head).map(|()| Step::Done),
@@ -123,7 +128,7 @@ impl Requester {
                 _ => ShmRoute::Connected(ConnectedRoute::default()),
             },
             capture: links.wire.capture.is_some().then(Captured::default),
-            head: Head::default(),
+            head: HeadProgress::default(),
             had_no_receive: false,
             fast_path: None,
             staging: Staging::default(),
@@ -165,13 +170,13 @@ impl Requester {
 
     /// Executes the WQEs of the queue, until one has to wait.
     pub fn run(&mut self, qp: &QpCore, sends: &mut SendQueue) {
-        if !sends.stage.is_shaken() {
+        if !sends.intake.is_shaken() {
             return self.execute_queue(qp, sends);
         }
         // The engine may be preempted between a request and its CQE. If the order of events matters, the
         // QP's own lock keeps the peer's answer out until the CQE has been written.
         let is_own_peer = qp.qp_type == QpType::Ud || sends.attributes.dest_qpn == qp.qpn;
-        let own_lock = (stage::has_ordered_events(qp) && !is_own_peer && !sends.wqes.is_empty())
+        let own_lock = (intake::has_ordered_events(qp) && !is_own_peer && !sends.wqes.is_empty())
             .then(|| QpGuard::enter(qp.device.view(), qp.context_id(), Purpose::Request));
         if let Some(Err(DeliveryError::Busy)) = own_lock {
             return sends.wait_for_lock(qp);
@@ -182,7 +187,7 @@ impl Requester {
     }
 
     fn execute_queue(&mut self, qp: &QpCore, sends: &mut SendQueue) {
-        let mut budget = BUDGET;
+        let mut budget = BYTES_PER_CALL;
         while sends.may_send(qp, 0)
             && let Some(wqe) = sends.wqes.pop_front()
         {
@@ -208,20 +213,20 @@ impl Requester {
             return false;
         }
         let refusal = match (wqe.injected_local_error(), wqe.fault.failure) {
-            (Some(error), _) => return wqe.with(|wr| self.fail(qp, sends, wr, error)),
+            (Some(error), _) => return wqe.as_posted(|wr| self.fail(qp, sends, wr, error)),
             _ if qp.device.faults.drops_traffic() && !wqe.request.operation.stays_local() => {
                 DropReason::PortDown.into()
             }
-            (None, None) => return wqe.with(|wr| self.execute(qp, sends, wr, budget)),
+            (None, None) => return wqe.as_posted(|wr| self.execute(qp, sends, wr, budget)),
             (None, Some(status)) => {
                 let outcome =
-                    wqe.with_sent(|wr| self.attempt(qp, sends, wr, wr.payload.len() as u32));
+                    wqe.as_transmitted(|wr| self.attempt(qp, sends, wr, wr.payload.len() as u32));
                 outcome
                     .err()
                     .unwrap_or(CompletionError::Injected(status).into())
             }
         };
-        wqe.with(|wr| self.refused(qp, sends, wr, wr.check_length(qp).unwrap_or(0), refusal))
+        wqe.as_posted(|wr| self.refused(qp, sends, wr, wr.check_length(qp).unwrap_or(0), refusal))
     }
 
     /// Works on the oldest request, and takes what it moves from `budget`. Returns whether the request has
@@ -238,7 +243,7 @@ impl Requester {
             Ok(len) => len,
             Err(error) => return self.fail(qp, sends, wr, error),
         };
-        qp.send_cq.catch_up();
+        qp.send_cq.drain_shared_ring();
         while *budget > 0 {
             *budget -= i64::from(len.clamp(256, CHUNK));
             let mut outcome = self.attempt(qp, sends, wr, len);
@@ -249,7 +254,7 @@ impl Requester {
             }
             match outcome {
                 Ok(Step::Done) => {
-                    (self.head, self.had_no_receive) = (Head::default(), false);
+                    (self.head, self.had_no_receive) = (HeadProgress::default(), false);
                     self.open_fast_path(qp, sends, wr.request.operation);
                     sends.finish(qp, wr.request, len);
                     return true;
@@ -318,7 +323,7 @@ impl Requester {
         wr: &SendWr<'_>,
         error: CompletionError,
     ) -> bool {
-        self.head = Head::default();
+        self.head = HeadProgress::default();
         sends.fail(qp, wr.request, error);
         true
     }
@@ -348,7 +353,7 @@ impl Requester {
             }
             _ => {}
         }
-        let time = match self.head.judge(
+        let time = match self.head.on_refusal(
             qp.qp_type,
             &sends.attributes,
             refusal,
@@ -357,7 +362,7 @@ impl Requester {
             Verdict::Retry(time) => time,
             Verdict::Fail(error) => return self.fail(qp, sends, wr, error),
             Verdict::Lose(error) => {
-                self.head = Head::default();
+                self.head = HeadProgress::default();
                 sends.lose(qp, request, len, error);
                 return true;
             }

@@ -10,7 +10,7 @@ use crate::link::shm::Peer;
 
 /// How far the request at the head of the send queue has come.
 #[derive(Debug, Default)]
-pub(super) struct Head {
+pub(super) struct HeadProgress {
     /// How many of its bytes have moved.
     pub offset: u32,
     /// Whether a UC or UD request has waited long enough for its peer's hello.
@@ -36,8 +36,8 @@ pub(super) enum Verdict {
     Lose(CompletionError),
 }
 
-impl Head {
-    /// Returns the next chunk all the retries, since one has moved.
+impl HeadProgress {
+    /// Resets the retry counts, because a chunk has moved.
     pub fn made_progress(&mut self) {
         *self = Self {
             offset: self.offset,
@@ -50,7 +50,7 @@ impl Head {
         self.lock_backoff.has_grown()
     }
 
-    pub fn judge(
+    pub fn on_refusal(
         &mut self,
         qp_type: QpType,
         attributes: &QpAttributes,
@@ -68,7 +68,8 @@ impl Head {
             DeliveryError::Dropped(reason) if is_reliable => {
                 self.await_answer(attributes, reason, now)
             }
-            // It is not lost before the engine has had a turn to read what the peer has sent.
+            // A UC or UD request is not dropped until the engine has had a chance to read the peer's
+            // hello.
             DeliveryError::Dropped(DropReason::Silent(_)) if !self.is_overdue => {
                 let deadline = peer.map_or(now, Peer::answer_deadline);
                 self.is_overdue = now >= deadline;
@@ -115,7 +116,7 @@ impl Head {
             return Ok((!is_silent).then(|| now + self.lock_backoff.next_pause()));
         };
         let (mut due, earlier) = self.unanswered.unwrap_or((now + timeout, reason));
-        // Each new connection to a process begins with silence, which says less than its last answer did.
+        // While a hello is awaited, the earlier and more specific reason is kept for the error.
         let cause = if is_silent { earlier } else { reason };
         if now >= due {
             if !self.retries.count_timeout(&policy) {
@@ -150,7 +151,7 @@ mod tests {
 
     #[test]
     fn an_unanswered_request_fails_one_timeout_after_its_last_retry() {
-        let (start, mut attempts) = (Instant::now(), Head::default());
+        let (start, mut attempts) = (Instant::now(), HeadProgress::default());
         let mut now = start;
         while let Ok(next) = attempts.await_answer(&attributes(14, 2), NO_QP, now) {
             now = next.unwrap();
@@ -160,7 +161,7 @@ mod tests {
 
     #[test]
     fn silence_does_not_hide_an_earlier_answer() {
-        let (attributes, mut attempts) = (attributes(14, 0), Head::default());
+        let (attributes, mut attempts) = (attributes(14, 0), HeadProgress::default());
         let due = attempts
             .await_answer(&attributes, NO_QP, Instant::now())
             .unwrap()
@@ -174,7 +175,7 @@ mod tests {
     #[test]
     fn only_an_rnr_retry_of_seven_never_runs_out() {
         let waits = |retries| {
-            let mut attempts = Head::default();
+            let mut attempts = HeadProgress::default();
             let mut wait = || attempts.await_receive(&attributes(14, retries), 1, Instant::now());
             (0..1000).take_while(|_| wait().is_ok()).count()
         };

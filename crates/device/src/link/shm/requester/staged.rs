@@ -15,14 +15,14 @@ use softverbs_os::span::GatherList;
 use super::Requester;
 use crate::arena::qp_context::ContextId;
 use crate::arena::qp_guard::{Purpose, QpGuard};
-use crate::arena::staging_ring::{LONGEST, StagedRequest};
+use crate::arena::staging_ring::{MAX_STAGED_LEN, StagedRequest};
 use crate::link::shm::staging::{Direction, RingWriter};
 use crate::link::shm::{Message, PassedFd, Peer, PeerState};
 use crate::memory::access::KeyScope;
 use crate::queues::cq::InboundRing;
 use crate::queues::qp_core::QpCore;
 use crate::queues::send::SendQueue;
-use crate::queues::send::stage::Stage;
+use crate::queues::send::intake::Intake;
 use crate::queues::send::wqe::{Payload, SendWr};
 use crate::queues::staging::Rings;
 
@@ -38,19 +38,19 @@ const GOOD_RUN: u32 = 64;
 #[derive(Default)]
 pub(super) struct Staging {
     rings: Option<Arc<Rings>>,
-    sender: Option<Box<RingWriter>>,
+    writer: Option<Box<RingWriter>>,
     /// While requests are being staged: the ring position of the first of this run.
-    run: Option<u32>,
+    run_start: Option<u32>,
     /// Whether a staged request may not have landed, or its CQE may not have been written.
     is_unsettled: bool,
     /// Whether the staging timer looks at the outbound ring.
     is_watched: bool,
     /// How many requests remain until the next run is tried.
-    until_try: u32,
+    requests_until_try: u32,
     /// How many requests there have been since the target was last asked to poll the ring.
-    since_asked: u32,
+    requests_since_offer: u32,
     /// How many requests lie between two tries.
-    pause: u32,
+    requests_between_tries: u32,
 }
 
 impl fmt::Debug for Staging {
@@ -69,8 +69,8 @@ impl Staging {
     /// while the request is checked.
     #[inline(always)]
     pub fn prefetch_next_entry(&self) {
-        if let (Some(sender), Some(_)) = (&self.sender, self.run) {
-            sender.ring().prefetch_to_write(sender.tail());
+        if let (Some(writer), Some(_)) = (&self.writer, self.run_start) {
+            writer.ring().prefetch_to_write(writer.tail());
         }
     }
 
@@ -83,10 +83,10 @@ impl Staging {
         request: &SendRequest,
         bytes: GatherList<'_>,
     ) -> Option<()> {
-        let sender = self.run.and(self.sender.as_deref_mut())?;
+        let writer = self.run_start.and(self.writer.as_deref_mut())?;
         let (to, immediate) = StagedRequest::parts(request.operation)?;
         // A CQE that waits for a poll raises no event, so a CQ that is armed rules staging out.
-        if !sender.ring().is_polled() || qp.is_signaled(request) && qp.send_cq.is_armed() {
+        if !writer.ring().is_polled() || qp.is_signaled(request) && qp.send_cq.is_armed() {
             return None;
         }
         let staged = StagedRequest {
@@ -96,12 +96,12 @@ impl Staging {
             is_signaled: qp.is_signaled(request),
             service_level: attributes.address.service_level,
             psn: attributes.sq_psn,
-            ack: sender.rings.landed(),
+            ack: writer.rings.landed(),
         };
         let next_psn = staged
             .psn
             .after(attributes.path_mtu.packets(bytes.len() as u32));
-        sender.stage(request, &staged, next_psn, bytes)
+        writer.stage(request, &staged, next_psn, bytes)
     }
 
     /// Counts the request that has just been staged, and leaves its CQE to wait for the target. Says
@@ -117,11 +117,11 @@ impl Staging {
     ) -> bool {
         sends.count_sent(qp, len);
         self.is_unsettled = true;
-        let sender = self.sender.as_deref().expect("it has staged");
-        let mut must_advance = !sender.ring().is_polled();
+        let writer = self.writer.as_deref().expect("it has staged");
+        let mut must_advance = !writer.ring().is_polled();
         if let Some((completion, wqes)) = qp.end_request(request, Status::Success, len) {
             qp.send_cq
-                .complete_when_landed(sender.tail().wrapping_sub(1), completion, wqes);
+                .complete_when_landed(writer.tail().wrapping_sub(1), completion, wqes);
             must_advance |= qp.send_cq.is_armed();
         }
         must_advance
@@ -129,31 +129,32 @@ impl Staging {
 
     /// Spins until `is_enough` holds or the target is overdue. Returns whether `is_enough` holds.
     fn await_target(&mut self, qp: &QpCore, is_enough: impl Fn(&RingWriter) -> bool) -> bool {
-        let Some(sender) = self
-            .sender
+        let Some(writer) = self
+            .writer
             .as_deref_mut()
-            .filter(|sender| !is_enough(sender))
+            .filter(|writer| !is_enough(writer))
         else {
             return true;
         };
         loop {
-            sender.refresh();
-            if is_enough(sender) || sender.is_overdue() {
-                return is_enough(sender);
+            writer.refresh();
+            if is_enough(writer) || writer.is_overdue() {
+                return is_enough(writer);
             }
             // The target may be waiting for us in the same way.
-            land_inbound(qp, &sender.rings);
+            land_inbound(qp, &writer.rings);
         }
     }
 
     /// Stops staging, and sets the pause before the next try, which is at most `most_pause`.
     fn end_run(&mut self, most_pause: u32) {
-        if let Some((first, sender)) = self.run.take().zip(self.sender.as_ref()) {
-            self.pause = match sender.head().wrapping_sub(first) >= GOOD_RUN {
+        if let Some((first, writer)) = self.run_start.take().zip(self.writer.as_ref()) {
+            self.requests_between_tries = match writer.head().wrapping_sub(first) >= GOOD_RUN {
                 true => LEAST_PAUSE,
-                false => (self.pause * 4).clamp(LEAST_PAUSE, most_pause),
+                false => (self.requests_between_tries * 4).clamp(LEAST_PAUSE, most_pause),
             };
-            (self.until_try, self.since_asked) = (self.pause, self.pause);
+            (self.requests_until_try, self.requests_since_offer) =
+                (self.requests_between_tries, self.requests_between_tries);
         }
     }
 }
@@ -169,33 +170,36 @@ impl Requester {
     /// Counts a send or a write that the QP has executed itself, and starts to stage if it is time.
     pub(super) fn consider_staging(&mut self, qp: &QpCore, sends: &SendQueue) {
         let staging = &mut self.staging;
-        if staging.until_try > 0 || !Stage::is_bypassed(qp) {
-            staging.until_try = staging.until_try.saturating_sub(1);
+        if staging.requests_until_try > 0 || !Intake::is_bypassed(qp) {
+            staging.requests_until_try = staging.requests_until_try.saturating_sub(1);
             return;
         }
         match staging
-            .sender
+            .writer
             .as_deref()
-            .filter(|sender| sender.ring().is_polled())
+            .filter(|writer| writer.ring().is_polled())
         {
-            Some(_) if staging.run.is_some() => {}
-            Some(sender) => {
-                staging.run = Some(sender.tail());
+            Some(_) if staging.run_start.is_some() => {}
+            Some(writer) => {
+                staging.run_start = Some(writer.tail());
                 if !std::mem::replace(&mut staging.is_watched, true) {
                     (self.links.staging_timer).watch(
                         qp.this.clone(),
-                        Arc::clone(&sender.rings),
+                        Arc::clone(&writer.rings),
                         Direction::Outbound,
                     );
                 }
             }
-            None if staging.run.is_some() => staging.end_run(MOST_PAUSE),
-            None if staging.since_asked < staging.pause.max(LEAST_PAUSE) => {
-                staging.since_asked += 1
+            None if staging.run_start.is_some() => staging.end_run(MOST_PAUSE),
+            None if staging.requests_since_offer
+                < staging.requests_between_tries.max(LEAST_PAUSE) =>
+            {
+                staging.requests_since_offer += 1
             }
             None => {
-                staging.since_asked = 0;
-                staging.pause = (staging.pause * 2).clamp(LEAST_PAUSE, MOST_PAUSE);
+                staging.requests_since_offer = 0;
+                staging.requests_between_tries =
+                    (staging.requests_between_tries * 2).clamp(LEAST_PAUSE, MOST_PAUSE);
                 self.offer_staging(qp, &sends.attributes);
             }
         }
@@ -215,12 +219,12 @@ impl Requester {
     #[cold]
     fn offer_staging(&mut self, qp: &QpCore, attributes: &QpAttributes) -> Option<()> {
         let mut passed_fd = None;
-        if self.staging.sender.is_none() {
+        if self.staging.writer.is_none() {
             let rings = self.rings()?;
             let (ring, file) = MappedFile::create("softverbs-staging").ok()?;
             rings.outbound.get_or_init(|| ring);
             qp.send_cq.open_outbound(&rings);
-            self.staging.sender = Some(Box::new(RingWriter::new(rings)));
+            self.staging.writer = Some(Box::new(RingWriter::new(rings)));
             passed_fd = Some(PassedFd::File(file));
         }
         let offer = Message::Staging {
@@ -243,11 +247,14 @@ impl Requester {
     ) -> Option<bool> {
         let staging = &mut self.staging;
         staging
-            .run
+            .run_start
             .and(StagedRequest::parts(wr.request.operation))?;
-        let len = wr.check_length(qp).ok().filter(|len| *len <= LONGEST)?;
-        staging.await_target(qp, |sender| sender.has_room(len));
-        qp.send_cq.catch_up();
+        let len = wr
+            .check_length(qp)
+            .ok()
+            .filter(|len| *len <= MAX_STAGED_LEN)?;
+        staging.await_target(qp, |writer| writer.has_room(len));
+        qp.send_cq.drain_shared_ring();
         let stage =
             |bytes: GatherList<'_>| Ok(staging.stage(qp, &sends.attributes, wr.request, bytes));
         wr.gather(qp, 0, len, stage).ok().flatten()?;
@@ -265,10 +272,10 @@ impl Requester {
     fn settle_now(&mut self, qp: &QpCore, sends: &mut SendQueue, most_pause: u32) -> bool {
         if self
             .staging
-            .await_target(qp, |sender| sender.in_flight() == 0)
+            .await_target(qp, |writer| writer.in_flight() == 0)
         {
-            let sender = self.staging.sender.as_deref().expect("it has staged");
-            qp.send_cq.settle_outbound(sender.head(), false);
+            let writer = self.staging.writer.as_deref().expect("it has staged");
+            qp.send_cq.settle_outbound(writer.head(), false);
         } else if self.take_back(qp, sends, most_pause).is_err() {
             sends.wait_for_lock(qp);
             return false;
@@ -293,26 +300,27 @@ impl Requester {
             },
             _ => None,
         };
-        let sender = self.staging.sender.as_deref_mut().expect("it has staged");
+        let writer = self.staging.writer.as_deref_mut().expect("it has staged");
         // A target that has died lands no more, and its arena still says how far it came.
-        let last_psn = || Some(peer?.reach()?.view(peer?, me).context(id)?.psn());
-        sender.stop(guard.as_ref().map(QpGuard::psn).or_else(last_psn));
-        // The CQEs are withdrawn under the lock, since the target then acknowledges what it skips.
+        let last_psn = || Some(peer?.access()?.view(peer?, me).context(id)?.psn());
+        writer.stop(guard.as_ref().map(QpGuard::psn).or_else(last_psn));
+        // The CQEs are removed before the lock is released. The target then acknowledges the entries that
+        // it skips, which would complete them wrongly.
         let (requests, wqes) = (
-            sender.in_flight(),
-            qp.send_cq.settle_outbound(sender.head(), true),
+            writer.in_flight(),
+            qp.send_cq.settle_outbound(writer.head(), true),
         );
         drop(guard);
-        let most_pause = if sender.ring().is_polled() {
+        let most_pause = if writer.ring().is_polled() {
             most_pause
         } else {
             MOST_PAUSE
         };
         self.staging.end_run(most_pause);
 
-        let sender = self.staging.sender.as_deref_mut().expect("it has staged");
+        let writer = self.staging.writer.as_deref_mut().expect("it has staged");
         let (mut bytes, mut packets) = (0, 0);
-        sender.take_back(|id, flags, staged| {
+        writer.take_back(|id, flags, staged| {
             let (request, psn, payload) = staged.unwrap_or_else(|| {
                 // The QP fails, and an empty send stands in for the request, to be flushed.
                 if qp.qp_context().fail() {
@@ -340,7 +348,7 @@ impl Requester {
             let wr = SendWr {
                 request: &request,
                 payload: Payload::Inline(payload),
-                outstanding: 0,
+                reads_in_flight: 0,
             };
             sends.wqes.push_front(wr.to_wqe());
         });
@@ -352,10 +360,10 @@ impl Requester {
 
     /// Whether staged requests have waited for longer than this QP would need to execute them.
     pub fn is_target_overdue(&mut self, qp: &QpCore) -> bool {
-        self.staging.sender.as_deref_mut().is_some_and(|sender| {
-            land_inbound(qp, &sender.rings);
-            sender.refresh();
-            sender.in_flight() > 0 && sender.is_overdue()
+        self.staging.writer.as_deref_mut().is_some_and(|writer| {
+            land_inbound(qp, &writer.rings);
+            writer.refresh();
+            writer.in_flight() > 0 && writer.is_overdue()
         })
     }
 
@@ -372,7 +380,7 @@ impl Requester {
             return self.settle_now(qp, sends, MOST_PAUSE);
         }
         if is_idle {
-            (self.staging.run, self.staging.is_watched) = (None, false);
+            (self.staging.run_start, self.staging.is_watched) = (None, false);
         }
         false
     }
@@ -426,7 +434,7 @@ impl Requester {
     /// Lands what the peer has staged, and takes no more, because the QP is leaving this connection.
     pub fn close_inbound(&self, qp: &QpCore) {
         if let (Some(rings), Some(side)) = (&self.staging.rings, &qp.receive_side) {
-            while side.cq.attend_inbound(rings, true) {}
+            while side.cq.on_inbound_stalled(rings, true) {}
             rings.inbound.get().inspect(|ring| ring.detach());
         }
     }

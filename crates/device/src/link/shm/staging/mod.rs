@@ -1,8 +1,8 @@
 //! The requester's side of [staging](crate::queues::staging).
 
-mod sender;
 mod stores;
 mod timer;
+mod writer;
 
-pub use self::sender::RingWriter;
 pub use self::timer::{Direction, StagingTimer};
+pub use self::writer::RingWriter;

@@ -17,7 +17,7 @@ const TRIAL: u32 = 16;
 
 #[derive(Default)]
 pub struct StoreMethod {
-    passes_cache: bool,
+    bypasses_cache: bool,
     bytes: u32,
     epochs: u32,
     start: Option<Instant>,
@@ -28,7 +28,7 @@ pub struct StoreMethod {
 impl StoreMethod {
     /// Counts a payload, and returns whether it goes past the cache.
     #[inline(always)]
-    pub fn passes_cache(&mut self, len: u32) -> bool {
+    pub fn bypasses_cache(&mut self, len: u32) -> bool {
         if len <= SHORT {
             return false;
         }
@@ -36,16 +36,16 @@ impl StoreMethod {
         if self.bytes >= EPOCH {
             self.end_epoch(Instant::now());
         }
-        self.passes_cache
+        self.bypasses_cache
     }
 
     #[cold]
     fn end_epoch(&mut self, now: Instant) {
         if let Some(start) = self.start.replace(now) {
-            self.times[usize::from(self.passes_cache)] = now - start;
+            self.times[usize::from(self.bypasses_cache)] = now - start;
         }
         (self.bytes, self.epochs) = (self.bytes - EPOCH, self.epochs.wrapping_add(1));
-        self.passes_cache = (self.times[1] < self.times[0]) != self.epochs.is_multiple_of(TRIAL);
+        self.bypasses_cache = (self.times[1] < self.times[0]) != self.epochs.is_multiple_of(TRIAL);
     }
 }
 
@@ -58,10 +58,10 @@ mod tests {
         let (mut stores, mut now) = (StoreMethod::default(), Instant::now());
         let mut epochs_past_cache = |microseconds: [u64; 2]| {
             let epoch = |_: &u32| {
-                now += Duration::from_micros(microseconds[usize::from(stores.passes_cache)]);
+                now += Duration::from_micros(microseconds[usize::from(stores.bypasses_cache)]);
                 stores.bytes = EPOCH;
                 stores.end_epoch(now);
-                stores.passes_cache
+                stores.bypasses_cache
             };
             (0..10 * TRIAL).filter(epoch).count() as u32
         };

@@ -89,8 +89,8 @@ impl Watch {
         self.still += 1;
         let is_idle = self.still >= IDLE_TICKS;
         self.qp.upgrade().is_some_and(|qp| match self.direction {
-            Direction::Inbound => qp.attend_inbound(&self.rings, is_idle),
-            Direction::Outbound => qp.attend_outbound(&self.rings, is_idle),
+            Direction::Inbound => qp.on_inbound_stalled(&self.rings, is_idle),
+            Direction::Outbound => qp.on_outbound_stalled(&self.rings, is_idle),
         })
     }
 }

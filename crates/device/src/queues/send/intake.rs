@@ -1,11 +1,11 @@
-//! The one stage between a post and the link: it delays requests for `--shake`, and chooses their
+//! The intake is the one step between a post and the link: it delays requests for `--shake`, and chooses their
 //! injected faults.
 //!
 //! Under `--shake`, requests start late and their CQEs come later still. Both keep their order, so one
 //! that is very late holds up a burst behind it. Only a QP in RTS is shaken: in any other state all that
 //! is held is released at once, ahead of flushes and events.
 //!
-//! Faults are chosen when a request leaves the stage. They are stored in its WQE, and take effect when
+//! Faults are chosen when a request leaves the intake. They are stored in its WQE, and take effect when
 //! that reaches the head of the send queue.
 
 use std::collections::VecDeque;
@@ -22,9 +22,9 @@ use crate::fault::{RequestFault, Subject};
 use crate::queues::cq::Cq;
 use crate::queues::qp_core::QpCore;
 
-/// It holds nothing, and costs one test, unless the device is shaken.
+/// The delays of `--shake`. Without that flag it is empty.
 #[derive(Debug, Default)]
-pub struct Stage(Option<Box<Delays>>);
+pub struct Intake(Option<Box<Delays>>);
 
 #[derive(Debug)]
 struct Delays {
@@ -54,7 +54,7 @@ impl<T> DelayQueue<T> {
     }
 }
 
-impl Stage {
+impl Intake {
     pub fn new(shaker: Option<Shaker>) -> Self {
         Self(shaker.map(|shaker| {
             Box::new(Delays {
@@ -65,12 +65,12 @@ impl Stage {
         }))
     }
 
-    /// An empty stage that continues this one's random sequence.
+    /// An empty intake that continues this one's random sequence.
     pub fn after_reset(&self) -> Self {
         Self::new(self.0.as_ref().map(|delays| delays.shaker.clone()))
     }
 
-    /// Whether requests may skip the stage and the queue, and run inside their post.
+    /// Whether requests may skip the intake and the queue, and run inside their post.
     #[inline(always)]
     pub fn is_bypassed(qp: &QpCore) -> bool {
         qp.device.adapter.slow_path.get().is_empty()
@@ -112,7 +112,7 @@ impl Stage {
             .as_mut()
             .and_then(|delays| delays.requests.release(now))
         {
-            queue.push_back(wqe.with(|wr| init_send_wqe(qp, wr, as_packets)));
+            queue.push_back(wqe.as_posted(|wr| init_send_wqe(qp, wr, as_packets)));
         }
     }
 
@@ -134,7 +134,7 @@ impl Stage {
     pub fn release_completions(&mut self, qp: &QpCore, now: Option<Instant>) -> Option<Instant> {
         let delays = self.0.as_mut()?;
         while let Some((completion, wqes)) = delays.completions.release(now) {
-            qp.send_cq.catch_up();
+            qp.send_cq.drain_shared_ring();
             qp.send_cq.complete(completion, wqes);
         }
         [delays.requests.due(), delays.completions.due()]

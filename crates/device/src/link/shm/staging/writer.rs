@@ -13,7 +13,8 @@ use crate::arena::staging_ring::{
 };
 use crate::queues::staging::Rings;
 
-/// Positions compare only within half their range, so those that stand still are moved up this often.
+/// Positions wrap at 2³². Those that stand still are moved up this often, so that they never compare as
+/// newer.
 const RENEW_EVERY: u32 = 1 << 16;
 
 /// What the requester keeps of a staged request, to execute it itself if need be.
@@ -95,7 +96,7 @@ impl RingWriter {
     /// Finds out what has landed.
     #[inline(never)]
     pub fn refresh(&mut self) {
-        self.advance(self.rings.heard());
+        self.advance(self.rings.last_piggybacked());
         if self.in_flight() > 0 {
             self.advance(self.rings.acknowledged());
         }
@@ -138,9 +139,14 @@ impl RingWriter {
                 self.place(len)?
             }
         };
-        let passes_cache = self.stores.passes_cache(len);
-        self.ring()
-            .stage(self.tail, staged, bytes, start % PAYLOAD_ROOM, passes_cache);
+        let bypasses_cache = self.stores.bypasses_cache(len);
+        self.ring().stage(
+            self.tail,
+            staged,
+            bytes,
+            start % PAYLOAD_ROOM,
+            bypasses_cache,
+        );
         self.ring().prefetch_to_write(self.tail.wrapping_add(AHEAD));
         self.wqes[(self.tail % ENTRIES) as usize] = StagedWqe {
             id: request.id,
@@ -161,7 +167,8 @@ impl RingWriter {
     #[cold]
     fn renew(&self) {
         self.ring().restart_at(self.head);
-        self.rings.hear(self.head.wrapping_sub(RENEW_EVERY));
+        self.rings
+            .set_last_piggybacked(self.head.wrapping_sub(RENEW_EVERY));
     }
 
     /// Whether the target has landed nothing for as long as it would take us to do it all ourselves.
