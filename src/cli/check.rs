@@ -9,13 +9,14 @@ use tempfile::NamedTempFile;
 use super::Failure;
 use super::environment::Environment;
 use super::findings::{self, FOUND_ERRORS, Findings};
-use super::job::{self, Requirement};
+use super::job::{self, Observer, Requirement};
 use super::run::RunFlags;
 use super::variables::{self, Variables};
 use softverbs_observe::check::finding::Finding;
 use softverbs_observe::check::options::{self, Options};
 use softverbs_observe::check::render::Style;
 use softverbs_observe::check::rule::Rule;
+use softverbs_observe::trace::{Collector, Mode};
 
 /// Which findings count, and how they are shown. Each flag overrides its variable.
 #[derive(clap::Args)]
@@ -100,39 +101,60 @@ pub fn resolve(flags: &Variables, all: &mut Variables) -> Result<Option<Options>
     Ok(chosen)
 }
 
+/// Shows the findings that the job's processes append to a file, as they come.
+struct Watcher {
+    file: NamedTempFile,
+    style: Style,
+    shown: Findings,
+    /// The start of a line that is still being written.
+    unread: Vec<u8>,
+}
+
+impl Observer for Watcher {
+    fn mode(&self) -> Option<Mode> {
+        Some(Mode::Recent)
+    }
+
+    fn tick(&mut self, _: Option<&Collector>) {
+        let _ = self.file.read_to_end(&mut self.unread);
+        let last_break = self.unread.iter().rposition(|byte| *byte == b'\n');
+        let lines = self.unread.drain(..last_break.map_or(0, |at| at + 1));
+        for finding in collected(lines.as_slice()) {
+            let text = self.style.finding(&finding);
+            if self.shown.add(finding) {
+                let _ = io::stderr().write_all(text.as_bytes());
+            }
+        }
+    }
+}
+
 pub fn run(run: &RunFlags, flags: &CheckFlags) -> Result<i32, Failure> {
     let environment = Environment::prepare(&run.device, &flags.variables(), None)?;
     let chosen = environment.checker.clone().unwrap_or_default();
     prepare_report(&chosen)?;
 
-    let mut collector =
-        NamedTempFile::with_prefix("softverbs-check-").map_err(Failure::Collector)?;
-    let mut child = environment.command(&run.command);
-    child.env(options::COLLECTOR, collector.path());
-
-    let style = Style::of(&io::stderr()).with_depth(chosen.stack_depth);
-    let (mut shown, mut unread) = (Findings::default(), Vec::new());
-    let mut show = || {
-        let _ = collector.read_to_end(&mut unread);
-        let whole = unread
-            .iter()
-            .rposition(|byte| *byte == b'\n')
-            .map_or(0, |at| at + 1);
-        for finding in collected(unread.drain(..whole).as_slice()) {
-            let text = style.finding(&finding);
-            if shown.add(finding) {
-                let _ = io::stderr().write_all(text.as_bytes());
-            }
-        }
+    let mut watcher = Watcher {
+        file: NamedTempFile::with_prefix("softverbs-check-").map_err(Failure::Collector)?,
+        style: Style::of(&io::stderr()).with_depth(chosen.stack_depth),
+        shown: Findings::default(),
+        unread: Vec::new(),
     };
-    let finished = job::watch(&run.job, Requirement::Device, &mut child, &mut show)?;
-    show();
+    let mut child = environment.command(&run.command);
+    child.env(options::COLLECTOR, watcher.file.path());
+    let finished = job::watch(&run.job, Requirement::Device, &mut child, &mut watcher)?;
 
-    // Read the reports again, since repeat counts have grown since the findings were printed.
-    let all =
-        fs::read(collector.path()).map_or(shown, |bytes| collected(&bytes).into_iter().collect());
-    drop(collector);
-    let _ = io::stderr().write_all(style.summary(all.as_slice()).as_bytes());
+    // The counts have grown since the findings were shown.
+    let Watcher {
+        file, style, shown, ..
+    } = watcher;
+    let all = fs::read(file.path()).map_or(shown, |bytes| collected(&bytes).into_iter().collect());
+    drop(file);
+    let summary = format!(
+        "{}Checked {}.\n",
+        style.summary(all.as_slice()),
+        finished.extent()
+    );
+    let _ = io::stderr().write_all(summary.as_bytes());
     finished.complain();
     Ok(if all.has_errors() {
         finished.end_with(FOUND_ERRORS)

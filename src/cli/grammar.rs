@@ -7,7 +7,7 @@ use clap::{Parser, Subcommand, ValueHint};
 use super::environment::Format;
 use super::options::DeviceOptions;
 use super::run::RunFlags;
-use super::{check, cluster, inject, live, profile, report};
+use super::{check, cluster, inject, live, profile, report, trace};
 use softverbs_observe::check::rule::Rule;
 
 #[derive(Parser)]
@@ -82,6 +82,21 @@ Examples:
   softverbs cluster --hosts 4 --each --check -- python3 train.py
   softverbs cluster --fault cut=host2,after=5s,for=1s -- sh -c 'ssh host2 ./server & ./client host2'")]
     Cluster(cluster::Flags),
+    /// Run a command as `run` does, and show each verbs and CM call, completion and event
+    #[command(after_help = "\
+Lines and the summary go to stderr. The exit status is COMMAND's, or 125 if a FILE cannot be written
+whole.
+
+Examples:
+  softverbs trace -- ./my-test
+  softverbs trace --call 'rdma_*,ibv_modify_qp' -- ./my-test
+  softverbs trace --summary --output trace.json -- mpirun -n 4 ./solver")]
+    Trace {
+        #[command(flatten)]
+        run: RunFlags,
+        #[command(flatten)]
+        flags: trace::TraceFlags,
+    },
     /// Print the findings in the checker's reports, and give the verdict
     #[command(after_help = "\
 The exit status is 66 if there is an error, 2 if a file cannot be read whole, and otherwise 0.

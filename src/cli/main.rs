@@ -27,6 +27,7 @@ mod progress;
 mod rdma_only;
 mod report;
 mod run;
+mod trace;
 mod valgrind;
 mod variables;
 
@@ -91,6 +92,7 @@ fn perform(action: Action) -> Result<i32, Failure> {
         Action::Run(flags) => return run::run(&flags),
         Action::Check { run, flags } => return check::run(&run, &flags),
         Action::Cluster(flags) => return cluster::run(flags),
+        Action::Trace { run, flags } => return trace::run(&run, &flags),
         Action::Report(flags) => return report::run(&flags),
         Action::Inject(flags) => return inject::run(&flags),
         Action::Ps(flags) => return live::ps::run(&flags),

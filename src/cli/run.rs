@@ -27,7 +27,7 @@ pub fn run(flags: &RunFlags) -> Result<i32, Failure> {
     if !flags.job.need_a_parent() {
         return Err(Failure::Exec(flags.command[0].clone(), exec(&mut child)));
     }
-    let finished = job::watch(&flags.job, Requirement::None, &mut child, || {})?;
+    let finished = job::watch(&flags.job, Requirement::None, &mut child, &mut ())?;
     finished.complain();
     Ok(finished.end())
 }

@@ -114,9 +114,10 @@ impl Case {
             .args([&self.name, "right"])
             .succeeds();
         assert_eq!(outcome.stdout, "finished\n", "{outcome}");
-        assert_eq!(
-            outcome.stderr,
-            "softverbs check: 0 errors, 0 warnings, 0 notes\n"
+        let clean = "softverbs check: 0 errors, 0 warnings, 0 notes\nChecked ";
+        assert!(
+            outcome.stderr.starts_with(clean) && outcome.stderr.lines().count() == 2,
+            "{outcome}"
         );
     }
 }

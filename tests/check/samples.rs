@@ -70,7 +70,7 @@ fn assert_snapshot(name: &str, report: &str) {
 fn normalise(report: &str) -> String {
     let mut text = String::new();
     let mut previous = "";
-    for line in report.lines() {
+    for line in report.lines().filter(|line| !line.starts_with("Checked ")) {
         let is_continued = line.starts_with("    ") && !line.starts_with("     ");
         if is_continued {
             text.pop();

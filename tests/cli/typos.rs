@@ -9,7 +9,7 @@ fn a_mistyped_word_stops_the_command_with_a_suggestion() {
         ("chekc true", "'check'"),
         ("run --profle mlx5 true", "'--profile'"),
         ("check --alow leak true", "'--allow'"),
-        ("run --require trafic true", "'traffic'"),
+        ("run --require trafic true", "did you mean traffic?"),
         ("run --link upd true", "did you mean udp?"),
         (
             "run --link-layer infinband true",

@@ -30,6 +30,23 @@ fn a_run_without_traffic_fails_and_says_how_far_it_came() {
 }
 
 #[test]
+fn traffic_is_summed_over_processes_that_close_the_device_or_are_killed() {
+    let host = Host::local();
+    let run = |amount| {
+        let words = format!("run --require traffic={amount}");
+        script(
+            &host,
+            &words,
+            "writes_1000_bytes_and_closes writes_1000_bytes_and_is_killed",
+        )
+        .finish()
+    };
+    assert!(run("2000").status.success());
+    ends_with(run("2k"), 67, "the device carried 2000 bytes, and not 2048");
+    ends_with(run("lots"), 2, "must be a whole number of bytes");
+}
+
+#[test]
 fn what_a_killed_process_did_counts() {
     let host = Host::local();
     for options in [

@@ -22,6 +22,21 @@ SOLO(sends_and_is_killed)
 	raise(SIGKILL);
 }
 
+SOLO(writes_1000_bytes_and_closes)
+{
+	struct end *b, *a = joined(&b);
+	DO(a, IBV_WR_RDMA_WRITE, .length = 1000);
+	OK(ibv_close_device(context));
+	_exit(0);
+}
+
+SOLO(writes_1000_bytes_and_is_killed)
+{
+	struct end *b, *a = joined(&b);
+	DO(a, IBV_WR_RDMA_WRITE, .length = 1000);
+	raise(SIGKILL);
+}
+
 SOLO(writes_until_that_fails)
 {
 	struct end *b, *a = joined(&b);

@@ -66,23 +66,28 @@ impl FromStr for LockLimit {
         if text == "unlimited" {
             return Ok(Self(None));
         }
-        let number = text.trim_end_matches(char::is_alphabetic);
-        let shift = match &text[number.len()..] {
-            "" | "b" => Some(0),
-            "k" | "kb" | "kib" => Some(10),
-            "m" | "mb" | "mib" => Some(20),
-            "g" | "gb" | "gib" => Some(30),
-            "t" | "tb" | "tib" => Some(40),
-            _ => None,
-        };
-        let number = number.trim_end().parse::<u64>().ok();
-        let bytes = number
-            .zip(shift)
-            .and_then(|(number, shift)| number.checked_mul(1 << shift));
-        bytes
+        parse_bytes(&text)
             .map(|bytes| Self(Some(bytes)))
             .ok_or("it must be a whole number of bytes, such as 65536, 64K or 8M, or unlimited")
     }
+}
+
+/// Reads a size such as `65536`, `64K` or `8 MiB`. As for `ulimit`, every unit is a power of 1024.
+pub fn parse_bytes(text: &str) -> Option<u64> {
+    let text = text.trim().to_ascii_lowercase();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let shift = match &text[number.len()..] {
+        "" | "b" => Some(0),
+        "k" | "kb" | "kib" => Some(10),
+        "m" | "mb" | "mib" => Some(20),
+        "g" | "gb" | "gib" => Some(30),
+        "t" | "tb" | "tib" => Some(40),
+        _ => None,
+    };
+    let number = number.trim_end().parse::<u64>().ok();
+    number
+        .zip(shift)
+        .and_then(|(number, shift)| number.checked_mul(1 << shift))
 }
 
 #[cfg(test)]

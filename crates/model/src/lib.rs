@@ -65,6 +65,7 @@ pub mod timers;
 pub mod trace;
 pub mod transition;
 
+pub use amounts::parse_bytes;
 pub use completion::{Completion, CompletionFlags, CompletionOpcode, Status};
 pub use completion_error::{CompletionError, DeliveryError, DropReason};
 pub use error::{Error, MemoryProblem, Quantity, QueueKind, Result};

@@ -30,9 +30,45 @@ pub fn one(noun: impl ToString) -> String {
     format!("{} {noun}", if begins_with_vowel { "an" } else { "a" })
 }
 
+/// Whether `pattern` matches all of `text`. A `*` in it stands for any text.
+pub fn matches_wildcard(pattern: &str, text: &str) -> bool {
+    let Some((first, rest)) = pattern.split_once('*') else {
+        return pattern == text;
+    };
+    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = text
+        .strip_prefix(first)
+        .and_then(|text| text.strip_suffix(last));
+    let after = |text| {
+        middle
+            .split('*')
+            .try_fold(text, |text: &str, part| Some(text.split_once(part)?.1))
+    };
+    inner.and_then(after).is_some()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_star_stands_for_any_text_and_nothing_else_does() {
+        for (pattern, text, expected) in [
+            ("pool_*", "pool_init", true),
+            ("*_init", "pool_init", true),
+            ("p*l*i*t", "pool_init", true),
+            ("pool", "pool_init", false),
+            ("ab*ba", "aba", false),
+            ("a*c*b*d", "abcd", false),
+            ("p.ol", "pool", false),
+        ] {
+            assert_eq!(
+                matches_wildcard(pattern, text),
+                expected,
+                "{pattern} on {text}"
+            );
+        }
+    }
 
     #[test]
     fn the_article_follows_the_sound() {

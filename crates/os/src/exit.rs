@@ -29,6 +29,9 @@ pub trait ExitHandler: Send + Sync {
     fn is_busy(&self) -> bool {
         false
     }
+
+    /// Called in `exit` and in `_exit`, and so perhaps in a signal handler or in the child of a `vfork`.
+    fn note_exit(&self) {}
 }
 
 /// Runs `handler` when this process exits, if it still exists then. The latest handler runs first.
@@ -53,6 +56,7 @@ fn for_each(act: impl Fn(Arc<dyn ExitHandler>)) {
 pub extern "C" fn wait_until_idle() {
     let start = Instant::now();
     for_each(|handler| {
+        handler.note_exit();
         let mut backoff = Backoff::default();
         while handler.is_busy() && start.elapsed() < BUSY_TIMEOUT {
             backoff.sleep();

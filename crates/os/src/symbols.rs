@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
 use addr2line::gimli::{self, EndianSlice, NativeEndian};
-use object::{CompressionFormat, Object, ObjectSection, ObjectSymbol};
+use object::{CompressionFormat, Object, ObjectSection, ObjectSegment, ObjectSymbol};
 use rustix::mm::{MapFlags, ProtFlags};
 use serde::{Deserialize, Serialize};
 
@@ -97,24 +97,41 @@ impl Symbols {
             path = "/proc/self/exe".into();
             name = fs::read_link(&path).unwrap_or_default();
         }
-        let info = self
-            .0
-            .entry(path)
-            .or_insert_with_key(|path| DebugInfo::read(path));
-        let bare = StackFrame {
-            module: name.display().to_string(),
-            offset: address.wrapping_sub(module.bias) as u64,
-            ..StackFrame::default()
-        };
-        let mut frames = info.inlined(&bare).unwrap_or_default();
-        if frames.is_empty() {
-            frames.push(bare);
-        }
-        if let Some(outermost) = frames.last_mut().filter(|frame| frame.function.is_none()) {
-            outermost.function = info.symbol(outermost.offset).map(demangle);
-        }
-        frames
+        let info = self.debug_info(path);
+        info.frames(&name, address.wrapping_sub(module.bias) as u64)
     }
+
+    /// The calls that the return addresses of another process stand for, innermost first.
+    pub fn frames_of_process(&mut self, pid: u32, return_addresses: &[u64]) -> Vec<StackFrame> {
+        let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+        let maps = String::from_utf8_lossy(&maps);
+        let frames = return_addresses.iter().filter_map(|return_address| {
+            let (name, in_file) = file_at(&maps, return_address.wrapping_sub(1))?;
+            let info = self.debug_info(format!("/proc/{pid}/root{name}").into());
+            Some(info.frames(name.as_ref(), info.address_of(in_file)?))
+        });
+        frames.flatten().collect()
+    }
+
+    fn debug_info(&mut self, path: PathBuf) -> &DebugInfo {
+        self.0
+            .entry(path)
+            .or_insert_with_key(|path| DebugInfo::read(path))
+    }
+}
+
+/// The file that is mapped at `address`, and the offset in it, from the text of a `maps` file.
+fn file_at(maps: &str, address: u64) -> Option<(&str, u64)> {
+    let number = |text| u64::from_str_radix(text, 16).ok();
+    maps.lines().find_map(|line| {
+        let mut columns = line.split(' ');
+        let (start, end) = columns.next()?.split_once('-')?;
+        let (range, offset) = (number(start)?..number(end)?, number(columns.nth(1)?)?);
+        let path = &line[line.find('/')?..];
+        range
+            .contains(&address)
+            .then(|| (path, address - range.start + offset))
+    })
 }
 
 impl DebugInfo {
@@ -143,6 +160,32 @@ impl DebugInfo {
         });
         let lines = dwarf.and_then(addr2line::Context::from_dwarf).ok();
         Self { files, lines }
+    }
+
+    /// The address in the module of the byte at this offset in its file.
+    fn address_of(&self, in_file: u64) -> Option<u64> {
+        self.files.last()?.segments().find_map(|segment| {
+            let (start, len) = segment.file_range();
+            let offset = in_file.checked_sub(start).filter(|offset| *offset < len)?;
+            Some(segment.address() + offset)
+        })
+    }
+
+    /// The calls at an address in the module, innermost first.
+    fn frames(&self, module: &Path, offset: u64) -> Vec<StackFrame> {
+        let bare = StackFrame {
+            module: module.display().to_string(),
+            offset,
+            ..StackFrame::default()
+        };
+        let mut frames = self.inlined(&bare).unwrap_or_default();
+        if frames.is_empty() {
+            frames.push(bare);
+        }
+        if let Some(outermost) = frames.last_mut().filter(|frame| frame.function.is_none()) {
+            outermost.function = self.symbol(outermost.offset).map(demangle);
+        }
+        frames
     }
 
     fn inlined(&self, bare: &StackFrame) -> Option<Vec<StackFrame>> {

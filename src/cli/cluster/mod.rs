@@ -34,6 +34,7 @@ pub use self::files::{host_of, is_inside};
 pub use self::network::INTERFACE;
 use crate::check::{self, CheckFlags};
 use crate::run::{self, RunFlags};
+use crate::trace::{self, TraceFlags};
 use crate::{Failure, environment};
 use softverbs_model::injection::HostId;
 use softverbs_model::settings::NETDEV;
@@ -50,10 +51,15 @@ pub struct Flags {
     /// Check the processes of all hosts, as `softverbs check` does, and give one verdict
     #[arg(long)]
     check: bool,
+    /// Trace the processes of all hosts, as `softverbs trace` does, in one timeline
+    #[arg(long, conflicts_with = "check")]
+    trace: bool,
     #[command(flatten)]
     run: RunFlags,
     #[command(flatten)]
     checker: CheckFlags,
+    #[command(flatten)]
+    tracer: TraceFlags,
 }
 
 /// How many hosts there are, and which of them run the command.
@@ -71,6 +77,7 @@ struct Shape {
 fn requires_its_mode(argument: Arg) -> Arg {
     match argument.get_help_heading() {
         Some("Checker options") => argument.requires("check"),
+        Some("Trace options") => argument.requires("trace"),
         _ => argument,
     }
 }
@@ -98,6 +105,7 @@ pub fn run(mut flags: Flags) -> Result<i32, Failure> {
     flags.run.command = manager::command_line(flags.shape, flags.run.command);
     match flags.check {
         true => check::run(&flags.run, &flags.checker),
+        false if flags.trace => trace::run(&flags.run, &flags.tracer),
         false => run::run(&flags.run),
     }
 }

@@ -1,26 +1,36 @@
 //! Runs a command as our child, and watches the job: the command and all that it starts.
 
+mod last_calls;
 mod require;
+mod sockets;
 mod timeout;
 
+use std::io::{self, Write};
 use std::process::{Command, ExitStatus};
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use softverbs_device::fault::job::Tally;
+use softverbs_observe::trace::{Census, Collector, Mode, Step};
+use softverbs_os::supervise::{end_like, supervise};
 
 pub use self::require::Requirement;
-use self::require::Requirements;
+use self::require::{Achieved, Requirements};
+use self::sockets::Sockets;
 use self::timeout::Deadline;
 use crate::{Failure, say};
-use softverbs_os::supervise::{end_like, supervise};
 
 /// The exit status if a requirement is not met.
 const UNMET: i32 = 67;
 /// The exit status after `--timeout`, as of `timeout`(1).
 const TIMED_OUT: i32 = 124;
+/// The longest that we read a trace without attending to signals and to the timeout.
+const LONGEST_READ: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct JobFlags {
-    /// Fail with status 67 unless this has happened, in any of COMMAND's processes
-    #[arg(long, value_name = "WHAT", value_delimiter = ',')]
+    /// Fail with status 67 unless this has happened in COMMAND's processes: a device was opened (the
+    /// default of `check`), traffic was carried, or every fault has fired; traffic=20M asks for 20 MiB
+    #[arg(long, value_name = "none|device|traffic|faults", value_delimiter = ',')]
     require: Vec<Requirement>,
     /// After this long, say what the job is waiting for, end it, and exit with 124
     #[arg(long, value_name = "SECONDS", value_parser = timeout::parse)]
@@ -34,48 +44,128 @@ impl JobFlags {
     }
 }
 
+/// What a subcommand does while its job runs.
+pub trait Observer {
+    /// How the job's processes are to record their calls, if the subcommand needs those.
+    fn mode(&self) -> Option<Mode> {
+        None
+    }
+
+    /// Whether the user has seen the last calls of a process that crashes.
+    fn shows_every_call(&self) -> bool {
+        false
+    }
+
+    fn take(&mut self, _: Step<'_>) {}
+
+    /// Called often, and once more when the job has ended.
+    fn tick(&mut self, _: Option<&Collector>) {}
+}
+
+impl Observer for () {}
+
 /// A command that has run as our child.
 pub struct Finished {
     status: ExitStatus,
     has_timed_out: bool,
+    achieved: Achieved,
     unmet: Vec<String>,
+    /// The last calls of the processes that have crashed.
+    crashes: String,
 }
 
-/// Runs `command` to its end, and calls `tick` often meanwhile. Without `--require`, the job must meet
-/// the `default` requirement.
+/// Runs `command` to its end. Without `--require`, the job must meet the `default` requirement.
 pub fn watch(
     flags: &JobFlags,
     default: Requirement,
     command: &mut Command,
-    mut tick: impl FnMut(),
+    observer: &mut impl Observer,
 ) -> Result<Finished, Failure> {
-    let mut requirements = Requirements::new(&flags.require, default, command)?;
+    let requirements = Requirements::new(&flags.require, default)?;
+    let mode = observer.mode().or(flags.timeout.map(|_| Mode::Recent));
+    let Sockets {
+        mut tally,
+        mut collector,
+        directory: _directory,
+    } = Sockets::open(command, mode).map_err(Failure::Watch)?;
     let deadline = flags.timeout.map(Deadline::start).transpose()?;
     let mut has_timed_out = false;
     let status = supervise(command, || {
-        requirements.update();
-        tick();
+        update(&mut tally, collector.as_mut(), observer);
         if let Some(deadline) = deadline
             .as_ref()
             .filter(|it| !has_timed_out && it.has_passed())
         {
             has_timed_out = true;
+            let mut calls = String::new();
+            if let Some(collector) = &mut collector {
+                collector.read_all(&mut |step| observer.take(step));
+                observer.tick(Some(collector));
+                calls = last_calls::of_crashes(collector) + &last_calls::of_running(collector);
+            }
             deadline.explain();
+            let _ = io::stderr().write_all(calls.as_bytes());
             deadline.end_job();
         }
     });
     let status = status.map_err(|error| Failure::Exec(command.get_program().into(), error))?;
-    requirements.update();
+    tally.finish();
+    if let Some(collector) = &mut collector {
+        collector.finish(&mut |step| observer.take(step));
+    }
+    observer.tick(collector.as_ref());
+
+    let achieved = Achieved::of(
+        &tally,
+        collector
+            .as_ref()
+            .map(Collector::census)
+            .unwrap_or_default(),
+    );
+    // A job that succeeds may have killed a process on purpose.
+    let shows_crashes = !status.success() && !has_timed_out && !observer.shows_every_call();
     Ok(Finished {
         status,
         has_timed_out,
-        unmet: requirements.unmet(),
+        unmet: requirements.unmet(&achieved, &tally),
+        achieved,
+        crashes: collector
+            .as_ref()
+            .filter(|_| shows_crashes)
+            .map(last_calls::of_crashes)
+            .unwrap_or_default(),
     })
 }
 
+fn update(tally: &mut Tally, collector: Option<&mut Collector>, observer: &mut impl Observer) {
+    tally.update();
+    let Some(collector) = collector else {
+        return observer.tick(None);
+    };
+    let start = Instant::now();
+    loop {
+        let has_more = collector.read(&mut |step| observer.take(step));
+        observer.tick(Some(collector));
+        if !has_more || start.elapsed() > LONGEST_READ {
+            return;
+        }
+    }
+}
+
 impl Finished {
-    /// Names the requirements that are not met.
+    /// The counts of the job's calls. They are zero if its calls were not recorded.
+    pub fn census(&self) -> Census {
+        self.achieved.census
+    }
+
+    /// Such as "2 processes, 4 QPs and 1.25 MB of traffic".
+    pub fn extent(&self) -> String {
+        self.achieved.to_string()
+    }
+
+    /// Prints the last calls of the processes that have crashed, and the requirements that are not met.
     pub fn complain(&self) {
+        let _ = io::stderr().write_all(self.crashes.as_bytes());
         self.unmet.iter().for_each(say);
     }
 

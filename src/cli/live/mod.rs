@@ -7,7 +7,7 @@ mod diagnosis;
 pub mod ps;
 mod report;
 mod snapshot;
-mod text;
+pub mod text;
 pub mod top;
 
 use softverbs_model::settings::FABRIC;

@@ -1,6 +1,7 @@
 //! Takes one measurement. Every benchmark gives seconds per message, so that no tool's idea of a
 //! megabyte enters a ratio.
 
+use std::cell::Cell;
 use std::fmt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -22,6 +23,8 @@ pub enum Benchmark {
     Perftest(&'static str),
     /// The same with the checker on.
     Checked(&'static str),
+    /// The same under `softverbs trace`, which writes a timeline.
+    Traced(&'static str),
     /// The same with `--map-memory`.
     Mapped(&'static str),
     /// This many threads, each of which sends to itself with QPs and a CQ of its own.
@@ -40,6 +43,7 @@ impl fmt::Display for Benchmark {
         match self {
             Self::Perftest(line) => write!(f, "`{line}`"),
             Self::Checked(line) => write!(f, "checked `{line}`"),
+            Self::Traced(line) => write!(f, "traced `{line}`"),
             Self::Mapped(line) => write!(f, "`{line}`, `--map-memory`"),
             Self::Threads(1) => f.write_str("one thread"),
             Self::Threads(count) => write!(f, "{count} threads"),
@@ -68,6 +72,7 @@ impl Testbed {
             command.env(variable, "1");
             command
         };
+        let timelines = Cell::new(0);
         let output = match benchmark {
             Benchmark::Baseline(baseline) => {
                 return baseline.measure(row.size, row.iterations(), self.cores);
@@ -83,6 +88,22 @@ impl Testbed {
             Benchmark::Checked(line) => {
                 self.run_pair(row, || perftest_with(line, "SOFTVERBS_CHECK"))
             }
+            Benchmark::Traced(line) => self.run_pair(row, || {
+                let plain = self.perftest(line, row);
+                let mut traced = Command::new(&self.softverbs);
+                let timeline = format!("trace-{}.json", timelines.replace(timelines.get() + 1));
+                traced
+                    .args(["trace", "--output"])
+                    .arg(self.softverbs.with_file_name(timeline));
+                // The first argument is `run`.
+                traced.args(plain.get_args().skip(1));
+                traced.envs(
+                    plain
+                        .get_envs()
+                        .filter_map(|(name, value)| Some((name, value?))),
+                );
+                traced
+            }),
             Benchmark::Mapped(line) => {
                 self.run_pair(row, || perftest_with(line, "SOFTVERBS_MAP_MEMORY"))
             }

@@ -111,7 +111,10 @@ impl RowResults {
         let rounds = self.subject.figures.iter().zip(&other.figures);
         let adds = matches!(
             (self.row.subject, self.row.metric),
-            (Benchmark::Checked(_), Metric::Latency)
+            (
+                Benchmark::Checked(_) | Benchmark::Traced(_),
+                Metric::Latency
+            )
         );
         let (word, unit) = if adds { ("adds ", " µs") } else { ("", "") };
         let relate =

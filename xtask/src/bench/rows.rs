@@ -2,7 +2,7 @@
 
 use super::baselines::Baseline::{CacheLine, Eventfd, Memcpy, ProcessVmWritev};
 use super::benchmark::Benchmark::{
-    self, Baseline, Checked, Example, Mapped, Perftest, Threads, Uct, Ucx, UdpPingPong,
+    self, Baseline, Checked, Example, Mapped, Perftest, Threads, Traced, Uct, Ucx, UdpPingPong,
 };
 use super::examples::Example::{PingPong, PingPongInC, ReadBandwidth};
 
@@ -64,6 +64,10 @@ pub const ROWS: &[Row] = &[
     latency(
         Checked("ib_send_lat"),
         &[(Perftest("ib_send_lat"), Some(3.0))],
+    ),
+    latency(
+        Traced("ib_send_lat"),
+        &[(Perftest("ib_send_lat"), Some(0.3))],
     ),
     Row {
         subject: Checked("ib_write_bw"),
@@ -133,7 +137,7 @@ pub struct Row {
     pub metric: Metric,
     pub place: Place,
     /// What the subject is compared with, each with the worst ratio that meets the target, if there is one.
-    /// The first is measured nearest in time to the subject. For the checker's latency, the target is
+    /// The first is measured nearest in time to the subject. For a checked or traced latency, the target is
     /// the microseconds that it may add.
     pub beside: Beside,
 }

@@ -2,6 +2,7 @@
 
 pub mod checker;
 mod hooks;
+mod recorder;
 
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
@@ -30,6 +31,7 @@ pub fn start(device: Option<&'static dyn DeviceInspector>) -> Result<bool> {
             "stale-registration is off: libsoftverbs-hooks.so is not in LD_PRELOAD",
         );
     }
-    HAS_READERS.store(is_checked, Release);
-    Ok(is_checked)
+    let has_readers = recorder::start() || is_checked;
+    HAS_READERS.store(has_readers, Release);
+    Ok(has_readers)
 }

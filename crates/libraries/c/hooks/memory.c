@@ -258,7 +258,7 @@ void _exit(int status)
 {
 	void (*next_exit)(int) = look_up(&next._exit, "_exit");
 
-	if (is_watching())
+	if (__atomic_load_n(&library, __ATOMIC_ACQUIRE))
 		library->before_exit();
 	if (next_exit)
 		next_exit(status);

@@ -63,9 +63,14 @@ impl Style {
         Self { depth, ..self }
     }
 
-    /// Such as "in fetch_page at stale.c:45".
-    pub fn location(&self, frame: &StackFrame) -> String {
-        format!("in {} at {}", function(frame), self.place(frame))
+    /// Renders a stack by itself, as a line for each function.
+    pub fn stack(&self, frames: &[StackFrame]) -> Vec<String> {
+        let rows = self.frame_rows(frames, 0, Severity::Error);
+        let width = rows.iter().map(|[name, _]| name.chars().count()).max();
+        let width = width.unwrap_or(0).min(NAME_WIDTH);
+        rows.iter()
+            .map(|[name, place]| format!("{name:width$}  {place}"))
+            .collect()
     }
 
     fn title(&self, finding: &Finding) -> String {
@@ -205,7 +210,7 @@ impl Style {
         for finding in &sorted {
             text += &format!("  {}", self.title(finding));
             if let Some(frame) = finding.blamed_frame() {
-                text += &format!(" {}", self.location(frame));
+                text += &format!(" in {} at {}", function(frame), self.place(frame));
             }
             if finding.count > 1 {
                 text += &format!(", {} times", finding.count);

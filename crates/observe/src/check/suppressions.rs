@@ -13,6 +13,7 @@ use std::path::Path;
 use super::finding::{Finding, StackFrame};
 use super::frames::{file_name, without_parameters};
 use super::rule::Rule;
+use softverbs_model::text::matches_wildcard;
 use softverbs_model::text_file::{self, FileError};
 use softverbs_os::symbols::demangle;
 
@@ -110,8 +111,8 @@ fn without_comment(line: &str) -> &str {
 /// Whether the pattern matches the frame's function, source file, source line or module.
 fn matches_frame(pattern: &str, frame: &StackFrame) -> bool {
     let is_function = |name| {
-        matches(pattern, name)
-            || matches(pattern, without_parameters(name))
+        matches_wildcard(pattern, name)
+            || matches_wildcard(pattern, without_parameters(name))
             || pattern.starts_with("_Z") && demangle(pattern) == name
     };
     let is_source = |file: &str| match (pattern.rsplit_once(':'), frame.line) {
@@ -129,48 +130,16 @@ fn matches_frame(pattern: &str, frame: &StackFrame) -> bool {
 /// whole path or the file name, so that `pool_*` does not match `pool_tests/a.c`.
 fn matches_path(pattern: &str, path: &str) -> bool {
     let mut ends = path.match_indices('/').map(|(at, _)| &path[at + 1..]);
-    matches(pattern, path)
+    matches_wildcard(pattern, path)
         || match pattern.contains('/') {
-            true => ends.any(|end| matches(pattern.trim_start_matches("./"), end)),
-            false => matches(pattern, file_name(path)),
+            true => ends.any(|end| matches_wildcard(pattern.trim_start_matches("./"), end)),
+            false => matches_wildcard(pattern, file_name(path)),
         }
-}
-
-/// Matches `text` against a pattern in which `*` stands for any text.
-fn matches(pattern: &str, text: &str) -> bool {
-    let Some((first, rest)) = pattern.split_once('*') else {
-        return pattern == text;
-    };
-    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let inner = text
-        .strip_prefix(first)
-        .and_then(|text| text.strip_suffix(last));
-    let after = |text| {
-        middle
-            .split('*')
-            .try_fold(text, |text: &str, part| Some(text.split_once(part)?.1))
-    };
-    inner.and_then(after).is_some()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_star_stands_for_any_text_and_nothing_else_does() {
-        for (pattern, text, expected) in [
-            ("pool_*", "pool_init", true),
-            ("*_init", "pool_init", true),
-            ("p*l*i*t", "pool_init", true),
-            ("pool", "pool_init", false),
-            ("ab*ba", "aba", false),
-            ("a*c*b*d", "abcd", false),
-            ("p.ol", "pool", false),
-        ] {
-            assert_eq!(matches(pattern, text), expected, "{pattern} on {text}");
-        }
-    }
 
     #[test]
     fn a_frame_is_named_as_a_finding_shows_it() {

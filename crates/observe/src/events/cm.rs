@@ -1,5 +1,6 @@
 //! The structures of the connection manager, as events carry them.
 
+use std::ffi::CStr;
 use std::net::SocketAddr;
 
 use super::Handle;
@@ -45,4 +46,30 @@ pub struct CmEvent {
     pub listener: Option<Handle>,
     /// What the peer offers, if the id is for connections and not for datagrams.
     pub parameters: Option<ConnectionParameters>,
+}
+
+const CM_EVENTS: &[&CStr] = &[
+    c"RDMA_CM_EVENT_ADDR_RESOLVED",
+    c"RDMA_CM_EVENT_ADDR_ERROR",
+    c"RDMA_CM_EVENT_ROUTE_RESOLVED",
+    c"RDMA_CM_EVENT_ROUTE_ERROR",
+    c"RDMA_CM_EVENT_CONNECT_REQUEST",
+    c"RDMA_CM_EVENT_CONNECT_RESPONSE",
+    c"RDMA_CM_EVENT_CONNECT_ERROR",
+    c"RDMA_CM_EVENT_UNREACHABLE",
+    c"RDMA_CM_EVENT_REJECTED",
+    c"RDMA_CM_EVENT_ESTABLISHED",
+    c"RDMA_CM_EVENT_DISCONNECTED",
+    c"RDMA_CM_EVENT_DEVICE_REMOVAL",
+    c"RDMA_CM_EVENT_MULTICAST_JOIN",
+    c"RDMA_CM_EVENT_MULTICAST_ERROR",
+    c"RDMA_CM_EVENT_ADDR_CHANGE",
+    c"RDMA_CM_EVENT_TIMEWAIT_EXIT",
+    c"RDMA_CM_EVENT_ADDRINFO_RESOLVED",
+    c"RDMA_CM_EVENT_ADDRINFO_ERROR",
+];
+
+/// The name of a value of `enum rdma_cm_event_type`, as `rdma_event_str` gives it.
+pub fn cm_event_name(kind: u32) -> &'static CStr {
+    CM_EVENTS.get(kind as usize).unwrap_or(&c"UNKNOWN EVENT")
 }

@@ -20,7 +20,7 @@ use softverbs_model::transition::QpChange;
 use softverbs_model::{Access, Completion, Error, EventKind, Key, Qpn, SendRequest, Sge};
 
 pub use self::call::{Argument, Call, CallKind, Failure, Value};
-pub use self::cm::{CmEvent, CmId, ConnectionParameters};
+pub use self::cm::{CmEvent, CmId, ConnectionParameters, cm_event_name};
 pub use self::object::{CqKind, Device, ObjectKind, QpKind};
 pub use self::readers::{Reader, emit, subscribe};
 pub use softverbs_model::trace::Handle;

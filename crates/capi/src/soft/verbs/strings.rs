@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char};
 
 use crate::soft::entry::exported;
 use crate::support::convention::OrZero;
+use softverbs_observe::events::cm_event_name;
 
 const UNKNOWN: &CStr = c"unknown";
 
@@ -97,27 +98,6 @@ const OPCODES: &[&CStr] = &[
     c"atomic-write",
 ];
 
-const CM_EVENTS: &[&CStr] = &[
-    c"RDMA_CM_EVENT_ADDR_RESOLVED",
-    c"RDMA_CM_EVENT_ADDR_ERROR",
-    c"RDMA_CM_EVENT_ROUTE_RESOLVED",
-    c"RDMA_CM_EVENT_ROUTE_ERROR",
-    c"RDMA_CM_EVENT_CONNECT_REQUEST",
-    c"RDMA_CM_EVENT_CONNECT_RESPONSE",
-    c"RDMA_CM_EVENT_CONNECT_ERROR",
-    c"RDMA_CM_EVENT_UNREACHABLE",
-    c"RDMA_CM_EVENT_REJECTED",
-    c"RDMA_CM_EVENT_ESTABLISHED",
-    c"RDMA_CM_EVENT_DISCONNECTED",
-    c"RDMA_CM_EVENT_DEVICE_REMOVAL",
-    c"RDMA_CM_EVENT_MULTICAST_JOIN",
-    c"RDMA_CM_EVENT_MULTICAST_ERROR",
-    c"RDMA_CM_EVENT_ADDR_CHANGE",
-    c"RDMA_CM_EVENT_TIMEWAIT_EXIT",
-    c"RDMA_CM_EVENT_ADDRINFO_RESOLVED",
-    c"RDMA_CM_EVENT_ADDRINFO_ERROR",
-];
-
 fn name(names: &[&'static CStr], value: u32, otherwise: &'static CStr) -> *const c_char {
     names.get(value as usize).unwrap_or(&otherwise).as_ptr()
 }
@@ -144,6 +124,6 @@ exported!(
     }
 
     fn rdma_event_str(event: u32) -> OrZero<*const c_char> {
-        Ok(name(CM_EVENTS, event, c"UNKNOWN EVENT"))
+        Ok(cm_event_name(event).as_ptr())
     }
 );

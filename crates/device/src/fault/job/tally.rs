@@ -1,6 +1,6 @@
 //! The command's side: what a job has carried, and which of its faults have fired.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::atomic::Ordering::Acquire;
 
@@ -8,9 +8,9 @@ use rustix::io::{Errno, Result};
 use softverbs_model::injection::Injection;
 use softverbs_os::arena::Arena;
 use softverbs_os::socket::{LocalConnection, LocalListener, SocketName};
+use zerocopy::FromBytes;
 
-use super::News;
-use crate::arena::counters::Counters;
+use super::{News, Traffic};
 use crate::arena::{Header, VERSION};
 
 #[derive(Debug)]
@@ -21,7 +21,8 @@ pub struct Tally {
     /// Those of the devices that are open.
     arenas: Vec<Arena>,
     pub has_opened: bool,
-    pub has_carried: bool,
+    /// The bytes that each device has sent and received, once it has carried a message.
+    traffic: HashMap<u64, [u64; 2]>,
     pub armed: Vec<Injection>,
     fired: HashSet<u64>,
 }
@@ -33,7 +34,7 @@ impl Tally {
             calls: Vec::new(),
             arenas: Vec::new(),
             has_opened: false,
-            has_carried: false,
+            traffic: HashMap::new(),
             armed: Vec::new(),
             fired: HashSet::new(),
         })
@@ -52,25 +53,62 @@ impl Tally {
     /// Takes in all that has happened so far.
     pub fn update(&mut self) {
         for call in std::mem::take(&mut self.calls) {
-            self.set_last_piggybacked(call);
+            self.hear(call);
         }
         while let Ok(Some(call)) = self.listener.accept() {
-            self.set_last_piggybacked(call);
+            self.hear(call);
         }
         for arena in std::mem::take(&mut self.arenas) {
             self.read(arena);
         }
     }
 
-    fn set_last_piggybacked(&mut self, call: LocalConnection) {
+    /// As [`Tally::update`], and also counts the traffic of the devices that are still open.
+    pub fn finish(&mut self) {
+        self.update();
+        for arena in std::mem::take(&mut self.arenas) {
+            self.add_traffic(Traffic::of(&arena));
+        }
+    }
+
+    pub fn has_carried(&self) -> bool {
+        !self.traffic.is_empty()
+    }
+
+    /// The greater of all bytes sent and all bytes received. A job may hold both ends of a connection.
+    pub fn bytes(&self) -> u64 {
+        let sum = |at: usize| {
+            self.traffic
+                .values()
+                .map(|it| it[at])
+                .fold(0, u64::saturating_add)
+        };
+        sum(0).max(sum(1))
+    }
+
+    fn add_traffic(&mut self, traffic: Option<Traffic>) {
+        if let Some(Traffic {
+            device,
+            sent,
+            received,
+        }) = traffic
+        {
+            let known = self.traffic.entry(device).or_default();
+            *known = [known[0].max(sent), known[1].max(received)];
+        }
+    }
+
+    fn hear(&mut self, call: LocalConnection) {
         let mut buffer = [0; 1 + Injection::MAX_LEN];
         match call.receive(&mut buffer) {
             Err(Errno::AGAIN) => self.calls.push(call),
+            Ok(([news, body @ ..], _)) if *news == News::Carried as u8 => {
+                self.add_traffic(Traffic::read_from_bytes(body).ok());
+            }
             Ok(([news, text @ ..], files)) => {
                 match str::from_utf8(text).ok().and_then(|text| text.parse().ok()) {
                     Some(injection) if *news == News::Armed as u8 => self.add_armed(injection),
                     Some(injection) => _ = self.fired.insert(injection.fingerprint()),
-                    None if *news == News::Carried as u8 => self.has_carried = true,
                     None => self.has_opened |= *news == News::Opened as u8,
                 }
                 let arenas = files
@@ -92,9 +130,9 @@ impl Tally {
         std::sync::atomic::fence(Acquire);
         self.fired
             .extend(header.receive_faults.fired_fingerprints());
-        self.has_carried = self.has_carried || Counters::of(&arena).has_carried();
-        if !is_final {
-            self.arenas.push(arena);
+        match is_final {
+            true => self.add_traffic(Traffic::of(&arena)),
+            false => self.arenas.push(arena),
         }
     }
 }
