@@ -29,6 +29,26 @@ const NOT_ON_LOOPBACK: [&str; 2] = ["ports", "rsockets"];
 /// These pose as another host, by calling from another address.
 const ONLY_ON_THE_WIRE: [&str; 1] = ["another_hosts_request_past_the_backlog_waits_its_turn"];
 
+/// What these cases must log.
+const LOGGED: [(&str, &str); 4] = [
+    (
+        "nobody_listens",
+        "REJECTED with status 8 for the connection with",
+    ),
+    (
+        "a_rejection_carries_private_data",
+        ":7471: the peer's program called rdma_reject",
+    ),
+    (
+        "a_request_past_the_backlog_waits_its_turn",
+        ":7471 is dropped: the listener's backlog is full",
+    ),
+    (
+        "a_request_past_the_backlog_waits_its_turn",
+        "UNREACHABLE with status 1 for the connection with",
+    ),
+];
+
 fn with_interface() -> Host {
     let host = Host::isolated();
     host.ip("address add 192.0.2.7/24 dev veth0");
@@ -56,7 +76,10 @@ fn main() -> ExitCode {
                     let host = host();
                     let mut command = host.run(program);
                     command.env("SOFTVERBS_LINK", link);
-                    command.args([host.address(), &case]).succeeds();
+                    let outcome = command.args([host.address(), &case]).succeeds();
+                    for (_, words) in LOGGED.iter().filter(|(name, _)| *name == case) {
+                        assert!(outcome.stderr.contains(words), "{outcome}");
+                    }
                     Ok(())
                 },
             ));

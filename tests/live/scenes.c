@@ -1,6 +1,7 @@
 /* Programs for `ps` to inspect. Each side names itself after its role, gets into some state, says so, and waits. */
 #include "../conformance/harness/fixture.h"
 
+#include <rdma/rdma_cma.h>
 #include <sys/prctl.h>
 
 #define SCENE(title, ...) PAIR(title, .processes = true, __VA_ARGS__)
@@ -201,6 +202,55 @@ SCENE(armed_late)
 	responder ? receive(e, 0, 0, 8) : (void)DO(e, IBV_WR_SEND, .length = 8);
 	meet();
 	OK(ibv_req_notify_cq(e->cq, 0));
+	stay();
+}
+
+SOLO(never_arms)
+{
+	struct ibv_comp_channel *channel = MADE(ibv_create_comp_channel(context));
+
+	END(.cq = MADE(ibv_create_cq(context, 8, NULL, channel, 0)));
+	announce();
+	ibv_get_cq_event(channel, &(struct ibv_cq *){ 0 }, &(void *){ 0 });
+}
+
+static struct rdma_cm_id *new_id(void)
+{
+	struct rdma_cm_id *id;
+	OK(rdma_create_id(MADE(rdma_create_event_channel()), &id, NULL, RDMA_PS_TCP));
+	return id;
+}
+
+static struct rdma_cm_id *next_event(struct rdma_cm_id *of)
+{
+	struct rdma_cm_event *event;
+	OK(rdma_get_cm_event(of->channel, &event));
+	struct rdma_cm_id *id = event->id;
+	OK(rdma_ack_cm_event(event));
+	return id;
+}
+
+/* Of four requests, one is established, one accepted, one taken and one left in the channel. */
+SOLO(half_connected)
+{
+	struct sockaddr_in address = { AF_INET, htons(7471), { htonl(INADDR_LOOPBACK) } };
+	struct rdma_cm_id *listener = new_id();
+
+	OK(rdma_bind_addr(listener, (struct sockaddr *)&address));
+	OK(rdma_listen(listener, 8));
+	for (uint32_t i = 0; i < 4; i++) {
+		struct rdma_cm_id *client = new_id();
+		OK(rdma_resolve_addr(client, NULL, (struct sockaddr *)&address, 60000));
+		OK(rdma_resolve_route(next_event(client), 60000));
+		OK(rdma_connect(next_event(client), &(struct rdma_conn_param){ .qp_num = 100 + i }));
+		struct rdma_cm_id *server = i < 3 ? next_event(listener) : NULL;
+		if (i < 2)
+			OK(rdma_accept(server, &(struct rdma_conn_param){ .qp_num = 200 + i }));
+		if (i < 1) {
+			OK(rdma_establish(next_event(client)));
+			next_event(server);
+		}
+	}
 	stay();
 }
 

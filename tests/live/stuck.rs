@@ -115,6 +115,39 @@ fn a_cq_was_armed_after_its_completion_came() {
 }
 
 #[test]
+fn a_thread_waits_for_a_cq_that_is_not_armed() {
+    let text = Scene::solo("never_arms").stuck("responder", "cqs", "cq-not-armed");
+    says(&text, &["a thread waits in ibv_get_cq_event"]);
+}
+
+#[test]
+fn listeners_and_unfinished_connections_are_shown() {
+    let scene = Scene::solo("half_connected");
+    let process = scene.when("responder", |_| true);
+    let ids = process["cm_ids"].as_array().unwrap();
+    let states = Vec::from_iter(ids.iter().map(|id| &id["state"]));
+    let expected = [
+        "listening",
+        "responded",
+        "accepted",
+        "connecting",
+        "requested",
+        "connecting",
+        "queued",
+    ];
+    assert_eq!(states, expected);
+    assert_eq!(ids[0]["stuck"], json!([]));
+    scene.shows(&[], &["CM id on 127.0.0.1:7471 (TCP): listening\n"]);
+    scene.shows(
+        &["--stuck"],
+        &[
+            " with 127.0.0.1:7471: connecting\n",
+            "neither rdma_accept nor rdma_reject",
+        ],
+    );
+}
+
+#[test]
 fn a_cq_has_overrun() {
     let scene = Scene::pair("overrun", "shm");
     scene.stuck("requester", "cqs", "cq-overrun");

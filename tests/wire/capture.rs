@@ -85,7 +85,12 @@ fn traffic_between_hosts_is_decoded() {
 fn traffic_through_shared_memory_is_decoded() {
     let host = Host::isolated();
     transfer([&host, &host], ["--pcap all.pcap"; 2]);
-    check(&host, &host.home().join("all.pcap"));
+    let file = host.home().join("all.pcap");
+    check(&host, &file);
+    // The CM's messages too have the connection's addresses.
+    let address = host.address();
+    let elsewhere = format!("!(ip.src == {address} && ip.dst == {address})");
+    assert_eq!(tshark(&host, &file, &elsewhere, "_ws.col.Info"), [""; 0]);
 }
 
 #[test]

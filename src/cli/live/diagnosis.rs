@@ -1,10 +1,12 @@
 //! Finds what would block a queue. The caller decides whether it is stuck, since a busy queue is often full.
 
+use std::time::Duration;
+
 use serde::Serialize;
 
 use super::snapshot::{OpenDevice, QpLookup, Snapshot};
 use super::text::span;
-use softverbs_device::live::{Cq, Obstacle, Qp, Wait, Way};
+use softverbs_device::live::{CmId, CmState, Cq, Obstacle, Qp, Wait, Way};
 use softverbs_model::text::counted;
 use softverbs_model::{QpState, Qpn};
 use softverbs_os::procfs::RunState;
@@ -29,7 +31,9 @@ pub enum Reason {
     SendQueueUnpolled,
     CqNotPolled,
     CqOverrun,
+    CqNotArmed,
     CallBlocked,
+    ConnectionPending,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -59,6 +63,37 @@ fn how_stopped(opened: &OpenDevice) -> &'static str {
 pub fn of_device(opened: &OpenDevice) -> Option<Cause> {
     let call = opened.device.blocked.as_ref()?;
     Some(Reason::CallBlocked.because(call.text.clone()))
+}
+
+/// What a connection that is being made waits for.
+pub fn of_connection(id: &CmId) -> Option<Cause> {
+    let what = match id.state {
+        CmState::Listening => return None,
+        CmState::Connecting => "the peer has neither accepted nor rejected the request",
+        CmState::Queued => "the program has not taken the request with rdma_get_cm_event",
+        CmState::Requested => "the program has called neither rdma_accept nor rdma_reject",
+        CmState::Accepted => {
+            "the peer has not confirmed the accept, which it does when it takes that event"
+        }
+        CmState::Responded => {
+            "the peer has accepted, and the program has not taken that event or called rdma_establish"
+        }
+    };
+    let age = span(Duration::from_nanos(
+        softverbs_os::clock().saturating_sub(id.since),
+    ));
+    Some(Reason::ConnectionPending.because(format!("{what} (for {age})")))
+}
+
+/// A thread sleeps on the CQ's channel, and the CQ cannot wake it. That is no fault while the CQ is
+/// empty and another CQ of the channel is armed.
+pub fn of_unarmed_cq(opened: &OpenDevice, cq: &Cq) -> Option<Cause> {
+    let channel = cq.awaited_on.filter(|_| !cq.can_fire)?;
+    let mut cqs = opened.device.cqs.values();
+    let is_fault =
+        cq.completions > 0 || !cqs.any(|it| it.awaited_on == Some(channel) && it.can_fire);
+    let text = "a thread waits in ibv_get_cq_event, and the CQ is not armed: call ibv_req_notify_cq before each wait";
+    is_fault.then(|| Reason::CqNotArmed.because(text.into()))
 }
 
 pub fn of_cq(cq: &Cq) -> Option<Cause> {

@@ -120,6 +120,19 @@ fn describe(process: &Process) -> String {
             lines.extend(remarks.iter().map(|remark| format!("    {remark}")));
         }
     }
+    for id in &process.cm_ids {
+        let peer = id.destination.map(|peer| format!(" with {peer}"));
+        let (space, source, state) = (id.port_space, id.source, id.state);
+        lines.push(format!(
+            "  CM id on {source} ({space}){}: {state}",
+            peer.unwrap_or_default()
+        ));
+        lines.extend(
+            id.stuck
+                .iter()
+                .map(|cause| format!("    stuck: {}", cause.text)),
+        );
+    }
     lines.extend(process.remarks().iter().map(|remark| format!("  {remark}")));
     let counted = process
         .wire_counters

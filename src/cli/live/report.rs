@@ -1,14 +1,14 @@
 //! Compares two snapshots. These types are the JSON format too: within a version, fields are only added.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::Serialize;
 
 use super::Filter;
 use super::diagnosis::{self, Cause, QpDiagnosis};
 use super::snapshot::{OpenDevice, Snapshot};
-use softverbs_device::live::{self, Way};
+use softverbs_device::live::{self, CmState, Way};
 use softverbs_os::procfs::RunState;
 
 #[derive(Serialize)]
@@ -40,6 +40,17 @@ pub struct Process {
     pub stuck: Vec<Cause>,
     pub qps: Vec<Qp>,
     pub cqs: Vec<Cq>,
+    pub cm_ids: Vec<CmId>,
+}
+
+/// A listener, or a connection that is being made.
+#[derive(Serialize)]
+pub struct CmId {
+    pub state: &'static str,
+    pub port_space: &'static str,
+    pub source: SocketAddr,
+    pub destination: Option<SocketAddr>,
+    pub stuck: Vec<Cause>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -143,17 +154,19 @@ impl Report {
         self.processes.retain_mut(|process| {
             process.qps.retain(|qp| !qp.stuck.is_empty());
             process.cqs.retain(|cq| !cq.stuck.is_empty());
+            process.cm_ids.retain(|id| !id.stuck.is_empty());
             process.stuck_count() > 0
         });
     }
 }
 
 impl Process {
-    /// How many of its calls, QPs and CQs are stuck.
+    /// How many of its calls, QPs, CQs and connections are stuck.
     pub fn stuck_count(&self) -> usize {
         let qps = self.qps.iter().filter(|qp| !qp.stuck.is_empty());
         let cqs = self.cqs.iter().filter(|cq| !cq.stuck.is_empty());
-        self.stuck.len() + qps.count() + cqs.count()
+        let ids = self.cm_ids.iter().filter(|id| !id.stuck.is_empty());
+        self.stuck.len() + qps.count() + cqs.count() + ids.count()
     }
 }
 
@@ -201,6 +214,7 @@ impl Change<'_> {
             received: total(1),
             wire_counters: device.counters.incidents().collect(),
             stuck: Vec::from_iter(diagnosis::of_device(opened)),
+            cm_ids: device.cm_ids.iter().map(|id| self.cm_id(id)).collect(),
             qps: device.qps.iter().map(|qp| self.qp(qp)).collect(),
             cqs: device
                 .cqs
@@ -264,6 +278,31 @@ impl Change<'_> {
         }
     }
 
+    fn cm_id(&self, id: &live::CmId) -> CmId {
+        let is_still = self
+            .earlier
+            .is_some_and(|opened| opened.device.cm_ids.contains(id));
+        CmId {
+            state: match id.state {
+                CmState::Listening => "listening",
+                CmState::Connecting => "connecting",
+                CmState::Queued => "queued",
+                CmState::Requested => "requested",
+                CmState::Accepted => "accepted",
+                CmState::Responded => "responded",
+            },
+            port_space: match id.port_space.into() {
+                softverbs_abi::RDMA_PS_TCP => "TCP",
+                softverbs_abi::RDMA_PS_UDP => "UDP",
+                softverbs_abi::RDMA_PS_IPOIB => "IPOIB",
+                _ => "IB",
+            },
+            source: id.source(),
+            destination: id.destination(),
+            stuck: Vec::from_iter(diagnosis::of_connection(id).filter(|_| is_still)),
+        }
+    }
+
     fn cq(&self, index: u32, cq: &live::Cq) -> Cq {
         let before = self
             .earlier
@@ -271,12 +310,18 @@ impl Change<'_> {
         let is_still = before.is_some_and(|before| {
             before.polled == cq.polled && (before.completions > 0 || before.has_overrun)
         });
+        let waiting = |cq: &live::Cq| (cq.awaited_on, cq.can_fire, cq.events);
+        let has_waited = before.is_some_and(|before| waiting(before) == waiting(cq));
+        let unarmed = diagnosis::of_unarmed_cq(self.opened, cq).filter(|_| has_waited);
         Cq {
             cq: index,
             completions: cq.completions,
             capacity: cq.capacity,
             armed: cq.is_armed,
-            stuck: Vec::from_iter(diagnosis::of_cq(cq).filter(|_| is_still)),
+            stuck: unarmed
+                .into_iter()
+                .chain(diagnosis::of_cq(cq).filter(|_| is_still))
+                .collect(),
         }
     }
 }

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use zerocopy::FromBytes;
 
+use super::cm_ids::CmIds;
 use super::{pack, unpack};
 use softverbs_os::identity::ProcessTag;
 use softverbs_os::{clock, namespace};
@@ -25,6 +26,26 @@ pub struct DeviceInfo {
     pub fabric: Text<512>,
     /// A verbs call that has been blocked for long.
     pub blocked: Remark<32>,
+    pub cm: CmIds,
+    pub sleepers: Sleepers,
+}
+
+/// For each thread that sleeps in `ibv_get_cq_event`, the number of its channel's socket. Threads beyond
+/// the first 64 are left out.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Sleepers([AtomicU64; 64]);
+
+impl Sleepers {
+    /// Changes one entry from `old` to `new`, and returns whether there was one. A free entry is 0.
+    pub fn replace(&self, old: u64, new: u64) -> bool {
+        let mut same = self.0.iter().filter(|entry| entry.load(Relaxed) == old);
+        same.any(|entry| entry.compare_exchange(old, new, Relaxed, Relaxed).is_ok())
+    }
+
+    pub fn has(&self, channel: u64) -> bool {
+        self.0.iter().any(|entry| entry.load(Relaxed) == channel)
+    }
 }
 
 impl DeviceInfo {

@@ -4,6 +4,7 @@
 //! change is committed by one store, and what is read here is checked before it is followed.
 
 pub mod atomics;
+pub mod cm_ids;
 pub mod completions;
 pub mod counters;
 pub mod diagnostics;

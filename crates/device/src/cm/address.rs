@@ -180,6 +180,8 @@ impl Id {
         let entry = state.entry(self.key)?;
         entry.stage = IdStage::Listening(backlog.unwrap_or(MAX_BACKLOG));
         entry.on_wire = Some(on_wire);
+        state.published.add(self.key);
+        self.manager.publish(&mut state);
         Ok(())
     }
 

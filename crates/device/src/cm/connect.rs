@@ -102,6 +102,7 @@ impl Id {
                 IdStage::Lookup(state.machine.send_sidr_req(now, peer, lookup))
             };
             state.entry(self.key)?.stage = stage;
+            state.published.add(self.key);
             state
                 .by_connection
                 .extend(stage.connection().map(|id| (id, self.key)));

@@ -150,6 +150,7 @@ impl Channel {
                 source: entry.source.clone(),
             })
         });
+        self.manager.publish(&mut state);
         Some(Delivery {
             event,
             tag,

@@ -3,25 +3,16 @@
 use std::time::Instant;
 
 use softverbs_model::{Mtu, QpType, ReadDepths};
-use softverbs_os::{emergency_heap, log};
-use softverbs_roce::cm::{
-    self, CmMessage, CommId, IpCmHeader, Mad, Padded, RejectReason, SidrStatus,
-};
+use softverbs_os::emergency_heap;
+use softverbs_roce::cm::{self, CmMessage, CommId, IpCmHeader, Mad, Padded, SidrStatus};
 
 use super::events::{Event, Queued, Target};
+use super::failures::NotDelivered;
 use super::id::{Ends, IdStage, IdState, Ownership};
 use super::route::{self, Route};
 use super::terms::{self, Negotiated, Offer};
 use super::transport::CmPeer;
 use super::{IdKey, Manager, State};
-
-/// Why a request does not reach a program.
-enum NotDelivered {
-    NoListener,
-    Rejected(RejectReason),
-    /// As in Linux, the request is dropped, so that one of its retries gets in.
-    BacklogFull,
-}
 
 impl Manager {
     /// Hands a new request to its listener, or turns it away.
@@ -36,14 +27,15 @@ impl Manager {
         let Err(denial) = self.enqueue(state, id, peer, mad) else {
             return;
         };
+        let call = IpCmHeader::parse(&mad.message).map(|(call, _)| call);
+        // A caller in this very process logs its own failure.
+        if peer != CmPeer::Own || !matches!(denial, NotDelivered::NoListener) {
+            self.log_denial(denial, call.map(|call| [call.source, call.destination]));
+        }
         let machine = &mut state.machine;
-        match (denial, &mad.message) {
-            (NotDelivered::BacklogFull, _) => {
-                let text =
-                    "a listener's backlog is full, so a connection request must wait for its retry";
-                self.links.device.log().warn(log::kind("backlog"), text);
-            }
-            (NotDelivered::Rejected(reason), CmMessage::Req(_)) => {
+        match (denial.reason(), &mad.message) {
+            _ if matches!(denial, NotDelivered::BacklogFull) => {}
+            (Some(reason), CmMessage::Req(_)) => {
                 let _ = machine.reject(now, id, reason, Padded::default());
             }
             _ => machine.send(peer, mad.rejection().expect("a request can be refused")),
@@ -59,7 +51,7 @@ impl Manager {
         peer: CmPeer,
         mad: &Mad,
     ) -> Result<(), NotDelivered> {
-        let (call, data) = IpCmHeader::parse(&mad.message).ok_or(NotDelivered::NoListener)?;
+        let (call, data) = IpCmHeader::parse(&mad.message).ok_or(NotDelivered::OtherService)?;
         let key = state
             .ports
             .listener(call.space, call.destination)
@@ -70,24 +62,21 @@ impl Manager {
             .source
             .is_some_and(|source| source.ip().is_loopback());
         if is_private && !peer.is_on_host() {
-            return Err(NotDelivered::NoListener);
+            return Err(NotDelivered::PrivateListener);
         }
 
         let port = &self.links.device.adapter.port;
         let route = Route::new(port, call.destination.ip(), call.source.ip());
-        let mut route = route.ok_or(NotDelivered::NoListener)?;
+        let mut route = route.ok_or(NotDelivered::OtherInterface)?;
         let (stage, offer) = match &mad.message {
             CmMessage::Req(request) => {
                 let takes = terms::transport(listener.qp_type) == Some(request.transport);
                 if !takes || listener.qp_type == QpType::XrcSend {
-                    return Err(NotDelivered::Rejected(RejectReason::INVALID_TRANSPORT));
+                    return Err(NotDelivered::Transport(listener.qp_type));
                 }
                 let mtu = Mtu::try_from(u32::from(request.mtu)).ok();
                 let mtu = mtu.filter(|&mtu| mtu <= port.mtu || peer.is_on_host());
-                route.follow(
-                    &request.path,
-                    mtu.ok_or(NotDelivered::Rejected(RejectReason::INVALID_MTU))?,
-                );
+                route.follow(&request.path, mtu.ok_or(NotDelivered::Mtu(port.mtu))?);
                 let (terms, offer) = Negotiated::consider(request, mad.modifier, self.max_depth());
                 (IdStage::Connection(id, terms), offer)
             }
@@ -95,10 +84,10 @@ impl Manager {
             _ => return Err(NotDelivered::NoListener),
         };
         if !peer.may_claim(&self.links.device.adapter, &call, &route) {
-            return Err(NotDelivered::Rejected(RejectReason::INVALID_GID));
+            return Err(NotDelivered::Addresses);
         }
         if emergency_heap::check().is_err() {
-            return Err(NotDelivered::Rejected(RejectReason::NO_RESOURCES));
+            return Err(NotDelivered::NoMemory);
         }
         match &mut listener.stage {
             IdStage::Listening(room @ 1..) => *room -= 1,
@@ -119,6 +108,7 @@ impl Manager {
         };
         let child = state.insert(child);
         state.by_connection.insert(id, child);
+        state.published.add(child);
         let event = Event::Request(Offer {
             data: data.into(),
             ..offer
@@ -140,6 +130,7 @@ impl Manager {
             return;
         };
         let Ok(entry) = state.entry(key) else { return };
+        self.log_failure(entry, &happened);
         let (stage, event) = match (happened, entry.stage) {
             (cm::CmProtocolEvent::Accepted(reply, options), IdStage::Connection(_, mut terms)) => {
                 let offer = terms.settle(&reply, options, self.max_depth());

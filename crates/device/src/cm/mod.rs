@@ -6,12 +6,15 @@
 //! Like the kernel, this layer never touches a QP: it says which attributes the QP should get.
 
 mod address;
+mod captured;
 mod connect;
 mod events;
+mod failures;
 mod faults;
 mod id;
 mod incoming;
 mod ports;
+mod published;
 mod route;
 mod scope;
 mod terms;
@@ -58,6 +61,9 @@ struct State {
     /// The other processes that we have exchanged messages with.
     processes: BTreeMap<usize, Arc<shm::Peer>>,
     alarm: Alarm,
+    published: published::Published,
+    /// This stays empty unless there is a capture.
+    captured: captured::Addresses,
 }
 
 impl Manager {
@@ -77,6 +83,8 @@ impl Manager {
             ports: Ports::new(links.fabric.clone(), block),
             processes: BTreeMap::new(),
             alarm: Alarm::default(),
+            published: Default::default(),
+            captured: Default::default(),
         };
         let manager = Arc::new_cyclic(|this| Self {
             this: this.clone(),
@@ -99,6 +107,7 @@ impl Manager {
         let result = step(&mut state, now);
         self.drain(&mut state, now);
         self.break_connections(&mut state, now);
+        self.publish(&mut state);
         result
     }
 }

@@ -157,8 +157,9 @@ impl Manager {
     }
 
     fn send(&self, state: &mut State, now: Instant, peer: CmPeer, mad: Mad) {
-        if !matches!(peer, CmPeer::Host { .. }) {
-            self.links.capture_mad(&mad);
+        if self.links.is_capturing() && !matches!(peer, CmPeer::Host { .. }) {
+            state.captured.learn(&mad);
+            self.links.capture_mad(state.captured.of(&mad), &mad);
         }
         match peer {
             _ if self.links.device.faults.drops_traffic() => {}
@@ -206,6 +207,9 @@ impl CmService for Manager {
         }
         self.step(|state, now| {
             let peer = state.meet(from);
+            if self.links.is_capturing() {
+                state.captured.learn(&mad);
+            }
             state.machine.receive(now, peer, mad);
         });
     }

@@ -10,3 +10,4 @@ pub use find::{Found, Unreadable, devices_of};
 pub use read::{Cq, Device, Qp, Wait};
 
 pub use super::arena::diagnostics::{Obstacle, Way};
+pub use crate::arena::cm_ids::{CmId, CmState};

@@ -11,6 +11,7 @@ use softverbs_os::identity::{ProcessIdentity, ProcessTag};
 use softverbs_os::memory::AddressSpace;
 
 use super::Found;
+use crate::arena::cm_ids::CmId;
 use crate::arena::completions::{Arm, SharedCq};
 use crate::arena::counters::Counters;
 use crate::arena::diagnostics::{self, Obstacle, Way};
@@ -33,6 +34,8 @@ pub struct Device {
     pub cqs: BTreeMap<u32, Cq>,
     /// Who is in the middle of an atomic operation on its memory.
     pub atomic_holders: Vec<ProcessTag>,
+    /// Its listeners and its unfinished connections.
+    pub cm_ids: Vec<CmId>,
 }
 
 #[derive(Clone, Debug)]
@@ -97,6 +100,12 @@ pub struct Cq {
     pub completions: u32,
     pub is_armed: bool,
     pub has_overrun: bool,
+    /// Tells its completion channel from others, if a thread sleeps on that.
+    pub awaited_on: Option<u64>,
+    /// Whether any completion, if only a solicited one, would raise an event.
+    pub can_fire: bool,
+    /// Counts its completion events.
+    pub events: u32,
     /// Changes when a poll takes a completion.
     pub polled: u32,
 }
@@ -122,6 +131,7 @@ impl Found {
             counters: Counters::of(&self.arena),
             qps: qps.collect(),
             cqs: reader.cqs,
+            cm_ids: header.about.cm.get(),
             atomic_holders: (header.atomics.iter())
                 .filter_map(|lock| Some(lock.user()?.holder))
                 .collect(),
@@ -221,6 +231,7 @@ impl ArenaReader<'_> {
     fn cq(&mut self, line: LineIndex, retired: u32) -> Option<u32> {
         let shared: &SharedCq = self.view.arena.get(line)?;
         let index = shared.setup.index.load(Relaxed);
+        let sleepers = &self.view.header().about.sleepers;
         let cq = self.cqs.entry(index).or_insert_with(|| {
             let (completions, capacity) = shared.fill();
             Cq {
@@ -228,6 +239,10 @@ impl ArenaReader<'_> {
                 completions,
                 is_armed: shared.is_armed_for(Arm::Any),
                 has_overrun: shared.has_overrun(),
+                awaited_on: Some(shared.setup.event_socket_id.load(Relaxed))
+                    .filter(|channel| *channel != 0 && sleepers.has(*channel)),
+                can_fire: shared.is_armed_for(Arm::Solicited),
+                events: shared.fired(),
                 polled: 0,
             }
         });

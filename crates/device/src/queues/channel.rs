@@ -14,7 +14,9 @@ use softverbs_os::heap::HeapBlock;
 use softverbs_os::lock;
 
 use super::cq::Cq;
+use crate::arena::Header;
 use crate::arena::completions::SharedCq;
+use crate::arena::diagnostics::Sleepers;
 use crate::process::context::Context;
 use crate::runtime::events::EventSource;
 use crate::runtime::life::Life;
@@ -78,7 +80,23 @@ impl Channel {
     }
 
     pub fn destroy(&self) -> Result<()> {
-        self.life.end().map(drop)
+        self.life.end()?;
+        // A thread that is cancelled while it sleeps never says that it has woken.
+        while self.sleepers().replace(self.socket.number(), 0) {}
+        Ok(())
+    }
+
+    /// Lets `softverbs ps` know that the calling thread begins to wait for an event.
+    pub fn note_sleeper(&self) {
+        self.sleepers().replace(0, self.socket.number());
+    }
+
+    pub fn forget_sleeper(&self) {
+        self.sleepers().replace(self.socket.number(), 0);
+    }
+
+    fn sleepers(&self) -> &Sleepers {
+        &self.context.device.arena.header::<Header>().about.sleepers
     }
 
     pub(crate) fn subscribe(&self, token: Token, shared: Arc<HeapBlock>, source: Arc<EventSource>) {

@@ -9,7 +9,7 @@ use super::connection::{Connection, State, Step};
 use super::liveness::{Liveness, ProbePolicy, Process};
 use super::mad::{CmMessage, Mad};
 use super::message::{CmRep, CmReq, CommId, Padded, RejectReason, SidrRep, SidrReq};
-use super::{CmOutput, CmProtocolEvent, WrongState};
+use super::{CmOutput, CmProtocolEvent, Handshake, WrongState};
 use softverbs_model::Qpn;
 
 /// Above this many connections, a REJ or SIDR_REP is not kept for duplicates. Otherwise a flood of
@@ -292,6 +292,17 @@ impl<A: Copy + Ord> CmStateMachine<A> {
             && self.by_remote_qp.is_empty()
             && self.deadlines.is_empty()
             && self.liveness.is_empty()
+    }
+
+    /// How far a connection or a look-up has come, unless it is established or over.
+    pub fn handshake(&self, id: CommId) -> Option<Handshake> {
+        match self.connections.get(&id)?.state {
+            State::RequestSent | State::LookupSent => Some(Handshake::RequestSent),
+            State::RequestReceived | State::LookupReceived => Some(Handshake::RequestReceived),
+            State::ReplySent => Some(Handshake::ReplySent),
+            State::ReplyReceived => Some(Handshake::ReplyReceived),
+            _ => None,
+        }
     }
 
     /// The connection that a message is for, provided that it comes from that connection's peer.

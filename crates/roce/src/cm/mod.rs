@@ -29,6 +29,15 @@ pub use message::{
 };
 pub use retry::CmTimeouts;
 
+/// The last message of a connection that is not established yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handshake {
+    RequestSent,
+    RequestReceived,
+    ReplySent,
+    ReplyReceived,
+}
+
 /// Something for the machine's owner to do.
 #[derive(Debug, PartialEq, Eq)]
 pub enum CmOutput<A> {

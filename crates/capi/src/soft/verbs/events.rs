@@ -12,7 +12,7 @@ use crate::soft::objects::queues::{CqObject, QpObject};
 use crate::soft::objects::table::{self, find};
 use crate::support::arguments::{argument, store_result};
 use crate::support::convention::{OrErrno, OrMinusOne, OrNull, Void};
-use crate::support::guard::{call, recv};
+use crate::support::guard::{call, preserving_errno, recv};
 use softverbs_abi::*;
 use softverbs_device::{Channel, Srq};
 use softverbs_model::{Error, EventKind, Port, Result};
@@ -72,12 +72,16 @@ pub unsafe extern "C-unwind" fn ibv_get_cq_event(
         if cq.is_null() || cq_context.is_null() {
             return Err(Error::Null("cq or cq_context"));
         }
-        Ok(find::<Arc<Channel>>(channel)?.fd())
+        let found = find::<Arc<Channel>>(channel)?;
+        found.note_sleeper();
+        Ok(found.fd())
     });
-    wait_for_event(NAME, fd, move |token| {
-        let Some(tag) = find::<Arc<Channel>>(channel)?.take(token) else {
+    let result = wait_for_event(NAME, fd, move |token| {
+        let found = find::<Arc<Channel>>(channel)?;
+        let Some(tag) = found.take(token) else {
             return Ok(false);
         };
+        found.forget_sleeper();
         let fired: *mut ibv_cq = with_exposed_provenance_mut(tag);
         // SAFETY: the program gave room for both, and the CQ lasts until this event is acknowledged.
         unsafe {
@@ -85,7 +89,18 @@ pub unsafe extern "C-unwind" fn ibv_get_cq_event(
             store_result(cq_context, "cq_context", (*fired).cq_context)?;
         }
         Ok(true)
-    })
+    });
+    if fd >= 0 && result < 0 {
+        guarded_step(NAME, move || {
+            preserving_errno(|| {
+                find::<Arc<Channel>>(channel)
+                    .inspect(|it| it.forget_sleeper())
+                    .is_ok()
+            });
+            Ok(0)
+        });
+    }
+    result
 }
 
 pub unsafe extern "C-unwind" fn ibv_get_async_event(

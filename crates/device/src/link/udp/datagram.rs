@@ -75,18 +75,24 @@ impl Links {
         }
     }
 
-    /// Shows a management datagram that stays on this host in the capture.
-    pub fn capture_mad(&self, mad: &Mad) {
+    pub fn is_capturing(&self) -> bool {
+        self.wire.capture.is_some()
+    }
+
+    /// Records a management datagram that stays on this host, with its source and destination if those
+    /// are known.
+    pub fn capture_mad(&self, ends: Option<[Gid; 2]>, mad: &Mad) {
         if let Some(capture) = &self.wire.capture {
             let packet = Packet {
                 header: mad_header(),
                 payload: &mad.encode(),
             };
-            capture.record_local(
-                self,
-                &self.local_envelope(&AddressVector::default()),
-                packet,
-            );
+            let ends = ends.map(|ends| ends.map(|gid| self.socket_address(gid.ip())));
+            let ip_udp = match ends {
+                Some([source, destination]) => IpUdpHeader::new(source, destination),
+                None => self.local_envelope(&AddressVector::default()),
+            };
+            capture.record_local(self, &ip_udp, packet);
         }
     }
 
