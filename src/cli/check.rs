@@ -8,7 +8,7 @@ use tempfile::NamedTempFile;
 
 use super::Failure;
 use super::environment::Environment;
-use super::findings::{self, FOUND_ERRORS, Findings};
+use super::findings::{self, FOUND_ERRORS, Findings, Line};
 use super::job::{self, Observer, Requirement};
 use super::run::RunFlags;
 use super::variables::{self, Variables};
@@ -166,7 +166,11 @@ pub fn run(run: &RunFlags, flags: &CheckFlags) -> Result<i32, Failure> {
 /// A process that is killed as it writes may leave half a line, which is ignored.
 fn collected(bytes: &[u8]) -> Vec<Finding> {
     let text = String::from_utf8_lossy(bytes);
-    findings::lines(&text).flat_map(|(_, line)| line).collect()
+    let lines = findings::lines(&text).filter_map(|(_, line)| match line {
+        Ok(Line::Finding(finding)) => Some(finding),
+        _ => None,
+    });
+    lines.collect()
 }
 
 /// Empties a report that all processes share. For one with `%p`, checks that it can be made.

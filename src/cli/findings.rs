@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use softverbs_model::text::plain;
 use softverbs_model::text_file::{self, FileError};
+use softverbs_observe::check::connections;
 use softverbs_observe::check::finding::{Finding, StackFrame, VERSION};
 use softverbs_observe::check::rule::Severity;
 
@@ -65,8 +66,14 @@ impl FromIterator<Finding> for Findings {
     }
 }
 
+/// A line of a report.
+pub enum Line {
+    Finding(Finding),
+    Connection(connections::Line),
+}
+
 /// The lines of a report that are not empty, with their numbers.
-pub fn lines(text: &str) -> impl Iterator<Item = (usize, Result<Finding, FileError>)> {
+pub fn lines(text: &str) -> impl Iterator<Item = (usize, Result<Line, FileError>)> {
     let lines = text_file::lines(text).filter(|(_, line)| !line.trim().is_empty());
     lines.map(|(number, line)| {
         (
@@ -77,7 +84,7 @@ pub fn lines(text: &str) -> impl Iterator<Item = (usize, Result<Finding, FileErr
 }
 
 /// The version is read first, since a newer line may have any members.
-fn parse(line: &str) -> Result<Finding, String> {
+fn parse(line: &str) -> Result<Line, String> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u64,
@@ -90,7 +97,14 @@ fn parse(line: &str) -> Result<Finding, String> {
         format!("this is not a finding: {}", plain(cause))
     };
     let Versioned { version } = serde_json::from_str(line).map_err(refuse)?;
-    text_file::check_version(Some(version), VERSION.into())
+    if version == u64::from(VERSION) {
+        return serde_json::from_str(line)
+            .map(Line::Finding)
+            .map_err(refuse);
+    }
+    text_file::check_version(Some(version), connections::VERSION.into())
         .map_err(|why| format!("version is {version}: {why}"))?;
-    serde_json::from_str(line).map_err(refuse)
+    serde_json::from_str(line)
+        .map(Line::Connection)
+        .map_err(refuse)
 }

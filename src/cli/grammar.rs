@@ -99,6 +99,7 @@ Examples:
     },
     /// Print the findings in the checker's reports, and give the verdict
     #[command(after_help = "\
+Given the reports of both hosts, it also names the cause of a request that failed between them.
 The exit status is 66 if there is an error, 2 if a file cannot be read whole, and otherwise 0.
 
 Examples:

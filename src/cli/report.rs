@@ -4,11 +4,12 @@ use std::io;
 use std::path::PathBuf;
 
 use super::check::{PolicyFlags, resolve};
-use super::findings::{self, FOUND_ERRORS, Findings};
+use super::findings::{self, FOUND_ERRORS, Findings, Line};
 use super::progress::Progress;
 use super::variables::Variables;
 use super::{Failure, print};
 use softverbs_model::text_file;
+use softverbs_observe::check::connections::Connections;
 use softverbs_observe::check::options::Policy;
 use softverbs_observe::check::render::Style;
 use softverbs_observe::check::suppressions::Suppressions;
@@ -53,6 +54,8 @@ pub fn run(flags: &Flags) -> Result<i32, Failure> {
 /// The findings that count, and what could not be read.
 fn read(files: &[PathBuf], policy: &Policy) -> (Findings, Vec<String>) {
     let (mut findings, mut problems) = (Findings::default(), Vec::new());
+    let mut add = |finding| _ = policy.apply(finding).map(|finding| findings.add(finding));
+    let mut connections = Connections::default();
     let (mut progress, count) = (Progress::start(), files.len());
     for (place, path) in (1..).zip(files) {
         let mut mistakes = Vec::new();
@@ -60,12 +63,14 @@ fn read(files: &[PathBuf], policy: &Policy) -> (Findings, Vec<String>) {
         for (number, line) in findings::lines(&text.unwrap_or_default()) {
             progress.show(format_args!("report {place} of {count}, line {number}"));
             match line {
-                Ok(finding) => _ = policy.apply(finding).map(|finding| findings.add(finding)),
+                Ok(Line::Finding(finding)) => add(finding),
+                Ok(Line::Connection(line)) => connections.add(line),
                 Err(why) if mistakes.len() < NAMED => mistakes.push(why),
                 Err(_) => {}
             }
         }
         problems.extend(mistakes.iter().map(|why| format!("{path:?}: {why}")));
     }
+    connections.findings().into_iter().for_each(add);
     (findings, problems)
 }

@@ -151,7 +151,7 @@ tests! {
 
     fn a_damaged_report_gives_no_verdict_and_text_stays_text(host) {
         let good = r#"{"version":1,"rule":"from-the-future","severity":"note","message":"\u001b[2J","pid":1,"stacks":[],"more":1}"#;
-        for (bad, cause) in [(r#"{"version":2}"#, "line 2: version is 2: the file is for a newer softverbs"), (&good[..40], "line 2: this is not a finding")] {
+        for (bad, cause) in [(r#"{"version":3}"#, "line 2: version is 3: the file is for a newer softverbs"), (&good[..40], "line 2: this is not a finding")] {
             fs::write(host.home().join(REPORT), format!("{good}\r\n{bad}")).unwrap();
             let outcome = report(host, &[REPORT]);
             assert_ends(&outcome, 2, cause);

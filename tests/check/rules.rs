@@ -125,7 +125,9 @@ impl Case {
 pub fn trials() -> Vec<Trial> {
     let list = Host::local().run(&*CASES).arg("--list").succeeds().stdout;
     let cases: Vec<_> = list.lines().map(Case::parse).collect();
-    let covered: BTreeSet<String> = cases.iter().map(|case| case.rule().into()).collect();
+    let mut covered: BTreeSet<String> = cases.iter().map(|case| case.rule().into()).collect();
+    // This one takes two hosts, and has its case in `tests/wire/joined.rs`.
+    covered.insert("network-failure".into());
     let mut trials = vec![trial("rules::each_has_a_case".into(), move |host| {
         let list = host.softverbs().arg("explain").succeeds().stdout;
         let rules = list

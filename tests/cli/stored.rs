@@ -82,7 +82,6 @@ fn a_file_that_windows_has_saved_gives_the_same_result() {
 #[test]
 fn a_newer_file_is_refused_by_its_version_and_not_by_what_is_new_in_it() {
     for (text, words) in [
-        (r#"{"rule":7,"version":2}"#, "report file"),
         ("version 2\nnew-rule {", "report --suppressions file report"),
         ("version 2\nnew=fault", "run --fault @file true"),
         ("version = 2\n[new]", "run --profile ./file true"),
@@ -93,6 +92,9 @@ fn a_newer_file_is_refused_by_its_version_and_not_by_what_is_new_in_it() {
         assert!(outcome.stderr.contains(cause), "{outcome}");
         assert_eq!(outcome.status.code(), Some(2), "{outcome}");
     }
+    let outcome = with_file(r#"{"rule":7,"version":3}"#, "report file");
+    let cause = "line 1: version is 3: the file is for a newer softverbs; this one reads version 2";
+    assert!(outcome.stderr.contains(cause), "{outcome}");
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod counters;
 mod datagrams;
 mod deaths;
 mod impairments;
+mod joined;
 mod loss;
 mod packets;
 mod port;

@@ -31,6 +31,7 @@ pub fn start(device: Option<&'static dyn DeviceInspector>) -> Result<bool> {
     let Some(options) = inspect::uncancelled(read).map_err(Error::Setting)? else {
         return Ok(false);
     };
+    super::connections::start(&options);
     SETUP.get_or_init(|| (options, device));
     enter_checker(|| _ = session());
     subscribe();

@@ -1,6 +1,7 @@
 //! Connects the readers of events to their process: to its environment, the libc hooks and the exit.
 
 pub mod checker;
+mod connections;
 mod hooks;
 mod recorder;
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::rule::Severity;
 pub use softverbs_os::symbols::StackFrame;
 
-/// The version of the report format. Raise it only if an older reader would misread a line.
+/// The version of a finding's line. Raise it only if an older reader would misread one.
 pub const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

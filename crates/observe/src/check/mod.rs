@@ -5,6 +5,7 @@
 //! copy, unless our own device has given a hint. A [`CheckSession`] runs the rules in a live process,
 //! queries checked peers for evidence, and turns each draft into a [`finding`] with source lines.
 
+pub mod connections;
 mod draft;
 pub mod finding;
 pub mod frames;

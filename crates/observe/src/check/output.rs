@@ -11,6 +11,8 @@ use std::io::{self, Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use serde::Serialize;
+
 use super::finding::Finding;
 use super::options::Options;
 use super::render::{StackDepth, Style};
@@ -23,14 +25,15 @@ pub struct Output {
     collector: Option<PathBuf>,
     stack_depth: StackDepth,
     /// Where each finding has been written, by the finding's number.
-    lines: HashMap<usize, Vec<Line>>,
+    lines: HashMap<usize, Vec<ReportLine>>,
     pub kept: Option<Vec<Finding>>,
 }
 
-struct Line {
+/// A line of a report, whose last member may be a number that is updated in place.
+pub(super) struct ReportLine {
     path: PathBuf,
     offset: u64,
-    /// The bytes of the line before the count.
+    /// The bytes of the line before the value of its last member.
     head: Vec<u8>,
 }
 
@@ -59,14 +62,14 @@ impl Output {
         }
         // Write the report before printing, because whoever sees the finding may kill the process.
         let reported = self.report.as_ref().and_then(|path| {
-            Line::append(path, finding, true)
+            ReportLine::append(path, finding, Some(finding.count), true)
                 .inspect_err(|error| print_write_error(path, error))
                 .ok()
         });
         let collected = self
             .collector
             .as_ref()
-            .and_then(|path| Line::append(path, finding, false).ok());
+            .and_then(|path| ReportLine::append(path, finding, Some(finding.count), false).ok());
         if collected.is_none() {
             let style = Style::of(&io::stderr()).with_depth(self.stack_depth);
             print_to_stderr(&style.finding(finding));
@@ -77,20 +80,28 @@ impl Output {
 
     pub fn recount(&self, number: usize, count: u64) {
         for line in self.lines.get(&number).into_iter().flatten() {
-            let _ = line.recount(count);
+            let _ = line.update(count);
         }
     }
 }
 
-impl Line {
-    fn append(path: &Path, finding: &Finding, creates: bool) -> io::Result<Self> {
-        let mut head = serde_json::to_vec(finding)?;
-        head.truncate(
-            head.iter()
-                .rposition(|byte| *byte == b':')
-                .map_or(0, |at| at + 1),
-        );
-        let line = [&head[..], tail(finding.count).as_bytes()].concat();
+impl ReportLine {
+    /// If `last` is given, it is the value of the last member, and gets room to grow.
+    pub fn append(
+        path: &Path,
+        value: &impl Serialize,
+        last: Option<u64>,
+        creates: bool,
+    ) -> io::Result<Self> {
+        let mut head = serde_json::to_vec(value)?;
+        if last.is_some() {
+            head.truncate(
+                head.iter()
+                    .rposition(|byte| *byte == b':')
+                    .map_or(0, |at| at + 1),
+            );
+        }
+        let line = [&head[..], last.map_or("\n".into(), tail).as_bytes()].concat();
         let mut file = OpenOptions::new().append(true).create(creates).open(path)?;
         file.write_all(&line)?;
         let offset = file
@@ -104,8 +115,8 @@ impl Line {
         })
     }
 
-    /// Rewrites the count in place, unless the file has since been replaced or truncated.
-    fn recount(&self, count: u64) -> io::Result<()> {
+    /// Rewrites the last member, unless the file has since been replaced or truncated.
+    pub fn update(&self, count: u64) -> io::Result<()> {
         let file = File::options().read(true).write(true).open(&self.path)?;
         let mut found = vec![0; self.head.len()];
         file.read_exact_at(&mut found, self.offset)?;

@@ -33,6 +33,7 @@ rules! {
     PeerNotReady "peer-not-ready"
     PsnMismatch "psn-mismatch"
     MtuMismatch "mtu-mismatch"
+    NetworkFailure "network-failure"
     QkeyMismatch "qkey-mismatch"
     ReadDepth "read-depth"
     BadKey "bad-key"
