@@ -75,3 +75,36 @@ fn a_timeout_explains_every_host() {
     assert_ends(&outcome, 124, "the job is still running");
     assert_ends(&outcome, 124, "(ibv_rc_pingpong) on host2");
 }
+
+#[test]
+fn one_timeline_holds_the_calls_of_all_hosts() {
+    let script = transfer("-n 20") + "; wait $!";
+    // The second way gives a verdict too.
+    for (words, message) in [
+        ("cluster --trace --output job.json", ""),
+        (
+            "trace --output job.json -- SOFTVERBS cluster --check",
+            "Checked 2 processes",
+        ),
+    ] {
+        let machine = machine();
+        let mut softverbs = machine.softverbs();
+        let path = softverbs.get_program().to_str().unwrap().to_owned();
+        softverbs.args(
+            words
+                .split(' ')
+                .map(|word| word.replace("SOFTVERBS", &path)),
+        );
+        let outcome = softverbs.args(["--", "sh", "-ec", &script]).finish();
+        assert_ends(&outcome, 0, message);
+
+        let text = std::fs::read_to_string(machine.home().join("job.json")).unwrap();
+        let events: Vec<Value> = serde_json::from_str(&text).unwrap();
+        let named = |name| events.iter().filter(move |event| event["name"] == name);
+        for host in ["host1", "host2"] {
+            let is_there = |event: &&Value| event["args"]["name"].to_string().contains(host);
+            let process = named("process_name").find(is_there).expect(host);
+            assert!(named("ibv_create_cq").any(|call| call["pid"] == process["pid"]));
+        }
+    }
+}

@@ -44,7 +44,10 @@ fn run_on_cluster(compiler: &str, launcher: &str, hosts: usize) {
     let machine = Host::local();
     compile(&machine, compiler);
     let launch = format!("{launcher} -n {RANKS} sh -c");
-    let mut cluster = checked_cluster(&machine, &format!("--hosts {hosts} -- {launch}"));
+    let mut cluster = checked_cluster(
+        &machine,
+        &format!("--hosts {hosts} --require traffic=20M -- {launch}"),
+    );
     let outcome = assert_right(cluster.arg("hostname; exec ./mpi"), "RC");
     for host in 1..=hosts {
         let ranks = outcome.stdout.matches(&format!("host{host}\n")).count();
