@@ -120,7 +120,8 @@ impl QueuePairHandle {
     /// no message is lost.
     ///
     /// On the handle of a [`Connection`](crate::Connection), the message is in one of the
-    /// connection's receive buffers, which is posted again when you drop it.
+    /// connection's receive buffers, which is posted again when you drop it. Once the connection or
+    /// its receiving half has been dropped or closed, messages are discarded, and this fails.
     pub async fn receive(&self) -> Result<Option<Completion>> {
         let take = |queues: &mut Queues| queues.take_message(usize::MAX);
         self.0.with(|queues| queues.check_receives_here())?;

@@ -48,7 +48,7 @@ pub(super) struct Closing {
     has_dropped_sender: bool,
     has_dropped_receiver: bool,
     /// Whether messages are thrown away, so that the peer never waits for a receive.
-    is_discarding: bool,
+    pub is_discarding: bool,
     /// Set while the connection lingers. The timer keeps the driver alive.
     linger: Option<(Timer, ExitDelay)>,
 }
@@ -101,6 +101,8 @@ impl Queues {
         let flushed = self.flush()?;
         match &self.end {
             None if how == Marker::Close || self.readiness().is_none() => None,
+            // A future's request that is still in flight may yet be flushed.
+            Some(Error::Disconnected) if !self.requests.is_idle() && !self.is_cq_lost => None,
             None | Some(Error::Disconnected) => Some(flushed),
             Some(reason) => Some(Err(reason.clone())),
         }

@@ -17,7 +17,7 @@ pub(super) struct Copying {
     fetched: VecDeque<Buffer>,
     /// The id of the current read's requests. Pieces of a cancelled read have an older one.
     read_id: u64,
-    /// Whether a copying request has failed or been flushed.
+    /// Whether a copying request, or a future's send or write, has failed or been flushed.
     pub has_lost_request: bool,
 }
 

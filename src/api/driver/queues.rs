@@ -298,12 +298,15 @@ impl Queues {
     }
 
     /// Takes the next message, unless it is longer than `room`. After the peer's last message, the
-    /// result is `Ok(None)`.
+    /// result is `Ok(None)`. Once messages are being discarded, it is an error.
     pub fn take_message(&mut self, room: usize) -> Option<Result<Option<Completion>>> {
         match self.received.front() {
             Some(message) => {
                 let fits = Error::check("the length of the message", message.bytes().len(), room);
                 Some(fits.map(|()| self.received.pop_front()))
+            }
+            None if self.closing.is_discarding => {
+                Some(Err(self.end.clone().unwrap_or(Error::Disconnected)))
             }
             None if self.closing.peer_has_finished => Some(Ok(None)),
             None => self.end.clone().map(Err),

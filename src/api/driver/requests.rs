@@ -9,7 +9,7 @@ use slab::Slab;
 
 use super::queues::{Deferred, Queues};
 use crate::api::work::Action;
-use crate::api::{Completion, Error, PostError, Request, Result, Status};
+use crate::api::{Completion, Error, Operation, PostError, Request, Result, Status};
 
 /// Marks the id of a future's request. The other bits are its slot.
 const FUTURE_BIT: u64 = 1 << 63;
@@ -105,6 +105,10 @@ impl Queues {
     pub(super) fn complete_request(&mut self, mut completion: Completion) {
         let slot = (completion.id() ^ FUTURE_BIT) as usize;
         self.requests.room += 1;
+        // A close must report lost data even if the request's future has been dropped.
+        let has_data = matches!(completion.operation(), Operation::Send | Operation::Write);
+        self.copying.has_lost_request |= has_data && completion.status() != Status::Success;
+        self.waiters.has_progressed |= self.end.is_some();
         let state = &mut self.requests.slots[slot];
         if let Slot::InFlight { id, waker } = state {
             completion.set_id(*id);

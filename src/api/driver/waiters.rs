@@ -133,6 +133,7 @@ impl Queues {
             Interest::Room if self.readiness().is_some() => self.requests.room,
             Interest::Room | Interest::End => 0,
             Interest::Message if self.closing.peer_has_finished => usize::MAX,
+            Interest::Message if self.closing.is_discarding => usize::MAX,
             Interest::Message => self.received.len(),
             Interest::Progress | Interest::Completion(_) => usize::MAX,
         }

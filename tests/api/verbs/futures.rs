@@ -266,3 +266,35 @@ async fn close_waits_for_every_message_and_both_ends_may_close_at_once() {
     soon(server.send_async(b"")).await;
     assert_eq!(soon(receiver.receive_async(&mut [])).await, Some(&[][..]));
 }
+
+#[tokio::test]
+async fn a_receive_fails_once_the_messages_are_being_discarded() {
+    let rig = Rig::new();
+    let [mut client, server] = rig.connections(&ConnectionOptions::new());
+    let (sender, receiver) = server.split();
+    let mut waiting = pin!(unconstrained(sender.handle().receive()));
+    assert!(poll_once(waiting.as_mut()).is_pending());
+    drop(receiver);
+    client.send(b"discarded").unwrap();
+    soon(client.close()).await;
+    // `Ok(None)` would say that every message had been received.
+    assert_eq!(ends(waiting).await.unwrap_err(), Error::Disconnected);
+}
+
+#[tokio::test]
+async fn a_close_fails_if_the_message_of_a_cancelled_send_was_lost() {
+    let rig = Rig::new();
+    let ((listener, address), mut peer) = (rig.listen(), rig.end());
+    let (_, server) = tokio::join!(
+        soon(peer.qp.connect_to_async(address, &[])),
+        soon(listener.accept_async())
+    );
+    let region = rig.pd.shared_region(1, Access::READ).unwrap();
+    // The read waits until the connection is established, so the send is posted at once.
+    soon(server.handle().read(rig.room(1), region.remote())).await;
+    // The peer has posted no receive.
+    assert!(cancelled(server.handle().send(rig.buffer(b"lost"))).is_pending());
+    drop(peer);
+    assert_eq!(ends(server.handle().closed()).await, Error::Disconnected);
+    assert_eq!(ends(server.close()).await, Err(Error::Disconnected));
+}
