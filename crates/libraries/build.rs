@@ -1,4 +1,5 @@
-//! Builds the shared object, its three shims and the hooks, in `OUT_DIR` under their SONAMEs.
+//! Builds the shared object, the library of `--system`, their shims and the hooks, in `OUT_DIR` under
+//! their SONAMEs.
 //!
 //! `cargo install` delivers only executables, and a `cdylib` cannot have named symbol versions. So
 //! Cargo runs again, to compile `shared_object/` as a static library, and the C compiler links that.
@@ -16,6 +17,16 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 const SHARED_OBJECT: &str = "libibverbs.so.1";
 /// Empty libraries that provide the other SONAMEs, and depend on the shared object.
 const SHIMS: [&str; 3] = ["librdmacm.so.1", "libibverbs.so", "librdmacm.so"];
+/// What `--system` preloads in place of the shared object, and its C sources.
+const SYSTEM_LAYER: (&str, [&str; 3]) = (
+    "libsoftverbs-system.so",
+    ["c/allocator.c", "c/sanitizers.c", "c/system/dlopen.c"],
+);
+/// Empty libraries that depend on that one, and then on the library that is named beside each.
+const SYSTEM_SHIMS: [(&str, &str); 2] = [
+    ("libsoftverbs-system-ibverbs.so", SHARED_OBJECT),
+    ("libsoftverbs-system-rdmacm.so", SHIMS[0]),
+];
 /// The hooks of memory and descriptors, and the folder of their sources.
 const HOOKS: (&str, &str) = ("libsoftverbs-hooks.so", "c/hooks");
 const VERSION_SCRIPT: &str = "c/exports.map";
@@ -35,7 +46,10 @@ fn build() -> Result<()> {
         return Err("the softverbs command runs only on Linux".into());
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
-    let files = [SHARED_OBJECT, HOOKS.0].into_iter().chain(SHIMS);
+    let shims = SHIMS.into_iter().chain(SYSTEM_SHIMS.map(|(name, _)| name));
+    let files = [SHARED_OBJECT, SYSTEM_LAYER.0, HOOKS.0]
+        .into_iter()
+        .chain(shims);
 
     println!("cargo::rerun-if-changed={VERSION_SCRIPT}");
     fs::write(out.join("versioned.rs"), versioned_exports()?)?;
@@ -48,14 +62,16 @@ fn build() -> Result<()> {
             fs::write(out.join(name), [])?;
         }
     } else {
-        let archive = compile_archive(&out)?;
+        let [archive, system_archive] = compile_archives(&out)?;
         watch_sources(&archive, &out)?;
+        watch_sources(&system_archive, &out)?;
         let compiler = cc::Build::new().pic(true).try_get_compiler()?;
         link_shared_object(&compiler, &archive, &out)?;
         link_hooks(&compiler, &out)?;
         for name in SHIMS {
             link_shim(&compiler, name, &out)?;
         }
+        link_system_layer(&compiler, &system_archive, &out)?;
     }
 
     let mut hasher = DefaultHasher::new();
@@ -77,13 +93,13 @@ fn versioned_exports() -> Result<String> {
     Ok(format!("export!({});", Vec::from_iter(names).join(" ")))
 }
 
-/// Compiles the static library that exports the C functions.
-fn compile_archive(out: &Path) -> Result<PathBuf> {
+/// Compiles the static libraries that export the C functions, of our device and of `--system`.
+fn compile_archives(out: &Path) -> Result<[PathBuf; 2]> {
     let (target, profile) = (env::var("TARGET")?, env::var("PROFILE")?);
     let directory = out.join("target");
 
     let mut cargo = Command::new(env::var_os("CARGO").ok_or("CARGO is not set")?);
-    cargo.args(["build", "--quiet", "--example", "shared_object"]);
+    cargo.args(["build", "--quiet", "--examples"]);
     cargo.args(["--target", &target]);
     if profile == "release" {
         // A packaged crate has lost its workspace's profiles, and the data path crosses crates.
@@ -107,7 +123,7 @@ fn compile_archive(out: &Path) -> Result<PathBuf> {
     }
     run(&mut cargo)?;
     let examples = directory.join(target).join(profile).join("examples");
-    Ok(examples.join("libshared_object.a"))
+    Ok(["libshared_object.a", "libsystem_layer.a"].map(|name| examples.join(name)))
 }
 
 /// Mirrors this packaged crate under `out` for the nested build, and returns the mirror's manifest.
@@ -168,22 +184,74 @@ fn watch_sources(archive: &Path, out: &Path) -> Result<()> {
 }
 
 fn link_shared_object(compiler: &cc::Tool, archive: &Path, out: &Path) -> Result<()> {
-    let mut cc = linker(compiler, SHARED_OBJECT, out);
-    // A thread can be cancelled in a libc function that the C files wrap, which unwinds their frames.
-    cc.args(["-O2", "-fexceptions", "-fasynchronous-unwind-tables"]);
     let sources = c_sources(Path::new("c"))?;
-    cc.args(sources.iter().filter(|path| !path.starts_with(HOOKS.1)));
-    cc.arg("-Wl,--whole-archive").arg(archive);
-    cc.arg("-Wl,--no-whole-archive");
+    let mut cc = archive_linker(compiler, SHARED_OBJECT, &sources, archive, out);
     cc.arg(format!("-Wl,--version-script={VERSION_SCRIPT}"));
-    // `nodelete`: our thread and fork handlers must outlive a `dlclose`.
-    cc.arg("-Wl,--gc-sections,-Bsymbolic,-z,nodelete,-z,defs,-z,relro,-z,now,--as-needed");
     // The standard library brings debug information even to a profile that wants none.
     if env::var("DEBUG")? == "false" {
         cc.arg("-Wl,--strip-debug");
     }
-    cc.args(["-lgcc_s", "-lutil", "-lrt", "-lpthread", "-lm", "-ldl"]);
     run(&mut cc)
+}
+
+/// Links the library of `--system`, and its shims.
+fn link_system_layer(compiler: &cc::Tool, archive: &Path, out: &Path) -> Result<()> {
+    let (name, sources) = SYSTEM_LAYER;
+    let script = out.join("system.map");
+    fs::write(&script, optional_versions()?)?;
+    let mut cc = archive_linker(compiler, name, &sources.map(PathBuf::from), archive, out);
+    cc.args([
+        "-Wl,--strip-debug",
+        "-Xlinker",
+        "--version-script",
+        "-Xlinker",
+    ]);
+    run(cc.arg(script))?;
+    for (shim, real) in SYSTEM_SHIMS {
+        // Our library of the real one's SONAME stands in for it here.
+        let mut cc = linker(compiler, shim, out);
+        run(cc
+            .args(["-nostdlib", "-Wl,--no-as-needed"])
+            .args([out.join(name), out.join(real)]))?;
+    }
+    Ok(())
+}
+
+/// The version script for a library that has only some of its symbols. Each name is written as a pattern,
+/// such as `ibv_alloc_p[d]`, because lld refuses a plain name that nothing defines.
+fn optional_versions() -> Result<String> {
+    let script = fs::read_to_string(VERSION_SCRIPT)?;
+    let line = |line: &str| match line
+        .strip_suffix(';')
+        .filter(|it| it.starts_with("    ") && !it.ends_with('*'))
+    {
+        Some(name) => format!(
+            "{}[{}];\n",
+            &name[..name.len() - 1],
+            &name[name.len() - 1..]
+        ),
+        None => format!("{line}\n"),
+    };
+    Ok(script.lines().map(line).collect())
+}
+
+fn archive_linker(
+    compiler: &cc::Tool,
+    soname: &str,
+    sources: &[PathBuf],
+    archive: &Path,
+    out: &Path,
+) -> Command {
+    let mut cc = linker(compiler, soname, out);
+    // A thread can be cancelled in a libc function that the C files wrap, which unwinds their frames.
+    cc.args(["-O2", "-fexceptions", "-fasynchronous-unwind-tables"]);
+    cc.arg(format!("-DSONAME=\"{soname}\"")).args(sources);
+    cc.arg("-Wl,--whole-archive").arg(archive);
+    cc.arg("-Wl,--no-whole-archive");
+    // `nodelete`: our thread and fork handlers must outlive a `dlclose`.
+    cc.arg("-Wl,--gc-sections,-Bsymbolic,-z,nodelete,-z,defs,-z,relro,-z,now,--as-needed");
+    cc.args(["-lgcc_s", "-lutil", "-lrt", "-lpthread", "-lm", "-ldl"]);
+    cc
 }
 
 fn link_hooks(compiler: &cc::Tool, out: &Path) -> Result<()> {

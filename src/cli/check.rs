@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
 
+use softverbs_model::text::counted;
+use softverbs_observe::check::output::UNWATCHED_LINE;
 use tempfile::NamedTempFile;
 
 use super::Failure;
@@ -148,9 +150,10 @@ pub fn run(run: &RunFlags, flags: &CheckFlags) -> Result<i32, Failure> {
         file, style, shown, ..
     } = watcher;
     let all = fs::read(file.path()).map_or(shown, |bytes| collected(&bytes).into_iter().collect());
+    let unwatched = unwatched_note(&fs::read(file.path()).unwrap_or_default());
     drop(file);
     let summary = format!(
-        "{}Checked {}.\n",
+        "{}Checked {}.\n{unwatched}",
         style.summary(all.as_slice()),
         finished.extent()
     );
@@ -161,6 +164,21 @@ pub fn run(run: &RunFlags, flags: &CheckFlags) -> Result<i32, Failure> {
     } else {
         finished.end()
     })
+}
+
+/// The summary's line about objects that were made behind the checker's back, if there were any.
+fn unwatched_note(collected: &[u8]) -> String {
+    let lines = collected.split(|byte| *byte == b'\n');
+    match lines
+        .filter(|line| *line == UNWATCHED_LINE.as_bytes())
+        .count()
+    {
+        0 => String::new(),
+        count => format!(
+            "Not watched: {} from calls that are not observed, such as a vendor's own.\n",
+            counted(count as u64, "object")
+        ),
+    }
 }
 
 /// A process that is killed as it writes may leave half a line, which is ignored.

@@ -118,7 +118,7 @@ fn open_device() -> model::Result<Session> {
 }
 
 fn running() -> Vec<Finding> {
-    let mut findings = vec![match libraries::unpack() {
+    let mut findings = vec![match libraries::unpack(libraries::Backend::Device) {
         Ok(unpacked) => {
             let directory = unpacked.libraries[0].parent().unwrap_or("/".as_ref());
             Verdict::Works.of(format_args!("the libraries are unpacked in {directory:?}"))

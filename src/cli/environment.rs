@@ -6,9 +6,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use super::libraries::Backend;
 use super::options::DeviceOptions;
 use super::variables::Variables;
 use super::{Failure, check, libraries, program, rdma_only, say, valgrind};
+use softverbs_libraries::{LIBRARIES, SYSTEM_LIBRARIES};
 use softverbs_model::settings::LogLevel;
 use softverbs_observe::check::options::{HOOKS, Options};
 
@@ -39,11 +41,14 @@ impl Environment {
         let inherited = |name| env::var_os(name).unwrap_or_default();
         let (settings, mut variables) = options.resolve()?;
         let checker = check::resolve(checking, &mut variables)?;
+        let backend = match options.is_system()? {
+            true => Backend::System,
+            false => Backend::Device,
+        };
         let unpacked = match prefix {
-            Some(prefix) => {
-                libraries::install(prefix).map_err(|error| Failure::Write(prefix.into(), error))?
-            }
-            None => libraries::unpack()?,
+            Some(prefix) => libraries::install(prefix, backend)
+                .map_err(|error| Failure::Write(prefix.into(), error))?,
+            None => libraries::unpack(backend)?,
         };
         variables.set(
             "LD_PRELOAD",
@@ -54,8 +59,8 @@ impl Environment {
             "VALGRIND_OPTS",
             valgrind::options(&inherited("VALGRIND_OPTS"), &unpacked.tools),
         );
-        // An unset `PATH` stands for a default, which setting it would lose.
-        if let Some(path) = env::var_os("PATH") {
+        // An unset `PATH` stands for a default, which setting it would lose. The system has its own `rdma`.
+        if let Some(path) = env::var_os("PATH").filter(|_| backend == Backend::Device) {
             variables.set("PATH", search_path(&path, &unpacked.tools));
         }
         rdma_only::add(&mut variables)?;
@@ -100,11 +105,16 @@ impl Environment {
 
 /// The new `LD_PRELOAD`. Existing entries stay before libibverbs, where sanitizers and interposers
 /// need to be. Other copies of our libraries, such as those of an outer `softverbs run`, are removed.
+/// With `--system`, the device of an outer `softverbs run` stays, last, and is the system's.
 fn preload(inherited: &OsStr, ours: &[PathBuf]) -> OsString {
-    let kept = (inherited.as_bytes().split(libraries::splits_preload))
+    let is_one_of =
+        |entry: &Path, all: &[(&str, &[u8])]| all.iter().any(|(name, _)| entry.ends_with(name));
+    let (below, kept): (Vec<_>, Vec<_>) = (inherited.as_bytes().split(libraries::splits_preload))
         .filter(|entry| !entry.is_empty())
         .map(|entry| Path::new(OsStr::from_bytes(entry)))
-        .filter(|entry| ours.iter().all(|our| our.file_name() != entry.file_name()));
+        .filter(|entry| ours.iter().all(|our| our.file_name() != entry.file_name()))
+        .filter(|entry| !is_one_of(entry, &SYSTEM_LIBRARIES))
+        .partition(|entry| is_one_of(entry, &LIBRARIES));
     // The hooks go first: they forward every call, and an allocator that defines `mmap` does not.
     let (hooks, others): (Vec<_>, Vec<_>) = ours
         .iter()
@@ -114,6 +124,7 @@ fn preload(inherited: &OsStr, ours: &[PathBuf]) -> OsString {
         .into_iter()
         .chain(kept)
         .chain(others)
+        .chain(below)
         .map(Path::as_os_str);
     entries.collect::<Vec<_>>().join(":".as_ref())
 }

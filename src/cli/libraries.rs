@@ -17,7 +17,8 @@ use std::{env, fmt};
 use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
 use rustix::process::{Resource, geteuid, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
-use softverbs_libraries::{BUILD, LIBRARIES};
+use softverbs_libraries::{BUILD, LIBRARIES, SYSTEM_LIBRARIES};
+use softverbs_observe::check::options::HOOKS;
 use tempfile::NamedTempFile;
 
 use super::valgrind;
@@ -26,6 +27,27 @@ use super::valgrind;
 static RDMA: &[u8] = include_bytes!("rdma.sh");
 
 const OTHERS_WRITE: Mode = Mode::WGRP.union(Mode::WOTH);
+
+/// What a program's calls go to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Backend {
+    Device,
+    System,
+}
+
+impl Backend {
+    /// The names and contents of the libraries to preload, in their order.
+    fn preloaded(self) -> impl Iterator<Item = &'static (&'static str, &'static [u8])> {
+        let ours = LIBRARIES
+            .iter()
+            .filter(move |(name, _)| self == Self::Device || *name == HOOKS);
+        ours.chain(
+            SYSTEM_LIBRARIES[..1]
+                .iter()
+                .filter(move |_| self == Self::System),
+        )
+    }
+}
 
 /// The copies on disk.
 pub struct Unpacked {
@@ -59,14 +81,14 @@ pub fn splits_preload(byte: &u8) -> bool {
 }
 
 /// Makes sure that the libraries are on disk.
-pub fn unpack() -> Result<Unpacked, UnpackError> {
+pub fn unpack(backend: Backend) -> Result<Unpacked, UnpackError> {
     let mut refusals = Vec::new();
     let mut places = Vec::from_iter(places());
     if may_change_user() {
         places.sort_by_cached_key(|place| !is_open_to_all(place));
     }
     for place in places {
-        match unpack_in(&place) {
+        match unpack_in(&place, backend) {
             Ok(unpacked) => return Ok(unpacked),
             Err(why) => refusals.push((place, why)),
         }
@@ -106,7 +128,7 @@ fn places() -> impl Iterator<Item = PathBuf> {
         .chain(temporary.map(move |directory| directory.join(&name)))
 }
 
-fn unpack_in(place: &Path) -> io::Result<Unpacked> {
+fn unpack_in(place: &Path, backend: Backend) -> io::Result<Unpacked> {
     let directory = private_directory(place)?;
     if statvfs(&directory)?
         .f_flag
@@ -114,12 +136,12 @@ fn unpack_in(place: &Path) -> io::Result<Unpacked> {
     {
         return Err(io::Error::other("it is mounted noexec"));
     }
-    copy_all(directory, is_ours_alone)
+    copy_all(directory, backend, is_ours_alone)
 }
 
 /// Puts the libraries where the user says, for all users and under names that no version changes.
 /// The directory is their own, so that a prefix such as `/usr` keeps the system's libraries.
-pub fn install(prefix: &Path) -> io::Result<Unpacked> {
+pub fn install(prefix: &Path, backend: Backend) -> io::Result<Unpacked> {
     let directory = std::path::absolute(prefix)?.join("lib/softverbs");
     check_fits_preload(directory.iter())?;
     let missing = directory.ancestors().take_while(|path| !path.exists());
@@ -129,11 +151,15 @@ pub fn install(prefix: &Path) -> io::Result<Unpacked> {
             made => made.and(fs::set_permissions(path, Permissions::from_mode(0o755)))?,
         }
     }
-    copy_all(directory, |_| true)
+    copy_all(directory, backend, |_| true)
 }
 
 /// Writes each file, unless it is there, whole, and `is_trusted`.
-fn copy_all(directory: PathBuf, is_trusted: fn(&Metadata) -> bool) -> io::Result<Unpacked> {
+fn copy_all(
+    directory: PathBuf,
+    backend: Backend,
+    is_trusted: fn(&Metadata) -> bool,
+) -> io::Result<Unpacked> {
     let copy = |name: &str, bytes: &[u8], mode| {
         let path = directory.join(name);
         if !is_intact(&path, bytes, is_trusted) {
@@ -143,8 +169,14 @@ fn copy_all(directory: PathBuf, is_trusted: fn(&Metadata) -> bool) -> io::Result
     };
     copy("rdma", RDMA, 0o755)?;
     copy(valgrind::FILE, valgrind::suppressions().as_bytes(), 0o644)?;
-    let libraries = LIBRARIES
-        .iter()
+    if backend == Backend::System {
+        // The preloaded library opens these shims itself, when the program asks for a real library.
+        for (name, bytes) in &SYSTEM_LIBRARIES[1..] {
+            copy(name, bytes, 0o644)?;
+        }
+    }
+    let libraries = backend
+        .preloaded()
         .map(|(name, bytes)| copy(name, bytes, 0o644));
     Ok(Unpacked {
         libraries: libraries.collect::<io::Result<_>>()?,

@@ -10,6 +10,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_pars
 
 use super::variables::{self, Variables};
 use super::{Failure, cluster, faults, rdma_only, say};
+use softverbs_model::injection::Injection;
 use softverbs_model::settings::{self, Settings};
 use softverbs_model::{Profile, Seed};
 use softverbs_os::{netdev, random};
@@ -24,7 +25,21 @@ struct DeviceOption {
 /// The `value` of a flag that takes none. It sets its variable to 1.
 const SWITCH: &str = "";
 
+/// The options that also mean something with `--system`. The rest describe our own device.
+const WITH_SYSTEM: [&str; 5] = [
+    settings::SYSTEM,
+    settings::FAULT,
+    settings::SEED,
+    settings::LOG,
+    rdma_only::VARIABLE,
+];
+
 const OPTIONS: &[DeviceOption] = &[
+    DeviceOption {
+        variable: settings::SYSTEM,
+        value: SWITCH,
+        help: "Use the system's libibverbs, librdmacm and adapters in place of our device",
+    },
     DeviceOption {
         variable: settings::PROFILE,
         value: "NAME|FILE",
@@ -173,6 +188,9 @@ impl DeviceOptions {
             let refuse = |bad| self.refuse(format!("{} has {bad}", settings::FAULT));
             cluster::check_faults(&chosen.faults, self.hosts).map_err(refuse)?;
         }
+        if self.is_system()? {
+            self.check_for_system(&chosen)?;
+        }
         if let Some(name) = &chosen.netdev {
             let refuse =
                 |error| self.refuse(format!("{} cannot be used: {error}", settings::NETDEV));
@@ -201,6 +219,43 @@ impl DeviceOptions {
             variables.set(settings::SEED, seed.to_string());
         }
         Ok((chosen, variables))
+    }
+
+    /// Whether calls go to the system's libraries.
+    pub fn is_system(&self) -> Result<bool, Failure> {
+        let value = |name: &str| {
+            let given = self
+                .given
+                .iter()
+                .find(|given| given.option.variable == name)?;
+            Some(given.values[0].clone())
+        };
+        settings::switch(&value, settings::SYSTEM).map_err(|error| self.refuse(error.to_string()))
+    }
+
+    /// Refuses what would have no effect on a real adapter. Variables are let through, since they may be
+    /// meant for an outer `softverbs run`.
+    fn check_for_system(&self, chosen: &Settings) -> Result<(), Failure> {
+        if self.hosts.is_some() {
+            return Err(self.refuse(format!(
+                "{} cannot be used on a cluster, whose hosts have no adapters",
+                settings::SYSTEM
+            )));
+        }
+        let flags = self.given.iter().filter(|given| given.as_flag);
+        if let Some(name) =
+            (flags.map(|given| given.option.variable)).find(|name| !WITH_SYSTEM.contains(name))
+        {
+            return Err(self.refuse(format!(
+                "{name} describes our own device, so it cannot be combined with --system"
+            )));
+        }
+        let checked = chosen
+            .faults
+            .0
+            .iter()
+            .try_for_each(Injection::check_on_system);
+        checked.map_err(|bad| self.refuse(format!("{} has {bad}", settings::FAULT)))
     }
 
     /// Where each process finds the profile's file, whatever its working directory.

@@ -10,16 +10,6 @@ use rustix::process::Signal;
 use crate::common::{Host, Outcome, Run, compile};
 use crate::{CASES, FOUND_ERRORS, MISTAKES, REPORT, check, findings, source, titles, trial};
 
-macro_rules! tests {
-    ($(fn $name:ident($host:ident) $body:block)*) => {
-        pub fn trials() -> Vec<Trial> {
-            vec![$(trial(concat!("command::", stringify!($name)).into(), $name)),*]
-        }
-
-        $(fn $name($host: &Host) $body)*
-    };
-}
-
 /// An error that is made 288 times.
 const REPEATED: [&str; 2] = ["nothing_is_signaled", "wrong"];
 const WARNED: [&str; 2] = ["posting_until_it_refuses", "wrong"];
@@ -45,7 +35,7 @@ fn assert_ends(outcome: &Outcome, status: i32, words: &str) {
     );
 }
 
-tests! {
+tests! { "command":
     fn without_an_error_the_status_is_the_programs(host) {
         assert_ends(&check(host, &[], "sh").args(["-c", "exit 7"]).finish(), 7, "0 errors");
         let killed = check(host, &[], "sh").args(["-c", "kill -USR1 $$"]).finish();

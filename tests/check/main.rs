@@ -2,11 +2,24 @@
 //!
 //! `cases/cases.h` says how a case is written. With `BLESS=1` the snapshots are written anew.
 
+/// Defines tests that take a host, and a function `trials` that lists them under `$group`.
+macro_rules! tests {
+    ($group:literal: $(fn $name:ident($host:ident) $body:block)*) => {
+        pub fn trials() -> Vec<Trial> {
+            vec![$(trial(concat!($group, "::", stringify!($name)).into(), $name)),*]
+        }
+
+        $(fn $name($host: &Host) $body)*
+    };
+}
+
 mod command;
 #[path = "../common/mod.rs"]
 mod common;
 mod rules;
 mod samples;
+mod stacks;
+mod system;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -34,7 +47,12 @@ fn main() -> ExitCode {
     // The tests mostly wait, so more of them run at once than there are cores.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     arguments.test_threads.get_or_insert(cores + 2);
-    let trials = [samples::trials(), rules::trials(), command::trials()];
+    let trials = [
+        samples::trials(),
+        rules::trials(),
+        command::trials(),
+        system::trials(),
+    ];
     libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit_code()
 }
 

@@ -39,7 +39,7 @@ pub fn trials() -> Vec<Trial> {
     trials
 }
 
-fn cases(program: &Path) -> Vec<(String, String)> {
+pub fn cases(program: &Path) -> Vec<(String, String)> {
     let list = Host::local().run(program).arg("--list").succeeds().stdout;
     let pairs = list
         .lines()

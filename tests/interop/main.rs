@@ -5,6 +5,9 @@ mod common;
 mod guest;
 #[cfg(feature = "tokio")]
 mod kv_cache;
+#[path = "../check/stacks.rs"]
+mod stacks;
+mod system;
 
 use std::process::{Command, ExitCode};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -76,6 +79,13 @@ fn main() -> ExitCode {
                 &host,
                 &mut guest.lock().unwrap_or_else(PoisonError::into_inner),
             );
+            Ok(())
+        }));
+    }
+    for (name, test) in system::TESTS {
+        let guest = guest.clone();
+        trials.push(Trial::test(format!("system::{name}"), move || {
+            test(&mut guest.lock().unwrap_or_else(PoisonError::into_inner));
             Ok(())
         }));
     }

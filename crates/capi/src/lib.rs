@@ -8,6 +8,7 @@
 //! | `intercept` | Turns each call into events, and passes it to a back end through a table. |
 //! | `readers` | The checker and the libc hooks, as parts of the process. |
 //! | `soft` | The back end that is our own device. |
+//! | [`system`] | The back end that is the system's libraries. |
 //! | [`functions`], [`linked`] | What the shared object and the Rust API take from this crate. |
 
 #![allow(
@@ -20,6 +21,7 @@ pub mod linked;
 mod readers;
 mod soft;
 mod support;
+pub mod system;
 
 /// Every C function that has a symbol in libibverbs or librdmacm, or in `include/softverbs.h`.
 ///

@@ -4,7 +4,7 @@
  * copies are invisible to it too. */
 const char *__tsan_default_suppressions(void)
 {
-	return "called_from_lib:libibverbs.so.1\n";
+	return "called_from_lib:" SONAME "\n";
 }
 
 /* Our thread makes every fork a multi-threaded one, and a child that opens the device starts another. */
@@ -16,5 +16,5 @@ const char *__tsan_default_options(void)
 /* A forked child inherits our thread's allocations but not the thread, so they would look leaked. */
 const char *__lsan_default_suppressions(void)
 {
-	return "leak:libibverbs.so.1\nleak:__cxa_thread_atexit_impl\n";
+	return "leak:" SONAME "\nleak:__cxa_thread_atexit_impl\n";
 }

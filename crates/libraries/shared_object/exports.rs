@@ -1,25 +1,7 @@
-//! Gives the functions of `softverbs-capi` their C symbols.
-//!
-//! Each symbol is one jump. It leaves the arguments as they are and adds no stack frame, so it needs no
-//! signature, and a cancelled thread or a backtrace never meets it. The data path is reached through
-//! function tables, and takes no such jump.
+//! Gives the functions of our own device their C symbols.
 
 macro_rules! export {
-    ($($name:ident)*) => {$(
-        #[unsafe(naked)]
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name() {
-            std::arch::naked_asm!(
-                ".cfi_startproc",
-                #[cfg(target_arch = "x86_64")]
-                "jmp {}",
-                #[cfg(target_arch = "aarch64")]
-                "b {}",
-                ".cfi_endproc",
-                sym softverbs_capi::functions::$name,
-            )
-        }
-    )*};
+    ($($name:ident)*) => { export_from!(functions: $($name)*); };
 }
 
 // The versioned symbols. `build.rs` takes their names from `c/exports.map`.

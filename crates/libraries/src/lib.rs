@@ -17,6 +17,13 @@ pub static LIBRARIES: [(&str, &[u8]); 5] = embed!(
     "libsoftverbs-hooks.so"
 );
 
+/// The same for the library that `--system` preloads, and then for its two shims.
+pub static SYSTEM_LIBRARIES: [(&str, &[u8]); 3] = embed!(
+    "libsoftverbs-system.so",
+    "libsoftverbs-system-ibverbs.so",
+    "libsoftverbs-system-rdmacm.so"
+);
+
 /// The version and a hash of the libraries, which tells one build from another.
 pub const BUILD: &str = concat!(
     env!("CARGO_PKG_VERSION"),

@@ -171,6 +171,19 @@ impl Operation {
         matches!(self, Self::Write { .. }) || self.scatters()
     }
 
+    /// Whether it consumes a receive at its responder.
+    #[inline]
+    pub fn takes_receive(&self) -> bool {
+        matches!(
+            self,
+            Self::Send(_)
+                | Self::Write {
+                    immediate: Some(_),
+                    ..
+                }
+        )
+    }
+
     /// Checks the length of a request's list, as the adapter does when it starts the request. `max` is
     /// the port's MTU for a datagram, and its `max_msg_sz` otherwise.
     #[inline(always)]

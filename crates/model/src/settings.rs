@@ -25,6 +25,8 @@ pub const FAULT: &str = "SOFTVERBS_FAULT";
 pub const MAP_MEMORY: &str = "SOFTVERBS_MAP_MEMORY";
 pub const SHAKE: &str = "SOFTVERBS_SHAKE";
 pub const SEED: &str = "SOFTVERBS_SEED";
+/// Only the command reads this. It preloads another library, which passes calls to the system's.
+pub const SYSTEM: &str = "SOFTVERBS_SYSTEM";
 /// Lets the test suite show that the fast path changes no result.
 pub const NO_FAST_PATH: &str = "SOFTVERBS_INTERNAL_NO_FAST_PATH";
 

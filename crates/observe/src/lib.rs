@@ -4,4 +4,5 @@
 
 pub mod check;
 pub mod events;
+pub mod status;
 pub mod trace;

@@ -104,6 +104,12 @@ impl ProcThread {
         tasks.filter(is_named).filter(Self::is_ours).collect()
     }
 
+    /// The main thread of process `pid`, if that is ours.
+    pub fn main(pid: u32) -> Option<Self> {
+        let directory = format!("/proc/{pid}").into();
+        Some(Self { pid, directory }).filter(Self::is_ours)
+    }
+
     fn text(&self, file: &str) -> String {
         text(self.directory.join(file))
     }

@@ -124,13 +124,11 @@ pub struct QpDiagnosis<'a> {
 
 impl<'a> QpDiagnosis<'a> {
     pub fn new(snapshot: &'a Snapshot, opened: &'a OpenDevice, qp: &'a Qp) -> Self {
-        let is_near = matches!(qp.way, Way::SharedMemory | Way::Loopback | Way::LocalSocket);
-        let peer = qp.peer.filter(|_| is_near);
         Self {
             snapshot,
             opened,
             qp,
-            peer: peer.map_or(QpLookup::Unknown, |qpn| snapshot.find(opened, qpn)),
+            peer: snapshot.peer(opened, qp),
         }
     }
 
@@ -155,7 +153,7 @@ impl<'a> QpDiagnosis<'a> {
         if qp.state == QpState::Sqd && qp.wait.is_none() {
             let text = format!("the QP is in SQD, and holds {waiting} until it is moved to RTS");
             causes.push(Reason::SendQueueDrained.because(text));
-        } else if self.opened.is_stopped() {
+        } else if self.opened.is_stopped() && qp.way != Way::Adapter {
             causes.push(Reason::ProcessStopped.because(format!(
                 "its process is {}, and only that can go on with its {waiting}",
                 how_stopped(self.opened)
@@ -266,7 +264,7 @@ impl<'a> QpDiagnosis<'a> {
                 peer.expected_psn, wait.psn
             );
             (Reason::PsnMismatch, what)
-        } else if is_wired && opened.is_stopped() {
+        } else if is_wired && qp.way != Way::Adapter && opened.is_stopped() {
             let what = format!("is {}, and on the wire cannot answer", how_stopped(opened));
             (Reason::PeerStopped, what)
         } else {
@@ -276,6 +274,13 @@ impl<'a> QpDiagnosis<'a> {
     }
 
     fn no_answer(&self, wait: &Wait) -> Option<Cause> {
+        if self.qp.way == Way::Adapter {
+            return Some(Reason::Unacknowledged.because(format!(
+                "no completion has been polled: either the program does not poll the CQ, or {} does not \
+                 take the request",
+                self.the_peer()
+            )));
+        }
         if wait.obstacle == Obstacle::Unacknowledged {
             return Some(Reason::Unacknowledged.because(format!(
                 "{} does not acknowledge packets from PSN {} on: it is gone, stopped, not in RTR \

@@ -7,6 +7,7 @@ mod diagnosis;
 pub mod ps;
 mod report;
 mod snapshot;
+mod system;
 pub mod text;
 pub mod top;
 

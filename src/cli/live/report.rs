@@ -130,7 +130,7 @@ impl Report {
             let change = Change {
                 snapshot: now,
                 opened,
-                earlier: before.holder(opened, opened.device.holder),
+                earlier: before.same(opened),
                 seconds: (now.time - before.time).as_secs_f64().max(1e-9),
             };
             change.process()
@@ -246,6 +246,7 @@ impl Change<'_> {
                 Way::SharedMemory => Some("shm"),
                 Way::Loopback | Way::Wire => Some("udp"),
                 Way::LocalSocket => Some("socket"),
+                Way::Adapter => Some("adapter"),
             },
             peer: qp.peer.map(|qpn| Peer {
                 qpn: qpn.get(),

@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
-use super::Filter;
+use super::{Filter, system};
 use crate::Failure;
-use softverbs_device::live::{self, Device, Qp, Unreadable};
+use softverbs_device::live::{self, Device, Qp, Unreadable, Way};
 use softverbs_model::{Qpn, QpnBlock};
 use softverbs_os::identity::{ProcessIdentity, ProcessTag};
 use softverbs_os::procfs::{self, RunState};
@@ -18,6 +18,8 @@ pub struct OpenDevice {
     pub device: Device,
     /// The process's network namespace. QP numbers are unique only within one.
     network: u64,
+    /// For one of the system's adapters, the index in [`Snapshot::devices`] of each QP's peer, where that is known.
+    adapter_peers: Option<HashMap<Qpn, usize>>,
 }
 
 pub struct Snapshot {
@@ -50,7 +52,11 @@ impl Snapshot {
             by_block: HashMap::new(),
             claimed: HashMap::new(),
         };
+        let mut adapters = Vec::new();
         for pid in procfs::pids().map_err(|error| cannot(&format!("/proc: {error}")))? {
+            if filter.fabric().is_none() {
+                adapters.extend(system::adapters_of(pid));
+            }
             let devices = live::devices_of(pid).unwrap_or_else(|why| {
                 snapshot.unreadable.push((pid, why));
                 Vec::new()
@@ -72,14 +78,53 @@ impl Snapshot {
                     activity: task.activity(),
                     device: found.read(&me),
                     network,
+                    adapter_peers: None,
                 });
             }
+        }
+        let first = snapshot.devices.len();
+        for adapter in &adapters {
+            let (task, (device, mut peers)) = (&adapter.task, adapter.read(&adapters));
+            peers.values_mut().for_each(|index| *index += first);
+            snapshot.devices.push(OpenDevice {
+                pid: task.pid,
+                name: task.name(),
+                activity: task.activity(),
+                device,
+                network: task.namespace("net"),
+                adapter_peers: Some(peers),
+            });
         }
         Ok(snapshot)
     }
 
+    /// Finds the peer of a QP, if that is on this host.
+    pub fn peer(&self, from: &OpenDevice, qp: &Qp) -> QpLookup<'_> {
+        let found = qp.peer.and_then(|qpn| match qp.way {
+            Way::SharedMemory | Way::Loopback | Way::LocalSocket => Some(self.find(from, qpn)),
+            Way::Adapter => {
+                let opened = &self.devices[*from.adapter_peers.as_ref()?.get(&qp.qpn)?];
+                Some(QpLookup::At(opened, opened.qp(qpn)?))
+            }
+            Way::None | Way::Wire => None,
+        });
+        found.unwrap_or(QpLookup::Unknown)
+    }
+
+    /// Finds the device that another snapshot has found.
+    pub fn same(&self, other: &OpenDevice) -> Option<&OpenDevice> {
+        if other.adapter_peers.is_none() {
+            return self.holder(other, other.device.holder);
+        }
+        let mut adapters = self
+            .devices
+            .iter()
+            .filter(|opened| opened.adapter_peers.is_some());
+        adapters.find(|opened| opened.pid == other.pid && opened.device.name == other.device.name)
+    }
+
     /// Finds a QP of the host that `from` is on.
-    pub fn find(&self, from: &OpenDevice, qpn: Qpn) -> QpLookup<'_> {
+    fn find(&self, from: &OpenDevice, qpn: Qpn) -> QpLookup<'_> {
         let Some(opened) = self.by_block(from, qpn.block()) else {
             let is_claimed =
                 |block: QpnBlock| self.claimed[&from.network].contains(&block.0.to_string());

@@ -1,5 +1,6 @@
 //! The wrappers of the `ibv_wr_*` calls. They collect a batch, and `ibv_wr_complete` announces its requests.
 
+use std::cell::Cell;
 use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
@@ -7,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
 use super::post::datagram_to;
+use super::request_faults;
 use super::scope::Scope;
 use super::slots::ByAddress;
 use crate::support::arguments::{argument, array};
@@ -43,6 +45,8 @@ struct BatchRequest {
     /// Where its list lies in [`Batch::lists`].
     list: Range<usize>,
     is_inline: bool,
+    /// Whether an injected fault has put a failing send in its place.
+    must_fail: bool,
 }
 
 /// Wraps the slots of a QP that was created with these `send_ops_flags`.
@@ -95,38 +99,38 @@ slot_wrappers! {
 
     BatchStart fn ibv_wr_start(qp: *mut ibv_qp_ex) -> Void, in wr_start of ops(qp), after started(qp);
     Post fn ibv_wr_complete(qp: *mut ibv_qp_ex) -> OrErrno, in wr_complete of ops(qp), around complete(qp);
-    BatchAbort fn ibv_wr_abort(qp: *mut ibv_qp_ex) -> Void, in wr_abort of ops(qp);
+    BatchAbort fn ibv_wr_abort(qp: *mut ibv_qp_ex) -> Void, in wr_abort of ops(qp), before discard(qp);
 
     BatchStep fn ibv_wr_send(qp: *mut ibv_qp_ex) -> Void,
-        in wr_send of ops(qp), before add(qp, Ok(Operation::Send(ImmOrInv::None)));
+        in wr_send of ops(qp), unless add(qp, Ok(Operation::Send(ImmOrInv::None)));
     BatchStep fn ibv_wr_send_imm(qp: *mut ibv_qp_ex, imm_data: be32) -> Void,
-        in wr_send_imm of ops(qp), before add(qp, Ok(Operation::Send(ImmOrInv::Immediate(imm_data))));
+        in wr_send_imm of ops(qp), unless add(qp, Ok(Operation::Send(ImmOrInv::Immediate(imm_data))));
     BatchStep fn ibv_wr_send_inv(qp: *mut ibv_qp_ex, rkey: u32) -> Void,
-        in wr_send_inv of ops(qp), before add(qp, Ok(Operation::Send(ImmOrInv::Invalidate(Key(rkey)))));
+        in wr_send_inv of ops(qp), unless add(qp, Ok(Operation::Send(ImmOrInv::Invalidate(Key(rkey)))));
     BatchStep fn ibv_wr_send_tso(qp: *mut ibv_qp_ex, hdr: *mut c_void, hdr_sz: u16, mss: u16) -> Void,
-        in wr_send_tso of ops(qp), before add(qp, Err(Error::Unsupported("segmentation offload")));
+        in wr_send_tso of ops(qp), unless add(qp, Err(Error::Unsupported("segmentation offload")));
     BatchStep fn ibv_wr_rdma_read(qp: *mut ibv_qp_ex, rkey: u32, remote_addr: u64) -> Void,
-        in wr_rdma_read of ops(qp), before add(qp, Ok(Operation::Read { from: remote_address(rkey, remote_addr) }));
+        in wr_rdma_read of ops(qp), unless add(qp, Ok(Operation::Read { from: remote_address(rkey, remote_addr) }));
     BatchStep fn ibv_wr_rdma_write(qp: *mut ibv_qp_ex, rkey: u32, remote_addr: u64) -> Void,
-        in wr_rdma_write of ops(qp), before add(qp, write(rkey, remote_addr, None));
+        in wr_rdma_write of ops(qp), unless add(qp, write(rkey, remote_addr, None));
     BatchStep fn ibv_wr_rdma_write_imm(qp: *mut ibv_qp_ex, rkey: u32, remote_addr: u64, imm_data: be32) -> Void,
-        in wr_rdma_write_imm of ops(qp), before add(qp, write(rkey, remote_addr, Some(imm_data)));
+        in wr_rdma_write_imm of ops(qp), unless add(qp, write(rkey, remote_addr, Some(imm_data)));
     BatchStep fn ibv_wr_atomic_cmp_swp(qp: *mut ibv_qp_ex, rkey: u32, remote_addr: u64, compare: u64, swap: u64) -> Void,
-        in wr_atomic_cmp_swp of ops(qp), before add(qp, atomic(rkey, remote_addr, Atomic::CompareSwap { compare, swap }));
+        in wr_atomic_cmp_swp of ops(qp), unless add(qp, atomic(rkey, remote_addr, Atomic::CompareSwap { compare, swap }));
     BatchStep fn ibv_wr_atomic_fetch_add(qp: *mut ibv_qp_ex, rkey: u32, remote_addr: u64, addend: u64) -> Void,
-        in wr_atomic_fetch_add of ops(qp), before add(qp, atomic(rkey, remote_addr, Atomic::FetchAdd(addend)));
+        in wr_atomic_fetch_add of ops(qp), unless add(qp, atomic(rkey, remote_addr, Atomic::FetchAdd(addend)));
     BatchStep fn ibv_wr_atomic_write(qp: *mut ibv_qp_ex, rkey: u32, remote_addr: u64, atomic_wr: *const c_void) -> Void,
         in wr_atomic_write of ops(qp),
-        before add(qp, argument(atomic_wr.cast(), "atomic_wr").map(|&bytes| {
+        unless add(qp, argument(atomic_wr.cast(), "atomic_wr").map(|&bytes| {
             Operation::AtomicWrite { to: remote_address(rkey, remote_addr), bytes }
         }));
     BatchStep fn ibv_wr_flush(qp: *mut ibv_qp_ex, rkey: u32, remote_addr: u64, len: usize, placement: u8, level: u8) -> Void,
-        in wr_flush of ops(qp), before add(qp, decode::flush(remote_address(rkey, remote_addr), len, placement, level));
+        in wr_flush of ops(qp), unless add(qp, decode::flush(remote_address(rkey, remote_addr), len, placement, level));
     BatchStep fn ibv_wr_bind_mw(qp: *mut ibv_qp_ex, mw: *mut ibv_mw, rkey: u32, bind_info: *const ibv_mw_bind_info) -> Void,
         in wr_bind_mw of ops(qp),
-        before add(qp, argument(bind_info, "bind_info").and_then(|info| decode::bind(mw, IBV_MW_TYPE_2, Key(rkey), info)));
+        unless add(qp, argument(bind_info, "bind_info").and_then(|info| decode::bind(mw, IBV_MW_TYPE_2, Key(rkey), info)));
     BatchStep fn ibv_wr_local_inv(qp: *mut ibv_qp_ex, rkey: u32) -> Void,
-        in wr_local_inv of ops(qp), before add(qp, Ok(Operation::LocalInvalidate(Key(rkey))));
+        in wr_local_inv of ops(qp), unless add(qp, Ok(Operation::LocalInvalidate(Key(rkey))));
 
     BatchStep fn ibv_wr_set_ud_addr(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, remote_qpn: u32, remote_qkey: u32) -> Void,
         in wr_set_ud_addr of ops(qp),
@@ -134,13 +138,13 @@ slot_wrappers! {
     BatchStep fn ibv_wr_set_xrc_srqn(qp: *mut ibv_qp_ex, remote_srqn: u32) -> Void,
         in wr_set_xrc_srqn of ops(qp), before set_destination(qp, Destination::Srq(Qpn::new(remote_srqn)), None);
     BatchStep fn ibv_wr_set_sge(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) -> Void,
-        in wr_set_sge of ops(qp), before set_registered(qp, Ok(&[Sge { addr, length, lkey: Key(lkey) }]));
+        in wr_set_sge of ops(qp), unless set_registered(qp, Ok(&[Sge { addr, length, lkey: Key(lkey) }]));
     BatchStep fn ibv_wr_set_sge_list(qp: *mut ibv_qp_ex, num_sge: usize, sg_list: *const ibv_sge) -> Void,
-        in wr_set_sge_list of ops(qp), before set_registered(qp, array(sg_list, num_sge as i64, MAX_SGE as u32, Quantity::NumSge));
+        in wr_set_sge_list of ops(qp), unless set_registered(qp, array(sg_list, num_sge as i64, MAX_SGE as u32, Quantity::NumSge));
     BatchStep fn ibv_wr_set_inline_data(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) -> Void,
-        in wr_set_inline_data of ops(qp), before set_inline(qp, Ok(&[ibv_data_buf { addr, length }]));
+        in wr_set_inline_data of ops(qp), unless set_inline(qp, Ok(&[ibv_data_buf { addr, length }]));
     BatchStep fn ibv_wr_set_inline_data_list(qp: *mut ibv_qp_ex, num_buf: usize, buf_list: *const ibv_data_buf) -> Void,
-        in wr_set_inline_data_list of ops(qp), before set_inline(qp, array(buf_list, num_buf as i64, u32::MAX, "num_buf"));
+        in wr_set_inline_data_list of ops(qp), unless set_inline(qp, array(buf_list, num_buf as i64, u32::MAX, "num_buf"));
 }
 
 fn write(rkey: u32, address: u64, immediate: Option<u32>) -> Result<Operation> {
@@ -160,13 +164,17 @@ fn started(_: &Scope<'_>, (): (), qp: *mut ibv_qp_ex) {
     batch.lists.clear();
 }
 
-/// Begins a request, with the id and the flags that the program has stored in the QP.
+/// Begins a request, with the id and the flags that the program has stored in the QP. Returns whether it
+/// has begun a send in its place, for an injected fault. A QP that cannot send fails the request itself.
 ///
 /// # Safety
-/// `qp` can be read.
-unsafe fn add(_: &Scope<'_>, qp: *mut ibv_qp_ex, operation: Result<Operation>) {
-    // SAFETY: the caller guarantees the QP.
+/// `qp` is the argument of an `ibv_wr_*` call.
+unsafe fn add(scope: &Scope<'_>, qp: *mut ibv_qp_ex, operation: Result<Operation>) -> bool {
+    // SAFETY: the inline caller has followed the pointer.
     let (id, flags) = unsafe { ((*qp).wr_id, SendFlags::from_bits_truncate((*qp).wr_flags)) };
+    // SAFETY: as above.
+    let must_fail = (operation.as_ref())
+        .is_ok_and(|it| unsafe { request_faults::must_fail(scope, qp.cast(), id, it) });
     let request = operation.map(|operation| BatchRequest {
         request: SendRequest {
             id,
@@ -177,8 +185,38 @@ unsafe fn add(_: &Scope<'_>, qp: *mut ibv_qp_ex, operation: Result<Operation>) {
         ah: None,
         list: 0..0,
         is_inline: false,
+        must_fail,
     });
     batch_of(qp).requests.push(request);
+    let send = must_fail.then(|| ops(qp)?.ibv_wr_send.get()).flatten();
+    // SAFETY: this thread is inside a batch on the QP.
+    send.inspect(|send| unsafe { send(qp) }).is_some()
+}
+
+/// # Safety
+/// `qp` is the argument of `ibv_wr_abort`.
+unsafe fn discard(_: &Scope<'_>, qp: *mut ibv_qp_ex) {
+    for request in batch_of(qp)
+        .requests
+        .drain(..)
+        .flatten()
+        .filter(|it| it.must_fail)
+    {
+        // SAFETY: the inline caller has followed the pointer.
+        unsafe { request_faults::cancel(qp.cast(), request.request.id) };
+    }
+}
+
+/// Gives the latest request an invalid list if it must fail, and returns whether it has.
+///
+/// # Safety
+/// `qp` is the argument of an `ibv_wr_set_*` call.
+unsafe fn spoil_list(qp: *mut ibv_qp_ex, must_fail: bool) -> bool {
+    let Sge { addr, length, lkey } = request_faults::INVALID_SGE;
+    let set = must_fail.then(|| ops(qp)?.ibv_wr_set_sge.get()).flatten();
+    // SAFETY: this thread is inside a batch on the QP.
+    set.inspect(|set| unsafe { set(qp, lkey.0, addr, length) })
+        .is_some()
 }
 
 fn set_destination(_: &Scope<'_>, qp: *mut ibv_qp_ex, to: Destination, ah: Option<Handle>) {
@@ -187,30 +225,41 @@ fn set_destination(_: &Scope<'_>, qp: *mut ibv_qp_ex, to: Destination, ah: Optio
     }
 }
 
-fn set_registered(_: &Scope<'_>, qp: *mut ibv_qp_ex, list: Result<&[Sge]>) {
-    batch_of(qp).set_list(list.map(|list| list.iter().copied()), false);
+/// # Safety
+/// As for [`spoil_list`], whose result it returns.
+unsafe fn set_registered(_: &Scope<'_>, qp: *mut ibv_qp_ex, list: Result<&[Sge]>) -> bool {
+    let must_fail = batch_of(qp).set_list(list.map(|list| list.iter().copied()), false);
+    // SAFETY: the caller guarantees the QP.
+    unsafe { spoil_list(qp, must_fail) }
 }
 
-fn set_inline(_: &Scope<'_>, qp: *mut ibv_qp_ex, buffers: Result<&[ibv_data_buf]>) {
+/// # Safety
+/// As for [`spoil_list`], whose result it returns.
+unsafe fn set_inline(_: &Scope<'_>, qp: *mut ibv_qp_ex, buffers: Result<&[ibv_data_buf]>) -> bool {
     let sge = |buffer: &ibv_data_buf| Sge {
         addr: buffer.addr.addr() as u64,
         length: buffer.length.try_into().unwrap_or(u32::MAX),
         lkey: Key::default(),
     };
-    batch_of(qp).set_list(buffers.map(|buffers| buffers.iter().map(sge)), true);
+    let must_fail = batch_of(qp).set_list(buffers.map(|buffers| buffers.iter().map(sge)), true);
+    // SAFETY: the caller guarantees the QP.
+    unsafe { spoil_list(qp, must_fail) }
 }
 
 impl Batch {
-    fn set_list(&mut self, list: Result<impl Iterator<Item = Sge>>, is_inline: bool) {
+    /// Gives the latest request its list, and returns whether that request must fail.
+    fn set_list(&mut self, list: Result<impl Iterator<Item = Sge>>, is_inline: bool) -> bool {
         let start = self.lists.len();
         match (self.requests.last_mut(), list) {
             (Some(Ok(last)), Ok(list)) => {
                 self.lists.extend(list);
                 (last.list, last.is_inline) = (start..self.lists.len(), is_inline);
+                return last.must_fail;
             }
             (Some(last), Err(error)) => *last = Err(error),
             _ => {}
         }
+        false
     }
 }
 
@@ -223,11 +272,17 @@ unsafe fn complete(
 ) -> c_int {
     // SAFETY: the inline caller has followed the pointer.
     let (queue, qpn) = (Handle::of(qp), Qpn::new(unsafe { (*qp).qp_base.qp_num }));
-    let mut count = 0;
+    let (mut count, mut chosen) = (0, Vec::new());
     let mut batch = batch_of(qp);
     let Batch { requests, lists } = &mut *batch;
     for request in requests.drain(..) {
         count += usize::from(request.is_ok());
+        chosen.extend(
+            request
+                .iter()
+                .filter(|it| it.must_fail)
+                .map(|it| it.request.id),
+        );
         match request {
             Ok(it) => scope.emit(EventData::Send(&SendWqe {
                 qp: queue,
@@ -241,10 +296,24 @@ unsafe fn complete(
         }
     }
     drop(batch);
-    // SAFETY: the argument is the program's.
-    let outcome = scope.invoke::<OrErrno>(move || unsafe { complete(qp) });
-    outcome.unwrap_or_else(|failure| {
-        scope.emit(EventData::Withdrawn { queue, count });
-        failure
-    })
+    let is_called = &Cell::new(false);
+    // SAFETY: the argument is the program's, and this thread is inside a batch until one of the two ends it.
+    unsafe {
+        let outcome = scope.invoke::<OrErrno>(move || {
+            is_called.set(true);
+            complete(qp)
+        });
+        outcome.unwrap_or_else(|failure| {
+            // An injected fault has failed the call, and the library still waits for the batch to end.
+            let abort = ops(qp).and_then(|ops| ops.ibv_wr_abort.get());
+            abort
+                .filter(|_| !is_called.get())
+                .inspect(|abort| abort(qp));
+            chosen
+                .iter()
+                .for_each(|id| request_faults::cancel(qp.cast(), *id));
+            scope.emit(EventData::Withdrawn { queue, count });
+            failure
+        })
+    }
 }

@@ -5,7 +5,8 @@ use super::object_events::{destroyed, destroying};
 use crate::support::convention::*;
 use softverbs_abi::*;
 
-/// Calls the macro `$then` with the list. [`super::wrappers`] explains the entries.
+/// Calls the macro `$then` with the list. `intercept/wrappers.rs` explains the entries.
+#[macro_export]
 macro_rules! with_cm {
     ($then:ident!($($header:tt)*)) => { $then! { $($header)*;
         #[first] Control "C" fn rdma_get_devices(num_devices: *mut c_int) -> OrNull<*mut *mut ibv_context>;
@@ -86,6 +87,5 @@ macro_rules! with_cm {
             before addressing(id, std::ptr::null(), addr);
     }};
 }
-pub(crate) use with_cm;
 
 with_cm!(exported_wrappers!(Cm cm));

@@ -11,17 +11,18 @@ mod wrappers;
 
 mod backend;
 mod batch;
-pub mod cm;
+mod cm;
 mod cm_events;
 mod context_ops;
 mod object_events;
 mod poll;
 mod post;
+mod request_faults;
 mod scope;
 mod slots;
 mod values;
-pub mod verbs;
+mod verbs;
 
-pub use self::backend::{Backend, is_observing, observe};
+pub use self::backend::{Backend, Faults, is_observing, observe};
 pub(crate) use self::wrappers::{entry_points, table_of};
 pub use self::{cm::Cm, verbs::Verbs};

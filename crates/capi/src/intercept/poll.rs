@@ -3,6 +3,7 @@
 use std::mem::offset_of;
 
 use super::object_events::{cq_created, creating};
+use super::request_faults;
 use super::scope::Scope;
 use super::slots::ByAddress;
 use crate::support::convention::{OrEnoent, OrNull, Void};
@@ -23,7 +24,10 @@ slot_wrappers! {
 }
 
 #[inline]
-fn emit_completion<Q>(scope: &Scope<'_>, cq: *mut Q, wc: &ibv_wc) {
+fn emit_completion<Q>(scope: &Scope<'_>, cq: *mut Q, wc: &mut ibv_wc) {
+    let cq = Handle::of(cq);
+    let is_marked = wc.status != Status::Success as u32 && wc.imm_data == Completion::INJECTED;
+    let is_injected = request_faults::apply(cq, wc) || is_marked;
     let nearest_opcode = match wc.opcode & IBV_WC_RECV {
         0 => CompletionOpcode::Send,
         _ => CompletionOpcode::Receive,
@@ -43,9 +47,8 @@ fn emit_completion<Q>(scope: &Scope<'_>, cq: *mut Q, wc: &ibv_wc) {
         },
         status: wc.status,
         vendor_error: wc.vendor_err,
-        is_injected: wc.status != Status::Success as u32 && wc.imm_data == Completion::INJECTED,
+        is_injected,
     };
-    let cq = Handle::of(cq);
     scope.emit(EventData::Polled { cq, cqe });
 }
 
@@ -55,7 +58,7 @@ fn emit_completion<Q>(scope: &Scope<'_>, cq: *mut Q, wc: &ibv_wc) {
 pub unsafe fn polled(scope: &Scope<'_>, count: c_int, cq: *mut ibv_cq, entries: *mut ibv_wc) {
     for index in 0..count as usize {
         // SAFETY: the call has stored this entry.
-        emit_completion(scope, cq, unsafe { &*entries.add(index) });
+        emit_completion(scope, cq, unsafe { &mut *entries.add(index) });
     }
 }
 
@@ -68,7 +71,7 @@ unsafe fn advanced(scope: &Scope<'_>, result: c_int, cq: *mut ibv_cq_ex) {
     // SAFETY: the CQ is at a completion, and a provider fills the slots of only those readers that may be
     // called. Most values are undefined after an error, but our device marks an injected one in the
     // immediate data.
-    let wc = unsafe {
+    let mut wc = unsafe {
         let read = |slot: Option<unsafe extern "C" fn(_) -> u32>| slot.map_or(0, |read| read(cq));
         let mut wc = ibv_wc {
             wr_id: (*cq).wr_id,
@@ -89,7 +92,9 @@ unsafe fn advanced(scope: &Scope<'_>, result: c_int, cq: *mut ibv_cq_ex) {
         }
         wc
     };
-    emit_completion(scope, cq, &wc);
+    emit_completion(scope, cq, &mut wc);
+    // SAFETY: this thread holds the CQ, and an injected fault may have changed the status.
+    unsafe { (*cq).status = wc.status };
 }
 
 /// Creates an extended CQ whose completions can be read for their QP number and length.

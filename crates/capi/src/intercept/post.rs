@@ -1,5 +1,6 @@
 //! The events of the calls that post lists of requests and receives.
 
+use super::request_faults::{self, Replaced};
 use super::scope::Scope;
 use crate::support::arguments::{argument, array};
 use crate::support::convention::OrErrno;
@@ -67,6 +68,13 @@ fn announce(scope: &Scope<'_>, event: Result<EventData<'_>, &softverbs_model::Er
     event.is_ok()
 }
 
+/// The requests of a linked list, from `first` on.
+#[inline]
+fn list<W>(first: *mut W, next: impl Fn(*mut W) -> *mut W) -> impl Iterator<Item = *mut W> {
+    let non_null = |wr: *mut W| (!wr.is_null()).then_some(wr);
+    std::iter::successors(non_null(first), move |wr| non_null(next(*wr)))
+}
+
 /// Announces each request of a list, posts the list, and withdraws what the library has not taken.
 ///
 /// `next` gives the request after one. `visit` decodes one, emits its event if it is told to, and returns
@@ -82,10 +90,7 @@ unsafe fn post_list<Q, W>(
     next: impl Fn(*mut W) -> *mut W + Copy,
     visit: impl Fn(*mut W, bool) -> bool,
 ) -> c_int {
-    let from = |first: *mut W| {
-        let non_null = |wr: *mut W| (!wr.is_null()).then_some(wr);
-        std::iter::successors(non_null(first), move |wr| non_null(next(*wr)))
-    };
+    let from = |first| list(first, next);
     from(first).for_each(|wr| _ = visit(wr, true));
     // A library that fails without naming a request has posted none.
     let mut refused = first;
@@ -120,7 +125,10 @@ pub unsafe fn post_sends(
             wqe if emits => announce(scope, wqe.as_ref().map(EventData::Send)),
             wqe => wqe.is_ok(),
         };
-        let post = move |bad_wr| post(qp, first, bad_wr);
+        let post = move |bad_wr| match scope.faults() {
+            Some(_) => post_with_faults(scope, post, qp, first, bad_wr),
+            None => post(qp, first, bad_wr),
+        };
         post_list(
             scope,
             post,
@@ -128,6 +136,38 @@ pub unsafe fn post_sends(
             |wr| (*wr).next,
             |wr, emits| visit(wr, emits),
         )
+    }
+}
+
+/// Posts a list, with a failing send in the place of each request that an injected fault chooses.
+///
+/// # Safety
+/// The last three are the arguments of `ibv_post_send`, and `bad_wr` points to a request of the list.
+#[cold]
+unsafe fn post_with_faults(
+    scope: &Scope<'_>,
+    post: Post<ibv_qp, ibv_send_wr>,
+    qp: *mut ibv_qp,
+    first: *mut ibv_send_wr,
+    bad_wr: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: the program gave the QP and the list, which is as it was before this call returns.
+    unsafe {
+        let is_chosen = |wr: &*mut ibv_send_wr| {
+            let must_fail =
+                |operation| request_faults::must_fail(scope, qp, (**wr).wr_id, &operation);
+            decode::operation(*wr).is_ok_and(must_fail)
+        };
+        let from = |first| list(first, |wr: *mut ibv_send_wr| (*wr).next);
+        let replaced = Vec::from_iter(from(first).filter(is_chosen).map(|wr| Replaced::new(wr)));
+        let result = post(qp, first, bad_wr);
+        for original in replaced {
+            original.swap();
+            if result != 0 && from(*bad_wr).any(|wr| wr == original.wr) {
+                request_faults::cancel(qp, (*original.wr).wr_id);
+            }
+        }
+        result
     }
 }
 

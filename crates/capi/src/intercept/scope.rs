@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use super::backend::{Faults, backend};
 use super::values::{CValue, Outcome};
 use crate::support::failures;
 use crate::support::guard::{errno, set_errno};
@@ -86,12 +87,35 @@ impl Scope<'_> {
     /// Calls the back end. Its result is an `Err` if it is a failure by the convention `R`.
     #[inline]
     pub fn invoke<R: Outcome>(&self, function: impl FnOnce() -> R::C + Copy) -> Result<R::C, R::C> {
-        set_errno(self.errno.get());
-        let result = function();
+        let result = match self.injected_errno() {
+            Some(errno) => {
+                set_errno(errno);
+                R::failure(errno)
+            }
+            None => {
+                set_errno(self.errno.get());
+                function()
+            }
+        };
         self.errno.set(errno());
         self.time.set(clock());
         self.error.set(R::error(result, self.errno.get()));
         self.error.get().map_or(Ok(result), |_| Err(result))
+    }
+
+    /// The faults that apply to this call.
+    #[inline]
+    pub fn faults(&self) -> Option<&'static dyn Faults> {
+        backend().faults().filter(|_| !self.is_internal)
+    }
+
+    /// The errno with which an injected fault fails this call.
+    #[inline]
+    fn injected_errno(&self) -> Option<c_int> {
+        let faults = self.faults()?;
+        let error = uncancelled(|| faults.admit_call(&self.call)).err()?;
+        failures::report(self.call.function, &error);
+        Some(error.errno())
     }
 
     #[inline(never)]

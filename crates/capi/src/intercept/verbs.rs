@@ -9,7 +9,8 @@ use crate::support::convention::*;
 use softverbs_abi::*;
 use softverbs_observe::events::{EventData, Handle, ObjectKind};
 
-/// Calls the macro `$then` with the list. [`super::wrappers`] explains the entries.
+/// Calls the macro `$then` with the list. `intercept/wrappers.rs` explains the entries.
+#[macro_export]
 macro_rules! with_verbs {
     ($then:ident!($($header:tt)*)) => { $then! { $($header)*;
         #[first] Control "C" fn ibv_fork_init() -> OrErrno;
@@ -113,7 +114,6 @@ macro_rules! with_verbs {
         Control "C" fn ibv_destroy_ah(ah: *mut ibv_ah) -> OrErrno, before destroying(ah), after destroyed(ah);
     }};
 }
-pub(crate) use with_verbs;
 
 with_verbs!(exported_wrappers!(Verbs verbs));
 

@@ -9,6 +9,7 @@
 //!
 //! Each gets the call's [`Scope`](super::scope::Scope) as its first argument. `after` runs only if the call
 //! has succeeded, and gets the result next. `around` gets the back end's function next, and invokes it.
+//! `unless` runs first, and returns whether it has made another call in the place of this one.
 
 /// The C type that a return convention stands for.
 macro_rules! c_type {
@@ -38,6 +39,12 @@ macro_rules! observed_call {
         $around($scope, $function, $($extra),*)
     };
     (@invoke $scope:ident, $convention:ty, $function:ident($($arg:ident),*),
+        unless $replaces:ident($($input:expr),*)
+    ) => {{
+        let is_replaced = $replaces($scope, $($input),*);
+        let _ = $scope.invoke::<$convention>(move || if !is_replaced { $function($($arg),*) });
+    }};
+    (@invoke $scope:ident, $convention:ty, $function:ident($($arg:ident),*),
         $(before $before:ident($($input:expr),*))? $(after $after:ident($($output:expr),*))?
     ) => {{
         $($before($scope, $($input),*);)?
@@ -63,6 +70,27 @@ macro_rules! exported_wrappers {
         impl $table {
             /// The wrappers, which emit events and call the back end's table.
             pub const OBSERVED: Self = Self { $($name,)* };
+
+            /// The functions that `dlsym` finds in `library`. One that it lacks fails with `EOPNOTSUPP`.
+            ///
+            /// # Safety
+            /// `library` is a handle for `dlsym` of a library that is never unloaded, or is `None`. Its
+            /// functions of these names are those of rdma-core's headers.
+            pub unsafe fn load(library: Option<*mut c_void>) -> Self {
+                Self {$($name: {
+                    unsafe extern $abi fn missing($(_: $type),*) -> c_type!($convention) {
+                        $crate::support::guard::set_errno(libc::EOPNOTSUPP);
+                        <$convention>::failure(libc::EOPNOTSUPP)
+                    }
+                    type Function = unsafe extern $abi fn($($type),*) -> c_type!($convention);
+                    let name = concat!(stringify!($name), "\0").as_ptr().cast();
+                    // SAFETY: the name ends with a NUL, and the caller guarantees the handle and the type.
+                    let found = library.and_then(|library| unsafe {
+                        std::mem::transmute::<*mut c_void, Option<Function>>(libc::dlsym(library, name))
+                    });
+                    found.unwrap_or(missing)
+                },)*}
+            }
         }
 
         $(unsafe extern $abi fn $name($($arg: $type),*) -> c_type!($convention) {

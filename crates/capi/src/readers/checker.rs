@@ -38,6 +38,10 @@ pub fn start(device: Option<&'static dyn DeviceInspector>) -> Result<bool> {
     Ok(true)
 }
 
+pub fn is_on() -> bool {
+    SETUP.get().is_some()
+}
+
 /// Offers each event and hint to `router` before the process's checker gets it.
 pub fn route_through(router: &'static dyn Router) {
     ROUTER.get_or_init(|| router);

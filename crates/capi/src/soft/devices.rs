@@ -1,6 +1,7 @@
 //! The process's devices. The first verbs call makes them from the environment, and starts the hooks
 //! and the checker. A forked child makes its own.
 
+use std::ffi::OsString;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -16,7 +17,7 @@ use softverbs_model::settings::FAULT;
 use softverbs_model::trace::{CqStatus, Handle};
 use softverbs_model::{AddressVector, Error, Result, Settings};
 use softverbs_observe::check::DeviceInspector;
-use softverbs_os::{ForkGeneration, inspect, lock};
+use softverbs_os::{ForkGeneration, inspect, lock, program};
 
 /// The id of the last process that made its devices.
 static LISTED_BY: AtomicU32 = AtomicU32::new(0);
@@ -96,8 +97,7 @@ pub fn devices() -> Result<&'static [VerbsDevice]> {
         return Ok(devices);
     }
     start_readers()?;
-    let settings =
-        inspect::uncancelled(|| Settings::from_variables(|name| std::env::var_os(name)))?;
+    let settings = inspect::uncancelled(|| Settings::from_variables(variable))?;
     let verbs_device = Driver::all(&settings)?.into_iter().enumerate();
     let verbs_device = verbs_device.map(|(place, driver)| VerbsDevice::new(driver, place));
     LISTED_BY.store(std::process::id(), Relaxed);
@@ -113,7 +113,25 @@ pub fn devices() -> Result<&'static [VerbsDevice]> {
 /// Attaches the libc hooks, and starts the readers that the environment asks for. Returns whether there
 /// are any.
 pub fn start_readers() -> Result<bool> {
-    readers::start(Some(&ProcessInspector))
+    match is_below_system_layer() {
+        true => Ok(false),
+        false => readers::start(Some(&ProcessInspector)),
+    }
+}
+
+/// Whether this library is the one that `--system` passes calls to, as when `softverbs check --system` runs
+/// under `softverbs run`. The layer above then has the readers, the hooks and the faults.
+pub fn is_below_system_layer() -> bool {
+    static FOUND: OnceLock<bool> = OnceLock::new();
+    // SAFETY: the name is a C string, and the result is only tested.
+    let look = || unsafe {
+        !libc::dlsym(libc::RTLD_DEFAULT, c"softverbs_system_layer".as_ptr()).is_null()
+    };
+    !program::is_linked_in() && *FOUND.get_or_init(look)
+}
+
+fn variable(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|_| name != FAULT || !is_below_system_layer())
 }
 
 fn existing_devices() -> Option<&'static Vec<VerbsDevice>> {
@@ -124,7 +142,7 @@ fn existing_devices() -> Option<&'static Vec<VerbsDevice>> {
 pub fn devices_with_faults() -> &'static [VerbsDevice] {
     match existing_devices() {
         Some(devices) => devices,
-        None if std::env::var_os(FAULT).is_some() => devices().unwrap_or_default(),
+        None if variable(FAULT).is_some() => devices().unwrap_or_default(),
         None => &[],
     }
 }

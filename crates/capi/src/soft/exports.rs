@@ -2,10 +2,10 @@
 
 use super::devices::{self, VerbsDevice};
 use super::{cm, verbs};
-use crate::intercept::cm::with_cm;
-use crate::intercept::verbs::with_verbs;
 use crate::intercept::{self, Backend, Cm, Verbs, entry_points};
 use crate::support::convention::*;
+use crate::with_cm;
+use crate::with_verbs;
 use softverbs_abi::*;
 use softverbs_model::Result;
 use softverbs_observe::events::{self, Device, Reader};

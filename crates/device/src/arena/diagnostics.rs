@@ -94,6 +94,8 @@ pub enum Way {
     Wire,
     /// As packets on a Unix socket, to a process that shares no memory with this one.
     LocalSocket,
+    /// One of the system's adapters. No arena has this: `softverbs ps` uses it for `--system`.
+    Adapter,
 }
 
 /// Why a request was last refused.

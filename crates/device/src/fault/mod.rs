@@ -13,6 +13,7 @@ mod port_and_device;
 mod receives;
 mod requests;
 mod rule;
+mod standalone;
 mod subject;
 
 use std::collections::HashMap;
@@ -37,6 +38,7 @@ use crate::runtime::engine::{Alarm, Engine};
 use crate::runtime::events::AsyncEvents;
 
 pub(crate) use requests::RequestFault;
+pub use standalone::StandaloneInjector;
 pub use subject::Subject;
 
 /// Names a fault that was armed in this process, on one adapter or several.

@@ -7,7 +7,8 @@ mod find;
 mod read;
 
 pub use find::{Found, Unreadable, devices_of};
-pub use read::{Cq, Device, Qp, Wait};
+pub use read::{Cq, Device, Qp, Receives, Remark, Wait};
 
+pub use super::arena::counters::Counters;
 pub use super::arena::diagnostics::{Obstacle, Way};
 pub use crate::arena::cm_ids::{CmId, CmState};

@@ -118,7 +118,8 @@ const ROWS: &[(u8, &[&str])] = &[
 pub struct FaultableCall(u8);
 
 impl FaultableCall {
-    const fn named(name: &str) -> Option<Self> {
+    /// The row of any function that has one.
+    pub const fn named(name: &str) -> Option<Self> {
         let mut row = 0;
         while row < ROWS.len() {
             let (names, mut at) = (ROWS[row].1, 0);

@@ -196,6 +196,19 @@ impl Injection {
         self.never_fires("only `softverbs cluster` has hosts; give it to that, or to `inject`")
     }
 
+    /// Refuses a fault that cannot be injected between a program and the system's libraries.
+    pub fn check_on_system(&self) -> Result<(), BadSpec> {
+        let why = match self.effect {
+            _ if self.selection.device.is_some() => "--system cannot select a device",
+            FaultEffect::Call { .. } => return Ok(()),
+            FaultEffect::Request { kind, .. } if !kind.is_local() && kind != RequestKind::Flush => {
+                return Ok(());
+            }
+            _ => "--system can fail only calls, sends, writes, reads and atomics",
+        };
+        Err(self.never_fires(why))
+    }
+
     pub fn is_for_device(&self, name: &str) -> bool {
         (self.selection.device.as_ref()).is_none_or(|meant| meant == name)
     }

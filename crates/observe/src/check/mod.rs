@@ -10,7 +10,7 @@ mod draft;
 pub mod finding;
 pub mod frames;
 pub mod options;
-mod output;
+pub mod output;
 mod peer_evidence;
 mod peer_query;
 mod program;

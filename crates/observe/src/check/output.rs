@@ -20,6 +20,9 @@ use super::render::{StackDepth, Style};
 /// The bytes reserved at the end of a line for the count and the closing brace.
 const TAIL: usize = 16;
 
+/// The line that tells `softverbs check` of one object that no observed call has created.
+pub const UNWATCHED_LINE: &str = "unwatched";
+
 pub struct Output {
     report: Option<PathBuf>,
     collector: Option<PathBuf>,
@@ -76,6 +79,17 @@ impl Output {
         }
         self.lines
             .insert(number, collected.into_iter().chain(reported).collect());
+    }
+
+    /// Tells `softverbs check` of `count` more objects that are not watched.
+    pub fn add_unwatched(&self, count: usize) {
+        let file = self
+            .collector
+            .as_ref()
+            .map(|path| OpenOptions::new().append(true).open(path));
+        if let Some(Ok(mut file)) = file {
+            let _ = file.write_all(format!("{UNWATCHED_LINE}\n").repeat(count).as_bytes());
+        }
     }
 
     pub fn recount(&self, number: usize, count: u64) {

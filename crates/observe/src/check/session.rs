@@ -131,7 +131,8 @@ impl CheckSession {
             let (query, address) = causes::query_for(&mut lock(&self.rules).0, &call, event)?;
             self.ask(&query, address)?.responder
         });
-        let (is_explained, is_closed) = self.run(|program, drafts| {
+        let (is_explained, is_closed, unwatched) = self.run(|program, drafts| {
+            let unwatched = program.unwatched.len();
             drafts.has_raised = false;
             let inherited = &|object| self.inherited(object);
             rules::read(
@@ -142,8 +143,15 @@ impl CheckSession {
                 inherited,
                 responder.flatten(),
             );
-            (drafts.has_raised, program.contexts == 0)
+            (
+                drafts.has_raised,
+                program.contexts == 0,
+                program.unwatched.len().saturating_sub(unwatched),
+            )
         });
+        if unwatched > 0 {
+            inspect::uncancelled(|| lock(&self.output).add_unwatched(unwatched));
+        }
         match event.data {
             EventData::Return {
                 failure: Some(failure),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::retained::{self, RetainedMapping};
 use super::slab::SlabKey;
 use super::table::{RegionPart, RegionTable};
-use super::{DeniedAccess, Extent, PageMap, arena_heap, heap_limit};
+use super::{DeniedAccess, Extent, PageMap, arena_heap, heap_limit, only_watches};
 use crate::maps::{self, Mapping};
 use softverbs_model::trace::UnmapCause;
 
@@ -192,6 +192,8 @@ impl MappingChange {
                 match (effect, mapping.is_shared) {
                     (PageEffect::Discard | PageEffect::Copy, true)
                     | (PageEffect::Remove, false) => continue,
+                    (_, true) if only_watches() => continue,
+                    _ if only_watches() => None,
                     (PageEffect::Remove | PageEffect::Copy, _) => copy(),
                     (PageEffect::Unmap, true) => {
                         RetainedMapping::duplicate(&mapping, true).or_else(copy)
@@ -273,7 +275,7 @@ impl MappingChange {
     /// Prepares for `pages` to be protected: their regions will use a second mapping or
     /// `/proc/self/mem`.
     pub fn protect(&mut self, pages: Range<u64>, denied: DeniedAccess) {
-        let Some(table) = &mut PageMap::lock_for(&pages) else {
+        let Some(table) = &mut PageMap::lock_for(&pages).filter(|_| !only_watches()) else {
             return;
         };
         self.is_protecting = true;

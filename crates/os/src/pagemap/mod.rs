@@ -16,7 +16,7 @@ mod table;
 
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 pub use self::change::{CallOutcome, DepartedPages, MappingChange, PageEffect};
@@ -56,6 +56,19 @@ pub struct RegionInfo {
 pub type RegionWatcher = extern "C" fn(bool, u64);
 
 static WATCHER: OnceLock<RegionWatcher> = OnceLock::new();
+
+/// Whether a real adapter pins the regions' pages, so that the page map need not keep them.
+static ONLY_WATCHES: AtomicBool = AtomicBool::new(false);
+
+/// From now on the page map says which private pages leave their addresses, and does not move or copy
+/// any. Shared mappings, which may be a GPU's memory, are left alone.
+pub fn only_watch() {
+    ONLY_WATCHES.store(true, Relaxed);
+}
+
+fn only_watches() -> bool {
+    ONLY_WATCHES.load(Relaxed)
+}
 
 pub fn set_watcher(watcher: RegionWatcher) {
     WATCHER.get_or_init(|| watcher);

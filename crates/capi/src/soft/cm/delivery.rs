@@ -142,7 +142,7 @@ fn attach_to_group(
     }
     // SAFETY: an id's QP is live.
     let outcome = check_errno(unsafe {
-        (verbs::table().ibv_attach_mcast)(qp, &ah_attr.grh.dgid, ah_attr.dlid)
+        (verbs::for_cm().ibv_attach_mcast)(qp, &ah_attr.grh.dgid, ah_attr.dlid)
     });
     membership.attached = outcome.is_ok().then_some((ah_attr.grh.dgid, ah_attr.dlid));
     Some((membership.context, outcome))

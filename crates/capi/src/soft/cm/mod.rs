@@ -17,8 +17,8 @@ mod qp_state;
 mod rsocket;
 mod synchronous;
 
-use crate::intercept::cm::with_cm;
 use crate::intercept::{Cm, table_of};
+use crate::with_cm;
 
 pub use self::{
     addrinfo::*, connect::*, devices::*, endpoint::*, events::*, id::*, multicast::*, qp::*,

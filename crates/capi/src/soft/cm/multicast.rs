@@ -97,6 +97,6 @@ cm_exported!(
             return Ok(());
         };
         // SAFETY: an id's QP is live.
-        check_errno(unsafe { (verbs::table().ibv_detach_mcast)(qp, &gid, lid) })
+        check_errno(unsafe { (verbs::for_cm().ibv_detach_mcast)(qp, &gid, lid) })
     }
 );

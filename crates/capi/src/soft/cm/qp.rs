@@ -44,10 +44,10 @@ fn completion_queue(
         );
         // SAFETY: the context is never closed, and the channel is new.
         unsafe {
-            channel.set(check_pointer((verbs::table().ibv_create_comp_channel)(
+            channel.set(check_pointer((verbs::for_cm().ibv_create_comp_channel)(
                 context,
             ))?);
-            cq.set(check_pointer((verbs::table().ibv_create_cq)(
+            cq.set(check_pointer((verbs::for_cm().ibv_create_cq)(
                 context,
                 size,
                 id.to_c().cast(),
@@ -80,10 +80,10 @@ fn destroy_unused_cqs(id: &CmaId) {
     // SAFETY: they were the id's, and it has let go of them.
     unsafe {
         for cq in cqs.into_iter().filter(|cq| !cq.is_null()) {
-            (verbs::table().ibv_destroy_cq)(cq);
+            (verbs::for_cm().ibv_destroy_cq)(cq);
         }
         for channel in channels.into_iter().filter(|channel| !channel.is_null()) {
-            (verbs::table().ibv_destroy_comp_channel)(channel);
+            (verbs::for_cm().ibv_destroy_comp_channel)(channel);
         }
     }
 }
@@ -179,7 +179,7 @@ fn destroy(id: &CmaId) {
     let qp = id.qp().replace(null_mut());
     if !qp.is_null() {
         // SAFETY: it was the id's, which has let go of it.
-        unsafe { (verbs::table().ibv_destroy_qp)(qp) };
+        unsafe { (verbs::for_cm().ibv_destroy_qp)(qp) };
     }
     destroy_unused_cqs(id);
 }
@@ -288,7 +288,7 @@ cm_exported!(
             if let Ok(id) = CmaId::from_c(id)
                 && !id.srq().get().is_null()
             {
-                (verbs::table().ibv_destroy_srq)(id.srq().replace(null_mut()));
+                (verbs::for_cm().ibv_destroy_srq)(id.srq().replace(null_mut()));
                 destroy_unused_cqs(id);
             }
         }

@@ -47,7 +47,7 @@ fn modify(id: &CmaId, (mut attr, mask): (ibv_qp_attr, c_int)) -> Result<()> {
     match id.qp().get() {
         qp if qp.is_null() => Ok(()),
         // SAFETY: an id's QP is live.
-        qp => check_errno(unsafe { (verbs::table().ibv_modify_qp)(qp, &mut attr, mask) }),
+        qp => check_errno(unsafe { (verbs::for_cm().ibv_modify_qp)(qp, &mut attr, mask) }),
     }
 }
 

@@ -26,8 +26,11 @@ mod srq;
 mod strings;
 mod unsupported;
 
-use crate::intercept::verbs::with_verbs;
+use std::sync::OnceLock;
+
+use super::devices::is_below_system_layer;
 use crate::intercept::{Verbs, table_of};
+use crate::with_verbs;
 
 pub use self::{
     ah::*, buffer::*, cq::*, device::*, domain::*, events::*, fork::*, kern::*, mr::*, qp::*,
@@ -36,11 +39,22 @@ pub use self::{
 
 pub(super) static TABLE: Verbs = with_verbs!(table_of!(Verbs));
 
-/// The verbs as programs reach them. librdmacm's functions call these, so that their calls are observed.
+/// The verbs as programs reach them.
 pub(super) fn table() -> &'static Verbs {
     if crate::intercept::is_observing() {
         &Verbs::OBSERVED
     } else {
         &TABLE
     }
+}
+
+/// The verbs that librdmacm's functions call. As with the real librdmacm, whatever observes the program's
+/// calls observes these too.
+pub(super) fn for_cm() -> &'static Verbs {
+    static INTERPOSED: OnceLock<Verbs> = OnceLock::new();
+    if !is_below_system_layer() {
+        return table();
+    }
+    // SAFETY: the first definitions in the process are those of the layer, which is never unloaded.
+    INTERPOSED.get_or_init(|| unsafe { Verbs::load(Some(libc::RTLD_DEFAULT)) })
 }

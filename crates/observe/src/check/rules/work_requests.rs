@@ -6,25 +6,11 @@ use crate::check::draft::Drafts;
 use crate::check::program::{Call, Program, QpId, Receive, Request};
 use crate::check::responder::Responder;
 use crate::events::{Cqe, Event, Handle, SendWqe};
-use softverbs_model::{
-    Completion, CompletionOpcode, Destination, Operation, QpState, SendFlags, Sge, Status,
-};
+use softverbs_model::{Completion, CompletionOpcode, Destination, QpState, SendFlags, Sge, Status};
 
 /// The most requests remembered for one QP. The send queue's depth is no bound, because a CQ that
 /// ignores overruns lets any number of completions go unpolled.
 const MAX_REQUESTS: usize = 1 << 16;
-
-/// Whether an operation takes a receive at its responder.
-fn is_message(operation: &Operation) -> bool {
-    matches!(
-        operation,
-        Operation::Send(_)
-            | Operation::Write {
-                immediate: Some(_),
-                ..
-            }
-    )
-}
 
 pub(super) fn posted(
     program: &mut Program,
@@ -59,7 +45,7 @@ pub(super) fn posted(
     } else {
         connection.unsignaled.saturating_add(1)
     };
-    connection.counts.sent += u64::from(is_message(&wr.operation));
+    connection.counts.sent += u64::from(wr.operation.takes_receive());
     let (messages, is_flushed) = (
         connection.counts.sent,
         connection.state == Some(QpState::Error),
@@ -202,7 +188,7 @@ pub(super) fn withdrawn(program: &mut Program, event: &Event<'_>, queue: Handle,
             refused.reverse();
             for request in &refused {
                 program.scatter_ranges.forget(&request.sges);
-                connection.counts.sent -= u64::from(is_message(&request.wr.operation));
+                connection.counts.sent -= u64::from(request.wr.operation.takes_receive());
                 (connection.snapshots).retain(|snapshot| snapshot.number != request.number);
             }
             connection.unsignaled = connection.unsignaled.saturating_sub(refused.len() as u32);

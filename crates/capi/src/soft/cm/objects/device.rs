@@ -53,11 +53,11 @@ impl CmaDevice {
     pub fn open(device: &VerbsDevice) -> Result<Self> {
         // SAFETY: each object is used only while it is live.
         let (context, pd) = unsafe {
-            let context = check_pointer((verbs::table().ibv_open_device)(device.to_c()))?;
-            let pd = check_pointer((verbs::table().ibv_alloc_pd)(context));
+            let context = check_pointer((verbs::for_cm().ibv_open_device)(device.to_c()))?;
+            let pd = check_pointer((verbs::for_cm().ibv_alloc_pd)(context));
             (
                 context,
-                pd.inspect_err(|_| _ = (verbs::table().ibv_close_device)(context))?,
+                pd.inspect_err(|_| _ = (verbs::for_cm().ibv_close_device)(context))?,
             )
         };
         let opened = find_context(context)?;
@@ -115,6 +115,6 @@ impl CmaDevice {
 impl Drop for CmaDevice {
     fn drop(&mut self) {
         // SAFETY: no id is left to use the context. Closing it destroys the domains too.
-        unsafe { (verbs::table().ibv_close_device)(self.context) };
+        unsafe { (verbs::for_cm().ibv_close_device)(self.context) };
     }
 }
