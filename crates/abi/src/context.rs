@@ -1,4 +1,4 @@
-//! An open device, and the function tables through which the inline half of `verbs.h` calls.
+//! An open device, and the function tables that the inline functions of `verbs.h` call through.
 
 use super::*;
 
@@ -58,7 +58,7 @@ c_types! {
         _compat_async_event: Absent,
     }
 
-    /// Grows at the front, so that `context` stays last. `sz` says how far back it reaches.
+    /// New members are added at the front, so that `context` stays last. `sz` is the size of this version.
     struct verbs_context {
         free_buf: Absent,
         alloc_buf: Absent,
@@ -138,5 +138,5 @@ c_types! {
     }
 }
 
-/// In [`ibv_context::abi_compat`], says that the context is the tail of a [`verbs_context`].
+/// The value of [`ibv_context::abi_compat`] which says that the context is the tail of a [`verbs_context`].
 pub const VERBS_ABI_IS_EXTENDED: *mut c_void = std::ptr::without_provenance_mut(usize::MAX);

@@ -1,5 +1,5 @@
-//! Declares a C type once, and gets from that its layout, its zero value and its entry in the
-//! test against the system's headers.
+//! Macros that declare a C type once, and derive from that its layout, its zero value and its entry in the
+//! test against the headers.
 
 use std::ptr;
 

@@ -61,7 +61,7 @@ c_types! {
         phys_port_cnt: u8,
     }
 
-    /// Older programs pass a shorter one, of `attr_size` bytes.
+    /// Older programs pass a shorter structure, of `attr_size` bytes.
     struct ibv_device_attr_ex {
         orig_attr: ibv_device_attr,
         comp_mask: u32,
@@ -135,8 +135,8 @@ c_types! {
         compare_swap: u16,
     }
 
-    /// Older programs pass a shorter one: up to `flags` through `ibv_query_port`, and
-    /// `port_attr_len` bytes through [`verbs_context::query_port`].
+    /// Older programs pass a shorter structure: up to `flags` through `ibv_query_port`, and `port_attr_len`
+    /// bytes through [`verbs_context::query_port`].
     struct ibv_port_attr {
         state: u32,
         max_mtu: u32,

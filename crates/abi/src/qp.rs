@@ -72,7 +72,7 @@ c_types! {
         qp_type: u32,
     }
 
-    /// Older programs pass one without `rate_limit`.
+    /// Older programs pass a shorter structure, without `rate_limit`.
     struct ibv_qp_attr {
         qp_state: u32,
         cur_qp_state: u32,

@@ -1,5 +1,5 @@
-//! Has the C compiler hold every size, offset and constant against the system's headers.
-//! `CPATH` points it at the headers of another rdma-core.
+//! Has the C compiler compare every size, offset and constant with the headers. Set `CPATH` to compare with
+//! the headers of another rdma-core.
 
 use std::collections::HashSet;
 use std::io::Write;
@@ -12,7 +12,7 @@ use softverbs_model::{
     SendFlags, Status,
 };
 
-/// What Rust made of one C type.
+/// The layout that Rust has given one C type.
 pub struct Layout {
     /// The type's name, or the path to it from a type that has one.
     pub place: &'static str,

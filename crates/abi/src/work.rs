@@ -10,7 +10,7 @@ c_types! {
         length: usize,
     }
 
-    /// Older programs pass a shorter one: read `qp_type` and `bind_mw` only where they apply.
+    /// Older programs pass a shorter structure, so read `qp_type` and `bind_mw` only where they apply.
     struct ibv_send_wr {
         wr_id: u64,
         next: *mut ibv_send_wr,

@@ -1,5 +1,5 @@
-//! What a Rust program gets of this layer when it is linked in: the functions under their C names,
-//! and devices that are in no list. No symbol is exported.
+//! What the Rust API uses when this crate is linked into a program: the functions under their C names, and
+//! private devices. No symbol is exported.
 
 use std::sync::{Arc, Mutex};
 
@@ -25,7 +25,7 @@ pub fn first_device() -> Result<&'static str> {
     Ok(devices()?[0].adapter.name())
 }
 
-/// A device that only its maker can open.
+/// A device that is not in the device list, so that only the test that made it can open it.
 pub struct PrivateDevice {
     /// The connection manager's context, which is opened at the first use and closed first.
     cma_device: Mutex<Option<Arc<CmaDevice>>>,

@@ -172,7 +172,7 @@ fn started(_: &Scope<'_>, (): (), qp: *mut ibv_qp_ex) {
 unsafe fn add(scope: &Scope<'_>, qp: *mut ibv_qp_ex, operation: Result<Operation>) -> bool {
     // SAFETY: the inline caller has followed the pointer.
     let (id, flags) = unsafe { ((*qp).wr_id, SendFlags::from_bits_truncate((*qp).wr_flags)) };
-    // SAFETY: as above.
+    // SAFETY: the inline caller has followed the pointer, so the QP can be read.
     let must_fail = (operation.as_ref())
         .is_ok_and(|it| unsafe { request_faults::must_fail(scope, qp.cast(), id, it) });
     let request = operation.map(|operation| BatchRequest {

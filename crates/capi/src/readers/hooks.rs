@@ -1,4 +1,5 @@
-//! The library's half of `c/hooks`: it hands each call to the page map, and its result to the checker.
+//! The callbacks of the libc hooks in `c/hooks`. Each passes a call to the page map, and the result to the
+//! checker.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::transmute;
@@ -14,11 +15,11 @@ use softverbs_os::pagemap::{
 };
 use softverbs_os::{exit, fd_hooks, inspect};
 
-/// `struct change`.
+/// `struct change` in `hooks/memory.c`.
 #[derive(Default)]
 struct Call {
     change: MappingChange,
-    /// The checker's, from before the call: another thread may register the same addresses after it.
+    /// The checker's epoch before the call, since another thread may register the same addresses after it.
     epoch: u64,
 }
 
@@ -74,8 +75,8 @@ static DESCRIPTOR_CALLBACKS: DescriptorCallbacks = DescriptorCallbacks {
     spread_capabilities: softverbs_os::thread::capabilities::spread,
 };
 
-/// Says whether the hooks are loaded. They serve the shared object, and no copy that a Rust program
-/// has linked in.
+/// Gives the hooks our callbacks, and returns whether the hooks are loaded. They serve only the shared
+/// object, and not a copy of this crate that a Rust program has linked in.
 pub fn attach() -> bool {
     type Attach = extern "C" fn(&'static MemoryCallbacks, u64) -> RegionWatcher;
     type AttachDescriptors = extern "C" fn(&'static DescriptorCallbacks);
@@ -100,7 +101,7 @@ pub fn attach() -> bool {
     IS_ATTACHED.load(Acquire)
 }
 
-/// Leaves no trace in `errno`, and lets no panic into C.
+/// Runs a callback's body. It leaves `errno` unchanged, and stops a panic from reaching C.
 fn guarded<T: Default>(body: impl FnOnce() -> T) -> T {
     preserving_errno(|| catch_unwind(AssertUnwindSafe(body))).unwrap_or_default()
 }

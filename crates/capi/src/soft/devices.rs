@@ -31,8 +31,8 @@ struct DeviceList {
     starting: Mutex<()>,
 }
 
-/// It must outlive the contexts and the event channels that are opened on it. Those that the
-/// environment describes are never freed.
+/// The object behind an `ibv_device`. It must outlive the contexts and the event channels that are opened
+/// on it. The devices that the environment describes are never freed.
 #[repr(C)]
 pub struct VerbsDevice {
     device: ibv_device,
@@ -46,11 +46,12 @@ pub struct VerbsDevice {
 
 // SAFETY: the pointers in it are null, and nothing writes them.
 unsafe impl Send for VerbsDevice {}
-// SAFETY: as above.
+// SAFETY: the C structure is not changed once a program has its address, and the other members are `Sync`.
 unsafe impl Sync for VerbsDevice {}
 
 impl VerbsDevice {
-    /// `place` is its place in its list. It must not move once [`VerbsDevice::to_c`] has been called.
+    /// Makes the device that has index `place` in its list. It must not move once [`VerbsDevice::to_c`] has
+    /// been called.
     pub fn new(driver: Driver, place: usize) -> Self {
         let adapter = Arc::clone(&driver.adapter);
         let node = format!("uverbs{place}");
@@ -80,7 +81,8 @@ impl VerbsDevice {
     /// # Safety
     /// `device` is null, or one of ours that outlives the result.
     pub unsafe fn from_c<'a>(device: *mut ibv_device) -> Result<&'a Self> {
-        // SAFETY: the caller's promise; the public part comes first.
+        // SAFETY: the public part comes first in a `VerbsDevice`, and the caller guarantees that it is null
+        // or live.
         let verbs_device = unsafe { argument(device.cast::<Self>(), "device") }?;
         if verbs_device.generation.is_current() {
             return Ok(verbs_device);
@@ -101,7 +103,7 @@ pub fn devices() -> Result<&'static [VerbsDevice]> {
     let verbs_device = Driver::all(&settings)?.into_iter().enumerate();
     let verbs_device = verbs_device.map(|(place, driver)| VerbsDevice::new(driver, place));
     LISTED_BY.store(std::process::id(), Relaxed);
-    // Not a `Once`, which a fork could catch half done.
+    // A `Once` will not do, because a fork could leave it locked for ever.
     static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
     if !IS_REGISTERED.swap(true, AcqRel) {
         // SAFETY: the handler is a function of this library, which is never unloaded.
@@ -138,7 +140,7 @@ fn existing_devices() -> Option<&'static Vec<VerbsDevice>> {
     DEVICES.get()?.devices.get()
 }
 
-/// The devices, as far as faults need them: they are not made early for nothing.
+/// The devices, if they exist or if there are faults to arm on them. Otherwise they are not created early.
 pub fn devices_with_faults() -> &'static [VerbsDevice] {
     match existing_devices() {
         Some(devices) => devices,
@@ -147,8 +149,8 @@ pub fn devices_with_faults() -> &'static [VerbsDevice] {
     }
 }
 
-/// The device in the place of `device`, which an ancestor listed. The pointer is not followed: it
-/// may have been read from what is not a context.
+/// This process's replacement for a device that an ancestor has listed. The pointer is not followed, since
+/// it may have been read from something that is not a context.
 pub fn successor(device: *mut ibv_device) -> Result<&'static VerbsDevice> {
     let mut lists = DEVICES.get().into_iter().chain(DEVICES.inherited());
     let place = lists.find_map(|list| {

@@ -16,7 +16,7 @@ fn injectors() -> Result<impl Iterator<Item = &'static Injector> + Clone> {
         .map(|verbs_device| &*verbs_device.driver.faults))
 }
 
-/// Whether a fault is the one that the program calls `id`. 0 stands for all.
+/// Whether a fault has the program's `id`. An `id` of 0 matches all faults.
 fn selects(id: c_int) -> impl Fn(FaultId) -> bool + Copy {
     move |fault| id == 0 || id.cast_unsigned() == fault.0
 }

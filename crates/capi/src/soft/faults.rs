@@ -30,10 +30,10 @@ macro_rules! intercept {
 }
 pub(crate) use intercept;
 
-/// Counts a call with these arguments, on the device of the first that has one, and fails if it must.
+/// Counts a call on the device of the first argument that has one, and fails if a fault says so.
 ///
 /// # Safety
-/// A device, or an object of the connection manager, is null or live.
+/// An argument that points to a device, or to an object of the connection manager, is null or live.
 pub(crate) unsafe fn check_call(
     call: FaultableCall,
     arguments: &[&dyn Any],
@@ -44,7 +44,7 @@ pub(crate) unsafe fn check_call(
         return Ok(());
     }
     for argument in arguments {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that an id or an event among the arguments is null or live.
         let context = unsafe { context_of(*argument) };
         if let Some(found) = context.and_then(|context| find_context(context).ok()) {
             let context = &found.context;
@@ -53,7 +53,7 @@ pub(crate) unsafe fn check_call(
             let qpn = qp.map(|qp| Qpn::new(unsafe { (**qp).qp_num }));
             return context.admit_call(call, qpn);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that a device among the arguments is null or live.
         let verbs_device = |device: &*mut ibv_device| unsafe { VerbsDevice::from_c(*device) }.ok();
         if let Some(verbs_device) = argument.downcast_ref().and_then(verbs_device) {
             return verbs_device.driver.faults.admit_call(call, None, None);
@@ -132,7 +132,8 @@ impl DataPathObject for Arc<Srq> {
     }
 }
 
-/// As [`table::from_pointer`], unless an injected fault ends `call`. One comparison serves for both.
+/// Like [`table::from_pointer`], but fails if an injected fault fails `call`. One comparison tests for
+/// both.
 ///
 /// # Safety
 /// As for [`table::from_pointer`].
@@ -141,7 +142,7 @@ pub(crate) unsafe fn data_path_object<'a, T: DataPathObject>(
     pointer: *const T::Public,
     call: FaultableCall,
 ) -> Result<&'a CObject<T>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `pointer` is null, or that of a `T` that outlives the result.
     unsafe {
         let object = table::from_pointer_unchecked::<T>(pointer)?;
         if !object.is_current_and_unarmed() {

@@ -5,13 +5,13 @@ use std::ffi::{c_char, c_int};
 use softverbs_model::{Error, Quantity, Result};
 use softverbs_os::span::Span;
 
-/// What an argument points to.
+/// The value that an argument points to. A null pointer is an error.
 ///
 /// # Safety
 /// `pointer` is null or valid for `'a`.
 #[inline]
 pub unsafe fn argument<'a, T>(pointer: *const T, name: &'static str) -> Result<&'a T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `pointer` is null or valid for `'a`.
     unsafe { pointer.as_ref() }.ok_or(Error::Null(name))
 }
 
@@ -20,7 +20,7 @@ pub unsafe fn argument<'a, T>(pointer: *const T, name: &'static str) -> Result<&
 /// # Safety
 /// `pointer` is null or can be written.
 pub unsafe fn store_result<T>(pointer: *mut T, name: &'static str, value: T) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `pointer` is null, or has room for a `T`.
     unsafe { store_result_sized(pointer, size_of::<T>(), name, value) }
 }
 
@@ -37,7 +37,7 @@ pub unsafe fn store_result_sized<T>(
     if pointer.is_null() {
         return Err(Error::Null(name));
     }
-    // SAFETY: the caller's promise, and no more is read than `value` has.
+    // SAFETY: the caller guarantees `size` bytes at `pointer`, and no more is read than `value` has.
     unsafe {
         pointer.cast::<u8>().write_bytes(0, size);
         pointer
@@ -63,7 +63,7 @@ pub unsafe fn array<'a, T>(
     match count {
         0 => Ok(&[]),
         _ if pointer.is_null() => Err(Error::Null("the list")),
-        // SAFETY: the caller's promise.
+        // SAFETY: the pointer is not null and the count is in range, so the caller guarantees the elements.
         _ => Ok(unsafe { std::slice::from_raw_parts(pointer, count as usize) }),
     }
 }
@@ -108,12 +108,12 @@ pub fn null_terminated_list<T>(items: &[*mut T]) -> Result<*mut *mut T> {
 /// The bytes of inline data.
 ///
 /// # Safety
-/// They can be read during `'a`, unless `address` is 0.
+/// Unless `address` is 0, `len` bytes can be read there during `'a`.
 #[inline]
 pub unsafe fn inline_data<'a>(address: u64, len: u32) -> Result<Span<'a, false>> {
     if address == 0 && len > 0 {
         return Err(Error::Null("the inline data"));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the address is not 0, so the caller guarantees the bytes.
     Ok(unsafe { Span::new(address, len) })
 }

@@ -17,13 +17,13 @@ pub trait ReturnConvention {
     fn failure(errno: c_int) -> Self::C;
 }
 
-/// Fails with the errno itself. Like the next two, it succeeds with 0, or with the body's `T`.
+/// Returns the errno on failure. On success this and the next two return 0, or the body's `T`.
 pub struct OrErrno<T = ()>(PhantomData<T>);
 /// Fails with the errno, negated.
 pub struct OrNegative<T = ()>(PhantomData<T>);
 /// Fails with -1.
 pub struct OrMinusOne<T = ()>(PhantomData<T>);
-/// Has no way to fail, so gives zero.
+/// For a function that cannot report a failure. It returns zero then.
 pub struct OrZero<T>(PhantomData<T>);
 /// Fails with a null `P`.
 pub type OrNull<P> = OrZero<P>;
@@ -73,7 +73,7 @@ impl<T: Zero> ReturnConvention for OrZero<T> {
     }
 }
 
-/// Says with `ENOENT` that the queue is empty, which is no failure and leaves `errno` alone.
+/// Returns `ENOENT` for an empty queue. That is not a failure, and leaves `errno` alone.
 pub struct OrEnoent;
 
 impl ReturnConvention for OrEnoent {
@@ -89,7 +89,7 @@ impl ReturnConvention for OrEnoent {
     }
 }
 
-/// How `ibv_rereg_mr` fails: with `CODE`. The old region is still valid.
+/// The convention of `ibv_rereg_mr`, which returns `CODE` on failure. The old region is then still valid.
 pub struct OrReregError<const CODE: c_int>;
 
 impl<const CODE: c_int> ReturnConvention for OrReregError<CODE> {

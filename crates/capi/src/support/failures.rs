@@ -14,7 +14,8 @@ thread_local! {
     static LAST_FAILURE: Cell<Option<(&'static str, Error)>> = const { Cell::new(None) };
     /// Whether an observed call is in progress, which takes the cause for its `Return` event.
     static IS_DEFERRING: Cell<bool> = const { Cell::new(false) };
-    /// Whether [`DEFERRED`] has a cause. That has a destructor, so a thread's first use of it allocates.
+    /// Whether [`DEFERRED`] has a cause. This is tested first, since a thread's first use of that
+    /// allocates.
     static HAS_DEFERRED: Cell<bool> = const { Cell::new(false) };
     static DEFERRED: Cell<Option<Error>> = const { Cell::new(None) };
 }

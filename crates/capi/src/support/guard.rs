@@ -17,8 +17,8 @@ pub fn call<R: ReturnConvention>(
     enter::<R, true>(name, body)
 }
 
-/// As [`call`]. On the data path success costs nothing beyond the body, which must itself keep clear
-/// of libc's cancellation points.
+/// Like [`call`], but for the data path, where success must cost nothing beyond the body. The body must not
+/// call any of libc's cancellation points.
 #[inline(always)]
 pub fn enter<R: ReturnConvention, const IS_CONTROL_PATH: bool>(
     name: &'static str,
@@ -45,7 +45,7 @@ fn guard<R: ReturnConvention>(
     }
 }
 
-/// Every error passes here on its way out, and becomes an errno.
+/// Reports an error, and turns it into an errno.
 #[cold]
 #[inline(never)]
 fn failed(function: &'static str, error: Error) -> c_int {

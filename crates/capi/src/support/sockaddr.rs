@@ -36,12 +36,13 @@ pub unsafe fn read(address: *const sockaddr) -> Result<SocketAddr> {
     }
 }
 
-/// As [`read`], for an address that may be left out, or left blank.
+/// Like [`read`], but gives `None` for a null pointer or an address without a family.
 ///
 /// # Safety
 /// As for [`read`].
 pub unsafe fn read_optional(address: *const sockaddr) -> Result<Option<SocketAddr>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `address` is tested for null, and is otherwise a socket address, which begins with its
+    // family.
     unsafe {
         let is_given =
             !address.is_null() && address.cast::<libc::sa_family_t>().read_unaligned() != 0;

@@ -15,7 +15,7 @@ use softverbs_model::{Error, Result};
 /// A result that we own, or the code with which `getaddrinfo` failed.
 type Resolution = std::result::Result<AddrInfo, c_int>;
 
-/// What to ask libc for.
+/// The hints to give libc's `getaddrinfo`.
 fn libc_hints(hints: &rdma_addrinfo) -> addrinfo {
     let flag = |ours, theirs| {
         if hints.ai_flags & ours != 0 {
@@ -54,7 +54,7 @@ unsafe fn resolve(
     if node.is_null() && service.is_null() && hints.is_null() {
         return Err(Error::Invalid("one of node, service and hints is needed"));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `hints` is null or valid.
     let mut answer = unsafe { hints.as_ref() }.copied().unwrap_or_default();
     if answer.ai_flags & RAI_SA != 0 {
         return Err(Error::Unsupported("asking a subnet administrator (RAI_SA)"));
@@ -99,14 +99,14 @@ unsafe fn resolve(
 }
 
 cm_exported!(
-    /// Gives `getaddrinfo`'s own code when that fails.
+    /// If `getaddrinfo` fails, this returns its code.
     fn rdma_getaddrinfo(
         node: *const c_char,
         service: *const c_char,
         hints: *const rdma_addrinfo,
         res: *mut *mut rdma_addrinfo,
     ) -> OrMinusOne<c_int> {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives C strings, hints and room for the result, any of which may be null.
         let (res, outcome) = unsafe { (res.as_mut(), resolve(node, service, hints)?) };
         let res = res.ok_or(Error::Null("res"))?;
         Ok(outcome
@@ -121,14 +121,14 @@ cm_exported!(
         Ok(())
     }
 
-    /// Resolves inside the call, so only success is an event.
+    /// The name is resolved during the call, so a failure is returned, and only success causes an event.
     fn rdma_resolve_addrinfo(
         id: *mut rdma_cm_id,
         node: *const c_char,
         service: *const c_char,
         hints: *const rdma_addrinfo,
     ) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and C strings and hints that may be null.
         let (id, outcome) = unsafe { (CmaId::from_c(id)?, resolve(node, service, hints)?) };
         let resolved = outcome.map_err(|code| {
             Error::Expected(match code {
@@ -142,7 +142,7 @@ cm_exported!(
     }
 
     fn rdma_query_addrinfo(id: *mut rdma_cm_id, info: *mut *mut rdma_addrinfo) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and room for the result or null.
         let (id, info) = unsafe {
             (
                 CmaId::from_c(id)?,

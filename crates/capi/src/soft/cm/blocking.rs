@@ -42,7 +42,7 @@ pub fn wait_and_retry(
     again: impl Fn() -> Option<CallProgress> + Copy,
 ) -> c_int {
     while let Some(CallProgress::Waiting(wait_target)) = progress {
-        // The kernel sees to `O_NONBLOCK`, to signals and to `SA_RESTART`.
+        // The kernel handles `O_NONBLOCK`, signals and `SA_RESTART`.
         // SAFETY: the buffer has the one byte.
         let is_woken =
             unsafe { recv(wait_target.fd, [0u8].as_mut_ptr().cast(), 1, libc::MSG_PEEK) } >= 0;
@@ -60,8 +60,8 @@ pub fn wait_and_retry(
     progress.map_or(-1, |_| 0)
 }
 
-/// Linux lets a thread sleep on when its channel is destroyed, even if an event had just woken it.
-/// `rping` ends that way. Signals and cancellation work as they do in the wait itself.
+/// Sleeps for ever. Linux leaves a thread asleep when its channel is destroyed, even if an event had just
+/// woken it, and `rping` relies on that. Signals and cancellation work as they do in the wait itself.
 fn sleep_forever() -> c_int {
     let mut never = std::mem::MaybeUninit::uninit();
     // SAFETY: the semaphore is initialised first, and stays in its place.

@@ -17,16 +17,17 @@ unsafe fn private_data<'a>(data: *const c_void, len: u8) -> &'a [u8] {
     if data.is_null() {
         return &[];
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the pointer is not null, so the caller guarantees `len` bytes.
     unsafe { std::slice::from_raw_parts(data.cast(), len.into()) }
 }
 
-/// What the program offers. `usual` are the two depths for a program that leaves them to us.
+/// The connection parameters that the program offers. `usual` has the two read depths to use if it gives
+/// none.
 ///
 /// # Safety
-/// `param` is null, or as the manual describes it.
+/// `param` is null or valid, and so is its private data.
 unsafe fn offer(id: &CmaId, param: *const rdma_conn_param, usual: (u8, u8)) -> Result<Offer> {
-    // SAFETY: the caller's promise, and an id's QP is null or live.
+    // SAFETY: the caller guarantees `param`, and an id's QP is null or live.
     let (param, qp) = unsafe { (param.as_ref(), id.qp().get().as_ref()) };
     if param.is_none() && qp.is_none() && id.ps().get() == RDMA_PS_TCP {
         return Err(Error::Invalid(
@@ -65,7 +66,7 @@ unsafe fn offer(id: &CmaId, param: *const rdma_conn_param, usual: (u8, u8)) -> R
         rnr_retry_count: param.rnr_retry_count,
         srq: qp.map_or(param.srq != 0, |qp| !qp.srq.is_null()),
         vendor: id.state().local_options,
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees the private data of `param`.
         data: unsafe { private_data(param.private_data, param.private_data_len) }.into(),
     })
 }
@@ -75,11 +76,11 @@ blocking!(
         // SAFETY: the program gives an id of ours.
         let id = unsafe { CmaId::from_c(id) }?;
         let most = id.cma_device.max_depth;
-        // SAFETY: the parameters are the program's, as the manual describes them.
+        // SAFETY: the program gives parameters that are null or valid.
         let offer = unsafe { offer(id, conn_param, (most.responder, most.initiator)) }?;
         call_and_complete(id, |id| id.connect(&offer))
     } then {
-        // SAFETY: as before.
+        // SAFETY: the program must not destroy a synchronous id during its own call.
         complete(unsafe { CmaId::from_c(id) }?)
     }
 
@@ -87,7 +88,7 @@ blocking!(
         // SAFETY: the program gives an id of ours.
         let id = unsafe { CmaId::from_c(id) }?;
         let requested = id.state().requested_depths;
-        // SAFETY: the parameters are the program's, as the manual describes them.
+        // SAFETY: the program gives parameters that are null or valid.
         let offer = unsafe { offer(id, conn_param, requested) }?;
         if id.is_datagram() {
             return id.id.accept(&offer).map(|()| CallProgress::Done);
@@ -95,14 +96,14 @@ blocking!(
         qp_state::move_to_rts(id, Some(&offer))?;
         call_and_complete(id, |inner| inner.accept(&offer).inspect_err(|_| drop(qp_state::move_to_error(id))))
     } then {
-        // SAFETY: as before.
+        // SAFETY: the program must not destroy a synchronous id during its own call.
         complete(unsafe { CmaId::from_c(id) }?)
     }
 
     fn rdma_disconnect(id: *mut rdma_cm_id) {
         // SAFETY: the program gives an id of ours.
         let id = unsafe { CmaId::from_c(id) }?;
-        // The peer is told even if the program has destroyed the QP behind our back.
+        // The peer is told even if the program has destroyed the QP with `ibv_destroy_qp`.
         let _ = qp_state::move_to_error(id);
         // No event follows for these, so a synchronous id has nothing to wait for.
         if id.is_datagram() || id.id.is_listening() {
@@ -110,7 +111,7 @@ blocking!(
         }
         call_and_complete(id, Id::disconnect)
     } then {
-        // SAFETY: as before.
+        // SAFETY: the program must not destroy a synchronous id during its own call.
         complete(unsafe { CmaId::from_c(id) }?)
     }
 );
@@ -128,7 +129,7 @@ cm_exported!(
     }
 
     fn rdma_reject(id: *mut rdma_cm_id, data: *const c_void, len: u8) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and private data of the given length or null.
         unsafe {
             CmaId::from_c(id)?
                 .id
@@ -137,7 +138,7 @@ cm_exported!(
     }
 
     fn rdma_reject_ece(id: *mut rdma_cm_id, data: *const c_void, len: u8) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and private data of the given length or null.
         unsafe {
             CmaId::from_c(id)?
                 .id
@@ -156,7 +157,7 @@ cm_exported!(
     }
 
     fn rdma_set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and an `ece` that is null or can be read.
         let (id, ece) = unsafe { (CmaId::from_c(id)?, ece.as_ref().ok_or(Error::Null("ece"))?) };
         if !id.qp().get().is_null() || ece.vendor_id == 0 || ece.comp_mask != 0 {
             return Err(Error::Invalid(
@@ -171,7 +172,7 @@ cm_exported!(
     }
 
     fn rdma_get_remote_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and an `ece` that is null or can be written.
         let (id, ece) = unsafe { (CmaId::from_c(id)?, ece.as_mut().ok_or(Error::Null("ece"))?) };
         if !id.qp().get().is_null() {
             return Err(Error::Invalid(

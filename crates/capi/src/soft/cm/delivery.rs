@@ -1,5 +1,5 @@
-//! From the device's events to the program's. As in librdmacm, taking an event is also what moves the
-//! id's QP.
+//! Turns the device's CM events into the program's. As in librdmacm, taking an event also changes the state
+//! of the id's QP.
 
 use std::net::IpAddr;
 use std::ptr::null_mut;
@@ -80,7 +80,8 @@ impl EventFields {
     }
 }
 
-/// The peer has accepted: readies the QP and confirms, unless the program has its own QP.
+/// Handles the peer's acceptance: brings the QP to RTS and confirms, unless the program manages its QP
+/// itself.
 fn on_response(id: &CmaId, offer: Offer) -> EventFields {
     id.state().remote_options = offer.vendor;
     if id.qp().get().is_null() {
@@ -101,7 +102,7 @@ fn on_response(id: &CmaId, offer: Offer) -> EventFields {
     }
 }
 
-/// Makes the program's side of an id that came with a request.
+/// Creates the `rdma_cm_id` for an id that a connection request has brought.
 fn new_request_id(
     child: Id,
     listener: &CmaId,
@@ -148,7 +149,7 @@ fn attach_to_group(
     Some((membership.context, outcome))
 }
 
-/// Does what an event calls for. Gives nothing for one that the program should not see.
+/// Acts on an event, and converts it. Returns `None` for one that the program should not see.
 fn process_event(channel: &CmaChannel, delivery: Delivery) -> Result<Option<Box<CmaEvent>>> {
     let Delivery {
         event,
@@ -180,7 +181,7 @@ fn process_event(channel: &CmaChannel, delivery: Delivery) -> Result<Option<Box<
         Event::Established => EventFields::plain(RDMA_CM_EVENT_ESTABLISHED, 0),
         Event::Rejected(..) | Event::Disconnected { .. } if id.state().failed => return Ok(None),
         Event::Rejected(reason, data) => {
-            // The event matters more than a QP that the program has spoilt.
+            // The event is delivered even if the program has left the QP in a state that cannot be changed.
             let _ = qp_state::move_to_error(id);
             EventFields::with_data(RDMA_CM_EVENT_REJECTED, reason.0.into(), data)
         }

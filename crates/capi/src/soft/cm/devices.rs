@@ -1,4 +1,4 @@
-//! Listing the devices on which ids can live.
+//! `rdma_get_devices` and `rdma_free_devices`.
 
 use super::entry::cm_exported;
 use super::objects::device::CmaDevice;

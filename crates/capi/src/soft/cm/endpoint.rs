@@ -23,7 +23,7 @@ unsafe fn prepare(
 ) -> Result<()> {
     let qp_type = id.qp_type().get();
     if info.ai_flags & RAI_PASSIVE != 0 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the addresses of `info` are null or valid.
         id.id.bind(unsafe { sockaddr::read(info.ai_src_addr) }?)?;
         id.publish_addresses(&id.id.ends()?);
         if !pd.is_null() {
@@ -32,7 +32,7 @@ unsafe fn prepare(
         id.state().qp_template = attr.map(|attr| ibv_qp_init_attr { qp_type, ..*attr });
         return Ok(());
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the addresses of `info` are null or valid.
     let (source, destination) = unsafe {
         (
             sockaddr::read_optional(info.ai_src_addr)?,
@@ -43,13 +43,13 @@ unsafe fn prepare(
     complete_without_waiting(id, Id::resolve_route)?;
     let Some(attr) = attr else { return Ok(()) };
     attr.qp_type = qp_type;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the PD is null or live, and that the attributes are valid.
     unsafe { qp::create(id, pd, attr) }
 }
 
 blocking!(
     fn rdma_get_request(listen: *mut rdma_cm_id, id: *mut *mut rdma_cm_id) {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and room for the result or null.
         let (listener, out) = unsafe {
             (
                 CmaId::from_c(listen)?,
@@ -91,7 +91,8 @@ cm_exported!(
         pd: *mut ibv_pd,
         qp_init_attr: *mut ibv_qp_init_attr,
     ) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives room for the result and an `rdma_addrinfo`, either of which may be
+        // null.
         let (out, info) = unsafe {
             (
                 id.as_mut().ok_or(Error::Null("id"))?,
@@ -109,7 +110,7 @@ cm_exported!(
             info.ai_port_space as u32,
             info.ai_qp_type as u32,
         )?;
-        // SAFETY: as above.
+        // SAFETY: `info`, the PD and the attributes are the program's arguments of `rdma_create_ep`.
         unsafe { prepare(&id, info, pd, qp_init_attr.as_mut()) }
             .inspect_err(|_| replace_event(&id, None))?;
         *out = Box::into_raw(id).cast();

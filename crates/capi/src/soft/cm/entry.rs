@@ -8,7 +8,7 @@ use super::objects::id::CmaId;
 use crate::soft::faults;
 use softverbs_abi::*;
 
-/// As `exported!`, for functions whose arguments may be ids, event channels or events.
+/// Like `exported!`, but for functions whose arguments may be ids, event channels or events.
 macro_rules! cm_exported {
     ($($functions:tt)*) => {
         $crate::soft::entry::c_functions!(

@@ -77,7 +77,7 @@ cm_exported!(
             }
             replace_event(id, None);
         }
-        // Before the move, or events that the new channel delivers would be waited for too.
+        // This comes before the move, or it would also wait for the events that the new channel delivers.
         id.id.await_acknowledgements();
         id.migrate(channel)
     }

@@ -1,4 +1,4 @@
-//! Making and destroying ids, their addresses, and their options.
+//! Creating and destroying ids, binding and resolving their addresses, and setting their options.
 
 use super::entry::cm_exported;
 use super::objects::channel::{CmaChannel, SyncChannel};
@@ -12,7 +12,8 @@ use softverbs_device::cm::{Id, IdOption};
 use softverbs_model::{Error, Result};
 use softverbs_roce::cm::PortSpace;
 
-/// A new id, which is synchronous if it has no `channel`. A `qp_type` of 0 is the space's usual one.
+/// Creates an id, which is synchronous if it has no `channel`. A `qp_type` of 0 means the port space's
+/// default.
 pub(crate) fn create(
     channel: Option<&CmaChannel>,
     context: *mut c_void,
@@ -52,7 +53,7 @@ unsafe fn option<T>(value: *const c_void, len: usize) -> Result<T> {
             "TOS and ACK_TIMEOUT take a uint8_t, and REUSEADDR and AFONLY an int",
         ));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the pointer is not null and `len` is the size of a `T`, so the caller guarantees the bytes.
     Ok(unsafe { value.cast::<T>().read_unaligned() })
 }
 
@@ -83,7 +84,7 @@ cm_exported!(
     }
 
     fn rdma_bind_addr(id: *mut rdma_cm_id, addr: *mut libc::sockaddr) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and a socket address or null.
         let (id, address) = unsafe { (CmaId::from_c(id)?, sockaddr::read(addr)?) };
         id.id.bind(address)?;
         id.publish_addresses(&id.id.ends()?);
@@ -96,7 +97,7 @@ cm_exported!(
         dst_addr: *mut libc::sockaddr,
         _timeout_ms: c_int,
     ) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and socket addresses or null pointers.
         let (id, source, destination) = unsafe {
             (
                 CmaId::from_c(id)?,
@@ -132,7 +133,7 @@ cm_exported!(
         optval: *mut c_void,
         optlen: usize,
     ) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and `optlen` bytes at `optval`.
         let (id, byte, int) = unsafe {
             (
                 CmaId::from_c(id)?,

@@ -13,7 +13,7 @@ use softverbs_model::{Error, Result};
 
 fn join(id: &CmaId, group: IpAddr, receives: bool, context: *mut c_void) -> Result<()> {
     complete_without_waiting(id, |inner| {
-        // Held throughout, so that whoever takes the event finds the membership.
+        // The lock is held throughout, so that the thread that takes the event finds the membership.
         let mut state = id.state();
         inner.join(group)?;
         state.memberships.push(CmaMulticast {
@@ -32,7 +32,7 @@ cm_exported!(
         addr: *mut libc::sockaddr,
         context: *mut c_void,
     ) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and a socket address or null.
         let (id, group) = unsafe { (CmaId::from_c(id)?, sockaddr::read(addr)?) };
         join(id, group.ip(), true, context)
     }
@@ -43,7 +43,7 @@ cm_exported!(
         context: *mut c_void,
     ) -> OrMinusOne {
         const BOTH: u32 = RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS;
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and attributes that are null or valid.
         let (id, attr) = unsafe {
             (
                 CmaId::from_c(id)?,
@@ -80,7 +80,7 @@ cm_exported!(
     }
 
     fn rdma_leave_multicast(id: *mut rdma_cm_id, addr: *mut libc::sockaddr) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and a socket address or null.
         let (id, group) = unsafe { (CmaId::from_c(id)?, sockaddr::read(addr)?.ip()) };
         let left = id
             .state()

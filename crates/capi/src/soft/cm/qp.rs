@@ -1,4 +1,4 @@
-//! The QP, SRQ and completion queues that an id makes for a program, through the verbs.
+//! The QP, SRQ and completion queues that librdmacm creates for an id, through the verbs.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -24,7 +24,7 @@ fn receive_side(id: &CmaId) -> CqAndChannel<'_> {
     (id.recv_cq(), id.recv_cq_channel())
 }
 
-/// The CQ that the program `gave`, else the id's, which is made if there is work for it.
+/// The CQ that the program has given, or else the id's own. That is created if the queue has any capacity.
 fn completion_queue(
     id: &CmaId,
     (cq, channel): CqAndChannel<'_>,
@@ -77,7 +77,7 @@ fn destroy_unused_cqs(id: &CmaId) {
     ];
     cqs.dedup();
     channels.dedup();
-    // SAFETY: they were the id's, and it has let go of them.
+    // SAFETY: the CQs and channels were the id's, which no longer points to them.
     unsafe {
         for cq in cqs.into_iter().filter(|cq| !cq.is_null()) {
             (verbs::for_cm().ibv_destroy_cq)(cq);
@@ -88,12 +88,12 @@ fn destroy_unused_cqs(id: &CmaId) {
     }
 }
 
-/// The PD that the program `gave`, else the id's.
+/// The PD that the program has given, or else the id's own.
 ///
 /// # Safety
-/// `gave` is null or live.
+/// `given` is null or a live PD.
 unsafe fn protection_domain(id: &CmaId, given: *mut ibv_pd) -> Result<*mut ibv_pd> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `given` is null or live.
     match (id.verbs().get(), unsafe { given.as_ref() }) {
         (verbs, _) if verbs.is_null() => Err(NO_DEVICE),
         (_, None) => Ok(id.pd().get()),
@@ -113,7 +113,7 @@ unsafe fn create_qp(id: &CmaId, attr: *mut ibv_qp_init_attr_ex) -> Result<()> {
     if !id.qp().get().is_null() {
         return Err(Error::Invalid("the id already has a QP"));
     }
-    // SAFETY: the caller's promise. An older program's structure is shorter, but has all the
+    // SAFETY: the caller guarantees `attr`. An older program's structure is shorter, but has all the
     // members that are touched here.
     let create = || unsafe {
         (*attr).pd = protection_domain(
@@ -168,7 +168,7 @@ pub(crate) unsafe fn create(
         pd,
         ..Zero::ZERO
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: `extended` is a whole structure, whose pointers the caller guarantees.
     unsafe { create_qp(id, &mut extended) }?;
     (attr.send_cq, attr.recv_cq) = (extended.send_cq, extended.recv_cq);
     (attr.srq, attr.cap) = (extended.srq, extended.cap);
@@ -178,7 +178,7 @@ pub(crate) unsafe fn create(
 fn destroy(id: &CmaId) {
     let qp = id.qp().replace(null_mut());
     if !qp.is_null() {
-        // SAFETY: it was the id's, which has let go of it.
+        // SAFETY: the QP was the id's, which no longer points to it.
         unsafe { (verbs::for_cm().ibv_destroy_qp)(qp) };
     }
     destroy_unused_cqs(id);
@@ -187,7 +187,7 @@ fn destroy(id: &CmaId) {
 /// # Safety
 /// `attr` is as `rdma_create_srq_ex` takes it.
 unsafe fn create_srq(id: &CmaId, attr: *mut ibv_srq_init_attr_ex) -> Result<()> {
-    // SAFETY: as in `create_extended`.
+    // SAFETY: the caller guarantees `attr`, and each member is touched only if every version has it.
     let create = || unsafe {
         let mask = (*attr).comp_mask;
         if mask & IBV_SRQ_INIT_ATTR_TYPE == 0 {
@@ -218,7 +218,7 @@ cm_exported!(
         pd: *mut ibv_pd,
         attr: *mut ibv_qp_init_attr,
     ) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and a PD and attributes that are null or valid.
         unsafe {
             create(
                 CmaId::from_c(id)?,
@@ -232,7 +232,7 @@ cm_exported!(
         if attr.is_null() {
             return Err(Error::Null("qp_init_attr"));
         }
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and attributes that are null or valid.
         unsafe { create_qp(CmaId::from_c(id)?, attr) }
     }
 
@@ -251,7 +251,7 @@ cm_exported!(
         pd: *mut ibv_pd,
         attr: *mut ibv_srq_init_attr,
     ) -> OrMinusOne {
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and attributes that are null or valid.
         let (id, attr) = unsafe {
             (
                 CmaId::from_c(id)?,
@@ -267,7 +267,7 @@ cm_exported!(
             pd,
             ..Zero::ZERO
         };
-        // SAFETY: as above.
+        // SAFETY: `extended` is a whole structure, with the program's PD.
         unsafe { create_srq(id, &mut extended) }?;
         attr.attr = extended.attr;
         Ok(())
@@ -277,13 +277,13 @@ cm_exported!(
         if attr.is_null() {
             return Err(Error::Null("attr"));
         }
-        // SAFETY: the arguments are the program's, as the manual describes them.
+        // SAFETY: the program gives an id of ours, and attributes that are null or valid.
         unsafe { create_srq(CmaId::from_c(id)?, attr) }
     }
 
     fn rdma_destroy_srq(id: *mut rdma_cm_id) -> Void {
-        // SAFETY: the program gives an id of ours, which lets go of its SRQ. An inherited one is
-        // left alone.
+        // SAFETY: the program gives an id of ours, which then no longer points to its SRQ. An inherited id
+        // is left alone.
         unsafe {
             if let Ok(id) = CmaId::from_c(id)
                 && !id.srq().get().is_null()

@@ -77,7 +77,7 @@ pub(crate) fn move_to_rts(id: &CmaId, offer: Option<&Offer>) -> Result<()> {
     Ok(())
 }
 
-/// A new QP can take receives at once, and a datagram QP sends too.
+/// Prepares a new QP, so that it can take receives at once. A datagram QP can then send too.
 pub(crate) fn init_new_qp(id: &CmaId) -> Result<()> {
     modify(id, to_c(id.id.qp_change(QpState::Init)?))?;
     if id.is_datagram() {

@@ -16,7 +16,7 @@ use crate::support::convention::OrNull;
 use crate::support::guard::call;
 use softverbs_model::{Error, Result};
 
-/// Directories that usually come from `ld.so.conf`, which the loader does not tell.
+/// Directories that usually come from `ld.so.conf`. `dlinfo` does not list those.
 const EXTRA_DIRECTORIES: [&CStr; 2] = [c"/usr/local/lib", c"/usr/local/lib64"];
 
 /// glibc's `Dl_serinfo`, which its `Dl_serpath` entries and their strings follow.
@@ -76,14 +76,14 @@ struct SystemLibrdmacm(*mut c_void);
 
 // SAFETY: a handle of `dlopen` can be used from any thread.
 unsafe impl Send for SystemLibrdmacm {}
-// SAFETY: as above.
+// SAFETY: the handle is only passed to `dlsym`, which is thread-safe.
 unsafe impl Sync for SystemLibrdmacm {}
 
 impl SystemLibrdmacm {
     fn load() -> Result<Self> {
         // Our own failure to start would otherwise look like a missing library.
         CmaDevice::first()?;
-        // By its bare name we would get our stand-in, so each directory is tried in turn.
+        // Opening it by its bare name would give our shim, so each directory is tried in turn.
         let open = |directory: CString| {
             let path = CString::new([directory.as_bytes(), b"/librdmacm.so.1"].concat()).ok()?;
             // SAFETY: the path is a C string, and librdmacm does nothing when it is loaded.
@@ -101,8 +101,8 @@ impl SystemLibrdmacm {
             })
     }
 
-    /// Whether this is not our stand-in, and its calls of its own functions come to us. Then an
-    /// rsocket is the descriptor of one of our channels, which unlike the kernel's is a socket.
+    /// Whether this library is the real one, and its calls of its own functions come to us. If so, an
+    /// rsocket is the descriptor of one of our channels, which is a socket, unlike the kernel's.
     fn calls_back_into_us(&self) -> bool {
         type Open = unsafe extern "C" fn(c_int, c_int, c_int) -> c_int;
         type Close = unsafe extern "C" fn(c_int) -> c_int;
@@ -133,7 +133,8 @@ impl SystemLibrdmacm {
 fn look_up(name: &'static CStr) -> *mut c_void {
     static SYSTEM: OnceLock<SystemLibrdmacm> = OnceLock::new();
     call::<OrNull<*mut c_void>>(name.to_str().unwrap_or_default(), || {
-        // Not `get_or_init`: loading may come back here, and a failure may not last.
+        // `get_or_init` will not do, because loading may call this function again, and may succeed on a
+        // later try.
         let system = match SYSTEM.get() {
             Some(system) => system,
             None => SystemLibrdmacm::load().map(|system| SYSTEM.get_or_init(|| system))?,

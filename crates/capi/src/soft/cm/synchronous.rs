@@ -1,4 +1,5 @@
-//! An id without a channel: each call waits for its own event, which the id holds until the next.
+//! Synchronous ids, which have no channel of the program's. Each call waits for its own event, and the id
+//! holds that until the next call.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use softverbs_abi::*;
 use softverbs_device::cm::Id;
 use softverbs_model::{Error, Result};
 
-/// Acknowledges the event that a synchronous id holds, and has it hold `next` instead.
+/// Acknowledges the event that a synchronous id holds, and stores `next` in its place.
 pub fn replace_event(id: &CmaId, next: Option<Box<CmaEvent>>) {
     let next = next.map_or(null_mut(), |event| Box::into_raw(event).cast());
     let held = id.event().replace(next);
@@ -58,7 +59,7 @@ pub fn call_and_complete(id: &CmaId, call: impl FnOnce(&Id) -> Result<()>) -> Re
     }
 }
 
-/// As [`call_and_complete`], for a call whose event is queued before it returns.
+/// Like [`call_and_complete`], but for a call whose event is already queued when it returns.
 pub fn complete_without_waiting(id: &CmaId, call: impl FnOnce(&Id) -> Result<()>) -> Result<()> {
     match call_and_complete(id, call)? {
         CallProgress::Done => Ok(()),

@@ -13,10 +13,10 @@ use softverbs_os::span::Span;
 #[derive(Default)]
 pub struct WrBatchCell(pub UnsafeCell<WrBatch>);
 
-// SAFETY: it is used between `ibv_wr_start` and the batch's end, which hold the structure's mutex.
+// SAFETY: the batch is used only between `ibv_wr_start` and the batch's end, while the QP's mutex is held.
 unsafe impl Sync for WrBatchCell {}
 
-/// The vectors keep their room, so that a batch like the last allocates nothing.
+/// The vectors keep their capacity, so that a batch of the same size as the last allocates nothing.
 #[derive(Default)]
 pub struct WrBatch {
     requests: Vec<(SendRequest, BatchPayload)>,
@@ -77,7 +77,7 @@ impl WrBatch {
         for buffer in buffers {
             let at = self.bytes.len();
             self.bytes.resize(at + buffer.length, 0);
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees that each buffer can be read.
             let from = unsafe {
                 inline_data(buffer.addr.expose_provenance() as u64, buffer.length as u32)
             }?;

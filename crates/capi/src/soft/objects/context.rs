@@ -1,4 +1,4 @@
-//! What lies behind an `ibv_context`.
+//! The object behind a program's `ibv_context` pointer.
 
 use std::mem::offset_of;
 use std::sync::Arc;
@@ -47,7 +47,7 @@ pub fn find_context(context: *const ibv_context) -> Result<Arc<CObject<ContextOb
     table::find(context)
 }
 
-/// For a call that is given a context, and an object of `owner`: they must be the same.
+/// Fails unless an object of the context `owner` belongs to the context that the call was given.
 pub fn check_same_context(context: *const ibv_context, owner: &Context) -> Result<()> {
     find_context(context)?.context.check_same(owner)
 }

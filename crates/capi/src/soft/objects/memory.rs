@@ -1,4 +1,4 @@
-//! What lies behind the pointers to domains, regions, windows, device memory and address handles.
+//! The objects behind a program's pointers to domains, regions, windows, device memory and address handles.
 
 use std::sync::Arc;
 
@@ -105,10 +105,10 @@ impl VerbsObject for AddressHandle {
     }
 }
 
-/// A live PD, with the context that its objects name.
+/// Finds a live PD, and the context to store in the objects that are created on it.
 pub fn find_pd(pd: *const ibv_pd) -> Result<(Arc<Pd>, *mut ibv_context)> {
     let found = find::<Arc<Pd>>(pd)?;
-    // SAFETY: it is part of `found`.
+    // SAFETY: the C structure is a part of `found`, which we hold.
     Ok((Arc::clone(&found), unsafe { (*found.public()).context }))
 }
 

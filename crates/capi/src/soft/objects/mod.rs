@@ -1,4 +1,4 @@
-//! What lies behind each pointer that a program holds: its C structure, and the device's object.
+//! The objects behind a program's pointers. Each has its C structure, and the device's object.
 
 pub mod batch;
 pub mod context;

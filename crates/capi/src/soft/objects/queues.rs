@@ -1,4 +1,4 @@
-//! What lies behind the pointers to QPs, SRQs, CQs and completion channels.
+//! The objects behind a program's pointers to QPs, SRQs, CQs and completion channels.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -83,14 +83,15 @@ pub struct CqObject {
     pub cq: Arc<Cq>,
     /// The source LID of every receive: the port's own, or 0.
     pub lid: u16,
-    /// The completion that extended polling is at.
+    /// The completion that the `ibv_wc_read_*` calls read.
     pub current: CurrentCqe,
 }
 
 #[derive(Default)]
 pub struct CurrentCqe(pub Cell<Completion>);
 
-// SAFETY: it is used between `ibv_start_poll` and `ibv_end_poll`, which hold the structure's mutex.
+// SAFETY: the completion is used only between `ibv_start_poll` and `ibv_end_poll`, while the CQ's mutex is
+// held.
 unsafe impl Sync for CurrentCqe {}
 
 impl VerbsObject for CqObject {

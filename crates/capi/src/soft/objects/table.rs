@@ -1,8 +1,8 @@
 //! The structures that programs hold, and the check that a pointer is one of them.
 //!
 //! Each C structure is the first member of a [`CObject`]. Most calls look their pointers up, so that a
-//! destroyed or made-up one is refused. The calls of the data path trust theirs: the inline half of
-//! `verbs.h` has followed it already.
+//! destroyed or invalid one is refused. The calls of the data path do not, since the inline functions of
+//! `verbs.h` have already followed the pointer.
 
 use std::any::Any;
 use std::cell::UnsafeCell;
@@ -15,22 +15,22 @@ use softverbs_abi::ibv_context;
 use softverbs_model::{Error, Result};
 use softverbs_os::{ForkGeneration, trace};
 
-/// When a context is closed, its objects are destroyed in this order, the newest of a rank first.
+/// When a context is closed, its objects are destroyed in this order. Within a rank, the newest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DestroyOrder {
     Qp,
     Mw,
-    /// Whatever is used only by the ranks above, or by newer objects of this one.
+    /// Objects that are used only by the ranks above, or by newer objects of this rank.
     Resource,
     Domain,
     Context,
 }
 
-/// What stands behind a C structure.
+/// The Rust object that belongs to a C structure.
 pub trait VerbsObject: Send + Sync + 'static {
     /// The structure that we allocate.
     type C;
-    /// The part of it that programs point to.
+    /// The part of that structure that a program's pointer points to.
     type Public;
     const OFFSET: usize = 0;
     const NAME: &'static str;
@@ -43,7 +43,7 @@ pub trait VerbsObject: Send + Sync + 'static {
 
     fn destroy(&self) -> Result<()>;
 
-    /// Lets go of whatever would make [`VerbsObject::destroy`] fail, because the context is closing.
+    /// Releases whatever would make [`VerbsObject::destroy`] fail. It is called when the context is closed.
     fn release_references(&self) {}
 }
 
@@ -57,7 +57,7 @@ pub struct CObject<T: VerbsObject> {
 
 // SAFETY: `c` belongs to the program, which shares it between threads by the rules of the verbs.
 unsafe impl<T: VerbsObject> Send for CObject<T> {}
-// SAFETY: as above.
+// SAFETY: only the program's calls touch `c`, and the verbs' rules say which of them may run at once.
 unsafe impl<T: VerbsObject> Sync for CObject<T> {}
 
 impl<T: VerbsObject> CObject<T> {
@@ -65,13 +65,13 @@ impl<T: VerbsObject> CObject<T> {
         self.c.get()
     }
 
-    /// Whether it is live, and no call is waiting to be failed.
+    /// Whether the object is live, and no injected call fault is armed for it.
     #[inline]
     pub fn is_current_and_unarmed(&self) -> bool {
         self.generation.is_current_and_unarmed()
     }
 
-    /// Later objects have greater ones.
+    /// Handles count up, so a later object has a greater one.
     pub fn handle(&self) -> u32 {
         self.handle
     }
@@ -82,7 +82,7 @@ impl<T: VerbsObject> CObject<T> {
 }
 
 impl<T: VerbsObject> Drop for CObject<T> {
-    /// For [`from_pointer`] to see, while the memory is in quarantine.
+    /// Marks the object as destroyed. [`from_pointer`] sees that while the memory is in quarantine.
     fn drop(&mut self) {
         self.generation = ForkGeneration::NONE;
     }
@@ -167,8 +167,8 @@ pub fn insert<T: VerbsObject>(
     object
 }
 
-/// Moves a new object's entry to the address of an inherited structure. If another thread's object
-/// has that place already, this one is forgotten, and the answer is false.
+/// Moves a new object's entry to the address of an inherited structure. If another thread's object has
+/// already taken that address, this one is forgotten, and the result is false.
 pub fn move_to_inherited_address<T: VerbsObject>(
     object: &CObject<T>,
     inherited: *const T::Public,
@@ -199,7 +199,7 @@ pub fn find<T: VerbsObject>(pointer: *const T::Public) -> Result<Arc<CObject<T>>
         let has = |old: &ObjectTable| old.entries.contains_key(&pointer.addr());
         return Err(TABLE.why_missing(T::NAME, has));
     };
-    // SAFETY: it is part of `object`, which we hold.
+    // SAFETY: the C structure is a part of `object`, which we hold.
     match T::handle(unsafe { &*object.public() }) {
         Some(handle) if handle != object.handle => Err(Error::NotLive(T::NAME)),
         _ => Ok(object),
@@ -224,7 +224,7 @@ pub fn latest_handle() -> u32 {
     TABLE.lock().count as u32
 }
 
-/// As [`find`], where a null pointer means none.
+/// Like [`find`], but gives `None` for a null pointer.
 pub fn find_optional<T: VerbsObject>(pointer: *const T::Public) -> Result<Option<Arc<CObject<T>>>> {
     (!pointer.is_null()).then(|| find(pointer)).transpose()
 }
@@ -237,7 +237,7 @@ pub fn find_optional<T: VerbsObject>(pointer: *const T::Public) -> Result<Option
 pub unsafe fn from_pointer<'a, T: VerbsObject>(
     pointer: *const T::Public,
 ) -> Result<&'a CObject<T>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `pointer` is null, or that of a `T` that outlives `'a`.
     let object = unsafe { from_pointer_unchecked::<T>(pointer) }?;
     if object.generation.is_current() {
         Ok(object)
@@ -246,7 +246,7 @@ pub unsafe fn from_pointer<'a, T: VerbsObject>(
     }
 }
 
-/// As [`from_pointer`], but the object may be inherited.
+/// Like [`from_pointer`], but accepts an object that was inherited through a fork.
 ///
 /// # Safety
 /// As for [`from_pointer`].
@@ -257,7 +257,8 @@ pub unsafe fn from_pointer_unchecked<'a, T: VerbsObject>(
     if pointer.is_null() {
         return Err(Error::Null(T::NAME));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `pointer` lies `T::OFFSET` bytes into a `CObject<T>` that outlives
+    // `'a`.
     Ok(unsafe { &*pointer.byte_sub(T::OFFSET).cast::<CObject<T>>() })
 }
 
@@ -269,7 +270,8 @@ fn stale_pointer_error(generation: ForkGeneration, name: &'static str) -> Error 
     }
 }
 
-/// Destroys the object and frees its structure. A forked child has disowned its parent's already.
+/// Destroys the object and frees its structure. In a forked child, the parent's objects are not in the
+/// table.
 pub fn destroy<T: VerbsObject>(pointer: *const T::Public) -> Result<()> {
     match find::<T>(pointer) {
         Err(Error::Inherited) => return Ok(()),

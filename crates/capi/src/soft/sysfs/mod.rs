@@ -1,6 +1,6 @@
 //! What programs read outside the API: `/sys/class/infiniband*` and `/dev/infiniband`.
 //!
-//! `sysfs.c` leads those paths into a tree of ordinary files, which is made when first asked for.
+//! The libc hooks redirect those paths into a tree of ordinary files, which is written at the first use.
 
 mod read;
 mod store;

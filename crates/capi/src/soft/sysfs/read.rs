@@ -1,4 +1,4 @@
-//! libibverbs' own way to read sysfs.
+//! `ibv_read_sysfs_file` and `ibv_get_sysfs_path`.
 
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::fs::File;

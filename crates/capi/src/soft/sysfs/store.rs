@@ -1,8 +1,8 @@
 //! Keeps trees on disk, where descriptors and working directories can point into them.
 //!
-//! A tree is named by what it holds, so all processes with one configuration share it. They take no
-//! lock: each node appears whole, and whoever finds one missing makes it. Nothing here needs to be
-//! kept or cleaned up, as a tree that is deleted comes back, and unused ones are dropped.
+//! A tree is named by a hash of its contents, so all processes with one configuration share it. They take
+//! no lock: each node appears whole, and a process that finds one missing writes it. Nothing here needs to
+//! be kept or cleaned up, since a deleted tree is written again, and unused trees are removed.
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -16,7 +16,7 @@ use softverbs_os::{check_file_size, random};
 
 /// A file whose time says when the tree was last found complete.
 const STAMP: &str = "checked";
-/// How long that finding holds. Cleaners of `/tmp` remove old files one by one.
+/// How long a tree counts as complete after that. Cleaners of `/tmp` remove old files one by one.
 const TRUSTED_FOR: Duration = Duration::from_secs(60);
 /// Trees that have been unused this long are dropped, but for the latest few.
 const UNUSED_AFTER: Duration = Duration::from_secs(300);
@@ -42,7 +42,7 @@ pub fn overwrite(root: &Path, changes: &SysfsTree) -> io::Result<()> {
         .try_for_each(|(path, node)| make(root, &root.join(path), node))
 }
 
-/// Drops trees and ledgers. A failure costs only space: another process may be doing the same.
+/// Removes unused trees and ledgers. A failure is ignored, since another process may be doing the same.
 fn drop_unused(directory: &Path) {
     let paths = fs::read_dir(directory)
         .into_iter()
@@ -98,7 +98,7 @@ fn replace(root: &Path, path: &Path, text: &str) -> io::Result<()> {
         .inspect_err(|_| drop(fs::remove_file(&draft)))
 }
 
-/// A time in the future counts by its distance too: the clock was set back.
+/// How far a time is from now. It may lie in the future, if the clock was set back.
 fn age(path: &Path) -> Option<Duration> {
     let modified = fs::symlink_metadata(path).ok()?.modified().ok()?;
     Some(

@@ -1,4 +1,4 @@
-//! The device's files, as the kernel would show a PCI adapter's. This is data: `store` writes it.
+//! The device's files, as the kernel would show those of a PCI adapter. `store` writes them to disk.
 
 use std::fmt::Display;
 
@@ -86,7 +86,7 @@ impl SysfsTree {
         self.link("dev/infiniband", node, "/dev/null");
     }
 
-    /// Just the counter files. `sysfs.c` knows them by how their names begin.
+    /// Only the counter files. The libc hooks recognise them by how their names begin.
     pub fn of_counters(adapter: &Adapter, totals: Counters) -> Self {
         let directory = &format!("{}/counters", port_directory(adapter));
         let mut tree = Self::default();
@@ -167,7 +167,7 @@ impl SysfsTree {
     }
 }
 
-/// The last addresses of the last bus, where no real device is likely to be.
+/// The device's PCI address. It is among the last of the last bus, where no real device is likely to be.
 fn pci_directory(adapter: &Adapter) -> String {
     let slot = 0x1f - adapter.place;
     format!("sys/devices/pci0000:ff/0000:ff:{slot:02x}.7")

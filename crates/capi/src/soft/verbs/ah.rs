@@ -33,7 +33,7 @@ pub(crate) fn to_c(address: &AddressVector) -> ibv_ah_attr {
     }
 }
 
-/// The way back to the sender of a datagram.
+/// The address of a datagram's sender.
 ///
 /// # Safety
 /// The pointers are null or valid.
@@ -44,11 +44,12 @@ unsafe fn reply_address(
     header: *const ibv_grh,
 ) -> Result<AddressVector> {
     Port::check_number(port.into())?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `wc` is null or valid.
     let wc = unsafe { argument(wc, "wc") }?;
     let mut global = None;
     if wc.wc_flags & IBV_WC_GRH != 0 {
-        // SAFETY: the caller's promise. It lies in a receive buffer, at any alignment.
+        // SAFETY: the caller guarantees the GRH. It is read as bytes, since a receive buffer may have any
+        // alignment.
         let bytes = unsafe { argument(header.cast::<[u8; grh::LEN]>(), "grh") }?;
         let header = Grh::decode(bytes).ok_or(Error::BadAddress(
             "the GRH is neither an IPv4 nor an IPv6 header",

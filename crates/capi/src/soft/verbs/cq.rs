@@ -69,7 +69,7 @@ exported!(
     fn ibv_resize_cq(cq: *mut ibv_cq, depth: c_int) -> OrErrno {
         let found = find::<CqObject>(cq)?;
         found.cq.resize(unsigned(depth, "cqe")?)?;
-        // SAFETY: it is part of `found`.
+        // SAFETY: the C structure is a part of `found`, which we hold.
         unsafe { (*found.public()).cqe = depth };
         Ok(())
     }

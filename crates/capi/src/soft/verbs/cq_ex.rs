@@ -25,7 +25,7 @@ const TIMESTAMPS: u64 =
 /// `cq` is the pointer that the inline caller has just followed.
 #[inline]
 unsafe fn queue<'a>(cq: *mut ibv_cq_ex) -> Result<&'a CObject<CqObject>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the inline caller has followed `cq`, so it is a live CQ.
     unsafe { from_pointer(cq.cast()) }
 }
 

@@ -23,7 +23,7 @@ fn address(host: *const c_void) -> Result<u64> {
 }
 
 ops_functions!(
-    /// Its regions are zero-based, so it is as aligned as anyone could ask.
+    /// Regions of device memory are zero-based, so any alignment that is asked for is met.
     fn ibv_alloc_dm(
         context: *mut ibv_context,
         attr: *mut ibv_alloc_dm_attr,

@@ -94,7 +94,8 @@ ops_functions!(
         }
         let file = match attr.fd {
             -1 => None,
-            // SAFETY: it is only used during this call, and the kernel refuses one that is not open.
+            // SAFETY: the descriptor is used only during this call, and the kernel refuses one that is not
+            // open.
             fd => Some(unsafe { BorrowedFd::borrow_raw(fd) }),
         };
         let opened = find_or_reopen(context)?;

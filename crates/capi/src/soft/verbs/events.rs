@@ -147,8 +147,8 @@ fn guarded_step(name: &'static str, step: impl FnOnce() -> Result<c_int> + Copy)
     call::<OrMinusOne<c_int>>(name, step)
 }
 
-/// Receives tokens from `fd` until `take` finds that one stands for an event. Returns 0, or -1 with
-/// `errno` set. An `fd` of -1 is an earlier failure.
+/// Receives tokens from `fd` until `take` finds an event for one. Returns 0, or -1 with `errno` set. An
+/// `fd` of -1 means that an earlier step has failed.
 ///
 /// One `recv` obeys the program's `O_NONBLOCK` and `SA_RESTART` as a `read` of the kernel's event file does.
 fn wait_for_event(

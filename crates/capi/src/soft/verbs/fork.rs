@@ -1,9 +1,8 @@
 //! What a fork does under a profile that needs `ibv_fork_init`.
 //!
-//! There the parent's next store to a page gives it a copy, and the adapter keeps the original. So
-//! the regions and queues that exist at a fork are stale from then on. Only such a device has the
-//! posting functions of this file, and others pay nothing for them. With `ibv_fork_init` the parent is
-//! safe, and the child lacks the pages of the regions.
+//! On such an adapter the parent's next store to a page gives it a copy, and the adapter keeps the
+//! original. So the regions and queues that exist at a fork are stale from then on. With `ibv_fork_init`
+//! the parent is safe, and the child lacks the pages of the regions.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -37,7 +36,7 @@ fn is_needed() -> bool {
     IS_WATCHING.load(Acquire) || first_adapter().is_ok_and(needs)
 }
 
-/// As in libibverbs, either variable stands for the call, whatever its value.
+/// As in libibverbs, setting either variable to any value has the effect of `ibv_fork_init`.
 fn is_initialized() -> bool {
     let is_set = |name| std::env::var_os(name).is_some();
     IS_INITIALIZED.load(Acquire) || is_set("RDMAV_FORK_SAFE") || is_set("IBV_FORK_SAFE")
@@ -70,14 +69,14 @@ fn pinned<T: VerbsObject>(context: impl Fn(&T) -> &Context) -> Vec<Arc<CObject<T
     all
 }
 
-/// The same for regions, which `ibv_rereg_mr` makes fresh again.
+/// The regions that are pinned, and not stale yet. `ibv_rereg_mr` makes a region fresh again.
 fn pinned_regions() -> Vec<Arc<CObject<Mr>>> {
     let mut regions = table::all::<Mr>();
     regions.retain(|mr| has_quirk(&mr.context) && mr.pinned_addresses().is_some());
     regions
 }
 
-/// Every QP has a CQ, so these stand for all queues. Gives the context of one.
+/// The context of a CQ that is not stale yet. Every QP has a CQ, so the CQs stand for all queues.
 fn any_pinned_queue() -> Option<Arc<Context>> {
     let cq = pinned::<CqObject>(|queue| &queue.cq.context).pop();
     let srq = || pinned::<Arc<Srq>>(|srq| &srq.context).pop();

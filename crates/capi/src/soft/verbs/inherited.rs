@@ -17,8 +17,9 @@ pub fn device_of_inherited(context: *const ibv_context) -> Result<&'static Verbs
     successor(device)
 }
 
-/// As [`find_context`], for a call that makes an object. The kernel lets a forked child make objects on a
-/// context that it inherited, so such a context is opened again in place, with none in it.
+/// Like [`find_context`], for a call that creates an object. The kernel lets a forked child create objects
+/// on a context that it has inherited, so such a context is opened again at the same address, with no
+/// objects.
 pub fn find_or_reopen(context: *mut ibv_context) -> Result<Arc<CObject<ContextObject>>> {
     match find_context(context) {
         Err(Error::Inherited) => {}
@@ -32,7 +33,7 @@ pub fn find_or_reopen(context: *mut ibv_context) -> Result<Arc<CObject<ContextOb
     let opened = table::insert(null_mut(), opened, |_, _| Zero::ZERO);
     if table::move_to_inherited_address(&opened, context) {
         let fd = opened.context.events.fd();
-        // SAFETY: it is this process's copy of a context, whose descriptors the fork closed.
+        // SAFETY: `context` is this process's copy of the structure. The fork has closed its descriptors.
         unsafe { ((*context).cmd_fd, (*context).async_fd) = (fd, fd) };
     } else {
         opened.session.close(|| {});

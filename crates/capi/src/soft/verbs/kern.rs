@@ -5,7 +5,7 @@ use crate::support::convention::Void;
 use softverbs_abi::*;
 use softverbs_model::Result;
 
-/// Builds a `$to` from `$from`'s members of the same names, and from those spelled out.
+/// Builds a `$to` from the members of `$from` that have the same names, and from the values that are given.
 macro_rules! copy {
     ($from:ident => $to:ident { $($same:ident)*; $($rest:tt)* }) => {
         $to { $($same: $from.$same as _,)* $($rest)* }
@@ -60,7 +60,7 @@ exported!(
     }
 
     fn ibv_copy_qp_attr_from_kern(to: *mut ibv_qp_attr, from: *const ib_uverbs_qp_attr) -> Void {
-        // The state is left as it is, and so is `rate_limit`, which an older program's lacks.
+        // The state is left as it is. So is `rate_limit`, which an older program's structure lacks.
         macro_rules! assign {
             ($from:ident: $($same:ident)*) => { $((*to).$same = $from.$same;)* };
         }

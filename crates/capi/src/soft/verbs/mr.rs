@@ -163,10 +163,10 @@ exported!(
         if mask & IBV_REG_MR_MASK_ADDR == 0 {
             return Err(Error::Invalid("comp_mask must have IBV_REG_MR_MASK_ADDR"));
         }
-        // SAFETY: as above.
+        // SAFETY: the program gives a structure that has these members.
         let (addr, iova) = unsafe { ((*attr).addr, (*attr).iova) };
         if mask & IBV_REG_MR_MASK_BUF != 0 {
-            // SAFETY: as above.
+            // SAFETY: the mask says that the structure has this member.
             buffer::check(unsafe { (*attr).buf }, pd, addr, length)?;
         }
         register_range(
@@ -214,7 +214,7 @@ exported!(
             .then(|| Access::for_region(access))
             .transpose()?;
         found.reregister(new_pd.as_ref().map(|(pd, _)| &**pd), range, access)?;
-        // SAFETY: it is part of `found`, and the program may not use it during this call.
+        // SAFETY: the C structure is a part of `found`, and the program may not use it during this call.
         let mr = unsafe { &mut *found.public() };
         if range.is_some() {
             (mr.addr, mr.length) = (addr, length);

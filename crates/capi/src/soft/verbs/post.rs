@@ -26,7 +26,7 @@ use softverbs_os::span::GatherList;
 /// `ah` is null or a live address handle.
 #[inline]
 pub unsafe fn ud_destination(ah: *mut ibv_ah, qpn: u32, qkey: u32) -> Result<Destination> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `ah` is null or live.
     let address = unsafe { from_pointer::<AddressHandle>(ah) }?.address;
     Ok(Destination::Datagram(UdDestination {
         address,
@@ -44,7 +44,7 @@ unsafe fn try_post_fast(
     wr: *const ibv_send_wr,
     post: impl FnOnce(&SendRequest, Piece<'_>) -> Option<()>,
 ) -> Option<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees the request, and only the members that its opcode calls for are read.
     unsafe {
         // A request that moves no bytes need not have a valid list.
         let is_send_or_write = matches!(
@@ -89,7 +89,7 @@ unsafe fn try_post_fast(
 /// `wr` is a read or a write.
 #[inline(always)]
 unsafe fn rdma_target(wr: *const ibv_send_wr) -> RemoteAddress {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `wr` is a read or a write, which have `wr.rdma`.
     let rdma = unsafe { (*wr).wr.rdma };
     RemoteAddress {
         address: rdma.remote_addr,
@@ -102,7 +102,7 @@ unsafe fn rdma_target(wr: *const ibv_send_wr) -> RemoteAddress {
 /// structure ends before the others, so it is never borrowed whole.
 #[inline(never)]
 unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees the request, and only the members that its opcode calls for are read.
     unsafe {
         let (operation, flags) = (decode::operation(wr)?, (*wr).send_flags);
         let destination = match qp.qp_type {
@@ -155,7 +155,7 @@ unsafe fn post_send(qp: &Qp, poster: &mut Poster<'_>, wr: *const ibv_send_wr) ->
 /// As for [`post_send`].
 #[inline(always)]
 unsafe fn post_single_fast(qp: &Qp, wr: *const ibv_send_wr) -> Option<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees the request.
     unsafe {
         try_post_fast(
             wr,
@@ -171,7 +171,7 @@ unsafe fn post_single_fast(qp: &Qp, wr: *const ibv_send_wr) -> Option<()> {
 /// The list is valid.
 #[inline(never)]
 unsafe fn post_sends(qp: &Qp, cursor: &mut *mut ibv_send_wr) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees each request of the list.
     unsafe {
         let (mut poster, is_list) = (qp.poster(), !(**cursor).next.is_null());
         while !cursor.is_null() {
@@ -185,7 +185,7 @@ unsafe fn post_sends(qp: &Qp, cursor: &mut *mut ibv_send_wr) -> Result<()> {
     Ok(())
 }
 
-/// As [`post_sends`].
+/// Like [`post_sends`], but for receives.
 ///
 /// # Safety
 /// The list is valid.
@@ -194,9 +194,9 @@ unsafe fn post_receives(
     poster: &mut ReceivePoster<'_>,
     cursor: &mut *mut ibv_recv_wr,
 ) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees each request of the list.
     while let Some(wr) = unsafe { cursor.as_ref() } {
-        // SAFETY: as above.
+        // SAFETY: a valid request has `num_sge` entries at `sg_list`.
         let list = unsafe { array(wr.sg_list, wr.num_sge, MAX_SGE as u32, Quantity::NumSge) }?;
         poster.post(wr.wr_id, list)?;
         *cursor = wr.next;
@@ -204,8 +204,7 @@ unsafe fn post_receives(
     Ok(())
 }
 
-/// Runs `post` on a list that is not empty, and on an error leaves the request that it had come to
-/// in `bad_wr`.
+/// Runs `post` on a list that is not empty. On an error, the request that has failed is stored in `bad_wr`.
 ///
 /// # Safety
 /// `bad_wr` is null or can be written.
@@ -220,7 +219,7 @@ unsafe fn post_list<W>(
     }
     let posted = post(&mut cursor);
     if posted.is_err() && !bad_wr.is_null() {
-        // SAFETY: the caller's promise.
+        // SAFETY: the pointer is not null, so the caller guarantees that it can be written.
         unsafe { bad_wr.write(cursor) };
     }
     posted

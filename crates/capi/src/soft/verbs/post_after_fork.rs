@@ -40,13 +40,13 @@ pub fn wr_ops(kind: &QpKind) -> ibv_qp_ex {
 /// # Safety
 /// As for [`from_pointer`].
 unsafe fn is_stale_queue<T: VerbsObject>(queue: *mut T::Public) -> bool {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `queue` is null or live.
     is_any_stale()
         && unsafe { from_pointer::<T>(queue) }.is_ok_and(|queue| is_stale(queue.handle()))
 }
 
 ops_functions!(
-    /// An adapter that is told of a new entry, and finds an old one, gives up on the QP. A QP is
+    /// Fails a stale QP, as an adapter does when its doorbell is rung and it finds an old WQE. A QP is
     /// never older than its CQs.
     fn fail_if_stale(qp: *mut ibv_qp) -> Void {
         if !is_any_stale() {

@@ -24,19 +24,20 @@ use softverbs_model::{
 /// The inline caller has followed `qp`, and this thread has begun a batch on it.
 #[inline]
 unsafe fn current_batch<'a>(qp: *mut ibv_qp_ex) -> Result<(&'a Qp, &'a mut WrBatch)> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the QP is live, and that this thread has begun a batch on it.
     unsafe { batch_of(from_pointer(qp.cast())?) }
 }
 
 /// # Safety
-/// This thread has begun a batch on it.
+/// This thread has begun a batch on the QP.
 #[inline]
 #[expect(
     clippy::mut_from_ref,
     reason = "the structure's mutex makes it exclusive"
 )]
 unsafe fn batch_of(object: &CObject<QpObject>) -> Result<(&Qp, &mut WrBatch)> {
-    // SAFETY: the caller's promise.
+    // SAFETY: this thread has begun a batch, so it holds the QP's mutex, and no other thread uses the
+    // batch.
     unsafe {
         let batch = object.batch.as_ref().ok_or(Error::Invalid(
             "the QP was made without IBV_QP_INIT_ATTR_SEND_OPS_FLAGS",
@@ -45,7 +46,7 @@ unsafe fn batch_of(object: &CObject<QpObject>) -> Result<(&Qp, &mut WrBatch)> {
     }
 }
 
-/// Gives `?` a scope of its own.
+/// Runs a closure at once, so that `?` can be used in a function that returns nothing.
 #[inline]
 fn try_block(step: impl FnOnce() -> Result<()>) -> Result<()> {
     step()
@@ -84,7 +85,7 @@ macro_rules! wr_builders {
 /// As for [`current_batch`].
 #[inline]
 unsafe fn add_request(c: *mut ibv_qp_ex, batch: &mut WrBatch, operation: Operation) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees the QP, in which this thread has stored these members.
     let (id, flags) = unsafe { ((*c).wr_id, SendFlags::from_bits_truncate((*c).wr_flags)) };
     batch.push(SendRequest {
         id,
@@ -145,7 +146,7 @@ unsafe fn end_batch(
     object: &CObject<QpObject>,
     finish: impl FnOnce(&Qp, &mut WrBatch) -> Result<()>,
 ) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that this thread has begun a batch, so it holds the QP's mutex.
     unsafe {
         let ((qp, batch), c) = (batch_of(object)?, object.c());
         let finished = finish(qp, batch);

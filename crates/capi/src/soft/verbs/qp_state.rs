@@ -59,7 +59,7 @@ exported!(
             QpKind::Regular(qp) => qp.modify(&change.normalized(qp.qp_type)),
             QpKind::XrcTarget(target) => target.modify(&change.normalized(QpType::XrcReceive)),
         }?;
-        // SAFETY: it is part of `found`.
+        // SAFETY: the C structure is a part of `found`, which we hold.
         unsafe { (*found.public()).state = state as u32 };
         Ok(())
     }
@@ -103,7 +103,7 @@ exported!(
         }
     }
 
-    /// Only a message's last word is certain to arrive last, which is less than this would promise.
+    /// The answer is no: only a message's last word is certain to arrive last.
     fn ibv_query_qp_data_in_order(_qp: *mut ibv_qp, _opcode: u32, _flags: u32) -> OrZero<c_int> {
         Ok(0)
     }

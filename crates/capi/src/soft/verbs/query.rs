@@ -218,7 +218,8 @@ exported!(
         unsafe { store_result(attr, "device_attr", device_attributes(&*adapter(context)?)) }
     }
 
-    /// Programs that call this and not the slot have the structure as it was before `flags`.
+    /// A program that calls this, and not the context's function, has the older structure that ends before
+    /// `flags`.
     fn ibv_query_port(context: *mut ibv_context, port: u8, attr: *mut ibv_port_attr) -> OrErrno {
         let attributes = attributes_of_port(context, port)?;
         // SAFETY: the program gave room for the result.
@@ -365,7 +366,7 @@ ops_functions!(
             tv_sec: 0,
             tv_nsec: clock() as i64,
         };
-        // SAFETY: as above.
+        // SAFETY: the program gives room for the result.
         unsafe {
             store_result(
                 values,

@@ -8,7 +8,7 @@ struct Rate {
     code: u32,
     /// The signalling rate, which for some is above the nominal one.
     mbps: c_int,
-    /// The FDR and EDR rates have none, but for 28 Gb/s.
+    /// The multiple of 2.5 Gb/s. Of the FDR and EDR rates, only 28 Gb/s has one.
     multiple: Option<c_int>,
 }
 

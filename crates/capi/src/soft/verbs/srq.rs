@@ -21,7 +21,7 @@ unsafe fn create(
     attr: *mut ibv_srq_attr,
     make: impl FnOnce(&Session, &Pd, SrqSize) -> Result<Arc<Srq>>,
 ) -> Result<*mut ibv_srq> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `attr` can be read and written.
     let (attr, (found, context)) = (unsafe { &mut *attr }, find_pd(pd)?);
     let srq = make(
         &find_context(context)?.session,
@@ -137,7 +137,7 @@ ops_functions!(
             return Err(Error::Invalid("comp_mask must have IBV_SRQ_INIT_ATTR_PD"));
         }
         check_same_context(context, &find_pd(pd)?.0.context)?;
-        // SAFETY: as above.
+        // SAFETY: the program gives a structure that can be read and written, and every version has `attr`.
         unsafe { create(pd, srq_context, &raw mut (*init).attr, make) }
     }
 

@@ -22,7 +22,7 @@ impl AddrInfo {
         std::mem::ManuallyDrop::new(self).0
     }
 
-    /// One result: `hints`, with its two addresses copied.
+    /// Makes a list of one result, which is `hints` with copies of its two addresses.
     ///
     /// # Safety
     /// The addresses in `hints` are null, or as long as it says.
@@ -35,7 +35,7 @@ impl AddrInfo {
             ..Zero::ZERO
         };
         let copy = |address: *mut sockaddr, len: socklen_t| -> Result<_> {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees that the address is null or has this length.
             let copy = unsafe { duplicate(address, len as usize)? };
             Ok((copy, if copy.is_null() { 0 } else { len }))
         };

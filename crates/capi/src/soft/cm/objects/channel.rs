@@ -1,6 +1,6 @@
-//! What lies behind a program's `rdma_event_channel` pointers.
+//! The object behind a program's `rdma_event_channel` pointer.
 //!
-//! They are looked up, because programs destroy a channel while another thread waits on it.
+//! These pointers are looked up, because programs destroy a channel while another thread waits on it.
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
@@ -26,12 +26,12 @@ pub struct CmaChannel {
     public: rdma_event_channel,
     pub channel: Channel,
     pub cma_device: Arc<CmaDevice>,
-    /// Tells it from a later channel at the same address.
+    /// Distinguishes this channel from a later one at the same address.
     serial: u64,
 }
 
 impl CmaChannel {
-    /// Its ids are on the device of `library`. It lasts until it is [closed](Self::close).
+    /// Creates a channel whose ids are on the given device. It lasts until it is [closed](Self::close).
     pub fn open(cma_device: Arc<CmaDevice>) -> Result<Arc<Self>> {
         let channel = Channel::new(&cma_device.manager)?;
         let channels = &mut *CHANNELS.lock();
@@ -63,7 +63,7 @@ impl CmaChannel {
         Err(CHANNELS.why_missing("event channel", has))
     }
 
-    /// As [`Self::find`], where null asks for a synchronous id.
+    /// Like [`Self::find`], but gives `None` for a null pointer, which asks for a synchronous id.
     pub fn optional(pointer: *mut rdma_event_channel) -> Result<Option<Arc<Self>>> {
         (!pointer.is_null())
             .then(|| Self::find(pointer))
@@ -84,7 +84,8 @@ impl CmaChannel {
     }
 }
 
-/// What a waiting thread knows of its channel. It holds nothing, so the thread can be cancelled.
+/// What a waiting thread knows of its channel. Nothing in it needs dropping, so the thread can be
+/// cancelled.
 #[derive(Clone, Copy)]
 pub struct WaitTarget {
     pub fd: RawFd,

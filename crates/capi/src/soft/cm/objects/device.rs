@@ -21,7 +21,7 @@ pub struct CmaDevice {
     generation: ForkGeneration,
     pub manager: Arc<Manager>,
     pub context: *mut ibv_context,
-    /// For programs that give none.
+    /// The PD for programs that give none.
     pub pd: *mut ibv_pd,
     /// The most reads and atomics that a QP can have outstanding.
     pub max_depth: ReadDepths,
@@ -31,11 +31,11 @@ pub struct CmaDevice {
 
 // SAFETY: the pointers are verbs objects, which any thread may use.
 unsafe impl Send for CmaDevice {}
-// SAFETY: as above.
+// SAFETY: the verbs allow calls on one context, PD or XRC domain from several threads at once.
 unsafe impl Sync for CmaDevice {}
 
 impl CmaDevice {
-    /// That of the first device that the environment describes.
+    /// The `CmaDevice` of the first device that the environment describes.
     pub fn first() -> Result<Arc<Self>> {
         Self::of(&devices()?[0])
     }
@@ -73,10 +73,10 @@ impl CmaDevice {
         })
     }
 
-    /// The library of another device, if that is the one on which an id with this address lives.
+    /// The device that an id with this address belongs to, if that is not this one.
     ///
-    /// A process's devices have the same addresses, and as in Linux the first takes them. So that
-    /// the others can be reached, 127.0.0.2 stands for the second, and so on.
+    /// All of a process's devices have the same addresses, and as in Linux the first device gets them. So
+    /// that the others can be reached, 127.0.0.2 stands for the second, and so on.
     pub fn device_for_address(&self, source: IpAddr) -> Option<Arc<Self>> {
         let IpAddr::V4(source) = source else {
             return None;

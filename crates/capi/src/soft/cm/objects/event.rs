@@ -1,4 +1,4 @@
-//! What lies behind a program's `rdma_cm_event` pointers.
+//! The object behind a program's `rdma_cm_event` pointer.
 
 use std::sync::Arc;
 

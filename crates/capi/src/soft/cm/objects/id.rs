@@ -1,4 +1,4 @@
-//! What lies behind a program's `rdma_cm_id` pointers.
+//! The object behind a program's `rdma_cm_id` pointer.
 
 use std::cell::{Cell, UnsafeCell};
 use std::mem::offset_of;
@@ -14,10 +14,10 @@ use softverbs_device::cm::{Ends, Id, VendorOptions};
 use softverbs_model::{Error, Port, Result};
 use softverbs_os::lock;
 
-/// The system's rsockets run on our ids, and read two private members that librdmacm keeps behind
-/// the public ones. The first word is its record of the device: null makes it ask the verbs. Soon
-/// after comes whether the id is synchronous, which an rsocket's always is. Setting every byte
-/// there spares us from knowing its offset in each version.
+/// The system's rsockets run on our ids, and read two private members that librdmacm keeps after the public
+/// ones. The first word points to its record of the device, and null makes it ask the verbs. A flag soon
+/// after says whether the id is synchronous, which an rsocket's always is. Its offset differs between
+/// versions, so every byte there is set.
 #[repr(C)]
 struct RsocketFields {
     device: usize,
@@ -34,7 +34,7 @@ pub struct CmaMulticast {
     pub attached: Option<(ibv_gid, u16)>,
 }
 
-/// What librdmacm, rather than the kernel, remembers about an id.
+/// The state of an id that the real librdmacm keeps, as opposed to the kernel.
 #[derive(Default)]
 pub struct CmaIdState {
     /// A synchronous id's own channel.
@@ -45,7 +45,7 @@ pub struct CmaIdState {
     pub remote_options: VendorOptions,
     /// The program has been told of a connection error, and expects nothing more.
     pub failed: bool,
-    /// A passive endpoint makes a QP like this for each request.
+    /// The attributes with which a passive endpoint creates a QP for each request.
     pub qp_template: Option<ibv_qp_init_attr>,
     pub memberships: Vec<CmaMulticast>,
     pub resolved: Option<AddrInfo>,
@@ -55,16 +55,17 @@ pub struct CmaIdState {
 pub struct CmaId {
     public: UnsafeCell<rdma_cm_id>,
     rsocket_fields: RsocketFields,
-    /// Dropped first, since that waits for other threads to finish with the rest.
+    /// This is dropped first, because dropping it waits until other threads have finished with the other
+    /// members.
     pub id: Id,
     pub cma_device: Arc<CmaDevice>,
-    /// That of its device, if that is another than its channel's.
+    /// The id's device, if that is not its channel's.
     other_device: OnceLock<Arc<CmaDevice>>,
     path: Cell<ibv_sa_path_rec>,
     state: Mutex<CmaIdState>,
 }
 
-/// Gives each public member as a cell, since programs change them too.
+/// Defines an accessor for each public member. It gives a cell, since programs change the members too.
 macro_rules! members {
     ($($name:ident $(= $($path:ident).+)?: $ty:ty,)*) => {$(
         pub fn $name(&self) -> &Cell<$ty> {
@@ -134,7 +135,8 @@ impl CmaId {
     /// # Safety
     /// `id` is null, or one of ours that outlives the result.
     pub unsafe fn from_c<'a>(id: *mut rdma_cm_id) -> Result<&'a Self> {
-        // SAFETY: the caller's promise; the public part comes first.
+        // SAFETY: the public part comes first in a `CmaId`, and the caller guarantees that the id is null
+        // or live.
         let id = unsafe { id.cast::<Self>().as_ref() }.ok_or(Error::Null("the id"))?;
         id.cma_device.check_not_inherited().map(|()| id)
     }
@@ -147,7 +149,7 @@ impl CmaId {
         lock(&self.state)
     }
 
-    /// The library of the device that it is bound to.
+    /// The device that the id is bound to.
     pub fn bound_device(&self) -> &CmaDevice {
         self.other_device.get().unwrap_or(&self.cma_device)
     }
@@ -172,7 +174,7 @@ impl CmaId {
         Ok(())
     }
 
-    /// Shows the program the id's addresses, and its device once it has one.
+    /// Stores the id's addresses in its public part, and its device once it has one.
     pub fn publish_addresses(&self, ends: &Ends) {
         for (cell, address) in [
             (self.source(), ends.source),
@@ -207,7 +209,7 @@ impl CmaId {
         }
     }
 
-    /// Shows the program the id's one path.
+    /// Stores the id's single path in its public part.
     pub fn publish_path(&self, ends: &Ends) {
         const EXACTLY: u8 = 2;
         let Some(route) = ends.route else { return };
