@@ -8,7 +8,7 @@
 //! );
 //! ```
 //!
-//! The return type names the function's [`ReturnConvention`]. Every failure sets `errno`, and a panic is
+//! The return type names the function's `ReturnConvention`. Every failure sets `errno`, and a panic is
 //! the failure `EIO`. The unwinding of a cancelled thread would abort when it met the panic guard, so
 //! a cancellation waits until the call has returned. A function that has a row in
 //! `model/injection/calls.rs` can be made to fail before its body runs.

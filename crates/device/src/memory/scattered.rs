@@ -1,4 +1,4 @@
-//! The slow way to registered memory, for a region whose pages lie in [extents](super::extents).
+//! The slow way to registered memory, for a region whose pages lie in [extents](crate::arena::extents).
 
 use softverbs_model::{Access, CompletionError, DeliveryError, KeyProblem, KeyUse, Sge};
 use softverbs_os::memory::{CopyError, Protection};

@@ -49,7 +49,7 @@ struct State {
     responder: Option<Responder>,
     /// The part of an XRC send that has come.
     message: Vec<u8>,
-    /// Whether the connection is among the wire's [`Owed`](super::owed::Owed).
+    /// Whether the connection is in [`PendingAcks`](super::owed::PendingAcks).
     is_owed: bool,
     /// Whether the last request came on our socket, or was forwarded by another process.
     origin: Option<Origin>,

@@ -168,7 +168,7 @@ pub struct Request {
     pub sges: Box<[PostedSge]>,
     pub is_signaled: bool,
     pub has_failed: bool,
-    /// The value of [`Program::replies`] when the request was posted.
+    /// The value of `Program::replies` when the request was posted.
     pub replies: u64,
 }
 
@@ -205,7 +205,7 @@ pub struct PostedSge {
     pub sge: Sge,
     pub region: Option<Handle>,
     pub addresses: Option<Range<u64>>,
-    /// Whether the SGE is counted in [`Program::scatter_ranges`].
+    /// Whether the SGE is counted in `Program::scatter_ranges`.
     pub is_claimed: bool,
 }
 
