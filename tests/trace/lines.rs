@@ -238,3 +238,24 @@ fn a_trace_and_a_check_can_run_inside_each_other() {
         ],
     );
 }
+
+/// Our own library stands in for the system's.
+#[test]
+fn the_systems_libraries_are_traced_and_their_traffic_is_counted() {
+    let host = Host::local();
+    let mut command = host.run(SOFTVERBS);
+    command.args(["trace", "--system", "--require", "traffic=4K", "--"]);
+    let text = command
+        .arg(&*PROGRAMS)
+        .arg(format!("programs::{EXCHANGE}"))
+        .succeeds()
+        .stderr;
+    has_lines(
+        &text,
+        &[
+            "{SEND, wr_id=1, length=100,",
+            "SUCCESS, RECV, wr_id=11, byte_len=100 <",
+        ],
+    );
+    assert_eq!(text.matches(" ibv_post_send(").count(), 4, "{text}");
+}

@@ -10,6 +10,7 @@ use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 use softverbs_device::fault::job::Tally;
+use softverbs_model::settings;
 use softverbs_observe::trace::{Census, Collector, Mode, Step};
 use softverbs_os::supervise::{end_like, supervise};
 
@@ -82,7 +83,19 @@ pub fn watch(
     observer: &mut impl Observer,
 ) -> Result<Finished, Failure> {
     let requirements = Requirements::new(&flags.require, default)?;
-    let mode = observer.mode().or(flags.timeout.map(|_| Mode::Recent));
+    // On the system's adapters no device of ours reports, so only the calls can meet a requirement.
+    let given = |name: &str| {
+        Some(
+            command
+                .get_envs()
+                .find(|(it, _)| *it == name)?
+                .1?
+                .to_owned(),
+        )
+    };
+    let needs_calls =
+        flags.timeout.is_some() || settings::switch(&given, settings::SYSTEM).unwrap_or(false);
+    let mode = observer.mode().or(needs_calls.then_some(Mode::Recent));
     let Sockets {
         mut tally,
         mut collector,
