@@ -28,7 +28,8 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fmt;
-use std::net::{Ipv4Addr, TcpListener};
+use std::io;
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -164,16 +165,24 @@ impl TestDeviceBuilder {
 
 impl Network {
     fn new() -> Result<Arc<Self>> {
-        let reserve = || {
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-            listener
-                .local_addr()
-                .map(|address| (listener, address.port()))
-        };
         Ok(Arc::new(Self {
             fabric: format!("test-{:016x}", softverbs_os::random()),
-            port: reserve().map_err(|error| Error::io("bind", error))?,
+            port: reserve_port().map_err(|error| Error::io("bind", error))?,
         }))
+    }
+}
+
+/// Holds a TCP port, so that no other network takes its number. The UDP port of that number must be
+/// free too: the objects of an earlier test device can outlive its network, and keep theirs open.
+fn reserve_port() -> io::Result<(TcpListener, u16)> {
+    let mut refused = Vec::new();
+    loop {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let address = listener.local_addr()?;
+        match UdpSocket::bind(address) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => refused.push(listener),
+            other => return other.map(|_| (listener, address.port())),
+        }
     }
 }
 
@@ -328,5 +337,20 @@ impl fmt::Display for Finding {
 impl fmt::Debug for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_network_gets_no_udp_port_that_is_in_use() {
+        let bind = |_| UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let sockets = Vec::from_iter((0..300).map(bind));
+        let taken = Vec::from_iter(sockets.iter().map(|it| it.local_addr().unwrap().port()));
+        for _ in 0..2000 {
+            assert!(!taken.contains(&Network::new().unwrap().port.1));
+        }
     }
 }
