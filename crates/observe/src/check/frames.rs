@@ -83,10 +83,12 @@ fn is_main(frame: &StackFrame) -> bool {
     is_named(frame, |name| matches!(name, "main" | "__libc_start_main"))
 }
 
-/// Whether the frame is in the `softverbs` crate, which a Rust program links into its own binary.
+/// Whether the frame is in the Rust API or the C API below it, which a Rust program links into its
+/// own binary.
 fn is_rust_api(frame: &StackFrame) -> bool {
     is_named(frame, |name| {
-        name.trim_start_matches('<').starts_with("softverbs::")
+        let name = name.trim_start_matches('<');
+        name.starts_with("softverbs::") || name.starts_with("softverbs_capi::")
     })
 }
 
