@@ -102,9 +102,18 @@ fn compile_archives(out: &Path) -> Result<[PathBuf; 2]> {
     cargo.args(["build", "--quiet", "--examples"]);
     cargo.args(["--target", &target]);
     if profile == "release" {
-        // A packaged crate has lost its workspace's profiles, and the data path crosses crates.
-        cargo.args(["--release", "--config", "profile.release.lto=true"]);
-        cargo.args(["--config", "profile.release.codegen-units=1"]);
+        // The workspace's profile is for the command, and the data path crosses crates.
+        cargo.arg("--release");
+        for setting in ["opt-level=3", "lto=true", "codegen-units=1"] {
+            cargo.args(["--config", &format!("profile.release.{setting}")]);
+        }
+        // A level that the profile gives one package would override that setting, but not this flag.
+        let inherited = env::var("CARGO_ENCODED_RUSTFLAGS")?;
+        let flags = inherited.split_terminator('\x1f').chain(["-Copt-level=3"]);
+        cargo.env(
+            "CARGO_ENCODED_RUSTFLAGS",
+            Vec::from_iter(flags).join("\x1f"),
+        );
     }
     // Only a packaged crate has a lock file of its own.
     if Path::new("Cargo.lock").exists() {

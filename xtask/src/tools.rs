@@ -20,7 +20,7 @@ pub fn cc() -> Command {
     Command::new(env::var_os("CC").unwrap_or("cc".into()))
 }
 
-/// Builds the optimised `softverbs`, and returns its path.
+/// Builds `softverbs` as `cargo install` does, and returns its path.
 pub fn build_release() -> Result<PathBuf> {
     run(&mut cargo("build --release"))?;
     Ok(target_directory()?.join("release/softverbs"))

@@ -49,7 +49,7 @@ pub fn run(options: &Options) -> Result<()> {
         packages::install(packages::AARCH64_MACHINE)?;
         let runner = serde_json::to_string(&[path::absolute(BOOT)?, guest()?])?;
         let runner = format!("target.{}.runner = {runner}", arch.triple());
-        cargo.args(["--release", "--config", &runner]);
+        cargo.args(["--profile", "optimized", "--config", &runner]);
         cargo.args(&options.tests);
     } else {
         cargo.env(arch.setting("RUNNER"), path::absolute(EMULATE)?);

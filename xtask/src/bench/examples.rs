@@ -30,7 +30,7 @@ impl Example {
 
     /// The mean time of one message or read, in seconds.
     pub fn measure(self, softverbs: &Path, cores: Cores, rounds: usize) -> Result<f64> {
-        let (program, rounds) = (self.build(softverbs)?, rounds.to_string());
+        let (program, rounds) = (self.build()?, rounds.to_string());
         let ends = [("server", cores.server), ("client", cores.client)];
         let [mut server, mut client] = ends.map(|(role, core)| {
             let mut command = pair::softverbs_run(softverbs);
@@ -46,14 +46,14 @@ impl Example {
     }
 
     /// Builds all the programs at the first call, so that no build comes between two figures that are compared.
-    fn build(self, softverbs: &Path) -> Result<&'static Path> {
+    fn build(self) -> Result<&'static Path> {
         static PROGRAMS: OnceLock<[PathBuf; 3]> = OnceLock::new();
         if PROGRAMS.get().is_none() {
-            let rust = softverbs.with_file_name("examples/ping_pong");
+            let rust = tools::target_directory()?.join("optimized/examples/ping_pong");
             let c = rust.with_file_name("ping_pong_c");
             let reads = rust.with_file_name("read_bandwidth");
             tools::run(&mut cargo(
-                "build --release --no-default-features --features tokio --example ping_pong --example read_bandwidth",
+                "build --profile optimized --no-default-features --features tokio --example ping_pong --example read_bandwidth",
             ))?;
             let mut cc = tools::cc();
             cc.args(["-O2", "xtask/src/bench/ping_pong.c", "-o"]);
