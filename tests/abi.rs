@@ -80,7 +80,13 @@ fn unversioned_exports_are_libc_hooks_for_providers_or_our_own() {
     strays.retain(|name| !private.iter().any(|prefix| name.starts_with(prefix)));
     strays.retain(|name| !name.contains("san_default_")); // Sanitizers ask for these.
     strays.retain(|name| !name.contains("xstat")); // Newer libcs have no default version of these.
-    let own = ["fault_arm", "fault_clear", "fault_fired", "reg_fresh_mr"];
+    let own = [
+        "fault_arm",
+        "fault_clear",
+        "fault_fired",
+        "flush_findings",
+        "reg_fresh_mr",
+    ];
     let own = own.map(|name| format!("softverbs_{name}"));
     assert_eq!(strays, own.into());
 }

@@ -9,6 +9,7 @@ mod dist;
 mod interop;
 mod packages;
 mod pair;
+mod python;
 mod registry;
 mod soak;
 mod test;
@@ -48,7 +49,7 @@ enum Task {
         /// Run only the tests whose names contain this
         filter: Option<String>,
     },
-    /// Build a tarball and a .deb for x86-64 and for aarch64, against an old glibc
+    /// Build a wheel, a tarball and a .deb for x86-64 and for aarch64, against an old glibc
     Dist(dist::Options),
     /// Package the crates, and put them in a local registry with their dependencies
     Registry(registry::Options),

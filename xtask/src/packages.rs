@@ -24,6 +24,7 @@ const KMOD: Package = package("kmod", "depmod");
 const LIBIBVERBS_DEV: Package = package("libibverbs-dev", "/usr/include/infiniband/verbs.h");
 const LIBRDMACM_DEV: Package = package("librdmacm-dev", "/usr/include/rdma/rdma_cma.h");
 const PERFTEST: Package = package("perftest", "ib_send_lat");
+const PYTHON3_VENV: Package = package("python3-venv", "/usr/share/doc/python3-venv");
 const UCX_UTILS: Package = package("ucx-utils", "ucx_perftest");
 const XZ_UTILS: Package = package("xz-utils", "xz");
 
@@ -48,6 +49,7 @@ pub const INTEROP: &[Package] = &[
     package("rdmacm-utils", "rping"),
 ];
 pub const DIST: &[Package] = &[package("dpkg", "dpkg-deb"), package("git", "git")];
+pub const TRIAL: &[Package] = &[IBVERBS_UTILS, PYTHON3_VENV];
 pub const AARCH64: &[Package] = &[
     package("gcc-aarch64-linux-gnu", "aarch64-linux-gnu-gcc"),
     package("libc6-dev-arm64-cross", "/usr/aarch64-linux-gnu/lib/crt1.o"),
@@ -74,6 +76,7 @@ pub const TEST: &[Package] = &[
     LIBIBVERBS_DEV,
     LIBRDMACM_DEV,
     PERFTEST,
+    PYTHON3_VENV,
     UCX_UTILS,
     package("fio", "fio"),
     package("g++", "c++"),

@@ -7,13 +7,14 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::tools::{self, cargo};
-use crate::{conda, packages};
+use crate::{conda, packages, python};
 
 const CARGO_DENY: &str = "0.19.0";
 
 pub fn run() -> Result<()> {
     packages::install(packages::TEST)?;
     tools::run(Command::new("shellcheck").args(shell_scripts(Path::new("."))?))?;
+    python::lint()?;
     let deny =
         "deny --locked --workspace --all-features check --deny warnings bans licenses sources";
     tools::run(cargo(deny).env("PATH", tools::path_with([cargo_deny()?])?))?;
@@ -30,6 +31,7 @@ pub fn run() -> Result<()> {
     ] {
         tools::run(cargo(arguments).env("RUSTDOCFLAGS", "--deny warnings"))?;
     }
+    python::test()?;
     if !rustix::process::geteuid().is_root() {
         eprintln!(
             "The tests named `as_root_*` need two users, and have not run. Root runs them too."

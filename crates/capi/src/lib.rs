@@ -31,5 +31,5 @@ pub mod functions {
     pub use crate::soft::exports::*;
 }
 
-pub use readers::checker::finish_checking;
+pub use readers::checker::{finish_checking, flush_findings};
 pub use soft::verbs::refuse_provider_call;

@@ -32,6 +32,13 @@ macro_rules! export_from {
 #[unsafe(link_section = ".fini_array")]
 static FINISH: extern "C" fn() = softverbs_capi::finish_checking;
 
+/// Brings the checker's files up to date, for the pytest plugin. Returns 0.
+#[unsafe(no_mangle)]
+extern "C" fn softverbs_flush_findings() -> libc::c_int {
+    softverbs_capi::flush_findings();
+    0
+}
+
 /// Replaces libc's `getrandom`, which is a cancellation point. The standard library calls it to seed
 /// each thread's first hash table, possibly on the data path. `exports.map` keeps this symbol local.
 #[unsafe(no_mangle)]

@@ -102,6 +102,13 @@ pub fn pages_returned(pages: Range<u64>) {
     }
 }
 
+/// Writes the findings and repeat counts that the checker's thread has not written yet.
+pub fn flush_findings() {
+    if let Some(session) = SESSION.get() {
+        enter_checker(|| session.flush());
+    }
+}
+
 /// Reports leaks and writes the summary. The shared object calls it as the process exits.
 pub extern "C" fn finish_checking() {
     if let Some(session) = SESSION.get() {

@@ -21,6 +21,8 @@ pub const STACK_DEPTH: &str = "SOFTVERBS_STACK_DEPTH";
 pub const VARIABLES: [&str; 7] = [CHECK, ALLOW, DENY, ABORT, REPORT, SUPPRESSIONS, STACK_DEPTH];
 /// Names the internal report file that `softverbs check` reads while its command runs.
 pub const COLLECTOR: &str = "SOFTVERBS_INTERNAL_COLLECTOR";
+/// A further report, which the pytest plugin reads after each test. It is not for users.
+pub const TEST_COLLECTOR: &str = "SOFTVERBS_INTERNAL_TEST_COLLECTOR";
 /// The library that has the allocator and `mmap` hooks.
 pub const HOOKS: &str = "libsoftverbs-hooks.so";
 
@@ -31,6 +33,7 @@ pub struct Options {
     pub report: Option<PathBuf>,
     pub collector: Option<PathBuf>,
     /// Whether the process aborts at its first error.
+    pub test_collector: Option<PathBuf>,
     pub aborts: bool,
     pub stack_depth: StackDepth,
     /// Whether findings are kept in memory for a Rust test to take, instead of being printed.
@@ -87,6 +90,7 @@ impl Options {
             },
             report: report.map_err(|error| format!("{REPORT} cannot be used: {error}"))?,
             collector: value(COLLECTOR).map(PathBuf::from),
+            test_collector: value(TEST_COLLECTOR).map(PathBuf::from),
             aborts: switch(ABORT)?,
             stack_depth: stack_depth.transpose()?.unwrap_or_default(),
             keeps: false,

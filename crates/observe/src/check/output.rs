@@ -26,6 +26,7 @@ pub const UNWATCHED_LINE: &str = "unwatched";
 pub struct Output {
     report: Option<PathBuf>,
     collector: Option<PathBuf>,
+    test_collector: Option<PathBuf>,
     stack_depth: StackDepth,
     /// Where each finding has been written, by the finding's number.
     lines: HashMap<usize, Vec<ReportLine>>,
@@ -54,6 +55,7 @@ impl Output {
             report,
             collector: options.collector.clone(),
             stack_depth: options.stack_depth,
+            test_collector: options.test_collector.clone(),
             lines: HashMap::new(),
             kept: options.keeps.then(Vec::new),
         }
@@ -69,16 +71,15 @@ impl Output {
                 .inspect_err(|error| print_write_error(path, error))
                 .ok()
         });
-        let collected = self
-            .collector
-            .as_ref()
-            .and_then(|path| ReportLine::append(path, finding, Some(finding.count), false).ok());
+        let [collected, tested] = [&self.collector, &self.test_collector].map(|path| {
+            ReportLine::append(path.as_ref()?, finding, Some(finding.count), false).ok()
+        });
         if collected.is_none() {
             let style = Style::of(&io::stderr()).with_depth(self.stack_depth);
             print_to_stderr(&style.finding(finding));
         }
-        self.lines
-            .insert(number, collected.into_iter().chain(reported).collect());
+        let lines = [collected, tested, reported].into_iter().flatten();
+        self.lines.insert(number, lines.collect());
     }
 
     /// Tells `softverbs check` of `count` more objects that are not watched.

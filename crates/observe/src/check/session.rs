@@ -263,6 +263,12 @@ impl CheckSession {
         self.write_counts();
     }
 
+    /// Writes the findings and repeat counts that are waiting for the checker's thread.
+    pub fn flush(&self) {
+        self.deliver_deferred();
+        self.write_counts();
+    }
+
     /// Takes the findings that have been kept in memory since the last call.
     pub fn take_findings(&self) -> Vec<Finding> {
         self.deliver_deferred();
