@@ -44,7 +44,10 @@ fn the_readmes_commands_succeed() {
         for line in block {
             let command = line.split(" #").next().unwrap().trim_end();
             // Building is tested elsewhere, and waiting until a server listens replaces `sleep`.
-            if command.starts_with("cargo ") || command.starts_with("sleep ") {
+            if ["cargo ", "pip ", "sleep "]
+                .iter()
+                .any(|it| command.starts_with(it))
+            {
                 continue;
             }
             count += 1;

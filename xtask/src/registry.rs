@@ -10,21 +10,21 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::dist::trial;
+use crate::dist::trial::{self, Source};
 use crate::tools::{self, cargo};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Then install from the registry and from git, outside the checkout and as an ordinary user
-    #[arg(long = "try")]
-    tries: bool,
+    /// Then install in these ways, or in all, outside the checkout and as an ordinary user
+    #[arg(long = "try", value_name = "WAY", num_args = 0.., default_missing_values = ["registry", "git", "pip"])]
+    tries: Vec<Source>,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     let registry = tools::target_directory()?.join("registry");
     write(&registry)?;
-    if options.tries {
-        trial::from_source(&registry)?;
+    if !options.tries.is_empty() {
+        trial::from_source(&registry, &options.tries)?;
     }
     println!("\nTo install from it, add this to ~/.cargo/config.toml:\n");
     print!("{}", configuration(&registry));

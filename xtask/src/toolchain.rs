@@ -89,20 +89,26 @@ impl Toolchain {
             .join(format!("bin/{}-conda-linux-gnu-gcc", arch.name))
     }
 
+    pub fn program(&self, name: &str) -> PathBuf {
+        self.0.join("bin").join(name)
+    }
+
     /// Cargo, with these space-separated arguments, building for `arch` with the C compiler `cc`.
     pub fn cargo(&self, arguments: &str, arch: Arch, cc: impl AsRef<OsStr>) -> Command {
-        let mut cargo = Command::new(self.0.join("bin/cargo"));
+        let mut cargo = self.command(self.program("cargo"), arch, cc);
         cargo.args(arguments.split(' '));
-        for (name, program) in [
-            ("CARGO", "cargo"),
-            ("RUSTC", "rustc"),
-            ("RUSTDOC", "rustdoc"),
-        ] {
-            cargo.env(name, self.0.join("bin").join(program));
-        }
-        cargo.env("CARGO_TARGET_DIR", self.0.with_file_name("cross"));
-        cargo.env("CARGO_BUILD_TARGET", arch.triple());
-        cargo.env("CC", cc);
         cargo
+    }
+
+    /// A program whose environment makes Cargo build for `arch` with the C compiler `cc`.
+    pub fn command(&self, program: PathBuf, arch: Arch, cc: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        for name in ["cargo", "rustc", "rustdoc"] {
+            command.env(name.to_uppercase(), self.program(name));
+        }
+        command.env("CARGO_TARGET_DIR", self.0.with_file_name("cross"));
+        command.env("CARGO_BUILD_TARGET", arch.triple());
+        command.env("CC", cc);
+        command
     }
 }

@@ -25,22 +25,17 @@ RDMA verbs stack in software
  .
  It leaves the system's RDMA libraries alone.";
 
-pub struct Archives {
-    pub tarball: PathBuf,
-    pub deb: PathBuf,
-}
-
 /// The files that both archives hold, except the executable.
 pub struct Contents {
     tree: TempDir,
     version: String,
-    /// The time of the last commit, which every file gets, so that a build can be repeated.
+    /// The modification time of every file, in seconds since 1970.
     time: String,
 }
 
 impl Contents {
     /// `softverbs` is an executable that runs here.
-    pub fn gather(softverbs: &Path) -> Result<Self> {
+    pub fn gather(softverbs: &Path, time: &str) -> Result<Self> {
         rustix::process::umask(Mode::WGRP | Mode::WOTH);
         let tree = TempDir::new()?;
         let write = |path: &str, text: String| write(&tree.path().join(path), text);
@@ -64,29 +59,22 @@ impl Contents {
         for path in tools::output(Command::new("git").args(documents.split(' ')))?.lines() {
             write(&format!("{DOCUMENTS}/{path}"), fs::read_to_string(path)?)?;
         }
-        write(
-            &format!("{DOCUMENTS}/LICENSE-THIRD-PARTY"),
-            notices::write()?,
-        )?;
+        write(&format!("{DOCUMENTS}/{}", notices::FILE), notices::write()?)?;
 
         let version = ask(&["--version"])?;
         let version = version.split_whitespace().nth(1).context("no version")?;
-        let time = tools::output(Command::new("git").args(["log", "-1", "--format=%ct"]))?;
         Ok(Self {
             tree,
             version: version.into(),
-            time: time.trim().into(),
+            time: time.into(),
         })
     }
 
-    pub fn pack(&self, executable: &Path, arch: Arch, directory: &Path) -> Result<Archives> {
-        Ok(Archives {
-            tarball: self.tarball(executable, arch, directory)?,
-            deb: self.deb(executable, arch, directory)?,
-        })
+    pub fn notices(&self) -> PathBuf {
+        self.tree.path().join(DOCUMENTS).join(notices::FILE)
     }
 
-    fn tarball(&self, executable: &Path, arch: Arch, directory: &Path) -> Result<PathBuf> {
+    pub fn tarball(&self, executable: &Path, arch: Arch, directory: &Path) -> Result<PathBuf> {
         let name = format!("softverbs-{}-{}-linux", self.version, arch.name);
         let (stage, tarball) = (TempDir::new()?, directory.join(format!("{name}.tar.gz")));
         self.lay_out(executable, &stage.path().join(&name))?;
@@ -108,7 +96,7 @@ impl Contents {
         Ok(tarball)
     }
 
-    fn deb(&self, executable: &Path, arch: Arch, directory: &Path) -> Result<PathBuf> {
+    pub fn deb(&self, executable: &Path, arch: Arch, directory: &Path) -> Result<PathBuf> {
         // To dpkg, a `~` marks a version that comes before the release.
         let version = self.version.replacen('-', "~", 1);
         let stage = TempDir::new()?;
@@ -173,12 +161,9 @@ impl Contents {
 }
 
 /// Writes `SHA256SUMS`.
-pub fn write_checksums(directory: &Path, all: [&Archives; 2]) -> Result<()> {
-    let files = all
-        .into_iter()
-        .flat_map(|archives| [&archives.tarball, &archives.deb]);
+pub fn write_checksums(directory: &Path, files: &[&Path]) -> Result<()> {
     let mut sha256sum = Command::new("sha256sum");
-    sha256sum.args(files.filter_map(|file| file.file_name()));
+    sha256sum.args(files.iter().filter_map(|file| file.file_name()));
     write(
         &directory.join("SHA256SUMS"),
         tools::output(sha256sum.current_dir(directory))?,

@@ -11,6 +11,7 @@ use serde_json::Value;
 use crate::toolchain::Arch;
 use crate::tools::{self, cargo};
 
+pub const FILE: &str = "LICENSE-THIRD-PARTY";
 const PREFACE: &str =
     "softverbs contains Rust's standard library (MIT OR Apache-2.0) and these crates.\n\n";
 

@@ -13,39 +13,87 @@ use std::process::{self, Command};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-use super::archives::Archives;
+use super::Files;
+use super::wheel::MANYLINUX;
 use crate::toolchain::{Arch, GLIBC, RUST};
-use crate::{aarch64, conda, packages, pair, registry, tools};
+use crate::{aarch64, conda, packages, pair, python, registry, tools};
 
 const NOBODY: u32 = 65534;
 const SYSTEM_PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
 const PING_PONG: &str = "ibv_rc_pingpong";
+/// Cargo and pip need these variables to reach their registries through a proxy.
+const NETWORK: [&str; 6] = [
+    "https_proxy",
+    "HTTPS_PROXY",
+    "CARGO_HTTP_CAINFO",
+    "SSL_CERT_FILE",
+    "PIP_CERT",
+    "PIP_INDEX_URL",
+];
+/// With the pytest plugin, the first test passes and the second fails.
+const SUITE: &str = "import verbs
+def test_fault(softverbs_faults):
+    softverbs_faults.arm('call=ibv_reg_mr')
+    assert verbs.register() != 0
+def test_mistake():
+    verbs.make_mistake()
+";
 
-pub fn prebuilt(x86_64: &Archives, aarch64: &Archives) -> Result<()> {
-    packages::install(packages::DEMO)?;
-    packages::install(packages::AARCH64)?;
+pub fn prebuilt(x86_64: &Files, aarch64: Option<&Files>) -> Result<()> {
+    packages::install(packages::TRIAL)?;
     let user = User::with_tools(&[Arch::X86_64.sysroot_package(), "rdma-core".into()])?;
     let untarred = user
         .untar(&x86_64.tarball, "tarball")?
         .join("bin/softverbs");
+    attempt("The wheel", || {
+        user.pip_install("wheel", user.copy_in(&x86_64.wheel)?.as_ref())
+    })?;
     attempt("The tarball", || user.ping_pong_under(&untarred))?;
     attempt("The .deb", || user.deb(&x86_64.deb))?;
     attempt("env --prefix", || user.prefix(&untarred))?;
     attempt(&format!("The tarball, on glibc {GLIBC}"), || {
         user.old_glibc(&untarred)
     })?;
+    let Some(aarch64) = aarch64 else {
+        return Ok(());
+    };
+    packages::install(packages::AARCH64)?;
+    let debian = user.path("given/arm64");
+    packages::unpack_foreign(&["ibverbs-utils"], Arch::AARCH64.debian, &debian)?;
+    attempt("The aarch64 wheel, under qemu-user", || {
+        user.emulated(&user.foreign_wheel(&aarch64.wheel)?, &debian)
+    })?;
     attempt("The aarch64 tarball, under qemu-user", || {
-        user.emulated(&aarch64.tarball)
+        user.emulated(&user.untar(&aarch64.tarball, "aarch64")?, &debian)
     })
 }
 
-pub fn from_source(registry: &Path) -> Result<()> {
-    packages::install(packages::DEMO)?;
+/// A way to install from the source.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Source {
+    /// `cargo install`, from the local registry
+    Registry,
+    /// `cargo install --git`, of the last commit
+    Git,
+    /// `pip install git+URL`, of the last commit
+    Pip,
+}
+
+pub fn from_source(registry: &Path, sources: &[Source]) -> Result<()> {
+    packages::install(packages::TRIAL)?;
     let user = User::with_tools(&[format!("rust={RUST}")])?;
-    attempt("cargo install, from a local registry", || {
-        user.registry(registry)
-    })?;
-    attempt("cargo install --git, of the last commit", || user.git())
+    let url = user.clone_repository()?;
+    sources.iter().try_for_each(|source| match source {
+        Source::Registry => attempt("cargo install, from a local registry", || {
+            user.registry(registry)
+        }),
+        Source::Git => attempt("cargo install --git", || {
+            user.cargo_install("from-git", &["--git", &url, "softverbs"])
+        }),
+        Source::Pip => attempt("pip install git+URL", || {
+            user.pip_install("from-pip", format!("git+{url}").as_ref())
+        }),
+    })
 }
 
 fn attempt(way: &str, trial: impl FnOnce() -> Result<()>) -> Result<()> {
@@ -162,11 +210,19 @@ impl User {
         })
     }
 
-    fn emulated(&self, tarball: &Path) -> Result<()> {
-        let softverbs = self.untar(tarball, "aarch64")?.join("bin/softverbs");
+    /// Installs an aarch64 wheel in a directory, which it returns.
+    fn foreign_wheel(&self, wheel: &Path) -> Result<PathBuf> {
+        let mut pip = self.command(self.virtual_environment("foreign")?.join("pip"));
+        pip.args(["install", "--no-deps", "--target", "aarch64-wheel"]);
+        pip.arg(format!("--platform={MANYLINUX}_{}", Arch::AARCH64.name));
+        tools::run(pip.arg(self.copy_in(wheel)?))?;
+        Ok(self.own("aarch64-wheel"))
+    }
+
+    /// Runs the command under `prefix` with the ping-pong under `debian`. Both are for aarch64.
+    fn emulated(&self, prefix: &Path, debian: &Path) -> Result<()> {
+        let softverbs = prefix.join("bin/softverbs");
         let emulate = self.copy_in(Path::new(aarch64::EMULATE))?;
-        let debian = self.path("given/arm64");
-        packages::unpack_foreign(&["ibverbs-utils"], Arch::AARCH64.debian, &debian)?;
         ping_pong(|| {
             let mut command = self.command(&emulate);
             command.arg(&softverbs).args(RUN);
@@ -195,7 +251,8 @@ impl User {
         Ok(())
     }
 
-    fn git(&self) -> Result<()> {
+    /// Gives the user a repository with the last commit, and returns its URL.
+    fn clone_repository(&self) -> Result<String> {
         let bundle = self.path("given/softverbs.bundle");
         let mut git = Command::new("git");
         tools::run(
@@ -213,34 +270,61 @@ impl User {
             self.command("git")
                 .args(["-C", "git", "switch", "--quiet", "-C", "main"]),
         )?;
-        let url = format!("file://{}", self.own("git").display());
-        self.cargo_install("from-git", &["--git", &url, "softverbs"])
+        Ok(format!("file://{}", self.own("git").display()))
     }
 
-    /// Installs with the oldest supported Rust. An optimised build would take far longer, and test no more.
-    fn cargo_install(&self, root: &str, source: &[&str]) -> Result<()> {
+    /// A program that can reach the package registries, and finds the oldest supported Rust if the user
+    /// has it. It builds without optimisation, which would take far longer and test no more.
+    fn installer(&self, program: PathBuf, root: &str) -> Command {
+        let mut command = self.command(program);
         let rust = self.path("tools/bin");
-        let mut cargo = self.command(rust.join("cargo"));
-        cargo.env("RUSTC", rust.join("rustc"));
-        cargo
-            .env("CARGO_PROFILE_DEV_DEBUG", "false")
-            .env("CARGO_INCREMENTAL", "0");
-        cargo.env("CARGO_HOME", self.own(root).join("cargo"));
-        cargo.env("CARGO_TARGET_DIR", self.own("target"));
-        // Cargo needs these to reach crates.io through a proxy.
-        let network = [
-            "https_proxy",
-            "HTTPS_PROXY",
-            "CARGO_HTTP_CAINFO",
-            "SSL_CERT_FILE",
-        ];
-        cargo.envs(std::env::vars_os().filter(|(name, _)| network.iter().any(|n| name == n)));
-        tools::run(
-            cargo
-                .args(["install", "--locked", "--debug", "--root", root])
-                .args(source),
-        )?;
+        command.env("PATH", format!("{SYSTEM_PATH}:{}", rust.display()));
+        command.env("RUSTC", rust.join("rustc"));
+        command.env("CARGO_HOME", self.own(root).join("cargo"));
+        command.env("CARGO_TARGET_DIR", self.own("target"));
+        command.env("CARGO_PROFILE_DEV_DEBUG", "false");
+        command.env("CARGO_INCREMENTAL", "0");
+        command.env("MATURIN_PEP517_ARGS", "--profile dev");
+        command.env("PIP_NO_CACHE_DIR", "1");
+        command.envs(std::env::vars_os().filter(|(name, _)| NETWORK.iter().any(|it| name == it)));
+        command
+    }
+
+    fn cargo_install(&self, root: &str, source: &[&str]) -> Result<()> {
+        let mut cargo = self.installer(self.path("tools/bin/cargo"), root);
+        cargo.args(["install", "--locked", "--debug", "--root", root]);
+        tools::run(cargo.args(source))?;
         self.ping_pong_under(&self.own(root).join("bin/softverbs"))
+    }
+
+    /// Creates a virtual environment, and returns its `bin`.
+    fn virtual_environment(&self, root: &str) -> Result<PathBuf> {
+        tools::run(self.command("python3").args(["-m", "venv", root]))?;
+        Ok(self.own(root).join("bin"))
+    }
+
+    /// Installs in a fresh virtual environment, and uses both the command and the pytest plugin.
+    fn pip_install(&self, root: &str, requirement: &OsStr) -> Result<()> {
+        let bin = self.virtual_environment(root)?;
+        let mut pip = self.installer(bin.join("pip"), root);
+        tools::run(pip.args(["install", python::PYTEST]).arg(requirement))?;
+        self.ping_pong_under(&bin.join("softverbs"))?;
+
+        self.copy_in(Path::new("python/tests/verbs.py"))?;
+        let suite = self.path("given/test_installed.py");
+        fs::write(&suite, SUITE)?;
+        let mut check = self.command(bin.join("softverbs"));
+        check.args(["check", "--netdev", "lo", "--"]);
+        check.arg(bin.join("pytest")).arg("-pno:cacheprovider");
+        let output = check.arg(suite).output()?;
+        let text = String::from_utf8_lossy(&output.stdout);
+        print!("{text}");
+        ensure!(
+            text.contains("1 failed, 1 passed") && text.contains("error[still-in-use]"),
+            "the pytest plugin went wrong: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        Ok(())
     }
 
     fn ping_pong_under(&self, softverbs: &Path) -> Result<()> {
