@@ -171,12 +171,14 @@ impl Case {
     }
 
     fn run(&self) {
-        let hosts = match self.is_on_wire {
-            true => Host::pair().into(),
-            false => vec![Host::isolated()],
+        let (hosts, interface) = match self.is_on_wire {
+            true => (Host::pair().into(), "eth0"),
+            false => (vec![Host::isolated()], "veth0"),
         };
         for (host, number) in hosts.iter().zip(1..).filter(|_| self.has(Ipv6)) {
-            host.ip(&format!("address add 2001:db8::{number}/64 dev eth0 nodad"));
+            host.ip(&format!(
+                "address add 2001:db8::{number}/64 dev {interface} nodad"
+            ));
         }
         let (here, there) = (&hosts[0], &hosts[hosts.len() - 1]);
         let server = self.command(here, here).start();
