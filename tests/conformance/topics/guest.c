@@ -442,6 +442,32 @@ SOLO(a_fork_may_catch_another_thread_inside_the_library, .unopened = true)
 	join_thread(busy);
 }
 
+static void *open_once(void *unused)
+{
+	open_device();
+	enough = true;
+	return unused;
+}
+
+/* The first call fills the library's statics. */
+SOLO(a_fork_may_catch_another_thread_in_its_first_call, .unopened = true)
+{
+	pid_t children[16];
+	size_t count = 0;
+	pthread_t first = start_thread(open_once, NULL);
+
+	do {
+		children[count] = fork_worker();
+		if (!children[count]) {
+			open_device();
+			_exit(0);
+		}
+	} while (++count < 16 && !enough);
+	join_thread(first);
+	while (count)
+		exits_cleanly(children[--count]);
+}
+
 static void *keep_reregistering(void *region)
 {
 	struct ibv_mr *mr = region;

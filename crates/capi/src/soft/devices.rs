@@ -2,7 +2,7 @@
 //! and the checker. A forked child makes its own.
 
 use std::ffi::OsString;
-use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -124,12 +124,19 @@ pub fn start_readers() -> Result<bool> {
 /// Whether this library is the one that `--system` passes calls to, as when `softverbs check --system` runs
 /// under `softverbs run`. The layer above then has the readers, the hooks and the faults.
 pub fn is_below_system_layer() -> bool {
-    static FOUND: OnceLock<bool> = OnceLock::new();
-    // SAFETY: the name is a C string, and the result is only tested.
-    let look = || unsafe {
-        !libc::dlsym(libc::RTLD_DEFAULT, c"softverbs_system_layer".as_ptr()).is_null()
-    };
-    !program::is_linked_in() && *FOUND.get_or_init(look)
+    // A `OnceLock` will not do, because a fork could leave it locked for ever.
+    static HAS_LOOKED: AtomicBool = AtomicBool::new(false);
+    static FOUND: AtomicBool = AtomicBool::new(false);
+    if program::is_linked_in() {
+        return false;
+    }
+    if !HAS_LOOKED.load(Acquire) {
+        // SAFETY: the name is a C string, and the result is only tested.
+        let layer = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"softverbs_system_layer".as_ptr()) };
+        FOUND.store(!layer.is_null(), Relaxed);
+        HAS_LOOKED.store(true, Release);
+    }
+    FOUND.load(Relaxed)
 }
 
 fn variable(name: &str) -> Option<OsString> {

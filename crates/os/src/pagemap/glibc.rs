@@ -2,12 +2,17 @@
 
 use std::ffi::CStr;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The maximum size of such a heap, which is also its alignment. The first call allocates.
 pub fn arena_heap() -> u64 {
-    static SIZE: OnceLock<u64> = OnceLock::new();
-    *SIZE.get_or_init(|| huge_page().map_or(64 << 20, |page| 4 * page))
+    // A `OnceLock` will not do, because a fork could leave it locked for ever.
+    static SIZE: AtomicU64 = AtomicU64::new(0);
+    if SIZE.load(Relaxed) == 0 {
+        SIZE.store(huge_page().map_or(64 << 20, |page| 4 * page), Relaxed);
+    }
+    SIZE.load(Relaxed)
 }
 
 /// The huge page size that the tunable `glibc.malloc.hugetlb` selects, from glibc 2.35. The value 2

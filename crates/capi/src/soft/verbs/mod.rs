@@ -55,6 +55,10 @@ pub(super) fn for_cm() -> &'static Verbs {
     if !is_below_system_layer() {
         return table();
     }
-    // SAFETY: the first definitions in the process are those of the layer, which is never unloaded.
-    INTERPOSED.get_or_init(|| unsafe { Verbs::load(Some(libc::RTLD_DEFAULT)) })
+    // The look-up is slow, and a child that was forked during it must not wait for it.
+    INTERPOSED.get().unwrap_or_else(|| {
+        // SAFETY: the first definitions in the process are those of the layer, which is never unloaded.
+        let table = unsafe { Verbs::load(Some(libc::RTLD_DEFAULT)) };
+        INTERPOSED.get_or_init(|| table)
+    })
 }
