@@ -100,7 +100,8 @@ impl Case {
         };
         let has_extra = |extra: &Extra| match extra {
             Cm => matches!(connection, Rc | Ud),
-            Srq => verb == Send,
+            // `ib_send_lat -c UD -R` calls `ibv_post_recv` for the SRQ's QP, which has no receive queue.
+            Srq => verb == Send && (self.is_bandwidth || connection != Ud || !self.has(Cm)),
             Events => verb != Write,
             Inline => matches!(verb, Send | Write),
             PostList | Bidirectional => self.is_bandwidth,
