@@ -32,8 +32,8 @@ pub struct Options {
     /// The report file: an absolute path, in which `%p` stands for the process id.
     pub report: Option<PathBuf>,
     pub collector: Option<PathBuf>,
-    /// Whether the process aborts at its first error.
     pub test_collector: Option<PathBuf>,
+    /// Whether the process aborts at its first error.
     pub aborts: bool,
     pub stack_depth: StackDepth,
     /// Whether findings are kept in memory for a Rust test to take, instead of being printed.
