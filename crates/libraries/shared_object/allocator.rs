@@ -36,14 +36,8 @@ impl Glibc {
     #[inline]
     fn if_hooked() -> Option<&'static Self> {
         static FOUND: OnceLock<Option<Glibc>> = OnceLock::new();
-        softverbs_internal_avoids_malloc().then(|| {
-            // The look-up is slow, and a child that was forked during it must not wait for it.
-            let found = FOUND.get().unwrap_or_else(|| {
-                let found = Self::find();
-                FOUND.get_or_init(|| found)
-            });
-            found.as_ref()
-        })?
+        softverbs_internal_avoids_malloc()
+            .then(|| softverbs_os::get_or_init_unlocked(&FOUND, Self::find).as_ref())?
     }
 
     /// Looks the functions up in libc's own handle, because other allocators define the `__libc_` names

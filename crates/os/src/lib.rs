@@ -52,7 +52,7 @@ pub mod udp;
 pub mod valgrind;
 pub mod wait;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 pub use fd::{Fd, hooks as fd_hooks};
 pub use fork::{FaultsArmed, ForkGeneration};
@@ -78,6 +78,16 @@ impl<T> Doing<T> for rustix::io::Result<T> {
 #[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// [`OnceLock::get_or_init`] with `init` outside the cell's lock, so it may run more than once. A child
+/// that is forked during `init` does not wait for it, and `init` may come back to the same cell.
+#[inline]
+pub fn get_or_init_unlocked<T>(cell: &OnceLock<T>, init: impl FnOnce() -> T) -> &T {
+    cell.get().unwrap_or_else(|| {
+        let value = init();
+        cell.get_or_init(|| value)
+    })
 }
 
 /// An unpredictable number.

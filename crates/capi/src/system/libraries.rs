@@ -22,12 +22,12 @@ fn open(name: &CStr) -> Option<*mut c_void> {
 
 /// Loads outside the cell's own lock, since a library's constructor may call the verbs.
 fn loaded<T>(cell: &'static OnceLock<T>, load: impl FnOnce() -> T) -> &'static T {
-    cell.get().unwrap_or_else(|| {
+    softverbs_os::get_or_init_unlocked(cell, || {
         let table = load();
         // The functions that an older library lacks are not errors for the program to find.
         // SAFETY: `dlerror` has no preconditions.
         unsafe { libc::dlerror() };
-        cell.get_or_init(|| table)
+        table
     })
 }
 

@@ -55,10 +55,7 @@ pub(super) fn for_cm() -> &'static Verbs {
     if !is_below_system_layer() {
         return table();
     }
-    // The look-up is slow, and a child that was forked during it must not wait for it.
-    INTERPOSED.get().unwrap_or_else(|| {
-        // SAFETY: the first definitions in the process are those of the layer, which is never unloaded.
-        let table = unsafe { Verbs::load(Some(libc::RTLD_DEFAULT)) };
-        INTERPOSED.get_or_init(|| table)
-    })
+    // SAFETY: the first definitions in the process are those of the layer, which is never unloaded.
+    let load = || unsafe { Verbs::load(Some(libc::RTLD_DEFAULT)) };
+    softverbs_os::get_or_init_unlocked(&INTERPOSED, load)
 }
