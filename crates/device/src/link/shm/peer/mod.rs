@@ -6,6 +6,8 @@
 //! An [unshared](super::sharing) peer may be another user's process. It is sent no descriptor, and only
 //! datagrams and the messages of the connection manager and of XRC are taken from it.
 
+mod grant;
+
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -21,10 +23,10 @@ use softverbs_os::identity::{ProcessIdentity, ProcessTag};
 use softverbs_os::memory::AddressSpace;
 use softverbs_os::sharing::PageFile;
 use softverbs_os::socket::{self, Files, LocalConnection, SocketName};
-use softverbs_os::thread_state::ThreadId;
 use softverbs_os::wait::Backoff;
-use softverbs_os::{Doing, Fd, lock, log};
+use softverbs_os::{Fd, lock, log};
 
+use self::grant::Grants;
 use super::message::{Hello, MAX_LEN, Message};
 use super::split_copy::SplitRecord;
 use crate::arena::key_table::KeyTable;
@@ -117,12 +119,7 @@ struct State {
     outbox: VecDeque<(Message, Option<PassedFd>)>,
     /// Whether a QP or an XRC domain relies on the choice between memory and packets.
     is_settled: bool,
-    /// Whether it has been given a way to our memory.
-    is_granted: bool,
-    /// When we last asked it for access to its memory.
-    grant_wanted: Option<Instant>,
-    /// When to ask again for a grant that came while we were out of descriptors or address space.
-    retry_grant_at: Option<Instant>,
+    grants: Grants,
     backoff: Backoff,
     alarm: Alarm,
     /// The tasks to run when the peer next says something or is gone. The key is a task's address, so that
@@ -139,9 +136,7 @@ impl Peer {
             awaits_hello: false,
             outbox: VecDeque::new(),
             is_settled: false,
-            is_granted: false,
-            grant_wanted: None,
-            retry_grant_at: None,
+            grants: Grants::default(),
             backoff: Backoff::default(),
             alarm: Alarm::default(),
             waiters: HashMap::new(),
@@ -186,17 +181,6 @@ impl Peer {
         self.links.upgrade()
     }
 
-    /// Gives it a way to our memory, unless that has been done. The program has connected a QP to it.
-    pub fn grant(&self) {
-        let is_other = self
-            .access
-            .get()
-            .is_none_or(|access| !access.memory.is_own());
-        if is_other && !std::mem::replace(&mut lock(&self.state).is_granted, true) {
-            self.send_grant();
-        }
-    }
-
     /// Returns whether connected QPs reach it through memory. The first call decides: a process that has
     /// changed its user since we met gets no further descriptor.
     pub fn settle_on_memory(&self) -> bool {
@@ -211,40 +195,6 @@ impl Peer {
             self.flush(&links, state);
         }
         !self.is_unshared()
-    }
-
-    /// Whether [`Message::Withheld`] may yet come in place of its grant, since we have changed our user.
-    #[inline]
-    pub fn may_withhold(&self) -> bool {
-        (self.access.get()).is_some_and(|it| it.pages.get().is_none()) && !self.is_of_this_user()
-    }
-
-    /// Sends the grant, if it has been given.
-    pub fn send_grant(&self) {
-        if let Some(links) = self.links().filter(|_| lock(&self.state).is_granted) {
-            let shares_pages = links.fabric.shares_pages.load(SeqCst);
-            self.send(Message::Grant { shares_pages });
-        }
-    }
-
-    /// Asks for its grant, which the owner of an XRC SRQ has no connection of its own to give with.
-    #[inline]
-    pub(super) fn request_grant(&self) {
-        if self
-            .access
-            .get()
-            .is_some_and(|access| access.pages.get().is_none())
-        {
-            let mut state = lock(&self.state);
-            if state
-                .grant_wanted
-                .is_none_or(|time| time.elapsed() > ANSWER_TIMEOUT)
-            {
-                state.grant_wanted = Some(Instant::now());
-                drop(state);
-                self.send(Message::GrantWanted);
-            }
-        }
     }
 
     /// Whether a copy to its memory is worth trying.
@@ -506,29 +456,6 @@ impl Peer {
         state.heard(links);
     }
 
-    fn granted(&self, links: &Links, state: &mut State, shares_pages: bool, files: Files) {
-        if let Some(access) = self.access.get() {
-            let taken = access.take_grant(shares_pages, files);
-            state.retry_grant_at = taken.is_err().then(|| Instant::now() + ANSWER_TIMEOUT);
-            if let Err(error) = taken {
-                links.device.log().warn(log::kind(error.dedup_key()), error);
-            }
-        }
-        state.heard(links);
-    }
-
-    /// Asks again, once it is time, for a grant for which this process had no room.
-    fn retry_grant(&self, links: &Links, state: &mut State) {
-        match state.retry_grant_at {
-            Some(time) if time <= Instant::now() => {
-                state.retry_grant_at = None;
-                state.outbox.push_back((Message::GrantWanted, None));
-            }
-            Some(time) => (state.alarm).set(&links.device.engine, time, self.this.clone()),
-            None => {}
-        }
-    }
-
     /// Closes the socket, and tells those who wait.
     pub(super) fn hang_up(&self) {
         self.gone.get_or_init(|| None);
@@ -649,19 +576,6 @@ impl PeerAccess {
         }
     }
 
-    fn take_grant(&self, shares_pages: bool, files: Files) -> softverbs_model::Result<()> {
-        let mut files = files.into_iter();
-        let file = (files.next().ok_or(Errno::MFILE)).doing("take a peer's descriptors")?;
-        let attached = Arc::new(PageFile::attach(&file)?);
-        let pages = self.pages.get_or_init(|| attached);
-        if shares_pages {
-            pages.keep(file);
-        }
-        let engine = self.arena.header::<Header>().engine.load(Relaxed);
-        self.memory.grant(files, ThreadId(engine));
-        Ok(())
-    }
-
     /// Its memory, if it is the process `tag` and not another that has had the same block.
     pub(super) fn memory_of(&self, tag: ProcessTag) -> Option<&AddressSpace> {
         (self.holder == tag).then_some(&self.memory)
@@ -700,7 +614,7 @@ impl Task for Peer {
             return;
         }
         if self.gone.get().is_none() {
-            self.retry_grant(&links, &mut state);
+            self.queue_grant_request(&links, &mut state);
             return self.flush(&links, &mut state);
         }
         drop(state);
