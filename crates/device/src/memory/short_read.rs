@@ -11,7 +11,7 @@ use softverbs_os::memory::MemoryGrant;
 use softverbs_os::rseq::{Permit, RseqThread};
 use softverbs_os::span::Span;
 
-use crate::arena::ProcessView;
+use crate::arena::{ProcessView, pack};
 
 /// A cache of the keys that cover only anonymous memory, each with its generation.
 pub struct AnonymousKeys([AtomicU64; 256]);
@@ -26,7 +26,7 @@ impl AnonymousKeys {
     /// The cell for `key`, and what it holds if the key is known.
     #[inline]
     fn entry(&self, view: &ProcessView<'_>, key: Key) -> Option<(&AtomicU64, u64)> {
-        let word = u64::from(view.key_slot(key)?.generation()) << 32 | u64::from(key.0);
+        let word = pack(key.0, view.key_slot(key)?.generation());
         Some((&self.0[key.id() as usize % self.0.len()], word))
     }
 

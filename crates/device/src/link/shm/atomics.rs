@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rustix::io::Errno;
 use softverbs_model::{Access, DeliveryError, Key, QpnBlock};
 use softverbs_os::host_file::HostFile;
 use softverbs_os::log;
@@ -24,8 +25,8 @@ const PAGE: u64 = 4096;
 type HostLocks = [AtomicLock; PAGE as usize / 8];
 
 pub struct HostAtomics {
-    /// Opened for the first operation on a shared page.
-    locks: OnceLock<HostFile<HostLocks>>,
+    /// Opened for the first operation on a shared page. `None` if it never can be.
+    locks: OnceLock<Option<HostFile<HostLocks>>>,
     /// A cache: the hash of a registered page, with in its low bit whether that is shared.
     pages: [AtomicU64; 256],
 }
@@ -123,10 +124,14 @@ impl Links {
             self.device.log().warn(log::kind("host atomics"), text);
         };
         let locks = &self.host_atomics.locks;
-        // A failure is not kept, since it may come from a shortage of descriptors.
         if locks.get().is_none() {
-            let _ = locks.set(HostFile::open("atomics").inspect_err(warn).ok()?);
+            match HostFile::open("atomics").inspect_err(warn) {
+                Ok(file) => drop(locks.set(Some(file))),
+                Err(Errno::ACCESS | Errno::NOENT | Errno::ROFS) => drop(locks.set(None)),
+                // A shortage, as of descriptors, may end.
+                Err(_) => {}
+            }
         }
-        locks.get().map(|file| &*file.value)
+        locks.get()?.as_ref().map(|file| &*file.value)
     }
 }
