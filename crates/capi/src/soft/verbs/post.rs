@@ -16,7 +16,7 @@ use softverbs_device::{AddressHandle, Payload, Piece, Poster, Qp, ReceivePoster,
 use softverbs_model::injection::FaultableCall;
 use softverbs_model::{
     Destination, Error, ImmOrInv, Key, MAX_SGE, Operation, QpType, Qpn, Quantity, RemoteAddress,
-    Result, SendFlags, SendRequest, Sge, UdDestination,
+    Result, SendFlags, SendRequest, UdDestination,
 };
 use softverbs_os::span::{GatherList, Span};
 
@@ -163,8 +163,8 @@ unsafe fn post_single_fast(qp: &Qp, wr: *const ibv_send_wr) -> Option<()> {
     }
 }
 
-/// Offers a short inline request with two SGEs to the fast path, as one piece. That is how UCX sends a header
-/// and its payload.
+/// Offers a short inline send of several SGEs, such as a header and its payload, to the fast path as one
+/// piece.
 ///
 /// # Safety
 /// As for [`post_send`].
@@ -172,27 +172,22 @@ unsafe fn post_single_fast(qp: &Qp, wr: *const ibv_send_wr) -> Option<()> {
 unsafe fn post_joined_fast(qp: &Qp, wr: *const ibv_send_wr) -> Option<()> {
     // SAFETY: the caller guarantees the request, and a send has the bytes that its inline SGEs name.
     unsafe {
-        let is_pair = (*wr).opcode == IBV_WR_SEND
-            && (*wr).send_flags & IBV_SEND_INLINE != 0
-            && (*wr).num_sge == 2
-            && qp.capacities.send_sges >= 2;
-        is_pair.then_some(())?;
-        let [header, payload] = *(*wr).sg_list.cast::<[Sge; 2]>().as_ref()?;
-        let spans = [
-            inline_data(header.addr, header.length).ok()?,
-            inline_data(payload.addr, payload.length).ok()?,
-        ];
-        let (bytes, mut room) = (GatherList::new(&spans), [0; 128]);
-        qp.capacities.check_inline(bytes.len()).ok()?;
-        let joined = room.get_mut(..bytes.len())?;
-        bytes.copy_to(Span::from(&mut *joined));
+        let is_inline_send = (*wr).opcode == IBV_WR_SEND && (*wr).send_flags & IBV_SEND_INLINE != 0;
+        (is_inline_send && (*wr).num_sge > 1).then_some(())?;
+        let most = qp.capacities.send_sges;
+        let (mut room, mut len) = ([0; 128], 0);
+        for sge in array((*wr).sg_list, (*wr).num_sge, most, Quantity::NumSge).ok()? {
+            let part = room[len..].get_mut(..sge.length as usize)?;
+            len += part.len();
+            GatherList::new(&[inline_data(sge.addr, sge.length).ok()?]).copy_to(Span::from(part));
+        }
         let request = SendRequest {
             id: (*wr).wr_id,
             operation: Operation::Send(ImmOrInv::None),
             flags: SendFlags::from_bits_truncate((*wr).send_flags),
             destination: Destination::Connected,
         };
-        qp.post_fast(&request, Piece::Inline(Span::from(&*joined)))
+        qp.post_fast(&request, Piece::Inline(Span::from(&room[..len])))
     }
 }
 
