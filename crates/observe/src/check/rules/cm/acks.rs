@@ -1,4 +1,4 @@
-//! CM events that are acknowledged twice or never, and ids and channels that are used too late.
+//! CM events that are acknowledged twice or never.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -6,8 +6,8 @@ use super::unanswered;
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Program};
 use crate::check::rule::{Rule, Severity};
-use crate::check::rules::{events as waits, lifetimes};
-use crate::events::{self, CmEvent, CmId, Handle, ObjectKind, cm_event_name};
+use crate::check::rules::events as waits;
+use crate::events::{CmEvent, CmId, Handle, cm_event_name};
 use softverbs_model::text::counted;
 use softverbs_os::inspect;
 use softverbs_os::stack::CallSite;
@@ -49,41 +49,7 @@ pub(super) fn taken(program: &mut Program, call: &Call, event: &CmEvent) {
     }
 }
 
-/// Checks the objects of a CM call, before the library follows their pointers and perhaps crashes.
-pub(super) fn entering(
-    program: &mut Program,
-    out: &mut Drafts,
-    call: &Call,
-    entered: &events::Call<'_>,
-) {
-    if entered.function == "rdma_ack_cm_event" {
-        return acknowledging(program, out, call, entered.object().unwrap_or_default());
-    }
-    // Our own device refuses a dead object, which is reported then.
-    for handle in entered.objects().filter(|_| !program.has_hints) {
-        let Some(object) = program
-            .objects
-            .get(&handle)
-            .filter(|it| it.destroyed.is_some())
-        else {
-            continue;
-        };
-        // The system's librdmacm may have put an id or a channel of its own at the address.
-        let is_dead = match object.kind {
-            ObjectKind::CmChannel { .. } => program
-                .cm
-                .ids
-                .values()
-                .all(|id| id.members.channel != handle),
-            _ => lifetimes::looks_freed(call, handle),
-        };
-        if is_dead {
-            lifetimes::used_after_destroy(program, out, call, entered.function, handle);
-        }
-    }
-}
-
-fn acknowledging(program: &mut Program, out: &mut Drafts, call: &Call, event: Handle) {
+pub(super) fn acknowledging(program: &mut Program, out: &mut Drafts, call: &Call, event: Handle) {
     let events = &mut program.cm.events;
     if let Some(taken) = events.outstanding.remove(&event) {
         if let Some(owner) = program.objects.get_mut(&taken.owner) {

@@ -6,7 +6,8 @@ use super::{Id, Stage, Transition};
 use crate::check::draft::{Draft, Drafts};
 use crate::check::program::{Call, Program};
 use crate::check::rule::{Rule, Severity};
-use crate::events::{self, BadList, ConnectionParameters, Handle, Value};
+use crate::check::rules::lifetimes;
+use crate::events::{self, BadList, ConnectionParameters, Handle, ObjectKind, Value};
 use softverbs_model::text::counted;
 
 /// Ports below this need `CAP_NET_BIND_SERVICE` (`cma_use_port` in Linux's cma.c).
@@ -284,4 +285,30 @@ fn wrong_queue(program: &Program, failed: &events::Call<'_>, id: &Id) -> Option<
             .at("PD created", &pd.created)
             .help("allocate the PD on id->verbs: a context of ibv_open_device is another, even on the same device")
     })
+}
+
+/// Checks the objects of a call, before the library follows their pointers and perhaps crashes.
+pub(super) fn uses_dead_objects(
+    program: &mut Program,
+    out: &mut Drafts,
+    call: &Call,
+    entered: &events::Call<'_>,
+) {
+    // Our own device refuses a dead object, which is reported then.
+    for handle in entered.objects().filter(|_| !program.has_hints) {
+        let Some(object) = (program.objects.get(&handle)).filter(|it| it.destroyed.is_some())
+        else {
+            continue;
+        };
+        // The system's librdmacm may have put an id or a channel of its own at the address.
+        let is_dead = match object.kind {
+            ObjectKind::CmChannel { .. } => {
+                (program.cm.ids.values()).all(|id| id.members.channel != handle)
+            }
+            _ => lifetimes::looks_freed(call, handle),
+        };
+        if is_dead {
+            lifetimes::used_after_destroy(program, out, call, entered.function, handle);
+        }
+    }
 }

@@ -207,7 +207,10 @@ pub(super) fn read(
         EventData::BadList(bad) => calls::wild_pointer(out, call, event.call, bad),
         EventData::Enter => {
             program.cm.has_had_calls = true;
-            acks::entering(program, out, call, event.call);
+            match event.call.function {
+                "rdma_ack_cm_event" => acks::acknowledging(program, out, call, target),
+                _ => calls::uses_dead_objects(program, out, call, event.call),
+            }
             entering(program, out, call, event.call, target);
         }
         EventData::CmId(members) => shown(program, out, call, event.call, members),
