@@ -80,32 +80,38 @@ static int opcode_of_a_flush(void)
 	return is_mended ? wc.qp_num != a.qp->qp_num : wc.opcode != IBV_WC_RECV;
 }
 
-static int bytes_before_an_ipv4_header(void)
+/* Returns the GRH of a datagram that has just been received. */
+static char *receive_datagram(void)
 {
 	struct end a = end_new(IBV_QPT_UD), b = end_new(IBV_QPT_UD);
-	struct ibv_ah_attr back;
 
 	join(&a, &b);
 	MUST(!post_recv(&b, part(b.mr, 0, 48)) && !post_datagram(&a, part(a.mr, 0, 8), b.qp->qp_num, QKEY));
 	succeeds(b.cq);
-	if (!is_mended)
-		return b.buf[0] != 0;
-	MUST(!ibv_init_ah_from_wc(ctx, 1, &wc, (struct ibv_grh *)b.buf, &back));
-	return wc.src_qp != a.qp->qp_num || memcmp(&back.grh.dgid, &gid, sizeof gid);
+	MUST(wc.src_qp == a.qp->qp_num);
+	return b.buf;
+}
+
+static int misreads_the_sender(char *grh)
+{
+	struct ibv_ah_attr back;
+
+	MUST(!ibv_init_ah_from_wc(ctx, 1, &wc, (struct ibv_grh *)grh, &back));
+	return memcmp(&back.grh.dgid, &gid, sizeof gid) != 0;
+}
+
+static int bytes_before_an_ipv4_header(void)
+{
+	char *grh = receive_datagram();
+
+	return is_mended ? misreads_the_sender(grh) : grh[0] != 0;
 }
 
 static int ip_version_from_the_first_byte(void)
 {
-	struct end a = end_new(IBV_QPT_UD), b = end_new(IBV_QPT_UD);
-	struct ibv_ah_attr back;
+	char *grh = receive_datagram();
 
-	join(&a, &b);
-	MUST(!post_recv(&b, part(b.mr, 0, 48)) && !post_datagram(&a, part(a.mr, 0, 8), b.qp->qp_num, QKEY));
-	succeeds(b.cq);
-	if (!is_mended)
-		return (b.buf[0] & 0xf0) == 0x60;
-	MUST(!ibv_init_ah_from_wc(ctx, 1, &wc, (struct ibv_grh *)b.buf, &back));
-	return memcmp(&back.grh.dgid, &gid, sizeof gid) != 0;
+	return is_mended ? misreads_the_sender(grh) : (grh[0] & 0xf0) == 0x60;
 }
 
 #include "ordering.h"

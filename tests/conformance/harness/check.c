@@ -197,17 +197,22 @@ static void interrupt_the_copy(int signal, siginfo_t *info, void *context)
 #endif
 }
 
-void instead_of_copying(void (*busy)(void))
+void filter_system_calls(unsigned one, unsigned other, unsigned action)
 {
 	struct sock_filter rules[] = {
 		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 2, 0),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_pwritev, 1, 0),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, one, 2, 0),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, other, 1, 0),
 		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP),
+		BPF_STMT(BPF_RET | BPF_K, action),
 	};
-	in_place_of_a_copy = busy;
-	OK(sigaction(SIGSYS, &(struct sigaction){ .sa_sigaction = interrupt_the_copy, .sa_flags = SA_SIGINFO }, NULL));
 	OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
 	OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ COUNT(rules), rules }));
+}
+
+void instead_of_copying(void (*busy)(void))
+{
+	in_place_of_a_copy = busy;
+	OK(sigaction(SIGSYS, &(struct sigaction){ .sa_sigaction = interrupt_the_copy, .sa_flags = SA_SIGINFO }, NULL));
+	filter_system_calls(SYS_process_vm_writev, SYS_pwritev, SECCOMP_RET_TRAP);
 }

@@ -98,6 +98,9 @@ void untouched(const void *buffer, size_t length);
 /* Reads a byte that a peer may be writing. */
 uint8_t peek(const uint8_t *byte);
 
+/* From now on, seccomp takes `action` when this thread makes one of the two system calls. */
+void filter_system_calls(unsigned one, unsigned other, unsigned action);
+
 /* From now on, when this thread is about to write to a peer's memory, it calls `busy` instead, and
  * the request is retried later. The thread holds the request's locks meanwhile. */
 void instead_of_copying(void (*busy)(void));

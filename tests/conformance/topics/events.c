@@ -2,10 +2,9 @@
 #include "../harness/copies.h"
 #include "../harness/streams.h"
 
-#include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/epoll.h>
-#include <sys/prctl.h>
+#include <sys/syscall.h>
 
 static __thread struct ibv_comp_channel *channel;
 
@@ -271,18 +270,10 @@ static void say_so_and_stop(int signal)
 /* A peer that finds the channel's socket full rings the doorbell instead. */
 static void stop_at_the_doorbell_if_the_channel_is_full(void)
 {
-	struct sock_filter rules[] = {
-		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_sendmsg, 1, 0),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP),
-	};
-
 	if (errno != EAGAIN)
 		return;
 	signal(SIGSYS, say_so_and_stop);
-	OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
-	OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ COUNT(rules), rules }));
+	filter_system_calls(SYS_sendmsg, SYS_sendmsg, SECCOMP_RET_TRAP);
 }
 
 CASE(a_peer_that_is_stopped_at_a_full_channel_holds_up_no_event, .sides = 3, .processes = true, .shared_memory = true)
