@@ -46,6 +46,13 @@ on_each! {
     #[ignore = "slow"] rxe: "rxe";
 }
 
+/// UCX does not poll after it arms a CQ.
+#[test]
+fn ucx_may_sleep_on_an_adapter_that_raises_an_event_on_arming() {
+    let host = Host::isolated().with("SOFTVERBS_PROFILE", "mlx5");
+    ucx::perftest(host, ("rc_v", "RC"), "tag_lat -E sleep", 64);
+}
+
 #[test]
 fn two_devices() {
     let host = || Host::isolated().checked().with("SOFTVERBS_DEVICES", 2);

@@ -129,7 +129,7 @@ impl Wait<'_> {
                 .help("call ibv_req_notify_cq before the first wait, and again after each event"),
             // A program may leave send completions for later, so only a missed receive is an error.
             true => Draft::new(Severity::error_if(status.receives > 0), Rule::LostWakeup, "a thread sleeps on a CQ that holds unpolled completions")
-                .hardware("An adapter raises no event for what came before the CQ was armed: the thread sleeps until more comes.")
+                .hardware("ConnectX adapters raise an event for what came before the CQ was armed, but Soft-RoCE and others do not.")
                 .help("after ibv_req_notify_cq, poll until the CQ is empty, and only then wait"),
         };
         let about = format!("the CQ holds {}", counted(status.completions, "completion"));
