@@ -36,6 +36,7 @@ pub mod pages;
 pub mod poller;
 pub mod procfs;
 pub mod program;
+pub mod protection_keys;
 pub mod race_tools;
 pub mod readiness;
 pub mod robust_lock;

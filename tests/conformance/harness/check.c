@@ -184,6 +184,15 @@ uint8_t peek(const uint8_t *byte)
 	return __atomic_load_n(byte, __ATOMIC_ACQUIRE);
 }
 
+int new_protection_key(void)
+{
+	int key = pkey_alloc(0, 0);
+
+	if (key < 0)
+		cannot_run("there are no protection keys");
+	return key;
+}
+
 static void (*in_place_of_a_copy)(void);
 
 static void interrupt_the_copy(int signal, siginfo_t *info, void *context)

@@ -98,6 +98,9 @@ void untouched(const void *buffer, size_t length);
 /* Reads a byte that a peer may be writing. */
 uint8_t peek(const uint8_t *byte);
 
+/* A key of pkeys(7), under which this thread has all rights. The case cannot run on a CPU that has none. */
+int new_protection_key(void);
+
 /* From now on, seccomp takes `action` when this thread makes one of the two system calls. */
 void filter_system_calls(unsigned one, unsigned other, unsigned action);
 

@@ -289,6 +289,16 @@ SOLO(stacks_and_files_are_left_alone, MAPPED)
 	CHECK(!is_shared(of_file));
 }
 
+SOLO(pages_keep_their_protection_key, MAPPED)
+{
+	uint8_t *memory = pages(2 * PAGE);
+
+	OK(pkey_mprotect(memory, PAGE, PROT_READ | PROT_WRITE, new_protection_key()));
+	new_mr(memory, PAGE, FULL_ACCESS);
+	new_mr(memory + PAGE, PAGE, FULL_ACCESS);
+	CHECK(!is_shared(memory) && is_shared(memory + PAGE));
+}
+
 /* Registration caches learn of an munmap or an mremap only afterwards. */
 SOLO(a_late_deregistration_harms_neither_new_pages_nor_moved_ones, MAPPED)
 {

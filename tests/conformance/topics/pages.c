@@ -1,4 +1,5 @@
 /* A region keeps its pages, whatever the program does to their addresses. */
+#include "../harness/streams.h"
 #include "pages.h"
 
 #include <sys/shm.h>
@@ -155,6 +156,48 @@ PAIR(every_kind_of_mapping_can_be_protected)
 		at_each_end(makes_read_only, kinds[i], shows_what_was_written);
 		at_each_end(makes_inaccessible, kinds[i], shows_what_was_written);
 	}
+}
+
+static __thread int key;
+static __thread uint8_t *(*kind)(void);
+
+static void gives_a_key(uint8_t *start) { OK(pkey_mprotect(start, LENGTH, READ_WRITE, key)); }
+static void denies_the_key(uint8_t *start) { (void)start, OK(pkey_set(key, PKEY_DISABLE_ACCESS)); }
+static void gives_a_denied_key(uint8_t *start) { gives_a_key(start), denies_the_key(start); }
+static void allows_the_key(uint8_t *start) { OK(pkey_set(key, 0)), shows_what_was_written(start); }
+
+static uint8_t *keyed_memory(void)
+{
+	uint8_t *memory = kind();
+
+	gives_a_key(memory + START);
+	return memory;
+}
+
+PAIR(every_kind_of_mapping_can_get_a_protection_key_before_or_after_its_registration)
+{
+	key = new_protection_key();
+	for (int i = 0; i < COUNT(kinds); i++) {
+		kind = kinds[i];
+		at_each_end(gives_a_denied_key, kind, allows_the_key);
+		at_each_end(denies_the_key, keyed_memory, allows_the_key);
+	}
+}
+
+PAIR(a_stream_runs_between_threads_that_deny_themselves_their_buffers)
+{
+	uint8_t *memory = pages(SIZE);
+
+	key = new_protection_key();
+	OK(pkey_mprotect(memory, SIZE, READ_WRITE, key));
+	struct end *e = connected(memory);
+
+	fill(memory + SIZE - 8, 8, 2 + requester);
+	denies_the_key(memory);
+	warm_up(e, WARM);
+	EQUAL(pkey_get(key), PKEY_DISABLE_ACCESS);
+	OK(pkey_set(key, 0));
+	holds(memory + SIZE - 8, 8, 3);
 }
 
 static void removes(uint8_t *start) { OK(madvise(start, LENGTH, MADV_REMOVE)); }

@@ -111,14 +111,11 @@ static struct end *connected_on(void *buffer)
 	return connect_to_peer(e);
 }
 
-PAIR(a_stream_reaches_pages_that_had_a_protection_key_when_they_were_registered, STREAM)
+PAIR(a_stream_reaches_pages_that_were_given_a_protection_key_unseen, STREAM)
 {
 	uint8_t *buffer = pages(2 * WORD);
-	int key = pkey_alloc(0, 0);
 
-	if (key < 0)
-		cannot_run("there are no protection keys");
-	OK(pkey_mprotect(buffer, 2 * WORD, PROT_READ | PROT_WRITE, key));
+	OK(syscall(SYS_pkey_mprotect, buffer, 2 * WORD, PROT_READ | PROT_WRITE, new_protection_key()));
 	struct end *e = connected_on(buffer);
 
 	for (int count = 0; requester && count < WARM; count++)

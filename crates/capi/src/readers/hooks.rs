@@ -13,7 +13,7 @@ use softverbs_model::trace::UnmapCause;
 use softverbs_os::pagemap::{
     self, CallOutcome, DeniedAccess, MappingChange, PageEffect, RegionWatcher,
 };
-use softverbs_os::{exit, fd_hooks, inspect};
+use softverbs_os::{exit, fd_hooks, inspect, protection_keys};
 
 /// `struct change` in `hooks/memory.c`.
 #[derive(Default)]
@@ -55,6 +55,13 @@ static MEMORY_CALLBACKS: MemoryCallbacks = MemoryCallbacks {
     before_exit: exit::wait_until_idle,
 };
 
+/// `struct attachment` in `hooks/memory.c`.
+#[repr(C)]
+struct Attachment {
+    watch: RegionWatcher,
+    has_keys: &'static AtomicBool,
+}
+
 /// `struct descriptor_callbacks` in `hooks/descriptors.c`.
 #[repr(C)]
 struct DescriptorCallbacks {
@@ -78,7 +85,7 @@ static DESCRIPTOR_CALLBACKS: DescriptorCallbacks = DescriptorCallbacks {
 /// Gives the hooks our callbacks, and returns whether the hooks are loaded. They serve only the shared
 /// object, and not a copy of this crate that a Rust program has linked in.
 pub fn attach() -> bool {
-    type Attach = extern "C" fn(&'static MemoryCallbacks, u64) -> RegionWatcher;
+    type Attach = extern "C" fn(&'static MemoryCallbacks, u64) -> Attachment;
     type AttachDescriptors = extern "C" fn(&'static DescriptorCallbacks);
     static IS_ATTACHED: AtomicBool = AtomicBool::new(false);
     if !softverbs_os::program::is_linked_in() && !IS_ATTACHED.load(Acquire) {
@@ -94,7 +101,9 @@ pub fn attach() -> bool {
         };
         if let Some((attach, attach_descriptors)) = attach.zip(attach_descriptors) {
             attach_descriptors(&DESCRIPTOR_CALLBACKS);
-            pagemap::set_watcher(attach(&MEMORY_CALLBACKS, pagemap::arena_heap()));
+            let attachment = attach(&MEMORY_CALLBACKS, pagemap::arena_heap());
+            pagemap::set_watcher(attachment.watch);
+            protection_keys::set_flag(attachment.has_keys);
             IS_ATTACHED.store(true, Release);
         }
     }

@@ -45,7 +45,8 @@ impl ProcessView<'_> {
         from: GatherList<'_>,
     ) -> Result<(), CopyError> {
         self.in_extents(wanted, start, from, |to, offset, part| {
-            let Some(keys) = self.keys.filter(|_| !to.denied.allows(true)) else {
+            let (denied, _rights) = to.denied.lift_key();
+            let Some(keys) = self.keys.filter(|_| !denied.allows(true)) else {
                 // SAFETY: the caller's promise, and the extent has the pages that were registered.
                 return unsafe { self.dma_write(&target(wanted, offset, to), part) };
             };
@@ -76,7 +77,8 @@ impl ProcessView<'_> {
         to: ScatterList<'_>,
     ) -> Result<(), CopyError> {
         self.in_extents(wanted, start, to, |from, offset, part| {
-            let Some(keys) = self.keys.filter(|_| !from.denied.allows(false)) else {
+            let (denied, _rights) = from.denied.lift_key();
+            let Some(keys) = self.keys.filter(|_| !denied.allows(false)) else {
                 // SAFETY: the caller's promise, and the extent has the pages that were registered.
                 return unsafe { self.dma_read(&target(wanted, offset, from), part) };
             };

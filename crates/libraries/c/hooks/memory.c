@@ -66,6 +66,8 @@ static bool is_glibc_allocator;
 /* The alignment of the heaps of glibc's secondary arenas. */
 static uintptr_t heap_alignment;
 static bool has_regions;
+/* Whether the program has given a protection key to any pages. */
+static bool has_keys;
 /* Whether `free` must inspect chunks: the allocator is glibc's, and there are regions. */
 static bool watches_chunks;
 /* No region in the brk heap reaches past this. It is 0 if there is none. */
@@ -211,6 +213,8 @@ static int protect(void *start, size_t length, int protection, int key)
 	struct change *change = end ? library->protect((uintptr_t)start, end, protection, key > 0) : NULL;
 	int failed = key == -1 ? CALL_NEXT(mprotect, start, length, protection) :
 				 syscall(SYS_pkey_mprotect, start, length, protection, key);
+	if (key > 0 && !failed)
+		STORE(has_keys, true);
 	finish(change, failed);
 	/* A call that fails may have changed a part of the range. */
 	refresh(start, length);
@@ -535,9 +539,14 @@ static void watch(bool any, uintptr_t end)
 	}
 }
 
-/* Connects the hooks to the library. Returns the function with which the library updates `has_regions`
- * and `heap_end`. */
-__typeof__(watch) *softverbs_hooks_attach(const struct memory_callbacks *attached, uintptr_t alignment)
+struct attachment {
+	/* With this the library updates `has_regions` and `heap_end`. */
+	__typeof__(watch) *watch;
+	const bool *has_keys;
+};
+
+/* Connects the hooks to the library. */
+struct attachment softverbs_hooks_attach(const struct memory_callbacks *attached, uintptr_t alignment)
 {
 	Dl_info allocator;
 	const char *preloaded = getenv("LD_PRELOAD");
@@ -548,5 +557,5 @@ __typeof__(watch) *softverbs_hooks_attach(const struct memory_callbacks *attache
 	heap_alignment = alignment;
 	page_size = getpagesize();
 	is_glibc_allocator = !is_replaced && dladdr(NEXT(free), &allocator) && strstr(allocator.dli_fname, "/libc.so.6");
-	return watch;
+	return (struct attachment){ watch, &has_keys };
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::intersection;
 use super::retained::RetainedMapping;
 use crate::maps::Mapping;
+use crate::protection_keys::AllKeysAllowed;
 use softverbs_model::trace::UnmapCause;
 
 bitflags::bitflags! {
@@ -29,6 +30,14 @@ impl DeniedAccess {
 
     pub(super) fn of(mapping: &Mapping) -> Self {
         Self::new(mapping.is_readable, mapping.is_writable)
+    }
+
+    /// What this thread is still denied while it keeps the guard, which lifts a protection key.
+    pub fn lift_key(self) -> (Self, Option<AllKeysAllowed>) {
+        match self.contains(Self::KEYED).then(AllKeysAllowed::begin) {
+            Some(guard @ Some(_)) => (self - Self::KEYED, guard),
+            _ => (self, None),
+        }
     }
 
     /// Whether any thread can read the pages, and write them if `write`.

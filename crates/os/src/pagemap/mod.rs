@@ -30,7 +30,7 @@ use self::slab::SlabKey;
 use self::table::RegionTable;
 use super::pages::raw::page_size;
 use super::wait::Backoff;
-use super::{ForkGeneration, lock};
+use super::{ForkGeneration, lock, protection_keys};
 
 /// A device that has regions. Its methods are called under the lock of the page map.
 pub trait RegionOwner: Send + Sync {
@@ -221,9 +221,14 @@ pub struct PinnedPages {
 impl PinnedPages {
     /// Returns `None` in a signal handler that has interrupted the page map.
     pub fn new(owner: Arc<dyn RegionOwner>, region: RegionInfo, bytes: Range<u64>) -> Option<Self> {
-        let map = PageMap::current();
+        let (map, pages) = (PageMap::current(), pages_of(bytes));
+        let mut table = map.lock()?;
+        let id = table.enter(owner, region, pages.clone());
+        if !only_watches() {
+            table.mark_keyed(id, protection_keys::keyed_parts(&pages));
+        }
         Some(Self {
-            id: map.lock()?.enter(owner, region, pages_of(bytes)),
+            id,
             generation: map.generation,
         })
     }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::index::{AddressFilter, ExtentIndex};
 use super::slab::{ChunkedSlab, SlabKey};
-use super::{Extent, RegionInfo, RegionOwner, WATCHER, heap_limit, intersection, this_thread};
+use super::{
+    DeniedAccess, Extent, RegionInfo, RegionOwner, WATCHER, heap_limit, intersection, this_thread,
+};
 use crate::sharing;
 
 pub struct RegionEntry {
@@ -69,6 +71,20 @@ impl RegionTable {
         self.watch(id, &extent);
         self.tell_watcher();
         id
+    }
+
+    /// Records the parts of a new region that already have a protection key.
+    pub fn mark_keyed(&mut self, id: SlabKey, parts: Vec<Range<u64>>) {
+        if parts.is_empty() {
+            return;
+        }
+        self.hold_region(id);
+        for pages in parts {
+            let mut extent = Extent::new(pages);
+            extent.denied = DeniedAccess::KEYED;
+            self.replace(id, extent);
+        }
+        self.release(&[id]);
     }
 
     pub fn remove(&mut self, id: SlabKey) -> Option<RegionEntry> {
@@ -186,15 +202,17 @@ impl RegionTable {
         let mut ids = Vec::from_iter(parts.into_iter().map(|part| part.id));
         ids.sort_unstable();
         ids.dedup();
-        for id in &ids {
-            if let Some(entry) = self.entries.get_mut(*id) {
-                entry.holds += 1;
-                if entry.holds == 1 {
-                    entry.owner.hold(&entry.region);
-                }
+        ids.iter().for_each(|id| self.hold_region(*id));
+        ids
+    }
+
+    fn hold_region(&mut self, id: SlabKey) {
+        if let Some(entry) = self.entries.get_mut(id) {
+            entry.holds += 1;
+            if entry.holds == 1 {
+                entry.owner.hold(&entry.region);
             }
         }
-        ids
     }
 
     pub fn release(&mut self, ids: &[SlabKey]) {

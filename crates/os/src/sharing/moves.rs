@@ -32,6 +32,7 @@ pub fn is_movable(mappings: &[Mapping], pages: &Range<u64>) -> bool {
         part.is_readable
             && part.is_writable
             && !(part.is_executable || part.is_shared || part.inode != 0 || is_stack)
+            && !crate::protection_keys::has_key(part)
     };
     covers(
         maps::within(mappings, pages.clone()).filter(is_plain),

@@ -94,21 +94,6 @@ pub fn spawn(body: impl FnOnce() + Send + 'static) -> Result<ThreadHandle> {
     Ok(thread)
 }
 
-/// An adapter ignores protection keys, so our threads must reach registered pages under any. See pkeys(7).
-fn allow_all_protection_keys() {
-    #[cfg(target_arch = "x86_64")]
-    {
-        use std::arch::x86_64::{__cpuid, __cpuid_count};
-        const OSPKE: u32 = 1 << 4;
-        if __cpuid(0).eax >= 7 && __cpuid_count(7, 0).ecx & OSPKE != 0 {
-            // SAFETY: the kernel has enabled this instruction, which changes only this thread's rights.
-            unsafe {
-                std::arch::asm!("wrpkru", in("eax") 0, in("ecx") 0, in("edx") 0, options(nostack))
-            };
-        }
-    }
-}
-
 /// Starts a thread, and returns once that has dropped the CPU affinity and the scheduling policy that
 /// it inherited.
 fn start<F: FnOnce() + Send + 'static>(stack: usize, body: F) -> Result<ThreadHandle> {
@@ -117,7 +102,7 @@ fn start<F: FnOnce() + Send + 'static>(stack: usize, body: F) -> Result<ThreadHa
         let (started, body) = *unsafe { Box::from_raw(launch.cast::<(Arc<Barrier>, F)>()) };
         let _ = rustix::thread::set_name(census::WORKER);
         reset_scheduling();
-        allow_all_protection_keys();
+        crate::protection_keys::allow_all();
         STARTED.add(1);
         OURS.add(1);
         capabilities::register();
