@@ -40,7 +40,8 @@ impl Fabric {
             (state.alarm).set(&links.device.engine, again, Arc::downgrade(self) as _);
         }
         for stranger in std::mem::take(&mut state.strangers) {
-            let first = (stranger.receive(&mut [0; MAX_LEN]))
+            // The buffer is on the heap, since this may be a thread of the program's with a small stack.
+            let first = (stranger.receive(&mut vec![0; MAX_LEN]))
                 .map(|(bytes, files)| (Message::decode(bytes), files));
             match first {
                 Ok((Some(Message::Hello(hello)), files)) if hello.fabric == self.id => {

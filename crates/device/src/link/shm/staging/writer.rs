@@ -18,7 +18,7 @@ use crate::queues::staging::Rings;
 const RENEW_EVERY: u32 = 1 << 16;
 
 /// What the requester keeps of a staged request, to execute it itself if need be.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 struct StagedWqe {
     id: u64,
     flags: SendFlags,
@@ -36,12 +36,14 @@ pub struct RingWriter {
     /// Since when `head` has been seen to stand still.
     stalled: Option<Instant>,
     stores: StoreMethod,
-    wqes: [StagedWqe; ENTRIES as usize],
+    wqes: Box<[StagedWqe; ENTRIES as usize]>,
 }
 
 impl RingWriter {
     /// `rings` must have an outbound ring.
     pub fn new(rings: Arc<Rings>) -> Self {
+        // The array is built on the heap, since the posting thread may be a coroutine with a small stack.
+        let wqes = vec![StagedWqe::default(); ENTRIES as usize];
         Self {
             rings,
             head: 0,
@@ -49,7 +51,7 @@ impl RingWriter {
             payload_tail: 0,
             stalled: None,
             stores: StoreMethod::default(),
-            wqes: [StagedWqe::default(); _],
+            wqes: wqes.try_into().expect("the lengths are equal"),
         }
     }
 
