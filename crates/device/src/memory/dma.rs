@@ -162,8 +162,10 @@ impl<'a> ProcessView<'a> {
         from: GatherList<'_>,
     ) -> Result<(), CopyError> {
         // An atomic holds its word's lock, so a second store undoes nothing.
-        if to.wanted.needs == Access::REMOTE_ATOMIC && prefers_file(process, to, from.len()) {
-            return self.by_file(process, to, from);
+        if to.wanted.needs == Access::REMOTE_ATOMIC
+            && let Some(result) = self.by_file_if_short(process, to, from)
+        {
+            return result;
         }
         let done = self.split_if_long(process, to, from)?;
         let (to, from) = (&to.after(done), from.split(done).1);
@@ -215,8 +217,10 @@ impl<'a> ProcessView<'a> {
             to.copy_from(response);
             return Ok(());
         }
-        if prefers_file(process, from, to.len()) && to.spans().nth(1).is_none() {
-            return self.by_file(process, from, to);
+        if to.spans().nth(1).is_none()
+            && let Some(result) = self.by_file_if_short(process, from, to)
+        {
+            return result;
         }
         let done = self.split_if_long(process, from, to)?;
         self.copy_in_any_order(process, &from.after(done), to.split(done).1)
@@ -278,6 +282,19 @@ impl<'a> ProcessView<'a> {
         self.by_file(process, &target.after(done), bytes.split(done).1)
     }
 
+    /// Returns `None` if the copy is to go by process id. So does one that the file refuses, since that way
+    /// cannot wait for the handler of a userfaultfd.
+    fn by_file_if_short<const W: bool>(
+        &self,
+        process: &PeerProcess,
+        target: &DmaTarget<'_>,
+        bytes: SpanList<'_, W>,
+    ) -> Option<Result<(), CopyError>> {
+        (bytes.len() <= SHORT && target.protection == Protection::Ignored && process.has_file())
+            .then(|| self.by_file(process, target, bytes))
+            .filter(|result| *result != Err(CopyError::Unmapped))
+    }
+
     fn by_file<const W: bool>(
         &self,
         process: &PeerProcess,
@@ -287,8 +304,4 @@ impl<'a> ProcessView<'a> {
         let vector = self.dma_descriptor().map(|descriptor| &descriptor.vector);
         process.copy_by_file(target.address, bytes, vector, self.dma_permit())
     }
-}
-
-fn prefers_file(process: &PeerProcess, target: &DmaTarget<'_>, len: usize) -> bool {
-    len <= SHORT && target.protection == Protection::Ignored && process.has_file()
 }
