@@ -17,7 +17,9 @@ pub fn set_flag(are_in_use: &'static AtomicBool) {
     ARE_IN_USE.get_or_init(|| are_in_use);
 }
 
-fn are_in_use() -> bool {
+/// Whether the hooks have seen the program give a key to any pages.
+#[inline]
+pub fn are_in_use() -> bool {
     ARE_IN_USE.get().is_some_and(|flag| flag.load(Relaxed))
 }
 
@@ -49,8 +51,10 @@ pub struct AllKeysAllowed {
 }
 
 impl AllKeysAllowed {
-    /// Returns `None` if this CPU's rights cannot be set.
+    /// Returns `None` if no keys are in use, or this CPU's rights cannot be set.
+    #[cold]
     pub fn begin() -> Option<Self> {
+        are_in_use().then_some(())?;
         Some(Self {
             earlier: cpu::set_rights(ALL_RIGHTS)?,
             _not_send: PhantomData,

@@ -2,6 +2,8 @@
 #include "../harness/streams.h"
 #include "pages.h"
 
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
 #include <sys/shm.h>
 
 /* Ways to be left with zeros at the same addresses. */
@@ -164,6 +166,8 @@ static __thread uint8_t *(*kind)(void);
 static void gives_a_key(uint8_t *start) { OK(pkey_mprotect(start, LENGTH, READ_WRITE, key)); }
 static void denies_the_key(uint8_t *start) { (void)start, OK(pkey_set(key, PKEY_DISABLE_ACCESS)); }
 static void gives_a_denied_key(uint8_t *start) { gives_a_key(start), denies_the_key(start); }
+static void protects_and_gives_a_denied_key(uint8_t *start) { makes_read_only(start), gives_a_denied_key(start); }
+static void protects_for_a_moment(uint8_t *start) { makes_read_only(start), OK(mprotect(start, LENGTH, READ_WRITE)), denies_the_key(start); }
 static void allows_the_key(uint8_t *start) { OK(pkey_set(key, 0)), shows_what_was_written(start); }
 
 static uint8_t *keyed_memory(void)
@@ -181,16 +185,17 @@ PAIR(every_kind_of_mapping_can_get_a_protection_key_before_or_after_its_registra
 		kind = kinds[i];
 		at_each_end(gives_a_denied_key, kind, allows_the_key);
 		at_each_end(denies_the_key, keyed_memory, allows_the_key);
+		at_each_end(protects_and_gives_a_denied_key, kind, allows_the_key);
+		at_each_end(protects_for_a_moment, keyed_memory, allows_the_key);
 	}
 }
 
-PAIR(a_stream_runs_between_threads_that_deny_themselves_their_buffers)
+static void streams_with_the_key_denied(unsigned access)
 {
 	uint8_t *memory = pages(SIZE);
 
-	key = new_protection_key();
 	OK(pkey_mprotect(memory, SIZE, READ_WRITE, key));
-	struct end *e = connected(memory);
+	struct end *e = connect_to_peer(with_buffer(END(), memory, SIZE, access));
 
 	fill(memory + SIZE - 8, 8, 2 + requester);
 	denies_the_key(memory);
@@ -198,6 +203,76 @@ PAIR(a_stream_runs_between_threads_that_deny_themselves_their_buffers)
 	EQUAL(pkey_get(key), PKEY_DISABLE_ACCESS);
 	OK(pkey_set(key, 0));
 	holds(memory + SIZE - 8, 8, 3);
+}
+
+PAIR(a_stream_runs_between_threads_that_deny_themselves_their_buffers)
+{
+	key = new_protection_key();
+	streams_with_the_key_denied(FULL_ACCESS);
+	streams_with_the_key_denied(FULL_ACCESS | IBV_ACCESS_ON_DEMAND);
+}
+
+/* Sealed pages cannot be moved, so the hook copies them before it learns that its call fails. */
+SOLO(sealed_pages_with_a_denied_key_outlast_a_munmap)
+{
+	enum { MSEAL = 462 };
+	uint8_t *memory = pages(SIZE);
+	struct end *e = looped(memory, SIZE);
+
+	key = new_protection_key();
+	gives_a_denied_key(memory + START);
+	if (syscall(MSEAL, memory, (size_t)SIZE, 0L))
+		cannot_run("there is no mseal");
+	REFUSED(!munmap(memory, SIZE), EPERM);
+	reads(e, SIZE, 1);
+}
+
+enum { GUARD_INSTALL = 102 };
+
+static void installs_a_guard(uint8_t *start) { OK(madvise(start, LENGTH, GUARD_INSTALL)); }
+
+PAIR(pages_that_give_way_to_a_guard_keep_their_bytes)
+{
+	if (madvise(shared_memory(), PAGE, GUARD_INSTALL))
+		cannot_run("there are no guards on shared pages");
+	for (int i = 0; i < COUNT(kinds); i++)
+		at_each_end(installs_a_guard, kinds[i], is_not_looked_at);
+}
+
+static void *fills_missing_pages(void *argument)
+{
+	int faults = (intptr_t)argument;
+	uint8_t *source = pages(PAGE);
+
+	*(uint64_t *)source = 7;
+	for (struct uffd_msg fault; read(faults, &fault, sizeof fault) == sizeof fault;) {
+		struct uffdio_copy copy = { .dst = fault.arg.pagefault.address & -PAGE, .src = (uintptr_t)source, .len = PAGE };
+		CHECK(!ioctl(faults, UFFDIO_COPY, &copy) || errno == EEXIST);
+	}
+	return NULL;
+}
+
+PAIR(short_requests_wait_for_the_handler_of_a_userfaultfd, .processes = true, .by_process_id = true)
+{
+	enum { LARGE = 2 * MiB };
+	uint8_t *memory = map_at(NULL, LARGE, ANONYMOUS, -1);
+	int faults = syscall(SYS_userfaultfd, 0);
+	struct end *e = END();
+
+	if (faults < 0)
+		cannot_run("userfaultfd is refused");
+	OK(ioctl(faults, UFFDIO_API, &(struct uffdio_api){ .api = UFFD_API }));
+	OK(ioctl(faults, UFFDIO_REGISTER, &(struct uffdio_register){ .range = { (uintptr_t)memory, LARGE }, .mode = UFFDIO_REGISTER_MODE_MISSING }));
+	OK(pthread_detach(start_thread(fills_missing_pages, (void *)(intptr_t)faults)));
+	if (responder)
+		e->mr = new_mr(e->buf = memory, LARGE, FULL_ACCESS);
+	peers_can_talk(connect_to_peer(e));
+	for (int i = 1; requester && i <= 2; i++) {
+		memset(e->buf, 0, 8);
+		DO(e, i == 1 ? IBV_WR_RDMA_READ : IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8, .remote = i * START);
+		EQUAL(*(uint64_t *)e->buf, 7);
+	}
+	barrier();
 }
 
 static void removes(uint8_t *start) { OK(madvise(start, LENGTH, MADV_REMOVE)); }

@@ -16,6 +16,7 @@ use softverbs_model::{
 };
 use softverbs_os::memory::{CopyError, Protection};
 use softverbs_os::pages;
+use softverbs_os::protection_keys::{self, AllKeysAllowed};
 use softverbs_os::span::{GatherList, ScatterList, Span, SpanList};
 
 /// The most bytes that move under one lock or pin.
@@ -144,7 +145,8 @@ impl<'a> ProcessView<'a> {
         }
     }
 
-    /// The bytes of `sge`, or `None` if the region's pages are not where they were registered.
+    /// The bytes of `sge`, or `None` if the region's pages are not where they were registered, or may have a
+    /// protection key.
     ///
     /// # Safety
     /// The key stays pinned for as long as the span is used.
@@ -158,6 +160,7 @@ impl<'a> ProcessView<'a> {
         let wanted = scope.local(sge, Access::local(W));
         let (address, len) = match self.check_key(&wanted).map_err(CompletionError::LocalKey)? {
             Backing::Pages(address) => (address, sge.length),
+            Backing::OnDemand(_) if protection_keys::are_in_use() => return Ok(None),
             Backing::OnDemand(address) => {
                 (self.fault_in(&wanted, address, sge.length.into(), W))
                     .map_err(CompletionError::LocalKey)?;
@@ -231,6 +234,7 @@ impl Checked<'_> {
     ) -> Result<(), AccessError> {
         let changes = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
         assert!(self.wanted.needs.intersects(changes));
+        let _rights = self.lift_keys();
         let Some(address) = self.address(offset, from.len(), true)? else {
             return Ok(());
         };
@@ -251,6 +255,7 @@ impl Checked<'_> {
     /// As for [`Checked::write`].
     #[inline(always)]
     pub(super) unsafe fn read(&self, offset: u32, to: ScatterList<'_>) -> Result<(), AccessError> {
+        let _rights = self.lift_keys();
         let Some(address) = self.address(offset, to.len(), false)? else {
             return Ok(());
         };
@@ -262,6 +267,12 @@ impl Checked<'_> {
             }
         };
         copied.map_err(|error| self.failed(error))
+    }
+
+    /// No extents say which pages of an on-demand region have a protection key, so any may.
+    #[inline(always)]
+    fn lift_keys(&self) -> Option<AllKeysAllowed> {
+        matches!(self.backing, Backing::OnDemand(_)).then(AllKeysAllowed::begin)?
     }
 
     #[inline(always)]

@@ -30,6 +30,9 @@
 #ifndef MADV_DONTNEED_LOCKED
 #define MADV_DONTNEED_LOCKED 24
 #endif
+#ifndef MADV_GUARD_INSTALL
+#define MADV_GUARD_INSTALL 102
+#endif
 int pkey_mprotect(void *start, size_t length, int protection, int key);
 
 /* These mirror `UnmapCause`, `PageEffect` and `CallOutcome` in Rust. */
@@ -196,6 +199,8 @@ int madvise(void *start, size_t length, int advice)
 
 	if (advice == MADV_DONTNEED || advice == MADV_DONTNEED_LOCKED)
 		change = retain(NULL, start, length, DISCARD, DISCARDED);
+	else if (advice == MADV_GUARD_INSTALL)
+		change = retain(NULL, start, length, UNMAP, DISCARDED);
 	else if (advice == MADV_REMOVE)
 		change = retain(NULL, start, length, REMOVE, DISCARDED);
 	else if (advice == MADV_FREE && (end = watched_end(start, length)) && library->free_lazily((uintptr_t)start, end))

@@ -11,6 +11,7 @@ use super::slab::SlabKey;
 use super::table::{RegionPart, RegionTable};
 use super::{DeniedAccess, Extent, PageMap, TableGuard, arena_heap, heap_limit, only_watches};
 use crate::maps::{self, Mapping};
+use crate::protection_keys;
 use softverbs_model::trace::UnmapCause;
 
 /// What a call does to the pages in its range.
@@ -468,6 +469,8 @@ impl MappingChange {
                         if is_settled && denied.allows(part.is_writable) {
                             part.extent = Extent::new(old.registered.clone());
                             part.extent.denied = denied;
+                            (part.extent.denied)
+                                .set(DeniedAccess::KEYED, protection_keys::has_key(&mapping));
                         }
                     }
                     _ => {}

@@ -10,6 +10,7 @@ use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use super::{DeniedAccess, ProcMem};
 use crate::maps::Mapping;
 use crate::pages::raw::{copy_sparsely, page_size, pointer_and_len};
+use crate::protection_keys::AllKeysAllowed;
 use crate::random;
 
 /// The addresses at which we map retained pages. Left to itself, the kernel would choose a hole that
@@ -149,6 +150,7 @@ impl RetainedMapping {
                 return Some(retained);
             }
         }
+        let _rights = AllKeysAllowed::begin();
         // SAFETY: the source is readable, and the new mapping is as long, zeroed and ours alone. A failed
         // read above has stored only bytes of the source.
         unsafe { copy_sparsely(&source.range, &retained.pages()) };
